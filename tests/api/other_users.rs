@@ -27,8 +27,14 @@ async fn keys_and_access_are_closed_to_them_and_discovery_and_locks_are_open() {
     let agent = server
         .start_agent(server.as_server(), &MemoryStore::new(), "n1")
         .await;
-    let allow = json!({"Kind": "service-intentions", "Name": "db", "Sources": [{"Name": "*", "Action": "allow"}]});
-    let proxy = json!({"Service": "p", "Kind": "connect-proxy", "Port": 1, "Proxy": {"DestinationServiceName": "db"}});
+    let allow = json!({
+        "Kind": "service-intentions", "Name": "db",
+        "Sources": [{"Name": "*", "Action": "allow"}],
+    });
+    let proxy = json!({
+        "Service": "p", "Kind": "connect-proxy", "Port": 1,
+        "Proxy": {"DestinationServiceName": "db"},
+    });
     let sidecar = json!({"Port": 1, "Check": {"TTL": "1h"}});
     let closed = [
         ("GET", "snapshot", Value::Null),

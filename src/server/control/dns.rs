@@ -24,7 +24,7 @@ impl DnsSource for ClusterSource {
         ready(
             self.acls
                 .as_ref()
-                .map_or(Ok(Authorizer::UNLIMITED), |acls| acls.dns_rights()),
+                .map_or(Ok(Authorizer::UNLIMITED), |acls| acls.dns_authorizer()),
         )
     }
 
@@ -33,18 +33,17 @@ impl DnsSource for ClusterSource {
         partition: &'a Partition,
         name: &'a str,
     ) -> BoxFuture<'a, Result<Option<Arc<Node>>>> {
-        ready(Ok(self
-            .cluster
-            .inside
-            .stored
-            .catalog
-            .node(partition, name)
-            .get()))
+        let catalog = &self.cluster.inside.stored.catalog;
+        ready(Ok(catalog.node(partition, name).get()))
     }
 
-    fn instances(&self, service: ServiceKey, mesh: bool) -> BoxFuture<'_, Result<Arc<Instances>>> {
+    fn instances(
+        &self,
+        service: ServiceKey,
+        mesh_only: bool,
+    ) -> BoxFuture<'_, Result<Arc<Instances>>> {
         let catalog = self.cluster.catalog_part();
-        let watch = if mesh {
+        let watch = if mesh_only {
             catalog.mesh_instances(service)
         } else {
             catalog.instances(service)

@@ -40,7 +40,7 @@ pub(crate) struct ControlPlane {
     pub(crate) kv: Arc<Kv>,
     pub(crate) acls: Option<Arc<Acls>>,
     /// Whether it was told either to enforce ACLs or to ignore them.
-    pub(super) heeds_acls: bool,
+    pub(super) has_acl_setting: bool,
     /// Whether keys and changes of access are kept from the other users of the machine, for want of ACLs.
     pub(super) is_owner_only: bool,
     pub(crate) layouts: Layouts,
@@ -48,14 +48,14 @@ pub(crate) struct ControlPlane {
 
 impl ControlPlane {
     /// The secret that a request acts with now, or `None` for the anonymous token.
-    pub(crate) fn secret_of(&self, bearer: &Bearer) -> Option<Secret> {
+    pub(crate) fn effective_secret(&self, bearer: &Bearer) -> Option<Secret> {
         bearer
             .sent_secret()
             .or_else(|| self.acls.as_ref()?.node_tokens().default)
     }
 
     /// Starts a waiting query again whenever its rights change, so that it never outlives them.
-    async fn read_with_current_rights(&self, acls: &Acls, request: &PendingRequest) -> Reply {
+    async fn read_with_current_permissions(&self, acls: &Acls, request: &PendingRequest) -> Reply {
         let RequestContext {
             api,
             bearer,
@@ -64,17 +64,17 @@ impl ControlPlane {
         } = &request.admitted;
         loop {
             let mut changes = acls.watch();
-            let (rights, expiry) = acls
-                .rights(self.secret_of(bearer).as_ref())
+            let (authorizer, expiry) = acls
+                .resolve_token(self.effective_secret(bearer).as_ref())
                 .map_err(|error| bearer.explain_unknown(error))?;
-            let mut lent = lent_services(api, &rights).await?;
-            let fingerprint = rights.fingerprint();
-            let rights = match &lent {
-                Some(lent) => rights.with_lent(lent.get()),
-                None => rights,
+            let mut exported = services_exported_to_guest(api, &authorizer).await?;
+            let fingerprint = authorizer.fingerprint();
+            let authorizer = match &exported {
+                Some(exported) => authorizer.with_lent(exported.get()),
+                None => authorizer,
             };
             let mut api = Api {
-                rights,
+                rights: authorizer,
                 ..api.clone()
             };
             // Requests without a token are one viewer for each node, whichever default token that node has.
@@ -84,32 +84,33 @@ impl ControlPlane {
                 .map_or_else(|| Secret::new(params.node.clone()), Secret::digest);
             api.rights_since =
                 api.viewing_since(format!("{} {}", api.partition(), viewer.digest().expose()));
-            let rights_changed = async {
+            let permissions_changed = async {
                 loop {
                     changes.changed().await;
-                    let now = acls.rights(self.secret_of(bearer).as_ref());
-                    if !now.is_ok_and(|(rights, _)| rights.fingerprint() == fingerprint) {
+                    let current = acls.resolve_token(self.effective_secret(bearer).as_ref());
+                    if !current.is_ok_and(|(authorizer, _)| authorizer.fingerprint() == fingerprint)
+                    {
                         break;
                     }
                 }
             };
             tokio::select! {
                 biased;
-                () = rights_changed => {}
-                () = when(lent.as_mut().map(Watch::changed)) => {}
-                () = when(expiry.map(clock::sleep_until)) => {}
+                () = permissions_changed => {}
+                () = wait_if_some(exported.as_mut().map(Watch::changed)) => {}
+                () = wait_if_some(expiry.map(clock::sleep_until)) => {}
                 response = request.handle(api) => return response,
             }
         }
     }
 
     /// The rights of `secret`, or with `None` of the anonymous token, and when they expire.
-    pub(crate) fn rights(
+    pub(crate) fn resolve_token(
         &self,
         secret: Option<&Secret>,
     ) -> Result<(Authorizer, Option<SystemTime>)> {
         match &self.acls {
-            Some(acls) => acls.rights(secret),
+            Some(acls) => acls.resolve_token(secret),
             None if self.is_owner_only => Ok((Authorizer::OWNER_ONLY, None)),
             None => Ok((Authorizer::UNLIMITED, None)),
         }
@@ -145,17 +146,21 @@ impl NodeRole for ControlPlane {
                 return Ok(Authorizer::none());
             }
             // The token may have been made through another server a moment ago.
-            if self.rights(self.secret_of(bearer).as_ref()).is_err() {
+            if self
+                .resolve_token(self.effective_secret(bearer).as_ref())
+                .is_err()
+            {
                 _ = self.cluster.stored.replica.sync().await;
             }
-            Ok(self.rights(self.secret_of(bearer).as_ref())?.0)
+            let (authorizer, _) = self.resolve_token(self.effective_secret(bearer).as_ref())?;
+            Ok(authorizer)
         })
     }
 
     fn read<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         match &self.acls {
             Some(acls) if request.rule.is_some() => {
-                Box::pin(self.read_with_current_rights(acls, request))
+                Box::pin(self.read_with_current_permissions(acls, request))
             }
             _ => Box::pin(request.handle(request.admitted.api.clone())),
         }
@@ -164,17 +169,17 @@ impl NodeRole for ControlPlane {
     fn write<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         Box::pin(async move {
             // The body may have taken a while, and the token may have lost its rights meanwhile.
-            let rights = request.current_rights().await?;
-            let catalog = self.cluster.stored.catalog.table.watch_everything();
-            let before = catalog.get();
+            let authorizer = request.current_rights().await?;
+            let catalog_version = self.cluster.stored.catalog.table.watch_everything();
+            let version_before = catalog_version.get();
             let response = request
                 .handle(Api {
-                    rights,
+                    rights: authorizer,
                     ..request.admitted.api.clone()
                 })
                 .await?;
             // A lock must be free by the time that the change which ends its session is acknowledged.
-            if catalog.get() != before {
+            if catalog_version.get() != version_before {
                 _ = self.kv.end_failed_sessions().await;
             }
             Ok(response)
@@ -192,14 +197,15 @@ impl NodeRole for ControlPlane {
                 .as_ref()
                 .ok_or_else(|| error!(Unsupported, "this cluster has no ACLs"))?;
             // A mistyped secret would make every request without a token fail.
-            acls.rights(secret.as_ref()).map_err(unknown_secret)?;
+            acls.resolve_token(secret.as_ref())
+                .map_err(unknown_secret)?;
             acls.set_node_token(token_use, secret).await
         })
     }
 }
 
 /// Never, if there is no `event`.
-pub(crate) async fn when(event: Option<impl Future>) {
+pub(crate) async fn wait_if_some(event: Option<impl Future>) {
     match event {
         Some(event) => _ = event.await,
         None => pending().await,
@@ -207,23 +213,22 @@ pub(crate) async fn when(event: Option<impl Future>) {
 }
 
 /// What the request's partition exports to that of the token, if the token is a guest.
-pub(crate) async fn lent_services(
+pub(crate) async fn services_exported_to_guest(
     api: &Api,
-    rights: &Authorizer,
+    authorizer: &Authorizer,
 ) -> Result<Option<Watch<BTreeSet<ServiceKey>>>> {
-    let Some(home) = rights.guest_from(api.partition()) else {
+    let Some(token_partition) = authorizer.guest_from(api.partition()) else {
         return Ok(None);
     };
-    let (audience, here) = (Scope::new(home.clone(), None), api.partition().clone());
-    let (exports, registered) = (
-        api.mesh.exports().watch().await?,
-        api.mesh.catalog().services().await?,
-    );
+    let consumer = Scope::new(token_partition.clone(), None);
+    let request_partition = api.partition().clone();
+    let exports = api.mesh.exports().watch().await?;
+    let registered = api.mesh.catalog().services().await?;
     Ok(Some(exports.combine(
         &registered,
         move |exports, registered| {
             exports
-                .selected(&audience, &here, registered)
+                .selected(&consumer, &request_partition, registered)
                 .iter()
                 .map(ServiceKey::folded)
                 .collect()

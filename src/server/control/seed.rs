@@ -21,7 +21,7 @@ const SEEDED_KEY: &str = "seeded-config";
 /// Writes the entries that are absent and have never been seeded. Must run before this server becomes a member.
 ///
 /// If the store refuses writes, a server that has run on it before starts all the same, and seeds when it can.
-pub(crate) async fn config(
+pub(crate) async fn config_entries(
     cluster: &Cluster,
     entries: Vec<ConfigEntry>,
     lifecycle: &Lifecycle,
@@ -83,19 +83,20 @@ async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: b
         }
     }
     write_absent(cluster, &absent).await?;
-    let remember = |writer: &mut Writer<'_>| {
+    let record_as_seeded = |writer: &mut Writer<'_>| {
         let mut seeded = writer
             .get::<BTreeSet<String>>(SEEDED_KEY)?
             .unwrap_or_default();
         seeded.extend(entries.iter().map(|entry| seed_id(entry.key())));
         writer.put(SEEDED_KEY, &seeded)
     };
-    replica.write(remember).await
+    replica.write(record_as_seeded).await
 }
 
 fn only_denies(entry: &ConfigEntry) -> bool {
-    entry.as_intentions().is_some_and(|it| {
-        it.sources
+    entry.as_intentions().is_some_and(|intentions| {
+        intentions
+            .sources
             .iter()
             .all(|source| source.action == Some(Action::Deny))
     })

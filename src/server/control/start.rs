@@ -49,11 +49,9 @@ async fn start(
     addresses: &[SocketAddr],
 ) -> Result<Server> {
     let (services, entries) = std::mem::take(&mut settings.files).split_off_services();
-    let (services, entries, inside) = (
-        services.services()?,
-        entries.config_entries()?,
-        cluster.inside.clone(),
-    );
+    let services = services.services()?;
+    let entries = entries.config_entries()?;
+    let inner = cluster.inside.clone();
     let host = &settings
         .node_address
         .clone()
@@ -70,99 +68,101 @@ async fn start(
     node.validate()?;
     let acls = open_acls(&cluster, &name, settings.acl, settings.acl_reset).await?;
     // This can wait for a predecessor's lease, and meanwhile clients should find the port closed.
-    inside.servers.take_name(&name).await?;
-    let replica = inside.stored.replica.clone();
+    inner.servers.take_name(&name).await?;
+    let replica = inner.stored.replica.clone();
     let is_owner_only =
         settings.acl.is_none() && !settings.allow_remote && replica.store.is_durable();
-    let mut front = Listeners::bind(&settings, addresses, host, settings.acl == Some(true)).await?;
-    front.guard.identifies_users &= is_owner_only;
+    let mut listeners =
+        Listeners::bind(&settings, addresses, host, settings.acl == Some(true)).await?;
+    listeners.guard.identifies_users &= is_owner_only;
 
-    let (lifecycle, owner) = Lifecycle::new(Some(cluster.lifecycle()));
-    seed::config(&cluster, entries, &lifecycle).await?;
-    let (catalog, port) = (
-        inside.stored.catalog.clone(),
-        cluster.peering_addr().unwrap_or(front.address).port(),
-    );
-    let (partition, address, version) = (Partition::default(), host.into(), VERSION.into());
-    let own = Member {
+    let (lifecycle, stop_on_drop) = Lifecycle::new(Some(cluster.lifecycle()));
+    seed::config_entries(&cluster, entries, &lifecycle).await?;
+    let catalog = inner.stored.catalog.clone();
+    let port = cluster.peering_addr().unwrap_or(listeners.address).port();
+
+    let local_member = Member {
         name,
-        partition,
-        address,
+        partition: Partition::default(),
+        address: host.into(),
         port,
-        version,
+        version: VERSION.into(),
         agent_id: None,
         failed_since: None,
     };
     let clock = RunningClock::start(&lifecycle);
-    let members = Members::start(&inside, own, &node, &clock, &lifecycle).await?;
-    let listed = cluster.catalog().instances(OWN_SERVICE).await?.get();
+    let members = Members::start(&inner, local_member, &node, &clock, &lifecycle).await?;
+    let server_instances = cluster.catalog().instances(OWN_SERVICE).await?.get();
     ensure!(
-        listed.iter().any(|it| it.node == node) || replica.write_failure().get().is_some(),
+        server_instances
+            .iter()
+            .any(|instance| instance.node == node)
+            || replica.write_failure().get().is_some(),
         Unsupported,
         "a server needs the cluster's built-in catalog"
     );
-    let agents =
+    let registries =
         LocalRegistries::start(&catalog, &node, None, cluster.dialer(), &clock, &lifecycle).await?;
-    registry::seed::services(&agents, &replica, &Partition::default(), &services).await?;
+    registry::seed::services(&registries, &replica, &Partition::default(), &services).await?;
 
-    inside.servers.lead(&lifecycle, move |_| {
+    inner.servers.lead(&lifecycle, move |_| {
         replica.clone().clear_abandoned_restores()
     });
-    if inside.servers.are_several() {
-        traffic_sharing::share(&inside, &lifecycle)?;
+    if inner.servers.are_several() {
+        traffic_sharing::start(&inner, &lifecycle)?;
     }
-    let (kv, counted) = (
-        Kv::start(&inside, &members, &clock, &lifecycle)?,
-        members.clone(),
-    );
-    let metrics = cluster.metrics().and(move |out| counted.measure(out));
-    let source = Arc::new(ClusterSource {
+    let kv = Kv::start(&inner, &members, &clock, &lifecycle)?;
+    let metrics_members = members.clone();
+    let metrics = cluster
+        .metrics()
+        .and(move |encoder| metrics_members.encode_metrics(encoder));
+    let dns_source = Arc::new(ClusterSource {
         cluster: cluster.clone(),
         acls: acls.clone(),
     });
     let server = Arc::new(ControlPlane {
-        cluster: inside,
+        cluster: inner,
         members,
         kv,
         acls,
-        heeds_acls: settings.acl.is_some(),
+        has_acl_setting: settings.acl.is_some(),
         is_owner_only,
         layouts: Layouts::default(),
     });
-    let host = NodeContext {
+    let context = NodeContext {
         catalog,
-        agents,
+        agents: registries,
         role: server.clone(),
         port,
         metrics,
         lifecycle,
     };
-    Ok(front.serve(
+    Ok(listeners.serve(
         &cluster,
-        host,
-        source,
-        |api| routes::of_server(api, server),
-        owner,
+        context,
+        dns_source,
+        |api| routes::router(api, server),
+        stop_on_drop,
     ))
 }
 
 /// One of several servers is told from the others by its peering address.
 fn default_name(cluster: &Cluster, node_address: Option<&str>) -> String {
     let datacenter = cluster.datacenter();
-    let Some(peering) = cluster
+    let Some(peering_addr) = cluster
         .peering_addr()
         .filter(|_| cluster.inside.servers.are_several())
     else {
         return format!("{datacenter}-server");
     };
-    let listener = HostPort::of_listener(peering);
+    let listener = HostPort::of_listener(peering_addr);
     let host = node_address
         .or(listener.as_ref().map(HostPort::host))
         .unwrap_or("127.0.0.1");
     format!(
         "{datacenter}-server-{}-{}",
         host.replace(['.', ':'], "-"),
-        peering.port()
+        peering_addr.port()
     )
 }
 
@@ -170,25 +170,25 @@ async fn open_acls(
     cluster: &Cluster,
     node: &str,
     enabled: Option<bool>,
-    reset: Option<u64>,
+    reset_index: Option<u64>,
 ) -> Result<Option<Arc<Acls>>> {
     let replica = &cluster.inside.stored.replica;
-    let bootstrapped = Acls::bootstrap_index(replica).await?;
+    let bootstrap_index = Acls::bootstrap_index(replica).await?;
     ensure!(
-        enabled.is_some() || bootstrapped.is_none(),
+        enabled.is_some() || bootstrap_index.is_none(),
         Denied.resolved_by("acl"),
         "this cluster has ACLs, and the server was told neither to enforce them nor to ignore them"
     );
     let enabled = enabled == Some(true);
-    if enabled && (bootstrapped.is_none() || bootstrapped == reset) {
+    if enabled && (bootstrap_index.is_none() || bootstrap_index == reset_index) {
         tracing::warn!("the next caller of `meshpact acl bootstrap` will control this cluster");
-    } else if reset.is_some() {
+    } else if reset_index.is_some() {
         tracing::warn!(
             "--acl-reset has no effect: it is not the index that a refused bootstrap names"
         );
     }
     enabled
-        .then(|| Acls::open(replica, cluster.datacenter(), node, reset).map(Arc::new))
+        .then(|| Acls::open(replica, cluster.datacenter(), node, reset_index).map(Arc::new))
         .transpose()
 }
 

@@ -28,144 +28,141 @@ use crate::{
 };
 
 const PREFIX: &str = "~traffic/";
-const MIN_PAUSE: Duration = Duration::from_secs(2);
+const MIN_PUBLISH_INTERVAL: Duration = Duration::from_secs(2);
 /// etcd keeps every version until it is compacted, and a graph must not be what fills it.
-const BYTES_PER_SECOND: f64 = 4000.0;
+const MAX_BYTES_PER_SECOND: f64 = 4000.0;
 /// With the longest names, the pause after this many is about half a minute.
-const EDGES_PER_NOTICE: usize = 250;
-const MAX_UNREAD_NOTICES: usize = 64;
-const MAX_UNPACKED_BYTES: u64 = 4 << 20;
+const MAX_EDGES_PER_BATCH: usize = 250;
+const MAX_QUEUED_BATCHES: usize = 64;
+const MAX_DECOMPRESSED_BYTES: u64 = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Notice {
+struct TrafficBatch {
     /// Counts up, so that one is not added again when the store is reloaded.
     number: u64,
     /// A JSON list, deflated, in base64.
     edges: String,
 }
 
-struct Sharing {
-    ledger: Arc<TrafficStore>,
-    servers: Arc<Election>,
+struct TrafficSharing {
+    traffic: Arc<TrafficStore>,
+    election: Arc<Election>,
     /// The last number from each server; `None` until the records that were there before us are known.
-    heard: Mutex<Option<HashMap<String, u64>>>,
+    last_numbers: Mutex<Option<HashMap<String, u64>>>,
     /// The store's feed carries denials too, and must not wait for the ledger.
-    unread: mpsc::Sender<String>,
+    incoming: mpsc::Sender<String>,
 }
 
-pub(crate) fn share(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()> {
-    let ((unread, mut notices), ledger) = (
-        mpsc::channel::<String>(MAX_UNREAD_NOTICES),
-        cluster.ledger.clone(),
-    );
-    let sharing = Sharing {
-        ledger,
-        servers: cluster.servers.clone(),
-        heard: Mutex::default(),
-        unread,
-    };
-    let (sharing, draining, busy) = (
-        Arc::new(sharing),
-        lifecycle.reached(Phase::Draining),
-        lifecycle.busy(),
-    );
+pub(crate) fn start(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()> {
+    let (incoming, mut received) = mpsc::channel::<String>(MAX_QUEUED_BATCHES);
+
+    let sharing = Arc::new(TrafficSharing {
+        traffic: cluster.ledger.clone(),
+        election: cluster.servers.clone(),
+        last_numbers: Mutex::default(),
+        incoming,
+    });
+    let draining = lifecycle.reached(Phase::Draining);
+    let busy = lifecycle.busy();
     cluster.stored.replica.attach(sharing.clone())?;
     lifecycle.spawn(async move {
         let mut number = 0;
-        let posting = async {
+        let publishing = async {
             loop {
-                tokio::time::sleep(sharing.post(&mut number).await).await;
+                tokio::time::sleep(sharing.publish(&mut number).await).await;
             }
         };
-        let reading = async {
-            while let Some(edges) = notices.recv().await {
+        let receiving = async {
+            while let Some(edges) = received.recv().await {
                 sharing
-                    .ledger
-                    .record(unpack(&edges).unwrap_or_default(), false);
+                    .traffic
+                    .record(decode_edges(&edges).unwrap_or_default(), false);
             }
         };
         tokio::select! {
             () = draining => {}
-            () = posting => {}
-            () = reading => {}
+            () = publishing => {}
+            () = receiving => {}
         }
-        _ = tokio::time::timeout(MIN_PAUSE, sharing.post(&mut number)).await;
+        _ = tokio::time::timeout(MIN_PUBLISH_INTERVAL, sharing.publish(&mut number)).await;
         drop(busy);
     });
     Ok(())
 }
 
-impl Sharing {
+impl TrafficSharing {
     /// Returns how long to wait until the next.
-    async fn post(&self, number: &mut u64) -> Duration {
-        let (edges, mut bytes) = (self.ledger.take_unshared(EDGES_PER_NOTICE), 0);
+    async fn publish(&self, number: &mut u64) -> Duration {
+        let edges = self.traffic.take_unshared(MAX_EDGES_PER_BATCH);
+        let mut bytes = 0;
         if edges.is_empty() {
-            return MIN_PAUSE;
+            return MIN_PUBLISH_INTERVAL;
         }
         *number += 1;
-        let posting = async {
-            let edges = pack(&edges).map_err(|cause| error!(Internal, "{cause}"))?;
+        let publishing = async {
+            let edges = encode_edges(&edges).map_err(|cause| error!(Internal, "{cause}"))?;
             bytes = edges.len();
-            self.servers
+            self.election
                 .post(
                     PREFIX,
-                    &Notice {
+                    &TrafficBatch {
                         number: *number,
                         edges,
                     },
                 )
                 .await
         };
-        if let Err(error) = posting.await {
+        if let Err(error) = publishing.await {
             tracing::debug!(%error, "the other servers miss some traffic");
         }
-        let pause = Duration::from_secs_f64(bytes as f64 / BYTES_PER_SECOND);
-        if edges.len() == EDGES_PER_NOTICE {
-            pause
+        let delay = Duration::from_secs_f64(bytes as f64 / MAX_BYTES_PER_SECOND);
+        if edges.len() == MAX_EDGES_PER_BATCH {
+            delay
         } else {
-            pause.max(MIN_PAUSE)
+            delay.max(MIN_PUBLISH_INTERVAL)
         }
     }
 }
 
-impl Table for Sharing {
+impl Table for TrafficSharing {
     fn prefix(&self) -> &'static str {
         PREFIX
     }
 
     /// What cannot be read is passed over: a graph is no reason to stop a server.
     fn apply(&self, updates: &[&Update], _: &mut Batch) -> Result<()> {
-        let mut heard = self.heard.lock();
-        let (are_news, heard) = (heard.is_some(), heard.get_or_insert_default());
-        for Update { key, record } in updates
+        let mut last_numbers = self.last_numbers.lock();
+        let is_loaded = last_numbers.is_some();
+        let last_numbers = last_numbers.get_or_insert_default();
+        let from_other_servers = updates
             .iter()
-            .filter(|update| !update.key.ends_with(self.servers.id()))
-        {
-            let Some(Notice { number, edges }) =
+            .filter(|update| !update.key.ends_with(self.election.id()));
+        for Update { key, record } in from_other_servers {
+            let Some(TrafficBatch { number, edges }) =
                 record.as_ref().and_then(|record| record.json().ok())
             else {
-                heard.remove(&**key);
+                last_numbers.remove(&**key);
                 continue;
             };
-            if heard.insert(key.to_string(), number) != Some(number) && are_news {
-                _ = self.unread.try_send(edges);
+            if last_numbers.insert(key.to_string(), number) != Some(number) && is_loaded {
+                _ = self.incoming.try_send(edges);
             }
         }
         Ok(())
     }
 }
 
-fn pack(edges: &[Edge]) -> Result<String, BoxError> {
-    let mut packer = ZlibEncoder::new(Vec::new(), Compression::default());
-    std::io::Write::write_all(&mut packer, &serde_json::to_vec(edges)?)?;
-    Ok(BASE64_STANDARD.encode(packer.finish()?))
+fn encode_edges(edges: &[Edge]) -> Result<String, BoxError> {
+    let mut encoder = ZlibEncoder::new(Vec::new(), Compression::default());
+    std::io::Write::write_all(&mut encoder, &serde_json::to_vec(edges)?)?;
+    Ok(BASE64_STANDARD.encode(encoder.finish()?))
 }
 
-fn unpack(text: &str) -> Result<Vec<Edge>, BoxError> {
+fn decode_edges(text: &str) -> Result<Vec<Edge>, BoxError> {
     let mut json = Vec::new();
     ZlibDecoder::new(BASE64_STANDARD.decode(text)?.as_slice())
-        .take(MAX_UNPACKED_BYTES)
+        .take(MAX_DECOMPRESSED_BYTES)
         .read_to_end(&mut json)?;
     Ok(serde_json::from_slice(&json)?)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::table::{AclChange, AclState};
+use super::table::{AclChange, AclState, Indexed};
 use crate::{
     cluster::store::{record::Record, replica::Update, writer::Writer},
     consul_api::acl::{Role, Token},
@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The ACLs as they would be with `changes`, which are by ID.
-struct Preview<'a> {
+struct AclPreview<'a> {
     state: &'a AclState,
     datacenter: &'a Datacenter,
     changes: HashMap<String, AclChange>,
@@ -24,7 +24,7 @@ struct Preview<'a> {
 
 /// Fails if `writer` takes away the last token that may write ACLs and does not expire, whether it changes the
 /// token itself or one of its roles or policies.
-pub(super) fn keep_a_manager(
+pub(super) fn check_no_lockout(
     writer: &Writer<'_>,
     state: &AclState,
     datacenter: &Datacenter,
@@ -44,44 +44,43 @@ pub(super) fn keep_a_manager(
     if changes.is_empty() {
         return Ok(());
     }
-    let before = Preview {
+    let before = AclPreview {
         state,
         datacenter,
         changes: HashMap::new(),
     };
-    let after = Preview {
+    let after = AclPreview {
         state,
         datacenter,
         changes,
     };
     ensure!(
-        after.has_manager() || !before.has_manager(),
+        after.has_management_token() || !before.has_management_token(),
         Conflict,
         "this would leave no token that may write ACLs and does not expire; create another management token first"
     );
     Ok(())
 }
 
-impl Preview<'_> {
-    fn has_manager(&self) -> bool {
+impl AclPreview<'_> {
+    fn has_management_token(&self) -> bool {
         let tokens = self.state.tokens.keys().filter_map(|id| self.token(id));
         tokens
             .filter(|token| token.partition.is_default() && token.expires_at().is_none())
-            .any(|token| self.manages(token))
+            .any(|token| self.can_write_acls(token))
     }
 
-    fn manages(&self, token: &Token) -> bool {
+    fn can_write_acls(&self, token: &Token) -> bool {
         let roles = token.roles.iter().filter_map(|link| self.role(&link.id));
         let policies = token
             .policies
             .iter()
             .chain(roles.flat_map(|role| &role.policies));
         let rules = policies.filter_map(|link| self.rules(&link.id)).flatten();
-        let acl_rules = Vec::from_iter(
-            rules
-                .filter(|(subject, _)| subject.resource == Resource::Acl)
-                .cloned(),
-        );
+        let acl_rules: Vec<_> = rules
+            .filter(|(subject, _)| subject.resource == Resource::Acl)
+            .cloned()
+            .collect();
         !acl_rules.is_empty()
             && Authorizer::of(Grants::new(&token.partition, acl_rules).into())
                 .allow(Level::Write, Resource::Acl.of(&Partition::default()))
@@ -92,7 +91,7 @@ impl Preview<'_> {
             Some(AclChange::Token(changed)) => changed.as_ref(),
             _ => self.state.tokens.get(id),
         };
-        found.map(|(token, _)| token)
+        found.map(|token| &token.record)
     }
 
     fn role(&self, id: &str) -> Option<&Role> {
@@ -100,12 +99,12 @@ impl Preview<'_> {
             Some(AclChange::Role(changed)) => changed.as_ref(),
             _ => self.state.roles.get(id),
         };
-        found.map(|(role, _)| role)
+        found.map(|role| &role.record)
     }
 
     /// Those of the policy `id`, if it applies in this datacenter.
     fn rules(&self, id: &str) -> Option<&[AclRule]> {
-        let ((policy, _), rules) = match self.changes.get(id) {
+        let (Indexed { record: policy, .. }, rules) = match self.changes.get(id) {
             Some(AclChange::Policy(changed)) => {
                 changed.as_ref().map(|(policy, rules)| (policy, rules))?
             }

@@ -1,16 +1,16 @@
 //! Access control for the HTTP API and DNS: from a secret to its rights, and the changes to them.
 
 mod lockout;
-pub(crate) mod managed;
+pub(crate) mod records;
 pub(crate) mod table;
 
 use std::{sync::Arc, time::SystemTime};
 
 use self::{
-    managed::Managed,
+    records::AclRecord,
     table::{
-        ANONYMOUS_ID, AclState, AclTable, BOOTSTRAP_KEY, CLUSTER_DNS_TOKEN_KEY, Indexed,
-        MANAGEMENT_ID,
+        ANONYMOUS_TOKEN_ID, AclState, AclTable, BOOTSTRAP_KEY, CLUSTER_DNS_TOKEN_KEY, Indexed,
+        MANAGEMENT_POLICY_ID,
     },
 };
 use crate::{
@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// How many expired tokens each change clears away.
-const SWEPT_AT_ONCE: usize = 16;
+const MAX_EXPIRED_TOKENS_PER_WRITE: usize = 16;
 
 pub(crate) struct Acls {
     table: Arc<AclTable>,
@@ -68,7 +68,7 @@ impl Acls {
                 Ok(writer
                     .scan(BOOTSTRAP_KEY)
                     .next()
-                    .map(|(_, done)| done.modify_index))
+                    .map(|(_, record)| record.modify_index))
             })
             .await
     }
@@ -79,82 +79,85 @@ impl Acls {
     }
 
     /// Those of `secret`, or else of the anonymous token; and when they expire.
-    pub(crate) fn rights(
+    pub(crate) fn resolve_token(
         &self,
         secret: Option<&Secret>,
     ) -> Result<(Authorizer, Option<SystemTime>)> {
         let state = &mut *self.table.state();
-        let (token, _) = bearer(state, secret)?;
-        let (accessor, expiry) = (token.accessor_id.clone(), token.expires_at());
+        let token = &find_valid_token(state, secret)?.record;
+        let accessor = token.accessor_id.clone();
+        let expiry = token.expires_at();
         Ok((
             Authorizer::of(state.grants_of(&accessor, &self.datacenter)?),
             expiry,
         ))
     }
 
-    pub(super) fn own_token(&self, secret: Option<&Secret>) -> Result<Indexed<Token>> {
+    pub(super) fn self_token(&self, secret: Option<&Secret>) -> Result<Indexed<Token>> {
         let state = self.table.state();
-        bearer(&state, secret).map(|found| shown(found, &state))
+        find_valid_token(&state, secret).map(|found| with_current_links(found, &state))
     }
 
-    pub(crate) fn list<T: Managed>(&self, partition: &Partition) -> Vec<Indexed<T>> {
+    pub(crate) fn list<T: AclRecord>(&self, partition: &Partition) -> Vec<Indexed<T>> {
         let state = self.table.state();
         T::all(&state)
             .values()
-            .filter(|(it, _)| it.is_in(partition))
-            .map(|it| shown(it, &state))
+            .filter(|stored| stored.record.is_in(partition))
+            .map(|stored| with_current_links(stored, &state))
             .collect()
     }
 
-    pub(crate) fn read<T: Managed>(&self, partition: &Partition, id: &str) -> Result<Indexed<T>> {
+    pub(crate) fn read<T: AclRecord>(&self, partition: &Partition, id: &str) -> Result<Indexed<T>> {
         let state = self.table.state();
-        find(&state, partition, id).map(|found| shown(found, &state))
+        find_by_id(&state, partition, id).map(|found| with_current_links(found, &state))
     }
 
-    pub(super) fn read_named<T: Managed>(
+    pub(super) fn read_by_name<T: AclRecord>(
         &self,
         partition: &Partition,
         name: &str,
     ) -> Option<Indexed<T>> {
         let state = self.table.state();
-        managed::named(name, partition, &state).map(|found| shown(found, &state))
+        records::find_by_name(name, partition, &state)
+            .map(|found| with_current_links(found, &state))
     }
 
     /// Replaces the one with the ID `id`, or else adds one.
-    pub(crate) async fn write<T: Managed>(
+    pub(crate) async fn write<T: AclRecord>(
         &self,
         partition: &Partition,
         id: Option<&str>,
-        given: T,
+        record: T,
     ) -> Result<Indexed<T>> {
-        let written = self.change(|writer, state| {
-            let old = id.map(|id| find::<T>(state, partition, id)).transpose()?;
-            put(
-                writer,
-                &given
-                    .clone()
-                    .prepared(old.map(|old| &old.0), partition, state)?,
-            )
+        let written = self.write_exclusively(|writer, state| {
+            let old = id
+                .map(|id| find_by_id::<T>(state, partition, id))
+                .transpose()?;
+            let old = old.map(|old| &old.record);
+            let new = record.clone().prepare_for_store(old, partition, state)?;
+            put_record(writer, &new)
         });
         self.read(partition, &written.await?)
     }
 
-    pub(crate) async fn delete<T: Managed>(&self, partition: &Partition, id: &str) -> Result<()> {
+    pub(crate) async fn delete<T: AclRecord>(&self, partition: &Partition, id: &str) -> Result<()> {
         ensure!(
-            ![MANAGEMENT_ID, ANONYMOUS_ID].contains(&id),
+            ![MANAGEMENT_POLICY_ID, ANONYMOUS_TOKEN_ID].contains(&id),
             Invalid,
             "what is built in cannot be deleted"
         );
-        self.change(|writer, state| match find::<T>(state, partition, id) {
-            Ok(_) => writer.delete(&key::<T>(id)),
-            Err(_) => Ok(()),
-        })
+        self.write_exclusively(
+            |writer, state| match find_by_id::<T>(state, partition, id) {
+                Ok(_) => writer.delete(&record_key::<T>(id)),
+                Err(_) => Ok(()),
+            },
+        )
         .await
     }
 
     pub(super) async fn bootstrap(&self, secret: Option<Secret>) -> Result<Indexed<Token>> {
         let policies = vec![Link {
-            id: MANAGEMENT_ID.into(),
+            id: MANAGEMENT_POLICY_ID.into(),
             ..Link::default()
         }];
         let token = Token {
@@ -163,18 +166,23 @@ impl Acls {
             policies,
             ..Token::default()
         };
-        let written = self.change(|writer, state| {
-            if let Some(index) = writer.record(BOOTSTRAP_KEY).map(|done| done.modify_index) {
-                let again = self.reset_index == Some(index);
+        let written = self.write_exclusively(|writer, state| {
+            if let Some(index) = writer
+                .record(BOOTSTRAP_KEY)
+                .map(|record| record.modify_index)
+            {
+                let is_reset = self.reset_index == Some(index);
                 ensure!(
-                    again,
+                    is_reset,
                     Denied,
                     "Permission denied: ACL bootstrap no longer allowed (reset index: {index})"
                 );
             }
-            let accessor = put(
+            let accessor = put_record(
                 writer,
-                &token.clone().prepared(None, &Partition::default(), state)?,
+                &token
+                    .clone()
+                    .prepare_for_store(None, &Partition::default(), state)?,
             )?;
             writer.put(BOOTSTRAP_KEY, &accessor).map(|()| accessor)
         });
@@ -197,17 +205,18 @@ impl Acls {
         state
             .cluster_dns_token
             .clone()
-            .filter(|secret| bearer(&state, Some(secret)).is_ok())
+            .filter(|secret| find_valid_token(&state, Some(secret)).is_ok())
     }
 
     /// The rights with which this server answers DNS queries.
-    pub(crate) fn dns_rights(&self) -> Result<Authorizer> {
+    pub(crate) fn dns_authorizer(&self) -> Result<Authorizer> {
         let secret = self
             .node_tokens()
             .for_dns()
             .cloned()
             .or_else(|| self.cluster_dns_token());
-        Ok(self.rights(secret.as_ref())?.0)
+        let (authorizer, _) = self.resolve_token(secret.as_ref())?;
+        Ok(authorizer)
     }
 
     /// Sets or unsets one of this server's tokens. Unsetting that of DNS also ends the one for the whole cluster.
@@ -217,7 +226,7 @@ impl Acls {
         secret: Option<Secret>,
     ) -> Result<()> {
         let key = format!("acl/node/{}", self.node);
-        self.change(|writer, _| {
+        self.write_exclusively(|writer, _| {
             if token_use == TokenUse::Dns && secret.is_none() {
                 writer.delete(CLUSTER_DNS_TOKEN_KEY)?;
             }
@@ -228,57 +237,65 @@ impl Acls {
     }
 
     /// Changes take turns, since names must be unique and links must lead somewhere.
-    async fn change<T>(&self, plan: impl Fn(&mut Writer<'_>, &AclState) -> Result<T>) -> Result<T> {
+    async fn write_exclusively<T>(
+        &self,
+        plan: impl Fn(&mut Writer<'_>, &AclState) -> Result<T>,
+    ) -> Result<T> {
         let plan = |writer: &mut Writer<'_>| {
             let state = self.table.state();
             writer.exclusive("acl");
             let mut expired = state
                 .tokens
                 .iter()
-                .filter(|(_, (it, _))| table::has_expired(it))
-                .take(SWEPT_AT_ONCE);
-            expired.try_for_each(|(id, _)| writer.delete(&key::<Token>(id)))?;
+                .filter(|(_, token)| table::has_expired(&token.record))
+                .take(MAX_EXPIRED_TOKENS_PER_WRITE);
+            expired.try_for_each(|(id, _)| writer.delete(&record_key::<Token>(id)))?;
             let value = plan(writer, &state)?;
-            lockout::keep_a_manager(writer, &state, &self.datacenter)?;
+            lockout::check_no_lockout(writer, &state, &self.datacenter)?;
             Ok(value)
         };
         self.replica.write(plan).await
     }
 }
 
-fn bearer<'a>(state: &'a AclState, secret: Option<&Secret>) -> Result<&'a Indexed<Token>> {
-    let found = state.token_with(secret.unwrap_or(&anonymous_secret()));
+fn find_valid_token<'a>(
+    state: &'a AclState,
+    secret: Option<&Secret>,
+) -> Result<&'a Indexed<Token>> {
+    let found = state.token_by_secret(secret.unwrap_or(&anonymous_secret()));
     found
-        .filter(|(token, _)| !table::has_expired(token))
+        .filter(|token| !table::has_expired(&token.record))
         .ok_or_else(|| not_found("the token is deleted, expired, or of another cluster"))
 }
 
-pub(crate) fn find<'a, T: Managed>(
+pub(crate) fn find_by_id<'a, T: AclRecord>(
     state: &'a AclState,
     partition: &Partition,
     id: &str,
 ) -> Result<&'a Indexed<T>> {
     T::all(state)
         .get(id)
-        .filter(|(it, _)| it.is_in(partition))
+        .filter(|stored| stored.record.is_in(partition))
         .ok_or_else(|| {
             not_found(format_args!(
                 "{NO_SUCH} {} with that ID in the partition {partition}",
-                T::NOUN.0
+                T::noun()
             ))
         })
 }
 
-fn shown<T: Managed>((record, indexes): &Indexed<T>, state: &AclState) -> Indexed<T> {
-    (record.clone().shown(state), *indexes)
+fn with_current_links<T: AclRecord>(stored: &Indexed<T>, state: &AclState) -> Indexed<T> {
+    stored
+        .clone()
+        .map(|record| record.with_current_links(state))
 }
 
-fn put<T: Managed>(writer: &mut Writer<'_>, record: &T) -> Result<String> {
+fn put_record<T: AclRecord>(writer: &mut Writer<'_>, record: &T) -> Result<String> {
     writer
-        .put(&key::<T>(record.id()), record)
+        .put(&record_key::<T>(record.id()), record)
         .map(|()| record.id().into())
 }
 
-pub(crate) fn key<T: Managed>(id: &str) -> String {
-    format!("acl/{}/{id}", T::NOUN.0)
+pub(crate) fn record_key<T: AclRecord>(id: &str) -> String {
+    format!("acl/{}/{id}", T::noun())
 }

@@ -12,6 +12,7 @@ use std::{
 };
 
 use parking_lot::{Mutex, MutexGuard};
+use serde::Serialize;
 
 use crate::{
     cluster::store::{
@@ -31,14 +32,14 @@ use crate::{
     },
 };
 
-pub(super) const MANAGEMENT_ID: &str = "00000000-0000-0000-0000-000000000001";
-pub(super) const ANONYMOUS_ID: &str = "00000000-0000-0000-0000-000000000002";
+pub(super) const MANAGEMENT_POLICY_ID: &str = "00000000-0000-0000-0000-000000000001";
+pub(super) const ANONYMOUS_TOKEN_ID: &str = "00000000-0000-0000-0000-000000000002";
 pub(super) const BOOTSTRAP_KEY: &str = "acl/bootstrap";
 pub(super) const CLUSTER_DNS_TOKEN_KEY: &str = "acl/default-token";
 
 const MAX_RULES: usize = 20_000;
 
-const EVERYTHING: &str = r#"partition_prefix "" {
+const MANAGEMENT_RULES: &str = r#"partition_prefix "" {
   acl = "write"
   mesh = "write"
   operator = "write"
@@ -56,7 +57,31 @@ const EVERYTHING: &str = r#"partition_prefix "" {
 pub(super) struct AclTable(Mutex<AclState>);
 
 /// A record with its create and modify indexes.
-pub(crate) type Indexed<T> = (T, [u64; 2]);
+#[derive(Clone, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Indexed<T> {
+    #[serde(flatten)]
+    pub(crate) record: T,
+    pub(crate) create_index: u64,
+    pub(crate) modify_index: u64,
+}
+
+impl<T> Indexed<T> {
+    fn built_in(record: T) -> Self {
+        Self {
+            record,
+            create_index: 1,
+            modify_index: 1,
+        }
+    }
+
+    pub(crate) fn map(self, edit: impl FnOnce(T) -> T) -> Self {
+        Self {
+            record: edit(self.record),
+            ..self
+        }
+    }
+}
 
 /// All by ID.
 #[derive(Default)]
@@ -69,9 +94,10 @@ pub(crate) struct AclState {
     pub(super) cluster_dns_token: Option<Secret>,
     pub(crate) rules: HashMap<String, Vec<AclRule>>,
     /// By the digest of the secret, so that the time of a look-up says nothing about any secret.
-    accessors: HashMap<String, String>,
-    compiled: HashMap<String, Arc<Grants>>,
-    changes: (u64, Topics<(), u64>),
+    accessors_by_digest: HashMap<String, String>,
+    grants_cache: HashMap<String, Arc<Grants>>,
+    version: u64,
+    watchers: Topics<(), u64>,
 }
 
 /// A record that is written, or with `None` deleted.
@@ -87,11 +113,16 @@ impl AclChange {
     /// With the ID of its record. `None` for a record that the table does not hold.
     pub(crate) fn parse(update: &Update) -> Result<Option<(&str, Self)>> {
         fn indexed<T: serde::de::DeserializeOwned>(record: &Record) -> Result<Indexed<T>> {
-            Ok((record.json()?, [record.create_index, record.modify_index]))
+            Ok(Indexed {
+                record: record.json()?,
+                create_index: record.create_index,
+                modify_index: record.modify_index,
+            })
         }
         let with_rules = |record: &Record| {
             let policy = indexed::<Policy>(record)?;
-            rules::parse(&policy.0.rules, &policy.0.partition).map(|rules| (policy, rules))
+            rules::parse(&policy.record.rules, &policy.record.partition)
+                .map(|rules| (policy, rules))
         };
         let (kind, id) = update.key.rsplit_once('/').unwrap_or_default();
         let change = match kind {
@@ -112,27 +143,30 @@ impl AclTable {
     /// With the built-in policy and token, which are stored only once they are changed.
     pub(crate) fn new() -> Result<Self> {
         let policy = Policy {
-            id: MANAGEMENT_ID.into(),
+            id: MANAGEMENT_POLICY_ID.into(),
             name: "global-management".into(),
             description: "Allows everything that the token's partition can reach".into(),
-            rules: EVERYTHING.into(),
+            rules: MANAGEMENT_RULES.into(),
             ..Policy::default()
         };
         let token = Token {
-            accessor_id: ANONYMOUS_ID.into(),
+            accessor_id: ANONYMOUS_TOKEN_ID.into(),
             secret: Some(Secret::new(ANONYMOUS_SECRET.into())),
             description: "For requests that show no token".into(),
             ..Token::default()
         };
         let mut state = AclState::default();
         state.apply(
-            MANAGEMENT_ID,
+            MANAGEMENT_POLICY_ID,
             AclChange::Policy(Some((
-                (policy, [1, 1]),
-                rules::parse(EVERYTHING, &Partition::default())?,
+                Indexed::built_in(policy),
+                rules::parse(MANAGEMENT_RULES, &Partition::default())?,
             ))),
         );
-        state.apply(ANONYMOUS_ID, AclChange::Token(Some((token, [1, 1]))));
+        state.apply(
+            ANONYMOUS_TOKEN_ID,
+            AclChange::Token(Some(Indexed::built_in(token))),
+        );
         Ok(Self(Mutex::new(state)))
     }
 
@@ -141,8 +175,10 @@ impl AclTable {
     }
 
     pub(super) fn watch(&self) -> Watch<u64> {
-        let (count, topic) = &mut self.0.lock().changes;
-        topic.watch((), &Arc::default(), || *count)
+        let AclState {
+            version, watchers, ..
+        } = &mut *self.0.lock();
+        watchers.watch((), &Arc::default(), || *version)
     }
 }
 
@@ -157,22 +193,22 @@ impl Table for AclTable {
             changes.extend(AclChange::parse(update)?);
         }
         let state = &mut *self.0.lock();
-        changes
-            .into_iter()
-            .for_each(|(id, change)| state.apply(id, change));
-        state.changes.0 += 1;
-        state.changes.1.refresh(&(), batch, || state.changes.0);
+        for (id, change) in changes {
+            state.apply(id, change);
+        }
+        state.version += 1;
+        state.watchers.refresh(&(), batch, || state.version);
         Ok(())
     }
 }
 
 impl AclState {
     /// Expired ones too.
-    pub(super) fn token_with(&self, secret: &Secret) -> Option<&Indexed<Token>> {
+    pub(super) fn token_by_secret(&self, secret: &Secret) -> Option<&Indexed<Token>> {
         let found = self
             .tokens
-            .get(self.accessors.get(secret.digest().expose())?);
-        found.filter(|(token, _)| token.secret.as_ref() == Some(secret))
+            .get(self.accessors_by_digest.get(secret.digest().expose())?);
+        found.filter(|token| token.record.secret.as_ref() == Some(secret))
     }
 
     pub(super) fn grants_of(
@@ -180,19 +216,19 @@ impl AclState {
         accessor: &str,
         datacenter: &Datacenter,
     ) -> Result<Arc<Grants>> {
-        if let Some(grants) = self.compiled.get(accessor) {
+        if let Some(grants) = self.grants_cache.get(accessor) {
             return Ok(grants.clone());
         }
-        let Some((token, _)) = self.tokens.get(accessor) else {
+        let Some(Indexed { record: token, .. }) = self.tokens.get(accessor) else {
             return Ok(Arc::default());
         };
-        let holds_here = |only: &[String]| {
-            only.is_empty() || only.iter().any(|name| *datacenter == name.as_str())
+        let applies_here = |datacenters: &[String]| {
+            datacenters.is_empty() || datacenters.iter().any(|name| *datacenter == name.as_str())
         };
         let roles = token
             .roles
             .iter()
-            .filter_map(|link| Some(&self.roles.get(&link.id)?.0));
+            .filter_map(|link| Some(&self.roles.get(&link.id)?.record));
         let links = token
             .policies
             .iter()
@@ -200,30 +236,33 @@ impl AclState {
         let links = links.filter(|link| {
             self.policies
                 .get(&link.id)
-                .is_some_and(|it| holds_here(&it.0.datacenters))
+                .is_some_and(|policy| applies_here(&policy.record.datacenters))
         });
         let identities = token
             .service_identities
             .iter()
             .chain(roles.flat_map(|role| &role.service_identities));
-        let identities = identities.filter(|identity| holds_here(&identity.datacenters));
-        let implied = identities
+        let identities = identities.filter(|identity| applies_here(&identity.datacenters));
+        let identity_rules = identities
             .flat_map(|identity| rules::of_identity(&identity.service_name, &token.partition));
-        let ids = BTreeSet::from_iter(links.map(|link| &link.id));
-        let linked = ids
+        let policy_ids: BTreeSet<_> = links.map(|link| &link.id).collect();
+        let policy_rules = policy_ids
             .into_iter()
             .filter_map(|id| self.rules.get(id))
             .flatten()
             .cloned();
         // Everyone waits while this is compiled.
-        let all = Vec::from_iter(linked.chain(implied).take(MAX_RULES + 1));
+        let all_rules: Vec<_> = policy_rules
+            .chain(identity_rules)
+            .take(MAX_RULES + 1)
+            .collect();
         ensure!(
-            all.len() <= MAX_RULES,
+            all_rules.len() <= MAX_RULES,
             Denied,
             "Permission denied: the token has over {MAX_RULES} rules"
         );
-        let grants = Arc::new(Grants::new(&token.partition, all));
-        self.compiled.insert(accessor.into(), grants.clone());
+        let grants = Arc::new(Grants::new(&token.partition, all_rules));
+        self.grants_cache.insert(accessor.into(), grants.clone());
         Ok(grants)
     }
 
@@ -234,28 +273,32 @@ impl AclState {
                 None => map.remove(id),
             }
         }
-        let digest =
-            |(token, _): &Indexed<Token>| Some(token.secret.as_ref()?.digest().expose().to_owned());
+        let digest = |token: &Indexed<Token>| {
+            Some(token.record.secret.as_ref()?.digest().expose().to_owned())
+        };
         match change {
             AclChange::Policy(new) => {
                 let (policy, rules) = new.unzip();
                 self.rules.remove(id);
-                self.rules.extend(rules.map(|rules| (id.into(), rules)));
+                if let Some(rules) = rules {
+                    self.rules.insert(id.into(), rules);
+                }
                 set(&mut self.policies, id, policy);
-                self.compiled.clear();
+                self.grants_cache.clear();
             }
             AclChange::Role(new) => {
                 set(&mut self.roles, id, new);
-                self.compiled.clear();
+                self.grants_cache.clear();
             }
             AclChange::Token(new) => {
                 let added = new.as_ref().and_then(digest);
                 if let Some(old) = set(&mut self.tokens, id, new).as_ref().and_then(digest) {
-                    self.accessors.remove(&old);
+                    self.accessors_by_digest.remove(&old);
                 }
-                self.accessors
-                    .extend(added.map(|digest| (digest, id.into())));
-                self.compiled.remove(id);
+                if let Some(added) = added {
+                    self.accessors_by_digest.insert(added, id.into());
+                }
+                self.grants_cache.remove(id);
             }
             AclChange::NodeTokens(new) => _ = set(&mut self.node_tokens, id, new),
             AclChange::ClusterDnsToken(secret) => self.cluster_dns_token = secret,
@@ -264,5 +307,7 @@ impl AclState {
 }
 
 pub(super) fn has_expired(token: &Token) -> bool {
-    token.expires_at().is_some_and(|when| when <= clock::now())
+    token
+        .expires_at()
+        .is_some_and(|expiry| expiry <= clock::now())
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::Path;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::ServerApi;
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
         secret::Secret,
     },
     server::{
-        control::acl::{Acls, managed::Managed, table::Indexed},
+        control::acl::{Acls, records::AclRecord, table::Indexed},
         node::{
             api::{
                 bearer::Bearer,
@@ -29,171 +29,150 @@ use crate::{
 };
 
 /// What Go clients send back with a record that they have read.
-const ECHOED: &[&str] = &["Hash", "CreateIndex", "ModifyIndex"];
+const IGNORED_FIELDS: &[&str] = &["Hash", "CreateIndex", "ModifyIndex"];
 
-#[derive(Serialize)]
-#[serde(rename_all = "PascalCase")]
-struct AclItem<T> {
-    #[serde(flatten)]
-    record: T,
-    create_index: u64,
-    modify_index: u64,
-}
-
-pub(super) async fn bootstrap(api: ServerApi, content: RawBody) -> Reply {
+pub(super) async fn bootstrap(api: ServerApi, body: RawBody) -> Reply {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
-    struct Wanted {
+    struct BootstrapRequest {
         bootstrap_secret: Option<Secret>,
     }
-    let acls = enabled(&api)?;
-    let Wanted { bootstrap_secret } = content.json_or_nothing()?.strict()?;
-    json(&item(acls.bootstrap(bootstrap_secret).await?))
+    let acls = require_acls(&api)?;
+    let BootstrapRequest { bootstrap_secret } = body.json_or_nothing()?.strict()?;
+    json(&acls.bootstrap(bootstrap_secret).await?)
 }
 
-pub(super) async fn own_token(api: ServerApi, bearer: Bearer) -> Reply {
-    let acls = enabled(&api)?;
-    let own = acls.own_token(api.server.secret_of(&bearer).as_ref())?;
+pub(super) async fn self_token(api: ServerApi, bearer: Bearer) -> Reply {
+    let acls = require_acls(&api)?;
+    let token = acls.self_token(api.server.effective_secret(&bearer).as_ref())?;
     // Whoever shows no token acts with the default one, but is not to carry it away.
-    let own = if bearer.shown.is_some() {
-        own
+    let token = if bearer.shown.is_some() {
+        token
     } else {
-        (own.0.concealed(Some(HIDDEN)), own.1)
+        token.map(|token| token.with_secret_replaced(Some(HIDDEN)))
     };
-    let index = own.1[1];
-    Ok(indexed(RenderedResponse::json(&item(own)), index))
+    Ok(indexed(RenderedResponse::json(&token), token.modify_index))
 }
 
-pub(crate) async fn list<T: Managed>(api: ServerApi, params: Params) -> Reply {
-    let (acls, partition) = (enabled(&api)?, api.partition().clone());
-    let wanted = Vec::from_iter(
-        params
-            .text("policy")
-            .into_iter()
-            .chain(params.text("role"))
-            .map(String::from),
-    );
+pub(crate) async fn list<T: AclRecord>(api: ServerApi, params: Params) -> Reply {
+    let acls = require_acls(&api)?;
+    let partition = api.partition().clone();
+    let linked_ids: Vec<_> = params
+        .text("policy")
+        .into_iter()
+        .chain(params.text("role"))
+        .map(String::from)
+        .collect();
     let changes = acls.watch();
     api.block(&params, async { Ok(changes) }, move |_| {
-        let all = acls
+        let matching = acls
             .list::<T>(&partition)
             .into_iter()
-            .filter(|(it, _)| wanted.iter().all(|id| it.links(id)));
-        RenderedResponse::list(all.map(|(record, indexes)| item((record.concealed(None), indexes))))
+            .filter(|stored| linked_ids.iter().all(|id| stored.record.links_to(id)));
+        RenderedResponse::list(
+            matching.map(|stored| stored.map(|record| record.with_secret_replaced(None))),
+        )
     })
     .await
 }
 
-pub(crate) async fn read<T: Managed>(
+pub(crate) async fn read<T: AclRecord>(
     api: ServerApi,
     Path(id): Path<String>,
     params: Params,
 ) -> Reply {
-    one::<T>(&api, &params, move |acls, partition| {
+    read_one::<T>(&api, &params, move |acls, partition| {
         acls.read(partition, &id)
     })
     .await
 }
 
-pub(super) async fn read_named<T: Managed>(
+pub(super) async fn read_by_name<T: AclRecord>(
     api: ServerApi,
     Path(name): Path<String>,
     params: Params,
 ) -> Reply {
-    one::<T>(&api, &params, move |acls, partition| {
-        acls.read_named(partition, &name)
-            .ok_or_else(|| error!(NotFound, "there is no {} {}", T::NOUN.0, Quoted(&name)))
+    read_one::<T>(&api, &params, move |acls, partition| {
+        acls.read_by_name(partition, &name)
+            .ok_or_else(|| error!(NotFound, "there is no {} {}", T::noun(), Quoted(&name)))
     })
     .await
 }
 
-pub(crate) async fn write<T: Managed>(
+pub(crate) async fn write<T: AclRecord>(
     api: ServerApi,
     id: Option<Path<String>>,
     body: JsonBody,
 ) -> Reply {
-    let (acls, given): (_, T) = (enabled(&api)?, body.strict_but(ECHOED)?);
-    json(&item(
-        store(&api, &acls, id.as_ref().map(|id| id.as_str()), given).await?,
-    ))
+    let acls = require_acls(&api)?;
+    let record: T = body.strict_but(IGNORED_FIELDS)?;
+    let id = id.as_ref().map(|id| id.as_str());
+    json(&write_record(&api, &acls, id, record).await?)
 }
 
-pub(super) async fn clone_token(api: ServerApi, Path(id): Path<String>, content: RawBody) -> Reply {
-    let acls = enabled(&api)?;
-    let (old, _) = acls.read::<Token>(api.partition(), &id)?;
-    let given = content.json_or_nothing()?.lenient::<Token>()?.description;
-    let description = if given.is_empty() {
+pub(super) async fn clone_token(api: ServerApi, Path(id): Path<String>, body: RawBody) -> Reply {
+    let acls = require_acls(&api)?;
+    let old = acls.read::<Token>(api.partition(), &id)?.record;
+    let new_description = body.json_or_nothing()?.lenient::<Token>()?.description;
+    let description = if new_description.is_empty() {
         old.description.clone()
     } else {
-        given
+        new_description
     };
-    json(&item(
-        store(
-            &api,
-            &acls,
-            None,
-            Token {
-                accessor_id: String::new(),
-                secret: None,
-                description,
-                ..old
-            },
-        )
-        .await?,
-    ))
+    let clone = Token {
+        accessor_id: String::new(),
+        secret: None,
+        description,
+        ..old
+    };
+    json(&write_record(&api, &acls, None, clone).await?)
 }
 
-pub(super) async fn delete<T: Managed>(api: ServerApi, Path(id): Path<String>) -> Reply {
-    enabled(&api)?.delete::<T>(api.partition(), &id).await?;
+pub(super) async fn delete<T: AclRecord>(api: ServerApi, Path(id): Path<String>) -> Reply {
+    require_acls(&api)?
+        .delete::<T>(api.partition(), &id)
+        .await?;
     json(&true)
 }
 
 /// The rule has looked at the query's partition, so the body may name no other.
-async fn store<T: Managed>(
+async fn write_record<T: AclRecord>(
     api: &ServerApi,
     acls: &Acls,
     id: Option<&str>,
-    given: T,
+    record: T,
 ) -> Result<Indexed<T>> {
-    let here = given.partition().is_default() || given.partition() == api.partition();
+    let is_same_partition =
+        record.partition().is_default() || record.partition() == api.partition();
     ensure!(
-        here,
+        is_same_partition,
         Invalid.at("Partition"),
         "must be given as ?partition= too"
     );
-    acls.write(api.partition(), id, given).await
+    acls.write(api.partition(), id, record).await
 }
 
-async fn one<T: Managed>(
+async fn read_one<T: AclRecord>(
     api: &ServerApi,
     params: &Params,
     find: impl Fn(&Acls, &Partition) -> Result<Indexed<T>> + Send + Sync + 'static,
 ) -> Reply {
-    let (acls, partition) = (enabled(api)?, api.partition().clone());
-    let (changes, sees_secrets) = (
-        acls.watch(),
-        api.rights.allow(Level::Write, Resource::Acl.of(&partition)),
-    );
+    let acls = require_acls(api)?;
+    let partition = api.partition().clone();
+    let changes = acls.watch();
+    let sees_secrets = api.rights.allow(Level::Write, Resource::Acl.of(&partition));
     api.block(params, async { Ok(changes) }, move |_| {
         match find(&acls, &partition) {
-            Ok(found) if sees_secrets => RenderedResponse::json(&item(found)),
-            Ok((record, indexes)) => {
-                RenderedResponse::json(&item((record.concealed(Some(HIDDEN)), indexes)))
-            }
+            Ok(found) if sees_secrets => RenderedResponse::json(&found),
+            Ok(found) => RenderedResponse::json(
+                &found.map(|record| record.with_secret_replaced(Some(HIDDEN))),
+            ),
             Err(error) => error.into(),
         }
     })
     .await
 }
 
-fn item<T>((record, [create_index, modify_index]): Indexed<T>) -> AclItem<T> {
-    AclItem {
-        record,
-        create_index,
-        modify_index,
-    }
-}
-
-pub(crate) fn enabled(api: &ServerApi) -> Result<Arc<Acls>, ErrorResponse> {
+pub(crate) fn require_acls(api: &ServerApi) -> Result<Arc<Acls>, ErrorResponse> {
     api.server.acls.clone().ok_or_else(disabled)
 }

@@ -24,52 +24,48 @@ pub(crate) async fn instances(
     api: &Api,
     params: &Params,
     name: &str,
-    mesh: bool,
+    mesh_only: bool,
     listing: Listing,
 ) -> Reply {
-    let (service, selection, catalog) = (
-        params.service(name)?,
-        InstanceFilter::of(api, params, listing)?,
-        api.mesh.catalog_part(),
-    );
+    let service = params.service(name)?;
+    let filter = InstanceFilter::of(api, params, listing)?;
+    let catalog = api.mesh.catalog_part();
     let open = async {
-        if mesh {
+        if mesh_only {
             catalog.mesh_instances(service)
         } else {
             catalog.instances(service)
         }
         .await
     };
-    api.block(params, open, move |all| selection.instances(all, listing))
+    api.block(params, open, move |all| filter.instances(all, listing))
         .await
 }
 
 by_service!(Api);
 
 /// Answers from all the nodes that `?node-meta` selects. What the token may see is for `render` to say.
-async fn everywhere(
+async fn query_all_nodes(
     api: &Api,
     params: &Params,
     listing: Listing,
     render: impl Fn(&InstanceFilter, Vec<NodeView>) -> RenderedResponse + Send + Sync + 'static,
 ) -> Reply {
-    let (table, selection, partition) = (
-        api.catalog.table.clone(),
-        InstanceFilter::of(api, params, listing)?,
-        api.partition().clone(),
-    );
+    let table = api.catalog.table.clone();
+    let filter = InstanceFilter::of(api, params, listing)?;
+    let partition = api.partition().clone();
     api.block(params, ready(Ok(table.watch_everything())), move |_| {
         let mut nodes = table.nodes(&partition);
-        nodes.retain(|view| selection.has_node(&view.node));
-        render(&selection, nodes)
+        nodes.retain(|view| filter.has_node(&view.node));
+        render(&filter, nodes)
     })
     .await
 }
 
 pub(crate) async fn nodes(api: Api, params: Params) -> Reply {
     let partition = api.partition().clone();
-    everywhere(&api, &params, Listing::Nodes, move |selection, nodes| {
-        selection.nodes(&partition, nodes.iter().map(|view| &view.node))
+    query_all_nodes(&api, &params, Listing::Nodes, move |filter, nodes| {
+        filter.nodes(&partition, nodes.iter().map(|view| &view.node))
     })
     .await
 }
@@ -87,30 +83,30 @@ pub(super) async fn checks_in_state(api: Api, Path(state): Path<String>, params:
         .into());
     }
     let partition = api.partition().clone();
-    everywhere(&api, &params, Listing::Checks, move |selection, nodes| {
-        let nodes = Vec::from_iter(
-            nodes
-                .into_iter()
-                .filter_map(|view| selection.rights.visible(&partition, view)),
-        );
+    query_all_nodes(&api, &params, Listing::Checks, move |filter, nodes| {
+        let nodes: Vec<_> = nodes
+            .into_iter()
+            .filter_map(|view| filter.rights.visible(&partition, view))
+            .collect();
         let checks = nodes.iter().flat_map(CheckItem::all_on);
-        selection.list(checks.filter(|check| wanted.is_none_or(|wanted| check.status == wanted)))
+        filter.list(checks.filter(|check| wanted.is_none_or(|wanted| check.status == wanted)))
     })
     .await
 }
 
 pub(crate) async fn services(api: ServerApi, params: Params) -> Reply {
-    let (scope, namespace) = (params.scope()?, params.namespace()?);
+    let scope = params.scope()?;
+    let namespace = params.namespace()?;
     if scope.peer.is_none() {
-        return everywhere(&api, &params, Listing::Catalog, move |selection, nodes| {
-            selection.names(&namespace, nodes.iter().flat_map(|view| &view.instances))
+        return query_all_nodes(&api, &params, Listing::Catalog, move |filter, nodes| {
+            filter.names(&namespace, nodes.iter().flat_map(|view| &view.instances))
         })
         .await;
     }
-    let selection = InstanceFilter::of(&api, &params, Listing::Catalog)?;
+    let filter = InstanceFilter::of(&api, &params, Listing::Catalog)?;
     let open = async { Ok(api.server.cluster.stored.imports.watch_all(scope)) };
     api.block(&params, open, move |all: &Instances| {
-        selection.names(&namespace, all.iter())
+        filter.names(&namespace, all.iter())
     })
     .await
 }
@@ -121,14 +117,14 @@ pub(crate) async fn ordinary_services(api: Api, params: Params) -> Reply {
         namespace: key.namespace.clone(),
         name: key.name.clone(),
     };
-    let rights = api.rights.clone();
+    let authorizer = api.rights.clone();
     api.block(
         &params,
         api.mesh.catalog_part().services(params.scope()?),
         move |keys| {
             RenderedResponse::list(
                 keys.iter()
-                    .filter(|key| rights.see_service(key))
+                    .filter(|key| authorizer.see_service(key))
                     .map(listing),
             )
         },
@@ -138,43 +134,45 @@ pub(crate) async fn ordinary_services(api: Api, params: Params) -> Reply {
 
 pub(crate) async fn node(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let namespace = params.namespace()?;
-    on_node(&api, &params, &name, Listing::Services, move |selection, view| {
+    let render = move |filter: &InstanceFilter, view: Option<NodeView>| {
         RenderedResponse::json(&view.as_ref().map(|view| {
-            let services = view.instances.iter().map(|instance| &instance.service);
-            let services = services.filter(|service| service.namespace == namespace && selection.sieve.passes(service));
-            json!({"Node": view.node, "Services": BTreeMap::from_iter(services.map(|service| (&service.id, service)))})
+            let services: BTreeMap<_, _> = view
+                .instances
+                .iter()
+                .map(|instance| &instance.service)
+                .filter(|service| service.namespace == namespace && filter.sieve.passes(service))
+                .map(|service| (&service.id, service))
+                .collect();
+            json!({"Node": view.node, "Services": services})
         }))
-    })
-    .await
+    };
+    query_node(&api, &params, &name, Listing::Services, render).await
 }
 
 pub(crate) async fn node_checks(api: Api, Path(name): Path<String>, params: Params) -> Reply {
-    on_node(&api, &params, &name, Listing::Checks, |selection, view| {
-        selection.list(view.iter().flat_map(CheckItem::all_on))
+    query_node(&api, &params, &name, Listing::Checks, |filter, view| {
+        filter.list(view.iter().flat_map(CheckItem::all_on))
     })
     .await
 }
 
-async fn on_node(
+async fn query_node(
     api: &Api,
     params: &Params,
     name: &str,
     listing: Listing,
     render: impl Fn(&InstanceFilter, Option<NodeView>) -> RenderedResponse + Send + Sync + 'static,
 ) -> Reply {
-    let (selection, partition) = (
-        InstanceFilter::of(api, params, listing)?,
-        api.partition().clone(),
-    );
+    let filter = InstanceFilter::of(api, params, listing)?;
+    let partition = api.partition().clone();
     api.block(
         params,
         async { Ok(api.catalog.watch_node(api.partition(), name)) },
         move |view| {
-            render(
-                &selection,
-                view.clone()
-                    .and_then(|view| selection.rights.visible(&partition, view)),
-            )
+            let visible = view
+                .clone()
+                .and_then(|view| filter.rights.visible(&partition, view));
+            render(&filter, visible)
         },
     )
     .await

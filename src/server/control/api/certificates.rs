@@ -44,12 +44,8 @@ pub(super) async fn roots(api: Api, params: Params) -> Reply {
 }
 
 pub(super) async fn rotate(api: Api, body: JsonBody) -> Reply {
-    done(
-        api.mesh
-            .identity()
-            .rotate(body.strict::<RotationRequest>()?.rotation)
-            .await,
-    )
+    let request: RotationRequest = body.strict()?;
+    done(api.mesh.identity().rotate(request.rotation).await)
 }
 
 pub(super) async fn bundles(api: Api, params: Params) -> Reply {
@@ -73,11 +69,11 @@ pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
         let roots = api.mesh.identity().roots().await?;
         let datacenter = api.mesh.datacenter().clone();
         let id = move |domain: &_| SpiffeId::for_service(domain, &datacenter, &service);
-        let (renewal, owner) = Lifecycle::new(Some(&api.lifecycle));
+        let (renewal, stop_on_drop) = Lifecycle::new(Some(&api.lifecycle));
         let credential =
             Credential::maintain(api.mesh.identity_part().clone(), id, &roots, &renewal).await?;
         Ok(Watch::compile(credential, move |credential| {
-            let _renews_while_watched = &owner;
+            let _renews_while_watched = &stop_on_drop;
             credential
         }))
     };
@@ -90,26 +86,21 @@ pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
 
 /// The key stays with the requester.
 pub(super) async fn sign(api: Api, body: JsonBody) -> Reply {
-    let (id, csr) = signing_request(&body)?;
+    let (id, csr) = parse_signing_request(&body)?;
     let csr = CertificateSigningRequestDer::from_pem_slice(csr.as_bytes());
     let csr = csr.map_err(|_| error!(Invalid, "is not a PEM certificate request").at("CSR"))?;
-    json(&render_leaf(
-        api.mesh
-            .identity()
-            .issue(CertificateRequest::new(id, csr))
-            .await?
-            .chain(),
-        None,
-    )?)
+    let request = CertificateRequest::new(id, csr);
+    let issued = api.mesh.identity().issue(request).await?;
+    json(&render_leaf(issued.chain(), None)?)
 }
 
-pub(super) fn signing_request(body: &JsonBody) -> Result<(SpiffeId, String)> {
+pub(super) fn parse_signing_request(body: &JsonBody) -> Result<(SpiffeId, String)> {
     let request: SigningRequest = body.strict()?;
     let id: SpiffeId = request.id.parse().at("URI")?;
     // A server's certificate would let its holder stand in for the peering port.
-    let may_be_asked_for = matches!(id.holder(), Holder::Service(..) | Holder::Gateway);
+    let is_service_or_gateway = matches!(id.holder(), Holder::Service(..) | Holder::Gateway);
     ensure!(
-        may_be_asked_for,
+        is_service_or_gateway,
         Denied.at("URI"),
         "only a service's or a gateway's certificate can be asked for"
     );
@@ -147,9 +138,11 @@ fn render_roots(bundle: &TrustBundle) -> Result<RenderedResponse> {
         .enumerate()
         .map(item)
         .collect::<Result<Vec<_>>>()?;
-    Ok(RenderedResponse::json(
-        &json!({"ActiveRootID": bundle.roots().first().map(root_id), "TrustDomain": domain, "Roots": roots}),
-    ))
+    Ok(RenderedResponse::json(&json!({
+        "ActiveRootID": bundle.roots().first().map(root_id),
+        "TrustDomain": domain,
+        "Roots": roots,
+    })))
 }
 
 fn render_leaf(chain: &[CertificateDer<'_>], key: Option<Secret>) -> Result<Leaf> {

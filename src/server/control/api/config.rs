@@ -6,7 +6,7 @@ use axum::extract::Path;
 use serde_json::json;
 
 use crate::{
-    consul_api::json::{ConfigChangeJson, EntryName},
+    consul_api::json::ConfigChangeJson,
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, config::change::ConfigChange,
     },
@@ -28,20 +28,20 @@ use crate::{
 };
 
 pub(crate) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> Reply {
-    let (config, kind, namespace) = (
-        api.mesh.config(),
-        kind.parse()?,
-        params.text("ns").unwrap_or("default").to_ascii_lowercase(),
-    );
-    let rights = api.rights.clone();
+    let config = api.mesh.config();
+    let kind = kind.parse()?;
+    let namespace = params.text("ns").unwrap_or("default").to_ascii_lowercase();
+    let authorizer = api.rights.clone();
     api.block(
         &params,
-        with_groups(&api, config.list(kind)),
+        with_sameness_groups(&api, config.list(kind)),
         move |(entries, groups)| {
             let wanted = entries
                 .iter()
                 .filter(|entry| namespace == "*" || entry.key().namespace() == namespace);
-            RenderedResponse::list(wanted.filter_map(|entry| visible_part(&rights, entry, groups)))
+            RenderedResponse::list(
+                wanted.filter_map(|entry| visible_part(&authorizer, entry, groups)),
+            )
         },
     )
     .await
@@ -53,14 +53,14 @@ pub(crate) async fn read(
     params: Params,
 ) -> Reply {
     let config = api.mesh.config();
-    let key = key(&kind, &name, &params)?;
-    let rights = api.rights.clone();
+    let key = parse_key(&kind, &name, &params)?;
+    let authorizer = api.rights.clone();
     api.block(
         &params,
-        with_groups(&api, config.get(key.clone())),
+        with_sameness_groups(&api, config.get(key.clone())),
         move |(entry, groups)| match entry
             .as_ref()
-            .and_then(|entry| visible_part(&rights, entry, groups))
+            .and_then(|entry| visible_part(&authorizer, entry, groups))
         {
             Some(entry) => RenderedResponse::json(&entry),
             None => error!(NotFound, "there is no entry {key}").into(),
@@ -70,7 +70,7 @@ pub(crate) async fn read(
 }
 
 /// Adds the partition's sameness groups to a watch if the token is a guest, since they decide what is exported to it.
-async fn with_groups<T: Clone + Send + Sync + 'static>(
+async fn with_sameness_groups<T: Clone + Send + Sync + 'static>(
     api: &Api,
     open: impl Future<Output = Result<Watch<T>>>,
 ) -> Result<Watch<(T, Vec<ConfigEntry>)>> {
@@ -86,14 +86,14 @@ async fn with_groups<T: Clone + Send + Sync + 'static>(
 }
 
 fn visible_part(
-    rights: &Authorizer,
+    authorizer: &Authorizer,
     entry: &ConfigEntry,
     groups: &[ConfigEntry],
 ) -> Option<ConfigEntry> {
-    if !rights.see_entry(entry.key()) {
+    if !authorizer.see_entry(entry.key()) {
         return None;
     }
-    match rights.sees_only_as_guest(entry.key()) {
+    match authorizer.sees_only_as_guest(entry.key()) {
         Some(guest) => entry.for_guest(guest, groups),
         None => Some(entry.clone()),
     }
@@ -103,7 +103,7 @@ pub(crate) async fn write(api: Api, params: Params, JsonBody(body): JsonBody) ->
     let entry = ConfigEntry::from_document(&body)?;
     params.expect_namespace(entry.key().namespace())?;
     let api = api.narrowed(entry.key().partition())?;
-    json(&change(&api, ConfigChange::put(entry), &params).await?)
+    json(&apply_change(&api, ConfigChange::put(entry), &params).await?)
 }
 
 pub(super) async fn delete(
@@ -111,14 +111,14 @@ pub(super) async fn delete(
     Path((kind, name)): Path<(String, String)>,
     params: Params,
 ) -> Reply {
-    let made = change(
+    let is_applied = apply_change(
         &api,
-        ConfigChange::delete(key(&kind, &name, &params)?),
+        ConfigChange::delete(parse_key(&kind, &name, &params)?),
         &params,
     )
     .await?;
     if params.has("cas") {
-        json(&made)
+        json(&is_applied)
     } else {
         json(&json!({}))
     }
@@ -126,65 +126,55 @@ pub(super) async fn delete(
 
 /// Several changes, all or none.
 pub(crate) async fn apply(api: Api, body: JsonBody) -> Reply {
-    api.mesh.config().apply(changes(&body)?).await?;
+    api.mesh.config().apply(parse_changes(&body)?).await?;
     json(&true)
 }
 
-pub(crate) fn changes(body: &JsonBody) -> Result<Vec<ConfigChange>> {
-    each(
-        "",
-        body.strict::<Vec<ConfigChangeJson>>()?,
-        |ConfigChangeJson {
-             write,
-             delete,
-             if_index,
-         }| {
-            let change = match (write, delete) {
-                (Some(entry), None) => ConfigChange::put(entry),
-                (
-                    None,
-                    Some(EntryName {
-                        kind,
-                        namespace,
-                        partition,
-                        name,
-                    }),
-                ) => ConfigChange::delete(
-                    ConfigKey::new(kind, &name)?
-                        .in_namespace(&namespace.to_string())?
-                        .in_partition(&partition),
-                ),
-                _ => {
-                    return Err(error!(
-                        Invalid,
-                        "exactly one of Write and Delete is required"
-                    ));
-                }
-            };
-            Ok(ConfigChange { if_index, ..change })
-        },
-    )
+pub(crate) fn parse_changes(body: &JsonBody) -> Result<Vec<ConfigChange>> {
+    each("", body.strict::<Vec<ConfigChangeJson>>()?, parse_change)
+}
+
+fn parse_change(item: ConfigChangeJson) -> Result<ConfigChange> {
+    let change = match (item.write, item.delete) {
+        (Some(entry), None) => ConfigChange::put(entry),
+        (None, Some(entry)) => ConfigChange::delete(
+            ConfigKey::new(entry.kind, &entry.name)?
+                .in_namespace(&entry.namespace.to_string())?
+                .in_partition(&entry.partition),
+        ),
+        _ => {
+            return Err(error!(
+                Invalid,
+                "exactly one of Write and Delete is required"
+            ));
+        }
+    };
+    Ok(ConfigChange {
+        if_index: item.if_index,
+        ..change
+    })
 }
 
 /// Those that have entries, or `null` if the host's config cannot list them.
 pub(super) async fn partitions(api: Api, params: Params) -> Reply {
     let open = async {
-        let known = api.mesh.config_part().partitions().await?;
-        Ok(known.map_or_else(
+        let partitions = api.mesh.config_part().partitions().await?;
+        Ok(partitions.map_or_else(
             || Watch::fixed(None),
-            |known| known.map(|all| Some(all.clone())),
+            |partitions| partitions.map(|all| Some(all.clone())),
         ))
     };
-    let (rights, sees_all) = (api.rights.clone(), api.rights.is_workload_at_home());
-    api.block(&params, open, move |known| {
+    let authorizer = api.rights.clone();
+    let sees_all = api.rights.is_workload_at_home();
+    api.block(&params, open, move |partitions| {
         // A gateway must know where to look for what is exported to its partition.
-        let seen = |partition: &&Partition| {
-            sees_all || rights.allow(Level::Read, Resource::Mesh.of(partition))
+        let is_visible = |partition: &&Partition| {
+            sees_all || authorizer.allow(Level::Read, Resource::Mesh.of(partition))
         };
         RenderedResponse::json(
-            &known
+            &partitions
                 .as_ref()
-                .map(|all| Vec::from_iter(all.iter().filter(seen))),
+                .map(|all| all.iter().filter(is_visible).collect::<Vec<_>>()),
         )
     })
     .await
@@ -193,48 +183,45 @@ pub(super) async fn partitions(api: Api, params: Params) -> Reply {
 /// With wildcards and groups expanded.
 pub(super) async fn exported_services(api: Api, params: Params) -> Reply {
     let open = async {
-        let (exports, registered) = (
-            api.mesh.exports().watch().await?,
-            api.mesh.catalog().services().await?,
-        );
+        let exports = api.mesh.exports().watch().await?;
+        let registered = api.mesh.catalog().services().await?;
         Ok(exports.combine(&registered, |exports, registered| {
             (exports.clone(), registered.clone())
         }))
     };
-    let home = api.partition().clone();
+    let local_partition = api.partition().clone();
     api.block(&params, open, move |(exports, registered)| {
         let mut consumers = BTreeMap::<ServiceKey, BTreeMap<_, Vec<String>>>::new();
-        for audience in exports.audiences(&home) {
-            let (list, name) = match &audience.peer {
+        for consumer in exports.audiences(&local_partition) {
+            let (list_name, name) = match &consumer.peer {
                 Some(peer) => ("Peers", peer.as_str()),
-                None => ("Partitions", audience.partition.as_str()),
+                None => ("Partitions", consumer.partition.as_str()),
             };
-            for service in exports.selected(&audience, &home, registered) {
+            for service in exports.selected(&consumer, &local_partition, registered) {
                 consumers
                     .entry(service)
                     .or_default()
-                    .entry(list)
+                    .entry(list_name)
                     .or_default()
                     .push(name.into());
             }
         }
-        RenderedResponse::list(consumers.into_iter().map(
-            |(
-                ServiceKey {
-                    name, namespace, ..
-                },
-                consumers,
-            )| {
-                json!({"Service": name, "Namespace": namespace, "Consumers": consumers})
-            },
-        ))
+        RenderedResponse::list(consumers.into_iter().map(|(service, consumers)| {
+            json!({
+                "Service": service.name,
+                "Namespace": service.namespace,
+                "Consumers": consumers,
+            })
+        }))
     })
     .await
 }
 
 /// `false` if `?cas=` lost its race.
-async fn change(api: &Api, change: ConfigChange, params: &Params) -> Result<bool> {
-    let (config, key, if_index) = (api.mesh.config(), change.key.clone(), params.number("cas")?);
+async fn apply_change(api: &Api, change: ConfigChange, params: &Params) -> Result<bool> {
+    let config = api.mesh.config();
+    let key = change.key.clone();
+    let if_index = params.number("cas")?;
     let Err(error) = config.apply([ConfigChange { if_index, ..change }]).await else {
         return Ok(true);
     };
@@ -246,6 +233,6 @@ async fn change(api: &Api, change: ConfigChange, params: &Params) -> Result<bool
     }
 }
 
-pub(crate) fn key(kind: &str, name: &str, params: &Params) -> Result<ConfigKey> {
+pub(crate) fn parse_key(kind: &str, name: &str, params: &Params) -> Result<ConfigKey> {
     ConfigKey::new(kind.parse()?, name)?.in_namespace(params.text("ns").unwrap_or("default"))
 }

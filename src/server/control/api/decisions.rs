@@ -17,11 +17,12 @@ use crate::{
 
 pub(crate) async fn check(api: Api, params: Params) -> Reply {
     let key = |name| {
-        ServiceSelector::of(&params, name)?
+        ServiceSelector::from_param(&params, name)?
             .key(api.partition())
             .at(name)
     };
-    let (source, destination) = (key("source")?, key("destination")?);
+    let source = key("source")?;
+    let destination = key("destination")?;
     let policy = api
         .mesh
         .in_partition(&destination.partition)
@@ -35,14 +36,12 @@ pub(crate) async fn check(api: Api, params: Params) -> Reply {
 /// Unlike Consul's, this looks at the trust domain: a peer's `web` is not the local one, and a
 /// stranger's is nobody.
 pub(crate) async fn authorize(api: Api, params: Params, body: JsonBody) -> Reply {
-    let (destination, uri) = question(&params, &body)?;
+    let (destination, uri) = parse_authorize_request(&params, &body)?;
     let id: SpiffeId = uri.parse().at("ClientCertURI")?;
     id.service()
         .ok_or_else(|| error!(Invalid, "{id} is not a service").at("ClientCertURI"))?;
-    let (trust, policy) = (
-        trust_of(&api, &destination).await?,
-        api.mesh.intentions().policy(&destination).await?.get(),
-    );
+    let trust = trust_for(&api, &destination).await?;
+    let policy = api.mesh.intentions().policy(&destination).await?.get();
     let (authorized, reason) = match trust
         .voucher(&id)
         .and_then(|(peer, _)| id.caller_key(peer, &destination.partition))
@@ -57,16 +56,19 @@ pub(crate) async fn authorize(api: Api, params: Params, body: JsonBody) -> Reply
 }
 
 /// The service that is called, and the URI of its caller.
-pub(super) fn question(params: &Params, body: &JsonBody) -> Result<(ServiceKey, String)> {
+pub(super) fn parse_authorize_request(
+    params: &Params,
+    body: &JsonBody,
+) -> Result<(ServiceKey, String)> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
-    struct Question {
+    struct AuthorizeRequest {
         target: ServiceName,
         namespace: Option<Namespace>,
         #[serde(rename = "ClientCertURI")]
         uri: String,
     }
-    let Question {
+    let AuthorizeRequest {
         target,
         namespace,
         uri,
@@ -79,10 +81,8 @@ pub(super) fn question(params: &Params, body: &JsonBody) -> Result<(ServiceKey, 
     ))
 }
 
-async fn trust_of(api: &Api, service: &ServiceKey) -> Result<Trust> {
-    let (exports, bundles) = (
-        api.mesh.exports().watch().await?.get(),
-        api.mesh.peerings().bundles().await?.get(),
-    );
+async fn trust_for(api: &Api, service: &ServiceKey) -> Result<Trust> {
+    let exports = api.mesh.exports().watch().await?.get();
+    let bundles = api.mesh.peerings().bundles().await?.get();
     Ok(exports.trust_of(service, &api.mesh.identity().roots().await?.get(), &bundles))
 }

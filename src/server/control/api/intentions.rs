@@ -38,30 +38,31 @@ use crate::{
 };
 
 /// An intention named in a path: by its ID, or with `exact` by its two ends.
-enum Which {
+enum IntentionRef {
     Id(String),
-    Ends(Box<Intention>, Partition),
+    Exact(Box<Intention>, Partition),
 }
 
 pub(crate) async fn list(api: Api, params: Params) -> Reply {
-    let (config, rights) = (api.mesh.config(), api.rights.clone());
+    let config = api.mesh.config();
+    let authorizer = api.rights.clone();
     api.block(
         &params,
         config.list(ConfigKind::ServiceIntentions),
-        move |entries| RenderedResponse::json(&in_order(readable(entries, &rights))),
+        move |entries| {
+            RenderedResponse::json(&by_precedence(readable_intentions(entries, &authorizer)))
+        },
     )
     .await
 }
 
-pub(crate) async fn read(api: Api, Path(which): Path<String>, params: Params) -> Reply {
-    let (which, config) = (
-        Which::parse(&which, &params, api.partition())?,
-        api.mesh.config(),
-    );
-    let rights = api.rights.clone();
+pub(crate) async fn read(api: Api, Path(reference): Path<String>, params: Params) -> Reply {
+    let reference = IntentionRef::parse(&reference, &params, api.partition())?;
+    let config = api.mesh.config();
+    let authorizer = api.rights.clone();
     let render = move |entries: &Vec<ConfigEntry>| {
-        which
-            .find(entries, &rights)
+        reference
+            .find(entries, &authorizer)
             .map_or_else(RenderedResponse::from, |found| {
                 RenderedResponse::json(&found)
             })
@@ -77,7 +78,7 @@ pub(super) async fn create(api: Api, params: Params, body: JsonBody) -> Reply {
         None,
         Some(Intention {
             id: id.clone(),
-            ..read_body(&params, &body)?
+            ..parse_body(&params, &body)?
         }),
     )
     .await?;
@@ -86,37 +87,30 @@ pub(super) async fn create(api: Api, params: Params, body: JsonBody) -> Reply {
 
 pub(crate) async fn update(
     api: Api,
-    Path(which): Path<String>,
+    Path(reference): Path<String>,
     params: Params,
     body: JsonBody,
 ) -> Reply {
-    let (which, given) = (
-        Which::parse(&which, &params, api.partition())?,
-        read_body(&params, &body)?,
-    );
-    let found = which.find(
-        &api.mesh
-            .config()
-            .list(ConfigKind::ServiceIntentions)
-            .await?
-            .get(),
-        &api.rights,
-    );
-    match which {
-        Which::Id(id) => {
+    let reference = IntentionRef::parse(&reference, &params, api.partition())?;
+    let submitted = parse_body(&params, &body)?;
+    let config = api.mesh.config();
+    let entries = config.list(ConfigKind::ServiceIntentions).await?.get();
+    let found = reference.find(&entries, &api.rights);
+    match reference {
+        IntentionRef::Id(id) => {
             replace(
                 &api,
                 Some(found?),
                 Some(Intention {
                     id: id.clone(),
-                    ..given
+                    ..submitted
                 }),
             )
             .await?;
             json(&json!({"ID": id}))
         }
-        Which::Ends(ends, home) => {
-            check_ends_agree(&given, &ends, &home)?;
+        IntentionRef::Exact(exact, local_partition) => {
+            check_body_matches_query(&submitted, &exact, &local_partition)?;
             let Intention {
                 description,
                 action,
@@ -124,7 +118,7 @@ pub(crate) async fn update(
                 meta,
                 jwt,
                 ..
-            } = given;
+            } = submitted;
             let id = found.as_ref().map(|old| old.id.clone()).unwrap_or_default();
             replace(
                 &api,
@@ -136,7 +130,7 @@ pub(crate) async fn update(
                     permissions,
                     meta,
                     jwt,
-                    ..*ends
+                    ..*exact
                 }),
             )
             .await?;
@@ -145,17 +139,12 @@ pub(crate) async fn update(
     }
 }
 
-pub(super) async fn delete(api: Api, Path(which): Path<String>, params: Params) -> Reply {
-    let which = Which::parse(&which, &params, api.partition())?;
-    let found = which.find(
-        &api.mesh
-            .config()
-            .list(ConfigKind::ServiceIntentions)
-            .await?
-            .get(),
-        &api.rights,
-    );
-    if found.is_ok() || matches!(which, Which::Id(_)) {
+pub(super) async fn delete(api: Api, Path(reference): Path<String>, params: Params) -> Reply {
+    let reference = IntentionRef::parse(&reference, &params, api.partition())?;
+    let config = api.mesh.config();
+    let entries = config.list(ConfigKind::ServiceIntentions).await?.get();
+    let found = reference.find(&entries, &api.rights);
+    if found.is_ok() || matches!(reference, IntentionRef::Id(_)) {
         replace(&api, Some(found?), None).await?;
     }
     json(&true)
@@ -179,22 +168,24 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
         .all("name")
         .map(|name| Ok((name.to_owned(), ServiceSelector::parse(name).at("name")?)))
         .collect::<Result<Vec<_>>>()?;
-    let home = api.partition().clone();
+    let local_partition = api.partition().clone();
     let destinations = names
         .iter()
-        .map(|(_, party)| party.key(&home).ok().filter(|_| !by_source))
+        .map(|(_, selector)| selector.key(&local_partition).ok().filter(|_| !by_source))
         .collect();
-    let rights = api.rights.clone();
+    let authorizer = api.rights.clone();
     let render = move |(entries, groups): &(Vec<ConfigEntry>, Vec<ConfigEntry>)| {
-        let seen = entries
+        let visible = entries
             .iter()
-            .filter(|entry| !by_source || rights.see_entry(entry.key()));
-        let all = in_order(seen.flat_map(|entry| expanded(entry, groups)));
-        let matches = names.iter().map(|(name, party)| {
+            .filter(|entry| !by_source || authorizer.see_entry(entry.key()));
+        let all = by_precedence(visible.flat_map(|entry| expand_sameness_groups(entry, groups)));
+        let matches = names.iter().map(|(name, selector)| {
             (
                 name,
                 all.iter()
-                    .filter(|it| party.is_covered_by(it, by_source, &home))
+                    .filter(|intention| {
+                        selector.is_covered_by(intention, by_source, &local_partition)
+                    })
                     .collect::<Vec<_>>(),
             )
         });
@@ -203,7 +194,7 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
     let mut response = api
         .block(&params, relevant_entries(&api, destinations), render)
         .await?;
-    let default = api
+    let default_action = api
         .mesh
         .intentions()
         .policy("consul")
@@ -211,11 +202,9 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
         .get()
         .default_action()
         .to_string();
-    response.headers_mut().extend(
-        HeaderValue::try_from(default)
-            .ok()
-            .map(|default| (DEFAULT_POLICY_HEADER, default)),
-    );
+    if let Ok(value) = HeaderValue::try_from(default_action) {
+        response.headers_mut().insert(DEFAULT_POLICY_HEADER, value);
+    }
     Ok(response)
 }
 
@@ -232,13 +221,11 @@ async fn relevant_entries(
             .await?
             .combine(&groups, |all, groups| (all.clone(), groups.clone())));
     };
-    let (keys, mut entries) = (
-        destinations
-            .iter()
-            .flat_map(covering_keys)
-            .collect::<BTreeSet<_>>(),
-        Vec::new(),
-    );
+    let keys = destinations
+        .iter()
+        .flat_map(covering_keys)
+        .collect::<BTreeSet<_>>();
+    let mut entries = Vec::new();
     for key in keys {
         entries.push(config.get(key).await?);
     }
@@ -254,21 +241,25 @@ async fn relevant_entries(
 }
 
 /// A misspelt `SourcePeer` would grant to the local service of that name, so unknown keys are refused.
-pub(crate) fn read_body(params: &Params, body: &JsonBody) -> Result<Intention> {
-    let given: Intention = body.strict_but(&[
+pub(crate) fn parse_body(params: &Params, body: &JsonBody) -> Result<Intention> {
+    let submitted: Intention = body.strict_but(&[
         "Hash",
         "CreatedAt",
         "UpdatedAt",
         "DefaultAddr",
         "DefaultPort",
     ])?;
-    params.expect_namespace(&given.destination_namespace.to_string())?;
-    Ok(given)
+    params.expect_namespace(&submitted.destination_namespace.to_string())?;
+    Ok(submitted)
 }
 
 /// A body may leave out what the query says, but may not say anything else.
-fn check_ends_agree(body: &Intention, query: &Intention, home: &Partition) -> Result<()> {
-    fn agrees<T: Default + PartialEq>(field: &str, in_body: &T, in_query: &T) -> Result<()> {
+fn check_body_matches_query(
+    body: &Intention,
+    query: &Intention,
+    local_partition: &Partition,
+) -> Result<()> {
+    fn check_field<T: Default + PartialEq>(field: &str, in_body: &T, in_query: &T) -> Result<()> {
         ensure!(
             is_default(in_body) || in_body == in_query,
             Invalid.at(field),
@@ -276,21 +267,24 @@ fn check_ends_agree(body: &Intention, query: &Intention, home: &Partition) -> Re
         );
         Ok(())
     }
-    agrees("SourceName", &body.source_name, &query.source_name)?;
-    agrees("SourceNS", &body.source_namespace, &query.source_namespace)?;
-    agrees("SourcePeer", &body.source_peer, &query.source_peer)?;
-    agrees(
+    check_field("SourceName", &body.source_name, &query.source_name)?;
+    check_field("SourceNS", &body.source_namespace, &query.source_namespace)?;
+    check_field("SourcePeer", &body.source_peer, &query.source_peer)?;
+    check_field(
         "SourcePartition",
-        &body.source_partition.clone().filter(|given| given != home),
+        &body
+            .source_partition
+            .clone()
+            .filter(|submitted| submitted != local_partition),
         &query.source_partition,
     )?;
-    agrees("SourceSamenessGroup", &body.source_sameness_group, &None)?;
-    agrees(
+    check_field("SourceSamenessGroup", &body.source_sameness_group, &None)?;
+    check_field(
         "DestinationName",
         &body.destination_name,
         &query.destination_name,
     )?;
-    agrees(
+    check_field(
         "DestinationNS",
         &body.destination_namespace,
         &query.destination_namespace,
@@ -299,15 +293,18 @@ fn check_ends_agree(body: &Intention, query: &Intention, home: &Partition) -> Re
 
 /// Takes `old` out of its entry and puts `new` in, in one write.
 async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> Result<()> {
-    new.iter().try_for_each(Intention::check_supported)?;
+    if let Some(new) = &new {
+        new.check_supported()?;
+    }
     let split = |intention: Intention| intention.split(api.partition());
-    let (old, new) = (old.map(split).transpose()?, new.map(split).transpose()?);
+    let old = old.map(split).transpose()?;
+    let new = new.map(split).transpose()?;
     let Some((key, _)) = old.as_ref().or(new.as_ref()) else {
         return Ok(());
     };
     api.rights.need(Level::Write, Object::entry(key))?;
     ensure!(
-        new.as_ref().is_none_or(|new| new.0 == *key),
+        new.as_ref().is_none_or(|(new_key, _)| new_key == key),
         Invalid.at("DestinationName"),
         "cannot be changed; make a new intention"
     );
@@ -339,33 +336,36 @@ async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> R
     api.mesh.config().edit(key.clone(), edit).await.map(drop)
 }
 
-fn in_order(intentions: impl Iterator<Item = Intention>) -> Vec<Intention> {
+fn by_precedence(intentions: impl Iterator<Item = Intention>) -> Vec<Intention> {
     let mut intentions: Vec<_> = intentions.collect();
     intentions.sort_by_key(|intention| Reverse(intention.precedence));
     intentions
 }
 
-fn readable(entries: &[ConfigEntry], rights: &Authorizer) -> impl Iterator<Item = Intention> {
+fn readable_intentions(
+    entries: &[ConfigEntry],
+    authorizer: &Authorizer,
+) -> impl Iterator<Item = Intention> {
     entries
         .iter()
-        .filter(|entry| rights.see_entry(entry.key()))
-        .flat_map(flatten)
+        .filter(|entry| authorizer.see_entry(entry.key()))
+        .flat_map(intentions_in)
 }
 
-fn flatten(entry: &ConfigEntry) -> impl Iterator<Item = Intention> {
+fn intentions_in(entry: &ConfigEntry) -> impl Iterator<Item = Intention> {
     entry
         .as_intentions()
         .into_iter()
         .flat_map(|body| &body.sources)
-        .map(|source| single(entry, source))
+        .map(|source| to_intention(entry, source))
 }
 
-fn expanded(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Vec<Intention> {
+fn expand_sameness_groups(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Vec<Intention> {
     let sources = entry
         .as_intentions()
         .into_iter()
         .flat_map(|body| &body.sources);
-    let per_origin = sources.flat_map(|source| {
+    let per_scope = sources.flat_map(|source| {
         origins(source, entry.key(), groups)
             .into_iter()
             .map(|Scope { partition, peer }| Intention {
@@ -373,13 +373,13 @@ fn expanded(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Vec<Intention> {
                     .filter(|partition| partition != entry.key().partition()),
                 source_peer: peer,
                 source_sameness_group: None,
-                ..single(entry, source)
+                ..to_intention(entry, source)
             })
     });
-    per_origin.collect()
+    per_scope.collect()
 }
 
-fn single(entry: &ConfigEntry, source: &IntentionSource) -> Intention {
+fn to_intention(entry: &ConfigEntry, source: &IntentionSource) -> Intention {
     let key = entry.key();
     Intention {
         id: if source.legacy_id.is_empty() {
@@ -408,13 +408,14 @@ fn single(entry: &ConfigEntry, source: &IntentionSource) -> Intention {
 
 /// Older clients act on intentions by ID, so one that was written as part of an entry gets one too.
 fn derived_id(key: &ConfigKey, source: &IntentionSource) -> String {
-    let ends = RenderedResponse::json(&(key.namespace(), key.name(), source.identity(key))).body;
-    let hash = digest::digest(&digest::SHA256, &ends);
+    let identity =
+        RenderedResponse::json(&(key.namespace(), key.name(), source.identity(key))).body;
+    let hash = digest::digest(&digest::SHA256, &identity);
     uuid::Uuid::from_bytes(hash.as_ref().first_chunk().copied().unwrap_or_default()).to_string()
 }
 
-impl Which {
-    fn parse(segment: &str, params: &Params, home: &Partition) -> Result<Self> {
+impl IntentionRef {
+    fn parse(segment: &str, params: &Params, local_partition: &Partition) -> Result<Self> {
         if segment != "exact" {
             return Ok(Self::Id(segment.into()));
         }
@@ -423,18 +424,16 @@ impl Which {
             Invalid.at("ns"),
             "write it in the names, as namespace/name"
         );
-        let (source, destination) = (
-            ServiceSelector::of(params, "source")?,
-            ServiceSelector::of(params, "destination")?,
-        );
+        let source = ServiceSelector::from_param(params, "source")?;
+        let destination = ServiceSelector::from_param(params, "destination")?;
         ensure!(
-            destination.peer.is_none() && destination.elsewhere(home).is_none(),
+            destination.peer.is_none() && destination.other_partition(local_partition).is_none(),
             Invalid.at("destination"),
             "intentions protect the services of their own partition only"
         );
-        Ok(Self::Ends(
+        Ok(Self::Exact(
             Box::new(Intention {
-                source_partition: source.elsewhere(home),
+                source_partition: source.other_partition(local_partition),
                 source_peer: source.peer,
                 source_namespace: source.namespace,
                 source_name: Some(source.name),
@@ -442,23 +441,23 @@ impl Which {
                 destination_name: Some(destination.name),
                 ..Intention::default()
             }),
-            home.clone(),
+            local_partition.clone(),
         ))
     }
 
-    fn find(&self, entries: &[ConfigEntry], rights: &Authorizer) -> Result<Intention> {
-        let ends = |intention: &Intention, home| {
+    fn find(&self, entries: &[ConfigEntry], authorizer: &Authorizer) -> Result<Intention> {
+        let identity = |intention: &Intention, local_partition| {
             intention
                 .clone()
-                .split(home)
+                .split(local_partition)
                 .ok()
                 .map(|(key, source)| (source.identity(&key), key))
         };
-        let found = readable(entries, rights).find(|intention| match self {
+        let found = readable_intentions(entries, authorizer).find(|intention| match self {
             Self::Id(id) => intention.id == *id,
-            Self::Ends(wanted, home) => {
+            Self::Exact(wanted, local_partition) => {
                 intention.source_name == wanted.source_name
-                    && ends(intention, home) == ends(wanted, home)
+                    && identity(intention, local_partition) == identity(wanted, local_partition)
             }
         });
         found.ok_or_else(|| error!(NotFound, "there is no such intention"))

@@ -18,8 +18,9 @@ use crate::{
     runtime::error::{ErrorKind, Result, each, ensure, error},
     server::{
         control::kv::{
-            KvOperation, Verb, check_key,
+            KvOperation, Verb,
             table::{KvRecord, KvScope},
+            validate_key,
         },
         node::{
             api::{
@@ -80,22 +81,25 @@ struct TxnKvOperation {
 }
 
 pub(crate) async fn read(api: ServerApi, key: Option<Path<String>>, params: Params) -> Reply {
-    let (key, space) = (key.map(|key| key.0).unwrap_or_default(), params.space()?);
+    let key = key.map(|key| key.0).unwrap_or_default();
+    let scope = params.kv_scope()?;
     let is_listing = params.has("recurse") || params.has("keys");
-    check_key(&key, is_listing)?;
+    validate_key(&key, is_listing)?;
     if is_listing {
-        list(&api, space, key, &params).await
+        list(&api, scope, key, &params).await
     } else {
-        read_one(&api, space, key, &params).await
+        read_one(&api, scope, key, &params).await
     }
 }
 
-async fn read_one(api: &ServerApi, space: KvScope, key: String, params: &Params) -> Reply {
-    let (table, raw, name) = (api.server.kv.table.clone(), params.has("raw"), key.clone());
+async fn read_one(api: &ServerApi, scope: KvScope, key: String, params: &Params) -> Reply {
+    let table = api.server.kv.table.clone();
+    let raw = params.has("raw");
+    let name = key.clone();
     let open = async {
         Ok(table
-            .watch_entry(&space, &key)
-            .map(move |change| table.entry(&space, &key).ok_or(*change)))
+            .watch_entry(&scope, &key)
+            .map(move |version| table.entry(&scope, &key).ok_or(*version)))
     };
     let render = move |found: &Result<KvRecord, u64>| match found {
         Ok(entry) if raw => RenderedResponse {
@@ -107,9 +111,9 @@ async fn read_one(api: &ServerApi, space: KvScope, key: String, params: &Params)
             ..RenderedResponse::list([KvItem::new(&name, entry)])
         },
         // It may have come and gone since it was last asked for, and a listing may have shown it.
-        Err(change) => RenderedResponse {
-            age: ResponseVersion::Change(*change),
-            ..nothing()
+        Err(version) => RenderedResponse {
+            age: ResponseVersion::Change(*version),
+            ..not_found()
         },
     };
     let response = api.block(params, open, render).await?;
@@ -120,34 +124,32 @@ async fn read_one(api: &ServerApi, space: KvScope, key: String, params: &Params)
     Ok((raw.then_some(as_text), response).into_response())
 }
 
-async fn list(api: &ServerApi, space: KvScope, prefix: String, params: &Params) -> Reply {
-    let (table, rights) = (api.server.kv.table.clone(), api.rights.clone());
-    let (only_keys, separator) = (
-        params.has("keys"),
-        params.text("separator").map(String::from),
-    );
-    let changes = table.watch_entries(&space, &prefix);
+async fn list(api: &ServerApi, scope: KvScope, prefix: String, params: &Params) -> Reply {
+    let table = api.server.kv.table.clone();
+    let authorizer = api.rights.clone();
+    let only_keys = params.has("keys");
+    let separator = params.text("separator").map(String::from);
+    let changes = table.watch_entries(&scope, &prefix);
     let render = move |_: &u64| {
-        let mut entries = table.entries(&space, &prefix);
-        entries.retain(|(key, _)| rights.allow(Level::Read, keys(&space).named(key)));
+        let mut entries = table.entries(&scope, &prefix);
+        entries.retain(|(key, _)| authorizer.allow(Level::Read, key_resource(&scope).named(key)));
         if entries.is_empty() && !(only_keys && prefix.is_empty()) {
-            return nothing();
+            return not_found();
         }
         if !only_keys {
             return RenderedResponse::list(
                 entries.iter().map(|(key, entry)| KvItem::new(key, entry)),
             );
         }
-        let end = |key: &str| {
-            separator
-                .as_ref()
-                .and_then(|it| Some(prefix.len() + key[prefix.len()..].find(it)? + it.len()))
+        let end_of_separator = |key: &str| {
+            separator.as_ref().and_then(|separator| {
+                Some(prefix.len() + key[prefix.len()..].find(separator)? + separator.len())
+            })
         };
-        let mut keys = Vec::from_iter(
-            entries
-                .iter()
-                .map(|(key, _)| &key[..end(key).unwrap_or(key.len())]),
-        );
+        let mut keys: Vec<_> = entries
+            .iter()
+            .map(|(key, _)| &key[..end_of_separator(key).unwrap_or(key.len())])
+            .collect();
         keys.dedup();
         RenderedResponse::json(&keys)
     };
@@ -160,67 +162,65 @@ pub(crate) async fn write(
     params: Params,
     RawBody(value): RawBody,
 ) -> Reply {
-    let asked = [
+    let choices = [
         ("cas", Verb::Cas),
         ("acquire", Verb::Lock),
         ("release", Verb::Unlock),
     ];
-    let verb = one_verb(&params, &asked)?.unwrap_or(Verb::Set);
+    let verb = verb_from_params(&params, &choices)?.unwrap_or(Verb::Set);
     let session = params
         .text("acquire")
         .or(params.text("release"))
         .unwrap_or_default()
         .into();
     let flags = params.number("flags")?.unwrap_or(0);
-    change(
+    apply_single(
         &api,
         &params,
         KvOperation {
             value,
             flags,
             session,
-            ..operation(verb, key, &params)?
+            ..base_operation(verb, key, &params)?
         },
     )
     .await
 }
 
 pub(super) async fn delete(api: ServerApi, key: Option<Path<String>>, params: Params) -> Reply {
-    let verb = one_verb(
+    let verb = verb_from_params(
         &params,
         &[("cas", Verb::DeleteCas), ("recurse", Verb::DeleteTree)],
     )?;
-    change(
+    apply_single(
         &api,
         &params,
-        operation(verb.unwrap_or(Verb::Delete), key, &params)?,
+        base_operation(verb.unwrap_or(Verb::Delete), key, &params)?,
     )
     .await
 }
 
 pub(super) async fn transact(api: ServerApi, params: Params, body: JsonBody) -> Reply {
-    let space = params.space()?;
-    let operations = each("", body.lenient::<Vec<TxnOperation>>()?, |step| {
-        step.operation(&space)
+    let scope = params.kv_scope()?;
+    let operations = each("", body.lenient::<Vec<TxnOperation>>()?, |item| {
+        item.into_operation(&scope)
     })?;
-    let visible = |key: &str| api.rights.allow(Level::Read, keys(&space).named(key));
-    match api
+    let is_visible = |key: &str| {
+        api.rights
+            .allow(Level::Read, key_resource(&scope).named(key))
+    };
+    let authorize = |operation: &KvOperation| authorize_operation(&api, &scope, operation);
+    let outcome = api
         .server
         .kv
-        .transact(
-            &space,
-            &operations,
-            |operation| check_operation(&api, &space, operation),
-            visible,
-        )
-        .await?
-    {
+        .transact(&scope, &operations, authorize, is_visible)
+        .await?;
+    match outcome {
         Ok(entries) => {
-            let results = Vec::from_iter(
-                entries
-                    .iter()
-                    .map(|(key, entry)| json!({"KV": KvItem::new(key, entry)})),
-            );
+            let results: Vec<_> = entries
+                .iter()
+                .map(|(key, entry)| json!({"KV": KvItem::new(key, entry)}))
+                .collect();
             json(&json!({"Results": results, "Errors": null}))
         }
         Err(failures) => {
@@ -229,26 +229,22 @@ pub(super) async fn transact(api: ServerApi, params: Params, body: JsonBody) -> 
                 .map(|(position, error)| json!({"OpIndex": position, "What": error.to_string()}));
             json_with(
                 StatusCode::CONFLICT,
-                &json!({"Results": null, "Errors": Vec::from_iter(errors)}),
+                &json!({"Results": null, "Errors": errors.collect::<Vec<_>>()}),
             )
         }
     }
 }
 
 /// The route's rule has allowed it.
-async fn change(api: &ServerApi, params: &Params, operation: KvOperation) -> Reply {
+async fn apply_single(api: &ServerApi, params: &Params, operation: KvOperation) -> Reply {
     let failures = api
         .server
         .kv
-        .transact(&params.space()?, &[operation], |_| Ok(()), |_| false)
+        .transact(&params.kv_scope()?, &[operation], |_| Ok(()), |_| false)
         .await?
         .err();
-    match failures
-        .into_iter()
-        .flatten()
-        .next()
-        .map(|(_, error)| error)
-    {
+    let first_failure = failures.into_iter().flatten().next();
+    match first_failure.map(|(_, error)| error) {
         None => json(&true),
         Some(error) if error.kind() == ErrorKind::Conflict => json(&false),
         // Patroni knows a lost session by this status and the first words.
@@ -259,9 +255,9 @@ async fn change(api: &ServerApi, params: &Params, operation: KvOperation) -> Rep
     }
 }
 
-fn one_verb(params: &Params, choices: &[(&str, Verb)]) -> Result<Option<Verb>> {
-    let mut given = choices.iter().filter(|(name, _)| params.has(name));
-    match (given.next(), given.next()) {
+fn verb_from_params(params: &Params, choices: &[(&str, Verb)]) -> Result<Option<Verb>> {
+    let mut present = choices.iter().filter(|(name, _)| params.has(name));
+    match (present.next(), present.next()) {
         (Some((first, _)), Some((second, _))) => Err(error!(
             Invalid,
             "{first} and {second} cannot be used together"
@@ -270,11 +266,9 @@ fn one_verb(params: &Params, choices: &[(&str, Verb)]) -> Result<Option<Verb>> {
     }
 }
 
-fn operation(verb: Verb, key: Option<Path<String>>, params: &Params) -> Result<KvOperation> {
-    let (key, index) = (
-        key.map(|key| key.0).unwrap_or_default(),
-        params.number("cas")?.unwrap_or(0),
-    );
+fn base_operation(verb: Verb, key: Option<Path<String>>, params: &Params) -> Result<KvOperation> {
+    let key = key.map(|key| key.0).unwrap_or_default();
+    let index = params.number("cas")?.unwrap_or(0);
     Ok(KvOperation {
         verb,
         key,
@@ -285,12 +279,12 @@ fn operation(verb: Verb, key: Option<Path<String>>, params: &Params) -> Result<K
     })
 }
 
-fn nothing() -> RenderedResponse {
+fn not_found() -> RenderedResponse {
     RenderedResponse::new(StatusCode::NOT_FOUND, "")
 }
 
 impl TxnOperation {
-    fn operation(self, space: &KvScope) -> Result<KvOperation> {
+    fn into_operation(self, scope: &KvScope) -> Result<KvOperation> {
         ensure!(
             !is_set(&self.node),
             Unsupported,
@@ -308,10 +302,10 @@ impl TxnOperation {
         } = self
             .kv
             .ok_or_else(|| error!(Invalid, "is required").at("KV"))?;
-        let here = namespace.is_none_or(|it| it == space.namespace)
-            && partition.is_none_or(|it| it == space.partition);
+        let is_same_scope = namespace.is_none_or(|namespace| namespace == scope.namespace)
+            && partition.is_none_or(|partition| partition == scope.partition);
         ensure!(
-            here,
+            is_same_scope,
             Invalid.at("KV"),
             "must be in the namespace and partition of the query"
         );
@@ -352,7 +346,7 @@ impl<'a> KvItem<'a> {
 }
 
 impl Params {
-    pub(super) fn space(&self) -> Result<KvScope> {
+    pub(super) fn kv_scope(&self) -> Result<KvScope> {
         Ok(KvScope {
             partition: self.partition.clone(),
             namespace: self.namespace()?,
@@ -361,26 +355,26 @@ impl Params {
 }
 
 /// For each operation of a transaction, which fails by itself.
-pub(super) fn check_operation(
+pub(super) fn authorize_operation(
     api: &Api,
-    space: &KvScope,
+    scope: &KvScope,
     KvOperation { verb, key, .. }: &KvOperation,
 ) -> Result<()> {
     match verb {
-        Verb::GetTree => api.rights.need_some(Read, keys(space)),
+        Verb::GetTree => api.rights.need_some(Read, key_resource(scope)),
         Verb::Get | Verb::CheckIndex | Verb::CheckSession => {
-            api.rights.need(Read, keys(space).named(key))
+            api.rights.need(Read, key_resource(scope).named(key))
         }
         Verb::DeleteTree => api
             .rights
-            .need(Write, keys(space).named(key))
-            .and(api.rights.need(Write, keys(space).under(key))),
-        _ => api.rights.need(Write, keys(space).named(key)),
+            .need(Write, key_resource(scope).named(key))
+            .and(api.rights.need(Write, key_resource(scope).under(key))),
+        _ => api.rights.need(Write, key_resource(scope).named(key)),
     }
 }
 
-pub(crate) fn keys(space: &KvScope) -> Object<'_> {
+pub(crate) fn key_resource(scope: &KvScope) -> Object<'_> {
     Resource::Key
-        .of(&space.partition)
-        .within(space.namespace.as_str())
+        .of(&scope.partition)
+        .within(scope.namespace.as_str())
 }

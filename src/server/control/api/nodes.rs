@@ -20,16 +20,16 @@ use crate::{
 };
 
 /// With `?dns`, those of an agent's DNS while that agent has no token for it.
-pub(crate) async fn rights(api: ServerApi, bearer: Bearer, params: Params) -> Reply {
+pub(crate) async fn resolve_token(api: ServerApi, bearer: Bearer, params: Params) -> Reply {
     // So that an agent does not go by a policy that has just been changed through another server.
     _ = api.catalog.replica.sync().await;
     let server = &api.server;
     let secret = match &server.acls {
         Some(acls) if params.has("dns") => acls.cluster_dns_token(),
-        _ => api.server.secret_of(&bearer),
+        _ => api.server.effective_secret(&bearer),
     };
-    let (rights, expiry) = server.rights(secret.as_ref())?;
-    json(&ResolvedToken::of(&rights, expiry))
+    let (authorizer, expiry) = server.resolve_token(secret.as_ref())?;
+    json(&ResolvedToken::of(&authorizer, expiry))
 }
 
 pub(crate) async fn heartbeat(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
@@ -37,11 +37,13 @@ pub(crate) async fn heartbeat(api: ServerApi, Path(name): Path<String>, params: 
     tokio::select! {
         biased;
         error = api.catalog.replica.lost() => Ok(turned_away(error)),
-        receipt = members.heartbeat(api.partition(), &name, params.required("id")?) => json(&receipt?),
+        response = members.heartbeat(api.partition(), &name, params.required("id")?) => {
+            json(&response?)
+        }
     }
 }
 
-pub(super) async fn mirror(
+pub(super) async fn sync_node(
     api: ServerApi,
     Path(name): Path<String>,
     RawBody(body): RawBody,
@@ -54,16 +56,20 @@ pub(super) async fn mirror(
             cause.column()
         )
     })?;
-    let (server, datacenter) = (&api.server, api.mesh.datacenter().to_string());
+    let server = &api.server;
+    let datacenter = api.mesh.datacenter().to_string();
     let node = Node {
         datacenter,
         ..Node::new(&name, &state.address)
     };
-    let rights_of = |token: Option<&Secret>| Ok(server.rights(token)?.0);
+    let resolve_token = |token: Option<&Secret>| {
+        let (authorizer, _) = server.resolve_token(token)?;
+        Ok(authorizer)
+    };
     json(
         &server
             .members
-            .mirror((api.partition(), node), state, &api.rights, rights_of)
+            .sync_node(api.partition(), node, state, &api.rights, resolve_token)
             .await?,
     )
 }
@@ -84,8 +90,9 @@ pub(super) async fn leave(api: ServerApi, Path(name): Path<String>, params: Para
 
 /// Every node and instance that the token may see, imports included. It is rendered for each caller and not
 /// remembered, since each agent has a token of its own.
-pub(crate) async fn view(api: ServerApi, params: Params) -> Reply {
-    let (cluster, partition) = (&api.server.cluster, api.partition());
+pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
+    let cluster = &api.server.cluster;
+    let partition = api.partition();
     let changes = api
         .catalog
         .table
@@ -99,13 +106,15 @@ pub(crate) async fn view(api: ServerApi, params: Params) -> Reply {
             api.rights.fingerprint()
         )
     };
-    let is_news = |version: &String| Some(version.as_str()) != params.text("hash");
-    let current = api.park(&params, changes.clone(), version, is_news).await?;
-    if !is_news(&current) {
+    let has_changed = |version: &String| Some(version.as_str()) != params.text("hash");
+    let current = api
+        .park(&params, changes.clone(), version, has_changed)
+        .await?;
+    if !has_changed(&current) {
         return Ok(StatusCode::NOT_MODIFIED.into_response());
     }
     let peerings = api.mesh.peerings().list().await?.get();
-    let mut overview = api.catalog.replica.settled(|index| {
+    let mut snapshot = api.catalog.replica.settled(|index| {
         // Copying holds up the replica, which a stranger must not be able to do.
         if api.rights.are_none() {
             return CatalogSnapshot {
@@ -117,7 +126,7 @@ pub(crate) async fn view(api: ServerApi, params: Params) -> Reply {
         let nodes = api.catalog.table.nodes(partition);
         let scopes = peerings
             .iter()
-            .map(|it| Scope::new(partition.clone(), Some(it.name.clone())));
+            .map(|peering| Scope::new(partition.clone(), Some(peering.name.clone())));
         let imports =
             scopes.flat_map(|scope| Vec::clone(&cluster.stored.imports.watch_all(scope).get()));
         let instances = nodes
@@ -131,15 +140,15 @@ pub(crate) async fn view(api: ServerApi, params: Params) -> Reply {
             instances,
         }
     });
-    overview
+    snapshot
         .nodes
         .retain(|node| api.rights.see_node(partition, &node.name));
-    overview
+    snapshot
         .instances
         .retain(|instance| api.rights.see_instance(instance));
     Ok((
         [(HASH_HEADER, current)],
-        RenderedResponse::json(&overview.without_definitions()),
+        RenderedResponse::json(&snapshot.without_definitions()),
     )
         .into_response())
 }

@@ -27,38 +27,40 @@ const UPLOAD_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// Empty while there is none, or this server cannot know.
 pub(crate) async fn leader(api: ServerApi) -> Reply {
-    let roster = api.server.cluster.servers.roster().get();
-    let leader = roster.leading().filter(|_| api.role.stale_for().is_none());
+    let server_list = api.server.cluster.servers.roster().get();
+    let leader = server_list
+        .leading()
+        .filter(|_| api.role.stale_for().is_none());
     json(
         &leader
-            .map(|leader| address(&api, leader))
+            .map(|leader| server_address(&api, leader))
             .transpose()?
             .unwrap_or_default(),
     )
 }
 
 pub(super) async fn peers(api: ServerApi) -> Reply {
-    let roster = api.server.cluster.servers.roster().get();
-    let mut addresses = roster
+    let server_list = api.server.cluster.servers.roster().get();
+    let mut addresses = server_list
         .members
         .values()
-        .map(|it| address(&api, it))
+        .map(|server| server_address(&api, server))
         .collect::<Result<Vec<_>>>()?;
     addresses.sort();
     json(&addresses)
 }
 
 /// In the shape of Consul's Raft configuration, although it is etcd's members that vote.
-pub(crate) async fn servers(api: ServerApi) -> Reply {
-    let roster = api.server.cluster.servers.roster().get();
-    let mut servers = Vec::from_iter(&roster.members);
+pub(crate) async fn raft_configuration(api: ServerApi) -> Reply {
+    let server_list = api.server.cluster.servers.roster().get();
+    let mut servers: Vec<_> = server_list.members.iter().collect();
     servers.sort_by_key(|(_, server)| &server.node);
     let item = |(id, server): (&String, &ServerRecord)| {
         Ok(json!({
             "ID": id,
             "Node": server.node,
-            "Address": address(&api, server)?,
-            "Leader": roster.leader.as_ref() == Some(id),
+            "Address": server_address(&api, server)?,
+            "Leader": server_list.leader.as_ref() == Some(id),
             "ProtocolVersion": "3",
             "Voter": true,
             "Version": server.version,
@@ -66,20 +68,25 @@ pub(crate) async fn servers(api: ServerApi) -> Reply {
         }))
     };
     let servers = servers.into_iter().map(item).collect::<Result<Vec<_>>>()?;
-    json(
-        &json!({"Servers": servers, "Index": api.catalog.replica.index(), "Format": roster.common_format()}),
-    )
+    json(&json!({
+        "Servers": servers,
+        "Index": api.catalog.replica.index(),
+        "Format": server_list.common_format(),
+    }))
 }
 
 pub(crate) async fn members(api: ServerApi) -> Reply {
-    let mut all = api.server.members.roll.all();
-    all.retain(|it| {
-        (it.is_server() || it.partition == *api.partition())
-            && api.rights.see_node(api.partition(), &it.name)
+    let mut members = api.server.members.table.all();
+    members.retain(|member| {
+        (member.is_server() || member.partition == *api.partition())
+            && api.rights.see_node(api.partition(), &member.name)
     });
-    json(&Vec::from_iter(
-        all.iter().map(|member| member_item(&api, member)),
-    ))
+    json(
+        &members
+            .iter()
+            .map(|member| member_item(&api, member))
+            .collect::<Vec<_>>(),
+    )
 }
 
 pub(super) async fn force_leave(api: ServerApi, Path(node): Path<String>) -> Reply {
@@ -91,37 +98,35 @@ pub(super) async fn force_leave(api: ServerApi, Path(node): Path<String>) -> Rep
     )
 }
 
-pub(super) async fn save(api: ServerApi) -> Reply {
+pub(super) async fn save_snapshot(api: ServerApi) -> Reply {
     let (archive, index) = snapshot::save(&api.catalog.replica).await?;
     let response = indexed(RenderedResponse::new(StatusCode::OK, archive), index);
     Ok(([(CONTENT_TYPE, "application/x-gzip")], response).into_response())
 }
 
-pub(super) async fn restore(api: ServerApi, upload: Upload) -> Reply {
-    let (server, archive) = (
-        &api.server,
-        upload.read(Archive::MAX_BYTES, UPLOAD_TIMEOUT).await?,
-    );
+pub(super) async fn restore_snapshot(api: ServerApi, upload: Upload) -> Reply {
+    let server = &api.server;
+    let archive = upload.read(Archive::MAX_BYTES, UPLOAD_TIMEOUT).await?;
     snapshot::restore(
         &api.catalog.replica,
         archive,
         api.mesh.datacenter(),
-        server.heeds_acls,
+        server.has_acl_setting,
     )
     .await?;
     // It is tried again in the background if it fails.
-    _ = server.members.attend(&api.agents.node).await;
+    _ = server.members.register_local_server(&api.agents.node).await;
     done(Ok(()))
 }
 
-pub(crate) fn address(api: &ServerApi, server: &ServerRecord) -> Result<String> {
+pub(crate) fn server_address(api: &ServerApi, server: &ServerRecord) -> Result<String> {
     let member = api
         .server
         .members
-        .roll
+        .table
         .member(&Partition::default(), &server.node);
-    let own = member.and_then(|member| HostPort::new(&member.address, member.port).ok());
-    Ok(own
+    let member_address = member.and_then(|member| HostPort::new(&member.address, member.port).ok());
+    Ok(member_address
         .as_ref()
         .or(server.addresses.first())
         .map(ToString::to_string)

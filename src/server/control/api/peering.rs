@@ -21,31 +21,35 @@ use crate::{
 };
 
 pub(crate) async fn list(api: Api, params: Params) -> Reply {
-    statuses(&api, &params, None, |all| RenderedResponse::json(&all)).await
+    query_peerings(&api, &params, None, |all| RenderedResponse::json(&all)).await
 }
 
 pub(crate) async fn read(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let missing = || error!(NotFound, "there is no peering {}", Quoted(&name)).into();
-    statuses(&api, &params, Some(name.clone()), |found| {
+    query_peerings(&api, &params, Some(name.clone()), |found| {
         found.first().map_or_else(missing, RenderedResponse::json)
     })
     .await
 }
 
 /// Only what is stored wakes a query. The stream's state changes with every message, and is read fresh.
-async fn statuses(
+async fn query_peerings(
     api: &Api,
     params: &Params,
-    only: Option<String>,
+    only_name: Option<String>,
     render: impl Fn(Vec<&Peering>) -> RenderedResponse,
 ) -> Reply {
-    let wanted = move |peering: &Peering| only.as_ref().is_none_or(|name| peering.name == **name);
-    let (all, selected) = (api.mesh.peerings().list().await?, wanted.clone());
-    let indexes = move |all: &Vec<Peering>| {
-        all.iter()
-            .filter(|it| selected(it))
-            .map(|it| it.particulars.modify_index)
-            .collect::<Vec<_>>()
+    let is_selected =
+        move |peering: &Peering| only_name.as_ref().is_none_or(|name| peering.name == **name);
+    let all = api.mesh.peerings().list().await?;
+    let indexes = {
+        let is_selected = is_selected.clone();
+        move |all: &Vec<Peering>| {
+            all.iter()
+                .filter(|peering| is_selected(peering))
+                .map(|peering| peering.particulars.modify_index)
+                .collect::<Vec<_>>()
+        }
     };
     let (_, index) = api
         .wait_for_index(
@@ -55,13 +59,18 @@ async fn statuses(
         )
         .await?;
     Ok(indexed(
-        render(all.get().iter().filter(|it| wanted(it)).collect()),
+        render(
+            all.get()
+                .iter()
+                .filter(|peering| is_selected(peering))
+                .collect(),
+        ),
         index,
     ))
 }
 
-pub(super) async fn act(api: Api, Path(action): Path<String>, body: JsonBody) -> Reply {
-    let api = placed(api, &body)?;
+pub(super) async fn create(api: Api, Path(action): Path<String>, body: JsonBody) -> Reply {
+    let api = with_body_partition(api, &body)?;
     match action.as_str() {
         "token" => {
             let body: json::TokenRequestJson = body.strict()?;
@@ -93,14 +102,14 @@ pub(super) async fn act(api: Api, Path(action): Path<String>, body: JsonBody) ->
 }
 
 /// For the partition that `body` names, if it names one.
-pub(super) fn placed(api: Api, body: &JsonBody) -> Result<Api> {
+pub(super) fn with_body_partition(api: Api, body: &JsonBody) -> Result<Api> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
-    struct Place {
+    struct PartitionField {
         #[serde(default)]
         partition: Partition,
     }
-    api.narrowed(&body.lenient::<Place>()?.partition)
+    api.narrowed(&body.lenient::<PartitionField>()?.partition)
 }
 
 pub(super) async fn delete(api: Api, Path(name): Path<String>) -> Reply {

@@ -57,7 +57,7 @@ pub(super) struct CatalogDeregistration {
 }
 
 pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply {
-    let (api, request) = CatalogRegistration::read(api, &params, &body)?;
+    let (api, request) = CatalogRegistration::parse(api, &params, &body)?;
     let namespace = request.namespace(&params)?;
     if let Some(service) = &request.service {
         api.rights.need_to_register(service)?;
@@ -67,15 +67,15 @@ pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply 
             api.rights.need_owner_for(&replaced.service)?;
         }
         api.catalog
-            .cancel_removal(&key(&api, &request.node, &namespace, &service.id));
+            .cancel_removal(&instance_key(&api, &request.node, &namespace, &service.id));
     }
     let plan = |writer: &mut Writer<'_>| request.write(&api, writer, &namespace);
     let outcome = api
         .rights
         .write_on_node(&api.catalog, (api.partition(), &request.node), plan)
         .await;
-    for check in request.all_checks().map(as_stored) {
-        let instance = key(&api, &request.node, &namespace, &check.service_id);
+    for check in request.all_checks().map(normalize_check) {
+        let instance = instance_key(&api, &request.node, &namespace, &check.service_id);
         api.catalog
             .track_check_write(&CheckOwner::of(&check, &instance), &check, &outcome);
     }
@@ -85,8 +85,8 @@ pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply 
 
 impl CatalogRegistration {
     /// With the partition that it is for.
-    pub(crate) fn read(api: Api, params: &Params, body: &JsonBody) -> Result<(Api, Self)> {
-        let mut api = placed(api, body)?;
+    pub(crate) fn parse(api: Api, params: &Params, body: &JsonBody) -> Result<(Api, Self)> {
+        let mut api = with_body_partition(api, body)?;
         let mut request: Self = body.lenient()?;
         if let Some(service) = &mut request.service {
             params.expect_namespace(service.namespace.as_str())?;
@@ -121,12 +121,13 @@ impl CatalogRegistration {
             .chain(&self.checks)
     }
 
-    pub(super) fn leaves_alone(&self, api: &Api, stored: &Node) -> bool {
+    pub(super) fn leaves_node_unchanged(&self, api: &Api, stored: &Node) -> bool {
         self.skip_node_update || self.node(api).is_ok_and(|node| *node == *stored)
     }
 
     fn write(&self, api: &Api, writer: &mut Writer<'_>, namespace: &Namespace) -> Result<()> {
-        let (catalog, partition) = (&api.catalog, api.partition().clone());
+        let catalog = &api.catalog;
+        let partition = api.partition().clone();
         let stored_node = catalog.get_node(writer, &partition, &self.node)?;
         let node = match &stored_node {
             Some(stored) if self.skip_node_update => stored.clone(),
@@ -135,34 +136,38 @@ impl CatalogRegistration {
         if stored_node.is_some_and(|stored| stored != node) {
             need_owner_for_node(&api.rights, catalog, &partition, &self.node)?;
         }
-        let mut given = BTreeMap::new();
-        for check in self.all_checks().map(as_stored) {
+        let mut new_checks = BTreeMap::new();
+        for check in self.all_checks().map(normalize_check) {
             ensure!(
                 !check.id.is_empty(),
                 Invalid.at("Check.CheckID"),
                 "is required"
             );
-            given.insert(check.id.clone(), check);
+            new_checks.insert(check.id.clone(), check);
         }
         // A node has one check by each ID, so a service loses the one that is now given to another.
-        let live = catalog.node(&partition, &self.node);
-        let mut losing = Vec::from_iter(given.keys().flat_map(|id| live.with_check(id)));
-        losing.retain(|it| it.service.namespace == *namespace);
-        let owners = losing
+        let live_node = catalog.node(&partition, &self.node);
+        let mut previous_owners: Vec<_> = new_checks
+            .keys()
+            .flat_map(|id| live_node.with_check(id))
+            .collect();
+        previous_owners.retain(|instance| instance.service.namespace == *namespace);
+        let owners = previous_owners
             .iter()
-            .map(|it| &it.service.id)
-            .chain(given.values().map(|it| &it.service_id));
-        let services: BTreeSet<_> = owners
+            .map(|instance| &instance.service.id)
+            .chain(new_checks.values().map(|check| &check.service_id));
+        let service_ids: BTreeSet<_> = owners
             .filter(|id| !id.is_empty())
-            .chain(self.service.iter().map(|it| &it.id))
+            .chain(self.service.iter().map(|service| &service.id))
             .collect();
         ensure!(
-            services.len() < Writer::MAX_RECORDS,
+            service_ids.len() < Writer::MAX_RECORDS,
             TooLarge.at("Checks"),
             "are for too many services"
         );
-        for id in services {
-            let old = catalog.get_instance(writer, &key(api, &self.node, namespace, id))?;
+        for id in service_ids {
+            let old =
+                catalog.get_instance(writer, &instance_key(api, &self.node, namespace, id))?;
             let service = self
                 .service
                 .as_ref()
@@ -172,13 +177,13 @@ impl CatalogRegistration {
                 error!(Invalid, "there is no service {} on this node", Quoted(id))
                     .at("Check.ServiceID")
             })?;
-            let unmentioned = |check: &&Check| !given.contains_key(&check.id);
-            let own = given.values().filter(|check| check.service_id == *id);
+            let is_unchanged = |check: &&Check| !new_checks.contains_key(&check.id);
+            let service_checks = new_checks.values().filter(|check| check.service_id == *id);
             let mut checks: Vec<_> = old
                 .iter()
                 .flat_map(Instance::own_checks)
-                .filter(unmentioned)
-                .chain(own)
+                .filter(is_unchanged)
+                .chain(service_checks)
                 .cloned()
                 .collect();
             checks.sort_by(|a, b| a.id.cmp(&b.id));
@@ -191,7 +196,7 @@ impl CatalogRegistration {
                 },
             )?;
         }
-        catalog.put_node(writer, &partition, &node, given.values())
+        catalog.put_node(writer, &partition, &node, new_checks.values())
     }
 
     fn node(&self, api: &Api) -> Result<Arc<Node>> {
@@ -213,8 +218,8 @@ impl CatalogRegistration {
 
 impl CatalogDeregistration {
     /// With the partition that it is for.
-    pub(crate) fn read(api: Api, body: &JsonBody) -> Result<(Api, Self)> {
-        Ok((placed(api, body)?, body.lenient()?))
+    pub(crate) fn parse(api: Api, body: &JsonBody) -> Result<(Api, Self)> {
+        Ok((with_body_partition(api, body)?, body.lenient()?))
     }
 
     pub(crate) fn namespace(&self, params: &Params) -> Result<Namespace> {
@@ -223,12 +228,10 @@ impl CatalogDeregistration {
 }
 
 pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Reply {
-    let (api, request) = CatalogDeregistration::read(api, &body)?;
-    let (catalog, partition, namespace) = (
-        &api.catalog,
-        api.partition().clone(),
-        request.namespace(&params)?,
-    );
+    let (api, request) = CatalogDeregistration::parse(api, &body)?;
+    let catalog = &api.catalog;
+    let partition = api.partition().clone();
+    let namespace = request.namespace(&params)?;
     let CatalogDeregistration {
         node,
         service_id,
@@ -257,7 +260,9 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
         api.rights.need_owner_for(&instance.service)?;
     }
     let plan = |writer: &mut Writer<'_>| match (&service_id, &check_id) {
-        (Some(id), _) => catalog.delete_instance(writer, &key(&api, &node, &namespace, id)),
+        (Some(id), _) => {
+            catalog.delete_instance(writer, &instance_key(&api, &node, &namespace, id))
+        }
         (None, Some(id)) => {
             let owner = catalog
                 .node(&partition, &node)
@@ -287,7 +292,7 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
 }
 
 /// A check without an ID is known by its name, and nothing registered this way is run.
-fn as_stored(check: &Check) -> Check {
+fn normalize_check(check: &Check) -> Check {
     let id = if check.id.is_empty() {
         &check.name
     } else {
@@ -300,7 +305,7 @@ fn as_stored(check: &Check) -> Check {
     }
 }
 
-fn key(api: &Api, node: &str, namespace: &Namespace, id: &str) -> InstanceKey {
+fn instance_key(api: &Api, node: &str, namespace: &Namespace, id: &str) -> InstanceKey {
     InstanceKey::new(
         Scope::new(api.partition().clone(), None),
         node,
@@ -310,26 +315,24 @@ fn key(api: &Api, node: &str, namespace: &Namespace, id: &str) -> InstanceKey {
 }
 
 /// Unknown keys are ignored here, as Consul does, but not those that would aim the write elsewhere.
-fn placed(api: Api, body: &JsonBody) -> Result<Api> {
+fn with_body_partition(api: Api, body: &JsonBody) -> Result<Api> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
-    struct Place {
+    struct TargetFields {
         datacenter: Option<String>,
         partition: Option<Partition>,
         peer_name: Option<String>,
     }
-    let (
-        Place {
-            datacenter,
-            partition,
-            peer_name,
-        },
-        own,
-    ) = (body.lenient()?, api.mesh.datacenter());
+    let TargetFields {
+        datacenter,
+        partition,
+        peer_name,
+    } = body.lenient()?;
+    let local_datacenter = api.mesh.datacenter();
     ensure!(
-        datacenter.is_none_or(|name| name.eq_ignore_ascii_case(own.as_str())),
+        datacenter.is_none_or(|name| name.eq_ignore_ascii_case(local_datacenter.as_str())),
         Invalid.at("Datacenter"),
-        "this is {own}"
+        "this is {local_datacenter}"
     );
     ensure!(
         peer_name.is_none(),

@@ -23,10 +23,10 @@ use crate::{
     },
 };
 
-pub(crate) fn of_server(api: &Api, server: Arc<ControlPlane>) -> Router {
+pub(crate) fn router(api: &Api, server: Arc<ControlPlane>) -> Router {
     let router = own_node(api)
-        .merge(from_memory(api))
-        .merge(from_the_store(api))
+        .merge(in_memory_routes(api))
+        .merge(store_routes(api))
         .with_state(server);
     with_wrong_methods(router).fallback(async |uri: http::Uri| -> Reply {
         Err(error!(NotFound, "meshpact has no endpoint {}", Quoted(uri.path())).into())
@@ -34,23 +34,23 @@ pub(crate) fn of_server(api: &Api, server: Arc<ControlPlane>) -> Router {
 }
 
 /// What a server answers without asking the store, and so also when it is cut off.
-fn from_memory(api: &Api) -> Router<Arc<ControlPlane>> {
+fn in_memory_routes(api: &Api) -> Router<Arc<ControlPlane>> {
     routes! { api, StoreAccess::Local;
         GET "/v1/status/leader" ANYONE => operator::leader;
         GET "/v1/status/peers" ANYONE => operator::peers;
         GET "/v1/agent/members" FILTERED => operator::members;
         POST "/v1/agent/connect/authorize" Some(authorize) => decisions::authorize;
         GET "/v1/agent/connect/ca/roots" ANYONE => certificates::roots;
-        GET "/v1/meshpact/rights" FILTERED => nodes::rights;
-        GET "/v1/meshpact/graph" Some(some_service_read) => traffic::graph;
+        GET "/v1/meshpact/rights" FILTERED => nodes::resolve_token;
+        GET "/v1/meshpact/graph" Some(any_service_read) => traffic::graph;
         POST "/v1/meshpact/traffic" Some(traffic_write) => traffic::report;
         PUT "/v1/meshpact/heartbeat/{node}" Some(node_write) => nodes::heartbeat;
     }
 }
 
-fn from_the_store(api: &Api) -> Router<Arc<ControlPlane>> {
+fn store_routes(api: &Api) -> Router<Arc<ControlPlane>> {
     let uploads = routes! { api, StoreAccess::Upload;
-        PUT "/v1/snapshot" Some(management) => operator::restore;
+        PUT "/v1/snapshot" Some(management) => operator::restore_snapshot;
     };
     let signing = routes! { api, StoreAccess::Signing;
         GET "/v1/agent/connect/ca/leaf/{*service}" Some(service_write) => certificates::leaf;
@@ -58,7 +58,7 @@ fn from_the_store(api: &Api) -> Router<Arc<ControlPlane>> {
     };
     let others = routes! { api, StoreAccess::Current;
         PUT "/v1/acl/bootstrap" ANYONE => acl::bootstrap;
-        GET "/v1/acl/token/self" FILTERED => acl::own_token;
+        GET "/v1/acl/token/self" FILTERED => acl::self_token;
         PUT "/v1/acl/token/{id}/clone" Some(acl_write) => acl::clone_token;
         GET "/v1/acl/tokens" Some(acl_read) => acl::list::<Token>;
         PUT "/v1/acl/token" Some(acl_write) => acl::write::<Token>;
@@ -67,19 +67,19 @@ fn from_the_store(api: &Api) -> Router<Arc<ControlPlane>> {
         DELETE "/v1/acl/token/{id}" Some(acl_write) => acl::delete::<Token>;
         GET "/v1/acl/policies" Some(acl_read) => acl::list::<Policy>;
         PUT "/v1/acl/policy" Some(acl_write) => acl::write::<Policy>;
-        GET "/v1/acl/policy/name/{name}" Some(acl_read) => acl::read_named::<Policy>;
+        GET "/v1/acl/policy/name/{name}" Some(acl_read) => acl::read_by_name::<Policy>;
         GET "/v1/acl/policy/{id}" Some(acl_read) => acl::read::<Policy>;
         PUT "/v1/acl/policy/{id}" Some(acl_write) => acl::write::<Policy>;
         DELETE "/v1/acl/policy/{id}" Some(acl_write) => acl::delete::<Policy>;
         GET "/v1/acl/roles" Some(acl_read) => acl::list::<Role>;
         PUT "/v1/acl/role" Some(acl_write) => acl::write::<Role>;
-        GET "/v1/acl/role/name/{name}" Some(acl_read) => acl::read_named::<Role>;
+        GET "/v1/acl/role/name/{name}" Some(acl_read) => acl::read_by_name::<Role>;
         GET "/v1/acl/role/{id}" Some(acl_read) => acl::read::<Role>;
         PUT "/v1/acl/role/{id}" Some(acl_write) => acl::write::<Role>;
         DELETE "/v1/acl/role/{id}" Some(acl_write) => acl::delete::<Role>;
 
-        PUT "/v1/catalog/register" Some(register_in_catalog) => registration::register;
-        PUT "/v1/catalog/deregister" Some(deregister_in_catalog) => registration::deregister;
+        PUT "/v1/catalog/register" Some(catalog_register) => registration::register;
+        PUT "/v1/catalog/deregister" Some(catalog_deregister) => registration::deregister;
         GET "/v1/catalog/nodes" FILTERED => catalog::nodes;
         GET "/v1/catalog/node/{*node}" FILTERED => catalog::node;
         GET "/v1/catalog/services" FILTERED => catalog::services;
@@ -122,7 +122,7 @@ fn from_the_store(api: &Api) -> Router<Arc<ControlPlane>> {
         GET "/v1/peerings" Some(peering_read) => peering::list;
         GET "/v1/peering/{name}" Some(peering_read) => peering::read;
         // A peering may be called `token` or `establish`, so those are told apart by the method.
-        POST "/v1/peering/{name}" Some(peering_create) => peering::act;
+        POST "/v1/peering/{name}" Some(peering_create) => peering::create;
         DELETE "/v1/peering/{name}" Some(peering_write) => peering::delete;
 
         GET "/v1/meshpact/bundles" Some(bundles_read) => certificates::bundles;
@@ -132,12 +132,12 @@ fn from_the_store(api: &Api) -> Router<Arc<ControlPlane>> {
         GET "/v1/meshpact/streams" Some(peering_read) => peering::streams;
         POST "/v1/meshpact/ca/rotate" Some(operator_write) => certificates::rotate;
 
-        GET "/v1/meshpact/view" FILTERED => nodes::view;
-        PUT "/v1/meshpact/node/{node}" Some(node_write) => nodes::mirror;
+        GET "/v1/meshpact/view" FILTERED => nodes::catalog_snapshot;
+        PUT "/v1/meshpact/node/{node}" Some(node_write) => nodes::sync_node;
         DELETE "/v1/meshpact/node/{node}" Some(node_write) => nodes::leave;
         PUT "/v1/agent/force-leave/{node}" Some(operator_write) => operator::force_leave;
-        GET "/v1/operator/raft/configuration" Some(operator_read) => operator::servers;
-        GET "/v1/snapshot" Some(management) => operator::save;
+        GET "/v1/operator/raft/configuration" Some(operator_read) => operator::raft_configuration;
+        GET "/v1/snapshot" Some(management) => operator::save_snapshot;
     };
     others.merge(uploads).merge(signing)
 }

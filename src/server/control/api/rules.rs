@@ -2,12 +2,12 @@
 
 use super::{
     certificates, config, decisions, intentions,
-    kv::keys,
+    kv::key_resource,
     peering,
     registration::{CatalogDeregistration, CatalogRegistration},
     service_selector::ServiceSelector,
     sessions,
-    sessions::sessions_in,
+    sessions::session_resource,
     traffic,
 };
 use crate::{
@@ -28,15 +28,15 @@ use crate::{
     },
 };
 
-macro_rules! for_the_partition {
+macro_rules! partition_rules {
     ($($rule:ident: $level:ident $resource:ident;)+) => {$(
-        pub(crate) fn $rule(asked: &RuleInput<'_>) -> Result<()> {
-            asked.need($level, asked.whole(Resource::$resource))
+        pub(crate) fn $rule(input: &RuleInput<'_>) -> Result<()> {
+            input.need($level, input.whole(Resource::$resource))
         }
     )+};
 }
 
-for_the_partition! {
+partition_rules! {
     acl_read: Read Acl;
     acl_write: Write Acl;
     mesh_read: Read Mesh;
@@ -44,286 +44,287 @@ for_the_partition! {
     peering_write: Write Peering;
 }
 
-pub(super) fn operator_read(asked: &RuleInput<'_>) -> Result<()> {
-    asked.need(Read, Resource::Operator.of(&Partition::default()))
+pub(super) fn operator_read(input: &RuleInput<'_>) -> Result<()> {
+    input.need(Read, Resource::Operator.of(&Partition::default()))
 }
 
-pub(super) fn operator_write(asked: &RuleInput<'_>) -> Result<()> {
-    asked.need(Write, Resource::Operator.of(&Partition::default()))
+pub(super) fn operator_write(input: &RuleInput<'_>) -> Result<()> {
+    input.need(Write, Resource::Operator.of(&Partition::default()))
 }
 
 /// Whoever may write the default partition's ACLs can give itself any right.
-pub(super) fn management(asked: &RuleInput<'_>) -> Result<()> {
-    asked.need(Write, Resource::Acl.of(&Partition::default()))
+pub(super) fn management(input: &RuleInput<'_>) -> Result<()> {
+    input.need(Write, Resource::Acl.of(&Partition::default()))
 }
 
-pub(super) fn node_write(asked: &RuleInput<'_>) -> Result<()> {
-    asked.need(Write, asked.whole(Resource::Node).named(asked.last()))
+pub(super) fn node_write(input: &RuleInput<'_>) -> Result<()> {
+    input.need(Write, input.whole(Resource::Node).named(input.last()))
 }
 
 /// The handler leaves out the others.
-pub(super) fn some_service_read(asked: &RuleInput<'_>) -> Result<()> {
-    asked
+pub(super) fn any_service_read(input: &RuleInput<'_>) -> Result<()> {
+    input
         .api
         .rights
-        .need_some(Read, asked.whole(Resource::Service))
+        .need_some(Read, input.whole(Resource::Service))
 }
 
 /// Each edge takes the right to be its observer.
-pub(super) fn traffic_write(asked: &RuleInput<'_>) -> Result<()> {
-    traffic::edges(asked.content)?
+pub(super) fn traffic_write(input: &RuleInput<'_>) -> Result<()> {
+    traffic::parse_edges(input.content)?
         .iter()
         .try_for_each(|edge| match edge.observer {
-            Observer::Source => asked.need(Write, Object::service(&edge.source)),
-            Observer::Destination => asked.need(Write, Object::service(&edge.destination)),
-            Observer::Gateway => asked.need(Write, Resource::Mesh.of(&edge.source.partition)),
+            Observer::Source => input.need(Write, Object::service(&edge.source)),
+            Observer::Destination => input.need(Write, Object::service(&edge.destination)),
+            Observer::Gateway => input.need(Write, Resource::Mesh.of(&edge.source.partition)),
         })
 }
 
-pub(super) fn service_write(asked: &RuleInput<'_>) -> Result<()> {
-    asked.need(Write, Object::service(&asked.params.service(asked.last())?))
+pub(super) fn service_write(input: &RuleInput<'_>) -> Result<()> {
+    input.need(Write, Object::service(&input.params.service(input.last())?))
 }
 
-pub(super) fn register_in_catalog(asked: &RuleInput<'_>) -> Result<()> {
+pub(super) fn catalog_register(input: &RuleInput<'_>) -> Result<()> {
     let (api, request) =
-        CatalogRegistration::read(asked.api.clone(), asked.params, &asked.content.json()?)?;
-    let (live, namespace) = (
-        api.catalog.node(api.partition(), &request.node),
-        request.namespace(asked.params)?,
-    );
+        CatalogRegistration::parse(input.api.clone(), input.params, &input.content.json()?)?;
+    let live_node = api.catalog.node(api.partition(), &request.node);
+    let namespace = request.namespace(input.params)?;
     let node = Resource::Node.of(api.partition()).named(&request.node);
-    if !live
+    let is_node_unchanged = live_node
         .get()
-        .is_some_and(|stored| request.leaves_alone(&api, &stored))
-    {
-        asked.need(Write, node)?;
+        .is_some_and(|stored| request.leaves_node_unchanged(&api, &stored));
+    if !is_node_unchanged {
+        input.need(Write, node)?;
     }
-    request
-        .service
-        .iter()
-        .try_for_each(|service| api.rights.need_to_register(service))?;
-    let given = request.service.as_ref().map(|service| service.id.as_str());
-    for id in request
+    if let Some(service) = &request.service {
+        api.rights.need_to_register(service)?;
+    }
+    let new_service_id = request.service.as_ref().map(|service| service.id.as_str());
+    let service_ids = request
         .all_checks()
         .map(|check| check.service_id.as_str())
-        .chain(given)
-    {
-        match live.instance(&namespace, id) {
-            None if given == Some(id) => {}
-            owner => asked.need_for_check(owner, node)?,
+        .chain(new_service_id);
+    for id in service_ids {
+        match live_node.instance(&namespace, id) {
+            None if new_service_id == Some(id) => {}
+            owner => input.need_for_check(owner, node)?,
         }
     }
     // Reports and sessions name a check by its ID alone.
-    for taken in request.all_checks().filter_map(|new| {
-        live.check(if new.id.is_empty() {
-            &new.name
+    for check in request.all_checks() {
+        let id = if check.id.is_empty() {
+            &check.name
         } else {
-            &new.id
-        })
-    }) {
-        asked.need_for_check(taken.1, node)?;
+            &check.id
+        };
+        if let Some((_, owner)) = live_node.check(id) {
+            input.need_for_check(owner, node)?;
+        }
     }
     // A request that changes nothing would still tell whether it had guessed the node right.
-    asked
-        .need(Read, node)
-        .or_else(|error| given.map(drop).ok_or(error))
+    if new_service_id.is_none() {
+        input.need(Read, node)?;
+    }
+    Ok(())
 }
 
 /// Whoever may write the node may remove anything from it.
-pub(super) fn deregister_in_catalog(asked: &RuleInput<'_>) -> Result<()> {
-    let (api, request) = CatalogDeregistration::read(asked.api.clone(), &asked.content.json()?)?;
-    let (live, namespace) = (
-        api.catalog.node(api.partition(), &request.node),
-        request.namespace(asked.params)?,
-    );
+pub(super) fn catalog_deregister(input: &RuleInput<'_>) -> Result<()> {
+    let (api, request) = CatalogDeregistration::parse(input.api.clone(), &input.content.json()?)?;
+    let live_node = api.catalog.node(api.partition(), &request.node);
+    let namespace = request.namespace(input.params)?;
     let owner = match (&request.service_id, &request.check_id) {
-        (Some(id), _) => live.instance(&namespace, id),
-        (None, id) => id.as_ref().and_then(|id| live.check(id)?.1),
+        (Some(id), _) => live_node.instance(&namespace, id),
+        (None, Some(id)) => live_node.check(id).and_then(|(_, owner)| owner),
+        (None, None) => None,
     };
     match owner {
-        Some(owner) if asked.need_to_change(&owner.service).is_ok() => Ok(()),
-        _ => asked.need(
+        Some(owner) if input.need_to_change(&owner.service).is_ok() => Ok(()),
+        _ => input.need(
             Write,
             Resource::Node.of(api.partition()).named(&request.node),
         ),
     }
 }
 
-pub(crate) fn authorize(asked: &RuleInput<'_>) -> Result<()> {
-    asked.need(
-        Write,
-        Object::service(&decisions::question(asked.params, &asked.content.json()?)?.0),
-    )
+pub(crate) fn authorize(input: &RuleInput<'_>) -> Result<()> {
+    let (destination, _) =
+        decisions::parse_authorize_request(input.params, &input.content.json()?)?;
+    input.need(Write, Object::service(&destination))
 }
 
-pub(super) fn sign(asked: &RuleInput<'_>) -> Result<()> {
-    let (id, _) = certificates::signing_request(&asked.content.json()?)?;
+pub(super) fn sign(input: &RuleInput<'_>) -> Result<()> {
+    let (id, _) = certificates::parse_signing_request(&input.content.json()?)?;
     match id.holder() {
         Holder::Service(namespace, name) => {
             let service =
                 Scope::new(id.partition().clone(), None).service(namespace.clone(), name.clone());
-            asked.need(Write, Object::service(&service))
+            input.need(Write, Object::service(&service))
         }
-        _ => asked.need(Write, Resource::Mesh.of(id.partition())),
+        _ => input.need(Write, Resource::Mesh.of(id.partition())),
     }
 }
 
 /// A workload cannot verify its callers without them.
-pub(super) fn bundles_read(asked: &RuleInput<'_>) -> Result<()> {
-    if asked.api.rights.is_workload(asked.api.partition()) {
+pub(super) fn bundles_read(input: &RuleInput<'_>) -> Result<()> {
+    if input.api.rights.is_workload(input.api.partition()) {
         Ok(())
     } else {
-        peering_read(asked)
+        peering_read(input)
     }
 }
 
-pub(super) fn peering_create(asked: &RuleInput<'_>) -> Result<()> {
-    asked.need(
-        Write,
-        Resource::Peering
-            .of(peering::placed(asked.api.clone(), &asked.content.json()?)?.partition()),
+pub(super) fn peering_create(input: &RuleInput<'_>) -> Result<()> {
+    let api = peering::with_body_partition(input.api.clone(), &input.content.json()?)?;
+    input.need(Write, Resource::Peering.of(api.partition()))
+}
+
+pub(super) fn entry_read(input: &RuleInput<'_>) -> Result<()> {
+    need_entry_read(input, &entry_in_path(input)?)
+}
+
+pub(super) fn entry_delete(input: &RuleInput<'_>) -> Result<()> {
+    input.need(Write, Object::entry(&entry_in_path(input)?))
+}
+
+pub(super) fn entry_write(input: &RuleInput<'_>) -> Result<()> {
+    need_entry_write(
+        input,
+        ConfigEntry::from_document(&input.content.json()?.0)?.key(),
     )
 }
 
-pub(super) fn entry_read(asked: &RuleInput<'_>) -> Result<()> {
-    need_to_see(asked, &entry_in_path(asked)?)
-}
-
-pub(super) fn entry_delete(asked: &RuleInput<'_>) -> Result<()> {
-    asked.need(Write, Object::entry(&entry_in_path(asked)?))
-}
-
-pub(super) fn entry_write(asked: &RuleInput<'_>) -> Result<()> {
-    need_to_write(
-        asked,
-        ConfigEntry::from_document(&asked.content.json()?.0)?.key(),
-    )
-}
-
-pub(super) fn entries_write(asked: &RuleInput<'_>) -> Result<()> {
-    config::changes(&asked.content.json()?)?
+pub(super) fn entries_write(input: &RuleInput<'_>) -> Result<()> {
+    config::parse_changes(&input.content.json()?)?
         .iter()
-        .try_for_each(|change| need_to_write(asked, &change.key))
+        .try_for_each(|change| need_entry_write(input, &change.key))
 }
 
-fn entry_in_path(asked: &RuleInput<'_>) -> Result<ConfigKey> {
-    let kind = asked.path.first().copied().unwrap_or_default();
-    Ok(config::key(kind, asked.last(), asked.params)?.in_partition(asked.api.partition()))
+fn entry_in_path(input: &RuleInput<'_>) -> Result<ConfigKey> {
+    let kind = input.path.first().copied().unwrap_or_default();
+    Ok(config::parse_key(kind, input.last(), input.params)?.in_partition(input.api.partition()))
 }
 
-fn need_to_see(asked: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
-    if asked.api.rights.see_entry(key) {
+fn need_entry_read(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
+    if input.api.rights.see_entry(key) {
         Ok(())
     } else {
-        asked.need(Read, Object::entry(key))
+        input.need(Read, Object::entry(key))
     }
 }
 
 /// An entry that names no partition goes into that of the request.
-fn need_to_write(asked: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
-    let api = asked.api.clone().narrowed(key.partition())?;
-    asked.need(
+fn need_entry_write(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
+    let api = input.api.clone().narrowed(key.partition())?;
+    input.need(
         Write,
         Object::entry(&key.clone().in_partition(api.partition())),
     )
 }
 
-fn intentions_of(asked: &RuleInput<'_>, party: &ServiceSelector) -> Result<ConfigKey> {
-    let key = ConfigKey::new(ConfigKind::ServiceIntentions, &party.name.to_string())?;
+fn intentions_key(input: &RuleInput<'_>, selector: &ServiceSelector) -> Result<ConfigKey> {
+    let key = ConfigKey::new(ConfigKind::ServiceIntentions, &selector.name.to_string())?;
     Ok(key
-        .in_namespace(&party.namespace.to_string())?
-        .in_partition(asked.api.partition()))
+        .in_namespace(&selector.namespace.to_string())?
+        .in_partition(input.api.partition()))
 }
 
-pub(super) fn intention_create(asked: &RuleInput<'_>) -> Result<()> {
-    let intention = intentions::read_body(asked.params, &asked.content.json()?)?;
-    asked.need(
-        Write,
-        Object::entry(&intention.split(asked.api.partition())?.0),
-    )
+pub(super) fn intention_create(input: &RuleInput<'_>) -> Result<()> {
+    let intention = intentions::parse_body(input.params, &input.content.json()?)?;
+    let (key, _) = intention.split(input.api.partition())?;
+    input.need(Write, Object::entry(&key))
 }
 
 /// One that is asked for by ID is looked for among those that the token may read.
-pub(super) fn intention_read(asked: &RuleInput<'_>) -> Result<()> {
-    match asked.last() {
-        "exact" => need_to_see(
-            asked,
-            &intentions_of(asked, &ServiceSelector::of(asked.params, "destination")?)?,
+pub(super) fn intention_read(input: &RuleInput<'_>) -> Result<()> {
+    match input.last() {
+        "exact" => need_entry_read(
+            input,
+            &intentions_key(
+                input,
+                &ServiceSelector::from_param(input.params, "destination")?,
+            )?,
         ),
-        _ => asked
+        _ => input
             .api
             .rights
-            .need_some(Read, asked.whole(Resource::Intentions)),
+            .need_some(Read, input.whole(Resource::Intentions)),
     }
 }
 
 /// What an ID leads to can change, so the handler asks again about the entry that it edits.
-pub(super) fn intention_write(asked: &RuleInput<'_>) -> Result<()> {
-    match asked.last() {
-        "exact" => asked.need(
+pub(super) fn intention_write(input: &RuleInput<'_>) -> Result<()> {
+    match input.last() {
+        "exact" => input.need(
             Write,
-            Object::entry(&intentions_of(
-                asked,
-                &ServiceSelector::of(asked.params, "destination")?,
+            Object::entry(&intentions_key(
+                input,
+                &ServiceSelector::from_param(input.params, "destination")?,
             )?),
         ),
-        _ => asked
+        _ => input
             .api
             .rights
-            .need_some(Write, asked.whole(Resource::Intentions)),
+            .need_some(Write, input.whole(Resource::Intentions)),
     }
 }
 
 /// The matches for a destination are never filtered: a proxy that missed a deny would let the call in.
-pub(super) fn intention_match(asked: &RuleInput<'_>) -> Result<()> {
-    asked.params.required("name")?;
-    asked.params.all("name").try_for_each(|name| {
-        asked.need(
+pub(super) fn intention_match(input: &RuleInput<'_>) -> Result<()> {
+    input.params.required("name")?;
+    input.params.all("name").try_for_each(|name| {
+        input.need(
             Read,
-            Object::entry(&intentions_of(
-                asked,
+            Object::entry(&intentions_key(
+                input,
                 &ServiceSelector::parse(name).at("name")?,
             )?),
         )
     })
 }
 
-pub(super) fn intention_check(asked: &RuleInput<'_>) -> Result<()> {
-    let destination = ServiceSelector::of(asked.params, "destination")?
-        .key(asked.api.partition())
+pub(super) fn intention_check(input: &RuleInput<'_>) -> Result<()> {
+    let destination = ServiceSelector::from_param(input.params, "destination")?
+        .key(input.api.partition())
         .at("destination")?;
-    asked.need(Read, Object::service(&destination))
+    input.need(Read, Object::service(&destination))
 }
 
 /// Listings are filtered.
-pub(super) fn key_read(asked: &RuleInput<'_>) -> Result<()> {
-    let is_listing = asked.params.has("recurse") || asked.params.has("keys");
+pub(super) fn key_read(input: &RuleInput<'_>) -> Result<()> {
+    let is_listing = input.params.has("recurse") || input.params.has("keys");
     if is_listing {
         Ok(())
     } else {
-        asked.need(Read, keys(&asked.params.space()?).named(asked.last()))
+        input.need(
+            Read,
+            key_resource(&input.params.kv_scope()?).named(input.last()),
+        )
     }
 }
 
-pub(super) fn key_write(asked: &RuleInput<'_>) -> Result<()> {
-    let space = asked.params.space()?;
-    asked.need(Write, keys(&space).named(asked.last()))?;
-    if asked.params.has("recurse") {
-        asked.need(Write, keys(&space).under(asked.last()))
+pub(super) fn key_write(input: &RuleInput<'_>) -> Result<()> {
+    let scope = input.params.kv_scope()?;
+    input.need(Write, key_resource(&scope).named(input.last()))?;
+    if input.params.has("recurse") {
+        input.need(Write, key_resource(&scope).under(input.last()))
     } else {
         Ok(())
     }
 }
 
-pub(super) fn session_create(asked: &RuleInput<'_>) -> Result<()> {
-    let node = sessions::SessionRequest::read(asked.params, asked.content)?.node;
-    asked.need(Write, sessions_in(&asked.params.space()?).named(&node))
+pub(super) fn session_create(input: &RuleInput<'_>) -> Result<()> {
+    let node = sessions::SessionRequest::parse(input.params, input.content)?.node;
+    input.need(
+        Write,
+        session_resource(&input.params.kv_scope()?).named(&node),
+    )
 }
 
 /// The handler checks the right to the session's own node.
-pub(super) fn session_write(asked: &RuleInput<'_>) -> Result<()> {
-    asked
+pub(super) fn session_write(input: &RuleInput<'_>) -> Result<()> {
+    input
         .api
         .rights
-        .need_some(Write, sessions_in(&asked.params.space()?))
+        .need_some(Write, session_resource(&input.params.kv_scope()?))
 }

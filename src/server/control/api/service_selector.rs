@@ -17,7 +17,7 @@ pub(super) struct ServiceSelector {
 }
 
 impl ServiceSelector {
-    pub(crate) fn of(params: &Params, name: &str) -> Result<Self> {
+    pub(crate) fn from_param(params: &Params, name: &str) -> Result<Self> {
         Self::parse(params.required(name)?).at(name)
     }
 
@@ -46,31 +46,41 @@ impl ServiceSelector {
     }
 
     /// Fails for a wildcard.
-    pub(crate) fn key(&self, home: &Partition) -> Result<ServiceKey> {
+    pub(crate) fn key(&self, local_partition: &Partition) -> Result<ServiceKey> {
         let (namespace, name) = self
             .namespace
             .exact()
             .zip(self.name.exact())
             .ok_or_else(|| error!(Invalid, "* names no one service"))?;
         Ok(Scope::new(
-            self.partition.as_ref().unwrap_or(home).clone(),
+            self.partition.as_ref().unwrap_or(local_partition).clone(),
             self.peer.clone(),
         )
         .service(namespace.clone(), name.clone()))
     }
 
     /// The partition that it names, if that is not `home`.
-    pub(super) fn elsewhere(&self, home: &Partition) -> Option<Partition> {
-        self.partition.clone().filter(|partition| partition != home)
+    pub(super) fn other_partition(&self, local_partition: &Partition) -> Option<Partition> {
+        self.partition
+            .clone()
+            .filter(|partition| partition != local_partition)
     }
 
-    pub(super) fn is_covered_by(&self, it: &Intention, as_source: bool, home: &Partition) -> bool {
+    pub(super) fn is_covered_by(
+        &self,
+        intention: &Intention,
+        as_source: bool,
+        local_partition: &Partition,
+    ) -> bool {
         let (namespace, name) = if as_source {
-            (&it.source_namespace, &it.source_name)
+            (&intention.source_namespace, &intention.source_name)
         } else {
-            (&it.destination_namespace, &it.destination_name)
+            (
+                &intention.destination_namespace,
+                &intention.destination_name,
+            )
         };
-        let fold = |name: &Pattern<ServiceName>| {
+        let normalize = |name: &Pattern<ServiceName>| {
             name.exact().map(|name| {
                 if as_source {
                     name.clone()
@@ -79,14 +89,16 @@ impl ServiceSelector {
                 }
             })
         };
-        (namespace.is_any() || *namespace == self.namespace)
-            && name
-                .as_ref()
-                .is_some_and(|name| name.is_any() || fold(name) == fold(&self.name))
-            && if as_source {
-                it.source_peer == self.peer && it.source_partition == self.elsewhere(home)
-            } else {
-                self.elsewhere(home).is_none()
-            }
+        let covers_namespace = namespace.is_any() || *namespace == self.namespace;
+        let covers_name = name
+            .as_ref()
+            .is_some_and(|name| name.is_any() || normalize(name) == normalize(&self.name));
+        let covers_scope = if as_source {
+            intention.source_peer == self.peer
+                && intention.source_partition == self.other_partition(local_partition)
+        } else {
+            self.other_partition(local_partition).is_none()
+        };
+        covers_namespace && covers_name && covers_scope
     }
 }

@@ -33,9 +33,10 @@ use crate::{
     },
 };
 
-const TTLS: RangeInclusive<Duration> = Duration::from_secs(10)..=Duration::from_secs(24 * 3600);
-const USUAL_LOCK_DELAY: Duration = Duration::from_secs(15);
-const MAX_TEXT_BYTES: usize = 8 << 10;
+const TTL_RANGE: RangeInclusive<Duration> =
+    Duration::from_secs(10)..=Duration::from_secs(24 * 3600);
+const DEFAULT_LOCK_DELAY: Duration = Duration::from_secs(15);
+const MAX_BODY_BYTES: usize = 8 << 10;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
@@ -58,30 +59,33 @@ struct ServiceCheck {
 }
 
 impl SessionRequest {
-    pub(crate) fn read(params: &Params, content: &RawBody) -> Result<Self> {
+    pub(crate) fn parse(params: &Params, body: &RawBody) -> Result<Self> {
         ensure!(
-            content.0.len() <= MAX_TEXT_BYTES,
+            body.0.len() <= MAX_BODY_BYTES,
             TooLarge,
-            "a session's body is over {MAX_TEXT_BYTES} bytes"
+            "a session's body is over {MAX_BODY_BYTES} bytes"
         );
-        let wanted: Self = content.json_or_nothing()?.lenient()?;
-        Ok(if wanted.node.is_empty() {
+        let request: Self = body.json_or_nothing()?.lenient()?;
+        Ok(if request.node.is_empty() {
             Self {
                 node: params.node.clone(),
-                ..wanted
+                ..request
             }
         } else {
-            wanted
+            request
         })
     }
 
     fn lock_delay(&self) -> Result<Duration> {
-        let Some(given) = &self.lock_delay else {
-            return Ok(USUAL_LOCK_DELAY);
+        let Some(document) = &self.lock_delay else {
+            return Ok(DEFAULT_LOCK_DELAY);
         };
-        let delay = given.read::<Period>(UnknownKeys::Refuse).at("LockDelay")?.0;
+        let delay = document
+            .read::<Period>(UnknownKeys::Refuse)
+            .at("LockDelay")?
+            .0;
         let means_seconds =
-            matches!(given.value, Value::Number(_)) && delay < Duration::from_nanos(1000);
+            matches!(document.value, Value::Number(_)) && delay < Duration::from_nanos(1000);
         Ok(if means_seconds {
             delay * 1_000_000_000
         } else {
@@ -90,9 +94,9 @@ impl SessionRequest {
     }
 }
 
-pub(super) async fn create(api: ServerApi, params: Params, content: RawBody) -> Reply {
-    let wanted = SessionRequest::read(&params, &content)?;
-    let lock_delay = wanted
+pub(super) async fn create(api: ServerApi, params: Params, body: RawBody) -> Reply {
+    let request = SessionRequest::parse(&params, &body)?;
+    let lock_delay = request
         .lock_delay()?
         .as_nanos()
         .try_into()
@@ -106,29 +110,29 @@ pub(super) async fn create(api: ServerApi, params: Params, content: RawBody) -> 
         behavior,
         ttl,
         ..
-    } = wanted;
+    } = request;
     if !ttl.is_empty()
         && !ttl
             .parse::<Period>()
-            .is_ok_and(|ttl| ttl.0.is_zero() || TTLS.contains(&ttl.0))
+            .is_ok_and(|ttl| ttl.0.is_zero() || TTL_RANGE.contains(&ttl.0))
     {
         // Patroni knows this status and the first words.
-        let words = format!(
+        let message = format!(
             "Invalid Session TTL {}: it must be from 10s to 24h",
             Quoted(&ttl)
         );
         return Err(ErrorResponse(RenderedResponse::new(
             StatusCode::INTERNAL_SERVER_ERROR,
-            words,
+            message,
         )));
     }
-    let usual = (checks.is_none() && node_checks.is_none()).then(|| LIVENESS_CHECK.into());
-    let named = checks
+    let default_check = (checks.is_none() && node_checks.is_none()).then(|| LIVENESS_CHECK.into());
+    let listed_checks = checks
         .into_iter()
         .chain(node_checks)
         .flatten()
-        .chain(service_checks.into_iter().map(|it| it.id));
-    let node_checks = usual.into_iter().chain(named).collect();
+        .chain(service_checks.into_iter().map(|check| check.id));
+    let node_checks = default_check.into_iter().chain(listed_checks).collect();
     let session = Session {
         name,
         node,
@@ -138,72 +142,77 @@ pub(super) async fn create(api: ServerApi, params: Params, content: RawBody) -> 
         ttl,
         ..Session::default()
     };
-    json(&json!({"ID": api.server.kv.create_session(&params.space()?, session).await?}))
+    json(&json!({"ID": api.server.kv.create_session(&params.kv_scope()?, session).await?}))
 }
 
 pub(super) async fn destroy(api: ServerApi, Path(id): Path<String>, params: Params) -> Reply {
-    authorize_change(&api, &params.space()?, &id)?;
-    api.server.kv.destroy_session(&params.space()?, &id).await?;
+    authorize_change(&api, &params.kv_scope()?, &id)?;
+    api.server
+        .kv
+        .destroy_session(&params.kv_scope()?, &id)
+        .await?;
     json(&true)
 }
 
 pub(super) async fn renew(api: ServerApi, Path(id): Path<String>, params: Params) -> Reply {
-    authorize_change(&api, &params.space()?, &id)?;
-    let renewed = api.server.kv.renew_session(&params.space()?, &id).await?;
+    authorize_change(&api, &params.kv_scope()?, &id)?;
+    let renewed = api
+        .server
+        .kv
+        .renew_session(&params.kv_scope()?, &id)
+        .await?;
     json(&[renewed.ok_or_else(|| error!(NotFound, "Session id {} not found", Quoted(&id)))?])
 }
 
 pub(super) async fn info(api: ServerApi, Path(id): Path<String>, params: Params) -> Reply {
-    those(&api, &params, move |session| session.id == id).await
+    query_sessions(&api, &params, move |session| session.id == id).await
 }
 
 pub(crate) async fn list(api: ServerApi, node: Option<Path<String>>, params: Params) -> Reply {
-    those(&api, &params, move |session| {
+    query_sessions(&api, &params, move |session| {
         node.as_ref()
             .is_none_or(|node| node.eq_ignore_ascii_case(&session.node))
     })
     .await
 }
 
-fn authorize_change(api: &ServerApi, space: &KvScope, id: &str) -> Result<()> {
-    match api.server.kv.table.session(space, id) {
+fn authorize_change(api: &ServerApi, scope: &KvScope, id: &str) -> Result<()> {
+    match api.server.kv.table.session(scope, id) {
         Some(session) => api
             .rights
-            .need(Level::Write, sessions_in(space).named(&session.node)),
+            .need(Level::Write, session_resource(scope).named(&session.node)),
         None => Ok(()),
     }
 }
 
-async fn those(
+async fn query_sessions(
     api: &ServerApi,
     params: &Params,
-    wanted: impl Fn(&Session) -> bool + Send + Sync + 'static,
+    is_selected: impl Fn(&Session) -> bool + Send + Sync + 'static,
 ) -> Reply {
-    let (table, rights, space) = (
-        api.server.kv.table.clone(),
-        api.rights.clone(),
-        params.space()?,
-    );
+    let table = api.server.kv.table.clone();
+    let authorizer = api.rights.clone();
+    let scope = params.kv_scope()?;
     api.block(
         params,
         async { Ok(api.server.kv.table.watch_sessions()) },
         move |_| {
             let readable = |session: &Session| {
-                rights.allow(Level::Read, sessions_in(&space).named(&session.node))
+                authorizer.allow(Level::Read, session_resource(&scope).named(&session.node))
             };
             RenderedResponse::list(
                 table
-                    .sessions(&space)
+                    .sessions(&scope)
                     .iter()
-                    .filter(|session| wanted(session) && readable(session)),
+                    .filter(|session| is_selected(session) && readable(session)),
             )
         },
     )
     .await
 }
 
-pub(super) fn sessions_in(space: &KvScope) -> Object<'_> {
+pub(super) fn session_resource(scope: &KvScope) -> Object<'_> {
     Resource::Session
-        .of(&space.partition)
-        .within(space.namespace.as_str())
+        .of(&scope.partition)
+        .within(scope.namespace.as_str())
 }

@@ -26,18 +26,18 @@ use crate::{
     },
 };
 
-const USUAL_WINDOW: Duration = Duration::from_secs(60);
+const DEFAULT_WINDOW: Duration = Duration::from_secs(60);
 
-pub(super) async fn report(api: ServerApi, content: RawBody) -> Reply {
+pub(super) async fn report(api: ServerApi, body: RawBody) -> Reply {
     // The other servers would not hear of it.
     if let Some(cut_off) = &*api.catalog.replica.cut_off().get() {
         return Ok(turned_away(cut_off.error.clone()));
     }
-    api.server.cluster.ledger.record(edges(&content)?, true);
+    api.server.cluster.ledger.record(parse_edges(&body)?, true);
     done(Ok(()))
 }
 
-pub(super) fn edges(RawBody(body): &RawBody) -> Result<Vec<Edge>> {
+pub(super) fn parse_edges(RawBody(body): &RawBody) -> Result<Vec<Edge>> {
     let edges: Vec<Edge> = serde_json::from_slice(body).map_err(|cause| {
         error!(
             Invalid,
@@ -45,84 +45,87 @@ pub(super) fn edges(RawBody(body): &RawBody) -> Result<Vec<Edge>> {
             Quoted(&cause.to_string())
         )
     })?;
-    let check = |Edge {
-                     observer,
-                     source,
-                     destination,
-                     ..
-                 }: &Edge| {
-        let is_ours = match observer {
+    let validate = |edge: &Edge| {
+        let Edge {
+            observer,
+            source,
+            destination,
+            ..
+        } = edge;
+        let is_observer_local = match observer {
             Observer::Source => source.peer.is_none(),
             Observer::Destination => destination.peer.is_none(),
             Observer::Gateway => source.peer.is_none() || destination.peer.is_none(),
         };
-        ensure!(is_ours, Invalid.at("Observer"), "is not in this cluster");
-        // Peerings belong to a partition, and only calls within this cluster leave one.
-        let is_across = source.peer.is_some() || destination.peer.is_some();
         ensure!(
-            !is_across || source.partition == destination.partition,
+            is_observer_local,
+            Invalid.at("Observer"),
+            "is not in this cluster"
+        );
+        // Peerings belong to a partition, and only calls within this cluster leave one.
+        let crosses_peering = source.peer.is_some() || destination.peer.is_some();
+        ensure!(
+            !crosses_peering || source.partition == destination.partition,
             Invalid,
             "the ends' partitions differ"
         );
         Ok(())
     };
-    each("", &edges, check).map(|_| edges)
+    each("", &edges, validate).map(|_| edges)
 }
 
 pub(super) async fn graph(api: ServerApi, params: Params) -> Reply {
     let window = params
         .parsed::<Period>("window")?
-        .map_or(USUAL_WINDOW, Duration::from);
-    let wanted = params
+        .map_or(DEFAULT_WINDOW, Duration::from);
+    let layout_boxes = params
         .all("layout")
         .next()
         .map(str::parse::<Boxes>)
         .transpose()
-        .map_err(|it| it.at("layout"))?;
+        .map_err(|error| error.at("layout"))?;
     if window.is_zero() || window > RETENTION {
         return Err(error!(Invalid, "must be more than 0 and at most 1h")
             .at("window")
             .into());
     }
-    let mut graph = Graph::new(survey(&api, window).await?);
-    if let Some(boxes) = wanted {
+    let mut graph = Graph::new(graph_input(&api, window).await?);
+    if let Some(boxes) = layout_boxes {
         graph.layout = Some(api.server.layouts.of(&graph, boxes).await?);
     }
     json(&graph)
 }
 
 /// All that the token may see, and nothing else.
-async fn survey(api: &ServerApi, window: Duration) -> Result<GraphInput> {
-    let home = api.partition();
-    let rights = &api.rights;
+async fn graph_input(api: &ServerApi, window: Duration) -> Result<GraphInput> {
+    let local_partition = api.partition();
+    let authorizer = &api.rights;
     let (edges, time) = api.server.cluster.ledger.window(window, |ends| {
-        ends.iter().any(|end| end.partition == *home)
-            && ends.iter().all(|end| rights.see_service(end))
+        ends.iter().any(|end| end.partition == *local_partition)
+            && ends.iter().all(|end| authorizer.see_service(end))
     });
     let peerings = api.mesh.peerings().list().await?.get();
-    let mut listed = BTreeSet::new();
-    for peer in peerings
-        .iter()
-        .map(|peering| Some(peering.name.clone()))
-        .chain([None])
-    {
+    let mut services = BTreeSet::new();
+    let peers = peerings.iter().map(|peering| Some(peering.name.clone()));
+    for peer in peers.chain([None]) {
         let all = api
             .mesh
             .catalog_part()
-            .services(Scope::new(home.clone(), peer))
+            .services(Scope::new(local_partition.clone(), peer))
             .await?
             .get();
-        let is_shown = |it: &&ServiceKey| {
-            rights.see_service(it) && (it.peer.is_some() || it.name != OWN_SERVICE)
+        let is_shown = |service: &&ServiceKey| {
+            authorizer.see_service(service)
+                && (service.peer.is_some() || service.name != OWN_SERVICE)
         };
-        listed.extend(all.iter().filter(is_shown).cloned());
+        services.extend(all.iter().filter(is_shown).cloned());
     }
-    let sees_peerings = rights.allow(Level::Read, Resource::Peering.of(home));
-    let mut survey = GraphInput::new(&api.mesh, (edges, time), listed);
-    survey
-        .peerings
-        .extend(peerings.iter().filter(|_| sees_peerings).cloned());
-    for (service, instances) in &mut survey.services {
+    let sees_peerings = authorizer.allow(Level::Read, Resource::Peering.of(local_partition));
+    let mut input = GraphInput::new(&api.mesh, (edges, time), services);
+    if sees_peerings {
+        input.peerings.extend(peerings.iter().cloned());
+    }
+    for (service, instances) in &mut input.services {
         let mut all = api
             .mesh
             .catalog_part()
@@ -130,21 +133,20 @@ async fn survey(api: &ServerApi, window: Duration) -> Result<GraphInput> {
             .await?
             .get()
             .to_vec();
-        all.retain(|instance| rights.see_instance(instance));
+        all.retain(|instance| authorizer.see_instance(instance));
         *instances = all;
     }
-    for (_, destination) in survey
+    let to_local_services = input
         .traffic
         .keys()
-        .filter(|(_, destination)| destination.peer.is_none())
-    {
-        let may_read = rights.see_entry(&ConfigKey::for_service(
+        .filter(|(_, destination)| destination.peer.is_none());
+    for (_, destination) in to_local_services {
+        let may_read = authorizer.see_entry(&ConfigKey::for_service(
             ConfigKind::ServiceIntentions,
             destination,
         ));
-        if let (Entry::Vacant(place), true) = (survey.policies.entry(destination.clone()), may_read)
-        {
-            place.insert(
+        if may_read && let Entry::Vacant(entry) = input.policies.entry(destination.clone()) {
+            entry.insert(
                 api.mesh
                     .intentions_part()
                     .policy(destination.clone())
@@ -153,5 +155,5 @@ async fn survey(api: &ServerApi, window: Duration) -> Result<GraphInput> {
             );
         }
     }
-    Ok(survey)
+    Ok(input)
 }

@@ -13,7 +13,7 @@ use tokio::sync::RwLock;
 use self::{
     sessions::Session,
     table::{KvRecord, KvScope, KvTable, user_key},
-    transaction::{KvTransaction, PENDING},
+    transaction::{KvTransaction, PENDING_INDEX},
 };
 use super::members::Members;
 use crate::{
@@ -31,15 +31,16 @@ const MAX_KEY_BYTES: usize = 2048;
 /// Each may make the write depend on a key and a session, and a store takes 128 conditions.
 const MAX_OPERATIONS: usize = 64;
 const MAX_RESULT_BYTES: usize = 64 << 20;
+const ENTRY_OVERHEAD_BYTES: usize = 128;
 
 pub(crate) struct Kv {
     pub(crate) table: Arc<KvTable>,
     catalog: Arc<StoredCatalog>,
-    servers: Arc<Election>,
+    election: Arc<Election>,
     members: Arc<Members>,
     /// Held alone by a transaction that depends on which keys exist, which a store cannot guard. Other
     /// servers' writes make such a one start again.
-    trees: RwLock<()>,
+    tree_lock: RwLock<()>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
@@ -82,14 +83,14 @@ impl Kv {
         let kv = Arc::new(Self {
             table: KvTable::new(clock),
             catalog: cluster.stored.catalog.clone(),
-            servers: cluster.servers.clone(),
+            election: cluster.servers.clone(),
             members: members.clone(),
-            trees: RwLock::new(()),
+            tree_lock: RwLock::new(()),
         });
         kv.catalog.replica.attach(kv.table.clone())?;
-        let tended = kv.clone();
-        kv.servers
-            .lead(lifecycle, move |_| tended.clone().tend_sessions());
+        let leader = kv.clone();
+        kv.election
+            .lead(lifecycle, move |_| leader.clone().expire_sessions());
         Ok(kv)
     }
 
@@ -97,10 +98,10 @@ impl Kv {
     /// and the results leave out the keys that are not `visible`.
     pub(super) async fn transact(
         &self,
-        space: &KvScope,
+        scope: &KvScope,
         operations: &[KvOperation],
-        allow: impl Fn(&KvOperation) -> Result<()>,
-        visible: impl Fn(&str) -> bool,
+        authorize: impl Fn(&KvOperation) -> Result<()>,
+        is_visible: impl Fn(&str) -> bool,
     ) -> Result<TxnOutcome> {
         let count = operations.len();
         ensure!(
@@ -108,15 +109,15 @@ impl Kv {
             TooLarge,
             "{count} operations are over the limit of {MAX_OPERATIONS}"
         );
-        operations
-            .iter()
-            .try_for_each(|operation| check_key(&operation.key, operation.verb.is_on_tree()))?;
+        operations.iter().try_for_each(|operation| {
+            validate_key(&operation.key, operation.verb.is_tree_operation())
+        })?;
         let allowed = operations
             .iter()
-            .filter(|operation| allow(operation).is_ok())
+            .filter(|operation| authorize(operation).is_ok())
             .map(|operation| operation.verb);
-        let verbs = Vec::from_iter(allowed);
-        let writes = verbs.iter().any(|verb| {
+        let verbs: Vec<_> = allowed.collect();
+        let has_write = verbs.iter().any(|verb| {
             !matches!(
                 verb,
                 Verb::Get
@@ -126,24 +127,28 @@ impl Kv {
                     | Verb::CheckNotExists
             )
         });
-        let is_on_trees = writes && verbs.iter().any(|verb| verb.is_on_tree());
-        let _turn = match is_on_trees {
-            true => (Some(self.trees.write().await), None),
-            false => (None, Some(self.trees.read().await)),
+        let writes_with_tree = has_write && verbs.iter().any(|verb| verb.is_tree_operation());
+        let _tree_guard = if writes_with_tree {
+            (Some(self.tree_lock.write().await), None)
+        } else {
+            (None, Some(self.tree_lock.read().await))
         };
         let plan = |writer: &mut Writer<'_>| {
-            let (mut draft, mut results, mut failures) =
-                (KvTransaction::new(writer), Vec::new(), Vec::new());
+            let mut transaction = KvTransaction::new(writer);
+            let mut results = Vec::new();
+            let mut failures = Vec::new();
             for (position, operation) in operations.iter().enumerate() {
-                match allow(operation).and_then(|()| self.carry_out(&mut draft, space, operation)) {
+                match authorize(operation)
+                    .and_then(|()| self.apply_operation(&mut transaction, scope, operation))
+                {
                     Ok(entries) => {
-                        results.extend(entries.into_iter().filter(|(key, _)| visible(key)))
+                        results.extend(entries.into_iter().filter(|(key, _)| is_visible(key)))
                     }
                     Err(error) => failures.push((position, error)),
                 }
                 let size: usize = results
                     .iter()
-                    .map(|(key, entry)| 128 + key.len() + entry.value.len())
+                    .map(|(key, entry)| ENTRY_OVERHEAD_BYTES + key.len() + entry.value.len())
                     .sum();
                 ensure!(
                     size <= MAX_RESULT_BYTES,
@@ -155,34 +160,37 @@ impl Kv {
             if !failures.is_empty() {
                 return Ok(Err(failures));
             }
-            draft.finish()?;
+            transaction.finish()?;
             // A lone deletion of a tree is one operation of the store's, and depends on nothing.
-            self.order(writer, is_on_trees && verbs.len() > 1);
+            self.guard_against_other_servers(writer, writes_with_tree && verbs.len() > 1);
             Ok(Ok(results))
         };
         let (mut outcome, revision): (TxnOutcome, _) =
             self.catalog.replica.write_numbered(plan).await?;
         let entries = outcome.iter_mut().flatten().map(|(_, entry)| entry);
         let indexes = entries.flat_map(|entry| [&mut entry.create_index, &mut entry.modify_index]);
-        indexes
-            .filter(|index| **index == PENDING)
-            .for_each(|index| *index = revision);
+        for index in indexes.filter(|index| **index == PENDING_INDEX) {
+            *index = revision;
+        }
         Ok(outcome)
     }
 
     /// Orders a write against other servers' transactions on trees.
-    fn order(&self, writer: &mut Writer<'_>, is_on_trees: bool) {
-        match self.servers.are_several() {
-            true if is_on_trees => writer.exclusive("kv"),
-            true => writer.disturb("kv"),
-            false => {}
+    fn guard_against_other_servers(&self, writer: &mut Writer<'_>, writes_with_tree: bool) {
+        if !self.election.are_several() {
+            return;
+        }
+        if writes_with_tree {
+            writer.exclusive("kv");
+        } else {
+            writer.disturb("kv");
         }
     }
 
-    fn carry_out(
+    fn apply_operation(
         &self,
-        draft: &mut KvTransaction<'_, '_>,
-        space: &KvScope,
+        transaction: &mut KvTransaction<'_, '_>,
+        scope: &KvScope,
         operation: &KvOperation,
     ) -> Result<Vec<(String, KvRecord)>> {
         let KvOperation {
@@ -193,24 +201,25 @@ impl Kv {
             index,
             session,
         } = operation;
-        let (key, shown) = (space.entry_key(name), Quoted(name));
-        let old = if verb.is_on_tree() {
+        let key = scope.entry_key(name);
+        let quoted_key = Quoted(name);
+        let old = if verb.is_tree_operation() {
             None
         } else {
-            draft.get(&key)?
+            transaction.get(&key)?
         };
         let holder = old
             .as_ref()
             .map(|old| old.session.clone())
             .unwrap_or_default();
         let lock_index = old.as_ref().map_or(0, |old| old.lock_index);
-        let is_at_index =
-            *index != PENDING && old.as_ref().map_or(0, |old| old.modify_index) == *index;
+        let index_matches =
+            *index != PENDING_INDEX && old.as_ref().map_or(0, |old| old.modify_index) == *index;
         let existing = || {
             old.clone()
-                .ok_or_else(|| error!(Conflict, "key {shown} doesn't exist"))
+                .ok_or_else(|| error!(Conflict, "key {quoted_key} doesn't exist"))
         };
-        let new = |session, lock_index| KvRecord {
+        let new_entry = |session, lock_index| KvRecord {
             value: value.clone(),
             flags: *flags,
             session,
@@ -220,54 +229,63 @@ impl Kv {
         let entry = match verb {
             Verb::Set | Verb::Cas => {
                 ensure!(
-                    *verb == Verb::Set || is_at_index,
+                    *verb == Verb::Set || index_matches,
                     Conflict,
-                    "failed to set key {shown}, index is stale"
+                    "failed to set key {quoted_key}, index is stale"
                 );
                 // As in Consul, a write that is not about the lock starts its count again.
-                draft.put(&key, new(holder, 0))?
+                transaction.put(&key, new_entry(holder, 0))?
             }
             Verb::Lock => {
                 ensure!(
-                    !self.table.is_delayed(&key),
+                    !self.table.is_in_lock_delay(&key),
                     Conflict,
-                    "failed to lock key {shown} due to lock delay"
+                    "failed to lock key {quoted_key} due to lock delay"
                 );
-                let alive = draft
+                let is_session_live = transaction
                     .writer
-                    .get::<Session>(&space.session_key(session))?
-                    .is_some_and(|it| !it.ended);
-                ensure!(alive, NotFound, "invalid session {}", Quoted(session));
+                    .get::<Session>(&scope.session_key(session))?
+                    .is_some_and(|session| !session.ended);
+                ensure!(
+                    is_session_live,
+                    NotFound,
+                    "invalid session {}",
+                    Quoted(session)
+                );
                 ensure!(
                     holder.is_empty() || holder == *session,
                     Conflict,
-                    "failed to lock key {shown}, lock is already held"
+                    "failed to lock key {quoted_key}, lock is already held"
                 );
-                draft.put(
+                transaction.put(
                     &key,
-                    new(session.clone(), lock_index + u64::from(holder.is_empty())),
+                    new_entry(session.clone(), lock_index + u64::from(holder.is_empty())),
                 )?
             }
             Verb::Unlock => {
-                let holds = !holder.is_empty() && holder == *session;
+                let holds_lock = !holder.is_empty() && holder == *session;
                 ensure!(
-                    holds,
+                    holds_lock,
                     Conflict,
-                    "failed to unlock key {shown}, lock isn't held, or is held by another session"
+                    "failed to unlock key {quoted_key}, lock isn't held, or is held by another session"
                 );
-                draft.put(&key, new(String::new(), lock_index))?
+                transaction.put(&key, new_entry(String::new(), lock_index))?
             }
             Verb::Get => return Ok(vec![(name.clone(), existing()?)]),
             Verb::GetTree => {
-                return Ok(draft
+                return Ok(transaction
                     .tree(&key)?
                     .into_iter()
-                    .map(|(key, it)| (user_key(&key).into(), it))
+                    .map(|(key, entry)| (user_key(&key).into(), entry))
                     .collect());
             }
             Verb::CheckIndex => {
                 let entry = existing()?;
-                ensure!(is_at_index, Conflict, "failed index check for key {shown}");
+                ensure!(
+                    index_matches,
+                    Conflict,
+                    "failed index check for key {quoted_key}"
+                );
                 entry
             }
             Verb::CheckSession => {
@@ -275,26 +293,26 @@ impl Kv {
                 ensure!(
                     holder == *session,
                     Conflict,
-                    "failed session check for key {shown}"
+                    "failed session check for key {quoted_key}"
                 );
                 entry
             }
             Verb::CheckNotExists => {
-                ensure!(old.is_none(), Conflict, "key {shown} exists");
+                ensure!(old.is_none(), Conflict, "key {quoted_key} exists");
                 return Ok(Vec::new());
             }
             Verb::Delete | Verb::DeleteCas => {
-                let may = *verb == Verb::Delete || old.is_none() || is_at_index;
+                let may_delete = *verb == Verb::Delete || old.is_none() || index_matches;
                 ensure!(
-                    may,
+                    may_delete,
                     Conflict,
-                    "failed to delete key {shown}, index is stale"
+                    "failed to delete key {quoted_key}, index is stale"
                 );
-                draft.delete(&key);
+                transaction.delete(&key);
                 return Ok(Vec::new());
             }
             Verb::DeleteTree => {
-                draft.clear(&key);
+                transaction.clear(&key);
                 return Ok(Vec::new());
             }
         };
@@ -309,12 +327,12 @@ impl Kv {
 }
 
 impl Verb {
-    fn is_on_tree(self) -> bool {
+    fn is_tree_operation(self) -> bool {
         matches!(self, Self::GetTree | Self::DeleteTree)
     }
 }
 
-pub(super) fn check_key(key: &str, is_prefix: bool) -> Result<()> {
+pub(super) fn validate_key(key: &str, is_prefix: bool) -> Result<()> {
     ensure!(is_prefix || !key.is_empty(), Invalid, "the key is missing");
     ensure!(
         key.len() <= MAX_KEY_BYTES,

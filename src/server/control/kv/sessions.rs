@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Kv,
-    table::{KvRecord, KvScope, RENEWALS, SESSIONS},
+    table::{KvRecord, KvScope, RENEWAL_PREFIX, SESSION_PREFIX},
 };
 use crate::{
     cluster::store::{record::Record, writer::Writer},
@@ -64,69 +64,69 @@ impl Session {
     }
 
     /// Twice the TTL, which Consul's clients count on.
-    fn patience(&self) -> Option<Duration> {
+    fn expiry_timeout(&self) -> Option<Duration> {
         self.ttl
             .parse::<Period>()
             .ok()
             .map(|ttl| 2 * ttl.0)
-            .filter(|patience| !patience.is_zero())
+            .filter(|timeout| !timeout.is_zero())
     }
 }
 
 impl Kv {
-    pub(crate) async fn create_session(&self, space: &KvScope, session: Session) -> Result<String> {
+    pub(crate) async fn create_session(&self, scope: &KvScope, session: Session) -> Result<String> {
         let session = Session {
             id: uuid::Uuid::new_v4().to_string(),
-            partition: space.partition.clone(),
+            partition: scope.partition.clone(),
             ..session
         };
-        self.check_ties(&session)?;
+        self.check_node_health(&session)?;
         self.catalog
             .replica
-            .write(|writer| writer.put(&space.session_key(&session.id), &session))
+            .write(|writer| writer.put(&scope.session_key(&session.id), &session))
             .await?;
         Ok(session.id)
     }
 
     /// `None` if it has ended. It is a write, so that the leader cannot end a session that any server has
     /// just renewed.
-    pub(crate) async fn renew_session(&self, space: &KvScope, id: &str) -> Result<Option<Session>> {
+    pub(crate) async fn renew_session(&self, scope: &KvScope, id: &str) -> Result<Option<Session>> {
         let renew = |writer: &mut Writer<'_>| {
             let session = writer
-                .record(&space.session_key(id))
+                .record(&scope.session_key(id))
                 .map(Session::decode)
                 .transpose()?;
             let session = session.filter(|session| !session.ended);
             if session
                 .as_ref()
-                .is_some_and(|session| session.patience().is_some())
+                .is_some_and(|session| session.expiry_timeout().is_some())
             {
-                writer.rewrite(&format!("{RENEWALS}{id}"), Default::default(), 0);
+                writer.rewrite(&format!("{RENEWAL_PREFIX}{id}"), Default::default(), 0);
             }
             Ok(session)
         };
         self.catalog.replica.write(renew).await
     }
 
-    pub(crate) async fn destroy_session(&self, space: &KvScope, id: &str) -> Result<()> {
-        self.end(&space.session_key(id), |_, _| Ok(true)).await
+    pub(crate) async fn destroy_session(&self, scope: &KvScope, id: &str) -> Result<()> {
+        self.end_session(&scope.session_key(id), |_, _| Ok(true))
+            .await
     }
 
     /// Ends the sessions whose node or checks have failed.
     pub(crate) async fn end_failed_sessions(&self) -> Result<()> {
-        let mut failed = self.table.sessions_under(SESSIONS);
-        failed.retain(|(_, session)| session.ended || self.check_ties(session).is_err());
-        join_all(Vec::from_iter(
-            failed.iter().map(|(key, _)| self.end(key, |_, _| Ok(true))),
-        ))
-        .await
-        .into_iter()
-        .collect()
+        let mut failed = self.table.sessions_under(SESSION_PREFIX);
+        failed.retain(|(_, session)| session.ended || self.check_node_health(session).is_err());
+        let endings: Vec<_> = failed
+            .iter()
+            .map(|(key, _)| self.end_session(key, |_, _| Ok(true)))
+            .collect();
+        join_all(endings).await.into_iter().collect()
     }
 
     /// The leader's task. Every session has its full time again from the start of the term, and from the end of a
     /// period in which the store took no renewals.
-    pub(super) async fn tend_sessions(self: Arc<Self>) {
+    pub(super) async fn expire_sessions(self: Arc<Self>) {
         let clock = &self.table.clock;
         let mut write_failure = self.catalog.replica.write_failure();
         let mut changes = self
@@ -144,8 +144,8 @@ impl Kv {
                 renewable_since = clock.now();
             }
             let failed = self.end_failed_sessions().await;
-            let lapsed = self.end_lapsed_sessions(renewable_since).await;
-            match failed.and(lapsed) {
+            let expired = self.end_expired_sessions(renewable_since).await;
+            match failed.and(expired) {
                 Ok(next_deadline) => {
                     backoff.reset();
                     clock.wait_until(next_deadline, changes.changed()).await;
@@ -162,35 +162,44 @@ impl Kv {
     }
 
     /// Returns when the next one lapses.
-    async fn end_lapsed_sessions(&self, renewable_since: Uptime) -> Result<Option<Uptime>> {
+    async fn end_expired_sessions(&self, renewable_since: Uptime) -> Result<Option<Uptime>> {
         let deadline = |session: &Session| {
-            Some(self.table.heard(&session.id)?.max(renewable_since) + session.patience()?)
+            Some(
+                self.table.last_renewed(&session.id)?.max(renewable_since)
+                    + session.expiry_timeout()?,
+            )
         };
-        let has_lapsed =
-            |session: &Session| deadline(session).is_some_and(|it| it <= self.table.clock.now());
-        let is_due = |writer: &mut Writer<'_>, session: &Session| {
-            self.servers.fence(writer)?;
-            writer.record(&format!("{RENEWALS}{}", session.id));
-            Ok(has_lapsed(session))
+        let has_expired = |session: &Session| {
+            deadline(session).is_some_and(|deadline| deadline <= self.table.clock.now())
         };
-        let all = self.table.sessions_under(SESSIONS);
-        let lapsed = all.iter().filter(|(_, session)| has_lapsed(session));
-        let outcomes = join_all(Vec::from_iter(lapsed.map(|(key, _)| self.end(key, is_due)))).await;
-        outcomes.into_iter().collect::<Result<()>>()?;
-        Ok(all
+        let should_end = |writer: &mut Writer<'_>, session: &Session| {
+            self.election.fence(writer)?;
+            writer.record(&format!("{RENEWAL_PREFIX}{}", session.id));
+            Ok(has_expired(session))
+        };
+        let sessions = self.table.sessions_under(SESSION_PREFIX);
+        let expired = sessions.iter().filter(|(_, session)| has_expired(session));
+        let endings: Vec<_> = expired
+            .map(|(key, _)| self.end_session(key, should_end))
+            .collect();
+        join_all(endings)
+            .await
+            .into_iter()
+            .collect::<Result<()>>()?;
+        Ok(sessions
             .iter()
             .filter_map(|(_, session)| deadline(session))
             .min())
     }
 
-    fn check_ties(&self, session: &Session) -> Result<()> {
+    fn check_node_health(&self, session: &Session) -> Result<()> {
         let is_server = self.members.is_live_server(&session.node);
-        let mut ties = session
+        let mut check_ids = session
             .node_checks
             .iter()
             .filter(|id| !is_server || *id != LIVENESS_CHECK)
             .peekable();
-        if is_server && ties.peek().is_none() {
+        if is_server && check_ids.peek().is_none() {
             return Ok(());
         }
         let node = self.catalog.node(&session.partition, &session.node);
@@ -200,7 +209,7 @@ impl Kv {
             "there is no node {}",
             Quoted(&session.node)
         );
-        ties.try_for_each(|id| {
+        check_ids.try_for_each(|id| {
             let (check, _) = node.check(id).ok_or_else(|| {
                 error!(Invalid, "the node has no check {}", Quoted(id)).at("Checks")
             })?;
@@ -216,38 +225,37 @@ impl Kv {
 
     /// A session can hold more keys than one write can change. So it is first marked as ended, which
     /// stops it from taking more, and is deleted only once it holds none.
-    async fn end(
+    async fn end_session(
         &self,
         key: &str,
-        is_due: impl Fn(&mut Writer<'_>, &Session) -> Result<bool>,
+        should_end: impl Fn(&mut Writer<'_>, &Session) -> Result<bool>,
     ) -> Result<()> {
         let step = |writer: &mut Writer<'_>| {
             let Some(session) = writer.get::<Session>(key)? else {
                 return Ok(false);
             };
-            if !session.ended && !is_due(writer, &session)? {
+            if !session.ended && !should_end(writer, &session)? {
                 return Ok(false);
             }
-            let held = self.table.held_by(&session.id, Writer::MAX_RECORDS - 1);
-            if session.ended && held.is_empty() {
-                writer.delete(&format!("{RENEWALS}{}", session.id))?;
+            let locked_keys = self
+                .table
+                .keys_locked_by(&session.id, Writer::MAX_RECORDS - 1);
+            if session.ended && locked_keys.is_empty() {
+                writer.delete(&format!("{RENEWAL_PREFIX}{}", session.id))?;
                 return writer.delete(key).map(|()| false);
             }
-            for key in held {
+            for key in locked_keys {
                 let Some(entry) = writer.record(&key).map(KvRecord::decode).transpose()? else {
                     continue;
                 };
                 match session.behavior {
-                    Behavior::Release => writer.set(
-                        &key,
-                        Some(
-                            KvRecord {
-                                session: String::new(),
-                                ..entry
-                            }
-                            .encode(),
-                        ),
-                    )?,
+                    Behavior::Release => {
+                        let released = KvRecord {
+                            session: String::new(),
+                            ..entry
+                        };
+                        writer.set(&key, Some(released.encode()))?;
+                    }
                     Behavior::Delete => writer.delete(&key)?,
                 }
             }
@@ -258,10 +266,10 @@ impl Kv {
                     ..session
                 },
             )?;
-            self.order(writer, false);
+            self.guard_against_other_servers(writer, false);
             Ok(true)
         };
-        let _turn = self.trees.read().await;
+        let _tree_guard = self.tree_lock.read().await;
         while self.catalog.replica.write(step).await? {}
         Ok(())
     }

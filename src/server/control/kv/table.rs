@@ -31,8 +31,8 @@ use crate::{
     server::node::running_clock::{RunningClock, Uptime},
 };
 
-pub(super) const SESSIONS: &str = "kv/session/";
-pub(super) const RENEWALS: &str = "kv/renewal/";
+pub(super) const SESSION_PREFIX: &str = "kv/session/";
+pub(super) const RENEWAL_PREFIX: &str = "kv/renewal/";
 const MAX_LOCK_DELAY: Duration = Duration::from_secs(60);
 
 /// Keys and sessions are apart from those of every other space.
@@ -64,16 +64,16 @@ struct KvState {
     entries: BTreeMap<Arc<str>, KvRecord>,
     sessions: BTreeMap<Arc<str>, Arc<Session>>,
     /// By session ID.
-    held: HashMap<String, BTreeSet<Arc<str>>>,
+    locked_keys: HashMap<String, BTreeSet<Arc<str>>>,
     /// When this server saw each session begin or be renewed, by ID.
-    heard: HashMap<String, Uptime>,
+    last_renewed: HashMap<String, Uptime>,
     /// Until when each key that a session has lost cannot be locked. Every server times that for itself.
-    delays: HashMap<Arc<str>, Instant>,
-    changes: u64,
-    keys: Topics<Arc<str>, u64>,
-    prefixes: Topics<String, u64>,
+    lock_delay_ends: HashMap<Arc<str>, Instant>,
+    version: u64,
+    key_watchers: Topics<Arc<str>, u64>,
+    prefix_watchers: Topics<String, u64>,
     /// A write looks for watchers at these lengths of its key, and not at every one.
-    watched_lengths: BTreeSet<usize>,
+    watched_prefix_lengths: BTreeSet<usize>,
 }
 
 impl KvScope {
@@ -82,7 +82,7 @@ impl KvScope {
     }
 
     pub(super) fn session_key(&self, id: &str) -> String {
-        format!("{SESSIONS}{}/{}/{id}", self.partition, self.namespace)
+        format!("{SESSION_PREFIX}{}/{}/{id}", self.partition, self.namespace)
     }
 }
 
@@ -104,12 +104,11 @@ impl KvRecord {
     }
 
     pub(super) fn decode(record: &Record) -> Result<Self> {
-        let (mut value, cut_short) = (record.payload.clone(), |_| {
-            error!(Internal, "it is cut short")
-        });
-        let flags = value.try_get_u64().map_err(cut_short)?;
-        let lock_index = value.try_get_u64().map_err(cut_short)?;
-        let length = value.try_get_u8().map_err(cut_short)?.into();
+        let mut value = record.payload.clone();
+        let truncated = |_| error!(Internal, "it is cut short");
+        let flags = value.try_get_u64().map_err(truncated)?;
+        let lock_index = value.try_get_u64().map_err(truncated)?;
+        let length = value.try_get_u8().map_err(truncated)?.into();
         ensure!(length <= value.len(), Internal, "it is cut short");
         let session = String::from_utf8_lossy(&value.split_to(length)).into();
         let Record {
@@ -136,92 +135,97 @@ impl KvTable {
         })
     }
 
-    pub(crate) fn entry(&self, space: &KvScope, key: &str) -> Option<KvRecord> {
+    pub(crate) fn entry(&self, scope: &KvScope, key: &str) -> Option<KvRecord> {
         self.state
             .lock()
             .entries
-            .get(space.entry_key(key).as_str())
+            .get(scope.entry_key(key).as_str())
             .cloned()
     }
 
     /// In order of key.
-    pub(crate) fn entries(&self, space: &KvScope, prefix: &str) -> Vec<(String, KvRecord)> {
-        let (state, prefix) = (self.state.lock(), space.entry_key(prefix));
-        under(&state.entries, &prefix)
+    pub(crate) fn entries(&self, scope: &KvScope, prefix: &str) -> Vec<(String, KvRecord)> {
+        let state = self.state.lock();
+        let prefix = scope.entry_key(prefix);
+        entries_with_prefix(&state.entries, &prefix)
             .map(|(key, entry)| (user_key(key).into(), entry.clone()))
             .collect()
     }
 
-    pub(crate) fn session(&self, space: &KvScope, id: &str) -> Option<Arc<Session>> {
+    pub(crate) fn session(&self, scope: &KvScope, id: &str) -> Option<Arc<Session>> {
         self.state
             .lock()
             .sessions
-            .get(space.session_key(id).as_str())
-            .filter(|it| !it.ended)
+            .get(scope.session_key(id).as_str())
+            .filter(|session| !session.ended)
             .cloned()
     }
 
-    pub(crate) fn sessions(&self, space: &KvScope) -> Vec<Arc<Session>> {
-        let all = self.sessions_under(&space.session_key("")).into_iter();
+    pub(crate) fn sessions(&self, scope: &KvScope) -> Vec<Arc<Session>> {
+        let all = self.sessions_under(&scope.session_key("")).into_iter();
         all.map(|(_, session)| session)
             .filter(|session| !session.ended)
             .collect()
     }
 
-    pub(crate) fn watch_entry(&self, space: &KvScope, key: &str) -> Watch<u64> {
-        let KvState { changes, keys, .. } = &mut *self.state.lock();
-        keys.watch(space.entry_key(key).into(), &Arc::default(), || *changes)
+    pub(crate) fn watch_entry(&self, scope: &KvScope, key: &str) -> Watch<u64> {
+        let KvState {
+            version,
+            key_watchers,
+            ..
+        } = &mut *self.state.lock();
+        key_watchers.watch(scope.entry_key(key).into(), &Arc::default(), || *version)
     }
 
     /// Changes whenever a key under `prefix` does.
-    pub(crate) fn watch_entries(&self, space: &KvScope, prefix: &str) -> Watch<u64> {
-        self.watch(space.entry_key(prefix))
+    pub(crate) fn watch_entries(&self, scope: &KvScope, prefix: &str) -> Watch<u64> {
+        self.watch_prefix(scope.entry_key(prefix))
     }
 
     pub(crate) fn watch_sessions(&self) -> Watch<u64> {
-        self.watch(SESSIONS.into())
+        self.watch_prefix(SESSION_PREFIX.into())
     }
 
     /// Ended ones too.
     pub(super) fn sessions_under(&self, prefix: &str) -> Vec<(Arc<str>, Arc<Session>)> {
-        under(&self.state.lock().sessions, prefix)
-            .map(|(key, it)| (key.clone(), it.clone()))
+        entries_with_prefix(&self.state.lock().sessions, prefix)
+            .map(|(key, session)| (key.clone(), session.clone()))
             .collect()
     }
 
-    pub(super) fn heard(&self, session: &str) -> Option<Uptime> {
-        self.state.lock().heard.get(session).copied()
+    pub(super) fn last_renewed(&self, session: &str) -> Option<Uptime> {
+        self.state.lock().last_renewed.get(session).copied()
     }
 
-    pub(super) fn is_delayed(&self, key: &str) -> bool {
+    pub(super) fn is_in_lock_delay(&self, key: &str) -> bool {
         self.state
             .lock()
-            .delays
+            .lock_delay_ends
             .get(key)
             .is_some_and(|end| Instant::now() < *end)
     }
 
-    pub(super) fn held_by(&self, session: &str, at_most: usize) -> Vec<Arc<str>> {
+    pub(super) fn keys_locked_by(&self, session: &str, limit: usize) -> Vec<Arc<str>> {
         self.state
             .lock()
-            .held
+            .locked_keys
             .get(session)
             .into_iter()
             .flatten()
-            .take(at_most)
+            .take(limit)
             .cloned()
             .collect()
     }
 
-    fn watch(&self, prefix: String) -> Watch<u64> {
+    fn watch_prefix(&self, prefix: String) -> Watch<u64> {
         let KvState {
-            changes,
-            prefixes,
-            watched_lengths,
+            version,
+            prefix_watchers,
+            watched_prefix_lengths,
             ..
         } = &mut *self.state.lock();
-        watched_lengths.insert(prefix.len());
-        prefixes.watch(prefix, &Arc::default(), || *changes)
+        watched_prefix_lengths.insert(prefix.len());
+        prefix_watchers.watch(prefix, &Arc::default(), || *version)
     }
 }
 
@@ -231,11 +235,13 @@ impl Table for KvTable {
     }
 
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
-        let (mut entries, mut sessions, mut renewed) = (Vec::new(), Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut sessions = Vec::new();
+        let mut renewed = Vec::new();
         for update in updates {
-            match update.key.strip_prefix(RENEWALS) {
+            match update.key.strip_prefix(RENEWAL_PREFIX) {
                 Some(id) => renewed.push(id),
-                None if update.key.starts_with(SESSIONS) => {
+                None if update.key.starts_with(SESSION_PREFIX) => {
                     sessions.push((&update.key, update.parse(Session::decode)?))
                 }
                 None => entries.push((&update.key, update.parse(KvRecord::decode)?)),
@@ -250,23 +256,21 @@ impl Table for KvTable {
             state.set_entry(key, entry);
         }
         for id in renewed {
-            state
-                .heard
-                .get_mut(id)
-                .into_iter()
-                .for_each(|heard| *heard = now);
+            if let Some(last_renewed) = state.last_renewed.get_mut(id) {
+                *last_renewed = now;
+            }
         }
-        state.changes += 1;
+        state.version += 1;
         for Update { key, .. } in updates {
-            state.keys.refresh(key, batch, || state.changes);
-            for prefix in state
-                .watched_lengths
+            state.key_watchers.refresh(key, batch, || state.version);
+            let prefixes = state
+                .watched_prefix_lengths
                 .range(..=key.len())
-                .filter_map(|length| key.get(..*length))
-            {
+                .filter_map(|length| key.get(..*length));
+            for prefix in prefixes {
                 state
-                    .prefixes
-                    .refresh(&prefix.into(), batch, || state.changes);
+                    .prefix_watchers
+                    .refresh(&prefix.into(), batch, || state.version);
             }
         }
         Ok(())
@@ -277,40 +281,40 @@ impl KvState {
     /// Comes before the entries of the same write, while an ending session still holds them.
     fn set_session(&mut self, key: &Arc<str>, session: Option<Session>, uptime: Uptime) {
         let now = Instant::now();
-        let old = self.sessions.remove(key);
-        if let Some(old) = old
-            .as_ref()
-            .filter(|_| session.as_ref().is_none_or(|new| new.ended))
+        let has_ended = session.as_ref().is_none_or(|new| new.ended);
+        if let Some(old) = self.sessions.remove(key)
+            && has_ended
         {
             let end = now + Duration::from_nanos(old.lock_delay).min(MAX_LOCK_DELAY);
-            self.delays.retain(|_, end| now < *end);
-            self.delays.extend(
-                self.held
+            self.lock_delay_ends.retain(|_, end| now < *end);
+            self.lock_delay_ends.extend(
+                self.locked_keys
                     .get(&old.id)
                     .into_iter()
                     .flatten()
                     .map(|key| (key.clone(), end)),
             );
-            self.heard.remove(&old.id);
+            self.last_renewed.remove(&old.id);
         }
         if let Some(session) = session {
-            self.heard
-                .extend((!session.ended).then(|| (session.id.clone(), uptime)));
+            if !session.ended {
+                self.last_renewed.insert(session.id.clone(), uptime);
+            }
             self.sessions.insert(key.clone(), Arc::new(session));
         }
     }
 
     fn set_entry(&mut self, key: &Arc<str>, entry: Option<KvRecord>) {
         if let Some(old) = self.entries.remove(key)
-            && let Some(keys) = self.held.get_mut(&old.session)
+            && let Some(keys) = self.locked_keys.get_mut(&old.session)
             && keys.remove(key)
             && keys.is_empty()
         {
-            self.held.remove(&old.session);
+            self.locked_keys.remove(&old.session);
         }
         let Some(entry) = entry else { return };
         if !entry.session.is_empty() {
-            self.held
+            self.locked_keys
                 .entry(entry.session.clone())
                 .or_default()
                 .insert(key.clone());
@@ -319,7 +323,7 @@ impl KvState {
     }
 }
 
-fn under<'a, T>(
+fn entries_with_prefix<'a, T>(
     map: &'a BTreeMap<Arc<str>, T>,
     prefix: &str,
 ) -> impl Iterator<Item = (&'a Arc<str>, &'a T)> {

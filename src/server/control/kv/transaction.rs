@@ -6,13 +6,13 @@ use super::table::KvRecord;
 use crate::{cluster::store::writer::Writer, runtime::error::Result};
 
 /// Stands for the index that the write will take. No client can have been given it.
-pub(super) const PENDING: u64 = u64::MAX;
+pub(super) const PENDING_INDEX: u64 = u64::MAX;
 
 /// By record key.
 pub(super) struct KvTransaction<'w, 'a> {
     pub(super) writer: &'w mut Writer<'a>,
     changes: BTreeMap<String, Option<KvRecord>>,
-    cleared: BTreeSet<String>,
+    cleared_prefixes: BTreeSet<String>,
 }
 
 impl<'w, 'a> KvTransaction<'w, 'a> {
@@ -20,7 +20,7 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
         Self {
             writer,
             changes: BTreeMap::new(),
-            cleared: BTreeSet::new(),
+            cleared_prefixes: BTreeSet::new(),
         }
     }
 
@@ -48,16 +48,17 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
     /// Returns `entry` with its indexes, which stay as they are if nothing else differs.
     pub(super) fn put(&mut self, key: &str, entry: KvRecord) -> Result<KvRecord> {
         let old = self.get(key)?;
-        let indexes = old.as_ref().map_or((PENDING, PENDING), |old| {
-            (old.create_index, old.modify_index)
-        });
+        let (create_index, modify_index) =
+            old.as_ref().map_or((PENDING_INDEX, PENDING_INDEX), |old| {
+                (old.create_index, old.modify_index)
+            });
         let mut entry = KvRecord {
-            create_index: indexes.0,
-            modify_index: indexes.1,
+            create_index,
+            modify_index,
             ..entry
         };
         if old.as_ref() != Some(&entry) {
-            entry.modify_index = PENDING;
+            entry.modify_index = PENDING_INDEX;
             self.changes.insert(key.into(), Some(entry.clone()));
         }
         Ok(entry)
@@ -69,42 +70,43 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
 
     pub(super) fn clear(&mut self, prefix: &str) {
         self.changes.retain(|key, _| !key.starts_with(prefix));
-        self.cleared.insert(prefix.into());
+        self.cleared_prefixes.insert(prefix.into());
     }
 
     pub(super) fn finish(self) -> Result<()> {
         let Self {
             writer,
             changes,
-            cleared,
+            cleared_prefixes,
         } = self;
-        let kept = Vec::from_iter(
-            changes
-                .iter()
-                .filter(|(_, new)| new.is_some())
-                .map(|(key, _)| key),
-        );
-        let spares_kept = |prefix: &&str| !kept.iter().any(|key| key.starts_with(prefix));
+        let put_keys: Vec<_> = changes
+            .iter()
+            .filter(|(_, new)| new.is_some())
+            .map(|(key, _)| key)
+            .collect();
+        let covers_no_put_key = |prefix: &&str| !put_keys.iter().any(|key| key.starts_with(prefix));
         // A store cannot put a key and delete a prefix of it at once, so delete around those that are put.
-        let mut branches = BTreeSet::new();
-        for prefix in &cleared {
-            for (key, _) in writer
+        let mut subtrees = BTreeSet::new();
+        for prefix in &cleared_prefixes {
+            let to_delete = writer
                 .scan(prefix)
-                .filter(|(key, _)| !changes.contains_key(&***key))
-            {
-                match (prefix.len()..=key.len())
+                .filter(|(key, _)| !changes.contains_key(&***key));
+            for (key, _) in to_delete {
+                let shortest_safe_prefix = (prefix.len()..=key.len())
                     .filter_map(|end| key.get(..end))
-                    .find(spares_kept)
-                {
-                    Some(branch) => _ = branches.insert(branch),
+                    .find(covers_no_put_key);
+                match shortest_safe_prefix {
+                    Some(subtree) => _ = subtrees.insert(subtree),
                     None => writer.delete(key)?,
                 }
             }
         }
-        branches.into_iter().for_each(|branch| writer.clear(branch));
+        for subtree in subtrees {
+            writer.clear(subtree);
+        }
         for (key, change) in &changes {
             match change {
-                Some(entry) if entry.create_index == PENDING => {
+                Some(entry) if entry.create_index == PENDING_INDEX => {
                     writer.rewrite(key, entry.encode(), 0)
                 }
                 Some(entry) => writer.rewrite(key, entry.encode(), entry.create_index),
@@ -115,6 +117,8 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
     }
 
     fn is_cleared(&self, key: &str) -> bool {
-        self.cleared.iter().any(|prefix| key.starts_with(prefix))
+        self.cleared_prefixes
+            .iter()
+            .any(|prefix| key.starts_with(prefix))
     }
 }

@@ -1,8 +1,8 @@
 //! Which nodes are alive. Each renews a lease, and the leader turns one that stops critical.
 
 mod failures;
-mod mirror;
-mod own;
+mod local_server;
+mod node_sync;
 pub(crate) mod table;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
@@ -30,64 +30,69 @@ use crate::{
 };
 
 /// Time for a heartbeat to try every server, and still less than the 10 s in which a dead node is critical.
-const LEASE: Duration = Duration::from_secs(7);
+const LEASE_TTL: Duration = Duration::from_secs(7);
 
 pub(crate) struct Members {
-    pub(super) roll: MemberTable,
+    pub(super) table: MemberTable,
     /// This server.
-    pub(crate) own: Member,
+    pub(crate) local: Member,
     catalog: Arc<StoredCatalog>,
-    servers: Arc<Election>,
+    election: Arc<Election>,
     clock: RunningClock,
     /// When each agent last called this server, by the key of its member record.
-    last_heard: Mutex<HashMap<String, Uptime>>,
+    last_contact: Mutex<HashMap<String, Uptime>>,
 }
 
 impl Members {
     pub(crate) async fn start(
         cluster: &ClusterInner,
-        own: Member,
+        local: Member,
         node: &Arc<Node>,
         clock: &RunningClock,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
-        let (catalog, servers) = (cluster.stored.catalog.clone(), cluster.servers.clone());
-        let roll = MemberTable::open(&catalog.replica)?;
+        let catalog = cluster.stored.catalog.clone();
+        let election = cluster.servers.clone();
+        let table = MemberTable::open(&catalog.replica)?;
         let members = Arc::new(Self {
-            roll,
-            own,
+            table,
+            local,
             catalog,
-            servers,
+            election,
             clock: clock.clone(),
-            last_heard: Mutex::default(),
+            last_contact: Mutex::default(),
         });
-        let attended = members.attend(node).await;
-        let is_registered = attended.is_ok();
-        members.catalog.replica.unless_read_only(attended)?;
-        lifecycle.spawn(members.clone().keep_attending(node.clone(), is_registered));
+        let registered = members.register_local_server(node).await;
+        let is_registered = registered.is_ok();
+        members.catalog.replica.unless_read_only(registered)?;
+        lifecycle.spawn(
+            members
+                .clone()
+                .keep_local_server_registered(node.clone(), is_registered),
+        );
         lifecycle.spawn(members.clone().show_failures_while_read_only());
         let leader = members.clone();
         members
-            .servers
+            .election
             .lead(lifecycle, move |_| leader.clone().record_failures());
         Ok(members)
     }
 
     /// Whether `name` is a server that has not been found dead. Such a node need not list a liveness check.
     pub(super) fn is_live_server(&self, name: &str) -> bool {
-        let member = self.roll.member(&Partition::default(), name);
-        name.eq_ignore_ascii_case(&self.own.name)
-            || member.is_some_and(|it| it.is_server() && it.failed_since.is_none())
+        let member = self.table.member(&Partition::default(), name);
+        name.eq_ignore_ascii_case(&self.local.name)
+            || member.is_some_and(|member| member.is_server() && member.failed_since.is_none())
     }
 
-    pub(crate) fn measure(&self, out: &mut Encoder) {
-        let all = self.roll.all();
-        let failed = all
+    pub(crate) fn encode_metrics(&self, encoder: &mut Encoder) {
+        let all_members = self.table.all();
+        let failed = all_members
             .iter()
             .filter(|member| member.failed_since.is_some())
             .count();
-        let mut members = out.gauge("members", "The nodes that run a server or an agent.");
-        members.with(&[("status", "alive")], all.len() - failed);
+        let mut members = encoder.gauge("members", "The nodes that run a server or an agent.");
+        members.with(&[("status", "alive")], all_members.len() - failed);
         members.with(&[("status", "failed")], failed);
     }
 
@@ -99,17 +104,18 @@ impl Members {
         agent_id: Option<&str>,
         authorizer: &Authorizer,
     ) -> Result<()> {
-        let member = self.roll.member(partition, name);
+        let member = self.table.member(partition, name);
         let member =
             member.ok_or_else(|| error!(NotFound, "there is no member {}", Quoted(name)))?;
         let plan = |writer: &mut Writer<'_>| {
             let Some(stored) = writer.get::<Member>(&member.key())? else {
                 return Ok(());
             };
-            let is_running = writer.record(&stored.lease_key()).is_some() || stored == self.own;
-            let may = agent_id.map_or(!is_running, |id| stored.agent_id.as_deref() == Some(id));
+            let is_running = writer.record(&stored.lease_key()).is_some() || stored == self.local;
+            let may_remove =
+                agent_id.map_or(!is_running, |id| stored.agent_id.as_deref() == Some(id));
             ensure!(
-                may,
+                may_remove,
                 Conflict,
                 "the node {} is running; stop it instead",
                 Quoted(name)
@@ -117,14 +123,14 @@ impl Members {
             for partition in self.partitions_of(&stored) {
                 need_owner_for_node(authorizer, &self.catalog, &partition, &stored.name)?;
             }
-            self.forget(writer, &stored)
+            self.delete_member(writer, &stored)
         };
         self.catalog.replica.write(plan).await
     }
 
     /// False if there is no lease to renew.
-    async fn renew(&self, member: &Member) -> Result<bool> {
-        let Some(lease) = self.roll.lease(member) else {
+    async fn renew_lease(&self, member: &Member) -> Result<bool> {
+        let Some(lease) = self.table.lease(member) else {
             return Ok(false);
         };
         match self.catalog.replica.store.renew_lease(lease).await {
@@ -134,25 +140,26 @@ impl Members {
     }
 
     /// Records `member` as alive together with what `plan` writes, unless its name is another's.
-    async fn admit(
+    async fn register(
         &self,
         member: &Member,
         plan: impl Fn(&mut Writer<'_>) -> Result<()>,
     ) -> Result<()> {
-        let is_alone = *member == self.own && !self.servers.are_several();
+        let is_only_server = *member == self.local && !self.election.are_several();
         let is_known = self
-            .roll
+            .table
             .member(&member.partition, &member.name)
-            .is_some_and(|it| it.agent_id == member.agent_id);
-        let lease = match is_alone || (is_known && self.renew(member).await?) {
-            true => None,
-            false => Some(self.catalog.replica.grant_lease(LEASE).await?),
+            .is_some_and(|stored| stored.agent_id == member.agent_id);
+        let lease = if is_only_server || (is_known && self.renew_lease(member).await?) {
+            None
+        } else {
+            Some(self.catalog.replica.grant_lease(LEASE_TTL).await?)
         };
-        let admit = |writer: &mut Writer<'_>| {
+        let register = |writer: &mut Writer<'_>| {
             let is_running = writer.record(&member.lease_key()).is_some();
             if let Some(holder) = writer
                 .get::<Member>(&member.key())?
-                .filter(|it| it.agent_id != member.agent_id)
+                .filter(|holder| holder.agent_id != member.agent_id)
             {
                 let name = Quoted(&member.name);
                 ensure!(
@@ -167,15 +174,15 @@ impl Members {
                 );
             }
             writer.put(&member.key(), member)?;
-            lease.map_or(Ok(()), |lease| {
-                writer.put_leased(&member.lease_key(), &lease, lease)
-            })?;
+            if let Some(lease) = lease {
+                writer.put_leased(&member.lease_key(), &lease, lease)?;
+            }
             plan(writer)
         };
-        self.catalog.replica.write(admit).await
+        self.catalog.replica.write(register).await
     }
 
-    fn forget(&self, writer: &mut Writer<'_>, member: &Member) -> Result<()> {
+    fn delete_member(&self, writer: &mut Writer<'_>, member: &Member) -> Result<()> {
         for partition in self.partitions_of(member) {
             self.catalog.delete_node(writer, &partition, &member.name);
             writer.clear(&reports_prefix(&partition, &member.name));
@@ -186,14 +193,15 @@ impl Members {
 
     /// An agent belongs to one partition, and a server takes registrations for all.
     fn partitions_of(&self, member: &Member) -> Vec<Partition> {
-        match member.is_server() {
-            true => self.catalog.table.partitions_with_node(&member.name),
-            false => vec![member.partition.clone()],
+        if member.is_server() {
+            self.catalog.table.partitions_with_node(&member.name)
+        } else {
+            vec![member.partition.clone()]
         }
     }
 }
 
-fn liveness(status: Health) -> Check {
+fn liveness_check(status: Health) -> Check {
     let output = if status == Health::Passing {
         "The node is alive"
     } else {

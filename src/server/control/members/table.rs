@@ -23,8 +23,8 @@ use crate::{
     server::node::member::Member,
 };
 
-const MEMBERS: &str = "node/";
-const LEASES: &str = "~alive/";
+const MEMBER_PREFIX: &str = "node/";
+const LEASE_PREFIX: &str = "~alive/";
 
 pub(crate) struct MemberTable {
     members: Arc<MemberRows<Member>>,
@@ -35,31 +35,31 @@ pub(crate) struct MemberTable {
 struct MemberRows<T> {
     prefix: &'static str,
     rows: Mutex<BTreeMap<String, T>>,
-    news: watch::Sender<()>,
+    changed: watch::Sender<()>,
 }
 
 impl Member {
     pub(super) fn key(&self) -> String {
-        format!("{MEMBERS}{}", place(&self.partition, &self.name))
+        format!("{MEMBER_PREFIX}{}", key_suffix(&self.partition, &self.name))
     }
 
     pub(super) fn lease_key(&self) -> String {
-        format!("{LEASES}{}", place(&self.partition, &self.name))
+        format!("{LEASE_PREFIX}{}", key_suffix(&self.partition, &self.name))
     }
 }
 
 impl MemberTable {
     pub(crate) fn open(replica: &Replica) -> Result<Self> {
-        let news = watch::Sender::new(());
+        let changed = watch::Sender::new(());
         let members = Arc::new(MemberRows {
-            prefix: MEMBERS,
+            prefix: MEMBER_PREFIX,
             rows: Mutex::default(),
-            news: news.clone(),
+            changed: changed.clone(),
         });
         let leases = Arc::new(MemberRows {
-            prefix: LEASES,
+            prefix: LEASE_PREFIX,
             rows: Mutex::default(),
-            news,
+            changed,
         });
         replica.attach(members.clone())?;
         replica.attach(leases.clone())?;
@@ -70,7 +70,7 @@ impl MemberTable {
         self.members
             .rows
             .lock()
-            .get(&place(partition, name))
+            .get(&key_suffix(partition, name))
             .cloned()
     }
 
@@ -82,21 +82,22 @@ impl MemberTable {
         self.leases
             .rows
             .lock()
-            .get(&place(&member.partition, &member.name))
+            .get(&key_suffix(&member.partition, &member.name))
             .copied()
     }
 
     pub(super) fn without_lease(&self) -> Vec<Member> {
-        let (members, leases) = (self.members.rows.lock(), self.leases.rows.lock());
+        let members = self.members.rows.lock();
+        let leases = self.leases.rows.lock();
         members
             .iter()
-            .filter(|(place, _)| !leases.contains_key(*place))
-            .map(|(_, it)| it.clone())
+            .filter(|(suffix, _)| !leases.contains_key(*suffix))
+            .map(|(_, member)| member.clone())
             .collect()
     }
 
-    pub(super) fn news(&self) -> watch::Receiver<()> {
-        self.members.news.subscribe()
+    pub(super) fn subscribe(&self) -> watch::Receiver<()> {
+        self.members.changed.subscribe()
     }
 }
 
@@ -117,17 +118,17 @@ impl<T: serde::de::DeserializeOwned + Send> Table for MemberRows<T> {
             .map(parse)
             .collect::<Result<HashMap<_, Option<T>>>>()?;
         let mut rows = self.rows.lock();
-        for (place, row) in parsed {
+        for (suffix, row) in parsed {
             match row {
-                Some(row) => rows.insert(place, row),
-                None => rows.remove(&place),
+                Some(row) => rows.insert(suffix, row),
+                None => rows.remove(&suffix),
             };
         }
-        self.news.send_replace(());
+        self.changed.send_replace(());
         Ok(())
     }
 }
 
-fn place(partition: &Partition, name: &str) -> String {
+fn key_suffix(partition: &Partition, name: &str) -> String {
     format!("{partition}/{}", key_segment(&name.to_ascii_lowercase()))
 }

@@ -33,23 +33,24 @@ pub(super) async fn restore(
     replica: &Replica,
     archive: Bytes,
     datacenter: &Datacenter,
-    heeds_acls: bool,
+    has_acl_setting: bool,
 ) -> Result<()> {
     let mut image = off_thread(move || state::decode(&archive)).await?;
-    let has = |image: &Image, wanted: &str| image.records.iter().any(|(key, _)| **key == *wanted);
+    let contains_key =
+        |image: &Image, wanted: &str| image.records.iter().any(|(key, _)| **key == *wanted);
     ensure!(
-        heeds_acls || !has(&image, "acl/bootstrap"),
+        has_acl_setting || !contains_key(&image, "acl/bootstrap"),
         Conflict,
         "the snapshot's cluster has ACLs; restore it to a server that was started with --acl"
     );
     // A snapshot without ACLs must not throw the cluster open to whoever bootstraps first.
     let mut pins = Vec::new();
-    for (sign, prefix, guard) in [
+    for (marker_key, prefix, guard_key) in [
         ("acl/bootstrap", "acl/", "guard/acl"),
         ("authority", "authority", "authority"),
     ] {
-        if !has(&image, sign) {
-            pins.push(replica.pin(guard));
+        if !contains_key(&image, marker_key) {
+            pins.push(replica.pin(guard_key));
             let current = replica.image();
             image.records.retain(|(key, _)| !key.starts_with(prefix));
             image.records.extend(
@@ -58,7 +59,7 @@ pub(super) async fn restore(
                     .into_iter()
                     .filter(|(key, _)| key.starts_with(prefix)),
             );
-            image.records.sort_by(|a, b| a.0.cmp(&b.0));
+            image.records.sort_by(|(a, _), (b, _)| a.cmp(b));
             image.index = image.index.max(current.index);
         }
     }
@@ -75,7 +76,8 @@ pub(super) async fn restore(
 
 /// Loads `image` in memory. A record that cannot be read would otherwise stop every server for good.
 pub(crate) async fn rehearse(image: &Image, datacenter: &Datacenter) -> Result<()> {
-    let (store, (lifecycle, _owner)) = (Arc::new(MemoryStore::new()), Lifecycle::new(None));
+    let store = Arc::new(MemoryStore::new());
+    let (lifecycle, _stop_on_drop) = Lifecycle::new(None);
     Replica::open(store.clone(), Vec::new(), Arc::default(), &lifecycle)
         .await?
         .restore(image, Vec::new())

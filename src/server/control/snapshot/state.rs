@@ -42,25 +42,26 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Image> {
         Unsupported,
         "the snapshot has format {format}, and this version of meshpact reads format {FORMAT}"
     );
-    let field = |state: &mut Bytes| {
+    let read_field = |state: &mut Bytes| {
         let length = usize::try_from(state.try_get_u32().ok()?).ok()?;
         (length <= state.len()).then(|| state.split_to(length))
     };
-    let record = |state: &mut Bytes| {
-        let key = str::from_utf8(&field(state)?).ok()?.into();
-        let (create_index, modify_index) = (state.try_get_u64().ok()?, state.try_get_u64().ok()?);
+    let read_record = |state: &mut Bytes| {
+        let key = str::from_utf8(&read_field(state)?).ok()?.into();
+        let create_index = state.try_get_u64().ok()?;
+        let modify_index = state.try_get_u64().ok()?;
         Some((
             key,
             Record {
                 create_index,
                 modify_index,
-                payload: field(state)?,
+                payload: read_field(state)?,
             },
         ))
     };
     let mut image = Image::new(index).context("the snapshot")?;
     while !state.is_empty() {
-        let (key, record) = record(&mut state)
+        let (key, record) = read_record(&mut state)
             .ok_or_else(|| error!(Invalid, "the snapshot holds a malformed record"))?;
         image.push(key, record).context("the snapshot")?;
     }

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Members, liveness};
+use super::{Members, liveness_check};
 use crate::{
     cluster::{catalog::unstored::CheckOwner, store::writer::Writer},
     model::{Check, Health, Instance, Node, Partition, instance::check_id},
@@ -28,14 +28,20 @@ const MAX_SERVICES: usize = 4096;
 /// Each is copied into every instance on the node.
 const MAX_NODE_CHECKS: usize = 64;
 const MAX_CHECK_BYTES: usize = 64 << 10;
+const MAX_VERSION_AND_ADDRESS_BYTES: usize = 1024;
 
 impl Members {
     /// `by` may write the node, which covers health and removals. To add a service or to redefine one takes
     /// the right to that service too, from `by` or from the token that registered it.
-    pub(crate) async fn mirror(
+    pub(crate) async fn sync_node(
         &self,
-        (partition, node): (&Partition, Node),
-        NodeState {
+        partition: &Partition,
+        node: Node,
+        state: NodeState,
+        authorizer: &Authorizer,
+        resolve_token: impl Fn(Option<&Secret>) -> Result<Authorizer>,
+    ) -> Result<SyncResponse> {
+        let NodeState {
             agent_id,
             port,
             version,
@@ -43,13 +49,10 @@ impl Members {
             services,
             known_servers,
             ..
-        }: NodeState,
-        by: &Authorizer,
-        rights_of: impl Fn(Option<&Secret>) -> Result<Authorizer>,
-    ) -> Result<SyncResponse> {
+        } = state;
         // Each write checks this again. Checking it first also keeps a refused state from being
         // shown, and later stored, as a failure that the store did not accept.
-        need_owner_for_node(by, &self.catalog, partition, &node.name)?;
+        need_owner_for_node(authorizer, &self.catalog, partition, &node.name)?;
         node.validate()?;
         ensure!(
             services.len() <= MAX_SERVICES,
@@ -58,12 +61,13 @@ impl Members {
         );
         check_id(&agent_id).at("AgentID")?;
         ensure!(
-            version.len() + node.address.len() <= 1024,
+            version.len() + node.address.len() <= MAX_VERSION_AND_ADDRESS_BYTES,
             TooLarge,
             "the version or the address is too long"
         );
         validate_node_checks(&checks)?;
-        let (name, address) = (node.name.clone(), node.address.clone());
+        let name = node.name.clone();
+        let address = node.address.clone();
         ensure!(
             !self.is_live_server(&name),
             Conflict,
@@ -80,16 +84,23 @@ impl Members {
             failed_since: None,
         };
         checks.retain(|check| check.service_id.is_empty() && check.id != LIVENESS_CHECK);
-        checks.push(liveness(Health::Passing));
+        checks.push(liveness_check(Health::Passing));
         let outcome = self
-            .store_state(&member, Arc::new(node), &checks, &services, by, rights_of)
+            .store_state(
+                &member,
+                Arc::new(node),
+                &checks,
+                &services,
+                authorizer,
+                resolve_token,
+            )
             .await;
         let is_known = self
-            .roll
+            .table
             .member(partition, &member.name)
-            .is_some_and(|known| known.agent_id == member.agent_id);
+            .is_some_and(|stored| stored.agent_id == member.agent_id);
         if is_known {
-            self.hear_from(&member);
+            self.record_contact(&member);
             match &outcome {
                 Ok(_) => self
                     .catalog
@@ -98,13 +109,13 @@ impl Members {
             }
         }
         // A server that the agent does not tell would go on showing a failed check as passing. It sees the lease end.
-        let tells_all = known_servers >= self.servers.roster().get().members.len();
+        let agent_knows_all_servers = known_servers >= self.election.roster().get().members.len();
         if is_known
-            && self.servers.are_several()
-            && !tells_all
+            && self.election.are_several()
+            && !agent_knows_all_servers
             && self.catalog.has_unstored_failures(partition, &member.name)
             && self.catalog.replica.probe_writes().await.is_err()
-            && let Some(lease) = self.roll.lease(&member)
+            && let Some(lease) = self.table.lease(&member)
         {
             self.catalog.replica.store.revoke_lease(lease).await?;
         }
@@ -121,8 +132,8 @@ impl Members {
         node: Arc<Node>,
         checks: &[Check],
         services: &[RegisteredService],
-        by: &Authorizer,
-        rights_of: impl Fn(Option<&Secret>) -> Result<Authorizer>,
+        authorizer: &Authorizer,
+        resolve_token: impl Fn(Option<&Secret>) -> Result<Authorizer>,
     ) -> Result<BTreeMap<String, String>> {
         let partition = &member.partition;
         let view_is_stored = !self.catalog.has_unstored_failures(partition, &member.name);
@@ -133,13 +144,13 @@ impl Members {
 
         // A node that is returning stays critical until its services are as they now are.
         let is_returning = self
-            .roll
+            .table
             .member(partition, &member.name)
-            .is_some_and(|it| it.failed_since.is_some());
+            .is_some_and(|stored| stored.failed_since.is_some());
         let set_node =
             |writer: &mut Writer<'_>| self.catalog.replace_node(writer, partition, &node, checks);
-        self.admit(member, |writer| {
-            need_owner_for_node(by, &self.catalog, partition, &member.name)?;
+        self.register(member, |writer| {
+            need_owner_for_node(authorizer, &self.catalog, partition, &member.name)?;
             if is_returning {
                 Ok(())
             } else {
@@ -147,7 +158,8 @@ impl Members {
             }
         })
         .await?;
-        let (mut refused, mut kept) = (BTreeMap::new(), HashSet::new());
+        let mut refused = BTreeMap::new();
+        let mut kept = HashSet::new();
         for RegisteredService {
             service,
             checks,
@@ -165,8 +177,8 @@ impl Members {
                 checks,
             };
             let old = stored.iter().find(|old| old.key() == instance.key());
-            let has_checks = |old: &Instance| old.own_checks().eq(&instance.checks);
-            let is_defined = old.is_some_and(|old| old.service == instance.service);
+            let has_same_checks = |old: &Instance| old.own_checks().eq(&instance.checks);
+            let is_same_service = old.is_some_and(|old| old.service == instance.service);
             let put = async {
                 let service = &instance.service;
                 ensure!(
@@ -174,13 +186,14 @@ impl Members {
                     Invalid,
                     "it is not the agent's"
                 );
-                if !is_defined && by.need_to_register(service).is_err() {
-                    rights_of(token.as_ref())?.need_to_register(service)?;
+                if !is_same_service && authorizer.need_to_register(service).is_err() {
+                    resolve_token(token.as_ref())?.need_to_register(service)?;
                 }
-                if view_is_stored && is_defined && old.is_some_and(|old| has_checks(old)) {
+                if view_is_stored && is_same_service && old.is_some_and(|old| has_same_checks(old))
+                {
                     return Ok(());
                 }
-                self.write_as(member, by, |writer| {
+                self.write_as_member(member, authorizer, |writer| {
                     self.catalog.put_instance(writer, &instance)
                 })
                 .await
@@ -193,21 +206,21 @@ impl Members {
                 Err(error) => _ = refused.insert(instance.service.id, error.to_string()),
             }
         }
-        let gone = Vec::from_iter(
-            stored
-                .iter()
-                .map(|old| old.key())
-                .filter(|key| !kept.contains(key)),
-        );
-        for part in gone.chunks(Writer::MAX_RECORDS) {
+        let removed: Vec<_> = stored
+            .iter()
+            .map(|old| old.key())
+            .filter(|key| !kept.contains(key))
+            .collect();
+        for chunk in removed.chunks(Writer::MAX_RECORDS) {
             let delete = |writer: &mut Writer<'_>| {
-                part.iter()
+                chunk
+                    .iter()
                     .try_for_each(|key| self.catalog.delete_instance(writer, key))
             };
-            self.write_as(member, by, delete).await?;
+            self.write_as_member(member, authorizer, delete).await?;
         }
         if is_returning {
-            self.write_as(member, by, set_node).await?;
+            self.write_as_member(member, authorizer, set_node).await?;
         }
         Ok(refused)
     }
@@ -227,7 +240,12 @@ impl Members {
         }
         let reported: HashMap<_, _> = services
             .iter()
-            .map(|it| ((&it.service.namespace, &it.service.id), it))
+            .map(|registered| {
+                (
+                    (&registered.service.namespace, &registered.service.id),
+                    registered,
+                )
+            })
             .collect();
         let view = self
             .catalog
@@ -236,14 +254,17 @@ impl Members {
         for instance in view.iter().flat_map(|view| &view.instances) {
             let listed = &instance.service;
             let owner = CheckOwner::instance(&instance.key());
-            let current = reported.get(&(&listed.namespace, &listed.id)).filter(|it| {
-                it.service.address == listed.address && it.service.port == listed.port
-            });
-            for check in current
+            let current = reported
+                .get(&(&listed.namespace, &listed.id))
+                .filter(|registered| {
+                    registered.service.address == listed.address
+                        && registered.service.port == listed.port
+                });
+            let checks = current
                 .iter()
-                .flat_map(|it| &it.checks)
-                .filter(|check| check.service_id == listed.id)
-            {
+                .flat_map(|registered| &registered.checks)
+                .filter(|check| check.service_id == listed.id);
+            for check in checks {
                 self.catalog.track_check_write(&owner, check, outcome);
             }
             match current {
@@ -261,14 +282,14 @@ impl Members {
         agent_id: &str,
     ) -> Result<SyncResponse> {
         let member = self
-            .roll
+            .table
             .member(partition, name)
-            .filter(|it| it.agent_id.as_deref() == Some(agent_id));
+            .filter(|member| member.agent_id.as_deref() == Some(agent_id));
         if let Some(member) = &member {
-            self.hear_from(member);
+            self.record_contact(member);
         }
-        match member.filter(|it| it.failed_since.is_none()) {
-            Some(member) if self.renew(&member).await? => Ok(SyncResponse {
+        match member.filter(|member| member.failed_since.is_none()) {
+            Some(member) if self.renew_lease(&member).await? => Ok(SyncResponse {
                 fingerprint: self.fingerprint(&member),
                 ..SyncResponse::default()
             }),
@@ -277,10 +298,10 @@ impl Members {
     }
 
     /// Fails if `member` has meanwhile left or failed, which a late write must not undo.
-    async fn write_as(
+    async fn write_as_member(
         &self,
         member: &Member,
-        by: &Authorizer,
+        authorizer: &Authorizer,
         plan: impl Fn(&mut Writer<'_>) -> Result<()>,
     ) -> Result<()> {
         let guarded = |writer: &mut Writer<'_>| {
@@ -290,7 +311,7 @@ impl Members {
                 Unavailable,
                 "the node has left or failed meanwhile"
             );
-            need_owner_for_node(by, &self.catalog, &member.partition, &member.name)?;
+            need_owner_for_node(authorizer, &self.catalog, &member.partition, &member.name)?;
             plan(writer)
         };
         self.catalog.replica.write(guarded).await
@@ -301,9 +322,9 @@ impl Members {
             .catalog
             .watch_node(&member.partition, &member.name)
             .get();
-        let shown =
+        let contents =
             Option::as_ref(&view).map(|view| (&view.node, &view.node_checks, &view.instances));
-        Secret::new(serde_json::to_string(&shown).unwrap_or_default())
+        Secret::new(serde_json::to_string(&contents).unwrap_or_default())
             .digest()
             .expose()
             .into()

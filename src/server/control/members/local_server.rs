@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Members, liveness};
+use super::{Members, liveness_check};
 use crate::{
     cluster::store::writer::Writer,
     model::{Check, Health, Instance, Node, Service, health::upsert},
@@ -16,66 +16,71 @@ use crate::{
 impl Members {
     /// Renews the lease, and puts back whatever a lapse or a restore has taken away. A server that stops lets
     /// its lease run out, so that a restart does not turn its services critical.
-    pub(crate) async fn attend(&self, node: &Arc<Node>) -> Result<()> {
-        let (own, are_several) = (&self.own, self.servers.are_several());
-        let here = self.catalog.node(&own.partition, &own.name);
-        let is_listed = here
+    pub(crate) async fn register_local_server(&self, node: &Arc<Node>) -> Result<()> {
+        let local = &self.local;
+        let are_several = self.election.are_several();
+        let live_node = self.catalog.node(&local.partition, &local.name);
+        let is_listed = live_node
             .instance(&Default::default(), OWN_SERVICE)
-            .is_some_and(|it| it.node == *node)
-            && here
+            .is_some_and(|instance| instance.node == *node)
+            && live_node
                 .check(LIVENESS_CHECK)
-                .map_or(!are_several, |(it, _)| it.status == Health::Passing);
-        let is_member = self.roll.member(&own.partition, &own.name).as_ref() == Some(own);
-        if is_listed && is_member && (!are_several || self.renew(own).await?) {
+                .map_or(!are_several, |(check, _)| check.status == Health::Passing);
+        let is_member = self.table.member(&local.partition, &local.name).as_ref() == Some(local);
+        if is_listed && is_member && (!are_several || self.renew_lease(local).await?) {
             return Ok(());
         }
-        let mut entry = Instance::on_node(
+        let mut instance = Instance::on_node(
             Node::clone(node),
             Service {
-                port: own.port,
+                port: local.port,
                 ..Service::new(OWN_SERVICE.parse()?)
             },
         );
-        entry
-            .checks
-            .extend(are_several.then(|| liveness(Health::Passing)));
-        self.admit(own, |writer| self.catalog.put_instance(writer, &entry))
+        if are_several {
+            instance.checks.push(liveness_check(Health::Passing));
+        }
+        self.register(local, |writer| self.catalog.put_instance(writer, &instance))
             .await?;
-        for partition in self.partitions_of(own) {
-            let revive = |checks: &mut Vec<Check>| {
+        for partition in self.partitions_of(local) {
+            let mark_passing = |checks: &mut Vec<Check>| {
                 if checks.iter().any(|check| check.id == LIVENESS_CHECK) {
-                    upsert(checks, &liveness(Health::Passing));
+                    upsert(checks, &liveness_check(Health::Passing));
                 }
             };
             let plan = |writer: &mut Writer<'_>| {
                 self.catalog
-                    .edit_checks(writer, (&partition, &own.name), None, revive)
+                    .edit_checks(writer, (&partition, &local.name), None, mark_passing)
             };
             self.catalog.replica.write(plan).await?;
         }
         Ok(())
     }
 
-    pub(super) async fn keep_attending(self: Arc<Self>, node: Arc<Node>, mut is_settled: bool) {
+    pub(super) async fn keep_local_server_registered(
+        self: Arc<Self>,
+        node: Arc<Node>,
+        mut is_registered: bool,
+    ) {
         let mut restores = self.catalog.replica.restored_at();
         let mut backoff = Backoff::NEARBY;
         loop {
             // One of several servers has a lease to renew, so it keeps to the heartbeat interval
             // even after a failure.
-            let are_several = self.servers.are_several();
+            let are_several = self.election.are_several();
             tokio::select! {
                 _ = restores.changed() => {}
                 () = tokio::time::sleep(HEARTBEAT), if are_several => {}
-                () = backoff.wait(), if !are_several && !is_settled => {}
+                () = backoff.wait(), if !are_several && !is_registered => {}
             }
-            let attended = match self.withdraw_if_failures_are_unstored().await {
-                Ok(()) => self.attend(&node).await,
+            let registered = match self.withdraw_if_failures_are_unstored().await {
+                Ok(()) => self.register_local_server(&node).await,
                 withdrawn => withdrawn,
             };
-            is_settled = attended
+            is_registered = registered
                 .inspect_err(|error| tracing::debug!(%error, "cannot renew this node"))
                 .is_ok();
-            if is_settled {
+            if is_registered {
                 backoff.reset();
             }
         }
@@ -86,14 +91,15 @@ impl Members {
     async fn withdraw_if_failures_are_unstored(&self) -> Result<()> {
         let has_failures = |partition| {
             self.catalog
-                .has_unstored_failures(partition, &self.own.name)
+                .has_unstored_failures(partition, &self.local.name)
         };
-        if !self.servers.are_several() || !self.partitions_of(&self.own).iter().any(has_failures) {
+        if !self.election.are_several() || !self.partitions_of(&self.local).iter().any(has_failures)
+        {
             return Ok(());
         }
         let replica = &self.catalog.replica;
         let outcome = replica.probe_writes().await;
-        if let (Err(_), Some(lease)) = (&outcome, self.roll.lease(&self.own)) {
+        if let (Err(_), Some(lease)) = (&outcome, self.table.lease(&self.local)) {
             replica.store.revoke_lease(lease).await?;
         }
         outcome

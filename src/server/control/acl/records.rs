@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::table::{ANONYMOUS_ID, AclState, Indexed, MANAGEMENT_ID, has_expired};
+use super::table::{ANONYMOUS_TOKEN_ID, AclState, Indexed, MANAGEMENT_POLICY_ID, has_expired};
 use crate::{
     consul_api::acl::{Link, Policy, Record, Role, ServiceIdentity, Token},
     model::{Partition, ServiceName, is_default, name::is_uuid},
@@ -18,8 +18,13 @@ const MAX_NAME_BYTES: usize = 256;
 const MAX_DESCRIPTION_BYTES: usize = 4096;
 const MAX_LINKS: usize = 1024;
 
-pub(crate) trait Managed: Record {
+pub(crate) trait AclRecord: Record {
     fn all(state: &AclState) -> &BTreeMap<String, Indexed<Self>>;
+
+    fn noun() -> &'static str {
+        let (singular, _plural) = Self::NOUN;
+        singular
+    }
 
     /// A token has none.
     fn name(&self) -> Option<&str>;
@@ -32,25 +37,30 @@ pub(crate) trait Managed: Record {
     }
 
     /// As it is to be stored in `partition`, in place of `old` or else as a new one.
-    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &AclState) -> Result<Self>;
+    fn prepare_for_store(
+        self,
+        old: Option<&Self>,
+        partition: &Partition,
+        state: &AclState,
+    ) -> Result<Self>;
 
     /// With each link's present name, and without links to what has been deleted.
-    fn shown(self, _: &AclState) -> Self {
+    fn with_current_links(self, _: &AclState) -> Self {
         self
     }
 
     /// Whether it links the policy or role `id`.
-    fn links(&self, _id: &str) -> bool {
+    fn links_to(&self, _id: &str) -> bool {
         false
     }
 
     /// With `substitute` for its secret.
-    fn concealed(self, _substitute: Option<&str>) -> Self {
+    fn with_secret_replaced(self, _substitute: Option<&str>) -> Self {
         self
     }
 }
 
-impl Managed for Policy {
+impl AclRecord for Policy {
     fn all(state: &AclState) -> &BTreeMap<String, Indexed<Self>> {
         &state.policies
     }
@@ -64,26 +74,31 @@ impl Managed for Policy {
     }
 
     fn is_in(&self, partition: &Partition) -> bool {
-        self.partition == *partition || self.id == MANAGEMENT_ID
+        self.partition == *partition || self.id == MANAGEMENT_POLICY_ID
     }
 
-    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &AclState) -> Result<Self> {
+    fn prepare_for_store(
+        self,
+        old: Option<&Self>,
+        partition: &Partition,
+        state: &AclState,
+    ) -> Result<Self> {
         ensure!(
-            old.is_none_or(|old| old.id != MANAGEMENT_ID),
+            old.is_none_or(|old| old.id != MANAGEMENT_POLICY_ID),
             Invalid,
             "the built-in policy cannot be changed"
         );
         rules::parse(&self.rules, partition).context("the rules")?;
-        check_description(&self.description)?;
+        validate_description(&self.description)?;
         Ok(Self {
-            id: identify(&self, old, partition, state)?,
+            id: validate_id_and_name(&self, old, partition, state)?,
             partition: partition.clone(),
             ..self
         })
     }
 }
 
-impl Managed for Role {
+impl AclRecord for Role {
     fn all(state: &AclState) -> &BTreeMap<String, Indexed<Self>> {
         &state.roles
     }
@@ -96,29 +111,35 @@ impl Managed for Role {
         &self.partition
     }
 
-    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &AclState) -> Result<Self> {
-        check_identities(&self.service_identities).and(check_description(&self.description))?;
+    fn prepare_for_store(
+        self,
+        old: Option<&Self>,
+        partition: &Partition,
+        state: &AclState,
+    ) -> Result<Self> {
+        validate_identities(&self.service_identities)
+            .and(validate_description(&self.description))?;
         Ok(Self {
-            id: identify(&self, old, partition, state)?,
-            policies: resolve::<Policy>("Policies", &self.policies, partition, state)?,
+            id: validate_id_and_name(&self, old, partition, state)?,
+            policies: resolve_links::<Policy>("Policies", &self.policies, partition, state)?,
             partition: partition.clone(),
             ..self
         })
     }
 
-    fn links(&self, id: &str) -> bool {
+    fn links_to(&self, id: &str) -> bool {
         self.policies.iter().any(|link| link.id == id)
     }
 
-    fn shown(self, state: &AclState) -> Self {
+    fn with_current_links(self, state: &AclState) -> Self {
         Self {
-            policies: current::<Policy>(&self.policies, state),
+            policies: current_links::<Policy>(&self.policies, state),
             ..self
         }
     }
 }
 
-impl Managed for Token {
+impl AclRecord for Token {
     fn all(state: &AclState) -> &BTreeMap<String, Indexed<Self>> {
         &state.tokens
     }
@@ -135,35 +156,44 @@ impl Managed for Token {
         self.partition == *partition && !has_expired(self)
     }
 
-    fn prepared(self, old: Option<&Self>, partition: &Partition, state: &AclState) -> Result<Self> {
-        check_identities(&self.service_identities).and(check_description(&self.description))?;
-        let lasting = old.map_or_else(|| self.begun(state), |old| self.continuing(old))?;
+    fn prepare_for_store(
+        self,
+        old: Option<&Self>,
+        partition: &Partition,
+        state: &AclState,
+    ) -> Result<Self> {
+        validate_identities(&self.service_identities)
+            .and(validate_description(&self.description))?;
+        let immutable = old.map_or_else(
+            || self.new_immutable_fields(state),
+            |old| self.keep_immutable_fields(old),
+        )?;
         Ok(Self {
-            policies: resolve::<Policy>("Policies", &self.policies, partition, state)?,
-            roles: resolve::<Role>("Roles", &self.roles, partition, state)?,
+            policies: resolve_links::<Policy>("Policies", &self.policies, partition, state)?,
+            roles: resolve_links::<Role>("Roles", &self.roles, partition, state)?,
             description: self.description,
             service_identities: self.service_identities,
             partition: partition.clone(),
-            ..lasting
+            ..immutable
         })
     }
 
-    fn shown(self, state: &AclState) -> Self {
+    fn with_current_links(self, state: &AclState) -> Self {
         Self {
-            policies: current::<Policy>(&self.policies, state),
-            roles: current::<Role>(&self.roles, state),
+            policies: current_links::<Policy>(&self.policies, state),
+            roles: current_links::<Role>(&self.roles, state),
             ..self
         }
     }
 
-    fn links(&self, id: &str) -> bool {
+    fn links_to(&self, id: &str) -> bool {
         self.policies
             .iter()
             .chain(&self.roles)
             .any(|link| link.id == id)
     }
 
-    fn concealed(self, substitute: Option<&str>) -> Self {
+    fn with_secret_replaced(self, substitute: Option<&str>) -> Self {
         Self {
             secret: substitute.map(|text| Secret::new(text.into())),
             ..self
@@ -173,7 +203,7 @@ impl Managed for Token {
 
 impl Token {
     /// The parts of a new token that never change.
-    fn begun(&self, state: &AclState) -> Result<Self> {
+    fn new_immutable_fields(&self, state: &AclState) -> Result<Self> {
         let accessor_id = Some(self.accessor_id.clone())
             .filter(|id| !id.is_empty())
             .unwrap_or_else(new_id);
@@ -184,14 +214,14 @@ impl Token {
             ("SecretID", secret.expose()),
         ] {
             ensure!(
-                is_uuid(id) && !id.starts_with(&ANONYMOUS_ID[..24]),
+                is_uuid(id) && !id.starts_with(&ANONYMOUS_TOKEN_ID[..24]),
                 Invalid.at(field),
                 "must be a random UUID"
             );
-            let used = state.tokens.contains_key(id)
-                || state.token_with(&Secret::new(id.into())).is_some();
+            let is_in_use = state.tokens.contains_key(id)
+                || state.token_by_secret(&Secret::new(id.into())).is_some();
             ensure!(
-                !used && accessor_id != secret.expose(),
+                !is_in_use && accessor_id != secret.expose(),
                 Conflict.at(field),
                 "is in use"
             );
@@ -220,7 +250,8 @@ impl Token {
             Invalid.at("ExpirationTime"),
             "is too far off"
         );
-        let (secret, create_time) = (Some(secret), clock::to_rfc3339(now));
+        let secret = Some(secret);
+        let create_time = clock::to_rfc3339(now);
         Ok(Self {
             accessor_id,
             secret,
@@ -231,7 +262,7 @@ impl Token {
         })
     }
 
-    fn continuing(&self, old: &Self) -> Result<Self> {
+    fn keep_immutable_fields(&self, old: &Self) -> Result<Self> {
         let same_expiry = self.expires_in.is_none_or(|ttl| is_default(&ttl))
             && (self.expiration_time.is_empty()
                 || clock::from_rfc3339(&self.expiration_time)
@@ -252,52 +283,54 @@ impl Token {
     }
 }
 
-pub(crate) fn named<'a, T: Managed>(
+pub(crate) fn find_by_name<'a, T: AclRecord>(
     name: &str,
     partition: &Partition,
     state: &'a AclState,
 ) -> Option<&'a Indexed<T>> {
-    T::all(state).values().find(|(it, _)| {
-        it.is_in(partition) && it.name().is_some_and(|own| own.eq_ignore_ascii_case(name))
+    T::all(state).values().find(|Indexed { record, .. }| {
+        record.is_in(partition)
+            && record
+                .name()
+                .is_some_and(|record_name| record_name.eq_ignore_ascii_case(name))
     })
 }
 
 /// The ID of a policy or role, whose name must be free.
-fn identify<T: Managed>(
+fn validate_id_and_name<T: AclRecord>(
     new: &T,
     old: Option<&T>,
     partition: &Partition,
     state: &AclState,
 ) -> Result<String> {
-    let (name, id) = (
-        new.name().unwrap_or_default(),
-        old.map_or_else(new_id, |old| old.id().into()),
-    );
+    let name = new.name().unwrap_or_default();
+    let id = old.map_or_else(new_id, |old| old.id().into());
     ensure!(
         new.id().is_empty() || new.id() == id,
         Invalid.at("ID"),
         "is the server's to choose"
     );
-    let plain = name
+    let has_valid_characters = name
         .bytes()
         .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
     ensure!(
-        plain && (1..=MAX_NAME_BYTES).contains(&name.len()),
+        has_valid_characters && (1..=MAX_NAME_BYTES).contains(&name.len()),
         Invalid.at("Name"),
         "must be 1 to {MAX_NAME_BYTES} letters, digits, - and _"
     );
-    let free = named::<T>(name, partition, state).is_none_or(|(other, _)| other.id() == id);
+    let is_name_free =
+        find_by_name::<T>(name, partition, state).is_none_or(|other| other.record.id() == id);
     ensure!(
-        free,
+        is_name_free,
         Conflict.at("Name"),
         "a {} called {} already exists",
-        T::NOUN.0,
+        T::noun(),
         Quoted(name)
     );
     Ok(id)
 }
 
-fn resolve<T: Managed>(
+fn resolve_links<T: AclRecord>(
     field: &str,
     links: &[Link],
     partition: &Partition,
@@ -309,17 +342,15 @@ fn resolve<T: Managed>(
         "are more than {MAX_LINKS}"
     );
     let ids = each(field, links, |Link { id, name }| {
-        let (found, given) = match id.is_empty() {
-            true => (named::<T>(name, partition, state), name),
-            false => (
-                T::all(state).get(id).filter(|(it, _)| it.is_in(partition)),
-                id,
-            ),
+        let (found, reference) = if id.is_empty() {
+            (find_by_name::<T>(name, partition, state), name)
+        } else {
+            let found = T::all(state).get(id);
+            (found.filter(|found| found.record.is_in(partition)), id)
         };
-        Ok(found
-            .ok_or_else(|| error!(Invalid, "there is no {} {}", T::NOUN.0, Quoted(given)))?
-            .0
-            .id())
+        let found = found
+            .ok_or_else(|| error!(Invalid, "there is no {} {}", T::noun(), Quoted(reference)))?;
+        Ok(found.record.id())
     });
     let mut seen = BTreeSet::new();
     Ok(ids?
@@ -332,29 +363,32 @@ fn resolve<T: Managed>(
         .collect())
 }
 
-fn current<T: Managed>(links: &[Link], state: &AclState) -> Vec<Link> {
+fn current_links<T: AclRecord>(links: &[Link], state: &AclState) -> Vec<Link> {
     let link = |Link { id, .. }: &Link| {
         Some(Link {
             id: id.clone(),
-            name: T::all(state).get(id)?.0.name()?.into(),
+            name: T::all(state).get(id)?.record.name()?.into(),
         })
     };
     links.iter().filter_map(link).collect()
 }
 
-fn check_identities(identities: &[ServiceIdentity]) -> Result<()> {
+fn validate_identities(identities: &[ServiceIdentity]) -> Result<()> {
     ensure!(
         identities.len() <= MAX_LINKS,
         TooLarge.at("ServiceIdentities"),
         "are more than {MAX_LINKS}"
     );
-    each("ServiceIdentities", identities, |it| {
-        it.service_name.parse::<ServiceName>().at("ServiceName")
+    each("ServiceIdentities", identities, |identity| {
+        identity
+            .service_name
+            .parse::<ServiceName>()
+            .at("ServiceName")
     })
     .map(drop)
 }
 
-fn check_description(text: &str) -> Result<()> {
+fn validate_description(text: &str) -> Result<()> {
     ensure!(
         text.len() <= MAX_DESCRIPTION_BYTES,
         TooLarge.at("Description"),
