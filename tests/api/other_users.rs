@@ -1,7 +1,7 @@
-//! What a durable server without ACLs keeps from the other users of its machine.
+//! Tests what a durable server without ACLs refuses to the other users of its machine.
 //!
-//! These tests run as one user, so they mark their requests as an agent marks those of another user. The interop
-//! tests have a real one.
+//! These tests run as a single user. They mark their requests with the header that an agent adds
+//! when it forwards another user's request. The interop tests use a real second user.
 
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
+/// Sends a request that the server or agent treats as coming from another local user.
 async fn as_other_user(api: &Api, method: &str, path: &str, body: Value) -> Reply {
     exchange(
         api.address(),
@@ -36,7 +37,7 @@ async fn keys_and_access_are_closed_to_them_and_discovery_and_locks_are_open() {
         "Proxy": {"DestinationServiceName": "db"},
     });
     let sidecar = json!({"Port": 1, "Check": {"TTL": "1h"}});
-    let closed = [
+    let refused = [
         ("GET", "snapshot", Value::Null),
         ("GET", "agent/connect/ca/leaf/db", Value::Null),
         ("PUT", "config", allow),
@@ -68,7 +69,7 @@ async fn keys_and_access_are_closed_to_them_and_discovery_and_locks_are_open() {
         ("PUT", "agent/service/deregister/db", Value::Null),
         ("PUT", "catalog/deregister", json!({"Node": "x"})),
     ];
-    let open = [
+    let allowed = [
         (
             "PUT",
             "agent/service/register",
@@ -82,7 +83,7 @@ async fn keys_and_access_are_closed_to_them_and_discovery_and_locks_are_open() {
         ("GET", "connect/ca/roots", Value::Null),
     ];
     for node in [&server, &agent] {
-        for (method, path, body) in closed.clone() {
+        for (method, path, body) in refused.clone() {
             as_other_user(node, method, path, body.clone())
                 .await
                 .is(403, "--acl");
@@ -92,7 +93,7 @@ async fn keys_and_access_are_closed_to_them_and_discovery_and_locks_are_open() {
                 "{method} {path} as the owner"
             );
         }
-        for (method, path, body) in open.clone() {
+        for (method, path, body) in allowed.clone() {
             assert_eq!(
                 as_other_user(node, method, path, body).await.status,
                 200,
@@ -197,7 +198,7 @@ async fn other_users_cannot_change_mesh_instances_through_their_node() {
 
     // A node that has only ordinary services stays open to other users.
     let ordinary = json!({"ID": "pg", "Service": "pg"});
-    let open = [
+    let allowed = [
         (
             "PUT",
             "meshpact/node/n1",
@@ -210,7 +211,7 @@ async fn other_users_cannot_change_mesh_instances_through_their_node() {
         ),
         ("DELETE", "meshpact/node/n1?id=3", Value::Null),
     ];
-    for (method, path, body) in open {
+    for (method, path, body) in allowed {
         as_other_user(&server, method, path, body).await.json();
     }
 }
@@ -239,7 +240,7 @@ async fn a_health_check_cannot_fetch_a_key_for_them() {
 }
 
 #[tokio::test]
-async fn a_server_in_memory_or_one_that_opts_out_is_open_to_them() {
+async fn an_in_memory_or_insecure_server_does_not_restrict_other_users() {
     let cluster = Cluster::builder("east")
         .store(QuotaStore::default())
         .start()

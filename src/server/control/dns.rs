@@ -1,4 +1,4 @@
-//! A server answers DNS queries from its own tables.
+//! The [`DnsSource`] of a server, which answers from the cluster's own catalog.
 
 use std::sync::Arc;
 
@@ -10,8 +10,10 @@ use crate::{
     server::node::{auth::authorizer::Authorizer, dns::source::DnsSource},
 };
 
+/// Looks up nodes and instances in `cluster` for DNS queries.
 pub(crate) struct ClusterSource {
     pub(crate) cluster: Cluster,
+    /// `None` if ACLs are off, in which case DNS may see everything.
     pub(crate) acls: Option<Arc<Acls>>,
 }
 

@@ -1,4 +1,17 @@
-//! What only a server runs: ACLs, the key-value store, membership and snapshots.
+//! The parts of a node that only a server runs, and an agent does not.
+//!
+//! `start` assembles a server, and `role` holds its state, the `ControlPlane`. The other modules
+//! are that server's features:
+//!
+//! - `api`: the HTTP routes and their authorisation rules.
+//! - `acl`: ACL policies, roles and tokens.
+//! - `kv`: the key-value store and sessions.
+//! - `members`: the liveness of servers and agents, and the sync of an agent's node.
+//! - `snapshot`: saving and restoring the cluster's state.
+//! - `dns`: the source of DNS answers.
+//! - `seed`: the initial config entries from files.
+//! - `other_users`: a check that applies to other local users when there are no ACLs.
+//! - `traffic_sharing`: the exchange of traffic reports between servers.
 
 pub(crate) mod acl;
 pub(crate) mod api;

@@ -1,4 +1,4 @@
-//! The state of a server, and how a server authorises requests.
+//! The [`ControlPlane`]: the state of a server, and how a server authorises requests.
 
 use std::{
     collections::BTreeSet,
@@ -33,28 +33,33 @@ use crate::{
     },
 };
 
-/// What only a server has.
+/// The state that a server has and an agent does not.
 pub(crate) struct ControlPlane {
     pub(crate) cluster: Arc<ClusterInner>,
     pub(crate) members: Arc<Members>,
     pub(crate) kv: Arc<Kv>,
+    /// `None` if ACLs are off.
     pub(crate) acls: Option<Arc<Acls>>,
-    /// Whether it was told either to enforce ACLs or to ignore them.
+    /// Whether the server was explicitly configured to enforce ACLs or to ignore them.
     pub(super) has_acl_setting: bool,
-    /// Whether keys and changes of access are kept from the other users of the machine, for want of ACLs.
+    /// Whether only root and the server's own user may fetch private keys or change who has access.
+    /// This restriction stands in for ACLs on a durable server that has none.
     pub(super) is_owner_only: bool,
+    /// Computes the layouts of the service graph for the web UI.
     pub(crate) layouts: Layouts,
 }
 
 impl ControlPlane {
-    /// The secret that a request acts with now, or `None` for the anonymous token.
+    /// Returns the secret that a request acts with: the secret that was sent with the request, or
+    /// else this server's current default token. `None` means the anonymous token.
     pub(crate) fn effective_secret(&self, bearer: &Bearer) -> Option<Secret> {
         bearer
             .sent_secret()
             .or_else(|| self.acls.as_ref()?.node_tokens().default)
     }
 
-    /// Starts a waiting query again whenever its rights change, so that it never outlives them.
+    /// Handles a read, and restarts it whenever the token's permissions change or the token
+    /// expires. A blocking query is therefore never answered with permissions that it has lost.
     async fn read_with_current_permissions(&self, acls: &Acls, request: &PendingRequest) -> Reply {
         let RequestContext {
             api,
@@ -77,7 +82,8 @@ impl ControlPlane {
                 rights: authorizer,
                 ..api.clone()
             };
-            // Requests without a token are one viewer for each node, whichever default token that node has.
+            // All of a node's requests without a token count as the same viewer, whichever default
+            // token that node has.
             let viewer = bearer
                 .shown
                 .as_ref()
@@ -104,7 +110,8 @@ impl ControlPlane {
         }
     }
 
-    /// The rights of `secret`, or with `None` of the anonymous token, and when they expire.
+    /// Returns the permissions of the token `secret` and the time at which the token expires.
+    /// `None` means the anonymous token.
     pub(crate) fn resolve_token(
         &self,
         secret: Option<&Secret>,
@@ -131,7 +138,8 @@ impl NodeRole for ControlPlane {
             .map(|cut_off| clock::since(cut_off.since))
     }
 
-    /// A server's metrics and settings concern every partition.
+    /// Returns the default partition, because a server's metrics and settings concern every
+    /// partition.
     fn home_partition(&self) -> Partition {
         Partition::default()
     }
@@ -145,7 +153,8 @@ impl NodeRole for ControlPlane {
             if is_open_route && self.acls.is_some() {
                 return Ok(Authorizer::none());
             }
-            // The token may have been made through another server a moment ago.
+            // An unknown token may have been created through another server a moment ago, so catch
+            // up with the store before refusing it.
             if self
                 .resolve_token(self.effective_secret(bearer).as_ref())
                 .is_err()
@@ -168,7 +177,7 @@ impl NodeRole for ControlPlane {
 
     fn write<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         Box::pin(async move {
-            // The body may have taken a while, and the token may have lost its rights meanwhile.
+            // Resolve the token again: it may have lost permissions while the body was being read.
             let authorizer = request.current_rights().await?;
             let catalog_version = self.cluster.stored.catalog.table.watch_everything();
             let version_before = catalog_version.get();
@@ -178,7 +187,8 @@ impl NodeRole for ControlPlane {
                     ..request.admitted.api.clone()
                 })
                 .await?;
-            // A lock must be free by the time that the change which ends its session is acknowledged.
+            // A catalog change can invalidate sessions. Their locks must be released before the
+            // change is acknowledged.
             if catalog_version.get() != version_before {
                 _ = self.kv.end_failed_sessions().await;
             }
@@ -204,7 +214,7 @@ impl NodeRole for ControlPlane {
     }
 }
 
-/// Never, if there is no `event`.
+/// Waits for `event`, or forever if `event` is `None`.
 pub(crate) async fn wait_if_some(event: Option<impl Future>) {
     match event {
         Some(event) => _ = event.await,
@@ -212,7 +222,10 @@ pub(crate) async fn wait_if_some(event: Option<impl Future>) {
     }
 }
 
-/// What the request's partition exports to that of the token, if the token is a guest.
+/// Watches the services that the request's partition exports to the token's partition.
+///
+/// Returns `None` unless the token is a *guest*: a workload's token that is used in a partition
+/// other than its own.
 pub(crate) async fn services_exported_to_guest(
     api: &Api,
     authorizer: &Authorizer,

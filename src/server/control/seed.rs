@@ -1,7 +1,7 @@
-//! Writing the config entries and services that a server or an agent is given to start with.
+//! Seeds the store with the config entries from a server's files.
 //!
-//! A file gives an entry its first value and no more. The store remembers which entries have been seeded, so that a
-//! restart does not bring back an allow or an export that an operator has removed.
+//! A file only provides an entry's initial value. The store records which entries have been seeded,
+//! so that a restart does not bring back an intention or an export that an operator has removed.
 
 use std::collections::BTreeSet;
 
@@ -16,18 +16,22 @@ use crate::{
     },
 };
 
+/// The key of the record that lists the [`seed_id`] of every entry that has been seeded.
 const SEEDED_KEY: &str = "seeded-config";
 
-/// Writes the entries that are absent and have never been seeded. Must run before this server becomes a member.
+/// Writes the entries that are absent and have never been seeded.
 ///
-/// If the store refuses writes, a server that has run on it before starts all the same, and seeds when it can.
+/// This must run before the server registers as a member, because an empty member table is how a
+/// new store is recognised. If a store that has been used before refuses writes, the server starts
+/// anyway, and seeds in the background once the store accepts writes.
 pub(crate) async fn config_entries(
     cluster: &Cluster,
     entries: Vec<ConfigEntry>,
     lifecycle: &Lifecycle,
 ) -> Result<()> {
     let replica = cluster.inside.stored.replica.clone();
-    // A server that starts alongside this one joins only after it has seeded.
+    // A server that is starting at the same time becomes a member only after it has seeded, so it
+    // cannot make an unseeded store look used.
     let has_run_before = !MemberTable::open(&replica)?.all().is_empty();
     let outcome = seed_once(cluster, &entries, has_run_before).await;
     if outcome.is_ok() || !has_run_before {
@@ -35,7 +39,7 @@ pub(crate) async fn config_entries(
     }
     replica.unless_read_only(outcome)?;
     tracing::error!(
-        "the store takes no writes, so new config entries from files are not in force yet"
+        "the store refuses writes, so new config entries from files have not been applied yet"
     );
     let cluster = cluster.clone();
     lifecycle.spawn(async move {
@@ -55,6 +59,8 @@ pub(crate) async fn config_entries(
     Ok(())
 }
 
+/// Makes one attempt at seeding. Warns about each entry that has been changed or removed since it
+/// was seeded, and leaves that entry as it is.
 async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: bool) -> Result<()> {
     let replica = &cluster.inside.stored.replica;
     let seeded = replica
@@ -62,8 +68,8 @@ async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: b
         .await?;
     let was_seeded = |entry: &ConfigEntry| match &seeded {
         Some(seeded) => seeded.contains(&seed_id(entry.key())),
-        // A store that has been served without this record may have been seeded with any of the entries, so only
-        // those that cannot give access back are written.
+        // A used store without this record may have been seeded with any of the entries. Write only
+        // the entries that cannot restore access that an operator has removed.
         None => has_run_before && !only_denies(entry),
     };
     let mut absent = Vec::new();
@@ -72,13 +78,15 @@ async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: b
         match &*cluster.config().get(key.clone()).await?.get() {
             None if was_seeded(entry) => {
                 tracing::warn!(
-                    "{key} has been removed since it was loaded, and stays so; write it again with `meshpact config write`"
+                    "{key} was deleted after it was first loaded from its file, and is not \
+                     recreated; write it again with `meshpact config write`"
                 );
             }
             None => absent.push(ConfigChange::put(entry.clone()).if_index(0)),
             Some(stored) if stored.body() == entry.body() => {}
             Some(_) => tracing::warn!(
-                "the stored {key} differs from its file, and is kept; apply the file with `meshpact config write`"
+                "the stored {key} differs from its file, and is kept; apply the file with \
+                 `meshpact config write`"
             ),
         }
     }
@@ -93,6 +101,7 @@ async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: b
     replica.write(record_as_seeded).await
 }
 
+/// Returns whether `entry` consists of intentions that all deny.
 fn only_denies(entry: &ConfigEntry) -> bool {
     entry.as_intentions().is_some_and(|intentions| {
         intentions
@@ -102,13 +111,15 @@ fn only_denies(entry: &ConfigEntry) -> bool {
     })
 }
 
+/// Creates the absent entries in one transaction.
 async fn write_absent(cluster: &Cluster, absent: &[ConfigChange]) -> Result<()> {
     if absent.is_empty() {
         return Ok(());
     }
     let config = cluster.config();
     match config.apply(absent.to_vec()).await {
-        // Servers that start together are given the same files.
+        // Servers that start together have the same files, so another server may have won the race.
+        // That is a success if every entry now exists.
         Err(error)
             if error.kind() == ErrorKind::Conflict && cluster.inside.servers.are_several() =>
         {
@@ -123,6 +134,7 @@ async fn write_absent(cluster: &Cluster, absent: &[ConfigChange]) -> Result<()> 
     }
 }
 
+/// Returns the case-insensitive ID under which an entry is recorded as seeded.
 fn seed_id(key: &ConfigKey) -> String {
     format!(
         "{}/{}/{}/{}",

@@ -1,4 +1,4 @@
-//! Starts a server on a cluster.
+//! Starts a server: opens its tables, binds its listeners and spawns its background tasks.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -30,6 +30,7 @@ use crate::{
     },
 };
 
+/// Makes a [`ServerBuilder`] start a server, rather than an agent, for the given cluster.
 #[derive(Debug)]
 struct ServerStart(Cluster);
 
@@ -67,7 +68,8 @@ async fn start(
     });
     node.validate()?;
     let acls = open_acls(&cluster, &name, settings.acl, settings.acl_reset).await?;
-    // This can wait for a predecessor's lease, and meanwhile clients should find the port closed.
+    // Claim the name before binding. The claim can wait for the lease of a previous server with
+    // this name, and clients should find the port closed during that time.
     inner.servers.take_name(&name).await?;
     let replica = inner.stored.replica.clone();
     let is_owner_only =
@@ -92,6 +94,8 @@ async fn start(
     };
     let clock = RunningClock::start(&lifecycle);
     let members = Members::start(&inner, local_member, &node, &clock, &lifecycle).await?;
+    // The server has just registered in the built-in catalog. If the cluster does not list it
+    // although the store accepts writes, the host has replaced that catalog.
     let server_instances = cluster.catalog().instances(OWN_SERVICE).await?.get();
     ensure!(
         server_instances
@@ -146,7 +150,8 @@ async fn start(
     ))
 }
 
-/// One of several servers is told from the others by its peering address.
+/// Returns the node name of a server that was not given one. If there can be several servers, the
+/// name includes the peering address to make it unique.
 fn default_name(cluster: &Cluster, node_address: Option<&str>) -> String {
     let datacenter = cluster.datacenter();
     let Some(peering_addr) = cluster
@@ -166,6 +171,10 @@ fn default_name(cluster: &Cluster, node_address: Option<&str>) -> String {
     )
 }
 
+/// Loads the ACLs if they are `enabled`.
+///
+/// Fails if ACLs have been bootstrapped and `enabled` is unset, so that a forgotten setting does
+/// not silently turn them off. `reset_index` allows the bootstrap at that index to be repeated.
 async fn open_acls(
     cluster: &Cluster,
     node: &str,
@@ -177,14 +186,15 @@ async fn open_acls(
     ensure!(
         enabled.is_some() || bootstrap_index.is_none(),
         Denied.resolved_by("acl"),
-        "this cluster has ACLs, and the server was told neither to enforce them nor to ignore them"
+        "this cluster has ACLs, so the server must be configured to enforce or to ignore them"
     );
     let enabled = enabled == Some(true);
     if enabled && (bootstrap_index.is_none() || bootstrap_index == reset_index) {
         tracing::warn!("the next caller of `meshpact acl bootstrap` will control this cluster");
     } else if reset_index.is_some() {
         tracing::warn!(
-            "--acl-reset has no effect: it is not the index that a refused bootstrap names"
+            "the ACL reset index has no effect: it must be the index in the error of a refused \
+             bootstrap"
         );
     }
     enabled
@@ -193,7 +203,7 @@ async fn open_acls(
 }
 
 impl Server {
-    /// A server for `cluster`, which must have the built-in catalog.
+    /// Returns a builder of a server for `cluster`, which must use the built-in catalog.
     pub fn builder(cluster: &Cluster) -> ServerBuilder {
         ServerBuilder::new(ServerStart(cluster.clone()))
     }

@@ -1,7 +1,8 @@
-//! Passing reports of traffic on to the other servers, so that each has the whole graph.
+//! Shares traffic reports between servers, so that each server has the whole service graph.
 //!
-//! Servers do not talk to each other. Each overwrites one record with what it has newly heard, and the others add up
-//! every version that the store's feed brings them.
+//! Servers do not connect to each other. Each server keeps overwriting one record in the store with
+//! the edges that have been reported to it since its last write. The other servers receive every
+//! version of that record from the store's change feed, and add its edges to their own figures.
 
 use std::{collections::HashMap, io::Read, sync::Arc, time::Duration};
 
@@ -27,33 +28,43 @@ use crate::{
     },
 };
 
+/// The key of a server's record is this prefix followed by the server's ID.
 const PREFIX: &str = "~traffic/";
+/// The shortest time between two batches, unless the first batch was full.
 const MIN_PUBLISH_INTERVAL: Duration = Duration::from_secs(2);
-/// etcd keeps every version until it is compacted, and a graph must not be what fills it.
+/// Limits the write rate. etcd keeps every version of a record until it is compacted, and traffic
+/// reports must not fill it up.
 const MAX_BYTES_PER_SECOND: f64 = 4000.0;
-/// With the longest names, the pause after this many is about half a minute.
+/// With the longest possible names, the rate limit delays the next batch by about half a minute
+/// after this many edges.
 const MAX_EDGES_PER_BATCH: usize = 250;
 const MAX_QUEUED_BATCHES: usize = 64;
 const MAX_DECOMPRESSED_BYTES: u64 = 4 << 20;
 
+/// The content of a server's record.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct TrafficBatch {
-    /// Counts up, so that one is not added again when the store is reloaded.
+    /// A sequence number, so that a batch is not counted again when the replica reloads the store.
     number: u64,
-    /// A JSON list, deflated, in base64.
+    /// A JSON list of edges, compressed with zlib and encoded in base64.
     edges: String,
 }
 
+/// Publishes this server's batches, and receives the other servers' batches as a [`Table`].
 struct TrafficSharing {
     traffic: Arc<TrafficStore>,
     election: Arc<Election>,
-    /// The last number from each server; `None` until the records that were there before us are known.
+    /// The last sequence number of each server, by record key. This is `None` until the initial
+    /// load, whose batches predate this server and are not counted.
     last_numbers: Mutex<Option<HashMap<String, u64>>>,
-    /// The store's feed carries denials too, and must not wait for the ledger.
+    /// Queues the received batches. The change feed also carries changes that deny access, so it
+    /// must not wait for the traffic store.
     incoming: mpsc::Sender<String>,
 }
 
+/// Starts the task that publishes and receives batches. The task publishes a last batch when
+/// `lifecycle` drains.
 pub(crate) fn start(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()> {
     let (incoming, mut received) = mpsc::channel::<String>(MAX_QUEUED_BATCHES);
 
@@ -92,7 +103,8 @@ pub(crate) fn start(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()>
 }
 
 impl TrafficSharing {
-    /// Returns how long to wait until the next.
+    /// Publishes the next batch, if there are unshared edges. Returns how long to wait before
+    /// publishing again.
     async fn publish(&self, number: &mut u64) -> Duration {
         let edges = self.traffic.take_unshared(MAX_EDGES_PER_BATCH);
         let mut bytes = 0;
@@ -114,7 +126,7 @@ impl TrafficSharing {
                 .await
         };
         if let Err(error) = publishing.await {
-            tracing::debug!(%error, "the other servers miss some traffic");
+            tracing::debug!(%error, "cannot share a traffic report with the other servers");
         }
         let delay = Duration::from_secs_f64(bytes as f64 / MAX_BYTES_PER_SECOND);
         if edges.len() == MAX_EDGES_PER_BATCH {
@@ -130,7 +142,8 @@ impl Table for TrafficSharing {
         PREFIX
     }
 
-    /// What cannot be read is passed over: a graph is no reason to stop a server.
+    /// Queues the new batches of the other servers. Skips unreadable records, because a gap in the
+    /// graph is no reason to stop a server.
     fn apply(&self, updates: &[&Update], _: &mut Batch) -> Result<()> {
         let mut last_numbers = self.last_numbers.lock();
         let is_loaded = last_numbers.is_some();

@@ -1,4 +1,7 @@
-//! Refusing a change after which nobody could manage the cluster's ACLs.
+//! Refuses an ACL change that would leave nobody able to manage the cluster's ACLs.
+//!
+//! Here, a *management token* is a token that may write the default partition's ACLs and never
+//! expires.
 
 use std::collections::HashMap;
 
@@ -15,15 +18,16 @@ use crate::{
     },
 };
 
-/// The ACLs as they would be with `changes`, which are by ID.
+/// The ACLs as they would be after `changes`.
 struct AclPreview<'a> {
     state: &'a AclState,
     datacenter: &'a Datacenter,
+    /// The pending changes, by record ID.
     changes: HashMap<String, AclChange>,
 }
 
-/// Fails if `writer` takes away the last token that may write ACLs and does not expire, whether it changes the
-/// token itself or one of its roles or policies.
+/// Fails if the pending writes of `writer` leave no management token where there was one. The
+/// writes may change the token itself, or one of its roles or policies.
 pub(super) fn check_no_lockout(
     writer: &Writer<'_>,
     state: &AclState,
@@ -57,7 +61,8 @@ pub(super) fn check_no_lockout(
     ensure!(
         after.has_management_token() || !before.has_management_token(),
         Conflict,
-        "this would leave no token that may write ACLs and does not expire; create another management token first"
+        "this would leave no token that may write ACLs and does not expire; create another \
+         management token first"
     );
     Ok(())
 }
@@ -102,7 +107,7 @@ impl AclPreview<'_> {
         found.map(|role| &role.record)
     }
 
-    /// Those of the policy `id`, if it applies in this datacenter.
+    /// Returns the rules of the policy `id`, if that policy applies in this datacenter.
     fn rules(&self, id: &str) -> Option<&[AclRule]> {
         let (Indexed { record: policy, .. }, rules) = match self.changes.get(id) {
             Some(AclChange::Policy(changed)) => {

@@ -1,4 +1,8 @@
-//! Access control for the HTTP API and DNS: from a secret to its rights, and the changes to them.
+//! ACLs for the HTTP API and DNS: resolves tokens to permissions, and manages policies, roles and
+//! tokens.
+//!
+//! [`Acls`] is the entry point. `table` indexes the stored records in memory, `records` validates a
+//! record before it is stored, and `lockout` refuses a change that would leave no management token.
 
 mod lockout;
 pub(crate) mod records;
@@ -30,16 +34,17 @@ use crate::{
     },
 };
 
-/// How many expired tokens each change clears away.
+/// Every ACL write also deletes up to this many expired tokens.
 const MAX_EXPIRED_TOKENS_PER_WRITE: usize = 16;
 
+/// The ACL system of a server that enforces ACLs.
 pub(crate) struct Acls {
     table: Arc<AclTable>,
     replica: Arc<Replica>,
     datacenter: Datacenter,
-    /// This server's name, as it stands in the key of its default and DNS tokens.
+    /// This server's name, in the form that is used in the key of its default and DNS tokens.
     node: String,
-    /// The index of a bootstrap that may be done over.
+    /// If this equals the index of the last bootstrap, the ACLs may be bootstrapped again.
     reset_index: Option<u64>,
 }
 
@@ -62,6 +67,7 @@ impl Acls {
         })
     }
 
+    /// Returns the index at which the ACLs were bootstrapped, or `None` if they never were.
     pub(super) async fn bootstrap_index(replica: &Replica) -> Result<Option<u64>> {
         replica
             .write(|writer| {
@@ -73,12 +79,13 @@ impl Acls {
             .await
     }
 
-    /// Changes whenever anyone's rights may have.
+    /// Watches a counter that increases whenever any token's permissions may have changed.
     pub(crate) fn watch(&self) -> Watch<u64> {
         self.table.watch()
     }
 
-    /// Those of `secret`, or else of the anonymous token; and when they expire.
+    /// Returns the permissions of the token `secret` and the time at which the token expires.
+    /// `None` means the anonymous token.
     pub(crate) fn resolve_token(
         &self,
         secret: Option<&Secret>,
@@ -93,6 +100,7 @@ impl Acls {
         ))
     }
 
+    /// Returns the record of the token `secret`. `None` means the anonymous token.
     pub(super) fn self_token(&self, secret: Option<&Secret>) -> Result<Indexed<Token>> {
         let state = self.table.state();
         find_valid_token(&state, secret).map(|found| with_current_links(found, &state))
@@ -122,7 +130,7 @@ impl Acls {
             .map(|found| with_current_links(found, &state))
     }
 
-    /// Replaces the one with the ID `id`, or else adds one.
+    /// Replaces the record `id`, or creates a record if `id` is `None`. Returns the stored record.
     pub(crate) async fn write<T: AclRecord>(
         &self,
         partition: &Partition,
@@ -140,11 +148,12 @@ impl Acls {
         self.read(partition, &written.await?)
     }
 
+    /// Deletes the record `id`. Succeeds if there is no such record.
     pub(crate) async fn delete<T: AclRecord>(&self, partition: &Partition, id: &str) -> Result<()> {
         ensure!(
             ![MANAGEMENT_POLICY_ID, ANONYMOUS_TOKEN_ID].contains(&id),
             Invalid,
-            "what is built in cannot be deleted"
+            "this policy or token is built in, and cannot be deleted"
         );
         self.write_exclusively(
             |writer, state| match find_by_id::<T>(state, partition, id) {
@@ -155,6 +164,8 @@ impl Acls {
         .await
     }
 
+    /// Creates the first management token, with `secret` if one is given. This works only once,
+    /// unless the server was started with the matching reset index.
     pub(super) async fn bootstrap(&self, secret: Option<Secret>) -> Result<Indexed<Token>> {
         let policies = vec![Link {
             id: MANAGEMENT_POLICY_ID.into(),
@@ -189,7 +200,7 @@ impl Acls {
         self.read(&Partition::default(), &written.await?)
     }
 
-    /// This server's default and DNS tokens.
+    /// Returns this server's default and DNS tokens.
     pub(crate) fn node_tokens(&self) -> NodeTokens {
         self.table
             .state()
@@ -199,7 +210,8 @@ impl Acls {
             .unwrap_or_default()
     }
 
-    /// The token of DNS on a node that has neither a DNS nor a default token, if there is a valid one.
+    /// Returns the cluster-wide DNS token, if there is a valid one. A node uses it for DNS queries
+    /// when it has neither a DNS token nor a default token.
     pub(super) fn cluster_dns_token(&self) -> Option<Secret> {
         let state = self.table.state();
         state
@@ -208,7 +220,7 @@ impl Acls {
             .filter(|secret| find_valid_token(&state, Some(secret)).is_ok())
     }
 
-    /// The rights with which this server answers DNS queries.
+    /// Returns the permissions with which this server answers DNS queries.
     pub(crate) fn dns_authorizer(&self) -> Result<Authorizer> {
         let secret = self
             .node_tokens()
@@ -219,7 +231,8 @@ impl Acls {
         Ok(authorizer)
     }
 
-    /// Sets or unsets one of this server's tokens. Unsetting that of DNS also ends the one for the whole cluster.
+    /// Sets or unsets this server's default or DNS token. Unsetting the DNS token also deletes the
+    /// cluster-wide DNS token.
     pub(crate) async fn set_node_token(
         &self,
         token_use: TokenUse,
@@ -236,7 +249,11 @@ impl Acls {
         .await
     }
 
-    /// Changes take turns, since names must be unique and links must lead somewhere.
+    /// Commits `plan`, deletes some expired tokens, and refuses a change that would cause a
+    /// lockout.
+    ///
+    /// ACL writes are serialised across all servers, because names must be unique and links must
+    /// point to existing records.
     async fn write_exclusively<T>(
         &self,
         plan: impl Fn(&mut Writer<'_>, &AclState) -> Result<T>,
@@ -258,6 +275,7 @@ impl Acls {
     }
 }
 
+/// Returns the unexpired token that has `secret`. `None` means the anonymous token.
 fn find_valid_token<'a>(
     state: &'a AclState,
     secret: Option<&Secret>,
@@ -265,7 +283,7 @@ fn find_valid_token<'a>(
     let found = state.token_by_secret(secret.unwrap_or(&anonymous_secret()));
     found
         .filter(|token| !table::has_expired(&token.record))
-        .ok_or_else(|| not_found("the token is deleted, expired, or of another cluster"))
+        .ok_or_else(|| not_found("the token is deleted, expired, or from another cluster"))
 }
 
 pub(crate) fn find_by_id<'a, T: AclRecord>(
@@ -290,6 +308,7 @@ fn with_current_links<T: AclRecord>(stored: &Indexed<T>, state: &AclState) -> In
         .map(|record| record.with_current_links(state))
 }
 
+/// Writes `record` and returns its ID.
 fn put_record<T: AclRecord>(writer: &mut Writer<'_>, record: &T) -> Result<String> {
     writer
         .put(&record_key::<T>(record.id()), record)

@@ -1,4 +1,5 @@
-//! What makes a policy, a role or a token fit to store.
+//! The [`AclRecord`] trait, which validates policies, roles and tokens before they are stored, and
+//! prepares them for responses.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,27 +17,34 @@ use crate::{
 
 const MAX_NAME_BYTES: usize = 256;
 const MAX_DESCRIPTION_BYTES: usize = 4096;
+/// The most policies, roles or service identities that one record may list, counted separately.
 const MAX_LINKS: usize = 1024;
 
+/// A policy, a role or a token.
 pub(crate) trait AclRecord: Record {
+    /// Returns every record of this type, by ID.
     fn all(state: &AclState) -> &BTreeMap<String, Indexed<Self>>;
 
+    /// Returns `policy`, `role` or `token`, for store keys and messages.
     fn noun() -> &'static str {
         let (singular, _plural) = Self::NOUN;
         singular
     }
 
-    /// A token has none.
+    /// Returns the record's name, or `None` for a token.
     fn name(&self) -> Option<&str>;
 
-    /// The one that it says it is in.
+    /// Returns the record's `Partition` field.
     fn partition(&self) -> &Partition;
 
+    /// Returns whether the record can be found in `partition`. The built-in policy is in every
+    /// partition, and an expired token is in none.
     fn is_in(&self, partition: &Partition) -> bool {
         self.partition() == partition
     }
 
-    /// As it is to be stored in `partition`, in place of `old` or else as a new one.
+    /// Validates the record, and returns it as it is to be stored in `partition`. `old` is the
+    /// record that it replaces, if any.
     fn prepare_for_store(
         self,
         old: Option<&Self>,
@@ -44,17 +52,19 @@ pub(crate) trait AclRecord: Record {
         state: &AclState,
     ) -> Result<Self>;
 
-    /// With each link's present name, and without links to what has been deleted.
+    /// Fills in the current name of each linked policy and role, and drops the links to deleted
+    /// records.
     fn with_current_links(self, _: &AclState) -> Self {
         self
     }
 
-    /// Whether it links the policy or role `id`.
+    /// Returns whether the record links to the policy or role `id`.
     fn links_to(&self, _id: &str) -> bool {
         false
     }
 
-    /// With `substitute` for its secret.
+    /// Replaces a token's secret with `substitute`, or removes the secret if `substitute` is
+    /// `None`.
     fn with_secret_replaced(self, _substitute: Option<&str>) -> Self {
         self
     }
@@ -202,13 +212,15 @@ impl AclRecord for Token {
 }
 
 impl Token {
-    /// The parts of a new token that never change.
+    /// Validates or generates the fields that never change after a token is created. Returns a
+    /// token with only those fields set.
     fn new_immutable_fields(&self, state: &AclState) -> Result<Self> {
         let accessor_id = Some(self.accessor_id.clone())
             .filter(|id| !id.is_empty())
             .unwrap_or_else(new_id);
         let secret = self.secret.clone().unwrap_or_else(Secret::random);
-        // Accessors are shown to every reader, so none may be a secret too.
+        // Anyone who may read ACLs sees the accessor IDs, so no value may be used both as an
+        // accessor ID and as a secret.
         for (field, id) in [
             ("AccessorID", accessor_id.as_str()),
             ("SecretID", secret.expose()),
@@ -235,7 +247,7 @@ impl Token {
             (None, time) => {
                 let time = clock::from_rfc3339(time).filter(|time| now < *time);
                 Some(time.ok_or_else(|| {
-                    error!(Invalid, "must be a time to come, in RFC 3339").at("ExpirationTime")
+                    error!(Invalid, "must be a future time in RFC 3339 format").at("ExpirationTime")
                 })?)
             }
             _ => {
@@ -248,7 +260,7 @@ impl Token {
         ensure!(
             expiry.is_none() || !expiration_time.is_empty(),
             Invalid.at("ExpirationTime"),
-            "is too far off"
+            "is too far in the future"
         );
         let secret = Some(secret);
         let create_time = clock::to_rfc3339(now);
@@ -262,6 +274,8 @@ impl Token {
         })
     }
 
+    /// Checks that this update does not change the immutable fields of `old`, and returns a copy of
+    /// `old`.
     fn keep_immutable_fields(&self, old: &Self) -> Result<Self> {
         let same_expiry = self.expires_in.is_none_or(|ttl| is_default(&ttl))
             && (self.expiration_time.is_empty()
@@ -278,11 +292,16 @@ impl Token {
             "cannot be changed; make a new token"
         );
         let same_id = self.accessor_id.is_empty() || self.accessor_id == old.accessor_id;
-        ensure!(same_id, Invalid.at("AccessorID"), "differs from the path's");
+        ensure!(
+            same_id,
+            Invalid.at("AccessorID"),
+            "differs from the ID in the URL"
+        );
         Ok(old.clone())
     }
 }
 
+/// Finds a policy or a role by its name, ignoring case.
 pub(crate) fn find_by_name<'a, T: AclRecord>(
     name: &str,
     partition: &Partition,
@@ -296,7 +315,8 @@ pub(crate) fn find_by_name<'a, T: AclRecord>(
     })
 }
 
-/// The ID of a policy or role, whose name must be free.
+/// Checks that the name of a policy or role is valid and not taken. Returns the ID to store the
+/// record under: the ID of `old`, or else a new ID.
 fn validate_id_and_name<T: AclRecord>(
     new: &T,
     old: Option<&T>,
@@ -308,7 +328,7 @@ fn validate_id_and_name<T: AclRecord>(
     ensure!(
         new.id().is_empty() || new.id() == id,
         Invalid.at("ID"),
-        "is the server's to choose"
+        "is assigned by the server, and cannot be set or changed"
     );
     let has_valid_characters = name
         .bytes()
@@ -330,6 +350,8 @@ fn validate_id_and_name<T: AclRecord>(
     Ok(id)
 }
 
+/// Resolves links, given by ID or by name, to a list of links that hold only IDs and no duplicates.
+/// Fails if a linked record does not exist.
 fn resolve_links<T: AclRecord>(
     field: &str,
     links: &[Link],
@@ -339,7 +361,7 @@ fn resolve_links<T: AclRecord>(
     ensure!(
         links.len() <= MAX_LINKS,
         TooLarge.at(field),
-        "are more than {MAX_LINKS}"
+        "has more than {MAX_LINKS} items"
     );
     let ids = each(field, links, |Link { id, name }| {
         let (found, reference) = if id.is_empty() {
@@ -363,6 +385,7 @@ fn resolve_links<T: AclRecord>(
         .collect())
 }
 
+/// Returns `links` with their current names, and without the links to deleted records.
 fn current_links<T: AclRecord>(links: &[Link], state: &AclState) -> Vec<Link> {
     let link = |Link { id, .. }: &Link| {
         Some(Link {
@@ -377,7 +400,7 @@ fn validate_identities(identities: &[ServiceIdentity]) -> Result<()> {
     ensure!(
         identities.len() <= MAX_LINKS,
         TooLarge.at("ServiceIdentities"),
-        "are more than {MAX_LINKS}"
+        "has more than {MAX_LINKS} items"
     );
     each("ServiceIdentities", identities, |identity| {
         identity

@@ -1,9 +1,12 @@
-//! Policies, roles and tokens in the store, and indexed in memory.
+//! The in-memory index of the stored policies, roles and tokens.
 //!
 //! ```text
-//! acl/policy/<id>   acl/role/<id>   acl/token/<accessor>   acl/bootstrap
-//! acl/node/<name>     the default and DNS tokens of one server
-//! acl/default-token   the token of DNS on every node that has neither; nothing writes it any more
+//! acl/policy/<id>        a policy
+//! acl/role/<id>          a role
+//! acl/token/<accessor>   a token
+//! acl/bootstrap          the accessor ID of the bootstrap token
+//! acl/node/<name>        the default and DNS tokens of one server
+//! acl/default-token      the DNS token of nodes that have neither; read, but no longer written
 //! ```
 
 use std::{
@@ -37,8 +40,10 @@ pub(super) const ANONYMOUS_TOKEN_ID: &str = "00000000-0000-0000-0000-00000000000
 pub(super) const BOOTSTRAP_KEY: &str = "acl/bootstrap";
 pub(super) const CLUSTER_DNS_TOKEN_KEY: &str = "acl/default-token";
 
+/// The most rules that one token may have, through all of its policies, roles and identities.
 const MAX_RULES: usize = 20_000;
 
+/// The rules of the built-in `global-management` policy.
 const MANAGEMENT_RULES: &str = r#"partition_prefix "" {
   acl = "write"
   mesh = "write"
@@ -54,9 +59,10 @@ const MANAGEMENT_RULES: &str = r#"partition_prefix "" {
 }
 "#;
 
+/// The ACL records, kept up to date by the replica.
 pub(super) struct AclTable(Mutex<AclState>);
 
-/// A record with its create and modify indexes.
+/// A record with its create and modify indexes. Serialises in the form that the HTTP API returns.
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct Indexed<T> {
@@ -75,6 +81,7 @@ impl<T> Indexed<T> {
         }
     }
 
+    /// Edits the record and keeps the indexes.
     pub(crate) fn map(self, edit: impl FnOnce(T) -> T) -> Self {
         Self {
             record: edit(self.record),
@@ -83,24 +90,28 @@ impl<T> Indexed<T> {
     }
 }
 
-/// All by ID.
+/// The contents of the [`AclTable`]. Policies and roles are keyed by ID, and tokens by accessor ID.
 #[derive(Default)]
 pub(crate) struct AclState {
     pub(super) policies: BTreeMap<String, Indexed<Policy>>,
     pub(super) roles: BTreeMap<String, Indexed<Role>>,
     pub(super) tokens: BTreeMap<String, Indexed<Token>>,
-    /// By what follows `acl/node/` in their keys.
+    /// Each server's tokens, by the part of the key that follows `acl/node/`.
     pub(super) node_tokens: BTreeMap<String, NodeTokens>,
     pub(super) cluster_dns_token: Option<Secret>,
+    /// The parsed rules of each policy, by policy ID.
     pub(crate) rules: HashMap<String, Vec<AclRule>>,
-    /// By the digest of the secret, so that the time of a look-up says nothing about any secret.
+    /// The accessor ID of each token, by the digest of its secret. Looking up a digest means that
+    /// the lookup time reveals nothing about any secret.
     accessors_by_digest: HashMap<String, String>,
+    /// The compiled rules of the tokens that have been used, by accessor ID.
     grants_cache: HashMap<String, Arc<Grants>>,
+    /// Increases with every update.
     version: u64,
     watchers: Topics<(), u64>,
 }
 
-/// A record that is written, or with `None` deleted.
+/// A parsed update of one record. `None` means that the record was deleted.
 pub(super) enum AclChange {
     Policy(Option<(Indexed<Policy>, Vec<AclRule>)>),
     Role(Option<Indexed<Role>>),
@@ -110,7 +121,8 @@ pub(super) enum AclChange {
 }
 
 impl AclChange {
-    /// With the ID of its record. `None` for a record that the table does not hold.
+    /// Parses `update`, and returns the record's ID with the change. Returns `None` for a record
+    /// that the table does not index.
     pub(crate) fn parse(update: &Update) -> Result<Option<(&str, Self)>> {
         fn indexed<T: serde::de::DeserializeOwned>(record: &Record) -> Result<Indexed<T>> {
             Ok(Indexed {
@@ -140,7 +152,8 @@ impl AclChange {
 }
 
 impl AclTable {
-    /// With the built-in policy and token, which are stored only once they are changed.
+    /// Creates a table that holds the built-in policy and the anonymous token. A built-in record is
+    /// in the store only if it has been changed.
     pub(crate) fn new() -> Result<Self> {
         let policy = Policy {
             id: MANAGEMENT_POLICY_ID.into(),
@@ -203,7 +216,7 @@ impl Table for AclTable {
 }
 
 impl AclState {
-    /// Expired ones too.
+    /// Returns the token that has `secret`, even if that token has expired.
     pub(super) fn token_by_secret(&self, secret: &Secret) -> Option<&Indexed<Token>> {
         let found = self
             .tokens
@@ -211,6 +224,8 @@ impl AclState {
         found.filter(|token| token.record.secret.as_ref() == Some(secret))
     }
 
+    /// Returns the compiled rules that apply in `datacenter` to the token `accessor`, and caches
+    /// them.
     pub(super) fn grants_of(
         &mut self,
         accessor: &str,
@@ -251,7 +266,8 @@ impl AclState {
             .filter_map(|id| self.rules.get(id))
             .flatten()
             .cloned();
-        // Everyone waits while this is compiled.
+        // The number of rules is limited because they are compiled under the table's lock, which
+        // every request needs.
         let all_rules: Vec<_> = policy_rules
             .chain(identity_rules)
             .take(MAX_RULES + 1)

@@ -1,4 +1,4 @@
-//! `/v1/acl`.
+//! The handlers for `/v1/acl`. Most are generic over policies, roles and tokens.
 
 use std::sync::Arc;
 
@@ -28,7 +28,7 @@ use crate::{
     },
 };
 
-/// What Go clients send back with a record that they have read.
+/// The read-only fields that Go clients send back when they update a record that they have read.
 const IGNORED_FIELDS: &[&str] = &["Hash", "CreateIndex", "ModifyIndex"];
 
 pub(super) async fn bootstrap(api: ServerApi, body: RawBody) -> Reply {
@@ -42,10 +42,11 @@ pub(super) async fn bootstrap(api: ServerApi, body: RawBody) -> Reply {
     json(&acls.bootstrap(bootstrap_secret).await?)
 }
 
+/// Returns the token that the request acts with.
 pub(super) async fn self_token(api: ServerApi, bearer: Bearer) -> Reply {
     let acls = require_acls(&api)?;
     let token = acls.self_token(api.server.effective_secret(&bearer).as_ref())?;
-    // Whoever shows no token acts with the default one, but is not to carry it away.
+    // A client that sends no token acts with the default token, but must not learn its secret.
     let token = if bearer.shown.is_some() {
         token
     } else {
@@ -54,6 +55,8 @@ pub(super) async fn self_token(api: ServerApi, bearer: Bearer) -> Reply {
     Ok(indexed(RenderedResponse::json(&token), token.modify_index))
 }
 
+/// Lists the records without their secrets. `?policy` and `?role` select the records that link to
+/// the given ID.
 pub(crate) async fn list<T: AclRecord>(api: ServerApi, params: Params) -> Reply {
     let acls = require_acls(&api)?;
     let partition = api.partition().clone();
@@ -99,6 +102,7 @@ pub(super) async fn read_by_name<T: AclRecord>(
     .await
 }
 
+/// Updates the record whose ID is in the path, or creates a record if the path has no ID.
 pub(crate) async fn write<T: AclRecord>(
     api: ServerApi,
     id: Option<Path<String>>,
@@ -135,7 +139,8 @@ pub(super) async fn delete<T: AclRecord>(api: ServerApi, Path(id): Path<String>)
     json(&true)
 }
 
-/// The rule has looked at the query's partition, so the body may name no other.
+/// Stores `record` in the request's partition. The route's rule has authorised only that partition,
+/// so the body must not name another.
 async fn write_record<T: AclRecord>(
     api: &ServerApi,
     acls: &Acls,
@@ -147,11 +152,13 @@ async fn write_record<T: AclRecord>(
     ensure!(
         is_same_partition,
         Invalid.at("Partition"),
-        "must be given as ?partition= too"
+        "must match the query's ?partition="
     );
     acls.write(api.partition(), id, record).await
 }
 
+/// Runs a blocking query for the record that `find` returns. A token's secret is hidden unless the
+/// client may write ACLs.
 async fn read_one<T: AclRecord>(
     api: &ServerApi,
     params: &Params,
@@ -173,6 +180,7 @@ async fn read_one<T: AclRecord>(
     .await
 }
 
+/// Returns the server's ACLs, or the error response for a server on which ACLs are off.
 pub(crate) fn require_acls(api: &ServerApi) -> Result<Arc<Acls>, ErrorResponse> {
     api.server.acls.clone().ok_or_else(disabled)
 }

@@ -1,4 +1,4 @@
-//! Reading `/v1/catalog` and `/v1/health`.
+//! The handlers that read `/v1/catalog` and `/v1/health`.
 
 use std::{collections::BTreeMap, future::ready};
 
@@ -20,6 +20,8 @@ use crate::{
     },
 };
 
+/// Runs a blocking query for the instances of the service `name`. With `mesh_only`, lists the
+/// instances that accept mesh traffic for the service instead.
 pub(crate) async fn instances(
     api: &Api,
     params: &Params,
@@ -42,9 +44,12 @@ pub(crate) async fn instances(
         .await
 }
 
+// Defines `service`, `connect`, `service_health`, `connect_health` and `service_checks`, which all
+// call `instances`.
 by_service!(Api);
 
-/// Answers from all the nodes that `?node-meta` selects. What the token may see is for `render` to say.
+/// Runs a blocking query over the nodes that `?node-meta` selects. `render` must leave out whatever
+/// the token may not see.
 async fn query_all_nodes(
     api: &Api,
     params: &Params,
@@ -94,6 +99,7 @@ pub(super) async fn checks_in_state(api: Api, Path(state): Path<String>, params:
     .await
 }
 
+/// Lists the names of the local services, or with `?peer` of the services imported from that peer.
 pub(crate) async fn services(api: ServerApi, params: Params) -> Reply {
     let scope = params.scope()?;
     let namespace = params.namespace()?;
@@ -111,7 +117,7 @@ pub(crate) async fn services(api: ServerApi, params: Params) -> Reply {
     .await
 }
 
-/// The ordinary services of every namespace.
+/// Lists the services of every namespace, other than sidecar proxies and gateways.
 pub(crate) async fn ordinary_services(api: Api, params: Params) -> Reply {
     let listing = |key: &ServiceKey| ServiceListing {
         namespace: key.namespace.clone(),
@@ -156,6 +162,7 @@ pub(crate) async fn node_checks(api: Api, Path(name): Path<String>, params: Para
     .await
 }
 
+/// Runs a blocking query for one node. `render` gets only the part that the token may see.
 async fn query_node(
     api: &Api,
     params: &Params,

@@ -1,4 +1,5 @@
-//! Roots, leaves, signing requests and peers' bundles.
+//! The handlers for CA roots and their rotation, leaf certificates, signing requests and the trust
+//! bundles of peers.
 
 use aws_lc_rs::{
     digest,
@@ -62,7 +63,10 @@ pub(super) async fn bundles(api: Api, params: Params) -> Reply {
     .await
 }
 
-/// The same key and certificate until they are renewed, which goes on for as long as they are asked for.
+/// Returns a certificate and private key for the service `name`.
+///
+/// Repeated requests get the same certificate until it is renewed. Renewal continues for as long as
+/// the query stays in the cache of blocking queries.
 pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let open = async {
         let service = params.service(&name)?;
@@ -84,7 +88,7 @@ pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
     .await
 }
 
-/// The key stays with the requester.
+/// Signs a certificate request. Unlike with [`leaf`], the private key never leaves the client.
 pub(super) async fn sign(api: Api, body: JsonBody) -> Reply {
     let (id, csr) = parse_signing_request(&body)?;
     let csr = CertificateSigningRequestDer::from_pem_slice(csr.as_bytes());
@@ -94,15 +98,16 @@ pub(super) async fn sign(api: Api, body: JsonBody) -> Reply {
     json(&render_leaf(issued.chain(), None)?)
 }
 
+/// Returns the requested SPIFFE ID and the PEM certificate request.
 pub(super) fn parse_signing_request(body: &JsonBody) -> Result<(SpiffeId, String)> {
     let request: SigningRequest = body.strict()?;
     let id: SpiffeId = request.id.parse().at("URI")?;
-    // A server's certificate would let its holder stand in for the peering port.
+    // A server's certificate would let its holder impersonate this cluster's peering port.
     let is_service_or_gateway = matches!(id.holder(), Holder::Service(..) | Holder::Gateway);
     ensure!(
         is_service_or_gateway,
         Denied.at("URI"),
-        "only a service's or a gateway's certificate can be asked for"
+        "only a service's or a gateway's certificate can be requested"
     );
     Ok((id, request.csr))
 }
@@ -146,11 +151,12 @@ fn render_roots(bundle: &TrustBundle) -> Result<RenderedResponse> {
 }
 
 fn render_leaf(chain: &[CertificateDer<'_>], key: Option<Secret>) -> Result<Leaf> {
-    let parsed = ParsedCertificate::new(
-        chain
-            .first()
-            .ok_or_else(|| error!(Internal, "the certificate authority issued nothing"))?,
-    )?;
+    let parsed = ParsedCertificate::new(chain.first().ok_or_else(|| {
+        error!(
+            Internal,
+            "the certificate authority returned an empty chain"
+        )
+    })?)?;
     let id = parsed.leaf_id()?;
     Ok(Leaf {
         serial_number: colon_hex(parsed.0.raw_serial()),
@@ -163,7 +169,7 @@ fn render_leaf(chain: &[CertificateDer<'_>], key: Option<Secret>) -> Result<Leaf
     })
 }
 
-/// SEC1 for a P-256 key, as Consul gives it.
+/// Encodes a private key as PEM. A P-256 key is converted to SEC1, the format that Consul returns.
 fn key_pem(key: &PrivateKeyDer<'_>) -> Secret {
     let pair = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_ASN1_SIGNING, key.secret_der()).ok();
     let sec1: Option<EcPrivateKeyRfc5915Der<'_>> = pair

@@ -1,4 +1,4 @@
-//! `/v1/config`, and what is exported.
+//! The handlers for config entries, and for the lists of partitions and exported services.
 
 use std::collections::BTreeMap;
 
@@ -69,7 +69,9 @@ pub(crate) async fn read(
     .await
 }
 
-/// Adds the partition's sameness groups to a watch if the token is a guest, since they decide what is exported to it.
+/// Pairs a watch with the partition's sameness groups if the token is a guest, which is a
+/// workload's token from another partition. The groups decide what is exported to the guest. Any
+/// other token gets an empty list.
 async fn with_sameness_groups<T: Clone + Send + Sync + 'static>(
     api: &Api,
     open: impl Future<Output = Result<Watch<T>>>,
@@ -79,12 +81,14 @@ async fn with_sameness_groups<T: Clone + Send + Sync + 'static>(
         None => Watch::fixed(Vec::new()),
     };
     let watch = open.await?;
-    // `combine` would pass over a write that changes only an entry's index.
+    // `combine` would not report a write that changes only an entry's index.
     Ok(Watch::compile((watch, groups), |(value, groups)| {
         (T::clone(&value), Vec::clone(&groups))
     }))
 }
 
+/// Returns the part of `entry` that the token may see, if any. A guest sees only what concerns its
+/// own partition.
 fn visible_part(
     authorizer: &Authorizer,
     entry: &ConfigEntry,
@@ -124,7 +128,7 @@ pub(super) async fn delete(
     }
 }
 
-/// Several changes, all or none.
+/// Applies several changes in one transaction.
 pub(crate) async fn apply(api: Api, body: JsonBody) -> Reply {
     api.mesh.config().apply(parse_changes(&body)?).await?;
     json(&true)
@@ -155,7 +159,8 @@ fn parse_change(item: ConfigChangeJson) -> Result<ConfigChange> {
     })
 }
 
-/// Those that have entries, or `null` if the host's config cannot list them.
+/// Lists the partitions that have config entries. Returns `null` if the host's `Config`
+/// implementation cannot list them.
 pub(super) async fn partitions(api: Api, params: Params) -> Reply {
     let open = async {
         let partitions = api.mesh.config_part().partitions().await?;
@@ -167,7 +172,8 @@ pub(super) async fn partitions(api: Api, params: Params) -> Reply {
     let authorizer = api.rights.clone();
     let sees_all = api.rights.is_workload_at_home();
     api.block(&params, open, move |partitions| {
-        // A gateway must know where to look for what is exported to its partition.
+        // A workload's token sees every partition, because a gateway must know where to look for
+        // the services that are exported to its own partition.
         let is_visible = |partition: &&Partition| {
             sees_all || authorizer.allow(Level::Read, Resource::Mesh.of(partition))
         };
@@ -180,7 +186,7 @@ pub(super) async fn partitions(api: Api, params: Params) -> Reply {
     .await
 }
 
-/// With wildcards and groups expanded.
+/// Lists each exported service with its consumers. Wildcards and sameness groups are expanded.
 pub(super) async fn exported_services(api: Api, params: Params) -> Reply {
     let open = async {
         let exports = api.mesh.exports().watch().await?;
@@ -217,7 +223,7 @@ pub(super) async fn exported_services(api: Api, params: Params) -> Reply {
     .await
 }
 
-/// `false` if `?cas=` lost its race.
+/// Applies one change. Returns `false` if `?cas` does not match the entry's modify index.
 async fn apply_change(api: &Api, change: ConfigChange, params: &Params) -> Result<bool> {
     let config = api.mesh.config();
     let key = change.key.clone();
@@ -233,6 +239,7 @@ async fn apply_change(api: &Api, change: ConfigChange, params: &Params) -> Resul
     }
 }
 
+/// Builds an entry's key from the path's `kind` and `name` and the query's `?ns`.
 pub(crate) fn parse_key(kind: &str, name: &str, params: &Params) -> Result<ConfigKey> {
     ConfigKey::new(kind.parse()?, name)?.in_namespace(params.text("ns").unwrap_or("default"))
 }

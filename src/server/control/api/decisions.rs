@@ -1,4 +1,5 @@
-//! Asking the server for a decision, for proxies that do not decide for themselves.
+//! The handlers that evaluate intentions for clients, such as proxies, that do not evaluate them
+//! locally.
 
 use serde::Deserialize;
 use serde_json::json;
@@ -15,6 +16,7 @@ use crate::{
     tls::trust::Trust,
 };
 
+/// Returns whether the intentions allow `?source` to connect to `?destination`.
 pub(crate) async fn check(api: Api, params: Params) -> Reply {
     let key = |name| {
         ServiceSelector::from_param(&params, name)?
@@ -33,8 +35,10 @@ pub(crate) async fn check(api: Api, params: Params) -> Reply {
     json(&json!({"Allowed": policy.decide(&source).is_allowed()}))
 }
 
-/// Unlike Consul's, this looks at the trust domain: a peer's `web` is not the local one, and a
-/// stranger's is nobody.
+/// Returns whether the holder of a client certificate may connect to a service.
+///
+/// Unlike Consul, this checks the trust domain in the certificate's URI. A peer's `web` is not the
+/// local `web`, and a service from an unknown trust domain is denied.
 pub(crate) async fn authorize(api: Api, params: Params, body: JsonBody) -> Reply {
     let (destination, uri) = parse_authorize_request(&params, &body)?;
     let id: SpiffeId = uri.parse().at("ClientCertURI")?;
@@ -55,7 +59,7 @@ pub(crate) async fn authorize(api: Api, params: Params, body: JsonBody) -> Reply
     json(&json!({"Authorized": authorized, "Reason": reason}))
 }
 
-/// The service that is called, and the URI of its caller.
+/// Returns the destination service and the URI of the client's certificate.
 pub(super) fn parse_authorize_request(
     params: &Params,
     body: &JsonBody,
@@ -81,6 +85,7 @@ pub(super) fn parse_authorize_request(
     ))
 }
 
+/// Returns the trust bundles that `service` accepts clients from.
 async fn trust_for(api: &Api, service: &ServiceKey) -> Result<Trust> {
     let exports = api.mesh.exports().watch().await?.get();
     let bundles = api.mesh.peerings().bundles().await?.get();

@@ -1,4 +1,7 @@
-//! `/v1/connect/intentions`: the sources of `service-intentions` entries, one at a time.
+//! The handlers for `/v1/connect/intentions`.
+//!
+//! Intentions are stored in `service-intentions` config entries, with one entry for each
+//! destination. This API presents each source in such an entry as a separate intention.
 
 use std::{
     cmp::Reverse,
@@ -37,9 +40,12 @@ use crate::{
     },
 };
 
-/// An intention named in a path: by its ID, or with `exact` by its two ends.
+/// The intention that a URL refers to.
 enum IntentionRef {
+    /// The path holds the intention's ID.
     Id(String),
+    /// The path ends in `exact`, and the query names the source and the destination. Only those
+    /// fields of the intention are set. The partition is the request's.
     Exact(Box<Intention>, Partition),
 }
 
@@ -85,6 +91,7 @@ pub(super) async fn create(api: Api, params: Params, body: JsonBody) -> Reply {
     json(&json!({"ID": id}))
 }
 
+/// Replaces an intention. With `exact`, creates the intention if it does not exist.
 pub(crate) async fn update(
     api: Api,
     Path(reference): Path<String>,
@@ -139,6 +146,7 @@ pub(crate) async fn update(
     }
 }
 
+/// Deletes an intention. A missing intention is an error only if it was named by ID.
 pub(super) async fn delete(api: Api, Path(reference): Path<String>, params: Params) -> Reply {
     let reference = IntentionRef::parse(&reference, &params, api.partition())?;
     let config = api.mesh.config();
@@ -150,7 +158,8 @@ pub(super) async fn delete(api: Api, Path(reference): Path<String>, params: Para
     json(&true)
 }
 
-/// In decision order, with each sameness group spelt out as its members.
+/// Lists the intentions that match each `?name`, in the order in which they are evaluated. A
+/// sameness group is expanded into one intention for each of its members.
 pub(super) async fn matching(api: Api, params: Params) -> Reply {
     let by_source = match params.required("by")? {
         "source" => true,
@@ -208,7 +217,8 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
     Ok(response)
 }
 
-/// The entries that can cover `destinations`, or all of them; and the groups.
+/// Watches the entries that can apply to `destinations`, or all intention entries if `destinations`
+/// is `None`. The second list holds the sameness groups.
 async fn relevant_entries(
     api: &Api,
     destinations: Option<Vec<ServiceKey>>,
@@ -240,7 +250,8 @@ async fn relevant_entries(
     }))
 }
 
-/// A misspelt `SourcePeer` would grant to the local service of that name, so unknown keys are refused.
+/// Parses an intention. Unknown fields are refused, because a misspelt `SourcePeer` would otherwise
+/// grant access to the local service with the same name.
 pub(crate) fn parse_body(params: &Params, body: &JsonBody) -> Result<Intention> {
     let submitted: Intention = body.strict_but(&[
         "Hash",
@@ -253,7 +264,7 @@ pub(crate) fn parse_body(params: &Params, body: &JsonBody) -> Result<Intention> 
     Ok(submitted)
 }
 
-/// A body may leave out what the query says, but may not say anything else.
+/// Checks that the body names the same source and destination as the query, or omits them.
 fn check_body_matches_query(
     body: &Intention,
     query: &Intention,
@@ -291,7 +302,8 @@ fn check_body_matches_query(
     )
 }
 
-/// Takes `old` out of its entry and puts `new` in, in one write.
+/// Removes `old` from its config entry and adds `new`, in one write. Deletes the entry if no
+/// sources are left.
 async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> Result<()> {
     if let Some(new) = &new {
         new.check_supported()?;
@@ -336,6 +348,7 @@ async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> R
     api.mesh.config().edit(key.clone(), edit).await.map(drop)
 }
 
+/// Sorts intentions by precedence, highest first.
 fn by_precedence(intentions: impl Iterator<Item = Intention>) -> Vec<Intention> {
     let mut intentions: Vec<_> = intentions.collect();
     intentions.sort_by_key(|intention| Reverse(intention.precedence));
@@ -360,6 +373,8 @@ fn intentions_in(entry: &ConfigEntry) -> impl Iterator<Item = Intention> {
         .map(|source| to_intention(entry, source))
 }
 
+/// Returns the intentions in `entry`, with a separate intention for each member of a sameness
+/// group.
 fn expand_sameness_groups(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Vec<Intention> {
     let sources = entry
         .as_intentions()
@@ -379,6 +394,7 @@ fn expand_sameness_groups(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Vec<In
     per_scope.collect()
 }
 
+/// Converts one source of `entry` to the API's form of an intention.
 fn to_intention(entry: &ConfigEntry, source: &IntentionSource) -> Intention {
     let key = entry.key();
     Intention {
@@ -406,7 +422,8 @@ fn to_intention(entry: &ConfigEntry, source: &IntentionSource) -> Intention {
     }
 }
 
-/// Older clients act on intentions by ID, so one that was written as part of an entry gets one too.
+/// Derives a stable ID from an intention's source and destination. Older clients refer to
+/// intentions by ID, so an intention that was written as part of a config entry needs an ID too.
 fn derived_id(key: &ConfigKey, source: &IntentionSource) -> String {
     let identity =
         RenderedResponse::json(&(key.namespace(), key.name(), source.identity(key))).body;
@@ -422,7 +439,7 @@ impl IntentionRef {
         ensure!(
             params.namespace()?.is_default(),
             Invalid.at("ns"),
-            "write it in the names, as namespace/name"
+            "is not supported here; write the source and destination as namespace/name"
         );
         let source = ServiceSelector::from_param(params, "source")?;
         let destination = ServiceSelector::from_param(params, "destination")?;
@@ -445,6 +462,7 @@ impl IntentionRef {
         ))
     }
 
+    /// Finds the intention among the entries that the token may read.
     fn find(&self, entries: &[ConfigEntry], authorizer: &Authorizer) -> Result<Intention> {
         let identity = |intention: &Intention, local_partition| {
             intention

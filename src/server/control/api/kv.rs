@@ -1,4 +1,4 @@
-//! `/v1/kv` and `/v1/txn`.
+//! The handlers for `/v1/kv` and `/v1/txn`.
 
 use axum::{extract::Path, response::IntoResponse};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -40,6 +40,7 @@ use crate::{
     },
 };
 
+/// A key and its value in a response. The value is in base64.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 struct KvItem<'a> {
@@ -53,11 +54,14 @@ struct KvItem<'a> {
     modify_index: u64,
 }
 
+/// One item in the body of `/v1/txn`.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct TxnOperation {
     #[serde(rename = "KV")]
     kv: Option<TxnKvOperation>,
+    /// A catalog operation. These are not supported, and are parsed only so that they can be
+    /// refused.
     #[serde(default, alias = "Service", alias = "Check")]
     node: Opaque,
 }
@@ -110,7 +114,8 @@ async fn read_one(api: &ServerApi, scope: KvScope, key: String, params: &Params)
             age: ResponseVersion::Index(entry.modify_index),
             ..RenderedResponse::list([KvItem::new(&name, entry)])
         },
-        // It may have come and gone since it was last asked for, and a listing may have shown it.
+        // Version a missing key by its last change. The key may have been created and deleted since
+        // the last query, and the client may have seen it in a listing.
         Err(version) => RenderedResponse {
             age: ResponseVersion::Change(*version),
             ..not_found()
@@ -124,6 +129,8 @@ async fn read_one(api: &ServerApi, scope: KvScope, key: String, params: &Params)
     Ok((raw.then_some(as_text), response).into_response())
 }
 
+/// Runs a blocking query for the entries under `prefix`. With `?keys`, returns only the keys, each
+/// cut off after the first `?separator` that follows the prefix.
 async fn list(api: &ServerApi, scope: KvScope, prefix: String, params: &Params) -> Reply {
     let table = api.server.kv.table.clone();
     let authorizer = api.rights.clone();
@@ -235,7 +242,8 @@ pub(super) async fn transact(api: ServerApi, params: Params, body: JsonBody) -> 
     }
 }
 
-/// The route's rule has allowed it.
+/// Applies one operation, which the route's rule has already authorised. Responds with `false` if
+/// the operation's condition does not hold.
 async fn apply_single(api: &ServerApi, params: &Params, operation: KvOperation) -> Reply {
     let failures = api
         .server
@@ -247,7 +255,7 @@ async fn apply_single(api: &ServerApi, params: &Params, operation: KvOperation) 
     match first_failure.map(|(_, error)| error) {
         None => json(&true),
         Some(error) if error.kind() == ErrorKind::Conflict => json(&false),
-        // Patroni knows a lost session by this status and the first words.
+        // Patroni recognises a lost session by this status and by the start of the message.
         Some(error) if error.kind() == ErrorKind::NotFound => Err(ErrorResponse(
             RenderedResponse::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
         )),
@@ -255,6 +263,7 @@ async fn apply_single(api: &ServerApi, params: &Params, operation: KvOperation) 
     }
 }
 
+/// Returns the verb whose query parameter is present, if any. Fails if more than one is present.
 fn verb_from_params(params: &Params, choices: &[(&str, Verb)]) -> Result<Option<Verb>> {
     let mut present = choices.iter().filter(|(name, _)| params.has(name));
     match (present.next(), present.next()) {
@@ -266,6 +275,7 @@ fn verb_from_params(params: &Params, choices: &[(&str, Verb)]) -> Result<Option<
     }
 }
 
+/// Builds an operation with the request's key and `?cas` index, and no value, flags or session.
 fn base_operation(verb: Verb, key: Option<Path<String>>, params: &Params) -> Result<KvOperation> {
     let key = key.map(|key| key.0).unwrap_or_default();
     let index = params.number("cas")?.unwrap_or(0);
@@ -346,6 +356,7 @@ impl<'a> KvItem<'a> {
 }
 
 impl Params {
+    /// Returns the partition and namespace that the request addresses.
     pub(super) fn kv_scope(&self) -> Result<KvScope> {
         Ok(KvScope {
             partition: self.partition.clone(),
@@ -354,7 +365,8 @@ impl Params {
     }
 }
 
-/// For each operation of a transaction, which fails by itself.
+/// Checks that the token may perform one operation of a transaction. A refusal is reported as the
+/// failure of that operation, not of the request.
 pub(super) fn authorize_operation(
     api: &Api,
     scope: &KvScope,
@@ -373,6 +385,7 @@ pub(super) fn authorize_operation(
     }
 }
 
+/// Returns the ACL resource that stands for all keys in `scope`.
 pub(crate) fn key_resource(scope: &KvScope) -> Object<'_> {
     Resource::Key
         .of(&scope.partition)

@@ -1,4 +1,9 @@
-//! The routes that only a server answers.
+//! The HTTP routes that only a server handles.
+//!
+//! `routes` lists every route with its authorisation rule and its handler, and `rules` defines
+//! those rules. A rule runs before its handler, so a handler only checks what its rule cannot.
+//! `service_selector` parses the service names in intention URLs. Each of the other modules holds
+//! the handlers for one part of the API.
 
 mod acl;
 pub(crate) mod catalog;
@@ -25,7 +30,8 @@ use http::request::Parts;
 use super::role::ControlPlane;
 use crate::server::node::api::{Api, reply::ErrorResponse};
 
-/// The context of a handler that only a server has. It can be extracted only on a server's router.
+/// The request context of a handler that needs the server's state. It dereferences to [`Api`], and
+/// can only be extracted on a server's router.
 #[derive(Clone)]
 pub(crate) struct ServerApi {
     api: Api,

@@ -1,4 +1,4 @@
-//! What agents ask of a server.
+//! The handlers for the routes that agents use to synchronise with the servers.
 
 use axum::{extract::Path, response::IntoResponse};
 use http::StatusCode;
@@ -19,9 +19,11 @@ use crate::{
     },
 };
 
-/// With `?dns`, those of an agent's DNS while that agent has no token for it.
+/// Returns the permissions of the request's token, so that an agent can enforce them itself. With
+/// `?dns`, returns the permissions for the DNS queries of an agent that has no token for DNS.
 pub(crate) async fn resolve_token(api: ServerApi, bearer: Bearer, params: Params) -> Reply {
-    // So that an agent does not go by a policy that has just been changed through another server.
+    // Catch up with the store, so that the agent does not get an outdated version of a policy that
+    // has just been changed through another server.
     _ = api.catalog.replica.sync().await;
     let server = &api.server;
     let secret = match &server.acls {
@@ -32,6 +34,8 @@ pub(crate) async fn resolve_token(api: ServerApi, bearer: Bearer, params: Params
     json(&ResolvedToken::of(&authorizer, expiry))
 }
 
+/// Renews an agent's lease. If this server loses contact with the store, the response tells the
+/// agent to try another server.
 pub(crate) async fn heartbeat(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
     let members = &api.server.members;
     tokio::select! {
@@ -43,16 +47,17 @@ pub(crate) async fn heartbeat(api: ServerApi, Path(name): Path<String>, params: 
     }
 }
 
+/// Stores the complete state of an agent's node.
 pub(super) async fn sync_node(
     api: ServerApi,
     Path(name): Path<String>,
     RawBody(body): RawBody,
 ) -> Reply {
-    // serde's own words could quote a token.
+    // Leave out serde's error message, which could quote a token from the body.
     let state: NodeState = serde_json::from_slice(&body).map_err(|cause| {
         error!(
             Invalid,
-            "the body is not a node's state, at byte {}",
+            "the body is not a valid node state; the error is at byte {}",
             cause.column()
         )
     })?;
@@ -74,6 +79,7 @@ pub(super) async fn sync_node(
     )
 }
 
+/// Removes an agent that is shutting down, along with its node.
 pub(super) async fn leave(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
     done(
         api.server
@@ -88,8 +94,10 @@ pub(super) async fn leave(api: ServerApi, Path(name): Path<String>, params: Para
     )
 }
 
-/// Every node and instance that the token may see, imports included. It is rendered for each caller and not
-/// remembered, since each agent has a token of its own.
+/// Returns every node and instance that the token may see, including imported instances. Blocks
+/// while the result's version equals `?hash`.
+///
+/// The response is not cached, because each agent has a token of its own.
 pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
     let cluster = &api.server.cluster;
     let partition = api.partition();
@@ -115,7 +123,8 @@ pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
     }
     let peerings = api.mesh.peerings().list().await?.get();
     let mut snapshot = api.catalog.replica.settled(|index| {
-        // Copying holds up the replica, which a stranger must not be able to do.
+        // The replica cannot apply changes while the catalog is being copied. A client without
+        // permissions must not be able to cause that delay.
         if api.rights.are_none() {
             return CatalogSnapshot {
                 index,

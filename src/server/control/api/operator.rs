@@ -1,4 +1,4 @@
-//! The cluster's servers and members, and its snapshots.
+//! The handlers for the cluster's servers, its members and its snapshots.
 
 use std::time::Duration;
 
@@ -25,7 +25,8 @@ use crate::{
 
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(1800);
 
-/// Empty while there is none, or this server cannot know.
+/// Returns the leader's address. The address is empty if there is no leader, or if this server is
+/// cut off from the store and cannot know.
 pub(crate) async fn leader(api: ServerApi) -> Reply {
     let server_list = api.server.cluster.servers.roster().get();
     let leader = server_list
@@ -39,6 +40,7 @@ pub(crate) async fn leader(api: ServerApi) -> Reply {
     )
 }
 
+/// Lists the addresses of the servers. These are peers in Raft's sense, not cluster peerings.
 pub(super) async fn peers(api: ServerApi) -> Reply {
     let server_list = api.server.cluster.servers.roster().get();
     let mut addresses = server_list
@@ -50,7 +52,8 @@ pub(super) async fn peers(api: ServerApi) -> Reply {
     json(&addresses)
 }
 
-/// In the shape of Consul's Raft configuration, although it is etcd's members that vote.
+/// Lists the servers in the format of Consul's Raft configuration. The servers do not run Raft
+/// themselves: only etcd's members vote.
 pub(crate) async fn raft_configuration(api: ServerApi) -> Reply {
     let server_list = api.server.cluster.servers.roster().get();
     let mut servers: Vec<_> = server_list.members.iter().collect();
@@ -75,6 +78,7 @@ pub(crate) async fn raft_configuration(api: ServerApi) -> Reply {
     }))
 }
 
+/// Lists the servers, and the agents of the request's partition.
 pub(crate) async fn members(api: ServerApi) -> Reply {
     let mut members = api.server.members.table.all();
     members.retain(|member| {
@@ -114,11 +118,14 @@ pub(super) async fn restore_snapshot(api: ServerApi, upload: Upload) -> Reply {
         server.has_acl_setting,
     )
     .await?;
-    // It is tried again in the background if it fails.
+    // The snapshot may not list this server, so register it again. A failure is retried in the
+    // background.
     _ = server.members.register_local_server(&api.agents.node).await;
     done(Ok(()))
 }
 
+/// Returns the address in the server's member record, or else the first address in its election
+/// record.
 pub(crate) fn server_address(api: &ServerApi, server: &ServerRecord) -> Result<String> {
     let member = api
         .server

@@ -1,4 +1,4 @@
-//! `/v1/peering`.
+//! The handlers for `/v1/peering` and `/v1/peerings`.
 
 use axum::extract::Path;
 use serde::Deserialize;
@@ -32,7 +32,10 @@ pub(crate) async fn read(api: Api, Path(name): Path<String>, params: Params) -> 
     .await
 }
 
-/// Only what is stored wakes a query. The stream's state changes with every message, and is read fresh.
+/// Runs a blocking query for all peerings, or for the peering `only_name`.
+///
+/// Only a change to a stored peering wakes the query. The status of a peering's stream changes with
+/// every message, so it is read when the response is rendered.
 async fn query_peerings(
     api: &Api,
     params: &Params,
@@ -69,6 +72,7 @@ async fn query_peerings(
     ))
 }
 
+/// Creates a peering, by generating a token or by establishing a peering from a token.
 pub(super) async fn create(api: Api, Path(action): Path<String>, body: JsonBody) -> Reply {
     let api = with_body_partition(api, &body)?;
     match action.as_str() {
@@ -95,13 +99,13 @@ pub(super) async fn create(api: Api, Path(action): Path<String>, body: JsonBody)
         }
         _ => Err(error!(
             NotFound,
-            "a POST goes to /v1/peering/token or /v1/peering/establish"
+            "POST is only supported on /v1/peering/token and /v1/peering/establish"
         )
         .into()),
     }
 }
 
-/// For the partition that `body` names, if it names one.
+/// Returns `api` for the partition that `body` names, if it names one.
 pub(super) fn with_body_partition(api: Api, body: &JsonBody) -> Result<Api> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
@@ -116,7 +120,7 @@ pub(super) async fn delete(api: Api, Path(name): Path<String>) -> Reply {
     done(api.mesh.peerings().delete(&name).await)
 }
 
-/// The peering ports that the partition's gateways relay to.
+/// Lists the peering ports to which the partition's gateways relay peering streams.
 pub(super) async fn streams(api: Api, params: Params) -> Reply {
     let open = async {
         match api.mesh.streams_part() {

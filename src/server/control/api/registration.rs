@@ -1,4 +1,7 @@
-//! Writing `/v1/catalog` directly: statuses are stored as they are given, and nothing is probed.
+//! The handlers for `/v1/catalog/register` and `/v1/catalog/deregister`.
+//!
+//! These routes write to the catalog directly. A check's status is stored as given, and the check
+//! is never run.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -24,6 +27,7 @@ use crate::{
     },
 };
 
+/// The body of `/v1/catalog/register`.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct CatalogRegistration {
@@ -45,6 +49,8 @@ pub(super) struct CatalogRegistration {
     checks: Vec<Check>,
 }
 
+/// The body of `/v1/catalog/deregister`. It removes the service if one is named, or else the check
+/// if one is named, or else the whole node.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct CatalogDeregistration {
@@ -61,7 +67,7 @@ pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply 
     let namespace = request.namespace(&params)?;
     if let Some(service) = &request.service {
         api.rights.need_to_register(service)?;
-        // The write checks this too, but only after a pending removal has been cancelled.
+        // The write repeats this check, but by then `cancel_removal` has already taken effect.
         let live_node = api.catalog.node(api.partition(), &request.node);
         if let Some(replaced) = live_node.instance(&namespace, &service.id) {
             api.rights.need_owner_for(&replaced.service)?;
@@ -84,7 +90,8 @@ pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply 
 }
 
 impl CatalogRegistration {
-    /// With the partition that it is for.
+    /// Parses the body and fills in the service's defaults. Also returns `api` for the partition
+    /// that the body names.
     pub(crate) fn parse(api: Api, params: &Params, body: &JsonBody) -> Result<(Api, Self)> {
         let mut api = with_body_partition(api, body)?;
         let mut request: Self = body.lenient()?;
@@ -114,6 +121,7 @@ impl CatalogRegistration {
             .map_or(params.namespace(), |service| Ok(service.namespace.clone()))
     }
 
+    /// Returns the checks from both the `Check` and the `Checks` field.
     pub(super) fn all_checks(&self) -> impl Iterator<Item = &Check> {
         Some(&self.check)
             .filter(|check| !is_default(*check))
@@ -121,10 +129,12 @@ impl CatalogRegistration {
             .chain(&self.checks)
     }
 
+    /// Returns whether this registration keeps the node record `stored` as it is.
     pub(super) fn leaves_node_unchanged(&self, api: &Api, stored: &Node) -> bool {
         self.skip_node_update || self.node(api).is_ok_and(|node| *node == *stored)
     }
 
+    /// Writes the node, the service, and every instance whose checks this registration changes.
     fn write(&self, api: &Api, writer: &mut Writer<'_>, namespace: &Namespace) -> Result<()> {
         let catalog = &api.catalog;
         let partition = api.partition().clone();
@@ -145,7 +155,8 @@ impl CatalogRegistration {
             );
             new_checks.insert(check.id.clone(), check);
         }
-        // A node has one check by each ID, so a service loses the one that is now given to another.
+        // Check IDs are unique within a node, so an instance loses any check whose ID this
+        // registration assigns elsewhere.
         let live_node = catalog.node(&partition, &self.node);
         let mut previous_owners: Vec<_> = new_checks
             .keys()
@@ -163,7 +174,7 @@ impl CatalogRegistration {
         ensure!(
             service_ids.len() < Writer::MAX_RECORDS,
             TooLarge.at("Checks"),
-            "are for too many services"
+            "affect too many services for one request"
         );
         for id in service_ids {
             let old =
@@ -217,7 +228,7 @@ impl CatalogRegistration {
 }
 
 impl CatalogDeregistration {
-    /// With the partition that it is for.
+    /// Parses the body. Also returns `api` for the partition that the body names.
     pub(crate) fn parse(api: Api, body: &JsonBody) -> Result<(Api, Self)> {
         Ok((with_body_partition(api, body)?, body.lenient()?))
     }
@@ -291,7 +302,8 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
     json(&true)
 }
 
-/// A check without an ID is known by its name, and nothing registered this way is run.
+/// Returns `check` as it is stored. The ID defaults to the name, and the definition is dropped
+/// because the check is never run.
 fn normalize_check(check: &Check) -> Check {
     let id = if check.id.is_empty() {
         &check.name
@@ -314,7 +326,10 @@ fn instance_key(api: &Api, node: &str, namespace: &Namespace, id: &str) -> Insta
     )
 }
 
-/// Unknown keys are ignored here, as Consul does, but not those that would aim the write elsewhere.
+/// Returns `api` for the partition that `body` names.
+///
+/// These routes ignore unknown fields, as Consul does. A body that names another datacenter or a
+/// peer is refused though, because ignoring that would write to the wrong place.
 fn with_body_partition(api: Api, body: &JsonBody) -> Result<Api> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
@@ -332,7 +347,7 @@ fn with_body_partition(api: Api, body: &JsonBody) -> Result<Api> {
     ensure!(
         datacenter.is_none_or(|name| name.eq_ignore_ascii_case(local_datacenter.as_str())),
         Invalid.at("Datacenter"),
-        "this is {local_datacenter}"
+        "must be this server's datacenter, {local_datacenter}"
     );
     ensure!(
         peer_name.is_none(),

@@ -1,4 +1,5 @@
-//! Every route of a server, with the rule that guards it.
+//! The route table of a server. Each line has a method, a path, an authorisation rule and a
+//! handler.
 
 use std::sync::Arc;
 
@@ -23,6 +24,7 @@ use crate::{
     },
 };
 
+/// Builds the router of a server: the routes that every node has, and the routes in this file.
 pub(crate) fn router(api: &Api, server: Arc<ControlPlane>) -> Router {
     let router = own_node(api)
         .merge(in_memory_routes(api))
@@ -33,7 +35,8 @@ pub(crate) fn router(api: &Api, server: Arc<ControlPlane>) -> Router {
     })
 }
 
-/// What a server answers without asking the store, and so also when it is cut off.
+/// Returns the routes that a server answers from memory. They also work while the server is cut off
+/// from the store.
 fn in_memory_routes(api: &Api) -> Router<Arc<ControlPlane>> {
     routes! { api, StoreAccess::Local;
         GET "/v1/status/leader" ANYONE => operator::leader;
@@ -48,6 +51,8 @@ fn in_memory_routes(api: &Api) -> Router<Arc<ControlPlane>> {
     }
 }
 
+/// Returns the routes for which a server first catches up with the store, except for reads that
+/// allow stale results.
 fn store_routes(api: &Api) -> Router<Arc<ControlPlane>> {
     let uploads = routes! { api, StoreAccess::Upload;
         PUT "/v1/snapshot" Some(management) => operator::restore_snapshot;
@@ -121,7 +126,8 @@ fn store_routes(api: &Api) -> Router<Arc<ControlPlane>> {
 
         GET "/v1/peerings" Some(peering_read) => peering::list;
         GET "/v1/peering/{name}" Some(peering_read) => peering::read;
-        // A peering may be called `token` or `establish`, so those are told apart by the method.
+        // This route serves `/v1/peering/token` and `/v1/peering/establish`. A peering may have
+        // either name, so only the method tells those paths from a peering's path.
         POST "/v1/peering/{name}" Some(peering_create) => peering::create;
         DELETE "/v1/peering/{name}" Some(peering_write) => peering::delete;
 

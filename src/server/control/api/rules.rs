@@ -1,4 +1,7 @@
-//! What each route needs of a token. A rule reads a request with the same functions as its handler.
+//! The authorisation rules of a server's routes: which permissions each route needs.
+//!
+//! A rule parses the request with the same functions as its handler, so that the two cannot
+//! disagree about what the request means.
 
 use super::{
     certificates, config, decisions, intentions,
@@ -28,6 +31,7 @@ use crate::{
     },
 };
 
+/// Defines rules that each need one level of access to one resource in the request's partition.
 macro_rules! partition_rules {
     ($($rule:ident: $level:ident $resource:ident;)+) => {$(
         pub(crate) fn $rule(input: &RuleInput<'_>) -> Result<()> {
@@ -52,7 +56,8 @@ pub(super) fn operator_write(input: &RuleInput<'_>) -> Result<()> {
     input.need(Write, Resource::Operator.of(&Partition::default()))
 }
 
-/// Whoever may write the default partition's ACLs can give itself any right.
+/// Needs `acl:write` in the default partition. A token with that permission can grant itself any
+/// other permission.
 pub(super) fn management(input: &RuleInput<'_>) -> Result<()> {
     input.need(Write, Resource::Acl.of(&Partition::default()))
 }
@@ -61,7 +66,8 @@ pub(super) fn node_write(input: &RuleInput<'_>) -> Result<()> {
     input.need(Write, input.whole(Resource::Node).named(input.last()))
 }
 
-/// The handler leaves out the others.
+/// Needs read access to at least one service. The handler omits the services that the token may not
+/// read.
 pub(super) fn any_service_read(input: &RuleInput<'_>) -> Result<()> {
     input
         .api
@@ -69,7 +75,8 @@ pub(super) fn any_service_read(input: &RuleInput<'_>) -> Result<()> {
         .need_some(Read, input.whole(Resource::Service))
 }
 
-/// Each edge takes the right to be its observer.
+/// Needs, for each reported edge, permission to act as the service or gateway that observed the
+/// edge.
 pub(super) fn traffic_write(input: &RuleInput<'_>) -> Result<()> {
     traffic::parse_edges(input.content)?
         .iter()
@@ -84,6 +91,8 @@ pub(super) fn service_write(input: &RuleInput<'_>) -> Result<()> {
     input.need(Write, Object::service(&input.params.service(input.last())?))
 }
 
+/// Needs write access to everything that the registration changes: the node, the service, and the
+/// current and new owners of its checks.
 pub(super) fn catalog_register(input: &RuleInput<'_>) -> Result<()> {
     let (api, request) =
         CatalogRegistration::parse(input.api.clone(), input.params, &input.content.json()?)?;
@@ -110,7 +119,8 @@ pub(super) fn catalog_register(input: &RuleInput<'_>) -> Result<()> {
             owner => input.need_for_check(owner, node)?,
         }
     }
-    // Reports and sessions name a check by its ID alone.
+    // TTL reports and sessions refer to a check by its ID alone, so taking over an ID needs write
+    // access to the check's current owner.
     for check in request.all_checks() {
         let id = if check.id.is_empty() {
             &check.name
@@ -121,14 +131,16 @@ pub(super) fn catalog_register(input: &RuleInput<'_>) -> Result<()> {
             input.need_for_check(owner, node)?;
         }
     }
-    // A request that changes nothing would still tell whether it had guessed the node right.
+    // A request without a service may change nothing. Its success would still reveal that the
+    // client has guessed the node's record, so it needs read access to the node.
     if new_service_id.is_none() {
         input.need(Read, node)?;
     }
     Ok(())
 }
 
-/// Whoever may write the node may remove anything from it.
+/// Needs write access to the affected service, or to the node. A token that may write the node may
+/// remove anything from it.
 pub(super) fn catalog_deregister(input: &RuleInput<'_>) -> Result<()> {
     let (api, request) = CatalogDeregistration::parse(input.api.clone(), &input.content.json()?)?;
     let live_node = api.catalog.node(api.partition(), &request.node);
@@ -153,6 +165,8 @@ pub(crate) fn authorize(input: &RuleInput<'_>) -> Result<()> {
     input.need(Write, Object::service(&destination))
 }
 
+/// Needs write access to the service that the certificate is for, or `mesh:write` for a gateway's
+/// certificate.
 pub(super) fn sign(input: &RuleInput<'_>) -> Result<()> {
     let (id, _) = certificates::parse_signing_request(&input.content.json()?)?;
     match id.holder() {
@@ -165,7 +179,8 @@ pub(super) fn sign(input: &RuleInput<'_>) -> Result<()> {
     }
 }
 
-/// A workload cannot verify its callers without them.
+/// Needs `peering:read` or a workload's token. A workload needs the trust bundles of peers to
+/// verify its clients.
 pub(super) fn bundles_read(input: &RuleInput<'_>) -> Result<()> {
     if input.api.rights.is_workload(input.api.partition()) {
         Ok(())
@@ -213,7 +228,8 @@ fn need_entry_read(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
     }
 }
 
-/// An entry that names no partition goes into that of the request.
+/// Needs write access to the entry at `key`. An entry that names no partition belongs to the
+/// request's partition.
 fn need_entry_write(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
     let api = input.api.clone().narrowed(key.partition())?;
     input.need(
@@ -222,6 +238,7 @@ fn need_entry_write(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
     )
 }
 
+/// Returns the key of the config entry that holds the intentions for the destination `selector`.
 fn intentions_key(input: &RuleInput<'_>, selector: &ServiceSelector) -> Result<ConfigKey> {
     let key = ConfigKey::new(ConfigKind::ServiceIntentions, &selector.name.to_string())?;
     Ok(key
@@ -235,7 +252,8 @@ pub(super) fn intention_create(input: &RuleInput<'_>) -> Result<()> {
     input.need(Write, Object::entry(&key))
 }
 
-/// One that is asked for by ID is looked for among those that the token may read.
+/// Needs read access to the destination's intentions. An ID does not reveal the destination, so for
+/// an ID the handler searches only the intentions that the token may read.
 pub(super) fn intention_read(input: &RuleInput<'_>) -> Result<()> {
     match input.last() {
         "exact" => need_entry_read(
@@ -252,7 +270,8 @@ pub(super) fn intention_read(input: &RuleInput<'_>) -> Result<()> {
     }
 }
 
-/// What an ID leads to can change, so the handler asks again about the entry that it edits.
+/// Needs write access to the destination's intentions. The destination behind an ID can change, so
+/// the handler checks the entry that it actually edits.
 pub(super) fn intention_write(input: &RuleInput<'_>) -> Result<()> {
     match input.last() {
         "exact" => input.need(
@@ -269,7 +288,8 @@ pub(super) fn intention_write(input: &RuleInput<'_>) -> Result<()> {
     }
 }
 
-/// The matches for a destination are never filtered: a proxy that missed a deny would let the call in.
+/// Needs read access to the intentions of every `?name`. The matches for a destination are never
+/// filtered instead, because a proxy that missed a deny would let the connection in.
 pub(super) fn intention_match(input: &RuleInput<'_>) -> Result<()> {
     input.params.required("name")?;
     input.params.all("name").try_for_each(|name| {
@@ -290,7 +310,7 @@ pub(super) fn intention_check(input: &RuleInput<'_>) -> Result<()> {
     input.need(Read, Object::service(&destination))
 }
 
-/// Listings are filtered.
+/// Needs read access to the key. A listing needs no permission, because the handler filters it.
 pub(super) fn key_read(input: &RuleInput<'_>) -> Result<()> {
     let is_listing = input.params.has("recurse") || input.params.has("keys");
     if is_listing {
@@ -321,7 +341,8 @@ pub(super) fn session_create(input: &RuleInput<'_>) -> Result<()> {
     )
 }
 
-/// The handler checks the right to the session's own node.
+/// Needs write access to the sessions of at least one node. The handler checks the node that the
+/// session belongs to.
 pub(super) fn session_write(input: &RuleInput<'_>) -> Result<()> {
     input
         .api

@@ -1,4 +1,4 @@
-//! The source or destination of an intention, as a URL spells it.
+//! Parses the source or destination of an intention from a query parameter.
 
 use crate::{
     consul_api::json::Intention,
@@ -7,9 +7,10 @@ use crate::{
     server::node::api::request::Params,
 };
 
-/// `[[partition/]namespace/]name`, or `peer:<peer>/[namespace/]name`.
+/// A service or a wildcard, written as `[[partition/]namespace/]name` or
+/// `peer:<peer>/[namespace/]name`.
 pub(super) struct ServiceSelector {
-    /// `None` for that of the request.
+    /// `None` means the request's partition.
     pub(crate) partition: Option<Partition>,
     pub(crate) peer: Option<PeerName>,
     pub(crate) namespace: Pattern<Namespace>,
@@ -17,6 +18,7 @@ pub(super) struct ServiceSelector {
 }
 
 impl ServiceSelector {
+    /// Parses the required query parameter `name`.
     pub(crate) fn from_param(params: &Params, name: &str) -> Result<Self> {
         Self::parse(params.required(name)?).at(name)
     }
@@ -45,13 +47,13 @@ impl ServiceSelector {
         })
     }
 
-    /// Fails for a wildcard.
+    /// Returns the key of the selected service. Fails if the selector has a wildcard.
     pub(crate) fn key(&self, local_partition: &Partition) -> Result<ServiceKey> {
         let (namespace, name) = self
             .namespace
             .exact()
             .zip(self.name.exact())
-            .ok_or_else(|| error!(Invalid, "* names no one service"))?;
+            .ok_or_else(|| error!(Invalid, "must name one service, not a wildcard"))?;
         Ok(Scope::new(
             self.partition.as_ref().unwrap_or(local_partition).clone(),
             self.peer.clone(),
@@ -59,13 +61,15 @@ impl ServiceSelector {
         .service(namespace.clone(), name.clone()))
     }
 
-    /// The partition that it names, if that is not `home`.
+    /// Returns the selector's partition, if it names a partition other than `local_partition`.
     pub(super) fn other_partition(&self, local_partition: &Partition) -> Option<Partition> {
         self.partition
             .clone()
             .filter(|partition| partition != local_partition)
     }
 
+    /// Returns whether this selector matches the source of `intention`, or its destination if
+    /// `as_source` is `false`. Only destination names are compared without regard to case.
     pub(super) fn is_covered_by(
         &self,
         intention: &Intention,

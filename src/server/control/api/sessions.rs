@@ -1,4 +1,4 @@
-//! `/v1/session`.
+//! The handlers for `/v1/session`.
 
 use std::{ops::RangeInclusive, time::Duration};
 
@@ -38,6 +38,7 @@ const TTL_RANGE: RangeInclusive<Duration> =
 const DEFAULT_LOCK_DELAY: Duration = Duration::from_secs(15);
 const MAX_BODY_BYTES: usize = 8 << 10;
 
+/// The body of `/v1/session/create`.
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct SessionRequest {
@@ -59,6 +60,7 @@ struct ServiceCheck {
 }
 
 impl SessionRequest {
+    /// Parses the body. The session's node defaults to the node that received the request.
     pub(crate) fn parse(params: &Params, body: &RawBody) -> Result<Self> {
         ensure!(
             body.0.len() <= MAX_BODY_BYTES,
@@ -76,6 +78,8 @@ impl SessionRequest {
         })
     }
 
+    /// Returns the lock delay. A JSON number is in nanoseconds, except that a number below 1000 is
+    /// in seconds.
     fn lock_delay(&self) -> Result<Duration> {
         let Some(document) = &self.lock_delay else {
             return Ok(DEFAULT_LOCK_DELAY);
@@ -116,7 +120,7 @@ pub(super) async fn create(api: ServerApi, params: Params, body: RawBody) -> Rep
             .parse::<Period>()
             .is_ok_and(|ttl| ttl.0.is_zero() || TTL_RANGE.contains(&ttl.0))
     {
-        // Patroni knows this status and the first words.
+        // Patroni recognises an invalid TTL by this status and by the start of the message.
         let message = format!(
             "Invalid Session TTL {}: it must be from 10s to 24h",
             Quoted(&ttl)
@@ -176,6 +180,8 @@ pub(crate) async fn list(api: ServerApi, node: Option<Path<String>>, params: Par
     .await
 }
 
+/// Checks that the token may write the sessions of the node that the session `id` belongs to.
+/// Succeeds if there is no such session.
 fn authorize_change(api: &ServerApi, scope: &KvScope, id: &str) -> Result<()> {
     match api.server.kv.table.session(scope, id) {
         Some(session) => api
@@ -185,6 +191,7 @@ fn authorize_change(api: &ServerApi, scope: &KvScope, id: &str) -> Result<()> {
     }
 }
 
+/// Runs a blocking query for the selected sessions that the token may read.
 async fn query_sessions(
     api: &ServerApi,
     params: &Params,
@@ -211,6 +218,7 @@ async fn query_sessions(
     .await
 }
 
+/// Returns the ACL resource that stands for all sessions in `scope`.
 pub(super) fn session_resource(scope: &KvScope) -> Object<'_> {
     Resource::Session
         .of(&scope.partition)

@@ -1,4 +1,5 @@
-//! Reports of traffic, and the graph that is made of them.
+//! The handlers that receive traffic reports from proxies, and return the service graph that is
+//! built from those reports.
 
 use std::{
     collections::{BTreeSet, btree_map::Entry},
@@ -29,7 +30,8 @@ use crate::{
 const DEFAULT_WINDOW: Duration = Duration::from_secs(60);
 
 pub(super) async fn report(api: ServerApi, body: RawBody) -> Reply {
-    // The other servers would not hear of it.
+    // A server that is cut off from the store cannot share the report, so send the client to
+    // another server.
     if let Some(cut_off) = &*api.catalog.replica.cut_off().get() {
         return Ok(turned_away(cut_off.error.clone()));
     }
@@ -37,6 +39,7 @@ pub(super) async fn report(api: ServerApi, body: RawBody) -> Reply {
     done(Ok(()))
 }
 
+/// Parses a traffic report, and checks that each edge could have been observed in this cluster.
 pub(super) fn parse_edges(RawBody(body): &RawBody) -> Result<Vec<Edge>> {
     let edges: Vec<Edge> = serde_json::from_slice(body).map_err(|cause| {
         error!(
@@ -62,12 +65,13 @@ pub(super) fn parse_edges(RawBody(body): &RawBody) -> Result<Vec<Edge>> {
             Invalid.at("Observer"),
             "is not in this cluster"
         );
-        // Peerings belong to a partition, and only calls within this cluster leave one.
+        // A peering belongs to one partition, so only traffic within this cluster can cross
+        // partitions.
         let crosses_peering = source.peer.is_some() || destination.peer.is_some();
         ensure!(
             !crosses_peering || source.partition == destination.partition,
             Invalid,
-            "the ends' partitions differ"
+            "the source and destination of an edge to or from a peer must be in the same partition"
         );
         Ok(())
     };
@@ -96,7 +100,8 @@ pub(super) async fn graph(api: ServerApi, params: Params) -> Reply {
     json(&graph)
 }
 
-/// All that the token may see, and nothing else.
+/// Collects the traffic, services, peerings and intentions for the graph. Includes only what the
+/// token may see.
 async fn graph_input(api: &ServerApi, window: Duration) -> Result<GraphInput> {
     let local_partition = api.partition();
     let authorizer = &api.rights;

@@ -1,4 +1,8 @@
-//! The key-value store: transactions on keys, and the sessions that lock them.
+//! The key-value store, with Consul's transactions, sessions and locks.
+//!
+//! Every write to a key is a transaction, which [`Kv::transact`] runs. `transaction` buffers the
+//! changes of one transaction, `table` indexes the keys and sessions in memory, and `sessions`
+//! creates and ends the sessions that hold locks. A *tree* is the set of keys under one prefix.
 
 pub(crate) mod sessions;
 pub(crate) mod table;
@@ -28,21 +32,26 @@ use crate::{
 };
 
 const MAX_KEY_BYTES: usize = 2048;
-/// Each may make the write depend on a key and a session, and a store takes 128 conditions.
+/// Each operation can add two conditions to the write, for a key and for a session, and a store
+/// accepts 128 conditions.
 const MAX_OPERATIONS: usize = 64;
 const MAX_RESULT_BYTES: usize = 64 << 20;
+/// What each entry in a result counts towards [`MAX_RESULT_BYTES`], besides its key and value.
 const ENTRY_OVERHEAD_BYTES: usize = 128;
 
+/// The key-value store of a server.
 pub(crate) struct Kv {
     pub(crate) table: Arc<KvTable>,
     catalog: Arc<StoredCatalog>,
     election: Arc<Election>,
     members: Arc<Members>,
-    /// Held alone by a transaction that depends on which keys exist, which a store cannot guard. Other
-    /// servers' writes make such a one start again.
+    /// Held exclusively by a transaction that both writes and operates on a tree, and shared by all
+    /// other transactions. Such a transaction depends on which keys exist, and a store has no
+    /// condition for that. [`Self::guard_against_other_servers`] does the same job between servers.
     tree_lock: RwLock<()>,
 }
 
+/// The kind of an operation, named as in Consul's `/v1/txn`.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum Verb {
@@ -60,17 +69,21 @@ pub(super) enum Verb {
     DeleteCas,
 }
 
+/// One operation of a transaction. Each verb ignores the fields that it does not need.
 pub(super) struct KvOperation {
     pub(crate) verb: Verb,
     pub(crate) key: String,
     pub(crate) value: Bytes,
     pub(crate) flags: u64,
+    /// The modify index that `Cas`, `DeleteCas` and `CheckIndex` expect. 0 means that the key must
+    /// not exist.
     pub(crate) index: u64,
     pub(crate) session: String,
 }
 
-/// The entries that the operations give, or else each operation that failed, by its position. An error
-/// is `Conflict` for a condition that does not hold and `NotFound` for a session that is not there.
+/// The entries that a transaction returns, or else the position and error of each failed operation.
+/// The error is `Conflict` for a condition that does not hold, and `NotFound` for a missing
+/// session.
 pub(super) type TxnOutcome = Result<Vec<(String, KvRecord)>, Vec<(usize, Error)>>;
 
 impl Kv {
@@ -94,8 +107,10 @@ impl Kv {
         Ok(kv)
     }
 
-    /// Carries out all of `operations` at one index, or none. One that `allow` refuses is not looked at,
-    /// and the results leave out the keys that are not `visible`.
+    /// Applies all of `operations` at one index, or none of them.
+    ///
+    /// An operation that `authorize` refuses fails without being evaluated. The results omit the
+    /// keys for which `is_visible` returns `false`.
     pub(super) async fn transact(
         &self,
         scope: &KvScope,
@@ -161,12 +176,14 @@ impl Kv {
                 return Ok(Err(failures));
             }
             transaction.finish()?;
-            // A lone deletion of a tree is one operation of the store's, and depends on nothing.
+            // Deleting a tree and nothing else is a single store operation that depends on no keys,
+            // so it does not need exclusive access.
             self.guard_against_other_servers(writer, writes_with_tree && verbs.len() > 1);
             Ok(Ok(results))
         };
         let (mut outcome, revision): (TxnOutcome, _) =
             self.catalog.replica.write_numbered(plan).await?;
+        // The index of the write is known only now that it has been committed.
         let entries = outcome.iter_mut().flatten().map(|(_, entry)| entry);
         let indexes = entries.flat_map(|entry| [&mut entry.create_index, &mut entry.modify_index]);
         for index in indexes.filter(|index| **index == PENDING_INDEX) {
@@ -175,7 +192,8 @@ impl Kv {
         Ok(outcome)
     }
 
-    /// Orders a write against other servers' transactions on trees.
+    /// Makes a transaction on a tree retry if another server writes any key at the same time. Every
+    /// write to a key must call this last.
     fn guard_against_other_servers(&self, writer: &mut Writer<'_>, writes_with_tree: bool) {
         if !self.election.are_several() {
             return;
@@ -187,6 +205,8 @@ impl Kv {
         }
     }
 
+    /// Applies one operation to `transaction`, and returns the entries that the operation adds to
+    /// the results. As in Consul, only `Get` and `GetTree` return values.
     fn apply_operation(
         &self,
         transaction: &mut KvTransaction<'_, '_>,
@@ -233,7 +253,7 @@ impl Kv {
                     Conflict,
                     "failed to set key {quoted_key}, index is stale"
                 );
-                // As in Consul, a write that is not about the lock starts its count again.
+                // As in Consul, a plain write keeps the lock's holder but resets the lock index.
                 transaction.put(&key, new_entry(holder, 0))?
             }
             Verb::Lock => {
@@ -267,7 +287,8 @@ impl Kv {
                 ensure!(
                     holds_lock,
                     Conflict,
-                    "failed to unlock key {quoted_key}, lock isn't held, or is held by another session"
+                    "failed to unlock key {quoted_key}, lock isn't held, or is held by \
+                     another session"
                 );
                 transaction.put(&key, new_entry(String::new(), lock_index))?
             }
@@ -332,6 +353,7 @@ impl Verb {
     }
 }
 
+/// Checks the length of a key. Only a prefix may be empty.
 pub(super) fn validate_key(key: &str, is_prefix: bool) -> Result<()> {
     ensure!(is_prefix || !key.is_empty(), Invalid, "the key is missing");
     ensure!(

@@ -1,4 +1,7 @@
-//! Sessions: how they begin, what ends them, and what then becomes of their keys.
+//! Creates, renews and ends sessions, and releases or deletes the keys that they have locked.
+//!
+//! A session ends when it is destroyed, when its TTL expires, or when its node or one of its checks
+//! fails.
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,6 +23,7 @@ use crate::{
     server::node::{protocol::LIVENESS_CHECK, running_clock::Uptime},
 };
 
+/// A session, as it is stored and as the HTTP API returns it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Session {
@@ -29,23 +33,24 @@ pub(crate) struct Session {
     pub(crate) node: String,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) partition: Partition,
+    /// The IDs of the checks that end the session if they become critical or are removed.
     pub(crate) node_checks: Vec<String>,
-    /// Always `null`: a service's checks are among its node's.
+    /// Always `null`, because service checks are listed in `node_checks` too.
     pub(crate) service_checks: (),
-    /// In nanoseconds.
+    /// How long the session's keys cannot be locked after the session ends, in nanoseconds.
     pub(crate) lock_delay: u64,
     pub(crate) behavior: Behavior,
-    /// As it was sent.
+    /// The TTL, exactly as the client wrote it.
     #[serde(rename = "TTL")]
     pub(crate) ttl: String,
-    /// Over, but with keys that it has yet to let go of.
+    /// Whether the session has ended and is only kept until all of its keys are unlocked.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) ended: bool,
     pub(crate) create_index: u64,
     pub(crate) modify_index: u64,
 }
 
-/// What becomes of a session's keys when it ends.
+/// What happens to the keys that a session has locked when the session ends.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Behavior {
@@ -63,7 +68,8 @@ impl Session {
         })
     }
 
-    /// Twice the TTL, which Consul's clients count on.
+    /// Returns how long the session lasts without a renewal, or `None` if it has no TTL. That is
+    /// twice the TTL, which Consul's clients rely on.
     fn expiry_timeout(&self) -> Option<Duration> {
         self.ttl
             .parse::<Period>()
@@ -74,6 +80,7 @@ impl Session {
 }
 
 impl Kv {
+    /// Stores a new session and returns its ID.
     pub(crate) async fn create_session(&self, scope: &KvScope, session: Session) -> Result<String> {
         let session = Session {
             id: uuid::Uuid::new_v4().to_string(),
@@ -88,8 +95,10 @@ impl Kv {
         Ok(session.id)
     }
 
-    /// `None` if it has ended. It is a write, so that the leader cannot end a session that any server has
-    /// just renewed.
+    /// Restarts the TTL of a session. Returns `None` if the session has ended or does not exist.
+    ///
+    /// A renewal is a write to the store, so that the leader cannot end a session that another
+    /// server has just renewed.
     pub(crate) async fn renew_session(&self, scope: &KvScope, id: &str) -> Result<Option<Session>> {
         let renew = |writer: &mut Writer<'_>| {
             let session = writer
@@ -113,7 +122,8 @@ impl Kv {
             .await
     }
 
-    /// Ends the sessions whose node or checks have failed.
+    /// Ends the sessions whose node or checks have failed, and finishes ending any session that is
+    /// already marked as ended.
     pub(crate) async fn end_failed_sessions(&self) -> Result<()> {
         let mut failed = self.table.sessions_under(SESSION_PREFIX);
         failed.retain(|(_, session)| session.ended || self.check_node_health(session).is_err());
@@ -124,8 +134,10 @@ impl Kv {
         join_all(endings).await.into_iter().collect()
     }
 
-    /// The leader's task. Every session has its full time again from the start of the term, and from the end of a
-    /// period in which the store took no renewals.
+    /// Ends sessions as they fail or expire. Runs on the leader, and never returns.
+    ///
+    /// Every session gets its full TTL again when the leader's term starts, and after a period in
+    /// which the store refused writes and therefore renewals.
     pub(super) async fn expire_sessions(self: Arc<Self>) {
         let clock = &self.table.clock;
         let mut write_failure = self.catalog.replica.write_failure();
@@ -161,7 +173,8 @@ impl Kv {
         }
     }
 
-    /// Returns when the next one lapses.
+    /// Ends the sessions whose TTL has expired, and returns when the next session expires. No TTL
+    /// starts earlier than `renewable_since`.
     async fn end_expired_sessions(&self, renewable_since: Uptime) -> Result<Option<Uptime>> {
         let deadline = |session: &Session| {
             Some(
@@ -174,6 +187,7 @@ impl Kv {
         };
         let should_end = |writer: &mut Writer<'_>, session: &Session| {
             self.election.fence(writer)?;
+            // Reading the renewal record makes this write conflict with a concurrent renewal.
             writer.record(&format!("{RENEWAL_PREFIX}{}", session.id));
             Ok(has_expired(session))
         };
@@ -192,6 +206,8 @@ impl Kv {
             .min())
     }
 
+    /// Fails if the session's node is missing, or if one of its checks is missing or critical. A
+    /// live server counts as passing the liveness check, even if its node does not have that check.
     fn check_node_health(&self, session: &Session) -> Result<()> {
         let is_server = self.members.is_live_server(&session.node);
         let mut check_ids = session
@@ -223,13 +239,16 @@ impl Kv {
         })
     }
 
-    /// A session can hold more keys than one write can change. So it is first marked as ended, which
-    /// stops it from taking more, and is deleted only once it holds none.
+    /// Ends the session at `key` if `should_end` agrees, and releases or deletes its keys.
+    ///
+    /// A session can hold more keys than one write can change. It is therefore first marked as
+    /// ended, which stops it from locking more keys, and is deleted only once it holds none.
     async fn end_session(
         &self,
         key: &str,
         should_end: impl Fn(&mut Writer<'_>, &Session) -> Result<bool>,
     ) -> Result<()> {
+        // Each step is one write, and returns whether another step is needed.
         let step = |writer: &mut Writer<'_>| {
             let Some(session) = writer.get::<Session>(key)? else {
                 return Ok(false);

@@ -1,10 +1,12 @@
-//! Keys and sessions in the store, and indexed in memory.
+//! The in-memory index of the stored keys and sessions.
 //!
 //! ```text
-//! kv/entry/<partition>/<namespace>/<key>  →  flags:u64 lock_index:u64 length:u8 session value
-//! kv/session/<partition>/<namespace>/<id> →  JSON
-//! kv/renewal/<id>                         →  nothing; written again by each renewal
+//! kv/entry/<partition>/<namespace>/<key>    flags:u64 lock_index:u64 length:u8 session value
+//! kv/session/<partition>/<namespace>/<id>   the session, as JSON
+//! kv/renewal/<id>                           empty; rewritten by each renewal of the session
 //! ```
+//!
+//! A *record key* is one of these full keys, and a *user key* is the `<key>` that a client sees.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -35,44 +37,50 @@ pub(super) const SESSION_PREFIX: &str = "kv/session/";
 pub(super) const RENEWAL_PREFIX: &str = "kv/renewal/";
 const MAX_LOCK_DELAY: Duration = Duration::from_secs(60);
 
-/// Keys and sessions are apart from those of every other space.
+/// A partition and a namespace. Each scope has its own keys and sessions.
 #[derive(Clone)]
 pub(crate) struct KvScope {
     pub(crate) partition: Partition,
     pub(crate) namespace: Namespace,
 }
 
+/// The value of a key, with its metadata.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct KvRecord {
     pub(crate) value: Bytes,
     pub(crate) flags: u64,
+    /// How many times the key has been locked since the last plain write.
     pub(crate) lock_index: u64,
-    /// Empty unless it is held.
+    /// The ID of the session that holds the key's lock. Empty if the key is not locked.
     pub(crate) session: String,
     pub(crate) create_index: u64,
     pub(crate) modify_index: u64,
 }
 
+/// The keys and sessions, kept up to date by the replica.
 pub(crate) struct KvTable {
     state: Mutex<KvState>,
     pub(super) clock: RunningClock,
 }
 
-/// All by record key.
+/// The contents of the [`KvTable`]. All keys are record keys unless a field says otherwise.
 #[derive(Default)]
 struct KvState {
     entries: BTreeMap<Arc<str>, KvRecord>,
     sessions: BTreeMap<Arc<str>, Arc<Session>>,
-    /// By session ID.
+    /// The keys that each session has locked, by session ID.
     locked_keys: HashMap<String, BTreeSet<Arc<str>>>,
-    /// When this server saw each session begin or be renewed, by ID.
+    /// When this server saw each session being created or last renewed, by session ID.
     last_renewed: HashMap<String, Uptime>,
-    /// Until when each key that a session has lost cannot be locked. Every server times that for itself.
+    /// When each key whose session has ended can be locked again. Every server times the lock delay
+    /// on its own clock.
     lock_delay_ends: HashMap<Arc<str>, Instant>,
+    /// Increases with every update.
     version: u64,
     key_watchers: Topics<Arc<str>, u64>,
     prefix_watchers: Topics<String, u64>,
-    /// A write looks for watchers at these lengths of its key, and not at every one.
+    /// The lengths of the prefixes that have been watched. An update looks for watchers only at
+    /// these lengths of its key, rather than at every length.
     watched_prefix_lengths: BTreeSet<usize>,
 }
 
@@ -86,7 +94,7 @@ impl KvScope {
     }
 }
 
-/// The user's key within a record's.
+/// Returns the user key at the end of a record key.
 pub(super) fn user_key(record_key: &str) -> &str {
     record_key.splitn(5, '/').last().unwrap_or_default()
 }
@@ -96,7 +104,7 @@ impl KvRecord {
         let mut payload = Vec::with_capacity(17 + self.session.len() + self.value.len());
         payload.put_u64(self.flags);
         payload.put_u64(self.lock_index);
-        // Only a stored session gets here, and its ID is a UUID.
+        // The length fits in a byte: only a stored session can hold a lock, and its ID is a UUID.
         payload.put_u8(self.session.len() as u8);
         payload.put_slice(self.session.as_bytes());
         payload.put_slice(&self.value);
@@ -105,11 +113,11 @@ impl KvRecord {
 
     pub(super) fn decode(record: &Record) -> Result<Self> {
         let mut value = record.payload.clone();
-        let truncated = |_| error!(Internal, "it is cut short");
+        let truncated = |_| error!(Internal, "the record is cut short");
         let flags = value.try_get_u64().map_err(truncated)?;
         let lock_index = value.try_get_u64().map_err(truncated)?;
         let length = value.try_get_u8().map_err(truncated)?.into();
-        ensure!(length <= value.len(), Internal, "it is cut short");
+        ensure!(length <= value.len(), Internal, "the record is cut short");
         let session = String::from_utf8_lossy(&value.split_to(length)).into();
         let Record {
             create_index,
@@ -143,7 +151,7 @@ impl KvTable {
             .cloned()
     }
 
-    /// In order of key.
+    /// Returns the entries under `prefix` with their user keys, sorted by key.
     pub(crate) fn entries(&self, scope: &KvScope, prefix: &str) -> Vec<(String, KvRecord)> {
         let state = self.state.lock();
         let prefix = scope.entry_key(prefix);
@@ -152,6 +160,7 @@ impl KvTable {
             .collect()
     }
 
+    /// Returns the session `id`, unless it has ended.
     pub(crate) fn session(&self, scope: &KvScope, id: &str) -> Option<Arc<Session>> {
         self.state
             .lock()
@@ -161,6 +170,7 @@ impl KvTable {
             .cloned()
     }
 
+    /// Returns the sessions in `scope` that have not ended.
     pub(crate) fn sessions(&self, scope: &KvScope) -> Vec<Arc<Session>> {
         let all = self.sessions_under(&scope.session_key("")).into_iter();
         all.map(|(_, session)| session)
@@ -168,6 +178,7 @@ impl KvTable {
             .collect()
     }
 
+    /// Watches a version number that increases whenever `key` changes.
     pub(crate) fn watch_entry(&self, scope: &KvScope, key: &str) -> Watch<u64> {
         let KvState {
             version,
@@ -177,16 +188,17 @@ impl KvTable {
         key_watchers.watch(scope.entry_key(key).into(), &Arc::default(), || *version)
     }
 
-    /// Changes whenever a key under `prefix` does.
+    /// Watches a version number that increases whenever a key under `prefix` changes.
     pub(crate) fn watch_entries(&self, scope: &KvScope, prefix: &str) -> Watch<u64> {
         self.watch_prefix(scope.entry_key(prefix))
     }
 
+    /// Watches a version number that increases whenever a session in any scope changes.
     pub(crate) fn watch_sessions(&self) -> Watch<u64> {
         self.watch_prefix(SESSION_PREFIX.into())
     }
 
-    /// Ended ones too.
+    /// Returns the sessions whose record keys start with `prefix`, including those that have ended.
     pub(super) fn sessions_under(&self, prefix: &str) -> Vec<(Arc<str>, Arc<Session>)> {
         entries_with_prefix(&self.state.lock().sessions, prefix)
             .map(|(key, session)| (key.clone(), session.clone()))
@@ -205,6 +217,7 @@ impl KvTable {
             .is_some_and(|end| Instant::now() < *end)
     }
 
+    /// Returns the record keys of up to `limit` keys that the session has locked.
     pub(super) fn keys_locked_by(&self, session: &str, limit: usize) -> Vec<Arc<str>> {
         self.state
             .lock()
@@ -278,7 +291,10 @@ impl Table for KvTable {
 }
 
 impl KvState {
-    /// Comes before the entries of the same write, while an ending session still holds them.
+    /// Adds, replaces or removes a session, and starts the lock delay if the session has ended.
+    ///
+    /// This must be called before the entries of the same write are applied, while an ending
+    /// session is still listed as holding its keys.
     fn set_session(&mut self, key: &Arc<str>, session: Option<Session>, uptime: Uptime) {
         let now = Instant::now();
         let has_ended = session.as_ref().is_none_or(|new| new.ended);

@@ -1,17 +1,21 @@
-//! Changes to keys that later operations see, before any is written.
+//! Buffers the changes of a key-value transaction, so that each operation sees the effects of the
+//! earlier ones before anything is written.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::table::KvRecord;
 use crate::{cluster::store::writer::Writer, runtime::error::Result};
 
-/// Stands for the index that the write will take. No client can have been given it.
+/// A placeholder for the index of the write, which is not known until the commit. No real record
+/// has this index.
 pub(super) const PENDING_INDEX: u64 = u64::MAX;
 
-/// By record key.
+/// The uncommitted changes of one transaction. All keys are record keys.
 pub(super) struct KvTransaction<'w, 'a> {
     pub(super) writer: &'w mut Writer<'a>,
+    /// The new entries by key. `None` deletes the key.
     changes: BTreeMap<String, Option<KvRecord>>,
+    /// The prefixes of the deleted trees. An entry in `changes` overrides a deleted tree.
     cleared_prefixes: BTreeSet<String>,
 }
 
@@ -32,6 +36,7 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
         }
     }
 
+    /// Returns the entries under `prefix`, including this transaction's changes.
     pub(super) fn tree(&self, prefix: &str) -> Result<BTreeMap<String, KvRecord>> {
         let untouched = |key: &str| !self.changes.contains_key(key) && !self.is_cleared(key);
         let stored = self.writer.scan(prefix).filter(|(key, _)| untouched(key));
@@ -45,7 +50,8 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
             .collect()
     }
 
-    /// Returns `entry` with its indexes, which stay as they are if nothing else differs.
+    /// Sets `key` to `entry`, and returns the entry with its indexes filled in. If the entry equals
+    /// the current one, nothing is written and the indexes stay the same.
     pub(super) fn put(&mut self, key: &str, entry: KvRecord) -> Result<KvRecord> {
         let old = self.get(key)?;
         let (create_index, modify_index) =
@@ -68,11 +74,13 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
         self.changes.insert(key.into(), None);
     }
 
+    /// Deletes every key under `prefix`.
     pub(super) fn clear(&mut self, prefix: &str) {
         self.changes.retain(|key, _| !key.starts_with(prefix));
         self.cleared_prefixes.insert(prefix.into());
     }
 
+    /// Passes the buffered changes to the writer.
     pub(super) fn finish(self) -> Result<()> {
         let Self {
             writer,
@@ -85,7 +93,8 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
             .map(|(key, _)| key)
             .collect();
         let covers_no_put_key = |prefix: &&str| !put_keys.iter().any(|key| key.starts_with(prefix));
-        // A store cannot put a key and delete a prefix of it at once, so delete around those that are put.
+        // One store transaction cannot both put a key and delete a prefix of that key. So delete
+        // the largest subtrees that contain no key that is being put.
         let mut subtrees = BTreeSet::new();
         for prefix in &cleared_prefixes {
             let to_delete = writer

@@ -1,4 +1,4 @@
-//! Noticing that a member has died, and turning its node critical.
+//! Detects that a member has died, and makes its node critical.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -12,19 +12,23 @@ use crate::{
     server::node::{member::Member, protocol::HEARTBEAT},
 };
 
-/// How long a failed member stays listed.
+/// How long a failed member stays listed before it is removed.
 const FAILED_MEMBER_RETENTION: Duration = Duration::from_secs(72 * 3600);
+/// How often the leader looks for failed members that are due for removal.
 const RETENTION_CHECK_INTERVAL: Duration = Duration::from_secs(3600);
+/// How often the leader checks whether a member without a lease has been silent for long enough.
 const SILENCE_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 impl Members {
+    /// Records that `member` has just contacted this server.
     pub(super) fn record_contact(&self, member: &Member) {
         self.last_contact
             .lock()
             .insert(member.key(), self.clock.now());
     }
 
-    /// Whether `member` has not called this server for `period` of the time in which the server was running.
+    /// Returns whether `member` has not contacted this server for `period`. Time in which this
+    /// server was paused does not count. This server itself is never silent.
     fn is_silent(&self, member: &Member, period: Duration) -> bool {
         let last_contact = self
             .last_contact
@@ -35,11 +39,14 @@ impl Members {
         member.key() != self.local.key() && self.clock.now() >= last_contact + period
     }
 
-    /// The leader's task: records the members that have lost their lease as failed. Never returns.
+    /// Marks the members that have lost their lease as failed, and removes them after
+    /// [`FAILED_MEMBER_RETENTION`]. Runs on the leader, and never returns.
     ///
-    /// A lease also runs out while this server is paused, so a member must have been silent for as long too.
+    /// A lease also expires while this server is paused, so a member only counts as failed once it
+    /// has also been silent for [`LEASE_TTL`].
     pub(super) async fn record_failures(self: Arc<Self>) {
-        // With no server to hear them, the nodes could not renew. They get one lease's time to return.
+        // Members could not renew their leases while no server was running, so give them one
+        // lease's time to reconnect.
         self.clock.sleep_until(self.clock.now() + LEASE_TTL).await;
         let mut changes = self.table.subscribe();
         let mut backoff = Backoff::NEARBY;
@@ -74,15 +81,18 @@ impl Members {
         }
     }
 
-    /// Every server's task: while the store refuses writes the leader cannot record a failure, so each server shows
-    /// the dead members as critical from its own memory. Never returns.
+    /// Shows dead members as critical while the store refuses writes. The leader cannot record a
+    /// failure then, so every server runs this task and keeps the failures in memory. Never
+    /// returns.
     pub(super) async fn show_failures_while_read_only(self: Arc<Self>) {
         loop {
             tokio::time::sleep(HEARTBEAT).await;
             let mut members = self.table.all();
             let keys: HashSet<String> = members.iter().map(Member::key).collect();
             self.last_contact.lock().retain(|key, _| keys.contains(key));
-            // A full data directory cannot even end a lease, but then this server hears every heartbeat.
+            // With several servers, a member that has a lease may be sending its heartbeats to
+            // another server. A single server receives every heartbeat, and must ignore leases,
+            // because a full data directory cannot even record that a lease has expired.
             let may_use_another_server =
                 |member: &Member| self.election.are_several() && self.table.lease(member).is_some();
             members.retain(|member| {
@@ -110,6 +120,8 @@ impl Members {
         }
     }
 
+    /// Makes the node of `member` critical and marks the member as failed, or removes the member if
+    /// it was already marked. Does nothing if the member has come back in the meantime.
     async fn mark_failed_or_remove(&self, member: &Member) -> Result<()> {
         let is_still_lapsed = |writer: &mut Writer<'_>| {
             Ok(writer.record(&member.lease_key()).is_none()

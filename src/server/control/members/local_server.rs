@@ -1,4 +1,4 @@
-//! This server's own place among the members and in the catalog.
+//! Keeps this server registered, both as a member and in the catalog.
 
 use std::sync::Arc;
 
@@ -14,8 +14,11 @@ use crate::{
 };
 
 impl Members {
-    /// Renews the lease, and puts back whatever a lapse or a restore has taken away. A server that stops lets
-    /// its lease run out, so that a restart does not turn its services critical.
+    /// Renews this server's lease, and rewrites any of its records that an expired lease or a
+    /// snapshot restore has changed.
+    ///
+    /// A server that shuts down does not revoke its lease but lets it expire, so that a quick
+    /// restart does not make its services critical.
     pub(crate) async fn register_local_server(&self, node: &Arc<Node>) -> Result<()> {
         let local = &self.local;
         let are_several = self.election.are_several();
@@ -57,6 +60,8 @@ impl Members {
         Ok(())
     }
 
+    /// Repeats the registration after each snapshot restore and after a failure, and at every
+    /// heartbeat if there can be several servers. Never returns.
     pub(super) async fn keep_local_server_registered(
         self: Arc<Self>,
         node: Arc<Node>,
@@ -78,7 +83,9 @@ impl Members {
                 withdrawn => withdrawn,
             };
             is_registered = registered
-                .inspect_err(|error| tracing::debug!(%error, "cannot renew this node"))
+                .inspect_err(
+                    |error| tracing::debug!(%error, "cannot renew this server's registration"),
+                )
                 .is_ok();
             if is_registered {
                 backoff.reset();
@@ -86,8 +93,11 @@ impl Members {
         }
     }
 
-    /// Fails, and gives up the node's lease, while a check on this node is failing and the store cannot take that.
-    /// The other servers learn of this node only from the store, and would go on showing the check as passing.
+    /// Revokes this server's lease and fails, if a check on this node is failing and the store
+    /// refuses to record that.
+    ///
+    /// The other servers learn about this node only from the store, so they would otherwise keep
+    /// showing the check as passing.
     async fn withdraw_if_failures_are_unstored(&self) -> Result<()> {
         let has_failures = |partition| {
             self.catalog

@@ -1,4 +1,12 @@
-//! Which nodes are alive. Each renews a lease, and the leader turns one that stops critical.
+//! Tracks the cluster's *members*: the nodes that run a server or an agent.
+//!
+//! Each member keeps renewing a lease in the store. When a lease expires, the leader marks the
+//! member as failed, and makes the liveness check of its node critical.
+//!
+//! - `table` indexes the member and lease records.
+//! - `local_server` registers this server and renews its lease.
+//! - `node_sync` handles the heartbeats of agents, and copies their state into the catalog.
+//! - `failures` detects the members that have died.
 
 mod failures;
 mod local_server;
@@ -29,21 +37,25 @@ use crate::{
     },
 };
 
-/// Time for a heartbeat to try every server, and still less than the 10 s in which a dead node is critical.
+/// Long enough for an agent to try its heartbeat on every server, and short enough that a dead node
+/// is critical within 10 s.
 const LEASE_TTL: Duration = Duration::from_secs(7);
 
+/// A server's view of the members, and the operations that change them.
 pub(crate) struct Members {
     pub(super) table: MemberTable,
-    /// This server.
+    /// The member record of this server.
     pub(crate) local: Member,
     catalog: Arc<StoredCatalog>,
     election: Arc<Election>,
     clock: RunningClock,
-    /// When each agent last called this server, by the key of its member record.
+    /// When each agent last contacted this server, by the key of the agent's member record.
     last_contact: Mutex<HashMap<String, Uptime>>,
 }
 
 impl Members {
+    /// Registers this server as the member `local`, and starts the background tasks. If the store
+    /// refuses writes, the registration is retried in the background.
     pub(crate) async fn start(
         cluster: &ClusterInner,
         local: Member,
@@ -78,7 +90,8 @@ impl Members {
         Ok(members)
     }
 
-    /// Whether `name` is a server that has not been found dead. Such a node need not list a liveness check.
+    /// Returns whether `name` is a server that has not been marked as failed. The node of such a
+    /// server does not always have a liveness check.
     pub(super) fn is_live_server(&self, name: &str) -> bool {
         let member = self.table.member(&Partition::default(), name);
         name.eq_ignore_ascii_case(&self.local.name)
@@ -96,7 +109,10 @@ impl Members {
         members.with(&[("status", "failed")], failed);
     }
 
-    /// Removes an agent that says it is leaving, or with `None` any member that is not running.
+    /// Removes a member, along with its node and that node's instances.
+    ///
+    /// With an `agent_id`, the agent itself is leaving, and the ID must match. With `None`, an
+    /// operator is forcing the member out, and the member must not be running.
     pub(crate) async fn remove(
         &self,
         partition: &Partition,
@@ -128,7 +144,7 @@ impl Members {
         self.catalog.replica.write(plan).await
     }
 
-    /// False if there is no lease to renew.
+    /// Renews the lease of `member`. Returns `false` if the member has no lease.
     async fn renew_lease(&self, member: &Member) -> Result<bool> {
         let Some(lease) = self.table.lease(member) else {
             return Ok(false);
@@ -139,7 +155,8 @@ impl Members {
         }
     }
 
-    /// Records `member` as alive together with what `plan` writes, unless its name is another's.
+    /// Records `member` as alive, in the same transaction as the writes of `plan`. Fails if the
+    /// name belongs to a server or to another running agent.
     async fn register(
         &self,
         member: &Member,
@@ -150,6 +167,8 @@ impl Members {
             .table
             .member(&member.partition, &member.name)
             .is_some_and(|stored| stored.agent_id == member.agent_id);
+        // The only server of a cluster needs no lease. Any other member keeps its lease if that can
+        // be renewed.
         let lease = if is_only_server || (is_known && self.renew_lease(member).await?) {
             None
         } else {
@@ -182,6 +201,7 @@ impl Members {
         self.catalog.replica.write(register).await
     }
 
+    /// Deletes the member's records, its node with all instances, and its TTL check reports.
     fn delete_member(&self, writer: &mut Writer<'_>, member: &Member) -> Result<()> {
         for partition in self.partitions_of(member) {
             self.catalog.delete_node(writer, &partition, &member.name);
@@ -191,7 +211,8 @@ impl Members {
         writer.delete(&member.key())
     }
 
-    /// An agent belongs to one partition, and a server takes registrations for all.
+    /// Returns the partitions in which `member` has a node. An agent belongs to one partition, but
+    /// a server accepts registrations for every partition.
     fn partitions_of(&self, member: &Member) -> Vec<Partition> {
         if member.is_server() {
             self.catalog.table.partitions_with_node(&member.name)
@@ -201,6 +222,7 @@ impl Members {
     }
 }
 
+/// Builds the node check that shows whether a member is alive.
 fn liveness_check(status: Health) -> Check {
     let output = if status == Health::Passing {
         "The node is alive"

@@ -1,4 +1,6 @@
-//! Making the catalog show what an agent has. The agent's word about its own node is final.
+//! Handles an agent's heartbeats, and copies the state of its node into the catalog.
+//!
+//! The agent is the source of truth for its own node: whatever it does not report is removed.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -25,14 +27,17 @@ use crate::{
 };
 
 const MAX_SERVICES: usize = 4096;
-/// Each is copied into every instance on the node.
+/// This limit is low because every node check is copied into every instance on the node.
 const MAX_NODE_CHECKS: usize = 64;
 const MAX_CHECK_BYTES: usize = 64 << 10;
 const MAX_VERSION_AND_ADDRESS_BYTES: usize = 1024;
 
 impl Members {
-    /// `by` may write the node, which covers health and removals. To add a service or to redefine one takes
-    /// the right to that service too, from `by` or from the token that registered it.
+    /// Makes the catalog's copy of `node` match the `state` that its agent has sent.
+    ///
+    /// The route has checked that `authorizer` may write the node, which covers health updates and
+    /// removals. Adding or redefining a service also needs permission to register that service.
+    /// Either `authorizer` or the token that the service was registered with must have it.
     pub(crate) async fn sync_node(
         &self,
         partition: &Partition,
@@ -50,8 +55,8 @@ impl Members {
             known_servers,
             ..
         } = state;
-        // Each write checks this again. Checking it first also keeps a refused state from being
-        // shown, and later stored, as a failure that the store did not accept.
+        // Each write below repeats this check. But if the store refuses writes, those checks may
+        // never run, and `show_unstored_state` would queue the removals for later.
         need_owner_for_node(authorizer, &self.catalog, partition, &node.name)?;
         node.validate()?;
         ensure!(
@@ -108,7 +113,9 @@ impl Members {
                 Err(_) => self.show_unstored_state(&member, &checks, &services, &outcome),
             }
         }
-        // A server that the agent does not tell would go on showing a failed check as passing. It sees the lease end.
+        // While the store refuses writes, the agent sends its failures to each server that it
+        // knows. Any other server would keep showing a failed check as passing, so revoke the
+        // agent's lease, which every server sees.
         let agent_knows_all_servers = known_servers >= self.election.roster().get().members.len();
         if is_known
             && self.election.are_several()
@@ -125,7 +132,8 @@ impl Members {
         })
     }
 
-    /// Writes what differs from the catalog. Returns why each service that was refused was refused, by its ID.
+    /// Writes the parts of the agent's state that differ from the catalog. Returns the reason for
+    /// each service that was refused, by service ID.
     async fn store_state(
         &self,
         member: &Member,
@@ -142,7 +150,8 @@ impl Members {
             .map(|view| view.instances.as_slice())
             .unwrap_or_default();
 
-        // A node that is returning stays critical until its services are as they now are.
+        // A failed node that comes back stays critical until its services are up to date, so its
+        // node record is written last.
         let is_returning = self
             .table
             .member(partition, &member.name)
@@ -184,7 +193,7 @@ impl Members {
                 ensure!(
                     service.partition == *partition && service.id != OWN_SERVICE,
                     Invalid,
-                    "it is not the agent's"
+                    "the service is in another partition than the agent, or has a reserved ID"
                 );
                 if !is_same_service && authorizer.need_to_register(service).is_err() {
                     resolve_token(token.as_ref())?.need_to_register(service)?;
@@ -225,8 +234,8 @@ impl Members {
         Ok(refused)
     }
 
-    /// Shows the failures in a state that could not be stored. An instance that the agent no longer has cannot be
-    /// taken out of the catalog then, so it is shown as critical.
+    /// Shows the failing checks of a state that could not be stored. An instance that the agent no
+    /// longer has cannot be deleted from the catalog either, so it is shown as critical.
     fn show_unstored_state<T>(
         &self,
         member: &Member,
@@ -274,7 +283,8 @@ impl Members {
         }
     }
 
-    /// `NotFound` tells the agent to send its state.
+    /// Renews an agent's lease. Fails with `NotFound` if the agent is unknown or its lease has
+    /// expired, which tells the agent to send its whole state.
     pub(crate) async fn heartbeat(
         &self,
         partition: &Partition,
@@ -297,7 +307,8 @@ impl Members {
         }
     }
 
-    /// Fails if `member` has meanwhile left or failed, which a late write must not undo.
+    /// Commits `plan`, unless `member` has left or failed in the meantime. A late write must not
+    /// undo either event.
     async fn write_as_member(
         &self,
         member: &Member,
@@ -309,7 +320,7 @@ impl Members {
             ensure!(
                 is_member,
                 Unavailable,
-                "the node has left or failed meanwhile"
+                "the node left or failed while its state was being stored"
             );
             need_owner_for_node(authorizer, &self.catalog, &member.partition, &member.name)?;
             plan(writer)
@@ -317,6 +328,8 @@ impl Members {
         self.catalog.replica.write(guarded).await
     }
 
+    /// Returns a hash of the catalog's copy of the member's node. When the hash changes, the agent
+    /// knows that something else has changed the node.
     fn fingerprint(&self, member: &Member) -> String {
         let view = self
             .catalog
@@ -335,7 +348,7 @@ fn validate_node_checks(checks: &[Check]) -> Result<()> {
     ensure!(
         checks.len() <= MAX_NODE_CHECKS,
         TooLarge,
-        "a node has over {MAX_NODE_CHECKS} checks of its own"
+        "a node has over {MAX_NODE_CHECKS} node checks"
     );
     let mut seen = HashSet::new();
     let validate = |check: &Check| {

@@ -1,8 +1,8 @@
-//! The nodes that run a server or an agent, in the store and in memory.
+//! The in-memory index of the member records and their leases.
 //!
 //! ```text
-//! node/<partition>/<name>     a member, until it leaves
-//! ~alive/<partition>/<name>   its lease, under that lease
+//! node/<partition>/<name>     the member; kept until the member leaves or is removed
+//! ~alive/<partition>/<name>   the ID of the member's lease; deleted when that lease expires
 //! ```
 
 use std::{
@@ -26,15 +26,17 @@ use crate::{
 const MEMBER_PREFIX: &str = "node/";
 const LEASE_PREFIX: &str = "~alive/";
 
+/// The members and their lease IDs, kept up to date by the replica.
 pub(crate) struct MemberTable {
     members: Arc<MemberRows<Member>>,
     leases: Arc<MemberRows<u64>>,
 }
 
-/// By what follows the prefix in their keys.
+/// The records under one prefix, by [`key_suffix`].
 struct MemberRows<T> {
     prefix: &'static str,
     rows: Mutex<BTreeMap<String, T>>,
+    /// Signals every update. The member rows and the lease rows share this channel.
     changed: watch::Sender<()>,
 }
 
@@ -78,6 +80,7 @@ impl MemberTable {
         self.members.rows.lock().values().cloned().collect()
     }
 
+    /// Returns the ID of the member's lease, or `None` if the member has no lease.
     pub(super) fn lease(&self, member: &Member) -> Option<u64> {
         self.leases
             .rows
@@ -86,6 +89,7 @@ impl MemberTable {
             .copied()
     }
 
+    /// Returns the members that have no lease. Locks the member rows before the lease rows.
     pub(super) fn without_lease(&self) -> Vec<Member> {
         let members = self.members.rows.lock();
         let leases = self.leases.rows.lock();
@@ -96,6 +100,7 @@ impl MemberTable {
             .collect()
     }
 
+    /// Returns a receiver that is notified whenever a member or a lease changes.
     pub(super) fn subscribe(&self) -> watch::Receiver<()> {
         self.members.changed.subscribe()
     }
@@ -129,6 +134,7 @@ impl<T: serde::de::DeserializeOwned + Send> Table for MemberRows<T> {
     }
 }
 
+/// Returns the part of a member's keys that follows the prefix. Node names are case-insensitive.
 fn key_suffix(partition: &Partition, name: &str) -> String {
     format!("{partition}/{}", key_segment(&name.to_ascii_lowercase()))
 }

@@ -1,4 +1,6 @@
-//! Taking a snapshot of the cluster, and putting one in its place.
+//! Saves and restores snapshots of the cluster's state.
+//!
+//! This file decides what is restored, and `state` holds the binary format of the records.
 
 mod state;
 
@@ -22,13 +24,16 @@ use crate::{
     server::node::running_clock::RunningClock,
 };
 
-/// With its index.
+/// Returns a snapshot archive, and the index at which it was taken.
 pub(super) async fn save(replica: &Replica) -> Result<(Bytes, u64)> {
     let image = replica.image();
     off_thread(move || Ok((state::encode(&image)?, image.index))).await
 }
 
-/// `heeds_acls` is false for a server that was started without a word about them.
+/// Replaces the cluster's state with the snapshot in `archive`.
+///
+/// `has_acl_setting` is whether the server was explicitly configured to enforce ACLs or to ignore
+/// them. If it was not, a snapshot that has ACLs is refused.
 pub(super) async fn restore(
     replica: &Replica,
     archive: Bytes,
@@ -43,7 +48,9 @@ pub(super) async fn restore(
         Conflict,
         "the snapshot's cluster has ACLs; restore it to a server that was started with --acl"
     );
-    // A snapshot without ACLs must not throw the cluster open to whoever bootstraps first.
+    // If the snapshot has no ACLs or no CA, keep the current ones. A snapshot without ACLs would
+    // otherwise hand the cluster to whoever bootstraps first. The pins make the restore fail if the
+    // kept records change in the meantime.
     let mut pins = Vec::new();
     for (marker_key, prefix, guard_key) in [
         ("acl/bootstrap", "acl/", "guard/acl"),
@@ -74,7 +81,8 @@ pub(super) async fn restore(
     Ok(())
 }
 
-/// Loads `image` in memory. A record that cannot be read would otherwise stop every server for good.
+/// Checks `image` by loading it into a temporary in-memory store. Once restored, an unreadable
+/// record would stop every server permanently.
 pub(crate) async fn rehearse(image: &Image, datacenter: &Datacenter) -> Result<()> {
     let store = Arc::new(MemoryStore::new());
     let (lifecycle, _stop_on_drop) = Lifecycle::new(None);
@@ -89,5 +97,6 @@ pub(crate) async fn rehearse(image: &Image, datacenter: &Datacenter) -> Result<(
         Acls::open(&replica, datacenter, "", None)?;
         StoredAuthority::open(&replica, datacenter).await.map(drop)
     };
-    load.await.context("the snapshot does not fit this cluster")
+    load.await
+        .context("the snapshot cannot be loaded into this cluster")
 }

@@ -1,7 +1,10 @@
-//! The records in a snapshot's `state.bin`. Numbers are big-endian.
+//! The format of `state.bin`, the file in a snapshot archive that holds the records.
+//!
+//! A header is followed by any number of records. Integers are big-endian.
 //!
 //! ```text
-//! "meshpact" format:u8 ( length:u32 key  create_index:u64 modify_index:u64  length:u32 payload )*
+//! header:  "meshpact" format:u8
+//! record:  length:u32 key  create_index:u64 modify_index:u64  length:u32 payload
 //! ```
 
 use bytes::{Buf, BufMut, Bytes};
@@ -15,6 +18,7 @@ use crate::{
 const MAGIC: &[u8] = b"meshpact";
 const FORMAT: u8 = 1;
 
+/// Encodes an image as a complete snapshot archive.
 pub(super) fn encode(Image { index, records }: &Image) -> Result<Bytes> {
     let mut state = [MAGIC, &[FORMAT]].concat();
     for (key, record) in records {
@@ -28,6 +32,7 @@ pub(super) fn encode(Image { index, records }: &Image) -> Result<Bytes> {
     archive::pack(*index, &state)
 }
 
+/// Decodes a complete snapshot archive. The records' payloads are not parsed.
 pub(crate) fn decode(bytes: &[u8]) -> Result<Image> {
     let (index, mut state) = archive::unpack(bytes)?;
     ensure!(
