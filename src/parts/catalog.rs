@@ -1,23 +1,39 @@
-//! The [`Catalog`] trait, which says which instances of each service exist.
+//! The [`Catalog`] trait, which lists the instances of each service, and [`Registry`], through
+//! which instances are added and removed.
 
 use crate::{
     model::{Check, Instance, InstanceKey, Partition, Scope, ServiceKey, instance::Instances},
     runtime::{BoxFuture, error::Result, ready, watch::Watch},
 };
 
-/// Where instances come from.
+/// A source of service instances: the mesh's service discovery.
 ///
-/// A name that is unknown is not an error: its watch is empty until it has instances. A cluster asks
-/// a host's catalog only for local services, and keeps what it imports itself.
+/// Each read method returns a [`Watch`] that holds the current value. The mesh keeps the watch and
+/// does not poll, so publish every later change through the watch's
+/// [`Publisher`](crate::parts::Publisher). If the backend becomes unreachable, keep the last value
+/// and call [`mark_stale`](crate::parts::Publisher::mark_stale): proxies go on using the last known
+/// instances.
+///
+/// An unknown service is not an error. Its watch is empty until the service has instances.
+///
+/// A [`Cluster`](crate::Cluster) asks a custom catalog only for local services, and stores the
+/// services that it imports from peers separately. The exception is a cluster that also has a
+/// custom [`Peerings`](crate::parts::Peerings), which looks up imported services here too.
 pub trait Catalog: Send + Sync + 'static {
-    /// The ordinary services in `scope` (no proxies or gateways), sorted.
+    /// Watches the sorted list of services in `scope`, excluding sidecar proxies and gateways.
     fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>>;
 
-    /// The instances that are registered under the name of `service`.
+    /// Watches the instances that are registered under the name of `service`.
+    ///
+    /// Include unhealthy instances, with their checks, and keep the order stable. The mesh filters
+    /// by health itself.
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>>;
 
-    /// The instances that accept mTLS for `service`: its proxies and its native instances. By
-    /// default, the native ones among [`instances`](Self::instances).
+    /// Watches the instances that accept mTLS connections for `service`: its sidecar proxies and
+    /// its Connect-native instances.
+    ///
+    /// The default implementation returns only the Connect-native instances among
+    /// [`instances`](Self::instances). Override it if the catalog contains sidecar proxies.
     fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
         Box::pin(async move {
             let instances = self.instances(service).await?;
@@ -31,33 +47,46 @@ pub trait Catalog: Send + Sync + 'static {
         })
     }
 
-    /// The mesh gateways of `partition`. By default none; a cluster adds the one that it runs.
+    /// Watches the mesh gateways of `partition`.
+    ///
+    /// The default implementation returns an empty list. A cluster that runs its own gateway adds
+    /// that gateway to the list itself.
     fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
         _ = partition;
         ready(Ok(Watch::fixed(Vec::new())))
     }
 
-    /// The way to add instances, or `None`, the default, if the catalog is read-only.
+    /// Returns the catalog's write interface, or `None` (the default) if the catalog is read-only.
+    ///
+    /// With a read-only catalog, writes through [`CatalogHandle`](crate::CatalogHandle) fail as
+    /// `Unsupported`. Workloads can still listen, but they do not register themselves, so whoever
+    /// owns the catalog must list them.
     fn registry(&self) -> Option<&dyn Registry> {
         None
     }
 }
 
-/// The writing half of [`Catalog`].
+/// The write interface of a [`Catalog`], returned by [`Catalog::registry`].
 pub trait Registry: Send + Sync {
-    /// Adds or replaces an instance with its checks, and adds or updates its node.
+    /// Adds or replaces `instance` together with its checks, and adds or updates its node.
     fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>>;
 
-    /// [`register`](Self::register) for a listener of this process. A registry that can should let the
-    /// instance lapse if the process dies; by default it stays.
+    /// Registers an instance that represents a listener in this process.
+    ///
+    /// The mesh calls [`deregister`](Self::deregister) when the listener closes, but cannot do so
+    /// if the process crashes. If the backend supports it, make the registration expire when the
+    /// process dies. The default implementation calls [`register`](Self::register), so the instance
+    /// outlives a crash.
     fn register_listener(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
         self.register(instance)
     }
 
-    /// Removes an instance with its checks, if it is there.
+    /// Removes an instance and its checks. Succeeds if the instance does not exist.
     fn deregister(&self, instance: InstanceKey) -> BoxFuture<'_, Result<()>>;
 
-    /// Adds or replaces one check of a registered instance, or of its node if the check names no
-    /// service.
+    /// Adds or replaces one check of a registered instance. A check that names no service belongs
+    /// to the instance's node instead.
+    ///
+    /// Fails with `NotFound` if the instance is not registered.
     fn set_check(&self, instance: InstanceKey, check: Check) -> BoxFuture<'_, Result<()>>;
 }

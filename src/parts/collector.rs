@@ -5,8 +5,9 @@ use crate::{
     runtime::{BoxFuture, error::Result},
 };
 
-/// Where reports go: a cluster's ledger, or a server.
+/// A receiver of traffic reports: either the in-process cluster's traffic store or a remote server.
 pub(crate) trait Collector: Send + Sync + 'static {
-    /// `edges` holds what is new since the last report.
+    /// Records the traffic that a proxy in `partition` has seen. The counts in `edges` are
+    /// increments since the proxy's previous report, not running totals.
     fn collect(&self, partition: Partition, edges: Vec<Edge>) -> BoxFuture<'_, Result<()>>;
 }

@@ -1,21 +1,37 @@
-//! The [`Config`] trait, which supplies config entries.
+//! The [`Config`] trait, which supplies config entries, and [`ConfigWriter`], through which they
+//! are changed.
 
 use crate::{
     model::{ConfigEntry, ConfigKey, ConfigKind, Partition, config::change::ConfigChange},
     runtime::{BoxFuture, error::Result, ready, watch::Watch},
 };
 
-/// Where config entries come from. The built-in intentions and exports are read from here too.
+/// A source of config entries, such as `service-defaults` and `service-resolver`.
+///
+/// The built-in [`Intentions`](crate::parts::Intentions) and [`Exports`](crate::parts::Exports) are
+/// derived from these entries too. Unless you replace those parts as well, a custom `Config`
+/// therefore also controls access.
+///
+/// Each read method returns a [`Watch`] that holds the current value. The mesh keeps the watch and
+/// does not poll, so publish every later change through the watch's
+/// [`Publisher`](crate::parts::Publisher). If the backend becomes unreachable, keep the last value
+/// and call [`mark_stale`](crate::parts::Publisher::mark_stale).
 pub trait Config: Send + Sync + 'static {
-    /// Every entry of `kind` in `partition`.
+    /// Watches all entries of `kind` in `partition`. The list is empty if there are none.
+    ///
+    /// If the entries are writable, each must carry its current
+    /// [`modify_index`](ConfigEntry::modify_index), on which conditional writes are based. Set it
+    /// through the `ModifyIndex` field of the JSON that the entry is parsed from.
     fn entries(
         &self,
         kind: ConfigKind,
         partition: Partition,
     ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>>;
 
-    /// One entry, or `None` while it does not exist. By default it is picked out of
-    /// [`entries`](Self::entries).
+    /// Watches a single entry. The value is `None` while the entry does not exist.
+    ///
+    /// The default implementation searches [`entries`](Self::entries) on every change. Override it
+    /// if the backend can watch one entry more cheaply.
     fn entry(&self, key: ConfigKey) -> BoxFuture<'_, Result<Watch<Option<ConfigEntry>>>> {
         Box::pin(async move {
             let entries = self.entries(key.kind(), key.partition.clone()).await?;
@@ -24,22 +40,33 @@ pub trait Config: Send + Sync + 'static {
         })
     }
 
-    /// The partitions that have any entry, or `None`, the default, if they cannot be listed.
+    /// Watches the list of partitions that have at least one entry. Returns `None` (the default) if
+    /// the backend cannot list partitions.
     ///
-    /// Without the list a gateway relays to other partitions only from a trusted network, and a plan
-    /// checks only the partitions that its own refer to.
+    /// Without the list, a gateway relays connections to other partitions only from a trusted
+    /// network. A [`Plan`](crate::Plan) then validates only the changed partitions, the mesh's own
+    /// partition, and the partitions that their entries refer to.
     fn partitions(&self) -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>> {
         ready(Ok(None))
     }
 
-    /// The way to change entries, or `None`, the default, if they are read-only.
+    /// Returns the write interface, or `None` (the default) if the entries are read-only. Writes
+    /// through [`ConfigHandle`](crate::ConfigHandle) then fail as `Unsupported`.
     fn writer(&self) -> Option<&dyn ConfigWriter> {
         None
     }
 }
 
-/// The writing half of [`Config`].
+/// The write interface of a [`Config`], returned by [`Config::writer`].
 pub trait ConfigWriter: Send + Sync {
-    /// Checks the state that `changes` lead to as a whole, and makes none of them if it is invalid.
+    /// Applies all of `changes`, or none of them.
+    ///
+    /// An implementation must validate the set of entries that would result from all the changes
+    /// together, rather than each change in turn, because entries depend on each other. If the
+    /// result is invalid, it must fail without changing anything.
+    ///
+    /// If a change has an [`if_index`](ConfigChange::if_index) that differs from the entry's
+    /// current modify index, the write must fail with `Conflict`. The mesh relies on that error to
+    /// retry read-modify-write updates, such as adding an intention.
     fn write(&self, changes: Vec<ConfigChange>) -> BoxFuture<'_, Result<()>>;
 }

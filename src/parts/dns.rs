@@ -4,10 +4,15 @@ use std::net::IpAddr;
 
 use crate::runtime::{BoxFuture, error::Result};
 
-/// Turns host names into addresses, in place of the system's resolver.
+/// A DNS resolver that replaces the system resolver.
 ///
-/// It is asked for every new connection, so any caching is its own.
+/// The mesh resolves the host name again for every new connection and caches nothing, so any
+/// caching is up to the implementation. IP address literals are never passed to the resolver.
 pub trait Dns: Send + Sync + 'static {
-    /// The addresses of `host`, in the order in which to try them.
+    /// Resolves `host`, which has no port, to IP addresses in the order in which they should be
+    /// tried.
+    ///
+    /// An error or an empty list fails the connection attempt. The mesh may drop the future when
+    /// its connect timeout expires.
     fn look_up(&self, host: String) -> BoxFuture<'_, Result<Vec<IpAddr>>>;
 }

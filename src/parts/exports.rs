@@ -6,10 +6,19 @@ use crate::{
     runtime::{BoxFuture, error::Result, watch::Watch},
 };
 
-/// Which peers and partitions get which services.
+/// A source of exports, which say which services each peer and each other partition may use.
 ///
-/// It decides what is sent to a peer, what the gateway lets through, and whose roots a service trusts.
+/// Exports determine which services are replicated to a peer, which connections the mesh gateway
+/// lets through, and which peers' root certificates each service trusts. A caller also needs an
+/// [intention](crate::parts::Intentions) that allows it.
+///
+/// A cluster with a custom `Exports` refuses writes of `exported-services` entries, because they
+/// would have no effect.
 pub trait Exports: Send + Sync + 'static {
-    /// The exports of `partition`.
+    /// Watches the exports of `partition`.
+    ///
+    /// Build each value with [`ExportSet::with`]. For a partition that exports nothing, return an
+    /// empty [`ExportSet`] rather than an error. The mesh keeps the watch and does not poll, so
+    /// publish every later change through the watch's [`Publisher`](crate::parts::Publisher).
     fn exports(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<ExportSet>>>;
 }

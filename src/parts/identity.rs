@@ -16,20 +16,42 @@ use crate::{
     tls::bundle::TrustBundle,
 };
 
-/// Where a cluster's roots and certificates come from.
+/// A cluster's certificate authority: the source of its root certificates and of the leaf
+/// certificates that its workloads, gateways and servers present.
+///
+/// To sign with a CA certificate and key of your own, use [`Authority`](crate::parts::Authority)
+/// instead of implementing this trait.
 pub trait Identity: Send + Sync + 'static {
-    /// The cluster's trust domain and roots. The one that signs comes first; when that changes,
-    /// every holder asks for a new certificate within 30 s.
+    /// Watches the cluster's trust domain and root certificates.
+    ///
+    /// The active root, which new certificates chain to, must come first. When the first root
+    /// changes, every certificate holder requests a new certificate within 30 s. Keep the previous
+    /// root in the bundle at least until then, because a certificate that no longer chains to a
+    /// listed root stops being trusted.
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>>;
 
-    /// A certificate for `request.id`. It is called again before that one expires.
+    /// Issues a leaf certificate for `request.id`. The requester has already been authorised to use
+    /// that identity.
     ///
-    /// A server's certificate also needs the DNS name `server.<datacenter>.peering.<trust domain>`,
-    /// which its signing request carries.
+    /// The certificate must:
+    ///
+    /// - carry `request.id` as its only URI SAN;
+    /// - certify the public key in `request.csr`, or the key passed to
+    ///   [`IssuedCertificate::with_key`];
+    /// - chain to one of the [`roots`](Self::roots);
+    /// - not have expired, and not be allowed to sign certificates or CRLs;
+    /// - if it is a server's certificate, also carry the DNS SAN
+    ///   `server.<datacenter>.peering.<trust domain>`, which the CSR includes.
+    ///
+    /// The mesh calls this method again between 60% and 90% of the way through the certificate's
+    /// lifetime, and gives each call 30 s to complete. If a renewal fails, the holder keeps its
+    /// current certificate and retries with backoff.
     fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>>;
 
-    /// Replaces or renews the root, and returns once the change is in force. No call fails over it, here or
-    /// in a peer. By default this is `Unsupported`.
+    /// Replaces or renews the root, and returns once the change has taken effect.
+    ///
+    /// Rotation must not interrupt traffic, in this cluster or its peers, except as described for
+    /// [`Rotation::RetireOld`]. The default implementation fails with `Unsupported`.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -47,36 +69,40 @@ pub trait Identity: Send + Sync + 'static {
     }
 }
 
-/// A request for a certificate.
+/// A request for a leaf certificate, passed to [`Identity::issue`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CertificateRequest {
-    /// The identity that the requester has been found entitled to.
+    /// The identity to issue the certificate for. The requester has been authorised to use it.
     pub id: SpiffeId,
-    /// A PKCS #10 request that claims it. The private key stays with the requester.
+    /// A PKCS #10 certificate signing request for `id`. The private key stays with the requester.
     pub csr: CertificateSigningRequestDer<'static>,
 }
 
-/// What [`Identity::issue`] returns.
+/// A leaf certificate and its intermediates, returned by [`Identity::issue`].
 pub struct IssuedCertificate {
     pub(crate) chain: Vec<CertificateDer<'static>>,
+    /// The leaf's private key, if the issuer generated a key instead of using the CSR's.
     pub(crate) key: Option<PrivateKeyDer<'static>>,
 }
 
 impl CertificateRequest {
-    /// A request to sign `csr`, from someone who is entitled to `id`.
+    /// Creates a request to sign `csr`. The caller must have checked that the requester may use
+    /// `id`.
     pub fn new(id: SpiffeId, csr: CertificateSigningRequestDer<'static>) -> Self {
         Self { id, csr }
     }
 }
 
 impl IssuedCertificate {
-    /// A certificate for the request's key, followed by any intermediates.
+    /// Wraps a chain that starts with the leaf certificate for the CSR's key and continues with any
+    /// intermediates.
     pub fn new(chain: Vec<CertificateDer<'static>>) -> Self {
         Self { chain, key: None }
     }
 
-    /// Says that the certificate is for `key` instead, as when Consul's agent makes the key.
+    /// Supplies the leaf's private key, for an issuer that generates the key itself instead of
+    /// certifying the CSR's key. A Consul agent is such an issuer.
     #[must_use]
     pub fn with_key(self, key: PrivateKeyDer<'static>) -> Self {
         Self {
@@ -85,7 +111,7 @@ impl IssuedCertificate {
         }
     }
 
-    /// The certificate, followed by any intermediates.
+    /// Returns the leaf certificate, followed by any intermediates.
     pub fn chain(&self) -> &[CertificateDer<'static>] {
         &self.chain
     }
@@ -99,14 +125,16 @@ impl fmt::Debug for IssuedCertificate {
     }
 }
 
-/// A change to a cluster's root, for [`Identity::rotate`](super::Identity::rotate).
+/// A kind of root rotation, passed to [`Identity::rotate`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Rotation {
-    /// A new root on a new key, cross-signed by the old one, which stays trusted for six more days.
+    /// Creates a new root with a new key, cross-signed by the old root. The old root stays trusted
+    /// for six more days.
     NewKey,
-    /// The same key for another ten years.
+    /// Renews the root for another ten years, keeping its key.
     SameKey,
-    /// Stops trusting earlier roots now, as after the theft of a key. Connections made under them close.
+    /// Stops trusting all earlier roots immediately, for example after a key has been stolen.
+    /// Connections that were authenticated under those roots are closed.
     RetireOld,
 }

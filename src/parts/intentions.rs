@@ -6,8 +6,19 @@ use crate::{
     runtime::{BoxFuture, error::Result, watch::Watch},
 };
 
-/// Where intentions come from.
+/// A source of intentions: the rules that say which callers may reach each service.
+///
+/// A custom implementation also supplies the default action, in place of
+/// [`ClusterBuilder::default_policy`](crate::ClusterBuilder::default_policy). A cluster that has
+/// one refuses writes of `service-intentions` entries, because they would have no effect.
 pub trait Intentions: Send + Sync + 'static {
-    /// Everything that decides who may call `destination`. Make it with [`Policy::new`].
+    /// Watches the complete authorisation policy for calls to `destination`.
+    ///
+    /// Build each value with [`Policy::new`]. For a service without intentions, return a policy
+    /// that has only the default action rather than an error.
+    ///
+    /// The mesh keeps the watch and does not call this method for each connection, so publish every
+    /// later change through the watch's [`Publisher`](crate::parts::Publisher). A new policy also
+    /// applies to open connections, and closes those that it denies.
     fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>>;
 }

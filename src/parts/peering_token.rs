@@ -1,4 +1,5 @@
-//! The peering token: base64 of a JSON object.
+//! Parses, validates and encodes peering tokens. As in Consul, a token is a base64-encoded JSON
+//! object.
 
 use std::{fmt, str::FromStr, sync::Arc};
 
@@ -25,33 +26,43 @@ use crate::{
     tls::pem,
 };
 
+/// Standard base64 that decodes with or without padding.
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &alphabet::STANDARD,
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
+/// The maximum number of server addresses that a peer may supply.
 pub(crate) const MAX_ADDRESSES: usize = 256;
 
-/// What one cluster hands another so that they can peer. It is a secret until it has been used.
+/// A peering token, which one cluster generates and another uses to establish a peering with it.
+/// Keep the token secret until it has been used.
 ///
-/// Parsing forgives what copying and shells do to text: line breaks, a byte order mark, UTF-16,
-/// surrounding quotes, and the API's `{"PeeringToken": "…"}` around it. There is no `Display`, so
-/// that a token cannot reach a log by accident: see [`expose`](Self::expose).
+/// Parsing tolerates the ways in which copying and shells alter text: line breaks, a byte order
+/// mark, UTF-16 encoding and surrounding quotes. It also accepts the HTTP API's whole
+/// `{"PeeringToken": "…"}` response.
+///
+/// The type does not implement `Display`, so that a token cannot be logged by accident. Use
+/// [`expose`](Self::expose) to get its text.
 #[derive(Clone)]
 pub struct Token {
+    /// The base64 form of `content`.
     text: Secret,
     pub(crate) content: Arc<TokenJson>,
 }
 
-/// In the order in which Consul writes it.
+/// The decoded content of a token. The fields are in the order in which Consul writes them.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct TokenJson {
+    /// The issuing cluster's root certificates, in PEM.
     #[serde(rename = "CA")]
     pub(crate) roots: Vec<String>,
+    /// Addresses chosen by the operator. If there are any, they replace `server_addresses`.
     #[serde(serialize_with = "null_if_empty")]
     pub(crate) manual_server_addresses: Vec<HostPort>,
     #[serde(serialize_with = "null_if_empty")]
     pub(crate) server_addresses: Vec<HostPort>,
+    /// The TLS server name of the issuing cluster's peering port.
     pub(crate) server_name: String,
     #[serde(rename = "PeerID")]
     pub(crate) peer_id: String,
@@ -60,19 +71,21 @@ pub(crate) struct TokenJson {
 }
 
 impl Token {
-    /// The longest input that is looked at.
+    /// The maximum size of the input to [`from_bytes`](Self::from_bytes). Larger input is rejected
+    /// without being parsed.
     pub const MAX_BYTES: usize = 1 << 20;
 
-    /// Reads a token from the contents of a file.
+    /// Parses a token from raw bytes, such as the contents of a file.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         Self::parse(bytes).context("bad peering token")
     }
 
-    /// The token as text, to hand to the other cluster.
+    /// Returns the token's secret text, to be passed to the other cluster.
     pub fn expose(&self) -> &str {
         self.text.expose()
     }
 
+    /// Validates `content` and encodes it as a token.
     pub(crate) fn new(content: TokenJson) -> Result<Self> {
         content.validate()?;
         let json = serde_json::to_vec(&content)
@@ -106,14 +119,16 @@ impl Token {
     }
 }
 
-/// The base64 alone.
+/// Returns the token's base64 text, without whitespace, surrounding quotes or the HTTP API's JSON
+/// wrapper.
 fn extract_base64(text: &str) -> Result<Secret> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct TokenResponse {
         peering_token: Secret,
     }
-    // Before the JSON is parsed, because a wrapped line breaks a JSON string too.
+    // Remove whitespace before parsing any JSON, because line wrapping can also put a line break
+    // inside a JSON string.
     let compact = Secret::new(text.split_whitespace().collect());
     let unquoted = compact
         .expose()
@@ -133,7 +148,7 @@ fn extract_base64(text: &str) -> Result<Secret> {
 }
 
 impl TokenJson {
-    /// The addresses to dial: the operator's if there are any.
+    /// Returns the addresses to dial. Addresses chosen by the operator take precedence.
     pub(crate) fn addresses(&self) -> &[HostPort] {
         match self.manual_server_addresses.as_slice() {
             [] => &self.server_addresses,
@@ -170,6 +185,7 @@ impl TokenJson {
             TooLarge.at(field),
             "more than {MAX_ADDRESSES} addresses"
         );
+        // One address that a peer is allowed to point us at is enough.
         let dialable = self
             .addresses()
             .iter()
@@ -191,6 +207,7 @@ impl TokenJson {
     }
 }
 
+/// Serialises an empty list as `null`, as Consul does.
 fn null_if_empty<S: Serializer>(addresses: &[HostPort], serializer: S) -> Result<S::Ok, S::Error> {
     Some(addresses)
         .filter(|addresses| !addresses.is_empty())

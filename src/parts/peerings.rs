@@ -1,4 +1,5 @@
-//! The [`Peerings`] trait, which lists a cluster's peers and their trust roots.
+//! The [`Peerings`] trait, which lists a cluster's peers and their trust roots, and
+//! [`PeeringWriter`], through which peerings are created and deleted.
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -9,41 +10,61 @@ use crate::{
     tls::bundle::PeerBundle,
 };
 
-/// The other clusters that this one knows, and the roots that vouch for each.
+/// A source of peerings: the other clusters that this cluster is peered with, and the root
+/// certificates that authenticate each of them.
+///
+/// A [`Cluster`](crate::Cluster) with a custom implementation does not run the peering protocol and
+/// opens no peering port. It looks up its peers' services in the
+/// [`Catalog`](crate::parts::Catalog), so the catalog must supply them.
+///
+/// Each read method returns a [`Watch`] that holds the current value. The mesh keeps the watch and
+/// does not poll, so publish every later change through the watch's
+/// [`Publisher`](crate::parts::Publisher).
 pub trait Peerings: Send + Sync + 'static {
-    /// The peerings of `partition` with their status, sorted by name.
+    /// Watches the peerings of `partition` and their status, sorted by peer name.
     fn list(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<Peering>>>>;
 
-    /// The roots of each peering of `partition` that has any.
+    /// Watches the trust bundles of the peers of `partition`.
+    ///
+    /// Return one bundle for each peering whose roots are known, and omit the other peerings. A
+    /// bundle authenticates only the services of the peer that it names. Removing a bundle
+    /// withdraws trust in that peer.
     fn bundles(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<PeerBundle>>>>;
 
-    /// The way to make and end peerings, or `None`, the default, if they are read-only.
+    /// Returns the write interface, or `None` (the default) if the peerings are read-only. Writes
+    /// through [`PeeringsHandle`](crate::PeeringsHandle) then fail as `Unsupported`.
     fn writer(&self) -> Option<&dyn PeeringWriter> {
         None
     }
 }
 
-/// The writing half of [`Peerings`].
+/// The write interface of [`Peerings`], returned by [`Peerings::writer`].
 pub trait PeeringWriter: Send + Sync {
-    /// Makes a token that one other cluster can use once. It replaces any unused one.
+    /// Generates a single-use token with which another cluster can peer with `partition`.
+    ///
+    /// The new token replaces any unused token for the same peer. It must not disturb a peering
+    /// that is already working.
     fn generate_token(
         &self,
         partition: Partition,
         request: TokenRequest,
     ) -> BoxFuture<'_, Result<Token>>;
 
-    /// Uses another cluster's token. If that fails, nothing changes here.
+    /// Establishes a peering by redeeming a token that another cluster generated. If the token
+    /// cannot be redeemed, this cluster's state must be left unchanged.
     fn establish(
         &self,
         partition: Partition,
         request: EstablishRequest,
     ) -> BoxFuture<'_, Result<()>>;
 
-    /// Ends a peering, if there is one, and drops what it imported.
+    /// Deletes a peering and the services imported through it. Succeeds if the peering does not
+    /// exist.
     fn delete(&self, partition: Partition, peer: PeerName) -> BoxFuture<'_, Result<()>>;
 }
 
-/// What a token is for. A plain name converts into one.
+/// The parameters for generating a peering token. A peer name (`&str`) converts into a request with
+/// default settings.
 ///
 /// ```
 /// use std::time::Duration;
@@ -55,18 +76,19 @@ pub trait PeeringWriter: Send + Sync {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TokenRequest {
-    /// This cluster's name for the other one.
+    /// The name by which this cluster will refer to the peer.
     pub peer: String,
-    /// `host:port` addresses that the other cluster is to dial, instead of those that we announce.
+    /// The `host:port` addresses that the peer should dial, instead of the addresses that this
+    /// cluster advertises.
     pub external_addresses: Vec<String>,
-    /// How long the token can be used for; for ever if `None`.
+    /// How long the token stays usable. With `None`, the token never expires.
     pub expires_in: Option<Duration>,
-    /// Labels for a new peering.
+    /// Metadata to attach to the peering, if the peering does not exist yet.
     pub meta: BTreeMap<String, String>,
 }
 
 impl TokenRequest {
-    /// A token for the cluster that this one will call `peer`.
+    /// Creates a request for a token for the cluster that this cluster will refer to as `peer`.
     pub fn new(peer: &str) -> Self {
         Self {
             peer: peer.into(),
@@ -76,14 +98,16 @@ impl TokenRequest {
         }
     }
 
-    /// Adds an address, such as a load balancer's, at which the other cluster reaches our peering port.
+    /// Adds an address, such as a load balancer's, at which the peer can reach this cluster's
+    /// peering port.
     #[must_use]
     pub fn external_address(mut self, address: impl fmt::Display) -> Self {
         self.external_addresses.push(address.to_string());
         self
     }
 
-    /// Lets the token lapse if it is not used in time. A peering made with it does not lapse.
+    /// Makes the token expire unless it is used within `ttl`. A peering that was established with
+    /// the token does not expire.
     #[must_use]
     pub fn expires_in(self, ttl: Duration) -> Self {
         Self {
@@ -99,20 +123,20 @@ impl From<&str> for TokenRequest {
     }
 }
 
-/// A token, and what to call the cluster that issued it.
+/// The parameters for establishing a peering from another cluster's token.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EstablishRequest {
-    /// This cluster's name for the other one.
+    /// The name by which this cluster will refer to the peer.
     pub peer: PeerName,
-    /// The other cluster's token.
+    /// The token that the peer generated.
     pub token: Token,
-    /// Labels for the peering.
+    /// Metadata to attach to the peering.
     pub meta: BTreeMap<String, String>,
 }
 
 impl EstablishRequest {
-    /// A request without labels.
+    /// Creates a request without metadata.
     pub fn new(peer: PeerName, token: Token) -> Self {
         Self {
             peer,

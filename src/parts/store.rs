@@ -7,61 +7,109 @@ use bytes::Bytes;
 use super::transaction::Transaction;
 use crate::runtime::{BoxFuture, error::Result, expiry::Expiry};
 
-/// Ordered byte keys with atomic compare-and-swap, a change feed and leases: the part of etcd that a
-/// cluster needs.
+/// An ordered key-value store with atomic compare-and-swap, a change feed and leases. This is the
+/// subset of etcd that a cluster needs.
 ///
-/// Every transaction that changes something takes a higher *revision*.
+/// Keys are arbitrary non-empty byte strings, in bytewise order. Values include the cluster's
+/// private keys, so protect them accordingly.
+///
+/// # Revisions
+///
+/// The store has a single counter, its *revision*, which must never decrease. Every transaction
+/// that changes something gets a new, higher revision, which all of its writes share. No write may
+/// have revision 0, because conditions use 0 to mean that a key is absent.
+///
+/// # How a cluster uses the store
+///
+/// A cluster keeps a copy of the whole store in memory and serves reads from that copy. It loads
+/// the copy with [`snapshot`](Self::snapshot), and keeps it current by calling
+/// [`changes`](Self::changes) in a loop. After each [`commit`](Self::commit), it waits until the
+/// change feed has delivered the outcome's revision.
 pub trait Store: Send + Sync + 'static {
-    /// Whether other servers of the cluster use it at the same time. If so they elect a leader, and each
-    /// keeps checking that it can reach the store. A store that wraps another must give that one's answer.
+    /// Returns whether other servers of the same cluster use this store concurrently.
+    ///
+    /// If they do, the servers elect a leader, and each server keeps checking that it can reach the
+    /// store. A store that wraps another store must return the inner store's value.
     fn is_shared(&self) -> bool;
 
-    /// Whether its contents outlast the process, which is the default. A server without ACLs guards the keys and
-    /// the policy in such a store against the other users of its machine.
+    /// Returns whether the store's contents survive the process. The default is `true`.
+    ///
+    /// If the store is durable, a server without ACLs protects the private keys and the policy in
+    /// it from other users of the same machine.
     fn is_durable(&self) -> bool {
         true
     }
 
-    /// Everything in the store, at one revision.
+    /// Returns a consistent copy of the whole store at a single revision, sorted by key.
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>>;
 
-    /// Applies all of `transaction` if its conditions hold, or else none of it. Must refuse what
-    /// [`Transaction::check`] refuses. Even one that writes nothing sees every earlier commit, and the
-    /// feed reaches the revision of its outcome.
+    /// Applies all operations of `transaction` atomically if all of its conditions hold, and
+    /// otherwise applies none.
+    ///
+    /// A condition that does not hold is not an error: return an [`Outcome`] whose `committed` is
+    /// `false`.
+    ///
+    /// Commits must be linearizable. Even a transaction with no operations must observe every
+    /// earlier commit, because servers use an empty transaction as a read barrier. In every case,
+    /// [`changes`](Self::changes) must eventually reach the outcome's revision.
+    ///
+    /// # Errors
+    ///
+    /// - Whatever [`Transaction::check`] returns. An implementation must reject every transaction
+    ///   that `check` rejects.
+    /// - `NotFound` if a put names a lease that has expired, was revoked or never existed.
+    /// - `Unsupported` if the transaction has a kind of condition or operation that the
+    ///   implementation does not know.
+    /// - `TimedOut` if the backend did not respond, so that the transaction may or may not have
+    ///   been applied.
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>>;
 
-    /// Waits for commits after `revision` and returns them in order. `None` means that some have
-    /// been forgotten, and the reader must take a new snapshot.
+    /// Waits until there is at least one commit after `revision`, then returns the commits that
+    /// follow `revision`, oldest first and without gaps.
+    ///
+    /// Returns `None` if some of those commits are no longer in the store's history. The reader
+    /// then starts again from a new [`snapshot`](Self::snapshot), so a store is free to bound its
+    /// history.
+    ///
+    /// The future must be cancel safe: a reader that drops it and calls again with the same
+    /// `revision` must not miss a commit.
     fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>>;
 
-    /// A new lease. The keys put under it are deleted when it goes unrenewed for `ttl`.
+    /// Creates a lease and returns its ID, which must not be 0.
+    ///
+    /// The lease expires if it is not renewed for `ttl`. The keys that were put under the lease are
+    /// then deleted, and the deletion appears in [`changes`](Self::changes) like any other commit.
     fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>>;
 
-    /// Starts a lease's time again. Fails with `NotFound` if it has ended.
+    /// Restarts a lease's time to live. Fails with `NotFound` if the lease has expired or was
+    /// revoked.
     fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>>;
 
-    /// Ends a lease now, if it has not ended.
+    /// Ends a lease immediately and deletes its keys. Succeeds if the lease has already ended.
     fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>>;
 
-    /// The certificate files that it needs in order to reach its data, by path, each with the time at which
-    /// the first certificate in it expires. By default there are none.
+    /// Returns the expiry times of the certificate files that the store needs to reach its backend,
+    /// so that the cluster can report them.
+    ///
+    /// Each item is named after a file's path and holds the earliest expiry among the certificates
+    /// in that file. The default implementation returns an empty list.
     fn certificate_expiries(&self) -> Vec<Expiry> {
         Vec::new()
     }
 }
 
-/// What became of a transaction.
+/// The result of [`Store::commit`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// Whether its conditions held.
+    /// Whether all conditions held, so that the operations were applied.
     pub committed: bool,
-    /// The store's revision afterwards.
+    /// The store's revision after the transaction, whether or not the transaction was applied.
     pub revision: u64,
 }
 
 impl Outcome {
-    /// An outcome, for implementations of [`Store`].
+    /// Creates an outcome. Intended for implementations of [`Store`].
     pub fn new(committed: bool, revision: u64) -> Self {
         Self {
             committed,
@@ -70,37 +118,38 @@ impl Outcome {
     }
 }
 
-/// The whole store at one revision.
+/// The contents of the whole store at one revision, returned by [`Store::snapshot`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Snapshot {
-    /// That revision.
+    /// The store's revision when the snapshot was taken.
     pub revision: u64,
-    /// Every key, in order.
+    /// Every entry in the store, sorted by key.
     pub entries: Vec<Entry>,
 }
 
 impl Snapshot {
-    /// A snapshot, for implementations of [`Store`].
+    /// Creates a snapshot. Intended for implementations of [`Store`].
     pub fn new(revision: u64, entries: Vec<Entry>) -> Self {
         Self { revision, entries }
     }
 }
 
-/// What one transaction changed.
+/// The changes made at one revision, returned by [`Store::changes`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Commit {
-    /// The revision that it took.
+    /// The revision at which the changes were made.
     pub revision: u64,
-    /// The keys that it set.
+    /// The entries that were created or replaced.
     pub written: Vec<Entry>,
-    /// The keys that it deleted.
+    /// The keys that were deleted. A prefix deletion is listed as the individual keys that it
+    /// removed.
     pub deleted: Vec<Bytes>,
 }
 
 impl Commit {
-    /// A commit, for implementations of [`Store`].
+    /// Creates a commit. Intended for implementations of [`Store`].
     pub fn new(revision: u64, written: Vec<Entry>, deleted: Vec<Bytes>) -> Self {
         Self {
             revision,
@@ -110,20 +159,20 @@ impl Commit {
     }
 }
 
-/// A key with its value.
+/// A key and its value in a [`Store`].
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Entry {
     /// The key.
     pub key: Bytes,
-    /// The value. It may hold private keys, and is left out of `Debug`.
+    /// The value. It may contain private keys, so the `Debug` output omits it.
     pub value: Bytes,
-    /// The revision that last wrote it.
+    /// The revision at which the key was last written, like etcd's `mod_revision`.
     pub revision: u64,
 }
 
 impl Entry {
-    /// An entry, for implementations of [`Store`].
+    /// Creates an entry. Intended for implementations of [`Store`].
     pub fn new(key: Bytes, value: Bytes, revision: u64) -> Self {
         Self {
             key,

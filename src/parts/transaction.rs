@@ -1,4 +1,5 @@
-//! What a store is asked to do in one step.
+//! The conditional, atomic writes that a [`Store`](super::Store) commits, and the limits that every
+//! store enforces on them.
 
 use std::{collections::HashSet, fmt};
 
@@ -6,65 +7,77 @@ use bytes::Bytes;
 
 use crate::runtime::error::{Result, ensure};
 
-/// Writes that happen together or not at all.
+/// A set of writes that [`Store::commit`](super::Store::commit) applies atomically, provided that
+/// all conditions hold.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Transaction {
-    /// What must all hold.
+    /// The conditions that must all hold for the operations to be applied.
     pub conditions: Vec<Condition>,
-    /// The writes. No put may overlap another operation.
+    /// The writes. A key that is put may not be put again or deleted in the same transaction.
+    /// Deletions may overlap each other.
     pub operations: Vec<Operation>,
 }
 
-/// What a transaction depends on. A store refuses, as `Unsupported`, one that it does not know.
+/// A precondition of a [`Transaction`].
+///
+/// More variants may be added. A store must reject a variant that it does not know as
+/// `Unsupported`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Condition {
-    /// A key has not changed.
+    /// Holds if a key was last written at a given revision.
     #[non_exhaustive]
     WrittenAt {
-        /// The key.
+        /// The key to check.
         key: Bytes,
-        /// The revision that must have last written it; 0 if it must be absent.
+        /// The revision at which the key must have last been written, or 0 if the key must be
+        /// absent.
         revision: u64,
     },
 }
 
-/// One write. A store refuses, as `Unsupported`, one that it does not know.
+/// A single write in a [`Transaction`].
+///
+/// More variants may be added. A store must reject a variant that it does not know as
+/// `Unsupported`.
 #[derive(Clone)]
 #[non_exhaustive]
 pub enum Operation {
-    /// Sets a key.
+    /// Creates or replaces a key.
     #[non_exhaustive]
     Put {
-        /// The key.
+        /// The key to write.
         key: Bytes,
-        /// Its new value.
+        /// The new value.
         value: Bytes,
-        /// The lease that it ends with, if any.
+        /// The lease to attach the key to, if any. The key is deleted when the lease ends.
         lease: Option<u64>,
     },
-    /// Deletes a key, if it exists.
+    /// Deletes a key. Does nothing if the key does not exist.
     #[non_exhaustive]
     Delete {
-        /// The key.
+        /// The key to delete.
         key: Bytes,
     },
-    /// Deletes a range of keys.
+    /// Deletes every key that starts with a prefix.
     #[non_exhaustive]
     DeletePrefix {
-        /// What they start with.
+        /// The prefix of the keys to delete.
         prefix: Bytes,
     },
 }
 
 impl Transaction {
-    /// The most conditions, and the most operations, that one may have. This is etcd's default.
+    /// The maximum number of conditions in a transaction and, separately, the maximum number of
+    /// operations. This is etcd's default limit.
     pub const MAX_OPERATIONS: usize = 128;
-    /// The most that its keys and values may add up to. This is etcd's default.
+    /// The maximum total size of a transaction's keys and values: 1.5 MiB, which is etcd's default
+    /// limit.
     pub const MAX_BYTES: usize = 3 << 19;
 
-    /// Requires that `revision` last wrote `key`, or with 0 that `key` is absent.
+    /// Adds the condition that `key` was last written at `revision`. A `revision` of 0 requires the
+    /// key to be absent.
     #[must_use]
     pub fn when(mut self, key: impl Into<Bytes>, revision: u64) -> Self {
         self.conditions.push(Condition::WrittenAt {
@@ -74,7 +87,8 @@ impl Transaction {
         self
     }
 
-    /// Sets `key`, under `lease` if one is given.
+    /// Adds an operation that sets `key` to `value`, and attaches the key to `lease` if one is
+    /// given.
     #[must_use]
     pub fn put(
         mut self,
@@ -90,14 +104,14 @@ impl Transaction {
         self
     }
 
-    /// Deletes `key`.
+    /// Adds an operation that deletes `key`.
     #[must_use]
     pub fn delete(mut self, key: impl Into<Bytes>) -> Self {
         self.operations.push(Operation::Delete { key: key.into() });
         self
     }
 
-    /// Deletes every key that starts with `prefix`.
+    /// Adds an operation that deletes every key that starts with `prefix`.
     #[must_use]
     pub fn delete_prefix(mut self, prefix: impl Into<Bytes>) -> Self {
         self.operations.push(Operation::DeletePrefix {
@@ -106,8 +120,15 @@ impl Transaction {
         self
     }
 
-    /// Holds it to etcd's rules on size and overlap, so that every store refuses alike. Near the limit, etcd's
-    /// framing and prefix can still make it too large there.
+    /// Checks the transaction against etcd's rules, so that all stores reject the same
+    /// transactions.
+    ///
+    /// Fails with `TooLarge` if the transaction exceeds [`MAX_OPERATIONS`](Self::MAX_OPERATIONS) or
+    /// [`MAX_BYTES`](Self::MAX_BYTES). Fails with `Invalid` if a key is empty, or if a key that is
+    /// put is also put again or deleted.
+    ///
+    /// etcd can still reject a transaction that is just under the size limit, because etcd also
+    /// counts its own framing and the store's key prefix.
     pub fn check(&self) -> Result<()> {
         let count = self.conditions.len().max(self.operations.len());
         ensure!(
@@ -151,12 +172,14 @@ impl Transaction {
 }
 
 impl Operation {
+    /// Returns the key that the operation writes, or the prefix that it deletes.
     pub(crate) fn key(&self) -> &Bytes {
         let (Self::Put { key, .. } | Self::Delete { key } | Self::DeletePrefix { prefix: key }) =
             self;
         key
     }
 
+    /// Returns whether the operation deletes `key`.
     fn deletes(&self, key: &[u8]) -> bool {
         match self {
             Self::Put { .. } => false,

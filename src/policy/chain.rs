@@ -1,4 +1,8 @@
-//! The discovery chain: a service's router, splitters and resolvers, flattened into where calls go.
+//! Compiles a service's discovery chain.
+//!
+//! As in Consul, traffic passes through the service's `service-router`, then any `service-splitter`
+//! entries, then `service-resolver` entries. The compiler flattens those stages into a list of
+//! routes. Each route has weighted splits, and each split has its targets in failover order.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,63 +21,73 @@ use crate::{
     runtime::error::{Result, ResultExt, ensure, error},
 };
 
+/// The maximum number of nested splitters, and of consecutive redirects.
 const MAX_DEPTH: usize = 32;
+/// The maximum number of splits in a chain, summed over all of its routes.
 const MAX_SPLITS: usize = 1024;
 
+/// The compiled routing rules for one service.
 pub(crate) struct DiscoveryChain {
     pub(crate) protocol: Protocol,
-    /// The first that matches takes a request. The last matches all.
+    /// Each route with its splits. A request takes the first route that matches, and the last route
+    /// matches every request.
     pub(crate) routes: Vec<(Arc<Route>, Vec<ChainSplit>)>,
 }
 
-/// One share of a route's traffic.
+/// A weighted share of a route's traffic, with the settings that apply to that share.
 #[derive(Clone, Default)]
 pub(crate) struct ChainSplit {
-    /// From 0 to 1.
+    /// The fraction of the route's traffic, from 0 to 1.
     pub(crate) share: f64,
     pub(crate) request_headers: Vec<HeaderEdit>,
     pub(crate) response_headers: Vec<HeaderEdit>,
-    /// The first that has a working endpoint is used.
+    /// The targets in failover order. Traffic goes to the first target that has a working endpoint.
     pub(crate) targets: Vec<Destination>,
     pub(crate) connect_timeout: Option<Duration>,
     pub(crate) request_timeout: Option<Duration>,
     pub(crate) balancing: Balancing,
 }
 
-/// A service, or some of its instances.
+/// A resolved target: a service, optionally narrowed to a subset of its instances.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Destination {
     pub(crate) service: ServiceKey,
     pub(crate) subset: Option<(SubsetName, Subset)>,
 }
 
-/// Whose calls a chain is for.
+/// The origin of the traffic that a chain is compiled for.
 #[derive(Clone, Copy)]
 pub(crate) enum TrafficOrigin<'a> {
-    /// Those of a service in this partition.
+    /// Traffic from a local service in the given partition.
     From(&'a Partition),
-    /// A peer's, which stay in the exporting partition and never fail over.
+    /// Traffic from a peer. It must stay in the exporting partition, and never fails over.
     Arriving,
 }
 
-/// A destination as it is written, before any resolver has been asked.
+/// A target as a config entry names it, before redirects and default subsets are applied.
 #[derive(Clone)]
 struct UnresolvedTarget {
     service: ServiceKey,
     subset: Option<SubsetName>,
-    /// The entry that chose the subset.
+    /// The entry that selected `subset`. It is named in the error if the subset does not exist.
     subset_chosen_by: Option<ConfigKey>,
 }
 
+/// The state for compiling one chain.
 struct Compiler<'a> {
     config: &'a dyn ConfigReader,
+    /// The service whose chain is being compiled.
     start: &'a ServiceKey,
+    /// The protocol of `start`, which the chain's local targets must share.
     protocol: Protocol,
     origin: TrafficOrigin<'a>,
+    /// The number of splits produced so far, which is limited to [`MAX_SPLITS`].
     split_count: usize,
 }
 
 impl DiscoveryChain {
+    /// Compiles the chain of `service`. Fails if the entries are inconsistent, for example if
+    /// redirects form a cycle or a subset is undefined.
     pub(crate) fn compile(
         config: &dyn ConfigReader,
         service: &ServiceKey,
@@ -124,7 +138,8 @@ impl DiscoveryChain {
         })
     }
 
-    /// A chain that no entry has a say in.
+    /// Returns a chain that sends all traffic to `destination`, without consulting any config
+    /// entry.
     pub(crate) fn straight_to(destination: Destination) -> Self {
         let split = ChainSplit {
             share: 1.0,
@@ -137,7 +152,7 @@ impl DiscoveryChain {
         }
     }
 
-    /// Every service that a call can end at, sorted.
+    /// Returns every service that the chain can send traffic to, sorted and without duplicates.
     pub(crate) fn services(&self) -> Vec<ServiceKey> {
         let targets = self
             .routes
@@ -152,7 +167,10 @@ impl DiscoveryChain {
 }
 
 impl Compiler<'_> {
-    /// `within` lists the splitters that have led here.
+    /// Divides the share of `parent` according to the splitter of `target`, recursively, and
+    /// resolves each resulting split.
+    ///
+    /// `splitter_path` lists the services whose splitters have been applied on the way here.
     fn expand_splitters(
         &mut self,
         target: UnresolvedTarget,
@@ -160,6 +178,8 @@ impl Compiler<'_> {
         splitter_path: &[ServiceKey],
     ) -> Result<Vec<ChainSplit>> {
         let service = target.service.folded();
+        // A splitter is not applied to an explicit subset, or to a split that points back at the
+        // splitter's own service.
         let entry = if target.subset.is_some() || splitter_path.last() == Some(&service) {
             None
         } else {
@@ -181,7 +201,7 @@ impl Compiler<'_> {
                     ..Reference::default()
                 },
             );
-            // The outer edits come last, and so win.
+            // The outer header edits are applied last, so they override the inner edits.
             let child = ChainSplit {
                 share: parent.share * f64::from(split.share()) / f64::from(WHOLE),
                 request_headers: [
@@ -201,6 +221,8 @@ impl Compiler<'_> {
         Ok(splits)
     }
 
+    /// Applies resolvers to `target`, and fills in the targets, timeouts and load balancing of
+    /// `split`.
     fn resolve(&mut self, target: UnresolvedTarget, mut split: ChainSplit) -> Result<ChainSplit> {
         self.split_count += 1;
         ensure!(
@@ -232,6 +254,8 @@ impl Compiler<'_> {
             });
         };
         let resolver_entry = self.resolver_entry(&target.service)?;
+        // The partition's default sameness group applies only to its own services that have no
+        // resolver.
         let uses_default_group = resolver_entry.is_none()
             && target.service.peer.is_none()
             && target.service.partition == *caller_partition;
@@ -274,6 +298,11 @@ impl Compiler<'_> {
         Ok(split)
     }
 
+    /// Follows resolver redirects from `target`, and appends each resolver that it visits to
+    /// `resolvers`.
+    ///
+    /// Returns the final target. If the last redirect names a sameness group in which to look for
+    /// the target, returns that group's entry too.
     fn follow_redirects(
         &self,
         mut target: UnresolvedTarget,
@@ -299,6 +328,8 @@ impl Compiler<'_> {
         Ok((target, None))
     }
 
+    /// Returns one destination for each member of the sameness group `group`, in the group's order.
+    /// Without a group, returns `target` alone.
     fn expand_group(
         &self,
         target: &UnresolvedTarget,
@@ -327,6 +358,8 @@ impl Compiler<'_> {
         members.map(member_destination).collect()
     }
 
+    /// Converts `target` to a destination, and fails if its protocol differs from the chain's. A
+    /// peer's service is not checked, because it has no local config entries.
     fn destination_with_same_protocol(&self, target: &UnresolvedTarget) -> Result<Destination> {
         let service = &target.service;
         if service.peer.is_none() {
@@ -342,6 +375,8 @@ impl Compiler<'_> {
         self.destination(target)
     }
 
+    /// Converts `target` to a destination by looking up the definition of its subset. A target
+    /// without a subset gets its resolver's default subset, if there is one.
     fn destination(&self, target: &UnresolvedTarget) -> Result<Destination> {
         let UnresolvedTarget {
             service,
@@ -363,7 +398,8 @@ impl Compiler<'_> {
                     .unwrap_or_default();
                 error!(
                     Invalid,
-                    "{service} has no subset {name}{needed_by}; define it in the service-resolver of {service}"
+                    "{service} has no subset {name}{needed_by}; define it in the service-resolver \
+                     of {service}"
                 )
             };
             subset
@@ -376,6 +412,8 @@ impl Compiler<'_> {
         })
     }
 
+    /// Returns the sameness group that `reference` names, if any, from the partition of `referrer`.
+    /// Fails if the group does not exist.
     fn referenced_group(
         &self,
         reference: &Reference,
@@ -395,6 +433,7 @@ impl Compiler<'_> {
             .at("SamenessGroup")
     }
 
+    /// Returns the `service-resolver` entry of `service`. A peer's service never has one.
     fn resolver_entry(&self, service: &ServiceKey) -> Result<Option<ConfigEntry>> {
         let key = service
             .peer
@@ -405,6 +444,9 @@ impl Compiler<'_> {
             .transpose()
     }
 
+    /// Returns the router or splitter entry of `service`, depending on `kind`. Those entries act on
+    /// individual requests, so this fails if one exists for a service whose protocol is not
+    /// HTTP-based.
     fn http_only_entry(
         &self,
         kind: ConfigKind,
@@ -414,14 +456,19 @@ impl Compiler<'_> {
         ensure!(
             entry.is_none() || self.config.protocol(service).is_http_like(),
             Invalid,
-            "{service} has a {kind}, so its service-defaults must set Protocol to http, http2 or grpc"
+            "{service} has a {kind}, so its service-defaults must set Protocol to http, http2 or \
+             grpc"
         );
         entry.map(ConfigEntry::usable).transpose()
     }
 }
 
 impl UnresolvedTarget {
-    /// Where this service's entry of `kind` leads. A subset is one service's own, and so is left behind with it.
+    /// Returns the target that `reference` points to. The reference comes from this service's entry
+    /// of `kind`.
+    ///
+    /// A subset belongs to one service, so the current subset is kept only if the reference stays
+    /// on the same service.
     fn follow_reference(&self, kind: ConfigKind, reference: &Reference) -> Self {
         let from = &self.service;
         let service = ServiceKey {
@@ -454,7 +501,9 @@ impl UnresolvedTarget {
     }
 }
 
-/// `path` and then `next`, unless that closes a circle.
+/// Returns `path` with `next` appended. Fails if that creates a cycle or exceeds [`MAX_DEPTH`].
+///
+/// `step_kind` is the word for the path's steps in error messages: "splits" or "redirects".
 fn extend_path(path: &[ServiceKey], next: ServiceKey, step_kind: &str) -> Result<Vec<ServiceKey>> {
     let is_cycle = path.contains(&next);
     let path = [path, &[next]].concat();
@@ -473,7 +522,7 @@ fn extend_path(path: &[ServiceKey], next: ServiceKey, step_kind: &str) -> Result
     ensure!(
         path.len() <= MAX_DEPTH,
         TooLarge,
-        "more than {MAX_DEPTH} {step_kind} follow one another"
+        "there are more than {MAX_DEPTH} {step_kind} in a row"
     );
     Ok(path)
 }

@@ -10,7 +10,8 @@ use crate::model::{
     },
 };
 
-/// By record key, which sorts each kind together.
+/// Config entries indexed by [`record_key`]. That key sorts by partition and then by kind, so each
+/// listing is a range scan.
 #[derive(Default)]
 pub(crate) struct ConfigIndex(pub(crate) BTreeMap<Arc<str>, ConfigEntry>);
 
@@ -26,9 +27,10 @@ impl FromIterator<ConfigEntry> for ConfigIndex {
 }
 
 impl ConfigIndex {
-    /// The partitions that have any entry.
+    /// Returns the partitions that have at least one entry, without visiting every entry.
     pub(crate) fn partitions(&self) -> impl Iterator<Item = &Partition> {
-        // `0` is what sorts next after `/`.
+        // `0` is the character after `/` in ASCII, so `config/<partition>0` is the first key past
+        // all of the partition's entries.
         let first_in_next_partition = |entry: &&ConfigEntry| {
             let partition_end = format!("config/{}0", entry.key().partition);
             self.0
@@ -44,6 +46,7 @@ impl ConfigIndex {
         self.0.get(record_key(key).as_str())
     }
 
+    /// Returns all entries of `kind` in `partition`.
     pub(crate) fn list<'a>(
         &'a self,
         kind: ConfigKind,
@@ -59,6 +62,8 @@ impl ConfigIndex {
     }
 }
 
+/// Returns the key under which an entry is stored. The name is lowercased because entry names are
+/// case-insensitive.
 pub(crate) fn record_key(key: &ConfigKey) -> String {
     format!(
         "config/{}/{}/{}/{}",

@@ -1,21 +1,25 @@
-//! The entries that routing reads, at one moment.
+//! Synchronous access to config entries: the [`ConfigReader`] trait, and an immutable snapshot that
+//! implements it.
 
 use std::{collections::HashMap, sync::Arc};
 
 use crate::model::{ConfigEntry, ConfigKey, ConfigKind, Partition, Protocol, ServiceKey};
 
-/// Config entries that can be read without waiting.
+/// A set of config entries that can be read synchronously.
 pub(crate) trait ConfigReader {
     fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry>;
 
-    /// The sameness groups of `partition`.
+    /// Returns the `sameness-group` entries of `partition`.
     fn groups(&self, partition: &Partition) -> Vec<ConfigEntry>;
 
-    /// The entry of a kind of which `partition` has one.
+    /// Returns the entry of a kind that has at most one entry per partition, such as `mesh` or
+    /// `proxy-defaults`.
     fn only(&self, kind: ConfigKind, partition: &Partition) -> Option<ConfigEntry> {
         self.entry(&ConfigKey::only(kind, partition).ok()?)
     }
 
+    /// Returns the protocol of `service`: from its `service-defaults`, otherwise from the
+    /// partition's `proxy-defaults`, otherwise TCP.
     fn protocol(&self, service: &ServiceKey) -> Protocol {
         let service_defaults = self.entry(&ConfigKey::for_service(
             ConfigKind::ServiceDefaults,
@@ -32,6 +36,7 @@ pub(crate) trait ConfigReader {
             .unwrap_or_default()
     }
 
+    /// Returns the sameness group of `partition` that sets `DefaultForFailover`, if there is one.
     fn default_failover_group(&self, partition: &Partition) -> Option<ConfigEntry> {
         let is_default = |entry: &ConfigEntry| {
             entry
@@ -42,7 +47,7 @@ pub(crate) trait ConfigReader {
     }
 }
 
-/// A set of entries. Clones are cheap.
+/// An immutable set of config entries. Cloning is cheap.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct ConfigSnapshot(Arc<HashMap<ConfigKey, ConfigEntry>>);
 

@@ -1,4 +1,4 @@
-//! The answers that a proxy gives itself.
+//! Builds the error responses that a proxy generates itself, as plain HTTP or as gRPC.
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
@@ -6,13 +6,14 @@ use http::{
 };
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
-/// Envoy's words too.
+/// The message sent when an intention denies a request. Envoy's RBAC filter sends the same text.
 pub(crate) const DENIAL: &str = "RBAC: access denied";
 
 pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 
-/// Whether the head of `response` is that of a [`DENIAL`], and not of some 403 of the application's.
+/// Returns whether the status and headers of `response` look like a proxy's [`DENIAL`], as opposed
+/// to a 403 from the application. The body is not read.
 pub(crate) fn is_denial<B>(response: &Response<B>) -> bool {
     let header = |name: HeaderName| response.headers().get(name)?.to_str().ok();
     match response.status() {
@@ -25,7 +26,7 @@ pub(crate) fn is_denial<B>(response: &Response<B>) -> bool {
     }
 }
 
-/// The form in which a request's sender can read a failure.
+/// The format in which a client expects to receive errors.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ErrorFormat {
     Http,
@@ -33,6 +34,7 @@ pub(crate) enum ErrorFormat {
 }
 
 impl ErrorFormat {
+    /// Returns `Grpc` if the request has a gRPC `Content-Type`, and otherwise `Http`.
     pub(crate) fn of(request_headers: &HeaderMap) -> Self {
         let subtype = request_headers
             .get(CONTENT_TYPE)
@@ -44,6 +46,10 @@ impl ErrorFormat {
         }
     }
 
+    /// Builds an error response with `status` and the message `text`.
+    ///
+    /// For gRPC, the response is a 200 with an empty body, and the error is in the `grpc-status`
+    /// and `grpc-message` headers.
     pub(crate) fn reply<T, B>(self, status: StatusCode, text: T) -> Response<B>
     where
         T: AsRef<str> + Default,
@@ -53,6 +59,8 @@ impl ErrorFormat {
         let (status, body, content_type) = match self {
             Self::Http => (status, text, "text/plain"),
             Self::Grpc => {
+                // The gRPC codes are DEADLINE_EXCEEDED (4), PERMISSION_DENIED (7), UNAVAILABLE (14)
+                // and INTERNAL (13).
                 let code: u16 = match status {
                     StatusCode::GATEWAY_TIMEOUT => 4,
                     StatusCode::FORBIDDEN => 7,

@@ -1,4 +1,6 @@
-//! The rules that hold between config entries.
+//! Checks that config entries are consistent with each other before a write is accepted.
+//!
+//! The rules that concern a single entry are in `model::config`.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -15,14 +17,18 @@ use crate::{
     runtime::error::{Result, ResultExt, ensure, error},
 };
 
-/// The entries as they would be after some changes.
+/// A view of the config entries as they would be after a set of changes.
 pub(crate) struct ProposedConfig<'a> {
     current: &'a ConfigIndex,
+    /// The new content of each changed entry, or `None` if the entry is being deleted.
     changed: HashMap<&'a ConfigKey, Option<&'a ConfigEntry>>,
 }
 
 impl<'a> ProposedConfig<'a> {
-    /// Checks only what `changes` can break, so that writing an intention costs the same however many exist.
+    /// Checks that `changes` can be applied to `current`.
+    ///
+    /// Only the rules that the changes could break are checked, so the cost of writing an intention
+    /// does not grow with the number of intentions.
     pub(crate) fn check(current: &'a ConfigIndex, changes: &'a [ConfigChange]) -> Result<()> {
         let mut proposal = Self {
             current,
@@ -42,7 +48,7 @@ impl<'a> ProposedConfig<'a> {
             ensure!(
                 entry.as_ref().is_none_or(|entry| entry.key() == key),
                 Invalid,
-                "{key} is given another entry's content"
+                "the change to {key} contains an entry with a different key"
             );
             let index = current.get(key).map_or(0, ConfigEntry::modify_index);
             ensure!(
@@ -57,6 +63,8 @@ impl<'a> ProposedConfig<'a> {
         proposal.check_chains(changes)
     }
 
+    /// Checks the rules that writing or deleting the entry at `key` could break, apart from those
+    /// about discovery chains.
     fn check_entry(&self, key: &ConfigKey) -> Result<()> {
         let entry = self.get(key);
         if let Some(intentions) = entry.and_then(ConfigEntry::as_intentions) {
@@ -86,6 +94,7 @@ impl<'a> ProposedConfig<'a> {
         }
     }
 
+    /// Fails if the intentions of `service` have L7 permissions but its protocol is not HTTP-based.
     fn check_permissions(&self, service: &ServiceKey) -> Result<()> {
         let intentions = self.get(&ConfigKey::for_service(
             ConfigKind::ServiceIntentions,
@@ -97,13 +106,18 @@ impl<'a> ProposedConfig<'a> {
         ensure!(
             !has_permissions || self.protocol(service).is_http_like(),
             Invalid.at("Permissions"),
-            "the intentions of {service} look at requests, so its service-defaults must set Protocol to http, http2 or grpc"
+            "the intentions of {service} have L7 permissions, so its service-defaults must set \
+             Protocol to http, http2 or grpc"
         );
         Ok(())
     }
 
-    /// A chain can reach into any partition, so all are compiled again. A refusal is put down to the
-    /// change that is about the broken service, or else to the first that routing reads.
+    /// Recompiles the discovery chains, unless none of `changes` can affect routing. A chain can
+    /// lead into any partition, so the chains of all partitions are checked.
+    ///
+    /// An error is attributed to the changed entry for the service whose chain broke. If there is
+    /// no such entry, it is attributed to the first change that affects routing, with routers,
+    /// splitters and resolvers taken first.
     fn check_chains(&self, changes: &[ConfigChange]) -> Result<()> {
         use ConfigKind::{GatewayNetworks, Mesh, ServiceIntentions};
         let keys = changes.iter().map(|change| &change.key);
@@ -137,6 +151,8 @@ impl<'a> ProposedConfig<'a> {
         })
     }
 
+    /// Checks that the chain of `service` compiles for local callers and, if the service is
+    /// exported, for peers.
     fn check_chain(&self, service: &ServiceKey) -> Result<()> {
         let chain =
             DiscoveryChain::compile(self, service, TrafficOrigin::From(&service.partition))?;
@@ -145,8 +161,11 @@ impl<'a> ProposedConfig<'a> {
             return Ok(());
         }
         let peer_chain = DiscoveryChain::compile(self, service, TrafficOrigin::Arriving);
-        let peer_chain = peer_chain.context("what is exported to a peer cannot be passed on")?;
-        // A peer's open connections and its view of the export both name who may answer.
+        let peer_chain = peer_chain
+            .context("calls to a service that is exported to a peer cannot be passed on")?;
+        // A peer's open connections and its imported copy of the service both pin the identities
+        // that may respond. A TCP service that is already exported therefore cannot gain a new
+        // target.
         let before = Self {
             current: self.current,
             changed: HashMap::new(),
@@ -163,13 +182,15 @@ impl<'a> ProposedConfig<'a> {
         {
             return Err(error!(
                 Conflict,
-                "{service} is exported over tcp, and peers do not expect {new_target} to answer; unexport it, make this change, and export it again"
+                "{service} is exported over tcp, and peers do not expect {new_target} to answer; \
+                 unexport it, make this change, and export it again"
             ));
         }
         Ok(())
     }
 
-    /// The subset `v1` of `web` and the service `v1.web` would have one TLS server name.
+    /// Fails if a subset of `service` would have the same TLS server name as another configured
+    /// service. For example, the subset `v1` of `web` clashes with the service `v1.web`.
     fn check_subset_names(&self, service: &ServiceKey) -> Result<()> {
         let resolver = self.get(&ConfigKey::for_service(
             ConfigKind::ServiceResolver,
@@ -189,12 +210,15 @@ impl<'a> ProposedConfig<'a> {
                     .get(&ConfigKey::for_service(kind, &clashing_service))
                     .is_none()),
                 Conflict.at("Subsets"),
-                "the subset {subset} of {service} and the service {clashing_service} would share a TLS server name"
+                "the subset {subset} of {service} and the service {clashing_service} would share \
+                 a TLS server name"
             );
         }
         Ok(())
     }
 
+    /// Returns whether `service` is exported to a peer or a sameness group by its exact name,
+    /// rather than through a wildcard.
     fn is_exported_by_name(&self, service: &ServiceKey) -> bool {
         let exports = ConfigKey::exports(&service.partition)
             .ok()
@@ -216,6 +240,8 @@ impl<'a> ProposedConfig<'a> {
             })
     }
 
+    /// Checks the sameness group at `key` against the other groups in its partition. Groups may not
+    /// share members, and only one group may set `DefaultForFailover`.
     fn check_group_members(&self, key: &ConfigKey) -> Result<()> {
         let members = |entry: &ConfigEntry| {
             entry
@@ -225,7 +251,7 @@ impl<'a> ProposedConfig<'a> {
                 .collect::<Vec<_>>()
         };
         let group_members = self.get(key).map(members).unwrap_or_default();
-        // Every group may include its own partition.
+        // The group's own partition is exempt: every group may include it.
         let is_shared_member = |member: &Scope| {
             group_members.contains(member) && *member != Scope::new(key.partition.clone(), None)
         };
@@ -241,7 +267,7 @@ impl<'a> ProposedConfig<'a> {
             ensure!(
                 !(is_default(other) && self.get(key).is_some_and(is_default)),
                 Invalid.at("DefaultForFailover"),
-                "{} is the default already",
+                "{} is already the default group for failover",
                 other.key()
             );
             if let Some(member) = members(other).into_iter().find(is_shared_member) {
@@ -256,6 +282,7 @@ impl<'a> ProposedConfig<'a> {
         Ok(())
     }
 
+    /// Fails if any entry still refers to `group`, a sameness group that is being deleted.
     fn check_group_unused(&self, group: &ConfigKey) -> Result<()> {
         let kinds = [
             ConfigKind::ServiceIntentions,
@@ -273,6 +300,7 @@ impl<'a> ProposedConfig<'a> {
         Ok(())
     }
 
+    /// Returns the entry at `key` as it would be after the changes.
     fn get(&self, key: &ConfigKey) -> Option<&'a ConfigEntry> {
         self.changed
             .get(key)
@@ -280,6 +308,7 @@ impl<'a> ProposedConfig<'a> {
             .unwrap_or_else(|| self.current.get(key))
     }
 
+    /// Returns the entries of `kind` in `partition` as they would be after the changes.
     fn list(
         &self,
         kind: ConfigKind,
@@ -310,6 +339,7 @@ impl ConfigReader for ProposedConfig<'_> {
     }
 }
 
+/// Returns the names of the sameness groups that `entry` refers to.
 fn referenced_groups(entry: &ConfigEntry) -> impl Iterator<Item = ServiceName> {
     let sources = entry
         .as_intentions()
@@ -331,13 +361,13 @@ fn referenced_groups(entry: &ConfigEntry) -> impl Iterator<Item = ServiceName> {
         .flatten()
 }
 
-/// Whether `entries` would be accepted by an empty cluster.
+/// Checks that a cluster with no config entries would accept `entries` in one write.
 pub(crate) fn check_entries(entries: &[ConfigEntry]) -> Result<()> {
     let changes: Vec<_> = entries.iter().cloned().map(ConfigChange::put).collect();
     check_changes(&ConfigSnapshot::default(), &changes)
 }
 
-/// Whether `changes` would be accepted by a cluster that holds `current`.
+/// Checks that a cluster whose entries are `current` would accept `changes`.
 pub(crate) fn check_changes(current: &ConfigSnapshot, changes: &[ConfigChange]) -> Result<()> {
     ProposedConfig::check(&current.entries().cloned().collect(), changes)
 }

@@ -1,4 +1,5 @@
-//! Where a partition's routers, splitters and resolvers lead the calls that arrive from outside.
+//! Works out which services a peer's calls can end at, once a partition's routers, splitters and
+//! resolvers have been applied.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,18 +12,26 @@ use crate::{
     runtime::error::Result,
 };
 
+/// The discovery chains of one partition, compiled for traffic from peers and indexed in both
+/// directions.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Routing {
+    /// The entries that the chains were compiled from.
     pub(crate) rules: ConfigSnapshot,
-    /// By folded name: the name as it is spelt, and the services at which its calls end.
+    /// The targets of each service that has a router, splitter or resolver, by lowercased service
+    /// name.
     chains: BTreeMap<ServiceKey, ChainTargets>,
-    /// By folded name: the other names whose calls can end there.
+    /// The reverse of `chains`: for each lowercased target, the other services whose chains lead to
+    /// it.
     routed_from: BTreeMap<ServiceKey, Vec<ServiceKey>>,
 }
 
+/// The services that one service's chain leads to.
 #[derive(Debug, PartialEq)]
 struct ChainTargets {
+    /// The service that owns the chain, with its name in the original case.
     service: ServiceKey,
+    /// The chain's targets, or the reason why the chain cannot be compiled for peers.
     targets: Result<Vec<ServiceKey>>,
 }
 
@@ -60,14 +69,18 @@ impl Routing {
         routing
     }
 
-    /// `None` for a service that no entry routes. An error if its calls would leave the partition.
+    /// Returns the services that a peer's calls to `service` can end at, or `None` if the service
+    /// has no router, splitter or resolver.
+    ///
+    /// The inner value is an error if the chain cannot serve peers, for example because it leaves
+    /// the partition.
     pub(crate) fn ends_of(&self, service: &ServiceKey) -> Option<&Result<Vec<ServiceKey>>> {
         self.chains
             .get(&service.folded())
             .map(|chain| &chain.targets)
     }
 
-    /// `service`, and the names whose calls can end at it.
+    /// Returns `service` itself, followed by the other services whose chains lead to it.
     pub(super) fn names_routed_to<'a>(
         &'a self,
         service: &'a ServiceKey,
@@ -80,8 +93,10 @@ impl Routing {
         )
     }
 
-    /// The names that can be called although nothing is `registered` under them.
+    /// Returns the virtual services: names that are not in `registered`, but that peers can call
+    /// because they have a valid chain.
     pub(super) fn virtual_names(&self, registered: &[ServiceKey]) -> Vec<ServiceKey> {
+        // If there are no chains, skip building the set.
         let registered: BTreeSet<_> = registered
             .iter()
             .take_while(|_| !self.chains.is_empty())

@@ -1,4 +1,7 @@
-//! Exports by peer and partition, with wildcards left as they are.
+//! [`ExportSet`]: the services that a partition exports, indexed by peer and by partition.
+//!
+//! Wildcards are stored unexpanded, so the set does not change when services are registered. In
+//! this file, an *audience* is a peer or another partition that services are exported to.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -20,35 +23,41 @@ use crate::{
     },
 };
 
-/// The services of one partition that each peer, and each other partition, may see and call. Each gets
-/// the union of all that names it.
+/// The services of one partition that each peer, and each other partition, may discover and call.
+///
+/// A consumer gets the union of all the exports that name it.
 ///
 /// ```
 /// use meshpact::{Consumer, parts::ExportSet};
 ///
-/// let exports = ExportSet::default().with("api", Consumer::peer("west"))?.with("*", Consumer::peer("backup"))?;
+/// let exports = ExportSet::default()
+///     .with("api", Consumer::peer("west"))?
+///     .with("*", Consumer::peer("backup"))?;
 /// # Ok::<_, meshpact::Error>(())
 /// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ExportSet {
     peers: Arc<BTreeMap<PeerName, ExportedNames>>,
     partitions: Arc<BTreeMap<Partition, ExportedNames>>,
+    /// The partition's discovery chains. Empty until `routed_by` attaches them.
     pub(crate) routing: Arc<Routing>,
 }
 
+/// The (namespace, service name) patterns that are exported to one audience.
 #[derive(Clone, Debug, Default, PartialEq)]
 struct ExportedNames(BTreeSet<(Pattern<Namespace>, Pattern<ServiceName>)>);
 
 impl ExportSet {
-    /// Adds `service`, which may be `*` for every ordinary local service. A sameness group must be given
-    /// as its members.
+    /// Exports `service` to `consumer`. The name `*` exports every ordinary local service.
+    ///
+    /// Fails if `consumer` is a sameness group: export to each of the group's members instead.
     pub fn with(mut self, service: impl Into<Target>, consumer: Consumer) -> Result<Self> {
         let item = Self::item(&service.into(), &consumer)?;
         let consumer = consumer.parse()?;
         ensure!(
             consumer.sameness_group.is_none(),
             Invalid.at("SamenessGroup"),
-            "add each of its members instead"
+            "is not supported here; export to each of the group's members instead"
         );
         self.insert(
             Scope::new(consumer.partition.unwrap_or_default(), consumer.peer),
@@ -57,21 +66,26 @@ impl ExportSet {
         Ok(self)
     }
 
-    /// Whether `service` is exported to `peer`. An import never is.
+    /// Returns whether `service` is exported to `peer`. A service that was imported from a peer is
+    /// never exported.
     pub fn covers(&self, service: &ServiceKey, peer: &PeerName) -> bool {
         self.peers
             .get(peer)
             .is_some_and(|exported| exported.covers(service))
     }
 
-    /// Whether `service` is exported to `audience`: a peer, or else another partition.
+    /// Returns whether `service` is exported to `audience`, which is a peer or another partition.
     pub(crate) fn reaches(&self, service: &ServiceKey, audience: &Scope) -> bool {
         self.exported_names(audience)
             .is_some_and(|exported| exported.covers(service))
     }
 
-    /// Whether calls from `audience` may end at `service`. A peer's may also come under a name that our gateway
-    /// routes to it. A partition's may not: its callers run the chain themselves, so nothing holds them to it.
+    /// Returns whether calls from `audience` may be delivered to `service`.
+    ///
+    /// A peer may reach a service that is not exported itself, by calling an exported name that
+    /// this cluster's gateway routes to the service. Another partition may not. Its callers
+    /// evaluate the discovery chain themselves, so nothing would force them to follow the chain's
+    /// rules.
     pub(crate) fn admits(&self, service: &ServiceKey, audience: &Scope) -> bool {
         match audience.peer {
             Some(_) => self.exported_ways_to(service, audience).next().is_some(),
@@ -79,7 +93,8 @@ impl ExportSet {
         }
     }
 
-    /// Those of `service` and the names routed to it that are exported to `audience`.
+    /// Returns the names exported to `audience` that lead to `service`. These can be the service's
+    /// own name and the names of services whose chains lead to it.
     pub(crate) fn exported_ways_to<'a>(
         &'a self,
         service: &'a ServiceKey,
@@ -90,7 +105,8 @@ impl ExportSet {
             .filter(move |name| self.reaches(name, audience))
     }
 
-    /// [`reaches`](Self::reaches) for a name that has lost its case, as a TLS server name has.
+    /// Returns whether a service is exported to `audience`, ignoring the case of the service's
+    /// name. This is for names taken from a TLS server name, which does not preserve case.
     pub(crate) fn reaches_folded(&self, lowercased: &ServiceKey, audience: &Scope) -> bool {
         let patterns = self
             .exported_names(audience)
@@ -103,7 +119,9 @@ impl ExportSet {
             .any(|name| self.reaches(&lowercased.sibling(name.clone()), audience))
     }
 
-    /// Whose certificates `service` believes.
+    /// Returns the trust configuration with which `service` verifies its callers. It covers the
+    /// service's own partition, and only those peers and other partitions that may call the
+    /// service.
     pub(crate) fn trust_of(
         &self,
         service: &ServiceKey,
@@ -126,7 +144,7 @@ impl ExportSet {
         Trust::new(roots, &peers).within(local_partition, other_partitions.cloned().collect())
     }
 
-    /// The item of an `exported-services` entry that exports `service` to `consumer`.
+    /// Builds the item of an `exported-services` entry that exports `service` to `consumer`.
     pub(crate) fn item(service: &Target, consumer: &Consumer) -> Result<ExportedService> {
         ensure!(
             service.peer.is_none(),
@@ -149,6 +167,8 @@ impl ExportSet {
         })
     }
 
+    /// Builds the set from an `exported-services` entry. Consumers that are sameness groups are
+    /// expanded to their members, using the entries in `groups`.
     pub(crate) fn from_entry(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Self {
         let local_partition = &entry.key().partition;
         let mut set = Self::default();
@@ -170,6 +190,7 @@ impl ExportSet {
         set
     }
 
+    /// Returns a copy of the set that takes the discovery chains in `routing` into account.
     pub(crate) fn routed_by(&self, routing: &Arc<Routing>) -> Self {
         Self {
             routing: routing.clone(),
@@ -177,8 +198,10 @@ impl ExportSet {
         }
     }
 
-    /// What the partition `home` exports to `audience`: the names given, with or without instances, and
-    /// those of the `registered` or routed ones that a wildcard covers.
+    /// Lists the services that `local_partition` exports to `audience`.
+    ///
+    /// A service that is exported by name is listed whether or not it has instances. A wildcard
+    /// expands to the matching services among `registered` and among the virtual services.
     pub(crate) fn selected(
         &self,
         audience: &Scope,
@@ -206,7 +229,7 @@ impl ExportSet {
         selected
     }
 
-    /// The peers of `home`, and the other partitions, that get anything.
+    /// Returns the peers and other partitions to which `local_partition` exports anything.
     pub(crate) fn audiences(&self, local_partition: &Partition) -> impl Iterator<Item = Scope> {
         let peers = self
             .peers
@@ -240,6 +263,8 @@ impl ExportSet {
 }
 
 impl ExportedNames {
+    /// Returns whether a pattern matches `service`. Imported services, sidecar proxies and the
+    /// `consul` service never match.
     fn covers(&self, service: &ServiceKey) -> bool {
         let namespace = Pattern::Exact(service.namespace.clone());
         let patterns = [

@@ -1,4 +1,5 @@
-//! Tests of intentions that people keep in files, decided without a cluster.
+//! Reads and runs intention test cases, which users write in files to check their intentions
+//! without a cluster.
 
 use http::Request;
 use serde::Deserialize;
@@ -14,8 +15,8 @@ use crate::{
     runtime::error::{Result, ResultExt, each, ensure, error},
 };
 
-/// One call, the entries that govern it, and the decision that is expected. From
-/// [`Files::intention_cases`].
+/// A test case for intentions: a call, the config entries in effect, and the expected decision.
+/// Returned by [`Files::intention_cases`].
 #[derive(Clone, Debug)]
 pub struct IntentionCase {
     spec: CaseJson,
@@ -23,6 +24,7 @@ pub struct IntentionCase {
     request: Option<Request<()>>,
 }
 
+/// A test case as written in a file, apart from its `entries`, which are parsed separately.
 #[derive(Clone, Debug, Deserialize)]
 struct CaseJson {
     name: String,
@@ -34,6 +36,7 @@ struct CaseJson {
     expect: Action,
 }
 
+/// The source or the destination of a test case.
 #[derive(Clone, Debug, Deserialize)]
 struct CaseService {
     name: ServiceName,
@@ -44,6 +47,7 @@ struct CaseService {
     peer: Option<PeerName>,
 }
 
+/// The HTTP request of a test case. It defaults to `GET /`.
 #[derive(Clone, Debug, Deserialize)]
 struct RequestJson {
     method: Option<String>,
@@ -53,12 +57,14 @@ struct RequestJson {
 }
 
 impl Files {
-    /// The `cases` of each file. `docs/policy.md` has the format.
+    /// Reads the test cases in the `cases` list of each file. `docs/policy.md` describes the
+    /// format.
     pub fn intention_cases(&self) -> Result<Vec<IntentionCase>> {
         #[derive(Deserialize)]
         struct NoFields {}
 
         let cases = self.read_each(|document| {
+            // This read only rejects unknown top-level keys.
             document.read::<NoFields>(UnknownKeys::RefuseBut(&["cases", "note"]))?;
             let cases = each(
                 "cases",
@@ -77,12 +83,13 @@ impl Files {
 }
 
 impl IntentionCase {
-    /// Its name.
+    /// Returns the name of the test case.
     pub fn name(&self) -> &str {
         &self.spec.name
     }
 
-    /// Decides the call. If that is not as expected, the error names the rule that decided.
+    /// Runs the test case. Fails if the entries are invalid together, or if the decision is not the
+    /// expected one, in which case the error names the deciding rule.
     pub fn run(&self) -> Result<()> {
         let CaseJson {
             default,

@@ -1,4 +1,4 @@
-//! A verdict, and the rule that made it.
+//! [`Decision`]: the outcome of checking a call against intentions, with the rule that decided it.
 
 use std::{fmt, sync::Arc};
 
@@ -11,7 +11,8 @@ use crate::{
     runtime::error::{Result, ensure},
 };
 
-/// Whether a call is allowed. Its `Display` names the rule that says so.
+/// The outcome of checking a call against a [`Policy`](crate::parts::Policy). Its `Display` output
+/// names the rule that allowed or denied the call.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Decision<'a> {
@@ -19,17 +20,22 @@ pub struct Decision<'a> {
     pub(super) reason: Reason<'a>,
 }
 
+/// The reason for a [`Decision`]. The variants that involve an intention hold the key of its entry
+/// and its source.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Reason<'a> {
+    /// No intention matched the caller, so the default action applied.
     Default,
-    /// Even the pointer to the source is read only when someone asks why.
+    /// The intention's own action applied. This borrows the `Arc` rather than its contents, so that
+    /// not even the pointer is loaded unless the decision is displayed.
     Intention(&'a ConfigKey, &'a Arc<IntentionSource>),
+    /// The intention's L7 permission at this index matched the request.
     Permission(&'a ConfigKey, &'a IntentionSource, usize),
-    /// The intention has permissions, and there was no request to try them on.
+    /// The intention has L7 permissions, but there was no request to match them against.
     NeedsRequest(&'a ConfigKey, &'a IntentionSource),
-    /// None of the intention's permissions matched, so the default applied.
+    /// None of the intention's L7 permissions matched the request, so the default action applied.
     NoMatchingPermission(&'a ConfigKey, &'a IntentionSource),
-    /// The request's path has too many readings to try them all.
+    /// The request was denied because its path has too many possible readings to check them all.
     AmbiguousPath(&'a ConfigKey, &'a IntentionSource),
 }
 
@@ -38,12 +44,13 @@ impl<'a> Decision<'a> {
         Self { action, reason }
     }
 
-    /// Whether the call may go ahead.
+    /// Returns whether the call is allowed.
     pub fn is_allowed(&self) -> bool {
         self.action == Action::Allow
     }
 
-    /// The entry that holds the deciding intention, or `None` if the default policy decided.
+    /// Returns the key of the entry that contains the deciding intention, or `None` if the default
+    /// action applied.
     pub fn entry(&self) -> Option<&'a ConfigKey> {
         match self.reason {
             Reason::Intention(key, _)
@@ -54,12 +61,14 @@ impl<'a> Decision<'a> {
         }
     }
 
-    /// Whether some request might be allowed although the bare connection is not.
+    /// Returns whether the intention has L7 permissions, so that individual requests may be allowed
+    /// even though an uninspected connection is denied.
     pub(crate) fn depends_on_request(&self) -> bool {
         matches!(self.reason, Reason::NeedsRequest(..))
     }
 
-    /// What a request would be tried against.
+    /// Returns the L7 permissions that requests would be matched against, if the decision depends
+    /// on the request.
     pub(crate) fn permissions(&self) -> Option<&'a [Permission]> {
         match self.reason {
             Reason::NeedsRequest(_, source) => Some(&source.permissions),
@@ -67,7 +76,10 @@ impl<'a> Decision<'a> {
         }
     }
 
-    /// As it displays, but for someone who is asking about all calls and not making one.
+    /// Describes the decision for diagnostics about a caller's calls in general.
+    ///
+    /// This differs from `Display` only for an intention with L7 permissions, which is described as
+    /// deciding each request rather than as denying the connection.
     pub(crate) fn in_general(&self) -> String {
         match self.reason {
             Reason::NeedsRequest(key, source) => {
@@ -80,6 +92,8 @@ impl<'a> Decision<'a> {
         }
     }
 
+    /// Returns a `Denied` error that names `caller` and the deciding rule, unless the call is
+    /// allowed.
     pub(crate) fn into_result(self, caller: &ServiceKey) -> Result<()> {
         ensure!(self.is_allowed(), Denied, "{caller} is {self}");
         Ok(())
@@ -128,6 +142,7 @@ impl fmt::Display for Decision<'_> {
     }
 }
 
+/// Displays an intention in the form `the intention web => db (precedence 9)`.
 struct IntentionLabel<'a> {
     key: &'a ConfigKey,
     source: &'a IntentionSource,

@@ -1,4 +1,5 @@
-//! Rewrites a request into the one form that is both judged and passed on.
+//! Normalises an HTTP request before it is checked against intentions. The normalised request is
+//! also the one that is forwarded, so the application sees what was authorised.
 
 use std::{borrow::Cow, fmt};
 
@@ -14,24 +15,32 @@ use crate::{
     runtime::error::{Error, ErrorKind, error},
 };
 
-/// Why a request is not to be served, and what to answer instead.
+/// The reason why a request must not be served, together with the response to send instead.
 #[derive(Clone, Debug)]
 pub struct Refusal {
     error: Error,
+    /// The `Location` to redirect the client to, if the response is a redirect.
     redirect: Option<HeaderValue>,
     error_format: ErrorFormat,
 }
 
 impl Refusal {
-    /// The cause, for logs. It names the rule, which the caller is not told.
+    /// Returns the cause, for logging. The error names the deciding rule, which the response does
+    /// not reveal to the caller.
     pub fn error(&self) -> &Error {
         &self.error
     }
 
-    /// The answer to send: 403 for a denial, 400 for a malformed request, 307 where the `mesh` entry
-    /// asks for a redirect, and 503 while nobody is admitted, as when shutting down. A gRPC call gets the matching gRPC status.
+    /// Builds the response to send to the caller. The status is:
     ///
-    /// For a boxed body, ask for a [`Body`](crate::Body) and map that.
+    /// - 403 if the request is denied;
+    /// - 400 if the request is malformed;
+    /// - 307 if the `mesh` entry asks for a redirect to the normalised path;
+    /// - 503 if the service is not admitting any callers, for example while it shuts down.
+    ///
+    /// A gRPC request gets the corresponding gRPC status instead.
+    ///
+    /// If you need a boxed body type, use [`Body`](crate::Body) as `B` and map the response's body.
     pub fn to_response<B: From<&'static str>>(&self) -> Response<B> {
         let (status, text) = match (self.error.kind(), &self.redirect) {
             (_, Some(_)) => (StatusCode::TEMPORARY_REDIRECT, ""),
@@ -49,6 +58,7 @@ impl Refusal {
         response
     }
 
+    /// Sets whether the response is formatted as plain HTTP or as gRPC.
     pub(crate) fn in_dialect(self, error_format: ErrorFormat) -> Self {
         Self {
             error_format,
@@ -75,6 +85,8 @@ impl fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {}
 
+/// Normalises the headers and path of `request` in place. Fails if the request is malformed, or if
+/// `settings` say to reject or redirect it.
 pub(super) fn normalize<B>(
     settings: Normalization,
     request: &mut Request<B>,
@@ -116,7 +128,8 @@ pub(super) fn normalize<B>(
         |query| format!("{rewritten}?{query}"),
     );
     if must_unescape && slash_action == EscapedSlashes::UnescapeAndRedirect {
-        // One leading slash only, or `//host` would send the client to another site.
+        // Keep only one leading slash: a `Location` of `//host` would send the client to another
+        // site.
         let location = format!("/{}", target.trim_start_matches(['/', '\\']))
             .parse()
             .ok();
@@ -136,10 +149,14 @@ pub(super) fn normalize<B>(
     Ok(())
 }
 
+/// Removes the headers listed in `Connection`, rejects conflicting hosts, and applies the
+/// configured action to header names that contain underscores.
 fn normalize_headers<B>(underscores: Underscores, request: &mut Request<B>) -> Result<(), Refusal> {
-    // A later hop would drop them, and the application would then see less than the rules did.
+    // Remove these headers before intentions are checked. A later hop would drop them anyway, so a
+    // permission could otherwise match a header that the application never sees.
     remove_nominated(request.headers_mut());
-    // A rule and the application must agree on the host, whichever of these each reads.
+    // The URI's authority and every `Host` header must agree, so that intentions and the
+    // application see the same host whichever of them they read.
     let mut hosts = request
         .headers()
         .get_all(HOST)
@@ -170,7 +187,8 @@ fn normalize_headers<B>(underscores: Underscores, request: &mut Request<B>) -> R
     Ok(())
 }
 
-/// Removes the headers that `Connection` names, but for those that frame or address the message.
+/// Removes the hop-by-hop headers that `Connection` lists, except for the headers that frame or
+/// address the message.
 pub(crate) fn remove_nominated(headers: &mut HeaderMap) {
     let listed = headers
         .get_all(CONNECTION)
@@ -196,12 +214,15 @@ pub(crate) fn remove_nominated(headers: &mut HeaderMap) {
     }
 }
 
+/// Replaces `path` with the result of `step`. A step returns `Cow::Borrowed` when it leaves the
+/// path unchanged.
 fn apply_rewrite(path: &mut Cow<'_, str>, step: fn(&str) -> Cow<'_, str>) {
     if let Cow::Owned(changed) = step(path) {
         *path = changed.into();
     }
 }
 
+/// Returns a refusal that results in a 400 response.
 fn malformed(reason: &str) -> Refusal {
     error!(Invalid, "the request is refused because {reason}").into()
 }

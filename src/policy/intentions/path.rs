@@ -1,7 +1,9 @@
-//! Rewrites of a URL path. Normalisation applies some of them, and application servers apply others.
+//! Transformations of URL paths. The proxy applies some of them when it normalises a request. The
+//! others model what application servers do to a path.
 
 use std::{borrow::Cow, fmt::Write};
 
+/// Returns whether `path` contains `%2F` or `%5C`, in either case.
 pub(super) fn has_escaped_slash(path: &str) -> bool {
     path.split('%')
         .skip(1)
@@ -13,16 +15,18 @@ pub(super) fn unescape_slashes(path: &str) -> Cow<'_, str> {
     unescape(path, is_slash)
 }
 
-/// Decodes what needs no escape, turns `\` into `/`, and resolves `.` and `..`.
+/// Decodes the escapes of unreserved characters, turns `\` into `/`, and resolves `.` and `..`
+/// segments.
 pub(super) fn canonicalize(path: &str) -> Cow<'_, str> {
     if !path.contains(['%', '\\']) && !path.contains("/.") {
         return path.into();
     }
     let decoded = unescape(path, is_unreserved).replace('\\', "/");
-    // Servlet containers drop `;parameters` first, so `..;x` climbs too.
+    // Servlet containers drop `;parameters` before they resolve dots, so treat `..;x` as `..`.
     resolve_segments(&decoded, without_parameters).into()
 }
 
+/// Replaces each run of slashes with a single slash.
 pub(super) fn merge_slashes(path: &str) -> Cow<'_, str> {
     if !path.contains("//") {
         return path.into();
@@ -57,32 +61,37 @@ pub(super) fn drop_parameters(path: &str) -> Cow<'_, str> {
         .into()
 }
 
-/// The text before the first `;`.
+/// Returns the text before the first `;`.
 pub(super) fn without_parameters(text: &str) -> &str {
     text.split(';').next().unwrap_or_default()
 }
 
-/// The normal form of RFC 3986, section 6.2.2. A reserved character such as `:` stays as it is spelt, because a
-/// router that does not decode tells `:` from `%3A`.
+/// Normalises percent-escapes as in RFC 3986, section 6.2.2.
+///
+/// A reserved character such as `:` keeps its escaped or unescaped form, because a router that does
+/// not decode paths distinguishes `:` from `%3A`.
 pub(super) fn normalize_escapes(path: &str) -> Cow<'_, str> {
     rewrite_escapes(path, is_unreserved)
 }
 
-/// The one spelling that stands for all paths which decode to the same segments.
+/// Decodes every escape whose character may appear literally in a path segment. All paths that
+/// decode to the same segments give the same result.
 pub(super) fn minimize_escapes(path: &str) -> Cow<'_, str> {
     rewrite_escapes(path, is_allowed_in_segment)
 }
 
-/// Whether every `%` starts an escape other than `%00`. A stray one could join what is decoded
-/// after it into a new escape, as in `%%361`.
+/// Returns whether every `%` starts a well-formed escape other than `%00`.
+///
+/// A stray `%` is dangerous because it can combine with decoded text into a new escape: `%%361`
+/// decodes to `%61`.
 pub(super) fn has_valid_escapes(path: &str) -> bool {
     path.split('%')
         .skip(1)
         .all(|rest| escaped_byte(rest).is_some_and(|byte| byte != 0))
 }
 
-/// Decodes the escapes of the bytes that `decodes` accepts, writes the other escapes in upper case, and escapes
-/// each byte that a URL path may not hold.
+/// Decodes the escapes of the bytes that `should_decode` accepts, converts the remaining escapes to
+/// upper case, and escapes every byte that is not allowed in a URL path.
 fn rewrite_escapes(path: &str, should_decode: fn(u8) -> bool) -> Cow<'_, str> {
     let is_allowed = |byte| byte == b'/' || is_allowed_in_segment(byte);
     if path.bytes().all(is_allowed) {
@@ -107,7 +116,8 @@ fn rewrite_escapes(path: &str, should_decode: fn(u8) -> bool) -> Cow<'_, str> {
     output.into()
 }
 
-/// Resolves the segments whose `name` is `.` or `..`.
+/// Resolves dot segments. `segment_name` extracts the part of a segment that is compared with `.`
+/// and `..`.
 fn resolve_segments(path: &str, segment_name: fn(&str) -> &str) -> String {
     let mut segments = Vec::new();
     let mut ends_in_dots = false;
@@ -123,7 +133,8 @@ fn resolve_segments(path: &str, segment_name: fn(&str) -> &str) -> String {
     format!("/{}", segments.join("/"))
 }
 
-/// Decodes, once, the escapes of the ASCII bytes that are `wanted`.
+/// Decodes the escapes of the ASCII bytes that `should_decode` accepts. The result is not decoded a
+/// second time.
 fn unescape(path: &str, should_decode: fn(u8) -> bool) -> Cow<'_, str> {
     let Some((head, tail)) = path.split_once('%') else {
         return path.into();
@@ -139,7 +150,7 @@ fn unescape(path: &str, should_decode: fn(u8) -> bool) -> Cow<'_, str> {
     decoded.into()
 }
 
-/// The byte that the two hex digits at the start of `text` stand for.
+/// Parses the two hex digits at the start of `text` as a byte.
 fn escaped_byte(text: &str) -> Option<u8> {
     let digits = text
         .get(..2)
@@ -155,7 +166,7 @@ fn is_unreserved(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"-._~".contains(&byte)
 }
 
-/// `pchar` of RFC 3986.
+/// Returns whether `byte` may appear unescaped in a path segment (`pchar` in RFC 3986).
 fn is_allowed_in_segment(byte: u8) -> bool {
     is_unreserved(byte) || b"!$&'()*+,;=:@".contains(&byte)
 }

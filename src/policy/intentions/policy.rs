@@ -1,4 +1,4 @@
-//! The intentions of one destination, as hash tables.
+//! [`Policy`]: the intentions of one destination, compiled into hash tables.
 
 use std::{fmt, sync::Arc};
 
@@ -18,16 +18,18 @@ use crate::model::{
     name::Pattern,
 };
 
-/// Who may call one service, compiled so that a decision takes a few hash look-ups and no allocation.
+/// The intentions that apply to one destination service, compiled so that a decision takes a few
+/// hash lookups and no allocation.
 ///
-/// The source of the highest precedence that covers the caller decides alone. If there is none, the
-/// default does.
+/// Only the highest-precedence intention whose source matches the caller is used. If no intention
+/// matches, the default action applies.
 ///
 /// ```
 /// use meshpact::{model::{Action, ConfigEntry, ServiceKey}, parts::Policy};
 ///
 /// let entry = ConfigEntry::from_json(
-///     r#"{"Kind": "service-intentions", "Name": "db", "Sources": [{"Name": "api", "Action": "allow"}]}"#,
+///     r#"{"Kind": "service-intentions", "Name": "db",
+///         "Sources": [{"Name": "api", "Action": "allow"}]}"#,
 /// )?;
 /// let policy = Policy::new(&ServiceKey::new("db".parse()?), Action::Deny, [&entry]);
 /// let decision = policy.decide(&ServiceKey::new("api".parse()?));
@@ -36,47 +38,59 @@ use crate::model::{
 /// ```
 #[derive(Clone)]
 pub struct Policy {
-    /// For the exact name, `namespace/*` and `*/*`, in that order, which is also that of precedence.
+    /// The entries for the destination's exact name, for `namespace/*` and for `*/*`, where they
+    /// exist. That is their order of precedence, highest first.
     entries_by_precedence: Arc<[Arc<CompiledEntry>]>,
     default: Action,
     normalization: Normalization,
 }
 
-/// One compiled entry.
+/// One `service-intentions` entry, indexed by caller.
 struct CompiledEntry {
     entry: ConfigEntry,
+    /// The sameness groups that the entry was compiled with, kept to detect when it must be
+    /// recompiled.
     groups: Vec<ConfigEntry>,
     sources: Vec<Arc<IntentionSource>>,
-    /// The permissions of each of `sources`.
+    /// The compiled permissions of each source, in the same order as `sources`.
     permissions: Vec<Box<[CompiledPermission]>>,
     partitions: HashMap<Partition, SourcesByNamespace>,
     peers: HashMap<PeerName, SourcesByNamespace>,
 }
 
-/// The rules for the callers of one partition or peer.
+/// The rules for callers from one partition or one peer.
 #[derive(Default)]
 struct SourcesByNamespace {
     namespaces: HashMap<Namespace, SourcesByName>,
+    /// The rule for the source `*/*`.
     wildcard: Option<SourceRule>,
 }
 
+/// The rules for callers from one namespace.
 #[derive(Default)]
 struct SourcesByName {
     exact: HashMap<ServiceName, SourceRule>,
+    /// The rule for the source `namespace/*`.
     wildcard: Option<SourceRule>,
 }
 
-/// With its name it takes half a cache line, and a decision reads no other.
+/// The part of an intention that a decision needs.
+///
+/// This is kept small on purpose. A rule and its hash table key fit in half a cache line, and a
+/// decision does not have to read the full source.
 struct SourceRule {
-    /// `None` if it depends on the request.
+    /// The intention's action, or `None` if the intention has L7 permissions instead.
     action: Option<Action>,
-    /// Its place in [`CompiledEntry::sources`].
+    /// The index into [`CompiledEntry::sources`] and [`CompiledEntry::permissions`].
     source_index: u32,
 }
 
 impl Policy {
-    /// Compiles the `service-intentions` among `entries` that cover `destination`, with the
-    /// `sameness-group` and `mesh` entries of its partition. Other entries are passed over.
+    /// Compiles the policy for `destination`. `default` is the action for callers that no intention
+    /// matches.
+    ///
+    /// From `entries`, this uses the `service-intentions` entries that apply to the destination,
+    /// and the `sameness-group` and `mesh` entries of its partition. Other entries are ignored.
     pub fn new<'a>(
         destination: &ServiceKey,
         default: Action,
@@ -93,14 +107,17 @@ impl Policy {
         )
     }
 
-    /// Decides on a connection whose requests will not be seen. An intention with permissions denies it.
+    /// Decides whether `caller` may open a connection whose requests will not be inspected. An
+    /// intention with L7 permissions denies such a connection.
     pub fn decide(&self, caller: &ServiceKey) -> Decision<'_> {
         self.decide_connection(self.rule_for(caller))
     }
 
-    /// Normalises `request` in place, and decides on it. Pass on the request as it is afterwards.
+    /// Normalises `request` in place, then decides whether `caller` may send it. Forward the
+    /// normalised request, not the original, so that the application sees what was authorised.
     ///
-    /// Fails if the request is to be turned away whoever sends it.
+    /// Returns a [`Refusal`] if the request must be rejected regardless of the caller, for example
+    /// because it is malformed.
     pub fn decide_request<B>(
         &self,
         caller: &ServiceKey,
@@ -117,10 +134,14 @@ impl Policy {
         ))
     }
 
+    /// Normalises `request` in place, as configured in the `mesh` entry.
     pub(crate) fn normalize<B>(&self, request: &mut Request<B>) -> Result<(), Refusal> {
         normalize(self.normalization, request)
     }
 
+    /// Decides whether `caller` may send a request that has already been normalised.
+    ///
+    /// The request is allowed only if all of its [readings] are allowed.
     pub(crate) fn decide_normalized(
         &self,
         caller: &ServiceKey,
@@ -174,12 +195,15 @@ impl Policy {
             .unwrap_or(as_sent)
     }
 
+    /// Returns the highest-precedence rule that matches `caller`, with the entry that contains it.
     fn rule_for(&self, caller: &ServiceKey) -> Option<(&CompiledEntry, &SourceRule)> {
         self.entries_by_precedence
             .iter()
             .find_map(|compiled| Some((&**compiled, compiled.rule_for(caller)?)))
     }
 
+    /// Converts the result of [`rule_for`](Self::rule_for) into a decision about a whole
+    /// connection.
     fn decide_connection<'a>(
         &self,
         matched: Option<(&'a CompiledEntry, &SourceRule)>,
@@ -195,7 +219,7 @@ impl Policy {
         }
     }
 
-    /// What applies to a caller that no intention covers.
+    /// Returns the action for callers that no intention matches.
     pub fn default_action(&self) -> Action {
         self.default
     }
@@ -207,7 +231,8 @@ impl Policy {
         }
     }
 
-    /// The policy for `entries`, which shares with this one whatever has not changed.
+    /// Compiles a policy from `entries` with this policy's default action, reusing the compiled
+    /// entries that have not changed.
     pub(crate) fn recompiled(&self, destination: &ServiceKey, entries: &[ConfigEntry]) -> Self {
         let partition_entries = || {
             entries
@@ -265,7 +290,8 @@ impl CompiledEntry {
             peers: HashMap::default(),
         };
         let key = entry.key();
-        // Sources are in decision order, so the first to claim a place keeps it.
+        // Sources are sorted in order of precedence, so when two of them cover the same callers,
+        // the first is kept.
         for (source_index, source) in (0..).zip(&compiled.sources) {
             for Scope { partition, peer } in origins(source, key, groups) {
                 let by_namespace = match peer {
@@ -297,6 +323,7 @@ impl CompiledEntry {
         compiled
     }
 
+    /// Returns the most specific rule that matches `caller`.
     fn rule_for(&self, caller: &ServiceKey) -> Option<&SourceRule> {
         let by_namespace = match &caller.peer {
             Some(peer) => self.peers.get(peer)?,
@@ -314,7 +341,8 @@ impl CompiledEntry {
     }
 }
 
-/// The partitions and peers whose callers `source` covers.
+/// Returns the partitions and peers whose callers `source` matches, expanding a sameness group to
+/// its members. `key` is the key of the entry that contains the source.
 pub(crate) fn origins(
     source: &IntentionSource,
     key: &ConfigKey,
@@ -336,7 +364,8 @@ pub(crate) fn origins(
         .collect()
 }
 
-/// The keys of the entries that can cover `destination`, by falling precedence.
+/// Returns the keys of the `service-intentions` entries that can apply to `destination`, highest
+/// precedence first.
 pub(crate) fn covering_keys(destination: &ServiceKey) -> [ConfigKey; 3] {
     let exact = ConfigKey::for_service(ConfigKind::ServiceIntentions, destination);
     let mut namespace = exact.clone();

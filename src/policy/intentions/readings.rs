@@ -1,6 +1,8 @@
-//! The *readings* of a request: the paths and methods that common application servers could take it for.
+//! Lists the *readings* of a request: the paths and methods that common application servers could
+//! interpret it as having. For example, Tomcat serves `/admin;x/users` as `/admin/users`.
 //!
-//! A proxy cannot know which server is behind it, so a request is allowed only if every reading is.
+//! A proxy cannot know which server is behind it, so a request is allowed only if every reading is
+//! allowed.
 
 use std::borrow::Cow;
 
@@ -10,10 +12,12 @@ use percent_encoding::percent_decode_str;
 use super::path;
 use crate::model::config::http_match::{KNOWN_METHODS, RequestHead};
 
-/// An honest path has a handful of readings. The bound keeps a crafted path from costing hundreds of decisions.
+/// The maximum number of readings of one path. A legitimate path has only a few. The limit stops a
+/// crafted path from costing hundreds of policy evaluations.
 const MAX_PATH_READINGS: usize = 48;
 
-/// The headers with which Rails, Symfony, grpc-gateway and others let a `POST` stand for another method.
+/// The headers with which Rails, Symfony, grpc-gateway and others let a `POST` act as another
+/// method.
 const METHOD_OVERRIDE_HEADERS: [&str; 3] = [
     "x-http-method-override",
     "x-http-method",
@@ -22,27 +26,31 @@ const METHOD_OVERRIDE_HEADERS: [&str; 3] = [
 
 type Rewrite = fn(&str) -> Cow<'_, str>;
 
-/// What a server may do to a path once it has decoded it, in order. Each server does some of these.
+/// The transformations that a server may apply to a path after decoding it, in order. Servers
+/// differ in which ones they apply, so every combination is tried.
 const REWRITES: [Rewrite; 6] = [
     |path| path.replace("%2F", "/").into(),
     |path| path.replace("%5C", "/").into(),
     path::drop_parameters,
     path::merge_slashes,
     path::resolve_dots,
-    // Merging and resolving give different paths in different orders.
+    // Slashes are merged both before and after dots are resolved, because the two orders give
+    // different paths.
     path::merge_slashes,
 ];
 
-/// The paths that a server which decodes could read in `sent`, each spelt with [the fewest
-/// escapes](path::fewest_escapes). Returns `None` if there are too many.
+/// Returns the readings of the path `sent` by servers that percent-decode paths, each with [minimal
+/// escapes](path::minimize_escapes). Returns `None` if there are more than [`MAX_PATH_READINGS`].
 pub(super) fn paths(sent: &str) -> Option<impl Iterator<Item = Cow<'_, str>>> {
     let decoded = path::minimize_escapes(sent);
     let is_plain =
         !decoded.contains(['%', ';']) && !decoded.contains("//") && !decoded.contains("/.");
+    // Most paths have a single reading, which is returned without allocating a list.
     if is_plain {
         return Some(Some(decoded).into_iter().chain(Vec::new()));
     }
-    // Before they decode, Tomcat drops the parameters of each segment and Fastify ends the path at the first `;`.
+    // Before decoding, Tomcat drops the `;parameters` of each segment, and Fastify cuts the path at
+    // the first `;`.
     let stripped = path::drop_parameters(sent);
     let undecoded = [&stripped, path::without_parameters(sent)];
     let mut readings = vec![decoded];
@@ -63,7 +71,8 @@ pub(super) fn paths(sent: &str) -> Option<impl Iterator<Item = Cow<'_, str>>> {
     Some(None.into_iter().chain(readings))
 }
 
-/// The methods that the request's override headers name, or its query parameter `_method`. Empty for nearly all requests.
+/// Returns the methods that a `POST` requests through a method override header or the `_method`
+/// query parameter. The list is empty for nearly all requests.
 pub(super) fn method_overrides(request: RequestHead<'_>) -> Vec<&'static Method> {
     if !request.method.as_str().eq_ignore_ascii_case("POST") {
         return Vec::new();
@@ -99,7 +108,8 @@ pub(super) fn method_overrides(request: RequestHead<'_>) -> Vec<&'static Method>
     KNOWN_METHODS.iter().filter(is_requested).collect()
 }
 
-/// Whether CGI gives two header names the same variable. WSGI, Rack and PHP read `x_role` as `x-role`.
+/// Returns whether two names are equal when `-`, `_` and `.` are treated as the same character, as
+/// they are in CGI variables. For example, WSGI, Rack and PHP read the header `x_role` as `x-role`.
 pub(super) fn is_same_cgi_name(left: &str, right: &str) -> bool {
     let is_separator = |byte| matches!(byte, b'-' | b'_' | b'.');
     left.len() == right.len()
@@ -109,6 +119,7 @@ pub(super) fn is_same_cgi_name(left: &str, right: &str) -> bool {
             .all(|(a, b)| a == b || (is_separator(a) && is_separator(b)))
 }
 
+/// Appends the candidates that are not yet in `readings`.
 fn add_unique(readings: &mut Vec<Cow<'_, str>>, candidates: impl IntoIterator<Item = String>) {
     for candidate in candidates {
         if !readings.iter().any(|reading| *reading == candidate) {

@@ -1,4 +1,5 @@
-//! Which peer gains or loses which service, and which caller gains or loses access.
+//! Predicts which peers and partitions gain or lose an exported service, and which callers gain or
+//! lose access to a service.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -15,24 +16,29 @@ use crate::{
     },
 };
 
-/// Stands for every name that no entry mentions.
+/// A service or namespace name that represents all the names that no entry mentions. It is used to
+/// evaluate wildcards, and is displayed as `*`.
 const PLACEHOLDER_NAME: &str = "_other_";
 
-/// The entries of one partition, before or after.
+/// The access rules of one partition, either before or after the change.
 struct PartitionEntries<'a> {
     config: &'a ConfigSnapshot,
+    /// The partition's sameness groups.
     groups: Vec<ConfigEntry>,
     exports: ExportSet,
     inputs: &'a PlanInputs,
 }
 
+/// The access that one caller has to one destination.
 #[derive(PartialEq)]
 enum Access {
     Denied,
+    /// Each request is decided by these L7 permissions.
     PerRequest(Vec<Permission>),
     Allowed,
 }
 
+/// Returns the changes to exports, followed by the changes to each caller's access.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let states = configs.map(|config| PartitionEntries::new(config, inputs));
     let local_scope = Scope::new(inputs.partition.clone(), None);
@@ -66,6 +72,8 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
         .extend(keys.filter_map(|key| representative(&local_scope, &key.namespace, &key.name)));
 
     for destination in &destinations {
+        // Evaluate every source that an intention names, plus a placeholder for the remaining
+        // callers of this partition and of each peer or partition that it exports to.
         let mut callers: BTreeSet<_> = states
             .iter()
             .flat_map(|state| state.intention_sources(destination))
@@ -107,11 +115,13 @@ impl<'a> PartitionEntries<'a> {
         }
     }
 
-    /// A peer does not get a name whose calls would leave the partition.
+    /// Returns whether the discovery chain of `name` is usable by `audience`. A service is not
+    /// exported to a peer if its chain would leave the partition.
     fn can_serve(&self, name: &ServiceKey, audience: &Scope) -> bool {
         audience.peer.is_none() || self.exports.routing.ends_of(name).is_none_or(Result::is_ok)
     }
 
+    /// Returns the services that are effectively exported to `audience`.
     fn exported_to(&self, audience: &Scope) -> BTreeSet<ServiceKey> {
         let mut selected =
             self.exports
@@ -120,6 +130,8 @@ impl<'a> PartitionEntries<'a> {
         selected
     }
 
+    /// Returns whether the exports let calls from `audience` reach `destination`, regardless of
+    /// intentions.
     fn is_reachable_from(&self, destination: &ServiceKey, audience: &Scope) -> bool {
         self.exports.admits(destination, audience)
             && self
@@ -128,6 +140,7 @@ impl<'a> PartitionEntries<'a> {
                 .any(|name| self.can_serve(name, audience))
     }
 
+    /// Returns the `service-intentions` entries that apply to `destination`.
     fn intention_entries(&self, destination: &ServiceKey) -> Vec<ConfigEntry> {
         covering_keys(destination)
             .iter()
@@ -145,6 +158,7 @@ impl<'a> PartitionEntries<'a> {
         )
     }
 
+    /// Returns a representative caller for each source in the intentions of `destination`.
     fn intention_sources(&self, destination: &ServiceKey) -> Vec<ServiceKey> {
         let mut callers = Vec::new();
         for entry in self.intention_entries(destination) {
@@ -165,6 +179,8 @@ impl<'a> PartitionEntries<'a> {
         callers
     }
 
+    /// Returns the access that `caller` has to `destination`, considering both exports and
+    /// intentions.
     fn access(&self, caller: &ServiceKey, destination: &ServiceKey, policy: &Policy) -> Access {
         let decision = policy.decide(caller);
         let is_reachable = caller.scope() == destination.scope()
@@ -177,7 +193,8 @@ impl<'a> PartitionEntries<'a> {
     }
 }
 
-/// A service that the patterns cover, and no narrower ones do.
+/// Returns a service that matches the patterns but no more specific pattern, by substituting
+/// [`PLACEHOLDER_NAME`] for each wildcard.
 fn representative(
     scope: &Scope,
     namespace: &Pattern<Namespace>,

@@ -1,4 +1,5 @@
-//! Which gateway gains or loses which listener, and what peers are told.
+//! Predicts which listeners each gateway gains or loses, and which gateway addresses are advertised
+//! to each peer.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,13 +17,15 @@ use crate::{
     policy::config_snapshot::{ConfigReader, ConfigSnapshot},
 };
 
-/// A partition's gateways under its networks, before or after.
+/// A partition's gateways and its `gateway-networks` entry, either before or after the change.
 pub(super) struct GatewayLayout {
     networks: Option<GatewayNetworks>,
     gateways: Vec<Arc<Instance>>,
 }
 
 impl GatewayLayout {
+    /// Returns the current layout and the layout that is predicted after the change. Both list the
+    /// same gateways in the same order.
     pub(super) fn before_and_after(
         configs: [&ConfigSnapshot; 2],
         inputs: &PlanInputs,
@@ -57,7 +60,7 @@ impl GatewayLayout {
         self.gateways.iter().filter(|gateway| gateway.weight() > 0)
     }
 
-    /// The addresses at which `peer` finds a healthy gateway.
+    /// Returns the addresses of healthy gateways that are advertised to `peer`.
     pub(super) fn advertised_addresses(&self, peer: &PeerName) -> Vec<String> {
         let healthy: Vec<_> = self.healthy().cloned().collect();
         as_told_to(peer, &healthy, self.networks.as_ref())
@@ -66,7 +69,8 @@ impl GatewayLayout {
             .collect()
     }
 
-    /// Why our own proxies have no gateway to leave through, if they have none.
+    /// Returns the reason why this partition's proxies have no local gateway to send traffic
+    /// through, or `None` if they have one.
     fn why_no_local_gateway(&self) -> Option<&'static str> {
         if self.healthy().next().is_none() {
             return Some("no gateway is running");
@@ -78,6 +82,8 @@ impl GatewayLayout {
     }
 }
 
+/// Returns the effects of a changed `gateway-networks` entry, and a warning for each entry that
+/// newly requires a local gateway when none is available.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let layouts = GatewayLayout::before_and_after(configs, inputs);
     let mut effects = network_effects(&layouts, inputs);
@@ -86,7 +92,8 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
     for (key, reason) in new {
         if !old.contains_key(key) {
             let text = format!(
-                "{key} sets the gateway mode local, but {reason}: such calls to peers and other partitions fail"
+                "{key} sets the gateway mode local, but {reason}: such calls to peers and other \
+                 partitions fail"
             );
             effects.push(Effect::warning(text).with_subject("Entry", key));
         }
@@ -94,7 +101,8 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
     effects
 }
 
-/// The entries that send calls through a gateway of ours although there is none, and why there is not.
+/// Returns the entries that set the gateway mode `local` although no local gateway is available,
+/// each with the reason why none is.
 fn entries_without_local_gateway<'a>(
     config: &'a ConfigSnapshot,
     layout: &GatewayLayout,
@@ -121,6 +129,8 @@ fn entries_without_local_gateway<'a>(
         .collect()
 }
 
+/// Returns the effects of a changed `gateway-networks` entry: changes to listeners and advertised
+/// addresses, and warnings about networks that have too few gateways.
 fn network_effects(layouts: &[GatewayLayout; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let [before, after] = layouts.each_ref().map(|layout| layout.networks.as_ref());
     let mut effects = Vec::new();
@@ -193,7 +203,10 @@ fn network_effects(layouts: &[GatewayLayout; 2], inputs: &PlanInputs) -> Vec<Eff
     effects
 }
 
-/// A WAN address leads to the socket that the gateway was told to bind.
+/// Returns a warning if the gateway's WAN address leads to a listener on a trusted network.
+///
+/// A WAN address forwards to the gateway's bind address. If the forwarder replaces source addresses
+/// with its own, outside clients appear to come from the trusted network.
 fn wan_exposure_warning(gateway: &Instance, networks: &GatewayNetworks) -> Option<Effect> {
     gateway.service.tagged_addresses.get("wan")?;
     let placement = Placement::of(gateway)?;
@@ -211,7 +224,8 @@ fn wan_exposure_warning(gateway: &Instance, networks: &GatewayNetworks) -> Optio
         .find(|ip| placement.is_covered(**ip))?;
     let address = SocketAddr::new(*ip, placement.bound.port());
     let text = format!(
-        "the gateway {id} has the WAN address {wan} for its trusted listener {address}: whatever forwards it must keep callers' source addresses, or strangers are trusted"
+        "the gateway {id} has the WAN address {wan} for its trusted listener {address}: whatever \
+         forwards that address must preserve source addresses, or outside clients will be trusted"
     );
     Some(
         Effect::warning(text)
@@ -220,7 +234,7 @@ fn wan_exposure_warning(gateway: &Instance, networks: &GatewayNetworks) -> Optio
     )
 }
 
-/// `gateway` as it will register itself under `networks`.
+/// Returns `gateway` as it will register itself once `networks` is in effect.
 fn predicted_registration(
     gateway: &Arc<Instance>,
     networks: Option<&GatewayNetworks>,
@@ -234,12 +248,15 @@ fn predicted_registration(
     Arc::new(predicted)
 }
 
+/// An address that a gateway listens on.
 #[derive(PartialEq)]
 struct GatewayListener {
     address: SocketAddr,
+    /// A description of the listener's network, worded to follow "on" in an effect's sentence.
     network: String,
 }
 
+/// Returns the listeners of `gateway`, or none if its registration does not record them.
 fn listeners(gateway: &Instance, networks: Option<&GatewayNetworks>) -> Vec<GatewayListener> {
     let Some(Placement {
         bound, listening, ..
@@ -267,6 +284,7 @@ fn listeners(gateway: &Instance, networks: Option<&GatewayNetworks>) -> Vec<Gate
         .collect()
 }
 
+/// Describes the listeners that the gateway `id` loses, gains or moves to another network.
 fn listener_effects(id: &str, old: Vec<GatewayListener>, new: Vec<GatewayListener>) -> Vec<Effect> {
     let has_address = |listeners: &[GatewayListener], address: &SocketAddr| {
         listeners

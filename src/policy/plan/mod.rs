@@ -1,4 +1,12 @@
-//! What a change of config entries would do.
+//! Predicts the effects of a config change without applying it.
+//!
+//! Each submodule compares the entries before and after the change, which it receives as
+//! `[before, after]`, and reports one kind of effect:
+//!
+//! - `gateways`: gateway listeners, and the gateway addresses advertised to peers.
+//! - `streams`: the path that peering streams take.
+//! - `access`: exports and intentions.
+//! - `routes`: discovery chains.
 
 mod access;
 mod gateways;
@@ -15,20 +23,26 @@ use crate::model::{
     peering::status::Peering,
 };
 
-/// What writing some config entries would change. From [`ConfigHandle::plan`](crate::ConfigHandle::plan).
+/// The predicted effects of writing some config entries. Returned by
+/// [`ConfigHandle::plan`](crate::ConfigHandle::plan).
 ///
-/// It displays as one line for each effect, and serializes as a list of them.
+/// A plan displays as one line per effect, and serializes as a list of effects.
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan(Vec<Effect>);
 
-/// One thing that a [`Plan`] foresees. It displays as a sentence after `+`, `-`, `~`, `=` or `!`.
+/// One predicted effect in a [`Plan`].
 ///
-/// It serializes as an object with its `Kind`, that `Sign` and `Text`, and the names in the sentence.
+/// An effect displays as a sign followed by a sentence. The sign is `+` for a gain, `-` for a loss,
+/// `~` for a change, `=` for no change or `!` for a warning.
+///
+/// It serializes as an object with the fields `Kind`, `Sign` and `Text`, plus a field such as
+/// `Service` or `Peer` for each thing that the sentence names.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Effect {
     kind: &'static str,
     sign: Sign,
+    /// The things that `text` names, by JSON field name, so that tools need not parse the sentence.
     #[serde(flatten)]
     subjects: BTreeMap<&'static str, String>,
     text: String,
@@ -48,16 +62,19 @@ enum Sign {
     Warning,
 }
 
-/// What entries take effect on, in one partition.
+/// The current state of one partition, apart from its config entries.
 pub(crate) struct PlanInputs {
     pub(crate) partition: Partition,
     pub(crate) services: Arc<Vec<ServiceKey>>,
     pub(crate) gateways: Arc<Instances>,
     pub(crate) peerings: Arc<Vec<Peering>>,
+    /// The action for calls that no intention matches.
     pub(crate) default: Action,
 }
 
 impl Plan {
+    /// Computes the effects of applying `changes` to `before` in each of `partitions`, and appends
+    /// `warnings` to them.
     pub(crate) fn new(
         before: &ConfigSnapshot,
         changes: &[ConfigChange],
@@ -85,12 +102,14 @@ impl Plan {
         Self(effects)
     }
 
-    /// The entries first, then what follows from them.
+    /// Returns the effects: first one for each entry that is written or deleted, then their
+    /// consequences.
     pub fn effects(&self) -> &[Effect] {
         &self.0
     }
 }
 
+/// Describes what a change does to the entry itself.
 fn entry_effect(before: &ConfigSnapshot, ConfigChange { key, entry, .. }: &ConfigChange) -> Effect {
     let without_indexes = |entry: &ConfigEntry| entry.clone().with_indexes(0, 0);
     let (sign, outcome) = match (
@@ -119,19 +138,21 @@ impl Effect {
         Self::new("warning", Sign::Warning, text)
     }
 
+    /// Adds `name` to the serialized effect, under the JSON key `field`.
     fn with_subject(mut self, field: &'static str, name: impl fmt::Display) -> Self {
         self.subjects.insert(field, name.to_string());
         self
     }
 
-    /// What it is about: `entry`, `listener`, `network`, `address`, `stream`, `export`, `access`, `route` or
-    /// `warning`. More may be added.
+    /// Returns the category of the effect: `entry`, `listener`, `network`, `address`, `stream`,
+    /// `export`, `access`, `route` or `warning`. More categories may be added.
     pub fn kind(&self) -> &str {
         self.kind
     }
 }
 
 impl Sign {
+    /// Returns the sign and the verb that describe a gain or a loss.
     fn gain_or_loss(gained: bool) -> (Self, &'static str) {
         if gained {
             (Self::Gain, "gains")

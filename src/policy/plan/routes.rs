@@ -1,4 +1,4 @@
-//! Where each service's calls go.
+//! Predicts how a config change alters each service's discovery chain.
 
 use std::collections::BTreeSet;
 
@@ -11,6 +11,8 @@ use crate::{
     },
 };
 
+/// Returns an effect for each service whose routing changes, and a warning for each service that
+/// loses its default failover.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let keys = configs
         .iter()
@@ -50,7 +52,10 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
         .collect()
 }
 
-/// A group's `DefaultForFailover` ends with a service's first resolver, whatever that is about.
+/// Returns a warning if `service` loses failover targets because it gets its first resolver.
+///
+/// A sameness group's `DefaultForFailover` applies only to services without a resolver. Adding any
+/// resolver turns it off, even a resolver that says nothing about failover.
 fn lost_failover_warning(configs: [&ConfigSnapshot; 2], service: &ServiceKey) -> Option<Effect> {
     let key = ConfigKey::for_service(ConfigKind::ServiceResolver, service);
     let [before, after] = configs;
@@ -64,7 +69,8 @@ fn lost_failover_warning(configs: [&ConfigSnapshot; 2], service: &ServiceKey) ->
             .ok()
             .map(|chain| chain.services())
     });
-    // A redirect to another service is meant to leave all of this one's behind.
+    // Don't warn if the resolver redirects to another service, because dropping all of this
+    // service's targets is then intended.
     let new = new.filter(|new| new.contains(service))?;
     let old = old?;
     let lost = old
@@ -74,12 +80,14 @@ fn lost_failover_warning(configs: [&ConfigSnapshot; 2], service: &ServiceKey) ->
         .map(ToString::to_string)
         .reduce(|list, next| format!("{list}, {next}"))?;
     let text = format!(
-        "calls to {service} no longer fail over to {lost}: the DefaultForFailover of {} is only for services without a resolver, so give this one a Failover",
+        "calls to {service} no longer fail over to {lost}: the DefaultForFailover of {} applies \
+         only to services without a resolver, so add a Failover to this resolver",
         group.key()
     );
     Some(Effect::warning(text).with_subject("Service", service))
 }
 
+/// Describes a chain in one line, such as `http by Routes[0] to admin; otherwise to api`.
 fn describe_chain(DiscoveryChain { protocol, routes }: DiscoveryChain) -> String {
     let last = routes.len().saturating_sub(1);
     let mut text = format!("{protocol} ");
@@ -99,6 +107,7 @@ fn describe_chain(DiscoveryChain { protocol, routes }: DiscoveryChain) -> String
     text
 }
 
+/// Describes a split, such as `90% to api, failing over to api@west`.
 fn describe_split(ChainSplit { share, targets, .. }: &ChainSplit) -> String {
     let name = |Destination { service, subset }: &Destination| match subset {
         Some((subset, _)) => format!("{service} (subset {subset})"),

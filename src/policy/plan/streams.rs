@@ -1,4 +1,5 @@
-//! Which way the peering streams go, and which peers must hear of that.
+//! Predicts whether peering streams go through gateways or directly to the servers, and warns about
+//! peers that could lose their stream as a result.
 
 use super::{Effect, PlanInputs, Sign, gateways::GatewayLayout};
 use crate::{
@@ -9,6 +10,8 @@ use crate::{
     policy::config_snapshot::{ConfigReader, ConfigSnapshot},
 };
 
+/// Returns an effect if the path of the peering streams changes, and a warning for each peer whose
+/// known gateway addresses all stop being advertised.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let [was_through_gateways, is_through_gateways] = configs.map(|config| {
         let entry = config.only(ConfigKind::Mesh, &inputs.partition);
@@ -21,9 +24,11 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
     let mut effects = Vec::new();
     if was_through_gateways != is_through_gateways {
         let text = if is_through_gateways {
-            "peering streams go through the gateways, whose addresses tokens and announcements now hold"
+            "peering streams go through the gateways, whose addresses tokens and \
+             announcements now hold"
         } else {
-            "peering streams go straight to the servers, whose addresses tokens and announcements now hold"
+            "peering streams go straight to the servers, whose addresses tokens and \
+             announcements now hold"
         };
         effects.push(Effect::new("stream", Sign::Change, text.into()));
         if is_through_gateways && new_layout.healthy().next().is_none() {
@@ -37,7 +42,7 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
         .iter()
         .filter(|peering| is_dialed_by_peer(peering))
     {
-        // The servers' own port stays open, so only an address at a gateway can be lost.
+        // The servers' peering port always stays open, so a peer can lose only gateway addresses.
         let old = was_through_gateways.then(|| old_layout.advertised_addresses(peer));
         let new = is_through_gateways.then(|| new_layout.advertised_addresses(peer));
         let Some(old) = old.filter(|old| !old.is_empty()) else {
@@ -49,7 +54,8 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
                 format!("the peer {peer} is left with no address for its peering stream")
             }
             _ => format!(
-                "the peer {peer} hears where its peering stream moves to only over that stream: if it is out of touch, it will need a new token"
+                "the peer {peer} hears where its peering stream moves to only over that stream: \
+                 if the peer is disconnected, it will need a new token"
             ),
         };
         effects.push(Effect::new("stream", Sign::Warning, text).with_subject("Peer", peer));
@@ -57,6 +63,7 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
     effects
 }
 
+/// Returns whether the peering has not ended and the peer is the side that dials.
 fn is_dialed_by_peer(peering: &Peering) -> bool {
     peering.addresses.is_empty()
         && !matches!(

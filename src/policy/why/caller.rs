@@ -1,8 +1,10 @@
-//! Whether a service of ours has a way to make the call.
+//! The last step of a diagnosis: whether a local source is set up to make the call.
 
 use super::{Finding::*, Step, remedies::in_partition};
 use crate::model::{ServiceKey, Upstream, instance::Instances};
 
+/// Checks that `source` either has a sidecar with an upstream for `called`, or is Connect-native.
+/// `mesh_instances` are the source's own mesh instances.
 pub(super) fn step(source: &ServiceKey, called: &ServiceKey, mesh_instances: &Instances) -> Step {
     let targets_called_service = |upstream: &&Upstream| {
         upstream
@@ -30,7 +32,8 @@ pub(super) fn step(source: &ServiceKey, called: &ServiceKey, mesh_instances: &In
         format!("destination_namespace = \"{}\", ", called.namespace)
     };
     let upstream_hcl = format!(
-        "proxy {{ upstreams = [{{ {peer}{namespace}destination_name = \"{}\", local_bind_port = PORT }}] }}",
+        "proxy {{ upstreams = [{{ {peer}{namespace}destination_name = \"{}\", local_bind_port = \
+         PORT }}] }}",
         called.name
     );
     let register = |file| {
@@ -47,19 +50,21 @@ pub(super) fn step(source: &ServiceKey, called: &ServiceKey, mesh_instances: &In
         ),
         None if mesh_instances.is_empty() => {
             let text = format!(
-                "{source} is not registered in the mesh. A Rust program need not be; any other needs a sidecar_service \
-                 with {upstream_hcl}"
+                "{source} is not registered in the mesh. A program that embeds the library need \
+                 not register; any other needs a sidecar_service with {upstream_hcl}"
             );
             Step::new("caller", Unknown, text).with_remedies(register("FILE"))
         }
-        None if proxies.len() < mesh_instances.len() => {
-            Step::new("caller", Ok, format!("{source} is in the mesh itself"))
-        }
+        None if proxies.len() < mesh_instances.len() => Step::new(
+            "caller",
+            Ok,
+            format!("{source} is Connect-native, so it needs no sidecar upstream"),
+        ),
         None => Step::new(
             "caller",
             Broken,
             format!("{source}'s sidecar_service lacks {upstream_hcl}"),
         )
-        .with_remedies(register("MENDED_FILE")),
+        .with_remedies(register("CORRECTED_FILE")),
     }
 }

@@ -1,4 +1,9 @@
-//! Why one service cannot call another: the path of a call, step by step.
+//! Diagnoses why one service cannot call another, by checking each requirement of the call in turn.
+//!
+//! `dataplane::why` gathers the inputs, and this file turns them into a [`Diagnosis`]. `steps`
+//! orders the checks and implements most of them. `peering` has the checks for calls between
+//! clusters, and `caller` checks the caller's own registration. `remedies` builds the suggested
+//! commands.
 
 mod caller;
 mod peering;
@@ -18,10 +23,11 @@ use crate::{
     tls::bundle::PeerBundle,
 };
 
-/// The path of a call as far as this cluster can know it, up to the first step that is broken. From
-/// [`Mesh::why`](crate::Mesh::why).
+/// The result of checking each requirement of a call, up to the first one that is broken. Returned
+/// by [`Mesh::why`](crate::Mesh::why).
 ///
-/// It displays as one line for each step, with the commands that would mend it or tell more.
+/// A diagnosis uses only what this cluster knows. It displays as one line per step, each followed
+/// by any commands that would fix the step or reveal more.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Diagnosis {
@@ -32,82 +38,98 @@ pub struct Diagnosis {
     steps: Vec<Step>,
 }
 
-/// One thing that a call needs.
+/// One requirement of a call, and the result of checking it.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Step {
-    /// `route`, `peering`, `export`, `import`, `instances`, `gateway`, `trust`, `intention` or `caller`.
-    /// More may be added.
+    /// The requirement: `route`, `peering`, `export`, `import`, `instances`, `gateway`, `trust`,
+    /// `intention` or `caller`. More may be added.
     pub name: String,
-    /// Whether it is there.
+    /// Whether the requirement is met.
     pub finding: Finding,
-    /// The same in a sentence.
+    /// A sentence that explains the finding.
     pub text: String,
-    /// What to run, in order, to mend it or to learn what this cluster cannot know.
+    /// The commands to run, in order, to fix the problem or to find out what this cluster cannot
+    /// know.
     pub remedies: Vec<Remedy>,
 }
 
-/// What is known of a [`Step`].
+/// The result of checking a [`Step`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Finding {
-    /// It holds.
+    /// The requirement is met.
     Ok,
-    /// It does not, and calls fail for that.
+    /// The requirement is not met, so calls fail.
     Broken,
-    /// It depends on the other cluster, or on the request.
+    /// This cluster cannot tell, for example because the result depends on the other cluster or on
+    /// the request.
     Unknown,
 }
 
-/// A `meshpact` command line.
+/// A suggested `meshpact` command that fixes or investigates a [`Step`].
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "PascalCase")]
 #[non_exhaustive]
 pub struct Remedy {
-    /// The peer in which to run it, or `None` for this cluster. A peer is taken to know this cluster by
-    /// its datacenter's name.
+    /// The peer in which to run the command, or `None` to run it in this cluster. Commands for a
+    /// peer assume that the peer refers to this cluster by its datacenter name.
     pub peer: Option<String>,
-    /// The line. Words in capitals are for its user to fill in.
+    /// The command line. Words in capitals are placeholders for the user to replace.
     pub command: String,
 }
 
-/// One share of the calls to a name.
+/// The routing outcome for one split of the called service's discovery chain.
 pub(crate) struct Branching {
-    /// The target that the router takes, or else the first. `None` if the routes cannot be compiled.
+    /// The inputs for the target that the router currently selects, or for the first target if none
+    /// has an endpoint. `None` if the chain cannot be compiled.
     pub(crate) target: Option<DiagnosisInputs>,
+    /// Whether `target` is a failover target rather than the split's first target.
     pub(crate) fails_over: bool,
-    /// Why the router has no endpoint for any target.
+    /// The router's error, if none of the split's targets has an endpoint.
     pub(crate) dead_end: Option<Error>,
 }
 
-/// What is known about calls that end at one service.
+/// Everything that this cluster knows about calls from one source to one routing target.
 pub(crate) struct DiagnosisInputs {
     pub(crate) datacenter: Datacenter,
+    /// The local partition in which the call starts or, for a call from a peer, arrives.
     pub(crate) home: Partition,
     pub(crate) source: ServiceKey,
-    /// The name that is called.
+    /// The service that the source asks for, before routing.
     pub(crate) called: ServiceKey,
+    /// The service that the call is routed to.
     pub(crate) destination: ServiceKey,
-    /// With whichever end is a peer's.
+    /// The peering with the source's or the destination's cluster, if either is a peer and the
+    /// peering exists.
     pub(crate) peering: Option<Peering>,
+    /// That peer's trust bundle, if this cluster has received it.
     pub(crate) bundle: Option<PeerBundle>,
-    /// Those of the destination's partition.
+    /// The exports of the destination's partition.
     pub(crate) exports: Arc<ExportSet>,
+    /// The instances registered under the destination's name.
     pub(crate) instances: Arc<Instances>,
+    /// The instances that accept mTLS for the destination.
     pub(crate) mesh_instances: Arc<Instances>,
-    /// Ours, as a calling peer is told of them.
+    /// This cluster's gateways, as advertised to the calling peer. Empty if the source is local.
     pub(crate) gateways: Instances,
-    /// `None` for a peer's service.
+    /// The destination's intentions, or `None` if the destination is in a peer.
     pub(crate) policy: Option<Arc<Policy>>,
-    /// These two are for a name that may be mistyped, and are empty if the destination has instances.
+    /// The names of all peers, to suggest in case the peer's name was mistyped. Empty if the
+    /// destination has instances.
     pub(crate) peers: Vec<PeerName>,
+    /// Services with the destination's name in other namespaces or peers, to suggest as
+    /// alternatives. Empty if the destination has instances.
     pub(crate) namesakes: Vec<ServiceKey>,
 }
 
 impl Diagnosis {
-    /// `callers` are the source's instances in the mesh, if it is ours.
+    /// Diagnoses calls from `source` to `called`, following each of `branches`.
+    ///
+    /// `caller_instances` holds the source's mesh instances, or is `None` if the source is in a
+    /// peer.
     pub(crate) fn new(
         (source, called): (ServiceKey, ServiceKey),
         branches: &[Branching],
@@ -145,22 +167,22 @@ impl Diagnosis {
         }
     }
 
-    /// The caller.
+    /// Returns the calling service.
     pub fn source(&self) -> &ServiceKey {
         &self.source
     }
 
-    /// The name that it calls.
+    /// Returns the service that the source asks for, before routing.
     pub fn destination(&self) -> &ServiceKey {
         &self.destination
     }
 
-    /// In the order in which they were looked at.
+    /// Returns the steps in the order in which they were checked.
     pub fn steps(&self) -> &[Step] {
         &self.steps
     }
 
-    /// The step at which calls fail, if this cluster knows of one.
+    /// Returns the step at which calls fail, if this cluster knows of one.
     pub fn broken(&self) -> Option<&Step> {
         self.steps.last().filter(|last| last.is_broken())
     }
@@ -203,7 +225,8 @@ impl fmt::Display for Diagnosis {
                 Finding::Broken => "BROKEN",
                 Finding::Unknown => "unknown",
             };
-            // Some of it is a peer's words, which must not steer a terminal.
+            // The text can include strings from a peer, so replace control characters to prevent
+            // terminal escape injection.
             write!(
                 f,
                 "\n{label:<8} {name:<10} {}",
@@ -220,6 +243,7 @@ impl fmt::Display for Diagnosis {
     }
 }
 
+/// Serializes a service key as its `Display` text.
 fn as_text<S: Serializer>(service: &ServiceKey, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(service)
 }

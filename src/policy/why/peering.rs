@@ -1,4 +1,5 @@
-//! The steps that only a call between clusters has.
+//! The diagnosis steps that apply only to calls between peered clusters: the peering itself, the
+//! peer's exports, imports and trust.
 
 use super::{DiagnosisInputs, Finding::*, Step, remedies::short_name};
 use crate::{
@@ -9,10 +10,11 @@ use crate::{
     runtime::{clock, error::Quoted},
 };
 
-/// The name under which the stream carries a trust bundle.
+/// The resource ID of the trust bundle on a peering stream.
 const TRUST_BUNDLE_RESOURCE: &str = "roots";
 
 impl DiagnosisInputs {
+    /// Checks that the peering exists and that its stream is up.
     pub(super) fn peering_step(&self, peer: &PeerName) -> Step {
         let text = match self
             .peering
@@ -30,7 +32,7 @@ impl DiagnosisInputs {
                     names.join(", ")
                 )
             }
-            // Calls need no stream.
+            // Calls can still succeed while the stream is down, using the data already imported.
             Some((PeeringState::Establishing | PeeringState::Failing, peering))
                 if self.bundle.is_some() =>
             {
@@ -49,6 +51,7 @@ impl DiagnosisInputs {
         Step::new("peering", Broken, text).with_remedies(self.reestablish_peering(peer))
     }
 
+    /// Checks that `peer` exports the destination to this cluster.
     pub(super) fn peer_export_step(&self, peer: &PeerName) -> Step {
         let mut listed = self
             .peering
@@ -74,6 +77,7 @@ impl DiagnosisInputs {
         }
     }
 
+    /// Checks that this cluster accepted the data that `peer` sent for the destination.
     pub(super) fn local_import_step(&self, peer: &PeerName) -> Step {
         let name = short_name(&self.destination);
         match self.find_problem(|subject| {
@@ -83,35 +87,39 @@ impl DiagnosisInputs {
             None => Step::new(
                 "import",
                 Ok,
-                format!("this cluster has taken what {peer} sent of {name}"),
+                format!("this cluster has accepted the data that {peer} sent for {name}"),
             ),
             Some(problem) => Step::new(
                 "import",
                 Broken,
-                format!("what {peer} sent of {name} was refused: {problem}"),
+                format!("the data that {peer} sent for {name} was refused: {problem}"),
             )
-            .with_remedies([self.run_in_peer(peer, "services register MENDED_FILE")]),
+            .with_remedies([self.run_in_peer(peer, "services register CORRECTED_FILE")]),
         }
     }
 
+    /// Checks for a known problem in replicating the called service to `peer`. Without one the
+    /// result is unknown, because only the peer knows what it has stored.
     pub(super) fn peer_import_step(&self, peer: &PeerName) -> Step {
         let name = short_name(&self.called);
         match self.find_problem(|subject| is_resource_for(subject, &self.called)) {
             None => Step::new(
                 "import",
                 Unknown,
-                format!("{peer} has not refused {name}; only it knows what it holds"),
+                format!("{peer} has not refused {name}; only {peer} knows what it has imported"),
             )
             .with_remedies([self.diagnose_in_peer(peer)]),
             Some(problem) => Step::new(
                 "import",
                 Broken,
-                format!("{name} is not getting to {peer}: {problem}"),
+                format!("{name} is not being replicated to {peer}: {problem}"),
             )
-            .with_remedies([self.run_locally("services register MENDED_FILE")]),
+            .with_remedies([self.run_locally("services register CORRECTED_FILE")]),
         }
     }
 
+    /// Checks that the clusters have exchanged trust bundles, and that the peer's roots have not
+    /// all expired.
     pub(super) fn trust_step(&self, peer: &PeerName) -> Step {
         let last_expiry = self
             .bundle
@@ -122,7 +130,9 @@ impl DiagnosisInputs {
         let export_problem = self.find_problem(|subject| subject == TRUST_BUNDLE_RESOURCE);
         let text = match (import_problem, export_problem, last_expiry) {
             (Some(problem), _, _) => format!("the roots of {peer} were refused: {problem}"),
-            (_, Some(problem), _) => format!("our roots are not getting to {peer}: {problem}"),
+            (_, Some(problem), _) => {
+                format!("this cluster's roots are not being replicated to {peer}: {problem}")
+            }
             (_, _, None) => format!("this cluster holds no roots of {peer}"),
             (_, _, Some(expiry)) if expiry <= clock::now() => {
                 let text = format!(
@@ -143,6 +153,8 @@ impl DiagnosisInputs {
         Step::new("trust", Broken, text).with_remedies(self.reestablish_peering(peer))
     }
 
+    /// Returns the first of the peering's replication problems whose subject `matches_subject`
+    /// accepts. The subject is the problem's key in [`Peering::problems`].
     fn find_problem(&self, matches_subject: impl Fn(&str) -> bool) -> Option<&String> {
         self.peering
             .as_ref()?
@@ -153,6 +165,7 @@ impl DiagnosisInputs {
     }
 }
 
+/// Describes a peering whose stream is down, with the last error and the age of the imported data.
 fn describe_outage(peering: &Peering) -> String {
     let cause = peering
         .last_error
@@ -161,21 +174,23 @@ fn describe_outage(peering: &Peering) -> String {
         .unwrap_or_default();
     let age = peering
         .data_age()
-        .map(|age| format!(", and calls go by what it said {} s ago", age.as_secs()));
+        .map(|age| format!(", and calls use the data received {} s ago", age.as_secs()));
     format!(
-        "the stream with {} is down{cause}{}. It returns by itself once the peer can be reached; only if either side has moved \
-         or lost its data, peer again",
+        "the stream with {} is down{cause}{}. It reconnects automatically once the peer is \
+         reachable; peer again only if either side has moved or lost its data",
         peering.name,
         age.unwrap_or_default()
     )
 }
 
-/// The name in the subject of a problem with something that we refused.
+/// Returns the resource name from a problem's subject of the form `import "<name>"`, which marks a
+/// resource that this cluster rejected.
 fn rejected_import(subject: &str) -> Option<&str> {
     subject.strip_prefix("import \"")?.strip_suffix('"')
 }
 
-/// A service crosses as two resources.
+/// Returns whether `resource` belongs to `service`. Each service is replicated as two resources:
+/// one under its own name and one under its sidecar's name.
 fn is_resource_for(resource: &str, service: &ServiceKey) -> bool {
     service.is_listed_as(resource)
         || service

@@ -1,15 +1,15 @@
-//! The command lines that mend a step.
+//! Builds the `meshpact` commands that a diagnosis suggests.
 
 use super::{DiagnosisInputs, Remedy};
 use crate::model::{Partition, PeerName, ServiceKey};
 
 impl DiagnosisInputs {
-    /// In the partition that the question was put to.
+    /// Returns a remedy that runs `command` in this cluster, in the partition being diagnosed.
     pub(super) fn run_locally(&self, command: &str) -> Remedy {
         in_partition(&self.home, command)
     }
 
-    /// Wherever the destination lives.
+    /// Returns a remedy that runs `command` in the destination's cluster and partition.
     pub(super) fn run_at_destination(&self, command: &str) -> Remedy {
         match &self.destination.peer {
             Some(peer) => self.run_in_peer(peer, command),
@@ -17,6 +17,7 @@ impl DiagnosisInputs {
         }
     }
 
+    /// Returns a remedy that runs `command` in `peer`, in the partition that it peers from.
     pub(super) fn run_in_peer(&self, peer: &PeerName, command: &str) -> Remedy {
         let partition = self
             .bundle
@@ -29,7 +30,8 @@ impl DiagnosisInputs {
         }
     }
 
-    /// A new token, from the side that issued the last.
+    /// Returns the commands that establish the peering with a new token. The side that generated
+    /// the previous token generates the new one.
     pub(super) fn reestablish_peering(&self, peer: &PeerName) -> [Remedy; 2] {
         let issue = |name: &str| format!("peering token {name} > TOKEN_FILE");
         let redeem = |name: &str| format!("peering establish {name} TOKEN_FILE");
@@ -51,7 +53,8 @@ impl DiagnosisInputs {
         }
     }
 
-    /// The same question, as the other cluster would put it.
+    /// Returns the `why` command that diagnoses the same call in `peer`, with the services named as
+    /// that peer knows them.
     pub(super) fn diagnose_in_peer(&self, peer: &PeerName) -> Remedy {
         let name_in_peer = |service: &ServiceKey| match service.peer {
             Some(_) => short_name(service),
@@ -72,7 +75,7 @@ impl DiagnosisInputs {
         )
     }
 
-    /// The source, as an intention of the destination names it.
+    /// Formats the source as it must be written in an intention for the destination.
     pub(super) fn intention_source(&self) -> String {
         let ServiceKey {
             partition,
@@ -90,6 +93,7 @@ impl DiagnosisInputs {
     }
 }
 
+/// Returns a remedy that runs `command` in `partition` of this cluster.
 pub(super) fn in_partition(partition: &Partition, command: &str) -> Remedy {
     let flag = if partition.is_default() {
         String::new()
@@ -102,7 +106,7 @@ pub(super) fn in_partition(partition: &Partition, command: &str) -> Remedy {
     }
 }
 
-/// Without its partition or peer.
+/// Formats `service` without its partition or peer.
 pub(super) fn short_name(service: &ServiceKey) -> String {
     ServiceKey {
         namespace: service.namespace.clone(),
@@ -111,7 +115,7 @@ pub(super) fn short_name(service: &ServiceKey) -> String {
     .to_string()
 }
 
-/// An ID as one word of a shell.
+/// Quotes `text`, if necessary, so that a POSIX shell reads it as one word.
 pub(super) fn shell_quote(text: &str) -> String {
     let is_safe = text
         .bytes()

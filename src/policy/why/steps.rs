@@ -1,4 +1,5 @@
-//! The order of the steps, and those that any call can have.
+//! Orders the steps of a diagnosis, and implements the checks of routes, local exports, instances,
+//! gateways and intentions.
 
 use super::{
     DiagnosisInputs,
@@ -11,13 +12,20 @@ use crate::{
     runtime::error::{Error, Quoted},
 };
 
+/// Returns the step for a service whose discovery chain cannot be compiled.
 pub(super) fn unroutable_step(called: &ServiceKey, error: &Error) -> Step {
-    Step::new("route", Broken, error.to_string())
-        .with_remedies([in_partition(&called.partition, "config write MENDED_FILE")])
+    Step::new("route", Broken, error.to_string()).with_remedies([in_partition(
+        &called.partition,
+        "config write CORRECTED_FILE",
+    )])
 }
 
 impl DiagnosisInputs {
-    /// `dead_end` covers whatever stops the router that no step looks for.
+    /// Checks every requirement of the call, in order. The requirements depend on whether the call
+    /// crosses a peering or a partition boundary.
+    ///
+    /// `routing_error` is the router's error if it has no endpoint for the call. It reveals causes
+    /// that none of the checks looks for specifically.
     pub(super) fn steps(&self, routing_error: Option<&Error>) -> Vec<Step> {
         let mut steps = match (&self.source.peer, &self.destination.peer) {
             (_, Some(peer)) => vec![
@@ -52,7 +60,8 @@ impl DiagnosisInputs {
         };
         steps.push(self.intention_step());
         if let Some(first_broken) = steps.iter().position(Step::is_broken) {
-            // What a peer has said is out of date while its stream is down, so that is the thing to mend.
+            // While the peering stream is down, the data imported from the peer is stale. Report
+            // the stream as the thing to fix, rather than a later step that relies on that data.
             if self.destination.peer.is_some() && steps[0].finding == Unknown {
                 steps[0].finding = Broken;
             } else if !self.namesakes.is_empty() {
@@ -63,6 +72,7 @@ impl DiagnosisInputs {
         steps
     }
 
+    /// Reports that the discovery chain sends calls, or some of them, to the destination.
     pub(super) fn route_step(&self, is_split: bool, fails_over: bool) -> Step {
         let prefix = if is_split { "some " } else { "" };
         let verb = if fails_over { "fail over" } else { "go" };
@@ -76,8 +86,10 @@ impl DiagnosisInputs {
         )
     }
 
+    /// Checks that this cluster exports the service to `audience`, the caller's peer or partition.
     fn local_export_step(&self, audience: &Scope) -> Step {
-        // A peer calls the exported name, and another partition the service that its own routes end at.
+        // A peer needs the name that it calls to be exported. Another partition evaluates the
+        // discovery chain itself, so it needs the chain's target to be exported.
         let (service, flag, name) = match &audience.peer {
             Some(peer) => (&self.called, "--peer", peer.as_str()),
             None => (
@@ -101,6 +113,7 @@ impl DiagnosisInputs {
         }
     }
 
+    /// Checks that a local destination has a healthy instance in the mesh.
     fn local_instances_step(&self, routing_error: Option<&Error>) -> Step {
         let service = &self.destination;
         let instances = &*self.mesh_instances;
@@ -114,9 +127,10 @@ impl DiagnosisInputs {
             ),
             (None, ..) => broken(
                 format!(
-                    "{service} is not in the mesh: its registration needs connect {{ sidecar_service {{}} }}"
+                    "{service} is not in the mesh: its registration needs connect {{ \
+                     sidecar_service {{}} }}"
                 ),
-                "services register MENDED_FILE",
+                "services register CORRECTED_FILE",
             ),
             (Some(first), 0, _) => {
                 let text = format!(
@@ -134,13 +148,14 @@ impl DiagnosisInputs {
                         .iter()
                         .any(|instance| instance.service.id == **id && instance.weight() > 0)
                 };
+                // If the application itself is healthy, the problem is its sidecar.
                 match app_id.filter(is_app_healthy) {
                     Some(id) => broken(
                         text + ". If that sidecar is running, look in its log for a refused token",
                         &format!("sidecar --sidecar-for {}", shell_quote(id)),
                     ),
                     None => broken(
-                        text + ". Mend that, or add another",
+                        text + ". Fix that instance, or add another",
                         "services register FILE",
                     ),
                 }
@@ -149,11 +164,15 @@ impl DiagnosisInputs {
             (_, count, None) => Step::new(
                 "instances",
                 Ok,
-                format!("{count} of {} in the mesh healthy", instances.len()),
+                format!(
+                    "{count} of {} instances in the mesh are healthy",
+                    instances.len()
+                ),
             ),
         }
     }
 
+    /// Checks that `peer` reports a healthy instance of the destination.
     fn peer_instances_step(&self, peer: &PeerName) -> Step {
         let name = short_name(&self.destination);
         let instances = &*self.instances;
@@ -167,28 +186,32 @@ impl DiagnosisInputs {
             }
             (0, _) => {
                 let text = format!(
-                    "{peer} lists none under {name}; only it knows whether it routes the name elsewhere"
+                    "{peer} lists no instance under the name {name}; only {peer} knows whether it \
+                     routes that name to another service"
                 );
                 Step::new("instances", Unknown, text)
             }
             (count, 0) => broken(format!(
-                "none of the {count} in {peer} is healthy. Mend one, or add another"
+                "none of the {count} in {peer} is healthy. Fix an instance, or add another"
             )),
             (count, healthy) => Step::new(
                 "instances",
                 Ok,
-                format!("{healthy} of {count} in {peer} healthy"),
+                format!("{healthy} of {count} instances in {peer} are healthy"),
             ),
         }
     }
 
+    /// Checks that this cluster advertises a healthy gateway to the calling `peer`.
     fn local_gateway_step(&self, peer: &PeerName) -> Step {
         let mut usable = self.gateways.iter().filter(|gateway| gateway.weight() > 0);
         match usable.find_map(|gateway| gateway.wan_address().ok()) {
             Some(address) => Step::new(
                 "gateway",
                 Ok,
-                format!("{peer} is told to dial {address}; only it knows whether it gets through"),
+                format!(
+                    "{peer} is told to dial {address}; only {peer} knows whether it can connect"
+                ),
             ),
             None => Step::new(
                 "gateway",
@@ -199,6 +222,8 @@ impl DiagnosisInputs {
         }
     }
 
+    /// Checks that `peer` advertises a healthy gateway for the destination, and that the router can
+    /// use it.
     fn peer_gateway_step(&self, peer: &PeerName, routing_error: Option<&Error>) -> Step {
         let name = short_name(&self.destination);
         let start_gateway = self.run_in_peer(peer, "gateway --address HOST:PORT");
@@ -210,7 +235,8 @@ impl DiagnosisInputs {
         match (usable, routing_error) {
             (None, _) if self.mesh_instances.is_empty() => {
                 let text = format!(
-                    "{peer} offers none for {name}; only it knows whether it has no gateway, or {name} no sidecar"
+                    "{peer} advertises no gateway for {name}; either {peer} has no gateway, or \
+                     {name} has no sidecar there"
                 );
                 Step::new("gateway", Broken, text)
                     .with_remedies([self.diagnose_in_peer(peer), start_gateway])
@@ -235,12 +261,15 @@ impl DiagnosisInputs {
         }
     }
 
-    /// The gateway mode asks for one of this cluster's.
+    /// Reports that the gateway mode requires a gateway in this cluster, and that none is
+    /// available.
     fn missing_local_gateway_step(&self, error: &Error) -> Step {
         Step::new("gateway", Broken, error.to_string())
             .with_remedies([self.run_locally("gateway --address HOST:PORT")])
     }
 
+    /// Checks the destination's intentions. The result is unknown if the destination is in a peer,
+    /// or if the intention has L7 permissions.
     fn intention_step(&self) -> Step {
         let Some(policy) = &self.policy else {
             let peer = self.destination.peer.iter();
@@ -272,6 +301,7 @@ fn count_healthy(instances: &Instances) -> usize {
         .count()
 }
 
+/// Explains why `instance` gets no traffic: either a check is critical or its weight is 0.
 fn unhealthy_reason(instance: &Instance) -> String {
     let id = Quoted(&instance.service.id);
     match instance

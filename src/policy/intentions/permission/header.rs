@@ -1,4 +1,5 @@
-//! A permission's criterion on a header, against the values that servers could read.
+//! Matches a permission's header criterion against every value that an application server could
+//! read for that header.
 
 use std::borrow::Cow;
 
@@ -12,7 +13,8 @@ use crate::{
     policy::intentions::readings::is_same_cgi_name,
 };
 
-/// A deny matches if `rule` holds for any server, and an allow only if it holds for all.
+/// Returns whether `rule` matches `request`. For a deny, the rule needs to match only one way of
+/// reading the header. For an allow, it must match all of them.
 pub(super) fn matches(rule: &HeaderMatch, action: Action, request: RequestHead<'_>) -> bool {
     let mut outcomes = alternative_values(rule, request)
         .into_iter()
@@ -31,7 +33,9 @@ pub(super) fn matches(rule: &HeaderMatch, action: Action, request: RequestHead<'
     }
 }
 
-/// What a server could read instead of the header's values joined with commas. Empty for a header that is sent once.
+/// Returns the values that a server could read for the rule's header, besides the comma-joined
+/// value that `HeaderMatch::matches` checks. The list is empty unless the header is repeated or is
+/// sent under a CGI-equivalent name.
 fn alternative_values<'a>(rule: &HeaderMatch, request: RequestHead<'a>) -> Vec<Cow<'a, [u8]>> {
     let name = rule.name();
     let fields = || {
@@ -44,11 +48,12 @@ fn alternative_values<'a>(rule: &HeaderMatch, request: RequestHead<'a>) -> Vec<C
         return Vec::new();
     }
     let values: Vec<_> = fields().map(|(_, value)| value.as_bytes()).collect();
-    // HTTP/2 clients split their cookies over several fields, and servers put them together again.
+    // HTTP/2 clients split their cookies over several header fields, and servers join them again.
     if name == COOKIE {
         return vec![values.join(&b"; "[..]).into()];
     }
-    // Go and servlet containers give the first value, others the last, and WSGI and Node.js join them.
+    // Go and servlet containers read the first value, some servers read the last, and WSGI and
+    // Node.js join all values.
     let joined = [",", ", "].map(|separator| values.join(separator.as_bytes()).into());
     values
         .into_iter()
@@ -57,12 +62,14 @@ fn alternative_values<'a>(rule: &HeaderMatch, request: RequestHead<'a>) -> Vec<C
         .collect()
 }
 
-/// Whether `rule` accepts a part of the header that a server may look at alone. Disregards `Invert`.
+/// Returns whether `rule` matches a part of the header's value that a server may use by itself.
+/// Ignores the rule's `Invert` setting.
 fn matches_part(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
     matches_virtual_host(rule, request) || matches_list_item(rule, request)
 }
 
-/// HTTP makes `a, b` on one line equal to two lines, and a server that is given them joined splits them again.
+/// Returns whether `rule` matches one item of a comma-separated value. In HTTP, `a, b` on one
+/// header line is equivalent to two lines, and a server may split the value again.
 fn matches_list_item(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
     let fields = request
         .headers
@@ -76,8 +83,8 @@ fn matches_list_item(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
         .any(|item| rule.accepts(item.trim_ascii(), rule.ignore_case))
 }
 
-/// Whether `rule` is about the host, and accepts it as virtual hosting reads it: in lower case, and without the port
-/// or the final dot. Disregards `Invert`.
+/// Returns whether `rule` is for the `Host` header and matches the host as virtual hosting reads
+/// it: in lower case, and without the port or a trailing dot. Ignores the rule's `Invert` setting.
 fn matches_virtual_host(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
     if rule.name() != HOST {
         return false;

@@ -1,7 +1,9 @@
-//! A permission, compiled to judge the [readings](super::readings) of a request.
+//! Matches an intention's L7 permissions against one [reading](super::readings) of a request. This
+//! file matches the method, and `path` and `header` match the rest.
 //!
-//! Servers also differ in what they take for equal: a path in another case, one of several values of a header. Where
-//! they disagree about a criterion, a deny matches and an allow does not.
+//! Application servers also differ in what they consider equal. Some ignore the case of a path, for
+//! example, and some read only one value of a repeated header. Where servers could disagree about
+//! whether a criterion matches, a deny permission matches and an allow permission does not.
 
 mod header;
 pub(crate) mod path;
@@ -17,9 +19,11 @@ use crate::model::{
     },
 };
 
+/// An L7 permission, prepared for matching.
 pub(super) struct CompiledPermission {
     pub(super) action: Action,
     path: Option<PathRule>,
+    /// The methods that the permission applies to. An empty list matches every method.
     methods: Vec<Method>,
     headers: Vec<HeaderMatch>,
 }
@@ -34,7 +38,8 @@ impl CompiledPermission {
         }
     }
 
-    /// Whether it covers `request`, read as having this `method` and `path`.
+    /// Returns whether the permission matches `request`, when the request is read as having
+    /// `method` and `path`.
     pub(super) fn matches(
         &self,
         request: RequestHead<'_>,
@@ -50,7 +55,8 @@ impl CompiledPermission {
     }
 
     fn matches_method(&self, method: &Method) -> bool {
-        // Flask upper-cases the method, and most frameworks answer a HEAD by running the GET handler.
+        // A deny matches loosely, because Flask converts the method to upper case, and most
+        // frameworks serve a HEAD request by running the GET handler.
         let method_is = |name: &str| method.as_str().eq_ignore_ascii_case(name);
         let could_be_read_as = |listed: &Method| {
             method_is(listed.as_str()) || (listed == Method::GET && method_is("HEAD"))

@@ -1,4 +1,5 @@
-//! A permission's criterion on the path.
+//! Matches a permission's path criterion (`PathExact`, `PathPrefix` or `PathRegex`) against one
+//! reading of a request's path.
 
 use std::borrow::Cow;
 
@@ -17,13 +18,15 @@ use crate::{
 /// One reading of a request's path.
 #[derive(Clone, Copy)]
 pub(crate) struct PathReading<'a> {
-    /// The path that is passed on to the application.
+    /// The path that is forwarded to the application.
     pub(crate) sent: &'a str,
-    /// What a server that decodes makes of it, spelt with the fewest escapes. `None` for a server that routes by
-    /// `sent` itself.
+    /// The path as a server that percent-decodes would interpret it, with minimal escapes. `None`
+    /// represents a server that routes on `sent` without decoding it.
     pub(crate) decoded: Option<&'a str>,
 }
 
+/// A permission's path criterion. The action is included because a deny matches more loosely than
+/// an allow.
 pub(super) struct PathRule {
     action: Action,
     pattern: PathPattern,
@@ -34,22 +37,26 @@ enum PathPattern {
     Prefix(PathForms),
     Regex {
         original: Regex,
-        /// For decoded paths. `None` if it is too large to compile.
+        /// The regex adapted for matching decoded paths, or `None` if that version is too large to
+        /// compile.
         decoded: Option<Regex>,
     },
 }
 
-/// A rule's path, in each form that a request's path is compared in.
+/// A rule's path, precomputed in each of the forms that request paths are compared in.
 struct PathForms {
+    /// The path as it is written in the config entry.
     original: String,
+    /// The path after [`normalize_escapes`].
     normalized: String,
+    /// The path after [`minimize_escapes`].
     decoded: String,
-    /// `decoded`, for a server that decodes `%2F` too.
+    /// Like `decoded`, but with `%2F` and `%5C` turned into `/`, for servers that decode those too.
     decoded_with_slashes: String,
 }
 
 impl PathRule {
-    /// `None` if `criteria` say nothing of the path.
+    /// Compiles the path criterion in `criteria`, or returns `None` if there is none.
     pub(super) fn new(criteria: &HttpMatch, action: Action) -> Option<Self> {
         let pattern = if let Some(path) = &criteria.path_exact {
             PathPattern::Exact(PathForms::new(path))
@@ -73,6 +80,7 @@ impl PathRule {
         }
     }
 
+    /// Returns whether the rule matches the undecoded path.
     fn matches_as_sent(&self, sent: &str) -> bool {
         match &self.pattern {
             PathPattern::Exact(rule) => normalize_escapes(sent) == rule.normalized,
@@ -84,15 +92,18 @@ impl PathRule {
         }
     }
 
+    /// Returns whether an allow rule matches `path`, which is a decoded reading of `sent`.
     fn matches_for_allow(&self, sent: &str, path: &str) -> bool {
         match &self.pattern {
-            // Whoever allows exactly this spelling allows whatever the server reads in it.
+            // A rule that allows exactly the path that was sent also allows every reading of that
+            // path.
             PathPattern::Exact(rule) => path == rule.decoded || self.matches_as_sent(sent),
             PathPattern::Prefix(rule) => {
                 rule.decoded_forms().any(|prefix| path.starts_with(prefix))
             }
             PathPattern::Regex { original, decoded } => {
-                // A pattern that provides for escapes, as `[a-z%0-9]+` does, allows what they decode to.
+                // A pattern that explicitly accepts escapes, such as `[a-z%0-9]+`, also allows the
+                // text that they decode to.
                 let allows_escapes =
                     || original.as_str().contains('%') && path == minimize_escapes(sent);
                 [original]
@@ -104,7 +115,10 @@ impl PathRule {
         }
     }
 
-    /// Express and ASP.NET ignore the case of a path, and many routers ignore a final slash.
+    /// Returns whether a deny rule matches the decoded `path`.
+    ///
+    /// The comparison ignores case, as Express and ASP.NET do, and ignores a trailing slash, as
+    /// many routers do.
     fn matches_for_deny(&self, path: &str) -> bool {
         let trimmed = trim_path_end(path);
         match &self.pattern {
@@ -118,6 +132,7 @@ impl PathRule {
                         .strip_suffix('/')
                         .is_some_and(|directory| trimmed.eq_ignore_ascii_case(directory))
             }),
+            // Fail closed if the regex could not be adapted for decoded paths.
             PathPattern::Regex { decoded: None, .. } => true,
             PathPattern::Regex {
                 original,
@@ -147,7 +162,8 @@ impl PathForms {
     }
 }
 
-/// `path` without a final slash or newline. Python's routers ignore the newline, because `$` matches before one.
+/// Returns `path` without a trailing slash or escaped newline. Python routers ignore a trailing
+/// newline, because `$` in their regexes also matches before one.
 fn trim_path_end(path: &str) -> &str {
     let path = path.strip_suffix("%0A").unwrap_or(path);
     path.strip_suffix('/')
@@ -155,9 +171,11 @@ fn trim_path_end(path: &str) -> &str {
         .unwrap_or(path)
 }
 
-/// `regex` with its literal text spelt with the fewest escapes. For a deny, that text also matches in any case.
+/// Adapts `regex` for matching decoded paths, by minimising the escapes in its literal text. For a
+/// deny, the literal text also becomes case-insensitive.
 ///
-/// Character classes stay as they are, or a deny of `.*[A-Z].*` would cover every path.
+/// Character classes are left unchanged. Otherwise a deny of `.*[A-Z].*` would match every path
+/// that contains a letter.
 fn regex_for_decoded_paths(regex: &Regex, action: Action) -> Option<Regex> {
     let parsed = ParserBuilder::new()
         .unicode(false)
@@ -173,6 +191,7 @@ fn regex_for_decoded_paths(regex: &Regex, action: Action) -> Option<Regex> {
         .ok()
 }
 
+/// Rewrites each literal in `expression` as described for [`regex_for_decoded_paths`].
 fn rewrite_literals(expression: Hir, action: Action) -> Hir {
     let rewrite_all = |parts: Vec<Hir>| {
         parts
@@ -182,7 +201,8 @@ fn rewrite_literals(expression: Hir, action: Action) -> Hir {
     };
     match expression.kind().clone() {
         HirKind::Literal(Literal(bytes)) => {
-            // A rule about escaped dots must not become one about every dot.
+            // Leave a literal with `%2E` unchanged, so that a rule about escaped dots does not
+            // start matching every dot.
             let text = str::from_utf8(&bytes)
                 .ok()
                 .filter(|text| !text.to_ascii_uppercase().contains("%2E"));
@@ -204,6 +224,7 @@ fn rewrite_literals(expression: Hir, action: Action) -> Hir {
     }
 }
 
+/// Returns an expression that matches `byte`, case-insensitively for a deny.
 fn byte_class(byte: u8, action: Action) -> Hir {
     let mut class = ClassBytes::new([ClassBytesRange::new(byte, byte)]);
     if action == Action::Deny {
