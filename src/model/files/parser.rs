@@ -16,19 +16,19 @@ const MAX_DEPTH: usize = 32;
 /// Parses a whole file. On failure, returns the line number with the error.
 pub(crate) fn parse(text: &str) -> Result<Document, (u32, Error)> {
     let mut parser = Parser {
-        /// The input that has not been consumed yet.
         rest: text,
-        /// The current line number, starting at 1.
         line: 1,
-        /// The current nesting depth, which may not exceed `MAX_DEPTH`.
         depth: 0,
     };
     parser.file().map_err(|error| (parser.line, error))
 }
 
 struct Parser<'a> {
+    /// The input that has not been consumed yet.
     rest: &'a str,
+    /// The current line number, starting at 1.
     line: u32,
+    /// The current nesting depth, which may not exceed `MAX_DEPTH`.
     depth: usize,
 }
 
