@@ -1,5 +1,7 @@
-//! For the targets in `fuzz/`: the parsers that the public API reaches only through a socket. Each function panics
-//! if one of their promises is broken.
+//! Entry points for the fuzz targets in `fuzz/`.
+//!
+//! They expose the parsers that the public API reaches only through a socket. Each function panics
+//! if the parser breaks one of its invariants.
 
 use std::{
     pin::Pin,
@@ -22,7 +24,8 @@ use crate::{
     tls::certificate::ParsedCertificate,
 };
 
-/// A leaf that names a holder cannot sign, and names it in full.
+/// Checks that a certificate that is accepted as a leaf is not a CA, and that its SPIFFE ID
+/// survives being formatted and parsed again.
 pub fn leaf(der: &[u8]) {
     let Ok(parsed) = ParsedCertificate::new(der) else {
         return;
@@ -34,7 +37,8 @@ pub fn leaf(der: &[u8]) {
     }
 }
 
-/// The name does not depend on how the bytes arrive, and all that were read are kept for the real server.
+/// Checks that the server name in a ClientHello does not depend on how the bytes are split into
+/// reads, and that every byte that was read is kept to be forwarded to the real server.
 pub fn client_hello(bytes: &[u8], chunk_size: usize) {
     let names = [usize::MAX, chunk_size].map(|chunk_size| {
         let mut io = ChunkedReader {
@@ -45,11 +49,13 @@ pub fn client_hello(bytes: &[u8], chunk_size: usize) {
         assert_eq!([&consumed, io.remaining].concat(), bytes);
         Some(name)
     });
-    // What follows a hello can spoil it only if both arrive together.
+    // Invalid bytes after the ClientHello cause an error only if they arrive in the same read. So
+    // the chunked run may succeed where the single read fails, but not the other way round.
     assert!(names[0].is_none() || names[0] == names[1], "{names:?}");
 }
 
-/// The scanner spoils at most one byte, and the same one however the bytes arrive.
+/// Checks that `FramingGuard` alters at most one byte of its input, and that it alters the same
+/// byte however the input is split into reads.
 pub fn request_framing(bytes: &[u8], chunk_size: usize) {
     let [whole, chunked] = [usize::MAX, chunk_size].map(|chunk_size| {
         let reader = ChunkedReader {
@@ -72,7 +78,7 @@ pub fn request_framing(bytes: &[u8], chunk_size: usize) {
     );
 }
 
-/// A filter and its negation never agree.
+/// Checks that a filter expression and its negation never give the same result.
 pub fn filter(text: &str) {
     let Ok(instance) = Instance::new("web", "10.0.0.1:80") else {
         return;
@@ -94,7 +100,7 @@ pub fn filter(text: &str) {
     }
 }
 
-/// Gives at most `chunk_size` bytes a read.
+/// A reader that returns at most `chunk_size` bytes from each read.
 struct ChunkedReader<'a> {
     remaining: &'a [u8],
     chunk_size: usize,

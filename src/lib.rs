@@ -1,8 +1,9 @@
-//! An embeddable service mesh. Clusters that each keep their own keys, catalog and policy connect
-//! chosen services by exchanging one token, over Consul's cluster peering protocol.
+//! An embeddable service mesh that speaks Consul's cluster peering protocol. Each cluster keeps its
+//! own keys, catalog and policy. Two clusters connect chosen services by exchanging one peering
+//! token.
 //!
-//! A [`Cluster`] is one autonomous mesh. A [`Workload`] is one service identity in it, which connects
-//! and accepts with mTLS and enforces intentions.
+//! A [`Cluster`] is one autonomous mesh. A [`Workload`] is one service identity in a cluster: it
+//! makes and accepts mTLS connections, and enforces intentions.
 //!
 //! ```
 //! use axum::{Extension, Router, routing::get};
@@ -27,8 +28,9 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The library starts no runtime, installs nothing global and reads no environment. It logs through
-//! `tracing`. Its timers and its idea of the date follow tokio's clock, so `tokio::time::pause` works.
+//! The library does not start a runtime, installs nothing global, and reads no environment variable
+//! unless it is asked to. It logs through `tracing`. Its timers and its wall clock follow tokio's
+//! clock, so `tokio::time::pause` works in tests.
 //!
 //! | Feature | Adds |
 //! |---|---|
@@ -48,11 +50,12 @@
     clippy::print_stdout,
     clippy::unwrap_used
 )]
-// The lower folders hold some code that only the server calls, and do not name its feature. A build with every
-// feature still reports all dead code.
+// Some code in the lower layers is called only by the server, but those layers may not mention the
+// `server` feature. A build with that feature still reports all dead code.
 #![cfg_attr(not(feature = "server"), allow(dead_code))]
 
-// Each folder imports only from those above it. `tests/architecture.rs` holds that order.
+// Each module may import only the modules that are declared before it. `tests/architecture.rs`
+// enforces that order.
 mod runtime;
 
 pub mod model;
@@ -61,12 +64,14 @@ mod tls;
 
 mod policy;
 
-/// The traits that a cluster is made of, and what their implementations need.
+/// The traits that a cluster is made of, and the types that their implementations need.
 ///
-/// Pass your own to [`ClusterBuilder`]; each can be replaced alone. Reads return a [`Watch`], which
-/// you make with [`Watch::fixed`] or feed through a [`Publisher`](parts::Publisher).
+/// Pass your own implementation of any of these traits to [`ClusterBuilder`]. Each trait can be
+/// replaced independently of the others. Methods that read return a [`Watch`], which you create
+/// with [`Watch::fixed`] or update through a [`Publisher`](parts::Publisher).
 pub mod parts {
-    // The folder holds the traits alone. The built-in implementations are only exported from here.
+    // `src/parts/` contains only the traits. The built-in implementations live elsewhere, and are
+    // re-exported below.
     pub(crate) mod catalog;
     pub(crate) mod collector;
     pub(crate) mod config;

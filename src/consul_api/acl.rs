@@ -1,4 +1,4 @@
-//! Policies, roles and tokens, as the HTTP API writes them.
+//! ACL policies, roles and tokens, in the JSON form that the HTTP API uses.
 
 use std::{fmt::Debug, time::SystemTime};
 
@@ -13,9 +13,10 @@ use crate::{
     },
 };
 
-/// Stands for a secret that the reader may not have.
+/// Replaces a token's secret in a response to a client that may not read the secret.
 pub(crate) const HIDDEN: &str = "<hidden>";
-/// Tells a record that is not there from a token that is not, which have the same status.
+/// Appears in the server's error message when the requested record does not exist. The client needs
+/// this text because the status, 403, is the same as when the client's own token is unknown.
 pub(crate) const NO_SUCH: &str = "there is no";
 
 /// A [`Policy`], a [`Role`] or a [`Token`].
@@ -26,14 +27,15 @@ pub trait Record:
 
 #[allow(unnameable_types, reason = "so that no other type can be a record")]
 pub trait Sealed {
-    /// The names of the routes to one and to all. Not part of the API.
+    /// The singular and the plural path segment under `/v1/acl/`, such as `policy` and `policies`.
+    /// Not part of the public API.
     #[doc(hidden)]
     const NOUN: (&str, &str);
 
     #[doc(hidden)]
     fn id(&self) -> &str;
 
-    /// Refuses what the server would take for something else.
+    /// Rejects values that the server would interpret differently from what the caller meant.
     #[doc(hidden)]
     fn check(&self) -> Result<()> {
         Ok(())
@@ -45,14 +47,14 @@ pub trait Sealed {
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Policy {
-    /// Empty until it has been written.
+    /// The ID, which the server assigns. It is empty until the policy has been written.
     #[serde(rename = "ID")]
     pub id: String,
-    /// Letters, digits, `-` and `_`.
+    /// The name, which may contain letters, digits, `-` and `_`.
     pub name: String,
-    /// For people.
+    /// A human-readable description.
     pub description: String,
-    /// HCL or JSON, kept as it was written.
+    /// The rules in HCL or JSON, stored exactly as they were written.
     pub rules: String,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) datacenters: Vec<String>,
@@ -65,45 +67,46 @@ pub struct Policy {
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Role {
-    /// Empty until it has been written.
+    /// The ID, which the server assigns. It is empty until the role has been written.
     #[serde(rename = "ID")]
     pub id: String,
-    /// Letters, digits, `-` and `_`.
+    /// The name, which may contain letters, digits, `-` and `_`.
     pub name: String,
-    /// For people.
+    /// A human-readable description.
     pub description: String,
-    /// The policies whose rules it has.
+    /// The policies that the role grants.
     #[serde(skip_serializing_if = "is_default")]
     pub policies: Vec<Link>,
-    /// The services that it may run as.
+    /// The services that a bearer of the role may run as.
     #[serde(skip_serializing_if = "is_default")]
     pub service_identities: Vec<ServiceIdentity>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) partition: Partition,
 }
 
-/// A secret, and what its bearer may do.
+/// An ACL token: a secret, and the permissions of whoever presents it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Token {
-    /// Names the token, and grants nothing. Empty until it has been written.
+    /// The public ID of the token, which grants no access. It is empty until the token has been
+    /// written.
     #[serde(rename = "AccessorID")]
     pub accessor_id: String,
     #[serde(rename = "SecretID", skip_serializing_if = "Option::is_none")]
     pub(crate) secret: Option<Secret>,
-    /// For people.
+    /// A human-readable description.
     pub description: String,
-    /// The policies whose rules it has.
+    /// The policies that the token grants.
     #[serde(skip_serializing_if = "is_default")]
     pub policies: Vec<Link>,
-    /// The roles whose rules it has.
+    /// The roles that the token grants.
     #[serde(skip_serializing_if = "is_default")]
     pub roles: Vec<Link>,
-    /// The services that it may run as.
+    /// The services that the token's bearer may run as.
     #[serde(skip_serializing_if = "is_default")]
     pub service_identities: Vec<ServiceIdentity>,
-    /// How long a new token is to last.
+    /// The lifetime of a token that is being created. `None` means that it never expires.
     #[serde(rename = "ExpirationTTL", skip_serializing_if = "is_default")]
     pub expires_in: Option<Period>,
     #[serde(skip_serializing_if = "is_default")]
@@ -115,31 +118,33 @@ pub struct Token {
     pub(crate) partition: Partition,
 }
 
-/// A policy or a role, by its ID or else its name. The server gives both.
+/// A reference to a policy or role, by ID or, if the ID is empty, by name. The server's responses
+/// include both.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct Link {
-    /// Its ID.
+    /// The ID of the policy or role.
     #[serde(rename = "ID")]
     pub id: String,
-    /// Its name.
+    /// The name of the policy or role.
     pub name: String,
 }
 
-/// Write on a service and its sidecar, and read on all services and nodes.
+/// Grants write access to one service and its sidecar, and read access to all services and nodes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct ServiceIdentity {
-    /// The service.
+    /// The name of the service.
     pub service_name: String,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) datacenters: Vec<String>,
 }
 
 impl Token {
-    /// What to show the server. `None` in a listing, and for a reader without `acl = "write"`.
+    /// Returns the secret that a client presents to the server. Returns `None` if the token came
+    /// from a listing, or was read without `acl = "write"`.
     pub fn secret(&self) -> Option<&str> {
         self.secret
             .as_ref()
@@ -147,7 +152,7 @@ impl Token {
             .filter(|secret| *secret != HIDDEN)
     }
 
-    /// When it stops working, if ever.
+    /// Returns when the token expires, or `None` if it never does.
     pub fn expires_at(&self) -> Option<SystemTime> {
         clock::from_rfc3339(&self.expiration_time)
     }
@@ -171,6 +176,8 @@ impl From<&str> for ServiceIdentity {
     }
 }
 
+/// Implements [`Record`] for each `Type.id_field: (singular, plural)`, with an optional validation
+/// function.
 macro_rules! records {
     ($($record:ident.$id:ident: $noun:expr $(, $check:path)?;)+) => {$(
         impl Record for $record {}
@@ -195,7 +202,7 @@ records! {
     Token.accessor_id: ("token", "tokens"), check_lifetime;
 }
 
-/// In the API, zero means for ever.
+/// Rejects a lifetime of zero, which the API would take to mean that the token never expires.
 fn check_lifetime(token: &Token) -> Result<()> {
     ensure!(
         token.expires_in != Some(Period::default()),

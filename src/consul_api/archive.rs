@@ -1,9 +1,10 @@
-//! A snapshot as a file: the gzipped tar that Consul's tools verify, around records of our own.
+//! The file format of a snapshot: the same gzipped tar that Consul's tools verify, but with
+//! meshpact's own records in `state.bin`.
 //!
 //! ```text
 //! meta.json    {Version, ID, Index, Term, Size}
 //! state.bin    the records
-//! SHA256SUMS   of those two, as sha256sum prints them
+//! SHA256SUMS   checksums of the two files above, as sha256sum prints them
 //! ```
 
 use std::{collections::HashMap, fmt, io::Read};
@@ -22,9 +23,11 @@ const CHECKSUMS_FILE: &str = "SHA256SUMS";
 const MAX_UNPACKED_BYTES: u64 = 2 << 30;
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
 
-/// A snapshot of a whole cluster, whose checksums hold. It contains the cluster's private keys and tokens.
+/// A snapshot of a whole cluster, whose checksums have been verified. It contains the cluster's
+/// private keys and tokens.
 ///
-/// From [`SnapshotsHandle::save`](crate::SnapshotsHandle::save), or from a file's bytes.
+/// Get one from [`SnapshotsHandle::save`](crate::SnapshotsHandle::save), or from the bytes of a
+/// file with [`from_bytes`](Self::from_bytes).
 #[derive(Clone)]
 pub struct Archive {
     bytes: Bytes,
@@ -43,22 +46,22 @@ struct Meta {
 }
 
 impl Archive {
-    /// The largest that is taken.
+    /// The size of the largest archive that is accepted.
     pub const MAX_BYTES: usize = 1 << 30;
 
-    /// Verifies `bytes`, which takes time in proportion to their number.
+    /// Unpacks `bytes` to verify them. The time that this takes is proportional to their size.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
         let bytes = bytes.into();
         let (index, _state) = unpack(&bytes)?;
         Ok(Self { bytes, index })
     }
 
-    /// What to write to a file.
+    /// Returns the bytes to write to a file.
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes
     }
 
-    /// The index of the last write that it holds.
+    /// Returns the index of the last write that the snapshot includes.
     pub fn index(&self) -> u64 {
         self.index
     }
@@ -68,6 +71,8 @@ impl Archive {
     }
 }
 
+/// Builds an archive of `state`, which was taken at `index`. Fails if [`unpack`] would reject the
+/// archive as too large.
 pub(crate) fn pack(index: u64, state: &[u8]) -> Result<Bytes> {
     let meta = Meta {
         version: 1,
@@ -107,7 +112,7 @@ pub(crate) fn pack(index: u64, state: &[u8]) -> Result<Bytes> {
     Ok(packed.into())
 }
 
-/// The index and the state.
+/// Verifies an archive, and returns its index and the contents of `state.bin`.
 pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
     ensure!(
         bytes.len() <= Archive::MAX_BYTES,
@@ -118,7 +123,7 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
     ensure!(
         bytes.starts_with(GZIP_MAGIC),
         Invalid,
-        "this is not a snapshot, which would be a gzipped tar"
+        "this is not a snapshot: it is not a gzipped tar archive"
     );
     let mut tar =
         tar::Archive::new(flate2::bufread::MultiGzDecoder::new(bytes).take(MAX_UNPACKED_BYTES));
@@ -131,9 +136,10 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
         ensure!(
             is_expected,
             Invalid,
-            "this is not a snapshot: it holds other files than {META_FILE}, {STATE_FILE} and {CHECKSUMS_FILE}"
+            "this is not a snapshot: it contains files other than {META_FILE}, {STATE_FILE} and {CHECKSUMS_FILE}"
         );
-        // A sparse file's holes would come from outside the stream, and so past its limit.
+        // Reject sparse files in particular. Their holes are not read from the stream, so they
+        // would bypass its size limit.
         ensure!(
             entry.header().entry_type().is_file(),
             Invalid,
@@ -143,7 +149,7 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
         entry.read_to_end(&mut content).map_err(unreadable_error)?;
         files.insert(name, content);
     }
-    // gzip's own checksum comes last.
+    // Read to the end of the stream, because that is where gzip's own checksum is verified.
     let mut rest = tar.into_inner();
     std::io::copy(&mut rest, &mut std::io::sink()).map_err(unreadable_error)?;
     ensure!(
@@ -154,7 +160,7 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
     let mut take = |name| {
         files
             .remove(name)
-            .ok_or_else(|| damaged_error(format_args!("it lacks {name}")))
+            .ok_or_else(|| damaged_error(format_args!("{name} is missing")))
     };
     let meta = take(META_FILE)?;
     let state = take(STATE_FILE)?;
@@ -178,7 +184,7 @@ fn damaged_error(cause: impl fmt::Display) -> Error {
     error!(Invalid, "the snapshot is damaged or cut short: {cause}")
 }
 
-/// A parser's own words can quote the file, and that holds keys.
+/// Discards a parser's error, because it could quote the file, which contains private keys.
 fn unreadable_error<E>(_: E) -> Error {
     damaged_error("it cannot be unpacked")
 }

@@ -6,19 +6,21 @@ use crate::runtime::error::ErrorKind;
 
 pub(crate) const TOKEN_HEADER: HeaderName = HeaderName::from_static("x-consul-token");
 
+/// The index that the next blocking query passes as `?index=`.
 pub(crate) const INDEX_HEADER: HeaderName = HeaderName::from_static("x-consul-index");
 
+/// The hash that the next blocking query passes as `?hash=`, on endpoints that have no index.
 pub(crate) const HASH_HEADER: HeaderName = HeaderName::from_static("x-consul-contenthash");
 
-/// `false` from a server that is cut off from the store, or an agent that is from the servers. With a 503 it
-/// also says that the request has had no effect.
+/// Is `false` if the server cannot reach its store, or the agent cannot reach the servers. On a 503
+/// response, `false` also means that the request had no effect.
 pub(crate) const IN_TOUCH_HEADER: HeaderName = HeaderName::from_static("x-consul-knownleader");
 
-/// On an answer about intentions: what applies when none does.
+/// On a response that lists intentions, gives the action that applies when no intention matches.
 pub(crate) const DEFAULT_POLICY_HEADER: HeaderName =
     HeaderName::from_static("x-meshpact-default-policy");
 
-/// The first row for a kind gives its status, and the first for a status gives its kind.
+/// Maps error kinds to status codes and back. In either direction, the first matching row applies.
 pub(crate) const STATUSES: [(ErrorKind, StatusCode); 10] = [
     (ErrorKind::Invalid, StatusCode::BAD_REQUEST),
     (ErrorKind::Unsupported, StatusCode::BAD_REQUEST),
@@ -38,6 +40,8 @@ pub(crate) fn has_no_known_leader(headers: &HeaderMap) -> bool {
         .is_some_and(|value| value == "false")
 }
 
+/// Returns whether the server rejected the request without acting on it, so that it is safe to send
+/// the request to another server.
 pub(crate) fn is_turned_away<B>(response: &Response<B>) -> bool {
     response.status() == StatusCode::SERVICE_UNAVAILABLE && has_no_known_leader(response.headers())
 }

@@ -24,14 +24,16 @@ use crate::{
     },
 };
 
-/// For an item of a list, where one that we cannot use must not hide the others.
+/// Deserializes one item of a list, or logs it and returns `None`. One unusable item must not hide
+/// the rest of the list.
 pub(crate) fn read_or_skip<T: DeserializeOwned>(item: &Document) -> Option<T> {
     item.read(UnknownKeys::Ignore)
-        .inspect_err(|error| tracing::debug!(%error, "passing over an item"))
+        .inspect_err(|error| tracing::debug!(%error, "skipping a list item that cannot be read"))
         .ok()
 }
 
-/// One intention, apart from its entry.
+/// A single intention, as `/v1/connect/intentions` represents it outside its `service-intentions`
+/// entry.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Intention {
@@ -68,7 +70,8 @@ impl Intention {
         refuse_if(is_set(&self.jwt), "JWT", "checking JSON web tokens")
     }
 
-    /// The key of its entry in `partition`, and its source there.
+    /// Converts the intention into the key of its `service-intentions` entry in `partition`, and
+    /// the source that represents it in that entry.
     pub(crate) fn split(self, partition: &Partition) -> Result<(ConfigKey, IntentionSource)> {
         let missing_field = |field| error!(Invalid, "is required").at(field);
         let name = self
@@ -108,6 +111,7 @@ pub(crate) struct ConfigChangeJson {
     pub(crate) if_index: Option<u64>,
 }
 
+/// Identifies a config entry to delete.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct EntryName {
@@ -149,7 +153,8 @@ pub(crate) struct SigningRequest {
     pub(crate) csr: String,
 }
 
-/// The answer to that, and with a key to `GET /v1/agent/connect/ca/leaf/<name>`.
+/// The response to `POST /v1/meshpact/sign`, and to `GET /v1/agent/connect/ca/leaf/<name>`. Only
+/// the second includes the private key.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Leaf {
@@ -176,7 +181,7 @@ pub(crate) struct TokenRequestJson {
     pub(crate) meta: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) server_external_addresses: Vec<String>,
-    /// Ours alone.
+    /// A meshpact extension, which Consul does not have.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) expires_in: Option<Period>,
 }
@@ -193,7 +198,7 @@ pub(crate) struct EstablishRequestJson {
     pub(crate) meta: BTreeMap<String, String>,
 }
 
-/// The sources of one entry, as they are gathered from single intentions.
+/// The sources of one `service-intentions` entry, collected from individual intentions.
 pub(crate) type IntentionSources = Vec<Arc<IntentionSource>>;
 
 /// The body of `POST /v1/meshpact/ca/rotate`.

@@ -1,4 +1,7 @@
-//! The JSON bodies, headers and snapshot archives of Consul's HTTP API, which the client and the server share.
+//! The parts of Consul's HTTP API that the client (`remote`) and the server share.
+//!
+//! [`json`] and [`acl`] define the request and response bodies, [`headers`] defines the headers and
+//! status codes, and [`archive`] defines the file format of snapshots.
 
 pub(crate) mod acl;
 pub(crate) mod archive;

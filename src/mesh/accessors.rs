@@ -1,8 +1,8 @@
-//! What the data plane and the server may take from a [`Mesh`].
+//! The crate-internal accessors through which the data plane and the server use a [`Mesh`].
 //!
-//! Each user takes the single parts that it needs when it is built, and keeps only those. A `…_part` method returns
-//! the trait object itself, which takes the partition as an argument, whereas the public handle of the same name is
-//! bound to this mesh's partition.
+//! Each component takes the individual parts that it needs when it is built, and keeps only those.
+//! A `…_part` method returns the trait object itself, whose methods take the partition as an
+//! argument. The public handle of the same name is bound to this mesh's partition instead.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::{
 };
 
 impl Mesh {
-    /// The partition that this mesh stands for.
+    /// Returns the partition that this mesh is bound to.
     pub(crate) fn partition_name(&self) -> &Partition {
         &self.partition
     }
@@ -30,12 +30,12 @@ impl Mesh {
         &self.environment.limits
     }
 
-    /// The lifecycle of the backend, under which workloads and proxies run.
+    /// Returns the lifecycle of the backend, under which workloads and proxies run.
     pub(crate) fn lifecycle(&self) -> &Lifecycle {
         &self.environment.lifecycle
     }
 
-    /// The control plane's refusals of this process's ACL token.
+    /// Returns the record of the control plane's refusals of this process's ACL token.
     pub(crate) fn refusals(&self) -> &Refusals {
         &self.environment.refusals
     }
@@ -72,8 +72,8 @@ impl Mesh {
         self.parts.collector.as_ref()
     }
 
-    /// Returns whether config entries of `kind` take effect. They do not if the host has replaced the part that
-    /// would read them.
+    /// Returns whether config entries of `kind` take effect. They do not if the host application
+    /// has replaced the part that would read them.
     pub(crate) fn reads_entries_of(&self, kind: ConfigKind) -> bool {
         !self.parts.unread_kinds.contains(&kind)
     }

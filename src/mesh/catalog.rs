@@ -1,4 +1,4 @@
-//! The catalog, for everyday use.
+//! The public handle for the catalog, and the queries that it takes.
 
 use super::Mesh;
 use crate::{
@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-/// Registers instances and looks them up. From [`Mesh::catalog`].
+/// Registers instances and looks them up. Returned by [`Mesh::catalog`].
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -28,7 +28,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct CatalogHandle(pub(crate) Mesh);
 
-/// Which instances to look up. A name or a [`Target`] converts into one.
+/// Selects the instances to look up. A service name or a [`Target`] converts into a `Query`.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Query {
@@ -39,7 +39,7 @@ pub struct Query {
 }
 
 impl CatalogHandle {
-    /// Adds or replaces an instance, and returns what to deregister it by.
+    /// Adds or replaces an instance, and returns the key with which to deregister it.
     pub async fn register(&self, mut instance: Instance) -> Result<InstanceKey> {
         instance.service.partition = self
             .0
@@ -51,23 +51,24 @@ impl CatalogHandle {
         Ok(key)
     }
 
-    /// Removes an instance, if it is there.
+    /// Removes an instance. Does nothing if the instance is not registered.
     pub async fn deregister(&self, instance: &InstanceKey) -> Result<()> {
         self.registry()?.deregister(instance.clone()).await
     }
 
-    /// Sets the check that [`Instance::with_health`] adds.
+    /// Sets the status of the check that [`Instance::with_health`] adds.
     pub async fn set_health(&self, instance: &InstanceKey, health: Health) -> Result<()> {
         self.set_check(instance, Check::for_service(&instance.id, health))
             .await
     }
 
-    /// Adds or replaces one check of an instance, or of its node if the check names no service.
+    /// Adds or replaces one check of an instance. If the check names no service, it applies to the
+    /// instance's node.
     pub async fn set_check(&self, instance: &InstanceKey, check: Check) -> Result<()> {
         self.registry()?.set_check(instance.clone(), check).await
     }
 
-    /// The instances that match, now and as they change. Names and tags compare without case.
+    /// Watches the instances that match `query`. Names and tags are compared case-insensitively.
     pub async fn instances(&self, query: impl Into<Query>) -> Result<Watch<Instances>> {
         let query = query.into();
         let parts = &self.0.parts;
@@ -90,7 +91,7 @@ impl CatalogHandle {
         }))
     }
 
-    /// The local services that have instances.
+    /// Watches the list of local services that have instances.
     pub async fn services(&self) -> Result<Watch<Vec<ServiceKey>>> {
         self.0
             .parts
@@ -99,7 +100,7 @@ impl CatalogHandle {
             .await
     }
 
-    /// The services imported from `peer` that have instances.
+    /// Watches the list of services that are imported from `peer` and have instances.
     pub async fn imported_services(&self, peer: &str) -> Result<Watch<Vec<ServiceKey>>> {
         let scope = Scope::new(self.0.partition.clone(), Some(peer.parse().at("Peer")?));
         self.0.parts.catalog.services(scope).await
@@ -115,7 +116,7 @@ impl CatalogHandle {
 }
 
 impl Query {
-    /// Every instance of `service`, healthy or not.
+    /// Selects every instance of `service`, healthy or not.
     pub fn new(service: impl Into<Target>) -> Self {
         Self {
             service: service.into(),
@@ -125,13 +126,14 @@ impl Query {
         }
     }
 
-    /// Only those with `tag`. Given several times, all are needed.
+    /// Selects only the instances that have `tag`. If this is called several times, an instance
+    /// must have all the tags.
     pub fn tag(mut self, tag: &str) -> Self {
         self.tags.push(tag.into());
         self
     }
 
-    /// Only those with no critical check.
+    /// Selects only the instances that have no critical check.
     pub fn healthy(self) -> Self {
         Self {
             healthy_only: true,
@@ -139,8 +141,9 @@ impl Query {
         }
     }
 
-    /// The instances that accept mTLS for the service instead: its proxies and native instances, or
-    /// for an import its cluster's gateways.
+    /// Selects the instances that accept mTLS for the service, instead of the service's own
+    /// instances. For a local service they are its proxies and native instances. For an imported
+    /// service they are the peer's gateways.
     pub fn mesh(self) -> Self {
         Self {
             mesh_endpoints: true,

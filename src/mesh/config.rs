@@ -1,4 +1,4 @@
-//! Config entries, for everyday use.
+//! The public handle for config entries.
 
 use std::{path::Path, time::Duration};
 
@@ -20,7 +20,7 @@ use crate::{
 /// How long an edit keeps retrying while other writers change the same entry.
 const EDIT_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Reads and writes config entries. From [`Mesh::config`].
+/// Reads and writes config entries. Returned by [`Mesh::config`].
 #[derive(Clone, Debug)]
 pub struct ConfigHandle(pub(crate) Mesh);
 
@@ -30,8 +30,8 @@ impl ConfigHandle {
         self.apply([ConfigChange::put(entry)]).await
     }
 
-    /// Writes the entries of a file or directory, as [`Files`] reads them. If any is
-    /// invalid, none is written.
+    /// Writes the entries in a file or directory, which is read as [`Files`] describes. If any
+    /// entry is invalid, none is written.
     pub async fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref().to_owned();
         let entries =
@@ -43,7 +43,8 @@ impl ConfigHandle {
             .map(|(entry, _)| ConfigChange::put(entry.clone()))
             .collect();
         self.apply(changes).await.map_err(|error| {
-            // A refusal starts with the key of the entry at fault.
+            // A validation error starts with the key of the rejected entry. Use the key to add that
+            // entry's file and line to the error.
             let text = error.to_string();
             let rejected = entries.iter().find(|(entry, _)| {
                 text.strip_prefix(&entry.key().to_string())
@@ -61,10 +62,11 @@ impl ConfigHandle {
         self.apply([ConfigChange::delete(key)]).await
     }
 
-    /// Makes several changes, or none if the state that they lead to is invalid.
+    /// Applies several changes together. If the resulting configuration would be invalid, applies
+    /// none.
     ///
-    /// An entry that names no `Partition` goes into this mesh's. Only the default partition's mesh can
-    /// write another's entries.
+    /// An entry that names no `Partition` goes into this mesh's partition. Only the mesh of the
+    /// default partition can write entries for other partitions.
     pub async fn apply(&self, changes: impl IntoIterator<Item = ConfigChange>) -> Result<()> {
         let changes = self.assign_partitions(changes)?;
         let writer = self.0.parts.config.writer();
@@ -82,7 +84,7 @@ impl ConfigHandle {
         Ok(())
     }
 
-    /// One entry, or `None` while it does not exist.
+    /// Watches one entry. The value is `None` while the entry does not exist.
     pub async fn get(&self, key: ConfigKey) -> Result<Watch<Option<ConfigEntry>>> {
         self.0
             .parts
@@ -91,7 +93,7 @@ impl ConfigHandle {
             .await
     }
 
-    /// Every entry of `kind`.
+    /// Watches all the entries of `kind`.
     pub async fn list(&self, kind: ConfigKind) -> Result<Watch<Vec<ConfigEntry>>> {
         self.0
             .parts
@@ -100,10 +102,13 @@ impl ConfigHandle {
             .await
     }
 
-    /// What `changes` would do, without making them. Fails as [`apply`](Self::apply) would.
+    /// Returns what `changes` would do, without applying them. Fails if [`apply`](Self::apply)
+    /// would reject them.
     ///
-    /// Where the [partitions cannot be listed](crate::parts::Config::partitions), it checks the changed ones,
-    /// this mesh's, and those that their entries lead to. `apply` can then still refuse for another's sake.
+    /// If the backend [cannot list its partitions](crate::parts::Config::partitions), this checks
+    /// only the changed partitions, this mesh's partition, and the partitions that their entries
+    /// refer to. `apply` may then still reject a change that would break an entry in some other
+    /// partition.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -122,7 +127,8 @@ impl ConfigHandle {
         plan::plan(&self.0, &changes).await
     }
 
-    /// `changes`, each in the partition that it is meant for.
+    /// Puts each change that names no partition into this mesh's partition. Fails if this mesh may
+    /// not write one of the entries, or if an entry would have no effect.
     fn assign_partitions(
         &self,
         changes: impl IntoIterator<Item = ConfigChange>,
@@ -155,7 +161,7 @@ impl ConfigHandle {
             ensure!(
                 takes_effect,
                 Unsupported,
-                "{key} would have no effect: this cluster was given the host's own instead"
+                "{key} would have no effect: this cluster uses the host's own implementation instead of entries of this kind"
             );
             Ok(ConfigChange {
                 key,
@@ -166,6 +172,7 @@ impl ConfigHandle {
         changes.into_iter().map(assign).collect()
     }
 
+    /// Moves `key` into this mesh's partition, unless it names a partition other than the default.
     fn with_default_partition(&self, key: ConfigKey) -> ConfigKey {
         if key.partition.is_default() {
             key.in_partition(&self.0.partition)
@@ -174,8 +181,9 @@ impl ConfigHandle {
         }
     }
 
-    /// Replaces an entry's body with what `edit` makes of it, or deletes it for `None`. Starts over if
-    /// someone else writes the entry meanwhile.
+    /// Replaces an entry's body with the result of `edit`, or deletes the entry if the result is
+    /// `None`. The write is a compare-and-swap, so `edit` runs again if another writer changes the
+    /// entry in between.
     pub(crate) async fn edit(
         &self,
         key: ConfigKey,
@@ -184,7 +192,7 @@ impl ConfigHandle {
         let mut watch = self.get(key.clone()).await?;
         clock::within(
             EDIT_TIMEOUT,
-            "changing an entry that others keep changing",
+            "editing an entry that other writers keep changing",
             async {
                 loop {
                     let current = watch.wait_for(|_| true).await;

@@ -13,7 +13,7 @@ use crate::{
     runtime::{BoxFuture, error::Result, watch::Watch},
 };
 
-/// Exports read from the `exported-services` entry.
+/// Exports that are read from the `exported-services` entry.
 pub(crate) struct ConfiguredExports(pub(crate) Arc<dyn Config>);
 
 impl Exports for ConfiguredExports {
@@ -31,7 +31,8 @@ impl Exports for ConfiguredExports {
     }
 }
 
-/// The exports of `partition`, together with where its routing leads them.
+/// Watches the exports of `partition`, together with the services that the partition's routing
+/// entries send the exported services' traffic to.
 pub(crate) async fn effective_exports(
     exports: &dyn Exports,
     config: &dyn Config,
@@ -46,7 +47,7 @@ pub(crate) async fn effective_exports(
         .combine(&routing, ExportSet::routed_by))
 }
 
-/// Intentions read from config entries.
+/// Intentions that are read from `service-intentions` entries.
 pub(crate) struct ConfiguredIntentions {
     pub(crate) config: Arc<dyn Config>,
     pub(crate) default: Action,
@@ -65,7 +66,8 @@ impl Intentions for ConfiguredIntentions {
                 entries.push(self.config.entry(key).await?);
             }
             let mut policy = Policy::new(&destination, self.default, []);
-            // One step from the entries, so that a write of several is never seen half done.
+            // Derive the policy from all the entries in one step, so that a write of several
+            // entries is never seen half applied.
             Ok(Watch::derive(
                 (entries, groups),
                 move |(entries, groups)| {
@@ -82,7 +84,7 @@ impl Intentions for ConfiguredIntentions {
 }
 
 impl ConfigSnapshot {
-    /// The entries of `partition` that a discovery chain is made of.
+    /// Watches the entries of `partition` from which discovery chains are compiled.
     pub(crate) async fn watch(config: &dyn Config, partition: &Partition) -> Result<Watch<Self>> {
         let kinds = [
             ConfigKind::ProxyDefaults,

@@ -1,4 +1,7 @@
-//! Dialing an address, but only where whoever supplied it may send us.
+//! Opens outbound TCP connections.
+//!
+//! Each address is checked against a [`Reach`] after it has been resolved, so that a peer cannot
+//! make this process dial its own loopback or link-local addresses.
 
 use std::{
     fmt,
@@ -28,20 +31,22 @@ const MAX_PEER_LOOKUPS: usize = 16;
 /// Opens TCP connections. Clones are cheap.
 #[derive(Clone)]
 pub(crate) struct Dialer {
-    /// For the names in our own catalog.
+    /// Resolves the host names in the local catalog.
     local_dns: Arc<dyn Dns>,
-    /// For those that a peer chose.
+    /// Resolves the host names that a peer supplied. The system resolver has a separate limit for
+    /// these, so that slow lookups of a peer's names cannot block local lookups.
     peer_dns: Arc<dyn Dns>,
 }
 
-/// Each look-up takes one of the host's blocking threads and cannot be cancelled, so they take turns.
+/// The system resolver. Each lookup occupies one of tokio's blocking threads and cannot be
+/// cancelled, so a semaphore limits how many run at once.
 struct SystemDns(Arc<Semaphore>);
 
 impl Dns for SystemDns {
     fn look_up(&self, host: String) -> BoxFuture<'_, Result<Vec<IpAddr>>> {
         Box::pin(async {
             let permit = self.0.clone().acquire_owned().await;
-            // The turn goes with the thread, which outlasts a caller who gives up.
+            // Move the permit to the blocking thread, which keeps running if the caller gives up.
             let resolved = tokio::task::spawn_blocking(move || {
                 let _permit = permit;
                 (host, 0).to_socket_addrs()
@@ -56,6 +61,7 @@ impl Dns for SystemDns {
 }
 
 impl Dialer {
+    /// Creates a dialer that resolves names with `dns`, or with the system resolver for `None`.
     pub(crate) fn new(dns: Option<Arc<dyn Dns>>) -> Self {
         let resolver = |max_lookups| {
             dns.clone()
@@ -83,7 +89,7 @@ impl Dialer {
             .context(format_args!("cannot reach {address}"))
     }
 
-    /// Resolves `address` and keeps what `reach` allows. Fails if that leaves nothing.
+    /// Resolves `address`, and returns the results that `reach` allows. Fails if there are none.
     pub(crate) async fn resolve(
         &self,
         address: &HostPort,
@@ -122,7 +128,7 @@ impl fmt::Debug for Dialer {
     }
 }
 
-/// All are alike, so that what carries one can still be compared.
+/// All dialers are equal, so that a type that contains a dialer can still derive `PartialEq`.
 impl PartialEq for Dialer {
     fn eq(&self, _: &Self) -> bool {
         true

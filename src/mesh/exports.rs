@@ -1,4 +1,4 @@
-//! Exports, for everyday use.
+//! The public handle for exported services.
 
 use std::{
     collections::BTreeMap,
@@ -19,15 +19,16 @@ use crate::{
     },
 };
 
-/// Says which peers and partitions get which services. From [`Mesh::exports`].
+/// Controls which services are exported to which peers and partitions. Returned by
+/// [`Mesh::exports`].
 ///
-/// These calls edit the `exported-services` entry. An export lets a peer see a service and reach it;
-/// the intentions still decide which of the peer's services may call it.
+/// These methods edit the `exported-services` entry. An export lets a peer discover a service and
+/// reach it. Intentions still decide which of the peer's services may call it.
 #[derive(Clone, Debug)]
 pub struct ExportsHandle(pub(crate) Mesh);
 
 impl ExportsHandle {
-    /// Exports `service`, or with `*` every ordinary local service.
+    /// Exports `service` to `consumer`. The name `*` exports every ordinary local service.
     pub async fn add(&self, service: impl Into<Target>, consumer: Consumer) -> Result<()> {
         let service = service.into();
         self.0.check_same_partition(&service)?;
@@ -58,9 +59,10 @@ impl ExportsHandle {
             .await
     }
 
-    /// Takes back what [`add`](Self::add) did, and ends the peer's open connections to the service.
+    /// Undoes [`add`](Self::add), and closes the consumer's open connections to the service.
     ///
-    /// Returns whether there was such an export. Fails if a wildcard or a sameness group would go on exporting it.
+    /// Returns whether the export existed. Fails if a wildcard or a sameness group would still
+    /// export the service to that consumer.
     pub async fn remove(&self, service: impl Into<Target>, consumer: Consumer) -> Result<bool> {
         let service = service.into();
         let key = ConfigKey::exports(&self.0.partition)?;
@@ -69,7 +71,8 @@ impl ExportsHandle {
         // A wildcard is not a valid service key, so it gives `None`.
         let service_key = self.0.local_key(&service).ok();
         let consumer = consumer.parse()?;
-        // A group stands for nobody here: it is only its own item that can be taken back.
+        // Sameness groups are not expanded here. Removing a group as a consumer removes only the
+        // group's own item, even if its members still get the service in another way.
         let audiences = consumer.audiences(&key.partition, &[]);
         let groups = self.0.config().list(ConfigKind::SamenessGroup).await?;
         let removed = AtomicBool::new(false);
@@ -118,7 +121,7 @@ impl ExportsHandle {
         Ok(removed.into_inner())
     }
 
-    /// The exports in effect, now and as they change.
+    /// Watches the exports that are in effect.
     pub async fn watch(&self) -> Result<Watch<ExportSet>> {
         let parts = &self.0.parts;
         configured::effective_exports(&*parts.exports, &*parts.config, &self.0.partition).await

@@ -1,4 +1,4 @@
-//! Intentions, for everyday use.
+//! The public handle for intentions.
 
 use std::{
     fmt,
@@ -22,14 +22,15 @@ use crate::{
     },
 };
 
-/// Says who may call whom. From [`Mesh::intentions`].
+/// Controls which services may call which. Returned by [`Mesh::intentions`].
 ///
-/// These calls edit `service-intentions` entries. For rules about HTTP requests, write such an entry
-/// with [`Mesh::config`]. Access that is withdrawn ends the open connections that it covered.
+/// These methods edit `service-intentions` entries. For rules that match on HTTP requests, write
+/// such an entry with [`Mesh::config`]. Withdrawing access closes the open connections that relied
+/// on it.
 #[derive(Clone, Debug)]
 pub struct IntentionsHandle(pub(crate) Mesh);
 
-/// The answer of [`IntentionsHandle::check`]. Its `Display` names the rule.
+/// The result of [`IntentionsHandle::check`]. Its `Display` output names the rule that decided.
 #[derive(Clone, Debug)]
 pub struct Verdict {
     allowed: bool,
@@ -37,9 +38,10 @@ pub struct Verdict {
 }
 
 impl IntentionsHandle {
-    /// Lets `source` call `destination`. Either name may be `*`.
+    /// Allows `source` to call `destination`. Either name may be `*`.
     ///
-    /// Fails with a `Conflict` if the pair has `Permissions`, which this would widen to every request.
+    /// Fails with `Conflict` if the pair already has an intention with `Permissions`, because
+    /// replacing those would allow every request.
     pub async fn allow(
         &self,
         source: impl Into<Source>,
@@ -50,7 +52,8 @@ impl IntentionsHandle {
             .map(drop)
     }
 
-    /// Forbids `source` to call `destination`. Either name may be `*`. It replaces any `Permissions`.
+    /// Denies calls from `source` to `destination`, and replaces any `Permissions` that the pair
+    /// has. Either name may be `*`.
     pub async fn deny(
         &self,
         source: impl Into<Source>,
@@ -61,8 +64,8 @@ impl IntentionsHandle {
             .map(drop)
     }
 
-    /// Removes the intention for exactly this pair, which leaves it to a wildcard or the default.
-    /// Returns whether there was one.
+    /// Removes the intention for exactly this pair, so that a wildcard intention or the default
+    /// policy applies. Returns whether the intention existed.
     pub async fn remove(
         &self,
         source: impl Into<Source>,
@@ -71,7 +74,7 @@ impl IntentionsHandle {
         self.set(&source.into(), &destination.into(), None).await
     }
 
-    /// Whether the intentions let `source` open a connection to `destination`.
+    /// Checks whether the intentions allow `source` to open a connection to `destination`.
     pub async fn check(
         &self,
         source: impl Into<Source>,
@@ -90,7 +93,7 @@ impl IntentionsHandle {
         })
     }
 
-    /// The compiled intentions of `destination`, now and as they change.
+    /// Watches the compiled intentions of `destination`.
     pub async fn policy(&self, destination: impl Into<Target>) -> Result<Watch<Policy>> {
         self.0
             .parts
@@ -99,7 +102,8 @@ impl IntentionsHandle {
             .await
     }
 
-    /// Returns whether the pair had an intention before.
+    /// Sets the action for a pair, or removes the pair's intention if `action` is `None`. Returns
+    /// whether the pair had an intention before.
     async fn set(
         &self,
         source: &Source,
@@ -153,7 +157,7 @@ impl IntentionsHandle {
                 .iter()
                 .position(|existing| existing.identity(&key) == new_source.identity(&key));
             existed.store(position.is_some(), Ordering::Relaxed);
-            // The old one, if any, so that its description and labels stay.
+            // Reuse the existing source, if there is one, to keep its description and metadata.
             let mut source = position.map_or_else(
                 || new_source.clone(),
                 |index| Arc::unwrap_or_clone(body.sources.remove(index)),
@@ -161,7 +165,8 @@ impl IntentionsHandle {
             ensure!(
                 action != Some(Action::Allow) || source.permissions.is_empty(),
                 Conflict,
-                "{key} gives {} Permissions, which allow would widen to every request; edit that entry, or remove the intention first",
+                "{key} has Permissions for {}, and `allow` would replace them with access for \
+                 every request; edit that entry, or remove the intention first",
                 source.name
             );
             source.action = action;
@@ -177,7 +182,7 @@ impl IntentionsHandle {
 }
 
 impl Verdict {
-    /// Whether the call may go ahead.
+    /// Returns whether the connection is allowed.
     pub fn is_allowed(&self) -> bool {
         self.allowed
     }

@@ -1,5 +1,7 @@
-//! Likely mistakes in entries that are valid. They are not refused, because policy may be written
-//! before the peering or service that it is about exists.
+//! Finds likely mistakes in config entries that are otherwise valid.
+//!
+//! Most of them cause a warning rather than an error, because policy may be written before the
+//! peering or service that it refers to exists.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -15,9 +17,10 @@ use crate::{
     },
 };
 
-/// A warning is not worth holding up a write for longer.
+/// How long a lookup for a warning may delay a write. After that, the warning is skipped.
 const LINT_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Returns the warnings for `entries`.
 pub(super) async fn warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Vec<String> {
     let mut warnings: Vec<String> = entries.iter().flat_map(ConfigEntry::warnings).collect();
     let partitions: BTreeSet<_> = entries.iter().map(|entry| &entry.key().partition).collect();
@@ -42,8 +45,8 @@ pub(super) async fn warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Vec<String
     warnings
 }
 
-/// The one mistake that is refused: the subset `v1` of `web` would have the TLS server name of a
-/// registered service `v1.web`.
+/// Rejects a resolver subset whose TLS server name would collide with that of a registered service.
+/// For example, the subset `v1` of `web` collides with a service called `v1.web`.
 pub(super) async fn check_subset_names(mesh: &Mesh, changes: &[ConfigChange]) -> Result<()> {
     for ConfigChange { key, entry, .. } in changes {
         let resolver = entry
@@ -70,6 +73,8 @@ pub(super) async fn check_subset_names(mesh: &Mesh, changes: &[ConfigChange]) ->
     Ok(())
 }
 
+/// Warns of each peer that `entries` refer to but that has no peering. Returns `None` if there is
+/// nothing to check, or if the peerings cannot be listed.
 async fn unknown_peer_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
     let mut referenced_peers = BTreeSet::new();
     for entry in entries {
@@ -95,6 +100,8 @@ async fn unknown_peer_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<V
     )
 }
 
+/// Warns of each exported name that differs from a registered service's name only in case. Returns
+/// `None` if there is nothing to check, or if the services cannot be listed.
 async fn export_case_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
     let exports = entries.iter().find_map(ConfigEntry::as_exports)?;
     let services = clock::within(LINT_TIMEOUT, "listing services", mesh.catalog().services())
@@ -112,7 +119,7 @@ async fn export_case_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Ve
             .get(&exported.folded())
             .filter(|actual| actual.name != exported.name)?;
         Some(format!(
-            "exporting {exported} does not export {actual}: names compare with case"
+            "exporting {exported} does not export {actual}: names are case-sensitive"
         ))
     });
     Some(warnings.collect())

@@ -1,4 +1,13 @@
-//! The traits put together, with a handle on each for everyday use.
+//! [`Mesh`] combines one implementation of each trait in [`parts`](crate::parts), and offers a
+//! convenient handle for each.
+//!
+//! - [`catalog`], [`config`], [`intentions`], [`exports`] and [`peerings`] are the public handles.
+//!   [`lint`] and [`plan`] check and preview config changes.
+//! - [`configured`] has the default `Intentions` and `Exports`, which read config entries.
+//! - [`accessors`] is how the data plane and the server reach the parts.
+//! - [`dialer`], [`registration`], [`renewal`] and [`refusals`] do for workloads what every backend
+//!   needs: they open connections, keep a listener in the catalog, keep a certificate valid, and
+//!   track whether the control plane still accepts the ACL token.
 
 mod accessors;
 pub(crate) mod catalog;
@@ -34,9 +43,11 @@ use crate::{
     },
 };
 
-/// A mesh as its members see it: catalog, config, intentions, exports, peerings and identity.
+/// The interface to a mesh: its catalog, config entries, intentions, exports, peerings and
+/// identity.
 ///
-/// A [`Cluster`](crate::Cluster) is one. Clones are cheap, and keep it running.
+/// A [`Cluster`](crate::Cluster) dereferences to a `Mesh`. Clones are cheap, and the mesh keeps
+/// running for as long as any clone exists.
 #[derive(Clone)]
 pub struct Mesh {
     datacenter: Datacenter,
@@ -48,7 +59,7 @@ pub struct Mesh {
     _keep_alive: Arc<dyn Any + Send + Sync>,
 }
 
-/// The implementations of the traits, which a backend hands to [`Mesh::new`].
+/// The implementations of the traits, which a backend passes to [`Mesh::new`].
 pub(crate) struct Parts {
     pub(crate) catalog: Arc<dyn Catalog>,
     pub(crate) config: Arc<dyn Config>,
@@ -59,11 +70,13 @@ pub(crate) struct Parts {
     pub(crate) streams: Option<Arc<dyn Streams>>,
     /// `None` with a Consul agent, which accepts no traffic reports.
     pub(crate) collector: Option<Arc<dyn Collector>>,
-    /// The kinds of config entry that nothing reads, because the host has replaced the part that would.
+    /// The kinds of config entry that have no effect, because the host application has replaced the
+    /// part that would read them.
     pub(crate) unread_kinds: Vec<ConfigKind>,
 }
 
-/// What the tasks and connections of a mesh run under, whichever backend supplies its parts.
+/// The runtime services and limits that a mesh's tasks and connections use, whichever backend
+/// supplies its parts.
 pub(crate) struct Environment {
     pub(crate) dialer: Dialer,
     pub(crate) limits: Limits,
@@ -72,7 +85,8 @@ pub(crate) struct Environment {
 }
 
 impl Mesh {
-    /// Assembles a mesh that keeps nothing alive. See [`owning`](Self::owning).
+    /// Assembles a mesh. The result does not keep its backend running until
+    /// [`owning`](Self::owning) is called.
     pub(crate) fn new(
         datacenter: Datacenter,
         partition: Partition,
@@ -89,7 +103,7 @@ impl Mesh {
         }
     }
 
-    /// Returns the same mesh, which now holds `owner` until its last clone is dropped.
+    /// Returns the same mesh, changed to keep `owner` alive until the mesh's last clone is dropped.
     pub(crate) fn owning(self, owner: impl Any + Send + Sync) -> Self {
         Self {
             _keep_alive: Arc::new(owner),
@@ -97,13 +111,14 @@ impl Mesh {
         }
     }
 
-    /// The cluster's name for itself.
+    /// Returns the name of the cluster, which Consul calls its datacenter.
     pub fn datacenter(&self) -> &Datacenter {
         &self.datacenter
     }
 
-    /// The same cluster as its admin partition `name` sees it, with a catalog, config entries, intentions,
-    /// exports, peerings and gateways of its own. A partition needs no creating.
+    /// Returns the mesh of the admin partition `name` in the same cluster. Each partition has its
+    /// own catalog, config entries, intentions, exports, peerings and gateways. A partition does
+    /// not need to be created first.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -118,32 +133,32 @@ impl Mesh {
         Ok(self.in_partition(&name.parse().at("Partition")?))
     }
 
-    /// Registers instances and looks them up.
+    /// Returns the handle that registers instances and looks them up.
     pub fn catalog(&self) -> CatalogHandle {
         CatalogHandle(self.clone())
     }
 
-    /// Reads and writes config entries.
+    /// Returns the handle that reads and writes config entries.
     pub fn config(&self) -> ConfigHandle {
         ConfigHandle(self.clone())
     }
 
-    /// Says who may call whom.
+    /// Returns the handle that controls which services may call which.
     pub fn intentions(&self) -> IntentionsHandle {
         IntentionsHandle(self.clone())
     }
 
-    /// Says which peers get which services.
+    /// Returns the handle that controls which services are exported to peers and other partitions.
     pub fn exports(&self) -> ExportsHandle {
         ExportsHandle(self.clone())
     }
 
-    /// Makes, ends and inspects peerings.
+    /// Returns the handle that creates, deletes and inspects peerings.
     pub fn peerings(&self) -> PeeringsHandle {
         PeeringsHandle(self.clone())
     }
 
-    /// The roots, and the signing of certificates.
+    /// Returns the certificate authority, which provides the roots and signs certificates.
     pub fn identity(&self) -> &dyn Identity {
         self.parts.identity.deref()
     }
@@ -155,7 +170,8 @@ impl Mesh {
         }
     }
 
-    /// The mesh of something that is marked as of `partition`, where the default means "unmarked".
+    /// Returns the mesh for an object whose partition field is `partition`. The default partition
+    /// counts as "not specified", and so selects this mesh.
     pub(crate) fn holding(&self, partition: &Partition) -> Self {
         if partition.is_default() {
             self.clone()
@@ -164,7 +180,7 @@ impl Mesh {
         }
     }
 
-    /// Refuses a service of another partition, whose own handle must be used.
+    /// Fails if `service` names a partition other than this mesh's.
     pub(crate) fn check_same_partition(&self, service: &Target) -> Result<()> {
         let partition = &self.partition;
         let requested = service.partition.as_deref();
@@ -178,7 +194,8 @@ impl Mesh {
         Ok(())
     }
 
-    /// The key of a service that must be this partition's own.
+    /// Returns the key of `service`. Fails if the service belongs to another partition or to a
+    /// peer.
     pub(crate) fn local_key(&self, service: &Target) -> Result<ServiceKey> {
         self.check_same_partition(service)?;
         let key = service.key(&self.partition)?;

@@ -1,4 +1,4 @@
-//! Peerings, for everyday use.
+//! The public handle for peerings.
 
 use super::Mesh;
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
     tls::bundle::PeerBundle,
 };
 
-/// Makes, ends and inspects peerings. From [`Mesh::peerings`].
+/// Creates, deletes and inspects peerings. Returned by [`Mesh::peerings`].
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -33,39 +33,42 @@ use crate::{
 pub struct PeeringsHandle(pub(crate) Mesh);
 
 impl PeeringsHandle {
-    /// Makes a token that one other cluster can use once. It replaces any unused token for that peer,
-    /// and leaves a working peering as it is.
+    /// Generates a token with which one other cluster can establish a peering, once. The token
+    /// replaces any unused token for that peer, and does not disturb a peering that is already
+    /// working.
     pub async fn generate_token(&self, request: impl Into<TokenRequest>) -> Result<Token> {
         self.writer()?
             .generate_token(self.0.partition.clone(), request.into())
             .await
     }
 
-    /// Peers with the cluster that issued `token`, which this one will call `peer`.
+    /// Establishes a peering with the cluster that issued `token`. `peer` becomes this cluster's
+    /// name for the other cluster.
     ///
-    /// If the token is refused, nothing changes here. Otherwise this waits up to 3 s for the two
-    /// clusters to trust each other, and keeps connecting in the background from then on.
+    /// If the token is rejected, nothing changes in this cluster. Otherwise this method waits up to
+    /// 3 s for the two clusters to trust each other. After that, the cluster keeps connecting in
+    /// the background.
     pub async fn establish(&self, peer: &str, token: &Token) -> Result<()> {
         self.establish_with(EstablishRequest::new(parse_peer_name(peer)?, token.clone()))
             .await
     }
 
-    /// [`establish`](Self::establish), with labels.
+    /// Like [`establish`](Self::establish), but can also attach metadata to the peering.
     pub async fn establish_with(&self, request: EstablishRequest) -> Result<()> {
         self.writer()?
             .establish(self.0.partition.clone(), request)
             .await
     }
 
-    /// Ends a peering, if there is one: its imports go, its open connections close, and the peer is
-    /// told if it is connected.
+    /// Deletes a peering, if it exists. The services imported from the peer are removed, its open
+    /// connections are closed, and the peer is notified if it is connected.
     pub async fn delete(&self, peer: &str) -> Result<()> {
         self.writer()?
             .delete(self.0.partition.clone(), parse_peer_name(peer)?)
             .await
     }
 
-    /// One peering's status, or `None` while there is none of that name.
+    /// Watches the status of one peering. The value is `None` while no peering has that name.
     pub async fn get(&self, peer: &str) -> Result<Watch<Option<Peering>>> {
         let peer = parse_peer_name(peer)?;
         Ok(self.list().await?.map(move |peerings| {
@@ -76,12 +79,12 @@ impl PeeringsHandle {
         }))
     }
 
-    /// Every peering's status.
+    /// Watches the status of every peering.
     pub async fn list(&self) -> Result<Watch<Vec<Peering>>> {
         self.0.parts.peerings.list(self.0.partition.clone()).await
     }
 
-    /// The roots of each peer that has sent any.
+    /// Watches the roots of each peer that has sent its roots.
     pub async fn bundles(&self) -> Result<Watch<Vec<PeerBundle>>> {
         self.0
             .parts

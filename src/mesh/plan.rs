@@ -1,4 +1,4 @@
-//! Reads what a [`Plan`] is worked out from.
+//! Gathers the config entries and catalog state from which a [`Plan`] is computed.
 
 use std::collections::BTreeSet;
 
@@ -15,6 +15,7 @@ use crate::{
     runtime::error::Result,
 };
 
+/// Validates `changes` against the current entries, and returns their effects.
 pub(super) async fn plan(mesh: &Mesh, changes: &[ConfigChange]) -> Result<Plan> {
     let changed_partitions: BTreeSet<_> = changes
         .iter()
@@ -31,7 +32,8 @@ pub(super) async fn plan(mesh: &Mesh, changes: &[ConfigChange]) -> Result<Plan> 
             .cloned()
             .chain([mesh.partition.clone()]),
     );
-    // Any partition's chains can lead into the changed ones, and a write checks them all.
+    // A discovery chain in any partition can refer to the changed partitions. A real write
+    // validates all those chains, so read every partition if they can be listed.
     if let Some(partitions) = mesh.parts.config.partitions().await? {
         to_visit.extend_from_slice(&partitions.get());
     }
@@ -70,6 +72,7 @@ pub(super) async fn plan(mesh: &Mesh, changes: &[ConfigChange]) -> Result<Plan> 
     ))
 }
 
+/// Reads what a plan needs to know about `partition`, apart from its config entries.
 async fn read_plan_inputs(mesh: &Mesh, partition: Partition) -> Result<PlanInputs> {
     let parts = &mesh.parts;
     let scope = Scope::new(partition.clone(), None);
@@ -89,7 +92,7 @@ async fn read_plan_inputs(mesh: &Mesh, partition: Partition) -> Result<PlanInput
     })
 }
 
-/// Those whose entries a chain through `entry` can read.
+/// Returns the partitions whose entries a discovery chain may read because of `entry`.
 fn partitions_referenced_by(entry: &ConfigEntry) -> Vec<Partition> {
     let from_resolver = entry
         .as_resolver()

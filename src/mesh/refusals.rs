@@ -1,6 +1,9 @@
-//! The watches that a control plane has stopped serving because it refuses our token.
+//! Tracks the watches that the control plane no longer serves because it refuses this process's ACL
+//! token.
 //!
-//! An outage leaves a proxy on its last view. A refusal must not: the proxy would never hear of a new deny.
+//! During an outage, a proxy keeps working with its last view. A refusal is different, because it
+//! may be permanent: the proxy would never learn of a new deny. So the proxy becomes unready at
+//! once, and rejects all callers after a grace period.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -13,33 +16,36 @@ use crate::{
     },
 };
 
-/// How long callers are still admitted after a refusal, so that replacing a token file costs no call.
+/// How long callers are still accepted after a refusal, so that a token file can be replaced
+/// without failing any request.
 const GRACE_PERIOD: Duration = Duration::from_secs(10);
 
-/// Whose access decisions depend on a watch.
+/// The proxies whose access decisions depend on a watch.
 #[derive(Clone, PartialEq)]
 pub(crate) enum AffectedProxies {
-    /// Every workload and gateway, as with the roots.
+    /// Every workload and gateway. The watch of the roots is an example.
     All,
-    /// The workloads and gateways of one partition, as with its exports.
+    /// The workloads and gateways of one partition. The watch of its exports is an example.
     Partition(Partition),
-    /// The workloads of one service, as with its intentions.
+    /// The workloads of one service. The watch of its intentions is an example.
     Service(ServiceKey),
 }
 
-/// How a workload or gateway stands with its control plane.
+/// Whether the control plane accepts the token of a workload or gateway. The variants are ordered
+/// from best to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum TokenStatus {
-    /// Its view is current, or the control plane is merely away.
+    /// The token has not been refused. The control plane may still be unreachable.
     #[default]
     Good,
-    /// It is refused, and so is unready. It admits callers for the rest of the [`GRACE_PERIOD`].
+    /// The token is refused, so the proxy is unready. It still accepts callers for the rest of the
+    /// [`GRACE_PERIOD`].
     Refused,
-    /// It admits nobody.
+    /// The grace period is over, and the proxy rejects every caller.
     LockedOut,
 }
 
-/// The refusals that are in force. A mesh in this process never has any.
+/// The refusals that are currently in force. An in-process cluster never has any.
 #[derive(Clone)]
 pub(crate) struct Refusals(Arc<Publisher<RefusalsById>>);
 
@@ -52,7 +58,8 @@ struct RefusalEntry {
 }
 
 impl Refusals {
-    /// The worst standing among the watches that `service` depends on. A gateway has a `partition` alone.
+    /// Watches the worst status among the watches that a proxy depends on. `service` is `None` for
+    /// a gateway.
     pub(crate) fn standing_of(
         &self,
         partition: &Partition,
@@ -76,7 +83,8 @@ impl Refusals {
         })
     }
 
-    /// Records that a watch is refused, until the result is dropped.
+    /// Records that a watch is refused, and starts its grace period. The refusal lasts until the
+    /// returned guard is dropped.
     pub(crate) fn record(&self, affected: AffectedProxies, parent: &Lifecycle) -> RefusalGuard {
         let id = fastrand::u64(..);
         let entry = RefusalEntry {
@@ -117,17 +125,18 @@ impl Default for Refusals {
 }
 
 impl TokenStatus {
+    /// Fails if the proxy must reject every caller.
     pub(crate) fn check_admits(self) -> Result<()> {
         ensure!(
             self != Self::LockedOut,
             Unavailable,
-            "the control plane refuses this proxy's token, so it admits nobody"
+            "the control plane refuses this proxy's token, so the proxy rejects all callers"
         );
         Ok(())
     }
 }
 
-/// One entry of [`Refusals`].
+/// Removes its entry from [`Refusals`] when dropped.
 pub(crate) struct RefusalGuard {
     refusals: Refusals,
     id: u64,

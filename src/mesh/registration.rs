@@ -1,4 +1,4 @@
-//! An instance that is in the catalog for as long as its listener is open.
+//! Keeps an instance in the catalog for as long as its listener is open.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -17,8 +17,8 @@ use crate::{
 
 const CATALOG_WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Keeps an instance in the catalog until it is dropped, or its workload begins to shut down. From
-/// [`Workload::register`](crate::Workload::register).
+/// Keeps an instance in the catalog until this value is dropped or its workload begins to shut
+/// down. Returned by [`Workload::register`](crate::Workload::register).
 #[derive(Debug)]
 #[must_use = "dropping it deregisters the instance"]
 pub struct Registration {
@@ -26,18 +26,20 @@ pub struct Registration {
     _deregister_on_drop: StopOnDrop,
 }
 
-/// How many listeners hold each instance. One that is closed and at once opened again has the same
-/// key, and the old one's farewell must not remove the new one.
+/// Counts the registrations of each instance. A listener that is closed and immediately reopened
+/// has the same key, and the old listener's deregistration must not remove the new one.
 #[derive(Default)]
 pub(crate) struct Registrations(Mutex<HashMap<InstanceKey, usize>>);
 
 impl Registration {
-    /// Its key in the catalog, by which to [set its health](crate::CatalogHandle::set_health).
+    /// Returns the instance's key in the catalog, which you need to [set its
+    /// health](crate::CatalogHandle::set_health).
     pub fn instance(&self) -> &InstanceKey {
         &self.instance
     }
 
-    /// Does nothing if `catalog` is read-only: its owner lists the instance.
+    /// Registers `instance`. Does nothing if `catalog` is read-only, because the owner of such a
+    /// catalog is responsible for listing the instance.
     pub(crate) async fn new(
         mesh: &Mesh,
         catalog: &Arc<dyn Catalog>,
@@ -50,7 +52,8 @@ impl Registration {
         let drain_guard = lifecycle.busy();
         let (result_sender, outcome) = oneshot::channel();
         let key = instance.key();
-        // Not tied to the lifecycle, because its last step comes after that has stopped.
+        // This task is not spawned on the lifecycle, because it must still deregister the instance
+        // after the lifecycle has stopped.
         tokio::spawn(async move {
             let Some(registry) = catalog.registry() else {
                 _ = result_sender.send(Ok(()));
@@ -106,7 +109,9 @@ impl Registration {
     }
 }
 
-/// The built-in catalog stops with its cluster. A host's or a remote one lives on, and its failures matter.
+/// Returns whether `error` only means that the built-in catalog stopped together with its cluster.
+/// That needs no warning. A custom or remote catalog outlives the mesh, so a failure to deregister
+/// from it does.
 fn is_builtin_catalog_stopped(mesh: &Mesh, error: &Error) -> bool {
     *mesh.lifecycle().phase().get() == Phase::Stopped && error.is_shutdown()
 }

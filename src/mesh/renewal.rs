@@ -31,13 +31,15 @@ use crate::{
 
 const ISSUE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// How often a certificate is compared with the wall clock, which can be set back or forth at any time.
+/// How often a certificate's validity is checked against the wall clock, which can jump forwards or
+/// backwards at any time.
 const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How far in the future a new certificate's validity may start.
 const MAX_CLOCK_SKEW: Duration = Duration::from_secs(60);
 
-/// For renewing a certificate that is still valid. Renewal starts long before the expiry, so there
-/// is time to go easy on an issuer that is failing.
+/// For renewing a certificate that is still valid. Renewal starts long before the expiry, so long
+/// delays are affordable, and they reduce the load on an issuer that is failing.
 const RENEWAL_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
 /// For renewing while there is no valid certificate. Every new connection fails until an attempt
@@ -45,12 +47,15 @@ const RENEWAL_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::
 const URGENT_RENEWAL_BACKOFF: Backoff =
     Backoff::new(Duration::from_secs(1), Duration::from_secs(3));
 
-/// After the signing root changes, holders spread their requests over this long.
+/// When the active root changes, certificate holders spread their renewals randomly over this
+/// period.
 pub(crate) const ROTATION_SPREAD: Duration = Duration::from_secs(30);
 
 impl Credential {
-    /// Gets a first certificate, and keeps it current while `lifecycle` runs. `id_for_domain` is asked each time,
-    /// since a restore can change the trust domain.
+    /// Obtains a first certificate, and keeps renewing it for as long as `lifecycle` runs.
+    ///
+    /// `id_for_domain` is called for each certificate, because restoring a snapshot can change the
+    /// trust domain.
     pub(crate) async fn maintain(
         identity: Arc<dyn Identity>,
         id_for_domain: impl Fn(&TrustDomain) -> SpiffeId + Send + Sync + 'static,
@@ -86,7 +91,7 @@ impl Credential {
         Ok(current)
     }
 
-    /// Keeps `is_valid` current. Never returns.
+    /// Updates `is_valid` as the wall clock moves. Never returns.
     async fn track_validity(publisher: &Publisher<Self>) {
         loop {
             tokio::time::sleep(CLOCK_CHECK_INTERVAL).await;
@@ -100,6 +105,8 @@ impl Credential {
         }
     }
 
+    /// Waits until this certificate should be renewed. That is its scheduled renewal time, or soon
+    /// after the active root changes, or at once if the roots no longer verify the certificate.
     async fn wait_until_renewal_due(
         &self,
         roots_at_issue: &TrustBundle,
@@ -123,7 +130,8 @@ impl Credential {
         }
     }
 
-    /// Between 60% and 90% of the lifetime, as `jitter` runs from 0 to 1, and never in a tight loop.
+    /// Returns a time between 60% and 90% of the certificate's lifetime, as `jitter` goes from 0 to
+    /// 1. The time is at least a second from now, so that renewal can never become a tight loop.
     fn renewal_time(&self, jitter: f64) -> SystemTime {
         let lifetime = self
             .not_after
@@ -133,8 +141,11 @@ impl Credential {
             .max(clock::now() + Duration::from_secs(1))
     }
 
-    /// Asks until there is a new certificate that is valid now, or until this one has become valid again. An agent
-    /// that caches may return the old one for a while.
+    /// Requests certificates until the issuer returns a new one that is valid now. An agent that
+    /// caches certificates may return the old one for a while.
+    ///
+    /// If this certificate was invalid and becomes valid again because the clock moved, returns
+    /// this certificate instead.
     async fn renew_with_retries(
         &self,
         identity: &dyn Identity,
@@ -164,7 +175,12 @@ impl Credential {
                     publisher.mark_stale();
                     let from = clock::to_rfc3339(self.not_before);
                     let until = clock::to_rfc3339(self.not_after);
-                    log::limited!(warn, %error, "keeping the current certificate, which is valid from {from} and expires at {until}");
+                    log::limited!(
+                        warn,
+                        %error,
+                        "renewal failed; keeping the current certificate, which is valid from \
+                         {from} and expires at {until}"
+                    );
                 }
             }
             backoff.use_delays_of(self.renewal_backoff());
@@ -176,7 +192,8 @@ impl Credential {
         }
     }
 
-    /// Waits for a certificate from an issuer whose clock is a little ahead, and refuses one from further ahead.
+    /// Waits until this certificate becomes valid, in case the issuer's clock is a little ahead.
+    /// Fails if that would take longer than [`MAX_CLOCK_SKEW`].
     async fn wait_until_valid(self) -> Result<Self> {
         let clock_skew = self
             .not_before
@@ -197,9 +214,9 @@ impl Credential {
         })
     }
 
-    /// Returns the retry delays that suit the time that this certificate has left. Attempts come
-    /// closer together as the expiry nears, so that an issuer that recovers before the expiry is
-    /// also asked before the expiry.
+    /// Returns the retry delays for this certificate's remaining lifetime. The delays shrink as the
+    /// expiry nears, so that the certificate is renewed in time if the issuer recovers shortly
+    /// before it.
     fn renewal_backoff(&self) -> Backoff {
         match self.not_after.duration_since(clock::now()) {
             Ok(remaining) if self.is_valid_now() => RENEWAL_BACKOFF.capped_at(remaining / 4),
@@ -207,8 +224,9 @@ impl Credential {
         }
     }
 
+    /// Requests one certificate for `id`, and checks that the result is usable.
     async fn obtain(identity: &dyn Identity, id: &SpiffeId) -> Result<Self> {
-        let obtained = clock::within(ISSUE_TIMEOUT, "issuing", async {
+        let obtained = clock::within(ISSUE_TIMEOUT, "issuing the certificate", async {
             let (request, generated_key) = signing_request(id)?;
             let issued = identity.issue(request).await?;
             let leaf = ParsedCertificate::new(
@@ -241,12 +259,13 @@ impl Credential {
     }
 }
 
-/// A new P-256 key, and a request that claims `id` with it.
+/// Generates a P-256 key, and returns a signing request for `id` together with that key.
 pub(crate) fn signing_request(
     id: &SpiffeId,
 ) -> Result<(CertificateRequest, PrivateKeyDer<'static>)> {
     let signing_error = |cause| error!(Internal, "cannot make a signing request: {cause}");
-    // Not rcgen's default: as a client, Envoy refuses a server whose key is on any other curve.
+    // Name the curve rather than rely on rcgen's default. Envoy, as a client, rejects a server
+    // whose key is on any other curve.
     let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(signing_error)?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();

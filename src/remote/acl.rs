@@ -1,4 +1,4 @@
-//! Who may use a server's HTTP API, and for what.
+//! ACL policies, roles and tokens, which control who may use a server's HTTP API, and for what.
 //!
 //! ```no_run
 //! # async fn run(remote: meshpact::Remote) -> meshpact::Result<()> {
@@ -20,12 +20,12 @@ use crate::{
     runtime::error::{Result, error},
 };
 
-/// The policies, roles and tokens of one partition. From [`Remote::acl`].
+/// Manages the policies, roles and tokens of one partition. Returned by [`Remote::acl`].
 #[derive(Clone, Debug)]
 pub struct AclHandle(pub(super) Remote);
 
 impl AclHandle {
-    /// Makes the first token, which may do everything. This works once.
+    /// Creates the cluster's first token, which has every permission. This succeeds only once.
     pub async fn bootstrap(&self) -> Result<Token> {
         self.0
             .backend
@@ -34,7 +34,7 @@ impl AclHandle {
             .read()
     }
 
-    /// The token that this client shows.
+    /// Returns the token with which this client authenticates.
     pub async fn own_token(&self) -> Result<Token> {
         self.0
             .backend
@@ -45,19 +45,23 @@ impl AclHandle {
             .read()
     }
 
-    /// Sets the token of requests that show none, at the one server or agent that answers. It is used for DNS too,
-    /// unless that has [its own](Self::set_dns_token). An empty secret unsets it.
+    /// Sets the token that applies to requests without a token. It also applies to DNS queries,
+    /// unless they have [their own token](Self::set_dns_token). An empty secret unsets the token.
+    ///
+    /// This affects only the server or agent that receives the request.
     pub async fn set_default_token(&self, secret: &str) -> Result<()> {
         self.set_node_token("default", secret).await
     }
 
-    /// Sets the token of DNS queries, at the one server or agent that answers. It opens nothing in the HTTP API.
-    /// An empty secret unsets it.
+    /// Sets the token that applies to DNS queries. It grants no access to the HTTP API. An empty
+    /// secret unsets the token.
+    ///
+    /// This affects only the server or agent that receives the request.
     pub async fn set_dns_token(&self, secret: &str) -> Result<()> {
         self.set_node_token("dns", secret).await
     }
 
-    /// All of one kind.
+    /// Lists all policies, all roles or all tokens, depending on `T`.
     pub async fn list<T: Record>(&self) -> Result<Vec<T>> {
         let (_, plural) = T::NOUN;
         self.0
@@ -69,7 +73,7 @@ impl AclHandle {
             .read()
     }
 
-    /// One by its ID, or a policy or role by its name.
+    /// Reads a record by its ID. A policy or role can also be read by its name.
     pub async fn read<T: Record>(&self, id_or_name: &str) -> Result<T> {
         let (singular, _) = T::NOUN;
         let request = self.record_request(Method::GET, singular);
@@ -102,7 +106,8 @@ impl AclHandle {
         }
     }
 
-    /// Creates `record`, or replaces it if it has an ID. Returns it as it is stored.
+    /// Creates `record`, or replaces the existing record if `record` has an ID. Returns the record
+    /// as the server stored it.
     pub async fn write<T: Record>(&self, record: &T) -> Result<T> {
         record.check()?;
         let (singular, _) = T::NOUN;
@@ -115,7 +120,7 @@ impl AclHandle {
         self.0.backend.write(request.json(record)?).await?.read()
     }
 
-    /// Deletes one that has been read.
+    /// Deletes the record that has the ID of `record`.
     pub async fn delete<T: Record>(&self, record: &T) -> Result<()> {
         let (singular, _) = T::NOUN;
         self.0

@@ -1,4 +1,4 @@
-//! Where the server is, and how to prove who we are to it.
+//! The settings of a [`Remote`]: where its servers are, and how it authenticates to them.
 
 use std::{env, fmt, path::PathBuf, sync::Arc};
 
@@ -25,7 +25,8 @@ use crate::{
     tls::client_files::ClientTls,
 };
 
-/// Settings for a [`Remote`]. From [`Remote::builder`]. A later setting replaces an earlier one.
+/// Settings for a [`Remote`]. Returned by [`Remote::builder`]. Setting the same option again
+/// replaces its earlier value.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct RemoteBuilder {
@@ -42,9 +43,10 @@ pub struct RemoteBuilder {
 }
 
 impl RemoteBuilder {
-    /// Takes what is set of `CONSUL_HTTP_ADDR`, `CONSUL_HTTP_SSL`, `CONSUL_HTTP_TOKEN`,
-    /// `CONSUL_HTTP_TOKEN_FILE` (which wins over the token), `CONSUL_CACERT`, `CONSUL_CLIENT_CERT` with
-    /// `CONSUL_CLIENT_KEY`, `CONSUL_TLS_SERVER_NAME` and `CONSUL_PARTITION`.
+    /// Applies whichever of these environment variables are set: `CONSUL_HTTP_ADDR`,
+    /// `CONSUL_HTTP_SSL`, `CONSUL_HTTP_TOKEN`, `CONSUL_HTTP_TOKEN_FILE` (which takes precedence
+    /// over the token), `CONSUL_CACERT`, `CONSUL_CLIENT_CERT` together with `CONSUL_CLIENT_KEY`,
+    /// `CONSUL_TLS_SERVER_NAME` and `CONSUL_PARTITION`.
     pub fn env(self) -> Self {
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let token =
@@ -70,8 +72,8 @@ impl RemoteBuilder {
         }
     }
 
-    /// The server, as `host:port`, `http://…` or `https://…`. Several of one cluster, separated by
-    /// commas, are tried in turn.
+    /// Sets the server's address, as `host:port`, `http://…` or `https://…`. You can list several
+    /// servers of one cluster, separated by commas. When one fails, the next is tried.
     pub fn address(self, addresses: impl fmt::Display) -> Self {
         Self {
             addresses: Some(addresses.to_string()),
@@ -79,7 +81,7 @@ impl RemoteBuilder {
         }
     }
 
-    /// The ACL token.
+    /// Sets the ACL token.
     pub fn token(self, token: &str) -> Self {
         Self {
             token: TokenSource::Token(Secret::new(token.into())),
@@ -87,8 +89,8 @@ impl RemoteBuilder {
         }
     }
 
-    /// A file that holds the ACL token. It is read again whenever the server refuses the token, so a workload whose
-    /// token has been deleted recovers once the file holds a valid one.
+    /// Reads the ACL token from a file. The file is read again whenever the server refuses the
+    /// token, so a workload whose token was deleted recovers once the file contains a valid token.
     pub fn token_file(self, path: impl Into<PathBuf>) -> Self {
         Self {
             token: TokenSource::File(path.into()),
@@ -96,7 +98,8 @@ impl RemoteBuilder {
         }
     }
 
-    /// The PEM roots for HTTPS, instead of the system's. An address without a scheme then means HTTPS.
+    /// Trusts the roots in this PEM file for HTTPS, instead of the system's roots. An address
+    /// without a scheme then uses HTTPS.
     pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
         Self {
             ca_file: Some(path.into()),
@@ -104,7 +107,8 @@ impl RemoteBuilder {
         }
     }
 
-    /// A PEM certificate and key, for a server that asks for one. Every address must then be HTTPS.
+    /// Sets the PEM certificate and key to present to a server that requires mTLS. Every address
+    /// must then use HTTPS.
     pub fn client_certificate(
         self,
         certificate: impl Into<PathBuf>,
@@ -116,7 +120,7 @@ impl RemoteBuilder {
         }
     }
 
-    /// The admin partition to work in, instead of `default`.
+    /// Sets the admin partition to use instead of `default`.
     pub fn partition(self, name: &str) -> Self {
         Self {
             partition: Some(name.into()),
@@ -124,8 +128,11 @@ impl RemoteBuilder {
         }
     }
 
-    /// How often a read, or connecting, is tried again while no server can answer it, after a pause that
-    /// grows to a second. 3 by default. A refusal is not tried again, and a watch never gives up.
+    /// Sets how many times a read, or the initial connection, is retried while no server can
+    /// respond. The delay between attempts grows to one second.
+    ///
+    /// The default is 3, or more if that is needed to try every server. A request that the server
+    /// rejects is not retried, and a watch that is already open retries without limit.
     pub fn retries(self, retries: u32) -> Self {
         Self {
             retries: Some(retries),
@@ -133,7 +140,8 @@ impl RemoteBuilder {
         }
     }
 
-    /// Looks up the host names of instances and gateways with `dns`. The server's own is the system's to find.
+    /// Resolves the host names of instances and gateways with `dns`. The server's own name is
+    /// always resolved by the system.
     pub fn dns(self, dns: impl Dns) -> Self {
         Self {
             dialer: Some(Dialer::new(Some(Arc::new(dns)))),
@@ -141,17 +149,18 @@ impl RemoteBuilder {
         }
     }
 
-    /// The limits of its workloads and gateways.
+    /// Sets the limits for this mesh's workloads and gateways.
     pub fn limits(self, limits: Limits) -> Self {
         Self { limits, ..self }
     }
 
-    /// Reaches a server, or fails as `Unavailable` if none answers.
+    /// Connects to a server. Fails with `Unavailable` if no server responds.
     pub async fn connect(self) -> Result<Remote> {
         self.connect_to(None).await
     }
 
-    /// Asks nothing of the servers if it is `known` that they are meshpact's, and of which datacenter.
+    /// Like [`connect`](Self::connect). If `known_datacenter` is given, assumes that the servers
+    /// are meshpact servers in that datacenter, and sends them no request.
     pub(crate) async fn connect_to(self, known_datacenter: Option<Datacenter>) -> Result<Remote> {
         let servers = self.server_urls()?;
         let partition = self
@@ -245,7 +254,7 @@ impl RemoteBuilder {
             let url = url
                 .filter(|url| url.path() == "/" && url.query().is_none() && !address.contains('@'));
             url.ok_or_else(|| {
-                // What precedes an @ would be a password.
+                // Anything before an `@` could be a password, so leave it out of the message.
                 let redacted = Quoted(address.rsplit('@').next().unwrap_or_default());
                 error!(
                     Invalid,
@@ -270,7 +279,7 @@ impl RemoteBuilder {
             ensure!(
                 !system_roots.is_empty(),
                 Invalid,
-                "there are no roots for HTTPS; name a file of them, as with CONSUL_CACERT"
+                "the system has no root certificates for HTTPS; set a CA file, for example with CONSUL_CACERT"
             );
         }
         let files = ClientTls::open(ca_file, self.client_certificate.as_ref())?;
@@ -278,16 +287,16 @@ impl RemoteBuilder {
     }
 }
 
-/// The server's datacenter, and whether it is meshpact.
+/// Returns the server's datacenter, and whether the server is meshpact rather than Consul.
 async fn probe_server(client: &Client) -> Result<(Datacenter, bool)> {
-    // The local one comes first, and reading this needs no permission.
+    // The local datacenter is listed first, and this endpoint needs no ACL permission.
     let response = client
         .read(&ApiRequest::get("/v1/catalog/datacenters"))
         .await?;
     let wrong_service = || {
         error!(
             Invalid,
-            "what answers at the server's address is not the HTTP API"
+            "the service at the server's address is not the HTTP API of meshpact or Consul"
         )
     };
     let datacenters: Vec<Datacenter> = response

@@ -20,9 +20,10 @@ use crate::{
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const GET_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The characters to percent-encode in a path segment or a query value.
 const PERCENT_ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
-/// A request, whichever server it goes to. It displays as its path and query.
+/// A request that can be sent to any of the servers. Its `Display` output is the path and query.
 #[derive(Clone)]
 pub(crate) struct ApiRequest {
     pub(super) method: Method,
@@ -30,9 +31,9 @@ pub(crate) struct ApiRequest {
     query: String,
     pub(super) body: Bytes,
     pub(super) timeout: Duration,
-    /// The token to show instead of the client's own, which may be none.
+    /// Replaces the client's own token for this request. `Some(None)` sends no token at all.
     pub(super) token_override: Option<Option<Secret>>,
-    /// Who must stop admitting callers if a watch of this is refused.
+    /// The proxies that must stop accepting callers if the server refuses a watch of this request.
     pub(super) affected_proxies: Option<AffectedProxies>,
 }
 
@@ -57,6 +58,7 @@ impl ApiRequest {
         Self::new(Method::PUT, path)
     }
 
+    /// Appends `text` to the path, percent-encoded as one segment.
     pub(crate) fn segment(mut self, text: &str) -> Self {
         _ = write!(self.path, "/{}", utf8_percent_encode(text, PERCENT_ENCODED));
         self
@@ -72,7 +74,8 @@ impl ApiRequest {
         self
     }
 
-    /// Nothing for the default one, since Consul's free edition refuses the parameter.
+    /// Adds the `ns` parameter. It is omitted for the default namespace, because Consul's community
+    /// edition rejects the parameter.
     pub(crate) fn namespace(self, namespace: &Namespace) -> Self {
         if namespace.is_default() {
             self
@@ -81,7 +84,8 @@ impl ApiRequest {
         }
     }
 
-    /// Likewise.
+    /// Adds the `partition` parameter. It is omitted for the default partition, because Consul's
+    /// community edition rejects the parameter.
     pub(crate) fn partition(self, partition: &Partition) -> Self {
         if partition.is_default() {
             self
@@ -97,6 +101,8 @@ impl ApiRequest {
         }
     }
 
+    /// Appends the name of `service` to the path, and adds its namespace, partition and peer as
+    /// parameters.
     pub(crate) fn about(self, service: &ServiceKey) -> Self {
         self.segment(service.name.as_str())
             .namespace(&service.namespace)
@@ -114,6 +120,7 @@ impl ApiRequest {
         Self { body, ..self }
     }
 
+    /// Sends the request with `token` instead of the client's own token. `None` sends no token.
     pub(crate) fn on_behalf_of(self, token: Option<Secret>) -> Self {
         Self {
             token_override: Some(token),
@@ -121,7 +128,8 @@ impl ApiRequest {
         }
     }
 
-    /// Marks it as reading something that the access decisions of `affected_proxies` rest on.
+    /// Marks the request as reading data on which the access decisions of `affected_proxies`
+    /// depend.
     pub(super) fn required_for_access_by(self, affected_proxies: AffectedProxies) -> Self {
         Self {
             affected_proxies: Some(affected_proxies),

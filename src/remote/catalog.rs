@@ -1,4 +1,4 @@
-//! Reading the catalog.
+//! Implements [`Catalog`] over the catalog and health endpoints.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -37,7 +37,8 @@ impl Catalog for RemoteBackend {
                         .map(|service| scope.service(service.namespace, service.name))
                         .collect());
                 }
-                // Consul's list does not say which are proxies, but their names do.
+                // Consul's list does not give the kind of each service, so recognise sidecars by
+                // their names.
                 let names = response
                     .read::<BTreeMap<String, IgnoredAny>>()?
                     .into_keys()
@@ -91,7 +92,8 @@ impl RemoteBackend {
                 .items()
                 .iter()
                 .filter_map(json::read_or_skip::<Instance>);
-            // A Consul from before peering ignores `?peer=`, and answers with the local namesake.
+            // A version of Consul without peering ignores `?peer=`, and returns the local service
+            // of the same name.
             Ok(instances
                 .filter(|instance| instance.service.peer == service.peer)
                 .map(Arc::new)
@@ -100,7 +102,8 @@ impl RemoteBackend {
         .await
     }
 
-    /// Whether `scope` is a peer's, on a Consul that would answer for its own services instead.
+    /// Returns whether `scope` names a peer although the server is a version of Consul without
+    /// peering. Such a server would list its own services instead of the peer's.
     async fn lacks_peering(&self, scope: &Scope) -> Result<bool> {
         let may_lack_peering = scope.peer.is_some() && !self.0.is_meshpact;
         Ok(may_lack_peering

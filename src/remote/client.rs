@@ -1,4 +1,5 @@
-//! One HTTP request to whichever server answers.
+//! The HTTP client, which sends each request to the current server and fails over to the next
+//! server when that one fails.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -32,16 +33,19 @@ const DEFAULT_READ_RETRIES: u32 = 3;
 /// For retrying a read. A caller is waiting for the result, so the delay grows only to a second.
 const READ_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
 
+/// An HTTP client for the servers of one cluster.
 pub(crate) struct Client {
     http: legacy::Client<HttpsConnector<HttpConnector>, Body>,
     servers: Vec<Uri>,
-    /// Counts up whenever the server in use fails.
+    /// Incremented at each failover. The current server is `servers[generation % servers.len()]`.
     generation: watch::Sender<usize>,
     retries: u32,
     token_source: TokenSource,
+    /// The token that was last read from `token_source`.
     token: Mutex<Option<HeaderValue>>,
 }
 
+/// Where the ACL token comes from.
 #[derive(Clone, Debug, Default)]
 pub(crate) enum TokenSource {
     #[default]
@@ -96,18 +100,19 @@ impl Client {
         self.servers.len()
     }
 
-    /// The base URL of each server.
+    /// Returns the base URL of each server.
     pub(crate) fn servers(&self) -> &[Uri] {
         &self.servers
     }
 
-    /// Resolves once another request has given up on the server that is now in use.
+    /// Returns a future that resolves at the next failover from the current server.
     pub(crate) fn moved_on(&self) -> impl Future<Output = ()> + use<> {
         let mut changes = self.generation.subscribe();
         async move { _ = changes.changed().await }
     }
 
-    /// Sends `request` once, and reads the whole answer.
+    /// Sends `request` and reads the whole response. Unlike [`read`](Self::read), this does not
+    /// back off and retry.
     pub(crate) async fn send(&self, request: &ApiRequest) -> Result<ApiResponse> {
         if let Some(token) = &request.token_override {
             let header = token.as_ref().map(token_header).transpose()?;
@@ -115,7 +120,8 @@ impl Client {
         }
         let token = self.token.lock().clone();
         let response = self.send_with_token(request, token.clone()).await?;
-        // A refused request has had no effect, so it is sent again if the token has been replaced.
+        // A request that was refused had no effect, so it is safe to send it again if the token
+        // file has changed.
         if response.status == StatusCode::FORBIDDEN
             && let Ok(reloaded) = self.token_source.header()
             && reloaded != token
@@ -126,7 +132,7 @@ impl Client {
         Ok(response)
     }
 
-    /// Sends `request` to every server, and ignores what they answer.
+    /// Sends `request` to every server, and ignores the responses and any errors.
     pub(crate) async fn broadcast(&self, request: &ApiRequest) {
         let token = self.token.lock().clone();
         let send = async |server: &Uri| {
@@ -141,7 +147,8 @@ impl Client {
         futures_util::future::join_all(sends).await;
     }
 
-    /// `request` with `body`, which is made anew for each server. The answer is left to be read.
+    /// Sends `request` with a streaming body, and returns the response without reading its body.
+    /// `body` is called again for each server that is tried.
     pub(super) async fn stream(
         &self,
         request: &ApiRequest,
@@ -156,8 +163,12 @@ impl Client {
         sent.map(|(response, _)| response)
     }
 
-    /// Sends what `make_request` makes until a server takes it, and says whose turn that was. It moves on only from
-    /// one that was not reached or that turned it away, so a write is never made twice.
+    /// Sends a request to each server in turn until one accepts it. Returns the response, and the
+    /// generation of the server that gave it.
+    ///
+    /// `make_request` builds the request for each attempt, and returns `None` if the request cannot
+    /// be sent again. The next server is tried only if the last one could not be connected to, or
+    /// rejected the request without acting on it. A write is therefore never applied twice.
     pub(crate) async fn dispatch(
         &self,
         timeout: Duration,
@@ -189,7 +200,8 @@ impl Client {
             if result.is_err() || is_rejected {
                 self.move_on(generation);
             }
-            // A server's own words say more than a refused connection.
+            // Prefer an earlier server's response to a later connection failure, because the
+            // response is more informative.
             if result.is_ok() || connected || best_result.is_err() {
                 best_result = result
                     .map(|response| (response, generation))
@@ -202,7 +214,8 @@ impl Client {
         best_result
     }
 
-    /// [`send`](Self::send), tried a few times while the answer is "not now".
+    /// Like [`send`](Self::send), but retries with backoff while no server can be reached or the
+    /// server reports a temporary error.
     pub(crate) async fn read(&self, request: &ApiRequest) -> Result<ApiResponse> {
         let mut backoff = READ_BACKOFF;
         for _ in 0..self.retries {
@@ -230,11 +243,12 @@ impl Client {
         let (http_response, generation) = self.dispatch(request.timeout, make_request).await?;
         let response = clock::within(
             request.timeout,
-            "reading the answer",
+            "reading the response",
             ApiResponse::collect(http_response, generation),
         )
         .await;
-        // A write can be answered 5xx for reasons that are not this server's, such as a peer that is down.
+        // Fail over on a 5xx only for a read. A write can get a 5xx for reasons that have nothing
+        // to do with this server, such as a peer that is down.
         if response.as_ref().map_or(true, |response| {
             response.is_server_error() && request.method == Method::GET
         }) {
@@ -243,6 +257,8 @@ impl Client {
         response
     }
 
+    /// Fails over to the next server, unless another request has already failed over from
+    /// `failed_generation`.
     pub(crate) fn move_on(&self, failed_generation: usize) {
         self.generation.send_if_modified(|generation| {
             let is_first_to_fail = *generation == failed_generation;
@@ -251,6 +267,8 @@ impl Client {
         });
     }
 
+    /// Sends `request` to `server`. Sets `connected` to `false` if the connection could not be
+    /// made, which means that the server cannot have seen the request.
     async fn send_to_server(
         &self,
         server: &str,
@@ -298,7 +316,8 @@ impl TokenSource {
     }
 }
 
-/// An empty token is an error, since the server would take it for an anonymous caller.
+/// Converts `token` into a header value. An empty token is an error, because the server would treat
+/// the request as anonymous.
 pub(crate) fn token_header(token: &Secret) -> Result<HeaderValue> {
     let token = token.expose().trim().trim_matches('"');
     ensure!(!token.is_empty(), Invalid, "the ACL token is empty");

@@ -1,4 +1,4 @@
-//! Config entries.
+//! Implements [`Config`] and [`ConfigWriter`] over the config entry endpoints.
 
 use http::Method;
 
@@ -19,7 +19,7 @@ use crate::{
     },
 };
 
-/// The kinds of entry, besides intentions, that say who is admitted.
+/// The kinds of entry, other than intentions, that affect which callers are accepted.
 const ACCESS_CONTROL_KINDS: [ConfigKind; 4] = [
     ConfigKind::ExportedServices,
     ConfigKind::SamenessGroup,
@@ -91,7 +91,8 @@ impl ConfigWriter for RemoteBackend {
                     .await
                     .map(drop);
             }
-            // Consul takes one at a time, so what others depend on is written first and deleted last.
+            // Consul accepts only one change in each request. So an entry that others depend on is
+            // written before them, and deleted after them.
             changes.sort_by_key(|change| {
                 let rank = ConfigKind::ALL
                     .iter()
@@ -106,8 +107,9 @@ impl ConfigWriter for RemoteBackend {
             for (written, change) in changes.iter().enumerate() {
                 let mut outcome = self.write_one(change).await.context(&change.key);
                 if written > 0 {
-                    outcome =
-                        outcome.context(format_args!("{written} changes were made, and then"));
+                    outcome = outcome.context(format_args!(
+                        "failed after {written} changes had been applied"
+                    ));
                 }
                 outcome?;
             }
@@ -117,6 +119,7 @@ impl ConfigWriter for RemoteBackend {
 }
 
 impl RemoteBackend {
+    /// Sends one change to Consul.
     async fn write_one(&self, change: &ConfigChange) -> Result<()> {
         let ConfigChange {
             key,
@@ -150,7 +153,7 @@ impl RemoteBackend {
         ensure!(
             !response.is_unknown_kind(),
             Unsupported,
-            "this Consul has no entries of that kind{advice}"
+            "this version of Consul does not support that kind of entry{advice}"
         );
         let response = response.ok()?;
         ensure!(
@@ -183,9 +186,12 @@ impl From<ConfigChange> for ConfigChangeJson {
     }
 }
 
-/// What a Consul's defaults and mesh entries ask of Envoy or of its servers is not asked of us, so a
-/// field there that we would refuse to store is dropped, with a warning. Dropping one of a router,
-/// splitter or resolver would send calls elsewhere, so those fail the calls instead.
+/// Reads an entry that the server holds, which may use features that meshpact does not support.
+///
+/// In `service-defaults`, `proxy-defaults` and `mesh` entries, an unsupported field is meant for
+/// Envoy or for Consul's servers, so it is dropped with a warning. Dropping a field of a router,
+/// splitter or resolver would send requests to the wrong place. Such an entry is kept and marked as
+/// unsupported instead, so that the requests that depend on it fail.
 fn read_entry(kind: ConfigKind, mut document: Document) -> Result<ConfigEntry> {
     loop {
         match ConfigEntry::read(&document, UnknownKeys::Ignore) {

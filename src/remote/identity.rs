@@ -1,4 +1,4 @@
-//! Roots and certificates.
+//! Implements [`Identity`]: watches the CA's roots, and requests leaf certificates.
 
 use http::Method;
 use serde::Deserialize;
@@ -17,6 +17,7 @@ use crate::{
     tls::{bundle::TrustBundle, certificate, pem},
 };
 
+/// The response to `GET /v1/agent/connect/ca/roots`.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Roots {
@@ -66,7 +67,8 @@ impl Identity for RemoteBackend {
         })
     }
 
-    /// A meshpact server signs our request. A Consul agent makes the key itself.
+    /// A meshpact server signs the given request. A Consul agent instead generates a key of its
+    /// own, and returns that key with the certificate.
     fn issue(
         &self,
         CertificateRequest { id, csr }: CertificateRequest,

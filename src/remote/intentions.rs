@@ -1,4 +1,5 @@
-//! Intentions, fetched per destination and decided here.
+//! Implements [`Intentions`]: fetches the intentions of each destination and compiles them into a
+//! [`Policy`], which is evaluated in this process.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -33,11 +34,13 @@ use crate::{
     },
 };
 
-/// Consul wakes no query when its default policy changes or a token is deleted, so the query is repeated this often.
+/// Consul does not wake a blocking query when its default policy changes or a token is deleted. So
+/// the query is repeated at least this often.
 const CONSUL_REFRESH_INTERVAL: Duration = Duration::from_secs(15);
 
 impl Intentions for RemoteBackend {
-    /// One query for all that covers the destination, so that a write of several entries is seen whole.
+    /// Fetches every intention that applies to the destination with one query, so that a write of
+    /// several entries is never seen half applied.
     fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>> {
         let name = if destination.namespace.is_default() {
             destination.name.to_string()
@@ -67,8 +70,11 @@ impl Intentions for RemoteBackend {
                     .watch_with_wait(match_request, wait, compile_policy)
                     .await;
             }
-            // The list has an index, and so says when to ask again. It is no substitute, since ACLs may
-            // filter a wildcard out of it. Consul ignores `name`, which keeps destinations' watches apart.
+            // The match endpoint has no index here, but the list of all intentions does. So block
+            // on the list, and repeat the match whenever the list returns. The list cannot replace
+            // the match, because ACLs may filter a wildcard intention out of it. Consul ignores the
+            // `name` parameter, which only gives each destination its own URL and thus its own
+            // query.
             let list_request = ApiRequest::get("/v1/connect/intentions")
                 .param("name", name)
                 .required_for_access_by(affected_proxies);
@@ -88,7 +94,8 @@ impl Intentions for RemoteBackend {
 }
 
 impl RemoteBackend {
-    /// Consul 1.7 gives none for a match, and polling would leave a new deny unenforced for seconds.
+    /// Returns whether the response to `request` has an index to block on. Consul 1.7 gives none
+    /// for a match, and plain polling would leave a new deny unenforced for seconds.
     async fn supports_blocking(&self, request: &ApiRequest) -> Result<bool> {
         if self.0.is_meshpact {
             return Ok(true);
@@ -103,6 +110,7 @@ impl RemoteBackend {
         Ok(response.header(INDEX_HEADER).is_some())
     }
 
+    /// Compiles the response of the match endpoint into the policy of `destination`.
     async fn compile_policy(
         self,
         destination: ServiceKey,
@@ -118,7 +126,8 @@ impl RemoteBackend {
             let Some((key, source)) = read_intention(item, &destination.partition) else {
                 continue;
             };
-            // Its members are unknown here, so no caller could be shown to be outside it.
+            // The group's members are not known here, so any caller might be one of them. Denying
+            // everything is the only safe choice.
             if source.sameness_group.is_some() {
                 tracing::warn!(
                     "denying every call to {destination}: one of its intentions names a sameness group"
@@ -154,8 +163,11 @@ impl RemoteBackend {
         ))
     }
 
-    /// Consul does not state its default policy, but shows it for a pair that no intention can name.
-    /// While it cannot be asked its last answer stands. Any other doubt means deny.
+    /// Returns whether Consul's default intention policy is `allow`.
+    ///
+    /// Consul does not report that policy directly, so this checks a random service name that no
+    /// intention can mention. If Consul is unreachable, returns the last result. Any other error
+    /// counts as `deny`.
     async fn probe_default_allows(&self) -> bool {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
@@ -178,7 +190,10 @@ impl RemoteBackend {
                 return self.0.default_allows.load(Relaxed);
             }
             Err(error) => {
-                tracing::warn!(%error, "cannot learn the default intention policy, and so taking it as deny");
+                tracing::warn!(
+                    %error,
+                    "cannot determine the default intention policy; assuming deny"
+                );
                 false
             }
         };
@@ -187,12 +202,13 @@ impl RemoteBackend {
     }
 }
 
-/// An intention that we cannot enforce as it is written denies. `None` if it can match no caller.
+/// Reads one intention. An intention that cannot be enforced as written becomes a deny. Returns
+/// `None` if even its source or destination is invalid, in which case it can match no caller.
 fn read_intention(item: &Document, partition: &Partition) -> Option<(ConfigKey, IntentionSource)> {
     read_as_written(item, partition)
-        .inspect_err(
-            |error| tracing::warn!(%error, "an intention cannot be enforced, and so denies"),
-        )
+        .inspect_err(|error| {
+            tracing::warn!(%error, "treating an intention as a deny because it cannot be enforced");
+        })
         .ok()
         .or_else(|| read_as_deny(item, partition))
 }
@@ -236,7 +252,8 @@ fn intentions_entry(key: ConfigKey, sources: IntentionSources) -> Result<ConfigE
 }
 
 impl IntentionSource {
-    /// Without the notes for people, which Consul's rules allow more of than ours.
+    /// Clears the description, ID and metadata. They do not affect enforcement, and Consul accepts
+    /// values for them that meshpact's validation would reject.
     fn without_metadata(mut self) -> Self {
         self.description.clear();
         self.legacy_id.clear();

@@ -16,11 +16,11 @@ use crate::{
 
 const KV_PATH: &str = "/v1/kv";
 
-/// The keys of one partition. From [`Remote::kv`].
+/// Reads and writes the keys of one partition. Returned by [`Remote::kv`].
 ///
-/// A key that is absent is `None`. One that the token may not use is an error of the kind `Denied`, and a
-/// server that cannot be reached in the [set number of tries](crate::RemoteBuilder::retries) gives
-/// `Unavailable`.
+/// Reading a key that does not exist returns `None`. Using a key for which the token has no
+/// permission fails with `Denied`. If no server can be reached within the [configured
+/// retries](crate::RemoteBuilder::retries), a read fails with `Unavailable`.
 ///
 /// ```no_run
 /// # async fn run() -> meshpact::Result<()> {
@@ -33,7 +33,7 @@ const KV_PATH: &str = "/v1/kv";
 #[derive(Clone, Debug)]
 pub struct KvHandle(pub(super) Remote);
 
-/// A key with its value, which is left out of `Debug`.
+/// A key and its value. The `Debug` output omits the value.
 #[derive(Clone, PartialEq, Eq)]
 pub struct KvEntry {
     key: String,
@@ -42,7 +42,7 @@ pub struct KvEntry {
 }
 
 impl KvHandle {
-    /// The entry at `key`.
+    /// Returns the entry at `key`.
     pub async fn get(&self, key: &str) -> Result<Option<KvEntry>> {
         Ok(parse_entries(
             self.0
@@ -55,8 +55,9 @@ impl KvHandle {
         .pop())
     }
 
-    /// The entry at `key`, now and as it changes. If the server goes away or starts to refuse, the last
-    /// one stays and is [stale](Watch::stale_for); [`get`](Self::get) then says why.
+    /// Watches the entry at `key`. If the server becomes unreachable or starts to refuse the token,
+    /// the watch keeps its last value and becomes [stale](Watch::stale_for). Call
+    /// [`get`](Self::get) to find out why.
     pub async fn watch(&self, key: &str) -> Result<Watch<Option<KvEntry>>> {
         self.0
             .backend
@@ -66,7 +67,7 @@ impl KvHandle {
             .await
     }
 
-    /// The entries under `prefix` that the token may read, in order of key.
+    /// Returns the entries under `prefix` that the token may read, sorted by key.
     pub async fn list(&self, prefix: &str) -> Result<Vec<KvEntry>> {
         parse_entries(
             self.0
@@ -82,7 +83,7 @@ impl KvHandle {
         )
     }
 
-    /// Sets `key`. Writing the value that it has leaves its revision alone.
+    /// Sets `key` to `value`. If the key already has that value, its revision does not change.
     pub async fn put(&self, key: &str, value: impl Into<Bytes>) -> Result<()> {
         self.0
             .backend
@@ -94,7 +95,8 @@ impl KvHandle {
             .map(drop)
     }
 
-    /// Sets `key` if it is still at `revision`, or with 0 if it is absent. Fails as `Conflict` if not.
+    /// Sets `key` to `value` only if the key's revision is still `revision`. A revision of 0 means
+    /// that the key must not exist. Fails with `Conflict` otherwise.
     pub async fn put_if(&self, key: &str, revision: u64, value: impl Into<Bytes>) -> Result<()> {
         let request = self
             .for_key(ApiRequest::put(KV_PATH), key)
@@ -110,7 +112,7 @@ impl KvHandle {
         Ok(())
     }
 
-    /// Deletes `key`, if it is there.
+    /// Deletes `key`, if it exists.
     pub async fn delete(&self, key: &str) -> Result<()> {
         self.0
             .backend
@@ -150,20 +152,21 @@ fn parse_entries(response: ApiResponse) -> Result<Vec<KvEntry>> {
         value: String,
         modify_index: u64,
     }
-    // A 404 without an index is from something in between, and says nothing about the key.
+    // The store's own 404 has an index header. A 404 without one comes from something else, such as
+    // a reverse proxy, and does not show that the key is absent.
     let has_index = response.header(INDEX_HEADER).is_some();
     let Some(response) = response.optional()? else {
         ensure!(
             has_index,
             Unavailable,
-            "what answered 404 is not the key-value store"
+            "got a 404 that did not come from the key-value store"
         );
         return Ok(Vec::new());
     };
     let entry = |item: Item| {
         let value = BASE64_STANDARD
             .decode(item.value)
-            .map_err(|_| error!(Invalid, "the server's answer is not base64"))?;
+            .map_err(|_| error!(Invalid, "the value in the server's response is not base64"))?;
         Ok(KvEntry {
             key: item.key,
             value: value.into(),
@@ -178,17 +181,17 @@ fn parse_entries(response: ApiResponse) -> Result<Vec<KvEntry>> {
 }
 
 impl KvEntry {
-    /// The whole key.
+    /// Returns the full key, including any prefix that it was listed by.
     pub fn key(&self) -> &str {
         &self.key
     }
 
-    /// The value, which may be empty.
+    /// Returns the value, which may be empty.
     pub fn value(&self) -> &[u8] {
         &self.value
     }
 
-    /// Consul's `ModifyIndex`: it rises whenever the entry changes, and only then.
+    /// Returns Consul's `ModifyIndex`, which increases whenever the entry changes, and only then.
     pub fn revision(&self) -> u64 {
         self.revision
     }

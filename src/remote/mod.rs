@@ -1,4 +1,12 @@
-//! The traits over Consul's HTTP API, whether a meshpact server or a Consul agent answers it.
+//! [`Remote`]: the backend that implements the traits in [`parts`](crate::parts) over Consul's HTTP
+//! API. The other end can be a meshpact server or a Consul agent.
+//!
+//! - [`builder`] holds the settings and connects.
+//! - [`client`] sends an [`ApiRequest`] to one of the servers, and returns an [`ApiResponse`].
+//! - [`poll`] turns blocking queries into watches.
+//! - [`catalog`], [`registry`], [`config`], [`identity`], [`intentions`], [`peerings`] and
+//!   [`traffic`] implement the traits.
+//! - [`acl`], [`kv`] and [`snapshots`] are handles for the APIs that only a server has.
 
 pub mod acl;
 pub(crate) mod builder;
@@ -43,12 +51,13 @@ use crate::{
     },
 };
 
-/// A mesh that runs elsewhere: on a meshpact server, or on a Consul agent. It dereferences to the
-/// [`Mesh`] through which it is used, as a [`Cluster`](crate::Cluster) does.
+/// A mesh whose control plane is a meshpact server or a Consul agent. Like a
+/// [`Cluster`](crate::Cluster), it dereferences to a [`Mesh`]. Clones are cheap.
 ///
-/// Reads follow the server by blocking queries. While it is away they keep their last value, and
-/// intentions are decided here, so traffic goes on. If the server refuses the token instead, its workloads turn
-/// [unready](crate::Workload::readiness), and 10 s later admit nobody. Clones are cheap.
+/// Watches are updated through blocking queries. While the server is unreachable they keep their
+/// last value, and intentions are evaluated in this process, so traffic keeps flowing. If the
+/// server refuses the ACL token, however, the workloads become
+/// [unready](crate::Workload::readiness), and after 10 s they reject all callers.
 ///
 /// ```no_run
 /// # async fn run(router: axum::Router) -> meshpact::Result<()> {
@@ -62,10 +71,11 @@ use crate::{
 pub struct Remote {
     mesh: Mesh,
     backend: RemoteBackend,
+    /// The TLS files of the HTTP client, kept so that their expiry can be reported.
     pub(crate) tls_files: crate::tls::client_files::ClientTls,
 }
 
-/// What implements the traits.
+/// Implements every trait in [`parts`](crate::parts) that a [`Remote`] needs.
 #[derive(Clone)]
 struct RemoteBackend(Arc<RemoteInner>);
 
@@ -73,7 +83,7 @@ struct RemoteInner {
     client: Client,
     /// Whether the server has the routes under `/v1/meshpact/`.
     is_meshpact: bool,
-    /// What Consul last showed of its default intention policy.
+    /// Whether Consul's default intention policy was `allow` when it was last probed.
     default_allows: AtomicBool,
     queries: SharedQueries,
     heartbeats: Heartbeats,
@@ -82,27 +92,28 @@ struct RemoteInner {
 }
 
 impl Remote {
-    /// Settings, which start from `127.0.0.1:8500` and read no environment.
+    /// Returns a builder with the default settings: the address is `127.0.0.1:8500`, and no
+    /// environment variable is read.
     pub fn builder() -> RemoteBuilder {
         RemoteBuilder::default()
     }
 
-    /// Connects as [`RemoteBuilder::env`] says.
+    /// Connects with the settings in the environment variables that [`RemoteBuilder::env`] lists.
     pub async fn from_env() -> Result<Self> {
         Self::builder().env().connect().await
     }
 
-    /// The key-value store.
+    /// Returns the handle for the key-value store.
     pub fn kv(&self) -> KvHandle {
         KvHandle(self.clone())
     }
 
-    /// Backups of the whole cluster.
+    /// Returns the handle that saves and restores snapshots of the whole cluster.
     pub fn snapshots(&self) -> SnapshotsHandle {
         SnapshotsHandle::new(self.clone())
     }
 
-    /// The policies, roles and tokens.
+    /// Returns the handle for ACL policies, roles and tokens.
     pub fn acl(&self) -> acl::AclHandle {
         acl::AclHandle(self.clone())
     }
@@ -115,7 +126,8 @@ impl Remote {
             .await
     }
 
-    /// Removes a service of the default namespace from the agent, with its sidecar. Fails if there is none.
+    /// Deregisters a service in the default namespace, and its sidecar, from the agent. Fails if
+    /// the agent has no service with this ID.
     pub async fn deregister_service(&self, id: &str) -> Result<()> {
         check_registered(&self.agent_services().await?, id)?;
         let tenancy = Tenancy {
@@ -125,8 +137,8 @@ impl Remote {
         self.backend.deregister_id(&tenancy, id).await
     }
 
-    /// The registration of the proxy for the service `id`, now and as it changes. An address that the
-    /// registration leaves out is filled in with the agent's.
+    /// Watches the registration of the sidecar proxy for the service with this `id`. If the
+    /// registration has no address, the agent's address is filled in.
     pub async fn sidecar_for(&self, id: &str) -> Result<Watch<Option<Service>>> {
         let services = self.agent_services().await?;
         let mut proxies = services.iter().filter(|service| {
@@ -178,7 +190,10 @@ impl Remote {
         &self.backend.0.client
     }
 
-    /// A service's own token may not ask the agent about itself, but can find the service in the catalog.
+    /// Returns the address of the node on which `service` is registered.
+    ///
+    /// A token that is limited to one service may not read `/v1/agent/self`. In that case this
+    /// looks in the catalog instead, which works if exactly one instance has the service's ID.
     async fn node_address_of(&self, service: &Service) -> Result<String> {
         let denied = match self.backend.agent_address().await {
             Err(error) if error.kind() == ErrorKind::Denied => error,
@@ -221,15 +236,16 @@ impl RemoteBackend {
         let address = agent
             .get("Member")
             .and_then(|member| json::read_or_skip(member.get("Addr")?));
-        address.ok_or_else(|| error!(Invalid, "the agent does not say"))
+        address.ok_or_else(|| error!(Invalid, "the agent does not report its address"))
     }
 
-    /// [`send_write`](Self::send_write) that fails unless the answer is a success.
+    /// Like [`send_write`](Self::send_write), but fails unless the response has a success status.
     async fn write(&self, request: ApiRequest) -> Result<ApiResponse> {
         self.send_write(request).await?.ok()
     }
 
-    /// Sends a write. Watches opened after it start from a fresh read, so that they show it.
+    /// Sends a write. A watch that is opened afterwards starts its own query instead of sharing an
+    /// existing one, so that its first value reflects the write.
     async fn send_write(&self, request: ApiRequest) -> Result<ApiResponse> {
         let response = self.0.client.send(&request).await;
         self.0.queries.stop_sharing();

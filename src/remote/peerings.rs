@@ -1,4 +1,4 @@
-//! Peerings.
+//! Implements [`Peerings`], [`PeeringWriter`] and [`Streams`] over the peering endpoints.
 
 use std::time::Duration;
 
@@ -24,7 +24,8 @@ use crate::{
     tls::bundle::{PeerBundle, TrustBundle},
 };
 
-/// A stream's state does not wake a blocking query, so the list is asked for again this often.
+/// A change in the state of a peering stream does not wake a blocking query, so the list of
+/// peerings is requested again this often.
 const STATUS_REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Peerings for RemoteBackend {
@@ -40,7 +41,8 @@ impl Peerings for RemoteBackend {
         ))
     }
 
-    /// Consul's HTTP API does not say which trust domain a peer's roots vouch for, so there none is trusted.
+    /// With Consul the list is always empty, so no peer is trusted. Consul's HTTP API does not say
+    /// which trust domain a peer's roots belong to.
     fn bundles(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<PeerBundle>>>> {
         if !self.0.is_meshpact {
             return ready(Ok(Watch::fixed(Vec::new())));
@@ -144,11 +146,13 @@ impl PeeringWriter for RemoteBackend {
 }
 
 impl RemoteBackend {
+    /// Sends a write to a peering endpoint, and returns the body of the response. A 404 means that
+    /// the server does not support peering.
     async fn peering_write(&self, request: ApiRequest) -> Result<String> {
         match self.write(request).await {
             Err(error) if error.kind() == ErrorKind::NotFound => Err(error!(
                 Unsupported,
-                "this server has no peering; Consul has it from 1.14"
+                "this server does not support peering, which needs Consul 1.14 or later"
             )),
             response => Ok(response?.text().into()),
         }

@@ -1,4 +1,7 @@
-//! Watches fed by blocking queries.
+//! Watches that are updated by Consul's blocking queries.
+//!
+//! Each watch has a task that repeats one request. The request passes the index or hash of the
+//! previous response, so the server holds it until the result changes or the `wait` time passes.
 
 use std::{
     any::Any,
@@ -21,16 +24,21 @@ use crate::{
     },
 };
 
+/// How long the server may hold a blocking query, unless the watch sets its own `wait`.
 pub(super) const DEFAULT_WAIT: Duration = Duration::from_secs(60);
-/// Between queries, so that a result that changes all the time does not occupy the server.
+/// The minimum time between the starts of two queries, so that a result that changes constantly
+/// does not keep the server busy.
 const MIN_QUERY_INTERVAL: Duration = Duration::from_millis(20);
-/// What that grows to while the index keeps moving and the result does not.
+/// While the index keeps advancing but the result stays the same, the interval between queries
+/// doubles up to this limit.
 const MAX_IDLE_QUERY_INTERVAL: Duration = Duration::from_millis(500);
-/// For an answer that gives nothing to block on.
+/// The polling interval for an endpoint whose response has no index or hash to block on.
 const NO_CURSOR_INTERVAL: Duration = Duration::from_secs(5);
-/// The interval when a server responds without its index having advanced.
+/// The minimum interval after a response with an unchanged index, in case the server responded at
+/// once instead of blocking.
 const NON_BLOCKING_INTERVAL: Duration = Duration::from_secs(1);
-/// Fewer are a quick restart.
+/// The number of consecutive failures at which a warning is logged. A quick restart of the server
+/// causes fewer.
 const FAILURES_BEFORE_WARNING: u32 = 3;
 /// While a query keeps failing, the warning is repeated after this many more failures.
 const FAILURES_BETWEEN_WARNINGS: u32 = 64;
@@ -42,27 +50,31 @@ const OUTAGE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duratio
 const PERSISTENT_ERROR_BACKOFF: Backoff =
     Backoff::new(Duration::from_millis(100), Duration::from_secs(15));
 
-/// The running queries by URL, so that those who want the same thing share one.
+/// The publishers of the running queries, by URL, so that watches of the same URL share one query.
 #[derive(Default)]
 pub(super) struct SharedQueries(Mutex<HashMap<String, Weak<dyn Any + Send + Sync>>>);
 
-/// What the next query waits to see changed.
+/// The index or hash that the next query passes to the server, which blocks until it changes.
 #[derive(PartialEq)]
 struct PollCursor {
+    /// The name of the query parameter: `index` or `hash`.
     parameter: &'static str,
     value: String,
+    /// Identifies the server that gave this cursor. The cursor is not valid on any other server.
     generation: usize,
 }
 
 impl SharedQueries {
-    /// Running queries go on, but are shared no further.
+    /// Makes later watches start queries of their own. The running queries keep serving their
+    /// existing watches.
     pub(super) fn stop_sharing(&self) {
         self.0.lock().clear();
     }
 }
 
 impl RemoteBackend {
-    /// Follows `request`, whose every answer `parse` reads.
+    /// Watches the result of `request`, and converts each response with `parse`. Fails if the first
+    /// response cannot be obtained or converted.
     pub(super) async fn watch<T>(
         &self,
         request: ApiRequest,
@@ -77,7 +89,8 @@ impl RemoteBackend {
         .await
     }
 
-    /// [`watch`](Self::watch) that asks again at least every `wait`, and whose `parse` can ask more.
+    /// Like [`watch`](Self::watch), but repeats the query at least every `wait`. `parse` is async,
+    /// so it can send further requests.
     pub(super) async fn watch_with_wait<T, F>(
         &self,
         request: ApiRequest,
@@ -90,7 +103,8 @@ impl RemoteBackend {
     {
         let url = request.to_string();
         {
-            // Subscribed under the lock, so that the query cannot decide meanwhile that it is unwatched.
+            // Subscribe while holding the lock, so that the query's task cannot conclude in between
+            // that it has no watchers and exit.
             let queries = self.0.queries.0.lock();
             if let Some(shared) = queries
                 .get(&url)
@@ -123,7 +137,8 @@ impl RemoteBackend {
                 loop {
                     publisher.unwatched().await;
                     let mut queries = backend.0.queries.0.lock();
-                    // Check again under the lock, since a new watcher may have subscribed meanwhile.
+                    // Check again under the lock, since a new watcher may have subscribed in the
+                    // meantime.
                     let is_unwatched = tokio::task::unconstrained(publisher.unwatched())
                         .now_or_never()
                         .is_some();
@@ -143,6 +158,8 @@ impl RemoteBackend {
         Ok(watch)
     }
 
+    /// Repeats `request` as a blocking query, and publishes each result. While the query fails, the
+    /// last value stays in place and is marked as stale.
     async fn poll_forever<T, F>(
         &self,
         request: &ApiRequest,
@@ -180,16 +197,20 @@ impl RemoteBackend {
                 }
                 None => request.clone(),
             };
-            // What the other end last knew may be older than what we do.
+            // Treat a stale response as a failure, because its data may be older than the value
+            // that the watch already has.
             let response = self.0.client.send(&query).await.and_then(|response| {
                 if response.is_stale() && response.status.is_success() {
-                    Err(error!(Unavailable, "it is out of touch with the cluster"))
+                    Err(error!(
+                        Unavailable,
+                        "the server has lost contact with its cluster"
+                    ))
                 } else {
                     Ok(response)
                 }
             });
-            // Whatever index came is the one to wait on next, even if it has gone backwards: the answer
-            // that came with it is current.
+            // Always block on the index that was just returned, even if it has gone backwards. The
+            // response that carried it is the server's current state.
             let next_cursor = response.as_ref().ok().and_then(PollCursor::from_response);
             let retry_after = response
                 .as_ref()
@@ -201,14 +222,15 @@ impl RemoteBackend {
                         && started.elapsed() < MAX_IDLE_QUERY_INTERVAL
                         && *publisher.watch().get() == value;
                     publisher.publish(value);
-                    // Only now, so that nobody is admitted by the view from before the refusal.
+                    // End the refusal only after publishing, so that no caller is accepted on the
+                    // basis of the data from before the refusal.
                     refusal_guard = None;
                     if backoff.failures() >= FAILURES_BEFORE_WARNING {
-                        tracing::info!("{request} is answered again");
+                        tracing::info!("the watch of {request} has recovered");
                     }
                     interval = match &next_cursor {
                         None => NO_CURSOR_INTERVAL,
-                        // A server that answers at once with nothing new is not blocking.
+                        // An unchanged cursor may mean that the server did not block.
                         Some(_) if next_cursor == cursor => NON_BLOCKING_INTERVAL,
                         Some(_) if is_spurious_wakeup => {
                             (interval * 2).min(MAX_IDLE_QUERY_INTERVAL)
@@ -220,19 +242,27 @@ impl RemoteBackend {
                 }
                 Err(error) => {
                     publisher.mark_stale();
-                    // The server may come back with other data under lower indexes, so do not block.
+                    // The server may come back with different data at a lower index, so the next
+                    // query must not block.
                     cursor = None;
                     let failures = backoff.failures() + 1;
                     if failures % FAILURES_BETWEEN_WARNINGS == FAILURES_BEFORE_WARNING
                         && refusal_guard.is_none()
                     {
-                        tracing::warn!(%error, "going on with the last answer to {request}");
+                        tracing::warn!(
+                            %error,
+                            "the watch of {request} is failing; keeping its last value"
+                        );
                     }
                     if let Some(affected_proxies) = &request.affected_proxies
                         && error.kind() == ErrorKind::Denied
                         && refusal_guard.is_none()
                     {
-                        tracing::error!(%error, "the token may no longer read {request}, so callers will be turned away until the token file holds a valid one");
+                        tracing::error!(
+                            %error,
+                            "the token may no longer read {request}, so callers will be rejected \
+                             until the token file holds a valid token"
+                        );
                         refusal_guard = Some(
                             self.0
                                 .refusals

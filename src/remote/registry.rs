@@ -1,4 +1,5 @@
-//! Registering with the agent.
+//! Registers instances and their checks with the agent, and sends heartbeats for the listeners of
+//! this process.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -20,9 +21,11 @@ use crate::{
     },
 };
 
-/// An agent has no check that is simply set, but a TTL that never lapses is one.
+/// The agent API has no check whose status is simply set by the client. A TTL check whose TTL never
+/// runs out behaves like one.
 const UNLIMITED_TTL: Duration = Duration::from_secs(10 * 365 * 86_400);
-/// A listener whose process has died goes critical after this, and is removed after `DEREGISTER_CRITICAL_AFTER`.
+/// If this process dies, its listeners become critical after this TTL. The agent then removes them
+/// after [`DEREGISTER_CRITICAL_AFTER`].
 const LISTENER_TTL: Duration = Duration::from_secs(30);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 /// Spaces the heartbeats, with jitter. The delay does not grow after a failure, because several
@@ -30,8 +33,7 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
 const HEARTBEAT_BACKOFF: Backoff = Backoff::new(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
 const DEREGISTER_CRITICAL_AFTER: Duration = Duration::from_secs(600);
 
-/// The listeners that this process keeps alive at the agent. Each is `None` once it has been
-/// deregistered, and its lock keeps a heartbeat from bringing it back.
+/// The listeners for which this process sends heartbeats, by tenancy and service ID.
 #[derive(Default)]
 pub(super) struct Heartbeats(Mutex<HashMap<(Tenancy, String), SharedInstance>>);
 
@@ -42,6 +44,9 @@ pub(super) struct Tenancy {
     pub(super) namespace: Namespace,
 }
 
+/// An instance that is shared with its heartbeat task. It becomes `None` when the instance is
+/// deregistered. The task holds the lock during each heartbeat, so a heartbeat that is in flight
+/// cannot register the instance again after its deregistration.
 type SharedInstance = Arc<AsyncMutex<Option<Instance>>>;
 
 impl Registry for RemoteBackend {
@@ -86,7 +91,8 @@ impl Registry for RemoteBackend {
                 partition: instance.scope.partition,
                 namespace: instance.namespace,
             };
-            // Consul does not tell an unknown check from other failures, so any of them is a reason to add it.
+            // Consul reports an unknown check in the same way as other failures, so register the
+            // check after any failure.
             if self.update_check(&tenancy, &check).await.is_err() {
                 let definition = CheckDefinition::ttl(&check.id, UNLIMITED_TTL, check.status);
                 let body = json!({
@@ -105,7 +111,8 @@ impl Registry for RemoteBackend {
                 .await?;
                 self.update_check(&tenancy, &check).await?;
             }
-            // So that registering again does not bring back an earlier health.
+            // Update the heartbeat task's copy too, so that it does not restore the old status if
+            // it has to register the instance again.
             let shared = self
                 .0
                 .heartbeats
@@ -151,7 +158,8 @@ impl RemoteBackend {
         }
     }
 
-    /// It goes on the agent's own node, at the instance's address.
+    /// Registers `instance` on the agent's own node, with the instance's address. `liveness_check`
+    /// is the additional TTL check of a listener.
     async fn register_instance(
         &self,
         instance: &Instance,
@@ -169,7 +177,7 @@ impl RemoteBackend {
         ensure!(
             are_service_checks,
             Unsupported.at("Checks"),
-            "the agent's node is not ours to add checks to"
+            "every check must name the instance's service ID; node checks cannot be added"
         );
         let checks = instance
             .checks
@@ -180,7 +188,8 @@ impl RemoteBackend {
             checks.chain(liveness_check.cloned()).collect(),
         )?)
         .await?;
-        // Registering again keeps each check's old status.
+        // When a service is registered again, the agent keeps the old status of each check. So set
+        // each status explicitly.
         let liveness_check = liveness_check
             .map(|liveness_check| liveness_check.to_check("", &instance.service.id))
             .transpose()?;
@@ -204,7 +213,8 @@ impl RemoteBackend {
             .map(drop)
     }
 
-    /// Renews the TTL, and registers again with an agent that has forgotten the instance.
+    /// Keeps passing `liveness_check` until the instance is deregistered. If a heartbeat fails,
+    /// registers the instance again, in case the agent has restarted and forgotten it.
     async fn send_heartbeats(self, shared: SharedInstance, liveness_check: CheckDefinition) {
         let passing = Check {
             id: liveness_check.id.clone(),
@@ -224,7 +234,11 @@ impl RemoteBackend {
                     .register_instance(instance, Some(&liveness_check))
                     .await
             {
-                tracing::warn!(%error, "cannot renew the registration of {}", instance.service.name);
+                tracing::warn!(
+                    %error,
+                    "cannot renew the registration of {}",
+                    instance.service.name
+                );
             }
         }
     }

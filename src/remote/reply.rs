@@ -1,4 +1,4 @@
-//! What the HTTP API answered.
+//! A response from the HTTP API.
 
 use std::time::Duration;
 
@@ -15,18 +15,22 @@ use crate::{
 };
 
 const MAX_BODY_BYTES: usize = 256 << 20;
-/// Someone is waiting for a read, so one that is told to wait longer than this fails instead.
+/// The longest `Retry-After` for which a read is retried. A caller is waiting for the result, so a
+/// read that is told to wait longer fails instead.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(5);
 
+/// A response whose body has been read completely.
 pub(crate) struct ApiResponse {
     pub(crate) status: StatusCode,
     pub(crate) headers: HeaderMap,
     pub(crate) body: Bytes,
-    /// Which turn's server gave it. Indexes from different servers cannot be compared.
+    /// The client's generation when the request was sent, which identifies the server that
+    /// responded. Indexes from different servers cannot be compared.
     pub(crate) turn: usize,
 }
 
 impl ApiResponse {
+    /// Reads the whole body of `response`.
     pub(super) async fn collect(response: Response<Incoming>, turn: usize) -> Result<Self> {
         let (head, body) = response.into_parts();
         Ok(Self {
@@ -37,7 +41,8 @@ impl ApiResponse {
         })
     }
 
-    /// The reply if it is a success, or else the server's own words as an error.
+    /// Returns the response if its status is a success. Otherwise returns an error with the
+    /// server's message.
     pub(crate) fn ok(self) -> Result<Self> {
         if self.status.is_success() {
             return Ok(self);
@@ -68,7 +73,8 @@ impl ApiResponse {
         })
     }
 
-    /// An older Consul has fewer kinds of config entry, and says so with a 500.
+    /// Returns whether the server does not know the requested kind of config entry. Older versions
+    /// of Consul have fewer kinds, and report an unknown one with a 500.
     pub(crate) fn is_unknown_kind(&self) -> bool {
         !self.status.is_success() && self.text().contains("invalid config entry kind")
     }
@@ -82,12 +88,13 @@ impl ApiResponse {
             && self.retry_after() <= MAX_RETRY_AFTER
     }
 
-    /// Whether it comes from what a server or agent last knew.
+    /// Returns whether the response came from a server that cannot reach its store, or an agent
+    /// that cannot reach the servers. Its data may then be out of date.
     pub(super) fn is_stale(&self) -> bool {
         has_no_known_leader(&self.headers)
     }
 
-    /// Zero if the server does not say.
+    /// Returns the delay in the `Retry-After` header, or zero if there is none.
     pub(crate) fn retry_after(&self) -> Duration {
         Duration::from_secs(
             self.header(RETRY_AFTER)
@@ -96,7 +103,7 @@ impl ApiResponse {
         )
     }
 
-    /// [`ok`](Self::ok), with `None` for a 404.
+    /// Like [`ok`](Self::ok), but returns `None` for a 404.
     pub(crate) fn optional(self) -> Result<Option<Self>> {
         (self.status != StatusCode::NOT_FOUND)
             .then(|| self.ok())
@@ -111,24 +118,28 @@ impl ApiResponse {
         self.headers.get(name)?.to_str().ok()
     }
 
+    /// Parses the body of a successful response as a JSON document.
     pub(crate) fn document(self) -> Result<Document> {
-        Document::from_json(&self.ok()?.body).context("the server's answer")
+        Document::from_json(&self.ok()?.body).context("the server's response")
     }
 
-    /// For what only a meshpact server says, which needs no leniency.
+    /// Deserializes the body of a successful response directly with serde. This is for endpoints
+    /// that only meshpact has, which do not need the leniency of [`read`](Self::read).
     pub(crate) fn decode<T: DeserializeOwned>(self) -> Result<T> {
         let decoded = serde_json::from_slice(&self.ok()?.body);
         decoded.map_err(|cause| {
             Error::new(
                 ErrorKind::Invalid,
-                format_args!("the server's answer: {cause}"),
+                format_args!("the server's response: {cause}"),
             )
         })
     }
 
+    /// Deserializes the body of a successful response leniently, through a [`Document`], and
+    /// ignores unknown fields.
     pub(crate) fn read<T: DeserializeOwned>(self) -> Result<T> {
         self.document()?
             .read(UnknownKeys::Ignore)
-            .context("the server's answer")
+            .context("the server's response")
     }
 }

@@ -1,4 +1,4 @@
-//! Saving and restoring the whole cluster.
+//! Saves and restores snapshots of the whole cluster.
 
 use std::{convert::Infallible, fmt, sync::Arc, time::Duration};
 
@@ -19,10 +19,12 @@ use crate::{
 
 const SNAPSHOT_PATH: &str = "/v1/snapshot";
 const UPLOAD_CHUNK_BYTES: usize = 256 << 10;
+/// How long a download may go without receiving any data.
 const DOWNLOAD_IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(1800);
 
-/// Saves and restores the whole cluster, its private keys and tokens included.
+/// Saves and restores snapshots of the whole cluster, including its private keys and tokens.
+/// Returned by [`Remote::snapshots`].
 ///
 /// ```no_run
 /// # async fn run(remote: meshpact::Remote) -> meshpact::Result<()> {
@@ -38,13 +40,13 @@ pub struct SnapshotsHandle {
     report_progress: Arc<dyn Fn(Progress) + Send + Sync>,
 }
 
-/// How far a snapshot has travelled.
+/// The progress of a snapshot's upload or download.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Progress {
-    /// What has been sent or received.
+    /// The number of bytes that have been sent or received so far.
     pub bytes: u64,
-    /// Out of how many, if that is known.
+    /// The size of the snapshot, if it is known.
     pub total_bytes: Option<u64>,
 }
 
@@ -57,7 +59,8 @@ impl SnapshotsHandle {
         }
     }
 
-    /// Lets [`save`](Self::save) take what a server last knew, even if it is cut off from its store.
+    /// Lets [`save`](Self::save) succeed even if the server cannot reach its store. The snapshot
+    /// then has the last state that the server saw.
     #[must_use]
     pub fn allow_stale(self) -> Self {
         Self {
@@ -66,7 +69,7 @@ impl SnapshotsHandle {
         }
     }
 
-    /// Calls `report_progress` for each piece that is sent or received.
+    /// Calls `report_progress` after each chunk that is sent or received.
     #[must_use]
     pub fn on_progress(self, report_progress: impl Fn(Progress) + Send + Sync + 'static) -> Self {
         Self {
@@ -75,7 +78,7 @@ impl SnapshotsHandle {
         }
     }
 
-    /// Replaces everything in the cluster, in one step.
+    /// Atomically replaces the cluster's whole state with the contents of `archive`.
     pub async fn restore(&self, archive: &Archive) -> Result<()> {
         let backend = &self.remote.backend.0;
         let body = || {
@@ -93,7 +96,9 @@ impl SnapshotsHandle {
                 });
             Body::wrap(StreamBody::new(stream::iter(chunks)))
         };
-        // A server that refuses an upload closes the connection, and its reason would be lost.
+        // A server that rejects an upload closes the connection, and its error message would be
+        // lost. So first send an empty body. A 400 or 500 only complains about that body, but any
+        // other error, such as a 403, applies to the real upload too.
         let preflight = backend.client.send(&ApiRequest::put(SNAPSHOT_PATH)).await?;
         if !matches!(preflight.status.as_u16(), 400 | 500) {
             preflight.ok()?;
@@ -109,7 +114,7 @@ impl SnapshotsHandle {
         ApiResponse::collect(response?, 0).await?.ok().map(drop)
     }
 
-    /// A consistent snapshot, verified.
+    /// Downloads a consistent snapshot, and verifies its checksums.
     pub async fn save(&self) -> Result<Archive> {
         let request = ApiRequest::get(SNAPSHOT_PATH).timeout(DOWNLOAD_IDLE_TIMEOUT);
         let request = if self.allows_stale {

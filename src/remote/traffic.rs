@@ -1,4 +1,4 @@
-//! Reporting traffic to a meshpact server.
+//! Implements [`Collector`]: reports traffic counters to a meshpact server.
 
 use http::Method;
 

@@ -1,4 +1,5 @@
-//! Accepting connections from strangers without letting the slow ones block the rest.
+//! Binds listeners and accepts connections, in such a way that slow or silent unauthenticated
+//! clients cannot block other clients.
 
 use std::{collections::VecDeque, io, net::SocketAddr, time::Duration};
 
@@ -13,14 +14,17 @@ use super::{
     log,
 };
 
-/// A burst overflows tokio's 128, and each caller that is dropped waits a second to try again.
+/// The length of the listen queue. A burst of connections overflows tokio's default of 128, and
+/// each client whose SYN is dropped waits a second before it tries again.
 const BACKLOG: i32 = 4096;
 
-/// A listener that runs a bounded number of handshakes side by side and yields their results.
+/// A listener that runs a bounded number of handshakes concurrently, and yields the connections
+/// whose handshake succeeds.
 #[derive(Debug)]
 pub(crate) struct HandshakeAcceptor<T> {
     listener: TcpListener,
     handshakes: JoinSet<Option<T>>,
+    /// The tasks in `handshakes`, in the order in which they started. Some may have finished.
     oldest_first: VecDeque<AbortHandle>,
     max_handshakes: usize,
 }
@@ -35,7 +39,8 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
         }
     }
 
-    /// The next connection that passes `handshake`, which must limit its own time. Cancel safe.
+    /// Returns the next connection for which `handshake` succeeds. `handshake` must enforce its own
+    /// timeout. Cancel safe.
     pub(crate) async fn next<F>(&mut self, handshake: impl Fn(TcpStream) -> F) -> T
     where
         F: Future<Output = Result<T>> + Send + 'static,
@@ -53,9 +58,11 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
                         set_socket_options(&socket);
                         self.spawn_handshake(handshake(socket), client);
                     }
-                    // The caller's own doing, which must not cost another its place.
+                    // The client gave up before it was accepted. That is no reason to abort another
+                    // client's handshake.
                     Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                    // The descriptor comes free as soon as the handshake's task has run.
+                    // The process is probably out of file descriptors. Aborting a handshake frees
+                    // one as soon as the aborted task has been dropped.
                     Err(_) if self.abort_oldest_handshake() => {
                         tokio::time::sleep(Duration::from_millis(1)).await;
                     }
@@ -65,7 +72,8 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
         }
     }
 
-    /// Stops listening, and hands on those who had already connected.
+    /// Stops listening, finishes the handshakes of the clients that had already connected, and
+    /// passes each successful connection to `on_connection`.
     pub(crate) async fn close<F>(
         mut self,
         handshake: impl Fn(TcpStream) -> F,
@@ -73,7 +81,8 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
     ) where
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        // Asked of the system, since the runtime may not yet have heard of the latest.
+        // Call `accept` on the socket directly, because tokio may not yet have been notified of the
+        // most recent connections.
         let accept_queued = || {
             let (socket, client) = socket2::SockRef::from(&self.listener).accept().ok()?;
             socket.set_nonblocking(true).ok()?;
@@ -95,7 +104,7 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
         }
     }
 
-    /// False if no handshake is in flight.
+    /// Aborts the oldest handshake that is still running. Returns `false` if none is.
     fn abort_oldest_handshake(&mut self) -> bool {
         let oldest =
             std::iter::from_fn(|| self.oldest_first.pop_front()).find(|task| !task.is_finished());
@@ -111,14 +120,17 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
             self.oldest_first
                 .retain(|handshake| !handshake.is_finished());
         }
-        // Dropping the oldest, not the newest, lets honest clients through a flood of silent ones.
+        // Aborting the oldest handshake, rather than rejecting the newest, lets legitimate clients
+        // through a flood of silent ones.
         if self.oldest_first.len() >= self.max_handshakes {
             self.abort_oldest_handshake();
         }
         let task = self.handshakes.spawn(async move {
             handshake
                 .await
-                .inspect_err(|error| tracing::debug!(%client, %error, "connection refused"))
+                .inspect_err(|error| {
+                    tracing::debug!(%client, %error, "closing a connection whose handshake failed");
+                })
                 .ok()
         });
         while self
@@ -132,7 +144,7 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
     }
 }
 
-/// The next connection. Cancel safe.
+/// Returns the next connection, and retries after an error. Cancel safe.
 pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
@@ -145,12 +157,14 @@ pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
-/// Usually the process is out of file descriptors, and retrying at once would spin.
+/// Logs a failed `accept` and sleeps briefly. The usual cause is that the process is out of file
+/// descriptors, so retrying at once would spin.
 async fn pause_after_error(error: &io::Error) {
     log::limited!(warn, %error, "could not accept a connection");
     tokio::time::sleep(Duration::from_millis(50)).await;
 }
 
+/// Returns the process's soft limit on open files, or `usize::MAX` if the limit is unknown.
 pub(crate) fn open_file_limit() -> usize {
     #[cfg(unix)]
     if let Ok((soft, _)) = rlimit::Resource::NOFILE.get() {
@@ -159,9 +173,10 @@ pub(crate) fn open_file_limit() -> usize {
     usize::MAX
 }
 
-/// Binds `address` and reports where that turned out to be.
+/// Binds `address`, and returns the listener with the address that it was actually bound to.
 pub(crate) async fn bind(address: impl ToSocketAddrs) -> Result<(TcpListener, SocketAddr)> {
-    // Resolved first, because that is the only way to have something to print.
+    // `ToSocketAddrs` cannot be displayed, so resolve it first to have an address for error
+    // messages.
     let candidates = tokio::net::lookup_host(address)
         .await
         .map_err(|cause| match cause.kind() {
@@ -187,7 +202,8 @@ pub(crate) async fn bind(address: impl ToSocketAddrs) -> Result<(TcpListener, So
     Err(last_error)
 }
 
-/// Never `Unavailable`, which would tell a caller to wait and try again.
+/// Returns the error for a failed bind. Its kind is never `Unavailable`, because that kind tells
+/// the caller to wait and try again.
 pub(crate) fn cannot_listen(address: SocketAddr, cause: &io::Error) -> Error {
     match cause.kind() {
         io::ErrorKind::AddrInUse => error!(Conflict, "cannot listen on {address}: {cause}"),
@@ -201,10 +217,11 @@ pub(crate) fn local_address(listener: &TcpListener) -> Result<SocketAddr> {
         .map_err(|cause| error!(Internal, "the listener has no address: {cause}"))
 }
 
-/// Sends small writes at once, and notices a peer that vanished without closing.
+/// Enables `TCP_NODELAY`, so that small writes are sent at once, and TCP keepalive, so that a
+/// remote end that vanished without closing the connection is detected.
 pub(crate) fn set_socket_options(socket: &TcpStream) {
     let keepalive = socket2::TcpKeepalive::new().with_time(Duration::from_secs(120));
-    // These fail only on a socket that is already dead, which the next read reports.
+    // These calls fail only on a socket that is already dead, which the next read reports.
     _ = socket.set_nodelay(true);
     _ = socket2::SockRef::from(socket).set_tcp_keepalive(&keepalive);
 }

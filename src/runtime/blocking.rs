@@ -2,7 +2,8 @@
 
 use super::error::{Result, error};
 
-/// For work that takes seconds on a large cluster.
+/// Runs `work` on tokio's blocking pool. Use this for work that can take seconds on a large
+/// cluster.
 pub(crate) async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

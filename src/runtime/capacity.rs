@@ -1,4 +1,4 @@
-//! A bound on open connections that takes no lock.
+//! A lock-free limit on the number of open connections.
 
 use std::sync::{
     Arc,
@@ -11,18 +11,21 @@ use super::{
     log,
 };
 
+/// Enforces `Limits::max_connections` for a listener by handing out [`ConnectionPermit`]s.
 pub(crate) struct Capacity {
+    /// How many more permits can be taken.
     free: Arc<AtomicUsize>,
     limit: usize,
-    /// Which kind of port, for the log.
+    /// Names the kind of listener in log lines.
     port_kind: &'static str,
     shed: ShedCounter,
 }
 
-/// One connection's place, until it is dropped.
+/// Counts as one open connection until it is dropped.
 pub(crate) struct ConnectionPermit(Arc<AtomicUsize>);
 
-/// How many connections have found no place or had to give theirs up, over all the ports of a workload, proxy or server.
+/// Counts the connections that were rejected or closed to stay within the limit. All the listeners
+/// of one workload, proxy or server share a counter.
 #[derive(Clone, Default)]
 pub(crate) struct ShedCounter(Arc<AtomicU64>);
 
@@ -37,10 +40,13 @@ impl Capacity {
         }
     }
 
+    /// Returns the number of permits that are in use.
     pub(crate) fn taken(&self) -> usize {
         self.limit - self.free.load(Relaxed)
     }
 
+    /// Returns a permit for one connection. If the limit is reached, counts the connection as shed
+    /// and fails.
     pub(crate) fn take(&self) -> Result<ConnectionPermit> {
         if self
             .free
@@ -56,6 +62,7 @@ impl Capacity {
         ))
     }
 
+    /// Counts and logs one connection that was rejected or closed because of the limit.
     pub(crate) fn count_shed(&self) {
         let shed = self.shed.0.fetch_add(1, Relaxed) + 1;
         log::limited!(

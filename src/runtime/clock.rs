@@ -6,13 +6,14 @@ use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
 use super::error::{Result, error};
 
-/// As good as for ever, and still safe to add to an `Instant`.
+/// A duration that is long enough to mean "no timeout", but can be added to an `Instant` without
+/// overflow.
 pub(crate) const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
-/// The wall clock, moved by as much as tokio's clock has been moved.
+/// Returns the wall-clock time, shifted by the difference between tokio's clock and the real one.
 ///
-/// That is nothing in production. Under `tokio::time::pause` it makes certificates and tokens age
-/// together with the timers, in our tests and in a host's.
+/// In production that difference is zero. Under `tokio::time::pause`, the shift makes certificates
+/// and tokens age together with the timers, both in this crate's tests and in a host application's.
 pub(crate) fn now() -> SystemTime {
     let real = std::time::Instant::now();
     let simulated = tokio::time::Instant::now().into_std();
@@ -20,12 +21,13 @@ pub(crate) fn now() -> SystemTime {
         - real.saturating_duration_since(simulated)
 }
 
-/// How long ago `then` was; zero if it is still to come.
+/// Returns the time that has passed since `then`, or zero if `then` is in the future.
 pub(crate) fn since(then: SystemTime) -> Duration {
     now().duration_since(then).unwrap_or_default()
 }
 
-/// Sleeps in slices, because a timer alone would not count the time that a machine is suspended.
+/// Sleeps until the wall clock reaches `when`. It checks the clock at least once a minute, because
+/// a timer does not count the time during which the machine is suspended.
 pub(crate) async fn sleep_until(when: SystemTime) {
     while let Ok(remaining) = when.duration_since(now()) {
         tokio::time::sleep(remaining.clamp(Duration::from_millis(1), Duration::from_secs(60)))
@@ -33,7 +35,8 @@ pub(crate) async fn sleep_until(when: SystemTime) {
     }
 }
 
-/// Gives `work` a time limit, and names it as `what` when that passes.
+/// Runs `work` with a timeout. If the timeout passes, returns an `Unavailable` error that names
+/// `operation`.
 pub(crate) async fn within<T>(
     timeout: Duration,
     operation: &str,
@@ -54,7 +57,8 @@ pub(crate) fn to_rfc3339(when: SystemTime) -> String {
         .unwrap_or_default()
 }
 
-/// `None` also for the year 1, which is how Go writes "never".
+/// Parses an RFC 3339 timestamp. Returns `None` if the text is invalid or the time is not after the
+/// Unix epoch. That includes the year 1, which is how Go writes an unset time.
 pub(crate) fn from_rfc3339(text: &str) -> Option<SystemTime> {
     OffsetDateTime::parse(text, &Rfc3339)
         .ok()

@@ -1,23 +1,26 @@
-//! The error type.
+//! The crate's error type, and the macros and helpers that build errors.
 
 use std::{fmt, io, sync::Arc};
 
 use super::BoxError;
 
-/// A `Result` whose error is [`Error`] unless stated.
+/// A `Result` whose error type defaults to [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, and in which field of the input.
+/// An error, with its [kind](ErrorKind) and, for invalid input, the field at fault.
 ///
-/// The text is complete by itself and never holds a secret. If the error comes from another library, such as rustls
-/// or hyper, that library's error is its [`source`](std::error::Error::source).
+/// The message is complete by itself and never contains a secret. If the error comes from another
+/// library, such as rustls or hyper, that library's error is its
+/// [`source`](std::error::Error::source).
 #[derive(Clone, PartialEq)]
 pub struct Error(Arc<ErrorInner>);
 
 #[derive(Clone)]
 struct ErrorInner {
     kind: ErrorKind,
+    /// The start of the message: what was being done, with `": "` after each step.
     context: String,
+    /// The path of the field at fault, or empty.
     field: String,
     cause: String,
     setting: Option<&'static str>,
@@ -25,7 +28,7 @@ struct ErrorInner {
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
-/// Two errors are equal if they are of one kind and say the same.
+/// Two errors are equal if they have the same kind and the same message.
 impl PartialEq for ErrorInner {
     fn eq(&self, other: &Self) -> bool {
         self.kind == other.kind
@@ -43,26 +46,28 @@ pub enum ErrorKind {
     Invalid,
     /// The input exceeds a limit.
     TooLarge,
-    /// The thing named does not exist.
+    /// The requested object does not exist.
     NotFound,
-    /// The request clashes with the current state.
+    /// The request conflicts with the current state.
     Conflict,
-    /// An intention or a secret check said no.
+    /// An intention denies the request, or a secret or token was not accepted.
     Denied,
-    /// A certificate is not vouched for, or belongs to someone else.
+    /// A certificate does not chain to a trusted root, or is for a different identity.
     Untrusted,
-    /// The request is well-formed, but this implementation does not do that.
+    /// The request is well-formed, but this implementation does not support it.
     Unsupported,
     /// Something could not be reached in time. Trying again may help.
     Unavailable,
-    /// A request was sent, and its answer did not come in time. It may have had its effect.
+    /// A request was sent, but its response did not arrive in time. The request may have taken
+    /// effect.
     TimedOut,
     /// Stored data or a local resource is broken.
     Internal,
 }
 
 impl Error {
-    /// An error of `kind`, for implementations of the traits.
+    /// Creates an error of `kind`. This is for implementations of the traits in
+    /// [`parts`](crate::parts).
     pub fn new(kind: ErrorKind, cause: impl fmt::Display) -> Self {
         Self(Arc::new(ErrorInner {
             kind,
@@ -75,23 +80,24 @@ impl Error {
         }))
     }
 
-    /// The class of the error.
+    /// Returns the class of the error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
-    /// Whether something did not answer, so that the same request may succeed later.
+    /// Returns whether something was unreachable or too slow, so that the same request may succeed
+    /// later.
     pub(crate) fn is_transient(&self) -> bool {
         matches!(self.kind(), ErrorKind::Unavailable | ErrorKind::TimedOut)
     }
 
-    /// The path of the field at fault, such as `Sources[0].Action`.
+    /// Returns the path of the field at fault, such as `Sources[0].Action`.
     pub fn field(&self) -> Option<&str> {
         Some(self.0.field.as_str()).filter(|field| !field.is_empty())
     }
 
-    /// The builder method, such as `node_address`, whose value would resolve the error. A program can use it to
-    /// name its own flag or configuration key.
+    /// Returns the name of the builder method, such as `node_address`, whose value would resolve
+    /// the error. A program can use the name to point to its own flag or configuration key.
     pub fn setting(&self) -> Option<&'static str> {
         self.0.setting
     }
@@ -102,7 +108,7 @@ impl Error {
         self
     }
 
-    /// The error of work that has outlived its cluster.
+    /// Returns the error for an operation that was attempted after its cluster shut down.
     pub(crate) fn shutdown() -> Self {
         let mut error = Self::new(ErrorKind::Unavailable, "the cluster has shut down");
         Arc::make_mut(&mut error.0).is_shutdown = true;
@@ -113,7 +119,7 @@ impl Error {
         self.0.is_shutdown
     }
 
-    /// Keeps the error that this one describes, unless it has a source already.
+    /// Records `source` as the underlying error, unless this error already has a source.
     pub(crate) fn with_source(mut self, source: impl Into<BoxError>) -> Self {
         Arc::make_mut(&mut self.0)
             .source
@@ -121,13 +127,14 @@ impl Error {
         self
     }
 
-    /// [`from_chain`](Self::from_chain) for an error that can be kept as the source.
+    /// Like [`from_chain`](Self::from_chain), but also keeps the given error as the source.
     pub(crate) fn from_source(kind: ErrorKind, source: impl Into<BoxError>) -> Self {
         let source = source.into();
         Self::from_chain(kind, &*source).with_source(source)
     }
 
-    /// Puts `parent` (a key, or an index in brackets) in front of the field's path.
+    /// Prepends `parent`, which is a field name or an index in brackets, to the path of the field
+    /// at fault.
     pub(crate) fn at(mut self, parent: impl fmt::Display) -> Self {
         let field = &mut Arc::make_mut(&mut self.0).field;
         let dot = if field.is_empty() || field.starts_with('[') {
@@ -139,7 +146,7 @@ impl Error {
         self
     }
 
-    /// Says what was being done, in front of the rest.
+    /// Prepends `operation`, which says what was being done, to the message.
     pub(crate) fn context(mut self, operation: impl fmt::Display) -> Self {
         let context = &mut Arc::make_mut(&mut self.0).context;
         *context = format!("{operation}: {context}");
@@ -151,7 +158,9 @@ impl Error {
         self
     }
 
-    /// Recovers one of our errors from inside a foreign one, or else spells out the whole chain.
+    /// Converts another library's error. If its chain of sources contains an [`Error`] of this
+    /// crate, returns that error. Otherwise returns a new error of `kind` whose message joins the
+    /// messages of the whole chain.
     pub(crate) fn from_chain(kind: ErrorKind, error: &(dyn std::error::Error + 'static)) -> Self {
         let mut text = String::new();
         let mut next = Some(error);
@@ -214,7 +223,7 @@ impl From<Error> for io::Error {
     }
 }
 
-/// `error!(Kind, "text {x}")` makes an [`Error`].
+/// Creates an [`Error`] from a kind and a format string: `error!(Invalid, "text {x}")`.
 macro_rules! error {
     ($kind:ident, $($text:tt)+) => {
         $crate::runtime::error::Error::new(
@@ -224,8 +233,10 @@ macro_rules! error {
     };
 }
 
-/// Returns an error unless the condition holds. `Kind.at("Field")` names the field at fault, and
-/// `Kind.resolved_by("setting")` names the builder method that would resolve the error.
+/// Returns early with an error unless the condition is true.
+///
+/// `Kind.at("Field")` names the field at fault, and `Kind.resolved_by("setting")` names the builder
+/// method that would resolve the error.
 macro_rules! ensure {
     ($condition:expr, $kind:ident.at($field:expr), $($text:tt)+) => {
         let condition: bool = $condition;
@@ -250,7 +261,7 @@ macro_rules! ensure {
 pub(crate) use ensure;
 pub(crate) use error;
 
-/// [`Error::at`] and [`Error::context`] on a `Result`.
+/// Applies [`Error::at`] or [`Error::context`] to the error of a `Result`.
 pub(crate) trait ResultExt<T> {
     fn at(self, parent: impl fmt::Display) -> Result<T>;
     fn context(self, operation: impl fmt::Display) -> Result<T>;
@@ -266,7 +277,8 @@ impl<T> ResultExt<T> for Result<T> {
     }
 }
 
-/// Runs `check` on each item of the list `field`, naming the item that fails.
+/// Runs `check` on each item of the list called `field`, and collects the results. An error names
+/// the item that failed as `field[index]`.
 pub(crate) fn each<I: IntoIterator, T>(
     field: &str,
     items: I,
@@ -278,8 +290,8 @@ pub(crate) fn each<I: IntoIterator, T>(
         .collect()
 }
 
-/// Someone else's text in a message: quoted, escaped and cut short, so that it cannot forge a log
-/// line or flood one.
+/// Displays untrusted text quoted, escaped and truncated, so that the text can neither forge a log
+/// line nor flood the log.
 pub(crate) struct Quoted<'a>(pub(crate) &'a str);
 
 impl fmt::Display for Quoted<'_> {

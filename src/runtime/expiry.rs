@@ -1,19 +1,19 @@
-//! When a certificate ends.
+//! The expiry time of a certificate, as it is reported in metrics and warnings.
 
 use std::time::SystemTime;
 
-/// When a certificate expires, or the first of those in a file.
+/// The expiry time of a certificate, or the earliest expiry among the certificates in a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Expiry {
-    /// What an operator knows it by, such as a root's ID or a file's path.
+    /// The name that an operator knows the certificate by, such as a root's ID or a file's path.
     pub name: String,
-    /// Its last valid moment.
+    /// The last moment at which the certificate is valid.
     pub at: SystemTime,
 }
 
 impl Expiry {
-    /// An expiry, for implementations of [`Store`](crate::parts::Store).
+    /// Creates an expiry. This is for implementations of [`Store`](crate::parts::Store).
     pub fn new(name: impl Into<String>, at: SystemTime) -> Self {
         Self {
             name: name.into(),

@@ -1,4 +1,7 @@
-//! Who owns background tasks, and how they end: stop accepting, wait for work, then force.
+//! Ownership and graceful shutdown of background tasks.
+//!
+//! A shutdown first stops accepting new work, then waits for the work in progress, and finally
+//! cancels whatever is left.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,40 +12,50 @@ use super::{
     watch::{Publisher, Watch},
 };
 
+/// How far a shutdown has progressed. The phase only ever moves forward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {
     Running,
+    /// No new work is accepted, but the work in progress may finish.
     Draining,
+    /// Every task is cancelled.
     Stopped,
 }
 
 impl Phase {
-    /// Fails once this phase has reached `limit`.
+    /// Returns a "shutting down" error if this phase is `limit` or later.
     pub(crate) fn before(self, limit: Self) -> Result<()> {
         ensure!(self < limit, Unavailable, "shutting down");
         Ok(())
     }
 }
 
-/// A scope for tasks and open connections. A child follows its parent's phase, and the parent
+/// A scope that owns tasks and open connections.
+///
+/// Lifecycles form a tree. A child drains and stops when its parent does, and the parent's shutdown
 /// waits for the child's work.
 #[derive(Clone, Debug)]
 pub(crate) struct Lifecycle(Arc<LifecycleInner>);
 
 #[derive(Debug)]
 struct LifecycleInner {
+    /// The phase that was set on this lifecycle itself.
     own_phase: Publisher<Phase>,
+    /// The effective phase: the later of `own_phase` and the parent's phase.
     phase: Watch<Phase>,
+    /// Counts the [`DrainGuard`]s of this lifecycle and its descendants.
     drain_guards: TaskTracker,
+    /// Counts the tasks of this lifecycle and its descendants.
     tasks: TaskTracker,
     parent: Option<Lifecycle>,
 }
 
-/// Stops its lifecycle when dropped. Public handles hold one; tasks never do.
+/// Stops its lifecycle when dropped. Public handles hold this guard. A task must never hold the
+/// guard of its own lifecycle, because the task would then keep itself running.
 #[derive(Debug)]
 pub(crate) struct StopOnDrop(Lifecycle);
 
-/// Holds up a drain for as long as it lives.
+/// Marks work in progress. A drain waits until every guard is dropped, or until its timeout.
 #[derive(Debug)]
 pub(crate) struct DrainGuard {
     _tokens: Vec<TaskTrackerToken>,
@@ -59,7 +72,8 @@ impl Lifecycle {
         };
         let drain_guards = TaskTracker::new();
         let tasks = TaskTracker::new();
-        // A closed tracker still counts; closing only lets `wait` return whenever it is empty.
+        // A closed tracker still counts tokens. Closing it only lets `wait` return whenever the
+        // count is zero.
         drain_guards.close();
         tasks.close();
         let lifecycle = Self(Arc::new(LifecycleInner {
@@ -76,13 +90,15 @@ impl Lifecycle {
         &self.0.phase
     }
 
+    /// Returns a guard that a drain of this lifecycle, or of any ancestor, waits for.
     pub(crate) fn busy(&self) -> DrainGuard {
         DrainGuard {
             _tokens: self.tracker_tokens(|scope| &scope.drain_guards),
         }
     }
 
-    /// Resolves once `phase` is reached. Unlike a shared signal, polling it contends with nobody.
+    /// Returns a future that resolves once `phase` is reached. Each future has its own notifier, so
+    /// polling it does not contend with other tasks as a shared cancellation token would.
     pub(crate) fn reached(&self, phase: Phase) -> impl Future<Output = ()> + Send + use<> {
         let permit = self.0.phase.permit(move |current| current.before(phase));
         async move {
@@ -96,7 +112,8 @@ impl Lifecycle {
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let stopped = self.reached(Phase::Stopped);
         let tracker_tokens = self.tracker_tokens(|scope| &scope.tasks);
-        // Boxed, or the wrapper would hold it twice: once as an argument and once while running.
+        // Without the box, the wrapping future would have room for `task` twice: once as a captured
+        // variable and once inside `select!`.
         let task = Box::pin(task);
         tokio::spawn(async move {
             tokio::select! {
@@ -108,7 +125,8 @@ impl Lifecycle {
         });
     }
 
-    /// Drains for at most `deadline`, then ends what is left and waits for every task.
+    /// Drains for at most `drain_timeout`, then cancels the remaining tasks and waits for them to
+    /// end.
     pub(crate) async fn shutdown(&self, drain_timeout: Duration) {
         self.advance_to(Phase::Draining);
         _ = tokio::time::timeout(drain_timeout, self.0.drain_guards.wait()).await;
@@ -122,6 +140,7 @@ impl Lifecycle {
             .update(|current| (*current < phase).then_some(phase));
     }
 
+    /// Takes a token from the chosen tracker of this lifecycle and of each of its ancestors.
     fn tracker_tokens(
         &self,
         tracker: impl Fn(&LifecycleInner) -> &TaskTracker,
@@ -137,7 +156,8 @@ impl Drop for StopOnDrop {
     }
 }
 
-/// So that the tasks of an HTTP/2 connection end with their owner, even on a link that has stalled.
+/// Lets hyper spawn the tasks of an HTTP/2 connection in a lifecycle, so that they end with their
+/// owner even if the connection has stalled.
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Lifecycle {
     fn execute(&self, task: F) {
         self.spawn(task);

@@ -1,8 +1,8 @@
-//! The bounds that a host may change.
+//! The timeouts and resource limits that a host application can change.
 
 use std::time::Duration;
 
-/// Bounds on time and memory. The defaults sit well above ordinary use.
+/// Timeouts and resource limits. The defaults are well above what ordinary use needs.
 ///
 /// ```
 /// let mut limits = meshpact::Limits::default();
@@ -12,34 +12,40 @@ use std::time::Duration;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Limits {
-    /// How long one TCP connection attempt may take, and how long the first calls to a service
-    /// wait for it to be discovered. 5 s.
+    /// How long one TCP connection attempt may take. The first requests to a service also wait this
+    /// long for its instances to be discovered. Default: 5 s.
     pub connect_timeout: Duration,
-    /// How long a TLS handshake may take. 10 s.
+    /// How long a TLS handshake may take. Default: 10 s.
     pub handshake_timeout: Duration,
-    /// How long an `http` or `http2` service may take to begin its answer once a request has been sent,
-    /// unless a route or resolver sets a `RequestTimeout`. 15 s.
+    /// How long an `http` or `http2` service may take to start its response once the request has
+    /// been sent, unless a route or resolver sets a `RequestTimeout`. Default: 15 s.
     pub response_timeout: Duration,
-    /// How long a served HTTP connection may go without a request, or take over the head of one. Keep it above
-    /// 90 s, for which callers pool their connections. 120 s.
+    /// How long an inbound HTTP connection may be idle, or may take to send a request's headers.
+    /// Keep this above 90 s, which is how long clients keep idle connections in their pools.
+    /// Default: 120 s.
     pub idle_timeout: Duration,
-    /// Handshakes in flight on one listener. One more pushes out the oldest. It is held to an eighth of the
-    /// process's limit on open files, so that strangers cannot use those up. 1,024.
+    /// The maximum number of concurrent handshakes on one listener. At the limit, a new connection
+    /// aborts the oldest handshake. The value is capped at an eighth of the process's limit on open
+    /// files, so that unauthenticated clients cannot use up the file descriptors. Default: 1,024.
     pub max_handshakes: usize,
-    /// Open connections into one workload, gateway, upstream port, HTTP API or DNS port. One more is closed. 65,536.
+    /// The maximum number of open connections to one workload, gateway, upstream port, HTTP API or
+    /// DNS port. Further connections are closed. Default: 65,536.
     pub max_connections: usize,
-    /// How long a relayed connection may stay silent once one side has closed. 60 s.
+    /// How long a relayed connection may be idle once one side has closed it. Default: 60 s.
     pub half_close_timeout: Duration,
-    /// Roughly how much memory the imports from one peer may take. 256 MiB.
+    /// Roughly how much memory the services imported from one peer may use. Default: 256 MiB.
     pub max_import_bytes: usize,
-    /// The [edges](crate::Edge) that one workload or gateway counts apart, of which one peer's callers may take
-    /// half. A cluster keeps 16 times as many. 1,024.
+    /// The maximum number of [edges](crate::Edge) for which one workload or gateway keeps separate
+    /// counters. The callers from one peer may use at most half of them. A cluster keeps 16 times
+    /// as many. Default: 1,024.
     pub max_edges: usize,
-    /// Services whose instances one workload follows. One more pushes out the least recently called. 4,096.
+    /// The maximum number of services whose instances one workload watches. At the limit, a new
+    /// service evicts the least recently used one. Default: 4,096.
     pub max_upstreams: usize,
-    /// The body of a request to the HTTP API. 16 MiB.
+    /// The maximum size of the body of a request to the HTTP API. Default: 16 MiB.
     pub max_request_bytes: usize,
-    /// Blocking queries that wait at one server or agent. Callers without a token get as many again. 20,000.
+    /// The maximum number of blocking queries that may wait at one server or agent. Clients without
+    /// a token have a separate allowance of the same size. Default: 20,000.
     pub max_waiting_queries: usize,
 }
 

@@ -8,8 +8,9 @@ use parking_lot::Mutex;
 const LINES_PER_WINDOW: u32 = 20;
 const WINDOW: Duration = Duration::from_secs(10);
 
-/// Logs as the `tracing` macro of that level does, but within a rate limit for each log statement. The first line
-/// after a gap has the number of dropped lines in its field `suppressed`.
+/// Logs like the `tracing` macro of the given level, but with a separate rate limit for each log
+/// statement. After lines have been dropped, the next line gives their number in its `suppressed`
+/// field.
 macro_rules! limited {
     ($level:ident, $($event:tt)+) => {{
         static LIMIT: $crate::runtime::log::RateLimit = $crate::runtime::log::RateLimit::new();
@@ -21,10 +22,12 @@ macro_rules! limited {
 
 pub(crate) use limited;
 
+/// The rate limit of one log statement.
 pub(crate) struct RateLimit(Mutex<Window>);
 
 struct Window {
-    /// In real time, since it is a real log that must not be flooded.
+    /// Uses the real clock rather than tokio's, because the log is written in real time even when
+    /// tokio's clock is paused.
     started_at: Option<Instant>,
     written: u32,
     suppressed: u64,
@@ -39,7 +42,8 @@ impl RateLimit {
         }))
     }
 
-    /// If a line may be written now, returns how many were dropped since the last one.
+    /// Returns `None` if the line must be dropped. Otherwise returns how many lines were dropped
+    /// since the last line that was written.
     pub(crate) fn admit(&self) -> Option<u64> {
         let mut window = self.0.lock();
         if window

@@ -1,4 +1,11 @@
-//! What every other folder stands on. Nothing here knows what a mesh is.
+//! Infrastructure that the rest of the crate builds on. Nothing here knows what a mesh is.
+//!
+//! - [`watch`] holds values that change, and recomputes the values that are derived from them.
+//! - [`lifecycle`] owns background tasks and shuts them down. [`blocking`] runs CPU-heavy work.
+//! - [`accept`], [`capacity`], [`prefixed_io`] and [`reset`] deal with listeners and connections,
+//!   within the [`limits`] that the host sets.
+//! - [`clock`], [`backoff`] and [`expiry`] deal with time.
+//! - [`error`], [`log`] and [`secret`] deal with what is reported, and with what must not be.
 
 pub(crate) mod accept;
 pub(crate) mod backoff;
@@ -17,20 +24,21 @@ pub(crate) mod watch;
 
 use std::pin::Pin;
 
-/// The future that the traits return, boxed so that they stay dyn-compatible.
+/// The future that the methods of the traits in [`parts`](crate::parts) return. It is boxed so that
+/// those traits stay dyn-compatible.
 ///
-/// Write `Box::pin(async move { … })` to make one.
+/// Create one with `Box::pin(async move { … })`.
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
-/// Any error at all.
+/// A boxed error of any type.
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-/// A future whose answer is already known.
+/// Returns a boxed future that resolves immediately to `value`.
 pub(crate) fn ready<'a, T: Send + 'a>(value: T) -> BoxFuture<'a, T> {
     Box::pin(std::future::ready(value))
 }
 
-/// The methods of an `AsyncWrite` that leaves everything to one field.
+/// Expands to the methods of `AsyncWrite`, each of which forwards to the field `$field`.
 macro_rules! delegate_writes {
     ($field:ident) => {
         fn poll_write(

@@ -1,4 +1,5 @@
-//! A stream that gives once more what has been read from it.
+//! A stream that replays bytes that were already read from it, for example to inspect a protocol's
+//! first message.
 
 use std::{
     io,
@@ -9,10 +10,12 @@ use std::{
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+/// Reads the buffered prefix first, and then continues with `io`. Writes go straight to `io`.
 pub(crate) struct PrefixedIo<T, H = ()> {
+    /// The bytes that were already read from `io`, and have not been replayed yet.
     pub(crate) seen: Bytes,
     pub(crate) io: T,
-    /// Whatever is to last as long as the stream.
+    /// A guard, such as a connection permit, that is dropped together with the stream.
     pub(crate) _held: H,
 }
 

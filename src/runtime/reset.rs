@@ -1,4 +1,5 @@
-//! Ending a stream in an error, so that its other end cannot take half a transfer for the whole.
+//! Ends a stream with a reset, so that the other end cannot mistake a truncated transfer for a
+//! complete one.
 
 use std::time::Duration;
 
@@ -8,10 +9,12 @@ use tokio::{
     net::TcpStream,
 };
 
-/// A stream that can end in a reset instead of a clean end of file. [`relay`](crate::relay) passes resets on with it.
+/// A stream that can end with a reset instead of a clean end of file. [`relay`](crate::relay) uses
+/// this trait to propagate a reset from one side to the other.
 ///
-/// A wrapper around a stream passes the call on to that stream. For a type of another crate, which you cannot
-/// implement this for, [`tokio::io::join`] of its two halves gives a stream that ignores the call.
+/// A type that wraps a stream should forward the call to that stream. You cannot implement this
+/// trait for a stream type from another crate, but [`tokio::io::join`] of its two halves gives a
+/// stream on which the call does nothing.
 ///
 /// ```
 /// # async fn send(mut stream: meshpact::OutboundStream, mut file: tokio::fs::File) -> std::io::Result<()> {
@@ -24,11 +27,12 @@ use tokio::{
 /// # Ok(()) }
 /// ```
 pub trait Reset {
-    /// Chooses whether dropping the stream resets it. A reset may discard bytes that have not been sent yet.
+    /// Chooses whether dropping the stream resets it. A reset may discard bytes that have not been
+    /// sent yet.
     fn set_reset_on_drop(&mut self, reset: bool);
 }
 
-/// The kernel resets the connection also if the process is killed.
+/// With this option set, the kernel resets the connection even if the process is killed.
 impl Reset for TcpStream {
     fn set_reset_on_drop(&mut self, reset: bool) {
         // This fails only on a connection that has ended already.
@@ -66,18 +70,18 @@ impl<T: Reset + AsyncRead + AsyncWrite> Reset for BufStream<T> {
     }
 }
 
-/// It has no way to signal a reset.
+/// Does nothing, because an in-memory pipe cannot signal a reset.
 impl Reset for DuplexStream {
     fn set_reset_on_drop(&mut self, _: bool) {}
 }
 
-/// It has no way to signal a reset.
+/// Does nothing, because a Unix socket cannot signal a reset.
 #[cfg(unix)]
 impl Reset for tokio::net::UnixStream {
     fn set_reset_on_drop(&mut self, _: bool) {}
 }
 
-/// It has no way to signal a reset.
+/// Does nothing, because a joined reader and writer cannot signal a reset.
 impl<R, W> Reset for Join<R, W> {
     fn set_reset_on_drop(&mut self, _: bool) {}
 }

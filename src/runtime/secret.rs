@@ -1,4 +1,4 @@
-//! Text that must not be printed.
+//! A string type for tokens, keys and other secrets that must not be logged.
 
 use std::fmt;
 
@@ -7,7 +7,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use subtle::ConstantTimeEq;
 use zeroize::Zeroizing;
 
-/// Redacted in `Debug`, compared in constant time, and wiped on drop.
+/// A string that is redacted in `Debug`, compared in constant time, and zeroed when dropped.
+/// Serializing it writes the secret itself.
 #[derive(Clone, Default)]
 pub(crate) struct Secret(Zeroizing<String>);
 
@@ -16,7 +17,7 @@ impl Secret {
         Self(Zeroizing::new(text))
     }
 
-    /// A new secret, shaped as a UUID because Consul expects one.
+    /// Generates a new secret. It has the form of a UUID, because Consul expects that form.
     pub(crate) fn random() -> Self {
         Self::new(uuid::Uuid::new_v4().to_string())
     }
@@ -25,7 +26,8 @@ impl Secret {
         &self.0
     }
 
-    /// What to store in order to recognise this secret without being able to reveal it.
+    /// Returns the SHA-256 digest, which can be stored to recognise this secret without revealing
+    /// it.
     pub(crate) fn digest(&self) -> Self {
         Self::new(sha256_hex(self.0.as_bytes()))
     }

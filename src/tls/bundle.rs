@@ -1,4 +1,5 @@
-//! Roots, together with the one trust domain that they vouch for.
+//! Trust bundles: a set of root certificates, together with the one trust domain that they are
+//! trusted for.
 
 use std::{fmt, sync::Arc, time::SystemTime};
 
@@ -22,7 +23,7 @@ pub struct TrustBundle {
     anchors: Arc<[TrustAnchor<'static>]>,
 }
 
-/// The roots of one peering. They vouch for callers from that peer, and for nobody else.
+/// The roots of one peering. They are trusted for identities from that peer only.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct PeerBundle {
@@ -32,14 +33,15 @@ pub struct PeerBundle {
     pub bundle: TrustBundle,
     /// The peer's own name for the partition that it peers from.
     pub exported_partition: Partition,
-    /// Whether the peering runs over loopback. Only then are its loopback addresses dialed.
+    /// Whether the peering runs over loopback. The peer's loopback addresses are dialed only if it
+    /// does.
     pub over_loopback: bool,
 }
 
 impl TrustBundle {
     const MAX_ROOTS: usize = 64;
 
-    /// From 1 to 64 roots for `trust_domain`.
+    /// Creates a bundle for `trust_domain`. There must be from 1 to 64 roots.
     pub fn new(trust_domain: TrustDomain, roots: Vec<CertificateDer<'static>>) -> Result<Self> {
         ensure!(
             !roots.is_empty(),
@@ -56,7 +58,8 @@ impl TrustBundle {
             let anchor = webpki::anchor_from_trusted_cert(root);
             let anchor =
                 anchor.map_err(|cause| error!(Invalid, "cannot serve as a root: {cause}"))?;
-            // webpki skips a root's dates. One that we cannot read would expire unannounced, and peers refuse it.
+            // webpki ignores a root's validity period, so parse the root here as well. A root that
+            // this crate cannot parse would expire without a warning, and peers would reject it.
             certificate::ParsedCertificate::new(root).map(|_| anchor.to_owned())
         })?;
         Ok(Self {
@@ -66,7 +69,8 @@ impl TrustBundle {
         })
     }
 
-    /// [`new`](Self::new) from PEM texts, each of one or more certificates.
+    /// Like [`new`](Self::new), but takes PEM texts, each of which contains one or more
+    /// certificates.
     pub fn from_pem(trust_domain: TrustDomain, roots: &[impl AsRef<str>]) -> Result<Self> {
         Self::new(
             trust_domain,
@@ -74,22 +78,22 @@ impl TrustBundle {
         )
     }
 
-    /// The trust domain.
+    /// Returns the trust domain.
     pub fn trust_domain(&self) -> &TrustDomain {
         &self.trust_domain
     }
 
-    /// The roots.
+    /// Returns the root certificates.
     pub fn roots(&self) -> &[CertificateDer<'static>] {
         &self.roots
     }
 
-    /// The roots as PEM, one text each.
+    /// Returns each root as a separate PEM text.
     pub fn to_pem(&self) -> Vec<String> {
         self.roots.iter().map(certificate::to_pem).collect()
     }
 
-    /// Each root's ID, as Consul's API gives it, and when it expires.
+    /// Returns the expiry of each root, named by the ID that Consul's API gives the root.
     pub fn expiries(&self) -> impl Iterator<Item = Expiry> {
         self.roots.iter().filter_map(|root| {
             Some(Expiry::new(
@@ -99,7 +103,8 @@ impl TrustBundle {
         })
     }
 
-    /// A peer does not say which of its roots signs, but it is in trouble when its last one expires.
+    /// Returns the latest expiry among the roots. A peer does not say which of its roots is the
+    /// active one, but its certificates certainly stop being valid when the last root expires.
     pub(crate) fn last_expiry(&self) -> Option<SystemTime> {
         self.expiries().map(|expiry| expiry.at).max()
     }
@@ -108,7 +113,8 @@ impl TrustBundle {
         &self.anchors
     }
 
-    /// Whether whatever `earlier` vouched for is still vouched for.
+    /// Returns whether this bundle has every root of `earlier`, so that any chain that `earlier`
+    /// accepted is still accepted.
     pub(super) fn contains_all_roots_of(&self, earlier: &Self) -> bool {
         Arc::ptr_eq(&self.roots, &earlier.roots)
             || earlier.roots.iter().all(|root| self.roots.contains(root))
@@ -116,7 +122,7 @@ impl TrustBundle {
 }
 
 impl PeerBundle {
-    /// The roots of `peer`'s default partition, on another machine.
+    /// Creates the bundle of a peer that peers from its default partition, and not over loopback.
     pub fn new(peer: PeerName, bundle: TrustBundle) -> Self {
         Self {
             peer,
@@ -136,10 +142,12 @@ impl fmt::Debug for TrustBundle {
     }
 }
 
+/// Returns the ID that Consul gives a root: the SHA-1 fingerprint of the certificate.
 pub(crate) fn root_id(root: &CertificateDer<'_>) -> String {
     colon_hex(digest::digest(&digest::SHA1_FOR_LEGACY_USE_ONLY, root).as_ref())
 }
 
+/// Formats `bytes` as hexadecimal pairs that are separated by colons.
 pub(crate) fn colon_hex(bytes: &[u8]) -> String {
     bytes
         .iter()

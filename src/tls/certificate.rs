@@ -1,4 +1,5 @@
-//! Reading what we need out of certificates and signing requests.
+//! Reads identities, keys and validity periods from certificates and signing requests, and encodes
+//! them as PEM.
 
 use std::time::SystemTime;
 
@@ -26,7 +27,8 @@ impl<'a> ParsedCertificate<'a> {
         parse(der).map(Self)
     }
 
-    /// The holder of a leaf, which must have one URI and no power to sign.
+    /// Returns the SPIFFE ID of a leaf certificate. Fails unless the certificate has exactly one
+    /// URI and cannot sign other certificates.
     pub(crate) fn leaf_id(&self) -> Result<SpiffeId> {
         // webpki refuses the CA flag on a leaf, but does not look at key usage.
         let usage = self
@@ -43,6 +45,7 @@ impl<'a> ParsedCertificate<'a> {
         single_spiffe_id(self.uris()).context("the certificate")
     }
 
+    /// Returns the URIs among the subject alternative names.
     pub(crate) fn uris(&self) -> impl Iterator<Item = &'a str> {
         uris(
             self.0
@@ -54,6 +57,7 @@ impl<'a> ParsedCertificate<'a> {
         )
     }
 
+    /// Returns whether this is a CA certificate whose key usage permits signing certificates.
     pub(crate) fn may_sign(&self) -> bool {
         self.0.is_ca()
             && self
@@ -75,8 +79,8 @@ impl<'a> ParsedCertificate<'a> {
     }
 }
 
-/// Checks that `csr` is signed by its own key and claims `id` and nobody else. Returns that key, which
-/// is all that is taken from it.
+/// Checks that `csr` is signed by its own key and claims only the identity `id`. Returns the public
+/// key, which is the only part of the request that goes into the certificate.
 pub(crate) fn requested_key<'a>(csr: &'a [u8], id: &SpiffeId) -> Result<&'a [u8]> {
     ensure!(csr.len() <= 16 << 10, TooLarge, "is over 16 KiB");
     let (_, request) = X509CertificationRequest::from_der(csr)
@@ -141,7 +145,7 @@ fn single_spiffe_id<'a>(mut uris: impl Iterator<Item = &'a str>) -> Result<Spiff
     first.parse()
 }
 
-/// The subject alternative names of a leaf for `id`.
+/// Returns the subject alternative names that a leaf certificate for `id` must have.
 pub(crate) fn names_of(id: &SpiffeId) -> Result<Vec<SanType>> {
     let mut names = vec![SanType::URI(
         id.to_string().try_into().map_err(signing_failed)?,

@@ -1,4 +1,4 @@
-//! A TLS client whose roots and certificate follow their files.
+//! TLS client configuration from PEM files, which are reloaded when they change.
 
 use std::{
     path::{Path, PathBuf},
@@ -18,7 +18,7 @@ use rustls_pki_types::{CertificateDer, ServerName, UnixTime};
 use super::{provider, provider::verify_signatures, reloading::Reloading};
 use crate::runtime::{error::Result, expiry::Expiry};
 
-/// Clones share what has been read.
+/// A client's trusted roots and its own certificate, both optional. Clones share the loaded files.
 #[derive(Clone, Debug)]
 pub(crate) struct ClientTls {
     roots: Option<Arc<Reloading<WebPkiServerVerifier>>>,
@@ -26,7 +26,8 @@ pub(crate) struct ClientTls {
 }
 
 impl ClientTls {
-    /// `certified_key` is a certificate chain and its key.
+    /// Loads the files. `chain_and_key` has the paths of the client's certificate chain and private
+    /// key.
     pub(crate) fn open(
         ca_file: Option<&Path>,
         chain_and_key: Option<&(PathBuf, PathBuf)>,
@@ -46,7 +47,8 @@ impl ClientTls {
         })
     }
 
-    /// Without a CA file, it trusts `fallback`.
+    /// Builds a rustls configuration. If there is no CA file, the configuration trusts
+    /// `fallback_roots`.
     pub(crate) fn config(&self, fallback_roots: RootCertStore) -> Result<ClientConfig> {
         let builder = provider::client_builder(&Default::default())?;
         let builder = match &self.roots {
@@ -59,12 +61,13 @@ impl ClientTls {
             Some(certified_key) => builder.with_client_cert_resolver(certified_key.clone()),
             None => builder.with_no_client_auth(),
         };
-        // A resumed session would outlive the root that vouched for it.
+        // A resumed session skips verification, so it would keep working after its root was removed
+        // from the file.
         config.resumption = Resumption::disabled();
         Ok(config)
     }
 
-    /// Each file of certificates in use, with the earliest expiry in it.
+    /// Returns the earliest expiry in each certificate file that is in use.
     pub(crate) fn expiries(&self) -> Vec<Expiry> {
         let roots = self.roots.iter().map(|roots| roots.expiry());
         roots

@@ -11,14 +11,18 @@ use crate::{
     runtime::{clock, expiry::Expiry},
 };
 
+/// The certificate and key with which a workload, gateway or server proves its identity.
+/// `mesh::renewal` obtains and renews it.
 #[derive(Clone)]
 pub(crate) struct Credential {
     pub(crate) key: Arc<CertifiedKey>,
-    /// Consul's API hands the key out.
+    /// A copy of the key in `key`, kept because Consul's leaf certificate endpoint returns the
+    /// private key.
     pub(crate) private_key: Arc<zeroize::Zeroizing<PrivateKeyDer<'static>>>,
     pub(crate) not_before: SystemTime,
     pub(crate) not_after: SystemTime,
-    /// Whether the wall clock was between those two when it was last read.
+    /// Whether the time was between `not_before` and `not_after` at the last check. It is a field
+    /// so that a watch of the credential changes when the validity does.
     pub(crate) is_valid: bool,
     pub(crate) id: SpiffeId,
 }

@@ -1,4 +1,4 @@
-//! When certificates expire, as metrics and as warnings.
+//! Reports when certificates expire, through metrics and daily warnings in the log.
 
 use std::time::{Duration, SystemTime};
 
@@ -11,16 +11,18 @@ const DAY: Duration = Duration::from_secs(86_400);
 
 #[derive(Clone, Copy)]
 pub(crate) enum CertificateKind {
-    /// The one that signs.
+    /// The root that currently signs certificates.
     Root,
-    /// One that is about to, or no longer does.
+    /// A root that does not sign yet, or no longer signs, because of a rotation.
     OtherRoot,
+    /// The roots of a peer.
     PeerBundle,
     Leaf,
+    /// A certificate that was loaded from a PEM file.
     File,
 }
 
-/// A certificate whose end is reported.
+/// A certificate whose expiry is reported.
 pub(crate) struct ExpiringCertificate {
     kind: CertificateKind,
     name: String,
@@ -47,6 +49,7 @@ impl ExpiringCertificate {
         Self::new(CertificateKind::File, expiry)
     }
 
+    /// Writes the expiry metrics of this certificate to `encoder`.
     pub(crate) fn measure(&self, encoder: &mut Encoder) {
         let labels = [("kind", self.kind.label()), ("name", self.name.as_str())];
         encoder
@@ -68,7 +71,7 @@ impl ExpiringCertificate {
             .with(&labels, self.due_warning().is_some());
     }
 
-    /// Returns whether the certificate is close enough to its expiry for a warning.
+    /// Returns the warning to log, if the certificate is close enough to its expiry.
     fn due_warning(&self) -> Option<ExpiryWarning> {
         self.kind
             .warning()
@@ -92,15 +95,22 @@ impl CertificateKind {
             Self::Root => (90 * DAY, "run `meshpact ca rotate`"),
             Self::OtherRoot => return None,
             Self::PeerBundle => (60 * DAY, "ask the peer to rotate its root"),
-            // The shortest leaf is renewed with a tenth of its hour left.
-            Self::Leaf => (Duration::from_secs(300), "it should have been renewed"),
-            Self::File => (14 * DAY, "replace the file, which needs no restart"),
+            // The shortest-lived leaf lasts an hour and is renewed with at least six minutes left.
+            // So a leaf with five minutes left has missed its renewal.
+            Self::Leaf => (
+                Duration::from_secs(300),
+                "automatic renewal should have replaced it by now",
+            ),
+            Self::File => (
+                14 * DAY,
+                "replace the file; it is reloaded without a restart",
+            ),
         };
         Some(ExpiryWarning { lead_time, advice })
     }
 }
 
-/// Never returns.
+/// Logs a warning once a day for each of the `certificates` that is about to expire. Never returns.
 pub(crate) async fn warn_daily(certificates: impl Fn() -> Vec<ExpiringCertificate>) {
     loop {
         for certificate in certificates() {

@@ -1,6 +1,7 @@
-//! rustls configurations that follow a credential and a [`Trust`] as they change.
+//! rustls configurations for the mesh. They read the current credential and [`Trust`] at each
+//! handshake, so they need not be rebuilt when either changes.
 //!
-//! Resumption is off everywhere, because a resumed session skips the verifier.
+//! Session resumption is disabled everywhere, because a resumed session skips the verifier.
 
 use std::{fmt, sync::Arc};
 
@@ -32,14 +33,17 @@ use crate::{
     },
 };
 
-/// Who a client means to reach.
+/// The identity that a client requires of the server.
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct ExpectedServer {
+    /// The server must have one of these SPIFFE IDs.
     pub(crate) ids: Vec<SpiffeId>,
+    /// The peering that the server must belong to, or `None` for a local server.
     pub(crate) peer: Option<PeerName>,
 }
 
-/// Accepts the callers that `trust` vouches for and `authorize` lets in.
+/// Returns a server configuration that accepts a client if `trust` verifies its certificate and
+/// `authorize` then returns `Ok`.
 pub(crate) fn mesh_server(
     credential: &Watch<Credential>,
     trust: &Watch<Trust>,
@@ -56,7 +60,8 @@ pub(crate) fn mesh_server(
     ))))
 }
 
-/// A template that accepts no server at all, until [`expecting`] says which.
+/// Returns a template for client configurations. The template itself rejects every server: pass it
+/// to [`expecting`] to say which server to accept.
 pub(crate) fn mesh_client(
     credential: &Watch<Credential>,
     trust: &Watch<Trust>,
@@ -75,6 +80,7 @@ pub(crate) fn mesh_client(
     Ok(config)
 }
 
+/// Returns a copy of `template` that accepts only the `expected` server.
 pub(crate) fn expecting(
     template: &ClientConfig,
     trust: &Watch<Trust>,
@@ -90,7 +96,8 @@ pub(crate) fn expecting(
     config
 }
 
-/// The peering port asks for no certificate: only the secrets authenticate a dialer.
+/// Returns the server configuration for the peering port. It asks for no client certificate,
+/// because a dialing peer authenticates with its peering secret alone.
 pub(crate) fn peering_server(credential: &Watch<Credential>) -> Result<ServerConfig> {
     let builder = server_builder(&TlsSettings::default())?.with_no_client_auth();
     let mut config = without_resumption(
@@ -100,7 +107,8 @@ pub(crate) fn peering_server(credential: &Watch<Credential>) -> Result<ServerCon
     Ok(config)
 }
 
-/// Verifies the acceptor's DNS name against `roots` alone.
+/// Returns the client configuration for dialing a peer. It verifies the accepting cluster's DNS
+/// name, and trusts only `roots`.
 pub(crate) fn peering_client(roots: Vec<CertificateDer<'static>>) -> Result<ClientConfig> {
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(roots);
@@ -112,7 +120,10 @@ pub(crate) fn peering_client(roots: Vec<CertificateDer<'static>>) -> Result<Clie
     Ok(config)
 }
 
-/// Who is at the other end of a finished handshake. `trust_at_start` is what `trust` held when it began.
+/// Returns the verified identity at the other end of a completed handshake.
+///
+/// `trust_at_start` is the value that `trust` had when the handshake began. If `trust` has changed
+/// since then, the chain is verified again.
 pub(crate) fn other_end(
     session: &CommonState,
     side: Side,
@@ -162,6 +173,7 @@ fn verify(
     trust.get().verify(&chain, side, now)
 }
 
+/// Wraps `error` in a rustls error, from which `provider::handshake_error` recovers it.
 fn to_rustls_error(error: Error) -> rustls::Error {
     CertificateError::Other(OtherError(Arc::new(error))).into()
 }
@@ -186,7 +198,8 @@ impl ResolvesClientCert for CertificateResolver {
     }
 }
 
-/// For a health check that is told to skip verification. Nothing in the mesh uses it.
+/// Accepts any server certificate. This is only for health checks that are configured to skip
+/// verification, and never for mesh traffic.
 #[derive(Debug)]
 pub(crate) struct AnyServer;
 
@@ -217,7 +230,8 @@ impl fmt::Debug for CallerVerifier {
 }
 
 impl ClientCertVerifier for CallerVerifier {
-    /// None, or any stranger could list our peers.
+    /// Returns no hints, because the names of the roots would tell any unauthenticated client who
+    /// this cluster's peers are.
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }
@@ -244,7 +258,8 @@ struct ServiceVerifier {
 }
 
 impl ServerCertVerifier for ServiceVerifier {
-    /// The server name only routes. The identity is the SPIFFE ID.
+    /// Ignores the server name, which is used only for routing. The server's identity is its SPIFFE
+    /// ID.
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,

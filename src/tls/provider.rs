@@ -1,4 +1,4 @@
-//! What every rustls configuration is built on: one provider, and our clock.
+//! The crypto provider and the clock that every rustls configuration in this crate uses.
 
 use std::{
     io,
@@ -26,14 +26,16 @@ use crate::{
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     let mut provider = aws_lc_rs::default_provider();
-    // In this order whatever rustls features another crate turns on. AES-128-GCM is Envoy's choice too. A hello
-    // has a share for the first hybrid group and the first plain one, which costs nothing if it is the other's half.
+    // Fix the order of preference, so that it does not depend on which rustls features another
+    // crate enables. AES-128-GCM comes first, as it does in Envoy.
     provider.cipher_suites.sort_by_key(|suite| {
         !suite
             .suite()
             .as_str()
             .is_some_and(|name| name.contains("AES_128"))
     });
+    // A ClientHello carries key shares for the first hybrid group and the first classical group.
+    // The second share is free here, because X25519 is one half of X25519MLKEM768.
     let preferred_groups = [
         NamedGroup::X25519MLKEM768,
         NamedGroup::X25519,
@@ -56,6 +58,7 @@ pub(crate) fn algorithms() -> &'static WebPkiSupportedAlgorithms {
     &PROVIDER.signature_verification_algorithms
 }
 
+/// Returns [`clock::now`] in the form that rustls and webpki take.
 pub(crate) fn now() -> UnixTime {
     UnixTime::since_unix_epoch(
         clock::now()
@@ -125,7 +128,8 @@ impl TimeProvider for WallClock {
     }
 }
 
-/// The proof that the other end holds its certificate's key, which our verifiers leave to rustls.
+/// Expands to the methods of a rustls certificate verifier that check the handshake signature,
+/// which proves that the other end holds its certificate's key. They delegate to rustls.
 macro_rules! verify_signatures {
     () => {
         fn verify_tls12_signature(

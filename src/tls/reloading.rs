@@ -1,4 +1,7 @@
-//! PEM files that are read again when they change, by whoever next needs them.
+//! Values that are loaded from PEM files, and reloaded when the files change.
+//!
+//! There is no background task. The files are checked when the value is used, at most once every
+//! [`RELOAD_CHECK_INTERVAL`].
 
 use std::{
     fmt,
@@ -24,7 +27,8 @@ use crate::{
 
 const RELOAD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The last good value made from a file of certificates, and from its key if it has one.
+/// A value that is built from a certificate file and, optionally, a key file. If a reload fails,
+/// the last good value stays in use.
 pub(super) struct Reloading<T: ?Sized> {
     certificates_path: PathBuf,
     key_path: Option<PathBuf>,
@@ -32,24 +36,29 @@ pub(super) struct Reloading<T: ?Sized> {
     state: Mutex<ReloadState<T>>,
 }
 
+/// Builds the value from the certificates and the PEM text of the key, which is empty if there is
+/// no key file.
 type LoadFn<T> = Box<dyn Fn(Vec<CertificateDer<'static>>, &Secret) -> Result<Arc<T>> + Send + Sync>;
 
 struct ReloadState<T: ?Sized> {
     value: Arc<T>,
     expires_at: SystemTime,
     checked_at: Instant,
-    /// What was found then, good or bad. Sizes and times would miss a quick or back-dated replacement.
+    /// The result of reading the files at `checked_at`, even if they were unusable. Changes are
+    /// detected by comparing contents, because sizes and modification times would miss a quick or
+    /// back-dated replacement.
     last_read: Result<FileContents>,
 }
 
 #[derive(PartialEq)]
 struct FileContents {
-    /// Secret too, since one file may hold both.
+    /// Also treated as a secret, because one file may contain both the certificates and the key.
     certificates: Secret,
     key: Secret,
 }
 
 impl Reloading<CertifiedKey> {
+    /// Loads a certificate chain and its private key.
     pub(super) fn certified_key(chain: &Path, key: &Path) -> Result<Self> {
         let chain_name = chain.display().to_string();
         let key_name = key.display().to_string();
@@ -75,6 +84,7 @@ impl Reloading<CertifiedKey> {
 }
 
 impl<T: ?Sized> Reloading<T> {
+    /// Loads a file of root certificates, and passes them to `build_verifier`.
     pub(super) fn roots<E: fmt::Display>(
         path: &Path,
         build_verifier: impl Fn(Arc<RootCertStore>) -> Result<Arc<T>, E> + Send + Sync + 'static,
@@ -97,7 +107,7 @@ impl<T: ?Sized> Reloading<T> {
         self.with_current_state(|state| state.value.clone())
     }
 
-    /// When the first of the certificates in use expires.
+    /// Returns the earliest expiry among the certificates that are in use.
     pub(super) fn expiry(&self) -> Expiry {
         Expiry::new(
             self.certificates_path.to_string_lossy(),
@@ -159,6 +169,7 @@ impl FileContents {
         })
     }
 
+    /// Builds the value, and returns it with the earliest expiry among the certificates.
     fn load<T: ?Sized>(&self, path: &Path, load: &LoadFn<T>) -> Result<(Arc<T>, SystemTime)> {
         let certificates = pem::from_pem(self.certificates.expose()).context(path.display())?;
         let parsed = certificates.iter().flat_map(|der| pem::parse(der));

@@ -1,4 +1,4 @@
-//! A TLS server whose certificate and client roots follow their files.
+//! TLS server configuration from PEM files, which are reloaded when they change.
 
 use std::{path::Path, sync::Arc};
 
@@ -15,7 +15,8 @@ use rustls_pki_types::{CertificateDer, UnixTime};
 use super::{provider, provider::verify_signatures, reloading::Reloading};
 use crate::runtime::{error::Result, expiry::Expiry};
 
-/// Clones share what has been read.
+/// A server's certificate and, optionally, the roots for client certificates. Clones share the
+/// loaded files.
 #[derive(Clone, Debug)]
 pub(crate) struct ServerTls {
     certified_key: Arc<Reloading<CertifiedKey>>,
@@ -23,7 +24,8 @@ pub(crate) struct ServerTls {
 }
 
 impl ServerTls {
-    /// With `client_ca`, every client must show a certificate under it.
+    /// Loads the files. If `client_ca` is given, every client must present a certificate that
+    /// chains to a root in that file.
     pub(crate) fn open(chain: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Self> {
         let verifier = |roots| {
             WebPkiClientVerifier::builder_with_provider(roots, provider::provider().clone()).build()
@@ -43,13 +45,14 @@ impl ServerTls {
             Some(roots) => builder.with_client_cert_verifier(roots.clone()),
             None => builder.with_no_client_auth(),
         };
-        // A resumed session would outlive the root that vouched for it.
+        // A resumed session skips verification, so it would keep working after its root was removed
+        // from the file.
         Ok(provider::without_resumption(
             builder.with_cert_resolver(self.certified_key.clone()),
         ))
     }
 
-    /// Each file of certificates in use, with the earliest expiry in it.
+    /// Returns the earliest expiry in each certificate file that is in use.
     pub(crate) fn expiries(&self) -> Vec<Expiry> {
         self.client_roots
             .iter()
@@ -66,7 +69,8 @@ impl ResolvesServerCert for Reloading<CertifiedKey> {
 }
 
 impl ClientCertVerifier for Reloading<dyn ClientCertVerifier> {
-    /// None, since a borrowed list could not follow the file. A client then shows whichever it has.
+    /// Returns no hints, because a list that is borrowed from `self` could not change when the file
+    /// is reloaded. Without hints, a client presents whichever certificate it has.
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }

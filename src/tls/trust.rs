@@ -1,7 +1,8 @@
-//! Verifying a chain against the roots of the one domain that it claims.
+//! Verifies a certificate chain against the roots of the one trust domain that its leaf claims.
 //!
-//! webpki accepts any URI under a trusted root, so roots are never pooled: the leaf's own ID picks
-//! the single bundle that may vouch for it.
+//! webpki accepts any URI in a certificate that chains to a trusted root. If all roots were pooled,
+//! one peer could issue certificates for another's identities. So the leaf's SPIFFE ID selects a
+//! single bundle, and the chain is verified against that bundle only.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -24,13 +25,14 @@ use crate::{
     runtime::error::{ErrorKind, Result, ensure, error},
 };
 
-/// Whose roots are believed about which identities.
+/// Maps each identity to the roots that are trusted to issue it.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Trust {
     local: TrustBundle,
-    /// `None` where two peers claim the same identities, so that neither can pass as the other.
+    /// The bundle of each peer, by the trust domain and partition that it claims. The value is
+    /// `None` if two peers make the same claim, so that neither can impersonate the other.
     peers: HashMap<(TrustDomain, Partition), Option<PeerBundle>>,
-    /// Our own partition, and the others of our cluster that are let in. `None` lets in all.
+    /// Which partitions of the local cluster are accepted. `None` accepts them all.
     partitions: Option<AllowedPartitions>,
     cache: ChainCache,
 }
@@ -50,12 +52,15 @@ pub(crate) enum Side {
     Server,
 }
 
-/// The holder of a chain that has been verified, with what is needed to verify it again.
+/// A verified chain on one connection, with what is needed to verify it again when the roots
+/// change.
 #[derive(Debug)]
 pub(crate) struct Verified {
     chain: Arc<VerifiedChain>,
-    /// The latest bundle that the chain has passed against.
+    /// The most recent bundle that the chain was verified against.
     bundle: ArcSwap<TrustBundle>,
+    /// The time of the handshake. Later checks use this time too, so that an open connection
+    /// outlives the expiry of its certificate.
     verified_at: UnixTime,
 }
 
@@ -80,7 +85,8 @@ impl Trust {
         }
     }
 
-    /// Of our own cluster, lets in only `home`, `siblings` and the partitions that are peers.
+    /// Restricts which partitions of the local cluster are accepted: `own`, `others`, and any
+    /// partition that is also a peer.
     pub(crate) fn within(self, own: &Partition, others: BTreeSet<Partition>) -> Self {
         Self {
             partitions: Some(AllowedPartitions {
@@ -92,6 +98,7 @@ impl Trust {
         }
     }
 
+    /// Verifies `chain`, which `side` presented, as of the time `now`.
     pub(crate) fn verify(
         &self,
         chain: &[CertificateDer<'_>],
@@ -107,7 +114,8 @@ impl Trust {
         Ok(verified)
     }
 
-    /// Names the holder of a chain that a handshake has just verified against this very value.
+    /// Returns the identity in `chain` without checking any signature. Call this only for a chain
+    /// that a handshake has just verified against this same `Trust`.
     pub(super) fn identify_verified(
         &self,
         chain: &[CertificateDer<'_>],
@@ -122,6 +130,7 @@ impl Trust {
         ))
     }
 
+    /// Reads the leaf's identity and selects the bundle for it. Checks no signature.
     fn parse_chain(&self, chain: &[CertificateDer<'_>], side: Side) -> Result<Arc<VerifiedChain>> {
         let leaf = chain
             .first()
@@ -143,7 +152,8 @@ impl Trust {
         }))
     }
 
-    /// Whether an open connection would still be believed. Its certificate may have expired since.
+    /// Checks that the other end of an open connection is still trusted. It is not an error if its
+    /// certificate has expired since the handshake.
     pub(crate) fn still_vouches_for(&self, verified: &Verified) -> Result<()> {
         let (peer, bundle) = self.voucher(&verified.id)?;
         ensure!(
@@ -159,6 +169,8 @@ impl Trust {
         Ok(())
     }
 
+    /// Returns the peering that `id` belongs to (`None` if it is local), and the only bundle that
+    /// is trusted to issue `id`. Fails if `id` is not trusted at all.
     pub(crate) fn voucher(&self, id: &SpiffeId) -> Result<(Option<&PeerName>, &TrustBundle)> {
         let find_peer = || {
             self.peers
@@ -182,7 +194,8 @@ impl Trust {
         else {
             return Ok((None, &self.local));
         };
-        // A partition that is a peer is still checked against our own roots, whatever it has sent.
+        // A local partition that is also a peer is verified against the local roots, whatever roots
+        // it sent over the peering.
         let peer = find_peer().map(|peer| &peer.peer);
         let is_allowed = peer.is_some() || allowed.others.contains(id.partition());
         ensure!(

@@ -1,19 +1,23 @@
-//! The order in which a change reaches what depends on it.
+//! Propagates changes through the graph of watches in topological order.
 
 use std::{collections::BTreeMap, sync::Arc};
 
-/// Something that is refreshed, synchronously, when an input has changed.
+/// A derived watch or a permit. It is refreshed synchronously when one of its inputs changes.
 pub(crate) trait Dependent: Send + Sync {
-    /// Higher than that of every input.
+    /// Returns the position in the topological order, which is higher than the rank of every input.
     fn rank(&self) -> usize;
+    /// Recomputes this dependent. If its value changes, schedules its own dependents in `batch`.
     fn refresh(self: Arc<Self>, batch: &mut Batch);
 }
 
-/// Changes that belong together. When it is dropped, each of their dependents is refreshed once, after
-/// all of its inputs, so that nothing is derived from half a transaction.
+/// A group of changes that must be seen together.
+///
+/// When the batch is dropped, each dependent of those changes is refreshed once, after all of its
+/// inputs. No value is therefore derived from half of a transaction.
 #[derive(Default)]
 pub(crate) struct Batch {
-    /// By rank and address.
+    /// The dependents that still need a refresh. The key is the rank, which orders them, and the
+    /// address, which removes duplicates.
     pending: BTreeMap<(usize, usize), Arc<dyn Dependent>>,
     deferred: Vec<Box<dyn FnOnce() + Send>>,
 }
@@ -25,6 +29,7 @@ impl Batch {
             .or_insert(dependent);
     }
 
+    /// Runs `action` after every dependent has been refreshed.
     pub(super) fn defer(&mut self, action: impl FnOnce() + Send + 'static) {
         self.deferred.push(Box::new(action));
     }

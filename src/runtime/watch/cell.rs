@@ -1,6 +1,7 @@
-//! One value in the graph of watches, and how a change reaches what depends on it.
+//! One value in the graph of watches. A cell is either a source, which a publisher writes, or is
+//! derived from other cells.
 //!
-//! The graph has no cycle, and a derived cell is locked only while it is computed.
+//! The graph has no cycles, and a derived cell is locked only while its value is being computed.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -21,12 +22,13 @@ use super::{
     write_lock::WriteLock,
 };
 
-/// A watch of any type, as the input of a derived one.
+/// A type-erased watch that serves as the input of a derived watch.
 pub(crate) trait Input: Send + Sync {
     fn subscribe(&self, dependent: Weak<dyn Dependent>);
-    /// Tells it that one of its dependents has gone.
+    /// Tells the input that one of its dependents was dropped.
     fn dependent_dropped(&self);
     fn rank(&self) -> usize;
+    /// Returns a counter that increases with each change of the value.
     fn version(&self) -> usize;
     fn stale_since(&self) -> Option<SystemTime>;
     fn boxed(&self) -> Box<dyn Input>;
@@ -36,7 +38,7 @@ pub(super) struct Cell<T> {
     pub(super) value: ArcSwap<T>,
     pub(super) changed: tokio::sync::watch::Sender<()>,
     version: AtomicUsize,
-    /// How many of its changes are still on their way to the dependents.
+    /// The number of this cell's changes whose batch has not yet refreshed all dependents.
     changes_in_flight: AtomicUsize,
     /// Held from reading the old value until the new one is stored.
     write_lock: WriteLock,
@@ -47,6 +49,7 @@ pub(super) struct Cell<T> {
 enum Origin<T> {
     Source {
         freshness: Arc<Freshness>,
+        /// Dropped together with the cell.
         _guard: Box<dyn Send + Sync>,
     },
     Derived {
@@ -54,7 +57,7 @@ enum Origin<T> {
         compute: Mutex<Box<dyn FnMut() -> T + Send>>,
         is_equal: fn(&T, &T) -> bool,
         rank: usize,
-        /// Stale from a panic in `compute` until it next returns.
+        /// Stale from the moment that `compute` panics until it next returns normally.
         compute_freshness: Freshness,
     },
 }
@@ -64,7 +67,7 @@ impl<T: Send + Sync + 'static> Cell<T> {
         Self::source_with_guard(value, freshness, ())
     }
 
-    /// `guard` is dropped with the cell.
+    /// Creates a source cell that keeps `guard` alive until the cell is dropped.
     pub(super) fn source_with_guard(
         value: T,
         freshness: Arc<Freshness>,
@@ -109,13 +112,17 @@ impl<T: Send + Sync + 'static> Cell<T> {
         for input in inputs {
             input.subscribe(Arc::downgrade(&cell) as _);
         }
+        // An input that changed before the subscriptions were in place did not refresh this cell.
         if version_sum() != version_before {
             cell.clone().refresh(&mut Batch::default());
         }
         cell
     }
 
-    /// A derived cell that gets its inputs later. None of them may depend on such a cell.
+    /// Creates a derived cell whose inputs are set later by [`rewire`](Self::rewire).
+    ///
+    /// Its rank is fixed in advance, above the rank of every ordinary cell. So none of its inputs
+    /// may itself depend on a cell that was created this way.
     pub(super) fn unwired(mut compute: impl FnMut() -> T + Send + 'static) -> Arc<Self> {
         let initial = compute();
         let origin = Origin::Derived {
@@ -128,7 +135,8 @@ impl<T: Send + Sync + 'static> Cell<T> {
         Self::new(initial, origin)
     }
 
-    /// Makes `all` the inputs, of which `added` are new, and computes the value again.
+    /// Replaces the inputs with `all_inputs`, and recomputes the value. `added` must list the
+    /// inputs that are new.
     pub(super) fn rewire(
         self: &Arc<Self>,
         all_inputs: Vec<Box<dyn Input>>,
@@ -163,7 +171,8 @@ impl<T: Send + Sync + 'static> Cell<T> {
         }
     }
 
-    /// Readers are woken once all that depends on the value has followed it.
+    /// Stores `value` and schedules the dependents in `batch`. Readers are woken only after every
+    /// dependent has been refreshed.
     pub(super) fn store(self: &Arc<Self>, value: T, batch: &mut Batch) {
         let _old = self.value.swap(Arc::new(value));
         self.version.fetch_add(1, Ordering::SeqCst);
@@ -212,13 +221,16 @@ impl<T: Send + Sync + 'static> Dependent for Cell<T> {
             return;
         };
         let _write_guard = self.write_lock.lock();
-        // This may be the host's code, and the thread may be the one that follows the store.
+        // Catch panics: `compute` may be the host application's code, and this thread may be the
+        // one that applies the store's change feed for the whole cluster.
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let new = compute.lock()();
             if !is_equal(&self.value.load(), &new) {
                 self.store(new, batch);
             } else if self.changes_in_flight.load(Ordering::SeqCst) > 0 {
-                // Another thread has taken in our change, and we must not return before it has arrived.
+                // Another thread has already stored a value that includes our change, but may not
+                // have refreshed the dependents yet. Refresh them here as well, so that the change
+                // has taken full effect when our publisher returns.
                 self.dependents.schedule(batch);
             }
         }));
@@ -235,7 +247,8 @@ impl<T: Send + Sync + 'static> Dependent for Cell<T> {
     }
 }
 
-/// Its memory is held until its inputs have swept, and one that never changes needs this prompt.
+/// Tells the inputs that this cell is gone. Their weak references keep its allocation alive until
+/// they sweep their lists, and an input that never changes would otherwise never sweep.
 impl<T> Drop for Cell<T> {
     fn drop(&mut self) {
         if let Origin::Derived { inputs, .. } = &mut self.origin {

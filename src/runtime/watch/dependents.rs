@@ -6,14 +6,17 @@ use parking_lot::Mutex;
 
 use super::batch::{Batch, Dependent};
 
-/// The lock orders a subscription against a change: a publisher stores its value before it takes the lock, and a
-/// subscriber reads the value after it has released the lock. So either the publisher sees the subscriber, or the
-/// subscriber sees the new value.
+/// The list of a cell's dependents.
+///
+/// The lock orders a subscription against a change: a publisher stores its value before it takes
+/// the lock, and a subscriber reads the value after it has released the lock. So either the
+/// publisher sees the subscriber, or the subscriber sees the new value.
 pub(super) struct Dependents(Mutex<Subscribers>);
 
 struct Subscribers {
     entries: Vec<Weak<dyn Dependent>>,
-    /// How many more subscribers may come or go before the list is cleared of those that were dropped.
+    /// How many more subscribers may be added or dropped before the next sweep, which removes the
+    /// entries of dropped subscribers.
     changes_until_sweep: usize,
 }
 
@@ -49,7 +52,8 @@ impl Dependents {
                 .filter_map(Weak::upgrade)
                 .collect()
         };
-        // The lock is free by now, because dropping the last reference to a subscriber takes it.
+        // The lock must be released before this loop, because dropping the last reference to a
+        // subscriber takes the lock again.
         for dependent in live {
             batch.schedule(dependent);
         }
@@ -57,6 +61,7 @@ impl Dependents {
 }
 
 impl Subscribers {
+    /// Counts one added or dropped subscriber, and sweeps once enough have been counted.
     fn sweep_if_due(&mut self) {
         match self.changes_until_sweep.checked_sub(1) {
             Some(remaining) => self.changes_until_sweep = remaining,

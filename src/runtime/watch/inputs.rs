@@ -1,19 +1,21 @@
 //! The inputs of a derived watch, as one typed value.
 //!
-//! The function that computes a derived watch is given the values of its inputs. It has no other way to read them,
-//! so it cannot read a watch that it does not also follow.
+//! The function that computes a derived watch receives the values of its inputs as its argument. It
+//! needs no handle on the watches themselves, so it cannot accidentally read a watch that it is not
+//! subscribed to.
 
 use std::sync::Arc;
 
 use super::{Watch, cell::Input};
 
-/// A watch, or a tuple or a list of inputs.
+/// The inputs of a derived watch: a single watch, or a tuple or `Vec` of inputs.
 pub(crate) trait Inputs: Clone + Send + 'static {
     /// The current values, in the same shape as the inputs.
     type Values;
 
     fn values(&self) -> Self::Values;
 
+    /// Appends every watch in these inputs to `list`.
     fn append_to<'a>(&'a self, list: &mut Vec<&'a dyn Input>);
 }
 

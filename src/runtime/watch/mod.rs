@@ -1,8 +1,17 @@
-//! Values that change: read without a lock, and recompiled by whoever writes them.
+//! Observable values: [`Watch`] reads a value without a lock, and [`Publisher`] changes it.
 //!
-//! A derived value is recomputed on the publisher's thread before `publish` returns. So when a write
-//! to a cluster has been acknowledged, every view compiled from it is already current, and no task
-//! stands between a new deny and the connections that it ends.
+//! A watch can be derived from other watches. A derived value is recomputed on the publisher's
+//! thread before `publish` returns. So by the time a write to a cluster is acknowledged, every view
+//! that is computed from it is up to date, and a new deny revokes its connections' permits without
+//! waiting for another task to run.
+//!
+//! - `cell` is one node in the graph of watches, and `dependents` lists what is derived from a
+//!   node.
+//! - `batch` recomputes the dependents of a change in the right order.
+//! - `inputs` lets a derived watch take a tuple or list of watches as its inputs.
+//! - `permit` is an access check that is repeated whenever a watch changes.
+//! - `topics` is a map of watches that exist only while they are being watched.
+//! - `write_lock` serializes the writers of a cell.
 
 mod batch;
 mod cell;
@@ -25,9 +34,11 @@ pub(crate) use self::{batch::Batch, cell::Input, topics::Topics};
 use self::{cell::Cell, inputs::Inputs};
 use super::clock;
 
-/// The current value of something, and its changes. A slow reader sees only the latest.
+/// A handle that reads the current value of something, and waits for changes to it. A slow reader
+/// skips intermediate values and sees only the latest.
 ///
-/// When the source goes away the last value stays, and [`stale_for`](Self::stale_for) says so.
+/// If the source of the value becomes unavailable, the watch keeps its last value, and
+/// [`stale_for`](Self::stale_for) reports for how long.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -42,45 +53,48 @@ pub struct Watch<T> {
     changes: tokio::sync::watch::Receiver<()>,
 }
 
-/// The writing end of a [`Watch`], for implementations of the traits.
+/// The writing end of a [`Watch`]. This is for implementations of the traits in
+/// [`parts`](crate::parts).
 ///
-/// Once it is dropped its watches are stale. For a value that never changes, use [`Watch::fixed`].
+/// Once the publisher is dropped, its watches are stale. For a value that never changes, use
+/// [`Watch::fixed`].
 pub struct Publisher<T> {
     cell: Arc<Cell<T>>,
     liveness: LivenessGuard,
 }
 
-/// Since when, if at all, a source has been out of touch with the truth.
+/// Records whether a source has stopped receiving updates, and since when.
 #[derive(Debug, Default)]
 pub(crate) struct Freshness {
     stale_since: Mutex<Option<SystemTime>>,
-    /// What the source is itself read through.
+    /// The freshness of whatever this source gets its data through, such as the store.
     parent: Option<Arc<Freshness>>,
 }
 
-/// Held by whatever keeps a source current. The source is stale once this is dropped.
+/// Marks a source as stale when dropped. The task or publisher that updates the source holds it.
 pub(crate) struct LivenessGuard(pub(crate) Arc<Freshness>);
 
 impl<T: Send + Sync + 'static> Watch<T> {
-    /// A value that never changes.
+    /// Creates a watch whose value never changes.
     pub fn fixed(value: T) -> Self {
         Self::from_cell(Cell::source(value, Arc::default()))
     }
 
-    /// The current value. Takes no lock.
+    /// Returns the current value, without taking a lock.
     pub fn get(&self) -> Arc<T> {
         self.cell.value.load_full()
     }
 
-    /// Waits for a change that this handle has not yet waited for, and returns the current value.
-    /// Cancel safe.
+    /// Waits for a change that this handle has not seen yet, and returns the current value. Cancel
+    /// safe.
     pub async fn changed(&mut self) -> Arc<T> {
-        // The sender lives in the cell that we hold, so this cannot fail.
+        // This cannot fail, because the sender is part of the cell that this watch keeps alive.
         _ = self.changes.changed().await;
         self.get()
     }
 
-    /// Waits until `condition` holds, which may be at once.
+    /// Waits until the value satisfies `condition`, and returns that value. Returns at once if the
+    /// current value does.
     pub async fn wait_for(&mut self, mut condition: impl FnMut(&T) -> bool) -> Arc<T> {
         self.changes.mark_unchanged();
         let mut value = self.get();
@@ -90,15 +104,18 @@ impl<T: Send + Sync + 'static> Watch<T> {
         value
     }
 
-    /// The age of the value if its source is out of touch, or `None` while it is current.
+    /// Returns how long the source has been unable to update the value, or `None` if the value is
+    /// up to date.
     pub fn stale_for(&self) -> Option<Duration> {
         self.cell.stale_since().map(clock::since)
     }
 
-    /// A watch of something computed from this one, which changes only when the result does.
+    /// Returns a watch whose value is computed from this one. It reports a change only when the
+    /// result differs.
     ///
-    /// `compute` runs on the thread that publishes the change, so it must not block. If it panics, the
-    /// new watch keeps its last value and is stale until a later change is computed.
+    /// `compute` runs on the thread that publishes the change, so it must not block. If `compute`
+    /// panics, the new watch keeps its last value, and is stale until a later change is computed
+    /// successfully.
     pub fn map<U>(&self, mut compute: impl FnMut(&T) -> U + Send + 'static) -> Watch<U>
     where
         U: PartialEq + Send + Sync + 'static,
@@ -106,7 +123,7 @@ impl<T: Send + Sync + 'static> Watch<T> {
         Watch::derive(self.clone(), move |value| compute(&value))
     }
 
-    /// [`map`](Self::map) over two watches.
+    /// Like [`map`](Self::map), but computes the value from two watches.
     pub fn combine<U, V>(
         &self,
         other: &Watch<U>,
@@ -121,7 +138,8 @@ impl<T: Send + Sync + 'static> Watch<T> {
         })
     }
 
-    /// Runs `compute` now and whenever one of `inputs` changes. Equal results wake nobody.
+    /// Returns a watch that runs `compute` now and whenever one of `inputs` changes. A result that
+    /// equals the previous one does not count as a change.
     pub(crate) fn derive<I: Inputs>(
         inputs: I,
         compute: impl FnMut(I::Values) -> T + Send + 'static,
@@ -132,7 +150,8 @@ impl<T: Send + Sync + 'static> Watch<T> {
         Self::derive_with(inputs, compute, T::eq)
     }
 
-    /// [`derive`](Self::derive) for values that cannot be compared.
+    /// Like [`derive`](Self::derive), for values that cannot be compared. Every recomputation
+    /// counts as a change.
     pub(crate) fn compile<I: Inputs>(
         inputs: I,
         compute: impl FnMut(I::Values) -> T + Send + 'static,
@@ -155,17 +174,20 @@ impl<T: Send + Sync + 'static> Watch<T> {
         ))
     }
 
-    /// [`compile`](Self::compile) for a value that learns its inputs as it goes: see [`rewire`](Self::rewire).
+    /// Like [`compile`](Self::compile), for a value whose inputs are discovered while it is
+    /// computed. The watch has no inputs until [`rewire`](Self::rewire) sets them.
     pub(crate) fn unwired(compute: impl FnMut() -> T + Send + 'static) -> Self {
         Self::from_cell(Cell::unwired(compute))
     }
 
-    /// Makes `all` the inputs, of which `added` are new, and computes the value again.
+    /// Replaces the inputs with `all_inputs`, and recomputes the value. `added` must list the
+    /// inputs that are new.
     pub(crate) fn rewire(&self, all_inputs: Vec<Box<dyn Input>>, added: &[Box<dyn Input>]) {
         self.cell.rewire(all_inputs, added);
     }
 
-    /// [`get`](Self::get) without touching the shared reference count. Not to be held for long.
+    /// Like [`get`](Self::get), but avoids updating the shared reference count. Hold the guard only
+    /// briefly.
     pub(crate) fn peek(&self) -> arc_swap::Guard<Arc<T>> {
         self.cell.value.load()
     }
@@ -179,7 +201,7 @@ impl<T: Send + Sync + 'static> Watch<T> {
 }
 
 impl<T: Send + Sync + 'static> Publisher<T> {
-    /// Starts from `value`.
+    /// Creates a publisher whose initial value is `value`.
     pub fn new(value: T) -> Self {
         let freshness = Arc::<Freshness>::default();
         Self {
@@ -188,12 +210,13 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         }
     }
 
-    /// A new reader.
+    /// Returns a new watch of the value.
     pub fn watch(&self) -> Watch<T> {
         Watch::from_cell(self.cell.clone())
     }
 
-    /// Records that the source is current, and wakes the readers if `value` is new.
+    /// Marks the value as up to date. If `value` differs from the current value, stores it and
+    /// wakes the readers.
     pub fn publish(&self, value: T)
     where
         T: PartialEq,
@@ -202,17 +225,19 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         self.update(|old| (*old != value).then_some(value));
     }
 
-    /// Records that the source is out of touch from now until the next `publish`.
+    /// Marks the value as stale until the next call to [`publish`](Self::publish).
     pub fn mark_stale(&self) {
         self.liveness.0.mark_stale();
     }
 
-    /// Resolves when no reader is left, so that whatever feeds this publisher can stop.
+    /// Waits until no watch of this value is left, so that the task that feeds this publisher can
+    /// stop.
     pub async fn unwatched(&self) {
         self.cell.changed.closed().await;
     }
 
-    /// [`publish`](Self::publish) as part of `batch`, for the one writer that this has.
+    /// Stores `value` as part of `batch`, if it differs from the current value. This takes no write
+    /// lock, so the publisher must have only one writer.
     pub(crate) fn publish_in(&self, value: T, batch: &mut Batch)
     where
         T: PartialEq,
@@ -222,14 +247,14 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         }
     }
 
-    /// Replaces the value with what `compute_next` makes of it, if anything.
+    /// Calls `compute_next` with the current value, and stores the result unless it is `None`.
     pub(crate) fn update(&self, compute_next: impl FnOnce(&T) -> Option<T>) {
         self.cell.update(compute_next);
     }
 }
 
 impl Freshness {
-    /// One that is also stale whenever `parent` is.
+    /// Creates a freshness that is also stale whenever `parent` is.
     pub(crate) fn through(parent: &Arc<Self>) -> Self {
         Self {
             parent: Some(parent.clone()),
@@ -237,10 +262,12 @@ impl Freshness {
         }
     }
 
+    /// Sets the time since which the source has been stale. `None` marks the source as up to date.
     pub(crate) fn set(&self, stale_since: Option<SystemTime>) {
         *self.stale_since.lock() = stale_since;
     }
 
+    /// Marks the source as stale from now on, unless it is stale already.
     pub(crate) fn mark_stale(&self) {
         self.stale_since.lock().get_or_insert_with(clock::now);
     }

@@ -1,4 +1,4 @@
-//! A check that is made again whenever what it depends on changes.
+//! An access check that is repeated whenever the watched value that it depends on changes.
 
 use std::{
     fmt,
@@ -15,10 +15,10 @@ use super::{
 };
 use crate::runtime::error::{Error, Result};
 
-/// Proof that access was granted, which lapses when a later change withdraws it.
+/// Proof that access was granted. The permit is revoked if a later change withdraws that access.
 ///
-/// Keep it for as long as the connection or request runs, and end that when
-/// [`revoked`](Self::revoked) resolves. A permit that has lapsed stays so.
+/// Keep the permit for as long as the connection or request runs, and end the connection or request
+/// when [`revoked`](Self::revoked) resolves. A revoked permit never becomes valid again.
 #[derive(Clone)]
 #[must_use = "a dropped permit cannot report its revocation"]
 pub struct Permit(Arc<PermitInner>);
@@ -32,11 +32,13 @@ struct PermitInner {
     hook: Mutex<Option<RevocationHook>>,
 }
 
-/// What a grant checks. It is told when the grant goes, so that a peak of connections leaves nothing behind.
+/// The cell whose value a permit checks. Dropping this tells the cell that the permit is gone, so
+/// that the cell frees its entries after a burst of connections even if its value never changes.
 struct CheckedCell<T>(Arc<Cell<T>>);
 
 impl<T: Send + Sync + 'static> Watch<T> {
-    /// A permit that holds for as long as `check` passes on this value.
+    /// Returns a permit that is valid for as long as `check` accepts the watched value. Fails if
+    /// `check` rejects the current value.
     pub(crate) fn permit(
         &self,
         check: impl Fn(&T) -> Result<()> + Send + Sync + 'static,
@@ -56,7 +58,7 @@ impl<T: Send + Sync + 'static> Watch<T> {
 }
 
 impl Permit {
-    /// Waits until access is withdrawn, and says why. Cancel safe.
+    /// Waits until the permit is revoked, and returns the reason. Cancel safe.
     pub async fn revoked(&self) -> Error {
         loop {
             let notified = self.0.waiters.notified();
@@ -67,12 +69,13 @@ impl Permit {
         }
     }
 
-    /// Why access was withdrawn, if it has been.
+    /// Returns the reason if the permit has been revoked.
     pub fn revocation(&self) -> Option<Error> {
         self.0.revocation.get().cloned()
     }
 
-    /// Runs `hook` on the thread that withdraws access, or at once if that has happened.
+    /// Runs `hook` on the thread that revokes the permit, or at once if the permit is already
+    /// revoked.
     pub(crate) fn on_revocation(&self, hook: impl FnOnce(&Error) + Send + 'static) {
         *self.0.hook.lock() = Some(Box::new(hook));
         self.0.run_hook();
@@ -104,7 +107,8 @@ impl<T> Drop for CheckedCell<T> {
 }
 
 impl Dependent for PermitInner {
-    /// Last, because a revocation cannot be taken back.
+    /// Permits are checked after every derived watch. A revocation is final, so it must not be
+    /// based on a value that is about to be recomputed.
     fn rank(&self) -> usize {
         usize::MAX
     }

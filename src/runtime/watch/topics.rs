@@ -1,4 +1,4 @@
-//! Watches by key, computed only for the keys that somebody is watching.
+//! A map of watches in which a value is computed only while its key is being watched.
 
 use std::{
     collections::HashMap,
@@ -10,13 +10,16 @@ use parking_lot::Mutex;
 
 use super::{Freshness, Watch, batch::Batch, cell::Cell};
 
-/// Lives inside a table's lock, which orders its updates. Its own lock is for the last watcher of a key, who may
-/// leave at any time. No cell is dropped under that one.
+/// One watch for each key that is being watched.
+///
+/// The table that owns this map keeps it behind the table's own lock, which orders the updates. The
+/// inner mutex is needed because the last watcher of a key may be dropped at any time, which
+/// removes the key. For the same reason, no cell may be dropped while the inner mutex is held.
 pub(crate) struct Topics<K, T>(Arc<Cells<K, T>>);
 
 type Cells<K, T> = Mutex<HashMap<K, Weak<Cell<T>>>>;
 
-/// Takes a key off the list when its cell goes.
+/// Removes a key from the map when the key's cell is dropped.
 struct RemoveOnDrop<K: Hash + Eq, T> {
     key: K,
     cells: Weak<Cells<K, T>>,
@@ -25,6 +28,7 @@ struct RemoveOnDrop<K: Hash + Eq, T> {
 impl<K: Clone + Hash + Eq + Send + Sync + 'static, T: PartialEq + Send + Sync + 'static>
     Topics<K, T>
 {
+    /// Returns a watch of `key`. Calls `current_value` only if the key is not being watched yet.
     pub(crate) fn watch(
         &mut self,
         key: K,
@@ -42,6 +46,7 @@ impl<K: Clone + Hash + Eq + Send + Sync + 'static, T: PartialEq + Send + Sync + 
         }))
     }
 
+    /// Updates the value of `key` as part of `batch`. Does nothing if the key is not being watched.
     pub(crate) fn refresh(&self, key: &K, batch: &mut Batch, current_value: impl FnOnce() -> T) {
         let Some(cell) = self.live_cell(key) else {
             return;
@@ -69,7 +74,7 @@ impl<K: Hash + Eq, T> Drop for RemoveOnDrop<K, T> {
             return;
         };
         let mut cells = cells.lock();
-        // A newer cell may have the key by now.
+        // The key may have been watched again meanwhile, in which case it belongs to a new cell.
         if cells
             .get(&self.key)
             .is_some_and(|cell| cell.strong_count() == 0)

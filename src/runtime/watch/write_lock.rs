@@ -1,7 +1,8 @@
-//! Turns a deadlock into a clear failure.
+//! A cell's write lock, which panics on re-entry instead of deadlocking.
 //!
-//! A cell stays locked while its change spreads to the watches that are derived from it. If a function that computes
-//! one of those publishes to the same cell, its thread would wait for itself.
+//! A cell stays locked while its change propagates to the watches that are derived from it. If a
+//! function that computes one of those watches published to the same cell, its thread would wait
+//! for a lock that it already holds.
 
 use std::cell::RefCell;
 
@@ -21,8 +22,8 @@ pub(super) struct WriteGuard<'a> {
 }
 
 impl WriteLock {
-    /// Panics if this thread holds the lock already. The cell whose function has caused that catches the panic,
-    /// logs it, keeps its last value and reports itself as stale.
+    /// Takes the lock, and panics if this thread already holds it. The derived cell whose function
+    /// caused the panic catches and logs it, keeps its last value, and reports itself as stale.
     pub(super) fn lock(&self) -> WriteGuard<'_> {
         let address = std::ptr::from_ref(self).addr();
         assert!(
