@@ -438,3 +438,28 @@ async fn why_finds_a_sidecar_without_the_upstream_and_suggests_similar_names() {
         "takes these calls at 127.0.0.1:",
     );
 }
+
+#[tokio::test]
+async fn the_suggested_upstream_names_the_partition_of_the_called_service() {
+    use meshpact::model::{Instance, Proxy, ServiceKind};
+
+    let east = permissive_http_cluster("east").await;
+    let retail = east.partition("retail").unwrap();
+    let _stock = serve_label(&retail, "stock", "stock").await;
+    let export = retail.exports();
+    export
+        .add("stock", Consumer::partition("default"))
+        .await
+        .unwrap();
+    let mut sidecar = Instance::new("web-sidecar-proxy", "127.0.0.1:1").unwrap();
+    sidecar.service.kind = ServiceKind::ConnectProxy;
+    sidecar.service.proxy = Some(Box::new(Proxy::new("web".parse().unwrap())));
+    let _sidecar = east.catalog().register(sidecar).await.unwrap();
+
+    let stock = Target::from("stock").partition("retail");
+    let diagnosis = east.why("web", stock).await.unwrap();
+    let step = diagnosis.broken().unwrap();
+    assert_eq!(step.name, "caller", "{diagnosis}");
+    let upstream = r#"destination_partition = "retail", destination_name = "stock""#;
+    assert!(step.text.contains(upstream), "{diagnosis}");
+}

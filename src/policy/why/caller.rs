@@ -31,9 +31,14 @@ pub(super) fn step(source: &ServiceKey, called: &ServiceKey, mesh_instances: &In
     } else {
         format!("destination_namespace = \"{}\", ", called.namespace)
     };
+    let partition = if called.partition == source.partition {
+        String::new()
+    } else {
+        format!("destination_partition = \"{}\", ", called.partition)
+    };
     let upstream_hcl = format!(
-        "proxy {{ upstreams = [{{ {peer}{namespace}destination_name = \"{}\", local_bind_port = \
-         PORT }}] }}",
+        "proxy {{ upstreams = [{{ {peer}{partition}{namespace}destination_name = \"{}\", \
+         local_bind_port = PORT }}] }}",
         called.name
     );
     let register = |file| {
