@@ -312,7 +312,15 @@ impl Index {
     fn set_node(&mut self, prefix: &str, node: Option<NodeRecord>, changed: &mut ChangedKeys) {
         self.node_index.node_changed(prefix);
         if let Some(old) = self.nodes.remove(prefix) {
-            self.node_ids.remove(&old.node.id.to_ascii_lowercase());
+            // Within one commit or reload, another node may have taken over the ID already.
+            let id = old.node.id.to_ascii_lowercase();
+            if self
+                .node_ids
+                .get(&id)
+                .is_some_and(|holder| holder == prefix)
+            {
+                self.node_ids.remove(&id);
+            }
         }
         let rebuilt: Vec<_> = self
             .instances
