@@ -50,7 +50,7 @@ pub struct ClusterBuilder {
     default_policy: Action,
     import_expiry: Option<Duration>,
     limits: Limits,
-    host: HostParts,
+    custom_parts: CustomParts,
 }
 
 #[derive(Debug)]
@@ -62,7 +62,7 @@ struct NetworkSettings {
 }
 
 #[derive(Default)]
-struct HostParts {
+struct CustomParts {
     store: Option<Arc<dyn Store>>,
     catalog: Option<Arc<dyn Catalog>>,
     config: Option<Arc<dyn Config>>,
@@ -77,7 +77,7 @@ macro_rules! part_setters {
     ($($(#[$doc:meta])* $name:ident: $part:ident),+ $(,)?) => {$(
         $(#[$doc])*
         pub fn $name(mut self, $name: impl $part) -> Self {
-            self.host.$name = Some(Arc::new($name));
+            self.custom_parts.$name = Some(Arc::new($name));
             self
         }
     )+};
@@ -96,7 +96,7 @@ impl ClusterBuilder {
             default_policy: Action::Deny,
             import_expiry: None,
             limits: Limits::default(),
-            host: HostParts::default(),
+            custom_parts: CustomParts::default(),
         }
     }
 
@@ -186,16 +186,22 @@ impl ClusterBuilder {
         let addresses = each("advertise", &self.network.advertised, |address| {
             address.parse()
         })?;
-        let (lifecycle, owner) = Lifecycle::new(None);
+        let (lifecycle, stop_on_drop) = Lifecycle::new(None);
         let store = self
-            .host
+            .custom_parts
             .store
             .take()
             .unwrap_or_else(|| Arc::new(MemoryStore::new()));
         let stored = StoredTables::open(store, &lifecycle).await?;
         let replica = stored.replica.clone();
         let started = self
-            .assemble(datacenter, addresses, stored, lifecycle.clone(), owner)
+            .assemble(
+                datacenter,
+                addresses,
+                stored,
+                lifecycle.clone(),
+                stop_on_drop,
+            )
             .await;
         if started.is_err() {
             lifecycle.shutdown(Duration::ZERO).await;
@@ -210,59 +216,65 @@ impl ClusterBuilder {
         mut addresses: Vec<HostPort>,
         stored: StoredTables,
         lifecycle: Lifecycle,
-        owner: StopOnDrop,
+        stop_on_drop: StopOnDrop,
     ) -> Result<Cluster> {
         let Self {
             network,
             default_policy,
             import_expiry,
             limits,
-            host,
+            custom_parts,
             ..
         } = self;
-        let is_an_agents = stored
+        let belongs_to_agent = stored
             .replica
             .write(|writer| Ok(writer.scan(AGENT_KEY).next().is_some()))
             .await?;
         ensure!(
-            !is_an_agents,
+            !belongs_to_agent,
             Conflict,
             "the store is an agent's; give the server one of its own"
         );
 
         let replaced = [
-            (host.intentions.is_some(), ConfigKind::ServiceIntentions),
-            (host.exports.is_some(), ConfigKind::ExportedServices),
+            (
+                custom_parts.intentions.is_some(),
+                ConfigKind::ServiceIntentions,
+            ),
+            (custom_parts.exports.is_some(), ConfigKind::ExportedServices),
         ];
         let unread_kinds = replaced
             .into_iter()
             .filter_map(|(replaced, kind)| replaced.then_some(kind))
             .collect();
-        let config = host.config.unwrap_or_else(|| stored.config.clone());
-        let exports = host
+        let config = custom_parts.config.unwrap_or_else(|| stored.config.clone());
+        let exports = custom_parts
             .exports
             .unwrap_or_else(|| Arc::new(ConfiguredExports(config.clone())));
-        let intentions = host.intentions.unwrap_or_else(|| {
+        let intentions = custom_parts.intentions.unwrap_or_else(|| {
             Arc::new(ConfiguredIntentions {
                 config: config.clone(),
                 default: default_policy,
             })
         });
-        let port = network.peering.as_ref().filter(|_| host.peerings.is_none());
-        let (listener, bound) = match port {
-            Some(address) => Some(
-                accept::bind(address)
+        let peering_bind_address = network
+            .peering
+            .as_ref()
+            .filter(|_| custom_parts.peerings.is_none());
+        let (listener, bound_address) = match peering_bind_address {
+            Some(address) => {
+                let (listener, bound_address) = accept::bind(address)
                     .await
-                    .context(format_args!("the peering port {address}"))?,
-            ),
-            None => None,
-        }
-        .unzip();
+                    .context(format_args!("the peering port {address}"))?;
+                (Some(listener), Some(bound_address))
+            }
+            None => (None, None),
+        };
         if addresses.is_empty() {
-            addresses.extend(bound.and_then(HostPort::of_listener));
+            addresses.extend(bound_address.and_then(HostPort::of_listener));
         }
         // Before it joins the other servers, which a cluster of the wrong name must not.
-        let (identity, authority): (Arc<dyn Identity>, _) = match host.identity {
+        let (identity, authority): (Arc<dyn Identity>, _) = match custom_parts.identity {
             Some(identity) => (identity, None),
             None => {
                 let authority = StoredAuthority::open(&stored.replica, &datacenter).await?;
@@ -270,10 +282,15 @@ impl ClusterBuilder {
             }
         };
         let roots = identity.roots().await?;
-        let servers = Election::join(&stored.replica, addresses, &lifecycle).await?;
-        let own_gateways = host.catalog.is_some().then(|| stored.catalog.clone() as _);
-        let local = host.catalog.unwrap_or_else(|| stored.catalog.clone());
-        let imports = if host.peerings.is_some() {
+        let election = Election::join(&stored.replica, addresses, &lifecycle).await?;
+        let own_gateways = custom_parts
+            .catalog
+            .is_some()
+            .then(|| stored.catalog.clone() as _);
+        let local = custom_parts
+            .catalog
+            .unwrap_or_else(|| stored.catalog.clone());
+        let imports = if custom_parts.peerings.is_some() {
             local.clone()
         } else {
             stored.imports.clone()
@@ -284,20 +301,29 @@ impl ClusterBuilder {
             own_gateways,
         });
 
-        let (dialer, mut streams, mut audience) = (Dialer::new(host.dns), None, None);
-        let (peerings, port): (Arc<dyn Peerings>, _) = match host.peerings {
+        let dialer = Dialer::new(custom_parts.dns);
+        let mut streams = None;
+        let mut root_subscribers = None;
+        let (peerings, port): (Arc<dyn Peerings>, _) = match custom_parts.peerings {
             Some(peerings) => (peerings, None),
             None => {
-                let name = datacenter.clone();
-                let id = move |domain: &_| {
-                    SpiffeId::new(domain, &Partition::default(), &name, Holder::Server)
+                let server_datacenter = datacenter.clone();
+                let server_id = move |domain: &_| {
+                    SpiffeId::new(
+                        domain,
+                        &Partition::default(),
+                        &server_datacenter,
+                        Holder::Server,
+                    )
                 };
                 let credential =
-                    Credential::maintain(identity.clone(), id, &roots, &lifecycle).await?;
+                    Credential::maintain(identity.clone(), server_id, &roots, &lifecycle).await?;
                 let local = LocalParts {
                     datacenter: datacenter.clone(),
-                    addresses: servers.peering_addresses(),
-                    loopback: bound.and_then(|bound| HostPort::new("127.0.0.1", bound.port()).ok()),
+                    addresses: election.peering_addresses(),
+                    loopback_address: bound_address.and_then(|bound_address| {
+                        HostPort::new("127.0.0.1", bound_address.port()).ok()
+                    }),
                     dialer: dialer.clone(),
                     roots: roots.clone(),
                     catalog: catalog.clone(),
@@ -306,34 +332,34 @@ impl ClusterBuilder {
                     limits: limits.clone(),
                     import_expiry,
                 };
-                let engine = PeeringContext::start(
+                let context = PeeringContext::start(
                     local,
-                    servers.clone(),
+                    election.clone(),
                     stored.peerings.clone(),
                     stored.imports.clone(),
                     &lifecycle,
                 );
-                let port = PeeringPort::new(&engine, credential)?;
-                listener
-                    .into_iter()
-                    .for_each(|listener| port.listen(listener));
-                audience = Some(engine.clone() as _);
-                let peerings = Arc::new(StoredPeerings(engine));
+                let port = PeeringPort::new(&context, credential)?;
+                if let Some(listener) = listener {
+                    port.listen(listener);
+                }
+                root_subscribers = Some(context.clone() as _);
+                let peerings = Arc::new(StoredPeerings(context));
                 streams = Some(peerings.clone() as _);
                 (peerings, Some(port))
             }
         };
         if let Some(authority) = authority {
-            let fence = servers.clone();
-            servers.lead(&lifecycle, move |_| {
+            let leader_election = election.clone();
+            election.lead(&lifecycle, move |_| {
                 authority
                     .clone()
-                    .tend(fence.clone(), Option::clone(&audience))
+                    .tend(leader_election.clone(), Option::clone(&root_subscribers))
             });
         }
 
-        let ledger = Arc::new(TrafficStore::new(limits.max_edges));
-        lifecycle.spawn(ledger.clone().keep_tidy());
+        let traffic = Arc::new(TrafficStore::new(limits.max_edges));
+        lifecycle.spawn(traffic.clone().keep_tidy());
         let parts = Parts {
             catalog,
             config,
@@ -342,7 +368,7 @@ impl ClusterBuilder {
             exports,
             peerings,
             streams,
-            collector: Some(ledger.clone()),
+            collector: Some(traffic.clone()),
             unread_kinds,
         };
         let environment = Environment {
@@ -354,22 +380,22 @@ impl ClusterBuilder {
         // The cluster's own gateway gets a mesh that owns nothing, or the cluster would keep itself alive.
         let mesh = Mesh::new(datacenter, Partition::default(), parts, environment);
         let gateway = network
-            .start_gateway(&mesh, stored.catalog.clone(), &servers)
+            .start_gateway(&mesh, stored.catalog.clone(), &election)
             .await?;
         let gateway_address = gateway.as_ref().map(Gateway::local_addr);
-        let inside = Arc::new(ClusterInner {
-            servers,
+        let inner = Arc::new(ClusterInner {
+            servers: election,
             stored,
-            ledger,
+            ledger: traffic,
             port,
             roots,
         });
         mesh.lifecycle()
-            .spawn(metrics::warn_of_expiry(inside.clone()));
+            .spawn(metrics::warn_of_expiry(inner.clone()));
         Ok(Cluster {
-            mesh: mesh.owning((owner, gateway)),
-            inside,
-            peering_address: bound,
+            mesh: mesh.owning((stop_on_drop, gateway)),
+            inside: inner,
+            peering_address: bound_address,
             gateway_address,
         })
     }
@@ -380,7 +406,7 @@ impl NetworkSettings {
         &self,
         mesh: &Mesh,
         catalog: Arc<StoredCatalog>,
-        servers: &Election,
+        election: &Election,
     ) -> Result<Option<Gateway>> {
         let Some(address) = &self.gateway else {
             return Ok(None);
@@ -388,7 +414,7 @@ impl NetworkSettings {
         let mut builder = Gateway::builder(mesh).registered_in(catalog);
         // A fixed ID replaces the registration that an earlier run left in the store. With several servers, it would
         // replace another server's gateway too.
-        if !servers.are_several() {
+        if !election.are_several() {
             builder = builder.id("mesh-gateway");
         }
         if let Some(wan_address) = &self.gateway_wan {

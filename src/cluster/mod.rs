@@ -90,10 +90,11 @@ impl Cluster {
     /// The state of its store and peerings, when its roots and its peers' expire, and the traffic that its
     /// workloads and gateways have reported.
     pub fn metrics(&self) -> Metrics {
-        let (inside, name) = (self.inside.clone(), self.datacenter().clone());
-        Metrics::new(move |out| {
-            inside.measure(out);
-            inside.ledger.measure(&name, out);
+        let inner = self.inside.clone();
+        let datacenter = self.datacenter().clone();
+        Metrics::new(move |encoder| {
+            inner.measure(encoder);
+            inner.ledger.measure(&datacenter, encoder);
         })
     }
 
@@ -108,7 +109,8 @@ impl Cluster {
             .port
             .clone()
             .ok_or_else(|| error!(Unsupported, "this cluster's peerings are the host's own"))?;
-        port.admit(io).await?.await;
+        let connection = port.accept_connection(io).await?;
+        connection.await;
         Ok(())
     }
 

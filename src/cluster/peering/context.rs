@@ -28,7 +28,7 @@ pub(crate) struct LocalParts {
     /// Where peers reach the servers' peering ports.
     pub(crate) addresses: Watch<Vec<HostPort>>,
     /// Where this machine does, if that listens on every interface.
-    pub(crate) loopback: Option<HostPort>,
+    pub(crate) loopback_address: Option<HostPort>,
     pub(crate) dialer: Dialer,
     pub(crate) roots: Watch<TrustBundle>,
     pub(crate) catalog: Arc<dyn Catalog>,
@@ -40,62 +40,68 @@ pub(crate) struct LocalParts {
 
 pub(crate) struct PeeringContext {
     pub(super) local: LocalParts,
-    pub(super) servers: Arc<Election>,
+    pub(super) election: Arc<Election>,
     pub(super) table: Arc<PeeringTable>,
     pub(super) imports: Arc<ImportTable>,
     pub(super) feeds: ServiceFeeds,
-    pub(super) exchanging: Publisher<Vec<(PeeringKey, StreamRoute)>>,
+    pub(super) pending_routes: Publisher<Vec<(PeeringKey, StreamRoute)>>,
     pub(super) lifecycle: Lifecycle,
 }
 
 /// What a token and a claim on a trust domain can clash with.
-pub(super) enum Claimant {
+pub(super) enum IdentityOwner {
     ThisPartition,
     Peering(PeerName),
 }
 
 impl PeeringContext {
     /// Who, other than `claimer`, already answers for these identities.
-    pub(super) fn claimant(
+    pub(super) fn identity_owner(
         &self,
         trust_domain: &TrustDomain,
         partition: &Partition,
-        claimer: &PeeringKey,
-    ) -> Option<Claimant> {
-        if self.local.roots.get().trust_domain() == trust_domain && *partition == claimer.partition
-        {
-            return Some(Claimant::ThisPartition);
+        claimant: &PeeringKey,
+    ) -> Option<IdentityOwner> {
+        let is_own_domain = self.local.roots.get().trust_domain() == trust_domain;
+        if is_own_domain && *partition == claimant.partition {
+            return Some(IdentityOwner::ThisPartition);
         }
-        let holds = |peer: &PeerBundle| {
+        let has_same_identity = |peer: &PeerBundle| {
             peer.bundle.trust_domain() == trust_domain && peer.exported_partition == *partition
         };
         let other = self.table.find(|key, row| {
-            key != claimer
-                && key.partition == claimer.partition
-                && row.bundle.as_ref().is_some_and(holds)
+            key != claimant
+                && key.partition == claimant.partition
+                && row.bundle.as_ref().is_some_and(has_same_identity)
         });
-        other.map(|key| Claimant::Peering(key.name))
+        other.map(|key| IdentityOwner::Peering(key.name))
     }
 
     /// Whether the other end of `record` is this very cluster's `partition`, and not someone who says so.
-    pub(super) fn is_with_own(&self, record: &PeeringRecord, partition: &Partition) -> bool {
+    pub(super) fn is_peered_with_own_partition(
+        &self,
+        record: &PeeringRecord,
+        partition: &Partition,
+    ) -> bool {
         match &record.role {
             // `establish` has seen to it that only our own roots could vouch for that name.
-            PeeringRole::Dialer(contact) => self.is_own_name(&contact.server_name),
-            PeeringRole::Acceptor(slots) => {
-                let opened_it = |contact: &DialerConfig| {
-                    self.is_own_name(&contact.server_name) && slots.is_active(&contact.secret)
+            PeeringRole::Dialer(config) => self.is_own_server_name(&config.server_name),
+            PeeringRole::Acceptor(secrets) => {
+                let has_active_secret = |config: &DialerConfig| {
+                    self.is_own_server_name(&config.server_name)
+                        && secrets.is_active(&config.secret)
                 };
                 self.table
                     .find(|key, row| {
-                        key.partition == *partition && row.record.contact().is_some_and(opened_it)
+                        key.partition == *partition
+                            && row.record.dialer_config().is_some_and(has_active_secret)
                     })
                     .is_some()
             }
         }
     }
 
-    pub(crate) fn is_own_name(&self, server_name: &str) -> bool {
+    pub(crate) fn is_own_server_name(&self, server_name: &str) -> bool {
         sni::peering_trust_domain(server_name).as_ref()
             == Some(self.local.roots.get().trust_domain())
     }
@@ -103,5 +109,5 @@ impl PeeringContext {
 
 pub(super) fn clear_imports(writer: &mut Writer<'_>, key: &PeeringKey) -> Result<()> {
     writer.clear(&key.import_prefix());
-    writer.delete(&key.stored("list"))
+    writer.delete(&key.store_key("list"))
 }

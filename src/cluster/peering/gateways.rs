@@ -18,17 +18,26 @@ use crate::{
 };
 
 /// Lets gateways relay to a token's cluster while the token is being exchanged, before anything is stored.
-pub(super) struct Exchanging<'a>(&'a PeeringContext, Option<(PeeringKey, StreamRoute)>);
+pub(super) struct PendingRouteGuard<'a> {
+    context: &'a PeeringContext,
+    route: Option<(PeeringKey, StreamRoute)>,
+}
+
+#[derive(PartialEq)]
+pub(super) struct AdvertisedAddresses {
+    pub(super) addresses: Vec<HostPort>,
+    pub(super) are_gateways: bool,
+}
 
 impl StreamRoute {
     /// `None` unless the name is a peering port's: the peer chose it, and must not take another route's.
-    pub(crate) fn to(contact: &DialerConfig, over_loopback: bool) -> Option<Self> {
-        sni::peering_trust_domain(&contact.server_name)?;
+    pub(crate) fn to_acceptor(config: &DialerConfig, over_loopback: bool) -> Option<Self> {
+        sni::peering_trust_domain(&config.server_name)?;
         let DialerConfig {
             server_name,
             addresses,
             ..
-        } = contact.clone();
+        } = config.clone();
         Some(Self {
             server_name,
             addresses,
@@ -40,7 +49,10 @@ impl StreamRoute {
 
 impl PeeringContext {
     /// The gateways of `key`'s partition, as that peer is to know them.
-    pub(super) async fn gateways_for(&self, key: &PeeringKey) -> Result<Watch<Vec<Arc<Instance>>>> {
+    pub(super) async fn watch_advertised_gateways(
+        &self,
+        key: &PeeringKey,
+    ) -> Result<Watch<Vec<Arc<Instance>>>> {
         let peer = key.name.clone();
         self.map_gateways(&key.partition, move |gateways, networks| {
             as_told_to(&peer, gateways, networks)
@@ -49,63 +61,78 @@ impl PeeringContext {
     }
 
     /// Where the peer `key` is to dial us, and whether those are gateways.
-    pub(super) async fn addresses_for(
+    pub(super) async fn watch_advertised_addresses(
         &self,
         key: &PeeringKey,
-    ) -> Result<Watch<(Vec<HostPort>, bool)>> {
-        let through_gateways = self.uses_gateways(&key.partition).await?.combine(
-            &self.gateways_for(key).await?,
-            |enabled, gateways| {
-                let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
-                enabled.then(|| {
-                    Vec::from_iter(healthy.filter_map(|gateway| gateway.wan_address().ok()))
-                })
-            },
-        );
+    ) -> Result<Watch<AdvertisedAddresses>> {
+        let enabled = self.watch_peers_through_gateways(&key.partition).await?;
+        let gateways = self.watch_advertised_gateways(key).await?;
+        let gateway_addresses = enabled.combine(&gateways, |enabled, gateways| {
+            let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
+            let addresses = healthy.filter_map(|gateway| gateway.wan_address().ok());
+            enabled.then(|| addresses.collect::<Vec<_>>())
+        });
         Ok(
-            through_gateways.combine(&self.local.addresses, |gateways, own| {
-                (gateways.as_ref().unwrap_or(own).clone(), gateways.is_some())
+            gateway_addresses.combine(&self.local.addresses, |gateways, servers| {
+                AdvertisedAddresses {
+                    addresses: gateways.as_ref().unwrap_or(servers).clone(),
+                    are_gateways: gateways.is_some(),
+                }
             }),
         )
     }
 
     /// The gateways that `partition` dials its peers through. None if that cannot be found out just now.
-    pub(super) async fn first_hops(&self, partition: &Partition) -> Vec<HostPort> {
+    pub(super) async fn outbound_gateways(&self, partition: &Partition) -> Vec<HostPort> {
         if !self
-            .uses_gateways(partition)
+            .watch_peers_through_gateways(partition)
             .await
             .is_ok_and(|enabled| *enabled.get())
         {
             return Vec::new();
         }
-        let hops = self.map_gateways(partition, |gateways, networks| {
+        let addresses = self.map_gateways(partition, |gateways, networks| {
             let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
-            Vec::from_iter(healthy.filter_map(|gateway| inside_address(gateway, networks)))
+            healthy
+                .filter_map(|gateway| inside_address(gateway, networks))
+                .collect::<Vec<_>>()
         });
-        hops.await
-            .map(|hops| Vec::clone(&hops.get()))
+        addresses
+            .await
+            .map(|addresses| Vec::clone(&addresses.get()))
             .unwrap_or_default()
     }
 
-    pub(super) fn begin_exchange(
+    pub(super) fn add_pending_route(
         &self,
         key: &PeeringKey,
-        contact: &DialerConfig,
-    ) -> Exchanging<'_> {
+        config: &DialerConfig,
+    ) -> PendingRouteGuard<'_> {
         // An operator has handed us these addresses, so they may be loopback.
-        let route = StreamRoute::to(contact, true).map(|route| (key.clone(), route));
-        self.exchanging
-            .update(|all| Some([all.as_slice(), std::slice::from_ref(route.as_ref()?)].concat()));
-        Exchanging(self, route)
+        let route = StreamRoute::to_acceptor(config, true).map(|route| (key.clone(), route));
+        if let Some(route) = &route {
+            self.pending_routes.update(|routes| {
+                let mut routes = routes.clone();
+                routes.push(route.clone());
+                Some(routes)
+            });
+        }
+        PendingRouteGuard {
+            context: self,
+            route,
+        }
     }
 
-    pub(crate) async fn uses_gateways(&self, partition: &Partition) -> Result<Watch<bool>> {
+    pub(crate) async fn watch_peers_through_gateways(
+        &self,
+        partition: &Partition,
+    ) -> Result<Watch<bool>> {
         let entry = self.local.config.entry(ConfigKey::mesh(partition)?).await?;
         Ok(entry.map(|entry| {
             entry
                 .as_ref()
                 .and_then(ConfigEntry::as_mesh)
-                .is_some_and(|it| it.peers_through_gateways())
+                .is_some_and(|mesh| mesh.peers_through_gateways())
         }))
     }
 
@@ -119,24 +146,23 @@ impl PeeringContext {
             .config
             .entry(ConfigKey::only(ConfigKind::GatewayNetworks, partition)?)
             .await?;
-        Ok(self
-            .local
-            .catalog
-            .gateways(partition.clone())
-            .await?
-            .combine(&networks, move |gateways, entry| {
-                compute(gateways, entry.as_ref().and_then(ConfigEntry::as_networks))
-            }))
+        let gateways = self.local.catalog.gateways(partition.clone()).await?;
+        Ok(gateways.combine(&networks, move |gateways, entry| {
+            compute(gateways, entry.as_ref().and_then(ConfigEntry::as_networks))
+        }))
     }
 }
 
-impl Drop for Exchanging<'_> {
+impl Drop for PendingRouteGuard<'_> {
     fn drop(&mut self) {
-        self.0.exchanging.update(|all| {
-            let position = all
-                .iter()
-                .position(|other| Some(other) == self.1.as_ref())?;
-            Some([&all[..position], &all[position + 1..]].concat())
+        let Some(route) = &self.route else {
+            return;
+        };
+        self.context.pending_routes.update(|routes| {
+            let position = routes.iter().position(|other| other == route)?;
+            let mut routes = routes.clone();
+            routes.remove(position);
+            Some(routes)
         });
     }
 }

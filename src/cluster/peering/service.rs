@@ -5,13 +5,13 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use tokio::sync::oneshot;
 
 use super::{
-    context::{Claimant, LocalParts, PeeringContext, clear_imports},
+    context::{IdentityOwner, LocalParts, PeeringContext, clear_imports},
     protocol::wire::encode,
     state::{
         feeds::ServiceFeeds,
         import_table::ImportTable,
         record::{
-            AcceptorSecrets, DialerConfig, Invitation, PeeringKey, PeeringRecord, PeeringRole,
+            AcceptorSecrets, DialerConfig, IssuedSecret, PeeringKey, PeeringRecord, PeeringRole,
             PeeringStage,
         },
         table::PeeringTable,
@@ -51,7 +51,8 @@ use crate::{
 };
 
 /// How long `establish` waits for the first exchange of roots, so that a call made next succeeds.
-const SETTLE_TIMEOUT: Duration = Duration::from_secs(3);
+const ROOT_EXCHANGE_TIMEOUT: Duration = Duration::from_secs(3);
+const DELETION_TIMEOUT: Duration = Duration::from_secs(6);
 
 pub(crate) struct StoredPeerings(pub(crate) Arc<PeeringContext>);
 
@@ -93,19 +94,22 @@ impl PeeringWriter for StoredPeerings {
         request: EstablishRequest,
     ) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            let (engine, (done, outcome)) = (self.0.clone(), oneshot::channel());
+            let context = self.0.clone();
+            let (result_sender, result_receiver) = oneshot::channel();
             // In a task, because a caller who stops waiting must not lose the secret that a token bought.
             self.0.lifecycle.spawn(async move {
                 let key = PeeringKey {
                     partition,
                     name: request.peer.clone(),
                 };
-                let established = engine.establish(&key, &request).await;
-                _ = done.send(
+                let established = context.establish(&key, &request).await;
+                _ = result_sender.send(
                     established.context(format_args!("cannot establish the peering {}", key.name)),
                 );
             });
-            outcome.await.unwrap_or_else(|_| Err(Error::shutdown()))
+            result_receiver
+                .await
+                .unwrap_or_else(|_| Err(Error::shutdown()))
         })
     }
 
@@ -117,62 +121,65 @@ impl PeeringWriter for StoredPeerings {
 impl PeeringContext {
     pub(crate) fn start(
         local: LocalParts,
-        servers: Arc<Election>,
+        election: Arc<Election>,
         table: Arc<PeeringTable>,
         imports: Arc<ImportTable>,
         lifecycle: &Lifecycle,
     ) -> Arc<Self> {
-        let engine = Arc::new(Self {
+        let context = Arc::new(Self {
             local,
-            servers,
+            election,
             table,
             imports,
             feeds: ServiceFeeds::default(),
-            exchanging: Publisher::new(Vec::new()),
+            pending_routes: Publisher::new(Vec::new()),
             lifecycle: lifecycle.clone(),
         });
-        let supervised = engine.clone();
-        engine
-            .servers
-            .lead(lifecycle, move |term| supervise(supervised.clone(), term));
-        engine
+        let leader_context = context.clone();
+        context.election.lead(lifecycle, move |term| {
+            supervise(leader_context.clone(), term)
+        });
+        context
     }
 
     async fn generate_token(&self, key: &PeeringKey, request: &TokenRequest) -> Result<Token> {
         check_meta(&request.meta).at("Meta")?;
-        let manual: Vec<HostPort> = each(
+        let manual_addresses: Vec<HostPort> = each(
             "ServerExternalAddresses",
             &request.external_addresses,
             |address| address.parse(),
         )?;
-        let (announced, are_gateways) = &*self.addresses_for(key).await?.get();
-        let dialed = if manual.is_empty() {
-            announced
+        let advertised = self.watch_advertised_addresses(key).await?.get();
+        let dial_addresses = if manual_addresses.is_empty() {
+            &advertised.addresses
         } else {
-            &manual
+            &manual_addresses
         };
         ensure!(
-            !dialed.is_empty() || !are_gateways,
+            !dial_addresses.is_empty() || !advertised.are_gateways,
             Conflict,
             "the mesh entry sets PeerThroughMeshGateways, and no healthy gateway is there for this peer; start one first"
         );
         ensure!(
-            !dialed.is_empty(),
+            !dial_addresses.is_empty(),
             Invalid.at("ServerExternalAddresses"),
             "is required, because this cluster advertises no address for its peering port"
         );
-        let (roots, secret) = (self.local.roots.get(), Secret::random());
-        let invitation = Invitation {
+        let roots = self.local.roots.get();
+        let secret = Secret::random();
+        let issued_secret = IssuedSecret {
             digest: secret.digest(),
             expires: request
                 .expires_in
                 .and_then(|ttl| clock::now().checked_add(ttl)),
-            over_loopback: dialed.iter().all(HostPort::is_loopback),
+            over_loopback: dial_addresses.iter().all(HostPort::is_loopback),
         };
-        let stored = key.stored("record");
-        let plan = |writer: &mut Writer<'_>| {
-            let old = writer.get::<PeeringRecord>(&stored)?;
-            old.iter().try_for_each(|old| old.check_reusable(false))?;
+        let record_key = key.store_key("record");
+        let transaction = |writer: &mut Writer<'_>| {
+            let old = writer.get::<PeeringRecord>(&record_key)?;
+            if let Some(old) = &old {
+                old.check_reusable_as_acceptor()?;
+            }
             // A peering that the other side has ended starts afresh, under a new ID.
             let live = old.filter(|old| old.stage == PeeringStage::Live);
             let mut record = live.unwrap_or_else(|| {
@@ -181,15 +188,14 @@ impl PeeringContext {
                     &request.meta,
                 )
             });
-            record
-                .slots()
-                .into_iter()
-                .for_each(|slots| slots.invite(invitation.clone()));
-            writer.put(&stored, &record)?;
+            if let Some(secrets) = record.acceptor_secrets_mut() {
+                secrets.set_establishment_secret(issued_secret.clone());
+            }
+            writer.put(&record_key, &record)?;
             Token::new(TokenJson {
                 roots: roots.to_pem(),
-                manual_server_addresses: manual.clone(),
-                server_addresses: announced.clone(),
+                manual_server_addresses: manual_addresses.clone(),
+                server_addresses: advertised.addresses.clone(),
                 server_name: sni::peering(&self.local.datacenter, roots.trust_domain()),
                 peer_id: record.id,
                 establishment_secret: secret.clone(),
@@ -199,32 +205,30 @@ impl PeeringContext {
                 },
             })
         };
-        self.servers.replica.write(plan).await
+        self.election.replica.write(transaction).await
     }
 
     /// Stores nothing until the exchange has succeeded, so that a bad token cannot harm a good peering.
     async fn establish(&self, key: &PeeringKey, request: &EstablishRequest) -> Result<()> {
         check_meta(&request.meta).at("Meta")?;
-        let (mut contact, remote) = (
-            DialerConfig::from_token(&request.token),
-            &request.token.content.remote,
-        );
+        let mut config = DialerConfig::from_token(&request.token);
+        let remote = &request.token.content.remote;
         // What can be refused is refused now, before the token is spent.
         self.table
-            .read(key, |row| row.record.check_reusable(true))
+            .read(key, |row| row.record.check_reusable_as_dialer())
             .transpose()?;
         let partition = Partition::or_default(&remote.partition).at("Remote.Partition")?;
-        match sni::peering_trust_domain(&contact.server_name)
-            .and_then(|domain| self.claimant(&domain, &partition, key))
+        match sni::peering_trust_domain(&config.server_name)
+            .and_then(|domain| self.identity_owner(&domain, &partition, key))
         {
-            Some(Claimant::ThisPartition) => {
+            Some(IdentityOwner::ThisPartition) => {
                 return Err(error!(
                     Invalid,
                     "the token is this cluster's own; use it on the other one"
                 )
                 .at("ServerName"));
             }
-            Some(Claimant::Peering(name)) => {
+            Some(IdentityOwner::Peering(name)) => {
                 return Err(error!(
                     Conflict,
                     "the token's cluster is already peered with this one, as {name}"
@@ -232,49 +236,50 @@ impl PeeringContext {
             }
             None => {}
         }
-        if self.is_own_name(&contact.server_name) {
-            let (own, given) = (
-                self.local.roots.get(),
-                each("CA", &contact.roots, |pem| pem::from_pem(pem))?,
-            );
-            let genuine = given.concat().iter().all(|root| own.roots().contains(root));
+        if self.is_own_server_name(&config.server_name) {
+            let own_roots = self.local.roots.get();
+            let token_roots = each("CA", &config.roots, |pem| pem::from_pem(pem))?.concat();
+            let are_own_roots = token_roots
+                .iter()
+                .all(|root| own_roots.roots().contains(root));
             ensure!(
-                genuine,
+                are_own_roots,
                 Untrusted.at("CA"),
                 "the token names this cluster, but holds another's roots"
             );
         }
         self.table
-            .read(key, |row| row.record.check_same_cluster(&contact))
+            .read(key, |row| row.record.check_same_cluster(&config))
             .transpose()?;
-        self.keep_roots_of_name_holder(key, &mut contact)?;
-        let _relayed = self.begin_exchange(key, &contact);
-        let (secret, over_loopback) = dialer::exchange(self, &key.partition, &contact).await?;
-        contact.secret = secret;
-        let stored = key.stored("record");
-        let plan = |writer: &mut Writer<'_>| {
-            let old = writer.get::<PeeringRecord>(&stored)?;
+        self.restrict_roots_for_shared_name(key, &mut config)?;
+        let _pending_route = self.add_pending_route(key, &config);
+        let exchanged = dialer::exchange_secret(self, &key.partition, &config).await?;
+        config.secret = exchanged.stream_secret;
+        let record_key = key.store_key("record");
+        let transaction = |writer: &mut Writer<'_>| {
+            let old = writer.get::<PeeringRecord>(&record_key)?;
             let mut record = old.unwrap_or_else(|| {
-                PeeringRecord::new(PeeringRole::Dialer(contact.clone()), &request.meta)
+                PeeringRecord::new(PeeringRole::Dialer(config.clone()), &request.meta)
             });
-            record.check_reusable(true)?;
-            record.check_same_cluster(&contact)?;
-            if !record.reestablish(contact.clone()) {
+            record.check_reusable_as_dialer()?;
+            record.check_same_cluster(&config)?;
+            if !record.reestablish(config.clone()) {
                 clear_imports(writer, key)?;
             }
             if !request.meta.is_empty() {
                 record.meta.clone_from(&request.meta);
             }
             record.remote = RemoteCluster::sanitized(&remote.partition, &remote.datacenter);
-            record.over_loopback = over_loopback;
-            writer.put(&stored, &record)
+            record.over_loopback = exchanged.over_loopback;
+            writer.put(&record_key, &record)
         };
-        self.servers.replica.write(plan).await?;
-        let settled = |peering: &Peering| peering.name == key.name && peering.roots_exchanged;
+        self.election.replica.write(transaction).await?;
+        let has_exchanged_roots =
+            |peering: &Peering| peering.name == key.name && peering.roots_exchanged;
         let mut statuses = self.table.watch_statuses(&key.partition);
         _ = tokio::time::timeout(
-            SETTLE_TIMEOUT,
-            statuses.wait_for(|all| all.iter().any(settled)),
+            ROOT_EXCHANGE_TIMEOUT,
+            statuses.wait_for(|peerings| peerings.iter().any(has_exchanged_roots)),
         )
         .await;
         Ok(())
@@ -282,31 +287,31 @@ impl PeeringContext {
 
     /// A gateway routes peering streams by their TLS server name. If another peering dials the token's name already,
     /// the token must lead to that same cluster, so only the roots that both hold may vouch for it.
-    fn keep_roots_of_name_holder(
+    fn restrict_roots_for_shared_name(
         &self,
         key: &PeeringKey,
-        contact: &mut DialerConfig,
+        config: &mut DialerConfig,
     ) -> Result<()> {
-        let holders = self.table.collect_all(|other, row| {
+        let owners = self.table.filter_map_rows(|other, row| {
             let is_other = other != key
                 && other.partition == key.partition
                 && row.record.stage == PeeringStage::Live;
-            let theirs = row
-                .record
-                .contact()
-                .filter(|it| is_other && it.has_name(&contact.server_name))?;
-            Some((other.name.clone(), theirs.roots.clone()))
+            let other_config = row.record.dialer_config().filter(|other_config| {
+                is_other && other_config.has_server_name(&config.server_name)
+            })?;
+            Some((other.name.clone(), other_config.roots.clone()))
         });
-        for (holder, roots) in holders {
-            let known = each("CA", &roots, |pem| pem::from_pem(pem))?.concat();
-            let is_known = |pem: &String| {
-                pem::from_pem(pem).is_ok_and(|all| all.iter().all(|root| known.contains(root)))
+        for (owner, roots) in owners {
+            let owner_roots = each("CA", &roots, |pem| pem::from_pem(pem))?.concat();
+            let is_owner_root = |pem: &String| {
+                pem::from_pem(pem)
+                    .is_ok_and(|roots| roots.iter().all(|root| owner_roots.contains(root)))
             };
-            contact.roots.retain(is_known);
+            config.roots.retain(is_owner_root);
             ensure!(
-                !contact.roots.is_empty(),
+                !config.roots.is_empty(),
                 Untrusted.at("CA"),
-                "the token names the cluster that is peered as {holder}, but holds another's roots"
+                "the token names the cluster that is peered as {owner}, but holds another's roots"
             );
         }
         Ok(())
@@ -314,41 +319,45 @@ impl PeeringContext {
 
     /// Access ends with the first write. The supervisor then tells the peer and removes the record.
     async fn delete(&self, key: &PeeringKey) -> Result<()> {
-        let stored = key.stored("record");
-        let plan = |writer: &mut Writer<'_>| {
-            let Some(mut record) = writer.get::<PeeringRecord>(&stored)? else {
+        let record_key = key.store_key("record");
+        let transaction = |writer: &mut Writer<'_>| {
+            let Some(mut record) = writer.get::<PeeringRecord>(&record_key)? else {
                 return Ok(None);
             };
             record.end(PeeringStage::Deleting);
             clear_imports(writer, key)?;
-            writer.put(&stored, &record).map(|()| Some(record.id))
+            writer.put(&record_key, &record).map(|()| Some(record.id))
         };
-        let Some(id) = self.servers.replica.write(plan).await? else {
+        let Some(id) = self.election.replica.write(transaction).await? else {
             return Ok(());
         };
         let mut record = self.table.watch_record(key);
-        let gone = record.wait_for(|record| record.as_ref().is_none_or(|record| record.id != id));
-        _ = tokio::time::timeout(2 * SETTLE_TIMEOUT, gone).await;
+        let removed =
+            record.wait_for(|record| record.as_ref().is_none_or(|record| record.id != id));
+        _ = tokio::time::timeout(DELETION_TIMEOUT, removed).await;
         Ok(())
     }
 }
 
 impl RootSubscribers for PeeringContext {
     fn uptake(&self, roots: &TrustBundle) -> RootAck {
-        let behind = self.table.collect_all(|key, row| {
-            let has_them = row.activity.roots_acknowledged
+        let lagging_have_bundle = self.table.filter_map_rows(|key, row| {
+            let has_acknowledged = row.activity.roots_acknowledged
                 && row.activity.roots_sent == encode::bundle(roots, &key.partition).bytes;
-            (row.record.stage == PeeringStage::Live && !has_them).then_some(row.bundle.is_some())
+            let is_lagging = row.record.stage == PeeringStage::Live && !has_acknowledged;
+            is_lagging.then_some(row.bundle.is_some())
         });
-        match behind.into_iter().max() {
-            Some(true) => RootAck::PeersBehind,
-            Some(false) => RootAck::TokensBehind,
-            None => RootAck::Everyone,
+        if lagging_have_bundle.is_empty() {
+            RootAck::Everyone
+        } else if lagging_have_bundle.contains(&true) {
+            RootAck::PeersBehind
+        } else {
+            RootAck::TokensBehind
         }
     }
 
     fn news(&self) -> tokio::sync::watch::Receiver<()> {
-        self.table.news()
+        self.table.subscribe()
     }
 }
 
@@ -358,51 +367,57 @@ impl Streams for StoredPeerings {
             let PeeringContext {
                 local,
                 table,
-                exchanging,
+                pending_routes,
                 ..
             } = &*self.0;
-            let (datacenter, loopback) = (local.datacenter.clone(), local.loopback.clone());
-            let own = local
+            let datacenter = local.datacenter.clone();
+            let loopback_address = local.loopback_address.clone();
+            let own_route = local
                 .roots
                 .combine(&local.addresses, move |roots, addresses| StreamRoute {
                     server_name: sni::peering(&datacenter, roots.trust_domain()),
                     addresses: if addresses.is_empty() {
-                        Vec::from_iter(loopback.clone())
+                        loopback_address.iter().cloned().collect()
                     } else {
                         addresses.clone()
                     },
                     is_own: true,
                     over_loopback: false,
                 });
-            let (enabled, exchanging) =
-                (self.0.uses_gateways(&partition).await?, exchanging.watch());
+            let enabled = self.0.watch_peers_through_gateways(&partition).await?;
+            let pending_routes = pending_routes.watch();
             // The statuses change whenever a peering's record does.
-            let inputs = (own, enabled, exchanging, table.watch_statuses(&partition));
+            let inputs = (
+                own_route,
+                enabled,
+                pending_routes,
+                table.watch_statuses(&partition),
+            );
             let table = table.clone();
             Ok(Watch::derive(
                 inputs,
-                move |(own, enabled, exchanging, _)| {
+                move |(own_route, enabled, pending_routes, _)| {
                     if !*enabled {
                         return Vec::new();
                     }
-                    let mut stored = table.collect_all(|key, row| {
+                    let mut stored = table.filter_map_rows(|key, row| {
                         let is_dialed = key.partition == partition
                             && row.record.stage != PeeringStage::Terminated;
-                        let contact = row.record.contact().filter(|_| is_dialed)?;
-                        let route = StreamRoute::to(contact, row.record.over_loopback)?;
-                        let seniority =
+                        let config = row.record.dialer_config().filter(|_| is_dialed)?;
+                        let route = StreamRoute::to_acceptor(config, row.record.over_loopback)?;
+                        let precedence =
                             (row.record.stage != PeeringStage::Live, row.create_index());
-                        Some((seniority, key.clone(), route))
+                        Some((precedence, key.clone(), route))
                     });
-                    stored.sort_by_key(|(seniority, ..)| *seniority);
+                    stored.sort_by_key(|(precedence, ..)| *precedence);
                     let stored = stored.into_iter().map(|(_, key, route)| (key, route));
 
-                    let pending = exchanging
+                    let pending = pending_routes
                         .iter()
                         .filter(|(key, _)| key.partition == partition)
                         .cloned();
-                    let mut routes = vec![StreamRoute::clone(&own)];
-                    routes.extend(of_first_holders(stored.chain(pending)));
+                    let mut routes = vec![StreamRoute::clone(&own_route)];
+                    routes.extend(keep_first_owner_per_name(stored.chain(pending)));
                     routes
                 },
             ))
@@ -412,14 +427,14 @@ impl Streams for StoredPeerings {
 
 /// Gives each TLS server name to the first peering that claims it. A peer chooses the name in its token, and could
 /// otherwise divert another peer's streams to its own addresses by repeating that peer's name.
-fn of_first_holders(
+fn keep_first_owner_per_name(
     claims: impl Iterator<Item = (PeeringKey, StreamRoute)>,
 ) -> impl Iterator<Item = StreamRoute> {
-    let mut holders = HashMap::new();
+    let mut owners = HashMap::new();
     claims.filter_map(move |(key, route)| {
-        let holder = holders
+        let owner = owners
             .entry(route.server_name.to_ascii_lowercase())
             .or_insert_with(|| key.clone());
-        (*holder == key).then_some(route)
+        (*owner == key).then_some(route)
     })
 }

@@ -8,159 +8,197 @@ use tokio::time::Instant;
 
 use super::{
     context::{PeeringContext, clear_imports},
-    protocol::session::GOODBYE_TIMEOUT,
+    protocol::session::TERMINATION_TIMEOUT,
     state::{
-        activity::{Activity, PAUSE, TIMES_INTERVAL, store},
+        activity::Activity,
         record::{PeeringKey, PeeringRecord, PeeringStage},
     },
     transport::{dialer, importer::Importer},
 };
-use crate::runtime::{clock, error::Result, lifecycle::Lifecycle};
+use crate::runtime::{backoff::Backoff, clock, error::Result, lifecycle::Lifecycle};
 
-const RETRY: Duration = Duration::from_secs(1);
+const MIN_EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const ACTIVITY_WRITE_INTERVAL: Duration = Duration::from_millis(100);
+const TIMESTAMP_WRITE_INTERVAL: Duration = Duration::from_secs(5);
 /// How long the holder of a new token has to send its roots. The same cluster returning needs far less.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Gives every peering a task, which ends when its record is gone.
-pub(super) async fn supervise(engine: Arc<PeeringContext>, term: Lifecycle) {
-    if engine.servers.are_several() {
-        let engine = engine.clone();
-        engine.table.take_over();
-        term.spawn(async move { share(&engine).await });
+pub(super) async fn supervise(context: Arc<PeeringContext>, term: Lifecycle) {
+    if context.election.are_several() {
+        let context = context.clone();
+        context.table.adopt_stored_activity();
+        term.spawn(async move { replicate_activity(&context).await });
     }
-    let mut ids = engine.table.watch_ids();
-    let (mut known, mut current) = (Arc::new(BTreeSet::new()), ids.get());
+    let mut ids = context.table.watch_ids();
+    let mut supervised = Arc::new(BTreeSet::new());
+    let mut current = ids.get();
     loop {
-        for (key, id) in current.difference(&known) {
-            let (engine, key, id) = (engine.clone(), key.clone(), id.clone());
+        for (key, id) in current.difference(&supervised) {
+            let context = context.clone();
+            let key = key.clone();
+            let id = id.clone();
             term.spawn(async move {
                 tokio::select! {
-                    () = dialer::keep_dialing(&engine, &key, &id) => {}
-                    () = expire_imports(&engine, &key) => {}
-                    () = limit_handovers(&engine, &key) => {}
-                    () = see_out(&engine, &key, &id) => {}
+                    () = dialer::keep_dialing(&context, &key, &id) => {}
+                    () = expire_imports(&context, &key) => {}
+                    () = expire_handovers(&context, &key) => {}
+                    () = finish_deletion(&context, &key, &id) => {}
                 }
             });
         }
-        known = current;
+        supervised = current;
         current = ids.changed().await;
     }
 }
 
 /// Returns when the peering is gone. It is done here, not by whoever asked, so that a deletion also
 /// completes after a restart.
-async fn see_out(engine: &PeeringContext, key: &PeeringKey, id: &str) {
-    let mut records = engine.table.watch_record(key);
-    let stays =
+async fn finish_deletion(context: &PeeringContext, key: &PeeringKey, id: &str) {
+    let mut records = context.table.watch_record(key);
+    let is_current =
         |record: &Arc<PeeringRecord>| record.id == id && record.stage != PeeringStage::Deleting;
     records
-        .wait_for(|record| !record.as_ref().is_some_and(stays))
+        .wait_for(|record| !record.as_ref().is_some_and(is_current))
         .await;
     // The stream gives up its seat once it has told the peer.
-    if let Some(seat) = engine.table.read(key, |row| row.seat.clone()) {
-        _ = tokio::time::timeout(GOODBYE_TIMEOUT, seat.lock()).await;
+    if let Some(stream_lock) = context.table.read(key, |row| row.stream_lock.clone()) {
+        _ = tokio::time::timeout(TERMINATION_TIMEOUT, stream_lock.lock()).await;
     }
     let remove = || {
-        engine.servers.write(|writer| {
+        context.election.write(|writer| {
             if writer
-                .get::<PeeringRecord>(&key.stored("record"))?
+                .get::<PeeringRecord>(&key.store_key("record"))?
                 .is_some_and(|record| record.id == id)
             {
-                writer.clear(&key.stored(""));
+                writer.clear(&key.store_key(""));
                 writer.clear(&key.import_prefix());
             }
             Ok(())
         })
     };
+    let mut backoff = Backoff::NEARBY;
     while let Err(error) = remove().await {
         tracing::warn!(peer = %key.name, %error, "cannot finish deleting the peering");
-        tokio::time::sleep(RETRY).await;
+        backoff.wait().await;
     }
 }
 
 /// Drops what the holder of an earlier token left, if the new one sends no roots in time. Never returns.
-async fn limit_handovers(engine: &Arc<PeeringContext>, key: &PeeringKey) {
-    let mut records = engine.table.watch_record(key);
-    let inherits = |record: &Option<Arc<PeeringRecord>>| {
+async fn expire_handovers(context: &Arc<PeeringContext>, key: &PeeringKey) {
+    let mut records = context.table.watch_record(key);
+    let is_in_handover = |record: &Option<Arc<PeeringRecord>>| {
         record
             .as_ref()
-            .is_some_and(|it| it.inherited_bundle().is_some())
+            .is_some_and(|record| record.inherited_bundle().is_some())
     };
     loop {
-        records.wait_for(inherits).await;
-        let mut patience = HANDOVER_TIMEOUT;
-        while tokio::time::timeout(patience, records.wait_for(|record| !inherits(record)))
+        records.wait_for(is_in_handover).await;
+        let handover_ended = records.wait_for(|record| !is_in_handover(record));
+        if tokio::time::timeout(HANDOVER_TIMEOUT, handover_ended)
             .await
-            .is_err()
+            .is_ok()
         {
-            patience = RETRY;
+            continue;
+        }
+        let mut backoff = Backoff::NEARBY;
+        loop {
             if let Some(record) = &*records.get()
-                && let Err(error) = Importer::new(engine, key, record).disinherit().await
+                && let Err(error) = Importer::new(context, key, record)
+                    .drop_inherited_state()
+                    .await
             {
                 tracing::warn!(peer = %key.name, %error, "cannot drop the previous peer's roots");
+            }
+            tokio::select! {
+                biased;
+                _ = records.wait_for(|record| !is_in_handover(record)) => break,
+                () = backoff.wait() => {}
             }
         }
     }
 }
 
 /// Drops the imports of a peer that has been away for longer than the host allows. Never returns.
-async fn expire_imports(engine: &PeeringContext, key: &PeeringKey) {
-    let Some(limit) = engine.local.import_expiry else {
+async fn expire_imports(context: &PeeringContext, key: &PeeringKey) {
+    let Some(max_age) = context.local.import_expiry else {
         return std::future::pending().await;
     };
     loop {
-        let row = engine
+        let (last_receive, stream_lock) = context
             .table
-            .read(key, |row| (row.activity.last_receive, row.seat.clone()));
-        let age = row
-            .as_ref()
-            .and_then(|(heard, _)| heard.map(clock::since))
-            .unwrap_or_default();
+            .read(key, |row| {
+                (row.activity.last_receive, row.stream_lock.clone())
+            })
+            .unzip();
+        let age = last_receive.flatten().map(clock::since).unwrap_or_default();
         // Holding the seat keeps a new stream from skipping, as unchanged, what is about to go.
-        if let Some(_seat) = row
-            .filter(|_| age >= limit)
-            .and_then(|(_, seat)| seat.try_lock_owned().ok())
-            && let Err(error) = engine
-                .servers
+        if age >= max_age
+            && let Some(stream_lock) = stream_lock
+            && let Ok(_stream_guard) = stream_lock.try_lock_owned()
+            && let Err(error) = context
+                .election
                 .write(|writer| clear_imports(writer, key))
                 .await
         {
             tracing::warn!(peer = %key.name, %error, "cannot expire the imports");
         }
-        tokio::time::sleep(limit.saturating_sub(age).max(RETRY)).await;
+        tokio::time::sleep(max_age.saturating_sub(age).max(MIN_EXPIRY_CHECK_INTERVAL)).await;
     }
 }
 
 /// Keeps the stored copies current. Never returns.
-pub(super) async fn share(engine: &PeeringContext) {
-    let (mut news, mut times_due) = (engine.table.news(), Instant::now());
+async fn replicate_activity(context: &PeeringContext) {
+    let mut changes = context.table.subscribe();
+    let mut timestamps_due = Instant::now();
+    let mut backoff = Backoff::NEARBY;
     loop {
-        news.mark_unchanged();
-        let with_times = Instant::now() >= times_due;
-        if with_times {
-            times_due = Instant::now() + TIMES_INTERVAL;
+        changes.mark_unchanged();
+        let compare_timestamps = Instant::now() >= timestamps_due;
+        if compare_timestamps {
+            timestamps_due = Instant::now() + TIMESTAMP_WRITE_INTERVAL;
         }
-        let outdated = engine.table.collect_all(|key, row| {
-            let (live, stored) = (
-                Activity {
-                    roots_sent: Bytes::new(),
-                    ..row.activity.clone()
-                },
-                row.shared.as_ref()?,
-            );
-            let differs = if with_times {
+        let outdated = context.table.filter_map_rows(|key, row| {
+            let stored = row.stored_activity.as_ref()?;
+            let live = Activity {
+                roots_sent: Bytes::new(),
+                ..row.activity.clone()
+            };
+            let differs = if compare_timestamps {
                 live != *stored
             } else {
-                live.timeless() != stored.timeless()
+                live.without_timestamps() != stored.without_timestamps()
             };
             differs.then(|| (key.clone(), row.record.id.clone(), live))
         });
-        let stored = join_all(Vec::from_iter(outdated.iter().map(|it| store(engine, it)))).await;
-        let failure = stored.into_iter().find_map(Result::err);
-        tokio::time::sleep(PAUSE).await;
-        match failure {
-            Some(error) => tracing::debug!(%error, "cannot store the status of a peering"),
-            None => _ = tokio::time::timeout_at(times_due, news.changed()).await,
+        let writes = outdated
+            .iter()
+            .map(|(key, id, activity)| store_activity(context, key, id, activity));
+        if let Some(error) = join_all(writes).await.into_iter().find_map(Result::err) {
+            tracing::debug!(%error, "cannot store the status of a peering");
+            backoff.wait().await;
+            continue;
         }
+        backoff.reset();
+        tokio::time::sleep(ACTIVITY_WRITE_INTERVAL).await;
+        _ = tokio::time::timeout_at(timestamps_due, changes.changed()).await;
     }
+}
+
+async fn store_activity(
+    context: &PeeringContext,
+    key: &PeeringKey,
+    id: &str,
+    activity: &Activity,
+) -> Result<()> {
+    context
+        .election
+        .write(|writer| {
+            let record = writer.get::<PeeringRecord>(&key.store_key("record"))?;
+            if record.is_some_and(|record| record.id == id) {
+                writer.put(&key.store_key("activity"), activity)?;
+            }
+            Ok(())
+        })
+        .await
 }

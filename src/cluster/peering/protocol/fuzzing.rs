@@ -7,10 +7,10 @@ use prost::Message as _;
 use tokio::time::Instant;
 
 use super::{
-    outbox::Offer,
+    outbox::LazyResource,
     session::{HEARTBEAT_INTERVAL, Import, Session, SessionAction},
     wire::{
-        ResourceId, ResourceType, decode, decode::Imported, encode::Encoded, pb,
+        ResourceId, ResourceType, decode, decode::ImportedService, encode::Encoded, pb,
         pb::replication_message::Payload as Message,
     },
 };
@@ -19,74 +19,77 @@ use crate::{
     runtime::error::Result,
 };
 
-const ROOM: usize = 64 << 10;
+const MAX_IMPORT_BYTES: usize = 64 << 10;
 
-struct Run {
+struct Harness {
     session: Session,
     now: Instant,
     scope: Scope,
-    imports: HashMap<String, Imported>,
+    imports: HashMap<String, ImportedService>,
     /// What the peer should have, and what it has been sent.
-    offered: HashMap<String, Bytes>,
+    exported: HashMap<String, Bytes>,
     sent: HashMap<String, Bytes>,
-    wants_services: bool,
+    peer_subscribed: bool,
     last_nonce: String,
 }
 
 /// The first byte picks our role. Then each step is a kind, an argument and, for a message, that many bytes.
 pub fn stream(script: &[u8]) {
-    let (mut script, now) = (Bytes::copy_from_slice(script), Instant::now());
-    let dialed_as = script
+    let mut script = Bytes::copy_from_slice(script);
+    let now = Instant::now();
+    let token_peer_id = script
         .try_get_u8()
         .is_ok_and(|role| role % 2 == 1)
         .then(|| "id".into());
-    let mut run = Run {
-        session: Session::new(dialed_as, HEARTBEAT_INTERVAL, now),
+    let mut harness = Harness {
+        session: Session::new(token_peer_id, HEARTBEAT_INTERVAL, now),
         now,
         scope: Scope::new(Partition::default(), "far".parse().ok()),
         imports: HashMap::new(),
-        offered: HashMap::new(),
+        exported: HashMap::new(),
         sent: HashMap::new(),
-        wants_services: false,
+        peer_subscribed: false,
         last_nonce: String::new(),
     };
     while let (Ok(kind), Ok(argument)) = (script.try_get_u8(), script.try_get_u16()) {
-        if run.step(kind, argument, &mut script).is_err() {
+        if harness.step(kind, argument, &mut script).is_err() {
             return;
         }
     }
-    run.send(usize::MAX);
-    if run.wants_services && !run.session.is_ending() {
+    harness.send(usize::MAX);
+    if harness.peer_subscribed && !harness.session.is_terminating() {
         assert!(
-            run.offered
+            harness
+                .exported
                 .iter()
-                .all(|(name, bytes)| run.sent.get(name) == Some(bytes)),
+                .all(|(name, bytes)| harness.sent.get(name) == Some(bytes)),
             "an offer was lost"
         );
     }
 }
 
-impl Run {
+impl Harness {
     fn step(&mut self, kind: u8, argument: u16, script: &mut Bytes) -> Result<(), tonic::Status> {
         let [service, version] = argument.to_be_bytes();
         let names = ["", "-sidecar-proxy"].map(|suffix| format!("s{}{suffix}", service % 4));
         match kind % 8 {
             0 | 1 => self.receive(script.split_to(script.len().min(argument.into())))?,
             2 | 3 => {
-                let (name, bytes) = (&names[usize::from(kind % 2)], Bytes::from(vec![version]));
-                self.offered.insert(name.clone(), bytes.clone());
-                self.session.offer(
+                let name = &names[usize::from(kind % 2)];
+                let bytes = Bytes::from(vec![version]);
+                self.exported.insert(name.clone(), bytes.clone());
+                self.session.upsert(
                     ResourceId::service(name.clone()),
-                    Offer::new(|| Encoded {
+                    LazyResource::new(|| Encoded {
                         bytes,
                         problem: None,
                     }),
                 );
             }
             4 => {
-                self.offered.retain(|name, _| !names.contains(name));
-                let [plain, sidecar] = names.map(ResourceId::service);
-                self.session.withdraw(&plain, &sidecar);
+                self.exported.retain(|name, _| !names.contains(name));
+                let [instances, sidecar] = names.map(ResourceId::service);
+                self.session.withdraw(&instances, &sidecar);
             }
             5 => {
                 self.now += Duration::from_secs(version.into());
@@ -103,7 +106,11 @@ impl Run {
         let Ok(message) = pb::ReplicationMessage::decode(bytes) else {
             return Ok(());
         };
-        self.wants_services |= matches!(&message.payload, Some(Message::Request(it)) if it.resource_url == ResourceType::Service.url());
+        if let Some(Message::Request(request)) = &message.payload
+            && request.resource_url == ResourceType::Service.url()
+        {
+            self.peer_subscribed = true;
+        }
         if let Some(SessionAction::Import(import)) = self.session.receive(message, self.now)? {
             let outcome = self.import(&import);
             self.session.reply(import, outcome.as_ref().copied());
@@ -111,7 +118,8 @@ impl Run {
         Ok(())
     }
 
-    fn import(&mut self, Import { id, payload, .. }: &Import) -> Result<()> {
+    fn import(&mut self, import: &Import) -> Result<()> {
+        let Import { id, payload, .. } = import;
         let payload = payload.clone();
         match id.kind {
             ResourceType::Bundle => _ = decode::bundle(payload)?,
@@ -120,44 +128,48 @@ impl Run {
                 assert!(
                     decode::list(&self.scope, payload)?
                         .iter()
-                        .all(|it| it.scope() == self.scope)
+                        .all(|service| service.scope() == self.scope)
                 )
             }
             ResourceType::Service => {
                 let key = decode::service_key(&self.scope, &id.name)?;
-                let earlier = self.imports.entry(id.name.clone()).or_default();
-                let [afresh, by_difference] = [&Imported::default(), earlier]
-                    .map(|earlier| decode::service_instances(&key, payload.clone(), ROOM, earlier));
+                let previous = self.imports.entry(id.name.clone()).or_default();
+                let [from_scratch, incremental] =
+                    [&ImportedService::default(), previous].map(|previous| {
+                        decode::service_instances(&key, payload.clone(), MAX_IMPORT_BYTES, previous)
+                    });
                 assert_eq!(
-                    afresh.map(|it| it.instances),
-                    by_difference.clone().map(|it| it.instances)
+                    from_scratch.map(|imported| imported.instances),
+                    incremental.clone().map(|imported| imported.instances)
                 );
-                *earlier = by_difference?;
+                *previous = incremental?;
                 assert!(
-                    earlier
+                    previous
                         .instances
                         .iter()
-                        .all(|it| it.service.key().scope() == self.scope)
+                        .all(|instance| instance.service.key().scope() == self.scope)
                 );
             }
         }
         Ok(())
     }
 
-    fn send(&mut self, room: usize) {
-        for message in Vec::from_iter(std::iter::from_fn(|| self.session.next_message()).take(room))
-        {
+    fn send(&mut self, max_messages: usize) {
+        let messages: Vec<_> = std::iter::from_fn(|| self.session.next_message())
+            .take(max_messages)
+            .collect();
+        for message in messages {
             let Message::Response(response) = message else {
                 continue;
             };
             assert!(
-                self.wants_services
-                    && !self.session.is_ending()
+                self.peer_subscribed
+                    && !self.session.is_terminating()
                     && response.nonce > self.last_nonce
             );
             let bytes = response.resource.unwrap_or_default().value;
             assert!(
-                bytes.is_empty() || self.offered.get(&response.resource_id) == Some(&bytes),
+                bytes.is_empty() || self.exported.get(&response.resource_id) == Some(&bytes),
                 "not on offer"
             );
             self.sent.insert(response.resource_id, bytes);

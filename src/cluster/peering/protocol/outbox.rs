@@ -3,7 +3,7 @@
 //! It holds the latest value of each resource, never a history, so a slow peer grows no queue.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     sync::{Arc, LazyLock},
 };
 
@@ -13,24 +13,24 @@ use super::wire::{ResourceId, ResourceType, encode::Encoded};
 
 /// A resource that is encoded when a stream first needs it, and then shared by all.
 #[derive(Clone)]
-pub(crate) struct Offer(Arc<LazyLock<Encoded, Box<dyn FnOnce() -> Encoded + Send>>>);
+pub(crate) struct LazyResource(Arc<LazyLock<Encoded, Box<dyn FnOnce() -> Encoded + Send>>>);
 
 #[derive(Default)]
 pub(super) struct Outbox {
-    slots: HashMap<ResourceId, OutboxEntry>,
+    entries: HashMap<ResourceId, OutboxEntry>,
     /// Services to send, oldest change first. It can hold names that have since been withdrawn.
-    services: VecDeque<ResourceId>,
+    service_queue: VecDeque<ResourceId>,
     /// Withdrawn stand-in proxies, to be emptied before the list that leaves them out.
-    retractions: VecDeque<ResourceId>,
+    sidecars_to_clear: VecDeque<ResourceId>,
 }
 
 #[derive(Default)]
 struct OutboxEntry {
-    unsent: Option<Offer>,
-    sent: Option<Bytes>,
+    unsent: Option<LazyResource>,
+    last_sent: Option<Bytes>,
 }
 
-impl Offer {
+impl LazyResource {
     pub(crate) fn new(encode: impl FnOnce() -> Encoded + Send + 'static) -> Self {
         Self(Arc::new(LazyLock::new(Box::new(encode))))
     }
@@ -41,34 +41,28 @@ impl Offer {
 }
 
 impl Outbox {
-    pub(crate) fn offer(&mut self, id: ResourceId, offer: Offer) {
-        let waiting = self
-            .slots
-            .entry(id.clone())
-            .or_default()
-            .unsent
-            .replace(offer)
-            .is_some();
-        if !waiting && id.kind == ResourceType::Service {
-            self.services.push_back(id);
+    pub(crate) fn upsert(&mut self, id: ResourceId, resource: LazyResource) {
+        let entry = self.entries.entry(id.clone()).or_default();
+        let was_queued = entry.unsent.replace(resource).is_some();
+        if !was_queued && id.kind == ResourceType::Service {
+            self.service_queue.push_back(id);
         }
     }
 
     /// Forgets a service. The list that follows deletes it at the peer.
-    pub(crate) fn withdraw(&mut self, plain: &ResourceId, sidecar: &ResourceId) {
-        self.slots.remove(plain);
-        if self
-            .slots
+    pub(crate) fn withdraw(&mut self, service: &ResourceId, sidecar: &ResourceId) {
+        self.entries.remove(service);
+        let sent_sidecar = self
+            .entries
             .remove(sidecar)
-            .and_then(|slot| slot.sent)
-            .is_some_and(|sent| !sent.is_empty())
-        {
-            self.retractions.push_back(sidecar.clone());
+            .and_then(|entry| entry.last_sent);
+        if sent_sidecar.is_some_and(|bytes| !bytes.is_empty()) {
+            self.sidecars_to_clear.push_back(sidecar.clone());
         }
-        if self.services.len() > 2 * self.slots.len() + 64 {
-            let mut listed = std::collections::HashSet::new();
-            self.services
-                .retain(|id| self.slots.contains_key(id) && listed.insert(id.clone()));
+        if self.service_queue.len() > 2 * self.entries.len() + 64 {
+            let mut seen = HashSet::new();
+            self.service_queue
+                .retain(|id| self.entries.contains_key(id) && seen.insert(id.clone()));
         }
     }
 
@@ -76,27 +70,27 @@ impl Outbox {
     /// services that it names.
     pub(crate) fn next(
         &mut self,
-        wanted: impl Fn(ResourceType) -> bool,
-    ) -> Option<(ResourceId, Offer)> {
+        is_subscribed: impl Fn(ResourceType) -> bool,
+    ) -> Option<(ResourceId, LazyResource)> {
         let mut singletons = [ResourceType::Bundle, ResourceType::Addresses]
             .into_iter()
-            .filter(|kind| wanted(*kind));
-        if let Some(next) = singletons.find_map(|kind| self.take(kind.into())) {
+            .filter(|kind| is_subscribed(*kind));
+        if let Some(next) = singletons.find_map(|kind| self.take_unsent(kind.into())) {
             return Some(next);
         }
         // As in Consul, it is the subscription to services that starts the list. Its own is on the
         // way, and waiting for that would let services overtake it.
-        if !wanted(ResourceType::Service) {
+        if !is_subscribed(ResourceType::Service) {
             return None;
         }
-        if let Some(id) = self.retractions.pop_front() {
-            return Some((id, Offer::new(Encoded::default)));
+        if let Some(id) = self.sidecars_to_clear.pop_front() {
+            return Some((id, LazyResource::new(Encoded::default)));
         }
-        if let Some(list) = self.take(ResourceType::List.into()) {
+        if let Some(list) = self.take_unsent(ResourceType::List.into()) {
             return Some(list);
         }
-        while let Some(id) = self.services.pop_front() {
-            if let Some(next) = self.take(id) {
+        while let Some(id) = self.service_queue.pop_front() {
+            if let Some(next) = self.take_unsent(id) {
                 return Some(next);
             }
         }
@@ -105,13 +99,13 @@ impl Outbox {
 
     /// Records that `bytes` are being sent, unless they are what was sent last.
     pub(super) fn mark_sent(&mut self, id: &ResourceId, bytes: &Bytes) -> bool {
-        self.slots
+        self.entries
             .get_mut(id)
-            .is_none_or(|slot| slot.sent.replace(bytes.clone()).as_ref() != Some(bytes))
+            .is_none_or(|entry| entry.last_sent.replace(bytes.clone()).as_ref() != Some(bytes))
     }
 
-    fn take(&mut self, id: ResourceId) -> Option<(ResourceId, Offer)> {
-        let offer = self.slots.get_mut(&id)?.unsent.take()?;
-        Some((id, offer))
+    fn take_unsent(&mut self, id: ResourceId) -> Option<(ResourceId, LazyResource)> {
+        let resource = self.entries.get_mut(&id)?.unsent.take()?;
+        Some((id, resource))
     }
 }

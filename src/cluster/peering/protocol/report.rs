@@ -14,23 +14,23 @@ const MAX_NAME_CHARS: usize = 1024;
 
 /// What the session has to say for the peering's status.
 #[derive(Default)]
-pub(crate) struct Report {
+pub(crate) struct StatusReport {
     pub(crate) problems: Arc<BTreeMap<String, String>>,
     /// The latest problem, until it is taken.
-    pub(crate) news: Option<String>,
+    pub(crate) latest_problem: Option<String>,
     pub(crate) roots_acknowledged: bool,
     /// Whether there is anything new here, until it is reset.
     pub(crate) changed: bool,
     /// The problems that are about imported services, each with the service's name.
-    refused: HashMap<String, String>,
+    rejected_services: HashMap<String, String>,
 }
 
-impl Report {
+impl StatusReport {
     /// Records, or with `None` clears, what is wrong with `subject`.
     pub(crate) fn set(&mut self, subject: &str, problem: Option<String>) {
         match problem {
             Some(problem) if self.problems.get(subject) != Some(&problem) => {
-                self.news = Some(format!("{subject}: {problem}"));
+                self.latest_problem = Some(format!("{subject}: {problem}"));
                 if self.problems.len() < MAX_PROBLEMS || self.problems.contains_key(subject) {
                     Arc::make_mut(&mut self.problems).insert(subject.into(), problem);
                 }
@@ -44,24 +44,24 @@ impl Report {
     }
 
     /// Records, or with `None` clears, why we refused what the peer sent for `id`.
-    pub(super) fn set_refusal(&mut self, id: ResourceId, problem: Option<String>) {
+    pub(super) fn set_rejection(&mut self, id: ResourceId, problem: Option<String>) {
         let subject = format!("import {}", Quoted(&id.name));
         self.set(&subject, problem);
         if id.kind == ResourceType::Service && self.problems.contains_key(&subject) {
-            self.refused
+            self.rejected_services
                 .insert(subject, id.name.chars().take(MAX_NAME_CHARS).collect());
         } else {
-            self.refused.remove(&subject);
+            self.rejected_services.remove(&subject);
         }
     }
 
     /// Clears the refusals of services that are no longer `exported`, since no mended one will follow.
-    pub(crate) fn keep_refusals(&mut self, exported: impl Fn(&str) -> bool) {
-        for (subject, _) in self
-            .refused
-            .extract_if(|_, name| !exported(name))
-            .collect::<Vec<_>>()
-        {
+    pub(crate) fn retain_rejections(&mut self, is_exported: impl Fn(&str) -> bool) {
+        let unexported: Vec<_> = self
+            .rejected_services
+            .extract_if(|_, name| !is_exported(name))
+            .collect();
+        for (subject, _) in unexported {
             self.set(&subject, None);
         }
     }

@@ -11,8 +11,8 @@ use tokio::time::Instant;
 use tonic::{Code, Status};
 
 use super::{
-    outbox::{Offer, Outbox},
-    report::Report,
+    outbox::{LazyResource, Outbox},
+    report::StatusReport,
     wire::{
         MAX_SEND_BYTES, ResourceId, ResourceType, pb, pb::replication_message::Payload as Message,
     },
@@ -22,33 +22,33 @@ use crate::runtime::error::{Error, Quoted};
 pub(crate) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long the other side gets to answer the end of a peering by closing the stream.
-pub(crate) const GOODBYE_TIMEOUT: Duration = Duration::from_secs(2);
+pub(crate) const TERMINATION_TIMEOUT: Duration = Duration::from_secs(2);
 /// Replies waiting for a peer that sends but does not read.
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
 
 pub(crate) struct Session {
     /// The token's peer ID if we dialed; `None` if we accepted.
-    dialed_as: Option<String>,
+    token_peer_id: Option<String>,
     subscribed: HashSet<ResourceType>,
     /// Everything but resources. It goes out first, and in order.
-    control: VecDeque<Message>,
+    control_queue: VecDeque<Message>,
     backlog_bytes: usize,
     outbox: Outbox,
     last_nonce: u64,
-    unanswered: PendingNonces,
+    pending_nonces: PendingNonces,
     heartbeat_interval: Duration,
     next_heartbeat: Instant,
-    last_heard: Instant,
+    last_heartbeat_received: Instant,
     /// Set once either side has ended the peering.
-    goodbye_by: Option<Instant>,
-    pub(crate) report: Report,
+    close_deadline: Option<Instant>,
+    pub(crate) report: StatusReport,
 }
 
 /// What the driver must do about a message.
 pub(crate) enum SessionAction {
     /// Store this, then pass the result to [`Session::reply`].
     Import(Import),
-    NoteHeartbeat,
+    RecordHeartbeat,
     /// The peer has ended the peering.
     Terminate,
 }
@@ -62,22 +62,22 @@ pub(crate) struct Import {
 /// The latest nonce of each resource that awaits a reply, so that a NACK can be given a name.
 #[derive(Default)]
 struct PendingNonces {
-    resources: HashMap<String, ResourceId>,
-    nonces: HashMap<ResourceId, String>,
+    resource_by_nonce: HashMap<String, ResourceId>,
+    nonce_by_resource: HashMap<ResourceId, String>,
 }
 
 impl Session {
     /// A session whose `Open` has been sent or accepted.
     pub(crate) fn new(
-        dialed_as: Option<String>,
+        token_peer_id: Option<String>,
         heartbeat_interval: Duration,
         now: Instant,
     ) -> Self {
         let types = ResourceType::ALL
             .into_iter()
-            .filter(|kind| dialed_as.is_some() || *kind != ResourceType::Addresses);
+            .filter(|kind| token_peer_id.is_some() || *kind != ResourceType::Addresses);
         let subscribe = |kind: ResourceType| {
-            let peer_id = dialed_as.clone().unwrap_or_default();
+            let peer_id = token_peer_id.clone().unwrap_or_default();
             Message::Request(pb::Request {
                 peer_id,
                 resource_url: kind.url().into(),
@@ -85,18 +85,18 @@ impl Session {
             })
         };
         Self {
-            control: types.map(subscribe).collect(),
-            dialed_as,
+            control_queue: types.map(subscribe).collect(),
+            token_peer_id,
             subscribed: HashSet::new(),
             backlog_bytes: 0,
             outbox: Outbox::default(),
             last_nonce: 0,
-            unanswered: PendingNonces::default(),
+            pending_nonces: PendingNonces::default(),
             heartbeat_interval,
             next_heartbeat: now + heartbeat_interval,
-            last_heard: now,
-            goodbye_by: None,
-            report: Report::default(),
+            last_heartbeat_received: now,
+            close_deadline: None,
+            report: StatusReport::default(),
         }
     }
 
@@ -106,7 +106,7 @@ impl Session {
         message: pb::ReplicationMessage,
         now: Instant,
     ) -> Result<Option<SessionAction>, Status> {
-        if self.is_ending() {
+        if self.is_terminating() {
             return Ok(None);
         }
         if self.backlog_bytes > MAX_BACKLOG_BYTES {
@@ -115,16 +115,19 @@ impl Session {
             ));
         }
         Ok(match message.payload {
-            Some(Message::Request(request)) => self.on_request(request).map(|()| None)?,
+            Some(Message::Request(request)) => {
+                self.on_request(request)?;
+                None
+            }
             Some(Message::Response(response)) => {
                 self.on_response(response).map(SessionAction::Import)
             }
             Some(Message::Heartbeat(_)) => {
-                self.last_heard = now;
-                Some(SessionAction::NoteHeartbeat)
+                self.last_heartbeat_received = now;
+                Some(SessionAction::RecordHeartbeat)
             }
             Some(Message::Terminated(_)) => {
-                self.begin_goodbye(now);
+                self.begin_termination(now);
                 Some(SessionAction::Terminate)
             }
             Some(Message::Open(_)) | None => None,
@@ -137,7 +140,7 @@ impl Session {
             code: Code::Internal.into(),
             message: error.to_string(),
         });
-        self.answer(
+        self.enqueue_reply(
             import.id.kind.url().into(),
             import.nonce,
             &import.id.name,
@@ -145,44 +148,46 @@ impl Session {
         );
     }
 
-    pub(crate) fn offer(&mut self, id: ResourceId, offer: Offer) {
-        self.outbox.offer(id, offer);
+    pub(crate) fn upsert(&mut self, id: ResourceId, resource: LazyResource) {
+        self.outbox.upsert(id, resource);
     }
 
-    pub(crate) fn withdraw(&mut self, plain: &ResourceId, sidecar: &ResourceId) {
-        self.outbox.withdraw(plain, sidecar);
-        for id in [plain, sidecar] {
-            self.unanswered.forget(id);
+    pub(crate) fn withdraw(&mut self, service: &ResourceId, sidecar: &ResourceId) {
+        self.outbox.withdraw(service, sidecar);
+        for id in [service, sidecar] {
+            self.pending_nonces.remove(id);
             self.report.set(&id.name, None);
         }
     }
 
     /// Tells the peer that the peering has been deleted here.
     pub(crate) fn terminate(&mut self, now: Instant) {
-        if !self.is_ending() {
-            self.begin_goodbye(now);
-            self.control
+        if !self.is_terminating() {
+            self.begin_termination(now);
+            self.control_queue
                 .push_back(Message::Terminated(pb::Terminated {}));
         }
     }
 
-    pub(crate) fn is_ending(&self) -> bool {
-        self.goodbye_by.is_some()
+    pub(crate) fn is_terminating(&self) -> bool {
+        self.close_deadline.is_some()
     }
 
     /// Whether we should now close our half. The dialer does, and the acceptor then ends the call.
     pub(crate) fn should_half_close(&self) -> bool {
-        self.dialed_as.is_some() && self.is_ending() && self.control.is_empty()
+        self.token_peer_id.is_some() && self.is_terminating() && self.control_queue.is_empty()
     }
 
     /// When [`tick`](Self::tick) is next due.
     pub(crate) fn deadline(&self) -> Instant {
-        self.goodbye_by
-            .unwrap_or(self.next_heartbeat.min(self.last_heard + HEARTBEAT_TIMEOUT))
+        self.close_deadline.unwrap_or(
+            self.next_heartbeat
+                .min(self.last_heartbeat_received + HEARTBEAT_TIMEOUT),
+        )
     }
 
     pub(crate) fn tick(&mut self, now: Instant) -> Result<(), Status> {
-        if let Some(deadline) = self.goodbye_by {
+        if let Some(deadline) = self.close_deadline {
             return if now < deadline {
                 Ok(())
             } else {
@@ -190,7 +195,7 @@ impl Session {
             };
         }
         // Only heartbeats count: other messages could be a backlog from a peer that has since died.
-        if now >= self.last_heard + HEARTBEAT_TIMEOUT {
+        if now >= self.last_heartbeat_received + HEARTBEAT_TIMEOUT {
             return Err(Status::unknown("no heartbeat for 2 minutes"));
         }
         if now >= self.next_heartbeat {
@@ -202,21 +207,22 @@ impl Session {
 
     /// The next message to send. Call it only when there is room, so that changes coalesce meanwhile.
     pub(crate) fn next_message(&mut self) -> Option<Message> {
-        if let Some(message) = self.control.pop_front() {
+        if let Some(message) = self.control_queue.pop_front() {
             self.backlog_bytes = self.backlog_bytes.saturating_sub(backlog_size(&message));
             return Some(message);
         }
-        while !self.is_ending() {
-            let (id, offer) = self.outbox.next(|kind| self.subscribed.contains(&kind))?;
-            if let Some(response) = self.respond(id, &offer) {
+        while !self.is_terminating() {
+            let (id, resource) = self.outbox.next(|kind| self.subscribed.contains(&kind))?;
+            if let Some(response) = self.build_response(id, &resource) {
                 return Some(response);
             }
         }
         None
     }
 
-    fn respond(&mut self, id: ResourceId, offer: &Offer) -> Option<Message> {
-        let (encoded, url) = (offer.encoded(), id.kind.url());
+    fn build_response(&mut self, id: ResourceId, resource: &LazyResource) -> Option<Message> {
+        let encoded = resource.encoded();
+        let url = id.kind.url();
         let nonce = format!("{:08x}", self.last_nonce + 1);
         let message = Message::Response(pb::Response {
             nonce: nonce.clone(),
@@ -234,52 +240,52 @@ impl Session {
         if !self.outbox.mark_sent(&id, &encoded.bytes) {
             return None;
         }
-        let too_large =
-            || format!("not sent, because its {size} bytes are over the limit of 8 MiB a message");
-        self.report.set(
-            &id.name,
-            oversized
-                .then(too_large)
-                .or_else(|| encoded.problem.clone()),
-        );
-        self.unanswered.forget(&id);
+        let problem = if oversized {
+            Some(format!(
+                "not sent, because its {size} bytes are over the limit of 8 MiB a message"
+            ))
+        } else {
+            encoded.problem.clone()
+        };
+        self.report.set(&id.name, problem);
+        self.pending_nonces.remove(&id);
         if oversized {
             return None;
         }
-        self.report.roots_acknowledged &= id.kind != ResourceType::Bundle;
+        if id.kind == ResourceType::Bundle {
+            self.report.roots_acknowledged = false;
+        }
         self.last_nonce += 1;
-        self.unanswered.remember(nonce, id);
+        self.pending_nonces.insert(nonce, id);
         Some(message)
     }
 
     fn on_request(&mut self, request: pb::Request) -> Result<(), Status> {
         let url = Quoted(&request.resource_url);
-        let kind = ResourceType::from_url(&request.resource_url);
-        let kind =
-            kind.ok_or_else(|| Status::invalid_argument(format!("ResourceURL: {url} is unknown")))?;
+        let kind = ResourceType::from_url(&request.resource_url)
+            .ok_or_else(|| Status::invalid_argument(format!("ResourceURL: {url} is unknown")))?;
         if self.subscribed.insert(kind) {
             if !request.response_nonce.is_empty() || request.error.is_some() {
                 return Err(Status::invalid_argument(format!(
                     "the first request for {url} has a nonce or an error"
                 )));
             }
-            if self
-                .dialed_as
-                .as_ref()
-                .is_some_and(|own| !request.peer_id.is_empty() && request.peer_id != *own)
-            {
+            if self.token_peer_id.as_ref().is_some_and(|token_peer_id| {
+                !request.peer_id.is_empty() && request.peer_id != *token_peer_id
+            }) {
                 return Err(Status::invalid_argument(
                     "PeerID: the subscription is for another peering",
                 ));
             }
-        } else if let Some(id) = self.unanswered.answer(&request.response_nonce) {
+        } else if let Some(id) = self.pending_nonces.take(&request.response_nonce) {
             match request.error {
                 Some(error) => self.report.set(
                     &id.name,
                     Some(format!("refused by the peer: {}", Quoted(&error.message))),
                 ),
                 None if id.kind == ResourceType::Bundle => {
-                    (self.report.roots_acknowledged, self.report.changed) = (true, true)
+                    self.report.roots_acknowledged = true;
+                    self.report.changed = true;
                 }
                 None => {}
             }
@@ -302,19 +308,19 @@ impl Session {
                 (Code::InvalidArgument, "operation: must be upsert")
             }
             (_, None) => (Code::InvalidArgument, "Resource: is required"),
-            (_, Some(any)) if any.type_url != resource_url => (
+            (_, Some(resource)) if resource.type_url != resource_url => (
                 Code::Internal,
                 "Resource.type_url: differs from ResourceURL",
             ),
-            (Some(kind), Some(any)) => {
+            (Some(kind), Some(resource)) => {
                 return Some(Import {
                     id: ResourceId::new(kind, &resource_id),
-                    payload: any.value,
+                    payload: resource.value,
                     nonce,
                 });
             }
         };
-        self.answer(
+        self.enqueue_reply(
             resource_url,
             nonce,
             &resource_id,
@@ -326,7 +332,7 @@ impl Session {
         None
     }
 
-    fn answer(
+    fn enqueue_reply(
         &mut self,
         resource_url: String,
         response_nonce: String,
@@ -334,7 +340,7 @@ impl Session {
         error: Option<pb::Rejection>,
     ) {
         let kind = ResourceType::from_url(&resource_url).unwrap_or(ResourceType::Service);
-        self.report.set_refusal(
+        self.report.set_rejection(
             ResourceId::new(kind, name),
             error.as_ref().map(|error| error.message.clone()),
         );
@@ -348,12 +354,12 @@ impl Session {
 
     fn enqueue(&mut self, message: Message) {
         self.backlog_bytes += backlog_size(&message);
-        self.control.push_back(message);
+        self.control_queue.push_back(message);
     }
 
-    fn begin_goodbye(&mut self, now: Instant) {
-        self.goodbye_by = Some(now + GOODBYE_TIMEOUT);
-        self.control.clear();
+    fn begin_termination(&mut self, now: Instant) {
+        self.close_deadline = Some(now + TERMINATION_TIMEOUT);
+        self.control_queue.clear();
     }
 }
 
@@ -362,20 +368,20 @@ fn backlog_size(message: &Message) -> usize {
 }
 
 impl PendingNonces {
-    fn remember(&mut self, nonce: String, id: ResourceId) {
-        self.resources.insert(nonce.clone(), id.clone());
-        self.nonces.insert(id, nonce);
+    fn insert(&mut self, nonce: String, id: ResourceId) {
+        self.resource_by_nonce.insert(nonce.clone(), id.clone());
+        self.nonce_by_resource.insert(id, nonce);
     }
 
-    fn forget(&mut self, id: &ResourceId) {
-        if let Some(nonce) = self.nonces.remove(id) {
-            self.resources.remove(&nonce);
+    fn remove(&mut self, id: &ResourceId) {
+        if let Some(nonce) = self.nonce_by_resource.remove(id) {
+            self.resource_by_nonce.remove(&nonce);
         }
     }
 
-    fn answer(&mut self, nonce: &str) -> Option<ResourceId> {
-        self.resources
-            .remove(nonce)
-            .inspect(|id| _ = self.nonces.remove(id))
+    fn take(&mut self, nonce: &str) -> Option<ResourceId> {
+        let id = self.resource_by_nonce.remove(nonce)?;
+        self.nonce_by_resource.remove(&id);
+        Some(id)
     }
 }

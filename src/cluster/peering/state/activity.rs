@@ -1,24 +1,10 @@
 //! What a peering's stream is doing. Only the leader knows, so where there are several servers it stores
 //! that, and all of them show the stored copy.
 
-use std::{
-    collections::BTreeMap,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-
-use super::record::{PeeringKey, PeeringRecord};
-use crate::{
-    cluster::{peering::context::PeeringContext, store::writer::Writer},
-    runtime::error::Result,
-};
-
-pub(crate) const PAUSE: Duration = Duration::from_millis(100);
-/// The times move with every message, and by themselves are stored no more often than this.
-pub(crate) const TIMES_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
@@ -41,27 +27,18 @@ pub(crate) struct Activity {
 impl Activity {
     /// What is left when its stream has gone.
     pub(crate) fn disconnect(&mut self) {
-        (self.connected, self.roots_acknowledged, self.problems) = (false, false, Arc::default());
+        self.connected = false;
+        self.roots_acknowledged = false;
+        self.problems = Arc::default();
     }
 
-    pub(crate) fn timeless(&self) -> Self {
-        let ever = |time: Option<SystemTime>| time.map(|_| SystemTime::UNIX_EPOCH);
+    pub(crate) fn without_timestamps(&self) -> Self {
+        let erase = |time: Option<SystemTime>| time.map(|_| SystemTime::UNIX_EPOCH);
         Self {
-            last_receive: ever(self.last_receive),
-            last_heartbeat: ever(self.last_heartbeat),
-            last_send: ever(self.last_send),
+            last_receive: erase(self.last_receive),
+            last_heartbeat: erase(self.last_heartbeat),
+            last_send: erase(self.last_send),
             ..self.clone()
         }
     }
-}
-
-pub(crate) async fn store(
-    engine: &PeeringContext,
-    (key, id, activity): &(PeeringKey, String, Activity),
-) -> Result<()> {
-    let plan = |writer: &mut Writer<'_>| match writer.get::<PeeringRecord>(&key.stored("record"))? {
-        Some(record) if record.id == *id => writer.put(&key.stored("activity"), activity),
-        _ => Ok(()),
-    };
-    engine.servers.write(plan).await
 }

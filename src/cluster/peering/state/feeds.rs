@@ -8,7 +8,7 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    cluster::peering::protocol::{outbox::Offer, wire::encode},
+    cluster::peering::protocol::{outbox::LazyResource, wire::encode},
     model::{Datacenter, ServiceKey},
     parts::catalog::Catalog,
     runtime::{error::Result, watch::Watch},
@@ -35,25 +35,28 @@ impl ServiceFeeds {
             .map(|instances| !instances.is_empty());
         let instances = catalog.instances(service.clone()).await?;
         let key = service.clone();
-        let plain = Watch::compile(instances, move |instances| {
+        let encoded = Watch::compile(instances, move |instances| {
             let key = key.clone();
             let datacenter = datacenter.clone();
-            Offer::new(move || encode::plain(&key, &instances, &datacenter))
+            LazyResource::new(move || encode::service_instances(&key, &instances, &datacenter))
         });
         let mut feeds = self.0.lock();
         if feeds.len() == feeds.capacity() {
             feeds.retain(|_, feed| feed.strong_count() > 0);
         }
         let entry = feeds.entry(service.clone()).or_default();
-        let feed = entry
-            .upgrade()
-            .unwrap_or_else(|| Arc::new(ServiceFeed { plain, in_mesh }));
+        let feed = entry.upgrade().unwrap_or_else(|| {
+            Arc::new(ServiceFeed {
+                instances: encoded,
+                in_mesh,
+            })
+        });
         *entry = Arc::downgrade(&feed);
         Ok(feed)
     }
 }
 
 pub(crate) struct ServiceFeed {
-    pub(crate) plain: Watch<Offer>,
+    pub(crate) instances: Watch<LazyResource>,
     pub(crate) in_mesh: Watch<bool>,
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::record::PeeringKey;
 use crate::{
     cluster::{
-        peering::protocol::wire::{decode, decode::Imported},
+        peering::protocol::wire::{decode, decode::ImportedService},
         store::replica::{Table, Update},
     },
     model::{Scope, ServiceKey, ServiceKind, instance::Instances},
@@ -30,22 +30,23 @@ pub(crate) struct ImportTable(Mutex<ImportState>);
 
 #[derive(Default)]
 struct ImportState {
-    peers: HashMap<Scope, Imports>,
+    peers: HashMap<Scope, PeerImports>,
     /// What is on its way into the store, so that it is not decoded again when it comes out. By folded key.
-    arriving: HashMap<ServiceKey, Imported>,
+    validated: HashMap<ServiceKey, ImportedService>,
     freshness: HashMap<Scope, Weak<Freshness>>,
     store_freshness: Arc<Freshness>,
     instances: Topics<ServiceKey, Instances>,
     names: Topics<Scope, Vec<ServiceKey>>,
-    everything: Topics<Scope, Instances>,
-    changes: (u64, Topics<(), u64>),
+    scope_instances: Topics<Scope, Instances>,
+    change_count: u64,
+    change_topic: Topics<(), u64>,
 }
 
 #[derive(Default)]
-struct Imports {
+struct PeerImports {
     /// By folded key.
-    services: BTreeMap<ServiceKey, Imported>,
-    weight: usize,
+    services: BTreeMap<ServiceKey, ImportedService>,
+    memory_bytes: usize,
 }
 
 /// A service that may be stored. Keep it until that is done.
@@ -66,7 +67,7 @@ impl ImportTable {
     }
 
     /// Makes the imports stale whenever the store that they are read from is.
-    pub(super) fn read_through(&self, store: &Arc<Freshness>) {
+    pub(super) fn set_store_freshness(&self, store: &Arc<Freshness>) {
         self.0.lock().store_freshness = store.clone();
     }
 
@@ -78,47 +79,52 @@ impl ImportTable {
     /// Every instance imported into `scope`.
     pub(crate) fn watch_all(&self, scope: Scope) -> Watch<Instances> {
         let state = &mut *self.0.lock();
-        let (freshness, imports) = (state.freshness(&scope), state.peers.get(&scope));
+        let freshness = state.freshness(&scope);
+        let imports = state.peers.get(&scope);
         state
-            .everything
+            .scope_instances
             .watch(scope, &freshness, || all_instances(imports))
     }
 
     /// Changes whenever any import does.
     pub(crate) fn watch_changes(&self) -> Watch<u64> {
-        let (count, topic) = &mut self.0.lock().changes;
-        topic.watch((), &Arc::default(), || *count)
+        let state = &mut *self.0.lock();
+        state
+            .change_topic
+            .watch((), &Arc::default(), || state.change_count)
     }
 
     /// Whether `service` is shown as `payload` describes it.
-    pub(crate) fn shows(&self, service: &ServiceKey, payload: &Bytes) -> bool {
+    pub(crate) fn has_payload(&self, service: &ServiceKey, payload: &Bytes) -> bool {
         self.0
             .lock()
             .current(&service.folded())
-            .is_some_and(|shown| shown.payload == payload)
+            .is_some_and(|current| current.payload == payload)
     }
 
     /// Fails if `payload` is invalid, or would take the peer's imports over `max_bytes` or their number.
-    pub(crate) fn check(
+    pub(crate) fn validate(
         &self,
         service: &ServiceKey,
         payload: Bytes,
         max_bytes: usize,
     ) -> Result<ValidatedImport<'_>> {
         let service = service.folded();
-        let (earlier, count, weight) = {
+        let (previous, count, memory_bytes) = {
             let state = self.0.lock();
             let imports = state.peers.get(&service.scope());
-            let (count, weight) = imports.map_or((0, 0), |it| (it.services.len(), it.weight));
-            (state.current(&service).cloned(), count, weight)
+            let count = imports.map_or(0, |imports| imports.services.len());
+            let memory_bytes = imports.map_or(0, |imports| imports.memory_bytes);
+            (state.current(&service).cloned(), count, memory_bytes)
         };
-        let (is_new, earlier) = (earlier.is_none(), earlier.unwrap_or_default());
-        let room = max_bytes.saturating_sub(weight - earlier.weight);
-        let imported = decode::service_instances(&service, payload, room, &earlier)?;
+        let is_new = previous.is_none();
+        let previous = previous.unwrap_or_default();
+        let available_bytes = max_bytes.saturating_sub(memory_bytes - previous.memory_bytes);
+        let imported = decode::service_instances(&service, payload, available_bytes, &previous)?;
         let is_empty = imported.instances.is_empty();
         let fits = is_empty || !is_new || count < 2 * decode::MAX_SERVICES;
         ensure!(fits, TooLarge, "this peer exports too many services");
-        self.0.lock().arriving.insert(service.clone(), imported);
+        self.0.lock().validated.insert(service.clone(), imported);
         Ok(ValidatedImport {
             table: self,
             service,
@@ -126,24 +132,24 @@ impl ImportTable {
         })
     }
 
-    fn decoded(&self, service: &ServiceKey, payload: &Bytes) -> Result<Imported> {
-        let (arriving, earlier) = {
+    fn decode_or_reuse(&self, service: &ServiceKey, payload: &Bytes) -> Result<ImportedService> {
+        let (validated, previous) = {
             let state = self.0.lock();
             (
-                state.arriving.get(service).cloned(),
+                state.validated.get(service).cloned(),
                 state.current(service).cloned(),
             )
         };
-        match arriving.filter(|it| it.payload == payload) {
-            Some(it) => Ok(Imported {
+        match validated.filter(|imported| imported.payload == payload) {
+            Some(imported) => Ok(ImportedService {
                 payload: payload.clone(),
-                ..it
+                ..imported
             }),
             None => decode::service_instances(
                 service,
                 payload.clone(),
                 usize::MAX,
-                &earlier.unwrap_or_default(),
+                &previous.unwrap_or_default(),
             ),
         }
     }
@@ -151,7 +157,7 @@ impl ImportTable {
 
 impl Drop for ValidatedImport<'_> {
     fn drop(&mut self) {
-        let _freed_unlocked = self.table.0.lock().arriving.remove(&self.service);
+        let _removed = self.table.0.lock().validated.remove(&self.service);
     }
 }
 
@@ -160,11 +166,15 @@ impl Catalog for ImportTable {
         let state = &mut *self.0.lock();
         let freshness = state.freshness(&scope);
         let imports = state.peers.get(&scope);
-        ready(Ok(state.names.watch(scope, &freshness, || names(imports))))
+        ready(Ok(state
+            .names
+            .watch(scope, &freshness, || service_names(imports))))
     }
 
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        let (state, scope, service) = (&mut *self.0.lock(), service.scope(), service.folded());
+        let scope = service.scope();
+        let service = service.folded();
+        let state = &mut *self.0.lock();
         let freshness = state.freshness(&scope);
         let imported = state
             .peers
@@ -189,48 +199,53 @@ impl Table for ImportTable {
         let parse = |update: &&Update| {
             let (peering, name) = PeeringKey::parse(&update.key)?;
             let service = decode::service_key(&peering.scope(), name)?;
-            let imported = update.parse(|record| self.decoded(&service, &record.payload))?;
+            let imported =
+                update.parse(|record| self.decode_or_reuse(&service, &record.payload))?;
             Ok((service, imported))
         };
         let parsed = updates.iter().map(parse).collect::<Result<Vec<_>>>()?;
         let state = &mut *self.0.lock();
-        let mut renamed = HashSet::new();
-        let touched: HashSet<Scope> = parsed.iter().map(|(service, _)| service.scope()).collect();
+        let mut scopes_with_new_names = HashSet::new();
+        let changed_scopes: HashSet<Scope> =
+            parsed.iter().map(|(service, _)| service.scope()).collect();
         for (service, new) in parsed {
             state
                 .instances
                 .refresh(&service, batch, || instances_of(new.as_ref()));
             let imports = state.peers.entry(service.scope()).or_default();
             let old = imports.services.remove(&service);
-            if old.as_ref().and_then(name) != new.as_ref().and_then(name) {
-                renamed.insert(service.scope());
+            if old.as_ref().and_then(display_key) != new.as_ref().and_then(display_key) {
+                scopes_with_new_names.insert(service.scope());
             }
-            imports.weight = imports.weight + new.as_ref().map_or(0, |new| new.weight)
-                - old.map_or(0, |old| old.weight);
+            imports.memory_bytes = imports.memory_bytes
+                + new.as_ref().map_or(0, |new| new.memory_bytes)
+                - old.map_or(0, |old| old.memory_bytes);
             match new {
                 Some(new) => _ = imports.services.insert(service, new),
                 None if imports.services.is_empty() => _ = state.peers.remove(&service.scope()),
                 None => {}
             }
         }
-        for scope in touched {
+        for scope in changed_scopes {
             state
-                .everything
+                .scope_instances
                 .refresh(&scope, batch, || all_instances(state.peers.get(&scope)));
         }
-        state.changes.0 += 1;
-        state.changes.1.refresh(&(), batch, || state.changes.0);
-        for scope in renamed {
+        state.change_count += 1;
+        state
+            .change_topic
+            .refresh(&(), batch, || state.change_count);
+        for scope in scopes_with_new_names {
             state
                 .names
-                .refresh(&scope, batch, || names(state.peers.get(&scope)));
+                .refresh(&scope, batch, || service_names(state.peers.get(&scope)));
         }
         Ok(())
     }
 }
 
 impl ImportState {
-    fn current(&self, service: &ServiceKey) -> Option<&Imported> {
+    fn current(&self, service: &ServiceKey) -> Option<&ImportedService> {
         self.peers.get(&service.scope())?.services.get(service)
     }
 
@@ -248,11 +263,13 @@ impl ImportState {
     }
 }
 
-fn instances_of(imported: Option<&Imported>) -> Instances {
-    imported.map(|it| it.instances.to_vec()).unwrap_or_default()
+fn instances_of(imported: Option<&ImportedService>) -> Instances {
+    imported
+        .map(|imported| imported.instances.to_vec())
+        .unwrap_or_default()
 }
 
-fn all_instances(imports: Option<&Imports>) -> Instances {
+fn all_instances(imports: Option<&PeerImports>) -> Instances {
     imports
         .into_iter()
         .flat_map(|imports| imports.services.values())
@@ -261,19 +278,20 @@ fn all_instances(imports: Option<&Imports>) -> Instances {
         .collect()
 }
 
-fn names(imports: Option<&Imports>) -> Vec<ServiceKey> {
+fn service_names(imports: Option<&PeerImports>) -> Vec<ServiceKey> {
     let mut names: Vec<_> = imports
         .into_iter()
         .flat_map(|imports| imports.services.values())
-        .filter_map(name)
+        .filter_map(display_key)
         .collect();
     names.sort();
     names
 }
 
 /// The key of an ordinary service, spelt as its peer spells it.
-fn name(Imported { instances, .. }: &Imported) -> Option<ServiceKey> {
-    instances
+fn display_key(imported: &ImportedService) -> Option<ServiceKey> {
+    imported
+        .instances
         .iter()
         .find(|instance| instance.service.kind == ServiceKind::Typical)
         .map(|instance| instance.service.key())

@@ -2,7 +2,7 @@
 
 pub(crate) mod activity;
 pub(crate) mod feeds;
+pub(crate) mod handover;
 pub(crate) mod import_table;
 pub(crate) mod record;
-pub(crate) mod renewed;
 pub(crate) mod table;

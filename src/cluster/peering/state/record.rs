@@ -66,14 +66,14 @@ pub(crate) enum PeeringRole {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct AcceptorSecrets {
-    establishment: Option<Invitation>,
-    pending: Option<Invitation>,
+    establishment: Option<IssuedSecret>,
+    pending: Option<IssuedSecret>,
     active: Option<Secret>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct Invitation {
+pub(crate) struct IssuedSecret {
     pub(crate) digest: Secret,
     pub(crate) expires: Option<SystemTime>,
     /// Whether the token's addresses were loopback. The socket cannot tell: a local proxy in front of
@@ -102,7 +102,7 @@ impl PeeringKey {
     }
 
     /// The key of `part` of this peering's own state: `record`, `list`, `contact` or `activity`.
-    pub(crate) fn stored(&self, part: &str) -> String {
+    pub(crate) fn store_key(&self, part: &str) -> String {
         format!("peering/{}/{}/{part}", self.partition, self.name)
     }
 
@@ -118,13 +118,10 @@ impl PeeringKey {
                 .next()
                 .ok_or_else(|| error!(Internal, "the stored key {key:?} is malformed"))
         };
-        Ok((
-            Self {
-                partition: next()?.parse()?,
-                name: next()?.parse()?,
-            },
-            next()?,
-        ))
+        let partition = next()?.parse()?;
+        let name = next()?.parse()?;
+        let rest = next()?;
+        Ok((Self { partition, name }, rest))
     }
 }
 
@@ -143,31 +140,43 @@ impl PeeringRecord {
     }
 
     /// Refuses to reuse a name that is being deleted or that has the other role.
-    pub(crate) fn check_reusable(&self, as_dialer: bool) -> Result<()> {
+    pub(crate) fn check_reusable_as_acceptor(&self) -> Result<()> {
+        self.check_not_deleting()?;
+        ensure!(
+            self.dialer_config().is_none(),
+            Conflict,
+            "it was made with the other cluster's token; delete it first, or use another name"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn check_reusable_as_dialer(&self) -> Result<()> {
+        self.check_not_deleting()?;
+        ensure!(
+            self.dialer_config().is_some(),
+            Conflict,
+            "this cluster has issued a token under that name; delete it first, or use another name"
+        );
+        Ok(())
+    }
+
+    fn check_not_deleting(&self) -> Result<()> {
         ensure!(
             self.stage != PeeringStage::Deleting,
             Conflict,
             "it is being deleted; try again in a moment"
         );
-        match (self.contact().is_some(), as_dialer) {
-            (true, false) => Err(error!(
-                Conflict,
-                "it was made with the other cluster's token; delete it first, or use another name"
-            )),
-            (false, true) => Err(error!(
-                Conflict,
-                "this cluster has issued a token under that name; delete it first, or use another name"
-            )),
-            _ => Ok(()),
-        }
+        Ok(())
     }
 
     /// Refuses to hand a live peering, and with it that name's exports, to another cluster.
     pub(crate) fn check_same_cluster(&self, new: &DialerConfig) -> Result<()> {
-        let domain = |contact: &DialerConfig| sni::peering_trust_domain(&contact.server_name);
+        let domain = |config: &DialerConfig| sni::peering_trust_domain(&config.server_name);
         ensure!(
             self.stage != PeeringStage::Live
-                || self.contact().is_none_or(|old| domain(old) == domain(new)),
+                || self
+                    .dialer_config()
+                    .is_none_or(|old| domain(old) == domain(new)),
             Conflict,
             "the token is from another cluster than this peering is with; delete it first, or use another name"
         );
@@ -178,73 +187,79 @@ impl PeeringRecord {
     pub(crate) fn inherited_bundle(&self) -> Option<&StoredBundle> {
         self.bundle
             .as_ref()
-            .filter(|bundle| !bundle.pinned && self.contact().is_none())
+            .filter(|bundle| !bundle.pinned && self.dialer_config().is_none())
     }
 
-    pub(crate) fn contact(&self) -> Option<&DialerConfig> {
+    pub(crate) fn dialer_config(&self) -> Option<&DialerConfig> {
         match &self.role {
-            PeeringRole::Dialer(contact) => Some(contact),
+            PeeringRole::Dialer(config) => Some(config),
             PeeringRole::Acceptor(_) => None,
         }
     }
 
-    pub(crate) fn slots(&mut self) -> Option<&mut AcceptorSecrets> {
+    pub(crate) fn acceptor_secrets_mut(&mut self) -> Option<&mut AcceptorSecrets> {
         match &mut self.role {
-            PeeringRole::Acceptor(slots) => Some(slots),
+            PeeringRole::Acceptor(secrets) => Some(secrets),
             PeeringRole::Dialer(_) => None,
         }
     }
 
     /// Whether anyone has ever opened a stream to this acceptor.
     pub(super) fn has_been_opened(&self) -> bool {
-        matches!(&self.role, PeeringRole::Acceptor(slots) if slots.active.is_some())
+        matches!(&self.role, PeeringRole::Acceptor(secrets) if secrets.active.is_some())
     }
 
     /// Checks the secret of a stream. The first use of a pending one retires the one before it.
-    pub(crate) fn open(&mut self, secret: &Secret, remote: &RemoteCluster) -> Result<()> {
+    pub(crate) fn authenticate_stream(
+        &mut self,
+        secret: &Secret,
+        remote: &RemoteCluster,
+    ) -> Result<()> {
         let digest = secret.digest();
-        let slots = self
-            .slots()
+        let secrets = self
+            .acceptor_secrets_mut()
             .ok_or_else(|| error!(Invalid, "that peering is dialed from this side"))?;
-        if slots.active.as_ref() == Some(&digest) {
+        if secrets.active.as_ref() == Some(&digest) {
             return Ok(());
         }
-        let pending = slots.pending.take_if(|pending| pending.digest == digest);
+        let pending = secrets.pending.take_if(|pending| pending.digest == digest);
         let pending = pending.ok_or_else(|| {
             error!(
                 Denied,
                 "the stream secret is not valid; establish again with a new token"
             )
         })?;
-        slots.active = Some(digest);
+        secrets.active = Some(digest);
         self.epoch += 1;
         self.over_loopback = pending.over_loopback;
         self.remote = remote.clone();
-        self.unpin();
+        self.unpin_bundle();
         Ok(())
     }
 
     /// Takes on a token that has been exchanged. Returns whether the acceptor is the one from before.
-    pub(crate) fn reestablish(&mut self, contact: DialerConfig) -> bool {
-        let same = self.stage == PeeringStage::Live
-            && self.contact().is_some_and(|old| {
-                old.peer_id == contact.peer_id && old.server_name == contact.server_name
+    pub(crate) fn reestablish(&mut self, config: DialerConfig) -> bool {
+        let is_same_acceptor = self.stage == PeeringStage::Live
+            && self.dialer_config().is_some_and(|old| {
+                old.peer_id == config.peer_id && old.server_name == config.server_name
             });
-        if !same {
+        if !is_same_acceptor {
             self.epoch += 1;
             self.bundle = None;
         }
-        (self.stage, self.role) = (PeeringStage::Live, PeeringRole::Dialer(contact));
-        self.unpin();
-        same
+        self.stage = PeeringStage::Live;
+        self.role = PeeringRole::Dialer(config);
+        self.unpin_bundle();
+        is_same_acceptor
     }
 
     /// Moves to a final stage, and forgets the secrets and the roots.
     pub(crate) fn end(&mut self, stage: PeeringStage) {
-        (self.stage, self.bundle) = (stage, None);
+        self.stage = stage;
+        self.bundle = None;
         match &mut self.role {
-            PeeringRole::Acceptor(slots) => *slots = AcceptorSecrets::default(),
-            PeeringRole::Dialer(contact) => contact.secret = Secret::default(),
+            PeeringRole::Acceptor(secrets) => *secrets = AcceptorSecrets::default(),
+            PeeringRole::Dialer(config) => config.secret = Secret::default(),
         }
     }
 
@@ -260,20 +275,19 @@ impl PeeringRecord {
                 old.trust_domain
             );
         }
-        if let PeeringRole::Dialer(contact) = &mut self.role {
+        if let PeeringRole::Dialer(config) = &mut self.role {
             let expected =
-                sni::peering_trust_domain(&contact.server_name).unwrap_or_else(|| claimed.clone());
+                sni::peering_trust_domain(&config.server_name).unwrap_or_else(|| claimed.clone());
             ensure!(
                 *claimed == expected,
                 Untrusted.at("TrustDomain"),
                 "{claimed} is not the token's {expected}"
             );
-            contact.roots = bundle.to_pem();
+            config.roots = bundle.to_pem();
         }
-        let (trust_domain, partition) = (claimed.clone(), partition.clone());
         self.bundle = Some(StoredBundle {
-            trust_domain,
-            partition,
+            trust_domain: claimed.clone(),
+            partition: partition.clone(),
             roots: bundle.to_pem(),
             pinned: true,
         });
@@ -281,19 +295,19 @@ impl PeeringRecord {
     }
 
     /// Takes on the addresses that an acceptor announces, as far as it may send us there.
-    pub(crate) fn set_addresses(&mut self, announced: &[HostPort]) -> Result<()> {
+    pub(crate) fn set_addresses(&mut self, advertised: &[HostPort]) -> Result<()> {
         let reach = Reach::of_peer(self.over_loopback);
         match &mut self.role {
             PeeringRole::Acceptor(_) => {
                 ensure!(
-                    announced.is_empty(),
+                    advertised.is_empty(),
                     Invalid.at("Addresses"),
                     "the side that issued the token does not dial"
                 );
             }
-            PeeringRole::Dialer(contact) if contact.manual => {}
-            PeeringRole::Dialer(contact) => {
-                let usable: Vec<_> = announced
+            PeeringRole::Dialer(config) if config.manual => {}
+            PeeringRole::Dialer(config) => {
+                let usable: Vec<_> = advertised
                     .iter()
                     .filter(|address| reach.check_literal(address).is_ok())
                     .cloned()
@@ -303,7 +317,7 @@ impl PeeringRecord {
                     Invalid.at("Addresses"),
                     "none may be dialed, so the earlier ones stay"
                 );
-                contact.addresses = usable;
+                config.addresses = usable;
             }
         }
         Ok(())
@@ -321,17 +335,17 @@ impl PeeringRecord {
         }))
     }
 
-    fn unpin(&mut self) {
-        self.bundle
-            .iter_mut()
-            .for_each(|bundle| bundle.pinned = false);
+    fn unpin_bundle(&mut self) {
+        if let Some(bundle) = &mut self.bundle {
+            bundle.pinned = false;
+        }
     }
 }
 
 impl AcceptorSecrets {
     /// Replaces any unused token. A live stream is not affected.
-    pub(crate) fn invite(&mut self, invitation: Invitation) {
-        self.establishment = Some(invitation);
+    pub(crate) fn set_establishment_secret(&mut self, issued_secret: IssuedSecret) {
+        self.establishment = Some(issued_secret);
     }
 
     /// Whether `secret` is the one that streams are opened with.
@@ -342,27 +356,27 @@ impl AcceptorSecrets {
     /// Trades the token's secret for a stream secret, once.
     pub(crate) fn exchange(&mut self, secret: &Secret, now: SystemTime) -> Result<Secret> {
         let digest = secret.digest();
-        let invitation = self
+        let issued_secret = self
             .establishment
-            .take_if(|invitation| invitation.digest == digest);
-        let invitation = invitation.ok_or_else(refused_token)?;
+            .take_if(|issued_secret| issued_secret.digest == digest);
+        let issued_secret = issued_secret.ok_or_else(token_refused_error)?;
         ensure!(
-            invitation.expires.is_none_or(|expiry| now < expiry),
+            issued_secret.expires.is_none_or(|expiry| now < expiry),
             Denied,
             "the token has expired"
         );
         let stream_secret = Secret::random();
-        self.pending = Some(Invitation {
+        self.pending = Some(IssuedSecret {
             digest: stream_secret.digest(),
             expires: None,
-            ..invitation
+            ..issued_secret
         });
         Ok(stream_secret)
     }
 }
 
 /// The same words for every cause, so that a stranger learns nothing about which peerings exist.
-pub(crate) fn refused_token() -> Error {
+pub(crate) fn token_refused_error() -> Error {
     error!(
         Denied,
         "the token has been used, replaced by a newer one, or withdrawn"
@@ -370,9 +384,10 @@ pub(crate) fn refused_token() -> Error {
 }
 
 impl DialerConfig {
-    pub(crate) fn has_name(&self, server_name: &str) -> bool {
+    pub(crate) fn has_server_name(&self, server_name: &str) -> bool {
         self.server_name.eq_ignore_ascii_case(server_name)
     }
+
     /// With the token's own secret, which is good for the exchange only.
     pub(crate) fn from_token(token: &Token) -> Self {
         let content = &token.content;

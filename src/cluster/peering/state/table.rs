@@ -11,9 +11,9 @@ use tokio::sync::watch;
 
 use super::{
     activity::Activity,
+    handover::ResentKeys,
     import_table::ImportTable,
     record::{PeeringKey, PeeringRecord, PeeringStage},
-    renewed::Renewed,
 };
 use crate::{
     cluster::store::{
@@ -39,8 +39,8 @@ pub(crate) struct PeeringTable {
     imports: Arc<ImportTable>,
     freshness: Arc<Freshness>,
     /// Whether there are several servers.
-    is_shared: bool,
-    news: watch::Sender<()>,
+    is_shared_store: bool,
+    changes: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -58,54 +58,60 @@ struct PeeringRows(BTreeMap<PeeringKey, PeeringRow>);
 pub(crate) struct PeeringRow {
     pub(crate) record: Arc<PeeringRecord>,
     pub(crate) bundle: Option<PeerBundle>,
-    particulars: Arc<PeeringDetails>,
-    pub(crate) imported: Arc<[String]>,
+    details: Arc<PeeringDetails>,
+    pub(crate) imported_names: Arc<[String]>,
     /// As this server has seen it.
     pub(crate) activity: Activity,
     /// As the leader has stored it, if there are several servers.
-    pub(crate) shared: Option<Activity>,
+    pub(crate) stored_activity: Option<Activity>,
     /// Held by the one stream that the peering may have.
-    pub(crate) seat: Arc<tokio::sync::Mutex<()>>,
-    pub(crate) renewed: Arc<tokio::sync::Mutex<Renewed>>,
+    pub(crate) stream_lock: Arc<tokio::sync::Mutex<()>>,
+    pub(crate) resent_keys: Arc<tokio::sync::Mutex<ResentKeys>>,
     import_freshness: Arc<Freshness>,
 }
 
-enum Part {
-    Record(Option<(Arc<PeeringRecord>, Option<PeerBundle>, Arc<PeeringDetails>)>),
+enum PeeringUpdate {
+    Record(Option<ParsedRecord>),
     List(Option<Arc<[String]>>),
-    Contact(Option<SystemTime>),
+    LastContact(Option<SystemTime>),
     Activity(Option<Activity>),
+}
+
+struct ParsedRecord {
+    record: Arc<PeeringRecord>,
+    bundle: Option<PeerBundle>,
+    details: Arc<PeeringDetails>,
 }
 
 impl PeeringTable {
     pub(crate) fn new(
         imports: &Arc<ImportTable>,
         freshness: &Arc<Freshness>,
-        is_shared: bool,
+        is_shared_store: bool,
     ) -> Arc<Self> {
-        imports.read_through(freshness);
+        imports.set_store_freshness(freshness);
         Arc::new(Self {
             state: Mutex::default(),
             imports: imports.clone(),
             freshness: freshness.clone(),
-            is_shared,
-            news: watch::Sender::new(()),
+            is_shared_store,
+            changes: watch::Sender::new(()),
         })
     }
 
     /// Changes whenever anything about any peering does.
-    pub(crate) fn news(&self) -> watch::Receiver<()> {
-        self.news.subscribe()
+    pub(crate) fn subscribe(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
     }
 
     /// Carries on from what the last leader stored.
-    pub(crate) fn take_over(&self) {
+    pub(crate) fn adopt_stored_activity(&self) {
         for row in self.state.lock().rows.0.values_mut() {
-            if let Some(shared) = &row.shared {
-                let last_receive = shared.last_receive.or(row.activity.last_receive);
+            if let Some(stored_activity) = &row.stored_activity {
+                let last_receive = stored_activity.last_receive.or(row.activity.last_receive);
                 row.activity = Activity {
                     last_receive,
-                    ..shared.clone()
+                    ..stored_activity.clone()
                 };
                 row.activity.disconnect();
             }
@@ -149,18 +155,18 @@ impl PeeringTable {
 
     pub(crate) fn find(
         &self,
-        wanted: impl Fn(&PeeringKey, &PeeringRow) -> bool,
+        predicate: impl Fn(&PeeringKey, &PeeringRow) -> bool,
     ) -> Option<PeeringKey> {
         self.state
             .lock()
             .rows
             .0
             .iter()
-            .find(|(key, row)| wanted(key, row))
+            .find(|(key, row)| predicate(key, row))
             .map(|(key, _)| key.clone())
     }
 
-    pub(crate) fn collect_all<T>(
+    pub(crate) fn filter_map_rows<T>(
         &self,
         read: impl Fn(&PeeringKey, &PeeringRow) -> Option<T>,
     ) -> Vec<T> {
@@ -174,16 +180,21 @@ impl PeeringTable {
     }
 
     pub(crate) fn everywhere(&self) -> Vec<(Partition, Peering)> {
-        self.collect_all(|key, row| Some((key.partition.clone(), row.status(key))))
+        self.filter_map_rows(|key, row| Some((key.partition.clone(), row.status(key))))
     }
 
     pub(crate) fn bundles_everywhere(&self) -> Vec<(Partition, PeerBundle)> {
-        self.collect_all(|key, row| Some((key.partition.clone(), row.bundle.clone()?)))
+        self.filter_map_rows(|key, row| Some((key.partition.clone(), row.bundle.clone()?)))
     }
 
     /// Changes the activity of the peering `id`, unless another has taken its name.
-    pub(crate) fn note(&self, key: &PeeringKey, id: &str, change: impl FnOnce(&mut Activity)) {
-        self.note_routine(key, id, |activity| {
+    pub(crate) fn update_activity(
+        &self,
+        key: &PeeringKey,
+        id: &str,
+        change: impl FnOnce(&mut Activity),
+    ) {
+        self.update_activity_and_notify_if(key, id, |activity| {
             change(activity);
             true
         });
@@ -191,7 +202,7 @@ impl PeeringTable {
 
     /// [`note`](Self::note) for what comes with every message. Telling the watchers costs in proportion to the
     /// peers, so that is done only if `change` says that it is news.
-    pub(crate) fn note_routine(
+    pub(crate) fn update_activity_and_notify_if(
         &self,
         key: &PeeringKey,
         id: &str,
@@ -202,8 +213,8 @@ impl PeeringTable {
         if let Some(row) = rows.0.get_mut(key).filter(|row| row.record.id == id)
             && change(&mut row.activity)
         {
-            self.news.send_replace(());
-            if !self.is_shared {
+            self.changes.send_replace(());
+            if !self.is_shared_store {
                 row.update_freshness();
                 statuses.refresh(&key.partition, &mut batch, || rows.statuses(&key.partition));
             }
@@ -219,9 +230,9 @@ impl Table for PeeringTable {
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
         let mut parts = updates
             .iter()
-            .map(|update| Part::parse(update))
+            .map(|update| PeeringUpdate::parse(update))
             .collect::<Result<Vec<_>>>()?;
-        parts.sort_by_key(|(_, part)| !matches!(part, Part::Record(_)));
+        parts.sort_by_key(|(_, part)| !matches!(part, PeeringUpdate::Record(_)));
         let PeeringTableState {
             rows,
             records,
@@ -232,49 +243,53 @@ impl Table for PeeringTable {
         let mut partitions = BTreeSet::new();
         for (key, part) in parts {
             match (part, rows.0.get_mut(&key)) {
-                (Part::Record(None), _) => {
-                    rows.0
-                        .remove(&key)
-                        .inspect(|row| row.import_freshness.set(None));
+                (PeeringUpdate::Record(None), _) => {
+                    if let Some(row) = rows.0.remove(&key) {
+                        row.import_freshness.set(None);
+                    }
                 }
-                (Part::Record(Some((record, bundle, particulars))), Some(row))
-                    if row.record.id == record.id =>
+                (PeeringUpdate::Record(Some(parsed)), Some(row))
+                    if row.record.id == parsed.record.id =>
                 {
-                    row.activity.failed &= row.record.epoch == record.epoch;
-                    (row.record, row.bundle, row.particulars) = (record, bundle, particulars);
+                    if row.record.epoch != parsed.record.epoch {
+                        row.activity.failed = false;
+                    }
+                    row.record = parsed.record;
+                    row.bundle = parsed.bundle;
+                    row.details = parsed.details;
                 }
-                (Part::Record(Some((record, bundle, particulars))), _) => {
-                    let import_freshness = self.imports.freshness(&key.scope());
-                    let (imported, activity, seat, renewed) = Default::default();
-                    rows.0.insert(
-                        key.clone(),
-                        PeeringRow {
-                            record,
-                            bundle,
-                            particulars,
-                            imported,
-                            activity,
-                            shared: self.is_shared.then(Activity::default),
-                            seat,
-                            renewed,
-                            import_freshness,
-                        },
-                    );
+                (PeeringUpdate::Record(Some(parsed)), _) => {
+                    let row = PeeringRow {
+                        record: parsed.record,
+                        bundle: parsed.bundle,
+                        details: parsed.details,
+                        imported_names: Arc::default(),
+                        activity: Activity::default(),
+                        stored_activity: self.is_shared_store.then(Activity::default),
+                        stream_lock: Arc::default(),
+                        resent_keys: Arc::default(),
+                        import_freshness: self.imports.freshness(&key.scope()),
+                    };
+                    rows.0.insert(key.clone(), row);
                 }
-                (Part::List(names), Some(row)) => row.imported = names.unwrap_or_default(),
-                (Part::Contact(time), Some(row)) => {
+                (PeeringUpdate::List(names), Some(row)) => {
+                    row.imported_names = names.unwrap_or_default()
+                }
+                (PeeringUpdate::LastContact(time), Some(row)) => {
                     row.activity.last_receive = row.activity.last_receive.or(time)
                 }
-                (Part::Activity(stored), Some(row)) => {
-                    row.shared = self.is_shared.then(|| stored.unwrap_or_default())
+                (PeeringUpdate::Activity(stored), Some(row)) => {
+                    row.stored_activity = self.is_shared_store.then(|| stored.unwrap_or_default())
                 }
                 (_, None) => {}
             }
-            rows.0.get(&key).inspect(|row| row.update_freshness());
+            if let Some(row) = rows.0.get(&key) {
+                row.update_freshness();
+            }
             records.refresh(&key, batch, || rows.record(&key));
             partitions.insert(key.partition);
         }
-        self.news.send_replace(());
+        self.changes.send_replace(());
         ids.refresh(&(), batch, || rows.ids());
         for partition in partitions {
             bundles.refresh(&partition, batch, || rows.bundles(&partition));
@@ -284,37 +299,39 @@ impl Table for PeeringTable {
     }
 }
 
-impl Part {
+impl PeeringUpdate {
     fn parse(update: &Update) -> Result<(PeeringKey, Self)> {
         let (key, part) = PeeringKey::parse(&update.key)?;
         let part = match part {
             "record" => Self::Record(update.parse(|stored| {
                 let record: PeeringRecord = stored.json()?;
                 let bundle = record.peer_bundle(&key.name)?;
-                let (contact, roots) = (
-                    record.contact(),
-                    record.bundle.as_ref().map(|bundle| &bundle.roots),
-                );
-                let particulars = PeeringDetails {
-                    peer_id: contact
-                        .map(|contact| contact.peer_id.clone())
+                let config = record.dialer_config();
+                let roots = record.bundle.as_ref().map(|bundle| &bundle.roots);
+                let details = PeeringDetails {
+                    peer_id: config
+                        .map(|config| config.peer_id.clone())
                         .unwrap_or_default(),
-                    server_name: contact
-                        .map(|contact| contact.server_name.clone())
+                    server_name: config
+                        .map(|config| config.server_name.clone())
                         .unwrap_or_default(),
                     roots: roots
-                        .or(contact.map(|contact| &contact.roots))
+                        .or(config.map(|config| &config.roots))
                         .cloned()
                         .unwrap_or_default(),
                     remote_partition: record.remote.partition.clone(),
                     create_index: stored.create_index,
                     modify_index: stored.modify_index,
                 };
-                Ok((Arc::new(record), bundle, Arc::new(particulars)))
+                Ok(ParsedRecord {
+                    record: Arc::new(record),
+                    bundle,
+                    details: Arc::new(details),
+                })
             })?),
             "list" => Self::List(update.parse(Record::json)?),
             "activity" => Self::Activity(update.parse(Record::json)?),
-            _ => Self::Contact(update.parse(Record::json)?),
+            _ => Self::LastContact(update.parse(Record::json)?),
         };
         Ok((key, part))
     }
@@ -351,21 +368,26 @@ impl PeeringRows {
 
 impl PeeringRow {
     pub(crate) fn create_index(&self) -> u64 {
-        self.particulars.create_index
+        self.details.create_index
     }
 
-    fn shown(&self) -> &Activity {
-        self.shared.as_ref().unwrap_or(&self.activity)
+    fn reported_activity(&self) -> &Activity {
+        self.stored_activity.as_ref().unwrap_or(&self.activity)
     }
 
     fn update_freshness(&self) {
-        let out_of_touch = !self.shown().connected && self.record.stage == PeeringStage::Live;
-        self.import_freshness
-            .set(self.shown().last_receive.filter(|_| out_of_touch));
+        let is_disconnected =
+            !self.reported_activity().connected && self.record.stage == PeeringStage::Live;
+        self.import_freshness.set(
+            self.reported_activity()
+                .last_receive
+                .filter(|_| is_disconnected),
+        );
     }
 
     fn status(&self, key: &PeeringKey) -> Peering {
-        let (record, activity) = (&self.record, self.shown().clone());
+        let record = &self.record;
+        let activity = self.reported_activity().clone();
         let state = match record.stage {
             PeeringStage::Deleting => PeeringState::Deleting,
             PeeringStage::Terminated => PeeringState::Terminated,
@@ -374,7 +396,7 @@ impl PeeringRow {
             PeeringStage::Live if activity.failed || record.has_been_opened() => {
                 PeeringState::Failing
             }
-            PeeringStage::Live if record.contact().is_some() => PeeringState::Establishing,
+            PeeringStage::Live if record.dialer_config().is_some() => PeeringState::Establishing,
             PeeringStage::Live => PeeringState::Pending,
         };
         Peering {
@@ -384,10 +406,10 @@ impl PeeringRow {
             meta: record.meta.clone(),
             remote_datacenter: record.remote.datacenter.clone(),
             addresses: record
-                .contact()
-                .map(|contact| contact.addresses.clone())
+                .dialer_config()
+                .map(|config| config.addresses.clone())
                 .unwrap_or_default(),
-            imported_services: self.imported.clone(),
+            imported_services: self.imported_names.clone(),
             exported_services: if record.stage == PeeringStage::Live {
                 activity.exported
             } else {
@@ -395,13 +417,14 @@ impl PeeringRow {
             },
             problems: activity.problems,
             last_error: activity.last_error.or_else(|| {
-                let silent = state == PeeringState::Failing;
-                silent.then(|| "the peer has not connected since this server began to lead".into())
+                let is_failing = state == PeeringState::Failing;
+                is_failing
+                    .then(|| "the peer has not connected since this server began to lead".into())
             }),
             last_receive: activity.last_receive,
             last_heartbeat: activity.last_heartbeat,
             last_send: activity.last_send,
-            particulars: self.particulars.clone(),
+            particulars: self.details.clone(),
             roots_exchanged: activity.roots_acknowledged && self.bundle.is_some(),
         }
     }

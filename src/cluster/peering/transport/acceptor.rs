@@ -23,15 +23,15 @@ use tower_service::Service;
 
 use super::{
     heartbeat,
-    heartbeat::Heartbeat,
+    heartbeat::IdleTimeoutBody,
     importer::Importer,
-    stream::{PING_AFTER, PING_TIMEOUT, PeeringStream, unavailable},
+    stream::{PING_INTERVAL, PING_TIMEOUT, PeeringStream, unavailable_status},
 };
 use crate::{
     cluster::peering::{
         context::PeeringContext,
         protocol::{
-            session::GOODBYE_TIMEOUT,
+            session::TERMINATION_TIMEOUT,
             wire::{
                 LEADER_ADDRESS_URL, MAX_RECEIVE_BYTES, pb,
                 pb::{
@@ -40,7 +40,7 @@ use crate::{
                 },
             },
         },
-        state::record::{PeeringKey, PeeringRecord, PeeringStage, refused_token},
+        state::record::{PeeringKey, PeeringRecord, PeeringStage, token_refused_error},
     },
     model::{name::is_uuid, peering::remote::RemoteCluster},
     runtime::{
@@ -57,57 +57,61 @@ use crate::{
 
 /// The most that is read from a caller who has shown no secret yet.
 const MAX_FIRST_MESSAGE_BYTES: usize = 64 << 10;
+const GRPC_PREFIX_BYTES: usize = 5;
 
 /// Serves the peering RPCs on connections from anywhere.
 #[derive(Clone)]
 pub(crate) struct PeeringPort {
-    engine: Arc<PeeringContext>,
+    context: Arc<PeeringContext>,
     tls: TlsAcceptor,
     pub(crate) credential: Watch<Credential>,
 }
 
 /// The RPCs of one connection.
 #[derive(Clone)]
-struct Rpcs {
-    engine: Arc<PeeringContext>,
+struct PeerStreamHandler {
+    context: Arc<PeeringContext>,
     open_streams: Arc<Publisher<usize>>,
 }
 
 impl PeeringPort {
-    pub(crate) fn new(engine: &Arc<PeeringContext>, credential: Watch<Credential>) -> Result<Self> {
+    pub(crate) fn new(
+        context: &Arc<PeeringContext>,
+        credential: Watch<Credential>,
+    ) -> Result<Self> {
         Ok(Self {
-            engine: engine.clone(),
+            context: context.clone(),
             tls: Arc::new(mutual::peering_server(&credential)?).into(),
             credential,
         })
     }
 
     pub(crate) fn listen(&self, listener: TcpListener) {
-        let (port, mut admission) = (
-            self.clone(),
-            HandshakeAcceptor::new(listener, &self.engine.local.limits),
-        );
-        self.engine.lifecycle.spawn(async move {
+        let port = self.clone();
+        let mut acceptor = HandshakeAcceptor::new(listener, &self.context.local.limits);
+        self.context.lifecycle.spawn(async move {
             loop {
-                let connection = admission.next(|socket| port.clone().admit(socket)).await;
-                port.engine.lifecycle.spawn(connection);
+                let connection = acceptor
+                    .next(|socket| port.clone().accept_connection(socket))
+                    .await;
+                port.context.lifecycle.spawn(connection);
             }
         });
     }
 
     /// Serves a connection until it has opened a stream, and returns the rest of the work. Up to then
     /// it counts as a handshake, and is limited in time and number like one.
-    pub(crate) async fn admit(
+    pub(crate) async fn accept_connection(
         self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<BoxFuture<'static, ()>> {
-        let timeout = self.engine.local.limits.handshake_timeout;
-        let (tasks, owner) = Lifecycle::new(Some(&self.engine.lifecycle));
-        let rpcs = Rpcs {
-            engine: self.engine,
+        let timeout = self.context.local.limits.handshake_timeout;
+        let (tasks, stop_on_drop) = Lifecycle::new(Some(&self.context.lifecycle));
+        let handler = PeerStreamHandler {
+            context: self.context,
             open_streams: Arc::new(Publisher::new(0)),
         };
-        let mut open_streams = rpcs.open_streams.watch();
+        let mut open_streams = handler.open_streams.watch();
         let opening = async {
             let io = self
                 .tls
@@ -117,13 +121,15 @@ impl PeeringPort {
             let mut builder = http2::Builder::new(tasks);
             builder
                 .timer(TokioTimer::new())
-                .keep_alive_interval(PING_AFTER)
+                .keep_alive_interval(PING_INTERVAL)
                 .keep_alive_timeout(PING_TIMEOUT);
             builder.max_concurrent_streams(8);
-            let service = hyper::service::service_fn(move |request| rpcs.clone().route(request));
+            let service = hyper::service::service_fn(move |request| handler.clone().route(request));
             let mut connection = Box::pin(builder.serve_connection(TokioIo::new(io), service));
             tokio::select! {
-                _ = &mut connection => Err(error!(Unavailable, "closed without opening a stream")),
+                _ = &mut connection => {
+                    Err(error!(Unavailable, "closed without opening a stream"))
+                }
                 _ = open_streams.changed() => Ok(connection),
             }
         };
@@ -131,7 +137,7 @@ impl PeeringPort {
         Ok(Box::pin(async move {
             let idle = async {
                 loop {
-                    open_streams.wait_for(|open| *open == 0).await;
+                    open_streams.wait_for(|count| *count == 0).await;
                     if tokio::time::timeout(timeout, open_streams.changed())
                         .await
                         .is_err()
@@ -144,49 +150,50 @@ impl PeeringPort {
                 _ = connection => {}
                 () = idle => {}
             }
-            drop(owner);
+            drop(stop_on_drop);
         }))
     }
 }
 
-impl Rpcs {
+impl PeerStreamHandler {
     async fn route(
         self,
         request: http::Request<Incoming>,
     ) -> Result<http::Response<tonic::body::Body>, std::convert::Infallible> {
-        let streams = request.uri().path().ends_with("/StreamResources");
-        let limit = if streams {
+        let is_stream_rpc = request.uri().path().ends_with("/StreamResources");
+        let limit = if is_stream_rpc {
             MAX_RECEIVE_BYTES
         } else {
             MAX_FIRST_MESSAGE_BYTES
         };
-        let ((head, body), has_pulse) = (request.into_parts(), self.engine.servers.are_several());
-        let body = SmallFirstMessage {
-            body: Heartbeat::new(body, &head.headers),
+        let (head, body) = request.into_parts();
+        let sends_fast_heartbeats = self.context.election.are_several();
+        let body = FirstMessageLimit {
+            body: IdleTimeoutBody::new(body, &head.headers),
             prefix: Vec::new(),
         };
         let mut server = PeerStreamServiceServer::new(self).max_decoding_message_size(limit);
         let mut response = server.call(http::Request::from_parts(head, body)).await?;
-        if has_pulse {
-            heartbeat::promise(response.headers_mut());
+        if sends_fast_heartbeats {
+            heartbeat::advertise_fast_heartbeats(response.headers_mut());
         }
         Ok(response)
     }
 
     /// The code makes a dialer try the next server at once.
-    fn not_leading(&self) -> Status {
-        const WORDS: &str = "this server is not the leader";
-        let roster = self.engine.servers.roster().get();
-        let address = roster
+    fn not_leader_status(&self) -> Status {
+        const MESSAGE: &str = "this server is not the leader";
+        let server_list = self.context.election.roster().get();
+        let address = server_list
             .leading()
-            .and_then(|it| it.addresses.first())
+            .and_then(|leader| leader.addresses.first())
             .map(ToString::to_string);
         let hint = pb::LeaderAddress {
             address: address.unwrap_or_default(),
         };
         let details = pb::StatusDetails {
             code: Code::FailedPrecondition.into(),
-            message: WORDS.into(),
+            message: MESSAGE.into(),
             details: vec![pb::Resource {
                 type_url: LEADER_ADDRESS_URL.into(),
                 value: hint.encode_to_vec().into(),
@@ -194,19 +201,19 @@ impl Rpcs {
         };
         Status::with_details(
             Code::FailedPrecondition,
-            WORDS,
+            MESSAGE,
             details.encode_to_vec().into(),
         )
     }
 
-    fn find(&self, peer_id: &str) -> Option<PeeringKey> {
-        self.engine
+    fn find_peering(&self, peer_id: &str) -> Option<PeeringKey> {
+        self.context
             .table
             .find(|_, row| row.record.id.eq_ignore_ascii_case(peer_id))
     }
 
     /// Changes the record of the peering `peer_id`. `None` if there is no such peering.
-    async fn change<T>(
+    async fn update_record<T>(
         &self,
         peer_id: &str,
         change: impl Fn(&mut PeeringRecord) -> Result<T>,
@@ -215,45 +222,43 @@ impl Rpcs {
             return Err(Status::internal("PeerID: is not a UUID"));
         }
         // The token may have come from another server a moment ago.
-        let replica = &self.engine.servers.replica;
-        replica.sync().await.map_err(|error| status_of(&error))?;
-        let Some(key) = self.find(peer_id) else {
+        let replica = &self.context.election.replica;
+        replica.sync().await.map_err(|error| to_status(&error))?;
+        let Some(key) = self.find_peering(peer_id) else {
             return Ok(None);
         };
-        let stored = key.stored("record");
+        let record_key = key.store_key("record");
         let changed = replica.write(|writer| {
-            let record = writer.get::<PeeringRecord>(&stored)?;
+            let record = writer.get::<PeeringRecord>(&record_key)?;
             let Some(mut record) = record.filter(|record| record.id.eq_ignore_ascii_case(peer_id))
             else {
                 return Ok(None);
             };
             let value = change(&mut record)?;
-            writer.put(&stored, &record).map(|()| Some(value))
+            writer.put(&record_key, &record).map(|()| Some(value))
         });
         Ok(changed
             .await
-            .map_err(|error| status_of(&error))?
+            .map_err(|error| to_status(&error))?
             .map(|value| (key, value)))
     }
 
     /// Checks an `Open`. `None` means that the peering is being deleted.
-    async fn open(&self, open: pb::Open) -> Result<Option<PeeringStream>, Status> {
+    async fn open_stream(&self, open: pb::Open) -> Result<Option<PeeringStream>, Status> {
         let remote = open.remote.unwrap_or_default();
-        let (remote, secret) = (
-            RemoteCluster::sanitized(&remote.partition, &remote.datacenter),
-            Secret::new(open.stream_secret),
-        );
-        let opened = self.change(&open.peer_id, |record| {
+        let remote = RemoteCluster::sanitized(&remote.partition, &remote.datacenter);
+        let secret = Secret::new(open.stream_secret);
+        let opened = self.update_record(&open.peer_id, |record| {
             let epoch = record.epoch;
             if record.stage == PeeringStage::Live {
-                record.open(&secret, &remote)?;
+                record.authenticate_stream(&secret, &remote)?;
             }
             Ok((record.clone(), record.epoch != epoch))
         });
-        let unknown = || {
+        let no_such_peering = || {
             Status::invalid_argument("PeerID: there is no such peering; it may have been deleted")
         };
-        let (key, (record, new_token)) = opened.await?.ok_or_else(unknown)?;
+        let (key, (record, is_new_token)) = opened.await?.ok_or_else(no_such_peering)?;
         match record.stage {
             PeeringStage::Deleting => return Ok(None),
             PeeringStage::Terminated => {
@@ -262,28 +267,31 @@ impl Rpcs {
             PeeringStage::Live => {}
         }
         // A stream under the old secret has just lost its right to the seat, and is on its way out.
-        let (seat, connected) = self
-            .engine
+        let (stream_lock, connected) = self
+            .context
             .table
-            .read(&key, |row| (row.seat.clone(), row.activity.connected))
-            .ok_or_else(unknown)?;
-        let taken = || Status::unknown("a stream is already connected for this peering");
-        if connected && !new_token {
-            return Err(taken());
+            .read(&key, |row| {
+                (row.stream_lock.clone(), row.activity.connected)
+            })
+            .ok_or_else(no_such_peering)?;
+        let already_connected =
+            || Status::unknown("a stream is already connected for this peering");
+        if connected && !is_new_token {
+            return Err(already_connected());
         }
-        let seat = tokio::time::timeout(GOODBYE_TIMEOUT, seat.lock_owned())
+        let stream_guard = tokio::time::timeout(TERMINATION_TIMEOUT, stream_lock.lock_owned())
             .await
-            .map_err(|_| taken())?;
+            .map_err(|_| already_connected())?;
         Ok(Some(PeeringStream::new(
-            Importer::new(&self.engine, &key, &record),
+            Importer::new(&self.context, &key, &record),
             None,
-            seat,
+            stream_guard,
         )))
     }
 }
 
 #[tonic::async_trait]
-impl PeerStreamService for Rpcs {
+impl PeerStreamService for PeerStreamHandler {
     type StreamResourcesStream = BoxStream<'static, Result<pb::ReplicationMessage, Status>>;
 
     async fn exchange_secret(
@@ -297,14 +305,14 @@ impl PeerStreamService for Rpcs {
         let secret = Secret::new(establishment_secret);
         let exchange = |record: &mut PeeringRecord| {
             record
-                .slots()
-                .ok_or_else(refused_token)?
+                .acceptor_secrets_mut()
+                .ok_or_else(token_refused_error)?
                 .exchange(&secret, clock::now())
         };
         let (_, secret) = self
-            .change(&peer_id, exchange)
+            .update_record(&peer_id, exchange)
             .await?
-            .ok_or_else(|| status_of(&refused_token()))?;
+            .ok_or_else(|| to_status(&token_refused_error()))?;
         Ok(Response::new(pb::ExchangeSecretResponse {
             stream_secret: secret.expose().into(),
         }))
@@ -315,10 +323,10 @@ impl PeerStreamService for Rpcs {
         request: Request<Streaming<pb::ReplicationMessage>>,
     ) -> Result<Response<Self::StreamResourcesStream>, Status> {
         let term = self
-            .engine
-            .servers
+            .context
+            .election
             .term()
-            .ok_or_else(|| self.not_leading())?;
+            .ok_or_else(|| self.not_leader_status())?;
         let mut incoming = request.into_inner();
         let open = match incoming
             .message()
@@ -332,55 +340,58 @@ impl PeerStreamService for Rpcs {
                 ));
             }
         };
-        let link = tokio::select! {
+        let stream = tokio::select! {
             biased;
-            () = term.reached(Phase::Stopped) => return Err(self.not_leading()),
-            link = self.open(open) => link?,
+            () = term.reached(Phase::Stopped) => return Err(self.not_leader_status()),
+            stream = self.open_stream(open) => stream?,
         };
-        let Some(mut link) = link else {
-            let goodbye = [
+        let Some(mut stream) = stream else {
+            let termination = [
                 Ok(Message::Terminated(pb::Terminated {}).into()),
                 Err(Status::aborted("the peering is being deleted")),
             ];
-            return Ok(Response::new(futures_util::stream::iter(goodbye).boxed()));
+            return Ok(Response::new(
+                futures_util::stream::iter(termination).boxed(),
+            ));
         };
-        let ((outgoing, mut messages), (ended, ending)) = (mpsc::channel(1), oneshot::channel());
-        let rpcs = self.clone();
-        rpcs.open_streams.update(|open| Some(open + 1));
-        self.engine.lifecycle.spawn(async move {
+        let (outgoing, mut messages) = mpsc::channel(1);
+        let (outcome_sender, outcome_receiver) = oneshot::channel();
+        let handler = self.clone();
+        handler.open_streams.update(|count| Some(count + 1));
+        self.context.lifecycle.spawn(async move {
             let outcome = tokio::select! {
                 biased;
-                () = term.reached(Phase::Stopped) => Err(rpcs.not_leading()),
-                outcome = link.run(incoming, outgoing) => outcome,
+                () = term.reached(Phase::Stopped) => Err(handler.not_leader_status()),
+                outcome = stream.run(incoming, outgoing) => outcome,
             };
-            drop(link);
-            rpcs.open_streams.update(|open| Some(open - 1));
-            _ = ended.send(outcome);
+            drop(stream);
+            handler.open_streams.update(|count| Some(count - 1));
+            _ = outcome_sender.send(outcome);
         });
         let messages = futures_util::stream::poll_fn(move |cx| messages.poll_recv(cx)).map(Ok);
-        let status = futures_util::stream::once(ending)
-            .filter_map(|ending| std::future::ready(ending.ok().and_then(Result::err).map(Err)));
+        let status = futures_util::stream::once(outcome_receiver)
+            .filter_map(|outcome| std::future::ready(outcome.ok().and_then(Result::err).map(Err)));
         Ok(Response::new(messages.chain(status).boxed()))
     }
 }
 
-fn status_of(error: &Error) -> Status {
+fn to_status(error: &Error) -> Status {
     match error.kind() {
         ErrorKind::Denied => Status::permission_denied(error.to_string()),
         ErrorKind::Invalid => Status::invalid_argument(error.to_string()),
-        _ => unavailable(error),
+        _ => unavailable_status(error),
     }
 }
 
 /// Refuses a call whose first message is large. tonic has one limit for a whole stream, and sets
 /// memory aside as soon as it has read a length.
-struct SmallFirstMessage {
-    body: Heartbeat,
+struct FirstMessageLimit {
+    body: IdleTimeoutBody,
     /// Up to the five bytes that precede a gRPC message: a flag, and its length.
     prefix: Vec<u8>,
 }
 
-impl Body for SmallFirstMessage {
+impl Body for FirstMessageLimit {
     type Data = Bytes;
     type Error = Status;
 
@@ -393,7 +404,7 @@ impl Body for SmallFirstMessage {
             .as_ref()
             .and_then(|frame| frame.as_ref().ok()?.data_ref())
         {
-            let missing = 5 - self.prefix.len();
+            let missing = GRPC_PREFIX_BYTES - self.prefix.len();
             self.prefix.extend(data.iter().take(missing));
         }
         Poll::Ready(match self.prefix[..] {

@@ -13,9 +13,9 @@ use tonic::{Code, Response};
 
 use super::{
     heartbeat,
-    heartbeat::Heartbeat,
+    heartbeat::IdleTimeoutBody,
     importer::Importer,
-    stream::{PING_AFTER, PING_TIMEOUT, PeeringStream, describe},
+    stream::{PING_INTERVAL, PING_TIMEOUT, PeeringStream, describe_status},
 };
 use crate::{
     cluster::{
@@ -44,29 +44,57 @@ use crate::{
 };
 
 /// How long one address has to itself. A frozen server's system still accepts connections.
-const HEAD_START: Duration = Duration::from_secs(1);
+const CONNECT_STAGGER_INTERVAL: Duration = Duration::from_secs(1);
 /// The longest wait while one of the peer's servers says that another leads, or will.
-const ELECTION_PAUSE: Duration = Duration::from_millis(400);
+const MAX_ELECTION_DELAY: Duration = Duration::from_millis(400);
+const STABLE_STREAM_AGE: Duration = Duration::from_secs(10);
+
+const EXCHANGE_RETRY_INTERVAL: Duration = Duration::from_millis(150);
+const EXCHANGE_RETRY_TIMEOUT: Duration = Duration::from_secs(3);
+const EXCHANGE_FIRST_ROUND_TIMEOUT: Duration = Duration::from_secs(30);
+
+const MAX_REDIAL_DELAY: Duration = Duration::from_millis(8192);
+const NOT_LEADER_BACKOFF: Backoff = Backoff::new(Duration::from_millis(8), MAX_REDIAL_DELAY);
+const REJECTED_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(64));
+const NETWORK_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), MAX_REDIAL_DELAY);
 
 /// One HTTP/2 connection to an acceptor. Dropping it closes it.
 struct AcceptorConnection {
-    client: PeerStreamServiceClient<GrpcChannel<Heartbeat>>,
+    client: PeerStreamServiceClient<GrpcChannel<IdleTimeoutBody>>,
     over_loopback: bool,
     _tasks: StopOnDrop,
 }
 
+pub(crate) struct ExchangedSecret {
+    pub(crate) stream_secret: Secret,
+    pub(crate) over_loopback: bool,
+}
+
+struct DialTarget<'a> {
+    address: &'a HostPort,
+    reach: Reach,
+}
+
+struct StreamOutcome {
+    code: Code,
+    peer_responded: bool,
+}
+
 /// Trades the token's secret for a stream secret, and says whether that went over loopback.
-pub(crate) async fn exchange(
-    engine: &PeeringContext,
+pub(crate) async fn exchange_secret(
+    context: &PeeringContext,
     partition: &Partition,
-    contact: &DialerConfig,
-) -> Result<(Secret, bool)> {
-    let gateways = engine.first_hops(partition).await;
+    config: &DialerConfig,
+) -> Result<ExchangedSecret> {
+    let gateways = context.outbound_gateways(partition).await;
     if !gateways.is_empty() {
-        match exchange_among(engine, contact, &gateways, Reach::Local).await {
+        match exchange_with_retries(context, config, &gateways, Reach::Local).await {
             // Our own gateway being on loopback says nothing of where the peer is.
-            Ok((secret, _)) => {
-                return Ok((secret, contact.addresses.iter().all(HostPort::is_loopback)));
+            Ok(exchanged) => {
+                return Ok(ExchangedSecret {
+                    over_loopback: config.addresses.iter().all(HostPort::is_loopback),
+                    ..exchanged
+                });
             }
             Err(error) if error.kind() == ErrorKind::Denied => return Err(error),
             Err(error) => {
@@ -74,47 +102,47 @@ pub(crate) async fn exchange(
             }
         }
     }
-    exchange_among(engine, contact, &contact.addresses, Reach::LoopbackPeer).await
+    exchange_with_retries(context, config, &config.addresses, Reach::LoopbackPeer).await
 }
 
-async fn exchange_among(
-    engine: &PeeringContext,
-    contact: &DialerConfig,
+async fn exchange_with_retries(
+    context: &PeeringContext,
+    config: &DialerConfig,
     addresses: &[HostPort],
     reach: Reach,
-) -> Result<(Secret, bool)> {
-    const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
+) -> Result<ExchangedSecret> {
     let started = Instant::now();
-    for (tried, address) in addresses.iter().cycle().enumerate() {
-        let error = match exchange_at(engine, contact, address, reach).await {
+    for (attempt, address) in addresses.iter().cycle().enumerate() {
+        let error = match exchange_once(context, config, address, reach).await {
             Ok(exchanged) => return Ok(exchanged),
             Err(error) => error,
         };
-        let give_up = match (error.kind(), tried + 1 >= addresses.len()) {
-            (ErrorKind::Denied, _) => true,
+        let has_tried_all = attempt + 1 >= addresses.len();
+        let give_up = match error.kind() {
+            ErrorKind::Denied => true,
             // Every address gets a turn, even if the first ones were slow to fail.
-            (_, false) => started.elapsed() >= 10 * ATTEMPT_TIMEOUT,
-            (ErrorKind::Unavailable, true) => started.elapsed() >= ATTEMPT_TIMEOUT,
-            (_, true) => true,
+            _ if !has_tried_all => started.elapsed() >= EXCHANGE_FIRST_ROUND_TIMEOUT,
+            ErrorKind::Unavailable => started.elapsed() >= EXCHANGE_RETRY_TIMEOUT,
+            _ => true,
         };
         if give_up {
             return Err(error);
         }
-        tokio::time::sleep(Duration::from_millis(150)).await;
+        tokio::time::sleep(EXCHANGE_RETRY_INTERVAL).await;
     }
     Err(error!(Invalid, "the token has no address"))
 }
 
-async fn exchange_at(
-    engine: &PeeringContext,
-    contact: &DialerConfig,
+async fn exchange_once(
+    context: &PeeringContext,
+    config: &DialerConfig,
     address: &HostPort,
     reach: Reach,
-) -> Result<(Secret, bool)> {
-    let mut connection = connect(engine, contact, address, reach).await?;
+) -> Result<ExchangedSecret> {
+    let mut connection = connect(context, config, address, reach).await?;
     let request = pb::ExchangeSecretRequest {
-        peer_id: contact.peer_id.clone(),
-        establishment_secret: contact.secret.expose().into(),
+        peer_id: config.peer_id.clone(),
+        establishment_secret: config.secret.expose().into(),
     };
     let call = connection
         .client
@@ -127,151 +155,178 @@ async fn exchange_at(
                     Quoted(status.message())
                 )
             }
-            _ => error!(Unavailable, "{address} answered {}", describe(&status)),
+            _ => error!(
+                Unavailable,
+                "{address} answered {}",
+                describe_status(&status)
+            ),
         });
-    let reply = clock::within(
-        engine.local.limits.handshake_timeout,
+    let response = clock::within(
+        context.local.limits.handshake_timeout,
         "the secret exchange",
         call,
     )
     .await?;
-    let secret = Secret::new(reply.into_inner().stream_secret);
+    let secret = Secret::new(response.into_inner().stream_secret);
     ensure!(
         (1..=1024).contains(&secret.expose().len()),
         Invalid.at("StreamSecret"),
         "{address} sent no usable secret"
     );
-    Ok((secret, connection.over_loopback))
+    Ok(ExchangedSecret {
+        stream_secret: secret,
+        over_loopback: connection.over_loopback,
+    })
 }
 
 /// Keeps a stream open whenever the peering `id` is live and ours to dial.
-pub(crate) async fn keep_dialing(engine: &Arc<PeeringContext>, key: &PeeringKey, id: &str) {
-    let mut records = engine.table.watch_record(key);
-    let dialable = |record: &Arc<PeeringRecord>| {
-        record.id == id && record.stage == PeeringStage::Live && record.contact().is_some()
+pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey, id: &str) {
+    let mut records = context.table.watch_record(key);
+    let is_dialable = |record: &Arc<PeeringRecord>| {
+        record.id == id && record.stage == PeeringStage::Live && record.dialer_config().is_some()
     };
-    let (mut turn, mut failures, mut since_follower) = (0_usize, 0_u32, usize::MAX);
+    let mut next_target = 0_usize;
+    let mut failures = 0_u32;
+    let mut attempts_since_follower = usize::MAX;
     loop {
         let current = records
-            .wait_for(|record| record.as_ref().is_some_and(dialable))
+            .wait_for(|record| record.as_ref().is_some_and(is_dialable))
             .await;
-        let Some((record, contact)) = current
+        let Some((record, config)) = current
             .as_deref()
-            .and_then(|record| Some((record, record.contact()?)))
+            .and_then(|record| Some((record, record.dialer_config()?)))
         else {
             continue;
         };
-        let gateways = engine.first_hops(&key.partition).await;
-        let direct = contact
-            .addresses
+        let gateways = context.outbound_gateways(&key.partition).await;
+        let direct = config.addresses.iter().map(|address| DialTarget {
+            address,
+            reach: Reach::of_peer(record.over_loopback),
+        });
+        let targets: Vec<_> = gateways
             .iter()
-            .map(|address| (address, Reach::of_peer(record.over_loopback)));
-        let ways: Vec<_> = gateways
-            .iter()
-            .map(|gateway| (gateway, Reach::Local))
+            .map(|address| DialTarget {
+                address,
+                reach: Reach::Local,
+            })
             .chain(direct)
             .collect();
-        if ways.is_empty() {
+        if targets.is_empty() {
             return;
         }
         // A new token is a reason to try at once.
         let mut reestablished = async || {
             let secret = |record: &Option<Arc<PeeringRecord>>| {
-                Some(record.as_ref()?.contact()?.secret.clone())
+                Some(record.as_ref()?.dialer_config()?.secret.clone())
             };
             records
-                .wait_for(|now| secret(now).as_ref() != Some(&contact.secret))
+                .wait_for(|latest| secret(latest).as_ref() != Some(&config.secret))
                 .await;
         };
+        let connecting = connect_staggered(context, config, &targets, &mut next_target);
         let connection = tokio::select! {
-            connection = connect_in_turn(engine, contact, &ways, &mut turn) => connection,
+            connection = connecting => connection,
             () = reestablished() => continue,
         };
         let started = Instant::now();
-        let (code, answered) = match connection {
+        let StreamOutcome {
+            code,
+            peer_responded,
+        } = match connection {
             Ok(connection) => {
-                replicate(connection, Importer::new(engine, key, record), contact).await
+                run_stream(connection, Importer::new(context, key, record), config).await
             }
             Err(error) => {
                 tracing::warn!(peer = %key.name, %error, "cannot open the peering stream");
-                engine.table.note(key, id, |activity| {
-                    (activity.failed, activity.last_error) = (true, Some(error.to_string()))
+                context.table.update_activity(key, id, |activity| {
+                    activity.failed = true;
+                    activity.last_error = Some(error.to_string());
                 });
-                (Code::Unavailable, false)
+                StreamOutcome {
+                    code: Code::Unavailable,
+                    peer_responded: false,
+                }
             }
         };
-        if answered && !gateways.is_empty() {
-            turn = fastrand::usize(..gateways.len());
+        if peer_responded && !gateways.is_empty() {
+            next_target = fastrand::usize(..gateways.len());
         }
         // A stream that breaks as soon as it opens is no success.
-        failures = if answered && started.elapsed() >= Duration::from_secs(10) {
+        failures = if peer_responded && started.elapsed() >= STABLE_STREAM_AGE {
             1
         } else {
             failures + 1
         };
-        since_follower = if code == Code::FailedPrecondition {
+        attempts_since_follower = if code == Code::FailedPrecondition {
             0
         } else {
-            since_follower.saturating_add(1)
+            attempts_since_follower.saturating_add(1)
         };
-        let delay = redial_delay(code, failures.div_ceil(ways.len() as u32));
-        let is_electing = since_follower < ways.len() && ways.len() > 1;
+        let mut delay = redial_delay(code, failures.div_ceil(targets.len() as u32));
+        let is_electing = attempts_since_follower < targets.len() && targets.len() > 1;
+        if is_electing {
+            delay = delay.min(MAX_ELECTION_DELAY);
+        }
         tokio::select! {
-            () = tokio::time::sleep(if is_electing { delay.min(ELECTION_PAUSE) } else { delay }) => {}
+            () = tokio::time::sleep(delay) => {}
             () = reestablished() => failures = 0,
         }
     }
 }
 
 /// Connects to the way whose `turn` it is, or to a later one if that hangs.
-async fn connect_in_turn(
-    engine: &PeeringContext,
-    contact: &DialerConfig,
-    ways: &[(&HostPort, Reach)],
-    turn: &mut usize,
+async fn connect_staggered(
+    context: &PeeringContext,
+    config: &DialerConfig,
+    targets: &[DialTarget<'_>],
+    next_target: &mut usize,
 ) -> Result<AcceptorConnection> {
     let mut attempts = FuturesUnordered::new();
-    for (address, reach) in ways
+    for target in targets
         .iter()
         .cycle()
-        .skip(*turn % ways.len())
-        .take(ways.len())
+        .skip(*next_target % targets.len())
+        .take(targets.len())
     {
-        *turn = turn.wrapping_add(1);
-        attempts.push(connect(engine, contact, address, *reach));
-        if let Ok(Some(outcome)) = tokio::time::timeout(HEAD_START, attempts.next()).await
+        *next_target = next_target.wrapping_add(1);
+        attempts.push(connect(context, config, target.address, target.reach));
+        if let Ok(Some(outcome)) =
+            tokio::time::timeout(CONNECT_STAGGER_INTERVAL, attempts.next()).await
             && (outcome.is_ok() || attempts.is_empty())
         {
             return outcome;
         }
     }
-    let mut failure = error!(Unavailable, "the peer has no address");
+    let mut last_error = error!(Unavailable, "the peer has no address");
     while let Some(outcome) = attempts.next().await {
         match outcome {
             Ok(connection) => return Ok(connection),
-            Err(error) => failure = error,
+            Err(error) => last_error = error,
         }
     }
-    Err(failure)
+    Err(last_error)
 }
 
 /// Returns how the stream ended, and whether the peer ever spoke on it.
-async fn replicate(
+async fn run_stream(
     mut connection: AcceptorConnection,
     importer: Importer,
-    contact: &DialerConfig,
-) -> (Code, bool) {
-    let Importer { engine, key, .. } = &importer;
-    let Some(seat) = engine.table.read(key, |row| row.seat.clone()) else {
-        return (Code::Aborted, false);
+    config: &DialerConfig,
+) -> StreamOutcome {
+    let Importer { context, key, .. } = &importer;
+    let Some(stream_lock) = context.table.read(key, |row| row.stream_lock.clone()) else {
+        return StreamOutcome {
+            code: Code::Aborted,
+            peer_responded: false,
+        };
     };
     let remote = pb::RemoteInfo {
         partition: encode::partition_name(&key.partition),
-        datacenter: engine.local.datacenter.to_string(),
+        datacenter: context.local.datacenter.to_string(),
     };
     let open = pb::Open {
-        peer_id: contact.peer_id.clone(),
-        stream_secret: contact.secret.expose().into(),
+        peer_id: config.peer_id.clone(),
+        stream_secret: config.secret.expose().into(),
         remote: Some(remote),
     };
     let (outgoing, mut messages) = mpsc::channel(1);
@@ -281,55 +336,52 @@ async fn replicate(
         .stream_resources(stream::poll_fn(move |cx| messages.poll_recv(cx)));
     // The reply's headers are awaited as part of reading, so that the subscriptions need not wait.
     let incoming = call.map_ok(Response::into_inner).try_flatten_stream();
-    let mut link = PeeringStream::new(
+    let mut peering_stream = PeeringStream::new(
         importer,
-        Some(contact.peer_id.clone()),
-        seat.lock_owned().await,
+        Some(config.peer_id.clone()),
+        stream_lock.lock_owned().await,
     );
-    let ended = link.run(incoming, outgoing).await;
-    (
-        ended.err().map_or(Code::Ok, |status| status.code()),
-        link.answered,
-    )
+    let result = peering_stream.run(incoming, outgoing).await;
+    StreamOutcome {
+        code: result.err().map_or(Code::Ok, |status| status.code()),
+        peer_responded: peering_stream.peer_responded,
+    }
 }
 
 /// Consul's waits where the acceptor has answered. Where the network has failed ours start shorter,
 /// since the next address may well work. `failures` counts rounds of all addresses.
-fn redial_delay(code: Code, failures: u32) -> Duration {
-    const LONG: Duration = Duration::from_millis(8192);
+fn redial_delay(code: Code, failed_rounds: u32) -> Duration {
     match code {
         // Not the leader: try the next server.
-        Code::FailedPrecondition => {
-            Backoff::new(Duration::from_millis(8), LONG).delay_after(failures.saturating_sub(4))
-        }
-        Code::ResourceExhausted => LONG,
+        Code::FailedPrecondition => NOT_LEADER_BACKOFF.delay_after(failed_rounds.saturating_sub(4)),
+        Code::ResourceExhausted => MAX_REDIAL_DELAY,
         Code::PermissionDenied | Code::InvalidArgument | Code::Aborted => {
-            Backoff::new(Duration::from_secs(2), Duration::from_secs(64)).delay_after(failures)
+            REJECTED_BACKOFF.delay_after(failed_rounds)
         }
-        _ => Backoff::new(Duration::from_millis(250), LONG).delay_after(failures),
+        _ => NETWORK_BACKOFF.delay_after(failed_rounds),
     }
 }
 
 async fn connect(
-    engine: &PeeringContext,
-    contact: &DialerConfig,
+    context: &PeeringContext,
+    config: &DialerConfig,
     address: &HostPort,
     reach: Reach,
 ) -> Result<AcceptorConnection> {
-    let limits = &engine.local.limits;
-    let roots = contact
+    let limits = &context.local.limits;
+    let roots = config
         .roots
         .iter()
         .map(|pem| pem::from_pem(pem))
         .collect::<Result<Vec<_>>>()?
         .concat();
     let connector = TlsConnector::from(Arc::new(mutual::peering_client(roots)?));
-    let name = ServerName::try_from(contact.server_name.clone())
+    let name = ServerName::try_from(config.server_name.clone())
         .map_err(|_| error!(Invalid, "is not a DNS name").at("ServerName"))?;
-    let origin = format!("https://{}", contact.server_name)
+    let origin = format!("https://{}", config.server_name)
         .parse()
         .map_err(|_| error!(Invalid, "is not a host").at("ServerName"))?;
-    let socket = engine
+    let socket = context
         .local
         .dialer
         .dial(address, reach, limits.connect_timeout)
@@ -337,7 +389,7 @@ async fn connect(
     let over_loopback = socket
         .peer_addr()
         .is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
-    let (tasks, owner) = Lifecycle::new(Some(&engine.lifecycle));
+    let (tasks, stop_on_drop) = Lifecycle::new(Some(&context.lifecycle));
     let handshake = clock::within(limits.handshake_timeout, "the TLS handshake", async {
         // HTTP/2 whatever ALPN says: a Consul acceptor may select nothing.
         let io = connector
@@ -347,7 +399,7 @@ async fn connect(
         let mut builder = http2::Builder::new(tasks.clone());
         builder
             .timer(TokioTimer::new())
-            .keep_alive_interval(PING_AFTER)
+            .keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIMEOUT);
         builder
             .handshake(TokioIo::new(io))
@@ -357,15 +409,15 @@ async fn connect(
     let (sender, connection) = handshake.await.context(address)?;
     tasks.spawn(async move { _ = connection.await });
     let mut headers = HeaderMap::new();
-    if engine.servers.are_several() {
-        heartbeat::promise(&mut headers);
+    if context.election.are_several() {
+        heartbeat::advertise_fast_heartbeats(&mut headers);
     }
-    let channel = GrpcChannel::new(sender, headers, Heartbeat::new);
+    let channel = GrpcChannel::new(sender, headers, IdleTimeoutBody::new);
     let client = PeerStreamServiceClient::with_origin(channel, origin)
         .max_decoding_message_size(MAX_RECEIVE_BYTES);
     Ok(AcceptorConnection {
         client,
         over_loopback,
-        _tasks: owner,
+        _tasks: stop_on_drop,
     })
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::{
-    StreamExt, stream,
+    Stream, StreamExt, stream,
     stream::{AbortHandle, BoxStream, SelectAll},
 };
 
@@ -11,14 +11,14 @@ use crate::{
     cluster::peering::{
         context::PeeringContext,
         protocol::{
-            outbox::Offer,
+            outbox::LazyResource,
             session::Session,
             wire::{
                 ResourceId, ResourceType, encode,
-                encode::{Encoded, Offering, Parties},
+                encode::{Encoded, ExportScope, ServiceRouting},
             },
         },
-        state::record::PeeringKey,
+        state::{feeds::ServiceFeed, record::PeeringKey},
     },
     mesh::configured,
     model::{HostPort, Partition, Scope, ServiceKey, instance::Instances},
@@ -31,158 +31,170 @@ use crate::{
     tls::bundle::TrustBundle,
 };
 
+const CATALOG_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+
 pub(super) struct Exporter {
-    engine: Arc<PeeringContext>,
+    context: Arc<PeeringContext>,
     partition: Partition,
-    parties: Arc<Parties>,
-    events: SelectAll<BoxStream<'static, Event>>,
-    services: BTreeMap<ServiceKey, Exported>,
+    export_scope: Arc<ExportScope>,
+    events: SelectAll<BoxStream<'static, ExportEvent>>,
+    services: BTreeMap<ServiceKey, ExportedService>,
     gateways: Arc<Instances>,
-    pub(crate) names: Arc<[String]>,
+    pub(crate) exported_names: Arc<[String]>,
 }
 
-struct Exported {
-    feed: AbortHandle,
+struct ExportedService {
+    watcher: AbortHandle,
     /// `None` until the catalog has answered.
     in_mesh: Option<bool>,
-    offering: Result<Offering>,
+    routing: Result<ServiceRouting>,
 }
 
-pub(super) enum Event {
+pub(super) enum ExportEvent {
     Roots(Arc<TrustBundle>),
     Gateways(Arc<Instances>),
     Addresses(Vec<HostPort>),
-    Selection(Arc<ExportPlan>),
-    Plain(ServiceKey, Offer),
+    Plan(Arc<ExportPlan>),
+    Instances(ServiceKey, LazyResource),
     InMesh(ServiceKey, bool),
     CatalogFailed(ServiceKey, Error),
 }
 
 /// What is exported, each with how it is called, or why it cannot be.
-type ExportPlan = BTreeMap<ServiceKey, Result<Offering>>;
+type ExportPlan = BTreeMap<ServiceKey, Result<ServiceRouting>>;
 
 impl Exporter {
     /// Only the side that is dialed `announces` its addresses.
     pub(crate) async fn new(
-        engine: &Arc<PeeringContext>,
+        context: &Arc<PeeringContext>,
         key: &PeeringKey,
-        announces: bool,
+        advertise_addresses: bool,
     ) -> Result<Self> {
-        let (local, audience, partition) = (&engine.local, key.scope(), key.partition.clone());
-        let rules =
+        let local = &context.local;
+        let consumer = key.scope();
+        let partition = key.partition.clone();
+        let exports =
             configured::effective_exports(&*local.exports, &*local.config, &partition).await?;
         let registered = local
             .catalog
             .services(Scope::new(partition.clone(), None))
             .await?;
-        let (gateways, addresses) = (
-            engine.gateways_for(key).await?,
-            engine.addresses_for(key).await?,
-        );
-        let selection = rules.combine(&registered, move |exports, registered| {
-            let with_offering = |service: ServiceKey| {
+        let gateways = context.watch_advertised_gateways(key).await?;
+        let addresses = context.watch_advertised_addresses(key).await?;
+        let plan = exports.combine(&registered, move |exports, registered| {
+            let with_routing = |service: ServiceKey| {
                 let protocol = exports.routing.rules.protocol(&service);
-                let ends = exports.routing.ends_of(&service).cloned().transpose();
-                (service, ends.map(|ends| Offering { protocol, ends }))
+                let targets = exports.routing.ends_of(&service).cloned().transpose();
+                (
+                    service,
+                    targets.map(|targets| ServiceRouting { protocol, targets }),
+                )
             };
             exports
-                .selected(&audience, &partition, registered)
+                .selected(&consumer, &partition, registered)
                 .into_iter()
-                .map(with_offering)
+                .map(with_routing)
                 .collect()
         });
-        let addresses = values(addresses).take(if announces { usize::MAX } else { 0 });
+        let addresses =
+            into_stream(addresses).take(if advertise_addresses { usize::MAX } else { 0 });
         let trust_domain = local.roots.get().trust_domain().clone();
         Ok(Self {
-            engine: engine.clone(),
+            context: context.clone(),
             partition: key.partition.clone(),
-            parties: Arc::new(Parties {
+            export_scope: Arc::new(ExportScope {
                 trust_domain,
                 datacenter: local.datacenter.clone(),
                 consumer: key.name.clone(),
             }),
             gateways: gateways.get(),
             events: stream::select_all([
-                values(local.roots.clone()).map(Event::Roots).boxed(),
-                addresses
-                    .map(|addresses| Event::Addresses(addresses.0.clone()))
+                into_stream(local.roots.clone())
+                    .map(ExportEvent::Roots)
                     .boxed(),
-                values(gateways).map(Event::Gateways).boxed(),
-                values(selection).map(Event::Selection).boxed(),
+                addresses
+                    .map(|advertised| ExportEvent::Addresses(advertised.addresses.clone()))
+                    .boxed(),
+                into_stream(gateways).map(ExportEvent::Gateways).boxed(),
+                into_stream(plan).map(ExportEvent::Plan).boxed(),
             ]),
             services: BTreeMap::new(),
-            names: Arc::default(),
+            exported_names: Arc::default(),
         })
     }
 
     /// Cancel safe.
-    pub(crate) async fn next(&mut self) -> Option<Event> {
+    pub(crate) async fn next(&mut self) -> Option<ExportEvent> {
         self.events.next().await
     }
 
-    pub(crate) fn apply(&mut self, event: Event, session: &mut Session) {
+    pub(crate) fn apply(&mut self, event: ExportEvent, session: &mut Session) {
         match event {
-            Event::Roots(roots) => {
+            ExportEvent::Roots(roots) => {
                 let partition = self.partition.clone();
-                session.offer(
+                session.upsert(
                     ResourceType::Bundle.into(),
-                    Offer::new(move || encode::bundle(&roots, &partition)),
+                    LazyResource::new(move || encode::bundle(&roots, &partition)),
                 );
             }
-            Event::Gateways(gateways) => {
+            ExportEvent::Gateways(gateways) => {
                 self.gateways = gateways;
-                self.services
-                    .keys()
-                    .for_each(|service| self.offer_sidecar(service, session));
+                for service in self.services.keys() {
+                    self.export_sidecars(service, session);
+                }
             }
             // An empty list would leave the dialer with nowhere to go.
-            Event::Addresses(addresses) if addresses.is_empty() => {}
-            Event::Addresses(addresses) => {
-                session.offer(
+            ExportEvent::Addresses(addresses) if addresses.is_empty() => {}
+            ExportEvent::Addresses(addresses) => {
+                session.upsert(
                     ResourceType::Addresses.into(),
-                    Offer::new(move || encode::addresses(&addresses)),
+                    LazyResource::new(move || encode::addresses(&addresses)),
                 );
             }
-            Event::Selection(selection) => self.select(&selection, session),
-            Event::Plain(service, offer) if self.services.contains_key(&service) => {
-                session.offer(plain_id(&service), offer)
+            ExportEvent::Plan(plan) => self.apply_plan(&plan, session),
+            ExportEvent::Instances(service, resource) => {
+                if self.services.contains_key(&service) {
+                    session.upsert(service_resource_id(&service), resource);
+                }
             }
-            Event::InMesh(service, in_mesh) => {
-                self.services
-                    .entry(service.clone())
-                    .and_modify(|exported| exported.in_mesh = Some(in_mesh));
-                self.offer_sidecar(&service, session);
+            ExportEvent::InMesh(service, in_mesh) => {
+                if let Some(exported) = self.services.get_mut(&service) {
+                    exported.in_mesh = Some(in_mesh);
+                }
+                self.export_sidecars(&service, session);
             }
-            Event::CatalogFailed(service, error) => session
+            ExportEvent::CatalogFailed(service, error) => session
                 .report
                 .set(&service.qualified_name(), Some(error.to_string())),
-            Event::Plain(..) => {}
         }
     }
 
-    fn select(&mut self, selection: &ExportPlan, session: &mut Session) {
+    fn apply_plan(&mut self, plan: &ExportPlan, session: &mut Session) {
         for (service, exported) in self
             .services
-            .extract_if(.., |service, _| !selection.contains_key(service))
+            .extract_if(.., |service, _| !plan.contains_key(service))
         {
-            exported.feed.abort();
-            session.withdraw(&plain_id(&service), &sidecar_id(&service));
-            session.report.set(&gateway_subject(&service), None);
+            exported.watcher.abort();
+            session.withdraw(
+                &service_resource_id(&service),
+                &sidecar_resource_id(&service),
+            );
+            session.report.set(&gateway_problem_subject(&service), None);
         }
-        for (service, offering) in selection {
+        for (service, routing) in plan {
             let exported = self.services.entry(service.clone()).or_insert_with(|| {
-                let (events, feed) =
-                    stream::abortable(follow(self.engine.clone(), service.clone()));
+                let (events, watcher) =
+                    stream::abortable(watch_service(self.context.clone(), service.clone()));
                 self.events.push(events.boxed());
-                Exported {
-                    feed,
+                ExportedService {
+                    watcher,
                     in_mesh: None,
-                    offering: offering.clone(),
+                    routing: routing.clone(),
                 }
             });
-            if exported.offering != *offering {
-                exported.offering = offering.clone();
-                self.offer_sidecar(service, session);
+            if exported.routing != *routing {
+                exported.routing = routing.clone();
+                self.export_sidecars(service, session);
             }
         }
         let mut names: Vec<String> = self
@@ -191,87 +203,92 @@ impl Exporter {
             .map(ServiceKey::qualified_name)
             .collect();
         names.sort();
-        self.names = names.into();
-        let names = self.names.clone();
-        session.offer(
+        self.exported_names = names.into();
+        let names = self.exported_names.clone();
+        session.upsert(
             ResourceType::List.into(),
-            Offer::new(move || encode::list(&names)),
+            LazyResource::new(move || encode::list(&names)),
         );
     }
 
     /// Empty if the service is not in the mesh. That is sent too, because the peer may hold an entry
     /// from an earlier stream, and the list would not remove it.
-    fn offer_sidecar(&self, service: &ServiceKey, session: &mut Session) {
-        let Some(Exported {
+    fn export_sidecars(&self, service: &ServiceKey, session: &mut Session) {
+        let Some(ExportedService {
             in_mesh: Some(in_mesh),
-            offering,
+            routing,
             ..
         }) = self.services.get(service)
         else {
             return;
         };
-        let callable = offering
+        let callable = routing
             .clone()
             .ok()
-            .filter(|offering| *in_mesh || offering.ends.is_some());
-        let problem = match offering {
+            .filter(|routing| *in_mesh || routing.targets.is_some());
+        let problem = match routing {
             Err(error) => Some(format!("peers cannot call it: {error}")),
             Ok(_) => (callable.is_some() && self.gateways.is_empty()).then(|| {
                 "peers cannot call it, because this cluster has no mesh gateway for this peer"
                     .into()
             }),
         };
-        session.report.set(&gateway_subject(service), problem);
-        let (key, gateways, parties) =
-            (service.clone(), self.gateways.clone(), self.parties.clone());
+        session
+            .report
+            .set(&gateway_problem_subject(service), problem);
+        let key = service.clone();
+        let gateways = self.gateways.clone();
+        let export_scope = self.export_scope.clone();
         let encode = move || {
-            callable.map_or_else(Encoded::default, |offering| {
-                encode::synthetic(&key, &offering, &gateways, &parties)
+            callable.map_or_else(Encoded::default, |routing| {
+                encode::synthetic_sidecars(&key, &routing, &gateways, &export_scope)
             })
         };
-        session.offer(sidecar_id(service), Offer::new(encode));
+        session.upsert(sidecar_resource_id(service), LazyResource::new(encode));
     }
 }
 
 /// The events of one service. If the catalog cannot answer, that is reported and it is asked again.
-fn follow(
-    engine: Arc<PeeringContext>,
+fn watch_service(
+    context: Arc<PeeringContext>,
     service: ServiceKey,
-) -> impl futures_util::Stream<Item = Event> {
-    let attempts = stream::iter(0..u32::MAX).then(move |failures| {
-        let (engine, service) = (engine.clone(), service.clone());
+) -> impl Stream<Item = ExportEvent> {
+    let attempts = stream::unfold((CATALOG_BACKOFF, false), move |(mut backoff, is_retry)| {
+        let context = context.clone();
+        let service = service.clone();
         async move {
-            if failures > 0 {
-                tokio::time::sleep(
-                    Backoff::new(Duration::from_millis(100), Duration::from_secs(10))
-                        .delay_after(failures),
-                )
-                .await;
+            if is_retry {
+                backoff.wait().await;
             }
-            let feed = match engine
+            let local = &context.local;
+            let feed = context
                 .feeds
-                .get(&*engine.local.catalog, &engine.local.datacenter, &service)
-                .await
-            {
-                Ok(feed) => feed,
-                Err(error) => return stream::iter([Event::CatalogFailed(service, error)]).boxed(),
+                .get(&*local.catalog, &local.datacenter, &service)
+                .await;
+            let events = match feed {
+                Ok(feed) => feed_events(feed, service).boxed(),
+                Err(error) => stream::iter([ExportEvent::CatalogFailed(service, error)]).boxed(),
             };
-            let key = service.clone();
-            let plain = values(feed.plain.clone())
-                .map(move |offer| Event::Plain(key.clone(), Offer::clone(&offer)));
-            // Holds the feed, which keeps it shared.
-            let in_mesh = values(feed.in_mesh.clone())
-                .map(move |_| Event::InMesh(service.clone(), *feed.in_mesh.get()));
-            stream::select(plain, in_mesh).boxed()
+            Some((events, (backoff, true)))
         }
     });
     attempts.flatten()
 }
 
+fn feed_events(feed: Arc<ServiceFeed>, service: ServiceKey) -> impl Stream<Item = ExportEvent> {
+    let key = service.clone();
+    let instances = into_stream(feed.instances.clone())
+        .map(move |resource| ExportEvent::Instances(key.clone(), LazyResource::clone(&resource)));
+    // This closure owns the feed, which keeps the feed available for other streams to share.
+    let in_mesh = into_stream(feed.in_mesh.clone())
+        .map(move |_| ExportEvent::InMesh(service.clone(), *feed.in_mesh.get()));
+    stream::select(instances, in_mesh)
+}
+
 /// The current value, then each change.
-fn values<T: Send + Sync + 'static>(watch: Watch<T>) -> impl futures_util::Stream<Item = Arc<T>> {
-    stream::unfold((watch, true), async |(mut watch, first)| {
-        let value = if first {
+fn into_stream<T: Send + Sync + 'static>(watch: Watch<T>) -> impl Stream<Item = Arc<T>> {
+    stream::unfold((watch, true), async |(mut watch, is_first)| {
+        let value = if is_first {
             watch.wait_for(|_| true).await
         } else {
             watch.changed().await
@@ -281,14 +298,14 @@ fn values<T: Send + Sync + 'static>(watch: Watch<T>) -> impl futures_util::Strea
 }
 
 /// Apart from the service's own name, whose problem is cleared whenever it is sent.
-fn gateway_subject(service: &ServiceKey) -> String {
+fn gateway_problem_subject(service: &ServiceKey) -> String {
     format!("gateway for {}", service.qualified_name())
 }
 
-fn plain_id(service: &ServiceKey) -> ResourceId {
+fn service_resource_id(service: &ServiceKey) -> ResourceId {
     ResourceId::service(service.qualified_name())
 }
 
-fn sidecar_id(service: &ServiceKey) -> ResourceId {
-    plain_id(&service.sibling(service.name.sidecar()))
+fn sidecar_resource_id(service: &ServiceKey) -> ResourceId {
+    service_resource_id(&service.sibling(service.name.sidecar()))
 }

@@ -17,32 +17,32 @@ use hyper::body::Incoming;
 use tokio::time::{Instant, Sleep};
 use tonic::Status;
 
-const HEADER: &str = "meshpact-pulse";
-pub(super) const INTERVAL: Duration = Duration::from_secs(1);
-const TIMEOUT: Duration = Duration::from_secs(5);
+const FAST_HEARTBEAT_HEADER: &str = "meshpact-pulse";
+pub(super) const FAST_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A body that fails once a sender who has promised a pulse falls silent.
-pub(super) struct Heartbeat {
+pub(super) struct IdleTimeoutBody {
     body: Incoming,
-    silence: Option<Pin<Box<Sleep>>>,
+    idle_timer: Option<Pin<Box<Sleep>>>,
 }
 
-pub(super) fn promise(headers: &mut HeaderMap) {
-    headers.insert(HEADER, 1.into());
+pub(super) fn advertise_fast_heartbeats(headers: &mut HeaderMap) {
+    headers.insert(FAST_HEARTBEAT_HEADER, 1.into());
 }
 
-impl Heartbeat {
+impl IdleTimeoutBody {
     pub(crate) fn new(body: Incoming, headers: &HeaderMap) -> Self {
         Self {
             body,
-            silence: headers
-                .contains_key(HEADER)
-                .then(|| Box::pin(tokio::time::sleep(TIMEOUT))),
+            idle_timer: headers
+                .contains_key(FAST_HEARTBEAT_HEADER)
+                .then(|| Box::pin(tokio::time::sleep(IDLE_TIMEOUT))),
         }
     }
 }
 
-impl Body for Heartbeat {
+impl Body for IdleTimeoutBody {
     type Data = Bytes;
     type Error = Status;
 
@@ -50,17 +50,20 @@ impl Body for Heartbeat {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        match (Pin::new(&mut self.body).poll_frame(cx), &mut self.silence) {
-            (Poll::Ready(frame), silence) => {
-                silence
-                    .iter_mut()
-                    .for_each(|silence| silence.as_mut().reset(Instant::now() + TIMEOUT));
+        match (
+            Pin::new(&mut self.body).poll_frame(cx),
+            &mut self.idle_timer,
+        ) {
+            (Poll::Ready(frame), idle_timer) => {
+                if let Some(idle_timer) = idle_timer {
+                    idle_timer.as_mut().reset(Instant::now() + IDLE_TIMEOUT);
+                }
                 Poll::Ready(
                     frame.map(|frame| frame.map_err(|error| Status::from_error(error.into()))),
                 )
             }
-            (Poll::Pending, Some(silence)) => {
-                ready!(silence.as_mut().poll(cx));
+            (Poll::Pending, Some(idle_timer)) => {
+                ready!(idle_timer.as_mut().poll(cx));
                 Poll::Ready(Some(Err(Status::unavailable(
                     "the peer's server has been silent for 5 s",
                 ))))

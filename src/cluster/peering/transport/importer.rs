@@ -19,9 +19,9 @@ use crate::{
                 wire::{ResourceType, decode},
             },
             state::{
+                handover::ResentKeys,
                 import_table::ImportTable,
                 record::{PeeringKey, PeeringRecord, PeeringStage},
-                renewed::Renewed,
             },
         },
         store::{record::Record, writer::Writer},
@@ -38,35 +38,35 @@ use crate::{
 /// One stream's right to write for a peering. It lapses when the peering ends or changes hands.
 #[derive(Clone)]
 pub(crate) struct Importer {
-    pub(crate) engine: Arc<PeeringContext>,
+    pub(crate) context: Arc<PeeringContext>,
     pub(crate) key: PeeringKey,
     pub(crate) id: String,
     pub(crate) epoch: u64,
     /// Whether the store has refused an import that was acknowledged to the peer all the same.
-    has_unstored: Arc<AtomicBool>,
+    has_unstored_imports: Arc<AtomicBool>,
 }
 
 /// Whether the fault is our store's, and not the peer's.
-pub(super) fn is_ours(error: &Error) -> bool {
+pub(super) fn is_local_failure(error: &Error) -> bool {
     error.is_transient() || error.kind() == ErrorKind::Internal
 }
 
 impl Importer {
     pub(crate) fn new(
-        engine: &Arc<PeeringContext>,
+        context: &Arc<PeeringContext>,
         key: &PeeringKey,
         record: &PeeringRecord,
     ) -> Self {
         Self {
-            engine: engine.clone(),
+            context: context.clone(),
             key: key.clone(),
             id: record.id.clone(),
             epoch: record.epoch,
-            has_unstored: Arc::default(),
+            has_unstored_imports: Arc::default(),
         }
     }
 
-    pub(super) fn speaks_for(&self, record: &PeeringRecord) -> bool {
+    pub(super) fn may_write(&self, record: &PeeringRecord) -> bool {
         record.id == self.id && record.epoch == self.epoch && record.stage == PeeringStage::Live
     }
 
@@ -92,30 +92,31 @@ impl Importer {
             record.end(PeeringStage::Terminated);
             clear_imports(writer, &self.key)
         };
-        let mut failures = 0;
-        while let Some(error) = self
-            .write(end)
-            .await
-            .err()
-            .filter(|error| error.kind() != ErrorKind::Conflict)
+        let mut backoff = Backoff::NEARBY;
+        while let Err(error) = self.write(end).await
+            && error.kind() != ErrorKind::Conflict
         {
-            tracing::warn!(peer = %self.key.name, %error, "cannot record that the peer has ended the peering");
-            failures += 1;
-            tokio::time::sleep(Backoff::NEARBY.delay_after(failures)).await;
+            tracing::warn!(
+                peer = %self.key.name,
+                %error,
+                "cannot record that the peer has ended the peering"
+            );
+            backoff.wait().await;
         }
     }
 
     /// Drops the roots and imports that the holder of an earlier token left, if any. What the new holder
     /// has sent stays, since it would not be sent again.
-    pub(crate) async fn disinherit(&self) -> Result<()> {
-        let Some(renewed) = self.renewed() else {
+    pub(crate) async fn drop_inherited_state(&self) -> Result<()> {
+        let Some(resent_keys) = self.active_handover() else {
             return Ok(());
         };
-        let mut renewed = renewed.lock().await;
-        if self.renewed().is_none() {
+        let mut resent_keys = resent_keys.lock().await;
+        if self.active_handover().is_none() {
             return Ok(());
         }
-        let (kept, list) = (&*renewed.of(self.epoch), self.key.stored("list"));
+        let kept = &*resent_keys.for_epoch(self.epoch);
+        let list_key = self.key.store_key("list");
         if !kept.is_empty() {
             self.remove_imports_except(kept).await?;
         }
@@ -124,20 +125,20 @@ impl Importer {
             if kept.is_empty() {
                 writer.clear(&self.key.import_prefix());
             }
-            if kept.contains(&list) {
+            if kept.contains(&list_key) {
                 Ok(())
             } else {
-                writer.delete(&list)
+                writer.delete(&list_key)
             }
         })
         .await?;
-        *renewed = Renewed::default();
+        *resent_keys = ResentKeys::default();
         Ok(())
     }
 
     /// Records that the peer was heard from just now, so that the data's age survives a restart.
-    pub(super) async fn note_contact(&self) -> Result<()> {
-        self.write(|writer, _| writer.put(&self.key.stored("contact"), &clock::now()))
+    pub(super) async fn store_last_contact(&self) -> Result<()> {
+        self.write(|writer, _| writer.put(&self.key.store_key("contact"), &clock::now()))
             .await
     }
 
@@ -152,9 +153,9 @@ impl Importer {
             .map_or(service.clone(), |owner| service.sibling(owner))
             .qualified_name();
         let listed = self
-            .engine
+            .context
             .table
-            .read(&self.key, |row| row.imported.clone())
+            .read(&self.key, |row| row.imported_names.clone())
             .unwrap_or_default();
         listed
             .iter()
@@ -165,27 +166,30 @@ impl Importer {
         let service = decode::service_key(&self.key.scope(), name).at("ResourceID")?;
         // A slice would keep the whole receive buffer alive in the store, beyond what the limit counts.
         let payload = Bytes::copy_from_slice(&payload);
-        let checked = self.engine.imports.check(
+        let validated = self.context.imports.validate(
             &service,
             payload.clone(),
-            self.engine.local.limits.max_import_bytes,
+            self.context.local.limits.max_import_bytes,
         )?;
-        let is_empty = checked.is_empty;
+        let is_empty = validated.is_empty;
         let key = ImportTable::record_key(&self.key, &service);
-        let new = (!is_empty).then(|| payload.clone());
+        let new_payload = (!is_empty).then(|| payload.clone());
         let written = self
-            .renewing(&key, self.write(|writer, _| writer.set(&key, new.clone())))
+            .track_resent(
+                &key,
+                self.write(|writer, _| writer.set(&key, new_payload.clone())),
+            )
             .await;
-        let imports = &*self.engine.imports;
-        let replica = &self.engine.servers.replica;
+        let imports = &*self.context.imports;
+        let replica = &self.context.election.replica;
         if !self.was_stored(written)? {
             replica.apply_unstored(imports, &key, |stored| {
                 Some(Record {
-                    payload: new?,
+                    payload: new_payload?,
                     ..stored
                 })
             })
-        } else if !imports.shows(&service, &payload) {
+        } else if !imports.has_payload(&service, &payload) {
             // The store held this already, while an unstored version was shown in its place.
             replica.reapply(imports, &key)
         } else {
@@ -197,18 +201,20 @@ impl Importer {
     /// an instance which the peer reports as failed does not stay passing.
     fn was_stored(&self, outcome: Result<()>) -> Result<bool> {
         let was_stored = outcome.is_ok();
-        self.engine.servers.replica.unless_read_only(outcome)?;
-        self.has_unstored.fetch_or(!was_stored, Ordering::Relaxed);
+        self.context.election.replica.unless_read_only(outcome)?;
+        if !was_stored {
+            self.has_unstored_imports.store(true, Ordering::Relaxed);
+        }
         Ok(was_stored)
     }
 
     /// Resolves when the store could take the imports that it has refused. A new stream has the peer send them again.
-    pub(super) async fn needs_resync(&self) {
-        if !self.has_unstored.load(Ordering::Relaxed) {
+    pub(super) async fn wait_until_resync_needed(&self) {
+        if !self.has_unstored_imports.load(Ordering::Relaxed) {
             std::future::pending::<()>().await;
         }
-        self.engine
-            .servers
+        self.context
+            .election
             .replica
             .write_failure()
             .wait_for(Option::is_none)
@@ -225,24 +231,22 @@ impl Importer {
             .map(|service| ImportTable::record_key(&self.key, &service))
             .collect();
         let names: Vec<String> = listed.iter().map(ServiceKey::qualified_name).collect();
-        let key = self.key.stored("list");
+        let key = self.key.store_key("list");
         if !self.was_stored(self.remove_imports_except(&kept).await)? {
-            let replica = &self.engine.servers.replica;
-            for key in replica
-                .write(|writer| Ok(self.imports_except(writer, &kept)))
-                .await?
-            {
-                replica.apply_unstored(&*self.engine.imports, &key, |_| None)?;
+            let replica = &self.context.election.replica;
+            let unlisted = replica
+                .write(|writer| Ok(self.import_keys_except(writer, &kept)))
+                .await?;
+            for key in unlisted {
+                replica.apply_unstored(&*self.context.imports, &key, |_| None)?;
             }
         }
-        self.was_stored(
-            self.renewing(&key, self.write(|writer, _| writer.put(&key, &names)))
-                .await,
-        )
-        .map(drop)
+        let write = self.write(|writer, _| writer.put(&key, &names));
+        self.was_stored(self.track_resent(&key, write).await)?;
+        Ok(())
     }
 
-    fn imports_except(&self, writer: &Writer<'_>, kept: &HashSet<String>) -> Vec<Arc<str>> {
+    fn import_keys_except(&self, writer: &Writer<'_>, kept: &HashSet<String>) -> Vec<Arc<str>> {
         let prefix = self.key.import_prefix();
         writer
             .scan(&prefix)
@@ -253,9 +257,9 @@ impl Importer {
     }
 
     async fn remove_imports_except(&self, kept: &HashSet<String>) -> Result<()> {
-        let others = self.write(|writer, _| Ok(self.imports_except(writer, kept)));
-        for part in others.await?.chunks(Writer::MAX_RECORDS) {
-            self.write(|writer, _| part.iter().try_for_each(|key| writer.delete(key)))
+        let unwanted = self.write(|writer, _| Ok(self.import_keys_except(writer, kept)));
+        for chunk in unwanted.await?.chunks(Writer::MAX_RECORDS) {
+            self.write(|writer, _| chunk.iter().try_for_each(|key| writer.delete(key)))
                 .await?;
         }
         Ok(())
@@ -263,46 +267,48 @@ impl Importer {
 
     /// `None` unless a predecessor's roots are still in force. Its lock orders this stream's writes and
     /// [`disinherit`](Self::disinherit).
-    fn renewed(&self) -> Option<Arc<tokio::sync::Mutex<Renewed>>> {
-        self.engine.table.read(&self.key, |row| {
-            (self.speaks_for(&row.record) && row.record.inherited_bundle().is_some())
-                .then(|| row.renewed.clone())
+    fn active_handover(&self) -> Option<Arc<tokio::sync::Mutex<ResentKeys>>> {
+        self.context.table.read(&self.key, |row| {
+            (self.may_write(&row.record) && row.record.inherited_bundle().is_some())
+                .then(|| row.resent_keys.clone())
         })?
     }
 
     /// Runs `write`, and remembers that `key` is not a predecessor's.
-    async fn renewing(&self, key: &str, write: impl Future<Output = Result<()>>) -> Result<()> {
-        let Some(renewed) = self.renewed() else {
+    async fn track_resent(&self, key: &str, write: impl Future<Output = Result<()>>) -> Result<()> {
+        let Some(resent_keys) = self.active_handover() else {
             return write.await;
         };
-        let mut renewed = renewed.lock().await;
-        write
-            .await
-            .inspect(|()| _ = renewed.of(self.epoch).insert(key.into()))
+        let mut resent_keys = resent_keys.lock().await;
+        write.await?;
+        resent_keys.for_epoch(self.epoch).insert(key.into());
+        Ok(())
     }
 
     async fn store_bundle(&self, payload: Bytes) -> Result<()> {
         let stored = async {
             let (bundle, partition) = decode::bundle(payload)?;
-            let is_newcomer = self.engine.table.read(&self.key, |row| {
+            let is_different_cluster = self.context.table.read(&self.key, |row| {
                 let inherited = row.record.inherited_bundle();
                 inherited.is_some_and(|old| {
                     (&old.trust_domain, &old.partition) != (bundle.trust_domain(), &partition)
                 })
             });
-            if is_newcomer == Some(true) {
-                self.disinherit().await?;
+            if is_different_cluster == Some(true) {
+                self.drop_inherited_state().await?;
             }
-            let Some(renewed) = self.renewed() else {
+            let Some(resent_keys) = self.active_handover() else {
                 return self.set_bundle(&bundle, &partition).await;
             };
-            let mut renewed = renewed.lock().await;
-            self.set_bundle(&bundle, &partition)
-                .await
-                .inspect(|()| *renewed = Renewed::default())
+            let mut resent_keys = resent_keys.lock().await;
+            self.set_bundle(&bundle, &partition).await?;
+            *resent_keys = ResentKeys::default();
+            Ok(())
         };
         match stored.await {
-            Err(refusal) if !is_ours(&refusal) => self.disinherit().await.and(Err(refusal)),
+            Err(error) if !is_local_failure(&error) => {
+                self.drop_inherited_state().await.and(Err(error))
+            }
             outcome => outcome,
         }
     }
@@ -312,14 +318,16 @@ impl Importer {
             record.set_bundle(bundle, partition)?;
             writer.exclusive("trust-domains");
             // Without the other peering's name, because this goes back to the peer.
-            let claims_ours = bundle.trust_domain() == self.engine.local.roots.get().trust_domain();
-            let taken = self
-                .engine
-                .claimant(bundle.trust_domain(), partition, &self.key)
+            let claims_own_domain =
+                bundle.trust_domain() == self.context.local.roots.get().trust_domain();
+            let is_taken = self
+                .context
+                .identity_owner(bundle.trust_domain(), partition, &self.key)
                 .is_some()
-                || (claims_ours && !self.engine.is_with_own(record, partition));
+                || (claims_own_domain
+                    && !self.context.is_peered_with_own_partition(record, partition));
             ensure!(
-                !taken,
+                !is_taken,
                 Untrusted.at("TrustDomain"),
                 "{} is not this peering's to claim",
                 bundle.trust_domain()
@@ -334,16 +342,16 @@ impl Importer {
         &self,
         change: impl Fn(&mut Writer<'_>, &mut PeeringRecord) -> Result<T>,
     ) -> Result<T> {
-        let key = self.key.stored("record");
-        let plan = |writer: &mut Writer<'_>| {
+        let key = self.key.store_key("record");
+        let transaction = |writer: &mut Writer<'_>| {
             let record = writer
                 .get::<PeeringRecord>(&key)?
-                .filter(|record| self.speaks_for(record));
+                .filter(|record| self.may_write(record));
             let mut record =
                 record.ok_or_else(|| error!(Conflict, "the peering has ended or changed hands"))?;
             let value = change(writer, &mut record)?;
             writer.put(&key, &record).map(|()| value)
         };
-        self.engine.servers.write(plan).await
+        self.context.election.write(transaction).await
     }
 }

@@ -34,14 +34,14 @@ use crate::{
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// etcd speaks first, but a proxy in front of it might not.
-const VERDICT_TIMEOUT: Duration = Duration::from_millis(250);
+const TLS_ALERT_TIMEOUT: Duration = Duration::from_millis(250);
 /// Small, so that a probe does not queue for long behind a large reply.
-const STREAM_WINDOW: u32 = 256 << 10;
+const STREAM_WINDOW_BYTES: u32 = 256 << 10;
 /// Large, so that watches that nobody is reading cannot use it up.
-const CONNECTION_WINDOW: u32 = 16 << 20;
+const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
 const MAX_PAGE_BYTES: usize = 16 << 20;
 /// All that etcd can send. A reply to a watch cannot be asked for in pages.
-const MAX_EVENTS_BYTES: usize = i32::MAX as usize;
+const MAX_WATCH_RESPONSE_BYTES: usize = i32::MAX as usize;
 
 pub(super) struct EtcdEndpoint {
     pub(super) address: HostPort,
@@ -62,7 +62,7 @@ pub(super) struct EtcdConnection {
     channel: Mutex<Channel>,
     login: Option<Login>,
     /// Checking a password is slow on purpose, so calls that need a new token share one.
-    authenticating: tokio::sync::Mutex<()>,
+    auth_lock: tokio::sync::Mutex<()>,
     broken: CancellationToken,
     _tasks: StopOnDrop,
 }
@@ -76,23 +76,21 @@ pub(super) struct Channel {
 }
 
 /// Something to ask of a member, which can be sent more than once.
-pub(super) trait EtcdCall<T>: Fn(Channel) -> Self::Reply + Sync {
-    type Reply: Future<Output = Result<T, Status>> + Send;
+pub(super) trait EtcdCall<T>: Fn(Channel) -> Self::Future + Sync {
+    type Future: Future<Output = Result<T, Status>> + Send;
 }
 
 impl<T, R: Future<Output = Result<T, Status>> + Send, F: Fn(Channel) -> R + Sync> EtcdCall<T>
     for F
 {
-    type Reply = R;
+    type Future = R;
 }
 
 impl Login {
     pub(super) fn password(&self) -> Result<Secret> {
         let text = Secret::new(read_text(&self.password_file)?);
-        let (password, file) = (
-            text.expose().trim_end_matches(['\r', '\n']),
-            self.password_file.display(),
-        );
+        let password = text.expose().trim_end_matches(['\r', '\n']);
+        let file = self.password_file.display();
         ensure!(
             !password.is_empty(),
             Invalid,
@@ -115,27 +113,27 @@ impl EtcdConnection {
             .await?;
         let io = match &endpoint.tls {
             Some((connector, name)) => Either::Right(
-                handshake(connector, name, socket)
+                tls_handshake(connector, name, socket)
                     .await
                     .map_err(|error| provider::handshake_error(&error))?,
             ),
             None => Either::Left(socket),
         };
-        let (tasks, owner) = Lifecycle::new(Some(parent));
+        let (tasks, stop_on_drop) = Lifecycle::new(Some(parent));
         // No pings: etcd hangs up on a client that sends them often enough to be of use.
         let mut builder = http2::Builder::new(tasks.clone());
         builder
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW);
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES);
         let (sender, driver) = builder
             .handshake(TokioIo::new(io))
             .await
             .map_err(|cause| error!(Unavailable, "{cause}"))?;
         let broken = CancellationToken::new();
-        let breaks = broken.clone().drop_guard();
+        let cancel_on_drop = broken.clone().drop_guard();
         tasks.spawn(async move {
             _ = driver.await;
-            drop(breaks);
+            drop(cancel_on_drop);
         });
         let connection = Self {
             channel: Mutex::new(Channel {
@@ -144,9 +142,9 @@ impl EtcdConnection {
                 token: None,
             }),
             login: endpoint.login.clone(),
-            authenticating: tokio::sync::Mutex::new(()),
+            auth_lock: tokio::sync::Mutex::new(()),
             broken,
-            _tasks: owner,
+            _tasks: stop_on_drop,
         };
         connection
             .authenticate(None)
@@ -161,12 +159,12 @@ impl EtcdConnection {
         let token = channel.token.clone();
         match call(channel).await {
             Err(status) if self.login.is_some() && wants_new_token(&status) => {}
-            reply => return reply.map_err(|status| self.judge(status)),
+            response => return response.map_err(|status| self.classify_failure(status)),
         }
         self.authenticate(token).await?;
         call(self.channel())
             .await
-            .map_err(|status| self.judge(status))
+            .map_err(|status| self.classify_failure(status))
     }
 
     /// Resolves once it is of no more use.
@@ -179,13 +177,13 @@ impl EtcdConnection {
     }
 
     /// Replaces the token, unless another call has already replaced `stale`.
-    async fn authenticate(&self, stale: Option<HeaderValue>) -> Result<(), EtcdFailure> {
+    async fn authenticate(&self, stale_token: Option<HeaderValue>) -> Result<(), EtcdFailure> {
         let Some(login) = &self.login else {
             return Ok(());
         };
-        let _turn = self.authenticating.lock().await;
+        let _auth_guard = self.auth_lock.lock().await;
         let mut channel = self.channel();
-        if channel.token.take() != stale {
+        if channel.token.take() != stale_token {
             return Ok(());
         }
         let password = login
@@ -199,11 +197,11 @@ impl EtcdConnection {
             .authenticate(request)
             .await
         {
-            Ok(reply) => {
+            Ok(response) => {
                 let malformed =
                     |_| EtcdFailure::NotTaken(error!(Unavailable, "it gave a malformed token"));
                 let mut token =
-                    HeaderValue::try_from(reply.into_inner().token).map_err(malformed)?;
+                    HeaderValue::try_from(response.into_inner().token).map_err(malformed)?;
                 token.set_sensitive(true);
                 Some(token)
             }
@@ -213,7 +211,7 @@ impl EtcdConnection {
                 None
             }
             Err(status) => {
-                return Err(match self.judge(status) {
+                return Err(match self.classify_failure(status) {
                     // It is only the authentication whose outcome is unknown.
                     EtcdFailure::Unknown(error) => EtcdFailure::NotTaken(error),
                     failure => failure,
@@ -224,7 +222,7 @@ impl EtcdConnection {
         Ok(())
     }
 
-    fn judge(&self, status: Status) -> EtcdFailure {
+    fn classify_failure(&self, status: Status) -> EtcdFailure {
         if std::error::Error::source(&status).is_some() {
             self.broken.cancel();
         }
@@ -259,7 +257,7 @@ impl Channel {
 
     pub(super) fn watches(&self) -> WatchClient<GrpcChannel> {
         WatchClient::with_origin(self.grpc(), self.origin.clone())
-            .max_decoding_message_size(MAX_EVENTS_BYTES)
+            .max_decoding_message_size(MAX_WATCH_RESPONSE_BYTES)
     }
 
     fn kv(&self) -> KvClient<GrpcChannel> {
@@ -280,14 +278,14 @@ impl Channel {
 
 /// In TLS 1.3 our side is done before the member has judged our certificate. Its first bytes give the
 /// verdict, whose reason HTTP/2 would lose.
-async fn handshake(
+async fn tls_handshake(
     connector: &TlsConnector,
     name: &ServerName<'static>,
     socket: TcpStream,
 ) -> io::Result<TlsStream<TcpStream>> {
     let mut stream = connector.connect(name.clone(), socket).await?;
-    if let Ok(Err(refusal)) = timeout(VERDICT_TIMEOUT, stream.fill_buf()).await {
-        return Err(refusal);
+    if let Ok(Err(error)) = timeout(TLS_ALERT_TIMEOUT, stream.fill_buf()).await {
+        return Err(error);
     }
     Ok(stream)
 }

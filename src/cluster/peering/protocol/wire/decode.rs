@@ -23,7 +23,7 @@ use crate::{
 
 /// For one instance, a bundle or a list of addresses. An empty field takes two bytes on the wire and a
 /// hundred times that in memory, so nothing larger is decoded in one piece.
-const MAX_PIECE_BYTES: usize = 1 << 20;
+const MAX_DECODE_BYTES: usize = 1 << 20;
 pub(crate) const MAX_SERVICES: usize = 100_000;
 
 /// `name`, `namespace/name` or `partition/namespace/name`, as a key in `scope`.
@@ -45,30 +45,26 @@ pub(crate) fn list(scope: &Scope, payload: Bytes) -> Result<Vec<ServiceKey>> {
             TooLarge.at("Services"),
             "more than {MAX_SERVICES} names"
         );
-        services.extend(
-            str::from_utf8(&name?)
-                .ok()
-                .and_then(|name| service_key(scope, name).ok()),
-        );
+        if let Ok(name) = str::from_utf8(&name?)
+            && let Ok(service) = service_key(scope, name)
+        {
+            services.push(service);
+        }
     }
     Ok(services)
 }
 
 /// The roots, and the partition that they are exported from.
 pub(crate) fn bundle(payload: Bytes) -> Result<(TrustBundle, Partition)> {
-    let bundle: pb::TrustBundle = piece(payload)?;
+    let bundle: pb::TrustBundle = decode_bounded(payload)?;
     let partition = Partition::or_default(&bundle.exported_partition).at("ExportedPartition")?;
-    Ok((
-        TrustBundle::from_pem(
-            bundle.trust_domain.parse().at("TrustDomain")?,
-            &bundle.root_pems,
-        )?,
-        partition,
-    ))
+    let trust_domain = bundle.trust_domain.parse().at("TrustDomain")?;
+    let roots = TrustBundle::from_pem(trust_domain, &bundle.root_pems)?;
+    Ok((roots, partition))
 }
 
 pub(crate) fn addresses(payload: Bytes) -> Result<Vec<HostPort>> {
-    let pb::ServerAddresses { addresses } = piece(payload)?;
+    let pb::ServerAddresses { addresses } = decode_bounded(payload)?;
     ensure!(
         addresses.len() <= MAX_ADDRESSES,
         TooLarge.at("Addresses"),
@@ -79,11 +75,11 @@ pub(crate) fn addresses(payload: Bytes) -> Result<Vec<HostPort>> {
 
 /// One service as a peer has sent it.
 #[derive(Clone, Default)]
-pub(crate) struct Imported {
+pub(crate) struct ImportedService {
     pub(crate) payload: Bytes,
     pub(crate) instances: Arc<Instances>,
     /// About how much memory it takes.
-    pub(crate) weight: usize,
+    pub(crate) memory_bytes: usize,
 }
 
 /// Its weight may not exceed `room`. A peer sends a whole service for each change, so instances that are as they
@@ -91,21 +87,21 @@ pub(crate) struct Imported {
 pub(crate) fn service_instances(
     service: &ServiceKey,
     payload: Bytes,
-    room: usize,
-    earlier: &Imported,
-) -> Result<Imported> {
-    let pieces = repeated_first_field(earlier.payload.clone()).flatten();
-    let (known, mut weight): (HashMap<_, _>, _) =
-        (pieces.zip(&*earlier.instances).collect(), payload.len());
+    max_bytes: usize,
+    previous: &ImportedService,
+) -> Result<ImportedService> {
+    let previous_encodings = repeated_first_field(previous.payload.clone()).flatten();
+    let previous_instances: HashMap<_, _> = previous_encodings.zip(&*previous.instances).collect();
+    let mut memory_bytes = payload.len();
     let instances = each("Nodes", repeated_first_field(payload.clone()), |bytes| {
         let bytes = bytes?;
-        let instance = match known.get(&bytes) {
+        let instance = match previous_instances.get(&bytes) {
             Some(unchanged) => Arc::clone(unchanged),
-            None => Arc::new(instance(service, piece(bytes)?)?),
+            None => Arc::new(decode_instance(service, decode_bounded(bytes)?)?),
         };
-        weight += overhead(&instance);
+        memory_bytes += decoded_overhead(&instance);
         ensure!(
-            weight <= room,
+            memory_bytes <= max_bytes,
             TooLarge,
             "this peer's imports would exceed their size limit"
         );
@@ -124,36 +120,35 @@ pub(crate) fn service_instances(
         );
         Ok(())
     })?;
-    Ok(Imported {
+    Ok(ImportedService {
         payload,
         instances: Arc::new(instances),
-        weight,
+        memory_bytes,
     })
 }
 
-fn overhead(
-    Instance {
+fn decoded_overhead(instance: &Instance) -> usize {
+    let Instance {
         node,
         service,
         checks,
-    }: &Instance,
-) -> usize {
-    let meta = service
+    } = instance;
+    let peer_meta_strings = service
         .connect
         .peer_meta
         .as_ref()
         .map_or(0, |meta| meta.sni.len() + meta.spiffe_ids.len());
-    let pairs = node.meta.len()
+    let map_entries = node.meta.len()
         + node.tagged_addresses.len()
         + service.meta.len()
         + service.tagged_addresses.len();
     size_of::<Instance>()
         + size_of::<Node>()
         + checks.len() * size_of::<Check>()
-        + (service.tags.len() + meta + 2 * pairs) * size_of::<String>()
+        + (service.tags.len() + peer_meta_strings + 2 * map_entries) * size_of::<String>()
 }
 
-fn instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
+fn decode_instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
     let node = entry
         .node
         .ok_or_else(|| error!(Invalid, "is required").at("Node"))?;
@@ -199,7 +194,7 @@ fn instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
     });
     let instance = Instance {
         node,
-        service: self::service(key, service).at("Service")?,
+        service: decode_service(key, service).at("Service")?,
         checks,
     };
     instance.validate()?;
@@ -207,25 +202,25 @@ fn instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
 }
 
 /// Partition and peer are ours to say, whatever the entry claims.
-fn service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
-    let named_right = entry.name.eq_ignore_ascii_case(key.name.as_str());
+fn decode_service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
+    let name_matches = entry.name.eq_ignore_ascii_case(key.name.as_str());
     ensure!(
-        named_right,
+        name_matches,
         Invalid.at("Service"),
         "{} is not the name of this resource",
         Quoted(&entry.name)
     );
-    let weight = |weight: i32| weight.clamp(0, u16::MAX.into()) as u16;
-    let weights = entry.weights.map(|given| Weights {
-        passing: weight(given.passing),
-        warning: weight(given.warning),
+    let clamp = |value: i32| value.clamp(0, u16::MAX.into()) as u16;
+    let weights = entry.weights.map(|weights| Weights {
+        passing: clamp(weights.passing),
+        warning: clamp(weights.warning),
     });
-    let tagged = entry.tagged_addresses.into_iter().map(|(tag, to)| {
+    let tagged = entry.tagged_addresses.into_iter().map(|(tag, target)| {
         Ok((
             tag,
             ServiceAddress {
-                address: to.address,
-                port: port(to.port)?,
+                address: target.address,
+                port: decode_port(target.port)?,
             },
         ))
     });
@@ -233,7 +228,7 @@ fn service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
         id: entry.id,
         tags: entry.tags,
         address: entry.address,
-        port: port(entry.port)?,
+        port: decode_port(entry.port)?,
         socket_path: entry.socket_path,
         tagged_addresses: tagged.collect::<Result<_>>().at("TaggedAddresses")?,
         meta: entry.meta,
@@ -277,14 +272,14 @@ fn service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
     Ok(service)
 }
 
-fn port(port: i32) -> Result<u16> {
+fn decode_port(port: i32) -> Result<u16> {
     port.try_into()
         .map_err(|_| error!(Invalid, "{port} is not a port").at("Port"))
 }
 
-fn piece<M: Message + Default>(bytes: Bytes) -> Result<M> {
-    ensure!(bytes.len() <= MAX_PIECE_BYTES, TooLarge, "is over 1 MiB");
-    M::decode(bytes).map_err(undecodable)
+fn decode_bounded<M: Message + Default>(bytes: Bytes) -> Result<M> {
+    ensure!(bytes.len() <= MAX_DECODE_BYTES, TooLarge, "is over 1 MiB");
+    M::decode(bytes).map_err(invalid_protobuf)
 }
 
 /// The values of field 1, one at a time and without copying.
@@ -301,9 +296,9 @@ fn repeated_first_field(mut rest: Bytes) -> impl Iterator<Item = Result<Bytes>> 
         }
         Ok(None)
     };
-    std::iter::from_fn(move || next().map_err(undecodable).transpose())
+    std::iter::from_fn(move || next().map_err(invalid_protobuf).transpose())
 }
 
-fn undecodable(cause: DecodeError) -> Error {
+fn invalid_protobuf(cause: DecodeError) -> Error {
     error!(Invalid, "{cause}")
 }

@@ -24,7 +24,7 @@ pub(crate) struct Encoded {
 }
 
 /// The exporting cluster and the peer that it exports to.
-pub(crate) struct Parties {
+pub(crate) struct ExportScope {
     pub(crate) trust_domain: TrustDomain,
     pub(crate) datacenter: Datacenter,
     pub(crate) consumer: PeerName,
@@ -32,20 +32,20 @@ pub(crate) struct Parties {
 
 /// How an exported service is called.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Offering {
+pub(crate) struct ServiceRouting {
     pub(crate) protocol: Protocol,
     /// The services at which its calls end, if config entries route them.
-    pub(crate) ends: Option<Vec<ServiceKey>>,
+    pub(crate) targets: Option<Vec<ServiceKey>>,
 }
 
 pub(crate) fn list(names: &[String]) -> Encoded {
-    whole(&pb::ExportedServiceList {
+    encode_message(&pb::ExportedServiceList {
         services: names.to_vec(),
     })
 }
 
 pub(crate) fn bundle(bundle: &TrustBundle, partition: &Partition) -> Encoded {
-    whole(&pb::TrustBundle {
+    encode_message(&pb::TrustBundle {
         trust_domain: bundle.trust_domain().to_string(),
         root_pems: bundle.to_pem(),
         exported_partition: partition_name(partition),
@@ -53,45 +53,46 @@ pub(crate) fn bundle(bundle: &TrustBundle, partition: &Partition) -> Encoded {
 }
 
 pub(crate) fn addresses(addresses: &[HostPort]) -> Encoded {
-    whole(&pb::ServerAddresses {
+    encode_message(&pb::ServerAddresses {
         addresses: addresses.iter().map(ToString::to_string).collect(),
     })
 }
 
 /// The service's own instances. A host's catalog may hand us others, and those are dropped.
-pub(crate) fn plain(
+pub(crate) fn service_instances(
     service: &ServiceKey,
     instances: &[Arc<Instance>],
     datacenter: &Datacenter,
 ) -> Encoded {
-    let own = instances.iter().filter(|instance| {
+    let matching = instances.iter().filter(|instance| {
         instance.service.kind == ServiceKind::Typical && instance.service.key() == *service
     });
-    exported(own.map(|instance| {
+    exported_service(matching.map(|instance| {
         let source = &instance.service;
         let entry = pb::Service {
             id: source.id.clone(),
             tags: source.tags.clone(),
             meta: source.meta.clone(),
             enable_tag_override: source.enable_tag_override,
-            ..addressed(service, instance)
+            ..base_service(service, instance)
         };
-        with_node_and_check(instance, entry, datacenter)
+        exported_instance(instance, entry, datacenter)
     }))
 }
 
 /// One stand-in proxy for each gateway. Real proxies are never exported.
-pub(crate) fn synthetic(
+pub(crate) fn synthetic_sidecars(
     service: &ServiceKey,
-    Offering { protocol, ends }: &Offering,
+    routing: &ServiceRouting,
     gateways: &[Arc<Instance>],
-    parties: &Parties,
+    export_scope: &ExportScope,
 ) -> Encoded {
-    let Parties {
+    let ServiceRouting { protocol, targets } = routing;
+    let ExportScope {
         trust_domain,
         datacenter,
         consumer,
-    } = parties;
+    } = export_scope;
     let sni = ExportedSni {
         service: service.clone(),
         consumer: consumer.clone(),
@@ -116,14 +117,15 @@ pub(crate) fn synthetic(
         ),
     ];
     // Only over tcp does a peer's TLS reach them.
-    let others = ends
+    let other_targets = targets
         .iter()
         .flatten()
-        .filter(|end| !protocol.is_http_like() && *end != service);
-    let others = others.map(|end| SpiffeId::for_service(trust_domain, datacenter, end));
+        .filter(|target| !protocol.is_http_like() && *target != service);
+    let target_ids =
+        other_targets.map(|target| SpiffeId::for_service(trust_domain, datacenter, target));
     let spiffe_ids = ids
         .into_iter()
-        .chain(others)
+        .chain(target_ids)
         .map(|id| id.to_string())
         .collect();
     let peer_meta = pb::PeerMeta {
@@ -132,7 +134,7 @@ pub(crate) fn synthetic(
         protocol: protocol.to_string(),
     };
     let sidecar = service.sibling(service.name.sidecar());
-    exported(gateways.iter().enumerate().map(|(number, gateway)| {
+    exported_service(gateways.iter().enumerate().map(|(number, gateway)| {
         let entry = pb::Service {
             kind: "connect-proxy".into(),
             id: format!("{}-instance-{number}", sidecar.name),
@@ -143,9 +145,9 @@ pub(crate) fn synthetic(
             connect: Some(pb::Connect {
                 peer_meta: Some(peer_meta.clone()),
             }),
-            ..addressed(&sidecar, gateway)
+            ..base_service(&sidecar, gateway)
         };
-        with_node_and_check(gateway, entry, datacenter)
+        exported_instance(gateway, entry, datacenter)
     }))
 }
 
@@ -158,7 +160,7 @@ pub(crate) fn partition_name(partition: &Partition) -> String {
     }
 }
 
-fn whole(message: &impl Message) -> Encoded {
+fn encode_message(message: &impl Message) -> Encoded {
     Encoded {
         bytes: message.encode_to_vec().into(),
         problem: None,
@@ -166,34 +168,34 @@ fn whole(message: &impl Message) -> Encoded {
 }
 
 /// Leaves out, and reports, the instances that Consul would refuse or crash on.
-fn exported(instances: impl Iterator<Item = Result<pb::Instance>>) -> Encoded {
+fn exported_service(instances: impl Iterator<Item = Result<pb::Instance>>) -> Encoded {
     let mut problem = None;
-    let instances = instances
-        .filter_map(|instance| {
-            instance
-                .map_err(|error| problem = Some(error.to_string()))
-                .ok()
-        })
-        .collect();
+    let mut valid = Vec::new();
+    for instance in instances {
+        match instance {
+            Ok(instance) => valid.push(instance),
+            Err(error) => problem = Some(error.to_string()),
+        }
+    }
     Encoded {
         problem,
-        ..whole(&pb::ExportedService { instances })
+        ..encode_message(&pb::ExportedService { instances: valid })
     }
 }
 
 /// An entry named `key` with the addresses and weights of `instance`.
-fn addressed(key: &ServiceKey, instance: &Instance) -> pb::Service {
+fn base_service(key: &ServiceKey, instance: &Instance) -> pb::Service {
     let source = &instance.service;
     let tagged = source
         .tagged_addresses
         .iter()
         .filter(|(tag, _)| *tag != "consul-virtual");
-    let tagged = tagged.map(|(tag, to)| {
+    let tagged = tagged.map(|(tag, target)| {
         (
             tag.clone(),
             pb::ServiceAddress {
-                address: to.address.clone(),
-                port: to.port.into(),
+                address: target.address.clone(),
+                port: target.port.into(),
             },
         )
     });
@@ -221,7 +223,7 @@ fn addressed(key: &ServiceKey, instance: &Instance) -> pb::Service {
 }
 
 /// All checks collapse into one, without their output.
-fn with_node_and_check(
+fn exported_instance(
     instance: &Instance,
     service: pb::Service,
     datacenter: &Datacenter,

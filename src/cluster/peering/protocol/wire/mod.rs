@@ -77,9 +77,9 @@ impl ResourceId {
     }
 
     /// A resource of `kind`. Only a service takes its name from `service`; the others have fixed ones.
-    pub(crate) fn new(kind: ResourceType, service: &str) -> Self {
+    pub(crate) fn new(kind: ResourceType, service_name: &str) -> Self {
         let name = match kind {
-            ResourceType::Service => service,
+            ResourceType::Service => service_name,
             ResourceType::List => "exported-service-list",
             ResourceType::Bundle => "roots",
             ResourceType::Addresses => "server-addrs",
