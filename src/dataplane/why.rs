@@ -1,8 +1,9 @@
 //! Reads what a [`Diagnosis`] is worked out from.
 
 use super::routing::{
-    endpoint::LocalCluster,
-    follow::{Followed, RoutingSources},
+    discovery::LocalCluster,
+    dynamic_watch::DynamicWatch,
+    inputs::RoutingSources,
     table::{CallerKind, RouteTable},
 };
 use crate::{
@@ -16,11 +17,19 @@ use crate::{
     runtime::error::{Error, Result, ResultExt, ensure},
 };
 
-const MAX_NAMESAKES: usize = 3;
+const MAX_SAME_NAMED: usize = 3;
 
 /// What the router does with one share of a name's calls: the service that it takes, whether by failover, and why it
 /// has no endpoint.
-type Choice = (Option<ServiceKey>, bool, Option<Error>);
+#[derive(PartialEq)]
+struct RoutingDecision {
+    /// The service that the calls are routed to.
+    service: Option<ServiceKey>,
+    /// Whether that service is a failover target and not the primary target.
+    fails_over: bool,
+    /// Why there is no endpoint, if there is none.
+    error: Option<Error>,
+}
 
 impl Mesh {
     /// Why `source` cannot call `destination`, or that nothing here stops it. Either may be a peer's.
@@ -42,28 +51,33 @@ impl Mesh {
         source: impl Into<Source>,
         destination: impl Into<Target>,
     ) -> Result<Diagnosis> {
-        let (source, called) = self.ends(&source.into(), &destination.into())?;
+        let (source, requested) = self.service_keys(&source.into(), &destination.into())?;
         ensure!(
-            source.peer.is_none() || called.peer.is_none(),
+            source.peer.is_none() || requested.peer.is_none(),
             Invalid,
             "both ends are peers', and this cluster knows nothing of their calls"
         );
         // A call starts in its caller's partition, and a peer's in the one that exports.
         let mesh = self.in_partition(if source.peer.is_some() {
-            &called.partition
+            &requested.partition
         } else {
             &source.partition
         });
         let mut branches = Vec::new();
-        for (service, fails_over, dead_end) in mesh.choices(&source, &called).await? {
+        for RoutingDecision {
+            service,
+            fails_over,
+            error,
+        } in mesh.routing_decisions(&source, &requested).await?
+        {
             let target = match service {
-                Some(service) => Some(mesh.evidence(&source, &called, service).await?),
+                Some(service) => Some(mesh.diagnosis_inputs(&source, &requested, service).await?),
                 None => None,
             };
             branches.push(Branching {
                 target,
                 fails_over,
-                dead_end,
+                dead_end: error,
             });
         }
         let callers = match source.peer {
@@ -76,7 +90,7 @@ impl Mesh {
             ),
         };
         Ok(Diagnosis::new(
-            (source, called),
+            (source, requested),
             &branches,
             callers.as_deref(),
         ))
@@ -92,17 +106,18 @@ impl Mesh {
         source: impl Into<Source>,
         destination: impl Into<Target>,
     ) -> Result<Diagnosis> {
-        let (mut source, mut destination) = (source.into(), destination.into());
-        let ((caller, called), name): (_, PeerName) =
-            (self.ends(&source, &destination)?, peer.parse().at("Peer")?);
-        let named = caller.peer.as_ref().or(called.peer.as_ref());
+        let mut source = source.into();
+        let mut destination = destination.into();
+        let (caller, requested) = self.service_keys(&source, &destination)?;
+        let name: PeerName = peer.parse().at("Peer")?;
+        let named_peer = caller.peer.as_ref().or(requested.peer.as_ref());
         ensure!(
-            named.is_none_or(|it| *it == name),
+            named_peer.is_none_or(|named_peer| *named_peer == name),
             Invalid.at("Peer"),
             "differs from the peer that an end names"
         );
-        if named.is_none() {
-            let end = if self.is_called_by(&name, &caller, &called).await? {
+        if named_peer.is_none() {
+            let end = if self.is_source_in_peer(&name, &caller, &requested).await? {
                 &mut source.0
             } else {
                 &mut destination
@@ -112,72 +127,103 @@ impl Mesh {
         self.why(source, destination).await
     }
 
-    fn ends(&self, source: &Source, destination: &Target) -> Result<(ServiceKey, ServiceKey)> {
+    fn service_keys(
+        &self,
+        source: &Source,
+        destination: &Target,
+    ) -> Result<(ServiceKey, ServiceKey)> {
         source.check_mesh()?;
         destination.check_mesh()?;
-        let home = self.partition_name();
+        let partition = self.partition_name();
         Ok((
-            source.0.key(home).at("Source")?,
-            destination.key(home).at("Destination")?,
+            source.0.key(partition).at("Source")?,
+            destination.key(partition).at("Destination")?,
         ))
     }
 
-    async fn is_called_by(
+    async fn is_source_in_peer(
         &self,
         peer: &PeerName,
         source: &ServiceKey,
-        called: &ServiceKey,
+        requested: &ServiceKey,
     ) -> Result<bool> {
         let status = self.peerings().get(peer.as_str()).await?.get();
         let is_imported = status
             .iter()
-            .flat_map(|it| it.imported_services.iter())
-            .any(|it| called.is_listed_as(it));
-        let theirs = ServiceKey {
+            .flat_map(|peering| peering.imported_services.iter())
+            .any(|listed| requested.is_listed_as(listed));
+        let source_in_peer = ServiceKey {
             peer: Some(peer.clone()),
             ..source.clone()
         };
-        let policy = self.intentions_part().policy(called.clone()).await?.get();
-        let is_meant = self.exports().watch().await?.get().covers(called, peer)
-            || policy.decide(&theirs).entry().is_some();
+        let policy = self
+            .intentions_part()
+            .policy(requested.clone())
+            .await?
+            .get();
+        let expects_peer = self.exports().watch().await?.get().covers(requested, peer)
+            || policy.decide(&source_in_peer).entry().is_some();
         let services = self.catalog().services().await?.get();
-        Ok(!is_imported && (is_meant || (services.contains(called) && !services.contains(source))))
+        Ok(!is_imported
+            && (expects_peer || (services.contains(requested) && !services.contains(source))))
     }
 
-    async fn choices(&self, source: &ServiceKey, called: &ServiceKey) -> Result<Vec<Choice>> {
-        let called = called.clone();
-        let home = LocalCluster::new(self, self.identity().roots().await?.get().trust_domain());
-        let vantage = if source.peer.is_some() {
-            CallerKind::Arrival
+    async fn routing_decisions(
+        &self,
+        source: &ServiceKey,
+        requested: &ServiceKey,
+    ) -> Result<Vec<RoutingDecision>> {
+        let requested = requested.clone();
+        let local = LocalCluster::new(self, self.identity().roots().await?.get().trust_domain());
+        let caller_kind = if source.peer.is_some() {
+            CallerKind::GatewayIngress
         } else {
             CallerKind::Service(source.clone())
         };
-        let origins =
+        let sources =
             RoutingSources::new(self, &self.peerings().bundles().await?, self.lifecycle());
-        let table = Followed::new(&origins, move |reads, _| {
-            RouteTable::<()>::compile(reads, (&home, &vantage), (&called, &Hints::default()), None)
+        let table = DynamicWatch::new(&sources, move |inputs, _| {
+            RouteTable::<()>::compile(
+                inputs,
+                &local,
+                &caller_kind,
+                &requested,
+                &Hints::default(),
+                None,
+            )
         });
         let summarise = |table: &RouteTable<()>| {
-            let mut choices = Vec::new();
-            for branch in table.branches() {
-                let first = branch.leg.targets.first().map(|target| &target.service);
-                let taken = branch
+            let mut decisions = Vec::new();
+            for route_target in table.targets() {
+                let primary = route_target
+                    .split
+                    .targets
+                    .first()
+                    .map(|target| &target.service);
+                let selected = route_target
                     .backends()
                     .next()
-                    .and_then(|it| it.endpoint.service.as_deref())
-                    .or(first);
-                let choice = (taken.cloned(), taken != first, branch.why_empty.clone());
-                if !choices.contains(&choice) {
-                    choices.push(choice);
+                    .and_then(|backend| backend.endpoint.service.as_deref())
+                    .or(primary);
+                let decision = RoutingDecision {
+                    service: selected.cloned(),
+                    fails_over: selected != primary,
+                    error: route_target.no_endpoint_error.clone(),
+                };
+                if !decisions.contains(&decision) {
+                    decisions.push(decision);
                 }
             }
-            choices
+            decisions
         };
         table.read(summarise).await
     }
 
     /// Our peers, and the services that are called like `absent` in another namespace or cluster.
-    async fn namesakes(&self, absent: &ServiceKey) -> Result<(Vec<PeerName>, Vec<ServiceKey>)> {
+    async fn find_same_named(
+        &self,
+        missing: &ServiceKey,
+    ) -> Result<(Vec<PeerName>, Vec<ServiceKey>)> {
         // A hint is no reason to ask for the right to read peerings.
         let peerings = self
             .peerings()
@@ -185,30 +231,31 @@ impl Mesh {
             .await
             .map(|all| all.get())
             .unwrap_or_default();
-        let (peers, mut namesakes) = (
-            Vec::from_iter(peerings.iter().map(|it| it.name.clone())),
-            Vec::new(),
-        );
+        let peers: Vec<_> = peerings
+            .iter()
+            .map(|peering| peering.name.clone())
+            .collect();
+        let mut same_named = Vec::new();
         for peer in [None].into_iter().chain(peers.iter().cloned().map(Some)) {
             let all = self
                 .catalog_part()
-                .services(Scope::new(absent.partition.clone(), peer))
+                .services(Scope::new(missing.partition.clone(), peer))
                 .await?
                 .get();
-            namesakes.extend(
+            same_named.extend(
                 all.iter()
-                    .filter(|it| it.name == absent.name && *it != absent)
+                    .filter(|other| other.name == missing.name && *other != missing)
                     .cloned(),
             );
         }
-        namesakes.truncate(MAX_NAMESAKES);
-        Ok((peers, namesakes))
+        same_named.truncate(MAX_SAME_NAMED);
+        Ok((peers, same_named))
     }
 
-    async fn evidence(
+    async fn diagnosis_inputs(
         &self,
         source: &ServiceKey,
-        called: &ServiceKey,
+        requested: &ServiceKey,
         destination: ServiceKey,
     ) -> Result<DiagnosisInputs> {
         let peer = source.peer.as_ref().or(destination.peer.as_ref());
@@ -252,9 +299,9 @@ impl Mesh {
             .mesh_instances(destination.clone())
             .await?
             .get();
-        let is_absent = instances.is_empty() && mesh_instances.is_empty();
-        let (peers, namesakes) = if is_absent {
-            self.namesakes(&destination).await?
+        let is_missing = instances.is_empty() && mesh_instances.is_empty();
+        let (peers, same_named) = if is_missing {
+            self.find_same_named(&destination).await?
         } else {
             Default::default()
         };
@@ -262,14 +309,14 @@ impl Mesh {
             datacenter: self.datacenter().clone(),
             home: self.partition_name().clone(),
             source: source.clone(),
-            called: called.clone(),
+            called: requested.clone(),
             bundle: self
                 .peerings()
                 .bundles()
                 .await?
                 .get()
                 .iter()
-                .find(|it| Some(&it.peer) == peer)
+                .find(|bundle| Some(&bundle.peer) == peer)
                 .cloned(),
             exports: configured::effective_exports(
                 &**self.exports_part(),
@@ -281,7 +328,7 @@ impl Mesh {
             instances,
             mesh_instances,
             peers,
-            namesakes,
+            namesakes: same_named,
             destination,
             peering,
             gateways,

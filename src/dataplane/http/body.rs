@@ -4,7 +4,6 @@ use std::{
     any::Any,
     fmt,
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -13,15 +12,11 @@ use http_body::{Frame, SizeHint};
 use http_body_util::{BodyExt, Limited, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
 
-use super::{fields::clean_trailers, pool::Http2Connection};
-use crate::{
-    dataplane::routing::backend::LoadGuard,
-    runtime::{
-        BoxError, BoxFuture,
-        error::{Error, ErrorKind, Result},
-        lifecycle::DrainGuard,
-        watch::Permit,
-    },
+use super::{fields::clean_trailers, guards::InFlightRequest};
+use crate::runtime::{
+    BoxError, BoxFuture,
+    error::{Error, ErrorKind, Result},
+    watch::Permit,
 };
 
 /// A streaming HTTP body, with trailers. Make one from text or bytes, or [`wrap`](Self::wrap) any other.
@@ -33,26 +28,19 @@ pub struct Body {
     /// What must last until it has been sent.
     permit: Option<Permit>,
     /// What must last until it has been read.
-    ongoing: Option<InFlightRequest>,
+    in_flight: Option<InFlightRequest>,
 }
 
 enum BodyKind {
     /// Empty once it has been read.
-    Whole(Bytes),
+    Full(Bytes),
     Incoming(Incoming),
     Other(UnsyncBoxBody<Bytes, BoxError>),
 }
 
-/// A call whose answer is still arriving.
-pub(crate) struct InFlightRequest {
-    pub(crate) _hold: Option<WorkGuard>,
-    pub(crate) _slot: Option<Http2Connection>,
-    pub(crate) _load: Option<LoadGuard>,
-}
-
-struct CutShort<F> {
+struct AbortableBody<F> {
     /// The error once it has come. The body is dropped then, which tells its sender.
-    running: Result<(Body, BoxFuture<'static, Error>)>,
+    state: Result<(Body, BoxFuture<'static, Error>)>,
     on_frame: F,
 }
 
@@ -70,8 +58,8 @@ impl Body {
     {
         let mut slot = Some(body);
         let any = &mut slot as &mut dyn Any;
-        if let Some(ours) = any.downcast_mut::<Option<Self>>().and_then(Option::take) {
-            return ours;
+        if let Some(body) = any.downcast_mut::<Option<Self>>().and_then(Option::take) {
+            return body;
         }
         let content = match any
             .downcast_mut::<Option<Incoming>>()
@@ -94,53 +82,55 @@ impl Body {
         }
     }
 
-    pub(crate) fn under(self, permit: Permit) -> Self {
+    pub(crate) fn with_permit(self, permit: Permit) -> Self {
+        let body = if self.permit.is_some() {
+            self.boxed()
+        } else {
+            self
+        };
         Self {
             permit: Some(permit),
-            ..if self.permit.is_some() {
-                self.boxed()
-            } else {
-                self
-            }
+            ..body
         }
     }
 
-    pub(crate) fn holding(self, ongoing: InFlightRequest) -> Self {
+    pub(crate) fn with_in_flight(self, in_flight: InFlightRequest) -> Self {
+        let body = if self.in_flight.is_some() {
+            self.boxed()
+        } else {
+            self
+        };
         Self {
-            ongoing: Some(ongoing),
-            ..if self.ongoing.is_some() {
-                self.boxed()
-            } else {
-                self
-            }
+            in_flight: Some(in_flight),
+            ..body
         }
     }
 
     /// The same body, which fails once `permit` is revoked.
     #[must_use]
     pub fn until_revoked(self, permit: Permit) -> Self {
-        self.cut_short_by(async move { permit.revoked().await }, || ())
+        self.abort_on(async move { permit.revoked().await }, || ())
     }
 
     /// The same body, which fails once `end` resolves.
-    pub(super) fn cut_short_by(
+    pub(super) fn abort_on(
         self,
-        end: impl Future<Output = Error> + Send + 'static,
+        abort: impl Future<Output = Error> + Send + 'static,
         on_frame: impl Fn() + Send + Unpin + 'static,
     ) -> Self {
-        match http_body::Body::is_end_stream(&self) {
-            true => self,
-            false => Self::wrap(CutShort {
-                running: Ok((self, Box::pin(end))),
-                on_frame,
-            }),
+        if http_body::Body::is_end_stream(&self) {
+            return self;
         }
+        Self::wrap(AbortableBody {
+            state: Ok((self, Box::pin(abort))),
+            on_frame,
+        })
     }
 
     /// Its bytes, if they are all at hand.
-    pub(super) fn into_whole(self) -> Result<Bytes, Self> {
+    pub(super) fn into_bytes(self) -> Result<Bytes, Self> {
         match self.content {
-            BodyKind::Whole(bytes) => Ok(bytes),
+            BodyKind::Full(bytes) => Ok(bytes),
             _ if http_body::Body::is_end_stream(&self) => Ok(Bytes::new()),
             _ => Err(self),
         }
@@ -154,7 +144,7 @@ impl Body {
     }
 }
 
-impl<F: Fn() + Unpin> http_body::Body for CutShort<F> {
+impl<F: Fn() + Unpin> http_body::Body for AbortableBody<F> {
     type Data = Bytes;
     type Error = Error;
 
@@ -162,26 +152,26 @@ impl<F: Fn() + Unpin> http_body::Body for CutShort<F> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>>>> {
-        let Self { running, on_frame } = self.get_mut();
-        if let Ok((_, end)) = running
-            && let Poll::Ready(error) = end.as_mut().poll(cx)
+        let Self { state, on_frame } = self.get_mut();
+        if let Ok((_, abort)) = state
+            && let Poll::Ready(error) = abort.as_mut().poll(cx)
         {
-            *running = Err(error);
+            *state = Err(error);
         }
-        let (body, _) = running.as_mut().map_err(|error| error.clone())?;
+        let (body, _) = state.as_mut().map_err(|error| error.clone())?;
         Pin::new(body)
             .poll_frame(cx)
             .map(|frame| frame.inspect(|_| on_frame()))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.running
+        self.state
             .as_ref()
             .is_ok_and(|(body, _)| body.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.running
+        self.state
             .as_ref()
             .map(|(body, _)| body.size_hint())
             .unwrap_or_default()
@@ -197,7 +187,7 @@ impl http_body::Body for Body {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>>>> {
         let mut poll = match &mut self.content {
-            BodyKind::Whole(bytes) => {
+            BodyKind::Full(bytes) => {
                 Poll::Ready((!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes)))))
             }
             BodyKind::Incoming(body) => Pin::new(body)
@@ -213,14 +203,15 @@ impl http_body::Body for Body {
             clean_trailers(trailers)?;
         }
         if let Poll::Ready(None) = poll {
-            (self.permit, self.ongoing) = (None, None);
+            self.permit = None;
+            self.in_flight = None;
         }
         poll
     }
 
     fn is_end_stream(&self) -> bool {
         match &self.content {
-            BodyKind::Whole(bytes) => bytes.is_empty(),
+            BodyKind::Full(bytes) => bytes.is_empty(),
             BodyKind::Incoming(body) => body.is_end_stream(),
             BodyKind::Other(body) => body.is_end_stream(),
         }
@@ -228,7 +219,7 @@ impl http_body::Body for Body {
 
     fn size_hint(&self) -> SizeHint {
         match &self.content {
-            BodyKind::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
+            BodyKind::Full(bytes) => SizeHint::with_exact(bytes.len() as u64),
             BodyKind::Incoming(body) => body.size_hint(),
             BodyKind::Other(body) => body.size_hint(),
         }
@@ -237,7 +228,7 @@ impl http_body::Body for Body {
 
 impl Default for BodyKind {
     fn default() -> Self {
-        Self::Whole(Bytes::new())
+        Self::Full(Bytes::new())
     }
 }
 
@@ -245,7 +236,7 @@ macro_rules! from_bytes {
     ($($source:ty),+) => {$(
         impl From<$source> for Body {
             fn from(bytes: $source) -> Self {
-                Self { content: BodyKind::Whole(bytes.into()), ..Self::default() }
+                Self { content: BodyKind::Full(bytes.into()), ..Self::default() }
             }
         }
     )+};
@@ -257,10 +248,4 @@ impl fmt::Debug for Body {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Body").finish_non_exhaustive()
     }
-}
-
-/// Work in progress: it keeps the workload running, and holds up a drain.
-pub(crate) struct WorkGuard {
-    pub(crate) _workload: Arc<dyn Send + Sync>,
-    pub(crate) _busy: DrainGuard,
 }

@@ -18,90 +18,94 @@ use crate::{
 };
 
 /// As good as for ever, and still safe to add to an `Instant`.
-const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub(crate) struct Deadlines {
     started: Instant,
     /// For the whole answer, over all attempts.
-    request: Option<Duration>,
+    request_timeout: Option<Duration>,
     /// For silence in both directions.
-    idle: Option<Duration>,
-    payload: ReplayBody,
+    idle_timeout: Option<Duration>,
+    replay_body: ReplayBody,
     /// When the last of the answer so far came, in milliseconds after `started`.
-    heard: AtomicU64,
+    last_received_ms: AtomicU64,
 }
 
 impl Deadlines {
-    pub(crate) fn new(
-        RouteTarget { route, leg, .. }: &RouteTarget<Pool>,
-        payload: &ReplayBody,
-    ) -> Self {
-        let set = |limit: Duration| Some(limit).filter(|limit| !limit.is_zero());
+    pub(crate) fn new(target: &RouteTarget<Pool>, replay_body: &ReplayBody) -> Self {
+        let RouteTarget { route, split, .. } = target;
+        let non_zero = |limit: Duration| Some(limit).filter(|limit| !limit.is_zero());
         Self {
             started: Instant::now(),
-            request: set(route.destination.request_timeout.0).or(leg.request_timeout),
-            idle: set(route.destination.idle_timeout.0),
-            payload: payload.clone(),
-            heard: 0.into(),
+            request_timeout: non_zero(route.destination.request_timeout.0)
+                .or(split.request_timeout),
+            idle_timeout: non_zero(route.destination.idle_timeout.0),
+            replay_body: replay_body.clone(),
+            last_received_ms: 0.into(),
         }
     }
 
     /// Runs `work` for as long as there is time. `patience` applies if no request time-out is set.
-    pub(crate) async fn before_answer<T>(
+    pub(crate) async fn run<T>(
         &self,
-        patience: Option<Duration>,
+        default_timeout: Option<Duration>,
         work: impl Future<Output = T> + Unpin,
     ) -> Result<T> {
         tokio::select! {
             biased;
             value = work => Ok(value),
-            error = self.passed(patience) => Err(error),
+            error = self.expired(default_timeout) => Err(error),
         }
     }
 
-    pub(crate) fn during_answer(self, body: Body) -> Body {
-        if self.request.is_none() && self.idle.is_none() {
+    pub(crate) fn limit_response_body(self, body: Body) -> Body {
+        if self.request_timeout.is_none() && self.idle_timeout.is_none() {
             return body;
         }
-        let timed = Arc::new(self);
-        let noted = timed.clone();
-        let note = move || {
-            noted
-                .heard
-                .store(noted.started.elapsed().as_millis() as u64, Relaxed)
+        let deadlines = Arc::new(self);
+        let shared = deadlines.clone();
+        let record_activity = move || {
+            shared
+                .last_received_ms
+                .store(shared.started.elapsed().as_millis() as u64, Relaxed)
         };
-        note();
-        body.cut_short_by(async move { timed.passed(None).await }, note)
+        record_activity();
+        body.abort_on(
+            async move { deadlines.expired(None).await },
+            record_activity,
+        )
     }
 
-    async fn passed(&self, patience: Option<Duration>) -> Error {
-        let (request, since) = match self.request {
+    async fn expired(&self, default_timeout: Option<Duration>) -> Error {
+        let (request_timeout, since) = match self.request_timeout {
             Some(limit) => (Some(limit), self.started),
-            None => (patience, Instant::now()),
+            None => (default_timeout, Instant::now()),
         };
         loop {
-            let (now, upload) = (Instant::now(), self.payload.progress());
+            let now = Instant::now();
+            let upload = self.replay_body.progress();
             let sent = upload.map_or(since, |upload| {
-                if upload.paused {
+                if upload.is_waiting_for_source {
                     now
                 } else {
-                    upload.at.max(since)
+                    upload.last_active.max(since)
                 }
             });
-            let heard = self.started + Duration::from_millis(self.heard.load(Relaxed));
-            let active = upload.map_or(heard, |upload| upload.at.max(heard));
+            let received =
+                self.started + Duration::from_millis(self.last_received_ms.load(Relaxed));
+            let active = upload.map_or(received, |upload| upload.last_active.max(received));
             let limits = [
-                (request, sent, "the answer did not come within"),
-                (self.idle, active, "the call was idle for"),
+                (request_timeout, sent, "the answer did not come within"),
+                (self.idle_timeout, active, "the call was idle for"),
             ];
-            let due = limits
-                .into_iter()
-                .filter_map(|(limit, from, what)| Some((from + limit?.min(LONGEST), limit?, what)));
-            match due.min() {
-                Some((at, limit, what)) if at <= now => {
-                    return error!(TimedOut, "{what} {limit:?}");
+            let deadlines = limits.into_iter().filter_map(|(limit, from, message)| {
+                Some((from + limit?.min(MAX_TIMEOUT), limit?, message))
+            });
+            match deadlines.min() {
+                Some((deadline, limit, message)) if deadline <= now => {
+                    return error!(TimedOut, "{message} {limit:?}");
                 }
-                Some((at, ..)) => tokio::time::sleep_until(at).await,
+                Some((deadline, ..)) => tokio::time::sleep_until(deadline).await,
                 None => std::future::pending().await,
             }
         }

@@ -7,7 +7,7 @@ use http::{
     request::Parts,
 };
 
-use super::{MAX_HEADER_BYTES, forwarded::remove_forwarded_identity};
+use super::{MAX_HEADER_BYTES, xfcc::remove_forwarded_identity};
 use crate::{
     policy::intentions::normalize::remove_nominated,
     runtime::error::{Result, ensure},
@@ -25,11 +25,11 @@ static HOP_BY_HOP: [HeaderName; 8] = [
 ];
 
 /// What HTTP/2 counts for a field, besides its name and value.
-const FIELD_BYTES: usize = 32;
+const FIELD_OVERHEAD_BYTES: usize = 32;
 /// For the pseudo-headers, and the length and date that hyper adds.
 const RESERVED_BYTES: usize = 256;
 /// The most that HPACK's Huffman code makes of one byte.
-const LONGEST_CODE: usize = 4;
+const MAX_HUFFMAN_BYTES: usize = 4;
 
 pub(crate) fn remove_hop_by_hop(fields: &mut HeaderMap) {
     // Looking is cheaper than hashing names that are seldom there.
@@ -37,16 +37,16 @@ pub(crate) fn remove_hop_by_hop(fields: &mut HeaderMap) {
         HOP_BY_HOP
             .iter()
             .position(|other| other == name)
-            .map_or(0, |at| 1 << at)
+            .map_or(0, |index| 1 << index)
     };
     let present: u8 = fields.keys().map(bit).sum();
     if present != 0 {
         remove_nominated(fields);
-        let names = HOP_BY_HOP
-            .iter()
-            .enumerate()
-            .filter(|(at, _)| present & (1 << at) != 0);
-        names.for_each(|(_, name)| _ = fields.remove(name));
+        for (index, name) in HOP_BY_HOP.iter().enumerate() {
+            if present & (1 << index) != 0 {
+                fields.remove(name);
+            }
+        }
     }
 }
 
@@ -57,15 +57,13 @@ pub(super) fn clean_trailers(trailers: &mut HeaderMap) -> Result<()> {
     check_size("trailers", trailers, &[])
 }
 
-pub(crate) fn check_request_size(
-    Parts {
+pub(crate) fn check_request_size(head: &Parts, default_host: &str) -> Result<()> {
+    let Parts {
         method,
         uri,
         headers,
         ..
-    }: &Parts,
-    default_host: &str,
-) -> Result<()> {
+    } = head;
     let host = uri
         .authority()
         .map_or(default_host, |authority| authority.as_str());
@@ -74,19 +72,19 @@ pub(crate) fn check_request_size(
 }
 
 /// `line` is what HTTP/1.1 has in front of the fields.
-pub(super) fn check_size(what: &str, fields: &HeaderMap, line: &[&str]) -> Result<()> {
+pub(super) fn check_size(what: &str, fields: &HeaderMap, request_line: &[&str]) -> Result<()> {
     let fits = |size: fn(&[u8]) -> usize| {
         let texts = fields
             .iter()
             .flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
         let text: usize = texts
-            .chain(line.iter().map(|part| part.as_bytes()))
+            .chain(request_line.iter().map(|part| part.as_bytes()))
             .map(size)
             .sum();
-        text + fields.len() * FIELD_BYTES + RESERVED_BYTES < MAX_HEADER_BYTES as usize
+        text + fields.len() * FIELD_OVERHEAD_BYTES + RESERVED_BYTES < MAX_HEADER_BYTES as usize
     };
     ensure!(
-        fits(|text| text.len() * LONGEST_CODE) || fits(coded_size),
+        fits(|text| text.len() * MAX_HUFFMAN_BYTES) || fits(max_encoded_size),
         TooLarge,
         "the {what} are over {} KiB",
         MAX_HEADER_BYTES >> 10
@@ -95,11 +93,11 @@ pub(super) fn check_size(what: &str, fields: &HeaderMap, line: &[&str]) -> Resul
 }
 
 /// At least its size, both as it is and on the wire, where h2 codes it even if that makes it longer.
-fn coded_size(text: &[u8]) -> usize {
+fn max_encoded_size(text: &[u8]) -> usize {
     let size = |byte: &u8| match byte {
         _ if byte.is_ascii_alphanumeric() || b" %&*,-./:;=_".contains(byte) => 1,
         _ if byte.is_ascii_graphic() && *byte != b'\\' => 2,
-        _ => LONGEST_CODE,
+        _ => MAX_HUFFMAN_BYTES,
     };
     text.iter().map(size).sum()
 }

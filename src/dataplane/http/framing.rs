@@ -17,21 +17,21 @@ use std::{
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// How much of each line is kept.
-const LINE_BYTES: usize = 64;
+const MAX_LINE_BYTES: usize = 64;
 
 pub(crate) struct FramingGuard<T> {
     io: T,
     scanner: Scanner,
     /// Set once the connection carries something other than requests.
-    tunnelled: Arc<AtomicBool>,
+    is_tunnel: Arc<AtomicBool>,
 }
 
 struct Scanner {
     expecting: Expecting,
     /// Bytes of a body or chunk to pass over first.
     skip: u64,
-    line: [u8; LINE_BYTES],
-    filled: usize,
+    line: [u8; MAX_LINE_BYTES],
+    line_length: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,23 +45,23 @@ enum Expecting {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Framing {
-    Unstated,
+    Unspecified,
     Length(u64),
     Chunked,
 }
 
 impl<T> FramingGuard<T> {
-    pub(crate) fn new(io: T, tunnelled: Arc<AtomicBool>) -> Self {
+    pub(crate) fn new(io: T, is_tunnel: Arc<AtomicBool>) -> Self {
         let scanner = Scanner {
             expecting: Expecting::RequestLine,
             skip: 0,
-            line: [0; LINE_BYTES],
-            filled: 0,
+            line: [0; MAX_LINE_BYTES],
+            line_length: 0,
         };
         Self {
             io,
             scanner,
-            tunnelled,
+            is_tunnel,
         }
     }
 }
@@ -73,13 +73,16 @@ impl Scanner {
             self.skip -= skipped;
             bytes = &mut bytes[skipped as usize..];
             let end = memchr::memchr(b'\n', bytes);
-            let kept = end.unwrap_or(bytes.len()).min(LINE_BYTES - self.filled);
-            self.line[self.filled..][..kept].copy_from_slice(&bytes[..kept]);
-            self.filled += kept;
+            let kept = end
+                .unwrap_or(bytes.len())
+                .min(MAX_LINE_BYTES - self.line_length);
+            self.line[self.line_length..][..kept].copy_from_slice(&bytes[..kept]);
+            self.line_length += kept;
             let Some(end) = end else { return };
-            let (line, filled) = (self.line, std::mem::take(&mut self.filled));
+            let line = self.line;
+            let filled = std::mem::take(&mut self.line_length);
             self.expecting = self
-                .after(line[..filled].trim_ascii_end())
+                .next_state(line[..filled].trim_ascii_end())
                 .unwrap_or_else(|| {
                     bytes[end] = 0;
                     Expecting::Nothing
@@ -89,16 +92,18 @@ impl Scanner {
     }
 
     /// `None` if `line` makes the request ambiguous.
-    fn after(&mut self, line: &[u8]) -> Option<Expecting> {
+    fn next_state(&mut self, line: &[u8]) -> Option<Expecting> {
         Some(match (self.expecting, line) {
             (Expecting::RequestLine, b"PRI * HTTP/2.0") | (Expecting::Nothing, _) => {
                 Expecting::Nothing
             }
             (
-                Expecting::RequestLine | Expecting::Trailer | Expecting::Header(Framing::Unstated),
+                Expecting::RequestLine
+                | Expecting::Trailer
+                | Expecting::Header(Framing::Unspecified),
                 [],
             ) => Expecting::RequestLine,
-            (Expecting::RequestLine, _) => Expecting::Header(Framing::Unstated),
+            (Expecting::RequestLine, _) => Expecting::Header(Framing::Unspecified),
             (Expecting::Header(Framing::Chunked), []) | (Expecting::ChunkSize, []) => {
                 Expecting::ChunkSize
             }
@@ -106,13 +111,13 @@ impl Scanner {
                 self.skip = length;
                 Expecting::RequestLine
             }
-            (Expecting::Header(framing), _) => Expecting::Header(framing.with(line)?),
+            (Expecting::Header(framing), _) => Expecting::Header(framing.with_header(line)?),
             (Expecting::ChunkSize, _) => {
                 let digits = line
                     .split(|byte| !byte.is_ascii_hexdigit())
                     .next()
                     .unwrap_or_default();
-                self.skip = number(digits, 16).filter(|_| digits.len() < LINE_BYTES)?;
+                self.skip = parse_number(digits, 16).filter(|_| digits.len() < MAX_LINE_BYTES)?;
                 if self.skip == 0 {
                     Expecting::Trailer
                 } else {
@@ -125,7 +130,7 @@ impl Scanner {
 }
 
 impl Framing {
-    fn with(self, header: &[u8]) -> Option<Self> {
+    fn with_header(self, header: &[u8]) -> Option<Self> {
         let value_of = |name: &[u8]| {
             let (start, value) = header.split_at_checked(name.len())?;
             start.eq_ignore_ascii_case(name).then(|| value.trim_ascii())
@@ -134,17 +139,18 @@ impl Framing {
             value_of(b"content-length:"),
             value_of(b"transfer-encoding:"),
         ) {
-            (Some(length), _) => Self::Length(number(length, 10)?),
+            (Some(length), _) => Self::Length(parse_number(length, 10)?),
             // Any other coding would be lost when the body is framed anew.
             (_, Some(coding)) => (coding.eq_ignore_ascii_case(b"chunked") && self != Self::Chunked)
                 .then_some(Self::Chunked)?,
             _ => return Some(self),
         };
-        (header.len() < LINE_BYTES && (self == Self::Unstated || self == stated)).then_some(stated)
+        (header.len() < MAX_LINE_BYTES && (self == Self::Unspecified || self == stated))
+            .then_some(stated)
     }
 }
 
-fn number(digits: &[u8], radix: u32) -> Option<u64> {
+fn parse_number(digits: &[u8], radix: u32) -> Option<u64> {
     u64::from_str_radix(str::from_utf8(digits).ok()?, radix).ok()
 }
 
@@ -156,7 +162,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for FramingGuard<T> {
     ) -> Poll<io::Result<()>> {
         let start = buf.filled().len();
         ready!(Pin::new(&mut self.io).poll_read(cx, buf))?;
-        if !self.tunnelled.load(Relaxed) {
+        if !self.is_tunnel.load(Relaxed) {
             self.scanner.scan(&mut buf.filled_mut()[start..]);
         }
         Poll::Ready(Ok(()))
@@ -165,4 +171,108 @@ impl<T: AsyncRead + Unpin> AsyncRead for FramingGuard<T> {
 
 impl<T: AsyncWrite + Unpin> AsyncWrite for FramingGuard<T> {
     crate::runtime::delegate_writes!(io);
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+
+    const LENGTH: &str = "Content-Length: 5\r\n";
+    const CHUNKED: &str = "Transfer-Encoding: chunked\r\n";
+
+    fn request(headers: &[&str], body: &str) -> String {
+        format!(
+            "POST / HTTP/1.1\r\nHost: a\r\n{}\r\n{body}",
+            headers.concat()
+        )
+    }
+
+    fn ambiguous_request() -> String {
+        request(&[LENGTH, CHUNKED], "")
+    }
+
+    /// Reads `input` through a guard, at most `read_size` bytes at a time.
+    fn read_guarded(input: &str, read_size: usize, is_tunnel: bool) -> Vec<u8> {
+        let mut guard = FramingGuard::new(input.as_bytes(), Arc::new(is_tunnel.into()));
+        let mut output = Vec::new();
+        let mut buffer = vec![0; read_size];
+        loop {
+            match guard.read(&mut buffer).now_or_never().unwrap().unwrap() {
+                0 => return output,
+                length => output.extend(&buffer[..length]),
+            }
+        }
+    }
+
+    /// Returns whether the guard changes `input`, and checks that the size of the reads makes no difference.
+    fn is_rejected(input: &str) -> bool {
+        let output = read_guarded(input, 4096, false);
+        for read_size in [1, 2, 7] {
+            assert_eq!(read_guarded(input, read_size, false), output);
+        }
+        output != input.as_bytes()
+    }
+
+    #[test]
+    fn unambiguous_requests_pass_unchanged() {
+        assert!(!is_rejected(&request(&[], "")));
+        assert!(!is_rejected(&request(&[LENGTH], "hello")));
+        assert!(!is_rejected(&request(&[LENGTH, LENGTH], "hello")));
+        assert!(!is_rejected(&request(
+            &[CHUNKED],
+            "1;a=b\r\nx\r\n0\r\n\r\n"
+        )));
+    }
+
+    #[test]
+    fn conflicting_or_invalid_framing_headers_are_rejected() {
+        for headers in [
+            [LENGTH, CHUNKED],
+            [CHUNKED, LENGTH],
+            [CHUNKED, CHUNKED],
+            [LENGTH, "content-LENGTH: 6\r\n"],
+            ["Content-Length: five\r\n", ""],
+            ["Transfer-Encoding: gzip, chunked\r\n", ""],
+        ] {
+            assert!(is_rejected(&request(&headers, "")), "{headers:?}");
+        }
+    }
+
+    #[test]
+    fn only_the_line_feed_of_the_offending_line_is_overwritten() {
+        let input = ambiguous_request();
+        let expected = input.replace("chunked\r\n", "chunked\r\0");
+        assert_eq!(read_guarded(&input, 4096, false), expected.as_bytes());
+    }
+
+    #[test]
+    fn a_long_line_is_rejected_only_if_it_affects_framing() {
+        let zeros = "0".repeat(MAX_LINE_BYTES);
+        let cookie = format!("Cookie: {zeros}\r\n");
+        let length = format!("Content-Length: {zeros}5\r\n");
+        assert!(!is_rejected(&request(&[&cookie], "")));
+        assert!(is_rejected(&request(&[&length], "hello")));
+        assert!(is_rejected(&request(&[CHUNKED], &format!("{zeros}5\r\n"))));
+    }
+
+    #[test]
+    fn bodies_are_skipped_and_the_next_request_is_scanned() {
+        let body = ambiguous_request();
+        let length = format!("Content-Length: {}\r\n", body.len());
+        let chunks = format!("{:x}\r\n{body}\r\n0\r\nTrailer: a\r\n\r\n", body.len());
+        for first in [request(&[&length], &body), request(&[CHUNKED], &chunks)] {
+            assert!(!is_rejected(&first));
+            assert!(is_rejected(&(first + &ambiguous_request())));
+        }
+    }
+
+    #[test]
+    fn http2_connections_and_tunnels_are_not_scanned() {
+        let input = ambiguous_request();
+        assert!(!is_rejected(&format!("PRI * HTTP/2.0\r\n\r\n{input}")));
+        assert_eq!(read_guarded(&input, 4096, true), input.as_bytes());
+    }
 }

@@ -14,13 +14,13 @@ use tokio::time::Instant;
 use super::body::Body;
 use crate::runtime::error::{Error, Result, error};
 
-const MAX_KEPT_BYTES: usize = 64 << 10;
+const MAX_BUFFERED_BYTES: usize = 64 << 10;
 /// What a kept frame is counted as, besides its data.
-const FRAME_BYTES: usize = 64;
+const FRAME_OVERHEAD_BYTES: usize = 64;
 
 #[derive(Clone)]
 pub(crate) enum ReplayBody {
-    Whole(Bytes),
+    Full(Bytes),
     /// The lock is this request's own.
     Streamed(Arc<Mutex<SharedUpload>>),
 }
@@ -29,66 +29,66 @@ pub(crate) struct SharedUpload {
     source: Body,
     length: Option<u64>,
     /// What has gone by, from the start.
-    kept: Vec<Frame<Bytes>>,
+    buffered: Vec<Frame<Bytes>>,
     /// How much more may be kept. `None` once something has not been.
-    room: Option<usize>,
+    buffer_space: Option<usize>,
     attempt: u32,
     reader: Option<Waker>,
     finished: bool,
     /// Whether the source had nothing when this attempt last asked.
-    starved: bool,
-    broken: Option<Error>,
+    is_source_stalled: bool,
+    source_error: Option<Error>,
     progress: UploadProgress,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct UploadProgress {
     /// When the last of it so far went by.
-    pub(crate) at: Instant,
+    pub(crate) last_active: Instant,
     /// Whether an attempt is waiting for the source.
-    pub(super) paused: bool,
+    pub(super) is_waiting_for_source: bool,
 }
 
 /// The body of one attempt. It fails once a later attempt has begun.
 struct AttemptBody {
     upload: Arc<Mutex<SharedUpload>>,
     attempt: u32,
-    frames: usize,
+    frames_read: usize,
     bytes: u64,
 }
 
 impl ReplayBody {
     pub(crate) fn new(body: Body) -> Self {
-        body.into_whole().map_or_else(Self::streaming, Self::Whole)
+        body.into_bytes().map_or_else(Self::streaming, Self::Full)
     }
 
     fn streaming(source: Body) -> Self {
         Self::Streamed(Arc::new(Mutex::new(SharedUpload {
             length: source.size_hint().exact(),
             source,
-            kept: Vec::new(),
-            room: Some(MAX_KEPT_BYTES),
+            buffered: Vec::new(),
+            buffer_space: Some(MAX_BUFFERED_BYTES),
             attempt: 0,
             reader: None,
             finished: false,
-            starved: false,
-            broken: None,
+            is_source_stalled: false,
+            source_error: None,
             progress: UploadProgress {
-                at: Instant::now(),
-                paused: false,
+                last_active: Instant::now(),
+                is_waiting_for_source: false,
             },
         })))
     }
 
     /// The body for the next attempt. It fails at once if too much has gone by meanwhile.
-    pub(crate) fn body(&self) -> Body {
+    pub(crate) fn next_attempt(&self) -> Body {
         let shared = match self {
-            Self::Whole(bytes) => return bytes.clone().into(),
+            Self::Full(bytes) => return bytes.clone().into(),
             Self::Streamed(shared) => shared,
         };
         let upload = &mut *shared.lock();
         upload.end_attempt();
-        let attempt = if upload.room.is_some() {
+        let attempt = if upload.buffer_space.is_some() {
             upload.attempt
         } else {
             0
@@ -96,51 +96,53 @@ impl ReplayBody {
         Body::wrap(AttemptBody {
             upload: shared.clone(),
             attempt,
-            frames: 0,
+            frames_read: 0,
             bytes: 0,
         })
     }
 
     pub(crate) fn can_replay(&self) -> bool {
-        self.upload(|upload| upload.room.is_some()).unwrap_or(true)
+        self.with_upload(|upload| upload.buffer_space.is_some())
+            .unwrap_or(true)
     }
 
     /// If it can be sent again, takes it from the attempt that has it, so that it stays that way.
-    pub(crate) fn recall(&self) -> bool {
-        self.upload(|upload| {
-            upload
-                .room
-                .is_some()
-                .then(|| upload.end_attempt())
-                .is_some()
+    pub(crate) fn reclaim(&self) -> bool {
+        self.with_upload(|upload| {
+            let can_replay = upload.buffer_space.is_some();
+            if can_replay {
+                upload.end_attempt();
+            }
+            can_replay
         })
         .unwrap_or(true)
     }
 
     /// How the body's own source has failed.
-    pub(crate) fn failure(&self) -> Option<Error> {
-        self.upload(|upload| upload.broken.clone()).flatten()
+    pub(crate) fn source_error(&self) -> Option<Error> {
+        self.with_upload(|upload| upload.source_error.clone())
+            .flatten()
     }
 
     /// Whether its source has failed or is keeping the server waiting, which may be why the attempt has failed.
-    pub(crate) fn is_at_fault(&self) -> bool {
-        self.upload(|upload| upload.starved || upload.broken.is_some())
+    pub(crate) fn is_source_at_fault(&self) -> bool {
+        self.with_upload(|upload| upload.is_source_stalled || upload.source_error.is_some())
             .unwrap_or(false)
     }
 
     /// `None` for a body that was whole from the start.
     pub(super) fn progress(&self) -> Option<UploadProgress> {
-        self.upload(|upload| upload.progress)
+        self.with_upload(|upload| upload.progress)
     }
 
-    pub(crate) fn stop_keeping(&self) {
-        self.upload(|upload| upload.room = None);
+    pub(crate) fn stop_buffering(&self) {
+        self.with_upload(|upload| upload.buffer_space = None);
     }
 
-    fn upload<T>(&self, with: impl FnOnce(&mut SharedUpload) -> T) -> Option<T> {
+    fn with_upload<T>(&self, action: impl FnOnce(&mut SharedUpload) -> T) -> Option<T> {
         match self {
-            Self::Whole(_) => None,
-            Self::Streamed(upload) => Some(with(&mut upload.lock())),
+            Self::Full(_) => None,
+            Self::Streamed(upload) => Some(action(&mut upload.lock())),
         }
     }
 }
@@ -148,16 +150,18 @@ impl ReplayBody {
 impl SharedUpload {
     fn end_attempt(&mut self) {
         self.attempt += 1;
-        self.starved = false;
-        self.resume();
-        self.reader.take().into_iter().for_each(Waker::wake);
+        self.is_source_stalled = false;
+        self.stop_waiting();
+        if let Some(reader) = self.reader.take() {
+            reader.wake();
+        }
     }
 
-    fn resume(&mut self) {
-        if self.progress.paused {
+    fn stop_waiting(&mut self) {
+        if self.progress.is_waiting_for_source {
             self.progress = UploadProgress {
-                at: Instant::now(),
-                paused: false,
+                last_active: Instant::now(),
+                is_waiting_for_source: false,
             };
         }
     }
@@ -170,22 +174,23 @@ impl SharedUpload {
             .get_or_insert_with(|| cx.waker().clone())
             .clone_from(cx.waker());
         let next = Pin::new(&mut self.source).poll_frame(cx);
-        (self.starved, self.progress.paused) = (next.is_pending(), next.is_pending());
+        self.is_source_stalled = next.is_pending();
+        self.progress.is_waiting_for_source = next.is_pending();
         let next = ready!(next);
         let frame = next.as_ref().and_then(|frame| frame.as_ref().ok());
         self.finished = frame.is_none_or(Frame::is_trailers) || self.source.is_end_stream();
-        self.broken = next
+        self.source_error = next
             .as_ref()
             .and_then(|frame| frame.as_ref().err().cloned());
-        self.progress.at = Instant::now();
-        let size = FRAME_BYTES + frame.and_then(Frame::data_ref).map_or(0, Bytes::len);
-        self.room = self
-            .room
-            .filter(|_| self.broken.is_none())
-            .and_then(|room| room.checked_sub(size));
-        match self.room {
-            Some(_) => self.kept.extend(frame.map(copy)),
-            None => self.kept = Vec::new(),
+        self.progress.last_active = Instant::now();
+        let size = FRAME_OVERHEAD_BYTES + frame.and_then(Frame::data_ref).map_or(0, Bytes::len);
+        self.buffer_space = self
+            .buffer_space
+            .filter(|_| self.source_error.is_none())
+            .and_then(|buffer_space| buffer_space.checked_sub(size));
+        match self.buffer_space {
+            Some(_) => self.buffered.extend(frame.map(clone_frame)),
+            None => self.buffered = Vec::new(),
         }
         Poll::Ready(next)
     }
@@ -202,7 +207,7 @@ impl http_body::Body for AttemptBody {
         let Self {
             upload,
             attempt,
-            frames,
+            frames_read,
             bytes,
         } = self.get_mut();
         let upload = &mut *upload.lock();
@@ -212,11 +217,11 @@ impl http_body::Body for AttemptBody {
                 "the body has gone to another attempt"
             ))));
         }
-        let next = match upload.kept.get(*frames) {
-            Some(frame) => Some(Ok(copy(frame))),
+        let next = match upload.buffered.get(*frames_read) {
+            Some(frame) => Some(Ok(clone_frame(frame))),
             None => ready!(upload.poll_source(cx)),
         };
-        *frames += 1;
+        *frames_read += 1;
         *bytes += next
             .as_ref()
             .and_then(|frame| frame.as_ref().ok()?.data_ref())
@@ -226,7 +231,9 @@ impl http_body::Body for AttemptBody {
 
     fn is_end_stream(&self) -> bool {
         let upload = self.upload.lock();
-        self.attempt == upload.attempt && upload.finished && self.frames >= upload.kept.len()
+        self.attempt == upload.attempt
+            && upload.finished
+            && self.frames_read >= upload.buffered.len()
     }
 
     fn size_hint(&self) -> SizeHint {
@@ -241,12 +248,12 @@ impl Drop for AttemptBody {
     fn drop(&mut self) {
         let mut upload = self.upload.lock();
         if self.attempt == upload.attempt {
-            upload.resume();
+            upload.stop_waiting();
         }
     }
 }
 
-fn copy(frame: &Frame<Bytes>) -> Frame<Bytes> {
+fn clone_frame(frame: &Frame<Bytes>) -> Frame<Bytes> {
     match frame.trailers_ref() {
         Some(trailers) => Frame::trailers(trailers.clone()),
         None => Frame::data(frame.data_ref().cloned().unwrap_or_default()),

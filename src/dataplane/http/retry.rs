@@ -3,7 +3,7 @@
 use std::{error::Error as _, time::Duration};
 
 use http::{Method, Request, Response, StatusCode};
-use hyper::{body::Incoming, client::conn::TrySendError};
+use hyper::client::conn::TrySendError;
 
 use super::body::Body;
 use crate::{
@@ -16,9 +16,11 @@ use crate::{
 };
 
 /// For a request that no server has begun to act on.
-const MAX_RESENDS: u32 = 8;
+const MAX_UNPROCESSED_RETRIES: u32 = 8;
 /// For a safe request that a pooled connection broke under. It may be what breaks them.
-const MAX_REPEATS: u32 = 2;
+const MAX_STALE_CONNECTION_RETRIES: u32 = 2;
+/// The delays before the retries that a route's policy asks for. They are short because a caller is waiting.
+const POLICY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(25), Duration::from_millis(250));
 
 /// An attempt that got no answer.
 pub(crate) struct AttemptError {
@@ -29,23 +31,23 @@ pub(crate) struct AttemptError {
 #[derive(Clone, Copy, PartialEq)]
 enum AttemptStage {
     /// It was never written, or the server has said that it did not look at it.
-    Untouched,
+    Unprocessed,
     /// On a connection from the pool, which the server may have been closing anyway.
-    Stale,
-    Lost,
+    SentOnReusedConnection,
+    SentOnNewConnection,
 }
 
 pub(crate) struct Retries<'a> {
     route: &'a RouteDestination,
     is_safe: bool,
-    resends: u32,
-    repeats: u32,
-    configured: u32,
+    unprocessed_retries: u32,
+    stale_connection_retries: u32,
+    policy_retries: u32,
 }
 
 impl AttemptError {
     pub(crate) fn new(failed: &TrySendError<Request<Body>>, reused: bool) -> Self {
-        let http2 = failed
+        let http2_error = failed
             .error()
             .source()
             .and_then(|source| source.downcast_ref::<h2::Error>());
@@ -56,12 +58,12 @@ impl AttemptError {
                     reason => reason == Some(h2::Reason::REFUSED_STREAM),
                 }
         };
-        let stage = match reused {
-            _ if failed.message().is_some() || http2.is_some_and(is_refused) => {
-                AttemptStage::Untouched
-            }
-            true => AttemptStage::Stale,
-            false => AttemptStage::Lost,
+        let stage = if failed.message().is_some() || http2_error.is_some_and(is_refused) {
+            AttemptStage::Unprocessed
+        } else if reused {
+            AttemptStage::SentOnReusedConnection
+        } else {
+            AttemptStage::SentOnNewConnection
         };
         Self {
             error: Error::from_chain(ErrorKind::Unavailable, failed.error()),
@@ -69,8 +71,8 @@ impl AttemptError {
         }
     }
 
-    pub(crate) fn is_the_servers(&self) -> bool {
-        self.stage != AttemptStage::Untouched
+    pub(crate) fn counts_against_endpoint(&self) -> bool {
+        self.stage != AttemptStage::Unprocessed
     }
 }
 
@@ -79,48 +81,56 @@ impl<'a> Retries<'a> {
         Self {
             route,
             is_safe: method.is_safe(),
-            resends: 0,
-            repeats: 0,
-            configured: 0,
+            unprocessed_retries: 0,
+            stale_connection_retries: 0,
+            policy_retries: 0,
         }
     }
 
     /// How long to wait before the next attempt, if there is to be one.
-    pub(crate) fn after(
+    pub(crate) fn delay_after<B>(
         &mut self,
-        outcome: &Result<Response<Incoming>, AttemptError>,
+        outcome: &Result<Response<B>, AttemptError>,
     ) -> Option<Duration> {
         use RetryOn::{GatewayError, RefusedStream, Reset, ServerError};
-        let within = |count: &mut u32, limit| {
+        let take_retry = |count: &mut u32, limit| {
             *count += 1;
             *count <= limit
         };
-        let wanted = match outcome.as_ref().map_err(|failure| failure.stage) {
-            Ok(response) => self.objects_to(response),
-            Err(AttemptStage::Untouched) if within(&mut self.resends, MAX_RESENDS) => {
+        let matches_policy = match outcome.as_ref().map_err(|failure| failure.stage) {
+            Ok(response) => self.policy_matches(response),
+            Err(AttemptStage::Unprocessed)
+                if take_retry(&mut self.unprocessed_retries, MAX_UNPROCESSED_RETRIES) =>
+            {
                 return Some(Duration::ZERO);
             }
-            Err(AttemptStage::Stale) if self.is_safe && within(&mut self.repeats, MAX_REPEATS) => {
+            Err(AttemptStage::SentOnReusedConnection)
+                if self.is_safe
+                    && take_retry(
+                        &mut self.stale_connection_retries,
+                        MAX_STALE_CONNECTION_RETRIES,
+                    ) =>
+            {
                 return Some(Duration::ZERO);
             }
-            Err(AttemptStage::Untouched) => {
-                self.names(&[ServerError, GatewayError, Reset, RefusedStream])
+            Err(AttemptStage::Unprocessed) => {
+                self.retries_on_any(&[ServerError, GatewayError, Reset, RefusedStream])
             }
-            Err(_) => self.names(&[ServerError, GatewayError, Reset]),
+            Err(_) => self.retries_on_any(&[ServerError, GatewayError, Reset]),
         };
-        self.spend(wanted)
+        self.use_policy_retry(matches_policy)
     }
 
     /// [`after`](Self::after) for when no endpoint could be connected to.
-    pub(crate) fn after_connecting(&mut self) -> Option<Duration> {
+    pub(crate) fn delay_after_connect_failure(&mut self) -> Option<Duration> {
         use RetryOn::{ConnectFailure, GatewayError, Reset, ServerError};
-        self.spend(
+        self.use_policy_retry(
             self.route.retry_on_connect_failure
-                || self.names(&[ConnectFailure, ServerError, GatewayError, Reset]),
+                || self.retries_on_any(&[ConnectFailure, ServerError, GatewayError, Reset]),
         )
     }
 
-    fn objects_to(&self, response: &Response<Incoming>) -> bool {
+    fn policy_matches<B>(&self, response: &Response<B>) -> bool {
         let status = response.status();
         self.route.retry_on_status_codes.contains(&status.as_u16())
             || self.route.retry_on.iter().any(|condition| match condition {
@@ -137,31 +147,170 @@ impl<'a> Retries<'a> {
             })
     }
 
-    fn names(&self, conditions: &[RetryOn]) -> bool {
+    fn retries_on_any(&self, conditions: &[RetryOn]) -> bool {
         self.route
             .retry_on
             .iter()
             .any(|condition| conditions.contains(condition))
     }
 
-    fn spend(&mut self, wanted: bool) -> Option<Duration> {
-        (wanted && self.configured < self.route.num_retries.max(1)).then(|| {
-            self.configured += 1;
-            Backoff::new(Duration::from_millis(25), Duration::from_millis(250))
-                .delay_after(self.configured)
+    fn use_policy_retry(&mut self, matches_policy: bool) -> Option<Duration> {
+        (matches_policy && self.policy_retries < self.route.num_retries.max(1)).then(|| {
+            self.policy_retries += 1;
+            POLICY_BACKOFF.delay_after(self.policy_retries)
         })
     }
 }
 
 /// Whether an answer counts against the endpoint that gave it.
-pub(crate) fn is_server_error(response: &Response<Incoming>) -> bool {
+pub(crate) fn is_server_error<B>(response: &Response<B>) -> bool {
     response.status().is_server_error() || has_grpc_status(response, "14")
 }
 
 /// Only a status that comes without a message is in the head, and only that can still be retried.
-fn has_grpc_status(response: &Response<Incoming>, code: &str) -> bool {
+fn has_grpc_status<B>(response: &Response<B>, code: &str) -> bool {
     response
         .headers()
         .get(GRPC_STATUS)
         .is_some_and(|status| status == code)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{AttemptStage::*, *};
+
+    type Outcome = Result<Response<()>, AttemptError>;
+
+    fn failure(stage: AttemptStage) -> Outcome {
+        Err(AttemptError {
+            error: Error::new(ErrorKind::Unavailable, "the connection broke"),
+            stage,
+        })
+    }
+
+    fn status(code: u16) -> Outcome {
+        Ok(Response::builder().status(code).body(()).unwrap())
+    }
+
+    fn grpc_status(code: &str) -> Outcome {
+        Ok(Response::builder()
+            .header(GRPC_STATUS, code)
+            .body(())
+            .unwrap())
+    }
+
+    fn policy(retry_on: RetryOn, num_retries: u32) -> RouteDestination {
+        RouteDestination {
+            retry_on: vec![retry_on],
+            num_retries,
+            ..RouteDestination::default()
+        }
+    }
+
+    /// Returns the delay before each retry of a request whose every attempt ends with `outcome`.
+    fn delays(route: &RouteDestination, method: Method, outcome: Outcome) -> Vec<Duration> {
+        let mut retries = Retries::new(route, &method);
+        std::iter::from_fn(|| retries.delay_after(&outcome))
+            .take(100)
+            .collect()
+    }
+
+    fn count_post_retries(route: &RouteDestination, outcome: Outcome) -> usize {
+        delays(route, Method::POST, outcome).len()
+    }
+
+    #[test]
+    fn an_unprocessed_request_is_retried_at_once_whatever_its_method() {
+        let delays = delays(
+            &RouteDestination::default(),
+            Method::POST,
+            failure(Unprocessed),
+        );
+        assert_eq!(delays, [Duration::ZERO; 8]);
+    }
+
+    #[test]
+    fn only_a_safe_request_is_retried_after_a_reused_connection_breaks() {
+        let route = RouteDestination::default();
+        let retries = |method| delays(&route, method, failure(SentOnReusedConnection));
+        assert_eq!(retries(Method::GET), [Duration::ZERO; 2]);
+        assert!(retries(Method::POST).is_empty());
+        assert!(retries(Method::PUT).is_empty());
+    }
+
+    #[test]
+    fn nothing_else_is_retried_without_a_policy() {
+        let route = RouteDestination::default();
+        assert!(delays(&route, Method::GET, failure(SentOnNewConnection)).is_empty());
+        assert!(delays(&route, Method::GET, status(503)).is_empty());
+        let mut retries = Retries::new(&route, &Method::GET);
+        assert_eq!(retries.delay_after_connect_failure(), None);
+    }
+
+    #[test]
+    fn each_condition_matches_only_its_own_outcomes() {
+        for (condition, matching, other) in [
+            (RetryOn::ServerError, status(500), status(499)),
+            (RetryOn::GatewayError, status(502), status(501)),
+            (RetryOn::GatewayError, status(504), status(505)),
+            (RetryOn::Conflict, status(409), status(408)),
+            (RetryOn::Reset, failure(SentOnNewConnection), status(503)),
+            (RetryOn::Cancelled, grpc_status("1"), grpc_status("14")),
+            (RetryOn::Unavailable, grpc_status("14"), grpc_status("4")),
+        ] {
+            let route = policy(condition, 3);
+            assert_eq!(count_post_retries(&route, matching), 3, "{condition:?}");
+            assert_eq!(count_post_retries(&route, other), 0, "{condition:?}");
+        }
+    }
+
+    #[test]
+    fn a_policy_without_a_count_allows_one_retry() {
+        let route = RouteDestination {
+            retry_on_status_codes: vec![429],
+            ..RouteDestination::default()
+        };
+        assert_eq!(count_post_retries(&route, status(429)), 1);
+        assert_eq!(count_post_retries(&route, status(503)), 0);
+    }
+
+    #[test]
+    fn automatic_retries_do_not_use_the_budget_of_the_policy() {
+        let route = policy(RetryOn::RefusedStream, 3);
+        assert_eq!(count_post_retries(&route, failure(Unprocessed)), 8 + 3);
+        assert_eq!(count_post_retries(&route, failure(SentOnNewConnection)), 0);
+    }
+
+    #[test]
+    fn connect_failures_and_responses_share_one_budget() {
+        let route = policy(RetryOn::ServerError, 2);
+        let mut retries = Retries::new(&route, &Method::POST);
+        assert!(retries.delay_after_connect_failure().is_some());
+        assert!(retries.delay_after(&status(500)).is_some());
+        assert_eq!(retries.delay_after_connect_failure(), None);
+    }
+
+    #[test]
+    fn the_delays_of_a_policy_double_up_to_a_limit() {
+        let delays = delays(&policy(RetryOn::ServerError, 6), Method::GET, status(500));
+        assert_eq!(delays.len(), 6);
+        for (delay, millis) in delays.iter().zip([25, 50, 100, 200, 250, 250]) {
+            let full = Duration::from_millis(millis);
+            assert!((full * 3 / 4..=full).contains(delay), "{delay:?}");
+        }
+    }
+
+    #[test]
+    fn only_server_failures_count_against_an_endpoint() {
+        let counts = |outcome: Outcome| match outcome {
+            Ok(response) => is_server_error(&response),
+            Err(error) => error.counts_against_endpoint(),
+        };
+        assert!(counts(status(500)));
+        assert!(counts(grpc_status("14")));
+        assert!(counts(failure(SentOnNewConnection)));
+        assert!(!counts(status(404)));
+        assert!(!counts(grpc_status("5")));
+        assert!(!counts(failure(Unprocessed)));
+    }
 }

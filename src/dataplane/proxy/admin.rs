@@ -27,7 +27,7 @@ const MAX_HEAD_BYTES: usize = 16 << 10;
 #[derive(Debug)]
 pub struct Admin {
     address: SocketAddr,
-    _owner: StopOnDrop,
+    _stop_on_drop: StopOnDrop,
 }
 
 impl Admin {
@@ -39,12 +39,13 @@ impl Admin {
         limits: &Limits,
     ) -> Result<Self> {
         let (listener, address) = accept::bind(address).await.context("the admin port")?;
-        let ((lifecycle, owner), limits) = (Lifecycle::new(None), limits.clone());
+        let (lifecycle, stop_on_drop) = Lifecycle::new(None);
+        let limits = limits.clone();
         // One request each, so that a whole connection is bounded as a handshake is.
-        let mut admission = HandshakeAcceptor::new(listener, &limits);
+        let mut acceptor = HandshakeAcceptor::new(listener, &limits);
         lifecycle.spawn(async move {
             loop {
-                admission
+                acceptor
                     .next(|socket| {
                         clock::within(
                             limits.handshake_timeout,
@@ -57,7 +58,7 @@ impl Admin {
         });
         Ok(Self {
             address,
-            _owner: owner,
+            _stop_on_drop: stop_on_drop,
         })
     }
 
@@ -77,7 +78,7 @@ pub(super) fn with_readiness(metrics: Metrics, readiness: Watch<bool>) -> Metric
 
 async fn serve(socket: TcpStream, readiness: Watch<bool>, metrics: Metrics) -> Result<()> {
     let service = service_fn(|request| {
-        std::future::ready(Ok::<_, Infallible>(answer(
+        std::future::ready(Ok::<_, Infallible>(respond(
             request.uri().path(),
             &readiness,
             &metrics,
@@ -91,7 +92,7 @@ async fn serve(socket: TcpStream, readiness: Watch<bool>, metrics: Metrics) -> R
     Ok(())
 }
 
-fn answer(path: &str, readiness: &Watch<bool>, metrics: &Metrics) -> Response<String> {
+fn respond(path: &str, readiness: &Watch<bool>, metrics: &Metrics) -> Response<String> {
     let (status, text) = match (path, *readiness.get()) {
         ("/ready", true) => (StatusCode::OK, "ready\n".into()),
         ("/ready", false) => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n".into()),

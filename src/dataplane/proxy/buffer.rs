@@ -17,7 +17,7 @@ pub(super) struct BufferSize(usize);
 
 pub(super) struct Buffer {
     pub(super) bytes: Box<[u8]>,
-    tier: BufferSize,
+    size: BufferSize,
 }
 
 impl BufferSize {
@@ -28,7 +28,7 @@ impl BufferSize {
             .flatten();
         Buffer {
             bytes: spare.unwrap_or_else(|| vec![0; SIZES[self.0]].into()),
-            tier: self,
+            size: self,
         }
     }
 
@@ -45,7 +45,7 @@ impl BufferSize {
 impl Drop for Buffer {
     fn drop(&mut self) {
         _ = SPARE.try_with(|spare| {
-            let spare = &mut spare.borrow_mut()[self.tier.0];
+            let spare = &mut spare.borrow_mut()[self.size.0];
             if spare.len() < MAX_SPARE {
                 spare.push(std::mem::take(&mut self.bytes));
             }

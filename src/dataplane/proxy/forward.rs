@@ -16,9 +16,9 @@ use crate::{
         http::{
             body::Body,
             fields::remove_hop_by_hop,
-            forwarded::FORWARDED_CLIENT_CERT,
+            not_delivered::{ForwardError, NotDelivered},
             service::Respond,
-            unreached::{ForwardError, NotDelivered},
+            xfcc::FORWARDED_CLIENT_CERT,
         },
         workload::{Workload, caller::Caller, local_app::LocalAppClient},
     },
@@ -34,7 +34,7 @@ use crate::{
 #[derive(Clone)]
 pub(super) struct Forwarder {
     pub(super) workload: Workload,
-    pub(super) next: Arc<NextHop>,
+    pub(super) next_hop: Arc<NextHop>,
 }
 
 pub(super) enum NextHop {
@@ -48,8 +48,8 @@ pub(super) enum NextHop {
 
 /// What is behind a sidecar.
 pub(super) struct LocalApp {
-    pub(super) application: LocalAppClient,
-    pub(super) learns_callers: bool,
+    pub(super) client: LocalAppClient,
+    pub(super) sends_xfcc: bool,
 }
 
 impl Respond for Forwarder {
@@ -60,31 +60,32 @@ impl Respond for Forwarder {
         // Any other protocol, h2c above all, would carry requests past the intentions.
         let is_websocket = request.version() == Version::HTTP_11
             && has_token(request.headers(), UPGRADE, "websocket");
-        let near = is_websocket.then(|| hyper::upgrade::on(&mut request));
+        let client_upgrade = is_websocket.then(|| hyper::upgrade::on(&mut request));
         // The head stays here and is lent, since each `async fn` that took it would hold two more copies.
-        let (dialect, (mut head, body)) =
-            (ErrorFormat::of(request.headers()), request.into_parts());
+        let error_format = ErrorFormat::of(request.headers());
+        let (mut head, body) = request.into_parts();
         async move {
-            let outcome = self.forward(&mut head, body, near).await;
-            Ok(outcome.unwrap_or_else(|unanswered| self.apologise(unanswered, dialect)))
+            let outcome = self.forward(&mut head, body, client_upgrade).await;
+            Ok(outcome.unwrap_or_else(|failure| self.error_response(failure, error_format)))
         }
     }
 }
 
 impl Forwarder {
-    pub(super) fn new(workload: Workload, next: NextHop) -> Self {
+    pub(super) fn new(workload: Workload, next_hop: NextHop) -> Self {
         Self {
             workload,
-            next: Arc::new(next),
+            next_hop: Arc::new(next_hop),
         }
     }
 
-    fn apologise(
-        &self,
-        ForwardError { error, unreached }: ForwardError,
-        dialect: ErrorFormat,
-    ) -> Response<Body> {
-        tracing::debug!(service = %self.workload.service(), %error, "a request could not be passed on");
+    fn error_response(&self, failure: ForwardError, error_format: ErrorFormat) -> Response<Body> {
+        let ForwardError {
+            error,
+            not_delivered,
+        } = failure;
+        let service = self.workload.service();
+        tracing::debug!(%service, %error, "a request could not be passed on");
         let (status, summary) = match error.kind() {
             ErrorKind::Invalid => (StatusCode::BAD_REQUEST, "malformed request"),
             ErrorKind::TooLarge => (
@@ -101,17 +102,17 @@ impl Forwarder {
             ),
         };
         // Only our own application is told about our addresses and configuration.
-        let is_ours = matches!(*self.next, NextHop::Upstream(..));
-        let mut response = dialect.reply(
-            status,
-            if is_ours {
-                error.to_string()
-            } else {
-                summary.into()
-            },
-        );
-        if let Some(unreached) = unreached {
-            response.extensions_mut().insert::<NotDelivered>(unreached);
+        let is_for_local_app = matches!(*self.next_hop, NextHop::Upstream(..));
+        let message = if is_for_local_app {
+            error.to_string()
+        } else {
+            summary.into()
+        };
+        let mut response = error_format.reply(status, message);
+        if let Some(not_delivered) = not_delivered {
+            response
+                .extensions_mut()
+                .insert::<NotDelivered>(not_delivered);
         }
         response
     }
@@ -121,16 +122,16 @@ impl Forwarder {
         &self,
         head: &mut Parts,
         body: Body,
-        near: Option<OnUpgrade>,
+        client_upgrade: Option<OnUpgrade>,
     ) -> Result<Response<Body>, ForwardError> {
         if head.method == Method::CONNECT {
             return Ok(
                 ErrorFormat::Http.reply(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not passed on")
             );
         }
-        let takes_trailers = has_token(&head.headers, TE, "trailers");
-        end_hop(&mut head.headers, near.is_some());
-        if takes_trailers {
+        let accepts_trailers = has_token(&head.headers, TE, "trailers");
+        strip_hop_headers(&mut head.headers, client_upgrade.is_some());
+        if accepts_trailers {
             head.headers
                 .insert(TE, HeaderValue::from_static("trailers"));
         }
@@ -138,14 +139,15 @@ impl Forwarder {
         head.version = Version::HTTP_11;
 
         let mut response = self.send(head, body, caller).await?;
-        let switches = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-        if switches {
-            let near = near.filter(|_| has_token(response.headers(), UPGRADE, "websocket"));
-            let near = near
+        let is_upgraded = response.status() == StatusCode::SWITCHING_PROTOCOLS;
+        if is_upgraded {
+            let client_upgrade =
+                client_upgrade.filter(|_| has_token(response.headers(), UPGRADE, "websocket"));
+            let client_upgrade = client_upgrade
                 .ok_or_else(|| error!(Unavailable, "the service switched to a protocol unasked"))?;
-            self.join(near, hyper::upgrade::on(&mut response));
+            self.spawn_websocket_relay(client_upgrade, hyper::upgrade::on(&mut response));
         }
-        end_hop(response.headers_mut(), switches);
+        strip_hop_headers(response.headers_mut(), is_upgraded);
         *response.version_mut() = Version::HTTP_11;
         Ok(response)
     }
@@ -157,16 +159,16 @@ impl Forwarder {
         caller: Option<Caller>,
     ) -> Result<Response<Body>, ForwardError> {
         let workload = &self.workload;
-        let (target, passing_on) = match &*self.next {
-            NextHop::Application(behind) => {
-                let behind = behind.get();
-                let behind = Option::as_ref(&behind)
+        let (target, on_behalf_of) = match &*self.next_hop {
+            NextHop::Application(app) => {
+                let app = app.get();
+                let app = Option::as_ref(&app)
                     .ok_or_else(|| error!(Unavailable, "this service has no port"))?;
-                if let Some(caller) = caller.as_ref().filter(|_| behind.learns_callers) {
+                if let Some(caller) = caller.as_ref().filter(|_| app.sends_xfcc) {
                     head.headers
-                        .insert(FORWARDED_CLIENT_CERT, caller.introduced_by(workload.id())?);
+                        .insert(FORWARDED_CLIENT_CERT, caller.sidecar_xfcc(workload.id())?);
                 }
-                return behind.application.send(workload, head, body).await;
+                return app.client.send(workload, head, body).await;
             }
             NextHop::Upstream(target, protocol) => {
                 if matches!(protocol, Protocol::Http2 | Protocol::Grpc) {
@@ -175,27 +177,28 @@ impl Forwarder {
                 head.headers.remove(FORWARDED_CLIENT_CERT);
                 (target, None)
             }
-            NextHop::Export(target, naming) => {
-                head.headers.insert(FORWARDED_CLIENT_CERT, naming.clone());
+            NextHop::Export(target, xfcc) => {
+                head.headers.insert(FORWARDED_CLIENT_CERT, xfcc.clone());
                 (target, caller.as_ref().map(Caller::key))
             }
         };
         Ok(workload
             .http_client()
-            .send(passing_on, target, head, body)
+            .send(on_behalf_of, target, head, body)
             .await?)
     }
 
-    fn join(&self, near: OnUpgrade, far: OnUpgrade) {
-        let (workload, busy) = (self.workload.clone(), self.workload.lifecycle().busy());
+    fn spawn_websocket_relay(&self, client_upgrade: OnUpgrade, server_upgrade: OnUpgrade) {
+        let workload = self.workload.clone();
+        let busy = self.workload.lifecycle().busy();
         self.workload.lifecycle().spawn(async move {
-            if let Ok((near, far)) = tokio::try_join!(near, far) {
+            if let Ok((client, server)) = tokio::try_join!(client_upgrade, server_upgrade) {
                 // hyper does not give out the sockets to reset. A WebSocket shows an abort by its missing close frame.
-                let [near, far] = [near, far].map(|side| {
+                let [client, server] = [client, server].map(|side| {
                     let (reader, writer) = tokio::io::split(TokioIo::new(side));
                     tokio::io::join(reader, writer)
                 });
-                _ = relay(near, far, workload.limits()).await;
+                _ = relay(client, server, workload.limits()).await;
             }
             drop(busy);
         });
@@ -203,7 +206,7 @@ impl Forwarder {
 }
 
 /// Removes what was meant for this hop alone, and says again that a WebSocket is wanted.
-fn end_hop(headers: &mut HeaderMap, is_websocket: bool) {
+fn strip_hop_headers(headers: &mut HeaderMap, is_websocket: bool) {
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.remove(CONTENT_LENGTH);
     }

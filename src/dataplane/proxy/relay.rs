@@ -58,32 +58,33 @@ pub async fn relay(
 ) -> io::Result<(u64, u64)> {
     a.set_reset_on_drop(true);
     b.set_reset_on_drop(true);
-    let (mut forth, mut back) = (Flow::default(), Flow::default());
-    let mut silence: Option<Pin<Box<Sleep>>> = None;
+    let mut a_to_b = Direction::default();
+    let mut b_to_a = Direction::default();
+    let mut half_close_timer: Option<Pin<Box<Sleep>>> = None;
     std::future::poll_fn(|cx| {
-        let moved = (forth.total, back.total);
-        let forth_over = forth.poll(cx, &mut a, &mut b)?.is_ready();
-        back.source_was_reset = forth.sink_was_reset();
-        let back_over = back.poll(cx, &mut b, &mut a)?.is_ready();
-        forth.source_was_reset = back.sink_was_reset();
-        if forth_over && back_over {
+        let totals_before = (a_to_b.bytes_copied, b_to_a.bytes_copied);
+        let a_to_b_done = a_to_b.poll(cx, &mut a, &mut b)?.is_ready();
+        b_to_a.source_was_reset = a_to_b.sink_was_reset();
+        let b_to_a_done = b_to_a.poll(cx, &mut b, &mut a)?.is_ready();
+        a_to_b.source_was_reset = b_to_a.sink_was_reset();
+        if a_to_b_done && b_to_a_done {
             return Poll::Ready(
-                forth
+                a_to_b
                     .write_error
                     .take()
-                    .or(back.write_error.take())
-                    .map_or(Ok((forth.total, back.total)), Err),
+                    .or(b_to_a.write_error.take())
+                    .map_or(Ok((a_to_b.bytes_copied, b_to_a.bytes_copied)), Err),
             );
         }
-        if forth.is_closing() || back.is_closing() {
-            let silence = silence
+        if a_to_b.is_closing() || b_to_a.is_closing() {
+            let half_close_timer = half_close_timer
                 .get_or_insert_with(|| Box::pin(tokio::time::sleep(limits.half_close_timeout)));
-            if moved != (forth.total, back.total)
+            if totals_before != (a_to_b.bytes_copied, b_to_a.bytes_copied)
                 && let Some(deadline) = Instant::now().checked_add(limits.half_close_timeout)
             {
-                silence.as_mut().reset(deadline);
+                half_close_timer.as_mut().reset(deadline);
             }
-            ready!(silence.as_mut().poll(cx));
+            ready!(half_close_timer.as_mut().poll(cx));
             return Poll::Ready(Err(io::Error::new(
                 io::ErrorKind::TimedOut,
                 "one side closed and the other stayed silent",
@@ -96,10 +97,10 @@ pub async fn relay(
 
 /// One direction.
 #[derive(Default)]
-struct Flow {
+struct Direction {
     unwritten: Option<(Buffer, Range<usize>)>,
-    tier: BufferSize,
-    unflushed: bool,
+    buffer_size: BufferSize,
+    needs_flush: bool,
     /// How the source ended, once it has.
     source_end: Option<io::Result<()>>,
     /// Ends this direction only: the sink may have stopped reading and still have more to say.
@@ -107,13 +108,13 @@ struct Flow {
     /// Whether the other direction has found the source reset. A socket reports a reset once, so after a write has
     /// heard of it, reads show an ordinary end of file.
     source_was_reset: bool,
-    over: bool,
-    total: u64,
+    is_done: bool,
+    bytes_copied: u64,
 }
 
-impl Flow {
+impl Direction {
     fn is_closing(&self) -> bool {
-        self.over || self.source_end.is_some()
+        self.is_done || self.source_end.is_some()
     }
 
     fn sink_was_reset(&self) -> bool {
@@ -129,9 +130,10 @@ impl Flow {
         source: &mut (impl AsyncRead + Unpin),
         sink: &mut (impl AsyncWrite + Reset + Unpin),
     ) -> Poll<io::Result<()>> {
-        if !self.over {
+        if !self.is_done {
             self.write_error = ready!(self.poll_copy(cx, Pin::new(source), Pin::new(sink))).err();
-            (self.over, self.unwritten) = (true, None);
+            self.is_done = true;
+            self.unwritten = None;
         }
         Poll::Ready(self.source_end.take().unwrap_or(Ok(())))
     }
@@ -157,9 +159,9 @@ impl Flow {
                 None if !stalled => {}
                 None => {
                     // A TLS sink may be holding bytes back, and nothing more is coming to push them out.
-                    if self.unflushed {
+                    if self.needs_flush {
                         ready!(sink.poll_flush(cx))?;
-                        self.unflushed = false;
+                        self.needs_flush = false;
                     }
                     return Poll::Pending;
                 }
@@ -172,7 +174,7 @@ impl Flow {
     /// Reads until the buffer is full or the source has no more. TLS yields a record at a time, and
     /// gathering them saves writes.
     fn fill(&mut self, cx: &mut Context<'_>, mut source: Pin<&mut impl AsyncRead>) -> Poll<()> {
-        let mut buffer = self.tier.take();
+        let mut buffer = self.buffer_size.take();
         let mut space = ReadBuf::new(&mut buffer.bytes);
         let mut progress = Poll::Ready(());
         while space.remaining() > 0 && self.source_end.is_none() && progress.is_ready() {
@@ -188,7 +190,7 @@ impl Flow {
         }
         let filled = space.filled().len();
         if filled > 0 {
-            self.tier = self.tier.after_reading(filled);
+            self.buffer_size = self.buffer_size.after_reading(filled);
             self.unwritten = Some((buffer, 0..filled));
         }
         progress
@@ -205,8 +207,8 @@ impl Flow {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
             range.start += written;
-            self.total += written as u64;
-            self.unflushed = true;
+            self.bytes_copied += written as u64;
+            self.needs_flush = true;
             if range.start >= range.end {
                 self.unwritten = None;
             }

@@ -6,33 +6,39 @@ use crate::{
 };
 
 /// What this cluster knows of one peering.
-pub(crate) struct PeerFacts<'a> {
+pub(crate) struct PeeringSummary<'a> {
     pub(crate) name: &'a str,
-    pub(crate) link: PeeringCondition,
+    pub(crate) state: PeeringCondition,
     /// The names that the peer last said it exports to us.
     pub(crate) exports: &'a [String],
 }
 
 #[derive(Clone, Copy)]
 pub(crate) enum PeeringCondition {
-    NotYet,
+    NeverConnected,
     Up,
     Down,
-    Ended,
+    Deleted,
 }
 
 /// `None` if the peerings add nothing to "it has no instance".
-pub(crate) fn why_absent(service: &ServiceKey, peers: &[PeerFacts<'_>]) -> Option<Error> {
+pub(crate) fn explain_missing_service(
+    service: &ServiceKey,
+    peers: &[PeeringSummary<'_>],
+) -> Option<Error> {
     let Some(peer) = &service.peer else {
-        let peer = peers.iter().find(|peer| peer.offers(service))?.name;
+        let peer = peers
+            .iter()
+            .find(|peer| peer.exports_service(service))?
+            .name;
         return Some(error!(
             NotFound,
-            "{service} has no instance in the mesh, but {peer} exports one; call that as Target::peer({peer:?}, {:?}), \
-             or give the upstream destination_peer = {peer:?}",
+            "{service} has no instance in the mesh, but {peer} exports one; call that as \
+             Target::peer({peer:?}, {:?}), or give the upstream destination_peer = {peer:?}",
             service.name
         ));
     };
-    let Some(facts) = peers.iter().find(|facts| *peer == facts.name) else {
+    let Some(peering) = peers.iter().find(|peering| *peer == peering.name) else {
         let names: Vec<_> = peers.iter().map(|peer| peer.name).collect();
         let names = if names.is_empty() {
             "none".into()
@@ -44,11 +50,11 @@ pub(crate) fn why_absent(service: &ServiceKey, peers: &[PeerFacts<'_>]) -> Optio
             "{service} is unknown: there is no such peering (this cluster has {names})"
         ));
     };
-    let why = match (facts.link, facts.offers(service)) {
-        (PeeringCondition::NotYet, _) => {
+    let reason = match (peering.state, peering.exports_service(service)) {
+        (PeeringCondition::NeverConnected, _) => {
             format!("is unknown: the peering with {peer} has not connected yet")
         }
-        (PeeringCondition::Ended, _) => {
+        (PeeringCondition::Deleted, _) => {
             format!("is unknown: the peering with {peer} has been deleted")
         }
         (PeeringCondition::Down, _) => format!("is unknown, and the peering with {peer} is down"),
@@ -56,14 +62,15 @@ pub(crate) fn why_absent(service: &ServiceKey, peers: &[PeerFacts<'_>]) -> Optio
             format!("is unknown: {peer} does not export it to this cluster")
         }
         (PeeringCondition::Up, true) => format!(
-            "is exported, but cannot be reached through the mesh: {peer} has no mesh instance of it, or no gateway"
+            "is exported, but cannot be reached through the mesh: {peer} has no mesh instance of \
+             it, or no gateway"
         ),
     };
-    Some(error!(NotFound, "{service} {why}"))
+    Some(error!(NotFound, "{service} {reason}"))
 }
 
-impl PeerFacts<'_> {
-    fn offers(&self, service: &ServiceKey) -> bool {
+impl PeeringSummary<'_> {
+    fn exports_service(&self, service: &ServiceKey) -> bool {
         self.exports
             .iter()
             .any(|listed| service.is_listed_as(listed))

@@ -14,11 +14,11 @@ use super::backend::Backend;
 use crate::runtime::{BoxFuture, error::Result, lifecycle::Lifecycle};
 
 /// Once an abandoned dial is this old, calls go elsewhere until it ends.
-const OVERDUE: Duration = Duration::from_secs(1);
+const OVERDUE_TIMEOUT: Duration = Duration::from_secs(1);
 
-struct Dial<'a, P: Send + Sync + 'static, T: 'static> {
+struct DialGuard<'a, P: Send + Sync + 'static, T: 'static> {
     backend: &'a Arc<Backend<P>>,
-    tasks: &'a Lifecycle,
+    lifecycle: &'a Lifecycle,
     started: Instant,
     /// `None` once it has ended.
     running: Option<BoxFuture<'static, Result<T>>>,
@@ -26,14 +26,14 @@ struct Dial<'a, P: Send + Sync + 'static, T: 'static> {
 
 impl<P: Send + Sync + 'static> Backend<P> {
     /// Awaits `dial`, which must have a time limit. If this is dropped first, its failure still ejects.
-    pub(crate) async fn see_through<T: 'static>(
+    pub(crate) async fn dial_to_completion<T: 'static>(
         self: &Arc<Self>,
         dial: BoxFuture<'static, Result<T>>,
-        tasks: &Lifecycle,
+        lifecycle: &Lifecycle,
     ) -> Result<T> {
-        let mut guard = Dial {
+        let mut guard = DialGuard {
             backend: self,
-            tasks,
+            lifecycle,
             started: Instant::now(),
             running: None,
         };
@@ -43,7 +43,7 @@ impl<P: Send + Sync + 'static> Backend<P> {
     }
 }
 
-impl<P: Send + Sync + 'static, T: 'static> Drop for Dial<'_, P, T> {
+impl<P: Send + Sync + 'static, T: 'static> Drop for DialGuard<'_, P, T> {
     fn drop(&mut self) {
         let Some(dial) = self.running.take() else {
             return;
@@ -52,20 +52,21 @@ impl<P: Send + Sync + 'static, T: 'static> Drop for Dial<'_, P, T> {
         if Handle::try_current().is_err() || self.backend.has_abandoned_dial.swap(true, Relaxed) {
             return;
         }
-        let (backend, overdue) = (self.backend.clone(), self.started + OVERDUE);
-        self.tasks.spawn(async move {
-            let mut fails = std::pin::pin!(async { dial.await.is_err() });
-            let failed = match tokio::time::timeout_at(overdue, &mut fails).await {
+        let backend = self.backend.clone();
+        let overdue_at = self.started + OVERDUE_TIMEOUT;
+        self.lifecycle.spawn(async move {
+            let mut dial_fails = std::pin::pin!(async { dial.await.is_err() });
+            let failed = match tokio::time::timeout_at(overdue_at, &mut dial_fails).await {
                 Ok(failed) => failed,
                 Err(_) => {
-                    backend.is_overdue.store(true, Relaxed);
-                    fails.await
+                    backend.is_dial_overdue.store(true, Relaxed);
+                    dial_fails.await
                 }
             };
             if failed {
                 backend.eject();
             }
-            backend.is_overdue.store(false, Relaxed);
+            backend.is_dial_overdue.store(false, Relaxed);
             backend.has_abandoned_dial.store(false, Relaxed);
         });
     }

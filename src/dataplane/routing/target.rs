@@ -17,21 +17,26 @@ use crate::{
 };
 
 /// How many endpoints of one target a call tries before it moves on.
-const MAX_ATTEMPTS: usize = 4;
+const MAX_ATTEMPTS_PER_TIER: usize = 4;
 
 pub(crate) struct RouteTarget<P> {
     /// The first target.
     pub(crate) service: ServiceKey,
     pub(crate) route: Arc<Route>,
-    pub(crate) leg: ChainSplit,
+    pub(crate) split: ChainSplit,
     /// The endpoints of each target that has any, in the order of failover.
     pub(super) tiers: Vec<Balancer<Arc<Backend<P>>>>,
-    pub(crate) why_empty: Option<Error>,
+    pub(crate) no_endpoint_error: Option<Error>,
 }
 
 impl<P> RouteTarget<P> {
     /// Leads to `endpoint` alone.
-    pub(crate) fn to(service: ServiceKey, endpoint: Endpoint, pool: P, leg: ChainSplit) -> Self {
+    pub(crate) fn single(
+        service: ServiceKey,
+        endpoint: Endpoint,
+        pool: P,
+        split: ChainSplit,
+    ) -> Self {
         let tiers = vec![Balancer::new(
             vec![Arc::new(Backend::new(endpoint, pool))],
             |_| 1,
@@ -39,61 +44,66 @@ impl<P> RouteTarget<P> {
         Self {
             service,
             route: Arc::default(),
-            leg,
+            split,
             tiers,
-            why_empty: None,
+            no_endpoint_error: None,
         }
     }
 
     /// Runs `connect` on one endpoint after another until it succeeds, and ejects those on which it fails.
     /// The ejected ones, and `avoid`, come last.
-    pub(crate) async fn first_success<'a, F: Future<Output = Result<T>>, T>(
+    pub(crate) async fn try_endpoints<'a, F: Future<Output = Result<T>>, T>(
         &'a self,
         avoid: Option<&Arc<Backend<P>>>,
         connect: impl Fn(&'a Arc<Backend<P>>) -> F,
     ) -> Result<(T, &'a Arc<Backend<P>>)> {
-        let (mut tried, mut passed_over, mut failure) = (Vec::new(), Vec::new(), None);
-        let is_among = |list: &[&Arc<Backend<P>>], backend| {
+        let mut tried = Vec::new();
+        let mut skipped = Vec::new();
+        let mut last_error = None;
+        let contains = |list: &[&Arc<Backend<P>>], backend| {
             list.iter().any(|other| Arc::ptr_eq(other, backend))
         };
         for tier in &self.tiers {
-            let (mut candidates, limit) = (self.candidates(tier), tried.len() + MAX_ATTEMPTS);
+            let mut candidates = self.candidates(tier);
+            let limit = tried.len() + MAX_ATTEMPTS_PER_TIER;
             while tried.len() < limit
                 && let Some(backend) = candidates.next()
             {
-                if is_among(&tried, backend) || is_among(&passed_over, backend) {
+                if contains(&tried, backend) || contains(&skipped, backend) {
                     continue;
                 }
-                if is_among(avoid.as_slice(), backend) || !backend.takes_a_call() {
-                    passed_over.extend((passed_over.len() < MAX_ATTEMPTS).then_some(backend));
+                if contains(avoid.as_slice(), backend) || !backend.try_admit() {
+                    if skipped.len() < MAX_ATTEMPTS_PER_TIER {
+                        skipped.push(backend);
+                    }
                     continue;
                 }
                 match connect(backend).await {
                     Ok(value) => return Ok((value, backend)),
-                    Err(error) => failure = Some(error),
+                    Err(error) => last_error = Some(error),
                 }
                 backend.eject();
                 tried.push(backend);
             }
         }
-        for backend in passed_over {
+        for backend in skipped {
             match connect(backend).await {
                 Ok(value) => return Ok((value, backend)),
-                Err(error) => failure = Some(error),
+                Err(error) => last_error = Some(error),
             }
         }
-        Err(match failure {
+        Err(match last_error {
             Some(error) => error.context(format_args!("cannot connect to {}", self.service)),
             None => self
-                .why_empty
+                .no_endpoint_error
                 .clone()
                 .unwrap_or_else(|| error!(Unavailable, "there is no endpoint")),
         })
     }
 
     /// What to hold while a call to `backend` is open, if the policy counts those.
-    pub(crate) fn load_on(&self, backend: &Backend<P>) -> Option<LoadGuard> {
-        matches!(self.leg.balancing, Balancing::LeastRequest(_)).then(|| backend.load().clone())
+    pub(crate) fn load_guard(&self, backend: &Backend<P>) -> Option<LoadGuard> {
+        matches!(self.split.balancing, Balancing::LeastRequest(_)).then(|| backend.load().clone())
     }
 
     pub(crate) fn backends(&self) -> impl Iterator<Item = &Arc<Backend<P>>> {
@@ -105,7 +115,7 @@ impl<P> RouteTarget<P> {
         &self,
         tier: &'a Balancer<Arc<Backend<P>>>,
     ) -> impl Iterator<Item = &'a Arc<Backend<P>>> + use<'a, P> {
-        let balancing = self.leg.balancing;
+        let balancing = self.split.balancing;
         let choose = move || match balancing {
             Balancing::RoundRobin => tier.next(),
             Balancing::Random => tier.random(),
@@ -114,7 +124,7 @@ impl<P> RouteTarget<P> {
                 .min_by_key(|backend| backend.load().count()),
         };
         std::iter::from_fn(choose)
-            .take(MAX_ATTEMPTS)
+            .take(MAX_ATTEMPTS_PER_TIER)
             .chain(tier.items())
     }
 }

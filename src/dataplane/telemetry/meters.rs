@@ -34,15 +34,15 @@ use crate::{
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
-const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
+const FINAL_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 /// An edge with no traffic and no open connection for this long is forgotten.
-const MAX_IDLE: Duration = Duration::from_secs(3600);
+const METER_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Meters {
     /// By the hash of their series, so that a look-up clones no name.
-    known: ArcSwap<HashMap<u64, Arc<Meter>>>,
+    by_hash: ArcSwap<HashMap<u64, Arc<Meter>>>,
     hasher: RandomState,
-    limit: usize,
+    max_meters: usize,
     partition: Partition,
     collector: Option<Arc<dyn Collector>>,
     /// What each has been reported as, and when that last changed.
@@ -71,19 +71,20 @@ impl Meters {
     /// They are reported until `lifecycle` stops, and once more then.
     pub(crate) fn start(mesh: &Mesh, lifecycle: &Lifecycle) -> Arc<Self> {
         let partition = mesh.partition_name();
-        let limit = mesh.limits().max_edges;
+        let max_meters = mesh.limits().max_edges;
         let collector = mesh.collector_part().cloned();
-        let (known, hasher, reported, shed) = Default::default();
+
         let meters = Arc::new(Self {
-            known,
-            hasher,
-            limit,
+            by_hash: ArcSwap::default(),
+            hasher: RandomState::default(),
+            max_meters,
             partition: partition.clone(),
             collector,
-            reported,
-            shed,
+            reported: Mutex::default(),
+            shed: ShedCounter::default(),
         });
-        let (this, stopped) = (meters.clone(), lifecycle.reached(Phase::Stopped));
+        let this = meters.clone();
+        let stopped = lifecycle.reached(Phase::Stopped);
         // Not tied to the lifecycle, because its last step comes after that has stopped.
         tokio::spawn(async move {
             let reporting = async {
@@ -100,40 +101,39 @@ impl Meters {
         meters
     }
 
-    pub(crate) fn of(
+    pub(crate) fn meter(
         &self,
         observer: Observer,
         source: &ServiceKey,
         destination: &ServiceKey,
     ) -> Arc<Meter> {
-        let (id, known) = (
-            self.hasher.hash_one((observer, source, destination)),
-            self.known.load(),
-        );
-        let is_it = |meter: &&Arc<Meter>| {
+        let id = self.hasher.hash_one((observer, source, destination));
+        let by_hash = self.by_hash.load();
+        let is_same_edge = |meter: &&Arc<Meter>| {
             meter.series.source == *source && meter.series.destination == *destination
         };
-        if let Some(meter) = known.get(&id).filter(is_it) {
+        if let Some(meter) = by_hash.get(&id).filter(is_same_edge) {
             return meter.clone();
         }
         // A peer can make up callers without end, and must not crowd out everyone else.
-        let of_this_peer = || {
-            known
+        let meters_of_peer = || {
+            by_hash
                 .values()
                 .filter(|meter| meter.series.source.peer == source.peer)
                 .count()
         };
-        let has_room =
-            known.len() < self.limit && (source.peer.is_none() || of_this_peer() < self.limit / 2);
-        let end = |service: &ServiceKey, own: Observer| match has_room || observer == own {
-            true => service.clone(),
-            false => others_in(&service.scope()),
+        let has_room = by_hash.len() < self.max_meters
+            && (source.peer.is_none() || meters_of_peer() < self.max_meters / 2);
+        let name_or_others = |service: &ServiceKey, side: Observer| {
+            if has_room || observer == side {
+                service.clone()
+            } else {
+                others_in(&service.scope())
+            }
         };
-        let (source, destination) = (
-            end(source, Observer::Source),
-            end(destination, Observer::Destination),
-        );
-        self.add(Series {
+        let source = name_or_others(source, Observer::Source);
+        let destination = name_or_others(destination, Observer::Destination);
+        self.get_or_insert(Series {
             observer,
             source,
             destination,
@@ -141,14 +141,15 @@ impl Meters {
     }
 
     /// `rest` with these added. Holding it keeps nothing running.
-    pub(crate) fn beside(self: &Arc<Self>, rest: Metrics, cluster: &Datacenter) -> Metrics {
-        let (this, cluster) = (self.clone(), cluster.clone());
-        rest.and(move |out| {
+    pub(crate) fn add_to(self: &Arc<Self>, metrics: Metrics, cluster: &Datacenter) -> Metrics {
+        let this = self.clone();
+        let cluster = cluster.clone();
+        metrics.and(move |out| {
             let edges = this
-                .known
+                .by_hash
                 .load()
                 .values()
-                .map(|it| it.series.with(it.counts.read()))
+                .map(|meter| meter.series.with(meter.counts.read()))
                 .collect();
             out.traffic(&cluster, edges, false);
             out.shed(&this.shed);
@@ -157,56 +158,63 @@ impl Meters {
 
     /// The last report, which holds up a shutdown only briefly.
     pub(crate) async fn flush(&self) {
-        _ = tokio::time::timeout(LAST_REPORT_TIMEOUT, self.report()).await;
+        _ = tokio::time::timeout(FINAL_REPORT_TIMEOUT, self.report()).await;
     }
 
-    fn add(&self, series: Series) -> Arc<Meter> {
+    fn get_or_insert(&self, series: Series) -> Arc<Meter> {
         let id = self
             .hasher
             .hash_one((series.observer, &series.source, &series.destination));
-        if let Some(meter) = self.known.load().get(&id) {
+        if let Some(meter) = self.by_hash.load().get(&id) {
             return meter.clone();
         }
         let mut meter = Arc::new(Meter {
             series,
             counts: Counts::default(),
         });
-        self.known.rcu(|known| {
-            let mut known = HashMap::clone(known);
-            meter = known.entry(id).or_insert_with(|| meter.clone()).clone();
-            known
+        self.by_hash.rcu(|by_hash| {
+            let mut by_hash = HashMap::clone(by_hash);
+            meter = by_hash.entry(id).or_insert_with(|| meter.clone()).clone();
+            by_hash
         });
         meter
     }
 
     /// A report that fails is not repeated: it may have arrived, and a gap misleads less than a spike.
     async fn report(&self) {
-        let (mut reported, mut news, mut idle) =
-            (self.reported.lock().await, Vec::new(), Vec::new());
-        for (id, meter) in self.known.load().iter() {
-            let (figures, now) = (meter.counts.read(), Instant::now());
+        let mut reported = self.reported.lock().await;
+        let mut increments = Vec::new();
+        let mut idle = Vec::new();
+        for (id, meter) in self.by_hash.load().iter() {
+            let figures = meter.counts.read();
+            let now = Instant::now();
             let (last, changed) = reported
                 .entry(*id)
                 .or_insert_with(|| (Figures::default(), now));
             if figures != *last {
-                news.push(meter.series.with(figures.since(last)));
-                (*last, *changed) = (figures, now);
-            } else if now - *changed >= MAX_IDLE && Arc::strong_count(meter) == 1 {
+                increments.push(meter.series.with(figures.since(last)));
+                *last = figures;
+                *changed = now;
+            } else if now - *changed >= METER_IDLE_TIMEOUT && Arc::strong_count(meter) == 1 {
                 idle.push(*id);
             }
         }
         if !idle.is_empty() {
-            idle.iter().for_each(|id| _ = reported.remove(id));
+            for id in &idle {
+                reported.remove(id);
+            }
             reported.shrink_to_fit();
-            self.known.rcu(|known| {
-                let mut known = HashMap::clone(known);
-                idle.iter().for_each(|id| _ = known.remove(id));
-                known.shrink_to_fit();
-                known
+            self.by_hash.rcu(|by_hash| {
+                let mut by_hash = HashMap::clone(by_hash);
+                for id in &idle {
+                    by_hash.remove(id);
+                }
+                by_hash.shrink_to_fit();
+                by_hash
             });
         }
-        if let Some(collector) = self.collector.as_ref().filter(|_| !news.is_empty()) {
-            let sending = collector.collect(self.partition.clone(), news);
+        if let Some(collector) = self.collector.as_ref().filter(|_| !increments.is_empty()) {
+            let sending = collector.collect(self.partition.clone(), increments);
             if let Err(error) = clock::within(REPORT_TIMEOUT, "reporting traffic", sending).await {
                 tracing::debug!(%error, "some traffic is missing from the cluster's graph");
             }
@@ -215,7 +223,7 @@ impl Meters {
 }
 
 impl Counts {
-    pub(crate) fn time(&self, latency: Duration) {
+    pub(crate) fn record_latency(&self, latency: Duration) {
         let micros = latency.as_micros() as u64;
         self.latency_buckets[BOUNDS.partition_point(|bound| *bound < micros)].fetch_add(1, Relaxed);
         self.latency_micros.fetch_add(micros, Relaxed);
@@ -231,8 +239,7 @@ impl Counts {
             bytes_sent: self.bytes_sent.load(Relaxed),
             bytes_received: self.bytes_received.load(Relaxed),
             latency_micros: self.latency_micros.load(Relaxed),
-            latency_buckets: array::from_fn(|at| self.latency_buckets[at].load(Relaxed)),
+            latency_buckets: array::from_fn(|bucket| self.latency_buckets[bucket].load(Relaxed)),
         }
     }
 }
-

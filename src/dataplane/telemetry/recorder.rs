@@ -18,12 +18,12 @@ use crate::{
 };
 
 /// The `tracing` target of the access log.
-const ACCESS: &str = "meshpact::access";
+const ACCESS_LOG_TARGET: &str = "meshpact::access";
 /// The gRPC codes that are the server's fault, as OpenTelemetry has them.
-const GRPC_ERRORS: [&str; 6] = ["2", "4", "12", "13", "14", "15"];
+const GRPC_SERVER_ERRORS: [&str; 6] = ["2", "4", "12", "13", "14", "15"];
 
 #[derive(Clone, Copy, PartialEq)]
-enum ConnectionOutcome {
+enum Outcome {
     Ok,
     Error,
     Denied,
@@ -32,7 +32,7 @@ enum ConnectionOutcome {
 
 pub(crate) struct ConnectionRecorder {
     meter: Arc<Meter>,
-    began: Instant,
+    started: Instant,
     sent: u64,
     received: u64,
     failure: Option<Error>,
@@ -42,26 +42,26 @@ pub(crate) struct ConnectionRecorder {
 /// A connection that is being made. One that opens has a tally of its own, so this counts only those that do not.
 pub(crate) struct AttemptRecorder {
     meter: Option<Arc<Meter>>,
-    began: Instant,
+    started: Instant,
 }
 
 pub(crate) struct RequestRecorder {
     meter: Arc<Meter>,
-    began: Instant,
-    outcome: ConnectionOutcome,
+    started: Instant,
+    outcome: Outcome,
     /// Only while the access log is on.
-    logged: Option<Box<Logged>>,
+    log_fields: Option<Box<AccessLogFields>>,
 }
 
-struct Logged {
+struct AccessLogFields {
     method: Method,
     uri: Uri,
     status: Option<StatusCode>,
     error: Option<Error>,
 }
 
-impl ConnectionOutcome {
-    fn of(error: &Error) -> Self {
+impl Outcome {
+    fn from_error(error: &Error) -> Self {
         if error.kind() == ErrorKind::Denied {
             Self::Denied
         } else {
@@ -93,7 +93,7 @@ impl ConnectionRecorder {
         meter.counts.connections.fetch_add(1, Relaxed);
         Self {
             meter,
-            began: Instant::now(),
+            started: Instant::now(),
             sent: 0,
             received: 0,
             failure: None,
@@ -101,20 +101,20 @@ impl ConnectionRecorder {
         }
     }
 
-    pub(crate) fn opened_in(&self, time: Duration) {
-        self.meter.counts.time(time);
+    pub(crate) fn record_connect_latency(&self, latency: Duration) {
+        self.meter.counts.record_latency(latency);
     }
 
     /// Only the first failure counts.
     pub(crate) fn fail(&mut self, error: &Error) {
         if self.failure.is_none() {
-            ConnectionOutcome::of(error).count(&self.meter);
+            Outcome::from_error(error).count(&self.meter);
             self.failure = Some(error.clone());
         }
     }
 
     /// For the log alone, since its request is what counts as denied.
-    pub(crate) fn turn_away(&mut self, denial: &Error) {
+    pub(crate) fn log_denial(&mut self, denial: &Error) {
         self.failure = Some(denial.clone());
     }
 
@@ -136,46 +136,50 @@ impl ConnectionRecorder {
     }
 
     /// A server that denies a connection closes it without a word, and that is all that its caller learns.
-    pub(crate) fn broke(&mut self, kind: ErrorKind, cause: &io::Error) {
+    pub(crate) fn record_read_error(&mut self, kind: ErrorKind, cause: &io::Error) {
         if self.received == 0 {
             self.fail(&Error::new(kind, cause));
         }
     }
 
     /// From the end that faces the other service; at a gateway, the caller.
-    pub(crate) fn read(&mut self, bytes: usize) {
-        self.moved(bytes as u64, self.meter.series.observer != Observer::Source);
+    pub(crate) fn record_read(&mut self, bytes: usize) {
+        self.record_bytes(bytes as u64, self.meter.series.observer != Observer::Source);
     }
 
-    pub(crate) fn wrote(&mut self, bytes: usize) {
-        self.moved(bytes as u64, self.meter.series.observer == Observer::Source);
+    pub(crate) fn record_written(&mut self, bytes: usize) {
+        self.record_bytes(bytes as u64, self.meter.series.observer == Observer::Source);
     }
 
-    fn moved(&mut self, bytes: u64, forth: bool) {
+    fn record_bytes(&mut self, bytes: u64, is_towards_destination: bool) {
         let counts = &self.meter.counts;
-        let (own, all) = if forth {
+        let (connection_total, edge_total) = if is_towards_destination {
             (&mut self.sent, &counts.bytes_sent)
         } else {
             (&mut self.received, &counts.bytes_received)
         };
-        *own += bytes;
-        all.fetch_add(bytes, Relaxed);
+        *connection_total += bytes;
+        edge_total.fetch_add(bytes, Relaxed);
     }
 }
 
 impl Drop for ConnectionRecorder {
     fn drop(&mut self) {
+        let outcome = self
+            .failure
+            .as_ref()
+            .map_or(Outcome::Ok, Outcome::from_error);
         let series = &self.meter.series;
         tracing::debug!(
-            target: ACCESS,
+            target: ACCESS_LOG_TARGET,
             observer = series.observer.as_str(),
             source = %series.source,
             destination = %series.destination,
-            outcome = self.failure.as_ref().map_or(ConnectionOutcome::Ok, ConnectionOutcome::of).as_str(),
+            outcome = outcome.as_str(),
             error = self.failure.as_ref().map(display),
             bytes_sent = self.sent,
             bytes_received = self.received,
-            duration_ms = milliseconds(self.began),
+            duration_ms = elapsed_ms(self.started),
             "connection",
         );
     }
@@ -185,11 +189,11 @@ impl AttemptRecorder {
     pub(crate) fn new(meter: Arc<Meter>) -> Self {
         Self {
             meter: Some(meter),
-            began: Instant::now(),
+            started: Instant::now(),
         }
     }
 
-    pub(crate) fn turn_to(&mut self, meter: Arc<Meter>) {
+    pub(crate) fn set_meter(&mut self, meter: Arc<Meter>) {
         self.meter = Some(meter);
     }
 
@@ -198,27 +202,29 @@ impl AttemptRecorder {
     }
 
     pub(crate) fn fail(mut self, error: &Error) {
-        self.count(|| error.clone());
+        self.record_failure(|| error.clone());
     }
 
-    fn count(&mut self, error: impl FnOnce() -> Error) {
-        if let Some(mut tally) = self.meter.take().map(ConnectionRecorder::new) {
-            tally.began = self.began;
-            tally.fail(&error());
+    fn record_failure(&mut self, error: impl FnOnce() -> Error) {
+        if let Some(mut recorder) = self.meter.take().map(ConnectionRecorder::new) {
+            recorder.started = self.started;
+            recorder.fail(&error());
         }
     }
 }
 
 impl Drop for AttemptRecorder {
     fn drop(&mut self) {
-        self.count(|| Error::new(ErrorKind::TimedOut, "its caller gave up before it was open"));
+        self.record_failure(|| {
+            Error::new(ErrorKind::TimedOut, "its caller gave up before it was open")
+        });
     }
 }
 
 impl RequestRecorder {
     pub(crate) fn new(meter: Arc<Meter>, method: &Method, uri: &Uri) -> Self {
-        let logged = tracing::enabled!(target: ACCESS, Level::DEBUG).then(|| {
-            Box::new(Logged {
+        let log_fields = tracing::enabled!(target: ACCESS_LOG_TARGET, Level::DEBUG).then(|| {
+            Box::new(AccessLogFields {
                 method: method.clone(),
                 uri: uri.clone(),
                 status: None,
@@ -227,9 +233,9 @@ impl RequestRecorder {
         });
         Self {
             meter,
-            began: Instant::now(),
-            outcome: ConnectionOutcome::Cancelled,
-            logged,
+            started: Instant::now(),
+            outcome: Outcome::Cancelled,
+            log_fields,
         }
     }
 
@@ -249,36 +255,34 @@ impl RequestRecorder {
         &mut self.meter
     }
 
-    pub(crate) fn answered<B>(mut self, response: &Response<B>) {
+    pub(crate) fn record_response<B>(mut self, response: &Response<B>) {
         let grpc_status = response.headers().get(GRPC_STATUS);
         self.outcome = match self.meter.series.observer {
-            Observer::Source | Observer::Gateway if is_denial(response) => {
-                ConnectionOutcome::Denied
-            }
-            _ if response.status().is_server_error() => ConnectionOutcome::Error,
+            Observer::Source | Observer::Gateway if is_denial(response) => Outcome::Denied,
+            _ if response.status().is_server_error() => Outcome::Error,
             _ if grpc_status
-                .is_some_and(|status| GRPC_ERRORS.iter().any(|code| status == code)) =>
+                .is_some_and(|status| GRPC_SERVER_ERRORS.iter().any(|code| status == code)) =>
             {
-                ConnectionOutcome::Error
+                Outcome::Error
             }
-            _ => ConnectionOutcome::Ok,
+            _ => Outcome::Ok,
         };
-        self.meter.counts.time(self.began.elapsed());
-        self.logged
-            .iter_mut()
-            .for_each(|logged| logged.status = Some(response.status()));
+        self.meter.counts.record_latency(self.started.elapsed());
+        if let Some(log_fields) = &mut self.log_fields {
+            log_fields.status = Some(response.status());
+        }
     }
 
     /// For one whose answer is the host's to give.
-    pub(crate) fn admitted(mut self) {
-        self.outcome = ConnectionOutcome::Ok;
+    pub(crate) fn record_authorized(mut self) {
+        self.outcome = Outcome::Ok;
     }
 
     pub(crate) fn fail(mut self, error: &Error) {
-        self.outcome = ConnectionOutcome::of(error);
-        self.logged
-            .iter_mut()
-            .for_each(|logged| logged.error = Some(error.clone()));
+        self.outcome = Outcome::from_error(error);
+        if let Some(log_fields) = &mut self.log_fields {
+            log_fields.error = Some(error.clone());
+        }
     }
 }
 
@@ -286,26 +290,27 @@ impl Drop for RequestRecorder {
     fn drop(&mut self) {
         self.meter.counts.requests.fetch_add(1, Relaxed);
         self.outcome.count(&self.meter);
-        let (Some(logged), series) = (&self.logged, &self.meter.series) else {
+        let Some(log_fields) = &self.log_fields else {
             return;
         };
+        let series = &self.meter.series;
         tracing::debug!(
-            target: ACCESS,
+            target: ACCESS_LOG_TARGET,
             observer = series.observer.as_str(),
             source = %series.source,
             destination = %series.destination,
             outcome = self.outcome.as_str(),
-            error = logged.error.as_ref().map(display),
-            method = logged.method.as_str(),
+            error = log_fields.error.as_ref().map(display),
+            method = log_fields.method.as_str(),
             // Without the query, which often holds secrets.
-            path = logged.uri.path(),
-            status = logged.status.map(|status| status.as_u16()),
-            duration_ms = milliseconds(self.began),
+            path = log_fields.uri.path(),
+            status = log_fields.status.map(|status| status.as_u16()),
+            duration_ms = elapsed_ms(self.started),
             "request",
         );
     }
 }
 
-fn milliseconds(since: Instant) -> f64 {
+fn elapsed_ms(since: Instant) -> f64 {
     since.elapsed().as_micros() as f64 / 1e3
 }

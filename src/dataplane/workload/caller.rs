@@ -27,7 +27,7 @@ struct CallerInner {
     key: ServiceKey,
     proof: Proof,
     /// What a sidecar tells its application, made once for a connection.
-    introduction: OnceLock<HeaderValue>,
+    sidecar_xfcc_cache: OnceLock<HeaderValue>,
 }
 
 enum Proof {
@@ -41,41 +41,42 @@ enum Proof {
 
 impl Caller {
     /// `home` is the partition that was called, which holds the peering if the caller is a peer's.
-    pub(crate) fn new(verified: Verified, home: &Partition) -> Result<Self> {
-        let (id, peer) = (&verified.id, &verified.peer);
+    pub(crate) fn new(verified: Verified, local_partition: &Partition) -> Result<Self> {
+        let id = &verified.id;
+        let peer = &verified.peer;
         let key = match id.holder() {
-            Holder::Gateway if peer.is_none() && id.partition() == home => {
-                Scope::new(home.clone(), None)
+            Holder::Gateway if peer.is_none() && id.partition() == local_partition => {
+                Scope::new(local_partition.clone(), None)
                     .service(Namespace::default(), "mesh-gateway".parse()?)
             }
-            _ => id.caller_key(peer.as_ref(), home)?,
+            _ => id.caller_key(peer.as_ref(), local_partition)?,
         };
-        Ok(Self::proved(key, Proof::Certificate(verified)))
+        Ok(Self::with_proof(key, Proof::Certificate(verified)))
     }
 
-    fn proved(key: ServiceKey, proof: Proof) -> Self {
+    fn with_proof(key: ServiceKey, proof: Proof) -> Self {
         Self(Arc::new(CallerInner {
             key,
             proof,
-            introduction: OnceLock::new(),
+            sidecar_xfcc_cache: OnceLock::new(),
         }))
     }
 
-    pub(super) fn introduction(&self) -> &OnceLock<HeaderValue> {
-        &self.0.introduction
+    pub(super) fn sidecar_xfcc_cache(&self) -> &OnceLock<HeaderValue> {
+        &self.0.sidecar_xfcc_cache
     }
 
     /// The peer's service `id`, on the word of this caller, which must be the gateway.
-    pub(super) fn speaking_for(&self, id: SpiffeId, trust: &Trust) -> Result<Self> {
-        let peer = trust.voucher(&id)?.0.filter(|_| self.is_gateway());
-        let peer = peer.ok_or_else(|| {
+    pub(super) fn forwarded_caller(&self, id: SpiffeId, trust: &Trust) -> Result<Self> {
+        let (peer, _) = trust.voucher(&id)?;
+        let peer = peer.filter(|_| self.is_gateway()).ok_or_else(|| {
             error!(
                 Denied,
                 "a gateway speaks only for peers' services, and not for {id}"
             )
         })?;
         let key = id.caller_key(Some(peer), &self.key().partition)?;
-        Ok(Self::proved(
+        Ok(Self::with_proof(
             key,
             Proof::Forwarded {
                 id,
@@ -127,8 +128,9 @@ impl Caller {
         match &self.0.proof {
             Proof::Certificate(verified) => trust.still_vouches_for(verified),
             Proof::Forwarded { id, gateway } => {
+                let (peer, _) = trust.voucher(id)?;
                 ensure!(
-                    trust.voucher(id)?.0 == self.peer(),
+                    peer == self.peer(),
                     Untrusted,
                     "{id} now belongs to another peering"
                 );

@@ -9,7 +9,7 @@ use tracing::Instrument;
 use super::{Workload, http_request::OutboundRequest};
 use crate::{
     dataplane::{
-        http::{address::check_path, body::Body},
+        http::{body::Body, uri::check_path},
         telemetry::recorder::RequestRecorder,
     },
     model::{ServiceKey, config::http_match::RequestHead, target::Target, traffic::edge::Observer},
@@ -99,49 +99,52 @@ impl HttpClient {
     /// A gateway says whose call it is `passing_on`.
     pub(crate) async fn send(
         &self,
-        passing_on: Option<&ServiceKey>,
+        on_behalf_of: Option<&ServiceKey>,
         target: &Target,
         head: &mut Parts,
         body: Body,
     ) -> Result<Response<Body>> {
         check_path(head)?;
-        let (workload, hold) = (&self.0, self.0.hold());
+        let workload = &self.0;
+        let work = workload.work_guard();
         let upstream = workload.0.outbound.upstreams.get(target)?;
-        let (observer, source) = passing_on.map_or((Observer::Source, workload.service()), |it| {
-            (Observer::Gateway, it)
-        });
-        let meter = |destination: &ServiceKey| workload.0.meters.of(observer, source, destination);
-        let mut tally = RequestRecorder::new(meter(&upstream.service), &head.method, &head.uri);
-        let span = tally.span(&head.method, &head.uri);
-        let calling = async {
-            let routed = RequestHead {
+        let (observer, source) = match on_behalf_of {
+            Some(caller) => (Observer::Gateway, caller),
+            None => (Observer::Source, workload.service()),
+        };
+        let meter =
+            |destination: &ServiceKey| workload.0.meters.meter(observer, source, destination);
+        let mut recorder = RequestRecorder::new(meter(&upstream.service), &head.method, &head.uri);
+        let span = recorder.span(&head.method, &head.uri);
+        let sending = async {
+            let request_head = RequestHead {
                 method: &head.method,
                 uri: &head.uri,
                 headers: &head.headers,
             };
-            let branch = upstream.branch(Some(routed)).await?;
-            if branch.service != upstream.service {
-                *tally.meter_mut() = meter(&branch.service);
+            let route_target = upstream.pick_target(Some(request_head)).await?;
+            if route_target.service != upstream.service {
+                *recorder.meter_mut() = meter(&route_target.service);
             }
-            let (call, mut taker) = (
-                OutboundRequest {
-                    workload,
-                    branch: &branch,
-                    default_host: &target.name,
-                    plain: false,
-                },
-                None,
-            );
-            let outcome = call.make(head, body, hold, &mut taker).await;
-            if let Some(taker) = taker.filter(|taker| **taker != branch.service) {
-                *tally.meter_mut() = meter(taker);
+            let outbound = OutboundRequest {
+                workload,
+                route_target: &route_target,
+                default_host: &target.name,
+                is_plaintext: false,
+            };
+            let mut served_by = None;
+            let outcome = outbound.send(head, body, work, &mut served_by).await;
+            if let Some(served_by) =
+                served_by.filter(|served_by| **served_by != route_target.service)
+            {
+                *recorder.meter_mut() = meter(served_by);
             }
-            outcome.map_err(|unanswered| unanswered.error)
+            outcome.map_err(|failure| failure.error)
         };
-        let outcome = calling.instrument(span).await;
+        let outcome = sending.instrument(span).await;
         match &outcome {
-            Ok(response) => tally.answered(response),
-            Err(error) => tally.fail(error),
+            Ok(response) => recorder.record_response(response),
+            Err(error) => recorder.fail(error),
         }
         outcome
     }
@@ -161,8 +164,8 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (Self { client, target }, (mut head, body)) =
-            (self.clone(), request.map(Body::wrap).into_parts());
+        let Self { client, target } = self.clone();
+        let (mut head, body) = request.map(Body::wrap).into_parts();
         Box::pin(async move { client.send(None, &target, &mut head, body).await })
     }
 }

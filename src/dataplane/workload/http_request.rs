@@ -9,15 +9,16 @@ use super::Workload;
 use crate::{
     dataplane::{
         http::{
-            address::{address, rewrite_prefix},
-            body::{Body, InFlightRequest, WorkGuard},
+            body::Body,
             deadlines::Deadlines,
             fields::check_request_size,
+            guards::{InFlightRequest, WorkGuard},
+            not_delivered::{ForwardError, NotDelivered},
             pool::{HttpVersion, Pool, PooledConnection},
             replay_body::ReplayBody,
             retry::{AttemptError, Retries, is_server_error},
             transport::transport,
-            unreached::{ForwardError, NotDelivered},
+            uri::{adapt_to_version, rewrite_prefix},
         },
         routing::{backend::Backend, target::RouteTarget},
     },
@@ -27,11 +28,11 @@ use crate::{
 
 pub(super) struct OutboundRequest<'a> {
     pub(crate) workload: &'a Workload,
-    pub(super) branch: &'a RouteTarget<Pool>,
+    pub(super) route_target: &'a RouteTarget<Pool>,
     /// For a request that names none.
     pub(crate) default_host: &'a str,
     /// Whether it goes to a sidecar's application, without TLS.
-    pub(super) plain: bool,
+    pub(super) is_plaintext: bool,
 }
 
 /// How the turn of an endpoint that could be connected to has ended.
@@ -43,19 +44,19 @@ enum AttemptOutcome {
 
 impl<'a> OutboundRequest<'a> {
     /// `taker` is set to the service of the last endpoint that the request went to.
-    pub(super) async fn make(
+    pub(super) async fn send(
         &self,
         head: &mut Parts,
         body: Body,
-        hold: WorkGuard,
-        taker: &mut Option<&'a ServiceKey>,
+        work: WorkGuard,
+        served_by: &mut Option<&'a ServiceKey>,
     ) -> Result<Response<Body>, ForwardError> {
         let RouteTarget {
             route,
-            leg,
+            split,
             service,
             ..
-        } = self.branch;
+        } = self.route_target;
         if let Some((prefix, replacement)) = route
             .criteria
             .http
@@ -64,59 +65,62 @@ impl<'a> OutboundRequest<'a> {
         {
             rewrite_prefix(&mut head.uri, prefix, replacement)?;
         }
-        leg.request_headers
-            .iter()
-            .try_for_each(|edit| edit.apply(&mut head.headers))?;
+        for edit in &split.request_headers {
+            edit.apply(&mut head.headers)?;
+        }
         check_request_size(head, self.default_host)?;
-        let payload = ReplayBody::new(body);
-        let deadlines = Deadlines::new(self.branch, &payload);
-        let (mut retries, mut avoid) = (Retries::new(&route.destination, &head.method), None);
+        let replay_body = ReplayBody::new(body);
+        let deadlines = Deadlines::new(self.route_target, &replay_body);
+        let mut retries = Retries::new(&route.destination, &head.method);
+        let mut avoid = None;
         loop {
-            let attempt = |backend| self.attempt(backend, head, &payload, &deadlines);
-            let turn = self.branch.first_success(avoid, attempt).await;
-            *taker = turn
+            let attempt = |backend| self.attempt(backend, head, &replay_body, &deadlines);
+            let result = self.route_target.try_endpoints(avoid, attempt).await;
+            *served_by = result
                 .as_ref()
                 .ok()
                 .and_then(|(_, backend)| backend.endpoint.service.as_deref());
-            let pause = match turn {
+            let delay = match result {
                 Ok((AttemptOutcome::Final(error), _)) => return Err(error.context(service).into()),
-                Ok((AttemptOutcome::Sent(outcome, ongoing), backend)) => {
+                Ok((AttemptOutcome::Sent(outcome, in_flight), backend)) => {
                     avoid = Some(backend);
-                    let pause = payload
+                    let delay = replay_body
                         .can_replay()
-                        .then(|| retries.after(&outcome))
+                        .then(|| retries.delay_after(&outcome))
                         .flatten();
-                    match (pause.filter(|_| payload.recall()), outcome) {
-                        (Some(pause), _) => pause,
+                    match (delay.filter(|_| replay_body.reclaim()), outcome) {
+                        (Some(delay), _) => delay,
                         (None, Err(failure)) => {
-                            let error = payload.failure().unwrap_or(failure.error);
+                            let error = replay_body.source_error().unwrap_or(failure.error);
                             return Err(error
                                 .context(format_args!("the call to {service} failed"))
                                 .into());
                         }
                         (None, Ok(mut response)) => {
-                            payload.stop_keeping();
-                            leg.response_headers
-                                .iter()
-                                .try_for_each(|edit| edit.apply(response.headers_mut()))?;
-                            let ongoing = InFlightRequest {
-                                _hold: Some(hold),
-                                ..ongoing
+                            replay_body.stop_buffering();
+                            for edit in &split.response_headers {
+                                edit.apply(response.headers_mut())?;
+                            }
+                            let in_flight = InFlightRequest {
+                                _work: Some(work),
+                                ..in_flight
                             };
                             return Ok(response.map(|body| {
-                                deadlines.during_answer(Body::wrap(body)).holding(ongoing)
+                                deadlines
+                                    .limit_response_body(Body::wrap(body))
+                                    .with_in_flight(in_flight)
                             }));
                         }
                     }
                 }
-                Err(error) => retries.after_connecting().ok_or(ForwardError {
+                Err(error) => retries.delay_after_connect_failure().ok_or(ForwardError {
                     error,
-                    unreached: Some(NotDelivered),
+                    not_delivered: Some(NotDelivered),
                 })?,
             };
-            if !pause.is_zero() {
+            if !delay.is_zero() {
                 deadlines
-                    .before_answer(None, Box::pin(tokio::time::sleep(pause)))
+                    .run(None, Box::pin(tokio::time::sleep(delay)))
                     .await
                     .context(service)?;
             }
@@ -129,73 +133,75 @@ impl<'a> OutboundRequest<'a> {
         &self,
         backend: &Arc<Backend<Pool>>,
         head: &Parts,
-        payload: &ReplayBody,
+        replay_body: &ReplayBody,
         deadlines: &Deadlines,
     ) -> Result<AttemptOutcome> {
-        let wire = self.wire(backend, head);
-        let lease = match backend.pool.reuse(wire) {
-            Some(lease) => lease,
+        let version = self.http_version(backend, head);
+        let connection = match backend.pool.reuse(version) {
+            Some(connection) => connection,
             None => match deadlines
-                .before_answer(None, Box::pin(self.open(backend, wire)))
+                .run(None, Box::pin(self.open(backend, version)))
                 .await
             {
-                Ok(lease) => lease?,
-                Err(late) => return Ok(AttemptOutcome::Final(late)),
+                Ok(connection) => connection?,
+                Err(timed_out) => return Ok(AttemptOutcome::Final(timed_out)),
             },
         };
-        let ongoing = InFlightRequest {
-            _hold: None,
-            _slot: lease.slot(),
-            _load: self.branch.load_on(backend),
+        let in_flight = InFlightRequest {
+            _work: None,
+            _http2_stream: connection.http2_stream(),
+            _load: self.route_target.load_guard(backend),
         };
-        let is_ours = lease.is_ours();
+        let is_meshpact = connection.is_meshpact();
         let sending = pin!({
-            let mut request = Request::from_parts(head.clone(), payload.body());
-            if let Err(invalid) = address(&mut request, self.default_host, lease.is_http2()) {
+            let mut request = Request::from_parts(head.clone(), replay_body.next_attempt());
+            if let Err(invalid) =
+                adapt_to_version(&mut request, self.default_host, connection.is_http2())
+            {
                 return Ok(AttemptOutcome::Final(invalid));
             }
-            lease.send(request)
+            connection.send(request)
         });
         let mut outcome = match deadlines
-            .before_answer(self.patience(backend), sending)
+            .run(self.default_response_timeout(backend), sending)
             .await
         {
             Ok(outcome) => outcome,
-            Err(late) => {
-                if !payload.is_at_fault() {
+            Err(timed_out) => {
+                if !replay_body.is_source_at_fault() {
                     // Its connections may lead nowhere, and would take long to notice.
                     backend.pool.close_all();
-                    backend.failed();
+                    backend.record_failure();
                 }
-                return Ok(AttemptOutcome::Final(late));
+                return Ok(AttemptOutcome::Final(timed_out));
             }
         };
-        if outcome.as_mut().is_ok_and(NotDelivered::take) && is_ours {
+        if outcome.as_mut().is_ok_and(NotDelivered::take_header) && is_meshpact {
             let address = backend.endpoint.address();
             let error = error!(
                 Unavailable,
                 "the sidecar at {address} cannot reach its application"
             );
             backend.eject();
-            return if payload.recall() {
+            return if replay_body.reclaim() {
                 Err(error)
             } else {
                 Ok(AttemptOutcome::Final(error))
             };
         }
         match &outcome {
-            Ok(response) if !is_server_error(response) => backend.succeeded(),
-            Err(failure) if !failure.is_the_servers() => {}
+            Ok(response) if !is_server_error(response) => backend.record_success(),
+            Err(failure) if !failure.counts_against_endpoint() => {}
             // Or one caller could have it ejected for all.
-            _ if payload.is_at_fault() => {}
-            _ => backend.failed(),
+            _ if replay_body.is_source_at_fault() => {}
+            _ => backend.record_failure(),
         }
-        Ok(AttemptOutcome::Sent(outcome, ongoing))
+        Ok(AttemptOutcome::Sent(outcome, in_flight))
     }
 
     /// gRPC has deadlines of its own, and a stream's answer may begin at any time.
-    fn patience(&self, backend: &Backend<Pool>) -> Option<Duration> {
-        let applies = !self.plain
+    fn default_response_timeout(&self, backend: &Backend<Pool>) -> Option<Duration> {
+        let applies = !self.is_plaintext
             && matches!(
                 backend.endpoint.protocol(),
                 Protocol::Http | Protocol::Http2
@@ -203,12 +209,12 @@ impl<'a> OutboundRequest<'a> {
         applies.then(|| self.workload.limits().response_timeout)
     }
 
-    fn wire(&self, backend: &Backend<Pool>, head: &Parts) -> HttpVersion {
+    fn http_version(&self, backend: &Backend<Pool>, head: &Parts) -> HttpVersion {
         match backend.endpoint.protocol() {
             _ if head.headers.contains_key(UPGRADE) => HttpVersion::Http1,
             Protocol::Http2 | Protocol::Grpc => HttpVersion::Http2,
             _ if head.version == Version::HTTP_2 => HttpVersion::Http2,
-            Protocol::Http if !self.plain && head.uri.path().starts_with('/') => {
+            Protocol::Http if !self.is_plaintext && head.uri.path().starts_with('/') => {
                 HttpVersion::Negotiated
             }
             Protocol::Http | Protocol::Tcp => HttpVersion::Http1,
@@ -218,21 +224,27 @@ impl<'a> OutboundRequest<'a> {
     async fn open(
         &self,
         backend: &Arc<Backend<Pool>>,
-        wire: HttpVersion,
+        version: HttpVersion,
     ) -> Result<PooledConnection> {
-        let (workload, timeout) = (self.workload, self.branch.leg.connect_timeout);
-        let usual = timeout.unwrap_or(workload.limits().connect_timeout);
+        let workload = self.workload;
+        let timeout = self.route_target.split.connect_timeout;
+        let connect_timeout = timeout.unwrap_or(workload.limits().connect_timeout);
         let dial = async {
-            if self.plain {
-                return Ok((transport(backend.endpoint.dial(usual).await?), false));
+            if self.is_plaintext {
+                return Ok((
+                    transport(backend.endpoint.dial(connect_timeout).await?),
+                    false,
+                ));
             }
-            let stream = workload.dial(backend, wire.offered(), timeout).await?;
-            let multiplexes = stream.multiplexes;
-            Ok((Box::new(stream) as _, multiplexes))
+            let stream = workload
+                .dial(backend, version.alpn_protocols(), timeout)
+                .await?;
+            let is_meshpact_h2 = stream.is_meshpact_h2;
+            Ok((Box::new(stream) as _, is_meshpact_h2))
         };
         backend
             .pool
-            .open(wire, dial, usual, workload.lifecycle())
+            .open(version, dial, connect_timeout, workload.lifecycle())
             .await
     }
 }

@@ -10,15 +10,13 @@ use tokio::{
 use tracing::{Instrument, Span};
 
 use super::{
-    Workload,
-    caller::Caller,
-    inbound::{Authenticated, Purpose},
-    stream::Closer,
+    Workload, authorize::ConnectionPurpose, caller::Caller, inbound::AuthenticatedConnection,
+    stream::CloseHandle,
 };
 use crate::{
     dataplane::http::{
         body::Body,
-        connection::{ResponseFuture, opens_a_tunnel, or_failure, serve},
+        server::{ResponseFuture, opens_tunnel, response_or_500, serve},
         service::HttpService,
     },
     policy::{error_format::ErrorFormat, intentions::normalize::Refusal},
@@ -51,31 +49,38 @@ impl Workload {
     /// After `closing`, requests in progress finish and no more are taken.
     pub(crate) fn spawn_http(
         &self,
-        connection: Authenticated,
+        connection: AuthenticatedConnection,
         service: impl HttpService,
         closing: impl Future<Output = ()> + Send + 'static,
     ) {
         let workload = self.clone();
         self.0.lifecycle.spawn(async move {
-            if let Err(error) = workload.serve_authenticated(connection, service, closing).await {
-                tracing::debug!(service = %workload.0.service, %error, "an HTTP connection has failed");
+            let result = workload
+                .serve_authenticated(connection, service, closing)
+                .await;
+            if let Err(error) = result {
+                let service = &workload.0.service;
+                tracing::debug!(%service, %error, "an HTTP connection has failed");
             }
         });
     }
 
     async fn serve_authenticated(
         &self,
-        connection: Authenticated,
+        connection: AuthenticatedConnection,
         service: impl HttpService,
         closing: impl Future<Output = ()> + Send,
     ) -> Result<()> {
-        let stream = match self.permit(&connection.caller, Purpose::Requests) {
-            Ok(permit) => self.open(connection, permit),
-            Err(denial) => return Box::pin(self.refuse(connection, denial)).await,
+        let stream = match self.connection_permit(&connection.caller, ConnectionPurpose::Http) {
+            Ok(permit) => self.open_stream(connection, permit),
+            Err(denial) => return Box::pin(self.respond_with_denial(connection, denial)).await,
         };
-        let (workload, caller, closer) = (self.clone(), stream.caller.clone(), stream.io.closer());
-        let handle =
-            move |request| workload.handle(&caller, closer.clone(), service.clone(), request);
+        let workload = self.clone();
+        let caller = stream.caller.clone();
+        let close_handle = stream.io.close_handle();
+        let handle = move |request| {
+            workload.handle_request(&caller, close_handle.clone(), service.clone(), request)
+        };
         serve(
             Box::new(stream),
             Box::pin(closing),
@@ -86,23 +91,28 @@ impl Workload {
     }
 
     /// Answers one request with a 403, which tells a client more than a closed connection does.
-    async fn refuse(&self, connection: Authenticated, denial: Error) -> Result<()> {
+    async fn respond_with_denial(
+        &self,
+        connection: AuthenticatedConnection,
+        denial: Error,
+    ) -> Result<()> {
         log::limited!(info, service = %self.0.service, error = %denial, "connection denied");
-        let permit = self.permit(&connection.caller, Purpose::Refusal)?;
-        let (refusal, asked) = (Refusal::from(denial.clone()), Arc::new(Notify::new()));
-        let (answered, workload, caller) = (asked.clone(), self.clone(), connection.caller.clone());
-        let mut stream = self.open(connection, permit);
-        stream
-            .io
-            .tally
-            .iter_mut()
-            .for_each(|tally| tally.turn_away(&denial));
+        let permit =
+            self.connection_permit(&connection.caller, ConnectionPurpose::DenialResponse)?;
+        let refusal = Refusal::from(denial.clone());
+        let request_seen = Arc::new(Notify::new());
+        let first_request = request_seen.clone();
+        let workload = self.clone();
+        let caller = connection.caller.clone();
+        let mut stream = self.open_stream(connection, permit);
+        if let Some(recorder) = &mut stream.io.recorder {
+            recorder.log_denial(&denial);
+        }
         let handle = move |request: Request<Body>| {
-            asked.notify_one();
-            workload
-                .request_from(&caller, &request)
-                .into_iter()
-                .for_each(|tally| tally.fail(refusal.error()));
+            request_seen.notify_one();
+            if let Some(recorder) = workload.inbound_request_recorder(&caller, &request) {
+                recorder.fail(refusal.error());
+            }
             let mut response = refusal
                 .clone()
                 .in_dialect(ErrorFormat::of(request.headers()))
@@ -115,67 +125,69 @@ impl Workload {
             }
             ready(response)
         };
-        let answering = serve(
+        let responding = serve(
             Box::new(stream),
-            Box::pin(answered.notified()),
+            Box::pin(first_request.notified()),
             Box::new(handle),
             self.limits(),
         );
-        _ = clock::within(self.limits().handshake_timeout, "refusing", answering).await;
+        _ = clock::within(self.limits().handshake_timeout, "refusing", responding).await;
         Err(denial)
     }
 
-    fn handle(
+    fn handle_request(
         &self,
         caller: &Caller,
-        closer: Closer,
+        close_handle: CloseHandle,
         service: impl HttpService,
         mut request: Request<Body>,
     ) -> ResponseFuture {
-        let (permit, tally) = match self.decide(caller, &mut request) {
+        let (permit, recorder) = match self.authorize_and_record(caller, &mut request) {
             Ok(admitted) => admitted,
             Err(refusal) => {
                 log::limited!(info, service = %self.0.service, error = %refusal, "request refused");
                 return ready(refusal.to_response());
             }
         };
-        let span = tally.as_ref().map_or_else(Span::none, |tally| {
-            tally.span(request.method(), request.uri())
+        let span = recorder.as_ref().map_or_else(Span::none, |recorder| {
+            recorder.span(request.method(), request.uri())
         });
         let is_connect = request.method() == Method::CONNECT;
         let is_shared = caller.is_gateway() && request.version() == Version::HTTP_2 && !is_connect;
-        let answering = async move {
+        let responding = async move {
             let response = if is_shared {
-                Box::pin(answer_until_revoked(service, request, permit)).await
+                Box::pin(respond_until_revoked(service, request, permit)).await
             } else {
-                closer.clone().close_on_revocation(&permit);
-                let response = or_failure(service.respond(request).await);
-                if opens_a_tunnel(is_connect, &response) {
-                    closer.keep(permit.clone());
+                close_handle.clone().close_on_revocation(&permit);
+                let response = response_or_500(service.respond(request).await);
+                if opens_tunnel(is_connect, &response) {
+                    close_handle.keep_permit(permit.clone());
                 }
-                response.map(|body| body.under(permit))
+                response.map(|body| body.with_permit(permit))
             };
-            tally
-                .into_iter()
-                .for_each(|tally| tally.answered(&response));
+            if let Some(recorder) = recorder {
+                recorder.record_response(&response);
+            }
             response
         };
-        Box::pin(answering.instrument(span))
+        Box::pin(responding.instrument(span))
     }
 }
 
 /// A gateway's connection carries many callers' requests, so a revocation ends only this one.
-async fn answer_until_revoked(
+async fn respond_until_revoked(
     service: impl HttpService,
     request: Request<Body>,
     permit: Permit,
 ) -> Response<Body> {
     let revocable = |body: Body| body.until_revoked(permit.clone());
-    let dialect = ErrorFormat::of(request.headers());
+    let error_format = ErrorFormat::of(request.headers());
     permit.on_revocation(|reason| log::limited!(info, %reason, "ending a request"));
     tokio::select! {
         biased;
-        reason = permit.revoked() => Refusal::from(reason).in_dialect(dialect).to_response(),
-        outcome = service.respond(request.map(revocable)) => or_failure(outcome).map(revocable),
+        reason = permit.revoked() => Refusal::from(reason).in_dialect(error_format).to_response(),
+        outcome = service.respond(request.map(revocable)) => {
+            response_or_500(outcome).map(revocable)
+        }
     }
 }

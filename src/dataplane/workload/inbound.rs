@@ -2,33 +2,26 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::Request;
 use rustls::{ServerConfig, server::Acceptor};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::{
     TrustSources, Workload,
+    authorize::{ConnectionPurpose, InboundView},
     caller::Caller,
-    forwarded,
-    stream::{InboundStream, RevocableStream, Tls},
+    stream::{InboundStream, MeshTlsStream, RevocableStream},
 };
 use crate::{
     dataplane::{
-        http::{SERVED_PROTOCOLS, forwarded::remove_forwarded_identity, transport::Transport},
-        telemetry::recorder::{ConnectionRecorder, RequestRecorder},
+        http::{SERVER_ALPN_PROTOCOLS, transport::Transport},
+        telemetry::recorder::ConnectionRecorder,
     },
-    mesh::refusals::TokenStatus,
-    model::{config::http_match::RequestHead, traffic::edge::Observer},
-    policy::{
-        error_format::ErrorFormat,
-        intentions::{normalize::Refusal, policy::Policy},
-    },
+    policy::intentions::policy::Policy,
     runtime::{
         capacity::{Capacity, ConnectionPermit},
         clock,
-        error::{Result, ensure},
-        lifecycle::Phase,
+        error::Result,
         watch::{Permit, Watch},
     },
     tls::{
@@ -46,39 +39,26 @@ pub(super) struct Inbound {
     pub(super) settings: Watch<crate::model::config::mesh::TlsSettings>,
     credential: Watch<Credential>,
     /// Without ALPN, and with that of HTTP.
-    configs: Watch<Result<[Arc<ServerConfig>; 2]>>,
+    configs: Watch<Result<ServerConfigs>>,
     capacity: Capacity,
 }
 
-/// Everything that a decision reads, as one value so that its parts agree.
-pub(super) struct InboundView {
-    pub(super) phase: Phase,
-    pub(super) standing: TokenStatus,
-    trust: Arc<Trust>,
-    policy: Policy,
+#[derive(Clone)]
+struct ServerConfigs {
+    without_alpn: Arc<ServerConfig>,
+    with_http_alpn: Arc<ServerConfig>,
 }
 
 /// A finished handshake that has yet to be authorised.
-pub(crate) struct Authenticated {
-    tls: Box<Tls>,
+pub(crate) struct AuthenticatedConnection {
+    tls: Box<MeshTlsStream>,
     pub(crate) caller: Caller,
     /// Whether the handshake was made for HTTP, and so may have promised HTTP/2.
-    pub(crate) for_http: bool,
+    pub(crate) is_http: bool,
     /// A further condition on which the connection stays open.
-    pub(crate) condition: Option<Permit>,
-    pub(crate) tally: Option<ConnectionRecorder>,
-    place: ConnectionPermit,
-}
-
-/// What a connection is admitted for.
-#[derive(Clone, Copy)]
-pub(crate) enum Purpose {
-    /// Bytes that nobody will look at.
-    Bytes,
-    /// Requests, each of which will be decided.
-    Requests,
-    /// Being told that it is denied.
-    Refusal,
+    pub(crate) extra_permit: Option<Permit>,
+    pub(crate) recorder: Option<ConnectionRecorder>,
+    slot: ConnectionPermit,
 }
 
 impl Inbound {
@@ -90,12 +70,12 @@ impl Inbound {
     ) -> Self {
         let inputs = (
             sources.phase.clone(),
-            sources.standing.clone(),
+            sources.token_status.clone(),
             trust.clone(),
             policy.clone(),
             sources.settings.clone(),
         );
-        let view = Watch::compile(inputs, |(phase, standing, trust, policy, settings)| {
+        let view = Watch::compile(inputs, |(phase, token_status, trust, policy, settings)| {
             // The `mesh` entry applies to a host's own intentions too.
             let policy = match &*settings {
                 Some(settings) => policy.with_normalization(settings.normalization()),
@@ -103,7 +83,7 @@ impl Inbound {
             };
             InboundView {
                 phase: *phase,
-                standing: *standing,
+                token_status: *token_status,
                 trust,
                 policy,
             }
@@ -115,12 +95,15 @@ impl Inbound {
         });
         // The configuration reads these two at each handshake, so it need not be rebuilt when they change.
         let credential = sources.credential.clone();
-        let trusted = trust.clone();
+        let verifier_trust = trust.clone();
         let configs = Watch::compile(settings.clone(), move |settings| {
-            let plain = mutual::mesh_server(&credential, &trusted, &settings, |_| Ok(()))?;
+            let plain = mutual::mesh_server(&credential, &verifier_trust, &settings, |_| Ok(()))?;
             let mut http = plain.clone();
-            http.alpn_protocols = SERVED_PROTOCOLS.map(Vec::from).into();
-            Ok([plain, http].map(Arc::new))
+            http.alpn_protocols = SERVER_ALPN_PROTOCOLS.map(Vec::from).into();
+            Ok(ServerConfigs {
+                without_alpn: Arc::new(plain),
+                with_http_alpn: Arc::new(http),
+            })
         });
         Self {
             view,
@@ -147,46 +130,6 @@ impl Inbound {
     }
 }
 
-impl InboundView {
-    pub(super) fn admit(&self, caller: &Caller, purpose: Purpose) -> Result<()> {
-        self.vouch(caller)?;
-        if caller.is_gateway() {
-            let names_its_callers = !matches!(purpose, Purpose::Bytes);
-            ensure!(
-                names_its_callers,
-                Denied,
-                "the gateway brings HTTP requests, and this service takes bytes"
-            );
-            return Ok(());
-        }
-        let decision = self.policy.decide(caller.key());
-        match purpose {
-            Purpose::Refusal => Ok(()),
-            Purpose::Requests if decision.depends_on_request() => Ok(()),
-            Purpose::Bytes | Purpose::Requests => decision.into_result(caller.key()),
-        }
-    }
-
-    fn vouch(&self, caller: &Caller) -> Result<()> {
-        self.phase.before(Phase::Stopped)?;
-        self.standing.check_admits()?;
-        caller.check_still_trusted(&self.trust)
-    }
-
-    /// Normalises `request`, and returns who is making it.
-    fn receive<B>(&self, sender: &Caller, request: &mut Request<B>) -> Result<Caller, Refusal> {
-        let forwarded = sender
-            .is_gateway()
-            .then(|| forwarded::named_in(request.headers()));
-        remove_forwarded_identity(request.headers_mut());
-        self.policy.normalize(request)?;
-        Ok(forwarded.map_or_else(
-            || Ok(sender.clone()),
-            |id| sender.speaking_for(id?, &self.trust),
-        )?)
-    }
-}
-
 impl Workload {
     /// Runs the server's side of mTLS over `io`, and checks the intentions.
     ///
@@ -197,7 +140,7 @@ impl Workload {
     ) -> Result<InboundStream> {
         self.admit(
             self.authenticate(Box::new(io), false).await?,
-            Purpose::Bytes,
+            ConnectionPurpose::Tcp,
         )
     }
 
@@ -210,192 +153,91 @@ impl Workload {
     ) -> Result<InboundStream> {
         self.admit(
             self.authenticate(Box::new(io), false).await?,
-            Purpose::Requests,
+            ConnectionPurpose::Http,
         )
-    }
-
-    /// Decides whether `caller` may have a connection, and counts one. It takes no lock and does not wait.
-    ///
-    /// It is for a proxy that runs TLS itself: [`accept`](Self::accept) has done this already.
-    pub fn authorize(&self, caller: &Caller) -> Result<Permit> {
-        self.counted_permit(caller, Purpose::Bytes, &mut self.connection_from(caller))
-    }
-
-    /// Normalises `request` in place, and decides whether `caller` may make it. It takes no lock and
-    /// does not wait. Pass on the request as it is afterwards.
-    ///
-    /// If the connection is from this cluster's gateway, the request is a peer's and is decided as such.
-    /// Either way it is left with its real [`Caller`] among its extensions.
-    ///
-    /// The stream closes by itself only when its sender may make no request at all. To end this one if a later rule
-    /// denies it, await the permit, and pass it to [`Body::until_revoked`](crate::Body::until_revoked) with the answer.
-    pub fn authorize_request<B>(
-        &self,
-        caller: &Caller,
-        request: &mut Request<B>,
-    ) -> Result<Permit, Refusal> {
-        let (permit, tally) = self.decide(caller, request)?;
-        tally.into_iter().for_each(RequestRecorder::admitted);
-        Ok(permit)
-    }
-
-    /// [`authorize_request`](Self::authorize_request), with what is to be told of the answer.
-    pub(super) fn decide<B>(
-        &self,
-        caller: &Caller,
-        request: &mut Request<B>,
-    ) -> Result<(Permit, Option<RequestRecorder>), Refusal> {
-        let (view, mut source) = (&self.0.inbound.view, None);
-        let permit = view.peek().receive(caller, request).and_then(|caller| {
-            request
-                .extensions_mut()
-                .insert(source.insert(caller.clone()).clone());
-            // Kept so that a rule which arrives while the request is running can be tried on it.
-            let (method, uri, headers) = (
-                request.method().clone(),
-                request.uri().clone(),
-                request.headers().clone(),
-            );
-            Ok(view.permit(move |view| {
-                view.vouch(&caller)?;
-                let head = RequestHead {
-                    method: &method,
-                    uri: &uri,
-                    headers: &headers,
-                };
-                view.policy
-                    .decide_normalized(caller.key(), head)
-                    .into_result(caller.key())
-            })?)
-        });
-        let tally = self.request_from(source.as_ref().unwrap_or(caller), request);
-        match permit {
-            Ok(permit) => Ok((permit, tally)),
-            Err(refusal) => {
-                tally
-                    .into_iter()
-                    .for_each(|tally| tally.fail(refusal.error()));
-                Err(refusal.in_dialect(ErrorFormat::of(request.headers())))
-            }
-        }
-    }
-
-    pub(super) fn request_from<B>(
-        &self,
-        caller: &Caller,
-        request: &Request<B>,
-    ) -> Option<RequestRecorder> {
-        let meter = self
-            .own_meters()?
-            .of(Observer::Destination, caller.key(), &self.0.service);
-        Some(RequestRecorder::new(meter, request.method(), request.uri()))
-    }
-
-    /// The gateway's connections carry many callers' requests, so it is the one to count them.
-    pub(super) fn connection_from(&self, caller: &Caller) -> Option<ConnectionRecorder> {
-        let meters = self.own_meters().filter(|_| !caller.is_gateway())?;
-        Some(ConnectionRecorder::new(meters.of(
-            Observer::Destination,
-            caller.key(),
-            &self.0.service,
-        )))
     }
 
     pub(crate) async fn authenticate(
         &self,
         io: Box<dyn Transport>,
-        for_http: bool,
-    ) -> Result<Authenticated> {
+        is_http: bool,
+    ) -> Result<AuthenticatedConnection> {
         let inbound = &self.0.inbound;
         // Before the handshake, so that the caller moves on to another instance.
-        inbound.view.peek().standing.check_admits()?;
-        let ([plain, http], trusted) =
-            (Result::clone(&inbound.configs.peek())?, inbound.trust.get());
+        inbound.view.peek().token_status.check_admits()?;
+        let configs = Result::clone(&inbound.configs.peek())?;
+        let trust_at_start = inbound.trust.get();
         let handshake = Box::pin(async {
             let accepting = async {
                 let started = LazyConfigAcceptor::new(Acceptor::default(), io).await?;
                 // rustls fails a handshake in which both ends name protocols and share none.
                 let mut offered = started.client_hello().alpn().into_iter().flatten();
-                let agrees =
-                    for_http && offered.any(|protocol| SERVED_PROTOCOLS.contains(&protocol));
+                let use_alpn =
+                    is_http && offered.any(|protocol| SERVER_ALPN_PROTOCOLS.contains(&protocol));
                 drop(offered);
-                started.into_stream(if agrees { http } else { plain }).await
+                let config = if use_alpn {
+                    configs.with_http_alpn
+                } else {
+                    configs.without_alpn
+                };
+                started.into_stream(config).await
             };
             accepting
                 .await
                 .map_err(|error| provider::handshake_error(&error))
         });
-        let tls = Box::new(Tls::from(
-            clock::within(
-                self.limits().handshake_timeout,
-                "the TLS handshake",
-                handshake,
-            )
-            .await?,
-        ));
-        let verified = mutual::other_end(tls.get_ref().1, Side::Client, &inbound.trust, &trusted)?;
+        let timeout = self.limits().handshake_timeout;
+        let tls = clock::within(timeout, "the TLS handshake", handshake).await?;
+        let tls = Box::new(MeshTlsStream::from(tls));
+        let (_, session) = tls.get_ref();
+        let verified = mutual::other_end(session, Side::Client, &inbound.trust, &trust_at_start)?;
         // Only now, so that a stranger cannot take a place.
-        let place = inbound.capacity.take()?;
+        let slot = inbound.capacity.take()?;
         let caller = Caller::new(verified, &self.0.service.partition)?;
-        Ok(Authenticated {
-            tally: self.connection_from(&caller),
+        Ok(AuthenticatedConnection {
+            recorder: self.inbound_connection_recorder(&caller),
             tls,
             caller,
-            for_http,
-            condition: None,
-            place,
+            is_http,
+            extra_permit: None,
+            slot,
         })
     }
 
     pub(super) fn admit(
         &self,
-        mut connection: Authenticated,
-        purpose: Purpose,
+        mut connection: AuthenticatedConnection,
+        purpose: ConnectionPurpose,
     ) -> Result<InboundStream> {
-        let permit = self.counted_permit(&connection.caller, purpose, &mut connection.tally)?;
-        Ok(self.open(connection, permit))
+        let permit =
+            self.permit_or_record_denial(&connection.caller, purpose, &mut connection.recorder)?;
+        Ok(self.open_stream(connection, permit))
     }
 
-    pub(super) fn counted_permit(
+    pub(crate) fn open_stream(
         &self,
-        caller: &Caller,
-        purpose: Purpose,
-        tally: &mut Option<ConnectionRecorder>,
-    ) -> Result<Permit> {
-        self.permit(caller, purpose)
-            .inspect_err(|error| tally.iter_mut().for_each(|tally| tally.fail(error)))
-    }
-
-    pub(crate) fn permit(&self, caller: &Caller, purpose: Purpose) -> Result<Permit> {
-        let caller = caller.clone();
-        self.0
-            .inbound
-            .view
-            .permit(move |view| view.admit(&caller, purpose))
-    }
-
-    pub(crate) fn open(
-        &self,
-        Authenticated {
-            tls,
-            caller,
-            condition,
-            tally,
-            place,
-            ..
-        }: Authenticated,
+        connection: AuthenticatedConnection,
         permit: Permit,
     ) -> InboundStream {
+        let AuthenticatedConnection {
+            tls,
+            caller,
+            extra_permit,
+            recorder,
+            slot,
+            ..
+        } = connection;
         let mut io = RevocableStream::new(tls, permit);
-        (io.hold, io.tally) = (Some(self.hold()), tally);
-        if let Some(condition) = condition {
-            io.closer().close_on_revocation(&condition);
-            io.closer().keep(condition);
+        io.work_guard = Some(self.work_guard());
+        io.recorder = recorder;
+        if let Some(extra_permit) = extra_permit {
+            io.close_handle().close_on_revocation(&extra_permit);
+            io.close_handle().keep_permit(extra_permit);
         }
         InboundStream {
             io,
             caller,
-            _place: place,
+            _slot: slot,
         }
     }
 }

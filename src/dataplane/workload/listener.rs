@@ -5,9 +5,7 @@ use std::{fmt, net::SocketAddr};
 use tokio::net::{TcpListener, ToSocketAddrs};
 
 use super::{
-    Workload,
-    inbound::{Authenticated, Purpose},
-    stream::InboundStream,
+    Workload, authorize::ConnectionPurpose, inbound::AuthenticatedConnection, stream::InboundStream,
 };
 use crate::{
     dataplane::http::{service::HttpService, transport::transport},
@@ -28,10 +26,11 @@ pub struct Listener {
     address: SocketAddr,
     instance: InstanceKey,
     /// `None` once the workload has begun to shut down.
-    admission: Option<HandshakeAcceptor<Authenticated>>,
+    acceptor: Option<HandshakeAcceptor<AuthenticatedConnection>>,
     /// Drains with the workload, or when this is dropped.
-    open: Lifecycle,
-    held: (StopOnDrop, Option<Registration>),
+    lifecycle: Lifecycle,
+    _stop_on_drop: StopOnDrop,
+    registration: Option<Registration>,
 }
 
 impl Workload {
@@ -57,17 +56,18 @@ impl Workload {
     pub async fn listen_as(&self, socket: TcpListener, instance: Instance) -> Result<Listener> {
         let registration = self.register(instance).await?;
         let mut listener = self.listen_unregistered(socket, registration.instance().clone())?;
-        listener.held.1 = Some(registration);
+        listener.registration = Some(registration);
         Ok(listener)
     }
 
     /// Registers `instance` for a socket that you keep, and whose connections you pass to [`accept`](Self::accept).
     /// It must be [`native`](Instance::native), or a proxy, for this service.
     pub async fn register(&self, mut instance: Instance) -> Result<Registration> {
-        let (mesh, service) = (&self.0.mesh, &self.0.service);
+        let mesh = &self.0.mesh;
+        let service = &self.0.service;
         self.0.lifecycle.phase().get().before(Phase::Draining)?;
-        (instance.service.partition, instance.service.namespace) =
-            (service.partition.clone(), service.namespace.clone());
+        instance.service.partition = service.partition.clone();
+        instance.service.namespace = service.namespace.clone();
         ensure!(
             instance.mesh_service().as_ref() == Some(service),
             Invalid,
@@ -83,14 +83,15 @@ impl Workload {
         instance: InstanceKey,
     ) -> Result<Listener> {
         self.0.lifecycle.phase().get().before(Phase::Draining)?;
-        let (open, owner) = Lifecycle::new(Some(&self.0.lifecycle));
+        let (lifecycle, stop_on_drop) = Lifecycle::new(Some(&self.0.lifecycle));
         Ok(Listener {
             workload: self.clone(),
             address: accept::local_address(&socket)?,
             instance,
-            admission: Some(HandshakeAcceptor::new(socket, self.limits())),
-            open,
-            held: (owner, None),
+            acceptor: Some(HandshakeAcceptor::new(socket, self.limits())),
+            lifecycle,
+            _stop_on_drop: stop_on_drop,
+            registration: None,
         })
     }
 }
@@ -110,7 +111,7 @@ impl Listener {
     /// the workload shuts down. Cancel safe.
     pub async fn accept(&mut self) -> Result<InboundStream> {
         loop {
-            let connection = self.next(|| false).await?;
+            let connection = self.next_authenticated(|| false).await?;
             if let Some(stream) = self.admit(connection) {
                 return Ok(stream);
             }
@@ -123,39 +124,48 @@ impl Listener {
     /// Each request is decided on its normalised path, and carries its [`Caller`](crate::Caller) as an
     /// extension. One that is denied gets a 403 and never reaches the service.
     pub async fn serve_http(mut self, service: impl HttpService) {
-        while let Ok(connection) = self.next(|| true).await {
+        while let Ok(connection) = self.next_authenticated(|| true).await {
             self.spawn_http(connection, service.clone());
         }
     }
 
     /// Opens `connection` for bytes, if the intentions allow it.
-    pub(crate) fn admit(&self, connection: Authenticated) -> Option<InboundStream> {
-        let denied = |error: &Error| log::limited!(info, service = %self.workload.0.service, %error, "connection denied");
+    pub(crate) fn admit(&self, connection: AuthenticatedConnection) -> Option<InboundStream> {
+        let service = &self.workload.0.service;
+        let log_denial = |error: &Error| log::limited!(info, %service, %error, "connection denied");
         self.workload
-            .admit(connection, Purpose::Bytes)
-            .inspect_err(denied)
+            .admit(connection, ConnectionPurpose::Tcp)
+            .inspect_err(log_denial)
             .ok()
     }
 
-    pub(crate) fn spawn_http(&self, connection: Authenticated, service: impl HttpService) {
+    pub(crate) fn spawn_http(
+        &self,
+        connection: AuthenticatedConnection,
+        service: impl HttpService,
+    ) {
         self.workload
-            .spawn_http(connection, service, self.open.reached(Phase::Draining));
+            .spawn_http(connection, service, self.lifecycle.reached(Phase::Draining));
     }
 
     /// `for_http` is asked as each handshake begins.
-    pub(crate) async fn next(&mut self, for_http: impl Fn() -> bool) -> Result<Authenticated> {
-        if let Some(admission) = &mut self.admission {
+    pub(crate) async fn next_authenticated(
+        &mut self,
+        is_http: impl Fn() -> bool,
+    ) -> Result<AuthenticatedConnection> {
+        if let Some(acceptor) = &mut self.acceptor {
             let handshake = |socket| {
-                let (workload, for_http) = (self.workload.clone(), for_http());
-                async move { workload.authenticate(transport(socket), for_http).await }
+                let workload = self.workload.clone();
+                let is_http = is_http();
+                async move { workload.authenticate(transport(socket), is_http).await }
             };
             tokio::select! {
                 biased;
-                () = self.open.reached(Phase::Draining) => {}
-                connection = admission.next(handshake) => return Ok(connection),
+                () = self.lifecycle.reached(Phase::Draining) => {}
+                connection = acceptor.next(handshake) => return Ok(connection),
             }
         }
-        self.admission = None;
+        self.acceptor = None;
         Err(error!(Unavailable, "shutting down"))
     }
 }

@@ -7,7 +7,7 @@ use http::{Response, request::Parts};
 use super::{Workload, http_request::OutboundRequest};
 use crate::{
     dataplane::{
-        http::{body::Body, pool::Pool, unreached::ForwardError},
+        http::{body::Body, not_delivered::ForwardError, pool::Pool},
         routing::{endpoint::Endpoint, target::RouteTarget},
     },
     model::{HostPort, Protocol},
@@ -23,20 +23,20 @@ impl LocalAppClient {
         workload: &Workload,
         address: HostPort,
         protocol: Protocol,
-        timeouts: [Option<Duration>; 2],
+        connect_timeout: Option<Duration>,
+        request_timeout: Option<Duration>,
     ) -> Self {
-        let [connect_timeout, request_timeout] = timeouts;
-        let endpoint = Endpoint::plain(address, protocol, workload.0.mesh.dialer());
-        let leg = ChainSplit {
+        let endpoint = Endpoint::plaintext(address, protocol, workload.0.mesh.dialer());
+        let split = ChainSplit {
             connect_timeout,
             request_timeout,
             ..ChainSplit::default()
         };
-        Self(RouteTarget::to(
+        Self(RouteTarget::single(
             workload.0.service.clone(),
             endpoint,
             Pool::default(),
-            leg,
+            split,
         ))
     }
 
@@ -48,17 +48,17 @@ impl LocalAppClient {
     ) -> Result<Response<Body>, ForwardError> {
         OutboundRequest {
             workload,
-            branch: &self.0,
+            route_target: &self.0,
             default_host: self.0.service.name.as_str(),
-            plain: true,
+            is_plaintext: true,
         }
-        .make(head, body, workload.hold(), &mut None)
+        .send(head, body, workload.work_guard(), &mut None)
         .await
     }
 
-    pub(crate) fn close_old_connections(&self) {
-        self.0
-            .backends()
-            .for_each(|backend| backend.pool.close_old(backend.endpoint.address()));
+    pub(crate) fn close_idle_connections(&self) {
+        for backend in self.0.backends() {
+            backend.pool.close_idle(backend.endpoint.address());
+        }
     }
 }

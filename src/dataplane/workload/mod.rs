@@ -1,7 +1,7 @@
 //! One service identity: it connects and accepts with mTLS, and enforces intentions.
 
+mod authorize;
 pub(crate) mod caller;
-mod forwarded;
 pub(crate) mod http_client;
 mod http_request;
 mod http_server;
@@ -13,11 +13,12 @@ mod outbound;
 pub mod rustls_0_23;
 pub(crate) mod stream;
 pub(crate) mod upstream;
+mod xfcc;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use self::{inbound::Inbound, outbound::Outbound, upstream::Upstreams};
-use super::{http::body::WorkGuard, routing::table::CallerKind, telemetry::meters::Meters};
+use super::{http::guards::WorkGuard, routing::table::CallerKind, telemetry::meters::Meters};
 use crate::{
     mesh::{Mesh, refusals::TokenStatus},
     model::{
@@ -79,22 +80,30 @@ struct WorkloadInner {
     id: SpiffeId,
     lifecycle: Lifecycle,
     /// Whether the cluster's trust domain is still the one in `id`.
-    belongs: Watch<bool>,
+    in_trust_domain: Watch<bool>,
     credential: Watch<Credential>,
     meters: Arc<Meters>,
     inbound: Inbound,
     outbound: Arc<Outbound>,
-    _owner: StopOnDrop,
+    _stop_on_drop: StopOnDrop,
 }
 
 /// What both directions are compiled from.
 struct TrustSources {
     phase: Watch<Phase>,
-    standing: Watch<TokenStatus>,
+    token_status: Watch<TokenStatus>,
     roots: Watch<TrustBundle>,
     bundles: Watch<Vec<PeerBundle>>,
     settings: Watch<Option<MeshConfig>>,
     credential: Watch<Credential>,
+}
+
+/// The identity that a new workload takes.
+struct WorkloadIdentity {
+    service: ServiceKey,
+    /// The subject of its SPIFFE ID.
+    holder: Holder,
+    caller_kind: CallerKind,
 }
 
 impl Mesh {
@@ -102,10 +111,8 @@ impl Mesh {
     pub async fn workload(&self, service: impl Into<Target>) -> Result<Workload> {
         let service = self.local_key(&service.into())?;
         service.name.check_mesh().at("Name")?;
-        let (policy, exports) = (
-            self.intentions_part().policy(service.clone()).await?,
-            self.exports().watch().await?,
-        );
+        let policy = self.intentions_part().policy(service.clone()).await?;
+        let exports = self.exports().watch().await?;
         let key = service.clone();
         let trust = |TrustSources { roots, bundles, .. }: &TrustSources| {
             Watch::derive(
@@ -114,9 +121,13 @@ impl Mesh {
             )
         };
         let holder = Holder::Service(service.namespace.clone(), service.name.clone());
-        let vantage = CallerKind::Service(service.clone());
-        self.join(
-            (service, holder, vantage),
+        let caller_kind = CallerKind::Service(service.clone());
+        self.start_workload(
+            WorkloadIdentity {
+                service,
+                holder,
+                caller_kind,
+            },
             &policy,
             trust,
             None,
@@ -132,18 +143,20 @@ impl Mesh {
         meters: &Arc<Meters>,
         lifecycle: &Lifecycle,
     ) -> Result<Workload> {
-        let (service, home) = (
-            self.local_key(&"mesh-gateway".into())?,
-            self.partition_name().clone(),
-        );
+        let service = self.local_key(&"mesh-gateway".into())?;
+        let partition = self.partition_name().clone();
         let policy = Watch::fixed(Policy::new(&service, Action::Allow, []));
         let trust = |TrustSources { roots, bundles, .. }: &TrustSources| {
             roots.combine(bundles, move |roots, bundles| {
-                Trust::new(roots, bundles).within(&home, Default::default())
+                Trust::new(roots, bundles).within(&partition, Default::default())
             })
         };
-        self.join(
-            (service, Holder::Gateway, CallerKind::Arrival),
+        self.start_workload(
+            WorkloadIdentity {
+                service,
+                holder: Holder::Gateway,
+                caller_kind: CallerKind::GatewayIngress,
+            },
             &policy,
             trust,
             Some(meters),
@@ -152,15 +165,20 @@ impl Mesh {
         .await
     }
 
-    async fn join(
+    async fn start_workload(
         &self,
-        (service, holder, vantage): (ServiceKey, Holder, CallerKind),
+        identity: WorkloadIdentity,
         policy: &Watch<Policy>,
         trust: impl FnOnce(&TrustSources) -> Watch<Trust>,
         meters: Option<&Arc<Meters>>,
         parent: &Lifecycle,
     ) -> Result<Workload> {
-        let (lifecycle, owner) = Lifecycle::new(Some(parent));
+        let WorkloadIdentity {
+            service,
+            holder,
+            caller_kind,
+        } = identity;
+        let (lifecycle, stop_on_drop) = Lifecycle::new(Some(parent));
         lifecycle.phase().get().before(Phase::Draining)?;
         let roots = self.identity_part().roots().await?;
         let id = SpiffeId::new(
@@ -173,32 +191,33 @@ impl Mesh {
             .config_part()
             .entry(ConfigKey::mesh(self.partition_name())?)
             .await?;
-        let own = id.clone();
+        let certificate_id = id.clone();
         let sources = TrustSources {
             phase: lifecycle.phase().clone(),
-            standing: self
+            token_status: self
                 .refusals()
                 .standing_of(self.partition_name(), Some(&service)),
             bundles: self.peerings().bundles().await?,
             settings: settings.map(|entry| entry.as_ref()?.as_mesh().cloned()),
             credential: Credential::maintain(
                 self.identity_part().clone(),
-                move |_| own.clone(),
+                move |_| certificate_id.clone(),
                 &roots,
                 &lifecycle,
             )
             .await?,
             roots,
         };
-        let joined = id.trust_domain().clone();
-        let belongs = sources.roots.map(move |roots| {
+        let original_domain = id.trust_domain().clone();
+        let in_trust_domain = sources.roots.map(move |roots| {
             let domain = roots.trust_domain();
-            if *domain != joined {
+            if *domain != original_domain {
                 tracing::error!(
-                    "the cluster {joined} has been replaced by {domain}; restart this workload to join it"
+                    "the cluster {original_domain} has been replaced by {domain}; restart this \
+                     workload to join it"
                 );
             }
-            *domain == joined
+            *domain == original_domain
         });
         let meters = meters
             .cloned()
@@ -207,8 +226,9 @@ impl Mesh {
         let inbound = Inbound::new(&sources, trust(&sources), policy, capacity);
         let upstreams = Upstreams::new(
             self,
-            (id.trust_domain(), &sources.bundles),
-            vantage,
+            id.trust_domain(),
+            &sources.bundles,
+            caller_kind,
             &lifecycle,
         );
         let outbound = Arc::new(Outbound::new(&sources, upstreams, self.limits()));
@@ -218,11 +238,11 @@ impl Mesh {
             id,
             meters,
             lifecycle,
-            belongs,
+            in_trust_domain,
             credential: sources.credential,
             inbound,
             outbound,
-            _owner: owner,
+            _stop_on_drop: stop_on_drop,
         })))
     }
 }
@@ -248,7 +268,7 @@ impl Workload {
     pub fn metrics(&self) -> Metrics {
         let credential = self.0.credential.clone();
         let expiry = Metrics::new(move |out| credential.get().expiry().measure(out));
-        self.0.meters.beside(expiry, self.0.mesh.datacenter())
+        self.0.meters.add_to(expiry, self.0.mesh.datacenter())
     }
 
     /// Deregisters and closes its listeners, lets open connections finish for up to `deadline`, and
@@ -268,20 +288,20 @@ impl Workload {
             .0
             .inbound
             .view
-            .map(|view| view.phase == Phase::Running && view.standing == TokenStatus::Good);
+            .map(|view| view.phase == Phase::Running && view.token_status == TokenStatus::Good);
         let has_identity = self
             .0
             .credential
-            .combine(&self.0.belongs, |credential, belongs| {
-                credential.is_valid && *belongs
+            .combine(&self.0.in_trust_domain, |credential, in_trust_domain| {
+                credential.is_valid && *in_trust_domain
             });
         is_admitting.combine(&has_identity, |is_admitting, has_identity| {
             *is_admitting && *has_identity
         })
     }
 
-    pub(crate) fn standing(&self) -> Watch<TokenStatus> {
-        self.0.inbound.view.map(|view| view.standing)
+    pub(crate) fn token_status(&self) -> Watch<TokenStatus> {
+        self.0.inbound.view.map(|view| view.token_status)
     }
 
     /// The bound on a further port of this workload's.
@@ -302,14 +322,14 @@ impl Workload {
     }
 
     /// A gateway counts the calls that it passes on as its callers', and has none of its own.
-    fn own_meters(&self) -> Option<&Meters> {
+    fn service_meters(&self) -> Option<&Meters> {
         (*self.0.id.holder() != Holder::Gateway).then_some(&self.0.meters)
     }
 
-    fn hold(&self) -> WorkGuard {
+    fn work_guard(&self) -> WorkGuard {
         WorkGuard {
             _workload: self.0.clone(),
-            _busy: self.0.lifecycle.busy(),
+            _drain: self.0.lifecycle.busy(),
         }
     }
 }

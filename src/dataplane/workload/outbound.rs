@@ -13,13 +13,13 @@ use tracing::Instrument;
 
 use super::{
     TrustSources, Workload,
-    stream::{OutboundStream, RevocableStream, Tls},
+    stream::{MeshTlsStream, OutboundStream, RevocableStream},
     upstream::Upstreams,
 };
 use crate::{
     dataplane::{
         http::{
-            MULTIPLEXED,
+            MESHPACT_H2_ALPN,
             pool::Pool,
             transport::{Transport, transport},
         },
@@ -44,7 +44,7 @@ pub(super) struct Outbound {
     /// Our own roots, and those of every peer.
     pub(super) trust: Watch<Trust>,
     view: Watch<(Phase, Arc<Trust>)>,
-    template: Watch<Result<ClientConfig>>,
+    base_config: Watch<Result<ClientConfig>>,
     pub(super) upstreams: Arc<Upstreams>,
     handshake_timeout: Duration,
 }
@@ -59,17 +59,17 @@ impl Outbound {
         });
         // The configuration reads these two at each handshake, so it need not be rebuilt when they change.
         let credential = sources.credential.clone();
-        let trusted = trust.clone();
-        let template = Watch::compile(sources.settings.clone(), move |mesh| {
+        let verifier_trust = trust.clone();
+        let base_config = Watch::compile(sources.settings.clone(), move |mesh| {
             let settings = Option::as_ref(&mesh)
                 .map(|mesh| mesh.tls.outgoing.clone())
                 .unwrap_or_default();
-            mutual::mesh_client(&credential, &trusted, &settings)
+            mutual::mesh_client(&credential, &verifier_trust, &settings)
         });
         Self {
             trust,
             view,
-            template,
+            base_config,
             upstreams,
             handshake_timeout: limits.handshake_timeout,
         }
@@ -85,9 +85,9 @@ impl Outbound {
     }
 
     pub(super) fn config_for(&self, endpoint: &Endpoint) -> Result<ClientConfig> {
-        let template = self.template.peek();
+        let base_config = self.base_config.peek();
         Ok(mutual::expecting(
-            Result::as_ref(&template).map_err(Clone::clone)?,
+            Result::as_ref(&base_config).map_err(Clone::clone)?,
             &self.trust,
             &endpoint.expected,
         ))
@@ -97,30 +97,33 @@ impl Outbound {
         &self,
         io: Box<dyn Transport>,
         endpoint: &Endpoint,
-        offered: &[&[u8]],
+        alpn_protocols: &[&[u8]],
     ) -> Result<OutboundStream> {
         let mut config = self.config_for(endpoint)?;
-        config.alpn_protocols = offered.iter().map(|protocol| protocol.to_vec()).collect();
-        let (connector, trusted) = (TlsConnector::from(Arc::new(config)), self.trust.get());
+        config.alpn_protocols = alpn_protocols
+            .iter()
+            .map(|protocol| protocol.to_vec())
+            .collect();
+        let connector = TlsConnector::from(Arc::new(config));
+        let trust_at_start = self.trust.get();
         let handshake = Box::pin(async {
             connector
                 .connect(server_name(endpoint), io)
                 .await
                 .map_err(|error| provider::handshake_error(&error))
         });
-        let tls = Box::new(Tls::from(
+        let tls = Box::new(MeshTlsStream::from(
             clock::within(self.handshake_timeout, "the TLS handshake", handshake).await?,
         ));
-        let verified = mutual::other_end(tls.get_ref().1, Side::Server, &self.trust, &trusted)?;
-        let (server, multiplexes) = (
-            verified.chain(),
-            tls.get_ref().1.alpn_protocol() == Some(MULTIPLEXED),
-        );
+        let (_, session) = tls.get_ref();
+        let verified = mutual::other_end(session, Side::Server, &self.trust, &trust_at_start)?;
+        let server = verified.chain();
+        let is_meshpact_h2 = session.alpn_protocol() == Some(MESHPACT_H2_ALPN);
         let permit = self.permit(endpoint, verified)?;
         Ok(OutboundStream {
             io: RevocableStream::new(tls, permit),
             server,
-            multiplexes,
+            is_meshpact_h2,
             _load: None,
         })
     }
@@ -133,35 +136,47 @@ impl Workload {
     /// The first calls to a service wait up to [`connect_timeout`](crate::Limits::connect_timeout) for
     /// it to be discovered. After that, a service without endpoints fails at once.
     pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
-        let (upstream, began) = (
-            self.0.outbound.upstreams.get(&target.into())?,
-            Instant::now(),
-        );
-        let mut attempt = self.own_meters().map(|meters| {
-            AttemptRecorder::new(meters.of(Observer::Source, &self.0.service, &upstream.service))
+        let upstream = self.0.outbound.upstreams.get(&target.into())?;
+        let started = Instant::now();
+        let mut attempt = self.service_meters().map(|meters| {
+            AttemptRecorder::new(meters.meter(Observer::Source, &self.0.service, &upstream.service))
         });
-        let branch = upstream.branch(None).await;
-        let branch =
-            branch.inspect_err(|error| attempt.take().into_iter().for_each(|it| it.fail(error)))?;
-        if let (Some(attempt), Some(meters)) = (&mut attempt, self.own_meters()) {
-            attempt.turn_to(meters.of(Observer::Source, &self.0.service, &branch.service));
+        let route_target = upstream.pick_target(None).await;
+        let route_target = route_target.inspect_err(|error| {
+            if let Some(attempt) = attempt.take() {
+                attempt.fail(error);
+            }
+        })?;
+        if let (Some(attempt), Some(meters)) = (&mut attempt, self.service_meters()) {
+            attempt.set_meter(meters.meter(
+                Observer::Source,
+                &self.0.service,
+                &route_target.service,
+            ));
         }
-        let dialing = branch.first_success(None, |backend| {
-            self.dial(backend, &[], branch.leg.connect_timeout)
+        let dialing = route_target.try_endpoints(None, |backend| {
+            self.dial(backend, &[], route_target.split.connect_timeout)
         });
-        let span = tracing::debug_span!("connect", source = %self.0.service, destination = %branch.service);
+        let span = tracing::debug_span!(
+            "connect",
+            source = %self.0.service,
+            destination = %route_target.service,
+        );
         let dialed = dialing.instrument(span).await;
-        let (stream, backend) =
-            dialed.inspect_err(|error| attempt.take().into_iter().for_each(|it| it.fail(error)))?;
-        attempt.into_iter().for_each(AttemptRecorder::succeed);
-        backend.succeeded();
-        stream
-            .io
-            .tally
-            .iter()
-            .for_each(|tally| tally.opened_in(began.elapsed()));
-        Ok(self.held(OutboundStream {
-            _load: branch.load_on(backend),
+        let (stream, backend) = dialed.inspect_err(|error| {
+            if let Some(attempt) = attempt.take() {
+                attempt.fail(error);
+            }
+        })?;
+        if let Some(attempt) = attempt {
+            attempt.succeed();
+        }
+        backend.record_success();
+        if let Some(recorder) = &stream.io.recorder {
+            recorder.record_connect_latency(started.elapsed());
+        }
+        Ok(self.with_work_guard(OutboundStream {
+            _load: route_target.load_guard(backend),
             ..stream
         }))
     }
@@ -189,12 +204,15 @@ impl Workload {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         endpoint: &Endpoint,
     ) -> Result<OutboundStream> {
-        let mut tally = self.connection_to(endpoint.service.as_deref());
+        let mut recorder = self.outbound_connection_recorder(endpoint.service.as_deref());
         let handshake = self.0.outbound.handshake(Box::new(io), endpoint, &[]).await;
-        let mut stream =
-            handshake.inspect_err(|error| tally.iter_mut().for_each(|tally| tally.fail(error)))?;
-        stream.io.tally = tally;
-        Ok(self.held(stream))
+        let mut stream = handshake.inspect_err(|error| {
+            if let Some(recorder) = &mut recorder {
+                recorder.fail(error);
+            }
+        })?;
+        stream.io.recorder = recorder;
+        Ok(self.with_work_guard(stream))
     }
 
     /// A connection that does not keep the workload running, and so can sit in its pool.
@@ -203,17 +221,18 @@ impl Workload {
     pub(crate) async fn dial(
         &self,
         backend: &Arc<Backend<Pool>>,
-        offered: &'static [&'static [u8]],
+        alpn_protocols: &'static [&'static [u8]],
         timeout: Option<Duration>,
     ) -> Result<OutboundStream> {
-        let (outbound, dialed) = (self.0.outbound.clone(), backend.clone());
+        let outbound = self.0.outbound.clone();
+        let owned_backend = backend.clone();
         let connect_timeout = timeout.unwrap_or(self.limits().connect_timeout);
         let dial = Box::pin(async move {
-            let endpoint = &dialed.endpoint;
+            let endpoint = &owned_backend.endpoint;
             let dialing = async {
                 let socket = endpoint.dial(connect_timeout).await?;
                 outbound
-                    .handshake(transport(socket), endpoint, offered)
+                    .handshake(transport(socket), endpoint, alpn_protocols)
                     .await
                     .context(endpoint.address())
             };
@@ -229,21 +248,24 @@ impl Workload {
                 None => dialing.await,
             }
         });
-        let mut stream = backend.see_through(dial, self.lifecycle()).await?;
-        stream.io.tally = self.connection_to(backend.endpoint.service.as_deref());
+        let mut stream = backend.dial_to_completion(dial, self.lifecycle()).await?;
+        stream.io.recorder = self.outbound_connection_recorder(backend.endpoint.service.as_deref());
         Ok(stream)
     }
 
-    pub(super) fn connection_to(&self, service: Option<&ServiceKey>) -> Option<ConnectionRecorder> {
-        Some(ConnectionRecorder::new(self.own_meters()?.of(
+    pub(super) fn outbound_connection_recorder(
+        &self,
+        service: Option<&ServiceKey>,
+    ) -> Option<ConnectionRecorder> {
+        Some(ConnectionRecorder::new(self.service_meters()?.meter(
             Observer::Source,
             &self.0.service,
             service?,
         )))
     }
 
-    fn held(&self, mut stream: OutboundStream) -> OutboundStream {
-        stream.io.hold = Some(self.hold());
+    fn with_work_guard(&self, mut stream: OutboundStream) -> OutboundStream {
+        stream.io.work_guard = Some(self.work_guard());
         stream
     }
 }

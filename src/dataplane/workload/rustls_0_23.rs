@@ -7,7 +7,7 @@
 use rustls::{ClientConfig, CommonState, ServerConfig};
 use rustls_pki_types::{CertificateDer, ServerName};
 
-use super::{Workload, caller::Caller, inbound::Purpose, outbound};
+use super::{Workload, authorize::ConnectionPurpose, caller::Caller, outbound};
 use crate::{
     dataplane::{routing::endpoint::Endpoint, telemetry::recorder::ConnectionRecorder},
     model::traffic::edge::Observer,
@@ -18,29 +18,29 @@ use crate::{
 /// Accepts mesh callers as `workload`. Whoever [`Workload::accept`] would turn away fails the handshake:
 /// a caller that is denied, one whose intention depends on the request, and the gateway.
 pub fn server_config(workload: &Workload) -> Result<ServerConfig> {
-    admitting(workload, Purpose::Bytes)
+    server_config_for(workload, ConnectionPurpose::Tcp)
 }
 
 /// [`server_config`] for a proxy with its own HTTP stack. It also admits a caller whose intention depends on
 /// the request, and the gateway, so **every request must then pass [`Workload::authorize_request`]**.
 pub fn server_config_for_requests(workload: &Workload) -> Result<ServerConfig> {
-    admitting(workload, Purpose::Requests)
+    server_config_for(workload, ConnectionPurpose::Http)
 }
 
-fn admitting(workload: &Workload, purpose: Purpose) -> Result<ServerConfig> {
-    let (view, service, meters) = (
-        workload.0.inbound.view.clone(),
-        workload.0.service.clone(),
-        workload.0.meters.clone(),
-    );
+fn server_config_for(workload: &Workload, purpose: ConnectionPurpose) -> Result<ServerConfig> {
+    let view = workload.0.inbound.view.clone();
+    let service = workload.0.service.clone();
+    let meters = workload.0.meters.clone();
     workload.0.inbound.config_with(move |verified| {
         let caller = Caller::new(verified, &service.partition)?;
         // One that is let in is counted when its permit is taken.
-        let count = |error: &_| {
-            ConnectionRecorder::new(meters.of(Observer::Destination, caller.key(), &service))
+        let record_denial = |error: &_| {
+            ConnectionRecorder::new(meters.meter(Observer::Destination, caller.key(), &service))
                 .fail(error)
         };
-        view.get().admit(&caller, purpose).inspect_err(count)
+        view.get()
+            .admit(&caller, purpose)
+            .inspect_err(record_denial)
     })
 }
 
@@ -60,10 +60,10 @@ pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
 /// whose intention depends on the request, and the gateway, so **every request must then pass
 /// [`Workload::authorize_request`]**.
 pub fn server_permit_for_requests(workload: &Workload, caller: &Caller) -> Result<Permit> {
-    workload.counted_permit(
+    workload.permit_or_record_denial(
         caller,
-        Purpose::Requests,
-        &mut workload.connection_from(caller),
+        ConnectionPurpose::Http,
+        &mut workload.inbound_connection_recorder(caller),
     )
 }
 
@@ -92,7 +92,7 @@ pub fn client_permit(
             .trust
             .get()
             .verify(proven_chain(connection), Side::Server, provider::now())?;
-    drop(workload.connection_to(endpoint.service.as_deref()));
+    drop(workload.outbound_connection_recorder(endpoint.service.as_deref()));
     outbound.permit(endpoint, server)
 }
 

@@ -17,7 +17,7 @@ use tokio_rustls::TlsStream;
 use super::caller::Caller;
 use crate::{
     dataplane::{
-        http::{TUNNELS_PER_CONNECTION, body::WorkGuard, transport::Transport},
+        http::{MAX_TUNNELS_PER_CONNECTION, guards::WorkGuard, transport::Transport},
         routing::backend::LoadGuard,
         telemetry::recorder::ConnectionRecorder,
     },
@@ -45,7 +45,7 @@ const ABORT_RECORD: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
 pub struct InboundStream {
     pub(crate) io: RevocableStream,
     pub(super) caller: Caller,
-    pub(super) _place: ConnectionPermit,
+    pub(super) _slot: ConnectionPermit,
 }
 
 /// A connection to a server that has proved to be the service asked for.
@@ -56,11 +56,11 @@ pub struct OutboundStream {
     pub(crate) io: RevocableStream,
     pub(super) server: Arc<VerifiedChain>,
     /// Whether the server has said that it takes HTTP/2 for an `http` service.
-    pub(super) multiplexes: bool,
+    pub(super) is_meshpact_h2: bool,
     pub(crate) _load: Option<LoadGuard>,
 }
 
-pub(super) type Tls = TlsStream<Box<dyn Transport>>;
+pub(super) type MeshTlsStream = TlsStream<Box<dyn Transport>>;
 
 pub(crate) struct RevocableStream {
     /// This connection's own lock. Only a revocation ever contends for it.
@@ -68,21 +68,21 @@ pub(crate) struct RevocableStream {
     permit: Permit,
     resets_on_drop: bool,
     has_written: bool,
-    pub(super) hold: Option<WorkGuard>,
-    pub(super) tally: Option<ConnectionRecorder>,
+    pub(super) work_guard: Option<WorkGuard>,
+    pub(super) recorder: Option<ConnectionRecorder>,
 }
 
 struct StreamState {
-    tls: Result<Box<Tls>, Error>,
+    tls: Result<Box<MeshTlsStream>, Error>,
     reader: Option<Waker>,
     writer: Option<Waker>,
     /// The permits of the requests that have become tunnels. HTTP/2 can carry many.
-    tunnels: Vec<Permit>,
+    kept_permits: Vec<Permit>,
 }
 
 /// Closes a connection from outside.
 #[derive(Clone)]
-pub(super) struct Closer(Weak<Mutex<StreamState>>);
+pub(super) struct CloseHandle(Weak<Mutex<StreamState>>);
 
 impl InboundStream {
     /// Who is calling.
@@ -97,12 +97,14 @@ impl InboundStream {
 
     /// Counts it as one that could not be served.
     pub(crate) fn fail(&mut self, error: &Error) {
-        self.io.tally.iter_mut().for_each(|tally| tally.fail(error));
+        if let Some(recorder) = &mut self.io.recorder {
+            recorder.fail(error);
+        }
     }
 
-    fn explain(&self, error: io::Error) -> io::Error {
-        if is_cut(&error) || is_abort(&error) {
-            reset(format!("{} aborted the connection", self.caller))
+    fn explain_read_error(&self, error: io::Error) -> io::Error {
+        if is_truncation(&error) || is_abort(&error) {
+            reset_error(format!("{} aborted the connection", self.caller))
         } else {
             error
         }
@@ -115,38 +117,36 @@ impl OutboundStream {
         &self.server.id
     }
 
-    fn explain(&mut self, error: io::Error) -> io::Error {
+    fn explain_read_error(&mut self, error: io::Error) -> io::Error {
         let id = self.server_id();
         let server = id
             .service()
             .map_or_else(|| id.to_string(), |name| name.to_string());
         // A server that denies a call says nothing, and TLS reports only that its `close_notify` is missing.
-        let may_be_denied = is_cut(&error);
+        let may_be_denied = is_truncation(&error);
         let error = if may_be_denied {
-            reset(format!(
+            reset_error(format!(
                 "{server} closed the connection abruptly; its intentions may deny the call"
             ))
         } else if is_abort(&error) {
-            reset(format!("{server} aborted the connection"))
+            reset_error(format!("{server} aborted the connection"))
         } else {
             error
         };
-        if let Some(tally) = &mut self.io.tally {
-            tally.broke(
-                if may_be_denied {
-                    ErrorKind::Denied
-                } else {
-                    ErrorKind::Unavailable
-                },
-                &error,
-            );
+        if let Some(recorder) = &mut self.io.recorder {
+            let kind = if may_be_denied {
+                ErrorKind::Denied
+            } else {
+                ErrorKind::Unavailable
+            };
+            recorder.record_read_error(kind, &error);
         }
         error
     }
 }
 
 /// Whether the connection has ended without TLS's `close_notify`.
-fn is_cut(error: &io::Error) -> bool {
+fn is_truncation(error: &io::Error) -> bool {
     matches!(
         error.kind(),
         io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset
@@ -164,7 +164,7 @@ fn is_abort(error: &io::Error) -> bool {
     )
 }
 
-fn reset(text: String) -> io::Error {
+fn reset_error(text: String) -> io::Error {
     io::Error::new(io::ErrorKind::ConnectionReset, text)
 }
 
@@ -182,27 +182,27 @@ impl StreamState {
 }
 
 impl RevocableStream {
-    pub(crate) fn new(tls: Box<Tls>, permit: Permit) -> Self {
+    pub(crate) fn new(tls: Box<MeshTlsStream>, permit: Permit) -> Self {
         let state = Arc::new(Mutex::new(StreamState {
             tls: Ok(tls),
             reader: None,
             writer: None,
-            tunnels: Vec::new(),
+            kept_permits: Vec::new(),
         }));
         let this = Self {
             state,
             permit: permit.clone(),
             resets_on_drop: false,
             has_written: false,
-            hold: None,
-            tally: None,
+            work_guard: None,
+            recorder: None,
         };
-        this.closer().close_on_revocation(&permit);
+        this.close_handle().close_on_revocation(&permit);
         this
     }
 
-    pub(super) fn closer(&self) -> Closer {
-        Closer(Arc::downgrade(&self.state))
+    pub(super) fn close_handle(&self) -> CloseHandle {
+        CloseHandle(Arc::downgrade(&self.state))
     }
 
     fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
@@ -212,9 +212,9 @@ impl RevocableStream {
             |state| &mut state.reader,
             |tls, cx| tls.poll_read(cx, buf)
         ))?;
-        match (&mut self.tally, buf.filled().len() - before) {
-            (Some(tally), 0) if buf.remaining() > 0 => tally.finished_reading(),
-            (Some(tally), read) => tally.read(read),
+        match (&mut self.recorder, buf.filled().len() - before) {
+            (Some(recorder), 0) if buf.remaining() > 0 => recorder.finished_reading(),
+            (Some(recorder), read) => recorder.record_read(read),
             (None, _) => {}
         }
         Poll::Ready(Ok(()))
@@ -231,7 +231,9 @@ impl RevocableStream {
             |tls, cx| tls.poll_write_vectored(cx, bufs)
         ))?;
         self.has_written |= written > 0;
-        self.tally.iter_mut().for_each(|tally| tally.wrote(written));
+        if let Some(recorder) = &mut self.recorder {
+            recorder.record_written(written);
+        }
         Poll::Ready(Ok(written))
     }
 
@@ -239,7 +241,7 @@ impl RevocableStream {
         &self,
         cx: &mut Context<'_>,
         waker: impl FnOnce(&mut StreamState) -> &mut Option<Waker>,
-        operation: impl FnOnce(Pin<&mut Tls>, &mut Context<'_>) -> Poll<io::Result<T>>,
+        operation: impl FnOnce(Pin<&mut MeshTlsStream>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         let mut state = self.state.lock();
         let poll = operation(
@@ -267,7 +269,8 @@ impl Drop for RevocableStream {
         } else if !self.has_written {
             // A caller takes a connection that is cut before its first byte for a denial, so say that this is none.
             // After other bytes the alert could make the other end discard them.
-            try_without_waiting(tls.get_mut().0.write_all(&ABORT_RECORD));
+            let (socket, _) = tls.get_mut();
+            try_without_waiting(socket.write_all(&ABORT_RECORD));
         }
     }
 }
@@ -277,7 +280,7 @@ fn try_without_waiting(operation: impl Future) {
     _ = tokio::task::unconstrained(operation).now_or_never();
 }
 
-impl Closer {
+impl CloseHandle {
     /// Without `close_notify`, so that the other end cannot take what it has for the whole.
     pub(super) fn close_on_revocation(self, permit: &Permit) {
         permit.on_revocation(move |reason| {
@@ -288,22 +291,23 @@ impl Closer {
     }
 
     /// Keeps `permit` in force for the rest of the connection's life.
-    pub(crate) fn keep(&self, permit: Permit) {
+    pub(crate) fn keep_permit(&self, permit: Permit) {
         let Some(state) = self.0.upgrade() else {
             return;
         };
         let mut state = state.lock();
-        match state.tunnels.len() < 2 * TUNNELS_PER_CONNECTION {
-            true => state.tunnels.push(permit),
-            false => state.close(&error!(
+        if state.kept_permits.len() < 2 * MAX_TUNNELS_PER_CONNECTION {
+            state.kept_permits.push(permit);
+        } else {
+            state.close(&error!(
                 TooLarge,
                 "the caller keeps opening tunnels after being told to stop"
-            )),
+            ));
         }
     }
 }
 
-macro_rules! stream {
+macro_rules! impl_stream {
     ($name:ident, $other_end:ident) => {
         impl AsyncRead for $name {
             fn poll_read(
@@ -313,7 +317,7 @@ macro_rules! stream {
             ) -> Poll<io::Result<()>> {
                 self.io
                     .poll_read(cx, buf)
-                    .map_err(|error| self.explain(error))
+                    .map_err(|error| self.explain_read_error(error))
             }
         }
 
@@ -347,10 +351,9 @@ macro_rules! stream {
                 mut self: Pin<&mut Self>,
                 cx: &mut Context<'_>,
             ) -> Poll<io::Result<()>> {
-                self.io
-                    .tally
-                    .iter_mut()
-                    .for_each(ConnectionRecorder::finished_writing);
+                if let Some(recorder) = &mut self.io.recorder {
+                    recorder.finished_writing();
+                }
                 self.io.poll(
                     cx,
                     |state| &mut state.writer,
@@ -375,5 +378,5 @@ macro_rules! stream {
     };
 }
 
-stream!(InboundStream, caller);
-stream!(OutboundStream, server_id);
+impl_stream!(InboundStream, caller);
+impl_stream!(OutboundStream, server_id);

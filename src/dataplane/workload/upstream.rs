@@ -17,9 +17,11 @@ use crate::{
         http::pool::Pool,
         routing::{
             backend::LoadGuard,
-            diagnose::{PeerFacts, PeeringCondition, why_absent},
-            endpoint::{Endpoint, LocalCluster},
-            follow::{Followed, RoutingSources},
+            diagnose::{PeeringCondition, PeeringSummary, explain_missing_service},
+            discovery::LocalCluster,
+            dynamic_watch::DynamicWatch,
+            endpoint::Endpoint,
+            inputs::RoutingSources,
             table::{CallerKind, RouteTable},
             target::RouteTarget,
         },
@@ -45,28 +47,28 @@ pub(crate) const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 /// An upstream is forgotten after ten minutes without a call.
 const MAX_IDLE_SWEEPS: u8 = 20;
 /// How long a call that has already failed may wait to learn why.
-const MAX_DIAGNOSIS: Duration = Duration::from_secs(1);
+const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Upstreams {
-    known: ArcSwap<foldhash::HashMap<Target, Arc<CompiledUpstream>>>,
-    origins: RoutingSources,
-    home: LocalCluster,
-    vantage: CallerKind,
+    cache: ArcSwap<foldhash::HashMap<Target, Arc<CompiledUpstream>>>,
+    sources: RoutingSources,
+    local: LocalCluster,
+    caller_kind: CallerKind,
     peerings: Arc<dyn Peerings>,
     connect_timeout: Duration,
-    max_known: usize,
+    max_upstreams: usize,
 }
 
 pub(crate) struct CompiledUpstream {
     /// Behind `dyn`, or proving a future that holds a workload `Send` would near the recursion limit.
-    table: Box<dyn Borrow<Followed<RouteTable<Pool>>> + Send + Sync>,
+    table: Box<dyn Borrow<DynamicWatch<RouteTable<Pool>>> + Send + Sync>,
     pub(crate) service: ServiceKey,
-    home: Partition,
+    local_partition: Partition,
     /// Until then, a call waits for an endpoint to appear.
-    discovering_until: Instant,
+    discovery_deadline: Instant,
     idle_sweeps: AtomicU8,
     /// A sidecar's is not forgotten when idle, since only its table may remember what it speaks.
-    is_kept: AtomicBool,
+    is_pinned: AtomicBool,
     peerings: Arc<dyn Peerings>,
     /// Asked for once, by the first call that finds no instance.
     peering_status: OnceCell<Option<Watch<Vec<Peering>>>>,
@@ -75,24 +77,25 @@ pub(crate) struct CompiledUpstream {
 impl Upstreams {
     pub(crate) fn new(
         mesh: &Mesh,
-        (trust_domain, bundles): (&TrustDomain, &Watch<Vec<PeerBundle>>),
-        vantage: CallerKind,
+        trust_domain: &TrustDomain,
+        bundles: &Watch<Vec<PeerBundle>>,
+        caller_kind: CallerKind,
         lifecycle: &Lifecycle,
     ) -> Arc<Self> {
         let upstreams = Arc::new(Self {
-            known: ArcSwap::default(),
-            origins: RoutingSources::new(mesh, bundles, lifecycle),
-            home: LocalCluster::new(mesh, trust_domain),
-            vantage,
+            cache: ArcSwap::default(),
+            sources: RoutingSources::new(mesh, bundles, lifecycle),
+            local: LocalCluster::new(mesh, trust_domain),
+            caller_kind,
             peerings: mesh.peerings_part().clone(),
             connect_timeout: mesh.limits().connect_timeout,
-            max_known: mesh.limits().max_upstreams,
+            max_upstreams: mesh.limits().max_upstreams,
         });
-        let swept = upstreams.clone();
+        let sweeper = upstreams.clone();
         lifecycle.spawn(async move {
             loop {
                 tokio::time::sleep(SWEEP_INTERVAL).await;
-                swept.sweep();
+                sweeper.sweep();
             }
         });
         upstreams
@@ -100,55 +103,60 @@ impl Upstreams {
 
     /// A bare socket to an endpoint of `target`, for a gateway that passes TLS through.
     pub(crate) async fn dial(&self, target: &Target) -> Result<(TcpStream, Option<LoadGuard>)> {
-        let branch = self.get(target)?.branch(None).await?;
-        let timeout = branch.leg.connect_timeout.unwrap_or(self.connect_timeout);
-        let (socket, backend) = branch
-            .first_success(None, |backend| backend.endpoint.dial(timeout))
+        let route_target = self.get(target)?.pick_target(None).await?;
+        let timeout = route_target
+            .split
+            .connect_timeout
+            .unwrap_or(self.connect_timeout);
+        let (socket, backend) = route_target
+            .try_endpoints(None, |backend| backend.endpoint.dial(timeout))
             .await?;
-        backend.succeeded();
-        Ok((socket, branch.load_on(backend)))
+        backend.record_success();
+        Ok((socket, route_target.load_guard(backend)))
     }
 
     /// Forgets the instances of, and the idle connections to, every service but those that are `wanted`.
-    pub(crate) fn retain(&self, wanted: impl Fn(&ServiceKey) -> bool) {
-        self.keep_if(|target, _| {
+    pub(crate) fn retain(&self, keep: impl Fn(&ServiceKey) -> bool) {
+        self.retain_entries(|target, _| {
             target
-                .key(&self.home.partition)
-                .is_ok_and(|service| wanted(&service))
+                .key(&self.local.partition)
+                .is_ok_and(|service| keep(&service))
         });
     }
 
     pub(crate) fn get(&self, target: &Target) -> Result<Arc<CompiledUpstream>> {
-        self.origins
+        self.sources
             .lifecycle
             .phase()
             .peek()
             .before(Phase::Stopped)?;
-        if let Some(known) = self.known.load().get(target) {
+        if let Some(upstream) = self.cache.load().get(target) {
             // Read first, so that the usual call does not write to memory that every thread shares.
-            if known.idle_sweeps.load(Ordering::Relaxed) > 0 {
-                known.idle_sweeps.store(0, Ordering::Relaxed);
+            if upstream.idle_sweeps.load(Ordering::Relaxed) > 0 {
+                upstream.idle_sweeps.store(0, Ordering::Relaxed);
             }
-            return Ok(known.clone());
+            return Ok(upstream.clone());
         }
         target.check_mesh()?;
-        let (service, hints) = (target.key(&self.home.partition)?, target.hints.clone());
-        let (home, vantage) = (self.home.clone(), self.vantage.clone());
+        let service = target.key(&self.local.partition)?;
+        let hints = target.hints.clone();
+        let local = self.local.clone();
+        let caller_kind = self.caller_kind.clone();
         // A gateway's caller has done the discovering, and has other gateways to try.
-        let discovery = if matches!(vantage, CallerKind::Service(_)) {
+        let discovery_timeout = if matches!(caller_kind, CallerKind::Service(_)) {
             self.connect_timeout
         } else {
             Duration::ZERO
         };
         let upstream = CompiledUpstream {
             service: service.clone(),
-            table: Box::new(Followed::new(&self.origins, move |reads, earlier| {
-                RouteTable::compile(reads, (&home, &vantage), (&service, &hints), earlier)
+            table: Box::new(DynamicWatch::new(&self.sources, move |inputs, previous| {
+                RouteTable::compile(inputs, &local, &caller_kind, &service, &hints, previous)
             })),
-            discovering_until: Instant::now() + discovery.min(clock::FOR_EVER),
-            home: self.home.partition.clone(),
+            discovery_deadline: Instant::now() + discovery_timeout.min(clock::FOR_EVER),
+            local_partition: self.local.partition.clone(),
             idle_sweeps: 0.into(),
-            is_kept: false.into(),
+            is_pinned: false.into(),
             peerings: self.peerings.clone(),
             peering_status: OnceCell::new(),
         };
@@ -156,89 +164,91 @@ impl Upstreams {
     }
 
     fn insert(&self, target: &Target, upstream: &Arc<CompiledUpstream>) -> Arc<CompiledUpstream> {
-        let mut winner = upstream.clone();
-        self.known.rcu(|known| {
-            let mut known = foldhash::HashMap::clone(known);
-            if known.len() >= self.max_known {
-                let idlest = known
+        let mut cached = upstream.clone();
+        self.cache.rcu(|cache| {
+            let mut cache = foldhash::HashMap::clone(cache);
+            if cache.len() >= self.max_upstreams {
+                let longest_idle = cache
                     .iter()
                     .max_by_key(|(_, upstream)| upstream.idle_sweeps.load(Ordering::Relaxed));
-                idlest
-                    .map(|(target, _)| target.clone())
-                    .and_then(|target| known.remove(&target));
+                if let Some(target) = longest_idle.map(|(target, _)| target.clone()) {
+                    cache.remove(&target);
+                }
             }
-            winner = known
+            cached = cache
                 .entry(target.clone())
                 .or_insert_with(|| upstream.clone())
                 .clone();
-            known
+            cache
         });
-        winner
+        cached
     }
 
     fn sweep(&self) {
-        for upstream in self.known.load().values() {
-            if !upstream.is_kept.load(Ordering::Relaxed) {
+        for upstream in self.cache.load().values() {
+            if !upstream.is_pinned.load(Ordering::Relaxed) {
                 upstream.idle_sweeps.fetch_add(1, Ordering::Relaxed);
             }
-            for backend in upstream
-                .table()
-                .progress
-                .get()
-                .value
-                .iter()
-                .flat_map(|table| table.backends())
-            {
-                backend.pool.close_old(backend.endpoint.address());
+            if let Some(table) = &upstream.table().progress.get().value {
+                for backend in table.backends() {
+                    backend.pool.close_idle(backend.endpoint.address());
+                }
             }
         }
-        self.keep_if(|_, upstream| upstream.idle_sweeps.load(Ordering::Relaxed) < MAX_IDLE_SWEEPS);
+        self.retain_entries(|_, upstream| {
+            upstream.idle_sweeps.load(Ordering::Relaxed) < MAX_IDLE_SWEEPS
+        });
     }
 
-    fn keep_if(&self, wanted: impl Fn(&Target, &CompiledUpstream) -> bool) {
-        self.known.rcu(|known| {
-            let mut known = foldhash::HashMap::clone(known);
-            known.retain(|target, upstream| wanted(target, upstream));
-            known.shrink_to_fit();
-            known
+    fn retain_entries(&self, keep: impl Fn(&Target, &CompiledUpstream) -> bool) {
+        self.cache.rcu(|cache| {
+            let mut cache = foldhash::HashMap::clone(cache);
+            cache.retain(|target, upstream| keep(target, upstream));
+            cache.shrink_to_fit();
+            cache
         });
     }
 }
 
 impl CompiledUpstream {
     /// Where one call goes. Fails if there is no endpoint there.
-    pub(super) async fn branch(
+    pub(super) async fn pick_target(
         &self,
         request: Option<RequestHead<'_>>,
     ) -> Result<Arc<RouteTarget<Pool>>> {
         let pick = |table: &RouteTable<Pool>| table.pick(request).cloned();
-        let branch = self
-            .discover(pick, |branch| {
-                branch.as_ref().is_some_and(|it| it.why_empty.is_none())
+        let route_target = self
+            .read_when_ready(pick, |route_target| {
+                route_target
+                    .as_ref()
+                    .is_some_and(|target| target.no_endpoint_error.is_none())
             })
             .await?;
-        let branch = branch.ok_or_else(|| error!(Internal, "the discovery chain is empty"))?;
-        match &branch.why_empty {
-            Some(error) => Err(Box::pin(self.diagnose(&branch.service, error))
+        let route_target =
+            route_target.ok_or_else(|| error!(Internal, "the discovery chain is empty"))?;
+        match &route_target.no_endpoint_error {
+            Some(error) => Err(Box::pin(self.diagnose(&route_target.service, error))
                 .await
                 .unwrap_or_else(|| error.clone())),
-            None => Ok(branch),
+            None => Ok(route_target),
         }
     }
 
     pub(super) async fn protocol(&self) -> Result<Protocol> {
-        if !self.is_kept.load(Ordering::Relaxed) {
-            self.is_kept.store(true, Ordering::Relaxed);
+        if !self.is_pinned.load(Ordering::Relaxed) {
+            self.is_pinned.store(true, Ordering::Relaxed);
         }
         let read = |table: &RouteTable<Pool>| (table.protocol, table.presumed_protocol);
-        let (known, presumed) = self.discover(read, |(known, _)| known.is_some()).await?;
-        Ok(known.or(presumed).unwrap_or_default())
+        let (protocol, presumed) = self
+            .read_when_ready(read, |(protocol, _)| protocol.is_some())
+            .await?;
+        Ok(protocol.or(presumed).unwrap_or_default())
     }
 
     pub(super) async fn endpoints(self: Arc<Self>) -> Result<Watch<Vec<Endpoint>>> {
         self.table().read(|_| ()).await?;
         Ok(self.table().progress.clone().map(move |progress| {
-            let _followed_while_watched = &self;
+            let _keep_alive = &self;
             progress
                 .value
                 .as_deref()
@@ -247,25 +257,25 @@ impl CompiledUpstream {
         }))
     }
 
-    fn table(&self) -> &Followed<RouteTable<Pool>> {
+    fn table(&self) -> &DynamicWatch<RouteTable<Pool>> {
         (*self.table).borrow()
     }
 
     /// Reads the table until that gives what is `wanted`, or the time for discovery is up.
-    async fn discover<T>(
+    async fn read_when_ready<T>(
         &self,
         read: impl Fn(&RouteTable<Pool>) -> T,
-        wanted: impl Fn(&T) -> bool,
+        is_ready: impl Fn(&T) -> bool,
     ) -> Result<T> {
         let mut value = self.table().read(&read).await?;
-        if wanted(&value) {
+        if is_ready(&value) {
             return Ok(value);
         }
         // A clone starts with every earlier change unseen, so none can be missed.
         let mut changes = self.table().progress.clone();
-        while !wanted(&value) && Instant::now() < self.discovering_until {
+        while !is_ready(&value) && Instant::now() < self.discovery_deadline {
             _ = Box::pin(tokio::time::timeout_at(
-                self.discovering_until,
+                self.discovery_deadline,
                 changes.changed(),
             ))
             .await;
@@ -276,10 +286,12 @@ impl CompiledUpstream {
 
     /// A closer cause than the table has. That does not follow peering status, which changes with every heartbeat.
     async fn diagnose(&self, service: &ServiceKey, error: &Error) -> Option<Error> {
-        (error.kind() == ErrorKind::NotFound && service.partition == self.home).then_some(())?;
+        if error.kind() != ErrorKind::NotFound || service.partition != self.local_partition {
+            return None;
+        }
         let list = || async {
             clock::within(
-                MAX_DIAGNOSIS,
+                DIAGNOSIS_TIMEOUT,
                 "listing peerings",
                 self.peerings.list(service.partition.clone()),
             )
@@ -287,20 +299,20 @@ impl CompiledUpstream {
             .ok()
         };
         let peerings = self.peering_status.get_or_init(list).await.as_ref()?.get();
-        why_absent(service, &peerings.iter().map(facts).collect::<Vec<_>>())
+        explain_missing_service(service, &peerings.iter().map(summarize).collect::<Vec<_>>())
     }
 }
 
-fn facts(peering: &Peering) -> PeerFacts<'_> {
-    let link = match peering.state {
-        PeeringState::Pending | PeeringState::Establishing => PeeringCondition::NotYet,
+fn summarize(peering: &Peering) -> PeeringSummary<'_> {
+    let state = match peering.state {
+        PeeringState::Pending | PeeringState::Establishing => PeeringCondition::NeverConnected,
         PeeringState::Active => PeeringCondition::Up,
         PeeringState::Failing => PeeringCondition::Down,
-        PeeringState::Deleting | PeeringState::Terminated => PeeringCondition::Ended,
+        PeeringState::Deleting | PeeringState::Terminated => PeeringCondition::Deleted,
     };
-    PeerFacts {
+    PeeringSummary {
         name: peering.name.as_str(),
-        link,
+        state,
         exports: &peering.imported_services,
     }
 }

@@ -6,33 +6,34 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use crate::runtime::error::{Result, ensure, error};
 
 /// Several times the size of a post-quantum hello.
-const MAX_BYTES: usize = 16 << 10;
+const MAX_HELLO_BYTES: usize = 16 << 10;
 
 /// The name, and every byte that was read to find it, which the real server must be sent first.
 pub(crate) async fn read_server_name(
     io: &mut (impl AsyncRead + Unpin),
 ) -> Result<(String, Vec<u8>)> {
     let mut acceptor = Acceptor::default();
-    let mut seen = Vec::with_capacity(2048);
+    let mut received = Vec::with_capacity(2048);
     loop {
-        let (start, room) = (seen.len(), MAX_BYTES - seen.len());
+        let start = received.len();
+        let room = MAX_HELLO_BYTES - received.len();
         ensure!(
             room > 0,
             TooLarge,
-            "the TLS hello is over {MAX_BYTES} bytes"
+            "the TLS hello is over {MAX_HELLO_BYTES} bytes"
         );
         let read = io
             .take(room as u64)
-            .read_buf(&mut seen)
+            .read_buf(&mut received)
             .await
             .map_err(|cause| error!(Unavailable, "{cause}"))?;
         ensure!(read > 0, Unavailable, "closed before a TLS hello");
-        let mut fresh = &seen[start..];
-        while !fresh.is_empty() {
-            let taken = acceptor
-                .read_tls(&mut fresh)
+        let mut unparsed = &received[start..];
+        while !unparsed.is_empty() {
+            let consumed = acceptor
+                .read_tls(&mut unparsed)
                 .map_err(|cause| error!(Invalid, "not a TLS hello: {cause}"))?;
-            ensure!(taken > 0, Invalid, "not a TLS hello");
+            ensure!(consumed > 0, Invalid, "not a TLS hello");
             if let Some(accepted) = acceptor
                 .accept()
                 .map_err(|(cause, _)| error!(Invalid, "not a TLS hello: {cause}"))?
@@ -40,7 +41,7 @@ pub(crate) async fn read_server_name(
                 let name = accepted.client_hello().server_name().map(str::to_owned);
                 return Ok((
                     name.ok_or_else(|| error!(Invalid, "the TLS hello has no server name"))?,
-                    seen,
+                    received,
                 ));
             }
         }

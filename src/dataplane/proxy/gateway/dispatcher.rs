@@ -1,9 +1,6 @@
 //! What a gateway does with one connection: pass its bytes on, or end its TLS and pass its requests on.
 
-use std::{
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::sync::{Arc, OnceLock};
 
 use futures_util::future::OptionFuture;
 use tokio::{
@@ -13,19 +10,16 @@ use tokio::{
 
 use super::{
     client_hello::read_server_name,
-    loop_detector::{LoopDetector, RelayedHello},
-    metered_stream::{MeteredStream, StreamMeter},
-    routes::{AuthorizedRoute, ConnectionInfo, GatewayRoute, Routes},
+    loop_detector::LoopDetector,
+    passthrough::PassthroughConnection,
+    routes::{ConnectionInfo, GatewayRoute, Routes},
 };
 use crate::{
     dataplane::{
-        proxy::{
-            forward::{Forwarder, NextHop},
-            relay::relay,
-        },
+        proxy::forward::{Forwarder, NextHop},
         routing::{backend::LoadGuard, table::CallerKind},
         telemetry::{meters::Meters, recorder::ConnectionRecorder},
-        workload::{Workload, inbound::Authenticated, upstream::Upstreams},
+        workload::{Workload, inbound::AuthenticatedConnection, upstream::Upstreams},
     },
     mesh::{Mesh, dialer::Dialer},
     model::{
@@ -37,7 +31,7 @@ use crate::{
     parts::peering_streams::StreamRoute,
     runtime::{
         accept::HandshakeAcceptor,
-        capacity::{Capacity, ConnectionPermit},
+        capacity::Capacity,
         clock,
         error::{ErrorKind, Result, ensure, error},
         lifecycle::{Lifecycle, Phase},
@@ -48,13 +42,13 @@ use crate::{
     },
 };
 
-/// How long a stream to our peering port outlasts its route. The peer can hear of the new one only over it.
-const STREAM_GRACE: Duration = Duration::from_secs(30);
+/// How many addresses of a peering port are tried for one connection.
+const MAX_PEERING_PORT_ATTEMPTS: usize = 4;
 
 pub(super) struct Dispatcher {
     routes: Routes,
-    arrivals: Arc<Upstreams>,
-    relays: Arc<Upstreams>,
+    ingress_upstreams: Arc<Upstreams>,
+    relay_upstreams: Arc<Upstreams>,
     /// The gateway's own identity. A Consul agent issues none.
     workload: Result<Workload>,
     meters: Arc<Meters>,
@@ -62,23 +56,14 @@ pub(super) struct Dispatcher {
     dialer: Dialer,
     /// For relayed and terminated connections alike.
     capacity: Capacity,
-    in_flight: LoopDetector,
+    loop_detector: LoopDetector,
     limits: Limits,
     lifecycle: Lifecycle,
 }
 
 enum AcceptedConnection {
-    Bytes(Relayed),
-    Requests(Authenticated, Forwarder),
-}
-
-/// A connection whose hello has been passed on.
-struct Relayed {
-    caller: TcpStream,
-    next: TcpStream,
-    clearance: AuthorizedRoute,
-    tally: Option<ConnectionRecorder>,
-    _held: (ConnectionPermit, RelayedHello, Option<LoadGuard>),
+    Passthrough(PassthroughConnection),
+    Terminated(AuthenticatedConnection, Forwarder),
 }
 
 impl Dispatcher {
@@ -88,38 +73,36 @@ impl Dispatcher {
         meters: &Arc<Meters>,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
-        let (roots, bundles) = (
-            mesh.identity().roots().await?.get(),
-            mesh.peerings().bundles().await?,
-        );
-        let upstreams =
-            |vantage| Upstreams::new(mesh, (roots.trust_domain(), &bundles), vantage, lifecycle);
+        let roots = mesh.identity().roots().await?.get();
+        let bundles = mesh.peerings().bundles().await?;
+        let upstreams = |caller_kind| {
+            Upstreams::new(mesh, roots.trust_domain(), &bundles, caller_kind, lifecycle)
+        };
         let workload = match mesh.gateway_workload(meters, lifecycle).await {
             Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
             workload => workload,
         };
         let this = Arc::new(Self {
             routes,
-            arrivals: upstreams(CallerKind::Arrival),
-            relays: upstreams(CallerKind::Relay),
+            ingress_upstreams: upstreams(CallerKind::GatewayIngress),
+            relay_upstreams: upstreams(CallerKind::GatewayRelay),
             workload,
             meters: meters.clone(),
             partition: mesh.partition_name().clone(),
             dialer: mesh.dialer().clone(),
             capacity: Capacity::new("gateway", mesh.limits(), &meters.shed),
-            in_flight: LoopDetector::new(),
+            loop_detector: LoopDetector::new(),
             limits: mesh.limits().clone(),
             lifecycle: lifecycle.clone(),
         });
-        let tidied = this.clone();
+        let dispatcher = this.clone();
         lifecycle.spawn(async move {
-            let terminated = tidied.workload.iter().map(Workload::upstreams);
-            tidied
-                .routes
-                .tidy(&Vec::from_iter(
-                    terminated.chain([&tidied.arrivals]).map(Arc::as_ref),
-                ))
-                .await;
+            let http_upstreams = dispatcher.workload.iter().map(Workload::upstreams);
+            let upstreams: Vec<_> = http_upstreams
+                .chain([&dispatcher.ingress_upstreams])
+                .map(Arc::as_ref)
+                .collect();
+            dispatcher.routes.evict_unexported(&upstreams).await;
         });
         Ok(this)
     }
@@ -135,7 +118,7 @@ impl Dispatcher {
     }
 
     pub(super) fn metrics(&self, mesh: &Mesh) -> Metrics {
-        let without_identity = |_| self.meters.beside(Metrics::new(|_| {}), mesh.datacenter());
+        let without_identity = |_| self.meters.add_to(Metrics::new(|_| {}), mesh.datacenter());
         self.workload
             .as_ref()
             .map_or_else(without_identity, Workload::metrics)
@@ -143,28 +126,31 @@ impl Dispatcher {
 
     /// Accepts on `listener` until the gateway drains.
     pub(super) async fn serve(self: Arc<Self>, listener: TcpListener, is_main: bool) {
-        let mut admission = HandshakeAcceptor::new(listener, &self.limits);
+        let mut acceptor = HandshakeAcceptor::new(listener, &self.limits);
         let accepting = async {
             loop {
-                let admitted = admission
+                let admitted = acceptor
                     .next(|socket| self.clone().admit(socket, is_main))
                     .await;
                 let draining = self.lifecycle.reached(Phase::Draining);
                 match admitted {
-                    AcceptedConnection::Requests(connection, forwarder) => {
+                    AcceptedConnection::Terminated(connection, forwarder) => {
                         forwarder
                             .workload
                             .clone()
                             .spawn_http(connection, forwarder, draining);
                     }
-                    AcceptedConnection::Bytes(relayed) => {
-                        let (this, busy) = (self.clone(), self.lifecycle.busy());
+                    AcceptedConnection::Passthrough(connection) => {
+                        let this = self.clone();
+                        let busy = self.lifecycle.busy();
                         // A stranger's hello is enough to take a place, so the second half is lent as in a drain.
-                        let is_crowded = self.capacity.taken() > self.limits.max_connections / 2;
-                        let draining = OptionFuture::from((!is_crowded).then_some(draining));
+                        let is_half_full = self.capacity.taken() > self.limits.max_connections / 2;
+                        let draining = OptionFuture::from((!is_half_full).then_some(draining));
                         // The permit lapses when the gateway stops, so this ends with it.
                         tokio::spawn(async move {
-                            relayed.run(&this.limits, &this.lifecycle, draining).await;
+                            connection
+                                .run(&this.limits, &this.lifecycle, draining)
+                                .await;
                             drop(busy);
                         });
                     }
@@ -186,64 +172,71 @@ impl Dispatcher {
             end.map(|end| end.ip())
                 .map_err(|cause| error!(Unavailable, "{cause}"))
         });
-        let door = ConnectionInfo {
+        let connection_info = ConnectionInfo {
             address: address?,
             source: source?,
             is_main,
         };
-        let finding = async {
+        let routing = async {
             let (name, hello) = read_server_name(&mut caller).await?;
-            Ok((self.routes.find(&name, door).await?, hello))
+            Ok((self.routes.find(&name, connection_info).await?, hello))
         };
-        let (clearance, hello) =
-            clock::within(self.limits.handshake_timeout, "the TLS hello", finding).await?;
+        let (authorized, hello) =
+            clock::within(self.limits.handshake_timeout, "the TLS hello", routing).await?;
         if let GatewayRoute::Export {
             service,
             consumer,
             protocol,
-        } = &clearance.passage
+        } = &authorized.route
             && protocol.is_http_like()
         {
-            return Box::pin(self.terminate((caller, hello), service, consumer, clearance.permit))
+            return Box::pin(self.terminate(caller, hello, service, consumer, authorized.permit))
                 .await;
         }
-        let flight = self.in_flight.enter(&hello);
-        let flight = flight
+        let loop_guard = self.loop_detector.enter(&hello);
+        let loop_guard = loop_guard
             .inspect_err(|error| log::limited!(info, %error, "the gateway has cut a loop"))?;
-        let place = self.capacity.take()?;
-        let dialed = Box::pin(self.dial(&clearance.passage)).await;
-        let mut tally = self.connection_through(&clearance.passage);
-        tally.iter_mut().for_each(|tally| tally.read(hello.len()));
-        let (mut next, load) = dialed.inspect_err(|error| {
+        let slot = self.capacity.take()?;
+        let dialed = Box::pin(self.dial(&authorized.route)).await;
+        let mut recorder = self.passthrough_recorder(&authorized.route);
+        if let Some(recorder) = &mut recorder {
+            recorder.record_read(hello.len());
+        }
+        let (mut upstream, load) = dialed.inspect_err(|error| {
             log::limited!(info, %error, "the gateway cannot pass a call on");
-            tally.iter_mut().for_each(|tally| tally.fail(error));
+            if let Some(recorder) = &mut recorder {
+                recorder.fail(error);
+            }
         })?;
         // It fits in a new socket's buffer, so this does not wait.
-        next.write_all(&hello)
+        upstream
+            .write_all(&hello)
             .await
             .map_err(|cause| error!(Unavailable, "{cause}"))?;
-        Ok(AcceptedConnection::Bytes(Relayed {
+        Ok(AcceptedConnection::Passthrough(PassthroughConnection {
             caller,
-            next,
-            clearance,
-            tally,
-            _held: (place, flight, load),
+            upstream,
+            authorized,
+            recorder,
+            _slot: slot,
+            _loop_guard: loop_guard,
+            _load: load,
         }))
     }
 
     /// Who is calling is inside the TLS that passes through.
-    fn connection_through(&self, passage: &GatewayRoute) -> Option<ConnectionRecorder> {
-        let (peer, destination) = match passage {
+    fn passthrough_recorder(&self, route: &GatewayRoute) -> Option<ConnectionRecorder> {
+        let (peer, destination) = match route {
             GatewayRoute::Export {
                 service, consumer, ..
             } => (Some(consumer.clone()), service),
             GatewayRoute::Internal { service, .. }
             | GatewayRoute::Import(service)
-            | GatewayRoute::Sibling(service) => (None, service),
-            GatewayRoute::Stream(_) => return None,
+            | GatewayRoute::OtherPartition(service) => (None, service),
+            GatewayRoute::PeeringStream(_) => return None,
         };
         let source = unknown_in(&Scope::new(self.partition.clone(), peer));
-        Some(ConnectionRecorder::new(self.meters.of(
+        Some(ConnectionRecorder::new(self.meters.meter(
             Observer::Gateway,
             &source,
             destination,
@@ -252,18 +245,19 @@ impl Dispatcher {
 
     async fn terminate(
         &self,
-        (socket, hello): (TcpStream, Vec<u8>),
+        socket: TcpStream,
+        hello: Vec<u8>,
         service: &ServiceKey,
         consumer: &PeerName,
         permit: Permit,
     ) -> Result<AcceptedConnection> {
         let workload = self.workload.clone()?;
         // Filled once the caller has proved who it is.
-        let place = Arc::new(OnceLock::new());
+        let slot = Arc::new(OnceLock::new());
         let io = PrefixedIo {
             seen: hello.into(),
             io: socket,
-            _held: place.clone(),
+            _held: slot.clone(),
         };
         let mut connection = workload.authenticate(Box::new(io), true).await?;
         let caller = &connection.caller;
@@ -272,41 +266,45 @@ impl Dispatcher {
             Denied,
             "{caller} has asked for {service} as exported to {consumer}"
         );
-        _ = place.set(self.capacity.take()?);
-        let next = NextHop::Export(service.into(), caller.forwarded_by(workload.id())?);
-        connection.tally = Some(ConnectionRecorder::new(self.meters.of(
+        _ = slot.set(self.capacity.take()?);
+        let next_hop = NextHop::Export(service.into(), caller.gateway_xfcc(workload.id())?);
+        connection.recorder = Some(ConnectionRecorder::new(self.meters.meter(
             Observer::Gateway,
             caller.key(),
             service,
         )));
-        connection.condition = Some(permit);
-        Ok(AcceptedConnection::Requests(
+        connection.extra_permit = Some(permit);
+        Ok(AcceptedConnection::Terminated(
             connection,
-            Forwarder::new(workload, next),
+            Forwarder::new(workload, next_hop),
         ))
     }
 
-    async fn dial(&self, passage: &GatewayRoute) -> Result<(TcpStream, Option<LoadGuard>)> {
-        match passage {
-            GatewayRoute::Export { service, .. } => self.arrivals.dial(&service.into()).await,
-            GatewayRoute::Import(service) => self.relays.dial(&service.into()).await,
+    async fn dial(&self, route: &GatewayRoute) -> Result<(TcpStream, Option<LoadGuard>)> {
+        match route {
+            GatewayRoute::Export { service, .. } => {
+                self.ingress_upstreams.dial(&service.into()).await
+            }
+            GatewayRoute::Import(service) => self.relay_upstreams.dial(&service.into()).await,
             GatewayRoute::Internal { service, subset } => {
                 let mut target = Target::from(service);
                 target.hints.subset = subset.clone();
-                self.relays.dial(&target).await
+                self.relay_upstreams.dial(&target).await
             }
-            GatewayRoute::Sibling(ServiceKey { partition, .. }) => {
-                self.relays
+            GatewayRoute::OtherPartition(ServiceKey { partition, .. }) => {
+                self.relay_upstreams
                     .dial(&Target::from("mesh-gateway").partition(partition.as_str()))
                     .await
             }
-            GatewayRoute::Stream(routes) => Ok((self.dial_peering_port(routes).await?, None)),
+            GatewayRoute::PeeringStream(routes) => {
+                Ok((self.dial_peering_port(routes).await?, None))
+            }
         }
     }
 
     /// In a new order each time, since a server that is not the leader turns a stream away.
     async fn dial_peering_port(&self, routes: &[StreamRoute]) -> Result<TcpStream> {
-        let mut choices: Vec<_> = routes
+        let mut addresses: Vec<_> = routes
             .iter()
             .flat_map(|route| {
                 route
@@ -315,49 +313,18 @@ impl Dispatcher {
                     .map(move |address| (address, route.reach()))
             })
             .collect();
-        fastrand::shuffle(&mut choices);
-        let mut failure = error!(Unavailable, "the peering port has no address");
-        for (address, reach) in choices.into_iter().take(4) {
+        fastrand::shuffle(&mut addresses);
+        let mut last_error = error!(Unavailable, "the peering port has no address");
+        for (address, reach) in addresses.into_iter().take(MAX_PEERING_PORT_ATTEMPTS) {
             match self
                 .dialer
                 .dial(address, reach, self.limits.connect_timeout)
                 .await
             {
                 Ok(socket) => return Ok(socket),
-                Err(error) => failure = error,
+                Err(error) => last_error = error,
             }
         }
-        Err(failure)
-    }
-}
-
-impl Relayed {
-    async fn run(self, limits: &Limits, lifecycle: &Lifecycle, draining: impl Future) {
-        let tap = StreamMeter::default();
-        let drained = async {
-            draining.await;
-            tap.finished().await;
-        };
-        let AuthorizedRoute {
-            passage,
-            permit,
-            export,
-        } = &self.clearance;
-        let lapsed = async {
-            let reason = tokio::select! {
-                reason = permit.revoked() => reason,
-                Some(reason) = OptionFuture::from(export.as_ref().map(Permit::revoked)) => reason,
-            };
-            if passage.is_own_peering_port() {
-                _ = tokio::time::timeout(STREAM_GRACE, lifecycle.reached(Phase::Stopped)).await;
-            }
-            reason
-        };
-        tokio::select! {
-            biased;
-            reason = lapsed => log::limited!(info, %reason, "the gateway is closing a connection"),
-            _ = relay(MeteredStream(self.caller, &tap, self.tally), self.next, limits) => {}
-            () = drained => {}
-        }
+        Err(last_error)
     }
 }

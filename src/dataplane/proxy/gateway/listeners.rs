@@ -18,26 +18,26 @@ use crate::{
 };
 
 /// How often the host's addresses are read again, and whatever failed is tried again.
-const RESCAN: Duration = Duration::from_secs(5);
+const RESCAN_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_HOST_ADDRESSES: usize = 256;
 
 pub(super) struct GatewayListeners {
     pub(super) mesh: Mesh,
     pub(super) catalog: Arc<dyn Catalog>,
     pub(super) lifecycle: Lifecycle,
-    pub(super) switchboard: Arc<Dispatcher>,
+    pub(super) dispatcher: Arc<Dispatcher>,
     pub(super) networks: Watch<Option<ConfigEntry>>,
     pub(super) instance: Instance,
     pub(super) bound: SocketAddr,
     /// `None` for an address that could not be bound.
-    pub(super) open: BTreeMap<IpAddr, Option<JoinSet<()>>>,
+    pub(super) listeners: BTreeMap<IpAddr, Option<JoinSet<()>>>,
     pub(super) registered: Option<(Placement, Registration)>,
 }
 
 impl GatewayListeners {
-    pub(super) async fn follow(mut self) {
+    pub(super) async fn run(mut self) {
         loop {
-            _ = tokio::time::timeout(RESCAN, self.networks.changed()).await;
+            _ = tokio::time::timeout(RESCAN_INTERVAL, self.networks.changed()).await;
             if let Err(error) = self.reconcile().await {
                 tracing::warn!(%error, "the catalog does not know of the gateway's listeners");
             }
@@ -54,7 +54,7 @@ impl GatewayListeners {
         let wanted = placement
             .wanted(Option::as_ref(&self.networks.get()).and_then(ConfigEntry::as_networks));
         for (address, task) in self
-            .open
+            .listeners
             .extract_if(.., |address, _| !wanted.contains(address))
             .collect::<Vec<_>>()
         {
@@ -83,22 +83,20 @@ impl GatewayListeners {
     }
 
     async fn listen(&mut self, ip: IpAddr) -> bool {
-        let (address, known) = (
-            SocketAddr::new(ip, self.bound.port()),
-            self.open.get(&ip).map(Option::is_some),
-        );
-        if known == Some(true) {
+        let address = SocketAddr::new(ip, self.bound.port());
+        let was_open = self.listeners.get(&ip).map(Option::is_some);
+        if was_open == Some(true) {
             return true;
         }
         let task = accept::bind(address).await.map(|(listener, _)| {
             tracing::info!(%address, "the gateway is listening on a network");
-            JoinSet::from_iter([self.switchboard.clone().serve(listener, false)])
+            JoinSet::from_iter([self.dispatcher.clone().serve(listener, false)])
         });
-        if let (Err(error), None) = (&task, known) {
+        if let (Err(error), None) = (&task, was_open) {
             tracing::warn!(%error, "the gateway is missing from a network, and will keep trying");
         }
         let is_open = task.is_ok();
-        self.open.insert(ip, task.ok());
+        self.listeners.insert(ip, task.ok());
         is_open
     }
 }

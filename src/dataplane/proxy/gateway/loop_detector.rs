@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use crate::runtime::error::{Result, ensure};
 
 /// Covers the client's random. No hello is shorter, so what was read along with it plays no part.
-const TELLING_BYTES: usize = 64;
+const HELLO_PREFIX_BYTES: usize = 64;
 /// So that two connections hardly ever meet at a lock.
 const SHARDS: usize = 64;
 
@@ -27,7 +27,10 @@ pub(super) struct LoopDetector {
 }
 
 /// One hello's entry, until it is dropped.
-pub(super) struct RelayedHello(Shard, u64);
+pub(super) struct RelayedHello {
+    shard: Shard,
+    hash: u64,
+}
 
 impl LoopDetector {
     pub(super) fn new() -> Self {
@@ -40,7 +43,7 @@ impl LoopDetector {
     pub(super) fn enter(&self, hello: &[u8]) -> Result<RelayedHello> {
         let hash = self
             .hasher
-            .hash_one(hello.get(..TELLING_BYTES).unwrap_or(hello));
+            .hash_one(hello.get(..HELLO_PREFIX_BYTES).unwrap_or(hello));
         let shard = &self.shards[hash as usize % SHARDS];
         let is_new = shard.lock().insert(hash);
         ensure!(
@@ -48,12 +51,15 @@ impl LoopDetector {
             Denied,
             "this connection is being relayed already; an address on its way leads back here"
         );
-        Ok(RelayedHello(shard.clone(), hash))
+        Ok(RelayedHello {
+            shard: shard.clone(),
+            hash,
+        })
     }
 }
 
 impl Drop for RelayedHello {
     fn drop(&mut self) {
-        self.0.lock().remove(&self.1);
+        self.shard.lock().remove(&self.hash);
     }
 }

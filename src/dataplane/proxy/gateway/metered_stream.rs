@@ -15,27 +15,27 @@ use tokio::{
 
 use crate::{dataplane::telemetry::recorder::ConnectionRecorder, runtime::reset::Reset};
 
-const SILENCE: Duration = Duration::from_millis(500);
+const SILENCE_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-pub(super) struct StreamMeter {
+pub(super) struct StreamActivity {
     /// The service has closed, and all that it sent has been passed on.
-    answered: AtomicBool,
-    heard: AtomicBool,
+    server_closed: AtomicBool,
+    client_active: AtomicBool,
 }
 
 /// The caller's socket.
-pub(super) struct MeteredStream<'a>(
-    pub(super) TcpStream,
-    pub(super) &'a StreamMeter,
-    pub(super) Option<ConnectionRecorder>,
-);
+pub(super) struct MeteredStream<'a> {
+    pub(super) socket: TcpStream,
+    pub(super) activity: &'a StreamActivity,
+    pub(super) recorder: Option<ConnectionRecorder>,
+}
 
-impl StreamMeter {
+impl StreamActivity {
     /// Resolves once the service has closed and the caller has fallen silent.
     pub(super) async fn finished(&self) {
-        while self.heard.swap(false, Relaxed) || !self.answered.load(Relaxed) {
-            tokio::time::sleep(SILENCE).await;
+        while self.client_active.swap(false, Relaxed) || !self.server_closed.load(Relaxed) {
+            tokio::time::sleep(SILENCE_INTERVAL).await;
         }
     }
 }
@@ -47,11 +47,11 @@ impl AsyncRead for MeteredStream<'_> {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buf.filled().len();
-        Pin::new(&mut self.0).poll_read(cx, buf).map_ok(|()| {
-            self.1.heard.store(true, Relaxed);
-            self.2
-                .iter_mut()
-                .for_each(|tally| tally.read(buf.filled().len() - before));
+        Pin::new(&mut self.socket).poll_read(cx, buf).map_ok(|()| {
+            self.activity.client_active.store(true, Relaxed);
+            if let Some(recorder) = &mut self.recorder {
+                recorder.record_read(buf.filled().len() - before);
+            }
         })
     }
 }
@@ -62,24 +62,28 @@ impl AsyncWrite for MeteredStream<'_> {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write(cx, buf).map_ok(|written| {
-            self.2.iter_mut().for_each(|tally| tally.wrote(written));
-            written
-        })
+        Pin::new(&mut self.socket)
+            .poll_write(cx, buf)
+            .map_ok(|written| {
+                if let Some(recorder) = &mut self.recorder {
+                    recorder.record_written(written);
+                }
+                written
+            })
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
+        Pin::new(&mut self.socket).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.1.answered.store(true, Relaxed);
-        Pin::new(&mut self.0).poll_shutdown(cx)
+        self.activity.server_closed.store(true, Relaxed);
+        Pin::new(&mut self.socket).poll_shutdown(cx)
     }
 }
 
 impl Reset for MeteredStream<'_> {
     fn set_reset_on_drop(&mut self, reset: bool) {
-        self.0.set_reset_on_drop(reset);
+        self.socket.set_reset_on_drop(reset);
     }
 }

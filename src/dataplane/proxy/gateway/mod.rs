@@ -5,8 +5,10 @@ mod dispatcher;
 mod listeners;
 mod loop_detector;
 mod metered_stream;
+mod partitions;
+mod passthrough;
 mod routes;
-mod siblings;
+mod service_index;
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -39,7 +41,10 @@ use crate::{
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
 /// # let mesh = meshpact::Cluster::builder("east").start().await?;
-/// let gateway = meshpact::Gateway::builder(&mesh).wan_address("mesh.example.com:443").bind("127.0.0.1:0").await?;
+/// let gateway = meshpact::Gateway::builder(&mesh)
+///     .wan_address("mesh.example.com:443")
+///     .bind("127.0.0.1:0")
+///     .await?;
 /// gateway.readiness().wait_for(|ready| *ready).await;
 /// # Ok(()) }
 /// ```
@@ -49,7 +54,8 @@ pub struct Gateway {
     ready: Watch<bool>,
     metrics: Metrics,
     meters: Arc<Meters>,
-    _held: (StopOnDrop, Mesh),
+    _stop_on_drop: StopOnDrop,
+    _mesh: Mesh,
 }
 
 /// Settings for a [`Gateway`]. From [`Gateway::builder`].
@@ -122,25 +128,25 @@ impl GatewayBuilder {
         let (listener, address) = accept::bind(address).await.context("the gateway")?;
         let instance = self.instance(address)?;
         let Self { mesh, catalog, .. } = self;
-        let (lifecycle, owner) = Lifecycle::new(Some(mesh.lifecycle()));
+        let (lifecycle, stop_on_drop) = Lifecycle::new(Some(mesh.lifecycle()));
         let networks = ConfigKey::only(ConfigKind::GatewayNetworks, mesh.partition_name())?;
         let networks = mesh.config_part().entry(networks).await?;
         let routes = Routes::new(&mesh, lifecycle.phase(), &networks).await?;
 
         let meters = Meters::start(&mesh, &lifecycle);
-        let switchboard = Dispatcher::new(&mesh, routes, &meters, &lifecycle).await?;
-        let ready = switchboard.readiness();
-        let metrics = switchboard.metrics(&mesh);
-        lifecycle.spawn(switchboard.clone().serve(listener, true));
+        let dispatcher = Dispatcher::new(&mesh, routes, &meters, &lifecycle).await?;
+        let ready = dispatcher.readiness();
+        let metrics = dispatcher.metrics(&mesh);
+        lifecycle.spawn(dispatcher.clone().serve(listener, true));
         let mut listeners = GatewayListeners {
             mesh: mesh.clone(),
             catalog,
             lifecycle: lifecycle.clone(),
-            switchboard,
+            dispatcher,
             networks,
             instance,
             bound: address,
-            open: BTreeMap::new(),
+            listeners: BTreeMap::new(),
             registered: None,
         };
         listeners.reconcile().await?;
@@ -149,7 +155,7 @@ impl GatewayBuilder {
             tokio::select! {
                 biased;
                 () = draining => {}
-                () = listeners.follow() => {}
+                () = listeners.run() => {}
             }
         });
         Ok(Gateway {
@@ -158,7 +164,8 @@ impl GatewayBuilder {
             ready,
             metrics,
             meters,
-            _held: (owner, mesh),
+            _stop_on_drop: stop_on_drop,
+            _mesh: mesh,
         })
     }
 
@@ -178,12 +185,14 @@ impl GatewayBuilder {
         })?;
         let mut instance = Instance::new("mesh-gateway", address)?;
         let service = &mut instance.service;
-        (service.kind, service.partition) =
-            (ServiceKind::MeshGateway, self.mesh.partition_name().clone());
+        service.kind = ServiceKind::MeshGateway;
+        service.partition = self.mesh.partition_name().clone();
         service
             .tagged_addresses
             .extend(wan.map(|wan| ("wan".into(), (&wan).into())));
-        self.id.iter().for_each(|id| service.id.clone_from(id));
+        if let Some(id) = &self.id {
+            service.id.clone_from(id);
+        }
         Ok(instance.with_health(Health::Passing))
     }
 }

@@ -1,19 +1,22 @@
 //! What a gateway lets through, compiled from the exports, the peerings, the networks and the catalog.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     net::{IpAddr, Ipv4Addr},
     sync::Arc,
     time::Duration,
 };
 
-use super::siblings::Siblings;
+use super::{
+    partitions::OtherPartitions,
+    service_index::{import_keys, imported_names, index_by_lowercase_name, parse_subset},
+};
 use crate::{
     dataplane::workload::upstream::Upstreams,
     mesh::{Mesh, refusals::TokenStatus},
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, Datacenter, Partition, PeerName, Protocol, Scope,
-        ServiceKey, TrustDomain, name::SubsetName, peering::status::Peering, sni, sni::ExportedSni,
+        ConfigEntry, Datacenter, Partition, PeerName, Protocol, Scope, ServiceKey, TrustDomain,
+        name::SubsetName, sni, sni::ExportedSni,
     },
     parts::peering_streams::StreamRoute,
     policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
@@ -26,19 +29,19 @@ use crate::{
 };
 
 /// How long a caller may know of an import before this gateway does.
-const IMPORT_LAG: Duration = Duration::from_secs(2);
+const IMPORT_WAIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Routes {
     view: Watch<RoutesView>,
-    siblings: Siblings,
+    other_partitions: OtherPartitions,
 }
 
 /// Leave to use a passage, for as long as both permits hold.
 pub(super) struct AuthorizedRoute {
-    pub(super) passage: GatewayRoute,
+    pub(super) route: GatewayRoute,
     pub(super) permit: Permit,
     /// The export of the partition that it leads to, if that is another.
-    pub(super) export: Option<Permit>,
+    pub(super) export_permit: Option<Permit>,
 }
 
 /// The listener at which a connection came in, and from where.
@@ -64,9 +67,9 @@ pub(super) enum GatewayRoute {
     },
     Import(ServiceKey),
     /// Another partition's service, folded, with any subset in front of its name.
-    Sibling(ServiceKey),
+    OtherPartition(ServiceKey),
     /// A peering port. Several peerings can be with one cluster.
-    Stream(Vec<StreamRoute>),
+    PeeringStream(Vec<StreamRoute>),
 }
 
 #[derive(Clone)]
@@ -74,13 +77,13 @@ struct RouteScope {
     trust_domain: TrustDomain,
     datacenter: Datacenter,
     partition: Partition,
-    lists_siblings: bool,
+    can_list_partitions: bool,
 }
 
 struct RoutesView {
-    place: RouteScope,
+    scope: RouteScope,
     phase: Phase,
-    standing: TokenStatus,
+    token_status: TokenStatus,
     exports: Arc<ExportSet>,
     peers: Arc<Vec<PeerBundle>>,
     networks: Arc<Option<ConfigEntry>>,
@@ -99,40 +102,45 @@ impl Routes {
     ) -> Result<Self> {
         let trust_domain = mesh.identity().roots().await?.get().trust_domain().clone();
         let partition = mesh.partition_name().clone();
-        let siblings = Siblings::new(mesh).await?;
-        let place = RouteScope {
+        let other_partitions = OtherPartitions::new(mesh).await?;
+        let scope = RouteScope {
             trust_domain,
             datacenter: mesh.datacenter().clone(),
             partition: partition.clone(),
-            lists_siblings: siblings.are_listed(),
+            can_list_partitions: other_partitions.are_listed(),
         };
-        let (exports, peers) = (
-            mesh.exports().watch().await?,
-            mesh.peerings().bundles().await?,
-        );
+        let exports = mesh.exports().watch().await?;
+        let peers = mesh.peerings().bundles().await?;
         let streams = match mesh.streams_part() {
             Some(streams) => streams.routes(partition.clone()).await?,
             None => Watch::fixed(Vec::new()),
         };
-        let (home, lists) = (
-            partition.clone(),
-            mesh.peerings().list().await?.map(|all| imported_names(all)),
-        );
-        let imports = lists.map(move |lists| import_keys(&home, lists));
-        let standing = mesh.refusals().standing_of(&partition, None);
+        let local_partition = partition.clone();
+        let lists = mesh.peerings().list().await?.map(|all| imported_names(all));
+        let imports = lists.map(move |lists| import_keys(&local_partition, lists));
+        let token_status = mesh.refusals().standing_of(&partition, None);
         let services = exports.combine(
             &mesh.catalog().services().await?,
-            move |exports, registered| by_folded_name(exports, &partition, registered),
+            move |exports, registered| index_by_lowercase_name(exports, &partition, registered),
         );
-        let access = (phase.clone(), standing, exports, peers, networks.clone());
+        let access = (
+            phase.clone(),
+            token_status,
+            exports,
+            peers,
+            networks.clone(),
+        );
         let destinations = (streams, imports, services);
         let view = Watch::compile(
             (access, destinations),
-            move |((phase, standing, exports, peers, networks), (streams, imports, services))| {
+            move |(
+                (phase, token_status, exports, peers, networks),
+                (streams, imports, services),
+            )| {
                 RoutesView {
-                    place: place.clone(),
+                    scope: scope.clone(),
                     phase: *phase,
-                    standing: *standing,
+                    token_status: *token_status,
                     exports,
                     peers,
                     networks,
@@ -142,75 +150,86 @@ impl Routes {
                 }
             },
         );
-        Ok(Self { view, siblings })
+        Ok(Self {
+            view,
+            other_partitions,
+        })
     }
 
     /// It reports the age of the routes too.
     pub(super) fn readiness(&self) -> Watch<bool> {
         self.view
-            .map(|view| view.phase == Phase::Running && view.standing == TokenStatus::Good)
+            .map(|view| view.phase == Phase::Running && view.token_status == TokenStatus::Good)
     }
 
     /// Never returns. Has `arrivals` forget each service once it is unexported.
-    pub(super) async fn tidy(&self, arrivals: &[&Upstreams]) {
+    pub(super) async fn evict_unexported(&self, caches: &[&Upstreams]) {
         let mut changes = self.view.clone();
         loop {
             let view = changes.changed().await;
             let is_exported = |service: &ServiceKey| {
                 view.peers
                     .iter()
-                    .any(|it| view.exports.covers(service, &it.peer))
+                    .any(|bundle| view.exports.covers(service, &bundle.peer))
             };
-            arrivals
-                .iter()
-                .for_each(|upstreams| upstreams.retain(is_exported));
+            for upstreams in caches {
+                upstreams.retain(is_exported);
+            }
         }
     }
 
     /// Where a connection for the TLS server name `name` may go, and for how long.
-    pub(super) async fn find(&self, name: &str, door: ConnectionInfo) -> Result<AuthorizedRoute> {
-        let passage = self.view.peek().passage(name);
-        let passage =
-            passage.ok_or_else(|| error!(NotFound, "nothing is reached as {}", Quoted(name)))?;
-        if let GatewayRoute::Import(service) = &passage
-            && self.view.peek().check_inside(door).is_ok()
+    pub(super) async fn find(
+        &self,
+        name: &str,
+        connection: ConnectionInfo,
+    ) -> Result<AuthorizedRoute> {
+        let route = self.view.peek().parse_route(name);
+        let route =
+            route.ok_or_else(|| error!(NotFound, "nothing is reached as {}", Quoted(name)))?;
+        if let GatewayRoute::Import(service) = &route
+            && self.view.peek().check_trusted_network(connection).is_ok()
         {
             _ = tokio::time::timeout(
-                IMPORT_LAG,
+                IMPORT_WAIT_TIMEOUT,
                 self.view
                     .clone()
                     .wait_for(|view| view.imports.contains(service)),
             )
             .await;
         }
-        let kept = passage.clone();
-        let permit = self.view.permit(move |view| view.allows(&kept, door))?;
-        let export = match &passage {
-            GatewayRoute::Sibling(named) => Some(Box::pin(self.siblings.permit(named)).await?),
+        let checked_route = route.clone();
+        let permit = self
+            .view
+            .permit(move |view| view.check_access(&checked_route, connection))?;
+        let export_permit = match &route {
+            GatewayRoute::OtherPartition(named) => {
+                Some(Box::pin(self.other_partitions.permit(named)).await?)
+            }
             _ => None,
         };
         Ok(AuthorizedRoute {
-            passage,
+            route,
             permit,
-            export,
+            export_permit,
         })
     }
 }
 
 impl GatewayRoute {
     pub(super) fn is_own_peering_port(&self) -> bool {
-        matches!(self, Self::Stream(routes) if routes.iter().any(|route| route.is_own))
+        matches!(self, Self::PeeringStream(routes) if routes.iter().any(|route| route.is_own))
     }
 }
 
 impl RoutesView {
-    fn passage(&self, name: &str) -> Option<GatewayRoute> {
+    fn parse_route(&self, name: &str) -> Option<GatewayRoute> {
         let RouteScope {
             trust_domain,
             datacenter,
             partition,
             ..
-        } = &self.place;
+        } = &self.scope;
         if let Some(ExportedSni {
             service, consumer, ..
         }) =
@@ -225,72 +244,75 @@ impl RoutesView {
         }
         if let Some(named) = sni::parse_internal(name, datacenter, trust_domain) {
             return if named.partition == *partition {
-                self.internal(&named)
+                self.internal_route(&named)
             } else {
-                Some(GatewayRoute::Sibling(named))
+                Some(GatewayRoute::OtherPartition(named))
             };
         }
         // Nothing that a peer says can come before our own port, nor a token's name before an import.
-        self.stream(name, true)
-            .or_else(|| self.import(name))
-            .or_else(|| self.stream(name, false))
+        self.peering_stream_route(name, true)
+            .or_else(|| self.import_route(name))
+            .or_else(|| self.peering_stream_route(name, false))
     }
 
-    fn stream(&self, name: &str, is_own: bool) -> Option<GatewayRoute> {
-        let fits = |route: &&StreamRoute| {
+    fn peering_stream_route(&self, name: &str, is_own: bool) -> Option<GatewayRoute> {
+        let matches = |route: &&StreamRoute| {
             route.is_own == is_own && route.server_name.eq_ignore_ascii_case(name)
         };
-        let routes: Vec<_> = self.streams.iter().filter(fits).cloned().collect();
-        (!routes.is_empty()).then_some(GatewayRoute::Stream(routes))
+        let routes: Vec<_> = self.streams.iter().filter(matches).cloned().collect();
+        (!routes.is_empty()).then_some(GatewayRoute::PeeringStream(routes))
     }
 
-    fn import(&self, name: &str) -> Option<GatewayRoute> {
+    fn import_route(&self, name: &str) -> Option<GatewayRoute> {
         self.peers.iter().find_map(|peer| {
-            let theirs = ExportedSni::parse(name, peer.bundle.trust_domain())?.service;
-            let scope = Scope::new(self.place.partition.clone(), Some(peer.peer.clone()));
-            (theirs.partition == peer.exported_partition)
-                .then(|| GatewayRoute::Import(scope.service(theirs.namespace, theirs.name)))
+            let exported = ExportedSni::parse(name, peer.bundle.trust_domain())?.service;
+            let scope = Scope::new(self.scope.partition.clone(), Some(peer.peer.clone()));
+            (exported.partition == peer.exported_partition)
+                .then(|| GatewayRoute::Import(scope.service(exported.namespace, exported.name)))
         })
     }
 
     /// `v1.web` is a service of that name or a subset of `web`. If it is both, it leads nowhere.
-    fn internal(&self, named: &ServiceKey) -> Option<GatewayRoute> {
-        let known = |folded: &ServiceKey| self.services.get(folded).cloned().flatten();
-        let as_subset =
-            as_subset(named, &self.exports, known).map(|(service, subset)| (service, Some(subset)));
-        let (service, subset) = known(named).map(|service| (service, None)).xor(as_subset)?;
+    fn internal_route(&self, named: &ServiceKey) -> Option<GatewayRoute> {
+        let find_service =
+            |lowercased: &ServiceKey| self.services.get(lowercased).cloned().flatten();
+        let with_subset = parse_subset(named, &self.exports, find_service)
+            .map(|(service, subset)| (service, Some(subset)));
+        let (service, subset) = find_service(named)
+            .map(|service| (service, None))
+            .xor(with_subset)?;
         Some(GatewayRoute::Internal { service, subset })
     }
 
-    fn allows(&self, passage: &GatewayRoute, door: ConnectionInfo) -> Result<()> {
+    fn check_access(&self, route: &GatewayRoute, connection: ConnectionInfo) -> Result<()> {
         self.phase.before(Phase::Stopped)?;
-        self.standing.check_admits()?;
+        self.token_status.check_admits()?;
         let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
-        let is_open = door.is_main
-            || networks.is_some_and(|networks| networks.containing(door.address).is_some());
+        let is_listener_valid = connection.is_main
+            || networks.is_some_and(|networks| networks.containing(connection.address).is_some());
         ensure!(
-            is_open,
+            is_listener_valid,
             Denied,
             "{} is no longer in a network",
-            door.address
+            connection.address
         );
-        match passage {
+        match route {
             GatewayRoute::Export {
                 service, consumer, ..
             } => {
-                let exported = self.peers.iter().any(|it| it.peer == *consumer)
+                let exported = self.peers.iter().any(|bundle| bundle.peer == *consumer)
                     && self.exports.covers(service, consumer);
                 ensure!(exported, Denied, "{service} is not exported to {consumer}");
             }
             GatewayRoute::Internal { service, .. } => {
-                self.check_inside(door)?;
+                self.check_trusted_network(connection)?;
                 // Without networks anyone may be at the door, so it opens only for what has been exported.
-                let mut siblings = self
+                let mut consumers = self
                     .exports
-                    .audiences(&self.place.partition)
-                    .filter(|it| it.peer.is_none());
+                    .audiences(&self.scope.partition)
+                    .filter(|audience| audience.peer.is_none());
                 let is_shared = networks.is_some()
-                    || siblings.any(|sibling| self.exports.admits(service, &sibling));
+                    || consumers.any(|consumer| self.exports.admits(service, &consumer));
                 ensure!(
                     is_shared,
                     Denied,
@@ -298,48 +320,46 @@ impl RoutesView {
                 );
             }
             GatewayRoute::Import(service) => {
-                self.check_inside(door)?;
+                self.check_trusted_network(connection)?;
                 ensure!(
                     self.imports.contains(service),
                     Denied,
                     "{service} is not imported"
                 );
             }
-            GatewayRoute::Sibling(_) => {
-                self.check_inside(door)?;
+            GatewayRoute::OtherPartition(_) => {
+                self.check_trusted_network(connection)?;
                 // Or any stranger could have the gateway look up partitions that do not exist.
-                let is_safe = self.place.lists_siblings || networks.is_some();
+                let is_safe = self.scope.can_list_partitions || networks.is_some();
                 ensure!(
                     is_safe,
                     Denied,
                     "this gateway relays to other partitions only from a trusted network"
                 );
             }
-            GatewayRoute::Stream(routes) => {
-                let stands = |route: &StreamRoute| {
+            GatewayRoute::PeeringStream(routes) => {
+                let still_exists = |stream: &StreamRoute| {
                     self.streams
                         .iter()
-                        .any(|it| it.server_name == route.server_name)
+                        .any(|current| current.server_name == stream.server_name)
                 };
                 ensure!(
-                    routes.iter().any(stands),
+                    routes.iter().any(still_exists),
                     Denied,
                     "that peering does not go through gateways"
                 );
-                if !passage.is_own_peering_port() {
-                    self.check_inside(door)?;
+                if !route.is_own_peering_port() {
+                    self.check_trusted_network(connection)?;
                 }
             }
         }
         Ok(())
     }
 
-    fn check_inside(
-        &self,
-        ConnectionInfo {
+    fn check_trusted_network(&self, connection: ConnectionInfo) -> Result<()> {
+        let ConnectionInfo {
             address, source, ..
-        }: ConnectionInfo,
-    ) -> Result<()> {
+        } = connection;
         let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
         let is_trusted = |ip| {
             networks.is_none_or(|networks| {
@@ -354,87 +374,15 @@ impl RoutesView {
             "{address} is on no trusted network, so it admits only exports and peering streams"
         );
         // A host calls any of its other addresses from that address, but all of 127.0.0.0/8 from 127.0.0.1.
-        let is_from_itself =
+        let is_from_this_machine =
             address.to_canonical().is_loopback() && source.to_canonical() == Ipv4Addr::LOCALHOST;
         // A NAT can bring anyone to a trusted address.
         ensure!(
-            is_from_itself || is_trusted(source),
+            is_from_this_machine || is_trusted(source),
             Denied,
-            "{source} is on no trusted network, so it is admitted only to exports and peering streams"
+            "{source} is on no trusted network, so it is admitted only to exports and peering \
+             streams"
         );
         Ok(())
     }
-}
-
-/// `named` read as `<subset>.<service>`, if that service is `known` and has that subset.
-pub(super) fn as_subset(
-    named: &ServiceKey,
-    exports: &ExportSet,
-    known: impl Fn(&ServiceKey) -> Option<ServiceKey>,
-) -> Option<(ServiceKey, SubsetName)> {
-    let (subset, name) = named.name.as_str().split_once('.')?;
-    let (subset, service) = (
-        subset.parse().ok()?,
-        known(&named.sibling(name.parse().ok()?))?,
-    );
-    let resolver = exports.routing.rules.entry(&ConfigKey::for_service(
-        ConfigKind::ServiceResolver,
-        &service,
-    ))?;
-    resolver
-        .as_resolver()?
-        .subsets
-        .contains_key(&subset)
-        .then_some((service, subset))
-}
-
-/// The exported names, and the other services where they are in nobody's way.
-fn by_folded_name(
-    exports: &ExportSet,
-    home: &Partition,
-    registered: &[ServiceKey],
-) -> HashMap<ServiceKey, Option<ServiceKey>> {
-    let exported: BTreeSet<_> = exports
-        .audiences(home)
-        .flat_map(|audience| exports.selected(&audience, home, registered))
-        .collect();
-    let mut services: HashMap<_, _> = registered
-        .iter()
-        .map(|service| (service.folded(), Some(service.clone())))
-        .collect();
-    let mut seen = HashSet::new();
-    for service in exported {
-        services.insert(
-            service.folded(),
-            seen.insert(service.folded()).then_some(service),
-        );
-    }
-    services
-}
-
-/// Apart from the rest of the status, which changes with every message.
-fn imported_names(peerings: &[Peering]) -> Vec<(PeerName, Arc<[String]>)> {
-    peerings
-        .iter()
-        .map(|peering| (peering.name.clone(), peering.imported_services.clone()))
-        .collect()
-}
-
-fn import_keys(home: &Partition, lists: &[(PeerName, Arc<[String]>)]) -> HashSet<ServiceKey> {
-    let key = |peer: &PeerName, listed: &String| {
-        let mut parts = listed.rsplit('/');
-        let (name, namespace) = (
-            parts.next()?.parse().ok()?,
-            parts.next().unwrap_or("default").parse().ok()?,
-        );
-        Some(
-            Scope::new(home.clone(), Some(peer.clone()))
-                .service(namespace, name)
-                .folded(),
-        )
-    };
-    lists
-        .iter()
-        .flat_map(|(peer, names)| names.iter().filter_map(move |listed| key(peer, listed)))
-        .collect()
 }

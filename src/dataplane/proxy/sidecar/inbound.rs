@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::SidecarConfig;
+use super::config::SidecarConfig;
 use crate::{
     dataplane::{
         proxy::{
@@ -45,24 +45,24 @@ impl InboundProxy {
     pub(super) async fn new(
         mesh: &Mesh,
         workload: &Workload,
-        plan: &Watch<SidecarConfig>,
+        config: &Watch<SidecarConfig>,
     ) -> Result<Self> {
         let service = workload.service().clone();
-        let rules = ConfigSnapshot::watch(&**mesh.config_part(), mesh.partition_name()).await?;
-        let hides = mesh
+        let entries = ConfigSnapshot::watch(&**mesh.config_part(), mesh.partition_name()).await?;
+        let hides_callers = mesh
             .config_part()
             .entry(ConfigKey::mesh(mesh.partition_name())?)
             .await?;
-        let hides = hides.map(|entry| {
+        let hides_callers = hides_callers.map(|entry| {
             entry
                 .as_ref()
                 .and_then(ConfigEntry::as_mesh)
-                .is_some_and(|it| it.hides_callers())
+                .is_some_and(|mesh| mesh.hides_callers())
         });
         let settings = Watch::derive(
-            (plan.clone(), rules, hides),
-            move |(plan, rules, hides_callers)| {
-                let defaults = rules.entry(&ConfigKey::for_service(
+            (config.clone(), entries, hides_callers),
+            move |(config, entries, hides_callers)| {
+                let defaults = entries.entry(&ConfigKey::for_service(
                     ConfigKind::ServiceDefaults,
                     &service,
                 ));
@@ -71,29 +71,33 @@ impl InboundProxy {
                     (milliseconds > 0).then(|| Duration::from_millis(milliseconds.into()))
                 };
                 InboundSettings {
-                    address: plan.local_service.clone(),
-                    protocol: plan.protocol.unwrap_or_else(|| rules.protocol(&service)),
-                    connect_timeout: defaults.and_then(|it| timeout(it.local_connect_timeout_ms)),
-                    request_timeout: defaults.and_then(|it| timeout(it.local_request_timeout_ms)),
+                    address: config.local_service.clone(),
+                    protocol: config
+                        .protocol
+                        .unwrap_or_else(|| entries.protocol(&service)),
+                    connect_timeout: defaults
+                        .and_then(|defaults| timeout(defaults.local_connect_timeout_ms)),
+                    request_timeout: defaults
+                        .and_then(|defaults| timeout(defaults.local_request_timeout_ms)),
                     hides_callers: *hides_callers,
                 }
             },
         );
-        let owner = workload.clone();
-        let behind = Watch::compile(settings.clone(), move |settings| {
-            let timeouts = [settings.connect_timeout, settings.request_timeout];
-            let application = LocalAppClient::new(
-                &owner,
+        let app_workload = workload.clone();
+        let app = Watch::compile(settings.clone(), move |settings| {
+            let client = LocalAppClient::new(
+                &app_workload,
                 settings.address.clone()?,
                 settings.protocol,
-                timeouts,
+                settings.connect_timeout,
+                settings.request_timeout,
             );
             Some(LocalApp {
-                application,
-                learns_callers: !settings.hides_callers,
+                client,
+                sends_xfcc: !settings.hides_callers,
             })
         });
-        let forwarder = Forwarder::new(workload.clone(), NextHop::Application(behind));
+        let forwarder = Forwarder::new(workload.clone(), NextHop::Application(app));
         Ok(Self {
             settings,
             forwarder,
@@ -111,20 +115,20 @@ impl InboundProxy {
     async fn sweep(&self) {
         loop {
             tokio::time::sleep(SWEEP_INTERVAL).await;
-            if let NextHop::Application(behind) = &*self.forwarder.next
-                && let Some(behind) = &*behind.get()
+            if let NextHop::Application(app) = &*self.forwarder.next_hop
+                && let Some(app) = &*app.get()
             {
-                behind.application.close_old_connections();
+                app.client.close_idle_connections();
             }
         }
     }
 
     async fn accept(&self, mut listener: Listener) {
         while let Ok(connection) = listener
-            .next(|| self.settings.peek().protocol.is_http_like())
+            .next_authenticated(|| self.settings.peek().protocol.is_http_like())
             .await
         {
-            if connection.for_http {
+            if connection.is_http {
                 listener.spawn_http(connection, self.forwarder.clone());
             } else if let Some(stream) = listener.admit(connection) {
                 self.relay(stream);
@@ -133,11 +137,9 @@ impl InboundProxy {
     }
 
     fn relay(&self, mut stream: InboundStream) {
-        let (workload, settings, dialer) = (
-            self.forwarder.workload.clone(),
-            self.settings.get(),
-            self.dialer.clone(),
-        );
+        let workload = self.forwarder.workload.clone();
+        let settings = self.settings.get();
+        let dialer = self.dialer.clone();
         stream.set_reset_on_drop(true);
         self.forwarder.workload.lifecycle().spawn(async move {
             let timeout = settings

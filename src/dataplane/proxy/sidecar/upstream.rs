@@ -2,10 +2,10 @@
 
 use tokio::net::TcpListener;
 
-use super::{Port, SidecarConfig};
+use super::config::{Port, SidecarConfig};
 use crate::{
     dataplane::{
-        http::connection::serve_plain,
+        http::server::serve_plaintext,
         proxy::{
             forward::{Forwarder, NextHop},
             relay::relay,
@@ -24,42 +24,49 @@ use crate::{
 };
 
 enum UpstreamMode {
-    Requests(Forwarder),
-    Bytes(OutboundStream),
+    Http(Forwarder),
+    Tcp(OutboundStream),
 }
 
 pub(super) async fn serve(
     socket: TcpListener,
     address: HostPort,
     workload: Workload,
-    callers: Lifecycle,
-    plan: Watch<SidecarConfig>,
+    app_connections: Lifecycle,
+    config: Watch<SidecarConfig>,
 ) {
     let capacity = workload.capacity("upstream");
     loop {
         let (mut client, _) = accept::accept(&socket).await;
         // A connection that is not served must not read as an empty answer.
         client.set_reset_on_drop(true);
-        let Ok(place) = capacity.take() else { continue };
-        let Some(Port::Upstream(target)) = plan.peek().ports.get(&address).cloned() else {
+        let Ok(slot) = capacity.take() else { continue };
+        let Some(Port::Upstream(target)) = config.peek().ports.get(&address).cloned() else {
             continue;
         };
-        let (caller, callers) = (workload.clone(), callers.clone());
+        let task_workload = workload.clone();
+        let app_connections = app_connections.clone();
         workload.lifecycle().spawn(async move {
             // Tasks of their own follow, which hold only what an open connection needs.
-            match open(&caller, target).await {
-                Ok(UpstreamMode::Requests(forwarder)) => {
-                    let (closing, busy) = (callers.reached(Phase::Draining), callers.busy());
-                    callers.spawn(async move {
-                        _ = serve_plain(client, forwarder, Box::pin(closing), caller.limits())
-                            .await;
-                        drop((place, busy));
+            match open(&task_workload, target).await {
+                Ok(UpstreamMode::Http(forwarder)) => {
+                    let closing = app_connections.reached(Phase::Draining);
+                    let busy = app_connections.busy();
+                    app_connections.spawn(async move {
+                        _ = serve_plaintext(
+                            client,
+                            forwarder,
+                            Box::pin(closing),
+                            task_workload.limits(),
+                        )
+                        .await;
+                        drop((slot, busy));
                     });
                 }
-                Ok(UpstreamMode::Bytes(mut stream)) => {
-                    caller.lifecycle().clone().spawn(async move {
-                        _ = relay(&mut client, &mut stream, caller.limits()).await;
-                        drop(place);
+                Ok(UpstreamMode::Tcp(mut stream)) => {
+                    task_workload.lifecycle().clone().spawn(async move {
+                        _ = relay(&mut client, &mut stream, task_workload.limits()).await;
+                        drop(slot);
                     })
                 }
                 Err(error) => log::limited!(warn, %error, "an upstream cannot be reached"),
@@ -73,10 +80,10 @@ async fn open(workload: &Workload, target: Target) -> Result<UpstreamMode> {
     let _busy = workload.lifecycle().busy();
     let protocol = workload.protocol_of(&target).await?;
     if protocol.is_http_like() {
-        return Ok(UpstreamMode::Requests(Forwarder::new(
+        return Ok(UpstreamMode::Http(Forwarder::new(
             workload.clone(),
             NextHop::Upstream(target, protocol),
         )));
     }
-    workload.connect(target).await.map(UpstreamMode::Bytes)
+    workload.connect(target).await.map(UpstreamMode::Tcp)
 }

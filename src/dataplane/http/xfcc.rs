@@ -7,14 +7,14 @@ pub(crate) const FORWARDED_CLIENT_CERT: HeaderName =
 
 /// Removes the header, also as it would be spelt for an application that reads `_` as `-`.
 pub(crate) fn remove_forwarded_identity(headers: &mut HeaderMap) {
-    let wanted = FORWARDED_CLIENT_CERT;
-    let passes_for_it = |name: &&HeaderName| {
+    let xfcc = FORWARDED_CLIENT_CERT;
+    let is_xfcc = |name: &&HeaderName| {
         name.as_str()
             .bytes()
             .map(|byte| if byte == b'_' { b'-' } else { byte })
-            .eq(wanted.as_str().bytes())
+            .eq(xfcc.as_str().bytes())
     };
-    while let Some(name) = headers.keys().find(passes_for_it).cloned() {
+    while let Some(name) = headers.keys().find(is_xfcc).cloned() {
         headers.remove(name);
     }
 }

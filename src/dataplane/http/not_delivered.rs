@@ -14,12 +14,12 @@ pub(crate) struct NotDelivered;
 pub(crate) struct ForwardError {
     pub(crate) error: Error,
     /// Set if no connection could be made.
-    pub(crate) unreached: Option<NotDelivered>,
+    pub(crate) not_delivered: Option<NotDelivered>,
 }
 
 impl NotDelivered {
     /// Makes the header say what the extension does, whatever the service has put there.
-    pub(super) fn write<B>(response: &mut Response<B>) {
+    pub(super) fn sync_header<B>(response: &mut Response<B>) {
         response.headers_mut().remove(HEADER);
         if response.extensions().get::<Self>().is_some() {
             response
@@ -29,7 +29,7 @@ impl NotDelivered {
     }
 
     /// Removes the header, which is for one hop, and says whether it was there.
-    pub(crate) fn take<B>(response: &mut Response<B>) -> bool {
+    pub(crate) fn take_header<B>(response: &mut Response<B>) -> bool {
         response.headers_mut().remove(HEADER).is_some()
     }
 }
@@ -38,7 +38,7 @@ impl From<Error> for ForwardError {
     fn from(error: Error) -> Self {
         Self {
             error,
-            unreached: None,
+            not_delivered: None,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use arc_swap::ArcSwap;
 
-use super::routes::as_subset;
+use super::service_index::parse_subset;
 use crate::{
     mesh::{Mesh, configured},
     model::{ConfigKind, Partition, Scope, ServiceKey},
@@ -16,33 +16,33 @@ use crate::{
     },
 };
 
-pub(super) struct Siblings {
+pub(super) struct OtherPartitions {
     exports: Arc<dyn Exports>,
     config: Arc<dyn Config>,
     /// Our partition, as an audience.
-    home: Scope,
+    local: Scope,
     /// Every partition that can have exports, where those can be listed.
     listed: Option<Watch<Vec<Partition>>>,
     /// Only partitions that were exporting to ours when first named, so no caller can fill it.
-    known: ArcSwap<HashMap<Partition, Watch<ExportSet>>>,
+    cached: ArcSwap<HashMap<Partition, Watch<ExportSet>>>,
     /// One look-up at a time.
-    turn: tokio::sync::Mutex<()>,
+    lookup_lock: tokio::sync::Mutex<()>,
 }
 
-impl Siblings {
+impl OtherPartitions {
     pub(super) async fn new(mesh: &Mesh) -> Result<Self> {
-        let are_entries = mesh.reads_entries_of(ConfigKind::ExportedServices);
+        let exports_are_config_entries = mesh.reads_entries_of(ConfigKind::ExportedServices);
         Ok(Self {
             exports: mesh.exports_part().clone(),
             config: mesh.config_part().clone(),
-            home: Scope::new(mesh.partition_name().clone(), None),
+            local: Scope::new(mesh.partition_name().clone(), None),
             listed: mesh
                 .config_part()
                 .partitions()
                 .await?
-                .filter(|_| are_entries),
-            known: ArcSwap::default(),
-            turn: tokio::sync::Mutex::default(),
+                .filter(|_| exports_are_config_entries),
+            cached: ArcSwap::default(),
+            lookup_lock: tokio::sync::Mutex::default(),
         })
     }
 
@@ -57,43 +57,44 @@ impl Siblings {
             .exports_of(&named.partition)
             .await?
             .ok_or_else(|| not_exported(named))?;
-        let (named, home) = (named.clone(), self.home.clone());
+        let named = named.clone();
+        let local = self.local.clone();
         exports.permit(move |exports| {
             let exported =
-                |name: &ServiceKey| exports.reaches_folded(name, &home).then(|| name.clone());
+                |name: &ServiceKey| exports.reaches_folded(name, &local).then(|| name.clone());
             let found =
-                exported(&named).is_some() || as_subset(&named, exports, exported).is_some();
+                exported(&named).is_some() || parse_subset(&named, exports, exported).is_some();
             found.then_some(()).ok_or_else(|| not_exported(&named))
         })
     }
 
     /// `None` if it exports nothing to ours.
     async fn exports_of(&self, partition: &Partition) -> Result<Option<Watch<ExportSet>>> {
-        let known = || self.known.load().get(partition).cloned();
-        let is_invented = || {
+        let cached = || self.cached.load().get(partition).cloned();
+        let is_nonexistent = || {
             self.listed
                 .as_ref()
                 .is_some_and(|listed| !listed.peek().contains(partition))
         };
-        if known().is_some() || is_invented() {
-            return Ok(known());
+        if cached().is_some() || is_nonexistent() {
+            return Ok(cached());
         }
-        let _turn = self.turn.lock().await;
-        if known().is_none() {
-            let plain = self.exports.exports(partition.clone()).await?;
-            if plain
+        let _guard = self.lookup_lock.lock().await;
+        if cached().is_none() {
+            let declared = self.exports.exports(partition.clone()).await?;
+            if declared
                 .get()
                 .audiences(partition)
-                .any(|audience| audience == self.home)
+                .any(|audience| audience == self.local)
             {
                 let exports =
                     configured::effective_exports(&*self.exports, &*self.config, partition).await?;
-                let mut all = HashMap::clone(&self.known.load());
+                let mut all = HashMap::clone(&self.cached.load());
                 all.insert(partition.clone(), exports);
-                self.known.store(Arc::new(all));
+                self.cached.store(Arc::new(all));
             }
         }
-        Ok(known())
+        Ok(cached())
     }
 }
 

@@ -20,13 +20,13 @@ use hyper_util::{
 use tokio::{net::TcpStream, sync::Notify};
 
 use super::{
-    CONNECTION_WINDOW, MAX_HEADER_BYTES, MAX_STREAMS, STREAM_WINDOW, TUNNELS_PER_CONNECTION,
+    CONNECTION_WINDOW, MAX_HEADER_BYTES, MAX_STREAMS, MAX_TUNNELS_PER_CONNECTION, STREAM_WINDOW,
     body::Body,
     fields::check_size,
     framing::FramingGuard,
+    not_delivered::NotDelivered,
     service::HttpService,
     transport::{Transport, reset_unless_shut_down},
-    unreached::NotDelivered,
 };
 use crate::{
     policy::error_format::ErrorFormat,
@@ -44,25 +44,25 @@ pub(crate) type ResponseFuture = BoxFuture<'static, Response<Body>>;
 /// What a connection has been asked, from which to tell when it should take no more requests.
 #[derive(Default)]
 struct ConnectionUsage {
-    asked: AtomicBool,
+    has_recent_request: AtomicBool,
     tunnels: AtomicUsize,
-    spent: Notify,
+    tunnel_limit_reached: Notify,
 }
 
 impl ConnectionUsage {
-    fn note(&self, method: &Method) {
-        self.asked.store(true, Relaxed);
+    fn record_request(&self, method: &Method) {
+        self.has_recent_request.store(true, Relaxed);
         if method == Method::CONNECT
-            && self.tunnels.fetch_add(1, Relaxed) + 1 == TUNNELS_PER_CONNECTION
+            && self.tunnels.fetch_add(1, Relaxed) + 1 == MAX_TUNNELS_PER_CONNECTION
         {
-            self.spent.notify_one();
+            self.tunnel_limit_reached.notify_one();
         }
     }
 
     /// Resolves after a whole period without a new request.
     async fn idle(&self, period: Duration) {
         tokio::time::sleep(period).await;
-        while self.asked.swap(false, Relaxed) {
+        while self.has_recent_request.swap(false, Relaxed) {
             tokio::time::sleep(period).await;
         }
     }
@@ -95,23 +95,23 @@ pub(crate) async fn serve(
         .keep_alive_interval(idle_timeout)
         .keep_alive_timeout(idle_timeout);
     let usage = Arc::new(ConnectionUsage::default());
-    let (noted, tunnelled) = (usage.clone(), Arc::new(AtomicBool::new(false)));
-    let stream = FramingGuard::new(stream, tunnelled.clone());
+    let service_usage = usage.clone();
+    let is_tunnel = Arc::new(AtomicBool::new(false));
+    let stream = FramingGuard::new(stream, is_tunnel.clone());
     let service = service_fn(move |request: Request<Incoming>| {
-        noted.note(request.method());
-        let (is_connect, tunnelled) = (request.method() == Method::CONNECT, tunnelled.clone());
-        let (is_http2, dialect) = (
-            request.version() == Version::HTTP_2,
-            ErrorFormat::of(request.headers()),
-        );
+        service_usage.record_request(request.method());
+        let is_connect = request.method() == Method::CONNECT;
+        let is_tunnel = is_tunnel.clone();
+        let is_http2 = request.version() == Version::HTTP_2;
+        let error_format = ErrorFormat::of(request.headers());
         handle(request.map(Body::wrap)).map(move |mut response| {
-            NotDelivered::write(&mut response);
+            NotDelivered::sync_header(&mut response);
             if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[])
             {
                 log::limited!(warn, %error, "an answer cannot be sent");
-                response = dialect.reply(StatusCode::BAD_GATEWAY, error.to_string());
+                response = error_format.reply(StatusCode::BAD_GATEWAY, error.to_string());
             }
-            tunnelled.fetch_or(opens_a_tunnel(is_connect, &response), Relaxed);
+            is_tunnel.fetch_or(opens_tunnel(is_connect, &response), Relaxed);
             Ok::<_, Infallible>(response)
         })
     });
@@ -119,31 +119,31 @@ pub(crate) async fn serve(
         tokio::select! {
             () = closing => {}
             () = usage.idle(idle_timeout) => {}
-            () = usage.spent.notified() => {}
+            () = usage.tunnel_limit_reached.notified() => {}
         }
     };
     let mut connection =
         pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
-    let served = tokio::select! {
+    let result = tokio::select! {
         biased;
-        served = &mut connection => served,
+        result = &mut connection => result,
         () = closing => {
             connection.as_mut().graceful_shutdown();
             connection.await
         }
     };
-    served.map_err(|error| Error::from_source(ErrorKind::Unavailable, error))
+    result.map_err(|error| Error::from_source(ErrorKind::Unavailable, error))
 }
 
 /// Serves a sidecar's own application, which shows no certificate and needs no permission.
-pub(crate) async fn serve_plain(
+pub(crate) async fn serve_plaintext(
     socket: TcpStream,
     service: impl HttpService,
     closing: BoxFuture<'_, ()>,
     limits: &Limits,
 ) -> Result<()> {
     let handle = move |request| -> ResponseFuture {
-        Box::pin(service.clone().respond(request).map(or_failure))
+        Box::pin(service.clone().respond(request).map(response_or_500))
     };
     serve(
         reset_unless_shut_down(socket),
@@ -154,7 +154,7 @@ pub(crate) async fn serve_plain(
     .await
 }
 
-pub(crate) fn or_failure(outcome: Result<Response<Body>, BoxError>) -> Response<Body> {
+pub(crate) fn response_or_500(outcome: Result<Response<Body>, BoxError>) -> Response<Body> {
     outcome.unwrap_or_else(|error| {
         log::limited!(warn, %error, "the service failed to answer");
         let mut response = Response::new(Body::empty());
@@ -164,7 +164,7 @@ pub(crate) fn or_failure(outcome: Result<Response<Body>, BoxError>) -> Response<
 }
 
 /// Whether `response` turns its request into a tunnel.
-pub(crate) fn opens_a_tunnel(was_connect: bool, response: &Response<Body>) -> bool {
+pub(crate) fn opens_tunnel(was_connect: bool, response: &Response<Body>) -> bool {
     response.status() == StatusCode::SWITCHING_PROTOCOLS
         || (was_connect && response.status().is_success())
 }

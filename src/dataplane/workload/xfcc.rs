@@ -5,7 +5,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::caller::Caller;
 use crate::{
-    dataplane::http::forwarded::FORWARDED_CLIENT_CERT,
+    dataplane::http::xfcc::FORWARDED_CLIENT_CERT,
     model::SpiffeId,
     runtime::{
         error::{Error, ErrorKind, Result, ensure, error},
@@ -17,13 +17,13 @@ use crate::{
 impl Caller {
     /// The header with which a gateway names this caller, as Consul's sidecars expect it. It ends with the
     /// ID, and holds no text of the caller's choosing.
-    pub(crate) fn forwarded_by(&self, gateway: &SpiffeId) -> Result<HeaderValue> {
+    pub(crate) fn gateway_xfcc(&self, gateway: &SpiffeId) -> Result<HeaderValue> {
         const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
         let leaf = self.verified().and_then(|verified| verified.leaf());
         let leaf = leaf.ok_or_else(|| error!(Internal, "{self} has shown no certificate"))?;
         let hash = sha256_hex(leaf);
         let pem = certificate::to_pem(leaf);
-        header(format!(
+        header_value(format!(
             "By={gateway};Hash={hash};Cert=\"{}\";URI={}",
             utf8_percent_encode(&pem, ESCAPED),
             self.id()
@@ -31,16 +31,16 @@ impl Caller {
     }
 
     /// The header with which a sidecar names this caller to its application.
-    pub(crate) fn introduced_by(&self, sidecar: &SpiffeId) -> Result<HeaderValue> {
-        if let Some(known) = self.introduction().get() {
-            return Ok(known.clone());
+    pub(crate) fn sidecar_xfcc(&self, sidecar: &SpiffeId) -> Result<HeaderValue> {
+        if let Some(cached) = self.sidecar_xfcc_cache().get() {
+            return Ok(cached.clone());
         }
-        header(format!("By={sidecar};URI={}", self.id()))
-            .inspect(|new| _ = self.introduction().set(new.clone()))
+        header_value(format!("By={sidecar};URI={}", self.id()))
+            .inspect(|new| _ = self.sidecar_xfcc_cache().set(new.clone()))
     }
 }
 
-fn header(text: String) -> Result<HeaderValue> {
+fn header_value(text: String) -> Result<HeaderValue> {
     text.try_into()
         .map_err(|_| error!(Internal, "an identity cannot be put in a header"))
 }
@@ -49,7 +49,7 @@ fn header(text: String) -> Result<HeaderValue> {
 ///
 /// Envoy copies a certificate's subject and DNS names into it, and a peer chooses those. So whatever
 /// could be read as a second caller is refused.
-pub(super) fn named_in(headers: &HeaderMap) -> Result<SpiffeId> {
+pub(super) fn parse_caller_id(headers: &HeaderMap) -> Result<SpiffeId> {
     let mut values = headers.get_all(FORWARDED_CLIENT_CERT).into_iter();
     let text = values
         .next()

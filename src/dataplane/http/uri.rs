@@ -12,10 +12,12 @@ use super::body::Body;
 use crate::runtime::error::{Quoted, Result, ensure, error};
 
 /// `users` parses as a host without a path, and would be sent as `/`.
-pub(crate) fn check_path(Parts { method, uri, .. }: &Parts) -> Result<()> {
-    let needs_none = method == Method::CONNECT || (method == Method::OPTIONS && uri.path() == "*");
+pub(crate) fn check_path(head: &Parts) -> Result<()> {
+    let Parts { method, uri, .. } = head;
+    let needs_no_path =
+        method == Method::CONNECT || (method == Method::OPTIONS && uri.path() == "*");
     ensure!(
-        needs_none || uri.path().starts_with('/'),
+        needs_no_path || uri.path().starts_with('/'),
         Invalid,
         "the path {} must start with /",
         Quoted(&uri.to_string())
@@ -24,19 +26,23 @@ pub(crate) fn check_path(Parts { method, uri, .. }: &Parts) -> Result<()> {
 }
 
 /// Puts the host where the version expects it: in the URI for HTTP/2, in a header for HTTP/1.1.
-pub(crate) fn address(request: &mut Request<Body>, default_host: &str, http2: bool) -> Result<()> {
+pub(crate) fn adapt_to_version(
+    request: &mut Request<Body>,
+    default_host: &str,
+    is_http2: bool,
+) -> Result<()> {
     let invalid = || error!(Invalid, "the request has no valid host");
-    *request.version_mut() = if http2 {
+    *request.version_mut() = if is_http2 {
         Version::HTTP_2
     } else {
         Version::HTTP_11
     };
-    if !http2 {
+    if !is_http2 {
         join_cookies(request.headers_mut());
         // Unless told, hyper takes a GET of unknown length to have no body.
-        let is_open_ended =
+        let has_unknown_length =
             !request.body().is_end_stream() && request.body().size_hint().exact().is_none();
-        if is_open_ended && !request.headers().contains_key(CONTENT_LENGTH) {
+        if has_unknown_length && !request.headers().contains_key(CONTENT_LENGTH) {
             request
                 .headers_mut()
                 .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
@@ -49,16 +55,16 @@ pub(crate) fn address(request: &mut Request<Body>, default_host: &str, http2: bo
         Invalid,
         "the request names two different hosts"
     );
-    let in_uri = request.uri().authority().cloned();
-    let in_place = if http2 {
-        in_uri.is_some() && !request.headers().contains_key(HOST)
+    let uri_host = request.uri().authority().cloned();
+    let is_host_in_place = if is_http2 {
+        uri_host.is_some() && !request.headers().contains_key(HOST)
     } else {
-        in_uri.is_none() && request.headers().contains_key(HOST)
+        uri_host.is_none() && request.headers().contains_key(HOST)
     };
-    if in_place || request.method() == Method::CONNECT {
+    if is_host_in_place || request.method() == Method::CONNECT {
         return Ok(());
     }
-    let host = match (request.headers_mut().remove(HOST), in_uri) {
+    let host = match (request.headers_mut().remove(HOST), uri_host) {
         (Some(header), _) => Authority::try_from(header.as_bytes()).map_err(|_| invalid())?,
         (None, Some(authority)) => authority,
         (None, None) => default_host.parse().map_err(|_| invalid())?,
@@ -68,7 +74,7 @@ pub(crate) fn address(request: &mut Request<Body>, default_host: &str, http2: bo
         .path_and_query()
         .cloned()
         .unwrap_or(PathAndQuery::from_static("/"));
-    *request.uri_mut() = if http2 {
+    *request.uri_mut() = if is_http2 {
         Uri::builder()
             .scheme(Scheme::HTTP)
             .authority(host)

@@ -1,0 +1,79 @@
+//! Relays the bytes of a connection whose TLS the gateway does not terminate.
+
+use std::time::Duration;
+
+use futures_util::future::OptionFuture;
+use tokio::net::TcpStream;
+
+use super::{
+    loop_detector::RelayedHello,
+    metered_stream::{MeteredStream, StreamActivity},
+    routes::AuthorizedRoute,
+};
+use crate::{
+    dataplane::{
+        proxy::relay::relay, routing::backend::LoadGuard, telemetry::recorder::ConnectionRecorder,
+    },
+    runtime::{
+        capacity::ConnectionPermit,
+        lifecycle::{Lifecycle, Phase},
+        limits::Limits,
+        log,
+        watch::Permit,
+    },
+};
+
+/// How long a stream to our peering port outlasts its route. The peer can hear of the new one only over it.
+const PEERING_STREAM_GRACE_PERIOD: Duration = Duration::from_secs(30);
+
+/// A connection whose hello has been passed on.
+pub(super) struct PassthroughConnection {
+    pub(super) caller: TcpStream,
+    pub(super) upstream: TcpStream,
+    pub(super) authorized: AuthorizedRoute,
+    pub(super) recorder: Option<ConnectionRecorder>,
+    pub(super) _slot: ConnectionPermit,
+    pub(super) _loop_guard: RelayedHello,
+    pub(super) _load: Option<LoadGuard>,
+}
+
+impl PassthroughConnection {
+    pub(super) async fn run(self, limits: &Limits, lifecycle: &Lifecycle, draining: impl Future) {
+        let activity = StreamActivity::default();
+        let drained = async {
+            draining.await;
+            activity.finished().await;
+        };
+        let AuthorizedRoute {
+            route,
+            permit,
+            export_permit,
+        } = &self.authorized;
+        let revoked = async {
+            let export_revoked = OptionFuture::from(export_permit.as_ref().map(Permit::revoked));
+            let reason = tokio::select! {
+                reason = permit.revoked() => reason,
+                Some(reason) = export_revoked => reason,
+            };
+            if route.is_own_peering_port() {
+                _ = tokio::time::timeout(
+                    PEERING_STREAM_GRACE_PERIOD,
+                    lifecycle.reached(Phase::Stopped),
+                )
+                .await;
+            }
+            reason
+        };
+        let client = MeteredStream {
+            socket: self.caller,
+            activity: &activity,
+            recorder: self.recorder,
+        };
+        tokio::select! {
+            biased;
+            reason = revoked => log::limited!(info, %reason, "the gateway is closing a connection"),
+            _ = relay(client, self.upstream, limits) => {}
+            () = drained => {}
+        }
+    }
+}

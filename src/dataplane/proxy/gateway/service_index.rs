@@ -1,0 +1,86 @@
+//! Builds the indexes in which a gateway looks up the service that a TLS server name refers to. Server names ignore case, so the keys are lowercased.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
+
+use crate::{
+    model::{
+        ConfigKey, ConfigKind, Partition, PeerName, Scope, ServiceKey, name::SubsetName,
+        peering::status::Peering,
+    },
+    policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
+};
+
+/// `named` read as `<subset>.<service>`, if that service is `known` and has that subset.
+pub(super) fn parse_subset(
+    named: &ServiceKey,
+    exports: &ExportSet,
+    find_service: impl Fn(&ServiceKey) -> Option<ServiceKey>,
+) -> Option<(ServiceKey, SubsetName)> {
+    let (subset, name) = named.name.as_str().split_once('.')?;
+    let subset = subset.parse().ok()?;
+    let service = find_service(&named.sibling(name.parse().ok()?))?;
+    let resolver = exports.routing.rules.entry(&ConfigKey::for_service(
+        ConfigKind::ServiceResolver,
+        &service,
+    ))?;
+    resolver
+        .as_resolver()?
+        .subsets
+        .contains_key(&subset)
+        .then_some((service, subset))
+}
+
+/// The exported names, and the other services where they are in nobody's way.
+pub(super) fn index_by_lowercase_name(
+    exports: &ExportSet,
+    local_partition: &Partition,
+    registered: &[ServiceKey],
+) -> HashMap<ServiceKey, Option<ServiceKey>> {
+    let exported: BTreeSet<_> = exports
+        .audiences(local_partition)
+        .flat_map(|audience| exports.selected(&audience, local_partition, registered))
+        .collect();
+    let mut services: HashMap<_, _> = registered
+        .iter()
+        .map(|service| (service.folded(), Some(service.clone())))
+        .collect();
+    let mut seen = HashSet::new();
+    for service in exported {
+        services.insert(
+            service.folded(),
+            seen.insert(service.folded()).then_some(service),
+        );
+    }
+    services
+}
+
+/// Apart from the rest of the status, which changes with every message.
+pub(super) fn imported_names(peerings: &[Peering]) -> Vec<(PeerName, Arc<[String]>)> {
+    peerings
+        .iter()
+        .map(|peering| (peering.name.clone(), peering.imported_services.clone()))
+        .collect()
+}
+
+pub(super) fn import_keys(
+    local_partition: &Partition,
+    lists: &[(PeerName, Arc<[String]>)],
+) -> HashSet<ServiceKey> {
+    let key = |peer: &PeerName, listed: &String| {
+        let mut parts = listed.rsplit('/');
+        let name = parts.next()?.parse().ok()?;
+        let namespace = parts.next().unwrap_or("default").parse().ok()?;
+        Some(
+            Scope::new(local_partition.clone(), Some(peer.clone()))
+                .service(namespace, name)
+                .folded(),
+        )
+    };
+    lists
+        .iter()
+        .flat_map(|(peer, names)| names.iter().filter_map(move |listed| key(peer, listed)))
+        .collect()
+}

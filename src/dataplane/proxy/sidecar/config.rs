@@ -1,0 +1,64 @@
+//! Parses a proxy's service registration into the configuration of a sidecar.
+
+use std::collections::HashMap;
+
+use crate::{
+    model::{HostPort, Protocol, Service, ServiceKey, target::Target},
+    runtime::error::{Quoted, Result, ResultExt, ensure, error},
+};
+
+/// What a registration asks for.
+#[derive(Clone, PartialEq)]
+pub(super) struct SidecarConfig {
+    pub(super) service: ServiceKey,
+    /// `None` for a service that only makes calls.
+    pub(super) local_service: Option<HostPort>,
+    pub(super) protocol: Option<Protocol>,
+    pub(super) ports: HashMap<HostPort, Port>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum Port {
+    Inbound,
+    Upstream(Target),
+}
+
+impl SidecarConfig {
+    pub(super) fn from_registration(registration: &Option<Service>) -> Result<Self> {
+        let service = registration
+            .as_ref()
+            .ok_or_else(|| error!(NotFound, "the sidecar is not registered"))?;
+        let not_a_proxy = || error!(Invalid, "{} is not a connect-proxy", Quoted(&service.id));
+        let proxy = service.proxy.as_deref().ok_or_else(not_a_proxy)?;
+        proxy.validate().at("Proxy")?;
+        let mut ports = HashMap::from([(
+            proxy
+                .bind_address(&service.address, service.port)
+                .at("Proxy")?,
+            Port::Inbound,
+        )]);
+        for upstream in &proxy.upstreams {
+            let address = upstream.bind_address()?;
+            let mut target = upstream.target(&service.namespace);
+            target.hints.proxy_mode = proxy.mesh_gateway.mode;
+            let clash = ports.insert(address.clone(), Port::Upstream(target));
+            ensure!(
+                clash.is_none(),
+                Invalid.at("Proxy.Upstreams"),
+                "{address} is the sidecar's own address"
+            );
+        }
+        let name = proxy
+            .destination_service_name
+            .clone()
+            .ok_or_else(not_a_proxy)?;
+        let local_service = proxy.local_service()?;
+        let protocol = proxy.protocol()?;
+        Ok(Self {
+            service: service.key().sibling(name),
+            local_service,
+            protocol,
+            ports,
+        })
+    }
+}

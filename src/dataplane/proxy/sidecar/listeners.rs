@@ -1,0 +1,152 @@
+//! Opens and closes a sidecar's ports as its registration changes.
+
+use std::collections::HashMap;
+
+use tokio::task::JoinSet;
+
+use super::{
+    config::{Port, SidecarConfig},
+    inbound::InboundProxy,
+    upstream,
+};
+use crate::{
+    dataplane::workload::Workload,
+    mesh::refusals::TokenStatus,
+    model::{HostPort, Instance, Node, Service},
+    runtime::{
+        accept,
+        backoff::Backoff,
+        error::{Result, ensure},
+        lifecycle::Lifecycle,
+        watch::{Publisher, Watch},
+    },
+};
+
+/// The open listeners. Each reads the current plan for every connection, so that only a change of
+/// address closes one.
+pub(super) struct SidecarListeners {
+    pub(super) workload: Workload,
+    pub(super) config: Publisher<SidecarConfig>,
+    pub(super) token_status: Watch<TokenStatus>,
+    pub(super) inbound: InboundProxy,
+    pub(super) app_connections: Lifecycle,
+    pub(super) open: HashMap<ListenerKey, JoinSet<()>>,
+}
+
+/// Identifies a listener. A port that changes between inbound and upstream gets a new listener.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct ListenerKey {
+    address: HostPort,
+    is_inbound: bool,
+}
+
+impl SidecarListeners {
+    pub(super) async fn run(
+        &mut self,
+        mut registration: Watch<Option<Service>>,
+        all_bound: &Publisher<bool>,
+    ) {
+        let mut is_reconciled = true;
+        let mut backoff = Backoff::NEARBY;
+        loop {
+            tokio::select! {
+                changed = registration.changed() => {
+                    if let Err(error) = self.update_config(&changed) {
+                        tracing::warn!(%error, "going on with the earlier registration");
+                    }
+                }
+                _ = self.token_status.changed() => {}
+                () = backoff.wait(), if !is_reconciled => {}
+            }
+            is_reconciled = self
+                .reconcile()
+                .await
+                .inspect_err(|error| tracing::warn!(%error, "a port is not open"))
+                .is_ok();
+            if is_reconciled {
+                backoff.reset();
+            }
+            all_bound.publish(is_reconciled && self.open.keys().any(|key| key.is_inbound));
+        }
+    }
+
+    fn update_config(&self, registration: &Option<Service>) -> Result<()> {
+        let config = SidecarConfig::from_registration(registration)?;
+        let current = self.config.watch().get();
+        ensure!(
+            config.service == current.service,
+            Conflict,
+            "it is now for {}; restart the sidecar to change its identity",
+            config.service
+        );
+        self.config.publish(config);
+        Ok(())
+    }
+
+    /// Opens what it can, and reports one of the ports that it cannot.
+    pub(super) async fn reconcile(&mut self) -> Result<()> {
+        let config = self.config.watch().get();
+        // A sidecar that admits nobody closes its mesh port, which fails its TCP check and sends callers elsewhere.
+        let admits_callers = self.token_status.get().check_admits().is_ok();
+        let ports = config.ports.iter().map(|(address, port)| ListenerKey {
+            address: address.clone(),
+            is_inbound: *port == Port::Inbound,
+        });
+        let wanted: Vec<_> = ports
+            .filter(|key| admits_callers || !key.is_inbound)
+            .collect();
+        // Closed first and waited for, because a new listener may want the same port.
+        for (_, mut task) in self
+            .open
+            .extract_if(|key, _| !wanted.contains(key))
+            .collect::<Vec<_>>()
+        {
+            task.shutdown().await;
+        }
+        let mut outcome = Ok(());
+        for key in wanted {
+            if !self.open.contains_key(&key) {
+                match self.listen(&key).await {
+                    Ok(task) => _ = self.open.insert(key, task),
+                    Err(error) => outcome = Err(error),
+                }
+            }
+        }
+        outcome
+    }
+
+    async fn listen(&self, key: &ListenerKey) -> Result<JoinSet<()>> {
+        let address = &key.address;
+        let (socket, _) = accept::bind((address.host(), address.port())).await?;
+        let workload = self.workload.clone();
+        let config = self.config.watch();
+        let mut task = JoinSet::new();
+        if key.is_inbound {
+            let instance = Instance::on_node(
+                Node::default(),
+                Service::new(config.get().service.name.clone()),
+            )
+            .key();
+            task.spawn(
+                self.inbound
+                    .clone()
+                    .serve(workload.listen_unregistered(socket, instance)?),
+            );
+        } else {
+            task.spawn(upstream::serve(
+                socket,
+                address.clone(),
+                workload,
+                self.app_connections.clone(),
+                config,
+            ));
+        }
+        let purpose = if key.is_inbound {
+            "the mesh"
+        } else {
+            "an upstream"
+        };
+        tracing::info!(%address, "listening for {purpose}");
+        Ok(task)
+    }
+}

@@ -1,0 +1,295 @@
+//! Endpoint discovery: finds the endpoints of one destination, which may be in the local partition, in another partition or in a peer cluster.
+
+use std::sync::Arc;
+
+use super::{endpoint::Endpoint, inputs::RoutingInputs};
+use crate::{
+    mesh::{Mesh, dialer::Dialer},
+    model::{
+        ConfigEntry, ConfigKind, Datacenter, Health, HostPort, Instance, Partition, PeerMeta,
+        Protocol, Scope, ServiceKey, SpiffeId, TrustDomain,
+        address::Reach,
+        config::{defaults::GatewayMode, resolver::Subset},
+        gateway::inside_address,
+        instance::Instances,
+        name::check_labels,
+        sni,
+        sni::ExportedSni,
+    },
+    policy::{chain::Destination, config_snapshot::ConfigReader},
+    runtime::error::{Quoted, Result, ResultExt, ensure, error},
+    tls::{bundle::PeerBundle, mutual::ExpectedServer},
+};
+
+/// Where calls are made from.
+#[derive(Clone)]
+pub(crate) struct LocalCluster {
+    pub(crate) trust_domain: TrustDomain,
+    pub(crate) datacenter: Datacenter,
+    pub(crate) partition: Partition,
+    pub(crate) dialer: Dialer,
+}
+
+impl LocalCluster {
+    pub(crate) fn new(mesh: &Mesh, trust_domain: &TrustDomain) -> Self {
+        Self {
+            trust_domain: trust_domain.clone(),
+            datacenter: mesh.datacenter().clone(),
+            partition: mesh.partition_name().clone(),
+            dialer: mesh.dialer().clone(),
+        }
+    }
+
+    /// The endpoints of `destination`, or why there are none.
+    pub(super) fn endpoints(
+        &self,
+        inputs: &RoutingInputs<'_>,
+        destination: &Destination,
+        mode: Option<GatewayMode>,
+    ) -> Result<Vec<Endpoint>> {
+        let service = &destination.service;
+        let is_other_partition = service.partition != self.partition;
+        let mut direct = match service.peer {
+            Some(_) if is_other_partition => Err(error!(
+                NotFound,
+                "{service} is a peer's of another partition"
+            )),
+            Some(_) => self.imported_endpoints(inputs, service),
+            None if is_other_partition => self
+                .check_exported(inputs, service)
+                .and_then(|()| self.local_endpoints(inputs, destination)),
+            None => self.local_endpoints(inputs, destination),
+        }?;
+        let service_key = Arc::new(service.clone());
+        for endpoint in &mut direct {
+            endpoint.service = Some(service_key.clone());
+        }
+        let gateway_partition = match mode {
+            Some(GatewayMode::Local) if is_other_partition || service.peer.is_some() => {
+                &self.partition
+            }
+            Some(GatewayMode::Remote) if is_other_partition => &service.partition,
+            _ => return Ok(direct),
+        };
+        let gateways = self
+            .gateways(inputs, gateway_partition)
+            .context(format_args!("{service} has no usable endpoint"))?;
+        let via_gateway = |direct: &Endpoint, gateway: Endpoint| Endpoint {
+            address: gateway.address,
+            weight: gateway.weight,
+            reach: gateway.reach,
+            ..direct.clone()
+        };
+        Ok(gateways
+            .into_iter()
+            .filter_map(|gateway| Some(via_gateway(direct.first()?, gateway)))
+            .collect())
+    }
+
+    /// The gateways of `partition`, as places to relay to: no server is expected there.
+    pub(super) fn gateways(
+        &self,
+        inputs: &RoutingInputs<'_>,
+        partition: &Partition,
+    ) -> Result<Vec<Endpoint>> {
+        let gateways = inputs.gateways(partition);
+        let entry = inputs.only(ConfigKind::GatewayNetworks, partition);
+        let networks = entry.as_ref().and_then(ConfigEntry::as_networks);
+        let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
+        let endpoints: Vec<_> = healthy
+            .filter_map(|gateway| {
+                Some(self.base_endpoint(inside_address(gateway, networks)?, gateway))
+            })
+            .collect();
+        let qualifier = if networks.is_some() {
+            " on a trusted network"
+        } else {
+            ""
+        };
+        ensure!(
+            !endpoints.is_empty(),
+            Unavailable,
+            "the partition {partition} has no healthy gateway{qualifier} to go through"
+        );
+        Ok(endpoints)
+    }
+
+    fn check_exported(&self, inputs: &RoutingInputs<'_>, service: &ServiceKey) -> Result<()> {
+        let exports = inputs.exports(&service.partition);
+        let audience = Scope::new(self.partition.clone(), None);
+        if exports.admits(service, &audience) {
+            return Ok(());
+        }
+        let name = &service.name;
+        let exporter = &service.partition;
+        let importer = &self.partition;
+        let advice = exports
+            .exported_ways_to(service, &audience)
+            .next()
+            .map_or_else(String::new, |exported| {
+                format!(
+                    "; it exports {}, which leads there, but {name} needs an export of its own",
+                    exported.name
+                )
+            });
+        Err(error!(
+            NotFound,
+            "the partition {exporter} does not export {name} to the partition {importer}{advice}"
+        ))
+    }
+
+    fn local_endpoints(
+        &self,
+        inputs: &RoutingInputs<'_>,
+        destination: &Destination,
+    ) -> Result<Vec<Endpoint>> {
+        let Destination { service, subset } = destination;
+        let mut instances = Vec::clone(&inputs.mesh_instances(service));
+        let protocol = inputs.protocol(service);
+        ensure!(
+            !instances.is_empty(),
+            NotFound,
+            "{service} has no instance in the mesh"
+        );
+        if let Some((name, definition)) = subset {
+            let Subset {
+                filter,
+                only_passing,
+            } = definition;
+            instances.retain(|instance| {
+                (!only_passing || instance.health() == Health::Passing)
+                    && filter
+                        .as_ref()
+                        .is_none_or(|filter| filter.accepts(instance))
+            });
+            ensure!(
+                !instances.is_empty(),
+                Unavailable,
+                "{service} has no instance in the subset {name}"
+            );
+        }
+        let domain = &self.trust_domain;
+        let datacenter = &self.datacenter;
+        let expected = Arc::new(ExpectedServer {
+            ids: vec![SpiffeId::for_service(domain, datacenter, service)],
+            peer: None,
+        });
+        let server_name = sni::internal(
+            (service, subset.as_ref().map(|(name, _)| name)),
+            datacenter,
+            domain,
+        );
+        let server_name = check_labels(&server_name)
+            .is_ok()
+            .then(|| Arc::from(server_name));
+        healthy_endpoints(service, &instances, |instance| {
+            let server_name = server_name.clone();
+            let expected = expected.clone();
+            Ok(Endpoint {
+                server_name,
+                expected,
+                protocol,
+                ..self.base_endpoint(instance.address()?, instance)
+            })
+        })
+    }
+
+    /// The gateways of the exporting cluster.
+    fn imported_endpoints(
+        &self,
+        inputs: &RoutingInputs<'_>,
+        service: &ServiceKey,
+    ) -> Result<Vec<Endpoint>> {
+        let instances = inputs.mesh_instances(service);
+        let bundles = inputs.bundles();
+        let peer = bundles
+            .iter()
+            .find(|bundle| Some(&bundle.peer) == service.peer.as_ref())
+            .ok_or_else(|| {
+                error!(
+                    NotFound,
+                    "{service} is unknown: there is no such peering, or it has not connected"
+                )
+            })?;
+        ensure!(
+            !instances.is_empty(),
+            NotFound,
+            "{service} is unknown: the peer does not export it, or has no instance or gateway \
+             for it"
+        );
+        let reach = Reach::of_peer(peer.over_loopback);
+        // Our own roots vouch for a partition of this cluster, whether or not it is a peer.
+        let verifying_peer =
+            (*peer.bundle.trust_domain() != self.trust_domain).then(|| peer.peer.clone());
+        healthy_endpoints(service, &instances, |instance| {
+            let address = instance.wan_address()?;
+            reach.check_literal(&address)?;
+            let meta = instance.service.connect.peer_meta.as_deref();
+            let meta = meta.ok_or_else(|| error!(Invalid, "an entry has no PeerMeta"))?;
+            let (server_name, ids) = validate_peer_meta(meta, peer)?;
+            Ok(Endpoint {
+                reach,
+                server_name: Some(server_name),
+                expected: Arc::new(ExpectedServer {
+                    ids,
+                    peer: verifying_peer.clone(),
+                }),
+                protocol: meta.protocol,
+                ..self.base_endpoint(address, instance)
+            })
+        })
+    }
+
+    fn base_endpoint(&self, address: HostPort, instance: &Instance) -> Endpoint {
+        Endpoint::plaintext(address, Protocol::Tcp, &self.dialer).with_weight(instance.weight())
+    }
+}
+
+/// Keeps only the names and identities that are the peer's to give.
+fn validate_peer_meta(meta: &PeerMeta, peer: &PeerBundle) -> Result<(Arc<str>, Vec<SpiffeId>)> {
+    let domain = peer.bundle.trust_domain();
+    let partition = &peer.exported_partition;
+    let name = meta.sni.first().map_or("", String::as_str);
+    let is_peers_name =
+        ExportedSni::parse(name, domain).is_some_and(|sni| sni.service.partition == *partition);
+    ensure!(
+        is_peers_name,
+        Untrusted,
+        "the server name {} is outside the peer's domain {domain}",
+        Quoted(name)
+    );
+    let ids = meta
+        .spiffe_ids
+        .iter()
+        .filter_map(|id| id.parse::<SpiffeId>().ok());
+    let ids: Vec<_> = ids
+        .filter(|id| id.trust_domain() == domain && id.partition() == partition)
+        .collect();
+    ensure!(
+        !ids.is_empty(),
+        Untrusted,
+        "none of its SPIFFE IDs is in the peer's domain {domain}"
+    );
+    Ok((name.into(), ids))
+}
+
+fn healthy_endpoints(
+    service: &ServiceKey,
+    instances: &Instances,
+    endpoint: impl Fn(&Instance) -> Result<Endpoint>,
+) -> Result<Vec<Endpoint>> {
+    let mut last_error = error!(
+        Unavailable,
+        "none of its {} instances is healthy",
+        instances.len()
+    );
+    let healthy = instances.iter().filter(|instance| instance.weight() > 0);
+    let endpoints: Vec<_> = healthy
+        .filter_map(|instance| endpoint(instance).map_err(|error| last_error = error).ok())
+        .collect();
+    if endpoints.is_empty() {
+        Err(last_error.context(format_args!("{service} has no usable endpoint")))
+    } else {
+        Ok(endpoints)
+    }
+}

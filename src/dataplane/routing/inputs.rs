@@ -1,0 +1,194 @@
+//! The inputs from which a route table is compiled: where they come from, how their watches are opened, and how the compiler reads them.
+
+use std::{
+    cell::RefCell,
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use crate::{
+    mesh::{Mesh, configured},
+    model::{ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, instance::Instances},
+    parts::{catalog::Catalog, config::Config, exports::Exports},
+    policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
+    runtime::{
+        error::Result,
+        lifecycle::Lifecycle,
+        watch::{Input, Watch},
+    },
+    tls::bundle::PeerBundle,
+};
+
+/// What watches are opened on.
+#[derive(Clone)]
+pub(crate) struct RoutingSources {
+    pub(crate) catalog: Arc<dyn Catalog>,
+    pub(crate) config: Arc<dyn Config>,
+    pub(crate) exports: Arc<dyn Exports>,
+    pub(crate) bundles: Watch<Vec<PeerBundle>>,
+    pub(crate) lifecycle: Lifecycle,
+}
+
+/// What compiling reads. Whatever is not open yet reads as empty, and the result is thrown away.
+pub(crate) struct RoutingInputs<'a> {
+    open: &'a HashMap<WatchKey, OpenWatch>,
+    requested: RefCell<HashSet<WatchKey>>,
+    /// The config entries that have been read. Any that it starts with stand in for the current ones.
+    config_cache: RefCell<ConfigCache>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct ConfigCache {
+    entries: HashMap<ConfigKey, Option<ConfigEntry>>,
+    groups: HashMap<Partition, Vec<ConfigEntry>>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum WatchKey {
+    Entry(ConfigKey),
+    SamenessGroups(Partition),
+    Instances(ServiceKey),
+    MeshInstances(ServiceKey),
+    Gateways(Partition),
+    Exports(Partition),
+    Bundles,
+}
+
+#[derive(Clone)]
+pub(super) enum OpenWatch {
+    Entry(Watch<Option<ConfigEntry>>),
+    Entries(Watch<Vec<ConfigEntry>>),
+    Instances(Watch<Instances>),
+    Exports(Watch<ExportSet>),
+    Bundles(Watch<Vec<PeerBundle>>),
+}
+
+impl RoutingSources {
+    pub(crate) fn new(
+        mesh: &Mesh,
+        bundles: &Watch<Vec<PeerBundle>>,
+        lifecycle: &Lifecycle,
+    ) -> Self {
+        Self {
+            catalog: mesh.catalog_part().clone(),
+            config: mesh.config_part().clone(),
+            exports: mesh.exports_part().clone(),
+            bundles: bundles.clone(),
+            lifecycle: lifecycle.clone(),
+        }
+    }
+}
+
+impl WatchKey {
+    pub(super) async fn open(&self, sources: &RoutingSources) -> Result<OpenWatch> {
+        let RoutingSources {
+            catalog,
+            config,
+            exports,
+            bundles,
+            ..
+        } = sources;
+        Ok(match self.clone() {
+            Self::Entry(key) => OpenWatch::Entry(config.entry(key).await?),
+            Self::SamenessGroups(partition) => {
+                OpenWatch::Entries(config.entries(ConfigKind::SamenessGroup, partition).await?)
+            }
+            Self::Instances(service) => OpenWatch::Instances(catalog.instances(service).await?),
+            Self::MeshInstances(service) => {
+                OpenWatch::Instances(catalog.mesh_instances(service).await?)
+            }
+            Self::Gateways(partition) => OpenWatch::Instances(catalog.gateways(partition).await?),
+            Self::Exports(partition) => OpenWatch::Exports(
+                configured::effective_exports(&**exports, &**config, &partition).await?,
+            ),
+            Self::Bundles => OpenWatch::Bundles(bundles.clone()),
+        })
+    }
+}
+
+impl OpenWatch {
+    pub(super) fn input(&self) -> Box<dyn Input> {
+        match self {
+            Self::Entry(watch) => watch.boxed(),
+            Self::Entries(watch) => watch.boxed(),
+            Self::Instances(watch) => watch.boxed(),
+            Self::Exports(watch) => watch.boxed(),
+            Self::Bundles(watch) => watch.boxed(),
+        }
+    }
+}
+
+macro_rules! read {
+    ($inputs:expr, $key:expr, $variant:ident) => {{
+        let key = $key;
+        let value = match $inputs.open.get(&key) {
+            Some(OpenWatch::$variant(watch)) => watch.get(),
+            _ => Arc::default(),
+        };
+        $inputs.requested.borrow_mut().insert(key);
+        value
+    }};
+}
+
+impl<'a> RoutingInputs<'a> {
+    pub(super) fn new(open: &'a HashMap<WatchKey, OpenWatch>, config_cache: ConfigCache) -> Self {
+        Self {
+            open,
+            requested: RefCell::default(),
+            config_cache: RefCell::new(config_cache),
+        }
+    }
+
+    /// Returns the inputs that were requested, and the config entries that were read.
+    pub(super) fn finish(self) -> (HashSet<WatchKey>, ConfigCache) {
+        (self.requested.into_inner(), self.config_cache.into_inner())
+    }
+
+    pub(super) fn instances(&self, service: &ServiceKey) -> Arc<Instances> {
+        read!(self, WatchKey::Instances(service.clone()), Instances)
+    }
+
+    pub(super) fn mesh_instances(&self, service: &ServiceKey) -> Arc<Instances> {
+        read!(self, WatchKey::MeshInstances(service.clone()), Instances)
+    }
+
+    pub(super) fn gateways(&self, partition: &Partition) -> Arc<Instances> {
+        read!(self, WatchKey::Gateways(partition.clone()), Instances)
+    }
+
+    pub(super) fn exports(&self, partition: &Partition) -> Arc<ExportSet> {
+        read!(self, WatchKey::Exports(partition.clone()), Exports)
+    }
+
+    pub(super) fn bundles(&self) -> Arc<Vec<PeerBundle>> {
+        read!(self, WatchKey::Bundles, Bundles)
+    }
+}
+
+impl ConfigReader for RoutingInputs<'_> {
+    fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry> {
+        let current = || Arc::unwrap_or_clone(read!(self, WatchKey::Entry(key.clone()), Entry));
+        self.config_cache
+            .borrow_mut()
+            .entries
+            .entry(key.clone())
+            .or_insert_with(current)
+            .clone()
+    }
+
+    fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
+        let current = || {
+            Arc::unwrap_or_clone(read!(
+                self,
+                WatchKey::SamenessGroups(partition.clone()),
+                Entries
+            ))
+        };
+        self.config_cache
+            .borrow_mut()
+            .groups
+            .entry(partition.clone())
+            .or_insert_with(current)
+            .clone()
+    }
+}

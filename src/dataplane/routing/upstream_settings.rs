@@ -1,0 +1,62 @@
+//! Merges the settings that a caller has for one upstream, from its proxy registration, its `service-defaults` and `proxy-defaults`.
+
+use std::time::Duration;
+
+use super::inputs::RoutingInputs;
+use crate::{
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind, Protocol, ServiceKey, config::defaults::GatewayMode,
+        target::Hints,
+    },
+    policy::config_snapshot::ConfigReader,
+};
+
+/// What the caller's side has set for one upstream.
+#[derive(Default)]
+pub(super) struct UpstreamSettings {
+    pub(super) mode: Option<GatewayMode>,
+    pub(super) protocol: Option<Protocol>,
+    pub(super) connect_timeout: Option<Duration>,
+}
+
+impl UpstreamSettings {
+    /// Each list has the strongest source first.
+    pub(super) fn lookup(
+        inputs: &RoutingInputs<'_>,
+        caller: &ServiceKey,
+        service: &ServiceKey,
+        hints: &Hints,
+    ) -> Self {
+        let service_defaults =
+            inputs.entry(&ConfigKey::for_service(ConfigKind::ServiceDefaults, caller));
+        let proxy_defaults = inputs.only(ConfigKind::ProxyDefaults, &caller.partition);
+        let service_defaults = service_defaults.as_ref().and_then(ConfigEntry::as_defaults);
+        let upstream_override = service_defaults.and_then(|service_defaults| {
+            service_defaults
+                .upstream_config
+                .override_for(caller, service)
+        });
+        let upstream_defaults =
+            service_defaults.map(|service_defaults| &service_defaults.upstream_config.defaults);
+        let modes = [
+            hints.upstream_mode,
+            upstream_override.and_then(|config| config.mesh_gateway.mode),
+            hints.proxy_mode,
+            upstream_defaults.and_then(|config| config.mesh_gateway.mode),
+            service_defaults.and_then(|config| config.mesh_gateway.mode),
+            proxy_defaults.and_then(|entry| entry.as_proxy_defaults()?.mesh_gateway.mode),
+        ];
+        let upstream_configs = || upstream_override.into_iter().chain(upstream_defaults);
+        let milliseconds = upstream_configs()
+            .map(|config| config.connect_timeout_ms)
+            .find(|milliseconds| *milliseconds > 0);
+        Self {
+            mode: modes.into_iter().flatten().next(),
+            protocol: hints
+                .protocol
+                .or_else(|| upstream_configs().find_map(|config| config.protocol)),
+            connect_timeout: milliseconds
+                .map(|milliseconds| Duration::from_millis(milliseconds.into())),
+        }
+    }
+}
