@@ -1,6 +1,18 @@
 //! Everything that carries traffic: routing, HTTP, workloads, and the sidecar and gateway proxies.
 //!
-//! The data plane reads the mesh through the traits in `parts`, and does not know which backend implements them.
+//! From the lowest layer to the highest:
+//!
+//! - `routing` compiles config entries and instances into route tables, and picks endpoints.
+//! - `http` has the HTTP client pool, the HTTP server, bodies, timeouts and retry rules.
+//! - `telemetry` counts connections and requests, and writes the access log.
+//! - `workload` combines these with mTLS and intentions, for one service identity.
+//! - `proxy` builds the sidecar and the mesh gateway on top of workloads.
+//!
+//! `why` runs the routing code without sending traffic, to explain why a call would fail.
+//!
+//! The data plane reads the mesh through the traits in `parts`, and does not know which backend
+//! implements them. In these files a "call" is either a TCP connection or an HTTP request, and the
+//! "host" is the program that embeds this library.
 
 pub(crate) mod http;
 pub(crate) mod proxy;

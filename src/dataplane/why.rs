@@ -1,4 +1,5 @@
-//! Reads what a [`Diagnosis`] is worked out from.
+//! Implements [`Mesh::why`]: gathers the routing, catalog, peering and intention state from which
+//! `policy::why` builds a [`Diagnosis`].
 
 use super::routing::{
     discovery::LocalCluster,
@@ -17,10 +18,10 @@ use crate::{
     runtime::error::{Error, Result, ResultExt, ensure},
 };
 
+/// The most services with the same name that a diagnosis suggests in place of a missing service.
 const MAX_SAME_NAMED: usize = 3;
 
-/// What the router does with one share of a name's calls: the service that it takes, whether by failover, and why it
-/// has no endpoint.
+/// The router's current decision for one split of the calls to a service.
 #[derive(PartialEq)]
 struct RoutingDecision {
     /// The service that the calls are routed to.
@@ -32,9 +33,10 @@ struct RoutingDecision {
 }
 
 impl Mesh {
-    /// Why `source` cannot call `destination`, or that nothing here stops it. Either may be a peer's.
+    /// Explains why `source` cannot call `destination`, or reports that nothing in this cluster
+    /// prevents the call. One of the two may be a service in a peer cluster.
     ///
-    /// It follows routers, splitters and failover, and makes no call.
+    /// The diagnosis follows routers, splitters and failover. No traffic is sent.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -55,9 +57,10 @@ impl Mesh {
         ensure!(
             source.peer.is_none() || requested.peer.is_none(),
             Invalid,
-            "both ends are peers', and this cluster knows nothing of their calls"
+            "both ends are in peer clusters, and this cluster knows nothing of their calls"
         );
-        // A call starts in its caller's partition, and a peer's in the one that exports.
+        // Routing starts in the caller's partition. For a caller in a peer cluster, it starts in
+        // the partition that exports the service.
         let mesh = self.in_partition(if source.peer.is_some() {
             &requested.partition
         } else {
@@ -96,10 +99,17 @@ impl Mesh {
         ))
     }
 
-    /// [`why`](Self::why) for a call of which one end lives in `peer`.
+    /// Runs [`why`](Self::why) for a call between this cluster and `peer`, and infers which end of
+    /// the call is in `peer` if neither end names a peer.
     ///
-    /// That is the source if `destination` is a service of ours and not imported, unless it is neither exported
-    /// nor open to that source, and `source` is ours too. Otherwise it is the destination.
+    /// The source is taken to be in `peer` if `destination` is not imported from `peer`, and
+    /// either:
+    ///
+    /// - `destination` is exported to `peer`, or has an intention that matches that source in
+    ///   `peer`; or
+    /// - the local catalog has `destination` and does not have `source`.
+    ///
+    /// Otherwise the destination is taken to be in `peer`.
     pub async fn why_across(
         &self,
         peer: &str,
@@ -114,7 +124,7 @@ impl Mesh {
         ensure!(
             named_peer.is_none_or(|named_peer| *named_peer == name),
             Invalid.at("Peer"),
-            "differs from the peer that an end names"
+            "differs from the peer named in the source or the destination"
         );
         if named_peer.is_none() {
             let end = if self.is_source_in_peer(&name, &caller, &requested).await? {
@@ -141,6 +151,8 @@ impl Mesh {
         ))
     }
 
+    /// Infers whether the source, rather than the destination, is the end that is in `peer`.
+    /// [`why_across`](Self::why_across) gives the rule.
     async fn is_source_in_peer(
         &self,
         peer: &PeerName,
@@ -168,6 +180,7 @@ impl Mesh {
             && (expects_peer || (services.contains(requested) && !services.contains(source))))
     }
 
+    /// Compiles the route table for `requested`, and returns its distinct routing decisions.
     async fn routing_decisions(
         &self,
         source: &ServiceKey,
@@ -219,12 +232,14 @@ impl Mesh {
         table.read(summarise).await
     }
 
-    /// Our peers, and the services that are called like `absent` in another namespace or cluster.
+    /// Returns the names of this cluster's peers, and the services that have the same name as
+    /// `missing` in another namespace or cluster.
     async fn find_same_named(
         &self,
         missing: &ServiceKey,
     ) -> Result<(Vec<PeerName>, Vec<ServiceKey>)> {
-        // A hint is no reason to ask for the right to read peerings.
+        // The result is only a hint, so a token without permission to read peerings is not an
+        // error.
         let peerings = self
             .peerings()
             .list()
@@ -252,6 +267,7 @@ impl Mesh {
         Ok((peers, same_named))
     }
 
+    /// Gathers the state that affects a call to `requested` which is routed to `destination`.
     async fn diagnosis_inputs(
         &self,
         source: &ServiceKey,

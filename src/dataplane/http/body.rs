@@ -1,4 +1,4 @@
-//! The body of a request or response.
+//! The body type of every request and response that passes through the mesh.
 
 use std::{
     any::Any,
@@ -19,43 +19,50 @@ use crate::runtime::{
     watch::Permit,
 };
 
-/// A streaming HTTP body, with trailers. Make one from text or bytes, or [`wrap`](Self::wrap) any other.
+/// A streaming HTTP body, with trailers. Create one from text or bytes, or [`wrap`](Self::wrap)
+/// another body type.
 ///
-/// Its trailers never hold hop-by-hop fields or `x-forwarded-client-cert`, and it fails if they are over 64 KiB.
+/// Hop-by-hop fields and `x-forwarded-client-cert` are removed from the trailers. Reading fails if
+/// the trailers are over 64 KiB.
 #[derive(Default)]
 pub struct Body {
     content: BodyKind,
-    /// What must last until it has been sent.
+    /// On a server's response: the request's permit, which must stay in force until the body has
+    /// been sent.
     permit: Option<Permit>,
-    /// What must last until it has been read.
+    /// On a response that a client received: the guards to hold until the body has been read.
     in_flight: Option<InFlightRequest>,
 }
 
 enum BodyKind {
-    /// Empty once it has been read.
+    /// A body that is entirely in memory. The bytes are taken when it is read.
     Full(Bytes),
     Incoming(Incoming),
     Other(UnsyncBoxBody<Bytes, BoxError>),
 }
 
+/// A body that fails as soon as a future resolves with an error. See [`Body::abort_on`].
 struct AbortableBody<F> {
-    /// The error once it has come. The body is dropped then, which tells its sender.
+    /// The inner body and the abort future, or the error once that future has resolved. The inner
+    /// body is dropped at that point, which cancels its sender.
     state: Result<(Body, BoxFuture<'static, Error>)>,
     on_frame: F,
 }
 
 impl Body {
-    /// No body.
+    /// Returns an empty body.
     pub fn empty() -> Self {
         Self::default()
     }
 
-    /// Any other body.
+    /// Wraps any other `http_body::Body`.
     pub fn wrap<B>(body: B) -> Self
     where
         B: http_body::Body<Data = Bytes> + Send + 'static,
         B::Error: Into<Box<dyn std::error::Error + Send + Sync>>,
     {
+        // Avoid boxing if `B` is this type or hyper's. The `Option` lets the value be moved out
+        // through `dyn Any`.
         let mut slot = Some(body);
         let any = &mut slot as &mut dyn Any;
         if let Some(body) = any.downcast_mut::<Option<Self>>().and_then(Option::take) {
@@ -74,7 +81,7 @@ impl Body {
         }
     }
 
-    /// Reads all of it, unless it is longer than `limit` bytes.
+    /// Reads the whole body into memory. Fails if it is longer than `limit` bytes.
     pub async fn bytes(self, limit: usize) -> Result<Bytes> {
         match Limited::new(self, limit).collect().await {
             Ok(collected) => Ok(collected.to_bytes()),
@@ -82,6 +89,8 @@ impl Body {
         }
     }
 
+    /// Keeps `permit` alive until the body ends, in addition to any permit that the body already
+    /// holds.
     pub(crate) fn with_permit(self, permit: Permit) -> Self {
         let body = if self.permit.is_some() {
             self.boxed()
@@ -94,6 +103,8 @@ impl Body {
         }
     }
 
+    /// Keeps `in_flight` alive until the body ends, in addition to any guards that the body already
+    /// holds.
     pub(crate) fn with_in_flight(self, in_flight: InFlightRequest) -> Self {
         let body = if self.in_flight.is_some() {
             self.boxed()
@@ -106,13 +117,14 @@ impl Body {
         }
     }
 
-    /// The same body, which fails once `permit` is revoked.
+    /// Returns this body, changed so that reading it fails once `permit` is revoked.
     #[must_use]
     pub fn until_revoked(self, permit: Permit) -> Self {
         self.abort_on(async move { permit.revoked().await }, || ())
     }
 
-    /// The same body, which fails once `end` resolves.
+    /// Returns this body, changed so that reading it fails once `abort` resolves. `on_frame` is
+    /// called for each frame.
     pub(super) fn abort_on(
         self,
         abort: impl Future<Output = Error> + Send + 'static,
@@ -127,7 +139,7 @@ impl Body {
         })
     }
 
-    /// Its bytes, if they are all at hand.
+    /// Returns the body's bytes if they are all in memory, and otherwise gives the body back.
     pub(super) fn into_bytes(self) -> Result<Bytes, Self> {
         match self.content {
             BodyKind::Full(bytes) => Ok(bytes),
@@ -136,6 +148,7 @@ impl Body {
         }
     }
 
+    /// Nests this body, with its guards, inside a new body that has no guards yet.
     fn boxed(self) -> Self {
         Self {
             content: BodyKind::Other(self.map_err(Into::into).boxed_unsync()),

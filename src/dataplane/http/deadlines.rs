@@ -1,5 +1,8 @@
-//! The time limits on one request. They count from when the last of its body went by, and not while its sender
-//! is being waited for. So an upload may take long, but a server cannot hold it up for ever.
+//! The request timeout and the idle timeout of one outbound request.
+//!
+//! The request timeout counts from the last frame of the request body that was sent, and does not
+//! run while the client is being waited for. So an upload may take a long time, but a server cannot
+//! stall it for ever.
 
 use std::{
     sync::{
@@ -17,17 +20,18 @@ use crate::{
     runtime::error::{Error, Result, error},
 };
 
-/// As good as for ever, and still safe to add to an `Instant`.
+/// The cap on a timeout: effectively infinite, and still safe to add to an `Instant`.
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
+/// The timeouts of one request, and the activity that they are measured from.
 pub(crate) struct Deadlines {
     started: Instant,
-    /// For the whole answer, over all attempts.
+    /// The timeout for the whole response, across all attempts.
     request_timeout: Option<Duration>,
-    /// For silence in both directions.
+    /// The timeout for a period with no data in either direction.
     idle_timeout: Option<Duration>,
     replay_body: ReplayBody,
-    /// When the last of the answer so far came, in milliseconds after `started`.
+    /// When response data last arrived, in milliseconds after `started`.
     last_received_ms: AtomicU64,
 }
 
@@ -45,7 +49,8 @@ impl Deadlines {
         }
     }
 
-    /// Runs `work` for as long as there is time. `patience` applies if no request time-out is set.
+    /// Runs `work`, a step that precedes the response head, and fails if a timeout expires first.
+    /// `default_timeout` applies if no request timeout is configured.
     pub(crate) async fn run<T>(
         &self,
         default_timeout: Option<Duration>,
@@ -58,6 +63,7 @@ impl Deadlines {
         }
     }
 
+    /// Returns the response `body`, changed so that it fails when a timeout expires.
     pub(crate) fn limit_response_body(self, body: Body) -> Body {
         if self.request_timeout.is_none() && self.idle_timeout.is_none() {
             return body;
@@ -76,6 +82,8 @@ impl Deadlines {
         )
     }
 
+    /// Waits until a timeout expires, and returns its error. Activity moves the deadlines, so they
+    /// are computed again after each sleep.
     async fn expired(&self, default_timeout: Option<Duration>) -> Error {
         let (request_timeout, since) = match self.request_timeout {
             Some(limit) => (Some(limit), self.started),
@@ -95,7 +103,7 @@ impl Deadlines {
                 self.started + Duration::from_millis(self.last_received_ms.load(Relaxed));
             let active = upload.map_or(received, |upload| upload.last_active.max(received));
             let limits = [
-                (request_timeout, sent, "the answer did not come within"),
+                (request_timeout, sent, "the response did not come within"),
                 (self.idle_timeout, active, "the call was idle for"),
             ];
             let deadlines = limits.into_iter().filter_map(|(limit, from, message)| {

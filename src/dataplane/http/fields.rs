@@ -1,5 +1,7 @@
-//! What headers and trailers may hold. Many callers share an HTTP/2 connection, and a server closes all of it
-//! over one oversized message.
+//! The rules for header and trailer fields: which are hop-by-hop, and how large they may be.
+//!
+//! Sizes are checked before sending, because many callers share an HTTP/2 connection, and the
+//! receiver closes the whole connection if one message is oversized.
 
 use http::{
     HeaderMap, HeaderName,
@@ -24,15 +26,18 @@ static HOP_BY_HOP: [HeaderName; 8] = [
     UPGRADE,
 ];
 
-/// What HTTP/2 counts for a field, besides its name and value.
+/// The overhead that HTTP/2 counts for each field, in addition to its name and value.
 const FIELD_OVERHEAD_BYTES: usize = 32;
-/// For the pseudo-headers, and the length and date that hyper adds.
+/// The space reserved for the pseudo-headers, and for the `content-length` and `date` that hyper
+/// adds.
 const RESERVED_BYTES: usize = 256;
-/// The most that HPACK's Huffman code makes of one byte.
+/// The most bytes that HPACK's Huffman code produces for one input byte.
 const MAX_HUFFMAN_BYTES: usize = 4;
 
+/// Removes the standard hop-by-hop fields, and the fields that `Connection` lists.
 pub(crate) fn remove_hop_by_hop(fields: &mut HeaderMap) {
-    // Looking is cheaper than hashing names that are seldom there.
+    // These fields are rarely present, so one scan of the names is cheaper than a hash look-up for
+    // each. Bit `i` of `present` stands for `HOP_BY_HOP[i]`.
     let bit = |name| {
         HOP_BY_HOP
             .iter()
@@ -50,6 +55,7 @@ pub(crate) fn remove_hop_by_hop(fields: &mut HeaderMap) {
     }
 }
 
+/// Removes hop-by-hop fields and `x-forwarded-client-cert` from `trailers`, and checks their size.
 /// HTTP/2 forbids hop-by-hop fields, and an application may read trailers as if they were headers.
 pub(super) fn clean_trailers(trailers: &mut HeaderMap) -> Result<()> {
     remove_hop_by_hop(trailers);
@@ -71,7 +77,8 @@ pub(crate) fn check_request_size(head: &Parts, default_host: &str) -> Result<()>
     check_size("request's headers", headers, &[method.as_str(), host, path])
 }
 
-/// `line` is what HTTP/1.1 has in front of the fields.
+/// Fails if `fields` could exceed the size limit. `request_line` holds the method, host and path,
+/// which count towards the limit, and `what` names the fields in the error.
 pub(super) fn check_size(what: &str, fields: &HeaderMap, request_line: &[&str]) -> Result<()> {
     let fits = |size: fn(&[u8]) -> usize| {
         let texts = fields
@@ -83,6 +90,7 @@ pub(super) fn check_size(what: &str, fields: &HeaderMap, request_line: &[&str]) 
             .sum();
         text + fields.len() * FIELD_OVERHEAD_BYTES + RESERVED_BYTES < MAX_HEADER_BYTES as usize
     };
+    // Try the cheap worst-case estimate first, and look at each byte only if that is too large.
     ensure!(
         fits(|text| text.len() * MAX_HUFFMAN_BYTES) || fits(max_encoded_size),
         TooLarge,
@@ -92,7 +100,8 @@ pub(super) fn check_size(what: &str, fields: &HeaderMap, request_line: &[&str]) 
     Ok(())
 }
 
-/// At least its size, both as it is and on the wire, where h2 codes it even if that makes it longer.
+/// Returns an upper bound on the size of `text`, both plain and Huffman-coded. The h2 crate applies
+/// the Huffman code even when the result is longer.
 fn max_encoded_size(text: &[u8]) -> usize {
     let size = |byte: &u8| match byte {
         _ if byte.is_ascii_alphanumeric() || b" %&*,-./:;=_".contains(byte) => 1,

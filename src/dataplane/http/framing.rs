@@ -1,8 +1,12 @@
-//! Turns an HTTP/1.1 request whose length is ambiguous into one that does not parse, and so gets a 400.
+//! Guards against request smuggling: corrupts an HTTP/1.1 request whose length is ambiguous, so
+//! that hyper fails to parse it and responds with a 400.
 //!
-//! Given both `Content-Length` and `Transfer-Encoding`, hyper drops the first before anyone can see it. A
-//! proxy in front may have gone by it, so the bytes are looked at on their way in. If this ever loses its
-//! place it only fails to object: hyper alone decides where a request ends.
+//! If a request has both `Content-Length` and `Transfer-Encoding`, hyper drops `Content-Length`
+//! before any service can see it. A proxy in front of this server may have framed the request by
+//! that header, so the raw bytes are scanned before hyper reads them.
+//!
+//! hyper alone decides where a request ends. If the scanner ever loses track of the request
+//! boundaries, it only fails to reject a request.
 
 use std::{
     io,
@@ -16,33 +20,40 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// How much of each line is kept.
+/// How many bytes at the start of each line are kept for inspection.
 const MAX_LINE_BYTES: usize = 64;
 
+/// Wraps a server's connection, and scans the bytes that are read from it.
 pub(crate) struct FramingGuard<T> {
     io: T,
     scanner: Scanner,
-    /// Set once the connection carries something other than requests.
+    /// Set once the connection has become a tunnel, after which its bytes are not HTTP requests and
+    /// are not scanned.
     is_tunnel: Arc<AtomicBool>,
 }
 
+/// A line-by-line state machine that follows the framing of a sequence of requests.
 struct Scanner {
     expecting: Expecting,
-    /// Bytes of a body or chunk to pass over first.
+    /// The number of body or chunk bytes to skip before the next line starts.
     skip: u64,
+    /// The start of the current line, which may arrive over several reads.
     line: [u8; MAX_LINE_BYTES],
     line_length: usize,
 }
 
+/// What the next line is.
 #[derive(Clone, Copy, PartialEq)]
 enum Expecting {
     RequestLine,
     Header(Framing),
     ChunkSize,
     Trailer,
+    /// Scanning has stopped, because the connection is HTTP/2 or a request has been rejected.
     Nothing,
 }
 
+/// How the headers seen so far delimit the request's body.
 #[derive(Clone, Copy, PartialEq)]
 enum Framing {
     Unspecified,
@@ -67,6 +78,8 @@ impl<T> FramingGuard<T> {
 }
 
 impl Scanner {
+    /// Scans the next bytes of the connection. If a line makes the framing ambiguous, its line feed
+    /// is overwritten with a NUL byte, which hyper rejects.
     fn scan(&mut self, mut bytes: &mut [u8]) {
         while !bytes.is_empty() && self.expecting != Expecting::Nothing {
             let skipped = self.skip.min(bytes.len() as u64);
@@ -91,7 +104,8 @@ impl Scanner {
         }
     }
 
-    /// `None` if `line` makes the request ambiguous.
+    /// Returns the state that follows `line`, or `None` if `line` makes the request's framing
+    /// ambiguous.
     fn next_state(&mut self, line: &[u8]) -> Option<Expecting> {
         Some(match (self.expecting, line) {
             (Expecting::RequestLine, b"PRI * HTTP/2.0") | (Expecting::Nothing, _) => {
@@ -130,6 +144,8 @@ impl Scanner {
 }
 
 impl Framing {
+    /// Returns the framing after one more `header` line, or `None` if that header is an invalid
+    /// framing header or conflicts with an earlier one.
     fn with_header(self, header: &[u8]) -> Option<Self> {
         let value_of = |name: &[u8]| {
             let (start, value) = header.split_at_checked(name.len())?;
@@ -140,11 +156,13 @@ impl Framing {
             value_of(b"transfer-encoding:"),
         ) {
             (Some(length), _) => Self::Length(parse_number(length, 10)?),
-            // Any other coding would be lost when the body is framed anew.
+            // Only a single `chunked` is accepted. Any other transfer coding would be lost when the
+            // body is framed again for the next hop.
             (_, Some(coding)) => (coding.eq_ignore_ascii_case(b"chunked") && self != Self::Chunked)
                 .then_some(Self::Chunked)?,
             _ => return Some(self),
         };
+        // A line that fills the buffer may have been truncated, so its value cannot be trusted.
         (header.len() < MAX_LINE_BYTES && (self == Self::Unspecified || self == stated))
             .then_some(stated)
     }
@@ -207,7 +225,8 @@ mod tests {
         }
     }
 
-    /// Returns whether the guard changes `input`, and checks that the size of the reads makes no difference.
+    /// Returns whether the guard changes `input`, and checks that the size of the reads makes no
+    /// difference.
     fn is_rejected(input: &str) -> bool {
         let output = read_guarded(input, 4096, false);
         for read_size in [1, 2, 7] {

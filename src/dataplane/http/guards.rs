@@ -5,15 +5,16 @@ use std::sync::Arc;
 use super::pool::Http2Connection;
 use crate::{dataplane::routing::backend::LoadGuard, runtime::lifecycle::DrainGuard};
 
-/// Work in progress: it keeps the workload running, and holds up a drain.
+/// Marks work in progress. It keeps the workload running, and a graceful shutdown waits for it.
 pub(crate) struct WorkGuard {
     pub(crate) _workload: Arc<dyn Send + Sync>,
     pub(crate) _drain: DrainGuard,
 }
 
-/// A call whose answer is still arriving.
+/// The guards of an outbound request, which are held until its response body ends.
 pub(crate) struct InFlightRequest {
     pub(crate) _work: Option<WorkGuard>,
+    /// Occupies one stream of a pooled HTTP/2 connection.
     pub(crate) _http2_stream: Option<Http2Connection>,
     pub(crate) _load: Option<LoadGuard>,
 }

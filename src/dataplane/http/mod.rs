@@ -1,4 +1,12 @@
-//! HTTP/1.1 and HTTP/2 connections, bodies, pools and retries. Nothing here knows about workloads.
+//! HTTP/1.1 and HTTP/2 building blocks. Nothing here knows about workloads.
+//!
+//! - Client side: `pool` holds the connections to one endpoint, and `uri` adapts a request to the
+//!   connection's HTTP version. `retry`, `replay_body` and `deadlines` decide whether, and for how
+//!   long, a request is tried.
+//! - Server side: `server` serves one connection with a `service`, and `framing` rejects requests
+//!   of ambiguous length.
+//! - Both sides: `body`, the `guards` that a body keeps alive, `transport`, and the header rules in
+//!   `fields`, `xfcc` and `not_delivered`.
 
 pub(crate) mod body;
 pub(crate) mod deadlines;
@@ -15,18 +23,25 @@ pub(crate) mod transport;
 pub(crate) mod uri;
 pub(crate) mod xfcc;
 
-/// In ALPN, "meshpact itself serves HTTP/2 here, whatever the service's protocol". Agreeing on `h2` would not
-/// show that: Consul's built-in proxy does so for any service, and then passes the bytes on as they are.
+/// The ALPN protocol which means that meshpact itself serves HTTP/2 on this connection, whatever
+/// the service's protocol is.
+///
+/// Negotiating `h2` would not prove that: Consul's built-in proxy accepts `h2` for any service, and
+/// then passes the bytes to the application unchanged.
 pub(super) const MESHPACT_H2_ALPN: &[u8] = b"meshpact-h2";
 pub(super) const SERVER_ALPN_PROTOCOLS: [&[u8]; 3] = [MESHPACT_H2_ALPN, b"h2", b"http/1.1"];
 
-/// How much of one HTTP/2 stream may wait for its reader.
+/// The HTTP/2 flow-control window of one stream: how many bytes may be buffered for its reader.
 const STREAM_WINDOW: u32 = 1 << 20;
+/// The most concurrent streams that the server allows on one HTTP/2 connection.
 const MAX_STREAMS: u32 = 128;
-/// Enough for every stream at once, so that a slow reader holds up only its own sender.
+/// The HTTP/2 flow-control window of a connection. It covers every stream's window at once, so that
+/// a slow reader blocks only its own stream.
 const CONNECTION_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
 const MAX_HEADER_BYTES: u32 = 64 << 10;
 
-/// The end of a tunnel cannot be seen from here, so its permit stays as long as its connection does.
-/// After this many, the caller is asked to use a new connection.
+/// The number of `CONNECT` requests after which the server asks the client to use a new connection.
+///
+/// The server cannot see when a tunnel ends, so each tunnel's permit is kept until the connection
+/// closes. This limit bounds the memory that those permits use.
 pub(super) const MAX_TUNNELS_PER_CONNECTION: usize = 1024;

@@ -1,4 +1,5 @@
-//! How a sidecar tells its caller that a request never got to the application, and so can go elsewhere.
+//! The signal with which a sidecar tells its caller that a request never reached the application,
+//! so that the caller can safely send it to another endpoint.
 
 use http::{HeaderName, HeaderValue, Response};
 
@@ -6,19 +7,22 @@ use crate::runtime::error::Error;
 
 const HEADER: HeaderName = HeaderName::from_static("x-meshpact-unreached");
 
-/// The extension of an answer that says so. Only this crate can make one, whereas anyone can set a header.
+/// A response extension that marks the request as not delivered. The header is derived from this
+/// extension, because only this crate can create the extension, whereas any application can set a
+/// header.
 #[derive(Clone, Copy)]
 pub(crate) struct NotDelivered;
 
-/// Why a call has no answer.
+/// The error of a request that got no response.
 pub(crate) struct ForwardError {
     pub(crate) error: Error,
-    /// Set if no connection could be made.
+    /// Set if no connection could be made, so that the request was certainly not delivered.
     pub(crate) not_delivered: Option<NotDelivered>,
 }
 
 impl NotDelivered {
-    /// Makes the header say what the extension does, whatever the service has put there.
+    /// Sets the header if `response` has the extension, and removes any such header that the
+    /// service set itself.
     pub(super) fn sync_header<B>(response: &mut Response<B>) {
         response.headers_mut().remove(HEADER);
         if response.extensions().get::<Self>().is_some() {
@@ -28,7 +32,7 @@ impl NotDelivered {
         }
     }
 
-    /// Removes the header, which is for one hop, and says whether it was there.
+    /// Removes the header, which applies to one hop only, and returns whether it was present.
     pub(crate) fn take_header<B>(response: &mut Response<B>) -> bool {
         response.headers_mut().remove(HEADER).is_some()
     }

@@ -1,4 +1,4 @@
-//! The HTTP connections to one endpoint.
+//! The pool of HTTP/1.1 and HTTP/2 connections to one endpoint.
 
 use std::{
     sync::{
@@ -31,27 +31,32 @@ use crate::{
     },
 };
 
-/// Shorter than a server's own, so that it is we who close.
+/// How long an unused connection stays in the pool. This is shorter than a server's idle timeout,
+/// so that the client is the side that closes.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_IDLE_CONNECTIONS: usize = 256;
-/// What HTTP/2 asks every server to allow. Beyond it a request would wait for streams that may never end.
+/// The number of concurrent streams that HTTP/2 recommends every server to allow. Beyond it the
+/// pool opens another connection, because a request could otherwise wait for streams that never
+/// end.
 const STREAMS_PER_CONNECTION: usize = 100;
-/// How long an HTTP/2 connection with open streams may be silent before it is pinged, and again after.
+/// How long an HTTP/2 connection with open streams may be silent before it is pinged, and also how
+/// long the reply to the ping may take.
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
-/// For an end that is not ours. It may be a gRPC server, and those hang up on more frequent pings.
+/// The ping interval for a server that is not meshpact. It may be a gRPC server, and those close
+/// the connection if they are pinged more often.
 const THIRD_PARTY_PING_INTERVAL: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub(crate) struct Pool {
     idle: Arc<IdleConnections>,
     http2: ArcSwap<Vec<Http2Connection>>,
-    /// So that a burst of requests opens one HTTP/2 connection between them.
+    /// Held while dialing, so that a burst of requests shares one new HTTP/2 connection.
     dial_lock: tokio::sync::Mutex<()>,
-    /// Whether the endpoint last declined HTTP/2.
+    /// Whether the endpoint declined HTTP/2 in the last negotiation.
     declined_http2: AtomicBool,
 }
 
-/// The most recently used last, each with when that was.
+/// Idle HTTP/1.1 connections, each with the time of its last use. The most recently used is last.
 type IdleConnections = Mutex<Vec<(Http1Connection, Instant)>>;
 
 struct Http1Connection {
@@ -59,29 +64,34 @@ struct Http1Connection {
     opened: Instant,
 }
 
-/// An HTTP/2 connection. Each clone outside the pool stands for one stream.
+/// A handle to an HTTP/2 connection. Each clone outside the pool stands for one stream, so the
+/// reference count gives the number of streams in use.
 pub(super) type Http2Connection = Arc<Http2Shared>;
 
+/// The state of an HTTP/2 connection, which all of its streams share.
 pub(crate) struct Http2Shared {
     sender: http2::SendRequest<Body>,
     opened: Instant,
+    /// Whether the server negotiated [`MESHPACT_H2_ALPN`].
     is_meshpact: bool,
-    /// Since the last sweep.
+    /// Whether the connection has been used since the last call to [`Pool::close_idle`].
     used: AtomicBool,
 }
 
+/// The HTTP version that a request needs from its connection.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum HttpVersion {
     Http1,
     Http2,
-    /// HTTP/2 if the other end is one of ours.
+    /// HTTP/2 if the server is meshpact, and HTTP/1.1 otherwise.
     Negotiated,
 }
 
-/// A connection that is ready for one request.
+/// A connection that is ready to send one request.
 pub(crate) struct PooledConnection {
     sender: RequestSender,
-    /// A connection from the pool may turn out to have been closed meanwhile.
+    /// Whether the connection was already in the pool, in which case the server may have closed it
+    /// in the meantime.
     reused: bool,
 }
 
@@ -91,6 +101,7 @@ enum RequestSender {
 }
 
 impl HttpVersion {
+    /// Returns the ALPN protocols to offer in the TLS handshake.
     pub(crate) fn alpn_protocols(self) -> &'static [&'static [u8]] {
         match self {
             Self::Http1 => &[],
@@ -101,6 +112,7 @@ impl HttpVersion {
 }
 
 impl Pool {
+    /// Returns a pooled connection that can take a request now, if there is one.
     pub(crate) fn reuse(&self, version: HttpVersion) -> Option<PooledConnection> {
         let wants_http1 = version == HttpVersion::Http1
             || (version == HttpVersion::Negotiated && self.declined_http2.load(Relaxed));
@@ -125,7 +137,10 @@ impl Pool {
         })
     }
 
-    /// `dial` also says whether the other end is one of ours, and so takes HTTP/2.
+    /// Opens a connection, unless a concurrent request has opened one that can be shared.
+    ///
+    /// `dial` returns the transport, and whether the server negotiated [`MESHPACT_H2_ALPN`].
+    /// `timeout` limits only the wait for another request's dial.
     pub(crate) async fn open(
         &self,
         version: HttpVersion,
@@ -137,7 +152,8 @@ impl Pool {
             version == HttpVersion::Http2
                 || (version == HttpVersion::Negotiated && !self.declined_http2.load(Relaxed))
         };
-        // Bounded, or a dead endpoint would make every waiter sit out all the attempts before it.
+        // The wait is limited, because with a dead endpoint each request would otherwise wait for
+        // all the failing dials that are queued before it.
         let dial_guard = if may_share() {
             tokio::time::timeout(timeout, self.dial_lock.lock())
                 .await
@@ -148,6 +164,8 @@ impl Pool {
         if let Some(pooled) = self.reuse(version) {
             return Ok(pooled);
         }
+        // Release the lock if the endpoint has declined HTTP/2 meanwhile: HTTP/1.1 connections are
+        // not shared.
         let _dial_guard = dial_guard.filter(|_| may_share());
         let (io, is_meshpact) = dial.await?;
         let opened = Instant::now();
@@ -203,7 +221,9 @@ impl Pool {
         })
     }
 
-    /// Lets go of what has been idle. Those to a host name go in any case, so that it is looked up again.
+    /// Removes idle connections from the pool. If `address` is a host name, also removes
+    /// connections older than [`IDLE_TIMEOUT`] even if they are in use, so that the name is
+    /// resolved again.
     pub(crate) fn close_idle(&self, address: &HostPort) {
         let is_recent = |opened: Instant| opened.elapsed() < IDLE_TIMEOUT;
         let is_address_fresh = |opened| address.ip().is_some() || is_recent(opened);
@@ -234,7 +254,7 @@ impl Pool {
         }
     }
 
-    /// Requests that are under way go on.
+    /// Removes every connection from the pool. Requests in progress are not interrupted.
     pub(crate) fn close_all(&self) {
         self.idle.lock().clear();
         self.http2.store(Arc::default());
@@ -246,12 +266,13 @@ impl PooledConnection {
         matches!(self.sender, RequestSender::Http2(_))
     }
 
-    /// Whether meshpact itself answers on it, and not whatever lies behind a relay.
+    /// Returns whether the server is meshpact itself, and not an application behind a proxy that
+    /// relays bytes.
     pub(crate) fn is_meshpact(&self) -> bool {
         matches!(&self.sender, RequestSender::Http2(shared) if shared.is_meshpact)
     }
 
-    /// What to hold until the answer has ended.
+    /// Returns the handle that reserves an HTTP/2 stream. Hold it until the response has ended.
     pub(crate) fn http2_stream(&self) -> Option<Http2Connection> {
         match &self.sender {
             RequestSender::Http2(shared) => Some(shared.clone()),
@@ -285,11 +306,13 @@ impl PooledConnection {
 }
 
 impl Http1Connection {
+    /// Returns the connection to the pool as soon as it can take another request.
     fn put_back_when_ready(mut self, idle: Weak<IdleConnections>) {
         if self.sender.is_ready() {
             return self.put_back(&idle);
         }
-        // It is ready again when both bodies have passed, and ends with the connection's task.
+        // The connection is ready again once the request and response bodies have both ended. This
+        // task also ends if the connection closes.
         tokio::spawn(async move { _ = self.sender.ready().await.map(|()| self.put_back(&idle)) });
     }
 

@@ -1,4 +1,5 @@
-//! A request's body, which can be sent again for as long as little of it has gone by.
+//! A request body that can be sent again on a retry. A streamed body is buffered as it is sent, and
+//! can be replayed until it outgrows the buffer.
 
 use std::{
     pin::Pin,
@@ -15,27 +16,32 @@ use super::body::Body;
 use crate::runtime::error::{Error, Result, error};
 
 const MAX_BUFFERED_BYTES: usize = 64 << 10;
-/// What a kept frame is counted as, besides its data.
+/// The overhead that is counted for each buffered frame, in addition to its data.
 const FRAME_OVERHEAD_BYTES: usize = 64;
 
+/// The body of a request, shared by all attempts to send it.
 #[derive(Clone)]
 pub(crate) enum ReplayBody {
     Full(Bytes),
-    /// The lock is this request's own.
+    /// A streamed body. Only the attempts of this one request contend for the lock.
     Streamed(Arc<Mutex<SharedUpload>>),
 }
 
+/// The state of a streamed body, which the request's attempts share.
 pub(crate) struct SharedUpload {
+    /// The original body, which comes from the client.
     source: Body,
     length: Option<u64>,
-    /// What has gone by, from the start.
+    /// The frames that have been read from `source`, from the beginning.
     buffered: Vec<Frame<Bytes>>,
-    /// How much more may be kept. `None` once something has not been.
+    /// How many more bytes may be buffered, or `None` once the body can no longer be replayed.
     buffer_space: Option<usize>,
+    /// The number of the attempt that may read the body. Attempts are numbered from 1.
     attempt: u32,
+    /// Wakes the current attempt when the body is taken away from it.
     reader: Option<Waker>,
     finished: bool,
-    /// Whether the source had nothing when this attempt last asked.
+    /// Whether `source` had no data ready when the current attempt last polled it.
     is_source_stalled: bool,
     source_error: Option<Error>,
     progress: UploadProgress,
@@ -43,13 +49,14 @@ pub(crate) struct SharedUpload {
 
 #[derive(Clone, Copy)]
 pub(super) struct UploadProgress {
-    /// When the last of it so far went by.
+    /// When a frame was last read from the source, or an attempt stopped waiting for one.
     pub(crate) last_active: Instant,
-    /// Whether an attempt is waiting for the source.
+    /// Whether an attempt is waiting for the source to produce data.
     pub(super) is_waiting_for_source: bool,
 }
 
-/// The body of one attempt. It fails once a later attempt has begun.
+/// The body as one attempt sees it: the buffered frames, then the rest of the source. Reading fails
+/// once a later attempt has begun.
 struct AttemptBody {
     upload: Arc<Mutex<SharedUpload>>,
     attempt: u32,
@@ -80,7 +87,8 @@ impl ReplayBody {
         })))
     }
 
-    /// The body for the next attempt. It fails at once if too much has gone by meanwhile.
+    /// Returns the body for a new attempt, and ends the previous attempt. Reading the result fails
+    /// at once if the body can no longer be replayed.
     pub(crate) fn next_attempt(&self) -> Body {
         let shared = match self {
             Self::Full(bytes) => return bytes.clone().into(),
@@ -88,6 +96,7 @@ impl ReplayBody {
         };
         let upload = &mut *shared.lock();
         upload.end_attempt();
+        // No attempt has the number 0, so a body with that number fails when it is read.
         let attempt = if upload.buffer_space.is_some() {
             upload.attempt
         } else {
@@ -106,7 +115,8 @@ impl ReplayBody {
             .unwrap_or(true)
     }
 
-    /// If it can be sent again, takes it from the attempt that has it, so that it stays that way.
+    /// Returns whether the body can be replayed. If so, takes it away from the current attempt,
+    /// which could otherwise read on and overflow the buffer before the retry starts.
     pub(crate) fn reclaim(&self) -> bool {
         self.with_upload(|upload| {
             let can_replay = upload.buffer_space.is_some();
@@ -118,23 +128,25 @@ impl ReplayBody {
         .unwrap_or(true)
     }
 
-    /// How the body's own source has failed.
+    /// Returns the error of the client's original body, if reading it has failed.
     pub(crate) fn source_error(&self) -> Option<Error> {
         self.with_upload(|upload| upload.source_error.clone())
             .flatten()
     }
 
-    /// Whether its source has failed or is keeping the server waiting, which may be why the attempt has failed.
+    /// Returns whether the client's body has failed or is keeping the server waiting. A failed
+    /// attempt may then be the client's fault and not the server's.
     pub(crate) fn is_source_at_fault(&self) -> bool {
         self.with_upload(|upload| upload.is_source_stalled || upload.source_error.is_some())
             .unwrap_or(false)
     }
 
-    /// `None` for a body that was whole from the start.
+    /// Returns the progress of the upload, or `None` for a body that was in memory from the start.
     pub(super) fn progress(&self) -> Option<UploadProgress> {
         self.with_upload(|upload| upload.progress)
     }
 
+    /// Stops buffering, once no retry can follow.
     pub(crate) fn stop_buffering(&self) {
         self.with_upload(|upload| upload.buffer_space = None);
     }
@@ -157,6 +169,8 @@ impl SharedUpload {
         }
     }
 
+    /// Records that no attempt is waiting for the source any more, which restarts the request
+    /// timeout.
     fn stop_waiting(&mut self) {
         if self.progress.is_waiting_for_source {
             self.progress = UploadProgress {
@@ -166,6 +180,7 @@ impl SharedUpload {
         }
     }
 
+    /// Reads the next frame from the source, and buffers it if there is room.
     fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
         if self.finished {
             return Poll::Ready(None);
@@ -214,7 +229,7 @@ impl http_body::Body for AttemptBody {
         if *attempt != upload.attempt {
             return Poll::Ready(Some(Err(error!(
                 Unavailable,
-                "the body has gone to another attempt"
+                "the request body is now being sent by a later attempt"
             ))));
         }
         let next = match upload.buffered.get(*frames_read) {

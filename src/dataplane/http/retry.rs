@@ -1,4 +1,7 @@
-//! When a request is sent again: where that cannot do harm, or where its route says so.
+//! Decides whether to retry a request.
+//!
+//! A request is retried automatically if a retry cannot do harm. Any other retry needs a retry
+//! policy on the request's route.
 
 use std::{error::Error as _, time::Duration};
 
@@ -15,30 +18,36 @@ use crate::{
     },
 };
 
-/// For a request that no server has begun to act on.
+/// The most automatic retries of a request that no server has begun to process.
 const MAX_UNPROCESSED_RETRIES: u32 = 8;
-/// For a safe request that a pooled connection broke under. It may be what breaks them.
+/// The most automatic retries of a request with a safe method, after a reused connection broke. The
+/// limit is low because the request itself may be what breaks the connections.
 const MAX_STALE_CONNECTION_RETRIES: u32 = 2;
-/// The delays before the retries that a route's policy asks for. They are short because a caller is waiting.
+/// The delays before the retries that a route's policy asks for. They are short because a caller is
+/// waiting.
 const POLICY_BACKOFF: Backoff = Backoff::new(Duration::from_millis(25), Duration::from_millis(250));
 
-/// An attempt that got no answer.
+/// The error of an attempt that got no response.
 pub(crate) struct AttemptError {
     pub(crate) error: Error,
     stage: AttemptStage,
 }
 
+/// How far a failed attempt got, which decides whether it is safe to retry.
 #[derive(Clone, Copy, PartialEq)]
 enum AttemptStage {
-    /// It was never written, or the server has said that it did not look at it.
+    /// The request was never written, or the server has said that it did not process it.
     Unprocessed,
-    /// On a connection from the pool, which the server may have been closing anyway.
+    /// The request was sent on a reused connection, which the server may have been closing already.
     SentOnReusedConnection,
+    /// The request was sent on a new connection, and the server may have processed it.
     SentOnNewConnection,
 }
 
+/// The retry budgets of one request.
 pub(crate) struct Retries<'a> {
     route: &'a RouteDestination,
+    /// Whether the request's method is safe (read-only), as HTTP defines it.
     is_safe: bool,
     unprocessed_retries: u32,
     stale_connection_retries: u32,
@@ -71,6 +80,8 @@ impl AttemptError {
         }
     }
 
+    /// Returns whether the failure counts towards ejecting the endpoint. A request that was never
+    /// processed does not.
     pub(crate) fn counts_against_endpoint(&self) -> bool {
         self.stage != AttemptStage::Unprocessed
     }
@@ -87,7 +98,8 @@ impl<'a> Retries<'a> {
         }
     }
 
-    /// How long to wait before the next attempt, if there is to be one.
+    /// Returns how long to wait before retrying an attempt that ended with `outcome`, or `None` if
+    /// the request must not be retried.
     pub(crate) fn delay_after<B>(
         &mut self,
         outcome: &Result<Response<B>, AttemptError>,
@@ -121,7 +133,8 @@ impl<'a> Retries<'a> {
         self.use_policy_retry(matches_policy)
     }
 
-    /// [`after`](Self::after) for when no endpoint could be connected to.
+    /// Like [`delay_after`](Self::delay_after), for an attempt that could not connect to any
+    /// endpoint.
     pub(crate) fn delay_after_connect_failure(&mut self) -> Option<Duration> {
         use RetryOn::{ConnectFailure, GatewayError, Reset, ServerError};
         self.use_policy_retry(
@@ -130,6 +143,7 @@ impl<'a> Retries<'a> {
         )
     }
 
+    /// Returns whether the route's retry policy matches `response`.
     fn policy_matches<B>(&self, response: &Response<B>) -> bool {
         let status = response.status();
         self.route.retry_on_status_codes.contains(&status.as_u16())
@@ -147,6 +161,7 @@ impl<'a> Retries<'a> {
             })
     }
 
+    /// Returns whether the route's `RetryOn` lists any of `conditions`.
     fn retries_on_any(&self, conditions: &[RetryOn]) -> bool {
         self.route
             .retry_on
@@ -154,6 +169,8 @@ impl<'a> Retries<'a> {
             .any(|condition| conditions.contains(condition))
     }
 
+    /// Uses one of the route's retries and returns its delay, if the policy matched and a retry is
+    /// left. A policy without `NumRetries` allows one retry.
     fn use_policy_retry(&mut self, matches_policy: bool) -> Option<Duration> {
         (matches_policy && self.policy_retries < self.route.num_retries.max(1)).then(|| {
             self.policy_retries += 1;
@@ -162,12 +179,14 @@ impl<'a> Retries<'a> {
     }
 }
 
-/// Whether an answer counts against the endpoint that gave it.
+/// Returns whether `response` counts towards ejecting its endpoint: a 5xx, or gRPC's `UNAVAILABLE`.
 pub(crate) fn is_server_error<B>(response: &Response<B>) -> bool {
     response.status().is_server_error() || has_grpc_status(response, "14")
 }
 
-/// Only a status that comes without a message is in the head, and only that can still be retried.
+/// Returns whether the response headers have the gRPC status `code`. The status is in the headers
+/// only if the response has no messages (trailers-only), and only such a response can still be
+/// retried.
 fn has_grpc_status<B>(response: &Response<B>, code: &str) -> bool {
     response
         .headers()

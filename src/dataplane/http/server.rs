@@ -1,4 +1,4 @@
-//! Serving one HTTP connection, of either version.
+//! Serves one HTTP/1.1 or HTTP/2 connection.
 
 use std::{
     convert::Infallible,
@@ -38,12 +38,14 @@ use crate::{
     },
 };
 
-/// Boxed, since hyper and tokio each move it several times.
+/// The future of a response. It is boxed because hyper and tokio each move it several times.
 pub(crate) type ResponseFuture = BoxFuture<'static, Response<Body>>;
 
-/// What a connection has been asked, from which to tell when it should take no more requests.
+/// Tracks a connection's requests, to decide when the connection should stop accepting more: when
+/// it is idle, or has opened too many tunnels.
 #[derive(Default)]
 struct ConnectionUsage {
+    /// Whether a request has arrived since the last idle check.
     has_recent_request: AtomicBool,
     tunnels: AtomicUsize,
     tunnel_limit_reached: Notify,
@@ -59,7 +61,7 @@ impl ConnectionUsage {
         }
     }
 
-    /// Resolves after a whole period without a new request.
+    /// Resolves once a whole `period` has passed without a new request.
     async fn idle(&self, period: Duration) {
         tokio::time::sleep(period).await;
         while self.has_recent_request.swap(false, Relaxed) {
@@ -68,10 +70,14 @@ impl ConnectionUsage {
     }
 }
 
-/// Tells HTTP/2 from HTTP/1.1 by the first bytes, since Consul's proxies give ALPN no meaning.
-/// After `closing`, requests in progress finish and no more are taken.
+/// Serves HTTP on `stream` until the connection ends. Once `closing` resolves, requests in progress
+/// finish and no new ones are accepted.
 ///
-/// Not generic, so that a program holds one copy of the HTTP server however many services it has.
+/// The HTTP version is detected from the first bytes, because Consul's proxies do not use ALPN to
+/// indicate it.
+///
+/// This function is not generic, so that a program contains one copy of the HTTP server however
+/// many service types it has.
 pub(crate) async fn serve(
     stream: Box<dyn Transport>,
     closing: BoxFuture<'_, ()>,
@@ -84,7 +90,7 @@ pub(crate) async fn serve(
         .http1()
         .timer(TokioTimer::new())
         .header_read_timeout(idle_timeout);
-    // Pings end the connection of a caller who does not even answer being told to go.
+    // Keep-alive pings close the connection of a client that does not even respond to GOAWAY.
     builder
         .http2()
         .timer(TokioTimer::new())
@@ -108,7 +114,7 @@ pub(crate) async fn serve(
             NotDelivered::sync_header(&mut response);
             if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[])
             {
-                log::limited!(warn, %error, "an answer cannot be sent");
+                log::limited!(warn, %error, "a response cannot be sent");
                 response = error_format.reply(StatusCode::BAD_GATEWAY, error.to_string());
             }
             is_tunnel.fetch_or(opens_tunnel(is_connect, &response), Relaxed);
@@ -135,7 +141,8 @@ pub(crate) async fn serve(
     result.map_err(|error| Error::from_source(ErrorKind::Unavailable, error))
 }
 
-/// Serves a sidecar's own application, which shows no certificate and needs no permission.
+/// Serves a connection from a sidecar's own application, which uses no TLS and needs no
+/// authorization.
 pub(crate) async fn serve_plaintext(
     socket: TcpStream,
     service: impl HttpService,
@@ -154,16 +161,18 @@ pub(crate) async fn serve_plaintext(
     .await
 }
 
+/// Returns the service's response, or logs the service's error and returns an empty 500.
 pub(crate) fn response_or_500(outcome: Result<Response<Body>, BoxError>) -> Response<Body> {
     outcome.unwrap_or_else(|error| {
-        log::limited!(warn, %error, "the service failed to answer");
+        log::limited!(warn, %error, "the service returned an error instead of a response");
         let mut response = Response::new(Body::empty());
         *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
         response
     })
 }
 
-/// Whether `response` turns its request into a tunnel.
+/// Returns whether `response` turns its request into a tunnel, by an upgrade or a successful
+/// `CONNECT`.
 pub(crate) fn opens_tunnel(was_connect: bool, response: &Response<Body>) -> bool {
     response.status() == StatusCode::SWITCHING_PROTOCOLS
         || (was_connect && response.status().is_success())

@@ -8,12 +8,17 @@ use super::body::Body;
 use crate::runtime::{BoxError, error::Result};
 
 /// Any cloneable tower service from `Request<Body>` to a response, such as an axum router or a
-/// tonic server. It only shortens the bounds: implement `tower_service::Service`, and this follows.
+/// tonic server.
+///
+/// This trait is only shorthand for those bounds. It is implemented automatically for every
+/// suitable `tower_service::Service`.
 #[diagnostic::on_unimplemented(
     note = "it must be a `Clone + Send` tower service from `http::Request<meshpact::Body>` to an `http::Response`"
 )]
 pub trait HttpService: Respond {}
 
+/// The sealed supertrait of [`HttpService`], which waits for a service to be ready and then calls
+/// it.
 #[expect(unnameable_types, reason = "it seals `HttpService`")]
 pub trait Respond: Clone + Send + 'static {
     #[doc(hidden)]

@@ -1,4 +1,4 @@
-//! The streams that TLS and HTTP run over.
+//! The byte streams that TLS and HTTP run over.
 
 use std::{
     io,
@@ -14,13 +14,14 @@ use tokio::{
 
 use crate::runtime::reset::Reset;
 
-/// Any such stream.
+/// Any bidirectional byte stream, as a trait that can be boxed.
 pub(crate) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
-/// Writes a lone buffer with `send`. rustls and hyper always write vectors, and `writev` goes through the
-/// kernel's file layer first.
+/// A TCP stream that writes a single buffer with `send` instead of `writev`. rustls and hyper
+/// always use vectored writes, and `writev` is slower because it goes through the kernel's file
+/// layer first.
 struct Socket {
     stream: TcpStream,
     resets_until_shutdown: bool,
@@ -33,8 +34,11 @@ pub(crate) fn transport(socket: TcpStream) -> Box<dyn Transport> {
     })
 }
 
-/// A transport that is reset if it is dropped without having been shut down. hyper shuts a connection down only after
-/// its last message is complete, and an HTTP/1.0 client would take a plain close for the end of the body.
+/// Returns a transport that sends a TCP reset if it is dropped without having been shut down.
+///
+/// hyper shuts a connection down only after its last message is complete. Without the reset, an
+/// HTTP/1.0 client would mistake an aborted response for a complete one, because it takes a normal
+/// close as the end of the body.
 pub(super) fn reset_unless_shut_down(mut socket: TcpStream) -> Box<dyn Transport> {
     socket.set_reset_on_drop(true);
     Box::new(Socket {

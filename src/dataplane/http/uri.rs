@@ -1,4 +1,5 @@
-//! A request's path and host, in the form that its connection needs.
+//! Validates and rewrites a request's path and host, and adapts the request to the HTTP version of
+//! its connection.
 
 use http::{
     HeaderMap, HeaderValue, Method, Request, Uri, Version,
@@ -11,7 +12,8 @@ use http_body::Body as _;
 use super::body::Body;
 use crate::runtime::error::{Quoted, Result, ensure, error};
 
-/// `users` parses as a host without a path, and would be sent as `/`.
+/// Rejects a path that does not start with `/`. A URI such as `users` parses as a host without a
+/// path, and would otherwise be sent as `/`.
 pub(crate) fn check_path(head: &Parts) -> Result<()> {
     let Parts { method, uri, .. } = head;
     let needs_no_path =
@@ -25,7 +27,8 @@ pub(crate) fn check_path(head: &Parts) -> Result<()> {
     Ok(())
 }
 
-/// Puts the host where the version expects it: in the URI for HTTP/2, in a header for HTTP/1.1.
+/// Adapts `request` to HTTP/2 or HTTP/1.1. In particular, puts the host where that version expects
+/// it: in the URI for HTTP/2, and in the `Host` header for HTTP/1.1.
 pub(crate) fn adapt_to_version(
     request: &mut Request<Body>,
     default_host: &str,
@@ -39,7 +42,8 @@ pub(crate) fn adapt_to_version(
     };
     if !is_http2 {
         join_cookies(request.headers_mut());
-        // Unless told, hyper takes a GET of unknown length to have no body.
+        // Without an explicit `Transfer-Encoding`, hyper assumes that a GET of unknown length has
+        // no body.
         let has_unknown_length =
             !request.body().is_end_stream() && request.body().size_hint().exact().is_none();
         if has_unknown_length && !request.headers().contains_key(CONTENT_LENGTH) {
@@ -91,7 +95,7 @@ pub(crate) fn adapt_to_version(
     Ok(())
 }
 
-/// Puts `replacement` in place of the `prefix` of the path.
+/// Replaces `prefix` at the start of the path with `replacement`.
 pub(crate) fn rewrite_prefix(uri: &mut Uri, prefix: &str, replacement: &str) -> Result<()> {
     let invalid = || error!(Invalid, "the rewritten path is not valid");
     let rest = uri
@@ -108,7 +112,8 @@ pub(crate) fn rewrite_prefix(uri: &mut Uri, prefix: &str, replacement: &str) -> 
     Ok(())
 }
 
-/// HTTP/2 may carry each cookie as a header of its own, and HTTP/1.1 allows only one.
+/// Joins the `Cookie` headers. HTTP/2 may send each cookie as a separate header, but HTTP/1.1
+/// allows only one `Cookie` header.
 fn join_cookies(headers: &mut HeaderMap) {
     if headers.get_all(COOKIE).iter().nth(1).is_some() {
         let cookies: Vec<_> = headers

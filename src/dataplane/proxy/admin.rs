@@ -1,4 +1,4 @@
-//! A proxy's admin port.
+//! A proxy's admin port, which serves its readiness and its metrics.
 
 use std::{convert::Infallible, net::SocketAddr};
 
@@ -22,8 +22,9 @@ use crate::{
 
 const MAX_HEAD_BYTES: usize = 16 << 10;
 
-/// Serves `/ready` and `/metrics` for a [`Sidecar`](crate::Sidecar) or a [`Gateway`](crate::Gateway),
-/// until it is dropped. `/ready` is a 503 from the moment that the proxy begins to drain.
+/// Serves `/ready` and `/metrics` for a [`Sidecar`](crate::Sidecar) or a
+/// [`Gateway`](crate::Gateway), until it is dropped. `/ready` returns 503 as soon as the proxy
+/// begins to drain.
 #[derive(Debug)]
 pub struct Admin {
     address: SocketAddr,
@@ -31,7 +32,8 @@ pub struct Admin {
 }
 
 impl Admin {
-    /// Listens on `address`, and reports `readiness` and `metrics`. Each request is limited as a handshake is.
+    /// Listens on `address`, and serves `readiness` and `metrics`. The handshake limits in `limits`
+    /// also bound the number and the duration of admin requests.
     pub async fn bind(
         address: impl ToSocketAddrs,
         readiness: Watch<bool>,
@@ -41,7 +43,8 @@ impl Admin {
         let (listener, address) = accept::bind(address).await.context("the admin port")?;
         let (lifecycle, stop_on_drop) = Lifecycle::new(None);
         let limits = limits.clone();
-        // One request each, so that a whole connection is bounded as a handshake is.
+        // Each connection serves one request, and all of it runs as the acceptor's "handshake", so
+        // the handshake limits bound the whole connection.
         let mut acceptor = HandshakeAcceptor::new(listener, &limits);
         lifecycle.spawn(async move {
             loop {
@@ -62,12 +65,13 @@ impl Admin {
         })
     }
 
-    /// The address that it is bound to.
+    /// Returns the address that the admin port is bound to.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
 }
 
+/// Adds gauges for readiness and for the age of the proxy's view of the mesh to `metrics`.
 pub(super) fn with_readiness(metrics: Metrics, readiness: Watch<bool>) -> Metrics {
     metrics.and(move |out| {
         out.gauge("ready", "Whether the proxy is accepting connections.")

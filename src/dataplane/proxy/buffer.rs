@@ -1,26 +1,30 @@
-//! Copy buffers. A connection holds one only while it has bytes in flight.
+//! Reusable copy buffers in several sizes. A connection holds a buffer only while it has bytes in
+//! flight.
 
 use std::cell::RefCell;
 
 const SIZES: [usize; 4] = [4 << 10, 16 << 10, 64 << 10, 256 << 10];
-/// Of each size, on each thread.
+/// The most spare buffers of each size that one thread keeps.
 const MAX_SPARE: usize = 4;
 
 thread_local! {
-    /// By thread, so that taking and returning one needs no lock, and finds it still in the cache.
+    /// The spare buffers of each size. They are per thread, so that taking and returning a buffer
+    /// needs no lock, and the buffer is likely to be in the CPU cache.
     static SPARE: RefCell<[Vec<Box<[u8]>>; SIZES.len()]> = RefCell::default();
 }
 
-/// Which size a flow uses, going by what it has been carrying.
+/// An index into [`SIZES`]. Each direction of a connection adapts its size to its recent reads.
 #[derive(Clone, Copy, Default)]
 pub(super) struct BufferSize(usize);
 
+/// A buffer that returns to the thread's spares when it is dropped.
 pub(super) struct Buffer {
     pub(super) bytes: Box<[u8]>,
     size: BufferSize,
 }
 
 impl BufferSize {
+    /// Returns a spare buffer of this size, or allocates one.
     pub(super) fn take(self) -> Buffer {
         let spare = SPARE
             .try_with(|spare| spare.borrow_mut()[self.0].pop())
@@ -32,7 +36,8 @@ impl BufferSize {
         }
     }
 
-    /// Up after a read that filled the buffer, and down after one that hardly used it.
+    /// Returns the size for the next read: larger after a read that filled the buffer, and smaller
+    /// after a read that used very little of it.
     pub(super) fn after_reading(self, filled: usize) -> Self {
         match SIZES[self.0] {
             size if filled == size => Self((self.0 + 1).min(SIZES.len() - 1)),

@@ -1,4 +1,4 @@
-//! Passing an HTTP request on, and its answer back.
+//! Proxies one HTTP request to its next hop, and the response back, for both sidecars and gateways.
 
 use std::sync::Arc;
 
@@ -31,6 +31,7 @@ use crate::{
     },
 };
 
+/// An HTTP service that forwards every request to one [`NextHop`].
 #[derive(Clone)]
 pub(super) struct Forwarder {
     pub(super) workload: Workload,
@@ -38,17 +39,20 @@ pub(super) struct Forwarder {
 }
 
 pub(super) enum NextHop {
-    /// From the mesh to a sidecar's application.
+    /// From the mesh to a sidecar's local application. The value is `None` if the service has no
+    /// local port.
     Application(Watch<Option<LocalApp>>),
-    /// From that application into the mesh.
+    /// From a sidecar's local application to an upstream in the mesh.
     Upstream(Target, Protocol),
-    /// From a peer's service, which the header names, to one of ours.
+    /// From a service in a peer cluster, through the gateway, to an exported service. The header
+    /// value is the `x-forwarded-client-cert` that identifies the caller.
     Export(Target, HeaderValue),
 }
 
-/// What is behind a sidecar.
+/// The application behind a sidecar.
 pub(super) struct LocalApp {
     pub(super) client: LocalAppClient,
+    /// Whether the application is told each caller's identity in `x-forwarded-client-cert`.
     pub(super) sends_xfcc: bool,
 }
 
@@ -57,11 +61,13 @@ impl Respond for Forwarder {
         self,
         mut request: Request<Body>,
     ) -> impl Future<Output = Result<Response<Body>, BoxError>> {
-        // Any other protocol, h2c above all, would carry requests past the intentions.
+        // WebSocket is the only upgrade that is forwarded. Any other protocol, h2c above all, could
+        // carry requests that bypass the intentions.
         let is_websocket = request.version() == Version::HTTP_11
             && has_token(request.headers(), UPGRADE, "websocket");
         let client_upgrade = is_websocket.then(|| hyper::upgrade::on(&mut request));
-        // The head stays here and is lent, since each `async fn` that took it would hold two more copies.
+        // The head is stored in this future and passed down by reference, because each `async fn`
+        // that took it by value would add two copies to the size of the future.
         let error_format = ErrorFormat::of(request.headers());
         let (mut head, body) = request.into_parts();
         async move {
@@ -79,6 +85,7 @@ impl Forwarder {
         }
     }
 
+    /// Builds the response for a request that could not be forwarded.
     fn error_response(&self, failure: ForwardError, error_format: ErrorFormat) -> Response<Body> {
         let ForwardError {
             error,
@@ -101,7 +108,8 @@ impl Forwarder {
                 "the service cannot be reached",
             ),
         };
-        // Only our own application is told about our addresses and configuration.
+        // The full error can reveal addresses and configuration, so only the sidecar's own
+        // application gets it. Other callers get a summary.
         let is_for_local_app = matches!(*self.next_hop, NextHop::Upstream(..));
         let message = if is_for_local_app {
             error.to_string()
@@ -117,7 +125,8 @@ impl Forwarder {
         response
     }
 
-    /// `near` is given if a WebSocket is asked for.
+    /// Forwards the request, and handles the hop-by-hop headers in both directions.
+    /// `client_upgrade` is set if the client asked for a WebSocket.
     async fn forward(
         &self,
         head: &mut Parts,
@@ -144,7 +153,7 @@ impl Forwarder {
             let client_upgrade =
                 client_upgrade.filter(|_| has_token(response.headers(), UPGRADE, "websocket"));
             let client_upgrade = client_upgrade
-                .ok_or_else(|| error!(Unavailable, "the service switched to a protocol unasked"))?;
+                .ok_or_else(|| error!(Unavailable, "the service sent an unexpected upgrade"))?;
             self.spawn_websocket_relay(client_upgrade, hyper::upgrade::on(&mut response));
         }
         strip_hop_headers(response.headers_mut(), is_upgraded);
@@ -152,6 +161,8 @@ impl Forwarder {
         Ok(response)
     }
 
+    /// Sets or removes `x-forwarded-client-cert` as the next hop requires, and sends the request
+    /// there.
     async fn send(
         &self,
         head: &mut Parts,
@@ -188,12 +199,15 @@ impl Forwarder {
             .await?)
     }
 
+    /// Spawns a task that relays a WebSocket once both connections have been upgraded.
     fn spawn_websocket_relay(&self, client_upgrade: OnUpgrade, server_upgrade: OnUpgrade) {
         let workload = self.workload.clone();
         let busy = self.workload.lifecycle().busy();
         self.workload.lifecycle().spawn(async move {
             if let Ok((client, server)) = tokio::try_join!(client_upgrade, server_upgrade) {
-                // hyper does not give out the sockets to reset. A WebSocket shows an abort by its missing close frame.
+                // hyper does not expose the sockets, so they cannot be reset, and these wrappers
+                // ignore `Reset`. A WebSocket endpoint can still detect an abort by the missing
+                // close frame.
                 let [client, server] = [client, server].map(|side| {
                     let (reader, writer) = tokio::io::split(TokioIo::new(side));
                     tokio::io::join(reader, writer)
@@ -205,7 +219,7 @@ impl Forwarder {
     }
 }
 
-/// Removes what was meant for this hop alone, and says again that a WebSocket is wanted.
+/// Removes the hop-by-hop headers, and restores the upgrade headers for a WebSocket.
 fn strip_hop_headers(headers: &mut HeaderMap, is_websocket: bool) {
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.remove(CONTENT_LENGTH);
@@ -217,6 +231,7 @@ fn strip_hop_headers(headers: &mut HeaderMap, is_websocket: bool) {
     }
 }
 
+/// Returns whether the comma-separated header `name` contains `token`, ignoring case.
 fn has_token(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
     let mut tokens = headers
         .get_all(name)

@@ -1,4 +1,4 @@
-//! Copies two streams into each other.
+//! Copies bytes in both directions between two streams, and propagates half-closes and resets.
 
 use std::{
     io,
@@ -15,20 +15,21 @@ use tokio::{
 use super::buffer::{Buffer, BufferSize};
 use crate::runtime::{limits::Limits, reset::Reset};
 
-/// How many buffers one direction moves before the other, and other tasks, get a turn.
+/// How many buffers one direction copies before it yields to the other direction and to other
+/// tasks.
 const BUFFERS_PER_TURN: usize = 8;
 
-/// Copies between `a` and `b` until both directions have ended, and returns how many bytes went from
-/// `a` to `b` and from `b` to `a`.
+/// Copies between `a` and `b` until both directions have ended, and returns how many bytes went
+/// from `a` to `b` and from `b` to `a`.
 ///
-/// When one side stops sending, that is passed on, and the other may go on until it has been silent
-/// for [`half_close_timeout`](Limits::half_close_timeout). Buffers grow with the volume, and an idle
-/// connection holds none.
+/// When one side shuts down its writing half, the shutdown is passed on. The other side may keep
+/// sending until it has been silent for [`half_close_timeout`](Limits::half_close_timeout). Buffers
+/// grow with the throughput, and an idle connection holds no buffer.
 ///
-/// A side that has not been sent all that the other had to say is [reset](Reset) when it is dropped. So an abort,
-/// a time-out or a cancelled relay never looks like the end of a whole transfer.
+/// A side that has not received the other side's whole stream is [reset](Reset) when it is dropped.
+/// So an abort, a timeout or a cancelled relay never looks like the end of a complete transfer.
 ///
-/// A proxy with its own listener, which takes each of its clients to `db`:
+/// This example is a proxy with its own listener, which connects each of its clients to `db`:
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -95,18 +96,22 @@ pub async fn relay(
     .await
 }
 
-/// One direction.
+/// The state of one direction of a relay, which copies from a source to a sink.
 #[derive(Default)]
 struct Direction {
+    /// The buffer that is being written, and the range of it that the sink has not accepted yet.
     unwritten: Option<(Buffer, Range<usize>)>,
     buffer_size: BufferSize,
     needs_flush: bool,
-    /// How the source ended, once it has.
+    /// How the source ended: `Ok` for end of file, or its error. It is `None` while the source is
+    /// open.
     source_end: Option<io::Result<()>>,
-    /// Ends this direction only: the sink may have stopped reading and still have more to say.
+    /// The error from writing to the sink. It ends only this direction, because the sink's side may
+    /// have stopped reading and still have data to send.
     write_error: Option<io::Error>,
-    /// Whether the other direction has found the source reset. A socket reports a reset once, so after a write has
-    /// heard of it, reads show an ordinary end of file.
+    /// Whether the other direction found this source reset when writing to it. A socket reports a
+    /// reset only once, so after a write has received the error, reads show an ordinary end of
+    /// file.
     source_was_reset: bool,
     is_done: bool,
     bytes_copied: u64,
@@ -123,7 +128,8 @@ impl Direction {
             .is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset)
     }
 
-    /// Fails if the source does, after passing on what it sent before that.
+    /// Copies until this direction is finished. If the source fails, returns its error after
+    /// writing the data that was read before the failure.
     fn poll(
         &mut self,
         cx: &mut Context<'_>,
@@ -138,6 +144,8 @@ impl Direction {
         Poll::Ready(self.source_end.take().unwrap_or(Ok(())))
     }
 
+    /// Runs the copy loop. An error that it returns is the sink's; the source's error is left in
+    /// `source_end`.
     fn poll_copy(
         &mut self,
         cx: &mut Context<'_>,
@@ -158,7 +166,8 @@ impl Direction {
                 Some(Err(_)) => return sink.poll_flush(cx),
                 None if !stalled => {}
                 None => {
-                    // A TLS sink may be holding bytes back, and nothing more is coming to push them out.
+                    // The source has nothing more for now, so flush: a TLS sink may be buffering
+                    // bytes that no later write would push out.
                     if self.needs_flush {
                         ready!(sink.poll_flush(cx))?;
                         self.needs_flush = false;
@@ -171,8 +180,8 @@ impl Direction {
         Poll::Pending
     }
 
-    /// Reads until the buffer is full or the source has no more. TLS yields a record at a time, and
-    /// gathering them saves writes.
+    /// Reads until the buffer is full or the source has no more data ready. TLS yields one record
+    /// for each read, and gathering several records saves writes.
     fn fill(&mut self, cx: &mut Context<'_>, mut source: Pin<&mut impl AsyncRead>) -> Poll<()> {
         let mut buffer = self.buffer_size.take();
         let mut space = ReadBuf::new(&mut buffer.bytes);

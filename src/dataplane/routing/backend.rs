@@ -1,4 +1,5 @@
-//! An endpoint with what calls have taught us about it.
+//! An endpoint together with its runtime state: connection pool, load and passive health checking
+//! (outlier ejection).
 
 use std::{
     sync::{
@@ -13,29 +14,37 @@ use tokio::time::Instant;
 use super::endpoint::Endpoint;
 use crate::runtime::{backoff::Backoff, log};
 
-/// How many requests in a row must fail before an endpoint that accepts connections is ejected.
+/// The number of consecutive failed requests after which an endpoint is ejected. A failure to
+/// connect ejects it at once.
 const MAX_CONSECUTIVE_FAILURES: u32 = 5;
+/// How long an endpoint is ejected before its first trial call.
 const FIRST_EJECTION_TIME: Duration = Duration::from_millis(500);
 /// The lengths of the later ejections, which continue doubling from the first.
 const EJECTION_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(8));
 
-/// It lasts for as long as its endpoint does. `P` holds the connections to it, which are thus pooled by
-/// identity and not by address.
+/// An endpoint and its runtime state, which survives recompilation of the route table for as long
+/// as the endpoint is unchanged.
+///
+/// `P` is the connection pool. An [`Endpoint`] includes the expected server identity, so
+/// connections are pooled by identity and not only by address.
 pub(crate) struct Backend<P> {
     pub(crate) endpoint: Endpoint,
     pub(crate) pool: P,
     created: Instant,
-    /// In milliseconds after `born`; 0 while it is not ejected.
+    /// When the ejection ends, in milliseconds after `created`, or 0 if the endpoint is not
+    /// ejected.
     ejected_until: AtomicU64,
     consecutive_failures: AtomicU32,
+    /// The number of trial calls since the last success. Each makes the next ejection longer.
     trials: AtomicU32,
+    /// Whether a dial is still running in the background after its caller gave up. See `dial.rs`.
     pub(super) has_abandoned_dial: AtomicBool,
-    /// Whether that dial is taking too long.
+    /// Whether the abandoned dial has taken so long that new calls should avoid this endpoint.
     pub(super) is_dial_overdue: AtomicBool,
     load: LoadGuard,
 }
 
-/// Counts as one open call to an endpoint for as long as it lives.
+/// Counts as one active call to an endpoint until it is dropped, for least-request balancing.
 #[derive(Clone, Default)]
 pub(crate) struct LoadGuard(Arc<()>);
 
@@ -54,25 +63,29 @@ impl<P> Backend<P> {
         }
     }
 
+    /// Records a successful call, which clears the failure count and ends any ejection.
     pub(crate) fn record_success(&self) {
-        // Read first, so that the usual call does not write to memory that every thread shares.
+        // Read before writing, so that the common case does not write to a cache line that every
+        // thread shares.
         if self.consecutive_failures.load(Relaxed) > 0 || self.ejected_until.load(Relaxed) > 0 {
             self.consecutive_failures.store(0, Relaxed);
             self.trials.store(0, Relaxed);
             if self.ejected_until.swap(0, Relaxed) > 0 {
                 let address = self.endpoint.address();
-                log::limited!(info, %address, "an endpoint is answering again");
+                log::limited!(info, %address, "an ejected endpoint has recovered");
             }
         }
     }
 
-    /// A request got no answer, or a server error.
+    /// Records a request that got no response or a server error, and ejects the endpoint after too
+    /// many in a row.
     pub(crate) fn record_failure(&self) {
         if self.consecutive_failures.fetch_add(1, Relaxed) >= MAX_CONSECUTIVE_FAILURES - 1 {
             self.eject();
         }
     }
 
+    /// Ejects the endpoint, unless it is ejected already.
     pub(crate) fn eject(&self) {
         if self
             .ejected_until
@@ -89,8 +102,10 @@ impl<P> Backend<P> {
         }
     }
 
-    /// Whether it may have this call. When an ejection ends, one call is let through as a trial, and the
-    /// next ejection begins at once in case that fails.
+    /// Returns whether the endpoint may take a call now.
+    ///
+    /// When an ejection ends, exactly one call is admitted as a trial. The next ejection starts at
+    /// the same moment, so that other calls stay away until the trial has succeeded.
     pub(super) fn try_admit(&self) -> bool {
         if self.is_dial_overdue.load(Relaxed) {
             return false;
@@ -113,12 +128,14 @@ impl<P> Backend<P> {
         &self.load
     }
 
+    /// Returns the time `delay` from now, in milliseconds after `created`.
     fn millis_from_now(&self, delay: Duration) -> u64 {
         (self.created.elapsed() + delay).as_millis() as u64
     }
 }
 
 impl LoadGuard {
+    /// Returns the number of active calls. The backend's own guard is not counted.
     pub(crate) fn count(&self) -> usize {
         Arc::strong_count(&self.0) - 1
     }

@@ -1,18 +1,23 @@
-//! Weighted choice, without a lock.
+//! Lock-free weighted selection, used both for traffic splits and for endpoints.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+/// A fixed list of items that are picked in proportion to their weights.
 #[derive(Debug)]
 pub(crate) struct Balancer<T> {
     items: Vec<T>,
-    /// The running total of the weights.
+    /// The running total of the weights. Item `i` owns the positions from the previous total up to,
+    /// but not including, `cumulative_weights[i]`.
     cumulative_weights: Vec<u64>,
+    /// The round-robin counter. It starts at a random value.
     counter: AtomicU32,
 }
 
 impl<T> Balancer<T> {
+    /// Creates a balancer over `items`. A weight of 0 is treated as 1.
     pub(crate) fn new(items: Vec<T>, weight: impl Fn(&T) -> u32) -> Self {
-        // In lowest terms, so that the shares are exact after the shortest round.
+        // Divide the weights by their greatest common divisor, so that a full round, after which
+        // every item has had exactly its share, is as short as possible.
         let weight = |item| u64::from(weight(item).max(1));
         let divisor = items.iter().map(weight).fold(0, greatest_common_divisor);
         let mut total = 0;
@@ -31,9 +36,10 @@ impl<T> Balancer<T> {
         &self.items
     }
 
-    /// Round robin.
+    /// Picks the next item by weighted round robin. Returns `None` if there are no items.
     pub(crate) fn next(&self) -> Option<&T> {
-        // A prime stride visits every position once a round, with a heavy item's turns spread out.
+        // Stepping by a large prime visits every position once in each round. For most totals it
+        // also spreads a heavy item's picks over the round.
         const STRIDE: u64 = 2_654_435_761;
         match self.items.as_slice() {
             [only] => Some(only),
@@ -41,6 +47,7 @@ impl<T> Balancer<T> {
         }
     }
 
+    /// Picks an item at random, in proportion to its weight.
     pub(crate) fn random(&self) -> Option<&T> {
         self.item_at(fastrand::u64(..))
     }

@@ -1,15 +1,16 @@
-//! Why a service has no instance here, as far as the peerings' status tells.
+//! Uses the status of the peerings to explain why a service has no instances in this cluster's
+//! catalog.
 
 use crate::{
     model::ServiceKey,
     runtime::error::{Error, error},
 };
 
-/// What this cluster knows of one peering.
+/// The parts of a peering's status that can explain a missing service.
 pub(crate) struct PeeringSummary<'a> {
     pub(crate) name: &'a str,
     pub(crate) state: PeeringCondition,
-    /// The names that the peer last said it exports to us.
+    /// The services that the peer last reported as exported to this cluster.
     pub(crate) exports: &'a [String],
 }
 
@@ -21,7 +22,8 @@ pub(crate) enum PeeringCondition {
     Deleted,
 }
 
-/// `None` if the peerings add nothing to "it has no instance".
+/// Returns an error that says why `service` has no instances, or `None` if the peerings offer no
+/// explanation.
 pub(crate) fn explain_missing_service(
     service: &ServiceKey,
     peers: &[PeeringSummary<'_>],

@@ -1,7 +1,8 @@
-//! A dial that outlives its caller.
+//! Lets a connection attempt finish after its caller has been cancelled.
 //!
-//! A caller may give up before a silent endpoint's time is up. That says nothing about the endpoint, so the
-//! dial goes on by itself and its outcome is what counts.
+//! A caller may give up before the connect timeout of an unresponsive endpoint expires. The
+//! cancellation says nothing about the endpoint's health, so the dial continues in the background,
+//! and the endpoint is ejected if the dial then fails.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -13,19 +14,21 @@ use tokio::{runtime::Handle, time::Instant};
 use super::backend::Backend;
 use crate::runtime::{BoxFuture, error::Result, lifecycle::Lifecycle};
 
-/// Once an abandoned dial is this old, calls go elsewhere until it ends.
+/// Once an abandoned dial has run for this long, calls avoid its endpoint until the dial ends.
 const OVERDUE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Moves an unfinished dial to a background task when it is dropped.
 struct DialGuard<'a, P: Send + Sync + 'static, T: 'static> {
     backend: &'a Arc<Backend<P>>,
     lifecycle: &'a Lifecycle,
     started: Instant,
-    /// `None` once it has ended.
+    /// The dial, or `None` once it has finished.
     running: Option<BoxFuture<'static, Result<T>>>,
 }
 
 impl<P: Send + Sync + 'static> Backend<P> {
-    /// Awaits `dial`, which must have a time limit. If this is dropped first, its failure still ejects.
+    /// Awaits `dial`, which must have its own timeout. If the returned future is dropped first, the
+    /// dial continues in the background, and ejects the endpoint if it fails.
     pub(crate) async fn dial_to_completion<T: 'static>(
         self: &Arc<Self>,
         dial: BoxFuture<'static, Result<T>>,
@@ -48,7 +51,7 @@ impl<P: Send + Sync + 'static, T: 'static> Drop for DialGuard<'_, P, T> {
         let Some(dial) = self.running.take() else {
             return;
         };
-        // One for each endpoint tells as much as many would.
+        // Keep at most one background dial for each endpoint: more would reveal nothing new.
         if Handle::try_current().is_err() || self.backend.has_abandoned_dial.swap(true, Relaxed) {
             return;
         }

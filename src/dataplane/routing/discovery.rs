@@ -1,4 +1,5 @@
-//! Endpoint discovery: finds the endpoints of one destination, which may be in the local partition, in another partition or in a peer cluster.
+//! Endpoint discovery: finds the endpoints of one destination, which may be in the local partition,
+//! in another partition or in a peer cluster.
 
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ use crate::{
     tls::{bundle::PeerBundle, mutual::ExpectedServer},
 };
 
-/// Where calls are made from.
+/// The cluster and partition that calls are made from. Endpoints are resolved relative to it.
 #[derive(Clone)]
 pub(crate) struct LocalCluster {
     pub(crate) trust_domain: TrustDomain,
@@ -40,7 +41,10 @@ impl LocalCluster {
         }
     }
 
-    /// The endpoints of `destination`, or why there are none.
+    /// Returns the endpoints of `destination`, or an error that says why there are none.
+    ///
+    /// If the gateway `mode` sends the traffic through mesh gateways, the endpoints have the
+    /// gateways' addresses, and the server name and identity of the service.
     pub(super) fn endpoints(
         &self,
         inputs: &RoutingInputs<'_>,
@@ -52,7 +56,7 @@ impl LocalCluster {
         let mut direct = match service.peer {
             Some(_) if is_other_partition => Err(error!(
                 NotFound,
-                "{service} is a peer's of another partition"
+                "{service} is imported from a peer of another partition"
             )),
             Some(_) => self.imported_endpoints(inputs, service),
             None if is_other_partition => self
@@ -86,7 +90,8 @@ impl LocalCluster {
             .collect())
     }
 
-    /// The gateways of `partition`, as places to relay to: no server is expected there.
+    /// Returns the healthy gateways of `partition` as endpoints to relay bytes to. They have no
+    /// expected server identity.
     pub(super) fn gateways(
         &self,
         inputs: &RoutingInputs<'_>,
@@ -114,6 +119,7 @@ impl LocalCluster {
         Ok(endpoints)
     }
 
+    /// Fails unless the partition of `service` exports it to the local partition.
     fn check_exported(&self, inputs: &RoutingInputs<'_>, service: &ServiceKey) -> Result<()> {
         let exports = inputs.exports(&service.partition);
         let audience = Scope::new(self.partition.clone(), None);
@@ -138,6 +144,8 @@ impl LocalCluster {
         ))
     }
 
+    /// Returns the endpoints for the instances of a service in this cluster, limited to the
+    /// destination's subset if it has one.
     fn local_endpoints(
         &self,
         inputs: &RoutingInputs<'_>,
@@ -194,7 +202,8 @@ impl LocalCluster {
         })
     }
 
-    /// The gateways of the exporting cluster.
+    /// Returns the endpoints of a service imported from a peer, which are the gateways of the
+    /// exporting cluster.
     fn imported_endpoints(
         &self,
         inputs: &RoutingInputs<'_>,
@@ -218,14 +227,16 @@ impl LocalCluster {
              for it"
         );
         let reach = Reach::of_peer(peer.over_loopback);
-        // Our own roots vouch for a partition of this cluster, whether or not it is a peer.
+        // A peer may be another partition of this same cluster. Its certificates are then verified
+        // with the local roots, and not with the peering's trust bundle.
         let verifying_peer =
             (*peer.bundle.trust_domain() != self.trust_domain).then(|| peer.peer.clone());
         healthy_endpoints(service, &instances, |instance| {
             let address = instance.wan_address()?;
             reach.check_literal(&address)?;
             let meta = instance.service.connect.peer_meta.as_deref();
-            let meta = meta.ok_or_else(|| error!(Invalid, "an entry has no PeerMeta"))?;
+            let meta =
+                meta.ok_or_else(|| error!(Invalid, "an imported instance has no PeerMeta"))?;
             let (server_name, ids) = validate_peer_meta(meta, peer)?;
             Ok(Endpoint {
                 reach,
@@ -245,7 +256,9 @@ impl LocalCluster {
     }
 }
 
-/// Keeps only the names and identities that are the peer's to give.
+/// Returns the server name and the SPIFFE IDs that a peer advertised for a service. Only values in
+/// the peer's own trust domain and partition are accepted, so that a peer cannot direct calls to an
+/// identity that it does not own.
 fn validate_peer_meta(meta: &PeerMeta, peer: &PeerBundle) -> Result<(Arc<str>, Vec<SpiffeId>)> {
     let domain = peer.bundle.trust_domain();
     let partition = &peer.exported_partition;
@@ -273,6 +286,8 @@ fn validate_peer_meta(meta: &PeerMeta, peer: &PeerBundle) -> Result<(Arc<str>, V
     Ok((name.into(), ids))
 }
 
+/// Converts the healthy instances to endpoints, and skips those that cannot be converted. Fails
+/// with the last error if no endpoint remains.
 fn healthy_endpoints(
     service: &ServiceKey,
     instances: &Instances,

@@ -1,9 +1,12 @@
-//! A value compiled from watches that it picks as it goes.
+//! A derived value whose set of input watches is only discovered by computing it.
 //!
-//! Which instances matter depends on the config entries, and opening a watch can take a request to a
-//! server. So compiling notes what it lacked, a task opens that, and it is compiled again. While the
-//! same watches suffice, a change arrives before its write returns, as with any other watch. Until a
-//! missing one opens, it is compiled from the config entries as they were, so that health is still followed.
+//! Which instances a route table needs depends on the config entries, and opening a watch can take
+//! a request to a server. So the compiler records every input that it reads, a background task
+//! opens the watches that were missing, and the compiler runs again.
+//!
+//! While the open watches are enough, a change is applied before the write that caused it returns,
+//! as with any other watch. While a watch is missing, the value is compiled from the previous
+//! config entries, so that it still follows changes in instance health.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -23,25 +26,33 @@ use crate::runtime::{
     watch::Watch,
 };
 
-/// How long a call waits for a changed configuration to load before it goes by the last one.
+/// How long a call waits for a changed configuration to load before it uses the previous one.
 const CONFIG_LOAD_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// A compiled value that is kept current, together with the task that opens its input watches.
 pub(crate) struct DynamicWatch<T> {
     pub(crate) progress: Watch<LoadProgress<T>>,
     lifecycle: Lifecycle,
+    /// Dropping this sender ends the task.
     _stop_task: oneshot::Sender<()>,
 }
 
+/// The result of the latest compilation.
 pub(crate) struct LoadProgress<T> {
-    /// The last one that lacked nothing.
+    /// The latest value that was compiled with all of its inputs available.
     pub(crate) value: Option<Arc<T>>,
+    /// The inputs that the latest compilation read.
     requested: HashSet<WatchKey>,
+    /// Whether all of the requested inputs were open.
     complete: bool,
-    /// Whether exactly what was asked for is open.
+    /// Whether exactly the requested inputs are open, so that no watch needs to be opened or
+    /// closed.
     settled: bool,
+    /// Why the last attempt to open the missing watches failed, if it did.
     failure: Option<Error>,
 }
 
+/// The state that the compiler shares with the task that opens watches.
 #[derive(Default)]
 struct OpenWatches {
     open: HashMap<WatchKey, OpenWatch>,
@@ -49,7 +60,8 @@ struct OpenWatches {
 }
 
 impl<T: Send + Sync + 'static> DynamicWatch<T> {
-    /// `compile` is also given its last result.
+    /// Starts compiling the value. `compile` receives the inputs, and its previous result if there
+    /// is one.
     pub(crate) fn new(
         sources: &RoutingSources,
         compile: impl Fn(&RoutingInputs<'_>, Option<&T>) -> T + Send + 'static,
@@ -100,7 +112,8 @@ impl<T: Send + Sync + 'static> DynamicWatch<T> {
         }
     }
 
-    /// Reads the value, once it reflects what has been written so far.
+    /// Calls `read` on the value. If inputs are still loading, waits for them first, so that the
+    /// value reflects the writes that have been made so far.
     pub(crate) async fn read<U>(&self, read: impl FnOnce(&T) -> U) -> Result<U> {
         if !self.progress.peek().complete {
             Box::pin(self.wait_for_inputs()).await;
@@ -115,6 +128,8 @@ impl<T: Send + Sync + 'static> DynamicWatch<T> {
         progress.value.as_deref().map(read).ok_or_else(failure)
     }
 
+    /// Waits until the inputs have loaded or failed to load. If an earlier value can be used
+    /// instead, waits for at most [`CONFIG_LOAD_TIMEOUT`].
     async fn wait_for_inputs(&self) {
         let mut progress = self.progress.clone();
         let has_fallback = progress.get().value.is_some();
@@ -126,6 +141,8 @@ impl<T: Send + Sync + 'static> DynamicWatch<T> {
     }
 }
 
+/// Opens the watches that the compiler has requested, closes those that it no longer reads, and
+/// triggers a recompilation. Never returns.
 async fn maintain_watches<T: Send + Sync + 'static>(
     sources: RoutingSources,
     mut watch: Watch<LoadProgress<T>>,
@@ -150,6 +167,8 @@ async fn maintain_watches<T: Send + Sync + 'static>(
                 .cloned()
                 .zip(opened.into_iter().flatten()),
         );
+        // An incomplete compilation may not have requested every input that is needed, so close
+        // watches only after a complete one.
         if progress.complete {
             open.retain(|key, _| progress.requested.contains(key));
         }

@@ -1,4 +1,5 @@
-//! Where to dial, what name to send, and who must answer.
+//! An endpoint: the address to dial, the TLS server name to send, and the identity that the server
+//! must prove.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -11,31 +12,37 @@ use crate::{
     tls::mutual::ExpectedServer,
 };
 
-/// One healthy place at which a service can be reached: an instance, or a gateway of its cluster.
+/// A healthy address at which a service can be reached: an instance of the service, or a mesh
+/// gateway in front of it.
 ///
-/// Two are equal only if they also expect the same identity, so one can be the key of a connection pool.
-/// Its address alone cannot: many services share a gateway.
+/// Two endpoints are equal only if they also expect the same server identity, so an endpoint can be
+/// the key of a connection pool. Its address alone cannot, because many services share a gateway.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     pub(super) address: HostPort,
     pub(super) weight: u16,
+    /// Which IP addresses `address` is allowed to resolve to.
     pub(super) reach: Reach,
     pub(super) server_name: Option<Arc<str>>,
+    /// The identities that the server may have, and whose roots must have signed its certificate.
     pub(crate) expected: Arc<ExpectedServer>,
-    /// `None` for a place at which no service of the mesh is expected.
+    /// The service behind the endpoint, or `None` if no particular mesh service is expected there,
+    /// as for a sidecar's local application or a gateway that is only relayed to.
     pub(crate) service: Option<Arc<ServiceKey>>,
     pub(super) protocol: Protocol,
     pub(super) dialer: Dialer,
 }
 
 impl Endpoint {
-    /// Its address as registered. To dial a host name, use [`socket_addrs`](Self::socket_addrs).
+    /// Returns the address as it was registered. To dial a host name, use
+    /// [`socket_addrs`](Self::socket_addrs).
     pub fn address(&self) -> &HostPort {
         &self.address
     }
 
-    /// Resolves the address, and leaves out what a peer may not send us to: link-local addresses, and
-    /// loopback unless the peering itself runs over loopback.
+    /// Resolves the address. For an endpoint that a peer supplied, the result omits the addresses
+    /// that a peer may not direct this cluster to: link-local addresses, and loopback unless the
+    /// peering itself runs over loopback.
     pub async fn socket_addrs(&self) -> Result<Vec<SocketAddr>> {
         self.dialer
             .resolve(&self.address, self.reach)
@@ -43,17 +50,17 @@ impl Endpoint {
             .context(format_args!("cannot reach {}", self.address))
     }
 
-    /// The TLS server name to send, by which a gateway routes.
+    /// Returns the TLS server name (SNI) to send. Gateways route by this name.
     pub fn server_name(&self) -> Option<&str> {
         self.server_name.as_deref()
     }
 
-    /// Its share of the traffic.
+    /// Returns the endpoint's load-balancing weight, relative to the other endpoints.
     pub fn weight(&self) -> u16 {
         self.weight
     }
 
-    /// What the service speaks.
+    /// Returns the protocol of the service.
     pub fn protocol(&self) -> Protocol {
         self.protocol
     }
@@ -62,7 +69,8 @@ impl Endpoint {
         self.dialer.dial(&self.address, self.reach, timeout).await
     }
 
-    /// A sidecar's own application, which is spoken to without TLS.
+    /// Creates an endpoint with no server name or expected identity, such as a sidecar's local
+    /// application, which is reached without TLS.
     pub(crate) fn plaintext(address: HostPort, protocol: Protocol, dialer: &Dialer) -> Self {
         Self {
             address,

@@ -1,4 +1,5 @@
-//! The inputs from which a route table is compiled: where they come from, how their watches are opened, and how the compiler reads them.
+//! The inputs from which a route table is compiled: where they come from, how their watches are
+//! opened, and how the compiler reads them.
 
 use std::{
     cell::RefCell,
@@ -19,7 +20,7 @@ use crate::{
     tls::bundle::PeerBundle,
 };
 
-/// What watches are opened on.
+/// The parts of the mesh on which routing opens its watches.
 #[derive(Clone)]
 pub(crate) struct RoutingSources {
     pub(crate) catalog: Arc<dyn Catalog>,
@@ -29,20 +30,26 @@ pub(crate) struct RoutingSources {
     pub(crate) lifecycle: Lifecycle,
 }
 
-/// What compiling reads. Whatever is not open yet reads as empty, and the result is thrown away.
+/// The compiler's view of the mesh, which records every input that is read.
+///
+/// An input whose watch is not open yet reads as empty, and the compiled value is then discarded.
 pub(crate) struct RoutingInputs<'a> {
     open: &'a HashMap<WatchKey, OpenWatch>,
     requested: RefCell<HashSet<WatchKey>>,
-    /// The config entries that have been read. Any that it starts with stand in for the current ones.
+    /// The config entries that have been read. Entries that are in the cache from the start take
+    /// the place of the current ones.
     config_cache: RefCell<ConfigCache>,
 }
 
+/// The config entries that one compilation has read.
 #[derive(Clone, Default)]
 pub(super) struct ConfigCache {
     entries: HashMap<ConfigKey, Option<ConfigEntry>>,
+    /// The sameness groups of each partition.
     groups: HashMap<Partition, Vec<ConfigEntry>>,
 }
 
+/// Identifies one input of the compiler.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum WatchKey {
     Entry(ConfigKey),
@@ -54,6 +61,7 @@ pub(super) enum WatchKey {
     Bundles,
 }
 
+/// The open watch for a [`WatchKey`].
 #[derive(Clone)]
 pub(super) enum OpenWatch {
     Entry(Watch<Option<ConfigEntry>>),
@@ -118,6 +126,8 @@ impl OpenWatch {
     }
 }
 
+/// Records that an input was requested, and returns its value, or an empty value if its watch is
+/// not open.
 macro_rules! read {
     ($inputs:expr, $key:expr, $variant:ident) => {{
         let key = $key;

@@ -1,4 +1,17 @@
-//! From config entries and instances to the endpoints that may be dialed, and which to try first.
+//! Turns config entries and instances into the endpoints that a call may use, and decides which
+//! endpoint to try first.
+//!
+//! A route table is compiled for each upstream, and recompiled when its inputs change:
+//!
+//! - `inputs` gives the compiler its view of the catalog, config entries, exports and trust
+//!   bundles.
+//! - `dynamic_watch` opens the watches that the compiler turns out to need, and reruns it.
+//! - `table` is the compiler and its result. It takes the caller's overrides from
+//!   `upstream_settings`, and each destination's `endpoint`s from `discovery`.
+//!
+//! For each call, the table picks a route `target`, which tries one `backend` after another.
+//! `balancer` makes the weighted choices, and `dial` finishes a connection attempt whose caller has
+//! given up. `diagnose` explains why a service has no instances.
 
 pub(crate) mod backend;
 mod balancer;

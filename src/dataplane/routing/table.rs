@@ -1,4 +1,5 @@
-//! Everything that decides where the calls to one name go, compiled.
+//! The route table of one upstream: its discovery chain, compiled together with the endpoints of
+//! every target.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -19,37 +20,47 @@ use crate::{
     runtime::error::{Result, error},
 };
 
+/// An immutable snapshot of where the calls to one upstream go. `P` is the type of each backend's
+/// connection pool.
 pub(crate) struct RouteTable<P> {
-    /// `None` for an import that has no entry to say.
+    /// The upstream's protocol. It is `None` for an imported service while no imported instance
+    /// states the protocol.
     pub(crate) protocol: Option<Protocol>,
-    /// For want of that: what it spoke last, or else what the caller has set.
+    /// Used when `protocol` is `None`: the last protocol seen for this upstream, or else the
+    /// caller's override.
     pub(crate) presumed_protocol: Option<Protocol>,
+    /// The most recent `protocol` that was not `None`, carried over from earlier tables.
     last_protocol: Option<Protocol>,
-    /// The last matches every request.
+    /// The routes in matching order, each as a balancer over its splits. The last is the default
+    /// route, which matches every request.
     routes: Vec<Balancer<Arc<RouteTarget<P>>>>,
 }
 
-/// Who is calling.
+/// Whose calls a route table is for. This decides how much of the discovery chain applies.
 #[derive(Clone)]
 pub(crate) enum CallerKind {
-    /// One of our services.
+    /// A service in this cluster, which runs the whole discovery chain.
     Service(ServiceKey),
-    /// A gateway, with a peer's call to an exported name.
+    /// A gateway that is handling a peer's call to an exported service.
     GatewayIngress,
-    /// A gateway, with a connection whose caller has already run the chain.
+    /// A gateway that is relaying a connection whose caller has already run the discovery chain.
     GatewayRelay,
 }
 
+/// The state of one compilation.
 struct TableBuilder<'a, P> {
     inputs: &'a RoutingInputs<'a>,
     local: &'a LocalCluster,
     caller_kind: &'a CallerKind,
     settings: UpstreamSettings,
+    /// The backends of the previous table and those created so far, so that each endpoint has only
+    /// one.
     backends: HashMap<Endpoint, Arc<Backend<P>>>,
 }
 
 impl<P: Default> RouteTable<P> {
-    /// The endpoints that `earlier` had keep their connections and their record.
+    /// Compiles the table for `service`. Endpoints that were also in the `previous` table keep
+    /// their connections and their ejection state.
     pub(crate) fn compile(
         inputs: &RoutingInputs<'_>,
         local: &LocalCluster,
@@ -115,7 +126,8 @@ impl<P: Default> RouteTable<P> {
 }
 
 impl<P> RouteTable<P> {
-    /// Where one call goes. Without a request, no route but the last applies.
+    /// Picks the target for one call: the first route that matches `request`, and then one of its
+    /// splits by weight. Without a request, only the default route applies.
     pub(crate) fn pick(&self, request: Option<RequestHead<'_>>) -> Option<&Arc<RouteTarget<P>>> {
         let (default_route, conditional) = self.routes.split_last()?;
         let matches_request = |splits: &&Balancer<Arc<RouteTarget<P>>>| {
@@ -134,7 +146,8 @@ impl<P> RouteTable<P> {
             .next()
     }
 
-    /// The endpoints that the last route prefers now, weighted by their splits.
+    /// Returns the endpoints in the first failover tier of each split of the default route. If
+    /// there are several splits, the weights are scaled by each split's share.
     pub(crate) fn endpoints(&self) -> Vec<Endpoint> {
         let targets = self.routes.last().map_or(&[][..], Balancer::items);
         let mut endpoints = Vec::new();
@@ -168,6 +181,8 @@ impl<P> RouteTable<P> {
 }
 
 impl<P: Default> TableBuilder<'_, P> {
+    /// Returns the discovery chain for `service`. An imported service and a relayed connection get
+    /// a trivial chain that leads straight to the service or its subset.
     fn chain(&self, service: &ServiceKey, hints: &Hints) -> Result<DiscoveryChain> {
         let subset = match self.caller_kind {
             _ if service.peer.is_some() => None,
@@ -200,6 +215,7 @@ impl<P: Default> TableBuilder<'_, P> {
         }))
     }
 
+    /// Builds the balancer over the splits of one route, leaving out those with no share.
     fn build_splits(
         &mut self,
         service: &ServiceKey,
@@ -215,6 +231,8 @@ impl<P: Default> TableBuilder<'_, P> {
         })
     }
 
+    /// Builds the target for one split, with a failover tier for each of its destinations that has
+    /// endpoints.
     fn build_target(
         &mut self,
         service: &ServiceKey,
@@ -225,7 +243,9 @@ impl<P: Default> TableBuilder<'_, P> {
         let mut last_resort_tiers = Vec::new();
         let mut errors = Vec::new();
         for target in &split.targets {
-            // A peer's gateway can be well while the service behind it is not.
+            // An imported service's endpoints are the peer's gateways, which can be healthy while
+            // the service behind them is not. So check the service's own instances if there is
+            // another target to fail over to.
             let is_import_with_failover = split.targets.len() > 1 && target.service.peer.is_some();
             let instances = is_import_with_failover.then(|| self.inputs.instances(&target.service));
             let best_health = instances
@@ -239,7 +259,8 @@ impl<P: Default> TableBuilder<'_, P> {
                         "{} has no healthy instance", target.service
                     ));
                 }
-                // It may be a name that the peer routes elsewhere.
+                // The peer reports no instances, but it may route this name to another service.
+                // Keep the tier, and try it last.
                 (Ok(tier), Some(None)) => last_resort_tiers.push(tier),
                 (Ok(tier), _) => tiers.push(tier),
             }
@@ -265,6 +286,7 @@ impl<P: Default> TableBuilder<'_, P> {
         }
     }
 
+    /// Builds the balancer over the endpoints of one destination.
     fn build_tier(&mut self, target: &Destination) -> Result<Balancer<Arc<Backend<P>>>> {
         let partition = &target.service.partition;
         let endpoints = match self.caller_kind {

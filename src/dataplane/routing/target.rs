@@ -1,4 +1,5 @@
-//! Where one call goes once its route and split are known: which target, and which endpoint of that.
+//! The last step of routing: once a call's route and split are known, chooses an endpoint, and
+//! fails over to others.
 
 use std::sync::Arc;
 
@@ -16,21 +17,23 @@ use crate::{
     runtime::error::{Error, Result, error},
 };
 
-/// How many endpoints of one target a call tries before it moves on.
+/// The number of endpoints that a call tries in one failover tier before it moves to the next.
 const MAX_ATTEMPTS_PER_TIER: usize = 4;
 
+/// One split of one route, with the endpoints that can serve it.
 pub(crate) struct RouteTarget<P> {
-    /// The first target.
+    /// The primary destination, before any failover.
     pub(crate) service: ServiceKey,
     pub(crate) route: Arc<Route>,
     pub(crate) split: ChainSplit,
-    /// The endpoints of each target that has any, in the order of failover.
+    /// One balancer for each destination that has endpoints, in failover order.
     pub(super) tiers: Vec<Balancer<Arc<Backend<P>>>>,
+    /// Why there are no endpoints, if `tiers` is empty.
     pub(crate) no_endpoint_error: Option<Error>,
 }
 
 impl<P> RouteTarget<P> {
-    /// Leads to `endpoint` alone.
+    /// Creates a target that has `endpoint` as its only endpoint.
     pub(crate) fn single(
         service: ServiceKey,
         endpoint: Endpoint,
@@ -50,8 +53,11 @@ impl<P> RouteTarget<P> {
         }
     }
 
-    /// Runs `connect` on one endpoint after another until it succeeds, and ejects those on which it fails.
-    /// The ejected ones, and `avoid`, come last.
+    /// Runs `connect` on one endpoint after another until it succeeds, and ejects each endpoint on
+    /// which it fails.
+    ///
+    /// Endpoints that are already ejected, and `avoid`, are tried only after the others have
+    /// failed.
     pub(crate) async fn try_endpoints<'a, F: Future<Output = Result<T>>, T>(
         &'a self,
         avoid: Option<&Arc<Backend<P>>>,
@@ -101,7 +107,8 @@ impl<P> RouteTarget<P> {
         })
     }
 
-    /// What to hold while a call to `backend` is open, if the policy counts those.
+    /// Returns a guard to hold while a call to `backend` is active, if the balancing policy counts
+    /// active calls.
     pub(crate) fn load_guard(&self, backend: &Backend<P>) -> Option<LoadGuard> {
         matches!(self.split.balancing, Balancing::LeastRequest(_)).then(|| backend.load().clone())
     }
@@ -110,7 +117,10 @@ impl<P> RouteTarget<P> {
         self.tiers.iter().flat_map(Balancer::items)
     }
 
-    /// The policy's own choices first, so that an ejected endpoint's share is spread over all the others.
+    /// Returns the backends of `tier` in the order in which to try them, possibly with repeats.
+    ///
+    /// Several picks by the balancing policy come before the plain list, so that an ejected
+    /// endpoint's share is spread over all the other endpoints.
     fn candidates<'a>(
         &self,
         tier: &'a Balancer<Arc<Backend<P>>>,

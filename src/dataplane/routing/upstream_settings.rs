@@ -1,4 +1,5 @@
-//! Merges the settings that a caller has for one upstream, from its proxy registration, its `service-defaults` and `proxy-defaults`.
+//! Merges the settings that a caller has for one upstream, from its proxy registration, its
+//! `service-defaults` and `proxy-defaults`.
 
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use crate::{
     policy::config_snapshot::ConfigReader,
 };
 
-/// What the caller's side has set for one upstream.
+/// The caller's settings for one upstream.
 #[derive(Default)]
 pub(super) struct UpstreamSettings {
     pub(super) mode: Option<GatewayMode>,
@@ -20,7 +21,8 @@ pub(super) struct UpstreamSettings {
 }
 
 impl UpstreamSettings {
-    /// Each list has the strongest source first.
+    /// Looks up the settings of `caller` for `service`. For each setting, the sources are listed in
+    /// order of precedence.
     pub(super) fn lookup(
         inputs: &RoutingInputs<'_>,
         caller: &ServiceKey,

@@ -1,4 +1,7 @@
-//! The counters of one workload or gateway. Counting is one look-up in an immutable map, and atomic additions.
+//! The traffic counters of one workload or gateway, and the task that reports them to the cluster.
+//!
+//! There is one meter for each edge, which is a pair of a source and a destination service.
+//! Counting takes one look-up in an immutable map, and atomic additions.
 
 use std::{
     array,
@@ -35,21 +38,26 @@ use crate::{
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
 const FINAL_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
-/// An edge with no traffic and no open connection for this long is forgotten.
+/// A meter is removed once it has had no traffic and no open connection for this long.
 const METER_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
 
+/// All the meters of one workload or gateway.
 pub(crate) struct Meters {
-    /// By the hash of their series, so that a look-up clones no name.
+    /// The meters, keyed by the hash of their series so that a look-up does not have to clone any
+    /// name.
     by_hash: ArcSwap<HashMap<u64, Arc<Meter>>>,
     hasher: RandomState,
+    /// The number of meters beyond which new edges are merged into an "others" series.
     max_meters: usize,
     partition: Partition,
     collector: Option<Arc<dyn Collector>>,
-    /// What each has been reported as, and when that last changed.
+    /// For each meter, the totals at the last report, and when those totals last changed.
     reported: Mutex<HashMap<u64, (Figures, Instant)>>,
+    /// Counts the connections that were refused because a connection limit was reached.
     pub(crate) shed: ShedCounter,
 }
 
+/// The counters of one edge.
 pub(crate) struct Meter {
     pub(crate) series: Series,
     pub(crate) counts: Counts,
@@ -68,7 +76,8 @@ pub(crate) struct Counts {
 }
 
 impl Meters {
-    /// They are reported until `lifecycle` stops, and once more then.
+    /// Creates the meters, and starts a task that reports them periodically until `lifecycle`
+    /// stops, and once more after that.
     pub(crate) fn start(mesh: &Mesh, lifecycle: &Lifecycle) -> Arc<Self> {
         let partition = mesh.partition_name();
         let max_meters = mesh.limits().max_edges;
@@ -85,7 +94,8 @@ impl Meters {
         });
         let this = meters.clone();
         let stopped = lifecycle.reached(Phase::Stopped);
-        // Not tied to the lifecycle, because its last step comes after that has stopped.
+        // The task is not spawned on the lifecycle, because the final report is sent after the
+        // lifecycle has stopped.
         tokio::spawn(async move {
             let reporting = async {
                 loop {
@@ -101,6 +111,10 @@ impl Meters {
         meters
     }
 
+    /// Returns the meter for an edge, and creates it if necessary.
+    ///
+    /// Once the limit is reached, each end of a new edge other than the observer itself is counted
+    /// as "others".
     pub(crate) fn meter(
         &self,
         observer: Observer,
@@ -115,7 +129,8 @@ impl Meters {
         if let Some(meter) = by_hash.get(&id).filter(is_same_edge) {
             return meter.clone();
         }
-        // A peer can make up callers without end, and must not crowd out everyone else.
+        // A peer can invent any number of caller names, so each peer may use only half of the
+        // meters.
         let meters_of_peer = || {
             by_hash
                 .values()
@@ -140,7 +155,8 @@ impl Meters {
         })
     }
 
-    /// `rest` with these added. Holding it keeps nothing running.
+    /// Returns `metrics` with the traffic counters added. Holding the result does not keep any task
+    /// running.
     pub(crate) fn add_to(self: &Arc<Self>, metrics: Metrics, cluster: &Datacenter) -> Metrics {
         let this = self.clone();
         let cluster = cluster.clone();
@@ -156,7 +172,7 @@ impl Meters {
         })
     }
 
-    /// The last report, which holds up a shutdown only briefly.
+    /// Sends the final report, with a short timeout so that it cannot hold up a shutdown for long.
     pub(crate) async fn flush(&self) {
         _ = tokio::time::timeout(FINAL_REPORT_TIMEOUT, self.report()).await;
     }
@@ -180,7 +196,10 @@ impl Meters {
         meter
     }
 
-    /// A report that fails is not repeated: it may have arrived, and a gap misleads less than a spike.
+    /// Sends the increments since the last report to the collector, and removes idle meters.
+    ///
+    /// A failed report is not retried. It may have arrived after all, and a gap in the graph is
+    /// less misleading than traffic that is counted twice.
     async fn report(&self) {
         let mut reported = self.reported.lock().await;
         let mut increments = Vec::new();
@@ -231,7 +250,8 @@ impl Counts {
 
     fn read(&self) -> Figures {
         Figures {
-            // These two first, so that they are never ahead of the calls that they are a part of.
+            // Read errors and denials first, so that they never exceed the totals that include
+            // them.
             errors: self.errors.load(Relaxed),
             denials: self.denials.load(Relaxed),
             connections: self.connections.load(Relaxed),

@@ -1,4 +1,7 @@
-//! One connection or request, as it is counted and logged. That is finished on drop, so cancelled work counts too.
+//! Recorders that count one connection or request and write its access log line.
+//!
+//! A recorder finishes its work when it is dropped, so cancelled connections and requests are
+//! recorded too.
 
 use std::{
     io,
@@ -19,9 +22,11 @@ use crate::{
 
 /// The `tracing` target of the access log.
 const ACCESS_LOG_TARGET: &str = "meshpact::access";
-/// The gRPC codes that are the server's fault, as OpenTelemetry has them.
+/// The gRPC status codes that OpenTelemetry classifies as server errors: `UNKNOWN`,
+/// `DEADLINE_EXCEEDED`, `UNIMPLEMENTED`, `INTERNAL`, `UNAVAILABLE` and `DATA_LOSS`.
 const GRPC_SERVER_ERRORS: [&str; 6] = ["2", "4", "12", "13", "14", "15"];
 
+/// How a connection or request ended.
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {
     Ok,
@@ -30,6 +35,8 @@ enum Outcome {
     Cancelled,
 }
 
+/// Records one connection. "Sent" is always the direction from the source to the destination,
+/// whichever end is recording.
 pub(crate) struct ConnectionRecorder {
     meter: Arc<Meter>,
     started: Instant,
@@ -39,17 +46,19 @@ pub(crate) struct ConnectionRecorder {
     has_finished_writing: bool,
 }
 
-/// A connection that is being made. One that opens has a tally of its own, so this counts only those that do not.
+/// Records an outbound connection attempt that fails or is cancelled. An attempt that succeeds is
+/// not counted here, because the open connection has its own [`ConnectionRecorder`].
 pub(crate) struct AttemptRecorder {
     meter: Option<Arc<Meter>>,
     started: Instant,
 }
 
+/// Records one HTTP request. The request counts as cancelled unless a method sets another outcome.
 pub(crate) struct RequestRecorder {
     meter: Arc<Meter>,
     started: Instant,
     outcome: Outcome,
-    /// Only while the access log is on.
+    /// The fields for the access log, or `None` if that log is disabled.
     log_fields: Option<Box<AccessLogFields>>,
 }
 
@@ -71,7 +80,8 @@ impl Outcome {
 
     fn count(self, meter: &Meter) {
         match self {
-            // A service that hangs shows only in its callers giving up.
+            // Cancellations count as errors, because the only sign of a hung service is that its
+            // callers give up.
             Self::Error | Self::Cancelled => _ = meter.counts.errors.fetch_add(1, Relaxed),
             Self::Denied => _ = meter.counts.denials.fetch_add(1, Relaxed),
             Self::Ok => {}
@@ -105,7 +115,7 @@ impl ConnectionRecorder {
         self.meter.counts.record_latency(latency);
     }
 
-    /// Only the first failure counts.
+    /// Records that the connection has failed. Only the first failure is counted.
     pub(crate) fn fail(&mut self, error: &Error) {
         if self.failure.is_none() {
             Outcome::from_error(error).count(&self.meter);
@@ -113,7 +123,8 @@ impl ConnectionRecorder {
         }
     }
 
-    /// For the log alone, since its request is what counts as denied.
+    /// Marks the connection as denied in the access log without counting a denial. The denial is
+    /// counted for the request that gets the 403.
     pub(crate) fn log_denial(&mut self, denial: &Error) {
         self.failure = Some(denial.clone());
     }
@@ -122,7 +133,10 @@ impl ConnectionRecorder {
         self.has_finished_writing = true;
     }
 
-    /// A server that hangs up first, having said nothing, is how a sidecar's dead application looks from afar.
+    /// Records the end of the incoming stream.
+    ///
+    /// On the client's side, it is a failure if the server closes first without having sent
+    /// anything: that is what a caller sees when the application behind a sidecar is down.
     pub(crate) fn finished_reading(&mut self) {
         if self.meter.series.observer == Observer::Source
             && self.received == 0
@@ -130,19 +144,22 @@ impl ConnectionRecorder {
         {
             self.fail(&Error::new(
                 ErrorKind::Unavailable,
-                "it was closed without an answer",
+                "the server closed the connection without sending anything",
             ));
         }
     }
 
-    /// A server that denies a connection closes it without a word, and that is all that its caller learns.
+    /// Records a read error as a failure if no bytes have been received yet. A server denies a TCP
+    /// connection by closing it without sending anything, so this is the client's only sign of a
+    /// denial.
     pub(crate) fn record_read_error(&mut self, kind: ErrorKind, cause: &io::Error) {
         if self.received == 0 {
             self.fail(&Error::new(kind, cause));
         }
     }
 
-    /// From the end that faces the other service; at a gateway, the caller.
+    /// Counts bytes read from the socket that faces the other service. At a gateway, that is the
+    /// caller's socket.
     pub(crate) fn record_read(&mut self, bytes: usize) {
         self.record_bytes(bytes as u64, self.meter.series.observer != Observer::Source);
     }
@@ -193,6 +210,7 @@ impl AttemptRecorder {
         }
     }
 
+    /// Attributes the attempt to another edge, once routing has chosen the destination.
     pub(crate) fn set_meter(&mut self, meter: Arc<Meter>) {
         self.meter = Some(meter);
     }
@@ -216,7 +234,10 @@ impl AttemptRecorder {
 impl Drop for AttemptRecorder {
     fn drop(&mut self) {
         self.record_failure(|| {
-            Error::new(ErrorKind::TimedOut, "its caller gave up before it was open")
+            Error::new(
+                ErrorKind::TimedOut,
+                "the caller gave up before the connection was open",
+            )
         });
     }
 }
@@ -273,7 +294,8 @@ impl RequestRecorder {
         }
     }
 
-    /// For one whose answer is the host's to give.
+    /// Records that the request was authorized. This is for requests that the host serves itself,
+    /// whose responses the library never sees.
     pub(crate) fn record_authorized(mut self) {
         self.outcome = Outcome::Ok;
     }
@@ -302,7 +324,7 @@ impl Drop for RequestRecorder {
             outcome = self.outcome.as_str(),
             error = log_fields.error.as_ref().map(display),
             method = log_fields.method.as_str(),
-            // Without the query, which often holds secrets.
+            // The query string is left out, because it often contains secrets.
             path = log_fields.uri.path(),
             status = log_fields.status.map(|status| status.as_u16()),
             duration_ms = elapsed_ms(self.started),

@@ -1,6 +1,7 @@
 //! Authorizes inbound connections and requests against the intentions.
 //!
-//! Each decision returns a [`Permit`], which is checked again whenever the [`InboundView`] changes, and is revoked if the decision no longer holds.
+//! Each decision returns a [`Permit`], which is checked again whenever the [`InboundView`] changes,
+//! and is revoked if the decision no longer holds.
 
 use std::sync::Arc;
 
@@ -26,7 +27,8 @@ use crate::{
     tls::trust::Trust,
 };
 
-/// Everything that a decision reads, as one value so that its parts agree.
+/// Everything that an authorization decision reads, in one snapshot so that the parts are
+/// consistent with each other.
 pub(super) struct InboundView {
     pub(super) phase: Phase,
     pub(super) token_status: TokenStatus,
@@ -34,25 +36,26 @@ pub(super) struct InboundView {
     pub(super) policy: Policy,
 }
 
-/// What a connection is admitted for.
+/// What a connection is authorized for.
 #[derive(Clone, Copy)]
 pub(crate) enum ConnectionPurpose {
-    /// Bytes that nobody will look at.
+    /// An opaque byte stream, in which no request will be checked.
     Tcp,
-    /// Requests, each of which will be decided.
+    /// HTTP requests, each of which will be authorized separately.
     Http,
-    /// Being told that it is denied.
+    /// Only receiving a 403. The caller must still be trusted, but the intentions are not checked.
     DenialResponse,
 }
 
 impl InboundView {
+    /// Decides whether `caller` may have a connection for `purpose`.
     pub(super) fn admit(&self, caller: &Caller, purpose: ConnectionPurpose) -> Result<()> {
         self.check_preconditions(caller)?;
         if caller.is_gateway() {
             ensure!(
                 !matches!(purpose, ConnectionPurpose::Tcp),
                 Denied,
-                "the gateway brings HTTP requests, and this service takes bytes"
+                "the gateway forwards HTTP requests, but this service accepts only TCP streams"
             );
             return Ok(());
         }
@@ -64,13 +67,16 @@ impl InboundView {
         }
     }
 
+    /// Checks what must hold whatever the intentions say: the workload has not stopped, its ACL
+    /// token has not been refused, and the caller is still trusted.
     fn check_preconditions(&self, caller: &Caller) -> Result<()> {
         self.phase.before(Phase::Stopped)?;
         self.token_status.check_admits()?;
         caller.check_still_trusted(&self.trust)
     }
 
-    /// Normalises `request`, and returns who is making it.
+    /// Normalizes `request`, and returns its real caller: `sender`, or the service that `sender`
+    /// names if `sender` is the gateway.
     fn normalize_and_identify<B>(
         &self,
         sender: &Caller,
@@ -89,9 +95,11 @@ impl InboundView {
 }
 
 impl Workload {
-    /// Decides whether `caller` may have a connection, and counts one. It takes no lock and does not wait.
+    /// Decides whether `caller` may have a connection, and counts the connection in the metrics. It
+    /// takes no lock and does not wait.
     ///
-    /// It is for a proxy that runs TLS itself: [`accept`](Self::accept) has done this already.
+    /// This is for a proxy that runs TLS itself. [`accept`](Self::accept) already includes the
+    /// check.
     pub fn authorize(&self, caller: &Caller) -> Result<Permit> {
         self.permit_or_record_denial(
             caller,
@@ -100,14 +108,16 @@ impl Workload {
         )
     }
 
-    /// Normalises `request` in place, and decides whether `caller` may make it. It takes no lock and
-    /// does not wait. Pass on the request as it is afterwards.
+    /// Normalizes `request` in place, and decides whether `caller` may make it. It takes no lock
+    /// and does not wait. Forward the normalized request, not a copy of the original.
     ///
-    /// If the connection is from this cluster's gateway, the request is a peer's and is decided as such.
-    /// Either way it is left with its real [`Caller`] among its extensions.
+    /// If the connection is from this cluster's gateway, the request comes from a service in a peer
+    /// cluster, and is authorized as that service. In both cases the real [`Caller`] is added to
+    /// the request's extensions.
     ///
-    /// The stream closes by itself only when its sender may make no request at all. To end this one if a later rule
-    /// denies it, await the permit, and pass it to [`Body::until_revoked`](crate::Body::until_revoked) with the answer.
+    /// The connection closes by itself only when its caller may no longer make any request. To end
+    /// this request if a later rule denies it, await the permit's revocation, and pass the permit
+    /// to [`Body::until_revoked`](crate::Body::until_revoked) for the response body.
     pub fn authorize_request<B>(
         &self,
         caller: &Caller,
@@ -120,7 +130,8 @@ impl Workload {
         Ok(permit)
     }
 
-    /// [`authorize_request`](Self::authorize_request), with what is to be told of the answer.
+    /// Implements [`authorize_request`](Self::authorize_request), and also returns the recorder on
+    /// which to record the response.
     pub(super) fn authorize_and_record<B>(
         &self,
         caller: &Caller,
@@ -134,7 +145,8 @@ impl Workload {
             .and_then(|caller| {
                 real_caller = Some(caller.clone());
                 request.extensions_mut().insert(caller.clone());
-                // Kept so that a rule which arrives while the request is running can be tried on it.
+                // Keep a copy of the request head, so that the permit can be checked again if the
+                // intentions change while the request is running.
                 let method = request.method().clone();
                 let uri = request.uri().clone();
                 let headers = request.headers().clone();
@@ -174,7 +186,9 @@ impl Workload {
         Some(RequestRecorder::new(meter, request.method(), request.uri()))
     }
 
-    /// The gateway's connections carry many callers' requests, so it is the one to count them.
+    /// Starts recording a connection from `caller`. A connection from the gateway is not recorded,
+    /// because it carries the requests of many callers, and the gateway counts those callers'
+    /// connections.
     pub(super) fn inbound_connection_recorder(
         &self,
         caller: &Caller,
@@ -201,6 +215,7 @@ impl Workload {
             })
     }
 
+    /// Returns a permit that lasts for as long as `caller` may have a connection for `purpose`.
     pub(crate) fn connection_permit(
         &self,
         caller: &Caller,

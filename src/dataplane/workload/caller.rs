@@ -1,4 +1,4 @@
-//! Who is at the other end of an inbound connection.
+//! The authenticated identity at the other end of an inbound connection.
 
 use std::{
     fmt,
@@ -15,32 +15,33 @@ use crate::{
     tls::trust::{Trust, Verified},
 };
 
-/// A service whose certificate has been verified, here or by this cluster's gateway. It displays as `web`,
-/// or `web@west` for a peer's.
+/// A calling service whose certificate has been verified, either by this workload or by this
+/// cluster's gateway. It displays as `web`, or as `web@west` for a service in the peer `west`.
 ///
-/// An HTTP handler finds it among the request's extensions. With the `axum` feature it is also an
-/// extractor.
+/// An HTTP handler finds the caller in the request's extensions. With the `axum` feature, `Caller`
+/// is also an extractor.
 #[derive(Clone)]
 pub struct Caller(Arc<CallerInner>);
 
 struct CallerInner {
     key: ServiceKey,
     proof: Proof,
-    /// What a sidecar tells its application, made once for a connection.
+    /// The `x-forwarded-client-cert` value that a sidecar sends to its application, cached so that
+    /// it is built once for each connection.
     sidecar_xfcc_cache: OnceLock<HeaderValue>,
 }
 
+/// How the caller's identity was established.
 enum Proof {
+    /// The caller presented this certificate in the TLS handshake.
     Certificate(Verified),
-    /// The word of the gateway at the other end.
-    Forwarded {
-        id: SpiffeId,
-        gateway: Caller,
-    },
+    /// This cluster's gateway verified the caller, and named it in `x-forwarded-client-cert`.
+    Forwarded { id: SpiffeId, gateway: Caller },
 }
 
 impl Caller {
-    /// `home` is the partition that was called, which holds the peering if the caller is a peer's.
+    /// Creates the caller that presented the certificate `verified`. `local_partition` is the
+    /// partition that was called, which owns the peering if the caller is in a peer cluster.
     pub(crate) fn new(verified: Verified, local_partition: &Partition) -> Result<Self> {
         let id = &verified.id;
         let peer = &verified.peer;
@@ -66,13 +67,14 @@ impl Caller {
         &self.0.sidecar_xfcc_cache
     }
 
-    /// The peer's service `id`, on the word of this caller, which must be the gateway.
+    /// Returns the caller for `id`, an identity that `self` has forwarded. Fails unless `self` is
+    /// the gateway and `id` belongs to a peer.
     pub(super) fn forwarded_caller(&self, id: SpiffeId, trust: &Trust) -> Result<Self> {
         let (peer, _) = trust.voucher(&id)?;
         let peer = peer.filter(|_| self.is_gateway()).ok_or_else(|| {
             error!(
                 Denied,
-                "a gateway speaks only for peers' services, and not for {id}"
+                "a gateway may forward only the identities of services in peers, not {id}"
             )
         })?;
         let key = id.caller_key(Some(peer), &self.key().partition)?;
@@ -85,22 +87,23 @@ impl Caller {
         ))
     }
 
-    /// The service's name. Another cluster may have one of the same name: see [`peer`](Self::peer).
+    /// Returns the service's name. Another cluster may have a service with the same name: see
+    /// [`peer`](Self::peer).
     pub fn name(&self) -> &ServiceName {
         &self.key().name
     }
 
-    /// This cluster's name for the caller's, or `None` for a local caller.
+    /// Returns this cluster's name for the caller's cluster, or `None` for a local caller.
     pub fn peer(&self) -> Option<&PeerName> {
         self.key().peer.as_ref()
     }
 
-    /// The caller as intentions see it.
+    /// Returns the key that intentions are matched against.
     pub fn key(&self) -> &ServiceKey {
         &self.0.key
     }
 
-    /// The identity in its certificate.
+    /// Returns the SPIFFE ID in the caller's certificate.
     pub fn id(&self) -> &SpiffeId {
         match &self.0.proof {
             Proof::Certificate(verified) => &verified.id,
@@ -108,14 +111,15 @@ impl Caller {
         }
     }
 
-    /// Whether it is this partition's own gateway, which no intention is about. Its connection carries the
-    /// requests of many peers' services: [`authorize_request`](crate::Workload::authorize_request) finds each
-    /// one's real caller.
+    /// Returns whether the caller is this partition's own gateway, to which intentions do not
+    /// apply. A gateway's connection carries requests from many services in peer clusters, and
+    /// [`authorize_request`](crate::Workload::authorize_request) finds the real caller of each
+    /// request.
     pub fn is_gateway(&self) -> bool {
         *self.id().holder() == Holder::Gateway
     }
 
-    /// Its certificate, if that was shown here.
+    /// Returns the caller's certificate, or `None` if the caller was forwarded by the gateway.
     pub(super) fn verified(&self) -> Option<&Verified> {
         match &self.0.proof {
             Proof::Certificate(verified) => Some(verified),
@@ -123,7 +127,8 @@ impl Caller {
         }
     }
 
-    /// Fails once `trust` would no longer take it for who it is.
+    /// Fails if `trust` no longer accepts the caller's identity, or that of the gateway which
+    /// forwarded it.
     pub(super) fn check_still_trusted(&self, trust: &Trust) -> Result<()> {
         match &self.0.proof {
             Proof::Certificate(verified) => trust.still_vouches_for(verified),

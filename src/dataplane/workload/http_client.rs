@@ -1,4 +1,4 @@
-//! The HTTP client.
+//! The HTTP client of a workload. It routes and records each request, and `http_request` sends it.
 
 use std::task::{Context, Poll};
 
@@ -19,11 +19,13 @@ use crate::{
     },
 };
 
-/// Calls services over HTTP as one workload. From [`Workload::http_client`].
+/// An HTTP client that calls services with one workload's identity. Created by
+/// [`Workload::http_client`].
 ///
-/// Each request follows its service's router, splitter and resolver to a healthy endpoint, on a pooled
-/// connection. It goes as HTTP/2 if the service's protocol is `http2` or `grpc`, if its own version says so,
-/// or if the protocol is `http` and the other end is meshpact too. Otherwise it goes as HTTP/1.1.
+/// Each request follows its service's router, splitter and resolver to a healthy endpoint, and uses
+/// a pooled connection. It is sent as HTTP/2 if the service's protocol is `http2` or `grpc`, if the
+/// request's version is HTTP/2, or if the protocol is `http` and the server is also meshpact.
+/// Otherwise it is sent as HTTP/1.1.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -39,9 +41,10 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct HttpClient(Workload);
 
-/// An [`HttpClient`] for one target, as a tower service. From [`HttpClient::channel`].
+/// An [`HttpClient`] bound to one target, as a tower service. Created by [`HttpClient::channel`].
 ///
-/// A tonic client takes it in place of its own: `GreeterClient::new(client.channel("greeter"))`.
+/// A tonic client accepts it in place of tonic's own channel:
+/// `GreeterClient::new(client.channel("greeter"))`.
 #[derive(Clone, Debug)]
 pub struct Channel {
     client: HttpClient,
@@ -49,14 +52,15 @@ pub struct Channel {
 }
 
 impl Workload {
-    /// A client that calls as this workload. All its clients share one pool.
+    /// Returns a client that calls services as this workload. All clients of a workload share its
+    /// connection pools.
     pub fn http_client(&self) -> HttpClient {
         HttpClient(self.clone())
     }
 }
 
 impl HttpClient {
-    /// `GET`s `path`, which starts with `/`, from `target`.
+    /// Sends a `GET` request for `path`, which must start with `/`, to `target`.
     pub async fn get(&self, target: impl Into<Target>, path: &str) -> Result<Response<Body>> {
         ensure!(
             path.starts_with('/'),
@@ -72,8 +76,8 @@ impl HttpClient {
         .await
     }
 
-    /// Sends `request` to `target`. The target alone says where it goes: a host in the URI is only
-    /// passed on. A call that the intentions deny is answered with a 403.
+    /// Sends `request` to `target`. Only `target` decides where the request goes: a host in the URI
+    /// is just passed on to the server. A request that the intentions deny gets a 403 response.
     pub async fn request<B>(
         &self,
         target: impl Into<Target>,
@@ -88,7 +92,7 @@ impl HttpClient {
             .await
     }
 
-    /// A tower service that sends every request to `target`.
+    /// Returns a tower service that sends every request to `target`.
     pub fn channel(&self, target: impl Into<Target>) -> Channel {
         Channel {
             client: self.clone(),
@@ -96,7 +100,8 @@ impl HttpClient {
         }
     }
 
-    /// A gateway says whose call it is `passing_on`.
+    /// Routes, sends and records one request. A gateway sets `on_behalf_of` to the original caller,
+    /// so that the request is counted as that caller's.
     pub(crate) async fn send(
         &self,
         on_behalf_of: Option<&ServiceKey>,

@@ -1,4 +1,5 @@
-//! One request on its way out: the route's edits, then attempts until one stands.
+//! Sends one outbound request whose route is known: applies the route's rewrites, and then makes
+//! attempts until one gives a final result.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -26,24 +27,29 @@ use crate::{
     runtime::error::{Error, Result, ResultExt, error},
 };
 
+/// Where and how one request is sent.
 pub(super) struct OutboundRequest<'a> {
     pub(crate) workload: &'a Workload,
     pub(super) route_target: &'a RouteTarget<Pool>,
-    /// For a request that names none.
+    /// The host to send if the request does not have one.
     pub(crate) default_host: &'a str,
-    /// Whether it goes to a sidecar's application, without TLS.
+    /// Whether the request goes to a sidecar's local application, without TLS.
     pub(super) is_plaintext: bool,
 }
 
-/// How the turn of an endpoint that could be connected to has ended.
+/// The result of an attempt that must not simply fail over to the next endpoint.
 enum AttemptOutcome {
+    /// The request was handed to a connection. The retry rules decide what happens next.
     Sent(Result<Response<Incoming>, AttemptError>, InFlightRequest),
-    /// No other attempt may follow.
+    /// The request has failed, and must not be retried.
     Final(Error),
 }
 
 impl<'a> OutboundRequest<'a> {
-    /// `taker` is set to the service of the last endpoint that the request went to.
+    /// Sends the request, with failover and retries, and returns the final response.
+    ///
+    /// `served_by` is set to the service of the last endpoint that the request went to. After a
+    /// failover that is not the target's primary service.
     pub(super) async fn send(
         &self,
         head: &mut Parts,
@@ -127,8 +133,10 @@ impl<'a> OutboundRequest<'a> {
         }
     }
 
-    /// Sends the request once, and notes what that says about the endpoint. Fails if the service could not be
-    /// connected to there, and the request can go elsewhere.
+    /// Sends the request to `backend` once, and updates the backend's health from the result.
+    ///
+    /// Returns `Err` only if the request did not reach the service, so that it can be sent to
+    /// another endpoint.
     async fn attempt(
         &self,
         backend: &Arc<Backend<Pool>>,
@@ -169,13 +177,16 @@ impl<'a> OutboundRequest<'a> {
             Ok(outcome) => outcome,
             Err(timed_out) => {
                 if !replay_body.is_source_at_fault() {
-                    // Its connections may lead nowhere, and would take long to notice.
+                    // The endpoint's pooled connections may be dead, and detecting that would take
+                    // a long time.
                     backend.pool.close_all();
                     backend.record_failure();
                 }
                 return Ok(AttemptOutcome::Final(timed_out));
             }
         };
+        // Always remove the header, but believe it only from a meshpact server. Behind any other
+        // proxy, the application could have set it.
         if outcome.as_mut().is_ok_and(NotDelivered::take_header) && is_meshpact {
             let address = backend.endpoint.address();
             let error = error!(
@@ -192,14 +203,17 @@ impl<'a> OutboundRequest<'a> {
         match &outcome {
             Ok(response) if !is_server_error(response) => backend.record_success(),
             Err(failure) if !failure.counts_against_endpoint() => {}
-            // Or one caller could have it ejected for all.
+            // Don't count the failure if the client's own body stalled or failed: one slow client
+            // could otherwise eject a healthy endpoint for everyone.
             _ if replay_body.is_source_at_fault() => {}
             _ => backend.record_failure(),
         }
         Ok(AttemptOutcome::Sent(outcome, in_flight))
     }
 
-    /// gRPC has deadlines of its own, and a stream's answer may begin at any time.
+    /// Returns the timeout for the response head that applies when no request timeout is
+    /// configured. There is none for gRPC, which has its own deadlines, and whose streaming
+    /// responses may begin at any time.
     fn default_response_timeout(&self, backend: &Backend<Pool>) -> Option<Duration> {
         let applies = !self.is_plaintext
             && matches!(
@@ -209,6 +223,7 @@ impl<'a> OutboundRequest<'a> {
         applies.then(|| self.workload.limits().response_timeout)
     }
 
+    /// Chooses the HTTP version for the connection to `backend`.
     fn http_version(&self, backend: &Backend<Pool>, head: &Parts) -> HttpVersion {
         match backend.endpoint.protocol() {
             _ if head.headers.contains_key(UPGRADE) => HttpVersion::Http1,
@@ -221,6 +236,7 @@ impl<'a> OutboundRequest<'a> {
         }
     }
 
+    /// Opens a connection to `backend` through its pool.
     async fn open(
         &self,
         backend: &Arc<Backend<Pool>>,

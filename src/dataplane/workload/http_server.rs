@@ -1,4 +1,5 @@
-//! The HTTP server: every request is decided before the service sees it.
+//! The HTTP server of a workload. Every request is checked against the intentions before the
+//! service sees it.
 
 use std::sync::Arc;
 
@@ -30,8 +31,9 @@ use crate::{
 };
 
 impl Workload {
-    /// Runs the server's side of mTLS over `io`, and serves HTTP on it until it closes, as
-    /// [`Listener::serve_http`](crate::Listener::serve_http) does for each of its connections.
+    /// Runs the server side of the mTLS handshake over `io`, and serves HTTP on the connection
+    /// until it closes. [`Listener::serve_http`](crate::Listener::serve_http) does the same for
+    /// each connection that it accepts.
     pub async fn serve_http(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
@@ -46,7 +48,8 @@ impl Workload {
         .await
     }
 
-    /// After `closing`, requests in progress finish and no more are taken.
+    /// Serves HTTP on `connection` in a new task. Once `closing` resolves, requests in progress
+    /// finish and no new ones are accepted.
     pub(crate) fn spawn_http(
         &self,
         connection: AuthenticatedConnection,
@@ -90,7 +93,8 @@ impl Workload {
         .await
     }
 
-    /// Answers one request with a 403, which tells a client more than a closed connection does.
+    /// Responds to a denied caller's first request with a 403, and then closes the connection. The
+    /// response tells the client more than a closed connection would.
     async fn respond_with_denial(
         &self,
         connection: AuthenticatedConnection,
@@ -135,6 +139,10 @@ impl Workload {
         Err(denial)
     }
 
+    /// Authorizes one request, and passes it to `service`.
+    ///
+    /// If the request's permit is revoked while it runs, the whole connection is closed, unless the
+    /// connection is shared by several callers.
     fn handle_request(
         &self,
         caller: &Caller,
@@ -174,7 +182,8 @@ impl Workload {
     }
 }
 
-/// A gateway's connection carries many callers' requests, so a revocation ends only this one.
+/// Calls `service`, and ends only this request if `permit` is revoked. This is for a gateway's
+/// HTTP/2 connection, which carries the requests of many callers and so must stay open.
 async fn respond_until_revoked(
     service: impl HttpService,
     request: Request<Body>,

@@ -1,4 +1,5 @@
-//! Accepting: the handshake, and the check that follows it.
+//! The inbound side of a workload: the mTLS handshake that authenticates a caller, and the opening
+//! of its stream. `authorize` decides whether the caller is allowed.
 
 use std::{sync::Arc, time::Duration};
 
@@ -31,14 +32,15 @@ use crate::{
     },
 };
 
+/// The state with which a workload accepts connections.
 pub(super) struct Inbound {
     pub(super) view: Watch<InboundView>,
-    /// Our own roots, and those of the peers that this service is exported to.
+    /// The local roots, and the roots of the peers that this service is exported to.
     pub(super) trust: Watch<Trust>,
     #[cfg(feature = "rustls_0_23")]
     pub(super) settings: Watch<crate::model::config::mesh::TlsSettings>,
     credential: Watch<Credential>,
-    /// Without ALPN, and with that of HTTP.
+    /// The TLS configurations, or the error that prevented building them.
     configs: Watch<Result<ServerConfigs>>,
     capacity: Capacity,
 }
@@ -49,15 +51,17 @@ struct ServerConfigs {
     with_http_alpn: Arc<ServerConfig>,
 }
 
-/// A finished handshake that has yet to be authorised.
+/// An inbound connection that has completed its handshake and has not been authorized yet.
 pub(crate) struct AuthenticatedConnection {
     tls: Box<MeshTlsStream>,
     pub(crate) caller: Caller,
-    /// Whether the handshake was made for HTTP, and so may have promised HTTP/2.
+    /// Whether the handshake was made for HTTP, in which case ALPN may have promised HTTP/2.
     pub(crate) is_http: bool,
-    /// A further condition on which the connection stays open.
+    /// An additional permit whose revocation also closes the connection. A gateway puts the permit
+    /// for its route here.
     pub(crate) extra_permit: Option<Permit>,
     pub(crate) recorder: Option<ConnectionRecorder>,
+    /// The connection's slot under the connection limit.
     slot: ConnectionPermit,
 }
 
@@ -76,7 +80,8 @@ impl Inbound {
             sources.settings.clone(),
         );
         let view = Watch::compile(inputs, |(phase, token_status, trust, policy, settings)| {
-            // The `mesh` entry applies to a host's own intentions too.
+            // Apply the `mesh` entry's request normalization here, so that it also covers
+            // intentions that the host supplies.
             let policy = match &*settings {
                 Some(settings) => policy.with_normalization(settings.normalization()),
                 None => Policy::clone(&policy),
@@ -93,7 +98,8 @@ impl Inbound {
                 .map(|mesh| mesh.tls.incoming.clone())
                 .unwrap_or_default()
         });
-        // The configuration reads these two at each handshake, so it need not be rebuilt when they change.
+        // The TLS configuration reads the credential and the trust at each handshake, so it does
+        // not need to be rebuilt when they change.
         let credential = sources.credential.clone();
         let verifier_trust = trust.clone();
         let configs = Watch::compile(settings.clone(), move |settings| {
@@ -120,7 +126,8 @@ impl Inbound {
         self.view.stale_for().max(self.credential.stale_for())
     }
 
-    /// A configuration for someone else's TLS stack, which runs `admit` within the handshake.
+    /// Returns a configuration for a host that runs TLS itself. It calls `admit` during the
+    /// handshake.
     #[cfg(feature = "rustls_0_23")]
     pub(super) fn config_with(
         &self,
@@ -131,9 +138,10 @@ impl Inbound {
 }
 
 impl Workload {
-    /// Runs the server's side of mTLS over `io`, and checks the intentions.
+    /// Runs the server side of the mTLS handshake over `io`, and checks the intentions.
     ///
-    /// An intention about HTTP requests denies here, since nobody will look at them.
+    /// A caller whose intention has HTTP permissions is denied, because nothing will check its
+    /// requests.
     pub async fn accept(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
@@ -144,9 +152,10 @@ impl Workload {
         )
     }
 
-    /// [`accept`](Self::accept) for a proxy with its own HTTP stack. It also admits a caller whose
-    /// intention depends on the request, and the gateway, so **every request must then pass
-    /// [`authorize_request`](Self::authorize_request)**. [`serve_http`](Self::serve_http) does both.
+    /// Like [`accept`](Self::accept), for a proxy with its own HTTP stack. It also admits the
+    /// gateway, and callers whose intention depends on the request, so **every request must then
+    /// pass [`authorize_request`](Self::authorize_request)**. [`serve_http`](Self::serve_http) does
+    /// both steps.
     pub async fn accept_for_requests(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
@@ -157,20 +166,25 @@ impl Workload {
         )
     }
 
+    /// Runs the server side of the mTLS handshake, and identifies the caller. If `is_http` is set,
+    /// HTTP protocols are offered in ALPN.
     pub(crate) async fn authenticate(
         &self,
         io: Box<dyn Transport>,
         is_http: bool,
     ) -> Result<AuthenticatedConnection> {
         let inbound = &self.0.inbound;
-        // Before the handshake, so that the caller moves on to another instance.
+        // Refuse before the handshake, so that the caller sees a failure to connect and tries
+        // another instance.
         inbound.view.peek().token_status.check_admits()?;
         let configs = Result::clone(&inbound.configs.peek())?;
         let trust_at_start = inbound.trust.get();
         let handshake = Box::pin(async {
             let accepting = async {
                 let started = LazyConfigAcceptor::new(Acceptor::default(), io).await?;
-                // rustls fails a handshake in which both ends name protocols and share none.
+                // rustls fails a handshake if both sides list ALPN protocols and have none in
+                // common. So use ALPN only if the client offers a protocol that this server
+                // supports.
                 let mut offered = started.client_hello().alpn().into_iter().flatten();
                 let use_alpn =
                     is_http && offered.any(|protocol| SERVER_ALPN_PROTOCOLS.contains(&protocol));
@@ -191,7 +205,8 @@ impl Workload {
         let tls = Box::new(MeshTlsStream::from(tls));
         let (_, session) = tls.get_ref();
         let verified = mutual::other_end(session, Side::Client, &inbound.trust, &trust_at_start)?;
-        // Only now, so that a stranger cannot take a place.
+        // Take a connection slot only after the handshake, so that unauthenticated clients cannot
+        // use the slots up.
         let slot = inbound.capacity.take()?;
         let caller = Caller::new(verified, &self.0.service.partition)?;
         Ok(AuthenticatedConnection {
@@ -204,6 +219,7 @@ impl Workload {
         })
     }
 
+    /// Authorizes `connection` for `purpose`, and opens its stream.
     pub(super) fn admit(
         &self,
         mut connection: AuthenticatedConnection,
@@ -214,6 +230,7 @@ impl Workload {
         Ok(self.open_stream(connection, permit))
     }
 
+    /// Turns an authorized connection into a stream that closes when `permit` is revoked.
     pub(crate) fn open_stream(
         &self,
         connection: AuthenticatedConnection,

@@ -1,4 +1,4 @@
-//! A workload's own listening socket.
+//! A workload's listening socket, and its registration in the catalog.
 
 use std::{fmt, net::SocketAddr};
 
@@ -20,28 +20,31 @@ use crate::{
     },
 };
 
-/// Accepts mTLS connections for a workload. It is in the catalog until it is dropped.
+/// Accepts mTLS connections for a workload. The listener is registered in the catalog until it is
+/// dropped.
 pub struct Listener {
     workload: Workload,
     address: SocketAddr,
     instance: InstanceKey,
-    /// `None` once the workload has begun to shut down.
+    /// Accepts sockets and runs their handshakes. It is `None` once the workload has begun to shut
+    /// down.
     acceptor: Option<HandshakeAcceptor<AuthenticatedConnection>>,
-    /// Drains with the workload, or when this is dropped.
+    /// The lifecycle of the listener's HTTP connections. They drain when the workload does, or when
+    /// the listener is dropped.
     lifecycle: Lifecycle,
     _stop_on_drop: StopOnDrop,
     registration: Option<Registration>,
 }
 
 impl Workload {
-    /// Listens on `address`, and registers it as an instance of this service. A read-only catalog is
-    /// left to its owner.
+    /// Listens on `address`, and registers that address as an instance of this service. If the
+    /// catalog is read-only, nothing is registered.
     pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
         let (socket, bound) = accept::bind(address).await?;
         let advertised = HostPort::of_listener(bound).ok_or_else(|| {
             error!(
                 Invalid,
-                "others cannot dial {bound}; listen on one address, or say where with `listen_as`"
+                "others cannot dial {bound}; listen on one address, or use `listen_as`"
             )
         })?;
         self.listen_as(
@@ -51,8 +54,9 @@ impl Workload {
         .await
     }
 
-    /// Listens on your `socket`, and registers `instance` for it: with another address, say, or with
-    /// tags. It must be [`native`](Instance::native), or a proxy, for this service.
+    /// Listens on your `socket`, and registers `instance` for it. Use this to advertise another
+    /// address, or to add tags. `instance` must be a [`native`](Instance::native) instance of this
+    /// service, or a proxy for it.
     pub async fn listen_as(&self, socket: TcpListener, instance: Instance) -> Result<Listener> {
         let registration = self.register(instance).await?;
         let mut listener = self.listen_unregistered(socket, registration.instance().clone())?;
@@ -60,8 +64,9 @@ impl Workload {
         Ok(listener)
     }
 
-    /// Registers `instance` for a socket that you keep, and whose connections you pass to [`accept`](Self::accept).
-    /// It must be [`native`](Instance::native), or a proxy, for this service.
+    /// Registers `instance` for a socket that you manage yourself, and whose connections you pass
+    /// to [`accept`](Self::accept). `instance` must be a [`native`](Instance::native) instance of
+    /// this service, or a proxy for it.
     pub async fn register(&self, mut instance: Instance) -> Result<Registration> {
         let mesh = &self.0.mesh;
         let service = &self.0.service;
@@ -76,7 +81,8 @@ impl Workload {
         Registration::new(mesh, mesh.catalog_part(), &self.0.lifecycle, instance).await
     }
 
-    /// For an `instance` that someone else has registered.
+    /// Listens on `socket` without registering, for an `instance` that has been registered
+    /// elsewhere.
     pub(crate) fn listen_unregistered(
         &self,
         socket: TcpListener,
@@ -97,18 +103,19 @@ impl Workload {
 }
 
 impl Listener {
-    /// The address that it is bound to.
+    /// Returns the address that the listener is bound to.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
 
-    /// Its key in the catalog, by which to [set its health](crate::CatalogHandle::set_health).
+    /// Returns the listener's key in the catalog, with which you can [set its
+    /// health](crate::CatalogHandle::set_health).
     pub fn instance(&self) -> &InstanceKey {
         &self.instance
     }
 
-    /// The next connection that the intentions allow. Others are closed and logged. Fails only when
-    /// the workload shuts down. Cancel safe.
+    /// Returns the next connection that the intentions allow. Denied connections are closed and
+    /// logged. Fails only when the workload shuts down. Cancel safe.
     pub async fn accept(&mut self) -> Result<InboundStream> {
         loop {
             let connection = self.next_authenticated(|| false).await?;
@@ -121,15 +128,16 @@ impl Listener {
     /// Serves HTTP/1.1 and HTTP/2 with a tower service, such as an axum router, until the workload
     /// shuts down.
     ///
-    /// Each request is decided on its normalised path, and carries its [`Caller`](crate::Caller) as an
-    /// extension. One that is denied gets a 403 and never reaches the service.
+    /// Each request is authorized on its normalized path, and carries its [`Caller`](crate::Caller)
+    /// as an extension. A denied request gets a 403 and never reaches the service.
     pub async fn serve_http(mut self, service: impl HttpService) {
         while let Ok(connection) = self.next_authenticated(|| true).await {
             self.spawn_http(connection, service.clone());
         }
     }
 
-    /// Opens `connection` for bytes, if the intentions allow it.
+    /// Opens `connection` as a TCP stream if the intentions allow it, and logs the denial
+    /// otherwise.
     pub(crate) fn admit(&self, connection: AuthenticatedConnection) -> Option<InboundStream> {
         let service = &self.workload.0.service;
         let log_denial = |error: &Error| log::limited!(info, %service, %error, "connection denied");
@@ -148,7 +156,8 @@ impl Listener {
             .spawn_http(connection, service, self.lifecycle.reached(Phase::Draining));
     }
 
-    /// `for_http` is asked as each handshake begins.
+    /// Returns the next connection that completes its handshake. `is_http` is called at the start
+    /// of each handshake, because a sidecar's protocol can change.
     pub(crate) async fn next_authenticated(
         &mut self,
         is_http: impl Fn() -> bool,

@@ -1,4 +1,4 @@
-//! The application behind a sidecar.
+//! The HTTP client with which a sidecar calls its local application.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use crate::{
 pub(crate) struct LocalAppClient(RouteTarget<Pool>);
 
 impl LocalAppClient {
-    /// The time-outs are for connecting, and for a request.
+    /// Creates a client for the application at `address`.
     pub(crate) fn new(
         workload: &Workload,
         address: HostPort,

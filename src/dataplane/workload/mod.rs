@@ -1,4 +1,15 @@
-//! One service identity: it connects and accepts with mTLS, and enforces intentions.
+//! A workload: one service identity, which connects and accepts with mTLS and enforces intentions.
+//!
+//! This file creates a [`Workload`]. The other files add its methods:
+//!
+//! - Inbound: `listener` accepts sockets, `inbound` runs the handshake and identifies the `caller`,
+//!   `authorize` checks the intentions, and `http_server` serves requests. `xfcc` carries a
+//!   caller's identity across a proxy.
+//! - Outbound: `upstream` keeps the route table of each service that is called, and `outbound`
+//!   dials and runs the handshake. `http_client` routes a request, and `http_request` sends and
+//!   retries it. `local_app` does the same for a sidecar's application, without TLS.
+//! - Both directions: `stream` has the mTLS streams, and `rustls_0_23` serves hosts that run TLS
+//!   themselves.
 
 mod authorize;
 pub(crate) mod caller;
@@ -40,10 +51,10 @@ use crate::{
     },
 };
 
-/// One service identity in a mesh. From [`Mesh::workload`].
+/// One service identity in a mesh. Created by [`Mesh::workload`].
 ///
-/// Its certificate renews by itself. Clones are cheap; dropping the last of them, and of its listeners
-/// and streams, ends its tasks.
+/// The workload renews its certificate automatically. Clones are cheap. Its background tasks end
+/// when the last clone, listener and stream have been dropped.
 ///
 /// | To | With our sockets | With your own |
 /// |---|---|---|
@@ -79,7 +90,8 @@ struct WorkloadInner {
     service: ServiceKey,
     id: SpiffeId,
     lifecycle: Lifecycle,
-    /// Whether the cluster's trust domain is still the one in `id`.
+    /// Whether the cluster's trust domain is still the one in `id`. It changes if the cluster is
+    /// replaced by another.
     in_trust_domain: Watch<bool>,
     credential: Watch<Credential>,
     meters: Arc<Meters>,
@@ -88,7 +100,7 @@ struct WorkloadInner {
     _stop_on_drop: StopOnDrop,
 }
 
-/// What both directions are compiled from.
+/// The watches from which both the inbound and the outbound state are derived.
 struct TrustSources {
     phase: Watch<Phase>,
     token_status: Watch<TokenStatus>,
@@ -107,7 +119,8 @@ struct WorkloadIdentity {
 }
 
 impl Mesh {
-    /// Becomes `service`: gets it a certificate, and loads the intentions that protect it.
+    /// Creates a workload with the identity of `service`: obtains its certificate, and loads the
+    /// intentions that protect it.
     pub async fn workload(&self, service: impl Into<Target>) -> Result<Workload> {
         let service = self.local_key(&service.into())?;
         service.name.check_mesh().at("Name")?;
@@ -136,8 +149,11 @@ impl Mesh {
         .await
     }
 
-    /// The gateway's own identity, with which it ends peers' HTTP connections and passes their requests on.
-    /// It lets in any peer: what each may reach is the gateway's to check, and the rest the service's.
+    /// Creates the gateway's own workload, with which it terminates HTTP connections from peers and
+    /// forwards their requests.
+    ///
+    /// Its policy allows every peer. The gateway itself checks which services are exported to each
+    /// peer, and the destination service checks the intentions.
     pub(crate) async fn gateway_workload(
         &self,
         meters: &Arc<Meters>,
@@ -165,6 +181,8 @@ impl Mesh {
         .await
     }
 
+    /// Obtains a certificate and builds a workload. `trust` derives the roots that inbound callers
+    /// are verified against. A gateway passes its own `meters`, and a service gets new ones.
     async fn start_workload(
         &self,
         identity: WorkloadIdentity,
@@ -248,41 +266,46 @@ impl Mesh {
 }
 
 impl Workload {
-    /// The identity in its certificate.
+    /// Returns the SPIFFE ID in the workload's certificate.
     pub fn id(&self) -> &SpiffeId {
         &self.0.id
     }
 
-    /// The limits that it runs under.
+    /// Returns the limits that apply to the workload.
     pub fn limits(&self) -> &Limits {
         self.0.mesh.limits()
     }
 
-    /// How long its intentions, roots or certificate have gone without word from their source, or
-    /// `None` while they are current. Meanwhile it goes on with what it last knew.
+    /// Returns how long the workload's intentions, roots or certificate have been cut off from
+    /// their source, or `None` while they are current. In the meantime the workload keeps using the
+    /// last values that it received.
     pub fn stale_for(&self) -> Option<Duration> {
         self.0.inbound.stale_for()
     }
 
-    /// Its traffic, and when its certificate expires. Holding this does not keep the workload running.
+    /// Returns the workload's metrics: its traffic, and the expiry of its certificate. Holding the
+    /// result does not keep the workload running.
     pub fn metrics(&self) -> Metrics {
         let credential = self.0.credential.clone();
         let expiry = Metrics::new(move |out| credential.get().expiry().measure(out));
         self.0.meters.add_to(expiry, self.0.mesh.datacenter())
     }
 
-    /// Deregisters and closes its listeners, lets open connections finish for up to `deadline`, and
-    /// then closes the rest. HTTP callers are told to go elsewhere first.
+    /// Deregisters and closes the workload's listeners, lets open connections finish for up to
+    /// `deadline`, and then closes the rest. HTTP clients are first asked to stop using their
+    /// connections.
     pub async fn shutdown(&self, deadline: Duration) {
         self.0.lifecycle.shutdown(deadline).await;
         self.0.meters.flush().await;
     }
 
-    /// Whether it can take calls, for a readiness probe or an [`Admin`](crate::Admin) port. The watch reports the age
-    /// of its view too.
+    /// Returns whether the workload can accept calls, for a readiness probe or an
+    /// [`Admin`](crate::Admin) port. The watch also reports how stale the workload's view of the
+    /// mesh is.
     ///
-    /// It is false while the workload shuts down, while its certificate is not valid by the wall clock, while the
-    /// control plane refuses its token, and once the cluster has been replaced by another. An outage leaves it true.
+    /// The value is false while the workload shuts down, while its certificate is not valid by the
+    /// wall clock, while the control plane refuses its token, and once the cluster has been
+    /// replaced by another. It stays true during an outage of the control plane.
     pub fn readiness(&self) -> Watch<bool> {
         let is_admitting = self
             .0
@@ -300,11 +323,13 @@ impl Workload {
         })
     }
 
+    /// Returns whether the control plane accepts the workload's ACL token.
     pub(crate) fn token_status(&self) -> Watch<TokenStatus> {
         self.0.inbound.view.map(|view| view.token_status)
     }
 
-    /// The bound on a further port of this workload's.
+    /// Returns a new connection limit for an additional listener of this workload. `port` is the
+    /// listener's label in the metrics.
     pub(crate) fn capacity(&self, port: &'static str) -> Capacity {
         Capacity::new(port, self.limits(), &self.0.meters.shed)
     }
@@ -321,7 +346,8 @@ impl Workload {
         &self.0.lifecycle
     }
 
-    /// A gateway counts the calls that it passes on as its callers', and has none of its own.
+    /// Returns the meters for the workload's own calls, or `None` for a gateway, which counts the
+    /// calls that it forwards under their original callers.
     fn service_meters(&self) -> Option<&Meters> {
         (*self.0.id.holder() != Holder::Gateway).then_some(&self.0.meters)
     }

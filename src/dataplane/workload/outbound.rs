@@ -1,4 +1,5 @@
-//! Connecting: to an endpoint that we pick, or over a stream that the host brings.
+//! The outbound side of a workload: opens mTLS connections, either to an endpoint that routing
+//! picks or over a stream that the host provides.
 
 use std::{net::Ipv4Addr, sync::Arc, time::Duration};
 
@@ -40,10 +41,13 @@ use crate::{
     },
 };
 
+/// The state with which a workload opens connections.
 pub(super) struct Outbound {
-    /// Our own roots, and those of every peer.
+    /// The local roots, and the roots of every peer.
     pub(super) trust: Watch<Trust>,
+    /// What the permit of an open connection depends on.
     view: Watch<(Phase, Arc<Trust>)>,
+    /// The TLS configuration that is copied and given an expected server for each endpoint.
     base_config: Watch<Result<ClientConfig>>,
     pub(super) upstreams: Arc<Upstreams>,
     handshake_timeout: Duration,
@@ -57,7 +61,8 @@ impl Outbound {
         let view = Watch::compile((sources.phase.clone(), trust.clone()), |(phase, trust)| {
             (*phase, trust)
         });
-        // The configuration reads these two at each handshake, so it need not be rebuilt when they change.
+        // The TLS configuration reads the credential and the trust at each handshake, so it does
+        // not need to be rebuilt when they change.
         let credential = sources.credential.clone();
         let verifier_trust = trust.clone();
         let base_config = Watch::compile(sources.settings.clone(), move |mesh| {
@@ -75,7 +80,8 @@ impl Outbound {
         }
     }
 
-    /// Holds for as long as `server`, which must be whom `endpoint` is for, is trusted.
+    /// Checks that `server` has the identity that `endpoint` expects, and returns a permit that
+    /// lasts for as long as the server is trusted.
     pub(crate) fn permit(&self, endpoint: &Endpoint, server: Verified) -> Result<Permit> {
         endpoint.expected.check(&server)?;
         self.view.permit(move |(phase, trust)| {
@@ -130,11 +136,12 @@ impl Outbound {
 }
 
 impl Workload {
-    /// Opens a connection to a healthy endpoint of `target`, and moves on to another if that fails.
-    /// Resolvers and splitters apply; routers do not, since there is no request to look at.
+    /// Opens a connection to a healthy endpoint of `target`, and tries other endpoints if that
+    /// fails. Resolvers and splitters apply. Routers do not, because there is no request to match.
     ///
-    /// The first calls to a service wait up to [`connect_timeout`](crate::Limits::connect_timeout) for
-    /// it to be discovered. After that, a service without endpoints fails at once.
+    /// The first calls to a service wait up to [`connect_timeout`](crate::Limits::connect_timeout)
+    /// for its endpoints to be discovered. After that, a call to a service without endpoints fails
+    /// at once.
     pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
         let upstream = self.0.outbound.upstreams.get(&target.into())?;
         let started = Instant::now();
@@ -181,8 +188,9 @@ impl Workload {
         }))
     }
 
-    /// The healthy endpoints of `target`, now and as they change, for a proxy that does its own dialing.
-    /// Redirects, subsets and failover have been applied, and splits are in the weights.
+    /// Returns a watch of the healthy endpoints of `target`, for a proxy that does its own dialing.
+    /// Redirects, subsets and failover have been applied, and traffic splits are reflected in the
+    /// weights.
     pub async fn resolve(&self, target: impl Into<Target>) -> Result<Watch<Vec<Endpoint>>> {
         self.0
             .outbound
@@ -192,13 +200,14 @@ impl Workload {
             .await
     }
 
-    /// What `target` speaks; tcp if that cannot be found out.
+    /// Returns the protocol of `target`, or `tcp` if it cannot be determined.
     pub(crate) async fn protocol_of(&self, target: &Target) -> Result<Protocol> {
         self.0.outbound.upstreams.get(target)?.protocol().await
     }
 
-    /// Runs the client's side of mTLS over `io`, which leads to `endpoint`. Fails, before anything is
-    /// sent, unless the server is the service that the endpoint is for.
+    /// Runs the client side of the mTLS handshake over `io`, which must be connected to `endpoint`.
+    /// Fails, before any application data is sent, unless the server is the service that the
+    /// endpoint expects.
     pub async fn connect_over(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
@@ -215,9 +224,11 @@ impl Workload {
         Ok(self.with_work_guard(stream))
     }
 
-    /// A connection that does not keep the workload running, and so can sit in its pool.
+    /// Opens an mTLS connection to `backend`. The stream does not keep the workload running, so it
+    /// can be stored in the workload's own pool.
     ///
-    /// A `timeout` covers the handshake too, since a gateway accepts at once whatever lies behind it.
+    /// If `timeout` is given, it covers the handshake as well as the TCP connection, because a
+    /// gateway accepts the TCP connection at once even if the service behind it is unreachable.
     pub(crate) async fn dial(
         &self,
         backend: &Arc<Backend<Pool>>,
@@ -264,13 +275,15 @@ impl Workload {
         )))
     }
 
+    /// Makes `stream` keep the workload running, and makes a graceful shutdown wait for it.
     fn with_work_guard(&self, mut stream: OutboundStream) -> OutboundStream {
         stream.io.work_guard = Some(self.work_guard());
         stream
     }
 }
 
-/// With an IP address as the name, rustls sends none.
+/// Returns the TLS server name for `endpoint`. If it has none, returns an IP address, for which
+/// rustls sends no SNI.
 pub(super) fn server_name(endpoint: &Endpoint) -> ServerName<'static> {
     let named = endpoint
         .server_name()

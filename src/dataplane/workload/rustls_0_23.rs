@@ -1,8 +1,10 @@
-//! rustls 0.23 configurations for a proxy that runs TLS itself. They follow renewals and trust changes,
-//! so they can be made once. Only the TLS versions are fixed when they are made.
+//! rustls 0.23 configurations for a proxy that runs TLS itself. They follow certificate renewals
+//! and trust changes, so you only need to create them once. Only the TLS versions are fixed at
+//! creation.
 //!
-//! A connection made with them is yours to end: take a [`Permit`] from [`Workload::authorize`],
-//! [`server_permit_for_requests`] or [`client_permit`], and close when it is revoked.
+//! You are responsible for closing the connections that you make with them. Get a [`Permit`] from
+//! [`Workload::authorize`], [`server_permit_for_requests`] or [`client_permit`], and close the
+//! connection when the permit is revoked.
 
 use rustls::{ClientConfig, CommonState, ServerConfig};
 use rustls_pki_types::{CertificateDer, ServerName};
@@ -15,14 +17,16 @@ use crate::{
     tls::{provider, trust::Side},
 };
 
-/// Accepts mesh callers as `workload`. Whoever [`Workload::accept`] would turn away fails the handshake:
-/// a caller that is denied, one whose intention depends on the request, and the gateway.
+/// Returns a configuration that accepts mesh callers as `workload`. The handshake fails for every
+/// caller that [`Workload::accept`] would reject: a denied caller, a caller whose intention depends
+/// on the request, and the gateway.
 pub fn server_config(workload: &Workload) -> Result<ServerConfig> {
     server_config_for(workload, ConnectionPurpose::Tcp)
 }
 
-/// [`server_config`] for a proxy with its own HTTP stack. It also admits a caller whose intention depends on
-/// the request, and the gateway, so **every request must then pass [`Workload::authorize_request`]**.
+/// Like [`server_config`], for a proxy with its own HTTP stack. It also admits the gateway, and
+/// callers whose intention depends on the request, so **every request must then pass
+/// [`Workload::authorize_request`]**.
 pub fn server_config_for_requests(workload: &Workload) -> Result<ServerConfig> {
     server_config_for(workload, ConnectionPurpose::Http)
 }
@@ -33,7 +37,8 @@ fn server_config_for(workload: &Workload, purpose: ConnectionPurpose) -> Result<
     let meters = workload.0.meters.clone();
     workload.0.inbound.config_with(move |verified| {
         let caller = Caller::new(verified, &service.partition)?;
-        // One that is let in is counted when its permit is taken.
+        // Count only denials here. An admitted connection is counted when the host takes its
+        // permit.
         let record_denial = |error: &_| {
             ConnectionRecorder::new(meters.meter(Observer::Destination, caller.key(), &service))
                 .fail(error)
@@ -44,7 +49,8 @@ fn server_config_for(workload: &Workload, purpose: ConnectionPurpose) -> Result<
     })
 }
 
-/// The caller of a connection whose handshake with either server configuration has finished.
+/// Returns the caller of a connection that has finished its handshake with [`server_config`] or
+/// [`server_config_for_requests`].
 pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
     Caller::new(
         workload.0.inbound.trust.get().verify(
@@ -56,9 +62,9 @@ pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
     )
 }
 
-/// The permit for a connection that carries HTTP. Unlike [`Workload::authorize`] it admits a caller
-/// whose intention depends on the request, and the gateway, so **every request must then pass
-/// [`Workload::authorize_request`]**.
+/// Returns the permit for a connection that carries HTTP. Unlike [`Workload::authorize`], it admits
+/// the gateway, and callers whose intention depends on the request, so **every request must then
+/// pass [`Workload::authorize_request`]**.
 pub fn server_permit_for_requests(workload: &Workload, caller: &Caller) -> Result<Permit> {
     workload.permit_or_record_denial(
         caller,
@@ -67,8 +73,8 @@ pub fn server_permit_for_requests(workload: &Workload, caller: &Caller) -> Resul
     )
 }
 
-/// Connects to `endpoint` as `workload`, and accepts only the service that it is for. The second
-/// value is the name to connect with.
+/// Returns a configuration that connects to `endpoint` as `workload`, and the server name to
+/// connect with. The configuration accepts only the service that the endpoint expects.
 pub fn client_config(
     workload: &Workload,
     endpoint: &Endpoint,
@@ -79,8 +85,9 @@ pub fn client_config(
     ))
 }
 
-/// The permit for a connection to `endpoint` whose handshake with [`client_config`] has finished. It is
-/// revoked when the server is no longer trusted, or the workload has shut down.
+/// Returns the permit for a connection to `endpoint` that has finished its handshake with
+/// [`client_config`]. The permit is revoked when the server is no longer trusted, or the workload
+/// has shut down.
 pub fn client_permit(
     workload: &Workload,
     endpoint: &Endpoint,
@@ -92,11 +99,13 @@ pub fn client_permit(
             .trust
             .get()
             .verify(proven_chain(connection), Side::Server, provider::now())?;
+    // Creating the recorder counts the connection. Its bytes do not pass through this library.
     drop(workload.outbound_connection_recorder(endpoint.service.as_deref()));
     outbound.permit(endpoint, server)
 }
 
-/// Until the handshake ends, a chain may have come without the proof that its sender holds the key.
+/// Returns the other side's certificate chain, or an empty chain while the handshake is running.
+/// Until the handshake ends, the sender may not have proved that it holds the private key.
 fn proven_chain(connection: &CommonState) -> &[CertificateDer<'static>] {
     connection
         .peer_certificates()

@@ -1,4 +1,4 @@
-//! mTLS streams that close when their permit is revoked, whether or not anyone is polling them.
+//! mTLS streams that close when their permit is revoked, even if no task is polling them.
 
 use std::{
     fmt, io,
@@ -32,38 +32,43 @@ use crate::{
     tls::chain_cache::VerifiedChain,
 };
 
-/// A TLS record with the fatal alert `internal_error`. It is not encrypted, since rustls sends no alert on request,
-/// and any TLS stack fails on it either way.
+/// A TLS record with the fatal alert `internal_error`. It is sent unencrypted, because rustls has
+/// no way to send an alert on demand. Any TLS stack fails on the record, either as an alert or as
+/// undecryptable data.
 const ABORT_RECORD: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
 
-/// An accepted connection, from a caller that the intentions allow.
+/// An accepted connection from a caller that the intentions allow.
 ///
-/// If access is withdrawn the connection is closed at once, and reads and writes fail with an error
-/// of kind `PermissionDenied` that names the rule. If the caller aborts, reads fail as `ConnectionReset`.
+/// If access is withdrawn, the connection is closed at once, and reads and writes fail with an
+/// error of kind `PermissionDenied` that names the rule. If the caller aborts, reads fail with
+/// `ConnectionReset`.
 ///
-/// Dropping it ends the stream cleanly, unless you have asked for a [`Reset`].
+/// Dropping the stream closes it cleanly, unless you have asked for a [`Reset`].
 pub struct InboundStream {
     pub(crate) io: RevocableStream,
     pub(super) caller: Caller,
     pub(super) _slot: ConnectionPermit,
 }
 
-/// A connection to a server that has proved to be the service asked for.
+/// A connection to a server that has proved to be the requested service.
 ///
-/// If the server aborts, or denies the call, reads fail as `ConnectionReset`. Dropping it ends the stream cleanly,
-/// unless you have asked for a [`Reset`].
+/// If the server aborts or denies the connection, reads fail with `ConnectionReset`. Dropping the
+/// stream closes it cleanly, unless you have asked for a [`Reset`].
 pub struct OutboundStream {
     pub(crate) io: RevocableStream,
     pub(super) server: Arc<VerifiedChain>,
-    /// Whether the server has said that it takes HTTP/2 for an `http` service.
+    /// Whether the server negotiated `meshpact-h2`, and so accepts HTTP/2 even for an `http`
+    /// service.
     pub(super) is_meshpact_h2: bool,
     pub(crate) _load: Option<LoadGuard>,
 }
 
 pub(super) type MeshTlsStream = TlsStream<Box<dyn Transport>>;
 
+/// The TLS stream inside both public stream types. A revocation closes it from another thread.
 pub(crate) struct RevocableStream {
-    /// This connection's own lock. Only a revocation ever contends for it.
+    /// The state that is shared with each [`CloseHandle`]. The lock belongs to this connection
+    /// alone, and in practice only a revocation contends for it.
     state: Arc<Mutex<StreamState>>,
     permit: Permit,
     resets_on_drop: bool,
@@ -73,35 +78,39 @@ pub(crate) struct RevocableStream {
 }
 
 struct StreamState {
+    /// The TLS stream, or the reason why it was closed.
     tls: Result<Box<MeshTlsStream>, Error>,
     reader: Option<Waker>,
     writer: Option<Waker>,
-    /// The permits of the requests that have become tunnels. HTTP/2 can carry many.
+    /// Further permits that last as long as the connection, mostly those of requests that have
+    /// become tunnels. An HTTP/2 connection can carry many tunnels.
     kept_permits: Vec<Permit>,
 }
 
-/// Closes a connection from outside.
+/// Closes a connection from outside the task that owns it.
 #[derive(Clone)]
 pub(super) struct CloseHandle(Weak<Mutex<StreamState>>);
 
 impl InboundStream {
-    /// Who is calling.
+    /// Returns the authenticated caller.
     pub fn caller(&self) -> &Caller {
         &self.caller
     }
 
-    /// What it is open under, for a proxy that wants to hear of a revocation without reading.
+    /// Returns the permit under which the connection is open, so that a proxy can learn of a
+    /// revocation without reading from the stream.
     pub fn permit(&self) -> &Permit {
         &self.io.permit
     }
 
-    /// Counts it as one that could not be served.
+    /// Records in the metrics and the access log that the connection could not be served.
     pub(crate) fn fail(&mut self, error: &Error) {
         if let Some(recorder) = &mut self.io.recorder {
             recorder.fail(error);
         }
     }
 
+    /// Replaces a low-level read error with one that names the caller, if the caller aborted.
     fn explain_read_error(&self, error: io::Error) -> io::Error {
         if is_truncation(&error) || is_abort(&error) {
             reset_error(format!("{} aborted the connection", self.caller))
@@ -112,17 +121,20 @@ impl InboundStream {
 }
 
 impl OutboundStream {
-    /// The identity in the server's certificate.
+    /// Returns the SPIFFE ID in the server's certificate.
     pub fn server_id(&self) -> &SpiffeId {
         &self.server.id
     }
 
+    /// Replaces a low-level read error with one that names the server and the likely cause, and
+    /// records the failure.
     fn explain_read_error(&mut self, error: io::Error) -> io::Error {
         let id = self.server_id();
         let server = id
             .service()
             .map_or_else(|| id.to_string(), |name| name.to_string());
-        // A server that denies a call says nothing, and TLS reports only that its `close_notify` is missing.
+        // A server denies a connection by closing it without sending anything, and TLS then reports
+        // only that `close_notify` is missing.
         let may_be_denied = is_truncation(&error);
         let error = if may_be_denied {
             reset_error(format!(
@@ -145,7 +157,7 @@ impl OutboundStream {
     }
 }
 
-/// Whether the connection has ended without TLS's `close_notify`.
+/// Returns whether the connection ended without a TLS `close_notify`.
 fn is_truncation(error: &io::Error) -> bool {
     matches!(
         error.kind(),
@@ -153,7 +165,7 @@ fn is_truncation(error: &io::Error) -> bool {
     )
 }
 
-/// Whether the other end has sent [`ABORT_RECORD`].
+/// Returns whether the other side sent [`ABORT_RECORD`].
 fn is_abort(error: &io::Error) -> bool {
     matches!(
         error.get_ref().and_then(|inner| inner.downcast_ref()),
@@ -237,6 +249,8 @@ impl RevocableStream {
         Poll::Ready(Ok(written))
     }
 
+    /// Runs `operation` on the TLS stream. If it is pending, stores the task's waker in the field
+    /// that `waker` selects, so that a revocation can wake the task.
     fn poll<T>(
         &self,
         cx: &mut Context<'_>,
@@ -257,8 +271,8 @@ impl RevocableStream {
     }
 }
 
-/// Like a dropped socket, a dropped stream reads as a clean end, if that can be said without waiting. A reset is
-/// the absence of `close_notify`.
+/// Sends `close_notify` if that is possible without waiting, so that the other side sees a clean
+/// end of stream, as with a dropped socket. A reset is signalled by omitting `close_notify`.
 impl Drop for RevocableStream {
     fn drop(&mut self) {
         let Ok(tls) = &mut self.state.lock().tls else {
@@ -267,8 +281,9 @@ impl Drop for RevocableStream {
         if !self.resets_on_drop && !std::thread::panicking() {
             try_without_waiting(tls.shutdown());
         } else if !self.has_written {
-            // A caller takes a connection that is cut before its first byte for a denial, so say that this is none.
-            // After other bytes the alert could make the other end discard them.
+            // A client takes a connection that is cut before its first byte for a denial, so send
+            // an alert to show that this is an abort. The alert is not sent after other bytes,
+            // because it could make the other side discard them.
             let (socket, _) = tls.get_mut();
             try_without_waiting(socket.write_all(&ABORT_RECORD));
         }
@@ -276,12 +291,14 @@ impl Drop for RevocableStream {
 }
 
 fn try_without_waiting(operation: impl Future) {
-    // Unconstrained, or a task that has used up its turn would be told to wait.
+    // Without `unconstrained`, the operation would return `Pending` if the task had used up its
+    // tokio budget.
     _ = tokio::task::unconstrained(operation).now_or_never();
 }
 
 impl CloseHandle {
-    /// Without `close_notify`, so that the other end cannot take what it has for the whole.
+    /// Closes the connection when `permit` is revoked. No `close_notify` is sent, so that the other
+    /// side cannot mistake the data that it has received for a complete transfer.
     pub(super) fn close_on_revocation(self, permit: &Permit) {
         permit.on_revocation(move |reason| {
             if let Some(state) = self.0.upgrade() {
@@ -290,7 +307,8 @@ impl CloseHandle {
         });
     }
 
-    /// Keeps `permit` in force for the rest of the connection's life.
+    /// Keeps `permit` in force for the rest of the connection's life. Closes the connection if it
+    /// has accumulated too many permits.
     pub(crate) fn keep_permit(&self, permit: Permit) {
         let Some(state) = self.0.upgrade() else {
             return;
@@ -307,6 +325,7 @@ impl CloseHandle {
     }
 }
 
+/// Implements the I/O traits, `Reset` and `Debug` for a wrapper around [`RevocableStream`].
 macro_rules! impl_stream {
     ($name:ident, $other_end:ident) => {
         impl AsyncRead for $name {

@@ -1,4 +1,5 @@
-//! The services that a workload or gateway calls, each compiled on first use and kept current.
+//! The upstreams of a workload or gateway. The route table of each is compiled on first use, kept
+//! current, and dropped when it has been idle for a while.
 
 use std::{
     borrow::Borrow,
@@ -43,12 +44,15 @@ use crate::{
     tls::bundle::PeerBundle,
 };
 
+/// How often idle connections and idle upstreams are cleaned up.
 pub(crate) const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
-/// An upstream is forgotten after ten minutes without a call.
+/// The number of sweeps without a call after which an upstream is dropped: ten minutes.
 const MAX_IDLE_SWEEPS: u8 = 20;
-/// How long a call that has already failed may wait to learn why.
+/// How long a call that has already failed may wait for the peering status that would explain the
+/// failure.
 const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// A cache of compiled upstreams, keyed by target.
 pub(crate) struct Upstreams {
     cache: ArcSwap<foldhash::HashMap<Target, Arc<CompiledUpstream>>>,
     sources: RoutingSources,
@@ -59,18 +63,21 @@ pub(crate) struct Upstreams {
     max_upstreams: usize,
 }
 
+/// One upstream and its live route table.
 pub(crate) struct CompiledUpstream {
-    /// Behind `dyn`, or proving a future that holds a workload `Send` would near the recursion limit.
+    /// The route table. Its type is hidden behind `dyn`, because the compiler would otherwise come
+    /// close to its recursion limit when it proves that a future which holds a workload is `Send`.
     table: Box<dyn Borrow<DynamicWatch<RouteTable<Pool>>> + Send + Sync>,
     pub(crate) service: ServiceKey,
     local_partition: Partition,
-    /// Until then, a call waits for an endpoint to appear.
+    /// Until this time, a call waits for an endpoint to appear instead of failing.
     discovery_deadline: Instant,
     idle_sweeps: AtomicU8,
-    /// A sidecar's is not forgotten when idle, since only its table may remember what it speaks.
+    /// Whether the upstream is kept even when it is idle. A sidecar's upstreams are, because the
+    /// route table may be the only record of an imported service's protocol.
     is_pinned: AtomicBool,
     peerings: Arc<dyn Peerings>,
-    /// Asked for once, by the first call that finds no instance.
+    /// The status of the peerings, which is fetched once, by the first call that finds no instance.
     peering_status: OnceCell<Option<Watch<Vec<Peering>>>>,
 }
 
@@ -101,7 +108,8 @@ impl Upstreams {
         upstreams
     }
 
-    /// A bare socket to an endpoint of `target`, for a gateway that passes TLS through.
+    /// Opens a plain TCP connection to an endpoint of `target`, for a gateway that passes TLS
+    /// through.
     pub(crate) async fn dial(&self, target: &Target) -> Result<(TcpStream, Option<LoadGuard>)> {
         let route_target = self.get(target)?.pick_target(None).await?;
         let timeout = route_target
@@ -115,7 +123,7 @@ impl Upstreams {
         Ok((socket, route_target.load_guard(backend)))
     }
 
-    /// Forgets the instances of, and the idle connections to, every service but those that are `wanted`.
+    /// Drops the route tables and idle connections of every service for which `keep` returns false.
     pub(crate) fn retain(&self, keep: impl Fn(&ServiceKey) -> bool) {
         self.retain_entries(|target, _| {
             target
@@ -124,6 +132,7 @@ impl Upstreams {
         });
     }
 
+    /// Returns the upstream for `target`, and starts compiling it if it is not in the cache.
     pub(crate) fn get(&self, target: &Target) -> Result<Arc<CompiledUpstream>> {
         self.sources
             .lifecycle
@@ -131,7 +140,8 @@ impl Upstreams {
             .peek()
             .before(Phase::Stopped)?;
         if let Some(upstream) = self.cache.load().get(target) {
-            // Read first, so that the usual call does not write to memory that every thread shares.
+            // Read before writing, so that the common case does not write to a cache line that
+            // every thread shares.
             if upstream.idle_sweeps.load(Ordering::Relaxed) > 0 {
                 upstream.idle_sweeps.store(0, Ordering::Relaxed);
             }
@@ -142,7 +152,8 @@ impl Upstreams {
         let hints = target.hints.clone();
         let local = self.local.clone();
         let caller_kind = self.caller_kind.clone();
-        // A gateway's caller has done the discovering, and has other gateways to try.
+        // A gateway does not wait for discovery: its caller has already discovered the service, and
+        // can try other gateways.
         let discovery_timeout = if matches!(caller_kind, CallerKind::Service(_)) {
             self.connect_timeout
         } else {
@@ -163,6 +174,8 @@ impl Upstreams {
         Ok(self.insert(target, &Arc::new(upstream)))
     }
 
+    /// Adds `upstream` to the cache, and evicts the longest-idle entry if the cache is full. If
+    /// another thread has added the same target first, returns that thread's upstream.
     fn insert(&self, target: &Target, upstream: &Arc<CompiledUpstream>) -> Arc<CompiledUpstream> {
         let mut cached = upstream.clone();
         self.cache.rcu(|cache| {
@@ -184,6 +197,7 @@ impl Upstreams {
         cached
     }
 
+    /// Closes idle connections, and drops the upstreams that have been idle for too long.
     fn sweep(&self) {
         for upstream in self.cache.load().values() {
             if !upstream.is_pinned.load(Ordering::Relaxed) {
@@ -211,7 +225,8 @@ impl Upstreams {
 }
 
 impl CompiledUpstream {
-    /// Where one call goes. Fails if there is no endpoint there.
+    /// Picks the route target for one call. Fails, with the reason, if that target has no
+    /// endpoints.
     pub(super) async fn pick_target(
         &self,
         request: Option<RequestHead<'_>>,
@@ -234,6 +249,7 @@ impl CompiledUpstream {
         }
     }
 
+    /// Returns the upstream's protocol, and pins the upstream in the cache.
     pub(super) async fn protocol(&self) -> Result<Protocol> {
         if !self.is_pinned.load(Ordering::Relaxed) {
             self.is_pinned.store(true, Ordering::Relaxed);
@@ -248,6 +264,8 @@ impl CompiledUpstream {
     pub(super) async fn endpoints(self: Arc<Self>) -> Result<Watch<Vec<Endpoint>>> {
         self.table().read(|_| ()).await?;
         Ok(self.table().progress.clone().map(move |progress| {
+            // Capture `self`, so that the route table stays current for as long as the watch is
+            // held.
             let _keep_alive = &self;
             progress
                 .value
@@ -261,7 +279,8 @@ impl CompiledUpstream {
         (*self.table).borrow()
     }
 
-    /// Reads the table until that gives what is `wanted`, or the time for discovery is up.
+    /// Applies `read` to the table, and again after each change, until the result satisfies
+    /// `is_ready` or the discovery period is over.
     async fn read_when_ready<T>(
         &self,
         read: impl Fn(&RouteTable<Pool>) -> T,
@@ -271,7 +290,8 @@ impl CompiledUpstream {
         if is_ready(&value) {
             return Ok(value);
         }
-        // A clone starts with every earlier change unseen, so none can be missed.
+        // A cloned watch treats every earlier change as unseen, so no change since the read above
+        // can be missed.
         let mut changes = self.table().progress.clone();
         while !is_ready(&value) && Instant::now() < self.discovery_deadline {
             _ = Box::pin(tokio::time::timeout_at(
@@ -284,7 +304,8 @@ impl CompiledUpstream {
         Ok(value)
     }
 
-    /// A closer cause than the table has. That does not follow peering status, which changes with every heartbeat.
+    /// Returns a more specific error than the table's, based on the peering status. The table does
+    /// not watch that status, because it changes with every heartbeat.
     async fn diagnose(&self, service: &ServiceKey, error: &Error) -> Option<Error> {
         if error.kind() != ErrorKind::NotFound || service.partition != self.local_partition {
             return None;

@@ -1,4 +1,5 @@
-//! `x-forwarded-client-cert`: how a proxy that has ended a caller's TLS says who that was.
+//! Builds and parses `x-forwarded-client-cert` (XFCC), the header in which a proxy that has
+//! terminated a caller's TLS passes on the caller's identity.
 
 use http::{HeaderMap, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -15,12 +16,13 @@ use crate::{
 };
 
 impl Caller {
-    /// The header with which a gateway names this caller, as Consul's sidecars expect it. It ends with the
-    /// ID, and holds no text of the caller's choosing.
+    /// Returns the XFCC value with which a gateway identifies this caller, in the form that
+    /// Consul's sidecars expect. The value ends with the SPIFFE ID, and contains no free text that
+    /// the caller could choose.
     pub(crate) fn gateway_xfcc(&self, gateway: &SpiffeId) -> Result<HeaderValue> {
         const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
         let leaf = self.verified().and_then(|verified| verified.leaf());
-        let leaf = leaf.ok_or_else(|| error!(Internal, "{self} has shown no certificate"))?;
+        let leaf = leaf.ok_or_else(|| error!(Internal, "{self} has presented no certificate"))?;
         let hash = sha256_hex(leaf);
         let pem = certificate::to_pem(leaf);
         header_value(format!(
@@ -30,7 +32,7 @@ impl Caller {
         ))
     }
 
-    /// The header with which a sidecar names this caller to its application.
+    /// Returns the XFCC value with which a sidecar identifies this caller to its application.
     pub(crate) fn sidecar_xfcc(&self, sidecar: &SpiffeId) -> Result<HeaderValue> {
         if let Some(cached) = self.sidecar_xfcc_cache().get() {
             return Ok(cached.clone());
@@ -45,26 +47,26 @@ fn header_value(text: String) -> Result<HeaderValue> {
         .map_err(|_| error!(Internal, "an identity cannot be put in a header"))
 }
 
-/// The identity that a gateway's header names.
+/// Returns the SPIFFE ID in the XFCC header that a gateway sent.
 ///
-/// Envoy copies a certificate's subject and DNS names into it, and a peer chooses those. So whatever
-/// could be read as a second caller is refused.
+/// Envoy copies a certificate's subject and DNS names into the header, and a peer controls those.
+/// So a header is rejected if any part of it could be read as a second caller.
 pub(super) fn parse_caller_id(headers: &HeaderMap) -> Result<SpiffeId> {
     let mut values = headers.get_all(FORWARDED_CLIENT_CERT).into_iter();
     let text = values
         .next()
         .filter(|_| values.next().is_none())
         .and_then(|value| value.to_str().ok());
-    let text = text.ok_or_else(|| error!(Denied, "the gateway did not name one caller"))?;
+    let text = text.ok_or_else(|| error!(Denied, "the gateway did not name exactly one caller"))?;
     let mut uris = text
         .split([';', ','])
         .filter_map(|field| field.strip_prefix("URI="));
     let uri = uris.next().filter(|_| uris.next().is_none());
-    let uri = uri.ok_or_else(|| error!(Denied, "the gateway did not name one caller"))?;
+    let uri = uri.ok_or_else(|| error!(Denied, "the gateway did not name exactly one caller"))?;
     ensure!(
         !text.contains(",By="),
         Denied,
-        "the gateway passed on another proxy's word"
+        "the gateway's x-forwarded-client-cert includes an entry from another proxy"
     );
     uri.parse()
         .map_err(|error: Error| error.with_kind(ErrorKind::Denied))

@@ -1,14 +1,16 @@
-//! Reads the server name out of a TLS handshake without taking part in it.
+//! Reads the server name (SNI) from a TLS ClientHello without taking part in the handshake.
 
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::runtime::error::{Result, ensure, error};
 
-/// Several times the size of a post-quantum hello.
+/// The size limit of a ClientHello. It is several times the size of one with post-quantum key
+/// shares.
 const MAX_HELLO_BYTES: usize = 16 << 10;
 
-/// The name, and every byte that was read to find it, which the real server must be sent first.
+/// Returns the server name, and all the bytes that were read to find it. Those bytes must be
+/// replayed to whichever server completes the handshake.
 pub(crate) async fn read_server_name(
     io: &mut (impl AsyncRead + Unpin),
 ) -> Result<(String, Vec<u8>)> {

@@ -1,4 +1,6 @@
-//! What a gateway does with one connection: pass its bytes on, or end its TLS and pass its requests on.
+//! Accepts a gateway's connections and dispatches each by its TLS server name. A connection is
+//! either passed through as bytes, or has its TLS terminated so that its HTTP requests can be
+//! forwarded.
 
 use std::sync::{Arc, OnceLock};
 
@@ -47,20 +49,25 @@ const MAX_PEERING_PORT_ATTEMPTS: usize = 4;
 
 pub(super) struct Dispatcher {
     routes: Routes,
+    /// The upstreams for peers' TCP connections to exported services.
     ingress_upstreams: Arc<Upstreams>,
+    /// The upstreams for connections from inside the cluster, whose callers have already run the
+    /// discovery chain.
     relay_upstreams: Arc<Upstreams>,
-    /// The gateway's own identity. A Consul agent issues none.
+    /// The gateway's own identity, which it needs to terminate TLS. It is an error if the control
+    /// plane issues no gateway certificate, as with a Consul agent.
     workload: Result<Workload>,
     meters: Arc<Meters>,
     partition: Partition,
     dialer: Dialer,
-    /// For relayed and terminated connections alike.
+    /// The connection limit, shared by passed-through and terminated connections.
     capacity: Capacity,
     loop_detector: LoopDetector,
     limits: Limits,
     lifecycle: Lifecycle,
 }
 
+/// A connection that has been routed and is ready to be served.
 enum AcceptedConnection {
     Passthrough(PassthroughConnection),
     Terminated(AuthenticatedConnection, Forwarder),
@@ -95,6 +102,7 @@ impl Dispatcher {
             limits: mesh.limits().clone(),
             lifecycle: lifecycle.clone(),
         });
+        // Release the route tables and connections of services that stop being exported.
         let dispatcher = this.clone();
         lifecycle.spawn(async move {
             let http_upstreams = dispatcher.workload.iter().map(Workload::upstreams);
@@ -124,7 +132,8 @@ impl Dispatcher {
             .map_or_else(without_identity, Workload::metrics)
     }
 
-    /// Accepts on `listener` until the gateway drains.
+    /// Accepts connections on `listener` until the gateway drains. `is_main` is false for the
+    /// additional listeners of `gateway-networks`.
     pub(super) async fn serve(self: Arc<Self>, listener: TcpListener, is_main: bool) {
         let mut acceptor = HandshakeAcceptor::new(listener, &self.limits);
         let accepting = async {
@@ -143,10 +152,13 @@ impl Dispatcher {
                     AcceptedConnection::Passthrough(connection) => {
                         let this = self.clone();
                         let busy = self.lifecycle.busy();
-                        // A stranger's hello is enough to take a place, so the second half is lent as in a drain.
+                        // An unauthenticated ClientHello is enough to take a connection slot. Once
+                        // half the slots are in use, treat new connections as a drain would: close
+                        // them when the server has closed and the client is silent.
                         let is_half_full = self.capacity.taken() > self.limits.max_connections / 2;
                         let draining = OptionFuture::from((!is_half_full).then_some(draining));
-                        // The permit lapses when the gateway stops, so this ends with it.
+                        // The task need not be spawned on the lifecycle: the route's permit is
+                        // revoked when the gateway stops, which ends it.
                         tokio::spawn(async move {
                             connection
                                 .run(&this.limits, &this.lifecycle, draining)
@@ -163,6 +175,8 @@ impl Dispatcher {
         }
     }
 
+    /// Reads the ClientHello, finds and authorizes its route, and then either terminates TLS or
+    /// connects to the next hop.
     async fn admit(
         self: Arc<Self>,
         mut caller: TcpStream,
@@ -194,8 +208,9 @@ impl Dispatcher {
                 .await;
         }
         let loop_guard = self.loop_detector.enter(&hello);
-        let loop_guard = loop_guard
-            .inspect_err(|error| log::limited!(info, %error, "the gateway has cut a loop"))?;
+        let loop_guard = loop_guard.inspect_err(
+            |error| log::limited!(info, %error, "the gateway closed a connection that loops"),
+        )?;
         let slot = self.capacity.take()?;
         let dialed = Box::pin(self.dial(&authorized.route)).await;
         let mut recorder = self.passthrough_recorder(&authorized.route);
@@ -203,12 +218,12 @@ impl Dispatcher {
             recorder.record_read(hello.len());
         }
         let (mut upstream, load) = dialed.inspect_err(|error| {
-            log::limited!(info, %error, "the gateway cannot pass a call on");
+            log::limited!(info, %error, "the gateway cannot connect to the next hop");
             if let Some(recorder) = &mut recorder {
                 recorder.fail(error);
             }
         })?;
-        // It fits in a new socket's buffer, so this does not wait.
+        // The ClientHello fits in a new socket's send buffer, so this write does not wait.
         upstream
             .write_all(&hello)
             .await
@@ -224,7 +239,8 @@ impl Dispatcher {
         }))
     }
 
-    /// Who is calling is inside the TLS that passes through.
+    /// Starts recording a passed-through connection, unless it is a peering stream. The source is
+    /// recorded as unknown, because the caller's identity is inside the TLS session.
     fn passthrough_recorder(&self, route: &GatewayRoute) -> Option<ConnectionRecorder> {
         let (peer, destination) = match route {
             GatewayRoute::Export {
@@ -243,6 +259,8 @@ impl Dispatcher {
         )))
     }
 
+    /// Completes the TLS handshake as the gateway, and checks that the caller belongs to
+    /// `consumer`, the peer that the server name says the service is exported to.
     async fn terminate(
         &self,
         socket: TcpStream,
@@ -252,7 +270,8 @@ impl Dispatcher {
         permit: Permit,
     ) -> Result<AcceptedConnection> {
         let workload = self.workload.clone()?;
-        // Filled once the caller has proved who it is.
+        // The connection slot is taken only after the caller has authenticated. The stream holds
+        // this cell, so the slot is released when the stream closes.
         let slot = Arc::new(OnceLock::new());
         let io = PrefixedIo {
             seen: hello.into(),
@@ -280,6 +299,7 @@ impl Dispatcher {
         ))
     }
 
+    /// Connects to the next hop of a passed-through connection.
     async fn dial(&self, route: &GatewayRoute) -> Result<(TcpStream, Option<LoadGuard>)> {
         match route {
             GatewayRoute::Export { service, .. } => {
@@ -302,7 +322,9 @@ impl Dispatcher {
         }
     }
 
-    /// In a new order each time, since a server that is not the leader turns a stream away.
+    /// Connects to one of the addresses of a peering port. They are tried in random order, because
+    /// a server that is not the leader rejects the stream, and the next attempt should reach
+    /// another server.
     async fn dial_peering_port(&self, routes: &[StreamRoute]) -> Result<TcpStream> {
         let mut addresses: Vec<_> = routes
             .iter()

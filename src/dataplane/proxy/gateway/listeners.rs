@@ -1,4 +1,5 @@
-//! Keeps a gateway listening on its host's addresses in each network, and its registration saying so.
+//! Keeps a gateway listening on the machine's addresses in each network of the `gateway-networks`
+//! entry, and keeps its catalog registration in step with those listeners.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,7 +18,8 @@ use crate::{
     runtime::{accept, error::Result, lifecycle::Lifecycle, watch::Watch},
 };
 
-/// How often the host's addresses are read again, and whatever failed is tried again.
+/// How often the machine's addresses are read again. A failed bind or registration is also tried
+/// again at each scan.
 const RESCAN_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_HOST_ADDRESSES: usize = 256;
 
@@ -27,24 +29,28 @@ pub(super) struct GatewayListeners {
     pub(super) lifecycle: Lifecycle,
     pub(super) dispatcher: Arc<Dispatcher>,
     pub(super) networks: Watch<Option<ConfigEntry>>,
+    /// The gateway's catalog entry, before the listeners are recorded in it.
     pub(super) instance: Instance,
+    /// The address of the main listener. The additional listeners use the same port.
     pub(super) bound: SocketAddr,
-    /// `None` for an address that could not be bound.
+    /// The accept task of each additional address, or `None` if the address could not be bound.
     pub(super) listeners: BTreeMap<IpAddr, Option<JoinSet<()>>>,
     pub(super) registered: Option<(Placement, Registration)>,
 }
 
 impl GatewayListeners {
+    /// Reconciles whenever the networks change, and at every [`RESCAN_INTERVAL`]. Never returns.
     pub(super) async fn run(mut self) {
         loop {
             _ = tokio::time::timeout(RESCAN_INTERVAL, self.networks.changed()).await;
             if let Err(error) = self.reconcile().await {
-                tracing::warn!(%error, "the catalog does not know of the gateway's listeners");
+                tracing::warn!(%error, "cannot register the gateway's listeners in the catalog");
             }
         }
     }
 
-    /// A listener that is still wanted is left alone.
+    /// Opens and closes listeners to match the networks, and registers the gateway again if the
+    /// result has changed. A listener that is still wanted is left running.
     pub(super) async fn reconcile(&mut self) -> Result<()> {
         let mut placement = Placement {
             bound: self.bound,
@@ -82,6 +88,8 @@ impl GatewayListeners {
         Ok(())
     }
 
+    /// Starts listening on `ip` unless a listener is running there, and returns whether one is
+    /// running now. Only the first failure to bind an address is logged.
     async fn listen(&mut self, ip: IpAddr) -> bool {
         let address = SocketAddr::new(ip, self.bound.port());
         let was_open = self.listeners.get(&ip).map(Option::is_some);
@@ -93,7 +101,7 @@ impl GatewayListeners {
             JoinSet::from_iter([self.dispatcher.clone().serve(listener, false)])
         });
         if let (Err(error), None) = (&task, was_open) {
-            tracing::warn!(%error, "the gateway is missing from a network, and will keep trying");
+            tracing::warn!(%error, "the gateway cannot listen on a network, and will keep trying");
         }
         let is_open = task.is_ok();
         self.listeners.insert(ip, task.ok());

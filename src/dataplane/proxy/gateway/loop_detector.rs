@@ -1,7 +1,9 @@
-//! Notices a connection that comes back to the gateway which is relaying it.
+//! Detects a connection that loops back to the gateway which is relaying it.
 //!
-//! A peer chooses the addresses that we relay to, and can name one that leads here. Comparing addresses
-//! would miss a NAT or a second gateway, but a TLS hello is the same on every lap, and random otherwise.
+//! A peer chooses the addresses that the gateway relays to, and can give one that leads back to the
+//! gateway. Comparing addresses would miss a loop through a NAT or a second gateway. So the
+//! detector compares ClientHellos: a looping connection repeats the same one, and otherwise each is
+//! random.
 
 use std::{
     collections::HashSet,
@@ -13,20 +15,21 @@ use parking_lot::Mutex;
 
 use crate::runtime::error::{Result, ensure};
 
-/// Covers the client's random. No hello is shorter, so what was read along with it plays no part.
+/// How many bytes of a ClientHello are compared. They include the client random. No ClientHello is
+/// shorter, so bytes that were read after it cannot affect the comparison.
 const HELLO_PREFIX_BYTES: usize = 64;
-/// So that two connections hardly ever meet at a lock.
+/// The set is sharded so that connections rarely contend for a lock.
 const SHARDS: usize = 64;
 
 type Shard = Arc<Mutex<HashSet<u64>>>;
 
-/// The hellos of the connections that are being relayed.
+/// The hashes of the ClientHellos of the connections that are being relayed.
 pub(super) struct LoopDetector {
     hasher: RandomState,
     shards: [Shard; SHARDS],
 }
 
-/// One hello's entry, until it is dropped.
+/// Keeps one ClientHello in the detector until it is dropped.
 pub(super) struct RelayedHello {
     shard: Shard,
     hash: u64,
@@ -40,6 +43,7 @@ impl LoopDetector {
         }
     }
 
+    /// Records `hello`. Fails if a connection with the same ClientHello is already being relayed.
     pub(super) fn enter(&self, hello: &[u8]) -> Result<RelayedHello> {
         let hash = self
             .hasher

@@ -1,4 +1,5 @@
-//! Watches a relayed connection: counts its bytes, and notices when it is only waiting for its caller to hang up.
+//! Wraps the client's socket of a passed-through connection, to count its bytes and to detect when
+//! the connection is only waiting for the client to close.
 
 use std::{
     io,
@@ -15,16 +16,19 @@ use tokio::{
 
 use crate::{dataplane::telemetry::recorder::ConnectionRecorder, runtime::reset::Reset};
 
+/// How long the client must send nothing to count as silent.
 const SILENCE_INTERVAL: Duration = Duration::from_millis(500);
 
+/// The activity on a [`MeteredStream`], which can be observed while the relay owns the stream.
 #[derive(Default)]
 pub(super) struct StreamActivity {
-    /// The service has closed, and all that it sent has been passed on.
+    /// Whether the server has closed, and all of its data has been forwarded to the client.
     server_closed: AtomicBool,
+    /// Whether the client has sent anything since the last check.
     client_active: AtomicBool,
 }
 
-/// The caller's socket.
+/// The client's socket, which reports to a [`StreamActivity`] and a recorder.
 pub(super) struct MeteredStream<'a> {
     pub(super) socket: TcpStream,
     pub(super) activity: &'a StreamActivity,
@@ -32,7 +36,7 @@ pub(super) struct MeteredStream<'a> {
 }
 
 impl StreamActivity {
-    /// Resolves once the service has closed and the caller has fallen silent.
+    /// Resolves once the server has closed and the client has gone silent.
     pub(super) async fn finished(&self) {
         while self.client_active.swap(false, Relaxed) || !self.server_closed.load(Relaxed) {
             tokio::time::sleep(SILENCE_INTERVAL).await;

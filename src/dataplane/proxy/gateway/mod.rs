@@ -1,4 +1,12 @@
-//! The mesh gateway.
+//! The mesh gateway. This file has its public API.
+//!
+//! `listeners` keeps the gateway's sockets and its catalog registration current. For each
+//! connection, `dispatcher` reads the server name with `client_hello` and asks `routes` where it
+//! leads. It then either terminates TLS and forwards HTTP requests, or hands the connection to
+//! `passthrough`, which relays it through a `metered_stream` after `loop_detector` has checked it.
+//!
+//! `routes` looks services up in the `service_index`, and asks `partitions` what other partitions
+//! export.
 
 pub(crate) mod client_hello;
 mod dispatcher;
@@ -29,14 +37,17 @@ use crate::{
     },
 };
 
-/// The door of one partition: peers reach its exported services here, and its own services can leave
-/// through it. It runs until it is dropped.
+/// The mesh gateway of one partition. Peers reach the partition's exported services through it, and
+/// the partition's own services can send their outbound traffic through it. It runs until it is
+/// dropped.
 ///
-/// It routes by the TLS server name, and closes connections for any name that it does not know. For a `tcp`
-/// service it passes TLS through. For the others it ends a peer's TLS, and names the caller to the service,
-/// whose intentions decide. A `gateway-networks` entry gives it further listeners, and says which are trusted.
+/// The gateway routes by TLS server name, and closes connections for names that it does not know.
+/// For a `tcp` service it passes TLS through. For other protocols it terminates a peer's TLS and
+/// forwards the caller's identity to the service, which checks its intentions. A `gateway-networks`
+/// entry gives the gateway additional listeners, and says which networks are trusted.
 ///
-/// [`ClusterBuilder::gateway`](crate::ClusterBuilder::gateway) starts one with the cluster.
+/// [`ClusterBuilder::gateway`](crate::ClusterBuilder::gateway) starts a gateway together with the
+/// cluster.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -58,18 +69,18 @@ pub struct Gateway {
     _mesh: Mesh,
 }
 
-/// Settings for a [`Gateway`]. From [`Gateway::builder`].
+/// Settings for a [`Gateway`]. Created by [`Gateway::builder`].
 #[must_use]
 pub struct GatewayBuilder {
     mesh: Mesh,
-    /// Where it registers.
+    /// The catalog in which the gateway registers.
     catalog: Arc<dyn Catalog>,
     id: Option<String>,
     wan_address: Option<String>,
 }
 
 impl Gateway {
-    /// A gateway for the exports of `mesh`.
+    /// Returns a builder for a gateway that serves the exports of `mesh`.
     pub fn builder(mesh: &Mesh) -> GatewayBuilder {
         GatewayBuilder {
             mesh: mesh.clone(),
@@ -79,23 +90,24 @@ impl Gateway {
         }
     }
 
-    /// The address that it is bound to.
+    /// Returns the address that the gateway's main listener is bound to.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
 
-    /// Whether it is accepting, with a valid certificate and a token that the control plane takes, for an [`Admin`](crate::Admin) port.
+    /// Returns whether the gateway is ready, for an [`Admin`](crate::Admin) port: it is accepting
+    /// connections, its certificate is valid, and the control plane accepts its token.
     pub fn readiness(&self) -> Watch<bool> {
         self.ready.clone()
     }
 
-    /// Its figures, for that port too.
+    /// Returns the gateway's metrics, for an [`Admin`](crate::Admin) port.
     pub fn metrics(&self) -> Metrics {
         with_readiness(self.metrics.clone(), self.readiness())
     }
 
-    /// Deregisters and stops accepting, lets open connections finish for up to `deadline`, and then
-    /// closes the rest.
+    /// Deregisters the gateway and stops accepting connections, lets open connections finish for up
+    /// to `deadline`, and then closes the rest.
     pub async fn shutdown(&self, deadline: Duration) {
         self.lifecycle.shutdown(deadline).await;
         self.meters.flush().await;
@@ -103,7 +115,7 @@ impl Gateway {
 }
 
 impl GatewayBuilder {
-    /// Its ID in the catalog. By default that is made from its address.
+    /// Sets the gateway's service ID in the catalog. By default the ID is derived from its address.
     pub fn id(self, id: &str) -> Self {
         Self {
             id: Some(id.into()),
@@ -111,7 +123,8 @@ impl GatewayBuilder {
         }
     }
 
-    /// The `host:port` that peers are told to dial, if that is not the address that it listens on.
+    /// Sets the `host:port` that peers are told to dial, if that differs from the address that the
+    /// gateway listens on.
     pub fn wan_address(self, address: impl fmt::Display) -> Self {
         Self {
             wan_address: Some(address.to_string()),
@@ -119,11 +132,12 @@ impl GatewayBuilder {
         }
     }
 
+    /// Registers the gateway in `catalog` instead of the mesh's catalog.
     pub(crate) fn registered_in(self, catalog: Arc<dyn Catalog>) -> Self {
         Self { catalog, ..self }
     }
 
-    /// Listens on `address`, and registers in the catalog so that peers learn of it.
+    /// Listens on `address`, and registers the gateway in the catalog so that peers learn of it.
     pub async fn bind(self, address: impl ToSocketAddrs) -> Result<Gateway> {
         let (listener, address) = accept::bind(address).await.context("the gateway")?;
         let instance = self.instance(address)?;
@@ -169,6 +183,7 @@ impl GatewayBuilder {
         })
     }
 
+    /// Builds the catalog entry for a gateway that listens on `bound`.
     fn instance(&self, bound: SocketAddr) -> Result<Instance> {
         let wan = self
             .wan_address

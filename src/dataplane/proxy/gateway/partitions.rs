@@ -1,4 +1,5 @@
-//! What other partitions export to ours, which is all that a gateway relays to them.
+//! Tracks what the cluster's other partitions export to the gateway's partition. The gateway relays
+//! a connection to another partition only for such a service.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -19,13 +20,14 @@ use crate::{
 pub(super) struct OtherPartitions {
     exports: Arc<dyn Exports>,
     config: Arc<dyn Config>,
-    /// Our partition, as an audience.
+    /// The gateway's partition, as a consumer of exports.
     local: Scope,
-    /// Every partition that can have exports, where those can be listed.
+    /// Every partition that can have exports, or `None` if the backend cannot list them.
     listed: Option<Watch<Vec<Partition>>>,
-    /// Only partitions that were exporting to ours when first named, so no caller can fill it.
+    /// The exports of other partitions. A partition is added only if it exports to the gateway's
+    /// partition when it is looked up, so clients cannot fill the map with invented names.
     cached: ArcSwap<HashMap<Partition, Watch<ExportSet>>>,
-    /// One look-up at a time.
+    /// Allows only one look-up at a time.
     lookup_lock: tokio::sync::Mutex<()>,
 }
 
@@ -46,12 +48,14 @@ impl OtherPartitions {
         })
     }
 
-    /// Whether an invented partition is refused without a look-up.
+    /// Returns whether the partitions can be listed, so that a nonexistent partition is refused
+    /// without a look-up.
     pub(super) fn are_listed(&self) -> bool {
         self.listed.is_some()
     }
 
-    /// Holds while the service or subset that a TLS server name has `named` is exported to our partition.
+    /// Returns a permit that lasts while `named`, the service or subset from a TLS server name, is
+    /// exported to the gateway's partition.
     pub(super) async fn permit(&self, named: &ServiceKey) -> Result<Permit> {
         let exports = self
             .exports_of(&named.partition)
@@ -68,7 +72,8 @@ impl OtherPartitions {
         })
     }
 
-    /// `None` if it exports nothing to ours.
+    /// Returns the exports of `partition`, from the cache if possible. Returns `None` if it is not
+    /// cached and exports nothing to the gateway's partition.
     async fn exports_of(&self, partition: &Partition) -> Result<Option<Watch<ExportSet>>> {
         let cached = || self.cached.load().get(partition).cloned();
         let is_nonexistent = || {

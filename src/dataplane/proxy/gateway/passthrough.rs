@@ -23,10 +23,11 @@ use crate::{
     },
 };
 
-/// How long a stream to our peering port outlasts its route. The peer can hear of the new one only over it.
+/// How long a connection to this cluster's peering port stays open after its route is removed. The
+/// peer can learn the new route only over that connection.
 const PEERING_STREAM_GRACE_PERIOD: Duration = Duration::from_secs(30);
 
-/// A connection whose hello has been passed on.
+/// A connection whose ClientHello has been forwarded to the next hop.
 pub(super) struct PassthroughConnection {
     pub(super) caller: TcpStream,
     pub(super) upstream: TcpStream,
@@ -38,6 +39,8 @@ pub(super) struct PassthroughConnection {
 }
 
 impl PassthroughConnection {
+    /// Relays bytes until the connection ends or its route is revoked. Once `draining` resolves,
+    /// also stops when the server has closed and the client is silent.
     pub(super) async fn run(self, limits: &Limits, lifecycle: &Lifecycle, draining: impl Future) {
         let activity = StreamActivity::default();
         let drained = async {

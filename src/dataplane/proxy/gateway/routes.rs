@@ -1,4 +1,5 @@
-//! What a gateway lets through, compiled from the exports, the peerings, the networks and the catalog.
+//! A gateway's routing table: where each TLS server name leads, and who may use that route. It is
+//! compiled from the exports, the peerings, the networks and the catalog.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -28,7 +29,8 @@ use crate::{
     tls::bundle::PeerBundle,
 };
 
-/// How long a caller may know of an import before this gateway does.
+/// How long a connection waits for the gateway to learn of an imported service. A caller may learn
+/// of an import slightly before the gateway does.
 const IMPORT_WAIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(super) struct Routes {
@@ -36,50 +38,61 @@ pub(super) struct Routes {
     other_partitions: OtherPartitions,
 }
 
-/// Leave to use a passage, for as long as both permits hold.
+/// A route that a connection may use for as long as its permits hold.
 pub(super) struct AuthorizedRoute {
     pub(super) route: GatewayRoute,
     pub(super) permit: Permit,
-    /// The export of the partition that it leads to, if that is another.
+    /// For a route to another partition: the permit that holds while that partition exports the
+    /// service to this one.
     pub(super) export_permit: Option<Permit>,
 }
 
-/// The listener at which a connection came in, and from where.
+/// The addresses of an accepted connection, and which listener accepted it.
 #[derive(Clone, Copy)]
 pub(super) struct ConnectionInfo {
+    /// The local address at which the connection arrived.
     pub(super) address: IpAddr,
     pub(super) source: IpAddr,
-    /// Whether it is the one that the gateway was told to bind, and not one for a network.
+    /// Whether it arrived at the listener that the gateway was told to bind, and not at an
+    /// additional listener for a network.
     pub(super) is_main: bool,
 }
 
-/// Where a TLS server name leads.
+/// Where a connection goes, as determined by its TLS server name.
 #[derive(Clone)]
 pub(super) enum GatewayRoute {
+    /// From the peer `consumer` to a service that this partition exports to it.
     Export {
         service: ServiceKey,
         consumer: PeerName,
         protocol: Protocol,
     },
+    /// From inside the cluster to a service in this partition.
     Internal {
         service: ServiceKey,
         subset: Option<SubsetName>,
     },
+    /// From inside the cluster to a service that is imported from a peer. The name is lowercased.
     Import(ServiceKey),
-    /// Another partition's service, folded, with any subset in front of its name.
+    /// From inside the cluster to a service in another partition. The name is lowercased, and may
+    /// start with `<subset>.`.
     OtherPartition(ServiceKey),
-    /// A peering port. Several peerings can be with one cluster.
+    /// To a peering port: this cluster's or a peer's. There can be several routes, because several
+    /// peerings can be with the same cluster.
     PeeringStream(Vec<StreamRoute>),
 }
 
+/// The facts about the gateway that do not change while it runs.
 #[derive(Clone)]
 struct RouteScope {
     trust_domain: TrustDomain,
     datacenter: Datacenter,
     partition: Partition,
+    /// Whether the partitions that exist can be listed.
     can_list_partitions: bool,
 }
 
+/// A snapshot of everything that the routes depend on.
 struct RoutesView {
     scope: RouteScope,
     phase: Phase,
@@ -88,9 +101,10 @@ struct RoutesView {
     peers: Arc<Vec<PeerBundle>>,
     networks: Arc<Option<ConfigEntry>>,
     streams: Arc<Vec<StreamRoute>>,
-    /// Folded.
+    /// The imported services, with lowercased names.
     imports: Arc<HashSet<ServiceKey>>,
-    /// By folded name. `None` where a host's catalog has two that differ only in case.
+    /// The local services by lowercased name, because TLS server names ignore case. The value is
+    /// `None` if two exported names differ only in case, which a host's catalog may allow.
     services: Arc<HashMap<ServiceKey, Option<ServiceKey>>>,
 }
 
@@ -156,13 +170,14 @@ impl Routes {
         })
     }
 
-    /// It reports the age of the routes too.
+    /// Returns whether the gateway is running and its token is accepted. The watch also reports how
+    /// stale the routes are.
     pub(super) fn readiness(&self) -> Watch<bool> {
         self.view
             .map(|view| view.phase == Phase::Running && view.token_status == TokenStatus::Good)
     }
 
-    /// Never returns. Has `arrivals` forget each service once it is unexported.
+    /// Removes each service from `caches` once it is no longer exported to any peer. Never returns.
     pub(super) async fn evict_unexported(&self, caches: &[&Upstreams]) {
         let mut changes = self.view.clone();
         loop {
@@ -178,7 +193,7 @@ impl Routes {
         }
     }
 
-    /// Where a connection for the TLS server name `name` may go, and for how long.
+    /// Finds the route for the TLS server name `name`, and checks that `connection` may use it.
     pub(super) async fn find(
         &self,
         name: &str,
@@ -186,7 +201,7 @@ impl Routes {
     ) -> Result<AuthorizedRoute> {
         let route = self.view.peek().parse_route(name);
         let route =
-            route.ok_or_else(|| error!(NotFound, "nothing is reached as {}", Quoted(name)))?;
+            route.ok_or_else(|| error!(NotFound, "no route for the name {}", Quoted(name)))?;
         if let GatewayRoute::Import(service) = &route
             && self.view.peek().check_trusted_network(connection).is_ok()
         {
@@ -223,6 +238,7 @@ impl GatewayRoute {
 }
 
 impl RoutesView {
+    /// Parses the TLS server name `name` into a route, without checking access.
     fn parse_route(&self, name: &str) -> Option<GatewayRoute> {
         let RouteScope {
             trust_domain,
@@ -249,7 +265,9 @@ impl RoutesView {
                 Some(GatewayRoute::OtherPartition(named))
             };
         }
-        // Nothing that a peer says can come before our own port, nor a token's name before an import.
+        // The order matters. This cluster's own peering port comes first, so that no name from a
+        // peer can shadow it. Imports come next, so that a server name from a peering token cannot
+        // shadow an import.
         self.peering_stream_route(name, true)
             .or_else(|| self.import_route(name))
             .or_else(|| self.peering_stream_route(name, false))
@@ -272,7 +290,8 @@ impl RoutesView {
         })
     }
 
-    /// `v1.web` is a service of that name or a subset of `web`. If it is both, it leads nowhere.
+    /// Returns the route to a service in this partition. A name such as `v1.web` can be a service
+    /// with that name or the subset `v1` of `web`. If it is both, it is ambiguous and has no route.
     fn internal_route(&self, named: &ServiceKey) -> Option<GatewayRoute> {
         let find_service =
             |lowercased: &ServiceKey| self.services.get(lowercased).cloned().flatten();
@@ -284,6 +303,8 @@ impl RoutesView {
         Some(GatewayRoute::Internal { service, subset })
     }
 
+    /// Checks that `connection` may use `route`. The route's permit repeats this check whenever the
+    /// view changes.
     fn check_access(&self, route: &GatewayRoute, connection: ConnectionInfo) -> Result<()> {
         self.phase.before(Phase::Stopped)?;
         self.token_status.check_admits()?;
@@ -306,7 +327,8 @@ impl RoutesView {
             }
             GatewayRoute::Internal { service, .. } => {
                 self.check_trusted_network(connection)?;
-                // Without networks anyone may be at the door, so it opens only for what has been exported.
+                // Without a `gateway-networks` entry the client could be anyone, so allow only
+                // services that are exported to another partition.
                 let mut consumers = self
                     .exports
                     .audiences(&self.scope.partition)
@@ -329,7 +351,8 @@ impl RoutesView {
             }
             GatewayRoute::OtherPartition(_) => {
                 self.check_trusted_network(connection)?;
-                // Or any stranger could have the gateway look up partitions that do not exist.
+                // Without a list of partitions or a trusted network, any unauthenticated client
+                // could make the gateway look up partitions that do not exist.
                 let is_safe = self.scope.can_list_partitions || networks.is_some();
                 ensure!(
                     is_safe,
@@ -356,6 +379,8 @@ impl RoutesView {
         Ok(())
     }
 
+    /// Checks that the connection comes from inside the cluster: both its local and its source
+    /// address are on trusted networks. Without a `gateway-networks` entry, every address passes.
     fn check_trusted_network(&self, connection: ConnectionInfo) -> Result<()> {
         let ConnectionInfo {
             address, source, ..
@@ -373,10 +398,11 @@ impl RoutesView {
             Denied,
             "{address} is on no trusted network, so it admits only exports and peering streams"
         );
-        // A host calls any of its other addresses from that address, but all of 127.0.0.0/8 from 127.0.0.1.
+        // When a machine connects to one of its own addresses, the source is that same address,
+        // except that every address in 127.0.0.0/8 is reached from 127.0.0.1.
         let is_from_this_machine =
             address.to_canonical().is_loopback() && source.to_canonical() == Ipv4Addr::LOCALHOST;
-        // A NAT can bring anyone to a trusted address.
+        // Check the source too, because a NAT can forward anyone to a trusted address.
         ensure!(
             is_from_this_machine || is_trusted(source),
             Denied,

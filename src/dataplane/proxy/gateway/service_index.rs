@@ -1,4 +1,5 @@
-//! Builds the indexes in which a gateway looks up the service that a TLS server name refers to. Server names ignore case, so the keys are lowercased.
+//! Builds the indexes in which a gateway looks up the service that a TLS server name refers to.
+//! Server names ignore case, so the keys are lowercased.
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -13,7 +14,8 @@ use crate::{
     policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
 };
 
-/// `named` read as `<subset>.<service>`, if that service is `known` and has that subset.
+/// Parses `named` as `<subset>.<service>`. Returns `None` unless `find_service` finds the service
+/// and its resolver defines the subset.
 pub(super) fn parse_subset(
     named: &ServiceKey,
     exports: &ExportSet,
@@ -33,7 +35,9 @@ pub(super) fn parse_subset(
         .then_some((service, subset))
 }
 
-/// The exported names, and the other services where they are in nobody's way.
+/// Indexes the exported and the registered services by lowercased name. An exported service takes
+/// precedence over an unexported one. Two exported services with the same lowercased name are
+/// ambiguous, and map to `None`.
 pub(super) fn index_by_lowercase_name(
     exports: &ExportSet,
     local_partition: &Partition,
@@ -57,7 +61,8 @@ pub(super) fn index_by_lowercase_name(
     services
 }
 
-/// Apart from the rest of the status, which changes with every message.
+/// Extracts the imported service names from the peerings. The rest of a peering's status changes
+/// with every message, and must not cause the routes to be recompiled.
 pub(super) fn imported_names(peerings: &[Peering]) -> Vec<(PeerName, Arc<[String]>)> {
     peerings
         .iter()
@@ -65,6 +70,8 @@ pub(super) fn imported_names(peerings: &[Peering]) -> Vec<(PeerName, Arc<[String
         .collect()
 }
 
+/// Converts each peer's imported names, which end in `[namespace/]name`, to lowercased service
+/// keys.
 pub(super) fn import_keys(
     local_partition: &Partition,
     lists: &[(PeerName, Arc<[String]>)],

@@ -7,16 +7,17 @@ use crate::{
     runtime::error::{Quoted, Result, ResultExt, ensure, error},
 };
 
-/// What a registration asks for.
+/// The parts of a proxy registration that a sidecar acts on.
 #[derive(Clone, PartialEq)]
 pub(super) struct SidecarConfig {
     pub(super) service: ServiceKey,
-    /// `None` for a service that only makes calls.
+    /// The address of the application, or `None` for a service that only makes calls.
     pub(super) local_service: Option<HostPort>,
     pub(super) protocol: Option<Protocol>,
     pub(super) ports: HashMap<HostPort, Port>,
 }
 
+/// What a port of the sidecar is for.
 #[derive(Clone, PartialEq)]
 pub(super) enum Port {
     Inbound,

@@ -1,4 +1,5 @@
-//! From the mesh to the application.
+//! The inbound half of a sidecar, which passes connections and requests from the mesh to the local
+//! application.
 
 use std::time::Duration;
 
@@ -32,12 +33,14 @@ pub(super) struct InboundProxy {
     dialer: Dialer,
 }
 
+/// How to reach the application, from the registration and the config entries.
 #[derive(PartialEq)]
 struct InboundSettings {
     address: Option<HostPort>,
     protocol: Protocol,
     connect_timeout: Option<Duration>,
     request_timeout: Option<Duration>,
+    /// Whether the `mesh` entry says not to send `x-forwarded-client-cert` to the application.
     hides_callers: bool,
 }
 
@@ -105,6 +108,7 @@ impl InboundProxy {
         })
     }
 
+    /// Serves `listener` until the workload shuts down.
     pub(super) async fn serve(self, listener: Listener) {
         tokio::select! {
             () = self.accept(listener) => {}
@@ -112,6 +116,7 @@ impl InboundProxy {
         }
     }
 
+    /// Periodically closes idle connections to the application. Never returns.
     async fn sweep(&self) {
         loop {
             tokio::time::sleep(SWEEP_INTERVAL).await;
@@ -136,10 +141,13 @@ impl InboundProxy {
         }
     }
 
+    /// Spawns a task that connects to the application and relays `stream` to it.
     fn relay(&self, mut stream: InboundStream) {
         let workload = self.forwarder.workload.clone();
         let settings = self.settings.get();
         let dialer = self.dialer.clone();
+        // If the application cannot be reached, the caller must see an abort and not an empty
+        // stream.
         stream.set_reset_on_drop(true);
         self.forwarder.workload.lifecycle().spawn(async move {
             let timeout = settings
@@ -149,7 +157,7 @@ impl InboundProxy {
                 Some(address) => Box::pin(dialer.dial(address, Reach::Local, timeout)).await,
                 None => Err(error!(
                     Unavailable,
-                    "it has no port to pass a connection on to"
+                    "the service has no local port to connect to"
                 )),
             };
             match dialed {

@@ -22,8 +22,8 @@ use crate::{
     },
 };
 
-/// The open listeners. Each reads the current plan for every connection, so that only a change of
-/// address closes one.
+/// The sidecar's open listeners. Each listener reads the current configuration for every
+/// connection, so a listener has to be closed only when its address changes.
 pub(super) struct SidecarListeners {
     pub(super) workload: Workload,
     pub(super) config: Publisher<SidecarConfig>,
@@ -41,6 +41,9 @@ pub(super) struct ListenerKey {
 }
 
 impl SidecarListeners {
+    /// Reconciles the listeners whenever the registration or the token's status changes, and
+    /// retries while a port cannot be bound. Publishes to `all_bound` whether every port is open.
+    /// Never returns.
     pub(super) async fn run(
         &mut self,
         mut registration: Watch<Option<Service>>,
@@ -70,23 +73,27 @@ impl SidecarListeners {
         }
     }
 
+    /// Publishes the configuration of a changed registration. Fails if it is invalid or is for
+    /// another service.
     fn update_config(&self, registration: &Option<Service>) -> Result<()> {
         let config = SidecarConfig::from_registration(registration)?;
         let current = self.config.watch().get();
         ensure!(
             config.service == current.service,
             Conflict,
-            "it is now for {}; restart the sidecar to change its identity",
+            "the registration is now for {}; restart the sidecar to change its identity",
             config.service
         );
         self.config.publish(config);
         Ok(())
     }
 
-    /// Opens what it can, and reports one of the ports that it cannot.
+    /// Opens and closes listeners to match the configuration. If some ports cannot be bound, opens
+    /// the others and returns one of the errors.
     pub(super) async fn reconcile(&mut self) -> Result<()> {
         let config = self.config.watch().get();
-        // A sidecar that admits nobody closes its mesh port, which fails its TCP check and sends callers elsewhere.
+        // A sidecar whose token is refused admits nobody, so it closes its mesh port. That fails
+        // its TCP health check, and callers move to other instances.
         let admits_callers = self.token_status.get().check_admits().is_ok();
         let ports = config.ports.iter().map(|(address, port)| ListenerKey {
             address: address.clone(),
@@ -95,7 +102,8 @@ impl SidecarListeners {
         let wanted: Vec<_> = ports
             .filter(|key| admits_callers || !key.is_inbound)
             .collect();
-        // Closed first and waited for, because a new listener may want the same port.
+        // Close the old listeners first, and wait for them, because a new listener may need the
+        // same port.
         for (_, mut task) in self
             .open
             .extract_if(|key, _| !wanted.contains(key))
@@ -115,6 +123,7 @@ impl SidecarListeners {
         outcome
     }
 
+    /// Binds a port, and returns the task that serves it. Dropping the task closes the port.
     async fn listen(&self, key: &ListenerKey) -> Result<JoinSet<()>> {
         let address = &key.address;
         let (socket, _) = accept::bind((address.host(), address.port())).await?;

@@ -1,4 +1,8 @@
-//! The sidecar: a workload with local listeners, following its registration.
+//! The sidecar proxy: a workload with local listeners that follow its service registration.
+//!
+//! This file has the public API. `config` parses the registration, and `listeners` opens and closes
+//! ports to match it. `inbound` serves the mesh port, and `upstream` serves the local port of each
+//! upstream.
 
 mod config;
 mod inbound;
@@ -22,13 +26,12 @@ use crate::{
     },
 };
 
-/// How often a port that could not be bound is tried again.
-
-/// Puts an application that knows nothing of the mesh into it. It runs until it is dropped.
+/// A proxy that connects an unmodified application to the mesh. It runs until it is dropped.
 ///
-/// It accepts mTLS on the proxy's registered port and passes allowed connections on to the local
-/// service, and it offers each upstream on a local port. Where a service's protocol is `tcp` it relays
-/// bytes. For the others it passes on each request as a [`Workload`] would serve or make it.
+/// The sidecar accepts mTLS on its registered port and passes allowed connections to the local
+/// service. It also offers each upstream on a local port. For a service whose protocol is `tcp` it
+/// relays bytes. For other protocols it forwards each request, with the same routing and
+/// authorization as a [`Workload`].
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -47,21 +50,23 @@ use crate::{
 /// # Ok(()) }
 /// ```
 ///
-/// With a server, `Remote::sidecar_for` gives the registration and follows its changes.
+/// With a server, `Remote::sidecar_for` returns a watch of the registration.
 pub struct Sidecar {
     workload: Workload,
     ready: Watch<bool>,
-    /// The HTTP connections of its application, which outlast the workload until their answers have been sent.
+    /// The lifecycle of the HTTP connections from the application. They outlive the workload until
+    /// their responses have been sent.
     app_connections: Lifecycle,
     _listeners_task: JoinSet<()>,
     _stop_on_drop: StopOnDrop,
 }
 
 impl Sidecar {
-    /// Starts the proxy that `registration` describes, and fails if any of its ports cannot be bound.
+    /// Starts the proxy that `registration` describes. Fails if any of its ports cannot be bound.
     ///
-    /// Later changes open and close listeners and leave open connections alone. One that is invalid, or
-    /// the registration's removal, is logged, and the proxy goes on as it was.
+    /// Later changes to the registration open and close listeners, and do not affect open
+    /// connections. If the registration becomes invalid or is removed, the sidecar logs that and
+    /// keeps its last configuration.
     pub async fn start(mesh: &Mesh, mut registration: Watch<Option<Service>>) -> Result<Self> {
         let config = SidecarConfig::from_registration(&*registration.wait_for(|_| true).await)?;
         let mesh = mesh.holding(&config.service.partition);
@@ -105,18 +110,20 @@ impl Sidecar {
         })
     }
 
-    /// Whether every port is open and its workload is [ready](Workload::readiness), for an [`Admin`](crate::Admin) port.
+    /// Returns whether every port is open and the sidecar's workload is
+    /// [ready](Workload::readiness), for an [`Admin`](crate::Admin) port.
     pub fn readiness(&self) -> Watch<bool> {
         self.ready.clone()
     }
 
-    /// Its figures, for that port too.
+    /// Returns the sidecar's metrics, for an [`Admin`](crate::Admin) port.
     pub fn metrics(&self) -> Metrics {
         with_readiness(self.workload.metrics(), self.readiness())
     }
 
-    /// Stops accepting from the mesh, lets open connections finish for up to `deadline`, and then closes
-    /// the rest. Upstreams stay open until then, since the application may need them to finish.
+    /// Stops accepting connections from the mesh, lets open connections finish for up to
+    /// `deadline`, and then closes the rest. The upstream ports stay open until then, because the
+    /// application may need them to finish its work.
     pub async fn shutdown(&self, deadline: Duration) {
         let started = tokio::time::Instant::now();
         self.workload.shutdown(deadline).await;

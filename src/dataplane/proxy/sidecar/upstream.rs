@@ -1,4 +1,5 @@
-//! From the application into the mesh.
+//! The outbound half of a sidecar, which serves the local port of one upstream and passes the
+//! application's traffic into the mesh.
 
 use tokio::net::TcpListener;
 
@@ -23,11 +24,14 @@ use crate::{
     },
 };
 
+/// How one connection from the application is proxied, which depends on the upstream's protocol.
 enum UpstreamMode {
     Http(Forwarder),
     Tcp(OutboundStream),
 }
 
+/// Accepts the application's connections on `socket`, and proxies each to the upstream that is
+/// currently configured for `address`. Never returns.
 pub(super) async fn serve(
     socket: TcpListener,
     address: HostPort,
@@ -38,7 +42,8 @@ pub(super) async fn serve(
     let capacity = workload.capacity("upstream");
     loop {
         let (mut client, _) = accept::accept(&socket).await;
-        // A connection that is not served must not read as an empty answer.
+        // Reset a connection that ends up not being served, so that the application does not
+        // mistake it for an empty response.
         client.set_reset_on_drop(true);
         let Ok(slot) = capacity.take() else { continue };
         let Some(Port::Upstream(target)) = config.peek().ports.get(&address).cloned() else {
@@ -47,7 +52,8 @@ pub(super) async fn serve(
         let task_workload = workload.clone();
         let app_connections = app_connections.clone();
         workload.lifecycle().spawn(async move {
-            // Tasks of their own follow, which hold only what an open connection needs.
+            // Each branch spawns a new task, so that a long-lived connection holds only the state
+            // that it needs and not that of connecting.
             match open(&task_workload, target).await {
                 Ok(UpstreamMode::Http(forwarder)) => {
                     let closing = app_connections.reached(Phase::Draining);
@@ -75,8 +81,10 @@ pub(super) async fn serve(
     }
 }
 
+/// Finds the upstream's protocol, and for a TCP upstream also connects to it.
 async fn open(workload: &Workload, target: Target) -> Result<UpstreamMode> {
-    // Afterwards a stream holds up a drain by itself, as does each request. An idle HTTP connection should not.
+    // Make a graceful shutdown wait for this step. After it, a TCP stream and each HTTP request
+    // hold their own guards, so an idle HTTP connection does not delay a shutdown.
     let _busy = workload.lifecycle().busy();
     let protocol = workload.protocol_of(&target).await?;
     if protocol.is_http_like() {
