@@ -1,4 +1,4 @@
-//! A cluster's settings, and starting it.
+//! [`ClusterBuilder`], which collects a cluster's settings and then assembles and starts its parts.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -38,11 +38,11 @@ use crate::{
     tls::credential::Credential,
 };
 
-/// Settings for a [`Cluster`]. From [`Cluster::builder`].
+/// The settings for a [`Cluster`]. Create a builder with [`Cluster::builder`].
 ///
-/// By default everything is in memory, calls are denied unless an intention allows them, the peering
-/// port is a free one on loopback, and there is no gateway. Each of the [`parts`](crate::parts) can be
-/// replaced on its own.
+/// By default all state is kept in memory, traffic is denied unless an intention allows it, the
+/// peering port listens on a free loopback port, and there is no mesh gateway. Each of the
+/// [`parts`](crate::parts) can be replaced independently.
 #[must_use]
 pub struct ClusterBuilder {
     datacenter: String,
@@ -53,6 +53,7 @@ pub struct ClusterBuilder {
     custom_parts: CustomParts,
 }
 
+/// The addresses to listen on and to advertise. They are parsed when the cluster starts.
 #[derive(Debug)]
 struct NetworkSettings {
     peering: Option<String>,
@@ -61,6 +62,7 @@ struct NetworkSettings {
     gateway_wan: Option<String>,
 }
 
+/// The parts that the embedding program has supplied. `None` selects the built-in implementation.
 #[derive(Default)]
 struct CustomParts {
     store: Option<Arc<dyn Store>>,
@@ -73,6 +75,7 @@ struct CustomParts {
     dns: Option<Arc<dyn Dns>>,
 }
 
+/// Defines a builder method for each field of [`CustomParts`].
 macro_rules! part_setters {
     ($($(#[$doc:meta])* $name:ident: $part:ident),+ $(,)?) => {$(
         $(#[$doc])*
@@ -100,37 +103,42 @@ impl ClusterBuilder {
         }
     }
 
-    /// Where the peering port listens. Only the cluster that issues a token needs to be reachable.
+    /// Sets the address that the peering port listens on. Of two peered clusters, only the cluster
+    /// that generates the token needs a reachable peering port.
     pub fn peering_port(mut self, address: impl fmt::Display) -> Self {
         self.network.peering = Some(address.to_string());
         self
     }
 
-    /// Opens no peering port. The cluster can still dial, and [serve](Cluster::serve_peering) on yours.
+    /// Opens no peering port. The cluster can still dial its peers, and can accept them on your own
+    /// listener through [`Cluster::serve_peering`].
     pub fn without_peering_port(mut self) -> Self {
         self.network.peering = None;
         self
     }
 
-    /// Adds a `host:port` at which peers reach the peering port, if that is not where it listens.
+    /// Adds a `host:port` at which peers reach the peering port. Use this if peers cannot dial the
+    /// listening address, for example behind NAT.
     pub fn advertise(mut self, address: impl fmt::Display) -> Self {
         self.network.advertised.push(address.to_string());
         self
     }
 
-    /// Runs a [`Gateway`] on `address`. Peers can see exported services without one, but not call them.
+    /// Runs a mesh [`Gateway`] on `address`. Without a gateway, peers can discover the exported
+    /// services but cannot connect to them.
     pub fn gateway(mut self, address: impl fmt::Display) -> Self {
         self.network.gateway = Some(address.to_string());
         self
     }
 
-    /// The `host:port` at which peers reach that [`gateway`](Self::gateway), if that is not where it listens.
+    /// Sets the `host:port` at which peers reach the [`gateway`](Self::gateway), if it differs from
+    /// the listening address.
     pub fn gateway_wan_address(mut self, address: impl fmt::Display) -> Self {
         self.network.gateway_wan = Some(address.to_string());
         self
     }
 
-    /// What happens to a call that no intention covers.
+    /// Sets whether traffic that no intention matches is allowed or denied.
     pub fn default_policy(self, default_policy: Action) -> Self {
         Self {
             default_policy,
@@ -138,8 +146,9 @@ impl ClusterBuilder {
         }
     }
 
-    /// Drops a peer's services once it has been out of touch for `age`. They return when it does. By
-    /// default they are kept, and reported as stale.
+    /// Deletes the services imported from a peer once that peer has been disconnected for `age`.
+    /// They are imported again when the peer reconnects. By default they are kept, and reported as
+    /// stale.
     pub fn expire_imports_after(self, age: Duration) -> Self {
         Self {
             import_expiry: Some(age),
@@ -147,41 +156,44 @@ impl ClusterBuilder {
         }
     }
 
-    /// The limits of the cluster and of its workloads and gateways.
+    /// Sets the limits of the cluster, and of its workloads and gateways.
     pub fn limits(self, limits: Limits) -> Self {
         Self { limits, ..self }
     }
 
     part_setters! {
-        /// Keeps the cluster's state, its private keys included, in `store`. Clusters that are started on one
-        /// [shared](Store::is_shared) store are the servers of one cluster.
+        /// Keeps the cluster's state, including its private keys, in `store`. `Cluster`s that are
+        /// started on the same [shared](Store::is_shared) store act as the servers of a single
+        /// cluster.
         store: Store,
-        /// Takes local services from `catalog`.
+        /// Reads the local services from `catalog`.
         catalog: Catalog,
-        /// Takes config entries from `config`, and with them the built-in intentions and exports.
+        /// Reads config entries from `config`. The built-in intentions and exports are derived from
+        /// those entries.
         config: Config,
-        /// Takes roots and certificates from `identity`, such as an [`Authority`](crate::parts::Authority) of your own.
+        /// Obtains roots and certificates from `identity`, such as your own
+        /// [`Authority`](crate::parts::Authority).
         identity: Identity,
-        /// Takes intentions, and the default policy, from `intentions`.
+        /// Reads the intentions and the default policy from `intentions`.
         intentions: Intentions,
-        /// Takes exports from `exports`.
+        /// Reads which services are exported from `exports`.
         exports: Exports,
-        /// Takes peers' roots from `peerings`, and speaks no peering protocol itself. Peers' services
-        /// are then looked up in the catalog.
+        /// Reads the peers' roots from `peerings`. The cluster then does not run the peering
+        /// protocol itself, and looks up the peers' services in the catalog.
         peerings: Peerings,
-        /// Looks up the host names of instances, gateways and peering ports with `dns`.
+        /// Resolves the host names of instances, gateways and peering ports with `dns`.
         dns: Dns,
     }
 
     /// Starts the cluster on the current tokio runtime.
     ///
-    /// If this is the first start on a store of its own and it fails, the store is left empty.
+    /// If the start fails, and the store was empty and is not shared, the store is left empty.
     pub async fn start(mut self) -> Result<Cluster> {
         let datacenter: Datacenter = self.datacenter.parse().at("datacenter")?;
         ensure!(
             self.network.gateway.is_some() || self.network.gateway_wan.is_none(),
             Invalid.at("gateway_wan_address"),
-            "there is no gateway to reach at it; call gateway(address) too"
+            "there is no gateway to advertise this address for; call gateway(address) too"
         );
         let addresses = each("advertise", &self.network.advertised, |address| {
             address.parse()
@@ -210,6 +222,8 @@ impl ClusterBuilder {
         started
     }
 
+    /// Creates the built-in parts that have not been replaced, connects all the parts, and starts
+    /// their tasks. `addresses` are the peering port's advertised addresses.
     async fn assemble(
         self,
         datacenter: Datacenter,
@@ -233,9 +247,10 @@ impl ClusterBuilder {
         ensure!(
             !belongs_to_agent,
             Conflict,
-            "the store is an agent's; give the server one of its own"
+            "the store holds an agent's state; give the server a separate store"
         );
 
+        // Config entries of these kinds have no effect if a custom part replaces their reader.
         let replaced = [
             (
                 custom_parts.intentions.is_some(),
@@ -273,7 +288,8 @@ impl ClusterBuilder {
         if addresses.is_empty() {
             addresses.extend(bound_address.and_then(HostPort::of_listener));
         }
-        // Before it joins the other servers, which a cluster of the wrong name must not.
+        // Open the CA before joining the election. Opening fails if the store belongs to a
+        // datacenter of another name, and such a server must not join the others.
         let (identity, authority): (Arc<dyn Identity>, _) = match custom_parts.identity {
             Some(identity) => (identity, None),
             None => {
@@ -377,7 +393,9 @@ impl ClusterBuilder {
             lifecycle,
             refusals: Default::default(),
         };
-        // The cluster's own gateway gets a mesh that owns nothing, or the cluster would keep itself alive.
+        // The built-in gateway gets a mesh handle that does not own the cluster's tasks. The
+        // cluster owns the gateway, so an owning handle would form a cycle and keep the cluster
+        // alive.
         let mesh = Mesh::new(datacenter, Partition::default(), parts, environment);
         let gateway = network
             .start_gateway(&mesh, stored.catalog.clone(), &election)
@@ -402,6 +420,7 @@ impl ClusterBuilder {
 }
 
 impl NetworkSettings {
+    /// Starts the built-in mesh gateway if one is configured, and registers it in `catalog`.
     async fn start_gateway(
         &self,
         mesh: &Mesh,
@@ -412,8 +431,8 @@ impl NetworkSettings {
             return Ok(None);
         };
         let mut builder = Gateway::builder(mesh).registered_in(catalog);
-        // A fixed ID replaces the registration that an earlier run left in the store. With several servers, it would
-        // replace another server's gateway too.
+        // With a fixed ID, the registration replaces the one that an earlier run left in the store.
+        // With several servers, a fixed ID would also replace another server's gateway.
         if !election.are_several() {
             builder = builder.id("mesh-gateway");
         }

@@ -1,6 +1,8 @@
-//! The adapter through which tonic's generated clients use an HTTP/2 connection that we have dialed ourselves.
+//! An adapter that lets tonic's generated clients use an HTTP/2 connection that we have dialed
+//! ourselves.
 //!
-//! The peering dialer and the etcd store both need control over dialing and TLS, so neither uses tonic's transport.
+//! The peering dialer and the etcd store both need control over dialing and TLS, so neither uses
+//! tonic's transport.
 
 use std::{
     error::Error,
@@ -15,7 +17,8 @@ use tonic::{Status, body::Body};
 
 use crate::runtime::{BoxError, BoxFuture};
 
-/// One HTTP/2 connection as the service that a tonic client calls. `B` is the type of the response bodies.
+/// One HTTP/2 connection, as a tower service for a tonic client. `B` is the type of the response
+/// bodies.
 pub(crate) struct GrpcChannel<B = Incoming> {
     sender: SendRequest<Body>,
     /// These headers are added to every request.
@@ -24,8 +27,8 @@ pub(crate) struct GrpcChannel<B = Incoming> {
 }
 
 impl<B> GrpcChannel<B> {
-    /// Makes a channel that adds `headers` to each request, and passes each response's body and headers to
-    /// `wrap_body`.
+    /// Creates a channel that adds `headers` to each request, and passes each response's body and
+    /// headers to `wrap_body`.
     pub(crate) fn new(
         sender: SendRequest<Body>,
         headers: HeaderMap,
@@ -68,7 +71,8 @@ impl<B: 'static> tower_service::Service<Request<Body>> for GrpcChannel<B> {
     }
 }
 
-/// The source of the status of a request that never left this process, and so is safe to send again.
+/// Marks a request that never left this process, and is therefore safe to retry. It is attached to
+/// the request's `Status` as the error source.
 #[derive(Debug)]
 pub(crate) struct NotSent;
 

@@ -1,4 +1,13 @@
-//! Puts the parts together into one autonomous mesh.
+//! [`Cluster`], the backend that runs a whole control plane inside the process.
+//!
+//! - `builder` assembles a cluster from the built-in parts and any that the embedding program
+//!   supplies.
+//! - `store` holds all persistent state, and `tables` loads the built-in parts from it.
+//! - `election` chooses the leader among the servers that share a store.
+//! - `catalog`, `config`, `ca` and `peering` are the built-in parts.
+//! - `traffic` collects the traffic that workloads report, and `metrics` reports the cluster's own
+//!   state.
+//! - `grpc` is the client adapter that peering and the etcd store share.
 
 pub(crate) mod builder;
 pub(crate) mod ca;
@@ -30,13 +39,15 @@ use crate::{
     tls::bundle::TrustBundle,
 };
 
-/// The record by which an agent's store is told from a cluster's.
+/// The store key under which an agent keeps its state. A cluster refuses to start on a store that
+/// contains this key.
 pub(crate) const AGENT_KEY: &str = "agent/memory";
 
 /// One autonomous mesh, with its own certificate authority, catalog, policy and peerings.
 ///
-/// It runs on the host's tokio runtime, and dereferences to the [`Mesh`] through which it is used.
-/// Clones are cheap. Dropping the last of them, and of its workloads, ends every task.
+/// A cluster runs on the caller's tokio runtime, and dereferences to the [`Mesh`] through which you
+/// use it. Clones are cheap. All of the cluster's tasks end when its last clone and its last
+/// workload have been dropped.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -56,39 +67,42 @@ pub struct Cluster {
     gateway_address: Option<SocketAddr>,
 }
 
-/// What a cluster has beyond its [`Mesh`]. Holding it keeps nothing running.
+/// The state that a cluster has in addition to its [`Mesh`]. Holding a reference to this state does
+/// not keep the cluster's tasks running.
 pub(crate) struct ClusterInner {
     pub(crate) servers: Arc<Election>,
     pub(crate) stored: StoredTables,
     pub(crate) ledger: Arc<TrafficStore>,
+    /// `None` if the embedding program has supplied its own `Peerings`.
     port: Option<PeeringPort>,
     roots: Watch<TrustBundle>,
 }
 
 impl Cluster {
-    /// Settings for a cluster that calls itself `datacenter`.
+    /// Returns a builder for a cluster with the datacenter name `datacenter`.
     pub fn builder(datacenter: &str) -> ClusterBuilder {
         ClusterBuilder::new(datacenter)
     }
 
-    /// Where the peering port listens, if it has one.
+    /// Returns the address that the peering port listens on, if the cluster has a peering port.
     pub fn peering_addr(&self) -> Option<SocketAddr> {
         self.peering_address
     }
 
-    /// Where the gateway listens, if it was started with one.
+    /// Returns the address that the mesh gateway listens on, if the cluster was started with a
+    /// gateway.
     pub fn gateway_addr(&self) -> Option<SocketAddr> {
         self.gateway_address
     }
 
-    /// Whether this is the server that runs the peering streams and timers. One that has its store to itself
-    /// always is.
+    /// Returns whether this server is the leader, which runs the peering streams and the timers. A
+    /// server that does not share its store is always the leader.
     pub fn is_leader(&self) -> bool {
         self.inside.servers.term().is_some()
     }
 
-    /// The state of its store and peerings, when its roots and its peers' expire, and the traffic that its
-    /// workloads and gateways have reported.
+    /// Returns the cluster's metrics: the state of its store and peerings, the expiry of its own
+    /// and its peers' roots, and the traffic that its workloads and gateways have reported.
     pub fn metrics(&self) -> Metrics {
         let inner = self.inside.clone();
         let datacenter = self.datacenter().clone();
@@ -98,31 +112,35 @@ impl Cluster {
         })
     }
 
-    /// Serves the peering protocol, TLS included, on a connection from a listener of your own. Returns
-    /// when the connection ends, or fails if it opens no peering stream.
+    /// Serves the peering protocol, including TLS, on a connection from your own listener. Returns
+    /// when the connection ends, and fails if the client never opens a peering stream.
     pub async fn serve_peering(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<()> {
-        let port = self
-            .inside
-            .port
-            .clone()
-            .ok_or_else(|| error!(Unsupported, "this cluster's peerings are the host's own"))?;
+        let port = self.inside.port.clone().ok_or_else(|| {
+            error!(
+                Unsupported,
+                "cannot serve peering, because the cluster uses the host's own `Peerings`"
+            )
+        })?;
         let connection = port.accept_connection(io).await?;
         connection.await;
         Ok(())
     }
 
-    /// Drains the cluster's gateways and workloads for up to `deadline`, then ends every task. Its
-    /// peerings stay in the store, and peers keep what they have imported.
+    /// Drains the cluster's gateways and workloads for up to `deadline`, and then ends every task.
+    /// The peerings stay in the store, and peers keep the services that they have imported.
     pub async fn shutdown(&self, deadline: Duration) {
         self.mesh.lifecycle().shutdown(deadline).await;
     }
 
-    /// [`shutdown`](Self::shutdown) for a program whose start-up has failed. If the cluster was started on an empty
-    /// store of its own, everything in that store is deleted again, so that it is not bound to this datacenter's
-    /// name. A store that held anything before is left as it is.
+    /// Shuts the cluster down like [`shutdown`](Self::shutdown), for a program whose start-up has
+    /// failed.
+    ///
+    /// If the cluster was started on an empty store that is not shared, the store is emptied again,
+    /// so that it is not left bound to this datacenter's name. A store that already held data is
+    /// not changed.
     pub async fn abort_start(&self, deadline: Duration) {
         self.shutdown(deadline).await;
         self.inside.stored.replica.clear_if_new().await;

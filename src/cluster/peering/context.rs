@@ -1,4 +1,4 @@
-//! What all peering streams of a cluster share.
+//! [`PeeringContext`], the state that all of a cluster's peering streams and operations share.
 
 use std::{sync::Arc, time::Duration};
 
@@ -22,12 +22,13 @@ use crate::{
     tls::bundle::{PeerBundle, TrustBundle},
 };
 
-/// What peering needs of the cluster that it runs in.
+/// The parts and settings of the local cluster that peering depends on.
 pub(crate) struct LocalParts {
     pub(crate) datacenter: Datacenter,
-    /// Where peers reach the servers' peering ports.
+    /// The addresses at which peers reach the peering ports of this cluster's servers.
     pub(crate) addresses: Watch<Vec<HostPort>>,
-    /// Where this machine does, if that listens on every interface.
+    /// The loopback address of this server's peering port. The mesh gateways relay to this address
+    /// when `addresses` is empty, which happens when the port listens on every interface.
     pub(crate) loopback_address: Option<HostPort>,
     pub(crate) dialer: Dialer,
     pub(crate) roots: Watch<TrustBundle>,
@@ -35,27 +36,36 @@ pub(crate) struct LocalParts {
     pub(crate) config: Arc<dyn Config>,
     pub(crate) exports: Arc<dyn Exports>,
     pub(crate) limits: Limits,
+    /// How long a peer may be silent before its imported services are deleted. `None` keeps them
+    /// indefinitely.
     pub(crate) import_expiry: Option<Duration>,
 }
 
+/// The state that all of a cluster's peering streams and operations share. Further methods are in
+/// `gateways.rs` and `service.rs`.
 pub(crate) struct PeeringContext {
     pub(super) local: LocalParts,
     pub(super) election: Arc<Election>,
     pub(super) table: Arc<PeeringTable>,
     pub(super) imports: Arc<ImportTable>,
     pub(super) feeds: ServiceFeeds,
+    /// Gateway routes for peerings whose secret exchange is in progress. Those peerings have no
+    /// stored record yet to derive a route from.
     pub(super) pending_routes: Publisher<Vec<(PeeringKey, StreamRoute)>>,
     pub(super) lifecycle: Lifecycle,
 }
 
-/// What a token and a claim on a trust domain can clash with.
+/// Who owns the SPIFFE identities of one partition in one trust domain.
 pub(super) enum IdentityOwner {
+    /// The local partition that the asking peering belongs to.
     ThisPartition,
+    /// The peer of another peering in that local partition.
     Peering(PeerName),
 }
 
 impl PeeringContext {
-    /// Who, other than `claimer`, already answers for these identities.
+    /// Returns who, other than the peering `claimant`, already owns the identities of `partition`
+    /// in `trust_domain`. A peer that was allowed to claim them too could impersonate their owner.
     pub(super) fn identity_owner(
         &self,
         trust_domain: &TrustDomain,
@@ -77,15 +87,19 @@ impl PeeringContext {
         other.map(|key| IdentityOwner::Peering(key.name))
     }
 
-    /// Whether the other end of `record` is this very cluster's `partition`, and not someone who says so.
+    /// Returns whether the other end of `record` really is `partition` of this same cluster, rather
+    /// than another cluster that claims our trust domain.
     pub(super) fn is_peered_with_own_partition(
         &self,
         record: &PeeringRecord,
         partition: &Partition,
     ) -> bool {
         match &record.role {
-            // `establish` has seen to it that only our own roots could vouch for that name.
+            // `establish` accepts a token with our own server name only if the token's roots are
+            // ours, so TLS has proved that the acceptor is this cluster.
             PeeringRole::Dialer(config) => self.is_own_server_name(&config.server_name),
+            // The dialer is this cluster if one of our own dialing peerings holds the stream
+            // secret.
             PeeringRole::Acceptor(secrets) => {
                 let has_active_secret = |config: &DialerConfig| {
                     self.is_own_server_name(&config.server_name)
@@ -101,12 +115,15 @@ impl PeeringContext {
         }
     }
 
+    /// Returns whether `server_name` is the TLS server name of a peering port in this cluster's
+    /// trust domain.
     pub(crate) fn is_own_server_name(&self, server_name: &str) -> bool {
         sni::peering_trust_domain(server_name).as_ref()
             == Some(self.local.roots.get().trust_domain())
     }
 }
 
+/// Deletes the services imported from the peering `key`, and the stored list of their names.
 pub(super) fn clear_imports(writer: &mut Writer<'_>, key: &PeeringKey) -> Result<()> {
     writer.clear(&key.import_prefix());
     writer.delete(&key.store_key("list"))

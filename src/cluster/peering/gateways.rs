@@ -1,4 +1,7 @@
-//! Peering streams that go through gateways, as the `mesh` entry can ask.
+//! Finds the mesh gateways that a peering uses.
+//!
+//! A peer's requests to exported services always enter through a mesh gateway. The peering stream
+//! itself passes through gateways only if the `mesh` config entry sets `PeerThroughMeshGateways`.
 
 use std::sync::Arc;
 
@@ -17,20 +20,26 @@ use crate::{
     runtime::{error::Result, watch::Watch},
 };
 
-/// Lets gateways relay to a token's cluster while the token is being exchanged, before anything is stored.
+/// Keeps a temporary gateway route to a token's cluster until the guard is dropped. The secret
+/// exchange needs this route because the peering is not stored until the exchange has succeeded.
 pub(super) struct PendingRouteGuard<'a> {
     context: &'a PeeringContext,
     route: Option<(PeeringKey, StreamRoute)>,
 }
 
+/// The addresses that a peer should dial to open the peering stream.
 #[derive(PartialEq)]
 pub(super) struct AdvertisedAddresses {
     pub(super) addresses: Vec<HostPort>,
+    /// Whether the addresses belong to mesh gateways, rather than to the servers' peering ports.
     pub(super) are_gateways: bool,
 }
 
 impl StreamRoute {
-    /// `None` unless the name is a peering port's: the peer chose it, and must not take another route's.
+    /// Returns the route by which a gateway relays a dialer's stream to its acceptor.
+    ///
+    /// Returns `None` unless the server name has the form of a peering port's name. The peer chose
+    /// that name, and could otherwise take over the SNI of one of the gateway's other routes.
     pub(crate) fn to_acceptor(config: &DialerConfig, over_loopback: bool) -> Option<Self> {
         sni::peering_trust_domain(&config.server_name)?;
         let DialerConfig {
@@ -48,7 +57,8 @@ impl StreamRoute {
 }
 
 impl PeeringContext {
-    /// The gateways of `key`'s partition, as that peer is to know them.
+    /// Watches the mesh gateways of the peering's partition, with the addresses that this
+    /// particular peer should use for them.
     pub(super) async fn watch_advertised_gateways(
         &self,
         key: &PeeringKey,
@@ -60,7 +70,8 @@ impl PeeringContext {
         .await
     }
 
-    /// Where the peer `key` is to dial us, and whether those are gateways.
+    /// Watches the addresses that the peer `key` should dial: the healthy gateways if the partition
+    /// peers through gateways, and otherwise the servers' peering ports.
     pub(super) async fn watch_advertised_addresses(
         &self,
         key: &PeeringKey,
@@ -82,7 +93,9 @@ impl PeeringContext {
         )
     }
 
-    /// The gateways that `partition` dials its peers through. None if that cannot be found out just now.
+    /// Returns the addresses of the healthy local gateways through which `partition` dials its
+    /// peers. The list is empty if the partition dials directly, or if the config or the catalog
+    /// cannot be read at the moment.
     pub(super) async fn outbound_gateways(&self, partition: &Partition) -> Vec<HostPort> {
         if !self
             .watch_peers_through_gateways(partition)
@@ -103,12 +116,14 @@ impl PeeringContext {
             .unwrap_or_default()
     }
 
+    /// Lets the local gateways relay to the acceptor in `config` until the returned guard is
+    /// dropped.
     pub(super) fn add_pending_route(
         &self,
         key: &PeeringKey,
         config: &DialerConfig,
     ) -> PendingRouteGuard<'_> {
-        // An operator has handed us these addresses, so they may be loopback.
+        // These addresses come from a token that an operator supplied, so loopback is allowed.
         let route = StreamRoute::to_acceptor(config, true).map(|route| (key.clone(), route));
         if let Some(route) = &route {
             self.pending_routes.update(|routes| {
@@ -123,6 +138,7 @@ impl PeeringContext {
         }
     }
 
+    /// Watches whether the partition's `mesh` config entry sets `PeerThroughMeshGateways`.
     pub(crate) async fn watch_peers_through_gateways(
         &self,
         partition: &Partition,
@@ -136,6 +152,8 @@ impl PeeringContext {
         }))
     }
 
+    /// Watches the result of `compute` on the partition's gateways and its gateway networks config
+    /// entry.
     async fn map_gateways<T: PartialEq + Send + Sync + 'static>(
         &self,
         partition: &Partition,

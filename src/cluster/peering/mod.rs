@@ -1,8 +1,19 @@
-//! Cluster peering, as Consul 1.14 and later speak it.
+//! Cluster peering, compatible with Consul 1.14 and later.
 //!
-//! From the bottom up: `protocol` is the replication stream as a state machine, `state` is what is stored about each
-//! peering, `context` is what all streams share, and `transport` drives the protocol over gRPC. `supervisor` runs the
-//! streams on the leader, and `service` implements the `Peerings` trait.
+//! Each peering has two roles. The *acceptor* generates a token and listens on its peering port.
+//! The *dialer* is given the token, exchanges the token's one-time secret for a long-lived stream
+//! secret, and then keeps one bidirectional gRPC stream open to the acceptor. Over that stream each
+//! side sends its CA roots and the services that it exports.
+//!
+//! The modules, from the bottom up:
+//!
+//! - `protocol`: the stream's messages and state machine, without I/O.
+//! - `state`: what is stored about each peering, and the in-memory tables built from the store.
+//! - `context` and `gateways`: the `PeeringContext` that all streams share, and its view of the
+//!   mesh gateways.
+//! - `transport`: runs the protocol over gRPC, in either role.
+//! - `supervisor`: the leader's background tasks for each peering.
+//! - `service`: the operations that an operator requests, behind the `Peerings` trait.
 
 pub(crate) mod context;
 mod gateways;

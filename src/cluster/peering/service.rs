@@ -1,4 +1,8 @@
-//! The built-in [`Peerings`]: the operations that an operator asks for.
+//! The built-in implementation of [`Peerings`]: generating a token, and establishing, listing and
+//! deleting peerings.
+//!
+//! This file also tells the CA which peers have acknowledged its roots, and tells the mesh gateways
+//! where to relay peering streams.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -50,10 +54,13 @@ use crate::{
     },
 };
 
-/// How long `establish` waits for the first exchange of roots, so that a call made next succeeds.
+/// How long `establish` waits for the two clusters to exchange their roots, so that a request sent
+/// right after `establish` returns can succeed.
 const ROOT_EXCHANGE_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long `delete` waits for the leader to notify the peer and remove the record.
 const DELETION_TIMEOUT: Duration = Duration::from_secs(6);
 
+/// The peerings that are kept in the cluster's store.
 pub(crate) struct StoredPeerings(pub(crate) Arc<PeeringContext>);
 
 impl Peerings for StoredPeerings {
@@ -84,7 +91,10 @@ impl PeeringWriter for StoredPeerings {
             self.0
                 .generate_token(&key, &request)
                 .await
-                .context(format_args!("no token for the peering {}", key.name))
+                .context(format_args!(
+                    "cannot generate a token for the peering {}",
+                    key.name
+                ))
         })
     }
 
@@ -96,7 +106,8 @@ impl PeeringWriter for StoredPeerings {
         Box::pin(async move {
             let context = self.0.clone();
             let (result_sender, result_receiver) = oneshot::channel();
-            // In a task, because a caller who stops waiting must not lose the secret that a token bought.
+            // Run in a task of its own. A token can be used only once, so if the caller cancelled
+            // this future after the exchange, the stream secret would be lost for good.
             self.0.lifecycle.spawn(async move {
                 let key = PeeringKey {
                     partition,
@@ -119,6 +130,7 @@ impl PeeringWriter for StoredPeerings {
 }
 
 impl PeeringContext {
+    /// Creates the context, and runs the supervisor whenever this server is the leader.
     pub(crate) fn start(
         local: LocalParts,
         election: Arc<Election>,
@@ -142,6 +154,8 @@ impl PeeringContext {
         context
     }
 
+    /// Creates or reuses an acceptor's record, and returns a token for it. The new token replaces
+    /// any earlier token that has not been used.
     async fn generate_token(&self, key: &PeeringKey, request: &TokenRequest) -> Result<Token> {
         check_meta(&request.meta).at("Meta")?;
         let manual_addresses: Vec<HostPort> = each(
@@ -158,7 +172,8 @@ impl PeeringContext {
         ensure!(
             !dial_addresses.is_empty() || !advertised.are_gateways,
             Conflict,
-            "the mesh entry sets PeerThroughMeshGateways, and no healthy gateway is there for this peer; start one first"
+            "the mesh entry sets PeerThroughMeshGateways, and no healthy gateway is available for \
+             this peer; start one first"
         );
         ensure!(
             !dial_addresses.is_empty(),
@@ -180,7 +195,7 @@ impl PeeringContext {
             if let Some(old) = &old {
                 old.check_reusable_as_acceptor()?;
             }
-            // A peering that the other side has ended starts afresh, under a new ID.
+            // If the peer has terminated the old peering, start a new peering with a new ID.
             let live = old.filter(|old| old.stage == PeeringStage::Live);
             let mut record = live.unwrap_or_else(|| {
                 PeeringRecord::new(
@@ -208,12 +223,16 @@ impl PeeringContext {
         self.election.replica.write(transaction).await
     }
 
-    /// Stores nothing until the exchange has succeeded, so that a bad token cannot harm a good peering.
+    /// Exchanges the token's secret with the acceptor, and stores the peering with this cluster as
+    /// the dialer.
+    ///
+    /// Nothing is stored until the exchange has succeeded, so that a bad token cannot damage a
+    /// working peering of the same name.
     async fn establish(&self, key: &PeeringKey, request: &EstablishRequest) -> Result<()> {
         check_meta(&request.meta).at("Meta")?;
         let mut config = DialerConfig::from_token(&request.token);
         let remote = &request.token.content.remote;
-        // What can be refused is refused now, before the token is spent.
+        // Run every possible check before the exchange, because the exchange uses up the token.
         self.table
             .read(key, |row| row.record.check_reusable_as_dialer())
             .transpose()?;
@@ -224,7 +243,7 @@ impl PeeringContext {
             Some(IdentityOwner::ThisPartition) => {
                 return Err(error!(
                     Invalid,
-                    "the token is this cluster's own; use it on the other one"
+                    "the token is this cluster's own; use it on the other cluster"
                 )
                 .at("ServerName"));
             }
@@ -285,8 +304,11 @@ impl PeeringContext {
         Ok(())
     }
 
-    /// A gateway routes peering streams by their TLS server name. If another peering dials the token's name already,
-    /// the token must lead to that same cluster, so only the roots that both hold may vouch for it.
+    /// Reduces `config.roots` to the roots that are also trusted by every other live peering that
+    /// dials the same TLS server name. Fails if no root is left.
+    ///
+    /// A gateway routes peering streams by server name. If another peering already dials the
+    /// token's server name, the token must therefore lead to that same cluster.
     fn restrict_roots_for_shared_name(
         &self,
         key: &PeeringKey,
@@ -317,7 +339,9 @@ impl PeeringContext {
         Ok(())
     }
 
-    /// Access ends with the first write. The supervisor then tells the peer and removes the record.
+    /// Marks the peering for deletion and deletes its roots and imports, which ends the peer's
+    /// access at once. The supervisor's task then waits for the stream to notify the peer, and
+    /// removes the record.
     async fn delete(&self, key: &PeeringKey) -> Result<()> {
         let record_key = key.store_key("record");
         let transaction = |writer: &mut Writer<'_>| {
@@ -341,6 +365,9 @@ impl PeeringContext {
 
 impl RootSubscribers for PeeringContext {
     fn uptake(&self, roots: &TrustBundle) -> RootAck {
+        // For each live peering that has not acknowledged `roots`, note whether we have its trust
+        // bundle. A peering without a bundle has not connected yet, so only its token holds the old
+        // roots.
         let lagging_have_bundle = self.table.filter_map_rows(|key, row| {
             let has_acknowledged = row.activity.roots_acknowledged
                 && row.activity.roots_sent == encode::bundle(roots, &key.partition).bytes;
@@ -362,6 +389,8 @@ impl RootSubscribers for PeeringContext {
 }
 
 impl Streams for StoredPeerings {
+    /// Watches the routes for peering streams: first the route to this cluster's own peering ports,
+    /// then the routes to the acceptors that `partition` dials.
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
         Box::pin(async move {
             let PeeringContext {
@@ -386,7 +415,8 @@ impl Streams for StoredPeerings {
                 });
             let enabled = self.0.watch_peers_through_gateways(&partition).await?;
             let pending_routes = pending_routes.watch();
-            // The statuses change whenever a peering's record does.
+            // The statuses are an input only as a trigger: they change whenever a peering's record
+            // changes.
             let inputs = (
                 own_route,
                 enabled,
@@ -405,6 +435,7 @@ impl Streams for StoredPeerings {
                             && row.record.stage != PeeringStage::Terminated;
                         let config = row.record.dialer_config().filter(|_| is_dialed)?;
                         let route = StreamRoute::to_acceptor(config, row.record.over_loopback)?;
+                        // Live peerings come before those being deleted, and older before newer.
                         let precedence =
                             (row.record.stage != PeeringStage::Live, row.create_index());
                         Some((precedence, key.clone(), route))
@@ -425,8 +456,11 @@ impl Streams for StoredPeerings {
     }
 }
 
-/// Gives each TLS server name to the first peering that claims it. A peer chooses the name in its token, and could
-/// otherwise divert another peer's streams to its own addresses by repeating that peer's name.
+/// Gives each TLS server name to the first peering that claims it, and drops other peerings' routes
+/// for that name.
+///
+/// A peer chooses the server name in its token. By repeating another peer's name, it could
+/// otherwise divert that peer's streams to its own addresses.
 fn keep_first_owner_per_name(
     claims: impl Iterator<Item = (PeeringKey, StreamRoute)>,
 ) -> impl Iterator<Item = StreamRoute> {

@@ -1,4 +1,5 @@
-//! The leader's work for each peering: dialing, dropping what is out of date, and finishing a deletion.
+//! The background tasks that the leader runs for each peering: dialing the peer, expiring outdated
+//! imports and roots, and finishing a deletion.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -17,13 +18,19 @@ use super::{
 };
 use crate::runtime::{backoff::Backoff, clock, error::Result, lifecycle::Lifecycle};
 
+/// The shortest time between two checks of whether a peer's imports have expired.
 const MIN_EXPIRY_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// The shortest time between two successful writes of the streams' status to the store.
 const ACTIVITY_WRITE_INTERVAL: Duration = Duration::from_millis(100);
+/// How often a stream's status is stored if only its timestamps have changed, as they do with every
+/// message.
 const TIMESTAMP_WRITE_INTERVAL: Duration = Duration::from_secs(5);
-/// How long the holder of a new token has to send its roots. The same cluster returning needs far less.
+/// How long a dialer that has connected with a new token has to send its roots. A cluster that is
+/// merely reconnecting needs far less.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Gives every peering a task, which ends when its record is gone.
+/// Spawns a task for every peering, present and future, in this server's `term` as leader. Each
+/// task ends when its peering has been deleted.
 pub(super) async fn supervise(context: Arc<PeeringContext>, term: Lifecycle) {
     if context.election.are_several() {
         let context = context.clone();
@@ -52,7 +59,9 @@ pub(super) async fn supervise(context: Arc<PeeringContext>, term: Lifecycle) {
     }
 }
 
-/// Returns when the peering is gone. It is done here, not by whoever asked, so that a deletion also
+/// Waits until the peering is marked for deletion, and then removes its state from the store.
+///
+/// The leader does this, rather than the caller who requested the deletion, so that a deletion also
 /// completes after a restart.
 async fn finish_deletion(context: &PeeringContext, key: &PeeringKey, id: &str) {
     let mut records = context.table.watch_record(key);
@@ -61,7 +70,8 @@ async fn finish_deletion(context: &PeeringContext, key: &PeeringKey, id: &str) {
     records
         .wait_for(|record| !record.as_ref().is_some_and(is_current))
         .await;
-    // The stream gives up its seat once it has told the peer.
+    // Give an open stream time to send `Terminated` to the peer. The stream releases its lock when
+    // it has finished.
     if let Some(stream_lock) = context.table.read(key, |row| row.stream_lock.clone()) {
         _ = tokio::time::timeout(TERMINATION_TIMEOUT, stream_lock.lock()).await;
     }
@@ -84,7 +94,10 @@ async fn finish_deletion(context: &PeeringContext, key: &PeeringKey, id: &str) {
     }
 }
 
-/// Drops what the holder of an earlier token left, if the new one sends no roots in time. Never returns.
+/// Deletes the previous dialer's roots and imports if a dialer connects with a new token but sends
+/// no roots within [`HANDOVER_TIMEOUT`]. Never returns.
+///
+/// The `state::handover` module explains handovers.
 async fn expire_handovers(context: &Arc<PeeringContext>, key: &PeeringKey) {
     let mut records = context.table.watch_record(key);
     let is_in_handover = |record: &Option<Arc<PeeringRecord>>| {
@@ -119,7 +132,8 @@ async fn expire_handovers(context: &Arc<PeeringContext>, key: &PeeringKey) {
     }
 }
 
-/// Drops the imports of a peer that has been away for longer than the host allows. Never returns.
+/// Deletes the imports of a peer that has been silent for longer than the configured
+/// `import_expiry`. Never returns.
 async fn expire_imports(context: &PeeringContext, key: &PeeringKey) {
     let Some(max_age) = context.local.import_expiry else {
         return std::future::pending().await;
@@ -132,7 +146,8 @@ async fn expire_imports(context: &PeeringContext, key: &PeeringKey) {
             })
             .unzip();
         let age = last_receive.flatten().map(clock::since).unwrap_or_default();
-        // Holding the seat keeps a new stream from skipping, as unchanged, what is about to go.
+        // Hold the stream lock during the write. Otherwise a new stream could find a service
+        // unchanged and skip storing it, just before this write deletes it.
         if age >= max_age
             && let Some(stream_lock) = stream_lock
             && let Ok(_stream_guard) = stream_lock.try_lock_owned()
@@ -147,7 +162,8 @@ async fn expire_imports(context: &PeeringContext, key: &PeeringKey) {
     }
 }
 
-/// Keeps the stored copies current. Never returns.
+/// Copies each stream's [`Activity`] to the store whenever it changes, so that the followers can
+/// report the status of the peerings too. Never returns.
 async fn replicate_activity(context: &PeeringContext) {
     let mut changes = context.table.subscribe();
     let mut timestamps_due = Instant::now();
@@ -160,6 +176,7 @@ async fn replicate_activity(context: &PeeringContext) {
         }
         let outdated = context.table.filter_map_rows(|key, row| {
             let stored = row.stored_activity.as_ref()?;
+            // `roots_sent` is never stored, so it must not count as a difference.
             let live = Activity {
                 roots_sent: Bytes::new(),
                 ..row.activity.clone()
@@ -185,6 +202,7 @@ async fn replicate_activity(context: &PeeringContext) {
     }
 }
 
+/// Stores the activity of the peering `id`, unless that peering has been deleted or replaced.
 async fn store_activity(
     context: &PeeringContext,
     key: &PeeringKey,

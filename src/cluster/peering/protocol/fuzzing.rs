@@ -1,4 +1,5 @@
-//! A session between a hostile peer and a changing catalog, both scripted by the fuzzer.
+//! A fuzz harness for [`Session`]. The fuzzer's input scripts both a hostile peer and a changing
+//! local catalog.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -21,19 +22,26 @@ use crate::{
 
 const MAX_IMPORT_BYTES: usize = 64 << 10;
 
+/// A session, and a model of what the session should do.
 struct Harness {
     session: Session,
     now: Instant,
     scope: Scope,
     imports: HashMap<String, ImportedService>,
-    /// What the peer should have, and what it has been sent.
+    /// The latest payload of each exported service, which the peer should end up with.
     exported: HashMap<String, Bytes>,
+    /// The payload that the session last sent for each service.
     sent: HashMap<String, Bytes>,
+    /// Whether the peer has subscribed to services.
     peer_subscribed: bool,
     last_nonce: String,
 }
 
-/// The first byte picks our role. Then each step is a kind, an argument and, for a message, that many bytes.
+/// Runs a session from `script`, and panics if the session breaks an invariant.
+///
+/// The first byte chooses between the dialer's role and the acceptor's. Each following step is one
+/// byte for the kind of step and a two-byte argument. If the step is a message from the peer, the
+/// argument is the message's length, and the message follows.
 pub fn stream(script: &[u8]) {
     let mut script = Bytes::copy_from_slice(script);
     let now = Instant::now();
@@ -63,12 +71,14 @@ pub fn stream(script: &[u8]) {
                 .exported
                 .iter()
                 .all(|(name, bytes)| harness.sent.get(name) == Some(bytes)),
-            "an offer was lost"
+            "an exported service was never sent"
         );
     }
 }
 
 impl Harness {
+    /// Runs one step: receive a message, export a service or its sidecars, withdraw a service,
+    /// advance the clock, send messages, or terminate the peering.
     fn step(&mut self, kind: u8, argument: u16, script: &mut Bytes) -> Result<(), tonic::Status> {
         let [service, version] = argument.to_be_bytes();
         let names = ["", "-sidecar-proxy"].map(|suffix| format!("s{}{suffix}", service % 4));
@@ -94,7 +104,10 @@ impl Harness {
             5 => {
                 self.now += Duration::from_secs(version.into());
                 self.session.tick(self.now)?;
-                assert!(self.session.deadline() > self.now, "the driver would spin");
+                assert!(
+                    self.session.deadline() > self.now,
+                    "the next deadline is not in the future"
+                );
             }
             6 => self.send(version.into()),
             _ => self.session.terminate(self.now),
@@ -118,6 +131,8 @@ impl Harness {
         Ok(())
     }
 
+    /// Decodes a resource as the importer would, and checks that every name stays in the peer's
+    /// scope.
     fn import(&mut self, import: &Import) -> Result<()> {
         let Import { id, payload, .. } = import;
         let payload = payload.clone();
@@ -134,6 +149,7 @@ impl Harness {
             ResourceType::Service => {
                 let key = decode::service_key(&self.scope, &id.name)?;
                 let previous = self.imports.entry(id.name.clone()).or_default();
+                // Reusing instances from the previous version must not change the result.
                 let [from_scratch, incremental] =
                     [&ImportedService::default(), previous].map(|previous| {
                         decode::service_instances(&key, payload.clone(), MAX_IMPORT_BYTES, previous)
@@ -154,6 +170,7 @@ impl Harness {
         Ok(())
     }
 
+    /// Takes up to `max_messages` messages from the session, and checks each resource among them.
     fn send(&mut self, max_messages: usize) {
         let messages: Vec<_> = std::iter::from_fn(|| self.session.next_message())
             .take(max_messages)
@@ -170,7 +187,7 @@ impl Harness {
             let bytes = response.resource.unwrap_or_default().value;
             assert!(
                 bytes.is_empty() || self.exported.get(&response.resource_id) == Some(&bytes),
-                "not on offer"
+                "a payload was sent that is not the exported one"
             );
             self.sent.insert(response.resource_id, bytes);
             self.last_nonce = response.nonce;

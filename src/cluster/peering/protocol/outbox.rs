@@ -1,6 +1,7 @@
-//! The resources that a peer should have, and which of them it has yet to be sent. No I/O.
+//! The resources that a peer should have, and which of them still need to be sent. No I/O.
 //!
-//! It holds the latest value of each resource, never a history, so a slow peer grows no queue.
+//! The outbox holds only the latest value of each resource. Changes coalesce while the peer is slow
+//! to read, so the outbox does not grow with their number.
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
@@ -11,22 +12,28 @@ use bytes::Bytes;
 
 use super::wire::{ResourceId, ResourceType, encode::Encoded};
 
-/// A resource that is encoded when a stream first needs it, and then shared by all.
+/// A resource that is encoded when a stream first needs it. Clones share the encoded bytes, so a
+/// service is encoded once however many peers import it.
 #[derive(Clone)]
 pub(crate) struct LazyResource(Arc<LazyLock<Encoded, Box<dyn FnOnce() -> Encoded + Send>>>);
 
+/// The resources of one stream, and the order in which to send them.
 #[derive(Default)]
 pub(super) struct Outbox {
     entries: HashMap<ResourceId, OutboxEntry>,
-    /// Services to send, oldest change first. It can hold names that have since been withdrawn.
+    /// The services that are waiting to be sent, oldest change first. The queue may still contain
+    /// services that have since been withdrawn; `next` skips them.
     service_queue: VecDeque<ResourceId>,
-    /// Withdrawn stand-in proxies, to be emptied before the list that leaves them out.
+    /// The `<name>-sidecar-proxy` resources of withdrawn services. Each is sent once more with no
+    /// instances, ahead of the service list that no longer names the service.
     sidecars_to_clear: VecDeque<ResourceId>,
 }
 
 #[derive(Default)]
 struct OutboxEntry {
+    /// The latest value, if it has not been taken for sending yet.
     unsent: Option<LazyResource>,
+    /// The bytes last passed to `mark_sent`, kept to avoid sending the same value twice.
     last_sent: Option<Bytes>,
 }
 
@@ -35,12 +42,14 @@ impl LazyResource {
         Self(Arc::new(LazyLock::new(Box::new(encode))))
     }
 
+    /// Returns the encoded resource, and encodes it first if no stream has done so yet.
     pub(super) fn encoded(&self) -> &Encoded {
         &self.0
     }
 }
 
 impl Outbox {
+    /// Queues `resource` to be sent, replacing any unsent value of `id`.
     pub(crate) fn upsert(&mut self, id: ResourceId, resource: LazyResource) {
         let entry = self.entries.entry(id.clone()).or_default();
         let was_queued = entry.unsent.replace(resource).is_some();
@@ -49,7 +58,8 @@ impl Outbox {
         }
     }
 
-    /// Forgets a service. The list that follows deletes it at the peer.
+    /// Forgets a service and its sidecar resource. The peer deletes the service when it receives
+    /// the next service list, which the caller must queue.
     pub(crate) fn withdraw(&mut self, service: &ResourceId, sidecar: &ResourceId) {
         self.entries.remove(service);
         let sent_sidecar = self
@@ -59,6 +69,8 @@ impl Outbox {
         if sent_sidecar.is_some_and(|bytes| !bytes.is_empty()) {
             self.sidecars_to_clear.push_back(sidecar.clone());
         }
+        // Compact the queue, or repeated exports and withdrawals would grow it without bound while
+        // the peer is not reading.
         if self.service_queue.len() > 2 * self.entries.len() + 64 {
             let mut seen = HashSet::new();
             self.service_queue
@@ -66,8 +78,8 @@ impl Outbox {
         }
     }
 
-    /// The next resource to consider, among the types that are `wanted`. The list always precedes the
-    /// services that it names.
+    /// Takes the next changed resource among the types that the peer has subscribed to. The service
+    /// list always precedes the services that it names.
     pub(crate) fn next(
         &mut self,
         is_subscribed: impl Fn(ResourceType) -> bool,
@@ -78,8 +90,9 @@ impl Outbox {
         if let Some(next) = singletons.find_map(|kind| self.take_unsent(kind.into())) {
             return Some(next);
         }
-        // As in Consul, it is the subscription to services that starts the list. Its own is on the
-        // way, and waiting for that would let services overtake it.
+        // As in Consul, the subscription to services also starts the service list. The peer
+        // subscribes to the list separately a moment later, but waiting for that would let services
+        // overtake the list.
         if !is_subscribed(ResourceType::Service) {
             return None;
         }
@@ -97,7 +110,8 @@ impl Outbox {
         None
     }
 
-    /// Records that `bytes` are being sent, unless they are what was sent last.
+    /// Records that `bytes` are about to be sent for `id`. Returns `false` if the same bytes were
+    /// sent last time, in which case the caller should skip them.
     pub(super) fn mark_sent(&mut self, id: &ResourceId, bytes: &Bytes) -> bool {
         self.entries
             .get_mut(id)
@@ -107,5 +121,134 @@ impl Outbox {
     fn take_unsent(&mut self, id: ResourceId) -> Option<(ResourceId, LazyResource)> {
         let resource = self.entries.get_mut(&id)?.unsent.take()?;
         Some((id, resource))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn service(name: &str) -> ResourceId {
+        ResourceId::service(name.into())
+    }
+
+    fn resource(payload: &'static str) -> LazyResource {
+        LazyResource::new(move || Encoded {
+            bytes: payload.into(),
+            problem: None,
+        })
+    }
+
+    /// Sends everything that is queued, as a session would, and returns each `name=payload`.
+    fn drain(outbox: &mut Outbox, subscribed: &[ResourceType]) -> Vec<String> {
+        let mut sent = Vec::new();
+        while let Some((id, resource)) = outbox.next(|kind| subscribed.contains(&kind)) {
+            let bytes = &resource.encoded().bytes;
+            if outbox.mark_sent(&id, bytes) {
+                sent.push(format!("{}={}", id.name, String::from_utf8_lossy(bytes)));
+            }
+        }
+        sent
+    }
+
+    fn drain_all(outbox: &mut Outbox) -> Vec<String> {
+        drain(outbox, &ResourceType::ALL)
+    }
+
+    #[test]
+    fn roots_addresses_and_the_list_are_sent_before_services() {
+        let mut outbox = Outbox::default();
+        outbox.upsert(service("api"), resource("1"));
+        outbox.upsert(ResourceType::List.into(), resource("2"));
+        outbox.upsert(ResourceType::Addresses.into(), resource("3"));
+        outbox.upsert(ResourceType::Bundle.into(), resource("4"));
+        assert_eq!(
+            drain_all(&mut outbox),
+            [
+                "roots=4",
+                "server-addrs=3",
+                "exported-service-list=2",
+                "api=1"
+            ]
+        );
+    }
+
+    #[test]
+    fn resources_wait_for_their_subscription_and_the_list_waits_for_services() {
+        let mut outbox = Outbox::default();
+        outbox.upsert(ResourceType::Bundle.into(), resource("1"));
+        outbox.upsert(ResourceType::List.into(), resource("2"));
+        outbox.upsert(service("api"), resource("3"));
+        assert!(drain(&mut outbox, &[ResourceType::List]).is_empty());
+        assert_eq!(
+            drain(&mut outbox, &[ResourceType::Service]),
+            ["exported-service-list=2", "api=3"]
+        );
+        assert_eq!(drain(&mut outbox, &[ResourceType::Bundle]), ["roots=1"]);
+    }
+
+    #[test]
+    fn changes_coalesce_without_being_encoded_and_keep_their_queue_position() {
+        let mut outbox = Outbox::default();
+        outbox.upsert(
+            service("api"),
+            LazyResource::new(|| panic!("a superseded value was encoded")),
+        );
+        outbox.upsert(service("db"), resource("1"));
+        outbox.upsert(service("api"), resource("2"));
+        assert_eq!(outbox.service_queue.len(), 2);
+        assert_eq!(drain_all(&mut outbox), ["api=2", "db=1"]);
+    }
+
+    #[test]
+    fn an_unchanged_value_is_not_sent_again() {
+        let mut outbox = Outbox::default();
+        outbox.upsert(service("api"), resource("1"));
+        assert_eq!(drain_all(&mut outbox), ["api=1"]);
+        outbox.upsert(service("api"), resource("1"));
+        assert!(drain_all(&mut outbox).is_empty());
+        outbox.upsert(service("api"), resource("2"));
+        assert_eq!(drain_all(&mut outbox), ["api=2"]);
+    }
+
+    #[test]
+    fn a_withdrawn_sidecar_is_emptied_before_the_new_list() {
+        let mut outbox = Outbox::default();
+        outbox.upsert(service("api-sidecar-proxy"), resource("1"));
+        drain_all(&mut outbox);
+        outbox.upsert(ResourceType::List.into(), resource("2"));
+        outbox.withdraw(&service("api"), &service("api-sidecar-proxy"));
+        assert_eq!(
+            drain_all(&mut outbox),
+            ["api-sidecar-proxy=", "exported-service-list=2"]
+        );
+    }
+
+    #[test]
+    fn a_service_that_is_withdrawn_and_exported_again_is_resent() {
+        let mut outbox = Outbox::default();
+        outbox.upsert(service("api"), resource("1"));
+        outbox.upsert(service("api-sidecar-proxy"), resource("2"));
+        drain_all(&mut outbox);
+        outbox.withdraw(&service("api"), &service("api-sidecar-proxy"));
+        outbox.upsert(service("api"), resource("1"));
+        outbox.upsert(service("api-sidecar-proxy"), resource("2"));
+        assert_eq!(
+            drain_all(&mut outbox),
+            ["api-sidecar-proxy=", "api=1", "api-sidecar-proxy=2"]
+        );
+    }
+
+    #[test]
+    fn services_withdrawn_before_sending_are_dropped_and_do_not_grow_the_queue() {
+        let mut outbox = Outbox::default();
+        outbox.upsert(service("db"), resource("1"));
+        for _ in 0..1000 {
+            outbox.upsert(service("api"), resource("2"));
+            outbox.upsert(service("api-sidecar-proxy"), resource("3"));
+            outbox.withdraw(&service("api"), &service("api-sidecar-proxy"));
+        }
+        assert!(outbox.service_queue.len() < 100);
+        assert_eq!(drain_all(&mut outbox), ["db=1"]);
     }
 }

@@ -1,4 +1,5 @@
-//! What is not getting through on a stream that is up. No I/O.
+//! Collects the problems of a connected stream, such as resources that could not be sent or were
+//! rejected, for the peering's status. No I/O.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -9,24 +10,28 @@ use super::wire::{ResourceId, ResourceType};
 use crate::runtime::error::Quoted;
 
 const MAX_PROBLEMS: usize = 100;
-/// More than any qualified service name has.
+/// The length at which a name from the peer is truncated. No valid qualified service name is this
+/// long.
 const MAX_NAME_CHARS: usize = 1024;
 
-/// What the session has to say for the peering's status.
+/// What a session contributes to its peering's status.
 #[derive(Default)]
 pub(crate) struct StatusReport {
+    /// The description of each current problem, by subject. A subject is usually a resource's name.
     pub(crate) problems: Arc<BTreeMap<String, String>>,
-    /// The latest problem, until it is taken.
+    /// The newest problem. The session's driver takes it in order to log it.
     pub(crate) latest_problem: Option<String>,
+    /// Whether the peer has acknowledged the trust bundle that was sent last.
     pub(crate) roots_acknowledged: bool,
-    /// Whether there is anything new here, until it is reset.
+    /// Whether the report has changed since the session's driver last published it and cleared this
+    /// flag.
     pub(crate) changed: bool,
-    /// The problems that are about imported services, each with the service's name.
+    /// Maps the subject of each problem with an imported service to that service's name.
     rejected_services: HashMap<String, String>,
 }
 
 impl StatusReport {
-    /// Records, or with `None` clears, what is wrong with `subject`.
+    /// Records the problem with `subject`, or clears it if `problem` is `None`.
     pub(crate) fn set(&mut self, subject: &str, problem: Option<String>) {
         match problem {
             Some(problem) if self.problems.get(subject) != Some(&problem) => {
@@ -43,7 +48,8 @@ impl StatusReport {
         self.changed = true;
     }
 
-    /// Records, or with `None` clears, why we refused what the peer sent for `id`.
+    /// Records why we rejected the peer's resource `id`, or clears the reason if `problem` is
+    /// `None`.
     pub(super) fn set_rejection(&mut self, id: ResourceId, problem: Option<String>) {
         let subject = format!("import {}", Quoted(&id.name));
         self.set(&subject, problem);
@@ -55,7 +61,8 @@ impl StatusReport {
         }
     }
 
-    /// Clears the refusals of services that are no longer `exported`, since no mended one will follow.
+    /// Clears the rejections of services that the peer no longer exports. The peer will never send
+    /// a corrected version of those services, so nothing else would clear them.
     pub(crate) fn retain_rejections(&mut self, is_exported: impl Fn(&str) -> bool) {
         let unexported: Vec<_> = self
             .rejected_services

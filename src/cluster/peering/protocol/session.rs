@@ -1,5 +1,11 @@
-//! The replication stream as a state machine: messages and the time go in, and messages and things
-//! to store come out. No I/O.
+//! The state machine of one peering stream. No I/O.
+//!
+//! The protocol resembles xDS, and runs in both directions at once. Each side subscribes to a
+//! resource type with a `Request`. The other side sends each resource in a `Response` with a nonce,
+//! and the subscriber replies with a further `Request` that repeats the nonce as an ACK or a NACK.
+//!
+//! The driver, in `transport/stream.rs`, passes in received messages, local changes and the current
+//! time. The session returns messages to send and resources to store.
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
@@ -20,18 +26,23 @@ use super::{
 use crate::runtime::error::{Error, Quoted};
 
 pub(crate) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
+/// How long the peer may go without sending a heartbeat before the stream is ended.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long the other side gets to answer the end of a peering by closing the stream.
+/// How long the other side has to close the stream after either side has sent `Terminated`.
 pub(crate) const TERMINATION_TIMEOUT: Duration = Duration::from_secs(2);
-/// Replies waiting for a peer that sends but does not read.
+/// The limit on queued control messages, which pile up if a peer keeps sending but does not read.
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
 
+/// The protocol state of one stream, in either role.
 pub(crate) struct Session {
-    /// The token's peer ID if we dialed; `None` if we accepted.
+    /// The peer ID from the token if this side is the dialer, or `None` if it is the acceptor.
     token_peer_id: Option<String>,
+    /// The resource types that the peer has subscribed to.
     subscribed: HashSet<ResourceType>,
-    /// Everything but resources. It goes out first, and in order.
+    /// Outgoing subscriptions, ACKs, NACKs, heartbeats and `Terminated`. They are sent in order,
+    /// and ahead of any resource.
     control_queue: VecDeque<Message>,
+    /// The approximate memory that `control_queue` uses.
     backlog_bytes: usize,
     outbox: Outbox,
     last_nonce: u64,
@@ -39,27 +50,31 @@ pub(crate) struct Session {
     heartbeat_interval: Duration,
     next_heartbeat: Instant,
     last_heartbeat_received: Instant,
-    /// Set once either side has ended the peering.
+    /// When to stop waiting for the stream to close. It is set once either side has terminated the
+    /// peering.
     close_deadline: Option<Instant>,
     pub(crate) report: StatusReport,
 }
 
-/// What the driver must do about a message.
+/// What the driver must do in response to a received message.
 pub(crate) enum SessionAction {
-    /// Store this, then pass the result to [`Session::reply`].
+    /// Store the resource, and then pass the result to [`Session::reply`].
     Import(Import),
+    /// Record the time of the heartbeat in the peering's status.
     RecordHeartbeat,
-    /// The peer has ended the peering.
+    /// Record that the peer has deleted the peering.
     Terminate,
 }
 
+/// A resource that the peer has sent, with its payload still encoded.
 pub(crate) struct Import {
     pub(crate) id: ResourceId,
     pub(crate) payload: Bytes,
     nonce: String,
 }
 
-/// The latest nonce of each resource that awaits a reply, so that a NACK can be given a name.
+/// The latest nonce of each resource that awaits an ACK or a NACK. A reply carries only the nonce,
+/// so this map is needed to tell which resource the reply is about.
 #[derive(Default)]
 struct PendingNonces {
     resource_by_nonce: HashMap<String, ResourceId>,
@@ -67,12 +82,14 @@ struct PendingNonces {
 }
 
 impl Session {
-    /// A session whose `Open` has been sent or accepted.
+    /// Creates a session for a stream whose `Open` message has been sent or accepted, and queues
+    /// this side's subscriptions.
     pub(crate) fn new(
         token_peer_id: Option<String>,
         heartbeat_interval: Duration,
         now: Instant,
     ) -> Self {
+        // Only the dialer needs the other side's server addresses.
         let types = ResourceType::ALL
             .into_iter()
             .filter(|kind| token_peer_id.is_some() || *kind != ResourceType::Addresses);
@@ -100,7 +117,8 @@ impl Session {
         }
     }
 
-    /// Takes in one message. An error ends the stream with that status.
+    /// Handles one message from the peer. If this fails, the driver must end the stream with the
+    /// returned status.
     pub(crate) fn receive(
         &mut self,
         message: pb::ReplicationMessage,
@@ -134,7 +152,7 @@ impl Session {
         })
     }
 
-    /// Acknowledges an import, or refuses it.
+    /// Queues an ACK for `import`, or a NACK if `outcome` is an error.
     pub(crate) fn reply(&mut self, import: Import, outcome: Result<(), &Error>) {
         let rejection = outcome.err().map(|error| pb::Rejection {
             code: Code::Internal.into(),
@@ -148,10 +166,13 @@ impl Session {
         );
     }
 
+    /// Queues a new value of the resource `id` for the peer.
     pub(crate) fn upsert(&mut self, id: ResourceId, resource: LazyResource) {
         self.outbox.upsert(id, resource);
     }
 
+    /// Stops exporting a service and its sidecar resource, and clears their problems from the
+    /// report.
     pub(crate) fn withdraw(&mut self, service: &ResourceId, sidecar: &ResourceId) {
         self.outbox.withdraw(service, sidecar);
         for id in [service, sidecar] {
@@ -160,7 +181,8 @@ impl Session {
         }
     }
 
-    /// Tells the peer that the peering has been deleted here.
+    /// Queues a `Terminated` message, which tells the peer that the peering has been deleted on
+    /// this side.
     pub(crate) fn terminate(&mut self, now: Instant) {
         if !self.is_terminating() {
             self.begin_termination(now);
@@ -169,16 +191,18 @@ impl Session {
         }
     }
 
+    /// Returns whether either side has terminated the peering.
     pub(crate) fn is_terminating(&self) -> bool {
         self.close_deadline.is_some()
     }
 
-    /// Whether we should now close our half. The dialer does, and the acceptor then ends the call.
+    /// Returns whether the driver should close the sending half of the stream now. After a
+    /// termination the dialer half-closes, and the acceptor then ends the RPC.
     pub(crate) fn should_half_close(&self) -> bool {
         self.token_peer_id.is_some() && self.is_terminating() && self.control_queue.is_empty()
     }
 
-    /// When [`tick`](Self::tick) is next due.
+    /// Returns the time at which the driver must next call [`tick`](Self::tick).
     pub(crate) fn deadline(&self) -> Instant {
         self.close_deadline.unwrap_or(
             self.next_heartbeat
@@ -186,6 +210,8 @@ impl Session {
         )
     }
 
+    /// Queues a heartbeat if one is due. Fails if the peer's heartbeats have stopped, or if the
+    /// stream is still open [`TERMINATION_TIMEOUT`] after a termination.
     pub(crate) fn tick(&mut self, now: Instant) -> Result<(), Status> {
         if let Some(deadline) = self.close_deadline {
             return if now < deadline {
@@ -194,7 +220,8 @@ impl Session {
                 Err(Status::aborted("the peering has ended"))
             };
         }
-        // Only heartbeats count: other messages could be a backlog from a peer that has since died.
+        // Only heartbeats show that the peer is alive. Other messages could be a backlog from a
+        // peer that has since died.
         if now >= self.last_heartbeat_received + HEARTBEAT_TIMEOUT {
             return Err(Status::unknown("no heartbeat for 2 minutes"));
         }
@@ -205,7 +232,8 @@ impl Session {
         Ok(())
     }
 
-    /// The next message to send. Call it only when there is room, so that changes coalesce meanwhile.
+    /// Takes the next message to send. Call this only when the transport can accept a message, so
+    /// that changes keep coalescing in the outbox until then.
     pub(crate) fn next_message(&mut self) -> Option<Message> {
         if let Some(message) = self.control_queue.pop_front() {
             self.backlog_bytes = self.backlog_bytes.saturating_sub(backlog_size(&message));
@@ -220,6 +248,8 @@ impl Session {
         None
     }
 
+    /// Wraps a resource in a `Response` with a new nonce. Returns `None` if the resource is
+    /// unchanged since it was last sent, or is too large to send.
     fn build_response(&mut self, id: ResourceId, resource: &LazyResource) -> Option<Message> {
         let encoded = resource.encoded();
         let url = id.kind.url();
@@ -234,7 +264,8 @@ impl Session {
             }),
             operation: pb::Operation::Upsert.into(),
         });
-        // Sending it would end the stream, and so would every stream after it.
+        // An oversized message would make the peer end this stream, and every later stream that
+        // sent it again. Report the resource as a problem instead.
         let size = message.encoded_len();
         let oversized = size > MAX_SEND_BYTES;
         if !self.outbox.mark_sent(&id, &encoded.bytes) {
@@ -260,6 +291,8 @@ impl Session {
         Some(message)
     }
 
+    /// Handles a `Request`. The first request for a resource type is the subscription, and each
+    /// later one is an ACK or a NACK.
     fn on_request(&mut self, request: pb::Request) -> Result<(), Status> {
         let url = Quoted(&request.resource_url);
         let kind = ResourceType::from_url(&request.resource_url)
@@ -293,6 +326,7 @@ impl Session {
         Ok(())
     }
 
+    /// Returns the resource in a well-formed `Response`, or queues a NACK for a malformed one.
     fn on_response(&mut self, response: pb::Response) -> Option<Import> {
         let pb::Response {
             nonce,
@@ -332,6 +366,7 @@ impl Session {
         None
     }
 
+    /// Queues an ACK, or a NACK if there is an `error`, and updates the report to match.
     fn enqueue_reply(
         &mut self,
         resource_url: String,
@@ -363,6 +398,7 @@ impl Session {
     }
 }
 
+/// Estimates the memory that a queued message uses.
 fn backlog_size(message: &Message) -> usize {
     size_of::<Message>() + message.encoded_len()
 }
@@ -383,5 +419,374 @@ impl PendingNonces {
         let id = self.resource_by_nonce.remove(nonce)?;
         self.nonce_by_resource.remove(&id);
         Some(id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{cluster::peering::protocol::wire::encode::Encoded, runtime::error::error};
+
+    const PEER_ID: &str = "peer-id";
+
+    /// Returns a session whose initial subscriptions have been sent.
+    fn open_session(token_peer_id: Option<&str>, now: Instant) -> Session {
+        let mut session = Session::new(token_peer_id.map(Into::into), HEARTBEAT_INTERVAL, now);
+        drain(&mut session);
+        session
+    }
+
+    /// Returns an acceptor's session in which the peer has subscribed to every resource type.
+    fn subscribed_session() -> Session {
+        let mut session = open_session(None, Instant::now());
+        for kind in ResourceType::ALL {
+            receive(&mut session, Message::Request(subscription(kind))).unwrap();
+        }
+        session
+    }
+
+    fn receive(session: &mut Session, message: Message) -> Result<Option<SessionAction>, Status> {
+        session.receive(message.into(), Instant::now())
+    }
+
+    fn drain(session: &mut Session) -> Vec<Message> {
+        std::iter::from_fn(|| session.next_message()).collect()
+    }
+
+    fn next_request(session: &mut Session) -> pb::Request {
+        match session.next_message() {
+            Some(Message::Request(request)) => request,
+            other => panic!("expected a request, got {other:?}"),
+        }
+    }
+
+    /// Queues a resource, and returns the response that the session sends for it, if any.
+    fn export(
+        session: &mut Session,
+        id: ResourceId,
+        payload: impl Into<Bytes>,
+    ) -> Option<pb::Response> {
+        let bytes = payload.into();
+        session.upsert(
+            id,
+            LazyResource::new(|| Encoded {
+                bytes,
+                problem: None,
+            }),
+        );
+        match session.next_message()? {
+            Message::Response(response) => Some(response),
+            other => panic!("expected a response, got {other:?}"),
+        }
+    }
+
+    fn api() -> ResourceId {
+        ResourceId::service("api".into())
+    }
+
+    fn subscription(kind: ResourceType) -> pb::Request {
+        pb::Request {
+            resource_url: kind.url().into(),
+            ..pb::Request::default()
+        }
+    }
+
+    /// Returns the peer's ACK of `response`, or its NACK if there is an `error`.
+    fn reply_to(response: &pb::Response, error: Option<&str>) -> Message {
+        Message::Request(pb::Request {
+            resource_url: response.resource_url.clone(),
+            response_nonce: response.nonce.clone(),
+            error: error.map(|message| pb::Rejection {
+                code: Code::Internal.into(),
+                message: message.into(),
+            }),
+            ..pb::Request::default()
+        })
+    }
+
+    /// Returns a well-formed response in which the peer exports the service `db`.
+    fn db_response(nonce: &str) -> pb::Response {
+        let url = ResourceType::Service.url();
+        pb::Response {
+            nonce: nonce.into(),
+            resource_url: url.into(),
+            resource_id: "db".into(),
+            resource: Some(pb::Resource {
+                type_url: url.into(),
+                value: "payload".into(),
+            }),
+            operation: pb::Operation::Upsert.into(),
+        }
+    }
+
+    fn receive_db(session: &mut Session, nonce: &str) -> Import {
+        match receive(session, Message::Response(db_response(nonce))) {
+            Ok(Some(SessionAction::Import(import))) => import,
+            _ => panic!("expected an import"),
+        }
+    }
+
+    #[test]
+    fn only_the_dialer_subscribes_to_addresses_and_sends_a_peer_id() {
+        use ResourceType::{Addresses, Bundle, List, Service};
+        for (token_peer_id, kinds) in [
+            (Some(PEER_ID), &[Service, List, Bundle, Addresses][..]),
+            (None, &[Service, List, Bundle][..]),
+        ] {
+            let mut session = Session::new(
+                token_peer_id.map(Into::into),
+                HEARTBEAT_INTERVAL,
+                Instant::now(),
+            );
+            for kind in kinds {
+                let request = next_request(&mut session);
+                assert_eq!(request.resource_url, kind.url());
+                assert_eq!(request.peer_id, token_peer_id.unwrap_or_default());
+            }
+            assert!(session.next_message().is_none());
+        }
+    }
+
+    #[test]
+    fn an_invalid_subscription_ends_the_stream() {
+        let valid = subscription(ResourceType::Service);
+        for request in [
+            pb::Request {
+                resource_url: "unknown".into(),
+                ..valid.clone()
+            },
+            pb::Request {
+                response_nonce: "1".into(),
+                ..valid.clone()
+            },
+            pb::Request {
+                error: Some(pb::Rejection::default()),
+                ..valid.clone()
+            },
+            pb::Request {
+                peer_id: "another-id".into(),
+                ..valid.clone()
+            },
+        ] {
+            let mut session = open_session(Some(PEER_ID), Instant::now());
+            let status = receive(&mut session, Message::Request(request))
+                .err()
+                .unwrap();
+            assert_eq!(status.code(), Code::InvalidArgument);
+        }
+    }
+
+    #[test]
+    fn resources_are_sent_after_the_subscription_with_increasing_nonces() {
+        let mut session = open_session(None, Instant::now());
+        assert!(export(&mut session, api(), "1").is_none());
+        receive(
+            &mut session,
+            Message::Request(subscription(ResourceType::Service)),
+        )
+        .unwrap();
+
+        let first = export(&mut session, api(), "2").unwrap();
+        assert_eq!(first.nonce, "00000001");
+        assert_eq!(first.resource_id, "api");
+        assert_eq!(first.resource.unwrap().value, "2");
+        assert!(export(&mut session, api(), "2").is_none());
+        assert_eq!(export(&mut session, api(), "3").unwrap().nonce, "00000002");
+    }
+
+    #[test]
+    fn a_nack_is_reported_until_the_resource_is_sent_again() {
+        let mut session = subscribed_session();
+        let first = export(&mut session, api(), "1").unwrap();
+        receive(&mut session, reply_to(&first, Some("bad port"))).unwrap();
+        assert!(session.report.problems["api"].contains("bad port"));
+
+        export(&mut session, api(), "2").unwrap();
+        assert!(session.report.problems.is_empty());
+    }
+
+    #[test]
+    fn a_nack_of_a_withdrawn_service_is_ignored() {
+        let mut session = subscribed_session();
+        let response = export(&mut session, api(), "1").unwrap();
+        session.withdraw(&api(), &ResourceId::service("api-sidecar-proxy".into()));
+        receive(&mut session, reply_to(&response, Some("bad port"))).unwrap();
+        assert!(session.report.problems.is_empty());
+    }
+
+    #[test]
+    fn only_an_ack_of_the_latest_bundle_acknowledges_the_roots() {
+        let mut session = subscribed_session();
+        let old = export(&mut session, ResourceType::Bundle.into(), "1").unwrap();
+        let new = export(&mut session, ResourceType::Bundle.into(), "2").unwrap();
+        receive(&mut session, reply_to(&old, None)).unwrap();
+        assert!(!session.report.roots_acknowledged);
+        receive(&mut session, reply_to(&new, None)).unwrap();
+        assert!(session.report.roots_acknowledged);
+
+        export(&mut session, ResourceType::Bundle.into(), "3").unwrap();
+        assert!(!session.report.roots_acknowledged);
+    }
+
+    #[test]
+    fn an_oversized_resource_is_reported_instead_of_sent() {
+        let mut session = subscribed_session();
+        assert!(export(&mut session, api(), vec![0; MAX_SEND_BYTES]).is_none());
+        assert!(session.report.problems["api"].contains("8 MiB"));
+
+        assert!(export(&mut session, api(), "small").is_some());
+        assert!(session.report.problems.is_empty());
+    }
+
+    #[test]
+    fn an_import_is_acked_or_nacked_once_the_driver_has_its_outcome() {
+        let mut session = subscribed_session();
+        let import = receive_db(&mut session, "a");
+        assert_eq!(import.id, ResourceId::service("db".into()));
+        assert_eq!(import.payload, "payload");
+        assert!(session.next_message().is_none());
+
+        session.reply(import, Err(&error!(Invalid, "bad port")));
+        let nack = next_request(&mut session);
+        assert_eq!(nack.response_nonce, "a");
+        assert_eq!(nack.error.unwrap().message, "bad port");
+        assert_eq!(session.report.problems.len(), 1);
+
+        let import = receive_db(&mut session, "b");
+        session.reply(import, Ok(()));
+        let ack = next_request(&mut session);
+        assert_eq!(ack.response_nonce, "b");
+        assert!(ack.error.is_none());
+        assert!(session.report.problems.is_empty());
+    }
+
+    #[test]
+    fn a_malformed_response_is_nacked_without_ending_the_stream() {
+        let valid = db_response("a");
+        let untyped = Some(pb::Resource::default());
+        for (response, code) in [
+            (
+                pb::Response {
+                    resource_url: "unknown".into(),
+                    ..valid.clone()
+                },
+                Code::InvalidArgument,
+            ),
+            (db_response(""), Code::InvalidArgument),
+            (
+                pb::Response {
+                    operation: 0,
+                    ..valid.clone()
+                },
+                Code::InvalidArgument,
+            ),
+            (
+                pb::Response {
+                    resource: None,
+                    ..valid.clone()
+                },
+                Code::InvalidArgument,
+            ),
+            (
+                pb::Response {
+                    resource: untyped,
+                    ..valid.clone()
+                },
+                Code::Internal,
+            ),
+        ] {
+            let mut session = subscribed_session();
+            let action = receive(&mut session, Message::Response(response)).unwrap();
+            assert!(action.is_none());
+            assert_eq!(
+                next_request(&mut session).error.unwrap().code,
+                i32::from(code)
+            );
+        }
+    }
+
+    #[test]
+    fn unread_replies_end_the_stream_but_read_replies_do_not() {
+        let mut session = subscribed_session();
+        // A reply repeats the nonce, so each of these replies takes just over half of the limit.
+        let nonce = "n".repeat(MAX_BACKLOG_BYTES / 2);
+        for peer_reads in [true, true, false, false] {
+            let import = receive_db(&mut session, &nonce);
+            session.reply(import, Ok(()));
+            if peer_reads {
+                drain(&mut session);
+            }
+        }
+        let status = receive(&mut session, Message::Heartbeat(pb::Heartbeat {}))
+            .err()
+            .unwrap();
+        assert_eq!(status.code(), Code::ResourceExhausted);
+    }
+
+    #[test]
+    fn a_heartbeat_is_sent_at_each_interval() {
+        let start = Instant::now();
+        let mut session = open_session(None, start);
+        session.tick(start + HEARTBEAT_INTERVAL / 2).unwrap();
+        assert!(session.next_message().is_none());
+
+        assert_eq!(session.deadline(), start + HEARTBEAT_INTERVAL);
+        session.tick(session.deadline()).unwrap();
+        assert!(matches!(drain(&mut session)[..], [Message::Heartbeat(_)]));
+        assert_eq!(session.deadline(), start + 2 * HEARTBEAT_INTERVAL);
+    }
+
+    #[test]
+    fn only_a_heartbeat_postpones_the_heartbeat_timeout() {
+        let start = Instant::now();
+        for (message, stays_open) in [
+            (Message::Heartbeat(pb::Heartbeat {}), true),
+            (Message::Response(db_response("a")), false),
+        ] {
+            let mut session = open_session(None, start);
+            session
+                .receive(message.into(), start + HEARTBEAT_TIMEOUT / 2)
+                .unwrap();
+            assert_eq!(session.tick(start + HEARTBEAT_TIMEOUT).is_ok(), stays_open);
+        }
+    }
+
+    #[test]
+    fn terminating_sends_only_terminated_and_then_times_out() {
+        let now = Instant::now();
+        let mut session = subscribed_session();
+        let import = receive_db(&mut session, "a");
+        session.reply(import, Ok(()));
+        session.upsert(api(), LazyResource::new(Encoded::default));
+
+        session.terminate(now);
+        assert!(matches!(drain(&mut session)[..], [Message::Terminated(_)]));
+        assert!(!session.should_half_close());
+        let action = receive(&mut session, Message::Response(db_response("b"))).unwrap();
+        assert!(action.is_none());
+
+        assert_eq!(session.deadline(), now + TERMINATION_TIMEOUT);
+        session.tick(now + TERMINATION_TIMEOUT / 2).unwrap();
+        let status = session.tick(session.deadline()).unwrap_err();
+        assert_eq!(status.code(), Code::Aborted);
+    }
+
+    #[test]
+    fn the_dialer_half_closes_after_it_has_sent_terminated() {
+        let mut session = open_session(Some(PEER_ID), Instant::now());
+        session.terminate(Instant::now());
+        assert!(!session.should_half_close());
+        drain(&mut session);
+        assert!(session.should_half_close());
+    }
+
+    #[test]
+    fn terminated_from_the_peer_is_not_echoed() {
+        let mut session = open_session(Some(PEER_ID), Instant::now());
+        let action = receive(&mut session, Message::Terminated(pb::Terminated {})).unwrap();
+        assert!(matches!(action, Some(SessionAction::Terminate)));
+        session.terminate(Instant::now());
+        assert!(session.next_message().is_none());
+        assert!(session.should_half_close());
     }
 }

@@ -1,22 +1,28 @@
-//! What a peering's stream is doing. Only the leader knows, so where there are several servers it stores
-//! that, and all of them show the stored copy.
+//! The status of a peering's stream.
+//!
+//! Only the leader runs streams. In a cluster with several servers the leader therefore writes the
+//! status to the store, and every server reports the stored copy.
 
 use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+/// The status of a peering's current or most recent stream.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Activity {
     pub(crate) connected: bool,
-    /// Whether the last stream, or attempt at one, ended in an error.
+    /// Whether the last stream, or the last attempt to open a stream, ended in an error.
     pub(crate) failed: bool,
-    /// The bundle that was last sent.
+    /// The encoded trust bundle that was last sent to the peer.
     #[serde(skip)]
     pub(crate) roots_sent: Bytes,
+    /// Whether the peer has acknowledged `roots_sent` on the current stream.
     pub(crate) roots_acknowledged: bool,
+    /// The names in the service list that was last sent to the peer.
     pub(crate) exported: Arc<[String]>,
+    /// The current stream's problems, such as rejected resources, by subject.
     pub(crate) problems: Arc<BTreeMap<String, String>>,
     pub(crate) last_error: Option<String>,
     pub(crate) last_receive: Option<SystemTime>,
@@ -25,13 +31,15 @@ pub(crate) struct Activity {
 }
 
 impl Activity {
-    /// What is left when its stream has gone.
+    /// Clears the fields that apply only while a stream is connected.
     pub(crate) fn disconnect(&mut self) {
         self.connected = false;
         self.roots_acknowledged = false;
         self.problems = Arc::default();
     }
 
+    /// Returns a copy with every timestamp that is set replaced by a constant, for comparisons that
+    /// should ignore the exact times.
     pub(crate) fn without_timestamps(&self) -> Self {
         let erase = |time: Option<SystemTime>| time.map(|_| SystemTime::UNIX_EPOCH);
         Self {

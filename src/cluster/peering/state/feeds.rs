@@ -1,4 +1,4 @@
-//! The encoded instances of each exported service, shared by the streams of all peers.
+//! Watches on the exported services, shared by the streams of all peers.
 
 use std::{
     collections::HashMap,
@@ -14,11 +14,14 @@ use crate::{
     runtime::{error::Result, watch::Watch},
 };
 
-/// The feeds in use, so that a service is watched and encoded once however many peers get it.
+/// A cache of the feeds that are in use, so that a service is watched and encoded once however many
+/// peers import it.
 #[derive(Default)]
 pub(crate) struct ServiceFeeds(Mutex<HashMap<ServiceKey, Weak<ServiceFeed>>>);
 
 impl ServiceFeeds {
+    /// Returns the feed of `service`, and starts watching the catalog if no stream has the feed
+    /// yet.
     pub(crate) async fn get(
         &self,
         catalog: &dyn Catalog,
@@ -41,9 +44,11 @@ impl ServiceFeeds {
             LazyResource::new(move || encode::service_instances(&key, &instances, &datacenter))
         });
         let mut feeds = self.0.lock();
+        // Remove unused entries only when the map would otherwise grow, to amortise the cost.
         if feeds.len() == feeds.capacity() {
             feeds.retain(|_, feed| feed.strong_count() > 0);
         }
+        // Another stream may have created the feed while we waited for the catalog.
         let entry = feeds.entry(service.clone()).or_default();
         let feed = entry.upgrade().unwrap_or_else(|| {
             Arc::new(ServiceFeed {
@@ -56,7 +61,10 @@ impl ServiceFeeds {
     }
 }
 
+/// The watches on one exported service.
 pub(crate) struct ServiceFeed {
+    /// The service's instances, as a resource to send.
     pub(crate) instances: Watch<LazyResource>,
+    /// Whether any instance accepts mesh connections, through a sidecar or natively.
     pub(crate) in_mesh: Watch<bool>,
 }

@@ -1,4 +1,7 @@
-//! Imported services, at `import/<partition>/<peer>/<namespace>/<name>`, stored as they came.
+//! The in-memory catalog of the services imported from peers.
+//!
+//! Each service is stored at `import/<partition>/<peer>/<namespace>/<name>`, as the protobuf
+//! payload that the peer sent. This table decodes those records and publishes them through watches.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -24,39 +27,49 @@ use crate::{
     },
 };
 
-/// A read-only catalog of what peers export to us.
+/// A read-only catalog of the services that peers export to this cluster.
 #[derive(Default)]
 pub(crate) struct ImportTable(Mutex<ImportState>);
 
 #[derive(Default)]
 struct ImportState {
     peers: HashMap<Scope, PeerImports>,
-    /// What is on its way into the store, so that it is not decoded again when it comes out. By folded key.
+    /// Services that have been decoded for validation and are being written to the store, by
+    /// lowercased key. `apply` reuses them rather than decoding the stored record again.
     validated: HashMap<ServiceKey, ImportedService>,
+    /// Whether each peer's imports are stale. The peering table marks them stale while the peer is
+    /// disconnected.
     freshness: HashMap<Scope, Weak<Freshness>>,
+    /// Whether this server's view of the store is stale, which makes all imports stale too.
     store_freshness: Arc<Freshness>,
     instances: Topics<ServiceKey, Instances>,
     names: Topics<Scope, Vec<ServiceKey>>,
     scope_instances: Topics<Scope, Instances>,
+    /// How many transactions have changed any import.
     change_count: u64,
     change_topic: Topics<(), u64>,
 }
 
+/// The services imported from one peer.
 #[derive(Default)]
 struct PeerImports {
-    /// By folded key.
+    /// The services, by lowercased key.
     services: BTreeMap<ServiceKey, ImportedService>,
+    /// The sum of the services' `memory_bytes`.
     memory_bytes: usize,
 }
 
-/// A service that may be stored. Keep it until that is done.
+/// A service that has passed validation. Keep this guard until the service has been stored, so that
+/// the table can reuse the decoded instances.
 pub(crate) struct ValidatedImport<'a> {
     table: &'a ImportTable,
     service: ServiceKey,
+    /// Whether the service has no instances.
     pub(crate) is_empty: bool,
 }
 
 impl ImportTable {
+    /// Returns the store key of a service imported through `peering`.
     pub(crate) fn record_key(peering: &PeeringKey, service: &ServiceKey) -> String {
         format!(
             "{}{}/{}",
@@ -66,17 +79,17 @@ impl ImportTable {
         )
     }
 
-    /// Makes the imports stale whenever the store that they are read from is.
+    /// Makes the imports count as stale whenever this server's view of the store is stale.
     pub(super) fn set_store_freshness(&self, store: &Arc<Freshness>) {
         self.0.lock().store_freshness = store.clone();
     }
 
-    /// What the watches of `scope` report their age from.
+    /// Returns the staleness marker that all watches on the imports of `scope` share.
     pub(super) fn freshness(&self, scope: &Scope) -> Arc<Freshness> {
         self.0.lock().freshness(scope)
     }
 
-    /// Every instance imported into `scope`.
+    /// Watches every instance imported into `scope`.
     pub(crate) fn watch_all(&self, scope: Scope) -> Watch<Instances> {
         let state = &mut *self.0.lock();
         let freshness = state.freshness(&scope);
@@ -86,7 +99,7 @@ impl ImportTable {
             .watch(scope, &freshness, || all_instances(imports))
     }
 
-    /// Changes whenever any import does.
+    /// Watches a counter that increases whenever any import changes.
     pub(crate) fn watch_changes(&self) -> Watch<u64> {
         let state = &mut *self.0.lock();
         state
@@ -94,7 +107,8 @@ impl ImportTable {
             .watch((), &Arc::default(), || state.change_count)
     }
 
-    /// Whether `service` is shown as `payload` describes it.
+    /// Returns whether the version of `service` that the table currently serves was decoded from
+    /// `payload`.
     pub(crate) fn has_payload(&self, service: &ServiceKey, payload: &Bytes) -> bool {
         self.0
             .lock()
@@ -102,7 +116,8 @@ impl ImportTable {
             .is_some_and(|current| current.payload == payload)
     }
 
-    /// Fails if `payload` is invalid, or would take the peer's imports over `max_bytes` or their number.
+    /// Decodes a service before it is stored. Fails if `payload` is invalid, or would take the
+    /// peer's imports over `max_bytes` or over the limit on their number.
     pub(crate) fn validate(
         &self,
         service: &ServiceKey,
@@ -122,6 +137,7 @@ impl ImportTable {
         let available_bytes = max_bytes.saturating_sub(memory_bytes - previous.memory_bytes);
         let imported = decode::service_instances(&service, payload, available_bytes, &previous)?;
         let is_empty = imported.instances.is_empty();
+        // Each listed service can have two resources: its instances and its sidecars.
         let fits = is_empty || !is_new || count < 2 * decode::MAX_SERVICES;
         ensure!(fits, TooLarge, "this peer exports too many services");
         self.0.lock().validated.insert(service.clone(), imported);
@@ -132,6 +148,7 @@ impl ImportTable {
         })
     }
 
+    /// Decodes a stored payload, unless `validate` has just decoded the same payload.
     fn decode_or_reuse(&self, service: &ServiceKey, payload: &Bytes) -> Result<ImportedService> {
         let (validated, previous) = {
             let state = self.0.lock();
@@ -157,6 +174,7 @@ impl ImportTable {
 
 impl Drop for ValidatedImport<'_> {
     fn drop(&mut self) {
+        // Bind the value so that it is freed after the lock has been released.
         let _removed = self.table.0.lock().validated.remove(&self.service);
     }
 }
@@ -249,6 +267,7 @@ impl ImportState {
         self.peers.get(&service.scope())?.services.get(service)
     }
 
+    /// Returns the staleness marker of `scope`, and creates it if none is in use.
     fn freshness(&mut self, scope: &Scope) -> Arc<Freshness> {
         self.freshness
             .get(scope)
@@ -288,7 +307,8 @@ fn service_names(imports: Option<&PeerImports>) -> Vec<ServiceKey> {
     names
 }
 
-/// The key of an ordinary service, spelt as its peer spells it.
+/// Returns the service's key in the letter case that the peer uses, or `None` if the resource holds
+/// only sidecar proxies.
 fn display_key(imported: &ImportedService) -> Option<ServiceKey> {
     imported
         .instances

@@ -1,4 +1,11 @@
-//! The peerings and their imports, as they are stored and as they are indexed in memory.
+//! The peerings and their imports, in the store and in memory.
+//!
+//! - `record`: the stored record of one peering, and the rules for changing it.
+//! - `activity`: the status of a peering's stream.
+//! - `handover`: what is tracked while a new token takes over an existing peering.
+//! - `table`: the in-memory index of all peerings, which combines the three above.
+//! - `import_table`: the in-memory catalog of imported services.
+//! - `feeds`: the watches on exported services, which all streams share.
 
 pub(crate) mod activity;
 pub(crate) mod feeds;

@@ -1,4 +1,6 @@
-//! A peering as it is stored, and the rules by which its secrets and roots change. No I/O.
+//! The stored record of a peering, and the rules by which its secrets and roots change. No I/O.
+//!
+//! The *acceptor* is the side that generated the token, and the *dialer* is the side that used it.
 
 use std::{collections::BTreeMap, time::SystemTime};
 
@@ -17,42 +19,53 @@ use crate::{
     tls::bundle::{PeerBundle, TrustBundle},
 };
 
-/// Which peering.
+/// Identifies a peering by its local partition and the local name for the peer.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct PeeringKey {
     pub(crate) partition: Partition,
     pub(crate) name: PeerName,
 }
 
+/// The stored state of one peering.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct PeeringRecord {
+    /// A UUID that distinguishes this peering from earlier and later peerings of the same name.
     #[serde(rename = "ID")]
     pub(crate) id: String,
     pub(crate) meta: BTreeMap<String, String>,
     pub(crate) stage: PeeringStage,
-    /// Goes up when the other end may have become someone else. A stream from before may not write.
+    /// Increases whenever a new token may have put a different cluster at the other end. A stream
+    /// that was opened in an earlier epoch may no longer write to the store.
     pub(crate) epoch: u64,
     pub(crate) remote: RemoteCluster,
+    /// Whether the peer is on this machine, and so may direct us to loopback addresses.
     pub(crate) over_loopback: bool,
+    /// The peer's trust bundle, once the peer has sent it.
     pub(crate) bundle: Option<StoredBundle>,
     pub(crate) role: PeeringRole,
 }
 
+/// Whether a peering is still in force.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum PeeringStage {
     Live,
+    /// An operator has deleted the peering on this side, and the leader has yet to remove the
+    /// record.
     Deleting,
+    /// The peer has deleted the peering. The record stays until an operator deletes it here too.
     Terminated,
 }
 
+/// A peer's trust domain and CA roots, and the partition that the peer exports from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct StoredBundle {
     pub(crate) trust_domain: TrustDomain,
     pub(crate) partition: Partition,
     pub(crate) roots: Vec<String>,
-    /// Whether a later bundle must claim the same identities. A new token lifts this once.
+    /// Whether later bundles must name the same trust domain and partition. Using a new token
+    /// clears this flag until the next bundle arrives.
     pub(super) pinned: bool,
 }
 
@@ -62,55 +75,70 @@ pub(crate) enum PeeringRole {
     Dialer(DialerConfig),
 }
 
-/// The acceptor's secrets, as digests. An empty slot authorises nothing.
+/// The digests of the secrets that an acceptor recognises. A field that is `None` matches no
+/// secret.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct AcceptorSecrets {
+    /// The one-time secret in the latest token, until a dialer exchanges it.
     establishment: Option<IssuedSecret>,
+    /// The stream secret that the exchange returned, until a dialer opens a stream with it.
     pending: Option<IssuedSecret>,
+    /// The stream secret that the dialer currently uses.
     active: Option<Secret>,
 }
 
+/// A secret that the acceptor has issued and the dialer has not used yet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct IssuedSecret {
     pub(crate) digest: Secret,
     pub(crate) expires: Option<SystemTime>,
-    /// Whether the token's addresses were loopback. The socket cannot tell: a local proxy in front of
-    /// the peering port makes every peer look local.
+    /// Whether all the token's addresses were loopback addresses. The dialer's socket address
+    /// cannot show whether the peer is local, because a local proxy in front of the peering port
+    /// makes every peer look local.
     pub(crate) over_loopback: bool,
 }
 
-/// How a dialer reaches its acceptor.
+/// What a dialer needs in order to reach its acceptor and authenticate.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct DialerConfig {
+    /// The ID of the acceptor's record of this peering.
     #[serde(rename = "PeerID")]
     pub(crate) peer_id: String,
     pub(crate) server_name: String,
-    /// The token's at first, then those of the latest bundle.
+    /// The roots that verify the acceptor's TLS certificate. They come from the token at first, and
+    /// later from the acceptor's latest trust bundle.
     pub(crate) roots: Vec<String>,
     pub(crate) addresses: Vec<HostPort>,
-    /// Whether an operator chose the addresses, so that announcements may not displace them.
+    /// Whether an operator chose the addresses. If so, the addresses that the acceptor advertises
+    /// do not replace them.
     manual: bool,
+    /// The token's establishment secret before the exchange, and the stream secret after it.
     pub(crate) secret: Secret,
 }
 
 impl PeeringKey {
+    /// Returns the catalog scope that this peering's services are imported into.
     pub(crate) fn scope(&self) -> Scope {
         Scope::new(self.partition.clone(), Some(self.name.clone()))
     }
 
-    /// The key of `part` of this peering's own state: `record`, `list`, `contact` or `activity`.
+    /// Returns the store key of one `part` of this peering's state: `record`, `list` (the imported
+    /// services' names), `contact` (when a message last arrived) or `activity`. An empty `part`
+    /// gives the prefix of them all.
     pub(crate) fn store_key(&self, part: &str) -> String {
         format!("peering/{}/{}/{part}", self.partition, self.name)
     }
 
+    /// Returns the prefix of the store keys of this peering's imported services.
     pub(crate) fn import_prefix(&self) -> String {
         format!("import/{}/{}/", self.partition, self.name)
     }
 
-    /// Splits `<table>/<partition>/<name>/<rest>`.
+    /// Splits a store key of the form `<table>/<partition>/<name>/<rest>` into the peering's key
+    /// and `<rest>`.
     pub(crate) fn parse(key: &str) -> Result<(Self, &str)> {
         let mut parts = key.splitn(4, '/').skip(1);
         let mut next = || {
@@ -139,17 +167,19 @@ impl PeeringRecord {
         }
     }
 
-    /// Refuses to reuse a name that is being deleted or that has the other role.
+    /// Checks that a new token may be generated for this existing peering.
     pub(crate) fn check_reusable_as_acceptor(&self) -> Result<()> {
         self.check_not_deleting()?;
         ensure!(
             self.dialer_config().is_none(),
             Conflict,
-            "it was made with the other cluster's token; delete it first, or use another name"
+            "the peering was established with the other cluster's token; delete it first, or use \
+             another name"
         );
         Ok(())
     }
 
+    /// Checks that this existing peering may be established again with a new token.
     pub(crate) fn check_reusable_as_dialer(&self) -> Result<()> {
         self.check_not_deleting()?;
         ensure!(
@@ -164,12 +194,13 @@ impl PeeringRecord {
         ensure!(
             self.stage != PeeringStage::Deleting,
             Conflict,
-            "it is being deleted; try again in a moment"
+            "the peering is being deleted; try again in a moment"
         );
         Ok(())
     }
 
-    /// Refuses to hand a live peering, and with it that name's exports, to another cluster.
+    /// Fails if `new` would connect a live peering to a different cluster, which would then receive
+    /// everything that is exported to this peer name.
     pub(crate) fn check_same_cluster(&self, new: &DialerConfig) -> Result<()> {
         let domain = |config: &DialerConfig| sni::peering_trust_domain(&config.server_name);
         ensure!(
@@ -178,18 +209,21 @@ impl PeeringRecord {
                     .dialer_config()
                     .is_none_or(|old| domain(old) == domain(new)),
             Conflict,
-            "the token is from another cluster than this peering is with; delete it first, or use another name"
+            "the token is from a different cluster than the existing peering; delete it first, or \
+             use another name"
         );
         Ok(())
     }
 
-    /// The roots of whoever held this acceptor's last token, until the new holder has sent its own.
+    /// Returns the previous dialer's bundle during a handover: that is, after a dialer has
+    /// connected to this acceptor with a new token, and before that dialer has sent its own bundle.
     pub(crate) fn inherited_bundle(&self) -> Option<&StoredBundle> {
         self.bundle
             .as_ref()
             .filter(|bundle| !bundle.pinned && self.dialer_config().is_none())
     }
 
+    /// Returns the dialer's settings, or `None` if this side is the acceptor.
     pub(crate) fn dialer_config(&self) -> Option<&DialerConfig> {
         match &self.role {
             PeeringRole::Dialer(config) => Some(config),
@@ -197,6 +231,7 @@ impl PeeringRecord {
         }
     }
 
+    /// Returns the acceptor's secrets, or `None` if this side is the dialer.
     pub(crate) fn acceptor_secrets_mut(&mut self) -> Option<&mut AcceptorSecrets> {
         match &mut self.role {
             PeeringRole::Acceptor(secrets) => Some(secrets),
@@ -204,21 +239,25 @@ impl PeeringRecord {
         }
     }
 
-    /// Whether anyone has ever opened a stream to this acceptor.
+    /// Returns whether this side is the acceptor and a dialer has ever opened a stream to it.
     pub(super) fn has_been_opened(&self) -> bool {
         matches!(&self.role, PeeringRole::Acceptor(secrets) if secrets.active.is_some())
     }
 
-    /// Checks the secret of a stream. The first use of a pending one retires the one before it.
+    /// Checks the secret with which a dialer opens a stream. The first use of the pending secret
+    /// makes it the active secret, which revokes the previous one and starts a new epoch.
     pub(crate) fn authenticate_stream(
         &mut self,
         secret: &Secret,
         remote: &RemoteCluster,
     ) -> Result<()> {
         let digest = secret.digest();
-        let secrets = self
-            .acceptor_secrets_mut()
-            .ok_or_else(|| error!(Invalid, "that peering is dialed from this side"))?;
+        let secrets = self.acceptor_secrets_mut().ok_or_else(|| {
+            error!(
+                Invalid,
+                "this cluster is the dialer of that peering, not the acceptor"
+            )
+        })?;
         if secrets.active.as_ref() == Some(&digest) {
             return Ok(());
         }
@@ -237,7 +276,8 @@ impl PeeringRecord {
         Ok(())
     }
 
-    /// Takes on a token that has been exchanged. Returns whether the acceptor is the one from before.
+    /// Adopts the settings from a token whose secret has just been exchanged. Returns whether the
+    /// peering is live and the token is for the same record on the same acceptor as before.
     pub(crate) fn reestablish(&mut self, config: DialerConfig) -> bool {
         let is_same_acceptor = self.stage == PeeringStage::Live
             && self.dialer_config().is_some_and(|old| {
@@ -253,7 +293,8 @@ impl PeeringRecord {
         is_same_acceptor
     }
 
-    /// Moves to a final stage, and forgets the secrets and the roots.
+    /// Moves the peering to `Deleting` or `Terminated`, and erases its secrets and the peer's
+    /// bundle.
     pub(crate) fn end(&mut self, stage: PeeringStage) {
         self.stage = stage;
         self.bundle = None;
@@ -263,14 +304,16 @@ impl PeeringRecord {
         }
     }
 
-    /// Replaces the peer's roots, unless it now claims to be someone else.
+    /// Replaces the peer's trust bundle. Fails if the peer claims a different trust domain or
+    /// partition than its pinned bundle, or a different trust domain than its token.
     pub(crate) fn set_bundle(&mut self, bundle: &TrustBundle, partition: &Partition) -> Result<()> {
         let claimed = bundle.trust_domain();
         if let Some(old) = self.bundle.as_ref().filter(|old| old.pinned) {
             ensure!(
                 (&old.trust_domain, &old.partition) == (claimed, partition),
                 Untrusted.at("TrustDomain"),
-                "this peering is with partition {} of {}; becoming partition {partition} of {claimed} takes a new token",
+                "this peering is with partition {} of {}; changing to partition {partition} of \
+                 {claimed} requires a new token",
                 old.partition,
                 old.trust_domain
             );
@@ -281,7 +324,7 @@ impl PeeringRecord {
             ensure!(
                 *claimed == expected,
                 Untrusted.at("TrustDomain"),
-                "{claimed} is not the token's {expected}"
+                "{claimed} differs from the token's trust domain {expected}"
             );
             config.roots = bundle.to_pem();
         }
@@ -294,7 +337,8 @@ impl PeeringRecord {
         Ok(())
     }
 
-    /// Takes on the addresses that an acceptor announces, as far as it may send us there.
+    /// Adopts the addresses that the acceptor advertises, except those that a peer is not allowed
+    /// to direct us to, such as link-local addresses.
     pub(crate) fn set_addresses(&mut self, advertised: &[HostPort]) -> Result<()> {
         let reach = Reach::of_peer(self.over_loopback);
         match &mut self.role {
@@ -302,7 +346,7 @@ impl PeeringRecord {
                 ensure!(
                     advertised.is_empty(),
                     Invalid.at("Addresses"),
-                    "the side that issued the token does not dial"
+                    "only the side that issued the token may advertise addresses"
                 );
             }
             PeeringRole::Dialer(config) if config.manual => {}
@@ -315,7 +359,7 @@ impl PeeringRecord {
                 ensure!(
                     !usable.is_empty(),
                     Invalid.at("Addresses"),
-                    "none may be dialed, so the earlier ones stay"
+                    "no advertised address may be dialed, so the previous addresses are kept"
                 );
                 config.addresses = usable;
             }
@@ -323,6 +367,7 @@ impl PeeringRecord {
         Ok(())
     }
 
+    /// Parses the stored bundle, if there is one.
     pub(super) fn peer_bundle(&self, name: &PeerName) -> Result<Option<PeerBundle>> {
         let Some(stored) = &self.bundle else {
             return Ok(None);
@@ -343,17 +388,19 @@ impl PeeringRecord {
 }
 
 impl AcceptorSecrets {
-    /// Replaces any unused token. A live stream is not affected.
+    /// Records the secret of a new token, which invalidates any unused token. A connected stream is
+    /// not affected.
     pub(crate) fn set_establishment_secret(&mut self, issued_secret: IssuedSecret) {
         self.establishment = Some(issued_secret);
     }
 
-    /// Whether `secret` is the one that streams are opened with.
+    /// Returns whether `secret` is the current stream secret.
     pub(crate) fn is_active(&self, secret: &Secret) -> bool {
         self.active.as_ref() == Some(&secret.digest())
     }
 
-    /// Trades the token's secret for a stream secret, once.
+    /// Exchanges the token's establishment secret for a new stream secret. Each token can be
+    /// exchanged only once.
     pub(crate) fn exchange(&mut self, secret: &Secret, now: SystemTime) -> Result<Secret> {
         let digest = secret.digest();
         let issued_secret = self
@@ -375,7 +422,8 @@ impl AcceptorSecrets {
     }
 }
 
-/// The same words for every cause, so that a stranger learns nothing about which peerings exist.
+/// Returns the error for an unrecognised token. The message is the same for every cause, so that an
+/// unauthenticated client cannot learn which peerings exist.
 pub(crate) fn token_refused_error() -> Error {
     error!(
         Denied,
@@ -388,7 +436,8 @@ impl DialerConfig {
         self.server_name.eq_ignore_ascii_case(server_name)
     }
 
-    /// With the token's own secret, which is good for the exchange only.
+    /// Returns the settings in `token`. Their `secret` is the establishment secret, which is valid
+    /// only for the secret exchange.
     pub(crate) fn from_token(token: &Token) -> Self {
         let content = &token.content;
         Self {

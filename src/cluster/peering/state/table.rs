@@ -1,4 +1,4 @@
-//! The peerings in memory: what is stored about each, and what its stream is doing.
+//! The in-memory index of the peerings: the stored state of each, and the status of its stream.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -34,15 +34,20 @@ use crate::{
     tls::bundle::PeerBundle,
 };
 
+/// All of the cluster's peerings. The store's replica keeps this table current through
+/// [`Table::apply`].
 pub(crate) struct PeeringTable {
     state: Mutex<PeeringTableState>,
     imports: Arc<ImportTable>,
+    /// Whether this server's view of the store is stale.
     freshness: Arc<Freshness>,
-    /// Whether there are several servers.
+    /// Whether several servers share the store.
     is_shared_store: bool,
+    /// Signals every change to a peering's stored state, and notable changes to its activity.
     changes: watch::Sender<()>,
 }
 
+/// The rows, and the watches that are derived from them.
 #[derive(Default)]
 struct PeeringTableState {
     rows: PeeringRows,
@@ -52,24 +57,30 @@ struct PeeringTableState {
     statuses: Topics<Partition, Vec<Peering>>,
 }
 
+/// Everything that this server knows about one peering.
 #[derive(Default)]
 struct PeeringRows(BTreeMap<PeeringKey, PeeringRow>);
 
 pub(crate) struct PeeringRow {
     pub(crate) record: Arc<PeeringRecord>,
+    /// The parsed form of the record's trust bundle.
     pub(crate) bundle: Option<PeerBundle>,
     details: Arc<PeeringDetails>,
+    /// The names in the peer's latest service list.
     pub(crate) imported_names: Arc<[String]>,
-    /// As this server has seen it.
+    /// The stream's status as this server has observed it.
     pub(crate) activity: Activity,
-    /// As the leader has stored it, if there are several servers.
+    /// The stream's status as the leader has stored it, or `None` if this is the only server.
     pub(crate) stored_activity: Option<Activity>,
-    /// Held by the one stream that the peering may have.
+    /// Held by the peering's stream for as long as it runs, so that there is at most one stream.
     pub(crate) stream_lock: Arc<tokio::sync::Mutex<()>>,
+    /// What a dialer with a new token has written so far. See the `handover` module.
     pub(crate) resent_keys: Arc<tokio::sync::Mutex<ResentKeys>>,
+    /// Marks the imported services as stale while the peer is disconnected.
     import_freshness: Arc<Freshness>,
 }
 
+/// A change to one of a peering's store keys. `None` means that the key was deleted.
 enum PeeringUpdate {
     Record(Option<ParsedRecord>),
     List(Option<Arc<[String]>>),
@@ -77,6 +88,7 @@ enum PeeringUpdate {
     Activity(Option<Activity>),
 }
 
+/// A peering's record, with the values that are derived from it.
 struct ParsedRecord {
     record: Arc<PeeringRecord>,
     bundle: Option<PeerBundle>,
@@ -99,12 +111,13 @@ impl PeeringTable {
         })
     }
 
-    /// Changes whenever anything about any peering does.
+    /// Returns a receiver that is notified when any peering's stored state or activity changes.
     pub(crate) fn subscribe(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
     }
 
-    /// Carries on from what the last leader stored.
+    /// Initialises each peering's activity from what the previous leader stored, with the stream
+    /// marked as disconnected. A server calls this when it becomes the leader.
     pub(crate) fn adopt_stored_activity(&self) {
         for row in self.state.lock().rows.0.values_mut() {
             if let Some(stored_activity) = &row.stored_activity {
@@ -123,6 +136,7 @@ impl PeeringTable {
         records.watch(key.clone(), &self.freshness, || rows.record(key))
     }
 
+    /// Watches the key and ID of every peering.
     pub(crate) fn watch_ids(&self) -> Watch<BTreeSet<(PeeringKey, String)>> {
         let PeeringTableState { rows, ids, .. } = &mut *self.state.lock();
         ids.watch((), &self.freshness, || rows.ids())
@@ -138,13 +152,16 @@ impl PeeringTable {
     pub(crate) fn watch_statuses(&self, partition: &Partition) -> Watch<Vec<Peering>> {
         let mut batch = Batch::default();
         let PeeringTableState { rows, statuses, .. } = &mut *self.state.lock();
-        // Times may have moved since the other watchers were last told.
+        // Most messages update the timestamps without notifying watchers, so the cached value may
+        // be out of date.
         statuses.refresh(partition, &mut batch, || rows.statuses(partition));
         statuses.watch(partition.clone(), &self.freshness, || {
             rows.statuses(partition)
         })
     }
 
+    /// Runs `read` on the row of `key` under the table's lock. Returns `None` if there is no such
+    /// peering.
     pub(crate) fn read<T>(
         &self,
         key: &PeeringKey,
@@ -153,6 +170,7 @@ impl PeeringTable {
         self.state.lock().rows.0.get(key).map(read)
     }
 
+    /// Returns the key of the first peering that satisfies `predicate`.
     pub(crate) fn find(
         &self,
         predicate: impl Fn(&PeeringKey, &PeeringRow) -> bool,
@@ -166,6 +184,7 @@ impl PeeringTable {
             .map(|(key, _)| key.clone())
     }
 
+    /// Runs `read` on every row under the table's lock, and collects the results that are `Some`.
     pub(crate) fn filter_map_rows<T>(
         &self,
         read: impl Fn(&PeeringKey, &PeeringRow) -> Option<T>,
@@ -179,15 +198,18 @@ impl PeeringTable {
             .collect()
     }
 
+    /// Returns the status of every peering in every partition.
     pub(crate) fn everywhere(&self) -> Vec<(Partition, Peering)> {
         self.filter_map_rows(|key, row| Some((key.partition.clone(), row.status(key))))
     }
 
+    /// Returns the trust bundle of every peer in every partition.
     pub(crate) fn bundles_everywhere(&self) -> Vec<(Partition, PeerBundle)> {
         self.filter_map_rows(|key, row| Some((key.partition.clone(), row.bundle.clone()?)))
     }
 
-    /// Changes the activity of the peering `id`, unless another has taken its name.
+    /// Changes the activity of the peering `id`, and notifies watchers. Does nothing if `key` now
+    /// belongs to a peering with another ID.
     pub(crate) fn update_activity(
         &self,
         key: &PeeringKey,
@@ -200,8 +222,9 @@ impl PeeringTable {
         });
     }
 
-    /// [`note`](Self::note) for what comes with every message. Telling the watchers costs in proportion to the
-    /// peers, so that is done only if `change` says that it is news.
+    /// Like [`update_activity`](Self::update_activity), but notifies watchers only if `change`
+    /// returns `true`. Notifying takes time in proportion to the number of peerings, which is too
+    /// expensive to do for every message.
     pub(crate) fn update_activity_and_notify_if(
         &self,
         key: &PeeringKey,
@@ -214,6 +237,7 @@ impl PeeringTable {
             && change(&mut row.activity)
         {
             self.changes.send_replace(());
+            // With several servers, the statuses change when the stored activity is applied.
             if !self.is_shared_store {
                 row.update_freshness();
                 statuses.refresh(&key.partition, &mut batch, || rows.statuses(&key.partition));
@@ -232,6 +256,7 @@ impl Table for PeeringTable {
             .iter()
             .map(|update| PeeringUpdate::parse(update))
             .collect::<Result<Vec<_>>>()?;
+        // Apply records first, because they create the rows that the other updates change.
         parts.sort_by_key(|(_, part)| !matches!(part, PeeringUpdate::Record(_)));
         let PeeringTableState {
             rows,
@@ -371,10 +396,14 @@ impl PeeringRow {
         self.details.create_index
     }
 
+    /// Returns the activity to show in the status. The stored copy is preferred, so that all
+    /// servers report the same status.
     fn reported_activity(&self) -> &Activity {
         self.stored_activity.as_ref().unwrap_or(&self.activity)
     }
 
+    /// Marks the imports as stale since the last received message if the peering is live but
+    /// disconnected, and as current otherwise.
     fn update_freshness(&self) {
         let is_disconnected =
             !self.reported_activity().connected && self.record.stage == PeeringStage::Live;
@@ -392,7 +421,8 @@ impl PeeringRow {
             PeeringStage::Deleting => PeeringState::Deleting,
             PeeringStage::Terminated => PeeringState::Terminated,
             PeeringStage::Live if activity.connected => PeeringState::Active,
-            // An acceptor that has restarted has lost its stream as surely as one that saw it break.
+            // After a restart an acceptor has no recorded failure, but if it ever had a stream then
+            // it has lost that stream, so the peering is failing.
             PeeringStage::Live if activity.failed || record.has_been_opened() => {
                 PeeringState::Failing
             }

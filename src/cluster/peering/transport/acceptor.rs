@@ -1,4 +1,5 @@
-//! The peering port: TLS, HTTP/2 and the two RPCs.
+//! The peering port, on which the side that generated a token accepts the dialer. It serves TLS,
+//! HTTP/2 and the two RPCs `ExchangeSecret` and `StreamResources`.
 
 use std::{
     pin::Pin,
@@ -55,22 +56,25 @@ use crate::{
     tls::{credential::Credential, mutual, provider},
 };
 
-/// The most that is read from a caller who has shown no secret yet.
+/// The limit on the first message of an RPC, which is read before the client has authenticated.
 const MAX_FIRST_MESSAGE_BYTES: usize = 64 << 10;
+/// The size of the prefix of a gRPC message: a compression flag and a four-byte length.
 const GRPC_PREFIX_BYTES: usize = 5;
 
-/// Serves the peering RPCs on connections from anywhere.
+/// Serves the peering RPCs, on connections from its own listener or from the embedding program.
 #[derive(Clone)]
 pub(crate) struct PeeringPort {
     context: Arc<PeeringContext>,
     tls: TlsAcceptor,
+    /// The certificate and key that the port presents.
     pub(crate) credential: Watch<Credential>,
 }
 
-/// The RPCs of one connection.
+/// Handles the RPCs of one connection.
 #[derive(Clone)]
 struct PeerStreamHandler {
     context: Arc<PeeringContext>,
+    /// The number of authenticated peering streams on the connection.
     open_streams: Arc<Publisher<usize>>,
 }
 
@@ -86,6 +90,7 @@ impl PeeringPort {
         })
     }
 
+    /// Spawns a task that accepts and serves connections from `listener`.
     pub(crate) fn listen(&self, listener: TcpListener) {
         let port = self.clone();
         let mut acceptor = HandshakeAcceptor::new(listener, &self.context.local.limits);
@@ -99,8 +104,11 @@ impl PeeringPort {
         });
     }
 
-    /// Serves a connection until it has opened a stream, and returns the rest of the work. Up to then
-    /// it counts as a handshake, and is limited in time and number like one.
+    /// Serves a connection until the client has opened an authenticated peering stream, and returns
+    /// a future that serves the rest of the connection.
+    ///
+    /// Everything up to that point counts as the handshake, so the limits on the duration and
+    /// number of handshakes apply to unauthenticated clients.
     pub(crate) async fn accept_connection(
         self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
@@ -128,13 +136,15 @@ impl PeeringPort {
             let mut connection = Box::pin(builder.serve_connection(TokioIo::new(io), service));
             tokio::select! {
                 _ = &mut connection => {
-                    Err(error!(Unavailable, "closed without opening a stream"))
+                    Err(error!(Unavailable, "the client closed without opening a stream"))
                 }
                 _ = open_streams.changed() => Ok(connection),
             }
         };
         let connection = clock::within(timeout, "opening a peering stream", opening).await?;
         Ok(Box::pin(async move {
+            // Close the connection once it has had no stream for the length of the handshake
+            // timeout.
             let idle = async {
                 loop {
                     open_streams.wait_for(|count| *count == 0).await;
@@ -156,6 +166,8 @@ impl PeeringPort {
 }
 
 impl PeerStreamHandler {
+    /// Passes an HTTP request to the generated gRPC server, with the size limits and the idle
+    /// timeout applied to its body.
     async fn route(
         self,
         request: http::Request<Incoming>,
@@ -180,7 +192,8 @@ impl PeerStreamHandler {
         Ok(response)
     }
 
-    /// The code makes a dialer try the next server at once.
+    /// Returns the status with which a follower refuses a stream. The code `FailedPrecondition`
+    /// makes the dialer try the next server at once, and the details give the leader's address.
     fn not_leader_status(&self) -> Status {
         const MESSAGE: &str = "this server is not the leader";
         let server_list = self.context.election.roster().get();
@@ -212,7 +225,8 @@ impl PeerStreamHandler {
             .find(|_, row| row.record.id.eq_ignore_ascii_case(peer_id))
     }
 
-    /// Changes the record of the peering `peer_id`. `None` if there is no such peering.
+    /// Runs `change` on the record of the peering `peer_id` in a transaction. Returns `None` if
+    /// there is no such peering.
     async fn update_record<T>(
         &self,
         peer_id: &str,
@@ -221,7 +235,7 @@ impl PeerStreamHandler {
         if !is_uuid(peer_id) {
             return Err(Status::internal("PeerID: is not a UUID"));
         }
-        // The token may have come from another server a moment ago.
+        // Catch up with the store first: another server may have generated the token a moment ago.
         let replica = &self.context.election.replica;
         replica.sync().await.map_err(|error| to_status(&error))?;
         let Some(key) = self.find_peering(peer_id) else {
@@ -243,7 +257,8 @@ impl PeerStreamHandler {
             .map(|value| (key, value)))
     }
 
-    /// Checks an `Open`. `None` means that the peering is being deleted.
+    /// Authenticates a dialer's `Open` message, and takes the peering's stream lock. Returns `None`
+    /// if the peering is being deleted.
     async fn open_stream(&self, open: pb::Open) -> Result<Option<PeeringStream>, Status> {
         let remote = open.remote.unwrap_or_default();
         let remote = RemoteCluster::sanitized(&remote.partition, &remote.datacenter);
@@ -266,7 +281,6 @@ impl PeerStreamHandler {
             }
             PeeringStage::Live => {}
         }
-        // A stream under the old secret has just lost its right to the seat, and is on its way out.
         let (stream_lock, connected) = self
             .context
             .table
@@ -276,6 +290,8 @@ impl PeerStreamHandler {
             .ok_or_else(no_such_peering)?;
         let already_connected =
             || Status::unknown("a stream is already connected for this peering");
+        // A new token supersedes a connected stream. That stream is about to end because the epoch
+        // has changed, so wait for its lock rather than refusing the new stream.
         if connected && !is_new_token {
             return Err(already_connected());
         }
@@ -369,6 +385,7 @@ impl PeerStreamService for PeerStreamHandler {
             _ = outcome_sender.send(outcome);
         });
         let messages = futures_util::stream::poll_fn(move |cx| messages.poll_recv(cx)).map(Ok);
+        // If the stream failed, end the response with its status after the last message.
         let status = futures_util::stream::once(outcome_receiver)
             .filter_map(|outcome| std::future::ready(outcome.ok().and_then(Result::err).map(Err)));
         Ok(Response::new(messages.chain(status).boxed()))
@@ -383,11 +400,14 @@ fn to_status(error: &Error) -> Status {
     }
 }
 
-/// Refuses a call whose first message is large. tonic has one limit for a whole stream, and sets
-/// memory aside as soon as it has read a length.
+/// A request body that fails if its first gRPC message is longer than [`MAX_FIRST_MESSAGE_BYTES`].
+///
+/// tonic has a single size limit for all messages of a stream, and allocates a message's buffer as
+/// soon as it has read the length. Without this check, an unauthenticated client could make us
+/// allocate that much memory.
 struct FirstMessageLimit {
     body: IdleTimeoutBody,
-    /// Up to the five bytes that precede a gRPC message: a flag, and its length.
+    /// The first [`GRPC_PREFIX_BYTES`] of the body, or as many of them as have arrived.
     prefix: Vec<u8>,
 }
 

@@ -1,4 +1,5 @@
-//! The side that used the token: the secret exchange, and dialing for as long as the peering lasts.
+//! The dialer, which is the side that was given the token. It exchanges the token's secret for a
+//! stream secret once, and then keeps a stream open for as long as the peering lasts.
 
 use std::{sync::Arc, time::Duration};
 
@@ -43,44 +44,65 @@ use crate::{
     tls::{mutual, pem, provider},
 };
 
-/// How long one address has to itself. A frozen server's system still accepts connections.
+/// How long a connection attempt runs before the next address is tried in parallel. The kernel of a
+/// frozen server still accepts TCP connections, so an attempt can hang rather than fail.
 const CONNECT_STAGGER_INTERVAL: Duration = Duration::from_secs(1);
-/// The longest wait while one of the peer's servers says that another leads, or will.
+/// The longest delay between attempts while the peer's servers respond that they are not the
+/// leader. Another server is the leader, or soon will be.
 const MAX_ELECTION_DELAY: Duration = Duration::from_millis(400);
+/// How long a stream must last before it counts as a success and resets the backoff.
 const STABLE_STREAM_AGE: Duration = Duration::from_secs(10);
 
+/// The pause between attempts at the secret exchange. It does not grow, because an operator is
+/// waiting and each attempt moves on to the next address.
 const EXCHANGE_RETRY_INTERVAL: Duration = Duration::from_millis(150);
+/// How long the secret exchange keeps retrying unavailable servers, if every address has been
+/// tried.
 const EXCHANGE_RETRY_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long the secret exchange keeps going while some address has not been tried yet.
 const EXCHANGE_FIRST_ROUND_TIMEOUT: Duration = Duration::from_secs(30);
 
-const MAX_REDIAL_DELAY: Duration = Duration::from_millis(8192);
-const NOT_LEADER_BACKOFF: Backoff = Backoff::new(Duration::from_millis(8), MAX_REDIAL_DELAY);
+/// The delay after a `ResourceExhausted` status, and the cap of the two faster backoffs below.
+const LONG_REDIAL_DELAY: Duration = Duration::from_millis(8192);
+/// Consul's delays after reaching a follower.
+const NOT_LEADER_BACKOFF: Backoff = Backoff::new(Duration::from_millis(8), LONG_REDIAL_DELAY);
+/// Consul's delays after the acceptor has rejected the stream.
 const REJECTED_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(64));
-const NETWORK_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), MAX_REDIAL_DELAY);
+/// The delays after any other failure. They start shorter than Consul's, because the next address
+/// may well work.
+const NETWORK_BACKOFF: Backoff = Backoff::new(Duration::from_millis(250), LONG_REDIAL_DELAY);
 
-/// One HTTP/2 connection to an acceptor. Dropping it closes it.
+/// One HTTP/2 connection to an acceptor. Dropping this value closes the connection.
 struct AcceptorConnection {
     client: PeerStreamServiceClient<GrpcChannel<IdleTimeoutBody>>,
+    /// Whether the connection's remote address is a loopback address.
     over_loopback: bool,
     _tasks: StopOnDrop,
 }
 
+/// The result of a successful secret exchange.
 pub(crate) struct ExchangedSecret {
     pub(crate) stream_secret: Secret,
+    /// Whether the acceptor is on this machine.
     pub(crate) over_loopback: bool,
 }
 
+/// An address to dial: either a local mesh gateway or one of the peer's addresses.
 struct DialTarget<'a> {
     address: &'a HostPort,
+    /// Which IP addresses `address` is allowed to resolve to.
     reach: Reach,
 }
 
+/// How an attempt to run a stream ended.
 struct StreamOutcome {
     code: Code,
+    /// Whether the acceptor sent any message on the stream.
     peer_responded: bool,
 }
 
-/// Trades the token's secret for a stream secret, and says whether that went over loopback.
+/// Exchanges the token's secret for a stream secret. Tries the local mesh gateways first if the
+/// partition peers through gateways, and then the peer's addresses directly.
 pub(crate) async fn exchange_secret(
     context: &PeeringContext,
     partition: &Partition,
@@ -89,7 +111,8 @@ pub(crate) async fn exchange_secret(
     let gateways = context.outbound_gateways(partition).await;
     if !gateways.is_empty() {
         match exchange_with_retries(context, config, &gateways, Reach::Local).await {
-            // Our own gateway being on loopback says nothing of where the peer is.
+            // The connection went to our own gateway, so its address does not show whether the peer
+            // is local. Use the token's addresses instead.
             Ok(exchanged) => {
                 return Ok(ExchangedSecret {
                     over_loopback: config.addresses.iter().all(HostPort::is_loopback),
@@ -105,6 +128,8 @@ pub(crate) async fn exchange_secret(
     exchange_with_retries(context, config, &config.addresses, Reach::LoopbackPeer).await
 }
 
+/// Attempts the secret exchange at each of `addresses` in rotation, until an attempt succeeds, the
+/// token is refused or the time runs out.
 async fn exchange_with_retries(
     context: &PeeringContext,
     config: &DialerConfig,
@@ -120,7 +145,7 @@ async fn exchange_with_retries(
         let has_tried_all = attempt + 1 >= addresses.len();
         let give_up = match error.kind() {
             ErrorKind::Denied => true,
-            // Every address gets a turn, even if the first ones were slow to fail.
+            // Allow time to try every address, even if the first few were slow to fail.
             _ if !has_tried_all => started.elapsed() >= EXCHANGE_FIRST_ROUND_TIMEOUT,
             ErrorKind::Unavailable => started.elapsed() >= EXCHANGE_RETRY_TIMEOUT,
             _ => true,
@@ -179,13 +204,16 @@ async fn exchange_once(
     })
 }
 
-/// Keeps a stream open whenever the peering `id` is live and ours to dial.
+/// Keeps a stream open, redialing after each failure, whenever the peering `id` is live and this
+/// side is its dialer.
 pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey, id: &str) {
     let mut records = context.table.watch_record(key);
     let is_dialable = |record: &Arc<PeeringRecord>| {
         record.id == id && record.stage == PeeringStage::Live && record.dialer_config().is_some()
     };
     let mut next_target = 0_usize;
+    // The count is kept here rather than in a `Backoff`, because each failure's status code selects
+    // a different backoff, and the delay grows per round of all addresses.
     let mut failures = 0_u32;
     let mut attempts_since_follower = usize::MAX;
     loop {
@@ -214,7 +242,8 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
         if targets.is_empty() {
             return;
         }
-        // A new token is a reason to try at once.
+        // Resolves when the peering is established again with a new token, which is a reason to
+        // dial at once.
         let mut reestablished = async || {
             let secret = |record: &Option<Arc<PeeringRecord>>| {
                 Some(record.as_ref()?.dialer_config()?.secret.clone())
@@ -248,10 +277,12 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
                 }
             }
         };
+        // The gateways come first in `targets`. After a working stream, start again from a random
+        // gateway rather than moving on to the direct addresses.
         if peer_responded && !gateways.is_empty() {
             next_target = fastrand::usize(..gateways.len());
         }
-        // A stream that breaks as soon as it opens is no success.
+        // A stream that breaks soon after it opens counts as a failure.
         failures = if peer_responded && started.elapsed() >= STABLE_STREAM_AGE {
             1
         } else {
@@ -263,6 +294,7 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
             attempts_since_follower.saturating_add(1)
         };
         let mut delay = redial_delay(code, failures.div_ceil(targets.len() as u32));
+        // A follower has responded within the last round of addresses, so the peer is up.
         let is_electing = attempts_since_follower < targets.len() && targets.len() > 1;
         if is_electing {
             delay = delay.min(MAX_ELECTION_DELAY);
@@ -274,7 +306,9 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
     }
 }
 
-/// Connects to the way whose `turn` it is, or to a later one if that hangs.
+/// Connects to the target at index `next_target`. Whenever the pending attempts hang for
+/// [`CONNECT_STAGGER_INTERVAL`], also starts on the following target, and returns the first
+/// connection that succeeds. Advances `next_target` past every target that was tried.
 async fn connect_staggered(
     context: &PeeringContext,
     config: &DialerConfig,
@@ -307,7 +341,7 @@ async fn connect_staggered(
     Err(last_error)
 }
 
-/// Returns how the stream ended, and whether the peer ever spoke on it.
+/// Opens the peering stream on `connection`, and runs it until it ends.
 async fn run_stream(
     mut connection: AcceptorConnection,
     importer: Importer,
@@ -334,7 +368,8 @@ async fn run_stream(
     let call = connection
         .client
         .stream_resources(stream::poll_fn(move |cx| messages.poll_recv(cx)));
-    // The reply's headers are awaited as part of reading, so that the subscriptions need not wait.
+    // Wait for the response headers as part of reading, so that our subscriptions can be sent
+    // before the headers arrive.
     let incoming = call.map_ok(Response::into_inner).try_flatten_stream();
     let mut peering_stream = PeeringStream::new(
         importer,
@@ -348,13 +383,14 @@ async fn run_stream(
     }
 }
 
-/// Consul's waits where the acceptor has answered. Where the network has failed ours start shorter,
-/// since the next address may well work. `failures` counts rounds of all addresses.
+/// Returns the delay before the next attempt, after a stream has ended with `code`. `failed_rounds`
+/// counts failures in rounds of all addresses.
 fn redial_delay(code: Code, failed_rounds: u32) -> Duration {
     match code {
-        // Not the leader: try the next server.
+        // The server is not the leader. Keep the shortest delay for the first five rounds, to find
+        // the leader quickly.
         Code::FailedPrecondition => NOT_LEADER_BACKOFF.delay_after(failed_rounds.saturating_sub(4)),
-        Code::ResourceExhausted => MAX_REDIAL_DELAY,
+        Code::ResourceExhausted => LONG_REDIAL_DELAY,
         Code::PermissionDenied | Code::InvalidArgument | Code::Aborted => {
             REJECTED_BACKOFF.delay_after(failed_rounds)
         }
@@ -362,6 +398,8 @@ fn redial_delay(code: Code, failed_rounds: u32) -> Duration {
     }
 }
 
+/// Opens a TLS and HTTP/2 connection to `address`, and verifies the acceptor against the server
+/// name and roots in `config`.
 async fn connect(
     context: &PeeringContext,
     config: &DialerConfig,
@@ -391,7 +429,7 @@ async fn connect(
         .is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
     let (tasks, stop_on_drop) = Lifecycle::new(Some(&context.lifecycle));
     let handshake = clock::within(limits.handshake_timeout, "the TLS handshake", async {
-        // HTTP/2 whatever ALPN says: a Consul acceptor may select nothing.
+        // Use HTTP/2 whatever ALPN negotiates, because a Consul acceptor may select no protocol.
         let io = connector
             .connect(name, socket)
             .await

@@ -1,4 +1,5 @@
-//! Follows what one peer should be sent, and offers it to that peer's session.
+//! Watches everything that one peer should receive, and queues each change in that peer's
+//! [`Session`].
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -31,8 +32,12 @@ use crate::{
     tls::bundle::TrustBundle,
 };
 
+/// The delays between attempts to watch a service in the catalog. They are longer than usual
+/// because every exported service of every stream retries separately.
 const CATALOG_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 
+/// The sending side of one stream. The stream's driver waits for an event with
+/// [`next`](Self::next), and passes the event to [`apply`](Self::apply).
 pub(super) struct Exporter {
     context: Arc<PeeringContext>,
     partition: Partition,
@@ -40,31 +45,41 @@ pub(super) struct Exporter {
     events: SelectAll<BoxStream<'static, ExportEvent>>,
     services: BTreeMap<ServiceKey, ExportedService>,
     gateways: Arc<Instances>,
+    /// The sorted, qualified names of the services that are currently exported.
     pub(crate) exported_names: Arc<[String]>,
 }
 
+/// The exporter's state for one service.
 struct ExportedService {
+    /// Stops the service's events when the service is no longer exported.
     watcher: AbortHandle,
-    /// `None` until the catalog has answered.
+    /// Whether any instance accepts mesh connections, or `None` until the catalog has responded.
     in_mesh: Option<bool>,
     routing: Result<ServiceRouting>,
 }
 
+/// A change to something that the peer should receive.
 pub(super) enum ExportEvent {
     Roots(Arc<TrustBundle>),
     Gateways(Arc<Instances>),
     Addresses(Vec<HostPort>),
+    /// The set of exported services, or the routing of one of them, has changed.
     Plan(Arc<ExportPlan>),
+    /// The instances of a service have changed.
     Instances(ServiceKey, LazyResource),
+    /// Whether a service has any instance that accepts mesh connections has changed.
     InMesh(ServiceKey, bool),
+    /// The catalog could not start a watch on a service.
     CatalogFailed(ServiceKey, Error),
 }
 
-/// What is exported, each with how it is called, or why it cannot be.
+/// The services that are exported to the peer. Each has its routing, or the reason why peers cannot
+/// send requests to it.
 type ExportPlan = BTreeMap<ServiceKey, Result<ServiceRouting>>;
 
 impl Exporter {
-    /// Only the side that is dialed `announces` its addresses.
+    /// Starts watching what is exported to the peer `key`. Only the acceptor sets
+    /// `advertise_addresses`, because only the acceptor is dialed.
     pub(crate) async fn new(
         context: &Arc<PeeringContext>,
         key: &PeeringKey,
@@ -123,11 +138,12 @@ impl Exporter {
         })
     }
 
-    /// Cancel safe.
+    /// Waits for the next change. This method is cancel safe.
     pub(crate) async fn next(&mut self) -> Option<ExportEvent> {
         self.events.next().await
     }
 
+    /// Queues the resources that `event` affects in `session`.
     pub(crate) fn apply(&mut self, event: ExportEvent, session: &mut Session) {
         match event {
             ExportEvent::Roots(roots) => {
@@ -143,7 +159,7 @@ impl Exporter {
                     self.export_sidecars(service, session);
                 }
             }
-            // An empty list would leave the dialer with nowhere to go.
+            // Never send an empty list, which would leave the dialer with no address to dial.
             ExportEvent::Addresses(addresses) if addresses.is_empty() => {}
             ExportEvent::Addresses(addresses) => {
                 session.upsert(
@@ -169,6 +185,8 @@ impl Exporter {
         }
     }
 
+    /// Withdraws the services that are no longer exported, starts watching the newly exported
+    /// services, and queues the new service list.
     fn apply_plan(&mut self, plan: &ExportPlan, session: &mut Session) {
         for (service, exported) in self
             .services
@@ -211,8 +229,12 @@ impl Exporter {
         );
     }
 
-    /// Empty if the service is not in the mesh. That is sent too, because the peer may hold an entry
-    /// from an earlier stream, and the list would not remove it.
+    /// Queues the service's `<name>-sidecar-proxy` resource, which points the peer at our mesh
+    /// gateways.
+    ///
+    /// The resource is empty if the service cannot be reached through the mesh. The empty resource
+    /// is still sent, because the peer may hold sidecars from an earlier stream, and a service list
+    /// that still names the service would not remove them.
     fn export_sidecars(&self, service: &ServiceKey, session: &mut Session) {
         let Some(ExportedService {
             in_mesh: Some(in_mesh),
@@ -248,7 +270,8 @@ impl Exporter {
     }
 }
 
-/// The events of one service. If the catalog cannot answer, that is reported and it is asked again.
+/// Returns the events of one service. If the catalog cannot start the watch, the stream yields the
+/// error and tries again.
 fn watch_service(
     context: Arc<PeeringContext>,
     service: ServiceKey,
@@ -275,17 +298,18 @@ fn watch_service(
     attempts.flatten()
 }
 
+/// Returns the current state of `feed` and every later change. The stream never ends.
 fn feed_events(feed: Arc<ServiceFeed>, service: ServiceKey) -> impl Stream<Item = ExportEvent> {
     let key = service.clone();
     let instances = into_stream(feed.instances.clone())
         .map(move |resource| ExportEvent::Instances(key.clone(), LazyResource::clone(&resource)));
-    // This closure owns the feed, which keeps the feed available for other streams to share.
+    // This closure owns the feed, which keeps the feed cached for other streams to share.
     let in_mesh = into_stream(feed.in_mesh.clone())
         .map(move |_| ExportEvent::InMesh(service.clone(), *feed.in_mesh.get()));
     stream::select(instances, in_mesh)
 }
 
-/// The current value, then each change.
+/// Returns a stream of the watch's current value, followed by each change.
 fn into_stream<T: Send + Sync + 'static>(watch: Watch<T>) -> impl Stream<Item = Arc<T>> {
     stream::unfold((watch, true), async |(mut watch, is_first)| {
         let value = if is_first {
@@ -297,7 +321,9 @@ fn into_stream<T: Send + Sync + 'static>(watch: Watch<T>) -> impl Stream<Item = 
     })
 }
 
-/// Apart from the service's own name, whose problem is cleared whenever it is sent.
+/// Returns the subject under which a service's gateway and routing problems are reported. It
+/// differs from the service's name, because the session clears the problem under that name whenever
+/// it sends the service.
 fn gateway_problem_subject(service: &ServiceKey) -> String {
     format!("gateway for {}", service.qualified_name())
 }

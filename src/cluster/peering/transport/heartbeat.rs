@@ -1,8 +1,11 @@
-//! Noticing within seconds that the server at the other end has frozen or vanished, so that another can
-//! take its place. Consul's heartbeats and pings take most of a minute.
+//! Detects within seconds that the server at the other end of a stream has frozen or vanished, so
+//! that the stream can move to another server. Consul's heartbeats and HTTP/2 pings would take most
+//! of a minute.
 //!
-//! A cluster of several servers says so with a header, and then sends a heartbeat every second. It is bytes
-//! that count as a sign of life, not messages, since one message can take minutes on a slow link.
+//! A cluster with several servers adds a header to the RPC, and then sends a heartbeat every
+//! second. A receiver that sees the header fails the stream after five seconds of silence. Any
+//! received bytes reset that timer, not only whole messages, because one message can take minutes
+//! on a slow link.
 
 use std::{
     pin::Pin,
@@ -17,21 +20,26 @@ use hyper::body::Incoming;
 use tokio::time::{Instant, Sleep};
 use tonic::Status;
 
+/// The header by which a sender promises a heartbeat every [`FAST_HEARTBEAT_INTERVAL`].
 const FAST_HEARTBEAT_HEADER: &str = "meshpact-pulse";
 pub(super) const FAST_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A body that fails once a sender who has promised a pulse falls silent.
+/// An HTTP body that fails if its sender has promised fast heartbeats and then sends nothing for
+/// [`IDLE_TIMEOUT`].
 pub(super) struct IdleTimeoutBody {
     body: Incoming,
+    /// `None` if the sender has not promised fast heartbeats.
     idle_timer: Option<Pin<Box<Sleep>>>,
 }
 
+/// Adds the header that promises fast heartbeats.
 pub(super) fn advertise_fast_heartbeats(headers: &mut HeaderMap) {
     headers.insert(FAST_HEARTBEAT_HEADER, 1.into());
 }
 
 impl IdleTimeoutBody {
+    /// Wraps `body`. The timeout applies only if `headers` promise fast heartbeats.
     pub(crate) fn new(body: Incoming, headers: &HeaderMap) -> Self {
         Self {
             body,

@@ -1,4 +1,8 @@
-//! Stores what one stream receives.
+//! Validates and stores the resources that one peering stream receives.
+//!
+//! Several methods deal with a *handover*: the time between a dialer connecting with a new token
+//! and its trust bundle arriving, during which the previous dialer's roots and imports are still in
+//! force. The `state::handover` module explains why.
 
 use std::{
     collections::HashSet,
@@ -35,18 +39,20 @@ use crate::{
     tls::bundle::TrustBundle,
 };
 
-/// One stream's right to write for a peering. It lapses when the peering ends or changes hands.
+/// Writes to the store on behalf of one stream. Its writes fail once the peering has ended, or has
+/// moved to a new epoch because a new token was used.
 #[derive(Clone)]
 pub(crate) struct Importer {
     pub(crate) context: Arc<PeeringContext>,
     pub(crate) key: PeeringKey,
     pub(crate) id: String,
     pub(crate) epoch: u64,
-    /// Whether the store has refused an import that was acknowledged to the peer all the same.
+    /// Whether we have acknowledged an import to the peer although the store refused to write it.
     has_unstored_imports: Arc<AtomicBool>,
 }
 
-/// Whether the fault is our store's, and not the peer's.
+/// Returns whether `error` was caused by this cluster, typically by its store, rather than by what
+/// the peer sent.
 pub(super) fn is_local_failure(error: &Error) -> bool {
     error.is_transient() || error.kind() == ErrorKind::Internal
 }
@@ -66,10 +72,13 @@ impl Importer {
         }
     }
 
+    /// Returns whether `record` is still the live peering, in the same epoch, that this importer
+    /// was created for.
     pub(super) fn may_write(&self, record: &PeeringRecord) -> bool {
         record.id == self.id && record.epoch == self.epoch && record.stage == PeeringStage::Live
     }
 
+    /// Validates one received resource and writes it to the store.
     pub(crate) async fn store(&self, import: &Import) -> Result<()> {
         let payload = import.payload.clone();
         match import.id.kind {
@@ -84,9 +93,11 @@ impl Importer {
         }
     }
 
-    /// The peer has deleted the peering. The record stays until an operator deletes it too.
+    /// Records that the peer has deleted the peering. The record stays until an operator deletes it
+    /// here too.
     ///
-    /// The peer says so only once, so this tries until the store has it.
+    /// The peer sends `Terminated` only once, so this retries until the write succeeds or the
+    /// peering has changed.
     pub(crate) async fn terminate(&self) {
         let end = |writer: &mut Writer<'_>, record: &mut PeeringRecord| {
             record.end(PeeringStage::Terminated);
@@ -105,13 +116,14 @@ impl Importer {
         }
     }
 
-    /// Drops the roots and imports that the holder of an earlier token left, if any. What the new holder
-    /// has sent stays, since it would not be sent again.
+    /// Ends a handover, if one is in progress, by deleting the previous dialer's roots and imports.
+    /// Whatever the new dialer has already sent is kept, because the dialer will not send it again.
     pub(crate) async fn drop_inherited_state(&self) -> Result<()> {
         let Some(resent_keys) = self.active_handover() else {
             return Ok(());
         };
         let mut resent_keys = resent_keys.lock().await;
+        // The handover may have ended while we waited for the lock.
         if self.active_handover().is_none() {
             return Ok(());
         }
@@ -136,13 +148,15 @@ impl Importer {
         Ok(())
     }
 
-    /// Records that the peer was heard from just now, so that the data's age survives a restart.
+    /// Stores the current time as the last contact with the peer, so that the age of the imports is
+    /// still known after a restart.
     pub(super) async fn store_last_contact(&self) -> Result<()> {
         self.write(|writer, _| writer.put(&self.key.store_key("contact"), &clock::now()))
             .await
     }
 
-    /// Whether the peer's latest list covers the resource `name`.
+    /// Returns whether the peer's latest service list names the resource `name`, or the service
+    /// whose sidecar it is.
     pub(super) fn is_listed(&self, name: &str) -> bool {
         let Ok(service) = decode::service_key(&self.key.scope(), name) else {
             return false;
@@ -162,9 +176,11 @@ impl Importer {
             .any(|listed| listed.eq_ignore_ascii_case(&name))
     }
 
+    /// Stores the instances of one service, or deletes the service if it has none.
     async fn store_service(&self, name: &str, payload: Bytes) -> Result<()> {
         let service = decode::service_key(&self.key.scope(), name).at("ResourceID")?;
-        // A slice would keep the whole receive buffer alive in the store, beyond what the limit counts.
+        // Copy the payload. A slice would keep the whole receive buffer alive in the store, and the
+        // import limit would not count that memory.
         let payload = Bytes::copy_from_slice(&payload);
         let validated = self.context.imports.validate(
             &service,
@@ -183,6 +199,7 @@ impl Importer {
         let imports = &*self.context.imports;
         let replica = &self.context.election.replica;
         if !self.was_stored(written)? {
+            // The store is read-only, so serve the new version from memory.
             replica.apply_unstored(imports, &key, |stored| {
                 Some(Record {
                     payload: new_payload?,
@@ -190,15 +207,19 @@ impl Importer {
                 })
             })
         } else if !imports.has_payload(&service, &payload) {
-            // The store held this already, while an unstored version was shown in its place.
+            // The write changed nothing because the store already held this payload, but the table
+            // is still serving a version from when the store was read-only.
             replica.reapply(imports, &key)
         } else {
             Ok(())
         }
     }
 
-    /// `false` if the store refuses writes. The stream then goes on, and its imports are shown from memory, so that
-    /// an instance which the peer reports as failed does not stay passing.
+    /// Turns the outcome of a write into `Ok(false)` if the store is refusing all writes, and
+    /// passes any other error on.
+    ///
+    /// The stream continues while the store is read-only, and its imports are served from memory.
+    /// Otherwise an instance that the peer reports as failed would stay passing.
     fn was_stored(&self, outcome: Result<()>) -> Result<bool> {
         let was_stored = outcome.is_ok();
         self.context.election.replica.unless_read_only(outcome)?;
@@ -208,7 +229,9 @@ impl Importer {
         Ok(was_stored)
     }
 
-    /// Resolves when the store could take the imports that it has refused. A new stream has the peer send them again.
+    /// Waits until the store accepts writes again, if it has refused any of this stream's imports.
+    /// Otherwise never returns. The caller then ends the stream, so that the peer sends everything
+    /// again on the next stream.
     pub(super) async fn wait_until_resync_needed(&self) {
         if !self.has_unstored_imports.load(Ordering::Relaxed) {
             std::future::pending::<()>().await;
@@ -221,7 +244,8 @@ impl Importer {
             .await;
     }
 
-    /// Deletes whatever is not listed. That is how we learn of what was unexported while we were away.
+    /// Stores the peer's service list, and deletes every import that the list does not name. This
+    /// also removes the services that the peer stopped exporting while no stream was connected.
     async fn store_list(&self, payload: Bytes) -> Result<()> {
         let listed = decode::list(&self.key.scope(), payload)?;
         let with_sidecars = listed
@@ -233,6 +257,8 @@ impl Importer {
         let names: Vec<String> = listed.iter().map(ServiceKey::qualified_name).collect();
         let key = self.key.store_key("list");
         if !self.was_stored(self.remove_imports_except(&kept).await)? {
+            // The store is read-only, so hide the unlisted services in memory. The transaction
+            // below only reads.
             let replica = &self.context.election.replica;
             let unlisted = replica
                 .write(|writer| Ok(self.import_keys_except(writer, &kept)))
@@ -246,6 +272,7 @@ impl Importer {
         Ok(())
     }
 
+    /// Returns the store keys of this peering's imports that are not in `kept`.
     fn import_keys_except(&self, writer: &Writer<'_>, kept: &HashSet<String>) -> Vec<Arc<str>> {
         let prefix = self.key.import_prefix();
         writer
@@ -256,6 +283,7 @@ impl Importer {
             .collect()
     }
 
+    /// Deletes the imports whose store keys are not in `kept`, in as many transactions as needed.
     async fn remove_imports_except(&self, kept: &HashSet<String>) -> Result<()> {
         let unwanted = self.write(|writer, _| Ok(self.import_keys_except(writer, kept)));
         for chunk in unwanted.await?.chunks(Writer::MAX_RECORDS) {
@@ -265,8 +293,9 @@ impl Importer {
         Ok(())
     }
 
-    /// `None` unless a predecessor's roots are still in force. Its lock orders this stream's writes and
-    /// [`disinherit`](Self::disinherit).
+    /// Returns the keys that the new dialer has written, or `None` if no handover is in progress.
+    /// The mutex keeps this stream's writes from interleaving with
+    /// [`drop_inherited_state`](Self::drop_inherited_state).
     fn active_handover(&self) -> Option<Arc<tokio::sync::Mutex<ResentKeys>>> {
         self.context.table.read(&self.key, |row| {
             (self.may_write(&row.record) && row.record.inherited_bundle().is_some())
@@ -274,7 +303,7 @@ impl Importer {
         })?
     }
 
-    /// Runs `write`, and remembers that `key` is not a predecessor's.
+    /// Runs `write`. During a handover, also records that `key` now holds the new dialer's data.
     async fn track_resent(&self, key: &str, write: impl Future<Output = Result<()>>) -> Result<()> {
         let Some(resent_keys) = self.active_handover() else {
             return write.await;
@@ -285,6 +314,9 @@ impl Importer {
         Ok(())
     }
 
+    /// Stores the peer's trust bundle, which ends any handover. The previous dialer's state is
+    /// deleted if the bundle names a different trust domain or partition, or if the bundle is
+    /// rejected.
     async fn store_bundle(&self, payload: Bytes) -> Result<()> {
         let stored = async {
             let (bundle, partition) = decode::bundle(payload)?;
@@ -313,11 +345,12 @@ impl Importer {
         }
     }
 
+    /// Writes the bundle to the peering's record, unless this cluster or another peer already owns
+    /// the identities that the bundle claims.
     async fn set_bundle(&self, bundle: &TrustBundle, partition: &Partition) -> Result<()> {
         self.write(|writer, record| {
             record.set_bundle(bundle, partition)?;
             writer.exclusive("trust-domains");
-            // Without the other peering's name, because this goes back to the peer.
             let claims_own_domain =
                 bundle.trust_domain() == self.context.local.roots.get().trust_domain();
             let is_taken = self
@@ -326,6 +359,7 @@ impl Importer {
                 .is_some()
                 || (claims_own_domain
                     && !self.context.is_peered_with_own_partition(record, partition));
+            // The error goes back to the peer, so it must not name the other peering.
             ensure!(
                 !is_taken,
                 Untrusted.at("TrustDomain"),
@@ -337,7 +371,8 @@ impl Importer {
         .await
     }
 
-    /// Runs `change` on the peering's record, if this stream still speaks for it.
+    /// Runs `change` on the peering's record in a transaction. Fails with `Conflict` if this
+    /// importer may no longer write.
     async fn write<T>(
         &self,
         change: impl Fn(&mut Writer<'_>, &mut PeeringRecord) -> Result<T>,
@@ -347,8 +382,9 @@ impl Importer {
             let record = writer
                 .get::<PeeringRecord>(&key)?
                 .filter(|record| self.may_write(record));
-            let mut record =
-                record.ok_or_else(|| error!(Conflict, "the peering has ended or changed hands"))?;
+            let mut record = record.ok_or_else(|| {
+                error!(Conflict, "the peering has ended or is using a newer token")
+            })?;
             let value = change(writer, &mut record)?;
             writer.put(&key, &record).map(|()| value)
         };

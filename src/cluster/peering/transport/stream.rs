@@ -1,4 +1,4 @@
-//! Drives one [`Session`] over a gRPC call, in either role.
+//! Drives one [`Session`] over an open gRPC stream, as either the dialer or the acceptor.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -32,24 +32,30 @@ use crate::{
     },
 };
 
-/// HTTP/2 pings find a dead link sooner than heartbeats do. Consul drops a client that pings more
-/// often than every 15 s.
+/// The interval of HTTP/2 keep-alive pings, which detect a dead connection sooner than Consul's
+/// heartbeats do. Consul disconnects a client that pings more often than every 15 s.
 pub(super) const PING_INTERVAL: Duration = Duration::from_secs(30);
 pub(super) const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often the time of the last received message is written to the store.
 const LAST_CONTACT_WRITE_INTERVAL: Duration = Duration::from_secs(60);
 
-/// A stream that has been opened.
+/// An open peering stream. It connects a [`Session`] to the network, an [`Importer`] and an
+/// [`Exporter`].
 pub(super) struct PeeringStream {
     importer: Importer,
     session: Session,
     is_dialer: bool,
     last_contact_write_due: Instant,
-    /// Whether the peer has sent anything, which for a dialer is the only sign of being admitted.
+    /// Whether the peer has sent any message. For a dialer, this is the only sign that the acceptor
+    /// has accepted its secret.
     pub(super) peer_responded: bool,
+    /// The peering's stream lock, which keeps a second stream from starting.
     _stream_guard: OwnedMutexGuard<()>,
 }
 
 impl PeeringStream {
+    /// Creates the driver of a stream. `token_peer_id` is the peer ID from the token for a dialer,
+    /// and `None` for an acceptor.
     pub(crate) fn new(
         importer: Importer,
         token_peer_id: Option<String>,
@@ -76,7 +82,8 @@ impl PeeringStream {
         stream
     }
 
-    /// Runs until the stream ends, and records how. `Ok` means that the peering is over.
+    /// Runs the stream until it ends. Returns `Ok` if either side has terminated the peering.
+    /// Otherwise records the failure in the peering's status, and returns it.
     pub(crate) async fn run(
         &mut self,
         incoming: impl Stream<Item = Result<pb::ReplicationMessage, Status>>,
@@ -100,7 +107,8 @@ impl PeeringStream {
         Err(status)
     }
 
-    /// Reading and writing are separate arms, so a write that is blocked never holds up a read.
+    /// Runs the event loop, and returns the status that ended it. Reading and writing are separate
+    /// branches of the `select!`, so a blocked write never holds up a read.
     async fn replicate(
         &mut self,
         incoming: impl Stream<Item = Result<pb::ReplicationMessage, Status>>,
@@ -125,7 +133,8 @@ impl PeeringStream {
             result = tokio::select! {
                 message = incoming.next() => match message {
                     Some(Ok(message)) => self.on_message(message).await,
-                    // That is tonic's code for an oversized message. Peers back off on gRPC's usual one.
+                    // tonic reports an oversized message as `OutOfRange`. Use gRPC's usual code
+                    // instead, which makes peers back off.
                     Some(Err(status)) if status.code() == Code::OutOfRange => {
                         Err(Status::resource_exhausted(status.message()))
                     }
@@ -148,7 +157,9 @@ impl PeeringStream {
                     Ok(())
                 }
                 () = self.importer.wait_until_resync_needed() => {
-                    Err(Status::unavailable("this cluster can store imports again"))
+                    Err(Status::unavailable(
+                        "the store is writable again; reconnect to resend imports",
+                    ))
                 }
                 current = record.changed() => self.on_record(&current),
                 () = tokio::time::sleep_until(self.session.deadline()) => {
@@ -161,6 +172,8 @@ impl PeeringStream {
         result.err().unwrap_or_else(|| Status::ok(""))
     }
 
+    /// Passes a received message to the session, and carries out the action that the session
+    /// returns.
     async fn on_message(&mut self, message: pb::ReplicationMessage) -> Result<(), Status> {
         let now = Instant::now();
         let received_at = clock::now();
@@ -181,7 +194,8 @@ impl PeeringStream {
         });
         match action {
             Some(SessionAction::Import(import)) => match self.importer.store(&import).await {
-                // A peer does not send again after a NACK, so only a new stream would repair this.
+                // End the stream rather than sending a NACK. A peer does not resend a resource
+                // after a NACK, but it resends everything on a new stream.
                 Err(error) if is_local_failure(&error) => {
                     return Err(unavailable_status(&error));
                 }
@@ -202,12 +216,13 @@ impl PeeringStream {
         }
         if now >= self.last_contact_write_due {
             self.last_contact_write_due = now + LAST_CONTACT_WRITE_INTERVAL;
-            // Failing only makes the data look older than it is after a restart.
+            // A failure is harmless: after a restart, the imports only look older than they are.
             _ = self.importer.store_last_contact().await;
         }
         Ok(())
     }
 
+    /// Records an outgoing resource in the peering's activity, and wraps the message for sending.
     fn on_send(&self, message: Message, exported_names: &Arc<[String]>) -> pb::ReplicationMessage {
         if let Message::Response(response) = &message {
             self.update_activity_and_notify_if(|activity| {
@@ -228,6 +243,8 @@ impl PeeringStream {
         message.into()
     }
 
+    /// Reacts to the peering's current record. Fails if a new token has superseded this stream, and
+    /// terminates the session if the peering is no longer live.
     fn on_record(&mut self, record: &Option<Arc<PeeringRecord>>) -> Result<(), Status> {
         match record
             .as_deref()
@@ -235,7 +252,7 @@ impl PeeringStream {
         {
             Some(record) if record.epoch != self.importer.epoch => {
                 let reason = if self.is_dialer {
-                    "was established anew"
+                    "has been established again with a new token"
                 } else {
                     "has been opened with a newer token"
                 };
@@ -247,6 +264,8 @@ impl PeeringStream {
         Ok(())
     }
 
+    /// Copies the session's report into the peering's activity if it has changed, and logs the
+    /// latest problem.
     fn publish_report(&mut self) {
         let report = &mut self.session.report;
         if !std::mem::take(&mut report.changed) {
@@ -281,25 +300,29 @@ impl PeeringStream {
     }
 }
 
-/// In `Drop`, so that a stream that is cancelled does not go on looking active.
+/// Marks the peering as disconnected. Doing this on drop also covers a stream whose task is
+/// cancelled.
 impl Drop for PeeringStream {
     fn drop(&mut self) {
         self.update_activity(Activity::disconnect);
     }
 }
 
-/// The details stay in our log: they are about this cluster, and the status goes to the peer.
+/// Logs a local failure, and returns a generic status for the peer. The details concern this
+/// cluster only, so they are not sent.
 pub(super) fn unavailable_status(error: &Error) -> Status {
     log::limited!(warn, %error, "cannot serve a peer");
     Status::unavailable("this cluster cannot read or write its state just now")
 }
 
-/// A status may be the peer's own words.
+/// Describes why an RPC failed, for logs and the peering's status. The text may come from the peer,
+/// so it is quoted and truncated.
 pub(super) fn describe_status(status: &Status) -> String {
     let transport_error = std::error::Error::source(status)
         .map(|source| Error::from_chain(ErrorKind::Unavailable, source));
     match transport_error.map(|cause| cause.to_string()) {
-        // h2 keeps only the text of the error with which rustls reports a closed socket.
+        // rustls reports a closed socket as a missing `close_notify`, and h2 keeps only the text of
+        // that error.
         Some(cause) if cause.contains("close_notify") => {
             "the peer closed the connection; it may have shut down".into()
         }

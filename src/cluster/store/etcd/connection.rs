@@ -1,4 +1,4 @@
-//! One HTTP/2 connection to one member, and the token that goes with it.
+//! One HTTP/2 connection to one etcd member, and the authentication token used on it.
 
 use std::{io, path::PathBuf, time::Duration};
 
@@ -33,41 +33,52 @@ use crate::{
 };
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
-/// etcd speaks first, but a proxy in front of it might not.
+/// How long to wait for the server's first bytes after the TLS handshake. etcd sends its HTTP/2
+/// settings at once, but a proxy in front of etcd might wait for the client.
 const TLS_ALERT_TIMEOUT: Duration = Duration::from_millis(250);
-/// Small, so that a probe does not queue for long behind a large reply.
+/// The HTTP/2 flow-control window of each stream. It is small so that a health probe does not queue
+/// for long behind a large response.
 const STREAM_WINDOW_BYTES: u32 = 256 << 10;
-/// Large, so that watches that nobody is reading cannot use it up.
+/// The HTTP/2 flow-control window of the connection. It is large so that watch streams which nobody
+/// is reading cannot exhaust it.
 const CONNECTION_WINDOW_BYTES: u32 = 16 << 20;
+/// The limit on a key-value response, such as one page of a range.
 const MAX_PAGE_BYTES: usize = 16 << 20;
-/// All that etcd can send. A reply to a watch cannot be asked for in pages.
+/// The limit on a watch response, which is the most that etcd can send. Unlike a range, a watch
+/// response cannot be requested in pages.
 const MAX_WATCH_RESPONSE_BYTES: usize = i32::MAX as usize;
 
+/// Everything that is needed to connect to one etcd member.
 pub(super) struct EtcdEndpoint {
     pub(super) address: HostPort,
+    /// The scheme and authority of the gRPC requests.
     pub(super) origin: Uri,
     pub(super) tls: Option<(TlsConnector, ServerName<'static>)>,
     pub(super) login: Option<Login>,
     pub(super) dialer: Dialer,
 }
 
+/// The name of an etcd user, and the file that holds the user's password.
 #[derive(Clone, Debug)]
 pub(super) struct Login {
     pub(super) name: String,
     pub(super) password_file: PathBuf,
 }
 
-/// Dropping it closes it.
+/// An authenticated connection to one etcd member. Dropping this value closes the connection.
 pub(super) struct EtcdConnection {
     channel: Mutex<Channel>,
     login: Option<Login>,
-    /// Checking a password is slow on purpose, so calls that need a new token share one.
+    /// Held while a new token is requested. etcd's password check is deliberately slow, so
+    /// concurrent requests that need a new token share a single authentication.
     auth_lock: tokio::sync::Mutex<()>,
+    /// Cancelled when the connection has closed, or a request has failed in the transport.
     broken: CancellationToken,
     _tasks: StopOnDrop,
 }
 
-/// The connection and its current token, from which the clients of etcd's gRPC services are made.
+/// A handle to the connection and its current token, which creates the clients of etcd's gRPC
+/// services.
 #[derive(Clone)]
 pub(super) struct Channel {
     sender: http2::SendRequest<Body>,
@@ -75,7 +86,7 @@ pub(super) struct Channel {
     token: Option<HeaderValue>,
 }
 
-/// Something to ask of a member, which can be sent more than once.
+/// A closure that sends one request on a [`Channel`]. It can be called again to retry the request.
 pub(super) trait EtcdCall<T>: Fn(Channel) -> Self::Future + Sync {
     type Future: Future<Output = Result<T, Status>> + Send;
 }
@@ -87,6 +98,8 @@ impl<T, R: Future<Output = Result<T, Status>> + Send, F: Fn(Channel) -> R + Sync
 }
 
 impl Login {
+    /// Reads the password from its file. The file is read for every authentication, so the password
+    /// can change without a restart.
     pub(super) fn password(&self) -> Result<Secret> {
         let text = Secret::new(read_text(&self.password_file)?);
         let password = text.expose().trim_end_matches(['\r', '\n']);
@@ -106,6 +119,7 @@ impl Login {
 }
 
 impl EtcdConnection {
+    /// Connects to `endpoint`, and authenticates if the endpoint has a login.
     pub(super) async fn open(endpoint: &EtcdEndpoint, parent: &Lifecycle) -> Result<Self> {
         let socket = endpoint
             .dialer
@@ -120,7 +134,8 @@ impl EtcdConnection {
             None => Either::Left(socket),
         };
         let (tasks, stop_on_drop) = Lifecycle::new(Some(parent));
-        // No pings: etcd hangs up on a client that sends them often enough to be of use.
+        // Keep-alive pings stay off: etcd disconnects a client that pings often enough to detect a
+        // failure quickly.
         let mut builder = http2::Builder::new(tasks.clone());
         builder
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
@@ -153,7 +168,8 @@ impl EtcdConnection {
         Ok(connection)
     }
 
-    /// Sends `call`, and sends it again only if etcd turned it away for its token.
+    /// Sends a request. If etcd rejects the token, authenticates again and retries once. No other
+    /// failure is retried.
     pub(super) async fn send<T>(&self, call: &impl EtcdCall<T>) -> Result<T, EtcdFailure> {
         let channel = self.channel();
         let token = channel.token.clone();
@@ -167,7 +183,7 @@ impl EtcdConnection {
             .map_err(|status| self.classify_failure(status))
     }
 
-    /// Resolves once it is of no more use.
+    /// Waits until the connection can no longer be used.
     pub(super) async fn broken(&self) {
         self.broken.cancelled().await;
     }
@@ -176,7 +192,7 @@ impl EtcdConnection {
         self.channel.lock().clone()
     }
 
-    /// Replaces the token, unless another call has already replaced `stale`.
+    /// Requests a new token, unless another request has already replaced `stale_token`.
     async fn authenticate(&self, stale_token: Option<HeaderValue>) -> Result<(), EtcdFailure> {
         let Some(login) = &self.login else {
             return Ok(());
@@ -198,21 +214,24 @@ impl EtcdConnection {
             .await
         {
             Ok(response) => {
-                let malformed =
-                    |_| EtcdFailure::NotTaken(error!(Unavailable, "it gave a malformed token"));
+                let malformed = |_| {
+                    EtcdFailure::NotTaken(error!(Unavailable, "etcd returned a malformed token"))
+                };
                 let mut token =
                     HeaderValue::try_from(response.into_inner().token).map_err(malformed)?;
                 token.set_sensitive(true);
                 Some(token)
             }
-            // So that clients can be given their users before etcd begins to ask for them.
+            // Continue without a token, so that an operator can configure the clients' users before
+            // turning on authentication in etcd.
             Err(status) if status.message().contains("authentication is not enabled") => {
                 tracing::warn!(user = login.name, "etcd has authentication turned off");
                 None
             }
             Err(status) => {
                 return Err(match self.classify_failure(status) {
-                    // It is only the authentication whose outcome is unknown.
+                    // Only the outcome of the authentication is unknown. The caller's own request
+                    // has had no effect.
                     EtcdFailure::Unknown(error) => EtcdFailure::NotTaken(error),
                     failure => failure,
                 });
@@ -222,6 +241,8 @@ impl EtcdConnection {
         Ok(())
     }
 
+    /// Converts `status` to a failure. A status with a source comes from the transport rather than
+    /// from etcd, so it also marks the connection as broken.
     fn classify_failure(&self, status: Status) -> EtcdFailure {
         if std::error::Error::source(&status).is_some() {
             self.broken.cancel();
@@ -267,7 +288,8 @@ impl Channel {
 
     fn grpc(&self) -> GrpcChannel {
         let mut headers = HeaderMap::new();
-        // With this header, a member that has no leader refuses at once rather than waiting for one.
+        // With this header, a member that has no leader fails the request at once rather than
+        // waiting for an election.
         headers.insert("hasleader", HeaderValue::from_static("true"));
         if let Some(token) = &self.token {
             headers.insert("token", token.clone());
@@ -276,8 +298,12 @@ impl Channel {
     }
 }
 
-/// In TLS 1.3 our side is done before the member has judged our certificate. Its first bytes give the
-/// verdict, whose reason HTTP/2 would lose.
+/// Performs the TLS handshake, and waits briefly to see whether the server rejects our client
+/// certificate.
+///
+/// In TLS 1.3 the client finishes its handshake before the server has checked the client's
+/// certificate. A rejection arrives as an alert on the first read, and the HTTP/2 layer would lose
+/// the alert's reason.
 async fn tls_handshake(
     connector: &TlsConnector,
     name: &ServerName<'static>,

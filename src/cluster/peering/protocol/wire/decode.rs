@@ -1,4 +1,5 @@
-//! What comes from a peer: checked, and bounded in what it can grow to in memory.
+//! Decodes and validates the resources that a peer sends. A peer is not trusted, so every function
+//! here also limits how much memory its result can use.
 
 use std::sync::Arc;
 
@@ -21,12 +22,15 @@ use crate::{
     tls::bundle::TrustBundle,
 };
 
-/// For one instance, a bundle or a list of addresses. An empty field takes two bytes on the wire and a
-/// hundred times that in memory, so nothing larger is decoded in one piece.
+/// The largest instance, trust bundle or address list that is decoded. An empty field takes two
+/// bytes on the wire and a hundred times as much in memory, so larger resources are decoded one
+/// element at a time.
 const MAX_DECODE_BYTES: usize = 1 << 20;
+/// The most names that a peer's service list may contain.
 pub(crate) const MAX_SERVICES: usize = 100_000;
 
-/// `name`, `namespace/name` or `partition/namespace/name`, as a key in `scope`.
+/// Parses `name`, `namespace/name` or `partition/namespace/name` into a key in `scope`. The
+/// partition in the name is validated and then ignored.
 pub(crate) fn service_key(scope: &Scope, name: &str) -> Result<ServiceKey> {
     let mut parts = name.rsplitn(3, '/');
     let service = parts.next().unwrap_or_default().parse()?;
@@ -35,8 +39,8 @@ pub(crate) fn service_key(scope: &Scope, name: &str) -> Result<ServiceKey> {
     Ok(scope.service(namespace, service))
 }
 
-/// The listed names. One that could never be imported is dropped rather than refused, because the
-/// list must take effect for the rest.
+/// Decodes the list of exported services. An invalid name is skipped rather than failing the whole
+/// list, because the list must still take effect for the other services.
 pub(crate) fn list(scope: &Scope, payload: Bytes) -> Result<Vec<ServiceKey>> {
     let mut services = Vec::new();
     for (count, name) in repeated_first_field(payload).enumerate() {
@@ -54,7 +58,7 @@ pub(crate) fn list(scope: &Scope, payload: Bytes) -> Result<Vec<ServiceKey>> {
     Ok(services)
 }
 
-/// The roots, and the partition that they are exported from.
+/// Decodes the peer's roots, and the partition that the peer exports from.
 pub(crate) fn bundle(payload: Bytes) -> Result<(TrustBundle, Partition)> {
     let bundle: pb::TrustBundle = decode_bounded(payload)?;
     let partition = Partition::or_default(&bundle.exported_partition).at("ExportedPartition")?;
@@ -63,6 +67,7 @@ pub(crate) fn bundle(payload: Bytes) -> Result<(TrustBundle, Partition)> {
     Ok((roots, partition))
 }
 
+/// Decodes the addresses at which the acceptor asks to be dialed.
 pub(crate) fn addresses(payload: Bytes) -> Result<Vec<HostPort>> {
     let pb::ServerAddresses { addresses } = decode_bounded(payload)?;
     ensure!(
@@ -73,17 +78,19 @@ pub(crate) fn addresses(payload: Bytes) -> Result<Vec<HostPort>> {
     each("Addresses", &addresses, |address| address.parse())
 }
 
-/// One service as a peer has sent it.
+/// One imported service, both as the peer encoded it and decoded.
 #[derive(Clone, Default)]
 pub(crate) struct ImportedService {
     pub(crate) payload: Bytes,
     pub(crate) instances: Arc<Instances>,
-    /// About how much memory it takes.
+    /// The approximate memory that the payload and the instances use together.
     pub(crate) memory_bytes: usize,
 }
 
-/// Its weight may not exceed `room`. A peer sends a whole service for each change, so instances that are as they
-/// were in the `earlier` version are taken from there.
+/// Decodes the instances of `service`. Fails if they would use more than `max_bytes` of memory.
+///
+/// A peer resends the whole service for every change, so an instance whose encoding is the same as
+/// in the `previous` version is reused rather than decoded again.
 pub(crate) fn service_instances(
     service: &ServiceKey,
     payload: Bytes,
@@ -127,6 +134,7 @@ pub(crate) fn service_instances(
     })
 }
 
+/// Estimates how much more memory an instance uses when decoded than its encoding does.
 fn decoded_overhead(instance: &Instance) -> usize {
     let Instance {
         node,
@@ -201,7 +209,9 @@ fn decode_instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
     Ok(instance)
 }
 
-/// Partition and peer are ours to say, whatever the entry claims.
+/// Converts the service part of an instance. The namespace, partition and peer are taken from
+/// `key`, whatever the entry claims, so that a peer cannot register a service outside its own
+/// scope.
 fn decode_service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
     let name_matches = entry.name.eq_ignore_ascii_case(key.name.as_str());
     ensure!(
@@ -277,12 +287,14 @@ fn decode_port(port: i32) -> Result<u16> {
         .map_err(|_| error!(Invalid, "{port} is not a port").at("Port"))
 }
 
+/// Decodes a protobuf message of at most [`MAX_DECODE_BYTES`].
 fn decode_bounded<M: Message + Default>(bytes: Bytes) -> Result<M> {
     ensure!(bytes.len() <= MAX_DECODE_BYTES, TooLarge, "is over 1 MiB");
     M::decode(bytes).map_err(invalid_protobuf)
 }
 
-/// The values of field 1, one at a time and without copying.
+/// Iterates over the values of the repeated protobuf field number 1, without decoding or copying
+/// them.
 fn repeated_first_field(mut rest: Bytes) -> impl Iterator<Item = Result<Bytes>> {
     let mut next = move || -> Result<Option<Bytes>, DecodeError> {
         while rest.has_remaining() {

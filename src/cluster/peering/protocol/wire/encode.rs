@@ -1,4 +1,5 @@
-//! What leaves the cluster. Whatever is not copied here stays home.
+//! Encodes the resources that are sent to a peer. Fields are copied one by one, so anything that
+//! this file does not mention never leaves the cluster.
 
 use std::sync::Arc;
 
@@ -15,26 +16,27 @@ use crate::{
     tls::bundle::TrustBundle,
 };
 
-/// A resource ready to send.
+/// A resource that is ready to send. The default value is a service with no instances.
 #[derive(Debug, Default)]
 pub(crate) struct Encoded {
     pub(crate) bytes: Bytes,
-    /// Why some of it had to be left out.
+    /// Why part of the resource had to be left out, if any was.
     pub(crate) problem: Option<String>,
 }
 
-/// The exporting cluster and the peer that it exports to.
+/// Identifies the exporting cluster and the peer that it exports to.
 pub(crate) struct ExportScope {
     pub(crate) trust_domain: TrustDomain,
     pub(crate) datacenter: Datacenter,
     pub(crate) consumer: PeerName,
 }
 
-/// How an exported service is called.
+/// How requests to an exported service are routed.
 #[derive(Clone, PartialEq)]
 pub(crate) struct ServiceRouting {
     pub(crate) protocol: Protocol,
-    /// The services at which its calls end, if config entries route them.
+    /// The targets of the service's discovery chain, or `None` if no router, splitter or resolver
+    /// is configured for the service.
     pub(crate) targets: Option<Vec<ServiceKey>>,
 }
 
@@ -58,7 +60,8 @@ pub(crate) fn addresses(addresses: &[HostPort]) -> Encoded {
     })
 }
 
-/// The service's own instances. A host's catalog may hand us others, and those are dropped.
+/// Encodes the ordinary instances of `service`. A custom catalog might also return proxies or other
+/// services' instances, and those are left out.
 pub(crate) fn service_instances(
     service: &ServiceKey,
     instances: &[Arc<Instance>],
@@ -80,7 +83,9 @@ pub(crate) fn service_instances(
     }))
 }
 
-/// One stand-in proxy for each gateway. Real proxies are never exported.
+/// Encodes the `<name>-sidecar-proxy` resource of `service`, with one synthetic proxy instance for
+/// each mesh gateway. Peers reach a service only through the gateways, so its real sidecars are
+/// never exported.
 pub(crate) fn synthetic_sidecars(
     service: &ServiceKey,
     routing: &ServiceRouting,
@@ -116,7 +121,8 @@ pub(crate) fn synthetic_sidecars(
             Holder::Gateway,
         ),
     ];
-    // Only over tcp does a peer's TLS reach them.
+    // For TCP the gateway passes the peer's TLS through, so the peer must accept the certificates
+    // of the chain's targets too. For HTTP the gateway terminates TLS itself.
     let other_targets = targets
         .iter()
         .flatten()
@@ -151,7 +157,8 @@ pub(crate) fn synthetic_sidecars(
     }))
 }
 
-/// As Consul's free edition writes it.
+/// Returns the partition's name on the wire. The default partition is the empty string, as in
+/// Consul's Community Edition.
 pub(crate) fn partition_name(partition: &Partition) -> String {
     if partition.is_default() {
         String::new()
@@ -167,7 +174,8 @@ fn encode_message(message: &impl Message) -> Encoded {
     }
 }
 
-/// Leaves out, and reports, the instances that Consul would refuse or crash on.
+/// Encodes the valid instances. Invalid instances, which Consul would reject or crash on, are left
+/// out and reported as the resource's problem.
 fn exported_service(instances: impl Iterator<Item = Result<pb::Instance>>) -> Encoded {
     let mut problem = None;
     let mut valid = Vec::new();
@@ -183,7 +191,7 @@ fn exported_service(instances: impl Iterator<Item = Result<pb::Instance>>) -> En
     }
 }
 
-/// An entry named `key` with the addresses and weights of `instance`.
+/// Returns a service entry with the name of `key`, and the addresses and weights of `instance`.
 fn base_service(key: &ServiceKey, instance: &Instance) -> pb::Service {
     let source = &instance.service;
     let tagged = source
@@ -222,7 +230,8 @@ fn base_service(key: &ServiceKey, instance: &Instance) -> pb::Service {
     }
 }
 
-/// All checks collapse into one, without their output.
+/// Combines `service` with the node and the health of `instance`. All the checks are collapsed into
+/// one overall check, and their output is not exported.
 fn exported_instance(
     instance: &Instance,
     service: pb::Service,

@@ -1,4 +1,7 @@
-//! The protobuf messages, and their translation to and from the model.
+//! The peering protocol's protobuf messages and resource types.
+//!
+//! `generated.rs` holds the messages. `encode` builds the resources that we send from the model,
+//! and `decode` validates the resources that we receive and converts them to the model.
 
 pub(crate) mod decode;
 pub(crate) mod encode;
@@ -7,7 +10,7 @@ use std::fmt;
 
 use self::pb::replication_message::Payload as Message;
 
-/// Made from `proto/` by the test `generated_code`.
+/// The code that the test `generated_code` generates from `proto/`.
 #[allow(
     clippy::all,
     dead_code,
@@ -19,20 +22,26 @@ pub(crate) mod pb {
     include!("generated.rs");
 }
 
-/// What Consul receives when it dials; as an acceptor it takes more, but we cannot rely on the role.
+/// The largest message that Consul accepts as a dialer. Consul accepts larger messages as an
+/// acceptor, but we apply the lower limit whichever role the peer has.
 pub(super) const MAX_SEND_BYTES: usize = 8 << 20;
-/// What Consul receives when it accepts.
+/// The largest message that we accept, which is Consul's limit as an acceptor.
 pub(crate) const MAX_RECEIVE_BYTES: usize = 50 << 20;
 
+/// The type URL of the gRPC error detail in which a follower names the leader's address.
 pub(crate) const LEADER_ADDRESS_URL: &str =
     "type.googleapis.com/hashicorp.consul.internal.peerstream.LeaderAddress";
 
-/// The types of resource, in the order in which they are subscribed to.
+/// The types of resource, in the order in which a session subscribes to them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum ResourceType {
+    /// The instances of one exported service, or of its sidecar proxy.
     Service,
+    /// The names of all exported services.
     List,
+    /// The sender's trust domain and CA roots.
     Bundle,
+    /// The addresses at which the acceptor can be dialed.
     Addresses,
 }
 
@@ -61,7 +70,7 @@ impl ResourceType {
     }
 }
 
-/// One resource on the stream.
+/// Identifies one resource on a stream.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ResourceId {
     pub(crate) kind: ResourceType,
@@ -76,7 +85,8 @@ impl ResourceId {
         }
     }
 
-    /// A resource of `kind`. Only a service takes its name from `service`; the others have fixed ones.
+    /// Returns the ID of a resource of type `kind`. Only a service uses `service_name`. Each other
+    /// type has a single resource with a fixed name.
     pub(crate) fn new(kind: ResourceType, service_name: &str) -> Self {
         let name = match kind {
             ResourceType::Service => service_name,
@@ -105,6 +115,7 @@ impl From<Message> for pb::ReplicationMessage {
     }
 }
 
+/// Implements `Debug` without printing any field, for messages that contain secrets.
 macro_rules! redacted_debug {
     ($($message:ident),+) => {$(
         impl fmt::Debug for pb::$message {
