@@ -7,32 +7,28 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
-async fn start() -> Api {
+async fn start_with_acls() -> Api {
     Api::guarded(builder("east")).await
 }
 
 /// `rw`, `r` or nothing: what `token` may do with each key.
-async fn on_keys(api: &Api, token: &str, keys: &[&str]) -> Vec<String> {
+async fn key_permissions(api: &Api, token: &str, keys: &[&str]) -> Vec<String> {
     let mut levels = Vec::new();
     for key in keys {
-        let allowed = async |method| {
+        let is_allowed = async |method| {
             api.call_as(token, method, &format!("kv/{key}"), Value::Null)
                 .await
                 .status
                 != 403
         };
-        levels.push(
-            [
-                "r".repeat(allowed("GET").await.into()),
-                "w".repeat(allowed("PUT").await.into()),
-            ]
-            .concat(),
-        );
+        let read = if is_allowed("GET").await { "r" } else { "" };
+        let write = if is_allowed("PUT").await { "w" } else { "" };
+        levels.push([read, write].concat());
     }
     levels
 }
 
-async fn registers(api: &Api, token: &str, service: Value) -> bool {
+async fn can_register(api: &Api, token: &str, service: Value) -> bool {
     let reply = api
         .call_as(token, "PUT", "agent/service/register", service)
         .await;
@@ -41,8 +37,8 @@ async fn registers(api: &Api, token: &str, service: Value) -> bool {
 }
 
 #[tokio::test]
-async fn an_exact_rule_wins_then_the_longest_prefix_and_policies_merge_first() {
-    let api = start().await;
+async fn policies_are_merged_and_an_exact_rule_wins_over_the_longest_prefix() {
+    let api = start_with_acls().await;
     let hcl = r#"key_prefix "a/" { policy = "read" }  key_prefix "a/b/" { policy = "deny" }
         key "a/b/c" { policy = "write" }  key "m" { policy = "write" }  key "n" { policy = "read" }"#;
     let json = r#"{"key": [{"m": [{"policy": "deny"}]}, {"n": {"policy": "write"}}],
@@ -54,7 +50,7 @@ async fn an_exact_rule_wins_then_the_longest_prefix_and_policies_merge_first() {
         "a/x", "a/b/x", "a/b/c", "a/b/cc", "a/b/d/e", "m", "n", "A/x", "z",
     ];
     assert_eq!(
-        on_keys(&api, &token, &keys).await,
+        key_permissions(&api, &token, &keys).await,
         ["r", "", "rw", "", "r", "", "rw", "", ""]
     );
     api.put("kv/a/b/x", json!("hidden")).await;
@@ -73,8 +69,8 @@ async fn an_exact_rule_wins_then_the_longest_prefix_and_policies_merge_first() {
 }
 
 #[tokio::test]
-async fn deleting_a_prefix_needs_everything_under_it() {
-    let api = start().await;
+async fn deleting_a_prefix_needs_write_access_to_every_key_under_it() {
+    let api = start_with_acls().await;
     let token = api
         .token(
             "default",
@@ -84,8 +80,8 @@ async fn deleting_a_prefix_needs_everything_under_it() {
     api.call_as(&token, "DELETE", "kv/a/?recurse", Value::Null)
         .await
         .is(403, "all under");
-    let tree = json!([{"KV": {"Verb": "delete-tree", "Key": "a/"}}]);
-    api.call_as(&token, "PUT", "txn", tree)
+    let delete_tree = json!([{"KV": {"Verb": "delete-tree", "Key": "a/"}}]);
+    api.call_as(&token, "PUT", "txn", delete_tree)
         .await
         .is(409, "Permission denied");
     api.call_as(&token, "DELETE", "kv/a/other?recurse", Value::Null)
@@ -94,9 +90,9 @@ async fn deleting_a_prefix_needs_everything_under_it() {
 }
 
 #[tokio::test]
-async fn bad_records_are_refused_with_their_cause() {
-    let api = start().await;
-    for (rules, words) in [
+async fn invalid_policies_and_tokens_are_refused_with_the_cause() {
+    let api = start_with_acls().await;
+    for (rules, message) in [
         (r#"servce "db" { policy = "deny" }"#, "did you mean service"),
         (r#"key "a" { policy = "admin" }"#, "policy"),
         (r#"service "a" { policy = "list" }"#, "only keys"),
@@ -110,10 +106,11 @@ async fn bad_records_are_refused_with_their_cause() {
     ] {
         api.call("PUT", "acl/policy", json!({"Name": "p", "Rules": rules}))
             .await
-            .is(400, words);
+            .is(400, message);
     }
-    let reaching = json!({"Name": "p", "Rules": r#"partition_prefix "" { acl = "write" }"#});
-    api.call("PUT", "acl/policy?partition=retail", reaching)
+    let cross_partition_policy =
+        json!({"Name": "p", "Rules": r#"partition_prefix "" { acl = "write" }"#});
+    api.call("PUT", "acl/policy?partition=retail", cross_partition_policy)
         .await
         .is(400, "default partition");
     api.call("PUT", "acl/policy", json!({"Name": "a b"}))
@@ -143,7 +140,7 @@ async fn bad_records_are_refused_with_their_cause() {
             .is(400, "built in");
     }
     assert_eq!(
-        api.column("acl/policies", "/Name").await,
+        api.list_field("acl/policies", "/Name").await,
         json!(["global-management"])
     );
     Api::start("west")
@@ -154,22 +151,22 @@ async fn bad_records_are_refused_with_their_cause() {
 }
 
 #[tokio::test]
-async fn secrets_are_shown_only_to_writers_and_to_their_bearers() {
-    let api = start().await;
+async fn a_secret_is_shown_only_to_acl_writers_and_to_the_tokens_own_holder() {
+    let api = start_with_acls().await;
     let reader = api.token("default", &[r#"acl = "read""#]).await;
-    let admin = format!(
+    let admin_token_path = format!(
         "acl/token/{}",
         text(&api.read("acl/token/self").await["AccessorID"])
     );
-    assert_eq!(api.read(&admin).await["SecretID"], *api.admin);
+    assert_eq!(api.read(&admin_token_path).await["SecretID"], *api.admin);
     assert_eq!(
-        api.call_as(&reader, "GET", &admin, Value::Null)
+        api.call_as(&reader, "GET", &admin_token_path, Value::Null)
             .await
             .json()["SecretID"],
         "<hidden>"
     );
     assert_eq!(
-        api.column("acl/tokens", "/SecretID").await,
+        api.list_field("acl/tokens", "/SecretID").await,
         json!([null, null, null])
     );
     api.put("agent/token/default", json!({"Token": reader}))
@@ -192,9 +189,10 @@ async fn secrets_are_shown_only_to_writers_and_to_their_bearers() {
 }
 
 #[tokio::test]
-async fn a_secret_comes_from_the_query_then_the_header_then_the_bearer() {
-    let api = start().await;
-    let (admin, bearer) = (api.admin.as_str(), format!("Bearer {}", api.admin));
+async fn the_token_is_taken_from_the_query_then_x_consul_token_then_authorization() {
+    let api = start_with_acls().await;
+    let admin = api.admin.as_str();
+    let bearer = format!("Bearer {}", api.admin);
     for (query, headers, status) in [
         (admin, vec![("x-consul-token", "wrong")], 200),
         (
@@ -217,8 +215,8 @@ async fn a_secret_comes_from_the_query_then_the_header_then_the_bearer() {
 }
 
 #[tokio::test]
-async fn a_change_reaches_a_query_that_is_waiting() {
-    let api = start().await;
+async fn deleting_a_policy_applies_to_a_blocking_query_in_progress() {
+    let api = start_with_acls().await;
     let policy = api
         .put(
             "acl/policy",
@@ -231,35 +229,38 @@ async fn a_change_reaches_a_query_that_is_waiting() {
     )
     .await;
     let token = api
-        .token_for("default", json!({"Roles": [{"Name": "r"}]}))
+        .create_token("default", json!({"Roles": [{"Name": "r"}]}))
         .await;
     api.put("kv/a", json!("old")).await;
-    let waiting = format!(
+    let blocking_path = format!(
         "kv/a?index={}",
         api.call_as(&token, "GET", "kv/a", Value::Null)
             .await
             .index()
     );
-    let (reply, ()) = tokio::join!(api.call_as(&token, "GET", &waiting, Value::Null), async {
-        api.get(&format!("{waiting}&wait=50ms")).await;
-        api.call(
-            "DELETE",
-            &format!("acl/policy/{}", text(&policy["ID"])),
-            Value::Null,
-        )
-        .await
-        .json();
-        api.put("kv/a", json!("new")).await;
-    });
+    let (reply, ()) = tokio::join!(
+        api.call_as(&token, "GET", &blocking_path, Value::Null),
+        async {
+            api.get(&format!("{blocking_path}&wait=50ms")).await;
+            api.call(
+                "DELETE",
+                &format!("acl/policy/{}", text(&policy["ID"])),
+                Value::Null,
+            )
+            .await
+            .json();
+            api.put("kv/a", json!("new")).await;
+        }
+    );
     reply.is(403, "key:read");
     assert_eq!(api.read("acl/role/name/r").await["Policies"], Value::Null);
 }
 
 #[tokio::test]
 async fn a_token_expires() {
-    let api = start().await;
+    let api = start_with_acls().await;
     let token = api
-        .token_for("default", json!({"ExpirationTTL": "1h"}))
+        .create_token("default", json!({"ExpirationTTL": "1h"}))
         .await;
     api.call_as(&token, "GET", "acl/token/self", Value::Null)
         .await
@@ -274,30 +275,38 @@ async fn a_token_expires() {
 
 #[tokio::test]
 async fn a_service_cannot_take_over_another() {
-    let api = start().await;
+    let api = start_with_acls().await;
     api.register(json!({"Name": "db", "Check": {"TTL": "1h"}}))
         .await;
-    let web = api
+    let web_token = api
         .token("default", &[r#"service "web" { policy = "write" }"#])
         .await;
-    assert!(registers(&api, &web, json!({"Name": "web"})).await);
-    for theft in [
+    assert!(can_register(&api, &web_token, json!({"Name": "web"})).await);
+    for takeover in [
         json!({"Name": "web", "ID": "db"}),
         json!({"Name": "web", "Connect": {"SidecarService": {"Port": 1}}}),
-        json!({"Name": "web", "Kind": "connect-proxy", "Port": 1, "Proxy": {"DestinationServiceName": "db"}}),
+        json!({
+            "Name": "web",
+            "Kind": "connect-proxy",
+            "Port": 1,
+            "Proxy": {"DestinationServiceName": "db"},
+        }),
         json!({"Name": "web", "Kind": "mesh-gateway", "Port": 1}),
         json!({"Name": "web", "Partition": "retail"}),
         json!({"Name": "web", "Namespace": "team"}),
         json!({"Name": "web", "Check": {"AliasNode": "other"}}),
         json!({"Name": "web", "Check": {"AliasService": "db"}}),
     ] {
-        assert!(!registers(&api, &web, theft.clone()).await, "{theft}");
+        assert!(
+            !can_register(&api, &web_token, takeover.clone()).await,
+            "{takeover}"
+        );
     }
-    let here = |rest: Value| {
+    let on_server_node = |fields: Value| {
         let mut body = json!({"Node": "east-server", "SkipNodeUpdate": true});
         body.as_object_mut()
             .unwrap()
-            .extend(rest.as_object().unwrap().clone());
+            .extend(fields.as_object().unwrap().clone());
         body
     };
     for (path, body) in [
@@ -309,11 +318,11 @@ async fn a_service_cannot_take_over_another() {
         ),
         (
             "catalog/register",
-            here(json!({"Service": {"Service": "web", "ID": "db"}})),
+            on_server_node(json!({"Service": {"Service": "web", "ID": "db"}})),
         ),
         (
             "catalog/register",
-            here(json!({"Service": {"Service": "web"}, "Check": {"Name": "node-check"}})),
+            on_server_node(json!({"Service": {"Service": "web"}, "Check": {"Name": "node-check"}})),
         ),
         (
             "catalog/register",
@@ -321,40 +330,48 @@ async fn a_service_cannot_take_over_another() {
         ),
         (
             "catalog/register",
-            here(
-                json!({"Service": {"Service": "web"}, "Check": {"CheckID": "service:db", "ServiceID": "web"}}),
-            ),
+            on_server_node(json!({
+                "Service": {"Service": "web"},
+                "Check": {"CheckID": "service:db", "ServiceID": "web"},
+            })),
         ),
-        ("catalog/deregister", here(json!({"CheckID": "service:db"}))),
+        (
+            "catalog/deregister",
+            on_server_node(json!({"CheckID": "service:db"})),
+        ),
         (
             "config",
-            json!({"Kind": "service-intentions", "Name": "web", "Sources": [{"Name": "a", "Action": "allow"}]}),
+            json!({
+                "Kind": "service-intentions",
+                "Name": "web",
+                "Sources": [{"Name": "a", "Action": "allow"}],
+            }),
         ),
         (
             "config",
             json!({"Kind": "service-defaults", "Name": "web", "Partition": "retail"}),
         ),
     ] {
-        api.call_as(&web, "PUT", path, body)
+        api.call_as(&web_token, "PUT", path, body)
             .await
             .is(403, "Permission denied");
     }
     api.call_as(
-        &web,
+        &web_token,
         "PUT",
         "catalog/register",
-        here(json!({"Service": {"Service": "web", "ID": "web-2"}})),
+        on_server_node(json!({"Service": {"Service": "web", "ID": "web-2"}})),
     )
     .await
     .json();
     assert_eq!(
-        api.call_as(&web, "GET", "catalog/services", Value::Null)
+        api.call_as(&web_token, "GET", "catalog/services", Value::Null)
             .await
             .json(),
         json!({"web": []})
     );
     assert_eq!(
-        api.call_as(&web, "GET", "health/service/web", Value::Null)
+        api.call_as(&web_token, "GET", "health/service/web", Value::Null)
             .await
             .json(),
         json!([])
@@ -362,17 +379,17 @@ async fn a_service_cannot_take_over_another() {
 }
 
 #[tokio::test]
-async fn another_case_gets_round_no_deny_and_gains_no_identity() {
-    let api = start().await;
-    let most = api
+async fn changing_the_case_of_a_name_neither_bypasses_a_deny_nor_gains_an_identity() {
+    let api = start_with_acls().await;
+    let all_but_db_token = api
         .token(
             "default",
             &[r#"service_prefix "" { policy = "write" }  service "db" { policy = "deny" }"#],
         )
         .await;
-    assert!(!registers(&api, &most, json!({"Name": "DB"})).await);
-    let web = api
-        .token_for(
+    assert!(!can_register(&api, &all_but_db_token, json!({"Name": "DB"})).await);
+    let web_token = api
+        .create_token(
             "default",
             json!({"ServiceIdentities": [{"ServiceName": "web"}]}),
         )
@@ -380,7 +397,7 @@ async fn another_case_gets_round_no_deny_and_gains_no_identity() {
     for (name, status) in [("web", 200), ("Web", 403), ("db", 403)] {
         let reply = api
             .call_as(
-                &web,
+                &web_token,
                 "GET",
                 &format!("agent/connect/ca/leaf/{name}"),
                 Value::Null,
@@ -391,37 +408,40 @@ async fn another_case_gets_round_no_deny_and_gains_no_identity() {
 }
 
 #[tokio::test]
-async fn a_wildcard_intention_needs_every_service_and_is_shown_to_all_that_it_covers() {
-    let api = start().await;
+async fn a_wildcard_intention_needs_write_on_every_service_and_is_visible_to_each() {
+    let api = start_with_acls().await;
     let rules = r#"service_prefix "" { policy = "read"  intentions = "write" }  service "db" { policy = "read" }"#;
-    let (most, deny) = (
-        api.token("default", &[rules]).await,
-        json!({"Action": "deny"}),
-    );
-    let exact =
+    let all_but_db_token = api.token("default", &[rules]).await;
+    let deny = json!({"Action": "deny"});
+    let exact_path =
         |destination| format!("connect/intentions/exact?source=*&destination={destination}");
-    api.call_as(&most, "PUT", &exact("api"), deny.clone())
+    api.call_as(&all_but_db_token, "PUT", &exact_path("api"), deny.clone())
         .await
         .json();
     for destination in ["*", "db"] {
-        api.call_as(&most, "PUT", &exact(destination), deny.clone())
-            .await
-            .is(403, "intentions:write");
-        api.put(&exact(destination), deny.clone()).await;
-        let by_id = format!(
+        api.call_as(
+            &all_but_db_token,
+            "PUT",
+            &exact_path(destination),
+            deny.clone(),
+        )
+        .await
+        .is(403, "intentions:write");
+        api.put(&exact_path(destination), deny.clone()).await;
+        let id_path = format!(
             "connect/intentions/{}",
-            text(&api.read(&exact(destination)).await["ID"])
+            text(&api.read(&exact_path(destination)).await["ID"])
         );
-        api.call_as(&most, "DELETE", &by_id, Value::Null)
+        api.call_as(&all_but_db_token, "DELETE", &id_path, Value::Null)
             .await
             .is(403, "intentions:write");
     }
-    let web = api
+    let web_token = api
         .token("default", &[r#"service "web" { policy = "write" }"#])
         .await;
     let matches = api
         .call_as(
-            &web,
+            &web_token,
             "GET",
             "connect/intentions/match?by=destination&name=web",
             Value::Null,
@@ -431,23 +451,24 @@ async fn a_wildcard_intention_needs_every_service_and_is_shown_to_all_that_it_co
 }
 
 #[tokio::test]
-async fn a_partitions_owner_manages_its_own_and_no_other() {
-    let api = start().await;
+async fn a_partitions_management_token_manages_only_that_partition() {
+    let api = start_with_acls().await;
     let owner = api
-        .token_for(
+        .create_token(
             "retail",
             json!({"Policies": [{"Name": "global-management"}]}),
         )
         .await;
-    let call = async |method, path: &str, body| api.call_as(&owner, method, path, body).await;
-    call(
+    let request_as_owner =
+        async |method, path: &str, body| api.call_as(&owner, method, path, body).await;
+    request_as_owner(
         "POST",
         "peering/token",
         json!({"PeerName": "west", "Partition": "retail"}),
     )
     .await
     .json();
-    call(
+    request_as_owner(
         "POST",
         "peering/token",
         json!({"PeerName": "west", "Partition": "bank"}),
@@ -455,36 +476,36 @@ async fn a_partitions_owner_manages_its_own_and_no_other() {
     .await
     .is(403, "belongs to retail");
     assert_eq!(
-        call("GET", "peerings?partition=retail", Value::Null)
+        request_as_owner("GET", "peerings?partition=retail", Value::Null)
             .await
             .json()[0]["Name"],
         "west"
     );
-    call(
+    request_as_owner(
         "PUT",
         "agent/token/default?partition=retail",
         json!({"Token": owner}),
     )
     .await
     .is(403, "agent:write");
-    call(
+    request_as_owner(
         "PUT",
         "acl/token?partition=retail",
         json!({"Partition": "bank"}),
     )
     .await
     .is(400, "Partition");
-    let admin = text(&api.read("acl/token/self").await["AccessorID"]);
-    call(
+    let admin_accessor = text(&api.read("acl/token/self").await["AccessorID"]);
+    request_as_owner(
         "GET",
-        &format!("acl/token/{admin}?partition=retail"),
+        &format!("acl/token/{admin_accessor}?partition=retail"),
         Value::Null,
     )
     .await
     .is(403, "ACL not found");
-    call(
+    request_as_owner(
         "DELETE",
-        &format!("acl/token/{admin}?partition=retail"),
+        &format!("acl/token/{admin_accessor}?partition=retail"),
         Value::Null,
     )
     .await;
@@ -498,22 +519,30 @@ async fn a_partitions_owner_manages_its_own_and_no_other() {
     );
 
     let rules = r#"partition "retail" { namespace "Team" { key_prefix "" { policy = "write" } } }"#;
-    let visitor = api.token("default", &[rules]).await;
+    let cross_partition_token = api.token("default", &[rules]).await;
     let keys = [
         "a?partition=retail&ns=team",
         "a?partition=retail",
         "a?ns=team",
     ];
-    assert_eq!(on_keys(&api, &visitor, &keys).await, ["rw", "", ""]);
+    assert_eq!(
+        key_permissions(&api, &cross_partition_token, &keys).await,
+        ["rw", "", ""]
+    );
     api.put(
         "config?partition=retail",
         json!({"Kind": "service-defaults", "Name": "a"}),
     )
     .await;
     assert_eq!(
-        api.call_as(&visitor, "GET", "meshpact/partitions", Value::Null)
-            .await
-            .json(),
+        api.call_as(
+            &cross_partition_token,
+            "GET",
+            "meshpact/partitions",
+            Value::Null
+        )
+        .await
+        .json(),
         json!([])
     );
     assert_eq!(api.read("meshpact/partitions").await, json!(["retail"]));
@@ -562,35 +591,34 @@ async fn a_reset_index_allows_one_more_bootstrap() {
 
 #[tokio::test]
 async fn a_cluster_with_acls_is_not_served_without_them_by_accident() {
-    let api = start().await;
+    let api = start_with_acls().await;
     let error = refused(
         Server::builder(&api.cluster).bind("127.0.0.1:0").await,
         meshpact::ErrorKind::Denied,
         "this cluster has ACLs",
     );
     assert_eq!(error.setting(), Some("acl"));
-    let open = Server::builder(&api.cluster)
+    let without_acls = Server::builder(&api.cluster)
         .insecure_without_acl()
         .bind("127.0.0.1:0")
         .await
         .unwrap();
-    exchange(open.local_addr(), "PUT", "kv/a", &[], String::new())
+    exchange(without_acls.local_addr(), "PUT", "kv/a", &[], String::new())
         .await
         .is(200, "true");
 }
 
 #[tokio::test]
-async fn an_index_rises_when_earlier_rights_come_back() {
-    let api = start().await;
-    let policy = format!(
+async fn the_index_rises_even_when_a_token_regains_its_earlier_permissions() {
+    let api = start_with_acls().await;
+    let policy_path = format!(
         "acl/policy/{}",
         text(&api.put("acl/policy", json!({"Name": "p"})).await["ID"])
     );
-    let (token, mut index) = (
-        api.token_for("default", json!({"Policies": [{"Name": "p"}]}))
-            .await,
-        0,
-    );
+    let token = api
+        .create_token("default", json!({"Policies": [{"Name": "p"}]}))
+        .await;
+    let mut index = 0;
     api.put(
         "txn",
         json!([{"KV": {"Verb": "set", "Key": "a"}}, {"KV": {"Verb": "set", "Key": "b"}}]),
@@ -598,7 +626,7 @@ async fn an_index_rises_when_earlier_rights_come_back() {
     .await;
     for key in ["a", "b", "a"] {
         api.put(
-            &policy,
+            &policy_path,
             json!({"Name": "p", "Rules": format!(r#"key "{key}" {{ policy = "read" }}"#)}),
         )
         .await;

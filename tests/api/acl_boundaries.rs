@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::{harness::*, support::*};
 
 #[tokio::test]
-async fn an_alias_does_not_follow_a_service_that_takes_its_id_later() {
+async fn an_alias_check_does_not_follow_an_unreadable_service_that_takes_the_id_later() {
     let api = Api::guarded(builder("east")).await;
     let rules = r#"service "web" { policy = "write" }  service "vault" { policy = "deny" }
         service_prefix "" { policy = "read" }  node_prefix "" { policy = "read" }"#;
@@ -33,7 +33,7 @@ async fn an_alias_does_not_follow_a_service_that_takes_its_id_later() {
     )
     .await;
     api.register(json!({"ID": "db-1", "Name": "db"})).await;
-    api.check_becomes("shown", "passing").await;
+    api.wait_for_check_status("shown", "passing").await;
     for id in ["hidden", "hidden-afar"] {
         let check = api.read("agent/checks").await[id].take();
         assert_eq!(check["Status"], "critical");
@@ -45,7 +45,7 @@ async fn an_alias_does_not_follow_a_service_that_takes_its_id_later() {
 }
 
 #[tokio::test]
-async fn a_guest_sees_only_its_own_part_of_the_hosts_entries() {
+async fn another_partitions_token_sees_only_the_parts_of_entries_that_concern_it() {
     let api = Api::guarded(builder("east")).await;
     api.put(
         "agent/service/register?partition=retail",
@@ -53,21 +53,38 @@ async fn a_guest_sees_only_its_own_part_of_the_hosts_entries() {
     )
     .await;
     let entries = [
-        json!({"Kind": "sameness-group", "Name": "shops", "Members": [{"Partition": "guest"}, {"Peer": "acme"}]}),
+        json!({
+            "Kind": "sameness-group",
+            "Name": "shops",
+            "Members": [{"Partition": "guest"}, {"Peer": "acme"}],
+        }),
         json!({"Kind": "sameness-group", "Name": "merger", "Members": [{"Partition": "lawyers"}]}),
-        json!({"Kind": "exported-services", "Name": "retail", "Partition": "retail", "Meta": {"ticket": "merger"}, "Services": [
-            {"Name": "stock", "Consumers": [{"SamenessGroup": "shops"}, {"Partition": "lawyers"}]},
-            {"Name": "merger-db", "Consumers": [{"Peer": "acme"}, {"SamenessGroup": "merger"}]},
-        ]}),
-        json!({"Kind": "gateway-networks", "metadata": {"v": 1}, "Networks": [
-            {"Name": "merger-inside", "CIDRs": ["10.0.0.0/8"], "Trusted": true},
-            {"Name": "outside", "CIDRs": ["192.0.2.0/24"], "Peers": ["acme"]},
-        ]}),
+        json!({
+            "Kind": "exported-services",
+            "Name": "retail",
+            "Partition": "retail",
+            "Meta": {"ticket": "merger"},
+            "Services": [
+                {
+                    "Name": "stock",
+                    "Consumers": [{"SamenessGroup": "shops"}, {"Partition": "lawyers"}],
+                },
+                {"Name": "merger-db", "Consumers": [{"Peer": "acme"}, {"SamenessGroup": "merger"}]},
+            ],
+        }),
+        json!({
+            "Kind": "gateway-networks",
+            "metadata": {"v": 1},
+            "Networks": [
+                {"Name": "merger-inside", "CIDRs": ["10.0.0.0/8"], "Trusted": true},
+                {"Name": "outside", "CIDRs": ["192.0.2.0/24"], "Peers": ["acme"]},
+            ],
+        }),
     ];
     configure(&api.cluster.partition("retail").unwrap(), entries).await;
     let identity = json!({"ServiceIdentities": [{"ServiceName": "web"}]});
-    let guest = api.token_for("guest", identity.clone()).await;
-    let resident = api.token_for("retail", identity).await;
+    let guest_token = api.create_token("guest", identity.clone()).await;
+    let retail_token = api.create_token("retail", identity).await;
     let read = async |token: &str, path: &str| {
         api.call_as(
             token,
@@ -86,23 +103,29 @@ async fn a_guest_sees_only_its_own_part_of_the_hosts_entries() {
         "sameness-group",
     ];
     for path in paths {
-        let seen = read(&guest, path).await.json().to_string();
+        let visible = read(&guest_token, path).await.json().to_string();
         assert!(
             ["merger", "acme", "lawyers", "192.0.2"]
                 .iter()
-                .all(|secret| !seen.contains(secret)),
-            "{seen}"
+                .all(|secret| !visible.contains(secret)),
+            "{visible}"
         );
-        assert!(read(&resident, path).await.text.contains("acme"), "{path}");
+        assert!(
+            read(&retail_token, path).await.text.contains("acme"),
+            "{path}"
+        );
     }
-    assert_eq!(read(&guest, "sameness-group/merger").await.status, 404);
-    let exports = read(&guest, "exported-services/retail").await.json();
+    assert_eq!(
+        read(&guest_token, "sameness-group/merger").await.status,
+        404
+    );
+    let exports = read(&guest_token, "exported-services/retail").await.json();
     assert_eq!(
         exports["Services"],
         json!([{"Name": "stock", "Consumers": [{"Partition": "guest"}]}])
     );
     assert!(
-        read(&guest, "gateway-networks/default")
+        read(&guest_token, "gateway-networks/default")
             .await
             .text
             .contains("10.0.0.0/8")
@@ -112,20 +135,20 @@ async fn a_guest_sees_only_its_own_part_of_the_hosts_entries() {
 #[tokio::test]
 async fn the_last_management_token_cannot_be_deleted_or_stripped() {
     let mut api = Api::guarded(builder("east")).await;
-    let bootstrap = format!(
+    let bootstrap_token_path = format!(
         "acl/token/{}",
         text(&api.read("acl/token/self").await["AccessorID"])
     );
     let management = json!([{"Name": "global-management"}]);
     // Neither of these could take its place.
-    api.token_for(
+    api.create_token(
         "default",
         json!({"Policies": management, "ExpirationTTL": "1h"}),
     )
     .await;
-    api.token_for("retail", json!({"Policies": management}))
+    api.create_token("retail", json!({"Policies": management}))
         .await;
-    api.call("DELETE", &bootstrap, Value::Null)
+    api.call("DELETE", &bootstrap_token_path, Value::Null)
         .await
         .is(409, "another management token");
 
@@ -145,9 +168,11 @@ async fn the_last_management_token_cannot_be_deleted_or_stripped() {
         .put("acl/token", json!({"Roles": [{"Name": "admins"}]}))
         .await;
     api.admin = text(&token["SecretID"]);
-    api.call("DELETE", &bootstrap, Value::Null).await.json();
+    api.call("DELETE", &bootstrap_token_path, Value::Null)
+        .await
+        .json();
 
-    let weakened = [
+    let downgrades = [
         (
             format!("acl/token/{}", text(&token["AccessorID"])),
             json!({"Description": "no roles"}),
@@ -161,7 +186,7 @@ async fn the_last_management_token_cannot_be_deleted_or_stripped() {
             json!({"Name": "admin", "Rules": r#"acl = "read""#}),
         ),
     ];
-    for (path, body) in &weakened {
+    for (path, body) in &downgrades {
         api.call("PUT", path, body.clone())
             .await
             .is(409, "another management token");
@@ -169,8 +194,9 @@ async fn the_last_management_token_cannot_be_deleted_or_stripped() {
             .await
             .is(409, "another management token");
     }
+    let (token_path, _) = &downgrades[0];
     api.put(
-        &weakened[0].0,
+        token_path,
         json!({"Description": "renamed", "Roles": [{"Name": "admins"}]}),
     )
     .await;

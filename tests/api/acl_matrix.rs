@@ -20,18 +20,29 @@ enum Access {
 }
 use Access::*;
 
-const RULES: &str = r#"acl = "L"  operator = "L"  agent_prefix "" { policy = "L" }  node_prefix "" { policy = "L" }
+const RULES_TEMPLATE: &str = r#"acl = "L"  operator = "L"  agent_prefix "" { policy = "L" }  node_prefix "" { policy = "L" }
     key_prefix "" { policy = "L" }  session_prefix "" { policy = "L" }
     service_prefix "" { policy = "L"  intentions = "L" }"#;
 
-/// The route, a request for it unless that is the same, and a body. `$NAME` is filled in from `seed`.
-fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
-    let (none, named) = (Value::Null, json!({"Name": "new"}));
+/// One request to test. Placeholders such as `$TOKEN` in `path` and `body` are replaced with the
+/// values that [`seed`] returns.
+struct Case {
+    access: Access,
+    /// The method and the path pattern, as in the server's route table.
+    route: &'static str,
+    /// The path to request. If it is empty, the route's own path is requested.
+    path: &'static str,
+    body: Value,
+}
+
+fn cases() -> Vec<Case> {
+    let named_new = json!({"Name": "new"});
     let defaults = json!({"Kind": "service-defaults", "Name": "new"});
     let intention = json!({"SourceName": "new", "DestinationName": "marker", "Action": "allow"});
-    let exact = "connect/intentions/exact?source=web&destination=marker";
-    let report = |observer| json!([{"Observer": observer, "Source": named, "Destination": named}]);
-    let bare = [
+    let exact_intention = "connect/intentions/exact?source=web&destination=marker";
+    let traffic_report =
+        |observer| json!([{"Observer": observer, "Source": named_new, "Destination": named_new}]);
+    let without_bodies = [
         (Open, "GET status/leader", ""),
         (Open, "GET status/peers", ""),
         (Open, "GET acl/token/self", ""),
@@ -163,13 +174,13 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
             "GET connect/intentions/check",
             "connect/intentions/check?source=web&destination=marker",
         ),
-        (Read, "GET connect/intentions/{which}", exact),
+        (Read, "GET connect/intentions/{which}", exact_intention),
         (
             Read,
             "GET connect/intentions/{which}",
             "connect/intentions/$INTENTION",
         ),
-        (Write, "DELETE connect/intentions/{which}", exact),
+        (Write, "DELETE connect/intentions/{which}", exact_intention),
         (
             Write,
             "DELETE connect/intentions/{which}",
@@ -226,15 +237,20 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
             "acl/token/$TOKEN",
             json!({"Description": "new"}),
         ),
-        (Write, "PUT acl/policy", "", named.clone()),
+        (Write, "PUT acl/policy", "", named_new.clone()),
         (
             Write,
             "PUT acl/policy/{id}",
             "acl/policy/$POLICY",
-            named.clone(),
+            named_new.clone(),
         ),
-        (Write, "PUT acl/role", "", named.clone()),
-        (Write, "PUT acl/role/{id}", "acl/role/$ROLE", named.clone()),
+        (Write, "PUT acl/role", "", named_new.clone()),
+        (
+            Write,
+            "PUT acl/role/{id}",
+            "acl/role/$ROLE",
+            named_new.clone(),
+        ),
         (
             Write,
             "PUT agent/token/default",
@@ -247,7 +263,7 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
             "",
             json!({"Token": "anonymous"}),
         ),
-        (Write, "PUT agent/service/register", "", named.clone()),
+        (Write, "PUT agent/service/register", "", named_new.clone()),
         (
             Write,
             "PUT agent/check/register",
@@ -277,7 +293,7 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
         (
             Write,
             "PUT connect/intentions/{which}",
-            exact,
+            exact_intention,
             json!({"Action": "deny"}),
         ),
         (
@@ -302,11 +318,21 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
             Write,
             "PUT meshpact/node/{node}",
             "meshpact/node/new",
-            node_state(),
+            empty_node_state(),
         ),
-        (Write, "POST meshpact/traffic", "", report("source")),
-        (Write, "POST meshpact/traffic", "", report("gateway")),
-        (Write, "POST meshpact/traffic", "", report("destination")),
+        (Write, "POST meshpact/traffic", "", traffic_report("source")),
+        (
+            Write,
+            "POST meshpact/traffic",
+            "",
+            traffic_report("gateway"),
+        ),
+        (
+            Write,
+            "POST meshpact/traffic",
+            "",
+            traffic_report("destination"),
+        ),
         (
             Write,
             "POST meshpact/ca/rotate",
@@ -332,25 +358,41 @@ fn cases() -> Vec<(Access, &'static str, &'static str, Value)> {
             json!({"URI": "$GATEWAY", "CSR": "$FOR_GATEWAY"}),
         ),
     ];
-    bare.into_iter()
-        .map(|(access, route, path)| (access, route, path, none.clone()))
+    without_bodies
+        .into_iter()
+        .map(|(access, route, path)| (access, route, path, Value::Null))
         .chain(with_bodies)
+        .map(|(access, route, path, body)| Case {
+            access,
+            route,
+            path,
+            body,
+        })
         .collect()
 }
 
-fn node_state() -> Value {
-    json!({"AgentID": "1", "Address": "127.0.0.1", "Port": 1, "Version": "", "Checks": [], "Services": []})
+fn empty_node_state() -> Value {
+    json!({
+        "AgentID": "1",
+        "Address": "127.0.0.1",
+        "Port": 1,
+        "Version": "",
+        "Checks": [],
+        "Services": [],
+    })
 }
 
 /// One of everything, each called `marker`.
 async fn seed(api: &Api) -> Vec<(&'static str, String)> {
     let marker = json!({"Name": "marker"});
-    api.register(
-        json!({"Name": "marker", "Connect": {"Native": true}, "Check": {"TTL": "1h", "Status": "passing"}}),
-    )
+    api.register(json!({
+        "Name": "marker",
+        "Connect": {"Native": true},
+        "Check": {"TTL": "1h", "Status": "passing"},
+    }))
     .await;
     api.put("kv/marker", json!("value")).await;
-    api.put("meshpact/node/apart", node_state()).await;
+    api.put("meshpact/node/apart", empty_node_state()).await;
     api.cluster.peerings().generate_token("west").await.unwrap();
     api.cluster
         .exports()
@@ -361,7 +403,7 @@ async fn seed(api: &Api) -> Vec<(&'static str, String)> {
     let domain = text(&api.read("connect/ca/roots").await["TrustDomain"]);
     let service = format!("spiffe://{domain}/ns/default/dc/marker/svc/marker");
     let gateway = format!("spiffe://{domain}/gateway/mesh/dc/marker");
-    let in_json = |uri| signing_request(uri).replace('\r', "").replace('\n', "\\n");
+    let escaped_csr = |uri| signing_request(uri).replace('\r', "").replace('\n', "\\n");
     vec![
         (
             "$TOKEN",
@@ -387,8 +429,8 @@ async fn seed(api: &Api) -> Vec<(&'static str, String)> {
                     .json()["ID"],
             ),
         ),
-        ("$FOR_SERVICE", in_json(&service)),
-        ("$FOR_GATEWAY", in_json(&gateway)),
+        ("$FOR_SERVICE", escaped_csr(&service)),
+        ("$FOR_GATEWAY", escaped_csr(&gateway)),
         ("$SERVICE", service.clone()),
         ("$GATEWAY", gateway.clone()),
     ]
@@ -411,14 +453,18 @@ async fn a_signing_request_cannot_name_more_than_was_authorised() {
         .await;
     let domain = text(&api.read("connect/ca/roots").await["TrustDomain"]);
     let id = |service| format!("spiffe://{domain}/ns/default/dc/east/svc/{service}");
-    for (asked, named, signed) in [
+    for (requested, in_csr, is_signed) in [
         ("web", "web", true),
         ("web", "db", false),
         ("db", "db", false),
     ] {
-        let body = json!({"URI": id(asked), "CSR": signing_request(&id(named))});
+        let body = json!({"URI": id(requested), "CSR": signing_request(&id(in_csr))});
         let reply = api.call_as(&token, "POST", "meshpact/sign", body).await;
-        assert_eq!(reply.status == 200, signed, "{asked} {named}: {reply:?}");
+        assert_eq!(
+            reply.status == 200,
+            is_signed,
+            "{requested} {in_csr}: {reply:?}"
+        );
     }
 }
 
@@ -429,12 +475,12 @@ fn every_route_is_in_the_matrix() {
         include_str!("../../src/server/control/api/routes.rs"),
         include_str!("../../src/server/agent/api/routes.rs")
     );
-    let table = routes.lines().filter_map(|line| {
+    let served = routes.lines().filter_map(|line| {
         let (method, rest) = line.trim().split_once(" \"/v1/")?;
         Some(format!("{method} {}", rest.split('"').next()?))
     });
     // These have tests of their own: they succeed once or never, or need partitions, a file or a dead node.
-    let apart = [
+    let tested_elsewhere = [
         "PUT acl/bootstrap",
         "PUT kv/",
         "GET meshpact/partitions",
@@ -443,33 +489,40 @@ fn every_route_is_in_the_matrix() {
     ];
     let covered = cases()
         .into_iter()
-        .map(|case| case.1)
-        .chain(apart)
+        .map(|case| case.route)
+        .chain(tested_elsewhere)
         .map(String::from);
-    assert_eq!(BTreeSet::from_iter(table), BTreeSet::from_iter(covered));
+    assert_eq!(BTreeSet::from_iter(served), BTreeSet::from_iter(covered));
 }
 
 #[tokio::test]
 async fn each_route_answers_only_the_tokens_that_it_should() {
-    for (access, route, path, body) in cases() {
+    for Case {
+        access,
+        route,
+        path,
+        body,
+    } in cases()
+    {
         let api = Api::guarded(builder("marker")).await;
-        let (values, (method, plain)) = (seed(&api).await, route.split_once(' ').unwrap());
-        let fill = |text: String| {
-            values
+        let placeholders = seed(&api).await;
+        let (method, route_path) = route.split_once(' ').unwrap();
+        let substitute = |text: String| {
+            placeholders
                 .iter()
                 .fold(text, |text, (name, value)| text.replace(name, value))
         };
-        let path = fill(if path.is_empty() { plain } else { path }.into());
+        let path = substitute(if path.is_empty() { route_path } else { path }.into());
         let body = if body.is_null() {
             body
         } else {
-            fill(body.to_string()).into()
+            substitute(body.to_string()).into()
         };
         let tokens = [
             ("no", String::new(), false),
             (
                 "a foreign",
-                api.token_for(
+                api.create_token(
                     "retail",
                     json!({"Policies": [{"Name": "global-management"}]}),
                 )
@@ -478,36 +531,38 @@ async fn each_route_answers_only_the_tokens_that_it_should() {
             ),
             (
                 "a read",
-                api.token("default", &[&RULES.replace('L', "read")]).await,
+                api.token("default", &[&RULES_TEMPLATE.replace('L', "read")])
+                    .await,
                 access != Write,
             ),
             (
                 "a write",
-                api.token("default", &[&RULES.replace('L', "write")]).await,
+                api.token("default", &[&RULES_TEMPLATE.replace('L', "write")])
+                    .await,
                 true,
             ),
         ];
         // A key that has never been asked for gives the store's revision.
         let revision = async || api.get(&format!("kv/{}", fastrand::u64(..))).await.index();
-        for (whose, token, allowed) in tokens {
+        for (description, token, is_allowed) in tokens {
             let before = revision().await;
             let reply = api.call_as(&token, method, &path, body.clone()).await;
-            let as_it_should = match access {
+            let is_as_expected = match access {
                 Open => reply.status == 200,
-                Filtered => allowed == (reply.status == 200 && reply.text.contains("marker")),
-                _ if allowed => reply.status == 200,
+                Filtered => is_allowed == (reply.status == 200 && reply.text.contains("marker")),
+                _ if is_allowed => reply.status == 200,
                 _ => {
-                    reply.status == if path == "txn" { 409 } else { 403 }
-                        && reply.text.contains("Permission denied")
+                    let denied_status = if path == "txn" { 409 } else { 403 };
+                    reply.status == denied_status && reply.text.contains("Permission denied")
                 }
             };
             assert!(
-                as_it_should,
-                "{method} {path} with {whose} token: {reply:?}"
+                is_as_expected,
+                "{method} {path} with {description} token: {reply:?}"
             );
             assert!(
-                allowed || revision().await == before,
-                "{method} {path} with {whose} token wrote"
+                is_allowed || revision().await == before,
+                "{method} {path} with {description} token wrote"
             );
         }
         if access != Open {

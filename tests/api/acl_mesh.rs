@@ -5,40 +5,39 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
-async fn as_service(api: &Api, partition: &str, service: &str) -> Remote {
+async fn connect_as_service(api: &Api, partition: &str, service: &str) -> Remote {
     let token = api
-        .token_for(
+        .create_token(
             partition,
             json!({"ServiceIdentities": [{"ServiceName": service}]}),
         )
         .await;
-    api.remote_as(&token, partition).await
+    api.remote_with_token(&token, partition).await
 }
 
-async fn gateway(api: &Api, partition: &str) -> Gateway {
+async fn start_gateway(api: &Api, partition: &str) -> Gateway {
     let policy = json!({"Name": "gateway", "Rules": r#"mesh = "write"  peering = "read""#});
     api.put(&format!("acl/policy?partition={partition}"), policy)
         .await;
-    let token = json!({"Policies": [{"Name": "gateway"}], "ServiceIdentities": [{"ServiceName": "mesh-gateway"}]});
+    let token = json!({
+        "Policies": [{"Name": "gateway"}],
+        "ServiceIdentities": [{"ServiceName": "mesh-gateway"}],
+    });
     let remote = api
-        .remote_as(&api.token_for(partition, token).await, partition)
+        .remote_with_token(&api.create_token(partition, token).await, partition)
         .await;
     Gateway::builder(&remote).bind("127.0.0.1:0").await.unwrap()
 }
 
 #[tokio::test]
 async fn services_call_across_peers_and_imports_are_filtered() {
-    let (east, west) = (
-        Api::guarded(builder("east")).await,
-        Api::guarded(builder("west")).await,
-    );
-    let _gateway = gateway(&east, "default").await;
+    let east = Api::guarded(builder("east")).await;
+    let west = Api::guarded(builder("west")).await;
+    let _gateway = start_gateway(&east, "default").await;
     peer(&east.cluster, &west.cluster).await;
     share(&east.cluster, "api", "west").await;
-    let (api, web) = (
-        as_service(&east, "default", "api").await,
-        as_service(&west, "default", "web").await,
-    );
+    let api = connect_as_service(&east, "default", "api").await;
+    let web = connect_as_service(&west, "default", "web").await;
     echo_service(&api, "api").await;
     let caller = workload(&web, "web").await;
     eventually(async || can_call(&caller, Target::peer("east", "api")).await).await;
@@ -48,9 +47,9 @@ async fn services_call_across_peers_and_imports_are_filtered() {
         "service:write",
     );
 
-    let all = r#"service_prefix "" { policy = "read" }  node_prefix "" { policy = "read" }"#;
-    let namesake = r#"service "api" { policy = "read" }  node_prefix "" { policy = "read" }"#;
-    for (rules, sees) in [(all, true), (namesake, false), ("", false)] {
+    let read_all = r#"service_prefix "" { policy = "read" }  node_prefix "" { policy = "read" }"#;
+    let read_local_api = r#"service "api" { policy = "read" }  node_prefix "" { policy = "read" }"#;
+    for (rules, is_visible) in [(read_all, true), (read_local_api, false), ("", false)] {
         let token = west.token("default", &[rules]).await;
         for route in [
             "health/service/api",
@@ -63,7 +62,7 @@ async fn services_call_across_peers_and_imports_are_filtered() {
                 .await;
             assert_eq!(
                 reply.json().to_string().contains("api"),
-                sees,
+                is_visible,
                 "{route} under {rules}"
             );
         }
@@ -71,30 +70,26 @@ async fn services_call_across_peers_and_imports_are_filtered() {
 }
 
 #[tokio::test]
-async fn a_workload_sees_of_another_partition_only_what_is_exported_to_its_own() {
+async fn a_workload_sees_only_the_services_that_another_partition_exports_to_it() {
     let api = Api::guarded(builder("east")).await;
-    let (stock, web) = (
-        as_service(&api, "retail", "stock").await,
-        as_service(&api, "bank", "web").await,
-    );
+    let stock = connect_as_service(&api, "retail", "stock").await;
+    let web = connect_as_service(&api, "bank", "web").await;
     echo_service(&stock, "stock").await;
     api.put(
         "agent/service/register?partition=retail",
         json!({"Name": "ledger"}),
     )
     .await;
-    let (caller, target) = (
-        workload(&web, "web").await,
-        Target::from("stock").partition("retail"),
-    );
-    let mut seen = web
+    let caller = workload(&web, "web").await;
+    let target = Target::from("stock").partition("retail");
+    let mut visible_services = web
         .partition("retail")
         .unwrap()
         .catalog()
         .services()
         .await
         .unwrap();
-    assert!(seen.get().is_empty());
+    assert!(visible_services.get().is_empty());
 
     let retail = api.cluster.partition("retail").unwrap();
     retail
@@ -108,9 +103,12 @@ async fn a_workload_sees_of_another_partition_only_what_is_exported_to_its_own()
         .await
         .unwrap();
     eventually(async || can_call(&caller, target.clone()).await).await;
-    let names = soon(seen.wait_for(|names| !names.is_empty())).await;
+    let names = soon(visible_services.wait_for(|names| !names.is_empty())).await;
     assert_eq!(
-        Vec::from_iter(names.iter().map(|key| key.name.as_str())),
+        names
+            .iter()
+            .map(|key| key.name.as_str())
+            .collect::<Vec<_>>(),
         ["stock"]
     );
 }
@@ -121,7 +119,7 @@ async fn a_sidecar_finds_its_address_with_its_services_token() {
     let sidecar = json!({"Port": 1, "Check": {"TTL": "1h"}});
     api.register(json!({"Name": "web", "Connect": {"SidecarService": sidecar}}))
         .await;
-    let registration = as_service(&api, "default", "web")
+    let registration = connect_as_service(&api, "default", "web")
         .await
         .sidecar_for("web")
         .await
@@ -133,11 +131,10 @@ async fn a_sidecar_finds_its_address_with_its_services_token() {
 #[tokio::test]
 async fn a_gateway_with_its_own_token_relays_to_another_partition() {
     let api = Api::guarded(builder("east")).await;
-    let (near, _far) = (gateway(&api, "bank").await, gateway(&api, "retail").await);
-    let (bank, retail) = (
-        api.cluster.partition("bank").unwrap(),
-        api.cluster.partition("retail").unwrap(),
-    );
+    let bank_gateway = start_gateway(&api, "bank").await;
+    let _retail_gateway = start_gateway(&api, "retail").await;
+    let bank = api.cluster.partition("bank").unwrap();
+    let retail = api.cluster.partition("retail").unwrap();
     configure(
         &bank,
         [json!({"Kind": "proxy-defaults", "Name": "global", "MeshGateway": {"Mode": "local"}})],
@@ -154,11 +151,9 @@ async fn a_gateway_with_its_own_token_relays_to_another_partition() {
         .allow(Source::from("web").partition("bank"), "stock")
         .await
         .unwrap();
-    let (caller, target) = (
-        workload(&*as_service(&api, "bank", "web").await, "web").await,
-        Target::from("stock").partition("retail"),
-    );
+    let caller = workload(&*connect_as_service(&api, "bank", "web").await, "web").await;
+    let target = Target::from("stock").partition("retail");
     eventually(async || can_call(&caller, target.clone()).await).await;
-    near.shutdown(std::time::Duration::ZERO).await;
+    bank_gateway.shutdown(std::time::Duration::ZERO).await;
     assert!(!can_call(&caller, target).await);
 }

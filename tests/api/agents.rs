@@ -11,9 +11,9 @@ use meshpact::{
 use serde_json::{Value, json};
 
 use crate::{
-    dns::{ask, data},
+    dns::{query_over_tcp, record_data},
     harness::*,
-    sessions::{is_alive, session},
+    sessions::{create_session, is_alive},
     support::*,
 };
 
@@ -22,7 +22,7 @@ const GATEWAY_NODE: &str = "127.0.0.1";
 const AGENT_RULES: &str = r#"node "n1" { policy = "write" }
     node_prefix "" { policy = "read" }  service_prefix "" { policy = "read" }"#;
 
-async fn agent_with(
+async fn try_start_agent(
     server: &Api,
     servers: RemoteBuilder,
     store: &MemoryStore,
@@ -41,42 +41,52 @@ async fn agent_with(
 }
 
 /// With the link over which it reaches `server`.
-async fn agent(server: &Api, store: &MemoryStore) -> (Api, Link) {
+async fn start_linked_agent(server: &Api, store: &MemoryStore) -> (Api, Link) {
     let link = Link::to(server.address()).await;
     let mut servers = Remote::builder().address(link.address());
     if !server.admin.is_empty() {
         servers = servers.token(&server.token("default", &[AGENT_RULES]).await);
     }
     (
-        agent_with(server, servers, store, "n1").await.unwrap(),
+        try_start_agent(server, servers, store, "n1").await.unwrap(),
         link,
     )
 }
 
-fn service(name: &str) -> Value {
+fn passing_service(name: &str) -> Value {
     json!({"Name": name, "Port": 80, "Check": {"TTL": "1h", "Status": "passing"}})
 }
 
-async fn statuses(api: &Api, service: &str) -> Value {
-    api.column(&format!("health/checks/{service}"), "/Status")
+async fn check_statuses(api: &Api, service: &str) -> Value {
+    api.list_field(&format!("health/checks/{service}"), "/Status")
         .await
 }
 
-async fn addresses(api: &Api, name: &str) -> Vec<String> {
-    data(&ask(api, name, A).await.answers)
+async fn resolve(api: &Api, name: &str) -> Vec<String> {
+    record_data(&query_over_tcp(api, name, A).await.answers)
 }
 
-async fn has_stored_a_view_of(name: &str, store: &MemoryStore) {
-    let has_it = |entry: &Entry| String::from_utf8_lossy(&entry.value).contains(name);
-    eventually(async || store.snapshot().await.unwrap().entries.iter().any(has_it)).await;
+async fn wait_for_stored_view(name: &str, store: &MemoryStore) {
+    let mentions_name = |entry: &Entry| String::from_utf8_lossy(&entry.value).contains(name);
+    eventually(async || {
+        store
+            .snapshot()
+            .await
+            .unwrap()
+            .entries
+            .iter()
+            .any(mentions_name)
+    })
+    .await;
 }
 
 #[tokio::test]
-async fn bodies_that_it_has_no_room_to_keep_are_passed_on_as_they_come() {
+async fn request_bodies_beyond_the_buffering_limit_are_streamed_to_the_server() {
     use tokio::io::AsyncWriteExt;
 
     let server = Api::start("east").await;
-    let ((agent, _link), mut slow) = (agent(&server, &MemoryStore::new()).await, Vec::new());
+    let (agent, _link) = start_linked_agent(&server, &MemoryStore::new()).await;
+    let mut slow_clients = Vec::new();
     for number in 0..140 {
         let mut socket = tokio::net::TcpStream::connect(agent.address())
             .await
@@ -88,52 +98,49 @@ async fn bodies_that_it_has_no_room_to_keep_are_passed_on_as_they_come() {
             .write_all(format!("{head}\r\n\r\nx").as_bytes())
             .await
             .unwrap();
-        slow.push(socket);
+        slow_clients.push(socket);
     }
     assert_eq!(agent.put("kv/quick", "xy".into()).await, true);
-    for socket in slow {
-        assert_eq!(raw_http(socket, "y").await.0, 200);
+    for socket in slow_clients {
+        let (status, _) = raw_http(socket, "y").await;
+        assert_eq!(status, 200);
     }
     assert_eq!(
-        server.column("kv/?recurse", "/Value").await,
+        server.list_field("kv/?recurse", "/Value").await,
         json!(vec!["eHk="; 141])
     );
 }
 
 #[tokio::test]
-async fn it_keeps_its_node_runs_its_checks_and_passes_on_the_rest() {
+async fn an_agent_syncs_its_node_runs_its_checks_and_forwards_other_requests() {
     let server = Api::start("east").await;
-    let (agent, _link) = agent(&server, &MemoryStore::new()).await;
-    agent.register(service("web")).await;
+    let (agent, _link) = start_linked_agent(&server, &MemoryStore::new()).await;
+    agent.register(passing_service("web")).await;
     assert_eq!(
-        server.column("catalog/service/web", "/Node").await,
+        server.list_field("catalog/service/web", "/Node").await,
         json!(["n1"])
     );
     assert_eq!(server.read("agent/services").await, json!({}));
     agent.put("agent/check/warn/service:web", Value::Null).await;
-    assert_eq!(statuses(&server, "web").await, json!(["warning"]));
+    assert_eq!(check_statuses(&server, "web").await, json!(["warning"]));
 
     let (socket, address) = closed_port();
     agent
         .register(json!({"Name": "db", "Check": {"TCP": address, "Interval": "1s"}}))
         .await;
     let _listener = socket.listen(1).unwrap();
-    eventually(async || statuses(&server, "db").await == json!(["passing"])).await;
+    eventually(async || check_statuses(&server, "db").await == json!(["passing"])).await;
 
     agent.put("kv/a", json!("1")).await;
-    let parked = format!("kv/a?raw&index={}", agent.get("kv/a").await.index());
+    let blocking_path = format!("kv/a?raw&index={}", agent.get("kv/a").await.index());
+    let (reply, _) = tokio::join!(agent.get(&blocking_path), server.put("kv/a", json!("2")));
+    assert_eq!(reply.text, "2");
     assert_eq!(
-        tokio::join!(agent.get(&parked), server.put("kv/a", json!("2")))
-            .0
-            .text,
-        "2"
-    );
-    assert_eq!(
-        agent.column("agent/members", "/Tags/role").await,
+        agent.list_field("agent/members", "/Tags/role").await,
         json!(["consul", "node"])
     );
     assert_eq!(agent.read("agent/self").await["Config"]["Server"], false);
-    assert_eq!(addresses(&agent, "web.service.consul").await, ["10.0.0.7"]);
+    assert_eq!(resolve(&agent, "web.service.consul").await, ["10.0.0.7"]);
 
     // The agent's word is final.
     server
@@ -142,7 +149,7 @@ async fn it_keeps_its_node_runs_its_checks_and_passes_on_the_rest() {
             json!({"Node": "n1", "ServiceID": "web"}),
         )
         .await;
-    eventually(async || statuses(&server, "web").await == json!(["warning"])).await;
+    eventually(async || check_statuses(&server, "web").await == json!(["warning"])).await;
     agent.put("agent/service/deregister/web", Value::Null).await;
     assert_eq!(server.read("catalog/service/web").await, json!([]));
     let alias = json!({"Name": "far", "AliasNode": "other"});
@@ -155,7 +162,7 @@ async fn it_keeps_its_node_runs_its_checks_and_passes_on_the_rest() {
 #[tokio::test]
 async fn a_workload_runs_through_an_agent() {
     let server = Api::start("east").await;
-    let (agent, link) = agent(&server, &MemoryStore::new()).await;
+    let (agent, link) = start_linked_agent(&server, &MemoryStore::new()).await;
     let remote = agent.remote().await;
     remote.intentions().allow("web", "db").await.unwrap();
     echo_service(&remote, "db").await;
@@ -170,49 +177,53 @@ async fn a_workload_runs_through_an_agent() {
 }
 
 #[tokio::test]
-async fn a_killed_agents_instances_go_critical_in_the_peer_and_a_leaving_ones_go_at_once() {
-    let (server, west, store) = (
-        Api::start("east").await,
-        cluster("west").await,
-        MemoryStore::new(),
-    );
+async fn a_peer_sees_instances_turn_critical_when_an_agent_dies_and_vanish_when_it_leaves() {
+    let server = Api::start("east").await;
+    let west = cluster("west").await;
+    let store = MemoryStore::new();
     peer(&server.cluster, &west).await;
     share(&server.cluster, "web", "west").await;
-    let imported = async |wanted: &[Health]| {
+    let wait_for_imported_health = async |expected: &[Health]| {
         let instances = west.catalog().instances(Target::peer("east", "web")).await;
-        until(instances, |all| {
-            all.iter().map(|it| it.health()).eq(wanted.iter().copied())
+        until(instances, |instances| {
+            instances
+                .iter()
+                .map(|instance| instance.health())
+                .eq(expected.iter().copied())
         })
         .await;
     };
-    let (first, _link) = agent(&server, &store).await;
-    first.register(service("web")).await;
-    let held = session(&first, Value::Null).await;
+    let (agent, _link) = start_linked_agent(&server, &store).await;
+    agent.register(passing_service("web")).await;
+    let session_id = create_session(&agent, Value::Null).await;
     assert_eq!(
-        server.read(&format!("session/info/{held}")).await[0]["Node"],
+        server.read(&format!("session/info/{session_id}")).await[0]["Node"],
         "n1"
     );
-    imported(&[Health::Passing]).await;
+    wait_for_imported_health(&[Health::Passing]).await;
     server
         .call("PUT", "agent/force-leave/n1", Value::Null)
         .await
         .is(409, "is running");
 
-    let killed = Instant::now();
-    drop(first);
-    imported(&[Health::Critical]).await;
-    assert!(killed.elapsed() < Duration::from_secs(10));
-    eventually(async || server.column("agent/members", "/Status").await == json!([1, 4])).await;
-    eventually(async || !is_alive(&server, &held).await).await;
+    let killed_at = Instant::now();
+    drop(agent);
+    wait_for_imported_health(&[Health::Critical]).await;
+    assert!(killed_at.elapsed() < Duration::from_secs(10));
+    eventually(async || server.list_field("agent/members", "/Status").await == json!([1, 4])).await;
+    eventually(async || !is_alive(&server, &session_id).await).await;
 
-    let (second, _link) = agent(&server, &store).await;
-    imported(&[Health::Passing]).await;
-    second.server.shutdown(Duration::from_secs(5)).await;
+    let (restarted_agent, _link) = start_linked_agent(&server, &store).await;
+    wait_for_imported_health(&[Health::Passing]).await;
+    restarted_agent
+        .server
+        .shutdown(Duration::from_secs(5))
+        .await;
     assert_eq!(
-        server.column("catalog/nodes", "/Node").await,
+        server.list_field("catalog/nodes", "/Node").await,
         json!([GATEWAY_NODE, "east-server"])
     );
-    imported(&[]).await;
+    wait_for_imported_health(&[]).await;
 }
 
 #[tokio::test]
@@ -224,46 +235,51 @@ async fn a_dead_node_is_removed_by_an_operator_or_after_three_days() {
             &[r#"operator = "read"  node_prefix "" { policy = "write" }"#],
         )
         .await;
-    let state = json!({"AgentID": "1", "Address": "10.0.0.1", "Port": 1, "Version": "", "Checks": [], "Services": []});
+    let state = json!({
+        "AgentID": "1",
+        "Address": "10.0.0.1",
+        "Port": 1,
+        "Version": "",
+        "Checks": [],
+        "Services": [],
+    });
     for node in ["n1", "n2"] {
         server
             .put(&format!("meshpact/node/{node}"), state.clone())
             .await;
     }
     let clock = Clock::stop();
-    let members_become = async |step, wanted: f64| {
-        let failed = eventually(async || {
+    let wait_for_failed_members = async |step, expected: f64| {
+        let count_matches = eventually(async || {
             sample(
                 server.server.metrics(),
                 "meshpact_members{status=\"failed\"}",
-            ) == wanted
+            ) == expected
         });
-        clock.run(step, failed).await;
+        clock.run(step, count_matches).await;
     };
-    members_become(Duration::from_secs(1), 2.0).await;
+    wait_for_failed_members(Duration::from_secs(1), 2.0).await;
     server
         .call_as(&reader, "PUT", "agent/force-leave/n1", Value::Null)
         .await
         .is(403, "operator:write");
     server.put("agent/force-leave/n1", Value::Null).await;
     assert_eq!(
-        server.column("catalog/nodes", "/Node").await,
+        server.list_field("catalog/nodes", "/Node").await,
         json!([GATEWAY_NODE, "east-server", "n2"])
     );
-    members_become(Duration::from_secs(3600), 0.0).await;
+    wait_for_failed_members(Duration::from_secs(3600), 0.0).await;
     assert_eq!(
-        server.column("catalog/nodes", "/Node").await,
+        server.list_field("catalog/nodes", "/Node").await,
         json!([GATEWAY_NODE, "east-server"])
     );
 }
 
 #[tokio::test]
-async fn with_every_server_down_it_answers_from_its_last_view_even_after_a_restart() {
-    let (server, west, store) = (
-        Api::start("east").await,
-        cluster("west").await,
-        MemoryStore::new(),
-    );
+async fn an_agent_serves_its_last_view_while_the_servers_are_down_even_after_a_restart() {
+    let server = Api::start("east").await;
+    let west = cluster("west").await;
+    let store = MemoryStore::new();
     peer(&server.cluster, &west).await;
     west.catalog().register(instance("far", 1)).await.unwrap();
     share(&west, "far", "east").await;
@@ -271,15 +287,12 @@ async fn with_every_server_down_it_answers_from_its_last_view_even_after_a_resta
     server
         .register(json!({"Name": "unasked", "Address": "10.0.0.2"}))
         .await;
-    let (agent, link) = agent(&server, &store).await;
-    has_stored_a_view_of("unasked", &store).await;
+    let (agent, link) = start_linked_agent(&server, &store).await;
+    wait_for_stored_view("unasked", &store).await;
     server
         .register(json!({"Name": "asked", "Address": "10.0.0.3"}))
         .await;
-    assert_eq!(
-        addresses(&agent, "asked.service.consul").await,
-        ["10.0.0.3"]
-    );
+    assert_eq!(resolve(&agent, "asked.service.consul").await, ["10.0.0.3"]);
     link.cut();
 
     for (name, address) in [
@@ -288,13 +301,10 @@ async fn with_every_server_down_it_answers_from_its_last_view_even_after_a_resta
         ("unasked.service", "10.0.0.2"),
         ("far.service.west.peer", "10.0.0.1"),
     ] {
-        assert_eq!(
-            addresses(&agent, &format!("{name}.consul")).await,
-            [address]
-        );
+        assert_eq!(resolve(&agent, &format!("{name}.consul")).await, [address]);
     }
     assert_eq!(
-        ask(&agent, "absent.service.consul", A)
+        query_over_tcp(&agent, "absent.service.consul", A)
             .await
             .metadata
             .response_code,
@@ -317,7 +327,7 @@ async fn with_every_server_down_it_answers_from_its_last_view_even_after_a_resta
     );
 
     drop(agent);
-    let agent = agent_with(
+    let agent = try_start_agent(
         &server,
         Remote::builder().address(link.address()),
         &store,
@@ -326,82 +336,87 @@ async fn with_every_server_down_it_answers_from_its_last_view_even_after_a_resta
     .await
     .unwrap();
     assert_eq!(
-        addresses(&agent, "unasked.service.consul").await,
+        resolve(&agent, "unasked.service.consul").await,
         ["10.0.0.2"]
     );
-    agent.register(service("meanwhile")).await;
-    let parked = format!(
+    agent.register(passing_service("meanwhile")).await;
+    let blocking_path = format!(
         "health/service/meanwhile?index={}",
         agent.get("health/service/meanwhile").await.index()
     );
-    let (woken, ()) = tokio::join!(agent.get(&parked), async { link.lead_to(server.address()) });
-    assert_eq!(woken.headers["x-consul-knownleader"], "true");
-    eventually(async || statuses(&server, "meanwhile").await == json!(["passing"])).await;
+    let (reply, ()) = tokio::join!(agent.get(&blocking_path), async {
+        link.lead_to(server.address())
+    });
+    assert_eq!(reply.headers["x-consul-knownleader"], "true");
+    eventually(async || check_statuses(&server, "meanwhile").await == json!(["passing"])).await;
 }
 
 #[tokio::test]
-async fn it_restores_its_registrations_to_servers_that_have_lost_them() {
+async fn an_agent_restores_its_registrations_to_servers_that_have_lost_them() {
     let server = Api::start("east").await;
-    let (agent, link) = agent(&server, &MemoryStore::new()).await;
-    agent.register(service("web")).await;
+    let (agent, link) = start_linked_agent(&server, &MemoryStore::new()).await;
+    agent.register(passing_service("web")).await;
     agent
         .put("agent/maintenance?enable=true", Value::Null)
         .await;
-    let fresh = Api::start("east").await;
-    link.lead_to(fresh.address());
-    eventually(async || statuses(&fresh, "web").await == json!(["passing"])).await;
+    let empty_server = Api::start("east").await;
+    link.lead_to(empty_server.address());
+    eventually(async || check_statuses(&empty_server, "web").await == json!(["passing"])).await;
     assert_eq!(
-        fresh.column("health/state/critical", "/CheckID").await,
+        empty_server
+            .list_field("health/state/critical", "/CheckID")
+            .await,
         json!(["_node_maintenance"])
     );
 }
 
 #[tokio::test]
-async fn it_leaves_a_frozen_server_and_takes_its_waiting_queries_along() {
+async fn an_agent_fails_over_from_a_frozen_server_with_its_blocking_queries() {
     let server = Api::start("east").await;
     let link = Link::to(server.address()).await;
     let servers = Remote::builder().address(format!("{},{}", link.address(), server.address()));
-    let agent = agent_with(&server, servers, &MemoryStore::new(), "n1")
+    let agent = try_start_agent(&server, servers, &MemoryStore::new(), "n1")
         .await
         .unwrap();
-    let parked = format!("kv/a?raw&index={}", agent.get("kv/a").await.index());
+    let blocking_path = format!("kv/a?raw&index={}", agent.get("kv/a").await.index());
     link.stall();
-    assert_eq!(
-        tokio::join!(agent.get(&parked), server.put("kv/a", json!("1")))
-            .0
-            .text,
-        "1"
-    );
+    let (reply, _) = tokio::join!(agent.get(&blocking_path), server.put("kv/a", json!("1")));
+    assert_eq!(reply.text, "1");
     assert_eq!(server.read("health/state/critical").await, json!([]));
 }
 
 #[tokio::test]
-async fn a_request_has_the_rights_of_its_own_token_and_never_the_agents() {
+async fn a_request_is_authorized_by_its_own_token_and_never_by_the_agents_token() {
     let server = Api::guarded(builder("east")).await;
-    let web = server
-        .token_for(
+    let web_token = server
+        .create_token(
             "default",
             json!({"ServiceIdentities": [{"ServiceName": "web"}]}),
         )
         .await;
-    let unseen = server
-        .token_for(
+    let uncached_token = server
+        .create_token(
             "default",
             json!({"ServiceIdentities": [{"ServiceName": "web"}]}),
         )
         .await;
-    let (agent, link) = agent(&server, &MemoryStore::new()).await;
+    let (agent, link) = start_linked_agent(&server, &MemoryStore::new()).await;
     let register = async |token: &str, name: &str| {
         agent
-            .call_as(token, "PUT", "agent/service/register", service(name))
+            .call_as(
+                token,
+                "PUT",
+                "agent/service/register",
+                passing_service(name),
+            )
             .await
     };
     register("", "web").await.is(403, "service:write");
-    register(&web, "db").await.is(403, "service:write");
+    register(&web_token, "db").await.is(403, "service:write");
     register("unknown", "web").await.is(403, "ACL not found");
-    register(&web, "web").await.json();
-    assert_eq!(statuses(&server, "web").await, json!(["passing"]));
-    let anonymous = async || {
+    register(&web_token, "web").await.json();
+    assert_eq!(check_statuses(&server, "web").await, json!(["passing"]));
+    let read_anonymously = async || {
         agent
             .call_as("", "GET", "health/service/web", Value::Null)
             .await
@@ -409,42 +424,47 @@ async fn a_request_has_the_rights_of_its_own_token_and_never_the_agents() {
     };
     assert_eq!(
         (
-            anonymous().await,
-            addresses(&agent, "web.service.consul").await
+            read_anonymously().await,
+            resolve(&agent, "web.service.consul").await
         ),
         (json!([]), vec![])
     );
     assert_eq!(
-        agent.column("health/service/web", "/Node/Node").await,
+        agent.list_field("health/service/web", "/Node/Node").await,
         json!(["n1"])
     );
 
     link.cut();
     agent
-        .call_as(&web, "PUT", "agent/check/fail/service:web", Value::Null)
+        .call_as(
+            &web_token,
+            "PUT",
+            "agent/check/fail/service:web",
+            Value::Null,
+        )
         .await
         .json();
     assert_eq!(
         agent
-            .call_as(&web, "GET", "health/service/web", Value::Null)
+            .call_as(&web_token, "GET", "health/service/web", Value::Null)
             .await
             .json()[0]["Node"]["Node"],
         "n1"
     );
     assert_eq!(
         (
-            anonymous().await,
-            addresses(&agent, "web.service.consul").await
+            read_anonymously().await,
+            resolve(&agent, "web.service.consul").await
         ),
         (json!([]), vec![])
     );
-    register(&unseen, "web")
+    register(&uncached_token, "web")
         .await
         .is(503, "has not seen the token");
 
     // Health is the node's to report, even once the service's token has gone.
     let accessor = server
-        .call_as(&web, "GET", "acl/token/self", Value::Null)
+        .call_as(&web_token, "GET", "acl/token/self", Value::Null)
         .await
         .json()["AccessorID"]
         .take();
@@ -457,8 +477,8 @@ async fn a_request_has_the_rights_of_its_own_token_and_never_the_agents() {
         .await
         .json();
     link.lead_to(server.address());
-    eventually(async || statuses(&server, "web").await == json!(["critical"])).await;
-    register(&web, "web").await.is(403, "ACL not found");
+    eventually(async || check_statuses(&server, "web").await == json!(["critical"])).await;
+    register(&web_token, "web").await.is(403, "ACL not found");
 }
 
 #[tokio::test]
@@ -467,14 +487,21 @@ async fn a_nodes_token_alone_cannot_add_a_service_or_touch_another_node() {
     let token = server.token("default", &[AGENT_RULES]).await;
     let services =
         json!([{"Service": {"ID": "db", "Service": "db"}, "Checks": [], "Token": token}]);
-    let state = json!({"AgentID": "1", "Address": "10.0.0.1", "Port": 1, "Version": "", "Checks": [], "Services": services});
+    let state = json!({
+        "AgentID": "1",
+        "Address": "10.0.0.1",
+        "Port": 1,
+        "Version": "",
+        "Checks": [],
+        "Services": services,
+    });
     let receipt = server
         .call_as(&token, "PUT", "meshpact/node/n1", state.clone())
         .await
         .json();
     assert!(text(&receipt["Refused"]["db"]).contains("service:write"));
     assert_eq!(server.read("catalog/service/db").await, json!([]));
-    let checks = [
+    let invalid_checks = [
         (json!([{}]), 400, "CheckID: is required"),
         (json!([{"CheckID": "a"}, {"CheckID": "a"}]), 400, "twice"),
         (
@@ -488,13 +515,13 @@ async fn a_nodes_token_alone_cannot_add_a_service_or_touch_another_node() {
             "64 checks",
         ),
     ];
-    for (checks, status, words) in checks {
+    for (checks, status, message) in invalid_checks {
         let mut state = state.clone();
         state["Checks"] = checks;
         server
             .call_as(&token, "PUT", "meshpact/node/n1", state)
             .await
-            .is(status, words);
+            .is(status, message);
     }
     server
         .call_as(&token, "PUT", "meshpact/node/n2", state)
@@ -503,11 +530,12 @@ async fn a_nodes_token_alone_cannot_add_a_service_or_touch_another_node() {
 }
 
 #[tokio::test]
-async fn a_name_or_a_store_that_is_anothers_is_refused() {
-    let (server, store) = (Api::start("east").await, MemoryStore::new());
-    let (_agent, _link) = agent(&server, &store).await;
+async fn a_node_name_or_a_store_that_belongs_to_another_node_is_refused() {
+    let server = Api::start("east").await;
+    let store = MemoryStore::new();
+    let (_agent, _link) = start_linked_agent(&server, &store).await;
     let start = async |store: &MemoryStore, node| {
-        agent_with(
+        try_start_agent(
             &server,
             Remote::builder().address(server.address()),
             store,
@@ -516,18 +544,18 @@ async fn a_name_or_a_store_that_is_anothers_is_refused() {
         .await
         .map(drop)
     };
-    let unused = MemoryStore::new();
+    let unused_store = MemoryStore::new();
     refused(
-        start(&unused, "N1").await,
+        start(&unused_store, "N1").await,
         ErrorKind::Conflict,
         "another agent is running",
     );
     refused(
-        start(&unused, "east-server").await,
+        start(&unused_store, "east-server").await,
         ErrorKind::Conflict,
         "is a server",
     );
-    start(&unused, "n2").await.unwrap();
+    start(&unused_store, "n2").await.unwrap();
     refused(
         start(&store, "n3").await,
         ErrorKind::Conflict,
@@ -538,42 +566,46 @@ async fn a_name_or_a_store_that_is_anothers_is_refused() {
         ErrorKind::Conflict,
         "an agent's",
     );
-    let servers = MemoryStore::new();
+    let server_store = MemoryStore::new();
     builder("west")
-        .store(servers.clone())
+        .store(server_store.clone())
         .start()
         .await
         .unwrap();
     refused(
-        start(&servers, "n4").await,
+        start(&server_store, "n4").await,
         ErrorKind::Conflict,
         "a server's",
     );
 }
 
 #[tokio::test]
-async fn it_belongs_to_one_partition() {
+async fn an_agent_belongs_to_one_partition() {
     let server = Api::start("east").await;
     let servers = Remote::builder()
         .address(server.address())
         .partition("retail");
-    let agent = agent_with(&server, servers, &MemoryStore::new(), "n1")
+    let agent = try_start_agent(&server, servers, &MemoryStore::new(), "n1")
         .await
         .unwrap();
-    agent.register(service("stock")).await;
+    agent.register(passing_service("stock")).await;
     assert_eq!(
-        agent.column("catalog/service/stock", "/Node").await,
+        agent.list_field("catalog/service/stock", "/Node").await,
         json!(["n1"])
     );
     assert_eq!(server.read("catalog/service/stock").await, json!([]));
     assert_eq!(
         server
-            .column("catalog/service/stock?partition=retail", "/Node")
+            .list_field("catalog/service/stock?partition=retail", "/Node")
             .await,
         json!(["n1"])
     );
     agent
-        .call("PUT", "agent/service/register?partition=bank", service("x"))
+        .call(
+            "PUT",
+            "agent/service/register?partition=bank",
+            passing_service("x"),
+        )
         .await
         .is(400, "retail");
     assert_eq!(
@@ -581,22 +613,23 @@ async fn it_belongs_to_one_partition() {
         json!([])
     );
     assert_eq!(
-        addresses(&agent, "east-server.node.consul").await,
+        resolve(&agent, "east-server.node.consul").await,
         ["127.0.0.1"]
     );
 }
 
 #[tokio::test]
-async fn a_restart_does_not_make_its_view_look_young() {
-    let (server, store) = (Api::start("east").await, MemoryStore::new());
+async fn a_restart_does_not_reset_the_age_of_an_agents_view() {
+    let server = Api::start("east").await;
+    let store = MemoryStore::new();
     server.register(json!({"Name": "elsewhere"})).await;
-    let (agent, link) = agent(&server, &store).await;
-    has_stored_a_view_of("elsewhere", &store).await;
+    let (agent, link) = start_linked_agent(&server, &store).await;
+    wait_for_stored_view("elsewhere", &store).await;
     link.cut();
     drop(agent);
     Clock::stop().advance(Duration::from_secs(86_400)).await;
     tokio::time::resume();
-    let agent = agent_with(
+    let agent = try_start_agent(
         &server,
         Remote::builder().address(link.address()),
         &store,
@@ -608,28 +641,29 @@ async fn a_restart_does_not_make_its_view_look_young() {
 }
 
 #[tokio::test]
-async fn while_the_servers_are_away_it_honours_only_tokens_that_were_in_use() {
+async fn an_agent_honours_only_recently_used_tokens_while_the_servers_are_down() {
     let server = Api::guarded(builder("east")).await;
-    let web = || {
-        server.token_for(
+    let create_web_token = || {
+        server.create_token(
             "default",
             json!({"ServiceIdentities": [{"ServiceName": "web"}]}),
         )
     };
-    let ((old, recent), (agent, link)) = (
-        tokio::join!(web(), web()),
-        agent(&server, &MemoryStore::new()).await,
-    );
+    let (old_token, recent_token) = tokio::join!(create_web_token(), create_web_token());
+    let (agent, link) = start_linked_agent(&server, &MemoryStore::new()).await;
     let look_up = async |token: &str| {
         agent
             .call_as(token, "GET", "health/service/web", Value::Null)
             .await
     };
-    look_up(&old).await.json();
+    look_up(&old_token).await.json();
     Clock::stop().advance(Duration::from_secs(7200)).await;
     tokio::time::resume();
-    eventually(async || look_up(&recent).await.headers["x-consul-knownleader"] == "true").await;
+    eventually(async || look_up(&recent_token).await.headers["x-consul-knownleader"] == "true")
+        .await;
     link.cut();
-    look_up(&recent).await.json();
-    look_up(&old).await.is(503, "has not seen the token lately");
+    look_up(&recent_token).await.json();
+    look_up(&old_token)
+        .await
+        .is(503, "has not seen the token lately");
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::{harness::*, support::*};
 
 #[tokio::test]
-async fn every_answer_has_an_index_above_zero() {
+async fn every_response_has_an_index_above_zero() {
     let api = Api::start("east").await;
     for (status, paths) in [
         (
@@ -46,7 +46,7 @@ async fn every_answer_has_an_index_above_zero() {
 }
 
 #[tokio::test]
-async fn index_and_wait_are_checked_and_a_future_index_waits() {
+async fn index_and_wait_are_validated_and_a_future_index_blocks() {
     let api = Api::start("east").await;
     for (query, field) in [
         ("index=x", "index"),
@@ -80,7 +80,8 @@ async fn only_a_change_of_the_result_moves_its_index() {
     api.register(json!({"Name": "db", "Check": {"TTL": "1h"}}))
         .await;
     api.put("agent/check/pass/service:db", Value::Null).await;
-    let (index, start) = (api.get("health/service/db").await.index(), Instant::now());
+    let index = api.get("health/service/db").await.index();
+    let start = Instant::now();
     let path = format!("health/service/db?index={index}&wait=300ms");
     let (reply, ()) = tokio::join!(api.get(&path), async {
         api.register(json!({"Name": "web"})).await;
@@ -98,7 +99,7 @@ async fn only_a_change_of_the_result_moves_its_index() {
 }
 
 #[tokio::test]
-async fn the_index_does_not_go_back_over_a_restart() {
+async fn the_index_does_not_decrease_across_a_restart() {
     let store = MemoryStore::new();
     let api = Api::of(builder("east").store(store.clone())).await;
     for port in 1..10 {
@@ -117,7 +118,7 @@ async fn the_index_does_not_go_back_over_a_restart() {
 }
 
 #[tokio::test]
-async fn parked_queries_hold_up_neither_writes_nor_shutdown() {
+async fn blocking_queries_delay_neither_writes_nor_shutdown() {
     let api = Api::start("east").await;
     let path = format!(
         "health/service/db?index={}",
@@ -143,13 +144,14 @@ async fn parked_queries_hold_up_neither_writes_nor_shutdown() {
 }
 
 #[tokio::test]
-async fn a_registration_is_watched_by_its_hash() {
+async fn a_query_for_a_registration_blocks_on_its_content_hash() {
     let api = Api::start("east").await;
     api.register(json!({"Name": "db", "Port": 1})).await;
     let first = api.get("agent/service/db").await;
     let hash = first.headers["x-consul-contenthash"].to_str().unwrap();
     assert_eq!(first.json()["ContentHash"], hash);
-    let (path, start) = (format!("agent/service/db?hash={hash}"), Instant::now());
+    let path = format!("agent/service/db?hash={hash}");
+    let start = Instant::now();
     assert_eq!(api.read(&format!("{path}&wait=100ms")).await, first.json());
     assert!(start.elapsed() >= Duration::from_millis(100));
     let (second, ()) = tokio::join!(

@@ -4,9 +4,11 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
-fn on_node(node: &str, tags: &[&str], status: &str) -> Value {
+fn db_on_node(node: &str, tags: &[&str], status: &str) -> Value {
     json!({
-        "Node": node, "Address": "127.0.0.1", "NodeMeta": {"rack": node},
+        "Node": node,
+        "Address": "127.0.0.1",
+        "NodeMeta": {"rack": node},
         "Service": {"Service": "db", "Port": 1, "Tags": tags},
         "Check": {"CheckID": "up", "ServiceID": "db", "Status": status},
     })
@@ -16,11 +18,11 @@ fn on_node(node: &str, tags: &[&str], status: &str) -> Value {
 async fn health_is_selected_by_status_tag_and_node() {
     let api = Api::start("east").await;
     assert_eq!(
-        api.put("catalog/register", on_node("a", &["x", "y"], "passing"))
+        api.put("catalog/register", db_on_node("a", &["x", "y"], "passing"))
             .await,
         true
     );
-    api.put("catalog/register", on_node("b", &["x"], "warning"))
+    api.put("catalog/register", db_on_node("b", &["x"], "warning"))
         .await;
     for (query, nodes) in [
         ("DB", json!(["a", "b"])),
@@ -30,7 +32,7 @@ async fn health_is_selected_by_status_tag_and_node() {
         ("db?node-meta=rack:b", json!(["b"])),
     ] {
         assert_eq!(
-            api.column(&format!("health/service/{query}"), "/Node/Node")
+            api.list_field(&format!("health/service/{query}"), "/Node/Node")
                 .await,
             nodes,
             "{query}"
@@ -41,14 +43,18 @@ async fn health_is_selected_by_status_tag_and_node() {
         json!({"consul": [], "db": ["x", "y"], "mesh-gateway": []})
     );
     assert_eq!(
-        api.column("catalog/service/db", "/ServicePort").await,
+        api.list_field("catalog/service/db", "/ServicePort").await,
         json!([1, 1])
     );
     assert_eq!(
-        api.column("health/state/warning", "/Node").await,
+        api.list_field("health/state/warning", "/Node").await,
         json!(["b"])
     );
-    let disk = json!({"Node": "a", "SkipNodeUpdate": true, "Check": {"Name": "disk", "Status": "critical"}});
+    let disk = json!({
+        "Node": "a",
+        "SkipNodeUpdate": true,
+        "Check": {"Name": "disk", "Status": "critical"},
+    });
     api.put("catalog/register", disk).await;
     assert_eq!(api.read("health/service/db?passing").await, json!([]));
 }
@@ -57,7 +63,7 @@ async fn health_is_selected_by_status_tag_and_node() {
 async fn deregistering_removes_a_check_a_service_or_a_node() {
     let api = Api::start("east").await;
     for node in ["a", "b"] {
-        api.put("catalog/register", on_node(node, &[], "critical"))
+        api.put("catalog/register", db_on_node(node, &[], "critical"))
             .await;
     }
     api.put(
@@ -66,7 +72,8 @@ async fn deregistering_removes_a_check_a_service_or_a_node() {
     )
     .await;
     assert_eq!(
-        api.column("health/service/db?passing", "/Node/Node").await,
+        api.list_field("health/service/db?passing", "/Node/Node")
+            .await,
         json!(["a"])
     );
     api.put(
@@ -95,23 +102,47 @@ async fn deregistering_removes_a_check_a_service_or_a_node() {
 async fn a_go_clients_catalog_registration_is_accepted() {
     let api = Api::start("east").await;
     let service = json!({
-        "ID": "", "Service": "db", "Tags": null, "Meta": null, "Port": 1, "Address": "", "CreateIndex": 0,
-        "Weights": {"Passing": 0, "Warning": 0}, "Proxy": {"MeshGateway": {}, "Expose": {}}, "Connect": {},
+        "ID": "",
+        "Service": "db",
+        "Tags": null,
+        "Meta": null,
+        "Port": 1,
+        "Address": "",
+        "CreateIndex": 0,
+        "Weights": {"Passing": 0, "Warning": 0},
+        "Proxy": {"MeshGateway": {}, "Expose": {}},
+        "Connect": {},
     });
     let definition =
         json!({"Interval": "0s", "Timeout": "0s", "HTTP": "", "Header": null, "TCP": ""});
-    let check = json!({"Node": "", "CheckID": "up", "Status": "", "ServiceID": "db", "Definition": definition});
-    let body = json!({"ID": "", "Node": "a", "Address": "127.0.0.1", "Datacenter": "", "Service": service, "Check": check, "Checks": null});
+    let check = json!({
+        "Node": "",
+        "CheckID": "up",
+        "Status": "",
+        "ServiceID": "db",
+        "Definition": definition,
+    });
+    let body = json!({
+        "ID": "",
+        "Node": "a",
+        "Address": "127.0.0.1",
+        "Datacenter": "",
+        "Service": service,
+        "Check": check,
+        "Checks": null,
+    });
     api.put("catalog/register", body).await;
     assert_eq!(
-        api.column("health/service/db", "/Checks/0/Status").await,
+        api.list_field("health/service/db", "/Checks/0/Status")
+            .await,
         json!(["critical"])
     );
 }
 
 #[tokio::test]
 async fn a_peering_is_made_used_and_deleted() {
-    let (east, west) = (Api::start("east").await, Api::start("west").await);
+    let east = Api::start("east").await;
+    let west = Api::start("west").await;
     east.call("POST", "peering/token", json!({}))
         .await
         .is(400, "PeerName");
@@ -130,9 +161,9 @@ async fn a_peering_is_made_used_and_deleted() {
     };
     assert_eq!(establish(json!("nonsense")).await.status, 400);
     assert_eq!(establish(token).await.json(), json!({}));
-    eventually(async || west.column("peerings", "/State").await == json!(["ACTIVE"])).await;
+    eventually(async || west.list_field("peerings", "/State").await == json!(["ACTIVE"])).await;
 
-    east.put("catalog/register", on_node("a", &["x"], "passing"))
+    east.put("catalog/register", db_on_node("a", &["x"], "passing"))
         .await;
     let services = json!([{"Name": "*", "Consumers": [{"Peer": "west"}]}]);
     east.put(
@@ -141,30 +172,37 @@ async fn a_peering_is_made_used_and_deleted() {
     )
     .await;
     assert_eq!(
-        east.column("exported-services", "/Service").await,
+        east.list_field("exported-services", "/Service").await,
         json!(["db"])
     );
     assert_eq!(
-        east.column("exported-services", "/Consumers/Peers").await,
+        east.list_field("exported-services", "/Consumers/Peers")
+            .await,
         json!([["west"]])
     );
-    let imported = "health/service/db?peer=east&passing&tag=x";
-    eventually(async || west.column(imported, "/Service/PeerName").await == json!(["east"])).await;
+    let imported_path = "health/service/db?peer=east&passing&tag=x";
+    eventually(async || {
+        west.list_field(imported_path, "/Service/PeerName").await == json!(["east"])
+    })
+    .await;
     assert_eq!(west.read("health/service/db").await, json!([]));
     assert_eq!(
         west.read("catalog/services?peer=east").await["db"],
         json!(["x"])
     );
     west.get("catalog/nodes?peer=east").await.is(400, "peer");
-    eventually(async || west.column("meshpact/bundles", "/PeerName").await == json!(["east"]))
+    eventually(async || west.list_field("meshpact/bundles", "/PeerName").await == json!(["east"]))
         .await;
 
-    let path = format!("{imported}&index={}", west.get(imported).await.index());
-    let (gone, deleted) = tokio::join!(
-        west.read(&path),
+    let blocking_path = format!(
+        "{imported_path}&index={}",
+        west.get(imported_path).await.index()
+    );
+    let (instances, deleted) = tokio::join!(
+        west.read(&blocking_path),
         west.call("DELETE", "peering/east", Value::Null)
     );
-    assert_eq!((gone, deleted.json()), (json!([]), Value::Null));
+    assert_eq!((instances, deleted.json()), (json!([]), Value::Null));
     eventually(async || west.get("peering/east").await.status == 404).await;
     assert_eq!(
         west.call("DELETE", "peering/unknown", Value::Null)
@@ -175,9 +213,13 @@ async fn a_peering_is_made_used_and_deleted() {
 }
 
 #[tokio::test]
-async fn the_servers_own_entry_stays() {
+async fn the_servers_own_catalog_entry_cannot_be_replaced_or_removed() {
     let api = Api::start("east").await;
-    let replacement = json!({"Node": "East-Server", "Address": "127.0.0.1", "Service": {"Service": "a", "ID": "consul"}});
+    let replacement = json!({
+        "Node": "East-Server",
+        "Address": "127.0.0.1",
+        "Service": {"Service": "a", "ID": "consul"},
+    });
     api.call("PUT", "catalog/register", replacement)
         .await
         .is(400, "own node");

@@ -11,21 +11,21 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
-fn with_ttl(name: &str, ttl: &str) -> Value {
+fn service_with_ttl(name: &str, ttl: &str) -> Value {
     json!({"Name": name, "Check": {"CheckID": name, "TTL": ttl}})
 }
 
 #[tokio::test]
-async fn a_change_of_output_alone_is_deferred_and_a_change_of_status_is_not() {
+async fn a_change_of_output_alone_is_stored_later_and_a_change_of_status_at_once() {
     let clock = Clock::stop();
     let store = MemoryStore::new();
     let api = Api::on_store(store.clone(), "a").await;
-    api.register(with_ttl("db", "1h")).await;
+    api.register(service_with_ttl("db", "1h")).await;
     let report = async |verb: &str, note: &str| {
         api.put(&format!("agent/check/{verb}/db?note={note}"), Value::Null)
             .await
     };
-    let stored_output = async || api.column("health/checks/db", "/Output").await;
+    let stored_output = async || api.list_field("health/checks/db", "/Output").await;
     report("pass", "first").await;
     report("pass", "second").await;
 
@@ -45,12 +45,12 @@ async fn a_change_of_output_alone_is_deferred_and_a_change_of_status_is_not() {
 }
 
 #[tokio::test]
-async fn a_ttl_that_lapsed_while_its_server_was_down_is_critical_from_the_start() {
+async fn a_ttl_that_expired_while_its_server_was_down_is_critical_at_startup() {
     let clock = Clock::stop();
     let store = MemoryStore::new();
     let api = Api::on_store(store.clone(), "a").await;
     for (name, ttl) in [("short", "60s"), ("long", "100s")] {
-        api.register(with_ttl(name, ttl)).await;
+        api.register(service_with_ttl(name, ttl)).await;
     }
     clock.advance(Duration::from_secs(50)).await;
     for name in ["short", "long"] {
@@ -67,7 +67,7 @@ async fn a_ttl_that_lapsed_while_its_server_was_down_is_critical_from_the_start(
     );
     // The restart has not given the other check its full time again.
     clock.advance(Duration::from_secs(31)).await;
-    api.check_becomes("long", "critical").await;
+    api.wait_for_check_status("long", "critical").await;
 
     api.put("agent/service/deregister/short", Value::Null).await;
     api.put("agent/check/deregister/long", Value::Null).await;
@@ -84,58 +84,65 @@ async fn a_ttl_that_lapsed_while_its_server_was_down_is_critical_from_the_start(
 }
 
 #[tokio::test]
-async fn an_agent_never_tells_the_servers_that_a_lapsed_ttl_is_passing() {
+async fn a_restarted_agent_never_reports_an_expired_ttl_check_as_passing() {
     let server = Api::start("east").await;
     let store = MemoryStore::new();
     let agent = server.start_agent(server.as_server(), &store, "n1").await;
-    agent.register(with_ttl("db", "1s")).await;
+    agent.register(service_with_ttl("db", "1s")).await;
     agent.put("agent/check/pass/db", Value::Null).await;
-    let lapses = tokio::time::Instant::now() + Duration::from_secs(1);
+    let expires_at = tokio::time::Instant::now() + Duration::from_secs(1);
     agent.server.shutdown(Duration::from_secs(5)).await;
-    tokio::time::sleep_until(lapses).await;
+    tokio::time::sleep_until(expires_at).await;
 
     let mut has_passed = false;
-    let has_passed = server
-        .cluster
-        .catalog()
-        .instances("db")
-        .await
-        .unwrap()
-        .map(move |all| {
-            has_passed |= all
-                .iter()
-                .any(|instance| instance.health() == meshpact::model::Health::Passing);
-            has_passed
-        });
+    let ever_passed =
+        server
+            .cluster
+            .catalog()
+            .instances("db")
+            .await
+            .unwrap()
+            .map(move |instances| {
+                has_passed |= instances
+                    .iter()
+                    .any(|instance| instance.health() == meshpact::model::Health::Passing);
+                has_passed
+            });
     let _agent = server.start_agent(server.as_server(), &store, "n1").await;
     assert_eq!(
-        server.column("health/checks/db", "/Status").await,
+        server.list_field("health/checks/db", "/Status").await,
         json!(["critical"])
     );
-    assert!(!*has_passed.get());
+    assert!(!*ever_passed.get());
 }
 
 #[tokio::test]
-async fn the_checks_of_one_registration_are_spread_out() {
+async fn the_first_probes_of_one_registrations_checks_are_staggered() {
     const CHECKS: usize = 12;
-    let probes = Arc::new(Mutex::new(Vec::new()));
-    let recorded = probes.clone();
+    let probe_times = Arc::new(Mutex::new(Vec::new()));
+    let recorded = probe_times.clone();
     let address = application(
         Router::new().fallback(async move || recorded.lock().unwrap().push(Instant::now())),
     )
     .await;
     let api = Api::start("east").await;
-    let check = |number| json!({"Name": format!("c{number}"), "HTTP": format!("http://{address}/"), "Interval": "1h"});
-    let registered = Instant::now();
-    api.register(json!({"Name": "api", "Checks": Vec::from_iter((0..CHECKS).map(check))}))
-        .await;
+    let check = |number| {
+        json!({
+            "Name": format!("c{number}"),
+            "HTTP": format!("http://{address}/"),
+            "Interval": "1h",
+        })
+    };
+    let registered_at = Instant::now();
+    let checks: Vec<_> = (0..CHECKS).map(check).collect();
+    api.register(json!({"Name": "api", "Checks": checks})).await;
     eventually(async || api.is_passing("api").await).await;
 
-    let probes = probes.lock().unwrap();
-    assert_eq!(probes.len(), CHECKS);
-    for (number, time) in probes.iter().enumerate() {
+    let probe_times = probe_times.lock().unwrap();
+    assert_eq!(probe_times.len(), CHECKS);
+    for (number, time) in probe_times.iter().enumerate() {
         assert!(
-            *time - registered >= Duration::from_millis(30) * number as u32,
+            *time - registered_at >= Duration::from_millis(30) * number as u32,
             "probe {number} came early"
         );
     }

@@ -25,7 +25,7 @@ use tokio::net::TcpListener;
 use crate::{harness::*, support::*};
 
 /// Registers a check that starts as nothing it could become by default, and returns its first result.
-async fn outcome(api: &Api, mut check: Value) -> (String, String) {
+async fn first_result(api: &Api, mut check: Value) -> (String, String) {
     let name = format!("c{}", fastrand::u64(..));
     check.as_object_mut().unwrap().extend([
         ("Name".into(), json!(name)),
@@ -37,15 +37,16 @@ async fn outcome(api: &Api, mut check: Value) -> (String, String) {
     (read("Status").await, read("Output").await)
 }
 
-async fn expect(api: &Api, check: Value, status: &str, words: &str) {
-    let found = outcome(api, check.clone()).await;
+async fn assert_first_result(api: &Api, check: Value, status: &str, fragment: &str) {
+    let result = first_result(api, check.clone()).await;
+    let (actual_status, output) = &result;
     assert!(
-        found.0 == status && found.1.contains(words),
-        "{check}: {found:?}"
+        actual_status == status && output.contains(fragment),
+        "{check}: {result:?}"
     );
 }
 
-async fn site() -> SocketAddr {
+async fn start_http_app() -> SocketAddr {
     let echo = async |method: Method, headers: HeaderMap, body: String| {
         format!("{method} {:?} {body}", headers.get("x-key"))
     };
@@ -57,7 +58,7 @@ async fn site() -> SocketAddr {
         .route("/echo", any(echo))
         .route(
             "/to/{*place}",
-            any(async |Path(place): Path<String>| Redirect::temporary(&place)),
+            any(async |Path(location): Path<String>| Redirect::temporary(&location)),
         )
         .route("/round", on_get(async || Redirect::to("round")))
         .route("/long", on_get(async || "é".repeat(100_000)))
@@ -66,54 +67,59 @@ async fn site() -> SocketAddr {
 }
 
 #[tokio::test]
-async fn an_http_check_goes_by_the_status() {
-    let (api, here, elsewhere, (_held, closed)) = (
-        Api::start("east").await,
-        site().await,
-        site().await,
-        closed_port(),
-    );
-    let at = |path: &str| json!({"HTTP": format!("http://{here}/{path}")});
-    expect(&api, at("status/204"), "passing", "204").await;
-    expect(&api, at("status/429"), "warning", "429").await;
-    expect(&api, at("status/503"), "critical", "503").await;
-    expect(&api, at("round"), "critical", "more than 10").await;
-    expect(
+async fn an_http_checks_status_follows_the_response_status() {
+    let api = Api::start("east").await;
+    let app = start_http_app().await;
+    let other_app = start_http_app().await;
+    let (_reserved, closed_address) = closed_port();
+    let get_check = |path: &str| json!({"HTTP": format!("http://{app}/{path}")});
+    assert_first_result(&api, get_check("status/204"), "passing", "204").await;
+    assert_first_result(&api, get_check("status/429"), "warning", "429").await;
+    assert_first_result(&api, get_check("status/503"), "critical", "503").await;
+    assert_first_result(&api, get_check("round"), "critical", "more than 10").await;
+    assert_first_result(
         &api,
-        json!({"HTTP": format!("http://{closed}")}),
+        json!({"HTTP": format!("http://{closed_address}")}),
         "critical",
         "cannot reach",
     )
     .await;
-    expect(
+    assert_first_result(
         &api,
-        json!({"HTTP": format!("http://{here}/never"), "Timeout": "50ms"}),
+        json!({"HTTP": format!("http://{app}/never"), "Timeout": "50ms"}),
         "critical",
         "took more",
     )
     .await;
     // Like a link-local address it is special-purpose, but it could only lead to this test's own server.
-    expect(
+    assert_first_result(
         &api,
-        json!({"HTTP": format!("http://0.0.0.0:{}/echo", here.port())}),
+        json!({"HTTP": format!("http://0.0.0.0:{}/echo", app.port())}),
         "critical",
         "may not call",
     )
     .await;
-    let (_, output) = outcome(&api, at("long?key=secret")).await;
+    let (_, output) = first_result(&api, get_check("long?key=secret")).await;
     assert!((4090..=4096).contains(&output.len()) && !output.contains("secret"));
 
-    let posting = |path: &str| json!({"HTTP": format!("http://{here}/{path}"), "Method": "POST", "Header": {"X-Key": ["k"]}, "Body": "b"});
-    expect(
+    let post_check = |path: &str| {
+        json!({
+            "HTTP": format!("http://{app}/{path}"),
+            "Method": "POST",
+            "Header": {"X-Key": ["k"]},
+            "Body": "b",
+        })
+    };
+    assert_first_result(
         &api,
-        posting("to/%2Fecho"),
+        post_check("to/%2Fecho"),
         "passing",
         r#"POST Some("k") b"#,
     )
     .await;
-    expect(
+    assert_first_result(
         &api,
-        posting(&format!("to/http:%2F%2F{elsewhere}%2Fecho")),
+        post_check(&format!("to/http:%2F%2F{other_app}%2Fecho")),
         "passing",
         "POST None b",
     )
@@ -121,11 +127,9 @@ async fn an_http_check_goes_by_the_status() {
 }
 
 #[tokio::test]
-async fn an_https_check_verifies_unless_told_not_to() {
-    let (api, listener) = (
-        Api::start("east").await,
-        TcpListener::bind("127.0.0.1:0").await.unwrap(),
-    );
+async fn an_https_check_verifies_the_certificate_unless_tls_skip_verify_is_set() {
+    let api = Api::start("east").await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (chain, key) =
         TestCa::root().sign(&rcgen::CertificateParams::new(["127.0.0.1".into()]).unwrap());
     let config = rustls::ServerConfig::builder_with_provider(
@@ -136,26 +140,25 @@ async fn an_https_check_verifies_unless_told_not_to() {
     .with_no_client_auth()
     .with_single_cert(chain, key)
     .unwrap();
-    let (url, acceptor) = (
-        format!("https://{}", listener.local_addr().unwrap()),
-        tokio_rustls::TlsAcceptor::from(Arc::new(config)),
-    );
+    let url = format!("https://{}", listener.local_addr().unwrap());
+    let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
     tokio::spawn(async move {
         loop {
-            let Ok(stream) = acceptor.accept(listener.accept().await.unwrap().0).await else {
+            let (socket, _) = listener.accept().await.unwrap();
+            let Ok(stream) = acceptor.accept(socket).await else {
                 continue;
             };
-            let answer = hyper::service::service_fn(async |_| {
+            let service = hyper::service::service_fn(async |_| {
                 Ok::<_, Infallible>(http::Response::new(String::new()))
             });
             tokio::spawn(
                 hyper::server::conn::http1::Builder::new()
-                    .serve_connection(TokioIo::new(stream), answer),
+                    .serve_connection(TokioIo::new(stream), service),
             );
         }
     });
-    expect(&api, json!({"HTTP": url}), "critical", "certificate").await;
-    expect(
+    assert_first_result(&api, json!({"HTTP": url}), "critical", "certificate").await;
+    assert_first_result(
         &api,
         json!({"HTTP": url, "TLSSkipVerify": true}),
         "passing",
@@ -166,73 +169,94 @@ async fn an_https_check_verifies_unless_told_not_to() {
 
 #[tokio::test]
 async fn a_grpc_check_passes_only_on_serving() {
-    let check = async |question: Bytes| {
-        let (state, code) = match &question[5..] {
+    let health_handler = async |request: Bytes| {
+        let (serving_status, grpc_status) = match &request[5..] {
             b"" => (1, "0"),
             b"\x0a\x04down" => (2, "0"),
             _ => (1, "5"),
         };
         let trailers = HeaderMap::from_iter([(
             HeaderName::from_static("grpc-status"),
-            code.parse().unwrap(),
+            grpc_status.parse().unwrap(),
         )]);
-        let answer = Full::new(Bytes::from(vec![0, 0, 0, 0, 2, 8, state]));
-        axum::body::Body::new(answer.with_trailers(async { Some(Ok(trailers)) }))
+        let response = Full::new(Bytes::from(vec![0, 0, 0, 0, 2, 8, serving_status]));
+        axum::body::Body::new(response.with_trailers(async { Some(Ok(trailers)) }))
     };
     let api = Api::start("east").await;
     let address =
-        application(Router::new().route("/grpc.health.v1.Health/Check", post(check))).await;
-    expect(&api, json!({"GRPC": address}), "passing", ": SERVING").await;
-    expect(
+        application(Router::new().route("/grpc.health.v1.Health/Check", post(health_handler)))
+            .await;
+    assert_first_result(&api, json!({"GRPC": address}), "passing", ": SERVING").await;
+    assert_first_result(
         &api,
         json!({"GRPC": format!("{address}/down")}),
         "critical",
         "NOT_SERVING",
     )
     .await;
-    expect(
+    assert_first_result(
         &api,
         json!({"GRPC": format!("{address}/unknown")}),
         "critical",
         "5",
     )
     .await;
-    expect(&api, json!({"GRPC": site().await}), "critical", "not gRPC").await;
+    assert_first_result(
+        &api,
+        json!({"GRPC": start_http_app().await}),
+        "critical",
+        "not gRPC",
+    )
+    .await;
 }
 
 #[tokio::test]
-async fn thresholds_count_results_in_a_row() {
-    let (api, calls) = (Api::start("east").await, Arc::new(AtomicU16::new(0)));
-    let counted = calls.clone();
+async fn failure_thresholds_count_consecutive_results() {
+    let api = Api::start("east").await;
+    let probe_count = Arc::new(AtomicU16::new(0));
+    let counter = probe_count.clone();
     let failing = async move || {
         (
             StatusCode::INTERNAL_SERVER_ERROR,
-            format!("call {}", counted.fetch_add(1, Ordering::Relaxed) + 1),
+            format!("call {}", counter.fetch_add(1, Ordering::Relaxed) + 1),
         )
     };
     let url = format!(
         "http://{}",
         application(Router::new().route("/", on_get(failing))).await
     );
-    let check = json!({"Name": "c", "HTTP": url, "Interval": "1s", "Status": "passing", "FailuresBeforeWarning": 2, "FailuresBeforeCritical": 3});
+    let check = json!({
+        "Name": "c",
+        "HTTP": url,
+        "Interval": "1s",
+        "Status": "passing",
+        "FailuresBeforeWarning": 2,
+        "FailuresBeforeCritical": 3,
+    });
     let mut index = api.get("health/node/east-server").await.index();
     api.put("agent/check/register", check).await;
     loop {
         let reply = api
             .get(&format!("health/node/east-server?index={index}"))
             .await;
-        let (check, output) = (reply.json()[0].take(), text(&reply.json()[0]["Output"]));
+        let check = reply.json()[0].take();
+        let output = text(&reply.json()[0]["Output"]);
         index = reply.index();
         match output.rsplit(' ').next().unwrap() {
             "" => assert_eq!(check["Status"], "passing"),
             "2" => assert_eq!(check["Status"], "warning"),
-            call => return assert!(call != "1" && check["Status"] == "critical", "{check}"),
+            probe_number => {
+                return assert!(
+                    probe_number != "1" && check["Status"] == "critical",
+                    "{check}"
+                );
+            }
         }
     }
 }
 
 #[tokio::test]
-async fn an_alias_follows_another_node() {
+async fn an_alias_check_follows_another_node() {
     let api = Api::start("east").await;
     api.put(
         "agent/check/register",
@@ -247,17 +271,22 @@ async fn an_alias_follows_another_node() {
     let check = json!({"Name": "c", "ServiceID": "db", "Status": "warning"});
     api.put(
         "catalog/register",
-        json!({"Node": "far", "Address": "127.0.0.2", "Service": {"Service": "db"}, "Check": check}),
+        json!({
+            "Node": "far",
+            "Address": "127.0.0.2",
+            "Service": {"Service": "db"},
+            "Check": check,
+        }),
     )
     .await;
-    api.check_becomes("node", "passing").await;
-    api.check_becomes("db", "warning").await;
+    api.wait_for_check_status("node", "passing").await;
+    api.wait_for_check_status("db", "warning").await;
     api.put("catalog/deregister", json!({"Node": "far"})).await;
-    api.check_becomes("node", "critical").await;
+    api.wait_for_check_status("node", "critical").await;
 }
 
 #[tokio::test]
-async fn maintenance_outlasts_a_registration_and_shows_in_the_agents_health() {
+async fn maintenance_survives_reregistration_and_shows_in_the_agent_health_endpoints() {
     let api = Api::start("east").await;
     api.register(json!({"Name": "db", "Check": {"TTL": "1h", "Status": "warning"}}))
         .await;
@@ -282,7 +311,8 @@ async fn maintenance_outlasts_a_registration_and_shows_in_the_agents_health() {
             .is(503, r#""AggregatedStatus":"critical""#);
         api.put(&format!("{route}?enable=false"), Value::Null).await;
         assert_eq!(
-            api.column("health/service/db?passing", "/Service/ID").await,
+            api.list_field("health/service/db?passing", "/Service/ID")
+                .await,
             json!(["db"])
         );
     }
@@ -298,7 +328,7 @@ async fn maintenance_outlasts_a_registration_and_shows_in_the_agents_health() {
 #[tokio::test]
 async fn a_check_that_cannot_be_run_is_refused() {
     let api = Api::start("east").await;
-    for (check, words) in [
+    for (check, fragment) in [
         (
             json!({"Args": ["true"], "Interval": "1s"}),
             "report to a TTL check",
@@ -329,6 +359,6 @@ async fn a_check_that_cannot_be_run_is_refused() {
             json!({"Name": "db", "Check": check}),
         )
         .await
-        .is(400, words);
+        .is(400, fragment);
     }
 }

@@ -9,7 +9,7 @@ use tokio::{
 use crate::{harness::*, support::*};
 
 #[tokio::test]
-async fn what_cannot_be_answered_is_refused_in_plain_text() {
+async fn unsupported_requests_are_refused_in_plain_text() {
     let api = Api::start("east").await;
     let missing = api.get("query/a").await;
     missing.is(404, "no endpoint");
@@ -21,7 +21,7 @@ async fn what_cannot_be_answered_is_refused_in_plain_text() {
             .status,
         405
     );
-    for (query, words) in [
+    for (query, message) in [
         ("dc=west", "dc"),
         ("filter=a", "filter"),
         ("stale&consistent", "both"),
@@ -30,7 +30,7 @@ async fn what_cannot_be_answered_is_refused_in_plain_text() {
     ] {
         api.get(&format!("health/service/db?{query}"))
             .await
-            .is(400, words);
+            .is(400, message);
     }
     api.call(
         "PUT",
@@ -79,27 +79,42 @@ async fn an_id_is_the_whole_rest_of_the_path() {
 }
 
 #[tokio::test]
-async fn keys_have_any_case_and_zero_values_mean_absent() {
+async fn json_keys_are_case_insensitive_and_zero_values_mean_absent() {
     let api = Api::start("east").await;
-    api.register(
-        json!({"name": "a", "PORT": 1, "enable_tag_override": true, "check": {"ttl": 60_000_000_000_u64}}),
-    )
+    api.register(json!({
+        "name": "a",
+        "PORT": 1,
+        "enable_tag_override": true,
+        "check": {"ttl": 60_000_000_000_u64},
+    }))
     .await;
-    let a = api.read("agent/service/a").await;
+    let service = api.read("agent/service/a").await;
     assert_eq!(
-        (&a["Port"], &a["EnableTagOverride"]),
+        (&service["Port"], &service["EnableTagOverride"]),
         (&json!(1), &json!(true))
     );
     api.register(json!({
-        "Kind": "", "ID": "", "Name": "b", "Tags": null, "Address": "", "Meta": null, "Weights": null,
-        "Check": {}, "Checks": null, "Proxy": null, "Connect": {"Native": false, "SidecarService": null},
+        "Kind": "",
+        "ID": "",
+        "Name": "b",
+        "Tags": null,
+        "Address": "",
+        "Meta": null,
+        "Weights": null,
+        "Check": {},
+        "Checks": null,
+        "Proxy": null,
+        "Connect": {"Native": false, "SidecarService": null},
     }))
     .await;
     assert_eq!(
         api.read("agent/service/b").await["Weights"],
         json!({"Passing": 1, "Warning": 1})
     );
-    assert_eq!(api.column("health/service/b", "/Checks").await, json!([[]]));
+    assert_eq!(
+        api.list_field("health/service/b", "/Checks").await,
+        json!([[]])
+    );
 }
 
 #[tokio::test]
@@ -134,20 +149,21 @@ async fn a_bad_registration_names_its_field_and_changes_nothing() {
 }
 
 #[tokio::test]
-async fn a_body_may_be_chunked_and_is_bounded() {
+async fn a_body_may_be_chunked_and_its_size_is_limited() {
     let api = Api::start("east").await;
-    for (rest, status) in [
+    for (framing, status) in [
         (
             "Transfer-Encoding: chunked\r\n\r\nc\r\n{\"Name\":\"a\"}\r\n0\r\n\r\n",
             "200",
         ),
         ("Content-Length: 16777217\r\n\r\n", "413"),
     ] {
-        let (mut socket, mut line) = (TcpStream::connect(api.address()).await.unwrap(), [0; 12]);
+        let mut socket = TcpStream::connect(api.address()).await.unwrap();
+        let mut status_line = [0; 12];
         let request =
-            format!("PUT /v1/agent/service/register HTTP/1.1\r\nHost: localhost\r\n{rest}");
+            format!("PUT /v1/agent/service/register HTTP/1.1\r\nHost: localhost\r\n{framing}");
         socket.write_all(request.as_bytes()).await.unwrap();
-        soon(socket.read_exact(&mut line)).await.unwrap();
-        assert_eq!(String::from_utf8_lossy(&line[9..]), status);
+        soon(socket.read_exact(&mut status_line)).await.unwrap();
+        assert_eq!(String::from_utf8_lossy(&status_line[9..]), status);
     }
 }

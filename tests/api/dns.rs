@@ -15,21 +15,19 @@ use tokio::{
 
 use crate::{harness::*, support::*};
 
-fn question(name: &str, kind: RecordType) -> Message {
+fn build_query(name: &str, record_type: RecordType) -> Message {
     let mut message = Message::query();
     message.add_query(Query::query(
         Name::from_ascii(format!("{name}.")).unwrap(),
-        kind,
+        record_type,
     ));
     message
 }
 
 /// Sends each, and returns the first response.
-async fn over_udp(api: &Api, packets: &[&[u8]]) -> Vec<u8> {
-    let (socket, mut response) = (
-        UdpSocket::bind("127.0.0.1:0").await.unwrap(),
-        vec![0; 65535],
-    );
+async fn send_over_udp(api: &Api, packets: &[&[u8]]) -> Vec<u8> {
+    let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    let mut response = vec![0; 65535];
     for packet in packets {
         socket
             .send_to(packet, api.server.dns_addr().unwrap())
@@ -40,13 +38,11 @@ async fn over_udp(api: &Api, packets: &[&[u8]]) -> Vec<u8> {
     response[..length].into()
 }
 
-pub async fn ask(api: &Api, name: &str, kind: RecordType) -> Message {
-    let (mut stream, query) = (
-        TcpStream::connect(api.server.dns_addr().unwrap())
-            .await
-            .unwrap(),
-        question(name, kind).to_vec().unwrap(),
-    );
+pub async fn query_over_tcp(api: &Api, name: &str, record_type: RecordType) -> Message {
+    let mut stream = TcpStream::connect(api.server.dns_addr().unwrap())
+        .await
+        .unwrap();
+    let query = build_query(name, record_type).to_vec().unwrap();
     stream
         .write_all(&[&(query.len() as u16).to_be_bytes(), &query[..]].concat())
         .await
@@ -56,31 +52,53 @@ pub async fn ask(api: &Api, name: &str, kind: RecordType) -> Message {
     Message::from_vec(&response).unwrap()
 }
 
-pub fn data(records: &[Record]) -> Vec<String> {
-    let mut all = Vec::from_iter(records.iter().map(|record| record.data.to_string()));
-    all.sort();
-    all
+pub fn record_data(records: &[Record]) -> Vec<String> {
+    let mut values: Vec<_> = records
+        .iter()
+        .map(|record| record.data.to_string())
+        .collect();
+    values.sort();
+    values
 }
 
-async fn add(api: &Api, node: &str, address: &str, service: Value, status: &str) {
-    let check = json!({"Name": format!("c-{}", service["ID"]), "ServiceID": service["ID"], "Status": status});
-    let body = json!({"Node": node, "Address": address, "NodeMeta": {"rack": "7"}, "Service": service, "Check": check});
+async fn register_instance(api: &Api, node: &str, address: &str, service: Value, status: &str) {
+    let check = json!({
+        "Name": format!("c-{}", service["ID"]),
+        "ServiceID": service["ID"],
+        "Status": status,
+    });
+    let body = json!({
+        "Node": node,
+        "Address": address,
+        "NodeMeta": {"rack": "7"},
+        "Service": service,
+        "Check": check,
+    });
     api.put("catalog/register", body).await;
 }
 
-async fn seeded() -> Api {
+async fn start_seeded() -> Api {
     let api = Api::start("east").await;
-    let db = |id: &str, address: &str| json!({"Service": "db", "ID": id, "Address": address, "Port": 5432, "Tags": [id], "Weights": {"Passing": 9, "Warning": 2}});
-    add(&api, "n1", "10.0.0.1", db("primary", ""), "passing").await;
-    add(&api, "n1", "10.0.0.1", db("v1.2", "10.0.0.2"), "warning").await;
-    add(&api, "n1", "10.0.0.1", db("down", "10.0.0.3"), "critical").await;
-    add(&api, "n1", "10.0.0.1", db("six", "2001:db8::1"), "passing").await;
+    let db = |id: &str, address: &str| {
+        json!({
+            "Service": "db",
+            "ID": id,
+            "Address": address,
+            "Port": 5432,
+            "Tags": [id],
+            "Weights": {"Passing": 9, "Warning": 2},
+        })
+    };
+    register_instance(&api, "n1", "10.0.0.1", db("primary", ""), "passing").await;
+    register_instance(&api, "n1", "10.0.0.1", db("v1.2", "10.0.0.2"), "warning").await;
+    register_instance(&api, "n1", "10.0.0.1", db("down", "10.0.0.3"), "critical").await;
+    register_instance(&api, "n1", "10.0.0.1", db("six", "2001:db8::1"), "passing").await;
     for (name, address) in [
         ("alias", "primary.db.service.consul"),
         ("outside", "db.example.org"),
         ("loop", "loop.service.consul"),
     ] {
-        add(
+        register_instance(
             &api,
             "n1",
             "10.0.0.1",
@@ -89,16 +107,23 @@ async fn seeded() -> Api {
         )
         .await;
     }
-    let stock = json!({"Service": "stock", "ID": "s", "Port": 1, "Partition": "retail", "Namespace": "team", "Connect": {"Native": true}});
-    add(&api, "n2", "10.0.0.9", stock, "passing").await;
+    let stock = json!({
+        "Service": "stock",
+        "ID": "s",
+        "Port": 1,
+        "Partition": "retail",
+        "Namespace": "team",
+        "Connect": {"Native": true},
+    });
+    register_instance(&api, "n2", "10.0.0.9", stock, "passing").await;
     api
 }
 
 #[tokio::test]
-async fn names_lead_to_the_instances_that_are_not_critical() {
-    let api = seeded().await;
+async fn names_resolve_to_the_instances_that_are_not_critical() {
+    let api = start_seeded().await;
     let primary = &["1 9 5432 n1.node.east.consul."];
-    for (name, kind, expected) in [
+    for (name, record_type, expected) in [
         ("db.service.consul", A, &["10.0.0.1", "10.0.0.2"][..]),
         ("db.service.east.consul", AAAA, &["2001:db8::1"]),
         ("PRIMARY.Db.Service.east.dc.CONSUL", A, &["10.0.0.1"]),
@@ -124,8 +149,8 @@ async fn names_lead_to_the_instances_that_are_not_critical() {
         ),
         ("stock.connect.team.ns.retail.ap.consul", A, &["10.0.0.9"]),
     ] {
-        let response = ask(&api, name, kind).await;
-        assert_eq!(data(&response.answers), expected, "{name}");
+        let response = query_over_tcp(&api, name, record_type).await;
+        assert_eq!(record_data(&response.answers), expected, "{name}");
         assert!(response.metadata.authoritative && response.answers[0].ttl == 0);
         assert_eq!(response.answers[0].name.to_ascii(), format!("{name}."));
     }
@@ -133,24 +158,30 @@ async fn names_lead_to_the_instances_that_are_not_critical() {
         "db.service.consul",
         "stock.service.team.ns.retail.ap.consul",
     ] {
-        let response = ask(&api, name, SRV).await;
+        let response = query_over_tcp(&api, name, SRV).await;
         assert_eq!(response.answers.len(), response.additionals.len());
         for glue in response.additionals {
-            let alone = ask(
+            let direct_response = query_over_tcp(
                 &api,
                 glue.name.to_ascii().trim_end_matches('.'),
                 glue.record_type(),
             )
             .await;
-            assert_eq!(alone.answers, [glue]);
+            assert_eq!(direct_response.answers, [glue]);
         }
     }
-    assert!(ask(&api, "loop.service.consul", A).await.answers.len() <= 4);
+    assert!(
+        query_over_tcp(&api, "loop.service.consul", A)
+            .await
+            .answers
+            .len()
+            <= 4
+    );
 }
 
 #[tokio::test]
-async fn absence_is_told_apart_and_never_cached() {
-    let api = seeded().await;
+async fn negative_responses_have_distinct_codes_and_are_never_cacheable() {
+    let api = start_seeded().await;
     for (name, code) in [
         ("primary.db.service.consul", ResponseCode::NoError),
         ("down.db.service.consul", ResponseCode::NXDomain),
@@ -160,26 +191,28 @@ async fn absence_is_told_apart_and_never_cached() {
         ("db.service.west.consul", ResponseCode::ServFail),
         ("example.org", ResponseCode::Refused),
     ] {
-        let response = ask(&api, name, AAAA).await;
+        let response = query_over_tcp(&api, name, AAAA).await;
         assert_eq!(
             (response.metadata.response_code, response.answers.len()),
             (code, 0),
             "{name}"
         );
-        let is_about_the_name = matches!(code, ResponseCode::NoError | ResponseCode::NXDomain);
-        let uncached = |it: &Record| {
-            it.record_type() == SOA && it.ttl == 0 && it.data.to_string().ends_with(" 0")
+        let expects_soa = matches!(code, ResponseCode::NoError | ResponseCode::NXDomain);
+        let is_zero_ttl_soa = |record: &Record| {
+            record.record_type() == SOA
+                && record.ttl == 0
+                && record.data.to_string().ends_with(" 0")
         };
         assert_eq!(
-            response.authorities.iter().any(uncached),
-            is_about_the_name,
+            response.authorities.iter().any(is_zero_ttl_soa),
+            expects_soa,
             "{name}"
         );
     }
 }
 
 #[tokio::test]
-async fn each_transport_gets_what_fits() {
+async fn a_response_has_as_many_records_as_fit_the_transport() {
     let api = Api::start("east").await;
     for n in 0..200 {
         api.register(
@@ -187,60 +220,71 @@ async fn each_transport_gets_what_fits() {
         )
         .await;
     }
-    assert_eq!(ask(&api, "db.service.consul", SRV).await.answers.len(), 200);
-    let mut firsts = std::collections::HashSet::new();
-    for (room, least, most) in [
+    assert_eq!(
+        query_over_tcp(&api, "db.service.consul", SRV)
+            .await
+            .answers
+            .len(),
+        200
+    );
+    let mut leading_answers = std::collections::HashSet::new();
+    for (edns_payload, min_answers, max_answers) in [
         (None, 3, 3),
         (Some(512), 3, 3),
         (Some(1232), 10, 25),
         (Some(65535), 40, 100),
     ] {
-        let mut query = question("db.service.consul", SRV);
-        query.edns = room.map(|room| Edns::new().set_max_payload(room).clone());
-        let bytes = over_udp(&api, &[&query.to_vec().unwrap()]).await;
+        let mut query = build_query("db.service.consul", SRV);
+        query.edns =
+            edns_payload.map(|edns_payload| Edns::new().set_max_payload(edns_payload).clone());
+        let bytes = send_over_udp(&api, &[&query.to_vec().unwrap()]).await;
         let response = Message::from_vec(&bytes).unwrap();
         assert!(
-            (least..=most).contains(&response.answers.len()),
-            "{} in {room:?}",
+            (min_answers..=max_answers).contains(&response.answers.len()),
+            "{} in {edns_payload:?}",
             response.answers.len()
         );
         assert!(
-            bytes.len() <= room.unwrap_or(512).min(4096).into() && !response.metadata.truncation
+            bytes.len() <= edns_payload.unwrap_or(512).min(4096).into()
+                && !response.metadata.truncation
         );
         assert_eq!(
             (response.additionals.len(), response.edns.is_some()),
-            (response.answers.len(), room.is_some())
+            (response.answers.len(), edns_payload.is_some())
         );
-        firsts.insert(data(&response.answers[..3]));
+        leading_answers.insert(record_data(&response.answers[..3]));
     }
-    assert!(firsts.len() > 1);
+    assert!(leading_answers.len() > 1);
 }
 
 #[tokio::test]
-async fn garbage_is_answered_with_no_more_than_it_sent() {
+async fn malformed_packets_get_no_response_larger_than_themselves() {
     let api = Api::start("east").await;
-    let query = question("consul", SOA).to_vec().unwrap();
-    let answer = over_udp(&api, &[&query]).await;
-    let cut = over_udp(&api, &[b"", b"short", &answer, &query[..14]]).await;
+    let query = build_query("consul", SOA).to_vec().unwrap();
+    let valid_response = send_over_udp(&api, &[&query]).await;
+    let format_error = send_over_udp(&api, &[b"", b"short", &valid_response, &query[..14]]).await;
     assert_eq!(
         (
-            cut.len(),
-            Message::from_vec(&cut).unwrap().metadata.response_code
+            format_error.len(),
+            Message::from_vec(&format_error)
+                .unwrap()
+                .metadata
+                .response_code
         ),
         (12, ResponseCode::FormErr)
     );
-    let mut future = question("consul", SOA);
-    future.set_edns(Edns::new().set_version(1).clone());
-    let refusal = Message::from_vec(&over_udp(&api, &[&future.to_vec().unwrap()]).await).unwrap();
+    let mut unknown_edns_version = build_query("consul", SOA);
+    unknown_edns_version.set_edns(Edns::new().set_version(1).clone());
+    let refusal =
+        Message::from_vec(&send_over_udp(&api, &[&unknown_edns_version.to_vec().unwrap()]).await)
+            .unwrap();
     assert_eq!(u16::from(refusal.metadata.response_code), 16);
 }
 
 #[tokio::test]
-async fn dns_reads_with_the_default_token_also_in_a_peer() {
-    let (east, west) = (
-        Api::start("east").await,
-        Api::guarded(builder("west")).await,
-    );
+async fn dns_uses_the_default_token_for_local_and_imported_services() {
+    let east = Api::start("east").await;
+    let west = Api::guarded(builder("west")).await;
     peer(&east.cluster, &west.cluster).await;
     share(&east.cluster, "db", "west").await;
     east.register(json!({"Name": "db", "Address": "10.0.0.1", "Port": 1, "Tags": ["primary"]}))
@@ -255,7 +299,7 @@ async fn dns_reads_with_the_default_token_also_in_a_peer() {
     ];
     for name in names {
         assert_eq!(
-            ask(&west, name, A).await.metadata.response_code,
+            query_over_tcp(&west, name, A).await.metadata.response_code,
             ResponseCode::NXDomain,
             "{name}"
         );
@@ -269,11 +313,14 @@ async fn dns_reads_with_the_default_token_also_in_a_peer() {
     west.put("agent/token/default", json!({"Token": token}))
         .await;
     for (name, address) in names.into_iter().zip(["10.0.0.2", "10.0.0.1", "127.0.0.1"]) {
-        eventually(async || data(&ask(&west, name, A).await.answers) == [address]).await;
+        eventually(async || {
+            record_data(&query_over_tcp(&west, name, A).await.answers) == [address]
+        })
+        .await;
     }
     assert_eq!(
-        data(
-            &ask(&west, "_db._tcp.service.east.peer.consul", SRV)
+        record_data(
+            &query_over_tcp(&west, "_db._tcp.service.east.peer.consul", SRV)
                 .await
                 .answers
         ),

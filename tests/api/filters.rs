@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::harness::*;
 
-fn filtered(route: &str, filter: &str) -> String {
+fn with_filter(route: &str, filter: &str) -> String {
     format!(
         "{route}?filter={}",
         utf8_percent_encode(filter, NON_ALPHANUMERIC)
@@ -49,7 +49,7 @@ async fn each_listing_is_filtered_by_its_own_fields() {
         ("health/state/any", "Notes == 2 or Node == nowhere"),
     ] {
         assert!(api.get(route).await.text.contains("other"), "{route}");
-        let text = api.read(&filtered(route, filter)).await.to_string();
+        let text = api.read(&with_filter(route, filter)).await.to_string();
         assert!(
             text.contains("wanted") && !text.contains("other"),
             "{route}: {text}"
@@ -60,25 +60,26 @@ async fn each_listing_is_filtered_by_its_own_fields() {
 #[tokio::test]
 async fn a_filter_that_cannot_be_honoured_is_refused() {
     let api = Api::start("east").await;
-    api.get(&filtered("catalog/nodes", "Service.ID == a"))
+    api.get(&with_filter("catalog/nodes", "Service.ID == a"))
         .await
         .is(400, "no field");
-    api.get(&filtered("connect/intentions", "SourceName == a"))
+    api.get(&with_filter("connect/intentions", "SourceName == a"))
         .await
         .is(400, "not supported here");
-    api.get(&(filtered("catalog/nodes", "Node == a") + "&filter=b"))
+    api.get(&(with_filter("catalog/nodes", "Node == a") + "&filter=b"))
         .await
         .is(400, "not supported here");
-    api.get(&filtered("agent/services", &"(".repeat(40)))
+    api.get(&with_filter("agent/services", &"(".repeat(40)))
         .await
         .is(413, "32 deep");
 }
 
 #[tokio::test]
-async fn a_filters_regular_expressions_share_one_budget() {
-    let (api, clause) = (Api::start("east").await, r"Node matches `\w{8}`");
-    api.read(&filtered("catalog/nodes", clause)).await;
-    api.get(&filtered("catalog/nodes", &[clause; 16].join(" or ")))
+async fn the_regular_expressions_of_a_filter_share_one_complexity_limit() {
+    let api = Api::start("east").await;
+    let clause = r"Node matches `\w{8}`";
+    api.read(&with_filter("catalog/nodes", clause)).await;
+    api.get(&with_filter("catalog/nodes", &[clause; 16].join(" or ")))
         .await
         .is(400, "too complex");
 }

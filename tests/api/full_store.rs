@@ -11,11 +11,11 @@ use serde_json::{Value, json};
 
 use crate::{
     harness::*,
-    sessions::{is_alive, session},
+    sessions::{create_session, is_alive},
     support::*,
 };
 
-fn with_ttl(name: &str, ttl: &str) -> Value {
+fn service_with_ttl(name: &str, ttl: &str) -> Value {
     json!({"Name": name, "Check": {"CheckID": name, "TTL": ttl, "Status": "passing"}})
 }
 
@@ -24,7 +24,7 @@ fn is_writable(api: &Api) -> bool {
 }
 
 #[tokio::test]
-async fn a_server_starts_serves_reads_and_says_so_in_its_metrics() {
+async fn a_server_starts_on_a_full_store_serves_reads_and_reports_it_unwritable() {
     for store in [QuotaStore::default(), QuotaStore::shared()] {
         let api = Api::on_store(store.clone(), "a").await;
         api.put("kv/color", json!("red")).await;
@@ -60,22 +60,26 @@ async fn a_failing_check_is_shown_at_once_and_stored_when_there_is_room() {
     )
     .await;
     for name in ["reported", "healthy", "recovered"] {
-        api.register(with_ttl(name, "1h")).await;
+        api.register(service_with_ttl(name, "1h")).await;
     }
     let external = |status| {
-        json!({"Node": "far", "Address": "10.0.0.9", "Service": {"Service": "external"},
-               "Check": {"CheckID": "external", "ServiceID": "external", "Status": status}})
+        json!({
+            "Node": "far",
+            "Address": "10.0.0.9",
+            "Service": {"Service": "external"},
+            "Check": {"CheckID": "external", "ServiceID": "external", "Status": status},
+        })
     };
     api.put("catalog/register", external("passing")).await;
-    let waiting = format!(
+    let blocking_path = format!(
         "health/service/probed?passing&index={}",
         api.get("health/service/probed?passing").await.index()
     );
-    api.register(with_ttl("lapsed", "2s")).await;
+    api.register(service_with_ttl("lapsed", "2s")).await;
 
     store.set_full(true);
     drop(listener);
-    assert_eq!(api.read(&waiting).await, json!([]));
+    assert_eq!(api.read(&blocking_path).await, json!([]));
     api.call("PUT", "catalog/register", external("critical"))
         .await
         .is(503, "full");
@@ -103,15 +107,15 @@ async fn a_failing_check_is_shown_at_once_and_stored_when_there_is_room() {
     store.set_full(false);
     let reader = Cluster::builder("east").store(store).start().await.unwrap();
     for (name, is_passing) in expected {
-        until(reader.catalog().instances(name).await, |all| {
-            (all[0].health() == Health::Passing) == is_passing
+        until(reader.catalog().instances(name).await, |instances| {
+            (instances[0].health() == Health::Passing) == is_passing
         })
         .await;
     }
 }
 
 #[tokio::test]
-async fn a_failure_that_is_set_through_the_library_is_shown_too() {
+async fn a_failure_set_through_the_rust_api_is_visible_while_the_store_is_full() {
     let store = QuotaStore::default();
     let east = Cluster::builder("east")
         .store(store.clone())
@@ -138,7 +142,7 @@ async fn a_deregistered_instance_is_critical_until_it_can_be_removed() {
     let store = QuotaStore::default();
     let api = Api::on_store(store.clone(), "a").await;
     for name in ["gone", "returned"] {
-        api.register(with_ttl(name, "1h")).await;
+        api.register(service_with_ttl(name, "1h")).await;
     }
 
     store.set_full(true);
@@ -152,14 +156,14 @@ async fn a_deregistered_instance_is_critical_until_it_can_be_removed() {
         .is(503, "full");
         assert!(!api.is_passing(name).await);
     }
-    api.register(with_ttl("returned", "1h")).await;
+    api.register(service_with_ttl("returned", "1h")).await;
     store.set_full(false);
     eventually(async || api.read("catalog/service/gone").await == json!([])).await;
     assert!(api.is_passing("returned").await);
 }
 
 #[tokio::test]
-async fn an_import_that_fails_or_is_withdrawn_is_shown_so_and_stored_when_there_is_room() {
+async fn a_failed_or_withdrawn_import_is_visible_at_once_and_stored_when_there_is_room() {
     let store = QuotaStore::default();
     let east = cluster("east").await;
     let west = builder("west").store(store.clone()).start().await.unwrap();
@@ -182,21 +186,21 @@ async fn an_import_that_fails_or_is_withdrawn_is_shown_so_and_stored_when_there_
         .remove("api", Consumer::peer("west"))
         .await
         .unwrap();
-    let shows_both_changes = async |cluster: &Cluster| {
+    let wait_for_both_changes = async |cluster: &Cluster| {
         until(
             cluster
                 .catalog()
                 .instances(Target::peer("east", "db"))
                 .await,
-            |all| all[0].health() == Health::Critical,
+            |instances| instances[0].health() == Health::Critical,
         )
         .await;
         ports_become(cluster, Target::peer("east", "api"), &[]).await;
     };
-    shows_both_changes(&west).await;
+    wait_for_both_changes(&west).await;
 
     store.set_full(false);
-    let is_stored = async || {
+    let is_withdrawal_stored = async || {
         !store
             .snapshot()
             .await
@@ -205,27 +209,27 @@ async fn an_import_that_fails_or_is_withdrawn_is_shown_so_and_stored_when_there_
             .iter()
             .any(|entry| entry.key.ends_with(b"east/default/api"))
     };
-    eventually(is_stored).await;
-    shows_both_changes(&west).await;
+    eventually(is_withdrawal_stored).await;
+    wait_for_both_changes(&west).await;
 }
 
 #[tokio::test]
-async fn a_server_that_an_agent_does_not_know_still_learns_that_something_there_has_failed() {
+async fn a_failure_at_an_agent_reaches_a_server_that_the_agent_is_not_connected_to() {
     let store = QuotaStore::shared();
-    let known = Api::on_store(store.clone(), "a").await;
-    let unknown = Api::on_store(store.clone(), "b").await;
-    let agent = known
-        .start_agent(known.as_server(), &MemoryStore::new(), "n1")
+    let connected_server = Api::on_store(store.clone(), "a").await;
+    let other_server = Api::on_store(store.clone(), "b").await;
+    let agent = connected_server
+        .start_agent(connected_server.as_server(), &MemoryStore::new(), "n1")
         .await;
-    agent.register(with_ttl("db", "1h")).await;
-    assert!(unknown.is_passing("db").await);
+    agent.register(service_with_ttl("db", "1h")).await;
+    assert!(other_server.is_passing("db").await);
     store.set_full(true);
     agent.put("agent/check/fail/db", Value::Null).await;
-    eventually(async || !unknown.is_passing("db").await).await;
+    eventually(async || !other_server.is_passing("db").await).await;
 }
 
 #[tokio::test]
-async fn every_server_shows_what_has_died_at_an_agent_or_at_another_server() {
+async fn every_server_shows_failures_from_agents_and_from_other_servers() {
     let store = QuotaStore::shared();
     let servers = [
         Api::on_store(store.clone(), "a").await,
@@ -237,10 +241,12 @@ async fn every_server_shows_what_has_died_at_an_agent_or_at_another_server() {
         .start_agent(addresses, &MemoryStore::new(), "n1")
         .await;
     for name in ["failing", "removed", "healthy"] {
-        agent.register(with_ttl(name, "1h")).await;
+        agent.register(service_with_ttl(name, "1h")).await;
     }
-    servers[1].register(with_ttl("at-server", "1h")).await;
-    let all_show = async |name: &str, is_passing: bool| {
+    servers[1]
+        .register(service_with_ttl("at-server", "1h"))
+        .await;
+    let wait_on_all_servers = async |name: &str, is_passing: bool| {
         for server in &servers {
             eventually(async || server.is_passing(name).await == is_passing).await;
         }
@@ -248,29 +254,29 @@ async fn every_server_shows_what_has_died_at_an_agent_or_at_another_server() {
 
     store.set_full(true);
     agent.put("agent/check/fail/failing", Value::Null).await;
-    all_show("failing", false).await;
+    wait_on_all_servers("failing", false).await;
     agent.put("agent/check/pass/failing", Value::Null).await;
-    all_show("failing", true).await;
+    wait_on_all_servers("failing", true).await;
     agent
         .put("agent/service/deregister/removed", Value::Null)
         .await;
-    all_show("removed", false).await;
+    wait_on_all_servers("removed", false).await;
     servers[1]
         .put("agent/check/fail/at-server", Value::Null)
         .await;
-    all_show("at-server", false).await;
+    wait_on_all_servers("at-server", false).await;
 
-    all_show("healthy", true).await;
+    wait_on_all_servers("healthy", true).await;
     drop(agent);
-    all_show("healthy", false).await;
+    wait_on_all_servers("healthy", false).await;
 }
 
 #[tokio::test]
-async fn a_session_that_could_not_be_renewed_gets_its_time_again() {
+async fn a_session_that_could_not_be_renewed_gets_a_full_ttl_once_the_store_has_room() {
     let clock = Clock::stop();
     let store = QuotaStore::default();
     let api = Api::on_store(store.clone(), "a").await;
-    let id = session(&api, json!({"TTL": "60s"})).await;
+    let id = create_session(&api, json!({"TTL": "60s"})).await;
     store.set_full(true);
     api.call("PUT", &format!("session/renew/{id}"), Value::Null)
         .await

@@ -9,15 +9,17 @@ use tempfile::TempDir;
 use crate::{harness::*, support::*};
 
 /// `ca.pem`, and under it `cert.pem` for 127.0.0.1 with `key.pem`.
-struct Pki(TempDir);
+struct Pki {
+    directory: TempDir,
+}
 
 impl Pki {
     fn new() -> Self {
-        let (pki, root_key, key) = (
-            Self(TempDir::new().unwrap()),
-            KeyPair::generate().unwrap(),
-            KeyPair::generate().unwrap(),
-        );
+        let pki = Self {
+            directory: TempDir::new().unwrap(),
+        };
+        let root_key = KeyPair::generate().unwrap();
+        let key = KeyPair::generate().unwrap();
         let mut root = naming(&[]);
         root.distinguished_name
             .push(rcgen::DnType::CommonName, "root");
@@ -35,19 +37,19 @@ impl Pki {
     }
 
     fn file(&self, name: &str) -> PathBuf {
-        self.0.path().join(name).with_extension("pem")
+        self.directory.path().join(name).with_extension("pem")
     }
 }
 
 #[tokio::test]
-async fn what_a_web_page_could_send_is_refused() {
+async fn cross_site_requests_and_unknown_host_names_are_refused() {
     let east = cluster("east").await;
     let server = Server::builder(&east)
         .allow_host("mesh.test")
         .bind("127.0.0.1:0")
         .await
         .unwrap();
-    let own = format!("http://{}", server.local_addr());
+    let own_origin = format!("http://{}", server.local_addr());
     for (name, value, status) in [
         ("host", "localhost:1", 200),
         ("host", "[::1]:1", 200),
@@ -55,7 +57,7 @@ async fn what_a_web_page_could_send_is_refused() {
         ("host", "other.test", 403),
         ("host", "0.0.0.0:1", 403),
         ("host", "localhost.other.test", 403),
-        ("origin", own.as_str(), 200),
+        ("origin", own_origin.as_str(), 200),
         ("origin", "http://other.test", 403),
         ("origin", "http://127.0.0.1:1", 403),
         ("origin", "null", 403),
@@ -78,7 +80,9 @@ async fn what_a_web_page_could_send_is_refused() {
 #[tokio::test]
 async fn an_address_beyond_loopback_is_refused_before_it_is_bound() {
     // The port is taken, so an attempt to bind would fail, and with another error.
-    let (east, pki, (socket, taken)) = (cluster("east").await, Pki::new(), closed_port());
+    let east = cluster("east").await;
+    let pki = Pki::new();
+    let (socket, taken) = closed_port();
     let _listener = socket.listen(1).unwrap();
     for server in [
         Server::builder(&east),
@@ -91,9 +95,9 @@ async fn an_address_beyond_loopback_is_refused_before_it_is_bound() {
         );
         assert_eq!(error.setting(), Some("insecure_allow_remote"));
     }
-    let plain = Server::builder(&east).client_ca(pki.file("ca"));
+    let without_tls = Server::builder(&east).client_ca(pki.file("ca"));
     refused(
-        plain.bind("127.0.0.1:0").await,
+        without_tls.bind("127.0.0.1:0").await,
         ErrorKind::Invalid,
         "need HTTPS",
     );
@@ -101,7 +105,9 @@ async fn an_address_beyond_loopback_is_refused_before_it_is_bound() {
 
 #[tokio::test]
 async fn https_is_verified_by_the_client() {
-    let (east, pki, other) = (cluster("east").await, Pki::new(), Pki::new());
+    let east = cluster("east").await;
+    let pki = Pki::new();
+    let other_pki = Pki::new();
     let server = Server::builder(&east)
         .tls(pki.file("cert"), pki.file("key"))
         .bind("127.0.0.1:0")
@@ -114,7 +120,7 @@ async fn https_is_verified_by_the_client() {
         "no answer",
     );
     refused(
-        client.clone().ca_file(other.file("ca")).connect().await,
+        client.clone().ca_file(other_pki.file("ca")).connect().await,
         ErrorKind::Unavailable,
         "certificate",
     );
@@ -125,16 +131,18 @@ async fn https_is_verified_by_the_client() {
 }
 
 #[tokio::test]
-async fn a_client_certificate_must_be_under_the_roots_given() {
-    let (east, pki, clients) = (cluster("east").await, Pki::new(), Pki::new());
+async fn a_client_certificate_must_chain_to_the_configured_client_ca() {
+    let east = cluster("east").await;
+    let pki = Pki::new();
+    let client_pki = Pki::new();
     let server = Server::builder(&east)
         .tls(pki.file("cert"), pki.file("key"))
-        .client_ca(clients.file("ca"));
+        .client_ca(client_pki.file("ca"));
     let server = server.bind("127.0.0.1:0").await.unwrap();
     let client = Remote::builder()
         .address(server.local_addr())
         .ca_file(pki.file("ca"));
-    let showing = |pki: &Pki| {
+    let connect_presenting = |pki: &Pki| {
         client
             .clone()
             .client_certificate(pki.file("cert"), pki.file("key"))
@@ -145,11 +153,23 @@ async fn a_client_certificate_must_be_under_the_roots_given() {
         ErrorKind::Unavailable,
         "no answer",
     );
-    refused(showing(&pki).await, ErrorKind::Unavailable, "no answer");
-    assert_eq!(showing(&clients).await.unwrap().datacenter(), "east");
-    let plain = client.address(format!("http://{}", server.local_addr()));
-    let plain = plain.client_certificate(clients.file("cert"), clients.file("key"));
-    refused(plain.connect().await, ErrorKind::Invalid, "needs HTTPS");
+    refused(
+        connect_presenting(&pki).await,
+        ErrorKind::Unavailable,
+        "no answer",
+    );
+    assert_eq!(
+        connect_presenting(&client_pki).await.unwrap().datacenter(),
+        "east"
+    );
+    let without_tls = client.address(format!("http://{}", server.local_addr()));
+    let without_tls =
+        without_tls.client_certificate(client_pki.file("cert"), client_pki.file("key"));
+    refused(
+        without_tls.connect().await,
+        ErrorKind::Invalid,
+        "needs HTTPS",
+    );
 }
 
 #[tokio::test]
@@ -159,7 +179,7 @@ async fn connections_beyond_the_limit_are_closed() {
     let mut limits = meshpact::Limits::default();
     limits.max_connections = 1;
     let api = Api::of(builder("east").limits(limits)).await;
-    let answered = async || {
+    let connect_and_request = async || {
         let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
         socket
             .write_all(b"GET /v1/status/leader HTTP/1.1\r\nHost: localhost\r\n\r\n")
@@ -167,24 +187,22 @@ async fn connections_beyond_the_limit_are_closed() {
             .unwrap();
         soon(socket.read_u8()).await.map(|_| socket)
     };
-    let first = answered().await.unwrap();
-    assert!(answered().await.is_err());
+    let first = connect_and_request().await.unwrap();
+    assert!(connect_and_request().await.is_err());
     assert_eq!(
         sample(api.server.metrics(), "meshpact_connections_shed_total"),
         1.0
     );
     drop(first);
-    eventually(async || answered().await.is_ok()).await;
+    eventually(async || connect_and_request().await.is_ok()).await;
 }
 
 #[tokio::test]
-async fn a_stranger_who_has_to_make_room_is_counted() {
+async fn an_unauthenticated_connection_that_is_evicted_is_counted_as_shed() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let (api, mut open) = (
-        Api::of(builder("east").limits(limits(|it| it.max_connections = 16))).await,
-        Vec::new(),
-    );
+    let api = Api::of(builder("east").limits(limits(|limits| limits.max_connections = 16))).await;
+    let mut connections = Vec::new();
     for _ in 0..16 {
         let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
         socket
@@ -192,9 +210,11 @@ async fn a_stranger_who_has_to_make_room_is_counted() {
             .await
             .unwrap();
         soon(socket.read_u8()).await.unwrap();
-        open.push(socket);
+        connections.push(socket);
     }
-    soon(open[0].read_to_end(&mut Vec::new())).await.unwrap();
+    soon(connections[0].read_to_end(&mut Vec::new()))
+        .await
+        .unwrap();
     assert_eq!(
         sample(api.server.metrics(), "meshpact_connections_shed_total"),
         1.0
@@ -202,33 +222,44 @@ async fn a_stranger_who_has_to_make_room_is_counted() {
 }
 
 #[tokio::test]
-async fn bodies_and_waiting_queries_are_held_to_their_settings() {
-    let small = limits(|it| (it.max_request_bytes, it.max_waiting_queries) = (1000, 1));
-    let api = Api::of(builder("east").limits(small)).await;
+async fn request_bodies_and_blocking_queries_obey_their_limits() {
+    let small_limits = limits(|limits| {
+        limits.max_request_bytes = 1000;
+        limits.max_waiting_queries = 1;
+    });
+    let api = Api::of(builder("east").limits(small_limits)).await;
     api.call("PUT", "kv/a", "x".repeat(1001).into())
         .await
         .is(413, "over 1000 bytes");
     api.put("kv/a", "x".repeat(1000).into()).await;
     let query = || api.get("kv/a?index=1000000");
-    let refusal = tokio::select! { one = query() => one, other = query() => other };
+    let refusal = tokio::select! {
+        reply = query() => reply,
+        reply = query() => reply,
+    };
     refusal.is(429, "max_waiting_queries (1)");
 }
 
 #[tokio::test]
-async fn a_query_that_waits_pays_for_its_size() {
-    let api = Api::of(builder("east").limits(limits(|it| it.max_waiting_queries = 7))).await;
+async fn a_large_blocking_query_counts_as_several_against_the_limit() {
+    let api =
+        Api::of(builder("east").limits(limits(|limits| limits.max_waiting_queries = 7))).await;
     api.get(&format!("catalog/services?{}", "&a".repeat(257)))
         .await
         .is(413, "over 256 parameters");
-    let long = format!("catalog/services?index=1000000&a={}", "x".repeat(3 << 13));
-    let refusal = tokio::select! { one = api.get(&long) => one, other = api.get(&long) => other };
+    let long_path = format!("catalog/services?index=1000000&a={}", "x".repeat(3 << 13));
+    let refusal = tokio::select! {
+        reply = api.get(&long_path) => reply,
+        reply = api.get(&long_path) => reply,
+    };
     refusal.is(429, "max_waiting_queries (7)");
 }
 
 #[tokio::test]
-async fn strangers_who_wait_take_no_place_from_a_known_caller() {
-    let api = Api::guarded(builder("east").limits(limits(|it| it.max_waiting_queries = 1))).await;
-    let waiting = |token| {
+async fn anonymous_blocking_queries_do_not_use_the_slots_of_authenticated_clients() {
+    let api =
+        Api::guarded(builder("east").limits(limits(|limits| limits.max_waiting_queries = 1))).await;
+    let blocking_query = |token| {
         Box::pin(api.call_as(
             token,
             "GET",
@@ -236,8 +267,8 @@ async fn strangers_who_wait_take_no_place_from_a_known_caller() {
             serde_json::Value::Null,
         ))
     };
-    let (refusal, _, _stranger) =
-        futures_util::future::select_all([waiting(""), waiting("")]).await;
+    let (refusal, _, _still_blocking) =
+        futures_util::future::select_all([blocking_query(""), blocking_query("")]).await;
     refusal.is(429, "max_waiting_queries (1)");
     assert_eq!(
         api.get("catalog/services?index=1000000&wait=10ms")
@@ -248,11 +279,12 @@ async fn strangers_who_wait_take_no_place_from_a_known_caller() {
 }
 
 #[tokio::test]
-async fn strangers_who_send_bodies_slowly_are_turned_away_and_a_writer_is_not() {
-    let (api, mut slow) = (Api::guarded(builder("east")).await, Vec::new());
+async fn slow_anonymous_uploads_are_limited_and_do_not_block_a_writer() {
+    let api = Api::guarded(builder("east")).await;
+    let mut slow_uploads = Vec::new();
     for _ in 0..129 {
         let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
-        slow.push(Box::pin(async move {
+        slow_uploads.push(Box::pin(async move {
             raw_http(
                 &mut socket,
                 "PUT /v1/kv/a HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\nx",
@@ -260,7 +292,7 @@ async fn strangers_who_send_bodies_slowly_are_turned_away_and_a_writer_is_not() 
             .await
         }));
     }
-    let ((status, _), _, _waiting) = futures_util::future::select_all(slow).await;
+    let ((status, _), _, _unfinished) = futures_util::future::select_all(slow_uploads).await;
     assert_eq!(status, 429);
     assert_eq!(api.put("kv/a", "x".into()).await, true);
 }

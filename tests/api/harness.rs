@@ -28,8 +28,8 @@ pub struct Reply {
 }
 
 impl Api {
-    pub async fn start(name: &str) -> Self {
-        Self::of(builder(name)).await
+    pub async fn start(datacenter: &str) -> Self {
+        Self::of(builder(datacenter)).await
     }
 
     pub async fn of(builder: ClusterBuilder) -> Self {
@@ -113,15 +113,16 @@ impl Api {
         let mut policies = Vec::new();
         for rules in rules {
             let policy = json!({"Name": format!("p{}", fastrand::u64(..)), "Rules": rules});
-            policies.push(
-                json!({"ID": self.put(&format!("acl/policy?partition={partition}"), policy).await["ID"]}),
-            );
+            let created = self
+                .put(&format!("acl/policy?partition={partition}"), policy)
+                .await;
+            policies.push(json!({"ID": created["ID"]}));
         }
-        self.token_for(partition, json!({"Policies": policies}))
+        self.create_token(partition, json!({"Policies": policies}))
             .await
     }
 
-    pub async fn token_for(&self, partition: &str, token: Value) -> String {
+    pub async fn create_token(&self, partition: &str, token: Value) -> String {
         text(
             &self
                 .put(&format!("acl/token?partition={partition}"), token)
@@ -129,7 +130,7 @@ impl Api {
         )
     }
 
-    pub async fn remote_as(&self, token: &str, partition: &str) -> Remote {
+    pub async fn remote_with_token(&self, token: &str, partition: &str) -> Remote {
         soon(
             Remote::builder()
                 .address(self.address())
@@ -192,12 +193,12 @@ impl Api {
         self.read("agent/checks").await[id]["Status"].take()
     }
 
-    pub async fn check_becomes(&self, id: &str, status: &str) {
+    pub async fn wait_for_check_status(&self, id: &str, status: &str) {
         eventually(async || self.check(id).await == status).await;
     }
 
     /// The value at `pointer` in each item of a list.
-    pub async fn column(&self, path: &str, pointer: &str) -> Value {
+    pub async fn list_field(&self, path: &str, pointer: &str) -> Value {
         let list = self.read(path).await;
         list.as_array()
             .unwrap()
@@ -228,10 +229,10 @@ impl Reply {
     }
 
     #[track_caller]
-    pub fn is(&self, status: u16, words: &str) {
+    pub fn is(&self, status: u16, fragment: &str) {
         assert!(
-            self.status == status && self.text.contains(words),
-            "wanted {status} {words:?}: {self:?}"
+            self.status == status && self.text.contains(fragment),
+            "wanted {status} {fragment:?}: {self:?}"
         );
     }
 }

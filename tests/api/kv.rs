@@ -6,12 +6,12 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
-fn step(verb: &str, key: &str) -> Value {
+fn txn_op(verb: &str, key: &str) -> Value {
     json!({"KV": {"Verb": verb, "Key": key, "Value": "eA=="}})
 }
 
 #[tokio::test]
-async fn a_revision_moves_with_the_entry_and_guards_writes() {
+async fn the_index_changes_only_with_the_entry_and_cas_compares_against_it() {
     let api = Api::start("east").await;
     assert_eq!(
         api.put("kv/a/b+c?cas=0&flags=18446744073709551615", json!("1"))
@@ -20,14 +20,21 @@ async fn a_revision_moves_with_the_entry_and_guards_writes() {
     );
     let first = api.get("kv/a/b+c").await;
     let index = first.index();
-    let expected = json!({"LockIndex": 0, "Key": "a/b+c", "Flags": u64::MAX, "Value": "MQ==", "CreateIndex": index, "ModifyIndex": index});
+    let expected = json!({
+        "LockIndex": 0,
+        "Key": "a/b+c",
+        "Flags": u64::MAX,
+        "Value": "MQ==",
+        "CreateIndex": index,
+        "ModifyIndex": index,
+    });
     assert_eq!(first.json(), json!([expected]));
     api.put("kv/other", Value::Null).await;
     api.put("kv/a/b+c?flags=18446744073709551615", json!("1"))
         .await;
     assert_eq!(api.get("kv/a/b+c").await.index(), index);
     assert_eq!(api.read("kv/other").await[0]["Value"], Value::Null);
-    for (method, cas, outcome) in [
+    for (method, cas, succeeds) in [
         ("PUT", 0, false),
         ("DELETE", 0, false),
         ("PUT", index, true),
@@ -37,7 +44,7 @@ async fn a_revision_moves_with_the_entry_and_guards_writes() {
             api.call(method, &format!("kv/a/b+c?cas={cas}"), json!("<b>"))
                 .await
                 .json(),
-            outcome
+            succeeds
         );
     }
     let raw = api.get("kv/a/b+c?raw").await;
@@ -57,7 +64,7 @@ async fn a_revision_moves_with_the_entry_and_guards_writes() {
 }
 
 #[tokio::test]
-async fn prefixes_are_bytes_and_spaces_are_apart() {
+async fn prefixes_match_bytes_and_namespaces_and_partitions_are_separate() {
     let api = Api::start("east").await;
     for key in [
         "a",
@@ -83,7 +90,10 @@ async fn prefixes_are_bytes_and_spaces_are_apart() {
     api.call("DELETE", "kv/a/?recurse", Value::Null)
         .await
         .json();
-    assert_eq!(api.column("kv/a?recurse", "/Key").await, json!(["a", "ab"]));
+    assert_eq!(
+        api.list_field("kv/a?recurse", "/Key").await,
+        json!(["a", "ab"])
+    );
     api.call("DELETE", "kv/?recurse", Value::Null).await.json();
     assert_eq!(api.get("kv/?recurse").await.status, 404);
     assert_eq!(api.read("kv/?keys&ns=team").await, json!(["a"]));
@@ -91,14 +101,14 @@ async fn prefixes_are_bytes_and_spaces_are_apart() {
 }
 
 #[tokio::test]
-async fn mistakes_are_named_and_change_nothing() {
+async fn invalid_requests_are_refused_with_the_cause_and_change_nothing() {
     let api = Api::start("east").await;
-    let long = format!("kv/{}", "k".repeat(2049));
-    for (method, path, body, status, words) in [
+    let long_key_path = format!("kv/{}", "k".repeat(2049));
+    for (method, path, body, status, message) in [
         ("PUT", "kv/", json!("x"), 400, "key is missing"),
         ("GET", "kv/", Value::Null, 400, "key is missing"),
         ("PUT", "kv/%FF", json!("x"), 400, "UTF-8"),
-        ("PUT", &long, json!("x"), 413, "2048"),
+        ("PUT", &long_key_path, json!("x"), 413, "2048"),
         ("PUT", "kv/a?cas=x", json!("x"), 400, "cas"),
         ("PUT", "kv/a?cas=0&acquire=s", json!("x"), 400, "together"),
         ("DELETE", "kv/a?cas=1&recurse", Value::Null, 400, "together"),
@@ -106,7 +116,7 @@ async fn mistakes_are_named_and_change_nothing() {
         (
             "PUT",
             "txn",
-            json!([step("set", "a"), step("sett", "b")]),
+            json!([txn_op("set", "a"), txn_op("sett", "b")]),
             400,
             "Verb",
         ),
@@ -120,23 +130,23 @@ async fn mistakes_are_named_and_change_nothing() {
         (
             "PUT",
             "txn",
-            json!([step("set", "a"), {"Node": {"Verb": "set"}}]),
+            json!([txn_op("set", "a"), {"Node": {"Verb": "set"}}]),
             400,
             "keys only",
         ),
-        ("PUT", "txn", vec![step("set", "a"); 65].into(), 413, "64"),
+        ("PUT", "txn", vec![txn_op("set", "a"); 65].into(), 413, "64"),
     ] {
-        api.call(method, path, body).await.is(status, words);
+        api.call(method, path, body).await.is(status, message);
     }
     assert_eq!(api.read("kv/?keys").await, json!([]));
     let kv = api.remote().await.kv();
     kv.put("full", vec![7; 512 << 10]).await.unwrap();
-    let announced = [("content-length", "524289"), ("expect", "100-continue")];
+    let headers = [("content-length", "524289"), ("expect", "100-continue")];
     exchange(
         api.address(),
         "PUT",
         "kv/full",
-        &announced,
+        &headers,
         "x".repeat(524_289),
     )
     .await
@@ -160,17 +170,17 @@ async fn a_watcher_wakes_for_deletions_and_not_for_other_keys() {
                 .index(),
             index
         );
-        let waiting = format!("{path}&index={index}");
-        let (gone, _) = tokio::join!(
-            api.get(&waiting),
+        let blocking_path = format!("{path}&index={index}");
+        let (reply, _) = tokio::join!(
+            api.get(&blocking_path),
             api.call("DELETE", "kv/dir/a", Value::Null)
         );
-        assert!(gone.status == 404 && gone.index() > index, "{gone:?}");
+        assert!(reply.status == 404 && reply.index() > index, "{reply:?}");
     }
     // As Patroni does: the index comes from a listing, and the key has gone again before it is watched.
-    let absent = api.get("kv/leader").await.index();
+    let absent_index = api.get("kv/leader").await.index();
     api.put("kv/leaders", json!("x")).await;
-    assert_eq!(api.get("kv/leader").await.index(), absent);
+    assert_eq!(api.get("kv/leader").await.index(), absent_index);
     api.put("kv/leader", json!("x")).await;
     let index = api.read("kv/lead?recurse").await[0]["ModifyIndex"].clone();
     api.call("DELETE", "kv/leader", Value::Null).await;
@@ -181,7 +191,7 @@ async fn a_watcher_wakes_for_deletions_and_not_for_other_keys() {
 }
 
 #[tokio::test]
-async fn a_transaction_sees_itself_and_commits_whole_or_not_at_all() {
+async fn a_transaction_reads_its_own_writes_and_is_atomic() {
     let api = Api::start("east").await;
     for key in (0..300).map(|n| format!("app/old/{n}")).chain([
         "app/a".into(),
@@ -195,9 +205,9 @@ async fn a_transaction_sees_itself_and_commits_whole_or_not_at_all() {
             "PUT",
             "txn",
             json!([
-                step("delete-tree", "app/"),
-                step("get", "app/a"),
-                step("cas", "apq")
+                txn_op("delete-tree", "app/"),
+                txn_op("get", "app/a"),
+                txn_op("cas", "apq")
             ]),
         )
         .await;
@@ -209,10 +219,10 @@ async fn a_transaction_sees_itself_and_commits_whole_or_not_at_all() {
     assert_eq!(api.read("kv/?keys").await.as_array().unwrap().len(), 303);
 
     let replace = json!([
-        step("delete-tree", "app/"),
-        step("cas", "app/ab"),
-        step("set", "app/new"),
-        step("get-tree", "app/")
+        txn_op("delete-tree", "app/"),
+        txn_op("cas", "app/ab"),
+        txn_op("set", "app/new"),
+        txn_op("get-tree", "app/")
     ]);
     let results = api.put("txn", replace).await["Results"].take();
     let stored = api.read("kv/app/?recurse").await;
@@ -227,7 +237,9 @@ async fn a_transaction_sees_itself_and_commits_whole_or_not_at_all() {
     );
     api.put(
         "txn",
-        Vec::from_iter((0..64).map(|n| step("set", &format!("many/{n}")))).into(),
+        (0..64)
+            .map(|n| txn_op("set", &format!("many/{n}")))
+            .collect(),
     )
     .await;
 }
@@ -242,7 +254,7 @@ async fn no_increment_is_lost_among_racing_writers() {
                 .get("n")
                 .await
                 .unwrap()
-                .map_or((0, 0), |it| (it.value()[0], it.revision()));
+                .map_or((0, 0), |entry| (entry.value()[0], entry.revision()));
             match kv.put_if("n", revision, vec![count + 1]).await {
                 Ok(()) => break,
                 Err(error) => assert_eq!(error.kind(), ErrorKind::Conflict),
@@ -254,13 +266,12 @@ async fn no_increment_is_lost_among_racing_writers() {
 }
 
 #[tokio::test]
-async fn the_reader_tells_absent_from_denied_from_unreachable() {
+async fn the_client_distinguishes_absent_denied_and_unreachable() {
     let api = Api::guarded(builder("east")).await;
-    let (token, link) = (
-        api.token("default", &[r#"key_prefix "app/" { policy = "read" }"#])
-            .await,
-        Link::to(api.address()).await,
-    );
+    let token = api
+        .token("default", &[r#"key_prefix "app/" { policy = "read" }"#])
+        .await;
+    let link = Link::to(api.address()).await;
     let kv = Remote::builder()
         .address(link.address())
         .token(&token)
@@ -285,16 +296,16 @@ async fn the_reader_tells_absent_from_denied_from_unreachable() {
     refused(kv.get("app/a b").await, ErrorKind::Unavailable, "no answer");
     eventually(async || watch.stale_for().is_some()).await;
     for retries in [0, 2] {
-        let dead = Link::to(api.address()).await;
+        let dead_link = Link::to(api.address()).await;
         refused(
             Remote::builder()
-                .address(dead.address())
+                .address(dead_link.address())
                 .retries(retries)
                 .connect()
                 .await,
             ErrorKind::Unavailable,
             "",
         );
-        assert_eq!(dead.accepted(), retries as usize + 1);
+        assert_eq!(dead_link.accepted(), retries as usize + 1);
     }
 }

@@ -4,18 +4,18 @@ use hickory_proto::rr::RecordType::A;
 use meshpact::parts::MemoryStore;
 use serde_json::{Value, json};
 
-use crate::{dns::ask, harness::*, support::*};
+use crate::{dns::query_over_tcp, harness::*, support::*};
 
-const DISCOVERY: &str =
+const DISCOVERY_RULES: &str =
     r#"service_prefix "" { policy = "read" }  node_prefix "" { policy = "read" }"#;
-const KEYS: &str = r#"key_prefix "" { policy = "read" }"#;
+const READ_KEYS_RULES: &str = r#"key_prefix "" { policy = "read" }"#;
 
-async fn agent(server: &Api, store: &MemoryStore, node: &str) -> Api {
+async fn start_agent_with_token(server: &Api, store: &MemoryStore, node: &str) -> Api {
     let token = server
         .token(
             "default",
             &[
-                DISCOVERY,
+                DISCOVERY_RULES,
                 &format!(r#"node "{node}" {{ policy = "write" }}"#),
             ],
         )
@@ -31,18 +31,21 @@ async fn status_without_token(api: &Api, path: &str) -> u16 {
         .status
 }
 
-async fn resolves(api: &Api) -> bool {
-    !ask(api, "db.service.consul", A).await.answers.is_empty()
+async fn resolves_db(api: &Api) -> bool {
+    !query_over_tcp(api, "db.service.consul", A)
+        .await
+        .answers
+        .is_empty()
 }
 
 #[tokio::test]
-async fn a_default_token_opens_only_the_node_that_it_is_set_at() {
+async fn a_default_token_applies_only_on_the_node_where_it_is_set() {
     let server = Api::guarded(builder("east")).await;
     server.put("kv/a", json!("secret")).await;
-    let reader = server.token("default", &[KEYS]).await;
+    let reader = server.token("default", &[READ_KEYS_RULES]).await;
     let agents = [
-        agent(&server, &MemoryStore::new(), "n1").await,
-        agent(&server, &MemoryStore::new(), "n2").await,
+        start_agent_with_token(&server, &MemoryStore::new(), "n1").await,
+        start_agent_with_token(&server, &MemoryStore::new(), "n2").await,
     ];
     let nodes = [&server, &agents[0], &agents[1]];
     for (chosen, node) in nodes.iter().enumerate() {
@@ -59,46 +62,51 @@ async fn a_default_token_opens_only_the_node_that_it_is_set_at() {
                 "set at {chosen}, asked at {number}"
             );
         }
-        let own = exchange(node.address(), "GET", "acl/token/self", &[], String::new()).await;
-        assert!(own.status == 200 && !own.text.contains(&reader), "{own:?}");
+        let token_self =
+            exchange(node.address(), "GET", "acl/token/self", &[], String::new()).await;
+        assert!(
+            token_self.status == 200 && !token_self.text.contains(&reader),
+            "{token_self:?}"
+        );
         node.put("agent/token/default", json!({"Token": ""})).await;
         assert_eq!(status_without_token(node, "kv/a").await, 403);
     }
 }
 
 #[tokio::test]
-async fn a_waiting_query_does_not_outlive_the_default_token() {
+async fn a_blocking_query_is_denied_once_the_default_token_is_unset() {
     let server = Api::guarded(builder("east")).await;
     server.put("kv/a", json!("secret")).await;
-    let reader = server.token("default", &[KEYS]).await;
-    let waiting = format!("kv/a?index={}", server.get("kv/a").await.index());
-    for node in [&agent(&server, &MemoryStore::new(), "n1").await, &server] {
+    let reader = server.token("default", &[READ_KEYS_RULES]).await;
+    let blocking_path = format!("kv/a?index={}", server.get("kv/a").await.index());
+    for node in [
+        &start_agent_with_token(&server, &MemoryStore::new(), "n1").await,
+        &server,
+    ] {
         node.put("agent/token/default", json!({"Token": reader}))
             .await;
         let unset = async {
             assert_eq!(status_without_token(node, "kv/a").await, 200);
             node.put("agent/token/default", json!({"Token": ""})).await;
         };
-        assert_eq!(
-            tokio::join!(status_without_token(node, &waiting), unset).0,
-            403
-        );
+        let (status, ()) = tokio::join!(status_without_token(node, &blocking_path), unset);
+        assert_eq!(status, 403);
     }
 }
 
 #[tokio::test]
-async fn a_dns_token_opens_dns_on_one_node_and_nothing_in_the_api() {
+async fn a_dns_token_applies_only_to_dns_on_the_node_where_it_is_set() {
     let server = Api::guarded(builder("east")).await;
     server
         .register(json!({"Name": "db", "Address": "10.0.0.1"}))
         .await;
-    let token = server.token("default", &[DISCOVERY]).await;
+    let token = server.token("default", &[DISCOVERY_RULES]).await;
     let store = MemoryStore::new();
-    let first = agent(&server, &store, "n1").await;
-    let second = agent(&server, &MemoryStore::new(), "n2").await;
+    let first = start_agent_with_token(&server, &store, "n1").await;
+    let second = start_agent_with_token(&server, &MemoryStore::new(), "n2").await;
 
     first
-        .remote_as(&first.admin, "default")
+        .remote_with_token(&first.admin, "default")
         .await
         .acl()
         .set_dns_token(&token)
@@ -106,15 +114,15 @@ async fn a_dns_token_opens_dns_on_one_node_and_nothing_in_the_api() {
         .unwrap();
     assert_eq!(
         [
-            resolves(&server).await,
-            resolves(&first).await,
-            resolves(&second).await
+            resolves_db(&server).await,
+            resolves_db(&first).await,
+            resolves_db(&second).await
         ],
         [false, true, false]
     );
     server.put("agent/token/dns", json!({"Token": token})).await;
     assert_eq!(
-        [resolves(&server).await, resolves(&second).await],
+        [resolves_db(&server).await, resolves_db(&second).await],
         [true, false]
     );
     for node in [&server, &first] {
@@ -131,7 +139,7 @@ async fn a_dns_token_opens_dns_on_one_node_and_nothing_in_the_api() {
 
     drop(first);
     assert!(
-        resolves(&agent(&server, &store, "n1").await).await,
+        resolves_db(&start_agent_with_token(&server, &store, "n1").await).await,
         "the agent has forgotten its token"
     );
 }

@@ -8,13 +8,24 @@ use crate::{harness::*, support::*};
 #[tokio::test]
 async fn every_family_of_routes_keeps_partitions_apart() {
     let api = Api::start("east").await;
-    let service = |name| json!({"Name": name, "Port": 80, "Connect": {"SidecarService": {"Checks": [{"TTL": "1h"}]}}});
+    let service = |name| {
+        json!({
+            "Name": name,
+            "Port": 80,
+            "Connect": {"SidecarService": {"Checks": [{"TTL": "1h"}]}},
+        })
+    };
     api.register(service("home")).await;
     api.put("agent/service/register?partition=retail", service("shop"))
         .await;
     api.put(
         "catalog/register",
-        json!({"Node": "till", "Address": "10.0.0.1", "Partition": "retail", "Service": {"Service": "pay"}}),
+        json!({
+            "Node": "till",
+            "Address": "10.0.0.1",
+            "Partition": "retail",
+            "Service": {"Service": "pay"},
+        }),
     )
     .await;
     api.put(
@@ -35,7 +46,7 @@ async fn every_family_of_routes_keeps_partitions_apart() {
     .await
     .json();
 
-    for (path, words) in [
+    for (path, fragment) in [
         ("agent/services", "shop"),
         ("agent/checks", "shop"),
         ("catalog/services", "pay"),
@@ -47,10 +58,10 @@ async fn every_family_of_routes_keeps_partitions_apart() {
         ("agent/connect/ca/leaf/shop", "/ap/retail/"),
         ("peerings", "west"),
     ] {
-        assert!(!api.get(path).await.text.contains(words), "{path}");
+        assert!(!api.get(path).await.text.contains(fragment), "{path}");
         api.get(&format!("{path}?partition=retail"))
             .await
-            .is(200, words);
+            .is(200, fragment);
         exchange(
             api.address(),
             "GET",
@@ -59,7 +70,7 @@ async fn every_family_of_routes_keeps_partitions_apart() {
             String::new(),
         )
         .await
-        .is(200, words);
+        .is(200, fragment);
     }
     for (source, allowed) in [("default/default/home", true), ("home", false)] {
         let path =
@@ -88,8 +99,8 @@ async fn every_family_of_routes_keeps_partitions_apart() {
 #[tokio::test]
 async fn remote_workloads_call_across_partitions_and_follow_a_resolver() {
     let api = Api::start("east").await;
-    let home = api.remote().await;
-    let retail = home.partition("retail").unwrap();
+    let default_partition = api.remote().await;
+    let retail = default_partition.partition("retail").unwrap();
     retail
         .exports()
         .add("db", Consumer::partition("default"))
@@ -101,17 +112,26 @@ async fn remote_workloads_call_across_partitions_and_follow_a_resolver() {
         .await
         .unwrap();
     let listener = listener(&retail, "db").await;
-    let (key, _) = (listener.instance().clone(), serve_echo(listener));
+    let key = listener.instance().clone();
+    serve_echo(listener);
     assert_eq!(
         api.read("exported-services?partition=retail").await[0]["Consumers"],
         json!({"Partitions": ["default"]})
     );
-    configure(&home, [json!({"Kind": "service-resolver", "Name": "stock", "Redirect": {"Service": "db", "Partition": "retail"}})]).await;
-    let web = workload(&home, "web").await;
+    configure(
+        &default_partition,
+        [json!({
+            "Kind": "service-resolver",
+            "Name": "stock",
+            "Redirect": {"Service": "db", "Partition": "retail"},
+        })],
+    )
+    .await;
+    let web = workload(&default_partition, "web").await;
     assert!(can_call(&web, "stock").await);
     assert!(
         !can_call(
-            &workload(&home, "jobs").await,
+            &workload(&default_partition, "jobs").await,
             Target::from("db").partition("retail")
         )
         .await

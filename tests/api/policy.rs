@@ -6,31 +6,32 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
-async fn id_of(api: &Api, service: &str) -> Value {
+async fn spiffe_id(api: &Api, service: &str) -> Value {
     api.read(&format!("agent/connect/ca/leaf/{service}")).await["ServiceURI"].take()
 }
 
 #[tokio::test]
-async fn cas_writes_only_over_the_index_given() {
-    let (api, path) = (Api::start("east").await, "config/service-defaults/db");
+async fn cas_writes_a_config_entry_only_at_the_given_index() {
+    let api = Api::start("east").await;
+    let path = "config/service-defaults/db";
     let defaults =
         |protocol| json!({"kind": "service-defaults", "name": "db", "protocol": protocol});
     assert_eq!(api.put("config?cas=0", defaults("http")).await, true);
     assert_eq!(api.put("config?cas=0", defaults("grpc")).await, false);
-    let first = api.read(path).await["ModifyIndex"].take();
+    let first_index = api.read(path).await["ModifyIndex"].take();
     assert_eq!(
-        api.put(&format!("config?cas={first}"), defaults("grpc"))
+        api.put(&format!("config?cas={first_index}"), defaults("grpc"))
             .await,
         true
     );
     assert_eq!(
-        api.call("DELETE", &format!("{path}?cas={first}"), Value::Null)
+        api.call("DELETE", &format!("{path}?cas={first_index}"), Value::Null)
             .await
             .json(),
         false
     );
     assert_eq!(
-        api.column("config/service-defaults", "/Protocol").await,
+        api.list_field("config/service-defaults", "/Protocol").await,
         json!(["grpc"])
     );
     assert_eq!(
@@ -49,21 +50,30 @@ async fn cas_writes_only_over_the_index_given() {
 }
 
 #[tokio::test]
-async fn intentions_are_kept_by_id_and_by_name() {
+async fn intentions_are_addressed_by_id_and_by_name() {
     let api = Api::start("east").await;
-    let allowed = async || {
+    let is_allowed = async || {
         api.read("connect/intentions/check?source=web&destination=db")
             .await["Allowed"]
             .take()
     };
-    let web = |action| json!({"ID": "", "SourceName": "web", "DestinationName": "db", "Action": action, "CreatedAt": "0001-01-01T00:00:00Z", "Hash": null});
+    let web_to_db = |action| {
+        json!({
+            "ID": "",
+            "SourceName": "web",
+            "DestinationName": "db",
+            "Action": action,
+            "CreatedAt": "0001-01-01T00:00:00Z",
+            "Hash": null,
+        })
+    };
     let id = api
-        .call("POST", "connect/intentions", web("deny"))
+        .call("POST", "connect/intentions", web_to_db("deny"))
         .await
         .json()["ID"]
         .take();
     let path = format!("connect/intentions/{}", id.as_str().unwrap());
-    api.call("POST", "connect/intentions", web("allow"))
+    api.call("POST", "connect/intentions", web_to_db("allow"))
         .await
         .is(409, "duplicate");
     api.put(
@@ -71,7 +81,7 @@ async fn intentions_are_kept_by_id_and_by_name() {
         json!({"Action": "allow"}),
     )
     .await;
-    assert_eq!(allowed().await, false);
+    assert_eq!(is_allowed().await, false);
     let matches = api
         .read("connect/intentions/match?by=destination&name=db")
         .await;
@@ -82,30 +92,28 @@ async fn intentions_are_kept_by_id_and_by_name() {
         ],
         [9, 5]
     );
-    api.put(&path, web("allow")).await;
+    api.put(&path, web_to_db("allow")).await;
     assert_eq!(
         api.read("connect/intentions/exact?source=web&destination=db")
             .await["ID"],
         id
     );
-    assert_eq!(allowed().await, true);
+    assert_eq!(is_allowed().await, true);
     api.call("DELETE", &path, Value::Null).await.json();
     api.get(&path).await.is(404, "no such intention");
     assert_eq!(
-        api.column("connect/intentions", "/SourceName").await,
+        api.list_field("connect/intentions", "/SourceName").await,
         json!(["*"])
     );
 }
 
 #[tokio::test]
-async fn authorize_tells_namesakes_apart_by_trust_domain() {
-    let (east, west, stranger) = (
-        Api::start("east").await,
-        Api::start("west").await,
-        Api::start("east").await,
-    );
+async fn authorize_distinguishes_services_of_the_same_name_by_trust_domain() {
+    let east = Api::start("east").await;
+    let west = Api::start("west").await;
+    let unpeered_east = Api::start("east").await;
     peer(&east.cluster, &west.cluster).await;
-    let ask = |id| {
+    let authorize = |id| {
         east.call(
             "POST",
             "agent/connect/authorize",
@@ -114,8 +122,8 @@ async fn authorize_tells_namesakes_apart_by_trust_domain() {
     };
     let verdicts = async || {
         let mut verdicts = Vec::new();
-        for api in [&east, &west, &stranger] {
-            verdicts.push(ask(id_of(api, "web").await).await.json()["Authorized"].take());
+        for api in [&east, &west, &unpeered_east] {
+            verdicts.push(authorize(spiffe_id(api, "web").await).await.json()["Authorized"].take());
         }
         verdicts
     };
@@ -123,20 +131,16 @@ async fn authorize_tells_namesakes_apart_by_trust_domain() {
     assert_eq!(verdicts().await, [true, false, false]);
     share(&east.cluster, "db", "west").await;
     assert_eq!(verdicts().await, [true, true, false]);
-    ask(json!("web")).await.is(400, "ClientCertURI");
+    authorize(json!("web")).await.is(400, "ClientCertURI");
 }
 
 #[tokio::test]
 async fn a_leaf_stays_the_same_until_it_is_renewed() {
-    let (clock, api, path) = (
-        Clock::stop(),
-        Api::start("east").await,
-        "agent/connect/ca/leaf/web",
-    );
-    let (roots, first) = (
-        api.read("agent/connect/ca/roots").await,
-        api.get(path).await,
-    );
+    let clock = Clock::stop();
+    let api = Api::start("east").await;
+    let path = "agent/connect/ca/leaf/web";
+    let roots = api.read("agent/connect/ca/roots").await;
+    let first = api.get(path).await;
     assert_eq!(roots["ActiveRootID"], roots["Roots"][0]["ID"]);
     let domain = roots["TrustDomain"].as_str().unwrap();
     assert_eq!(
@@ -157,7 +161,7 @@ async fn a_leaf_stays_the_same_until_it_is_renewed() {
 }
 
 #[tokio::test]
-async fn only_this_clusters_services_are_signed_for() {
+async fn certificates_are_signed_only_for_this_clusters_services() {
     let api = Api::of(builder("east").identity(TestCa::root().authority("east"))).await;
     let sign = |id: &str| {
         let csr = naming(&[id])
@@ -188,23 +192,28 @@ async fn only_this_clusters_services_are_signed_for() {
 }
 
 #[tokio::test]
-async fn an_intention_is_never_stored_for_another_caller_than_the_one_named() {
+async fn an_intention_with_a_misspelt_or_conflicting_source_is_refused() {
     let api = Api::start("east").await;
-    let misspelt = json!({"SourceName": "web", "SorcePeer": "west", "DestinationName": "db", "Action": "allow"});
+    let misspelt = json!({
+        "SourceName": "web",
+        "SorcePeer": "west",
+        "DestinationName": "db",
+        "Action": "allow",
+    });
     api.call("POST", "connect/intentions", misspelt)
         .await
         .is(400, "SorcePeer");
-    let exact = "connect/intentions/exact?source=web&destination=db";
+    let exact_path = "connect/intentions/exact?source=web&destination=db";
     api.call(
         "PUT",
-        exact,
+        exact_path,
         json!({"SourcePeer": "west", "Action": "allow"}),
     )
     .await
     .is(400, "SourcePeer");
     api.call(
         "PUT",
-        &format!("{exact}&ns=team"),
+        &format!("{exact_path}&ns=team"),
         json!({"Action": "allow"}),
     )
     .await

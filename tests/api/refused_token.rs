@@ -25,9 +25,11 @@ async fn a_workload_and_a_sidecar_turn_unready_admit_nobody_and_recover_with_a_n
     let db = workload(&remote, "db").await;
     serve_echo(db.listen("127.0.0.1:0").await.unwrap());
     let sidecar = json!({"Port": free_port(), "Check": {"TTL": "1h", "Status": "passing"}});
-    api.register(
-        json!({"Name": "cache", "Port": plain_echo().await, "Connect": {"SidecarService": sidecar}}),
-    )
+    api.register(json!({
+        "Name": "cache",
+        "Port": plain_echo().await,
+        "Connect": {"SidecarService": sidecar},
+    }))
     .await;
     let cache = Sidecar::start(&remote, remote.sidecar_for("cache").await.unwrap())
         .await
@@ -41,7 +43,7 @@ async fn a_workload_and_a_sidecar_turn_unready_admit_nobody_and_recover_with_a_n
         connections.push(web.connect(*name).await.unwrap());
     }
 
-    let deleted = Instant::now();
+    let deleted_at = Instant::now();
     api.call(
         "DELETE",
         &format!("acl/token/{}", text(&token["AccessorID"])),
@@ -53,16 +55,16 @@ async fn a_workload_and_a_sidecar_turn_unready_admit_nobody_and_recover_with_a_n
         until(Ok(readiness.clone()), |is_ready| !is_ready).await;
     }
     assert!(
-        deleted.elapsed().as_secs() < 8,
+        deleted_at.elapsed().as_secs() < 8,
         "turning unready took as long as closing"
     );
     for ((name, _), connection) in services.iter().zip(&mut connections) {
         eventually(async || !echoes(connection).await).await;
         assert!(!can_call(&web, *name).await);
     }
-    assert!(deleted.elapsed().as_secs() < 30);
+    assert!(deleted_at.elapsed().as_secs() < 30);
 
-    fs::write(&file, api.token_for("default", identities).await).unwrap();
+    fs::write(&file, api.create_token("default", identities).await).unwrap();
     for (name, readiness) in &services {
         eventually(async || *readiness.get() && can_call(&web, *name).await).await;
     }

@@ -7,53 +7,56 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
-async fn serve(mesh: &Mesh, service: &str) -> meshpact::Workload {
+async fn serve_echo_workload(mesh: &Mesh, service: &str) -> meshpact::Workload {
     let workload = mesh.workload(service).await.unwrap();
     serve_echo(workload.listen("127.0.0.1:0").await.unwrap());
     workload
 }
 
 #[tokio::test]
-async fn workloads_call_each_other_until_the_intention_goes() {
+async fn workloads_call_each_other_until_the_intention_denies_it() {
     let api = Api::start("east").await;
-    let (one, other) = (api.remote().await, api.remote().await);
-    let (_db, web) = (
-        serve(&one, "db").await,
-        other.workload("web").await.unwrap(),
-    );
+    let db_remote = api.remote().await;
+    let web_remote = api.remote().await;
+    let _db = serve_echo_workload(&db_remote, "db").await;
+    let web = web_remote.workload("web").await.unwrap();
     assert!(!can_call(&web, "db").await);
-    other.intentions().allow("web", "db").await.unwrap();
+    web_remote.intentions().allow("web", "db").await.unwrap();
     eventually(async || can_call(&web, "db").await).await;
-    let mut open = web.connect("db").await.unwrap();
+    let mut connection = web.connect("db").await.unwrap();
     assert!(
-        echoes(&mut open).await && !can_call(&other.workload("jobs").await.unwrap(), "db").await
+        echoes(&mut connection).await
+            && !can_call(&web_remote.workload("jobs").await.unwrap(), "db").await
     );
     api.cluster.intentions().deny("web", "db").await.unwrap();
-    closes_promptly(&mut open).await;
+    closes_promptly(&mut connection).await;
 }
 
 #[tokio::test]
-async fn a_sameness_group_is_let_in_across_a_peering_and_a_gateway() {
-    let servers = (
+async fn an_intention_admits_a_sameness_group_across_a_peering_and_a_gateway() {
+    let servers = [
         Api::of(Cluster::builder("east")).await,
         Api::start("west").await,
-    );
-    let (east, west) = (servers.0.remote().await, servers.1.remote().await);
+    ];
+    let [east_server, west_server] = &servers;
+    let east = east_server.remote().await;
+    let west = west_server.remote().await;
     let _gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
     let token = east.peerings().generate_token("west").await.unwrap();
     west.peerings().establish("east", &token).await.unwrap();
-    let (_db, web) = (
-        serve(&east, "db").await,
-        west.workload("web").await.unwrap(),
-    );
+    let _db = serve_echo_workload(&east, "db").await;
+    let web = west.workload("web").await.unwrap();
     east.exports()
         .add("db", Consumer::peer("west"))
         .await
         .unwrap();
     let group = |peer| {
-        entry(
-            json!({"Kind": "sameness-group", "Name": "all", "IncludeLocal": true, "Members": [{"Peer": peer}]}),
-        )
+        entry(json!({
+            "Kind": "sameness-group",
+            "Name": "all",
+            "IncludeLocal": true,
+            "Members": [{"Peer": peer}],
+        }))
     };
     let sources = json!([{"Name": "web", "SamenessGroup": "all", "Action": "allow"}]);
     let intentions = entry(json!({"Kind": "service-intentions", "Name": "db", "Sources": sources}));
@@ -64,10 +67,10 @@ async fn a_sameness_group_is_let_in_across_a_peering_and_a_gateway() {
 
     eventually(async || can_call(&web, Target::peer("east", "db")).await).await;
     assert!(can_call(&east.workload("web").await.unwrap(), "db").await);
-    let mut open = web.connect(Target::peer("east", "db")).await.unwrap();
-    assert!(echoes(&mut open).await);
+    let mut connection = web.connect(Target::peer("east", "db")).await.unwrap();
+    assert!(echoes(&mut connection).await);
     east.config().write(group("north")).await.unwrap();
-    closes_promptly(&mut open).await;
+    closes_promptly(&mut connection).await;
     assert!(
         !east
             .intentions()
@@ -76,9 +79,10 @@ async fn a_sameness_group_is_let_in_across_a_peering_and_a_gateway() {
             .unwrap()
             .is_allowed()
     );
-    until(west.peerings().get("east").await, |it| {
-        it.as_ref()
-            .is_some_and(|it| it.state == meshpact::PeeringState::Active)
+    until(west.peerings().get("east").await, |peering| {
+        peering
+            .as_ref()
+            .is_some_and(|peering| peering.state == meshpact::PeeringState::Active)
     })
     .await;
     west.peerings().delete("east").await.unwrap();
@@ -86,14 +90,16 @@ async fn a_sameness_group_is_let_in_across_a_peering_and_a_gateway() {
 }
 
 #[tokio::test]
-async fn config_writes_are_whole_and_read_back_at_once() {
+async fn config_writes_are_atomic_and_visible_at_once() {
     let api = Api::start("east").await;
-    let (one, other) = (api.remote().await, api.remote().await);
+    let remote = api.remote().await;
+    let other_remote = api.remote().await;
     let defaults = entry(
         json!({"Kind": "service-defaults", "Name": "db", "Namespace": "shop", "Protocol": "http"}),
     );
-    let stored = async || {
-        one.config()
+    let is_stored = async || {
+        remote
+            .config()
             .get(defaults.key().clone())
             .await
             .unwrap()
@@ -101,30 +107,36 @@ async fn config_writes_are_whole_and_read_back_at_once() {
             .is_some()
     };
     let sources = json!([{"Name": "web", "SamenessGroup": "none", "Action": "allow"}]);
-    let bad = entry(json!({"Kind": "service-intentions", "Name": "db", "Sources": sources}));
+    let invalid = entry(json!({"Kind": "service-intentions", "Name": "db", "Sources": sources}));
     refused(
-        one.config()
-            .apply([defaults.clone(), bad].map(ConfigChange::put))
+        remote
+            .config()
+            .apply([defaults.clone(), invalid].map(ConfigChange::put))
             .await,
         ErrorKind::Invalid,
         "none",
     );
-    assert!(!stored().await);
-    one.config().write(defaults.clone()).await.unwrap();
-    assert!(stored().await);
-    one.config().delete(defaults.key().clone()).await.unwrap();
-    assert!(!stored().await);
+    assert!(!is_stored().await);
+    remote.config().write(defaults.clone()).await.unwrap();
+    assert!(is_stored().await);
+    remote
+        .config()
+        .delete(defaults.key().clone())
+        .await
+        .unwrap();
+    assert!(!is_stored().await);
 
-    let (first, second) = (one.intentions(), other.intentions());
+    let first = remote.intentions();
+    let second = other_remote.intentions();
     tokio::try_join!(first.allow("a", "db"), second.allow("b", "db")).unwrap();
     assert_eq!(
-        api.column("connect/intentions", "/SourceName").await,
+        api.list_field("connect/intentions", "/SourceName").await,
         json!(["a", "b"])
     );
 }
 
 #[tokio::test]
-async fn a_listener_registers_again_when_forgotten_and_leaves_when_closed() {
+async fn a_listener_reregisters_if_removed_and_deregisters_when_dropped() {
     let api = Api::start("east").await;
     let db = api.remote().await.workload("db").await.unwrap();
     let listener = db.listen("127.0.0.1:0").await.unwrap();
@@ -135,7 +147,7 @@ async fn a_listener_registers_again_when_forgotten_and_leaves_when_closed() {
     .await;
     let ports = json!([listener.local_addr().port()]);
     eventually(async || {
-        api.column("health/connect/db?passing", "/Service/Port")
+        api.list_field("health/connect/db?passing", "/Service/Port")
             .await
             == ports
     })
@@ -145,33 +157,36 @@ async fn a_listener_registers_again_when_forgotten_and_leaves_when_closed() {
 }
 
 #[tokio::test]
-async fn dead_addresses_are_passed_over() {
-    let (api, (_held, closed)) = (Api::start("east").await, closed_port());
-    let (hangs_up, first) = (Link::to(api.address()).await, Link::to(api.address()).await);
+async fn dead_server_addresses_are_skipped() {
+    let api = Api::start("east").await;
+    let (_reserved, closed) = closed_port();
+    let hangs_up = Link::to(api.address()).await;
+    let first_working = Link::to(api.address()).await;
     hangs_up.cut();
     let remote = remote_at(format!(
         "{closed}, {}, {}, {}",
         hangs_up.address(),
-        first.address(),
+        first_working.address(),
         api.address()
     ))
     .await;
     let services = remote.catalog().services().await;
-    first.cut();
+    first_working.cut();
     api.register(json!({"Name": "db"})).await;
-    until(services, |all| all.iter().any(|key| key.name == "db")).await;
+    until(services, |services| {
+        services.iter().any(|key| key.name == "db")
+    })
+    .await;
 }
 
 #[tokio::test]
-async fn traffic_goes_on_while_the_server_is_away() {
+async fn traffic_continues_while_the_server_is_unreachable() {
     let api = Api::start("east").await;
     api.cluster.intentions().allow("web", "db").await.unwrap();
     let link = Link::to(api.address()).await;
     let remote = remote_at(link.address()).await;
-    let (db, web) = (
-        serve(&remote, "db").await,
-        remote.workload("web").await.unwrap(),
-    );
+    let db = serve_echo_workload(&remote, "db").await;
+    let web = remote.workload("web").await.unwrap();
     assert!(can_call(&web, "db").await && db.stale_for().is_none());
 
     link.cut();

@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
-pub async fn session(api: &Api, body: Value) -> String {
+pub async fn create_session(api: &Api, body: Value) -> String {
     text(&api.put("session/create", body).await["ID"])
 }
 
-pub async fn locks(api: &Api, key: &str, session: &str) -> bool {
+pub async fn try_lock(api: &Api, key: &str, session: &str) -> bool {
     api.put(&format!("kv/{key}?acquire={session}"), session.into())
         .await
         == true
@@ -22,14 +22,23 @@ pub async fn is_alive(api: &Api, session: &str) -> bool {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn one_of_many_contenders_gets_a_lock_until_it_lets_go() {
+async fn exactly_one_contender_holds_a_lock_until_it_releases_it() {
     let api = Api::start("east").await;
-    let sessions = join_all((0..16).map(|_| session(&api, Value::Null))).await;
-    let won = join_all(sessions.iter().map(|session| locks(&api, "lock", session))).await;
-    assert_eq!(won.iter().filter(|won| **won).count(), 1);
-    let [holder, other] =
-        [true, false].map(|outcome| &sessions[won.iter().position(|won| *won == outcome).unwrap()]);
-    assert!(locks(&api, "lock", holder).await);
+    let sessions = join_all((0..16).map(|_| create_session(&api, Value::Null))).await;
+    let acquired = join_all(
+        sessions
+            .iter()
+            .map(|session| try_lock(&api, "lock", session)),
+    )
+    .await;
+    assert_eq!(acquired.iter().filter(|acquired| **acquired).count(), 1);
+    let [holder, other] = [true, false].map(|outcome| {
+        &sessions[acquired
+            .iter()
+            .position(|acquired| *acquired == outcome)
+            .unwrap()]
+    });
+    assert!(try_lock(&api, "lock", holder).await);
     assert_eq!(
         api.put(&format!("kv/lock?release={other}"), Value::Null)
             .await,
@@ -40,7 +49,7 @@ async fn one_of_many_contenders_gets_a_lock_until_it_lets_go() {
             .await,
         true
     );
-    assert!(locks(&api, "lock", other).await);
+    assert!(try_lock(&api, "lock", other).await);
     assert_eq!(api.read("kv/lock").await[0]["LockIndex"], 2);
     api.put("kv/lock", json!("advisory")).await;
     assert_eq!(api.read("kv/lock").await[0]["Session"], **other);
@@ -48,12 +57,11 @@ async fn one_of_many_contenders_gets_a_lock_until_it_lets_go() {
 
 #[tokio::test]
 async fn a_session_lasts_twice_its_ttl_and_its_lock_is_then_delayed() {
-    let (api, clock) = (Api::start("east").await, Clock::stop());
-    let (holder, heir) = (
-        session(&api, json!({"ttl": "10.0s", "lockdelay": 5})).await,
-        session(&api, Value::Null).await,
-    );
-    assert!(locks(&api, "lock", &holder).await);
+    let api = Api::start("east").await;
+    let clock = Clock::stop();
+    let holder = create_session(&api, json!({"ttl": "10.0s", "lockdelay": 5})).await;
+    let successor = create_session(&api, Value::Null).await;
+    assert!(try_lock(&api, "lock", &holder).await);
     clock.advance(Duration::from_secs(19)).await;
     let renewed = api
         .put(&format!("session/renew/{holder}"), Value::Null)
@@ -69,17 +77,17 @@ async fn a_session_lasts_twice_its_ttl_and_its_lock_is_then_delayed() {
         .await
         .is(404, "not found");
     assert_eq!(api.read("kv/lock").await[0]["Session"], Value::Null);
-    assert!(!locks(&api, "lock", &heir).await);
+    assert!(!try_lock(&api, "lock", &successor).await);
     clock.advance(Duration::from_secs(5)).await;
-    assert!(locks(&api, "lock", &heir).await);
+    assert!(try_lock(&api, "lock", &successor).await);
 }
 
 #[tokio::test]
-async fn a_session_lets_go_of_more_keys_than_one_write_can_hold() {
+async fn destroying_a_session_releases_more_keys_than_fit_in_one_transaction() {
     let api = Api::start("east").await;
-    let holder = session(&api, json!({"Behavior": "delete"})).await;
+    let holder = create_session(&api, json!({"Behavior": "delete"})).await;
     for key in 0..200 {
-        assert!(locks(&api, &format!("held/{key}"), &holder).await);
+        assert!(try_lock(&api, &format!("held/{key}"), &holder).await);
     }
     api.put(&format!("kv/held/7?release={holder}"), Value::Null)
         .await;
@@ -92,20 +100,20 @@ async fn a_session_lets_go_of_more_keys_than_one_write_can_hold() {
 #[tokio::test]
 async fn a_session_ends_with_its_check_or_its_node() {
     let api = Api::start("east").await;
-    let tied = json!({"Checks": ["serfHealth", "up"]});
+    let with_checks = json!({"Checks": ["serfHealth", "up"]});
     api.put("agent/check/register", json!({"Name": "up", "TTL": "1h"}))
         .await;
-    api.call("PUT", "session/create", tied.clone())
+    api.call("PUT", "session/create", with_checks.clone())
         .await
         .is(400, "is critical");
-    for ending in ["fail", "deregister"] {
+    for verb in ["fail", "deregister"] {
         api.put("agent/check/pass/up", Value::Null).await;
-        let id = session(&api, tied.clone()).await;
+        let id = create_session(&api, with_checks.clone()).await;
         api.put("agent/check/warn/up", Value::Null).await;
         assert!(is_alive(&api, &id).await);
-        api.put(&format!("agent/check/{ending}/up"), Value::Null)
+        api.put(&format!("agent/check/{verb}/up"), Value::Null)
             .await;
-        assert!(!is_alive(&api, &id).await, "{ending}");
+        assert!(!is_alive(&api, &id).await, "{verb}");
     }
     api.call("PUT", "session/create", json!({"Node": "far"}))
         .await
@@ -118,16 +126,19 @@ async fn a_session_ends_with_its_check_or_its_node() {
     api.call("PUT", "session/create", json!({"Node": "far"}))
         .await
         .is(400, "serfHealth");
-    let far = session(&api, json!({"Node": "far", "Checks": []})).await;
-    assert_eq!(api.column("session/node/far", "/ID").await, json!([far]));
+    let remote_session = create_session(&api, json!({"Node": "far", "Checks": []})).await;
+    assert_eq!(
+        api.list_field("session/node/far", "/ID").await,
+        json!([remote_session])
+    );
     api.put("catalog/deregister", json!({"Node": "far"})).await;
-    assert!(!is_alive(&api, &far).await);
+    assert!(!is_alive(&api, &remote_session).await);
 }
 
 #[tokio::test]
-async fn patroni_gets_the_words_that_it_looks_for() {
+async fn session_errors_have_the_status_and_prefix_that_patroni_matches_on() {
     let api = Api::start("east").await;
-    for (path, body, words) in [
+    for (path, body, prefix) in [
         (
             "session/create",
             json!({"TTL": "9s"}),
@@ -142,7 +153,7 @@ async fn patroni_gets_the_words_that_it_looks_for() {
     ] {
         let reply = api.call("PUT", path, body).await;
         assert!(
-            reply.status == 500 && reply.text.starts_with(words),
+            reply.status == 500 && reply.text.starts_with(prefix),
             "{reply:?}"
         );
     }

@@ -11,18 +11,18 @@ use serde_json::{Value, json};
 use crate::{harness::*, support::*};
 
 async fn save(api: &Api) -> Archive {
-    admin(api).await.snapshots().save().await.unwrap()
+    admin_client(api).await.snapshots().save().await.unwrap()
 }
 
 async fn restore(api: &Api, archive: &Archive) -> meshpact::Result<()> {
-    soon(admin(api).await.snapshots().restore(archive)).await
+    soon(admin_client(api).await.snapshots().restore(archive)).await
 }
 
-async fn admin(api: &Api) -> Remote {
+async fn admin_client(api: &Api) -> Remote {
     if api.admin.is_empty() {
         api.remote().await
     } else {
-        api.remote_as(&api.admin, "default").await
+        api.remote_with_token(&api.admin, "default").await
     }
 }
 
@@ -42,26 +42,32 @@ async fn upload(api: &Api, token: &str, bytes: &[u8]) -> (u16, String) {
 }
 
 /// `archive` with its state changed, and with checksums that hold unless `keep_sums`.
-fn edited(archive: &Archive, keep_sums: bool, edit: impl Fn(&mut Vec<u8>)) -> Vec<u8> {
+fn edit_state(archive: &Archive, keep_checksums: bool, edit: impl Fn(&mut Vec<u8>)) -> Vec<u8> {
     let mut files = Vec::new();
     for entry in tar::Archive::new(flate2::read::GzDecoder::new(archive.as_bytes()))
         .entries()
         .unwrap()
     {
-        let (mut entry, mut content) = (entry.unwrap(), Vec::new());
+        let mut entry = entry.unwrap();
+        let mut content = Vec::new();
         entry.read_to_end(&mut content).unwrap();
         files.push((entry.path().unwrap().display().to_string(), content));
     }
-    edit(&mut files[1].1);
-    let sum = |(name, content): &(String, Vec<u8>)| {
+    let (_, state) = &mut files[1];
+    edit(state);
+    let checksum_line = |(name, content): &(String, Vec<u8>)| {
         let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, content);
-        format!(
-            "{}  {name}\n",
-            String::from_iter(hash.as_ref().iter().map(|byte| format!("{byte:02x}")))
-        )
+        let hex: String = hash
+            .as_ref()
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
+        format!("{hex}  {name}\n")
     };
-    if !keep_sums {
-        files[2].1 = String::from_iter(files[..2].iter().map(sum)).into();
+    if !keep_checksums {
+        let recomputed: String = files[..2].iter().map(checksum_line).collect();
+        let (_, checksums) = &mut files[2];
+        *checksums = recomputed.into();
     }
     let mut tar = tar::Builder::new(flate2::write::GzEncoder::new(
         Vec::new(),
@@ -76,7 +82,7 @@ fn edited(archive: &Archive, keep_sums: bool, edit: impl Fn(&mut Vec<u8>)) -> Ve
     tar.into_inner().unwrap().finish().unwrap()
 }
 
-fn one_terabyte_hole() -> Vec<u8> {
+fn sparse_terabyte_archive() -> Vec<u8> {
     let mut header = tar::Header::new_gnu();
     header.set_entry_type(tar::EntryType::GNUSparse);
     header.set_size(0);
@@ -95,8 +101,9 @@ fn one_terabyte_hole() -> Vec<u8> {
 
 /// Scenario O1.
 #[tokio::test]
-async fn watchers_proxies_and_a_peer_see_an_older_snapshot_and_then_what_follows() {
-    let (api, west) = (Api::start("east").await, cluster("west").await);
+async fn watchers_proxies_and_a_peer_see_the_restored_state_and_later_changes() {
+    let api = Api::start("east").await;
+    let west = cluster("west").await;
     peer(&api.cluster, &west).await;
     share(&api.cluster, "db", "west").await;
     share(&west, "far", "east").await;
@@ -108,13 +115,12 @@ async fn watchers_proxies_and_a_peer_see_an_older_snapshot_and_then_what_follows
     api.cluster.intentions().allow("web", "echo").await.unwrap();
     echo_service(&api.cluster, "echo").await;
     api.put("kv/a", json!("old")).await;
-    let (saved, archive) = (api.read("kv/a").await, save(&api).await);
+    let saved = api.read("kv/a").await;
+    let archive = save(&api).await;
 
     let remote = api.remote().await;
-    let (web, watched) = (
-        workload(&remote, "web").await,
-        remote.catalog().instances("db").await.unwrap(),
-    );
+    let web = workload(&remote, "web").await;
+    let watched = remote.catalog().instances("db").await.unwrap();
     assert!(can_call(&web, "echo").await);
     api.put("kv/a", json!("new")).await;
     api.put("kv/b", json!("new")).await;
@@ -125,36 +131,39 @@ async fn watchers_proxies_and_a_peer_see_an_older_snapshot_and_then_what_follows
         .unwrap();
     api.cluster.intentions().deny("web", "echo").await.unwrap();
     west.catalog().register(instance("far", 9)).await.unwrap();
-    let all_show = async |ports: &[u16]| {
-        until(Ok(watched.clone()), |all| {
-            all.iter()
-                .map(|it| it.service.port)
+    let wait_for_db_ports_everywhere = async |ports: &[u16]| {
+        until(Ok(watched.clone()), |instances| {
+            instances
+                .iter()
+                .map(|instance| instance.service.port)
                 .eq(ports.iter().copied())
         })
         .await;
         ports_become(&west, Target::peer("east", "db"), ports).await;
         ports_become(&api.cluster, Target::peer("west", "far"), &[9]).await;
     };
-    all_show(&[1, 2]).await;
+    wait_for_db_ports_everywhere(&[1, 2]).await;
     eventually(async || !can_call(&web, "echo").await).await;
 
-    let (of_key, of_service) = (
-        api.get("kv/a").await.index(),
-        api.get("health/service/db").await.index(),
-    );
-    let parked = [
-        format!("kv/a?index={of_key}"),
-        format!("health/service/db?index={of_service}"),
+    let key_index = api.get("kv/a").await.index();
+    let service_index = api.get("health/service/db").await.index();
+    let blocking_paths = [
+        format!("kv/a?index={key_index}"),
+        format!("health/service/db?index={service_index}"),
     ];
-    let (key, service, restored) = tokio::join!(
-        api.get(&parked[0]),
-        api.get(&parked[1]),
+    let (key_reply, service_reply, restored) = tokio::join!(
+        api.get(&blocking_paths[0]),
+        api.get(&blocking_paths[1]),
         restore(&api, &archive)
     );
     restored.unwrap();
-    assert!(key.json() == saved && key.index() > of_service && service.index() > of_service);
+    assert!(
+        key_reply.json() == saved
+            && key_reply.index() > service_index
+            && service_reply.index() > service_index
+    );
     api.get("kv/b").await.is(404, "");
-    all_show(&[1]).await;
+    wait_for_db_ports_everywhere(&[1]).await;
     eventually(async || can_call(&web, "echo").await).await;
 
     api.cluster
@@ -162,25 +171,27 @@ async fn watchers_proxies_and_a_peer_see_an_older_snapshot_and_then_what_follows
         .register(instance("db", 3))
         .await
         .unwrap();
-    all_show(&[1, 3]).await;
-    assert!(api.get("health/service/db").await.index() > service.index());
+    wait_for_db_ports_everywhere(&[1, 3]).await;
+    assert!(api.get("health/service/db").await.index() > service_reply.index());
     // Patroni waits on a key's own index, and takes any other in the answer for a change.
-    let own = &saved[0]["ModifyIndex"];
+    let modify_index = &saved[0]["ModifyIndex"];
     assert_eq!(
-        api.get(&format!("kv/a?index={own}&wait=10ms"))
+        api.get(&format!("kv/a?index={modify_index}&wait=10ms"))
             .await
             .index(),
-        *own
+        *modify_index
     );
     assert_eq!(
-        api.put(&format!("kv/a?cas={own}"), json!("next")).await,
+        api.put(&format!("kv/a?cas={modify_index}"), json!("next"))
+            .await,
         true
     );
 }
 
 #[tokio::test]
 async fn a_snapshot_moves_a_cluster_to_another_store_with_its_keys_peerings_and_indexes() {
-    let (old, west) = (Api::start("east").await, cluster("west").await);
+    let old = Api::start("east").await;
+    let west = cluster("west").await;
     let link = peer_over_link(&old.cluster, &west).await;
     share(&old.cluster, "db", "west").await;
     for instance in [
@@ -192,7 +203,8 @@ async fn a_snapshot_moves_a_cluster_to_another_store_with_its_keys_peerings_and_
     for number in 0..300 {
         old.put(&format!("kv/{number}"), json!("x")).await;
     }
-    let (archive, keys) = (save(&old).await, old.read("kv/?recurse").await);
+    let archive = save(&old).await;
+    let keys = old.read("kv/?recurse").await;
     old.cluster.shutdown(Duration::ZERO).await;
 
     let store = MemoryStore::new();
@@ -215,7 +227,7 @@ async fn a_snapshot_moves_a_cluster_to_another_store_with_its_keys_peerings_and_
         .unwrap()
         .entries
         .iter()
-        .map(|it| it.value.len())
+        .map(|entry| entry.value.len())
         .sum();
     assert!((3 << 20..4 << 20).contains(&size), "{size}");
 
@@ -235,30 +247,33 @@ async fn a_snapshot_moves_a_cluster_to_another_store_with_its_keys_peerings_and_
 }
 
 #[tokio::test]
-async fn a_damaged_or_unfitting_snapshot_changes_nothing() {
+async fn a_damaged_or_incompatible_snapshot_changes_nothing() {
     let store = MemoryStore::new();
     let api = Api::of(builder("east").store(store.clone())).await;
     api.cluster.intentions().allow("web", "db").await.unwrap();
     let archive = save(&api).await;
-    let (whole, revision) = (archive.as_bytes(), store.snapshot().await.unwrap().revision);
+    let intact = archive.as_bytes();
+    let revision = store.snapshot().await.unwrap().revision;
     let replace = |old: &'static [u8], new: &'static [u8]| {
         move |state: &mut Vec<u8>| {
-            let at = state.windows(old.len()).position(|it| it == old).unwrap();
-            state[at..at + old.len()].copy_from_slice(new);
+            let offset = state
+                .windows(old.len())
+                .position(|window| window == old)
+                .unwrap();
+            state[offset..offset + old.len()].copy_from_slice(new);
         }
     };
-    let flipped = |at: usize| {
-        Vec::from_iter(
-            whole
-                .iter()
-                .enumerate()
-                .map(|(place, byte)| byte ^ u8::from(place == at)),
-        )
+    let flip_bit_at = |offset: usize| {
+        intact
+            .iter()
+            .enumerate()
+            .map(|(position, byte)| byte ^ u8::from(position == offset))
+            .collect::<Vec<_>>()
     };
-    let cuts = (1..whole.len())
+    let truncations = (1..intact.len())
         .step_by(97)
-        .chain([whole.len() - 1])
-        .map(|end| (whole[..end].to_vec(), 400, "snapshot"));
+        .chain([intact.len() - 1])
+        .map(|end| (intact[..end].to_vec(), 400, "snapshot"));
     // A flipped bit can turn a back-reference into another one to the same bytes, which damages nothing.
     let is_damaged = |bytes: &Vec<u8>| {
         std::io::copy(
@@ -267,44 +282,43 @@ async fn a_damaged_or_unfitting_snapshot_changes_nothing() {
         )
         .is_err()
     };
-    let damaged = Vec::from_iter(
-        (20..whole.len())
-            .step_by(97)
-            .map(flipped)
-            .filter(is_damaged),
-    );
-    let flips = damaged.iter().map(|bytes| (bytes.clone(), 400, "snapshot"));
+    let damaged: Vec<_> = (20..intact.len())
+        .step_by(97)
+        .map(flip_bit_at)
+        .filter(is_damaged)
+        .collect();
+    let bit_flips = damaged.iter().map(|bytes| (bytes.clone(), 400, "snapshot"));
     let others = [
         (Vec::new(), 400, "empty"),
         (b"{}".to_vec(), 400, "not a snapshot"),
-        (one_terabyte_hole(), 400, "no plain file"),
+        (sparse_terabyte_archive(), 400, "no plain file"),
         (
-            edited(&archive, true, replace(b"web", b"wet")),
+            edit_state(&archive, true, replace(b"web", b"wet")),
             400,
             "checksum",
         ),
         (
-            edited(&archive, false, replace(b"meshpact\x01", b"meshpact\x02")),
+            edit_state(&archive, false, replace(b"meshpact\x01", b"meshpact\x02")),
             400,
             "format 2",
         ),
         (
-            edited(&archive, false, replace(b"meshpact", b"\0\0\0\0\0\0\0\0")),
+            edit_state(&archive, false, replace(b"meshpact", b"\0\0\0\0\0\0\0\0")),
             400,
             "Consul's own",
         ),
         (
-            edited(&archive, false, |state| _ = state.pop()),
+            edit_state(&archive, false, |state| _ = state.pop()),
             400,
             "malformed",
         ),
         (
-            edited(&archive, false, replace(b"authority", b"~uthority")),
+            edit_state(&archive, false, replace(b"authority", b"~uthority")),
             400,
             "no server writes",
         ),
         (
-            edited(&archive, false, replace(b"\"allow\"", b"\"alloy\"")),
+            edit_state(&archive, false, replace(b"\"allow\"", b"\"alloy\"")),
             400,
             "cannot be read",
         ),
@@ -322,11 +336,12 @@ async fn a_damaged_or_unfitting_snapshot_changes_nothing() {
             "--acl",
         ),
     ];
-    for (bytes, status, words) in cuts.chain(flips).chain(others) {
+    for (bytes, status, message) in truncations.chain(bit_flips).chain(others) {
         let reply = upload(&api, "", &bytes).await;
+        let (actual_status, body) = &reply;
         assert!(
-            reply.0 == status && reply.1.contains(words),
-            "wanted {words:?} for {} bytes: {reply:?}",
+            *actual_status == status && body.contains(message),
+            "wanted {message:?} for {} bytes: {reply:?}",
             bytes.len()
         );
     }
@@ -339,17 +354,19 @@ async fn a_damaged_or_unfitting_snapshot_changes_nothing() {
 }
 
 #[tokio::test]
-async fn a_restore_that_dies_half_way_changes_nothing_and_is_cleared_away() {
-    let (store, source) = (MemoryStore::new(), Api::start("east").await);
+async fn an_interrupted_restore_changes_nothing_and_its_partial_data_is_cleaned_up() {
+    let store = MemoryStore::new();
+    let source = Api::start("east").await;
     for number in 0..8 {
         source
             .put(&format!("kv/{number}"), json!("x".repeat(400_000)))
             .await;
     }
-    let (archive, way) = (save(&source).await, SharedStore::over(&store));
-    let api = Api::of(Cluster::builder("east").store(way.clone())).await;
+    let archive = save(&source).await;
+    let shared_store = SharedStore::over(&store);
+    let api = Api::of(Cluster::builder("east").store(shared_store.clone())).await;
     api.put("kv/kept", json!("1")).await;
-    way.large_writes_left.store(2, SeqCst);
+    shared_store.large_writes_left.store(2, SeqCst);
     refused(
         restore(&api, &archive).await,
         ErrorKind::Unavailable,
@@ -357,48 +374,46 @@ async fn a_restore_that_dies_half_way_changes_nothing_and_is_cleared_away() {
     );
     api.cluster.shutdown(Duration::from_secs(5)).await;
 
-    let size = async || {
+    let store_size = async || {
         store
             .snapshot()
             .await
             .unwrap()
             .entries
             .iter()
-            .map(|it| it.value.len())
+            .map(|entry| entry.value.len())
             .sum::<usize>()
     };
     let restarted = Api::of(Cluster::builder("east").store(store.clone())).await;
-    assert!(restarted.read("kv/?keys").await == json!(["kept"]) && size().await > 1 << 20);
+    assert!(restarted.read("kv/?keys").await == json!(["kept"]) && store_size().await > 1 << 20);
     Clock::stop()
         .run(
             Duration::from_secs(10),
-            eventually(async || size().await < 100_000),
+            eventually(async || store_size().await < 100_000),
         )
         .await;
 }
 
 #[tokio::test]
-async fn only_a_management_token_restores_and_a_snapshot_without_acls_keeps_the_clusters() {
-    let (open, api) = (
-        Api::start("east").await,
-        Api::guarded(builder("east")).await,
-    );
-    open.put("kv/a", json!("1")).await;
-    let archive = save(&open).await;
-    let lesser = [
+async fn only_a_management_token_restores_and_a_snapshot_without_acls_keeps_existing_acls() {
+    let without_acls = Api::start("east").await;
+    let api = Api::guarded(builder("east")).await;
+    without_acls.put("kv/a", json!("1")).await;
+    let archive = save(&without_acls).await;
+    let insufficient_tokens = [
         api.token(
             "default",
             &[r#"acl = "read"  operator = "write"  key_prefix "" { policy = "write" }"#],
         )
         .await,
-        api.token_for(
+        api.create_token(
             "retail",
             json!({"Policies": [{"Name": "global-management"}]}),
         )
         .await,
     ];
-    for token in lesser {
-        let remote = api.remote_as(&token, "default").await;
+    for token in insufficient_tokens {
+        let remote = api.remote_with_token(&token, "default").await;
         refused(
             remote.snapshots().restore(&archive).await,
             ErrorKind::Denied,
@@ -423,14 +438,14 @@ async fn a_snapshot_of_format_1_still_restores() {
     .unwrap();
     assert_eq!(api.get("kv/app/greeting?raw").await.text, "hello");
     assert_eq!(
-        api.column("catalog/service/web", "/Node").await,
+        api.list_field("catalog/service/web", "/Node").await,
         json!(["n1"])
     );
     assert_eq!(
-        api.column("agent/members", "/Name").await,
+        api.list_field("agent/members", "/Name").await,
         json!(["east-server", "n1"])
     );
-    assert_eq!(api.column("peerings", "/Name").await, json!(["west"]));
+    assert_eq!(api.list_field("peerings", "/Name").await, json!(["west"]));
     assert_eq!(
         api.read("connect/ca/roots").await["Roots"]
             .as_array()
@@ -442,7 +457,8 @@ async fn a_snapshot_of_format_1_still_restores() {
 
 #[tokio::test]
 async fn restored_checks_run_in_every_partition() {
-    let (old, new) = (Api::start("east").await, Api::start("east").await);
+    let old = Api::start("east").await;
+    let new = Api::start("east").await;
     let (socket, address) = closed_port();
     let service = json!({"Name": "db", "Check": {"TCP": address, "Interval": "1s"}});
     old.put("agent/service/register?partition=retail", service)
@@ -450,7 +466,7 @@ async fn restored_checks_run_in_every_partition() {
     restore(&new, &save(&old).await).await.unwrap();
     let _listener = socket.listen(8).unwrap();
     eventually(async || {
-        new.column("health/checks/db?partition=retail", "/Status")
+        new.list_field("health/checks/db?partition=retail", "/Status")
             .await
             == json!(["passing"])
     })
@@ -458,24 +474,22 @@ async fn restored_checks_run_in_every_partition() {
 }
 
 #[tokio::test]
-async fn a_restore_that_keeps_the_acls_does_not_undo_a_change_to_them() {
-    let (way, open) = (
-        SharedStore::over(&MemoryStore::new()),
-        Api::start("east").await,
-    );
-    open.put("kv/large", json!("x".repeat(400_000))).await;
-    let (api, archive) = (
-        Api::guarded(builder("east").store(way.clone())).await,
-        save(&open).await,
-    );
-    way.holds_large_writes.publish(true);
-    let meanwhile = async {
-        eventually(async || way.large_writes_left.load(SeqCst) < usize::MAX).await;
-        let token = api.token_for("default", json!({})).await;
-        way.holds_large_writes.publish(false);
+async fn a_restore_that_keeps_the_acls_fails_if_they_change_meanwhile() {
+    let shared_store = SharedStore::over(&MemoryStore::new());
+    let without_acls = Api::start("east").await;
+    without_acls
+        .put("kv/large", json!("x".repeat(400_000)))
+        .await;
+    let api = Api::guarded(builder("east").store(shared_store.clone())).await;
+    let archive = save(&without_acls).await;
+    shared_store.holds_large_writes.publish(true);
+    let create_token_during_restore = async {
+        eventually(async || shared_store.large_writes_left.load(SeqCst) < usize::MAX).await;
+        let token = api.create_token("default", json!({})).await;
+        shared_store.holds_large_writes.publish(false);
         token
     };
-    let (restored, token) = tokio::join!(restore(&api, &archive), meanwhile);
+    let (restored, token) = tokio::join!(restore(&api, &archive), create_token_during_restore);
     refused(
         restored,
         ErrorKind::Conflict,
@@ -487,16 +501,17 @@ async fn a_restore_that_keeps_the_acls_does_not_undo_a_change_to_them() {
 }
 
 #[tokio::test]
-async fn progress_ends_at_the_whole_in_both_directions() {
-    let (api, (tell, told)) = (Api::start("east").await, std::sync::mpsc::channel());
+async fn progress_ends_at_the_total_size_for_save_and_restore() {
+    let api = Api::start("east").await;
+    let (sender, updates) = std::sync::mpsc::channel();
     let snapshots = api
         .remote()
         .await
         .snapshots()
-        .on_progress(move |it| _ = tell.send((it.bytes, it.total_bytes)));
+        .on_progress(move |progress| _ = sender.send((progress.bytes, progress.total_bytes)));
     let archive = snapshots.save().await.unwrap();
     let size = archive.as_bytes().len() as u64;
-    assert_eq!(told.try_iter().last(), Some((size, Some(size))));
+    assert_eq!(updates.try_iter().last(), Some((size, Some(size))));
     snapshots.restore(&archive).await.unwrap();
-    assert_eq!(told.try_iter().last(), Some((size, Some(size))));
+    assert_eq!(updates.try_iter().last(), Some((size, Some(size))));
 }

@@ -11,10 +11,14 @@ use serde_json::json;
 use crate::{harness::*, support::*};
 
 /// Starts a server on `store` with files that allow `web` to call each of `destinations`.
-async fn seeded(store: &(impl Store + Clone), destinations: &[&str]) -> (Cluster, Server) {
+async fn start_seeded(store: &(impl Store + Clone), destinations: &[&str]) -> (Cluster, Server) {
     let directory = tempfile::tempdir().unwrap();
     for name in destinations {
-        let entry = json!({"Kind": "service-intentions", "Name": name, "Sources": [{"Name": "web", "Action": "allow"}]});
+        let entry = json!({
+            "Kind": "service-intentions",
+            "Name": name,
+            "Sources": [{"Name": "web", "Action": "allow"}],
+        });
         std::fs::write(
             directory.path().join(format!("{name}.json")),
             entry.to_string(),
@@ -35,7 +39,7 @@ async fn seeded(store: &(impl Store + Clone), destinations: &[&str]) -> (Cluster
     (cluster, server)
 }
 
-async fn allows(cluster: &Cluster, destination: &str) -> bool {
+async fn web_may_call(cluster: &Cluster, destination: &str) -> bool {
     cluster
         .intentions()
         .check("web", destination)
@@ -47,17 +51,17 @@ async fn allows(cluster: &Cluster, destination: &str) -> bool {
 #[tokio::test]
 async fn a_restart_does_not_bring_back_an_entry_that_was_removed() {
     let store = MemoryStore::new();
-    let (east, _server) = seeded(&store, &["db", "api"]).await;
-    assert!(allows(&east, "db").await);
+    let (east, _server) = start_seeded(&store, &["db", "api"]).await;
+    assert!(web_may_call(&east, "db").await);
     east.intentions().remove("web", "db").await.unwrap();
     east.shutdown(Duration::ZERO).await;
 
-    let (east, _server) = seeded(&store, &["db", "api", "added"]).await;
+    let (east, _server) = start_seeded(&store, &["db", "api", "added"]).await;
     assert_eq!(
         [
-            allows(&east, "db").await,
-            allows(&east, "api").await,
-            allows(&east, "added").await
+            web_may_call(&east, "db").await,
+            web_may_call(&east, "api").await,
+            web_may_call(&east, "added").await
         ],
         [false, true, true]
     );
@@ -68,15 +72,18 @@ async fn a_restart_does_not_bring_back_an_entry_that_was_removed() {
         .commit(Transaction::default().delete("seeded-config"))
         .await
         .unwrap();
-    let (east, _server) = seeded(&store, &["db", "api"]).await;
+    let (east, _server) = start_seeded(&store, &["db", "api"]).await;
     assert_eq!(
-        [allows(&east, "db").await, allows(&east, "api").await],
+        [
+            web_may_call(&east, "db").await,
+            web_may_call(&east, "api").await
+        ],
         [false, true]
     );
 }
 
 #[tokio::test]
-async fn a_failed_first_start_leaves_the_store_free_and_a_later_one_leaves_it_whole() {
+async fn a_failed_first_start_leaves_the_store_empty_and_a_later_failure_keeps_its_data() {
     let store = MemoryStore::new();
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let on_taken_port = |name| {
@@ -104,7 +111,7 @@ async fn a_failed_first_start_leaves_the_store_free_and_a_later_one_leaves_it_wh
     start().await.intentions().allow("web", "db").await.unwrap();
     on_taken_port("east").start().await.unwrap_err();
     start().await.abort_start(Duration::ZERO).await;
-    assert!(allows(&start().await, "db").await);
+    assert!(web_may_call(&start().await, "db").await);
 }
 
 #[tokio::test]
@@ -165,13 +172,12 @@ async fn the_check_of_a_sidecar_follows_its_node_to_a_new_address() {
 #[tokio::test]
 async fn an_entry_that_a_full_store_refuses_is_seeded_when_there_is_room() {
     let store = QuotaStore::default();
-    seeded(&store, &["api"])
-        .await
-        .0
-        .shutdown(Duration::ZERO)
-        .await;
+    let first_run = start_seeded(&store, &["api"]).await;
+    let (east, _) = &first_run;
+    east.shutdown(Duration::ZERO).await;
+    drop(first_run);
     store.set_full(true);
-    let (east, _server) = seeded(&store, &["db"]).await;
+    let (east, _server) = start_seeded(&store, &["db"]).await;
     store.set_full(false);
-    eventually(async || allows(&east, "db").await).await;
+    eventually(async || web_may_call(&east, "db").await).await;
 }

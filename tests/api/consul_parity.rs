@@ -22,7 +22,7 @@ async fn a_check_that_is_registered_again_moves_to_its_new_owner() {
         )
         .await;
         assert_eq!(
-            api.column("health/node/a", "/ServiceID").await,
+            api.list_field("health/node/a", "/ServiceID").await,
             json!([owner])
         );
     }
@@ -37,10 +37,8 @@ async fn checks_are_listed_in_order_of_id() {
         ("two", "b", ""),
         ("two", "a", "two"),
     ] {
-        let (service, check) = (
-            json!({"Service": "db", "ID": instance}),
-            json!({"Name": check, "ServiceID": owner}),
-        );
+        let service = json!({"Service": "db", "ID": instance});
+        let check = json!({"Name": check, "ServiceID": owner});
         api.put(
             "catalog/register",
             json!({"Node": "n", "Address": "192.0.2.1", "Service": service, "Check": check}),
@@ -48,16 +46,17 @@ async fn checks_are_listed_in_order_of_id() {
         .await;
     }
     assert_eq!(
-        api.column("health/node/n", "/CheckID").await,
+        api.list_field("health/node/n", "/CheckID").await,
         json!(["a", "b", "c", "d"])
     );
     assert_eq!(
-        api.column("health/checks/db", "/CheckID").await,
+        api.list_field("health/checks/db", "/CheckID").await,
         json!(["a", "c"])
     );
     // An instance has its node's checks first.
     assert_eq!(
-        api.column("health/service/db", "/Checks/0/CheckID").await,
+        api.list_field("health/service/db", "/Checks/0/CheckID")
+            .await,
         json!(["b", "b"])
     );
 }
@@ -78,7 +77,7 @@ async fn a_session_has_all_of_consuls_fields() {
 }
 
 #[tokio::test]
-async fn a_wrong_method_is_named() {
+async fn a_405_names_the_rejected_method_and_the_allowed_methods() {
     let reply = Api::start("east")
         .await
         .call("POST", "kv/a", json!(1))

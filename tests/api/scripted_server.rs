@@ -21,49 +21,50 @@ use tokio::{
 use crate::support::*;
 
 /// Hands the test each request for the list of services.
-struct Front(mpsc::UnboundedReceiver<Asked>);
+struct MockServer {
+    requests: mpsc::UnboundedReceiver<PendingRequest>,
+}
 
-struct Asked {
+struct PendingRequest {
     request: Request,
     reply: oneshot::Sender<Response>,
 }
 
-impl Front {
+impl MockServer {
     async fn start() -> (Self, RemoteBuilder) {
         let (sender, requests) = mpsc::unbounded_channel();
         let sender = Arc::new(sender);
-        let scripted = async move |request: Request| {
-            let (reply, answer) = oneshot::channel();
-            _ = sender.send(Asked { request, reply });
-            answer
+        let handler = async move |request: Request| {
+            let (reply, response) = oneshot::channel();
+            _ = sender.send(PendingRequest { request, reply });
+            response
                 .await
                 .unwrap_or_else(|_| StatusCode::GONE.into_response())
         };
         let router = Router::new()
             .route("/v1/catalog/datacenters", get(async || r#"["east"]"#))
-            .route("/v1/catalog/services", get(scripted));
+            .route("/v1/catalog/services", get(handler));
         let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let builder = Remote::builder().address(socket.local_addr().unwrap());
         tokio::spawn(axum::serve(socket, router).into_future());
-        (Self(requests), builder)
+        (Self { requests }, builder)
     }
 
-    async fn next(&mut self) -> Asked {
-        soon(self.0.recv()).await.unwrap()
+    async fn next_request(&mut self) -> PendingRequest {
+        soon(self.requests.recv()).await.unwrap()
     }
 
     /// A watch that starts with the service `a` at index 50.
-    async fn watch(&mut self, remote: &Remote) -> Watch<Vec<ServiceKey>> {
+    async fn start_watch(&mut self, remote: &Remote) -> Watch<Vec<ServiceKey>> {
         let catalog = remote.catalog();
-        tokio::join!(catalog.services(), async {
-            self.next().await.answer(50, "a")
-        })
-        .0
-        .unwrap()
+        let (watch, ()) = tokio::join!(catalog.services(), async {
+            self.next_request().await.respond(50, "a")
+        });
+        watch.unwrap()
     }
 }
 
-impl Asked {
+impl PendingRequest {
     fn index(&self) -> Option<&str> {
         self.request
             .uri()
@@ -72,14 +73,10 @@ impl Asked {
             .find_map(|pair| pair.strip_prefix("index="))
     }
 
-    fn answer(self, index: u64, service: &str) {
-        _ = self.reply.send(
-            (
-                [("x-consul-index", index.to_string())],
-                format!(r#"{{"{service}":[]}}"#),
-            )
-                .into_response(),
-        );
+    fn respond(self, index: u64, service: &str) {
+        let headers = [("x-consul-index", index.to_string())];
+        let body = format!(r#"{{"{service}":[]}}"#);
+        _ = self.reply.send((headers, body).into_response());
     }
 
     fn fail(self, status: u16, retry_after: u32) {
@@ -89,9 +86,9 @@ impl Asked {
             .send((StatusCode::from_u16(status).unwrap(), headers, "not now").into_response());
     }
 
-    fn answer_if_token_is(self, token: &str) {
+    fn respond_if_token_is(self, token: &str) {
         if self.request.headers()["x-consul-token"] == token {
-            self.answer(60, token)
+            self.respond(60, token)
         } else {
             self.fail(403, 0)
         }
@@ -100,61 +97,55 @@ impl Asked {
 
 #[tokio::test]
 async fn an_index_that_goes_backwards_is_followed() {
-    let (mut front, builder) = Front::start().await;
+    let (mut server, builder) = MockServer::start().await;
     let remote = builder.connect().await.unwrap();
-    let watch = front.watch(&remote).await;
-    let asked = front.next().await;
-    assert_eq!(asked.index(), Some("50"));
-    asked.answer(3, "b");
-    assert_eq!(front.next().await.index(), Some("3"));
+    let watch = server.start_watch(&remote).await;
+    let request = server.next_request().await;
+    assert_eq!(request.index(), Some("50"));
+    request.respond(3, "b");
+    assert_eq!(server.next_request().await.index(), Some("3"));
     assert_eq!(watch.get()[0].name, "b");
 }
 
 #[tokio::test]
-async fn errors_keep_the_last_answer_and_mark_it_stale() {
-    let (mut front, builder) = Front::start().await;
+async fn errors_keep_the_last_value_and_mark_it_stale() {
+    let (mut server, builder) = MockServer::start().await;
     let remote = builder.connect().await.unwrap();
-    let (watch, mut asked) = (front.watch(&remote).await, front.next().await);
+    let watch = server.start_watch(&remote).await;
+    let mut request = server.next_request().await;
     for status in [500, 503, 403] {
-        asked.fail(status, 0);
-        asked = front.next().await;
+        request.fail(status, 0);
+        request = server.next_request().await;
         assert!(
-            asked.index().is_none() && watch.stale_for().is_some() && watch.get()[0].name == "a"
+            request.index().is_none() && watch.stale_for().is_some() && watch.get()[0].name == "a"
         );
     }
-    asked.answer(50, "a");
-    assert_eq!(front.next().await.index(), Some("50"));
+    request.respond(50, "a");
+    assert_eq!(server.next_request().await.index(), Some("50"));
     assert_eq!(watch.stale_for(), None);
 }
 
 #[tokio::test]
 async fn retry_after_is_obeyed_by_a_first_read_and_by_a_watch() {
-    let (mut front, builder) = Front::start().await;
+    let (mut server, builder) = MockServer::start().await;
     let catalog = builder.connect().await.unwrap().catalog();
     let script = async {
         for index in [1, 2] {
-            let (asked, start) = (front.next().await, Instant::now());
-            asked.fail(429, 1);
-            front.next().await.answer(index, "a");
+            let request = server.next_request().await;
+            let start = Instant::now();
+            request.fail(429, 1);
+            server.next_request().await.respond(index, "a");
             assert!(start.elapsed() >= Duration::from_secs(1), "read {index}");
         }
     };
-    assert_eq!(
-        tokio::join!(catalog.services(), script)
-            .0
-            .unwrap()
-            .get()
-            .len(),
-        1
-    );
+    let (watch, ()) = tokio::join!(catalog.services(), script);
+    assert_eq!(watch.unwrap().get().len(), 1);
 }
 
 #[tokio::test]
 async fn a_replaced_token_file_is_used_without_a_failure() {
-    let ((mut front, builder), file) = (
-        Front::start().await,
-        tempfile::NamedTempFile::new().unwrap(),
-    );
+    let (mut server, builder) = MockServer::start().await;
+    let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "old\n").unwrap();
     let catalog = builder
         .token_file(file.path())
@@ -163,8 +154,8 @@ async fn a_replaced_token_file_is_used_without_a_failure() {
         .unwrap()
         .catalog();
     tokio::spawn(async move {
-        while let Some(asked) = front.0.recv().await {
-            asked.answer_if_token_is("new");
+        while let Some(request) = server.requests.recv().await {
+            request.respond_if_token_is("new");
         }
     });
     refused(catalog.services().await, ErrorKind::Denied, "not now");
@@ -173,46 +164,44 @@ async fn a_replaced_token_file_is_used_without_a_failure() {
 }
 
 #[tokio::test]
-async fn a_running_watch_takes_up_a_replaced_token() {
-    let ((mut front, builder), file) = (
-        Front::start().await,
-        tempfile::NamedTempFile::new().unwrap(),
-    );
+async fn a_running_watch_picks_up_a_replaced_token() {
+    let (mut server, builder) = MockServer::start().await;
+    let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "old").unwrap();
     let remote = builder.token_file(file.path()).connect().await.unwrap();
-    let watch = front.watch(&remote).await;
+    let watch = server.start_watch(&remote).await;
     std::fs::write(&file, "new").unwrap();
     for _ in 0..2 {
-        front.next().await.answer_if_token_is("new");
+        server.next_request().await.respond_if_token_is("new");
         assert_eq!(watch.stale_for(), None);
     }
-    until(Ok(watch), |all| all[0].name == "new").await;
+    until(Ok(watch), |services| services[0].name == "new").await;
 }
 
 #[tokio::test]
-async fn a_read_that_is_told_to_wait_long_fails_at_once() {
-    let (mut front, builder) = Front::start().await;
+async fn a_read_with_a_long_retry_after_fails_at_once() {
+    let (mut server, builder) = MockServer::start().await;
     let catalog = builder.connect().await.unwrap().catalog();
     let (read, ()) = tokio::join!(soon(catalog.services()), async {
-        front.next().await.fail(429, 3600)
+        server.next_request().await.fail(429, 3600)
     });
     refused(read, ErrorKind::Unavailable, "429");
 }
 
 #[tokio::test]
-async fn a_server_that_never_blocks_is_not_spun_on() {
+async fn a_server_that_never_blocks_does_not_cause_a_busy_loop() {
     // The same index, an index that moves with nothing new, and none to block on.
     for indexes in [[50; 8], [51, 52, 53, 54, 55, 56, 57, 58], [0; 8]] {
-        let (mut front, builder) = Front::start().await;
+        let (mut server, builder) = MockServer::start().await;
         let remote = builder.connect().await.unwrap();
-        let _watch = front.watch(&remote).await;
-        let all = async {
+        let _watch = server.start_watch(&remote).await;
+        let respond_to_all = async {
             for index in indexes {
-                front.next().await.answer(index, "a");
+                server.next_request().await.respond(index, "a");
             }
         };
         assert!(
-            tokio::time::timeout(Duration::from_millis(700), all)
+            tokio::time::timeout(Duration::from_millis(700), respond_to_all)
                 .await
                 .is_err(),
             "{indexes:?}"
@@ -222,20 +211,18 @@ async fn a_server_that_never_blocks_is_not_spun_on() {
 
 #[tokio::test]
 async fn an_empty_token_file_is_an_error_and_not_an_anonymous_caller() {
-    let ((_front, builder), file) = (
-        Front::start().await,
-        tempfile::NamedTempFile::new().unwrap(),
-    );
-    let words = format!("{}: the ACL token is empty", file.path().display());
+    let (_front, builder) = MockServer::start().await;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let message = format!("{}: the ACL token is empty", file.path().display());
     refused(
         builder.token_file(file.path()).connect().await,
         ErrorKind::Invalid,
-        &words,
+        &message,
     );
 }
 
 #[tokio::test]
-async fn some_other_web_server_is_named_as_such() {
+async fn a_web_server_that_is_not_the_api_is_reported_as_such() {
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let builder = Remote::builder().address(socket.local_addr().unwrap());
     tokio::spawn(axum::serve(socket, Router::new()).into_future());
@@ -247,20 +234,21 @@ async fn some_other_web_server_is_named_as_such() {
 }
 
 #[tokio::test]
-async fn a_default_policy_that_cannot_be_asked_for_stays_as_it_was() {
+async fn the_last_known_default_policy_is_kept_when_it_cannot_be_fetched() {
     let mut verdicts = [(StatusCode::OK, r#"{"Allowed": true}"#)].into_iter();
-    let verdict = Arc::new(std::sync::Mutex::new(move || verdicts.next()));
-    let check =
-        async move || verdict.lock().unwrap()().unwrap_or((StatusCode::SERVICE_UNAVAILABLE, ""));
+    let next_verdict = Arc::new(std::sync::Mutex::new(move || verdicts.next()));
+    let check_handler = async move || {
+        next_verdict.lock().unwrap()().unwrap_or((StatusCode::SERVICE_UNAVAILABLE, ""))
+    };
     // A peer's wildcard says nothing about local callers.
-    let matched = r#"{"db": [{"SourceName": "*", "SourcePeer": "west", "DestinationName": "*", "Action": "deny"}]}"#;
+    let matching_intentions = r#"{"db": [{"SourceName": "*", "SourcePeer": "west", "DestinationName": "*", "Action": "deny"}]}"#;
     let router = Router::new()
         .route("/v1/catalog/datacenters", get(async || r#"["east"]"#))
         .route(
             "/v1/connect/intentions/match",
-            get(async move || ([("x-consul-index", "1")], matched)),
+            get(async move || ([("x-consul-index", "1")], matching_intentions)),
         )
-        .route("/v1/connect/intentions/check", get(check));
+        .route("/v1/connect/intentions/check", get(check_handler));
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let builder = Remote::builder().address(socket.local_addr().unwrap());
     tokio::spawn(axum::serve(socket, router).into_future());

@@ -10,18 +10,25 @@ use crate::{harness::*, support::*};
 const SECOND: Duration = Duration::from_secs(1);
 
 /// The TTL check replaces the default one, which would dial the chosen port.
-fn with_sidecar(id: &str) -> Value {
+fn db_with_sidecar(id: &str) -> Value {
     let sidecar = json!({"Check": {"TTL": "1h"}});
-    json!({"Name": "db", "ID": id, "Port": 1, "Tags": ["t"], "Meta": {"k": "v"}, "Connect": {"SidecarService": sidecar}})
+    json!({
+        "Name": "db",
+        "ID": id,
+        "Port": 1,
+        "Tags": ["t"],
+        "Meta": {"k": "v"},
+        "Connect": {"SidecarService": sidecar},
+    })
 }
 
 #[tokio::test]
-async fn a_sidecar_takes_after_its_service_and_keeps_the_lowest_free_port() {
+async fn a_sidecar_inherits_from_its_service_and_keeps_the_lowest_free_port() {
     let api = Api::start("east").await;
-    let port =
+    let sidecar_port =
         async |id| api.read(&format!("agent/service/{id}-sidecar-proxy")).await["Port"].take();
     for id in ["a", "b"] {
-        api.register(with_sidecar(id)).await;
+        api.register(db_with_sidecar(id)).await;
     }
     let sidecar = api.read("agent/service/a-sidecar-proxy").await;
     for (pointer, value) in [
@@ -38,33 +45,39 @@ async fn a_sidecar_takes_after_its_service_and_keeps_the_lowest_free_port() {
         assert_eq!(sidecar.pointer(pointer), Some(&value), "{pointer}");
     }
     api.put("agent/service/deregister/a", Value::Null).await;
-    api.register(with_sidecar("b")).await;
+    api.register(db_with_sidecar("b")).await;
     assert_eq!(
-        api.column("health/connect/db", "/Service/Port").await,
+        api.list_field("health/connect/db", "/Service/Port").await,
         json!([21001])
     );
 
-    join_all(["c", "d", "e"].map(|id| api.register(with_sidecar(id)))).await;
-    let mut ports = join_all(["c", "d", "e"].map(&port)).await;
+    join_all(["c", "d", "e"].map(|id| api.register(db_with_sidecar(id)))).await;
+    let mut ports = join_all(["c", "d", "e"].map(&sidecar_port)).await;
     ports.sort_by_key(Value::as_u64);
     assert_eq!(ports, [21000, 21002, 21003]);
 }
 
 #[tokio::test]
-async fn a_sidecar_is_checked_by_its_port_and_by_its_service() {
-    let (api, (socket, address)) = (Api::start("east").await, closed_port());
+async fn a_sidecar_gets_a_tcp_check_and_an_alias_check_of_its_service() {
+    let api = Api::start("east").await;
+    let (socket, address) = closed_port();
     let sidecar = json!({"SidecarService": {"Port": address.port()}});
-    api.register(
-        json!({"Name": "db", "Address": "127.0.0.1", "Port": 1, "Check": {"TTL": "1h"}, "Connect": sidecar}),
-    )
+    api.register(json!({
+        "Name": "db",
+        "Address": "127.0.0.1",
+        "Port": 1,
+        "Check": {"TTL": "1h"},
+        "Connect": sidecar,
+    }))
     .await;
-    let (tcp, alias) = ("service:db-sidecar-proxy:1", "service:db-sidecar-proxy:2");
+    let tcp_check = "service:db-sidecar-proxy:1";
+    let alias_check = "service:db-sidecar-proxy:2";
     assert_eq!(
-        [api.check(tcp).await, api.check(alias).await],
+        [api.check(tcp_check).await, api.check(alias_check).await],
         ["critical", "critical"]
     );
     let _listener = socket.listen(16).unwrap();
-    api.check_becomes(tcp, "passing").await;
+    api.wait_for_check_status(tcp_check, "passing").await;
     for (verb, status) in [
         ("pass", "passing"),
         ("warn", "warning"),
@@ -72,9 +85,9 @@ async fn a_sidecar_is_checked_by_its_port_and_by_its_service() {
     ] {
         api.put(&format!("agent/check/{verb}/service:db"), Value::Null)
             .await;
-        api.check_becomes(alias, status).await;
+        api.wait_for_check_status(alias_check, status).await;
     }
-    api.call("PUT", &format!("agent/check/pass/{tcp}"), Value::Null)
+    api.call("PUT", &format!("agent/check/pass/{tcp_check}"), Value::Null)
         .await
         .is(400, "not a TTL check");
 }
@@ -102,14 +115,14 @@ async fn registering_again_keeps_statuses_and_unmentioned_checks() {
         [api.check("service:db").await, api.check("disk").await],
         ["warning", "critical"]
     );
-    let other = json!({"Name": "web", "Check": {"CheckID": "disk", "TTL": "1h"}});
-    api.call("PUT", "agent/service/register", other)
+    let conflicting_service = json!({"Name": "web", "Check": {"CheckID": "disk", "TTL": "1h"}});
+    api.call("PUT", "agent/service/register", conflicting_service)
         .await
         .is(409, "another service");
     api.put("agent/service/register?replace-existing-checks", db)
         .await;
     assert_eq!(
-        api.column("health/checks/db", "/Output").await,
+        api.list_field("health/checks/db", "/Output").await,
         json!(["slow"])
     );
     api.put("agent/check/deregister/service:db", Value::Null)
@@ -120,8 +133,9 @@ async fn registering_again_keeps_statuses_and_unmentioned_checks() {
 }
 
 #[tokio::test]
-async fn a_ttl_lapses_and_long_failure_deregisters() {
-    let (clock, api) = (Clock::stop(), Api::start("east").await);
+async fn a_ttl_expires_and_a_service_that_stays_critical_is_deregistered() {
+    let clock = Clock::stop();
+    let api = Api::start("east").await;
     api.register(
         json!({"Name": "db", "Check": {"TTL": "10s", "DeregisterCriticalServiceAfter": "1s"}}),
     )
@@ -132,7 +146,7 @@ async fn a_ttl_lapses_and_long_failure_deregisters() {
         assert_eq!(api.check("service:db").await, "passing");
     }
     clock.advance(2 * SECOND).await;
-    api.check_becomes("service:db", "critical").await;
+    api.wait_for_check_status("service:db", "critical").await;
     clock.advance(58 * SECOND).await;
     assert_eq!(
         api.check("service:db").await,
@@ -144,14 +158,15 @@ async fn a_ttl_lapses_and_long_failure_deregisters() {
 }
 
 #[tokio::test]
-async fn a_ttl_lapses_after_its_service_has_moved_to_another_namespace() {
-    let (clock, api) = (Clock::stop(), Api::start("east").await);
+async fn a_ttl_expires_after_its_service_has_moved_to_another_namespace() {
+    let clock = Clock::stop();
+    let api = Api::start("east").await;
     for namespace in ["b", "a", "c"] {
         let check = json!({"TTL": "10s", "Status": "passing"});
         api.register(json!({"Name": "db", "Namespace": namespace, "Check": check}))
             .await;
         let status = async || {
-            api.column(&format!("health/checks/db?ns={namespace}"), "/Status")
+            api.list_field(&format!("health/checks/db?ns={namespace}"), "/Status")
                 .await
         };
         clock.advance(9 * SECOND).await;
@@ -167,8 +182,10 @@ async fn a_ttl_lapses_after_its_service_has_moved_to_another_namespace() {
 }
 
 #[tokio::test]
-async fn a_tcp_check_changes_only_after_a_streak() {
-    let (clock, api, (socket, address)) = (Clock::stop(), Api::start("east").await, closed_port());
+async fn a_tcp_check_changes_status_only_after_enough_consecutive_results() {
+    let clock = Clock::stop();
+    let api = Api::start("east").await;
+    let (socket, address) = closed_port();
     let listener = socket.listen(16).unwrap();
     let check =
         json!({"TCP": address, "Interval": "5s", "Timeout": "1h", "SuccessBeforePassing": 3});
@@ -178,43 +195,51 @@ async fn a_tcp_check_changes_only_after_a_streak() {
         assert_eq!(api.check("service:up").await, "critical");
     }
     clock.run(SECOND / 10, listener.accept()).await.unwrap();
-    api.check_becomes("service:up", "passing").await;
+    api.wait_for_check_status("service:up", "passing").await;
 
-    let ((_held, closed), start) = (closed_port(), tokio::time::Instant::now());
-    let check =
-        json!({"TCP": closed, "Interval": "5s", "Status": "passing", "FailuresBeforeCritical": 3});
+    let (_reserved, closed_address) = closed_port();
+    let start = tokio::time::Instant::now();
+    let check = json!({
+        "TCP": closed_address,
+        "Interval": "5s",
+        "Status": "passing",
+        "FailuresBeforeCritical": 3,
+    });
     api.register(json!({"Name": "down", "Check": check})).await;
     clock
-        .run(SECOND / 10, api.check_becomes("service:down", "critical"))
+        .run(
+            SECOND / 10,
+            api.wait_for_check_status("service:down", "critical"),
+        )
         .await;
     assert!(start.elapsed() >= 10 * SECOND);
 }
 
 #[tokio::test]
-async fn aliases_that_name_each_other_settle() {
+async fn alias_checks_that_refer_to_each_other_converge() {
     let api = Api::start("east").await;
-    let alias = |id: &str, of: &str| json!({"CheckID": id, "AliasService": of});
-    let own = json!({"CheckID": "own", "TTL": "1h"});
-    api.register(json!({"Name": "a", "Checks": [alias("a-b", "b"), own]}))
+    let alias = |id: &str, service: &str| json!({"CheckID": id, "AliasService": service});
+    let ttl_check = json!({"CheckID": "own", "TTL": "1h"});
+    api.register(json!({"Name": "a", "Checks": [alias("a-b", "b"), ttl_check]}))
         .await;
     api.register(json!({"Name": "b", "Checks": [alias("b-a", "a")]}))
         .await;
-    for (report, status) in [
+    for (verb, status) in [
         ("pass", "passing"),
         ("fail", "critical"),
         ("pass", "passing"),
     ] {
-        api.put(&format!("agent/check/{report}/own"), Value::Null)
+        api.put(&format!("agent/check/{verb}/own"), Value::Null)
             .await;
-        api.check_becomes("a-b", status).await;
-        api.check_becomes("b-a", status).await;
+        api.wait_for_check_status("a-b", status).await;
+        api.wait_for_check_status("b-a", status).await;
     }
 }
 
 #[tokio::test]
-async fn a_name_given_for_an_id_is_answered_with_the_id() {
+async fn a_sidecar_lookup_by_service_name_fails_and_suggests_the_id() {
     let api = Api::start("east").await;
-    api.register(with_sidecar("db-1")).await;
+    api.register(db_with_sidecar("db-1")).await;
     refused(
         api.remote().await.sidecar_for("db").await,
         meshpact::ErrorKind::NotFound,
