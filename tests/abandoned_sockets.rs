@@ -15,7 +15,7 @@ use tokio::{
 
 const CLIENTS: usize = 1000;
 const REPLY_BYTES: usize = 10_000_000;
-const TIMEOUT: Duration = Duration::from_secs(5);
+const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 fn open_files() -> usize {
     std::fs::read_dir("/dev/fd").unwrap().count()
@@ -36,7 +36,7 @@ async fn serve<F: Future<Output = ()> + Send + 'static>(
 }
 
 /// Says nothing to `q`, and answers `l` at length once the client has finished sending.
-async fn application(mut socket: TcpStream) {
+async fn handle_command(mut socket: TcpStream) {
     if socket.read_u8().await.unwrap() == b'l' {
         socket.read_to_end(&mut Vec::new()).await.unwrap();
         socket.write_all(&vec![7; REPLY_BYTES]).await.unwrap();
@@ -53,20 +53,21 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
     let clock = Clock::stop();
     let start = async |name| {
         builder(name)
-            .limits(limits(|it| it.half_close_timeout = TIMEOUT))
+            .limits(limits(|limits| {
+                limits.half_close_timeout = HALF_CLOSE_TIMEOUT
+            }))
             .start()
             .await
             .unwrap()
     };
-    let (east, west) = (start("east").await, start("west").await);
+    let east = start("east").await;
+    let west = start("west").await;
     peer(&east, &west).await;
     share(&east, "db", "west").await;
 
-    let (app, db, web) = (
-        serve(application).await,
-        workload(&east, "db").await,
-        workload(&west, "web").await,
-    );
+    let app = serve(handle_command).await;
+    let db = workload(&east, "db").await;
+    let web = workload(&west, "web").await;
     let mut inbound = db.listen("127.0.0.1:0").await.unwrap();
     tokio::spawn(async move {
         while let Ok(stream) = inbound.accept().await {
@@ -88,9 +89,10 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
         }
     });
     let outbound = outbound.await;
-    let ask = async |question: &[u8], half_close: bool| {
-        let (mut client, mut reply) = (TcpStream::connect(outbound).await.unwrap(), Vec::new());
-        client.write_all(question).await.unwrap();
+    let send_command = async |command: &[u8], half_close: bool| {
+        let mut client = TcpStream::connect(outbound).await.unwrap();
+        let mut reply = Vec::new();
+        client.write_all(command).await.unwrap();
         if half_close {
             client.shutdown().await.unwrap();
         }
@@ -98,23 +100,25 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
         (client, reply)
     };
 
-    assert!(ask(b"l", true).await.1 == vec![7; REPLY_BYTES]);
+    assert!(send_command(b"l", true).await.1 == vec![7; REPLY_BYTES]);
     // The peering's two sockets and the listeners, once that call's sockets have gone.
-    clock.advance(2 * TIMEOUT).await;
-    let at_rest = open_files();
+    clock.advance(2 * HALF_CLOSE_TIMEOUT).await;
+    let baseline = open_files();
 
     let mut clients = Vec::new();
     for _ in 0..CLIENTS {
-        clients.push(ask(b"q", false).await.0);
+        clients.push(send_command(b"q", false).await.0);
     }
-    clock.advance(TIMEOUT - Duration::from_secs(1)).await;
+    clock
+        .advance(HALF_CLOSE_TIMEOUT - Duration::from_secs(1))
+        .await;
     assert_eq!(
         open_files(),
-        at_rest + 7 * CLIENTS,
+        baseline + 7 * CLIENTS,
         "each client, and two sockets in each of three relays"
     );
     clock.advance(Duration::from_secs(2)).await;
-    eventually(async || open_files() == at_rest + CLIENTS).await;
+    eventually(async || open_files() == baseline + CLIENTS).await;
     drop(clients);
-    assert_eq!(open_files(), at_rest);
+    assert_eq!(open_files(), baseline);
 }

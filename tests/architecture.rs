@@ -66,16 +66,20 @@ impl Sources {
 
     /// A copy in which `module` ends with `line`.
     fn with_line(&self, module: &str, line: &str) -> Self {
-        let mut planted = self.clone();
-        planted.0.get_mut(&split(module)).unwrap().push_str(line);
-        planted
+        let mut modified = self.clone();
+        modified
+            .0
+            .get_mut(&parse_module_path(module))
+            .unwrap()
+            .push_str(line);
+        modified
     }
 
     /// Every pair of a module and a path within the crate that it names.
     fn imports(&self) -> Vec<(ModulePath, ModulePath)> {
         let mut imports = Vec::new();
         for (module, text) in &self.0 {
-            let mut paths = Paths::default();
+            let mut paths = PathCollector::default();
             paths.visit_file(&syn::parse_file(text).unwrap());
             let resolved = paths.0.iter().filter_map(|path| resolve(module, path));
             imports.extend(resolved.map(|target| (module.clone(), target)));
@@ -91,7 +95,7 @@ impl Sources {
 
     fn violations(&self) -> BTreeSet<String> {
         let mut violations = BTreeSet::new();
-        let mut between_folders = BTreeSet::new();
+        let mut folder_imports = BTreeSet::new();
         for (module, target) in self.imports() {
             if !is_allowed(&module, &target) {
                 violations.insert(format!(
@@ -100,20 +104,21 @@ impl Sources {
                     target.join("::")
                 ));
             }
-            let shared = module
+            let common_prefix = module
                 .iter()
                 .zip(&target)
                 .take_while(|(a, b)| a == b)
                 .count();
-            if let (Some(from), Some(to)) = (module.get(..=shared), target.get(..=shared))
+            if let (Some(from), Some(to)) =
+                (module.get(..=common_prefix), target.get(..=common_prefix))
                 && self.is_folder(from)
                 && self.is_folder(to)
             {
-                between_folders.insert((from.join("::"), to.join("::")));
+                folder_imports.insert((from.join("::"), to.join("::")));
             }
         }
-        for (from, to) in &between_folders {
-            if leads_to(&between_folders, to, from) {
+        for (from, to) in &folder_imports {
+            if is_reachable(&folder_imports, to, from) {
                 violations.insert(format!("{from} and {to} import each other"));
             }
         }
@@ -137,7 +142,7 @@ fn is_allowed(module: &[String], target: &[String]) -> bool {
     }
 }
 
-fn leads_to(edges: &BTreeSet<(String, String)>, start: &str, goal: &str) -> bool {
+fn is_reachable(edges: &BTreeSet<(String, String)>, start: &str, goal: &str) -> bool {
     let mut seen = BTreeSet::new();
     let mut pending = vec![start];
     while let Some(folder) = pending.pop() {
@@ -155,7 +160,7 @@ fn leads_to(edges: &BTreeSet<(String, String)>, start: &str, goal: &str) -> bool
 
 /// The path from the crate's root, or `None` if `path` does not start with `crate`, `super` or `self`.
 fn resolve(module: &[String], path: &[String]) -> Option<ModulePath> {
-    let ascents = path
+    let super_count = path
         .iter()
         .take_while(|segment| *segment == "super")
         .count();
@@ -163,8 +168,8 @@ fn resolve(module: &[String], path: &[String]) -> Option<ModulePath> {
         "crate" => path[1..].to_vec(),
         "self" => [module, &path[1..]].concat(),
         "super" => [
-            &module[..module.len().checked_sub(ascents)?],
-            &path[ascents..],
+            &module[..module.len().checked_sub(super_count)?],
+            &path[super_count..],
         ]
         .concat(),
         _ => return None,
@@ -172,23 +177,24 @@ fn resolve(module: &[String], path: &[String]) -> Option<ModulePath> {
     (!resolved.is_empty()).then_some(resolved)
 }
 
-fn split(path: &str) -> ModulePath {
+fn parse_module_path(path: &str) -> ModulePath {
     path.split("::").map(String::from).collect()
 }
 
 /// Collects the paths in a file's imports and in its code.
 #[derive(Default)]
-struct Paths(Vec<ModulePath>);
+struct PathCollector(Vec<ModulePath>);
 
-impl Paths {
+impl PathCollector {
     fn add_tree(&mut self, prefix: &[String], tree: &syn::UseTree) {
         let extended = |ident: &syn::Ident| [prefix, &[ident.to_string()]].concat();
         match tree {
             syn::UseTree::Path(path) => self.add_tree(&extended(&path.ident), &path.tree),
-            syn::UseTree::Group(group) => group
-                .items
-                .iter()
-                .for_each(|item| self.add_tree(prefix, item)),
+            syn::UseTree::Group(group) => {
+                for item in &group.items {
+                    self.add_tree(prefix, item);
+                }
+            }
             syn::UseTree::Name(name) => self.0.push(extended(&name.ident)),
             syn::UseTree::Rename(rename) => self.0.push(extended(&rename.ident)),
             syn::UseTree::Glob(_) => self.0.push(prefix.to_vec()),
@@ -196,7 +202,7 @@ impl Paths {
     }
 }
 
-impl Visit<'_> for Paths {
+impl Visit<'_> for PathCollector {
     fn visit_item_use(&mut self, item: &syn::ItemUse) {
         self.add_tree(&[], &item.tree);
     }
@@ -224,7 +230,7 @@ impl Visit<'_> for Paths {
 }
 
 #[test]
-fn the_source_keeps_to_the_import_rules() {
+fn the_source_follows_the_import_rules() {
     assert_eq!(Sources::read().violations(), BTreeSet::new());
 }
 
@@ -242,9 +248,9 @@ fn every_folder_is_a_layer() {
 }
 
 #[test]
-fn each_kind_of_forbidden_import_is_found() {
+fn each_kind_of_forbidden_import_is_detected() {
     let sources = Sources::read();
-    let planted = [
+    let cases = [
         (
             "dataplane::workload",
             "use crate::{model, cluster::Cluster};",
@@ -286,7 +292,7 @@ fn each_kind_of_forbidden_import_is_found() {
             "names the feature server",
         ),
     ];
-    for (module, line, expected) in planted {
+    for (module, line, expected) in cases {
         let violations = sources.with_line(module, line).violations();
         assert!(
             violations

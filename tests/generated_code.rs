@@ -2,20 +2,28 @@
 
 use std::{env, fs, path::Path};
 
-fn check(folder: &str, files: &[&str], config: prost_build::Config, server: bool, committed: &str) {
-    let (root, out) = (
-        Path::new(env!("CARGO_MANIFEST_DIR")),
-        tempfile::tempdir().unwrap(),
-    );
+fn assert_up_to_date(
+    proto_dir: &str,
+    files: &[&str],
+    config: prost_build::Config,
+    build_server: bool,
+    committed: &str,
+) {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let out_dir = tempfile::tempdir().unwrap();
     tonic_prost_build::configure()
-        .build_server(server)
+        .build_server(build_server)
         .build_transport(false)
         .emit_rerun_if_changed(false)
-        .out_dir(out.path())
-        .compile_fds_with_config(protox::compile(files, [root.join(folder)]).unwrap(), config)
+        .out_dir(out_dir.path())
+        .compile_fds_with_config(
+            protox::compile(files, [root.join(proto_dir)]).unwrap(),
+            config,
+        )
         .unwrap();
-    let fresh = fs::read_to_string(
-        out.path()
+    let generated = fs::read_to_string(
+        out_dir
+            .path()
             .read_dir()
             .unwrap()
             .next()
@@ -27,11 +35,11 @@ fn check(folder: &str, files: &[&str], config: prost_build::Config, server: bool
 
     let committed = root.join(committed);
     if env::var_os("MESHPACT_REGENERATE").is_some() {
-        fs::write(&committed, &fresh).unwrap();
+        fs::write(&committed, &generated).unwrap();
     }
     let committed = fs::read_to_string(committed).unwrap().replace("\r\n", "\n");
     assert!(
-        committed == fresh,
+        committed == generated,
         "run `MESHPACT_REGENERATE=1 cargo test --test generated_code`"
     );
 }
@@ -44,7 +52,7 @@ fn the_peering_code_matches_its_proto_files() {
         .btree_map(["."])
         .bytes(["."])
         .skip_debug(with_secrets);
-    check(
+    assert_up_to_date(
         "proto",
         &["peerstream.proto", "resources.proto"],
         config,
@@ -57,7 +65,7 @@ fn the_peering_code_matches_its_proto_files() {
 fn the_etcd_code_matches_its_proto_file() {
     let mut config = prost_build::Config::new();
     config.bytes(["."]).skip_debug(["."]);
-    check(
+    assert_up_to_date(
         "proto",
         &["etcd.proto"],
         config,
@@ -68,7 +76,7 @@ fn the_etcd_code_matches_its_proto_file() {
 
 #[test]
 fn the_grpc_examples_code_matches_its_proto_file() {
-    check(
+    assert_up_to_date(
         "examples/grpc",
         &["greeter.proto"],
         prost_build::Config::new(),

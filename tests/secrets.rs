@@ -19,55 +19,56 @@ async fn nothing_that_is_printed_holds_a_secret_or_a_key() {
         .with_max_level(tracing::Level::TRACE)
         .with_writer(Arc::new(log.reopen().unwrap()))
         .init();
-    let (ca, store, mut printed) = (TestCa::root(), MemoryStore::new(), String::new());
-    let settings = Authority::builder("east").existing(&format!("{}{}", ca.chain, ca.key), &ca.key);
+    let ca = TestCa::root();
+    let store = MemoryStore::new();
+    let mut printed = String::new();
+    let authority_builder =
+        Authority::builder("east").existing(&format!("{}{}", ca.chain, ca.key), &ca.key);
     write!(
         printed,
-        "{settings:?} {:?}",
+        "{authority_builder:?} {:?}",
         Authority::builder("east")
             .existing(&ca.key, &ca.key[..100])
             .build()
     )
     .unwrap();
-    let (east, west) = (
-        ca.cluster("east").await,
-        builder("west").store(store.clone()).start().await.unwrap(),
-    );
+    let east = ca.cluster("east").await;
+    let west = builder("west").store(store.clone()).start().await.unwrap();
 
     let token = east.peerings().generate_token("west").await.unwrap();
     let json = String::from_utf8(STANDARD.decode(token.expose()).unwrap()).unwrap();
     let find = |pattern: &str, text: &str| {
         Regex::new(pattern).unwrap().captures(text).unwrap()[1].to_owned()
     };
-    let establishment = find(r#""EstablishmentSecret":"([^"]+)""#, &json);
+    let establishment_secret = find(r#""EstablishmentSecret":"([^"]+)""#, &json);
     west.peerings().establish("east", &token).await.unwrap();
-    let spent = cluster("north")
+    let reuse_error = cluster("north")
         .await
         .peerings()
         .establish("east", &token)
         .await
         .unwrap_err();
-    let misplaced = STANDARD
-        .encode(format!(r#"{{"CA": "{establishment}"}}"#))
+    let wrong_field_error = STANDARD
+        .encode(format!(r#"{{"CA": "{establishment_secret}"}}"#))
         .parse::<Token>()
         .unwrap_err();
-    let cut_short = token.expose()[..token.expose().len() - 8]
+    let truncation_error = token.expose()[..token.expose().len() - 8]
         .parse::<Token>()
         .unwrap_err();
 
-    let (db, web) = (listener(&east, "db").await, workload(&west, "web").await);
+    let db = listener(&east, "db").await;
+    let web = workload(&west, "web").await;
     write!(printed, "{db:?}").unwrap();
     serve_echo(db);
     share(&east, "db", "west").await;
     let stream = web.connect(Target::peer("east", "db")).await.unwrap();
-    let (peerings, snapshot) = (
-        west.peerings().list().await.unwrap(),
-        store.snapshot().await.unwrap(),
-    );
+    let peerings = west.peerings().list().await.unwrap();
+    let snapshot = store.snapshot().await.unwrap();
     let request = meshpact::EstablishRequest::new("east".parse().unwrap(), token.clone());
     write!(
         printed,
-        "{request:?} {spent:?} {misplaced:?} {cut_short:?} {east:?} {web:?} {stream:?}"
+        "{request:?} {reuse_error:?} {wrong_field_error:?} {truncation_error:?} \
+         {east:?} {web:?} {stream:?}"
     )
     .unwrap();
     write!(
@@ -84,7 +85,7 @@ async fn nothing_that_is_printed_holds_a_secret_or_a_key() {
         .map(|entry| String::from_utf8_lossy(&entry.value))
         .collect();
     let secrets = [
-        establishment,
+        establishment_secret,
         token.expose()[token.expose().len() - 150..][..40].to_owned(),
         find(r#""Secret":"([^"]+)""#, &stored),
         find(r"PRIVATE KEY-----\\n.{48}(.{16})", &stored),

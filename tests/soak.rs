@@ -19,10 +19,10 @@ use tokio::{io::AsyncWriteExt, net::TcpStream};
 static HEAP: cap::Cap<System> = cap::Cap::new(System, 1 << 30);
 
 /// The caches of verified chains fill up, and tables keep some of the room that they once needed.
-const SLACK_BYTES: usize = 1 << 20;
+const HEAP_TOLERANCE_BYTES: usize = 1 << 20;
 const WARM_UP_SECONDS: u64 = 20;
 
-struct Scene {
+struct Fixture {
     east: Cluster,
     west: Cluster,
     server: Server,
@@ -41,9 +41,10 @@ struct Usage {
     descriptors: usize,
 }
 
-impl Scene {
+impl Fixture {
     async fn new() -> Self {
-        let (east, west) = (cluster("east").await, cluster("west").await);
+        let east = cluster("east").await;
+        let west = cluster("west").await;
         let server = Server::builder(&east)
             .dns_port("127.0.0.1:0")
             .bind("127.0.0.1:0")
@@ -54,10 +55,8 @@ impl Scene {
             .connect()
             .await
             .unwrap();
-        let (link, web) = (
-            peer_over_link(&east, &west).await,
-            workload(&west, "web").await,
-        );
+        let link = peer_over_link(&east, &west).await;
+        let web = workload(&west, "web").await;
         configure(
             &east,
             [json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"})],
@@ -70,9 +69,10 @@ impl Scene {
         )
         .await;
         share(&east, "api", "west").await;
-        until(web.resolve(Target::peer("east", "api")).await, |all| {
-            !all.is_empty()
-        })
+        until(
+            web.resolve(Target::peer("east", "api")).await,
+            |endpoints| !endpoints.is_empty(),
+        )
         .await;
         let outbound = Proxied::outbound(
             &west,
@@ -94,18 +94,17 @@ impl Scene {
 
     /// Every name is new, so that whatever is kept by name piles up.
     async fn churn(&self, round: u32) {
-        let (
-            Self {
-                east,
-                west,
-                remote,
-                link,
-                web,
-                ..
-            },
-            name,
-        ) = (self, format!("service-{round}"));
-        let (name, target) = (name.as_str(), Target::peer("east", &name));
+        let Self {
+            east,
+            west,
+            remote,
+            link,
+            web,
+            ..
+        } = self;
+        let name = format!("service-{round}");
+        let name = name.as_str();
+        let target = Target::peer("east", name);
         let mut listener = listener(remote, name).await;
         share(remote, name, "west").await;
         let serving = async {
@@ -139,13 +138,13 @@ impl Scene {
             .unwrap();
         remote.kv().put(name, "value").await.unwrap();
         until(remote.kv().watch(name).await, Option::is_some).await;
-        for port in [
+        for address in [
             east.peering_addr(),
             east.gateway_addr(),
             self.server.dns_addr(),
             Some(self.server.local_addr()),
         ] {
-            TcpStream::connect(port.unwrap())
+            TcpStream::connect(address.unwrap())
                 .await
                 .unwrap()
                 .write_all(b"\x16\x03")
@@ -153,8 +152,8 @@ impl Scene {
                 .unwrap();
         }
         if round.is_multiple_of(10) {
-            let guest = cluster(name).await;
-            peer(east, &guest).await;
+            let temporary_peer = cluster(name).await;
+            peer(east, &temporary_peer).await;
             east.peerings().delete(name).await.unwrap();
         }
         if round.is_multiple_of(100) {
@@ -174,7 +173,7 @@ impl Scene {
     }
 
     /// Once all that expires has expired, and the bounded histories hold the same as at any other such time.
-    async fn at_rest(&self) -> Usage {
+    async fn settled_usage(&self) -> Usage {
         for number in 0..5000 {
             for cluster in [&self.east, &self.west] {
                 cluster
@@ -202,22 +201,24 @@ impl Scene {
 
 #[tokio::test]
 #[ignore = "it takes ten minutes"]
-async fn memory_tasks_and_sockets_return_to_where_they_began() {
-    let seconds = std::env::var("MESHPACT_SOAK_SECONDS").map_or(600, |it| it.parse().unwrap());
-    let (scene, mut round) = (Scene::new().await, 0);
+async fn memory_tasks_and_sockets_return_to_their_baseline() {
+    let seconds = std::env::var("MESHPACT_SOAK_SECONDS").map_or(600, |text| text.parse().unwrap());
+    let fixture = Fixture::new().await;
+    let mut round = 0;
     let mut churn_for = async |seconds| {
-        let began = Instant::now();
-        while began.elapsed().as_secs() < seconds {
-            scene.churn(round).await;
+        let started = Instant::now();
+        while started.elapsed().as_secs() < seconds {
+            fixture.churn(round).await;
             round += 1;
         }
-        scene.at_rest().await
+        fixture.settled_usage().await
     };
-    let (before, after) = (churn_for(WARM_UP_SECONDS).await, churn_for(seconds).await);
+    let before = churn_for(WARM_UP_SECONDS).await;
+    let after = churn_for(seconds).await;
     println!("{round} rounds; warm: {before:?}; at the end: {after:?}");
     assert_eq!(
         (after.tasks, after.descriptors),
         (before.tasks, before.descriptors)
     );
-    assert!(after.heap < before.heap + SLACK_BYTES);
+    assert!(after.heap < before.heap + HEAP_TOLERANCE_BYTES);
 }

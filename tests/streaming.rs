@@ -25,7 +25,7 @@ use support::*;
 use tokio::sync::Notify;
 
 const MIB: usize = 1 << 20;
-const CHUNK: usize = 64 << 10;
+const CHUNK_BYTES: usize = 64 << 10;
 
 fn peak_resident_bytes() -> usize {
     let status = fs::read_to_string("/proc/self/status").unwrap();
@@ -42,12 +42,12 @@ fn peak_resident_bytes() -> usize {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_gibibyte_streams_in_constant_memory_and_waits_for_its_reader() {
+async fn a_gibibyte_streams_in_constant_memory_with_back_pressure() {
     let (east, west) = peered().await;
-    let begin = Arc::new(Notify::new());
-    let begun = begin.clone();
-    let count = async move |request: Request| {
-        begun.notified().await;
+    let start_reading = Arc::new(Notify::new());
+    let may_read = start_reading.clone();
+    let count_bytes = async move |request: Request| {
+        may_read.notified().await;
         let frames = request.into_body().into_data_stream();
         frames
             .fold(0, async |total, data| total + data.unwrap().len())
@@ -55,7 +55,7 @@ async fn a_gibibyte_streams_in_constant_memory_and_waits_for_its_reader() {
             .to_string()
     };
     let service = Router::new()
-        .route("/count", axum::routing::post(count))
+        .route("/count", axum::routing::post(count_bytes))
         .fallback(async || "quick");
     configure(&east, [speaking("http")]).await;
     let _api = Proxied::inbound(&east, "api", application(service).await).await;
@@ -77,14 +77,12 @@ async fn a_gibibyte_streams_in_constant_memory_and_waits_for_its_reader() {
     )
     .await;
 
-    let (before, sent, chunk) = (
-        peak_resident_bytes(),
-        Arc::new(AtomicUsize::new(0)),
-        Bytes::from(vec![7; CHUNK]),
-    );
-    let counted = sent.clone();
-    let frames = stream::iter(0..1024 * MIB / CHUNK).map(move |_| {
-        counted.fetch_add(CHUNK, SeqCst);
+    let before = peak_resident_bytes();
+    let sent = Arc::new(AtomicUsize::new(0));
+    let chunk = Bytes::from(vec![7; CHUNK_BYTES]);
+    let sent_counter = sent.clone();
+    let frames = stream::iter(0..1024 * MIB / CHUNK_BYTES).map(move |_| {
+        sent_counter.fetch_add(CHUNK_BYTES, SeqCst);
         Ok::<_, std::io::Error>(Frame::data(chunk.clone()))
     });
     let (mut sender, connection) = http1::handshake(TokioIo::new(web.dial().await))
@@ -94,7 +92,7 @@ async fn a_gibibyte_streams_in_constant_memory_and_waits_for_its_reader() {
     let request = http::Request::post("/count")
         .header("host", "api")
         .body(StreamBody::new(frames));
-    let answer = sender.send_request(request.unwrap());
+    let response = sender.send_request(request.unwrap());
 
     // Stalling shows only as nothing happening, so this one waits for time to pass.
     let mut stalled_at = 0;
@@ -114,20 +112,24 @@ async fn a_gibibyte_streams_in_constant_memory_and_waits_for_its_reader() {
         "others share the stalled connections"
     );
 
-    begin.notify_one();
-    let answer = tokio::time::timeout(Duration::from_secs(600), answer)
+    start_reading.notify_one();
+    let response = tokio::time::timeout(Duration::from_secs(600), response)
         .await
         .unwrap()
         .unwrap();
     assert_eq!(
-        answer.collect().await.unwrap().to_bytes(),
+        response.collect().await.unwrap().to_bytes(),
         (1024 * MIB).to_string()
     );
-    let grown = peak_resident_bytes() - before;
+    let growth = peak_resident_bytes() - before;
     println!(
         "stalled after {} KiB; the peak grew by {} KiB",
         stalled_at >> 10,
-        grown >> 10
+        growth >> 10
     );
-    assert!(grown < 32 * MIB, "the process grew by {} MiB", grown / MIB);
+    assert!(
+        growth < 32 * MIB,
+        "the process grew by {} MiB",
+        growth / MIB
+    );
 }

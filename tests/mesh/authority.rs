@@ -23,23 +23,25 @@ fn authority() -> Authority {
 
 async fn sign(
     authority: &Authority,
-    entitled_to: &str,
-    asked: &CertificateParams,
+    requester_id: &str,
+    csr_params: &CertificateParams,
 ) -> meshpact::Result<IssuedCertificate> {
-    let csr = asked
+    let csr = csr_params
         .serialize_request(&KeyPair::generate().unwrap())
         .unwrap();
     authority
         .issue(CertificateRequest::new(
-            entitled_to.parse().unwrap(),
+            requester_id.parse().unwrap(),
             csr.into(),
         ))
         .await
 }
 
 #[tokio::test]
-async fn a_request_must_claim_exactly_the_identity_of_its_sender() {
-    let (authority, web, db) = (authority(), &id_in("east", "web"), &id_in("east", "db"));
+async fn a_csr_must_claim_exactly_the_identity_of_its_sender() {
+    let authority = authority();
+    let web = &id_in("east", "web");
+    let db = &id_in("east", "db");
     refused(
         sign(&authority, web, &naming(&[])).await,
         ErrorKind::Invalid,
@@ -50,12 +52,12 @@ async fn a_request_must_claim_exactly_the_identity_of_its_sender() {
         ErrorKind::Invalid,
         "more than one URI",
     );
-    let stolen = refused(
+    let denial = refused(
         sign(&authority, web, &naming(&[db])).await,
         ErrorKind::Denied,
         db,
     );
-    assert!(stolen.to_string().contains(web));
+    assert!(denial.to_string().contains(web));
     for foreign in [id_in("west", "web"), web.replace("dc/east", "dc/west")] {
         refused(
             sign(&authority, &foreign, &naming(&[&foreign])).await,
@@ -75,7 +77,7 @@ async fn a_request_must_claim_exactly_the_identity_of_its_sender() {
 }
 
 #[tokio::test]
-async fn a_request_must_be_signed_by_its_own_key() {
+async fn a_csr_must_be_signed_by_its_own_key() {
     let web = id_in("east", "web");
     let mut csr = naming(&[&web])
         .serialize_request(&KeyPair::generate().unwrap())
@@ -83,32 +85,35 @@ async fn a_request_must_be_signed_by_its_own_key() {
         .der()
         .to_vec();
     *csr.last_mut().unwrap() ^= 1;
-    for (csr, words) in [
+    for (csr, message) in [
         (csr, "not signed by the key"),
         (b"junk".to_vec(), "not a PKCS #10"),
     ] {
         let request = CertificateRequest::new(web.parse().unwrap(), csr.into());
-        refused(authority().issue(request).await, ErrorKind::Invalid, words);
+        refused(
+            authority().issue(request).await,
+            ErrorKind::Invalid,
+            message,
+        );
     }
 }
 
 #[tokio::test]
-async fn certificates_have_consuls_shape_whatever_the_request_asks_for() {
-    let (authority, web) = (authority(), id_in("east", "web"));
-    let mut greedy = naming(&[&web]);
-    greedy.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    greedy
+async fn certificates_match_consuls_profile_whatever_the_csr_asks_for() {
+    let authority = authority();
+    let web = id_in("east", "web");
+    let mut excessive = naming(&[&web]);
+    excessive.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    excessive
         .distinguished_name
         .push(rcgen::DnType::CommonName, "admin");
-    greedy.subject_alt_names.push(SanType::DnsName(
+    excessive.subject_alt_names.push(SanType::DnsName(
         "server.east.peering.east.test".try_into().unwrap(),
     ));
-    let issued = sign(&authority, &web, &greedy).await.unwrap();
+    let issued = sign(&authority, &web, &excessive).await.unwrap();
     let roots = authority.roots().await.unwrap().get();
-    let (leaf, root) = (
-        parse_x509_certificate(&issued.chain()[0]).unwrap().1,
-        parse_x509_certificate(&roots.roots()[0]).unwrap().1,
-    );
+    let leaf = parse_x509_certificate(&issued.chain()[0]).unwrap().1;
+    let root = parse_x509_certificate(&roots.roots()[0]).unwrap().1;
 
     leaf.verify_signature(Some(root.public_key())).unwrap();
     let names = leaf.subject_alternative_name().unwrap().unwrap();
@@ -156,10 +161,8 @@ async fn certificates_have_consuls_shape_whatever_the_request_asks_for() {
 #[tokio::test]
 async fn a_cluster_can_sign_under_the_hosts_intermediate() {
     let root = TestCa::root();
-    let (east, west) = (
-        root.intermediate().cluster("east").await,
-        cluster("west").await,
-    );
+    let east = root.intermediate().cluster("east").await;
+    let west = cluster("west").await;
     assert_eq!(
         east.identity().roots().await.unwrap().get().to_pem(),
         [root.chain]
@@ -172,7 +175,8 @@ async fn a_cluster_can_sign_under_the_hosts_intermediate() {
 
 #[test]
 fn an_unusable_existing_authority_is_refused_at_once() {
-    let (ca, other) = (TestCa::root(), TestCa::root());
+    let ca = TestCa::root();
+    let other = TestCa::root();
     let build = |chain: &str, key: &str| {
         Authority::builder("east")
             .existing(chain, key)
@@ -255,10 +259,8 @@ async fn one_listener_and_one_client_outlive_three_certificate_lifetimes() {
     let clock = Clock::stop();
     let east = builder("east").identity(authority()).start().await.unwrap();
     east.intentions().allow("web", "db").await.unwrap();
-    let (address, web) = (
-        echo_service(&east, "db").await,
-        workload(&east, "web").await,
-    );
+    let address = echo_service(&east, "db").await;
+    let web = workload(&east, "web").await;
     let mut first = web.connect("db").await.unwrap();
 
     let mut certificates = Vec::new();
@@ -272,14 +274,17 @@ async fn one_listener_and_one_client_outlive_three_certificate_lifetimes() {
         certificates.push(probe.get_ref().1.peer_certificates().unwrap()[0].clone());
     }
     assert!(echoes(&mut first).await);
-    let mut minutes_held: Vec<usize> = certificates
+    let mut minutes_in_use: Vec<usize> = certificates
         .chunk_by(PartialEq::eq)
         .map(<[_]>::len)
         .collect();
-    minutes_held.pop();
+    minutes_in_use.pop();
     assert!(
-        minutes_held.len() >= 3 && minutes_held.iter().all(|held| (34..=56).contains(held)),
-        "{minutes_held:?}"
+        minutes_in_use.len() >= 3
+            && minutes_in_use
+                .iter()
+                .all(|minutes| (34..=56).contains(minutes)),
+        "{minutes_in_use:?}"
     );
 
     // The peering port's certificate has followed too.
@@ -289,10 +294,8 @@ async fn one_listener_and_one_client_outlive_three_certificate_lifetimes() {
 #[test]
 fn a_root_whose_dates_cannot_be_read_is_refused() {
     let mut params = CertificateParams::default();
-    (params.is_ca, params.not_after) = (
-        IsCa::Ca(BasicConstraints::Unconstrained),
-        rcgen::date_time_ymd(2040, 1, 1),
-    );
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.not_after = rcgen::date_time_ymd(2040, 1, 1);
     let mut root = params
         .self_signed(&KeyPair::generate().unwrap())
         .unwrap()

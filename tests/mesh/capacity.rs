@@ -8,9 +8,10 @@ use tokio::io::AsyncReadExt;
 use crate::support::*;
 
 #[tokio::test]
-async fn an_address_that_cannot_be_bound_is_named_and_a_malformed_one_is_invalid() {
+async fn listening_reports_an_address_in_use_and_a_malformed_address() {
     let east = cluster("east").await;
-    let (db, taken) = (workload(&east, "db").await, east.gateway_addr().unwrap());
+    let db = workload(&east, "db").await;
+    let taken = east.gateway_addr().unwrap();
     refused(
         db.listen(taken).await,
         ErrorKind::Conflict,
@@ -24,7 +25,7 @@ async fn an_address_that_cannot_be_bound_is_named_and_a_malformed_one_is_invalid
 #[tokio::test]
 async fn a_workload_and_a_gateway_each_close_connections_beyond_the_limit() {
     let east = builder("east")
-        .limits(limits(|it| it.max_connections = 1))
+        .limits(limits(|limits| limits.max_connections = 1))
         .start()
         .await
         .unwrap();
@@ -35,13 +36,17 @@ async fn a_workload_and_a_gateway_each_close_connections_beyond_the_limit() {
         share(&east, service, "west").await;
     }
     east.intentions().allow("web", "queue").await.unwrap();
-    let (near, far) = (workload(&east, "web").await, workload(&west, "web").await);
+    let local_caller = workload(&east, "web").await;
+    let peer_caller = workload(&west, "web").await;
     let through_gateway = (
-        &far,
+        &peer_caller,
         Target::peer("east", "db"),
         Target::peer("east", "cache"),
     );
-    for (caller, first, second) in [(&near, "queue".into(), "queue".into()), through_gateway] {
+    for (caller, first, second) in [
+        (&local_caller, "queue".into(), "queue".into()),
+        through_gateway,
+    ] {
         let mut open = caller.connect(&first).await.unwrap();
         assert!(echoes(&mut open).await);
         assert!(!can_call(caller, &second).await && echoes(&mut open).await);
@@ -53,18 +58,19 @@ async fn a_workload_and_a_gateway_each_close_connections_beyond_the_limit() {
 #[tokio::test]
 async fn a_connection_beyond_the_limit_is_counted() {
     let east = builder("east")
-        .limits(limits(|it| it.max_connections = 1))
+        .limits(limits(|limits| limits.max_connections = 1))
         .start()
         .await
         .unwrap();
     east.intentions().allow("web", "db").await.unwrap();
-    let (db, web) = (workload(&east, "db").await, workload(&east, "web").await);
+    let db = workload(&east, "db").await;
+    let web = workload(&east, "web").await;
     let mut listener = db.listen("127.0.0.1:0").await.unwrap();
     let _open = tokio::try_join!(web.connect("db"), listener.accept()).unwrap();
     assert_eq!(sample(db.metrics(), "meshpact_connections_shed_total"), 0.0);
     let target = Target::from("db");
     tokio::select! {
-        called = can_call(&web, &target) => assert!(!called),
+        succeeded = can_call(&web, &target) => assert!(!succeeded),
         _ = listener.accept() => panic!("a second connection was accepted"),
     }
     assert_eq!(sample(db.metrics(), "meshpact_connections_shed_total"), 1.0);
@@ -72,13 +78,12 @@ async fn a_connection_beyond_the_limit_is_counted() {
 
 #[tokio::test]
 async fn a_gateway_does_not_wait_for_a_caller_whose_service_has_closed() {
-    let (east, west) = (
-        Cluster::builder("east").start().await.unwrap(),
-        cluster("west").await,
-    );
+    let east = Cluster::builder("east").start().await.unwrap();
+    let west = cluster("west").await;
     let gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
     peer(&east, &west).await;
-    let (mut db, web) = (listener(&east, "db").await, workload(&west, "web").await);
+    let mut db = listener(&east, "db").await;
+    let web = workload(&west, "web").await;
     share(&east, "db", "west").await;
     let (mut lingering, served) =
         tokio::try_join!(web.connect(Target::peer("east", "db")), db.accept()).unwrap();

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::support::*;
 
-fn changed(change: impl FnOnce(&mut Instance)) -> Instance {
+fn db_instance_with(change: impl FnOnce(&mut Instance)) -> Instance {
     let mut instance = instance("db", 1);
     change(&mut instance);
     instance
@@ -47,7 +47,7 @@ async fn instances_are_found_by_name_tag_and_health() {
             .unwrap()
             .get()
             .iter()
-            .map(|it| it.service.port)
+            .map(|instance| instance.service.port)
             .collect::<Vec<_>>()
     };
 
@@ -93,10 +93,8 @@ async fn a_watch_sees_only_its_own_service_and_only_the_latest_of_many_changes()
 async fn a_proxy_is_a_mesh_instance_of_its_destination_and_not_a_service() {
     let east = cluster("east").await;
     let mut proxy = instance("db-sidecar-proxy", 21000);
-    (proxy.service.kind, proxy.service.proxy) = (
-        ServiceKind::ConnectProxy,
-        Some(Proxy::new("db".parse().unwrap()).into()),
-    );
+    proxy.service.kind = ServiceKind::ConnectProxy;
+    proxy.service.proxy = Some(Proxy::new("db".parse().unwrap()).into());
     for instance in [proxy, instance("db", 1), instance("db", 2).native()] {
         east.catalog().register(instance).await.unwrap();
     }
@@ -107,7 +105,9 @@ async fn a_proxy_is_a_mesh_instance_of_its_destination_and_not_a_service() {
         .unwrap()
         .get();
     assert_eq!(
-        mesh.iter().map(|it| it.service.port).collect::<Vec<_>>(),
+        mesh.iter()
+            .map(|instance| instance.service.port)
+            .collect::<Vec<_>>(),
         [2, 21000]
     );
     assert_eq!(east.catalog().services().await.unwrap().get().len(), 1);
@@ -117,33 +117,45 @@ async fn a_proxy_is_a_mesh_instance_of_its_destination_and_not_a_service() {
 async fn a_bad_registration_names_its_field_and_changes_nothing() {
     let east = cluster("east").await;
     let cases = [
-        (changed(|it| it.service.id.clear()), "Service.ID"),
         (
-            changed(|it| it.service.address = "0.0.0.0".into()),
+            db_instance_with(|instance| instance.service.id.clear()),
+            "Service.ID",
+        ),
+        (
+            db_instance_with(|instance| instance.service.address = "0.0.0.0".into()),
             "Service.Address",
         ),
         (
-            changed(|it| it.service.peer = Some("west".parse().unwrap())),
+            db_instance_with(|instance| instance.service.peer = Some("west".parse().unwrap())),
             "Service.PeerName",
         ),
         (
-            changed(|it| it.service.kind = ServiceKind::ConnectProxy),
+            db_instance_with(|instance| instance.service.kind = ServiceKind::ConnectProxy),
             "Service.Proxy.DestinationServiceName",
         ),
         (
-            changed(|it| _ = it.service.meta.insert("consul-x".into(), String::new())),
+            db_instance_with(|instance| {
+                _ = instance
+                    .service
+                    .meta
+                    .insert("consul-x".into(), String::new())
+            }),
             "Service.Meta",
         ),
         (
-            changed(|it| it.service.weights.passing = 0),
+            db_instance_with(|instance| instance.service.weights.passing = 0),
             "Service.Weights.Passing",
         ),
         (
-            changed(|it| Arc::make_mut(&mut it.node).id = "1".into()),
+            db_instance_with(|instance| Arc::make_mut(&mut instance.node).id = "1".into()),
             "Node.ID",
         ),
         (
-            changed(|it| it.checks.push(Check::for_service("other", Health::Passing))),
+            db_instance_with(|instance| {
+                instance
+                    .checks
+                    .push(Check::for_service("other", Health::Passing))
+            }),
             "Checks[0].ServiceID",
         ),
         (instance("my db", 1).native(), "Service.Service"),
@@ -185,29 +197,30 @@ async fn names_that_differ_only_in_case_and_nodes_that_share_an_id_are_refused()
     catalog.deregister(&upper.unwrap()).await.unwrap();
     catalog.register(instance("web", 2)).await.unwrap();
 
-    let on = |name| {
+    let instance_on_node = |name| {
         let mut node = Node::new(name, "10.0.0.1");
         node.id = uuid::Uuid::nil().to_string();
-        changed(|it| it.node = node.into())
+        db_instance_with(|instance| instance.node = node.into())
     };
-    catalog.register(on("one")).await.unwrap();
+    catalog.register(instance_on_node("one")).await.unwrap();
     refused(
-        catalog.register(on("two")).await,
+        catalog.register(instance_on_node("two")).await,
         ErrorKind::Conflict,
         r#"the node "one" already has this ID"#,
     );
 }
 
 #[tokio::test]
-async fn an_id_cannot_be_spelt_so_as_to_replace_another_instance() {
+async fn a_crafted_id_cannot_overwrite_another_instance() {
     let east = cluster("east").await;
     for (node, id) in [
         ("a", "b/service/default/c"),
         ("a/service/default/b", "c"),
         ("a", "b%2Fservice%2Fdefault%2Fc"),
     ] {
-        let instance = changed(|it| {
-            (it.node, it.service.id) = (Node::new(node, "10.0.0.1").into(), id.into())
+        let instance = db_instance_with(|instance| {
+            instance.node = Node::new(node, "10.0.0.1").into();
+            instance.service.id = id.into();
         });
         east.catalog().register(instance).await.unwrap();
     }
@@ -215,15 +228,38 @@ async fn an_id_cannot_be_spelt_so_as_to_replace_another_instance() {
 }
 
 #[test]
-fn an_instance_reads_and_writes_as_an_item_of_consuls_health_api() {
+fn an_instance_round_trips_in_the_json_format_of_consuls_health_api() {
     let item = json!({
-        "Node": {"ID": "", "Node": "n1", "Address": "10.0.0.1", "Datacenter": "dc1", "TaggedAddresses": {"wan": "192.0.2.1"}, "Meta": {}},
-        "Service": {
-            "Kind": "connect-proxy", "ID": "p", "Service": "db-sidecar-proxy", "Tags": ["a"], "Address": "", "Port": 21000,
-            "Meta": {}, "Weights": {"Passing": 2, "Warning": 1}, "EnableTagOverride": false, "Connect": {},
-            "Proxy": {"DestinationServiceName": "db", "DestinationServiceID": "db-1"}, "PeerName": "east",
+        "Node": {
+            "ID": "",
+            "Node": "n1",
+            "Address": "10.0.0.1",
+            "Datacenter": "dc1",
+            "TaggedAddresses": {"wan": "192.0.2.1"},
+            "Meta": {},
         },
-        "Checks": [{"CheckID": "c", "Name": "c", "Status": "warning", "Notes": "", "Output": "", "ServiceID": "p"}],
+        "Service": {
+            "Kind": "connect-proxy",
+            "ID": "p",
+            "Service": "db-sidecar-proxy",
+            "Tags": ["a"],
+            "Address": "",
+            "Port": 21000,
+            "Meta": {},
+            "Weights": {"Passing": 2, "Warning": 1},
+            "EnableTagOverride": false,
+            "Connect": {},
+            "Proxy": {"DestinationServiceName": "db", "DestinationServiceID": "db-1"},
+            "PeerName": "east",
+        },
+        "Checks": [{
+            "CheckID": "c",
+            "Name": "c",
+            "Status": "warning",
+            "Notes": "",
+            "Output": "",
+            "ServiceID": "p",
+        }],
     });
     let instance: Instance = serde_json::from_value(item.clone()).unwrap();
     assert_eq!(

@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 #[track_caller]
-fn is_refused(json: Value, kind: ErrorKind, field: &str, words: &str) {
+fn assert_entry_rejected(json: Value, kind: ErrorKind, field: &str, message: &str) {
     assert_eq!(
-        refused(ConfigEntry::from_json(json.to_string()), kind, words).field(),
+        refused(ConfigEntry::from_json(json.to_string()), kind, message).field(),
         Some(field)
     );
 }
@@ -21,28 +21,49 @@ fn intentions(sources: Value) -> Value {
     json!({"Kind": "service-intentions", "Name": "db", "Sources": sources})
 }
 
-fn permitting(http: Value) -> Value {
+fn intentions_allowing(http: Value) -> Value {
     intentions(json!([{"Name": "web", "Permissions": [{"Action": "allow", "HTTP": http}]}]))
 }
 
-fn speaking(protocol: &str) -> ConfigEntry {
+fn db_defaults(protocol: &str) -> ConfigEntry {
     entry(json!({"Kind": "service-defaults", "Name": "db", "Protocol": protocol}))
 }
 
 #[test]
-fn an_entry_is_written_as_consul_writes_it_whichever_way_it_was_spelt() {
+fn an_entry_is_serialised_in_consuls_canonical_form_whatever_its_key_style() {
     let written = entry(json!({
-        "kind": "service-intentions", "name": "db", "meta": {"Some_Key": "v"}, "hash": null, "create_index": 0,
+        "kind": "service-intentions",
+        "name": "db",
+        "meta": {"Some_Key": "v"},
+        "hash": null,
+        "create_index": 0,
         "sources": [
             {"name": "*", "action": "deny", "peer": "", "permissions": null},
-            {"name": "web", "sameness_group": "all", "permissions": [{"action": "allow", "http": {"path_prefix": "/", "methods": ["get"]}}]},
+            {
+                "name": "web",
+                "sameness_group": "all",
+                "permissions": [
+                    {"action": "allow", "http": {"path_prefix": "/", "methods": ["get"]}},
+                ],
+            },
         ],
     }));
     let canonical = json!({
-        "Kind": "service-intentions", "Name": "db", "Meta": {"Some_Key": "v"}, "CreateIndex": 0, "ModifyIndex": 0,
+        "Kind": "service-intentions",
+        "Name": "db",
+        "Meta": {"Some_Key": "v"},
+        "CreateIndex": 0,
+        "ModifyIndex": 0,
         "Sources": [
-            {"Name": "web", "SamenessGroup": "all", "Precedence": 9, "Type": "consul",
-             "Permissions": [{"Action": "allow", "HTTP": {"PathPrefix": "/", "Methods": ["GET"]}}]},
+            {
+                "Name": "web",
+                "SamenessGroup": "all",
+                "Precedence": 9,
+                "Type": "consul",
+                "Permissions": [
+                    {"Action": "allow", "HTTP": {"PathPrefix": "/", "Methods": ["GET"]}},
+                ],
+            },
             {"Name": "*", "Action": "deny", "Precedence": 8, "Type": "consul"},
         ],
     });
@@ -51,76 +72,97 @@ fn an_entry_is_written_as_consul_writes_it_whichever_way_it_was_spelt() {
 }
 
 #[test]
-fn the_other_kinds_read_back_as_they_were_written() {
+fn other_entry_kinds_round_trip() {
     for mut json in [
-        json!({"Kind": "exported-services", "Name": "default", "Services": [{"Name": "*", "Namespace": "*", "Consumers": [{"Peer": "west"}]}]}),
-        json!({"Kind": "sameness-group", "Name": "all", "IncludeLocal": true, "Members": [{"Peer": "west"}, {"Partition": "stores"}]}),
-        json!({"Kind": "service-defaults", "Name": "db", "Namespace": "shop", "Protocol": "grpc", "MeshGateway": {"Mode": "remote"}}),
-        json!({"Kind": "mesh", "Name": "mesh", "TLS": {"Incoming": {"TLSMinVersion": "TLSv1_3"}}, "HTTP": {"SanitizeXForwardedClientCert": true}}),
+        json!({
+            "Kind": "exported-services",
+            "Name": "default",
+            "Services": [{"Name": "*", "Namespace": "*", "Consumers": [{"Peer": "west"}]}],
+        }),
+        json!({
+            "Kind": "sameness-group",
+            "Name": "all",
+            "IncludeLocal": true,
+            "Members": [{"Peer": "west"}, {"Partition": "stores"}],
+        }),
+        json!({
+            "Kind": "service-defaults",
+            "Name": "db",
+            "Namespace": "shop",
+            "Protocol": "grpc",
+            "MeshGateway": {"Mode": "remote"},
+        }),
+        json!({
+            "Kind": "mesh",
+            "Name": "mesh",
+            "TLS": {"Incoming": {"TLSMinVersion": "TLSv1_3"}},
+            "HTTP": {"SanitizeXForwardedClientCert": true},
+        }),
     ] {
-        (json["CreateIndex"], json["ModifyIndex"]) = (3.into(), 4.into());
+        json["CreateIndex"] = 3.into();
+        json["ModifyIndex"] = 4.into();
         assert_eq!(serde_json::to_value(entry(json.clone())).unwrap(), json);
     }
 }
 
 #[test]
-fn a_bad_source_is_named() {
+fn an_invalid_intention_source_is_rejected_with_its_field() {
     let web = json!({"Name": "web", "Action": "allow"});
-    let with = |key: &str, value: Value| {
+    let source_with = |key: &str, value: Value| {
         let mut source = web.clone();
         source[key] = value;
         intentions(json!([{"Name": "first", "Action": "deny"}, source]))
     };
-    is_refused(intentions(json!([])), Invalid, "Sources", "at least one");
-    is_refused(
+    assert_entry_rejected(intentions(json!([])), Invalid, "Sources", "at least one");
+    assert_entry_rejected(
         intentions(json!([web, web])),
         Invalid,
         "Sources[1]",
         "same callers",
     );
-    is_refused(
-        with("Acton", "allow".into()),
+    assert_entry_rejected(
+        source_with("Acton", "allow".into()),
         Invalid,
         "Sources[1].Acton",
         "did you mean Action?",
     );
-    is_refused(
-        with("Action", "alow".into()),
+    assert_entry_rejected(
+        source_with("Action", "alow".into()),
         Invalid,
         "Sources[1].Action",
         "did you mean allow?",
     );
-    is_refused(
-        with("Action", Value::Null),
+    assert_entry_rejected(
+        source_with("Action", Value::Null),
         Invalid,
         "Sources[1].Action",
         "exactly one of Action and Permissions",
     );
-    is_refused(
-        with("Name", "web*".into()),
+    assert_entry_rejected(
+        source_with("Name", "web*".into()),
         Invalid,
         "Sources[1].Name",
         "may not contain",
     );
-    is_refused(
-        with("Name", 7.into()),
+    assert_entry_rejected(
+        source_with("Name", 7.into()),
         Invalid,
         "Sources[1].Name",
         "expected text in quotes",
     );
-    is_refused(
-        with("Namespace", "*".into()),
+    assert_entry_rejected(
+        source_with("Namespace", "*".into()),
         Invalid,
         "Sources[1].Name",
         "must be *",
     );
-    is_refused(
-        with("Peer", "*".into()),
+    assert_entry_rejected(
+        source_with("Peer", "*".into()),
         Invalid,
         "Sources[1].Peer",
         "peer name",
     );
-    is_refused(
+    assert_entry_rejected(
         intentions(json!([{"Name": "a", "Peer": "b", "Partition": "c", "Action": "deny"}])),
         Invalid,
         "Sources[0]",
@@ -129,9 +171,9 @@ fn a_bad_source_is_named() {
 }
 
 #[test]
-fn a_bad_permission_is_named() {
+fn an_invalid_permission_is_rejected_with_its_field() {
     let header = |matcher: Value| json!({"Header": [matcher]});
-    for (http, field, words) in [
+    for (http, field, message) in [
         (json!({}), "", "at least one criterion"),
         (
             json!({"PathExact": "/a", "PathPrefix": "/a"}),
@@ -166,17 +208,17 @@ fn a_bad_permission_is_named() {
             "not a header name",
         ),
     ] {
-        is_refused(
-            permitting(http),
+        assert_entry_rejected(
+            intentions_allowing(http),
             Invalid,
             &format!("Sources[0].Permissions[0].HTTP{field}"),
-            words,
+            message,
         );
     }
-    let mut to_all = permitting(json!({"PathPrefix": "/"}));
-    to_all["Name"] = "*".into();
-    is_refused(
-        to_all,
+    let mut wildcard_destination = intentions_allowing(json!({"PathPrefix": "/"}));
+    wildcard_destination["Name"] = "*".into();
+    assert_entry_rejected(
+        wildcard_destination,
         Invalid,
         "Sources[0].Permissions",
         "destination is *",
@@ -184,54 +226,54 @@ fn a_bad_permission_is_named() {
 }
 
 #[test]
-fn other_bad_entries_are_named() {
+fn other_invalid_entries_are_rejected_with_their_field() {
     let exports =
         |name, item| json!({"Kind": "exported-services", "Name": name, "Services": [item]});
-    is_refused(json!({"Name": "a"}), Invalid, "Kind", "is required");
-    is_refused(
+    assert_entry_rejected(json!({"Name": "a"}), Invalid, "Kind", "is required");
+    assert_entry_rejected(
         json!({"Kind": "service-default", "Name": "a"}),
         Invalid,
         "Kind",
         "did you mean service-defaults?",
     );
-    is_refused(
+    assert_entry_rejected(
         json!({"Kind": "service-defaults", "Name": "*"}),
         Invalid,
         "Name",
         "cannot be named *",
     );
-    is_refused(
+    assert_entry_rejected(
         json!({"Kind": "mesh", "name": "mesh", "Name": "mesh"}),
         Invalid,
         "Name",
         "more than once",
     );
-    is_refused(
+    assert_entry_rejected(
         exports("other", json!({"Name": "a", "Consumers": [{"Peer": "b"}]})),
         Invalid,
         "Name",
         r#"must be "default""#,
     );
-    is_refused(
+    assert_entry_rejected(
         exports("default", json!({"Name": "a"})),
         Invalid,
         "Services[0].Consumers",
         "at least one",
     );
-    is_refused(
+    assert_entry_rejected(
         exports("default", json!({"Name": "a", "Consumers": [{}]})),
         Invalid,
         "Services[0].Consumers[0]",
         "exactly one",
     );
-    is_refused(
+    assert_entry_rejected(
         json!({"Kind": "sameness-group", "Name": "a", "Members": [{}]}),
         Invalid,
         "Members[0]",
         "exactly one",
     );
     let versions = json!({"Incoming": {"TLSMinVersion": "TLSv1_3", "TLSMaxVersion": "TLSv1_2"}});
-    is_refused(
+    assert_entry_rejected(
         json!({"Kind": "mesh", "TLS": versions}),
         Invalid,
         "TLS.Incoming.TLSMaxVersion",
@@ -240,7 +282,7 @@ fn other_bad_entries_are_named() {
 }
 
 #[test]
-fn a_field_that_would_change_access_is_refused_and_one_that_tunes_envoy_is_warned_about() {
+fn unsupported_access_fields_are_rejected_and_envoy_tuning_fields_only_warn() {
     let defaults =
         |key: &str, value: Value| json!({"Kind": "service-defaults", "Name": "db", key: value});
     for (key, value) in [
@@ -248,11 +290,11 @@ fn a_field_that_would_change_access_is_refused_and_one_that_tunes_envoy_is_warne
         ("EnvoyExtensions", json!([{"Name": "builtin/ext-authz"}])),
         ("ExternalSNI", json!("a")),
     ] {
-        is_refused(defaults(key, value), Unsupported, key, "not supported");
+        assert_entry_rejected(defaults(key, value), Unsupported, key, "not supported");
     }
     let mut with_jwt = intentions(json!([{"Name": "web", "Action": "allow"}]));
     with_jwt["JWT"] = json!({"Providers": [{"Name": "okta"}]});
-    is_refused(with_jwt, Unsupported, "JWT", "not supported");
+    assert_entry_rejected(with_jwt, Unsupported, "JWT", "not supported");
 
     assert!(entry(defaults("Expose", json!({}))).warnings().is_empty());
     let warnings = entry(defaults(
@@ -267,31 +309,31 @@ fn a_field_that_would_change_access_is_refused_and_one_that_tunes_envoy_is_warne
 }
 
 #[tokio::test]
-async fn permissions_need_an_http_protocol_before_and_after() {
+async fn permissions_require_an_http_protocol_for_as_long_as_they_exist() {
     let config = cluster("east").await.config();
-    let rules = entry(permitting(json!({"PathPrefix": "/"})));
+    let rules = entry(intentions_allowing(json!({"PathPrefix": "/"})));
     refused(
         config.write(rules.clone()).await,
         Invalid,
         "must set Protocol to http",
     );
     config
-        .apply([rules.clone(), speaking("http")].map(ConfigChange::put))
+        .apply([rules.clone(), db_defaults("http")].map(ConfigChange::put))
         .await
         .unwrap();
     refused(
-        config.write(speaking("tcp")).await,
+        config.write(db_defaults("tcp")).await,
         Invalid,
         "must set Protocol to http",
     );
     refused(
-        config.delete(speaking("http").key().clone()).await,
+        config.delete(db_defaults("http").key().clone()).await,
         Invalid,
         "must set Protocol to http",
     );
     config
         .apply([
-            ConfigChange::put(speaking("tcp")),
+            ConfigChange::put(db_defaults("tcp")),
             ConfigChange::delete(rules.key().clone()),
         ])
         .await
@@ -299,23 +341,26 @@ async fn permissions_need_an_http_protocol_before_and_after() {
 }
 
 #[tokio::test]
-async fn a_group_exists_while_it_is_used_and_shares_no_member() {
+async fn a_sameness_group_must_exist_while_referenced_and_cannot_share_members() {
     let config = cluster("east").await.config();
     let group = |name| {
-        entry(
-            json!({"Kind": "sameness-group", "Name": name, "IncludeLocal": true, "Members": [{"Peer": "west"}]}),
-        )
+        entry(json!({
+            "Kind": "sameness-group",
+            "Name": name,
+            "IncludeLocal": true,
+            "Members": [{"Peer": "west"}],
+        }))
     };
-    let user = entry(intentions(
+    let uses_group = entry(intentions(
         json!([{"Name": "web", "SamenessGroup": "all", "Action": "allow"}]),
     ));
     refused(
-        config.write(user.clone()).await,
+        config.write(uses_group.clone()).await,
         Invalid,
         "sameness-group all does not exist",
     );
     config
-        .apply([user, group("all")].map(ConfigChange::put))
+        .apply([uses_group, group("all")].map(ConfigChange::put))
         .await
         .unwrap();
     refused(
@@ -331,20 +376,20 @@ async fn a_group_exists_while_it_is_used_and_shares_no_member() {
 }
 
 #[tokio::test]
-async fn an_index_changes_only_with_the_entry_and_guards_a_write() {
+async fn the_modify_index_changes_only_with_the_entry_and_supports_check_and_set() {
     let config = cluster("east").await.config();
-    let stored = config.get(speaking("tcp").key().clone()).await.unwrap();
+    let stored = config.get(db_defaults("tcp").key().clone()).await.unwrap();
     let index = || Option::as_ref(&stored.get()).unwrap().modify_index();
     config
-        .apply([ConfigChange::put(speaking("tcp")).if_index(0)])
+        .apply([ConfigChange::put(db_defaults("tcp")).if_index(0)])
         .await
         .unwrap();
     let first = index();
-    config.write(speaking("tcp")).await.unwrap();
+    config.write(db_defaults("tcp")).await.unwrap();
     assert_eq!(index(), first);
 
     config
-        .apply([ConfigChange::put(speaking("http")).if_index(first)])
+        .apply([ConfigChange::put(db_defaults("http")).if_index(first)])
         .await
         .unwrap();
     assert_eq!(
@@ -354,7 +399,7 @@ async fn an_index_changes_only_with_the_entry_and_guards_a_write() {
     for stale in [0, first] {
         refused(
             config
-                .apply([ConfigChange::put(speaking("grpc")).if_index(stale)])
+                .apply([ConfigChange::put(db_defaults("grpc")).if_index(stale)])
                 .await,
             ErrorKind::Conflict,
             "changed meanwhile",
@@ -363,20 +408,26 @@ async fn an_index_changes_only_with_the_entry_and_guards_a_write() {
 }
 
 #[tokio::test]
-async fn a_large_set_is_checked_whole_before_any_of_it_is_written() {
+async fn a_large_batch_is_fully_validated_before_any_entry_is_written() {
     let config = cluster("east").await.config();
-    let many = || {
+    let many_entries = || {
         (0..300)
             .map(|number| entry(json!({"Kind": "service-defaults", "Name": format!("s{number}")})))
     };
-    let spoilt = many().chain([entry(permitting(json!({"PathPrefix": "/"})))]);
+    let with_invalid_entry =
+        many_entries().chain([entry(intentions_allowing(json!({"PathPrefix": "/"})))]);
     refused(
-        config.apply(spoilt.map(ConfigChange::put)).await,
+        config
+            .apply(with_invalid_entry.map(ConfigChange::put))
+            .await,
         Invalid,
         "service-intentions db",
     );
     let stored = config.list(ConfigKind::ServiceDefaults).await.unwrap();
     assert!(stored.get().is_empty());
-    config.apply(many().map(ConfigChange::put)).await.unwrap();
+    config
+        .apply(many_entries().map(ConfigChange::put))
+        .await
+        .unwrap();
     assert_eq!(stored.get().len(), 300);
 }

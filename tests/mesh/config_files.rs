@@ -35,9 +35,15 @@ fn read(bytes: impl AsRef<[u8]>) -> meshpact::Result<Vec<ConfigEntry>> {
 #[test]
 fn hcl_and_json_read_alike_in_any_encoding() {
     let json = json!({
-        "Kind": "service-intentions", "Name": "db", "Meta": {"owner": "data", "on-call": "é"},
+        "Kind": "service-intentions",
+        "Name": "db",
+        "Meta": {"owner": "data", "on-call": "é"},
         "Sources": [
-            {"Name": "web", "Description": "Reads\n  only.\n", "Permissions": [{"Action": "allow", "HTTP": {"Methods": ["GET"]}}]},
+            {
+                "Name": "web",
+                "Description": "Reads\n  only.\n",
+                "Permissions": [{"Action": "allow", "HTTP": {"Methods": ["GET"]}}],
+            },
             {"Name": "*", "Action": "deny"},
         ],
     });
@@ -122,8 +128,9 @@ fn size_and_nesting_are_limited() {
 }
 
 #[tokio::test]
-async fn a_directory_is_loaded_whole_or_not_at_all() {
-    let (config, directory) = (cluster("east").await.config(), tempfile::tempdir().unwrap());
+async fn a_directory_is_loaded_atomically() {
+    let config = cluster("east").await.config();
+    let directory = tempfile::tempdir().unwrap();
     let write = |name: &str, text: &str| fs::write(directory.path().join(name), text).unwrap();
     refused(
         config.load(directory.path()).await,

@@ -21,7 +21,7 @@ use crate::{
 };
 
 const DATABASE: &str = "store.redb";
-const NEWEST: &str = "the newest value";
+const NEWEST_VALUE: &str = "the newest value";
 
 fn files(directory: impl AsRef<Path>) -> BTreeMap<OsString, Vec<u8>> {
     let entries = fs::read_dir(directory).unwrap().map(Result::unwrap);
@@ -31,18 +31,19 @@ fn files(directory: impl AsRef<Path>) -> BTreeMap<OsString, Vec<u8>> {
 }
 
 /// A directory with two commits, as a killed process leaves it and as a closed store does.
-async fn killed_and_closed() -> [TempDir; 2] {
-    let (killed, closed) = (tempdir().unwrap(), tempdir().unwrap());
+async fn killed_and_closed_directories() -> [TempDir; 2] {
+    let killed = tempdir().unwrap();
+    let closed = tempdir().unwrap();
     let store = RedbStore::open(&closed).unwrap();
     store.commit(put("a", "1")).await.unwrap();
-    store.commit(put("b", NEWEST)).await.unwrap();
+    store.commit(put("b", NEWEST_VALUE)).await.unwrap();
     for (name, bytes) in files(&closed) {
         fs::write(killed.path().join(name), bytes).unwrap();
     }
     [killed, closed]
 }
 
-fn edit(directory: &TempDir, name: &str, change: impl FnOnce(&mut Vec<u8>)) -> PathBuf {
+fn edit_file(directory: &TempDir, name: &str, change: impl FnOnce(&mut Vec<u8>)) -> PathBuf {
     let path = directory.path().join(name);
     let mut bytes = fs::read(&path).unwrap();
     change(&mut bytes);
@@ -51,10 +52,10 @@ fn edit(directory: &TempDir, name: &str, change: impl FnOnce(&mut Vec<u8>)) -> P
 }
 
 #[track_caller]
-fn refused_untouched(file: &Path, kind: ErrorKind, words: &str) {
+fn assert_open_fails_without_writing(file: &Path, kind: ErrorKind, message: &str) {
     let directory = file.parent().unwrap();
     let before = files(directory);
-    let error = refused(RedbStore::open(directory), kind, words);
+    let error = refused(RedbStore::open(directory), kind, message);
     assert!(
         error.to_string().contains(file.to_str().unwrap()),
         "{error}"
@@ -62,10 +63,10 @@ fn refused_untouched(file: &Path, kind: ErrorKind, words: &str) {
     assert!(files(directory) == before, "the files changed: {error}");
 }
 
-async fn refuses_damage(name: &str, damage: impl Fn(&mut Vec<u8>)) {
-    for directory in killed_and_closed().await {
-        refused_untouched(
-            &edit(&directory, name, &damage),
+async fn assert_damage_is_detected(name: &str, damage: impl Fn(&mut Vec<u8>)) {
+    for directory in killed_and_closed_directories().await {
+        assert_open_fails_without_writing(
+            &edit_file(&directory, name, &damage),
             ErrorKind::Internal,
             "is damaged",
         );
@@ -73,7 +74,7 @@ async fn refuses_damage(name: &str, damage: impl Fn(&mut Vec<u8>)) {
 }
 
 #[tokio::test]
-async fn a_cluster_starts_again_with_its_catalog_and_intentions() {
+async fn a_cluster_restarts_with_its_catalog_and_intentions() {
     let directory = tempdir().unwrap();
     let start = async || {
         Cluster::builder("east")
@@ -115,8 +116,8 @@ async fn a_cluster_starts_again_with_its_catalog_and_intentions() {
 }
 
 #[tokio::test]
-async fn revisions_and_deletions_carry_on_after_a_kill_or_a_close() {
-    for directory in killed_and_closed().await {
+async fn revisions_and_deletions_persist_after_a_kill_or_a_close() {
+    for directory in killed_and_closed_directories().await {
         let store = RedbStore::open(&directory).unwrap();
         let outcome = store
             .commit(Transaction::default().when("a", 2).delete("a"))
@@ -126,14 +127,14 @@ async fn revisions_and_deletions_carry_on_after_a_kill_or_a_close() {
         drop(store);
 
         let store = RedbStore::open(&directory).unwrap();
-        assert_eq!(contents(&store).await, [format!("b={NEWEST}")]);
+        assert_eq!(contents(&store).await, [format!("b={NEWEST_VALUE}")]);
         assert_eq!(store.snapshot().await.unwrap().revision, 4);
         assert!(store.changes(3).await.unwrap().is_none());
     }
 }
 
 #[tokio::test]
-async fn concurrent_writes_each_get_a_revision_and_a_check_and_all_survive() {
+async fn concurrent_conditional_writes_have_one_durable_winner_per_key() {
     let directory = tempdir().unwrap();
     let store = RedbStore::open(&directory).unwrap();
     // Two writers race for each key.
@@ -150,11 +151,11 @@ async fn concurrent_writes_each_get_a_revision_and_a_check_and_all_survive() {
         .iter()
         .enumerate()
         .filter(|(_, outcome)| outcome.committed);
-    let won: Vec<_> = winners
+    let winning_writes: Vec<_> = winners
         .map(|(writer, outcome)| (writer.to_string().into(), outcome.revision))
         .collect();
-    let fed = store.changes(1).await.unwrap().unwrap();
-    assert!(fed.iter().map(|commit| commit.revision).eq(2..302));
+    let changes = store.changes(1).await.unwrap().unwrap();
+    assert!(changes.iter().map(|commit| commit.revision).eq(2..302));
     drop(store);
 
     let entries = RedbStore::open(&directory)
@@ -168,18 +169,20 @@ async fn concurrent_writes_each_get_a_revision_and_a_check_and_all_survive() {
             .into_iter()
             .map(|entry| (entry.value, entry.revision))
             .collect::<Vec<(bytes::Bytes, _)>>(),
-        won
+        winning_writes
     );
 }
 
 #[tokio::test]
-async fn a_lease_starts_its_time_again_after_a_restart_and_its_number_is_not_reused() {
-    let (directory, clock, second) = (tempdir().unwrap(), Clock::stop(), Duration::from_secs(1));
+async fn a_restart_resets_a_leases_ttl_and_lease_ids_are_not_reused() {
+    let directory = tempdir().unwrap();
+    let clock = Clock::stop();
+    let second = Duration::from_secs(1);
     let store = RedbStore::open(&directory).unwrap();
-    let held = store.grant_lease(10 * second).await.unwrap();
+    let live = store.grant_lease(10 * second).await.unwrap();
     let revoked = store.grant_lease(10 * second).await.unwrap();
     store
-        .commit(Transaction::default().put("held", "", Some(held)))
+        .commit(Transaction::default().put("held", "", Some(live)))
         .await
         .unwrap();
     store.revoke_lease(revoked).await.unwrap();
@@ -207,7 +210,7 @@ async fn a_lease_starts_its_time_again_after_a_restart_and_its_number_is_not_reu
 
 #[cfg(unix)]
 #[test]
-fn the_directory_is_created_private_and_made_private_again() {
+fn the_directory_is_created_private_and_loosened_permissions_are_reset() {
     use std::os::unix::fs::PermissionsExt;
 
     let parent = tempdir().unwrap();
@@ -222,7 +225,9 @@ fn the_directory_is_created_private_and_made_private_again() {
     };
     assert_eq!(modes(), [0o700, 0o600, 0o600, 0o600, 0o600]);
 
-    paths().for_each(|path| fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap());
+    for path in paths() {
+        fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap();
+    }
     drop(RedbStore::open(&directory).unwrap());
     assert_eq!(modes(), [0o700, 0o600, 0o600, 0o600, 0o600]);
 }
@@ -253,11 +258,11 @@ async fn the_directory_is_locked_until_the_last_handle_is_dropped() {
 }
 
 #[tokio::test]
-async fn a_creation_that_was_cut_short_is_finished() {
+async fn an_interrupted_initialisation_is_completed() {
     let unused = tempdir().unwrap();
     drop(RedbStore::open(&unused).unwrap());
     let database = fs::read(unused.path().join(DATABASE)).unwrap();
-    for left in [
+    for leftovers in [
         &[("store.redb.new", &database[..100])][..],
         &[(DATABASE, &database), ("format.new", b"")],
         &[
@@ -267,8 +272,9 @@ async fn a_creation_that_was_cut_short_is_finished() {
         ],
     ] {
         let directory = tempdir().unwrap();
-        left.iter()
-            .for_each(|(name, bytes)| fs::write(directory.path().join(name), bytes).unwrap());
+        for (name, bytes) in leftovers {
+            fs::write(directory.path().join(name), bytes).unwrap();
+        }
         RedbStore::open(&directory)
             .unwrap()
             .commit(put("a", "1"))
@@ -285,10 +291,11 @@ async fn a_creation_that_was_cut_short_is_finished() {
 #[tokio::test]
 async fn a_lost_file_is_refused() {
     for lost in [&[DATABASE][..], &["format"], &[DATABASE, "format"]] {
-        let [_, directory] = killed_and_closed().await;
-        lost.iter()
-            .for_each(|name| fs::remove_file(directory.path().join(name)).unwrap());
-        refused_untouched(
+        let [_, directory] = killed_and_closed_directories().await;
+        for name in lost {
+            fs::remove_file(directory.path().join(name)).unwrap();
+        }
+        assert_open_fails_without_writing(
             &directory.path().join(lost[0]),
             ErrorKind::Internal,
             "is missing",
@@ -298,32 +305,32 @@ async fn a_lost_file_is_refused() {
 
 #[tokio::test]
 async fn a_newer_format_is_refused() {
-    let [_, directory] = killed_and_closed().await;
-    let format = edit(&directory, "format", |bytes| *bytes = b"2\n".into());
-    refused_untouched(&format, ErrorKind::Unsupported, "says format 2");
+    let [_, directory] = killed_and_closed_directories().await;
+    let format = edit_file(&directory, "format", |bytes| *bytes = b"2\n".into());
+    assert_open_fails_without_writing(&format, ErrorKind::Unsupported, "says format 2");
 }
 
 #[tokio::test]
 async fn an_empty_file_or_garbage_is_refused() {
     for name in [DATABASE, "format", "acknowledged"] {
-        refuses_damage(name, Vec::clear).await;
-        refuses_damage(name, |bytes| bytes.fill(0xA5)).await;
+        assert_damage_is_detected(name, Vec::clear).await;
+        assert_damage_is_detected(name, |bytes| bytes.fill(0xA5)).await;
     }
 }
 
 #[tokio::test]
 async fn a_truncated_database_is_refused() {
     for length in [5, 100, 4096, 8192, 10_000] {
-        refuses_damage(DATABASE, |bytes| bytes.truncate(length)).await;
+        assert_damage_is_detected(DATABASE, |bytes| bytes.truncate(length)).await;
     }
 }
 
 #[tokio::test]
 async fn a_flipped_byte_in_the_newest_commit_is_refused_and_not_rolled_back() {
-    refuses_damage(DATABASE, |bytes| {
+    assert_damage_is_detected(DATABASE, |bytes| {
         let value = bytes
-            .windows(NEWEST.len())
-            .position(|window| window == NEWEST.as_bytes())
+            .windows(NEWEST_VALUE.len())
+            .position(|window| window == NEWEST_VALUE.as_bytes())
             .unwrap();
         bytes[value] ^= 1;
     })
@@ -333,14 +340,14 @@ async fn a_flipped_byte_in_the_newest_commit_is_refused_and_not_rolled_back() {
 #[tokio::test]
 async fn a_header_that_points_at_the_previous_commit_is_refused() {
     const COMMIT_SELECTOR: usize = 9;
-    let [killed, _] = killed_and_closed().await;
-    let database = edit(&killed, DATABASE, |bytes| bytes[COMMIT_SELECTOR] ^= 1);
-    refused_untouched(&database, ErrorKind::Internal, "it ends at commit 1");
+    let [killed, _] = killed_and_closed_directories().await;
+    let database = edit_file(&killed, DATABASE, |bytes| bytes[COMMIT_SELECTOR] ^= 1);
+    assert_open_fails_without_writing(&database, ErrorKind::Internal, "it ends at commit 1");
 }
 
 #[tokio::test]
-async fn an_older_copy_of_the_database_opens_only_once_the_mark_is_removed() {
-    let [older, directory] = killed_and_closed().await;
+async fn an_older_copy_of_the_database_opens_only_once_the_acknowledged_file_is_removed() {
+    let [older, directory] = killed_and_closed_directories().await;
     RedbStore::open(&directory)
         .unwrap()
         .commit(put("c", "3"))
@@ -348,11 +355,11 @@ async fn an_older_copy_of_the_database_opens_only_once_the_mark_is_removed() {
         .unwrap();
     let database = directory.path().join(DATABASE);
     fs::copy(older.path().join(DATABASE), &database).unwrap();
-    refused_untouched(&database, ErrorKind::Internal, "an older copy");
+    assert_open_fails_without_writing(&database, ErrorKind::Internal, "an older copy");
 
     fs::remove_file(directory.path().join("acknowledged")).unwrap();
     assert_eq!(
         contents(&RedbStore::open(&directory).unwrap()).await,
-        ["a=1".into(), format!("b={NEWEST}")]
+        ["a=1".into(), format!("b={NEWEST_VALUE}")]
     );
 }

@@ -21,9 +21,11 @@ fn each_security_claim_names_a_test_that_exists() {
         .split('`')
         .skip(1)
         .step_by(2);
-    let named = Vec::from_iter(quoted.filter(|text| text.matches('_').count() > 3));
-    assert!(named.len() > 30);
-    for name in named {
+    let test_names: Vec<_> = quoted
+        .filter(|text| text.matches('_').count() > 3)
+        .collect();
+    assert!(test_names.len() > 30);
+    for name in test_names {
         assert!(tests.contains(&format!("fn {name}(")), "{name}");
     }
 }

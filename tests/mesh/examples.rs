@@ -3,7 +3,7 @@
 use std::{env, path::PathBuf, process::Command};
 
 /// `cargo test` builds the examples beside the tests.
-fn run(name: &str) -> Vec<String> {
+fn run_example(name: &str) -> Vec<String> {
     let path: PathBuf = env::current_exe()
         .unwrap()
         .ancestors()
@@ -24,7 +24,7 @@ fn run(name: &str) -> Vec<String> {
 
 #[test]
 fn two_clusters_shows_an_allowed_call_a_denied_one_and_a_hidden_service() {
-    let lines = run("two_clusters");
+    let lines = run_example("two_clusters");
     assert!(
         lines[0].starts_with("web calls api: 200 OK: hello, web@west (spiffe://"),
         "{lines:?}"
@@ -42,14 +42,14 @@ fn two_clusters_shows_an_allowed_call_a_denied_one_and_a_hidden_service() {
 #[test]
 fn custom_catalog_follows_the_hosts_inventory() {
     assert_eq!(
-        run("custom_catalog")[1],
+        run_example("custom_catalog")[1],
         "west sees east's db at 10.0.0.7:5432, 10.0.0.8:5432"
     );
 }
 
 #[test]
 fn own_proxy_carries_a_call_across_the_peering() {
-    let lines = run("own_proxy");
+    let lines = run_example("own_proxy");
     assert!(
         lines.contains(&"inbound: accepted web@west".into()),
         "{lines:?}"
@@ -64,18 +64,21 @@ fn axum_server_names_its_caller_and_guards_a_path() {
         "/basket: 200 OK: the basket of web",
         "/basket/../admin: 403 Forbidden: RBAC: access denied",
     ];
-    assert_eq!(run("axum_server"), lines);
+    assert_eq!(run_example("axum_server"), lines);
 }
 
 #[test]
-fn hyper_client_calls_in_both_ways() {
-    assert_eq!(run("hyper_client"), [r#"b"POOLED""#, r#"b"BY HAND""#]);
-}
-
-#[test]
-fn grpc_makes_unary_and_streaming_calls_and_is_denied_in_grpcs_terms() {
+fn hyper_client_calls_with_a_pool_and_with_a_manual_connection() {
     assert_eq!(
-        run("grpc"),
+        run_example("hyper_client"),
+        [r#"b"POOLED""#, r#"b"BY HAND""#]
+    );
+}
+
+#[test]
+fn grpc_makes_unary_and_streaming_calls_and_is_denied_with_a_grpc_status() {
+    assert_eq!(
+        run_example("grpc"),
         [
             "hello to you too, web@west",
             "ONE",
@@ -86,8 +89,8 @@ fn grpc_makes_unary_and_streaming_calls_and_is_denied_in_grpcs_terms() {
 }
 
 #[test]
-fn hub_and_spoke_fails_over_within_a_second_comes_home_and_keeps_spokes_apart() {
-    let lines = run("hub_and_spoke");
+fn hub_and_spoke_fails_over_within_a_second_fails_back_and_isolates_spokes() {
+    let lines = run_example("hub_and_spoke");
     for line in &lines[1..3] {
         assert!(
             line.rsplit(' ').nth(1).unwrap().parse::<u32>().unwrap() < 1000,

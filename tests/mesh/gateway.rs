@@ -11,7 +11,7 @@ use tokio::{
 use crate::support::*;
 
 /// Whether a TLS handshake under `name` is answered by anyone behind the gateway.
-async fn leads_somewhere(gateway: SocketAddr, name: &str) -> bool {
+async fn is_routed(gateway: SocketAddr, name: &str) -> bool {
     tls_connect(gateway, name, gullible(None, &[&rustls::version::TLS13]))
         .await
         .is_ok()
@@ -25,20 +25,18 @@ async fn is_closed(socket: &mut TcpStream) -> bool {
 async fn an_old_route_is_refused_once_its_service_is_deregistered_or_unexported() {
     let (east, west) = peered().await;
     let db = listener(&east, "db").await;
-    let (key, address, gateway) = (
-        db.instance().clone(),
-        serve_echo(db),
-        east.gateway_addr().unwrap(),
-    );
+    let key = db.instance().clone();
+    let address = serve_echo(db);
+    let gateway = east.gateway_addr().unwrap();
     share(&east, "db", "west").await;
     let web = workload(&west, "web").await;
-    let old = until(web.resolve(Target::peer("east", "db")).await, |all| {
-        all.len() == 1
+    let old_endpoint = until(web.resolve(Target::peer("east", "db")).await, |endpoints| {
+        endpoints.len() == 1
     })
     .await
     .remove(0);
     let dial = async || {
-        web.connect_over(TcpStream::connect(gateway).await.unwrap(), &old)
+        web.connect_over(TcpStream::connect(gateway).await.unwrap(), &old_endpoint)
             .await
     };
     let mut open = dial().await.unwrap();
@@ -64,12 +62,10 @@ async fn an_old_route_is_refused_once_its_service_is_deregistered_or_unexported(
 }
 
 #[tokio::test]
-async fn only_a_name_that_is_exported_to_a_peer_is_routed() {
-    let (east, west, north) = (
-        TestCa::root().cluster("east").await,
-        cluster("west").await,
-        cluster("north").await,
-    );
+async fn only_the_sni_of_a_service_exported_to_a_peer_is_routed() {
+    let east = TestCa::root().cluster("east").await;
+    let west = cluster("west").await;
+    let north = cluster("north").await;
     peer(&east, &west).await;
     peer(&east, &north).await;
     for service in ["Db.v1", "private"] {
@@ -79,7 +75,7 @@ async fn only_a_name_that_is_exported_to_a_peer_is_routed() {
     share(&east, "Db.v1", "not-a-peer").await;
     let gateway = east.gateway_addr().unwrap();
 
-    assert!(leads_somewhere(gateway, "db.v1.default.default.west.external.east.test").await);
+    assert!(is_routed(gateway, "db.v1.default.default.west.external.east.test").await);
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "Db.v1")).await);
     for name in [
         "db.v1.default.default.north.external.east.test",
@@ -90,16 +86,16 @@ async fn only_a_name_that_is_exported_to_a_peer_is_routed() {
         "private.default.east.internal.east.test",
         "127.0.0.1",
     ] {
-        assert!(!leads_somewhere(gateway, name).await, "{name}");
+        assert!(!is_routed(gateway, name).await, "{name}");
     }
 }
 
 #[tokio::test]
-async fn junk_and_endless_hellos_are_closed_at_once_and_silence_after_the_time_limit() {
+async fn junk_and_oversized_hellos_are_closed_at_once_and_silent_clients_time_out() {
     let clock = Clock::stop();
     let east = cluster("east").await;
-    let endless = [&[22, 3, 1, 0x40, 0, 1, 0, 0xff, 0][..], &[0; 20_000]].concat();
-    for bytes in [b"GET / HTTP/1.1\r\n\r\n".to_vec(), endless] {
+    let oversized_hello = [&[22, 3, 1, 0x40, 0, 1, 0, 0xff, 0][..], &[0; 20_000]].concat();
+    for bytes in [b"GET / HTTP/1.1\r\n\r\n".to_vec(), oversized_hello] {
         let mut socket = TcpStream::connect(east.gateway_addr().unwrap())
             .await
             .unwrap();
@@ -112,10 +108,8 @@ async fn junk_and_endless_hellos_are_closed_at_once_and_silence_after_the_time_l
         east.peering_addr().unwrap(),
         echo_service(&east, "db").await,
     ] {
-        let (mut silent, start) = (
-            TcpStream::connect(address).await.unwrap(),
-            tokio::time::Instant::now(),
-        );
+        let mut silent = TcpStream::connect(address).await.unwrap();
+        let start = tokio::time::Instant::now();
         assert!(
             clock
                 .run(Duration::from_millis(250), is_closed(&mut silent))
@@ -126,16 +120,14 @@ async fn junk_and_endless_hellos_are_closed_at_once_and_silence_after_the_time_l
 }
 
 #[tokio::test]
-async fn silent_clients_are_pushed_out_by_newer_ones() {
-    let _no_time_outs = Clock::stop();
-    let (east, west) = (
-        builder("east")
-            .limits(limits(|it| it.max_handshakes = 4))
-            .start()
-            .await
-            .unwrap(),
-        cluster("west").await,
-    );
+async fn the_oldest_silent_clients_are_evicted_at_the_handshake_limit() {
+    let _paused_clock = Clock::stop();
+    let east = builder("east")
+        .limits(limits(|limits| limits.max_handshakes = 4))
+        .start()
+        .await
+        .unwrap();
+    let west = cluster("west").await;
     let db = echo_service(&east, "db").await;
     let mut silent = Vec::new();
     for address in [
@@ -161,14 +153,13 @@ async fn silent_clients_are_pushed_out_by_newer_ones() {
 
 #[tokio::test]
 async fn peers_follow_gateways_as_they_come_and_go_and_dial_their_wan_address() {
-    let (east, west) = (
-        Cluster::builder("east").start().await.unwrap(),
-        cluster("west").await,
-    );
+    let east = Cluster::builder("east").start().await.unwrap();
+    let west = cluster("west").await;
     peer(&east, &west).await;
     echo_service(&east, "db").await;
     share(&east, "db", "west").await;
-    let (web, db) = (workload(&west, "web").await, Target::peer("east", "db"));
+    let web = workload(&west, "web").await;
+    let db = Target::peer("east", "db");
 
     let unused = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let wan = Link::to(unused.local_addr().unwrap()).await;

@@ -12,7 +12,7 @@ use tokio::net::TcpListener;
 
 use crate::support::*;
 
-async fn open_cluster() -> Cluster {
+async fn cluster_allowing_web() -> Cluster {
     let east = cluster("east").await;
     east.intentions().allow("web", "*").await.unwrap();
     east
@@ -39,7 +39,7 @@ async fn http_1_and_2_cross_a_peering_and_the_handler_knows_its_caller() {
 #[cfg(feature = "axum")]
 #[tokio::test]
 async fn the_caller_is_an_axum_extractor() {
-    let east = open_cluster().await;
+    let east = cluster_allowing_web().await;
     http_service(
         &east,
         "api",
@@ -51,8 +51,8 @@ async fn the_caller_is_an_axum_extractor() {
 }
 
 #[tokio::test]
-async fn a_services_protocol_picks_the_version() {
-    let east = open_cluster().await;
+async fn a_services_protocol_selects_the_http_version() {
+    let east = cluster_allowing_web().await;
     http_service(&east, "api", mirror()).await;
     let web = workload(&east, "web").await;
     for (protocol, version) in [
@@ -72,12 +72,10 @@ async fn a_services_protocol_picks_the_version() {
 
 #[tokio::test]
 async fn connections_are_reused_and_replaced_when_they_close() {
-    let east = open_cluster().await;
+    let east = cluster_allowing_web().await;
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (real, link) = (
-        socket.local_addr().unwrap(),
-        Link::to(socket.local_addr().unwrap()).await,
-    );
+    let listener_address = socket.local_addr().unwrap();
+    let link = Link::to(socket.local_addr().unwrap()).await;
     let listener = workload(&east, "api")
         .await
         .listen_as(
@@ -88,7 +86,7 @@ async fn connections_are_reused_and_replaced_when_they_close() {
     tokio::spawn(listener.unwrap().serve_http(mirror()));
     let web = workload(&east, "web").await;
 
-    let multiplexed = || {
+    let http2_request = || {
         send(
             &web,
             "api",
@@ -98,35 +96,36 @@ async fn connections_are_reused_and_replaced_when_they_close() {
                 .unwrap(),
         )
     };
-    futures_util::future::join_all((0..20).map(|_| multiplexed())).await;
+    futures_util::future::join_all((0..20).map(|_| http2_request())).await;
     assert_eq!(link.accepted(), 1);
     for _ in 0..20 {
         assert_eq!(get(&web, "api", "/").await.0, 200);
     }
     assert!(link.accepted() <= 3, "{} connections", link.accepted());
 
-    link.lead_to(real);
+    link.lead_to(listener_address);
     eventually(async || web.http_client().get("api", "/").await.is_ok()).await;
 }
 
 #[tokio::test]
-async fn calls_are_spread_over_healthy_instances_and_pass_over_dead_ones() {
-    let east = open_cluster().await;
-    let (api, web) = (workload(&east, "api").await, workload(&east, "web").await);
+async fn requests_are_balanced_over_healthy_instances_and_skip_dead_ones() {
+    let east = cluster_allowing_web().await;
+    let api = workload(&east, "api").await;
+    let web = workload(&east, "web").await;
     let mut keys = Vec::new();
     for name in ["a", "b"] {
         let listener = api.listen("127.0.0.1:0").await.unwrap();
         keys.push(listener.instance().clone());
         tokio::spawn(listener.serve_http(Router::new().fallback(async move || name)));
     }
-    let answers = async || {
-        let mut all =
+    let sorted_responses = async || {
+        let mut bodies =
             futures_util::future::join_all((0..6).map(|_| async { get(&web, "api", "/").await.1 }))
                 .await;
-        all.sort();
-        all.concat()
+        bodies.sort();
+        bodies.concat()
     };
-    assert_eq!(answers().await, "aaabbb");
+    assert_eq!(sorted_responses().await, "aaabbb");
 
     let dead = Link::to(east.gateway_addr().unwrap()).await;
     dead.cut();
@@ -139,7 +138,7 @@ async fn calls_are_spread_over_healthy_instances_and_pass_over_dead_ones() {
         .set_health(&keys[0], Health::Critical)
         .await
         .unwrap();
-    assert_eq!(answers().await, "bbbbbb");
+    assert_eq!(sorted_responses().await, "bbbbbb");
     assert!(dead.accepted() > 0);
 
     east.catalog().deregister(&dead_key).await.unwrap();
@@ -156,7 +155,7 @@ async fn calls_are_spread_over_healthy_instances_and_pass_over_dead_ones() {
 
 #[tokio::test]
 async fn large_bodies_stream_both_ways() {
-    let east = open_cluster().await;
+    let east = cluster_allowing_web().await;
     http_service(
         &east,
         "api",
@@ -183,8 +182,8 @@ async fn large_bodies_stream_both_ways() {
 }
 
 #[tokio::test]
-async fn a_callers_own_client_certificate_header_never_reaches_the_handler() {
-    let east = open_cluster().await;
+async fn a_forged_client_certificate_header_never_reaches_the_handler() {
+    let east = cluster_allowing_web().await;
     let names = async |headers: HeaderMap| {
         headers
             .keys()
@@ -204,7 +203,7 @@ async fn a_callers_own_client_certificate_header_never_reaches_the_handler() {
 
 #[tokio::test]
 async fn an_upgraded_connection_carries_bytes_until_access_is_withdrawn() {
-    let east = open_cluster().await;
+    let east = cluster_allowing_web().await;
     let upgrade = async |request: Incoming| {
         tokio::spawn(async {
             echo(TokioIo::new(hyper::upgrade::on(request).await.unwrap())).await

@@ -10,10 +10,10 @@ use serde_json::json;
 
 use crate::support::*;
 
-const TABLE: &str = include_str!("../data/intention-cases.json");
+const CASES_JSON: &str = include_str!("../data/intention-cases.json");
 
 #[derive(Deserialize)]
-struct Table {
+struct CaseFile {
     cases: Vec<Case>,
 }
 
@@ -22,14 +22,14 @@ struct Case {
     name: String,
     default: Action,
     entries: Vec<ConfigEntry>,
-    source: Party,
-    destination: Party,
+    source: CaseService,
+    destination: CaseService,
     request: Option<Request>,
     expect: Action,
 }
 
 #[derive(Deserialize)]
-struct Party {
+struct CaseService {
     name: String,
     namespace: Option<String>,
     partition: Option<String>,
@@ -43,7 +43,7 @@ struct Request {
     headers: Vec<(String, String)>,
 }
 
-impl Party {
+impl CaseService {
     fn key(&self) -> ServiceKey {
         let or_default = |name: &Option<String>| name.clone().unwrap_or("default".into());
         let scope = Scope::new(
@@ -67,10 +67,10 @@ impl Case {
         else {
             return policy.decide(&self.source.key()).is_allowed();
         };
-        let request = http::Request::builder().method(method.as_str()).uri(path);
-        let request = headers.iter().fold(request, |request, (name, value)| {
-            request.header(name, value)
-        });
+        let mut request = http::Request::builder().method(method.as_str()).uri(path);
+        for (name, value) in headers {
+            request = request.header(name, value);
+        }
         policy
             .decide_request(&self.source.key(), &mut request.body(()).unwrap())
             .unwrap()
@@ -86,7 +86,7 @@ fn read_cases(text: &str) -> Vec<IntentionCase> {
 
 #[test]
 fn every_case_is_decided_offline_as_labelled() {
-    let cases = read_cases(TABLE);
+    let cases = read_cases(CASES_JSON);
     assert_eq!(cases.len(), 60);
     for case in cases {
         assert_eq!(case.run(), Ok(()), "{}", case.name());
@@ -110,7 +110,7 @@ fn the_documented_case_passes_and_fails_with_the_wrong_label() {
 
 #[tokio::test]
 async fn every_case_is_decided_by_a_cluster_as_labelled() {
-    let Table { cases } = serde_json::from_str(TABLE).unwrap();
+    let CaseFile { cases } = serde_json::from_str(CASES_JSON).unwrap();
     assert_eq!(cases.len(), 60);
     for case in cases {
         let cluster = Cluster::builder("east")
@@ -138,10 +138,11 @@ async fn every_case_is_decided_by_a_cluster_as_labelled() {
 }
 
 #[tokio::test]
-async fn a_verdict_names_the_rule_that_made_it() {
+async fn a_decision_names_the_rule_that_made_it() {
     let east = cluster("east").await;
-    let (intentions, shop) = (east.intentions(), Target::from("db").namespace("shop"));
-    let verdict = async |source: Source, destination: Target| {
+    let intentions = east.intentions();
+    let shop = Target::from("db").namespace("shop");
+    let decision = async |source: Source, destination: Target| {
         intentions
             .check(source, destination)
             .await
@@ -149,7 +150,7 @@ async fn a_verdict_names_the_rule_that_made_it() {
             .to_string()
     };
     assert_eq!(
-        verdict("web".into(), "db".into()).await,
+        decision("web".into(), "db".into()).await,
         "denied by the default policy"
     );
 
@@ -166,15 +167,15 @@ async fn a_verdict_names_the_rule_that_made_it() {
         .await
         .unwrap();
     assert_eq!(
-        verdict("web".into(), "db".into()).await,
+        decision("web".into(), "db".into()).await,
         "allowed by the intention */* => */* (precedence 1)"
     );
     assert_eq!(
-        verdict("web".into(), shop.clone()).await,
+        decision("web".into(), shop.clone()).await,
         "denied by the intention web => shop/db (precedence 9)"
     );
     assert_eq!(
-        verdict(Source::peer("west", "web"), "DB".into()).await,
+        decision(Source::peer("west", "web"), "DB".into()).await,
         "allowed by the intention *@west => db (precedence 8)"
     );
 
@@ -183,16 +184,16 @@ async fn a_verdict_names_the_rule_that_made_it() {
 }
 
 #[test]
-fn a_regular_expression_cannot_be_slipped_past() {
+fn a_header_regex_matches_the_whole_value_even_if_it_is_not_utf_8() {
     let decide = |matcher: serde_json::Value, value: &[u8]| {
         let permissions = json!([{"Action": "deny", "HTTP": {"Header": [matcher]}}]);
-        let entry = entry(
-            json!({"Kind": "service-intentions", "Name": "db", "Sources": [{"Name": "web", "Permissions": permissions}]}),
-        );
-        let (db, web) = (
-            ServiceKey::new("db".parse().unwrap()),
-            ServiceKey::new("web".parse().unwrap()),
-        );
+        let entry = entry(json!({
+            "Kind": "service-intentions",
+            "Name": "db",
+            "Sources": [{"Name": "web", "Permissions": permissions}],
+        }));
+        let db = ServiceKey::new("db".parse().unwrap());
+        let web = ServiceKey::new("web".parse().unwrap());
         let mut request = http::Request::builder()
             .header("x-role", value)
             .body(())

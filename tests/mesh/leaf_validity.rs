@@ -16,14 +16,14 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 /// An authority that can be down, or have a clock that is a day ahead.
 #[derive(Clone)]
-struct Unreliable {
+struct UnreliableAuthority {
     ca: Arc<TestCa>,
     authority: Arc<Authority>,
     is_down: Arc<AtomicBool>,
-    is_ahead: Arc<AtomicBool>,
+    is_clock_ahead: Arc<AtomicBool>,
 }
 
-impl Unreliable {
+impl UnreliableAuthority {
     async fn cluster() -> (Self, Cluster) {
         let ca = TestCa::root();
         let authority = Authority::builder("east")
@@ -34,7 +34,7 @@ impl Unreliable {
             authority: authority.build().unwrap().into(),
             ca: ca.into(),
             is_down: Arc::default(),
-            is_ahead: Arc::default(),
+            is_clock_ahead: Arc::default(),
         };
         let east = Cluster::builder("east")
             .identity(issuer.clone())
@@ -45,7 +45,7 @@ impl Unreliable {
     }
 }
 
-impl Identity for Unreliable {
+impl Identity for UnreliableAuthority {
     fn roots(&self) -> BoxFuture<'_, Result<meshpact::Watch<TrustBundle>>> {
         self.authority.roots()
     }
@@ -55,7 +55,7 @@ impl Identity for Unreliable {
             if self.is_down.load(SeqCst) {
                 return Err(Error::new(ErrorKind::Unavailable, "the authority is down"));
             }
-            if !self.is_ahead.load(SeqCst) {
+            if !self.is_clock_ahead.load(SeqCst) {
                 return self.authority.issue(request).await;
             }
             let mut params = naming(&[&request.id.to_string()]);
@@ -67,15 +67,15 @@ impl Identity for Unreliable {
 }
 
 #[tokio::test]
-async fn a_leaf_from_the_future_is_replaced_and_its_holder_is_unready_until_then() {
-    let (issuer, east) = Unreliable::cluster().await;
+async fn a_leaf_that_is_not_yet_valid_is_replaced_and_its_workload_is_unready_until_then() {
+    let (issuer, east) = UnreliableAuthority::cluster().await;
     east.intentions().allow("web", "db").await.unwrap();
-    issuer.is_ahead.store(true, SeqCst);
+    issuer.is_clock_ahead.store(true, SeqCst);
     let db = workload(&east, "db").await;
     serve_echo(db.listen("127.0.0.1:0").await.unwrap());
     assert!(!*db.readiness().get());
 
-    issuer.is_ahead.store(false, SeqCst);
+    issuer.is_clock_ahead.store(false, SeqCst);
     until(Ok(db.readiness()), |is_ready| *is_ready).await;
     assert!(can_call(&workload(&east, "web").await, "db").await);
 }
@@ -84,8 +84,8 @@ async fn a_leaf_from_the_future_is_replaced_and_its_holder_is_unready_until_then
 async fn renewal_does_not_back_off_past_the_expiry() {
     let clock = Clock::stop();
     // Each outage ends this many seconds into a certificate's life of an hour.
-    for (outage, stays_ready) in [(3590, true), (3610, false)] {
-        let (issuer, east) = Unreliable::cluster().await;
+    for (outage_seconds, stays_ready) in [(3590, true), (3610, false)] {
+        let (issuer, east) = UnreliableAuthority::cluster().await;
         let db = workload(&east, "db").await;
         let mut was_ready = true;
         let was_always_ready = db.readiness().map(move |is_ready| {
@@ -94,7 +94,7 @@ async fn renewal_does_not_back_off_past_the_expiry() {
         });
         issuer.is_down.store(true, SeqCst);
         for second in 0..3620 {
-            issuer.is_down.store(second < outage, SeqCst);
+            issuer.is_down.store(second < outage_seconds, SeqCst);
             clock.advance(Duration::from_secs(1)).await;
         }
         assert_eq!(

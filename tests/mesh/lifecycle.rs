@@ -54,47 +54,49 @@ async fn shutting_down_finishes_requests_and_closes_the_rest_at_the_deadline() {
     let clock = Clock::stop();
     let east = cluster("east").await;
     east.intentions().allow("web", "*").await.unwrap();
-    let (api, web, meeting) = (
-        workload(&east, "api").await,
-        workload(&east, "web").await,
-        Arc::new(Barrier::new(2)),
-    );
-    let handler = meeting.clone();
+    let api = workload(&east, "api").await;
+    let web = workload(&east, "web").await;
+    let barrier = Arc::new(Barrier::new(2));
+    let handler_barrier = barrier.clone();
     let slow = Router::new().fallback(async move || {
-        handler.wait().await;
-        handler.wait().await;
+        handler_barrier.wait().await;
+        handler_barrier.wait().await;
         "done"
     });
     let http = api.listen("127.0.0.1:0").await.unwrap();
-    let (address, serving) = (http.local_addr(), tokio::spawn(http.serve_http(slow)));
+    let address = http.local_addr();
+    let serving = tokio::spawn(http.serve_http(slow));
     let request = tokio::spawn({
         let web = web.clone();
         async move { get(&web, "api", "/").await }
     });
-    soon(meeting.wait()).await;
+    soon(barrier.wait()).await;
     let endpoint = web.resolve("api").await.unwrap().get()[0].clone();
-    let (near, far) = tokio::io::duplex(4096);
-    let (mut endless, inbound) =
-        tokio::try_join!(web.connect_over(near, &endpoint), api.accept(far)).unwrap();
+    let (client_io, server_io) = tokio::io::duplex(4096);
+    let (mut long_lived, inbound) = tokio::try_join!(
+        web.connect_over(client_io, &endpoint),
+        api.accept(server_io)
+    )
+    .unwrap();
     tokio::spawn(echo(inbound));
 
     let shutdown = tokio::spawn(async move { api.shutdown(Duration::from_secs(30)).await });
     ports_become(&east, "api", &[]).await;
     soon(serving).await.unwrap();
     assert!(TcpStream::connect(address).await.is_err());
-    meeting.wait().await;
+    barrier.wait().await;
     assert_eq!(soon(request).await.unwrap(), (200, "done".into()));
 
     clock.advance(Duration::from_secs(29)).await;
-    assert!(echoes(&mut endless).await && !shutdown.is_finished());
+    assert!(echoes(&mut long_lived).await && !shutdown.is_finished());
     clock.advance(Duration::from_secs(2)).await;
     soon(shutdown).await.unwrap();
-    assert!(!echoes(&mut endless).await);
+    assert!(!echoes(&mut long_lived).await);
 }
 
 #[tokio::test]
 async fn an_idle_cluster_shuts_down_without_waiting_and_then_refuses_work() {
-    let _never_the_deadline = Clock::stop();
+    let _paused_clock = Clock::stop();
     let east = cluster("east").await;
     east.intentions().allow("web", "api").await.unwrap();
     http_service(&east, "api", mirror()).await;

@@ -10,6 +10,8 @@ mod capacity;
 mod catalog;
 mod config;
 mod config_files;
+mod custom_parts;
+mod custom_stack;
 #[cfg(feature = "redb")]
 mod data_directory;
 mod docs;
@@ -21,8 +23,6 @@ mod leaf_validity;
 mod lifecycle;
 mod mistakes;
 mod names;
-mod own_stack;
-mod parts;
 mod peering;
 mod properties;
 mod relay;

@@ -18,12 +18,16 @@ fn intentions(source: Value) -> Value {
     json!({"Kind": "service-intentions", "Name": "db", "Sources": [source]})
 }
 
-fn denying(prefix: &str) -> Value {
-    json!({"Name": "web", "Description": "no secrets", "LegacyMeta": {"team": "data"},
-           "Permissions": [{"Action": "deny", "HTTP": {"PathPrefix": prefix}}]})
+fn source_denying(prefix: &str) -> Value {
+    json!({
+        "Name": "web",
+        "Description": "no secrets",
+        "LegacyMeta": {"team": "data"},
+        "Permissions": [{"Action": "deny", "HTTP": {"PathPrefix": prefix}}],
+    })
 }
 
-fn speaking_http() -> ConfigEntry {
+fn db_http_defaults() -> ConfigEntry {
     entry(json!({"Kind": "service-defaults", "Name": "db", "Protocol": "http"}))
 }
 
@@ -57,28 +61,33 @@ async fn a_path_must_start_with_a_slash() {
 }
 
 #[tokio::test]
-async fn a_name_that_no_mesh_service_can_have_is_refused_at_once() {
+async fn an_invalid_mesh_service_name_is_rejected_at_once() {
     let _clock = Clock::stop();
     let east = cluster("east").await;
-    let (rules, web) = (east.intentions(), workload(&east, "web").await);
-    for (name, words) in [
+    let rules = east.intentions();
+    let web = workload(&east, "web").await;
+    for (name, message) in [
         ("web@west", r#"Source::peer("west", "web")"#),
         ("web:80", "mesh service's name"),
     ] {
-        refused(rules.allow(name, "db").await, Invalid, words);
-        refused(rules.deny(name, "db").await, Invalid, words);
-        refused(rules.remove(name, "db").await, Invalid, words);
-        refused(rules.check(name, "db").await, Invalid, words);
+        refused(rules.allow(name, "db").await, Invalid, message);
+        refused(rules.deny(name, "db").await, Invalid, message);
+        refused(rules.remove(name, "db").await, Invalid, message);
+        refused(rules.check(name, "db").await, Invalid, message);
     }
-    for (name, words) in [
+    for (name, message) in [
         ("db@east", r#"Target::peer("east", "db")"#),
         ("db:5432", "mesh service's name"),
     ] {
-        refused(rules.deny("web", name).await, Invalid, words);
-        refused(rules.check("web", name).await, Invalid, words);
-        refused(soon(web.connect(name)).await, Invalid, words);
-        refused(web.resolve(name).await, Invalid, words);
-        refused(soon(web.http_client().get(name, "/")).await, Invalid, words);
+        refused(rules.deny("web", name).await, Invalid, message);
+        refused(rules.check("web", name).await, Invalid, message);
+        refused(soon(web.connect(name)).await, Invalid, message);
+        refused(web.resolve(name).await, Invalid, message);
+        refused(
+            soon(web.http_client().get(name, "/")).await,
+            Invalid,
+            message,
+        );
     }
     let written = intentions(json!({"Name": "web@west", "Action": "deny"})).to_string();
     assert_eq!(
@@ -88,11 +97,11 @@ async fn a_name_that_no_mesh_service_can_have_is_refused_at_once() {
 }
 
 #[tokio::test]
-async fn allow_does_not_widen_permissions_and_a_description_stays() {
+async fn allow_does_not_overwrite_permissions_and_keeps_the_description() {
     let east = cluster("east").await;
-    let rules = entry(intentions(denying("/secret")));
+    let rules = entry(intentions(source_denying("/secret")));
     east.config()
-        .apply([speaking_http(), rules.clone()].map(ConfigChange::put))
+        .apply([db_http_defaults(), rules.clone()].map(ConfigChange::put))
         .await
         .unwrap();
     let stored = east.config().get(rules.key().clone()).await.unwrap();
@@ -106,33 +115,40 @@ async fn allow_does_not_widen_permissions_and_a_description_stays() {
 
     east.intentions().deny("web", "db").await.unwrap();
     east.intentions().allow("web", "db").await.unwrap();
-    let expected = json!({"Name": "web", "Action": "allow", "Precedence": 9, "Type": "consul",
-                          "Description": "no secrets", "LegacyMeta": {"team": "data"}});
+    let expected = json!({
+        "Name": "web",
+        "Action": "allow",
+        "Precedence": 9,
+        "Type": "consul",
+        "Description": "no secrets",
+        "LegacyMeta": {"team": "data"},
+    });
     assert_eq!(source(), expected);
 }
 
 #[tokio::test]
-async fn remove_says_whether_there_was_anything() {
+async fn remove_reports_whether_anything_was_removed() {
     let east = cluster("east").await;
     share(&east, "db", "west").await;
-    for (peer, there) in [("wets", false), ("west", true), ("west", false)] {
+    for (peer, existed) in [("wets", false), ("west", true), ("west", false)] {
         assert_eq!(
             east.exports().remove("db", Consumer::peer(peer)).await,
-            Ok(there)
+            Ok(existed)
         );
         assert_eq!(
             east.intentions()
                 .remove(Source::peer(peer, "*"), "db")
                 .await,
-            Ok(there)
+            Ok(existed)
         );
     }
 }
 
 #[tokio::test]
-async fn a_service_that_cannot_be_found_says_why() {
+async fn a_not_found_error_explains_why_the_service_is_missing() {
     let clock = Clock::stop();
-    let (east, west) = (cluster("east").await, cluster("west").await);
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     clock
         .run(Duration::from_millis(1), peer(&east, &west))
         .await;
@@ -145,7 +161,7 @@ async fn a_service_that_cannot_be_found_says_why() {
     let listed = status_when(&west, "east", |east| east.imported_services.len() == 1);
     clock.run(Duration::from_millis(10), listed).await;
     let web = west.workload("web").await.unwrap();
-    for (target, words) in [
+    for (target, message) in [
         (
             Target::peer("est", "db"),
             "no such peering (this cluster has east, north)",
@@ -170,46 +186,44 @@ async fn a_service_that_cannot_be_found_says_why() {
                 .run(Duration::from_millis(250), web.connect(target))
                 .await,
             NotFound,
-            words,
+            message,
         );
     }
 }
 
 #[tokio::test]
 async fn a_failed_handshake_names_the_service_and_the_address() {
-    let (east, socket) = (
-        cluster("east").await,
-        TcpListener::bind("127.0.0.1:0").await.unwrap(),
-    );
+    let east = cluster("east").await;
+    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = socket.local_addr().unwrap();
     tokio::spawn(async move { while socket.accept().await.is_ok() {} });
     east.catalog()
         .register(Instance::new("db", address).unwrap().native())
         .await
         .unwrap();
-    let (web, words) = (
-        workload(&east, "web").await,
-        format!("cannot connect to db: {address}"),
-    );
-    refused(soon(web.connect("db")).await, Unavailable, &words);
+    let web = workload(&east, "web").await;
+    let message = format!("cannot connect to db: {address}");
+    refused(soon(web.connect("db")).await, Unavailable, &message);
     refused(
         soon(web.http_client().get("db", "/")).await,
         Unavailable,
-        &words,
+        &message,
     );
 }
 
 #[tokio::test]
 async fn the_largest_limits_mean_no_limit() {
-    let unlimited = limits(|it| {
-        (
-            it.connect_timeout,
-            it.handshake_timeout,
-            it.half_close_timeout,
-        ) = (Duration::MAX, Duration::MAX, Duration::MAX);
-        (it.max_handshakes, it.max_import_bytes) = (usize::MAX, usize::MAX);
-        (it.idle_timeout, it.response_timeout) = (Duration::MAX, Duration::MAX);
-        (it.max_connections, it.max_edges, it.max_upstreams) = (usize::MAX, usize::MAX, usize::MAX);
+    let unlimited = limits(|limits| {
+        limits.connect_timeout = Duration::MAX;
+        limits.handshake_timeout = Duration::MAX;
+        limits.half_close_timeout = Duration::MAX;
+        limits.max_handshakes = usize::MAX;
+        limits.max_import_bytes = usize::MAX;
+        limits.idle_timeout = Duration::MAX;
+        limits.response_timeout = Duration::MAX;
+        limits.max_connections = usize::MAX;
+        limits.max_edges = usize::MAX;
+        limits.max_upstreams = usize::MAX;
     });
     let east = builder("east")
         .limits(unlimited.clone())
@@ -236,22 +250,26 @@ async fn the_largest_limits_mean_no_limit() {
 }
 
 #[tokio::test]
-async fn what_would_be_ignored_is_refused() {
-    let lone = Cluster::builder("east")
+async fn a_gateway_wan_address_without_a_gateway_is_rejected() {
+    let without_gateway = Cluster::builder("east")
         .gateway_wan_address("127.0.0.1:8443")
         .start()
         .await;
-    refused(lone, Invalid, "gateway_wan_address: there is no gateway");
+    refused(
+        without_gateway,
+        Invalid,
+        "gateway_wan_address: there is no gateway",
+    );
 }
 
 #[test]
 fn a_star_in_a_literal_path_is_warned_about() {
     assert!(
-        entry(intentions(denying("/v1/secret/")))
+        entry(intentions(source_denying("/v1/secret/")))
             .warnings()
             .is_empty()
     );
-    let warnings = entry(intentions(denying("/v1/secret/*"))).warnings();
+    let warnings = entry(intentions(source_denying("/v1/secret/*"))).warnings();
     assert!(
         warnings[0].contains(r#"PathPrefix "/v1/secret/*" matches only a literal *"#),
         "{warnings:?}"
@@ -259,41 +277,40 @@ fn a_star_in_a_literal_path_is_warned_about() {
 }
 
 #[tokio::test]
-async fn likely_slips_are_logged_and_a_shutdown_is_not() {
+async fn likely_typos_log_warnings_and_a_clean_shutdown_does_not() {
     let log = tempfile::NamedTempFile::new().unwrap();
     let subscriber = tracing_subscriber::fmt()
         .with_max_level(tracing::Level::WARN)
         .with_writer(Arc::new(log.reopen().unwrap()));
     let _logging = tracing::subscriber::set_default(subscriber.finish());
     // With a single subscriber, tracing lets other tests' threads decide that a message is unwanted.
-    let _second = tracing::Dispatch::new(tracing_subscriber::fmt().finish());
-    let (east, logged) = (cluster("east").await, || {
-        fs::read_to_string(log.path()).unwrap()
-    });
+    let _second_subscriber = tracing::Dispatch::new(tracing_subscriber::fmt().finish());
+    let east = cluster("east").await;
+    let logged = || fs::read_to_string(log.path()).unwrap();
     east.peerings().generate_token("west").await.unwrap();
     let _db = listener(&east, "db").await;
     share(&east, "db", "west").await;
     assert_eq!(logged(), "");
 
     share(&east, "DB", "wets").await;
-    for words in [
+    for message in [
         "exported-services default: there is no peering called wets",
         "service-intentions db: there is no peering called wets",
         "exporting DB does not export db",
     ] {
-        assert!(logged().contains(words), "{}", logged());
+        assert!(logged().contains(message), "{}", logged());
     }
     east.shutdown(Duration::ZERO).await;
     assert!(!logged().contains("still in the catalog"));
 }
 
 #[tokio::test]
-async fn an_error_between_entries_gives_the_file() {
+async fn a_cross_entry_validation_error_names_the_file() {
     let directory = tempfile::tempdir().unwrap();
     fs::write(directory.path().join("a.hcl"), r#"Kind = "mesh""#).unwrap();
     fs::write(
         directory.path().join("db.json"),
-        format!("[\n{}]", intentions(denying("/"))),
+        format!("[\n{}]", intentions(source_denying("/"))),
     )
     .unwrap();
     let loaded = cluster("east").await.config().load(directory.path()).await;
@@ -305,15 +322,15 @@ async fn an_error_between_entries_gives_the_file() {
 }
 
 #[test]
-fn a_file_of_the_wrong_sort_is_told_what_it_is() {
+fn multi_entry_files_yaml_and_unsupported_kinds_get_specific_errors() {
     let read = |name: &str, text: &str| {
         let mut files = Files::default();
         files.read(name, text.as_bytes())?;
         files.config_entries()
     };
-    let two = "Kind = \"mesh\"\n\nKind = \"service-defaults\"\nName = \"db\"";
+    let two_entries = "Kind = \"mesh\"\n\nKind = \"service-defaults\"\nName = \"db\"";
     refused(
-        read("two.hcl", two),
+        read("two.hcl", two_entries),
         Invalid,
         "two.hcl:3: Kind: is given more than once; write one entry per file",
     );
@@ -369,7 +386,7 @@ impl Registry for SlowRegistry {
 }
 
 #[tokio::test]
-async fn listeners_leave_a_hosts_registry_even_after_the_cluster_has_stopped() {
+async fn listeners_deregister_from_a_hosts_registry_even_after_the_cluster_has_stopped() {
     let permits = Arc::new(Semaphore::new(0));
     let east = Cluster::builder("east")
         .catalog(SlowRegistry(permits.clone()))

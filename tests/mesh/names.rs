@@ -8,7 +8,7 @@ use meshpact::{
 use crate::support::*;
 
 #[test]
-fn every_form_of_id_reads_and_writes_back() {
+fn every_form_of_spiffe_id_round_trips() {
     for path in [
         "/ns/default/dc/dc1/svc/Web.v1_a",
         "/ap/stores/ns/shop/dc/dc1/svc/web",
@@ -21,17 +21,17 @@ fn every_form_of_id_reads_and_writes_back() {
         let id = format!("spiffe://td.consul{path}");
         assert_eq!(id.parse::<SpiffeId>().unwrap().to_string(), id);
     }
-    let loose: SpiffeId = "spiffe://TD.consul/ap/Default/ns/default/dc/dc1/svc/Web"
+    let mixed_case: SpiffeId = "spiffe://TD.consul/ap/Default/ns/default/dc/dc1/svc/Web"
         .parse()
         .unwrap();
     assert_eq!(
-        loose.to_string(),
+        mixed_case.to_string(),
         "spiffe://td.consul/ns/default/dc/dc1/svc/Web"
     );
 }
 
 #[test]
-fn an_id_must_fit_one_form_whole() {
+fn a_malformed_or_oversized_spiffe_id_is_rejected() {
     for rest in [
         "td",
         "/ns/default/dc/dc1/svc/web",
@@ -104,7 +104,7 @@ async fn names_are_checked_and_a_bad_one_cannot_forge_a_log_line() {
 }
 
 #[test]
-fn a_target_prints_as_the_program_reads_it() {
+fn a_target_displays_in_the_command_line_syntax() {
     use meshpact::Target;
 
     let targets = [
@@ -113,7 +113,7 @@ fn a_target_prints_as_the_program_reads_it() {
         "a\nb".into(),
     ];
     assert_eq!(
-        targets.map(|it| it.to_string()),
+        targets.map(|target| target.to_string()),
         ["shop/db@east", "retail/default/db", "a\\nb"]
     );
 }

@@ -13,17 +13,22 @@ use crate::support::*;
 async fn both_sides_export_and_call_over_one_peering() {
     let (east, west) = peered().await;
     for (exporter, importer) in [(&east, &west), (&west, &east)] {
-        let (from, to) = (
-            exporter.datacenter().as_str(),
-            importer.datacenter().as_str(),
-        );
+        let from = exporter.datacenter().as_str();
+        let to = importer.datacenter().as_str();
         echo_service(exporter, "db").await;
         share(exporter, "db", to).await;
         assert!(can_call(&workload(importer, "web").await, Target::peer(from, "db")).await);
 
-        let seen = status_when(importer, from, |it| *it.imported_services == ["db"]).await;
+        let importer_status = status_when(importer, from, |peering| {
+            *peering.imported_services == ["db"]
+        })
+        .await;
         assert_eq!(
-            (seen.state, seen.remote_datacenter.as_str(), seen.last_error),
+            (
+                importer_status.state,
+                importer_status.remote_datacenter.as_str(),
+                importer_status.last_error
+            ),
             (PeeringState::Active, from, None)
         );
         assert_eq!(*status(exporter, to).await.exported_services, ["db"]);
@@ -32,7 +37,8 @@ async fn both_sides_export_and_call_over_one_peering() {
 
 #[tokio::test]
 async fn an_external_address_is_never_displaced_by_announced_ones() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
     // Addresses are sent before services, so they have been announced once this arrives.
     east.catalog().register(instance("db", 1)).await.unwrap();
@@ -54,13 +60,12 @@ async fn an_external_address_is_never_displaced_by_announced_ones() {
 
 #[tokio::test]
 async fn either_side_restarts_and_the_peering_resumes_without_a_new_token() {
-    let stores = (MemoryStore::new(), MemoryStore::new());
+    let west_store = MemoryStore::new();
+    let east_store = MemoryStore::new();
     let start =
         async |name, store: &MemoryStore| builder(name).store(store.clone()).start().await.unwrap();
-    let (east, west) = (
-        start("east", &stores.0).await,
-        start("west", &stores.1).await,
-    );
+    let east = start("east", &east_store).await;
+    let west = start("west", &west_store).await;
     let link = peer_over_link(&east, &west).await;
     east.catalog().register(instance("db", 1)).await.unwrap();
     share(&east, "*", "west").await;
@@ -74,14 +79,14 @@ async fn either_side_restarts_and_the_peering_resumes_without_a_new_token() {
             .is_some()
     );
     assert_eq!(imported(&west, "east").await, ["db"]);
-    let east = start("east", &stores.0).await;
+    let east = start("east", &east_store).await;
     assert_eq!(status(&east, "west").await.state, PeeringState::Failing);
     link.lead_to(east.peering_addr().unwrap());
     reaches(&west, "east", PeeringState::Active).await;
 
     link.cut();
     west.shutdown(Duration::ZERO).await;
-    let west = start("west", &stores.1).await;
+    let west = start("west", &west_store).await;
     let db = west
         .catalog()
         .instances(Target::peer("east", "db"))
@@ -139,15 +144,17 @@ async fn the_dialer_can_end_the_peering_and_the_acceptor_can_invite_it_back() {
 }
 
 #[tokio::test]
-async fn a_dialer_that_missed_the_deletion_says_why_it_fails_and_recovers_with_a_new_token() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+async fn a_dialer_that_missed_the_deletion_reports_the_cause_and_recovers_with_a_new_token() {
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
     link.cut();
     reaches(&east, "west", PeeringState::Failing).await;
     east.peerings().delete("west").await.unwrap();
     link.lead_to(east.peering_addr().unwrap());
-    status_when(&west, "east", |it| {
-        it.last_error
+    status_when(&west, "east", |peering| {
+        peering
+            .last_error
             .as_ref()
             .is_some_and(|error| error.contains("no such peering"))
     })
@@ -161,11 +168,9 @@ async fn a_dialer_that_missed_the_deletion_says_why_it_fails_and_recovers_with_a
 async fn only_the_latest_token_works_and_only_once() {
     let store = MemoryStore::new();
     let east = builder("east").store(store.clone()).start().await.unwrap();
-    let (west, north, link) = (
-        cluster("west").await,
-        cluster("north").await,
-        Link::to(east.peering_addr().unwrap()).await,
-    );
+    let west = cluster("west").await;
+    let north = cluster("north").await;
+    let link = Link::to(east.peering_addr().unwrap()).await;
     let request = TokenRequest::new("west").external_address(link.address());
     let first = east
         .peerings()
@@ -197,8 +202,9 @@ async fn only_the_latest_token_works_and_only_once() {
 }
 
 #[tokio::test]
-async fn a_spent_token_leaves_a_working_peering_as_it_is() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+async fn a_used_token_does_not_disturb_a_working_peering() {
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     let link = Link::to(east.peering_addr().unwrap()).await;
     let token = east
         .peerings()
@@ -220,7 +226,8 @@ async fn a_spent_token_leaves_a_working_peering_as_it_is() {
 
 #[tokio::test]
 async fn establishing_again_keeps_the_imports_and_the_new_secret_works_later() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     let old_link = peer_over_link(&east, &west).await;
     east.catalog().register(instance("db", 1)).await.unwrap();
     share(&east, "db", "west").await;
@@ -246,20 +253,19 @@ async fn establishing_again_keeps_the_imports_and_the_new_secret_works_later() {
 }
 
 #[tokio::test]
-async fn a_token_lapses_at_its_expiry_but_its_peering_does_not() {
+async fn a_token_expires_but_its_peering_does_not() {
     let clock = Clock::stop();
-    let (east, west, north) = (
-        cluster("east").await,
-        cluster("west").await,
-        cluster("north").await,
-    );
+    let east = cluster("east").await;
+    let west = cluster("west").await;
+    let north = cluster("north").await;
     let token = async |peer| {
         east.peerings()
             .generate_token(TokenRequest::new(peer).expires_in(Duration::from_secs(10)))
             .await
             .unwrap()
     };
-    let (for_west, for_north) = (token("west").await, token("north").await);
+    let for_west = token("west").await;
+    let for_north = token("north").await;
 
     clock.advance(Duration::from_secs(9)).await;
     soon(west.peerings().establish("east", &for_west))
@@ -275,7 +281,7 @@ async fn a_token_lapses_at_its_expiry_but_its_peering_does_not() {
 }
 
 #[tokio::test]
-async fn a_name_keeps_its_role_and_a_cluster_is_peered_once() {
+async fn a_peering_cannot_swap_roles_be_duplicated_or_point_at_its_own_cluster() {
     let (east, west) = peered().await;
     refused(
         west.peerings().generate_token("east").await,
@@ -313,12 +319,10 @@ async fn a_name_keeps_its_role_and_a_cluster_is_peered_once() {
 }
 
 #[tokio::test]
-async fn a_server_that_the_token_does_not_vouch_for_is_not_told_the_secret() {
-    let (east, west, impostor) = (
-        cluster("east").await,
-        cluster("west").await,
-        cluster("east").await,
-    );
+async fn the_secret_is_not_sent_to_a_server_outside_the_tokens_ca() {
+    let east = cluster("east").await;
+    let west = cluster("west").await;
+    let impostor = cluster("east").await;
     let link = Link::to(impostor.peering_addr().unwrap()).await;
     let token = east
         .peerings()
@@ -336,8 +340,9 @@ async fn a_server_that_the_token_does_not_vouch_for_is_not_told_the_secret() {
 }
 
 #[tokio::test]
-async fn the_exchange_moves_on_from_a_dead_address() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+async fn the_secret_exchange_skips_a_dead_address() {
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     let dead = Link::to(east.peering_addr().unwrap()).await;
     dead.cut();
     let request = TokenRequest::new("west")
@@ -355,13 +360,13 @@ async fn the_exchange_moves_on_from_a_dead_address() {
 
 #[tokio::test]
 async fn peering_can_be_served_on_the_hosts_own_listener() {
-    let closed = Cluster::builder("closed")
+    let portless = Cluster::builder("closed")
         .without_peering_port()
         .start()
         .await
         .unwrap();
     refused(
-        closed.peerings().generate_token("west").await,
+        portless.peerings().generate_token("west").await,
         ErrorKind::Invalid,
         "advertises no address",
     );
@@ -380,16 +385,17 @@ async fn peering_can_be_served_on_the_hosts_own_listener() {
             tokio::spawn(async move { server.serve_peering(socket).await });
         }
     });
-    peer(&east, &closed).await;
+    peer(&east, &portless).await;
     assert_eq!(
-        (east.peering_addr(), status(&closed, "east").await.state),
+        (east.peering_addr(), status(&portless, "east").await.state),
         (None, PeeringState::Active)
     );
 }
 
 #[tokio::test]
-async fn another_clusters_token_cannot_take_a_live_name_and_is_not_spent() {
-    let ((_east, west), north) = (peered().await, cluster("north").await);
+async fn another_clusters_token_cannot_take_over_an_active_peering_and_stays_usable() {
+    let (_east, west) = peered().await;
+    let north = cluster("north").await;
     let token = north.peerings().generate_token("west").await.unwrap();
     refused(
         west.peerings().establish("east", &token).await,
@@ -401,15 +407,13 @@ async fn another_clusters_token_cannot_take_a_live_name_and_is_not_spent() {
 }
 
 #[tokio::test]
-async fn an_export_without_a_gateway_is_a_problem_until_there_is_one() {
-    let (east, west) = (
-        meshpact::Cluster::builder("east").start().await.unwrap(),
-        cluster("west").await,
-    );
+async fn an_export_is_reported_as_a_problem_until_a_gateway_exists() {
+    let east = meshpact::Cluster::builder("east").start().await.unwrap();
+    let west = cluster("west").await;
     peer(&east, &west).await;
     echo_service(&east, "db").await;
     share(&east, "db", "west").await;
-    let problems = status_when(&east, "west", |it| !it.problems.is_empty())
+    let problems = status_when(&east, "west", |peering| !peering.problems.is_empty())
         .await
         .problems;
     assert!(problems["gateway for db"].contains("no mesh gateway"));
@@ -417,28 +421,30 @@ async fn an_export_without_a_gateway_is_a_problem_until_there_is_one() {
         .bind("127.0.0.1:0")
         .await
         .unwrap();
-    status_when(&east, "west", |it| it.problems.is_empty()).await;
+    status_when(&east, "west", |peering| peering.problems.is_empty()).await;
 }
 
 #[tokio::test]
 async fn a_shutdown_and_a_restart_are_reported_in_plain_words() {
     for acceptor_stops in [true, false] {
         let store = MemoryStore::new();
-        let (east, west) = (
-            builder("east").store(store.clone()).start().await.unwrap(),
-            cluster("west").await,
-        );
+        let east = builder("east").store(store.clone()).start().await.unwrap();
+        let west = cluster("west").await;
         peer(&east, &west).await;
-        let (stops, stays) = if acceptor_stops {
+        let (stopped, survivor) = if acceptor_stops {
             (&east, &west)
         } else {
             (&west, &east)
         };
-        stops.shutdown(Duration::ZERO).await;
-        let error = reaches(stays, stops.datacenter().as_str(), PeeringState::Failing)
-            .await
-            .last_error
-            .unwrap();
+        stopped.shutdown(Duration::ZERO).await;
+        let error = reaches(
+            survivor,
+            stopped.datacenter().as_str(),
+            PeeringState::Failing,
+        )
+        .await
+        .last_error
+        .unwrap();
         assert!(error.contains("the peer closed"), "{error}");
 
         let restarted = status(&builder("east").store(store).start().await.unwrap(), "west").await;
@@ -452,7 +458,7 @@ async fn a_shutdown_and_a_restart_are_reported_in_plain_words() {
 }
 
 #[tokio::test]
-async fn a_status_has_the_time_of_the_last_message_even_while_another_is_watched() {
+async fn last_receive_is_current_even_while_the_peering_list_is_watched() {
     let (east, west) = peered().await;
     let _watched = west.peerings().list().await.unwrap();
     share(&east, "db", "west").await;

@@ -11,24 +11,30 @@ use tokio::{
 use crate::support::*;
 
 /// The far ends of a relay whose sinks hold bytes back until they are flushed, as TLS does.
-fn relayed() -> (
+fn spawn_relay() -> (
     DuplexStream,
     DuplexStream,
     JoinHandle<io::Result<(u64, u64)>>,
 ) {
-    let ((client, a), (b, server)) = (duplex(1000), duplex(1000));
+    let (client, client_side) = duplex(1000);
+    let (server_side, server) = duplex(1000);
     (
         client,
         server,
         tokio::spawn(async {
-            relay(BufWriter::new(a), BufWriter::new(b), &Limits::default()).await
+            relay(
+                BufWriter::new(client_side),
+                BufWriter::new(server_side),
+                &Limits::default(),
+            )
+            .await
         }),
     )
 }
 
 #[tokio::test(start_paused = true)]
-async fn bytes_are_flushed_when_the_sender_pauses_and_an_idle_connection_stays() {
-    let (mut client, server, _relay) = relayed();
+async fn bytes_are_flushed_when_the_sender_pauses_and_an_idle_connection_stays_open() {
+    let (mut client, server, _relay) = spawn_relay();
     tokio::spawn(echo(server));
     for _ in 0..2 {
         assert!(echoes(&mut client).await);
@@ -38,7 +44,7 @@ async fn bytes_are_flushed_when_the_sender_pauses_and_an_idle_connection_stays()
 
 #[tokio::test(start_paused = true)]
 async fn a_half_closed_connection_lives_while_it_carries_data() {
-    let (mut client, mut server, relay) = relayed();
+    let (mut client, mut server, relay) = spawn_relay();
     client.write_all(b"ask").await.unwrap();
     client.shutdown().await.unwrap();
     assert_eq!(server.read_to_end(&mut Vec::new()).await.unwrap(), 3);
@@ -53,7 +59,7 @@ async fn a_half_closed_connection_lives_while_it_carries_data() {
 
 #[tokio::test(start_paused = true)]
 async fn a_half_closed_connection_that_stays_silent_is_dropped() {
-    let (_client, mut server, relay) = relayed();
+    let (_client, mut server, relay) = spawn_relay();
     let start = tokio::time::Instant::now();
     server.shutdown().await.unwrap();
     assert_eq!(
@@ -65,7 +71,7 @@ async fn a_half_closed_connection_that_stays_silent_is_dropped() {
 
 #[tokio::test]
 async fn a_reply_still_arrives_when_the_server_has_stopped_reading() {
-    let (mut client, mut server, relay) = relayed();
+    let (mut client, mut server, relay) = spawn_relay();
     let reply = vec![7; 900];
     server.write_all(&reply).await.unwrap();
     drop(server);
@@ -81,17 +87,16 @@ async fn a_reply_still_arrives_when_the_server_has_stopped_reading() {
 
 #[tokio::test]
 async fn every_byte_arrives_in_order_as_the_buffers_grow_and_shrink() {
-    let ((client, a), (b, server)) = (duplex(1 << 20), duplex(70_001));
-    tokio::spawn(async { relay(a, b, &Limits::default()).await });
+    let (client, client_side) = duplex(1 << 20);
+    let (server_side, server) = duplex(70_001);
+    tokio::spawn(async { relay(client_side, server_side, &Limits::default()).await });
     tokio::spawn(echo(server));
     let (mut reader, mut writer) = tokio::io::split(client);
     for size in [1, 4096, 3_000_000, 5, 65_537, 2] {
-        let (sent, mut received) = (
-            (0..size)
-                .map(|number| (number % 251) as u8)
-                .collect::<Vec<_>>(),
-            vec![0; size],
-        );
+        let sent = (0..size)
+            .map(|number| (number % 251) as u8)
+            .collect::<Vec<_>>();
+        let mut received = vec![0; size];
         soon(async { tokio::try_join!(writer.write_all(&sent), reader.read_exact(&mut received)) })
             .await
             .unwrap();

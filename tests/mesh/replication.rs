@@ -24,9 +24,10 @@ async fn register_bulky(cluster: &Cluster, service: &str, count: u16) {
 }
 
 #[tokio::test]
-async fn large_snapshots_cross_a_narrow_link_both_ways_and_a_silent_stall_is_noticed() {
+async fn large_snapshots_cross_a_slow_link_both_ways_and_a_silent_stall_is_detected() {
     let clock = Clock::stop();
-    let (east, west) = (cluster("east").await, cluster("west").await);
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
     let sides = [(&east, "west"), (&west, "east")];
     for (cluster, _) in sides {
@@ -46,20 +47,22 @@ async fn large_snapshots_cross_a_narrow_link_both_ways_and_a_silent_stall_is_not
 
     // A heartbeat gets through while the snapshots are still under way.
     for (cluster, peer) in sides {
-        until(cluster.catalog().imported_services(peer).await, |all| {
-            !all.is_empty()
-        })
+        until(
+            cluster.catalog().imported_services(peer).await,
+            |services| !services.is_empty(),
+        )
         .await;
     }
     clock.advance(16 * SECOND).await;
     for (cluster, peer) in sides {
-        status_when(cluster, peer, |it| it.last_heartbeat.is_some()).await;
+        status_when(cluster, peer, |peering| peering.last_heartbeat.is_some()).await;
     }
     assert!(imported(&west, "east").await.len() < 500);
     for (cluster, peer) in sides {
-        until(cluster.catalog().imported_services(peer).await, |all| {
-            all.len() == 500
-        })
+        until(
+            cluster.catalog().imported_services(peer).await,
+            |services| services.len() == 500,
+        )
         .await;
     }
 
@@ -86,12 +89,13 @@ async fn large_snapshots_cross_a_narrow_link_both_ways_and_a_silent_stall_is_not
 }
 
 #[tokio::test]
-async fn changes_made_while_the_link_is_down_arrive_and_the_rest_never_flickers() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+async fn changes_made_while_the_link_is_down_arrive_without_disturbing_other_imports() {
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
     east.catalog().register(instance("x", 1)).await.unwrap();
     east.catalog().register(instance("y", 1)).await.unwrap();
-    let doomed = east.catalog().register(instance("y", 2)).await.unwrap();
+    let removed = east.catalog().register(instance("y", 2)).await.unwrap();
     share(&east, "x", "west").await;
     share(&east, "y", "west").await;
     imports_become(&west, "east", &["x", "y"]).await;
@@ -102,9 +106,14 @@ async fn changes_made_while_the_link_is_down_arrive_and_the_rest_never_flickers(
         .instances(Target::peer("east", "y"))
         .await
         .unwrap();
-    let _recorder = y.map(move |all| {
+    let _recorder = y.map(move |instances| {
         history
-            .send(all.iter().map(|it| it.service.port).collect::<Vec<_>>())
+            .send(
+                instances
+                    .iter()
+                    .map(|instance| instance.service.port)
+                    .collect::<Vec<_>>(),
+            )
             .is_ok()
     });
 
@@ -114,7 +123,7 @@ async fn changes_made_while_the_link_is_down_arrive_and_the_rest_never_flickers(
         .remove("x", Consumer::peer("west"))
         .await
         .unwrap();
-    east.catalog().deregister(&doomed).await.unwrap();
+    east.catalog().deregister(&removed).await.unwrap();
     link.lead_to(east.peering_addr().unwrap());
 
     imports_become(&west, "east", &["y"]).await;
@@ -124,7 +133,8 @@ async fn changes_made_while_the_link_is_down_arrive_and_the_rest_never_flickers(
 
 #[tokio::test]
 async fn a_service_that_left_the_mesh_while_the_link_was_down_loses_its_route() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
     east.catalog()
         .register(instance("db", 1).native())
@@ -136,7 +146,7 @@ async fn a_service_that_left_the_mesh_while_the_link_was_down_loses_its_route() 
             .instances(Query::new(Target::peer("east", "db")).mesh())
             .await
     };
-    until(routes().await, |all| all.len() == 1).await;
+    until(routes().await, |instances| instances.len() == 1).await;
 
     link.cut();
     reaches(&east, "west", PeeringState::Failing).await;
@@ -148,7 +158,8 @@ async fn a_service_that_left_the_mesh_while_the_link_was_down_loses_its_route() 
 
 #[tokio::test]
 async fn an_oversized_service_is_reported_by_name_and_the_others_arrive() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
     register_bulky(&east, "large", 185).await;
     register_bulky(&east, "oversized", 270).await;
@@ -161,8 +172,8 @@ async fn an_oversized_service_is_reported_by_name_and_the_others_arrive() {
     let connections = link.accepted();
     share(&east, "*", "west").await;
 
-    until(west.catalog().imported_services("east").await, |all| {
-        all.len() == 11
+    until(west.catalog().imported_services("east").await, |services| {
+        services.len() == 11
     })
     .await;
     let large = west
@@ -174,12 +185,12 @@ async fn an_oversized_service_is_reported_by_name_and_the_others_arrive() {
     assert!(
         large
             .iter()
-            .flat_map(|it| it.service.meta.values())
+            .flat_map(|instance| instance.service.meta.values())
             .map(String::len)
             .sum::<usize>()
             > 5_900_000
     );
-    let status = status_when(&east, "west", |it| !it.problems.is_empty()).await;
+    let status = status_when(&east, "west", |peering| !peering.problems.is_empty()).await;
     assert_eq!(status.problems.keys().collect::<Vec<_>>(), ["oversized"]);
     assert!(
         status
@@ -195,13 +206,15 @@ async fn an_oversized_service_is_reported_by_name_and_the_others_arrive() {
             .unwrap();
     }
     ports_become(&west, Target::peer("east", "oversized"), &[1]).await;
-    status_when(&east, "west", |it| it.problems.is_empty()).await;
+    status_when(&east, "west", |peering| peering.problems.is_empty()).await;
     assert_eq!(link.accepted(), connections, "the stream never broke");
 }
 
 #[tokio::test]
-async fn withdrawing_one_import_leaves_its_namesakes_untouched() {
-    let (a, b, c) = (cluster("a").await, cluster("b").await, cluster("c").await);
+async fn withdrawing_an_import_leaves_same_named_services_untouched() {
+    let a = cluster("a").await;
+    let b = cluster("b").await;
+    let c = cluster("c").await;
     for (cluster, port) in [(&a, 1), (&b, 2), (&c, 3)] {
         // The same node and the same ID everywhere.
         let mut instance = instance("api", port);
@@ -219,11 +232,12 @@ async fn withdrawing_one_import_leaves_its_namesakes_untouched() {
         .instances(Target::peer("c", "api"))
         .await
         .unwrap();
-    let names = (
-        b.catalog().services().await.unwrap(),
-        b.catalog().imported_services("c").await.unwrap(),
-    );
-    let before = (local.get(), from_c.get(), names.0.get(), names.1.get());
+    let local_names = b.catalog().services().await.unwrap();
+    let names_from_c = b.catalog().imported_services("c").await.unwrap();
+    let local_before = local.get();
+    let from_c_before = from_c.get();
+    let local_names_before = local_names.get();
+    let names_from_c_before = names_from_c.get();
 
     a.exports()
         .remove("api", Consumer::peer("b"))
@@ -232,14 +246,22 @@ async fn withdrawing_one_import_leaves_its_namesakes_untouched() {
     ports_become(&b, Target::peer("a", "api"), &[]).await;
 
     // The very same values, so nothing was published and nobody was woken.
-    assert!(Arc::ptr_eq(&before.0, &local.get()) && Arc::ptr_eq(&before.1, &from_c.get()));
-    assert!(Arc::ptr_eq(&before.2, &names.0.get()) && Arc::ptr_eq(&before.3, &names.1.get()));
-    assert_eq!((before.0[0].service.port, before.1[0].service.port), (2, 3));
+    assert!(Arc::ptr_eq(&local_before, &local.get()) && Arc::ptr_eq(&from_c_before, &from_c.get()));
+    assert!(
+        Arc::ptr_eq(&local_names_before, &local_names.get())
+            && Arc::ptr_eq(&names_from_c_before, &names_from_c.get())
+    );
+    assert_eq!(
+        (local_before[0].service.port, from_c_before[0].service.port),
+        (2, 3)
+    );
 }
 
 #[tokio::test]
 async fn a_wildcard_follows_the_catalog_for_its_own_peer_only() {
-    let (a, b, c) = (cluster("a").await, cluster("b").await, cluster("c").await);
+    let a = cluster("a").await;
+    let b = cluster("b").await;
+    let c = cluster("c").await;
     peer(&a, &b).await;
     peer(&a, &c).await;
     a.catalog()
@@ -247,20 +269,23 @@ async fn a_wildcard_follows_the_catalog_for_its_own_peer_only() {
         .await
         .unwrap();
     a.catalog().register(instance("stays", 1)).await.unwrap();
-    let goes = a.catalog().register(instance("goes", 1)).await.unwrap();
+    let departing = a.catalog().register(instance("goes", 1)).await.unwrap();
     share(&a, "*", "b").await;
     imports_become(&b, "a", &["goes", "stays"]).await;
 
     a.catalog().register(instance("comes", 1)).await.unwrap();
-    a.catalog().deregister(&goes).await.unwrap();
+    a.catalog().deregister(&departing).await.unwrap();
     imports_become(&b, "a", &["comes", "stays"]).await;
-    status_when(&b, "a", |it| *it.imported_services == ["comes", "stays"]).await;
+    status_when(&b, "a", |peering| {
+        *peering.imported_services == ["comes", "stays"]
+    })
+    .await;
 
     // Once this has arrived, so has anything that was sent to c before it.
     a.catalog().register(instance("marker", 1)).await.unwrap();
     share(&a, "marker", "c").await;
-    until(c.catalog().imported_services("a").await, |all| {
-        !all.is_empty()
+    until(c.catalog().imported_services("a").await, |services| {
+        !services.is_empty()
     })
     .await;
     assert_eq!(imported(&c, "a").await, ["marker"]);
@@ -277,61 +302,59 @@ async fn a_wildcard_follows_the_catalog_for_its_own_peer_only() {
 }
 
 #[tokio::test]
-async fn imports_go_stale_while_the_peer_is_away_and_expire_only_if_asked_to() {
+async fn imports_go_stale_while_the_peer_is_unreachable_and_expire_only_if_configured_to() {
     let clock = Clock::stop();
     let east = cluster("east").await;
-    let (keeps, expires) = (
-        cluster("keeps").await,
-        builder("expires")
-            .expire_imports_after(600 * SECOND)
-            .start()
-            .await
-            .unwrap(),
-    );
+    let keeping = cluster("keeps").await;
+    let expiring = builder("expires")
+        .expire_imports_after(600 * SECOND)
+        .start()
+        .await
+        .unwrap();
     east.catalog().register(instance("db", 1)).await.unwrap();
     let mut links = Vec::new();
-    for importer in [&keeps, &expires] {
+    for importer in [&keeping, &expiring] {
         share(&east, "db", importer.datacenter().as_str()).await;
         links.push(peer_over_link(&east, importer).await);
         imports_become(importer, "east", &["db"]).await;
     }
-    let db = keeps
+    let db = keeping
         .catalog()
         .instances(Target::peer("east", "db"))
         .await
         .unwrap();
     assert_eq!(db.stale_for(), None);
 
-    links.iter().for_each(Link::cut);
-    for importer in [&keeps, &expires] {
+    for link in &links {
+        link.cut();
+    }
+    for importer in [&keeping, &expiring] {
         reaches(importer, "east", PeeringState::Failing).await;
     }
     clock.advance(590 * SECOND).await;
-    assert_eq!(imported(&expires, "east").await, ["db"]);
+    assert_eq!(imported(&expiring, "east").await, ["db"]);
     clock.advance(20 * SECOND).await;
-    imports_become(&expires, "east", &[]).await;
+    imports_become(&expiring, "east", &[]).await;
     assert_eq!(db.get().len(), 1);
     assert!((609..=611).contains(&db.stale_for().unwrap().as_secs()));
 
-    links
-        .iter()
-        .for_each(|link| link.lead_to(east.peering_addr().unwrap()));
+    for link in &links {
+        link.lead_to(east.peering_addr().unwrap());
+    }
     clock
-        .run(SECOND / 10, imports_become(&expires, "east", &["db"]))
+        .run(SECOND / 10, imports_become(&expiring, "east", &["db"]))
         .await;
     clock
-        .run(SECOND / 10, reaches(&keeps, "east", PeeringState::Active))
+        .run(SECOND / 10, reaches(&keeping, "east", PeeringState::Active))
         .await;
     assert_eq!(db.stale_for(), None);
 }
 
 #[tokio::test]
 async fn spokes_learn_nothing_of_each_other() {
-    let (hub, one, two) = (
-        cluster("hub").await,
-        cluster("one").await,
-        cluster("two").await,
-    );
+    let hub = cluster("hub").await;
+    let one = cluster("one").await;
+    let two = cluster("two").await;
     for spoke in [&one, &two] {
         let name = spoke.datacenter().as_str();
         peer(&hub, spoke).await;
@@ -343,23 +366,29 @@ async fn spokes_learn_nothing_of_each_other() {
     echo_service(&hub, "of-hub").await;
 
     for spoke in [&one, &two] {
-        status_when(spoke, "hub", |it| *it.imported_services == ["of-hub"]).await;
+        status_when(spoke, "hub", |peering| {
+            *peering.imported_services == ["of-hub"]
+        })
+        .await;
         imports_become(spoke, "hub", &["of-hub"]).await;
         let bundles = spoke.peerings().bundles().await.unwrap().get();
         assert_eq!(
-            bundles.iter().map(|it| &it.bundle).collect::<Vec<_>>(),
+            bundles
+                .iter()
+                .map(|peer_bundle| &peer_bundle.bundle)
+                .collect::<Vec<_>>(),
             [&*hub.identity().roots().await.unwrap().get()]
         );
     }
-    let again = hub
+    let re_export = hub
         .exports()
         .add(Target::peer("one", "of-one"), Consumer::peer("two"))
         .await;
-    refused(again, ErrorKind::Invalid, "cannot be exported again");
+    refused(re_export, ErrorKind::Invalid, "cannot be exported again");
 }
 
 #[tokio::test]
-async fn health_tags_and_namespaces_cross_but_check_output_stays_home() {
+async fn health_tags_and_namespaces_are_replicated_but_check_output_is_not() {
     let (east, west) = peered().await;
     let mut db = Instance::new("db", "10.0.0.7:5432")
         .unwrap()
@@ -379,7 +408,7 @@ async fn health_tags_and_namespaces_cross_but_check_output_stays_home() {
             .instances(Query::new(&target).tag("primary").healthy())
             .await
     };
-    let found = until(primaries().await, |all| all.len() == 1)
+    let found = until(primaries().await, |instances| instances.len() == 1)
         .await
         .remove(0);
     assert_eq!(found.service.key().to_string(), "shop/db@east");
@@ -424,8 +453,8 @@ async fn hundreds_of_services_can_be_unexported_at_once() {
             .unwrap();
     }
     share(&east, "*", "west").await;
-    until(west.catalog().imported_services("east").await, |all| {
-        all.len() == 300
+    until(west.catalog().imported_services("east").await, |services| {
+        services.len() == 300
     })
     .await;
     east.exports()

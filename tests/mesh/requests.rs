@@ -7,11 +7,15 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 /// A cluster in which `web` may call the mirror `api` as `permissions` say.
-async fn guarded_by(permissions: Value) -> (Cluster, Workload) {
+async fn cluster_with_permissions(permissions: Value) -> (Cluster, Workload) {
     let east = cluster("east").await;
     let entries = [
         json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"}),
-        json!({"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web", "Permissions": permissions}]}),
+        json!({
+            "Kind": "service-intentions",
+            "Name": "api",
+            "Sources": [{"Name": "web", "Permissions": permissions}],
+        }),
     ];
     east.config()
         .apply(entries.map(entry).map(ConfigChange::put))
@@ -22,19 +26,24 @@ async fn guarded_by(permissions: Value) -> (Cluster, Workload) {
     (east, web)
 }
 
-async fn all_but_admin() -> (Cluster, Workload) {
-    guarded_by(json!([{"Action": "deny", "HTTP": {"PathPrefix": "/admin"}}, {"Action": "allow", "HTTP": {"PathPrefix": "/"}}])).await
+async fn cluster_denying_admin() -> (Cluster, Workload) {
+    cluster_with_permissions(json!([
+        {"Action": "deny", "HTTP": {"PathPrefix": "/admin"}},
+        {"Action": "allow", "HTTP": {"PathPrefix": "/"}},
+    ]))
+    .await
 }
 
-async fn normalize(cluster: &Cluster, settings: Value) {
+async fn set_normalization(cluster: &Cluster, settings: Value) {
     let mesh = json!({"Kind": "mesh", "HTTP": {"Incoming": {"RequestNormalization": settings}}});
     cluster.config().write(entry(mesh)).await.unwrap();
 }
 
 #[tokio::test]
-async fn a_rule_that_only_denies_widens_nothing() {
+async fn a_deny_only_rule_does_not_allow_other_traffic() {
     let (east, web) =
-        guarded_by(json!([{"Action": "deny", "HTTP": {"PathExact": "/admin"}}])).await;
+        cluster_with_permissions(json!([{"Action": "deny", "HTTP": {"PathExact": "/admin"}}]))
+            .await;
     for path in ["/admin", "/other"] {
         assert_eq!(
             get(&web, "api", path).await,
@@ -63,7 +72,7 @@ async fn a_rule_that_only_denies_widens_nothing() {
 
 #[tokio::test]
 async fn a_denied_path_cannot_be_reached_by_another_spelling() {
-    let (_east, web) = all_but_admin().await;
+    let (_east, web) = cluster_denying_admin().await;
     let spellings = [
         "/admin",
         "//admin",
@@ -107,7 +116,7 @@ async fn a_deny_holds_against_parameters_escapes_method_case_and_repeated_header
     ];
     let mut permissions = Vec::from(denies.map(|http| json!({"Action": "deny", "HTTP": http})));
     permissions.push(json!({"Action": "allow", "HTTP": {"PathPrefix": "/"}}));
-    let (_east, web) = guarded_by(permissions.into()).await;
+    let (_east, web) = cluster_with_permissions(permissions.into()).await;
     let cases = [
         ("GET /;/admin/users", "", 403),
         ("GET /admin;x/users", "", 403),
@@ -140,10 +149,11 @@ async fn a_deny_holds_against_parameters_escapes_method_case_and_repeated_header
 }
 
 #[tokio::test]
-async fn an_allowed_pattern_that_provides_for_escapes_admits_them() {
-    let (_east, web) =
-        guarded_by(json!([{"Action": "allow", "HTTP": {"PathRegex": "/users/[A-Za-z0-9%.]+"}}]))
-            .await;
+async fn an_allow_regex_that_includes_percent_escapes_matches_them() {
+    let (_east, web) = cluster_with_permissions(
+        json!([{"Action": "allow", "HTTP": {"PathRegex": "/users/[A-Za-z0-9%.]+"}}]),
+    )
+    .await;
     for (path, status) in [
         ("/users/a%40b.com", 200),
         ("/users/a%2F..%2F..%2Fadmin", 403),
@@ -154,10 +164,14 @@ async fn an_allowed_pattern_that_provides_for_escapes_admits_them() {
 
 #[tokio::test]
 async fn a_rule_that_could_never_match_is_refused() {
-    let (east, _web) = all_but_admin().await;
+    let (east, _web) = cluster_denying_admin().await;
     for path in ["/admin?x=1", "/a/../admin", "/a\\b", "/admin#top"] {
         let permission = json!({"Action": "deny", "HTTP": {"PathExact": path}});
-        let rules = json!({"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web", "Permissions": [permission]}]});
+        let rules = json!({
+            "Kind": "service-intentions",
+            "Name": "api",
+            "Sources": [{"Name": "web", "Permissions": [permission]}],
+        });
         refused(
             try_configure(&east, [rules]).await,
             ErrorKind::Invalid,
@@ -167,8 +181,8 @@ async fn a_rule_that_could_never_match_is_refused() {
 }
 
 #[tokio::test]
-async fn the_service_gets_the_path_that_was_judged() {
-    let (_east, web) = all_but_admin().await;
+async fn the_service_receives_the_normalised_path_that_was_authorised() {
+    let (_east, web) = cluster_denying_admin().await;
     let cases = [
         ("/admin/../%62ooks/./1?q=../%61", "/books/1?q=../%61"),
         ("/a/b/..", "/a/"),
@@ -176,27 +190,27 @@ async fn the_service_gets_the_path_that_was_judged() {
         ("/%2561dmin/%20", "/%2561dmin/%20"),
         ("/.well-known/..x", "/.well-known/..x"),
     ];
-    for (sent, seen) in cases {
+    for (sent, forwarded_path) in cases {
         assert_eq!(
             get(&web, "api", sent).await,
-            (200, format!("web HTTP/2.0 {seen}"))
+            (200, format!("web HTTP/2.0 {forwarded_path}"))
         );
     }
 }
 
 #[tokio::test]
 async fn the_mesh_entry_changes_how_requests_are_normalised() {
-    let (east, web) = all_but_admin().await;
-    let seen = async |path| get(&web, "api", path).await.1.replace("web HTTP/2.0 ", "");
-    normalize(
+    let (east, web) = cluster_denying_admin().await;
+    let forwarded_path = async |path| get(&web, "api", path).await.1.replace("web HTTP/2.0 ", "");
+    set_normalization(
         &east,
         json!({"MergeSlashes": true, "PathWithEscapedSlashesAction": "UNESCAPE_AND_FORWARD"}),
     )
     .await;
-    assert_eq!(seen("/a//b%2fc").await, "/a/b/c");
-    normalize(&east, json!({"InsecureDisablePathNormalization": true})).await;
-    assert_eq!(seen("/a/../%62").await, "/a/../%62");
-    normalize(
+    assert_eq!(forwarded_path("/a//b%2fc").await, "/a/b/c");
+    set_normalization(&east, json!({"InsecureDisablePathNormalization": true})).await;
+    assert_eq!(forwarded_path("/a/../%62").await, "/a/../%62");
+    set_normalization(
         &east,
         json!({"PathWithEscapedSlashesAction": "REJECT_REQUEST"}),
     )
@@ -209,7 +223,7 @@ async fn the_mesh_entry_changes_how_requests_are_normalised() {
         (400, 200)
     );
 
-    normalize(
+    set_normalization(
         &east,
         json!({"PathWithEscapedSlashesAction": "UNESCAPE_AND_REDIRECT"}),
     )
@@ -231,7 +245,7 @@ async fn the_mesh_entry_changes_how_requests_are_normalised() {
 
 #[tokio::test]
 async fn headers_with_underscores_can_be_dropped_or_refused() {
-    let (east, web) = guarded_by(
+    let (east, web) = cluster_with_permissions(
         json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "x_role", "Present": true}]}}]),
     )
     .await;
@@ -240,7 +254,7 @@ async fn headers_with_underscores_can_be_dropped_or_refused() {
         ("DROP_HEADER", 403),
         ("REJECT_REQUEST", 400),
     ] {
-        normalize(&east, json!({"HeadersWithUnderscoresAction": action})).await;
+        set_normalization(&east, json!({"HeadersWithUnderscoresAction": action})).await;
         assert_eq!(
             send(
                 &web,
@@ -258,12 +272,12 @@ async fn headers_with_underscores_can_be_dropped_or_refused() {
 }
 
 #[tokio::test]
-async fn a_rule_on_the_host_holds_for_both_versions() {
-    let (_east, web) = guarded_by(
+async fn a_host_header_rule_applies_to_http_1_and_2() {
+    let (_east, web) = cluster_with_permissions(
         json!([{"Action": "allow", "HTTP": {"Header": [{"Name": "Host", "Exact": "public"}]}}]),
     )
     .await;
-    let raw = async |head: String| {
+    let http1_status = async |head: String| {
         raw_http(
             web.connect("api").await.unwrap(),
             &format!("{head}\r\nconnection: close\r\n\r\n"),
@@ -276,18 +290,21 @@ async fn a_rule_on_the_host_holds_for_both_versions() {
             .body(Body::empty())
             .unwrap();
         assert_eq!(send(&web, "api", request).await.0, status);
-        assert_eq!(raw(format!("GET / HTTP/1.1\r\nhost: {host}")).await, status);
+        assert_eq!(
+            http1_status(format!("GET / HTTP/1.1\r\nhost: {host}")).await,
+            status
+        );
     }
     assert_eq!(
-        raw("GET / HTTP/1.1\r\nhost: public\r\nhost: private".into()).await,
+        http1_status("GET / HTTP/1.1\r\nhost: public\r\nhost: private".into()).await,
         400
     );
-    let both = Request::get("/")
+    let two_hosts = Request::get("/")
         .header("host", "public")
         .header("host", "private")
         .body(Body::empty());
     refused(
-        web.http_client().request("api", both.unwrap()).await,
+        web.http_client().request("api", two_hosts.unwrap()).await,
         ErrorKind::Invalid,
         "two different hosts",
     );

@@ -18,20 +18,28 @@ use tokio::{net::TcpListener, sync::mpsc};
 
 use crate::support::*;
 
+struct ConnectionPair {
+    outbound: OutboundStream,
+    inbound: InboundStream,
+}
+
 /// Both ends of one connection. Nothing polls them, so closing it is up to the library.
-async fn connection(
+async fn connect_pair(
     caller: &Workload,
     target: Target,
     listener: &mut Listener,
-) -> (OutboundStream, InboundStream) {
+) -> ConnectionPair {
     let (outbound, inbound) =
         soon(async { tokio::join!(caller.connect(target), listener.accept()) }).await;
-    (outbound.unwrap(), inbound.unwrap())
+    ConnectionPair {
+        outbound: outbound.unwrap(),
+        inbound: inbound.unwrap(),
+    }
 }
 
-async fn survives((mut outbound, inbound): (OutboundStream, InboundStream)) -> bool {
-    tokio::spawn(echo(inbound));
-    echoes(&mut outbound).await
+async fn still_works(mut pair: ConnectionPair) -> bool {
+    tokio::spawn(echo(pair.inbound));
+    echoes(&mut pair.outbound).await
 }
 
 #[tokio::test]
@@ -39,23 +47,23 @@ async fn a_new_deny_closes_that_callers_connections_and_names_the_rule() {
     let east = cluster("east").await;
     east.intentions().allow("*", "db").await.unwrap();
     let mut db = listener(&east, "db").await;
-    let mut web = connection(&workload(&east, "web").await, "db".into(), &mut db).await;
-    let jobs = connection(&workload(&east, "jobs").await, "db".into(), &mut db).await;
+    let mut web = connect_pair(&workload(&east, "web").await, "db".into(), &mut db).await;
+    let jobs = connect_pair(&workload(&east, "jobs").await, "db".into(), &mut db).await;
 
     east.intentions().deny("web", "db").await.unwrap();
-    let closed = closes_promptly(&mut web.0).await.unwrap();
+    let closed = closes_promptly(&mut web.outbound).await.unwrap();
     assert_eq!(closed.kind(), io::ErrorKind::ConnectionReset);
     assert_eq!(
         closed.to_string(),
         "db closed the connection abruptly; its intentions may deny the call"
     );
-    let reason = closes_promptly(&mut web.1).await.unwrap();
+    let reason = closes_promptly(&mut web.inbound).await.unwrap();
     assert_eq!(reason.kind(), io::ErrorKind::PermissionDenied);
     assert_eq!(
         reason.to_string(),
         "web is denied by the intention web => db (precedence 9)"
     );
-    assert!(survives(jobs).await);
+    assert!(still_works(jobs).await);
 }
 
 #[tokio::test]
@@ -63,10 +71,8 @@ async fn a_new_deny_closes_pooled_http_connections() {
     for version in [http::Version::HTTP_11, http::Version::HTTP_2] {
         let east = cluster("east").await;
         east.intentions().allow("*", "db").await.unwrap();
-        let (db, socket) = (
-            workload(&east, "db").await,
-            TcpListener::bind("127.0.0.1:0").await.unwrap(),
-        );
+        let db = workload(&east, "db").await;
+        let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
         east.catalog()
             .register(
                 Instance::new("db", socket.local_addr().unwrap())
@@ -75,18 +81,20 @@ async fn a_new_deny_closes_pooled_http_connections() {
             )
             .await
             .unwrap();
-        let (report, mut ended) = mpsc::unbounded_channel();
+        let (ended_sender, mut ended) = mpsc::unbounded_channel();
         tokio::spawn(async move {
             for number in 0.. {
-                let (db, report, io) =
-                    (db.clone(), report.clone(), socket.accept().await.unwrap().0);
-                tokio::spawn(
-                    async move { report.send((number, db.serve_http(io, mirror()).await)) },
-                );
+                let db = db.clone();
+                let ended_sender = ended_sender.clone();
+                let io = socket.accept().await.unwrap().0;
+                tokio::spawn(async move {
+                    ended_sender.send((number, db.serve_http(io, mirror()).await))
+                });
             }
         });
-        let (web, jobs) = (workload(&east, "web").await, workload(&east, "jobs").await);
-        let call = async |caller| {
+        let web = workload(&east, "web").await;
+        let jobs = workload(&east, "jobs").await;
+        let request_status = async |caller| {
             send(
                 caller,
                 "db",
@@ -98,7 +106,10 @@ async fn a_new_deny_closes_pooled_http_connections() {
             .await
             .0
         };
-        assert_eq!((call(&web).await, call(&jobs).await), (200, 200));
+        assert_eq!(
+            (request_status(&web).await, request_status(&jobs).await),
+            (200, 200)
+        );
 
         east.intentions().deny("web", "db").await.unwrap();
         let (number, outcome) = tokio::time::timeout(Duration::from_secs(1), ended.recv())
@@ -112,7 +123,7 @@ async fn a_new_deny_closes_pooled_http_connections() {
                 .to_string()
                 .contains("denied by the intention web => db")
         );
-        assert_eq!(call(&jobs).await, 200);
+        assert_eq!(request_status(&jobs).await, 200);
         assert!(ended.is_empty());
     }
 }
@@ -133,15 +144,17 @@ async fn a_new_request_rule_ends_the_responses_that_it_denies() {
     };
     http_service(&east, "api", Router::new().route("/{any}", on_get(endless))).await;
     let client = workload(&east, "web").await.http_client();
-    let (mut secret, mut public) = (
-        client.get("api", "/secret").await.unwrap(),
-        client.get("api", "/public").await.unwrap(),
-    );
+    let mut secret = client.get("api", "/secret").await.unwrap();
+    let mut public = client.get("api", "/public").await.unwrap();
 
     let permissions = json!([{"Action": "allow", "HTTP": {"PathExact": "/public"}}]);
     let entries = [
         json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"}),
-        json!({"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web", "Permissions": permissions}]}),
+        json!({
+            "Kind": "service-intentions",
+            "Name": "api",
+            "Sources": [{"Name": "web", "Permissions": permissions}],
+        }),
     ];
     east.config()
         .apply(entries.map(entry).map(ConfigChange::put))
@@ -170,12 +183,14 @@ async fn a_new_request_rule_ends_the_responses_that_it_denies() {
 async fn moving_an_allow_to_another_entry_in_one_write_closes_nothing() {
     let east = cluster("east").await;
     let allow = |destination| {
-        entry(
-            json!({"Kind": "service-intentions", "Name": destination, "Sources": [{"Name": "web", "Action": "allow"}]}),
-        )
+        entry(json!({
+            "Kind": "service-intentions",
+            "Name": destination,
+            "Sources": [{"Name": "web", "Action": "allow"}],
+        }))
     };
     east.config().write(allow("*")).await.unwrap();
-    let open = connection(
+    let open = connect_pair(
         &workload(&east, "web").await,
         "db".into(),
         &mut listener(&east, "db").await,
@@ -191,7 +206,7 @@ async fn moving_an_allow_to_another_entry_in_one_write_closes_nothing() {
             .await
             .unwrap();
     }
-    assert!(survives(open).await);
+    assert!(still_works(open).await);
 }
 
 #[tokio::test]
@@ -217,18 +232,19 @@ async fn an_unexport_a_deny_or_a_deleted_peering_closes_a_peers_connections() {
         |_, west| Box::pin(async move { west.peerings().delete("east").await }),
     ];
     for withdraw in withdrawals {
-        let ((east, west), north) = (peered().await, cluster("north").await);
+        let (east, west) = peered().await;
+        let north = cluster("north").await;
         peer(&east, &north).await;
         let mut db = listener(&east, "db").await;
         share(&east, "db", "west").await;
         share(&east, "db", "north").await;
-        let mut doomed = connection(
+        let mut revoked = connect_pair(
             &workload(&west, "web").await,
             Target::peer("east", "db"),
             &mut db,
         )
         .await;
-        let bystander = connection(
+        let bystander = connect_pair(
             &workload(&north, "web").await,
             Target::peer("east", "db"),
             &mut db,
@@ -237,20 +253,20 @@ async fn an_unexport_a_deny_or_a_deleted_peering_closes_a_peers_connections() {
 
         withdraw(east.clone(), west.clone()).await.unwrap();
         assert!(
-            closes_promptly(&mut doomed.0).await.is_some()
-                && closes_promptly(&mut doomed.1).await.is_some()
+            closes_promptly(&mut revoked.outbound).await.is_some()
+                && closes_promptly(&mut revoked.inbound).await.is_some()
         );
-        assert!(survives(bystander).await);
+        assert!(still_works(bystander).await);
     }
 }
 
 /// Signs under whichever of its authorities has the first root of its bundle.
-struct Rotating {
+struct RotatingIdentity {
     roots: Watch<TrustBundle>,
     authorities: [Authority; 2],
 }
 
-impl Identity for Rotating {
+impl Identity for RotatingIdentity {
     fn roots(&self) -> BoxFuture<'_, meshpact::Result<Watch<TrustBundle>>> {
         Box::pin(async { Ok(self.roots.clone()) })
     }
@@ -270,9 +286,10 @@ impl Identity for Rotating {
 }
 
 #[tokio::test]
-async fn a_withdrawn_root_closes_the_connections_that_it_vouched_for() {
+async fn a_withdrawn_root_closes_the_connections_that_chain_to_it() {
     let clock = Clock::stop();
-    let (old, new) = (TestCa::root(), TestCa::root());
+    let old = TestCa::root();
+    let new = TestCa::root();
     let bundle = |cas: &[&TestCa]| {
         TrustBundle::from_pem(
             "west.test".parse().unwrap(),
@@ -281,37 +298,41 @@ async fn a_withdrawn_root_closes_the_connections_that_it_vouched_for() {
         .unwrap()
     };
     let roots = Publisher::new(bundle(&[&old]));
-    let identity = Rotating {
+    let identity = RotatingIdentity {
         roots: roots.watch(),
         authorities: [old.authority("west"), new.authority("west")],
     };
-    let (east, west) = (
-        cluster("east").await,
-        builder("west").identity(identity).start().await.unwrap(),
-    );
+    let east = cluster("east").await;
+    let west = builder("west").identity(identity).start().await.unwrap();
     peer(&east, &west).await;
-    let (mut db, web) = (listener(&east, "db").await, workload(&west, "web").await);
+    let mut db = listener(&east, "db").await;
+    let web = workload(&west, "web").await;
     share(&east, "db", "west").await;
-    let mut under_old = connection(&web, Target::peer("east", "db"), &mut db).await;
+    let mut old_root_connection = connect_pair(&web, Target::peer("east", "db"), &mut db).await;
 
     roots.publish(bundle(&[&new, &old]));
-    until(east.peerings().bundles().await, |all| {
-        all[0].bundle.roots().len() == 2
+    until(east.peerings().bundles().await, |bundles| {
+        bundles[0].bundle.roots().len() == 2
     })
     .await;
     // Within 30 s of a new signer, every holder has a new certificate.
     for _ in 0..2 {
-        let heard = status(&east, "west").await.last_heartbeat;
+        let last_heartbeat = status(&east, "west").await.last_heartbeat;
         clock.advance(Duration::from_secs(16)).await;
-        status_when(&east, "west", |it| it.last_heartbeat != heard).await;
+        status_when(&east, "west", |peering| {
+            peering.last_heartbeat != last_heartbeat
+        })
+        .await;
     }
-    let under_new = connection(&web, Target::peer("east", "db"), &mut db).await;
+    let new_root_connection = connect_pair(&web, Target::peer("east", "db"), &mut db).await;
 
     roots.publish(bundle(&[&new]));
-    let reason = soon(closes_promptly(&mut under_old.1)).await.unwrap();
+    let reason = soon(closes_promptly(&mut old_root_connection.inbound))
+        .await
+        .unwrap();
     assert!(
         reason.to_string().contains("no root of west.test vouches"),
         "{reason}"
     );
-    assert!(survives(under_new).await);
+    assert!(still_works(new_root_connection).await);
 }

@@ -15,10 +15,12 @@ async fn roots(cluster: &Cluster) -> TrustBundle {
     TrustBundle::clone(&cluster.identity().roots().await.unwrap().get())
 }
 
-async fn holds_roots_of(holder: &Cluster, owner: &Cluster) {
-    let wanted = roots(owner).await;
-    until(holder.peerings().bundles().await, |all| {
-        all.iter().any(|it| it.bundle == wanted)
+async fn wait_for_roots_of(importer: &Cluster, owner: &Cluster) {
+    let expected = roots(owner).await;
+    until(importer.peerings().bundles().await, |bundles| {
+        bundles
+            .iter()
+            .any(|peer_bundle| peer_bundle.bundle == expected)
     })
     .await;
 }
@@ -29,15 +31,15 @@ struct Callers(Vec<(Workload, Target)>);
 impl Callers {
     async fn between(east: &Cluster, west: &Cluster) -> Self {
         let mut callers = Vec::new();
-        for (near, far) in [(east, west), (west, east)] {
-            share(far, "echo", near.datacenter().as_str()).await;
-            far.intentions().allow("web", "echo").await.unwrap();
-            echo_service(far, "echo").await;
+        for (local, remote) in [(east, west), (west, east)] {
+            share(remote, "echo", local.datacenter().as_str()).await;
+            remote.intentions().allow("web", "echo").await.unwrap();
+            echo_service(remote, "echo").await;
             callers.push((
-                workload(near, "web").await,
-                Target::peer(far.datacenter().as_str(), "echo"),
+                workload(local, "web").await,
+                Target::peer(remote.datacenter().as_str(), "echo"),
             ));
-            callers.push((workload(far, "web").await, "echo".into()));
+            callers.push((workload(remote, "web").await, "echo".into()));
         }
         for (caller, target) in &callers {
             eventually(async || can_call(caller, target.clone()).await).await;
@@ -45,7 +47,7 @@ impl Callers {
         Self(callers)
     }
 
-    async fn all_get_through(&self) {
+    async fn assert_all_succeed(&self) {
         for (caller, target) in &self.0 {
             let mut stream = soon(caller.connect(target.clone())).await.unwrap();
             assert!(echoes(&mut stream).await, "{caller:?} to {target:?}");
@@ -53,29 +55,30 @@ impl Callers {
     }
 
     /// Calls in every half second until `work` is done and every certificate has been replaced.
-    async fn during(&self, clock: &Clock, work: impl Future<Output = ()>) {
-        let expiries = || {
-            Vec::from_iter(
-                self.0
-                    .iter()
-                    .map(|(caller, _)| caller.metrics().to_string()),
-            )
+    async fn call_during(&self, clock: &Clock, work: impl Future<Output = ()>) {
+        let metrics = || {
+            self.0
+                .iter()
+                .map(|(caller, _)| caller.metrics().to_string())
+                .collect::<Vec<_>>()
         };
-        let (before, mut work, mut left) = (expiries(), std::pin::pin!(work), None);
-        while left != Some(0) {
+        let before = metrics();
+        let mut work = std::pin::pin!(work);
+        let mut rounds_left = None;
+        while rounds_left != Some(0) {
             tokio::select! {
                 biased;
-                () = &mut work, if left.is_none() => left = Some(64),
+                () = &mut work, if rounds_left.is_none() => rounds_left = Some(64),
                 () = std::future::ready(()) => {}
             }
-            self.all_get_through().await;
+            self.assert_all_succeed().await;
             clock.advance(Duration::from_millis(500)).await;
-            left = left.map(|left| left - 1);
+            rounds_left = rounds_left.map(|rounds_left| rounds_left - 1);
         }
         assert!(
             before
                 .iter()
-                .zip(expiries())
+                .zip(metrics())
                 .all(|(before, after)| *before != after)
         );
     }
@@ -92,78 +95,77 @@ async fn rotate_both(east: &Cluster, west: &Cluster, rotation: Rotation) {
 #[tokio::test]
 async fn both_clusters_rotate_renew_and_retire_with_no_failed_call() {
     let (east, west) = peered().await;
-    let (callers, first, clock) = (
-        Callers::between(&east, &west).await,
-        roots(&east).await,
-        Clock::stop(),
-    );
-    let mut open = callers.0[0]
-        .0
-        .connect(callers.0[0].1.clone())
-        .await
-        .unwrap();
+    let callers = Callers::between(&east, &west).await;
+    let first = roots(&east).await;
+    let clock = Clock::stop();
+    let (caller, target) = &callers.0[0];
+    let mut open = caller.connect(target.clone()).await.unwrap();
     callers
-        .during(&clock, rotate_both(&east, &west, Rotation::NewKey))
+        .call_during(&clock, rotate_both(&east, &west, Rotation::NewKey))
         .await;
     assert!(echoes(&mut open).await);
     let second = roots(&east).await;
     assert!(second.roots().len() == 2 && second.roots()[1] == first.roots()[0]);
 
     callers
-        .during(&clock, rotate_both(&east, &west, Rotation::SameKey))
+        .call_during(&clock, rotate_both(&east, &west, Rotation::SameKey))
         .await;
     assert!(echoes(&mut open).await);
-    let ends = |bundle: &TrustBundle| bundle.expiries().next().unwrap().at;
-    assert!(ends(&roots(&east).await) > ends(&second));
+    let expiry = |bundle: &TrustBundle| bundle.expiries().next().unwrap().at;
+    assert!(expiry(&roots(&east).await) > expiry(&second));
 
     rotate_both(&east, &west, Rotation::RetireOld).await;
-    holds_roots_of(&west, &east).await;
-    holds_roots_of(&east, &west).await;
+    wait_for_roots_of(&west, &east).await;
+    wait_for_roots_of(&east, &west).await;
     assert_eq!(roots(&east).await.roots().len(), 1);
-    callers.all_get_through().await;
+    callers.assert_all_succeed().await;
     assert!(!echoes(&mut open).await);
 }
 
 #[tokio::test]
-async fn both_rotate_twice_while_apart_with_no_failed_call_and_meet_again_weeks_later() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+async fn no_call_fails_when_disconnected_clusters_rotate_twice_and_reconnect_weeks_later() {
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
-    let (callers, clock) = (Callers::between(&east, &west).await, Clock::stop());
+    let callers = Callers::between(&east, &west).await;
+    let clock = Clock::stop();
     link.cut();
     reaches(&east, "west", PeeringState::Failing).await;
     for _ in 0..2 {
         callers
-            .during(&clock, rotate_both(&east, &west, Rotation::NewKey))
+            .call_during(&clock, rotate_both(&east, &west, Rotation::NewKey))
             .await;
     }
     for _ in 0..21 * 6 {
         clock.advance(4 * HOUR).await;
     }
     assert_eq!(roots(&east).await.roots().len(), 1);
-    callers.all_get_through().await;
+    callers.assert_all_succeed().await;
 
     link.lead_to(east.peering_addr().unwrap());
     clock
-        .run(Duration::from_millis(100), holds_roots_of(&west, &east))
+        .run(Duration::from_millis(100), wait_for_roots_of(&west, &east))
         .await;
-    holds_roots_of(&east, &west).await;
-    callers.all_get_through().await;
+    wait_for_roots_of(&east, &west).await;
+    callers.assert_all_succeed().await;
 }
 
 #[tokio::test]
 async fn a_new_root_signs_only_once_the_peer_has_it() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
-    let (link, first, _clock) = (
-        peer_over_link(&east, &west).await,
-        roots(&east).await,
-        Clock::stop(),
-    );
-    let at_peer = west.peerings().bundles().await.unwrap();
+    let east = cluster("east").await;
+    let west = cluster("west").await;
+    let link = peer_over_link(&east, &west).await;
+    let first = roots(&east).await;
+    let _clock = Clock::stop();
+    let peer_bundles = west.peerings().bundles().await.unwrap();
     let signed_too_early = east.identity().roots().await.unwrap().map({
-        let mut ever = false;
-        move |own| {
-            ever |= !at_peer.get()[0].bundle.roots().contains(&own.roots()[0]);
-            ever
+        let mut was_early = false;
+        move |east_roots| {
+            was_early |= !peer_bundles.get()[0]
+                .bundle
+                .roots()
+                .contains(&east_roots.roots()[0]);
+            was_early
         }
     });
     soon(east.identity().rotate(Rotation::NewKey))
@@ -179,7 +181,7 @@ async fn a_new_root_signs_only_once_the_peer_has_it() {
     link.stall();
     tokio::select! {
         _ = east.identity().rotate(Rotation::NewKey) => panic!("it did not wait for the peer"),
-        _ = until(east.identity().roots().await, |own| own.roots().len() == 3) => {}
+        _ = until(east.identity().roots().await, |east_roots| east_roots.roots().len() == 3) => {}
     }
     refused(
         east.identity().rotate(Rotation::SameKey).await,
@@ -192,20 +194,22 @@ async fn a_new_root_signs_only_once_the_peer_has_it() {
 /// Scenario I1.
 #[tokio::test]
 async fn after_the_overlap_a_restarted_dialer_reconnects_with_no_new_token() {
-    let (east, store) = (cluster("east").await, MemoryStore::new());
+    let east = cluster("east").await;
+    let store = MemoryStore::new();
     let west = builder("west").store(store.clone()).start().await.unwrap();
     peer(&east, &west).await;
-    let (callers, clock) = (Callers::between(&east, &west).await, Clock::stop());
+    let callers = Callers::between(&east, &west).await;
+    let clock = Clock::stop();
     callers
-        .during(&clock, rotate_both(&east, &west, Rotation::NewKey))
+        .call_during(&clock, rotate_both(&east, &west, Rotation::NewKey))
         .await;
     for _ in 0..7 * 6 {
         clock.advance(4 * HOUR).await;
-        callers.all_get_through().await;
+        callers.assert_all_succeed().await;
     }
     assert_eq!(roots(&east).await.roots().len(), 1);
     clock
-        .run(Duration::from_millis(100), holds_roots_of(&west, &east))
+        .run(Duration::from_millis(100), wait_for_roots_of(&west, &east))
         .await;
     // The cross-signed certificate goes once the peer is known to have the root, and is not in the next leaf.
     let chain_length = async || {
@@ -239,7 +243,8 @@ async fn after_the_overlap_a_restarted_dialer_reconnects_with_no_new_token() {
 
 #[tokio::test]
 async fn a_token_from_before_a_rotation_still_works_long_after_it() {
-    let (east, clock) = (cluster("east").await, Clock::stop());
+    let east = cluster("east").await;
+    let clock = Clock::stop();
     let token = east
         .peerings()
         .generate_token(TokenRequest::new("west"))
@@ -255,19 +260,18 @@ async fn a_token_from_before_a_rotation_still_works_long_after_it() {
     soon(west.peerings().establish("east", &token))
         .await
         .unwrap();
-    holds_roots_of(&west, &east).await;
+    wait_for_roots_of(&west, &east).await;
 }
 
 #[tokio::test]
 async fn every_expiry_is_a_metric_that_warns_ahead_of_time() {
-    let ((east, west), clock) = (peered().await, Clock::stop());
+    let (east, west) = peered().await;
+    let clock = Clock::stop();
     let meshpact::parts::Expiry {
         name: id, at: end, ..
     } = roots(&east).await.expiries().next().unwrap();
-    let (root, bundle) = (
-        format!(r#"{{kind="root",name="{id}"}}"#),
-        r#"{kind="peer_bundle",name="default/east"}"#,
-    );
+    let root = format!(r#"{{kind="root",name="{id}"}}"#);
+    let bundle = r#"{kind="peer_bundle",name="default/east"}"#;
     let seconds = end
         .duration_since(SystemTime::UNIX_EPOCH)
         .unwrap()
@@ -309,7 +313,7 @@ async fn every_expiry_is_a_metric_that_warns_ahead_of_time() {
 }
 
 #[tokio::test]
-async fn a_hosts_own_root_is_not_rotated() {
+async fn a_root_supplied_by_the_host_is_not_rotated() {
     let east = TestCa::root().cluster("east").await;
     refused(
         east.identity().rotate(Rotation::NewKey).await,

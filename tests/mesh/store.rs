@@ -53,7 +53,7 @@ contract!(redb, {
 });
 
 #[tokio::test]
-async fn a_record_larger_than_a_transaction_is_stored_whole_and_leaves_nothing_behind() {
+async fn a_record_larger_than_a_transaction_is_stored_whole_and_deleted_whole() {
     let store = MemoryStore::new();
     let start = async || {
         Cluster::builder("east")
@@ -94,9 +94,9 @@ async fn a_record_larger_than_a_transaction_is_stored_whole_and_leaves_nothing_b
 }
 
 #[tokio::test]
-async fn a_record_in_a_newer_format_or_damaged_is_refused_by_name() {
+async fn a_damaged_or_newer_format_record_is_rejected_with_its_key() {
     let damaged = [&[1][..], &[0; 17], b"{"].concat();
-    for (value, kind, words) in [
+    for (value, kind, message) in [
         (vec![2; 30], ErrorKind::Unsupported, "format 2"),
         (damaged, ErrorKind::Invalid, "JSON"),
     ] {
@@ -108,7 +108,7 @@ async fn a_record_in_a_newer_format_or_damaged_is_refused_by_name() {
         let error = refused(
             Cluster::builder("east").store(store.clone()).start().await,
             kind,
-            words,
+            message,
         );
         assert!(error.to_string().contains("config/default/mesh"), "{error}");
         assert_eq!(contents(&store).await.len(), 1);

@@ -18,20 +18,20 @@ use serde_json::json;
 use crate::support::*;
 
 #[derive(Clone)]
-struct Faulty {
+struct FaultyStore {
     inner: MemoryStore,
-    feeding: Arc<Publisher<bool>>,
+    is_feed_enabled: Arc<Publisher<bool>>,
     commits_left: Arc<AtomicUsize>,
-    attempts: Arc<AtomicUsize>,
+    commit_attempts: Arc<AtomicUsize>,
 }
 
-impl Faulty {
+impl FaultyStore {
     async fn cluster(name: &str) -> (Self, Cluster) {
         let store = Self {
             inner: MemoryStore::new(),
-            feeding: Arc::new(Publisher::new(true)),
+            is_feed_enabled: Arc::new(Publisher::new(true)),
             commits_left: Arc::new(usize::MAX.into()),
-            attempts: Arc::default(),
+            commit_attempts: Arc::default(),
         };
         (
             store.clone(),
@@ -49,17 +49,17 @@ impl Faulty {
     }
 
     /// Runs `work`, and lets the feed go on once it has tried to commit.
-    async fn catching_up_during<T>(&self, work: impl Future<Output = T>) -> T {
-        let before = self.attempts.load(SeqCst);
+    async fn resume_feed_during<T>(&self, work: impl Future<Output = T>) -> T {
+        let before = self.commit_attempts.load(SeqCst);
         let release = async {
-            eventually(async || self.attempts.load(SeqCst) > before).await;
-            self.feeding.publish(true);
+            eventually(async || self.commit_attempts.load(SeqCst) > before).await;
+            self.is_feed_enabled.publish(true);
         };
         soon(async { tokio::join!(work, release) }).await.0
     }
 }
 
-impl Store for Faulty {
+impl Store for FaultyStore {
     fn is_shared(&self) -> bool {
         false
     }
@@ -69,7 +69,7 @@ impl Store for Faulty {
     }
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
-        self.attempts.fetch_add(1, SeqCst);
+        self.commit_attempts.fetch_add(1, SeqCst);
         match self
             .commits_left
             .fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1))
@@ -84,7 +84,10 @@ impl Store for Faulty {
     fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {
         Box::pin(async move {
             let commits = self.inner.changes(revision).await;
-            self.feeding.watch().wait_for(|feeding| *feeding).await;
+            self.is_feed_enabled
+                .watch()
+                .wait_for(|is_feed_enabled| *is_feed_enabled)
+                .await;
             commits
         })
     }
@@ -103,20 +106,20 @@ impl Store for Faulty {
 }
 
 #[tokio::test]
-async fn a_removal_of_what_this_server_has_not_heard_of_is_not_lost() {
-    let (store, east) = Faulty::cluster("east").await;
+async fn removing_a_record_that_this_server_has_not_seen_yet_still_takes_effect() {
+    let (store, east) = FaultyStore::cluster("east").await;
     let other = store.other_server().await;
 
-    store.feeding.publish(false);
+    store.is_feed_enabled.publish(false);
     other.intentions().allow("web", "db").await.unwrap();
     store
-        .catching_up_during(east.intentions().remove("web", "db"))
+        .resume_feed_during(east.intentions().remove("web", "db"))
         .await
         .unwrap();
-    store.feeding.publish(false);
+    store.is_feed_enabled.publish(false);
     other.catalog().register(instance("db", 1)).await.unwrap();
     store
-        .catching_up_during(east.catalog().deregister(&instance("db", 1).key()))
+        .resume_feed_during(east.catalog().deregister(&instance("db", 1).key()))
         .await
         .unwrap();
 
@@ -140,11 +143,11 @@ async fn a_removal_of_what_this_server_has_not_heard_of_is_not_lost() {
     );
 }
 
-fn defaults(number: usize, protocol: &str) -> ConfigEntry {
+fn service_defaults(number: usize, protocol: &str) -> ConfigEntry {
     entry(json!({"Kind": "service-defaults", "Name": format!("s{number}"), "Protocol": protocol}))
 }
 
-async fn all_defaults(cluster: &Cluster) -> serde_json::Value {
+async fn all_service_defaults(cluster: &Cluster) -> serde_json::Value {
     json!(
         *cluster
             .config()
@@ -156,11 +159,11 @@ async fn all_defaults(cluster: &Cluster) -> serde_json::Value {
 }
 
 #[tokio::test]
-async fn a_large_config_set_is_whole_wherever_the_store_fails() {
+async fn a_large_config_batch_is_atomic_whichever_commit_fails() {
     for commits in 0..7 {
-        let (store, east) = Faulty::cluster("east").await;
+        let (store, east) = FaultyStore::cluster("east").await;
         east.config()
-            .apply([0, 999].map(|number| ConfigChange::put(defaults(number, "tcp"))))
+            .apply([0, 999].map(|number| ConfigChange::put(service_defaults(number, "tcp"))))
             .await
             .unwrap();
         let sizes = east
@@ -168,15 +171,17 @@ async fn a_large_config_set_is_whole_wherever_the_store_fails() {
             .list(ConfigKind::ServiceDefaults)
             .await
             .unwrap();
-        let sizes = sizes.map(|all| assert!([2, 200].contains(&all.len())));
+        let sizes = sizes.map(|entries| assert!([2, 200].contains(&entries.len())));
 
         store.commits_left.store(commits, SeqCst);
-        let puts = (0..200).map(|number| ConfigChange::put(defaults(number, "http")));
+        let puts = (0..200).map(|number| ConfigChange::put(service_defaults(number, "http")));
         let outcome = east
             .config()
-            .apply(puts.chain([ConfigChange::delete(defaults(999, "tcp").key().clone())]))
+            .apply(puts.chain([ConfigChange::delete(
+                service_defaults(999, "tcp").key().clone(),
+            )]))
             .await;
-        let seen = all_defaults(&east).await;
+        let seen = all_service_defaults(&east).await;
         assert_eq!(outcome.is_ok(), commits > 0);
         assert_eq!(
             seen.as_array().unwrap().len(),
@@ -185,27 +190,31 @@ async fn a_large_config_set_is_whole_wherever_the_store_fails() {
 
         // The next writer finishes the work, which changes nothing for readers: not even an index.
         let other = store.other_server().await;
-        assert_eq!(all_defaults(&other).await, seen);
+        assert_eq!(all_service_defaults(&other).await, seen);
         other.intentions().allow("web", "db").await.unwrap();
         assert!(
             !crate::store::contents(&store)
                 .await
                 .iter()
-                .any(|it| it.starts_with("config/pending"))
+                .any(|entry| entry.starts_with("config/pending"))
         );
-        assert_eq!(all_defaults(&store.other_server().await).await, seen);
+        assert_eq!(
+            all_service_defaults(&store.other_server().await).await,
+            seen
+        );
         assert_eq!(sizes.stale_for(), None, "a part of the set was seen");
     }
 }
 
 #[tokio::test]
 async fn a_peers_termination_is_recorded_once_the_store_is_back() {
-    let ((store, east), west) = (Faulty::cluster("east").await, cluster("west").await);
+    let (store, east) = FaultyStore::cluster("east").await;
+    let west = cluster("west").await;
     peer(&east, &west).await;
     store.commits_left.store(0, SeqCst);
-    let before = store.attempts.load(SeqCst);
+    let before = store.commit_attempts.load(SeqCst);
     west.peerings().delete("east").await.unwrap();
-    eventually(async || store.attempts.load(SeqCst) > before).await;
+    eventually(async || store.commit_attempts.load(SeqCst) > before).await;
 
     store.commits_left.store(usize::MAX, SeqCst);
     reaches(&east, "west", PeeringState::Terminated).await;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-async fn fresh() -> String {
+async fn new_token() -> String {
     cluster("east")
         .await
         .peerings()
@@ -21,7 +21,7 @@ fn fields(token: &str) -> Value {
     serde_json::from_slice(&STANDARD.decode(token).unwrap()).unwrap()
 }
 
-fn with(token: &str, key: &str, value: Value) -> meshpact::Result<Token> {
+fn parse_with_field(token: &str, key: &str, value: Value) -> meshpact::Result<Token> {
     let mut fields = fields(token);
     fields[key] = value;
     STANDARD.encode(fields.to_string()).parse()
@@ -48,7 +48,7 @@ async fn a_token_has_the_keys_that_consul_writes() {
 
 #[tokio::test]
 async fn a_token_survives_copying_quoting_wrapping_and_re_encoding() {
-    let token = fresh().await;
+    let token = new_token().await;
     let wrap = |text: &str, end| {
         text.as_bytes()
             .chunks(76)
@@ -81,7 +81,8 @@ async fn a_token_survives_copying_quoting_wrapping_and_re_encoding() {
 
 #[tokio::test]
 async fn unknown_keys_nulls_and_key_case_are_tolerated() {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     let token = east.peerings().generate_token("west").await.unwrap();
     let Value::Object(fields) = fields(token.expose()) else {
         panic!()
@@ -90,7 +91,8 @@ async fn unknown_keys_nulls_and_key_case_are_tolerated() {
         .into_iter()
         .map(|(key, value)| (key.to_lowercase(), value))
         .collect();
-    (loose["remote"], loose["Later"]) = (Value::Null, json!({"a": [1]}));
+    loose["remote"] = Value::Null;
+    loose["Later"] = json!({"a": [1]});
     west.peerings()
         .establish("east", &STANDARD.encode(loose.to_string()).parse().unwrap())
         .await
@@ -99,8 +101,8 @@ async fn unknown_keys_nulls_and_key_case_are_tolerated() {
 }
 
 #[tokio::test]
-async fn a_bad_field_is_named() {
-    let token = fresh().await;
+async fn an_invalid_token_field_is_named_in_the_error() {
+    let token = new_token().await;
     let cases = [
         ("CA", json!([]), "CA", "without TLS"),
         (
@@ -149,18 +151,23 @@ async fn a_bad_field_is_named() {
             "required",
         ),
     ];
-    for (key, value, field, words) in cases {
+    for (key, value, field, message) in cases {
         assert_eq!(
-            refused(with(&token, key, value), ErrorKind::Invalid, words).field(),
+            refused(
+                parse_with_field(&token, key, value),
+                ErrorKind::Invalid,
+                message
+            )
+            .field(),
             Some(field)
         );
     }
     refused(
-        with(&token, "ServerAddresses", json!(["169.254.0.1:80"])),
+        parse_with_field(&token, "ServerAddresses", json!(["169.254.0.1:80"])),
         ErrorKind::Untrusted,
         "special-purpose",
     );
-    with(
+    parse_with_field(
         &token,
         "ServerAddresses",
         json!(["[::1]:8503", "mesh.example.com:1"]),
@@ -170,7 +177,7 @@ async fn a_bad_field_is_named() {
 
 #[tokio::test]
 async fn damaged_and_oversized_tokens_are_refused_with_a_cause() {
-    let token = fresh().await;
+    let token = new_token().await;
     refused("".parse::<Token>(), ErrorKind::Invalid, "empty");
     refused(
         "not a token!".parse::<Token>(),
@@ -188,9 +195,9 @@ async fn damaged_and_oversized_tokens_are_refused_with_a_cause() {
         "has been base64-decoded",
     );
     let root = fields(&token)["CA"][0].as_str().unwrap().to_owned();
-    let short_of_a_line = root.replace(&format!("{}\n", root.lines().nth(2).unwrap()), "");
+    let missing_a_line = root.replace(&format!("{}\n", root.lines().nth(2).unwrap()), "");
     refused(
-        with(&token, "CA", json!([short_of_a_line])),
+        parse_with_field(&token, "CA", json!([missing_a_line])),
         ErrorKind::Invalid,
         "was all of it copied",
     );

@@ -59,7 +59,7 @@ async fn a_server_with_another_services_certificate_is_sent_nothing() {
 }
 
 #[tokio::test]
-async fn a_root_vouches_only_for_its_own_trust_domain() {
+async fn a_root_is_trusted_only_for_its_own_trust_domain() {
     let cas = [TestCa::root(), TestCa::root(), TestCa::root()];
     let a = builder("a")
         .identity(cas[0].authority("a"))
@@ -67,7 +67,8 @@ async fn a_root_vouches_only_for_its_own_trust_domain() {
         .start()
         .await
         .unwrap();
-    let (b, c) = (cas[1].cluster("b").await, cas[2].cluster("c").await);
+    let b = cas[1].cluster("b").await;
+    let c = cas[2].cluster("c").await;
     for other in [&b, &c] {
         peer(&a, other).await;
         a.exports()
@@ -89,48 +90,45 @@ async fn a_root_vouches_only_for_its_own_trust_domain() {
 }
 
 #[tokio::test]
-async fn a_peer_that_sends_a_bundle_for_a_domain_that_is_taken_is_refused() {
-    let (a, b) = (
-        TestCa::root().cluster("a").await,
-        TestCa::root().cluster("b").await,
-    );
+async fn a_peer_cannot_claim_another_peers_trust_domain() {
+    let a = TestCa::root().cluster("a").await;
+    let b = TestCa::root().cluster("b").await;
     peer(&a, &b).await;
-    let honest = a.peerings().bundles().await.unwrap().get();
-    let liar = TestCa::root().cluster("b").await;
-    liar.peerings()
+    let bundles_before = a.peerings().bundles().await.unwrap().get();
+    let impostor_b = TestCa::root().cluster("b").await;
+    impostor_b
+        .peerings()
         .establish("a", &a.peerings().generate_token("c").await.unwrap())
         .await
         .unwrap();
 
     let refusal = "b.test is not this peering's to claim";
     assert!(
-        status_when(&a, "c", |it| !it.problems.is_empty())
+        status_when(&a, "c", |peering| !peering.problems.is_empty())
             .await
             .last_error
             .unwrap()
             .contains(refusal)
     );
     assert!(
-        status_when(&liar, "a", |it| !it.problems.is_empty())
+        status_when(&impostor_b, "a", |peering| !peering.problems.is_empty())
             .await
             .problems["roots"]
             .contains(refusal)
     );
-    assert_eq!(a.peerings().bundles().await.unwrap().get(), honest);
+    assert_eq!(a.peerings().bundles().await.unwrap().get(), bundles_before);
     assert_eq!(status(&a, "b").await.last_error, None);
 }
 
 #[tokio::test]
 async fn a_peer_is_trusted_only_by_the_services_exported_to_it() {
     let ca = TestCa::root();
-    let (east, west) = (
-        builder("east")
-            .default_policy(Action::Allow)
-            .start()
-            .await
-            .unwrap(),
-        ca.cluster("west").await,
-    );
+    let east = builder("east")
+        .default_policy(Action::Allow)
+        .start()
+        .await
+        .unwrap();
+    let west = ca.cluster("west").await;
     peer(&east, &west).await;
     east.exports()
         .add("shared", Consumer::peer("west"))
@@ -146,7 +144,7 @@ async fn a_peer_is_trusted_only_by_the_services_exported_to_it() {
 }
 
 #[tokio::test]
-async fn only_a_well_formed_service_leaf_is_a_caller() {
+async fn only_a_well_formed_service_leaf_is_accepted_as_a_client_certificate() {
     let ca = TestCa::root();
     let east = builder("east")
         .identity(ca.authority("east"))
@@ -154,8 +152,9 @@ async fn only_a_well_formed_service_leaf_is_a_caller() {
         .start()
         .await
         .unwrap();
-    let (db, web) = (echo_service(&east, "db").await, &id_in("east", "web"));
-    let changed = |change: fn(&mut CertificateParams)| {
+    let db = echo_service(&east, "db").await;
+    let web = &id_in("east", "web");
+    let params_with = |change: fn(&mut CertificateParams)| {
         let mut params = naming(&[web]);
         change(&mut params);
         params
@@ -165,20 +164,20 @@ async fn only_a_well_formed_service_leaf_is_a_caller() {
         naming(&[web, &id_in("east", "admin")]),
         naming(&["spiffe://east.test/gateway/mesh/dc/east"]),
         naming(&["spiffe://east.test/ns/default/dc/east/svc/%2A"]),
-        changed(|params| params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained)),
-        changed(|params| {
+        params_with(|params| params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained)),
+        params_with(|params| {
             params.key_usages = vec![
                 KeyUsagePurpose::DigitalSignature,
                 KeyUsagePurpose::KeyCertSign,
             ]
         }),
-        changed(|params| {
+        params_with(|params| {
             params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::CrlSign]
         }),
-        changed(|params| {
+        params_with(|params| {
             params.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ServerAuth]
         }),
-        changed(|params| params.not_after = rcgen::date_time_ymd(2001, 1, 1)),
+        params_with(|params| params.not_after = rcgen::date_time_ymd(2001, 1, 1)),
     ];
     for (number, params) in bad.iter().enumerate() {
         assert!(
@@ -195,7 +194,7 @@ async fn only_a_well_formed_service_leaf_is_a_caller() {
 }
 
 #[tokio::test]
-async fn tls_1_2_any_alpn_and_no_server_name_are_fine_unless_the_mesh_entry_says_otherwise() {
+async fn tls_1_2_any_alpn_and_no_sni_are_accepted_unless_the_mesh_entry_sets_tls_versions() {
     let ca = TestCa::root();
     let east = ca.cluster("east").await;
     east.intentions().allow("web", "db").await.unwrap();
@@ -245,7 +244,7 @@ async fn a_session_is_never_resumed_because_that_would_skip_the_check() {
 }
 
 #[tokio::test]
-async fn a_caller_is_told_apart_from_its_namesake_in_another_cluster() {
+async fn a_caller_is_distinguished_from_a_same_named_service_in_another_cluster() {
     let (east, west) = peered().await;
     let mut listener = listener(&east, "db").await;
     share(&east, "db", "west").await;
@@ -267,41 +266,40 @@ async fn a_caller_is_told_apart_from_its_namesake_in_another_cluster() {
 }
 
 #[tokio::test]
-async fn a_certificate_that_has_passed_once_still_needs_its_key_and_still_expires() {
+async fn a_previously_verified_certificate_still_needs_its_key_and_still_expires() {
     use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
-    let (ca, clock, hour) = (
-        TestCa::root(),
-        Clock::stop(),
-        std::time::Duration::from_secs(3600),
-    );
+    let ca = TestCa::root();
+    let clock = Clock::stop();
+    let hour = std::time::Duration::from_secs(3600);
     let east = builder("east")
         .identity(ca.authority("east"))
         .default_policy(Action::Allow)
         .start()
         .await
         .unwrap();
-    let (db, mut params) = (
-        echo_service(&east, "db").await,
-        naming(&[&id_in("east", "web")]),
-    );
+    let db = echo_service(&east, "db").await;
+    let mut params = naming(&[&id_in("east", "web")]);
     params.not_after = time::OffsetDateTime::now_utc() + hour;
-    let ((chain, key), (_, other_key)) = (ca.sign(&params), ca.sign(&params));
-    let holder = || Some((chain.clone(), key.clone_key()));
-    assert!(is_served(db, "db", holder()).await && is_served(db, "db", holder()).await);
+    let (chain, key) = ca.sign(&params);
+    let (_, other_key) = ca.sign(&params);
+    let identity_with_key = || Some((chain.clone(), key.clone_key()));
+    assert!(
+        is_served(db, "db", identity_with_key()).await
+            && is_served(db, "db", identity_with_key()).await
+    );
 
-    let mut thief = gullible(None, &[&TLS13]);
-    let other_key = thief
+    let mut wrong_key_config = gullible(None, &[&TLS13]);
+    let other_key = wrong_key_config
         .crypto_provider()
         .key_provider
         .load_private_key(other_key)
         .unwrap();
-    thief.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(CertifiedKey::new(
-        chain.clone(),
-        other_key,
-    )));
-    assert!(!echoes(&mut tls_connect(db, "db", thief).await.unwrap()).await);
+    wrong_key_config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(
+        CertifiedKey::new(chain.clone(), other_key),
+    ));
+    assert!(!echoes(&mut tls_connect(db, "db", wrong_key_config).await.unwrap()).await);
 
     clock.advance(2 * hour).await;
-    assert!(!is_served(db, "db", holder()).await);
+    assert!(!is_served(db, "db", identity_with_key()).await);
 }

@@ -29,10 +29,10 @@ async fn connect(east: &Cluster) -> (SendRequest<Body>, JoinHandle<hyper::Result
 }
 
 async fn allow_rooms(east: &Cluster, rooms: &[&str]) {
-    let permit =
+    let permission =
         |room| json!({"Action": "allow", "HTTP": {"Header": [{"Name": "room", "Exact": room}]}});
     let sources =
-        json!([{"Name": "web", "Permissions": rooms.iter().map(permit).collect::<Vec<_>>()}]);
+        json!([{"Name": "web", "Permissions": rooms.iter().map(permission).collect::<Vec<_>>()}]);
     let entries = [
         json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http2"}),
         json!({"Kind": "service-intentions", "Name": "api", "Sources": sources}),
@@ -44,7 +44,7 @@ async fn allow_rooms(east: &Cluster, rooms: &[&str]) {
 }
 
 #[tokio::test]
-async fn the_first_of_two_tunnels_is_still_revoked() {
+async fn an_earlier_tunnel_is_revoked_even_after_a_later_one_opened_on_its_connection() {
     let east = cluster("east").await;
     allow_rooms(&east, &["a", "b"]).await;
     let (mut sender, _connection) = connect(&east).await;
@@ -65,9 +65,11 @@ async fn the_first_of_two_tunnels_is_still_revoked() {
 
 #[tokio::test]
 async fn an_idle_connection_is_closed() {
-    let (clock, east) = (Clock::stop(), cluster("east").await);
+    let clock = Clock::stop();
+    let east = cluster("east").await;
     allow_rooms(&east, &["a"]).await;
-    let ((_sender, connection), start) = (connect(&east).await, tokio::time::Instant::now());
+    let (_sender, connection) = connect(&east).await;
+    let start = tokio::time::Instant::now();
     _ = clock.run(Duration::from_secs(5), connection).await;
     assert!(
         (120..=300).contains(&start.elapsed().as_secs()),

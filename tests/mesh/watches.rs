@@ -14,27 +14,27 @@ use crate::support::*;
 async fn a_panic_in_a_hosts_closure_makes_only_that_watch_stale() {
     let east = cluster("east").await;
     let db = east.catalog().instances("db").await.unwrap();
-    let fragile = db.map(|all| {
-        if all.len() == 1 {
+    let panicking = db.map(|instances| {
+        if instances.len() == 1 {
             panic!("on purpose")
         } else {
-            all.len()
+            instances.len()
         }
     });
 
     soon(east.catalog().register(instance("db", 1)))
         .await
         .unwrap();
-    assert!(*fragile.get() == 0 && fragile.stale_for().is_some());
+    assert!(*panicking.get() == 0 && panicking.stale_for().is_some());
     assert!(db.get().len() == 1 && db.stale_for().is_none());
     soon(east.catalog().register(instance("db", 2)))
         .await
         .unwrap();
-    assert_eq!((*fragile.get(), fragile.stale_for()), (2, None));
+    assert_eq!((*panicking.get(), panicking.stale_for()), (2, None));
 }
 
 #[tokio::test]
-async fn a_watch_is_stale_once_nothing_keeps_it_current() {
+async fn a_watch_is_stale_once_its_publisher_is_gone() {
     let publisher = Publisher::new(1);
     let watch = publisher.watch();
     drop(publisher);
@@ -54,13 +54,11 @@ async fn a_watch_is_stale_once_nothing_keeps_it_current() {
 #[test]
 fn a_value_is_computed_once_and_after_all_of_its_inputs() {
     let source = Publisher::new(0);
-    let (near, far) = (
-        source.watch().map(|n| *n),
-        source.watch().map(|n| *n).map(|n| *n),
-    );
+    let one_hop = source.watch().map(|n| *n);
+    let two_hops = source.watch().map(|n| *n).map(|n| *n);
     let mut seen = Vec::new();
-    let history = near.combine(&far, move |near, far| {
-        seen.push((*near, *far));
+    let history = one_hop.combine(&two_hops, move |one_hop, two_hops| {
+        seen.push((*one_hop, *two_hops));
         seen.clone()
     });
     source.publish(1);

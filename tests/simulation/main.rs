@@ -15,29 +15,30 @@ use std::{ops::Range, panic::AssertUnwindSafe};
 
 use self::{step::Step, world::World};
 
-const USUAL_SEEDS: Range<u64> = 0..200;
+const DEFAULT_SEEDS: Range<u64> = 0..200;
 const STEPS: usize = 30;
 
 /// A fault of the clusters that the model is not told of.
 #[derive(Clone, Copy, PartialEq)]
-enum Flaw {
+enum InjectedBug {
     ExportsToEveryPeer,
     IgnoresDeregistrations,
 }
 
 /// An error gives the seed, and the steps up to the failure.
-fn simulate(seed: u64, flaw: Option<Flaw>) -> Result<(), String> {
-    let (mut random, mut steps) = (fastrand::Rng::with_seed(seed), Vec::new());
+fn simulate(seed: u64, bug: Option<InjectedBug>) -> Result<(), String> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut steps = Vec::new();
     let run = async {
-        let mut world = World::new(&mut random, flaw).await;
+        let mut world = World::new(&mut random, bug).await;
         for _ in 0..STEPS {
-            let step = Step::random(&mut random, world.size());
+            let step = Step::random(&mut random, world.cluster_count());
             steps.push(format!("{step:?}"));
-            world.take(step).await;
+            world.run_step(step).await;
             // Often too few for the step to have spread before the next.
-            time::turns(random.usize(..3).pow(4)).await;
+            time::yield_times(random.usize(..3).pow(4)).await;
         }
-        world.mend_and_compare().await;
+        world.heal_and_verify().await;
     };
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -53,7 +54,7 @@ fn simulate(seed: u64, flaw: Option<Flaw>) -> Result<(), String> {
 
 fn seeds() -> Range<u64> {
     let Ok(range) = std::env::var("MESHPACT_SEEDS") else {
-        return USUAL_SEEDS;
+        return DEFAULT_SEEDS;
     };
     let (first, end) = range
         .split_once("..")
@@ -64,35 +65,35 @@ fn seeds() -> Range<u64> {
 #[test]
 fn no_peer_holds_what_was_never_exported_to_it_and_imports_end_up_equal_to_exports() {
     let threads = std::thread::available_parallelism().unwrap().get();
-    let share = |first| {
-        Vec::from_iter(
-            seeds()
-                .skip(first)
-                .step_by(threads)
-                .filter_map(|seed| simulate(seed, None).err()),
-        )
+    let run_worker = |first| {
+        seeds()
+            .skip(first)
+            .step_by(threads)
+            .filter_map(|seed| simulate(seed, None).err())
+            .collect::<Vec<_>>()
     };
     let failures = std::thread::scope(|scope| {
-        let workers = Vec::from_iter((0..threads).map(|first| scope.spawn(move || share(first))));
-        Vec::from_iter(
-            workers
-                .into_iter()
-                .flat_map(|worker| worker.join().unwrap()),
-        )
+        let workers: Vec<_> = (0..threads)
+            .map(|first| scope.spawn(move || run_worker(first)))
+            .collect();
+        workers
+            .into_iter()
+            .flat_map(|worker| worker.join().unwrap())
+            .collect::<Vec<_>>()
     });
     assert!(failures.is_empty(), "{}", failures.join("\n\n"));
 }
 
 #[test]
-fn planted_flaws_are_caught() {
-    for (flaw, words) in [
-        (Flaw::ExportsToEveryPeer, "never exported"),
-        (Flaw::IgnoresDeregistrations, "should hold"),
+fn injected_bugs_are_caught() {
+    for (bug, message) in [
+        (InjectedBug::ExportsToEveryPeer, "never exported"),
+        (InjectedBug::IgnoresDeregistrations, "should hold"),
     ] {
-        let mut failures = (0..100).filter_map(|seed| simulate(seed, Some(flaw)).err());
+        let mut failures = (0..100).filter_map(|seed| simulate(seed, Some(bug)).err());
         assert!(
-            failures.any(|it| it.starts_with("seed ") && it.contains(words)),
-            "none says {words:?}"
+            failures.any(|failure| failure.starts_with("seed ") && failure.contains(message)),
+            "none says {message:?}"
         );
     }
 }

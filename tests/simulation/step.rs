@@ -8,36 +8,36 @@ pub const SERVICES: [&str; 3] = ["api", "db", "web"];
 #[derive(Clone, Copy, Debug)]
 pub enum Step {
     Register {
-        at: usize,
+        cluster: usize,
         service: &'static str,
     },
     /// `nth` counts round the instances that there are.
     Deregister {
-        at: usize,
+        cluster: usize,
         nth: usize,
     },
     SetHealth {
-        at: usize,
+        cluster: usize,
         nth: usize,
         health: Health,
     },
     Export {
-        at: usize,
-        to: usize,
+        cluster: usize,
+        peer: usize,
         service: &'static str,
     },
     Unexport {
-        at: usize,
-        to: usize,
+        cluster: usize,
+        peer: usize,
         service: &'static str,
     },
     Cut(usize, usize),
     Stall(usize, usize),
-    Mend(usize, usize),
+    Heal(usize, usize),
     Establish(usize, usize),
     DeletePeering {
-        at: usize,
-        with: usize,
+        cluster: usize,
+        peer: usize,
     },
     Restart(usize),
     Rotate(usize, Rotation),
@@ -48,8 +48,9 @@ pub enum Step {
 
 impl Step {
     pub fn random(random: &mut Rng, clusters: usize) -> Self {
-        let (at, nth) = (random.usize(..clusters), random.usize(..8));
-        let to = (at + random.usize(1..clusters)) % clusters;
+        let cluster = random.usize(..clusters);
+        let nth = random.usize(..8);
+        let peer = (cluster + random.usize(1..clusters)) % clusters;
         let service = random.choice(SERVICES).unwrap();
         let exported = if random.u8(..5) == 0 { "*" } else { service };
         let health = random
@@ -59,32 +60,39 @@ impl Step {
             .choice([Rotation::NewKey, Rotation::SameKey, Rotation::RetireOld])
             .unwrap();
         let weighted = [
-            (6, Self::Register { at, service }),
-            (2, Self::Deregister { at, nth }),
-            (2, Self::SetHealth { at, nth, health }),
+            (6, Self::Register { cluster, service }),
+            (2, Self::Deregister { cluster, nth }),
+            (
+                2,
+                Self::SetHealth {
+                    cluster,
+                    nth,
+                    health,
+                },
+            ),
             (
                 6,
                 Self::Export {
-                    at,
-                    to,
+                    cluster,
+                    peer,
                     service: exported,
                 },
             ),
             (
                 4,
                 Self::Unexport {
-                    at,
-                    to,
+                    cluster,
+                    peer,
                     service: exported,
                 },
             ),
-            (2, Self::Cut(at, to)),
-            (1, Self::Stall(at, to)),
-            (2, Self::Mend(at, to)),
-            (1, Self::Establish(at, to)),
-            (1, Self::DeletePeering { at, with: to }),
-            (2, Self::Restart(at)),
-            (2, Self::Rotate(at, rotation)),
+            (2, Self::Cut(cluster, peer)),
+            (1, Self::Stall(cluster, peer)),
+            (2, Self::Heal(cluster, peer)),
+            (1, Self::Establish(cluster, peer)),
+            (1, Self::DeletePeering { cluster, peer }),
+            (2, Self::Restart(cluster)),
+            (2, Self::Rotate(cluster, rotation)),
             (
                 2,
                 Self::Wait {
@@ -92,9 +100,9 @@ impl Step {
                 },
             ),
         ];
-        let all = weighted
+        let choices = weighted
             .into_iter()
             .flat_map(|(weight, step)| std::iter::repeat_n(step, weight));
-        random.choice(Vec::from_iter(all)).unwrap()
+        random.choice(choices.collect::<Vec<_>>()).unwrap()
     }
 }

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use crate::{
-    Flaw,
-    model::{Model, Registered},
+    InjectedBug,
+    model::{Export, Model, ModelInstance},
     step::{SERVICES, Step},
     support::{Clock, Link, builder, instance},
     time,
@@ -28,7 +28,7 @@ pub struct World {
     model: Arc<Mutex<Model>>,
     rotations: JoinSet<()>,
     last_port: u16,
-    flaw: Option<Flaw>,
+    bug: Option<InjectedBug>,
     _clock: Clock,
 }
 
@@ -37,7 +37,7 @@ struct Member {
     store: MemoryStore,
     new_keys: usize,
     /// They show the model every value that an import takes.
-    _witnesses: Vec<Watch<()>>,
+    _import_checkers: Vec<Watch<()>>,
 }
 
 struct Pair {
@@ -49,26 +49,25 @@ struct Pair {
 }
 
 impl World {
-    pub async fn new(random: &mut fastrand::Rng, flaw: Option<Flaw>) -> Self {
-        let (members, pairs, model, rotations) = Default::default();
+    pub async fn new(random: &mut fastrand::Rng, bug: Option<InjectedBug>) -> Self {
         let mut world = Self {
-            members,
-            pairs,
-            model,
-            rotations,
+            members: Vec::new(),
+            pairs: Vec::new(),
+            model: Arc::default(),
+            rotations: JoinSet::new(),
             last_port: 0,
-            flaw,
+            bug,
             _clock: Clock::stop(),
         };
-        for at in 0..random.choice([2, 3, 3, 3, 4]).unwrap() {
+        for index in 0..random.choice([2, 3, 3, 3, 4]).unwrap() {
             world
                 .members
-                .push(Member::start(at, MemoryStore::new(), &world.model).await);
-            for other in 0..at {
+                .push(Member::start(index, MemoryStore::new(), &world.model).await);
+            for earlier in 0..index {
                 let (acceptor, dialer) = if random.bool() {
-                    (at, other)
+                    (index, earlier)
                 } else {
-                    (other, at)
+                    (earlier, index)
                 };
                 let link = Link::to(world.cluster(acceptor).peering_addr().unwrap()).await;
                 world.pairs.push(Pair {
@@ -84,33 +83,33 @@ impl World {
         world
     }
 
-    pub fn size(&self) -> usize {
+    pub fn cluster_count(&self) -> usize {
         self.members.len()
     }
 
-    pub async fn take(&mut self, step: Step) {
-        time::finish(self.apply(step)).await;
-        self.assert_no_breach();
+    pub async fn run_step(&mut self, step: Step) {
+        time::run_to_completion(self.apply(step)).await;
+        self.assert_no_violation();
     }
 
     /// Ends every fault, and waits until each cluster holds exactly what the others export to it.
-    pub async fn mend_and_compare(&mut self) {
-        time::finish(std::mem::take(&mut self.rotations).join_all()).await;
+    pub async fn heal_and_verify(&mut self) {
+        time::run_to_completion(std::mem::take(&mut self.rotations).join_all()).await;
         for pair in 0..self.pairs.len() {
             if self.pairs[pair].is_peered {
-                self.mend(pair)
+                self.heal_link(pair)
             } else {
                 self.establish(pair).await
             }
         }
-        time::until(async || {
-            self.assert_no_breach();
+        time::retry(async || {
+            self.assert_no_violation();
             for Pair {
                 acceptor, dialer, ..
             } in &self.pairs
             {
-                self.compare(*acceptor, *dialer).await?;
-                self.compare(*dialer, *acceptor).await?;
+                self.compare_with_model(*acceptor, *dialer).await?;
+                self.compare_with_model(*dialer, *acceptor).await?;
             }
             Ok(())
         })
@@ -120,70 +119,93 @@ impl World {
     async fn apply(&mut self, step: Step) {
         let model = self.model.clone();
         match step {
-            Step::Register { at, service } => {
+            Step::Register {
+                cluster: index,
+                service,
+            } => {
                 self.last_port += 1;
-                let registered = Registered {
-                    owner: at,
+                let registered = ModelInstance {
+                    owner: index,
                     service,
                     health: Health::Passing,
                 };
                 model
                     .lock()
                     .change(|model| _ = model.instances.insert(self.last_port, registered));
-                self.cluster(at)
+                self.cluster(index)
                     .catalog()
                     .register(instance(service, self.last_port).native())
                     .await
                     .unwrap();
             }
-            Step::Deregister { at, nth } => {
-                let Some((port, service)) = model.lock().nth_of(at, nth) else {
+            Step::Deregister {
+                cluster: index,
+                nth,
+            } => {
+                let Some((port, service)) = model.lock().nth_instance(index, nth) else {
                     return;
                 };
                 model.lock().instances.remove(&port);
-                if self.flaw != Some(Flaw::IgnoresDeregistrations) {
-                    self.cluster(at)
+                if self.bug != Some(InjectedBug::IgnoresDeregistrations) {
+                    self.cluster(index)
                         .catalog()
                         .deregister(&instance(service, port).key())
                         .await
                         .unwrap();
                 }
             }
-            Step::SetHealth { at, nth, health } => {
-                let Some((port, service)) = model.lock().nth_of(at, nth) else {
+            Step::SetHealth {
+                cluster: index,
+                nth,
+                health,
+            } => {
+                let Some((port, service)) = model.lock().nth_instance(index, nth) else {
                     return;
                 };
                 model
                     .lock()
                     .instances
                     .entry(port)
-                    .and_modify(|it| it.health = health);
-                self.cluster(at)
+                    .and_modify(|instance| instance.health = health);
+                self.cluster(index)
                     .catalog()
                     .set_health(&instance(service, port).key(), health)
                     .await
                     .unwrap();
             }
-            Step::Export { at, to, service } => {
+            Step::Export {
+                cluster: index,
+                peer: to,
+                service,
+            } => {
                 model
                     .lock()
-                    .change(|model| _ = model.exports.insert((at, to, service)));
-                let leaks = self.flaw == Some(Flaw::ExportsToEveryPeer);
-                for peer in (0..self.size()).filter(|peer| leaks || *peer == to) {
-                    self.cluster(at)
+                    .change(|model| _ = model.exports.insert(Export::new(index, to, service)));
+                let leaks = self.bug == Some(InjectedBug::ExportsToEveryPeer);
+                for peer in (0..self.cluster_count()).filter(|peer| leaks || *peer == to) {
+                    self.cluster(index)
                         .exports()
                         .add(service, Consumer::peer(NAMES[peer]))
                         .await
                         .unwrap();
                 }
             }
-            Step::Unexport { at, to, service } => {
+            Step::Unexport {
+                cluster: index,
+                peer: to,
+                service,
+            } => {
                 // The removal of a name that a wildcard still covers is refused.
-                let is_covered = service != "*" && model.lock().exports.contains(&(at, to, "*"));
-                let was_exported = !is_covered && model.lock().exports.remove(&(at, to, service));
+                let is_covered =
+                    service != "*" && model.lock().exports.contains(&Export::new(index, to, "*"));
+                let was_exported = !is_covered
+                    && model
+                        .lock()
+                        .exports
+                        .remove(&Export::new(index, to, service));
                 if was_exported {
                     assert!(
-                        self.cluster(at)
+                        self.cluster(index)
                             .exports()
                             .remove(service, Consumer::peer(NAMES[to]))
                             .await
@@ -191,38 +213,46 @@ impl World {
                     );
                 }
             }
-            Step::Cut(one, other) => self.break_link(self.pair(one, other), Link::cut),
-            Step::Stall(one, other) => self.break_link(self.pair(one, other), Link::stall),
-            Step::Mend(one, other) => self.mend(self.pair(one, other)),
-            Step::Establish(one, other) => self.establish(self.pair(one, other)).await,
-            Step::DeletePeering { at, with } => {
-                let (pair, cluster) = (self.pair(at, with), self.cluster(at).clone());
+            Step::Cut(first, second) => self.break_link(self.pair_index(first, second), Link::cut),
+            Step::Stall(first, second) => {
+                self.break_link(self.pair_index(first, second), Link::stall)
+            }
+            Step::Heal(first, second) => self.heal_link(self.pair_index(first, second)),
+            Step::Establish(first, second) => self.establish(self.pair_index(first, second)).await,
+            Step::DeletePeering {
+                cluster: index,
+                peer: to,
+            } => {
+                let pair = self.pair_index(index, to);
+                let cluster = self.cluster(index).clone();
                 self.pairs[pair].is_peered = false;
-                cluster.peerings().delete(NAMES[with]).await.unwrap();
+                cluster.peerings().delete(NAMES[to]).await.unwrap();
                 assert_eq!(
                     *cluster
                         .catalog()
-                        .imported_services(NAMES[with])
+                        .imported_services(NAMES[to])
                         .await
                         .unwrap()
                         .get(),
                     []
                 );
             }
-            Step::Restart(at) => self.restart(at).await,
-            Step::Rotate(at, rotation) => self.rotate(at, rotation),
-            Step::Wait { seconds } => time::pass(Duration::from_secs(seconds)).await,
+            Step::Restart(index) => self.restart(index).await,
+            Step::Rotate(index, rotation) => self.rotate(index, rotation),
+            Step::Wait { seconds } => time::advance_by(Duration::from_secs(seconds)).await,
         }
     }
 
-    fn cluster(&self, at: usize) -> &Cluster {
-        &self.members[at].cluster
+    fn cluster(&self, index: usize) -> &Cluster {
+        &self.members[index].cluster
     }
 
-    fn pair(&self, one: usize, other: usize) -> usize {
+    fn pair_index(&self, first: usize, second: usize) -> usize {
         self.pairs
             .iter()
-            .position(|it| [(one, other), (other, one)].contains(&(it.acceptor, it.dialer)))
+            .position(|pair| {
+                [(first, second), (second, first)].contains(&(pair.acceptor, pair.dialer))
+            })
             .unwrap()
     }
 
@@ -231,7 +261,7 @@ impl World {
         fault(&self.pairs[pair].link);
     }
 
-    fn mend(&mut self, pair: usize) {
+    fn heal_link(&mut self, pair: usize) {
         let Pair {
             acceptor,
             link,
@@ -244,7 +274,7 @@ impl World {
     }
 
     async fn establish(&mut self, pair: usize) {
-        self.mend(pair);
+        self.heal_link(pair);
         let Pair {
             acceptor,
             dialer,
@@ -264,39 +294,41 @@ impl World {
                 .await
         };
         // Time runs far ahead of a kernel that is busy, so an exchange can time out.
-        while let Err(error) = time::finish(attempt()).await {
+        while let Err(error) = time::run_to_completion(attempt()).await {
             assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
         }
         self.pairs[pair].is_peered = true;
     }
 
-    async fn restart(&mut self, at: usize) {
+    async fn restart(&mut self, index: usize) {
         // Cut first, since another test may get the port.
-        let served =
-            Vec::from_iter((0..self.pairs.len()).filter(|pair| self.pairs[*pair].acceptor == at));
-        let were_up = Vec::from_iter(
-            served
-                .iter()
-                .copied()
-                .filter(|pair| self.pairs[*pair].is_up),
-        );
-        served
-            .into_iter()
-            .for_each(|pair| self.break_link(pair, Link::cut));
-        self.cluster(at).shutdown(Duration::ZERO).await;
+        let accepted_pairs: Vec<_> = (0..self.pairs.len())
+            .filter(|pair| self.pairs[*pair].acceptor == index)
+            .collect();
+        let were_up: Vec<_> = accepted_pairs
+            .iter()
+            .copied()
+            .filter(|pair| self.pairs[*pair].is_up)
+            .collect();
+        for pair in accepted_pairs {
+            self.break_link(pair, Link::cut);
+        }
+        self.cluster(index).shutdown(Duration::ZERO).await;
         let Member {
             store, new_keys, ..
-        } = &self.members[at];
-        self.members[at] = Member {
+        } = &self.members[index];
+        self.members[index] = Member {
             new_keys: *new_keys,
-            ..Member::start(at, store.clone(), &self.model).await
+            ..Member::start(index, store.clone(), &self.model).await
         };
-        were_up.into_iter().for_each(|pair| self.mend(pair));
+        for pair in were_up {
+            self.heal_link(pair);
+        }
     }
 
     /// It goes on beside the steps that follow.
-    fn rotate(&mut self, at: usize, rotation: Rotation) {
-        let member = &mut self.members[at];
+    fn rotate(&mut self, index: usize, rotation: Rotation) {
+        let member = &mut self.members[index];
         member.new_keys += usize::from(rotation == Rotation::NewKey);
         let cluster = Some(member.cluster.clone()).filter(|_| member.new_keys <= MAX_NEW_KEYS);
         self.rotations.spawn(async move {
@@ -316,46 +348,46 @@ impl World {
         });
     }
 
-    fn assert_no_breach(&self) {
-        let breaches = self.model.lock().breaches.join("; ");
-        assert!(breaches.is_empty(), "{breaches}");
+    fn assert_no_violation(&self) {
+        let violations = self.model.lock().violations.join("; ");
+        assert!(violations.is_empty(), "{violations}");
     }
 
-    async fn compare(&self, owner: usize, peer: usize) -> Result<(), String> {
-        let (exporter, importer) = (self.cluster(owner), self.cluster(peer));
+    async fn compare_with_model(&self, owner: usize, peer: usize) -> Result<(), String> {
+        let exporter = self.cluster(owner);
+        let importer = self.cluster(peer);
         let status = importer.peerings().get(NAMES[owner]).await.unwrap().get();
-        if Option::as_ref(&status).is_none_or(|it| it.state != PeeringState::Active) {
+        if Option::as_ref(&status).is_none_or(|peering| peering.state != PeeringState::Active) {
             return Err(format!("{peer} is not in touch with {owner}: {status:?}"));
         }
         let roots = exporter.identity().roots().await.unwrap().get();
         let bundles = importer.peerings().bundles().await.unwrap().get();
         if !bundles
             .iter()
-            .any(|it| it.peer == NAMES[owner] && it.bundle == *roots)
+            .any(|bundle| bundle.peer == NAMES[owner] && bundle.bundle == *roots)
         {
             return Err(format!("{peer} lacks the roots of {owner}"));
         }
         for service in SERVICES {
-            let (export, query) = (
-                (owner, peer, service),
-                Query::new(Target::peer(NAMES[owner], service)),
-            );
-            let held = async |query: Query| {
+            let export = Export::new(owner, peer, service);
+            let query = Query::new(Target::peer(NAMES[owner], service));
+            let imported_ports = async |query: Query| {
                 ports(&importer.catalog().instances(query).await.unwrap().get())
             };
-            let (instances, routes) = (held(query.clone()).await, held(query.mesh()).await);
-            let (wanted, is_exported) = {
+            let instances = imported_ports(query.clone()).await;
+            let routes = imported_ports(query.mesh()).await;
+            let (expected, is_exported) = {
                 let model = self.model.lock();
-                (model.exported(export), model.is_exported(export))
+                (model.exported_instances(export), model.is_exported(export))
             };
-            if instances != wanted {
+            if instances != expected {
                 return Err(format!(
-                    "of {owner}'s {service}, {peer} should hold {wanted:?} and holds {instances:?}"
+                    "of {owner}'s {service}, {peer} should hold {expected:?} and holds {instances:?}"
                 ));
             }
             let gateway = exporter.gateway_addr().unwrap().port();
             let is_routed = routes.keys().eq([&gateway]);
-            if !(is_routed && is_exported || routes.is_empty() && wanted.is_empty()) {
+            if !(is_routed && is_exported || routes.is_empty() && expected.is_empty()) {
                 return Err(format!(
                     "{peer} reaches {owner}'s {service} by {routes:?}, and the gateway is on {gateway}"
                 ));
@@ -366,41 +398,40 @@ impl World {
 }
 
 impl Member {
-    async fn start(at: usize, store: MemoryStore, model: &Arc<Mutex<Model>>) -> Self {
-        let (cluster, mut witnesses) = (
-            builder(NAMES[at])
-                .store(store.clone())
-                .start()
+    async fn start(index: usize, store: MemoryStore, model: &Arc<Mutex<Model>>) -> Self {
+        let cluster = builder(NAMES[index])
+            .store(store.clone())
+            .start()
+            .await
+            .unwrap();
+        let mut import_checkers = Vec::new();
+        for owner in (0..NAMES.len()).filter(|owner| *owner != index) {
+            let names = cluster
+                .catalog()
+                .imported_services(NAMES[owner])
                 .await
-                .unwrap(),
-            Vec::new(),
-        );
-        for owner in (0..NAMES.len()).filter(|owner| *owner != at) {
-            let (names, seen) = (
-                cluster
-                    .catalog()
-                    .imported_services(NAMES[owner])
-                    .await
-                    .unwrap(),
-                model.clone(),
-            );
-            witnesses.push(names.map(move |all| {
-                all.iter()
-                    .for_each(|it| seen.lock().saw_name(owner, at, it.name.as_str()))
+                .unwrap();
+            let checker_model = model.clone();
+            import_checkers.push(names.map(move |keys| {
+                for key in keys {
+                    checker_model
+                        .lock()
+                        .check_imported_name(owner, index, key.name.as_str());
+                }
             }));
             for service in SERVICES {
-                let (all, seen) = (
-                    cluster
-                        .catalog()
-                        .instances(Target::peer(NAMES[owner], service))
-                        .await,
-                    model.clone(),
-                );
-                witnesses.push(all.unwrap().map(move |all| {
-                    all.iter().for_each(|it| {
-                        seen.lock()
-                            .saw_instance((owner, at, service), it.service.port)
-                    });
+                let imported = cluster
+                    .catalog()
+                    .instances(Target::peer(NAMES[owner], service))
+                    .await;
+                let checker_model = model.clone();
+                import_checkers.push(imported.unwrap().map(move |instances| {
+                    for instance in instances {
+                        checker_model.lock().check_imported_instance(
+                            Export::new(owner, index, service),
+                            instance.service.port,
+                        );
+                    }
                 }));
             }
         }
@@ -408,7 +439,7 @@ impl Member {
             cluster,
             store,
             new_keys: 0,
-            _witnesses: witnesses,
+            _import_checkers: import_checkers,
         }
     }
 }
@@ -416,6 +447,6 @@ impl Member {
 fn ports(instances: &[Arc<Instance>]) -> BTreeMap<u16, Health> {
     instances
         .iter()
-        .map(|it| (it.service.port, it.health()))
+        .map(|instance| (instance.service.port, instance.health()))
         .collect()
 }

@@ -5,20 +5,20 @@ use std::{sync::mpsc, time::Duration};
 /// Paused tokio time would jump ahead whenever the runtime waits for a socket. It does not while a
 /// blocking task runs, so this parks one.
 pub struct Clock {
-    _parked: mpsc::Sender<()>,
+    _unpark: mpsc::Sender<()>,
 }
 
 impl Clock {
     /// Needs a current-thread runtime.
     pub fn stop() -> Self {
         tokio::time::pause();
-        let (parked, release) = mpsc::channel();
-        tokio::task::spawn_blocking(move || release.recv());
-        Self { _parked: parked }
+        let (unpark, parked) = mpsc::channel();
+        tokio::task::spawn_blocking(move || parked.recv());
+        Self { _unpark: unpark }
     }
 
-    pub async fn advance(&self, by: Duration) {
-        tokio::time::advance(by).await;
+    pub async fn advance(&self, duration: Duration) {
+        tokio::time::advance(duration).await;
         // Lets the tasks that were woken run, and those that they wake.
         for _ in 0..100 {
             tokio::task::yield_now().await;

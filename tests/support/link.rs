@@ -16,7 +16,7 @@ use tokio::{
 };
 
 /// Small on purpose, so that senders feel back-pressure early.
-const BUFFER: u32 = 8 << 10;
+const SOCKET_BUFFER_BYTES: u32 = 8 << 10;
 
 pub struct Link {
     address: SocketAddr,
@@ -36,7 +36,7 @@ struct State {
 
 impl Link {
     pub async fn to(target: SocketAddr) -> Self {
-        let socket = small_socket();
+        let socket = small_buffer_socket();
         socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
         let listener = socket.listen(128).unwrap();
         let state = watch::Sender::new(State {
@@ -44,16 +44,16 @@ impl Link {
             stalled: false,
             generation: 0,
         });
-        let (address, accepted) = (
-            listener.local_addr().unwrap(),
-            Arc::new(AtomicUsize::new(0)),
-        );
-        let (states, count, mut task) = (state.subscribe(), accepted.clone(), JoinSet::new());
+        let address = listener.local_addr().unwrap();
+        let accepted = Arc::new(AtomicUsize::new(0));
+        let states = state.subscribe();
+        let accept_count = accepted.clone();
+        let mut task = JoinSet::new();
         task.spawn(async move {
             let mut connections = JoinSet::new();
-            while let Ok((near, _)) = listener.accept().await {
-                count.fetch_add(1, Ordering::SeqCst);
-                connections.spawn(carry(near, states.clone()));
+            while let Ok((client, _)) = listener.accept().await {
+                accept_count.fetch_add(1, Ordering::SeqCst);
+                connections.spawn(proxy_connection(client, states.clone()));
             }
         });
         Self {
@@ -99,14 +99,14 @@ impl Link {
     }
 }
 
-fn small_socket() -> TcpSocket {
+fn small_buffer_socket() -> TcpSocket {
     let socket = TcpSocket::new_v4().unwrap();
-    socket.set_recv_buffer_size(BUFFER).unwrap();
-    socket.set_send_buffer_size(BUFFER).unwrap();
+    socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES).unwrap();
+    socket.set_send_buffer_size(SOCKET_BUFFER_BYTES).unwrap();
     socket
 }
 
-async fn carry(mut near: TcpStream, mut states: watch::Receiver<State>) {
+async fn proxy_connection(mut client: TcpStream, mut states: watch::Receiver<State>) {
     let State {
         target: Some(target),
         generation,
@@ -115,23 +115,25 @@ async fn carry(mut near: TcpStream, mut states: watch::Receiver<State>) {
     else {
         return;
     };
-    let Ok(mut far) = small_socket().connect(target).await else {
+    let Ok(mut server) = small_buffer_socket().connect(target).await else {
         return;
     };
-    _ = (near.set_nodelay(true), far.set_nodelay(true));
-    let ((near_in, near_out), (far_in, far_out)) = (near.split(), far.split());
-    let both = futures_util::future::join(
-        pump(near_in, far_out, states.clone()),
-        pump(far_in, near_out, states.clone()),
+    _ = client.set_nodelay(true);
+    _ = server.set_nodelay(true);
+    let (client_reader, client_writer) = client.split();
+    let (server_reader, server_writer) = server.split();
+    let both_directions = futures_util::future::join(
+        copy_one_way(client_reader, server_writer, states.clone()),
+        copy_one_way(server_reader, client_writer, states.clone()),
     );
     tokio::select! {
         biased;
         _ = states.wait_for(|state| state.generation != generation) => {}
-        _ = both => {}
+        _ = both_directions => {}
     }
 }
 
-async fn pump(
+async fn copy_one_way(
     mut from: tcp::ReadHalf<'_>,
     mut to: tcp::WriteHalf<'_>,
     mut states: watch::Receiver<State>,

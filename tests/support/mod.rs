@@ -69,11 +69,11 @@ pub fn eventually(mut condition: impl AsyncFnMut() -> bool) -> impl Future<Outpu
 
 /// Asserts an error's kind and words, and returns it.
 #[track_caller]
-pub fn refused<T: Debug>(result: meshpact::Result<T>, kind: ErrorKind, words: &str) -> Error {
+pub fn refused<T: Debug>(result: meshpact::Result<T>, kind: ErrorKind, message: &str) -> Error {
     let error = result.unwrap_err();
     assert!(
-        error.kind() == kind && error.to_string().contains(words),
-        "wanted {kind:?} with {words:?}, got {error:?}"
+        error.kind() == kind && error.to_string().contains(message),
+        "wanted {kind:?} with {message:?}, got {error:?}"
     );
     error
 }
@@ -126,9 +126,11 @@ async fn peer_with(acceptor: &Cluster, dialer: &Cluster, request: TokenRequest) 
     )
     .await
     .unwrap();
-    for (one, other) in [(acceptor, dialer), (dialer, acceptor)] {
-        until(one.peerings().bundles().await, |all| {
-            all.iter().any(|it| it.peer == other.datacenter().as_str())
+    for (local, remote) in [(acceptor, dialer), (dialer, acceptor)] {
+        until(local.peerings().bundles().await, |bundles| {
+            bundles
+                .iter()
+                .any(|bundle| bundle.peer == remote.datacenter().as_str())
         })
         .await;
     }
@@ -136,7 +138,8 @@ async fn peer_with(acceptor: &Cluster, dialer: &Cluster, request: TokenRequest) 
 
 /// `east`, which issued the token, and `west`.
 pub async fn peered() -> (Cluster, Cluster) {
-    let (east, west) = (cluster("east").await, cluster("west").await);
+    let east = cluster("east").await;
+    let west = cluster("west").await;
     peer(&east, &west).await;
     (east, west)
 }
@@ -190,21 +193,29 @@ pub async fn imported(cluster: &Cluster, peer: &str) -> Vec<String> {
 
 /// Waits until exactly `names` are imported from `peer`.
 pub async fn imports_become(cluster: &Cluster, peer: &str, names: &[&str]) {
-    until(cluster.catalog().imported_services(peer).await, |all| {
-        all.iter()
-            .map(|key| key.name.as_str())
-            .eq(names.iter().copied())
-    })
+    until(
+        cluster.catalog().imported_services(peer).await,
+        |services| {
+            services
+                .iter()
+                .map(|key| key.name.as_str())
+                .eq(names.iter().copied())
+        },
+    )
     .await;
 }
 
 /// Waits until the instances of `service` are on exactly these ports.
 pub async fn ports_become(mesh: &meshpact::Mesh, service: impl Into<Target>, ports: &[u16]) {
-    until(mesh.catalog().instances(service.into()).await, |all| {
-        all.iter()
-            .map(|it| it.service.port)
-            .eq(ports.iter().copied())
-    })
+    until(
+        mesh.catalog().instances(service.into()).await,
+        |instances| {
+            instances
+                .iter()
+                .map(|instance| instance.service.port)
+                .eq(ports.iter().copied())
+        },
+    )
     .await;
 }
 

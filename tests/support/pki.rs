@@ -36,7 +36,8 @@ impl TestCa {
     }
 
     fn new(parent: Option<&Self>) -> Self {
-        let (mut params, key) = (naming(&[]), KeyPair::generate().unwrap());
+        let mut params = naming(&[]);
+        let key = KeyPair::generate().unwrap();
         params
             .distinguished_name
             .push(DnType::CommonName, uuid::Uuid::new_v4().to_string());
@@ -72,10 +73,8 @@ impl TestCa {
 
     /// A PEM certificate for 127.0.0.1, as a server or a client, that expires as `year` begins; and its key.
     pub fn loopback_pair(&self, year: i32) -> (String, String) {
-        let (mut params, key) = (
-            CertificateParams::new(["127.0.0.1".into()]).unwrap(),
-            KeyPair::generate().unwrap(),
-        );
+        let mut params = CertificateParams::new(["127.0.0.1".into()]).unwrap();
+        let key = KeyPair::generate().unwrap();
         params.not_after = rcgen::date_time_ymd(year, 1, 1);
         (
             params.signed_by(&key, &self.issuer).unwrap().pem(),
@@ -153,7 +152,7 @@ pub fn gullible(
         .with_protocol_versions(versions)
         .unwrap()
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Gullible));
+        .with_custom_certificate_verifier(Arc::new(AcceptAnyServer));
     match identity {
         Some((chain, key)) => builder.with_client_auth_cert(chain, key).unwrap(),
         None => builder.with_no_client_auth(),
@@ -162,30 +161,34 @@ pub fn gullible(
 
 pub async fn tls_connect(
     address: SocketAddr,
-    name: &str,
+    server_name: &str,
     config: ClientConfig,
 ) -> io::Result<TlsStream<TcpStream>> {
-    let (socket, name) = (
-        TcpStream::connect(address).await?,
-        ServerName::try_from(name.to_owned()).unwrap(),
-    );
-    super::soon(TlsConnector::from(Arc::new(config)).connect(name, socket)).await
+    let socket = TcpStream::connect(address).await?;
+    let server_name = ServerName::try_from(server_name.to_owned()).unwrap();
+    super::soon(TlsConnector::from(Arc::new(config)).connect(server_name, socket)).await
 }
 
 /// Whether the echo service at `address` serves a client with this certificate.
-pub async fn is_served(address: SocketAddr, name: &str, identity: Option<Keyed>) -> bool {
-    match tls_connect(address, name, gullible(identity, rustls::ALL_VERSIONS)).await {
+pub async fn is_served(address: SocketAddr, server_name: &str, identity: Option<Keyed>) -> bool {
+    match tls_connect(
+        address,
+        server_name,
+        gullible(identity, rustls::ALL_VERSIONS),
+    )
+    .await
+    {
         Ok(mut stream) => super::echoes(&mut stream).await,
         Err(_) => false,
     }
 }
 
 #[derive(Debug)]
-struct Gullible;
+struct AcceptAnyServer;
 
-type Checked = Result<HandshakeSignatureValid, rustls::Error>;
+type SignatureResult = Result<HandshakeSignatureValid, rustls::Error>;
 
-impl ServerCertVerifier for Gullible {
+impl ServerCertVerifier for AcceptAnyServer {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,
@@ -202,7 +205,7 @@ impl ServerCertVerifier for Gullible {
         _: &[u8],
         _: &CertificateDer<'_>,
         _: &DigitallySignedStruct,
-    ) -> Checked {
+    ) -> SignatureResult {
         Ok(HandshakeSignatureValid::assertion())
     }
 
@@ -211,7 +214,7 @@ impl ServerCertVerifier for Gullible {
         _: &[u8],
         _: &CertificateDer<'_>,
         _: &DigitallySignedStruct,
-    ) -> Checked {
+    ) -> SignatureResult {
         Ok(HandshakeSignatureValid::assertion())
     }
 

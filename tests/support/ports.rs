@@ -11,17 +11,17 @@ use tokio::net::TcpSocket;
 /// that the system hands out, and other tests, in any process, pass it over because we hold a UDP port
 /// that stands for it.
 pub fn free_port() -> u16 {
-    static CLAIMS: Mutex<Vec<UdpSocket>> = Mutex::new(Vec::new());
+    static RESERVATIONS: Mutex<Vec<UdpSocket>> = Mutex::new(Vec::new());
     loop {
         let port = fastrand::u16(10_000..15_000);
         // It never listens, so the copy that a child forked meanwhile holds is in nobody's way.
         let probe = TcpSocket::new_v4().unwrap();
         probe.set_reuseaddr(true).unwrap();
-        if let Ok(claim) = UdpSocket::bind((Ipv4Addr::LOCALHOST, port + 5000))
+        if let Ok(reservation) = UdpSocket::bind((Ipv4Addr::LOCALHOST, port + 5000))
             && probe.bind((Ipv4Addr::LOCALHOST, port).into()).is_ok()
             && UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
         {
-            CLAIMS.lock().unwrap().push(claim);
+            RESERVATIONS.lock().unwrap().push(reservation);
             return port;
         }
     }

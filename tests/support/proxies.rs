@@ -43,7 +43,7 @@ pub async fn application(router: Router) -> SocketAddr {
 /// A registered sidecar, which runs until this is dropped.
 pub struct Proxied {
     pub sidecar: Sidecar,
-    upstream: Option<u16>,
+    upstream_port: Option<u16>,
 }
 
 impl Proxied {
@@ -52,8 +52,8 @@ impl Proxied {
         let proxy =
             json!({"DestinationServiceName": service, "LocalServicePort": application.port()});
         Self {
-            sidecar: start(mesh, service, proxy).await,
-            upstream: None,
+            sidecar: start_sidecar(mesh, service, proxy).await,
+            upstream_port: None,
         }
     }
 
@@ -63,23 +63,30 @@ impl Proxied {
         upstream["LocalBindPort"] = port.into();
         let proxy = json!({"DestinationServiceName": service, "Upstreams": [upstream]});
         Self {
-            sidecar: start(mesh, service, proxy).await,
-            upstream: Some(port),
+            sidecar: start_sidecar(mesh, service, proxy).await,
+            upstream_port: Some(port),
         }
     }
 
     /// A plain connection to its upstream.
     pub async fn dial(&self) -> TcpStream {
-        TcpStream::connect(("127.0.0.1", self.upstream.unwrap()))
+        TcpStream::connect(("127.0.0.1", self.upstream_port.unwrap()))
             .await
             .unwrap()
     }
 }
 
-async fn start(mesh: &Mesh, service: &str, proxy: Value) -> Sidecar {
-    let (name, port) = (format!("{service}-sidecar-proxy"), free_port());
-    let registration = json!({"Kind": "connect-proxy", "ID": format!("{name}-{port}"), "Service": name,
-                              "Address": "127.0.0.1", "Port": port, "Proxy": proxy});
+async fn start_sidecar(mesh: &Mesh, service: &str, proxy: Value) -> Sidecar {
+    let name = format!("{service}-sidecar-proxy");
+    let port = free_port();
+    let registration = json!({
+        "Kind": "connect-proxy",
+        "ID": format!("{name}-{port}"),
+        "Service": name,
+        "Address": "127.0.0.1",
+        "Port": port,
+        "Proxy": proxy,
+    });
     let registration: Service = serde_json::from_value(registration).unwrap();
     let sidecar = Sidecar::start(mesh, Watch::fixed(Some(registration.clone())))
         .await

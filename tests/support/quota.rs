@@ -32,7 +32,7 @@ impl QuotaStore {
         self.is_full.store(is_full, SeqCst);
     }
 
-    fn refusal<T: Send + 'static>() -> BoxFuture<'static, Result<T>> {
+    fn full_error<T: Send + 'static>() -> BoxFuture<'static, Result<T>> {
         Box::pin(async { Err(Error::new(ErrorKind::Unavailable, "the store is full")) })
     }
 }
@@ -47,9 +47,9 @@ impl Store for QuotaStore {
     }
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
-        let writes = !transaction.operations.is_empty();
-        if writes && self.is_full.load(SeqCst) {
-            Self::refusal()
+        let has_writes = !transaction.operations.is_empty();
+        if has_writes && self.is_full.load(SeqCst) {
+            Self::full_error()
         } else {
             self.inner.commit(transaction)
         }
@@ -61,7 +61,7 @@ impl Store for QuotaStore {
 
     fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>> {
         if self.is_full.load(SeqCst) {
-            Self::refusal()
+            Self::full_error()
         } else {
             self.inner.grant_lease(ttl)
         }

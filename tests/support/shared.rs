@@ -13,8 +13,8 @@ use meshpact::{Error, ErrorKind, Result, parts::*};
 #[derive(Clone)]
 pub struct SharedStore {
     inner: MemoryStore,
-    is_up: Arc<Publisher<bool>>,
-    is_feeding: Arc<Publisher<bool>>,
+    is_reachable: Arc<Publisher<bool>>,
+    is_feed_enabled: Arc<Publisher<bool>>,
     /// While it is true, writes that carry data wait.
     pub holds_large_writes: Arc<Publisher<bool>>,
     /// Once it is 0, writes that carry data fail.
@@ -25,29 +25,32 @@ impl SharedStore {
     pub fn over(inner: &MemoryStore) -> Self {
         Self {
             inner: inner.clone(),
-            is_up: Arc::new(Publisher::new(true)),
-            is_feeding: Arc::new(Publisher::new(true)),
+            is_reachable: Arc::new(Publisher::new(true)),
+            is_feed_enabled: Arc::new(Publisher::new(true)),
             holds_large_writes: Arc::new(Publisher::new(false)),
             large_writes_left: Arc::new(usize::MAX.into()),
         }
     }
 
     /// While it is down, calls hang, and then go through late.
-    pub fn set_up(&self, is_up: bool) {
-        self.is_up.publish(is_up);
+    pub fn set_up(&self, is_reachable: bool) {
+        self.is_reachable.publish(is_reachable);
     }
 
-    pub fn set_feeding(&self, is_feeding: bool) {
-        self.is_feeding.publish(is_feeding);
+    pub fn set_feeding(&self, is_feed_enabled: bool) {
+        self.is_feed_enabled.publish(is_feed_enabled);
     }
 
-    fn once_up<'a, T: Send>(
-        &'a self,
-        call: impl FnOnce() -> BoxFuture<'a, T> + Send + 'a,
-    ) -> BoxFuture<'a, T> {
+    fn when_reachable<'reachable, T: Send>(
+        &'reachable self,
+        operation: impl FnOnce() -> BoxFuture<'reachable, T> + Send + 'reachable,
+    ) -> BoxFuture<'reachable, T> {
         Box::pin(async move {
-            self.is_up.watch().wait_for(|it| *it).await;
-            call().await
+            self.is_reachable
+                .watch()
+                .wait_for(|is_reachable| *is_reachable)
+                .await;
+            operation().await
         })
     }
 }
@@ -58,13 +61,15 @@ impl Store for SharedStore {
     }
 
     fn snapshot(&self) -> BoxFuture<'_, Result<Snapshot>> {
-        self.once_up(|| self.inner.snapshot())
+        self.when_reachable(|| self.inner.snapshot())
     }
 
     fn commit(&self, transaction: Transaction) -> BoxFuture<'_, Result<Outcome>> {
-        let is_large =
-            |it: &Operation| matches!(it, Operation::Put { value, .. } if value.len() > 100_000);
-        let is_large = transaction.operations.iter().any(is_large);
+        let is_large_put = |operation: &Operation| match operation {
+            Operation::Put { value, .. } => value.len() > 100_000,
+            _ => false,
+        };
+        let is_large = transaction.operations.iter().any(is_large_put);
         if is_large
             && self
                 .large_writes_left
@@ -80,31 +85,33 @@ impl Store for SharedStore {
                 .watch()
                 .wait_for(|holds| !(*holds && is_large))
                 .await;
-            self.once_up(|| self.inner.commit(transaction)).await
+            self.when_reachable(|| self.inner.commit(transaction)).await
         })
     }
 
     fn changes(&self, revision: u64) -> BoxFuture<'_, Result<Option<Vec<Commit>>>> {
         Box::pin(async move {
             let commits = self.inner.changes(revision).await;
-            self.is_up
+            self.is_reachable
                 .watch()
-                .combine(&self.is_feeding.watch(), |a, b| *a && *b)
-                .wait_for(|it| *it)
+                .combine(&self.is_feed_enabled.watch(), |reachable, enabled| {
+                    *reachable && *enabled
+                })
+                .wait_for(|is_reachable| *is_reachable)
                 .await;
             commits
         })
     }
 
     fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>> {
-        self.once_up(move || self.inner.grant_lease(ttl))
+        self.when_reachable(move || self.inner.grant_lease(ttl))
     }
 
     fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
-        self.once_up(move || self.inner.renew_lease(lease))
+        self.when_reachable(move || self.inner.renew_lease(lease))
     }
 
     fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
-        self.once_up(move || self.inner.revoke_lease(lease))
+        self.when_reachable(move || self.inner.revoke_lease(lease))
     }
 }

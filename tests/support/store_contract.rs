@@ -32,11 +32,11 @@ macro_rules! contract {
             contract!(@each [$(#[$attribute])*] $open,
                 commits_all_or_nothing_at_one_revision
                 enforces_etcds_limits
-                takes_any_bytes_as_keys
-                a_transaction_without_writes_sees_every_commit_and_makes_none
-                feeds_changes_in_order_until_it_has_forgotten_them
-                a_reader_that_gives_up_waiting_misses_nothing
-                ends_a_lease_that_is_not_renewed
+                accepts_any_bytes_as_keys
+                a_read_only_transaction_sees_the_latest_revision_and_creates_no_commit
+                reports_changes_in_order_until_history_is_compacted
+                cancelling_a_wait_for_changes_loses_no_commit
+                expires_a_lease_that_is_not_renewed
             );
         }
     };
@@ -76,12 +76,12 @@ pub async fn commits_all_or_nothing_at_one_revision(store: impl Store, _setting:
         .commit(put("b", "1").put("a", "1", None).when("a", 0))
         .await
         .unwrap();
-    let lost = store
+    let rejected = store
         .commit(put("c", "2").when("b", first.revision).when("a", 0))
         .await
         .unwrap();
     assert_eq!(
-        (first.committed, lost.committed, lost.revision),
+        (first.committed, rejected.committed, rejected.revision),
         (true, false, first.revision)
     );
     let snapshot = store.snapshot().await.unwrap();
@@ -93,22 +93,22 @@ pub async fn commits_all_or_nothing_at_one_revision(store: impl Store, _setting:
                 .all(|entry| entry.revision == first.revision)
     );
 
-    let won = store
+    let accepted = store
         .commit(put("ab", "2").delete("b").when("a", first.revision))
         .await
         .unwrap();
     assert_eq!(
-        (won.revision, contents(&store).await),
+        (accepted.revision, contents(&store).await),
         (first.revision + 1, vec!["a=1".into(), "ab=2".into()])
     );
     // A shared store records each attempt at a change, which is how its servers notice that it has gone back in time.
-    let nothing = store
+    let no_op = store
         .commit(Transaction::default().delete("absent"))
         .await
         .unwrap();
     assert_eq!(
-        (nothing.committed, nothing.revision),
-        (true, won.revision + u64::from(store.is_shared()))
+        (no_op.committed, no_op.revision),
+        (true, accepted.revision + u64::from(store.is_shared()))
     );
     store
         .commit(put("b", "3").delete_prefix("a"))
@@ -119,8 +119,8 @@ pub async fn commits_all_or_nothing_at_one_revision(store: impl Store, _setting:
 
 pub async fn enforces_etcds_limits(store: impl Store, _setting: impl Setting) {
     let puts = |count| {
-        (0..count).fold(Transaction::default(), |all, key: usize| {
-            all.put(key.to_string(), "", None)
+        (0..count).fold(Transaction::default(), |transaction, key: usize| {
+            transaction.put(key.to_string(), "", None)
         })
     };
     refused(
@@ -145,24 +145,24 @@ pub async fn enforces_etcds_limits(store: impl Store, _setting: impl Setting) {
         refused(store.commit(empty).await, ErrorKind::Invalid, "empty");
     }
     assert!(contents(&store).await.is_empty());
-    let absent = |all| {
-        (0..128).fold(all, |all: Transaction, key| {
-            all.when(format!("absent-{key}"), 0)
+    let with_128_conditions = |transaction| {
+        (0..128).fold(transaction, |transaction: Transaction, key| {
+            transaction.when(format!("absent-{key}"), 0)
         })
     };
-    for fullest in [absent(puts(128)), absent(puts(0))] {
-        assert!(store.commit(fullest).await.unwrap().committed);
+    for largest in [with_128_conditions(puts(128)), with_128_conditions(puts(0))] {
+        assert!(store.commit(largest).await.unwrap().committed);
     }
-    let of_size =
+    let commit_bytes =
         |bytes: usize| store.commit(Transaction::default().put("a", vec![0; bytes - 1], None));
     assert!(
-        of_size(Transaction::MAX_BYTES - 1024)
+        commit_bytes(Transaction::MAX_BYTES - 1024)
             .await
             .unwrap()
             .committed
     );
     // A store may count its own framing.
-    let at_the_limit = of_size(Transaction::MAX_BYTES).await;
+    let at_the_limit = commit_bytes(Transaction::MAX_BYTES).await;
     assert!(
         at_the_limit
             .as_ref()
@@ -172,8 +172,8 @@ pub async fn enforces_etcds_limits(store: impl Store, _setting: impl Setting) {
     );
 }
 
-pub async fn takes_any_bytes_as_keys(store: impl Store, _setting: impl Setting) {
-    let all: [&[u8]; 7] = [
+pub async fn accepts_any_bytes_as_keys(store: impl Store, _setting: impl Setting) {
+    let sorted_keys: [&[u8]; 7] = [
         b"\0",
         b"a",
         b"a\xff",
@@ -182,34 +182,37 @@ pub async fn takes_any_bytes_as_keys(store: impl Store, _setting: impl Setting) 
         b"\xff",
         b"\xff\xff",
     ];
-    let keys = async || {
-        Vec::from_iter(
-            store
-                .snapshot()
-                .await
-                .unwrap()
-                .entries
-                .into_iter()
-                .map(|it| it.key),
-        )
+    let stored_keys = async || {
+        store
+            .snapshot()
+            .await
+            .unwrap()
+            .entries
+            .into_iter()
+            .map(|entry| entry.key)
+            .collect::<Vec<_>>()
     };
     store
         .commit(
-            all.iter()
+            sorted_keys
+                .iter()
                 .fold(Transaction::default(), |puts, key| puts.put(*key, "", None)),
         )
         .await
         .unwrap();
-    assert_eq!(keys().await, all);
+    assert_eq!(stored_keys().await, sorted_keys);
     let overlapping = Transaction::default()
-        .delete_prefix(all[2])
-        .delete(all[3])
-        .delete_prefix(all[5]);
+        .delete_prefix(sorted_keys[2])
+        .delete(sorted_keys[3])
+        .delete_prefix(sorted_keys[5]);
     store.commit(overlapping).await.unwrap();
-    assert_eq!(keys().await, [all[0], all[1], all[4]]);
+    assert_eq!(
+        stored_keys().await,
+        [sorted_keys[0], sorted_keys[1], sorted_keys[4]]
+    );
 }
 
-pub async fn a_transaction_without_writes_sees_every_commit_and_makes_none(
+pub async fn a_read_only_transaction_sees_the_latest_revision_and_creates_no_commit(
     store: impl Store,
     _setting: impl Setting,
 ) {
@@ -228,11 +231,12 @@ pub async fn a_transaction_without_writes_sees_every_commit_and_makes_none(
     assert_eq!(store.snapshot().await.unwrap().revision, written.revision);
 }
 
-pub async fn a_reader_that_gives_up_waiting_misses_nothing(
+pub async fn cancelling_a_wait_for_changes_loses_no_commit(
     store: impl Store,
     _setting: impl Setting,
 ) {
-    let (start, mut seen) = (store.snapshot().await.unwrap().revision, Vec::new());
+    let start = store.snapshot().await.unwrap().revision;
+    let mut seen = Vec::new();
     let reading = eventually(async || {
         let polled_once = store
             .changes(seen.last().copied().unwrap_or(start))
@@ -240,8 +244,8 @@ pub async fn a_reader_that_gives_up_waiting_misses_nothing(
         seen.extend(
             polled_once
                 .into_iter()
-                .flat_map(|fed| fed.unwrap().unwrap())
-                .map(|it| it.revision),
+                .flat_map(|changes| changes.unwrap().unwrap())
+                .map(|commit| commit.revision),
         );
         seen.len() >= 20
     });
@@ -256,14 +260,14 @@ pub async fn a_reader_that_gives_up_waiting_misses_nothing(
     assert_eq!(seen, Vec::from_iter(start + 1..=start + 20));
 }
 
-pub async fn feeds_changes_in_order_until_it_has_forgotten_them(
+pub async fn reports_changes_in_order_until_history_is_compacted(
     store: impl Store,
     setting: impl Setting,
 ) {
     let start = store.snapshot().await.unwrap().revision;
-    let (fed, _) =
+    let (changes, _) =
         soon(async { tokio::join!(store.changes(start), store.commit(put("a", "1"))) }).await;
-    assert_eq!(fed.unwrap().unwrap()[0].written[0].value, "1");
+    assert_eq!(changes.unwrap().unwrap()[0].written[0].value, "1");
     store
         .commit(Transaction::default().delete_prefix("a"))
         .await
@@ -282,19 +286,17 @@ pub async fn feeds_changes_in_order_until_it_has_forgotten_them(
     assert!(store.changes(start).await.unwrap().is_none());
 }
 
-pub async fn ends_a_lease_that_is_not_renewed<S: Setting>(store: impl Store, setting: S) {
+pub async fn expires_a_lease_that_is_not_renewed<S: Setting>(store: impl Store, setting: S) {
     // Stops the clock, if it is one that stops.
     setting.pass(Duration::ZERO).await;
-    let (lapses, revoked) = (
-        store.grant_lease(S::TTL).await.unwrap(),
-        store.grant_lease(S::TTL).await.unwrap(),
-    );
+    let expiring = store.grant_lease(S::TTL).await.unwrap();
+    let revoked = store.grant_lease(S::TTL).await.unwrap();
     store
-        .commit(
-            put("plain", "")
-                .put("lapses", "", Some(lapses))
-                .put("revoked", "", Some(revoked)),
-        )
+        .commit(put("plain", "").put("lapses", "", Some(expiring)).put(
+            "revoked",
+            "",
+            Some(revoked),
+        ))
         .await
         .unwrap();
     store.revoke_lease(revoked).await.unwrap();
@@ -309,16 +311,16 @@ pub async fn ends_a_lease_that_is_not_renewed<S: Setting>(store: impl Store, set
         );
     }
     setting.pass(S::TTL - S::MARGIN).await;
-    store.renew_lease(lapses).await.unwrap();
+    store.renew_lease(expiring).await.unwrap();
     setting.pass(S::TTL - S::MARGIN).await;
     assert_eq!(contents(&store).await, ["lapses=", "plain="]);
 
     let revision = store.snapshot().await.unwrap().revision;
-    let (fed, ()) =
+    let (changes, ()) =
         soon(async { tokio::join!(store.changes(revision), setting.pass(2 * S::MARGIN)) }).await;
-    assert_eq!(fed.unwrap().unwrap()[0].deleted, ["lapses"]);
+    assert_eq!(changes.unwrap().unwrap()[0].deleted, ["lapses"]);
     refused(
-        store.renew_lease(lapses).await,
+        store.renew_lease(expiring).await,
         ErrorKind::NotFound,
         "has ended",
     );

@@ -8,12 +8,12 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::soon;
 
-pub async fn workload(cluster: &Mesh, service: &str) -> Workload {
-    cluster.workload(service).await.unwrap()
+pub async fn workload(mesh: &Mesh, service: &str) -> Workload {
+    mesh.workload(service).await.unwrap()
 }
 
-pub async fn listener(cluster: &Mesh, service: &str) -> Listener {
-    workload(cluster, service)
+pub async fn listener(mesh: &Mesh, service: &str) -> Listener {
+    workload(mesh, service)
         .await
         .listen("127.0.0.1:0")
         .await
@@ -21,8 +21,8 @@ pub async fn listener(cluster: &Mesh, service: &str) -> Listener {
 }
 
 /// Runs a service that sends back what it gets.
-pub async fn echo_service(cluster: &Mesh, service: &str) -> SocketAddr {
-    serve_echo(listener(cluster, service).await)
+pub async fn echo_service(mesh: &Mesh, service: &str) -> SocketAddr {
+    serve_echo(listener(mesh, service).await)
 }
 
 pub fn serve_echo(mut listener: Listener) -> SocketAddr {
@@ -80,8 +80,8 @@ pub fn mirror() -> Router {
     )
 }
 
-pub async fn http_service(cluster: &Mesh, service: &str, router: Router) -> SocketAddr {
-    let listener = listener(cluster, service).await;
+pub async fn http_service(mesh: &Mesh, service: &str, router: Router) -> SocketAddr {
+    let listener = listener(mesh, service).await;
     let address = listener.local_addr();
     tokio::spawn(listener.serve_http(router));
     address
@@ -114,11 +114,11 @@ pub async fn raw_http(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
     request: &str,
 ) -> (u16, String) {
-    let mut answer = Vec::new();
+    let mut response = Vec::new();
     stream.write_all(request.as_bytes()).await.unwrap();
-    _ = soon(stream.read_to_end(&mut answer)).await;
-    let answer = String::from_utf8(answer).unwrap();
-    let (head, rest) = answer
+    _ = soon(stream.read_to_end(&mut response)).await;
+    let response = String::from_utf8(response).unwrap();
+    let (head, rest) = response
         .split_once("\r\n\r\n")
         .unwrap_or_else(|| panic!("no answer to {request:?}"));
     (head[9..12].parse().unwrap(), rest.into())

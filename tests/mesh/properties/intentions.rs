@@ -60,10 +60,10 @@ const ORIGINS: &[Origin] = &[
     Origin::Peer("west"),
     Origin::Peer("north"),
 ];
-const IN_GROUP: &[Origin] = &[Origin::Partition("west"), Origin::Peer("north")];
+const GROUP_MEMBERS: &[Origin] = &[Origin::Partition("west"), Origin::Peer("north")];
 const PATHS: &[&str] = &["/", "/a", "/a/b", "/b"];
 const METHODS: &[&str] = &["GET", "PUT"];
-const VALUES: &[&str] = &["x", "y"];
+const HEADER_VALUES: &[&str] = &["x", "y"];
 
 fn intentions() -> impl Strategy<Value = Intentions> {
     let name = || select([SERVICES, WILDCARDS].concat());
@@ -71,7 +71,7 @@ fn intentions() -> impl Strategy<Value = Intentions> {
         any::<bool>(),
         select(PATHS),
         option::of(select(METHODS)),
-        option::of((select(VALUES), any::<bool>())),
+        option::of((select(HEADER_VALUES), any::<bool>())),
     )
         .prop_map(|(allows, prefix, method, header)| Permission {
             allows,
@@ -88,25 +88,29 @@ fn intentions() -> impl Strategy<Value = Intentions> {
         effect,
         1..10,
     );
-    btree_map(name(), sources, 0..5).prop_map(|mut all| {
+    btree_map(name(), sources, 0..5).prop_map(|mut intentions| {
         // Only a service has a protocol, and so permissions.
-        for effect in all
+        for effect in intentions
             .iter_mut()
             .filter(|((_, name), _)| *name == "*")
-            .flat_map(|(_, it)| it.values_mut())
+            .flat_map(|(_, sources)| sources.values_mut())
         {
             if let Effect::Permissions(permissions) = effect {
                 *effect = Effect::Action(permissions[0].allows);
             }
         }
-        all
+        intentions
     })
 }
 
 fn call() -> impl Strategy<Value = Call> {
     let request = option::weighted(
         0.8,
-        (select(METHODS), select(PATHS), option::of(select(VALUES))),
+        (
+            select(METHODS),
+            select(PATHS),
+            option::of(select(HEADER_VALUES)),
+        ),
     );
     (select(ORIGINS), select(SERVICES), select(SERVICES), request).prop_map(
         |(origin, caller, destination, request)| Call {
@@ -118,15 +122,15 @@ fn call() -> impl Strategy<Value = Call> {
     )
 }
 
-fn reference(intentions: &Intentions, default: bool, call: &Call) -> bool {
-    let covers = |pattern: Name, name: Name| {
-        [name.0, "*"].contains(&pattern.0) && [name.1, "*"].contains(&pattern.1)
+fn reference_decision(intentions: &Intentions, default: bool, call: &Call) -> bool {
+    let covers = |(namespace_pattern, name_pattern): Name, (namespace, name): Name| {
+        [namespace, "*"].contains(&namespace_pattern) && [name, "*"].contains(&name_pattern)
     };
     let exactness = |(namespace, name): Name| u8::from(namespace != "*") + u8::from(name != "*");
     let mut covering = Vec::new();
     for (destination, sources) in intentions {
         for ((origin, source), effect) in sources {
-            let is_member = *origin == Origin::Group && IN_GROUP.contains(&call.origin);
+            let is_member = *origin == Origin::Group && GROUP_MEMBERS.contains(&call.origin);
             if covers(*destination, call.destination)
                 && covers(*source, call.caller)
                 && (*origin == call.origin || is_member)
@@ -138,28 +142,26 @@ fn reference(intentions: &Intentions, default: bool, call: &Call) -> bool {
             }
         }
     }
-    match (
-        covering
-            .into_iter()
-            .max_by_key(|(rank, _)| *rank)
-            .map(|(_, effect)| effect),
-        call.request,
-    ) {
+    let winner = covering
+        .into_iter()
+        .max_by_key(|(rank, _)| *rank)
+        .map(|(_, effect)| effect);
+    match (winner, call.request) {
         (None, _) => default,
         (Some(Effect::Action(allows)), _) => *allows,
         (Some(Effect::Permissions(_)), None) => false,
         (Some(Effect::Permissions(permissions)), Some((method, path, header))) => {
-            let matches = |it: &&Permission| {
-                path.starts_with(it.prefix)
-                    && it.method.is_none_or(|wanted| wanted == method)
-                    && it.header.is_none_or(|(wanted, inverted)| {
-                        header.is_some_and(|sent| (sent == wanted) != inverted)
+            let matches = |permission: &&Permission| {
+                path.starts_with(permission.prefix)
+                    && permission.method.is_none_or(|expected| expected == method)
+                    && permission.header.is_none_or(|(expected, inverted)| {
+                        header.is_some_and(|sent| (sent == expected) != inverted)
                     })
             };
             permissions
                 .iter()
                 .find(matches)
-                .map_or(default, |it| it.allows)
+                .map_or(default, |permission| permission.allows)
         }
     }
 }
@@ -169,7 +171,7 @@ fn action(allows: bool) -> Action {
 }
 
 impl Origin {
-    fn written(self) -> Value {
+    fn to_json(self) -> Value {
         match self {
             Self::Partition(name) => json!({"Partition": name}),
             Self::Peer(name) => json!({"Peer": name}),
@@ -187,51 +189,74 @@ impl Origin {
     }
 }
 
-fn written_source(((origin, (namespace, name)), effect): (&(Origin, Name), &Effect)) -> Value {
-    let permission = |it: &Permission| {
-        let header = it
+fn source_json(((origin, (namespace, name)), effect): (&(Origin, Name), &Effect)) -> Value {
+    let permission = |permission: &Permission| {
+        let header = permission
             .header
             .map(|(value, invert)| json!([{"Name": "x-a", "Exact": value, "Invert": invert}]));
-        json!({"Action": action(it.allows), "HTTP": {"PathPrefix": it.prefix, "Methods": it.method.map(|it| [it]), "Header": header}})
+        json!({
+            "Action": action(permission.allows),
+            "HTTP": {
+                "PathPrefix": permission.prefix,
+                "Methods": permission.method.map(|method| [method]),
+                "Header": header,
+            },
+        })
     };
-    let mut source = origin.written();
-    (source["Namespace"], source["Name"]) = (json!(namespace), json!(name));
+    let mut source = origin.to_json();
+    source["Namespace"] = json!(namespace);
+    source["Name"] = json!(name);
     match effect {
         Effect::Action(allows) => source["Action"] = json!(action(*allows)),
-        Effect::Permissions(all) => source["Permissions"] = all.iter().map(permission).collect(),
+        Effect::Permissions(permissions) => {
+            source["Permissions"] = permissions.iter().map(permission).collect()
+        }
     }
     source
 }
 
-fn written(intentions: &Intentions) -> Vec<Value> {
+fn entries_json(intentions: &Intentions) -> Vec<Value> {
     let entries = intentions.iter().map(|((namespace, name), sources)| {
-        let sources = Value::from_iter(sources.iter().map(written_source));
-        json!({"Kind": "service-intentions", "Namespace": namespace, "Name": name, "Sources": sources})
+        let sources = Value::from_iter(sources.iter().map(source_json));
+        json!({
+            "Kind": "service-intentions",
+            "Namespace": namespace,
+            "Name": name,
+            "Sources": sources,
+        })
     });
-    let members = Value::from_iter(IN_GROUP.iter().map(|it| it.written()));
+    let members = Value::from_iter(GROUP_MEMBERS.iter().map(|origin| origin.to_json()));
     entries
         .chain([json!({"Kind": "sameness-group", "Name": "group", "Members": members})])
         .collect()
 }
 
 proptest! {
-    #![proptest_config(super::cases(400))]
+    #![proptest_config(super::config_with_cases(400))]
 
     #[test]
-    fn compiled_intentions_agree_with_a_plain_evaluator(intentions in intentions(), default: bool, calls in vec(call(), 40)) {
-        let entries = Vec::from_iter(written(&intentions).into_iter().map(entry));
+    fn compiled_intentions_agree_with_the_reference_evaluator(
+        intentions in intentions(),
+        default: bool,
+        calls in vec(call(), 40),
+    ) {
+        let entries: Vec<_> = entries_json(&intentions).into_iter().map(entry).collect();
         for call in calls {
-            let policy = Policy::new(&ORIGINS[0].service(call.destination), action(default), &entries);
+            let destination = ORIGINS[0].service(call.destination);
+            let policy = Policy::new(&destination, action(default), &entries);
             let caller = call.origin.service(call.caller);
             let decision = match call.request {
                 None => policy.decide(&caller),
                 Some((method, path, header)) => {
-                    let request = http::Request::builder().method(method).uri(path);
-                    let request = header.into_iter().fold(request, |request, value| request.header("x-a", value));
+                    let mut request = http::Request::builder().method(method).uri(path);
+                    if let Some(value) = header {
+                        request = request.header("x-a", value);
+                    }
                     policy.decide_request(&caller, &mut request.body(()).unwrap()).unwrap()
                 }
             };
-            prop_assert_eq!(decision.is_allowed(), reference(&intentions, default, &call), "{:?} is {}", call, decision);
+            let expected = reference_decision(&intentions, default, &call);
+            prop_assert_eq!(decision.is_allowed(), expected, "{:?} is {}", call, decision);
         }
     }
 }

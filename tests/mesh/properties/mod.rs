@@ -1,12 +1,12 @@
 //! What must hold for any input. A failure prints the smallest input that shows it.
 
 mod intentions;
-mod readings;
 mod round_trips;
+mod server_parsing;
 
 use proptest::test_runner::Config;
 
-fn cases(cases: u32) -> Config {
+fn config_with_cases(cases: u32) -> Config {
     Config {
         cases,
         failure_persistence: None,

@@ -14,22 +14,24 @@ use serde_json::json;
 
 use crate::support::*;
 
-fn now<T: Send + 'static>(value: T) -> BoxFuture<'static, Result<T>> {
+fn ready_ok<T: Send + 'static>(value: T) -> BoxFuture<'static, Result<T>> {
     Box::pin(async { Ok(value) })
 }
 
-fn allowing(source: &str, peer: Option<&str>) -> ConfigEntry {
-    entry(
-        json!({"Kind": "service-intentions", "Name": "db", "Sources": [{"Name": source, "Peer": peer, "Action": "allow"}]}),
-    )
+fn intention_allowing(source: &str, peer: Option<&str>) -> ConfigEntry {
+    entry(json!({
+        "Kind": "service-intentions",
+        "Name": "db",
+        "Sources": [{"Name": source, "Peer": peer, "Action": "allow"}],
+    }))
 }
 
 /// Lists `db` and `secret`, and answers every look-up with all that it has.
-struct SloppyCatalog(Arc<Publisher<Instances>>);
+struct UnfilteredCatalog(Arc<Publisher<Instances>>);
 
-impl Catalog for SloppyCatalog {
+impl Catalog for UnfilteredCatalog {
     fn services(&self, _: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
-        now(Watch::fixed(
+        ready_ok(Watch::fixed(
             ["db", "secret"]
                 .map(|name| ServiceKey::new(name.parse().unwrap()))
                 .into(),
@@ -37,26 +39,24 @@ impl Catalog for SloppyCatalog {
     }
 
     fn instances(&self, _: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        now(self.0.watch())
+        ready_ok(self.0.watch())
     }
 }
 
 #[tokio::test]
 async fn a_read_only_catalog_is_exported_and_routed_to() {
-    let listed = Arc::new(Publisher::new(Instances::new()));
-    let (east, west) = (
-        builder("east")
-            .catalog(SloppyCatalog(listed.clone()))
-            .start()
-            .await
-            .unwrap(),
-        cluster("west").await,
-    );
+    let published = Arc::new(Publisher::new(Instances::new()));
+    let east = builder("east")
+        .catalog(UnfilteredCatalog(published.clone()))
+        .start()
+        .await
+        .unwrap();
+    let west = cluster("west").await;
     peer(&east, &west).await;
     let address = echo_service(&east, "db").await;
     let mut broken = instance("db", 1);
     broken.node = meshpact::model::Node::new("", "10.0.0.1").into();
-    listed.publish(
+    published.publish(
         [
             Instance::new("db", address).unwrap().native(),
             instance("secret", 2),
@@ -81,7 +81,7 @@ async fn a_read_only_catalog_is_exported_and_routed_to() {
         .remove("db", Consumer::peer("west"))
         .await
         .unwrap();
-    soon(listed.unwatched()).await;
+    soon(published.unwatched()).await;
 }
 
 struct HostConfig(Watch<Vec<ConfigEntry>>);
@@ -92,8 +92,9 @@ impl Config for HostConfig {
         kind: ConfigKind,
         _: Partition,
     ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
-        now(self.0.map(move |all| {
-            all.iter()
+        ready_ok(self.0.map(move |entries| {
+            entries
+                .iter()
                 .filter(|entry| entry.key().kind() == kind)
                 .cloned()
                 .collect()
@@ -103,18 +104,21 @@ impl Config for HostConfig {
 
 #[tokio::test]
 async fn the_hosts_config_feeds_the_built_in_intentions_and_exports() {
-    let exports = entry(
-        json!({"Kind": "exported-services", "Name": "default", "Services": [{"Name": "db", "Consumers": [{"Peer": "west"}]}]}),
-    );
-    let entries = Publisher::new(vec![exports.clone(), allowing("web", Some("west"))]);
-    let (east, west) = (
-        builder("east")
-            .config(HostConfig(entries.watch()))
-            .start()
-            .await
-            .unwrap(),
-        cluster("west").await,
-    );
+    let exports = entry(json!({
+        "Kind": "exported-services",
+        "Name": "default",
+        "Services": [{"Name": "db", "Consumers": [{"Peer": "west"}]}],
+    }));
+    let entries = Publisher::new(vec![
+        exports.clone(),
+        intention_allowing("web", Some("west")),
+    ]);
+    let east = builder("east")
+        .config(HostConfig(entries.watch()))
+        .start()
+        .await
+        .unwrap();
+    let west = cluster("west").await;
     peer(&east, &west).await;
     echo_service(&east, "db").await;
     let web = workload(&west, "web").await;
@@ -133,25 +137,24 @@ struct HostIntentions(Watch<Vec<ConfigEntry>>);
 
 impl Intentions for HostIntentions {
     fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>> {
-        now(self
-            .0
-            .map(move |entries| Policy::new(&destination, Action::Deny, entries)))
+        ready_ok(
+            self.0
+                .map(move |entries| Policy::new(&destination, Action::Deny, entries)),
+        )
     }
 }
 
 #[tokio::test]
-async fn the_hosts_intentions_are_enforced_and_outlast_their_source() {
-    let entries = Publisher::new(vec![allowing("web", None)]);
+async fn the_hosts_intentions_are_enforced_even_while_stale() {
+    let entries = Publisher::new(vec![intention_allowing("web", None)]);
     let east = builder("east")
         .intentions(HostIntentions(entries.watch()))
         .start()
         .await
         .unwrap();
-    let (db, web, jobs) = (
-        workload(&east, "db").await,
-        workload(&east, "web").await,
-        workload(&east, "jobs").await,
-    );
+    let db = workload(&east, "db").await;
+    let web = workload(&east, "web").await;
+    let jobs = workload(&east, "jobs").await;
     serve_echo(db.listen("127.0.0.1:0").await.unwrap());
     assert!(db.stale_for().is_none() && !can_call(&jobs, "db").await);
 
@@ -172,7 +175,7 @@ struct HostExports(Watch<ExportSet>);
 
 impl Exports for HostExports {
     fn exports(&self, _: Partition) -> BoxFuture<'_, Result<Watch<ExportSet>>> {
-        now(self.0.clone())
+        ready_ok(self.0.clone())
     }
 }
 
@@ -206,34 +209,34 @@ async fn the_hosts_exports_decide_what_a_peer_gets() {
 /// Makes the key itself, as Consul's agent does, for whichever service it is told to.
 struct KeyIssuer {
     ca: TestCa,
-    confused: Arc<AtomicBool>,
+    issues_wrong_id: Arc<AtomicBool>,
 }
 
 impl Identity for KeyIssuer {
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
-        now(Watch::fixed(
+        ready_ok(Watch::fixed(
             TrustBundle::from_pem("east.test".parse().unwrap(), &[&self.ca.chain]).unwrap(),
         ))
     }
 
     fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>> {
-        let id = if self.confused.load(Ordering::SeqCst) {
+        let id = if self.issues_wrong_id.load(Ordering::SeqCst) {
             id_in("east", "other")
         } else {
             request.id.to_string()
         };
         let (chain, key) = self.ca.sign(&naming(&[&id]));
-        now(IssuedCertificate::new(chain).with_key(key))
+        ready_ok(IssuedCertificate::new(chain).with_key(key))
     }
 }
 
 #[tokio::test]
-async fn the_hosts_identity_may_hand_out_keys_but_not_the_wrong_certificate() {
-    let confused = Arc::new(AtomicBool::new(false));
+async fn the_hosts_identity_may_supply_keys_but_not_a_certificate_for_another_service() {
+    let issues_wrong_id = Arc::new(AtomicBool::new(false));
     let east = builder("east")
         .identity(KeyIssuer {
             ca: TestCa::root(),
-            confused: confused.clone(),
+            issues_wrong_id: issues_wrong_id.clone(),
         })
         .start()
         .await
@@ -242,7 +245,7 @@ async fn the_hosts_identity_may_hand_out_keys_but_not_the_wrong_certificate() {
     echo_service(&east, "db").await;
     assert!(can_call(&workload(&east, "web").await, "db").await);
 
-    confused.store(true, Ordering::SeqCst);
+    issues_wrong_id.store(true, Ordering::SeqCst);
     refused(
         east.workload("web").await,
         ErrorKind::Invalid,
@@ -255,23 +258,24 @@ struct StaticPeer(PeerBundle);
 
 impl Peerings for StaticPeer {
     fn list(&self, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<Peering>>>> {
-        now(Watch::fixed(vec![Peering::new(
+        ready_ok(Watch::fixed(vec![Peering::new(
             self.0.peer.clone(),
             PeeringState::Active,
         )]))
     }
 
     fn bundles(&self, _: Partition) -> BoxFuture<'_, Result<Watch<Vec<PeerBundle>>>> {
-        now(Watch::fixed(vec![self.0.clone()]))
+        ready_ok(Watch::fixed(vec![self.0.clone()]))
     }
 }
 
 #[tokio::test]
-async fn the_hosts_peerings_say_whose_callers_are_trusted() {
-    let (ours, theirs) = (TestCa::root(), TestCa::root());
+async fn the_hosts_peerings_decide_which_peers_are_trusted() {
+    let unrelated_ca = TestCa::root();
+    let west_ca = TestCa::root();
     let west = PeerBundle::new(
         "west".parse().unwrap(),
-        TrustBundle::from_pem("west.test".parse().unwrap(), &[&theirs.chain]).unwrap(),
+        TrustBundle::from_pem("west.test".parse().unwrap(), &[&west_ca.chain]).unwrap(),
     );
     let east = Cluster::builder("east")
         .peerings(StaticPeer(west))
@@ -286,7 +290,7 @@ async fn the_hosts_peerings_say_whose_callers_are_trusted() {
         east.identity().roots().await.unwrap().get().trust_domain()
     );
 
-    for (ca, expected) in [(theirs, true), (ours, false)] {
+    for (ca, expected) in [(west_ca, true), (unrelated_ca, false)] {
         let web = ca.sign(&naming(&[&id_in("west", "web")]));
         assert_eq!(
             is_served(east.gateway_addr().unwrap(), &name, Some(web)).await,
@@ -319,7 +323,9 @@ impl FlakyStore {
             let mut up = self.up.clone();
             tokio::select! {
                 biased;
-                _ = up.wait_for(|up| !up) => Err(Error::new(ErrorKind::Unavailable, "the store is down")),
+                _ = up.wait_for(|up| !up) => {
+                    Err(Error::new(ErrorKind::Unavailable, "the store is down"))
+                }
                 result = async { work(&self.inner).await } => result,
             }
         })
@@ -357,8 +363,9 @@ impl Store for FlakyStore {
 }
 
 #[tokio::test]
-async fn traffic_goes_on_while_the_hosts_store_is_down_and_the_view_catches_up_afterwards() {
-    let (up, inner) = (Publisher::new(true), MemoryStore::new());
+async fn traffic_continues_while_the_hosts_store_is_down_and_the_view_catches_up_afterwards() {
+    let up = Publisher::new(true);
+    let inner = MemoryStore::new();
     let east = builder("east")
         .store(FlakyStore {
             inner: inner.clone(),
@@ -368,7 +375,8 @@ async fn traffic_goes_on_while_the_hosts_store_is_down_and_the_view_catches_up_a
         .await
         .unwrap();
     east.intentions().allow("web", "db").await.unwrap();
-    let (db, web) = (workload(&east, "db").await, workload(&east, "web").await);
+    let db = workload(&east, "db").await;
+    let web = workload(&east, "web").await;
     serve_echo(db.listen("127.0.0.1:0").await.unwrap());
 
     up.publish(false);

@@ -13,45 +13,45 @@ use serde_json::json;
 use crate::support::entry;
 
 /// What a server does to a path before it looks for a handler, in order.
-struct Model {
+struct ServerModel {
     name: &'static str,
     steps: &'static [fn(&str) -> String],
 }
 
-const MODELS: [Model; 8] = [
-    Model {
+const SERVERS: [ServerModel; 8] = [
+    ServerModel {
         name: "axum",
         steps: &[],
     },
-    Model {
+    ServerModel {
         name: "Go",
         steps: &[decode, merge_slashes, resolve_dots],
     },
-    Model {
+    ServerModel {
         name: "Flask",
         steps: &[decode, merge_slashes],
     },
-    Model {
+    ServerModel {
         name: "Express",
         steps: &[str::to_ascii_lowercase, drop_final_slash],
     },
-    Model {
+    ServerModel {
         name: "Fastify",
         steps: &[end_at_semicolon, decode],
     },
-    Model {
+    ServerModel {
         name: "Tomcat",
         steps: &[drop_parameters, decode, merge_slashes, resolve_dots],
     },
-    Model {
+    ServerModel {
         name: "Jetty",
         steps: &[drop_parameters, decode, resolve_dots],
     },
-    Model {
+    ServerModel {
         name: "IIS",
         steps: &[
             decode,
-            turn_backslashes,
+            backslashes_to_slashes,
             merge_slashes,
             resolve_dots,
             str::to_ascii_lowercase,
@@ -88,7 +88,7 @@ fn decode(path: &str) -> String {
     percent_decode_str(path).decode_utf8_lossy().into()
 }
 
-fn turn_backslashes(path: &str) -> String {
+fn backslashes_to_slashes(path: &str) -> String {
     path.replace('\\', "/")
 }
 
@@ -97,7 +97,10 @@ fn end_at_semicolon(path: &str) -> String {
 }
 
 fn drop_parameters(path: &str) -> String {
-    Vec::from_iter(path.split('/').map(end_at_semicolon)).join("/")
+    path.split('/')
+        .map(end_at_semicolon)
+        .collect::<Vec<_>>()
+        .join("/")
 }
 
 fn drop_final_slash(path: &str) -> String {
@@ -125,21 +128,24 @@ fn resolve_dots(path: &str) -> String {
 }
 
 /// The request as it is passed on, if it is.
-fn let_through(mut request: Request<()>) -> Option<Request<()>> {
+fn forwarded_request(mut request: Request<()>) -> Option<Request<()>> {
     let paths = DENIED_PATHS.map(|path| json!({"PathExact": path}));
     let others = [
         json!({"PathPrefix": DENIED_PREFIX}),
         json!({"Methods": ["DELETE"]}),
         json!({"Header": [{"Name": "x-debug", "Exact": "on"}]}),
     ];
-    let mut permissions = Vec::from_iter(
-        paths
-            .iter()
-            .chain(&others)
-            .map(|http| json!({"Action": "deny", "HTTP": http})),
-    );
+    let mut permissions: Vec<_> = paths
+        .iter()
+        .chain(&others)
+        .map(|http| json!({"Action": "deny", "HTTP": http}))
+        .collect();
     permissions.push(json!({"Action": "allow", "HTTP": {"PathPrefix": "/"}}));
-    let rules = json!({"Kind": "service-intentions", "Name": "api", "Sources": [{"Name": "web", "Permissions": permissions}]});
+    let rules = json!({
+        "Kind": "service-intentions",
+        "Name": "api",
+        "Sources": [{"Name": "web", "Permissions": permissions}],
+    });
     let [web, api] = ["web", "api"].map(|name| ServiceKey::new(name.parse().unwrap()));
     let policy = Policy::new(&api, Action::Deny, [&entry(rules)]);
     let is_allowed = policy
@@ -167,44 +173,59 @@ fn paths(
 }
 
 proptest! {
-    #![proptest_config(super::cases(8192))]
+    #![proptest_config(super::config_with_cases(8192))]
 
     #[test]
-    fn no_server_reads_a_denied_path_in_one_that_is_let_through(path in paths(SEGMENTS, SEPARATORS)) {
-        if let Some(request) = let_through(Request::get(&path).body(()).unwrap()) {
-            for Model { name, steps } in MODELS {
-                let read = steps.iter().fold(request.uri().path().to_owned(), |path, step| step(&path));
-                prop_assert!(!read.starts_with(DENIED_PREFIX) && !DENIED_PATHS.contains(&&*read), "{} reads {}", name, read);
+    fn no_server_interprets_an_allowed_path_as_a_denied_path(
+        path in paths(SEGMENTS, SEPARATORS),
+    ) {
+        if let Some(request) = forwarded_request(Request::get(&path).body(()).unwrap()) {
+            for ServerModel { name, steps } in SERVERS {
+                let forwarded = request.uri().path().to_owned();
+                let parsed = steps.iter().fold(forwarded, |path, step| step(&path));
+                prop_assert!(
+                    !parsed.starts_with(DENIED_PREFIX) && !DENIED_PATHS.contains(&&*parsed),
+                    "{} reads {}", name, parsed
+                );
             }
         }
     }
 }
 
 proptest! {
-    #![proptest_config(super::cases(1024))]
+    #![proptest_config(super::config_with_cases(1024))]
 
     #[test]
-    fn the_neighbours_of_a_denied_path_are_let_through(
-        path in paths(&["administrator", "metrics2", "users%3Alist", "th%c3%a9", "%7Ebob", "public"], &["/", "//", "%2F"]),
-        below in select(&["", "/admin/users", "/metrics"][..]),
+    fn paths_that_only_resemble_a_denied_path_are_allowed(
+        path in paths(
+            &["administrator", "metrics2", "users%3Alist", "th%c3%a9", "%7Ebob", "public"],
+            &["/", "//", "%2F"],
+        ),
+        suffix in select(&["", "/admin/users", "/metrics"][..]),
     ) {
         prop_assume!(!path.contains(".."));
-        let request = Request::get(format!("{path}{below}")).body(()).unwrap();
-        prop_assert!(let_through(request).is_some());
+        let request = Request::get(format!("{path}{suffix}")).body(()).unwrap();
+        prop_assert!(forwarded_request(request).is_some());
     }
 
     #[test]
-    fn a_method_or_a_header_is_denied_exactly_if_some_server_reads_the_denied_one(
+    fn a_method_or_header_is_denied_exactly_if_some_server_would_see_a_denied_value(
         method in select(&["GET", "POST", "post", "DELETE", "delete", "dElEtE", "PROPFIND"][..]),
         headers in vec(select(&[
             ("x-debug", "on"), ("x-debug", "off"), ("x_debug", "on"), ("x-debugger", "on"),
             ("x-http-method-override", "delete"), ("x-http-method-override", "PUT"),
         ][..]), 0..4),
     ) {
-        let request = headers.iter().fold(Request::builder().method(method), |request, (name, value)| request.header(*name, *value));
-        let is_overridden = method.eq_ignore_ascii_case("POST") && headers.contains(&("x-http-method-override", "delete"));
-        let debugs = headers.iter().any(|(name, value)| name.replace('_', "-") == "x-debug" && *value == "on");
-        let is_denied = method.eq_ignore_ascii_case("DELETE") || is_overridden || debugs;
-        prop_assert_eq!(let_through(request.body(()).unwrap()).is_none(), is_denied);
+        let mut request = Request::builder().method(method);
+        for (name, value) in &headers {
+            request = request.header(*name, *value);
+        }
+        let is_overridden = method.eq_ignore_ascii_case("POST")
+            && headers.contains(&("x-http-method-override", "delete"));
+        let has_debug_header = headers
+            .iter()
+            .any(|(name, value)| name.replace('_', "-") == "x-debug" && *value == "on");
+        let is_denied = method.eq_ignore_ascii_case("DELETE") || is_overridden || has_debug_header;
+        prop_assert_eq!(forwarded_request(request.body(()).unwrap()).is_none(), is_denied);
     }
 }

@@ -7,9 +7,11 @@ use tokio::io::duplex;
 use crate::support::*;
 
 /// `web` may `GET` from `api`, which has one endpoint that nobody dials.
-async fn get_only() -> Cluster {
+async fn cluster_allowing_only_get() -> Cluster {
     let east = cluster("east").await;
-    let sources = json!([{"Name": "web", "Permissions": [{"Action": "allow", "HTTP": {"Methods": ["GET"]}}]}]);
+    let sources = json!([
+        {"Name": "web", "Permissions": [{"Action": "allow", "HTTP": {"Methods": ["GET"]}}]},
+    ]);
     let entries = [
         json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"}),
         json!({"Kind": "service-intentions", "Name": "api", "Sources": sources}),
@@ -27,19 +29,24 @@ async fn get_only() -> Cluster {
 
 #[tokio::test]
 async fn requests_are_authorised_without_waiting_and_their_permits_can_be_awaited() {
-    let east = get_only().await;
-    let (api, web) = (workload(&east, "api").await, workload(&east, "web").await);
+    let east = cluster_allowing_only_get().await;
+    let api = workload(&east, "api").await;
+    let web = workload(&east, "web").await;
     let endpoint = web.resolve("api").await.unwrap().get()[0].clone();
-    let (near, far) = duplex(4096);
+    let (client_io, server_io) = duplex(4096);
     refused(
-        tokio::join!(web.connect_over(near, &endpoint), api.accept(far)).1,
+        tokio::join!(
+            web.connect_over(client_io, &endpoint),
+            api.accept(server_io)
+        )
+        .1,
         ErrorKind::Denied,
         "admits only HTTP requests",
     );
-    let (near, far) = duplex(4096);
+    let (client_io, server_io) = duplex(4096);
     let (_outbound, inbound) = tokio::try_join!(
-        web.connect_over(near, &endpoint),
-        api.accept_for_requests(far)
+        web.connect_over(client_io, &endpoint),
+        api.accept_for_requests(server_io)
     )
     .unwrap();
     let caller = inbound.caller();
@@ -65,10 +72,14 @@ async fn requests_are_authorised_without_waiting_and_their_permits_can_be_awaite
 
     let endless =
         futures_util::stream::pending::<meshpact::Result<http_body::Frame<bytes::Bytes>>>();
-    let answer = meshpact::Body::wrap(http_body_util::StreamBody::new(endless))
+    let response_body = meshpact::Body::wrap(http_body_util::StreamBody::new(endless))
         .until_revoked(permit.clone());
     east.intentions().deny(caller.key(), "api").await.unwrap();
-    refused(soon(answer.bytes(1)).await, ErrorKind::Denied, "web => api");
+    refused(
+        soon(response_body.bytes(1)).await,
+        ErrorKind::Denied,
+        "web => api",
+    );
     assert_eq!(
         inbound.permit().revocation().unwrap().kind(),
         ErrorKind::Denied
@@ -88,17 +99,18 @@ async fn rustls_configs_made_once_follow_renewals_and_intentions() {
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
     let clock = Clock::stop();
-    let east = get_only().await;
-    let (api, web) = (workload(&east, "api").await, workload(&east, "web").await);
+    let east = cluster_allowing_only_get().await;
+    let api = workload(&east, "api").await;
+    let web = workload(&east, "web").await;
     let (config, name) = client_config(&web, &web.resolve("api").await.unwrap().get()[0]).unwrap();
-    let (connector, acceptor) = (
-        TlsConnector::from(Arc::new(config)),
-        TlsAcceptor::from(Arc::new(server_config_for_requests(&api).unwrap())),
-    );
+    let connector = TlsConnector::from(Arc::new(config));
+    let acceptor = TlsAcceptor::from(Arc::new(server_config_for_requests(&api).unwrap()));
     let handshake = async || {
-        let (near, far) = duplex(4096);
-        let (_client, server) =
-            tokio::join!(connector.connect(name.clone(), near), acceptor.accept(far));
+        let (client_io, server_io) = duplex(4096);
+        let (_client, server) = tokio::join!(
+            connector.connect(name.clone(), client_io),
+            acceptor.accept(server_io)
+        );
         server.map(|server| caller(&api, server.get_ref().1).unwrap().to_string())
     };
 
@@ -121,13 +133,15 @@ async fn both_ends_of_a_rustls_connection_get_a_permit() {
     };
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-    let east = get_only().await;
-    let (api, web) = (workload(&east, "api").await, workload(&east, "web").await);
+    let east = cluster_allowing_only_get().await;
+    let api = workload(&east, "api").await;
+    let web = workload(&east, "web").await;
     let endpoint = web.resolve("api").await.unwrap().get()[0].clone();
-    let ((config, name), (near, far)) = (client_config(&web, &endpoint).unwrap(), duplex(4096));
+    let (config, name) = client_config(&web, &endpoint).unwrap();
+    let (client_io, server_io) = duplex(4096);
     let (client, server) = tokio::try_join!(
-        TlsConnector::from(Arc::new(config)).connect(name, near),
-        TlsAcceptor::from(Arc::new(server_config_for_requests(&api).unwrap())).accept(far)
+        TlsConnector::from(Arc::new(config)).connect(name, client_io),
+        TlsAcceptor::from(Arc::new(server_config_for_requests(&api).unwrap())).accept(server_io)
     )
     .unwrap();
     let inbound =
@@ -147,34 +161,39 @@ async fn both_ends_of_a_rustls_connection_get_a_permit() {
 
 #[cfg(feature = "rustls_0_23")]
 #[tokio::test]
-async fn a_handshake_needs_no_second_hello_whether_or_not_the_server_is_post_quantum() {
+async fn a_handshake_needs_no_hello_retry_whether_or_not_the_server_is_post_quantum() {
     use std::sync::Arc;
 
     use meshpact::rustls_0_23::{client_config, server_config_for_requests};
     use rustls::{HandshakeKind, NamedGroup, ServerConfig, crypto::aws_lc_rs};
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-    let east = get_only().await;
-    let (api, web) = (workload(&east, "api").await, workload(&east, "web").await);
+    let east = cluster_allowing_only_get().await;
+    let api = workload(&east, "api").await;
+    let web = workload(&east, "web").await;
     let (client, name) = client_config(&web, &web.resolve("api").await.unwrap().get()[0]).unwrap();
-    let ours = server_config_for_requests(&api).unwrap();
+    let mesh_config = server_config_for_requests(&api).unwrap();
     let mut provider = aws_lc_rs::default_provider();
     provider.kx_groups = vec![aws_lc_rs::kx_group::X25519];
-    let classic =
+    let x25519_only =
         ServerConfig::builder_with_provider(provider.into()).with_safe_default_protocol_versions();
-    let classic = classic
+    let x25519_only = x25519_only
         .unwrap()
         .with_no_client_auth()
-        .with_cert_resolver(ours.cert_resolver.clone());
+        .with_cert_resolver(mesh_config.cert_resolver.clone());
 
     for (server, group) in [
-        (ours, NamedGroup::X25519MLKEM768),
-        (classic, NamedGroup::X25519),
+        (mesh_config, NamedGroup::X25519MLKEM768),
+        (x25519_only, NamedGroup::X25519),
     ] {
-        let (near, far) = duplex(8192);
-        let connecting = TlsConnector::from(Arc::new(client.clone())).connect(name.clone(), near);
-        let (stream, _) =
-            tokio::try_join!(connecting, TlsAcceptor::from(Arc::new(server)).accept(far)).unwrap();
+        let (client_io, server_io) = duplex(8192);
+        let connecting =
+            TlsConnector::from(Arc::new(client.clone())).connect(name.clone(), client_io);
+        let (stream, _) = tokio::try_join!(
+            connecting,
+            TlsAcceptor::from(Arc::new(server)).accept(server_io)
+        )
+        .unwrap();
         let session = stream.get_ref().1;
         assert_eq!(session.handshake_kind(), Some(HandshakeKind::Full));
         assert_eq!(
@@ -185,7 +204,7 @@ async fn a_handshake_needs_no_second_hello_whether_or_not_the_server_is_post_qua
 }
 
 #[tokio::test]
-async fn a_socket_of_the_hosts_is_in_the_catalog_while_its_registration_is_held() {
+async fn a_host_managed_socket_is_in_the_catalog_while_its_registration_is_held() {
     let east = cluster("east").await;
     let api = workload(&east, "api").await;
     refused(
