@@ -1,4 +1,4 @@
-//! Rules, tokens and their changes.
+//! Tests ACL rules, policies and tokens, and what happens when they change.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ async fn start_with_acls() -> Api {
     Api::guarded(builder("east")).await
 }
 
-/// `rw`, `r` or nothing: what `token` may do with each key.
+/// Returns what `token` may do with each key: `rw`, `r` or an empty string.
 async fn key_permissions(api: &Api, token: &str, keys: &[&str]) -> Vec<String> {
     let mut levels = Vec::new();
     for key in keys {
@@ -28,6 +28,7 @@ async fn key_permissions(api: &Api, token: &str, keys: &[&str]) -> Vec<String> {
     levels
 }
 
+/// Tries to register `service` with `token`, and returns whether the ACLs allowed it.
 async fn can_register(api: &Api, token: &str, service: Value) -> bool {
     let reply = api
         .call_as(token, "PUT", "agent/service/register", service)
@@ -241,6 +242,7 @@ async fn deleting_a_policy_applies_to_a_blocking_query_in_progress() {
     let (reply, ()) = tokio::join!(
         api.call_as(&token, "GET", &blocking_path, Value::Null),
         async {
+            // This short query gives the other query time to start blocking.
             api.get(&format!("{blocking_path}&wait=50ms")).await;
             api.call(
                 "DELETE",
@@ -571,6 +573,7 @@ async fn a_reset_index_allows_one_more_bootstrap() {
         .await
         .unwrap();
     bootstrap(&first).await.json();
+    // The refusal of a second bootstrap ends with the reset index, before a closing parenthesis.
     let index = bootstrap(&first)
         .await
         .text

@@ -1,4 +1,5 @@
-//! What a token must not learn by a side door, and the changes that would lock everyone out.
+//! Tests that a token cannot learn indirectly what it may not read, and that no ACL change can lock
+//! every administrator out.
 
 use serde_json::{Value, json};
 
@@ -140,7 +141,8 @@ async fn the_last_management_token_cannot_be_deleted_or_stripped() {
         text(&api.read("acl/token/self").await["AccessorID"])
     );
     let management = json!([{"Name": "global-management"}]);
-    // Neither of these could take its place.
+    // Neither of these tokens can replace the bootstrap token: the first expires, and the second
+    // belongs to another partition.
     api.create_token(
         "default",
         json!({"Policies": management, "ExpirationTTL": "1h"}),

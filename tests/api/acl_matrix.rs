@@ -1,4 +1,4 @@
-//! Every route against no token, a read token, a write token and another partition's token.
+//! Tests every route with no token, a read token, a write token and another partition's token.
 
 use std::collections::BTreeSet;
 
@@ -7,19 +7,21 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
+/// The permission that a route requires.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Access {
-    /// It holds nothing to protect.
+    /// Needs no permission, because the route has nothing to protect.
     Open,
-    /// Refused without the right to read.
+    /// Is refused without read permission.
     Read,
-    /// Shows `marker` only with the right to read.
+    /// Includes the objects named `marker` in the response only with read permission.
     Filtered,
-    /// Refused without the right to write.
+    /// Is refused without write permission.
     Write,
 }
 use Access::*;
 
+/// Rules that cover every resource. Replace `L` with the access level, `read` or `write`.
 const RULES_TEMPLATE: &str = r#"acl = "L"  operator = "L"  agent_prefix "" { policy = "L" }  node_prefix "" { policy = "L" }
     key_prefix "" { policy = "L" }  session_prefix "" { policy = "L" }
     service_prefix "" { policy = "L"  intentions = "L" }"#;
@@ -371,6 +373,7 @@ fn cases() -> Vec<Case> {
         .collect()
 }
 
+/// Returns the state that an agent with no services or checks reports for its node.
 fn empty_node_state() -> Value {
     json!({
         "AgentID": "1",
@@ -382,7 +385,8 @@ fn empty_node_state() -> Value {
     })
 }
 
-/// One of everything, each called `marker`.
+/// Creates one object of every kind, named `marker` where possible. Returns each placeholder that
+/// [`cases`] uses, with its value.
 async fn seed(api: &Api) -> Vec<(&'static str, String)> {
     let marker = json!({"Name": "marker"});
     api.register(json!({
@@ -479,7 +483,8 @@ fn every_route_is_in_the_matrix() {
         let (method, rest) = line.trim().split_once(" \"/v1/")?;
         Some(format!("{method} {}", rest.split('"').next()?))
     });
-    // These have tests of their own: they succeed once or never, or need partitions, a file or a dead node.
+    // These routes have tests of their own. They succeed only once or never, or they need
+    // partitions, a snapshot file or a dead node.
     let tested_elsewhere = [
         "PUT acl/bootstrap",
         "PUT kv/",
@@ -542,7 +547,7 @@ async fn each_route_answers_only_the_tokens_that_it_should() {
                 true,
             ),
         ];
-        // A key that has never been asked for gives the store's revision.
+        // The index of a key that has never been queried is the store's current revision.
         let revision = async || api.get(&format!("kv/{}", fastrand::u64(..))).await.index();
         for (description, token, is_allowed) in tokens {
             let before = revision().await;

@@ -1,10 +1,12 @@
-//! Workloads and gateways that hold only the tokens that the manual gives them.
+//! Tests workloads and gateways whose tokens have only the permissions that the documentation
+//! recommends.
 
 use meshpact::{Consumer, ErrorKind, Gateway, Remote, Source, Target};
 use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
+/// Connects a client whose token has only the service identity of `service`.
 async fn connect_as_service(api: &Api, partition: &str, service: &str) -> Remote {
     let token = api
         .create_token(
@@ -15,6 +17,7 @@ async fn connect_as_service(api: &Api, partition: &str, service: &str) -> Remote
     api.remote_with_token(&token, partition).await
 }
 
+/// Starts a mesh gateway in `partition`, with a token of its own.
 async fn start_gateway(api: &Api, partition: &str) -> Gateway {
     let policy = json!({"Name": "gateway", "Rules": r#"mesh = "write"  peering = "read""#});
     api.put(&format!("acl/policy?partition={partition}"), policy)

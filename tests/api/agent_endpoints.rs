@@ -1,4 +1,4 @@
-//! Services and checks on the server's own node.
+//! Tests the `/v1/agent/` endpoints, which manage the services and checks on a server's own node.
 
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use crate::{harness::*, support::*};
 
 const SECOND: Duration = Duration::from_secs(1);
 
-/// The TTL check replaces the default one, which would dial the chosen port.
+/// Returns the registration of a `db` instance with a sidecar. The sidecar's TTL check replaces its
+/// default check, which would dial the port that the server assigns.
 fn db_with_sidecar(id: &str) -> Value {
     let sidecar = json!({"Check": {"TTL": "1h"}});
     json!({
@@ -147,6 +148,7 @@ async fn a_ttl_expires_and_a_service_that_stays_critical_is_deregistered() {
     }
     clock.advance(2 * SECOND).await;
     api.wait_for_check_status("service:db", "critical").await;
+    // `DeregisterCriticalServiceAfter` is raised from one second to its minimum of a minute.
     clock.advance(58 * SECOND).await;
     assert_eq!(
         api.check("service:db").await,

@@ -1,4 +1,4 @@
-//! The agents of machines that are not servers.
+//! Tests agents, which run on the machines that are not servers.
 
 use std::time::{Duration, Instant};
 
@@ -17,11 +17,13 @@ use crate::{
     support::*,
 };
 
-/// The test clusters' gateway is on a node named after its address.
+/// The node of the test cluster's mesh gateway, which is named after the gateway's address.
 const GATEWAY_NODE: &str = "127.0.0.1";
+/// The ACL rules for the token of the agent on the node `n1`.
 const AGENT_RULES: &str = r#"node "n1" { policy = "write" }
     node_prefix "" { policy = "read" }  service_prefix "" { policy = "read" }"#;
 
+/// Starts an agent of `server`'s cluster, whose node has the address 10.0.0.7.
 async fn try_start_agent(
     server: &Api,
     servers: RemoteBuilder,
@@ -40,7 +42,8 @@ async fn try_start_agent(
     })
 }
 
-/// With the link over which it reaches `server`.
+/// Starts an agent on the node `n1`. Also returns the link over which the agent reaches `server`,
+/// so that the test can cut it.
 async fn start_linked_agent(server: &Api, store: &MemoryStore) -> (Api, Link) {
     let link = Link::to(server.address()).await;
     let mut servers = Remote::builder().address(link.address());
@@ -62,10 +65,12 @@ async fn check_statuses(api: &Api, service: &str) -> Value {
         .await
 }
 
+/// Returns the addresses in the A records for `name`.
 async fn resolve(api: &Api, name: &str) -> Vec<String> {
     record_data(&query_over_tcp(api, name, A).await.answers)
 }
 
+/// Waits until the view of the catalog that an agent has saved in `store` mentions `name`.
 async fn wait_for_stored_view(name: &str, store: &MemoryStore) {
     let mentions_name = |entry: &Entry| String::from_utf8_lossy(&entry.value).contains(name);
     eventually(async || {
@@ -87,6 +92,7 @@ async fn request_bodies_beyond_the_buffering_limit_are_streamed_to_the_server() 
     let server = Api::start("east").await;
     let (agent, _link) = start_linked_agent(&server, &MemoryStore::new()).await;
     let mut slow_clients = Vec::new();
+    // Start more uploads than the 128 that an agent buffers at once, and leave each unfinished.
     for number in 0..140 {
         let mut socket = tokio::net::TcpStream::connect(agent.address())
             .await
@@ -142,7 +148,8 @@ async fn an_agent_syncs_its_node_runs_its_checks_and_forwards_other_requests() {
     assert_eq!(agent.read("agent/self").await["Config"]["Server"], false);
     assert_eq!(resolve(&agent, "web.service.consul").await, ["10.0.0.7"]);
 
-    // The agent's word is final.
+    // The agent is authoritative for its node, so it restores a service that is removed from the
+    // catalog.
     server
         .put(
             "catalog/deregister",
@@ -210,6 +217,7 @@ async fn a_peer_sees_instances_turn_critical_when_an_agent_dies_and_vanish_when_
     drop(agent);
     wait_for_imported_health(&[Health::Critical]).await;
     assert!(killed_at.elapsed() < Duration::from_secs(10));
+    // In Consul's member statuses, 1 is alive and 4 is failed.
     eventually(async || server.list_field("agent/members", "/Status").await == json!([1, 4])).await;
     eventually(async || !is_alive(&server, &session_id).await).await;
 
@@ -462,7 +470,8 @@ async fn a_request_is_authorized_by_its_own_token_and_never_by_the_agents_token(
         .await
         .is(503, "has not seen the token");
 
-    // Health is the node's to report, even once the service's token has gone.
+    // The node's token reports health, so the check's status still reaches the server after the
+    // service's token is deleted.
     let accessor = server
         .call_as(&web_token, "GET", "acl/token/self", Value::Null)
         .await

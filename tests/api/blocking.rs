@@ -1,4 +1,4 @@
-//! Blocking queries.
+//! Tests blocking queries and the indexes that they wait on.
 
 use std::time::{Duration, Instant};
 
@@ -137,6 +137,7 @@ async fn blocking_queries_delay_neither_writes_nor_shutdown() {
     );
 
     let (reply, ()) = tokio::join!(api.get("health/service/none?index=999999"), async {
+        // This short query gives the other query time to start blocking.
         api.get("health/service/none?index=999999&wait=100ms").await;
         soon(api.server.shutdown(Duration::from_secs(600))).await;
     });

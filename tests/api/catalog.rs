@@ -1,9 +1,10 @@
-//! The catalog, health, and what peerings add to them.
+//! Tests the catalog and health endpoints, including the services imported from peers.
 
 use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
+/// Returns a catalog registration of one `db` instance on `node`, with one check in `status`.
 fn db_on_node(node: &str, tags: &[&str], status: &str) -> Value {
     json!({
         "Node": node,
@@ -98,6 +99,7 @@ async fn deregistering_removes_a_check_a_service_or_a_node() {
     assert_eq!(api.read("health/service/db").await, json!([]));
 }
 
+/// Consul's Go client sends unset fields with their zero values instead of omitting them.
 #[tokio::test]
 async fn a_go_clients_catalog_registration_is_accepted() {
     let api = Api::start("east").await;

@@ -1,4 +1,4 @@
-//! When checks run, and which of their results are stored.
+//! Tests when health checks run, and which of their results are written to the store.
 
 use std::{
     sync::{Arc, Mutex},
@@ -65,7 +65,7 @@ async fn a_ttl_that_expired_while_its_server_was_down_is_critical_at_startup() {
         [api.check("short").await, api.check("long").await],
         ["critical", "passing"]
     );
-    // The restart has not given the other check its full time again.
+    // The restart did not reset the TTL of `long`, which has 30 of its 100 seconds left.
     clock.advance(Duration::from_secs(31)).await;
     api.wait_for_check_status("long", "critical").await;
 

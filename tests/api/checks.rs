@@ -1,4 +1,4 @@
-//! HTTP, gRPC and node checks, and maintenance.
+//! Tests HTTP, gRPC and alias health checks, and maintenance mode.
 
 use std::{
     convert::Infallible,
@@ -24,7 +24,8 @@ use tokio::net::TcpListener;
 
 use crate::{harness::*, support::*};
 
-/// Registers a check that starts as nothing it could become by default, and returns its first result.
+/// Registers `check` under a random name, waits for its first probe, and returns the resulting
+/// status and output.
 async fn first_result(api: &Api, mut check: Value) -> (String, String) {
     let name = format!("c{}", fastrand::u64(..));
     check.as_object_mut().unwrap().extend([
@@ -37,6 +38,8 @@ async fn first_result(api: &Api, mut check: Value) -> (String, String) {
     (read("Status").await, read("Output").await)
 }
 
+/// Asserts that the first probe of `check` results in `status`, with an output that contains
+/// `fragment`.
 async fn assert_first_result(api: &Api, check: Value, status: &str, fragment: &str) {
     let result = first_result(api, check.clone()).await;
     let (actual_status, output) = &result;
@@ -46,6 +49,7 @@ async fn assert_first_result(api: &Api, check: Value, status: &str, fragment: &s
     );
 }
 
+/// Starts an HTTP application for checks to probe, and returns its address.
 async fn start_http_app() -> SocketAddr {
     let echo = async |method: Method, headers: HeaderMap, body: String| {
         format!("{method} {:?} {body}", headers.get("x-key"))
@@ -91,7 +95,8 @@ async fn an_http_checks_status_follows_the_response_status() {
         "took more",
     )
     .await;
-    // Like a link-local address it is special-purpose, but it could only lead to this test's own server.
+    // Checks may not call special-purpose addresses, such as link-local ones. The test uses 0.0.0.0
+    // because, if the guard failed, the probe could only reach this test's own server.
     assert_first_result(
         &api,
         json!({"HTTP": format!("http://0.0.0.0:{}/echo", app.port())}),
@@ -102,6 +107,7 @@ async fn an_http_checks_status_follows_the_response_status() {
     let (_, output) = first_result(&api, get_check("long?key=secret")).await;
     assert!((4090..=4096).contains(&output.len()) && !output.contains("secret"));
 
+    // A redirect keeps the check's headers only if it stays on the same server.
     let post_check = |path: &str| {
         json!({
             "HTTP": format!("http://{app}/{path}"),
@@ -170,6 +176,8 @@ async fn an_https_check_verifies_the_certificate_unless_tls_skip_verify_is_set()
 #[tokio::test]
 async fn a_grpc_check_passes_only_on_serving() {
     let health_handler = async |request: Bytes| {
+        // The message follows a 5-byte gRPC frame header. Serving status 1 is SERVING and 2 is
+        // NOT_SERVING, and gRPC status 5 is NOT_FOUND.
         let (serving_status, grpc_status) = match &request[5..] {
             b"" => (1, "0"),
             b"\x0a\x04down" => (2, "0"),
@@ -242,6 +250,8 @@ async fn failure_thresholds_count_consecutive_results() {
         let check = reply.json()[0].take();
         let output = text(&reply.json()[0]["Output"]);
         index = reply.index();
+        // The output ends with the number of the probe that produced it, and is empty until a
+        // result is stored.
         match output.rsplit(' ').next().unwrap() {
             "" => assert_eq!(check["Status"], "passing"),
             "2" => assert_eq!(check["Status"], "warning"),

@@ -1,4 +1,4 @@
-//! Corners in which a comparison with Consul has shown what to do.
+//! Tests edge cases whose expected behaviour was found by comparing with a real Consul server.
 
 use serde_json::json;
 
@@ -53,7 +53,7 @@ async fn checks_are_listed_in_order_of_id() {
         api.list_field("health/checks/db", "/CheckID").await,
         json!(["a", "c"])
     );
-    // An instance has its node's checks first.
+    // An instance lists its node's checks before its own.
     assert_eq!(
         api.list_field("health/service/db", "/Checks/0/CheckID")
             .await,

@@ -1,4 +1,4 @@
-//! What holds on every route.
+//! Tests the conventions that every route follows: errors, paths, JSON keys and request bodies.
 
 use serde_json::{Value, json};
 use tokio::{

@@ -1,4 +1,4 @@
-//! The catalog as DNS.
+//! Tests the DNS interface to the catalog.
 
 use hickory_proto::{
     op::{Edns, Message, Query, ResponseCode},
@@ -24,7 +24,7 @@ fn build_query(name: &str, record_type: RecordType) -> Message {
     message
 }
 
-/// Sends each, and returns the first response.
+/// Sends all of `packets` from one socket, and returns the first response.
 async fn send_over_udp(api: &Api, packets: &[&[u8]]) -> Vec<u8> {
     let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
     let mut response = vec![0; 65535];
@@ -52,6 +52,7 @@ pub async fn query_over_tcp(api: &Api, name: &str, record_type: RecordType) -> M
     Message::from_vec(&response).unwrap()
 }
 
+/// Returns the data of each record as text, sorted.
 pub fn record_data(records: &[Record]) -> Vec<String> {
     let mut values: Vec<_> = records
         .iter()
@@ -61,6 +62,7 @@ pub fn record_data(records: &[Record]) -> Vec<String> {
     values
 }
 
+/// Registers `service` on `node`, with one check in `status`.
 async fn register_instance(api: &Api, node: &str, address: &str, service: Value, status: &str) {
     let check = json!({
         "Name": format!("c-{}", service["ID"]),
@@ -77,6 +79,7 @@ async fn register_instance(api: &Api, node: &str, address: &str, service: Value,
     api.put("catalog/register", body).await;
 }
 
+/// Starts a server whose catalog has the instances that the lookup tests expect.
 async fn start_seeded() -> Api {
     let api = Api::start("east").await;
     let db = |id: &str, address: &str| {
@@ -254,6 +257,7 @@ async fn a_response_has_as_many_records_as_fit_the_transport() {
         );
         leading_answers.insert(record_data(&response.answers[..3]));
     }
+    // The order of the records varies between responses.
     assert!(leading_answers.len() > 1);
 }
 
@@ -262,6 +266,7 @@ async fn malformed_packets_get_no_response_larger_than_themselves() {
     let api = Api::start("east").await;
     let query = build_query("consul", SOA).to_vec().unwrap();
     let valid_response = send_over_udp(&api, &[&query]).await;
+    // The server ignores the first three packets. Only the truncated query gets a response.
     let format_error = send_over_udp(&api, &[b"", b"short", &valid_response, &query[..14]]).await;
     assert_eq!(
         (
@@ -278,6 +283,7 @@ async fn malformed_packets_get_no_response_larger_than_themselves() {
     let refusal =
         Message::from_vec(&send_over_udp(&api, &[&unknown_edns_version.to_vec().unwrap()]).await)
             .unwrap();
+    // Response code 16 is BADVERS.
     assert_eq!(u16::from(refusal.metadata.response_code), 16);
 }
 

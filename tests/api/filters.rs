@@ -1,4 +1,4 @@
-//! `?filter=` on each sort of listing.
+//! Tests the `?filter=` parameter on each kind of listing.
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;

@@ -1,4 +1,5 @@
-//! A store that refuses writes: it is still read, and what is dead does not stay passing.
+//! Tests a store that is full and refuses writes. Reads must keep working, and an instance that has
+//! failed must not stay passing.
 
 use std::time::Duration;
 
@@ -286,6 +287,7 @@ async fn a_session_that_could_not_be_renewed_gets_a_full_ttl_once_the_store_has_
     store.set_full(false);
     api.put("kv/room", json!("again")).await;
     clock.advance(Duration::from_secs(1)).await;
+    // A session lasts for twice its TTL, so this session now has 120 seconds.
     clock.advance(Duration::from_secs(100)).await;
     assert!(is_alive(&api, &id).await);
     clock.advance(Duration::from_secs(30)).await;

@@ -1,4 +1,4 @@
-//! The graph, and the page's files.
+//! Tests the service graph, and access to the files of the web page that draws it.
 
 use std::time::Duration;
 
@@ -8,7 +8,8 @@ use tokio::net::TcpStream;
 
 use crate::{harness::*, servers::start_three_servers, support::*};
 
-/// Each edge as `source>destination state calls/errors/denials`, with IDs cut down to cluster and name.
+/// Formats each edge as `source>destination state calls/errors/denials`. The IDs omit the default
+/// partition and namespace, and the local cluster's prefix.
 fn edge_summaries(graph: &Value) -> Vec<String> {
     let short_id = |id: &Value| text(id).replace("/default", "").replace("home/", "");
     let summarize = |edge: &Value| {
@@ -29,11 +30,13 @@ fn edge_summaries(graph: &Value) -> Vec<String> {
         .collect()
 }
 
+/// Waits until the graph has exactly the `expected` edges, and returns the graph.
 async fn wait_for_edges(api: &Api, expected: &[&str]) -> Value {
     eventually(async || edge_summaries(&api.read("meshpact/graph").await) == expected).await;
     api.read("meshpact/graph").await
 }
 
+/// Returns one edge of a traffic report, as observed by the source.
 fn edge_report(source: &str, destination: &str, requests: u64) -> Value {
     json!({
         "Observer": "source",
@@ -49,7 +52,6 @@ async fn post_traffic(api: &Api, edges: impl IntoIterator<Item = Value>) {
         .json();
 }
 
-/// Scenario O2.
 #[tokio::test]
 async fn a_peers_service_of_the_same_name_is_a_separate_node_and_a_failing_peer_is_marked() {
     let east = cluster("east").await;
@@ -204,6 +206,7 @@ async fn the_window_selects_the_traffic_counted_and_traffic_expires_after_an_hou
     clock.advance(Duration::from_secs(3600)).await;
     assert_eq!(graph_over("1h").await["Nodes"], json!([]));
     for query in ["window=2h", "window=0s", "window=soon", "layout=circles"] {
+        // The error names the parameter, which is the query's first six characters.
         api.get(&format!("meshpact/graph?{query}"))
             .await
             .is(400, &query[..6]);
@@ -407,7 +410,7 @@ async fn every_server_and_agent_has_the_whole_graph() {
     post_traffic(&servers[0], [edge_report("web", "api", 3)]).await;
     post_traffic(&agent, [edge_report("web", "api", 4)]).await;
     wait_for_edges(&servers[2], &["web>api healthy 7/0/0"]).await;
-    // A restore reloads the store, which must not count the last notice twice.
+    // A restore reloads the store. The reload must not count the latest traffic report twice.
     let remote = servers[0].remote().await;
     remote
         .snapshots()
@@ -468,6 +471,8 @@ async fn the_layout_has_no_overlaps_and_keeps_nodes_in_their_boxes_at_any_size()
     }
 }
 
+/// Asserts that the layout places every node and every box that `grouping` asks for, that each
+/// rectangle lies inside its parents' boxes, and that no other rectangles overlap.
 fn assert_valid_layout(graph: &Value, grouping: &str) {
     let rectangles = |name| {
         let bounds = |rectangle: &Value| {
@@ -501,6 +506,7 @@ fn assert_valid_layout(graph: &Value, grouping: &str) {
     for ((id, [x, y, width, height]), (other, [other_x, other_y, other_width, other_height])) in
         all.iter().flat_map(|a| all.iter().map(move |b| (a, b)))
     {
+        // An ID is a path, so a box's ID is a prefix of the IDs of everything in the box.
         if other
             .strip_prefix(id)
             .is_some_and(|rest| rest.starts_with('/'))

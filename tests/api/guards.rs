@@ -1,4 +1,5 @@
-//! Who may reach the API.
+//! Tests what protects the API's listener: checks on browser requests and bind addresses, TLS, and
+//! the limits on connections, bodies and blocking queries.
 
 use std::path::PathBuf;
 
@@ -8,7 +9,8 @@ use tempfile::TempDir;
 
 use crate::{harness::*, support::*};
 
-/// `ca.pem`, and under it `cert.pem` for 127.0.0.1 with `key.pem`.
+/// A directory with a root in `ca.pem`, a certificate for 127.0.0.1 signed by that root in
+/// `cert.pem`, and the certificate's key in `key.pem`.
 struct Pki {
     directory: TempDir,
 }
@@ -79,7 +81,7 @@ async fn cross_site_requests_and_unknown_host_names_are_refused() {
 
 #[tokio::test]
 async fn an_address_beyond_loopback_is_refused_before_it_is_bound() {
-    // The port is taken, so an attempt to bind would fail, and with another error.
+    // The port is already in use, so an attempt to bind it would fail with a different error.
     let east = cluster("east").await;
     let pki = Pki::new();
     let (socket, taken) = closed_port();
@@ -282,6 +284,7 @@ async fn anonymous_blocking_queries_do_not_use_the_slots_of_authenticated_client
 async fn slow_anonymous_uploads_are_limited_and_do_not_block_a_writer() {
     let api = Api::guarded(builder("east")).await;
     let mut slow_uploads = Vec::new();
+    // The server reads at most 128 bodies at once from anonymous clients.
     for _ in 0..129 {
         let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
         slow_uploads.push(Box::pin(async move {

@@ -1,4 +1,6 @@
-//! A server to test, and a plain HTTP client for it.
+//! An in-process server or agent to test, and a plain HTTP client for its API.
+//!
+//! The `interop` and `program` test targets include this file too.
 
 use std::net::SocketAddr;
 
@@ -13,13 +15,16 @@ use tokio::net::{TcpSocket, TcpStream};
 
 use crate::support::*;
 
+/// A running server or agent. For an agent, `cluster` is the cluster of the agent's servers.
 pub struct Api {
     pub cluster: Cluster,
     pub server: Server,
-    /// What requests show, if the server has ACLs. It may do everything.
+    /// The secret of the management token, which requests send by default. It is empty if the
+    /// server has no ACLs.
     pub admin: String,
 }
 
+/// An HTTP response whose body has been read.
 #[derive(Debug)]
 pub struct Reply {
     pub status: u16,
@@ -28,10 +33,12 @@ pub struct Reply {
 }
 
 impl Api {
+    /// Starts a server without ACLs, in a new cluster that has a mesh gateway.
     pub async fn start(datacenter: &str) -> Self {
         Self::of(builder(datacenter)).await
     }
 
+    /// Starts the cluster that `builder` describes, and a server without ACLs for it.
     pub async fn of(builder: ClusterBuilder) -> Self {
         let cluster = builder.peering_port("127.0.0.1:0").start().await.unwrap();
         let server = Server::builder(&cluster)
@@ -46,7 +53,7 @@ impl Api {
         }
     }
 
-    /// A server of `east` on `store`, as the node `node`.
+    /// Starts a server of the datacenter `east` on `store`, with the node name `node`.
     pub async fn on_store(store: impl Store, node: &str) -> Self {
         let cluster = Cluster::builder("east").store(store).start().await.unwrap();
         let server = Server::builder(&cluster)
@@ -59,7 +66,7 @@ impl Api {
         }
     }
 
-    /// An agent of this server's cluster, which reaches it as `servers` says.
+    /// Starts an agent of this server's cluster. The agent connects to the servers with `servers`.
     pub async fn start_agent(
         &self,
         servers: RemoteBuilder,
@@ -77,18 +84,19 @@ impl Api {
         }
     }
 
+    /// Returns a client builder that points at this server.
     pub fn as_server(&self) -> RemoteBuilder {
         Remote::builder().address(self.address())
     }
 
-    /// Whether the catalog lists a passing instance of `service`.
+    /// Returns whether the catalog lists a passing instance of `service`.
     pub async fn is_passing(&self, service: &str) -> bool {
         self.read(&format!("health/service/{service}?passing"))
             .await
             != json!([])
     }
 
-    /// With ACLs, bootstrapped.
+    /// Starts a server with ACLs enabled, and bootstraps its management token.
     pub async fn guarded(builder: ClusterBuilder) -> Self {
         let cluster = builder.peering_port("127.0.0.1:0").start().await.unwrap();
         let server = Server::builder(&cluster)
@@ -108,7 +116,7 @@ impl Api {
         }
     }
 
-    /// The secret of a new token with one policy for each of `rules`.
+    /// Creates a token with one new policy for each element of `rules`, and returns its secret.
     pub async fn token(&self, partition: &str, rules: &[&str]) -> String {
         let mut policies = Vec::new();
         for rules in rules {
@@ -122,6 +130,7 @@ impl Api {
             .await
     }
 
+    /// Creates the token that the JSON `token` describes, and returns its secret.
     pub async fn create_token(&self, partition: &str, token: Value) -> String {
         text(
             &self
@@ -130,6 +139,7 @@ impl Api {
         )
     }
 
+    /// Connects a client that uses `token` in `partition`.
     pub async fn remote_with_token(&self, token: &str, partition: &str) -> Remote {
         soon(
             Remote::builder()
@@ -142,7 +152,10 @@ impl Api {
         .unwrap()
     }
 
-    /// Text is sent as it is, and anything else as JSON.
+    /// Sends a request with `token` to `path`, which is relative to `/v1/`.
+    ///
+    /// A `body` that is a JSON string is sent as raw text, `Null` as an empty body, and any other
+    /// value as JSON.
     pub async fn call_as(&self, token: &str, method: &str, path: &str, body: Value) -> Reply {
         let body = match body {
             Value::Null => String::new(),
@@ -163,11 +176,12 @@ impl Api {
         self.server.local_addr()
     }
 
+    /// Connects a client that has no token.
     pub async fn remote(&self) -> Remote {
         remote_at(self.address()).await
     }
 
-    /// `path` is under `/v1/`.
+    /// Sends a request with the management token to `path`, which is relative to `/v1/`.
     pub async fn call(&self, method: &str, path: &str, body: Value) -> Reply {
         self.call_as(&self.admin, method, path, body).await
     }
@@ -176,19 +190,22 @@ impl Api {
         self.call("GET", path, Value::Null).await
     }
 
+    /// Sends a GET, asserts that it succeeds, and returns the response's JSON.
     pub async fn read(&self, path: &str) -> Value {
         self.get(path).await.json()
     }
 
-    /// Must succeed.
+    /// Sends a PUT, asserts that it succeeds, and returns the response's JSON.
     pub async fn put(&self, path: &str, body: Value) -> Value {
         self.call("PUT", path, body).await.json()
     }
 
+    /// Registers a service on this server's or agent's own node.
     pub async fn register(&self, service: Value) {
         self.put("agent/service/register", service).await;
     }
 
+    /// Returns the status of the check `id` on this server's or agent's own node.
     pub async fn check(&self, id: &str) -> Value {
         self.read("agent/checks").await[id]["Status"].take()
     }
@@ -197,7 +214,7 @@ impl Api {
         eventually(async || self.check(id).await == status).await;
     }
 
-    /// The value at `pointer` in each item of a list.
+    /// Reads the list at `path`, and returns an array of each item's value at the JSON `pointer`.
     pub async fn list_field(&self, path: &str, pointer: &str) -> Value {
         let list = self.read(path).await;
         list.as_array()
@@ -209,6 +226,7 @@ impl Api {
 }
 
 impl Reply {
+    /// Asserts that the status is 200, and parses the body. An empty body is returned as `Null`.
     #[track_caller]
     pub fn json(&self) -> Value {
         assert_eq!(self.status, 200, "{}", self.text);
@@ -219,6 +237,7 @@ impl Reply {
         }
     }
 
+    /// Returns the `X-Consul-Index` header.
     #[track_caller]
     pub fn index(&self) -> u64 {
         self.headers["x-consul-index"]
@@ -228,6 +247,7 @@ impl Reply {
             .unwrap()
     }
 
+    /// Asserts that the response has `status`, and that its body contains `fragment`.
     #[track_caller]
     pub fn is(&self, status: u16, fragment: &str) {
         assert!(
@@ -237,6 +257,8 @@ impl Reply {
     }
 }
 
+/// Sends one request over a new connection to `path`, which is relative to `/v1/`. Panics if no
+/// response arrives.
 pub async fn exchange(
     address: SocketAddr,
     method: &str,
@@ -249,7 +271,8 @@ pub async fn exchange(
         .unwrap()
 }
 
-/// For a server that may be down. It waits for as long as one that is frozen.
+/// Sends one request to a server that may be down. There is no timeout, so this waits for as long
+/// as a frozen server stays frozen.
 pub async fn try_exchange(
     address: SocketAddr,
     method: &str,
@@ -278,13 +301,14 @@ pub async fn try_exchange(
     })
 }
 
+/// Connects a client that has no token to a comma-separated list of addresses.
 pub async fn remote_at(addresses: impl std::fmt::Display) -> Remote {
     soon(Remote::builder().address(addresses).connect())
         .await
         .unwrap()
 }
 
-/// A port that is ours, and refuses connections until the socket listens.
+/// Reserves a port that refuses connections until `listen` is called on the returned socket.
 pub fn closed_port() -> (TcpSocket, SocketAddr) {
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
@@ -292,6 +316,7 @@ pub fn closed_port() -> (TcpSocket, SocketAddr) {
     (socket, address)
 }
 
+/// Returns the contents of a JSON string. Panics on any other value.
 #[track_caller]
 pub fn text(value: &Value) -> String {
     value.as_str().unwrap().into()

@@ -1,4 +1,4 @@
-//! Keys and transactions, over HTTP and from Rust.
+//! Tests the key/value store and its transactions, over HTTP and through the Rust client.
 
 use futures_util::future::join_all;
 use meshpact::{ErrorKind, Remote};
@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
+/// Returns one operation of a transaction, with the value `x` in base64.
 fn txn_op(verb: &str, key: &str) -> Value {
     json!({"KV": {"Verb": verb, "Key": key, "Value": "eA=="}})
 }
@@ -177,7 +178,8 @@ async fn a_watcher_wakes_for_deletions_and_not_for_other_keys() {
         );
         assert!(reply.status == 404 && reply.index() > index, "{reply:?}");
     }
-    // As Patroni does: the index comes from a listing, and the key has gone again before it is watched.
+    // This follows Patroni, which takes the index from a listing. The key is deleted again before
+    // the blocking query starts.
     let absent_index = api.get("kv/leader").await.index();
     api.put("kv/leaders", json!("x")).await;
     assert_eq!(api.get("kv/leader").await.index(), absent_index);

@@ -1,4 +1,7 @@
-//! The HTTP API and its client, over real sockets.
+//! Tests of the HTTP API and of its client, `Remote`, over real sockets.
+//!
+//! `harness` starts an in-process server and sends requests to it. `released` uses the whole public
+//! Rust API, and is compiled but never run. Each of the other modules tests one area.
 #![cfg(feature = "server")]
 
 #[path = "../support/mod.rs"]

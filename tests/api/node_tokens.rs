@@ -1,4 +1,4 @@
-//! The default and DNS tokens, which belong to one server or agent.
+//! Tests the default token and the DNS token, which are set separately on each server or agent.
 
 use hickory_proto::rr::RecordType::A;
 use meshpact::parts::MemoryStore;

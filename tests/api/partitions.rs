@@ -1,4 +1,4 @@
-//! `?partition=`, and bodies that name one.
+//! Tests admin partitions, as selected by `?partition=`, by a header or by a request's body.
 
 use meshpact::{Consumer, Source, Target};
 use serde_json::{Value, json};

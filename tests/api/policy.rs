@@ -1,4 +1,4 @@
-//! Config entries, intentions and certificates.
+//! Tests the endpoints for config entries, intentions and certificates.
 
 use std::time::Duration;
 
@@ -221,7 +221,7 @@ async fn an_intention_with_a_misspelt_or_conflicting_source_is_refused() {
     assert_eq!(api.read("connect/intentions").await, json!([]));
 }
 
-/// Envoy, as a client, takes no other curve.
+/// Envoy accepts no other curve when it is the TLS client.
 #[tokio::test]
 async fn roots_and_leaves_are_on_p256() {
     let api = Api::start("east").await;

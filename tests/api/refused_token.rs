@@ -1,4 +1,5 @@
-//! A workload whose token is deleted cannot hear of new intentions, so it stops admitting callers.
+//! Tests a workload whose ACL token is deleted. The workload can no longer learn of changes to its
+//! intentions, so it must stop admitting callers.
 
 use std::{fs, time::Instant};
 

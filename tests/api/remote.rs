@@ -1,4 +1,4 @@
-//! `Remote` against our own server.
+//! Tests `Remote` against a real meshpact server.
 
 use std::time::Duration;
 

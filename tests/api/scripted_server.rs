@@ -1,4 +1,4 @@
-//! `Remote` against a server that misbehaves to order.
+//! Tests `Remote` against a mock server whose responses each test scripts.
 
 use std::{
     sync::Arc,
@@ -20,17 +20,19 @@ use tokio::{
 
 use crate::support::*;
 
-/// Hands the test each request for the list of services.
+/// A server that passes each request for `/v1/catalog/services` to the test, which responds.
 struct MockServer {
     requests: mpsc::UnboundedReceiver<PendingRequest>,
 }
 
+/// A request that is waiting for the test to respond.
 struct PendingRequest {
     request: Request,
     reply: oneshot::Sender<Response>,
 }
 
 impl MockServer {
+    /// Starts the server, and returns it with a client builder that points at it.
     async fn start() -> (Self, RemoteBuilder) {
         let (sender, requests) = mpsc::unbounded_channel();
         let sender = Arc::new(sender);
@@ -54,7 +56,8 @@ impl MockServer {
         soon(self.requests.recv()).await.unwrap()
     }
 
-    /// A watch that starts with the service `a` at index 50.
+    /// Starts a watch of the services, and responds to its first request with the service `a` at
+    /// index 50.
     async fn start_watch(&mut self, remote: &Remote) -> Watch<Vec<ServiceKey>> {
         let catalog = remote.catalog();
         let (watch, ()) = tokio::join!(catalog.services(), async {
@@ -65,6 +68,7 @@ impl MockServer {
 }
 
 impl PendingRequest {
+    /// Returns the index that the request blocks on, if it has one.
     fn index(&self) -> Option<&str> {
         self.request
             .uri()
@@ -73,6 +77,7 @@ impl PendingRequest {
             .find_map(|pair| pair.strip_prefix("index="))
     }
 
+    /// Responds with a list that contains only `service`.
     fn respond(self, index: u64, service: &str) {
         let headers = [("x-consul-index", index.to_string())];
         let body = format!(r#"{{"{service}":[]}}"#);
@@ -86,6 +91,8 @@ impl PendingRequest {
             .send((StatusCode::from_u16(status).unwrap(), headers, "not now").into_response());
     }
 
+    /// Responds with a service named after `token` if the request carries that token, and otherwise
+    /// with a 403.
     fn respond_if_token_is(self, token: &str) {
         if self.request.headers()["x-consul-token"] == token {
             self.respond(60, token)
@@ -190,7 +197,8 @@ async fn a_read_with_a_long_retry_after_fails_at_once() {
 
 #[tokio::test]
 async fn a_server_that_never_blocks_does_not_cause_a_busy_loop() {
-    // The same index, an index that moves with nothing new, and none to block on.
+    // The cases are an index that stays the same, an index that rises although nothing has changed,
+    // and an index of zero, on which a query cannot block.
     for indexes in [[50; 8], [51, 52, 53, 54, 55, 56, 57, 58], [0; 8]] {
         let (mut server, builder) = MockServer::start().await;
         let remote = builder.connect().await.unwrap();
@@ -235,12 +243,14 @@ async fn a_web_server_that_is_not_the_api_is_reported_as_such() {
 
 #[tokio::test]
 async fn the_last_known_default_policy_is_kept_when_it_cannot_be_fetched() {
+    // Only the first request to the check endpoint succeeds.
     let mut verdicts = [(StatusCode::OK, r#"{"Allowed": true}"#)].into_iter();
     let next_verdict = Arc::new(std::sync::Mutex::new(move || verdicts.next()));
     let check_handler = async move || {
         next_verdict.lock().unwrap()().unwrap_or((StatusCode::SERVICE_UNAVAILABLE, ""))
     };
-    // A peer's wildcard says nothing about local callers.
+    // A wildcard intention for a peer does not apply to local callers, so the default policy
+    // decides.
     let matching_intentions = r#"{"db": [{"SourceName": "*", "SourcePeer": "west", "DestinationName": "*", "Action": "deny"}]}"#;
     let router = Router::new()
         .route("/v1/catalog/datacenters", get(async || r#"["east"]"#))

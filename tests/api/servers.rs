@@ -1,4 +1,4 @@
-//! Several servers on one store.
+//! Tests several servers that share one store.
 
 use std::time::Duration;
 
@@ -11,6 +11,8 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, sessions::*, support::*};
 
+/// Starts a server on `store`. Also returns the server's own handle to the store, through which the
+/// test can inject faults.
 async fn start_server(store: &MemoryStore, node: &str) -> meshpact::Result<(Api, SharedStore)> {
     let shared_store = SharedStore::over(store);
     let cluster = Cluster::builder("east")
@@ -31,7 +33,8 @@ async fn start_server(store: &MemoryStore, node: &str) -> meshpact::Result<(Api,
     ))
 }
 
-/// The first of them leads.
+/// Starts three servers on one store, and returns them with their handles to the store. The first
+/// server is the leader.
 pub async fn start_three_servers() -> ([Api; 3], [SharedStore; 3]) {
     let store = MemoryStore::new();
     let (a, store_a) = start_server(&store, "a").await.unwrap();
@@ -41,6 +44,7 @@ pub async fn start_three_servers() -> ([Api; 3], [SharedStore; 3]) {
     ([a, b, c], [store_a, store_b, store_c])
 }
 
+/// Waits until one of `servers` is the leader, and returns its position.
 async fn wait_for_leader(servers: &[Api]) -> usize {
     eventually(async || servers.iter().any(|server| server.cluster.is_leader())).await;
     servers
@@ -49,12 +53,11 @@ async fn wait_for_leader(servers: &[Api]) -> usize {
         .unwrap()
 }
 
-/// Scenario P5.
 #[tokio::test]
 async fn a_dialer_finds_each_new_leader_and_keeps_its_imports_during_failover() {
     let (servers, stores) = start_three_servers().await;
     let west = cluster("west").await;
-    // Followers first.
+    // List the followers first, so that the dialer has to look for the leader.
     let addresses = servers
         .iter()
         .rev()
@@ -255,6 +258,7 @@ async fn a_deposed_leader_writes_nothing_before_it_learns_that_it_was_deposed() 
     west.catalog().register(instance("db", 1)).await.unwrap();
     let (successor, _) = start_server(&store, "b").await.unwrap();
 
+    // Pause the leader's change feed, so that it does not see that it is deposed.
     shared_store.set_feeding(false);
     let depose = Transaction::default().delete("~servers/leader");
     store.commit(depose).await.unwrap();
@@ -263,7 +267,8 @@ async fn a_deposed_leader_writes_nothing_before_it_learns_that_it_was_deposed() 
         peering.exported_services.len() == 1
     })
     .await;
-    // Its stream has delivered the export by the time that it finds out.
+    // The peering stream has delivered the export by the time the old leader learns that it is
+    // deposed. The import must not be stored while that server still believes that it leads.
     eventually(async || {
         let stored = store.snapshot().await.unwrap().entries;
         let is_imported = stored

@@ -1,4 +1,4 @@
-//! Sessions and their locks.
+//! Tests sessions and the locks that they hold.
 
 use std::time::Duration;
 
@@ -7,10 +7,12 @@ use serde_json::{Value, json};
 
 use crate::{harness::*, support::*};
 
+/// Creates a session, and returns its ID.
 pub async fn create_session(api: &Api, body: Value) -> String {
     text(&api.put("session/create", body).await["ID"])
 }
 
+/// Tries to acquire the lock on `key` for `session`, and returns whether that succeeded.
 pub async fn try_lock(api: &Api, key: &str, session: &str) -> bool {
     api.put(&format!("kv/{key}?acquire={session}"), session.into())
         .await

@@ -1,4 +1,4 @@
-//! Saving the whole cluster, and putting it back.
+//! Tests saving a snapshot of the whole cluster, and restoring it.
 
 use std::{io::Read, sync::atomic::Ordering::SeqCst, time::Duration};
 
@@ -26,7 +26,8 @@ async fn admin_client(api: &Api) -> Remote {
     }
 }
 
-/// Sends any bytes, as a client that verifies nothing would.
+/// Uploads `bytes` as a snapshot without validating them first, unlike `Remote`. Returns the
+/// response's status and body.
 async fn upload(api: &Api, token: &str, bytes: &[u8]) -> (u16, String) {
     use tokio::io::AsyncWriteExt;
     let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
@@ -41,7 +42,8 @@ async fn upload(api: &Api, token: &str, bytes: &[u8]) -> (u16, String) {
     raw_http(socket, "").await
 }
 
-/// `archive` with its state changed, and with checksums that hold unless `keep_sums`.
+/// Returns `archive` with `edit` applied to its state file. The checksums are recomputed to match,
+/// unless `keep_checksums` is set.
 fn edit_state(archive: &Archive, keep_checksums: bool, edit: impl Fn(&mut Vec<u8>)) -> Vec<u8> {
     let mut files = Vec::new();
     for entry in tar::Archive::new(flate2::read::GzDecoder::new(archive.as_bytes()))
@@ -82,6 +84,7 @@ fn edit_state(archive: &Archive, keep_checksums: bool, edit: impl Fn(&mut Vec<u8
     tar.into_inner().unwrap().finish().unwrap()
 }
 
+/// Returns a tiny archive whose state file is a sparse file of one terabyte.
 fn sparse_terabyte_archive() -> Vec<u8> {
     let mut header = tar::Header::new_gnu();
     header.set_entry_type(tar::EntryType::GNUSparse);
@@ -99,7 +102,6 @@ fn sparse_terabyte_archive() -> Vec<u8> {
     tar.into_inner().unwrap().finish().unwrap()
 }
 
-/// Scenario O1.
 #[tokio::test]
 async fn watchers_proxies_and_a_peer_see_the_restored_state_and_later_changes() {
     let api = Api::start("east").await;
@@ -173,7 +175,8 @@ async fn watchers_proxies_and_a_peer_see_the_restored_state_and_later_changes() 
         .unwrap();
     wait_for_db_ports_everywhere(&[1, 3]).await;
     assert!(api.get("health/service/db").await.index() > service_reply.index());
-    // Patroni waits on a key's own index, and takes any other in the answer for a change.
+    // Patroni blocks on a key's `ModifyIndex`, and treats any other index in the response as a
+    // change.
     let modify_index = &saved[0]["ModifyIndex"];
     assert_eq!(
         api.get(&format!("kv/a?index={modify_index}&wait=10ms"))
@@ -274,7 +277,8 @@ async fn a_damaged_or_incompatible_snapshot_changes_nothing() {
         .step_by(97)
         .chain([intact.len() - 1])
         .map(|end| (intact[..end].to_vec(), 400, "snapshot"));
-    // A flipped bit can turn a back-reference into another one to the same bytes, which damages nothing.
+    // A flipped bit can turn a gzip back-reference into another that yields the same bytes. Such an
+    // archive is still valid, so it is left out.
     let is_damaged = |bytes: &Vec<u8>| {
         std::io::copy(
             &mut flate2::read::GzDecoder::new(&**bytes),

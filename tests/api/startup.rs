@@ -1,4 +1,4 @@
-//! What a server or an agent decides as it starts.
+//! Tests the decisions that a server or an agent makes at startup.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::{harness::*, support::*};
 
-/// Starts a server on `store` with files that allow `web` to call each of `destinations`.
+/// Starts a server on `store`, with config files that allow `web` to call each of `destinations`.
 async fn start_seeded(store: &(impl Store + Clone), destinations: &[&str]) -> (Cluster, Server) {
     let directory = tempfile::tempdir().unwrap();
     for name in destinations {
@@ -67,7 +67,7 @@ async fn a_restart_does_not_bring_back_an_entry_that_was_removed() {
     );
     east.shutdown(Duration::ZERO).await;
 
-    // A store of format 1 need not say what it was seeded with.
+    // A store of format 1 may lack the record of which entries have been seeded.
     store
         .commit(Transaction::default().delete("seeded-config"))
         .await
@@ -91,6 +91,7 @@ async fn a_failed_first_start_leaves_the_store_empty_and_a_later_failure_keeps_i
             .store(store.clone())
             .gateway(taken.local_addr().unwrap())
     };
+    // The datacenter's name is deliberately mistyped. A failed start must not tie the store to it.
     on_taken_port("eats").start().await.unwrap_err();
     Cluster::builder("esat")
         .store(store.clone())
@@ -117,7 +118,7 @@ async fn a_failed_first_start_leaves_the_store_empty_and_a_later_failure_keeps_i
 #[tokio::test]
 async fn acls_beyond_loopback_need_tls() {
     let server = Api::guarded(builder("east")).await;
-    // The refusal comes before the address is bound, so it need not be this machine's.
+    // The address is refused before it is bound, so it does not have to belong to this machine.
     let exposed = "192.0.2.1:8500";
     refused(
         Server::builder(&cluster("west").await)

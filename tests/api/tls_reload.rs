@@ -1,4 +1,4 @@
-//! TLS files that are replaced while the server and its clients run.
+//! Tests TLS files that are replaced while the server and its clients are running.
 
 use std::{fs, sync::Arc, time::Duration};
 
@@ -23,13 +23,14 @@ fn client_builder(address: impl std::fmt::Display, files: &PemFiles) -> RemoteBu
     client.client_certificate(&files.certificate, &files.key)
 }
 
-/// Files are looked at once a second.
+/// Advances the clock by a second, which is how often TLS files are checked for changes.
 async fn advance_to_next_reload() {
     tokio::time::pause();
     tokio::time::advance(Duration::from_secs(1)).await;
     tokio::time::resume();
 }
 
+/// Returns a client configuration that presents the certificate in `files` and trusts any server.
 fn client_tls_config(files: &PemFiles) -> rustls::ClientConfig {
     let chain = vec![CertificateDer::from_pem_file(&files.certificate).unwrap()];
     gullible(
@@ -38,7 +39,7 @@ fn client_tls_config(files: &PemFiles) -> rustls::ClientConfig {
     )
 }
 
-/// The server's certificate, if it serves a request over a new connection.
+/// Sends a request over a new connection. Returns the server's certificate if the server responds.
 async fn served_certificate(
     server: &Server,
     config: &rustls::ClientConfig,

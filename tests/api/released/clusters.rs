@@ -1,4 +1,4 @@
-//! A cluster and its handles.
+//! Pins the public API of `Cluster`, its handles and the types that they use.
 
 use std::{
     collections::BTreeMap,

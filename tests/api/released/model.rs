@@ -1,4 +1,4 @@
-//! `meshpact::model`.
+//! Pins the public API of `meshpact::model`.
 
 use std::{
     collections::BTreeMap, fmt::Display, hash::Hash, str::FromStr, sync::Arc, time::Duration,

@@ -1,4 +1,4 @@
-//! `meshpact::parts`. A host implements only the methods that have no default.
+//! Pins the public API of `meshpact::parts`.
 
 use std::{
     net::IpAddr,
@@ -19,6 +19,8 @@ implements!([Shared] AuthorityBuilder, IssuedCertificate, Publisher<u8>);
 implements!([Default] ExportSet, MemoryStore, Transaction);
 implements!([Shared + Copy + std::fmt::Display] Decision<'static>);
 
+/// A host application's implementation of every part. It implements only the required methods, so
+/// adding a method without a default to any of the traits fails to compile.
 struct Host;
 
 fn refuse<T>() -> BoxFuture<'static, Result<T>> {

@@ -1,4 +1,4 @@
-//! The HTTP API, and its client.
+//! Pins the public API of `Server` and of its client, `Remote`.
 
 use std::{
     net::SocketAddr,

@@ -1,4 +1,4 @@
-//! Workloads and proxies.
+//! Pins the public API of workloads, sidecars and gateways.
 
 use std::{
     fmt::{Debug, Display},
