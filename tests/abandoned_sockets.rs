@@ -1,5 +1,6 @@
-//! Half-closed connections through two sidecars and a gateway. It counts the process's open files, so
-//! it has the process to itself.
+//! Tests half-closed connections through two relays and a gateway.
+//!
+//! The test counts the process's open files, so it needs a test binary of its own.
 #![cfg(unix)]
 
 mod support;
@@ -21,6 +22,7 @@ fn open_files() -> usize {
     std::fs::read_dir("/dev/fd").unwrap().count()
 }
 
+/// Listens on a loopback port, spawns `handle` for each connection, and returns the address.
 async fn serve<F: Future<Output = ()> + Send + 'static>(
     handle: impl Fn(TcpStream) -> F + Send + 'static,
 ) -> SocketAddr {
@@ -35,7 +37,8 @@ async fn serve<F: Future<Output = ()> + Send + 'static>(
     address
 }
 
-/// Says nothing to `q`, and answers `l` at length once the client has finished sending.
+/// Reads a one-byte command. For `l` ("long"), it waits for the client to half-close and then sends
+/// a long reply. For `q` ("quit"), it closes without a reply.
 async fn handle_command(mut socket: TcpStream) {
     if socket.read_u8().await.unwrap() == b'l' {
         socket.read_to_end(&mut Vec::new()).await.unwrap();
@@ -101,7 +104,8 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
     };
 
     assert!(send_command(b"l", true).await.1 == vec![7; REPLY_BYTES]);
-    // The peering's two sockets and the listeners, once that call's sockets have gone.
+    // Once the sockets of the first connection have timed out, only the listeners and the two
+    // sockets of the peering stream remain open.
     clock.advance(2 * HALF_CLOSE_TIMEOUT).await;
     let baseline = open_files();
 

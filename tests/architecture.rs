@@ -1,4 +1,4 @@
-//! The import rules of `src/`, which `docs/architecture.md` explains.
+//! Checks that `src/` follows the import rules described in `docs/architecture.md`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,7 +8,7 @@ use std::{
 
 use syn::visit::{self, Visit};
 
-/// Each top-level folder may import only from those before it.
+/// The top-level folders, lowest layer first. Each may import only from the ones before it.
 const LAYERS: [&str; 11] = [
     "runtime",
     "model",
@@ -64,7 +64,7 @@ impl Sources {
         }
     }
 
-    /// A copy in which `module` ends with `line`.
+    /// Returns a copy of the sources with `line` appended to `module`.
     fn with_line(&self, module: &str, line: &str) -> Self {
         let mut modified = self.clone();
         modified
@@ -75,7 +75,7 @@ impl Sources {
         modified
     }
 
-    /// Every pair of a module and a path within the crate that it names.
+    /// Returns a `(module, target)` pair for every crate-internal path that a module refers to.
     fn imports(&self) -> Vec<(ModulePath, ModulePath)> {
         let mut imports = Vec::new();
         for (module, text) in &self.0 {
@@ -93,6 +93,7 @@ impl Sources {
             .any(|module| module.len() > path.len() && module.starts_with(path))
     }
 
+    /// Returns a description of each violation of the import rules.
     fn violations(&self) -> BTreeSet<String> {
         let mut violations = BTreeSet::new();
         let mut folder_imports = BTreeSet::new();
@@ -131,9 +132,11 @@ impl Sources {
     }
 }
 
+/// Returns whether the layering lets `module` import `target`.
 fn is_allowed(module: &[String], target: &[String]) -> bool {
     let layer = |path: &[String]| LAYERS.iter().position(|layer| *layer == path[0]);
-    // An item that is named by its public path, as in `crate::Cluster`, would get round every other rule.
+    // A re-export such as `crate::Cluster` is in no layer, and is rejected here. Importing items by
+    // their public paths would otherwise bypass every other rule.
     let is_downward = layer(target).is_some_and(|target| Some(target) <= layer(module));
     match (module[0].as_str(), target[0].as_str()) {
         ("remote" | "consul_api", "cluster") => false,
@@ -142,6 +145,7 @@ fn is_allowed(module: &[String], target: &[String]) -> bool {
     }
 }
 
+/// Returns whether the directed graph `edges` has a path from `start` to `goal`.
 fn is_reachable(edges: &BTreeSet<(String, String)>, start: &str, goal: &str) -> bool {
     let mut seen = BTreeSet::new();
     let mut pending = vec![start];
@@ -158,7 +162,8 @@ fn is_reachable(edges: &BTreeSet<(String, String)>, start: &str, goal: &str) -> 
     seen.contains(goal)
 }
 
-/// The path from the crate's root, or `None` if `path` does not start with `crate`, `super` or `self`.
+/// Resolves `path`, as written in `module`, to a path from the crate root. Returns `None` if `path`
+/// does not start with `crate`, `super` or `self`.
 fn resolve(module: &[String], path: &[String]) -> Option<ModulePath> {
     let super_count = path
         .iter()
@@ -217,10 +222,11 @@ impl Visit<'_> for PathCollector {
         visit::visit_path(self, path);
     }
 
-    /// `pub(super)` is not an import.
+    /// Skips visibilities, because the path in `pub(super)` is not an import.
     fn visit_visibility(&mut self, _: &syn::Visibility) {}
 
-    /// Within an inline module, such as one of unit tests, `super` is the file itself.
+    /// Keeps only the `crate::` paths of an inline module, such as a unit test module. Inside such
+    /// a module, `super` refers to the file itself.
     fn visit_item_mod(&mut self, item: &syn::ItemMod) {
         let mut inner = Self::default();
         visit::visit_item_mod(&mut inner, item);

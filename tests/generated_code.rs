@@ -1,7 +1,11 @@
-//! The protobuf code is committed, so that building needs no protoc and no build script.
+//! Checks that the committed protobuf code matches the `.proto` files.
+//!
+//! The generated code is committed so that a build needs neither protoc nor a build script.
 
 use std::{env, fs, path::Path};
 
+/// Generates code from `files`, and asserts that it equals the file at `committed`. If
+/// `MESHPACT_REGENERATE` is set, it overwrites that file first.
 fn assert_up_to_date(
     proto_dir: &str,
     files: &[&str],

@@ -1,4 +1,6 @@
-//! No secret in `Debug`, errors or logs. It installs a global subscriber, so it has its own process.
+//! Checks that no secret appears in `Debug` output, errors or logs.
+//!
+//! The test installs a global tracing subscriber, so it needs a test binary of its own.
 
 mod support;
 

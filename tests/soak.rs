@@ -1,5 +1,8 @@
-//! Churn in every part, after which memory, tasks and sockets must be back where they began. It counts those of
-//! the whole process, so it has that to itself. `MESHPACT_SOAK_SECONDS` says for how long.
+//! A soak test: it churns every part of the mesh, and then checks that the heap size and the
+//! numbers of tasks and sockets are back at their baseline.
+//!
+//! The test measures the whole process, so it needs a test binary of its own.
+//! `MESHPACT_SOAK_SECONDS` sets how long it runs.
 #![cfg(all(target_os = "linux", feature = "server"))]
 
 mod support;
@@ -18,7 +21,8 @@ use tokio::{io::AsyncWriteExt, net::TcpStream};
 #[global_allocator]
 static HEAP: cap::Cap<System> = cap::Cap::new(System, 1 << 30);
 
-/// The caches of verified chains fill up, and tables keep some of the room that they once needed.
+/// How much the heap may grow. Some growth is expected, because the caches of verified certificate
+/// chains fill up and tables keep some of their peak capacity.
 const HEAP_TOLERANCE_BYTES: usize = 1 << 20;
 const WARM_UP_SECONDS: u64 = 20;
 
@@ -29,7 +33,7 @@ struct Fixture {
     remote: Remote,
     link: Link,
     web: Workload,
-    /// Calls `api` in the east from the west.
+    /// The sidecar of `web` in `west`, whose upstream is `api` in `east`.
     outbound: Proxied,
     _inbound: Proxied,
 }
@@ -92,7 +96,8 @@ impl Fixture {
         }
     }
 
-    /// Every name is new, so that whatever is kept by name piles up.
+    /// Runs one round of churn. Each round uses a new service name, so that any state that leaks
+    /// per name accumulates.
     async fn churn(&self, round: u32) {
         let Self {
             east,
@@ -172,7 +177,9 @@ impl Fixture {
             .unwrap();
     }
 
-    /// Once all that expires has expired, and the bounded histories hold the same as at any other such time.
+    /// Measures resource usage in a state that is comparable between calls. It first overwrites the
+    /// bounded histories with filler, and advances the clock until everything with an expiry has
+    /// expired.
     async fn settled_usage(&self) -> Usage {
         for number in 0..5000 {
             for cluster in [&self.east, &self.west] {

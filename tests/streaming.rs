@@ -1,4 +1,6 @@
-//! A large body through two sidecars and a peer's gateway. It has a process to itself, to measure that.
+//! Streams a large request body through two sidecars and a peer's gateway.
+//!
+//! The test measures the process's peak memory, so it needs a test binary of its own.
 #![cfg(target_os = "linux")]
 
 mod support;
@@ -94,7 +96,7 @@ async fn a_gibibyte_streams_in_constant_memory_with_back_pressure() {
         .body(StreamBody::new(frames));
     let response = sender.send_request(request.unwrap());
 
-    // Stalling shows only as nothing happening, so this one waits for time to pass.
+    // No event signals that the upload has stalled, so wait until 300 ms pass without progress.
     let mut stalled_at = 0;
     eventually(async || {
         tokio::time::sleep(Duration::from_millis(300)).await;

@@ -1,4 +1,4 @@
-//! The certificate authority, and the renewal of what it issues.
+//! Tests the built-in certificate authority and the renewal of the certificates that it issues.
 
 use std::time::Duration;
 
@@ -21,6 +21,7 @@ fn authority() -> Authority {
         .unwrap()
 }
 
+/// Asks `authority` to sign a CSR made from `csr_params`, on behalf of `requester_id`.
 async fn sign(
     authority: &Authority,
     requester_id: &str,
@@ -266,7 +267,7 @@ async fn one_listener_and_one_client_outlive_three_certificate_lifetimes() {
     let mut certificates = Vec::new();
     for _ in 0..3 * 60 + 5 {
         clock.advance(HOUR / 60).await;
-        // Each end verifies the other's certificate against the moved clock.
+        // Each end verifies the other's certificate against the advanced clock.
         assert!(can_call(&web, "db").await);
         let probe = tls_connect(address, "db", gullible(None, &[&rustls::version::TLS13]))
             .await
@@ -287,7 +288,7 @@ async fn one_listener_and_one_client_outlive_three_certificate_lifetimes() {
         "{minutes_in_use:?}"
     );
 
-    // The peering port's certificate has followed too.
+    // A new peering succeeds, so the peering port's certificate has been renewed too.
     peer(&east, &cluster("west").await).await;
 }
 

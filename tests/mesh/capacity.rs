@@ -1,4 +1,4 @@
-//! What a listener does with a bad address, with too many connections, and with finished ones.
+//! Tests how listeners handle bad addresses, the connection limit and finished connections.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Registering and looking up.
+//! Tests registering instances in the catalog and querying them.
 
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use serde_json::json;
 
 use crate::support::*;
 
+/// Returns an instance of `db` with `change` applied.
 fn db_instance_with(change: impl FnOnce(&mut Instance)) -> Instance {
     let mut instance = instance("db", 1);
     change(&mut instance);

@@ -1,4 +1,4 @@
-//! Config entries, and the rules within and between them.
+//! Tests the parsing and validation of config entries, including the rules that span entries.
 
 use meshpact::{
     ErrorKind::{self, Invalid, Unsupported},
@@ -9,6 +9,8 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+/// Asserts that parsing `json` fails with an error of `kind` that is about `field` and contains
+/// `message`.
 #[track_caller]
 fn assert_entry_rejected(json: Value, kind: ErrorKind, field: &str, message: &str) {
     assert_eq!(
@@ -21,6 +23,7 @@ fn intentions(sources: Value) -> Value {
     json!({"Kind": "service-intentions", "Name": "db", "Sources": sources})
 }
 
+/// Returns an entry that lets `web` send `db` the requests that match `http`.
 fn intentions_allowing(http: Value) -> Value {
     intentions(json!([{"Name": "web", "Permissions": [{"Action": "allow", "HTTP": http}]}]))
 }

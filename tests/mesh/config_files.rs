@@ -1,4 +1,4 @@
-//! Config entries in files, as people and their tools save them.
+//! Tests loading config entries from HCL and JSON files, in the encodings that editors produce.
 
 use std::fs;
 

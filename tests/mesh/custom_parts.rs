@@ -1,4 +1,4 @@
-//! Each trait replaced, alone, by the host's own.
+//! Tests replacing each part of a cluster, one at a time, with the host program's implementation.
 
 use std::sync::{
     Arc,
@@ -26,7 +26,8 @@ fn intention_allowing(source: &str, peer: Option<&str>) -> ConfigEntry {
     }))
 }
 
-/// Lists `db` and `secret`, and answers every look-up with all that it has.
+/// A catalog that lists `db` and `secret`, and returns all of its instances whichever service is
+/// asked for.
 struct UnfilteredCatalog(Arc<Publisher<Instances>>);
 
 impl Catalog for UnfilteredCatalog {
@@ -76,7 +77,8 @@ async fn a_read_only_catalog_is_exported_and_routed_to() {
         "read-only",
     );
 
-    // Neither the stream nor the gateway holds on to an unexported service's instances.
+    // Once the service is unexported, both the peering stream and the gateway must stop watching
+    // its instances.
     east.exports()
         .remove("db", Consumer::peer("west"))
         .await
@@ -206,9 +208,10 @@ async fn the_hosts_exports_decide_what_a_peer_gets() {
     );
 }
 
-/// Makes the key itself, as Consul's agent does, for whichever service it is told to.
+/// An identity provider that generates the private key itself, as a Consul agent does.
 struct KeyIssuer {
     ca: TestCa,
+    /// When set, certificates are issued for a different service than the one requested.
     issues_wrong_id: Arc<AtomicBool>,
 }
 
@@ -253,7 +256,7 @@ async fn the_hosts_identity_may_supply_keys_but_not_a_certificate_for_another_se
     );
 }
 
-/// One peer whose roots were agreed out of band.
+/// A fixed peering with one peer, whose roots were exchanged out of band.
 struct StaticPeer(PeerBundle);
 
 impl Peerings for StaticPeer {
@@ -308,7 +311,7 @@ async fn the_hosts_peerings_decide_which_peers_are_trusted() {
     );
 }
 
-/// A store that the test can take away.
+/// A store whose operations fail while `up` is false.
 struct FlakyStore {
     inner: MemoryStore,
     up: Watch<bool>,

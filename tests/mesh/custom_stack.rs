@@ -1,4 +1,4 @@
-//! The layer for a proxy that has its own HTTP or TLS stack.
+//! Tests the low-level API for proxies that bring their own HTTP or TLS stack.
 
 use meshpact::{Cluster, ErrorKind, parts::ConfigChange};
 use serde_json::json;
@@ -6,7 +6,8 @@ use tokio::io::duplex;
 
 use crate::support::*;
 
-/// `web` may `GET` from `api`, which has one endpoint that nobody dials.
+/// Starts a cluster in which `web` may send only `GET` requests to `api`. The one endpoint of `api`
+/// is never dialled, because the tests connect over in-memory pipes.
 async fn cluster_allowing_only_get() -> Cluster {
     let east = cluster("east").await;
     let sources = json!([

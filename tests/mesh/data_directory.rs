@@ -1,4 +1,4 @@
-//! The durable store: what survives in its directory, and what it refuses to open.
+//! Tests the redb store's data directory: what persists in it, and which damage stops it opening.
 
 use std::{
     collections::BTreeMap,
@@ -23,6 +23,7 @@ use crate::{
 const DATABASE: &str = "store.redb";
 const NEWEST_VALUE: &str = "the newest value";
 
+/// Returns the contents of every file in `directory`, by name.
 fn files(directory: impl AsRef<Path>) -> BTreeMap<OsString, Vec<u8>> {
     let entries = fs::read_dir(directory).unwrap().map(Result::unwrap);
     entries
@@ -30,7 +31,8 @@ fn files(directory: impl AsRef<Path>) -> BTreeMap<OsString, Vec<u8>> {
         .collect()
 }
 
-/// A directory with two commits, as a killed process leaves it and as a closed store does.
+/// Returns two data directories that hold the same two commits. The first is a copy taken while the
+/// store was open, as a killed process would leave it. The second was closed cleanly.
 async fn killed_and_closed_directories() -> [TempDir; 2] {
     let killed = tempdir().unwrap();
     let closed = tempdir().unwrap();
@@ -51,6 +53,8 @@ fn edit_file(directory: &TempDir, name: &str, change: impl FnOnce(&mut Vec<u8>))
     path
 }
 
+/// Asserts that opening the directory of `file` fails with an error that names `file`, and that the
+/// attempt changes no file.
 #[track_caller]
 fn assert_open_fails_without_writing(file: &Path, kind: ErrorKind, message: &str) {
     let directory = file.parent().unwrap();
@@ -63,6 +67,8 @@ fn assert_open_fails_without_writing(file: &Path, kind: ErrorKind, message: &str
     assert!(files(directory) == before, "the files changed: {error}");
 }
 
+/// Applies `damage` to the file `name`, after a kill and after a clean close, and asserts that the
+/// store refuses to open in both cases.
 async fn assert_damage_is_detected(name: &str, damage: impl Fn(&mut Vec<u8>)) {
     for directory in killed_and_closed_directories().await {
         assert_open_fails_without_writing(
@@ -339,6 +345,7 @@ async fn a_flipped_byte_in_the_newest_commit_is_refused_and_not_rolled_back() {
 
 #[tokio::test]
 async fn a_header_that_points_at_the_previous_commit_is_refused() {
+    // The offset of the byte in redb's header that selects one of its two commit slots.
     const COMMIT_SELECTOR: usize = 9;
     let [killed, _] = killed_and_closed_directories().await;
     let database = edit_file(&killed, DATABASE, |bytes| bytes[COMMIT_SELECTOR] ^= 1);

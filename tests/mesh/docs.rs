@@ -1,7 +1,8 @@
-//! What the docs point to must exist.
+//! Checks that the tests cited in `docs/security.md` exist.
 
 use std::{fs, path::Path};
 
+/// Returns the concatenated text of all Rust files under `directory`.
 fn sources_under(directory: &Path) -> String {
     let paths = fs::read_dir(directory)
         .unwrap()
@@ -21,6 +22,7 @@ fn each_security_claim_names_a_test_that_exists() {
         .split('`')
         .skip(1)
         .step_by(2);
+    // Treat any text in backticks with more than three underscores as a test name.
     let test_names: Vec<_> = quoted
         .filter(|text| text.matches('_').count() > 3)
         .collect();

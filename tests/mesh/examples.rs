@@ -1,8 +1,9 @@
-//! The examples do what the README says.
+//! Runs the examples, and checks that they behave as the README describes.
 
 use std::{env, path::PathBuf, process::Command};
 
-/// `cargo test` builds the examples beside the tests.
+/// Runs the example `name`, and returns the lines that it prints. `cargo test` builds the examples
+/// into a directory next to the test binaries.
 fn run_example(name: &str) -> Vec<String> {
     let path: PathBuf = env::current_exe()
         .unwrap()

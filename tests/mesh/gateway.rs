@@ -1,4 +1,4 @@
-//! The gateway: what it lets through, and what it does with the rest.
+//! Tests which connections the mesh gateway routes, and how it closes the others.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -10,7 +10,7 @@ use tokio::{
 
 use crate::support::*;
 
-/// Whether a TLS handshake under `name` is answered by anyone behind the gateway.
+/// Returns whether the gateway routes the SNI `name` to a server that completes a TLS handshake.
 async fn is_routed(gateway: SocketAddr, name: &str) -> bool {
     tls_connect(gateway, name, gullible(None, &[&rustls::version::TLS13]))
         .await

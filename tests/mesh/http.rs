@@ -1,4 +1,4 @@
-//! The HTTP client and server.
+//! Tests a workload's HTTP client and HTTP server.
 
 use axum::{Router, extract::Request as Incoming, http::HeaderMap, routing};
 use http::{Request, StatusCode, Version};
@@ -12,6 +12,7 @@ use tokio::net::TcpListener;
 
 use crate::support::*;
 
+/// Starts a cluster in which `web` may call every service.
 async fn cluster_allowing_web() -> Cluster {
     let east = cluster("east").await;
     east.intentions().allow("web", "*").await.unwrap();

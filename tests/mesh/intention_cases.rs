@@ -1,4 +1,4 @@
-//! The table of intention cases, each decided offline and by a cluster that it is written to.
+//! Runs the cases in `tests/data/intention-cases.json`, both offline and against a live cluster.
 
 use meshpact::{
     Cluster, ErrorKind, Files, IntentionCase, Source, Target,
@@ -28,6 +28,7 @@ struct Case {
     expect: Action,
 }
 
+/// The source or the destination of a case.
 #[derive(Deserialize)]
 struct CaseService {
     name: String,

@@ -1,4 +1,4 @@
-//! A workload compares its certificate with the wall clock, and is ready only while that is valid.
+//! Tests that a workload is ready only while its leaf certificate is valid by the wall clock.
 
 use std::{
     sync::{
@@ -14,7 +14,7 @@ use crate::support::*;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-/// An authority that can be down, or have a clock that is a day ahead.
+/// A certificate authority that a test can take down, or give a clock that is a day ahead.
 #[derive(Clone)]
 struct UnreliableAuthority {
     ca: Arc<TestCa>,
@@ -83,7 +83,8 @@ async fn a_leaf_that_is_not_yet_valid_is_replaced_and_its_workload_is_unready_un
 #[tokio::test]
 async fn renewal_does_not_back_off_past_the_expiry() {
     let clock = Clock::stop();
-    // Each outage ends this many seconds into a certificate's life of an hour.
+    // The certificate is valid for 3600 s. One outage ends just before it expires, and the other
+    // just after.
     for (outage_seconds, stays_ready) in [(3590, true), (3610, false)] {
         let (issuer, east) = UnreliableAuthority::cluster().await;
         let db = workload(&east, "db").await;

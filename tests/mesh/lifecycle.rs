@@ -1,4 +1,4 @@
-//! Being a good guest: registering, draining, and leaving nothing behind.
+//! Tests the lifecycle of workloads and clusters: registration, draining, shutdown and clean-up.
 
 use std::{sync::Arc, time::Duration};
 
@@ -129,7 +129,7 @@ async fn dropping_the_last_handle_ends_every_task() {
     let serving = tokio::spawn(listener(&east, "api").await.serve_http(mirror()));
     let web = workload(&west, "web").await;
 
-    // A workload is a handle too.
+    // The workloads are handles too, so they keep both clusters running.
     drop((east, west));
     for version in [http::Version::HTTP_11, http::Version::HTTP_2] {
         let request = http::Request::builder()
@@ -185,7 +185,7 @@ fn handles_and_their_futures_can_cross_threads() {
         east.intentions().allow("web", "api").await.unwrap();
         http_service(&east, "api", mirror()).await;
         let web = workload(&east, "web").await;
-        // A task holds its future for as long as the connection lives.
+        // Keep this future small: a task holds its future for the whole life of the connection.
         assert!(size_of_val(&web.connect("api")) < 2048);
         get(&web, "api", "/").await.0
     });

@@ -1,4 +1,17 @@
-//! The library through its public API, over real sockets and real TLS.
+//! Tests of the library through its public API, over real sockets and real TLS.
+//!
+//! Each module covers one area:
+//!
+//! - Certificates and TLS: `authority`, `leaf_validity`, `rotation` and `trust`.
+//! - Catalog and config: `catalog`, `config`, `config_files`, `names` and `watches`.
+//! - Access control: `intention_cases`, `requests`, `revocation` and `tunnels`.
+//! - Data plane: `capacity`, `gateway`, `http`, `lifecycle` and `relay`.
+//! - Peering: `peering`, `replication` and `token`.
+//! - Stores: `data_directory`, `store` and `store_faults`.
+//! - Embedding in a host program: `custom_parts`, `custom_stack` and `mistakes`.
+//! - Documentation: `docs` and `examples`.
+//!
+//! `properties` holds the property-based tests.
 
 #[path = "../support/store_contract.rs"]
 mod store_contract;

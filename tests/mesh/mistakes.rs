@@ -1,4 +1,4 @@
-//! What newcomers get wrong: each is refused or warned about, in words that say what to do.
+//! Tests that common user mistakes produce an error or a warning that says how to fix them.
 
 use std::{fs, sync::Arc, time::Duration};
 
@@ -283,7 +283,8 @@ async fn likely_typos_log_warnings_and_a_clean_shutdown_does_not() {
         .with_max_level(tracing::Level::WARN)
         .with_writer(Arc::new(log.reopen().unwrap()));
     let _logging = tracing::subscriber::set_default(subscriber.finish());
-    // With a single subscriber, tracing lets other tests' threads decide that a message is unwanted.
+    // Keep a second subscriber alive. With only one, tracing caches whether a callsite is enabled
+    // from whichever thread reaches it first, so another test could disable our messages.
     let _second_subscriber = tracing::Dispatch::new(tracing_subscriber::fmt().finish());
     let east = cluster("east").await;
     let logged = || fs::read_to_string(log.path()).unwrap();
@@ -351,7 +352,8 @@ fn multi_entry_files_yaml_and_unsupported_kinds_get_specific_errors() {
     }
 }
 
-/// A host's catalog in which each deregistration waits for a permit, and uses it up.
+/// A host-supplied catalog in which each deregistration waits for a semaphore permit and consumes
+/// it.
 struct SlowRegistry(Arc<Semaphore>);
 
 impl Catalog for SlowRegistry {
@@ -393,7 +395,7 @@ async fn listeners_deregister_from_a_hosts_registry_even_after_the_cluster_has_s
         .start()
         .await
         .unwrap();
-    // The second waits behind the first until the cluster has stopped.
+    // The second listener's deregistration queues behind the first until the cluster has stopped.
     let _listeners = (listener(&east, "db").await, listener(&east, "api").await);
     soon(east.shutdown(Duration::ZERO)).await;
     permits.add_permits(2);

@@ -1,4 +1,4 @@
-//! Names and SPIFFE IDs.
+//! Tests the parsing, validation and display of names and SPIFFE IDs.
 
 use meshpact::{
     ErrorKind,

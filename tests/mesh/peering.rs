@@ -1,4 +1,4 @@
-//! Making, losing, regaining and ending a peering.
+//! Tests the lifecycle of a peering: establishment, disconnection, recovery and deletion.
 
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ async fn an_external_address_is_never_displaced_by_announced_ones() {
     let east = cluster("east").await;
     let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
-    // Addresses are sent before services, so they have been announced once this arrives.
+    // The acceptor sends its addresses before any service, so they have arrived once `db` has.
     east.catalog().register(instance("db", 1)).await.unwrap();
     share(&east, "db", "west").await;
     imports_become(&west, "east", &["db"]).await;
@@ -179,7 +179,7 @@ async fn only_the_latest_token_works_and_only_once() {
         .unwrap();
     let second = east.peerings().generate_token(request).await.unwrap();
 
-    // Neither reading nor restarting makes a token of its own.
+    // Neither reading the status nor restarting generates a token, so `second` stays the latest.
     assert_eq!(status(&east, "west").await.state, PeeringState::Pending);
     east.shutdown(Duration::ZERO).await;
     let east = builder("east").store(store).start().await.unwrap();
@@ -309,7 +309,7 @@ async fn a_peering_cannot_swap_roles_be_duplicated_or_point_at_its_own_cluster()
         ErrorKind::Invalid,
         "PeerName",
     );
-    // None of that has spent the token.
+    // None of the failed attempts has used up the token.
     cluster("north")
         .await
         .peerings()

@@ -1,4 +1,4 @@
-//! Copying between two streams.
+//! Tests `relay`, which copies bytes between two streams in both directions.
 
 use std::{io, time::Duration};
 
@@ -10,7 +10,8 @@ use tokio::{
 
 use crate::support::*;
 
-/// The far ends of a relay whose sinks hold bytes back until they are flushed, as TLS does.
+/// Spawns a relay, and returns the client's stream, the server's stream and the relay's task. The
+/// relay's writers buffer bytes until they are flushed, as TLS streams do.
 fn spawn_relay() -> (
     DuplexStream,
     DuplexStream,

@@ -1,4 +1,4 @@
-//! What crosses a peering, and what happens to it when the link does not.
+//! Tests what a peering replicates, and what happens to imports while the link is down.
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,7 +32,7 @@ async fn large_snapshots_cross_a_slow_link_both_ways_and_a_silent_stall_is_detec
     let sides = [(&east, "west"), (&west, "east")];
     for (cluster, _) in sides {
         for number in 0..500 {
-            // Several times the HTTP/2 window in all, so that both writers block.
+            // The total is several times the HTTP/2 window, so both writers block.
             let instance = instance(&format!("service-{number}"), 1).with_tag(&"x".repeat(10_000));
             cluster.catalog().register(instance).await.unwrap();
         }
@@ -45,7 +45,7 @@ async fn large_snapshots_cross_a_slow_link_both_ways_and_a_silent_stall_is_detec
             .unwrap();
     }
 
-    // A heartbeat gets through while the snapshots are still under way.
+    // A heartbeat must get through while the snapshots are still being sent.
     for (cluster, peer) in sides {
         until(
             cluster.catalog().imported_services(peer).await,
@@ -99,7 +99,7 @@ async fn changes_made_while_the_link_is_down_arrive_without_disturbing_other_imp
     share(&east, "x", "west").await;
     share(&east, "y", "west").await;
     imports_become(&west, "east", &["x", "y"]).await;
-    // `map` sees every value, where a reader would see only the latest.
+    // Record the history with `map`, which sees every value. A reader would see only the latest.
     let (history, seen) = std::sync::mpsc::channel();
     let y = west
         .catalog()
@@ -216,7 +216,7 @@ async fn withdrawing_an_import_leaves_same_named_services_untouched() {
     let b = cluster("b").await;
     let c = cluster("c").await;
     for (cluster, port) in [(&a, 1), (&b, 2), (&c, 3)] {
-        // The same node and the same ID everywhere.
+        // Use the same node name and instance ID in all three clusters.
         let mut instance = instance("api", port);
         instance.service.id = "api".into();
         cluster.catalog().register(instance).await.unwrap();
@@ -245,7 +245,7 @@ async fn withdrawing_an_import_leaves_same_named_services_untouched() {
         .unwrap();
     ports_become(&b, Target::peer("a", "api"), &[]).await;
 
-    // The very same values, so nothing was published and nobody was woken.
+    // The watches still hold the same `Arc`s, so nothing was published and no watcher was woken.
     assert!(Arc::ptr_eq(&local_before, &local.get()) && Arc::ptr_eq(&from_c_before, &from_c.get()));
     assert!(
         Arc::ptr_eq(&local_names_before, &local_names.get())
@@ -281,7 +281,7 @@ async fn a_wildcard_follows_the_catalog_for_its_own_peer_only() {
     })
     .await;
 
-    // Once this has arrived, so has anything that was sent to c before it.
+    // Once `marker` has reached `c`, so has anything that was wrongly sent to `c` earlier.
     a.catalog().register(instance("marker", 1)).await.unwrap();
     share(&a, "marker", "c").await;
     until(c.catalog().imported_services("a").await, |services| {

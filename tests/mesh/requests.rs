@@ -1,4 +1,4 @@
-//! Intentions about HTTP requests, and the normalisation that they rely on.
+//! Tests intentions with HTTP permissions, and the request normalisation that they rely on.
 
 use http::Request;
 use meshpact::{Body, Cluster, ErrorKind, Workload, parts::ConfigChange};
@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// A cluster in which `web` may call the mirror `api` as `permissions` say.
+/// Starts a cluster in which `permissions` govern requests from `web` to `api`, and returns it with
+/// the `web` workload. `api` responds with the caller, HTTP version and path that it saw.
 async fn cluster_with_permissions(permissions: Value) -> (Cluster, Workload) {
     let east = cluster("east").await;
     let entries = [
@@ -26,6 +27,7 @@ async fn cluster_with_permissions(permissions: Value) -> (Cluster, Workload) {
     (east, web)
 }
 
+/// Starts a cluster in which `web` may request every path of `api` except the prefix `/admin`.
 async fn cluster_denying_admin() -> (Cluster, Workload) {
     cluster_with_permissions(json!([
         {"Action": "deny", "HTTP": {"PathPrefix": "/admin"}},

@@ -1,4 +1,4 @@
-//! Access that is withdrawn ends the connections that it covers, and no others.
+//! Tests that withdrawing access closes the affected connections, and no others.
 
 use std::{convert::Infallible, io, time::Duration};
 
@@ -18,12 +18,14 @@ use tokio::{net::TcpListener, sync::mpsc};
 
 use crate::support::*;
 
+/// The two ends of one mesh connection.
 struct ConnectionPair {
     outbound: OutboundStream,
     inbound: InboundStream,
 }
 
-/// Both ends of one connection. Nothing polls them, so closing it is up to the library.
+/// Connects `caller` to `listener`. Nothing polls the returned streams, so the library has to close
+/// them on its own when access is withdrawn.
 async fn connect_pair(
     caller: &Workload,
     target: Target,
@@ -260,7 +262,7 @@ async fn an_unexport_a_deny_or_a_deleted_peering_closes_a_peers_connections() {
     }
 }
 
-/// Signs under whichever of its authorities has the first root of its bundle.
+/// An identity provider that signs with the authority whose root is first in `roots`.
 struct RotatingIdentity {
     roots: Watch<TrustBundle>,
     authorities: [Authority; 2],
@@ -315,7 +317,7 @@ async fn a_withdrawn_root_closes_the_connections_that_chain_to_it() {
         bundles[0].bundle.roots().len() == 2
     })
     .await;
-    // Within 30 s of a new signer, every holder has a new certificate.
+    // Every workload gets a new certificate within 30 s of a change of the signing root.
     for _ in 0..2 {
         let last_heartbeat = status(&east, "west").await.last_heartbeat;
         clock.advance(Duration::from_secs(16)).await;

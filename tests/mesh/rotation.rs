@@ -1,4 +1,4 @@
-//! Replacing and renewing roots while calls go on.
+//! Tests that replacing and renewing root certificates does not interrupt traffic.
 
 use std::time::{Duration, SystemTime};
 
@@ -15,6 +15,7 @@ async fn roots(cluster: &Cluster) -> TrustBundle {
     TrustBundle::clone(&cluster.identity().roots().await.unwrap().get())
 }
 
+/// Waits until `importer` has the current trust bundle of `owner`.
 async fn wait_for_roots_of(importer: &Cluster, owner: &Cluster) {
     let expected = roots(owner).await;
     until(importer.peerings().bundles().await, |bundles| {
@@ -25,7 +26,7 @@ async fn wait_for_roots_of(importer: &Cluster, owner: &Cluster) {
     .await;
 }
 
-/// Callers in each cluster of an echo service in the other, and in their own.
+/// Four callers with their targets: from each of two clusters to the echo service in each cluster.
 struct Callers(Vec<(Workload, Target)>);
 
 impl Callers {
@@ -54,7 +55,8 @@ impl Callers {
         }
     }
 
-    /// Calls in every half second until `work` is done and every certificate has been replaced.
+    /// Makes every call twice per simulated second until `work` is done, and for 32 s more. It then
+    /// asserts that every caller's metrics, which include its certificate's expiry, have changed.
     async fn call_during(&self, clock: &Clock, work: impl Future<Output = ()>) {
         let metrics = || {
             self.0
@@ -191,7 +193,6 @@ async fn a_new_root_signs_only_once_the_peer_has_it() {
     assert!(!*signed_too_early.get());
 }
 
-/// Scenario I1.
 #[tokio::test]
 async fn after_the_overlap_a_restarted_dialer_reconnects_with_no_new_token() {
     let east = cluster("east").await;
@@ -211,7 +212,7 @@ async fn after_the_overlap_a_restarted_dialer_reconnects_with_no_new_token() {
     clock
         .run(Duration::from_millis(100), wait_for_roots_of(&west, &east))
         .await;
-    // The cross-signed certificate goes once the peer is known to have the root, and is not in the next leaf.
+    // Once the peer is known to have the new root, new chains omit the cross-signed certificate.
     let chain_length = async || {
         let id = workload(&east, "probe").await.id().clone();
         let request = naming(&[&id.to_string()])

@@ -1,4 +1,4 @@
-//! The stores that run in this process, and what a cluster makes of a store.
+//! Runs the store contract against the in-process stores, and tests how a cluster uses its store.
 
 use std::{cell::OnceCell, time::Duration};
 

@@ -1,4 +1,4 @@
-//! A store whose feed lags, or that fails part of the way through some work.
+//! Tests a cluster whose store has a lagging change feed, or fails partway through an operation.
 
 use std::{
     sync::{
@@ -17,6 +17,7 @@ use serde_json::json;
 
 use crate::support::*;
 
+/// A store whose change feed can be paused, and whose commits fail once `commits_left` is zero.
 #[derive(Clone)]
 struct FaultyStore {
     inner: MemoryStore,
@@ -39,7 +40,7 @@ impl FaultyStore {
         )
     }
 
-    /// Another server of `east`, which sees the store as it is.
+    /// Starts another server of `east` on the same data, without the injected faults.
     async fn other_server(&self) -> Cluster {
         Cluster::builder("east")
             .store(self.inner.clone())
@@ -48,7 +49,7 @@ impl FaultyStore {
             .unwrap()
     }
 
-    /// Runs `work`, and lets the feed go on once it has tried to commit.
+    /// Runs `work`, and resumes the change feed once `work` has attempted a commit.
     async fn resume_feed_during<T>(&self, work: impl Future<Output = T>) -> T {
         let before = self.commit_attempts.load(SeqCst);
         let release = async {
@@ -188,7 +189,8 @@ async fn a_large_config_batch_is_atomic_whichever_commit_fails() {
             if commits > 0 { 200 } else { 2 }
         );
 
-        // The next writer finishes the work, which changes nothing for readers: not even an index.
+        // The next writer completes the interrupted batch. Readers see no change from that, not
+        // even in an index.
         let other = store.other_server().await;
         assert_eq!(all_service_defaults(&other).await, seen);
         other.intentions().allow("web", "db").await.unwrap();

@@ -1,4 +1,4 @@
-//! Tokens as people pass them around.
+//! Tests the format of peering tokens, and the parsing of tokens that were copied or damaged.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use meshpact::{ErrorKind, Token};
@@ -21,6 +21,7 @@ fn fields(token: &str) -> Value {
     serde_json::from_slice(&STANDARD.decode(token).unwrap()).unwrap()
 }
 
+/// Parses `token` with its JSON field `key` set to `value`.
 fn parse_with_field(token: &str, key: &str, value: Value) -> meshpact::Result<Token> {
     let mut fields = fields(token);
     fields[key] = value;

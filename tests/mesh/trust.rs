@@ -1,4 +1,4 @@
-//! Which certificates are believed.
+//! Tests which certificates a workload accepts from clients and from servers.
 
 use std::sync::Arc;
 
@@ -187,7 +187,7 @@ async fn only_a_well_formed_service_leaf_is_accepted_as_a_client_certificate() {
     }
     assert!(!is_served(db, "db", None).await);
 
-    // A certificate that is not needed, such as an old cross-signed root, does no harm.
+    // An extra certificate in the chain, such as an expired cross-signed root, is ignored.
     let (mut chain, key) = ca.sign(&naming(&[web]));
     chain.extend(TestCa::root().sign(&bad[8]).0);
     assert!(is_served(db, "db", Some((chain, key))).await);
@@ -230,7 +230,7 @@ async fn a_session_is_never_resumed_because_that_would_skip_the_check() {
     east.intentions().allow("web", "db").await.unwrap();
     let db = echo_service(&east, "db").await;
     for version in [&TLS12, &TLS13] {
-        // Clones share one session cache.
+        // Clones of the config share a session cache, so the second handshake could try to resume.
         let config = gullible(Some(ca.sign(&naming(&[&id_in("east", "web")]))), &[version]);
         for _ in 0..2 {
             let mut stream = tls_connect(db, "db", config.clone()).await.unwrap();

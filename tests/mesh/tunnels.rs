@@ -1,4 +1,4 @@
-//! Inbound HTTP/2 connections that outlive their requests.
+//! Tests long-lived inbound HTTP/2 connections: `CONNECT` tunnels and the idle timeout.
 
 use std::time::Duration;
 
@@ -11,7 +11,8 @@ use tokio::task::JoinHandle;
 
 use crate::support::*;
 
-/// A connection from `web` to an `api` that echoes in every tunnel.
+/// Starts an `api` service that echoes bytes in every `CONNECT` tunnel, and opens an HTTP/2
+/// connection to it from `web`.
 async fn connect(east: &Cluster) -> (SendRequest<Body>, JoinHandle<hyper::Result<()>>) {
     let tunnel = async |request: Request| {
         tokio::spawn(async {
@@ -28,6 +29,7 @@ async fn connect(east: &Cluster) -> (SendRequest<Body>, JoinHandle<hyper::Result
     (sender, tokio::spawn(connection))
 }
 
+/// Lets `web` send `api` only the requests whose `room` header is one of `rooms`.
 async fn allow_rooms(east: &Cluster, rooms: &[&str]) {
     let permission =
         |room| json!({"Action": "allow", "HTTP": {"Header": [{"Name": "room", "Exact": room}]}});

@@ -1,4 +1,4 @@
-//! How a change spreads through watches, and when they say that they are stale.
+//! Tests how changes propagate through watches, and when a watch reports that it is stale.
 
 use std::time::Duration;
 

@@ -1,7 +1,11 @@
-//! Peered clusters under a random series of changes and faults.
+//! Runs peered clusters through a random series of changes and faults, and compares what each
+//! cluster imports with a reference model.
 //!
-//! A seed fixes the steps. The clusters, sockets and TLS are real, and time is the test's own. `MESHPACT_SEEDS=7..8`
-//! runs one seed again.
+//! The clusters, sockets and TLS are real, but time is simulated. The seed determines the steps, so
+//! `MESHPACT_SEEDS=7..8` reruns seed 7.
+//!
+//! `step` generates the steps, `world` applies them to the clusters and to the model, `model`
+//! tracks the expected state, and `time` drives the simulated clock.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -18,14 +22,14 @@ use self::{step::Step, world::World};
 const DEFAULT_SEEDS: Range<u64> = 0..200;
 const STEPS: usize = 30;
 
-/// A fault of the clusters that the model is not told of.
+/// A bug injected into the clusters but not the model, to prove that the simulation detects it.
 #[derive(Clone, Copy, PartialEq)]
 enum InjectedBug {
     ExportsToEveryPeer,
     IgnoresDeregistrations,
 }
 
-/// An error gives the seed, and the steps up to the failure.
+/// Runs the simulation for one seed. The error lists the seed and the steps up to the failure.
 fn simulate(seed: u64, bug: Option<InjectedBug>) -> Result<(), String> {
     let mut random = fastrand::Rng::with_seed(seed);
     let mut steps = Vec::new();
@@ -35,7 +39,8 @@ fn simulate(seed: u64, bug: Option<InjectedBug>) -> Result<(), String> {
             let step = Step::random(&mut random, world.cluster_count());
             steps.push(format!("{step:?}"));
             world.run_step(step).await;
-            // Often too few for the step to have spread before the next.
+            // Yield 0, 1 or 16 times. That is often too few for the step to propagate, so steps
+            // overlap.
             time::yield_times(random.usize(..3).pow(4)).await;
         }
         world.heal_and_verify().await;

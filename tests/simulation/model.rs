@@ -1,10 +1,10 @@
-//! What should be where, worked out without the library.
+//! The reference model: what each cluster should have imported, computed without the library.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use meshpact::model::Health;
 
-/// An owner, the peer that it exports to, and a service or `*`.
+/// An export from the cluster `owner` to the cluster `peer`. `service` may be the wildcard `*`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Export {
     pub owner: usize,
@@ -22,14 +22,17 @@ impl Export {
     }
 }
 
-/// An instance is known by its port, which no other has.
+/// The expected state of all clusters.
 #[derive(Default)]
 pub struct Model {
+    /// The registered instances, keyed by port. Every instance in a simulation has a unique port.
     pub instances: BTreeMap<u16, ModelInstance>,
     pub exports: BTreeSet<Export>,
-    /// Every name, and every instance, that has been exported at some time.
+    /// Every `(owner, peer, service name)` that has ever been exported.
     exported_names_history: BTreeSet<(usize, usize, String)>,
+    /// Every instance, identified by its port, that has ever been exported.
     exported_instances_history: BTreeSet<(Export, u16)>,
+    /// A description of each import that a cluster should never have had.
     pub violations: Vec<String>,
 }
 
@@ -40,7 +43,8 @@ pub struct ModelInstance {
 }
 
 impl Model {
-    /// Call it before the clusters make the change.
+    /// Applies `change`, and adds everything that is now exported to the histories. Call this
+    /// before changing the clusters, or a valid import could be reported as a violation.
     pub fn change(&mut self, change: impl FnOnce(&mut Self)) {
         change(self);
         for Export {
@@ -62,6 +66,7 @@ impl Model {
         }
     }
 
+    /// Returns the port and service of the `nth` instance of `owner`, wrapping around at the end.
     pub fn nth_instance(&self, owner: usize, nth: usize) -> Option<(u16, &'static str)> {
         let owned = self
             .instances
@@ -73,12 +78,14 @@ impl Model {
             .map(|(port, instance)| (*port, instance.service))
     }
 
+    /// Returns whether `export` is in effect, either by name or through a wildcard.
     pub fn is_exported(&self, export: Export) -> bool {
         [export.service, "*"]
             .into_iter()
             .any(|service| self.exports.contains(&Export { service, ..export }))
     }
 
+    /// Returns the health of each instance that the peer should import under `export`, by port.
     pub fn exported_instances(&self, export: Export) -> BTreeMap<u16, Health> {
         let owned = self.instances.iter().filter(|(_, instance)| {
             (instance.owner, instance.service) == (export.owner, export.service)
@@ -89,6 +96,7 @@ impl Model {
             .collect()
     }
 
+    /// Records a violation if `owner` has never exported the service `name` to `peer`.
     pub fn check_imported_name(&mut self, owner: usize, peer: usize, name: &str) {
         if !self.exported_names_history.contains(&(
             owner,
@@ -101,6 +109,7 @@ impl Model {
         }
     }
 
+    /// Records a violation if the instance on `port` has never been exported under `export`.
     pub fn check_imported_instance(&mut self, export: Export, port: u16) {
         let Export {
             owner,

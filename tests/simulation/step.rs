@@ -1,4 +1,4 @@
-//! What can happen. Clusters are given by number.
+//! The changes and faults that a simulation can apply. Clusters are identified by index.
 
 use fastrand::Rng;
 use meshpact::{Rotation, model::Health};
@@ -11,7 +11,7 @@ pub enum Step {
         cluster: usize,
         service: &'static str,
     },
-    /// `nth` counts round the instances that there are.
+    /// `nth` is taken modulo the number of instances in the cluster.
     Deregister {
         cluster: usize,
         nth: usize,
@@ -31,9 +31,13 @@ pub enum Step {
         peer: usize,
         service: &'static str,
     },
+    /// Closes the link between two clusters.
     Cut(usize, usize),
+    /// Makes the link between two clusters stop forwarding, without closing it.
     Stall(usize, usize),
+    /// Restores the link between two clusters.
     Heal(usize, usize),
+    /// Peers two clusters with a new token.
     Establish(usize, usize),
     DeletePeering {
         cluster: usize,

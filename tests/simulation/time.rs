@@ -1,4 +1,4 @@
-//! Time that passes as fast as the clusters can keep up.
+//! Simulated time, which advances as fast as the clusters can keep up.
 
 use std::{
     pin::pin,
@@ -9,14 +9,14 @@ use std::{
 const SIMULATED_TIMEOUT: Duration = Duration::from_secs(900);
 const REAL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Each lets every task run, and every socket be read, once.
+/// Yields `count` times. Each yield lets every ready task run and every socket be polled once.
 pub async fn yield_times(count: usize) {
     for _ in 0..count {
         tokio::task::yield_now().await;
     }
 }
 
-/// In steps that are short beside every time-out.
+/// Advances the clock by `duration`, in steps of one second so that no step skips a whole timeout.
 pub async fn advance_by(duration: Duration) {
     for _ in 0..duration.as_secs() {
         tokio::time::advance(Duration::from_secs(1)).await;
@@ -24,7 +24,7 @@ pub async fn advance_by(duration: Duration) {
     }
 }
 
-/// Lets time pass until `attempt` succeeds, or fails the test with its last error.
+/// Advances the clock until `attempt` succeeds. On timeout, it fails the test with the last error.
 pub async fn retry<T>(mut attempt: impl AsyncFnMut() -> Result<T, String>) -> T {
     let simulated_start = tokio::time::Instant::now();
     let real_start = Instant::now();
@@ -45,6 +45,7 @@ pub async fn retry<T>(mut attempt: impl AsyncFnMut() -> Result<T, String>) -> T 
     }
 }
 
+/// Advances the clock until `work` completes, and fails the test if it never does.
 pub async fn run_to_completion<T>(work: impl Future<Output = T>) -> T {
     let ticking = retry(async || Err::<T, _>("a call has not returned".into()));
     futures_util::future::select(pin!(work), pin!(ticking))

@@ -1,4 +1,4 @@
-//! The clusters and the links between them, kept beside the model.
+//! The simulated clusters and their links. Each step is applied both to them and to the model.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -19,7 +19,7 @@ use crate::{
 };
 
 const NAMES: [&str; 4] = ["c0", "c1", "c2", "c3"];
-/// A peer that has been away for more than this many new keys needs a new token.
+/// The most key rotations that a cluster makes. A peer that misses more would need a new token.
 const MAX_NEW_KEYS: usize = 4;
 
 pub struct World {
@@ -32,14 +32,17 @@ pub struct World {
     _clock: Clock,
 }
 
+/// One cluster, with the state that survives its restarts.
 struct Member {
     cluster: Cluster,
     store: MemoryStore,
+    /// How many `Rotation::NewKey` steps have been drawn for this cluster.
     new_keys: usize,
-    /// They show the model every value that an import takes.
+    /// Watches that check every value of every import against the model.
     _import_checkers: Vec<Watch<()>>,
 }
 
+/// Two clusters, by index, and the link that carries their peering.
 struct Pair {
     acceptor: usize,
     dialer: usize,
@@ -92,7 +95,8 @@ impl World {
         self.assert_no_violation();
     }
 
-    /// Ends every fault, and waits until each cluster holds exactly what the others export to it.
+    /// Repairs every link and peering, and then waits until each cluster has imported exactly what
+    /// the others export to it.
     pub async fn heal_and_verify(&mut self) {
         time::run_to_completion(std::mem::take(&mut self.rotations).join_all()).await;
         for pair in 0..self.pairs.len() {
@@ -195,7 +199,8 @@ impl World {
                 peer: to,
                 service,
             } => {
-                // The removal of a name that a wildcard still covers is refused.
+                // A cluster refuses to unexport a service that a wildcard still covers, so skip
+                // that case.
                 let is_covered =
                     service != "*" && model.lock().exports.contains(&Export::new(index, to, "*"));
                 let was_exported = !is_covered
@@ -293,7 +298,8 @@ impl World {
                 .establish(NAMES[*acceptor], &token)
                 .await
         };
-        // Time runs far ahead of a kernel that is busy, so an exchange can time out.
+        // On a busy machine, simulated time can run far ahead of the real sockets, so the secret
+        // exchange may time out. Retry if it does.
         while let Err(error) = time::run_to_completion(attempt()).await {
             assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
         }
@@ -301,7 +307,8 @@ impl World {
     }
 
     async fn restart(&mut self, index: usize) {
-        // Cut first, since another test may get the port.
+        // Cut the links before the shutdown frees the peering port, because another test may bind
+        // that port.
         let accepted_pairs: Vec<_> = (0..self.pairs.len())
             .filter(|pair| self.pairs[*pair].acceptor == index)
             .collect();
@@ -326,7 +333,7 @@ impl World {
         }
     }
 
-    /// It goes on beside the steps that follow.
+    /// Starts a root rotation, which runs concurrently with the following steps.
     fn rotate(&mut self, index: usize, rotation: Rotation) {
         let member = &mut self.members[index];
         member.new_keys += usize::from(rotation == Rotation::NewKey);
@@ -334,7 +341,8 @@ impl World {
         self.rotations.spawn(async move {
             let Some(cluster) = cluster else { return };
             if let Err(error) = cluster.identity().rotate(rotation).await {
-                // Another is under way, or the cluster has stopped.
+                // A rotation may fail only because another is in progress or the cluster has
+                // stopped.
                 assert!(
                     [
                         ErrorKind::Conflict,
@@ -353,6 +361,8 @@ impl World {
         assert!(violations.is_empty(), "{violations}");
     }
 
+    /// Returns an error unless `peer` has an active peering with `owner`, has its roots, and has
+    /// imported the instances and routes that the model expects.
     async fn compare_with_model(&self, owner: usize, peer: usize) -> Result<(), String> {
         let exporter = self.cluster(owner);
         let importer = self.cluster(peer);

@@ -1,4 +1,4 @@
-//! A TCP link that can be cut, stalled, and pointed elsewhere.
+//! A TCP proxy that simulates network faults: a test can cut it, stall it or change its target.
 
 use std::{
     net::SocketAddr,
@@ -15,9 +15,10 @@ use tokio::{
     task::JoinSet,
 };
 
-/// Small on purpose, so that senders feel back-pressure early.
+/// The size of the socket buffers. It is small so that senders meet back-pressure early.
 const SOCKET_BUFFER_BYTES: u32 = 8 << 10;
 
+/// A TCP proxy on a loopback port. Dropping it closes the port and all of its connections.
 pub struct Link {
     address: SocketAddr,
     state: watch::Sender<State>,
@@ -27,14 +28,15 @@ pub struct Link {
 
 #[derive(Clone, Copy)]
 struct State {
-    /// `None` while the link is down.
+    /// Where new connections are forwarded, or `None` while the link is cut.
     target: Option<SocketAddr>,
     stalled: bool,
-    /// Connections from an earlier generation are dropped.
+    /// Incremented to close all open connections: each one ends when this value changes.
     generation: usize,
 }
 
 impl Link {
+    /// Starts a link that forwards connections to `target`.
     pub async fn to(target: SocketAddr) -> Self {
         let socket = small_buffer_socket();
         socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
@@ -68,22 +70,22 @@ impl Link {
         self.address
     }
 
-    /// How many connections have been made to it, up or down.
+    /// Returns the number of connections accepted so far, including while the link was cut.
     pub fn accepted(&self) -> usize {
         self.accepted.load(Ordering::SeqCst)
     }
 
-    /// Drops every connection, and each new one.
+    /// Closes all open connections, and closes new ones as soon as they are accepted.
     pub fn cut(&self) {
         self.reset(None);
     }
 
-    /// Drops every connection, and leads new ones to `target`.
+    /// Closes all open connections, ends any cut or stall, and forwards new ones to `target`.
     pub fn lead_to(&self, target: SocketAddr) {
         self.reset(Some(target));
     }
 
-    /// Stops carrying bytes, and tells nobody.
+    /// Stops forwarding bytes without closing any connection, like a network that drops packets.
     pub fn stall(&self) {
         self.state.send_modify(|state| state.stalled = true);
     }
@@ -106,6 +108,7 @@ fn small_buffer_socket() -> TcpSocket {
     socket
 }
 
+/// Forwards `client` to the current target until both directions end or the link is reset.
 async fn proxy_connection(mut client: TcpStream, mut states: watch::Receiver<State>) {
     let State {
         target: Some(target),
@@ -133,6 +136,7 @@ async fn proxy_connection(mut client: TcpStream, mut states: watch::Receiver<Sta
     }
 }
 
+/// Copies bytes and then the end of the stream, pausing while the link is stalled.
 async fn copy_one_way(
     mut from: tcp::ReadHalf<'_>,
     mut to: tcp::WriteHalf<'_>,

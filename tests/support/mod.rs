@@ -1,4 +1,15 @@
-//! What the test binaries share.
+//! Helpers shared by all the test targets.
+//!
+//! This file has the helpers that wait for conditions, assert on errors, and start and peer
+//! clusters. It re-exports the helpers of its submodules:
+//!
+//! - `clock` is a manually advanced clock, and `link` is a TCP proxy that injects network faults.
+//! - `pki` makes test certificates and raw TLS clients.
+//! - `ports` reserves ports for programs that need one before they start.
+//! - `traffic` runs test services and sends requests to them, and `proxies` runs sidecars.
+//! - `quota` and `shared` are stores that inject faults.
+//!
+//! `store_contract.rs` is not a submodule: the targets that test a store include it themselves.
 #![allow(dead_code, unused_imports)]
 
 mod clock;
@@ -27,7 +38,7 @@ use serde_json::Value;
 pub use shared::SharedStore;
 pub use traffic::*;
 
-/// Fails the test if `work` takes 60 s of real time, whatever tokio's clock is doing.
+/// Awaits `work`, and fails the test after 60 s of real time, even if tokio's clock is paused.
 #[track_caller]
 pub fn soon<T>(work: impl Future<Output = T>) -> impl Future<Output = T> {
     let caller = std::panic::Location::caller();
@@ -45,7 +56,7 @@ pub fn soon<T>(work: impl Future<Output = T>) -> impl Future<Output = T> {
     }
 }
 
-/// Waits until the watched value meets `condition`.
+/// Waits until the watched value meets `condition`, and returns that value.
 #[track_caller]
 pub fn until<T: Clone + Send + Sync + 'static>(
     watch: meshpact::Result<Watch<T>>,
@@ -54,12 +65,12 @@ pub fn until<T: Clone + Send + Sync + 'static>(
     soon(async move { T::clone(&*watch.unwrap().wait_for(condition).await) })
 }
 
-/// Tries `condition` until it holds, for what has no watch.
+/// Polls `condition` until it returns true. Use this for state that has no [`Watch`].
 #[track_caller]
 pub fn eventually(mut condition: impl AsyncFnMut() -> bool) -> impl Future<Output = ()> {
     soon(async move {
         while !condition().await {
-            // Real time, so that it works on a paused clock too.
+            // Sleep on a thread, so that polling continues while tokio's clock is paused.
             tokio::task::spawn_blocking(|| std::thread::sleep(Duration::from_millis(2)))
                 .await
                 .unwrap();
@@ -67,7 +78,7 @@ pub fn eventually(mut condition: impl AsyncFnMut() -> bool) -> impl Future<Outpu
     })
 }
 
-/// Asserts an error's kind and words, and returns it.
+/// Asserts that `result` is an error of `kind` whose text contains `message`, and returns it.
 #[track_caller]
 pub fn refused<T: Debug>(result: meshpact::Result<T>, kind: ErrorKind, message: &str) -> Error {
     let error = result.unwrap_err();
@@ -78,34 +89,40 @@ pub fn refused<T: Debug>(result: meshpact::Result<T>, kind: ErrorKind, message: 
     error
 }
 
+/// Parses a config entry from JSON.
 pub fn entry(json: Value) -> ConfigEntry {
     ConfigEntry::from_json(json.to_string()).unwrap()
 }
 
+/// Returns an instance of `service` at the placeholder address `10.0.0.1:<port>`.
 pub fn instance(service: &str, port: u16) -> Instance {
     Instance::new(service, format!("10.0.0.1:{port}")).unwrap()
 }
 
+/// Returns the default limits with `change` applied.
 pub fn limits(change: impl FnOnce(&mut Limits)) -> Limits {
     let mut limits = Limits::default();
     change(&mut limits);
     limits
 }
 
+/// Returns a builder for a cluster in the datacenter `name`, with a gateway on a loopback port.
 pub fn builder(name: &str) -> ClusterBuilder {
     Cluster::builder(name).gateway("127.0.0.1:0")
 }
 
+/// Starts a cluster in the datacenter `name`, with a gateway on a loopback port.
 pub async fn cluster(name: &str) -> Cluster {
     builder(name).start().await.unwrap()
 }
 
-/// Peers two clusters, which call each other by their datacenters' names.
+/// Peers two clusters, and waits until each has the other's trust bundle. Each cluster uses the
+/// other's datacenter name as the peer name.
 pub async fn peer(acceptor: &Cluster, dialer: &Cluster) {
     peer_with(acceptor, dialer, dialer.datacenter().as_str().into()).await;
 }
 
-/// [`peer`] over a link that the test controls.
+/// Peers two clusters as [`peer`] does, but through a [`Link`] that the test can break.
 pub async fn peer_over_link(acceptor: &Cluster, dialer: &Cluster) -> Link {
     let link = Link::to(acceptor.peering_addr().unwrap()).await;
     peer_with(
@@ -136,7 +153,7 @@ async fn peer_with(acceptor: &Cluster, dialer: &Cluster, request: TokenRequest) 
     }
 }
 
-/// `east`, which issued the token, and `west`.
+/// Starts two peered clusters, and returns `east` (the acceptor) and `west` (the dialer).
 pub async fn peered() -> (Cluster, Cluster) {
     let east = cluster("east").await;
     let west = cluster("west").await;
@@ -144,7 +161,7 @@ pub async fn peered() -> (Cluster, Cluster) {
     (east, west)
 }
 
-/// Exports `service` to `peer`, and lets all of that peer's services call it.
+/// Exports `service` to `peer`, and allows all of that peer's services to call it.
 pub async fn share(exporter: &meshpact::Mesh, service: &str, peer: &str) {
     exporter
         .exports()
@@ -158,10 +175,12 @@ pub async fn share(exporter: &meshpact::Mesh, service: &str, peer: &str) {
         .unwrap();
 }
 
+/// Returns the status of the peering with `peer`, waiting for the peering to exist.
 pub async fn status(cluster: &Cluster, peer: &str) -> Peering {
     status_when(cluster, peer, |_| true).await
 }
 
+/// Waits until the peering with `peer` meets `condition`, and returns its status.
 pub async fn status_when(
     cluster: &Cluster,
     peer: &str,
@@ -174,11 +193,12 @@ pub async fn status_when(
     .unwrap()
 }
 
+/// Waits until the peering with `peer` is in `state`, and returns its status.
 pub async fn reaches(cluster: &Cluster, peer: &str, state: PeeringState) -> Peering {
     status_when(cluster, peer, |peering| peering.state == state).await
 }
 
-/// The names now imported from `peer`.
+/// Returns the names of the services currently imported from `peer`.
 pub async fn imported(cluster: &Cluster, peer: &str) -> Vec<String> {
     cluster
         .catalog()
@@ -191,7 +211,7 @@ pub async fn imported(cluster: &Cluster, peer: &str) -> Vec<String> {
         .collect()
 }
 
-/// Waits until exactly `names` are imported from `peer`.
+/// Waits until the services imported from `peer` are exactly `names`, in that order.
 pub async fn imports_become(cluster: &Cluster, peer: &str, names: &[&str]) {
     until(
         cluster.catalog().imported_services(peer).await,
@@ -205,7 +225,7 @@ pub async fn imports_become(cluster: &Cluster, peer: &str, names: &[&str]) {
     .await;
 }
 
-/// Waits until the instances of `service` are on exactly these ports.
+/// Waits until the ports of the instances of `service` are exactly `ports`, in that order.
 pub async fn ports_become(mesh: &meshpact::Mesh, service: impl Into<Target>, ports: &[u16]) {
     until(
         mesh.catalog().instances(service.into()).await,
@@ -219,7 +239,8 @@ pub async fn ports_become(mesh: &meshpact::Mesh, service: impl Into<Target>, por
     .await;
 }
 
-/// The value of the sample that is written as `series`, such as `meshpact_members{status="alive"}`.
+/// Returns the value of one series in Prometheus text output, and panics if it is absent. `series`
+/// is the name with its labels, such as `meshpact_members{status="alive"}`.
 #[track_caller]
 pub fn sample(metrics: impl ToString, series: &str) -> f64 {
     let text = metrics.to_string();

@@ -1,4 +1,5 @@
-//! Certificates made to order, and TLS that checks nothing, to play the parts that meshpact will not.
+//! Test certificates, and TLS clients that skip server verification. Tests use them to act as a
+//! foreign or misbehaving endpoint, which meshpact's own API does not allow.
 
 use std::{fs, io, net::SocketAddr, path::PathBuf, sync::Arc};
 
@@ -16,12 +17,14 @@ use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
+/// A certificate chain and the private key of its leaf.
 pub type Keyed = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
-/// A certificate authority that signs whatever it is asked to.
+/// A certificate authority that signs any certificate, without checking its contents.
 pub struct TestCa {
-    /// PEM, this certificate first.
+    /// The CA's chain in PEM, from its own certificate up to the root.
     pub chain: String,
+    /// The CA's private key in PEM.
     pub key: String,
     issuer: Issuer<'static, KeyPair>,
 }
@@ -53,7 +56,7 @@ impl TestCa {
         }
     }
 
-    /// An authority for `datacenter` in the trust domain `<datacenter>.test`.
+    /// Returns an [`Authority`] that signs with this CA, in the trust domain `<datacenter>.test`.
     pub fn authority(&self, datacenter: &str) -> Authority {
         let domain = format!("{datacenter}.test");
         Authority::builder(datacenter)
@@ -63,6 +66,7 @@ impl TestCa {
             .unwrap()
     }
 
+    /// Starts a cluster whose certificates are signed by this CA.
     pub async fn cluster(&self, datacenter: &str) -> Cluster {
         super::builder(datacenter)
             .identity(self.authority(datacenter))
@@ -71,7 +75,8 @@ impl TestCa {
             .unwrap()
     }
 
-    /// A PEM certificate for 127.0.0.1, as a server or a client, that expires as `year` begins; and its key.
+    /// Returns a certificate for 127.0.0.1 and its key, both in PEM. The certificate can be used by
+    /// a server or a client, and expires on 1 January of `year`.
     pub fn loopback_pair(&self, year: i32) -> (String, String) {
         let mut params = CertificateParams::new(["127.0.0.1".into()]).unwrap();
         let key = KeyPair::generate().unwrap();
@@ -82,6 +87,7 @@ impl TestCa {
         )
     }
 
+    /// Signs a certificate with `params` for a new key. The returned chain holds only the leaf.
     pub fn sign(&self, params: &CertificateParams) -> Keyed {
         let key = KeyPair::generate().unwrap();
         (
@@ -91,7 +97,7 @@ impl TestCa {
     }
 }
 
-/// One end's TLS files, which a test can replace.
+/// The TLS files of one client or server, in a temporary directory. A test can overwrite them.
 pub struct PemFiles {
     pub ca: PathBuf,
     pub certificate: PathBuf,
@@ -100,7 +106,7 @@ pub struct PemFiles {
 }
 
 impl PemFiles {
-    /// It trusts `ca`, and has a certificate from it.
+    /// Creates files that trust `ca` and hold a certificate issued by `ca`.
     pub fn under(ca: &TestCa) -> Self {
         let directory = TempDir::new().unwrap();
         let [roots, certificate, key] =
@@ -116,17 +122,19 @@ impl PemFiles {
         files
     }
 
+    /// Overwrites the CA file with the chain of `ca`.
     pub fn trust(&self, ca: &TestCa) {
         fs::write(&self.ca, &ca.chain).unwrap();
     }
 
+    /// Overwrites the certificate and key files.
     pub fn show(&self, (certificate, key): (String, String)) {
         fs::write(&self.certificate, certificate).unwrap();
         fs::write(&self.key, key).unwrap();
     }
 }
 
-/// Parameters with these URIs as their only names.
+/// Returns certificate parameters with an empty subject and `uris` as the only SANs.
 pub fn naming(uris: &[&str]) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
@@ -137,12 +145,13 @@ pub fn naming(uris: &[&str]) -> CertificateParams {
     params
 }
 
-/// The ID that [`TestCa::authority`] gives a service.
+/// Returns the SPIFFE ID that `service` has under [`TestCa::authority`].
 pub fn id_in(datacenter: &str, service: &str) -> String {
     format!("spiffe://{datacenter}.test/ns/default/dc/{datacenter}/svc/{service}")
 }
 
-/// A client that believes any server.
+/// Returns a TLS client config that accepts any server certificate, and presents `identity` as its
+/// client certificate, if there is one.
 pub fn gullible(
     identity: Option<Keyed>,
     versions: &[&'static rustls::SupportedProtocolVersion],
@@ -159,6 +168,7 @@ pub fn gullible(
     }
 }
 
+/// Opens a TLS connection to `address`, with `server_name` as the SNI.
 pub async fn tls_connect(
     address: SocketAddr,
     server_name: &str,
@@ -169,7 +179,7 @@ pub async fn tls_connect(
     super::soon(TlsConnector::from(Arc::new(config)).connect(server_name, socket)).await
 }
 
-/// Whether the echo service at `address` serves a client with this certificate.
+/// Returns whether the echo service at `address` serves a client that presents `identity`.
 pub async fn is_served(address: SocketAddr, server_name: &str, identity: Option<Keyed>) -> bool {
     match tls_connect(
         address,

@@ -1,4 +1,4 @@
-//! Ports for programs that must be told theirs before they start.
+//! Port reservation, for programs that need their port number before they start.
 
 use std::{
     net::{Ipv4Addr, UdpSocket},
@@ -7,14 +7,18 @@ use std::{
 
 use tokio::net::TcpSocket;
 
-/// A loopback port that stays free until a program binds it, and while that restarts. It is below those
-/// that the system hands out, and other tests, in any process, pass it over because we hold a UDP port
-/// that stands for it.
+/// Reserves a loopback port until this process exits, so the port stays free before a program binds
+/// it and while the program restarts.
+///
+/// The port is below the ephemeral range, so the kernel does not assign it to another socket. The
+/// reservation is a UDP socket bound to `port + 5000`: other callers of this function, in any
+/// process, fail to bind that socket and pick another port.
 pub fn free_port() -> u16 {
     static RESERVATIONS: Mutex<Vec<UdpSocket>> = Mutex::new(Vec::new());
     loop {
         let port = fastrand::u16(10_000..15_000);
-        // It never listens, so the copy that a child forked meanwhile holds is in nobody's way.
+        // The probe never listens. If another thread forks meanwhile, the child's inherited copy of
+        // the socket therefore does not stop anyone from binding the port.
         let probe = TcpSocket::new_v4().unwrap();
         probe.set_reuseaddr(true).unwrap();
         if let Ok(reservation) = UdpSocket::bind((Ipv4Addr::LOCALHOST, port + 5000))

@@ -1,4 +1,4 @@
-//! Sidecars in this process, with plain applications behind and in front of them.
+//! In-process sidecars, the plaintext applications that they proxy, and helpers to configure them.
 
 use std::net::SocketAddr;
 
@@ -13,11 +13,12 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::{entry, free_port};
 
-/// Writes the entries in one step.
+/// Writes the config entries atomically, and panics if they are rejected.
 pub async fn configure(mesh: &Mesh, entries: impl IntoIterator<Item = Value>) {
     try_configure(mesh, entries).await.unwrap();
 }
 
+/// Writes the config entries atomically.
 pub async fn try_configure(
     mesh: &Mesh,
     entries: impl IntoIterator<Item = Value>,
@@ -27,12 +28,12 @@ pub async fn try_configure(
         .await
 }
 
-/// The entry that gives every service `protocol`.
+/// Returns a `proxy-defaults` entry that sets the protocol of every service to `protocol`.
 pub fn speaking(protocol: &str) -> Value {
     json!({"Kind": "proxy-defaults", "Config": {"protocol": protocol}})
 }
 
-/// Serves `router` without TLS, in both HTTP versions.
+/// Serves `router` over plaintext HTTP/1.1 and HTTP/2, and returns its address.
 pub async fn application(router: Router) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
@@ -40,14 +41,14 @@ pub async fn application(router: Router) -> SocketAddr {
     address
 }
 
-/// A registered sidecar, which runs until this is dropped.
+/// A sidecar that is registered in the catalog, and runs until this value is dropped.
 pub struct Proxied {
     pub sidecar: Sidecar,
     upstream_port: Option<u16>,
 }
 
 impl Proxied {
-    /// The sidecar of `service`, whose application is at `application`.
+    /// Starts a sidecar for `service` that forwards inbound traffic to `application`.
     pub async fn inbound(mesh: &Mesh, service: &str, application: SocketAddr) -> Self {
         let proxy =
             json!({"DestinationServiceName": service, "LocalServicePort": application.port()});
@@ -57,7 +58,7 @@ impl Proxied {
         }
     }
 
-    /// The sidecar of `service`, which offers one `upstream`.
+    /// Starts a sidecar for `service` with one upstream, which is bound to a free local port.
     pub async fn outbound(mesh: &Mesh, service: &str, mut upstream: Value) -> Self {
         let port = free_port();
         upstream["LocalBindPort"] = port.into();
@@ -68,7 +69,7 @@ impl Proxied {
         }
     }
 
-    /// A plain connection to its upstream.
+    /// Opens a plaintext connection to the sidecar's upstream listener, as its application would.
     pub async fn dial(&self) -> TcpStream {
         TcpStream::connect(("127.0.0.1", self.upstream_port.unwrap()))
             .await
@@ -76,6 +77,7 @@ impl Proxied {
     }
 }
 
+/// Starts and registers a sidecar. `proxy` is the `Proxy` block of its registration.
 async fn start_sidecar(mesh: &Mesh, service: &str, proxy: Value) -> Sidecar {
     let name = format!("{service}-sidecar-proxy");
     let port = free_port();
@@ -101,7 +103,7 @@ async fn start_sidecar(mesh: &Mesh, service: &str, proxy: Value) -> Sidecar {
     sidecar
 }
 
-/// An application that sends back what it gets. Returns its port.
+/// Starts a plaintext TCP echo server, and returns its port.
 pub async fn plain_echo() -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();

@@ -10,8 +10,10 @@ use std::{
 
 use meshpact::{Error, ErrorKind, Result, parts::*};
 
-/// While it is full it behaves as `EtcdStore` does at its quota: it refuses writes and new leases, and does the rest.
-/// It counts as durable. Clones share their contents.
+/// An in-memory store that a test can mark as full.
+///
+/// A full store behaves as `EtcdStore` does at its quota: it rejects writes and new leases, and
+/// serves all other operations. It counts as a durable store. Clones share their contents.
 #[derive(Clone, Default)]
 pub struct QuotaStore {
     inner: MemoryStore,
@@ -20,7 +22,7 @@ pub struct QuotaStore {
 }
 
 impl QuotaStore {
-    /// A store for several servers.
+    /// Returns a store that reports itself as shared between several servers.
     pub fn shared() -> Self {
         Self {
             is_shared: true,

@@ -1,4 +1,4 @@
-//! A store in memory that several servers share, each over a way of its own that can fail.
+//! An in-memory store that several servers share, with faults injected separately for each server.
 
 use std::{
     sync::{
@@ -10,18 +10,20 @@ use std::{
 
 use meshpact::{Error, ErrorKind, Result, parts::*};
 
+/// One server's connection to a shared [`MemoryStore`].
 #[derive(Clone)]
 pub struct SharedStore {
     inner: MemoryStore,
     is_reachable: Arc<Publisher<bool>>,
     is_feed_enabled: Arc<Publisher<bool>>,
-    /// While it is true, writes that carry data wait.
+    /// While this is true, transactions that put a value of over 100 kB block.
     pub holds_large_writes: Arc<Publisher<bool>>,
-    /// Once it is 0, writes that carry data fail.
+    /// How many more transactions may put a value of over 100 kB. Any further ones fail.
     pub large_writes_left: Arc<AtomicUsize>,
 }
 
 impl SharedStore {
+    /// Returns a new connection to `inner`, with no faults.
     pub fn over(inner: &MemoryStore) -> Self {
         Self {
             inner: inner.clone(),
@@ -32,11 +34,13 @@ impl SharedStore {
         }
     }
 
-    /// While it is down, calls hang, and then go through late.
+    /// Sets whether the store is reachable. While it is unreachable, operations block, and they
+    /// complete once it is reachable again.
     pub fn set_up(&self, is_reachable: bool) {
         self.is_reachable.publish(is_reachable);
     }
 
+    /// Pauses or resumes the change feed. Other operations are unaffected.
     pub fn set_feeding(&self, is_feed_enabled: bool) {
         self.is_feed_enabled.publish(is_feed_enabled);
     }

@@ -1,4 +1,5 @@
-//! The contract that every store keeps. The `mesh` tests hold memory and redb to it, and `interop` etcd.
+//! The tests that every `Store` implementation must pass. The `mesh` target runs them against the
+//! memory and redb stores, and the `interop` target against etcd.
 
 use std::time::Duration;
 
@@ -11,20 +12,22 @@ use meshpact::{
 
 use crate::support::*;
 
-/// What differs from store to store.
+/// The store-specific parts of the contract tests.
 pub trait Setting {
-    /// Of the leases under test.
+    /// The TTL of the leases that the tests grant.
     const TTL: Duration;
-    /// How near to the end of a lease a test may come.
+    /// The safety margin that a test keeps on either side of a lease's expiry.
     const MARGIN: Duration;
 
+    /// Lets `time` pass, by sleeping or by advancing a paused clock.
     async fn pass(&self, time: Duration);
 
-    /// Makes `store` forget the commits so far.
+    /// Makes `store` discard the history of the commits so far, as a compaction does.
     async fn forget_history(&self, store: &impl Store);
 }
 
-/// A module of all the tests, each on the store and the [`Setting`] that `$open` gives.
+/// Defines a module that runs every contract test. Each test evaluates `$open` to get a new store
+/// and its [`Setting`].
 macro_rules! contract {
     ($(#[$attribute:meta])* $module:ident, $open:expr) => {
         mod $module {
@@ -55,10 +58,12 @@ macro_rules! contract {
 
 pub(crate) use contract;
 
+/// Returns a transaction that puts one key.
 pub fn put(key: &'static str, value: &'static str) -> Transaction {
     Transaction::default().put(key, value, None)
 }
 
+/// Returns every entry of `store` as `key=value`, in key order.
 pub async fn contents(store: &impl Store) -> Vec<String> {
     let text = |bytes: &Bytes| String::from_utf8_lossy(bytes).into_owned();
     store
@@ -101,7 +106,8 @@ pub async fn commits_all_or_nothing_at_one_revision(store: impl Store, _setting:
         (accepted.revision, contents(&store).await),
         (first.revision + 1, vec!["a=1".into(), "ab=2".into()])
     );
-    // A shared store records each attempt at a change, which is how its servers notice that it has gone back in time.
+    // A shared store takes a new revision for every attempted write, even one that changes nothing.
+    // Its servers rely on that to detect that the store has been rolled back.
     let no_op = store
         .commit(Transaction::default().delete("absent"))
         .await
@@ -161,7 +167,7 @@ pub async fn enforces_etcds_limits(store: impl Store, _setting: impl Setting) {
             .unwrap()
             .committed
     );
-    // A store may count its own framing.
+    // A store may count its own framing towards the limit, so it may reject this transaction.
     let at_the_limit = commit_bytes(Transaction::MAX_BYTES).await;
     assert!(
         at_the_limit
@@ -287,7 +293,7 @@ pub async fn reports_changes_in_order_until_history_is_compacted(
 }
 
 pub async fn expires_a_lease_that_is_not_renewed<S: Setting>(store: impl Store, setting: S) {
-    // Stops the clock, if it is one that stops.
+    // If the store runs on a clock that can be paused, pause it before granting the leases.
     setting.pass(Duration::ZERO).await;
     let expiring = store.grant_lease(S::TTL).await.unwrap();
     let revoked = store.grant_lease(S::TTL).await.unwrap();

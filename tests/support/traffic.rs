@@ -1,4 +1,4 @@
-//! Services to call, and calls to make.
+//! Test services, and helpers that send connections and requests to them.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -12,6 +12,7 @@ pub async fn workload(mesh: &Mesh, service: &str) -> Workload {
     mesh.workload(service).await.unwrap()
 }
 
+/// Creates a workload for `service`, and opens a registered listener on a loopback port.
 pub async fn listener(mesh: &Mesh, service: &str) -> Listener {
     workload(mesh, service)
         .await
@@ -20,7 +21,7 @@ pub async fn listener(mesh: &Mesh, service: &str) -> Listener {
         .unwrap()
 }
 
-/// Runs a service that sends back what it gets.
+/// Starts a TCP echo service in the mesh, and returns its address.
 pub async fn echo_service(mesh: &Mesh, service: &str) -> SocketAddr {
     serve_echo(listener(mesh, service).await)
 }
@@ -40,7 +41,7 @@ pub async fn echo(stream: impl AsyncRead + AsyncWrite) {
     _ = tokio::io::copy(&mut reader, &mut writer).await;
 }
 
-/// Whether a few bytes come back.
+/// Writes a few bytes to `stream`, and returns whether they are echoed back.
 pub async fn echoes(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> bool {
     let mut reply = [0; 4];
     let exchange = async {
@@ -51,7 +52,7 @@ pub async fn echoes(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> bool 
     soon(exchange).await.is_ok() && reply == *b"ping"
 }
 
-/// Whether a new connection to an echo service works.
+/// Returns whether `caller` can connect to the echo service `target` and get its bytes echoed.
 pub async fn can_call(caller: &Workload, target: impl Into<Target>) -> bool {
     match soon(caller.connect(target)).await {
         Ok(mut stream) => echoes(&mut stream).await,
@@ -59,7 +60,8 @@ pub async fn can_call(caller: &Workload, target: impl Into<Target>) -> bool {
     }
 }
 
-/// Asserts that the stream ends within the second that is promised, and returns its error if any.
+/// Asserts that `stream` closes within 1 s, the promised deadline for revoking access. Returns
+/// the read error, or `None` if the stream ended cleanly.
 pub async fn closes_promptly(stream: &mut (impl AsyncRead + Unpin)) -> Option<std::io::Error> {
     let read = tokio::time::timeout(Duration::from_secs(1), stream.read(&mut [0])).await;
     read.expect("still open after 1 s")
@@ -67,7 +69,7 @@ pub async fn closes_promptly(stream: &mut (impl AsyncRead + Unpin)) -> Option<st
         .err()
 }
 
-/// Answers any request with "<caller> <version> <path and query>".
+/// Returns a router that responds to every request with `<caller> <version> <path and query>`.
 pub fn mirror() -> Router {
     Router::new().fallback(
         async |Extension(caller): Extension<Caller>, request: Request| {
@@ -80,6 +82,7 @@ pub fn mirror() -> Router {
     )
 }
 
+/// Serves `router` in the mesh as `service`, and returns its address.
 pub async fn http_service(mesh: &Mesh, service: &str, router: Router) -> SocketAddr {
     let listener = listener(mesh, service).await;
     let address = listener.local_addr();
@@ -87,6 +90,7 @@ pub async fn http_service(mesh: &Mesh, service: &str, router: Router) -> SocketA
     address
 }
 
+/// Sends a `GET` through the mesh, and returns the response's status and body.
 pub async fn get(caller: &Workload, target: impl Into<Target>, path: &str) -> (u16, String) {
     send(
         caller,
@@ -96,6 +100,7 @@ pub async fn get(caller: &Workload, target: impl Into<Target>, path: &str) -> (u
     .await
 }
 
+/// Sends `request` through the mesh, and returns the response's status and body.
 pub async fn send(
     caller: &Workload,
     target: impl Into<Target>,
@@ -109,7 +114,8 @@ pub async fn send(
     (status, String::from_utf8(body.into()).unwrap())
 }
 
-/// Sends `request` as it is written, and returns the first status and all that follows the first head.
+/// Writes `request` verbatim, and reads until the stream closes. Returns the status of the first
+/// response and everything after that response's headers.
 pub async fn raw_http(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
     request: &str,
@@ -124,7 +130,7 @@ pub async fn raw_http(
     (head[9..12].parse().unwrap(), rest.into())
 }
 
-/// An HTTP/1.1 `GET`. Each of `headers` ends with CR LF.
+/// Sends an HTTP/1.1 `GET` with [`raw_http`]. Each line of `headers` must end with CRLF.
 pub async fn raw_get(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     path: &str,
@@ -137,7 +143,8 @@ pub async fn raw_get(
     .await
 }
 
-/// Answers `/broken` with a 500, `/private` with a 403 of its own, and all else with a 200.
+/// Returns a router that responds with 500 for `/broken`, 403 for `/private` and otherwise 200. The
+/// 403 comes from the application, not from an intention.
 pub fn fallible() -> Router {
     Router::new().fallback(async |request: Request| match request.uri().path() {
         "/broken" => (http::StatusCode::INTERNAL_SERVER_ERROR, "broken"),
@@ -146,7 +153,7 @@ pub fn fallible() -> Router {
     })
 }
 
-/// Makes `count` requests, each of which must be answered with `status`.
+/// Sends `count` `GET` requests for `path`, and asserts that each response has `status`.
 pub async fn call_often(
     caller: &Workload,
     target: impl Into<Target>,

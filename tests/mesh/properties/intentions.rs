@@ -1,4 +1,4 @@
-//! The compiled intentions against the rules of `docs/policy.md`, tried one by one.
+//! Compares compiled intentions with a naive evaluator of the rules in `docs/policy.md`.
 
 use meshpact::{
     model::{Action, Scope, ServiceKey},
@@ -14,9 +14,10 @@ use serde_json::{Value, json};
 
 use crate::support::entry;
 
-/// A namespace and a name.
+/// A service's namespace and name. Either may be the wildcard `*`.
 type Name = (&'static str, &'static str);
 
+/// Where a caller is: in a partition, in a peer, or in any member of the sameness group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Origin {
     Partition(&'static str),
@@ -35,7 +36,7 @@ struct Permission {
     allows: bool,
     prefix: &'static str,
     method: Option<&'static str>,
-    /// A value, and whether the match is inverted.
+    /// The value that the `x-a` header must have, and whether the match is inverted.
     header: Option<(&'static str, bool)>,
 }
 
@@ -44,11 +45,11 @@ struct Call {
     origin: Origin,
     caller: Name,
     destination: Name,
-    /// A method, a path and the header's value.
+    /// The method, the path and the value of the `x-a` header, or `None` for a TCP connection.
     request: Option<(&'static str, &'static str, Option<&'static str>)>,
 }
 
-/// Each destination's sources.
+/// Maps each destination to its sources, and each source to its effect.
 type Intentions =
     std::collections::BTreeMap<Name, std::collections::BTreeMap<(Origin, Name), Effect>>;
 
@@ -89,7 +90,7 @@ fn intentions() -> impl Strategy<Value = Intentions> {
         1..10,
     );
     btree_map(name(), sources, 0..5).prop_map(|mut intentions| {
-        // Only a service has a protocol, and so permissions.
+        // A wildcard destination has no protocol, so it cannot have permissions.
         for effect in intentions
             .iter_mut()
             .filter(|((_, name), _)| *name == "*")
@@ -122,6 +123,7 @@ fn call() -> impl Strategy<Value = Call> {
     )
 }
 
+/// Returns whether `call` is allowed, by trying every intention and taking the most exact match.
 fn reference_decision(intentions: &Intentions, default: bool, call: &Call) -> bool {
     let covers = |(namespace_pattern, name_pattern): Name, (namespace, name): Name| {
         [namespace, "*"].contains(&namespace_pattern) && [name, "*"].contains(&name_pattern)

@@ -1,4 +1,8 @@
-//! What must hold for any input. A failure prints the smallest input that shows it.
+//! Property-based tests. A failure prints the smallest input that reproduces it.
+//!
+//! `intentions` compares compiled intentions with a reference evaluator, `server_parsing` checks
+//! them against the ways in which application servers parse requests, and `round_trips` checks
+//! serialisation.
 
 mod intentions;
 mod round_trips;

@@ -1,4 +1,4 @@
-//! What is written is what is read.
+//! Checks that config entries and peering tokens survive being serialised and parsed again.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use meshpact::{Files, Token, TokenRequest, model::ConfigEntry};
@@ -197,7 +197,8 @@ fn config_entry() -> impl Strategy<Value = Value> {
     })
 }
 
-/// Whether `read` has all that was `written`. Zero values may be left out, and only sources may change places.
+/// Returns whether `read` contains everything in `written`. Zero values may be omitted, and only
+/// the `Sources` list may be reordered.
 fn preserves(written: &Value, read: &Value) -> bool {
     match written {
         Value::Null => true,
@@ -226,7 +227,7 @@ fn preserves(written: &Value, read: &Value) -> bool {
     }
 }
 
-/// Objects are written as blocks, and lists of them as repeated blocks.
+/// Formats `object` as HCL, with objects as blocks and lists of objects as repeated blocks.
 fn as_hcl(object: &Value) -> String {
     let field = |(key, value): (&String, &Value)| match value {
         Value::Null => String::new(),

@@ -1,5 +1,5 @@
-//! Intentions against models of common application servers: whatever is let through, no server may take it for a
-//! denied request.
+//! Checks intentions against models of how common application servers parse requests. No server may
+//! interpret a request that the proxy allows as one that the intentions deny.
 
 use http::Request;
 use meshpact::{
@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::support::entry;
 
-/// What a server does to a path before it looks for a handler, in order.
+/// The transformations that a server applies to a path, in order, before it routes the request.
 struct ServerModel {
     name: &'static str,
     steps: &'static [fn(&str) -> String],
@@ -63,7 +63,7 @@ const SERVERS: [ServerModel; 8] = [
 const DENIED_PREFIX: &str = "/admin/";
 const DENIED_PATHS: [&str; 3] = ["/metrics", "/users:purge", "/my café"];
 
-/// Paths are put together from these, so that many of them come close to a denied one.
+/// The segments of generated paths, chosen so that many paths closely resemble a denied path.
 const SEGMENTS: &[&str] = &[
     "admin",
     "Admin",
@@ -127,7 +127,7 @@ fn resolve_dots(path: &str) -> String {
     format!("/{}", kept.join("/"))
 }
 
-/// The request as it is passed on, if it is.
+/// Returns the normalised request that the proxy would forward, or `None` if it is rejected.
 fn forwarded_request(mut request: Request<()>) -> Option<Request<()>> {
     let paths = DENIED_PATHS.map(|path| json!({"PathExact": path}));
     let others = [
