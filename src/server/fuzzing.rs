@@ -20,11 +20,11 @@ pub async fn dns(cluster: &Cluster, query: &[u8]) {
         }),
         own_node,
     };
-    for (over_udp, room) in [(true, 4096), (false, 65_535)] {
+    for (over_udp, max_bytes) in [(true, 4096), (false, 65_535)] {
         let Some(response) = responder.respond(query, over_udp).await else {
             continue;
         };
-        assert!(response.len() <= room && response[..2] == query[..2]);
+        assert!(response.len() <= max_bytes && response[..2] == query[..2]);
         assert!(Message::from_vec(&response).is_ok());
         assert_eq!(responder.respond(&response, over_udp).await, None);
     }

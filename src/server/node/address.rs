@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 /// For a server: the first of its listeners' addresses that another machine could reach, or else loopback.
 pub(crate) fn of_server(peering: Option<SocketAddr>, api: &[SocketAddr]) -> IpAddr {
-    let bound = Vec::from_iter(peering.iter().chain(api).map(SocketAddr::ip));
+    let bound: Vec<_> = peering.iter().chain(api).map(SocketAddr::ip).collect();
     if let Some(routable) = bound
         .iter()
         .find(|ip| !ip.is_unspecified() && !ip.to_canonical().is_loopback())

@@ -26,11 +26,11 @@ impl BrowserGuard {
     /// `local` is the address at which the request arrived.
     pub(crate) fn check<B>(&self, request: &Request<B>, local: IpAddr) -> Result<()> {
         let headers = request.headers();
-        let written = headers
+        let host_headers = headers
             .get_all(HOST)
             .into_iter()
             .map(|host| Authority::try_from(host.as_bytes()).ok());
-        let hosts: Option<Vec<Authority>> = written
+        let hosts: Option<Vec<Authority>> = host_headers
             .chain(request.uri().authority().cloned().map(Some))
             .collect();
         let hosts = hosts.ok_or_else(|| error!(Invalid, "the Host header is malformed"))?;
@@ -39,9 +39,9 @@ impl BrowserGuard {
             .map(Authority::host)
             .filter(|_| self.checks_host)
         {
-            let known = self.is_own(host.trim_matches(['[', ']']), local);
+            let is_allowed = self.is_allowed_host(host.trim_matches(['[', ']']), local);
             ensure!(
-                known,
+                is_allowed,
                 Denied,
                 "this server is not called {}; if it is, start it with --allow-host",
                 Quoted(host)
@@ -53,9 +53,9 @@ impl BrowserGuard {
                 .ok()
                 .and_then(|origin| origin.split_once("://"))
                 .map(|(_, site)| site);
-            let same = site.is_some_and(|site| hosts.iter().any(|host| host == site));
+            let is_same_origin = site.is_some_and(|site| hosts.iter().any(|host| host == site));
             ensure!(
-                same,
+                is_same_origin,
                 Denied,
                 "requests from another site's pages are refused"
             );
@@ -64,26 +64,26 @@ impl BrowserGuard {
             return Ok(());
         }
         // A browser sends no Origin with an image or a link, but does send this.
-        let foreign = headers
+        let is_cross_site = headers
             .get_all("sec-fetch-site")
             .into_iter()
             .any(|site| site != "same-origin" && site != "none");
         ensure!(
-            !foreign,
+            !is_cross_site,
             Denied,
             "requests from another site's pages are refused"
         );
         Ok(())
     }
 
-    fn is_own(&self, host: &str, local: IpAddr) -> bool {
+    fn is_allowed_host(&self, host: &str, local: IpAddr) -> bool {
         // Not 0.0.0.0: browsers reach loopback by it, and then send no Sec-Fetch-Site.
-        let own_address = |ip: IpAddr| ip.is_loopback() || ip == local.to_canonical();
+        let is_own_address = |ip: IpAddr| ip.is_loopback() || ip == local.to_canonical();
         let mut names = self
             .allowed_hosts
             .iter()
             .map(String::as_str)
             .chain(["localhost"]);
-        host.parse().is_ok_and(own_address) || names.any(|name| name.eq_ignore_ascii_case(host))
+        host.parse().is_ok_and(is_own_address) || names.any(|name| name.eq_ignore_ascii_case(host))
     }
 }

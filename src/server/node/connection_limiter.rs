@@ -16,8 +16,8 @@ use crate::runtime::{
 pub(super) struct ConnectionLimiter {
     capacity: Capacity,
     /// Beyond this many, each newcomer has the oldest stranger asked to leave.
-    comfortable: usize,
-    oldest_first: Notify,
+    soft_limit: usize,
+    evict_oldest: Notify,
 }
 
 /// Clones stand for the same connection.
@@ -25,57 +25,55 @@ pub(super) struct ConnectionLimiter {
 pub(super) struct ConnectionSlot(Arc<SlotInner>);
 
 struct SlotInner {
-    _place: ConnectionPermit,
-    crowd: Arc<ConnectionLimiter>,
-    is_known: AtomicBool,
-    is_leaving: AtomicBool,
+    _permit: ConnectionPermit,
+    limiter: Arc<ConnectionLimiter>,
+    is_authenticated: AtomicBool,
+    is_evicted: AtomicBool,
 }
 
 impl ConnectionLimiter {
     pub(crate) fn new(port: &'static str, limits: &Limits, shed: &ShedCounter) -> Arc<Self> {
-        let (capacity, room) = (
-            Capacity::new(port, limits, shed),
-            limits.max_connections.min(open_file_limit() / 4),
-        );
+        let capacity = Capacity::new(port, limits, shed);
+        let max_connections = limits.max_connections.min(open_file_limit() / 4);
         Arc::new(Self {
             capacity,
-            comfortable: room - room / 8,
-            oldest_first: Notify::new(),
+            soft_limit: max_connections - max_connections / 8,
+            evict_oldest: Notify::new(),
         })
     }
 
-    pub(super) fn seat(self: &Arc<Self>) -> Option<ConnectionSlot> {
-        if self.capacity.taken() > self.comfortable {
-            self.oldest_first.notify_one();
+    pub(super) fn try_acquire(self: &Arc<Self>) -> Option<ConnectionSlot> {
+        if self.capacity.taken() > self.soft_limit {
+            self.evict_oldest.notify_one();
         }
-        let (_place, crowd) = (self.capacity.take().ok()?, self.clone());
+        let permit = self.capacity.take().ok()?;
         Some(ConnectionSlot(Arc::new(SlotInner {
-            _place,
-            crowd,
-            is_known: false.into(),
-            is_leaving: false.into(),
+            _permit: permit,
+            limiter: self.clone(),
+            is_authenticated: false.into(),
+            is_evicted: false.into(),
         })))
     }
 }
 
 impl ConnectionSlot {
     /// Resolves when its connection should make room, which one that is known never has to.
-    pub(crate) async fn wanted(&self) {
-        self.0.crowd.oldest_first.notified().await;
-        if self.0.is_known.load(Relaxed) {
-            self.0.crowd.oldest_first.notify_one();
+    pub(crate) async fn evicted(&self) {
+        self.0.limiter.evict_oldest.notified().await;
+        if self.0.is_authenticated.load(Relaxed) {
+            self.0.limiter.evict_oldest.notify_one();
             std::future::pending::<()>().await;
         }
-        self.0.crowd.capacity.count_shed();
-        self.0.is_leaving.store(true, Relaxed);
+        self.0.limiter.capacity.count_shed();
+        self.0.is_evicted.store(true, Relaxed);
     }
 
     /// Its client has shown a token, or needs none.
-    pub(super) fn mark_known(&self) {
-        self.0.is_known.store(true, Relaxed);
+    pub(super) fn mark_authenticated(&self) {
+        self.0.is_authenticated.store(true, Relaxed);
     }
 
-    pub(super) fn is_leaving(&self) -> bool {
-        self.0.is_leaving.load(Relaxed)
+    pub(super) fn is_evicted(&self) -> bool {
+        self.0.is_evicted.load(Relaxed)
     }
 }

@@ -35,10 +35,10 @@ use crate::{
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// The first byte from a client that mistakes this port for one with TLS.
-const TLS_HANDSHAKE: u8 = 22;
+const TLS_HANDSHAKE_RECORD: u8 = 22;
 /// A busy client sends its next request within this, and is told with the answer to close. Closing under
 /// it could cross a write on its way, and the client could not know whether to send that again.
-const LINGER: Duration = Duration::from_millis(500);
+const LINGER_TIMEOUT: Duration = Duration::from_millis(500);
 
 type ApiStream = PrefixedIo<Either<TcpStream, Box<TlsStream<TcpStream>>>>;
 
@@ -50,68 +50,81 @@ struct Addresses {
 
 /// What all connections share.
 struct HttpContext {
-    pub(crate) guard: Arc<BrowserGuard>,
+    guard: BrowserGuard,
     router: Router,
     idle_timeout: Duration,
     linger: Option<Duration>,
     lifecycle: Lifecycle,
 }
 
-/// With `lingers`, a drain leaves clients time to move to another server without a failed request.
-pub(crate) fn serve(
-    socket: TcpListener,
-    tls: Option<TlsAcceptor>,
-    guard: Arc<BrowserGuard>,
-    router: Router,
-    (limits, shed, lingers): (&Limits, &ShedCounter, bool),
-    lifecycle: &Lifecycle,
-) {
-    let (mut admission, timeout, tasks) = (
-        HandshakeAcceptor::new(socket, limits),
-        limits.handshake_timeout,
-        lifecycle.clone(),
-    );
-    let (crowd, linger, busy) = (
-        ConnectionLimiter::new("api", limits, shed),
-        lingers.then_some(LINGER),
-        lifecycle.busy(),
-    );
-    let idle_timeout = limits.idle_timeout.min(clock::FOR_EVER);
-    let front = Arc::new(HttpContext {
-        guard,
-        router,
-        idle_timeout,
-        linger,
-        lifecycle: lifecycle.clone(),
-    });
-    lifecycle.spawn(async move {
-        let handshake =
-            |socket| clock::within(timeout, "the first request", open(socket, tls.clone()));
-        let welcome = |(stream, addresses)| {
-            let Some(seat) = crowd.seat() else { return };
-            let (front, busy) = (front.clone(), tasks.busy());
-            tasks.spawn(async move {
-                converse(&front, stream, addresses, seat).await;
-                drop(busy);
-            });
-        };
-        let accepting = async {
-            loop {
-                welcome(admission.next(handshake).await);
-            }
-        };
-        tokio::select! {
-            () = tasks.reached(Phase::Draining) => {}
-            () = accepting => {}
-        }
-        if let Some(linger) = linger {
-            _ = tokio::time::timeout(linger, admission.close(handshake, welcome)).await;
-        }
-        drop(busy);
-    });
+/// The HTTP API's socket, and what to serve on it.
+pub(super) struct HttpListener {
+    pub(super) socket: TcpListener,
+    pub(super) tls: Option<TlsAcceptor>,
+    pub(super) guard: BrowserGuard,
+    pub(super) router: Router,
+    /// Whether a drain gives clients time to move to another server without a failed request.
+    pub(super) lingers_on_drain: bool,
 }
 
-async fn open(socket: TcpStream, acceptor: Option<TlsAcceptor>) -> Result<(ApiStream, Addresses)> {
+impl HttpListener {
+    /// Spawns the task that accepts connections until `lifecycle` starts to drain.
+    pub(super) fn serve(self, limits: &Limits, shed: &ShedCounter, lifecycle: &Lifecycle) {
+        let tls = self.tls;
+        let mut acceptor = HandshakeAcceptor::new(self.socket, limits);
+        let handshake_timeout = limits.handshake_timeout;
+        let limiter = ConnectionLimiter::new("api", limits, shed);
+        let drain_guard = lifecycle.busy();
+        let context = Arc::new(HttpContext {
+            guard: self.guard,
+            router: self.router,
+            idle_timeout: limits.idle_timeout.min(clock::FOR_EVER),
+            linger: self.lingers_on_drain.then_some(LINGER_TIMEOUT),
+            lifecycle: lifecycle.clone(),
+        });
+        lifecycle.spawn(async move {
+            let lifecycle = &context.lifecycle;
+            let timed_handshake = |socket| {
+                clock::within(
+                    handshake_timeout,
+                    "the first request",
+                    handshake(socket, tls.clone()),
+                )
+            };
+            let spawn_connection = |(stream, addresses)| {
+                let Some(slot) = limiter.try_acquire() else {
+                    return;
+                };
+                let context = context.clone();
+                let drain_guard = lifecycle.busy();
+                lifecycle.spawn(async move {
+                    serve_connection(&context, stream, addresses, slot).await;
+                    drop(drain_guard);
+                });
+            };
+            let accept_loop = async {
+                loop {
+                    spawn_connection(acceptor.next(timed_handshake).await);
+                }
+            };
+            tokio::select! {
+                () = lifecycle.reached(Phase::Draining) => {}
+                () = accept_loop => {}
+            }
+            if let Some(linger) = context.linger {
+                // Stop listening, but still serve the clients that have already connected.
+                let closing = acceptor.close(timed_handshake, spawn_connection);
+                _ = tokio::time::timeout(linger, closing).await;
+            }
+            drop(drain_guard);
+        });
+    }
+}
+
+async fn handshake(
+    socket: TcpStream,
+    acceptor: Option<TlsAcceptor>,
+) -> Result<(ApiStream, Addresses)> {
     let addresses = socket.local_addr().and_then(|local| {
         Ok(Addresses {
             local,
@@ -130,7 +143,7 @@ async fn open(socket: TcpStream, acceptor: Option<TlsAcceptor>) -> Result<(ApiSt
     };
     Ok((
         PrefixedIo {
-            seen: first_head(&mut io).await?.into(),
+            seen: read_first_request_head(&mut io).await?.into(),
             io,
             _held: (),
         },
@@ -139,36 +152,38 @@ async fn open(socket: TcpStream, acceptor: Option<TlsAcceptor>) -> Result<(ApiSt
 }
 
 /// Reads until hyper has enough to answer, so that a slow client is bounded as a handshake is.
-async fn first_head(io: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>> {
-    let mut seen = Vec::with_capacity(512);
+async fn read_first_request_head(io: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>> {
+    let mut buffer = Vec::with_capacity(512);
     loop {
-        let start = seen.len().saturating_sub(2);
-        let read = io
-            .read_buf(&mut seen)
+        let search_from = buffer.len().saturating_sub(2);
+        let bytes_read = io
+            .read_buf(&mut buffer)
             .await
             .map_err(|cause| error!(Unavailable, "{cause}"))?;
-        ensure!(read > 0, Unavailable, "closed before a request");
+        ensure!(bytes_read > 0, Unavailable, "closed before a request");
         // Empty lines may precede a request, and end nothing.
-        seen.drain(
-            ..seen
-                .iter()
-                .take_while(|byte| b"\r\n".contains(byte))
-                .count(),
-        );
+        let leading_newlines = buffer
+            .iter()
+            .take_while(|byte| b"\r\n".contains(byte))
+            .count();
+        buffer.drain(..leading_newlines);
         let has_ended = [&b"\n\r\n"[..], b"\n\n"]
             .iter()
-            .any(|end| memchr::memmem::find(&seen[start..], end).is_some());
-        if has_ended || seen.first() == Some(&TLS_HANDSHAKE) || seen.len() >= MAX_HEAD_BYTES {
-            return Ok(seen);
+            .any(|end| memchr::memmem::find(&buffer[search_from..], end).is_some());
+        if has_ended
+            || buffer.first() == Some(&TLS_HANDSHAKE_RECORD)
+            || buffer.len() >= MAX_HEAD_BYTES
+        {
+            return Ok(buffer);
         }
     }
 }
 
-async fn converse(
-    front: &HttpContext,
+async fn serve_connection(
+    context: &HttpContext,
     stream: ApiStream,
     Addresses { local, peer }: Addresses,
-    seat: ConnectionSlot,
+    slot: ConnectionSlot,
 ) {
     let HttpContext {
         guard,
@@ -176,10 +191,10 @@ async fn converse(
         idle_timeout,
         linger,
         lifecycle,
-    } = front;
+    } = context;
     let phase = lifecycle.phase();
     let user = if guard.identifies_users {
-        LocalUser::of_connection(local, peer)
+        LocalUser::from_connection(local, peer)
     } else {
         LocalUser::Owner
     };
@@ -190,15 +205,16 @@ async fn converse(
         } else {
             user
         });
-        request.extensions_mut().insert(seat.clone());
-        let (admitted, mut router, seat) =
-            (guard.check(&request, local.ip()), router.clone(), &seat);
+        request.extensions_mut().insert(slot.clone());
+        let guard_result = guard.check(&request, local.ip());
+        let mut router = router.clone();
+        let slot = &slot;
         async move {
-            let mut response = match admitted {
+            let mut response = match guard_result {
                 Ok(()) => router.call(request).await?,
                 Err(error) => ErrorResponse::from(error).into_response(),
             };
-            if **phase.peek() != Phase::Running || seat.is_leaving() {
+            if **phase.peek() != Phase::Running || slot.is_evicted() {
                 response
                     .headers_mut()
                     .insert(CONNECTION, HeaderValue::from_static("close"));
@@ -218,16 +234,16 @@ async fn converse(
             tokio::time::sleep(*linger).await;
         }
     };
-    let crowded_out = async {
-        seat.wanted().await;
-        tokio::time::sleep(LINGER).await;
+    let evicted = async {
+        slot.evicted().await;
+        tokio::time::sleep(LINGER_TIMEOUT).await;
     };
-    let patience = tokio::select! {
+    let close_timeout = tokio::select! {
         biased;
         _ = &mut connection => return,
         () = draining => clock::FOR_EVER,
-        () = crowded_out => LINGER,
+        () = evicted => LINGER_TIMEOUT,
     };
     connection.as_mut().graceful_shutdown();
-    _ = tokio::time::timeout(patience, connection).await;
+    _ = tokio::time::timeout(close_timeout, connection).await;
 }

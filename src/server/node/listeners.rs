@@ -11,7 +11,7 @@ use super::{
     browser_guard::BrowserGuard,
     dns,
     dns::{response::Responder, source::DnsSource},
-    http_listener,
+    http_listener::HttpListener,
     server::{Server, ServerSettings},
 };
 use crate::{
@@ -45,11 +45,12 @@ impl Listeners {
     pub(crate) async fn bind(
         settings: &ServerSettings,
         addresses: &[SocketAddr],
-        host: &str,
+        node_address: &str,
         has_acls: bool,
     ) -> Result<Self> {
-        let (files, authenticates) = (settings.tls.open()?, settings.tls.client_roots.is_some());
-        let tls = files
+        let server_tls = settings.tls.open()?;
+        let requires_client_certs = settings.tls.client_roots.is_some();
+        let tls = server_tls
             .as_ref()
             .map(ServerTls::config)
             .transpose()?
@@ -60,7 +61,7 @@ impl Listeners {
             .find(|address| !address.ip().to_canonical().is_loopback());
         if let Some(address) = exposed.filter(|_| !settings.allow_remote) {
             ensure!(
-                authenticates || has_acls,
+                requires_client_certs || has_acls,
                 Denied.resolved_by("insecure_allow_remote"),
                 "anyone who could reach the HTTP API on {address} would control the cluster; listen on \
                  loopback, turn on ACLs and TLS, or require client certificates"
@@ -77,17 +78,17 @@ impl Listeners {
             Some(address) => Some(dns::Sockets::bind(address).await.context("DNS")?),
             None => None,
         };
-        let allowed_hosts = [settings.allowed_hosts.as_slice(), &[host.into()]].concat();
+        let allowed_hosts = [settings.allowed_hosts.as_slice(), &[node_address.into()]].concat();
         Ok(Self {
             socket,
             address,
             dns,
             tls,
-            files: (files, None),
+            files: (server_tls, None),
             guard: BrowserGuard {
                 allowed_hosts,
-                checks_host: !authenticates,
-                identifies_users: !authenticates && !settings.allow_remote,
+                checks_host: !requires_client_certs,
+                identifies_users: !requires_client_certs && !settings.allow_remote,
             },
         })
     }
@@ -95,64 +96,64 @@ impl Listeners {
     pub(crate) fn serve(
         self,
         mesh: &Mesh,
-        mut host: NodeContext,
-        source: Arc<dyn DnsSource>,
+        mut node: NodeContext,
+        dns_source: Arc<dyn DnsSource>,
         routes: impl FnOnce(&Api) -> Router,
-        owner: StopOnDrop,
+        stop_on_drop: StopOnDrop,
     ) -> Server {
         let Self {
             socket,
             address,
             dns,
             tls,
-            files: (served, shown),
+            files: (server_tls, client_tls),
             guard,
         } = self;
-        let (limits, lifecycle, dns_address) = (
-            mesh.limits(),
-            host.lifecycle.clone(),
-            dns.as_ref().map(|it| it.address),
-        );
+        let limits = mesh.limits();
+        let lifecycle = node.lifecycle.clone();
+        let dns_address = dns.as_ref().map(|sockets| sockets.address);
         let shed = ShedCounter::default();
         if let Some(dns) = dns {
-            dns.serve(
-                Responder {
-                    source,
-                    own_node: host.agents.node.clone(),
-                },
-                limits,
-                &shed,
-                &lifecycle,
-            );
+            let responder = Responder {
+                source: dns_source,
+                own_node: node.agents.node.clone(),
+            };
+            dns.serve(responder, limits, &shed, &lifecycle);
         }
-        let files = move || {
-            let all = served
+
+        let certificates = move || -> Vec<_> {
+            server_tls
                 .iter()
                 .flat_map(ServerTls::expiries)
-                .chain(shown.iter().flat_map(ClientTls::expiries));
-            Vec::from_iter(all.map(ExpiringCertificate::file))
+                .chain(client_tls.iter().flat_map(ClientTls::expiries))
+                .map(ExpiringCertificate::file)
+                .collect()
         };
-        lifecycle.spawn(warn_daily(files.clone()));
-        let measured = shed.clone();
-        host.metrics = host.metrics.and(move |out| {
-            files().iter().for_each(|file| file.measure(out));
-            out.shed(&measured);
+        lifecycle.spawn(warn_daily(certificates.clone()));
+        let shed_for_metrics = shed.clone();
+        node.metrics = node.metrics.and(move |out| {
+            for certificate in certificates() {
+                certificate.measure(out);
+            }
+            out.shed(&shed_for_metrics);
         });
-        let (metrics, lingers) = (host.metrics.clone(), host.catalog.replica.store.is_shared());
-        http_listener::serve(
+        let metrics = node.metrics.clone();
+
+        let listener = HttpListener {
             socket,
             tls,
-            Arc::new(guard),
-            ui::page().merge(routes(&Api::new(mesh, host))),
-            (limits, &shed, lingers),
-            &lifecycle,
-        );
+            guard,
+            lingers_on_drain: node.catalog.replica.store.is_shared(),
+            router: ui::page().merge(routes(&Api::new(mesh, node))),
+        };
+        listener.serve(limits, &shed, &lifecycle);
         Server {
             address,
             dns_address,
             lifecycle,
             metrics,
-            _held: (owner, mesh.clone()),
+            _stop_on_drop: stop_on_drop,
+            _mesh: mesh.clone(),
         }
     }
 }

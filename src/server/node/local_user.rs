@@ -22,7 +22,7 @@ pub(crate) enum LocalUser {
 }
 
 impl LocalUser {
-    pub(super) fn of_connection(local: SocketAddr, peer: SocketAddr) -> Self {
+    pub(super) fn from_connection(local: SocketAddr, peer: SocketAddr) -> Self {
         const ROOT: u32 = 0;
         // This process owns the accepted end of the connection.
         let is_owner = socket_owner(peer, local)
@@ -101,7 +101,8 @@ fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<u32> {
     // A socket that its process has closed has no inode, and can be reported as root's.
     let is_open = field(84).get_u32_ne() != 0;
     if is_socket && is_connected && is_open {
-        Ok(field(80).get_u32_ne())
+        let uid = field(80).get_u32_ne();
+        Ok(uid)
     } else {
         Err(io::ErrorKind::NotFound.into())
     }

@@ -62,15 +62,16 @@ pub(crate) struct CatalogSnapshot {
 impl CatalogSnapshot {
     /// A check's definition can hold credentials, and the API shows it to nobody.
     pub(crate) fn without_definitions(mut self) -> Self {
-        for instance in self
-            .instances
-            .iter_mut()
-            .filter(|it| it.checks.iter().any(|it| it.definition.is_some()))
-        {
-            Arc::make_mut(instance)
+        for instance in self.instances.iter_mut() {
+            if instance
                 .checks
-                .iter_mut()
-                .for_each(|check| check.definition = None);
+                .iter()
+                .any(|check| check.definition.is_some())
+            {
+                for check in &mut Arc::make_mut(instance).checks {
+                    check.definition = None;
+                }
+            }
         }
         self
     }

@@ -22,17 +22,17 @@ pub(crate) type Uptime = Duration;
 
 struct Reading {
     uptime: Uptime,
-    taken: Instant,
+    read_at: Instant,
     /// A test that moves tokio's clock ahead has not paused the process, and only the real clock can tell.
-    really_taken: std::time::Instant,
+    real_read_at: std::time::Instant,
 }
 
 impl RunningClock {
     pub(crate) fn start(lifecycle: &Lifecycle) -> Self {
         let reading = Reading {
             uptime: Uptime::ZERO,
-            taken: Instant::now(),
-            really_taken: std::time::Instant::now(),
+            read_at: Instant::now(),
+            real_read_at: std::time::Instant::now(),
         };
         let clock = Self(Arc::new(Mutex::new(reading)));
         let ticking = clock.clone();
@@ -47,26 +47,26 @@ impl RunningClock {
 
     pub(crate) fn now(&self) -> Uptime {
         let mut last = self.0.lock();
-        let taken = Instant::now();
-        let really_taken = std::time::Instant::now();
-        let gap = taken - last.taken;
+        let read_at = Instant::now();
+        let real_read_at = std::time::Instant::now();
+        let gap = read_at - last.read_at;
         let pause = gap
-            .min(really_taken - last.really_taken)
+            .min(real_read_at - last.real_read_at)
             .saturating_sub(MAX_GAP);
         *last = Reading {
             uptime: last.uptime + gap - pause,
-            taken,
-            really_taken,
+            read_at,
+            real_read_at,
         };
         last.uptime
     }
 
     pub(crate) async fn sleep_until(&self, deadline: Uptime) {
-        while let Some(left) = deadline
+        while let Some(remaining) = deadline
             .checked_sub(self.now())
-            .filter(|left| !left.is_zero())
+            .filter(|remaining| !remaining.is_zero())
         {
-            tokio::time::sleep(left).await;
+            tokio::time::sleep(remaining).await;
         }
     }
 

@@ -37,7 +37,9 @@ pub struct Server {
     pub(crate) dns_address: Option<SocketAddr>,
     pub(crate) lifecycle: Lifecycle,
     pub(crate) metrics: Metrics,
-    pub(crate) _held: (StopOnDrop, Mesh),
+    pub(super) _stop_on_drop: StopOnDrop,
+    /// Keeps the mesh alive for as long as it is served.
+    pub(super) _mesh: Mesh,
 }
 
 /// Settings for a [`Server`]. From [`Server::builder`] or [`Server::agent`].
@@ -146,7 +148,7 @@ impl ServerBuilder {
 
     /// Serves HTTPS with this PEM certificate chain and key.
     pub fn tls(mut self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
-        self.settings.tls.pair = Some((certificate.into(), key.into()));
+        self.settings.tls.chain_and_key = Some((certificate.into(), key.into()));
         self
     }
 

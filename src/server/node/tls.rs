@@ -9,7 +9,7 @@ use crate::{
 
 #[derive(Debug, Default)]
 pub(crate) struct TlsFiles {
-    pub(crate) pair: Option<(PathBuf, PathBuf)>,
+    pub(crate) chain_and_key: Option<(PathBuf, PathBuf)>,
     pub(super) client_roots: Option<PathBuf>,
 }
 
@@ -17,13 +17,13 @@ impl TlsFiles {
     /// `None` for plain HTTP.
     pub(crate) fn open(&self) -> Result<Option<ServerTls>> {
         ensure!(
-            self.pair.is_some() || self.client_roots.is_none(),
+            self.chain_and_key.is_some() || self.client_roots.is_none(),
             Invalid,
             "client certificates need HTTPS; give the server a certificate and key"
         );
         let open = |(chain, key): &(PathBuf, PathBuf)| {
             ServerTls::open(chain, key, self.client_roots.as_deref())
         };
-        self.pair.as_ref().map(open).transpose()
+        self.chain_and_key.as_ref().map(open).transpose()
     }
 }

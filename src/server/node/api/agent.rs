@@ -29,7 +29,7 @@ pub(crate) async fn version(_: Api) -> Reply {
     json(&json!({"Version": VERSION}))
 }
 
-pub(super) async fn about(api: Api) -> Reply {
+pub(super) async fn node_info(api: Api) -> Reply {
     let node = &api.agents.node;
     let is_server = api.role.is_server();
     let is_leader = api.role.is_leader();
@@ -51,7 +51,12 @@ pub(super) async fn about(api: Api) -> Reply {
         "stale_seconds": stale_for.unwrap_or_default().as_secs().to_string(),
     });
     json(&json!({
-        "Config": {"Datacenter": node.datacenter, "NodeName": node.name, "Server": is_server, "Version": VERSION},
+        "Config": {
+            "Datacenter": node.datacenter,
+            "NodeName": node.name,
+            "Server": is_server,
+            "Version": VERSION,
+        },
         "Member": member_item(&api, &member),
         "Meta": node.meta,
         "Stats": {"meshpact": stats},
@@ -67,15 +72,15 @@ pub(super) async fn metrics(api: Api) -> Reply {
 }
 
 /// Whether it has been registered here, and the token may read it.
-fn is_shown(api: &Api, Instance { service, .. }: &Instance) -> bool {
+fn is_visible(api: &Api, Instance { service, .. }: &Instance) -> bool {
     service.id != OWN_SERVICE && api.rights.see_service(&service.key())
 }
 
-fn registered(api: &Api, namespace: &Namespace) -> Vec<Arc<Instance>> {
-    let view = api.all_on_own_node();
+fn visible_instances(api: &Api, namespace: &Namespace) -> Vec<Arc<Instance>> {
+    let view = api.own_node_view();
     let instances = view.iter().flat_map(|view| &view.instances);
     instances
-        .filter(|it| it.service.namespace == *namespace && is_shown(api, it))
+        .filter(|instance| instance.service.namespace == *namespace && is_visible(api, instance))
         .cloned()
         .collect()
 }
@@ -88,26 +93,24 @@ fn with_latest_output(api: &Api, instance: &Instance) -> Arc<Instance> {
 }
 
 fn refresh_output(api: &Api, checks: &mut [Check]) {
-    if let Some(agent) = api.agents.running(api.partition()) {
+    if let Some(registry) = api.agents.get(api.partition()) {
         for check in checks {
-            agent.refresh_output(check);
+            registry.refresh_output(check);
         }
     }
 }
 
-fn no_service(id: &str) -> Error {
+fn service_not_found(id: &str) -> Error {
     error!(NotFound, "there is no service with the ID {}", Quoted(id))
 }
 
 pub(crate) async fn services(api: Api, params: Params) -> Reply {
-    let (instances, sieve) = (
-        registered(&api, &params.namespace()?),
-        params.filter(Listing::Services)?,
-    );
+    let instances = visible_instances(&api, &params.namespace()?);
+    let filter = params.filter(Listing::Services)?;
     let services = instances
         .iter()
         .map(|instance| &instance.service)
-        .filter(|service| sieve.passes(service));
+        .filter(|service| filter.passes(service));
     json(&BTreeMap::from_iter(
         services.map(|service| (&service.id, service)),
     ))
@@ -116,7 +119,7 @@ pub(crate) async fn services(api: Api, params: Params) -> Reply {
 /// Blocks on a hash of the registration, not on an index.
 pub(crate) async fn service(api: Api, Path(id): Path<String>, params: Params) -> Reply {
     #[derive(Serialize)]
-    struct Hashed {
+    struct HashedService {
         #[serde(flatten)]
         service: Service,
         #[serde(rename = "ContentHash")]
@@ -127,11 +130,11 @@ pub(crate) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
         let service = watch
             .get()
             .iter()
-            .find(|it| is_shown(&api, it))?
+            .find(|instance| is_visible(&api, instance))?
             .service
             .clone();
         let hash = digest::digest(&digest::SHA256, &RenderedResponse::json(&service).body);
-        Some(Hashed {
+        Some(HashedService {
             service,
             hash: hash
                 .as_ref()
@@ -141,13 +144,13 @@ pub(crate) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
                 .collect(),
         })
     };
-    let changed = |found: &Option<Hashed>| {
+    let changed = |found: &Option<HashedService>| {
         found
             .as_ref()
             .is_none_or(|found| Some(&*found.hash) != params.text("hash"))
     };
     let found = api.park(&params, watch.clone(), current, changed).await?;
-    let found = found.ok_or_else(|| no_service(&id))?;
+    let found = found.ok_or_else(|| service_not_found(&id))?;
     Ok((
         [(HASH_HEADER, found.hash.clone())],
         RenderedResponse::json(&found),
@@ -165,38 +168,34 @@ pub(crate) async fn register(
     params.expect_namespace(definition.namespace().as_str())?;
     let api = api.narrowed(definition.partition())?;
     let replace_checks = params.boolean("replace-existing-checks")?;
+    let registry = api.registry()?;
+    let token = bearer.shown.as_ref();
     done(
-        api.agent()?
-            .register(
-                (&api.rights, bearer.shown.as_ref()),
-                &definition,
-                replace_checks,
-            )
+        registry
+            .register(&api.rights, token, &definition, replace_checks)
             .await,
     )
 }
 
 pub(crate) async fn deregister(api: Api, Path(id): Path<String>, params: Params) -> Reply {
     done(
-        api.agent()?
+        api.registry()?
             .deregister(&api.rights, &params.namespace()?, &id)
             .await,
     )
 }
 
 /// Of the service `id`, or else of the node.
-pub(crate) async fn maintain(api: Api, id: Option<Path<String>>, params: Params) -> Reply {
+pub(crate) async fn set_maintenance(api: Api, id: Option<Path<String>>, params: Params) -> Reply {
     if !params.has("enable") {
         return Err(error!(Invalid, "is required").at("enable").into());
     }
-    let (namespace, reason) = (
-        params.namespace()?,
-        params
-            .boolean("enable")?
-            .then(|| params.text("reason").unwrap_or_default()),
-    );
+    let namespace = params.namespace()?;
+    let reason = params
+        .boolean("enable")?
+        .then(|| params.text("reason").unwrap_or_default());
     done(
-        api.agent()?
+        api.registry()?
             .set_maintenance(
                 &api.rights,
                 id.as_ref().map(|id| (&namespace, id.as_str())),
@@ -209,36 +208,35 @@ pub(crate) async fn maintain(api: Api, id: Option<Path<String>>, params: Params)
 pub(super) async fn health_by_id(api: Api, Path(id): Path<String>, params: Params) -> Reply {
     let instance = api.own_node().instance(&params.namespace()?, &id);
     let instance = instance
-        .filter(|it| is_shown(&api, it))
-        .ok_or_else(|| no_service(&id))?;
-    health(&params, instance.health(), &with_status(&api, &instance))
+        .filter(|instance| is_visible(&api, instance))
+        .ok_or_else(|| service_not_found(&id))?;
+    health_response(&params, instance.health(), &health_details(&api, &instance))
 }
 
 pub(super) async fn health_by_name(api: Api, Path(name): Path<String>, params: Params) -> Reply {
-    let mut instances = registered(&api, &params.namespace()?);
-    instances.retain(|it| it.service.name.as_str().eq_ignore_ascii_case(&name));
+    let mut instances = visible_instances(&api, &params.namespace()?);
+    instances.retain(|instance| instance.service.name.as_str().eq_ignore_ascii_case(&name));
     let worst = instances.iter().map(|instance| instance.health()).max();
     let worst = worst.ok_or_else(|| error!(NotFound, "there is no service {}", Quoted(&name)))?;
-    health(
-        &params,
-        worst,
-        &Vec::from_iter(instances.iter().map(|instance| with_status(&api, instance))),
-    )
+    let details: Vec<_> = instances
+        .iter()
+        .map(|instance| health_details(&api, instance))
+        .collect();
+    health_response(&params, worst, &details)
 }
 
-fn with_status(api: &Api, instance: &Instance) -> serde_json::Value {
+fn health_details(api: &Api, instance: &Instance) -> serde_json::Value {
     let instance = with_latest_output(api, instance);
     let Instance { node, service, .. } = &*instance;
-    let checks = Vec::from_iter(
-        instance
-            .own_checks()
-            .map(|check| CheckItem::new(node, check, Some(service))),
-    );
+    let checks: Vec<_> = instance
+        .own_checks()
+        .map(|check| CheckItem::new(node, check, Some(service)))
+        .collect();
     json!({"AggregatedStatus": instance.health(), "Service": service, "Checks": checks})
 }
 
 /// The status says it too, for load balancers.
-fn health(params: &Params, health: Health, details: &impl Serialize) -> Reply {
+fn health_response(params: &Params, health: Health, details: &impl Serialize) -> Reply {
     let status = match health {
         Health::Passing => StatusCode::OK,
         Health::Warning => StatusCode::TOO_MANY_REQUESTS,
@@ -251,8 +249,8 @@ fn health(params: &Params, health: Health, details: &impl Serialize) -> Reply {
 }
 
 pub(crate) async fn checks(api: Api, params: Params) -> Reply {
-    let sieve = params.filter(Listing::Checks)?;
-    let mut view = Option::clone(&api.all_on_own_node());
+    let filter = params.filter(Listing::Checks)?;
+    let mut view = Option::clone(&api.own_node_view());
     if let Some(view) = &mut view {
         refresh_output(&api, &mut view.node_checks);
         for instance in &mut view.instances {
@@ -261,24 +259,26 @@ pub(crate) async fn checks(api: Api, params: Params) -> Reply {
     }
     let checks = view.iter().flat_map(|view| {
         let sees_node = api.rights.see_node(api.partition(), &view.node.name);
-        let rights = &api.rights;
-        let seen = view.checks().filter(move |(_, owner)| {
-            owner.map_or(sees_node, |it| rights.see_service(&it.service.key()))
+        let authorizer = &api.rights;
+        let visible = view.checks().filter(move |(_, owner)| {
+            owner.map_or(sees_node, |instance| {
+                authorizer.see_service(&instance.service.key())
+            })
         });
-        seen.map(|(check, owner)| {
+        visible.map(|(check, owner)| {
             CheckItem::new(&view.node, check, owner.map(|owner| &owner.service))
         })
     });
     json(&BTreeMap::from_iter(
         checks
-            .filter(|check| sieve.passes(check))
+            .filter(|check| filter.passes(check))
             .map(|check| (check.id, check)),
     ))
 }
 
 pub(super) async fn register_check(api: Api, params: Params, body: JsonBody) -> Reply {
     done(
-        api.agent()?
+        api.registry()?
             .register_check(&api.rights, &params.namespace()?, &body.strict()?)
             .await,
     )
@@ -288,7 +288,7 @@ pub(super) async fn change_check(
     api: Api,
     Path((verb, id)): Path<(String, String)>,
     params: Params,
-    content: RawBody,
+    body: RawBody,
 ) -> Reply {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
@@ -297,20 +297,20 @@ pub(super) async fn change_check(
         #[serde(default)]
         output: String,
     }
-    let noted = |status| Update {
+    let update_with_note = |status| Update {
         status,
         output: params.text("note").unwrap_or_default().into(),
     };
     let update = match verb.as_str() {
-        "deregister" => return done(api.agent()?.deregister_check(&api.rights, &id).await),
-        "pass" => noted(Health::Passing),
-        "warn" => noted(Health::Warning),
-        "fail" => noted(Health::Critical),
-        "update" => content.json()?.lenient()?,
+        "deregister" => return done(api.registry()?.deregister_check(&api.rights, &id).await),
+        "pass" => update_with_note(Health::Passing),
+        "warn" => update_with_note(Health::Warning),
+        "fail" => update_with_note(Health::Critical),
+        "update" => body.json()?.lenient()?,
         other => return Err(error!(NotFound, "a check has no action {}", Quoted(other)).into()),
     };
     done(
-        api.agent()?
+        api.registry()?
             .update_ttl(&api.rights, &id, update.status, &update.output)
             .await,
     )
@@ -325,7 +325,12 @@ pub(crate) fn member_item(api: &Api, member: &Member) -> Value {
         "Addr": member.address,
         "Port": member.port,
         "Status": if member.failed_since.is_some() { FAILED } else { ALIVE },
-        "Tags": {"role": role, "dc": api.mesh.datacenter(), "build": member.version, "vsn": "2"},
+        "Tags": {
+            "role": role,
+            "dc": api.mesh.datacenter(),
+            "build": member.version,
+            "vsn": "2",
+        },
     })
 }
 

@@ -34,7 +34,7 @@ impl Bearer {
                 .eq_ignore_ascii_case("bearer")
                 .then(|| secret.trim().to_owned())
         };
-        let shown = params
+        let client_secret = params
             .text("token")
             .map(String::from)
             .or_else(|| header(TOKEN_HEADER).filter(|secret| !secret.is_empty()))
@@ -44,7 +44,7 @@ impl Bearer {
             .map(Secret::new)
             .or(params.has("dns").then(anonymous_secret));
         Self {
-            shown: shown.map(Secret::new),
+            shown: client_secret.map(Secret::new),
             agent_default,
         }
     }
@@ -55,24 +55,24 @@ impl Bearer {
     }
 
     /// Rewords the refusal of a secret, if that was the default token and not the client's.
-    pub(crate) fn explain_unknown(&self, refusal: Error) -> Error {
-        if self.shown.is_none() && refusal.kind() == ErrorKind::Denied {
+    pub(crate) fn explain_unknown(&self, error: Error) -> Error {
+        if self.shown.is_none() && error.kind() == ErrorKind::Denied {
             return error!(
                 Denied,
-                "{refusal}; no token was shown, and this is about the default token"
+                "{error}; no token was shown, and this is about the default token"
             );
         }
-        refusal
+        error
     }
 
     /// Adds to the refusal of a request that the client has shown no token, if that is so.
-    pub(super) fn explain(&self, refusal: Error) -> Error {
-        if self.shown.is_none() && refusal.kind() == ErrorKind::Denied {
+    pub(super) fn explain_denial(&self, error: Error) -> Error {
+        if self.shown.is_none() && error.kind() == ErrorKind::Denied {
             return error!(
                 Denied,
-                "{refusal}; no token was shown (--token-file, or the X-Consul-Token header)"
+                "{error}; no token was shown (--token-file, or the X-Consul-Token header)"
             );
         }
-        refusal
+        error
     }
 }

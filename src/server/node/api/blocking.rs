@@ -19,7 +19,7 @@ use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
     Api,
-    reply::{AGE_HEADER, ErrorResponse, RenderedResponse, Reply, ResponseVersion},
+    reply::{ErrorResponse, LAST_CONTACT_HEADER, RenderedResponse, Reply, ResponseVersion},
     request::Params,
 };
 use crate::{
@@ -34,30 +34,32 @@ const MAX_REMEMBERED_BYTES: usize = 64 << 20;
 const MAX_IDLE: Duration = Duration::from_secs(1800);
 /// What a filter with regular expressions can take up, and how many waiting queries that counts as.
 const REGEX_BYTES: usize = 2 << 20;
-const REGEX_PLACES: usize = 64;
+const REGEX_PERMITS: usize = 64;
 /// A request with a long head counts as several too.
-const HEAD_BYTES_PER_PLACE: usize = 8 << 10;
+const HEAD_BYTES_PER_PERMIT: usize = 8 << 10;
 const MAX_VIEWERS: usize = 65_536;
 
 pub(super) struct QueryCache {
     queries: Mutex<HashMap<String, Arc<CachedQuery>>>,
-    /// For known callers and for strangers, so that those cannot crowd out the rest.
-    parking: [Semaphore; 2],
+    /// Permits for the waiting queries of authenticated callers.
+    authenticated_waiters: Semaphore,
+    /// A separate allowance, so that unauthenticated callers cannot crowd out the others.
+    unauthenticated_waiters: Semaphore,
     /// The fingerprint of each caller's rights, and the revision at which they were first seen to be those.
     viewers: Mutex<HashMap<String, (String, u64)>>,
 }
 
 /// Rendered when someone asks, not when it changes.
-type Rendering = LazyLock<RenderedResponse, Box<dyn FnOnce() -> RenderedResponse + Send>>;
+type LazyResponse = LazyLock<RenderedResponse, Box<dyn FnOnce() -> RenderedResponse + Send>>;
 
 struct CachedQuery {
-    watch: Watch<Rendering>,
+    watch: Watch<LazyResponse>,
     last: Mutex<LastResult>,
     extra_bytes: usize,
 }
 
 struct LastResult {
-    rendering: Option<Arc<Rendering>>,
+    rendering: Option<Arc<LazyResponse>>,
     index: u64,
     asked: Instant,
 }
@@ -70,8 +72,8 @@ impl Api {
         open: impl Future<Output = Result<Watch<T>>>,
         render: impl Fn(&T) -> RenderedResponse + Send + Sync + 'static,
     ) -> Reply {
-        let (answer, index) = self.wait_for_index(params, open, render).await?;
-        Ok(indexed(answer, index))
+        let (response, index) = self.wait_for_index(params, open, render).await?;
+        Ok(indexed(response, index))
     }
 
     pub(crate) async fn wait_for_index<T: Send + Sync + 'static>(
@@ -80,67 +82,70 @@ impl Api {
         open: impl Future<Output = Result<Watch<T>>>,
         render: impl Fn(&T) -> RenderedResponse + Send + Sync + 'static,
     ) -> Result<(RenderedResponse, u64), ErrorResponse> {
-        let known = if params.text("index").is_some() {
+        let client_index = if params.text("index").is_some() {
             params.number("index")?
         } else {
             None
         };
-        let identity = format!("{} {}", self.rights.fingerprint(), params.identity());
-        let remembered = self.shared.answers.queries.lock().get(&identity).cloned();
+        let cache_key = format!("{} {}", self.rights.fingerprint(), params.cache_key());
+        let remembered = self
+            .shared
+            .query_cache
+            .queries
+            .lock()
+            .get(&cache_key)
+            .cloned();
         let query = match remembered {
             Some(query) => query,
             None => self
                 .shared
-                .answers
-                .remember(identity, CachedQuery::new(open.await?, render, params)),
+                .query_cache
+                .remember(cache_key, CachedQuery::new(open.await?, render, params)),
         };
         let restored_at = self.catalog.replica.restored_at();
-        self.park(
-            params,
-            query.watch.clone(),
-            || match self.current(&query) {
-                // A restore brings back old indexes, and must still be news. Whoever asks with a record's own
-                // index has seen it as it is.
-                (
-                    answer @ RenderedResponse {
-                        age: ResponseVersion::Index(_),
-                        ..
-                    },
-                    own,
-                ) if known == Some(own) => (answer, own),
-                (
-                    answer @ RenderedResponse {
-                        age: ResponseVersion::Index(_),
-                        ..
-                    },
-                    own,
-                ) => (answer, own.max(*restored_at.get())),
-                (answer, index) => (answer, index.max(self.rights_since)),
-            },
-            |(_, index)| *index > known.unwrap_or(0),
-        )
+        let current = || {
+            let (response, index) = self.current_result(&query);
+            let index = match response.age {
+                // A client that sends the record's own index has already seen this version.
+                ResponseVersion::Index(_) if client_index == Some(index) => index,
+                // A snapshot restore brings back records with old indexes, and must still wake the
+                // clients that are waiting.
+                ResponseVersion::Index(_) => index.max(*restored_at.get()),
+                _ => index.max(self.rights_since),
+            };
+            (response, index)
+        };
+        self.park(params, query.watch.clone(), current, |(_, index)| {
+            *index > client_index.unwrap_or(0)
+        })
         .await
     }
 
-    /// Returns `current` once it is `news`, or when the wait is over. It is looked at again whenever
+    /// Returns `current` once it is `is_changed`, or when the wait is over. It is looked at again whenever
     /// `watch` changes.
     pub(crate) async fn park<T: Send + Sync + 'static, U>(
         &self,
         params: &Params,
         mut watch: Watch<T>,
         current: impl Fn() -> U,
-        news: impl Fn(&U) -> bool,
+        is_changed: impl Fn(&U) -> bool,
     ) -> Result<U, ErrorResponse> {
         let wait = params.wait()?;
         watch.wait_for(|_| true).await;
-        if let Some(value) = Some(current()).filter(&news) {
+        if let Some(value) = Some(current()).filter(&is_changed) {
             return Ok(value);
         }
         let limit = self.mesh.limits().max_waiting_queries;
-        let places = params.head_bytes / HEAD_BYTES_PER_PLACE
-            + if has_regex(params) { REGEX_PLACES } else { 1 };
-        let _place = self.shared.answers.parking[usize::from(self.is_stranger)]
-            .try_acquire_many(limit.clamp(1, places) as u32)
+        let permits_needed = params.head_bytes / HEAD_BYTES_PER_PERMIT
+            + if has_regex(params) { REGEX_PERMITS } else { 1 };
+        let cache = &self.shared.query_cache;
+        let waiters = if self.is_unauthenticated {
+            &cache.unauthenticated_waiters
+        } else {
+            &cache.authenticated_waiters
+        };
+        let _permits = waiters
+            .try_acquire_many(limit.clamp(1, permits_needed) as u32)
             .map_err(|_| {
                 ErrorResponse(RenderedResponse::new(
                     StatusCode::TOO_MANY_REQUESTS,
@@ -150,7 +155,7 @@ impl Api {
         let changed = async {
             loop {
                 watch.changed().await;
-                if let Some(value) = Some(current()).filter(&news) {
+                if let Some(value) = Some(current()).filter(&is_changed) {
                     return value;
                 }
             }
@@ -168,16 +173,16 @@ impl Api {
         let fingerprint = self.rights.fingerprint();
         if let Some((_, since)) = self
             .shared
-            .answers
+            .query_cache
             .viewers
             .lock()
             .get(&viewer)
-            .filter(|it| it.0 == fingerprint)
+            .filter(|(previous, _)| *previous == fingerprint)
         {
             return *since;
         }
         let since = self.catalog.replica.settled(|revision| revision);
-        let mut viewers = self.shared.answers.viewers.lock();
+        let mut viewers = self.shared.query_cache.viewers.lock();
         if viewers.len() >= MAX_VIEWERS {
             viewers.clear();
         }
@@ -185,13 +190,13 @@ impl Api {
         since
     }
 
-    fn current(&self, query: &CachedQuery) -> (RenderedResponse, u64) {
+    fn current_result(&self, query: &CachedQuery) -> (RenderedResponse, u64) {
         let mut last = query.last.lock();
         last.asked = Instant::now();
         if let Some(unchanged) = last
             .rendering
             .as_ref()
-            .filter(|held| Arc::ptr_eq(held, &query.watch.peek()))
+            .filter(|previous| Arc::ptr_eq(previous, &query.watch.peek()))
         {
             return (RenderedResponse::clone(unchanged), last.index);
         }
@@ -199,19 +204,19 @@ impl Api {
             .catalog
             .replica
             .settled(|revision| (query.watch.get(), revision));
-        let answer = RenderedResponse::clone(&rendering);
+        let response = RenderedResponse::clone(&rendering);
         if last
             .rendering
             .replace(rendering)
-            .is_none_or(|held| **held != answer)
+            .is_none_or(|previous| **previous != response)
         {
-            last.index = match answer.age {
-                ResponseVersion::Index(own) => own,
+            last.index = match response.age {
+                ResponseVersion::Index(record_index) => record_index,
                 // A renewed certificate is a change without a write.
                 _ => revision.max(last.index + 1),
             };
         }
-        (answer, last.index)
+        (response, last.index)
     }
 }
 
@@ -224,7 +229,7 @@ impl CachedQuery {
         let render = Arc::new(render);
         let watch = Watch::compile(source, move |value| {
             let render = render.clone();
-            Rendering::new(Box::new(move || render(&value)))
+            LazyResponse::new(Box::new(move || render(&value)))
         });
         Self {
             watch,
@@ -240,15 +245,17 @@ impl CachedQuery {
 
 impl QueryCache {
     pub(crate) fn new(max_waiting: usize) -> Self {
+        let max_waiting = max_waiting.min(Semaphore::MAX_PERMITS);
         Self {
             queries: Mutex::default(),
-            parking: [max_waiting.min(Semaphore::MAX_PERMITS); 2].map(Semaphore::new),
+            authenticated_waiters: Semaphore::new(max_waiting),
+            unauthenticated_waiters: Semaphore::new(max_waiting),
             viewers: Mutex::default(),
         }
     }
 
     /// Never returns. A remembered query costs memory, and work for each change to what it watches.
-    pub(super) async fn keep_tidy(&self, replica: &Replica) {
+    pub(super) async fn expire_idle_queries(&self, replica: &Replica) {
         loop {
             tokio::time::sleep(MAX_IDLE).await;
             let revision = replica.settled(|revision| revision);
@@ -307,11 +314,11 @@ fn forget_oldest(queries: &mut HashMap<String, Arc<CachedQuery>>) {
     }
 }
 
-pub(crate) fn indexed(answer: RenderedResponse, index: u64) -> Response {
+pub(crate) fn indexed(response: RenderedResponse, index: u64) -> Response {
     let headers = [
         (INDEX_HEADER, index.into()),
         (IN_TOUCH_HEADER, HeaderValue::from_static("true")),
-        (AGE_HEADER, HeaderValue::from_static("0")),
+        (LAST_CONTACT_HEADER, HeaderValue::from_static("0")),
     ];
-    (headers, answer).into_response()
+    (headers, response).into_response()
 }

@@ -20,10 +20,14 @@ use crate::{
 };
 
 pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_READERS: usize = 128;
+const MAX_CONCURRENT_BODIES: usize = 128;
 
-/// The bodies that are being read from callers who may write nothing: known ones, and strangers.
-pub(super) struct Readers([Semaphore; 2]);
+/// Limits the bodies that are held in memory for callers that have no write permission.
+/// Unauthenticated callers have their own allowance, so that they cannot crowd out the others.
+pub(super) struct BodyPermits {
+    authenticated: Semaphore,
+    unauthenticated: Semaphore,
+}
 
 /// The body of a request of the kind `Upload`.
 #[derive(Clone, Default)]
@@ -32,9 +36,13 @@ pub(crate) struct Upload(Arc<Mutex<axum::body::Body>>);
 impl Api {
     /// A place to hold a body in memory for a caller who may write nothing.
     pub(crate) fn room_for_a_body(&self) -> Option<SemaphorePermit<'_>> {
-        self.shared.readers.0[usize::from(self.is_stranger)]
-            .try_acquire()
-            .ok()
+        let permits = &self.shared.body_permits;
+        let semaphore = if self.is_unauthenticated {
+            &permits.unauthenticated
+        } else {
+            &permits.authenticated
+        };
+        semaphore.try_acquire().ok()
     }
 
     pub(crate) async fn read_body(
@@ -42,37 +50,37 @@ impl Api {
         body: axum::body::Body,
         path: &str,
     ) -> Result<Bytes, ErrorResponse> {
-        let is_writer = self.rights.write_anything();
-        let is_about_keys = ["/v1/kv/", "/v1/txn"]
+        let can_write = self.rights.can_write_anything();
+        let is_kv_route = ["/v1/kv/", "/v1/txn"]
             .iter()
             .any(|route| path.starts_with(route));
-        let limit = if is_writer && !is_about_keys {
+        let limit = if can_write && !is_kv_route {
             usize::MAX
         } else {
             MAX_VALUE_BYTES
         };
-        let needs_place = !is_writer && !http_body::Body::is_end_stream(&body);
-        let place = needs_place.then(|| self.room_for_a_body());
-        if matches!(place, Some(None)) {
-            let words =
-                format!("{MAX_READERS} callers who may not write are sending bodies already");
+        let needs_permit = !can_write && !http_body::Body::is_end_stream(&body);
+        let permit = needs_permit.then(|| self.room_for_a_body());
+        if matches!(permit, Some(None)) {
+            let message = format!(
+                "{MAX_CONCURRENT_BODIES} callers who may not write are sending bodies already"
+            );
             return Err(ErrorResponse(RenderedResponse::new(
                 StatusCode::TOO_MANY_REQUESTS,
-                words,
+                message,
             )));
         }
-        Ok(read(
-            body,
-            limit.min(self.mesh.limits().max_request_bytes),
-            BODY_TIMEOUT,
-        )
-        .await?)
+        let limit = limit.min(self.mesh.limits().max_request_bytes);
+        Ok(read(body, limit, BODY_TIMEOUT).await?)
     }
 }
 
-impl Default for Readers {
+impl Default for BodyPermits {
     fn default() -> Self {
-        Self([MAX_READERS; 2].map(Semaphore::new))
+        Self {
+            authenticated: Semaphore::new(MAX_CONCURRENT_BODIES),
+            unauthenticated: Semaphore::new(MAX_CONCURRENT_BODIES),
+        }
     }
 }
 

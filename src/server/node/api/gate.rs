@@ -40,7 +40,7 @@ pub(crate) enum StoreAccess {
 /// A request that is waiting to be authorised.
 pub(crate) struct PendingRequest {
     parts: Parts,
-    path: RawPathParams,
+    path_params: RawPathParams,
     pub(crate) admitted: RequestContext,
     pub(crate) rule: RouteRule,
     pub(crate) kind: StoreAccess,
@@ -49,25 +49,24 @@ pub(crate) struct PendingRequest {
 }
 
 pub(crate) async fn authorize(
-    State((api, rule, kind)): State<(Api, RouteRule, StoreAccess)>,
+    State((api, rule, store_access)): State<(Api, RouteRule, StoreAccess)>,
     request: Request,
     next: Next,
 ) -> Reply {
     let (mut parts, body) = request.into_parts();
     let params = Params::of(&parts, &api)?;
-    let (api, bearer) = (
-        api.narrowed(&params.partition)?,
-        Bearer::of(&parts, &params),
-    );
-    let path = RawPathParams::from_request_parts(&mut parts, &()).await;
-    let path = path.map_err(|_| error!(Invalid, "the path is not UTF-8 once it is decoded"))?;
-    let only_reads = parts.method.is_safe();
-    let needs_store = match kind {
+    let api = api.narrowed(&params.partition)?;
+    let bearer = Bearer::of(&parts, &params);
+    let path_params = RawPathParams::from_request_parts(&mut parts, &()).await;
+    let path_params =
+        path_params.map_err(|_| error!(Invalid, "the path is not UTF-8 once it is decoded"))?;
+    let is_read = parts.method.is_safe();
+    let needs_store = match store_access {
         StoreAccess::Local => false,
         StoreAccess::Signing => true,
-        StoreAccess::OwnNode => !only_reads,
+        StoreAccess::OwnNode => !is_read,
         StoreAccess::Current | StoreAccess::Upload => {
-            !only_reads || params.has("consistent") || !params.allows_stale()
+            !is_read || params.has("consistent") || !params.allows_stale()
         }
     };
     let replica = &api.catalog.replica;
@@ -75,49 +74,50 @@ pub(crate) async fn authorize(
         return Ok(turned_away(error));
     }
     let user = parts.extensions.get().copied().unwrap_or(LocalUser::Other);
-    let rights = match rights_of(&api, rule, &bearer, user).await {
+    let authorizer = match resolve_authorizer(&api, rule, &bearer, user).await {
         Err(error) if error.is_transient() => return Ok(turned_away(error)),
-        rights => rights?,
+        result => result?,
     };
     if !other_users::may_call(&parts.method, parts.uri.path()) {
-        rights.need_owner()?;
+        authorizer.need_owner()?;
     }
-    let is_stranger = !rights.are_unlimited() && (bearer.shown.is_none() || rights.are_none());
-    if let Some(seat) = parts
-        .extensions
-        .remove::<ConnectionSlot>()
-        .filter(|_| rule.is_some() && !is_stranger)
+    let is_unauthenticated =
+        !authorizer.allows_all() && (bearer.shown.is_none() || authorizer.are_none());
+    if let Some(slot) = parts.extensions.remove::<ConnectionSlot>()
+        && rule.is_some()
+        && !is_unauthenticated
     {
-        seat.mark_known();
+        slot.mark_authenticated();
     }
-    let own = Api {
-        rights,
-        is_stranger,
+    let request_api = Api {
+        rights: authorizer,
+        is_unauthenticated,
         ..api.clone()
     };
-    let (mut content, mut upload) = (RawBody::default(), Upload::default());
-    if kind == StoreAccess::Upload {
+    let mut buffered_body = RawBody::default();
+    let mut upload = Upload::default();
+    if store_access == StoreAccess::Upload {
         upload = Upload::new(body);
-    } else if !only_reads {
-        content = RawBody(own.read_body(body, parts.uri.path()).await?);
+    } else if !is_read {
+        buffered_body = RawBody(request_api.read_body(body, parts.uri.path()).await?);
     }
-    let admitted = RequestContext {
-        api: own,
+    let context = RequestContext {
+        api: request_api,
         params,
-        content,
+        body: buffered_body,
         bearer,
         upload,
     };
     let pending = PendingRequest {
         parts,
-        path,
-        admitted,
+        path_params,
+        admitted: context,
         rule,
-        kind,
+        kind: store_access,
         user,
         next,
     };
-    let mut response = if only_reads {
+    let mut response = if is_read {
         tokio::select! {
             response = api.role.read(&pending) => response?,
             // So that a query which is waiting goes to another server.
@@ -129,29 +129,29 @@ pub(crate) async fn authorize(
     if let Some(age) = api
         .role
         .stale_for()
-        .filter(|_| !needs_store && kind != StoreAccess::OwnNode)
+        .filter(|_| !needs_store && store_access != StoreAccess::OwnNode)
     {
         mark_stale(response.headers_mut(), age);
     }
     Ok(response)
 }
 
-async fn rights_of(
+async fn resolve_authorizer(
     api: &Api,
     rule: RouteRule,
     bearer: &Bearer,
     user: LocalUser,
 ) -> Result<Authorizer> {
-    let rights = api.role.rights_of(bearer, rule.is_none()).await;
-    Ok(rights
+    let authorizer = api.role.rights_of(bearer, rule.is_none()).await;
+    Ok(authorizer
         .map_err(|error| bearer.explain_unknown(error))?
-        .used_by(user))
+        .with_local_user(user))
 }
 
 impl PendingRequest {
     /// The rights that the request's token has now, which may differ from those that it was admitted with.
     pub(crate) async fn current_rights(&self) -> Result<Authorizer> {
-        rights_of(
+        resolve_authorizer(
             &self.admitted.api,
             self.rule,
             &self.admitted.bearer,
@@ -164,19 +164,18 @@ impl PendingRequest {
     pub(crate) async fn handle(&self, api: Api) -> Reply {
         let RequestContext {
             params,
-            content,
+            body,
             bearer,
             ..
         } = &self.admitted;
-        if let Some(rule) = self.rule.filter(|_| !api.rights.are_unlimited()) {
-            let path = self.path.iter().map(|(_, value)| value).collect();
+        if let Some(rule) = self.rule.filter(|_| !api.rights.allows_all()) {
             rule(&RuleInput {
                 api: &api,
                 params,
-                path,
-                content,
+                path: self.path_params.iter().map(|(_, value)| value).collect(),
+                content: body,
             })
-            .map_err(|error| bearer.explain(error))?;
+            .map_err(|error| bearer.explain_denial(error))?;
         }
         let mut request = Request::from_parts(self.parts.clone(), Default::default());
         request.extensions_mut().insert(RequestContext {
@@ -191,29 +190,33 @@ impl PendingRequest {
 pub(crate) struct RequestContext {
     pub(crate) api: Api,
     pub(crate) params: Params,
-    content: RawBody,
+    body: RawBody,
     pub(crate) bearer: Bearer,
     upload: Upload,
 }
 
-macro_rules! handed_out {
-    ($($argument:ty: $take:expr;)+) => {$(
+macro_rules! impl_extractors {
+    ($($argument:ty: $extract:expr;)+) => {$(
         impl<S: Sync> FromRequestParts<S> for $argument {
             type Rejection = ErrorResponse;
 
             async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ErrorResponse> {
-                let take: fn(&RequestContext) -> Result<Self> = $take;
-                Ok(take(parts.extensions.get().ok_or_else(|| error!(Internal, "this route has no rule"))?)?)
+                let extract: fn(&RequestContext) -> Result<Self> = $extract;
+                let context = parts
+                    .extensions
+                    .get()
+                    .ok_or_else(|| error!(Internal, "this route has no rule"))?;
+                Ok(extract(context)?)
             }
         }
     )+};
 }
 
-handed_out! {
-    Api: |admitted| Ok(admitted.api.clone());
-    Params: |admitted| Ok(admitted.params.clone());
-    Bearer: |admitted| Ok(admitted.bearer.clone());
-    RawBody: |admitted| Ok(admitted.content.clone());
-    Upload: |admitted| Ok(admitted.upload.clone());
-    JsonBody: |admitted| admitted.content.json();
+impl_extractors! {
+    Api: |context| Ok(context.api.clone());
+    Params: |context| Ok(context.params.clone());
+    Bearer: |context| Ok(context.bearer.clone());
+    RawBody: |context| Ok(context.body.clone());
+    Upload: |context| Ok(context.upload.clone());
+    JsonBody: |context| context.body.json();
 }

@@ -17,7 +17,7 @@ pub(crate) mod selection;
 
 use std::{ops::Deref, sync::Arc};
 
-use self::{blocking::QueryCache, body::Readers, role::NodeRole};
+use self::{blocking::QueryCache, body::BodyPermits, role::NodeRole};
 use super::{
     auth::authorizer::Authorizer,
     registry::{LocalRegistry, partitions::LocalRegistries},
@@ -44,14 +44,14 @@ pub(crate) struct Api {
     /// The index since which the caller has had them.
     pub(crate) rights_since: u64,
     /// Whether it has shown no token with rights, where there are ACLs. Strangers have bounds of their own.
-    pub(crate) is_stranger: bool,
+    pub(crate) is_unauthenticated: bool,
     pub(crate) shared: Arc<ApiShared>,
 }
 
 pub(crate) struct ApiShared {
     node: NodeContext,
-    answers: QueryCache,
-    readers: Readers,
+    query_cache: QueryCache,
+    body_permits: BodyPermits,
 }
 
 /// The server or agent that answers.
@@ -68,39 +68,41 @@ pub(crate) struct NodeContext {
 impl Api {
     /// The context from which each request's own is derived. It has no rights.
     pub(crate) fn new(mesh: &Mesh, node: NodeContext) -> Self {
-        let answers = QueryCache::new(mesh.limits().max_waiting_queries);
+        let query_cache = QueryCache::new(mesh.limits().max_waiting_queries);
         let shared = Arc::new(ApiShared {
             node,
-            answers,
-            readers: Readers::default(),
+            query_cache,
+            body_permits: BodyPermits::default(),
         });
         let background = shared.clone();
         shared.node.lifecycle.spawn(async move {
             background
-                .answers
-                .keep_tidy(&background.node.catalog.replica)
+                .query_cache
+                .expire_idle_queries(&background.node.catalog.replica)
                 .await
         });
         Self {
             mesh: mesh.clone(),
             rights: Authorizer::none(),
             rights_since: 0,
-            is_stranger: true,
+            is_unauthenticated: true,
             shared,
         }
     }
 
     /// For the partition that a body names, if it names one.
-    pub(crate) fn narrowed(self, named: &Partition) -> Result<Self> {
-        let own = self.mesh.partition_name();
-        let agrees = own.is_default() || named.is_default() || own == named;
+    pub(crate) fn narrowed(self, body_partition: &Partition) -> Result<Self> {
+        let query_partition = self.mesh.partition_name();
+        let is_consistent = query_partition.is_default()
+            || body_partition.is_default()
+            || query_partition == body_partition;
         ensure!(
-            agrees,
+            is_consistent,
             Invalid.at("Partition"),
-            "differs from the query's {own}"
+            "differs from the query's {query_partition}"
         );
         Ok(Self {
-            mesh: self.mesh.holding(named),
+            mesh: self.mesh.holding(body_partition),
             ..self
         })
     }
@@ -114,14 +116,14 @@ impl Api {
         self.catalog.node(self.partition(), &self.agents.node.name)
     }
 
-    fn all_on_own_node(&self) -> Arc<Option<NodeView>> {
+    fn own_node_view(&self) -> Arc<Option<NodeView>> {
         self.catalog
             .watch_node(self.partition(), &self.agents.node.name)
             .get()
     }
 
-    fn agent(&self) -> Result<Arc<LocalRegistry>> {
-        self.agents.of(self.partition())
+    fn registry(&self) -> Result<Arc<LocalRegistry>> {
+        self.agents.get_or_start(self.partition())
     }
 }
 

@@ -27,17 +27,14 @@ pub(super) async fn set_dns(api: Api, body: JsonBody) -> Reply {
 async fn set(api: &Api, token_use: TokenUse, body: &JsonBody) -> Reply {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
-    struct Wanted {
+    struct SetTokenRequest {
         token: Option<Secret>,
     }
-    if api.rights.are_unlimited() {
+    if api.rights.allows_all() {
         return Err(disabled());
     }
-    done(
-        api.role
-            .set_node_token(token_use, body.strict::<Wanted>()?.token)
-            .await,
-    )
+    let SetTokenRequest { token } = body.strict()?;
+    done(api.role.set_node_token(token_use, token).await)
 }
 
 /// Turns the refusal of a new default or DNS token into an error about the request's body.

@@ -6,11 +6,11 @@
 use http::Method;
 
 /// What the paths of the reads that hand out keys start with.
-const CLOSED_READS: [&str; 2] = ["/v1/snapshot", "/v1/agent/connect/ca/leaf/"];
+const OWNER_ONLY_READS: [&str; 2] = ["/v1/snapshot", "/v1/agent/connect/ca/leaf/"];
 
 /// What the paths of the open writes start with, so that a new route is closed until it is listed here. A
 /// registration is still refused if it is that of a proxy, a gateway or a native service.
-const OPEN_WRITES: [&str; 13] = [
+const UNRESTRICTED_WRITES: [&str; 13] = [
     // Without ACLs this route only says that there are none.
     "/v1/acl/bootstrap",
     "/v1/agent/check/",
@@ -31,8 +31,8 @@ const OPEN_WRITES: [&str; 13] = [
 pub(super) fn may_call(method: &Method, path: &str) -> bool {
     let is_listed = |prefixes: &[&str]| prefixes.iter().any(|prefix| path.starts_with(prefix));
     if method.is_safe() {
-        !is_listed(&CLOSED_READS)
+        !is_listed(&OWNER_ONLY_READS)
     } else {
-        is_listed(&OPEN_WRITES)
+        is_listed(&UNRESTRICTED_WRITES)
     }
 }

@@ -86,11 +86,10 @@ impl<'a> HealthItem<'a> {
             checks,
         }: &'a Instance,
     ) -> Self {
-        let mut checks = Vec::from_iter(
-            checks
-                .iter()
-                .map(|check| CheckItem::new(node, check, Some(service))),
-        );
+        let mut checks: Vec<_> = checks
+            .iter()
+            .map(|check| CheckItem::new(node, check, Some(service)))
+            .collect();
         checks.sort_by_key(|check| (!check.service_id.is_empty(), check.id));
         Self {
             node: NodeItem {
@@ -105,7 +104,7 @@ impl<'a> HealthItem<'a> {
 
 impl<'a> CheckItem<'a> {
     pub(crate) fn new(node: &'a Node, check: &'a Check, service: Option<&'a Service>) -> Self {
-        let checked = service.filter(|_| !check.service_id.is_empty());
+        let checked_service = service.filter(|_| !check.service_id.is_empty());
         Self {
             node: &node.name,
             id: &check.id,
@@ -114,8 +113,8 @@ impl<'a> CheckItem<'a> {
             notes: &check.notes,
             output: &check.output,
             service_id: &check.service_id,
-            service_name: checked.map_or("", |service| service.name.as_str()),
-            service_tags: checked.map_or(&[], |service| &service.tags),
+            service_name: checked_service.map_or("", |service| service.name.as_str()),
+            service_tags: checked_service.map_or(&[], |service| &service.tags),
             kind: check
                 .definition
                 .as_ref()
@@ -126,15 +125,14 @@ impl<'a> CheckItem<'a> {
     }
 
     pub(crate) fn all_on(view: &'a NodeView) -> impl Iterator<Item = Self> {
-        Self::in_order(
-            view.checks()
-                .map(|(check, owner)| Self::new(&view.node, check, owner.map(|it| &it.service))),
-        )
+        Self::in_order(view.checks().map(|(check, owner)| {
+            Self::new(&view.node, check, owner.map(|instance| &instance.service))
+        }))
     }
 
     /// By node and then by ID, as Consul lists them.
     pub(crate) fn in_order(checks: impl Iterator<Item = Self>) -> impl Iterator<Item = Self> {
-        let mut checks = Vec::from_iter(checks);
+        let mut checks: Vec<_> = checks.collect();
         checks.sort_by_key(|check| (check.node, check.id));
         checks.into_iter()
     }

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// In milliseconds.
-pub(super) const AGE_HEADER: HeaderName = HeaderName::from_static("x-consul-lastcontact");
+pub(super) const LAST_CONTACT_HEADER: HeaderName = HeaderName::from_static("x-consul-lastcontact");
 
 pub(crate) type Reply = Result<Response, ErrorResponse>;
 
@@ -84,7 +84,7 @@ pub(crate) fn turned_away(error: Error) -> Response {
 pub(super) fn mark_stale(headers: &mut HeaderMap, age: Duration) {
     headers.insert(IN_TOUCH_HEADER, HeaderValue::from_static("false"));
     headers.insert(
-        AGE_HEADER,
+        LAST_CONTACT_HEADER,
         u64::try_from(age.as_millis()).unwrap_or(u64::MAX).into(),
     );
 }
@@ -93,8 +93,8 @@ impl From<Error> for RenderedResponse {
     fn from(error: Error) -> Self {
         let status = STATUSES
             .iter()
-            .find(|row| row.0 == error.kind())
-            .map_or(StatusCode::INTERNAL_SERVER_ERROR, |row| row.1);
+            .find(|(kind, _)| *kind == error.kind())
+            .map_or(StatusCode::INTERNAL_SERVER_ERROR, |(_, status)| *status);
         Self::new(status, error.to_string())
     }
 }
@@ -107,7 +107,7 @@ impl From<Error> for ErrorResponse {
 
 impl IntoResponse for RenderedResponse {
     fn into_response(self) -> Response {
-        let kind = if self.status.is_success() {
+        let content_type = if self.status.is_success() {
             "application/json"
         } else {
             "text/plain; charset=utf-8"
@@ -115,7 +115,10 @@ impl IntoResponse for RenderedResponse {
         // An error can quote the request, and a browser must not take that for a page.
         (
             self.status,
-            [(CONTENT_TYPE, kind), (X_CONTENT_TYPE_OPTIONS, "nosniff")],
+            [
+                (CONTENT_TYPE, content_type),
+                (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            ],
             self.body,
         )
             .into_response()

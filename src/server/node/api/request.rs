@@ -22,7 +22,7 @@ pub(crate) const PARTITION_HEADER: HeaderName = HeaderName::from_static("x-consu
 pub(crate) const NODE_HEADER: HeaderName = HeaderName::from_static("x-meshpact-node");
 pub(crate) const MAX_WAIT: Duration = Duration::from_secs(600);
 const MAX_PARAMS: usize = 256;
-const USUAL_WAIT: Duration = Duration::from_secs(300);
+const DEFAULT_WAIT: Duration = Duration::from_secs(300);
 
 /// The query string. Taking it refuses whatever would be wrong to ignore, on every route.
 #[derive(Clone)]
@@ -55,24 +55,28 @@ impl Params {
             TooLarge,
             "the query string has over {MAX_PARAMS} parameters"
         );
-        let headers = parts
+        let header_sizes = parts
             .headers
             .iter()
             .map(|(name, value)| name.as_str().len() + value.len());
-        let head_bytes =
-            parts.uri.path_and_query().map_or(0, |it| it.as_str().len()) + headers.sum::<usize>();
+        let head_bytes = parts
+            .uri
+            .path_and_query()
+            .map_or(0, |target| target.as_str().len())
+            + header_sizes.sum::<usize>();
         // Consul's clients may send a header instead.
         let header = || {
             Some(String::from_utf8_lossy(
                 parts.headers.get(PARTITION_HEADER)?.as_bytes(),
             ))
         };
-        let named = pairs
+        let partition_name = pairs
             .iter()
             .find(|(name, _)| name == "partition")
             .map(|(_, value)| value.into())
             .or_else(header);
-        let partition = Partition::or_default(&named.unwrap_or_default()).at("partition")?;
+        let partition =
+            Partition::or_default(&partition_name.unwrap_or_default()).at("partition")?;
         let node = parts
             .headers
             .get(NODE_HEADER)
@@ -91,8 +95,8 @@ impl Params {
     pub(crate) fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
         self.pairs
             .iter()
-            .filter(move |pair| pair.0 == name)
-            .map(|pair| pair.1.as_str())
+            .filter(move |(key, _)| key == name)
+            .map(|(_, value)| value.as_str())
     }
 
     /// A flag counts by being there, whatever its value.
@@ -141,7 +145,7 @@ impl Params {
             .parsed::<Period>("wait")?
             .map(Duration::from)
             .filter(|wait| !wait.is_zero());
-        Ok(wait.unwrap_or(USUAL_WAIT).min(MAX_WAIT))
+        Ok(wait.unwrap_or(DEFAULT_WAIT).min(MAX_WAIT))
     }
 
     /// Whether the caller would rather have an old answer than none.
@@ -154,9 +158,10 @@ impl Params {
     }
 
     /// Refuses `?ns=` unless it agrees with what the body says.
-    pub(crate) fn expect_namespace(&self, in_body: &str) -> Result<()> {
+    pub(crate) fn expect_namespace(&self, body_namespace: &str) -> Result<()> {
         ensure!(
-            self.text("ns").is_none_or(|given| given == in_body),
+            self.text("ns")
+                .is_none_or(|in_query| in_query == body_namespace),
             Invalid.at("ns"),
             "differs from the body's Namespace"
         );
@@ -180,8 +185,8 @@ impl Params {
     }
 
     /// The same for all requests that have the same answer.
-    pub(crate) fn identity(&self) -> String {
-        const SELECTORS: [&str; 16] = [
+    pub(crate) fn cache_key(&self) -> String {
+        const RESULT_PARAMS: [&str; 16] = [
             "ns",
             "peer",
             "tag",
@@ -199,22 +204,22 @@ impl Params {
             "policy",
             "role",
         ];
-        let selectors = self
+        let result_params = self
             .pairs
             .iter()
-            .filter(|pair| SELECTORS.contains(&pair.0.as_str()));
+            .filter(|(key, _)| RESULT_PARAMS.contains(&key.as_str()));
         format!(
             "{}{}?{}",
             self.partition,
             self.path,
             form_urlencoded::Serializer::new(String::new())
-                .extend_pairs(selectors)
+                .extend_pairs(result_params)
                 .finish()
         )
     }
 
     fn validate(&self, api: &Api) -> Result<()> {
-        const ABOUT_IMPORTS: [&str; 6] = [
+        const ROUTES_WITH_PEER: [&str; 6] = [
             "/v1/catalog/service",
             "/v1/catalog/connect/",
             "/v1/health/service/",
@@ -222,7 +227,7 @@ impl Params {
             "/v1/health/checks/",
             "/v1/meshpact/services",
         ];
-        const FILTERED: [&str; 6] = [
+        const ROUTES_WITH_FILTER: [&str; 6] = [
             "/v1/agent/services",
             "/v1/agent/checks",
             "/v1/catalog/node",
@@ -230,32 +235,37 @@ impl Params {
             "/v1/catalog/connect/",
             "/v1/health/",
         ];
-        let own = api.mesh.datacenter();
+        let own_datacenter = api.mesh.datacenter();
         if let Some(other) = self
             .all("dc")
-            .find(|dc| !dc.is_empty() && !dc.eq_ignore_ascii_case(own.as_str()))
+            .find(|dc| !dc.is_empty() && !dc.eq_ignore_ascii_case(own_datacenter.as_str()))
         {
             return Err(error!(
                 Invalid,
-                "this is {own}, not {}; reach another cluster's services with ?peer=",
+                "this is {own_datacenter}, not {}; reach another cluster's services with ?peer=",
                 Quoted(other)
             )
             .at("dc"));
         }
-        let peer_fits = self.text("peer").is_none()
-            || ABOUT_IMPORTS
+        let is_peer_supported = self.text("peer").is_none()
+            || ROUTES_WITH_PEER
                 .iter()
                 .any(|route| self.path.starts_with(route));
         ensure!(
-            peer_fits,
+            is_peer_supported,
             Unsupported.at("peer"),
             "only services can be looked up in a peer"
         );
-        let filtered = FILTERED.iter().any(|route| self.path.starts_with(route));
-        for (name, allowed) in [("filter", usize::from(filtered)), ("sameness-group", 0)] {
-            let honoured = self.all(name).skip(allowed).all(str::is_empty);
+        let supports_filter = ROUTES_WITH_FILTER
+            .iter()
+            .any(|route| self.path.starts_with(route));
+        for (name, max_values) in [
+            ("filter", usize::from(supports_filter)),
+            ("sameness-group", 0),
+        ] {
+            let is_supported = self.all(name).skip(max_values).all(str::is_empty);
             ensure!(
-                honoured,
+                is_supported,
                 Unsupported.at(name),
                 "is not supported here, and is refused rather than ignored"
             );

@@ -7,10 +7,16 @@ use crate::runtime::error::Quoted;
 
 /// A handler can take its arguments only from the gate, which this puts in front of it.
 macro_rules! routes {
-    ($api:ident, $kind:expr; $($method:ident $path:literal $rule:expr => $handler:expr;)+) => {
+    (
+        $api:ident, $store_access:expr;
+        $($method:ident $path:literal $rule:expr => $handler:expr;)+
+    ) => {
         axum::Router::new()$(.route($path, {
             let rule: $crate::server::node::api::rules::RouteRule = $rule;
-            let gate = axum::middleware::from_fn_with_state(($api.clone(), rule, $kind), $crate::server::node::api::gate::authorize);
+            let gate = axum::middleware::from_fn_with_state(
+                ($api.clone(), rule, $store_access),
+                $crate::server::node::api::gate::authorize,
+            );
             axum::routing::on(axum::routing::MethodFilter::$method, $handler).route_layer(gate)
         }))+
     };
@@ -23,12 +29,12 @@ pub(crate) fn own_node<S: Clone + Send + Sync + 'static>(api: &Api) -> Router<S>
     routes! { api, StoreAccess::OwnNode;
         GET "/metrics" Some(metrics_read) => agent::metrics;
         GET "/v1/agent/metrics" Some(metrics_read) => agent::metrics;
-        GET "/v1/agent/self" Some(agent_read) => agent::about;
-        PUT "/v1/agent/maintenance" Some(own_node_write) => agent::maintain;
+        GET "/v1/agent/self" Some(agent_read) => agent::node_info;
+        PUT "/v1/agent/maintenance" Some(own_node_write) => agent::set_maintenance;
         GET "/v1/agent/services" FILTERED => agent::services;
         PUT "/v1/agent/service/register" Some(register_service) => agent::register;
         PUT "/v1/agent/service/deregister/{*id}" Some(own_service_write) => agent::deregister;
-        PUT "/v1/agent/service/maintenance/{*id}" Some(own_service_write) => agent::maintain;
+        PUT "/v1/agent/service/maintenance/{*id}" Some(own_service_write) => agent::set_maintenance;
         GET "/v1/agent/service/{*id}" FILTERED => agent::service;
         GET "/v1/agent/health/service/id/{*id}" FILTERED => agent::health_by_id;
         GET "/v1/agent/health/service/name/{*name}" Some(service_read) => agent::health_by_name;
@@ -44,11 +50,11 @@ pub(crate) fn own_node<S: Clone + Send + Sync + 'static>(api: &Api) -> Router<S>
 
 pub(crate) fn with_wrong_methods(router: Router) -> Router {
     router.method_not_allowed_fallback(async |method: http::Method, uri: http::Uri| {
-        let words = format!(
+        let message = format!(
             "{} does not take {}",
             Quoted(uri.path()),
             Quoted(method.as_str())
         );
-        (http::StatusCode::METHOD_NOT_ALLOWED, words)
+        (http::StatusCode::METHOD_NOT_ALLOWED, message)
     })
 }

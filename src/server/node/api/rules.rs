@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Api,
-    request::{Params, RawBody},
+    request::{JsonBody, Params, RawBody},
 };
 use crate::{
     model::{Instance, Service, ServiceDefinition, ServiceKey, check::CheckDefinition},
@@ -56,8 +56,8 @@ impl RuleInput<'_> {
     }
 
     /// The refusal does not say whose it is.
-    pub(crate) fn need_to_change(&self, stored: &Service) -> Result<()> {
-        self.need(Write, Object::service(&stored.key()))
+    pub(crate) fn need_to_change(&self, existing: &Service) -> Result<()> {
+        self.need(Write, Object::service(&existing.key()))
             .map_err(|_| denied("the token may not write that service"))
     }
 
@@ -72,17 +72,24 @@ impl RuleInput<'_> {
         )
     }
 
-    /// An alias shows the health of what it follows. `beside` is any service of its partition and namespace.
-    fn need_to_follow(&self, beside: &ServiceKey, check: &CheckDefinition) -> Result<()> {
+    /// An alias shows the health of what it follows. `sibling` is any service of its partition and namespace.
+    fn require_alias_target_read(
+        &self,
+        sibling: &ServiceKey,
+        check: &CheckDefinition,
+    ) -> Result<()> {
         let CheckDefinition {
             alias_node,
-            alias_service: id,
+            alias_service: service_id,
             ..
         } = check;
         if !alias_node.is_empty() {
-            self.need(Read, Resource::Node.of(&beside.partition).named(alias_node))?;
+            self.need(
+                Read,
+                Resource::Node.of(&sibling.partition).named(alias_node),
+            )?;
         }
-        if id.is_empty() {
+        if service_id.is_empty() {
             return Ok(());
         }
         let node = if alias_node.is_empty() {
@@ -93,55 +100,60 @@ impl RuleInput<'_> {
         let instance = self
             .api
             .catalog
-            .node(&beside.partition, node)
-            .instance(&beside.namespace, id);
+            .node(&sibling.partition, node)
+            .instance(&sibling.namespace, service_id);
         // Until it is registered, its ID stands in for its name.
-        let name = instance
-            .as_ref()
-            .map_or(id.as_str(), |instance| instance.service.name.as_str());
-        let followed = self.need(Read, Object::service(beside).named(name));
-        followed.map_err(|_| denied("the token may not read the service that the alias follows"))
+        let name = instance.as_ref().map_or(service_id.as_str(), |instance| {
+            instance.service.name.as_str()
+        });
+        let result = self.need(Read, Object::service(sibling).named(name));
+        result.map_err(|_| denied("the token may not read the service that the alias follows"))
     }
 }
 
-pub(super) fn metrics_read(asked: &RuleInput<'_>) -> Result<()> {
-    need_for_process(asked, Read)
+pub(super) fn metrics_read(request: &RuleInput<'_>) -> Result<()> {
+    require_process_access(request, Read)
 }
 
-pub(super) fn agent_read(asked: &RuleInput<'_>) -> Result<()> {
-    asked.need(Read, asked.own_node(Resource::Agent))
+pub(super) fn agent_read(request: &RuleInput<'_>) -> Result<()> {
+    request.need(Read, request.own_node(Resource::Agent))
 }
 
-pub(super) fn agent_write(asked: &RuleInput<'_>) -> Result<()> {
-    need_for_process(asked, Write)
+pub(super) fn agent_write(request: &RuleInput<'_>) -> Result<()> {
+    require_process_access(request, Write)
 }
 
 /// A server's metrics and settings concern every partition, and an agent's concern its own.
-fn need_for_process(asked: &RuleInput<'_>, level: Level) -> Result<()> {
-    let partition = &asked.api.role.home_partition();
-    asked.need(
+fn require_process_access(request: &RuleInput<'_>, level: Level) -> Result<()> {
+    let partition = &request.api.role.home_partition();
+    request.need(
         level,
         Resource::Agent
             .of(partition)
-            .named(&asked.api.agents.node.name),
+            .named(&request.api.agents.node.name),
     )
 }
 
-pub(super) fn own_node_write(asked: &RuleInput<'_>) -> Result<()> {
-    asked.need(Write, asked.own_node(Resource::Node))
+pub(super) fn own_node_write(request: &RuleInput<'_>) -> Result<()> {
+    request.need(Write, request.own_node(Resource::Node))
 }
 
-pub(super) fn service_read(asked: &RuleInput<'_>) -> Result<()> {
-    asked.need(Read, Object::service(&asked.params.service(asked.last())?))
+pub(super) fn service_read(request: &RuleInput<'_>) -> Result<()> {
+    request.need(
+        Read,
+        Object::service(&request.params.service(request.last())?),
+    )
 }
 
-pub(super) fn register_service(asked: &RuleInput<'_>) -> Result<()> {
-    let definition = ServiceDefinition::from_document(&asked.content.json()?.0)?;
-    let api = asked.api.clone().narrowed(definition.partition())?;
+pub(super) fn register_service(request: &RuleInput<'_>) -> Result<()> {
+    let JsonBody(document) = request.content.json()?;
+    let definition = ServiceDefinition::from_document(&document)?;
+    let api = request.api.clone().narrowed(definition.partition())?;
     let (service, sidecar) = definition
         .or_in_partition(api.partition())
         .instances(&api.agents.node, || Ok(1))?;
-    let (here, own_id) = (api.own_node(), service.service.id.clone());
+    let node = api.own_node();
+    let service_id = service.service.id.clone();
     for Instance {
         service, checks, ..
     } in [Some(service), sidecar].iter().flatten()
@@ -150,49 +162,56 @@ pub(super) fn register_service(asked: &RuleInput<'_>) -> Result<()> {
         let definitions = checks
             .iter()
             .filter_map(|check| check.definition.as_deref());
-        let mut of_others =
-            definitions.filter(|it| it.alias_service != own_id || !it.alias_node.is_empty());
-        of_others.try_for_each(|check| asked.need_to_follow(&service.key(), check))?;
-        let replaced = here.instance(&service.namespace, &service.id);
-        replaced
-            .iter()
-            .try_for_each(|old| asked.need_to_change(&old.service))?;
+        for check in definitions {
+            let aliases_this_service =
+                check.alias_service == service_id && check.alias_node.is_empty();
+            if !aliases_this_service {
+                request.require_alias_target_read(&service.key(), check)?;
+            }
+        }
+        if let Some(replaced) = node.instance(&service.namespace, &service.id) {
+            request.need_to_change(&replaced.service)?;
+        }
     }
     Ok(())
 }
 
-pub(super) fn own_service_write(asked: &RuleInput<'_>) -> Result<()> {
-    match asked
+pub(super) fn own_service_write(request: &RuleInput<'_>) -> Result<()> {
+    match request
         .api
         .own_node()
-        .instance(&asked.params.namespace()?, asked.last())
+        .instance(&request.params.namespace()?, request.last())
     {
-        Some(instance) => asked.need_to_change(&instance.service),
-        None => asked
+        Some(instance) => request.need_to_change(&instance.service),
+        None => request
             .api
             .rights
-            .need_some(Write, asked.whole(Resource::Service)),
+            .need_some(Write, request.whole(Resource::Service)),
     }
 }
 
-pub(super) fn register_check(asked: &RuleInput<'_>) -> Result<()> {
-    let (check, namespace): (CheckDefinition, _) =
-        (asked.content.json()?.strict()?, asked.params.namespace()?);
-    asked.need_to_follow(&asked.params.service(OWN_SERVICE)?, &check)?;
-    match asked.api.own_node().instance(&namespace, &check.service_id) {
-        Some(instance) => asked.need_to_change(&instance.service),
-        None if check.service_id.is_empty() => own_node_write(asked),
-        None => asked
+pub(super) fn register_check(request: &RuleInput<'_>) -> Result<()> {
+    let check: CheckDefinition = request.content.json()?.strict()?;
+    let namespace = request.params.namespace()?;
+    request.require_alias_target_read(&request.params.service(OWN_SERVICE)?, &check)?;
+    match request
+        .api
+        .own_node()
+        .instance(&namespace, &check.service_id)
+    {
+        Some(instance) => request.need_to_change(&instance.service),
+        None if check.service_id.is_empty() => own_node_write(request),
+        None => request
             .api
             .rights
-            .need_some(Write, asked.whole(Resource::Service)),
+            .need_some(Write, request.whole(Resource::Service)),
     }
 }
 
-pub(super) fn own_check_write(asked: &RuleInput<'_>) -> Result<()> {
-    match asked.api.own_node().check(asked.last()) {
-        Some((_, owner)) => asked.need_for_check(owner, asked.own_node(Resource::Node)),
-        None if asked.api.rights.is_workload(asked.api.partition()) => Ok(()),
-        None => own_node_write(asked),
+pub(super) fn own_check_write(request: &RuleInput<'_>) -> Result<()> {
+    match request.api.own_node().check(request.last()) {
+        Some((_, owner)) => request.need_for_check(owner, request.own_node(Resource::Node)),
+        None if request.api.rights.is_workload(request.api.partition()) => Ok(()),
+        None => own_node_write(request),
     }
 }

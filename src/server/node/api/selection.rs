@@ -28,12 +28,12 @@ pub(crate) struct InstanceFilter {
     pub(crate) sieve: RequestFilter,
     tags: Vec<String>,
     node_meta: Vec<(String, String)>,
-    passing: bool,
+    only_passing: bool,
 }
 
 impl InstanceFilter {
     pub(crate) fn of(api: &Api, params: &Params, listing: Listing) -> Result<Self> {
-        let pair = |text: &str| {
+        let parse_meta_pair = |text: &str| {
             text.split_once(':')
                 .map_or((text.into(), String::new()), |(key, value)| {
                     (key.into(), value.into())
@@ -48,8 +48,8 @@ impl InstanceFilter {
             rights: api.rights.clone(),
             sieve: params.filter(listing)?,
             tags,
-            node_meta: params.all("node-meta").map(pair).collect(),
-            passing: params.boolean("passing")?,
+            node_meta: params.all("node-meta").map(parse_meta_pair).collect(),
+            only_passing: params.boolean("passing")?,
         })
     }
 
@@ -64,7 +64,7 @@ impl InstanceFilter {
             self.tags.iter().all(|tag| instance.service.has_tag(tag))
                 && self.has_node(&instance.node)
                 && self.rights.see_instance(instance)
-                && (!self.passing || instance.health() == Health::Passing)
+                && (!self.only_passing || instance.health() == Health::Passing)
         })
     }
 
@@ -94,9 +94,9 @@ impl InstanceFilter {
         all: impl Iterator<Item = &'a Arc<Instance>>,
     ) -> RenderedResponse {
         let mut tags = BTreeMap::<_, BTreeSet<_>>::new();
-        for instance in
-            all.filter(|it| it.service.namespace == *namespace && self.has_node(&it.node))
-        {
+        for instance in all.filter(|instance| {
+            instance.service.namespace == *namespace && self.has_node(&instance.node)
+        }) {
             if self.rights.see_service(&instance.service.key())
                 && self.sieve.passes(&CatalogItem::new(instance))
             {
@@ -132,7 +132,11 @@ macro_rules! by_service {
         }
     };
     ($context:ty; $($handler:ident: mesh = $mesh:literal, $listing:ident;)+) => {$(
-        pub(crate) async fn $handler(api: $context, Path(name): Path<String>, params: Params) -> Reply {
+        pub(crate) async fn $handler(
+            api: $context,
+            Path(name): Path<String>,
+            params: Params,
+        ) -> Reply {
             instances(&api, &params, &name, $mesh, Listing::$listing).await
         }
     )+};

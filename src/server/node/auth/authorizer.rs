@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
-    grants::{Area, Grants},
+    grants::{Grants, ResourceScope},
     rules::{
         Level,
         Level::{Read, Write},
@@ -29,7 +29,7 @@ pub(crate) struct Authorizer {
     /// `None` without ACLs, when everything is allowed.
     pub(crate) grants: Option<Arc<Grants>>,
     /// What the partition being read exports to the token's own, folded.
-    lent: Option<Arc<BTreeSet<ServiceKey>>>,
+    exported_services: Option<Arc<BTreeSet<ServiceKey>>>,
     /// Who is asking, in a cluster that keeps its keys and its policy from other local users for want of ACLs.
     pub(super) local_user: Option<LocalUser>,
 }
@@ -37,7 +37,7 @@ pub(crate) struct Authorizer {
 /// Something that a rule can be about. A namespace or a name of `*`, other than a key's, stands for all.
 #[derive(Clone, Copy)]
 pub(crate) struct Object<'a> {
-    area: Area<'a>,
+    scope: ResourceScope<'a>,
     name: &'a str,
     is_prefix: bool,
 }
@@ -45,13 +45,13 @@ pub(crate) struct Object<'a> {
 impl Resource {
     /// The resource as a whole. [`Object::named`] narrows it.
     pub(crate) fn of(self, partition: &Partition) -> Object<'_> {
-        let area = Area {
+        let scope = ResourceScope {
             resource: self,
             partition: partition.as_str(),
             namespace: "*",
         };
         Object {
-            area,
+            scope,
             name: "",
             is_prefix: true,
         }
@@ -61,9 +61,9 @@ impl Resource {
 impl<'a> Object<'a> {
     pub(crate) fn within(self, namespace: &'a str) -> Self {
         Self {
-            area: Area {
+            scope: ResourceScope {
                 namespace,
-                ..self.area
+                ..self.scope
             },
             ..self
         }
@@ -102,11 +102,11 @@ impl<'a> Object<'a> {
             | ConfigKind::ServiceSplitter => Resource::Service,
             _ => return Resource::Mesh.of(key.partition()),
         };
-        let all = resource.of(key.partition()).within(key.namespace());
+        let all_entries = resource.of(key.partition()).within(key.namespace());
         if key.name() == "*" {
-            all
+            all_entries
         } else {
-            all.named(key.name())
+            all_entries.named(key.name())
         }
     }
 }
@@ -114,14 +114,14 @@ impl<'a> Object<'a> {
 impl Authorizer {
     pub(crate) const UNLIMITED: Self = Self {
         grants: None,
-        lent: None,
+        exported_services: None,
         local_user: None,
     };
 
-    /// The rights in a durable cluster without ACLs, until [`used_by`](Self::used_by) says who is asking.
+    /// The rights in a durable cluster without ACLs, until [`with_local_user`](Self::used_by) says who is asking.
     pub(crate) const OWNER_ONLY: Self = Self {
         grants: None,
-        lent: None,
+        exported_services: None,
         local_user: Some(LocalUser::Other),
     };
 
@@ -136,7 +136,7 @@ impl Authorizer {
         Self::of(Arc::default())
     }
 
-    pub(crate) fn used_by(self, user: LocalUser) -> Self {
+    pub(crate) fn with_local_user(self, user: LocalUser) -> Self {
         Self {
             local_user: self.local_user.map(|_| user),
             ..self
@@ -147,9 +147,10 @@ impl Authorizer {
     pub(crate) fn need_owner(&self) -> Result<()> {
         if self.local_user == Some(LocalUser::Other) {
             return Err(denied(
-                "without ACLs, only root and the user that the server or agent runs as may have keys or change who \
-                 has access, and only on Linux can it tell who is calling; start the server with --acl, or let every \
-                 local user do everything with --insecure-without-acl",
+                "without ACLs, only root and the user that the server or agent runs as may have \
+                 keys or change who has access, and only on Linux can it tell who is calling; start \
+                 the server with --acl, or let every local user do everything with \
+                 --insecure-without-acl",
             ));
         }
         Ok(())
@@ -169,30 +170,32 @@ impl Authorizer {
     pub(crate) fn guest_from(&self, partition: &Partition) -> Option<&Partition> {
         self.grants
             .as_ref()
-            .map(|grants| &grants.home)
-            .filter(|home| *home != partition && self.is_workload(home))
+            .map(|grants| &grants.token_partition)
+            .filter(|token_partition| {
+                *token_partition != partition && self.is_workload(token_partition)
+            })
     }
 
     pub(crate) fn with_lent(self, services: Arc<BTreeSet<ServiceKey>>) -> Self {
         Self {
-            lent: Some(services).filter(|services| !services.is_empty()),
+            exported_services: Some(services).filter(|services| !services.is_empty()),
             ..self
         }
     }
 
     /// The same for all who may do and see the same.
     pub(crate) fn fingerprint(&self) -> String {
-        let lent = self
-            .lent
+        let exported_services = self
+            .exported_services
             .as_ref()
-            .map(|lent| Secret::new(format!("{lent:?}")).digest())
+            .map(|exported_services| Secret::new(format!("{exported_services:?}")).digest())
             .unwrap_or_default();
         format!(
             "{}{}",
             self.grants
                 .as_ref()
                 .map_or("", |grants| &grants.fingerprint),
-            lent.expose()
+            exported_services.expose()
         )
     }
 
@@ -201,63 +204,63 @@ impl Authorizer {
             return true;
         };
         let Object {
-            area,
+            scope,
             name,
             is_prefix,
         } = object;
-        match area.resource {
+        match scope.resource {
             Resource::Mesh | Resource::Peering => {
-                let as_operator = || {
+                let operator_decision = || {
                     grants.decide(
-                        Area {
+                        ResourceScope {
                             resource: Resource::Operator,
-                            ..area
+                            ..scope
                         },
                         "",
                         level,
                     )
                 };
                 grants
-                    .decide(area, "", level)
-                    .or_else(as_operator)
+                    .decide(scope, "", level)
+                    .or_else(operator_decision)
                     .unwrap_or(false)
             }
-            Resource::Acl | Resource::Operator => grants.decide(area, "", level).unwrap_or(false),
-            _ if is_prefix => grants.all(area, name, level),
-            _ => grants.decide(area, name, level).unwrap_or(false),
+            Resource::Acl | Resource::Operator => grants.decide(scope, "", level).unwrap_or(false),
+            _ if is_prefix => grants.allows_all_under(scope, name, level),
+            _ => grants.decide(scope, name, level).unwrap_or(false),
         }
     }
 
     /// Whether `level` is allowed on some part of `object`.
-    pub(super) fn allow_some(&self, level: Level, object: Object<'_>) -> bool {
+    pub(super) fn allows_any(&self, level: Level, object: Object<'_>) -> bool {
         self.grants
             .as_ref()
-            .is_none_or(|grants| grants.any(object.area, level))
+            .is_none_or(|grants| grants.allows_any(object.scope, level))
     }
 
     pub(crate) fn need(&self, level: Level, object: Object<'_>) -> Result<()> {
         if self.allow(level, object) {
             Ok(())
         } else {
-            Err(self.refusal(level, object))
+            Err(self.denial(level, object))
         }
     }
 
     pub(crate) fn need_some(&self, level: Level, object: Object<'_>) -> Result<()> {
-        let lacking = || {
+        let denial = || {
             denied(format_args!(
                 "the token has {}:{level} on nothing",
-                object.area.resource
+                object.scope.resource
             ))
         };
-        if self.allow_some(level, object) {
+        if self.allows_any(level, object) {
             Ok(())
         } else {
-            Err(lacking())
+            Err(denial())
         }
     }
 
-    pub(crate) fn are_unlimited(&self) -> bool {
+    pub(crate) fn allows_all(&self) -> bool {
         self.grants.is_none()
     }
 
@@ -265,7 +268,7 @@ impl Authorizer {
         self.grants.as_ref().is_some_and(|grants| grants.is_empty())
     }
 
-    pub(crate) fn write_anything(&self) -> bool {
+    pub(crate) fn can_write_anything(&self) -> bool {
         self.grants
             .as_ref()
             .is_none_or(|grants| grants.writes_anything())
@@ -273,13 +276,13 @@ impl Authorizer {
 
     /// Whether it may run as some service of `partition`.
     pub(crate) fn is_workload(&self, partition: &Partition) -> bool {
-        self.allow_some(Write, Resource::Service.of(partition))
+        self.allows_any(Write, Resource::Service.of(partition))
     }
 
     pub(crate) fn is_workload_at_home(&self) -> bool {
         self.grants
             .as_ref()
-            .is_none_or(|grants| self.is_workload(&grants.home))
+            .is_none_or(|grants| self.is_workload(&grants.token_partition))
     }
 
     /// A proxy takes the calls of its destination, and a gateway those of everyone.
@@ -290,7 +293,7 @@ impl Authorizer {
         if let Some(destination) = service
             .proxy
             .as_ref()
-            .and_then(|it| it.destination_service_name.clone())
+            .and_then(|proxy| proxy.destination_service_name.clone())
         {
             self.need(Write, Object::service(&key.sibling(destination)))?;
         }
@@ -308,32 +311,26 @@ impl Authorizer {
         (partition, node): (&Partition, &str),
         plan: impl Fn(&mut Writer<'_>) -> Result<T>,
     ) -> Result<T> {
-        let owns_node = self.allow(Write, Resource::Node.of(partition).named(node));
-        let checked = |writer: &mut Writer<'_>| {
+        let may_write_node = self.allow(Write, Resource::Node.of(partition).named(node));
+        let authorized_plan = |writer: &mut Writer<'_>| {
             let value = plan(writer)?;
             if self.need_owner().is_err() {
-                catalog
-                    .overwritten(writer)?
-                    .0
-                    .iter()
-                    .try_for_each(|service| self.need_owner_for(service))?;
+                let (services, _) = catalog.overwritten(writer)?;
+                for service in &services {
+                    self.need_owner_for(service)?;
+                }
             }
-            let (services, node_checks) = if owns_node {
-                Default::default()
-            } else {
-                catalog.overwritten(writer)?
-            };
-            let own = !node_checks
-                && services
-                    .iter()
-                    .all(|it| self.allow(Write, Object::service(&it.key())));
-            if own {
-                Ok(value)
-            } else {
-                Err(denied("this would change another's registration"))
+            if !may_write_node {
+                let (services, changes_node_checks) = catalog.overwritten(writer)?;
+                let may_write =
+                    |service: &Service| self.allow(Write, Object::service(&service.key()));
+                if changes_node_checks || !services.iter().all(may_write) {
+                    return Err(denied("this would change another's registration"));
+                }
             }
+            Ok(value)
         };
-        catalog.replica.write(checked).await
+        catalog.replica.write(authorized_plan).await
     }
 
     /// A peer's names mean nothing to local rules, so imports are for workloads and for those who read all.
@@ -343,7 +340,7 @@ impl Authorizer {
                 self.is_workload(&key.partition)
                     || self.allow(Read, Resource::Service.of(&key.partition).within("default"))
             }
-            None => self.allow(Read, Object::service(key)) || self.is_lent(key),
+            None => self.allow(Read, Object::service(key)) || self.is_exported(key),
         }
     }
 
@@ -363,11 +360,12 @@ impl Authorizer {
             }
             None => self.see_node(&key.partition, &instance.node.name),
         };
-        let leads_to_lent = self.is_lent(&instance.mesh_service().unwrap_or_else(|| key.clone()))
+        let leads_to_exported_service = self
+            .is_exported(&instance.mesh_service().unwrap_or_else(|| key.clone()))
             || (instance.service.kind == ServiceKind::MeshGateway
                 && key.peer.is_none()
-                && self.lent.is_some());
-        (sees_node && self.see_service(&key)) || leads_to_lent
+                && self.exported_services.is_some());
+        (sees_node && self.see_service(&key)) || leads_to_exported_service
     }
 
     /// `view` without what may not be seen of it.
@@ -380,16 +378,19 @@ impl Authorizer {
     /// A workload sees the entries for the whole mesh, since it cannot route or accept without them.
     pub(crate) fn see_entry(&self, key: &ConfigKey) -> bool {
         let object = Object::entry(key);
-        let is_lent = |lent: &Arc<BTreeSet<ServiceKey>>| {
-            lent.iter().any(|it| {
-                it.namespace == key.namespace() && it.name.as_str().eq_ignore_ascii_case(key.name())
+        let is_exported = |exported_services: &Arc<BTreeSet<ServiceKey>>| {
+            exported_services.iter().any(|service| {
+                service.namespace == key.namespace()
+                    && service.name.as_str().eq_ignore_ascii_case(key.name())
             })
         };
         self.allow(Read, object)
-            || match object.area.resource {
-                Resource::Mesh => self.is_workload(key.partition()) || self.lent.is_some(),
-                Resource::Intentions => object.is_prefix && self.allow_some(Read, object),
-                _ => self.lent.as_ref().is_some_and(is_lent),
+            || match object.scope.resource {
+                Resource::Mesh => {
+                    self.is_workload(key.partition()) || self.exported_services.is_some()
+                }
+                Resource::Intentions => object.is_prefix && self.allows_any(Read, object),
+                _ => self.exported_services.as_ref().is_some_and(is_exported),
             }
     }
 
@@ -399,39 +400,43 @@ impl Authorizer {
         self.guest_from(key.partition()).filter(|_| !sees_all)
     }
 
-    fn is_lent(&self, key: &ServiceKey) -> bool {
-        self.lent
+    fn is_exported(&self, key: &ServiceKey) -> bool {
+        self.exported_services
             .as_ref()
-            .is_some_and(|lent| lent.contains(&key.folded()))
+            .is_some_and(|exported_services| exported_services.contains(&key.folded()))
     }
 
-    fn refusal(
+    fn denial(
         &self,
         level: Level,
         Object {
-            area,
+            scope,
             name,
             is_prefix,
         }: Object<'_>,
     ) -> Error {
-        let what = match area.resource {
+        let name_note = match scope.resource {
             Resource::Acl | Resource::Mesh | Resource::Operator | Resource::Peering => {
                 String::new()
             }
             _ if is_prefix => format!(" on all under {}", Quoted(name)),
             _ => format!(" on {}", Quoted(name)),
         };
-        let home = self
+        let token_partition = self
             .grants
             .as_ref()
-            .map(|grants| &grants.home)
-            .filter(|home| **home != area.partition);
-        let place =
-            home.map(|home| format!(" in the partition {}; it belongs to {home}", area.partition));
+            .map(|grants| &grants.token_partition)
+            .filter(|token_partition| **token_partition != scope.partition);
+        let partition_note = token_partition.map(|token_partition| {
+            format!(
+                " in the partition {}; it belongs to {token_partition}",
+                scope.partition
+            )
+        });
         denied(format_args!(
-            "the token lacks {}:{level}{what}{}",
-            area.resource,
-            place.unwrap_or_default()
+            "the token lacks {}:{level}{name_note}{}",
+            scope.resource,
+            partition_note.unwrap_or_default()
         ))
     }
 }

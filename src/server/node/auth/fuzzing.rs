@@ -12,13 +12,14 @@ use crate::model::Partition;
 
 /// No policy of a partition grants anything in another.
 pub fn acl_rules(text: &str) {
-    let (Ok(home), other) = ("retail".parse(), Partition::default()) else {
+    let Ok(partition) = "retail".parse() else {
         return;
     };
-    let Ok(rules) = rules::parse(text, &home) else {
+    let other_partition = Partition::default();
+    let Ok(rules) = rules::parse(text, &partition) else {
         return;
     };
-    let rights = Authorizer::of(Arc::new(Grants::new(&home, rules)));
+    let authorizer = Authorizer::of(Arc::new(Grants::new(&partition, rules)));
     for resource in [
         Resource::Acl,
         Resource::Key,
@@ -28,11 +29,12 @@ pub fn acl_rules(text: &str) {
     ] {
         let object = |partition| resource.of(partition).within("default").named("web");
         assert!(
-            !rights.allow(Level::Write, object(&home)) || rights.allow(Level::Read, object(&home))
+            !authorizer.allow(Level::Write, object(&partition))
+                || authorizer.allow(Level::Read, object(&partition))
         );
         assert!(
-            !rights.allow(Level::Read, object(&other))
-                && !rights.allow_some(Level::Read, resource.of(&other))
+            !authorizer.allow(Level::Read, object(&other_partition))
+                && !authorizer.allows_any(Level::Read, resource.of(&other_partition))
         );
     }
 }

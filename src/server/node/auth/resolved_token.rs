@@ -22,14 +22,16 @@ pub(crate) struct ResolvedToken {
 }
 
 impl ResolvedToken {
-    pub(crate) fn of(rights: &Authorizer, expires: Option<SystemTime>) -> Self {
+    pub(crate) fn of(authorizer: &Authorizer, expires: Option<SystemTime>) -> Self {
         Self {
-            grants: rights
-                .grants
-                .as_ref()
-                .map(|it| (it.home.clone(), it.rules.as_slice().into())),
+            grants: authorizer.grants.as_ref().map(|grants| {
+                (
+                    grants.token_partition.clone(),
+                    grants.rules.as_slice().into(),
+                )
+            }),
             expires,
-            owner_only: rights.local_user.is_some(),
+            owner_only: authorizer.local_user.is_some(),
         }
     }
 
@@ -42,8 +44,8 @@ impl ResolvedToken {
             _ if self.expires.is_some_and(|expiry| expiry <= clock::now()) => {
                 Err(not_found("the token has expired"))
             }
-            Some((home, rules)) => Ok(Authorizer::of(Arc::new(Grants::new(
-                home,
+            Some((partition, rules)) => Ok(Authorizer::of(Arc::new(Grants::new(
+                partition,
                 rules.iter().cloned(),
             )))),
             None if self.owner_only => Ok(Authorizer::OWNER_ONLY),

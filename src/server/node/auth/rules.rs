@@ -14,11 +14,11 @@ use crate::{
     runtime::error::{Quoted, Result, ResultExt, ensure, error},
 };
 
-const MAX_BYTES: usize = 256 << 10;
-const NO_WILDCARD: &str = "* is no wildcard here; use the _prefix form without it";
+const MAX_POLICY_BYTES: usize = 256 << 10;
+const NO_WILDCARD_MESSAGE: &str = "* is no wildcard here; use the _prefix form without it";
 
 /// By their names in a policy. Each has a `_prefix` form too.
-const NAMED: [(&str, Resource); 7] = [
+const NAMED_RESOURCES: [(&str, Resource); 7] = [
     ("agent", Resource::Agent),
     ("event", Resource::Absent),
     ("key", Resource::Key),
@@ -27,7 +27,7 @@ const NAMED: [(&str, Resource); 7] = [
     ("service", Resource::Service),
     ("session", Resource::Session),
 ];
-const UNNAMED: [(&str, Resource); 5] = [
+const UNNAMED_RESOURCES: [(&str, Resource); 5] = [
     ("acl", Resource::Acl),
     ("keyring", Resource::Absent),
     ("mesh", Resource::Mesh),
@@ -81,7 +81,7 @@ pub(crate) type AclRule = (RuleTarget, Level);
 
 /// The `partition` and `namespace` blocks around a rule.
 #[derive(Clone, Default)]
-struct Within {
+struct EnclosingBlocks {
     partition: Option<Selector>,
     namespace: Option<Selector>,
 }
@@ -92,22 +92,22 @@ struct RuleBlock {
     intentions: Option<Level>,
 }
 
-/// The rules of a policy that belongs to `home`.
-pub(crate) fn parse(text: &str, home: &Partition) -> Result<Vec<AclRule>> {
+/// The rules of a policy that belongs to `policy_partition`.
+pub(crate) fn parse(text: &str, policy_partition: &Partition) -> Result<Vec<AclRule>> {
     ensure!(
-        text.len() <= MAX_BYTES,
+        text.len() <= MAX_POLICY_BYTES,
         TooLarge,
         "is over {} KiB",
-        MAX_BYTES >> 10
+        MAX_POLICY_BYTES >> 10
     );
     let mut rules = Vec::new();
     // The parser takes a text of nothing but comments for a mistake, and here it is a policy without rules.
     let padded = files::parse_text(&format!("{text}\n{{}}"));
-    if !padded.is_ok_and(|it| it.entries().is_some_and(|entries| entries.is_empty())) {
+    if !padded.is_ok_and(|document| document.entries().is_some_and(|entries| entries.is_empty())) {
         read_block(
             &files::parse_text(text)?,
-            home,
-            &Within::default(),
+            policy_partition,
+            &EnclosingBlocks::default(),
             &mut rules,
         )?;
     }
@@ -117,33 +117,36 @@ pub(crate) fn parse(text: &str, home: &Partition) -> Result<Vec<AclRule>> {
 /// What a service identity stands for.
 pub(crate) fn of_identity(
     service: &str,
-    home: &Partition,
+    policy_partition: &Partition,
 ) -> impl Iterator<Item = AclRule> + use<> {
-    let own = [service.to_owned(), format!("{service}{SIDECAR_SUFFIX}")].map(|text| {
+    let writable = [service.to_owned(), format!("{service}{SIDECAR_SUFFIX}")].map(|text| {
         (
             Resource::Service,
             Selector { text, exact: true },
             Level::Write,
         )
     });
-    let others = [Resource::Intentions, Resource::Node, Resource::Service]
-        .map(|it| (it, Selector::default(), Level::Read));
-    let home = home.clone();
-    own.into_iter()
-        .chain(others)
+    let readable = [Resource::Intentions, Resource::Node, Resource::Service]
+        .map(|resource| (resource, Selector::default(), Level::Read));
+    let policy_partition = policy_partition.clone();
+    writable
+        .into_iter()
+        .chain(readable)
         .filter_map(move |(resource, name, level)| {
-            Within::default().rule(resource, name, level, &home).ok()
+            EnclosingBlocks::default()
+                .rule(resource, name, level, &policy_partition)
+                .ok()
         })
 }
 
 fn read_block(
     block: &Document,
-    home: &Partition,
-    within: &Within,
+    policy_partition: &Partition,
+    enclosing: &EnclosingBlocks,
     rules: &mut Vec<AclRule>,
 ) -> Result<()> {
     for (key, value) in entries(block)? {
-        read_entry(key, value, home, within, rules).at(key.escape_debug())?;
+        read_entry(key, value, policy_partition, enclosing, rules).at(key.escape_debug())?;
     }
     Ok(())
 }
@@ -151,16 +154,20 @@ fn read_block(
 fn read_entry(
     key: &str,
     value: &Document,
-    home: &Partition,
-    within: &Within,
+    policy_partition: &Partition,
+    enclosing: &EnclosingBlocks,
     rules: &mut Vec<AclRule>,
 ) -> Result<()> {
     let (kind, exact) = key
         .strip_suffix("_prefix")
         .map_or((key, true), |kind| (kind, false));
-    let find =
-        |among: &[(&str, Resource)], name| among.iter().find(|it| it.0 == name).map(|it| it.1);
-    if let Some(resource) = find(&UNNAMED, key) {
+    let find = |resources: &[(&str, Resource)], name| {
+        resources
+            .iter()
+            .find(|(keyword, _)| *keyword == name)
+            .map(|(_, resource)| *resource)
+    };
+    if let Some(resource) = find(&UNNAMED_RESOURCES, key) {
         ensure!(
             value.entries().is_none(),
             Invalid,
@@ -169,50 +176,54 @@ fn read_entry(
         let Some(level) = value.read(UnknownKeys::Refuse)? else {
             return Ok(());
         };
-        return within
-            .rule(resource, Selector::default(), level, home)
+        return enclosing
+            .rule(resource, Selector::default(), level, policy_partition)
             .map(|rule| rules.push(rule));
     }
-    let resource = find(&NAMED, kind);
+    let resource = find(&NAMED_RESOURCES, kind);
     if resource.is_none() && !matches!(kind, "partition" | "namespace") {
         // Consul passes over it, but then a misspelt deny is a hole.
-        let hint = suggestion(kind, NAMED.iter().chain(&UNNAMED).map(|it| it.0));
+        let keywords = NAMED_RESOURCES
+            .iter()
+            .chain(&UNNAMED_RESOURCES)
+            .map(|(keyword, _)| *keyword);
+        let hint = suggestion(kind, keywords);
         return Err(error!(Invalid, "there is no such resource{hint}"));
     }
-    for (label, inside) in entries(value)? {
+    for (label, contents) in entries(value)? {
         let name = Selector {
             text: label.clone(),
             exact,
         };
         let outcome = match resource {
-            Some(resource) => inside.items().iter().try_for_each(|body| {
+            Some(resource) => contents.items().iter().try_for_each(|body| {
                 let RuleBlock { policy, intentions } = body.read(UnknownKeys::Refuse)?;
-                let about_service = resource == Resource::Service;
+                let is_service_rule = resource == Resource::Service;
                 ensure!(
-                    about_service || intentions.is_none(),
+                    is_service_rule || intentions.is_none(),
                     Invalid.at("intentions"),
                     "is for services only"
                 );
-                if about_service {
+                if is_service_rule {
                     let implied = if policy == Level::Deny {
                         policy
                     } else {
                         Level::Read
                     };
-                    rules.push(within.rule(
+                    rules.push(enclosing.rule(
                         Resource::Intentions,
                         name.clone(),
                         intentions.unwrap_or(implied),
-                        home,
+                        policy_partition,
                     )?);
                 }
-                within
-                    .rule(resource, name.clone(), policy, home)
+                enclosing
+                    .rule(resource, name.clone(), policy, policy_partition)
                     .map(|rule| rules.push(rule))
             }),
-            None => within
-                .entering(kind, name, home)
-                .and_then(|within| read_block(inside, home, &within, rules)),
+            None => enclosing
+                .enter(kind, name, policy_partition)
+                .and_then(|enclosing| read_block(contents, policy_partition, &enclosing, rules)),
         };
         outcome.at(format_args!("[{}]", Quoted(label)))?;
     }
@@ -228,8 +239,8 @@ fn entries(block: &Document) -> Result<Vec<&(String, Document)>> {
     })
 }
 
-impl Within {
-    fn entering(&self, kind: &str, selector: Selector, home: &Partition) -> Result<Self> {
+impl EnclosingBlocks {
+    fn enter(&self, kind: &str, selector: Selector, policy_partition: &Partition) -> Result<Self> {
         let selector = Selector {
             text: selector.text.to_ascii_lowercase(),
             ..selector
@@ -239,7 +250,11 @@ impl Within {
             Invalid,
             "cannot be inside a namespace"
         );
-        ensure!(!selector.text.contains('*'), Invalid, "{NO_WILDCARD}");
+        ensure!(
+            !selector.text.contains('*'),
+            Invalid,
+            "{NO_WILDCARD_MESSAGE}"
+        );
         if kind == "namespace" {
             return Ok(Self {
                 namespace: Some(selector),
@@ -251,9 +266,10 @@ impl Within {
             Invalid,
             "cannot be inside a partition"
         );
-        let reaches = home.is_default() || selector == Selector::exactly(home.as_str());
+        let is_permitted = policy_partition.is_default()
+            || selector == Selector::exactly(policy_partition.as_str());
         ensure!(
-            reaches,
+            is_permitted,
             Invalid,
             "only a policy of the default partition can reach beyond its own"
         );
@@ -268,7 +284,7 @@ impl Within {
         resource: Resource,
         name: Selector,
         level: Level,
-        home: &Partition,
+        policy_partition: &Partition,
     ) -> Result<AclRule> {
         ensure!(
             level != Level::List || resource == Resource::Key,
@@ -277,7 +293,7 @@ impl Within {
         );
         if level == Level::Deny {
             // These would be taken to protect something, and would not.
-            ensure!(!name.text.ends_with('*'), Invalid, "{NO_WILDCARD}");
+            ensure!(!name.text.ends_with('*'), Invalid, "{NO_WILDCARD_MESSAGE}");
             ensure!(
                 !name.text.starts_with('/'),
                 Invalid,
@@ -286,7 +302,7 @@ impl Within {
         }
         let reads_nodes = resource == Resource::Node && level == Level::Read;
         let namespace = match &self.namespace {
-            given if resource.has_namespaces() => given
+            selector if resource.has_namespaces() => selector
                 .clone()
                 .unwrap_or_else(|| Selector::exactly("default")),
             Some(_) if !reads_nodes => {
@@ -297,7 +313,7 @@ impl Within {
         let partition = self
             .partition
             .clone()
-            .unwrap_or_else(|| Selector::exactly(home.as_str()));
+            .unwrap_or_else(|| Selector::exactly(policy_partition.as_str()));
         Ok((
             RuleTarget {
                 resource,
@@ -320,8 +336,8 @@ impl Resource {
 }
 
 impl Level {
-    pub(crate) fn grants(self, wanted: Self) -> bool {
-        self != Self::Deny && self >= wanted
+    pub(crate) fn grants(self, required: Self) -> bool {
+        self != Self::Deny && self >= required
     }
 }
 
@@ -341,7 +357,7 @@ impl Selector {
         }
     }
 
-    pub(super) fn covers_in_any_case(&self, name: &str) -> bool {
+    pub(super) fn covers_ignoring_case(&self, name: &str) -> bool {
         let compared = if self.exact {
             Some(name)
         } else {
@@ -356,7 +372,7 @@ impl Selector {
     }
 }
 
-macro_rules! displayed_in_lower_case {
+macro_rules! impl_lowercase_display {
     ($($name:ident),+) => {$(
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -366,4 +382,4 @@ macro_rules! displayed_in_lower_case {
     )+};
 }
 
-displayed_in_lower_case!(Level, Resource);
+impl_lowercase_display!(Level, Resource);

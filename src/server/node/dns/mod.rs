@@ -31,7 +31,7 @@ const TCP_TIMEOUT: Duration = Duration::from_secs(10);
 /// The queries over UDP that an agent may be asking its servers about.
 const MAX_IN_FLIGHT: usize = 256;
 /// A free TCP port may be taken for UDP.
-const BIND_ATTEMPTS: u32 = 16;
+const MAX_EPHEMERAL_PORTS: u32 = 16;
 
 pub(super) struct Sockets {
     tcp: TcpListener,
@@ -40,20 +40,20 @@ pub(super) struct Sockets {
 }
 
 impl Sockets {
-    pub(crate) async fn bind(wanted: &str) -> Result<Self> {
-        let mut attempts = if wanted.ends_with(":0") {
-            BIND_ATTEMPTS
+    pub(crate) async fn bind(requested: &str) -> Result<Self> {
+        let mut ports_left = if requested.ends_with(":0") {
+            MAX_EPHEMERAL_PORTS
         } else {
             1
         };
         loop {
-            let (tcp, address) = accept::bind(wanted).await?;
+            let (tcp, address) = accept::bind(requested).await?;
             match UdpSocket::bind(address).await {
                 Ok(udp) => return Ok(Self { tcp, udp, address }),
-                Err(cause) if attempts == 1 => {
+                Err(cause) if ports_left == 1 => {
                     return Err(accept::cannot_listen(address, &cause));
                 }
-                Err(_) => attempts -= 1,
+                Err(_) => ports_left -= 1,
             }
         }
     }
@@ -65,21 +65,19 @@ impl Sockets {
         shed: &ShedCounter,
         lifecycle: &Lifecycle,
     ) {
-        let (responder, tasks, crowd) = (
-            Arc::new(responder),
-            lifecycle.clone(),
-            ConnectionLimiter::new("dns", limits, shed),
-        );
+        let responder = Arc::new(responder);
+        let tasks = lifecycle.clone();
+        let limiter = ConnectionLimiter::new("dns", limits, shed);
         lifecycle.spawn(serve_udp(self.udp, responder.clone()));
-        let mut admission = HandshakeAcceptor::new(self.tcp, limits);
+        let mut acceptor = HandshakeAcceptor::new(self.tcp, limits);
         lifecycle.spawn(async move {
             loop {
                 let first_query = |mut stream| async move {
                     read_query(&mut stream).await.map(|query| (stream, query))
                 };
-                let (stream, query) = admission.next(first_query).await;
-                if let Some(seat) = crowd.seat() {
-                    tasks.spawn(serve_tcp(stream, query, responder.clone(), seat));
+                let (stream, query) = acceptor.next(first_query).await;
+                if let Some(slot) = limiter.try_acquire() {
+                    tasks.spawn(serve_tcp(stream, query, responder.clone(), slot));
                 }
             }
         });
@@ -87,8 +85,9 @@ impl Sockets {
 }
 
 async fn serve_udp(socket: UdpSocket, responder: Arc<Responder>) {
-    let (mut buffer, mut in_flight) = (vec![0; MAX_UDP_BYTES.into()], FuturesUnordered::new());
-    let answer = async |query: Vec<u8>, client: SocketAddr| {
+    let mut buffer = vec![0; MAX_UDP_BYTES.into()];
+    let mut in_flight = FuturesUnordered::new();
+    let respond = async |query: Vec<u8>, client: SocketAddr| {
         if let Some(response) = responder.respond(&query, true).await {
             _ = socket.send_to(&response, client).await;
         }
@@ -98,7 +97,9 @@ async fn serve_udp(socket: UdpSocket, responder: Arc<Responder>) {
             biased;
             Some(()) = in_flight.next() => {}
             received = socket.recv_from(&mut buffer), if in_flight.len() < MAX_IN_FLIGHT => {
-                in_flight.extend(received.map(|(length, client)| answer(buffer[..length].into(), client)));
+                if let Ok((length, client)) = received {
+                    in_flight.push(respond(buffer[..length].into(), client));
+                }
             }
         }
     }
@@ -108,10 +109,11 @@ async fn serve_tcp(
     mut stream: TcpStream,
     mut query: Vec<u8>,
     responder: Arc<Responder>,
-    seat: ConnectionSlot,
+    slot: ConnectionSlot,
 ) {
     let exchanges = async {
-        while let Ok(Some(())) = timeout(TCP_TIMEOUT, answer(&mut stream, &query, &responder)).await
+        while let Ok(Some(())) =
+            timeout(TCP_TIMEOUT, write_response(&mut stream, &query, &responder)).await
             && let Ok(next) = read_query(&mut stream).await
         {
             query = next;
@@ -120,27 +122,27 @@ async fn serve_tcp(
     tokio::select! {
         biased;
         () = exchanges => {}
-        () = seat.wanted() => {}
+        () = slot.evicted() => {}
     }
 }
 
 async fn read_query(stream: &mut TcpStream) -> Result<Vec<u8>> {
-    let broken = |cause| error!(Unavailable, "{cause}");
+    let io_error = |cause| error!(Unavailable, "{cause}");
     let reading = async {
-        let length = stream.read_u16().await.map_err(broken)?;
+        let length = stream.read_u16().await.map_err(io_error)?;
         ensure!(
             length <= MAX_UDP_BYTES,
             TooLarge,
             "the query is over {MAX_UDP_BYTES} bytes"
         );
         let mut query = vec![0; length.into()];
-        stream.read_exact(&mut query).await.map_err(broken)?;
+        stream.read_exact(&mut query).await.map_err(io_error)?;
         Ok(query)
     };
     clock::within(TCP_TIMEOUT, "the query", reading).await
 }
 
-async fn answer(stream: &mut TcpStream, query: &[u8], responder: &Responder) -> Option<()> {
+async fn write_response(stream: &mut TcpStream, query: &[u8], responder: &Responder) -> Option<()> {
     let response = responder.respond(query, false).await?;
     stream
         .write_all(&[&(response.len() as u16).to_be_bytes(), response.as_slice()].concat())

@@ -21,37 +21,37 @@ pub(super) enum DnsQuestion {
 }
 
 pub(super) enum LookupError {
-    OutsideTheDomain,
+    OutsideDomain,
     OtherDatacenter,
-    CatalogAway,
+    CatalogUnavailable,
     NoSuchName,
 }
 
 const KINDS: [&str; 6] = ["service", "connect", "node", "addr", "virtual", "query"];
 
-pub(super) fn parse(name: &Name, own: &Datacenter) -> Result<DnsQuestion, LookupError> {
-    let owned = Vec::from_iter(
-        name.iter()
-            .map(|label| String::from_utf8_lossy(label).to_ascii_lowercase()),
-    );
-    let labels = Vec::from_iter(owned.iter().map(String::as_str));
+pub(super) fn parse(name: &Name, own_datacenter: &Datacenter) -> Result<DnsQuestion, LookupError> {
+    let lowercased: Vec<_> = name
+        .iter()
+        .map(|label| String::from_utf8_lossy(label).to_ascii_lowercase())
+        .collect();
+    let labels: Vec<_> = lowercased.iter().map(String::as_str).collect();
     let [labels @ .., DOMAIN] = labels.as_slice() else {
-        return Err(LookupError::OutsideTheDomain);
+        return Err(LookupError::OutsideDomain);
     };
     if labels.is_empty() {
         return Ok(DnsQuestion::Apex);
     }
-    let (mut labels, mut given) = (
-        labels,
-        [("ns", None), ("ap", None), ("peer", None), ("dc", None)],
-    );
+    // Strip `<value>.<keyword>` pairs from the end, taking each keyword at most once.
+    let mut labels = labels;
+    let mut qualifiers = [("ns", None), ("ap", None), ("peer", None), ("dc", None)];
     while let [rest @ .., value, keyword] = labels
         && rest.len() >= 2
-        && let Some((_, slot @ None)) = given.iter_mut().find(|(known, _)| known == keyword)
+        && let Some((_, slot @ None)) = qualifiers.iter_mut().find(|(name, _)| name == keyword)
     {
-        (labels, *slot) = (rest, Some(*value));
+        labels = rest;
+        *slot = Some(*value);
     }
-    let [(_, namespace), (_, partition), (_, peer), (_, datacenter)] = given;
+    let [(_, namespace), (_, partition), (_, peer), (_, datacenter)] = qualifiers;
     let is_srv = |service: &str, tag: &str| service.starts_with('_') && tag.starts_with('_');
     let (subject, kind, datacenter) = match labels {
         [subject @ .., kind] if KINDS.contains(kind) => (subject, *kind, datacenter),
@@ -64,16 +64,16 @@ pub(super) fn parse(name: &Name, own: &Datacenter) -> Result<DnsQuestion, Lookup
         }
         _ => return Err(LookupError::NoSuchName),
     };
-    if datacenter.is_some_and(|name| !name.eq_ignore_ascii_case(own.as_str())) {
+    if datacenter.is_some_and(|name| !name.eq_ignore_ascii_case(own_datacenter.as_str())) {
         return Err(LookupError::OtherDatacenter);
     }
-    let understood = || {
+    let parse_subject = || {
         let partition = Partition::or_default(partition.unwrap_or_default()).ok()?;
         let (name, tag) = match (kind, subject) {
             ("node", [_, ..]) if peer.is_none() => {
                 return Some(DnsQuestion::Node(partition, subject.join(".")));
             }
-            ("addr", [digits]) => return address(digits).map(DnsQuestion::Address),
+            ("addr", [digits]) => return parse_address_label(digits).map(DnsQuestion::Address),
             ("service", [service, tag]) if is_srv(service, tag) => {
                 (&service[1..], (*tag != "_tcp").then(|| tag[1..].into()))
             }
@@ -92,10 +92,10 @@ pub(super) fn parse(name: &Name, own: &Datacenter) -> Result<DnsQuestion, Lookup
             mesh: kind == "connect",
         })
     };
-    understood().ok_or(LookupError::NoSuchName)
+    parse_subject().ok_or(LookupError::NoSuchName)
 }
 
-fn address(digits: &str) -> Option<IpAddr> {
+fn parse_address_label(digits: &str) -> Option<IpAddr> {
     let number = u128::from_str_radix(digits, 16)
         .ok()
         .filter(|_| !digits.starts_with('+'))?;
@@ -115,7 +115,7 @@ pub(super) fn address_label(ip: IpAddr) -> String {
 }
 
 /// `None` if `text` does not fit in a name.
-pub(super) fn absolute(text: &str) -> Option<Name> {
+pub(super) fn absolute_name(text: &str) -> Option<Name> {
     Name::from_labels(
         text.strip_suffix('.')
             .unwrap_or(text)

@@ -9,7 +9,7 @@ use hickory_proto::rr::{
 
 use super::{
     name,
-    name::{DOMAIN, DnsQuestion, LookupError, absolute, address_label},
+    name::{DOMAIN, DnsQuestion, LookupError, absolute_name, address_label},
     source::DnsSource,
 };
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// How many host names in a row are followed inside the domain.
-const MAX_CHAIN: u8 = 3;
+const MAX_CNAME_DEPTH: u8 = 3;
 
 /// What one instance adds to a response, which is kept or cut as a whole.
 #[derive(Default)]
@@ -31,9 +31,9 @@ pub(super) struct RecordGroup {
 pub(super) struct DnsLookup<'a> {
     pub(super) source: &'a dyn DnsSource,
     pub(super) own_node: &'a Node,
-    pub(super) rights: Authorizer,
+    pub(super) authorizer: Authorizer,
     /// How many groups the response can hold at best.
-    pub(super) most: usize,
+    pub(super) max_groups: usize,
 }
 
 impl DnsLookup<'_> {
@@ -41,85 +41,92 @@ impl DnsLookup<'_> {
     pub(super) async fn groups(
         &self,
         name: &Name,
-        wanted: RecordType,
+        query_type: RecordType,
         depth: u8,
     ) -> Result<Vec<RecordGroup>, LookupError> {
-        let is_wanted = |kind| wanted == kind || wanted == RecordType::ANY;
-        let answers = match name::parse(name, self.source.datacenter())? {
-            DnsQuestion::Apex if wanted == RecordType::NS => {
-                return Ok(Vec::from_iter(self.name_server(name)));
-            }
-            DnsQuestion::Apex => {
-                Vec::from_iter(start_of_authority().filter(|_| is_wanted(RecordType::SOA)))
-            }
-            DnsQuestion::Address(ip) => Vec::from_iter(address(name, ip, wanted)),
-            DnsQuestion::Node(partition, node) => {
-                let node = self
-                    .source
-                    .node(&partition, &node)
-                    .await
-                    .map_err(|_| LookupError::CatalogAway)?;
-                let node = node
-                    .filter(|node| self.rights.see_node(&partition, &node.name))
-                    .ok_or(LookupError::NoSuchName)?;
-                let mut answers = self.host(name, &node.address, wanted, depth).await;
-                if is_wanted(RecordType::TXT) {
-                    answers.extend(
-                        node.meta
-                            .iter()
-                            .filter_map(|(key, value)| text(name, &format!("{key}={value}"))),
-                    );
+        let is_wanted = |record_type| query_type == record_type || query_type == RecordType::ANY;
+        let answers =
+            match name::parse(name, self.source.datacenter())? {
+                DnsQuestion::Apex if query_type == RecordType::NS => {
+                    return Ok(Vec::from_iter(self.ns_group(name)));
                 }
-                answers
-            }
-            DnsQuestion::Service { key, tag, mesh } => {
-                let all = self
-                    .source
-                    .instances(key, mesh)
-                    .await
-                    .map_err(|_| LookupError::CatalogAway)?;
-                let mut usable = Vec::from_iter(all.iter().map(|it| &**it).filter(|it| {
-                    it.health() != Health::Critical
-                        && tag.as_ref().is_none_or(|tag| it.service.has_tag(tag))
-                        && self.rights.see_instance(it)
-                }));
-                fastrand::shuffle(&mut usable);
-                return match wanted {
-                    _ if usable.is_empty() => Err(LookupError::NoSuchName),
-                    RecordType::SRV => Ok(self.locations(name, &usable, depth).await),
-                    _ => Ok(self.addresses(name, &usable, wanted, depth).await),
-                };
-            }
-        };
+                DnsQuestion::Apex => {
+                    Vec::from_iter(start_of_authority().filter(|_| is_wanted(RecordType::SOA)))
+                }
+                DnsQuestion::Address(ip) => Vec::from_iter(address_record(name, ip, query_type)),
+                DnsQuestion::Node(partition, node) => {
+                    let node = self
+                        .source
+                        .node(&partition, &node)
+                        .await
+                        .map_err(|_| LookupError::CatalogUnavailable)?;
+                    let node = node
+                        .filter(|node| self.authorizer.see_node(&partition, &node.name))
+                        .ok_or(LookupError::NoSuchName)?;
+                    let mut answers = self
+                        .host_records(name, &node.address, query_type, depth)
+                        .await;
+                    if is_wanted(RecordType::TXT) {
+                        answers.extend(node.meta.iter().filter_map(|(key, value)| {
+                            txt_record(name, &format!("{key}={value}"))
+                        }));
+                    }
+                    answers
+                }
+                DnsQuestion::Service { key, tag, mesh } => {
+                    let instances = self
+                        .source
+                        .instances(key, mesh)
+                        .await
+                        .map_err(|_| LookupError::CatalogUnavailable)?;
+                    let mut usable: Vec<&Instance> = instances
+                        .iter()
+                        .map(|instance| &**instance)
+                        .filter(|instance| {
+                            instance.health() != Health::Critical
+                                && tag.as_ref().is_none_or(|tag| instance.service.has_tag(tag))
+                                && self.authorizer.see_instance(instance)
+                        })
+                        .collect();
+                    fastrand::shuffle(&mut usable);
+                    return match query_type {
+                        _ if usable.is_empty() => Err(LookupError::NoSuchName),
+                        RecordType::SRV => Ok(self.srv_groups(name, &usable, depth).await),
+                        _ => Ok(self.address_groups(name, &usable, query_type, depth).await),
+                    };
+                }
+            };
         Ok(Vec::from_iter((!answers.is_empty()).then(|| RecordGroup {
             answers,
             ..RecordGroup::default()
         })))
     }
 
-    async fn addresses(
+    async fn address_groups(
         &self,
         name: &Name,
         instances: &[&Instance],
-        wanted: RecordType,
+        query_type: RecordType,
         depth: u8,
     ) -> Vec<RecordGroup> {
         let mut seen = HashSet::new();
         let ips = instances
             .iter()
-            .filter_map(|it| ip_of(host_of(it)))
+            .filter_map(|instance| parse_ip(instance_host(instance)))
             .filter(|ip| seen.insert(*ip));
-        let mut found = Vec::from_iter(
-            ips.filter_map(|ip| address(name, ip, wanted))
-                .map(|record| vec![record])
-                .take(self.most),
-        );
+        let mut found: Vec<_> = ips
+            .filter_map(|ip| address_record(name, ip, query_type))
+            .map(|record| vec![record])
+            .take(self.max_groups)
+            .collect();
         // A name can have only one alias, and then nothing else.
         if let Some(first) = instances.first().filter(|_| seen.is_empty()) {
-            found.extend(
-                Some(self.host(name, host_of(first), wanted, depth).await)
-                    .filter(|it| !it.is_empty()),
-            );
+            let records = self
+                .host_records(name, instance_host(first), query_type, depth)
+                .await;
+            if !records.is_empty() {
+                found.push(records);
+            }
         }
         found
             .into_iter()
@@ -130,23 +137,31 @@ impl DnsLookup<'_> {
             .collect()
     }
 
-    async fn locations(&self, name: &Name, instances: &[&Instance], depth: u8) -> Vec<RecordGroup> {
-        let (mut groups, mut places, mut targets) = (Vec::new(), HashSet::new(), HashSet::new());
+    async fn srv_groups(
+        &self,
+        name: &Name,
+        instances: &[&Instance],
+        depth: u8,
+    ) -> Vec<RecordGroup> {
+        let mut groups = Vec::new();
+        let mut seen_endpoints = HashSet::new();
+        let mut seen_targets = HashSet::new();
         for instance in instances {
-            if groups.len() == self.most {
+            if groups.len() == self.max_groups {
                 break;
             }
-            let (host, port) = (host_of(instance), instance.service.port);
+            let host = instance_host(instance);
+            let port = instance.service.port;
             let Some(target) = self
-                .target(instance)
-                .filter(|target| places.insert((target.clone(), port)))
+                .srv_target(instance)
+                .filter(|target| seen_endpoints.insert((target.clone(), port)))
             else {
                 continue;
             };
-            let additionals = match ip_of(host) {
-                _ if !targets.insert(target.clone()) => Vec::new(),
-                Some(ip) => Vec::from_iter(address(&target, ip, RecordType::ANY)),
-                None => self.chase(&target, RecordType::A, depth).await,
+            let additionals = match parse_ip(host) {
+                _ if !seen_targets.insert(target.clone()) => Vec::new(),
+                Some(ip) => Vec::from_iter(address_record(&target, ip, RecordType::ANY)),
+                None => self.resolve_target(&target, RecordType::A, depth).await,
             };
             groups.push(RecordGroup {
                 answers: vec![record(
@@ -160,18 +175,20 @@ impl DnsLookup<'_> {
     }
 
     /// A name that leads to the instance's address by itself.
-    fn target(&self, instance: &Instance) -> Option<Name> {
-        let (Instance { node, service, .. }, datacenter) = (instance, self.source.datacenter());
-        let Some(ip) = ip_of(host_of(instance)) else {
-            return absolute(host_of(instance));
+    fn srv_target(&self, instance: &Instance) -> Option<Name> {
+        let Instance { node, service, .. } = instance;
+        let datacenter = self.source.datacenter();
+        let Some(ip) = parse_ip(instance_host(instance)) else {
+            return absolute_name(instance_host(instance));
         };
         if service.peer.is_some() {
-            return absolute(&format!("{}.addr.{DOMAIN}", address_label(ip)));
+            return absolute_name(&format!("{}.addr.{DOMAIN}", address_label(ip)));
         }
         let by_node = self
             .node_name(&service.partition, node)
-            .filter(|_| host_of(instance) == node.address);
-        by_node.or_else(|| absolute(&format!("{}.addr.{datacenter}.{DOMAIN}", address_label(ip))))
+            .filter(|_| instance_host(instance) == node.address);
+        by_node
+            .or_else(|| absolute_name(&format!("{}.addr.{datacenter}.{DOMAIN}", address_label(ip))))
     }
 
     fn node_name(&self, partition: &Partition, Node { name, .. }: &Node) -> Option<Name> {
@@ -179,57 +196,69 @@ impl DnsLookup<'_> {
         let is_host_name = name
             .bytes()
             .all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
-        match partition.is_default() {
-            true => absolute(&format!("{name}.node.{datacenter}.{DOMAIN}")),
-            false => absolute(&format!(
+        if !is_host_name {
+            None
+        } else if partition.is_default() {
+            absolute_name(&format!("{name}.node.{datacenter}.{DOMAIN}"))
+        } else {
+            absolute_name(&format!(
                 "{name}.node.{partition}.ap.{datacenter}.dc.{DOMAIN}"
-            )),
+            ))
         }
-        .filter(|_| is_host_name)
     }
 
     /// The address of `name`, or an alias for it with whatever that leads to.
-    async fn host(&self, name: &Name, host: &str, wanted: RecordType, depth: u8) -> Vec<Record> {
-        if let Some(ip) = ip_of(host) {
-            return Vec::from_iter(address(name, ip, wanted));
+    async fn host_records(
+        &self,
+        name: &Name,
+        host: &str,
+        query_type: RecordType,
+        depth: u8,
+    ) -> Vec<Record> {
+        if let Some(ip) = parse_ip(host) {
+            return Vec::from_iter(address_record(name, ip, query_type));
         }
-        let about_addresses = matches!(
-            wanted,
+        let is_address_query = matches!(
+            query_type,
             RecordType::A | RecordType::AAAA | RecordType::CNAME | RecordType::ANY
         );
-        let Some(target) = absolute(host).filter(|_| about_addresses) else {
+        let Some(target) = absolute_name(host).filter(|_| is_address_query) else {
             return Vec::new();
         };
-        let beyond = self.chase(&target, wanted, depth).await;
-        [vec![record(name, RData::CNAME(CNAME(target)))], beyond].concat()
+        let target_records = self.resolve_target(&target, query_type, depth).await;
+        [
+            vec![record(name, RData::CNAME(CNAME(target)))],
+            target_records,
+        ]
+        .concat()
     }
 
     /// Nothing for a name outside the domain, which is the resolver's to follow.
-    fn chase<'a>(
+    fn resolve_target<'a>(
         &'a self,
         target: &'a Name,
-        wanted: RecordType,
+        query_type: RecordType,
         depth: u8,
     ) -> BoxFuture<'a, Vec<Record>> {
         Box::pin(async move {
-            let found = if depth < MAX_CHAIN {
-                self.groups(target, wanted, depth + 1).await.ok()
+            let found = if depth < MAX_CNAME_DEPTH {
+                self.groups(target, query_type, depth + 1).await.ok()
             } else {
                 None
             };
             found
                 .into_iter()
                 .flatten()
-                .take(MAX_CHAIN.into())
+                .take(MAX_CNAME_DEPTH.into())
                 .flat_map(|group| group.answers)
                 .collect()
         })
     }
 
-    fn name_server(&self, apex: &Name) -> Option<RecordGroup> {
-        let ip = ip_of(&self.own_node.address)?;
-        let server = absolute(&format!("{}.addr.{DOMAIN}", address_label(ip)))?;
-        let additionals = Vec::from_iter(address(&server, ip, RecordType::ANY));
+    fn ns_group(&self, apex: &Name) -> Option<RecordGroup> {
+        let ip = parse_ip(&self.own_node.address)?;
+        let server = absolute_name(&format!("{}.addr.{DOMAIN}", address_label(ip)))?;
+        let additionals = Vec::from_iter(address_record(&server, ip, RecordType::ANY));
         Some(RecordGroup {
             answers: vec![record(apex, RData::NS(NS(server)))],
             additionals,
@@ -243,17 +272,15 @@ pub(super) fn start_of_authority() -> Option<Record> {
         .duration_since(std::time::UNIX_EPOCH)
         .unwrap_or_default()
         .as_secs() as u32;
-    let (server, keeper) = (
-        absolute(&format!("ns.{DOMAIN}"))?,
-        absolute(&format!("hostmaster.{DOMAIN}"))?,
-    );
+    let server = absolute_name(&format!("ns.{DOMAIN}"))?;
+    let mailbox = absolute_name(&format!("hostmaster.{DOMAIN}"))?;
     Some(record(
-        &absolute(DOMAIN)?,
-        RData::SOA(SOA::new(server, keeper, serial, 3600, 600, 86400, 0)),
+        &absolute_name(DOMAIN)?,
+        RData::SOA(SOA::new(server, mailbox, serial, 3600, 600, 86400, 0)),
     ))
 }
 
-fn host_of(Instance { node, service, .. }: &Instance) -> &str {
+fn instance_host(Instance { node, service, .. }: &Instance) -> &str {
     if service.address.is_empty() {
         &node.address
     } else {
@@ -261,16 +288,16 @@ fn host_of(Instance { node, service, .. }: &Instance) -> &str {
     }
 }
 
-fn ip_of(host: &str) -> Option<IpAddr> {
+fn parse_ip(host: &str) -> Option<IpAddr> {
     host.trim_matches(['[', ']']).parse().ok()
 }
 
-fn address(name: &Name, ip: IpAddr, wanted: RecordType) -> Option<Record> {
+fn address_record(name: &Name, ip: IpAddr, query_type: RecordType) -> Option<Record> {
     Some(record(name, ip.into()))
-        .filter(|record| wanted == RecordType::ANY || wanted == record.record_type())
+        .filter(|record| query_type == RecordType::ANY || query_type == record.record_type())
 }
 
-fn text(name: &Name, text: &str) -> Option<Record> {
+fn txt_record(name: &Name, text: &str) -> Option<Record> {
     Some(record(
         name,
         RData::TXT(TXT::try_new(text.as_bytes().chunks(255)).ok()?),

@@ -15,6 +15,11 @@ use super::{
 use crate::{model::Node, runtime::log};
 
 const HEADER_BYTES: usize = 12;
+/// The bit in the header's third byte that marks a message as a response (QR).
+const RESPONSE_FLAG: u8 = 0x80;
+/// The bit in the header's third byte that marks a message as truncated (TC).
+const TRUNCATED_FLAG: u8 = 0x02;
+/// The size limit for a UDP response to a client without EDNS.
 const PLAIN_UDP_BYTES: u16 = 512;
 /// Old resolvers choke on a truncated response, so they get a few answers that are sure to fit.
 const PLAIN_UDP_ANSWERS: usize = 3;
@@ -30,7 +35,7 @@ impl Responder {
     pub(crate) async fn respond(&self, bytes: &[u8], over_udp: bool) -> Option<Vec<u8>> {
         let header = bytes
             .first_chunk::<HEADER_BYTES>()
-            .filter(|header| header[2] & 0x80 == 0)?;
+            .filter(|header| header[2] & RESPONSE_FLAG == 0)?;
         let query = match Message::from_vec(bytes) {
             Ok(query)
                 if query.metadata.message_type == MessageType::Query
@@ -57,20 +62,20 @@ impl Responder {
                 .insert(Edns::new())
                 .set_max_payload(MAX_UDP_BYTES);
         }
-        let room = if over_udp {
+        let max_bytes = if over_udp {
             query.max_payload().clamp(PLAIN_UDP_BYTES, MAX_UDP_BYTES)
         } else {
             u16::MAX
         };
         // No record is shorter than a header.
-        let most = if room == PLAIN_UDP_BYTES {
+        let max_groups = if max_bytes == PLAIN_UDP_BYTES {
             PLAIN_UDP_ANSWERS
         } else {
-            usize::from(room) / HEADER_BYTES
+            usize::from(max_bytes) / HEADER_BYTES
         };
-        let (code, groups) = self.look_up(&query, most).await.map_or_else(
+        let (code, groups) = self.look_up(&query, max_groups).await.map_or_else(
             |code| (code, Vec::new()),
-            |all| (ResponseCode::NoError, all),
+            |groups| (ResponseCode::NoError, groups),
         );
         response.metadata.response_code = code;
         response.metadata.authoritative =
@@ -78,13 +83,13 @@ impl Responder {
         if response.metadata.authoritative && groups.is_empty() {
             response.authorities.extend(start_of_authority());
         }
-        fitted(response, &groups, room.into())
+        encode_to_fit(response, &groups, max_bytes.into())
     }
 
     async fn look_up(
         &self,
         query: &Message,
-        most: usize,
+        max_groups: usize,
     ) -> Result<Vec<RecordGroup>, ResponseCode> {
         let question = query.queries.first().ok_or(ResponseCode::FormErr)?;
         if query.version() != 0 {
@@ -98,29 +103,35 @@ impl Responder {
         if !matches!(question.query_class, DNSClass::IN | DNSClass::ANY) {
             return Err(ResponseCode::Refused);
         }
-        let rights = self.source.dns_rights().await.map_err(|error| {
+        let authorizer = self.source.dns_rights().await.map_err(|error| {
             log::limited!(warn, %error, "cannot answer DNS queries with this node's DNS token");
             ResponseCode::ServFail
         })?;
         let lookup = DnsLookup {
             source: &*self.source,
             own_node: &self.own_node,
-            rights,
-            most,
+            authorizer,
+            max_groups,
         };
         lookup
             .groups(&question.name, question.query_type, 0)
             .await
             .map_err(|reason| match reason {
                 LookupError::NoSuchName => ResponseCode::NXDomain,
-                LookupError::OutsideTheDomain => ResponseCode::Refused,
-                LookupError::OtherDatacenter | LookupError::CatalogAway => ResponseCode::ServFail,
+                LookupError::OutsideDomain => ResponseCode::Refused,
+                LookupError::OtherDatacenter | LookupError::CatalogUnavailable => {
+                    ResponseCode::ServFail
+                }
             })
     }
 }
 
-/// With as many of `groups` as fit in `room`. It is marked as truncated only if none does.
-fn fitted(mut response: Message, groups: &[RecordGroup], room: usize) -> Option<Vec<u8>> {
+/// With as many of `groups` as fit in `max_bytes`. It is marked as truncated only if none does.
+fn encode_to_fit(
+    mut response: Message,
+    groups: &[RecordGroup],
+    max_bytes: usize,
+) -> Option<Vec<u8>> {
     let encode = |count: usize| {
         let mut response = response.clone();
         response.answers.extend(
@@ -134,13 +145,15 @@ fn fitted(mut response: Message, groups: &[RecordGroup], room: usize) -> Option<
                 .flat_map(|group| group.additionals.iter().cloned()),
         );
         // The encoder itself cuts what is over 64 KiB, and sets that flag.
-        response
-            .to_vec()
-            .ok()
-            .filter(|bytes| bytes.len() <= room && bytes.get(2).is_some_and(|flags| flags & 2 == 0))
+        response.to_vec().ok().filter(|bytes| {
+            bytes.len() <= max_bytes
+                && bytes
+                    .get(2)
+                    .is_some_and(|flags| flags & TRUNCATED_FLAG == 0)
+        })
     };
-    if let Some(whole) = encode(groups.len()) {
-        return Some(whole);
+    if let Some(complete) = encode(groups.len()) {
+        return Some(complete);
     }
     match Vec::from_iter(1..groups.len()).partition_point(|count| encode(*count).is_some()) {
         0 => {

@@ -21,13 +21,13 @@ impl LocalRegistry {
         !alias_node.is_empty() && !alias_node.eq_ignore_ascii_case(&self.node.name)
     }
 
-    /// Ties an alias to the names of services that `by` may read, unless `by` may read them all.
+    /// Ties an alias to the names of services that `authorizer` may read, unless `authorizer` may read them all.
     ///
     /// An alias names an instance by its ID, while ACLs go by service name. Without the tie, an alias would show the
     /// health of whichever service takes that ID later. `registering` is a service that is not in the catalog yet.
     pub(super) fn pin_alias(
         &self,
-        by: &Authorizer,
+        authorizer: &Authorizer,
         namespace: &Namespace,
         check: &mut Check,
         registering: Option<&Service>,
@@ -40,11 +40,11 @@ impl LocalRegistry {
             .of(&self.partition)
             .within(namespace.as_str());
         let id = &definition.alias_service;
-        if id.is_empty() || by.allow(Level::Read, services) {
+        if id.is_empty() || authorizer.allow(Level::Read, services) {
             return Ok(());
         }
-        let is_elsewhere = self.follows_another_node(definition);
-        let node = if is_elsewhere {
+        let is_on_other_node = self.follows_another_node(definition);
+        let node = if is_on_other_node {
             &definition.alias_node
         } else {
             &self.node.name
@@ -53,14 +53,14 @@ impl LocalRegistry {
             .catalog
             .node(&self.partition, node)
             .instance(namespace, id);
-        let followed = registering
-            .filter(|service| !is_elsewhere && service.id == *id)
+        let target = registering
+            .filter(|service| !is_on_other_node && service.id == *id)
             .or(registered.as_ref().map(|instance| &instance.service));
-        let mut names = match followed {
+        let mut names = match target {
             Some(service) => vec![service.name.as_str()],
             None => likely_names(id).collect(),
         };
-        names.retain(|name| by.allow(Level::Read, services.named(name)));
+        names.retain(|name| authorizer.allow(Level::Read, services.named(name)));
         if names.is_empty() {
             return Err(denied(
                 "the token may not read the service that the alias follows",
@@ -71,7 +71,7 @@ impl LocalRegistry {
     }
 
     /// The worst status among the checks of what `alias` follows on this node, or `None` if that is not registered.
-    /// Adds whatever the answer depends on to `consulted`.
+    /// Adds whatever the answer depends on to `dependencies`.
     ///
     /// Further aliases are followed to their end. Their own status is not used, since aliases that name each other
     /// would pass it round for ever.
@@ -79,23 +79,26 @@ impl LocalRegistry {
         &self,
         namespace: &Namespace,
         alias: &CheckDefinition,
-        consulted: &mut BTreeSet<OwnerId>,
+        dependencies: &mut BTreeSet<OwnerId>,
     ) -> Option<Health> {
         if alias.alias_service.is_empty() {
-            consulted.insert(None);
-            let is_own = |check: &&Check| {
+            dependencies.insert(None);
+            let is_not_node_alias = |check: &&Check| {
                 check
                     .definition
                     .as_ref()
-                    .is_none_or(|it| it.alias_node.is_empty())
+                    .is_none_or(|definition| definition.alias_node.is_empty())
             };
             return Some(Health::worst_of(
-                self.here().node_checks().iter().filter(is_own),
+                self.own_node()
+                    .node_checks()
+                    .iter()
+                    .filter(is_not_node_alias),
             ));
         }
         let mut find = |alias: &CheckDefinition| {
-            consulted.insert(Some((namespace.clone(), alias.alias_service.clone())));
-            self.here()
+            dependencies.insert(Some((namespace.clone(), alias.alias_service.clone())));
+            self.own_node()
                 .instance(namespace, &alias.alias_service)
                 .filter(|found| may_follow(alias, found))
         };
@@ -104,8 +107,8 @@ impl LocalRegistry {
         let mut worst = Health::Passing;
         while let Some(instance) = pending.pop() {
             for check in &instance.checks {
-                let is_local_alias = |it: &&CheckDefinition| {
-                    !it.alias_service.is_empty() && !self.follows_another_node(it)
+                let is_local_alias = |definition: &&CheckDefinition| {
+                    !definition.alias_service.is_empty() && !self.follows_another_node(definition)
                 };
                 match check.definition.as_deref().filter(is_local_alias) {
                     None => worst = worst.max(check.status),
@@ -142,7 +145,7 @@ pub(super) fn may_follow(alias: &CheckDefinition, instance: &Instance) -> bool {
 }
 
 /// What an alias reports, given the health of its target if that is registered.
-pub(super) fn finding(alias: &CheckDefinition, health: Option<Health>) -> CheckResult {
+pub(super) fn check_result(alias: &CheckDefinition, health: Option<Health>) -> CheckResult {
     let target = if alias.alias_service.is_empty() {
         &alias.alias_node
     } else {

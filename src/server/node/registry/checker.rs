@@ -24,8 +24,8 @@ use crate::{
 const MIN_DEREGISTER_AFTER: Duration = Duration::from_secs(60);
 
 struct Checker {
-    agent: Arc<LocalRegistry>,
-    tended: HashMap<OwnerId, OwnerChecks>,
+    registry: Arc<LocalRegistry>,
+    owners: HashMap<OwnerId, OwnerChecks>,
     deadlines: BTreeSet<(Uptime, OwnerId)>,
     /// What is followed, and then whose alias follows it.
     aliases: BTreeSet<(OwnerId, OwnerId)>,
@@ -34,58 +34,72 @@ struct Checker {
 /// What is kept about the checks of one owner, by their IDs.
 #[derive(Default)]
 struct OwnerChecks {
-    probes: HashMap<String, (CheckDefinition, JoinSet<()>)>,
+    probes: HashMap<String, RunningProbe>,
     /// The checks that have an entry in the agent's `CheckStates`.
     tracked: BTreeSet<String>,
     critical_since: HashMap<String, Uptime>,
-    follows: BTreeSet<OwnerId>,
+    alias_targets: BTreeSet<OwnerId>,
     deadline: Option<Uptime>,
+}
+
+/// A probe task, and the definition that it was started with.
+struct RunningProbe {
+    definition: CheckDefinition,
+    /// Dropping the set aborts the task.
+    _task: JoinSet<()>,
+}
+
+/// A new result for a check.
+struct StatusUpdate {
+    check: Check,
+    owner: Option<InstanceKey>,
+    result: CheckResult,
 }
 
 /// What there is to write.
 #[derive(Default)]
 struct PendingWrites {
-    statuses: Vec<(Check, Option<InstanceKey>, CheckResult)>,
-    abandoned: Vec<InstanceKey>,
+    statuses: Vec<StatusUpdate>,
+    deregistrations: Vec<InstanceKey>,
     /// The keys of the report times of owners that no longer have a TTL check.
     stale_reports: Vec<String>,
 }
 
-pub(super) async fn run(agent: Arc<LocalRegistry>) {
-    let changes = agent.here().changes();
-    let (tended, deadlines, aliases) = Default::default();
+pub(super) async fn run(registry: Arc<LocalRegistry>) {
+    let changes = registry.own_node().changes();
     let mut checker = Checker {
-        agent: agent.clone(),
-        tended,
-        deadlines,
-        aliases,
+        registry: registry.clone(),
+        owners: HashMap::new(),
+        deadlines: BTreeSet::new(),
+        aliases: BTreeSet::new(),
     };
     loop {
-        let mut due = checker.due(changes.take());
+        let mut due = checker.due_owners(changes.take());
         due.retain(|owner| checker.needs_writing(owner));
         if !due.is_empty() {
-            let _alone = agent.news.write().await;
-            checker.settle(due).await;
+            let _exclusive = registry.check_update_lock.write().await;
+            checker.evaluate_and_write(due).await;
         }
-        agent.has_checked_all.publish(true);
+        registry.first_pass_done.publish(true);
         let deadline = checker.deadlines.first().map(|(deadline, _)| *deadline);
-        agent.clock.wait_until(deadline, changes.arrived()).await;
+        registry.clock.wait_until(deadline, changes.arrived()).await;
     }
 }
 
 impl Checker {
     /// Those that have changed, those that follow them, and those whose time is up.
-    fn due(&self, changed: BTreeSet<OwnerId>) -> BTreeSet<OwnerId> {
+    fn due_owners(&self, changed: BTreeSet<OwnerId>) -> BTreeSet<OwnerId> {
         let followers = changed.iter().flat_map(|owner| {
-            let from = self.aliases.range((owner.clone(), None)..);
-            from.take_while(move |(followed, _)| followed == owner)
+            let edges = self.aliases.range((owner.clone(), None)..);
+            edges
+                .take_while(move |(target, _)| target == owner)
                 .map(|(_, follower)| follower)
         });
-        let now = self.agent.clock.now();
+        let now = self.registry.clock.now();
         let timed_out = self
             .deadlines
             .iter()
-            .take_while(|(at, _)| *at <= now)
+            .take_while(|(deadline, _)| *deadline <= now)
             .map(|(_, owner)| owner);
         changed
             .iter()
@@ -96,64 +110,68 @@ impl Checker {
     }
 
     fn needs_writing(&mut self, owner: &OwnerId) -> bool {
-        let mut findings = PendingWrites::default();
-        self.visit(owner, &mut findings);
-        !findings.statuses.is_empty()
-            || !findings.abandoned.is_empty()
-            || !findings.stale_reports.is_empty()
+        let mut pending = PendingWrites::default();
+        self.evaluate(owner, &mut pending);
+        !pending.statuses.is_empty()
+            || !pending.deregistrations.is_empty()
+            || !pending.stale_reports.is_empty()
     }
 
     /// Decides again, since news may have come meanwhile, and writes what it finds.
-    async fn settle(&mut self, owners: BTreeSet<OwnerId>) {
-        let (mut findings, agent, by) = (
-            PendingWrites::default(),
-            self.agent.clone(),
-            &Authorizer::UNLIMITED,
-        );
-        owners
+    async fn evaluate_and_write(&mut self, owners: BTreeSet<OwnerId>) {
+        let registry = self.registry.clone();
+        let authorizer = &Authorizer::UNLIMITED;
+        let mut pending = PendingWrites::default();
+        for owner in &owners {
+            self.evaluate(owner, &mut pending);
+        }
+        let statuses = pending.statuses.iter().map(|update| {
+            let (status, output) = &update.result;
+            registry.set_status(
+                authorizer,
+                &update.check,
+                update.owner.as_ref(),
+                *status,
+                output,
+            )
+        });
+        let removals = pending
+            .deregistrations
             .iter()
-            .for_each(|owner| self.visit(owner, &mut findings));
-        let statuses = findings
-            .statuses
-            .iter()
-            .map(|(check, owner, (status, output))| {
-                agent.set_status(by, check, owner.as_ref(), *status, output)
-            });
-        let removals = findings
-            .abandoned
-            .iter()
-            .map(|key| agent.deregister(by, &key.namespace, &key.id));
-        let cleanups = findings
+            .map(|key| registry.deregister(authorizer, &key.namespace, &key.id));
+        let cleanups = pending
             .stale_reports
             .iter()
-            .map(|key| agent.write(by, move |writer| writer.delete(key)));
+            .map(|key| registry.write(authorizer, move |writer| writer.delete(key)));
         let mut outcomes = join_all(Vec::from_iter(statuses)).await;
         outcomes.extend(join_all(Vec::from_iter(removals)).await);
         outcomes.extend(join_all(Vec::from_iter(cleanups)).await);
         if let Some(error) = outcomes.into_iter().find_map(Result::err) {
             log::limited!(warn, %error, "cannot record the result of a check");
             for owner in owners {
-                let mut tended = self.take(&owner);
-                tended.wake_by(agent.clock.now() + MIN_INTERVAL);
-                self.keep(owner, tended);
+                let mut checks = self.remove_owner(&owner);
+                checks.wake_by(registry.clock.now() + MIN_INTERVAL);
+                self.insert_owner(owner, checks);
             }
         }
     }
 
-    fn visit(&mut self, owner: &OwnerId, findings: &mut PendingWrites) {
-        let (mut old, mut new, agent) = (self.take(owner), OwnerChecks::default(), &self.agent);
+    fn evaluate(&mut self, owner: &OwnerId, pending: &mut PendingWrites) {
+        let mut old = self.remove_owner(owner);
+        let mut new = OwnerChecks::default();
+        let registry = &self.registry;
         let instance = owner
             .as_ref()
-            .and_then(|(namespace, id)| agent.here().instance(namespace, id));
+            .and_then(|(namespace, id)| registry.own_node().instance(namespace, id));
         let node_checks = if owner.is_none() {
-            agent.here().node_checks()
+            registry.own_node().node_checks()
         } else {
             Vec::new()
         };
         let key = owner
             .as_ref()
-            .map(|(namespace, id)| agent.key(namespace, id));
-        let now = agent.clock.now();
+            .map(|(namespace, id)| registry.key(namespace, id));
+        let now = registry.clock.now();
         let mut has_ttl_check = false;
         for check in instance
             .iter()
@@ -163,24 +181,27 @@ impl Checker {
             let Some(definition) = check.definition.as_deref() else {
                 continue;
             };
-            agent.states.track(check, |_| ());
+            registry.states.track(check, |_| ());
             new.tracked.insert(check.id.clone());
             let mut result = None;
-            if !is_default(&definition.interval) || agent.follows_another_node(definition) {
-                let start =
-                    || JoinSet::from_iter([probe::run(agent.clone(), check.clone(), key.clone())]);
+            if !is_default(&definition.interval) || registry.follows_another_node(definition) {
+                // Keep the running probe, unless the check's definition has changed.
                 let running = old
                     .probes
                     .remove(&check.id)
-                    .filter(|(running, _)| running == definition);
-                new.probes.insert(
-                    check.id.clone(),
-                    running.unwrap_or_else(|| (definition.clone(), start())),
-                );
+                    .filter(|running| running.definition == *definition)
+                    .unwrap_or_else(|| {
+                        let task = probe::run(registry.clone(), check.clone(), key.clone());
+                        RunningProbe {
+                            definition: definition.clone(),
+                            _task: JoinSet::from_iter([task]),
+                        }
+                    });
+                new.probes.insert(check.id.clone(), running);
             } else if definition.is_ttl() {
                 has_ttl_check = true;
-                match agent.ttl_expiry(check, key.as_ref(), definition.ttl.0) {
-                    lapses if now < lapses => new.wake_by(lapses),
+                match registry.ttl_expiry(check, key.as_ref(), definition.ttl.0) {
+                    expiry if now < expiry => new.wake_by(expiry),
                     _ if check.status == Health::Critical => {}
                     _ => result = Some((Health::Critical, "TTL expired".into())),
                 }
@@ -189,65 +210,75 @@ impl Checker {
                     .as_ref()
                     .map(|key| key.namespace.clone())
                     .unwrap_or_default();
-                let health = agent.aliased_health(&namespace, definition, &mut new.follows);
-                result = Some(alias::finding(definition, health));
+                let health =
+                    registry.aliased_health(&namespace, definition, &mut new.alias_targets);
+                result = Some(alias::check_result(definition, health));
             }
-            result.take_if(|(status, output)| (*status, &*output) == (check.status, &check.output));
-            findings
-                .statuses
-                .extend(result.map(|finding| (check.clone(), key.clone(), finding)));
-            let patience = definition.deregister_critical_service_after;
-            if let (Health::Critical, Some(key), false) =
-                (check.status, &key, is_default(&patience))
+            if let Some((status, output)) = result
+                && (status != check.status || output != check.output)
+            {
+                pending.statuses.push(StatusUpdate {
+                    check: check.clone(),
+                    owner: key.clone(),
+                    result: (status, output),
+                });
+            }
+            let deregister_after = definition.deregister_critical_service_after;
+            if check.status == Health::Critical
+                && !is_default(&deregister_after)
+                && let Some(key) = &key
             {
                 let since = old.critical_since.remove(&check.id).unwrap_or(now);
                 new.critical_since.insert(check.id.clone(), since);
-                match since + patience.0.max(MIN_DEREGISTER_AFTER) {
+                match since + deregister_after.0.max(MIN_DEREGISTER_AFTER) {
                     due if now < due => new.wake_by(due),
-                    _ => findings.abandoned.push(key.clone()),
+                    _ => pending.deregistrations.push(key.clone()),
                 }
             }
         }
         let service_id = key.as_ref().map_or("", |key| &key.id);
-        for gone in old.tracked.difference(&new.tracked) {
+        for check_id in old.tracked.difference(&new.tracked) {
             // The check may have moved to a service with the same ID in another namespace.
-            if agent.here().check(gone).is_none_or(|(check, _)| {
-                check.service_id != service_id || check.definition.is_none()
-            }) {
-                agent.states.remove(service_id, gone);
+            if registry
+                .own_node()
+                .check(check_id)
+                .is_none_or(|(check, _)| {
+                    check.service_id != service_id || check.definition.is_none()
+                })
+            {
+                registry.states.remove(service_id, check_id);
             }
         }
-        let reports_key = agent.reports_key(key.as_ref());
-        if !has_ttl_check && agent.catalog.replica.record(&reports_key).is_some() {
-            findings.stale_reports.push(reports_key);
+        let report_times_key = registry.report_times_key(key.as_ref());
+        if !has_ttl_check && registry.catalog.replica.record(&report_times_key).is_some() {
+            pending.stale_reports.push(report_times_key);
         }
-        self.keep(owner.clone(), new);
+        self.insert_owner(owner.clone(), new);
     }
 
-    fn take(&mut self, owner: &OwnerId) -> OwnerChecks {
-        let tended = self.tended.remove(owner).unwrap_or_default();
-        tended
-            .deadline
-            .iter()
-            .for_each(|at| _ = self.deadlines.remove(&(*at, owner.clone())));
-        tended
-            .follows
-            .iter()
-            .for_each(|other| _ = self.aliases.remove(&(other.clone(), owner.clone())));
-        tended
+    fn remove_owner(&mut self, owner: &OwnerId) -> OwnerChecks {
+        let checks = self.owners.remove(owner).unwrap_or_default();
+        if let Some(deadline) = checks.deadline {
+            self.deadlines.remove(&(deadline, owner.clone()));
+        }
+        for target in &checks.alias_targets {
+            self.aliases.remove(&(target.clone(), owner.clone()));
+        }
+        checks
     }
 
-    fn keep(&mut self, owner: OwnerId, tended: OwnerChecks) {
-        self.deadlines
-            .extend(tended.deadline.map(|at| (at, owner.clone())));
+    fn insert_owner(&mut self, owner: OwnerId, checks: OwnerChecks) {
+        if let Some(deadline) = checks.deadline {
+            self.deadlines.insert((deadline, owner.clone()));
+        }
         self.aliases.extend(
-            tended
-                .follows
+            checks
+                .alias_targets
                 .iter()
-                .map(|other| (other.clone(), owner.clone())),
+                .map(|target| (target.clone(), owner.clone())),
         );
-        if !tended.tracked.is_empty() || tended.deadline.is_some() {
-            self.tended.insert(owner, tended);
+        if !checks.tracked.is_empty() || checks.deadline.is_some() {
+            self.owners.insert(owner, checks);
         }
     }
 }

@@ -40,24 +40,22 @@ const MAX_REDIRECTS: usize = 10;
 type Stream = TokioIo<Either<TcpStream, Box<TlsStream<TcpStream>>>>;
 
 #[derive(Message)]
-struct HealthQuestion {
+struct HealthCheckRequest {
     #[prost(string, tag = "1")]
     service: String,
 }
 
 #[derive(Message)]
-struct HealthAnswer {
+struct HealthCheckResponse {
     #[prost(int32, tag = "1")]
     status: i32,
 }
 
 pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<CheckResult> {
     let (mut method, mut url, mut headers) = check.http_request()?;
-    let (shown, mut body) = (
-        format!("HTTP {method} {}", without_secrets(&url)),
-        Bytes::from(check.body.clone()),
-    );
-    let (tasks, _ends_them) = Lifecycle::new(None);
+    let description = format!("HTTP {method} {}", without_secrets(&url));
+    let mut body = Bytes::from(check.body.clone());
+    let (tasks, _stop_on_drop) = Lifecycle::new(None);
     for _ in 0..=MAX_REDIRECTS {
         let address = web_address(&url)?;
         let stream = connect(
@@ -67,12 +65,12 @@ pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
             (url.scheme_str() == Some("https")).then_some("http/1.1"),
         )
         .await?;
-        let (mut sender, connection) = http1::handshake(stream).await.map_err(broken)?;
+        let (mut sender, connection) = http1::handshake(stream).await.map_err(unavailable)?;
         tasks.spawn(async { _ = connection.await });
         let response = sender
-            .send_request(request(&method, &url, &headers, &body)?)
+            .send_request(build_request(&method, &url, &headers, &body)?)
             .await
-            .map_err(broken)?;
+            .map_err(unavailable)?;
         let status = response.status();
         let next = response
             .headers()
@@ -86,11 +84,14 @@ pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
             };
             return Ok((
                 health,
-                format!("{shown}: {status} Output: {}", start_of(response).await),
+                format!(
+                    "{description}: {status} Output: {}",
+                    read_body_prefix(response).await
+                ),
             ));
         };
-        let next = follow(&url, next)
-            .ok_or_else(|| error!(Invalid, "{shown}: redirected to what is not a URL"))?;
+        let next = resolve_redirect(&url, next)
+            .ok_or_else(|| error!(Invalid, "{description}: redirected to what is not a URL"))?;
         if (next.scheme(), next.authority()) != (url.scheme(), url.authority()) {
             // They may hold a password that is meant for the first server alone.
             headers.clear();
@@ -99,31 +100,32 @@ pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
             status,
             StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
         ) {
-            (method, body) = (Method::GET, Bytes::new());
+            method = Method::GET;
+            body = Bytes::new();
         }
         url = next;
     }
     Err(error!(
         Unavailable,
-        "{shown}: redirected more than {MAX_REDIRECTS} times"
+        "{description}: redirected more than {MAX_REDIRECTS} times"
     ))
 }
 
 pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<CheckResult> {
-    const STATES: [&str; 4] = ["UNKNOWN", "SERVING", "NOT_SERVING", "SERVICE_UNKNOWN"];
+    const SERVING_STATUSES: [&str; 4] = ["UNKNOWN", "SERVING", "NOT_SERVING", "SERVICE_UNKNOWN"];
     let (address, service) = check.grpc_target()?;
     let stream = connect(dialer, check, &address, check.grpc_use_tls.then_some("h2")).await?;
-    let (tasks, _ends_them) = Lifecycle::new(None);
+    let (tasks, _stop_on_drop) = Lifecycle::new(None);
     let (mut sender, connection) = http2::handshake(tasks.clone(), stream)
         .await
-        .map_err(broken)?;
+        .map_err(unavailable)?;
     tasks.spawn(async { _ = connection.await });
 
-    let question = HealthQuestion {
+    let message = HealthCheckRequest {
         service: service.into(),
     }
     .encode_to_vec();
-    let frame = [&[0][..], &(question.len() as u32).to_be_bytes(), &question].concat();
+    let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
     let scheme = if check.grpc_use_tls { "https" } else { "http" };
     let request = Request::post(format!("{scheme}://{address}/grpc.health.v1.Health/Check"));
     let request = request
@@ -132,13 +134,13 @@ pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
     let response = sender.send_request(
         request
             .body(Full::new(Bytes::from(frame)))
-            .map_err(broken)?,
+            .map_err(unavailable)?,
     );
-    let (head, body) = response.await.map_err(broken)?.into_parts();
+    let (head, body) = response.await.map_err(unavailable)?.into_parts();
     let body = Limited::new(body, MAX_OUTPUT_BYTES).collect().await;
     let body = body.map_err(|cause| Error::from_source(ErrorKind::Unavailable, cause))?;
 
-    let shown = format!("gRPC check {}", check.grpc);
+    let description = format!("gRPC check {}", check.grpc);
     let code = body
         .trailers()
         .unwrap_or(&head.headers)
@@ -147,20 +149,24 @@ pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
     let code = code.ok_or_else(|| {
         error!(
             Invalid,
-            "{shown}: the answer is {} and not gRPC", head.status
+            "{description}: the answer is {} and not gRPC", head.status
         )
     })?;
     ensure!(
         code == "0",
         Unavailable,
-        "{shown}: failed with the status {}",
+        "{description}: failed with the status {}",
         Quoted(code)
     );
-    let answer = body
+    let reply = body
         .to_bytes()
         .get(5..)
-        .and_then(|message| HealthAnswer::decode(message).ok());
-    let state = answer.and_then(|answer| STATES.get(usize::try_from(answer.status).ok()?).copied());
+        .and_then(|message| HealthCheckResponse::decode(message).ok());
+    let state = reply.and_then(|reply| {
+        SERVING_STATUSES
+            .get(usize::try_from(reply.status).ok()?)
+            .copied()
+    });
     let health = if state == Some("SERVING") {
         Health::Passing
     } else {
@@ -168,53 +174,57 @@ pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
     };
     Ok((
         health,
-        format!("{shown}: {}", state.unwrap_or("the answer cannot be read")),
+        format!(
+            "{description}: {}",
+            state.unwrap_or("the answer cannot be read")
+        ),
     ))
 }
 
-/// With TLS if there is a `protocol` to offer.
+/// With TLS if there is a `alpn_protocol` to offer.
 async fn connect(
     dialer: &Dialer,
     check: &CheckDefinition,
     address: &HostPort,
-    protocol: Option<&str>,
+    alpn_protocol: Option<&str>,
 ) -> Result<Stream> {
     static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         roots.into()
     });
-    let reaching = format!("cannot reach {address}");
-    let mut found = dialer
+    let error_context = format!("cannot reach {address}");
+    let mut addresses = dialer
         .resolve(address, Reach::Local)
         .await
-        .context(&reaching)?;
+        .context(&error_context)?;
     // The answer becomes the check's output, and a cloud's metadata service would answer with keys.
-    found.retain(|found| Reach::of_peer(true).check(found.ip()).is_ok());
+    addresses.retain(|resolved| Reach::of_peer(true).check(resolved.ip()).is_ok());
     ensure!(
-        !found.is_empty(),
+        !addresses.is_empty(),
         Denied,
-        "{reaching}: a check may not call a link-local or special-purpose address"
+        "{error_context}: a check may not call a link-local or special-purpose address"
     );
-    let socket = TcpStream::connect(found.as_slice())
+    let socket = TcpStream::connect(addresses.as_slice())
         .await
-        .map_err(broken)
-        .context(&reaching)?;
-    let Some(protocol) = protocol else {
+        .map_err(unavailable)
+        .context(&error_context)?;
+    let Some(alpn_protocol) = alpn_protocol else {
         return Ok(TokioIo::new(Either::Left(socket)));
     };
 
     let builder = provider::client_builder(&Default::default())?;
-    let mut config = match check.tls_skip_verify {
-        true => builder
+    let mut config = if check.tls_skip_verify {
+        builder
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(mutual::AnyServer))
-            .with_no_client_auth(),
-        false => builder
+            .with_no_client_auth()
+    } else {
+        builder
             .with_root_certificates(SYSTEM_ROOTS.clone())
-            .with_no_client_auth(),
+            .with_no_client_auth()
     };
-    config.alpn_protocols = vec![protocol.into()];
+    config.alpn_protocols = vec![alpn_protocol.into()];
     let name = if check.tls_server_name.is_empty() {
         address.host()
     } else {
@@ -228,23 +238,23 @@ async fn connect(
         .connect(name, socket)
         .await;
     Ok(TokioIo::new(Either::Right(Box::new(
-        stream.map_err(broken).context(&reaching)?,
+        stream.map_err(unavailable).context(&error_context)?,
     ))))
 }
 
-fn request(
+fn build_request(
     method: &Method,
     url: &Uri,
     headers: &HeaderMap,
     body: &Bytes,
 ) -> Result<Request<Full<Bytes>>> {
-    let usual = Request::builder()
+    let builder = Request::builder()
         .method(method)
         .uri(url.path_and_query().map_or("/", |target| target.as_str()))
-        .header(HOST, host_of(url))
+        .header(HOST, authority(url))
         .header(USER_AGENT, "meshpact health check")
         .header(ACCEPT, "text/plain, text/*, */*");
-    let mut request = usual.body(Full::new(body.clone())).map_err(broken)?;
+    let mut request = builder.body(Full::new(body.clone())).map_err(unavailable)?;
     request.headers_mut().extend(headers.clone());
     // Whoever registered the check could otherwise call this machine's HTTP API as the user that runs the agent.
     request
@@ -253,26 +263,27 @@ fn request(
     Ok(request)
 }
 
-fn follow(from: &Uri, location: &HeaderValue) -> Option<Uri> {
+fn resolve_redirect(from: &Uri, location: &HeaderValue) -> Option<Uri> {
     let location = location.to_str().ok()?.split('#').next()?;
-    let (scheme, host) = (from.scheme_str()?, host_of(from));
-    let directory = from.path().rsplit_once('/').unwrap_or_default().0;
-    let whole = match location {
+    let scheme = from.scheme_str()?;
+    let host = authority(from);
+    let (directory, _) = from.path().rsplit_once('/').unwrap_or_default();
+    let absolute_url = match location {
         _ if location.starts_with("//") => format!("{scheme}:{location}"),
         _ if location.starts_with('/') => format!("{scheme}://{host}{location}"),
         _ if location.contains("://") => location.into(),
         _ => format!("{scheme}://{host}{directory}/{location}"),
     };
-    whole.parse().ok()
+    absolute_url.parse().ok()
 }
 
 /// As much as an output holds. A body that breaks off does not change what the status said.
-async fn start_of(mut response: Response<Incoming>) -> String {
-    let mut start = Vec::new();
-    while start.len() < MAX_OUTPUT_BYTES
+async fn read_body_prefix(mut response: Response<Incoming>) -> String {
+    let mut prefix = Vec::new();
+    while prefix.len() < MAX_OUTPUT_BYTES
         && let Some(Ok(frame)) = response.frame().await
     {
-        start.extend(
+        prefix.extend(
             frame
                 .into_data()
                 .unwrap_or_default()
@@ -280,10 +291,10 @@ async fn start_of(mut response: Response<Incoming>) -> String {
                 .take(MAX_OUTPUT_BYTES),
         );
     }
-    String::from_utf8_lossy(&start).into()
+    String::from_utf8_lossy(&prefix).into()
 }
 
-fn host_of(url: &Uri) -> &str {
+fn authority(url: &Uri) -> &str {
     url.authority().map_or("", |authority| authority.as_str())
 }
 
@@ -292,11 +303,11 @@ fn without_secrets(url: &Uri) -> String {
     format!(
         "{}://{}{}",
         url.scheme_str().unwrap_or_default(),
-        host_of(url),
+        authority(url),
         url.path()
     )
 }
 
-fn broken(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
+fn unavailable(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
     Error::from_source(ErrorKind::Unavailable, cause)
 }

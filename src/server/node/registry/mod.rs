@@ -40,37 +40,38 @@ const MAX_OUTPUT_BYTES: usize = 4096;
 /// The server's own entry in the catalog, which is not one of the agent's services.
 pub(crate) const OWN_SERVICE: &str = "consul";
 /// Consul's clients know maintenance by these check IDs.
-const NODE_MAINTENANCE: &str = "_node_maintenance";
-const SERVICE_MAINTENANCE: &str = "_service_maintenance:";
+const NODE_MAINTENANCE_CHECK: &str = "_node_maintenance";
+const SERVICE_MAINTENANCE_PREFIX: &str = "_service_maintenance:";
 
 pub(crate) struct LocalRegistry {
     catalog: Arc<StoredCatalog>,
     node: Arc<Node>,
     partition: Partition,
     /// Whether its catalog holds this node alone, and is passed on to the servers.
-    is_apart: bool,
+    is_agent: bool,
     dialer: Dialer,
     clock: RunningClock,
     states: CheckStates,
     stagger: Stagger,
     /// Turns true once the checker has looked at every stored check.
-    has_checked_all: Publisher<bool>,
+    first_pass_done: Publisher<bool>,
     /// Held from choosing a sidecar's port until the catalog shows it taken. All partitions share it.
-    choosing_port: Arc<tokio::sync::Mutex<()>>,
+    port_allocation_lock: Arc<tokio::sync::Mutex<()>>,
     /// Shared by whatever brings news of a check. The checker holds it alone from deciding until it has
     /// written, so that it never expires or removes what has just been heard from.
-    news: tokio::sync::RwLock<()>,
+    check_update_lock: tokio::sync::RwLock<()>,
 }
 
 impl LocalRegistry {
-    pub(crate) fn has(&self, namespace: &Namespace, id: &str) -> bool {
-        self.here().instance(namespace, id).is_some()
+    pub(crate) fn has_service(&self, namespace: &Namespace, id: &str) -> bool {
+        self.own_node().instance(namespace, id).is_some()
     }
 
     /// A check keeps its status. One that is not mentioned stays too, unless `replace_checks`.
     pub(crate) async fn register(
         &self,
-        (by, token): (&Authorizer, Option<&Secret>),
+        authorizer: &Authorizer,
+        token: Option<&Secret>,
         definition: &ServiceDefinition,
         replace_checks: bool,
     ) -> Result<()> {
@@ -81,21 +82,21 @@ impl LocalRegistry {
         );
         let definition = &definition.clone().or_in_partition(&self.partition);
         let sidecar_key = self.sidecar_key(definition.namespace(), definition.id());
-        let _turn = if definition.needs_a_port() {
-            Some(self.choosing_port.lock().await)
+        let _port_guard = if definition.needs_a_port() {
+            Some(self.port_allocation_lock.lock().await)
         } else {
             None
         };
-        let _news = self.news.read().await;
+        let _update_guard = self.check_update_lock.read().await;
         let plan = |writer: &mut Writer<'_>| {
             let old_sidecar = self.catalog.get_instance(writer, &sidecar_key)?;
-            self.keep_token(writer, (definition.namespace(), definition.id()), token)?;
-            let kept_port = old_sidecar
+            self.store_service_token(writer, definition.namespace(), definition.id(), token)?;
+            let previous_port = old_sidecar
                 .as_ref()
                 .map(|old| old.service.port)
                 .filter(|port| SIDECAR_PORTS.contains(port));
             let (service, sidecar) = definition.instances(&self.node, || {
-                kept_port.map_or_else(|| self.free_port(), Ok)
+                previous_port.map_or_else(|| self.free_port(), Ok)
             })?;
             if sidecar.is_none()
                 && replace_checks
@@ -105,24 +106,24 @@ impl LocalRegistry {
             }
             let registered = service.service.clone();
             for mut instance in [Some(service), sidecar].into_iter().flatten() {
-                by.need_to_register(&instance.service)?;
+                authorizer.need_to_register(&instance.service)?;
                 for check in &mut instance.checks {
-                    self.pin_alias(by, definition.namespace(), check, Some(&registered))?;
+                    self.pin_alias(authorizer, definition.namespace(), check, Some(&registered))?;
                 }
-                self.put(writer, instance, replace_checks)?;
+                self.put_instance(writer, instance, replace_checks)?;
             }
             Ok(())
         };
         self.catalog
             .cancel_removal(&self.key(definition.namespace(), definition.id()));
         self.catalog.cancel_removal(&sidecar_key);
-        self.write(by, plan).await
+        self.write(authorizer, plan).await
     }
 
     /// Removes a service with the sidecar that was made for it, if they are there.
     pub(crate) async fn deregister(
         &self,
-        by: &Authorizer,
+        authorizer: &Authorizer,
         namespace: &Namespace,
         id: &str,
     ) -> Result<()> {
@@ -131,7 +132,8 @@ impl LocalRegistry {
             Invalid,
             "{OWN_SERVICE} is the server's own"
         );
-        let (key, sidecar_key) = (self.key(namespace, id), self.sidecar_key(namespace, id));
+        let key = self.key(namespace, id);
+        let sidecar_key = self.sidecar_key(namespace, id);
         let plan = |writer: &mut Writer<'_>| {
             if self
                 .catalog
@@ -140,14 +142,14 @@ impl LocalRegistry {
             {
                 self.catalog.delete_instance(writer, &sidecar_key)?;
             }
-            self.keep_token(writer, (namespace, id), None)?;
-            writer.delete(&self.reports_key(Some(&key)))?;
+            self.store_service_token(writer, namespace, id, None)?;
+            writer.delete(&self.report_times_key(Some(&key)))?;
             self.catalog.delete_instance(writer, &key)
         };
-        let outcome = self.write(by, plan).await;
+        let outcome = self.write(authorizer, plan).await;
         self.catalog.track_removal(&key, &outcome);
         if self
-            .here()
+            .own_node()
             .instance(namespace, &sidecar_key.id)
             .is_some_and(|sidecar| sidecar.service.made_as_sidecar)
         {
@@ -158,7 +160,7 @@ impl LocalRegistry {
 
     pub(super) async fn register_check(
         &self,
-        by: &Authorizer,
+        authorizer: &Authorizer,
         namespace: &Namespace,
         definition: &CheckDefinition,
     ) -> Result<()> {
@@ -168,18 +170,18 @@ impl LocalRegistry {
             "is required"
         );
         let mut check = definition.to_check(&definition.name, &definition.service_id)?;
-        self.pin_alias(by, namespace, &mut check, None)?;
+        self.pin_alias(authorizer, namespace, &mut check, None)?;
         let owner = (!check.service_id.is_empty()).then(|| self.key(namespace, &check.service_id));
-        let _news = self.news.read().await;
-        self.claim(&check, owner.as_ref())?;
-        let added = self.write(by, |writer| {
+        let _update_guard = self.check_update_lock.read().await;
+        self.claim_check_id(&check, owner.as_ref())?;
+        let added = self.write(authorizer, |writer| {
             self.record_ttl_reports(writer, owner.as_ref(), [&check])?;
             self.catalog.edit_checks(
                 writer,
                 (&self.partition, &self.node.name),
                 owner.as_ref(),
                 |checks| {
-                    let check = resumed(&check, checks);
+                    let check = with_previous_status(&check, checks);
                     checks.push(check);
                 },
             )
@@ -189,11 +191,11 @@ impl LocalRegistry {
         })
     }
 
-    pub(super) async fn deregister_check(&self, by: &Authorizer, id: &str) -> Result<()> {
+    pub(super) async fn deregister_check(&self, authorizer: &Authorizer, id: &str) -> Result<()> {
         let Ok((_, owner)) = self.find_check(id) else {
             return Ok(());
         };
-        self.edit_checks(by, owner.as_ref(), |checks| {
+        self.edit_checks(authorizer, owner.as_ref(), |checks| {
             checks.retain(|check| check.id != id)
         })
         .await
@@ -203,7 +205,7 @@ impl LocalRegistry {
     /// Takes the node, or one service, out of use for `reason`; or with `None` puts it back.
     pub(super) async fn set_maintenance(
         &self,
-        by: &Authorizer,
+        authorizer: &Authorizer,
         service: Option<(&Namespace, &str)>,
         reason: Option<&str>,
     ) -> Result<()> {
@@ -214,16 +216,16 @@ impl LocalRegistry {
             .unwrap_or_default();
         let (id, name) = match &owner {
             Some(_) => (
-                format!("{SERVICE_MAINTENANCE}{service_id}"),
+                format!("{SERVICE_MAINTENANCE_PREFIX}{service_id}"),
                 "Service Maintenance Mode",
             ),
-            None => (NODE_MAINTENANCE.into(), "Node Maintenance Mode"),
+            None => (NODE_MAINTENANCE_CHECK.into(), "Node Maintenance Mode"),
         };
         let notes = reason.map(|reason| {
             if reason.is_empty() {
                 "No reason was given"
             } else {
-                cut(reason)
+                truncate_output(reason)
             }
         });
         let check = notes.map(|notes| Check {
@@ -235,13 +237,13 @@ impl LocalRegistry {
         });
         if let (None, Some(check)) = (&owner, &check) {
             return self
-                .write(by, |writer| {
+                .write(authorizer, |writer| {
                     self.catalog
                         .put_node(writer, &self.partition, &self.node, [check].into_iter())
                 })
                 .await;
         }
-        let edited = self.edit_checks(by, owner.as_ref(), |checks| {
+        let edited = self.edit_checks(authorizer, owner.as_ref(), |checks| {
             checks.retain(|other| other.id != id);
             checks.extend(check.clone());
         });
@@ -257,14 +259,14 @@ impl LocalRegistry {
 
     /// Stores the node's present address. A sidecar without an address of its own listens there, so the check that
     /// was made for its port moves along.
-    async fn follow_node_address(&self) -> Result<()> {
-        let by = &Authorizer::UNLIMITED;
+    async fn update_node_address(&self) -> Result<()> {
+        let authorizer = &Authorizer::UNLIMITED;
         if self
-            .here()
+            .own_node()
             .get()
             .is_some_and(|stored| stored.address != self.node.address)
         {
-            self.write(by, |writer| {
+            self.write(authorizer, |writer| {
                 self.catalog
                     .put_node(writer, &self.partition, &self.node, [].into_iter())
             })
@@ -275,16 +277,15 @@ impl LocalRegistry {
             .watch_node(&self.partition, &self.node.name)
             .get();
         let instances = view.iter().flat_map(|view| &view.instances);
-        for sidecar in
-            instances.filter(|it| it.service.made_as_sidecar && it.service.address.is_empty())
-        {
-            let listening = HostPort::new(&self.node.address, sidecar.service.port)?;
+        for sidecar in instances.filter(|instance| {
+            instance.service.made_as_sidecar && instance.service.address.is_empty()
+        }) {
+            let listen_address = HostPort::new(&self.node.address, sidecar.service.port)?;
             let is_outdated = |definition: &CheckDefinition| {
                 definition.name == SIDECAR_LISTENING_CHECK
-                    && definition
-                        .tcp
-                        .as_ref()
-                        .is_some_and(|old| old.port() == listening.port() && *old != listening)
+                    && definition.tcp.as_ref().is_some_and(|old| {
+                        old.port() == listen_address.port() && *old != listen_address
+                    })
             };
             if !sidecar
                 .own_checks()
@@ -299,55 +300,59 @@ impl LocalRegistry {
                     .filter_map(|check| check.definition.as_deref_mut())
                 {
                     if is_outdated(definition) {
-                        definition.tcp = Some(listening.clone());
+                        definition.tcp = Some(listen_address.clone());
                     }
                 }
             };
-            self.edit_checks(by, Some(&sidecar.key()), edit).await?;
+            self.edit_checks(authorizer, Some(&sidecar.key()), edit)
+                .await?;
         }
         Ok(())
     }
 
     /// The servers will want to see the token that a service was registered with.
-    fn keep_token(
+    fn store_service_token(
         &self,
         writer: &mut Writer<'_>,
-        (namespace, id): (&Namespace, &str),
+        namespace: &Namespace,
+        id: &str,
         token: Option<&Secret>,
     ) -> Result<()> {
         match token {
-            _ if !self.is_apart => Ok(()),
+            _ if !self.is_agent => Ok(()),
             Some(token) => writer.put(&token_key(namespace, id), token),
             None => writer.delete(&token_key(namespace, id)),
         }
     }
 
-    fn put(
+    fn put_instance(
         &self,
         writer: &mut Writer<'_>,
         mut instance: Instance,
         replace_checks: bool,
     ) -> Result<()> {
         let key = instance.key();
-        let mut old = self
+        let mut previous_checks = self
             .catalog
             .get_instance(writer, &key)?
             .map(|old| old.checks)
             .unwrap_or_default();
-        old.retain(|check| !check.service_id.is_empty());
+        previous_checks.retain(|check| !check.service_id.is_empty());
         for check in &mut instance.checks {
-            self.claim(check, Some(&key)).at("Checks")?;
-            *check = resumed(check, &mut old);
+            self.claim_check_id(check, Some(&key)).at("Checks")?;
+            *check = with_previous_status(check, &mut previous_checks);
         }
         self.record_ttl_reports(writer, Some(&key), &instance.checks)?;
-        old.retain(|check| !replace_checks || check.id.starts_with(SERVICE_MAINTENANCE));
-        instance.checks.extend(old);
+        previous_checks
+            .retain(|check| !replace_checks || check.id.starts_with(SERVICE_MAINTENANCE_PREFIX));
+        instance.checks.extend(previous_checks);
         self.catalog.put_instance(writer, &instance)
     }
 
     /// Check IDs are unique on a node, because a report names nothing else. Starts the check's TTL.
-    fn claim(&self, check: &Check, owner: Option<&InstanceKey>) -> Result<()> {
-        let reserved = check.id == NODE_MAINTENANCE || check.id.starts_with(SERVICE_MAINTENANCE);
+    fn claim_check_id(&self, check: &Check, owner: Option<&InstanceKey>) -> Result<()> {
+        let reserved =
+            check.id == NODE_MAINTENANCE_CHECK || check.id.starts_with(SERVICE_MAINTENANCE_PREFIX);
         ensure!(
             !reserved,
             Invalid,
@@ -359,20 +364,20 @@ impl LocalRegistry {
             Invalid,
             "the check ID {LIVENESS_CHECK} is kept for the node's liveness"
         );
-        let looks_beyond = check
+        let aliases_other_node = check
             .definition
             .as_ref()
-            .is_some_and(|it| self.follows_another_node(it));
+            .is_some_and(|definition| self.follows_another_node(definition));
         ensure!(
-            !(self.is_apart && looks_beyond),
+            !(self.is_agent && aliases_other_node),
             Unsupported.at("AliasNode"),
             "only a server's checks can follow another node"
         );
-        let taken = self
+        let is_taken = self
             .find_check(&check.id)
             .is_ok_and(|(_, holder)| holder.as_ref() != owner);
         ensure!(
-            !taken,
+            !is_taken,
             Conflict,
             "the check ID {} belongs to another service",
             Quoted(&check.id)
@@ -383,11 +388,11 @@ impl LocalRegistry {
 
     async fn edit_checks(
         &self,
-        by: &Authorizer,
+        authorizer: &Authorizer,
         owner: Option<&InstanceKey>,
         edit: impl Fn(&mut Vec<Check>),
     ) -> Result<Option<()>> {
-        self.write(by, |writer| {
+        self.write(authorizer, |writer| {
             self.catalog
                 .edit_checks(writer, (&self.partition, &self.node.name), owner, &edit)
         })
@@ -396,19 +401,20 @@ impl LocalRegistry {
 
     async fn write<T>(
         &self,
-        by: &Authorizer,
+        authorizer: &Authorizer,
         plan: impl Fn(&mut Writer<'_>) -> Result<T>,
     ) -> Result<T> {
-        by.write_on_node(&self.catalog, (&self.partition, &self.node.name), plan)
+        authorizer
+            .write_on_node(&self.catalog, (&self.partition, &self.node.name), plan)
             .await
     }
 
-    fn here(&self) -> LiveNode<'_> {
+    fn own_node(&self) -> LiveNode<'_> {
         self.catalog.node(&self.partition, &self.node.name)
     }
 
     fn find_check(&self, id: &str) -> Result<(Check, Option<InstanceKey>)> {
-        let found = self.here().check(id);
+        let found = self.own_node().check(id);
         let (check, owner) =
             found.ok_or_else(|| error!(NotFound, "there is no check {}", Quoted(id)))?;
         Ok((check, owner.as_deref().map(Instance::key)))
@@ -416,11 +422,10 @@ impl LocalRegistry {
 
     fn free_port(&self) -> Result<u16> {
         let partitions = self.catalog.table.partitions_with_node(&self.node.name);
-        let views = Vec::from_iter(
-            partitions
-                .iter()
-                .map(|it| self.catalog.watch_node(it, &self.node.name).get()),
-        );
+        let views: Vec<_> = partitions
+            .iter()
+            .map(|partition| self.catalog.watch_node(partition, &self.node.name).get())
+            .collect();
         let instances = views
             .iter()
             .flat_map(|view| view.iter())
@@ -454,9 +459,12 @@ pub(crate) fn token_key(namespace: &Namespace, id: &str) -> String {
     format!("agent/token/{namespace}/{}", key_segment(id))
 }
 
-/// `check`, with the status of its earlier self, which is taken out of `earlier`.
-fn resumed(check: &Check, earlier: &mut Vec<Check>) -> Check {
-    match earlier.extract_if(.., |old| old.id == check.id).last() {
+/// `check`, with the status of its earlier self, which is taken out of `previous_checks`.
+fn with_previous_status(check: &Check, previous_checks: &mut Vec<Check>) -> Check {
+    match previous_checks
+        .extract_if(.., |old| old.id == check.id)
+        .last()
+    {
         Some(Check { status, output, .. }) => Check {
             status,
             output,
@@ -466,6 +474,6 @@ fn resumed(check: &Check, earlier: &mut Vec<Check>) -> Check {
     }
 }
 
-fn cut(text: &str) -> &str {
+fn truncate_output(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_OUTPUT_BYTES)]
 }

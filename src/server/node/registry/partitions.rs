@@ -23,7 +23,7 @@ pub(crate) struct LocalRegistries {
     catalog: Arc<StoredCatalog>,
     pub(crate) node: Arc<Node>,
     /// The one partition of a node that is not a server.
-    only: Option<Partition>,
+    agent_partition: Option<Partition>,
     running: Mutex<HashMap<Partition, Arc<LocalRegistry>>>,
     dialer: Dialer,
     clock: RunningClock,
@@ -35,66 +35,64 @@ impl LocalRegistries {
     pub(crate) async fn start(
         catalog: &Arc<StoredCatalog>,
         node: &Arc<Node>,
-        only: Option<Partition>,
+        agent_partition: Option<Partition>,
         dialer: &Dialer,
         clock: &RunningClock,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
         let mut restores = catalog.replica.restored_at();
-        let (catalog, node, dialer, lifecycle) = (
-            catalog.clone(),
-            node.clone(),
-            dialer.clone(),
-            lifecycle.clone(),
-        );
-        let agents = Arc::new(Self {
-            catalog,
-            node,
-            only,
+        let registries = Arc::new(Self {
+            catalog: catalog.clone(),
+            node: node.clone(),
+            agent_partition,
             running: Mutex::default(),
-            dialer,
+            dialer: dialer.clone(),
             clock: clock.clone(),
-            lifecycle,
+            lifecycle: lifecycle.clone(),
         });
-        for agent in agents.run_stored_checks()? {
-            agents
+        for registry in registries.start_stored_partitions()? {
+            registries
                 .catalog
                 .replica
-                .unless_read_only(agent.follow_node_address().await)?;
-            agent.has_checked_all.watch().wait_for(|done| *done).await;
+                .unless_read_only(registry.update_node_address().await)?;
+            registry
+                .first_pass_done
+                .watch()
+                .wait_for(|done| *done)
+                .await;
         }
-        let restored = agents.clone();
-        agents.lifecycle.spawn(async move {
+        let restored = registries.clone();
+        registries.lifecycle.spawn(async move {
             loop {
                 restores.changed().await;
-                _ = restored.run_stored_checks();
+                _ = restored.start_stored_partitions();
             }
         });
-        Ok(agents)
+        Ok(registries)
     }
 
-    fn run_stored_checks(&self) -> Result<Vec<Arc<LocalRegistry>>> {
+    fn start_stored_partitions(&self) -> Result<Vec<Arc<LocalRegistry>>> {
         let partitions = self.catalog.table.partitions_with_node(&self.node.name);
         partitions
             .iter()
-            .map(|partition| self.within(partition, usize::MAX))
+            .map(|partition| self.get_or_start_with_limit(partition, usize::MAX))
             .collect()
     }
 
     /// The agent of `partition`, if one is running.
-    pub(crate) fn running(&self, partition: &Partition) -> Option<Arc<LocalRegistry>> {
+    pub(crate) fn get(&self, partition: &Partition) -> Option<Arc<LocalRegistry>> {
         self.running.lock().get(partition).cloned()
     }
 
-    pub(crate) fn of(&self, partition: &Partition) -> Result<Arc<LocalRegistry>> {
-        if let Some(own) = &self.only {
+    pub(crate) fn get_or_start(&self, partition: &Partition) -> Result<Arc<LocalRegistry>> {
+        if let Some(agent_partition) = &self.agent_partition {
             ensure!(
-                own == partition,
+                agent_partition == partition,
                 Invalid.at("Partition"),
-                "this agent belongs to the partition {own}"
+                "this agent belongs to the partition {agent_partition}"
             );
         }
-        self.within(partition, MAX_PARTITIONS)
+        self.get_or_start_with_limit(partition, MAX_PARTITIONS)
     }
 
     /// Refuses a change to the server's own entry, or with `None` to its whole node. If the name were
@@ -116,35 +114,39 @@ impl LocalRegistries {
         Ok(())
     }
 
-    fn within(&self, partition: &Partition, limit: usize) -> Result<Arc<LocalRegistry>> {
+    fn get_or_start_with_limit(
+        &self,
+        partition: &Partition,
+        limit: usize,
+    ) -> Result<Arc<LocalRegistry>> {
         let mut running = self.running.lock();
-        if let Some(agent) = running.get(partition) {
-            return Ok(agent.clone());
+        if let Some(registry) = running.get(partition) {
+            return Ok(registry.clone());
         }
         ensure!(
             running.len() < limit,
             TooLarge,
             "this node is used in {MAX_PARTITIONS} partitions already"
         );
-        let agent = Arc::new(LocalRegistry {
+        let registry = Arc::new(LocalRegistry {
             catalog: self.catalog.clone(),
             node: self.node.clone(),
             partition: partition.clone(),
-            is_apart: self.only.is_some(),
+            is_agent: self.agent_partition.is_some(),
             dialer: self.dialer.clone(),
             clock: self.clock.clone(),
             states: Default::default(),
             stagger: Default::default(),
-            has_checked_all: Publisher::new(false),
-            choosing_port: running
+            first_pass_done: Publisher::new(false),
+            port_allocation_lock: running
                 .values()
                 .next()
-                .map(|other| other.choosing_port.clone())
+                .map(|other| other.port_allocation_lock.clone())
                 .unwrap_or_default(),
-            news: tokio::sync::RwLock::new(()),
+            check_update_lock: tokio::sync::RwLock::new(()),
         });
-        self.lifecycle.spawn(checker::run(agent.clone()));
-        running.insert(partition.clone(), agent.clone());
-        Ok(agent)
+        self.lifecycle.spawn(checker::run(registry.clone()));
+        running.insert(partition.clone(), registry.clone());
+        Ok(registry)
     }
 }

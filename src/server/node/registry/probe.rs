@@ -14,12 +14,14 @@ use crate::{
 
 pub(super) const MIN_INTERVAL: Duration = Duration::from_secs(1);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many probes in a row run at `MIN_INTERVAL` while a new check has never succeeded.
+const STARTUP_PROBES: u32 = 60;
 
 /// A status, and the output that explains it.
 pub(super) type CheckResult = (Health, String);
 
 struct Probe {
-    agent: Arc<LocalRegistry>,
+    registry: Arc<LocalRegistry>,
     check: Check,
     owner: Option<InstanceKey>,
 }
@@ -47,47 +49,51 @@ impl Stagger {
     }
 }
 
-pub(super) async fn run(agent: Arc<LocalRegistry>, check: Check, owner: Option<InstanceKey>) {
+pub(super) async fn run(registry: Arc<LocalRegistry>, check: Check, owner: Option<InstanceKey>) {
     let Some(definition) = check.definition.clone() else {
         return;
     };
     let probe = Probe {
-        agent,
+        registry,
         check,
         owner,
     };
     if definition.alias_node.is_empty() {
-        probe.repeat(&definition).await
+        probe.run_periodically(&definition).await
     } else {
-        probe.follow(&definition).await
+        probe.watch_alias_target(&definition).await
     }
 }
 
 impl Probe {
-    async fn repeat(&self, definition: &CheckDefinition) {
-        let (mut streak, mut last_worked, mut ever_worked, mut status) =
-            (0_u32, false, false, self.check.status);
-        tokio::time::sleep(self.agent.stagger.first_delay(definition.interval.0)).await;
+    async fn run_periodically(&self, definition: &CheckDefinition) {
+        let mut status = self.check.status;
+        // The number of consecutive successes, or of consecutive failures.
+        let mut streak = 0_u32;
+        let mut last_succeeded = false;
+        let mut ever_succeeded = false;
+        tokio::time::sleep(self.registry.stagger.first_delay(definition.interval.0)).await;
         loop {
-            let (found, output) = self.attempt(definition).await;
-            let worked = found != Health::Critical;
-            streak = if worked == last_worked {
+            let (result_status, output) = self.attempt(definition).await;
+            let succeeded = result_status != Health::Critical;
+            streak = if succeeded == last_succeeded {
                 streak.saturating_add(1)
             } else {
                 1
             };
-            (last_worked, ever_worked) = (worked, ever_worked || worked);
-            let needed = if worked {
+            last_succeeded = succeeded;
+            ever_succeeded |= succeeded;
+            let threshold = if succeeded {
                 definition.success_before_passing
             } else {
                 definition.failures_before_critical
             };
-            let warns = !worked
+            let reached_warning_threshold = !succeeded
                 && status != Health::Critical
                 && (1..=streak).contains(&definition.failures_before_warning);
-            if streak >= needed || warns {
-                status = if streak >= needed {
-                    found
+            if streak >= threshold || reached_warning_threshold {
+                status = if streak >= threshold {
+                    result_status
                 } else {
                     Health::Warning
                 };
@@ -95,13 +101,14 @@ impl Probe {
             }
             // A service is usually registered just before it starts, so for a minute look again soon.
             // Not while it still counts as healthy, since that would hurry `failures_before_critical`.
-            let starting = !ever_worked && status == Health::Critical && streak < 60;
-            tokio::time::sleep(if starting {
+            let is_starting =
+                !ever_succeeded && status == Health::Critical && streak < STARTUP_PROBES;
+            let interval = if is_starting {
                 MIN_INTERVAL
             } else {
                 definition.interval.0.max(MIN_INTERVAL)
-            })
-            .await;
+            };
+            tokio::time::sleep(interval).await;
         }
     }
 
@@ -111,7 +118,7 @@ impl Probe {
         } else {
             definition.timeout.0
         };
-        let dialer = &self.agent.dialer;
+        let dialer = &self.registry.dialer;
         let outcome = match &definition.tcp {
             Some(address) => {
                 let connected = dialer.dial(address, Reach::Local, timeout).await;
@@ -125,16 +132,16 @@ impl Probe {
         outcome.unwrap_or_else(|error| (Health::Critical, error.to_string()))
     }
 
-    async fn follow(&self, definition: &CheckDefinition) {
+    async fn watch_alias_target(&self, definition: &CheckDefinition) {
         let namespace = self
             .owner
             .as_ref()
             .map(|owner| owner.namespace.clone())
             .unwrap_or_default();
         let node = self
-            .agent
+            .registry
             .catalog
-            .node(&self.agent.partition, &definition.alias_node);
+            .node(&self.registry.partition, &definition.alias_node);
         let mut health = if definition.alias_service.is_empty() {
             node.watch_health()
         } else {
@@ -149,7 +156,10 @@ impl Probe {
         };
         loop {
             if self
-                .record(alias::finding(definition, *health.wait_for(|_| true).await))
+                .record(alias::check_result(
+                    definition,
+                    *health.wait_for(|_| true).await,
+                ))
                 .await
             {
                 health.changed().await;
@@ -161,7 +171,7 @@ impl Probe {
 
     async fn record(&self, (status, output): CheckResult) -> bool {
         let written = self
-            .agent
+            .registry
             .set_status(
                 &Authorizer::UNLIMITED,
                 &self.check,

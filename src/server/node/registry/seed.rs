@@ -10,20 +10,25 @@ use crate::{
 
 /// Registers the services that are absent.
 pub(crate) async fn services(
-    agents: &LocalRegistries,
+    registries: &LocalRegistries,
     replica: &Replica,
-    home: &Partition,
+    default_partition: &Partition,
     services: &[ServiceDefinition],
 ) -> Result<()> {
     for service in services {
-        let agent = agents.of(service.clone().or_in_partition(home).partition())?;
-        if agent.has(service.namespace(), service.id()) {
+        let registry = registries.get_or_start(
+            service
+                .clone()
+                .or_in_partition(default_partition)
+                .partition(),
+        )?;
+        if registry.has_service(service.namespace(), service.id()) {
             tracing::info!(
                 "the service {} is registered already, and is left as it is",
                 service.id()
             );
-        } else if let Err(error) = agent
-            .register((&Authorizer::UNLIMITED, None), service, true)
+        } else if let Err(error) = registry
+            .register(&Authorizer::UNLIMITED, None, service, true)
             .await
         {
             replica.unless_read_only(Err(error))?;

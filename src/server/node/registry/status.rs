@@ -7,7 +7,7 @@ use std::{collections::HashMap, time::Duration};
 
 use parking_lot::Mutex;
 
-use super::{LocalRegistry, cut};
+use super::{LocalRegistry, truncate_output};
 use crate::{
     cluster::{catalog::unstored::CheckOwner, store::writer::Writer},
     model::{Check, Health, InstanceKey},
@@ -36,7 +36,7 @@ pub(super) struct CheckState {
 impl CheckStates {
     /// Gives `access` the state of `check`, which is added if there is none.
     pub(super) fn track<T>(&self, check: &Check, access: impl FnOnce(&mut CheckState) -> T) -> T {
-        access(self.0.lock().entry(id_of(check)).or_default())
+        access(self.0.lock().entry(state_key(check)).or_default())
     }
 
     /// Gives `access` the state of `check`, if the checker has added one.
@@ -45,7 +45,7 @@ impl CheckStates {
         check: &Check,
         access: impl FnOnce(&mut CheckState) -> T,
     ) -> Option<T> {
-        self.0.lock().get_mut(&id_of(check)).map(access)
+        self.0.lock().get_mut(&state_key(check)).map(access)
     }
 
     pub(super) fn remove(&self, service_id: &str, check_id: &str) {
@@ -54,10 +54,10 @@ impl CheckStates {
 }
 
 impl CheckState {
-    /// Takes a result for a check that now shows as `shown`, and returns whether its output is to be left unwritten.
-    fn defers(&mut self, shown: &Check, status: Health, output: &str, now: Uptime) -> bool {
+    /// Takes a result for a check that now shows as `current`, and returns whether its output is to be left unwritten.
+    fn should_defer(&mut self, current: &Check, status: Health, output: &str, now: Uptime) -> bool {
         self.deferred = None;
-        if status != shown.status || output == shown.output {
+        if status != current.status || output == current.output {
             return false;
         }
         if now < self.next_output_write {
@@ -84,21 +84,20 @@ impl LocalRegistry {
     /// Does nothing if the check has meanwhile been removed or defined anew.
     pub(super) async fn set_status(
         &self,
-        by: &Authorizer,
+        authorizer: &Authorizer,
         check: &Check,
         owner: Option<&InstanceKey>,
         status: Health,
         output: &str,
     ) -> Result<()> {
-        let Some(shown) = self.shown(check, owner) else {
+        let Some(current) = self.current_check(check, owner) else {
             return Ok(());
         };
-        let output = cut(output);
+        let output = truncate_output(output);
         let now = self.clock.now();
-        let defers_output = self
-            .states
-            .update(check, |state| state.defers(&shown, status, output, now))
-            == Some(true);
+        let defers_output = self.states.update(check, |state| {
+            state.should_defer(&current, status, output, now)
+        }) == Some(true);
         let edit = |checks: &mut Vec<Check>| {
             if let Some(stored) = checks
                 .iter_mut()
@@ -115,24 +114,24 @@ impl LocalRegistry {
                 .edit_checks(writer, (&self.partition, &self.node.name), owner, edit)
                 .map(drop)
         };
-        let outcome = self.write(by, plan).await;
+        let outcome = self.write(authorizer, plan).await;
 
         // A failure that is already shown from memory keeps its output, like a stored one.
         let output = if defers_output {
-            shown.output.clone()
+            current.output.clone()
         } else {
             output.into()
         };
-        let record = owner.map_or_else(
+        let check_owner = owner.map_or_else(
             || CheckOwner::node(&self.partition, &self.node.name),
             CheckOwner::instance,
         );
         self.catalog.track_check_write(
-            &record,
+            &check_owner,
             &Check {
                 status,
                 output,
-                ..shown
+                ..current
             },
             &outcome,
         );
@@ -140,16 +139,20 @@ impl LocalRegistry {
     }
 
     /// `check` as the catalog now shows it, unless it has been removed or defined anew.
-    pub(super) fn shown(&self, check: &Check, owner: Option<&InstanceKey>) -> Option<Check> {
-        let is_it = |other: &&Check| is_same_check(other, check);
+    pub(super) fn current_check(
+        &self,
+        check: &Check,
+        owner: Option<&InstanceKey>,
+    ) -> Option<Check> {
+        let is_same = |other: &&Check| is_same_check(other, check);
         match owner {
             Some(owner) => self
-                .here()
+                .own_node()
                 .instance(&owner.namespace, &owner.id)?
                 .own_checks()
-                .find(is_it)
+                .find(is_same)
                 .cloned(),
-            None => self.here().node_checks().iter().find(is_it).cloned(),
+            None => self.own_node().node_checks().iter().find(is_same).cloned(),
         }
     }
 }
@@ -158,6 +161,6 @@ fn is_same_check(a: &Check, b: &Check) -> bool {
     a.id == b.id && a.definition == b.definition
 }
 
-fn id_of(check: &Check) -> (String, String) {
+fn state_key(check: &Check) -> (String, String) {
     (check.service_id.clone(), check.id.clone())
 }

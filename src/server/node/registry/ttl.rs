@@ -34,36 +34,36 @@ impl LocalRegistry {
     /// Takes what a service reports about itself.
     pub(crate) async fn update_ttl(
         &self,
-        by: &Authorizer,
+        authorizer: &Authorizer,
         id: &str,
         status: Health,
         output: &str,
     ) -> Result<()> {
-        let _news = self.news.read().await;
+        let _update_guard = self.check_update_lock.read().await;
         let (check, owner) = self.find_check(id)?;
         ensure!(
-            ttl_of(&check).is_some(),
+            check_ttl(&check).is_some(),
             Invalid,
             "{} is not a TTL check",
             Quoted(id)
         );
         self.restart_ttl(&check);
         let outcome = self
-            .set_status(by, &check, owner.as_ref(), status, output)
+            .set_status(authorizer, &check, owner.as_ref(), status, output)
             .await;
-        let is_shown = || {
-            self.shown(&check, owner.as_ref())
-                .is_some_and(|shown| shown.status == status)
+        let catalog_shows_status = || {
+            self.current_check(&check, owner.as_ref())
+                .is_some_and(|current| current.status == status)
         };
         match outcome {
             // The report has had its effect, although the store did not take its time or its output.
-            Err(error) if error.is_store_failure() && is_shown() => Ok(()),
+            Err(error) if error.is_store_failure() && catalog_shows_status() => Ok(()),
             outcome => outcome,
         }
     }
 
     pub(super) fn restart_ttl(&self, check: &Check) {
-        let expiry = ttl_of(check).map(|ttl| self.clock.now().saturating_add(ttl));
+        let expiry = check_ttl(check).map(|ttl| self.clock.now().saturating_add(ttl));
         self.states.update(check, |state| state.ttl_expiry = expiry);
     }
 
@@ -78,11 +78,11 @@ impl LocalRegistry {
         if let Some(expiry) = self.states.track(check, |state| state.ttl_expiry) {
             return expiry;
         }
-        let stored = self.catalog.replica.record(&self.reports_key(owner));
+        let stored = self.catalog.replica.record(&self.report_times_key(owner));
         let reported =
             stored.and_then(|record| record.json::<ReportTimes>().ok()?.remove(&check.id));
-        let left = ttl.saturating_sub(reported.map(clock::since).unwrap_or_default());
-        let expiry = self.clock.now().saturating_add(left);
+        let remaining = ttl.saturating_sub(reported.map(clock::since).unwrap_or_default());
+        let expiry = self.clock.now().saturating_add(remaining);
         self.states
             .track(check, |state| *state.ttl_expiry.get_or_insert(expiry))
     }
@@ -96,12 +96,12 @@ impl LocalRegistry {
     ) -> Result<()> {
         let reported: Vec<_> = checks
             .into_iter()
-            .filter_map(|check| Some((&check.id, ttl_of(check)?)))
+            .filter_map(|check| Some((&check.id, check_ttl(check)?)))
             .collect();
         if reported.is_empty() {
             return Ok(());
         }
-        let key = self.reports_key(owner);
+        let key = self.report_times_key(owner);
         let mut times = writer.get::<ReportTimes>(&key)?.unwrap_or_default();
         let now = clock::now();
         let is_recent = |(id, ttl): &(&String, Duration)| {
@@ -115,12 +115,12 @@ impl LocalRegistry {
         if reported.iter().all(is_recent) {
             return Ok(());
         }
-        times.retain(|id, _| self.here().check(id).is_some());
+        times.retain(|id, _| self.own_node().check(id).is_some());
         times.extend(reported.into_iter().map(|(id, _)| (id.clone(), now)));
         writer.put(&key, &times)
     }
 
-    pub(super) fn reports_key(&self, owner: Option<&InstanceKey>) -> String {
+    pub(super) fn report_times_key(&self, owner: Option<&InstanceKey>) -> String {
         let prefix = reports_prefix(&self.partition, &self.node.name);
         match owner {
             Some(owner) => format!(
@@ -141,7 +141,7 @@ pub(crate) fn reports_prefix(partition: &Partition, node: &str) -> String {
     )
 }
 
-fn ttl_of(check: &Check) -> Option<Duration> {
+fn check_ttl(check: &Check) -> Option<Duration> {
     check
         .definition
         .as_ref()
