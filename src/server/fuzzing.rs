@@ -1,4 +1,4 @@
-//! The server's parsers, for the fuzzer.
+//! Fuzzing entry points for the server's DNS and snapshot parsers.
 
 use std::sync::Arc;
 
@@ -10,7 +10,8 @@ use super::{
 };
 use crate::{cluster::Cluster, consul_api::archive, model::Node};
 
-/// A response can be read, belongs to its query, fits its transport, and is itself never answered.
+/// Sends `query` to the DNS responder. Asserts that any response can be parsed, has the query's ID,
+/// fits its transport, and gets no response when it is sent back as a query.
 pub async fn dns(cluster: &Cluster, query: &[u8]) {
     let own_node = Arc::new(Node::new("server", "10.0.0.1"));
     let responder = Responder {
@@ -30,7 +31,8 @@ pub async fn dns(cluster: &Cluster, query: &[u8]) {
     }
 }
 
-/// Loads `state` as a restore does before it commits, inside an archive whose checksums hold.
+/// Packs `state` into an archive with valid checksums, and loads that archive as a snapshot restore
+/// does before it commits.
 pub async fn snapshot_state(state: &[u8]) {
     if let Ok(image) =
         archive::pack(1 << 20, state).and_then(|archive| snapshot::state::decode(&archive))

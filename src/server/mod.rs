@@ -1,8 +1,12 @@
-//! Consul's HTTP API and DNS for a cluster.
+//! Consul's HTTP API and DNS interface for a cluster.
 //!
-//! `node` is what every machine runs: the listeners, authorisation, local registrations with their checks, and DNS.
-//! `control` adds what only a server has, and `agent` adds what a machine needs that is not a server. Each of the two
-//! implements the trait `Role`, through which `node` reaches it. `ui` is the web page.
+//! - `node` is what every machine runs: the listeners, authorization, local service registrations
+//!   with their health checks, and DNS.
+//! - `control` adds what only a server has: ACL storage, the KV store, members and snapshots.
+//! - `agent` adds what a machine needs if it is not a server.
+//! - `ui` is the web UI.
+//!
+//! `control` and `agent` each implement the trait `NodeRole`, through which `node` calls them.
 
 mod agent;
 mod control;

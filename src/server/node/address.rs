@@ -1,8 +1,9 @@
-//! The address at which a server is listed, if it is not given one.
+//! Chooses a server's node address when none is configured.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-/// For a server: the first of its listeners' addresses that another machine could reach, or else loopback.
+/// Returns the first listener address that another machine could reach, trying the peering port
+/// before the HTTP API. Falls back to loopback.
 pub(crate) fn of_server(peering: Option<SocketAddr>, api: &[SocketAddr]) -> IpAddr {
     let bound: Vec<_> = peering.iter().chain(api).map(SocketAddr::ip).collect();
     if let Some(routable) = bound
@@ -13,7 +14,8 @@ pub(crate) fn of_server(peering: Option<SocketAddr>, api: &[SocketAddr]) -> IpAd
     }
     if bound.iter().any(IpAddr::is_unspecified) {
         tracing::warn!(
-            "this server listens on every address, and its node is listed at loopback; give --advertise"
+            "this server listens on every address, and its node is listed at loopback; set the \
+             node address to advertise"
         );
     }
     peering

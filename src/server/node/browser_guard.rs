@@ -1,5 +1,7 @@
-//! Keeps web pages away from the API. A page can make its visitor's browser send requests to
-//! loopback, and by pointing its own name there (DNS rebinding) can read the answers too.
+//! Rejects the requests that a malicious web page could make a browser send to the HTTP API.
+//!
+//! Any page can make its visitor's browser send requests to loopback. If the page's own host name
+//! is then pointed at loopback (DNS rebinding), the page can also read the responses.
 
 use std::net::IpAddr;
 
@@ -14,16 +16,20 @@ use crate::{
     server::ui,
 };
 
+/// Checks the `Host`, `Origin` and `Sec-Fetch-Site` headers of each request.
 pub(crate) struct BrowserGuard {
     pub(super) allowed_hosts: Vec<String>,
-    /// Not needed where clients show a certificate, which a rebound name's page cannot get past.
+    /// Whether to check `Host`. That is unnecessary when client certificates are required, because
+    /// a page that uses DNS rebinding cannot get through the TLS handshake.
     pub(super) checks_host: bool,
-    /// Whether to look up which local user has made each connection. If not, every client counts as the owner.
+    /// Whether to look up which local user made each connection. If not, every client counts as
+    /// `LocalUser::Owner`.
     pub(crate) identifies_users: bool,
 }
 
 impl BrowserGuard {
-    /// `local` is the address at which the request arrived.
+    /// Fails if `request` may have come from another site's page. `local` is the address at which
+    /// the request arrived.
     pub(crate) fn check<B>(&self, request: &Request<B>, local: IpAddr) -> Result<()> {
         let headers = request.headers();
         let host_headers = headers
@@ -43,7 +49,8 @@ impl BrowserGuard {
             ensure!(
                 is_allowed,
                 Denied,
-                "this server is not called {}; if it is, start it with --allow-host",
+                "{} is not an allowed host name for this server; if clients should use that name, \
+                 add it to the server's allowed hosts",
                 Quoted(host)
             );
         }
@@ -57,13 +64,14 @@ impl BrowserGuard {
             ensure!(
                 is_same_origin,
                 Denied,
-                "requests from another site's pages are refused"
+                "cross-origin requests from another site's pages are refused"
             );
         }
         if ui::is_page(request.uri().path()) {
             return Ok(());
         }
-        // A browser sends no Origin with an image or a link, but does send this.
+        // Browsers send no `Origin` when they load an image or follow a link, but they do send
+        // `Sec-Fetch-Site`.
         let is_cross_site = headers
             .get_all("sec-fetch-site")
             .into_iter()
@@ -71,13 +79,14 @@ impl BrowserGuard {
         ensure!(
             !is_cross_site,
             Denied,
-            "requests from another site's pages are refused"
+            "cross-origin requests from another site's pages are refused"
         );
         Ok(())
     }
 
     fn is_allowed_host(&self, host: &str, local: IpAddr) -> bool {
-        // Not 0.0.0.0: browsers reach loopback by it, and then send no Sec-Fetch-Site.
+        // 0.0.0.0 is deliberately not allowed. Browsers reach loopback through that address, and
+        // send no `Sec-Fetch-Site` when they do.
         let is_own_address = |ip: IpAddr| ip.is_loopback() || ip == local.to_canonical();
         let mut names = self
             .allowed_hosts

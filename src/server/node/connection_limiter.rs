@@ -1,4 +1,7 @@
-//! The connections of a port that anyone can use, and so anyone could fill.
+//! Limits the connections on a port that unauthenticated clients can reach.
+//!
+//! Anyone could fill such a port with idle connections. So when the port is nearly full, each new
+//! connection evicts the oldest connection that has not authenticated.
 
 use std::sync::{
     Arc,
@@ -15,12 +18,14 @@ use crate::runtime::{
 
 pub(super) struct ConnectionLimiter {
     capacity: Capacity,
-    /// Beyond this many, each newcomer has the oldest stranger asked to leave.
+    /// Above this many connections, each new connection evicts the oldest unauthenticated one.
     soft_limit: usize,
+    /// Every connection waits on this. `Notify` wakes its waiters in order, so the oldest
+    /// connection is woken first.
     evict_oldest: Notify,
 }
 
-/// Clones stand for the same connection.
+/// One connection's share of the limit, which is released when the last clone is dropped.
 #[derive(Clone)]
 pub(super) struct ConnectionSlot(Arc<SlotInner>);
 
@@ -42,6 +47,7 @@ impl ConnectionLimiter {
         })
     }
 
+    /// Takes a slot for a new connection, or returns `None` if the port is full.
     pub(super) fn try_acquire(self: &Arc<Self>) -> Option<ConnectionSlot> {
         if self.capacity.taken() > self.soft_limit {
             self.evict_oldest.notify_one();
@@ -57,10 +63,12 @@ impl ConnectionLimiter {
 }
 
 impl ConnectionSlot {
-    /// Resolves when its connection should make room, which one that is known never has to.
+    /// Resolves when this connection should close to make room for a newer one. Never resolves for
+    /// an authenticated connection.
     pub(crate) async fn evicted(&self) {
         self.0.limiter.evict_oldest.notified().await;
         if self.0.is_authenticated.load(Relaxed) {
+            // Pass the eviction on to the next oldest connection.
             self.0.limiter.evict_oldest.notify_one();
             std::future::pending::<()>().await;
         }
@@ -68,7 +76,8 @@ impl ConnectionSlot {
         self.0.is_evicted.store(true, Relaxed);
     }
 
-    /// Its client has shown a token, or needs none.
+    /// Exempts this connection from eviction, because its client has sent a valid token or needs
+    /// none.
     pub(super) fn mark_authenticated(&self) {
         self.0.is_authenticated.store(true, Relaxed);
     }

@@ -1,4 +1,5 @@
-//! The API's socket: TLS if asked for, and HTTP/1.1.
+//! Accepts connections to the HTTP API, and serves HTTP/1.1 on them, over TLS if that is
+//! configured.
 
 use std::{convert::Infallible, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
@@ -33,11 +34,15 @@ use crate::{
     tls::provider,
 };
 
+/// The size limit for a request line and its headers.
 const MAX_HEAD_BYTES: usize = 64 << 10;
-/// The first byte from a client that mistakes this port for one with TLS.
+/// The first byte of a TLS ClientHello, as sent by a client that wrongly expects TLS on this port.
 const TLS_HANDSHAKE_RECORD: u8 = 22;
-/// A busy client sends its next request within this, and is told with the answer to close. Closing under
-/// it could cross a write on its way, and the client could not know whether to send that again.
+/// How long a connection stays open after the server has decided to close it.
+///
+/// A busy client sends its next request within this time, and gets `Connection: close` with the
+/// response. Closing at once could race with a write request that is already in flight, and the
+/// client would not know whether it is safe to send that request again.
 const LINGER_TIMEOUT: Duration = Duration::from_millis(500);
 
 type ApiStream = PrefixedIo<Either<TcpStream, Box<TlsStream<TcpStream>>>>;
@@ -48,11 +53,12 @@ struct Addresses {
     peer: SocketAddr,
 }
 
-/// What all connections share.
+/// The state that all connections share.
 struct HttpContext {
     guard: BrowserGuard,
     router: Router,
     idle_timeout: Duration,
+    /// How long connections stay open after a drain starts, if at all.
     linger: Option<Duration>,
     lifecycle: Lifecycle,
 }
@@ -121,6 +127,7 @@ impl HttpListener {
     }
 }
 
+/// Runs the TLS handshake, if TLS is configured, and waits for the headers of the first request.
 async fn handshake(
     socket: TcpStream,
     acceptor: Option<TlsAcceptor>,
@@ -151,17 +158,24 @@ async fn handshake(
     ))
 }
 
-/// Reads until hyper has enough to answer, so that a slow client is bounded as a handshake is.
+/// Reads until hyper has enough bytes to respond: a complete request head, or input that hyper will
+/// reject. Doing this as part of the handshake puts a slow client under the limits on handshakes.
 async fn read_first_request_head(io: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>> {
     let mut buffer = Vec::with_capacity(512);
     loop {
+        // The blank line that ends the headers may be split across two reads.
         let search_from = buffer.len().saturating_sub(2);
         let bytes_read = io
             .read_buf(&mut buffer)
             .await
             .map_err(|cause| error!(Unavailable, "{cause}"))?;
-        ensure!(bytes_read > 0, Unavailable, "closed before a request");
-        // Empty lines may precede a request, and end nothing.
+        ensure!(
+            bytes_read > 0,
+            Unavailable,
+            "the client closed the connection before sending a request"
+        );
+        // Skip empty lines before the request line. HTTP allows them, and they do not end the
+        // headers.
         let leading_newlines = buffer
             .iter()
             .take_while(|byte| b"\r\n".contains(byte))
@@ -179,6 +193,8 @@ async fn read_first_request_head(io: &mut (impl AsyncRead + Unpin)) -> Result<Ve
     }
 }
 
+/// Serves requests on one connection until the client closes it, the server drains, or the
+/// connection is evicted to make room for another.
 async fn serve_connection(
     context: &HttpContext,
     stream: ApiStream,

@@ -30,18 +30,21 @@ use crate::{
     },
 };
 
-/// The sockets, bound and not yet served.
+/// A node's sockets, which are bound but not yet accepting requests.
 pub(crate) struct Listeners {
     socket: TcpListener,
     pub(crate) address: SocketAddr,
     dns: Option<dns::Sockets>,
     tls: Option<TlsAcceptor>,
-    /// Those of the API, and at an agent those with which it reaches the servers.
+    /// The TLS files whose expiry is monitored: first the HTTP API's certificate, then, on an
+    /// agent, the files that it uses to connect to the servers.
     pub(crate) files: (Option<ServerTls>, Option<ClientTls>),
     pub(crate) guard: BrowserGuard,
 }
 
 impl Listeners {
+    /// Binds the HTTP API to one of `addresses`, and DNS if `settings` ask for it. Fails if that
+    /// would expose an unprotected API beyond loopback.
     pub(crate) async fn bind(
         settings: &ServerSettings,
         addresses: &[SocketAddr],
@@ -55,7 +58,7 @@ impl Listeners {
             .map(ServerTls::config)
             .transpose()?
             .map(|config| Arc::new(config).into());
-        // Before binding, so that the port is never open at all.
+        // Check before binding, so that an unprotected port is never open, even briefly.
         let exposed = addresses
             .iter()
             .find(|address| !address.ip().to_canonical().is_loopback());
@@ -63,14 +66,14 @@ impl Listeners {
             ensure!(
                 requires_client_certs || has_acls,
                 Denied.resolved_by("insecure_allow_remote"),
-                "anyone who could reach the HTTP API on {address} would control the cluster; listen on \
-                 loopback, turn on ACLs and TLS, or require client certificates"
+                "anyone who could reach the HTTP API on {address} would control the \
+                 cluster; listen on loopback, turn on ACLs and TLS, or require client certificates"
             );
             ensure!(
                 tls.is_some(),
                 Denied.resolved_by("tls"),
-                "the HTTP API on {address} would send ACL tokens and private keys in the clear; listen on loopback, \
-                 or serve HTTPS"
+                "the HTTP API on {address} would send ACL tokens and private keys in the clear; \
+                 listen on loopback, or serve HTTPS"
             );
         }
         let (socket, address) = accept::bind(addresses).await.context("the HTTP API")?;
@@ -93,6 +96,7 @@ impl Listeners {
         })
     }
 
+    /// Starts serving DNS and the HTTP API. `routes` builds the router of a server or of an agent.
     pub(crate) fn serve(
         self,
         mesh: &Mesh,

@@ -1,30 +1,35 @@
-//! Which user of this machine is at the other end of a loopback connection.
+//! Identifies the local user at the other end of a loopback connection.
 //!
-//! Without ACLs a request has no credentials, so a server that keeps its keys on disk goes by this instead. Linux
-//! reports the owner of any TCP socket through `sock_diag(7)`.
+//! Without ACLs, requests carry no credentials. A server that keeps private keys on disk then
+//! authorizes by operating system user instead. Linux reports the owner of any TCP socket through
+//! `sock_diag(7)`.
 
 use std::{io, net::SocketAddr};
 
 use http::HeaderName;
 
-/// Marks a request that this process sends for someone who may not be its own user: one that an agent passes on for
-/// another user, or a health check, which anyone can register. It only ever takes rights away.
+/// Marks a request that this process sends on behalf of someone who may be a different user. An
+/// agent sets the header when it forwards another user's request, and on HTTP health checks, which
+/// anyone can register. The header can only reduce a request's permissions.
 pub(crate) const UNPRIVILEGED_HEADER: HeaderName =
     HeaderName::from_static("x-meshpact-unprivileged");
 
 /// Who made a connection to the HTTP API.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum LocalUser {
-    /// The user that this process runs as, or root. A client with a certificate counts as the owner too.
+    /// The user that this process runs as, or root. A client with a certificate counts as the owner
+    /// too.
     Owner,
-    /// Another user, or one who cannot be identified.
+    /// Any other user, or a user who cannot be identified.
     Other,
 }
 
 impl LocalUser {
+    /// Looks up the user who owns the client's end of an accepted connection.
     pub(super) fn from_connection(local: SocketAddr, peer: SocketAddr) -> Self {
         const ROOT: u32 = 0;
-        // This process owns the accepted end of the connection.
+        // This process owns the accepted end of the connection, so the owner of that end is the
+        // user that the process runs as.
         let is_owner = socket_owner(peer, local)
             .and_then(|uid| Ok(uid == ROOT || uid == socket_owner(local, peer)?));
         match is_owner {
@@ -38,7 +43,8 @@ impl LocalUser {
     }
 }
 
-/// The ID of the user who owns the open TCP socket that is bound to `local` and connected to `remote`.
+/// Returns the ID of the user who owns the open TCP socket that is bound to `local` and connected
+/// to `remote`.
 #[cfg(target_os = "linux")]
 fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<u32> {
     use std::{io::Read, net::IpAddr};
@@ -84,7 +90,7 @@ fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<u32> {
     request.put_u32_ne(0); // Any interface.
     request.put_u64_ne(u64::MAX); // No cookie.
 
-    // The kernel answers within `send`, so the read never has to wait.
+    // The kernel queues its response before `send` returns, so the read never has to wait.
     let socket = Socket::new(
         Domain::from(AF_NETLINK),
         Type::DGRAM.nonblocking(),
@@ -96,9 +102,10 @@ fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<u32> {
 
     let field = |offset: usize| &response[offset..];
     let is_socket = length >= RESPONSE_BYTES && field(4).get_u16_ne() == SOCK_DIAG_BY_FAMILY;
-    // Without a connected socket the kernel describes a listener on the same port, whose remote port is 0.
+    // If there is no such connected socket, the kernel describes a listener on the same port
+    // instead. A listener's remote port is 0.
     let is_connected = field(22).get_u16() == remote.port();
-    // A socket that its process has closed has no inode, and can be reported as root's.
+    // A socket that its process has closed has no inode, and may be reported as owned by root.
     let is_open = field(84).get_u32_ne() != 0;
     if is_socket && is_connected && is_open {
         let uid = field(80).get_u32_ne();

@@ -1,4 +1,4 @@
-//! A machine that runs a server or an agent.
+//! The [`Member`] record, which describes one server or agent of a cluster.
 
 use std::time::SystemTime;
 
@@ -14,9 +14,10 @@ pub(crate) struct Member {
     pub(crate) address: String,
     pub(crate) port: u16,
     pub(crate) version: String,
-    /// That of an agent's data directory. A server has none.
+    /// The ID that an agent keeps in its data directory. `None` for a server.
     #[serde(rename = "AgentID")]
     pub(crate) agent_id: Option<String>,
+    /// When the member was marked as failed, or `None` while it is alive.
     #[serde(default)]
     pub(crate) failed_since: Option<SystemTime>,
 }

@@ -1,4 +1,14 @@
-//! What servers and agents both run.
+//! The code that servers and agents both run.
+//!
+//! - `server` has the public `Server` and its builder. `address` picks a server's default address,
+//!   and `tls` opens its certificate files.
+//! - `listeners` binds the sockets and starts serving them. `http_listener` runs the HTTP
+//!   connections, with the help of `connection_limiter`, `browser_guard` and `local_user`.
+//! - `api` authorizes HTTP requests and has the shared handlers. `auth` evaluates ACL rules.
+//! - `registry` holds the services that are registered on this node, and runs their health checks.
+//!   It measures deadlines on the clock in `running_clock`.
+//! - `dns` serves the catalog over DNS.
+//! - `protocol` and `member` define the messages that agents and servers exchange.
 
 pub(crate) mod address;
 pub(crate) mod api;

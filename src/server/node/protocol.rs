@@ -1,4 +1,4 @@
-//! What agents and servers send each other.
+//! The messages that agents and servers exchange.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -11,12 +11,14 @@ use crate::{
 
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// Consul's name for the check that a node is up.
+/// Consul's ID for the check that shows whether a node is up.
 pub(crate) const LIVENESS_CHECK: &str = "serfHealth";
 
+/// How often an agent sends a heartbeat to the servers.
 pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// All that is on an agent's node.
+/// Everything that is registered on an agent's node. The agent sends this to a server, which copies
+/// it into the catalog.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct NodeState {
@@ -27,7 +29,8 @@ pub(crate) struct NodeState {
     pub(crate) version: String,
     pub(crate) checks: Vec<Check>,
     pub(crate) services: Vec<RegisteredService>,
-    /// How many servers the agent sends this to if the store refuses it.
+    /// How many servers the agent knows. It sends this state to all of them if the store refuses
+    /// the write.
     #[serde(default)]
     pub(crate) known_servers: usize,
 }
@@ -37,20 +40,22 @@ pub(crate) struct NodeState {
 pub(crate) struct RegisteredService {
     pub(crate) service: Service,
     pub(crate) checks: Vec<Check>,
-    /// The one that it was registered with.
+    /// The ACL token that the service was registered with.
     pub(crate) token: Option<Secret>,
 }
 
+/// A server's response to a [`NodeState`].
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct SyncResponse {
-    /// Of what the catalog shows. When it changes, somebody else has been at the node.
+    /// A fingerprint of what the catalog shows for the node. If it changes later, someone other
+    /// than the agent has modified the node.
     pub(crate) fingerprint: String,
-    /// Why, by the service's ID.
+    /// The reason why each refused service was refused, by service ID.
     pub(crate) refused: BTreeMap<String, String>,
 }
 
-/// A partition's nodes and instances, imports included.
+/// A partition's nodes and service instances, including the instances imported from peers.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct CatalogSnapshot {
@@ -60,7 +65,8 @@ pub(crate) struct CatalogSnapshot {
 }
 
 impl CatalogSnapshot {
-    /// A check's definition can hold credentials, and the API shows it to nobody.
+    /// Removes the definitions of all checks. A definition can contain credentials, so the API
+    /// never returns one.
     pub(crate) fn without_definitions(mut self) -> Self {
         for instance in self.instances.iter_mut() {
             if instance

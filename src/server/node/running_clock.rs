@@ -1,7 +1,8 @@
 //! A clock that stands still while this process is not running.
 //!
-//! A server that was paused, swapped out or migrated could not hear heartbeats, renewals or TTL reports. Deadlines
-//! for other processes are therefore measured on this clock, so that the pause does not count against them.
+//! A server that was paused, swapped out or migrated could not receive heartbeats, session renewals
+//! or TTL reports during that time. The deadlines that it sets for other processes are therefore
+//! measured on this clock, so that its own pause does not make them expire.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,8 +11,9 @@ use tokio::time::Instant;
 
 use crate::runtime::lifecycle::Lifecycle;
 
+/// How often a background task reads the clock, so that a long gap between readings means a pause.
 const TICK_INTERVAL: Duration = Duration::from_millis(500);
-/// Of a longer gap between two readings, only this much counts as time that has passed.
+/// The most that the clock advances between two readings. The rest of a longer gap is a pause.
 const MAX_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
@@ -20,10 +22,12 @@ pub(crate) struct RunningClock(Arc<Mutex<Reading>>);
 /// The time for which the process has been running since the clock started.
 pub(crate) type Uptime = Duration;
 
+/// The most recent reading of the clock.
 struct Reading {
     uptime: Uptime,
     read_at: Instant,
-    /// A test that moves tokio's clock ahead has not paused the process, and only the real clock can tell.
+    /// The same moment on the system's clock. A test that advances tokio's clock has not paused the
+    /// process, and only the system's clock shows the difference.
     real_read_at: std::time::Instant,
 }
 
@@ -70,7 +74,7 @@ impl RunningClock {
         }
     }
 
-    /// Waits for `event`, but not past `deadline` if there is one.
+    /// Waits until `event` completes, or until `deadline` if there is one.
     pub(crate) async fn wait_until(&self, deadline: Option<Uptime>, event: impl Future) {
         tokio::select! {
             _ = event => {}

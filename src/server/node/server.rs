@@ -15,11 +15,14 @@ use crate::{
     },
 };
 
-/// Serves Consul's HTTP API for a cluster, the web page at `/ui/`, and optionally DNS, until it is dropped.
+/// Serves Consul's HTTP API for a cluster, the web UI at `/ui/`, and optionally DNS. The server
+/// stops when this value is dropped.
 ///
-/// It listens beyond loopback only with TLS, and with [ACLs](ServerBuilder::acl) or client certificates. Without
-/// either, a cluster on a [durable](Store::is_durable) store hands out keys and takes changes of access only from
-/// root and from the user that the server runs as. It turns away what a web page could send.
+/// A server listens beyond loopback only if it has TLS, and also either [ACLs](ServerBuilder::acl)
+/// or client certificates. If it has neither ACLs nor client certificates, and its cluster's store
+/// is [durable](crate::parts::Store::is_durable), then only root and the user that the server runs
+/// as may get private keys or change who has access. The server rejects requests that another
+/// site's web page could make a browser send.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -42,7 +45,7 @@ pub struct Server {
     pub(super) _mesh: Mesh,
 }
 
-/// Settings for a [`Server`]. From [`Server::builder`] or [`Server::agent`].
+/// Settings for a [`Server`]. Created by [`Server::builder`] or [`Server::agent`].
 #[derive(Debug)]
 #[must_use]
 pub struct ServerBuilder {
@@ -50,7 +53,7 @@ pub struct ServerBuilder {
     settings: ServerSettings,
 }
 
-/// What starts a server or an agent, once the builder's settings are complete.
+/// Starts a server or an agent from the builder's final settings.
 pub(crate) trait Start: fmt::Debug + Send + Sync {
     fn start(
         self: Box<Self>,
@@ -59,6 +62,7 @@ pub(crate) trait Start: fmt::Debug + Send + Sync {
     ) -> BoxFuture<'static, Result<Server>>;
 }
 
+/// The values that the methods of [`ServerBuilder`] have set.
 #[derive(Debug, Default)]
 pub(crate) struct ServerSettings {
     pub(crate) node_name: Option<String>,
@@ -67,29 +71,34 @@ pub(crate) struct ServerSettings {
     pub(crate) allowed_hosts: Vec<String>,
     pub(crate) allow_remote: bool,
     pub(crate) files: Files,
+    /// The address to serve DNS on.
     pub(crate) dns: Option<String>,
+    /// Whether to enforce ACLs (`true`) or to ignore them (`false`). `None` if neither was chosen.
     pub(crate) acl: Option<bool>,
     pub(crate) acl_reset: Option<u64>,
 }
 
 impl Server {
-    /// What it serves at `/metrics`.
+    /// Returns the metrics that the server serves at `/metrics`.
     pub fn metrics(&self) -> Metrics {
         self.metrics.clone()
     }
 
-    /// The address that it is bound to.
+    /// Returns the address of the HTTP API.
     pub fn local_addr(&self) -> SocketAddr {
         self.address
     }
 
-    /// Where it serves DNS, if it does.
+    /// Returns the address of the DNS listener, or `None` if DNS is not served.
     pub fn dns_addr(&self) -> Option<SocketAddr> {
         self.dns_address
     }
 
-    /// Answers the queries that are waiting, lets other requests finish for up to `deadline`, and stops.
-    /// A server's cluster goes on. An agent leaves its cluster, and its services with it.
+    /// Stops the server gracefully. Blocking queries return at once, and other requests get up to
+    /// `deadline` to finish.
+    ///
+    /// A server's cluster keeps running. An agent leaves its cluster, which removes the agent's
+    /// services from the catalog.
     pub async fn shutdown(&self, deadline: Duration) {
         self.lifecycle.shutdown(deadline).await;
     }
@@ -103,16 +112,20 @@ impl ServerBuilder {
         }
     }
 
-    /// The node that services registered through the agent API are on. By default it is
-    /// `<datacenter>-server`, followed by its address if there are several servers. A new agent needs one.
+    /// Sets the name of the node that holds the services registered through `/v1/agent`.
+    ///
+    /// A server's default is `<datacenter>-server`, followed by its address if the cluster has
+    /// several servers. An agent must be given a name when it first starts.
     pub fn node_name(mut self, name: &str) -> Self {
         self.settings.node_name = Some(name.into());
         self
     }
 
-    /// That node's host name or IP address, which services without an address of their own get. By
-    /// default a server's is that of its peering port or its API, and an agent's is the one from which it reaches
-    /// the servers.
+    /// Sets the node's host name or IP address. Services that have no address of their own use the
+    /// node's.
+    ///
+    /// A server's default is the address of its peering port or of its HTTP API. An agent's default
+    /// is the source address of its connections to the servers.
     pub fn node_address(mut self, host: &str) -> Self {
         self.settings.node_address = Some(host.into());
         self
@@ -124,23 +137,28 @@ impl ServerBuilder {
         self
     }
 
-    /// Denies every request that its token does not allow. The first caller of
-    /// [`bootstrap`](crate::acl::AclHandle::bootstrap) gets a token that may do everything. The cluster's
-    /// own handles are not affected.
+    /// Turns on ACLs, so that a request is denied unless its token allows it.
+    ///
+    /// The first caller of [`bootstrap`](crate::acl::AclHandle::bootstrap) gets a token that may do
+    /// everything. ACLs do not apply to calls on the in-process [`Cluster`](crate::Cluster).
     pub fn acl(mut self) -> Self {
         self.settings.acl = Some(true);
         self
     }
 
-    /// Lets every local user do everything, which includes reading the cluster's keys. A cluster whose ACLs have been
-    /// bootstrapped is then served without enforcing them, which is otherwise refused.
+    /// Lets every local user do everything, which includes reading the cluster's private keys.
+    ///
+    /// This also lets the server start without enforcing ACLs on a cluster whose ACLs have been
+    /// bootstrapped. The server would otherwise refuse to start.
     pub fn insecure_without_acl(mut self) -> Self {
         self.settings.acl = Some(false);
         self
     }
 
-    /// [`acl`](Self::acl), and allows one more bootstrap, for when every such token is lost. `index` is the
-    /// one that a refused bootstrap names; once it has been used, it has no effect.
+    /// Turns on ACLs like [`acl`](Self::acl), and allows one more bootstrap. Use this when every
+    /// management token has been lost.
+    ///
+    /// `index` is the number in the error of a refused bootstrap. Each index works only once.
     pub fn acl_reset(mut self, index: u64) -> Self {
         self.settings.acl_reset = Some(index);
         self.acl()
@@ -152,35 +170,43 @@ impl ServerBuilder {
         self
     }
 
-    /// Requires a client certificate under these PEM roots. Without ACLs, every such client has full control.
+    /// Requires clients to present a certificate that chains to these PEM roots. Without ACLs,
+    /// every such client has full control of the cluster.
     pub fn client_ca(mut self, roots: impl Into<PathBuf>) -> Self {
         self.settings.tls.client_roots = Some(roots.into());
         self
     }
 
-    /// Adds a name by which clients call this server. Without client certificates, a request for any
-    /// other than these, the node's address, `localhost` and the socket's own address is refused.
+    /// Adds a host name by which clients may address this server.
+    ///
+    /// Unless client certificates are required, the server rejects a request whose `Host` is not
+    /// one of these names, the node's address, `localhost` or the socket's own address.
     pub fn allow_host(mut self, host: &str) -> Self {
         self.settings.allowed_hosts.push(host.into());
         self
     }
 
-    /// Allows an address other than loopback without TLS, or without ACLs or client certificates. Without TLS,
-    /// tokens and keys travel in the clear. Without ACLs, anyone who can reach the API controls the cluster.
+    /// Allows listening beyond loopback without TLS, or with neither ACLs nor client certificates.
+    ///
+    /// Without TLS, tokens and keys travel in the clear. Without ACLs, anyone who can reach the API
+    /// controls the cluster.
     pub fn insecure_allow_remote(mut self) -> Self {
         self.settings.allow_remote = true;
         self
     }
 
-    /// Config entries and service definitions to write before the first request is served. One that
-    /// exists already is left as it is, and a config entry is written at most once in the life of the store, so that
-    /// a restart undoes no later change or removal.
+    /// Sets config entries and service definitions to write before the first request is served.
+    ///
+    /// An entry or service that already exists is left unchanged. Each config entry is written at
+    /// most once in the life of the store, so a restart does not undo a later change or deletion.
     pub fn load(mut self, files: Files) -> Self {
         self.settings.files = files;
         self
     }
 
-    /// Listens on `address`. An agent's first start fails as `Unavailable` until a server answers.
+    /// Starts serving the HTTP API on `address`.
+    ///
+    /// An agent's first start fails with `Unavailable` if no server can be reached.
     pub async fn bind(self, address: impl ToSocketAddrs) -> Result<Server> {
         let addresses = tokio::net::lookup_host(address).await.map(Vec::from_iter);
         let addresses = addresses.map_err(|cause| {

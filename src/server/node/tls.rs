@@ -1,4 +1,4 @@
-//! The files with which the API serves HTTPS.
+//! The paths of the certificate files with which the HTTP API serves HTTPS.
 
 use std::path::PathBuf;
 
@@ -10,11 +10,12 @@ use crate::{
 #[derive(Debug, Default)]
 pub(crate) struct TlsFiles {
     pub(crate) chain_and_key: Option<(PathBuf, PathBuf)>,
+    /// The CA roots that client certificates must chain to, if client certificates are required.
     pub(super) client_roots: Option<PathBuf>,
 }
 
 impl TlsFiles {
-    /// `None` for plain HTTP.
+    /// Loads the files. Returns `None` if the API is to serve plain HTTP.
     pub(crate) fn open(&self) -> Result<Option<ServerTls>> {
         ensure!(
             self.chain_and_key.is_some() || self.client_roots.is_none(),

@@ -1,4 +1,4 @@
-//! `/v1/agent`: the services and checks of this node.
+//! The handlers under `/v1/agent`, which manage the services and checks of this node.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -29,6 +29,7 @@ pub(crate) async fn version(_: Api) -> Reply {
     json(&json!({"Version": VERSION}))
 }
 
+/// Handles `/v1/agent/self`.
 pub(super) async fn node_info(api: Api) -> Reply {
     let node = &api.agents.node;
     let is_server = api.role.is_server();
@@ -43,7 +44,7 @@ pub(super) async fn node_info(api: Api) -> Reply {
         agent_id: (!is_server).then(String::new),
         failed_since: None,
     };
-    // Consul's clients take every one of these for text.
+    // Consul's clients expect every value under `Stats` to be a string.
     let stats = json!({
         "server": is_server.to_string(),
         "leader": is_leader.to_string(),
@@ -71,11 +72,13 @@ pub(super) async fn metrics(api: Api) -> Reply {
         .into_response())
 }
 
-/// Whether it has been registered here, and the token may read it.
+/// Returns whether the agent routes should list the instance. They leave out the server's own
+/// `consul` service, and the services that the token may not read.
 fn is_visible(api: &Api, Instance { service, .. }: &Instance) -> bool {
     service.id != OWN_SERVICE && api.rights.see_service(&service.key())
 }
 
+/// Returns this node's instances in `namespace` that are visible to the request.
 fn visible_instances(api: &Api, namespace: &Namespace) -> Vec<Arc<Instance>> {
     let view = api.own_node_view();
     let instances = view.iter().flat_map(|view| &view.instances);
@@ -85,7 +88,8 @@ fn visible_instances(api: &Api, namespace: &Namespace) -> Vec<Arc<Instance>> {
         .collect()
 }
 
-/// `instance` with the latest output of its checks, which the catalog may not have yet.
+/// Returns a copy of `instance` with the latest output of its checks, which the catalog may not
+/// have yet.
 fn with_latest_output(api: &Api, instance: &Instance) -> Arc<Instance> {
     let mut instance = instance.clone();
     refresh_output(api, &mut instance.checks);
@@ -104,6 +108,7 @@ fn service_not_found(id: &str) -> Error {
     error!(NotFound, "there is no service with the ID {}", Quoted(id))
 }
 
+/// Lists this node's services by ID.
 pub(crate) async fn services(api: Api, params: Params) -> Reply {
     let instances = visible_instances(&api, &params.namespace()?);
     let filter = params.filter(Listing::Services)?;
@@ -116,7 +121,8 @@ pub(crate) async fn services(api: Api, params: Params) -> Reply {
     ))
 }
 
-/// Blocks on a hash of the registration, not on an index.
+/// Returns one service of this node. As a blocking query, this waits for the hash of the
+/// registration to differ from `?hash=`, and does not use an index.
 pub(crate) async fn service(api: Api, Path(id): Path<String>, params: Params) -> Reply {
     #[derive(Serialize)]
     struct HashedService {
@@ -185,7 +191,7 @@ pub(crate) async fn deregister(api: Api, Path(id): Path<String>, params: Params)
     )
 }
 
-/// Of the service `id`, or else of the node.
+/// Turns maintenance mode on or off for the service `id`, or for the node if there is no `id`.
 pub(crate) async fn set_maintenance(api: Api, id: Option<Path<String>>, params: Params) -> Reply {
     if !params.has("enable") {
         return Err(error!(Invalid, "is required").at("enable").into());
@@ -225,6 +231,7 @@ pub(super) async fn health_by_name(api: Api, Path(name): Path<String>, params: P
     health_response(&params, worst, &details)
 }
 
+/// Returns the JSON for one instance on the `/v1/agent/health` routes.
 fn health_details(api: &Api, instance: &Instance) -> serde_json::Value {
     let instance = with_latest_output(api, instance);
     let Instance { node, service, .. } = &*instance;
@@ -235,7 +242,8 @@ fn health_details(api: &Api, instance: &Instance) -> serde_json::Value {
     json!({"AggregatedStatus": instance.health(), "Service": service, "Checks": checks})
 }
 
-/// The status says it too, for load balancers.
+/// Builds a response whose HTTP status also reflects `health`, so that a load balancer can use the
+/// route as a health check.
 fn health_response(params: &Params, health: Health, details: &impl Serialize) -> Reply {
     let status = match health {
         Health::Passing => StatusCode::OK,
@@ -248,6 +256,7 @@ fn health_response(params: &Params, health: Health, details: &impl Serialize) ->
     }
 }
 
+/// Lists this node's checks by ID.
 pub(crate) async fn checks(api: Api, params: Params) -> Reply {
     let filter = params.filter(Listing::Checks)?;
     let mut view = Option::clone(&api.own_node_view());
@@ -284,6 +293,8 @@ pub(super) async fn register_check(api: Api, params: Params, body: JsonBody) -> 
     )
 }
 
+/// Handles `/v1/agent/check/{verb}/{id}`, which deregisters a check or reports the status of a TTL
+/// check.
 pub(super) async fn change_check(
     api: Api,
     Path((verb, id)): Path<(String, String)>,
@@ -316,7 +327,9 @@ pub(super) async fn change_check(
     )
 }
 
+/// Returns `member` in the JSON format of Consul's `/v1/agent/members`.
 pub(crate) fn member_item(api: &Api, member: &Member) -> Value {
+    // These are the values of Serf's member statuses.
     const ALIVE: u8 = 1;
     const FAILED: u8 = 4;
     let role = if member.is_server() { "consul" } else { "node" };

@@ -1,4 +1,4 @@
-//! Which token a request acts with.
+//! Extracts the ACL token from a request.
 
 use http::{HeaderName, header::AUTHORIZATION, request::Parts};
 
@@ -12,18 +12,23 @@ use crate::{
     server::node::auth::anonymous_secret,
 };
 
-/// The default token of the agent that has passed a request on. The server uses it instead of its own.
+/// The header in which an agent sends its default token with a forwarded request. The server then
+/// uses that token instead of its own default token.
 pub(crate) const DEFAULT_TOKEN_HEADER: HeaderName =
     HeaderName::from_static("x-meshpact-default-token");
 
+/// The ACL tokens that came with a request.
 #[derive(Clone)]
 pub(crate) struct Bearer {
-    /// The secret that the client has shown.
+    /// The secret of the token that the client sent.
     pub(crate) shown: Option<Secret>,
+    /// The default token of the agent that forwarded the request.
     agent_default: Option<Secret>,
 }
 
 impl Bearer {
+    /// Takes the client's token from `?token=`, `X-Consul-Token` or `Authorization: Bearer`, in
+    /// that order of preference.
     pub(crate) fn of(parts: &Parts, params: &Params) -> Self {
         let header =
             |name| Some(String::from_utf8_lossy(parts.headers.get(name)?.as_bytes()).into_owned());
@@ -39,7 +44,8 @@ impl Bearer {
             .map(String::from)
             .or_else(|| header(TOKEN_HEADER).filter(|secret| !secret.is_empty()))
             .or_else(authorization);
-        // An agent that asks for the rights of its DNS has no default token, and must not depend on the server's.
+        // An agent uses `?dns` to resolve the token for its DNS queries. If the agent has no token
+        // for them, the anonymous token must apply, and not the server's default token.
         let agent_default = header(DEFAULT_TOKEN_HEADER)
             .map(Secret::new)
             .or(params.has("dns").then(anonymous_secret));
@@ -49,28 +55,30 @@ impl Bearer {
         }
     }
 
-    /// The secret that the client has shown, or else the default token of the agent that has forwarded the request.
+    /// Returns the client's secret, or else the default token of the agent that forwarded the
+    /// request.
     pub(crate) fn sent_secret(&self) -> Option<Secret> {
         self.shown.clone().or_else(|| self.agent_default.clone())
     }
 
-    /// Rewords the refusal of a secret, if that was the default token and not the client's.
+    /// Extends the error for an unknown token, if the client sent none. The unknown token is then
+    /// the node's default token.
     pub(crate) fn explain_unknown(&self, error: Error) -> Error {
         if self.shown.is_none() && error.kind() == ErrorKind::Denied {
             return error!(
                 Denied,
-                "{error}; no token was shown, and this is about the default token"
+                "{error}; the request had no token, so the default token was used"
             );
         }
         error
     }
 
-    /// Adds to the refusal of a request that the client has shown no token, if that is so.
+    /// Extends a permission error with a hint, if the client sent no token.
     pub(super) fn explain_denial(&self, error: Error) -> Error {
         if self.shown.is_none() && error.kind() == ErrorKind::Denied {
             return error!(
                 Denied,
-                "{error}; no token was shown (--token-file, or the X-Consul-Token header)"
+                "{error}; the request had no token (in the X-Consul-Token header)"
             );
         }
         error

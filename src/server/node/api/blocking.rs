@@ -1,10 +1,13 @@
-//! Blocking queries.
+//! Blocking queries: reads that wait until their result has an index above `?index=`.
 //!
-//! A result's index is the store's index at the time when that result was first seen to differ from
-//! the one before. So it moves only with the result, deletions move it too, and it survives a restart.
-//! The last result of each query is remembered for that, which also spares encoding it again. One that
-//! has been forgotten starts from the current revision: a client may be woken for nothing, or, if the
-//! result has changed without a write, hear of the next change only when its wait is over.
+//! A result's index is the store's index at the time when the result was first seen to differ from
+//! the previous one. The index therefore advances only when the result changes, advances for
+//! deletions too, and does not go back after a restart.
+//!
+//! To detect a difference, the last result of each query is cached, which also saves encoding it
+//! again. A query that has been evicted starts again from the store's current index. Its client may
+//! then be woken although nothing has changed. If the result has changed without a write to the
+//! store, the client may instead learn of the next change only when its wait times out.
 
 use std::{
     collections::HashMap,
@@ -45,7 +48,8 @@ pub(super) struct QueryCache {
     authenticated_waiters: Semaphore,
     /// A separate allowance, so that unauthenticated callers cannot crowd out the others.
     unauthenticated_waiters: Semaphore,
-    /// The fingerprint of each caller's rights, and the revision at which they were first seen to be those.
+    /// The fingerprint of each caller's rights, and the revision at which they were first seen to
+    /// be those.
     viewers: Mutex<HashMap<String, (String, u64)>>,
 }
 
@@ -65,7 +69,9 @@ struct LastResult {
 }
 
 impl Api {
-    /// Answers with `render` of what `open` watches, once its index is above the one asked for.
+    /// Runs a blocking query. `open` creates a watch of the data, and is awaited only if the query
+    /// is not cached. `render` encodes the watched value. Responds once the result's index is above
+    /// `?index=`, or when the wait times out.
     pub(crate) async fn block<T: Send + Sync + 'static>(
         &self,
         params: &Params,
@@ -76,6 +82,7 @@ impl Api {
         Ok(indexed(response, index))
     }
 
+    /// Runs a blocking query like `block`, but returns the result and its index separately.
     pub(crate) async fn wait_for_index<T: Send + Sync + 'static>(
         &self,
         params: &Params,
@@ -121,8 +128,9 @@ impl Api {
         .await
     }
 
-    /// Returns `current` once it is `is_changed`, or when the wait is over. It is looked at again whenever
-    /// `watch` changes.
+    /// Calls `current` now and after each change of `watch`, and returns the first value that
+    /// passes `is_changed`. If the wait times out or the server starts to drain, returns the
+    /// current value regardless. Fails with 429 if too many queries are waiting already.
     pub(crate) async fn park<T: Send + Sync + 'static, U>(
         &self,
         params: &Params,
@@ -131,6 +139,7 @@ impl Api {
         is_changed: impl Fn(&U) -> bool,
     ) -> Result<U, ErrorResponse> {
         let wait = params.wait()?;
+        // Mark the watch's present value as seen, so that only later changes wake the loop below.
         watch.wait_for(|_| true).await;
         if let Some(value) = Some(current()).filter(&is_changed) {
             return Ok(value);
@@ -162,13 +171,18 @@ impl Api {
         };
         Ok(tokio::select! {
             value = changed => value,
+            // The jitter keeps clients that started together from all returning together.
             () = tokio::time::sleep(wait.mul_f64(1.0 + fastrand::f64() / 16.0)) => current(),
             () = self.lifecycle.reached(Phase::Draining) => current(),
         })
     }
 
-    /// Since when `viewer` has had these rights. No answer's index is below that: with other rights
-    /// it may have been given a higher one, and would then wait for a change that has come already.
+    /// Returns the store index since which `viewer` has had the permissions of this request.
+    /// `viewer` identifies a caller across requests.
+    ///
+    /// Responses to that caller must have at least this index. Under its earlier permissions the
+    /// caller may have received a higher index than the result has now, and it would then wait for
+    /// a change that has already happened.
     pub(crate) fn viewing_since(&self, viewer: String) -> u64 {
         let fingerprint = self.rights.fingerprint();
         if let Some((_, since)) = self
@@ -190,6 +204,8 @@ impl Api {
         since
     }
 
+    /// Returns the query's current response and its index. Advances the index if the response
+    /// differs from the previous one.
     fn current_result(&self, query: &CachedQuery) -> (RenderedResponse, u64) {
         let mut last = query.last.lock();
         last.asked = Instant::now();
@@ -212,7 +228,8 @@ impl Api {
         {
             last.index = match response.age {
                 ResponseVersion::Index(record_index) => record_index,
-                // A renewed certificate is a change without a write.
+                // Advance even if the store has not: a renewed certificate changes the result
+                // without a write.
                 _ => revision.max(last.index + 1),
             };
         }
@@ -259,7 +276,8 @@ impl QueryCache {
         loop {
             tokio::time::sleep(MAX_IDLE).await;
             let revision = replica.settled(|revision| revision);
-            // Unless the store has moved on, starting afresh could hide a change that took no write.
+            // Unless the store has moved on, starting afresh could hide a change that took no
+            // write.
             let can_go =
                 |last: &LastResult| last.asked.elapsed() >= MAX_IDLE && last.index < revision;
             let mut queries = self.queries.lock();
@@ -280,6 +298,7 @@ impl QueryCache {
     }
 }
 
+/// Returns whether `?filter=` may contain a regular expression.
 fn has_regex(params: &Params) -> bool {
     params
         .text("filter")
@@ -314,6 +333,7 @@ fn forget_oldest(queries: &mut HashMap<String, Arc<CachedQuery>>) {
     }
 }
 
+/// Adds `X-Consul-Index` to `response`, and the headers which say that its data is current.
 pub(crate) fn indexed(response: RenderedResponse, index: u64) -> Response {
     let headers = [
         (INDEX_HEADER, index.into()),

@@ -1,4 +1,4 @@
-//! Reading the body of a request, within bounds that depend on who sends it.
+//! Reads request bodies, with limits that depend on the sender's permissions.
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,7 +19,9 @@ use crate::{
     },
 };
 
+/// The time limit for receiving a request body.
 pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How many bodies are read at once from callers that have no write permission.
 const MAX_CONCURRENT_BODIES: usize = 128;
 
 /// Limits the bodies that are held in memory for callers that have no write permission.
@@ -29,12 +31,13 @@ pub(super) struct BodyPermits {
     unauthenticated: Semaphore,
 }
 
-/// The body of a request of the kind `Upload`.
+/// The unread body of a request on a `StoreAccess::Upload` route. The handler reads it.
 #[derive(Clone, Default)]
 pub(crate) struct Upload(Arc<Mutex<axum::body::Body>>);
 
 impl Api {
-    /// A place to hold a body in memory for a caller who may write nothing.
+    /// Takes a permit to hold one body in memory for a caller that has no write permission. Returns
+    /// `None` if all permits are in use.
     pub(crate) fn room_for_a_body(&self) -> Option<SemaphorePermit<'_>> {
         let permits = &self.shared.body_permits;
         let semaphore = if self.is_unauthenticated {
@@ -45,6 +48,8 @@ impl Api {
         semaphore.try_acquire().ok()
     }
 
+    /// Reads the whole body of a request for `path`. The KV routes, and callers that have no write
+    /// permission, get a lower size limit.
     pub(crate) async fn read_body(
         &self,
         body: axum::body::Body,
@@ -63,7 +68,7 @@ impl Api {
         let permit = needs_permit.then(|| self.room_for_a_body());
         if matches!(permit, Some(None)) {
             let message = format!(
-                "{MAX_CONCURRENT_BODIES} callers who may not write are sending bodies already"
+                "{MAX_CONCURRENT_BODIES} callers without write access are already sending bodies"
             );
             return Err(ErrorResponse(RenderedResponse::new(
                 StatusCode::TOO_MANY_REQUESTS,
@@ -89,13 +94,16 @@ impl Upload {
         Self(Arc::new(Mutex::new(body)))
     }
 
+    /// Reads the whole body. A second call returns an empty body.
     pub(crate) async fn read(&self, limit: usize, timeout: Duration) -> Result<Bytes> {
         let body = std::mem::take(&mut *self.0.lock());
         read(body, limit, timeout).await
     }
 }
 
+/// Reads all of `body`. Fails if it is larger than `limit` bytes, or takes longer than `timeout`.
 pub(crate) async fn read(body: axum::body::Body, limit: usize, timeout: Duration) -> Result<Bytes> {
+    // State the limit in the largest unit that divides it evenly.
     let too_large = || match limit.trailing_zeros() {
         20.. => error!(TooLarge, "the body is over {} MiB", limit >> 20),
         10.. => error!(TooLarge, "the body is over {} KiB", limit >> 10),
@@ -114,4 +122,5 @@ pub(crate) async fn read(body: axum::body::Body, limit: usize, timeout: Duration
     })
 }
 
+/// The size limit for a body on the KV routes, or from a caller that has no write permission.
 pub(super) const MAX_VALUE_BYTES: usize = 512 << 10;

@@ -1,4 +1,7 @@
-//! The one place where requests are authorised. A handler's arguments come from here, and from nowhere else.
+//! The middleware that authorizes every API request.
+//!
+//! Handlers get their [`Api`], parameters and body only from the extractors in this file. Those
+//! fail unless [`authorize`] has run, so a route cannot be served without its access check.
 
 use axum::{
     extract::{FromRequestParts, RawPathParams, Request, State},
@@ -22,22 +25,24 @@ use crate::{
     },
 };
 
-/// What a route needs of the store.
+/// How current this node's replica of the store must be before a route is served.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum StoreAccess {
-    /// Nothing.
+    /// The route never waits for the store.
     Local,
-    /// Nothing for a read. An agent passes a write on to the servers afterwards.
+    /// The route is about this node's own registrations. Reads do not wait for the store, but
+    /// writes do. After a write, an agent sends the change on to the servers.
     OwnNode,
-    /// Every write that any server has acknowledged, unless a read asks for `stale`.
+    /// The replica must have every write that any server has acknowledged, unless the request is a
+    /// read that asks for `stale`.
     Current,
-    /// As `Current`, whatever a read asks for. A token that has been deleted must get no certificate.
+    /// Like `Current`, but `stale` is ignored, so that a deleted token cannot get a certificate.
     Signing,
-    /// As `Current`, and its handler reads the body, which the rule therefore does not see.
+    /// Like `Current`, but the handler reads the body itself. The route's rule cannot see the body.
     Upload,
 }
 
-/// A request that is waiting to be authorised.
+/// A request whose token has been resolved, and whose route rule has not been applied yet.
 pub(crate) struct PendingRequest {
     parts: Parts,
     path_params: RawPathParams,
@@ -48,6 +53,9 @@ pub(crate) struct PendingRequest {
     next: Next,
 }
 
+/// Parses a request, waits for the store if the route needs it, resolves the token and reads the
+/// body. Then passes the request to the node's role, which calls [`PendingRequest::handle`] to
+/// apply the route's rule and run the handler.
 pub(crate) async fn authorize(
     State((api, rule, store_access)): State<(Api, RouteRule, StoreAccess)>,
     request: Request,
@@ -120,7 +128,7 @@ pub(crate) async fn authorize(
     let mut response = if is_read {
         tokio::select! {
             response = api.role.read(&pending) => response?,
-            // So that a query which is waiting goes to another server.
+            // End a blocking query when the store is lost, so that the client tries another server.
             error = replica.lost(), if needs_store => return Ok(turned_away(error)),
         }
     } else {
@@ -136,6 +144,7 @@ pub(crate) async fn authorize(
     Ok(response)
 }
 
+/// Resolves the request's token to an authorizer for the local user `user`.
 async fn resolve_authorizer(
     api: &Api,
     rule: RouteRule,
@@ -149,7 +158,8 @@ async fn resolve_authorizer(
 }
 
 impl PendingRequest {
-    /// The rights that the request's token has now, which may differ from those that it was admitted with.
+    /// Resolves the request's token again. Its permissions may have changed since the request
+    /// arrived.
     pub(crate) async fn current_rights(&self) -> Result<Authorizer> {
         resolve_authorizer(
             &self.admitted.api,
@@ -160,7 +170,8 @@ impl PendingRequest {
         .await
     }
 
-    /// Applies the route's rule with the rights in `api`, and runs the handler.
+    /// Applies the route's rule with the authorizer in `api`, and runs the handler if the rule
+    /// allows the request.
     pub(crate) async fn handle(&self, api: Api) -> Reply {
         let RequestContext {
             params,
@@ -186,6 +197,7 @@ impl PendingRequest {
     }
 }
 
+/// The parsed parts of a request, from which the extractors take a handler's arguments.
 #[derive(Clone)]
 pub(crate) struct RequestContext {
     pub(crate) api: Api,
@@ -195,6 +207,7 @@ pub(crate) struct RequestContext {
     upload: Upload,
 }
 
+/// Implements axum's `FromRequestParts` for each type, by taking it from the [`RequestContext`].
 macro_rules! impl_extractors {
     ($($argument:ty: $extract:expr;)+) => {$(
         impl<S: Sync> FromRequestParts<S> for $argument {
@@ -205,7 +218,7 @@ macro_rules! impl_extractors {
                 let context = parts
                     .extensions
                     .get()
-                    .ok_or_else(|| error!(Internal, "this route has no rule"))?;
+                    .ok_or_else(|| error!(Internal, "this route has no authorization rule"))?;
                 Ok(extract(context)?)
             }
         }

@@ -1,4 +1,14 @@
-//! The parts of the HTTP API that servers and agents share. `gate` authorises every request.
+//! The parts of the HTTP API that servers and agents share.
+//!
+//! - `routes` declares each route together with its ACL rule from `rules`.
+//! - `gate` is the middleware that authorizes every request before its handler runs. It uses
+//!   `request` to parse the query string, `bearer` to find the token, `body` to read the body, and
+//!   `other_users` when there are no ACLs. `role` has the steps in which a server and an agent
+//!   differ.
+//! - `agent` and `node_tokens` have the handlers under `/v1/agent`.
+//! - `blocking` implements blocking queries.
+//! - `selection` filters catalog results, `render` gives them Consul's JSON shapes, and `reply`
+//!   builds the responses.
 
 pub(crate) mod agent;
 pub(crate) mod bearer;
@@ -35,38 +45,43 @@ use crate::{
     },
 };
 
-/// What a handler works with: the partition that the request names, and the rights of its token. Only
-/// the gate hands one out.
+/// The context of a handler: the mesh partition that the request names, and the permissions of the
+/// request's token. A handler can get an `Api` only from the `gate` middleware.
 #[derive(Clone)]
 pub(crate) struct Api {
     pub(crate) mesh: Mesh,
     pub(crate) rights: Authorizer,
-    /// The index since which the caller has had them.
+    /// The store index since which the caller has had its current permissions. Blocking queries
+    /// return no lower index.
     pub(crate) rights_since: u64,
-    /// Whether it has shown no token with rights, where there are ACLs. Strangers have bounds of their own.
+    /// Whether ACLs are on and the request has no token, or a token without permissions. Such
+    /// requests have separate limits, so that they cannot crowd out the others.
     pub(crate) is_unauthenticated: bool,
     pub(crate) shared: Arc<ApiShared>,
 }
 
+/// The state that all requests share.
 pub(crate) struct ApiShared {
     node: NodeContext,
     query_cache: QueryCache,
     body_permits: BodyPermits,
 }
 
-/// The server or agent that answers.
+/// The state of the server or agent that is serving the API.
 pub(crate) struct NodeContext {
-    /// The cluster's at a server. At an agent it holds that node alone.
+    /// On a server, the cluster's catalog. On an agent, a catalog of the agent's own node only.
     pub(crate) catalog: Arc<StoredCatalog>,
     pub(crate) agents: Arc<LocalRegistries>,
     pub(crate) role: Arc<dyn NodeRole>,
+    /// The port that this node reports as a cluster member.
     pub(crate) port: u16,
     pub(crate) metrics: Metrics,
     pub(crate) lifecycle: Lifecycle,
 }
 
 impl Api {
-    /// The context from which each request's own is derived. It has no rights.
+    /// Creates the base context, which denies everything. The `gate` middleware derives each
+    /// request's context from it.
     pub(crate) fn new(mesh: &Mesh, node: NodeContext) -> Self {
         let query_cache = QueryCache::new(mesh.limits().max_waiting_queries);
         let shared = Arc::new(ApiShared {
@@ -90,7 +105,8 @@ impl Api {
         }
     }
 
-    /// For the partition that a body names, if it names one.
+    /// Switches to the partition that the request's body names, unless that is the default
+    /// partition. Fails if the query string names a different partition.
     pub(crate) fn narrowed(self, body_partition: &Partition) -> Result<Self> {
         let query_partition = self.mesh.partition_name();
         let is_consistent = query_partition.is_default()
@@ -111,17 +127,20 @@ impl Api {
         self.mesh.partition_name()
     }
 
-    /// This node. Reading it starts no agent for the partition.
+    /// Returns this node's entry in the catalog. Unlike [`registry`](Self::registry), this does not
+    /// start a registry for the partition.
     fn own_node(&self) -> LiveNode<'_> {
         self.catalog.node(self.partition(), &self.agents.node.name)
     }
 
+    /// Returns a snapshot of this node with all its services and checks in the request's partition.
     fn own_node_view(&self) -> Arc<Option<NodeView>> {
         self.catalog
             .watch_node(self.partition(), &self.agents.node.name)
             .get()
     }
 
+    /// Returns this node's registry for the request's partition, and starts it if necessary.
     fn registry(&self) -> Result<Arc<LocalRegistry>> {
         self.agents.get_or_start(self.partition())
     }

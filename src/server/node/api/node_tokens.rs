@@ -1,4 +1,5 @@
-//! `/v1/agent/token`: the tokens of the server or agent that answers, and of no other.
+//! The handlers for `/v1/agent/token`, which set the default token and the DNS token. These tokens
+//! apply only to the server or agent that receives the request.
 
 use http::StatusCode;
 use serde::Deserialize;
@@ -37,7 +38,8 @@ async fn set(api: &Api, token_use: TokenUse, body: &JsonBody) -> Reply {
     done(api.role.set_node_token(token_use, token).await)
 }
 
-/// Turns the refusal of a new default or DNS token into an error about the request's body.
+/// Converts the failure to resolve a new default or DNS token into an error about the request's
+/// `Token` field. A permission error would wrongly point at the caller's own token.
 pub(crate) fn unknown_secret(error: Error) -> Error {
     match error.kind() {
         ErrorKind::Denied => error!(Invalid, "is not the secret of any token").at("Token"),
@@ -45,9 +47,10 @@ pub(crate) fn unknown_secret(error: Error) -> Error {
     }
 }
 
+/// Returns the response for an ACL route on a cluster that has no ACLs.
 pub(crate) fn disabled() -> ErrorResponse {
     ErrorResponse(RenderedResponse::new(
         StatusCode::UNAUTHORIZED,
-        "ACL support disabled; start the server with --acl",
+        "ACL support disabled; the server was started without ACLs",
     ))
 }

@@ -1,17 +1,18 @@
-//! What the other users of a machine may do in a durable cluster that has no ACLs.
+//! Lists what other local users may do in a durable cluster that has no ACLs.
 //!
-//! Discovery, health, the key-value store and sessions are open to them. Keys, certificates and every change of
-//! access are for the user that runs the server, and for root.
+//! Any user may use discovery, health checks, the KV store and sessions. Only root and the user
+//! that runs the server may get private keys and certificates, or change who has access.
 
 use http::Method;
 
-/// What the paths of the reads that hand out keys start with.
+/// The path prefixes of the reads that return private keys.
 const OWNER_ONLY_READS: [&str; 2] = ["/v1/snapshot", "/v1/agent/connect/ca/leaf/"];
 
-/// What the paths of the open writes start with, so that a new route is closed until it is listed here. A
-/// registration is still refused if it is that of a proxy, a gateway or a native service.
+/// The path prefixes of the writes that any user may make. This is an allowlist, so a new route is
+/// owner-only until it is added here. Registering a proxy, a gateway or a Connect-native service is
+/// still owner-only.
 const UNRESTRICTED_WRITES: [&str; 13] = [
-    // Without ACLs this route only says that there are none.
+    // Without ACLs, this route only reports that ACLs are disabled.
     "/v1/acl/bootstrap",
     "/v1/agent/check/",
     "/v1/agent/connect/authorize",
@@ -27,7 +28,8 @@ const UNRESTRICTED_WRITES: [&str; 13] = [
     "/v1/txn",
 ];
 
-/// `path` must be as the router matched it, without decoding.
+/// Returns whether any local user may make this request. `path` must be the path that the router
+/// matched, without percent-decoding.
 pub(super) fn may_call(method: &Method, path: &str) -> bool {
     let is_listed = |prefixes: &[&str]| prefixes.iter().any(|prefix| path.starts_with(prefix));
     if method.is_safe() {

@@ -1,4 +1,4 @@
-//! Catalog records in the shapes in which Consul's API gives them.
+//! Converts catalog records to the JSON shapes of Consul's API.
 
 use std::collections::BTreeMap;
 
@@ -30,6 +30,7 @@ struct NodeItem<'a> {
     peer_name: Option<&'a PeerName>,
 }
 
+/// A health check, as the health and agent routes list it.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct CheckItem<'a> {
@@ -50,7 +51,7 @@ pub(crate) struct CheckItem<'a> {
     peer_name: Option<&'a PeerName>,
 }
 
-/// An item of `/v1/catalog/service`, which is flat.
+/// An item of `/v1/catalog/service`, which has the node's and the service's fields in one object.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct CatalogItem<'a> {
@@ -124,13 +125,14 @@ impl<'a> CheckItem<'a> {
         }
     }
 
+    /// Returns the checks of a node and of all its services, sorted.
     pub(crate) fn all_on(view: &'a NodeView) -> impl Iterator<Item = Self> {
         Self::in_order(view.checks().map(|(check, owner)| {
             Self::new(&view.node, check, owner.map(|instance| &instance.service))
         }))
     }
 
-    /// By node and then by ID, as Consul lists them.
+    /// Sorts `checks` by node and then by ID, as Consul lists them.
     pub(crate) fn in_order(checks: impl Iterator<Item = Self>) -> impl Iterator<Item = Self> {
         let mut checks: Vec<_> = checks.collect();
         checks.sort_by_key(|check| (check.node, check.id));

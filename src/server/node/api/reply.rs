@@ -1,4 +1,4 @@
-//! Answers and errors as Consul gives them: JSON for the one, plain text for the other.
+//! Builds responses in Consul's format: JSON for a result, and plain text for an error.
 
 use std::time::Duration;
 
@@ -15,12 +15,13 @@ use crate::{
     runtime::error::{Error, error},
 };
 
-/// In milliseconds.
+/// The header that gives the age of the response's data, in milliseconds.
 pub(super) const LAST_CONTACT_HEADER: HeaderName = HeaderName::from_static("x-consul-lastcontact");
 
+/// The return type of every handler.
 pub(crate) type Reply = Result<Response, ErrorResponse>;
 
-/// An answer, ready to be sent any number of times.
+/// An encoded response, which can be cached and sent any number of times.
 #[derive(Clone, PartialEq)]
 pub(crate) struct RenderedResponse {
     pub(crate) status: StatusCode,
@@ -28,17 +29,18 @@ pub(crate) struct RenderedResponse {
     pub(crate) age: ResponseVersion,
 }
 
-/// What a blocking query should know about an answer, beyond its body.
+/// Tells a blocking query how to derive the `X-Consul-Index` of a response.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ResponseVersion {
+    /// The response has no version. Its index advances when its status or body changes.
     Unknown,
-    /// It has this index of its own.
+    /// The response is a record that has this index of its own.
     Index(u64),
-    /// It is new whenever this number is, even if its body is not.
+    /// The response counts as changed whenever this number changes, even if its body is the same.
     Change(u64),
 }
 
-/// An error, as an answer.
+/// An error that has been encoded as a response.
 pub(crate) struct ErrorResponse(pub(crate) RenderedResponse);
 
 impl RenderedResponse {
@@ -53,34 +55,38 @@ impl RenderedResponse {
     pub(crate) fn json(value: &(impl Serialize + ?Sized)) -> Self {
         match serde_json::to_vec(value) {
             Ok(body) => Self::new(StatusCode::OK, body),
-            Err(cause) => error!(Internal, "cannot encode the answer: {cause}").into(),
+            Err(cause) => error!(Internal, "cannot encode the response: {cause}").into(),
         }
     }
 
+    /// Encodes `items` as a JSON array.
     pub(crate) fn list(items: impl IntoIterator<Item = impl Serialize>) -> Self {
         Self::json(&Vec::from_iter(items))
     }
 }
 
+/// Returns a 200 response with `value` as its JSON body.
 pub(crate) fn json(value: &(impl Serialize + ?Sized)) -> Reply {
     Ok(RenderedResponse::json(value).into_response())
 }
 
-/// JSON under a status that is not a success.
+/// Returns a response with a JSON body and the given status, which need not be a success.
 pub(crate) fn json_with(status: StatusCode, value: &impl Serialize) -> Reply {
     Ok((status, RenderedResponse::json(value)).into_response())
 }
 
-/// An empty 200 if `outcome` is a success.
+/// Returns an empty 200 response if `outcome` is a success, and the error otherwise.
 pub(crate) fn done(outcome: Result<(), Error>) -> Reply {
     Ok(outcome?.into_response())
 }
 
-/// For a request that has had no effect, and may go to another server.
+/// Returns an error response for a request that has had no effect. A header tells the client that
+/// it may retry the request on another server.
 pub(crate) fn turned_away(error: Error) -> Response {
     ([(IN_TOUCH_HEADER, "false")], RenderedResponse::from(error)).into_response()
 }
 
+/// Sets the headers which say that the response's data may be out of date by `age`.
 pub(super) fn mark_stale(headers: &mut HeaderMap, age: Duration) {
     headers.insert(IN_TOUCH_HEADER, HeaderValue::from_static("false"));
     headers.insert(
@@ -112,7 +118,7 @@ impl IntoResponse for RenderedResponse {
         } else {
             "text/plain; charset=utf-8"
         };
-        // An error can quote the request, and a browser must not take that for a page.
+        // An error can quote the request, so `nosniff` keeps browsers from treating it as HTML.
         (
             self.status,
             [

@@ -1,4 +1,4 @@
-//! What a handler takes from a request: its parameters, and its body.
+//! The query parameters and the body of a request, as handlers receive them.
 
 use std::{str::FromStr, sync::Arc, time::Duration};
 
@@ -18,32 +18,35 @@ use crate::{
 };
 
 pub(crate) const PARTITION_HEADER: HeaderName = HeaderName::from_static("x-consul-partition");
-/// The node of the agent that passed a request on. It is only a default, and grants nothing.
+/// The header in which an agent sends its node name with a forwarded request. The name is used only
+/// as a default, and grants no permissions.
 pub(crate) const NODE_HEADER: HeaderName = HeaderName::from_static("x-meshpact-node");
+/// The longest time that a blocking query may wait.
 pub(crate) const MAX_WAIT: Duration = Duration::from_secs(600);
 const MAX_PARAMS: usize = 256;
 const DEFAULT_WAIT: Duration = Duration::from_secs(300);
 
-/// The query string. Taking it refuses whatever would be wrong to ignore, on every route.
+/// A request's query parameters. On every route, parsing rejects the parameters that the route does
+/// not support and that would be wrong to ignore.
 #[derive(Clone)]
 pub(crate) struct Params {
     path: Arc<str>,
     pairs: Arc<[(String, String)]>,
-    /// The size of the URI and the headers, which are held for as long as the request waits.
+    /// The size of the URI and the headers, which stay in memory for as long as the request waits.
     pub(super) head_bytes: usize,
     pub(crate) partition: Partition,
-    /// The node that the caller is on.
+    /// The name of the caller's node: the agent that forwarded the request, or else this node.
     pub(crate) node: String,
 }
 
-/// The body as it came.
+/// A request body that has not been parsed.
 #[derive(Clone, Default)]
 pub(crate) struct RawBody(pub(crate) Bytes);
 
-/// What `?filter=` lets through.
+/// The expression in `?filter=`. Without one, every item matches.
 pub(crate) struct RequestFilter(Option<Filter>);
 
-/// A JSON body, whatever its content type says.
+/// A request body parsed as JSON, regardless of its `Content-Type`.
 pub(crate) struct JsonBody(pub(crate) Document);
 
 impl Params {
@@ -64,7 +67,7 @@ impl Params {
             .path_and_query()
             .map_or(0, |target| target.as_str().len())
             + header_sizes.sum::<usize>();
-        // Consul's clients may send a header instead.
+        // Consul's clients may send the partition in a header instead of the query string.
         let header = || {
             Some(String::from_utf8_lossy(
                 parts.headers.get(PARTITION_HEADER)?.as_bytes(),
@@ -92,6 +95,7 @@ impl Params {
         params.validate(api).map(|()| params)
     }
 
+    /// Returns every value of the parameter `name`.
     pub(crate) fn all<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a str> {
         self.pairs
             .iter()
@@ -99,11 +103,12 @@ impl Params {
             .map(|(_, value)| value.as_str())
     }
 
-    /// A flag counts by being there, whatever its value.
+    /// Returns whether the parameter `name` is present, with any value or none.
     pub(crate) fn has(&self, name: &str) -> bool {
         self.all(name).next().is_some()
     }
 
+    /// Returns the first value of the parameter `name`, or `None` if that is absent or empty.
     pub(crate) fn text<'a>(&'a self, name: &'a str) -> Option<&'a str> {
         self.all(name).next().filter(|value| !value.is_empty())
     }
@@ -125,7 +130,7 @@ impl Params {
         self.all(name).next().map(parse).transpose()
     }
 
-    /// True when bare, and false when absent.
+    /// Parses a boolean parameter. It is true if it has no value, and false if it is absent.
     pub(super) fn boolean(&self, name: &str) -> Result<bool> {
         match self
             .all(name)
@@ -139,7 +144,7 @@ impl Params {
         }
     }
 
-    /// How long a blocking query may wait.
+    /// Returns how long a blocking query may wait.
     pub(crate) fn wait(&self) -> Result<Duration> {
         let wait = self
             .parsed::<Period>("wait")?
@@ -148,7 +153,7 @@ impl Params {
         Ok(wait.unwrap_or(DEFAULT_WAIT).min(MAX_WAIT))
     }
 
-    /// Whether the caller would rather have an old answer than none.
+    /// Returns whether the caller prefers an out-of-date response to an error.
     pub(super) fn allows_stale(&self) -> bool {
         self.has("stale") || self.has("cached")
     }
@@ -157,7 +162,7 @@ impl Params {
         Ok(self.parsed("ns")?.unwrap_or_default())
     }
 
-    /// Refuses `?ns=` unless it agrees with what the body says.
+    /// Fails if `?ns=` is present and differs from the namespace in the request's body.
     pub(crate) fn expect_namespace(&self, body_namespace: &str) -> Result<()> {
         ensure!(
             self.text("ns")
@@ -168,10 +173,12 @@ impl Params {
         Ok(())
     }
 
+    /// Returns the partition and the peer that the request names.
     pub(crate) fn scope(&self) -> Result<Scope> {
         Ok(Scope::new(self.partition.clone(), self.parsed("peer")?))
     }
 
+    /// Parses `?filter=` for the items of `listing`.
     pub(crate) fn filter(&self, listing: Listing) -> Result<RequestFilter> {
         self.text("filter")
             .map(|text| listing.filter(text))
@@ -180,11 +187,13 @@ impl Params {
             .at("filter")
     }
 
+    /// Returns the key of the service `name` in the request's partition, peer and namespace.
     pub(crate) fn service(&self, name: &str) -> Result<ServiceKey> {
         Ok(self.scope()?.service(self.namespace()?, name.parse()?))
     }
 
-    /// The same for all requests that have the same answer.
+    /// Returns a key that is equal for requests that select the same result. It leaves out the
+    /// parameters that do not affect the result, such as `index` and `wait`.
     pub(crate) fn cache_key(&self) -> String {
         const RESULT_PARAMS: [&str; 16] = [
             "ns",
@@ -218,6 +227,7 @@ impl Params {
         )
     }
 
+    /// Rejects the parameters that ask for something that this route cannot do.
     fn validate(&self, api: &Api) -> Result<()> {
         const ROUTES_WITH_PEER: [&str; 6] = [
             "/v1/catalog/service",
@@ -293,7 +303,7 @@ impl RawBody {
             .context("the body")
     }
 
-    /// For a route whose body may be left out.
+    /// Parses the body as JSON, and treats an empty body as `{}`.
     pub(crate) fn json_or_nothing(&self) -> Result<JsonBody> {
         if self.0.trim_ascii().is_empty() {
             Document::from_json(b"{}").map(JsonBody)
@@ -304,12 +314,12 @@ impl RawBody {
 }
 
 impl JsonBody {
-    /// Refuses unknown keys.
+    /// Deserializes the body, and rejects unknown keys.
     pub(crate) fn strict<T: DeserializeOwned>(&self) -> Result<T> {
         self.0.read(UnknownKeys::Refuse)
     }
 
-    /// Refuses unknown keys other than `ignored`.
+    /// Deserializes the body, and rejects unknown keys other than those in `ignored`.
     pub(crate) fn strict_but<T: DeserializeOwned>(
         &self,
         ignored: &'static [&'static str],
@@ -317,6 +327,7 @@ impl JsonBody {
         self.0.read(UnknownKeys::RefuseBut(ignored))
     }
 
+    /// Deserializes the body, and ignores unknown keys.
     pub(crate) fn lenient<T: DeserializeOwned>(&self) -> Result<T> {
         self.0.read(UnknownKeys::Ignore)
     }

@@ -1,4 +1,4 @@
-//! What the shared routes need from the server or the agent that runs them.
+//! The [`NodeRole`] trait, through which the shared routes call the server or agent that runs them.
 
 use std::time::Duration;
 
@@ -9,28 +9,34 @@ use crate::{
     server::node::auth::{authorizer::Authorizer, node_tokens::TokenUse},
 };
 
+/// The steps of request handling in which a server and an agent differ.
 pub(crate) trait NodeRole: Send + Sync {
     fn is_server(&self) -> bool;
 
     fn is_leader(&self) -> bool;
 
-    /// How long this node has been out of touch with the store or with the servers, if it is.
+    /// Returns how long a server has been unable to reach the store, or an agent the servers.
+    /// Returns `None` while the node's data is current.
     fn stale_for(&self) -> Option<Duration>;
 
-    /// The partition whose `agent` rules guard this process's metrics and settings.
+    /// Returns the partition whose `agent` ACL rules control access to this process's metrics and
+    /// settings.
     fn home_partition(&self) -> Partition;
 
-    /// The rights that a request acts with. With ACLs, a request for a route that is open to anyone gets none.
+    /// Resolves the request's token. `is_open_route` is true for a route that needs no token. If
+    /// ACLs are on, a request for such a route gets an authorizer that denies everything.
     fn rights_of<'a>(
         &'a self,
         bearer: &'a Bearer,
         is_open_route: bool,
     ) -> BoxFuture<'a, Result<Authorizer>>;
 
-    /// Answers a read. A query that waits must not be answered with rights that it has lost meanwhile.
+    /// Handles a read request. A blocking query must not return data under permissions that its
+    /// token lost while the query was waiting.
     fn read<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply>;
 
-    /// Carries out a write, and whatever has to follow it before it is acknowledged.
+    /// Handles a write request, including any follow-up work that must finish before the write is
+    /// acknowledged.
     fn write<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply>;
 
     /// Sets or unsets this node's default or DNS token.

@@ -1,11 +1,12 @@
-//! The macro that declares routes, and the routes that servers and agents both answer themselves.
+//! The macro that declares routes, and the routes that both servers and agents serve locally.
 
 use axum::Router;
 
 use super::{Api, agent, gate::StoreAccess, node_tokens, rules::*};
 use crate::runtime::error::Quoted;
 
-/// A handler can take its arguments only from the gate, which this puts in front of it.
+/// Builds a router from lines of the form `METHOD "path" rule => handler;`. Each handler is wrapped
+/// in the `gate` middleware, which enforces the rule and supplies the handler's arguments.
 macro_rules! routes {
     (
         $api:ident, $store_access:expr;
@@ -24,7 +25,7 @@ macro_rules! routes {
 
 pub(crate) use routes;
 
-/// What servers and agents alike answer for themselves.
+/// Returns the routes about this node. An agent serves them itself instead of forwarding them.
 pub(crate) fn own_node<S: Clone + Send + Sync + 'static>(api: &Api) -> Router<S> {
     routes! { api, StoreAccess::OwnNode;
         GET "/metrics" Some(metrics_read) => agent::metrics;
@@ -48,6 +49,7 @@ pub(crate) fn own_node<S: Clone + Send + Sync + 'static>(api: &Api) -> Router<S>
     }
 }
 
+/// Makes `router` respond with 405 and an explanation when a known path gets the wrong method.
 pub(crate) fn with_wrong_methods(router: Router) -> Router {
     router.method_not_allowed_fallback(async |method: http::Method, uri: http::Uri| {
         let message = format!(

@@ -1,4 +1,7 @@
-//! What a route requires of a token, and the rules of the routes about the node itself.
+//! The ACL rule that each route is declared with, and the rules of the routes about this node.
+//!
+//! A rule is a function that fails unless the request's token has the permissions that the route
+//! needs. The `gate` middleware calls it before the handler.
 
 use std::sync::Arc;
 
@@ -22,45 +25,55 @@ use crate::{
     },
 };
 
+/// A route's access check, or `None` for a route that needs no token.
 pub(crate) type RouteRule = Option<fn(&RuleInput<'_>) -> Result<()>>;
 
-/// No token is looked at, and the handler has no rights.
+/// The rule for a route that needs no token. With ACLs on, the handler gets no permissions.
 pub(crate) const ANYONE: RouteRule = None;
 
-/// Any valid token. The handler leaves out each item that the token has no right to.
+/// The rule for a route that accepts any valid token. The handler must leave out each item that the
+/// token may not see.
 pub(crate) const FILTERED: RouteRule = Some(|_| Ok(()));
 
+/// The parts of a request that a rule can inspect.
 pub(crate) struct RuleInput<'a> {
     pub(crate) api: &'a Api,
     pub(crate) params: &'a Params,
-    /// The parts of the path that the route leaves open.
+    /// The values of the route's path parameters, in order.
     pub(crate) path: Vec<&'a str>,
     pub(crate) content: &'a RawBody,
 }
 
 impl RuleInput<'_> {
+    /// Fails unless the token has `level` access to `object`.
     pub(crate) fn need(&self, level: Level, object: Object<'_>) -> Result<()> {
         self.api.rights.need(level, object)
     }
 
+    /// Returns the object that covers all of `resource` in the request's partition.
     pub(crate) fn whole(&self, resource: Resource) -> Object<'_> {
         resource.of(self.api.partition())
     }
 
+    /// Returns the object of type `resource` that has this node's name.
     fn own_node(&self, resource: Resource) -> Object<'_> {
         self.whole(resource).named(&self.api.agents.node.name)
     }
 
+    /// Returns the value of the route's last path parameter.
     pub(crate) fn last(&self) -> &str {
         self.path.last().copied().unwrap_or_default()
     }
 
-    /// The refusal does not say whose it is.
+    /// Fails unless the token may write the registered service `existing`. The error leaves out the
+    /// service's name, which the token may not be allowed to read.
     pub(crate) fn need_to_change(&self, existing: &Service) -> Result<()> {
         self.need(Write, Object::service(&existing.key()))
             .map_err(|_| denied("the token may not write that service"))
     }
 
+    /// Fails unless the token may change a check. That takes write access to the service `owner`,
+    /// or to `node` for a node check.
     pub(crate) fn need_for_check(
         &self,
         owner: Option<Arc<Instance>>,
@@ -72,7 +85,10 @@ impl RuleInput<'_> {
         )
     }
 
-    /// An alias shows the health of what it follows. `sibling` is any service of its partition and namespace.
+    /// Fails unless the token may read the target of `check`, if that is an alias check. An alias
+    /// reveals the health of its target.
+    ///
+    /// `sibling` supplies the partition and namespace of the target. Its name is ignored.
     fn require_alias_target_read(
         &self,
         sibling: &ServiceKey,
@@ -102,7 +118,7 @@ impl RuleInput<'_> {
             .catalog
             .node(&sibling.partition, node)
             .instance(&sibling.namespace, service_id);
-        // Until it is registered, its ID stands in for its name.
+        // If the target is not registered yet, assume that its service name equals its ID.
         let name = instance.as_ref().map_or(service_id.as_str(), |instance| {
             instance.service.name.as_str()
         });
@@ -123,7 +139,9 @@ pub(super) fn agent_write(request: &RuleInput<'_>) -> Result<()> {
     require_process_access(request, Write)
 }
 
-/// A server's metrics and settings concern every partition, and an agent's concern its own.
+/// Fails unless the token has `level` access to this process's metrics and settings. A server's
+/// affect every partition, so the rule must be in the default partition. An agent's affect only the
+/// agent's partition.
 fn require_process_access(request: &RuleInput<'_>, level: Level) -> Result<()> {
     let partition = &request.api.role.home_partition();
     request.need(
@@ -145,10 +163,13 @@ pub(super) fn service_read(request: &RuleInput<'_>) -> Result<()> {
     )
 }
 
+/// Requires permission to register the service and its sidecar, to read the targets of their alias
+/// checks, and to write any services that they replace.
 pub(super) fn register_service(request: &RuleInput<'_>) -> Result<()> {
     let JsonBody(document) = request.content.json()?;
     let definition = ServiceDefinition::from_document(&document)?;
     let api = request.api.clone().narrowed(definition.partition())?;
+    // The sidecar's port does not affect permissions, so any placeholder will do.
     let (service, sidecar) = definition
         .or_in_partition(api.partition())
         .instances(&api.agents.node, || Ok(1))?;
@@ -176,6 +197,8 @@ pub(super) fn register_service(request: &RuleInput<'_>) -> Result<()> {
     Ok(())
 }
 
+/// Requires write access to the service of this node that the path names. If there is no such
+/// service, write access to any service is enough.
 pub(super) fn own_service_write(request: &RuleInput<'_>) -> Result<()> {
     match request
         .api
@@ -190,6 +213,8 @@ pub(super) fn own_service_write(request: &RuleInput<'_>) -> Result<()> {
     }
 }
 
+/// Requires write access to the service or node that the check is for, and read access to the
+/// target of an alias check.
 pub(super) fn register_check(request: &RuleInput<'_>) -> Result<()> {
     let check: CheckDefinition = request.content.json()?.strict()?;
     let namespace = request.params.namespace()?;
@@ -208,6 +233,8 @@ pub(super) fn register_check(request: &RuleInput<'_>) -> Result<()> {
     }
 }
 
+/// Requires write access to the service or node that owns the check in the path. If there is no
+/// such check, write access to this node or to any service is enough.
 pub(super) fn own_check_write(request: &RuleInput<'_>) -> Result<()> {
     match request.api.own_node().check(request.last()) {
         Some((_, owner)) => request.need_for_check(owner, request.own_node(Resource::Node)),

@@ -22,9 +22,11 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
-/// What the token may see, and of that what `?tag`, `?node-meta`, `?passing` and `?filter` leave.
+/// Filters catalog results down to what the token may see and what the parameters `tag`,
+/// `node-meta`, `passing` and `filter` select.
 pub(crate) struct InstanceFilter {
     pub(crate) rights: Authorizer,
+    /// The expression in `?filter=`.
     pub(crate) sieve: RequestFilter,
     tags: Vec<String>,
     node_meta: Vec<(String, String)>,
@@ -53,12 +55,15 @@ impl InstanceFilter {
         })
     }
 
+    /// Returns whether `node` has all the metadata that `?node-meta=` asks for.
     pub(crate) fn has_node(&self, node: &Node) -> bool {
         self.node_meta
             .iter()
             .all(|(key, value)| node.meta.get(key) == Some(value))
     }
 
+    /// Applies every filter except the `?filter=` expression, which is evaluated on the rendered
+    /// item.
     fn apply<'a>(&'a self, instances: &'a Instances) -> impl Iterator<Item = &'a Instance> {
         instances.iter().map(Arc::as_ref).filter(|instance| {
             self.tags.iter().all(|tag| instance.service.has_tag(tag))
@@ -68,6 +73,7 @@ impl InstanceFilter {
         })
     }
 
+    /// Renders the selected instances in the JSON shape of `listing`.
     pub(crate) fn instances(&self, all: &Instances, listing: Listing) -> RenderedResponse {
         let instances = self.apply(all);
         match listing {
@@ -77,6 +83,7 @@ impl InstanceFilter {
         }
     }
 
+    /// Renders the selected nodes.
     pub(crate) fn nodes<'a>(
         &self,
         partition: &Partition,
@@ -87,7 +94,7 @@ impl InstanceFilter {
         )
     }
 
-    /// Each name with the tags of all its instances.
+    /// Renders a map from each selected service name to the tags of all its instances.
     pub(crate) fn names<'a>(
         &self,
         namespace: &Namespace,
@@ -108,6 +115,7 @@ impl InstanceFilter {
         RenderedResponse::json(&tags)
     }
 
+    /// Renders the items that match the `?filter=` expression as a JSON array.
     pub(crate) fn list(&self, items: impl Iterator<Item = impl Serialize>) -> RenderedResponse {
         RenderedResponse::list(items.filter(|item| self.sieve.passes(item)))
     }
@@ -119,7 +127,8 @@ fn own_checks(instance: &Instance) -> impl Iterator<Item = CheckItem<'_>> {
         .map(|check| CheckItem::new(&instance.node, check, Some(&instance.service)))
 }
 
-/// The handlers that answer about one service, each through the `instances` of the module that they are in.
+/// Defines the five handlers that look up one service by name. Each handler calls the function
+/// `instances` of the module in which the macro is used.
 macro_rules! by_service {
     ($context:ty) => {
         by_service! {

@@ -1,4 +1,4 @@
-//! What one request may do and see.
+//! The [`Authorizer`], which decides what one request may do and see.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -23,18 +23,23 @@ use crate::{
     server::node::local_user::LocalUser,
 };
 
-/// Clones are cheap.
+/// The permissions of one request. Cloning is cheap.
 #[derive(Clone)]
 pub(crate) struct Authorizer {
-    /// `None` without ACLs, when everything is allowed.
+    /// The token's merged rules. `None` if the cluster has no ACLs, in which case all is allowed.
     pub(crate) grants: Option<Arc<Grants>>,
-    /// What the partition being read exports to the token's own, folded.
+    /// The services that the partition being read exports to the token's partition, with their
+    /// names in lowercase. `None` if there are none.
     exported_services: Option<Arc<BTreeSet<ServiceKey>>>,
-    /// Who is asking, in a cluster that keeps its keys and its policy from other local users for want of ACLs.
+    /// The local user who made the request. This is set only in a durable cluster without ACLs,
+    /// where other local users may not get private keys or change who has access.
     pub(super) local_user: Option<LocalUser>,
 }
 
-/// Something that a rule can be about. A namespace or a name of `*`, other than a key's, stands for all.
+/// The object of an access check: one name, or all names with a prefix, of one resource type.
+///
+/// A namespace or a name of `*` means all of them, except that `*` is an ordinary name for a KV
+/// key.
 #[derive(Clone, Copy)]
 pub(crate) struct Object<'a> {
     scope: ResourceScope<'a>,
@@ -43,7 +48,8 @@ pub(crate) struct Object<'a> {
 }
 
 impl Resource {
-    /// The resource as a whole. [`Object::named`] narrows it.
+    /// Returns the object that covers every name of this resource type, in all namespaces of
+    /// `partition`. The methods of [`Object`] narrow it.
     pub(crate) fn of(self, partition: &Partition) -> Object<'_> {
         let scope = ResourceScope {
             resource: self,
@@ -59,6 +65,7 @@ impl Resource {
 }
 
 impl<'a> Object<'a> {
+    /// Narrows the object to one namespace.
     pub(crate) fn within(self, namespace: &'a str) -> Self {
         Self {
             scope: ResourceScope {
@@ -69,6 +76,7 @@ impl<'a> Object<'a> {
         }
     }
 
+    /// Narrows the object to one name.
     pub(crate) fn named(self, name: &'a str) -> Self {
         Self {
             name,
@@ -77,6 +85,7 @@ impl<'a> Object<'a> {
         }
     }
 
+    /// Narrows the object to the names that start with `prefix`.
     pub(crate) fn under(self, prefix: &'a str) -> Self {
         Self {
             name: prefix,
@@ -92,7 +101,7 @@ impl<'a> Object<'a> {
             .named(key.name.as_str())
     }
 
-    /// What guards a config entry.
+    /// Returns the object whose ACL rules control access to the config entry at `key`.
     pub(crate) fn entry(key: &'a ConfigKey) -> Self {
         let resource = match key.kind() {
             ConfigKind::ServiceIntentions => Resource::Intentions,
@@ -112,13 +121,15 @@ impl<'a> Object<'a> {
 }
 
 impl Authorizer {
+    /// Allows everything. Used when the cluster has no ACLs, and for the node's internal writes.
     pub(crate) const UNLIMITED: Self = Self {
         grants: None,
         exported_services: None,
         local_user: None,
     };
 
-    /// The rights in a durable cluster without ACLs, until [`with_local_user`](Self::used_by) says who is asking.
+    /// The authorizer for a durable cluster without ACLs. It treats the caller as another local
+    /// user until [`with_local_user`](Self::with_local_user) says who the caller is.
     pub(crate) const OWNER_ONLY: Self = Self {
         grants: None,
         exported_services: None,
@@ -132,10 +143,12 @@ impl Authorizer {
         }
     }
 
+    /// Returns an authorizer that denies everything.
     pub(crate) fn none() -> Self {
         Self::of(Arc::default())
     }
 
+    /// Records which local user made the request, if this authorizer distinguishes local users.
     pub(crate) fn with_local_user(self, user: LocalUser) -> Self {
         Self {
             local_user: self.local_user.map(|_| user),
@@ -143,21 +156,24 @@ impl Authorizer {
         }
     }
 
-    /// Guards what hands out keys or changes who has access, where no ACLs do.
+    /// Fails if this is a durable cluster without ACLs, and the caller is neither root nor the user
+    /// that this process runs as. Protects the operations that return private keys or change who
+    /// has access.
     pub(crate) fn need_owner(&self) -> Result<()> {
         if self.local_user == Some(LocalUser::Other) {
             return Err(denied(
-                "without ACLs, only root and the user that the server or agent runs as may have \
-                 keys or change who has access, and only on Linux can it tell who is calling; start \
-                 the server with --acl, or let every local user do everything with \
-                 --insecure-without-acl",
+                "without ACLs, only root and the user that the server or agent runs as may get \
+                 private keys or change who has access, and the calling user can be identified \
+                 only on Linux; start the server with --acl, or let every local user do everything \
+                 with --insecure-without-acl",
             ));
         }
         Ok(())
     }
 
-    /// [`need_owner`](Self::need_owner) for a change to `service`, if that is part of the mesh. A proxy's registration
-    /// decides which ports reach its upstreams, and which port its callers reach.
+    /// Applies [`need_owner`](Self::need_owner) to a change to `service`, if that is a proxy, a
+    /// gateway or a Connect-native service. Such a registration affects access: it decides which
+    /// ports lead to the proxy's upstreams, and which port its callers reach.
     pub(crate) fn need_owner_for(&self, service: &Service) -> Result<()> {
         if service.kind != ServiceKind::Typical || service.connect.native {
             self.need_owner()
@@ -166,7 +182,9 @@ impl Authorizer {
         }
     }
 
-    /// The token's partition, if it belongs to a workload that is a guest in `partition`.
+    /// Returns the token's partition if the token is a *guest* in `partition`, which means that it
+    /// belongs to a workload of a different partition. A guest may see the services that
+    /// `partition` exports to the guest's partition.
     pub(crate) fn guest_from(&self, partition: &Partition) -> Option<&Partition> {
         self.grants
             .as_ref()
@@ -176,6 +194,8 @@ impl Authorizer {
             })
     }
 
+    /// Lets a guest token see `services`, which are exported to its partition. The names must be in
+    /// lowercase.
     pub(crate) fn with_lent(self, services: Arc<BTreeSet<ServiceKey>>) -> Self {
         Self {
             exported_services: Some(services).filter(|services| !services.is_empty()),
@@ -183,7 +203,8 @@ impl Authorizer {
         }
     }
 
-    /// The same for all who may do and see the same.
+    /// Returns a string that is equal for authorizers with the same rules and the same exported
+    /// services.
     pub(crate) fn fingerprint(&self) -> String {
         let exported_services = self
             .exported_services
@@ -199,6 +220,7 @@ impl Authorizer {
         )
     }
 
+    /// Returns whether the token has `level` access to `object`.
     pub(crate) fn allow(&self, level: Level, object: Object<'_>) -> bool {
         let Some(grants) = &self.grants else {
             return true;
@@ -210,6 +232,7 @@ impl Authorizer {
         } = object;
         match scope.resource {
             Resource::Mesh | Resource::Peering => {
+                // Without a `mesh` or `peering` rule, the `operator` rule decides.
                 let operator_decision = || {
                     grants.decide(
                         ResourceScope {
@@ -231,13 +254,15 @@ impl Authorizer {
         }
     }
 
-    /// Whether `level` is allowed on some part of `object`.
+    /// Returns whether the token has `level` access to at least one name of the resource type of
+    /// `object`, in that object's partition and namespace.
     pub(super) fn allows_any(&self, level: Level, object: Object<'_>) -> bool {
         self.grants
             .as_ref()
             .is_none_or(|grants| grants.allows_any(object.scope, level))
     }
 
+    /// Fails with a permission error unless the token has `level` access to `object`.
     pub(crate) fn need(&self, level: Level, object: Object<'_>) -> Result<()> {
         if self.allow(level, object) {
             Ok(())
@@ -246,10 +271,11 @@ impl Authorizer {
         }
     }
 
+    /// Fails with a permission error unless [`allows_any`](Self::allows_any) is true.
     pub(crate) fn need_some(&self, level: Level, object: Object<'_>) -> Result<()> {
         let denial = || {
             denied(format_args!(
-                "the token has {}:{level} on nothing",
+                "the token does not have {}:{level} on any name",
                 object.scope.resource
             ))
         };
@@ -260,10 +286,12 @@ impl Authorizer {
         }
     }
 
+    /// Returns whether no ACL rules apply, because the cluster has no ACLs.
     pub(crate) fn allows_all(&self) -> bool {
         self.grants.is_none()
     }
 
+    /// Returns whether ACLs apply and the token has no rules at all.
     pub(crate) fn are_none(&self) -> bool {
         self.grants.as_ref().is_some_and(|grants| grants.is_empty())
     }
@@ -274,18 +302,24 @@ impl Authorizer {
             .is_none_or(|grants| grants.writes_anything())
     }
 
-    /// Whether it may run as some service of `partition`.
+    /// Returns whether the token may act as a service of `partition`, which takes `service:write`
+    /// on at least one service.
     pub(crate) fn is_workload(&self, partition: &Partition) -> bool {
         self.allows_any(Write, Resource::Service.of(partition))
     }
 
+    /// Returns whether the token may act as a service of its own partition.
     pub(crate) fn is_workload_at_home(&self) -> bool {
         self.grants
             .as_ref()
             .is_none_or(|grants| self.is_workload(&grants.token_partition))
     }
 
-    /// A proxy takes the calls of its destination, and a gateway those of everyone.
+    /// Fails unless the token may register `service`.
+    ///
+    /// A proxy receives the traffic of its destination service, so it also needs write access to
+    /// that service. A mesh gateway receives the traffic of every service, so it needs
+    /// `mesh:write`.
     pub(crate) fn need_to_register(&self, service: &Service) -> Result<()> {
         self.need_owner_for(service)?;
         let key = service.key();
@@ -303,8 +337,11 @@ impl Authorizer {
         }
     }
 
-    /// Commits `plan`, which changes one node's records. A route's rule saw the catalog as it was when the
-    /// request came, so this looks again at what is replaced: nothing registered since can be taken over.
+    /// Commits `plan`, which changes the catalog records of one node, provided that the token may
+    /// change every record that the plan overwrites.
+    ///
+    /// The route's rule saw the catalog as it was when the request arrived. Checking again inside
+    /// the transaction keeps the request from taking over something that was registered since.
     pub(crate) async fn write_on_node<T>(
         &self,
         catalog: &StoredCatalog,
@@ -325,7 +362,9 @@ impl Authorizer {
                 let may_write =
                     |service: &Service| self.allow(Write, Object::service(&service.key()));
                 if changes_node_checks || !services.iter().all(may_write) {
-                    return Err(denied("this would change another's registration"));
+                    return Err(denied(
+                        "this would change a registration that the token may not write",
+                    ));
                 }
             }
             Ok(value)
@@ -333,7 +372,10 @@ impl Authorizer {
         catalog.replica.write(authorized_plan).await
     }
 
-    /// A peer's names mean nothing to local rules, so imports are for workloads and for those who read all.
+    /// Returns whether the token may see the service at `key`.
+    ///
+    /// Local rules do not apply to the names of a peer's services. An imported service is therefore
+    /// visible to any workload of the partition, and to tokens that may read all services.
     pub(crate) fn see_service(&self, key: &ServiceKey) -> bool {
         match key.peer {
             Some(_) => {
@@ -348,6 +390,9 @@ impl Authorizer {
         self.allow(Read, Resource::Node.of(partition).named(name))
     }
 
+    /// Returns whether the token may see `instance`. That takes read access to both its service and
+    /// its node. A guest may also see the instances that it needs to reach an exported service: the
+    /// service's own, its proxies, and the mesh gateways.
     pub(crate) fn see_instance(&self, instance: &Instance) -> bool {
         if self.grants.is_none() {
             return true;
@@ -368,14 +413,16 @@ impl Authorizer {
         (sees_node && self.see_service(&key)) || leads_to_exported_service
     }
 
-    /// `view` without what may not be seen of it.
+    /// Removes from `view` the instances that the token may not see. Returns `None` if the token
+    /// may not see the node.
     pub(crate) fn visible(&self, partition: &Partition, mut view: NodeView) -> Option<NodeView> {
         view.instances
             .retain(|instance| self.see_instance(instance));
         self.see_node(partition, &view.node.name).then_some(view)
     }
 
-    /// A workload sees the entries for the whole mesh, since it cannot route or accept without them.
+    /// Returns whether the token may see the config entry at `key`. Every workload may see the
+    /// mesh-wide entries, because it needs them to route and to accept connections.
     pub(crate) fn see_entry(&self, key: &ConfigKey) -> bool {
         let object = Object::entry(key);
         let is_exported = |exported_services: &Arc<BTreeSet<ServiceKey>>| {
@@ -394,18 +441,21 @@ impl Authorizer {
             }
     }
 
-    /// The token's partition, if it sees the entry at `key` only because something there is exported to it.
+    /// Returns the token's partition if the token is a guest in the partition of `key`, and could
+    /// see that config entry only because of a service that is exported to the guest.
     pub(crate) fn sees_only_as_guest(&self, key: &ConfigKey) -> Option<&Partition> {
         let sees_all = self.allow(Read, Object::entry(key)) || self.is_workload(key.partition());
         self.guest_from(key.partition()).filter(|_| !sees_all)
     }
 
+    /// Returns whether the service at `key` is exported to the token's partition.
     fn is_exported(&self, key: &ServiceKey) -> bool {
         self.exported_services
             .as_ref()
             .is_some_and(|exported_services| exported_services.contains(&key.folded()))
     }
 
+    /// Builds the error that says which permission the token lacks.
     fn denial(
         &self,
         level: Level,
@@ -429,7 +479,7 @@ impl Authorizer {
             .filter(|token_partition| **token_partition != scope.partition);
         let partition_note = token_partition.map(|token_partition| {
             format!(
-                " in the partition {}; it belongs to {token_partition}",
+                " in the partition {}; the token belongs to {token_partition}",
                 scope.partition
             )
         });
@@ -441,7 +491,7 @@ impl Authorizer {
     }
 }
 
-/// Consul's clients look for the first two words.
+/// Returns the error for a denied request. Consul's clients match on "Permission denied".
 pub(crate) fn denied(why: impl std::fmt::Display) -> Error {
     error!(Denied, "Permission denied: {why}")
 }

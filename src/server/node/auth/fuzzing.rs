@@ -1,4 +1,4 @@
-//! Policies, for the fuzzer.
+//! The fuzzing entry point for ACL policies.
 
 use std::sync::Arc;
 
@@ -10,7 +10,8 @@ use super::{
 };
 use crate::model::Partition;
 
-/// No policy of a partition grants anything in another.
+/// Parses `text` as a policy of a non-default partition. Asserts that write access implies read
+/// access, and that the policy grants nothing in another partition.
 pub fn acl_rules(text: &str) {
     let Ok(partition) = "retail".parse() else {
         return;

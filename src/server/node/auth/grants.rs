@@ -1,20 +1,23 @@
-//! A token's rules, merged, and the level that they give on any name. What no rule covers is denied.
+//! Merges the rules of one token, and finds the access level that they give to a name. Access is
+//! denied where no rule applies.
 
 use std::collections::BTreeMap;
 
 use super::rules::{AclRule, Level, Resource, RuleTarget, Selector};
 use crate::{model::Partition, runtime::secret::Secret};
 
+/// All the rules of one token, with at most one rule for each target.
 #[derive(Default)]
 pub(crate) struct Grants {
-    /// In order, and so grouped by resource.
+    /// Sorted by target, and therefore grouped by resource.
     pub(crate) rules: Vec<AclRule>,
     pub(super) token_partition: Partition,
-    /// The same for tokens that may do the same.
+    /// A hash that is equal for tokens with the same partition and the same rules.
     pub(super) fingerprint: String,
 }
 
-/// A resource in one partition and namespace. A namespace of `*` is covered only by a rule for all.
+/// A resource type in one partition and namespace. The namespace `*` means all namespaces, and is
+/// covered only by a rule that applies to all of them.
 #[derive(Clone, Copy)]
 pub(crate) struct ResourceScope<'a> {
     pub(crate) resource: Resource,
@@ -23,13 +26,15 @@ pub(crate) struct ResourceScope<'a> {
 }
 
 impl Grants {
+    /// Merges `rules`. Where two rules have the same target, the higher level wins.
     pub(crate) fn new(
         token_partition: &Partition,
         rules: impl IntoIterator<Item = AclRule>,
     ) -> Self {
         let mut merged = BTreeMap::<RuleTarget, Level>::new();
         for (mut target, level) in rules {
-            // Whatever it links, the built-in policy included, a partition's token stays inside it.
+            // A token of a non-default partition is confined to that partition, whichever policies
+            // it links to. That includes the built-in management policy.
             if !token_partition.is_default() {
                 target.partition = Selector::exactly(token_partition.as_str());
             }
@@ -49,7 +54,8 @@ impl Grants {
         }
     }
 
-    /// `None` if no rule covers `name`.
+    /// Returns whether the rules give the `required` level on `name`, or `None` if no rule covers
+    /// `name`.
     pub(super) fn decide(
         &self,
         scope: ResourceScope<'_>,
@@ -59,8 +65,9 @@ impl Grants {
         let allows_exact_case = self
             .level(scope, |selector| selector.covers(name))?
             .grants(required);
-        // The catalog takes `DB` for `db`, so a deny of one must hold for the other. A certificate does not,
-        // so an allow must not.
+        // The catalog treats `DB` and `db` as the same name, so a rule that denies one must deny
+        // the other. Certificates treat them as different names, so a rule that allows one must not
+        // allow the other. KV keys are always case-sensitive.
         let allows_ignoring_case = || {
             self.level(scope, |selector| selector.covers_ignoring_case(name))
                 .is_some_and(|level| level.grants(required))
@@ -68,7 +75,7 @@ impl Grants {
         Some(allows_exact_case && (scope.resource == Resource::Key || allows_ignoring_case()))
     }
 
-    /// Whether every name that starts with `prefix` is granted.
+    /// Returns whether the rules give the `required` level on every name that starts with `prefix`.
     pub(crate) fn allows_all_under(
         &self,
         scope: ResourceScope<'_>,
@@ -83,7 +90,7 @@ impl Grants {
             && narrower_rules.all(|(_, level)| level.grants(required))
     }
 
-    /// Whether some name is granted.
+    /// Returns whether the rules give the `required` level on at least one name in `scope`.
     pub(crate) fn allows_any(&self, scope: ResourceScope<'_>, required: Level) -> bool {
         self.rules_in(scope)
             .filter(|(_, level)| level.grants(required))
@@ -93,6 +100,7 @@ impl Grants {
                 } else {
                     scope.namespace
                 };
+                // A more specific rule for the same name may override this rule.
                 let effective_level = self
                     .level(ResourceScope { namespace, ..scope }, |selector| {
                         *selector == target.name
@@ -105,11 +113,13 @@ impl Grants {
         self.rules.is_empty()
     }
 
+    /// Returns whether any rule grants write access.
     pub(super) fn writes_anything(&self) -> bool {
         self.rules.iter().any(|(_, level)| *level == Level::Write)
     }
 
-    /// The rules that bear on `scope`, which for a namespace of `*` are those of every namespace.
+    /// Returns the rules that apply in `scope`. For the namespace `*`, returns the rules of every
+    /// namespace.
     fn rules_in(&self, scope: ResourceScope<'_>) -> impl Iterator<Item = &AclRule> {
         let first = self
             .rules
@@ -123,6 +133,8 @@ impl Grants {
         })
     }
 
+    /// Returns the level of the most specific rule in `scope` whose name selector passes
+    /// `matches_name`. Specificity is compared by partition, then by namespace, then by name.
     fn level(
         &self,
         scope: ResourceScope<'_>,

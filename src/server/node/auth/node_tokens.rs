@@ -1,4 +1,4 @@
-//! The tokens with which one server or agent answers those who show none.
+//! The ACL tokens that a server or agent uses for requests that carry no token of their own.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,18 +11,22 @@ pub(crate) struct NodeTokens {
     dns: Option<Secret>,
 }
 
+/// Selects one of a node's tokens.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum TokenUse {
-    /// For HTTP requests without a token, and for DNS if that has none of its own.
+    /// The token for HTTP requests that carry none. DNS uses it too, unless a DNS token is set.
     Default,
+    /// The token for DNS queries.
     Dns,
 }
 
 impl NodeTokens {
+    /// Returns the DNS token, or else the default token.
     pub(crate) fn for_dns(&self) -> Option<&Secret> {
         self.dns.as_ref().or(self.default.as_ref())
     }
 
+    /// Replaces the token for `token_use`. A `secret` of `None` unsets it.
     pub(crate) fn with(self, token_use: TokenUse, secret: Option<Secret>) -> Self {
         match token_use {
             TokenUse::Default => Self {

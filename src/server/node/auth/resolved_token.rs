@@ -1,4 +1,5 @@
-//! A token's rights as a server hands them to an agent, which then decides for itself.
+//! A token's permissions, in the form in which a server sends them to an agent. The agent then
+//! authorizes requests itself.
 
 use std::{sync::Arc, time::SystemTime};
 
@@ -16,7 +17,8 @@ pub(crate) struct ResolvedToken {
     /// The token's partition and rules, or `None` if the cluster has no ACLs.
     grants: Option<(Partition, Arc<[AclRule]>)>,
     expires: Option<SystemTime>,
-    /// Whether the cluster keeps its keys and its policy from other local users, for want of ACLs.
+    /// Whether the cluster has no ACLs, and therefore keeps other local users from getting private
+    /// keys or changing who has access.
     #[serde(default = "assume_owner_only")]
     owner_only: bool,
 }
@@ -35,10 +37,12 @@ impl ResolvedToken {
         }
     }
 
+    /// Returns whether the cluster has no ACLs, so that no rule restricts the token.
     pub(crate) fn is_unlimited(&self) -> bool {
         self.grants.is_none()
     }
 
+    /// Builds the token's authorizer. Fails if the token has expired.
     pub(crate) fn rights(&self) -> Result<Authorizer> {
         match &self.grants {
             _ if self.expires.is_some_and(|expiry| expiry <= clock::now()) => {
@@ -54,7 +58,8 @@ impl ResolvedToken {
     }
 }
 
-/// Rights that an agent has stored without this field stay on the safe side until a server is asked again.
+/// The default for a stored token that lacks the `owner_only` field. The agent assumes the stricter
+/// value until it resolves the token again.
 fn assume_owner_only() -> bool {
     true
 }

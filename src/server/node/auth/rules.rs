@@ -1,4 +1,4 @@
-//! The rules of a policy, read from HCL or JSON.
+//! Parses the rules of an ACL policy from HCL or JSON.
 
 use std::fmt;
 
@@ -15,9 +15,11 @@ use crate::{
 };
 
 const MAX_POLICY_BYTES: usize = 256 << 10;
-const NO_WILDCARD_MESSAGE: &str = "* is no wildcard here; use the _prefix form without it";
+const NO_WILDCARD_MESSAGE: &str =
+    "* is no wildcard here; to match many names, use the _prefix form without the *";
 
-/// By their names in a policy. Each has a `_prefix` form too.
+/// The resources whose rules apply to a name, as in `service "web" { ... }`, by their keyword in a
+/// policy. Each keyword also has a `_prefix` form.
 const NAMED_RESOURCES: [(&str, Resource); 7] = [
     ("agent", Resource::Agent),
     ("event", Resource::Absent),
@@ -27,6 +29,7 @@ const NAMED_RESOURCES: [(&str, Resource); 7] = [
     ("service", Resource::Service),
     ("session", Resource::Session),
 ];
+/// The resources whose rules take no name, as in `mesh = "read"`, by their keyword in a policy.
 const UNNAMED_RESOURCES: [(&str, Resource); 5] = [
     ("acl", Resource::Acl),
     ("keyring", Resource::Absent),
@@ -35,6 +38,7 @@ const UNNAMED_RESOURCES: [(&str, Resource); 5] = [
     ("peering", Resource::Peering),
 ];
 
+/// A type of resource that ACL rules control.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Resource {
     Acl,
@@ -47,11 +51,13 @@ pub(crate) enum Resource {
     Peering,
     Service,
     Session,
-    /// One of Consul's that guards nothing here.
+    /// A resource that exists in Consul but not in meshpact. Its rules are accepted, and have no
+    /// effect.
     Absent,
 }
 
-/// Of two rules for the same thing, the later level wins. Up to `Write`, each includes those before it.
+/// An access level. Up to `Write`, each level includes the ones before it. If two rules have the
+/// same target, the level that is declared later here wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Level {
@@ -61,14 +67,14 @@ pub(crate) enum Level {
     Deny,
 }
 
-/// A name, or the start of one.
+/// Matches one exact name, or every name with a given prefix.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Selector {
     pub(crate) text: String,
     pub(super) exact: bool,
 }
 
-/// What a rule is about.
+/// The resource type and the names that a rule applies to.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct RuleTarget {
     pub(crate) resource: Resource,
@@ -86,13 +92,14 @@ struct EnclosingBlocks {
     namespace: Option<Selector>,
 }
 
+/// The body of a rule such as `service "web" { policy = "read" }`.
 #[derive(Deserialize)]
 struct RuleBlock {
     policy: Level,
     intentions: Option<Level>,
 }
 
-/// The rules of a policy that belongs to `policy_partition`.
+/// Parses the rules of a policy that belongs to `policy_partition`.
 pub(crate) fn parse(text: &str, policy_partition: &Partition) -> Result<Vec<AclRule>> {
     ensure!(
         text.len() <= MAX_POLICY_BYTES,
@@ -101,7 +108,8 @@ pub(crate) fn parse(text: &str, policy_partition: &Partition) -> Result<Vec<AclR
         MAX_POLICY_BYTES >> 10
     );
     let mut rules = Vec::new();
-    // The parser takes a text of nothing but comments for a mistake, and here it is a policy without rules.
+    // The parser rejects a text that has only comments, but such a text is a valid policy with no
+    // rules. To detect that case, append an empty object and see whether that is all there is.
     let padded = files::parse_text(&format!("{text}\n{{}}"));
     if !padded.is_ok_and(|document| document.entries().is_some_and(|entries| entries.is_empty())) {
         read_block(
@@ -114,7 +122,8 @@ pub(crate) fn parse(text: &str, policy_partition: &Partition) -> Result<Vec<AclR
     Ok(rules)
 }
 
-/// What a service identity stands for.
+/// Returns the rules that a service identity grants: write access to `service` and its sidecar, and
+/// read access to services, nodes and intentions.
 pub(crate) fn of_identity(
     service: &str,
     policy_partition: &Partition,
@@ -139,6 +148,7 @@ pub(crate) fn of_identity(
         })
 }
 
+/// Appends the rules in `block` to `rules`.
 fn read_block(
     block: &Document,
     policy_partition: &Partition,
@@ -151,6 +161,7 @@ fn read_block(
     Ok(())
 }
 
+/// Appends the rules under one keyword of a block to `rules`.
 fn read_entry(
     key: &str,
     value: &Document,
@@ -182,7 +193,8 @@ fn read_entry(
     }
     let resource = find(&NAMED_RESOURCES, kind);
     if resource.is_none() && !matches!(kind, "partition" | "namespace") {
-        // Consul passes over it, but then a misspelt deny is a hole.
+        // Consul ignores an unknown keyword. Here it is an error, because a misspelt `deny` rule
+        // would silently leave access open.
         let keywords = NAMED_RESOURCES
             .iter()
             .chain(&UNNAMED_RESOURCES)
@@ -240,6 +252,8 @@ fn entries(block: &Document) -> Result<Vec<&(String, Document)>> {
 }
 
 impl EnclosingBlocks {
+    /// Returns the blocks that enclose the contents of a nested block. `kind` is `partition` or
+    /// `namespace`.
     fn enter(&self, kind: &str, selector: Selector, policy_partition: &Partition) -> Result<Self> {
         let selector = Selector {
             text: selector.text.to_ascii_lowercase(),
@@ -271,7 +285,7 @@ impl EnclosingBlocks {
         ensure!(
             is_permitted,
             Invalid,
-            "only a policy of the default partition can reach beyond its own"
+            "only a policy of the default partition can have rules for another partition"
         );
         Ok(Self {
             partition: Some(selector),
@@ -279,6 +293,7 @@ impl EnclosingBlocks {
         })
     }
 
+    /// Validates one rule, and scopes it to the enclosing partition and namespace.
     fn rule(
         &self,
         resource: Resource,
@@ -292,7 +307,7 @@ impl EnclosingBlocks {
             "only keys have the level list"
         );
         if level == Level::Deny {
-            // These would be taken to protect something, and would not.
+            // A deny rule with such a name would look as if it protected something, but would not.
             ensure!(!name.text.ends_with('*'), Invalid, "{NO_WILDCARD_MESSAGE}");
             ensure!(
                 !name.text.starts_with('/'),
@@ -336,6 +351,7 @@ impl Resource {
 }
 
 impl Level {
+    /// Returns whether a rule with this level gives the `required` access.
     pub(crate) fn grants(self, required: Self) -> bool {
         self != Self::Deny && self >= required
     }
@@ -366,7 +382,8 @@ impl Selector {
         compared.is_some_and(|name| name.eq_ignore_ascii_case(&self.text))
     }
 
-    /// Among those that cover a name, the highest decides.
+    /// Returns the selector's specificity. Of the selectors that cover a name, the one with the
+    /// highest rank decides: an exact name beats a prefix, and a longer prefix beats a shorter one.
     pub(super) fn rank(&self) -> (bool, usize) {
         (self.exact, self.text.len())
     }

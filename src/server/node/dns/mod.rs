@@ -1,4 +1,8 @@
-//! The catalog as DNS, over UDP and TCP on one port.
+//! Serves the catalog as DNS, over UDP and TCP on the same port.
+//!
+//! This file runs the sockets. `response` decodes a query and encodes its response. `name` parses
+//! the queried name, and `records` builds the records for it from the catalog data that `source`
+//! provides.
 
 mod name;
 mod records;
@@ -26,13 +30,15 @@ use crate::runtime::{
     limits::Limits,
 };
 
-/// For each query on a connection, and again for its answer.
+/// The time limit for reading one query from a TCP connection, and again for responding to it.
 const TCP_TIMEOUT: Duration = Duration::from_secs(10);
-/// The queries over UDP that an agent may be asking its servers about.
+/// How many UDP queries are handled at once. On an agent, each may be waiting for the servers.
 const MAX_IN_FLIGHT: usize = 256;
-/// A free TCP port may be taken for UDP.
+/// How many ports to try when asked for port 0. The kernel picks a port that is free for TCP, but
+/// that port may be in use for UDP.
 const MAX_EPHEMERAL_PORTS: u32 = 16;
 
+/// A TCP listener and a UDP socket that are bound to the same address.
 pub(super) struct Sockets {
     tcp: TcpListener,
     udp: UdpSocket,
@@ -58,6 +64,7 @@ impl Sockets {
         }
     }
 
+    /// Spawns the tasks that serve both sockets until `lifecycle` stops.
     pub(crate) fn serve(
         self,
         responder: Responder,
@@ -105,6 +112,8 @@ async fn serve_udp(socket: UdpSocket, responder: Arc<Responder>) {
     }
 }
 
+/// Responds to `query`, and then to each further query on the connection. Stops at the first error
+/// or timeout, or when the connection is evicted.
 async fn serve_tcp(
     mut stream: TcpStream,
     mut query: Vec<u8>,
@@ -126,6 +135,7 @@ async fn serve_tcp(
     }
 }
 
+/// Reads one length-prefixed query.
 async fn read_query(stream: &mut TcpStream) -> Result<Vec<u8>> {
     let io_error = |cause| error!(Unavailable, "{cause}");
     let reading = async {
@@ -142,6 +152,7 @@ async fn read_query(stream: &mut TcpStream) -> Result<Vec<u8>> {
     clock::within(TCP_TIMEOUT, "the query", reading).await
 }
 
+/// Writes the length-prefixed response to `query`. Returns `None` if the connection should close.
 async fn write_response(stream: &mut TcpStream, query: &[u8], responder: &Responder) -> Option<()> {
     let response = responder.respond(query, false).await?;
     stream

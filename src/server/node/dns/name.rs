@@ -1,4 +1,4 @@
-//! What a name under `consul.` asks for.
+//! Parses a DNS name under `consul.` into the lookup that it asks for.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -8,18 +8,24 @@ use crate::model::{Datacenter, Namespace, Partition, Scope, ServiceKey};
 
 pub(super) const DOMAIN: &str = "consul";
 
+/// The lookup that a DNS name asks for.
 pub(super) enum DnsQuestion {
     /// The domain itself.
     Apex,
+    /// `[<tag>.]<name>.service`, `_<name>._<tag>[.service]` or `<name>.connect`.
     Service {
         key: ServiceKey,
         tag: Option<String>,
+        /// Whether the name asks for the instances that accept mTLS for the service (`.connect`).
         mesh: bool,
     },
+    /// `<name>.node`.
     Node(Partition, String),
+    /// `<hex>.addr`, which resolves to the IP address that the label encodes.
     Address(IpAddr),
 }
 
+/// The reason why a name has no records.
 pub(super) enum LookupError {
     OutsideDomain,
     OtherDatacenter,
@@ -27,8 +33,12 @@ pub(super) enum LookupError {
     NoSuchName,
 }
 
+/// The labels that say which kind of lookup a name is. `virtual` and `query` exist in Consul, and
+/// never resolve here.
 const KINDS: [&str; 6] = ["service", "connect", "node", "addr", "virtual", "query"];
 
+/// Parses a name of the form `<subject>.<kind>[.<qualifiers>].consul`. The qualifiers are a bare
+/// datacenter name, or pairs such as `<namespace>.ns` and `<peer>.peer`.
 pub(super) fn parse(name: &Name, own_datacenter: &Datacenter) -> Result<DnsQuestion, LookupError> {
     let lowercased: Vec<_> = name
         .iter()
@@ -52,6 +62,7 @@ pub(super) fn parse(name: &Name, own_datacenter: &Datacenter) -> Result<DnsQuest
         *slot = Some(*value);
     }
     let [(_, namespace), (_, partition), (_, peer), (_, datacenter)] = qualifiers;
+    // RFC 2782 names look like `_web._tcp`. Any label other than `_tcp` is taken as a tag.
     let is_srv = |service: &str, tag: &str| service.starts_with('_') && tag.starts_with('_');
     let (subject, kind, datacenter) = match labels {
         [subject @ .., kind] if KINDS.contains(kind) => (subject, *kind, datacenter),
@@ -95,6 +106,7 @@ pub(super) fn parse(name: &Name, own_datacenter: &Datacenter) -> Result<DnsQuest
     parse_subject().ok_or(LookupError::NoSuchName)
 }
 
+/// Parses an IPv4 address from 8 hex digits, or an IPv6 address from 32.
 fn parse_address_label(digits: &str) -> Option<IpAddr> {
     let number = u128::from_str_radix(digits, 16)
         .ok()
@@ -106,7 +118,7 @@ fn parse_address_label(digits: &str) -> Option<IpAddr> {
     }
 }
 
-/// The label that [`parse`] reads as `ip`.
+/// Encodes `ip` as the hex label of an `.addr` name.
 pub(super) fn address_label(ip: IpAddr) -> String {
     match ip {
         IpAddr::V4(ip) => format!("{:08x}", ip.to_bits()),
@@ -114,7 +126,7 @@ pub(super) fn address_label(ip: IpAddr) -> String {
     }
 }
 
-/// `None` if `text` does not fit in a name.
+/// Converts `text` to a fully qualified DNS name. Returns `None` if it is not a valid name.
 pub(super) fn absolute_name(text: &str) -> Option<Name> {
     Name::from_labels(
         text.strip_suffix('.')

@@ -1,4 +1,4 @@
-//! The records for one question, from the catalog.
+//! Builds the DNS records for one question from the catalog.
 
 use std::{collections::HashSet, net::IpAddr};
 
@@ -18,26 +18,30 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
-/// How many host names in a row are followed inside the domain.
+/// How many CNAMEs in a row are followed within the domain.
 const MAX_CNAME_DEPTH: u8 = 3;
 
-/// What one instance adds to a response, which is kept or cut as a whole.
+/// The records that one instance adds to a response. If the response is too large, a group is kept
+/// or dropped as a whole.
 #[derive(Default)]
 pub(super) struct RecordGroup {
     pub(super) answers: Vec<Record>,
     pub(super) additionals: Vec<Record>,
 }
 
+/// The context for resolving one query.
 pub(super) struct DnsLookup<'a> {
     pub(super) source: &'a dyn DnsSource,
     pub(super) own_node: &'a Node,
     pub(super) authorizer: Authorizer,
-    /// How many groups the response can hold at best.
+    /// An upper bound on the number of groups that fit in the response.
     pub(super) max_groups: usize,
 }
 
 impl DnsLookup<'_> {
-    /// In random order. None at all for a name that exists without that type.
+    /// Returns the records of `query_type` for `name`, with the instances in random order. The list
+    /// is empty if the name exists but has no records of that type. `depth` is the number of CNAMEs
+    /// that were followed to reach `name`.
     pub(super) async fn groups(
         &self,
         name: &Name,
@@ -102,6 +106,8 @@ impl DnsLookup<'_> {
         })))
     }
 
+    /// Returns one A or AAAA record for each distinct IP address of `instances`. If they all have
+    /// host names instead, returns a CNAME to the first.
     async fn address_groups(
         &self,
         name: &Name,
@@ -119,7 +125,7 @@ impl DnsLookup<'_> {
             .map(|record| vec![record])
             .take(self.max_groups)
             .collect();
-        // A name can have only one alias, and then nothing else.
+        // A name that has a CNAME may have no other record, not even a second CNAME.
         if let Some(first) = instances.first().filter(|_| seen.is_empty()) {
             let records = self
                 .host_records(name, instance_host(first), query_type, depth)
@@ -137,6 +143,8 @@ impl DnsLookup<'_> {
             .collect()
     }
 
+    /// Returns one SRV record for each distinct host and port of `instances`. The first record for
+    /// each host also carries that host's address as an additional record.
     async fn srv_groups(
         &self,
         name: &Name,
@@ -174,7 +182,8 @@ impl DnsLookup<'_> {
         groups
     }
 
-    /// A name that leads to the instance's address by itself.
+    /// Returns the target for the instance's SRV record: a name that resolves to the instance's
+    /// address in a separate query.
     fn srv_target(&self, instance: &Instance) -> Option<Name> {
         let Instance { node, service, .. } = instance;
         let datacenter = self.source.datacenter();
@@ -191,6 +200,8 @@ impl DnsLookup<'_> {
             .or_else(|| absolute_name(&format!("{}.addr.{datacenter}.{DOMAIN}", address_label(ip))))
     }
 
+    /// Returns the node's name under `.node`, or `None` if the node's name is not a valid host
+    /// name.
     fn node_name(&self, partition: &Partition, Node { name, .. }: &Node) -> Option<Name> {
         let datacenter = self.source.datacenter();
         let is_host_name = name
@@ -207,7 +218,8 @@ impl DnsLookup<'_> {
         }
     }
 
-    /// The address of `name`, or an alias for it with whatever that leads to.
+    /// Returns the records that point `name` at `host`. That is an address record if `host` is an
+    /// IP address. Otherwise it is a CNAME, followed by the records of the CNAME's target.
     async fn host_records(
         &self,
         name: &Name,
@@ -233,7 +245,8 @@ impl DnsLookup<'_> {
         .concat()
     }
 
-    /// Nothing for a name outside the domain, which is the resolver's to follow.
+    /// Returns the records of the target of a CNAME or SRV record. Returns none for a name outside
+    /// the domain, which the client's resolver must look up itself.
     fn resolve_target<'a>(
         &'a self,
         target: &'a Name,
@@ -255,6 +268,7 @@ impl DnsLookup<'_> {
         })
     }
 
+    /// Returns the domain's NS record, which points at this node.
     fn ns_group(&self, apex: &Name) -> Option<RecordGroup> {
         let ip = parse_ip(&self.own_node.address)?;
         let server = absolute_name(&format!("{}.addr.{DOMAIN}", address_label(ip)))?;
@@ -266,7 +280,8 @@ impl DnsLookup<'_> {
     }
 }
 
-/// With a minimum of 0, so that no resolver remembers an absence past a failover.
+/// Returns the domain's SOA record. Its minimum TTL is 0, so that resolvers do not cache a negative
+/// response and keep serving it after a failover.
 pub(super) fn start_of_authority() -> Option<Record> {
     let serial = clock::now()
         .duration_since(std::time::UNIX_EPOCH)
@@ -280,6 +295,7 @@ pub(super) fn start_of_authority() -> Option<Record> {
     ))
 }
 
+/// Returns the service's address, or the node's if the service has none.
 fn instance_host(Instance { node, service, .. }: &Instance) -> &str {
     if service.address.is_empty() {
         &node.address
@@ -292,6 +308,7 @@ fn parse_ip(host: &str) -> Option<IpAddr> {
     host.trim_matches(['[', ']']).parse().ok()
 }
 
+/// Returns an A or AAAA record for `ip`, or `None` if the query asks for a different type.
 fn address_record(name: &Name, ip: IpAddr, query_type: RecordType) -> Option<Record> {
     Some(record(name, ip.into()))
         .filter(|record| query_type == RecordType::ANY || query_type == record.record_type())
@@ -304,6 +321,7 @@ fn txt_record(name: &Name, text: &str) -> Option<Record> {
     ))
 }
 
+/// Returns a record with a TTL of 0.
 fn record(name: &Name, data: RData) -> Record {
     Record::from_rdata(name.clone(), 0, data)
 }

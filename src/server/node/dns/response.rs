@@ -1,4 +1,4 @@
-//! From the bytes of a query to the bytes of its response.
+//! Decodes a DNS query, looks up its records, and encodes a response that fits the transport.
 
 use std::sync::Arc;
 
@@ -21,17 +21,20 @@ const RESPONSE_FLAG: u8 = 0x80;
 const TRUNCATED_FLAG: u8 = 0x02;
 /// The size limit for a UDP response to a client without EDNS.
 const PLAIN_UDP_BYTES: u16 = 512;
-/// Old resolvers choke on a truncated response, so they get a few answers that are sure to fit.
+/// How many answers a client without EDNS gets over UDP. Old resolvers cannot handle a truncated
+/// response, so they get only a few answers, which are sure to fit.
 const PLAIN_UDP_ANSWERS: usize = 3;
 pub(super) const MAX_UDP_BYTES: u16 = 4096;
 
+/// Responds to DNS queries, independently of the transport.
 pub(crate) struct Responder {
     pub(crate) source: Arc<dyn DnsSource>,
     pub(crate) own_node: Arc<Node>,
 }
 
 impl Responder {
-    /// `None` for what is not a query, since answering a response could start an endless exchange.
+    /// Returns the encoded response to the query in `bytes`. Returns `None` if the message is not a
+    /// query, because responding to a response could start an endless exchange.
     pub(crate) async fn respond(&self, bytes: &[u8], over_udp: bool) -> Option<Vec<u8>> {
         let header = bytes
             .first_chunk::<HEADER_BYTES>()
@@ -67,7 +70,8 @@ impl Responder {
         } else {
             u16::MAX
         };
-        // No record is shorter than a header.
+        // No record is shorter than a message header, so dividing by that size gives an upper
+        // bound.
         let max_groups = if max_bytes == PLAIN_UDP_BYTES {
             PLAIN_UDP_ANSWERS
         } else {
@@ -86,6 +90,7 @@ impl Responder {
         encode_to_fit(response, &groups, max_bytes.into())
     }
 
+    /// Returns the records for the query's question, or the response code for a failure.
     async fn look_up(
         &self,
         query: &Message,
@@ -126,7 +131,8 @@ impl Responder {
     }
 }
 
-/// With as many of `groups` as fit in `max_bytes`. It is marked as truncated only if none does.
+/// Encodes `response` with as many of `groups` as fit in `max_bytes`. The response is marked as
+/// truncated only if no group fits.
 fn encode_to_fit(
     mut response: Message,
     groups: &[RecordGroup],
@@ -144,7 +150,7 @@ fn encode_to_fit(
                 .iter()
                 .flat_map(|group| group.additionals.iter().cloned()),
         );
-        // The encoder itself cuts what is over 64 KiB, and sets that flag.
+        // The encoder truncates a message above 64 KiB by itself, so check its flag too.
         response.to_vec().ok().filter(|bytes| {
             bytes.len() <= max_bytes
                 && bytes
@@ -155,6 +161,7 @@ fn encode_to_fit(
     if let Some(complete) = encode(groups.len()) {
         return Some(complete);
     }
+    // Binary search for the largest number of groups that fits.
     match Vec::from_iter(1..groups.len()).partition_point(|count| encode(*count).is_some()) {
         0 => {
             response.metadata.truncation = true;

@@ -1,4 +1,4 @@
-//! Where DNS answers come from.
+//! The [`DnsSource`] trait, which supplies the catalog data for DNS responses.
 
 use std::sync::Arc;
 
@@ -8,11 +8,12 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
-/// A server answers from its own tables. An agent asks the servers, or uses its last view while they are unreachable.
+/// The catalog as DNS sees it. A server reads its own tables. An agent asks the servers, or uses
+/// its last view of the catalog while they are unreachable.
 pub(crate) trait DnsSource: Send + Sync {
     fn datacenter(&self) -> &Datacenter;
 
-    /// The rights of this node's DNS token.
+    /// Returns the authorizer for this node's DNS token.
     fn dns_rights(&self) -> BoxFuture<'_, Result<Authorizer>>;
 
     fn node<'a>(
@@ -21,6 +22,7 @@ pub(crate) trait DnsSource: Send + Sync {
         name: &'a str,
     ) -> BoxFuture<'a, Result<Option<Arc<Node>>>>;
 
-    /// The instances of `service`, or if `mesh` is true the instances that accept mTLS for it.
+    /// Returns the instances of `service`. If `mesh` is true, returns the instances that accept
+    /// mTLS for the service instead.
     fn instances(&self, service: ServiceKey, mesh: bool) -> BoxFuture<'_, Result<Arc<Instances>>>;
 }

@@ -1,4 +1,4 @@
-//! Alias checks, which take on the health of another service or node.
+//! Alias checks, which mirror the health of another service or node: the alias's *target*.
 
 use std::collections::BTreeSet;
 
@@ -14,6 +14,7 @@ use crate::{
 };
 
 impl LocalRegistry {
+    /// Returns whether the definition is an alias whose target is on a different node.
     pub(super) fn follows_another_node(
         &self,
         CheckDefinition { alias_node, .. }: &CheckDefinition,
@@ -21,10 +22,14 @@ impl LocalRegistry {
         !alias_node.is_empty() && !alias_node.eq_ignore_ascii_case(&self.node.name)
     }
 
-    /// Ties an alias to the names of services that `authorizer` may read, unless `authorizer` may read them all.
+    /// Restricts an alias check to the service names that `authorizer` may read. Does nothing if it
+    /// may read all services.
     ///
-    /// An alias names an instance by its ID, while ACLs go by service name. Without the tie, an alias would show the
-    /// health of whichever service takes that ID later. `registering` is a service that is not in the catalog yet.
+    /// An alias names its target by instance ID, but ACLs apply to service names. An unrestricted
+    /// alias would reveal the health of any service that is later registered under that ID.
+    ///
+    /// `registering` is the service that is being registered with the check, and is not in the
+    /// catalog yet.
     pub(super) fn pin_alias(
         &self,
         authorizer: &Authorizer,
@@ -70,11 +75,12 @@ impl LocalRegistry {
         Ok(())
     }
 
-    /// The worst status among the checks of what `alias` follows on this node, or `None` if that is not registered.
-    /// Adds whatever the answer depends on to `dependencies`.
+    /// Returns the worst status among the checks of the alias's target on this node, or `None` if
+    /// the target is not registered. Adds every owner that the result depends on to `dependencies`.
     ///
-    /// Further aliases are followed to their end. Their own status is not used, since aliases that name each other
-    /// would pass it round for ever.
+    /// If the target has alias checks of its own, their targets are followed too. The stored status
+    /// of those aliases is ignored, because aliases that point at each other would pass a status
+    /// back and forth for ever.
     pub(super) fn aliased_health(
         &self,
         namespace: &Namespace,
@@ -124,7 +130,8 @@ impl LocalRegistry {
     }
 }
 
-/// The names that the service of an instance which is not registered yet is likely to have, such as `web` for `web-1`.
+/// Guesses the service name of an instance that is not registered yet from its ID. Returns the ID
+/// and its prefixes, such as `web` for `web-1`.
 fn likely_names(id: &str) -> impl Iterator<Item = &str> {
     const MAX_PREFIXES: usize = 8;
     let boundaries = id
@@ -136,6 +143,8 @@ fn likely_names(id: &str) -> impl Iterator<Item = &str> {
         .chain([id])
 }
 
+/// Returns whether `instance` has one of the service names that the alias is restricted to, or the
+/// alias is unrestricted.
 pub(super) fn may_follow(alias: &CheckDefinition, instance: &Instance) -> bool {
     let names = &alias.alias_pinned_names;
     names.is_empty()
@@ -144,7 +153,8 @@ pub(super) fn may_follow(alias: &CheckDefinition, instance: &Instance) -> bool {
             .any(|name| instance.service.name == name.as_str())
 }
 
-/// What an alias reports, given the health of its target if that is registered.
+/// Returns the status and output of an alias check. `health` is the health of its target, or `None`
+/// if the target is not registered.
 pub(super) fn check_result(alias: &CheckDefinition, health: Option<Health>) -> CheckResult {
     let target = if alias.alias_service.is_empty() {
         &alias.alias_node

@@ -1,5 +1,10 @@
-//! Runs the node's checks. Those that look beyond it have a task each. The rest are decided here, whenever their
-//! service changes, what they follow changes, or their time is up.
+//! The task that runs the checks of one registry.
+//!
+//! Each check that makes a network request or aliases another node gets a `probe` task. TTL checks
+//! and aliases within this node are evaluated here, whenever their service changes, their alias
+//! target changes, or a deadline passes.
+//!
+//! Checks are handled by *owner*: the service instance that they belong to, or the node itself.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -21,24 +26,29 @@ use crate::{
     server::node::{auth::authorizer::Authorizer, running_clock::Uptime},
 };
 
+/// The lower bound for `DeregisterCriticalServiceAfter`.
 const MIN_DEREGISTER_AFTER: Duration = Duration::from_secs(60);
 
 struct Checker {
     registry: Arc<LocalRegistry>,
     owners: HashMap<OwnerId, OwnerChecks>,
+    /// When each owner must next be evaluated, earliest first.
     deadlines: BTreeSet<(Uptime, OwnerId)>,
-    /// What is followed, and then whose alias follows it.
+    /// Pairs of an alias's target and the alias's owner, sorted by target.
     aliases: BTreeSet<(OwnerId, OwnerId)>,
 }
 
-/// What is kept about the checks of one owner, by their IDs.
+/// The checker's state for the checks of one owner. The maps are keyed by check ID.
 #[derive(Default)]
 struct OwnerChecks {
     probes: HashMap<String, RunningProbe>,
-    /// The checks that have an entry in the agent's `CheckStates`.
+    /// The checks that have an entry in the registry's `CheckStates`.
     tracked: BTreeSet<String>,
+    /// When each check with `DeregisterCriticalServiceAfter` was first seen to be critical.
     critical_since: HashMap<String, Uptime>,
+    /// The owners whose health this owner's alias checks depend on.
     alias_targets: BTreeSet<OwnerId>,
+    /// The earliest time at which a TTL expires or the service is due to be deregistered.
     deadline: Option<Uptime>,
 }
 
@@ -56,15 +66,17 @@ struct StatusUpdate {
     result: CheckResult,
 }
 
-/// What there is to write.
+/// The writes that evaluating some checks has shown to be necessary.
 #[derive(Default)]
 struct PendingWrites {
     statuses: Vec<StatusUpdate>,
+    /// The services that have been critical for longer than `DeregisterCriticalServiceAfter`.
     deregistrations: Vec<InstanceKey>,
-    /// The keys of the report times of owners that no longer have a TTL check.
+    /// The store keys of the TTL report times of owners that no longer have a TTL check.
     stale_reports: Vec<String>,
 }
 
+/// Runs the registry's checks. Never returns.
 pub(super) async fn run(registry: Arc<LocalRegistry>) {
     let changes = registry.own_node().changes();
     let mut checker = Checker {
@@ -87,7 +99,8 @@ pub(super) async fn run(registry: Arc<LocalRegistry>) {
 }
 
 impl Checker {
-    /// Those that have changed, those that follow them, and those whose time is up.
+    /// Returns the owners to evaluate: the `changed` owners, the owners with an alias of a changed
+    /// owner, and the owners whose deadline has passed.
     fn due_owners(&self, changed: BTreeSet<OwnerId>) -> BTreeSet<OwnerId> {
         let followers = changed.iter().flat_map(|owner| {
             let edges = self.aliases.range((owner.clone(), None)..);
@@ -109,6 +122,7 @@ impl Checker {
             .collect()
     }
 
+    /// Evaluates the checks of `owner`, and returns whether anything must be written.
     fn needs_writing(&mut self, owner: &OwnerId) -> bool {
         let mut pending = PendingWrites::default();
         self.evaluate(owner, &mut pending);
@@ -117,7 +131,9 @@ impl Checker {
             || !pending.stale_reports.is_empty()
     }
 
-    /// Decides again, since news may have come meanwhile, and writes what it finds.
+    /// Evaluates `owners` again and writes the results. The caller holds `check_update_lock`. A
+    /// report or registration may have arrived before the caller got the lock, so an earlier
+    /// evaluation cannot be reused.
     async fn evaluate_and_write(&mut self, owners: BTreeSet<OwnerId>) {
         let registry = self.registry.clone();
         let authorizer = &Authorizer::UNLIMITED;
@@ -156,6 +172,8 @@ impl Checker {
         }
     }
 
+    /// Evaluates the checks of `owner`, and adds the writes that they need to `pending`. Also
+    /// starts and stops the owner's probes, and updates its deadline and alias targets.
     fn evaluate(&mut self, owner: &OwnerId, pending: &mut PendingWrites) {
         let mut old = self.remove_owner(owner);
         let mut new = OwnerChecks::default();
@@ -238,7 +256,8 @@ impl Checker {
         }
         let service_id = key.as_ref().map_or("", |key| &key.id);
         for check_id in old.tracked.difference(&new.tracked) {
-            // The check may have moved to a service with the same ID in another namespace.
+            // Keep the state if the check has moved to a service with the same ID in another
+            // namespace.
             if registry
                 .own_node()
                 .check(check_id)
@@ -256,6 +275,8 @@ impl Checker {
         self.insert_owner(owner.clone(), new);
     }
 
+    /// Removes and returns the state of `owner`, and drops its entries from `deadlines` and
+    /// `aliases`.
     fn remove_owner(&mut self, owner: &OwnerId) -> OwnerChecks {
         let checks = self.owners.remove(owner).unwrap_or_default();
         if let Some(deadline) = checks.deadline {
@@ -267,6 +288,7 @@ impl Checker {
         checks
     }
 
+    /// Stores the state of `owner`, and adds its entries to `deadlines` and `aliases`.
     fn insert_owner(&mut self, owner: OwnerId, checks: OwnerChecks) {
         if let Some(deadline) = checks.deadline {
             self.deadlines.insert((deadline, owner.clone()));
@@ -284,6 +306,7 @@ impl Checker {
 }
 
 impl OwnerChecks {
+    /// Makes sure that the owner is evaluated again no later than `deadline`.
     fn wake_by(&mut self, deadline: Uptime) {
         self.deadline = Some(
             self.deadline

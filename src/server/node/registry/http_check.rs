@@ -1,4 +1,4 @@
-//! One HTTP or gRPC check, on a connection of its own.
+//! Runs one HTTP or gRPC health check. Each attempt uses a new connection.
 
 use std::sync::{Arc, LazyLock};
 
@@ -39,18 +39,22 @@ const MAX_REDIRECTS: usize = 10;
 
 type Stream = TokioIo<Either<TcpStream, Box<TlsStream<TcpStream>>>>;
 
+/// The request message of `grpc.health.v1.Health/Check`.
 #[derive(Message)]
 struct HealthCheckRequest {
     #[prost(string, tag = "1")]
     service: String,
 }
 
+/// The response message of `grpc.health.v1.Health/Check`.
 #[derive(Message)]
 struct HealthCheckResponse {
     #[prost(int32, tag = "1")]
     status: i32,
 }
 
+/// Runs an HTTP check, following redirects unless the check disables them. A 2xx status is passing,
+/// 429 is a warning, and any other status is critical.
 pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<CheckResult> {
     let (mut method, mut url, mut headers) = check.http_request()?;
     let description = format!("HTTP {method} {}", without_secrets(&url));
@@ -91,9 +95,10 @@ pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
             ));
         };
         let next = resolve_redirect(&url, next)
-            .ok_or_else(|| error!(Invalid, "{description}: redirected to what is not a URL"))?;
+            .ok_or_else(|| error!(Invalid, "{description}: redirected to an invalid URL"))?;
         if (next.scheme(), next.authority()) != (url.scheme(), url.authority()) {
-            // They may hold a password that is meant for the first server alone.
+            // The check's headers may contain credentials that are meant only for the original
+            // server.
             headers.clear();
         }
         if !matches!(
@@ -111,6 +116,7 @@ pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
     ))
 }
 
+/// Runs a check with the standard gRPC health protocol. Only `SERVING` is passing.
 pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<CheckResult> {
     const SERVING_STATUSES: [&str; 4] = ["UNKNOWN", "SERVING", "NOT_SERVING", "SERVICE_UNKNOWN"];
     let (address, service) = check.grpc_target()?;
@@ -125,6 +131,7 @@ pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
         service: service.into(),
     }
     .encode_to_vec();
+    // A gRPC frame starts with 5 bytes: a compression flag and the message's length.
     let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
     let scheme = if check.grpc_use_tls { "https" } else { "http" };
     let request = Request::post(format!("{scheme}://{address}/grpc.health.v1.Health/Check"));
@@ -149,7 +156,7 @@ pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
     let code = code.ok_or_else(|| {
         error!(
             Invalid,
-            "{description}: the answer is {} and not gRPC", head.status
+            "{description}: the response has the HTTP status {} and is not gRPC", head.status
         )
     })?;
     ensure!(
@@ -176,12 +183,13 @@ pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
         health,
         format!(
             "{description}: {}",
-            state.unwrap_or("the answer cannot be read")
+            state.unwrap_or("the response cannot be read")
         ),
     ))
 }
 
-/// With TLS if there is a `alpn_protocol` to offer.
+/// Connects to `address`. Uses TLS if there is an `alpn_protocol` to offer, and plain TCP
+/// otherwise.
 async fn connect(
     dialer: &Dialer,
     check: &CheckDefinition,
@@ -198,7 +206,8 @@ async fn connect(
         .resolve(address, Reach::Local)
         .await
         .context(&error_context)?;
-    // The answer becomes the check's output, and a cloud's metadata service would answer with keys.
+    // The response becomes the check's output, so a check of a cloud's metadata service would leak
+    // the machine's credentials.
     addresses.retain(|resolved| Reach::of_peer(true).check(resolved.ip()).is_ok());
     ensure!(
         !addresses.is_empty(),
@@ -256,13 +265,15 @@ fn build_request(
         .header(ACCEPT, "text/plain, text/*, */*");
     let mut request = builder.body(Full::new(body.clone())).map_err(unavailable)?;
     request.headers_mut().extend(headers.clone());
-    // Whoever registered the check could otherwise call this machine's HTTP API as the user that runs the agent.
+    // Without this header, anyone who can register a check could call this machine's HTTP API as
+    // the user that runs the agent.
     request
         .headers_mut()
         .insert(UNPRIVILEGED_HEADER, HeaderValue::from_static("1"));
     Ok(request)
 }
 
+/// Resolves a `Location` header against the URL `from`. Returns `None` if the result is not a URL.
 fn resolve_redirect(from: &Uri, location: &HeaderValue) -> Option<Uri> {
     let location = location.to_str().ok()?.split('#').next()?;
     let scheme = from.scheme_str()?;
@@ -277,7 +288,8 @@ fn resolve_redirect(from: &Uri, location: &HeaderValue) -> Option<Uri> {
     absolute_url.parse().ok()
 }
 
-/// As much as an output holds. A body that breaks off does not change what the status said.
+/// Reads enough of the body to fill a check's output. Read errors are ignored, because the status
+/// code alone decides the check's result.
 async fn read_body_prefix(mut response: Response<Incoming>) -> String {
     let mut prefix = Vec::new();
     while prefix.len() < MAX_OUTPUT_BYTES
@@ -298,7 +310,8 @@ fn authority(url: &Uri) -> &str {
     url.authority().map_or("", |authority| authority.as_str())
 }
 
-/// A check's output is for every reader of the service, and a query can hold a key.
+/// Formats `url` without its query string, which can contain a secret. Anyone who may read a
+/// service can read the output of its checks.
 fn without_secrets(url: &Uri) -> String {
     format!(
         "{}://{}{}",

@@ -1,7 +1,14 @@
-//! The services and checks of this node, be it a server's or an agent's.
+//! The services and health checks that are registered on this node, on a server or on an agent.
 //!
-//! They live in the catalog alone, each check with its definition, so a registration is one write and
-//! needs nothing else to survive a restart.
+//! Registrations are stored only in the catalog, and each check is stored with its definition. A
+//! registration is therefore a single write, and needs nothing else to survive a restart.
+//!
+//! - This file registers and deregisters services and checks. `partitions` keeps one
+//!   [`LocalRegistry`] for each partition, and `seed` registers the services from the node's files.
+//! - `checker` is the task that watches the stored checks and runs them. It evaluates `ttl` and
+//!   `alias` checks itself, and starts a `probe` task for each of the others. `http_check` makes
+//!   the HTTP and gRPC requests of probes.
+//! - `status` stores the results.
 
 mod alias;
 mod checker;
@@ -35,30 +42,38 @@ use crate::{
     },
 };
 
+/// The ports that are assigned to sidecars that do not specify one.
 const SIDECAR_PORTS: RangeInclusive<u16> = 21000..=21255;
+/// The length at which a check's output is truncated.
 const MAX_OUTPUT_BYTES: usize = 4096;
-/// The server's own entry in the catalog, which is not one of the agent's services.
+/// The name and ID under which a server lists itself in the catalog. The `/v1/agent` routes neither
+/// show nor change this service.
 pub(crate) const OWN_SERVICE: &str = "consul";
-/// Consul's clients know maintenance by these check IDs.
+/// The ID of the check that puts a node in maintenance mode. Consul's clients recognise this ID.
 const NODE_MAINTENANCE_CHECK: &str = "_node_maintenance";
+/// The prefix of the ID of the check that puts a service in maintenance mode, as in Consul.
 const SERVICE_MAINTENANCE_PREFIX: &str = "_service_maintenance:";
 
+/// The services and checks of this node in one partition.
 pub(crate) struct LocalRegistry {
     catalog: Arc<StoredCatalog>,
     node: Arc<Node>,
     partition: Partition,
-    /// Whether its catalog holds this node alone, and is passed on to the servers.
+    /// Whether this node is an agent. An agent's catalog holds only its own node, and is copied to
+    /// the servers.
     is_agent: bool,
     dialer: Dialer,
     clock: RunningClock,
     states: CheckStates,
     stagger: Stagger,
-    /// Turns true once the checker has looked at every stored check.
+    /// Becomes true once the checker has evaluated every stored check.
     first_pass_done: Publisher<bool>,
-    /// Held from choosing a sidecar's port until the catalog shows it taken. All partitions share it.
+    /// Held from choosing a sidecar's port until the catalog shows the port as taken. The
+    /// registries of all partitions share this lock. It is taken before `check_update_lock`.
     port_allocation_lock: Arc<tokio::sync::Mutex<()>>,
-    /// Shared by whatever brings news of a check. The checker holds it alone from deciding until it has
-    /// written, so that it never expires or removes what has just been heard from.
+    /// Registrations and TTL reports hold this lock for reading. The checker holds it for writing
+    /// from its decision until its write is done, so that it never expires a check or deregisters a
+    /// service that has just reported or registered.
     check_update_lock: tokio::sync::RwLock<()>,
 }
 
@@ -67,7 +82,11 @@ impl LocalRegistry {
         self.own_node().instance(namespace, id).is_some()
     }
 
-    /// A check keeps its status. One that is not mentioned stays too, unless `replace_checks`.
+    /// Registers a service, with its sidecar if the definition has one. `token` is the ACL token of
+    /// the request, which an agent stores for the servers.
+    ///
+    /// A check that already exists keeps its status. An existing check that the definition leaves
+    /// out is kept too, unless `replace_checks` is true.
     pub(crate) async fn register(
         &self,
         authorizer: &Authorizer,
@@ -78,7 +97,7 @@ impl LocalRegistry {
         ensure!(
             definition.id() != OWN_SERVICE,
             Invalid.at("ID"),
-            "{OWN_SERVICE} is the server's own"
+            "{OWN_SERVICE} is reserved for the server's own service"
         );
         let definition = &definition.clone().or_in_partition(&self.partition);
         let sidecar_key = self.sidecar_key(definition.namespace(), definition.id());
@@ -120,7 +139,8 @@ impl LocalRegistry {
         self.write(authorizer, plan).await
     }
 
-    /// Removes a service with the sidecar that was made for it, if they are there.
+    /// Removes a service, and the sidecar that was registered with it. Succeeds if they do not
+    /// exist.
     pub(crate) async fn deregister(
         &self,
         authorizer: &Authorizer,
@@ -130,7 +150,7 @@ impl LocalRegistry {
         ensure!(
             id != OWN_SERVICE,
             Invalid,
-            "{OWN_SERVICE} is the server's own"
+            "{OWN_SERVICE} is reserved for the server's own service"
         );
         let key = self.key(namespace, id);
         let sidecar_key = self.sidecar_key(namespace, id);
@@ -158,6 +178,7 @@ impl LocalRegistry {
         outcome
     }
 
+    /// Adds or replaces one check, on the service that the definition names or else on the node.
     pub(super) async fn register_check(
         &self,
         authorizer: &Authorizer,
@@ -191,6 +212,7 @@ impl LocalRegistry {
         })
     }
 
+    /// Removes a check. Succeeds if the check does not exist.
     pub(super) async fn deregister_check(&self, authorizer: &Authorizer, id: &str) -> Result<()> {
         let Ok((_, owner)) = self.find_check(id) else {
             return Ok(());
@@ -202,7 +224,8 @@ impl LocalRegistry {
         .map(drop)
     }
 
-    /// Takes the node, or one service, out of use for `reason`; or with `None` puts it back.
+    /// Puts `service`, or the node if that is `None`, in maintenance mode by adding a critical
+    /// check. A `reason` of `None` ends maintenance mode.
     pub(super) async fn set_maintenance(
         &self,
         authorizer: &Authorizer,
@@ -257,8 +280,9 @@ impl LocalRegistry {
         }
     }
 
-    /// Stores the node's present address. A sidecar without an address of its own listens there, so the check that
-    /// was made for its port moves along.
+    /// Stores the node's current address if it has changed since the last start. A sidecar without
+    /// an address of its own listens on the node's address, so its generated TCP check is updated
+    /// too.
     async fn update_node_address(&self) -> Result<()> {
         let authorizer = &Authorizer::UNLIMITED;
         if self
@@ -310,7 +334,9 @@ impl LocalRegistry {
         Ok(())
     }
 
-    /// The servers will want to see the token that a service was registered with.
+    /// On an agent, stores the token that a service was registered with, or deletes the stored
+    /// token if `token` is `None`. The servers check that token when the agent sends them the
+    /// service.
     fn store_service_token(
         &self,
         writer: &mut Writer<'_>,
@@ -325,6 +351,8 @@ impl LocalRegistry {
         }
     }
 
+    /// Writes `instance`, merging its checks with the checks that it already has. Even with
+    /// `replace_checks`, the service stays in maintenance mode if it was.
     fn put_instance(
         &self,
         writer: &mut Writer<'_>,
@@ -349,20 +377,21 @@ impl LocalRegistry {
         self.catalog.put_instance(writer, &instance)
     }
 
-    /// Check IDs are unique on a node, because a report names nothing else. Starts the check's TTL.
+    /// Verifies that `owner` may register `check` under its ID, and starts the check's TTL. A check
+    /// ID must be unique on its node, because a TTL report identifies its check by ID alone.
     fn claim_check_id(&self, check: &Check, owner: Option<&InstanceKey>) -> Result<()> {
         let reserved =
             check.id == NODE_MAINTENANCE_CHECK || check.id.starts_with(SERVICE_MAINTENANCE_PREFIX);
         ensure!(
             !reserved,
             Invalid,
-            "the check ID {} is kept for maintenance",
+            "the check ID {} is reserved for maintenance mode",
             Quoted(&check.id)
         );
         ensure!(
             check.id != LIVENESS_CHECK,
             Invalid,
-            "the check ID {LIVENESS_CHECK} is kept for the node's liveness"
+            "the check ID {LIVENESS_CHECK} is reserved for the node's liveness"
         );
         let aliases_other_node = check
             .definition
@@ -386,6 +415,8 @@ impl LocalRegistry {
         Ok(())
     }
 
+    /// Edits the checks of the instance `owner`, or of the node if `owner` is `None`. Returns
+    /// `None` if the instance or node does not exist.
     async fn edit_checks(
         &self,
         authorizer: &Authorizer,
@@ -399,6 +430,7 @@ impl LocalRegistry {
         .await
     }
 
+    /// Commits `plan`, provided that `authorizer` may change everything that the plan overwrites.
     async fn write<T>(
         &self,
         authorizer: &Authorizer,
@@ -413,6 +445,7 @@ impl LocalRegistry {
         self.catalog.node(&self.partition, &self.node.name)
     }
 
+    /// Returns the check with this ID, and the instance that owns it. A node check has no owner.
     fn find_check(&self, id: &str) -> Result<(Check, Option<InstanceKey>)> {
         let found = self.own_node().check(id);
         let (check, owner) =
@@ -420,6 +453,7 @@ impl LocalRegistry {
         Ok((check, owner.as_deref().map(Instance::key)))
     }
 
+    /// Returns the lowest sidecar port that no service on this node uses, in any partition.
     fn free_port(&self) -> Result<u16> {
         let partitions = self.catalog.table.partitions_with_node(&self.node.name);
         let views: Vec<_> = partitions
@@ -435,7 +469,7 @@ impl LocalRegistry {
         free.ok_or_else(|| {
             error!(
                 Conflict,
-                "every port in {SIDECAR_PORTS:?} is taken; give one"
+                "every port in {SIDECAR_PORTS:?} is taken; specify the sidecar's port"
             )
             .at("Port")
         })
@@ -455,11 +489,13 @@ impl LocalRegistry {
     }
 }
 
+/// Returns the store key under which an agent keeps the token that a service was registered with.
 pub(crate) fn token_key(namespace: &Namespace, id: &str) -> String {
     format!("agent/token/{namespace}/{}", key_segment(id))
 }
 
-/// `check`, with the status of its earlier self, which is taken out of `previous_checks`.
+/// Returns `check` with the status and output of the previous check that has the same ID, if there
+/// is one. Removes that check from `previous_checks`.
 fn with_previous_status(check: &Check, previous_checks: &mut Vec<Check>) -> Check {
     match previous_checks
         .extract_if(.., |old| old.id == check.id)

@@ -1,4 +1,4 @@
-//! The agents of a node, which has one for each partition that is used on it.
+//! Keeps one [`LocalRegistry`] for each partition in which this node is used.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -19,10 +19,11 @@ use crate::{
 
 const MAX_PARTITIONS: usize = 1024;
 
+/// The registries of this node, by partition. Each is started on first use.
 pub(crate) struct LocalRegistries {
     catalog: Arc<StoredCatalog>,
     pub(crate) node: Arc<Node>,
-    /// The one partition of a node that is not a server.
+    /// The only partition that an agent serves. `None` on a server, which serves all partitions.
     agent_partition: Option<Partition>,
     running: Mutex<HashMap<Partition, Arc<LocalRegistry>>>,
     dialer: Dialer,
@@ -31,7 +32,8 @@ pub(crate) struct LocalRegistries {
 }
 
 impl LocalRegistries {
-    /// Returns once the stored checks have been looked at, so that no lapsed TTL check is served as passing.
+    /// Starts a registry for each partition in which the catalog has this node. Returns once the
+    /// stored checks have been evaluated, so that an expired TTL check is never served as passing.
     pub(crate) async fn start(
         catalog: &Arc<StoredCatalog>,
         node: &Arc<Node>,
@@ -61,6 +63,7 @@ impl LocalRegistries {
                 .wait_for(|done| *done)
                 .await;
         }
+        // A snapshot restore can add this node to further partitions.
         let restored = registries.clone();
         registries.lifecycle.spawn(async move {
             loop {
@@ -71,6 +74,8 @@ impl LocalRegistries {
         Ok(registries)
     }
 
+    /// Returns the registry of each partition in which the catalog has this node, and starts those
+    /// that are not running.
     fn start_stored_partitions(&self) -> Result<Vec<Arc<LocalRegistry>>> {
         let partitions = self.catalog.table.partitions_with_node(&self.node.name);
         partitions
@@ -79,11 +84,13 @@ impl LocalRegistries {
             .collect()
     }
 
-    /// The agent of `partition`, if one is running.
+    /// Returns the registry of `partition` if it is running.
     pub(crate) fn get(&self, partition: &Partition) -> Option<Arc<LocalRegistry>> {
         self.running.lock().get(partition).cloned()
     }
 
+    /// Returns the registry of `partition`, and starts it if necessary. Fails on an agent of a
+    /// different partition.
     pub(crate) fn get_or_start(&self, partition: &Partition) -> Result<Arc<LocalRegistry>> {
         if let Some(agent_partition) = &self.agent_partition {
             ensure!(
@@ -95,8 +102,11 @@ impl LocalRegistries {
         self.get_or_start_with_limit(partition, MAX_PARTITIONS)
     }
 
-    /// Refuses a change to the server's own entry, or with `None` to its whole node. If the name were
-    /// free for another spelling, the server could not register again when it next starts.
+    /// Fails if a change to the service `id` on `node` would replace or remove the server's own
+    /// catalog entry. An `id` of `None` means a change to the whole node.
+    ///
+    /// If the entry were removed, someone could register the node's name in a different letter
+    /// case, and the server could not register itself at its next start.
     pub(crate) fn check_spared(
         &self,
         partition: &Partition,

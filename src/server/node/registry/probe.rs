@@ -1,4 +1,5 @@
-//! The checks that each have a task: those that call out, and those that follow another node.
+//! The tasks for the checks that the checker cannot evaluate by itself: TCP, HTTP and gRPC checks,
+//! and aliases of a target on another node.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,6 +13,7 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
+/// The shortest time between two probes of one check.
 pub(super) const MIN_INTERVAL: Duration = Duration::from_secs(1);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How many probes in a row run at `MIN_INTERVAL` while a new check has never succeeded.
@@ -26,19 +28,22 @@ struct Probe {
     owner: Option<InstanceKey>,
 }
 
-/// Spreads out the probes of checks that start together, which would otherwise overflow a small server's backlog.
+/// Spreads out the first probes of checks that start together. Simultaneous probes could overflow
+/// the listen backlog of a small server.
 #[derive(Default)]
 pub(super) struct Stagger {
     next_slot: Mutex<Option<Instant>>,
 }
 
 impl Stagger {
-    /// The time between the first probes of two checks. It divides no usual interval, so that the slots that wrap
-    /// around fall between the earlier ones.
+    /// The time between the first probes of two checks. Delays wrap around at the check's interval.
+    /// No common interval is a multiple of this step, so the wrapped slots fall between the earlier
+    /// ones.
     const STEP: Duration = Duration::from_millis(37);
     const MAX_DELAY: Duration = Duration::from_secs(5);
 
-    /// How long a new check waits before its first probe. A check that starts alone does not wait.
+    /// Returns how long a new check waits before its first probe. A check that starts alone does
+    /// not wait.
     fn first_delay(&self, interval: Duration) -> Duration {
         let now = Instant::now();
         let mut next_slot = self.next_slot.lock();
@@ -49,6 +54,7 @@ impl Stagger {
     }
 }
 
+/// Runs `check` and stores its results, until the task is aborted.
 pub(super) async fn run(registry: Arc<LocalRegistry>, check: Check, owner: Option<InstanceKey>) {
     let Some(definition) = check.definition.clone() else {
         return;
@@ -66,6 +72,8 @@ pub(super) async fn run(registry: Arc<LocalRegistry>, check: Check, owner: Optio
 }
 
 impl Probe {
+    /// Probes at the check's interval. The status changes only after as many consecutive successes
+    /// or failures as the definition requires.
     async fn run_periodically(&self, definition: &CheckDefinition) {
         let mut status = self.check.status;
         // The number of consecutive successes, or of consecutive failures.
@@ -99,8 +107,9 @@ impl Probe {
                 };
                 self.record((status, output)).await;
             }
-            // A service is usually registered just before it starts, so for a minute look again soon.
-            // Not while it still counts as healthy, since that would hurry `failures_before_critical`.
+            // A service is usually registered just before it starts, so probe quickly for the first
+            // minute. Do that only while the check is critical: otherwise the quick probes would
+            // reach `failures_before_critical` sooner than configured.
             let is_starting =
                 !ever_succeeded && status == Health::Critical && streak < STARTUP_PROBES;
             let interval = if is_starting {
@@ -112,6 +121,7 @@ impl Probe {
         }
     }
 
+    /// Runs one probe. An error or a timeout gives a critical result.
     async fn attempt(&self, definition: &CheckDefinition) -> CheckResult {
         let timeout = if is_default(&definition.timeout) {
             DEFAULT_TIMEOUT
@@ -132,6 +142,7 @@ impl Probe {
         outcome.unwrap_or_else(|error| (Health::Critical, error.to_string()))
     }
 
+    /// Mirrors the health of an alias's target on another node, whenever that health changes.
     async fn watch_alias_target(&self, definition: &CheckDefinition) {
         let namespace = self
             .owner
@@ -169,6 +180,7 @@ impl Probe {
         }
     }
 
+    /// Stores a result, and returns whether that succeeded. Logs a failure.
     async fn record(&self, (status, output): CheckResult) -> bool {
         let written = self
             .registry

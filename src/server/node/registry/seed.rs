@@ -1,4 +1,4 @@
-//! Registers the services that a server or an agent is given to start with.
+//! Registers the services from the files that a server or agent is started with.
 
 use super::partitions::LocalRegistries;
 use crate::{
@@ -8,7 +8,8 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
-/// Registers the services that are absent.
+/// Registers each of `services` that is not registered yet. If the store is read-only, logs an
+/// error and continues.
 pub(crate) async fn services(
     registries: &LocalRegistries,
     replica: &Replica,
@@ -33,7 +34,7 @@ pub(crate) async fn services(
         {
             replica.unless_read_only(Err(error))?;
             tracing::error!(
-                "the store takes no writes, so the service {} is not registered",
+                "the store is refusing writes, so the service {} is not registered",
                 service.id()
             );
         }

@@ -1,7 +1,8 @@
-//! Storing the results of checks.
+//! Stores the results of checks.
 //!
-//! A change of status is written at once. A change of output alone is deferred, as in Consul: an output that holds
-//! a time or a counter would otherwise cost a write for every probe, and wake every watcher of the service.
+//! A change of status is written at once. A change of only the output is deferred, as in Consul.
+//! Otherwise an output that contains a time or a counter would cause a write for every probe, and
+//! would wake every watcher of the service.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -18,8 +19,8 @@ use crate::{
 /// How often a check's output is written while its status stays the same.
 const OUTPUT_WRITE_INTERVAL: Duration = Duration::from_secs(300);
 
-/// What the agent knows about its checks beyond what is stored, by the service's ID and the check's. The checker
-/// adds and removes the entries.
+/// The in-memory state of a registry's checks, keyed by service ID and check ID. The checker adds
+/// and removes the entries.
 #[derive(Default)]
 pub(super) struct CheckStates(Mutex<HashMap<(String, String), CheckState>>);
 
@@ -27,19 +28,20 @@ pub(super) struct CheckStates(Mutex<HashMap<(String, String), CheckState>>);
 pub(super) struct CheckState {
     /// When the check turns critical, if it is a TTL check.
     pub(super) ttl_expiry: Option<Uptime>,
-    /// Until then a change of output alone is not written.
+    /// Until this time, a change of only the output is not written.
     next_output_write: Uptime,
     /// The latest result, if its output was not written.
     deferred: Option<(Health, String)>,
 }
 
 impl CheckStates {
-    /// Gives `access` the state of `check`, which is added if there is none.
+    /// Calls `access` with the state of `check`, and first creates that state if there is none.
     pub(super) fn track<T>(&self, check: &Check, access: impl FnOnce(&mut CheckState) -> T) -> T {
         access(self.0.lock().entry(state_key(check)).or_default())
     }
 
-    /// Gives `access` the state of `check`, if the checker has added one.
+    /// Calls `access` with the state of `check`. Returns `None` if the checker has not created that
+    /// state.
     pub(super) fn update<T>(
         &self,
         check: &Check,
@@ -54,7 +56,8 @@ impl CheckStates {
 }
 
 impl CheckState {
-    /// Takes a result for a check that now shows as `current`, and returns whether its output is to be left unwritten.
+    /// Records a new result, and returns whether writing its output should be deferred. `current`
+    /// is the check as the catalog shows it.
     fn should_defer(&mut self, current: &Check, status: Health, output: &str, now: Uptime) -> bool {
         self.deferred = None;
         if status != current.status || output == current.output {
@@ -70,7 +73,7 @@ impl CheckState {
 }
 
 impl LocalRegistry {
-    /// Gives `check` its latest output, which the catalog may not have yet.
+    /// Replaces the output of `check` with its latest output, if writing that was deferred.
     pub(crate) fn refresh_output(&self, check: &mut Check) {
         let deferred = self
             .states
@@ -81,7 +84,8 @@ impl LocalRegistry {
         }
     }
 
-    /// Does nothing if the check has meanwhile been removed or defined anew.
+    /// Stores a result for `check`. Does nothing if the check has been removed or redefined in the
+    /// meantime.
     pub(super) async fn set_status(
         &self,
         authorizer: &Authorizer,
@@ -116,7 +120,8 @@ impl LocalRegistry {
         };
         let outcome = self.write(authorizer, plan).await;
 
-        // A failure that is already shown from memory keeps its output, like a stored one.
+        // If the write failed, the catalog may show the result from memory instead. Defer a change
+        // of output in that case too.
         let output = if defers_output {
             current.output.clone()
         } else {
@@ -138,7 +143,7 @@ impl LocalRegistry {
         outcome
     }
 
-    /// `check` as the catalog now shows it, unless it has been removed or defined anew.
+    /// Returns `check` as the catalog now shows it, or `None` if it has been removed or redefined.
     pub(super) fn current_check(
         &self,
         check: &Check,

@@ -1,11 +1,11 @@
 //! TTL checks, which pass for as long as their service keeps reporting.
 //!
-//! The time of a recent report is stored, so that a check whose TTL ran out while the agent was down is critical
-//! as soon as the agent is back.
+//! The time of a recent report is stored. If a check's TTL expires while the node is down, the
+//! check is therefore critical as soon as the node is back. The store keys are:
 //!
 //! ```text
-//! ttl/<partition>/<node>/node                      the report times of the node's own checks, by check ID
-//! ttl/<partition>/<node>/service/<namespace>/<id>  the same for one service
+//! ttl/<partition>/<node>/node                      report times of the node's checks, by ID
+//! ttl/<partition>/<node>/service/<namespace>/<id>  report times of one service's checks, by ID
 //! ```
 
 use std::{
@@ -24,14 +24,16 @@ use crate::{
     server::node::{auth::authorizer::Authorizer, running_clock::Uptime},
 };
 
-/// A report's time is stored only if the stored one is older than the TTL divided by this. That bounds the writes
-/// of a service that reports often. After a restart its check can lapse early by the same share of the TTL.
+/// A report's time is stored only if the stored time is older than the TTL divided by this number.
+/// That limits the writes for a service that reports often. In return, after a restart a check can
+/// expire early by the same fraction of its TTL.
 const WRITES_PER_TTL: u32 = 3;
 
+/// The time of a recent report, by check ID.
 type ReportTimes = BTreeMap<String, SystemTime>;
 
 impl LocalRegistry {
-    /// Takes what a service reports about itself.
+    /// Records the status that a service reports for its TTL check `id`, and restarts the TTL.
     pub(crate) async fn update_ttl(
         &self,
         authorizer: &Authorizer,
@@ -56,19 +58,22 @@ impl LocalRegistry {
                 .is_some_and(|current| current.status == status)
         };
         match outcome {
-            // The report has had its effect, although the store did not take its time or its output.
+            // The catalog shows the reported status, so the report has taken effect even though its
+            // time or its output could not be stored.
             Err(error) if error.is_store_failure() && catalog_shows_status() => Ok(()),
             outcome => outcome,
         }
     }
 
+    /// Gives `check` its full TTL again, starting now.
     pub(super) fn restart_ttl(&self, check: &Check) {
         let expiry = check_ttl(check).map(|ttl| self.clock.now().saturating_add(ttl));
         self.states.update(check, |state| state.ttl_expiry = expiry);
     }
 
-    /// When a TTL check lapses. If it has not been heard from since the agent started, that follows from the stored
-    /// time of its last report; without one it gets its full TTL.
+    /// Returns when a TTL check expires. If the check has had no report since this node started,
+    /// the expiry is computed from the stored time of its last report. If no time is stored either,
+    /// the check gets its full TTL.
     pub(super) fn ttl_expiry(
         &self,
         check: &Check,
@@ -87,7 +92,8 @@ impl LocalRegistry {
             .track(check, |state| *state.ttl_expiry.get_or_insert(expiry))
     }
 
-    /// Stores that the TTL checks among `checks` have been heard from now.
+    /// Stores the current time as the report time of the TTL checks among `checks`, unless all
+    /// their stored times are recent.
     pub(super) fn record_ttl_reports<'a>(
         &self,
         writer: &mut Writer<'_>,
@@ -105,7 +111,8 @@ impl LocalRegistry {
         let mut times = writer.get::<ReportTimes>(&key)?.unwrap_or_default();
         let now = clock::now();
         let is_recent = |(id, ttl): &(&String, Duration)| {
-            // A time that is far ahead is replaced too, since the clock has been set back.
+            // A time far in the future is not recent either: it means that the system's clock has
+            // been set back.
             let age = times.get(*id).map(|time| {
                 now.duration_since(*time)
                     .unwrap_or_else(|ahead| ahead.duration())
@@ -120,6 +127,8 @@ impl LocalRegistry {
         writer.put(&key, &times)
     }
 
+    /// Returns the store key of the report times of the instance `owner`, or of the node's own
+    /// checks.
     pub(super) fn report_times_key(&self, owner: Option<&InstanceKey>) -> String {
         let prefix = reports_prefix(&self.partition, &self.node.name);
         match owner {
@@ -133,7 +142,7 @@ impl LocalRegistry {
     }
 }
 
-/// What the keys of all of a node's report times start with.
+/// Returns the prefix of the store keys of all report times on a node.
 pub(crate) fn reports_prefix(partition: &Partition, node: &str) -> String {
     format!(
         "ttl/{partition}/{}/",
@@ -141,6 +150,7 @@ pub(crate) fn reports_prefix(partition: &Partition, node: &str) -> String {
     )
 }
 
+/// Returns the TTL of `check`, or `None` if it is not a TTL check.
 fn check_ttl(check: &Check) -> Option<Duration> {
     check
         .definition
