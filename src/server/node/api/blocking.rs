@@ -9,63 +9,64 @@
 //! then be woken although nothing has changed. If the result has changed without a write to the
 //! store, the client may instead learn of the next change only when its wait times out.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{num::NonZeroUsize, sync::Arc};
 
 use axum::response::{IntoResponse, Response};
 use http::{HeaderValue, StatusCode};
+use lru::LruCache;
 use parking_lot::Mutex;
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::sync::Semaphore;
 
 use super::{
     Api,
+    query_cache::{CachedQuery, QueryCache},
     reply::{ErrorResponse, LAST_CONTACT_HEADER, RenderedResponse, Reply, ResponseVersion},
     request::Params,
 };
 use crate::{
-    cluster::store::replica::Replica,
     consul_api::headers::{IN_TOUCH_HEADER, INDEX_HEADER},
     runtime::{error::Result, lifecycle::Phase, watch::Watch},
 };
 
-/// Of the results that nobody is waiting on.
-const MAX_REMEMBERED: usize = 4096;
-const MAX_REMEMBERED_BYTES: usize = 64 << 20;
-const MAX_IDLE: Duration = Duration::from_secs(1800);
-/// What a filter with regular expressions can take up, and how many waiting queries that counts as.
+/// An estimate of the memory that a filter with regular expressions can hold.
 const REGEX_BYTES: usize = 2 << 20;
+/// A query whose filter has a regular expression counts as this many waiting queries.
 const REGEX_PERMITS: usize = 64;
-/// A request with a long head counts as several too.
+/// A request counts as one more waiting query for every this many bytes of its URI and headers.
 const HEAD_BYTES_PER_PERMIT: usize = 8 << 10;
-const MAX_VIEWERS: usize = 65_536;
+const MAX_VIEWERS: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
 
-pub(super) struct QueryCache {
-    queries: Mutex<HashMap<String, Arc<CachedQuery>>>,
+/// The state that all blocking queries share.
+pub(super) struct BlockingQueries {
+    pub(super) cache: QueryCache,
     /// Permits for the waiting queries of authenticated callers.
     authenticated_waiters: Semaphore,
     /// A separate allowance, so that unauthenticated callers cannot crowd out the others.
     unauthenticated_waiters: Semaphore,
-    /// The fingerprint of each caller's rights, and the revision at which they were first seen to
-    /// be those.
-    viewers: Mutex<HashMap<String, (String, u64)>>,
+    /// The permissions that each recent caller was last seen with.
+    viewers: Mutex<LruCache<String, ViewerPermissions>>,
 }
 
-/// Rendered when someone asks, not when it changes.
-type LazyResponse = LazyLock<RenderedResponse, Box<dyn FnOnce() -> RenderedResponse + Send>>;
-
-struct CachedQuery {
-    watch: Watch<LazyResponse>,
-    last: Mutex<LastResult>,
-    extra_bytes: usize,
+struct ViewerPermissions {
+    /// The fingerprint of the caller's authorizer.
+    fingerprint: String,
+    /// The store index at which the caller was first seen with that fingerprint.
+    since: u64,
 }
 
-struct LastResult {
-    rendering: Option<Arc<LazyResponse>>,
-    index: u64,
-    asked: Instant,
+impl BlockingQueries {
+    pub(super) fn new(max_waiting: usize) -> Self {
+        let max_waiting = max_waiting.min(Semaphore::MAX_PERMITS);
+        // `LruCache::new` would allocate the full capacity up front.
+        let mut viewers = LruCache::unbounded();
+        viewers.resize(MAX_VIEWERS);
+        Self {
+            cache: QueryCache::new(),
+            authenticated_waiters: Semaphore::new(max_waiting),
+            unauthenticated_waiters: Semaphore::new(max_waiting),
+            viewers: Mutex::new(viewers),
+        }
+    }
 }
 
 impl Api {
@@ -94,20 +95,15 @@ impl Api {
         } else {
             None
         };
-        let cache_key = format!("{} {}", self.rights.fingerprint(), params.cache_key());
-        let remembered = self
-            .shared
-            .query_cache
-            .queries
-            .lock()
-            .get(&cache_key)
-            .cloned();
-        let query = match remembered {
+        let key = format!("{} {}", self.rights.fingerprint(), params.cache_key()).into();
+        let cache = &self.shared.blocking.cache;
+        let query = match cache.get(&key) {
             Some(query) => query,
-            None => self
-                .shared
-                .query_cache
-                .remember(cache_key, CachedQuery::new(open.await?, render, params)),
+            None => {
+                let extra_bytes = if has_regex(params) { REGEX_BYTES } else { 0 };
+                let query = CachedQuery::new(open.await?, render, extra_bytes);
+                cache.insert(key, query)
+            }
         };
         let restored_at = self.catalog.replica.restored_at();
         let current = || {
@@ -147,11 +143,11 @@ impl Api {
         let limit = self.mesh.limits().max_waiting_queries;
         let permits_needed = params.head_bytes / HEAD_BYTES_PER_PERMIT
             + if has_regex(params) { REGEX_PERMITS } else { 1 };
-        let cache = &self.shared.query_cache;
+        let blocking = &self.shared.blocking;
         let waiters = if self.is_unauthenticated {
-            &cache.unauthenticated_waiters
+            &blocking.unauthenticated_waiters
         } else {
-            &cache.authenticated_waiters
+            &blocking.authenticated_waiters
         };
         let _permits = waiters
             .try_acquire_many(limit.clamp(1, permits_needed) as u32)
@@ -185,22 +181,16 @@ impl Api {
     /// a change that has already happened.
     pub(crate) fn viewing_since(&self, viewer: String) -> u64 {
         let fingerprint = self.rights.fingerprint();
-        if let Some((_, since)) = self
-            .shared
-            .query_cache
-            .viewers
-            .lock()
-            .get(&viewer)
-            .filter(|(previous, _)| *previous == fingerprint)
+        let viewers = &self.shared.blocking.viewers;
+        if let Some(previous) = viewers.lock().get(&viewer)
+            && previous.fingerprint == fingerprint
         {
-            return *since;
+            return previous.since;
         }
         let since = self.catalog.replica.settled(|revision| revision);
-        let mut viewers = self.shared.query_cache.viewers.lock();
-        if viewers.len() >= MAX_VIEWERS {
-            viewers.clear();
-        }
-        viewers.insert(viewer, (fingerprint, since));
+        viewers
+            .lock()
+            .put(viewer, ViewerPermissions { fingerprint, since });
         since
     }
 
@@ -208,22 +198,21 @@ impl Api {
     /// differs from the previous one.
     fn current_result(&self, query: &CachedQuery) -> (RenderedResponse, u64) {
         let mut last = query.last.lock();
-        last.asked = Instant::now();
         if let Some(unchanged) = last
-            .rendering
+            .response
             .as_ref()
             .filter(|previous| Arc::ptr_eq(previous, &query.watch.peek()))
         {
             return (RenderedResponse::clone(unchanged), last.index);
         }
-        let (rendering, revision) = self
+        let (lazy_response, revision) = self
             .catalog
             .replica
             .settled(|revision| (query.watch.get(), revision));
-        let response = RenderedResponse::clone(&rendering);
+        let response = RenderedResponse::clone(&lazy_response);
         if last
-            .rendering
-            .replace(rendering)
+            .response
+            .replace(lazy_response)
             .is_none_or(|previous| **previous != response)
         {
             last.index = match response.age {
@@ -237,100 +226,11 @@ impl Api {
     }
 }
 
-impl CachedQuery {
-    fn new<T: Send + Sync + 'static>(
-        source: Watch<T>,
-        render: impl Fn(&T) -> RenderedResponse + Send + Sync + 'static,
-        params: &Params,
-    ) -> Self {
-        let render = Arc::new(render);
-        let watch = Watch::compile(source, move |value| {
-            let render = render.clone();
-            LazyResponse::new(Box::new(move || render(&value)))
-        });
-        Self {
-            watch,
-            extra_bytes: if has_regex(params) { REGEX_BYTES } else { 0 },
-            last: Mutex::new(LastResult {
-                rendering: None,
-                index: 0,
-                asked: Instant::now(),
-            }),
-        }
-    }
-}
-
-impl QueryCache {
-    pub(crate) fn new(max_waiting: usize) -> Self {
-        let max_waiting = max_waiting.min(Semaphore::MAX_PERMITS);
-        Self {
-            queries: Mutex::default(),
-            authenticated_waiters: Semaphore::new(max_waiting),
-            unauthenticated_waiters: Semaphore::new(max_waiting),
-            viewers: Mutex::default(),
-        }
-    }
-
-    /// Never returns. A remembered query costs memory, and work for each change to what it watches.
-    pub(super) async fn expire_idle_queries(&self, replica: &Replica) {
-        loop {
-            tokio::time::sleep(MAX_IDLE).await;
-            let revision = replica.settled(|revision| revision);
-            // Unless the store has moved on, starting afresh could hide a change that took no
-            // write.
-            let can_go =
-                |last: &LastResult| last.asked.elapsed() >= MAX_IDLE && last.index < revision;
-            let mut queries = self.queries.lock();
-            queries.retain(|_, query| Arc::strong_count(query) > 1 || !can_go(&query.last.lock()));
-            queries.shrink_to_fit();
-        }
-    }
-
-    fn remember(&self, identity: String, query: CachedQuery) -> Arc<CachedQuery> {
-        let mut queries = self.queries.lock();
-        if queries.len() % 16 == 15 {
-            forget_oldest(&mut queries);
-        }
-        queries
-            .entry(identity)
-            .or_insert_with(|| Arc::new(query))
-            .clone()
-    }
-}
-
 /// Returns whether `?filter=` may contain a regular expression.
 fn has_regex(params: &Params) -> bool {
     params
         .text("filter")
         .is_some_and(|filter| filter.contains("matches"))
-}
-
-fn forget_oldest(queries: &mut HashMap<String, Arc<CachedQuery>>) {
-    let idle = queries
-        .iter()
-        .filter(|(_, query)| Arc::strong_count(query) == 1)
-        .map(|(identity, query)| {
-            let last = query.last.lock();
-            (
-                last.asked,
-                identity.len()
-                    + query.extra_bytes
-                    + last
-                        .rendering
-                        .as_ref()
-                        .map_or(0, |rendering| rendering.body.len()),
-            )
-        });
-    let (mut idle, mut bytes): (Vec<_>, _) = (idle.collect(), 0);
-    idle.sort_unstable_by(|a, b| b.cmp(a));
-    let first_over = idle.iter().enumerate().find(|(count, (_, size))| {
-        bytes += size;
-        *count >= MAX_REMEMBERED || bytes > MAX_REMEMBERED_BYTES
-    });
-    if let Some((_, (cutoff, _))) = first_over {
-        queries
-            .retain(|_, query| Arc::strong_count(query) > 1 || query.last.lock().asked > *cutoff);
-    }
 }
 
 /// Adds `X-Consul-Index` to `response`, and the headers which say that its data is current.

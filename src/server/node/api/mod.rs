@@ -6,7 +6,7 @@
 //!   `other_users` when there are no ACLs. `role` has the steps in which a server and an agent
 //!   differ.
 //! - `agent` and `node_tokens` have the handlers under `/v1/agent`.
-//! - `blocking` implements blocking queries.
+//! - `blocking` implements blocking queries, and `query_cache` keeps their last results.
 //! - `selection` filters catalog results, `render` gives them Consul's JSON shapes, and `reply`
 //!   builds the responses.
 
@@ -17,6 +17,7 @@ pub(crate) mod body;
 pub(crate) mod gate;
 pub(crate) mod node_tokens;
 mod other_users;
+mod query_cache;
 pub(crate) mod render;
 pub(crate) mod reply;
 pub(crate) mod request;
@@ -27,7 +28,7 @@ pub(crate) mod selection;
 
 use std::{ops::Deref, sync::Arc};
 
-use self::{blocking::QueryCache, body::BodyPermits, role::NodeRole};
+use self::{blocking::BlockingQueries, body::BodyPermits, role::NodeRole};
 use super::{
     auth::authorizer::Authorizer,
     registry::{LocalRegistry, partitions::LocalRegistries},
@@ -63,7 +64,7 @@ pub(crate) struct Api {
 /// The state that all requests share.
 pub(crate) struct ApiShared {
     node: NodeContext,
-    query_cache: QueryCache,
+    blocking: BlockingQueries,
     body_permits: BodyPermits,
 }
 
@@ -83,16 +84,17 @@ impl Api {
     /// Creates the base context, which denies everything. The `gate` middleware derives each
     /// request's context from it.
     pub(crate) fn new(mesh: &Mesh, node: NodeContext) -> Self {
-        let query_cache = QueryCache::new(mesh.limits().max_waiting_queries);
+        let blocking = BlockingQueries::new(mesh.limits().max_waiting_queries);
         let shared = Arc::new(ApiShared {
             node,
-            query_cache,
+            blocking,
             body_permits: BodyPermits::default(),
         });
         let background = shared.clone();
         shared.node.lifecycle.spawn(async move {
             background
-                .query_cache
+                .blocking
+                .cache
                 .expire_idle_queries(&background.node.catalog.replica)
                 .await
         });
