@@ -23,6 +23,7 @@ use super::connection_limiter::{ConnectionLimiter, ConnectionSlot};
 use crate::runtime::{
     accept,
     accept::HandshakeAcceptor,
+    backoff::Backoff,
     capacity::ShedCounter,
     clock,
     error::{Result, ensure, error},
@@ -47,19 +48,17 @@ pub(super) struct Sockets {
 
 impl Sockets {
     pub(crate) async fn bind(requested: &str) -> Result<Self> {
-        let mut ports_left = if requested.ends_with(":0") {
-            MAX_EPHEMERAL_PORTS
-        } else {
-            1
-        };
+        let can_try_another_port = requested.ends_with(":0");
+        let mut backoff = Backoff::NEARBY;
         loop {
             let (tcp, address) = accept::bind(requested).await?;
             match UdpSocket::bind(address).await {
                 Ok(udp) => return Ok(Self { tcp, udp, address }),
-                Err(cause) if ports_left == 1 => {
-                    return Err(accept::cannot_listen(address, &cause));
+                Err(_) if can_try_another_port && backoff.failures() + 1 < MAX_EPHEMERAL_PORTS => {
+                    drop(tcp);
+                    backoff.wait().await;
                 }
-                Err(_) => ports_left -= 1,
+                Err(cause) => return Err(accept::cannot_listen(address, &cause)),
             }
         }
     }

@@ -15,14 +15,11 @@ use std::{
 use futures_util::future::join_all;
 use tokio::task::JoinSet;
 
-use super::{
-    LocalRegistry, alias, probe,
-    probe::{CheckResult, MIN_INTERVAL},
-};
+use super::{LocalRegistry, alias, probe, probe::CheckResult};
 use crate::{
     cluster::catalog::by_node::OwnerId,
     model::{Check, Health, InstanceKey, check::CheckDefinition, is_default},
-    runtime::log,
+    runtime::{backoff::Backoff, error::Result, log},
     server::node::{auth::authorizer::Authorizer, running_clock::Uptime},
 };
 
@@ -85,16 +82,30 @@ pub(super) async fn run(registry: Arc<LocalRegistry>) {
         deadlines: BTreeSet::new(),
         aliases: BTreeSet::new(),
     };
+    let mut backoff = Backoff::NEARBY;
+    // The owners whose writes failed in the previous pass.
+    let mut failed = BTreeSet::new();
     loop {
         let mut due = checker.due_owners(changes.take());
+        due.append(&mut failed);
         due.retain(|owner| checker.needs_writing(owner));
         if !due.is_empty() {
             let _exclusive = registry.check_update_lock.write().await;
-            checker.evaluate_and_write(due).await;
+            if let Err(error) = checker.evaluate_and_write(&due).await {
+                log::limited!(warn, %error, "cannot record the result of a check");
+                failed = due;
+            }
+        }
+        if failed.is_empty() {
+            backoff.reset();
         }
         registry.first_pass_done.publish(true);
         let deadline = checker.deadlines.first().map(|(deadline, _)| *deadline);
-        registry.clock.wait_until(deadline, changes.arrived()).await;
+        // The backoff must not delay other checks, so a change or a deadline ends it early.
+        tokio::select! {
+            () = registry.clock.wait_until(deadline, changes.arrived()) => {}
+            () = backoff.wait(), if !failed.is_empty() => {}
+        }
     }
 }
 
@@ -134,11 +145,11 @@ impl Checker {
     /// Evaluates `owners` again and writes the results. The caller holds `check_update_lock`. A
     /// report or registration may have arrived before the caller got the lock, so an earlier
     /// evaluation cannot be reused.
-    async fn evaluate_and_write(&mut self, owners: BTreeSet<OwnerId>) {
+    async fn evaluate_and_write(&mut self, owners: &BTreeSet<OwnerId>) -> Result<()> {
         let registry = self.registry.clone();
         let authorizer = &Authorizer::UNLIMITED;
         let mut pending = PendingWrites::default();
-        for owner in &owners {
+        for owner in owners {
             self.evaluate(owner, &mut pending);
         }
         let statuses = pending.statuses.iter().map(|update| {
@@ -162,14 +173,7 @@ impl Checker {
         let mut outcomes = join_all(Vec::from_iter(statuses)).await;
         outcomes.extend(join_all(Vec::from_iter(removals)).await);
         outcomes.extend(join_all(Vec::from_iter(cleanups)).await);
-        if let Some(error) = outcomes.into_iter().find_map(Result::err) {
-            log::limited!(warn, %error, "cannot record the result of a check");
-            for owner in owners {
-                let mut checks = self.remove_owner(&owner);
-                checks.wake_by(registry.clock.now() + MIN_INTERVAL);
-                self.insert_owner(owner, checks);
-            }
-        }
+        outcomes.into_iter().collect()
     }
 
     /// Evaluates the checks of `owner`, and adds the writes that they need to `pending`. Also
@@ -299,7 +303,7 @@ impl Checker {
                 .iter()
                 .map(|target| (target.clone(), owner.clone())),
         );
-        if !checks.tracked.is_empty() || checks.deadline.is_some() {
+        if !checks.tracked.is_empty() {
             self.owners.insert(owner, checks);
         }
     }

@@ -9,12 +9,12 @@ use tokio::time::Instant;
 use super::{LocalRegistry, alias, http_check};
 use crate::{
     model::{Check, Health, InstanceKey, address::Reach, check::CheckDefinition, is_default},
-    runtime::{clock, log},
+    runtime::{backoff::Backoff, clock, log},
     server::node::auth::authorizer::Authorizer,
 };
 
 /// The shortest time between two probes of one check.
-pub(super) const MIN_INTERVAL: Duration = Duration::from_secs(1);
+const MIN_INTERVAL: Duration = Duration::from_secs(1);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How many probes in a row run at `MIN_INTERVAL` while a new check has never succeeded.
 const STARTUP_PROBES: u32 = 60;
@@ -165,17 +165,17 @@ impl Probe {
                         .map(|instance| instance.health())
                 })
         };
+        let mut backoff = Backoff::NEARBY;
         loop {
+            let target_health = *health.wait_for(|_| true).await;
             if self
-                .record(alias::check_result(
-                    definition,
-                    *health.wait_for(|_| true).await,
-                ))
+                .record(alias::check_result(definition, target_health))
                 .await
             {
+                backoff.reset();
                 health.changed().await;
             } else {
-                tokio::time::sleep(MIN_INTERVAL).await;
+                backoff.wait().await;
             }
         }
     }
