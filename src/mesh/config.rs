@@ -43,8 +43,8 @@ impl ConfigHandle {
             .map(|(entry, _)| ConfigChange::put(entry.clone()))
             .collect();
         self.apply(changes).await.map_err(|error| {
-            // A validation error starts with the key of the rejected entry. Use the key to add that
-            // entry's file and line to the error.
+            // A validation error starts with the key of the rejected entry. A remote server's error
+            // arrives as text alone, so that prefix is the only way to find the entry's file.
             let text = error.to_string();
             let rejected = entries.iter().find(|(entry, _)| {
                 text.strip_prefix(&entry.key().to_string())

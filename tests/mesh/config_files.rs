@@ -182,3 +182,19 @@ async fn a_directory_is_loaded_atomically() {
         1
     );
 }
+
+#[test]
+fn a_top_level_check_must_name_exactly_one_service() {
+    let text = r#"
+        service { name = "db"  namespace = "shop" }
+        service { name = "db"  namespace = "billing" }
+        check { name = "alive"  service_id = "db"  ttl = "10s" }
+    "#;
+    let mut files = Files::default();
+    files.read("db.hcl", text.as_bytes()).unwrap();
+    refused(
+        files.services(),
+        ErrorKind::Invalid,
+        "names services in several namespaces",
+    );
+}

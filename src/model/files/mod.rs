@@ -74,18 +74,7 @@ impl Files {
 
     /// Adds a file from any reader, such as standard input. Errors refer to the file as `name`.
     pub fn read(&mut self, name: &str, input: impl Read) -> Result<()> {
-        let mut bytes = Vec::new();
-        input
-            .take(MAX_FILE_BYTES as u64 + 1)
-            .read_to_end(&mut bytes)
-            .map_err(|cause| unreadable(name.as_ref(), &cause))?;
-        ensure!(
-            bytes.len() <= MAX_FILE_BYTES,
-            TooLarge,
-            "{name}: is over {} MiB",
-            MAX_FILE_BYTES >> 20
-        );
-        let text = decode(&bytes).context(name)?;
+        let text = read_and_decode(name, input)?;
         let document = parser::parse(&text).map_err(|(line, error)| {
             if looks_like_yaml(name, &text) {
                 error!(
@@ -225,11 +214,24 @@ pub(crate) fn parse_text(text: &str) -> Result<Document> {
 
 /// Reads and decodes a small text file, such as a certificate or a token.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let file = fs::File::open(path).map_err(|cause| unreadable(path, &cause))?;
+    read_and_decode(&path.display().to_string(), file)
+}
+
+/// Reads all of `input` as text, unless it is over the size limit. Errors refer to it as `name`.
+fn read_and_decode(name: &str, input: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
-    fs::File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES as u64).read_to_end(&mut bytes))
-        .map_err(|cause| unreadable(path, &cause))?;
-    decode(&bytes).map(String::from).context(path.display())
+    input
+        .take(MAX_FILE_BYTES as u64 + 1)
+        .read_to_end(&mut bytes)
+        .map_err(|cause| unreadable(name.as_ref(), &cause))?;
+    ensure!(
+        bytes.len() <= MAX_FILE_BYTES,
+        TooLarge,
+        "{name}: is over {} MiB",
+        MAX_FILE_BYTES >> 20
+    );
+    decode(&bytes).map(String::from).context(name)
 }
 
 /// Lists the `.hcl` and `.json` files in `directory`, sorted by name.

@@ -98,12 +98,18 @@ fn attach_checks(document: &Document, services: &mut [ServiceDefinition]) -> Res
     read_blocks(document, ["check", "checks"], |block| {
         let check: CheckDefinition = block.read(UnknownKeys::Refuse)?;
         check.validate()?;
-        let service = services
+        let mut named = services
             .iter_mut()
-            .find(|service| service.id() == check.service_id);
-        service
-            .ok_or_else(|| error!(Invalid, "must name a service in these files").at("ServiceID"))?
-            .add_check(check)
+            .filter(|service| service.id() == check.service_id);
+        let service = named
+            .next()
+            .ok_or_else(|| error!(Invalid, "must name a service in these files").at("ServiceID"))?;
+        ensure!(
+            named.next().is_none(),
+            Invalid.at("ServiceID"),
+            "names services in several namespaces; move the check into its service's block"
+        );
+        service.add_check(check)
     })?;
     Ok(())
 }
