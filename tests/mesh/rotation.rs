@@ -56,15 +56,18 @@ impl Callers {
     }
 
     /// Makes every call twice per simulated second until `work` is done, and for 32 s more. It then
-    /// asserts that every caller's metrics, which include its certificate's expiry, have changed.
+    /// asserts that every caller has a new certificate, which its expiry time shows.
     async fn call_during(&self, clock: &Clock, work: impl Future<Output = ()>) {
-        let metrics = || {
-            self.0
-                .iter()
-                .map(|(caller, _)| caller.metrics().to_string())
-                .collect::<Vec<_>>()
+        let expiry_of = |caller: &Workload| {
+            let metrics = caller.metrics().to_string();
+            let mut lines = metrics.lines();
+            let line = lines.find(|line| line.starts_with("meshpact_certificate_expiry"));
+            line.unwrap().to_owned()
         };
-        let before = metrics();
+        let expiries = || self.0.iter().map(|(caller, _)| expiry_of(caller));
+        let before: Vec<_> = expiries().collect();
+        // Expiry times are in whole seconds, so let some pass before the next certificate is issued.
+        clock.advance(Duration::from_secs(2)).await;
         let mut work = std::pin::pin!(work);
         let mut rounds_left = None;
         while rounds_left != Some(0) {
@@ -77,12 +80,9 @@ impl Callers {
             clock.advance(Duration::from_millis(500)).await;
             rounds_left = rounds_left.map(|rounds_left| rounds_left - 1);
         }
-        assert!(
-            before
-                .iter()
-                .zip(metrics())
-                .all(|(before, after)| *before != after)
-        );
+        for (before, after) in before.into_iter().zip(expiries()) {
+            assert_ne!(before, after);
+        }
     }
 }
 
