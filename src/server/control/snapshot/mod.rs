@@ -2,7 +2,7 @@
 //!
 //! This file decides what is restored, and `state` holds the binary format of the records.
 
-mod state;
+pub(crate) mod state;
 
 use std::sync::Arc;
 
