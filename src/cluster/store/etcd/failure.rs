@@ -28,11 +28,9 @@ impl EtcdFailure {
         let (Self::Refused(error) | Self::NotTaken(error) | Self::Unknown(error)) = self;
         error
     }
-}
 
-impl From<Status> for EtcdFailure {
-    fn from(status: Status) -> Self {
-        if let Some(cause) = std::error::Error::source(&status) {
+    fn classify(status: &Status) -> Self {
+        if let Some(cause) = std::error::Error::source(status) {
             if cause.is::<NotSent>() {
                 return Self::NotTaken(error!(Unavailable, "{cause}"));
             }
@@ -52,7 +50,7 @@ impl From<Status> for EtcdFailure {
             _ if contains("has been compacted") => {
                 error!(Conflict, "etcd has compacted the revision being read")
             }
-            _ if is_over_quota(&status) => error!(
+            _ if is_over_quota(status) => error!(
                 Unavailable,
                 "etcd is over its space quota; compact and defragment it, \
                  then run `etcdctl alarm disarm`"
@@ -72,7 +70,7 @@ impl From<Status> for EtcdFailure {
             _ if contains("user name is empty") => {
                 error!(Denied, "etcd requires a user and a password")
             }
-            _ if wants_new_token(&status) => error!(Denied, "etcd refused a new token: {message}"),
+            _ if wants_new_token(status) => error!(Denied, "etcd refused a new token: {message}"),
             Code::PermissionDenied => {
                 error!(
                     Denied,
@@ -82,6 +80,17 @@ impl From<Status> for EtcdFailure {
             Code::InvalidArgument => error!(Invalid, "etcd refused the request: {message}"),
             code => return Self::Unknown(error!(Unavailable, "it answered {message} ({code:?})")),
         })
+    }
+}
+
+impl From<Status> for EtcdFailure {
+    /// Classifies `status`, and keeps it as the source of the error.
+    fn from(status: Status) -> Self {
+        match Self::classify(&status) {
+            Self::Refused(error) => Self::Refused(error.with_source(status)),
+            Self::NotTaken(error) => Self::NotTaken(error.with_source(status)),
+            Self::Unknown(error) => Self::Unknown(error.with_source(status)),
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 //! One member is *active* at a time. Each member's monitor reports its health here. When the active
 //! member fails, the first member to pass a probe replaces it.
 
-use std::{sync::Arc, time::Duration};
+use std::{error::Error as _, sync::Arc, time::Duration};
 
 use futures_util::future::select_all;
 use tokio::{
@@ -241,10 +241,11 @@ impl EtcdMembers {
                 }
             });
             if is_outcome_unknown && !idempotent {
-                return Err(error!(
+                let timed_out = error!(
                     TimedOut,
                     "a write to etcd at {endpoint} may or may not take effect: {error}"
-                ));
+                );
+                return Err(timed_out.with_source(error));
             }
             last_failure = Some(FailedAttempt {
                 member_index: active.index,
@@ -323,30 +324,34 @@ impl EtcdMembers {
         self.failover.notify_waiters();
     }
 
-    /// Returns the error that lists why each member cannot serve.
+    /// Returns the error that lists why each member cannot serve. Its source is the first member's
+    /// error that has a source of its own, such as a rustls error.
     fn unavailable(&self, last_failure: Option<&FailedAttempt>) -> Error {
         let state = self.state.borrow();
         let mut causes = Vec::new();
+        let mut source = None;
         for (index, (address, member)) in self.addresses.iter().zip(&state.members).enumerate() {
             let call_error = last_failure
                 .filter(|attempt| attempt.member_index == index)
                 .map(|attempt| &attempt.error);
-            let cause = member
-                .fault
-                .as_ref()
-                .or(call_error)
-                .map_or("no answer".into(), Error::to_string);
+            let member_error = member.fault.as_ref().or(call_error);
+            source = source.or(member_error.filter(|error| error.source().is_some()));
+            let cause = member_error.map_or("no answer".into(), Error::to_string);
             causes.push(if cause.contains(address) {
                 cause
             } else {
                 format!("{address}: {cause}")
             });
         }
-        error!(
+        let error = error!(
             Unavailable,
             "no etcd member can serve: {}",
             causes.join("; ")
-        )
+        );
+        match source {
+            Some(source) => error.with_source(source.clone()),
+            None => error,
+        }
     }
 }
 
