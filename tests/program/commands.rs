@@ -262,6 +262,40 @@ async fn the_server_is_found_through_the_environment_or_the_user_is_told_how() {
 }
 
 #[tokio::test]
+async fn common_tls_mistakes_get_a_hint() {
+    let server_files = PemFiles::under(&TestCa::root());
+    let unrelated_files = PemFiles::under(&TestCa::root());
+    let tls_flags = format!(
+        "--tls-cert {} --tls-key {}",
+        server_files.certificate.display(),
+        server_files.key.display()
+    );
+    let tls_server = Server::with_flags("east", &tls_flags).await;
+    let plain_server = Server::start("west").await;
+    let list_services = async |scheme: &str, server: &Server, trusted: &PemFiles| {
+        let arguments = format!(
+            "services list --http-addr {scheme}://{} --ca-file {}",
+            server.http,
+            trusted.ca.display()
+        );
+        run_to_end(program(&arguments), "").await
+    };
+
+    list_services("https", &tls_server, &server_files)
+        .await
+        .success_stdout();
+    list_services("https", &tls_server, &unrelated_files)
+        .await
+        .fails_with("hint: give the roots that signed the server's certificate");
+    list_services("https", &plain_server, &server_files)
+        .await
+        .fails_with("hint: the server does not speak TLS; write http://");
+    list_services("http", &tls_server, &server_files)
+        .await
+        .fails_with("hint: the server speaks TLS");
+}
+
+#[tokio::test]
 async fn only_a_dev_server_allows_by_default() {
     let directory = tempfile::tempdir().unwrap();
     let config = directory.path().join("db.hcl");

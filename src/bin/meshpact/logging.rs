@@ -1,4 +1,4 @@
-//! The log on standard error, and the access log.
+//! Sets up the diagnostic log on standard error, and a proxy's access log.
 
 use std::{fs::OpenOptions, io, path::Path, sync::mpsc, thread, time::Duration};
 
@@ -13,32 +13,37 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-const ACCESS: &str = "meshpact::access";
-/// How many lines may wait to be written. Further lines are dropped, so that a slow disk or a reader that has
-/// stopped never holds up a call.
-const MAX_WAITING_ACCESS_LINES: usize = 32_768;
-const MAX_WAITING_LOG_LINES: usize = 4096;
+use crate::input::is_stdio;
+
+/// The `tracing` target of the events that make up the access log.
+const ACCESS_LOG_TARGET: &str = "meshpact::access";
+/// How many lines may be queued for writing. Further lines are dropped, so that a slow disk or a
+/// stalled reader never blocks a request.
+const MAX_QUEUED_ACCESS_LINES: usize = 32_768;
+const MAX_QUEUED_LOG_LINES: usize = 4096;
 
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Writes the lines that are still waiting when it is dropped.
-pub struct Flush(Vec<WorkerGuard>);
+/// Flushes the queued log lines when it is dropped.
+pub struct FlushGuard(Vec<WorkerGuard>);
 
-/// Each log is written by a thread of its own.
-pub fn start(level: &str, access_log: Option<&Path>) -> Result<Flush> {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(level));
+/// Installs the global subscriber. `default_level` applies unless `RUST_LOG` is set. Each log is
+/// written by its own background thread.
+pub fn init(default_level: &str, access_log: Option<&Path>) -> Result<FlushGuard> {
+    let filter =
+        EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(default_level));
     let queue = |lines| NonBlockingBuilder::default().buffered_lines_limit(lines);
-    let (stderr, log_guard) = queue(MAX_WAITING_LOG_LINES).finish(io::stderr());
+    let (stderr, log_guard) = queue(MAX_QUEUED_LOG_LINES).finish(io::stderr());
     let log = fmt::layer()
         .with_target(false)
         .with_writer(stderr)
         .log_internal_errors(false);
     let Some(path) = access_log else {
         tracing_subscriber::registry().with(log).with(filter).init();
-        return Ok(Flush(vec![log_guard]));
+        return Ok(FlushGuard(vec![log_guard]));
     };
-    let (writer, access_guard) = if path.as_os_str() == "-" {
-        queue(MAX_WAITING_ACCESS_LINES).finish(io::stdout())
+    let (writer, access_guard) = if is_stdio(path) {
+        queue(MAX_QUEUED_ACCESS_LINES).finish(io::stdout())
     } else {
         let file = OpenOptions::new().append(true).create(true).open(path);
         let file = file.map_err(|cause| {
@@ -47,7 +52,7 @@ pub fn start(level: &str, access_log: Option<&Path>) -> Result<Flush> {
                 format_args!("{}: {cause}", path.display()),
             )
         })?;
-        queue(MAX_WAITING_ACCESS_LINES).finish(file)
+        queue(MAX_QUEUED_ACCESS_LINES).finish(file)
     };
     let json = fmt::layer()
         .json()
@@ -59,22 +64,23 @@ pub fn start(level: &str, access_log: Option<&Path>) -> Result<Flush> {
         .with_target(false)
         .with_writer(writer)
         .log_internal_errors(false);
-    let the_rest = Targets::new()
+    let all_but_access_log = Targets::new()
         .with_default(LevelFilter::TRACE)
-        .with_target(ACCESS, LevelFilter::OFF);
+        .with_target(ACCESS_LOG_TARGET, LevelFilter::OFF);
     tracing_subscriber::registry()
-        .with(log.with_filter(filter.and(the_rest)))
-        .with(access.with_filter(Targets::new().with_target(ACCESS, LevelFilter::DEBUG)))
+        .with(log.with_filter(filter.and(all_but_access_log)))
+        .with(access.with_filter(Targets::new().with_target(ACCESS_LOG_TARGET, LevelFilter::DEBUG)))
         .init();
-    Ok(Flush(vec![log_guard, access_guard]))
+    Ok(FlushGuard(vec![log_guard, access_guard]))
 }
 
-impl Drop for Flush {
-    /// A guard whose queue is full complains on standard output, which may be blocked too.
+impl Drop for FlushGuard {
     fn drop(&mut self) {
+        // Drop the guards on another thread, and wait only for a limited time. A guard whose queue
+        // is full prints a complaint to standard output, and that write may block too.
         let guards = std::mem::take(&mut self.0);
-        let (flushing, flushed) = mpsc::channel::<()>();
-        _ = thread::Builder::new().spawn(move || drop((guards, flushing)));
-        _ = flushed.recv_timeout(FLUSH_TIMEOUT);
+        let (done_sender, done_receiver) = mpsc::channel::<()>();
+        _ = thread::Builder::new().spawn(move || drop((guards, done_sender)));
+        _ = done_receiver.recv_timeout(FLUSH_TIMEOUT);
     }
 }

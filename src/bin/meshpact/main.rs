@@ -1,65 +1,127 @@
-//! The `meshpact` program: arguments in, text out. The work is the library's.
+//! The `meshpact` program. This file parses the command line and dispatches to a subcommand.
+//!
+//! Each subcommand has a file in `commands/` with its flags and its handler. The other modules are
+//! the pieces that subcommands share. The real work is done by the library, through its public API.
+//!
+//! Throughout the program, the doc comments on clap's fields and variants are the `--help` text.
 
-mod access;
-mod acl;
-mod args;
-mod ca;
 mod client;
-mod config;
-mod demo;
-mod grants;
-mod kv;
+mod commands;
+mod entry_json;
+mod hints;
+mod input;
 mod limits;
+mod listener_flags;
 mod logging;
 mod output;
-mod peering;
-mod processes;
-mod services;
-mod snapshot;
+mod proxy_flags;
+mod runtime;
+mod service_name;
+mod signals;
+mod startup;
 
-use std::{
-    fs::File,
-    io::{self, Read},
-    path::{Path, PathBuf},
-    process::ExitCode,
+use std::{num::NonZeroUsize, path::Path, process::ExitCode};
+
+use clap::{CommandFactory, Parser, Subcommand};
+use meshpact::Result;
+
+use self::{
+    client::ClientFlags,
+    commands::{
+        acl, agent, ca, config, demo, exports, gateway, intention, kv, peering, server, services,
+        sidecar, snapshot, why,
+    },
+    limits::Role,
 };
 
-use clap::CommandFactory;
-use meshpact::{Error, ErrorKind, Files, Result};
-
-use self::args::{Cli, Command};
-
-/// A proxied request makes dozens of small allocations.
+/// A proxied request makes dozens of small allocations, so the speed of the allocator matters.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-fn main() -> ExitCode {
-    let Cli { command, client } = Cli::read();
-    let (level, threads, access_log) = match &command {
-        Command::Server(_) | Command::Agent(_) => ("info", None, None),
-        Command::Gateway(gateway) => ("info", None, gateway.proxy.access_log.clone()),
-        Command::Sidecar(sidecar) => (
-            "info",
-            sidecar.threads.map(Into::into),
-            sidecar.proxy.access_log.clone(),
-        ),
-        _ => ("warn", Some(1), None),
-    };
-    let outcome = logging::start(level, access_log.as_deref()).and_then(|_flushes_last| {
-        let runtime = runtime(threads)?;
-        let outcome = runtime.block_on(run(command, &client));
-        runtime.shutdown_timeout(std::time::Duration::from_secs(2));
-        outcome
-    });
-    outcome.map_or_else(|error| output::fail(&error), |()| ExitCode::SUCCESS)
+/// A service mesh whose clusters peer by exchanging one token.
+#[derive(Parser)]
+#[command(
+    name = "meshpact",
+    version,
+    after_help = "Logs go to standard error, and RUST_LOG filters them. \
+                  A command's FILE argument may be - for standard input."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    client: ClientFlags,
 }
 
-async fn run(command: Command, client: &client::Client) -> Result<()> {
+#[derive(Subcommand)]
+enum Command {
+    /// Run a cluster: its catalog, certificate authority, peering port, HTTP API and DNS
+    Server(Box<server::ServerArgs>),
+    /// Run the agent of a machine that is not a server: its registrations, checks, API and DNS
+    Agent(Box<agent::AgentArgs>),
+    /// Run the proxy of one registered service
+    Sidecar(sidecar::SidecarArgs),
+    /// Run the gateway through which peers reach exported services
+    Gateway(gateway::GatewayArgs),
+    /// Connect this cluster with other clusters
+    #[command(subcommand)]
+    Peering(peering::Command),
+    /// Plan, write and read config entries: intentions, exports, routing and networks
+    #[command(subcommand)]
+    Config(config::Command),
+    /// Register and list services
+    #[command(subcommand)]
+    Services(services::Command),
+    /// Read and write the key-value store
+    #[command(subcommand)]
+    Kv(kv::Command),
+    /// Manage who may use the API: policies, roles and tokens
+    #[command(subcommand)]
+    Acl(acl::Command),
+    /// Save or restore the whole cluster
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
+    /// Rotate, renew and list the cluster's root certificates
+    #[command(subcommand)]
+    Ca(ca::Command),
+    /// Allow or deny traffic between services, or test intentions without a server
+    #[command(subcommand)]
+    Intention(intention::Command),
+    /// Export services to peers and to other partitions
+    #[command(subcommand)]
+    Exports(exports::Command),
+    /// Find out why one service cannot reach another, and how to fix that
+    ///
+    /// Checks each step of the path that this cluster can see, and exits with status 1 at the first
+    /// step that is broken.
+    Why(why::WhyArgs),
+    /// Run three peered clusters with traffic, and print the address of their web page
+    Demo(demo::DemoArgs),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+fn main() -> ExitCode {
+    match run(Cli::parse_or_exit()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::error(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Cli { command, client }: Cli) -> Result<()> {
+    let _log_guard = logging::init(command.default_log_level(), command.access_log())?;
+    runtime::block_on(command.worker_threads(), dispatch(command, &client))
+}
+
+async fn dispatch(command: Command, client: &ClientFlags) -> Result<()> {
     match command {
-        Command::Server(server) => processes::server(*server, client).await,
-        Command::Agent(agent) => processes::agent(*agent, client).await,
-        Command::Sidecar(sidecar) => processes::sidecar(sidecar, client).await,
-        Command::Gateway(gateway) => processes::gateway(gateway, client).await,
+        Command::Server(args) => server::run(*args, client).await,
+        Command::Agent(args) => agent::run(*args, client).await,
+        Command::Sidecar(args) => sidecar::run(args, client).await,
+        Command::Gateway(args) => gateway::run(args, client).await,
         Command::Peering(command) => peering::run(command, client).await,
         Command::Config(command) => config::run(command, client).await,
         Command::Services(command) => services::run(command, client).await,
@@ -67,10 +129,10 @@ async fn run(command: Command, client: &client::Client) -> Result<()> {
         Command::Acl(command) => acl::run(command, client).await,
         Command::Snapshot(command) => snapshot::run(command, client).await,
         Command::Ca(command) => ca::run(command, client).await,
-        Command::Intention(command) => access::intention(command, client).await,
-        Command::Exports(command) => access::exports(command, client).await,
-        Command::Why(question) => access::why(question, client).await,
-        Command::Demo { once } => demo::run(once, client).await,
+        Command::Intention(command) => intention::run(command, client).await,
+        Command::Exports(command) => exports::run(command, client).await,
+        Command::Why(args) => why::run(args, client).await,
+        Command::Demo(args) => demo::run(args, client).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "meshpact", &mut script);
@@ -79,61 +141,72 @@ async fn run(command: Command, client: &client::Client) -> Result<()> {
     }
 }
 
-fn runtime(threads: Option<usize>) -> Result<tokio::runtime::Runtime> {
-    let mut builder = match threads {
-        Some(1) => tokio::runtime::Builder::new_current_thread(),
-        _ => tokio::runtime::Builder::new_multi_thread(),
-    };
-    threads.map(|threads| builder.worker_threads(threads));
-    builder
-        .enable_all()
-        .build()
-        .map_err(|cause| Error::new(ErrorKind::Internal, format_args!("cannot start: {cause}")))
-}
+impl Cli {
+    /// Parses the command line, and exits with a usage error if it is invalid.
+    fn parse_or_exit() -> Self {
+        use clap::error::ErrorKind::{InvalidValue, UnknownArgument};
 
-/// Files and directories, and for `-` standard input.
-fn read_files(paths: &[PathBuf]) -> Result<Files> {
-    let mut files = Files::default();
-    for path in paths {
-        if path.as_os_str() == "-" {
-            files.read("standard input", io::stdin())
-        } else {
-            files.add(path)
-        }?;
-    }
-    Ok(files)
-}
-
-/// A whole file, or for `-` standard input. One of over `limit` bytes is refused.
-fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
-    let failure = |kind, cause: &dyn std::fmt::Display| {
-        Error::new(kind, format_args!("{}: {cause}", path.display()))
-    };
-    let input: io::Result<Box<dyn Read>> = if path.as_os_str() == "-" {
-        Ok(Box::new(io::stdin()))
-    } else {
-        File::open(path).map(|file| Box::new(file) as _)
-    };
-    let mut bytes = Vec::new();
-    let read = input.and_then(|input| input.take(limit as u64 + 1).read_to_end(&mut bytes));
-    match read.map_err(|cause| failure(ErrorKind::Invalid, &cause))? {
-        length if length > limit => Err(failure(
-            ErrorKind::TooLarge,
-            &format_args!("is over {} KiB", limit >> 10),
-        )),
-        _ => Ok(bytes),
+        // clap would read Consul's `-http-addr` as `-h`, print the help and exit with success.
+        if let Some(name) = find_single_dash_flag() {
+            let message = format!(
+                "flags take two dashes here, as in --{name}, and some of Consul's flags are \
+                 positional arguments; see --help"
+            );
+            Self::command().error(UnknownArgument, message).exit();
+        }
+        let cli = Self::parse();
+        if let Err(error) = cli.command.validate_limits() {
+            Self::command().error(InvalidValue, error).exit();
+        }
+        cli
     }
 }
 
-/// [`read_bytes`] of UTF-8, or of UTF-16 with its mark, as Windows' shells write it.
-fn read_text(path: &Path, limit: usize) -> Result<String> {
-    let bytes = read_bytes(path, limit)?;
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if is_malformed || text.contains('\0') {
-        return Err(Error::new(
-            ErrorKind::Invalid,
-            format_args!("{}: is not UTF-8 text; save it as UTF-8", path.display()),
-        ));
+/// Returns the name of the first long flag that is written with one dash, as Consul's flags are.
+fn find_single_dash_flag() -> Option<String> {
+    std::env::args_os()
+        .skip(1)
+        .take_while(|argument| argument != "--")
+        .find_map(|argument| {
+            let argument = argument.to_string_lossy();
+            let flag = argument.strip_prefix('-')?;
+            let name = flag.split_once('=').map_or(flag, |(name, _)| name);
+            (flag.len() > 1 && flag.starts_with(char::is_alphabetic)).then(|| name.to_owned())
+        })
+}
+
+impl Command {
+    fn validate_limits(&self) -> Result<()> {
+        match self {
+            Self::Server(args) => args.listeners.limits.validate(Role::Server),
+            Self::Agent(args) => args.listeners.limits.validate(Role::Agent),
+            Self::Sidecar(args) => args.proxy.limits.validate(Role::Proxy),
+            Self::Gateway(args) => args.proxy.limits.validate(Role::Proxy),
+            _ => Ok(()),
+        }
     }
-    Ok(text.into_owned())
+
+    fn default_log_level(&self) -> &'static str {
+        match self {
+            Self::Server(_) | Self::Agent(_) | Self::Sidecar(_) | Self::Gateway(_) => "info",
+            _ => "warn",
+        }
+    }
+
+    fn access_log(&self) -> Option<&Path> {
+        match self {
+            Self::Sidecar(args) => args.proxy.access_log.as_deref(),
+            Self::Gateway(args) => args.proxy.access_log.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// Returns the number of worker threads, or `None` for one thread per core.
+    fn worker_threads(&self) -> Option<usize> {
+        match self {
+            Self::Server(_) | Self::Agent(_) | Self::Gateway(_) => None,
+            Self::Sidecar(args) => args.threads.map(NonZeroUsize::get),
+            _ => Some(1),
+        }
+    }
 }

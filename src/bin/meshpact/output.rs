@@ -1,24 +1,37 @@
-//! Printing.
+//! Prints results to standard output, and notes and errors to standard error.
 
 use std::{
     fmt::Display,
     io::{self, Write},
-    process::ExitCode,
 };
 
+use clap::Args;
 use meshpact::{Error, ErrorKind, Result};
 use serde::Serialize;
 
+use crate::hints::setting_hint;
+
+/// A table's cells are padded to at most this width, so that one long cell does not widen every
+/// row.
+const MAX_COLUMN_WIDTH: usize = 60;
+
+#[derive(Args)]
+pub struct Format {
+    /// Print JSON, for scripts
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// Prints `text` and a newline.
 pub fn line(text: impl Display) -> Result<()> {
     bytes(format!("{text}\n").as_bytes())
 }
 
-/// A reader that has gone, such as `head`, is no failure.
+/// Prints `bytes` unchanged. A closed pipe is not an error, because a reader such as `head` may
+/// stop early.
 pub fn bytes(bytes: &[u8]) -> Result<()> {
-    match io::stdout()
-        .write_all(bytes)
-        .and_then(|()| io::stdout().flush())
-    {
+    let mut stdout = io::stdout();
+    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Error::new(
             ErrorKind::Internal,
             format_args!("cannot print: {cause}"),
@@ -27,9 +40,9 @@ pub fn bytes(bytes: &[u8]) -> Result<()> {
     }
 }
 
-/// Call this before printing a secret. If standard output is a file that other users can read, as `>` usually
-/// makes it, they no longer can.
-pub fn make_private() {
+/// If standard output is redirected to a file, takes away other users' access to that file. Call
+/// this before printing a secret, because `>` usually creates a file that everyone can read.
+pub fn make_stdout_private() {
     #[cfg(unix)]
     {
         use std::{
@@ -54,91 +67,70 @@ pub fn make_private() {
     }
 }
 
-/// For people only, so that standard output stays what a script expects.
+/// Prints a message for people. It goes to standard error, so that standard output contains only
+/// what a script expects.
 pub fn note(text: impl Display) {
     _ = writeln!(io::stderr(), "{text}");
 }
 
-pub fn fail(error: &Error) -> ExitCode {
-    match error.setting().and_then(flags_for) {
-        Some(advice) => note(format_args!("error: {error}; {advice}")),
+/// Prints `error` to standard error, with the flag that would resolve it if there is one.
+pub fn error(error: &Error) {
+    match setting_hint(error) {
+        Some(hint) => note(format_args!("error: {error}; {hint}")),
         None => note(format_args!("error: {error}")),
     }
-    ExitCode::FAILURE
 }
 
-/// Translates a setting that a library error names into this program's flags.
-fn flags_for(setting: &str) -> Option<&'static str> {
-    match setting {
-        "acl" => {
-            Some("start it with --acl, or let everyone do everything with --insecure-without-acl")
-        }
-        "ca_file" => Some("give --etcd-ca-file"),
-        "datacenter" => Some("check --datacenter"),
-        "insecure_allow_remote" => Some("--insecure-allow-remote allows it all the same"),
-        "node_address" => Some("give --advertise"),
-        "node_name" => Some("give --node"),
-        "tls" => Some("give --tls-cert and --tls-key, or allow that with --insecure-allow-remote"),
-        _ => None,
-    }
-}
-
+/// Prints `value` as indented JSON.
 pub fn json(value: &impl Serialize) -> Result<()> {
-    line(
-        serde_json::to_string_pretty(value)
-            .map_err(|cause| Error::new(ErrorKind::Internal, cause))?,
-    )
+    let text = serde_json::to_string_pretty(value)
+        .map_err(|cause| Error::new(ErrorKind::Internal, cause))?;
+    line(text)
 }
 
-/// Prints rows in columns. Cells can hold a peer's words, so none may steer the terminal.
+/// Prints `rows` in aligned columns.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> Result<()> {
-    let plain = |cell: String| match cell.is_empty() {
-        true => "-".into(),
-        false => cell
-            .chars()
-            .map(|letter| {
-                if letter.is_control() {
-                    '\u{fffd}'
-                } else {
-                    letter
-                }
-            })
-            .collect::<String>(),
-    };
-    let rows: Vec<[String; N]> = rows.into_iter().map(|row| row.map(plain)).collect();
+    let rows: Vec<[String; N]> = rows.into_iter().map(|row| row.map(printable)).collect();
     let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter()
-            .map(|row| row[column].chars().count())
-            .max()
-            .unwrap_or(0)
+        let widest = rows.iter().map(|row| row[column].chars().count()).max();
+        widest.unwrap_or(0).min(MAX_COLUMN_WIDTH)
     });
-    rows.iter().try_for_each(|row| {
+    for row in &rows {
         let padded: String = row
             .iter()
             .zip(widths)
-            .map(|(cell, width)| format!("{cell:<0$}  ", width.min(60)))
+            .map(|(cell, width)| format!("{cell:<width$}  "))
             .collect();
-        line(padded.trim_end())
-    })
+        line(padded.trim_end())?;
+    }
+    Ok(())
 }
 
-/// [`table`] under headings, or `if_empty` as a note.
+/// Returns `-` for an empty cell, and otherwise replaces the cell's control characters. A cell can
+/// contain text from a peer, which must not be able to send escape sequences to the terminal.
+fn printable(cell: String) -> String {
+    if cell.is_empty() {
+        "-".into()
+    } else {
+        cell.replace(char::is_control, "\u{fffd}")
+    }
+}
+
+/// Prints a [`table`] with `headings`. If there are no rows, prints `empty_note` to standard error
+/// instead.
 pub fn listing<const N: usize>(
     headings: [&str; N],
     rows: Vec<[String; N]>,
-    if_empty: &str,
+    empty_note: &str,
 ) -> Result<()> {
     if rows.is_empty() {
-        note(if_empty);
+        note(empty_note);
         return Ok(());
     }
     table([headings.map(String::from)].into_iter().chain(rows))
 }
 
-pub fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
-    items
-        .into_iter()
-        .map(|item| item.to_string())
-        .collect::<Vec<_>>()
-        .join(", ")
+pub fn comma_separated(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    items.join(", ")
 }

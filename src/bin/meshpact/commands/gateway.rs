@@ -1,0 +1,53 @@
+//! `meshpact gateway`: runs the mesh gateway through which peers reach exported services.
+
+use clap::Args;
+use meshpact::{Gateway, Result};
+
+use crate::{
+    client::ClientFlags,
+    limits::Role,
+    proxy_flags::{ProxyFlags, RunningProxy},
+    signals::StopSignals,
+    startup::retry_while_unavailable,
+};
+
+#[derive(Args)]
+pub struct GatewayArgs {
+    /// Where to listen
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8443")]
+    address: String,
+    /// The address that peers dial, if it differs from --address
+    #[arg(long, value_name = "HOST:PORT")]
+    wan_address: Option<String>,
+    /// The gateway's ID in the catalog [default: derived from its address]
+    #[arg(long)]
+    id: Option<String>,
+    #[command(flatten)]
+    pub proxy: ProxyFlags,
+}
+
+pub async fn run(args: GatewayArgs, client: &ClientFlags) -> Result<()> {
+    let mut signals = StopSignals::listen()?;
+    let limits = args.proxy.limits.resolve(Role::Proxy)?;
+    let connect = async || client.builder().limits(limits.clone()).connect().await;
+    let Some(remote) = retry_while_unavailable("the server", &mut signals, connect).await? else {
+        return Ok(());
+    };
+    let mut builder = Gateway::builder(&remote);
+    if let Some(address) = &args.wan_address {
+        builder = builder.wan_address(address);
+    }
+    if let Some(id) = &args.id {
+        builder = builder.id(id);
+    }
+    let gateway = builder.bind(&args.address).await?;
+    let proxy = RunningProxy {
+        name: format!("the gateway on {}", gateway.local_addr()),
+        readiness: gateway.readiness(),
+        metrics: gateway.metrics(),
+        shutdown: async |timeout| gateway.shutdown(timeout).await,
+    };
+    args.proxy
+        .serve_until_stopped(proxy, &limits, &mut signals)
+        .await
+}

@@ -1,0 +1,51 @@
+//! `meshpact sidecar`: runs the proxy of one registered service.
+
+use std::num::NonZeroUsize;
+
+use clap::Args;
+use meshpact::{Result, Sidecar};
+
+use crate::{
+    client::ClientFlags,
+    limits::Role,
+    proxy_flags::{ProxyFlags, RunningProxy},
+    signals::StopSignals,
+    startup::retry_while_unavailable,
+};
+
+#[derive(Args)]
+pub struct SidecarArgs {
+    /// The ID of the service, which must be registered with a sidecar
+    #[arg(long, value_name = "ID")]
+    sidecar_for: String,
+    /// The number of worker threads [default: one for each core]
+    #[arg(long, value_name = "N")]
+    pub threads: Option<NonZeroUsize>,
+    #[command(flatten)]
+    pub proxy: ProxyFlags,
+}
+
+pub async fn run(args: SidecarArgs, client: &ClientFlags) -> Result<()> {
+    let mut signals = StopSignals::listen()?;
+    let limits = args.proxy.limits.resolve(Role::Proxy)?;
+    let connect = async || {
+        let remote = client.builder().limits(limits.clone()).connect().await?;
+        let registration = remote.sidecar_for(&args.sidecar_for).await?;
+        Ok((remote, registration))
+    };
+    let Some((remote, registration)) =
+        retry_while_unavailable("the server", &mut signals, connect).await?
+    else {
+        return Ok(());
+    };
+    let sidecar = Sidecar::start(&remote, registration).await?;
+    let proxy = RunningProxy {
+        name: format!("the sidecar of {}", args.sidecar_for),
+        readiness: sidecar.readiness(),
+        metrics: sidecar.metrics(),
+        shutdown: async |timeout| sidecar.shutdown(timeout).await,
+    };
+    args.proxy
+        .serve_until_stopped(proxy, &limits, &mut signals)
+        .await
+}

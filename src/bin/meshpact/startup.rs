@@ -1,0 +1,39 @@
+//! Waits for the servers or for etcd when a long-running process starts.
+
+use std::time::Duration;
+
+use meshpact::{ErrorKind, Result};
+
+use crate::{hints::tls_hint, signals::StopSignals};
+
+/// The delay between attempts grows by this much with each failure, up to [`MAX_RETRY_DELAY`].
+const RETRY_DELAY_STEP: Duration = Duration::from_millis(100);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(2);
+
+/// Calls `connect` until `dependency` is no longer unavailable, and returns the result. Returns
+/// `Ok(None)` if the process is asked to stop first.
+///
+/// A process must not exit just because its dependency is down: the two are often started at the
+/// same time, or the dependency is restarting.
+pub async fn retry_while_unavailable<T>(
+    dependency: &str,
+    signals: &mut StopSignals,
+    connect: impl AsyncFn() -> Result<T>,
+) -> Result<Option<T>> {
+    let retrying = async {
+        let mut failures = 0_u32;
+        loop {
+            let error = match connect().await {
+                Err(error) if error.kind() == ErrorKind::Unavailable => error,
+                result => return result,
+            };
+            failures += 1;
+            // Log less and less often, so that a long outage does not flood the log.
+            if failures.is_power_of_two() {
+                tracing::warn!(%error, hint = tls_hint(&error), "waiting for {dependency}");
+            }
+            tokio::time::sleep(MAX_RETRY_DELAY.min(RETRY_DELAY_STEP * failures)).await;
+        }
+    };
+    signals.run_until_stopped(retrying).await.transpose()
+}
