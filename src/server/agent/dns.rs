@@ -1,16 +1,17 @@
-//! An agent answers DNS queries by asking the servers, or from its last view while they are unreachable.
+//! The source of an agent's DNS answers: the servers, or the cached catalog while no server is
+//! reachable.
 
 use std::{sync::Arc, time::Duration};
 
-use super::{client::ServerLink, token_cache::TokenHolder};
+use super::{server_link::ServerLink, token_cache::TokenHolder};
 use crate::{
     model::{Datacenter, Node, Partition, ServiceKey, instance::Instances},
     runtime::{BoxFuture, error::Result},
     server::node::{auth::authorizer::Authorizer, dns::source::DnsSource},
 };
 
-/// How long an agent uses the DNS token's rights before it asks the servers again.
-const RIGHTS_MAX_AGE: Duration = Duration::from_secs(1);
+/// How long an agent uses the DNS token's cached permissions before it asks the servers again.
+const DNS_TOKEN_MAX_AGE: Duration = Duration::from_secs(1);
 
 impl DnsSource for ServerLink {
     fn datacenter(&self) -> &Datacenter {
@@ -18,7 +19,7 @@ impl DnsSource for ServerLink {
     }
 
     fn dns_rights(&self) -> BoxFuture<'_, Result<Authorizer>> {
-        Box::pin(self.rights(TokenHolder::Dns, RIGHTS_MAX_AGE))
+        Box::pin(self.resolve_token(TokenHolder::Dns, DNS_TOKEN_MAX_AGE))
     }
 
     fn node<'a>(
@@ -30,6 +31,6 @@ impl DnsSource for ServerLink {
     }
 
     fn instances(&self, service: ServiceKey, mesh: bool) -> BoxFuture<'_, Result<Arc<Instances>>> {
-        Box::pin(async move { self.look_up(&service, mesh).await.map(Arc::new) })
+        Box::pin(async move { self.look_up_service(&service, mesh).await.map(Arc::new) })
     }
 }

@@ -1,8 +1,9 @@
-//! How an agent authorises the requests that it answers itself.
+//! The agent's implementation of [`NodeRole`], which authorizes and runs the requests that an agent
+//! handles itself instead of forwarding them.
 
 use std::time::Duration;
 
-use super::{client::ServerLink, token_cache::TokenHolder};
+use super::{server_link::ServerLink, token_cache::TokenHolder};
 use crate::{
     model::Partition,
     runtime::{BoxFuture, error::Result, ready, secret::Secret},
@@ -29,7 +30,7 @@ impl NodeRole for ServerLink {
     }
 
     fn stale_for(&self) -> Option<Duration> {
-        self.view_age()
+        self.cache_age()
     }
 
     fn home_partition(&self) -> Partition {
@@ -44,21 +45,21 @@ impl NodeRole for ServerLink {
         if is_open_route {
             return ready(Ok(Authorizer::none()));
         }
-        Box::pin(self.rights(
-            TokenHolder::of_request(bearer.shown.as_ref()),
-            Duration::ZERO,
-        ))
+        let holder = TokenHolder::for_request(bearer.shown.as_ref());
+        Box::pin(self.resolve_token(holder, Duration::ZERO))
     }
 
-    /// An agent is not told when rights change, so after a query has waited it asks the servers again.
+    /// The servers do not notify an agent when a token's permissions change. So after a blocking
+    /// query has waited, the agent resolves the token again, and repeats the query if the
+    /// permissions are different.
     fn read<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         Box::pin(async move {
             let RequestContext { api, params, .. } = &request.admitted;
-            let may_wait = params.has("hash") || params.has("index");
+            let is_blocking_query = params.has("hash") || params.has("index");
             let mut api = api.clone();
             loop {
                 let response = request.handle(api.clone()).await?;
-                if !may_wait {
+                if !is_blocking_query {
                     return Ok(response);
                 }
                 let rights = request.current_rights().await?;
@@ -74,7 +75,7 @@ impl NodeRole for ServerLink {
         Box::pin(async move {
             let response = request.handle(request.admitted.api.clone()).await?;
             if request.kind == StoreAccess::OwnNode && response.status().is_success() {
-                self.flush().await;
+                self.wait_for_sync().await;
             }
             Ok(response)
         })
@@ -86,9 +87,10 @@ impl NodeRole for ServerLink {
         secret: Option<Secret>,
     ) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            // A mistyped secret would make every request without a token fail.
+            // Check the secret first. A mistyped secret would make every request without a token
+            // fail.
             if let Some(secret) = &secret {
-                self.rights(TokenHolder::Token(secret), Duration::ZERO)
+                self.resolve_token(TokenHolder::Client(secret), Duration::ZERO)
                     .await
                     .map_err(unknown_secret)?;
             }

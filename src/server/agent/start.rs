@@ -1,4 +1,4 @@
-//! Starts an agent.
+//! Starts an agent: opens its store, binds its listeners, and joins the cluster.
 
 use std::{
     fmt,
@@ -9,7 +9,7 @@ use std::{
 use http::Uri;
 use tokio::net::{UdpSocket, lookup_host};
 
-use super::{api::routes, client::ServerLink, state::AgentState};
+use super::{api::routes, server_link::ServerLink, state::AgentState};
 use crate::{
     cluster::tables::StoredTables,
     mesh::Mesh,
@@ -30,6 +30,7 @@ use crate::{
     },
 };
 
+/// The part of a [`ServerBuilder`] that makes it start an agent rather than a server.
 struct AgentStart {
     servers: RemoteBuilder,
     store: Arc<dyn Store>,
@@ -60,28 +61,25 @@ async fn start(
     ensure!(
         settings.acl.is_none(),
         Invalid,
-        "whether there are ACLs is for the servers to say, not an agent"
+        "ACLs are turned on at the servers, not at an agent"
     );
     let services = std::mem::take(&mut settings.files).services()?;
     if let Some(host) = &settings.node_address {
+        // Only the host is being validated, so any port will do.
         HostPort::new(host, 1).at("node_address")?;
     }
-    let (lifecycle, owner) = Lifecycle::new(None);
+    let (lifecycle, stop_on_drop) = Lifecycle::new(None);
     let catalog = StoredTables::open(store, &lifecycle).await?.catalog;
-    let (memory, remote) =
-        AgentState::recall(&catalog.replica, servers, settings.node_name.as_deref()).await?;
+    let (state, remote) =
+        AgentState::load_or_create(&catalog.replica, servers, settings.node_name.as_deref())
+            .await?;
     let stored_host = || {
-        Some(
-            catalog
-                .node(remote.partition_name(), &memory.node)
-                .get()?
-                .address
-                .clone(),
-        )
+        let stored_node = catalog.node(remote.partition_name(), &state.node).get()?;
+        Some(stored_node.address.clone())
     };
     let host = match &settings.node_address {
         Some(host) => Some(host.clone()),
-        None => toward(remote.client().servers())
+        None => local_ip_toward(remote.client().servers())
             .await
             .map(|ip| ip.to_string())
             .or_else(stored_host),
@@ -95,18 +93,20 @@ async fn start(
     })?;
     let node = Arc::new(Node {
         datacenter: remote.datacenter().to_string(),
-        ..Node::new(&memory.node, host)
+        ..Node::new(&state.node, host)
     });
     node.validate()?;
-    let mut front = Listeners::bind(&settings, addresses, host, memory.has_acls()).await?;
-    front.files.1 = Some(remote.tls_files.clone());
+    let mut listeners = Listeners::bind(&settings, addresses, host, state.has_acls()).await?;
+    listeners.files.1 = Some(remote.tls_files.clone());
 
-    let (mesh, port) = (Mesh::clone(&remote), front.address.port());
+    let mesh = Mesh::clone(&remote);
+    let port = listeners.address.port();
     let partition = mesh.partition_name();
-    let uplink = ServerLink::open(remote, memory.clone(), &catalog, (&node, port)).await?;
-    // Before the servers hear of this node, so that they never get a lapsed TTL check as passing.
+    let link = ServerLink::open(remote, state.clone(), &catalog, &node, port).await?;
+    // Start the health checks before joining, so that the servers never see an expired TTL check as
+    // passing.
     let clock = RunningClock::start(&lifecycle);
-    let agents = LocalRegistries::start(
+    let registries = LocalRegistries::start(
         &catalog,
         &node,
         Some(partition.clone()),
@@ -115,47 +115,57 @@ async fn start(
         &lifecycle,
     )
     .await?;
-    // A new agent stores nothing until the servers have had their say, so that a name that they refuse can be changed.
-    uplink.join().await?;
+    // A new agent stores nothing until it has tried to join. If the servers refuse the node's name,
+    // the user can then try again with another name and the same store.
+    link.join().await?;
     let replica = &catalog.replica;
-    memory.store(replica).await?;
+    state.store_if_new(replica).await?;
     let put_node = replica
         .write(|writer| catalog.put_node(writer, partition, &node, [].into_iter()))
         .await;
     replica.unless_read_only(put_node)?;
-    seed::services(&agents, replica, partition, &services).await?;
-    uplink.start(&lifecycle).await;
+    seed::services(&registries, replica, partition, &services).await?;
+    link.start(&lifecycle).await;
 
-    let measured = uplink.clone();
-    let metrics = Metrics::new(move |out| measured.measure(out));
-    let host = NodeContext {
+    let metrics = Metrics::new({
+        let link = link.clone();
+        move |out| link.encode_metrics(out)
+    });
+    let context = NodeContext {
         catalog,
-        agents,
-        role: uplink.clone(),
+        agents: registries,
+        role: link.clone(),
         port,
         metrics,
         lifecycle,
     };
-    Ok(front.serve(
+    Ok(listeners.serve(
         &mesh,
-        host,
-        uplink.clone(),
-        |api| routes::of_agent(api, uplink),
-        owner,
+        context,
+        link.clone(),
+        |api| routes::agent_router(api, link),
+        stop_on_drop,
     ))
 }
 
 impl Server {
-    /// The agent of a machine that is not a server. It keeps its node's registrations in `store` and runs
-    /// their checks, passes other requests to `servers`, and answers discovery while those are away.
+    /// Returns a builder for the agent of a machine that is not a server.
+    ///
+    /// The agent keeps its node's registrations in `store`, and runs their health checks. It
+    /// forwards other requests to `servers`. While no server is reachable, it serves discovery
+    /// requests from a cached copy of the catalog.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
     /// use meshpact::{Cluster, Remote, Server, parts::MemoryStore};
     ///
-    /// let server = Server::builder(&Cluster::builder("east").start().await?).bind("127.0.0.1:0").await?;
+    /// let cluster = Cluster::builder("east").start().await?;
+    /// let server = Server::builder(&cluster).bind("127.0.0.1:0").await?;
     /// let servers = Remote::builder().address(server.local_addr());
-    /// let agent = Server::agent(servers, MemoryStore::new()).node_name("web-1").bind("127.0.0.1:0").await?;
+    /// let agent = Server::agent(servers, MemoryStore::new())
+    ///     .node_name("web-1")
+    ///     .bind("127.0.0.1:0")
+    ///     .await?;
     /// # Ok(()) }
     /// ```
     pub fn agent(servers: RemoteBuilder, store: impl Store) -> ServerBuilder {
@@ -166,16 +176,16 @@ impl Server {
     }
 }
 
-/// For an agent: the source address of its connections to the first of `servers` that there is a route to.
-pub(super) async fn toward(servers: &[Uri]) -> Option<IpAddr> {
+/// Returns the local IP address from which this machine connects to the first of `servers` that it
+/// has a route to.
+async fn local_ip_toward(servers: &[Uri]) -> Option<IpAddr> {
     for server in servers.iter().filter_map(|url| web_address(url).ok()) {
-        let mut addresses = Vec::from_iter(
-            lookup_host((server.host(), server.port()))
-                .await
-                .into_iter()
-                .flatten(),
-        );
-        // `localhost` is often `::1` first, while most services listen on IPv4 alone.
+        let Ok(addresses) = lookup_host((server.host(), server.port())).await else {
+            continue;
+        };
+        let mut addresses: Vec<_> = addresses.collect();
+        // Prefer IPv4. `localhost` often resolves to `::1` first, but most services listen only on
+        // IPv4.
         addresses.sort_by_key(SocketAddr::is_ipv6);
         for address in addresses {
             if let Ok(source) = source_address(address).await {
@@ -186,14 +196,15 @@ pub(super) async fn toward(servers: &[Uri]) -> Option<IpAddr> {
     None
 }
 
-/// Connecting a UDP socket has the kernel choose a route, and sends nothing.
+/// Returns the source address that the kernel chooses for `destination`. Connecting a UDP socket
+/// makes the kernel choose a route, but sends no packet.
 async fn source_address(destination: SocketAddr) -> std::io::Result<IpAddr> {
-    let any: IpAddr = if destination.is_ipv4() {
+    let unspecified: IpAddr = if destination.is_ipv4() {
         Ipv4Addr::UNSPECIFIED.into()
     } else {
         Ipv6Addr::UNSPECIFIED.into()
     };
-    let socket = UdpSocket::bind((any, 0)).await?;
+    let socket = UdpSocket::bind((unspecified, 0)).await?;
     socket.connect(destination).await?;
     Ok(socket.local_addr()?.ip())
 }

@@ -1,8 +1,10 @@
-//! What an agent keeps beside its node, so that it can start while the servers are away.
+//! The state that an agent stores besides its registrations, so that it can restart while the
+//! servers are unreachable.
 //!
 //! ```text
-//! agent/memory                  who it is, and its default and DNS tokens
-//! agent/view                    its last view of the catalog
+//! agent/memory                  `AgentState`: the agent's identity, default token and DNS token
+//! agent/view                    the cached snapshot of the catalog
+//! agent/view-time               when that snapshot was fetched
 //! agent/token/<namespace>/<id>  the token that a service was registered with
 //! ```
 
@@ -24,17 +26,20 @@ use crate::{
     },
 };
 
+/// The identity and the tokens of an agent. The names of the fields are part of the stored format.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct AgentState {
+pub(super) struct AgentState {
+    /// A random ID, by which the servers tell apart two agents that claim the same node name.
     #[serde(rename = "ID")]
     pub(super) id: String,
-    pub(crate) node: String,
+    pub(super) node: String,
     datacenter: Datacenter,
     partition: Partition,
-    /// That of a request without a token. `None` if the default token is not valid.
+    /// The permissions of a request without a token. `None` if the default token is not valid, or
+    /// has not been resolved yet.
     pub(super) default_warrant: Option<ResolvedToken>,
-    /// Likewise for DNS.
+    /// The permissions of DNS queries, in the same form.
     #[serde(default)]
     pub(super) dns_warrant: Option<ResolvedToken>,
     #[serde(default)]
@@ -42,32 +47,34 @@ pub(crate) struct AgentState {
 }
 
 impl AgentState {
-    /// Only an agent's first start needs a server.
-    pub(super) async fn recall(
+    /// Loads the stored state, or creates the state of a new agent without storing it. Also returns
+    /// a client for the servers. Only a new agent needs a server to be reachable.
+    pub(super) async fn load_or_create(
         replica: &Replica,
         servers: RemoteBuilder,
         node: Option<&str>,
     ) -> Result<(Self, Remote)> {
         let read = |writer: &mut Writer<'_>| {
-            let is_a_clusters = writer.record("authority").is_some() || replica.store.is_shared();
+            let belongs_to_server =
+                writer.record("authority").is_some() || replica.store.is_shared();
             ensure!(
-                !is_a_clusters,
+                !belongs_to_server,
                 Conflict,
                 "the store is a server's; give the agent one of its own"
             );
             writer.get::<Self>(AGENT_KEY)
         };
-        if let Some(known) = replica.write(read).await? {
-            let remote = servers.connect_to(Some(known.datacenter.clone())).await?;
+        if let Some(stored) = replica.write(read).await? {
+            let remote = servers.connect_to(Some(stored.datacenter.clone())).await?;
             ensure!(
-                node.is_none_or(|node| node.eq_ignore_ascii_case(&known.node))
-                    && *remote.partition_name() == known.partition,
+                node.is_none_or(|node| node.eq_ignore_ascii_case(&stored.node))
+                    && *remote.partition_name() == stored.partition,
                 Conflict,
                 "the data directory belongs to the node {} of the partition {}",
-                Quoted(&known.node),
-                known.partition
+                Quoted(&stored.node),
+                stored.partition
             );
-            return Ok((known, remote));
+            return Ok((stored, remote));
         }
         ensure!(
             node.is_some(),
@@ -75,56 +82,59 @@ impl AgentState {
             "a new agent needs a name for its node"
         );
         let remote = servers.connect().await?;
-        let reply = remote.client().read(&rights_call(None)).await?;
+        let response = remote.client().read(&resolve_token_request(None)).await?;
         ensure!(
-            reply.status != http::StatusCode::NOT_FOUND,
+            response.status != http::StatusCode::NOT_FOUND,
             Unsupported,
             "an agent needs meshpact servers, and this is Consul"
         );
-        let memory = Self {
+        let state = Self {
             id: uuid::Uuid::new_v4().to_string(),
             node: node.unwrap_or_default().into(),
             datacenter: remote.datacenter().clone(),
             partition: remote.partition_name().clone(),
-            default_warrant: (reply.status != http::StatusCode::FORBIDDEN)
-                .then(|| reply.decode())
+            default_warrant: (response.status != http::StatusCode::FORBIDDEN)
+                .then(|| response.decode())
                 .transpose()?,
             dns_warrant: None,
             tokens: NodeTokens::default(),
         };
-        Ok((memory, remote))
+        Ok((state, remote))
     }
 
-    pub(crate) fn has_acls(&self) -> bool {
+    pub(super) fn has_acls(&self) -> bool {
         !self
             .default_warrant
             .as_ref()
             .is_some_and(ResolvedToken::is_unlimited)
     }
 
-    /// Stores the memory of a new agent.
-    pub(crate) async fn store(&self, replica: &Replica) -> Result<()> {
+    /// Stores this state, unless the store already has a state.
+    pub(super) async fn store_if_new(&self, replica: &Replica) -> Result<()> {
         if replica.record(AGENT_KEY).is_some() {
             return Ok(());
         }
         replica.write(|writer| writer.put(AGENT_KEY, self)).await
     }
 
-    /// Changes the stored memory, if it has been stored yet.
-    pub(super) async fn edit(replica: &Replica, edit: impl Fn(&mut Self)) -> Result<()> {
-        let plan = |writer: &mut Writer<'_>| {
-            let Some(mut memory) = writer.get::<Self>(AGENT_KEY)? else {
+    /// Applies `change` to the stored state. Does nothing if no state has been stored yet.
+    pub(super) async fn update(replica: &Replica, change: impl Fn(&mut Self)) -> Result<()> {
+        let write = |writer: &mut Writer<'_>| {
+            let Some(mut state) = writer.get::<Self>(AGENT_KEY)? else {
                 return Ok(());
             };
-            edit(&mut memory);
-            writer.put(AGENT_KEY, &memory)
+            change(&mut state);
+            writer.put(AGENT_KEY, &state)
         };
-        replica.write(plan).await
+        replica.write(write).await
     }
 }
 
-/// Asks for the rights of `token`, or else of the anonymous token and not of the server's default one.
-pub(super) fn rights_call(token: Option<&Secret>) -> ApiRequest {
+/// Builds the request that asks a server for the permissions of `token`.
+///
+/// For `None`, the request carries the anonymous token. If it carried no token, the server would
+/// use its own default token.
+pub(super) fn resolve_token_request(token: Option<&Secret>) -> ApiRequest {
     ApiRequest::get("/v1/meshpact/rights")
         .on_behalf_of(Some(token.cloned().unwrap_or_else(anonymous_secret)))
 }

@@ -1,17 +1,20 @@
-//! Keeping this node alive at the servers, and their copy of it as it is here.
+//! Sends heartbeats to the servers, and keeps their copy of this node's services and checks up to
+//! date. Consul calls this anti-entropy.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use http::Method;
 
-use super::client::{ATTEMPT_TIMEOUT, ServerLink};
+use super::server_link::{ATTEMPT_TIMEOUT, ServerLink};
 use crate::{
     cluster::store::writer::Writer,
-    model::name::SIDECAR_SUFFIX,
+    model::{Service, name::SIDECAR_SUFFIX},
     remote::call::ApiRequest,
     runtime::{
+        backoff::Backoff,
         error::{Quoted, Result, ResultExt},
         lifecycle::{Lifecycle, Phase},
+        secret::Secret,
     },
     server::node::{
         protocol::{HEARTBEAT, NodeState, RegisteredService, SyncResponse, VERSION},
@@ -19,245 +22,268 @@ use crate::{
     },
 };
 
-/// It is sent again after this long even if nothing seems to have changed.
-const REPEAT: Duration = Duration::from_secs(60);
-/// How long a registration waits to be seen by the servers before it is acknowledged all the same.
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
+/// The node's state is sent this often even if nothing seems to have changed.
+const RESYNC_INTERVAL: Duration = Duration::from_secs(60);
+/// How long a write to this node waits to reach the servers. After that, the write is acknowledged
+/// anyway.
+const SYNC_WAIT_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The result of the last attempt to send the node's state to the servers.
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct SyncProgress {
-    /// The last change of the local catalog that was sent, whatever came of it.
-    attempted: u64,
-    /// Of the servers' copy when it was last right. `None` if it is not.
+pub(super) struct SyncStatus {
+    /// The version of the local catalog that was sent, whether or not the attempt succeeded.
+    attempted_version: u64,
+    /// The fingerprint of the servers' copy of this node, or `None` if that copy is out of date.
     pub(super) fingerprint: Option<String>,
+    /// The servers' reason for each service that they refuse to list, by service ID.
     pub(super) refused: BTreeMap<String, String>,
-    /// Whether a server has failed to store the last state, as one with a full store does.
-    is_unstored: bool,
+    /// Whether a server failed to store the state, for example because its store is full.
+    store_failed: bool,
 }
 
 impl ServerLink {
-    /// Waits until the servers show the changes made here so far, if they are there to.
-    pub(crate) async fn flush(&self) {
-        let (wanted, mut progress) = (
-            *self.catalog.table.watch_everything().get(),
-            self.progress.watch(),
-        );
-        if !self.is_away() {
-            _ = tokio::time::timeout(
-                FLUSH_TIMEOUT,
-                progress.wait_for(|it| it.attempted >= wanted),
-            )
-            .await;
+    /// Waits until the changes made to this node so far have been sent to the servers. Returns at
+    /// once if the agent is offline, and otherwise within [`SYNC_WAIT_TIMEOUT`].
+    pub(super) async fn wait_for_sync(&self) {
+        let version = self.local_version();
+        let mut status = self.sync_status.watch();
+        if !self.is_offline() {
+            let sent = status.wait_for(|status| status.attempted_version >= version);
+            _ = tokio::time::timeout(SYNC_WAIT_TIMEOUT, sent).await;
         }
     }
 
-    /// Fails if the servers refuse this node, but not if they are away.
-    pub(crate) async fn join(&self) -> Result<()> {
-        let joined = async {
-            self.beat().await?;
+    /// Registers this node with the servers. Fails if they refuse the node, but succeeds if they
+    /// are unreachable.
+    pub(super) async fn join(&self) -> Result<()> {
+        let joining = async {
+            self.send_heartbeat().await?;
             self.send_state().await
         };
-        match joined.await {
+        match joining.await {
             Err(error) if error.is_transient() => {
-                self.note_absence();
+                self.mark_offline();
                 Ok(())
             }
-            outcome => outcome.context("the servers refuse this agent"),
+            result => result.context("the servers refuse this agent"),
         }
     }
 
-    /// Leaves the cluster when `lifecycle` drains.
-    pub(super) async fn keep_mirroring(self: Arc<Self>, lifecycle: Lifecycle) {
+    /// Sends heartbeats and changes until `lifecycle` drains, and then leaves the cluster.
+    pub(super) async fn run_sync(self: Arc<Self>, lifecycle: Lifecycle) {
         let _busy = lifecycle.busy();
-        let beating = async {
-            loop {
-                tokio::time::sleep(if self.is_away() {
-                    HEARTBEAT / 4
-                } else {
-                    HEARTBEAT
-                })
-                .await;
-                _ = self.beat().await;
-            }
-        };
         tokio::select! {
             () = lifecycle.reached(Phase::Draining) => {}
-            () = beating => {}
+            () = self.send_heartbeats() => {}
             () = self.send_changes() => {}
         }
-        let left = self
-            .ask(
-                self.call(Method::DELETE, "node")
-                    .param("id", &self.agent_id),
-            )
-            .await;
-        if let Err(error) = left.and_then(|reply| reply.optional()) {
-            tracing::warn!(%error, "cannot leave the cluster; this node will turn critical instead");
+        let leave = self
+            .node_request(Method::DELETE, "node")
+            .param("id", &self.agent_id);
+        let result = self.send_with_failover(leave).await;
+        if let Err(error) = result.and_then(|response| response.optional()) {
+            tracing::warn!(
+                %error,
+                "cannot leave the cluster; this node will turn critical instead"
+            );
         }
     }
 
-    async fn beat(&self) -> Result<()> {
-        let known = self.progress.watch().get().fingerprint.clone();
-        let reply = self
-            .ask(
-                self.call(Method::PUT, "heartbeat")
-                    .param("id", &self.agent_id),
-            )
-            .await;
-        let reply = reply.inspect_err(|_| self.note_absence())?;
-        self.note_presence();
-        let receipt = reply
-            .optional()
-            .and_then(|reply| reply.map(|it| it.decode::<SyncResponse>()).transpose());
-        if receipt
-            .as_ref()
-            .ok()
-            .and_then(Option::as_ref)
-            .map(|it| &it.fingerprint)
-            != known.as_ref()
-        {
-            self.progress.update(|now| {
-                (now.fingerprint == known).then(|| SyncProgress {
+    /// Sends heartbeats forever.
+    async fn send_heartbeats(&self) {
+        // Only a heartbeat brings the agent back online, so the delay is short and does not grow.
+        let mut backoff = Backoff::new(HEARTBEAT / 4, HEARTBEAT / 4);
+        loop {
+            if self.is_offline() {
+                backoff.wait().await;
+            } else {
+                backoff.reset();
+                tokio::time::sleep(HEARTBEAT).await;
+            }
+            _ = self.send_heartbeat().await;
+        }
+    }
+
+    /// Sends one heartbeat, and triggers a sync if the response shows that the servers' copy of
+    /// this node is not the copy that the last sync left there.
+    async fn send_heartbeat(&self) -> Result<()> {
+        let expected = self.sync_status.watch().get().fingerprint.clone();
+        let request = self
+            .node_request(Method::PUT, "heartbeat")
+            .param("id", &self.agent_id);
+        let response = self
+            .send_with_failover(request)
+            .await
+            .inspect_err(|_| self.mark_offline())?;
+        self.mark_online();
+        let decoded = response.optional().and_then(|found| {
+            found
+                .map(|response| response.decode::<SyncResponse>())
+                .transpose()
+        });
+        let actual = match &decoded {
+            Ok(Some(response)) => Some(&response.fingerprint),
+            Ok(None) | Err(_) => None,
+        };
+        if actual != expected.as_ref() {
+            // Leave the status alone if a sync has finished since the heartbeat was sent.
+            self.sync_status.update(|status| {
+                (status.fingerprint == expected).then(|| SyncStatus {
                     fingerprint: None,
-                    ..now.clone()
+                    ..status.clone()
                 })
             });
         }
-        receipt.map(drop)
+        decoded.map(drop)
     }
 
-    /// Never returns.
+    /// Sends the node's state whenever it changes or the servers' copy is out of date. Never
+    /// returns.
     async fn send_changes(&self) {
-        let (mut changes, mut progress, mut failures) = (
-            self.catalog.table.watch_everything(),
-            self.progress.watch(),
-            0_u32,
-        );
+        /// Shorter runs of failures are not logged.
+        const FIRST_LOGGED_FAILURE: u32 = 3;
+        const FAILURES_BETWEEN_LOGS: u32 = 64;
+
+        let mut local_version = self.local_catalog.table.watch_everything();
+        let mut status = self.sync_status.watch();
+        let mut backoff = Backoff::new(HEARTBEAT, HEARTBEAT);
+        // An attempt that a failover interrupts has not failed, and is repeated sooner.
+        let mut failover_backoff = Backoff::new(HEARTBEAT / 10, HEARTBEAT / 10);
         loop {
-            let attempted = progress.get().attempted;
+            let attempted_version = status.get().attempted_version;
             tokio::select! {
-                _ = changes.wait_for(|count| *count > attempted) => {}
-                _ = progress.wait_for(|it| it.fingerprint.is_none()) => {}
-                () = tokio::time::sleep(REPEAT) => {}
+                _ = local_version.wait_for(|version| *version > attempted_version) => {}
+                _ = status.wait_for(|status| status.fingerprint.is_none()) => {}
+                () = tokio::time::sleep(RESYNC_INTERVAL) => {}
             }
-            self.away_since().wait_for(Option::is_none).await;
-            let moved_on = self.client().moved_on();
-            let sent = tokio::select! {
-                sent = self.send_state() => sent,
-                () = moved_on => {
-                    tokio::time::sleep(HEARTBEAT / 10).await;
+            self.offline_since().wait_for(Option::is_none).await;
+            let failover = self.client().moved_on();
+            let result = tokio::select! {
+                result = self.send_state() => result,
+                () = failover => {
+                    failover_backoff.wait().await;
                     continue;
                 }
             };
-            if sent.is_ok() && failures >= 3 {
-                tracing::info!("the servers take this node's state again");
-            }
-            failures = if sent.is_ok() { 0 } else { failures + 1 };
-            if let Err(error) = sent {
-                if failures % 64 == 3 {
-                    tracing::warn!(%error, "the servers do not take this node's state");
+            match result {
+                Ok(()) => {
+                    if backoff.failures() >= FIRST_LOGGED_FAILURE {
+                        tracing::info!("the servers accept this node's state again");
+                    }
+                    backoff.reset();
                 }
-                tokio::time::sleep(HEARTBEAT).await;
+                Err(error) => {
+                    // `wait` has not counted this failure yet.
+                    if backoff.failures() % FAILURES_BETWEEN_LOGS == FIRST_LOGGED_FAILURE - 1 {
+                        tracing::warn!(%error, "the servers do not accept this node's state");
+                    }
+                    backoff.wait().await;
+                }
             }
         }
     }
 
+    /// Sends the node's whole state once, and publishes the result in `sync_status`.
     async fn send_state(&self) -> Result<()> {
-        let attempted = *self.catalog.table.watch_everything().get();
-        let before = self.progress.watch().get();
-        let mut is_unstored = before.is_unstored;
-        let sent = async {
-            let state = self
-                .catalog
-                .replica
-                .write(|writer| self.state(writer))
-                .await?;
-            let call = self.call(Method::PUT, "node").json(&state)?;
-            let reply = self.client().send(&call).await?;
-            is_unstored = reply.status.is_server_error();
-            // The other servers cannot learn this state from the store, so each is told: for as long as that lasts,
-            // and once more to withdraw the failures that they show from memory.
-            if (is_unstored || before.is_unstored) && self.client().server_count() > 1 {
+        let attempted_version = self.local_version();
+        let previous = self.sync_status.watch().get();
+        let mut store_failed = previous.store_failed;
+        let result = async {
+            let replica = &self.local_catalog.replica;
+            let state = replica.write(|writer| self.node_state(writer)).await?;
+            let request = self.node_request(Method::PUT, "node").json(&state)?;
+            let response = self.client().send(&request).await?;
+            store_failed = response.status.is_server_error();
+            // While the store refuses the state, the other servers cannot read it from there, so
+            // send it to each of them. Do that once more after the store has recovered, so that
+            // they withdraw the failed checks that they have been serving from memory.
+            if (store_failed || previous.store_failed) && self.client().server_count() > 1 {
                 self.client()
-                    .broadcast(&call.timeout(ATTEMPT_TIMEOUT))
+                    .broadcast(&request.timeout(ATTEMPT_TIMEOUT))
                     .await;
             }
-            reply.decode::<SyncResponse>()
-        };
-        let sent = sent.await;
-        let refused = sent
-            .as_ref()
-            .map_or(&before.refused, |receipt| &receipt.refused)
-            .clone();
-        for (id, why) in refused
-            .iter()
-            .filter(|(id, why)| before.refused.get(*id) != Some(why))
-        {
-            tracing::warn!(
-                "the servers will not list the service {}: {}",
-                Quoted(id),
-                Quoted(why)
-            );
+            response.decode::<SyncResponse>()
         }
-        let fingerprint = sent
-            .as_ref()
-            .ok()
-            .map(|receipt| receipt.fingerprint.clone());
-        self.progress.publish(SyncProgress {
-            attempted,
+        .await;
+        let (fingerprint, refused) = match &result {
+            Ok(response) => (Some(response.fingerprint.clone()), response.refused.clone()),
+            Err(_) => (None, previous.refused.clone()),
+        };
+        for (id, reason) in &refused {
+            if previous.refused.get(id) != Some(reason) {
+                tracing::warn!(
+                    "the servers will not list the service {}: {}",
+                    Quoted(id),
+                    Quoted(reason)
+                );
+            }
+        }
+        self.sync_status.publish(SyncStatus {
+            attempted_version,
             fingerprint,
             refused,
-            is_unstored,
+            store_failed,
         });
-        sent.map(drop)
+        result.map(drop)
     }
 
-    fn state(&self, writer: &Writer<'_>) -> Result<NodeState> {
-        let view = self
-            .catalog
+    /// Returns a counter that increases with every change to the local catalog.
+    fn local_version(&self) -> u64 {
+        *self.local_catalog.table.watch_everything().get()
+    }
+
+    /// Collects this node's services and checks from the local catalog.
+    fn node_state(&self, writer: &Writer<'_>) -> Result<NodeState> {
+        let node_view = self
+            .local_catalog
             .watch_node(self.remote.partition_name(), &self.node.name)
             .get();
         let mut services = Vec::new();
-        for instance in view.iter().flat_map(|view| &view.instances) {
-            let service = instance.service.clone();
-            let owner = service
-                .id
-                .strip_suffix(SIDECAR_SUFFIX)
-                .filter(|_| service.made_as_sidecar);
-            let key = token_key(&service.namespace, owner.unwrap_or(&service.id));
-            // Not guarded, since there can be more of them than a write has conditions.
-            let token = writer
-                .scan(&key)
-                .next()
-                .filter(|(found, _)| ***found == *key);
-            let token = token.map(|(_, record)| record.json()).transpose()?;
-            let token = token.or_else(|| self.node_tokens().get().default.clone());
-            services.push(RegisteredService {
-                service,
-                checks: instance.checks.clone(),
-                token,
-            });
+        let mut checks = Vec::new();
+        if let Some(node_view) = Option::as_ref(&node_view) {
+            checks.extend(node_view.node_checks.clone());
+            for instance in &node_view.instances {
+                services.push(RegisteredService {
+                    service: instance.service.clone(),
+                    checks: instance.checks.clone(),
+                    token: self.registration_token(writer, &instance.service)?,
+                });
+            }
         }
         Ok(NodeState {
             agent_id: self.agent_id.clone(),
             address: self.node.address.clone(),
             port: self.port,
             version: VERSION.into(),
-            checks: view
-                .iter()
-                .flat_map(|view| view.node_checks.clone())
-                .collect(),
+            checks,
             services,
             known_servers: self.client().server_count(),
         })
     }
 
-    /// The datacenter is named, so that an agent that is pointed at another cluster is refused.
-    fn call(&self, method: Method, route: &str) -> ApiRequest {
-        let call = ApiRequest::new(method, "/v1/meshpact")
+    /// Returns the token that `service` was registered with, or else the agent's default token. A
+    /// sidecar that was registered as part of its service uses the token of that service.
+    fn registration_token(&self, writer: &Writer<'_>, service: &Service) -> Result<Option<Secret>> {
+        let parent_id = service
+            .id
+            .strip_suffix(SIDECAR_SUFFIX)
+            .filter(|_| service.made_as_sidecar);
+        let key = token_key(&service.namespace, parent_id.unwrap_or(&service.id));
+        // `get` would add a condition to the transaction for each key, and a node can have more
+        // services than a transaction may have conditions. `scan` adds no condition.
+        match writer.scan(&key).next() {
+            Some((found_key, record)) if **found_key == *key => record.json().map(Some),
+            _ => Ok(self.node_tokens().get().default.clone()),
+        }
+    }
+
+    /// Builds a request to `/v1/meshpact/<route>/<node>`. The request names the datacenter, so that
+    /// the servers of a different cluster refuse an agent that was pointed at them by mistake.
+    fn node_request(&self, method: Method, route: &str) -> ApiRequest {
+        ApiRequest::new(method, "/v1/meshpact")
             .segment(route)
-            .segment(&self.node.name);
-        call.partition(self.remote.partition_name())
+            .segment(&self.node.name)
+            .partition(self.remote.partition_name())
             .param("dc", self.remote.datacenter())
     }
 }

@@ -1,4 +1,7 @@
-//! What tokens may do. The servers are asked each time; while they are away, their last word holds.
+//! Resolves ACL tokens to their permissions.
+//!
+//! While the agent is online, it asks the servers and caches what they return. While it is offline,
+//! it uses the cached permissions.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -6,8 +9,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    client::ServerLink,
-    state::{AgentState, rights_call},
+    server_link::ServerLink,
+    state::{AgentState, resolve_token_request},
 };
 use crate::{
     remote::call::ApiRequest,
@@ -24,209 +27,280 @@ use crate::{
     },
 };
 
-const MAX_KNOWN: usize = 4096;
-/// A token that had gone unused for this long when the servers left may well have been deleted.
-const MAX_DISUSE: Duration = Duration::from_secs(3600);
+const MAX_CLIENT_TOKENS: usize = 4096;
+/// An offline agent does not accept a client's token that had already been unused for this long
+/// when the agent went offline, because that token may well have been deleted.
+const UNUSED_TOKEN_TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// The keys of the rights that belong to the node. Those of a shown token are under its digest.
-const DEFAULT_KEY: &str = "default";
-const DNS_KEY: &str = "dns";
-
-/// Whose rights are asked for.
+/// Whose permissions to resolve.
 #[derive(Clone, Copy)]
-pub(crate) enum TokenHolder<'a> {
-    Token(&'a Secret),
-    /// A request that shows no token.
+pub(super) enum TokenHolder<'a> {
+    /// A client that presented this token.
+    Client(&'a Secret),
+    /// A client that presented no token, and so gets the agent's default token.
     Default,
+    /// A DNS query.
     Dns,
 }
 
-/// Each with when it was last confirmed.
-pub(crate) struct TokenCache(Mutex<HashMap<String, (ResolvedToken, Option<Instant>)>>);
+/// The permissions that the servers last returned for each token.
+pub(super) struct TokenCache(Mutex<Entries>);
+
+/// The agent's own two tokens are kept apart from the clients' tokens, so that no client can evict
+/// them.
+struct Entries {
+    default: Option<CachedToken>,
+    dns: Option<CachedToken>,
+    /// Keyed by the digest of the token's secret.
+    clients: HashMap<String, CachedToken>,
+}
+
+struct CachedToken {
+    token: ResolvedToken,
+    /// When a server last confirmed the token. `None` if it was loaded from the agent's store.
+    confirmed_at: Option<Instant>,
+}
 
 impl<'a> TokenHolder<'a> {
-    pub(crate) fn of_request(shown: Option<&'a Secret>) -> Self {
-        shown.map_or(Self::Default, Self::Token)
+    pub(super) fn for_request(presented: Option<&'a Secret>) -> Self {
+        presented.map_or(Self::Default, Self::Client)
     }
 
-    fn key(self) -> String {
+    /// Builds the request that asks a server for this holder's permissions.
+    fn request(self, node_tokens: &NodeTokens) -> ApiRequest {
         match self {
-            Self::Token(secret) => secret.digest().expose().into(),
-            Self::Default => DEFAULT_KEY.into(),
-            Self::Dns => DNS_KEY.into(),
-        }
-    }
-
-    fn call(self, tokens: &NodeTokens) -> ApiRequest {
-        match self {
-            Self::Token(secret) => rights_call(Some(secret)),
-            Self::Default => rights_call(tokens.default.as_ref()),
-            Self::Dns if tokens.for_dns().is_some() => rights_call(tokens.for_dns()),
-            Self::Dns => rights_call(None).on_behalf_of(None).param("dns", true),
+            Self::Client(secret) => resolve_token_request(Some(secret)),
+            Self::Default => resolve_token_request(node_tokens.default.as_ref()),
+            Self::Dns => match node_tokens.for_dns() {
+                Some(secret) => resolve_token_request(Some(secret)),
+                // The agent has no token for DNS, so ask for the permissions that the server gives
+                // to DNS queries.
+                None => resolve_token_request(None)
+                    .on_behalf_of(None)
+                    .param("dns", true),
+            },
         }
     }
 }
 
-fn is_the_nodes(key: &str) -> bool {
-    [DEFAULT_KEY, DNS_KEY].contains(&key)
+impl CachedToken {
+    fn is_confirmed_within(&self, max_age: Duration) -> bool {
+        self.confirmed_at
+            .is_some_and(|time| time.elapsed() < max_age)
+    }
+}
+
+fn client_key(secret: &Secret) -> String {
+    secret.digest().expose().into()
+}
+
+impl Entries {
+    fn get(&self, holder: TokenHolder<'_>) -> Option<&CachedToken> {
+        match holder {
+            TokenHolder::Client(secret) => self.clients.get(&client_key(secret)),
+            TokenHolder::Default => self.default.as_ref(),
+            TokenHolder::Dns => self.dns.as_ref(),
+        }
+    }
+
+    /// Sets or removes the entry for `holder`, and returns the previous entry.
+    fn replace(
+        &mut self,
+        holder: TokenHolder<'_>,
+        entry: Option<CachedToken>,
+    ) -> Option<CachedToken> {
+        match (holder, entry) {
+            (TokenHolder::Client(secret), Some(entry)) => {
+                let previous = self.clients.insert(client_key(secret), entry);
+                if self.clients.len() > MAX_CLIENT_TOKENS {
+                    let oldest = self
+                        .clients
+                        .iter()
+                        .min_by_key(|(_, entry)| entry.confirmed_at);
+                    if let Some(key) = oldest.map(|(key, _)| key.clone()) {
+                        self.clients.remove(&key);
+                    }
+                }
+                previous
+            }
+            (TokenHolder::Client(secret), None) => self.clients.remove(&client_key(secret)),
+            (TokenHolder::Default, entry) => std::mem::replace(&mut self.default, entry),
+            (TokenHolder::Dns, entry) => std::mem::replace(&mut self.dns, entry),
+        }
+    }
+
+    /// Removes the entries that were cached while the cluster had no ACLs.
+    fn remove_unlimited(&mut self) {
+        self.default.take_if(|entry| entry.token.is_unlimited());
+        self.dns.take_if(|entry| entry.token.is_unlimited());
+        self.clients.retain(|_, entry| !entry.token.is_unlimited());
+    }
 }
 
 impl TokenCache {
-    pub(super) fn new(memory: &AgentState) -> Self {
-        let default = memory.default_warrant.clone();
-        let dns_has_default_token = memory.tokens.for_dns() == memory.tokens.default.as_ref();
-        let dns = memory
-            .dns_warrant
-            .clone()
-            .or(default.clone().filter(|_| dns_has_default_token));
-        let stored = [(DEFAULT_KEY, default), (DNS_KEY, dns)].into_iter();
-        Self(Mutex::new(
-            stored
-                .filter_map(|(key, warrant)| Some((key.into(), (warrant?, None))))
-                .collect(),
-        ))
-    }
-
-    /// Without ACLs, any token is as good as none.
-    fn last(&self, key: &str, away_for: Duration) -> Option<ResolvedToken> {
-        let known = self.0.lock();
-        let is_recent = |(_, confirmed): &&(ResolvedToken, Option<Instant>)| {
-            is_the_nodes(key) || confirmed.is_some_and(|at| at.elapsed() < away_for + MAX_DISUSE)
-        };
-        let without_acls = known
-            .get(DEFAULT_KEY)
-            .filter(|(warrant, _)| warrant.is_unlimited());
-        known
-            .get(key)
-            .filter(is_recent)
-            .or(without_acls)
-            .map(|(warrant, _)| warrant.clone())
-    }
-
-    /// Returns what it replaces.
-    fn set(&self, digest: String, warrant: Option<ResolvedToken>) -> Option<ResolvedToken> {
-        let mut known = self.0.lock();
-        let is_limited = !warrant.as_ref().is_some_and(ResolvedToken::is_unlimited);
-        let old = known.remove(&digest);
-        // The cluster may have turned ACLs on since.
-        known.retain(|_, (other, _)| !(is_limited && other.is_unlimited()));
-        if known.len() >= MAX_KNOWN {
-            let oldest = known
-                .iter()
-                .filter(|it| !is_the_nodes(it.0))
-                .min_by_key(|(_, (_, confirmed))| *confirmed);
-            oldest
-                .map(|(digest, _)| digest.clone())
-                .and_then(|digest| known.remove(&digest));
+    /// Creates a cache with the stored permissions of the agent's own tokens.
+    pub(super) fn new(state: &AgentState) -> Self {
+        let default = state.default_warrant.clone();
+        let mut dns = state.dns_warrant.clone();
+        if dns.is_none() && state.tokens.for_dns() == state.tokens.default.as_ref() {
+            dns.clone_from(&default);
         }
-        known.extend(warrant.map(|warrant| (digest, (warrant, Some(Instant::now())))));
-        old.map(|(warrant, _)| warrant)
+        let unconfirmed = |token| CachedToken {
+            token,
+            confirmed_at: None,
+        };
+        Self(Mutex::new(Entries {
+            default: default.map(unconfirmed),
+            dns: dns.map(unconfirmed),
+            clients: HashMap::new(),
+        }))
+    }
+
+    fn is_confirmed_within(&self, holder: TokenHolder<'_>, max_age: Duration) -> bool {
+        let entries = self.0.lock();
+        entries
+            .get(holder)
+            .is_some_and(|entry| entry.is_confirmed_within(max_age))
+    }
+
+    /// Returns the cached permissions of `holder`, for an agent that has been offline for
+    /// `offline_for`.
+    fn get(&self, holder: TokenHolder<'_>, offline_for: Duration) -> Option<ResolvedToken> {
+        let entries = self.0.lock();
+        let entry = entries.get(holder).filter(|entry| match holder {
+            TokenHolder::Client(_) => entry.is_confirmed_within(offline_for + UNUSED_TOKEN_TIMEOUT),
+            TokenHolder::Default | TokenHolder::Dns => true,
+        });
+        // In a cluster without ACLs, every token has the same unlimited permissions as the default
+        // token, so the token need not be in the cache.
+        let without_acls = entries
+            .default
+            .as_ref()
+            .filter(|entry| entry.token.is_unlimited());
+        entry.or(without_acls).map(|entry| entry.token.clone())
+    }
+
+    /// Caches what a server has just returned for `holder`, where `None` means that the token is
+    /// not valid. Returns the permissions that were cached before.
+    fn set(&self, holder: TokenHolder<'_>, token: Option<ResolvedToken>) -> Option<ResolvedToken> {
+        let has_acls = !token.as_ref().is_some_and(ResolvedToken::is_unlimited);
+        let entry = token.map(|token| CachedToken {
+            token,
+            confirmed_at: Some(Instant::now()),
+        });
+        let mut entries = self.0.lock();
+        let previous = entries.replace(holder, entry);
+        // The cluster may have turned ACLs on since the other entries were cached.
+        if has_acls {
+            entries.remove_unlimited();
+        }
+        previous.map(|entry| entry.token)
+    }
+
+    fn forget_node_tokens(&self) {
+        let mut entries = self.0.lock();
+        entries.default = None;
+        entries.dns = None;
     }
 }
 
 impl ServerLink {
-    pub(crate) fn node_tokens(&self) -> Watch<NodeTokens> {
+    pub(super) fn node_tokens(&self) -> Watch<NodeTokens> {
         self.node_tokens.watch()
     }
 
-    /// Sets or unsets one of this agent's tokens, and forgets the rights of the one that it replaces.
-    pub(crate) async fn store_node_token(
+    /// Sets or unsets the agent's default token or DNS token, and resolves both tokens again.
+    pub(super) async fn store_node_token(
         &self,
         token_use: TokenUse,
         secret: Option<Secret>,
     ) -> Result<()> {
-        let storing = self.storing_tokens.lock().await;
+        let guard = self.node_tokens_lock.lock().await;
         let tokens = NodeTokens::clone(&self.node_tokens().get()).with(token_use, secret);
-        let edit = |memory: &mut AgentState| {
-            memory.tokens = tokens.clone();
-            memory.default_warrant = None;
-            memory.dns_warrant = None;
+        let update = |state: &mut AgentState| {
+            state.tokens = tokens.clone();
+            state.default_warrant = None;
+            state.dns_warrant = None;
         };
-        AgentState::edit(&self.catalog.replica, edit).await?;
-        self.warrants.0.lock().retain(|key, _| !is_the_nodes(key));
+        AgentState::update(&self.local_catalog.replica, update).await?;
+        self.token_cache.forget_node_tokens();
         self.node_tokens.publish(tokens);
-        drop(storing);
-        for subject in [TokenHolder::Default, TokenHolder::Dns] {
-            _ = self.rights(subject, Duration::ZERO).await;
+        drop(guard);
+        for holder in [TokenHolder::Default, TokenHolder::Dns] {
+            _ = self.resolve_token(holder, Duration::ZERO).await;
         }
         Ok(())
     }
 
-    /// The servers are not asked again about a token that they confirmed within `max_age`.
-    pub(crate) async fn rights(
+    /// Returns the permissions of `holder`. Uses the cache if the servers confirmed the token
+    /// within `max_age`, or if they are unreachable.
+    pub(super) async fn resolve_token(
         &self,
-        subject: TokenHolder<'_>,
+        holder: TokenHolder<'_>,
         max_age: Duration,
     ) -> Result<Authorizer> {
-        let key = subject.key();
-        let confirmed = self
-            .warrants
-            .0
-            .lock()
-            .get(&key)
-            .and_then(|(_, confirmed)| *confirmed);
-        let is_fresh = confirmed.is_some_and(|confirmed| confirmed.elapsed() < max_age);
-        let last = || {
-            self.warrants.last(
-                &key,
-                self.away_since()
-                    .get()
-                    .map(clock::since)
-                    .unwrap_or_default(),
-            )
-        };
-        if let Some(last) = last().filter(|_| is_fresh || self.is_away()) {
-            return last.rights();
+        if (self.token_cache.is_confirmed_within(holder, max_age) || self.is_offline())
+            && let Some(token) = self.cached_token(holder)
+        {
+            return token.rights();
         }
-        let tokens = self.node_tokens().get();
-        let answer = self
-            .ask(subject.call(&tokens))
+        let node_tokens = self.node_tokens().get();
+        let result = self
+            .send_with_failover(holder.request(&node_tokens))
             .await
-            .and_then(|reply| reply.decode::<ResolvedToken>());
-        if let Err(error) = &answer
+            .and_then(|response| response.decode::<ResolvedToken>());
+        if let Err(error) = &result
             && error.is_transient()
         {
-            self.note_absence();
-            let unknown = || {
+            self.mark_offline();
+            let token = self.cached_token(holder).ok_or_else(|| {
                 error!(
                     Unavailable,
                     "this agent has not seen the token lately, and no server answers: {error}"
                 )
-            };
-            return last().ok_or_else(unknown)?.rights();
+            })?;
+            return token.rights();
         }
-        let warrant = answer.clone().ok();
-        if is_the_nodes(&key) {
-            self.keep_node_rights(key, warrant, &tokens).await;
+        let token = result.clone().ok();
+        if let TokenHolder::Client(_) = holder {
+            self.token_cache.set(holder, token);
         } else {
-            self.warrants.set(key, warrant);
+            self.cache_node_token(holder, token, &node_tokens).await;
         }
-        answer?.rights()
+        result?.rights()
     }
 
-    /// Remembers the rights that `tokens` give, across restarts too, unless the tokens have been changed meanwhile.
-    async fn keep_node_rights(
+    fn cached_token(&self, holder: TokenHolder<'_>) -> Option<ResolvedToken> {
+        let offline_for = self.offline_since().get().map(clock::since);
+        self.token_cache
+            .get(holder, offline_for.unwrap_or_default())
+    }
+
+    /// Caches the permissions of the default token or the DNS token, and stores them so that they
+    /// survive a restart. Does nothing if the agent's tokens are no longer `resolved_with`, which
+    /// are the tokens that the servers were asked about.
+    async fn cache_node_token(
         &self,
-        key: String,
-        warrant: Option<ResolvedToken>,
-        tokens: &NodeTokens,
+        holder: TokenHolder<'_>,
+        token: Option<ResolvedToken>,
+        resolved_with: &NodeTokens,
     ) {
-        let _storing = self.storing_tokens.lock().await;
-        let is_dns = key == DNS_KEY;
-        if *self.node_tokens().get() != *tokens
-            || self.warrants.set(key, warrant.clone()) == warrant
-        {
+        let _guard = self.node_tokens_lock.lock().await;
+        if *self.node_tokens().get() != *resolved_with {
             return;
         }
-        let edit = |memory: &mut AgentState| {
-            let stored = if is_dns {
-                &mut memory.dns_warrant
-            } else {
-                &mut memory.default_warrant
+        let previous = self.token_cache.set(holder, token.clone());
+        if previous == token {
+            return;
+        }
+        let update = |state: &mut AgentState| {
+            let stored = match holder {
+                TokenHolder::Dns => &mut state.dns_warrant,
+                _ => &mut state.default_warrant,
             };
-            stored.clone_from(&warrant);
+            stored.clone_from(&token);
         };
-        if let Err(error) = AgentState::edit(&self.catalog.replica, edit).await {
+        if let Err(error) = AgentState::update(&self.local_catalog.replica, update).await {
             tracing::warn!(%error, "cannot store the rights of this agent's default or DNS token");
         }
     }

@@ -1,5 +1,7 @@
-//! What an agent passes on to the servers. A request keeps its own token, or else gets the agent's default token.
-//! It never gets the token with which the agent itself calls the servers.
+//! Forwards API requests from an agent to the servers.
+//!
+//! A forwarded request keeps its own token. If it has none, it gets the agent's default token. It
+//! never gets the token with which the agent authenticates itself to the servers.
 
 use std::time::Duration;
 
@@ -24,6 +26,7 @@ use crate::{
     dataplane::http::{body::Body, fields::remove_hop_by_hop},
     remote::client::token_header,
     runtime::{
+        backoff::Backoff,
         error::{Result, error},
         lifecycle::Phase,
     },
@@ -44,210 +47,235 @@ use crate::{
     },
 };
 
-/// A body up to this size is kept, so that it can go to the next server.
-const MAX_KEPT_BYTES: usize = 1 << 20;
-const RIGHTS_AGE: Duration = Duration::from_secs(60);
-const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+/// A request body up to this size is buffered, so that it can be sent again to the next server.
+const MAX_BUFFERED_BODY_BYTES: usize = 1 << 20;
+/// How often a client's token is resolved again just to keep it in the token cache.
+const TOKEN_REFRESH_INTERVAL: Duration = Duration::from_secs(60);
+/// How long a server gets to respond, not counting the wait of a blocking query.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(60);
+/// The time limit for a write whose body is streamed, such as the restore of a snapshot.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(1800);
-/// Between the attempts of a read whose server has failed.
-const RETRY: Duration = Duration::from_millis(50);
+/// How long a read may continue after a failover before it is restarted on the new server.
+const FAILOVER_GRACE_PERIOD: Duration = Duration::from_millis(500);
 
-pub(super) async fn into_own_partition(State(api): State<Api>, mut request: Request) -> Request {
-    if let Ok(own) = HeaderValue::from_str(api.partition().as_str()) {
-        request.headers_mut().entry(PARTITION_HEADER).or_insert(own);
+/// Middleware that puts a request in the agent's partition, unless the request names a partition.
+pub(super) async fn set_default_partition(State(api): State<Api>, mut request: Request) -> Request {
+    if let Ok(partition) = HeaderValue::from_str(api.partition().as_str()) {
+        request
+            .headers_mut()
+            .entry(PARTITION_HEADER)
+            .or_insert(partition);
     }
     request
 }
 
-/// `discovery` answers what it can while the servers are away.
-pub(super) async fn pass_on(api: AgentApi, mut discovery: Router, request: Request) -> Reply {
+/// Forwards `request` to the servers. While no server is reachable, serves the request from
+/// `offline_routes` if that router has a route for it.
+pub(super) async fn handle(api: AgentApi, offline_routes: Router, request: Request) -> Reply {
     let (mut head, body) = request.into_parts();
     let params = Params::of(&head, &api)?;
     remove_hop_by_hop(&mut head.headers);
-    // They have passed this agent's guard, and are not the server's name.
-    [HOST, ORIGIN, EXPECT]
-        .into_iter()
-        .for_each(|name| _ = head.headers.remove(name));
+    // These headers were meant for this agent, which has already checked them. `Host` and `Origin`
+    // name the agent, so the server would reject them.
+    for name in [HOST, ORIGIN, EXPECT] {
+        head.headers.remove(name);
+    }
     head.headers
-        .insert(NODE_HEADER, escaped(&api.agents.node.name)?);
+        .insert(NODE_HEADER, percent_encoded(&api.agents.node.name)?);
     if head.extensions.get() != Some(&LocalUser::Owner) {
         head.headers
             .insert(UNPRIVILEGED_HEADER, HeaderValue::from_static("1"));
     }
     if head.method != Method::GET {
-        return write(&api, &head, body).await;
+        return forward_write(&api, &head, body).await;
     }
     if params.has("consistent") {
-        return Ok(read(&api, &head, &params).await.unwrap_or_else(turned_away));
+        return Ok(forward_read(&api, &head, &params)
+            .await
+            .unwrap_or_else(turned_away));
     }
-    let (uplink, until, known) = (
-        &api.uplink,
-        Instant::now() + params.wait()?,
-        params.number("index"),
-    );
-    let (mut away, known) = (uplink.away_since(), known.ok().flatten());
+    read_with_fallback(&api, offline_routes, &head, &params).await
+}
+
+/// Forwards a read, and falls back on the cached catalog if no server can serve it.
+///
+/// If the cache has nothing newer than the index of a blocking query, the query keeps waiting, and
+/// goes back to the servers as soon as they are reachable again.
+async fn read_with_fallback(
+    api: &AgentApi,
+    mut offline_routes: Router,
+    head: &Parts,
+    params: &Params,
+) -> Reply {
+    let deadline = Instant::now() + params.wait()?;
+    let client_index = params.number("index").ok().flatten();
+    let mut offline_since = api.link.offline_since();
+    // The loop also waits for the agent to be online again, so this delay need not grow.
+    let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(50));
     loop {
-        let was_away = away.get().is_some();
-        let mut stale = if was_away {
-            last_view(&mut discovery, &head).await
+        let was_offline = offline_since.get().is_some();
+        let cached = if was_offline {
+            read_from_cache(&mut offline_routes, head).await
         } else {
             None
         };
-        if stale.is_none() {
-            let outcome = tokio::select! {
-                outcome = read(&api, &head, &params) => outcome,
-                _ = away.wait_for(Option::is_some), if !was_away => Err(error!(Unavailable, "no server answers")),
-            };
-            let response = outcome.unwrap_or_else(turned_away);
-            if !is_turned_away(&response) || *api.lifecycle.phase().get() != Phase::Running {
-                return Ok(response);
+        let fallback = match cached {
+            Some(cached) => cached,
+            None => {
+                let result = tokio::select! {
+                    result = forward_read(api, head, params) => result,
+                    _ = offline_since.wait_for(Option::is_some), if !was_offline => {
+                        Err(error!(Unavailable, "no server answers"))
+                    }
+                };
+                let response = result.unwrap_or_else(turned_away);
+                if !is_turned_away(&response) || *api.lifecycle.phase().get() != Phase::Running {
+                    return Ok(response);
+                }
+                api.link.mark_offline();
+                read_from_cache(&mut offline_routes, head)
+                    .await
+                    .unwrap_or(response)
             }
-            uplink.note_absence();
-            stale = last_view(&mut discovery, &head).await.or(Some(response));
-        }
-        let Some(stale) = stale else { continue };
-        if known
-            .zip(index_of(&stale))
-            .is_none_or(|(known, index)| index > known)
-        {
-            return Ok(stale);
+        };
+        let is_unchanged = client_index
+            .zip(response_index(&fallback))
+            .is_some_and(|(client_index, cached_index)| cached_index <= client_index);
+        if !is_unchanged {
+            return Ok(fallback);
         }
         tokio::select! {
-            _ = away.wait_for(Option::is_none) => tokio::time::sleep(RETRY).await,
-            () = tokio::time::sleep_until(until) => return Ok(last_view(&mut discovery, &head).await.unwrap_or(stale)),
-            () = api.lifecycle.reached(Phase::Draining) => return Ok(stale),
+            _ = offline_since.wait_for(Option::is_none) => backoff.wait().await,
+            () = tokio::time::sleep_until(deadline) => {
+                return Ok(read_from_cache(&mut offline_routes, head).await.unwrap_or(fallback));
+            }
+            () = api.lifecycle.reached(Phase::Draining) => return Ok(fallback),
         }
     }
 }
 
-/// `None` for what is not discovery.
-async fn last_view(discovery: &mut Router, head: &Parts) -> Option<Response> {
+/// Serves a read from the cached catalog. Returns `None` if the read is not a discovery request.
+async fn read_from_cache(offline_routes: &mut Router, head: &Parts) -> Option<Response> {
     let mut request = Request::new(axum::body::Body::empty());
-    (*request.uri_mut(), *request.headers_mut()) = (head.uri.clone(), head.headers.clone());
-    discovery
-        .call(request)
-        .await
-        .ok()
-        .filter(|response| response.status() != StatusCode::NOT_FOUND)
+    *request.uri_mut() = head.uri.clone();
+    *request.headers_mut() = head.headers.clone();
+    let response = offline_routes.call(request).await.ok()?;
+    (response.status() != StatusCode::NOT_FOUND).then_some(response)
 }
 
-async fn read(api: &AgentApi, head: &Parts, params: &Params) -> Result<Response> {
-    let (uplink, client) = (&api.uplink, api.uplink.client());
-    let mut attempts = client.server_count();
-    loop {
-        let moved_on = client.moved_on();
-        let mut node_tokens = uplink.node_tokens();
-        let sent = client.dispatch(MAX_WAIT + WRITE_TIMEOUT, || {
-            Some(request(api, head, Body::empty()))
+/// Forwards a read, and fails only after it has failed once for each server.
+async fn forward_read(api: &AgentApi, head: &Parts, params: &Params) -> Result<Response> {
+    let client = api.link.client();
+    let mut untried_servers = client.server_count();
+    let response = loop {
+        let failover = client.moved_on();
+        let mut node_tokens = api.link.node_tokens();
+        let sending = client.dispatch(MAX_WAIT + RESPONSE_TIMEOUT, || {
+            Some(build_request(api, head, Body::empty()))
         });
-        // A frozen server would hold the query for its whole wait. `dispatch` itself moves on too, and is then
-        // left to finish.
-        let frozen = async {
-            moved_on.await;
-            tokio::time::sleep(10 * RETRY).await;
+        // A server that hangs would hold a blocking query for its whole wait, so start again when
+        // another request fails over. The failover may also come from this call to `dispatch`,
+        // which the grace period then allows to finish.
+        let server_abandoned = async {
+            failover.await;
+            tokio::time::sleep(FAILOVER_GRACE_PERIOD).await;
         };
-        let outcome = tokio::select! {
-                    outcome = sent => outcome,
-                    () = frozen => continue,
-        // A waiting query must not outlive the default token that it was sent with.
-        _ = node_tokens.changed() => continue,
-                    () = api.lifecycle.reached(Phase::Draining) => return Err(error!(Unavailable, "the agent is stopping")),
-                };
-        attempts -= 1;
-        match outcome {
-            Ok((response, _)) => {
-                let response = passed_back(response);
-                if let Some(((name, mesh), index)) = looked_up(head).zip(index_of(&response)) {
-                    uplink.catch_up(&params.service(&name)?, mesh, index).await;
-                    // So that this caller is known if the servers go away.
-                    _ = uplink
-                        .rights(
-                            TokenHolder::of_request(Bearer::of(head, params).shown.as_ref()),
-                            RIGHTS_AGE,
-                        )
-                        .await;
-                }
-                return Ok(response);
+        let result = tokio::select! {
+            result = sending => result,
+            () = server_abandoned => continue,
+            // A blocking query must not outlive the default token that it was sent with.
+            _ = node_tokens.changed() => continue,
+            () = api.lifecycle.reached(Phase::Draining) => {
+                return Err(error!(Unavailable, "the agent is stopping"));
             }
-            Err(error) if attempts == 0 => return Err(error),
+        };
+        untried_servers -= 1;
+        match result {
+            Ok((response, _)) => break into_client_response(response),
+            Err(error) if untried_servers == 0 => return Err(error),
             Err(_) => {}
         }
+    };
+    // Cache the service and the client's token, so that the agent can serve the same request again
+    // if it goes offline.
+    if let Some((name, mesh)) = requested_service(head)
+        && let Some(index) = response_index(&response)
+    {
+        api.link
+            .refresh_if_older(&params.service(&name)?, mesh, index)
+            .await;
+        let bearer = Bearer::of(head, params);
+        let holder = TokenHolder::for_request(bearer.shown.as_ref());
+        _ = api.link.resolve_token(holder, TOKEN_REFRESH_INTERVAL).await;
     }
+    Ok(response)
 }
 
-async fn write(api: &AgentApi, head: &Parts, body: axum::body::Body) -> Reply {
-    let client = api.uplink.client();
-    // Nobody has looked at the token yet, so only so many are kept at once.
-    let place = api.room_for_a_body();
-    let room = if place.is_some() {
-        MAX_KEPT_BYTES as u64
+/// Forwards a write. A small body is buffered, so that the write can fail over. Any other body is
+/// streamed to one server.
+async fn forward_write(api: &AgentApi, head: &Parts, body: axum::body::Body) -> Reply {
+    let client = api.link.client();
+    // The request has not been authenticated yet, so limit how many bodies are buffered at once.
+    let buffer_permit = api.room_for_a_body();
+    let max_buffered_bytes = if buffer_permit.is_some() {
+        MAX_BUFFERED_BODY_BYTES as u64
     } else {
         0
     };
-    let sent = if body.size_hint().upper().is_some_and(|size| size <= room) {
-        let kept = body::read(body, MAX_KEPT_BYTES, BODY_TIMEOUT).await?;
-        client
-            .dispatch(WRITE_TIMEOUT, || {
-                Some(request(api, head, kept.clone().into()))
-            })
-            .await
+    let (response, _) = if body
+        .size_hint()
+        .upper()
+        .is_some_and(|size| size <= max_buffered_bytes)
+    {
+        let buffered = body::read(body, MAX_BUFFERED_BODY_BYTES, BODY_TIMEOUT).await?;
+        let make_request = || Some(build_request(api, head, buffered.clone().into()));
+        client.dispatch(RESPONSE_TIMEOUT, make_request).await?
     } else {
-        let mut once = Some(Body::wrap(body));
-        client
-            .dispatch(UPLOAD_TIMEOUT, || Some(request(api, head, once.take()?)))
-            .await
+        let mut stream = Some(Body::wrap(body));
+        let make_request = || Some(build_request(api, head, stream.take()?));
+        client.dispatch(UPLOAD_TIMEOUT, make_request).await?
     };
-    Ok(passed_back(sent?.0))
+    Ok(into_client_response(response))
 }
 
-fn request(api: &AgentApi, head: &Parts, body: Body) -> Result<http::Request<Body>> {
-    let target = head
+/// Builds the request for a server from the client's `head`, and adds the agent's default token in
+/// a separate header.
+fn build_request(api: &AgentApi, head: &Parts, body: Body) -> Result<http::Request<Body>> {
+    let path_and_query = head
         .uri
         .path_and_query()
-        .filter(|target| target.path().starts_with('/'));
+        .filter(|target| target.path().starts_with('/'))
+        .ok_or_else(|| error!(Invalid, "the request has no path"))?;
     let mut request = http::Request::new(body);
-    *request.uri_mut() = target
-        .ok_or_else(|| error!(Invalid, "the request has no path"))?
-        .clone()
-        .into();
-    (*request.method_mut(), *request.headers_mut()) = (head.method.clone(), head.headers.clone());
-    let default_token = api
-        .uplink
-        .node_tokens()
-        .get()
-        .default
-        .clone()
-        .unwrap_or_else(anonymous_secret);
-    request
-        .headers_mut()
-        .insert(DEFAULT_TOKEN_HEADER, token_header(&default_token)?);
+    *request.uri_mut() = path_and_query.clone().into();
+    *request.method_mut() = head.method.clone();
+    *request.headers_mut() = head.headers.clone();
+    let default_token = api.link.node_tokens().get().default.clone();
+    let header = token_header(&default_token.unwrap_or_else(anonymous_secret))?;
+    request.headers_mut().insert(DEFAULT_TOKEN_HEADER, header);
     Ok(request)
 }
 
-fn escaped(text: &str) -> Result<HeaderValue> {
-    let escaped = utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
-    escaped
+fn percent_encoded(text: &str) -> Result<HeaderValue> {
+    let encoded = utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
+    encoded
         .try_into()
         .map_err(|cause| error!(Internal, "{cause}"))
 }
 
-fn passed_back(mut response: http::Response<hyper::body::Incoming>) -> Response {
+fn into_client_response(mut response: http::Response<hyper::body::Incoming>) -> Response {
     remove_hop_by_hop(response.headers_mut());
     response.map(axum::body::Body::new)
 }
 
-fn index_of(response: &Response) -> Option<u64> {
-    response
-        .headers()
-        .get(INDEX_HEADER)?
-        .to_str()
-        .ok()?
-        .parse()
-        .ok()
+fn response_index(response: &Response) -> Option<u64> {
+    let header = response.headers().get(INDEX_HEADER)?;
+    header.to_str().ok()?.parse().ok()
 }
 
-/// The service that a request is about, and whether it asks for those that accept mTLS.
-fn looked_up(head: &Parts) -> Option<(String, bool)> {
+/// If the request looks up one service, returns the name of that service, and whether the request
+/// is for the endpoints that accept mTLS for it.
+fn requested_service(head: &Parts) -> Option<(String, bool)> {
     let path = head.uri.path();
     let (kind, name) = path
         .strip_prefix("/v1/health/")

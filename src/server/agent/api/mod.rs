@@ -1,7 +1,11 @@
-//! The routes of an agent that are not about its own node.
+//! The part of the HTTP API that is specific to an agent.
+//!
+//! `routes` builds the router. Requests about the agent's own node go to the handlers that agents
+//! share with servers. `forward` sends every other request to the servers, and falls back on the
+//! handlers in `cached_discovery` while no server is reachable.
 
+mod cached_discovery;
 mod forward;
-mod last_view;
 pub(crate) mod routes;
 
 use std::{ops::Deref, sync::Arc};
@@ -9,14 +13,15 @@ use std::{ops::Deref, sync::Arc};
 use axum::extract::FromRequestParts;
 use http::request::Parts;
 
-use super::client::ServerLink;
+use super::server_link::ServerLink;
 use crate::server::node::api::{Api, reply::ErrorResponse};
 
-/// The context of a handler that only an agent has. It can be extracted only on an agent's router.
+/// The context of the handlers that only an agent has. It can be extracted only on an agent's
+/// router.
 #[derive(Clone)]
 pub(crate) struct AgentApi {
     api: Api,
-    uplink: Arc<ServerLink>,
+    link: Arc<ServerLink>,
 }
 
 impl FromRequestParts<Arc<ServerLink>> for AgentApi {
@@ -24,11 +29,11 @@ impl FromRequestParts<Arc<ServerLink>> for AgentApi {
 
     async fn from_request_parts(
         parts: &mut Parts,
-        uplink: &Arc<ServerLink>,
+        link: &Arc<ServerLink>,
     ) -> Result<Self, ErrorResponse> {
         Ok(Self {
-            api: Api::from_request_parts(parts, uplink).await?,
-            uplink: uplink.clone(),
+            api: Api::from_request_parts(parts, link).await?,
+            link: link.clone(),
         })
     }
 }

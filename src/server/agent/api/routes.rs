@@ -1,12 +1,12 @@
-//! Every route of an agent, with the rule that guards it.
+//! The agent's routes, each with the ACL rule that guards it.
 
 use std::sync::Arc;
 
 use axum::{Router, middleware::map_request_with_state};
 
-use super::{AgentApi, forward, last_view};
+use super::{AgentApi, cached_discovery, forward};
 use crate::server::{
-    agent::client::ServerLink,
+    agent::server_link::ServerLink,
     node::api::{
         Api,
         gate::StoreAccess,
@@ -15,31 +15,34 @@ use crate::server::{
     },
 };
 
-/// What is not its own goes to the servers, which apply the rules.
-pub(crate) fn of_agent(api: &Api, uplink: Arc<ServerLink>) -> Router {
-    let discovery = while_away(api).with_state(uplink.clone());
-    let servers = AgentApi {
+/// Builds the agent's router. Any request that is not about the agent's own node is forwarded to
+/// the servers, which enforce the ACL rules for it.
+pub(crate) fn agent_router(api: &Api, link: Arc<ServerLink>) -> Router {
+    let offline_routes = offline_router(api).with_state(link.clone());
+    let agent_api = AgentApi {
         api: api.clone(),
-        uplink,
+        link,
     };
     with_wrong_methods(own_node(api))
-        .fallback(move |request| forward::pass_on(servers.clone(), discovery.clone(), request))
+        .fallback(move |request| {
+            forward::handle(agent_api.clone(), offline_routes.clone(), request)
+        })
         .layer(map_request_with_state(
             api.clone(),
-            forward::into_own_partition,
+            forward::set_default_partition,
         ))
 }
 
-/// What an agent answers from its last view while the servers are away.
-fn while_away(api: &Api) -> Router<Arc<ServerLink>> {
+/// Builds the routes that the agent serves from its cached catalog while no server is reachable.
+fn offline_router(api: &Api) -> Router<Arc<ServerLink>> {
     routes! { api, StoreAccess::Local;
-        GET "/v1/catalog/nodes" FILTERED => last_view::nodes;
-        GET "/v1/catalog/services" FILTERED => last_view::services;
-        GET "/v1/catalog/service/{*service}" FILTERED => last_view::service;
-        GET "/v1/catalog/connect/{*service}" FILTERED => last_view::connect;
-        GET "/v1/health/service/{*service}" FILTERED => last_view::service_health;
-        GET "/v1/health/connect/{*service}" FILTERED => last_view::connect_health;
-        GET "/v1/health/checks/{*service}" FILTERED => last_view::service_checks;
-        GET "/v1/meshpact/services" FILTERED => last_view::ordinary_services;
+        GET "/v1/catalog/nodes" FILTERED => cached_discovery::nodes;
+        GET "/v1/catalog/services" FILTERED => cached_discovery::services;
+        GET "/v1/catalog/service/{*service}" FILTERED => cached_discovery::service;
+        GET "/v1/catalog/connect/{*service}" FILTERED => cached_discovery::connect;
+        GET "/v1/health/service/{*service}" FILTERED => cached_discovery::service_health;
+        GET "/v1/health/connect/{*service}" FILTERED => cached_discovery::connect_health;
+        GET "/v1/health/checks/{*service}" FILTERED => cached_discovery::service_checks;
+        GET "/v1/meshpact/services" FILTERED => cached_discovery::ordinary_services;
     }
 }

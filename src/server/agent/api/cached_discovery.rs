@@ -1,0 +1,81 @@
+//! The discovery handlers that serve from the cached catalog while no server is reachable. The
+//! middleware in `node::api::gate` marks their responses as stale.
+
+use std::collections::BTreeSet;
+
+use axum::extract::Path;
+
+use super::AgentApi;
+use crate::{
+    consul_api::json::ServiceListing,
+    model::{ServiceKind, filter::listings::Listing},
+    server::node::api::{
+        blocking::indexed,
+        reply::{RenderedResponse, Reply},
+        request::Params,
+        selection::{InstanceFilter, by_service},
+    },
+};
+
+// Defines the handlers for the routes about one service. Each of them calls `instances`.
+by_service!(AgentApi);
+
+async fn instances(
+    api: &AgentApi,
+    params: &Params,
+    name: &str,
+    mesh: bool,
+    listing: Listing,
+) -> Reply {
+    let cached = api
+        .link
+        .catalog_cache
+        .instances(&params.service(name)?, mesh)?;
+    let filter = InstanceFilter::of(api, params, listing)?;
+    Ok(indexed(
+        filter.instances(&cached.instances, listing),
+        cached.index,
+    ))
+}
+
+pub(crate) async fn nodes(api: AgentApi, params: Params) -> Reply {
+    let snapshot = api.link.catalog_cache.snapshot(api.partition())?;
+    let filter = InstanceFilter::of(&api, &params, Listing::Nodes)?;
+    Ok(indexed(
+        filter.nodes(api.partition(), snapshot.nodes.iter()),
+        snapshot.index,
+    ))
+}
+
+pub(crate) async fn services(api: AgentApi, params: Params) -> Reply {
+    let snapshot = api.link.catalog_cache.snapshot(api.partition())?;
+    let scope = params.scope()?;
+    let instances = snapshot
+        .instances
+        .iter()
+        .filter(|instance| instance.service.peer == scope.peer);
+    let filter = InstanceFilter::of(&api, &params, Listing::Catalog)?;
+    Ok(indexed(
+        filter.names(&params.namespace()?, instances),
+        snapshot.index,
+    ))
+}
+
+/// Lists the services in every namespace, leaving out proxies and gateways.
+pub(crate) async fn ordinary_services(api: AgentApi, params: Params) -> Reply {
+    let snapshot = api.link.catalog_cache.snapshot(api.partition())?;
+    let scope = params.scope()?;
+    let keys: BTreeSet<_> = snapshot
+        .instances
+        .iter()
+        .map(|instance| &instance.service)
+        .filter(|service| service.kind == ServiceKind::Typical && service.peer == scope.peer)
+        .map(|service| service.key())
+        .filter(|key| api.rights.see_service(key))
+        .collect();
+    let listings = keys.into_iter().map(|key| ServiceListing {
+        namespace: key.namespace,
+        name: key.name,
+    });
+    Ok(indexed(RenderedResponse::list(listings), snapshot.index))
+}
