@@ -1,4 +1,5 @@
-//! The answer of `GET /v1/meshpact/graph`. `page/api.js` has its other end.
+//! Builds the response to `GET /v1/meshpact/graph`. `page/api.js` declares the same types for the
+//! page.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,19 +16,22 @@ use crate::model::{
     traffic::edge::is_placeholder,
 };
 
-/// Of a peer's imports and exports, which it alone decides the number of.
-const MAX_NAMES: usize = 200;
+/// The most names that are listed for a peering's imports, and for its exports. A peer could
+/// otherwise make the response as large as it likes.
+const MAX_LISTED_NAMES: usize = 200;
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct Graph {
     partition: Partition,
+    /// The length of the period that the traffic counts cover.
     seconds: f64,
-    /// Home is the first.
+    /// The local cluster comes first.
     pub(super) clusters: Vec<GraphCluster>,
     pub(super) namespaces: Vec<GraphItem>,
     pub(super) nodes: Vec<GraphNode>,
     pub(super) edges: Vec<GraphEdge>,
+    /// The number of services that were left out because the graph is full.
     omitted_nodes: usize,
     omitted_edges: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -38,23 +42,25 @@ pub(crate) struct Graph {
 #[serde(rename_all = "PascalCase")]
 pub(super) struct GraphCluster {
     #[serde(flatten)]
-    pub(super) group: GraphItem,
+    pub(super) item: GraphItem,
+    /// Whether this is the local cluster.
     home: bool,
-    /// `None` for home, and without the right to read peerings.
-    peering: Option<Status>,
+    /// `None` for the local cluster, or if the token may not read peerings.
+    peering: Option<PeeringStatus>,
 }
 
-/// What a node and a box have in common.
+/// The fields that a service, a namespace and a cluster have in common.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct GraphItem {
     #[serde(rename = "ID")]
     pub(super) id: String,
     pub(super) name: String,
-    /// The ID of the box that it is in.
+    /// The ID of a service's namespace, or of a namespace's cluster.
     pub(super) parent: Option<String>,
     inbound: Summary,
     outbound: Summary,
+    /// The traffic whose source and destination are both in this item.
     within: Summary,
 }
 
@@ -62,8 +68,8 @@ pub(super) struct GraphItem {
 #[serde(rename_all = "PascalCase")]
 pub(super) struct GraphNode {
     #[serde(flatten)]
-    pub(super) group: GraphItem,
-    /// Where it lives, for people.
+    pub(super) item: GraphItem,
+    /// The service's cluster and namespace, formatted for display.
     pub(super) place: String,
     pub(super) peer: Option<PeerName>,
     partition: Partition,
@@ -81,154 +87,191 @@ pub(super) struct GraphEdge {
     pub(super) destination: String,
     state: TrafficStatus,
     traffic: Summary,
-    intention: Ruling,
+    intention: IntentionDecision,
 }
 
+/// What the intentions decide for an edge.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Ruling {
-    /// `None` if it depends on the request, or is not known here.
+struct IntentionDecision {
+    /// `None` if the decision depends on the request, or is not known to this server.
     allowed: Option<bool>,
+    /// An explanation, for display.
     text: String,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Status {
+struct PeeringStatus {
     state: PeeringState,
     datacenter: String,
     last_error: Option<String>,
     problems: Arc<BTreeMap<String, String>>,
     data_age_seconds: Option<f64>,
-    imports: NameTable,
-    exports: NameTable,
+    imports: NameList,
+    exports: NameList,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct NameTable {
+struct NameList {
     count: usize,
+    /// The first [`MAX_LISTED_NAMES`] names.
     first: Vec<String>,
 }
 
-/// The IDs of a service's cluster, of its namespace, and its own. No name has a `/`.
-fn ids(
-    ServiceKey {
-        partition,
-        peer,
-        namespace,
-        name,
-    }: &ServiceKey,
-) -> [String; 3] {
-    let namespace = format!("{}/{partition}/{namespace}", cluster_id(peer.as_ref()));
-    [
-        cluster_id(peer.as_ref()),
-        namespace.clone(),
-        format!("{namespace}/{name}"),
-    ]
+/// The IDs of a service and of the items that contain it.
+///
+/// Each ID starts with its parent's ID and a `/`. No name contains a `/`, so IDs cannot collide.
+struct ServiceIds {
+    cluster: String,
+    namespace: String,
+    service: String,
 }
 
-fn cluster_id(peer: Option<&PeerName>) -> String {
-    peer.map_or("home".into(), |peer| format!("peer:{peer}"))
-}
-
-impl Graph {
-    pub(crate) fn new(survey: GraphInput) -> Self {
-        let mut groups = BTreeMap::new();
-        let peers = survey
-            .peerings
-            .iter()
-            .map(|it| &it.name)
-            .chain(survey.services.keys().flat_map(|it| &it.peer));
-        let peers = BTreeMap::from_iter(
-            peers
-                .map(Some)
-                .chain([None])
-                .map(|peer| (cluster_id(peer), peer)),
-        );
-        let mut add = |id: &String, name: &str, parent: Option<&String>| {
-            groups
-                .entry(id.clone())
-                .or_insert_with(|| GraphItem::new(id, name, parent));
-        };
-        peers
-            .iter()
-            .for_each(|(id, peer)| add(id, survey.cluster_name(*peer), None));
-        for service in survey.services.keys() {
-            let [cluster, namespace, own] = ids(service);
-            add(&namespace, &survey.namespace_name(service), Some(&cluster));
-            add(&own, service.name.as_str(), Some(&namespace));
-        }
-        let edges = Vec::from_iter(survey.traffic.iter().map(
-            |((source, destination), figures)| {
-                let (from, to, traffic) = (
-                    ids(source),
-                    ids(destination),
-                    Summary::of(figures.clone(), survey.time),
-                );
-                from.iter()
-                    .zip(&to)
-                    .for_each(|(from, to)| count(&mut groups, from, to, &traffic));
-                let ([.., from], [.., to], intention) =
-                    (from, to, survey.ruling(source, destination));
-                GraphEdge {
-                    id: format!("{from}*{to}"),
-                    source: from,
-                    destination: to,
-                    state: traffic.state(),
-                    traffic,
-                    intention,
-                }
-            },
-        ));
-        let nodes = Vec::from_iter(survey.services.iter().filter_map(|(service, instances)| {
-            Some(GraphNode {
-                group: groups.remove(&ids(service)[2])?,
-                place: survey.place(service),
-                peer: service.peer.clone(),
-                partition: service.partition.clone(),
-                namespace: service.namespace.clone(),
-                instances: instances.len(),
-                healthy: instances
-                    .iter()
-                    .filter(|instance| instance.weight() > 0)
-                    .count(),
-            })
-        }));
-        let clusters = Vec::from_iter(peers.iter().filter_map(|(id, peer)| {
-            let peering = survey
-                .peerings
-                .iter()
-                .find(|peering| Some(&peering.name) == *peer);
-            Some(GraphCluster {
-                group: groups.remove(id)?,
-                home: peer.is_none(),
-                peering: peering.map(Status::of),
-            })
-        }));
+impl ServiceIds {
+    fn new(key: &ServiceKey) -> Self {
+        let cluster = cluster_id(key.peer.as_ref());
+        let namespace = format!("{cluster}/{}/{}", key.partition, key.namespace);
+        let service = format!("{namespace}/{}", key.name);
         Self {
-            partition: survey.partition.clone(),
-            seconds: survey.time.as_secs_f64(),
-            clusters,
-            namespaces: groups.into_values().collect(),
-            nodes,
-            edges,
-            omitted_nodes: survey.omitted.0,
-            omitted_edges: survey.omitted.1,
-            layout: None,
+            cluster,
+            namespace,
+            service,
         }
     }
 }
 
-fn count(groups: &mut BTreeMap<String, GraphItem>, from: &str, to: &str, traffic: &Summary) {
-    let mut add = |id, which: fn(&mut GraphItem) -> &mut Summary| {
-        groups.get_mut(id).map(|it| which(it).add(traffic))
-    };
-    if from == to {
-        add(from, |group| &mut group.within);
-    } else {
-        add(from, |group| &mut group.outbound);
-        add(to, |group| &mut group.inbound);
+/// Returns the ID of a peer, or for `None` the ID of the local cluster.
+fn cluster_id(peer: Option<&PeerName>) -> String {
+    peer.map_or("home".into(), |peer| format!("peer:{peer}"))
+}
+
+/// Every cluster, namespace and service of a graph, by ID.
+#[derive(Default)]
+struct Items(BTreeMap<String, GraphItem>);
+
+impl Items {
+    /// Adds an item without traffic, unless there is already an item with this `id`.
+    fn add(&mut self, id: &str, name: &str, parent: Option<&str>) {
+        self.0.entry(id.into()).or_insert_with(|| GraphItem {
+            id: id.into(),
+            name: name.into(),
+            parent: parent.map(Into::into),
+            inbound: Summary::default(),
+            outbound: Summary::default(),
+            within: Summary::default(),
+        });
+    }
+
+    /// Adds `traffic` to the totals of the items with the IDs `from` and `to`.
+    fn add_traffic(&mut self, from: &str, to: &str, traffic: &Summary) {
+        if from == to {
+            if let Some(item) = self.0.get_mut(from) {
+                item.within.add(traffic);
+            }
+            return;
+        }
+        if let Some(source) = self.0.get_mut(from) {
+            source.outbound.add(traffic);
+        }
+        if let Some(destination) = self.0.get_mut(to) {
+            destination.inbound.add(traffic);
+        }
+    }
+
+    fn take(&mut self, id: &str) -> Option<GraphItem> {
+        self.0.remove(id)
+    }
+}
+
+impl Graph {
+    pub(crate) fn new(input: GraphInput) -> Self {
+        let peer_by_cluster_id: BTreeMap<_, _> = input
+            .peerings
+            .iter()
+            .map(|peering| &peering.name)
+            .chain(input.services.keys().flat_map(|service| &service.peer))
+            .map(Some)
+            .chain([None])
+            .map(|peer| (cluster_id(peer), peer))
+            .collect();
+        let mut items = Items::default();
+        for (id, peer) in &peer_by_cluster_id {
+            items.add(id, input.cluster_name(*peer), None);
+        }
+        for service in input.services.keys() {
+            let ids = ServiceIds::new(service);
+            items.add(
+                &ids.namespace,
+                &input.namespace_name(service),
+                Some(&ids.cluster),
+            );
+            items.add(&ids.service, service.name.as_str(), Some(&ids.namespace));
+        }
+
+        let mut edges = Vec::new();
+        for ((source, destination), figures) in &input.traffic {
+            let from = ServiceIds::new(source);
+            let to = ServiceIds::new(destination);
+            let traffic = Summary::new(figures.clone(), input.window);
+            items.add_traffic(&from.cluster, &to.cluster, &traffic);
+            items.add_traffic(&from.namespace, &to.namespace, &traffic);
+            items.add_traffic(&from.service, &to.service, &traffic);
+            edges.push(GraphEdge {
+                id: format!("{}*{}", from.service, to.service),
+                source: from.service,
+                destination: to.service,
+                state: traffic.status(),
+                traffic,
+                intention: input.intention_decision(source, destination),
+            });
+        }
+
+        let nodes = input
+            .services
+            .iter()
+            .filter_map(|(service, instances)| {
+                Some(GraphNode {
+                    item: items.take(&ServiceIds::new(service).service)?,
+                    place: input.location(service),
+                    peer: service.peer.clone(),
+                    partition: service.partition.clone(),
+                    namespace: service.namespace.clone(),
+                    instances: instances.len(),
+                    healthy: instances
+                        .iter()
+                        .filter(|instance| instance.weight() > 0)
+                        .count(),
+                })
+            })
+            .collect();
+        let clusters = peer_by_cluster_id
+            .iter()
+            .filter_map(|(id, peer)| {
+                let peering = input
+                    .peerings
+                    .iter()
+                    .find(|peering| Some(&peering.name) == *peer);
+                Some(GraphCluster {
+                    item: items.take(id)?,
+                    home: peer.is_none(),
+                    peering: peering.map(PeeringStatus::new),
+                })
+            })
+            .collect();
+        Self {
+            partition: input.partition.clone(),
+            seconds: input.window.as_secs_f64(),
+            clusters,
+            // The services and the clusters have been taken out, which leaves the namespaces.
+            namespaces: items.0.into_values().collect(),
+            nodes,
+            edges,
+            omitted_nodes: input.omitted_services,
+            omitted_edges: input.omitted_edges,
+            layout: None,
+        }
     }
 }
 
@@ -237,73 +280,57 @@ impl GraphInput {
         peer.map_or(self.datacenter.as_str(), PeerName::as_str)
     }
 
-    fn namespace_name(
-        &self,
-        ServiceKey {
-            partition,
-            namespace,
-            ..
-        }: &ServiceKey,
-    ) -> String {
-        if *partition == self.partition {
-            namespace.to_string()
+    /// Returns the service's namespace, preceded by its partition if that is not the graph's.
+    fn namespace_name(&self, service: &ServiceKey) -> String {
+        if service.partition == self.partition {
+            service.namespace.to_string()
         } else {
-            format!("{partition}/{namespace}")
+            format!("{}/{}", service.partition, service.namespace)
         }
     }
 
-    fn place(&self, service: &ServiceKey) -> String {
-        match (
-            self.cluster_name(service.peer.as_ref()),
-            self.namespace_name(service).as_str(),
-        ) {
-            (cluster, "default") => cluster.into(),
-            (cluster, namespace) => format!("{cluster} · {namespace}"),
+    /// Returns the service's cluster, followed by its namespace if that is not the default.
+    fn location(&self, service: &ServiceKey) -> String {
+        let cluster = self.cluster_name(service.peer.as_ref());
+        match self.namespace_name(service).as_str() {
+            "default" => cluster.into(),
+            namespace => format!("{cluster} · {namespace}"),
         }
     }
 
-    fn ruling(&self, source: &ServiceKey, destination: &ServiceKey) -> Ruling {
-        let text = match (&destination.peer, self.policies.get(destination)) {
-            (Some(peer), _) => format!("decided in {peer}, and only it knows by which intention"),
-            _ if is_placeholder(source) || is_placeholder(destination) => {
-                "not known without both names".into()
-            }
-            (None, None) => "not shown: the token may not read this service's intentions".into(),
-            (None, Some(policy)) => {
-                let decision = policy.decide(source);
-                let allowed = (!decision.depends_on_request()).then(|| decision.is_allowed());
-                return Ruling {
-                    allowed,
-                    text: decision.in_general(),
-                };
-            }
-        };
-        Ruling {
+    fn intention_decision(
+        &self,
+        source: &ServiceKey,
+        destination: &ServiceKey,
+    ) -> IntentionDecision {
+        let unknown = |text: String| IntentionDecision {
             allowed: None,
             text,
+        };
+        if let Some(peer) = &destination.peer {
+            return unknown(format!(
+                "decided in {peer}, and only it knows by which intention"
+            ));
+        }
+        if is_placeholder(source) || is_placeholder(destination) {
+            return unknown("not known without both names".into());
+        }
+        let Some(policy) = self.policies.get(destination) else {
+            return unknown("not shown: the token may not read this service's intentions".into());
+        };
+        let decision = policy.decide(source);
+        IntentionDecision {
+            allowed: (!decision.depends_on_request()).then(|| decision.is_allowed()),
+            text: decision.in_general(),
         }
     }
 }
 
-impl GraphItem {
-    fn new(id: &str, name: &str, parent: Option<&String>) -> Self {
-        let (inbound, outbound, within) = Default::default();
-        Self {
-            id: id.into(),
-            name: name.into(),
-            parent: parent.cloned(),
-            inbound,
-            outbound,
-            within,
-        }
-    }
-}
-
-impl Status {
-    fn of(peering: &Peering) -> Self {
-        let names = |all: &[String]| NameTable {
+impl PeeringStatus {
+    fn new(peering: &Peering) -> Self {
+        let names = |all: &[String]| NameList {
             count: all.len(),
-            first: all.iter().take(MAX_NAMES).cloned().collect(),
+            first: all.iter().take(MAX_LISTED_NAMES).cloned().collect(),
         };
         Self {
             state: peering.state,

@@ -1,4 +1,5 @@
-//! What a graph is made from: one count for each pair of services, and as many services as can be drawn.
+//! Selects the data for the service graph. Merges the traffic reports for each pair of services,
+//! and keeps only as many services and edges as the page can draw.
 
 use std::{
     cmp::Reverse,
@@ -24,63 +25,73 @@ use crate::{
 const MAX_SERVICES: usize = 1000;
 const MAX_EDGES: usize = 4000;
 
-/// By source and destination.
-type TrafficByPair = BTreeMap<(ServiceKey, ServiceKey), Figures>;
+/// The source and the destination of an edge.
+type ServicePair = (ServiceKey, ServiceKey);
+type TrafficByPair = BTreeMap<ServicePair, Figures>;
 
+/// The data from which a [`Graph`](super::graph::Graph) is built.
 pub(crate) struct GraphInput {
     pub(super) datacenter: Datacenter,
     pub(super) partition: Partition,
-    /// What the figures cover.
-    pub(super) time: Duration,
+    /// The period that `traffic` covers.
+    pub(super) window: Duration,
     pub(crate) traffic: TrafficByPair,
     pub(crate) services: BTreeMap<ServiceKey, Instances>,
     pub(crate) peerings: Vec<Peering>,
-    /// Of the local destinations whose intentions may be shown.
+    /// The intentions of each local destination, if the token may read them.
     pub(crate) policies: BTreeMap<ServiceKey, Arc<Policy>>,
-    /// Services, and edges.
-    pub(super) omitted: (usize, usize),
+    pub(super) omitted_services: usize,
+    pub(super) omitted_edges: usize,
 }
 
 impl GraphInput {
-    /// Half the room is kept for our own `listed` services. Then come edges with their ends, and the other services.
+    /// Selects the services and edges to draw, from the reported `edges` and the services that are
+    /// `registered` in the catalog. The caller then fills in the instances, peerings and policies.
+    ///
+    /// Local registered services are selected first, up to half of [`MAX_SERVICES`]. Next come the
+    /// edges with the services at their ends, and then the remaining registered services.
     pub(crate) fn new(
         mesh: &Mesh,
-        (edges, time): (Vec<Edge>, Duration),
-        listed: BTreeSet<ServiceKey>,
+        (edges, window): (Vec<Edge>, Duration),
+        registered: BTreeSet<ServiceKey>,
     ) -> Self {
-        let edges = by_rank(reconciled(edges), &listed);
-        let ends = edges
+        let edges = sort_by_priority(merge_observers(edges), &registered);
+        let total_edges = edges.len();
+        let total_services = edges
             .iter()
-            .flat_map(|((source, destination), _)| [source, destination]);
-        let counts = (BTreeSet::from_iter(ends.chain(&listed)).len(), edges.len());
-        let ours = listed
+            .flat_map(|((source, destination), _)| [source, destination])
+            .chain(&registered)
+            .collect::<BTreeSet<_>>()
+            .len();
+        let mut services: BTreeSet<_> = registered
             .iter()
             .filter(|service| service.peer.is_none())
-            .take(MAX_SERVICES / 2);
-        let (mut services, mut traffic) =
-            (BTreeSet::from_iter(ours.cloned()), TrafficByPair::new());
-        for (ends, figures) in edges {
-            let new = [&ends.0, &ends.1]
+            .take(MAX_SERVICES / 2)
+            .cloned()
+            .collect();
+        let mut traffic = TrafficByPair::new();
+        for ((source, destination), figures) in edges {
+            let new_services = [&source, &destination]
                 .into_iter()
-                .filter(|end| !services.contains(*end))
+                .filter(|service| !services.contains(*service))
                 .count();
-            if traffic.len() < MAX_EDGES && services.len() + new <= MAX_SERVICES {
-                services.extend(<[_; 2]>::from(ends.clone()));
-                traffic.insert(ends, figures);
+            if traffic.len() < MAX_EDGES && services.len() + new_services <= MAX_SERVICES {
+                services.extend([source.clone(), destination.clone()]);
+                traffic.insert((source, destination), figures);
             }
         }
-        let rest = Vec::from_iter(
-            listed
-                .difference(&services)
-                .take(MAX_SERVICES - services.len())
-                .cloned(),
-        );
-        services.extend(rest);
+        let remaining: Vec<_> = registered
+            .difference(&services)
+            .take(MAX_SERVICES - services.len())
+            .cloned()
+            .collect();
+        services.extend(remaining);
         Self {
             datacenter: mesh.datacenter().clone(),
             partition: mesh.partition_name().clone(),
-            time,
-            omitted: (counts.0 - services.len(), counts.1 - traffic.len()),
+            window,
+            omitted_services: total_services - services.len(),
+            omitted_edges: total_edges - traffic.len(),
             traffic,
             services: services
                 .into_iter()
@@ -92,35 +103,45 @@ impl GraphInput {
     }
 }
 
-/// Edges between `listed` services come first, and the busiest of those. Names and figures of the rest can be made
-/// up, so whoever could have done that takes turns with the others.
-fn by_rank(
+/// Sorts the edges in the order in which they get space in the graph.
+///
+/// Edges between two `registered` services come first, starting with the busiest. A peer or a local
+/// workload can make up the names and counts of any other edge. Those edges are therefore taken
+/// round-robin from the parties that could have made them up, so that no party can crowd out the
+/// others.
+fn sort_by_priority(
     traffic: TrafficByPair,
-    listed: &BTreeSet<ServiceKey>,
-) -> Vec<((ServiceKey, ServiceKey), Figures)> {
-    let (mut edges, mut turns) = (
-        Vec::from_iter(traffic),
-        BTreeMap::<ServiceKey, usize>::new(),
-    );
+    registered: &BTreeSet<ServiceKey>,
+) -> Vec<(ServicePair, Figures)> {
+    let mut edges: Vec<_> = traffic.into_iter().collect();
     edges.sort_by_key(|(_, figures)| Reverse(figures.requests.max(figures.connections)));
-    let mut turn = |author| {
-        *turns
-            .entry(author)
-            .and_modify(|turn| *turn += 1)
-            .or_insert(1)
+    let mut edges_by_party = BTreeMap::<ServiceKey, usize>::new();
+    let mut next_round = |party| {
+        let count = edges_by_party.entry(party).or_default();
+        *count += 1;
+        *count
     };
-    let mut rank = |(source, destination): &(ServiceKey, ServiceKey)| match &source.peer {
-        _ if listed.contains(source) && listed.contains(destination) => 0,
-        Some(_) => turn(unknown_in(&source.scope())),
-        None => turn(source.clone()).max(turn(destination.clone())),
-    };
-    let mut ranked = Vec::from_iter(edges.into_iter().map(|edge| (rank(&edge.0), edge)));
-    ranked.sort_by_key(|(rank, _)| *rank);
-    ranked.into_iter().map(|(_, edge)| edge).collect()
+    let mut by_round = Vec::new();
+    for ((source, destination), figures) in edges {
+        let round = if registered.contains(&source) && registered.contains(&destination) {
+            0
+        } else if source.peer.is_some() {
+            // A peer chooses the names of its services, so they all count as one party.
+            next_round(unknown_in(&source.scope()))
+        } else {
+            next_round(source.clone()).max(next_round(destination.clone()))
+        };
+        by_round.push((round, ((source, destination), figures)));
+    }
+    // The sort is stable, so the busiest edges stay first within each round.
+    by_round.sort_by_key(|(round, _)| *round);
+    by_round.into_iter().map(|(_, edge)| edge).collect()
 }
 
-fn reconciled(mut edges: Vec<Edge>) -> TrafficByPair {
+/// Merges the counts that the source, a gateway and the destination report for the same traffic.
+fn merge_observers(mut edges: Vec<Edge>) -> TrafficByPair {
     let mut traffic = TrafficByPair::new();
+    // `Figures::reconciled` expects the observer that is nearer to the source first.
     edges.sort_by_key(|edge| edge.observer);
     for Edge {
         observer,
@@ -129,17 +150,20 @@ fn reconciled(mut edges: Vec<Edge>) -> TrafficByPair {
         mut figures,
     } in edges
     {
-        // What a gateway passes through unseen, its ends count under their names. Only a peer's failures are news.
+        // A gateway that passes TLS through cannot identify the source. The two ends count the same
+        // traffic under their real names, so keep only what they cannot report: the connections
+        // from a peer that failed at the gateway.
         if observer == Observer::Gateway && is_placeholder(&source) {
             let errors = figures.errors;
-            figures = Figures::default();
-            (figures.connections, figures.errors) = (errors, errors);
             if errors == 0 || source.peer.is_none() {
                 continue;
             }
+            figures = Figures::default();
+            figures.connections = errors;
+            figures.errors = errors;
         }
-        let nearer = traffic.entry((source, destination)).or_default();
-        *nearer = Figures::reconciled(nearer, &figures);
+        let merged = traffic.entry((source, destination)).or_default();
+        *merged = Figures::reconciled(merged, &figures);
     }
     traffic
 }

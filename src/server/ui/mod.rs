@@ -1,4 +1,11 @@
-//! The web page, and the graph that it shows.
+//! The web page, and the service graph that it shows.
+//!
+//! This file serves the static files in `page/`. The page's scripts fetch the graph as JSON, which
+//! is built in three steps:
+//!
+//! 1. `graph_input` merges the traffic reports, and selects the services and edges to show.
+//! 2. `graph` turns that selection into the response, with the traffic totals from `summary`.
+//! 3. `layout` computes positions, if the page asks for them.
 
 pub(crate) mod graph;
 pub(crate) mod graph_input;
@@ -10,49 +17,62 @@ use http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
 
-/// With trusted types required and no policy to make one, no script of ours can turn text into markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+/// The page's Content Security Policy. It requires Trusted Types but allows no policy that could
+/// create them, so not even the page's own scripts can turn text into markup.
+const CSP: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'; trusted-types 'none'";
 
-macro_rules! files {
-    ($($kind:literal: $($name:literal)+;)+) => {
-        [$($((concat!("/ui/", $name), $kind, include_str!(concat!("page/", $name))),)+)+]
+/// A file of the page, which is embedded in the binary.
+struct StaticFile {
+    path: &'static str,
+    content_type: &'static str,
+    contents: &'static str,
+}
+
+/// Embeds files from `page/`, given lines of the form `"content type": "file" "file" ...;`.
+macro_rules! static_files {
+    ($($content_type:literal: $($name:literal)+;)+) => {
+        [$($(StaticFile {
+            path: concat!("/ui/", $name),
+            content_type: $content_type,
+            contents: include_str!(concat!("page/", $name)),
+        },)+)+]
     };
 }
 
-/// It holds no data, and so is for anyone.
+/// Returns the routes for the page's static files. The files contain no data about the cluster, so
+/// these routes need no authorization.
 pub(super) fn page() -> Router {
-    let index = (
-        "/ui/",
-        "text/html; charset=utf-8",
-        include_str!("page/index.html"),
-    );
-    let others = files! {
+    let index = StaticFile {
+        path: "/ui/",
+        content_type: "text/html; charset=utf-8",
+        contents: include_str!("page/index.html"),
+    };
+    let assets = static_files! {
         "text/css; charset=utf-8": "page.css" "graph.css";
         "text/javascript; charset=utf-8":
-            "main.js" "api.js" "clusters.js" "dom.js" "format.js" "geometry.js" "graph.js" "panel.js" "viewport.js";
+            "main.js" "api.js" "clusters.js" "dom.js" "format.js" "geometry.js" "graph.js"
+            "panel.js" "viewport.js";
         "image/svg+xml": "icon.svg";
     };
-    let serve = |router: Router, (path, kind, text): (&str, &'static str, &'static str)| {
+    let mut router = Router::new();
+    for file in assets.into_iter().chain([index]) {
         let headers = [
-            (CONTENT_TYPE, kind),
-            (CONTENT_SECURITY_POLICY, POLICY),
+            (CONTENT_TYPE, file.content_type),
+            (CONTENT_SECURITY_POLICY, CSP),
             (X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (REFERRER_POLICY, "no-referrer"),
             (CACHE_CONTROL, "no-cache"),
         ];
-        router.route(path, get(async move || (headers, text)))
-    };
+        router = router.route(file.path, get(async move || (headers, file.contents)));
+    }
     let redirect = get(async || Redirect::temporary("/ui/"));
-    others
-        .into_iter()
-        .chain([index])
-        .fold(Router::new(), serve)
-        .route("/", redirect.clone())
-        .route("/ui", redirect)
+    router.route("/", redirect.clone()).route("/ui", redirect)
 }
 
-/// Whether `path` is one that a link from another site may lead to.
+/// Returns whether `path` is the page itself or redirects to it. These are the only paths that a
+/// link on another site may lead to.
 pub(super) fn is_page(path: &str) -> bool {
     ["/", "/ui", "/ui/"].contains(&path)
 }

@@ -1,4 +1,4 @@
-//! Traffic as the page shows it, for one edge or for many.
+//! The traffic totals that the page shows for one edge, or for all the edges of a service or a box.
 
 use std::time::Duration;
 
@@ -6,15 +6,18 @@ use serde::Serialize;
 
 use crate::model::traffic::figures::Figures;
 
-/// The share of an edge's calls that must fail, or be denied, for it to be marked so.
-const NOTABLE: f64 = 0.01;
+/// An edge is marked as failing or denied if at least this fraction of its calls fail or are
+/// denied.
+const PROBLEM_THRESHOLD: f64 = 0.01;
 
 #[derive(Clone, Default)]
 pub(super) struct Summary {
     figures: Figures,
-    /// Requests, and the connections of edges that have none.
+    /// The number of requests. An edge that has no requests, such as a TCP edge, contributes its
+    /// number of connections instead.
     calls: u64,
-    time: Duration,
+    /// The period that the counts cover.
+    window: Duration,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -26,11 +29,12 @@ pub(super) enum TrafficStatus {
     Denied,
 }
 
+/// The form in which a [`Summary`] is serialized.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
-struct Shown {
+struct SummaryJson {
     calls: u64,
-    /// Calls a second.
+    /// Calls per second.
     rate: f64,
     connections: u64,
     requests: u64,
@@ -39,71 +43,65 @@ struct Shown {
     bytes_sent: u64,
     bytes_received: u64,
     #[serde(rename = "P50Seconds")]
-    median: Option<f64>,
+    p50_latency: Option<f64>,
     #[serde(rename = "P99Seconds")]
-    slow: Option<f64>,
+    p99_latency: Option<f64>,
 }
 
 impl Summary {
-    pub(super) fn of(figures: Figures, time: Duration) -> Self {
+    /// Creates the summary of one edge.
+    pub(super) fn new(figures: Figures, window: Duration) -> Self {
+        let calls = if figures.requests > 0 {
+            figures.requests
+        } else {
+            figures.connections
+        };
         Self {
-            calls: if figures.requests > 0 {
-                figures.requests
-            } else {
-                figures.connections
-            },
             figures,
-            time,
+            calls,
+            window,
         }
     }
 
-    pub(super) fn add(&mut self, more: &Self) {
-        self.figures.add(&more.figures);
-        (self.calls, self.time) = (self.calls.saturating_add(more.calls), more.time);
+    pub(super) fn add(&mut self, other: &Self) {
+        self.figures.add(&other.figures);
+        self.calls = self.calls.saturating_add(other.calls);
+        self.window = other.window;
     }
 
-    pub(super) fn state(&self) -> TrafficStatus {
+    pub(super) fn status(&self) -> TrafficStatus {
         let Figures {
             errors, denials, ..
         } = self.figures;
-        match errors.max(denials) as f64 {
-            _ if self.figures.is_empty() => TrafficStatus::Idle,
-            worst if worst == 0.0 || worst < NOTABLE * self.calls as f64 => TrafficStatus::Healthy,
-            _ if denials >= errors => TrafficStatus::Denied,
-            _ => TrafficStatus::Failing,
+        let problems = errors.max(denials);
+        if self.figures.is_empty() {
+            TrafficStatus::Idle
+        } else if problems == 0 || (problems as f64) < PROBLEM_THRESHOLD * self.calls as f64 {
+            TrafficStatus::Healthy
+        } else if denials >= errors {
+            TrafficStatus::Denied
+        } else {
+            TrafficStatus::Failing
         }
     }
 }
 
 impl Serialize for Summary {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Figures {
-            connections,
-            requests,
-            errors,
-            denials,
-            bytes_sent,
-            bytes_received,
-            ..
-        } = self.figures;
-        let [median, slow] =
-            [0.5, 0.99].map(|share| self.figures.latency(share).map(|time| time.as_secs_f64()));
-        let (calls, rate) = (
-            self.calls,
-            self.calls as f64 / self.time.as_secs_f64().max(1.0),
-        );
-        Shown {
-            calls,
-            rate,
-            connections,
-            requests,
-            errors,
-            denials,
-            bytes_sent,
-            bytes_received,
-            median,
-            slow,
-        }
-        .serialize(serializer)
+        let figures = &self.figures;
+        let latency = |quantile| figures.latency(quantile).map(|time| time.as_secs_f64());
+        let json = SummaryJson {
+            calls: self.calls,
+            rate: self.calls as f64 / self.window.as_secs_f64().max(1.0),
+            connections: figures.connections,
+            requests: figures.requests,
+            errors: figures.errors,
+            denials: figures.denials,
+            bytes_sent: figures.bytes_sent,
+            bytes_received: figures.bytes_received,
+            p50_latency: latency(0.5),
+            p99_latency: latency(0.99),
+        };
+        json.serialize(serializer)
     }
 }

@@ -1,7 +1,12 @@
-//! Where nodes, boxes and edges go. A small graph is `routed` by dagre as a whole. That is too sparse to read for a
-//! large one, which is `packed` box by box in dagre's order.
+//! Computes the positions of the service graph's nodes and edges, and of the boxes around clusters
+//! and namespaces. All lengths are in pixels.
+//!
+//! - `routed` has dagre lay out a small graph as a whole, and route its edges.
+//! - `packed` handles a large graph, for which that layout would be too sparse to read. It packs
+//!   each box separately, and uses dagre only to order the contents.
+//! - `layered` wraps dagre for both.
 
-mod layers;
+mod layered;
 mod packed;
 mod routed;
 
@@ -17,32 +22,39 @@ use tokio::sync::{Mutex, oneshot};
 use super::graph::{Graph, GraphItem};
 use crate::runtime::error::{Error, Quoted, Result, error};
 
-const MAX_REMEMBERED: usize = 8;
-/// dagre recurses along paths.
+const MAX_CACHED_LAYOUTS: usize = 8;
+/// The layout thread needs a large stack, because dagre recurses along the graph's paths.
 const STACK_BYTES: usize = 64 << 20;
-/// Roughly, in pixels, as `page/graph.css` has them. The page cuts short a name that does not fit.
-const LETTER_WIDTHS: (f64, f64) = (8.4, 6.0);
-const NODE_WIDTHS: (f64, f64) = (84.0, 220.0);
+/// The approximate width of a character, for the fonts in `page/graph.css`. The page truncates text
+/// that does not fit.
+const NAME_CHAR_WIDTH: f64 = 8.4;
+const CAPTION_CHAR_WIDTH: f64 = 6.0;
+/// The width that a node needs in addition to its text, for its health symbol and margins.
+const NODE_EXTRA_WIDTH: f64 = 38.0;
+const MIN_NODE_WIDTH: f64 = 84.0;
+const MAX_NODE_WIDTH: f64 = 220.0;
 
-/// Which kinds are drawn.
+/// The kinds of group that are drawn with a box around them.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct Boxes {
     clusters: bool,
     namespaces: bool,
 }
 
+/// The positions of a graph's items. Each map is keyed by the ID of the item.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct Layout {
-    /// Whether nodes have room for their place under their name.
+    /// Whether each node has room under its name for a caption, which shows the node's cluster and
+    /// namespace.
     captions: bool,
-    /// By ID.
     nodes: BTreeMap<String, Rectangle>,
     boxes: BTreeMap<String, Rectangle>,
-    /// The page draws any others straight.
+    /// The page draws an edge that is missing here directly from one node to the other.
     edges: BTreeMap<String, EdgeRoute>,
 }
 
+/// A rectangle, whose top left corner is at `x` and `y`.
 #[derive(Clone, Copy, Default, Serialize)]
 #[serde(rename_all = "PascalCase")]
 struct Rectangle {
@@ -52,147 +64,181 @@ struct Rectangle {
     height: f64,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Size {
+    width: f64,
+    height: f64,
+}
+
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 struct EdgeRoute {
     points: Vec<[f64; 2]>,
+    /// The centre of the edge's label.
     label: [f64; 2],
 }
 
-/// All that a layout depends on. Figures are no part of it, so that traffic alone moves nothing.
+/// Everything that a layout depends on. Traffic counts are left out, so that nothing moves on the
+/// page when only those counts change.
 #[derive(PartialEq)]
 struct GraphShape {
     boxes: Boxes,
-    nodes: Vec<LayoutItem>,
-    /// Each with its ID and the numbers of its ends.
-    links: Vec<(String, usize, usize)>,
+    nodes: Vec<NodeShape>,
+    edges: Vec<EdgeShape>,
 }
 
 #[derive(PartialEq)]
-struct LayoutItem {
+struct NodeShape {
     id: String,
-    is_home: bool,
-    /// The IDs of its cluster and of its namespace.
-    parents: [String; 2],
-    /// The lengths of its name and of its place.
-    letters: (usize, usize),
+    /// Whether the service is in the local cluster rather than in a peer.
+    is_local: bool,
+    cluster_id: String,
+    namespace_id: String,
+    name_chars: usize,
+    caption_chars: usize,
 }
 
-/// The last few. The lock is held while one is worked out, so that they take one processor at most.
-#[derive(Default)]
-pub(crate) struct Layouts(Arc<Mutex<VecDeque<Known>>>);
+/// An edge, whose ends are indexes into [`GraphShape::nodes`].
+#[derive(PartialEq)]
+struct EdgeShape {
+    id: String,
+    from: usize,
+    to: usize,
+}
 
-type Known = (GraphShape, Arc<Layout>);
+/// A cache of recent layouts. The lock is held while a layout is computed, so that layouts never
+/// use more than one CPU core.
+#[derive(Default)]
+pub(crate) struct Layouts(Arc<Mutex<LayoutCache>>);
+
+type LayoutCache = VecDeque<(GraphShape, Arc<Layout>)>;
 
 impl Layouts {
+    /// Returns the layout of `graph` from the cache, or computes it on a separate thread.
     pub(crate) async fn of(&self, graph: &Graph, boxes: Boxes) -> Result<Arc<Layout>> {
-        let (shape, mut known) = (
-            GraphShape::of(graph, boxes),
-            self.0.clone().lock_owned().await,
-        );
-        if let Some((_, layout)) = known.iter().find(|(other, _)| *other == shape) {
+        let shape = GraphShape::new(graph, boxes);
+        let mut cache = self.0.clone().lock_owned().await;
+        if let Some((_, layout)) = cache.iter().find(|(other, _)| *other == shape) {
             return Ok(layout.clone());
         }
-        let (done, layout) = oneshot::channel();
-        let work = move || {
-            let layout =
-                Arc::new(routed::arrange(&shape).unwrap_or_else(|| packed::arrange(&shape)));
-            known.truncate(MAX_REMEMBERED - 1);
-            known.push_front((shape, layout.clone()));
-            _ = done.send(layout);
+        let (sender, receiver) = oneshot::channel();
+        let compute = move || {
+            let layout = routed::lay_out(&shape).unwrap_or_else(|| packed::lay_out(&shape));
+            let layout = Arc::new(layout);
+            cache.truncate(MAX_CACHED_LAYOUTS - 1);
+            cache.push_front((shape, layout.clone()));
+            _ = sender.send(layout);
         };
-        let thread = std::thread::Builder::new()
+        std::thread::Builder::new()
             .name("meshpact-layout".into())
             .stack_size(STACK_BYTES)
-            .spawn(work);
-        thread.map_err(|cause| error!(Unavailable, "cannot lay out the graph: {cause}"))?;
-        layout
+            .spawn(compute)
+            .map_err(|cause| error!(Unavailable, "cannot lay out the graph: {cause}"))?;
+        receiver
             .await
             .map_err(|_| error!(Internal, "cannot lay out the graph"))
     }
 }
 
 impl GraphShape {
-    fn of(graph: &Graph, boxes: Boxes) -> Self {
-        let parent = |group: &GraphItem| group.parent.clone().unwrap_or_default();
-        let clusters = BTreeMap::from_iter(graph.namespaces.iter().map(|it| (&it.id, parent(it))));
-        let nodes = Vec::from_iter(graph.nodes.iter().map(|node| {
-            LayoutItem {
-                id: node.group.id.clone(),
-                is_home: node.peer.is_none(),
-                parents: [
-                    clusters
-                        .get(&parent(&node.group))
-                        .cloned()
-                        .unwrap_or_default(),
-                    parent(&node.group),
-                ],
-                letters: (node.group.name.chars().count(), node.place.chars().count()),
-            }
-        }));
-        let numbers = BTreeMap::from_iter(
-            nodes
-                .iter()
-                .enumerate()
-                .map(|(number, node)| (&node.id, number)),
-        );
-        let links = graph
+    fn new(graph: &Graph, boxes: Boxes) -> Self {
+        let parent_id = |item: &GraphItem| item.parent.clone().unwrap_or_default();
+        let cluster_by_namespace: BTreeMap<_, _> = graph
+            .namespaces
+            .iter()
+            .map(|namespace| (&namespace.id, parent_id(namespace)))
+            .collect();
+        let mut nodes = Vec::new();
+        let mut index_by_id = BTreeMap::new();
+        for node in &graph.nodes {
+            let namespace_id = parent_id(&node.item);
+            index_by_id.insert(&node.item.id, nodes.len());
+            nodes.push(NodeShape {
+                id: node.item.id.clone(),
+                is_local: node.peer.is_none(),
+                cluster_id: cluster_by_namespace
+                    .get(&namespace_id)
+                    .cloned()
+                    .unwrap_or_default(),
+                namespace_id,
+                name_chars: node.item.name.chars().count(),
+                caption_chars: node.place.chars().count(),
+            });
+        }
+        let edges = graph
             .edges
             .iter()
             .filter(|edge| edge.source != edge.destination)
             .filter_map(|edge| {
-                Some((
-                    edge.id.clone(),
-                    *numbers.get(&edge.source)?,
-                    *numbers.get(&edge.destination)?,
-                ))
-            });
+                Some(EdgeShape {
+                    id: edge.id.clone(),
+                    from: *index_by_id.get(&edge.source)?,
+                    to: *index_by_id.get(&edge.destination)?,
+                })
+            })
+            .collect();
         Self {
             boxes,
-            links: links.collect(),
             nodes,
+            edges,
         }
     }
 }
 
-impl LayoutItem {
-    fn size(&self, captions: bool) -> (f64, f64) {
-        let (name, place) = (
-            self.letters.0 as f64 * LETTER_WIDTHS.0,
-            self.letters.1 as f64 * LETTER_WIDTHS.1,
-        );
-        let (text, height) = if captions {
-            (name.max(place), 44.0)
+impl NodeShape {
+    fn size(&self, has_caption: bool) -> Size {
+        let name_width = self.name_chars as f64 * NAME_CHAR_WIDTH;
+        let caption_width = self.caption_chars as f64 * CAPTION_CHAR_WIDTH;
+        let (text_width, height) = if has_caption {
+            (name_width.max(caption_width), 44.0)
         } else {
-            (name, 28.0)
+            (name_width, 28.0)
         };
-        (
-            (text + 38.0).clamp(NODE_WIDTHS.0, NODE_WIDTHS.1).round(),
-            height,
-        )
+        let width = (text_width + NODE_EXTRA_WIDTH).clamp(MIN_NODE_WIDTH, MAX_NODE_WIDTH);
+        Size::new(width.round(), height)
+    }
+}
+
+impl Size {
+    const ZERO: Self = Self::new(0.0, 0.0);
+    /// The size of the nodes of a graph that is laid out only to find their order.
+    const POINT: Self = Self::new(1.0, 1.0);
+
+    const fn new(width: f64, height: f64) -> Self {
+        Self { width, height }
+    }
+
+    /// Returns a rectangle of this size whose top left corner is at `x` and `y`.
+    fn at(self, x: f64, y: f64) -> Rectangle {
+        Rectangle {
+            x,
+            y,
+            width: self.width,
+            height: self.height,
+        }
     }
 }
 
 impl FromStr for Boxes {
     type Err = Error;
 
+    /// Parses a comma-separated list of `clusters` and `namespaces`, which may be empty.
     fn from_str(text: &str) -> Result<Self> {
-        text.split(',')
-            .try_fold(Self::default(), |boxes, word| match word {
-                "" => Ok(boxes),
-                "clusters" => Ok(Self {
-                    clusters: true,
-                    ..boxes
-                }),
-                "namespaces" => Ok(Self {
-                    namespaces: true,
-                    ..boxes
-                }),
-                _ => Err(error!(
-                    Invalid,
-                    "{} is no kind of box; give clusters, namespaces, both or nothing",
-                    Quoted(word)
-                )),
-            })
+        let mut boxes = Self::default();
+        for kind in text.split(',') {
+            match kind {
+                "" => {}
+                "clusters" => boxes.clusters = true,
+                "namespaces" => boxes.namespaces = true,
+                _ => {
+                    return Err(error!(
+                        Invalid,
+                        "{} is no kind of box; give clusters, namespaces, both or nothing",
+                        Quoted(kind)
+                    ));
+                }
+            }
+        }
+        Ok(boxes)
     }
 }

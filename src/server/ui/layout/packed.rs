@@ -1,206 +1,275 @@
-//! A large graph: services in namespaces, those in clusters, and those on the page. At each level dagre says in
-//! which order calls flow, and the parts fill columns in that order.
+//! Lays out a large graph by packing services into namespaces, namespaces into clusters, and
+//! clusters onto the page.
+//!
+//! At each level, dagre orders the groups in the direction of the traffic, and the groups then fill
+//! columns in that order.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{GraphShape, Layout, Rectangle, layers::Layers};
+use super::{GraphShape, Layout, NodeShape, Rectangle, Size, layered::LayeredGraph};
 
-/// Between the columns and between the rows of clusters, of namespaces and of services.
-const GAPS: [(f64, f64); 3] = [(44.0, 28.0), (22.0, 18.0), (26.0, 9.0)];
-const PADDING: f64 = 14.0;
-const TITLE: f64 = 20.0;
-/// The width over the height that each level aims for.
-const ASPECTS: [f64; 3] = [1.45, 1.2, 1.7];
-/// dagre's time grows faster than its input, so it is shown no more of one level than this.
-const MAX_LINKS: usize = 300;
+/// The space between a box and its contents.
+const BOX_PADDING: f64 = 14.0;
+const BOX_TITLE_HEIGHT: f64 = 20.0;
+/// dagre's running time grows faster than its input, so it gets a sample of at most this many
+/// edges.
+const MAX_ORDERING_EDGES: usize = 300;
 
-/// Something of a known size, with what is inside it placed from its corner.
+/// The kind of group that one step of the packing arranges.
+#[derive(Clone, Copy, PartialEq)]
+enum Level {
+    Clusters,
+    Namespaces,
+    Services,
+}
+
+/// A part of the layout. Its contents are positioned relative to its top left corner.
 #[derive(Default)]
 struct Block {
-    size: (f64, f64),
+    size: Size,
+    /// Each node's index in the graph, and its bounds.
     nodes: Vec<(usize, Rectangle)>,
+    /// Each box's ID, and its bounds.
     boxes: Vec<(String, Rectangle)>,
 }
 
-pub(super) fn arrange(shape: &GraphShape) -> Layout {
+/// Blocks that have been arranged in columns.
+#[derive(Default)]
+struct Columns {
+    /// The space for each block, which is as wide as the block's column.
+    cells: Vec<Rectangle>,
+    size: Size,
+}
+
+pub(super) fn lay_out(shape: &GraphShape) -> Layout {
+    // A caption names a node's cluster and namespace, so it is redundant if both have boxes.
     let captions = !(shape.boxes.clusters && shape.boxes.namespaces);
-    let Block { nodes, boxes, .. } =
-        pack(shape, captions, &Vec::from_iter(0..shape.nodes.len()), 0);
+    let all_nodes: Vec<_> = (0..shape.nodes.len()).collect();
+    let Block { nodes, boxes, .. } = pack(shape, captions, &all_nodes, Level::Clusters);
     Layout {
         captions,
         nodes: nodes
             .into_iter()
-            .map(|(number, place)| (shape.nodes[number].id.clone(), place))
+            .map(|(index, bounds)| (shape.nodes[index].id.clone(), bounds))
             .collect(),
         boxes: boxes.into_iter().collect(),
         edges: BTreeMap::new(),
     }
 }
 
-fn pack(shape: &GraphShape, captions: bool, members: &[usize], level: usize) -> Block {
-    let mut parts = BTreeMap::<_, Vec<_>>::new();
-    for member in members {
-        let node = &shape.nodes[*member];
-        parts
-            .entry(node.parents.get(level).unwrap_or(&node.id))
+/// Splits the nodes at the indexes `members` into the groups of `level`, packs each group
+/// recursively, and arranges the groups in columns.
+fn pack(shape: &GraphShape, captions: bool, members: &[usize], level: Level) -> Block {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for &index in members {
+        groups
+            .entry(level.group_id(&shape.nodes[index]))
             .or_default()
-            .push(*member);
+            .push(index);
     }
-    let block = |(id, members): (&&String, &Vec<usize>)| match level {
-        0 => pack(shape, captions, members, 1).framed(shape.boxes.clusters.then_some(id)),
-        1 => pack(shape, captions, members, 2).framed(shape.boxes.namespaces.then_some(id)),
-        _ => {
-            let size @ (width, height) = shape.nodes[members[0]].size(captions);
-            Block {
-                size,
-                nodes: vec![(
-                    members[0],
-                    Rectangle {
-                        width,
-                        height,
-                        ..Rectangle::default()
-                    },
-                )],
-                boxes: Vec::new(),
-            }
-        }
-    };
-    let mut blocks = Vec::from_iter(parts.iter().map(block));
-    let order = flow(shape, &Vec::from_iter(parts.into_values()));
-    let sizes = Vec::from_iter(order.iter().map(|part| blocks[*part].size));
-    let (places, size) = best_columns(&sizes, level);
-    let mut whole = Block {
-        size,
+    let mut blocks: Vec<_> = groups
+        .iter()
+        .map(|(id, members)| pack_group(shape, captions, id, members, level))
+        .collect();
+    let groups: Vec<_> = groups.into_values().collect();
+    let order = order_by_traffic(shape, &groups);
+    let sizes: Vec<_> = order.iter().map(|&group| blocks[group].size).collect();
+    let columns = best_columns(&sizes, level);
+    let mut packed = Block {
+        size: columns.size,
         ..Block::default()
     };
-    for (part, place) in order.into_iter().zip(places) {
-        let mut block = std::mem::take(&mut blocks[part]);
-        // Services of one column look tidier at one width.
-        block
-            .nodes
-            .iter_mut()
-            .filter(|_| level == 2)
-            .for_each(|(_, node)| node.width = place.width);
-        whole.take_in(block, place.x, place.y);
+    for (group, cell) in order.into_iter().zip(columns.cells) {
+        let mut block = std::mem::take(&mut blocks[group]);
+        // The services in a column look tidier if they all have the same width.
+        if level == Level::Services {
+            for (_, bounds) in &mut block.nodes {
+                bounds.width = cell.width;
+            }
+        }
+        packed.insert(block, cell.x, cell.y);
     }
-    whole
+    packed
 }
 
-/// The numbers of `parts`, callers first. Those without a link among them come last.
-fn flow(shape: &GraphShape, parts: &[Vec<usize>]) -> Vec<usize> {
-    let numbered = parts
+/// Returns the block for one cluster, namespace or service.
+fn pack_group(
+    shape: &GraphShape,
+    captions: bool,
+    id: &str,
+    members: &[usize],
+    level: Level,
+) -> Block {
+    let (inner_level, has_box) = match level {
+        Level::Clusters => (Level::Namespaces, shape.boxes.clusters),
+        Level::Namespaces => (Level::Services, shape.boxes.namespaces),
+        Level::Services => {
+            let size = shape.nodes[members[0]].size(captions);
+            return Block {
+                size,
+                nodes: vec![(members[0], size.at(0.0, 0.0))],
+                boxes: Vec::new(),
+            };
+        }
+    };
+    let contents = pack(shape, captions, members, inner_level);
+    if has_box {
+        contents.in_box(id)
+    } else {
+        contents
+    }
+}
+
+/// Returns the indexes of `groups`, with callers before the groups that they call. Groups that have
+/// no edge to or from another group come last.
+fn order_by_traffic(shape: &GraphShape, groups: &[Vec<usize>]) -> Vec<usize> {
+    let group_by_node: BTreeMap<_, _> = groups
         .iter()
         .enumerate()
-        .flat_map(|(part, members)| members.iter().map(move |it| (*it, part)));
-    let part_of = BTreeMap::from_iter(numbered);
-    let links = shape
-        .links
+        .flat_map(|(group, members)| members.iter().map(move |&node| (node, group)))
+        .collect();
+    let edges: BTreeSet<_> = shape
+        .edges
         .iter()
-        .filter_map(|(_, from, to)| Some((*part_of.get(from)?, *part_of.get(to)?)));
-    let links = BTreeSet::from_iter(links.filter(|(from, to)| from != to));
-    let (mut layers, mut linked) = (Layers::new(), BTreeSet::new());
-    for (from, to) in links.iter().step_by(links.len().div_ceil(MAX_LINKS).max(1)) {
-        [*from, *to]
-            .into_iter()
-            .filter(|part| linked.insert(*part))
-            .for_each(|part| layers.add(part, (1.0, 1.0), None));
-        layers.link(*from, *to, 1, (0.0, 0.0));
+        .filter_map(|edge| {
+            Some((
+                *group_by_node.get(&edge.from)?,
+                *group_by_node.get(&edge.to)?,
+            ))
+        })
+        .filter(|(from, to)| from != to)
+        .collect();
+    let mut order: Vec<_> = (0..groups.len()).collect();
+    if edges.is_empty() {
+        return order;
     }
-    let (layers, mut order) = (
-        (!linked.is_empty()).then(|| layers.arranged()).flatten(),
-        Vec::from_iter(0..parts.len()),
-    );
-    let place = |part: &usize| {
-        layers
-            .as_ref()?
-            .place(*part)
-            .map(|it| (it.x as i64, it.y as i64))
-    };
-    order.sort_by_cached_key(|part| place(part).unwrap_or((i64::MAX, 0)));
+    let mut graph = LayeredGraph::new();
+    let mut added = BTreeSet::new();
+    for &(from, to) in edges
+        .iter()
+        .step_by(edges.len().div_ceil(MAX_ORDERING_EDGES))
+    {
+        for group in [from, to] {
+            if added.insert(group) {
+                graph.add_node(group, Size::POINT, None);
+            }
+        }
+        graph.add_edge(from, to, 1, Size::ZERO);
+    }
+    if let Some(graph) = graph.lay_out() {
+        order.sort_by_cached_key(|&group| match graph.bounds(group) {
+            Some(bounds) => (bounds.x as i64, bounds.y as i64),
+            None => (i64::MAX, 0),
+        });
+    }
     order
 }
 
-/// Tries several heights, and keeps the one at which the whole can be shown largest.
-fn best_columns(sizes: &[(f64, f64)], level: usize) -> (Vec<Rectangle>, (f64, f64)) {
-    let gap = GAPS[level];
+/// Tries column heights from 0.6 to 2 times the ideal height, and returns the arrangement that can
+/// be displayed at the largest scale.
+fn best_columns(sizes: &[Size], level: Level) -> Columns {
+    let gap = level.gap();
+    let aspect_ratio = level.aspect_ratio();
     let area: f64 = sizes
         .iter()
-        .map(|(width, height)| (width + gap.0) * (height + gap.1))
+        .map(|size| (size.width + gap.width) * (size.height + gap.height))
         .sum();
-    let ideal = (area / ASPECTS[level]).sqrt();
-    let reach =
-        |(width, height): (f64, f64)| width.max(height * ASPECTS[level]) + (width * height).sqrt();
-    let tries = (6..=20).map(|tenths| columns(sizes, ideal * f64::from(tenths) / 10.0, gap));
-    tries
-        .min_by(|a, b| reach(a.1).total_cmp(&reach(b.1)))
+    let ideal_height = (area / aspect_ratio).sqrt();
+    // The first term is the width of the smallest frame of the desired shape that holds the
+    // columns. The second term favours a small area.
+    let cost = |columns: &Columns| {
+        let Size { width, height } = columns.size;
+        width.max(height * aspect_ratio) + (width * height).sqrt()
+    };
+    (6..=20)
+        .map(|tenths| fill_columns(sizes, ideal_height * f64::from(tenths) / 10.0, gap))
+        .min_by(|a, b| cost(a).total_cmp(&cost(b)))
         .unwrap_or_default()
 }
 
-/// Each place is as wide as its column.
-fn columns(sizes: &[(f64, f64)], limit: f64, gap: (f64, f64)) -> (Vec<Rectangle>, (f64, f64)) {
-    let (mut places, mut rest, mut whole) = (Vec::new(), sizes, (-gap.0, 0.0_f64));
-    while !rest.is_empty() {
-        let bottoms = rest.iter().scan(-gap.1, |bottom, (_, height)| {
-            (*bottom += gap.1 + height, Some(*bottom)).1
+/// Stacks blocks of the given `sizes` in order, and starts a new column whenever the next block
+/// would end below `max_height`. Every column gets at least one block.
+fn fill_columns(sizes: &[Size], max_height: f64, gap: Size) -> Columns {
+    let mut columns = Columns::default();
+    let mut remaining = sizes;
+    let mut x = 0.0;
+    while !remaining.is_empty() {
+        let mut bottom = -gap.height;
+        let fitting = remaining.iter().take_while(|size| {
+            bottom += gap.height + size.height;
+            bottom <= max_height
         });
-        let column;
-        (column, rest) =
-            rest.split_at(bottoms.take_while(|bottom| *bottom <= limit).count().max(1));
-        let (x, width, mut y) = (
-            whole.0 + gap.0,
-            column.iter().map(|size| size.0).fold(0.0, f64::max),
-            0.0,
-        );
-        for (_, height) in column {
-            places.push(Rectangle {
-                x,
-                y,
-                width,
-                height: *height,
-            });
-            y += height + gap.1;
+        let (column, rest) = remaining.split_at(fitting.count().max(1));
+        remaining = rest;
+        let width = column.iter().map(|size| size.width).fold(0.0, f64::max);
+        let mut y = 0.0;
+        for size in column {
+            columns.cells.push(Size::new(width, size.height).at(x, y));
+            y += size.height + gap.height;
         }
-        whole = (x + width, whole.1.max(y - gap.1));
+        columns.size = Size::new(x + width, columns.size.height.max(y - gap.height));
+        x += width + gap.width;
     }
-    (places, whole)
+    columns
+}
+
+impl Level {
+    /// Returns the ID of the group that `node` belongs to at this level.
+    fn group_id(self, node: &NodeShape) -> &str {
+        match self {
+            Self::Clusters => &node.cluster_id,
+            Self::Namespaces => &node.namespace_id,
+            Self::Services => &node.id,
+        }
+    }
+
+    /// Returns the gap between columns as the width, and the gap between rows as the height.
+    fn gap(self) -> Size {
+        match self {
+            Self::Clusters => Size::new(44.0, 28.0),
+            Self::Namespaces => Size::new(22.0, 18.0),
+            Self::Services => Size::new(26.0, 9.0),
+        }
+    }
+
+    /// Returns the ratio of width to height that the columns should come close to.
+    fn aspect_ratio(self) -> f64 {
+        match self {
+            Self::Clusters => 1.45,
+            Self::Namespaces => 1.2,
+            Self::Services => 1.7,
+        }
+    }
 }
 
 impl Block {
-    fn framed(self, id: Option<&&String>) -> Self {
-        let Some(id) = id else { return self };
-        let size @ (width, height) = (
-            self.size.0 + 2.0 * PADDING,
-            self.size.1 + 2.0 * PADDING + TITLE,
+    /// Puts the box `id` around this block.
+    fn in_box(self, id: &str) -> Self {
+        let size = Size::new(
+            self.size.width + 2.0 * BOX_PADDING,
+            self.size.height + 2.0 * BOX_PADDING + BOX_TITLE_HEIGHT,
         );
-        let frame = (
-            id.to_string(),
-            Rectangle {
-                width,
-                height,
-                ..Rectangle::default()
-            },
-        );
-        let mut framed = Self {
+        let mut outer = Self {
             size,
             nodes: Vec::new(),
-            boxes: vec![frame],
+            boxes: vec![(id.into(), size.at(0.0, 0.0))],
         };
-        framed.take_in(self, PADDING, PADDING + TITLE);
-        framed
+        outer.insert(self, BOX_PADDING, BOX_PADDING + BOX_TITLE_HEIGHT);
+        outer
     }
 
-    fn take_in(&mut self, part: Self, x: f64, y: f64) {
-        let moved = |place: Rectangle| Rectangle {
-            x: place.x + x,
-            y: place.y + y,
-            ..place
+    /// Adds the contents of `inner`, with the top left corner of `inner` at `x` and `y`.
+    fn insert(&mut self, inner: Self, x: f64, y: f64) {
+        let translate = |bounds: Rectangle| Rectangle {
+            x: bounds.x + x,
+            y: bounds.y + y,
+            ..bounds
         };
-        self.nodes.extend(
-            part.nodes
-                .into_iter()
-                .map(|(number, place)| (number, moved(place))),
-        );
-        self.boxes
-            .extend(part.boxes.into_iter().map(|(id, place)| (id, moved(place))));
+        for (index, bounds) in inner.nodes {
+            self.nodes.push((index, translate(bounds)));
+        }
+        for (id, bounds) in inner.boxes {
+            self.boxes.push((id, translate(bounds)));
+        }
     }
 }

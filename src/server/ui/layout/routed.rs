@@ -1,119 +1,148 @@
-//! A small graph, with edges that go round the nodes and have room for their labels.
+//! Lays out a small graph with dagre, which routes the edges around the nodes and leaves room for
+//! the edges' labels.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{EdgeRoute, GraphShape, Layout, LayoutItem, layers::Layers};
+use super::{EdgeRoute, EdgeShape, GraphShape, Layout, Size, layered::LayeredGraph};
 
 const MAX_NODES: usize = 30;
-const MAX_LINKS: usize = 45;
-/// Nodes without an edge would all stand in one column.
-const MAX_UNLINKED: usize = 8;
-const LABEL: (f64, f64) = (64.0, 18.0);
+const MAX_EDGES: usize = 45;
+/// dagre stacks all the nodes that have no edge in one column, which would become too tall.
+const MAX_ISOLATED_NODES: usize = 8;
+const LABEL_SIZE: Size = Size::new(64.0, 18.0);
 
-/// `None` for a graph that is too large.
-pub(super) fn arrange(
-    shape @ GraphShape {
-        boxes,
-        nodes,
-        links,
-    }: &GraphShape,
-) -> Option<Layout> {
-    let linked = BTreeSet::from_iter(links.iter().flat_map(|(_, from, to)| [from, to])).len();
+/// Returns `None` if the graph is empty or too large for this layout, or if dagre fails.
+pub(super) fn lay_out(shape: &GraphShape) -> Option<Layout> {
+    let GraphShape { nodes, edges, .. } = shape;
+    let connected: BTreeSet<_> = edges.iter().flat_map(|edge| [edge.from, edge.to]).collect();
     if nodes.is_empty()
         || nodes.len() > MAX_NODES
-        || links.len() > MAX_LINKS
-        || nodes.len() - linked > MAX_UNLINKED
+        || edges.len() > MAX_EDGES
+        || nodes.len() - connected.len() > MAX_ISOLATED_NODES
     {
         return None;
     }
-    let (mut layers, mut numbers) = (Layers::new(), BTreeMap::new());
-    for (number, node) in nodes.iter().enumerate() {
-        let mut parent = None;
-        for (id, _) in node
-            .parents
-            .iter()
-            .zip([boxes.clusters, boxes.namespaces])
-            .filter(|(_, is_drawn)| *is_drawn)
-        {
-            let next = nodes.len() + numbers.len();
-            let add = || (layers.add(next, (0.0, 0.0), parent), next).1;
-            parent = Some(*numbers.entry(id).or_insert_with(add));
-        }
-        layers.add(number, node.size(true), parent);
-    }
-    let columns = columns(shape)?;
-    // Against the flow, a link between clusters is laid out backwards. One each way would then coincide.
-    let is_backwards = |from: usize, to: usize| {
-        nodes[from].is_home != nodes[to].is_home
-            && columns[from] > columns[to]
-            && !links.iter().any(|link| (link.1, link.2) == (to, from))
+    let mut graph = LayeredGraph::new();
+    let box_numbers = add_nodes_and_boxes(&mut graph, shape);
+    let columns = assign_columns(shape)?;
+    let crosses_clusters = |edge: &EdgeShape| nodes[edge.from].is_local != nodes[edge.to].is_local;
+    // An edge between the local cluster and a peer that points from right to left is given to dagre
+    // reversed, so that the peer stays on its side. The exception is an edge that has an opposite
+    // edge, because the two would then get the same route.
+    let is_reversed = |edge: &EdgeShape| {
+        crosses_clusters(edge)
+            && columns[edge.from] > columns[edge.to]
+            && !edges
+                .iter()
+                .any(|other| other.from == edge.to && other.to == edge.from)
     };
-    for (_, from, to) in links {
-        let (first, second) = if is_backwards(*from, *to) {
-            (*to, *from)
+    for edge in edges {
+        let min_columns = if crosses_clusters(edge) {
+            columns[edge.from].abs_diff(columns[edge.to])
         } else {
-            (*from, *to)
+            1
         };
-        let is_across = nodes[first].is_home != nodes[second].is_home;
-        layers.link(
-            first,
-            second,
-            if is_across {
-                columns[first].abs_diff(columns[second])
-            } else {
-                1
-            },
-            LABEL,
-        );
+        if is_reversed(edge) {
+            graph.add_edge(edge.to, edge.from, min_columns, LABEL_SIZE);
+        } else {
+            graph.add_edge(edge.from, edge.to, min_columns, LABEL_SIZE);
+        }
     }
-    let layers = layers.arranged()?;
-    let place = |id: &String, number| Some((id.clone(), layers.place(number)?));
-    let route = |from: usize, to: usize| match is_backwards(from, to) {
-        true => layers.route(to, from).map(|route| EdgeRoute {
-            points: route.points.into_iter().rev().collect(),
-            ..route
-        }),
-        false => layers.route(from, to),
+
+    let graph = graph.lay_out()?;
+    let route = |edge: &EdgeShape| -> Option<EdgeRoute> {
+        if !is_reversed(edge) {
+            return graph.route(edge.from, edge.to);
+        }
+        let mut route = graph.route(edge.to, edge.from)?;
+        route.points.reverse();
+        Some(route)
     };
-    Some(Layout {
+    let mut layout = Layout {
         captions: true,
-        nodes: nodes
-            .iter()
-            .enumerate()
-            .map(|(number, node)| place(&node.id, number))
-            .collect::<Option<_>>()?,
-        boxes: numbers
-            .into_iter()
-            .map(|(id, number)| place(id, number))
-            .collect::<Option<_>>()?,
-        edges: links
-            .iter()
-            .filter_map(|(id, from, to)| Some((id.clone(), route(*from, *to)?)))
-            .collect(),
-    })
+        ..Layout::default()
+    };
+    for (index, node) in nodes.iter().enumerate() {
+        layout.nodes.insert(node.id.clone(), graph.bounds(index)?);
+    }
+    for (id, number) in box_numbers {
+        layout.boxes.insert(id.into(), graph.bounds(number)?);
+    }
+    for edge in edges {
+        if let Some(route) = route(edge) {
+            layout.edges.insert(edge.id.clone(), route);
+        }
+    }
+    Some(layout)
 }
 
-/// A column for each node: home's as its own calls order them, with the peers that mostly call it before those and
-/// the others after. Left to itself dagre gives peers the same columns, and so stacks the clusters.
-fn columns(GraphShape { nodes, links, .. }: &GraphShape) -> Option<Vec<usize>> {
-    let (mut home, mut calls_in) = (Layers::new(), BTreeMap::<_, i32>::new());
-    (0..nodes.len()).for_each(|number| home.add(number, (1.0, 1.0), None));
-    for (_, from, to) in links {
-        match (nodes[*from].is_home, nodes[*to].is_home) {
-            (true, true) => home.link(*from, *to, 1, (0.0, 0.0)),
-            (true, false) => *calls_in.entry(&nodes[*to].parents[0]).or_default() -= 1,
-            (false, _) => *calls_in.entry(&nodes[*from].parents[0]).or_default() += 1,
+/// Adds each node to `graph` under its index, inside the boxes that are drawn. Returns the number
+/// that each box has in `graph`, by the box's ID.
+fn add_nodes_and_boxes<'a>(
+    graph: &mut LayeredGraph,
+    shape: &'a GraphShape,
+) -> BTreeMap<&'a str, usize> {
+    let mut box_numbers = BTreeMap::new();
+    for (index, node) in shape.nodes.iter().enumerate() {
+        let box_ids = [
+            shape.boxes.clusters.then_some(node.cluster_id.as_str()),
+            shape.boxes.namespaces.then_some(node.namespace_id.as_str()),
+        ];
+        let mut parent = None;
+        for id in box_ids.into_iter().flatten() {
+            let next_number = shape.nodes.len() + box_numbers.len();
+            let number = box_numbers.entry(id).or_insert_with(|| {
+                graph.add_node(next_number, Size::ZERO, parent);
+                next_number
+            });
+            parent = Some(*number);
+        }
+        graph.add_node(index, node.size(true), parent);
+    }
+    box_numbers
+}
+
+/// Returns a column for each node.
+///
+/// The local services are in the middle, ordered by the edges among them. A peer that mostly calls
+/// the local cluster is on the left, and any other peer is on the right. Without this step, dagre
+/// would give the peers the same columns as the local cluster, and stack the clusters vertically.
+fn assign_columns(GraphShape { nodes, edges, .. }: &GraphShape) -> Option<Vec<usize>> {
+    let mut local_graph = LayeredGraph::new();
+    for index in 0..nodes.len() {
+        local_graph.add_node(index, Size::POINT, None);
+    }
+    // For each peer, the number of edges from the peer minus the number of edges to it.
+    let mut net_edges_from_peer = BTreeMap::<_, i32>::new();
+    for edge in edges {
+        let source = &nodes[edge.from];
+        let destination = &nodes[edge.to];
+        if !source.is_local {
+            *net_edges_from_peer.entry(&source.cluster_id).or_default() += 1;
+        } else if !destination.is_local {
+            *net_edges_from_peer
+                .entry(&destination.cluster_id)
+                .or_default() -= 1;
+        } else {
+            local_graph.add_edge(edge.from, edge.to, 1, Size::ZERO);
         }
     }
-    let home = home.arranged()?;
-    let offsets: Vec<_> = (0..nodes.len())
-        .map(|number| Some(home.place(number)?.x as i64))
+    let local_graph = local_graph.lay_out()?;
+    let x_positions: Vec<_> = (0..nodes.len())
+        .map(|index| Some(local_graph.bounds(index)?.x as i64))
         .collect::<Option<_>>()?;
-    let distinct = BTreeSet::from_iter(offsets.iter().copied());
-    let column = |(node, offset): (&LayoutItem, &i64)| match calls_in.get(&node.parents[0]) {
-        _ if node.is_home => 1 + distinct.range(..offset).count(),
-        Some(1..) => 0,
-        _ => 1 + distinct.len(),
-    };
-    Some(nodes.iter().zip(&offsets).map(column).collect())
+    let local_columns: BTreeSet<_> = x_positions.iter().copied().collect();
+    let columns = nodes.iter().zip(x_positions).map(|(node, x)| {
+        if node.is_local {
+            1 + local_columns.range(..x).count()
+        } else if net_edges_from_peer
+            .get(&node.cluster_id)
+            .is_some_and(|net| *net > 0)
+        {
+            0
+        } else {
+            1 + local_columns.len()
+        }
+    });
+    Some(columns.collect())
 }

@@ -1,9 +1,10 @@
-// The server's answer, and asking for it.
+// Fetches the service graph from the server, and declares the types of the response, which
+// `graph.rs` builds.
 
 /**
  * @typedef {object} Summary
- * @property {number} Calls Requests, and the connections of edges that have none.
- * @property {number} Rate Calls a second.
+ * @property {number} Calls Requests, or connections for an edge that has no requests.
+ * @property {number} Rate Calls per second.
  * @property {number} Connections
  * @property {number} Requests
  * @property {number} Errors
@@ -59,10 +60,12 @@
  */
 
 const TOKEN_KEY = "meshpact-token";
-const PATIENCE_MS = 30_000;
+const REQUEST_TIMEOUT_MS = 30_000;
 
-export class Refused extends Error {}
+/** The token is missing or invalid, or may not read the graph. */
+export class AccessDenied extends Error {}
 
+/** The ACL token, which is kept only for the lifetime of the browser tab. */
 export const token = {
   get: () => sessionStorage.getItem(TOKEN_KEY) ?? "",
   /** @param {string} secret */
@@ -70,26 +73,30 @@ export const token = {
 };
 
 /**
+ * Fetches the graph. `hasNoLeader` is true if the server is cut off from the rest of its cluster.
  * @param {URLSearchParams} query
- * @returns {Promise<{graph: Graph, isCutOff: boolean}>}
+ * @returns {Promise<{graph: Graph, hasNoLeader: boolean}>}
  */
 export async function fetchGraph(query) {
-  if (/[^\x20-\x7e]/.test(token.get())) throw new Refused("That is not a token.");
+  if (/[^\x20-\x7e]/.test(token.get())) throw new AccessDenied("That is not a token.");
   const response = await fetch(`../v1/meshpact/graph?${query}`, {
     headers: { "X-Consul-Token": token.get() },
     cache: "no-store",
-    signal: AbortSignal.timeout(PATIENCE_MS),
+    signal: AbortSignal.timeout(REQUEST_TIMEOUT_MS),
   });
-  if (!response.ok) throw new (response.status === 403 ? Refused : Error)(await response.text());
-  return { graph: await response.json(), isCutOff: response.headers.get("X-Consul-KnownLeader") === "false" };
+  if (!response.ok) throw new (response.status === 403 ? AccessDenied : Error)(await response.text());
+  return { graph: await response.json(), hasNoLeader: response.headers.get("X-Consul-KnownLeader") === "false" };
 }
 
 /**
- * Whether `id` is `outer`, or lies within it. An ID starts with its parent's.
+ * Returns whether `id` is `ancestorId` or a descendant of it. Every ID starts with its parent's ID.
  * @param {string} id
- * @param {string} outer
+ * @param {string} ancestorId
  */
-export const isWithin = (id, outer) => id === outer || id.startsWith(`${outer}/`);
+export const isWithin = (id, ancestorId) => id === ancestorId || id.startsWith(`${ancestorId}/`);
 
-/** @param {Cluster} cluster */
+/**
+ * Returns whether `cluster` is a peer whose peering is not active.
+ * @param {Cluster} cluster
+ */
 export const isDown = (cluster) => cluster.Peering !== null && cluster.Peering.State !== "ACTIVE";

@@ -1,25 +1,26 @@
-// The home cluster and its peers.
+// Renders the list of clusters: the local ("home") cluster, and its peers with their status.
 
 /** @import {Cluster, Graph, Names, Peering} from "./api.js" */
 import { isWithin } from "./api.js";
 import { html } from "./dom.js";
-import { count, counted, duration } from "./format.js";
+import { count, pluralize, duration } from "./format.js";
 
 /** @type {Record<string, string | undefined>} */
-const TONES = { ACTIVE: "healthy", PENDING: "idle", ESTABLISHING: "failing" };
+const CLASS_BY_PEERING_STATE = { ACTIVE: "healthy", PENDING: "idle", ESTABLISHING: "failing" };
 
 /** @param {Cluster} cluster */
-export const nameOf = (cluster) => [cluster.Home && html("span", { class: "star", title: "Home" }, "★ "), cluster.Name];
+export const clusterName = (cluster) => [cluster.Home && html("span", { class: "star", title: "Home" }, "★ "), cluster.Name];
 
 /** @param {Cluster} cluster */
-export function badgeOf({ Home, Peering }) {
-  const [tone, word] = Peering ? [TONES[Peering.State] ?? "denied", Peering.State.toLowerCase()] : ["idle", Home ? "home" : "peer"];
-  return html("span", { class: `badge ${tone}` }, word);
+export function clusterBadge({ Home, Peering }) {
+  const [className, text] = Peering ? [CLASS_BY_PEERING_STATE[Peering.State] ?? "denied", Peering.State.toLowerCase()] : ["idle", Home ? "home" : "peer"];
+  return html("span", { class: `badge ${className}` }, text);
 }
 
 /**
+ * Returns one list item for each cluster.
  * @param {Graph} graph
- * @param {?string} selected
+ * @param {?string} selected The ID of the selected item.
  */
 export function clusterList(graph, selected) {
   const items = graph.Clusters.map((cluster) => {
@@ -27,8 +28,8 @@ export function clusterList(graph, selected) {
     return html(
       "li",
       { "data-key": cluster.ID, class: cluster.ID === selected && "selected" },
-      html("button", { class: "row", "data-select": cluster.ID }, html("span", {}, ...nameOf(cluster)), badgeOf(cluster)),
-      ...(cluster.Peering ? statusOf(cluster.Peering) : [html("p", { class: "muted" }, counted(services, "service"))]),
+      html("button", { class: "row", "data-select": cluster.ID }, html("span", {}, ...clusterName(cluster)), clusterBadge(cluster)),
+      ...(cluster.Peering ? peeringStatus(cluster.Peering) : [html("p", { class: "muted" }, pluralize(services, "service"))]),
     );
   });
   const hint = html("li", { class: "muted" }, "No peers to show. Add one with ", html("code", {}, "meshpact peering token NAME"));
@@ -36,22 +37,23 @@ export function clusterList(graph, selected) {
 }
 
 /** @param {Peering} peering */
-export function statusOf({ State, DataAgeSeconds: age, LastError, Problems, Imports, Exports }) {
+export function peeringStatus({ State, DataAgeSeconds: age, LastError, Problems, Imports, Exports }) {
   const problems = Object.entries(Problems).map(([subject, problem]) => html("p", { class: "problem" }, `${subject}: ${problem}`));
   return [
     html("p", { class: "muted" }, age === null ? "Never heard from" : `Heard from ${duration(Math.max(Math.round(age), 1))} ago`),
-    listOf("import", Imports),
-    listOf("export", Exports),
+    collapsibleList("import", Imports),
+    collapsibleList("export", Exports),
     LastError && html("p", { class: State === "ACTIVE" ? "muted" : "problem" }, `Last error: ${LastError}`),
     ...problems,
   ];
 }
 
 /**
+ * Returns a count, such as "3 imports", that expands to show the names.
  * @param {string} noun
  * @param {Names} names
  */
-function listOf(noun, { Count, First }) {
+function collapsibleList(noun, { Count, First }) {
   const lines = [...First, ...(Count > First.length ? [`and ${count(Count - First.length)} more`] : [])];
-  return html("details", {}, html("summary", {}, counted(Count, noun)), html("ul", {}, ...lines.map((line) => html("li", {}, line))));
+  return html("details", {}, html("summary", {}, pluralize(Count, noun)), html("ul", {}, ...lines.map((line) => html("li", {}, line))));
 }

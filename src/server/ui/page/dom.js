@@ -1,13 +1,15 @@
-// Building and updating elements. Text only ever becomes text nodes.
+// Helpers that build and update DOM elements. Strings always become text nodes, never markup.
 
 /** @typedef {Record<string, string | number | false | null | undefined>} Attributes */
 /** @typedef {Node | string | false | null | undefined} Child */
 
 /**
+ * Returns a function that creates elements in `namespace`. That function skips attributes and
+ * children that are false, null or undefined.
  * @param {string} namespace
  * @returns {(tag: string, attributes?: Attributes, ...children: Child[]) => Element}
  */
-const maker = (namespace) => (tag, attributes = {}, ...children) => {
+const elementFactory = (namespace) => (tag, attributes = {}, ...children) => {
   const element = document.createElementNS(namespace, tag);
   for (const [name, value] of Object.entries(attributes)) {
     if (value || value === 0) element.setAttribute(name, String(value));
@@ -16,39 +18,41 @@ const maker = (namespace) => (tag, attributes = {}, ...children) => {
   return element;
 };
 
-export const html = maker("http://www.w3.org/1999/xhtml");
-export const svg = maker("http://www.w3.org/2000/svg");
+export const html = elementFactory("http://www.w3.org/1999/xhtml");
+export const svg = elementFactory("http://www.w3.org/2000/svg");
 
 /** @param {...(string | false | null | undefined)} names */
 export const classes = (...names) => names.filter(Boolean).join(" ");
 
 /**
+ * Returns the element with the given ID, and throws unless it has the expected type.
  * @template {Element} T
  * @param {string} id
- * @param {new () => T} kind
+ * @param {new () => T} elementType
  * @returns {T}
  */
-export function byId(id, kind) {
+export function byId(id, elementType) {
   const element = document.getElementById(id);
-  if (element instanceof kind) return element;
+  if (element instanceof elementType) return element;
   throw new Error(`the page lacks #${id}`);
 }
 
 /**
- * Makes the children of `parent` look like `wanted`, in place, so that focus, selected text and open lists survive.
+ * Updates the children of `parent` to match `children`. Existing nodes are reused where their tag
+ * and `data-key` match, so that the focus, selected text and expanded lists survive the update.
  * @param {Element} parent
- * @param {Child[]} wanted
+ * @param {Child[]} children
  */
-export function patch(parent, wanted) {
+export function patch(parent, children) {
   /** @param {Node} node */
   const keyOf = (node) => (node instanceof Element ? node.getAttribute("data-key") : null);
-  const fresh = [...html("div", {}, ...wanted).childNodes];
-  const keys = new Set(fresh.map(keyOf));
+  const desired = [...html("div", {}, ...children).childNodes];
+  const keys = new Set(desired.map(keyOf));
   for (const old of [...parent.childNodes]) {
     if (!keys.has(keyOf(old))) old.remove();
   }
   let old = parent.firstChild;
-  for (const node of fresh) {
+  for (const node of desired) {
     if (old?.nodeName === node.nodeName && keyOf(old) === keyOf(node)) {
       if (!old.isEqualNode(node)) update(old, node);
       old = old.nextSibling;
@@ -64,18 +68,20 @@ export function patch(parent, wanted) {
 }
 
 /**
+ * Copies the attributes and contents of `desired` to `old`. Keeps the `open` attribute, which the
+ * user sets by expanding a `<details>` element.
  * @param {Node} old
- * @param {Node} fresh
+ * @param {Node} desired
  */
-function update(old, fresh) {
-  if (!(old instanceof Element && fresh instanceof Element)) {
-    old.nodeValue = fresh.nodeValue;
+function update(old, desired) {
+  if (!(old instanceof Element && desired instanceof Element)) {
+    old.nodeValue = desired.nodeValue;
     return;
   }
-  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
-    const value = fresh.getAttribute(name);
+  for (const name of new Set([...old.getAttributeNames(), ...desired.getAttributeNames()])) {
+    const value = desired.getAttribute(name);
     if (value !== null) old.setAttribute(name, value);
     else if (name !== "open") old.removeAttribute(name);
   }
-  patch(old, [...fresh.childNodes]);
+  patch(old, [...desired.childNodes]);
 }

@@ -1,9 +1,9 @@
-// Figures and states, for people.
+// Formats numbers and traffic states for display.
 
 /** @import {State} from "./api.js" */
 
 /** @type {Record<State, string>} */
-export const SIGNS = { healthy: "", failing: "▲ ", denied: "✕ ", idle: "" };
+export const STATE_SYMBOLS = { healthy: "", failing: "▲ ", denied: "✕ ", idle: "" };
 
 /** @param {number} value */
 export const count = (value) => value.toLocaleString("en");
@@ -12,27 +12,30 @@ export const count = (value) => value.toLocaleString("en");
  * @param {number} value
  * @param {string} noun
  */
-export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const pluralize = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
-/** @param {number} value */
-const brief = (value) => String(value >= 100 ? Math.round(value) : Number(value.toPrecision(2)));
+/**
+ * Rounds to two significant digits, or to a whole number from 100 up.
+ * @param {number} value
+ */
+const rounded = (value) => String(value >= 100 ? Math.round(value) : Number(value.toPrecision(2)));
 
 /** @param {number} perSecond */
 export function rate(perSecond) {
-  if (perSecond >= 1000) return `${brief(perSecond / 1000)}k/s`;
-  return perSecond > 0 && perSecond < 0.01 ? "<0.01/s" : `${brief(perSecond)}/s`;
+  if (perSecond >= 1000) return `${rounded(perSecond / 1000)}k/s`;
+  return perSecond > 0 && perSecond < 0.01 ? "<0.01/s" : `${rounded(perSecond)}/s`;
 }
 
 /** @param {number} value */
 export function bytes(value) {
   const power = Math.min(Math.floor(Math.log10(Math.max(value, 1)) / 3), 5);
-  return `${power ? brief(value / 1000 ** power) : value} ${["B", "kB", "MB", "GB", "TB", "PB"][power]}`;
+  return `${power ? rounded(value / 1000 ** power) : value} ${["B", "kB", "MB", "GB", "TB", "PB"][power]}`;
 }
 
 /** @param {?number} seconds */
 export function duration(seconds) {
   if (seconds === null) return "–";
-  if (seconds < 1) return `${brief(seconds * 1000)} ms`;
-  if (seconds < 120) return `${brief(seconds)} s`;
+  if (seconds < 1) return `${rounded(seconds * 1000)} ms`;
+  if (seconds < 120) return `${rounded(seconds)} s`;
   return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
 }

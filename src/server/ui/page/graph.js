@@ -1,21 +1,29 @@
-// Draws the graph on a layout that it keeps until it is given another.
+// Draws the service graph as SVG.
 
 /** @import {Edge, Graph, Group, Layout, Rectangle, Service} from "./api.js" */
 import { isDown, isWithin } from "./api.js";
 import { byId, classes, patch, svg } from "./dom.js";
-import { SIGNS, rate } from "./format.js";
-import { along, around, between, forNewcomer } from "./geometry.js";
+import { STATE_SYMBOLS, rate } from "./format.js";
+import { routedCurve, boundingBox, directCurve, boundsForNewNode } from "./geometry.js";
 
-/** Beyond this many edges, labels are for those that are pointed at. */
-const CROWD = 45;
-const MAX_LABELS = 24;
-const ruler = new OffscreenCanvas(1, 1).getContext("2d");
+/** In a graph with more edges than this, only the highlighted edges have labels. */
+const DENSE_GRAPH_EDGES = 45;
+/** If more edges than this are highlighted, their labels are not. */
+const MAX_HIGHLIGHTED_LABELS = 24;
+const textMeasurer = new OffscreenCanvas(1, 1).getContext("2d");
 
-/** @typedef {{selected: ?string, pointed: ?string, matches: ?Service[]}} Attention */
+/**
+ * What the user has selected, is hovering over, or has searched for.
+ * @typedef {{selected: ?string, hovered: ?string, matches: ?Service[]}} Focus
+ */
 
+/** Draws each update of the graph on the same layout, so that the nodes stay where they are. */
 export class Drawing {
-  /** @type {Map<string, Rectangle>} */
-  #newcomers = new Map();
+  /**
+   * The positions of the nodes that appeared after the layout was computed.
+   * @type {Map<string, Rectangle>}
+   */
+  #newNodes = new Map();
 
   /** @param {Layout} layout */
   constructor(layout) {
@@ -23,48 +31,49 @@ export class Drawing {
   }
 
   /** @param {string} id */
-  placeOf(id) {
-    return this.layout.Nodes[id] ?? this.layout.Boxes[id] ?? this.#newcomers.get(id);
+  boundsOf(id) {
+    return this.layout.Nodes[id] ?? this.layout.Boxes[id] ?? this.#newNodes.get(id);
   }
 
+  /** Returns the bounding box of the whole drawing. */
   bounds() {
     const routes = Object.values(this.layout.Edges).flatMap((route) => route?.Points ?? []);
     const bends = routes.map(([X, Y]) => ({ X, Y, Width: 0, Height: 0 }));
     const { Nodes, Boxes } = this.layout;
-    return around([...Object.values(Nodes), ...Object.values(Boxes), ...this.#newcomers.values(), ...bends]);
+    return boundingBox([...Object.values(Nodes), ...Object.values(Boxes), ...this.#newNodes.values(), ...bends]);
   }
 
   /**
    * @param {Graph} graph
-   * @param {Attention} attention
+   * @param {Focus} focus
    */
-  draw(graph, attention) {
+  draw(graph, focus) {
     for (const { ID } of graph.Nodes) {
-      if (!this.placeOf(ID)) this.#newcomers.set(ID, forNewcomer(this.layout, this.#newcomers.size));
+      if (!this.boundsOf(ID)) this.#newNodes.set(ID, boundsForNewNode(this.layout, this.#newNodes.size));
     }
-    const lit = litBy(graph, attention);
-    const litEdges = graph.Edges.filter((edge) => lit?.has(edge.ID)).length;
+    const highlighted = highlightedIds(graph, focus);
+    const highlightedEdges = graph.Edges.filter((edge) => highlighted?.has(edge.ID)).length;
     /** @param {string} id */
-    const marks = (id) => classes(id === attention.selected && "selected", lit?.has(id) && "lit");
-    const down = graph.Clusters.filter(isDown).map((cluster) => cluster.ID);
-    const matches = new Set(attention.matches);
+    const stateClasses = (id) => classes(id === focus.selected && "selected", highlighted?.has(id) && "lit");
+    const downClusterIds = graph.Clusters.filter(isDown).map((cluster) => cluster.ID);
+    const matches = new Set(focus.matches);
     const canvas = byId("canvas", SVGSVGElement);
-    canvas.classList.toggle("dense", graph.Edges.length > CROWD);
-    canvas.classList.toggle("focused", lit !== null);
+    canvas.classList.toggle("dense", graph.Edges.length > DENSE_GRAPH_EDGES);
+    canvas.classList.toggle("focused", highlighted !== null);
 
     const clusters = graph.Clusters.map((cluster) => {
       const state = isDown(cluster) && ` ✕ ${cluster.Peering?.State.toLowerCase()}`;
       const title = [cluster.Home && svg("tspan", { class: "star" }, "★ "), cluster.Name, state];
-      return this.#box(cluster, "cluster", classes(cluster.Home && "home", state && "down", marks(cluster.ID)), title);
+      return this.#box(cluster, "cluster", classes(cluster.Home && "home", state && "down", stateClasses(cluster.ID)), title);
     });
-    const namespaces = graph.Namespaces.map((it) => this.#box(it, "namespace", marks(it.ID), [it.Name]));
+    const namespaces = graph.Namespaces.map((namespace) => this.#box(namespace, "namespace", stateClasses(namespace.ID), [namespace.Name]));
     patch(byId("boxes", SVGGElement), [...clusters, ...namespaces]);
     const nodes = graph.Nodes.map((node) => {
-      const isAway = down.some((cluster) => isWithin(node.ID, cluster));
-      return this.#node(node, isAway, classes(marks(node.ID), matches.has(node) && "match"));
+      const isClusterDown = downClusterIds.some((cluster) => isWithin(node.ID, cluster));
+      return this.#node(node, isClusterDown, classes(stateClasses(node.ID), matches.has(node) && "match"));
     });
     patch(byId("nodes", SVGGElement), nodes);
-    const edges = graph.Edges.map((edge) => this.#edge(edge, marks(edge.ID), litEdges <= MAX_LABELS));
+    const edges = graph.Edges.map((edge) => this.#edge(edge, stateClasses(edge.ID), highlightedEdges <= MAX_HIGHLIGHTED_LABELS));
     patch(byId("edges", SVGGElement), edges.map((edge) => edge?.line));
     patch(byId("labels", SVGGElement), edges.map((edge) => edge?.label));
   }
@@ -72,59 +81,65 @@ export class Drawing {
   /**
    * @param {Group} group
    * @param {string} kind
-   * @param {string} marks
+   * @param {string} stateClasses
    * @param {import("./dom.js").Child[]} title
    */
-  #box(group, kind, marks, title) {
-    const place = this.layout.Boxes[group.ID];
-    if (!place) return null;
+  #box(group, kind, stateClasses, title) {
+    const bounds = this.layout.Boxes[group.ID];
+    if (!bounds) return null;
     const text = svg("text", { x: 14, y: 16 }, ...title);
-    return selectable(group.ID, place, classes("box", kind, marks), `${kind} ${group.Name}`, text);
+    return selectable(group.ID, bounds, classes("box", kind, stateClasses), `${kind} ${group.Name}`, text);
   }
 
   /**
    * @param {Service} node
-   * @param {boolean} isAway
-   * @param {string} marks
+   * @param {boolean} isClusterDown
+   * @param {string} stateClasses
    */
-  #node(node, isAway, marks) {
-    const [place, isNew] = [this.placeOf(node.ID), this.#newcomers.has(node.ID)];
-    if (!place) return null;
-    const [middle, room, hasCaption] = [place.Height / 2, place.Width - 32, this.layout.Captions || isNew];
-    const [state, sign, words] = isAway ? ["idle", "?", "its cluster is down"] : healthOf(node);
+  #node(node, isClusterDown, stateClasses) {
+    const bounds = this.boundsOf(node.ID);
+    const isNew = this.#newNodes.has(node.ID);
+    if (!bounds) return null;
+    const middle = bounds.Height / 2;
+    const maxWidth = bounds.Width - 32;
+    const hasCaption = this.layout.Captions || isNew;
+    const [state, symbol, description] = isClusterDown ? ["idle", "?", "its cluster is down"] : serviceHealth(node);
     return selectable(
       node.ID,
-      place,
-      classes("node", state, isAway && "down", isNew && "unplaced", marks),
-      `${node.Name} in ${node.Place}, ${words}`,
-      svg("text", { class: "mark", x: 14, y: middle }, sign),
-      svg("text", { class: "name", x: 26, y: middle - (hasCaption ? 7 : 0) }, fitted(node.Name, room, "600 13px")),
-      hasCaption && svg("text", { class: "place", x: 26, y: middle + 10 }, fitted(node.Place, room, "11px")),
+      bounds,
+      classes("node", state, isClusterDown && "down", isNew && "unplaced", stateClasses),
+      `${node.Name} in ${node.Place}, ${description}`,
+      svg("text", { class: "mark", x: 14, y: middle }, symbol),
+      svg("text", { class: "name", x: 26, y: middle - (hasCaption ? 7 : 0) }, truncateToFit(node.Name, maxWidth, "600 13px")),
+      hasCaption && svg("text", { class: "place", x: 26, y: middle + 10 }, truncateToFit(node.Place, maxWidth, "11px")),
     );
   }
 
   /**
-   * The keyboard reaches an edge through the panel of either end.
+   * Returns the line and the label of an edge. Neither can be focused: a keyboard user selects an
+   * edge in the side panel of its source or destination.
    * @param {Edge} edge
-   * @param {string} marks
-   * @param {boolean} mayLightLabel
+   * @param {string} stateClasses
+   * @param {boolean} canHighlightLabel
    */
-  #edge(edge, marks, mayLightLabel) {
-    const [from, to, route] = [this.placeOf(edge.Source), this.placeOf(edge.Destination), this.layout.Edges[edge.ID]];
+  #edge(edge, stateClasses, canHighlightLabel) {
+    const from = this.boundsOf(edge.Source);
+    const to = this.boundsOf(edge.Destination);
+    const route = this.layout.Edges[edge.ID];
     if (!from || !to) return null;
-    const { path, label: [x, y] } = route ? along(route, from, to) : between(from, to);
-    const identity = { "data-key": edge.ID, "data-select": edge.ID, "aria-hidden": "true" };
-    const text = SIGNS[edge.State] + rate(edge.Traffic.Rate);
-    const width = widthOf(text, "600 11px") + 14;
+    const { path, label: [x, y] } = route ? routedCurve(route, from, to) : directCurve(from, to);
+    const attributes = { "data-key": edge.ID, "data-select": edge.ID, "aria-hidden": "true" };
+    const text = STATE_SYMBOLS[edge.State] + rate(edge.Traffic.Rate);
+    const width = textWidth(text, "600 11px") + 14;
     const line = svg(
       "g",
-      { ...identity, class: classes("edge", edge.State, marks) },
+      { ...attributes, class: classes("edge", edge.State, stateClasses) },
       svg("path", { class: "reach", d: path }),
       svg("path", { class: "line", d: path }),
     );
     const label = svg(
       "g",
-      { ...identity, class: classes("label", edge.State, mayLightLabel && marks), transform: `translate(${x} ${y})` },
+      { ...attributes, class: classes("label", edge.State, canHighlightLabel && stateClasses), transform: `translate(${x} ${y})` },
       svg("rect", { x: -width / 2, y: -9, width, height: 18 }),
       svg("text", {}, text),
     );
@@ -133,42 +148,43 @@ export class Drawing {
 }
 
 /**
- * A class, a sign and words.
+ * Returns the CSS class, the symbol and the description for a service's health.
  * @param {Service} service
  */
-export function healthOf({ Instances, Healthy }) {
-  const words = `${Healthy} of ${Instances} healthy`;
+export function serviceHealth({ Instances, Healthy }) {
+  const description = `${Healthy} of ${Instances} healthy`;
   if (Instances === 0) return ["idle", "○", "no instance listed here"];
-  if (Healthy === 0) return ["denied", "✕", words];
-  return Healthy < Instances ? ["failing", "▲", words] : ["healthy", "●", words];
+  if (Healthy === 0) return ["denied", "✕", description];
+  return Healthy < Instances ? ["failing", "▲", description] : ["healthy", "●", description];
 }
 
 /**
- * The IDs of what stands out, or null if all is alike.
+ * Returns the IDs of the nodes and edges to highlight, or null if nothing is highlighted.
  * @param {Graph} graph
- * @param {Attention} attention
+ * @param {Focus} focus
  */
-function litBy(graph, { selected, pointed, matches }) {
-  const subject = pointed ?? selected;
-  if (subject === null) return matches && new Set(matches.map((node) => node.ID));
-  const lit = new Set(graph.Nodes.map((node) => node.ID).filter((id) => isWithin(id, subject)));
-  const edges = graph.Edges.filter((edge) => edge.ID === subject || lit.has(edge.Source) || lit.has(edge.Destination));
-  for (const id of edges.flatMap((edge) => [edge.ID, edge.Source, edge.Destination])) lit.add(id);
-  for (const node of matches ?? []) lit.add(node.ID);
-  return lit.size > 0 ? lit : null;
+function highlightedIds(graph, { selected, hovered, matches }) {
+  const focusedId = hovered ?? selected;
+  if (focusedId === null) return matches && new Set(matches.map((node) => node.ID));
+  const highlighted = new Set(graph.Nodes.map((node) => node.ID).filter((id) => isWithin(id, focusedId)));
+  const edges = graph.Edges.filter((edge) => edge.ID === focusedId || highlighted.has(edge.Source) || highlighted.has(edge.Destination));
+  for (const id of edges.flatMap((edge) => [edge.ID, edge.Source, edge.Destination])) highlighted.add(id);
+  for (const node of matches ?? []) highlighted.add(node.ID);
+  return highlighted.size > 0 ? highlighted : null;
 }
 
 /**
+ * Returns a rectangle that the user can focus and select, for a node or a box.
  * @param {string} id
- * @param {Rectangle} place
- * @param {string} kinds
+ * @param {Rectangle} bounds
+ * @param {string} classNames
  * @param {string} description
  * @param {...import("./dom.js").Child} content
  */
-function selectable(id, { X, Y, Width, Height }, kinds, description, ...content) {
+function selectable(id, { X, Y, Width, Height }, classNames, description, ...content) {
   return svg(
     "g",
-    { "data-key": id, "data-select": id, class: kinds, transform: `translate(${X} ${Y})`, tabindex: 0, role: "button" },
+    { "data-key": id, "data-select": id, class: classNames, transform: `translate(${X} ${Y})`, tabindex: 0, role: "button" },
     svg("title", {}, description),
     svg("rect", { width: Width, height: Height }),
     ...content,
@@ -179,20 +195,21 @@ function selectable(id, { X, Y, Width, Height }, kinds, description, ...content)
  * @param {string} text
  * @param {string} font
  */
-function widthOf(text, font) {
-  if (!ruler) return text.length * 7;
-  ruler.font = `${font} system-ui, sans-serif`;
-  return ruler.measureText(text).width;
+function textWidth(text, font) {
+  if (!textMeasurer) return text.length * 7;
+  textMeasurer.font = `${font} system-ui, sans-serif`;
+  return textMeasurer.measureText(text).width;
 }
 
 /**
+ * Shortens `text` with an ellipsis until it is at most `maxWidth` pixels wide.
  * @param {string} text
- * @param {number} room
+ * @param {number} maxWidth
  * @param {string} font
  */
-function fitted(text, room, font) {
-  if (widthOf(text, font) <= room) return text;
-  const letters = [...text].slice(0, 40);
-  while (letters.length > 1 && widthOf(`${letters.join("")}…`, font) > room) letters.pop();
-  return `${letters.join("")}…`;
+function truncateToFit(text, maxWidth, font) {
+  if (textWidth(text, font) <= maxWidth) return text;
+  const characters = [...text].slice(0, 40);
+  while (characters.length > 1 && textWidth(`${characters.join("")}…`, font) > maxWidth) characters.pop();
+  return `${characters.join("")}…`;
 }

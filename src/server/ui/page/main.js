@@ -1,23 +1,23 @@
-// The page's state, its controls, and following the server.
+// The entry point. Holds the page's state, handles its controls, and polls the server.
 
 /** @import {Graph} from "./api.js" */
-import { Refused, fetchGraph, token } from "./api.js";
-import { clusterList, nameOf } from "./clusters.js";
+import { AccessDenied, fetchGraph, token } from "./api.js";
+import { clusterList, clusterName } from "./clusters.js";
 import { byId, patch } from "./dom.js";
-import { counted } from "./format.js";
+import { pluralize } from "./format.js";
 import { Drawing } from "./graph.js";
 import { details } from "./panel.js";
 import { Viewport } from "./viewport.js";
 
 const REFRESH_MS = 2000;
 const THEME_KEY = "meshpact-theme";
-/** At which a name can be read. */
-const READING_SCALE = 0.9;
+/** The smallest zoom at which the names of services are easy to read. */
+const READABLE_SCALE = 0.9;
 
 const canvas = byId("canvas", SVGSVGElement);
 const search = byId("search", HTMLInputElement);
 const timeWindow = byId("window", HTMLSelectElement);
-const switches = ["clusters", "namespaces"].map((id) => byId(id, HTMLInputElement));
+const boxToggles = ["clusters", "namespaces"].map((id) => byId(id, HTMLInputElement));
 const panel = byId("panel", HTMLElement);
 const dialog = byId("token-dialog", HTMLDialogElement);
 const viewport = new Viewport(canvas, byId("scene", SVGGElement), () => drawing?.bounds());
@@ -30,60 +30,72 @@ let drawing;
 /** @type {?string} */
 let selected = null;
 /** @type {?string} */
-let pointed = null;
-/** Only a request by the user, or the first traffic, moves the layout. */
-let wantsLayout = true;
-let lastRequest = 0;
-let timer = 0;
+let hovered = null;
+/**
+ * Whether the next request asks for a new layout. Nodes move only when the user asks for that, or
+ * when the first traffic appears.
+ */
+let needsLayout = true;
+let latestRequestNumber = 0;
+let refreshTimer = 0;
 
+/** Fetches and renders the graph, and schedules the next refresh. */
 async function refresh() {
-  clearTimeout(timer);
-  const request = ++lastRequest;
+  clearTimeout(refreshTimer);
+  const requestNumber = ++latestRequestNumber;
   const query = new URLSearchParams({ window: timeWindow.value, partition: settings.get("partition") ?? "" });
-  if (wantsLayout) query.set("layout", boxKinds());
-  const answer = await fetchGraph(query).catch((/** @type {Error} */ error) => error);
-  if (request !== lastRequest) return;
-  if (answer instanceof Refused) return askForToken(token.get() && answer.message);
-  timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
-  if (answer instanceof Error) {
-    return notify(`No answer from the server${graph ? ", so these figures are old" : ""}: ${answer.message}`);
+  if (needsLayout) query.set("layout", boxKinds());
+  const result = await fetchGraph(query).catch((/** @type {Error} */ error) => error);
+  // Ignore this response if a newer request has been sent since.
+  if (requestNumber !== latestRequestNumber) return;
+  if (result instanceof AccessDenied) return askForToken(token.get() && result.message);
+  refreshTimer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
+  if (result instanceof Error) {
+    return showNotice(`No answer from the server${graph ? ", so these figures are old" : ""}: ${result.message}`);
   }
   const wasEmpty = graph?.Edges.length === 0;
-  graph = answer.graph;
-  const omitted = `${counted(graph.OmittedNodes, "quiet service")} and ${counted(graph.OmittedEdges, "edge")} do not fit`;
-  notify(answer.isCutOff ? "This server is cut off from the others" : graph.OmittedNodes + graph.OmittedEdges > 0 ? omitted : "");
-  if (graph.Layout) [drawing, wantsLayout] = [new Drawing(graph.Layout), false];
-  else if (wasEmpty && graph.Edges.length > 0) return rearrange();
+  graph = result.graph;
+  const omitted = `${pluralize(graph.OmittedNodes, "quiet service")} and ${pluralize(graph.OmittedEdges, "edge")} do not fit`;
+  showNotice(result.hasNoLeader ? "This server is cut off from the others" : graph.OmittedNodes + graph.OmittedEdges > 0 ? omitted : "");
+  if (graph.Layout) {
+    drawing = new Drawing(graph.Layout);
+    needsLayout = false;
+  } else if (wasEmpty && graph.Edges.length > 0) {
+    return rearrange();
+  }
   render();
   if (graph.Layout) viewport.fit();
 }
 
 function rearrange() {
-  wantsLayout = true;
+  needsLayout = true;
   refresh();
 }
 
 function render() {
   if (!graph || !drawing) return;
-  const [home, { Nodes: placed }, found] = [graph.Clusters[0], drawing.layout, matches()];
+  const home = graph.Clusters[0];
+  const placed = drawing.layout.Nodes;
+  const found = searchMatches();
   const partition = graph.Partition === "default" ? "" : ` · ${graph.Partition}`;
   document.title = `★ ${home.Name}${partition} – meshpact`;
-  patch(byId("home", HTMLElement), [...nameOf(home), partition]);
+  patch(byId("home", HTMLElement), [...clusterName(home), partition]);
   patch(byId("cluster-list", HTMLElement), clusterList(graph, selected));
   patch(byId("details", HTMLElement), selected === null ? [] : details(graph, selected));
   patch(byId("matches", HTMLElement), [found && `${found.length} found`]);
   panel.hidden = selected === null;
-  drawing.draw(graph, { selected, pointed, matches: found });
+  drawing.draw(graph, { selected, hovered, matches: found });
 
-  const newcomers = graph.Nodes.filter((node) => !placed[node.ID]).length;
+  const newNodeCount = graph.Nodes.filter((node) => !placed[node.ID]).length;
   const button = byId("rearrange", HTMLElement);
-  button.hidden = newcomers === 0 && graph.Nodes.length === Object.keys(placed).length;
-  button.textContent = newcomers > 0 ? `Rearrange for ${counted(newcomers, "new service")}` : "Rearrange";
+  button.hidden = newNodeCount === 0 && graph.Nodes.length === Object.keys(placed).length;
+  button.textContent = newNodeCount > 0 ? `Rearrange for ${pluralize(newNodeCount, "new service")}` : "Rearrange";
   byId("empty", HTMLElement).hidden = graph.Edges.length > 0;
   byId("empty", HTMLElement).classList.toggle("beside", graph.Nodes.length > 0);
 }
 
-function matches() {
+/** Returns the services that match the search field, or null if the field is empty. */
+function searchMatches() {
   const words = search.value.toLowerCase().split(/[\s/@]+/).filter(Boolean);
   if (!graph || words.length === 0) return null;
   return graph.Nodes.filter((node) => words.every((word) => `${node.Name} ${node.Place}`.toLowerCase().includes(word)));
@@ -91,36 +103,49 @@ function matches() {
 
 /** @param {?string} id */
 function select(id) {
-  [selected, pointed] = [id, null];
+  selected = id;
+  hovered = null;
   render();
 }
 
 /** @param {string} text */
-function notify(text) {
+function showNotice(text) {
   const notice = byId("notice", HTMLElement);
   patch(notice, [text]);
   notice.hidden = text === "";
 }
 
-/** What the last token could see must not stay on the page. @param {string} problem */
+/**
+ * Clears the page and opens the token dialog. What the previous token could see must not remain
+ * visible.
+ * @param {string} problem The reason why the previous token was refused, or an empty string.
+ */
 function askForToken(problem) {
-  [graph, drawing, selected, wantsLayout, panel.hidden] = [undefined, undefined, null, true, true];
+  graph = undefined;
+  drawing = undefined;
+  selected = null;
+  needsLayout = true;
+  panel.hidden = true;
   for (const id of ["boxes", "edges", "nodes", "labels", "cluster-list", "details"]) patch(byId(id, Element), []);
-  notify("This cluster has ACLs. Choose Token to give one.");
+  showNotice("This cluster has ACLs. Choose Token to give one.");
   byId("token-problem", HTMLElement).textContent = problem;
   if (!dialog.open) dialog.showModal();
 }
 
-const boxKinds = () => switches.filter((box) => box.checked).map((box) => box.id).join();
+const boxKinds = () => boxToggles.filter((toggle) => toggle.checked).map((toggle) => toggle.id).join();
 
+/** Stores the settings in the URL, so that they survive a reload. */
 function saveSettings() {
   settings.set("window", timeWindow.value);
   settings.set("boxes", boxKinds());
   history.replaceState(null, "", `?${settings}`);
 }
 
-/** @param {Event} event */
-const targetOf = ({ target }) => (target instanceof Element && target.closest("[data-select]")?.getAttribute("data-select")) || null;
+/**
+ * Returns the ID of the node, box or edge that an event happened on, or null.
+ * @param {Event} event
+ */
+const selectableIdAt = ({ target }) => (target instanceof Element && target.closest("[data-select]")?.getAttribute("data-select")) || null;
 
 /**
  * @param {string} id
@@ -128,50 +153,52 @@ const targetOf = ({ target }) => (target instanceof Element && target.closest("[
  */
 const onClick = (id, action) => byId(id, HTMLElement).addEventListener("click", action);
 
+/** Closes the side panel. If the panel had the focus, returns the focus to the graph. */
 function closePanel() {
-  const was = [...canvas.querySelectorAll("[tabindex]")].find((it) => it.getAttribute("data-select") === selected);
-  if (panel.contains(document.activeElement)) (was instanceof SVGElement ? was : canvas).focus();
+  const selectedElement = [...canvas.querySelectorAll("[tabindex]")].find((element) => element.getAttribute("data-select") === selected);
+  if (panel.contains(document.activeElement)) (selectedElement instanceof SVGElement ? selectedElement : canvas).focus();
   select(null);
 }
 
-function listenToTheGraph() {
+function addGraphListeners() {
   document.addEventListener("click", (event) => {
-    const [id, isOnCanvas] = [targetOf(event), event.composedPath().includes(canvas)];
+    const id = selectableIdAt(event);
+    const isOnCanvas = event.composedPath().includes(canvas);
     if (canvas.classList.contains("dragging") || !(id || isOnCanvas)) return;
     select(id);
     if (!isOnCanvas) panel.focus();
   });
   canvas.addEventListener("keydown", (event) => {
-    if (!["Enter", " "].includes(event.key) || !targetOf(event)) return;
+    if (!["Enter", " "].includes(event.key) || !selectableIdAt(event)) return;
     event.preventDefault();
-    select(targetOf(event));
+    select(selectableIdAt(event));
     panel.focus();
   });
   canvas.parentElement?.addEventListener("focusin", (event) => {
-    const place = drawing?.placeOf(targetOf(event) ?? "");
-    if (place && document.activeElement?.matches(":focus-visible")) viewport.reveal(place);
+    const bounds = drawing?.boundsOf(selectableIdAt(event) ?? "");
+    if (bounds && document.activeElement?.matches(":focus-visible")) viewport.reveal(bounds);
   });
   for (const kind of ["pointerover", "pointerleave"]) {
     canvas.addEventListener(kind, (event) => {
-      const id = graph?.Nodes.find((node) => node.ID === targetOf(event))?.ID ?? null;
-      if (id === pointed || canvas.classList.contains("dragging")) return;
-      pointed = id;
+      const id = graph?.Nodes.find((node) => node.ID === selectableIdAt(event))?.ID ?? null;
+      if (id === hovered || canvas.classList.contains("dragging")) return;
+      hovered = id;
       render();
     });
   }
 }
 
-function listenToTheControls() {
-  for (const box of switches) box.addEventListener("change", () => (saveSettings(), rearrange()));
+function addControlListeners() {
+  for (const toggle of boxToggles) toggle.addEventListener("change", () => (saveSettings(), rearrange()));
   timeWindow.addEventListener("change", () => (saveSettings(), refresh()));
   search.addEventListener("input", render);
   search.addEventListener("keydown", (event) => {
-    const found = (event.key === "Enter" && matches()) || [];
+    const found = (event.key === "Enter" && searchMatches()) || [];
     const next = found.at((found.findIndex((node) => node.ID === selected) + 1) % found.length);
-    const place = next && drawing?.placeOf(next.ID);
-    if (!place) return;
+    const bounds = next && drawing?.boundsOf(next.ID);
+    if (!bounds) return;
     select(next.ID);
-    viewport.reveal(place, READING_SCALE);
+    viewport.reveal(bounds, READABLE_SCALE);
   });
   document.addEventListener("keydown", (event) => {
     if (event.key === "Escape" && !dialog.open) closePanel();
@@ -203,7 +230,7 @@ function listenToTheControls() {
 
 document.documentElement.dataset.theme = localStorage.getItem(THEME_KEY) ?? "";
 timeWindow.value = [...timeWindow.options].find((option) => option.value === settings.get("window"))?.value ?? "1m";
-for (const box of switches) box.checked = settings.get("boxes")?.split(",").includes(box.id) ?? box.defaultChecked;
-listenToTheGraph();
-listenToTheControls();
+for (const toggle of boxToggles) toggle.checked = settings.get("boxes")?.split(",").includes(toggle.id) ?? toggle.defaultChecked;
+addGraphListeners();
+addControlListeners();
 refresh();

@@ -1,20 +1,27 @@
-// Panning and zooming, by pointer and by keyboard.
+// Pans and zooms the graph, by pointer and by keyboard.
 
 /** @import {Rectangle} from "./api.js" */
 
-const [MIN_SCALE, MAX_SCALE, MAX_FITTED_SCALE] = [0.05, 3, 1.3];
-/** In pixels. The legend is at the bottom. */
-const [MARGIN, FOOTER] = [22, 44];
-/** A press that moves less than this many pixels is a click. */
-const SLOP = 4;
-const [KEY_STEP, ZOOM_STEP] = [60, 1.3];
+const MIN_SCALE = 0.05;
+const MAX_SCALE = 3;
+/** Fitting a small graph to the canvas does not enlarge it beyond this scale. */
+const MAX_FITTED_SCALE = 1.3;
+/** The space around a fitted graph, in pixels. */
+const MARGIN = 22;
+/** The space that the legend takes at the bottom of the canvas, in pixels. */
+const LEGEND_HEIGHT = 44;
+/** A press that moves less than this many pixels is a click, not a drag. */
+const DRAG_THRESHOLD = 4;
+/** How far an arrow key pans, in pixels. */
+const PAN_STEP = 60;
+const ZOOM_STEP = 1.3;
 
 export class Viewport {
   #canvas;
   #scene;
   #bounds;
   #view = { x: 0, y: 0, scale: 1 };
-  /** Until the user moves it, it is fitted again when the canvas changes size. */
+  /** Until the user pans or zooms, the graph is fitted again whenever the canvas is resized. */
   #isFitted = true;
 
   /**
@@ -28,7 +35,7 @@ export class Viewport {
     this.#bounds = bounds;
     new ResizeObserver(() => this.#isFitted && this.fit()).observe(canvas);
     canvas.addEventListener("pointerdown", (event) => event.button === 0 && this.#drag(event));
-    canvas.addEventListener("keydown", (event) => this.#press(event));
+    canvas.addEventListener("keydown", (event) => this.#handleKey(event));
     canvas.addEventListener("wheel", (event) => {
       const { left, top } = canvas.getBoundingClientRect();
       event.preventDefault();
@@ -36,11 +43,13 @@ export class Viewport {
     }, { passive: false });
   }
 
+  /** Scales and centres the graph so that all of it is visible. */
   fit() {
-    const [bounds, { width, height }] = [this.#bounds(), this.#canvas.getBoundingClientRect()];
+    const bounds = this.#bounds();
+    const { width, height } = this.#canvas.getBoundingClientRect();
     if (!bounds) return;
-    const room = Math.min((width - 2 * MARGIN) / bounds.Width, (height - FOOTER - 2 * MARGIN) / bounds.Height);
-    this.#centre(bounds, Math.max(Math.min(room, MAX_FITTED_SCALE), MIN_SCALE));
+    const scaleToFit = Math.min((width - 2 * MARGIN) / bounds.Width, (height - LEGEND_HEIGHT - 2 * MARGIN) / bounds.Height);
+    this.#centre(bounds, Math.max(Math.min(scaleToFit, MAX_FITTED_SCALE), MIN_SCALE));
     this.#isFitted = true;
   }
 
@@ -51,45 +60,50 @@ export class Viewport {
   }
 
   /**
-   * Moves only if the corner of `place` is out of sight, or the view is smaller than `leastScale`.
-   * @param {Rectangle} place
+   * Centres the view on `target`, but only if the top left corner of `target` is out of sight or
+   * the scale is below `minScale`.
+   * @param {Rectangle} target
    */
-  reveal(place, leastScale = 0) {
-    const [{ x, y, scale }, { width, height }] = [this.#view, this.#canvas.getBoundingClientRect()];
-    const [left, top] = [x + place.X * scale, y + place.Y * scale];
-    if (scale < leastScale || left < 0 || top < 0 || left > width - 80 || top > height - 80) {
-      this.#centre(place, Math.max(scale, leastScale));
+  reveal(target, minScale = 0) {
+    const { x, y, scale } = this.#view;
+    const { width, height } = this.#canvas.getBoundingClientRect();
+    const [left, top] = [x + target.X * scale, y + target.Y * scale];
+    if (scale < minScale || left < 0 || top < 0 || left > width - 80 || top > height - 80) {
+      this.#centre(target, Math.max(scale, minScale));
     }
   }
 
-  /** @param {PointerEvent} down */
-  #drag(down) {
-    const [canvas, from, dragging] = [this.#canvas, this.#view, new AbortController()];
+  /** @param {PointerEvent} downEvent */
+  #drag(downEvent) {
+    const canvas = this.#canvas;
+    const startView = this.#view;
+    const dragging = new AbortController();
     const { signal } = dragging;
-    window.addEventListener("pointermove", (move) => {
-      const [across, along] = [move.clientX - down.clientX, move.clientY - down.clientY];
-      if (move.pointerId !== down.pointerId) return;
-      if (Math.hypot(across, along) > SLOP) canvas.classList.add("dragging");
-      if (canvas.classList.contains("dragging")) this.#show(from.x + across, from.y + along, from.scale);
+    window.addEventListener("pointermove", (moveEvent) => {
+      const [dx, dy] = [moveEvent.clientX - downEvent.clientX, moveEvent.clientY - downEvent.clientY];
+      if (moveEvent.pointerId !== downEvent.pointerId) return;
+      if (Math.hypot(dx, dy) > DRAG_THRESHOLD) canvas.classList.add("dragging");
+      if (canvas.classList.contains("dragging")) this.#setView(startView.x + dx, startView.y + dy, startView.scale);
     }, { signal });
-    for (const end of ["pointerup", "pointercancel"]) {
-      window.addEventListener(end, () => {
+    for (const eventType of ["pointerup", "pointercancel"]) {
+      window.addEventListener(eventType, () => {
         dragging.abort();
-        // After the click that ends a drag, which must select nothing.
+        // A drag ends with a click event, which must not select anything. Keep the class until
+        // that event has been handled.
         setTimeout(() => canvas.classList.remove("dragging"));
       }, { signal });
     }
   }
 
   /** @param {KeyboardEvent} event */
-  #press(event) {
+  #handleKey(event) {
     const { x, y, scale } = this.#view;
     /** @type {Record<string, (() => void) | undefined>} */
     const actions = {
-      ArrowLeft: () => this.#show(x + KEY_STEP, y, scale),
-      ArrowRight: () => this.#show(x - KEY_STEP, y, scale),
-      ArrowUp: () => this.#show(x, y + KEY_STEP, scale),
-      ArrowDown: () => this.#show(x, y - KEY_STEP, scale),
+      ArrowLeft: () => this.#setView(x + PAN_STEP, y, scale),
+      ArrowRight: () => this.#setView(x - PAN_STEP, y, scale),
+      ArrowUp: () => this.#setView(x, y + PAN_STEP, scale),
+      ArrowDown: () => this.#setView(x, y - PAN_STEP, scale),
       "+": () => this.zoom(1),
       "=": () => this.zoom(1),
       "-": () => this.zoom(-1),
@@ -101,23 +115,24 @@ export class Viewport {
   }
 
   /**
+   * Zooms by `factor`, keeping the canvas point at `left` and `top` where it is.
    * @param {number} factor
    * @param {number} left
    * @param {number} top
    */
   #zoomAt(factor, left, top) {
     const { x, y, scale } = this.#view;
-    const next = Math.max(Math.min(scale * factor, MAX_SCALE), MIN_SCALE);
-    this.#show(left - ((left - x) * next) / scale, top - ((top - y) * next) / scale, next);
+    const newScale = Math.max(Math.min(scale * factor, MAX_SCALE), MIN_SCALE);
+    this.#setView(left - ((left - x) * newScale) / scale, top - ((top - y) * newScale) / scale, newScale);
   }
 
   /**
-   * @param {Rectangle} place
+   * @param {Rectangle} target
    * @param {number} scale
    */
   #centre({ X, Y, Width, Height }, scale) {
     const { width, height } = this.#canvas.getBoundingClientRect();
-    this.#show(width / 2 - (X + Width / 2) * scale, (height - FOOTER) / 2 - (Y + Height / 2) * scale, scale);
+    this.#setView(width / 2 - (X + Width / 2) * scale, (height - LEGEND_HEIGHT) / 2 - (Y + Height / 2) * scale, scale);
   }
 
   /**
@@ -125,7 +140,7 @@ export class Viewport {
    * @param {number} y
    * @param {number} scale
    */
-  #show(x, y, scale) {
+  #setView(x, y, scale) {
     this.#view = { x, y, scale };
     this.#isFitted = false;
     this.#scene.setAttribute("transform", `translate(${x} ${y}) scale(${scale})`);
