@@ -7,11 +7,13 @@
 
 use std::{
     collections::HashMap,
+    num::NonZeroUsize,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use http::StatusCode;
+use lru::LruCache;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
@@ -36,7 +38,7 @@ const BLOCKING_QUERY_WAIT: Duration = Duration::from_secs(30);
 /// The average bandwidth that each agent may use to refresh its snapshot.
 const REFRESH_BYTES_PER_SECOND: f64 = 20_000.0;
 const MIN_REFRESH_INTERVAL: Duration = Duration::from_millis(250);
-const MAX_LOOKUPS: usize = 4096;
+const MAX_LOOKUPS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 pub(super) struct CatalogCache {
     /// The agent's partition, which is the only one that the snapshot covers.
@@ -51,7 +53,7 @@ struct CacheState {
     /// The instances in `snapshot`, grouped by service.
     snapshot_by_service: HashMap<LookupKey, Instances>,
     /// The results of lookups that are newer than `snapshot`, or are for another partition.
-    lookups: HashMap<LookupKey, CachedInstances>,
+    lookups: LruCache<LookupKey, CachedInstances>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -92,7 +94,7 @@ impl CatalogCache {
                 snapshot: None,
                 confirmed_at,
                 snapshot_by_service: HashMap::new(),
-                lookups: HashMap::new(),
+                lookups: LruCache::new(MAX_LOOKUPS),
             }),
         };
         if let Some(snapshot) = snapshot {
@@ -122,9 +124,13 @@ impl CatalogCache {
     pub(super) fn instances(&self, service: &ServiceKey, mesh: bool) -> Result<CachedInstances> {
         let snapshot = self.snapshot(&service.partition);
         let key = LookupKey::new(service, mesh);
-        let state = self.state.lock();
-        if let Some(lookup) = state.lookups.get(&key) {
-            return Ok(lookup.clone());
+        let mut state = self.state.lock();
+        if let Some(lookup) = state.lookups.peek(&key).cloned() {
+            // An empty result stays first in line for eviction, however often it is read.
+            if !lookup.instances.is_empty() {
+                state.lookups.promote(&key);
+            }
+            return Ok(lookup);
         }
         Ok(CachedInstances {
             instances: state
@@ -150,9 +156,15 @@ impl CatalogCache {
             has_index_gone_back
                 || (key.service.partition == self.partition && lookup.index <= snapshot.index)
         };
-        state
+        let superseded: Vec<_> = state
             .lookups
-            .retain(|key, lookup| !is_superseded(key, lookup));
+            .iter()
+            .filter(|(key, lookup)| is_superseded(key, lookup))
+            .map(|(key, _)| key.clone())
+            .collect();
+        for key in superseded {
+            state.lookups.pop(&key);
+        }
         state.snapshot = Some(Arc::new(snapshot));
         state.snapshot_by_service = by_service;
     }
@@ -170,11 +182,14 @@ impl CatalogCache {
             return;
         }
         let key = LookupKey::new(service, mesh);
+        let is_empty = lookup.instances.is_empty();
         let lookups = &mut self.state.lock().lookups;
-        if lookups.len() >= MAX_LOOKUPS {
-            lookups.retain(|_, lookup| !lookup.instances.is_empty() && fastrand::bool());
+        lookups.put(key.clone(), lookup);
+        // Evict empty results first. Anyone can look up names that do not exist, and those lookups
+        // must not push the real services out of the cache.
+        if is_empty {
+            lookups.demote(&key);
         }
-        lookups.insert(key, lookup);
     }
 }
 

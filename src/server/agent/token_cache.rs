@@ -3,8 +3,9 @@
 //! While the agent is online, it asks the servers and caches what they return. While it is offline,
 //! it uses the cached permissions.
 
-use std::{collections::HashMap, time::Duration};
+use std::{num::NonZeroUsize, time::Duration};
 
+use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -27,7 +28,7 @@ use crate::{
     },
 };
 
-const MAX_CLIENT_TOKENS: usize = 4096;
+const MAX_CLIENT_TOKENS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 /// An offline agent does not accept a client's token that had already been unused for this long
 /// when the agent went offline, because that token may well have been deleted.
 const UNUSED_TOKEN_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -51,8 +52,9 @@ pub(super) struct TokenCache(Mutex<Entries>);
 struct Entries {
     default: Option<CachedToken>,
     dns: Option<CachedToken>,
-    /// Keyed by the digest of the token's secret.
-    clients: HashMap<String, CachedToken>,
+    /// Keyed by the digest of the token's secret. Reading an entry does not count as using it, so
+    /// the token that was confirmed longest ago is evicted first.
+    clients: LruCache<String, CachedToken>,
 }
 
 struct CachedToken {
@@ -97,7 +99,7 @@ fn client_key(secret: &Secret) -> String {
 impl Entries {
     fn get(&self, holder: TokenHolder<'_>) -> Option<&CachedToken> {
         match holder {
-            TokenHolder::Client(secret) => self.clients.get(&client_key(secret)),
+            TokenHolder::Client(secret) => self.clients.peek(&client_key(secret)),
             TokenHolder::Default => self.default.as_ref(),
             TokenHolder::Dns => self.dns.as_ref(),
         }
@@ -111,19 +113,9 @@ impl Entries {
     ) -> Option<CachedToken> {
         match (holder, entry) {
             (TokenHolder::Client(secret), Some(entry)) => {
-                let previous = self.clients.insert(client_key(secret), entry);
-                if self.clients.len() > MAX_CLIENT_TOKENS {
-                    let oldest = self
-                        .clients
-                        .iter()
-                        .min_by_key(|(_, entry)| entry.confirmed_at);
-                    if let Some(key) = oldest.map(|(key, _)| key.clone()) {
-                        self.clients.remove(&key);
-                    }
-                }
-                previous
+                self.clients.put(client_key(secret), entry)
             }
-            (TokenHolder::Client(secret), None) => self.clients.remove(&client_key(secret)),
+            (TokenHolder::Client(secret), None) => self.clients.pop(&client_key(secret)),
             (TokenHolder::Default, entry) => std::mem::replace(&mut self.default, entry),
             (TokenHolder::Dns, entry) => std::mem::replace(&mut self.dns, entry),
         }
@@ -133,7 +125,15 @@ impl Entries {
     fn remove_unlimited(&mut self) {
         self.default.take_if(|entry| entry.token.is_unlimited());
         self.dns.take_if(|entry| entry.token.is_unlimited());
-        self.clients.retain(|_, entry| !entry.token.is_unlimited());
+        let unlimited: Vec<_> = self
+            .clients
+            .iter()
+            .filter(|(_, entry)| entry.token.is_unlimited())
+            .map(|(key, _)| key.clone())
+            .collect();
+        for key in unlimited {
+            self.clients.pop(&key);
+        }
     }
 }
 
@@ -152,7 +152,7 @@ impl TokenCache {
         Self(Mutex::new(Entries {
             default: default.map(unconfirmed),
             dns: dns.map(unconfirmed),
-            clients: HashMap::new(),
+            clients: LruCache::new(MAX_CLIENT_TOKENS),
         }))
     }
 

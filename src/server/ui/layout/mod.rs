@@ -10,19 +10,16 @@ mod layered;
 mod packed;
 mod routed;
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    str::FromStr,
-    sync::Arc,
-};
+use std::{collections::BTreeMap, num::NonZeroUsize, str::FromStr, sync::Arc};
 
+use lru::LruCache;
 use serde::Serialize;
 use tokio::sync::{Mutex, oneshot};
 
 use super::graph::{Graph, GraphItem};
 use crate::runtime::error::{Error, Quoted, Result, error};
 
-const MAX_CACHED_LAYOUTS: usize = 8;
+const MAX_CACHED_LAYOUTS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 /// The layout thread needs a large stack, because dagre recurses along the graph's paths.
 const STACK_BYTES: usize = 64 << 20;
 /// The approximate width of a character, for the fonts in `page/graph.css`. The page truncates text
@@ -35,7 +32,7 @@ const MIN_NODE_WIDTH: f64 = 84.0;
 const MAX_NODE_WIDTH: f64 = 220.0;
 
 /// The kinds of group that are drawn with a box around them.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Boxes {
     clusters: bool,
     namespaces: bool,
@@ -80,14 +77,14 @@ struct EdgeRoute {
 
 /// Everything that a layout depends on. Traffic counts are left out, so that nothing moves on the
 /// page when only those counts change.
-#[derive(PartialEq)]
+#[derive(PartialEq, Eq, Hash)]
 struct GraphShape {
     boxes: Boxes,
     nodes: Vec<NodeShape>,
     edges: Vec<EdgeShape>,
 }
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Eq, Hash)]
 struct NodeShape {
     id: String,
     /// Whether the service is in the local cluster rather than in a peer.
@@ -99,7 +96,7 @@ struct NodeShape {
 }
 
 /// An edge, whose ends are indexes into [`GraphShape::nodes`].
-#[derive(PartialEq)]
+#[derive(PartialEq, Eq, Hash)]
 struct EdgeShape {
     id: String,
     from: usize,
@@ -108,25 +105,29 @@ struct EdgeShape {
 
 /// A cache of recent layouts. The lock is held while a layout is computed, so that layouts never
 /// use more than one CPU core.
-#[derive(Default)]
 pub(crate) struct Layouts(Arc<Mutex<LayoutCache>>);
 
-type LayoutCache = VecDeque<(GraphShape, Arc<Layout>)>;
+type LayoutCache = LruCache<GraphShape, Arc<Layout>>;
+
+impl Default for Layouts {
+    fn default() -> Self {
+        Self(Arc::new(Mutex::new(LruCache::new(MAX_CACHED_LAYOUTS))))
+    }
+}
 
 impl Layouts {
     /// Returns the layout of `graph` from the cache, or computes it on a separate thread.
     pub(crate) async fn of(&self, graph: &Graph, boxes: Boxes) -> Result<Arc<Layout>> {
         let shape = GraphShape::new(graph, boxes);
         let mut cache = self.0.clone().lock_owned().await;
-        if let Some((_, layout)) = cache.iter().find(|(other, _)| *other == shape) {
+        if let Some(layout) = cache.get(&shape) {
             return Ok(layout.clone());
         }
         let (sender, receiver) = oneshot::channel();
         let compute = move || {
             let layout = routed::lay_out(&shape).unwrap_or_else(|| packed::lay_out(&shape));
             let layout = Arc::new(layout);
-            cache.truncate(MAX_CACHED_LAYOUTS - 1);
-            cache.push_front((shape, layout.clone()));
+            cache.put(shape, layout.clone());
             _ = sender.send(layout);
         };
         std::thread::Builder::new()
