@@ -53,9 +53,9 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
         rlimit::increase_nofile_limit(needed).unwrap() >= needed,
         "this test needs `ulimit -n {needed}`"
     );
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let start = async |name| {
-        builder(name)
+        cluster_builder(name)
             .limits(limits(|limits| {
                 limits.half_close_timeout = HALF_CLOSE_TIMEOUT
             }))
@@ -66,7 +66,7 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
     let east = start("east").await;
     let west = start("west").await;
     peer(&east, &west).await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
 
     let app = serve(handle_command).await;
     let db = workload(&east, "db").await;
@@ -99,7 +99,7 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
         if half_close {
             client.shutdown().await.unwrap();
         }
-        soon(client.read_to_end(&mut reply)).await.unwrap();
+        with_timeout(client.read_to_end(&mut reply)).await.unwrap();
         (client, reply)
     };
 

@@ -35,7 +35,11 @@ async fn nothing_that_is_printed_holds_a_secret_or_a_key() {
     )
     .unwrap();
     let east = ca.cluster("east").await;
-    let west = builder("west").store(store.clone()).start().await.unwrap();
+    let west = cluster_builder("west")
+        .store(store.clone())
+        .start()
+        .await
+        .unwrap();
 
     let token = east.peerings().generate_token("west").await.unwrap();
     let json = String::from_utf8(STANDARD.decode(token.expose()).unwrap()).unwrap();
@@ -62,7 +66,7 @@ async fn nothing_that_is_printed_holds_a_secret_or_a_key() {
     let web = workload(&west, "web").await;
     write!(printed, "{db:?}").unwrap();
     serve_echo(db);
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     let stream = web.connect(Target::peer("east", "db")).await.unwrap();
     let peerings = west.peerings().list().await.unwrap();
     let snapshot = store.snapshot().await.unwrap();

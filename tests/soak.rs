@@ -34,8 +34,8 @@ struct Fixture {
     link: Link,
     web: Workload,
     /// The sidecar of `web` in `west`, whose upstream is `api` in `east`.
-    outbound: Proxied,
-    _inbound: Proxied,
+    outbound: TestSidecar,
+    _inbound: TestSidecar,
 }
 
 #[derive(Debug)]
@@ -66,19 +66,19 @@ impl Fixture {
             [json!({"Kind": "service-defaults", "Name": "api", "Protocol": "http"})],
         )
         .await;
-        let _inbound = Proxied::inbound(
+        let _inbound = TestSidecar::inbound(
             &east,
             "api",
-            application(Router::new().fallback(async || "fine")).await,
+            serve_plain_http(Router::new().fallback(async || "fine")).await,
         )
         .await;
-        share(&east, "api", "west").await;
-        until(
+        export_and_allow(&east, "api", "west").await;
+        wait_for_value(
             web.resolve(Target::peer("east", "api")).await,
             |endpoints| !endpoints.is_empty(),
         )
         .await;
-        let outbound = Proxied::outbound(
+        let outbound = TestSidecar::outbound(
             &west,
             "web",
             json!({"DestinationName": "api", "DestinationPeer": "east"}),
@@ -111,7 +111,7 @@ impl Fixture {
         let name = name.as_str();
         let target = Target::peer("east", name);
         let mut listener = listener(remote, name).await;
-        share(remote, name, "west").await;
+        export_and_allow(remote, name, "west").await;
         let serving = async {
             loop {
                 echo(listener.accept().await.unwrap()).await;
@@ -142,7 +142,7 @@ impl Fixture {
             .await
             .unwrap();
         remote.kv().put(name, "value").await.unwrap();
-        until(remote.kv().watch(name).await, Option::is_some).await;
+        wait_for_value(remote.kv().watch(name).await, Option::is_some).await;
         for address in [
             east.peering_addr(),
             east.gateway_addr(),
@@ -162,7 +162,7 @@ impl Fixture {
             east.peerings().delete(name).await.unwrap();
         }
         if round.is_multiple_of(100) {
-            link.lead_to(east.peering_addr().unwrap());
+            link.forward_to(east.peering_addr().unwrap());
         }
 
         remote.kv().delete(name).await.unwrap();
@@ -190,7 +190,7 @@ impl Fixture {
                     .unwrap();
             }
         }
-        let clock = Clock::stop();
+        let clock = Clock::pause();
         for _ in 0..2 * 360 {
             clock.advance(Duration::from_secs(10)).await;
         }

@@ -45,7 +45,7 @@ fn peak_resident_bytes() -> usize {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_gibibyte_streams_in_constant_memory_with_back_pressure() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     let start_reading = Arc::new(Notify::new());
     let may_read = start_reading.clone();
     let count_bytes = async move |request: Request| {
@@ -59,9 +59,9 @@ async fn a_gibibyte_streams_in_constant_memory_with_back_pressure() {
     let service = Router::new()
         .route("/count", axum::routing::post(count_bytes))
         .fallback(async || "quick");
-    configure(&east, [speaking("http")]).await;
-    let _api = Proxied::inbound(&east, "api", application(service).await).await;
-    share(&east, "api", "west").await;
+    configure(&east, [default_protocol_entry("http")]).await;
+    let _api = TestSidecar::inbound(&east, "api", serve_plain_http(service).await).await;
+    export_and_allow(&east, "api", "west").await;
     assert_eq!(
         get(
             &workload(&west, "probe").await,
@@ -72,7 +72,7 @@ async fn a_gibibyte_streams_in_constant_memory_with_back_pressure() {
         .0,
         200
     );
-    let web = Proxied::outbound(
+    let web = TestSidecar::outbound(
         &west,
         "web",
         json!({"DestinationName": "api", "DestinationPeer": "east"}),

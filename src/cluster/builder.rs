@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
-    AGENT_KEY, Cluster, ClusterInner,
+    AGENT_STATE_KEY, Cluster, ClusterInner,
     ca::stored::StoredAuthority,
     catalog::{layered::LayeredCatalog, stored::StoredCatalog},
     election::Election,
@@ -24,14 +24,14 @@ use crate::{
         configured::{ConfiguredExports, ConfiguredIntentions},
         dialer::Dialer,
     },
-    model::{Action, ConfigKind, Datacenter, HostPort, Partition, SpiffeId, spiffe::Holder},
+    model::{Action, ConfigKind, Datacenter, HostPort, Partition, SpiffeId, spiffe::Principal},
     parts::{
         catalog::Catalog, config::Config, dns::Dns, exports::Exports, identity::Identity,
         intentions::Intentions, peerings::Peerings, store::Store,
     },
     runtime::{
         accept,
-        error::{Result, ResultExt, each, ensure},
+        error::{Result, ResultExt, ensure, try_map_items},
         lifecycle::{Lifecycle, StopOnDrop},
         limits::Limits,
     },
@@ -195,7 +195,7 @@ impl ClusterBuilder {
             Invalid.at("gateway_wan_address"),
             "there is no gateway to advertise this address for; call gateway(address) too"
         );
-        let addresses = each("advertise", &self.network.advertised, |address| {
+        let addresses = try_map_items("advertise", &self.network.advertised, |address| {
             address.parse()
         })?;
         let (lifecycle, stop_on_drop) = Lifecycle::new(None);
@@ -242,7 +242,7 @@ impl ClusterBuilder {
         } = self;
         let belongs_to_agent = stored
             .replica
-            .write(|writer| Ok(writer.scan(AGENT_KEY).next().is_some()))
+            .write(|writer| Ok(writer.scan(AGENT_STATE_KEY).next().is_some()))
             .await?;
         ensure!(
             !belongs_to_agent,
@@ -286,7 +286,7 @@ impl ClusterBuilder {
             None => (None, None),
         };
         if addresses.is_empty() {
-            addresses.extend(bound_address.and_then(HostPort::of_listener));
+            addresses.extend(bound_address.and_then(HostPort::from_bound_address));
         }
         // Open the CA before joining the election. Opening fails if the store belongs to a
         // datacenter of another name, and such a server must not join the others.
@@ -314,7 +314,7 @@ impl ClusterBuilder {
         let catalog: Arc<dyn Catalog> = Arc::new(LayeredCatalog {
             local,
             imports,
-            own_gateways,
+            built_in_gateways: own_gateways,
         });
 
         let dialer = Dialer::new(custom_parts.dns);
@@ -329,7 +329,7 @@ impl ClusterBuilder {
                         domain,
                         &Partition::default(),
                         &server_datacenter,
-                        Holder::Server,
+                        Principal::Server,
                     )
                 };
                 let credential =
@@ -367,15 +367,15 @@ impl ClusterBuilder {
         };
         if let Some(authority) = authority {
             let leader_election = election.clone();
-            election.lead(&lifecycle, move |_| {
+            election.spawn_while_leader(&lifecycle, move |_| {
                 authority
                     .clone()
-                    .tend(leader_election.clone(), Option::clone(&root_subscribers))
+                    .run_rotations(leader_election.clone(), Option::clone(&root_subscribers))
             });
         }
 
         let traffic = Arc::new(TrafficStore::new(limits.max_edges));
-        lifecycle.spawn(traffic.clone().keep_tidy());
+        lifecycle.spawn(traffic.clone().sweep_periodically());
         let parts = Parts {
             catalog,
             config,
@@ -385,7 +385,7 @@ impl ClusterBuilder {
             peerings,
             streams,
             collector: Some(traffic.clone()),
-            unread_kinds,
+            ignored_kinds: unread_kinds,
         };
         let environment = Environment {
             dialer,
@@ -402,17 +402,17 @@ impl ClusterBuilder {
             .await?;
         let gateway_address = gateway.as_ref().map(Gateway::local_addr);
         let inner = Arc::new(ClusterInner {
-            servers: election,
+            election,
             stored,
-            ledger: traffic,
-            port,
+            traffic,
+            peering_port: port,
             roots,
         });
         mesh.lifecycle()
-            .spawn(metrics::warn_of_expiry(inner.clone()));
+            .spawn(metrics::log_expiry_warnings(inner.clone()));
         Ok(Cluster {
-            mesh: mesh.owning((stop_on_drop, gateway)),
-            inside: inner,
+            mesh: mesh.with_keep_alive((stop_on_drop, gateway)),
+            inner,
             peering_address: bound_address,
             gateway_address,
         })
@@ -430,10 +430,10 @@ impl NetworkSettings {
         let Some(address) = &self.gateway else {
             return Ok(None);
         };
-        let mut builder = Gateway::builder(mesh).registered_in(catalog);
+        let mut builder = Gateway::builder(mesh).with_catalog(catalog);
         // With a fixed ID, the registration replaces the one that an earlier run left in the store.
         // With several servers, a fixed ID would also replace another server's gateway.
-        if !election.are_several() {
+        if !election.is_store_shared() {
             builder = builder.id("mesh-gateway");
         }
         if let Some(wan_address) = &self.gateway_wan {

@@ -39,7 +39,7 @@ const SERVER_PREFIX: &str = "~servers/each/";
 const LEADER_KEY: &str = "~servers/leader";
 /// The time to live of a server's lease, and so how long the other servers wait before they replace
 /// a leader that has died.
-pub(crate) const LEASE: Duration = Duration::from_secs(5);
+pub(crate) const LEASE_TTL: Duration = Duration::from_secs(5);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a server that is shutting down waits for its lease to be revoked.
 const REVOKE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -104,9 +104,9 @@ impl Election {
             lease: Publisher::new(None),
             term: Publisher::new(None),
         });
-        if election.are_several() {
+        if election.is_store_shared() {
             replica.attach(election.server_table.clone())?;
-            replica.unless_read_only(election.renew_lease().await)?;
+            replica.ignore_if_read_only(election.renew_lease().await)?;
             lifecycle.spawn(election.clone().run(lifecycle.clone()));
         } else {
             let mut restores = replica.restored_at();
@@ -131,13 +131,13 @@ impl Election {
     }
 
     /// Returns whether the store is shared, so that there can be other servers.
-    pub(crate) fn are_several(&self) -> bool {
+    pub(crate) fn is_store_shared(&self) -> bool {
         self.replica.store.is_shared()
     }
 
     /// Watches the running servers and their leader.
-    pub(crate) fn roster(&self) -> Watch<ServerList> {
-        if self.are_several() {
+    pub(crate) fn server_list(&self) -> Watch<ServerList> {
+        if self.is_store_shared() {
             return self.server_table.0.watch();
         }
         let id = self.id.clone();
@@ -155,7 +155,7 @@ impl Election {
         let own_record = self.own_record.watch().get();
         // Each address with the time at which its server left, or `None` while that server runs.
         let mut remembered = Vec::<(HostPort, Option<Instant>)>::new();
-        self.roster().map(move |server_list| {
+        self.server_list().map(move |server_list| {
             let any_has_name = server_list
                 .members
                 .values()
@@ -198,7 +198,7 @@ impl Election {
 
     /// Runs `task` in each of this server's terms as leader, and cancels it when the term ends.
     /// This goes on for as long as `lifecycle` runs.
-    pub(crate) fn lead<F: Future<Output = ()> + Send + 'static>(
+    pub(crate) fn spawn_while_leader<F: Future<Output = ()> + Send + 'static>(
         &self,
         lifecycle: &Lifecycle,
         task: impl Fn(Lifecycle) -> F + Send + 'static,
@@ -222,7 +222,7 @@ impl Election {
     /// Makes a write fail unless this server is still the leader when the write commits.
     pub(crate) fn fence(&self, writer: &mut Writer<'_>) -> Result<()> {
         let leads =
-            !self.are_several() || writer.get::<String>(LEADER_KEY)?.as_ref() == Some(&self.id);
+            !self.is_store_shared() || writer.get::<String>(LEADER_KEY)?.as_ref() == Some(&self.id);
         ensure!(leads, Unavailable, "this server is no longer the leader");
         Ok(())
     }
@@ -239,7 +239,7 @@ impl Election {
 
     /// Writes `value` at `prefix` followed by this server's ID, for the other servers to read. The
     /// record is deleted when this server's lease ends. Does nothing if there is no lease yet.
-    pub(crate) async fn post(&self, prefix: &str, value: &impl Serialize) -> Result<()> {
+    pub(crate) async fn put_under_lease(&self, prefix: &str, value: &impl Serialize) -> Result<()> {
         let key = format!("{prefix}{}", self.id);
         let lease = self.lease.watch();
         self.replica
@@ -253,20 +253,20 @@ impl Election {
 
     /// Claims the node name `node` for this server, and fails if another running server has it. A
     /// server that has just died holds its name until its lease ends, so this waits for that first.
-    pub(crate) async fn take_name(&self, node: &str) -> Result<()> {
+    pub(crate) async fn claim_node_name(&self, node: &str) -> Result<()> {
         let named_record = ServerRecord {
             node: node.into(),
             ..ServerRecord::clone(&self.own_record.watch().get())
         };
-        if self.are_several() {
+        if self.is_store_shared() {
             let is_free = |server_list: &ServerList| {
                 server_list
                     .members
                     .iter()
                     .all(|(id, server)| *id == self.id || !server.node.eq_ignore_ascii_case(node))
             };
-            let mut server_list = self.roster();
-            _ = tokio::time::timeout(2 * LEASE, server_list.wait_for(is_free)).await;
+            let mut server_list = self.server_list();
+            _ = tokio::time::timeout(2 * LEASE_TTL, server_list.wait_for(is_free)).await;
             let claim = |writer: &mut Writer<'_>| {
                 writer.exclusive("servers");
                 ensure!(
@@ -280,7 +280,7 @@ impl Election {
                     .map_or(Ok(()), |lease| self.register(writer, &named_record, lease))
             };
             self.replica
-                .unless_read_only(self.replica.write(claim).await)?;
+                .ignore_if_read_only(self.replica.write(claim).await)?;
         }
         self.own_record.publish(named_record);
         Ok(())
@@ -288,7 +288,7 @@ impl Election {
 
     /// Renews the lease and campaigns until `lifecycle` starts draining. Then revokes the lease.
     async fn run(self: Arc<Self>, lifecycle: Lifecycle) {
-        let drain_guard = lifecycle.busy();
+        let drain_guard = lifecycle.drain_guard();
         let renewing = async {
             // The delays stay short, so that several attempts fit into the rest of the lease.
             let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(200));
@@ -325,18 +325,18 @@ impl Election {
         let store = &self.replica.store;
         let renewal = async {
             let Some(current) = *self.lease.watch().get() else {
-                return self.replica.grant_lease(LEASE).await;
+                return self.replica.grant_lease(LEASE_TTL).await;
             };
             match store.renew_lease(current).await {
                 Err(error) if error.kind() == ErrorKind::NotFound => {
-                    self.replica.grant_lease(LEASE).await
+                    self.replica.grant_lease(LEASE_TTL).await
                 }
                 outcome => outcome.map(|()| current),
             }
         };
-        let lease = clock::within(STORE_TIMEOUT, "renewing the lease", renewal).await?;
+        let lease = clock::with_timeout(STORE_TIMEOUT, "renewing the lease", renewal).await?;
         self.lease.publish(Some(lease));
-        if !self.roster().get().members.contains_key(&self.id) {
+        if !self.server_list().get().members.contains_key(&self.id) {
             self.replica
                 .write(|writer| self.register(writer, &self.own_record.watch().get(), lease))
                 .await?;
@@ -351,7 +351,7 @@ impl Election {
     /// Claims the leader key whenever it is free, and holds a term until this server loses the key,
     /// is cut off or sees a restore. Never returns.
     async fn campaign(&self, lifecycle: &Lifecycle) {
-        let mut server_list = self.roster();
+        let mut server_list = self.server_list();
         let mut cut_off = self.replica.cut_off();
         let mut backoff = Backoff::NEARBY;
         let is_claimable = |leader: Option<&String>| leader.is_none_or(|leader| *leader == self.id);
@@ -384,7 +384,7 @@ impl Election {
             let _term = self.begin_term(lifecycle);
             tokio::select! {
                 _ = server_list.wait_for(|list| list.leader.as_ref() != Some(&self.id)) => {}
-                _ = self.replica.lost() => {}
+                _ = self.replica.wait_until_cut_off() => {}
                 _ = restores.changed() => continue,
             }
             tracing::warn!("this server is no longer the leader");
@@ -401,7 +401,7 @@ impl Election {
 
 impl ServerList {
     /// Returns the leader's record, if there is a leader.
-    pub(crate) fn leading(&self) -> Option<&ServerRecord> {
+    pub(crate) fn leader_record(&self) -> Option<&ServerRecord> {
         self.members.get(self.leader.as_ref()?)
     }
 

@@ -13,58 +13,58 @@ use crate::{
 impl ClusterInner {
     /// Writes the current value of each metric to `out`.
     pub(crate) fn measure(&self, out: &mut Encoder) {
-        let server_list = self.servers.roster().get();
+        let server_list = self.election.server_list().get();
         let cut_off = self.stored.replica.cut_off().get();
         let cut_off_for = Option::as_ref(&cut_off).map(|cut_off| clock::since(cut_off.since));
         out.gauge(
             "store_reachable",
             "Whether this server can reach the store's quorum.",
         )
-        .is(cut_off_for.is_none());
+        .sample(cut_off_for.is_none());
         out.gauge(
             "store_writable",
             "Whether the store takes this server's writes.",
         )
-        .is(cut_off_for.is_none() && self.stored.replica.write_failure().get().is_none());
+        .sample(cut_off_for.is_none() && self.stored.replica.write_failure().get().is_none());
         out.gauge(
             "store_stale_seconds",
             "How long this server has been cut off from the store.",
         )
-        .is(cut_off_for.unwrap_or(Duration::ZERO));
+        .sample(cut_off_for.unwrap_or(Duration::ZERO));
         out.gauge(
             "store_index",
             "The index that this server has caught up with.",
         )
-        .is(self.stored.replica.index());
+        .sample(self.stored.replica.index());
         out.gauge(
             "store_format",
             "The newest format of record that every server reads.",
         )
-        .is(u64::from(server_list.common_format()));
+        .sample(u64::from(server_list.common_format()));
         out.gauge("leader", "Whether this server leads.")
-            .is(self.servers.term().is_some());
+            .sample(self.election.term().is_some());
         out.gauge(
             "servers",
             "The servers that are running, as this one last heard.",
         )
-        .is(server_list.members.len());
-        for (partition, peering) in self.stored.peerings.everywhere() {
+        .sample(server_list.members.len());
+        for (partition, peering) in self.stored.peerings.all_statuses() {
             let labels = [
                 ("partition", partition.as_str()),
                 ("peer", peering.name.as_str()),
             ];
             out.gauge("peering_active", "Whether the peering's stream is up.")
-                .with(&labels, peering.state == PeeringState::Active);
+                .labeled_sample(&labels, peering.state == PeeringState::Active);
             if let Some(age) = peering.data_age() {
                 out.gauge(
                     "peering_data_age_seconds",
                     "How long ago the peer was last heard from.",
                 )
-                .with(&labels, age);
+                .labeled_sample(&labels, age);
             }
         }
         for certificate in self.expiries() {
-            certificate.measure(out);
+            certificate.encode_metrics(out);
         }
     }
 
@@ -81,20 +81,20 @@ impl ClusterInner {
             };
             ExpiringCertificate::new(kind, expiry)
         });
-        let peers = self
-            .stored
-            .peerings
-            .bundles_everywhere()
-            .into_iter()
-            .filter_map(|(partition, peer_bundle)| {
+        let peers = self.stored.peerings.all_bundles().into_iter().filter_map(
+            |(partition, peer_bundle)| {
                 let name = format!("{partition}/{}", peer_bundle.peer);
                 let expiry = Expiry::new(name, peer_bundle.bundle.last_expiry()?);
                 Some(ExpiringCertificate::new(
                     CertificateKind::PeerBundle,
                     expiry,
                 ))
-            });
-        let port = self.port.iter().map(|port| port.credential.get().expiry());
+            },
+        );
+        let port = self
+            .peering_port
+            .iter()
+            .map(|port| port.credential.get().expiry());
         let files = self
             .stored
             .replica
@@ -107,6 +107,6 @@ impl ClusterInner {
 }
 
 /// Logs a daily warning for each certificate that expires soon. Never returns.
-pub(super) async fn warn_of_expiry(cluster: Arc<ClusterInner>) {
+pub(super) async fn log_expiry_warnings(cluster: Arc<ClusterInner>) {
     warn_daily(|| cluster.expiries()).await;
 }

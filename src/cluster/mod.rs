@@ -41,7 +41,7 @@ use crate::{
 
 /// The store key under which an agent keeps its state. A cluster refuses to start on a store that
 /// contains this key.
-pub(crate) const AGENT_KEY: &str = "agent/memory";
+pub(crate) const AGENT_STATE_KEY: &str = "agent/memory";
 
 /// One autonomous mesh, with its own certificate authority, catalog, policy and peerings.
 ///
@@ -62,7 +62,7 @@ pub(crate) const AGENT_KEY: &str = "agent/memory";
 #[derive(Clone)]
 pub struct Cluster {
     mesh: Mesh,
-    pub(crate) inside: Arc<ClusterInner>,
+    pub(crate) inner: Arc<ClusterInner>,
     peering_address: Option<SocketAddr>,
     gateway_address: Option<SocketAddr>,
 }
@@ -70,11 +70,11 @@ pub struct Cluster {
 /// The state that a cluster has in addition to its [`Mesh`]. Holding a reference to this state does
 /// not keep the cluster's tasks running.
 pub(crate) struct ClusterInner {
-    pub(crate) servers: Arc<Election>,
+    pub(crate) election: Arc<Election>,
     pub(crate) stored: StoredTables,
-    pub(crate) ledger: Arc<TrafficStore>,
+    pub(crate) traffic: Arc<TrafficStore>,
     /// `None` if the embedding program has supplied its own `Peerings`.
-    port: Option<PeeringPort>,
+    peering_port: Option<PeeringPort>,
     roots: Watch<TrustBundle>,
 }
 
@@ -98,17 +98,17 @@ impl Cluster {
     /// Returns whether this server is the leader, which runs the peering streams and the timers. A
     /// server that does not share its store is always the leader.
     pub fn is_leader(&self) -> bool {
-        self.inside.servers.term().is_some()
+        self.inner.election.term().is_some()
     }
 
     /// Returns the cluster's metrics: the state of its store and peerings, the expiry of its own
     /// and its peers' roots, and the traffic that its workloads and gateways have reported.
     pub fn metrics(&self) -> Metrics {
-        let inner = self.inside.clone();
+        let inner = self.inner.clone();
         let datacenter = self.datacenter().clone();
         Metrics::new(move |encoder| {
             inner.measure(encoder);
-            inner.ledger.measure(&datacenter, encoder);
+            inner.traffic.measure(&datacenter, encoder);
         })
     }
 
@@ -118,7 +118,7 @@ impl Cluster {
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<()> {
-        let port = self.inside.port.clone().ok_or_else(|| {
+        let port = self.inner.peering_port.clone().ok_or_else(|| {
             error!(
                 Unsupported,
                 "cannot serve peering, because the cluster uses the host's own `Peerings`"
@@ -143,7 +143,7 @@ impl Cluster {
     /// not changed.
     pub async fn abort_start(&self, deadline: Duration) {
         self.shutdown(deadline).await;
-        self.inside.stored.replica.clear_if_new().await;
+        self.inner.stored.replica.clear_if_new().await;
     }
 }
 

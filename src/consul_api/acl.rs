@@ -14,10 +14,10 @@ use crate::{
 };
 
 /// Replaces a token's secret in a response to a client that may not read the secret.
-pub(crate) const HIDDEN: &str = "<hidden>";
+pub(crate) const HIDDEN_SECRET: &str = "<hidden>";
 /// Appears in the server's error message when the requested record does not exist. The client needs
 /// this text because the status, 403, is the same as when the client's own token is unknown.
-pub(crate) const NO_SUCH: &str = "there is no";
+pub(crate) const RECORD_NOT_FOUND_TEXT: &str = "there is no";
 
 /// A [`Policy`], a [`Role`] or a [`Token`].
 pub trait Record:
@@ -30,7 +30,7 @@ pub trait Sealed {
     /// The singular and the plural path segment under `/v1/acl/`, such as `policy` and `policies`.
     /// Not part of the public API.
     #[doc(hidden)]
-    const NOUN: (&str, &str);
+    const PATH_SEGMENTS: (&str, &str);
 
     #[doc(hidden)]
     fn id(&self) -> &str;
@@ -149,7 +149,7 @@ impl Token {
         self.secret
             .as_ref()
             .map(Secret::expose)
-            .filter(|secret| *secret != HIDDEN)
+            .filter(|secret| *secret != HIDDEN_SECRET)
     }
 
     /// Returns when the token expires, or `None` if it never does.
@@ -183,7 +183,7 @@ macro_rules! records {
         impl Record for $record {}
 
         impl Sealed for $record {
-            const NOUN: (&str, &str) = $noun;
+            const PATH_SEGMENTS: (&str, &str) = $noun;
 
             fn id(&self) -> &str {
                 &self.$id

@@ -14,14 +14,14 @@ pub(crate) const HASH_HEADER: HeaderName = HeaderName::from_static("x-consul-con
 
 /// Is `false` if the server cannot reach its store, or the agent cannot reach the servers. On a 503
 /// response, `false` also means that the request had no effect.
-pub(crate) const IN_TOUCH_HEADER: HeaderName = HeaderName::from_static("x-consul-knownleader");
+pub(crate) const KNOWN_LEADER_HEADER: HeaderName = HeaderName::from_static("x-consul-knownleader");
 
 /// On a response that lists intentions, gives the action that applies when no intention matches.
 pub(crate) const DEFAULT_POLICY_HEADER: HeaderName =
     HeaderName::from_static("x-meshpact-default-policy");
 
 /// Maps error kinds to status codes and back. In either direction, the first matching row applies.
-pub(crate) const STATUSES: [(ErrorKind, StatusCode); 10] = [
+pub(crate) const ERROR_STATUSES: [(ErrorKind, StatusCode); 10] = [
     (ErrorKind::Invalid, StatusCode::BAD_REQUEST),
     (ErrorKind::Unsupported, StatusCode::BAD_REQUEST),
     (ErrorKind::Untrusted, StatusCode::BAD_REQUEST),
@@ -36,13 +36,13 @@ pub(crate) const STATUSES: [(ErrorKind, StatusCode); 10] = [
 
 pub(crate) fn has_no_known_leader(headers: &HeaderMap) -> bool {
     headers
-        .get(IN_TOUCH_HEADER)
+        .get(KNOWN_LEADER_HEADER)
         .is_some_and(|value| value == "false")
 }
 
 /// Returns whether the server rejected the request without acting on it, so that it is safe to send
 /// the request to another server.
-pub(crate) fn is_turned_away<B>(response: &Response<B>) -> bool {
+pub(crate) fn is_rejected_without_effect<B>(response: &Response<B>) -> bool {
     response.status() == StatusCode::SERVICE_UNAVAILABLE && has_no_known_leader(response.headers())
 }
 
@@ -52,7 +52,7 @@ pub(crate) fn error_kind_for(status: StatusCode) -> ErrorKind {
     } else {
         ErrorKind::Invalid
     };
-    STATUSES
+    ERROR_STATUSES
         .iter()
         .find(|(_, listed)| *listed == status)
         .map_or(fallback, |(kind, _)| *kind)

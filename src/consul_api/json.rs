@@ -72,7 +72,10 @@ impl Intention {
 
     /// Converts the intention into the key of its `service-intentions` entry in `partition`, and
     /// the source that represents it in that entry.
-    pub(crate) fn split(self, partition: &Partition) -> Result<(ConfigKey, IntentionSource)> {
+    pub(crate) fn into_key_and_source(
+        self,
+        partition: &Partition,
+    ) -> Result<(ConfigKey, IntentionSource)> {
         let missing_field = |field| error!(Invalid, "is required").at(field);
         let name = self
             .destination_name

@@ -11,10 +11,10 @@ use crate::{
     mesh::{Mesh, configured},
     model::{
         ConfigEntry, ConfigKey, ConfigKind, PeerName, Scope, ServiceKey,
-        gateway::as_told_to,
-        target::{Hints, Source, Target},
+        gateway::advertised_to,
+        target::{Source, Target, UpstreamOptions},
     },
-    policy::why::{Branching, Diagnosis, DiagnosisInputs},
+    policy::why::{Diagnosis, DiagnosisInputs, SplitOutcome},
     runtime::error::{Error, Result, ResultExt, ensure},
 };
 
@@ -77,10 +77,10 @@ impl Mesh {
                 Some(service) => Some(mesh.diagnosis_inputs(&source, &requested, service).await?),
                 None => None,
             };
-            branches.push(Branching {
+            branches.push(SplitOutcome {
                 target,
                 fails_over,
-                dead_end: error,
+                routing_error: error,
             });
         }
         let callers = match source.peer {
@@ -142,8 +142,8 @@ impl Mesh {
         source: &Source,
         destination: &Target,
     ) -> Result<(ServiceKey, ServiceKey)> {
-        source.check_mesh()?;
-        destination.check_mesh()?;
+        source.check_mesh_name()?;
+        destination.check_mesh_name()?;
         let partition = self.partition_name();
         Ok((
             source.0.key(partition).at("Source")?,
@@ -201,7 +201,7 @@ impl Mesh {
                 &local,
                 &caller_kind,
                 &requested,
-                &Hints::default(),
+                &UpstreamOptions::default(),
                 None,
             )
         });
@@ -281,14 +281,15 @@ impl Mesh {
         };
         let gateways = match &source.peer {
             Some(peer) => {
-                let networks = ConfigKey::only(ConfigKind::GatewayNetworks, self.partition_name())?;
+                let networks =
+                    ConfigKey::singleton(ConfigKind::GatewayNetworks, self.partition_name())?;
                 let networks = self.config_part().entry(networks).await?.get();
                 let all = self
                     .catalog_part()
                     .gateways(self.partition_name().clone())
                     .await?
                     .get();
-                as_told_to(
+                advertised_to(
                     peer,
                     &all,
                     Option::as_ref(&networks).and_then(ConfigEntry::as_networks),
@@ -323,7 +324,7 @@ impl Mesh {
         };
         Ok(DiagnosisInputs {
             datacenter: self.datacenter().clone(),
-            home: self.partition_name().clone(),
+            local_partition: self.partition_name().clone(),
             source: source.clone(),
             called: requested.clone(),
             bundle: self
@@ -344,7 +345,7 @@ impl Mesh {
             instances,
             mesh_instances,
             peers,
-            namesakes: same_named,
+            same_name_services: same_named,
             destination,
             peering,
             gateways,

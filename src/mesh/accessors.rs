@@ -10,8 +10,9 @@ use super::{Mesh, dialer::Dialer, refusals::Refusals};
 use crate::{
     model::{ConfigKind, Partition},
     parts::{
-        catalog::Catalog, collector::Collector, config::Config, exports::Exports,
-        identity::Identity, intentions::Intentions, peering_streams::Streams, peerings::Peerings,
+        catalog::Catalog, collector::TrafficCollector, config::Config, exports::Exports,
+        identity::Identity, intentions::Intentions, peering_streams::PeeringStreamRoutes,
+        peerings::Peerings,
     },
     runtime::{lifecycle::Lifecycle, limits::Limits},
 };
@@ -64,17 +65,17 @@ impl Mesh {
         &self.parts.peerings
     }
 
-    pub(crate) fn streams_part(&self) -> Option<&Arc<dyn Streams>> {
+    pub(crate) fn streams_part(&self) -> Option<&Arc<dyn PeeringStreamRoutes>> {
         self.parts.streams.as_ref()
     }
 
-    pub(crate) fn collector_part(&self) -> Option<&Arc<dyn Collector>> {
+    pub(crate) fn collector_part(&self) -> Option<&Arc<dyn TrafficCollector>> {
         self.parts.collector.as_ref()
     }
 
     /// Returns whether config entries of `kind` take effect. They do not if the host application
     /// has replaced the part that would read them.
     pub(crate) fn reads_entries_of(&self, kind: ConfigKind) -> bool {
-        !self.parts.unread_kinds.contains(&kind)
+        !self.parts.ignored_kinds.contains(&kind)
     }
 }

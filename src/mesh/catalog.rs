@@ -43,7 +43,7 @@ impl CatalogHandle {
     pub async fn register(&self, mut instance: Instance) -> Result<InstanceKey> {
         instance.service.partition = self
             .0
-            .holding(&instance.service.partition)
+            .for_partition_or_own(&instance.service.partition)
             .partition
             .clone();
         let key = instance.key();

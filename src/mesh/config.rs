@@ -35,7 +35,8 @@ impl ConfigHandle {
     pub async fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref().to_owned();
         let entries =
-            tokio::task::spawn_blocking(|| Files::open(path)?.placed_config_entries()).await;
+            tokio::task::spawn_blocking(|| Files::open(path)?.config_entries_with_locations())
+                .await;
         let entries = entries
             .map_err(|cause| error!(Internal, "reading the files was cut short: {cause}"))??;
         let changes: Vec<_> = entries
@@ -144,7 +145,7 @@ impl ConfigHandle {
                 .as_ref()
                 .is_some_and(|entry: &ConfigEntry| *entry.key() == key);
             let entry = entry
-                .map(|entry| entry.or_in_partition(own_partition))
+                .map(|entry| entry.with_default_partition(own_partition))
                 .transpose()?;
             let key = entry.as_ref().filter(|_| key_matches_entry).map_or_else(
                 || self.with_default_partition(key),
@@ -190,7 +191,7 @@ impl ConfigHandle {
         edit: impl Fn(Option<&ConfigEntry>) -> Result<Option<EntryBody>>,
     ) -> Result<()> {
         let mut watch = self.get(key.clone()).await?;
-        clock::within(
+        clock::with_timeout(
             EDIT_TIMEOUT,
             "editing an entry that other writers keep changing",
             async {

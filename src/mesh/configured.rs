@@ -7,7 +7,7 @@ use crate::{
     parts::{config::Config, exports::Exports, intentions::Intentions},
     policy::{
         config_snapshot::ConfigSnapshot,
-        exports::{routing::Routing, set::ExportSet},
+        exports::{routing::ExportRouting, set::ExportSet},
         intentions::{policy, policy::Policy},
     },
     runtime::{BoxFuture, error::Result, watch::Watch},
@@ -40,11 +40,11 @@ pub(crate) async fn effective_exports(
 ) -> Result<Watch<ExportSet>> {
     let routing = ConfigSnapshot::watch(config, partition)
         .await?
-        .map(|snapshot| Arc::new(Routing::new(snapshot)));
+        .map(|snapshot| Arc::new(ExportRouting::new(snapshot)));
     Ok(exports
         .exports(partition.clone())
         .await?
-        .combine(&routing, ExportSet::routed_by))
+        .combine(&routing, ExportSet::with_routing))
 }
 
 /// Intentions that are read from `service-intentions` entries.
@@ -62,7 +62,7 @@ impl Intentions for ConfiguredIntentions {
                 .entries(ConfigKind::SamenessGroup, partition.clone())
                 .await?;
             let mut entries = vec![self.config.entry(ConfigKey::mesh(partition)?).await?];
-            for key in policy::covering_keys(&destination) {
+            for key in policy::intention_keys_for(&destination) {
                 entries.push(self.config.entry(key).await?);
             }
             let mut policy = Policy::new(&destination, self.default, []);
@@ -93,7 +93,7 @@ impl ConfigSnapshot {
         ];
         let lists = kinds
             .into_iter()
-            .chain(ConfigKind::CHAIN)
+            .chain(ConfigKind::DISCOVERY_CHAIN)
             .map(|kind| config.entries(kind, partition.clone()));
         let lists = futures_util::future::try_join_all(lists).await?;
         Ok(Watch::derive(lists, |lists| {

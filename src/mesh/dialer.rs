@@ -1,6 +1,6 @@
 //! Opens outbound TCP connections.
 //!
-//! Each address is checked against a [`Reach`] after it has been resolved, so that a peer cannot
+//! Each address is checked against a [`DialPolicy`] after it has been resolved, so that a peer cannot
 //! make this process dial its own loopback or link-local addresses.
 
 use std::{
@@ -13,7 +13,7 @@ use std::{
 use tokio::{net::TcpStream, sync::Semaphore};
 
 use crate::{
-    model::{HostPort, address::Reach},
+    model::{HostPort, address::DialPolicy},
     parts::dns::Dns,
     runtime::{
         BoxFuture,
@@ -76,10 +76,10 @@ impl Dialer {
     pub(crate) async fn dial(
         &self,
         address: &HostPort,
-        reach: Reach,
+        reach: DialPolicy,
         timeout: Duration,
     ) -> Result<TcpStream> {
-        let connecting = clock::within(timeout, "connecting", async {
+        let connecting = clock::with_timeout(timeout, "connecting", async {
             let socket = TcpStream::connect(self.resolve(address, reach).await?.as_slice()).await;
             socket.map_err(|cause| error!(Unavailable, "{cause}"))
         });
@@ -93,12 +93,12 @@ impl Dialer {
     pub(crate) async fn resolve(
         &self,
         address: &HostPort,
-        reach: Reach,
+        reach: DialPolicy,
     ) -> Result<Vec<SocketAddr>> {
         let resolved = match address.ip() {
             Some(ip) => vec![ip],
             None => {
-                let dns = if reach == Reach::Local {
+                let dns = if reach == DialPolicy::Local {
                     &self.local_dns
                 } else {
                     &self.peer_dns

@@ -32,7 +32,7 @@ impl ExportsHandle {
     pub async fn add(&self, service: impl Into<Target>, consumer: Consumer) -> Result<()> {
         let service = service.into();
         self.0.check_same_partition(&service)?;
-        let item = ExportSet::item(&service, &consumer)?;
+        let item = ExportSet::exported_service(&service, &consumer)?;
         let edit = |entry: Option<&ConfigEntry>| {
             let mut body = entry
                 .and_then(ConfigEntry::as_exports)
@@ -66,14 +66,14 @@ impl ExportsHandle {
     pub async fn remove(&self, service: impl Into<Target>, consumer: Consumer) -> Result<bool> {
         let service = service.into();
         let key = ConfigKey::exports(&self.0.partition)?;
-        let item = ExportSet::item(&service, &consumer)?;
+        let item = ExportSet::exported_service(&service, &consumer)?;
         self.0.check_same_partition(&service)?;
         // A wildcard is not a valid service key, so it gives `None`.
         let service_key = self.0.local_key(&service).ok();
         let consumer = consumer.parse()?;
         // Sameness groups are not expanded here. Removing a group as a consumer removes only the
         // group's own item, even if its members still get the service in another way.
-        let audiences = consumer.audiences(&key.partition, &[]);
+        let audiences = consumer.expand(&key.partition, &[]);
         let groups = self.0.config().list(ConfigKind::SamenessGroup).await?;
         let removed = AtomicBool::new(false);
         let edit = |entry: Option<&ConfigEntry>| {
@@ -103,7 +103,7 @@ impl ExportsHandle {
             if let Some(audience) = audiences.iter().find(|audience| {
                 service_key
                     .as_ref()
-                    .is_some_and(|service_key| remaining.reaches(service_key, audience))
+                    .is_some_and(|service_key| remaining.is_exported_to(service_key, audience))
             }) {
                 let name = &service.name;
                 let audience = audience

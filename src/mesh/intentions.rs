@@ -82,8 +82,8 @@ impl IntentionsHandle {
     ) -> Result<Verdict> {
         let source = source.into();
         let destination = destination.into();
-        source.check_mesh()?;
-        destination.check_mesh()?;
+        source.check_mesh_name()?;
+        destination.check_mesh_name()?;
         let caller = source.0.key(&self.0.partition).at("Source")?;
         let policy = self.policy(destination).await?.get();
         let decision = policy.decide(&caller);
@@ -110,8 +110,8 @@ impl IntentionsHandle {
         destination: &Target,
         action: Option<Action>,
     ) -> Result<bool> {
-        source.check_mesh()?;
-        destination.check_mesh()?;
+        source.check_mesh_name()?;
+        destination.check_mesh_name()?;
         self.0.check_same_partition(destination)?;
         let Source(source) = source;
         ensure!(

@@ -59,10 +59,12 @@ pub(super) async fn check_subset_names(mesh: &Mesh, changes: &[ConfigChange]) ->
         let registered = mesh.parts.catalog.services(service.scope()).await?.get();
         let check = |subset| {
             let colliding = service
-                .sibling(format!("{subset}.{}", service.name).parse()?)
-                .folded();
+                .with_name(format!("{subset}.{}", service.name).parse()?)
+                .lowercased();
             ensure!(
-                registered.iter().all(|other| other.folded() != colliding),
+                registered
+                    .iter()
+                    .all(|other| other.lowercased() != colliding),
                 Conflict.at("Subsets"),
                 "the subset {subset} of {service} and the service {colliding} would share a TLS server name"
             );
@@ -87,7 +89,7 @@ async fn unknown_peer_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<V
     if referenced_peers.is_empty() {
         return None;
     }
-    let peerings = clock::within(LINT_TIMEOUT, "listing peerings", mesh.peerings().list())
+    let peerings = clock::with_timeout(LINT_TIMEOUT, "listing peerings", mesh.peerings().list())
         .await
         .ok()?
         .get();
@@ -104,19 +106,19 @@ async fn unknown_peer_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<V
 /// `None` if there is nothing to check, or if the services cannot be listed.
 async fn export_case_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
     let exports = entries.iter().find_map(ConfigEntry::as_exports)?;
-    let services = clock::within(LINT_TIMEOUT, "listing services", mesh.catalog().services())
+    let services = clock::with_timeout(LINT_TIMEOUT, "listing services", mesh.catalog().services())
         .await
         .ok()?
         .get();
     let registered: HashMap<_, _> = services
         .iter()
-        .map(|service| (service.folded(), service))
+        .map(|service| (service.lowercased(), service))
         .collect();
     let scope = Scope::new(mesh.partition.clone(), None);
     let warnings = exports.services.iter().filter_map(|item| {
         let exported = scope.service(item.namespace.exact()?.clone(), item.name.exact()?.clone());
         let actual = registered
-            .get(&exported.folded())
+            .get(&exported.lowercased())
             .filter(|actual| actual.name != exported.name)?;
         Some(format!(
             "exporting {exported} does not export {actual}: names are case-sensitive"

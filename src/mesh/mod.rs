@@ -33,8 +33,9 @@ use self::{
 use crate::{
     model::{ConfigKind, Datacenter, Partition, ServiceKey, target::Target},
     parts::{
-        catalog::Catalog, collector::Collector, config::Config, exports::Exports,
-        identity::Identity, intentions::Intentions, peering_streams::Streams, peerings::Peerings,
+        catalog::Catalog, collector::TrafficCollector, config::Config, exports::Exports,
+        identity::Identity, intentions::Intentions, peering_streams::PeeringStreamRoutes,
+        peerings::Peerings,
     },
     runtime::{
         error::{Result, ResultExt, ensure},
@@ -67,12 +68,12 @@ pub(crate) struct Parts {
     pub(crate) intentions: Arc<dyn Intentions>,
     pub(crate) exports: Arc<dyn Exports>,
     pub(crate) peerings: Arc<dyn Peerings>,
-    pub(crate) streams: Option<Arc<dyn Streams>>,
+    pub(crate) streams: Option<Arc<dyn PeeringStreamRoutes>>,
     /// `None` with a Consul agent, which accepts no traffic reports.
-    pub(crate) collector: Option<Arc<dyn Collector>>,
+    pub(crate) collector: Option<Arc<dyn TrafficCollector>>,
     /// The kinds of config entry that have no effect, because the host application has replaced the
     /// part that would read them.
-    pub(crate) unread_kinds: Vec<ConfigKind>,
+    pub(crate) ignored_kinds: Vec<ConfigKind>,
 }
 
 /// The runtime services and limits that a mesh's tasks and connections use, whichever backend
@@ -86,7 +87,7 @@ pub(crate) struct Environment {
 
 impl Mesh {
     /// Assembles a mesh. The result does not keep its backend running until
-    /// [`owning`](Self::owning) is called.
+    /// [`with_keep_alive`](Self::with_keep_alive) is called.
     pub(crate) fn new(
         datacenter: Datacenter,
         partition: Partition,
@@ -104,7 +105,7 @@ impl Mesh {
     }
 
     /// Returns the same mesh, changed to keep `owner` alive until the mesh's last clone is dropped.
-    pub(crate) fn owning(self, owner: impl Any + Send + Sync) -> Self {
+    pub(crate) fn with_keep_alive(self, owner: impl Any + Send + Sync) -> Self {
         Self {
             _keep_alive: Arc::new(owner),
             ..self
@@ -172,7 +173,7 @@ impl Mesh {
 
     /// Returns the mesh for an object whose partition field is `partition`. The default partition
     /// counts as "not specified", and so selects this mesh.
-    pub(crate) fn holding(&self, partition: &Partition) -> Self {
+    pub(crate) fn for_partition_or_own(&self, partition: &Partition) -> Self {
         if partition.is_default() {
             self.clone()
         } else {

@@ -81,7 +81,7 @@ async fn read_plan_inputs(mesh: &Mesh, partition: Partition) -> Result<PlanInput
     Ok(PlanInputs {
         services: parts.catalog.services(scope).await?.get(),
         gateways: parts.catalog.gateways(partition.clone()).await?.get(),
-        default: parts
+        default_action: parts
             .intentions
             .policy(any_service)
             .await?

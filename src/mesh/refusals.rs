@@ -37,7 +37,7 @@ pub(crate) enum AffectedProxies {
 pub(crate) enum TokenStatus {
     /// The token has not been refused. The control plane may still be unreachable.
     #[default]
-    Good,
+    Accepted,
     /// The token is refused, so the proxy is unready. It still accepts callers for the rest of the
     /// [`GRACE_PERIOD`].
     Refused,
@@ -60,7 +60,7 @@ struct RefusalEntry {
 impl Refusals {
     /// Watches the worst status among the watches that a proxy depends on. `service` is `None` for
     /// a gateway.
-    pub(crate) fn standing_of(
+    pub(crate) fn watch_status(
         &self,
         partition: &Partition,
         service: Option<&ServiceKey>,
@@ -126,7 +126,7 @@ impl Default for Refusals {
 
 impl TokenStatus {
     /// Fails if the proxy must reject every caller.
-    pub(crate) fn check_admits(self) -> Result<()> {
+    pub(crate) fn ensure_not_locked_out(self) -> Result<()> {
         ensure!(
             self != Self::LockedOut,
             Unavailable,

@@ -49,7 +49,7 @@ impl Registration {
         let (registration_scope, stop_on_drop) = Lifecycle::new(Some(lifecycle));
         let mesh = mesh.clone();
         let catalog = catalog.clone();
-        let drain_guard = lifecycle.busy();
+        let drain_guard = lifecycle.drain_guard();
         let (result_sender, outcome) = oneshot::channel();
         let key = instance.key();
         // This task is not spawned on the lifecycle, because it must still deregister the instance
@@ -63,7 +63,7 @@ impl Registration {
             let key = instance.key();
             {
                 let mut listener_counts = listener_counts.lock().await;
-                if let Err(error) = clock::within(
+                if let Err(error) = clock::with_timeout(
                     CATALOG_WRITE_TIMEOUT,
                     "registering",
                     registry.register_listener(instance),
@@ -81,7 +81,7 @@ impl Registration {
             match listener_counts.remove(&key) {
                 Some(count @ 2..) => _ = listener_counts.insert(key, count - 1),
                 _ => {
-                    match clock::within(
+                    match clock::with_timeout(
                         CATALOG_WRITE_TIMEOUT,
                         "deregistering",
                         registry.deregister(key),

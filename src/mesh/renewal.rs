@@ -22,7 +22,7 @@ use crate::{
     },
     tls::{
         bundle::TrustBundle,
-        certificate::{ParsedCertificate, names_of},
+        certificate::{ParsedCertificate, subject_alt_names},
         credential::Credential,
         provider,
         trust::{Side, Trust},
@@ -226,7 +226,7 @@ impl Credential {
 
     /// Requests one certificate for `id`, and checks that the result is usable.
     async fn obtain(identity: &dyn Identity, id: &SpiffeId) -> Result<Self> {
-        let obtained = clock::within(ISSUE_TIMEOUT, "issuing the certificate", async {
+        let obtained = clock::with_timeout(ISSUE_TIMEOUT, "issuing the certificate", async {
             let (request, generated_key) = signing_request(id)?;
             let issued = identity.issue(request).await?;
             let leaf = ParsedCertificate::new(
@@ -269,7 +269,7 @@ pub(crate) fn signing_request(
     let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(signing_error)?;
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
-    params.subject_alt_names = names_of(id)?;
+    params.subject_alt_names = subject_alt_names(id)?;
     let csr = params.serialize_request(&key).map_err(signing_error)?;
     Ok((CertificateRequest::new(id.clone(), csr.into()), key.into()))
 }

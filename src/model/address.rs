@@ -60,7 +60,7 @@ impl HostPort {
 
     /// Returns the address that clients dial to reach a listener bound to `bound`. Returns `None`
     /// for a wildcard address such as `0.0.0.0`, which cannot be dialed.
-    pub(crate) fn of_listener(bound: SocketAddr) -> Option<Self> {
+    pub(crate) fn from_bound_address(bound: SocketAddr) -> Option<Self> {
         (!bound.ip().is_unspecified()).then(|| Self {
             host: bound.ip().to_string(),
             port: bound.port(),
@@ -125,7 +125,7 @@ impl<'de> Deserialize<'de> for HostPort {
 /// The restrictions stop a peer from directing connections at this machine or at a cloud metadata
 /// service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Reach {
+pub(crate) enum DialPolicy {
     /// The address comes from this cluster's own catalog. Every address is allowed.
     Local,
     /// The address comes from a peer on this machine. The rules are the same as for `Peer`, except
@@ -136,10 +136,10 @@ pub(crate) enum Reach {
     Peer,
 }
 
-impl Reach {
+impl DialPolicy {
     /// Returns the policy for a peer. `over_loopback` says whether the peering stream runs over a
     /// loopback address.
-    pub(crate) fn of_peer(over_loopback: bool) -> Self {
+    pub(crate) fn for_peer(over_loopback: bool) -> Self {
         if over_loopback {
             Self::LoopbackPeer
         } else {

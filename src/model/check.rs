@@ -147,7 +147,7 @@ impl CheckDefinition {
             .http
             .parse()
             .ok()
-            .filter(|url| web_address(url).is_ok());
+            .filter(|url| url_host_port(url).is_ok());
         let url =
             url.ok_or_else(|| error!(Invalid, "must be an http:// or https:// URL").at("HTTP"))?;
         let has_password = url
@@ -259,7 +259,7 @@ impl CheckDefinition {
 
 /// Returns the host and port of an `http` or `https` URL, using the scheme's default port if the
 /// URL has none.
-pub(crate) fn web_address(url: &Uri) -> Result<HostPort> {
+pub(crate) fn url_host_port(url: &Uri) -> Result<HostPort> {
     let default_port = match url.scheme_str() {
         Some("http") => 80,
         Some("https") => 443,

@@ -17,7 +17,7 @@ use super::{
     proxy::{Connect, Proxy},
     service::{Service, ServiceAddress, ServiceKind, Weights},
 };
-use crate::runtime::error::{Result, ResultExt, each, ensure, error};
+use crate::runtime::error::{Result, ResultExt, ensure, error, try_map_items};
 
 /// A validated service registration for an agent, including the service's health checks and
 /// optional sidecar.
@@ -99,7 +99,7 @@ impl ServiceDefinition {
     }
 
     /// Moves the service to `partition`, unless the definition names a non-default partition.
-    pub(crate) fn or_in_partition(mut self, partition: &Partition) -> Self {
+    pub(crate) fn with_default_partition(mut self, partition: &Partition) -> Self {
         if self.0.partition.is_default() {
             self.0.partition = partition.clone();
         }
@@ -116,7 +116,7 @@ impl ServiceDefinition {
 
     /// Builds the definition that registers `instance` with an agent. The checks are passed
     /// separately because the agent needs their definitions in order to run them.
-    pub(crate) fn of_instance(instance: &Instance, checks: Vec<CheckDefinition>) -> Result<Self> {
+    pub(crate) fn from_instance(instance: &Instance, checks: Vec<CheckDefinition>) -> Result<Self> {
         let service = instance.service.clone();
         let address = if service.address.is_empty() {
             instance.node.address.clone()
@@ -157,7 +157,7 @@ impl ServiceDefinition {
 
     /// Returns whether the definition has a sidecar without a port, so that the agent must allocate
     /// one.
-    pub(crate) fn needs_a_port(&self) -> bool {
+    pub(crate) fn needs_sidecar_port(&self) -> bool {
         self.0
             .connect
             .sidecar_service
@@ -174,7 +174,7 @@ impl ServiceDefinition {
     ) -> Result<(Instance, Option<Instance>)> {
         let parent = self.0.instance(node)?;
         if self.0.connect.sidecar_service.is_some() {
-            parent.service.name.check_mesh().at("Name")?;
+            parent.service.name.check_mesh_name().at("Name")?;
         }
         let sidecar = self.0.connect.sidecar_service.as_deref().map(|sidecar| {
             let mut instance = sidecar
@@ -189,7 +189,7 @@ impl ServiceDefinition {
                 Invalid.at("Checks"),
                 "a sidecar's check has the same ID as one of the service's checks"
             );
-            instance.service.made_as_sidecar = true;
+            instance.service.registered_as_sidecar = true;
             Ok(instance)
         });
         let sidecar = sidecar.transpose().at("Connect.SidecarService")?;
@@ -270,7 +270,7 @@ impl Definition {
         let first = single.map(&mut to_check).transpose().at("Check")?;
         Ok(first
             .into_iter()
-            .chain(each("Checks", &self.checks, to_check)?)
+            .chain(try_map_items("Checks", &self.checks, to_check)?)
             .collect())
     }
 

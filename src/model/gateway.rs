@@ -27,7 +27,7 @@ const LISTENER_TAG_PREFIX: &str = "meshpact-listener-";
 
 /// The addresses that one gateway could listen on, and the addresses that it does listen on.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Placement {
+pub(crate) struct GatewayAddresses {
     /// The gateway's configured bind address. All of the gateway's listeners use this port.
     pub(crate) bound: SocketAddr,
     /// The IP addresses of the gateway's host.
@@ -37,10 +37,10 @@ pub(crate) struct Placement {
     pub(crate) listening: BTreeSet<IpAddr>,
 }
 
-impl Placement {
+impl GatewayAddresses {
     /// Reads the placement from the tagged addresses of `gateway`. Returns `None` if the gateway
     /// has not recorded one.
-    pub(crate) fn of(gateway: &Instance) -> Option<Self> {
+    pub(crate) fn from_instance(gateway: &Instance) -> Option<Self> {
         let tagged = &gateway.service.tagged_addresses;
         let addresses_with_prefix = |prefix| {
             let matching = tagged.iter().filter(|(tag, _)| tag.starts_with(prefix));
@@ -59,7 +59,7 @@ impl Placement {
 
     /// Writes the placement into the tagged addresses of `gateway`, replacing any earlier
     /// placement.
-    pub(crate) fn record_in(&self, gateway: &mut Instance) {
+    pub(crate) fn write_to(&self, gateway: &mut Instance) {
         let with_port = |ip: &IpAddr| ServiceAddress {
             address: ip.to_string(),
             port: self.bound.port(),
@@ -81,13 +81,13 @@ impl Placement {
     }
 
     /// Returns the addresses within `networks` that the gateway should listen on.
-    pub(crate) fn wanted(&self, networks: Option<&GatewayNetworks>) -> BTreeSet<IpAddr> {
+    pub(crate) fn desired_listeners(&self, networks: Option<&GatewayNetworks>) -> BTreeSet<IpAddr> {
         let Some(networks) = networks else {
             return BTreeSet::new();
         };
         let bound = self.bound.ip();
         let mut wanted = networks.addresses_on(&self.host);
-        if !bound.is_unspecified() && networks.containing(bound).is_some() {
+        if !bound.is_unspecified() && networks.network_containing(bound).is_some() {
             wanted.insert(bound);
         }
         wanted
@@ -95,7 +95,7 @@ impl Placement {
 
     /// Returns whether the socket at the configured bind address already accepts connections to
     /// `address`, so that `address` needs no separate listener.
-    pub(crate) fn is_covered(&self, address: IpAddr) -> bool {
+    pub(crate) fn is_served_by_bound_socket(&self, address: IpAddr) -> bool {
         let bound = self.bound.ip();
         bound == address || (bound.is_unspecified() && (bound.is_ipv6() || address.is_ipv4()))
     }
@@ -106,12 +106,13 @@ impl Placement {
 /// If `networks` assigns the peer to a network, the result has one instance for each gateway
 /// listener on that network. Otherwise each gateway is advertised once, at its registered
 /// addresses.
-pub(crate) fn as_told_to(
+pub(crate) fn advertised_to(
     peer: &PeerName,
     gateways: &[Arc<Instance>],
     networks: Option<&GatewayNetworks>,
 ) -> Vec<Arc<Instance>> {
-    let peer_network = networks.and_then(|networks| Some((networks, networks.of_peer(peer)?)));
+    let peer_network =
+        networks.and_then(|networks| Some((networks, networks.network_for_peer(peer)?)));
     let mut advertised = Vec::new();
     for gateway in gateways {
         let mut untagged = Instance::clone(gateway);
@@ -123,18 +124,18 @@ pub(crate) fn as_told_to(
             advertised.push(Arc::new(untagged));
             continue;
         };
-        let Some(placement) = Placement::of(gateway) else {
+        let Some(placement) = GatewayAddresses::from_instance(gateway) else {
             continue;
         };
         for ip in placement
             .listening
             .iter()
-            .filter(|ip| networks.containing(**ip) == Some(network))
+            .filter(|ip| networks.network_containing(**ip) == Some(network))
         {
             let mut listener = untagged.clone();
             // A WAN address forwards outside traffic to the configured bind address. Keep it only
             // for a listener on an untrusted network that is served by that socket.
-            let behind_nat = !network.trusted && placement.is_covered(*ip);
+            let behind_nat = !network.trusted && placement.is_served_by_bound_socket(*ip);
             listener
                 .service
                 .tagged_addresses
@@ -152,16 +153,17 @@ pub(crate) fn as_told_to(
 /// If networks are configured and the gateway has recorded its listeners, the address is a listener
 /// on a trusted network, or `None` if there is no such listener. Otherwise it is the gateway's
 /// registered address.
-pub(crate) fn inside_address(
+pub(crate) fn internal_address(
     gateway: &Instance,
     networks: Option<&GatewayNetworks>,
 ) -> Option<HostPort> {
-    let (Some(networks), Some(placement)) = (networks, Placement::of(gateway)) else {
+    let (Some(networks), Some(placement)) = (networks, GatewayAddresses::from_instance(gateway))
+    else {
         return gateway.address().ok();
     };
     let is_trusted = |ip: &&IpAddr| {
         networks
-            .containing(**ip)
+            .network_containing(**ip)
             .is_some_and(|network| network.trusted)
     };
     // Prefer the configured bind address, then any address that is not loopback.
@@ -170,5 +172,5 @@ pub(crate) fn inside_address(
         .iter()
         .filter(is_trusted)
         .min_by_key(|ip| (**ip != placement.bound.ip(), ip.is_loopback()));
-    HostPort::of_listener(SocketAddr::new(*best?, placement.bound.port()))
+    HostPort::from_bound_address(SocketAddr::new(*best?, placement.bound.port()))
 }

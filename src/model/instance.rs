@@ -15,7 +15,7 @@ use super::{
     name::{Namespace, ServiceName, is_uuid},
     service::{Service, ServiceKind},
 };
-use crate::runtime::error::{Quoted, Result, ResultExt, each, ensure};
+use crate::runtime::error::{Quoted, Result, ResultExt, ensure, try_map_items};
 
 /// One running copy of a service, with its node and its health checks.
 ///
@@ -154,7 +154,7 @@ impl Instance {
     }
 
     /// Returns the service's checks, without the node's checks.
-    pub(crate) fn own_checks(&self) -> impl Iterator<Item = &Check> {
+    pub(crate) fn service_checks(&self) -> impl Iterator<Item = &Check> {
         self.checks
             .iter()
             .filter(|check| !check.service_id.is_empty())
@@ -203,7 +203,7 @@ impl Instance {
             (ServiceKind::ConnectProxy, Some(proxy)) => proxy
                 .destination_service_name
                 .clone()
-                .map(|name| service.key().sibling(name)),
+                .map(|name| service.key().with_name(name)),
             (ServiceKind::Typical, _) if service.connect.native => Some(service.key()),
             _ => None,
         }
@@ -224,7 +224,7 @@ impl Instance {
         self.node.validate().at("Node")?;
         self.service.validate().at("Service")?;
         let mut seen = HashSet::new();
-        each("Checks", &self.checks, |check| {
+        try_map_items("Checks", &self.checks, |check| {
             check_id(&check.id).at("CheckID")?;
             ensure!(
                 seen.insert(&check.id),

@@ -61,7 +61,7 @@ impl ServiceKey {
     }
 
     /// Returns the key of the service `name` in the same catalog and namespace.
-    pub(crate) fn sibling(&self, name: ServiceName) -> Self {
+    pub(crate) fn with_name(&self, name: ServiceName) -> Self {
         Self {
             name,
             ..self.clone()
@@ -69,8 +69,8 @@ impl ServiceKey {
     }
 
     /// Returns the key with the service name in lower case, for case-insensitive comparison.
-    pub(crate) fn folded(&self) -> Self {
-        self.sibling(self.name.folded())
+    pub(crate) fn lowercased(&self) -> Self {
+        self.with_name(self.name.lowercased())
     }
 
     /// Returns whether `listed`, a service name from a peering stream, refers to this service.

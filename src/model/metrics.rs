@@ -89,7 +89,10 @@ impl Metrics {
     }
 
     /// Returns a handle that also calls `collect_more` on every scrape.
-    pub(crate) fn and(self, collect_more: impl Fn(&mut Encoder) + Send + Sync + 'static) -> Self {
+    pub(crate) fn with_collector(
+        self,
+        collect_more: impl Fn(&mut Encoder) + Send + Sync + 'static,
+    ) -> Self {
         Self::new(move |encoder| {
             self.0(encoder);
             collect_more(encoder);
@@ -105,16 +108,16 @@ impl Encoder {
             "view_age_seconds",
             "How long this process has been unable to reach the servers.",
         )
-        .is(age.unwrap_or_default());
+        .sample(age.unwrap_or_default());
     }
 
     /// Writes the `connections_shed_total` counter.
-    pub(crate) fn shed(&mut self, shed: &ShedCounter) {
+    pub(crate) fn connections_shed(&mut self, shed: &ShedCounter) {
         self.counter(
             "connections_shed_total",
             "Connections closed to stay within max_connections.",
         )
-        .is(shed.count());
+        .sample(shed.count());
     }
 
     pub(crate) fn gauge(&mut self, name: &'static str, help: &str) -> MetricFamily<'_> {
@@ -155,18 +158,24 @@ impl Encoder {
 
 impl MetricFamily<'_> {
     /// Writes a sample without labels.
-    pub(crate) fn is(&mut self, value: impl SampleValue) {
-        self.with(&[], value);
+    pub(crate) fn sample(&mut self, value: impl SampleValue) {
+        self.labeled_sample(&[], value);
     }
 
     /// Writes a sample with `labels`.
-    pub(crate) fn with(&mut self, labels: &[(&str, &str)], value: impl SampleValue) {
+    pub(crate) fn labeled_sample(&mut self, labels: &[(&str, &str)], value: impl SampleValue) {
         self.write_sample("", labels, value.to_f64());
     }
 
     /// Writes a histogram with the upper bucket bounds `bounds`. `counts` has the count of each
     /// bucket, not a cumulative count, followed by the count of the `+Inf` bucket.
-    pub(crate) fn of(&mut self, labels: &[(&str, &str)], bounds: &[f64], counts: &[u64], sum: f64) {
+    pub(crate) fn histogram_samples(
+        &mut self,
+        labels: &[(&str, &str)],
+        bounds: &[f64],
+        counts: &[u64],
+        sum: f64,
+    ) {
         let mut total = 0.0;
         for (bound, count) in bounds
             .iter()
@@ -228,7 +237,7 @@ impl fmt::Display for Metrics {
         let mut encoder = self.collect();
         if let Some(traffic) = encoder.traffic.take() {
             for edge in &traffic.edges {
-                edge.measure(&traffic.cluster, traffic.reported, &mut encoder);
+                edge.encode_metrics(&traffic.cluster, traffic.reported, &mut encoder);
             }
         }
         encoder

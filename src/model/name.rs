@@ -165,7 +165,7 @@ impl_default_name!(Partition);
 impl ServiceName {
     /// Refuses a name that is not valid in a SPIFFE ID and a TLS server name, as the name of a
     /// service that uses mTLS must be.
-    pub(crate) fn check_mesh(&self) -> Result<()> {
+    pub(crate) fn check_mesh_name(&self) -> Result<()> {
         check_labels(&self.0).map_err(|rule| {
             error!(
                 Invalid,
@@ -183,7 +183,7 @@ impl ServiceName {
 
     /// Returns the name in lower case. Catalogs and TLS server names compare service names in this
     /// form.
-    pub(crate) fn folded(&self) -> Self {
+    pub(crate) fn lowercased(&self) -> Self {
         if self.0.bytes().any(|byte| byte.is_ascii_uppercase()) {
             Self(self.0.to_ascii_lowercase_smolstr())
         } else {
@@ -198,7 +198,7 @@ impl ServiceName {
 
     /// Returns the name of the proxied service if this is a sidecar's name: `web` for
     /// `web-sidecar-proxy`.
-    pub(crate) fn sidecar_of(&self) -> Option<Self> {
+    pub(crate) fn strip_sidecar_suffix(&self) -> Option<Self> {
         self.0.strip_suffix(SIDECAR_SUFFIX)?.parse().ok()
     }
 }

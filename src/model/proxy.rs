@@ -16,7 +16,7 @@ use super::{
     name::{Namespace, Partition, PeerName, ServiceName},
     target::Target,
 };
-use crate::runtime::error::{Result, ResultExt, each, ensure, error};
+use crate::runtime::error::{Result, ResultExt, ensure, error, try_map_items};
 
 /// The configuration of a sidecar proxy: the service that it represents, the address of the local
 /// application, and its upstreams.
@@ -209,7 +209,7 @@ impl Proxy {
         // Pass a valid placeholder address, so that only the overrides in `config` are checked.
         self.bind_address("", 1)?;
         let mut addresses = HashSet::new();
-        each("Upstreams", &self.upstreams, |upstream| {
+        try_map_items("Upstreams", &self.upstreams, |upstream| {
             upstream.validate()?;
             let address = upstream.bind_address()?;
             ensure!(
@@ -253,8 +253,8 @@ impl Upstream {
             .destination_partition
             .as_ref()
             .map(|partition| partition.as_str().into());
-        target.hints.upstream_mode = self.mesh_gateway.mode;
-        target.hints.protocol = parse_protocol_setting(self.config.get("protocol"))
+        target.options.upstream_mode = self.mesh_gateway.mode;
+        target.options.protocol = parse_protocol_setting(self.config.get("protocol"))
             .ok()
             .flatten();
         target.namespace(

@@ -75,7 +75,7 @@ pub struct Service {
         default,
         skip_serializing_if = "is_default"
     )]
-    pub(crate) made_as_sidecar: bool,
+    pub(crate) registered_as_sidecar: bool,
 }
 
 /// The role of a service in the mesh.
@@ -136,7 +136,7 @@ impl Service {
             namespace: Namespace::default(),
             partition: Partition::default(),
             peer: None,
-            made_as_sidecar: false,
+            registered_as_sidecar: false,
         }
     }
 
@@ -208,14 +208,14 @@ impl Service {
             .and_then(|proxy| proxy.destination_service_name.as_ref())
         {
             destination
-                .check_mesh()
+                .check_mesh_name()
                 .at("Proxy.DestinationServiceName")?;
         }
         if let Some(proxy) = &self.proxy {
             proxy.validate().at("Proxy")?;
         }
         if self.connect.native {
-            self.name.check_mesh().at("Service")
+            self.name.check_mesh_name().at("Service")
         } else {
             Ok(())
         }

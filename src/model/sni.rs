@@ -74,7 +74,7 @@ impl fmt::Display for ExportedSni {
 
 /// Returns the server name of a service, or of one of its subsets, within the service's own
 /// cluster.
-pub(crate) fn internal(
+pub(crate) fn internal_server_name(
     (service, subset): (&ServiceKey, Option<&SubsetName>),
     datacenter: &Datacenter,
     trust_domain: &TrustDomain,
@@ -95,7 +95,7 @@ pub(crate) fn internal(
     }
 }
 
-/// Parses a server name made by [`internal`], and returns the service's key in lower case.
+/// Parses a server name made by [`internal_server_name`], and returns the service's key in lower case.
 ///
 /// A subset is not split off: `v2.web` is returned as the service name, because service names can
 /// contain dots too.
@@ -123,11 +123,11 @@ pub(crate) fn parse_internal(
 }
 
 /// Returns the server name of a cluster's peering port.
-pub(crate) fn peering(datacenter: &Datacenter, trust_domain: &TrustDomain) -> String {
+pub(crate) fn peering_server_name(datacenter: &Datacenter, trust_domain: &TrustDomain) -> String {
     format!("server.{datacenter}.peering.{trust_domain}")
 }
 
-/// Extracts the trust domain from a server name made by [`peering`].
+/// Extracts the trust domain from a server name made by [`peering_server_name`].
 pub(crate) fn peering_trust_domain(name: &str) -> Option<TrustDomain> {
     let (_datacenter, rest) = name.strip_prefix("server.")?.split_once('.')?;
     rest.strip_prefix("peering.")?.parse().ok()

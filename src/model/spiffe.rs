@@ -24,12 +24,12 @@ pub struct SpiffeId {
     trust_domain: TrustDomain,
     partition: Partition,
     datacenter: Datacenter,
-    holder: Holder,
+    principal: Principal,
 }
 
 /// The kind of entity that a SPIFFE ID identifies.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Holder {
+pub(crate) enum Principal {
     Service(Namespace, ServiceName),
     Gateway,
     Server,
@@ -46,7 +46,7 @@ impl SpiffeId {
         datacenter: &Datacenter,
         service: &ServiceKey,
     ) -> Self {
-        let holder = Holder::Service(service.namespace.clone(), service.name.clone());
+        let holder = Principal::Service(service.namespace.clone(), service.name.clone());
         Self::new(trust_domain, &service.partition, datacenter, holder)
     }
 
@@ -54,13 +54,13 @@ impl SpiffeId {
         trust_domain: &TrustDomain,
         partition: &Partition,
         datacenter: &Datacenter,
-        holder: Holder,
+        holder: Principal,
     ) -> Self {
         Self {
             trust_domain: trust_domain.clone(),
             partition: partition.clone(),
             datacenter: datacenter.clone(),
-            holder,
+            principal: holder,
         }
     }
 
@@ -81,8 +81,8 @@ impl SpiffeId {
 
     /// Returns the service's name, or `None` if the ID belongs to a gateway, a server or an agent.
     pub fn service(&self) -> Option<&ServiceName> {
-        match &self.holder {
-            Holder::Service(_, name) => Some(name),
+        match &self.principal {
+            Principal::Service(_, name) => Some(name),
             _ => None,
         }
     }
@@ -97,7 +97,7 @@ impl SpiffeId {
         peer: Option<&PeerName>,
         local_partition: &Partition,
     ) -> Result<ServiceKey> {
-        let Holder::Service(namespace, name) = &self.holder else {
+        let Principal::Service(namespace, name) = &self.principal else {
             return Err(error!(Denied, "{self} is not a service"));
         };
         let partition = if peer.is_some() {
@@ -108,8 +108,8 @@ impl SpiffeId {
         Ok(Scope::new(partition.clone(), peer.cloned()).service(namespace.clone(), name.clone()))
     }
 
-    pub(crate) fn holder(&self) -> &Holder {
-        &self.holder
+    pub(crate) fn principal(&self) -> &Principal {
+        &self.principal
     }
 
     fn parse(text: &str) -> Result<Self> {
@@ -137,14 +137,14 @@ impl SpiffeId {
         let (datacenter, holder) = match path {
             ["ns", namespace, "dc", datacenter, "svc", name] => (
                 datacenter,
-                Holder::Service(
+                Principal::Service(
                     percent_decode(namespace)?.parse()?,
                     percent_decode(name)?.parse()?,
                 ),
             ),
-            ["gateway", "mesh", "dc", datacenter] => (datacenter, Holder::Gateway),
+            ["gateway", "mesh", "dc", datacenter] => (datacenter, Principal::Gateway),
             ["agent", "server", "dc", datacenter] if partition.is_none() => {
-                (datacenter, Holder::Server)
+                (datacenter, Principal::Server)
             }
             ["agent", "client", "dc", datacenter, "id", node] if !node.is_empty() => {
                 let node = percent_decode(node)?;
@@ -155,7 +155,7 @@ impl SpiffeId {
                     TooLarge,
                     "its node's name is over 255 bytes"
                 );
-                (datacenter, Holder::Agent(node.into_owned()))
+                (datacenter, Principal::Agent(node.into_owned()))
             }
             _ => {
                 return Err(error!(
@@ -169,7 +169,7 @@ impl SpiffeId {
             trust_domain,
             partition: partition.unwrap_or_default(),
             datacenter,
-            holder,
+            principal: holder,
         })
     }
 }
@@ -194,17 +194,17 @@ impl fmt::Display for SpiffeId {
         if !self.partition.is_default() {
             write!(f, "/ap/{}", self.partition)?;
         }
-        match &self.holder {
-            Holder::Service(namespace, name) => {
+        match &self.principal {
+            Principal::Service(namespace, name) => {
                 write!(
                     f,
                     "/ns/{namespace}/dc/{datacenter}/svc/{}",
                     utf8_percent_encode(name.as_str(), ESCAPED)
                 )
             }
-            Holder::Gateway => write!(f, "/gateway/mesh/dc/{datacenter}"),
-            Holder::Server => write!(f, "/agent/server/dc/{datacenter}"),
-            Holder::Agent(node) => {
+            Principal::Gateway => write!(f, "/gateway/mesh/dc/{datacenter}"),
+            Principal::Server => write!(f, "/agent/server/dc/{datacenter}"),
+            Principal::Agent(node) => {
                 write!(
                     f,
                     "/agent/client/dc/{datacenter}/id/{}",

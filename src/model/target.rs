@@ -33,12 +33,12 @@ pub struct Target {
     pub(crate) namespace: Option<Arc<str>>,
     pub(crate) peer: Option<Arc<str>>,
     pub(crate) partition: Option<Arc<str>>,
-    pub(crate) hints: Hints,
+    pub(crate) options: UpstreamOptions,
 }
 
 /// Settings other than the service's name that affect how a proxy connects to the service.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Hints {
+pub(crate) struct UpstreamOptions {
     /// The mesh gateway mode set in the proxy's registration.
     pub(crate) proxy_mode: Option<GatewayMode>,
     /// The mesh gateway mode set on the upstream in the proxy's registration.
@@ -93,7 +93,7 @@ impl Target {
     }
 
     /// Refuses a name that is neither `*` nor a valid name for a mesh service.
-    pub(crate) fn check_mesh(&self) -> Result<()> {
+    pub(crate) fn check_mesh_name(&self) -> Result<()> {
         check_mesh_name(&self.name, "Target").at("Name")
     }
 
@@ -134,7 +134,7 @@ impl From<&str> for Target {
             namespace: None,
             peer: None,
             partition: None,
-            hints: Hints::default(),
+            options: UpstreamOptions::default(),
         }
     }
 }
@@ -189,7 +189,7 @@ impl From<&ServiceKey> for Target {
             namespace: (!key.namespace.is_default()).then(|| key.namespace.as_str().into()),
             peer: key.peer.as_ref().map(|peer| peer.as_str().into()),
             partition: Some(key.partition.as_str().into()),
-            hints: Hints::default(),
+            options: UpstreamOptions::default(),
         }
     }
 }
@@ -213,7 +213,7 @@ impl Source {
     }
 
     /// Refuses a name that is neither `*` nor a valid name for a mesh service.
-    pub(crate) fn check_mesh(&self) -> Result<()> {
+    pub(crate) fn check_mesh_name(&self) -> Result<()> {
         check_mesh_name(&self.0.name, "Source").at("Source.Name")
     }
 }
@@ -291,6 +291,6 @@ fn check_mesh_name(name: &str, type_name: &str) -> Result<()> {
             Quoted(service)
         )),
         None if name == "*" => Ok(()),
-        None => name.parse::<ServiceName>()?.check_mesh(),
+        None => name.parse::<ServiceName>()?.check_mesh_name(),
     }
 }

@@ -1,4 +1,4 @@
-//! The [`Collector`] trait, through which proxies report their traffic.
+//! The [`TrafficCollector`] trait, through which proxies report their traffic.
 
 use crate::{
     model::{Partition, traffic::edge::Edge},
@@ -6,7 +6,7 @@ use crate::{
 };
 
 /// A receiver of traffic reports: either the in-process cluster's traffic store or a remote server.
-pub(crate) trait Collector: Send + Sync + 'static {
+pub(crate) trait TrafficCollector: Send + Sync + 'static {
     /// Records the traffic that a proxy in `partition` has seen. The counts in `edges` are
     /// increments since the proxy's previous report, not running totals.
     fn collect(&self, partition: Partition, edges: Vec<Edge>) -> BoxFuture<'_, Result<()>>;

@@ -1,14 +1,14 @@
-//! The [`Streams`] trait, which tells a gateway where it may relay peering streams.
+//! The [`PeeringStreamRoutes`] trait, which tells a gateway where it may relay peering streams.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{HostPort, Partition, address::Reach},
+    model::{HostPort, Partition, address::DialPolicy},
     runtime::{BoxFuture, error::Result, watch::Watch},
 };
 
 /// A source of the peering ports to which a mesh gateway may relay peering streams.
-pub(crate) trait Streams: Send + Sync {
+pub(crate) trait PeeringStreamRoutes: Send + Sync {
     /// Watches the routes for the gateways of `partition`. The list is empty unless the partition
     /// is configured to peer through mesh gateways.
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>>;
@@ -33,11 +33,11 @@ pub(crate) struct StreamRoute {
 impl StreamRoute {
     /// Returns the class of IP addresses that the gateway may dial for this route. Addresses that a
     /// peer supplied are restricted, because peers are not trusted.
-    pub(crate) fn reach(&self) -> Reach {
+    pub(crate) fn reach(&self) -> DialPolicy {
         if self.is_own {
-            Reach::Local
+            DialPolicy::Local
         } else {
-            Reach::of_peer(self.over_loopback)
+            DialPolicy::for_peer(self.over_loopback)
         }
     }
 }

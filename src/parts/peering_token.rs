@@ -13,14 +13,14 @@ use zeroize::Zeroizing;
 use crate::{
     model::{
         HostPort,
-        address::Reach,
+        address::DialPolicy,
         document::{Document, UnknownKeys},
         files::text,
         name::check_labels,
         peering::remote::RemoteCluster,
     },
     runtime::{
-        error::{Error, Result, ResultExt, each, ensure, error},
+        error::{Error, Result, ResultExt, ensure, error, try_map_items},
         secret::Secret,
     },
     tls::pem,
@@ -162,8 +162,8 @@ impl TokenJson {
             Invalid.at("CA"),
             "is empty, which would mean peering without TLS"
         );
-        each("CA", &self.roots, |pem| {
-            pem::from_pem(pem).map_err(|cause| {
+        try_map_items("CA", &self.roots, |pem| {
+            pem::certificates_from_pem(pem).map_err(|cause| {
                 Error::new(
                     cause.kind(),
                     format_args!("{cause}; was all of it copied, unchanged?"),
@@ -189,7 +189,7 @@ impl TokenJson {
         let dialable = self
             .addresses()
             .iter()
-            .map(|address| Reach::LoopbackPeer.check_literal(address));
+            .map(|address| DialPolicy::LoopbackPeer.check_literal(address));
         dialable.reduce(Result::or).unwrap_or(Ok(())).at(field)?;
         check_labels(&self.server_name)
             .map_err(|rule| error!(Invalid, "is not a DNS name: {rule}").at("ServerName"))?;

@@ -12,9 +12,9 @@ use crate::{
         ConfigEntry, ConfigKey, ConfigKind, Partition, Period, Protocol, ServiceKey,
         config::{
             headers::HeaderEdit,
-            resolver::{Balancing, Reference, ServiceResolver, Subset},
+            resolver::{Balancing, ServiceReference, ServiceResolver, Subset},
             router::Route,
-            splitter::WHOLE,
+            splitter::TOTAL_WEIGHT,
         },
         name::{Pattern, SubsetName},
     },
@@ -59,9 +59,9 @@ pub(crate) struct Destination {
 #[derive(Clone, Copy)]
 pub(crate) enum TrafficOrigin<'a> {
     /// Traffic from a local service in the given partition.
-    From(&'a Partition),
+    Local(&'a Partition),
     /// Traffic from a peer. It must stay in the exporting partition, and never fails over.
-    Arriving,
+    Peer,
 }
 
 /// A target as a config entry names it, before redirects and default subsets are applied.
@@ -115,12 +115,12 @@ impl DiscoveryChain {
             };
             let target = start.follow_reference(
                 ConfigKind::ServiceRouter,
-                &Reference {
+                &ServiceReference {
                     service: destination.service.clone(),
                     service_subset: destination.service_subset.clone(),
                     namespace: destination.namespace.clone(),
                     partition: destination.partition.clone(),
-                    ..Reference::default()
+                    ..ServiceReference::default()
                 },
             );
             let all_traffic = ChainSplit {
@@ -140,7 +140,7 @@ impl DiscoveryChain {
 
     /// Returns a chain that sends all traffic to `destination`, without consulting any config
     /// entry.
-    pub(crate) fn straight_to(destination: Destination) -> Self {
+    pub(crate) fn direct(destination: Destination) -> Self {
         let split = ChainSplit {
             share: 1.0,
             targets: vec![destination],
@@ -177,7 +177,7 @@ impl Compiler<'_> {
         parent: ChainSplit,
         splitter_path: &[ServiceKey],
     ) -> Result<Vec<ChainSplit>> {
-        let service = target.service.folded();
+        let service = target.service.lowercased();
         // A splitter is not applied to an explicit subset, or to a split that points back at the
         // splitter's own service.
         let entry = if target.subset.is_some() || splitter_path.last() == Some(&service) {
@@ -193,17 +193,17 @@ impl Compiler<'_> {
         for split in &splitter.splits {
             let next = target.follow_reference(
                 ConfigKind::ServiceSplitter,
-                &Reference {
+                &ServiceReference {
                     service: split.service.clone(),
                     service_subset: split.service_subset.clone(),
                     namespace: split.namespace.clone(),
                     partition: split.partition.clone(),
-                    ..Reference::default()
+                    ..ServiceReference::default()
                 },
             );
             // The outer header edits are applied last, so they override the inner edits.
             let child = ChainSplit {
-                share: parent.share * f64::from(split.share()) / f64::from(WHOLE),
+                share: parent.share * f64::from(split.scaled_weight()) / f64::from(TOTAL_WEIGHT),
                 request_headers: [
                     split.request_headers.parse()?,
                     parent.request_headers.clone(),
@@ -239,7 +239,7 @@ impl Compiler<'_> {
             split.request_timeout = non_zero(resolver.request_timeout).or(split.request_timeout);
             split.balancing = resolver.balancing();
         }
-        let TrafficOrigin::From(caller_partition) = self.origin else {
+        let TrafficOrigin::Local(caller_partition) = self.origin else {
             let stays_in_partition = target.service.scope() == self.start.scope();
             ensure!(
                 stays_in_partition,
@@ -317,10 +317,10 @@ impl Compiler<'_> {
             else {
                 break;
             };
-            let from = target.service.folded();
+            let from = target.service.lowercased();
             let group = self.referenced_group(redirect, &target.service)?;
             target = target.follow_reference(ConfigKind::ServiceResolver, redirect);
-            if group.is_some() || target.service.folded() == from {
+            if group.is_some() || target.service.lowercased() == from {
                 return Ok((target, group));
             }
             visited = extend_path(&visited, from, "redirects")?;
@@ -383,7 +383,7 @@ impl Compiler<'_> {
             subset,
             subset_chosen_by,
         } = target;
-        service.name.check_mesh()?;
+        service.name.check_mesh_name()?;
         let entry = self.resolver_entry(service)?;
         let resolver = entry.as_ref().and_then(ConfigEntry::as_resolver);
         let subset = subset
@@ -416,11 +416,11 @@ impl Compiler<'_> {
     /// Fails if the group does not exist.
     fn referenced_group(
         &self,
-        reference: &Reference,
+        reference: &ServiceReference,
         referrer: &ServiceKey,
     ) -> Result<Option<ConfigEntry>> {
         let find = |name| {
-            let key = ConfigKey::group(name, &referrer.partition);
+            let key = ConfigKey::sameness_group(name, &referrer.partition);
             self.config
                 .entry(&key)
                 .ok_or_else(|| error!(Invalid, "{key} does not exist; write it first"))
@@ -440,7 +440,7 @@ impl Compiler<'_> {
             .is_none()
             .then(|| ConfigKey::for_service(ConfigKind::ServiceResolver, service));
         key.and_then(|key| self.config.entry(&key))
-            .map(ConfigEntry::usable)
+            .map(ConfigEntry::require_supported)
             .transpose()
     }
 
@@ -459,7 +459,7 @@ impl Compiler<'_> {
             "{service} has a {kind}, so its service-defaults must set Protocol to http, http2 or \
              grpc"
         );
-        entry.map(ConfigEntry::usable).transpose()
+        entry.map(ConfigEntry::require_supported).transpose()
     }
 }
 
@@ -469,7 +469,7 @@ impl UnresolvedTarget {
     ///
     /// A subset belongs to one service, so the current subset is kept only if the reference stays
     /// on the same service.
-    fn follow_reference(&self, kind: ConfigKind, reference: &Reference) -> Self {
+    fn follow_reference(&self, kind: ConfigKind, reference: &ServiceReference) -> Self {
         let from = &self.service;
         let service = ServiceKey {
             partition: reference
@@ -488,7 +488,7 @@ impl UnresolvedTarget {
         let inherited_subset = self
             .subset
             .clone()
-            .filter(|_| service.folded() == from.folded());
+            .filter(|_| service.lowercased() == from.lowercased());
         let subset_chosen_by = reference
             .service_subset
             .as_ref()

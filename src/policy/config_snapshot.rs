@@ -10,12 +10,12 @@ pub(crate) trait ConfigReader {
     fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry>;
 
     /// Returns the `sameness-group` entries of `partition`.
-    fn groups(&self, partition: &Partition) -> Vec<ConfigEntry>;
+    fn sameness_groups(&self, partition: &Partition) -> Vec<ConfigEntry>;
 
     /// Returns the entry of a kind that has at most one entry per partition, such as `mesh` or
     /// `proxy-defaults`.
-    fn only(&self, kind: ConfigKind, partition: &Partition) -> Option<ConfigEntry> {
-        self.entry(&ConfigKey::only(kind, partition).ok()?)
+    fn singleton(&self, kind: ConfigKind, partition: &Partition) -> Option<ConfigEntry> {
+        self.entry(&ConfigKey::singleton(kind, partition).ok()?)
     }
 
     /// Returns the protocol of `service`: from its `service-defaults`, otherwise from the
@@ -26,7 +26,7 @@ pub(crate) trait ConfigReader {
             service,
         ));
         let from_proxy_defaults = || {
-            self.only(ConfigKind::ProxyDefaults, &service.partition)?
+            self.singleton(ConfigKind::ProxyDefaults, &service.partition)?
                 .as_proxy_defaults()?
                 .protocol()
         };
@@ -43,7 +43,7 @@ pub(crate) trait ConfigReader {
                 .as_group()
                 .is_some_and(|group| group.default_for_failover)
         };
-        self.groups(partition).into_iter().find(is_default)
+        self.sameness_groups(partition).into_iter().find(is_default)
     }
 }
 
@@ -73,7 +73,7 @@ impl ConfigReader for ConfigSnapshot {
         self.0.get(key).cloned()
     }
 
-    fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
+    fn sameness_groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
         let is_group = |entry: &&ConfigEntry| {
             entry.as_group().is_some() && entry.key().partition == *partition
         };

@@ -35,7 +35,7 @@ pub(crate) enum ErrorFormat {
 
 impl ErrorFormat {
     /// Returns `Grpc` if the request has a gRPC `Content-Type`, and otherwise `Http`.
-    pub(crate) fn of(request_headers: &HeaderMap) -> Self {
+    pub(crate) fn for_request(request_headers: &HeaderMap) -> Self {
         let subtype = request_headers
             .get(CONTENT_TYPE)
             .and_then(|content_type| content_type.as_bytes().strip_prefix(b"application/grpc"));
@@ -50,7 +50,7 @@ impl ErrorFormat {
     ///
     /// For gRPC, the response is a 200 with an empty body, and the error is in the `grpc-status`
     /// and `grpc-message` headers.
-    pub(crate) fn reply<T, B>(self, status: StatusCode, text: T) -> Response<B>
+    pub(crate) fn error_response<T, B>(self, status: StatusCode, text: T) -> Response<B>
     where
         T: AsRef<str> + Default,
         B: From<T>,

@@ -73,7 +73,7 @@ impl<'a> ProposedConfig<'a> {
             )?;
         }
         for group in entry.into_iter().flat_map(referenced_groups) {
-            let group_key = ConfigKey::group(&group, &key.partition);
+            let group_key = ConfigKey::sameness_group(&group, &key.partition);
             ensure!(
                 self.get(&group_key).is_some(),
                 Invalid.at("SamenessGroup"),
@@ -124,7 +124,7 @@ impl<'a> ProposedConfig<'a> {
         let mut keys: Vec<_> = keys
             .filter(|key| !matches!(key.kind(), ServiceIntentions | Mesh | GatewayNetworks))
             .collect();
-        keys.sort_by_key(|key| !ConfigKind::CHAIN.contains(&key.kind()));
+        keys.sort_by_key(|key| !ConfigKind::DISCOVERY_CHAIN.contains(&key.kind()));
         let Some(&first_key) = keys.first() else {
             return Ok(());
         };
@@ -133,9 +133,9 @@ impl<'a> ProposedConfig<'a> {
             .partitions()
             .chain(keys.iter().map(|key| &key.partition))
             .collect();
-        let entries = partitions
-            .into_iter()
-            .flat_map(|partition| ConfigKind::CHAIN.map(|kind| self.list(kind, partition)));
+        let entries = partitions.into_iter().flat_map(|partition| {
+            ConfigKind::DISCOVERY_CHAIN.map(|kind| self.list(kind, partition))
+        });
         let services: BTreeSet<_> = entries
             .flatten()
             .filter_map(|entry| entry.key().service())
@@ -144,7 +144,7 @@ impl<'a> ProposedConfig<'a> {
             self.check_chain(service).map_err(|error| {
                 let is_for_service = |key: &&&ConfigKey| {
                     key.service()
-                        .is_some_and(|changed| changed.folded() == service.folded())
+                        .is_some_and(|changed| changed.lowercased() == service.lowercased())
                 };
                 error.context(keys.iter().find(is_for_service).unwrap_or(&first_key))
             })
@@ -155,12 +155,12 @@ impl<'a> ProposedConfig<'a> {
     /// exported, for peers.
     fn check_chain(&self, service: &ServiceKey) -> Result<()> {
         let chain =
-            DiscoveryChain::compile(self, service, TrafficOrigin::From(&service.partition))?;
+            DiscoveryChain::compile(self, service, TrafficOrigin::Local(&service.partition))?;
         self.check_subset_names(service)?;
         if !self.is_exported_by_name(service) {
             return Ok(());
         }
-        let peer_chain = DiscoveryChain::compile(self, service, TrafficOrigin::Arriving);
+        let peer_chain = DiscoveryChain::compile(self, service, TrafficOrigin::Peer);
         let peer_chain = peer_chain
             .context("calls to a service that is exported to a peer cannot be passed on")?;
         // A peer's open connections and its imported copy of the service both pin the identities
@@ -172,9 +172,8 @@ impl<'a> ProposedConfig<'a> {
         };
         if !chain.protocol.is_http_like()
             && before.is_exported_by_name(service)
-            && let Ok(old_targets) =
-                DiscoveryChain::compile(&before, service, TrafficOrigin::Arriving)
-                    .map(|chain| chain.services())
+            && let Ok(old_targets) = DiscoveryChain::compile(&before, service, TrafficOrigin::Peer)
+                .map(|chain| chain.services())
             && let Some(new_target) = peer_chain
                 .services()
                 .iter()
@@ -201,8 +200,8 @@ impl<'a> ProposedConfig<'a> {
             .into_iter()
             .flat_map(|resolver| resolver.subsets.keys());
         for subset in subsets {
-            let clashing_service = service.sibling(format!("{subset}.{}", service.name).parse()?);
-            let mut kinds = ConfigKind::CHAIN
+            let clashing_service = service.with_name(format!("{subset}.{}", service.name).parse()?);
+            let mut kinds = ConfigKind::DISCOVERY_CHAIN
                 .into_iter()
                 .chain([ConfigKind::ServiceDefaults]);
             ensure!(
@@ -232,7 +231,7 @@ impl<'a> ProposedConfig<'a> {
                     && item
                         .name
                         .exact()
-                        .is_some_and(|name| name.folded() == service.name.folded())
+                        .is_some_and(|name| name.lowercased() == service.name.lowercased())
                     && item
                         .consumers
                         .iter()
@@ -332,7 +331,7 @@ impl ConfigReader for ProposedConfig<'_> {
         self.get(key).cloned()
     }
 
-    fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
+    fn sameness_groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
         self.list(ConfigKind::SamenessGroup, partition)
             .cloned()
             .collect()

@@ -12,7 +12,7 @@
 use http::{Method, StatusCode};
 use serde_json::json;
 
-use super::{Remote, call::ApiRequest};
+use super::{Remote, request::ApiRequest};
 pub use crate::consul_api::acl::{Link, Policy, Record, Role, ServiceIdentity, Token};
 use crate::{
     consul_api::acl,
@@ -63,7 +63,7 @@ impl AclHandle {
 
     /// Lists all policies, all roles or all tokens, depending on `T`.
     pub async fn list<T: Record>(&self) -> Result<Vec<T>> {
-        let (_, plural) = T::NOUN;
+        let (_, plural) = T::PATH_SEGMENTS;
         self.0
             .backend
             .0
@@ -75,7 +75,7 @@ impl AclHandle {
 
     /// Reads a record by its ID. A policy or role can also be read by its name.
     pub async fn read<T: Record>(&self, id_or_name: &str) -> Result<T> {
-        let (singular, _) = T::NOUN;
+        let (singular, _) = T::PATH_SEGMENTS;
         let request = self.record_request(Method::GET, singular);
         let request = if is_uuid(id_or_name) {
             request
@@ -97,8 +97,8 @@ impl AclHandle {
                 singular
             )
         };
-        let is_unknown_id =
-            response.status == StatusCode::FORBIDDEN && response.text().contains(acl::NO_SUCH);
+        let is_unknown_id = response.status == StatusCode::FORBIDDEN
+            && response.text().contains(acl::RECORD_NOT_FOUND_TEXT);
         if is_unknown_id {
             Err(not_found())
         } else {
@@ -110,7 +110,7 @@ impl AclHandle {
     /// as the server stored it.
     pub async fn write<T: Record>(&self, record: &T) -> Result<T> {
         record.check()?;
-        let (singular, _) = T::NOUN;
+        let (singular, _) = T::PATH_SEGMENTS;
         let request = self.record_request(Method::PUT, singular);
         let request = if record.id().is_empty() {
             request
@@ -122,7 +122,7 @@ impl AclHandle {
 
     /// Deletes the record that has the ID of `record`.
     pub async fn delete<T: Record>(&self, record: &T) -> Result<()> {
-        let (singular, _) = T::NOUN;
+        let (singular, _) = T::PATH_SEGMENTS;
         self.0
             .backend
             .write(

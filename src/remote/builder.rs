@@ -7,8 +7,8 @@ use rustls::{ClientConfig, RootCertStore};
 
 use super::{
     Remote, RemoteBackend, RemoteInner,
-    call::ApiRequest,
     client::{Client, TokenSource},
+    request::ApiRequest,
 };
 use crate::{
     mesh::{
@@ -156,12 +156,15 @@ impl RemoteBuilder {
 
     /// Connects to a server. Fails with `Unavailable` if no server responds.
     pub async fn connect(self) -> Result<Remote> {
-        self.connect_to(None).await
+        self.connect_with_datacenter(None).await
     }
 
     /// Like [`connect`](Self::connect). If `known_datacenter` is given, assumes that the servers
     /// are meshpact servers in that datacenter, and sends them no request.
-    pub(crate) async fn connect_to(self, known_datacenter: Option<Datacenter>) -> Result<Remote> {
+    pub(crate) async fn connect_with_datacenter(
+        self,
+        known_datacenter: Option<Datacenter>,
+    ) -> Result<Remote> {
         let servers = self.server_urls()?;
         let partition = self
             .partition
@@ -217,7 +220,7 @@ impl RemoteBuilder {
             peerings: backend.clone(),
             streams: is_meshpact.then(|| backend.clone() as _),
             collector: is_meshpact.then(|| backend.clone() as _),
-            unread_kinds: Vec::new(),
+            ignored_kinds: Vec::new(),
         };
         let environment = Environment {
             dialer: self.dialer.unwrap_or_else(|| Dialer::new(None)),
@@ -226,7 +229,7 @@ impl RemoteBuilder {
             refusals,
         };
         Ok(Remote {
-            mesh: Mesh::new(datacenter, partition, parts, environment).owning(owner),
+            mesh: Mesh::new(datacenter, partition, parts, environment).with_keep_alive(owner),
             backend: RemoteBackend::clone(&backend),
             tls_files,
         })

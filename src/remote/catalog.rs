@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::de::IgnoredAny;
 
-use super::{RemoteBackend, call::ApiRequest};
+use super::{RemoteBackend, request::ApiRequest};
 use crate::{
     consul_api::json,
     model::{
@@ -43,7 +43,8 @@ impl Catalog for RemoteBackend {
                     .read::<BTreeMap<String, IgnoredAny>>()?
                     .into_keys()
                     .filter_map(|name| name.parse().ok());
-                let non_sidecars = names.filter(|name: &ServiceName| name.sidecar_of().is_none());
+                let non_sidecars =
+                    names.filter(|name: &ServiceName| name.strip_sidecar_suffix().is_none());
                 Ok(non_sidecars
                     .map(|name| scope.service(Namespace::default(), name))
                     .collect())
@@ -85,7 +86,7 @@ impl Catalog for RemoteBackend {
 
 impl RemoteBackend {
     async fn watch_health(&self, path: &str, service: ServiceKey) -> Result<Watch<Instances>> {
-        let request = ApiRequest::get(path).about(&service);
+        let request = ApiRequest::get(path).service(&service);
         self.watch(request, move |response| {
             let document = response.document()?;
             let instances = document

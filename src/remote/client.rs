@@ -13,9 +13,9 @@ use hyper_util::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{call::ApiRequest, reply::ApiResponse};
+use super::{request::ApiRequest, response::ApiResponse};
 use crate::{
-    consul_api::headers::{TOKEN_HEADER, is_turned_away},
+    consul_api::headers::{TOKEN_HEADER, is_rejected_without_effect},
     dataplane::http::body::Body,
     model::files::read_text,
     runtime::{
@@ -106,7 +106,7 @@ impl Client {
     }
 
     /// Returns a future that resolves at the next failover from the current server.
-    pub(crate) fn moved_on(&self) -> impl Future<Output = ()> + use<> {
+    pub(crate) fn next_failover(&self) -> impl Future<Output = ()> + use<> {
         let mut changes = self.generation.subscribe();
         async move { _ = changes.changed().await }
     }
@@ -141,7 +141,7 @@ impl Client {
             let mut connected = true;
             let sending =
                 self.send_to_server(server.trim_end_matches('/'), http_request, &mut connected);
-            clock::within(request.timeout, "the request", sending).await
+            clock::with_timeout(request.timeout, "the request", sending).await
         };
         let sends: Vec<_> = self.servers.iter().map(send).collect();
         futures_util::future::join_all(sends).await;
@@ -183,7 +183,7 @@ impl Client {
             let server = self.servers[generation % self.servers.len()].to_string();
             let server = server.trim_end_matches('/');
             let is_write = !request.method().is_safe();
-            let result = clock::within(
+            let result = clock::with_timeout(
                 timeout,
                 "the request",
                 self.send_to_server(server, request, &mut connected),
@@ -196,9 +196,9 @@ impl Client {
                     error
                 }
             });
-            let is_rejected = result.as_ref().is_ok_and(is_turned_away);
+            let is_rejected = result.as_ref().is_ok_and(is_rejected_without_effect);
             if result.is_err() || is_rejected {
-                self.move_on(generation);
+                self.fail_over(generation);
             }
             // Prefer an earlier server's response to a later connection failure, because the
             // response is more informative.
@@ -241,7 +241,7 @@ impl Client {
             ))
         };
         let (http_response, generation) = self.dispatch(request.timeout, make_request).await?;
-        let response = clock::within(
+        let response = clock::with_timeout(
             request.timeout,
             "reading the response",
             ApiResponse::collect(http_response, generation),
@@ -252,14 +252,14 @@ impl Client {
         if response.as_ref().map_or(true, |response| {
             response.is_server_error() && request.method == Method::GET
         }) {
-            self.move_on(generation);
+            self.fail_over(generation);
         }
         response
     }
 
     /// Fails over to the next server, unless another request has already failed over from
     /// `failed_generation`.
-    pub(crate) fn move_on(&self, failed_generation: usize) {
+    pub(crate) fn fail_over(&self, failed_generation: usize) {
         self.generation.send_if_modified(|generation| {
             let is_first_to_fail = *generation == failed_generation;
             *generation = generation.wrapping_add(is_first_to_fail.into());

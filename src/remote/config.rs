@@ -2,7 +2,7 @@
 
 use http::Method;
 
-use super::{RemoteBackend, call::ApiRequest};
+use super::{RemoteBackend, request::ApiRequest};
 use crate::{
     consul_api::json::{ConfigChangeJson, EntryName},
     mesh::refusals::AffectedProxies,
@@ -155,7 +155,7 @@ impl RemoteBackend {
             Unsupported,
             "this version of Consul does not support that kind of entry{advice}"
         );
-        let response = response.ok()?;
+        let response = response.error_for_status()?;
         ensure!(
             response.text().trim() != "false",
             Conflict,
@@ -208,7 +208,7 @@ fn read_entry(kind: ConfigKind, mut document: Document) -> Result<ConfigEntry> {
                     error.field().unwrap_or_default()
                 );
             }
-            Err(error) if ConfigKind::CHAIN.contains(&kind) => {
+            Err(error) if ConfigKind::DISCOVERY_CHAIN.contains(&kind) => {
                 return ConfigEntry::unsupported(&document, error.to_string());
             }
             result => return result,

@@ -3,11 +3,11 @@
 use http::Method;
 use serde::Deserialize;
 
-use super::{RemoteBackend, call::ApiRequest};
+use super::{RemoteBackend, request::ApiRequest};
 use crate::{
     consul_api::json,
     mesh::refusals::AffectedProxies,
-    model::{TrustDomain, spiffe::Holder},
+    model::{TrustDomain, spiffe::Principal},
     parts::identity::{CertificateRequest, Identity, IssuedCertificate, Rotation},
     runtime::{
         BoxFuture,
@@ -74,7 +74,7 @@ impl Identity for RemoteBackend {
         CertificateRequest { id, csr }: CertificateRequest,
     ) -> BoxFuture<'_, Result<IssuedCertificate>> {
         Box::pin(async move {
-            let request = match id.holder() {
+            let request = match id.principal() {
                 _ if self.0.is_meshpact => {
                     let body = json::SigningRequest {
                         id: id.to_string(),
@@ -82,7 +82,7 @@ impl Identity for RemoteBackend {
                     };
                     ApiRequest::new(Method::POST, "/v1/meshpact/sign").json(&body)?
                 }
-                Holder::Service(namespace, name) => ApiRequest::get("/v1/agent/connect/ca/leaf")
+                Principal::Service(namespace, name) => ApiRequest::get("/v1/agent/connect/ca/leaf")
                     .segment(name.as_str())
                     .namespace(namespace)
                     .partition(id.partition()),
@@ -94,7 +94,8 @@ impl Identity for RemoteBackend {
                 }
             };
             let leaf: json::Leaf = self.0.client.read(&request).await?.read()?;
-            let issued = IssuedCertificate::new(pem::from_pem(&leaf.chain).at("CertPEM")?);
+            let issued =
+                IssuedCertificate::new(pem::certificates_from_pem(&leaf.chain).at("CertPEM")?);
             Ok(match leaf.key {
                 Some(key) => issued.with_key(pem::key_from_pem(&key).at("PrivateKeyPEM")?),
                 None => issued,

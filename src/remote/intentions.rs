@@ -9,7 +9,7 @@ use std::{
 
 use serde::Deserialize;
 
-use super::{RemoteBackend, call::ApiRequest, poll::DEFAULT_WAIT, reply::ApiResponse};
+use super::{RemoteBackend, poll::DEFAULT_WAIT, request::ApiRequest, response::ApiResponse};
 use crate::{
     consul_api::{
         headers::{DEFAULT_POLICY_HEADER, INDEX_HEADER},
@@ -83,7 +83,7 @@ impl Intentions for RemoteBackend {
                 let destination = destination.clone();
                 let match_request = match_request.clone();
                 async move {
-                    list_response.ok()?;
+                    list_response.error_for_status()?;
                     let response = backend.0.client.read(&match_request).await?;
                     backend.compile_policy(destination, response).await
                 }
@@ -105,7 +105,7 @@ impl RemoteBackend {
             .client
             .read(request)
             .await?
-            .ok()
+            .error_for_status()
             .context(format_args!("cannot read {request}"))?;
         Ok(response.header(INDEX_HEADER).is_some())
     }
@@ -237,7 +237,7 @@ fn split_and_validate(
     intention: Intention,
     partition: &Partition,
 ) -> Result<(ConfigKey, IntentionSource)> {
-    let (key, source) = intention.split(partition)?;
+    let (key, source) = intention.into_key_and_source(partition)?;
     let source = source.without_metadata();
     intentions_entry(key.clone(), vec![Arc::new(source.clone())])?;
     Ok((key, source))

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use http::Method;
 use serde::Deserialize;
 
-use super::{Remote, call::ApiRequest, reply::ApiResponse};
+use super::{Remote, request::ApiRequest, response::ApiResponse};
 use crate::{
     consul_api::headers::INDEX_HEADER,
     runtime::{

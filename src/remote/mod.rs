@@ -10,7 +10,6 @@
 
 pub mod acl;
 pub(crate) mod builder;
-pub(crate) mod call;
 mod catalog;
 pub(crate) mod client;
 mod config;
@@ -20,7 +19,8 @@ pub(crate) mod kv;
 mod peerings;
 mod poll;
 mod registry;
-pub(crate) mod reply;
+pub(crate) mod request;
+pub(crate) mod response;
 pub(crate) mod snapshots;
 mod traffic;
 
@@ -32,12 +32,12 @@ use std::{
 
 use self::{
     builder::RemoteBuilder,
-    call::ApiRequest,
     client::Client,
     kv::KvHandle,
     poll::SharedQueries,
     registry::{Heartbeats, Tenancy},
-    reply::ApiResponse,
+    request::ApiRequest,
+    response::ApiResponse,
     snapshots::SnapshotsHandle,
 };
 use crate::{
@@ -122,7 +122,11 @@ impl Remote {
     /// registration had and this one lacks are removed.
     pub async fn register_service(&self, service: &ServiceDefinition) -> Result<()> {
         self.backend
-            .register_definition(&service.clone().or_in_partition(self.partition_name()))
+            .register_definition(
+                &service
+                    .clone()
+                    .with_default_partition(self.partition_name()),
+            )
             .await
     }
 
@@ -241,7 +245,7 @@ impl RemoteBackend {
 
     /// Like [`send_write`](Self::send_write), but fails unless the response has a success status.
     async fn write(&self, request: ApiRequest) -> Result<ApiResponse> {
-        self.send_write(request).await?.ok()
+        self.send_write(request).await?.error_for_status()
     }
 
     /// Sends a write. A watch that is opened afterwards starts its own query instead of sharing an

@@ -1,16 +1,16 @@
-//! Implements [`Peerings`], [`PeeringWriter`] and [`Streams`] over the peering endpoints.
+//! Implements [`Peerings`], [`PeeringWriter`] and [`PeeringStreamRoutes`] over the peering endpoints.
 
 use std::time::Duration;
 
 use http::Method;
 
-use super::{RemoteBackend, call::ApiRequest};
+use super::{RemoteBackend, request::ApiRequest};
 use crate::{
     consul_api::json,
     mesh::refusals::AffectedProxies,
     model::{Partition, PeerName, Period, peering::status::Peering},
     parts::{
-        peering_streams::{StreamRoute, Streams},
+        peering_streams::{PeeringStreamRoutes, StreamRoute},
         peering_token::Token,
         peerings::{EstablishRequest, PeeringWriter, Peerings, TokenRequest},
     },
@@ -74,7 +74,7 @@ impl Peerings for RemoteBackend {
     }
 }
 
-impl Streams for RemoteBackend {
+impl PeeringStreamRoutes for RemoteBackend {
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
         Box::pin(self.watch(
             ApiRequest::get("/v1/meshpact/streams").partition(&partition),

@@ -14,7 +14,7 @@ use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{RemoteBackend, call::ApiRequest, reply::ApiResponse};
+use super::{RemoteBackend, request::ApiRequest, response::ApiResponse};
 use crate::{
     consul_api::headers::{HASH_HEADER, INDEX_HEADER},
     runtime::{
@@ -293,7 +293,7 @@ impl PollCursor {
         Some(Self {
             parameter,
             value: value.into(),
-            generation: response.turn,
+            generation: response.generation,
         })
     }
 }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Mutex as AsyncMutex;
 
-use super::{RemoteBackend, call::ApiRequest};
+use super::{RemoteBackend, request::ApiRequest};
 use crate::{
     model::{
         Check, Health, Instance, InstanceKey, Namespace, Partition, Period, ServiceDefinition,
@@ -183,7 +183,7 @@ impl RemoteBackend {
             .checks
             .iter()
             .map(|check| CheckDefinition::ttl(&check.id, UNLIMITED_TTL, check.status));
-        self.register_definition(&ServiceDefinition::of_instance(
+        self.register_definition(&ServiceDefinition::from_instance(
             instance,
             checks.chain(liveness_check.cloned()).collect(),
         )?)
@@ -209,7 +209,7 @@ impl RemoteBackend {
             .client
             .send(&request.json(&json!({"Status": check.status, "Output": check.output}))?)
             .await?
-            .ok()
+            .error_for_status()
             .map(drop)
     }
 

@@ -6,12 +6,12 @@ use futures_util::stream;
 use http_body::{Body as _, Frame};
 use http_body_util::{BodyExt, StreamBody};
 
-use super::{Remote, call::ApiRequest, reply::ApiResponse};
+use super::{Remote, request::ApiRequest, response::ApiResponse};
 use crate::{
     consul_api::archive::Archive,
     dataplane::http::body::Body,
     runtime::{
-        blocking::off_thread,
+        blocking::run_blocking,
         clock,
         error::{Result, ensure, error},
     },
@@ -101,7 +101,7 @@ impl SnapshotsHandle {
         // other error, such as a 403, applies to the real upload too.
         let preflight = backend.client.send(&ApiRequest::put(SNAPSHOT_PATH)).await?;
         if !matches!(preflight.status.as_u16(), 400 | 500) {
-            preflight.ok()?;
+            preflight.error_for_status()?;
         }
         let response = backend
             .client
@@ -111,7 +111,10 @@ impl SnapshotsHandle {
             )
             .await;
         backend.queries.stop_sharing();
-        ApiResponse::collect(response?, 0).await?.ok().map(drop)
+        ApiResponse::collect(response?, 0)
+            .await?
+            .error_for_status()
+            .map(drop)
     }
 
     /// Downloads a consistent snapshot, and verifies its checksums.
@@ -130,14 +133,16 @@ impl SnapshotsHandle {
             .stream(&request, Body::empty)
             .await?;
         if !response.status().is_success() {
-            ApiResponse::collect(response, 0).await?.ok()?;
+            ApiResponse::collect(response, 0)
+                .await?
+                .error_for_status()?;
             return Err(error!(Internal, "the server gave no snapshot"));
         }
         let mut body = response.into_body();
         let mut bytes = Vec::new();
         let total_bytes = body.size_hint().exact();
         let download_error = |cause| error!(Unavailable, "the download broke off: {cause}");
-        while let Some(frame) = clock::within(DOWNLOAD_IDLE_TIMEOUT, "the download", async {
+        while let Some(frame) = clock::with_timeout(DOWNLOAD_IDLE_TIMEOUT, "the download", async {
             body.frame().await.transpose().map_err(download_error)
         })
         .await?
@@ -153,7 +158,7 @@ impl SnapshotsHandle {
                 total_bytes,
             });
         }
-        off_thread(move || Archive::from_bytes(bytes)).await
+        run_blocking(move || Archive::from_bytes(bytes)).await
     }
 }
 

@@ -1,21 +1,26 @@
-//! Implements [`Collector`]: reports traffic counters to a meshpact server.
+//! Implements [`TrafficCollector`]: reports traffic counters to a meshpact server.
 
 use http::Method;
 
-use super::{RemoteBackend, call::ApiRequest};
+use super::{RemoteBackend, request::ApiRequest};
 use crate::{
     model::{Partition, traffic::edge::Edge},
-    parts::collector::Collector,
+    parts::collector::TrafficCollector,
     runtime::{BoxFuture, error::Result},
 };
 
-impl Collector for RemoteBackend {
+impl TrafficCollector for RemoteBackend {
     fn collect(&self, partition: Partition, edges: Vec<Edge>) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
             let request = ApiRequest::new(Method::POST, "/v1/meshpact/traffic")
                 .partition(&partition)
                 .json(&edges)?;
-            self.0.client.send(&request).await?.ok().map(drop)
+            self.0
+                .client
+                .send(&request)
+                .await?
+                .error_for_status()
+                .map(drop)
         })
     }
 }

@@ -196,7 +196,7 @@ pub(crate) async fn bind(address: impl ToSocketAddrs) -> Result<(TcpListener, So
                 _ = socket2::SockRef::from(&listener).listen(BACKLOG);
                 return local_address(&listener).map(|bound| (listener, bound));
             }
-            Err(cause) => last_error = cannot_listen(candidate, &cause),
+            Err(cause) => last_error = listen_error(candidate, &cause),
         }
     }
     Err(last_error)
@@ -204,7 +204,7 @@ pub(crate) async fn bind(address: impl ToSocketAddrs) -> Result<(TcpListener, So
 
 /// Returns the error for a failed bind. Its kind is never `Unavailable`, because that kind tells
 /// the caller to wait and try again.
-pub(crate) fn cannot_listen(address: SocketAddr, cause: &io::Error) -> Error {
+pub(crate) fn listen_error(address: SocketAddr, cause: &io::Error) -> Error {
     match cause.kind() {
         io::ErrorKind::AddrInUse => error!(Conflict, "cannot listen on {address}: {cause}"),
         _ => error!(Invalid, "cannot listen on {address}: {cause}"),

@@ -4,7 +4,7 @@ use super::error::{Result, error};
 
 /// Runs `work` on tokio's blocking pool. Use this for work that can take seconds on a large
 /// cluster.
-pub(crate) async fn off_thread<T: Send + 'static>(
+pub(crate) async fn run_blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     tokio::task::spawn_blocking(work)

@@ -41,13 +41,13 @@ impl Capacity {
     }
 
     /// Returns the number of permits that are in use.
-    pub(crate) fn taken(&self) -> usize {
+    pub(crate) fn in_use(&self) -> usize {
         self.limit - self.free.load(Relaxed)
     }
 
     /// Returns a permit for one connection. If the limit is reached, counts the connection as shed
     /// and fails.
-    pub(crate) fn take(&self) -> Result<ConnectionPermit> {
+    pub(crate) fn try_acquire(&self) -> Result<ConnectionPermit> {
         if self
             .free
             .fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1))

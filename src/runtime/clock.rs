@@ -8,7 +8,7 @@ use super::error::{Result, error};
 
 /// A duration that is long enough to mean "no timeout", but can be added to an `Instant` without
 /// overflow.
-pub(crate) const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
+pub(crate) const EFFECTIVELY_FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Returns the wall-clock time, shifted by the difference between tokio's clock and the real one.
 ///
@@ -37,7 +37,7 @@ pub(crate) async fn sleep_until(when: SystemTime) {
 
 /// Runs `work` with a timeout. If the timeout passes, returns an `Unavailable` error that names
 /// `operation`.
-pub(crate) async fn within<T>(
+pub(crate) async fn with_timeout<T>(
     timeout: Duration,
     operation: &str,
     work: impl Future<Output = Result<T>>,

@@ -279,7 +279,7 @@ impl<T> ResultExt<T> for Result<T> {
 
 /// Runs `check` on each item of the list called `field`, and collects the results. An error names
 /// the item that failed as `field[index]`.
-pub(crate) fn each<I: IntoIterator, T>(
+pub(crate) fn try_map_items<I: IntoIterator, T>(
     field: &str,
     items: I,
     mut check: impl FnMut(I::Item) -> Result<T>,

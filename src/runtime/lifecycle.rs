@@ -24,7 +24,7 @@ pub(crate) enum Phase {
 
 impl Phase {
     /// Returns a "shutting down" error if this phase is `limit` or later.
-    pub(crate) fn before(self, limit: Self) -> Result<()> {
+    pub(crate) fn ensure_before(self, limit: Self) -> Result<()> {
         ensure!(self < limit, Unavailable, "shutting down");
         Ok(())
     }
@@ -91,7 +91,7 @@ impl Lifecycle {
     }
 
     /// Returns a guard that a drain of this lifecycle, or of any ancestor, waits for.
-    pub(crate) fn busy(&self) -> DrainGuard {
+    pub(crate) fn drain_guard(&self) -> DrainGuard {
         DrainGuard {
             _tokens: self.tracker_tokens(|scope| &scope.drain_guards),
         }
@@ -100,7 +100,10 @@ impl Lifecycle {
     /// Returns a future that resolves once `phase` is reached. Each future has its own notifier, so
     /// polling it does not contend with other tasks as a shared cancellation token would.
     pub(crate) fn reached(&self, phase: Phase) -> impl Future<Output = ()> + Send + use<> {
-        let permit = self.0.phase.permit(move |current| current.before(phase));
+        let permit = self
+            .0
+            .phase
+            .permit(move |current| current.ensure_before(phase));
         async move {
             if let Ok(permit) = permit {
                 permit.revoked().await;

@@ -13,10 +13,10 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 /// Reads the buffered prefix first, and then continues with `io`. Writes go straight to `io`.
 pub(crate) struct PrefixedIo<T, H = ()> {
     /// The bytes that were already read from `io`, and have not been replayed yet.
-    pub(crate) seen: Bytes,
+    pub(crate) prefix: Bytes,
     pub(crate) io: T,
     /// A guard, such as a connection permit, that is dropped together with the stream.
-    pub(crate) _held: H,
+    pub(crate) _guard: H,
 }
 
 impl<T: AsyncRead + Unpin, H: Unpin> AsyncRead for PrefixedIo<T, H> {
@@ -25,11 +25,11 @@ impl<T: AsyncRead + Unpin, H: Unpin> AsyncRead for PrefixedIo<T, H> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.seen.is_empty() {
+        if self.prefix.is_empty() {
             return Pin::new(&mut self.io).poll_read(cx, buf);
         }
-        let length = self.seen.len().min(buf.remaining());
-        buf.put_slice(&self.seen.split_to(length));
+        let length = self.prefix.len().min(buf.remaining());
+        buf.put_slice(&self.prefix.split_to(length));
         Poll::Ready(Ok(()))
     }
 }

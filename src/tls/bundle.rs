@@ -10,7 +10,7 @@ use super::{certificate, pem};
 use crate::{
     model::{Partition, PeerName, TrustDomain},
     runtime::{
-        error::{Result, each, ensure, error},
+        error::{Result, ensure, error, try_map_items},
         expiry::Expiry,
     },
 };
@@ -54,7 +54,7 @@ impl TrustBundle {
             "more than {} roots",
             Self::MAX_ROOTS
         );
-        let anchors = each("RootPEMs", &roots, |root| {
+        let anchors = try_map_items("RootPEMs", &roots, |root| {
             let anchor = webpki::anchor_from_trusted_cert(root);
             let anchor =
                 anchor.map_err(|cause| error!(Invalid, "cannot serve as a root: {cause}"))?;
@@ -74,7 +74,10 @@ impl TrustBundle {
     pub fn from_pem(trust_domain: TrustDomain, roots: &[impl AsRef<str>]) -> Result<Self> {
         Self::new(
             trust_domain,
-            each("RootPEMs", roots, |pem| pem::from_pem(pem.as_ref()))?.concat(),
+            try_map_items("RootPEMs", roots, |pem| {
+                pem::certificates_from_pem(pem.as_ref())
+            })?
+            .concat(),
         )
     }
 

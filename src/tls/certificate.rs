@@ -15,7 +15,7 @@ use x509_parser::{
 
 use super::pem::{parse, system_time};
 use crate::{
-    model::{SpiffeId, sni, spiffe::Holder},
+    model::{SpiffeId, sni, spiffe::Principal},
     runtime::error::{Error, Result, ResultExt, ensure, error},
 };
 
@@ -81,7 +81,7 @@ impl<'a> ParsedCertificate<'a> {
 
 /// Checks that `csr` is signed by its own key and claims only the identity `id`. Returns the public
 /// key, which is the only part of the request that goes into the certificate.
-pub(crate) fn requested_key<'a>(csr: &'a [u8], id: &SpiffeId) -> Result<&'a [u8]> {
+pub(crate) fn verify_signing_request<'a>(csr: &'a [u8], id: &SpiffeId) -> Result<&'a [u8]> {
     ensure!(csr.len() <= 16 << 10, TooLarge, "is over 16 KiB");
     let (_, request) = X509CertificationRequest::from_der(csr)
         .map_err(|_| error!(Invalid, "is not a PKCS #10 signing request"))?;
@@ -146,17 +146,17 @@ fn single_spiffe_id<'a>(mut uris: impl Iterator<Item = &'a str>) -> Result<Spiff
 }
 
 /// Returns the subject alternative names that a leaf certificate for `id` must have.
-pub(crate) fn names_of(id: &SpiffeId) -> Result<Vec<SanType>> {
+pub(crate) fn subject_alt_names(id: &SpiffeId) -> Result<Vec<SanType>> {
     let mut names = vec![SanType::URI(
-        id.to_string().try_into().map_err(signing_failed)?,
+        id.to_string().try_into().map_err(signing_error)?,
     )];
-    if *id.holder() == Holder::Server {
-        let name = sni::peering(id.datacenter(), id.trust_domain());
-        names.push(SanType::DnsName(name.try_into().map_err(signing_failed)?));
+    if *id.principal() == Principal::Server {
+        let name = sni::peering_server_name(id.datacenter(), id.trust_domain());
+        names.push(SanType::DnsName(name.try_into().map_err(signing_error)?));
     }
     Ok(names)
 }
 
-pub(crate) fn signing_failed(cause: rcgen::Error) -> Error {
+pub(crate) fn signing_error(cause: rcgen::Error) -> Error {
     error!(Internal, "cannot make a certificate: {cause}")
 }

@@ -50,14 +50,14 @@ impl ExpiringCertificate {
     }
 
     /// Writes the expiry metrics of this certificate to `encoder`.
-    pub(crate) fn measure(&self, encoder: &mut Encoder) {
+    pub(crate) fn encode_metrics(&self, encoder: &mut Encoder) {
         let labels = [("kind", self.kind.label()), ("name", self.name.as_str())];
         encoder
             .gauge(
                 "certificate_expiry_timestamp_seconds",
                 "When the certificate expires.",
             )
-            .with(
+            .labeled_sample(
                 &labels,
                 self.expires_at
                     .duration_since(SystemTime::UNIX_EPOCH)
@@ -68,7 +68,7 @@ impl ExpiringCertificate {
                 "certificate_expiring",
                 "Whether it is time to replace the certificate.",
             )
-            .with(&labels, self.due_warning().is_some());
+            .labeled_sample(&labels, self.due_warning().is_some());
     }
 
     /// Returns the warning to log, if the certificate is close enough to its expiry.

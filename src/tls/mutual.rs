@@ -61,7 +61,7 @@ pub(crate) fn mesh_server(
 }
 
 /// Returns a template for client configurations. The template itself rejects every server: pass it
-/// to [`expecting`] to say which server to accept.
+/// to [`with_expected_server`] to say which server to accept.
 pub(crate) fn mesh_client(
     credential: &Watch<Credential>,
     trust: &Watch<Trust>,
@@ -81,7 +81,7 @@ pub(crate) fn mesh_client(
 }
 
 /// Returns a copy of `template` that accepts only the `expected` server.
-pub(crate) fn expecting(
+pub(crate) fn with_expected_server(
     template: &ClientConfig,
     trust: &Watch<Trust>,
     expected: &Arc<ExpectedServer>,
@@ -124,7 +124,7 @@ pub(crate) fn peering_client(roots: Vec<CertificateDer<'static>>) -> Result<Clie
 ///
 /// `trust_at_start` is the value that `trust` had when the handshake began. If `trust` has changed
 /// since then, the chain is verified again.
-pub(crate) fn other_end(
+pub(crate) fn verified_remote(
     session: &CommonState,
     side: Side,
     trust: &Watch<Trust>,
@@ -201,9 +201,9 @@ impl ResolvesClientCert for CertificateResolver {
 /// Accepts any server certificate. This is only for health checks that are configured to skip
 /// verification, and never for mesh traffic.
 #[derive(Debug)]
-pub(crate) struct AnyServer;
+pub(crate) struct NoServerVerification;
 
-impl ServerCertVerifier for AnyServer {
+impl ServerCertVerifier for NoServerVerification {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,

@@ -11,7 +11,7 @@ use crate::runtime::{
 };
 
 /// Returns every certificate in `pem`. Fails if there is none, or if any is malformed.
-pub(crate) fn from_pem(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
+pub(crate) fn certificates_from_pem(pem: &str) -> Result<Vec<CertificateDer<'static>>> {
     let certificates: Result<Vec<_>, _> =
         CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes()).collect();
     let certificates = certificates.ok().filter(|parsed| !parsed.is_empty());

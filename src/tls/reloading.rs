@@ -171,7 +171,8 @@ impl FileContents {
 
     /// Builds the value, and returns it with the earliest expiry among the certificates.
     fn load<T: ?Sized>(&self, path: &Path, load: &LoadFn<T>) -> Result<(Arc<T>, SystemTime)> {
-        let certificates = pem::from_pem(self.certificates.expose()).context(path.display())?;
+        let certificates =
+            pem::certificates_from_pem(self.certificates.expose()).context(path.display())?;
         let parsed = certificates.iter().flat_map(|der| pem::parse(der));
         let expires_at = parsed
             .map(|certificate| pem::system_time(certificate.validity().not_after))

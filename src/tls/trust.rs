@@ -87,7 +87,11 @@ impl Trust {
 
     /// Restricts which partitions of the local cluster are accepted: `own`, `others`, and any
     /// partition that is also a peer.
-    pub(crate) fn within(self, own: &Partition, others: BTreeSet<Partition>) -> Self {
+    pub(crate) fn restricted_to_partitions(
+        self,
+        own: &Partition,
+        others: BTreeSet<Partition>,
+    ) -> Self {
         Self {
             partitions: Some(AllowedPartitions {
                 own: own.clone(),
@@ -138,7 +142,7 @@ impl Trust {
         let id = ParsedCertificate::new(leaf)
             .and_then(|leaf| leaf.leaf_id())
             .map_err(|error| error.with_kind(ErrorKind::Untrusted))?;
-        let (peer, bundle) = self.voucher(&id)?;
+        let (peer, bundle) = self.bundle_for(&id)?;
         let certificates = chain
             .iter()
             .map(|certificate| certificate.clone().into_owned())
@@ -154,8 +158,8 @@ impl Trust {
 
     /// Checks that the other end of an open connection is still trusted. It is not an error if its
     /// certificate has expired since the handshake.
-    pub(crate) fn still_vouches_for(&self, verified: &Verified) -> Result<()> {
-        let (peer, bundle) = self.voucher(&verified.id)?;
+    pub(crate) fn reverify(&self, verified: &Verified) -> Result<()> {
+        let (peer, bundle) = self.bundle_for(&verified.id)?;
         ensure!(
             peer == verified.peer.as_ref(),
             Untrusted,
@@ -171,7 +175,7 @@ impl Trust {
 
     /// Returns the peering that `id` belongs to (`None` if it is local), and the only bundle that
     /// is trusted to issue `id`. Fails if `id` is not trusted at all.
-    pub(crate) fn voucher(&self, id: &SpiffeId) -> Result<(Option<&PeerName>, &TrustBundle)> {
+    pub(crate) fn bundle_for(&self, id: &SpiffeId) -> Result<(Option<&PeerName>, &TrustBundle)> {
         let find_peer = || {
             self.peers
                 .get(&(id.trust_domain().clone(), id.partition().clone()))?

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::{harness::*, support::*};
 
 async fn start_with_acls() -> Api {
-    Api::guarded(builder("east")).await
+    Api::start_with_acls(cluster_builder("east")).await
 }
 
 /// Returns what `token` may do with each key: `rw`, `r` or an empty string.
@@ -16,7 +16,7 @@ async fn key_permissions(api: &Api, token: &str, keys: &[&str]) -> Vec<String> {
     let mut levels = Vec::new();
     for key in keys {
         let is_allowed = async |method| {
-            api.call_as(token, method, &format!("kv/{key}"), Value::Null)
+            api.request_with_token(token, method, &format!("kv/{key}"), Value::Null)
                 .await
                 .status
                 != 403
@@ -31,7 +31,7 @@ async fn key_permissions(api: &Api, token: &str, keys: &[&str]) -> Vec<String> {
 /// Tries to register `service` with `token`, and returns whether the ACLs allowed it.
 async fn can_register(api: &Api, token: &str, service: Value) -> bool {
     let reply = api
-        .call_as(token, "PUT", "agent/service/register", service)
+        .request_with_token(token, "PUT", "agent/service/register", service)
         .await;
     assert!([200, 403].contains(&reply.status), "{reply:?}");
     reply.status == 200
@@ -45,7 +45,7 @@ async fn policies_are_merged_and_an_exact_rule_wins_over_the_longest_prefix() {
     let json = r#"{"key": [{"m": [{"policy": "deny"}]}, {"n": {"policy": "write"}}],
         "key_prefix": {"a/b/d": {"policy": "list"}}}"#;
     let token = api
-        .token("default", &[hcl, json, "# nothing yet", ""])
+        .create_token_with_rules("default", &[hcl, json, "# nothing yet", ""])
         .await;
     let keys = [
         "a/x", "a/b/x", "a/b/c", "a/b/cc", "a/b/d/e", "m", "n", "A/x", "z",
@@ -56,13 +56,13 @@ async fn policies_are_merged_and_an_exact_rule_wins_over_the_longest_prefix() {
     );
     api.put("kv/a/b/x", json!("hidden")).await;
     assert_eq!(
-        api.call_as(&token, "GET", "kv/a/?keys", Value::Null)
+        api.request_with_token(&token, "GET", "kv/a/?keys", Value::Null)
             .await
             .json(),
         json!(["a/b/c"])
     );
     assert_eq!(
-        api.call_as(&token, "GET", "kv/a/b/x?recurse", Value::Null)
+        api.request_with_token(&token, "GET", "kv/a/b/x?recurse", Value::Null)
             .await
             .status,
         404
@@ -73,21 +73,21 @@ async fn policies_are_merged_and_an_exact_rule_wins_over_the_longest_prefix() {
 async fn deleting_a_prefix_needs_write_access_to_every_key_under_it() {
     let api = start_with_acls().await;
     let token = api
-        .token(
+        .create_token_with_rules(
             "default",
             &[r#"key_prefix "a" { policy = "write" }  key "a/kept" { policy = "read" }"#],
         )
         .await;
-    api.call_as(&token, "DELETE", "kv/a/?recurse", Value::Null)
+    api.request_with_token(&token, "DELETE", "kv/a/?recurse", Value::Null)
         .await
-        .is(403, "all under");
+        .assert_status_and_body(403, "all under");
     let delete_tree = json!([{"KV": {"Verb": "delete-tree", "Key": "a/"}}]);
-    api.call_as(&token, "PUT", "txn", delete_tree)
+    api.request_with_token(&token, "PUT", "txn", delete_tree)
         .await
-        .is(409, "Permission denied");
-    api.call_as(&token, "DELETE", "kv/a/other?recurse", Value::Null)
+        .assert_status_and_body(409, "Permission denied");
+    api.request_with_token(&token, "DELETE", "kv/a/other?recurse", Value::Null)
         .await
-        .is(200, "true");
+        .assert_status_and_body(200, "true");
 }
 
 #[tokio::test]
@@ -105,40 +105,40 @@ async fn invalid_policies_and_tokens_are_refused_with_the_cause() {
         (r#"key = "read""#, "expected a block"),
         (r#"namespace "a" { acl = "write" }"#, "whole partition"),
     ] {
-        api.call("PUT", "acl/policy", json!({"Name": "p", "Rules": rules}))
+        api.request("PUT", "acl/policy", json!({"Name": "p", "Rules": rules}))
             .await
-            .is(400, message);
+            .assert_status_and_body(400, message);
     }
     let cross_partition_policy =
         json!({"Name": "p", "Rules": r#"partition_prefix "" { acl = "write" }"#});
-    api.call("PUT", "acl/policy?partition=retail", cross_partition_policy)
+    api.request("PUT", "acl/policy?partition=retail", cross_partition_policy)
         .await
-        .is(400, "default partition");
-    api.call("PUT", "acl/policy", json!({"Name": "a b"}))
+        .assert_status_and_body(400, "default partition");
+    api.request("PUT", "acl/policy", json!({"Name": "a b"}))
         .await
-        .is(400, "Name");
-    api.call("PUT", "acl/policy", json!({"Name": "Global-Management"}))
+        .assert_status_and_body(400, "Name");
+    api.request("PUT", "acl/policy", json!({"Name": "Global-Management"}))
         .await
-        .is(409, "already exists");
-    api.call("PUT", "acl/token", json!({"Policies": [{"Name": "none"}]}))
+        .assert_status_and_body(409, "already exists");
+    api.request("PUT", "acl/token", json!({"Policies": [{"Name": "none"}]}))
         .await
-        .is(400, "no policy");
-    api.call("PUT", "acl/token", json!({"SecretID": api.admin}))
+        .assert_status_and_body(400, "no policy");
+    api.request("PUT", "acl/token", json!({"SecretID": api.admin_token}))
         .await
-        .is(409, "in use");
-    api.call("PUT", "acl/token", json!({"SecretID": "short"}))
+        .assert_status_and_body(409, "in use");
+    api.request("PUT", "acl/token", json!({"SecretID": "short"}))
         .await
-        .is(400, "UUID");
-    api.call("PUT", "acl/bootstrap", Value::Null)
+        .assert_status_and_body(400, "UUID");
+    api.request("PUT", "acl/bootstrap", Value::Null)
         .await
-        .is(403, "ACL bootstrap no longer allowed");
+        .assert_status_and_body(403, "ACL bootstrap no longer allowed");
     for built_in in [
         "policy/00000000-0000-0000-0000-000000000001",
         "token/00000000-0000-0000-0000-000000000002",
     ] {
-        api.call("DELETE", &format!("acl/{built_in}"), Value::Null)
+        api.request("DELETE", &format!("acl/{built_in}"), Value::Null)
             .await
-            .is(400, "built in");
+            .assert_status_and_body(400, "built in");
     }
     assert_eq!(
         api.list_field("acl/policies", "/Name").await,
@@ -148,20 +148,25 @@ async fn invalid_policies_and_tokens_are_refused_with_the_cause() {
         .await
         .get("acl/tokens")
         .await
-        .is(401, "ACL support disabled");
+        .assert_status_and_body(401, "ACL support disabled");
 }
 
 #[tokio::test]
 async fn a_secret_is_shown_only_to_acl_writers_and_to_the_tokens_own_holder() {
     let api = start_with_acls().await;
-    let reader = api.token("default", &[r#"acl = "read""#]).await;
+    let reader = api
+        .create_token_with_rules("default", &[r#"acl = "read""#])
+        .await;
     let admin_token_path = format!(
         "acl/token/{}",
-        text(&api.read("acl/token/self").await["AccessorID"])
+        json_string(&api.get_json("acl/token/self").await["AccessorID"])
     );
-    assert_eq!(api.read(&admin_token_path).await["SecretID"], *api.admin);
     assert_eq!(
-        api.call_as(&reader, "GET", &admin_token_path, Value::Null)
+        api.get_json(&admin_token_path).await["SecretID"],
+        *api.admin_token
+    );
+    assert_eq!(
+        api.request_with_token(&reader, "GET", &admin_token_path, Value::Null)
             .await
             .json()["SecretID"],
         "<hidden>"
@@ -173,27 +178,27 @@ async fn a_secret_is_shown_only_to_acl_writers_and_to_the_tokens_own_holder() {
     api.put("agent/token/default", json!({"Token": reader}))
         .await;
     assert_eq!(
-        api.call_as("", "GET", "acl/token/self", Value::Null)
+        api.request_with_token("", "GET", "acl/token/self", Value::Null)
             .await
             .json()["SecretID"],
         "<hidden>"
     );
-    api.call_as("", "GET", "acl/tokens", Value::Null)
+    api.request_with_token("", "GET", "acl/tokens", Value::Null)
         .await
         .json();
-    api.call_as("anonymous", "GET", "acl/tokens", Value::Null)
+    api.request_with_token("anonymous", "GET", "acl/tokens", Value::Null)
         .await
-        .is(403, "acl:read");
-    api.call("PUT", "agent/token/default", json!({"Token": "typo"}))
+        .assert_status_and_body(403, "acl:read");
+    api.request("PUT", "agent/token/default", json!({"Token": "typo"}))
         .await
-        .is(400, "not the secret");
+        .assert_status_and_body(400, "not the secret");
 }
 
 #[tokio::test]
 async fn the_token_is_taken_from_the_query_then_x_consul_token_then_authorization() {
     let api = start_with_acls().await;
-    let admin = api.admin.as_str();
-    let bearer = format!("Bearer {}", api.admin);
+    let admin = api.admin_token.as_str();
+    let bearer = format!("Bearer {}", api.admin_token);
     for (query, headers, status) in [
         (admin, vec![("x-consul-token", "wrong")], 200),
         (
@@ -203,7 +208,7 @@ async fn the_token_is_taken_from_the_query_then_x_consul_token_then_authorizatio
         ),
         ("", vec![("authorization", &bearer)], 200),
     ] {
-        let reply = exchange(
+        let reply = send_request(
             api.address(),
             "GET",
             &format!("acl/tokens?token={query}"),
@@ -235,18 +240,18 @@ async fn deleting_a_policy_applies_to_a_blocking_query_in_progress() {
     api.put("kv/a", json!("old")).await;
     let blocking_path = format!(
         "kv/a?index={}",
-        api.call_as(&token, "GET", "kv/a", Value::Null)
+        api.request_with_token(&token, "GET", "kv/a", Value::Null)
             .await
             .index()
     );
     let (reply, ()) = tokio::join!(
-        api.call_as(&token, "GET", &blocking_path, Value::Null),
+        api.request_with_token(&token, "GET", &blocking_path, Value::Null),
         async {
             // This short query gives the other query time to start blocking.
             api.get(&format!("{blocking_path}&wait=50ms")).await;
-            api.call(
+            api.request(
                 "DELETE",
-                &format!("acl/policy/{}", text(&policy["ID"])),
+                &format!("acl/policy/{}", json_string(&policy["ID"])),
                 Value::Null,
             )
             .await
@@ -254,8 +259,11 @@ async fn deleting_a_policy_applies_to_a_blocking_query_in_progress() {
             api.put("kv/a", json!("new")).await;
         }
     );
-    reply.is(403, "key:read");
-    assert_eq!(api.read("acl/role/name/r").await["Policies"], Value::Null);
+    reply.assert_status_and_body(403, "key:read");
+    assert_eq!(
+        api.get_json("acl/role/name/r").await["Policies"],
+        Value::Null
+    );
 }
 
 #[tokio::test]
@@ -264,15 +272,18 @@ async fn a_token_expires() {
     let token = api
         .create_token("default", json!({"ExpirationTTL": "1h"}))
         .await;
-    api.call_as(&token, "GET", "acl/token/self", Value::Null)
+    api.request_with_token(&token, "GET", "acl/token/self", Value::Null)
         .await
         .json();
-    Clock::stop().advance(Duration::from_secs(3601)).await;
+    Clock::pause().advance(Duration::from_secs(3601)).await;
     tokio::time::resume();
-    api.call_as(&token, "GET", "acl/token/self", Value::Null)
+    api.request_with_token(&token, "GET", "acl/token/self", Value::Null)
         .await
-        .is(403, "ACL not found");
-    assert_eq!(api.read("acl/tokens").await.as_array().unwrap().len(), 2);
+        .assert_status_and_body(403, "ACL not found");
+    assert_eq!(
+        api.get_json("acl/tokens").await.as_array().unwrap().len(),
+        2
+    );
 }
 
 #[tokio::test]
@@ -281,7 +292,7 @@ async fn a_service_cannot_take_over_another() {
     api.register(json!({"Name": "db", "Check": {"TTL": "1h"}}))
         .await;
     let web_token = api
-        .token("default", &[r#"service "web" { policy = "write" }"#])
+        .create_token_with_rules("default", &[r#"service "web" { policy = "write" }"#])
         .await;
     assert!(can_register(&api, &web_token, json!({"Name": "web"})).await);
     for takeover in [
@@ -354,11 +365,11 @@ async fn a_service_cannot_take_over_another() {
             json!({"Kind": "service-defaults", "Name": "web", "Partition": "retail"}),
         ),
     ] {
-        api.call_as(&web_token, "PUT", path, body)
+        api.request_with_token(&web_token, "PUT", path, body)
             .await
-            .is(403, "Permission denied");
+            .assert_status_and_body(403, "Permission denied");
     }
-    api.call_as(
+    api.request_with_token(
         &web_token,
         "PUT",
         "catalog/register",
@@ -367,13 +378,13 @@ async fn a_service_cannot_take_over_another() {
     .await
     .json();
     assert_eq!(
-        api.call_as(&web_token, "GET", "catalog/services", Value::Null)
+        api.request_with_token(&web_token, "GET", "catalog/services", Value::Null)
             .await
             .json(),
         json!({"web": []})
     );
     assert_eq!(
-        api.call_as(&web_token, "GET", "health/service/web", Value::Null)
+        api.request_with_token(&web_token, "GET", "health/service/web", Value::Null)
             .await
             .json(),
         json!([])
@@ -384,7 +395,7 @@ async fn a_service_cannot_take_over_another() {
 async fn changing_the_case_of_a_name_neither_bypasses_a_deny_nor_gains_an_identity() {
     let api = start_with_acls().await;
     let all_but_db_token = api
-        .token(
+        .create_token_with_rules(
             "default",
             &[r#"service_prefix "" { policy = "write" }  service "db" { policy = "deny" }"#],
         )
@@ -398,7 +409,7 @@ async fn changing_the_case_of_a_name_neither_bypasses_a_deny_nor_gains_an_identi
         .await;
     for (name, status) in [("web", 200), ("Web", 403), ("db", 403)] {
         let reply = api
-            .call_as(
+            .request_with_token(
                 &web_token,
                 "GET",
                 &format!("agent/connect/ca/leaf/{name}"),
@@ -413,36 +424,36 @@ async fn changing_the_case_of_a_name_neither_bypasses_a_deny_nor_gains_an_identi
 async fn a_wildcard_intention_needs_write_on_every_service_and_is_visible_to_each() {
     let api = start_with_acls().await;
     let rules = r#"service_prefix "" { policy = "read"  intentions = "write" }  service "db" { policy = "read" }"#;
-    let all_but_db_token = api.token("default", &[rules]).await;
+    let all_but_db_token = api.create_token_with_rules("default", &[rules]).await;
     let deny = json!({"Action": "deny"});
     let exact_path =
         |destination| format!("connect/intentions/exact?source=*&destination={destination}");
-    api.call_as(&all_but_db_token, "PUT", &exact_path("api"), deny.clone())
+    api.request_with_token(&all_but_db_token, "PUT", &exact_path("api"), deny.clone())
         .await
         .json();
     for destination in ["*", "db"] {
-        api.call_as(
+        api.request_with_token(
             &all_but_db_token,
             "PUT",
             &exact_path(destination),
             deny.clone(),
         )
         .await
-        .is(403, "intentions:write");
+        .assert_status_and_body(403, "intentions:write");
         api.put(&exact_path(destination), deny.clone()).await;
         let id_path = format!(
             "connect/intentions/{}",
-            text(&api.read(&exact_path(destination)).await["ID"])
+            json_string(&api.get_json(&exact_path(destination)).await["ID"])
         );
-        api.call_as(&all_but_db_token, "DELETE", &id_path, Value::Null)
+        api.request_with_token(&all_but_db_token, "DELETE", &id_path, Value::Null)
             .await
-            .is(403, "intentions:write");
+            .assert_status_and_body(403, "intentions:write");
     }
     let web_token = api
-        .token("default", &[r#"service "web" { policy = "write" }"#])
+        .create_token_with_rules("default", &[r#"service "web" { policy = "write" }"#])
         .await;
     let matches = api
-        .call_as(
+        .request_with_token(
             &web_token,
             "GET",
             "connect/intentions/match?by=destination&name=web",
@@ -462,7 +473,7 @@ async fn a_partitions_management_token_manages_only_that_partition() {
         )
         .await;
     let request_as_owner =
-        async |method, path: &str, body| api.call_as(&owner, method, path, body).await;
+        async |method, path: &str, body| api.request_with_token(&owner, method, path, body).await;
     request_as_owner(
         "POST",
         "peering/token",
@@ -476,7 +487,7 @@ async fn a_partitions_management_token_manages_only_that_partition() {
         json!({"PeerName": "west", "Partition": "bank"}),
     )
     .await
-    .is(403, "belongs to retail");
+    .assert_status_and_body(403, "belongs to retail");
     assert_eq!(
         request_as_owner("GET", "peerings?partition=retail", Value::Null)
             .await
@@ -489,22 +500,22 @@ async fn a_partitions_management_token_manages_only_that_partition() {
         json!({"Token": owner}),
     )
     .await
-    .is(403, "agent:write");
+    .assert_status_and_body(403, "agent:write");
     request_as_owner(
         "PUT",
         "acl/token?partition=retail",
         json!({"Partition": "bank"}),
     )
     .await
-    .is(400, "Partition");
-    let admin_accessor = text(&api.read("acl/token/self").await["AccessorID"]);
+    .assert_status_and_body(400, "Partition");
+    let admin_accessor = json_string(&api.get_json("acl/token/self").await["AccessorID"]);
     request_as_owner(
         "GET",
         &format!("acl/token/{admin_accessor}?partition=retail"),
         Value::Null,
     )
     .await
-    .is(403, "ACL not found");
+    .assert_status_and_body(403, "ACL not found");
     request_as_owner(
         "DELETE",
         &format!("acl/token/{admin_accessor}?partition=retail"),
@@ -512,7 +523,7 @@ async fn a_partitions_management_token_manages_only_that_partition() {
     )
     .await;
     assert_eq!(
-        api.read("acl/tokens?partition=retail")
+        api.get_json("acl/tokens?partition=retail")
             .await
             .as_array()
             .unwrap()
@@ -521,7 +532,7 @@ async fn a_partitions_management_token_manages_only_that_partition() {
     );
 
     let rules = r#"partition "retail" { namespace "Team" { key_prefix "" { policy = "write" } } }"#;
-    let cross_partition_token = api.token("default", &[rules]).await;
+    let cross_partition_token = api.create_token_with_rules("default", &[rules]).await;
     let keys = [
         "a?partition=retail&ns=team",
         "a?partition=retail",
@@ -537,7 +548,7 @@ async fn a_partitions_management_token_manages_only_that_partition() {
     )
     .await;
     assert_eq!(
-        api.call_as(
+        api.request_with_token(
             &cross_partition_token,
             "GET",
             "meshpact/partitions",
@@ -547,7 +558,7 @@ async fn a_partitions_management_token_manages_only_that_partition() {
         .json(),
         json!([])
     );
-    assert_eq!(api.read("meshpact/partitions").await, json!(["retail"]));
+    assert_eq!(api.get_json("meshpact/partitions").await, json!(["retail"]));
 }
 
 #[tokio::test]
@@ -558,7 +569,7 @@ async fn a_reset_index_allows_one_more_bootstrap() {
         .await
         .unwrap();
     let bootstrap = async |server: &Server| {
-        exchange(
+        send_request(
             server.local_addr(),
             "PUT",
             "acl/bootstrap",
@@ -589,13 +600,15 @@ async fn a_reset_index_allows_one_more_bootstrap() {
         .await
         .unwrap();
     bootstrap(&second).await.json();
-    bootstrap(&second).await.is(403, "no longer allowed");
+    bootstrap(&second)
+        .await
+        .assert_status_and_body(403, "no longer allowed");
 }
 
 #[tokio::test]
 async fn a_cluster_with_acls_is_not_served_without_them_by_accident() {
     let api = start_with_acls().await;
-    let error = refused(
+    let error = assert_error(
         Server::builder(&api.cluster).bind("127.0.0.1:0").await,
         meshpact::ErrorKind::Denied,
         "this cluster has ACLs",
@@ -606,9 +619,9 @@ async fn a_cluster_with_acls_is_not_served_without_them_by_accident() {
         .bind("127.0.0.1:0")
         .await
         .unwrap();
-    exchange(without_acls.local_addr(), "PUT", "kv/a", &[], String::new())
+    send_request(without_acls.local_addr(), "PUT", "kv/a", &[], String::new())
         .await
-        .is(200, "true");
+        .assert_status_and_body(200, "true");
 }
 
 #[tokio::test]
@@ -616,7 +629,7 @@ async fn the_index_rises_even_when_a_token_regains_its_earlier_permissions() {
     let api = start_with_acls().await;
     let policy_path = format!(
         "acl/policy/{}",
-        text(&api.put("acl/policy", json!({"Name": "p"})).await["ID"])
+        json_string(&api.put("acl/policy", json!({"Name": "p"})).await["ID"])
     );
     let token = api
         .create_token("default", json!({"Policies": [{"Name": "p"}]}))
@@ -634,7 +647,7 @@ async fn the_index_rises_even_when_a_token_regains_its_earlier_permissions() {
         )
         .await;
         let reply = api
-            .call_as(
+            .request_with_token(
                 &token,
                 "GET",
                 &format!("kv/?keys&index={index}"),
@@ -645,7 +658,7 @@ async fn the_index_rises_even_when_a_token_regains_its_earlier_permissions() {
         index = reply.index();
     }
     let tree = api
-        .call_as(&token, "PUT", "txn", json!([{"KV": {"Verb": "get-tree"}}]))
+        .request_with_token(&token, "PUT", "txn", json!([{"KV": {"Verb": "get-tree"}}]))
         .await
         .json();
     assert_eq!(tree["Results"].as_array().unwrap().len(), 1);

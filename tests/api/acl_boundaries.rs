@@ -7,16 +7,16 @@ use crate::{harness::*, support::*};
 
 #[tokio::test]
 async fn an_alias_check_does_not_follow_an_unreadable_service_that_takes_the_id_later() {
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     let rules = r#"service "web" { policy = "write" }  service "vault" { policy = "deny" }
         service_prefix "" { policy = "read" }  node_prefix "" { policy = "read" }"#;
-    let token = api.token("default", &[rules]).await;
+    let token = api.create_token_with_rules("default", &[rules]).await;
     let checks = json!([
         {"CheckID": "hidden", "AliasService": "vault-1"},
         {"CheckID": "hidden-afar", "AliasService": "vault-1", "AliasNode": "far"},
         {"CheckID": "shown", "AliasService": "db-1"},
     ]);
-    api.call_as(
+    api.request_with_token(
         &token,
         "PUT",
         "agent/service/register",
@@ -36,7 +36,7 @@ async fn an_alias_check_does_not_follow_an_unreadable_service_that_takes_the_id_
     api.register(json!({"ID": "db-1", "Name": "db"})).await;
     api.wait_for_check_status("shown", "passing").await;
     for id in ["hidden", "hidden-afar"] {
-        let check = api.read("agent/checks").await[id].take();
+        let check = api.get_json("agent/checks").await[id].take();
         assert_eq!(check["Status"], "critical");
         assert_eq!(
             check["Output"],
@@ -47,7 +47,7 @@ async fn an_alias_check_does_not_follow_an_unreadable_service_that_takes_the_id_
 
 #[tokio::test]
 async fn another_partitions_token_sees_only_the_parts_of_entries_that_concern_it() {
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     api.put(
         "agent/service/register?partition=retail",
         json!({"Name": "stock"}),
@@ -87,7 +87,7 @@ async fn another_partitions_token_sees_only_the_parts_of_entries_that_concern_it
     let guest_token = api.create_token("guest", identity.clone()).await;
     let retail_token = api.create_token("retail", identity).await;
     let read = async |token: &str, path: &str| {
-        api.call_as(
+        api.request_with_token(
             token,
             "GET",
             &format!("config/{path}?partition=retail"),
@@ -135,10 +135,10 @@ async fn another_partitions_token_sees_only_the_parts_of_entries_that_concern_it
 
 #[tokio::test]
 async fn the_last_management_token_cannot_be_deleted_or_stripped() {
-    let mut api = Api::guarded(builder("east")).await;
+    let mut api = Api::start_with_acls(cluster_builder("east")).await;
     let bootstrap_token_path = format!(
         "acl/token/{}",
-        text(&api.read("acl/token/self").await["AccessorID"])
+        json_string(&api.get_json("acl/token/self").await["AccessorID"])
     );
     let management = json!([{"Name": "global-management"}]);
     // Neither of these tokens can replace the bootstrap token: the first expires, and the second
@@ -150,9 +150,9 @@ async fn the_last_management_token_cannot_be_deleted_or_stripped() {
     .await;
     api.create_token("retail", json!({"Policies": management}))
         .await;
-    api.call("DELETE", &bootstrap_token_path, Value::Null)
+    api.request("DELETE", &bootstrap_token_path, Value::Null)
         .await
-        .is(409, "another management token");
+        .assert_status_and_body(409, "another management token");
 
     let policy = api
         .put(
@@ -169,32 +169,32 @@ async fn the_last_management_token_cannot_be_deleted_or_stripped() {
     let token = api
         .put("acl/token", json!({"Roles": [{"Name": "admins"}]}))
         .await;
-    api.admin = text(&token["SecretID"]);
-    api.call("DELETE", &bootstrap_token_path, Value::Null)
+    api.admin_token = json_string(&token["SecretID"]);
+    api.request("DELETE", &bootstrap_token_path, Value::Null)
         .await
         .json();
 
     let downgrades = [
         (
-            format!("acl/token/{}", text(&token["AccessorID"])),
+            format!("acl/token/{}", json_string(&token["AccessorID"])),
             json!({"Description": "no roles"}),
         ),
         (
-            format!("acl/role/{}", text(&role["ID"])),
+            format!("acl/role/{}", json_string(&role["ID"])),
             json!({"Name": "admins"}),
         ),
         (
-            format!("acl/policy/{}", text(&policy["ID"])),
+            format!("acl/policy/{}", json_string(&policy["ID"])),
             json!({"Name": "admin", "Rules": r#"acl = "read""#}),
         ),
     ];
     for (path, body) in &downgrades {
-        api.call("PUT", path, body.clone())
+        api.request("PUT", path, body.clone())
             .await
-            .is(409, "another management token");
-        api.call("DELETE", path, Value::Null)
+            .assert_status_and_body(409, "another management token");
+        api.request("DELETE", path, Value::Null)
             .await
-            .is(409, "another management token");
+            .assert_status_and_body(409, "another management token");
     }
     let (token_path, _) = &downgrades[0];
     api.put(

@@ -276,7 +276,7 @@ fn cases() -> Vec<Case> {
             Write,
             "POST agent/connect/authorize",
             "",
-            json!({"Target": "marker", "ClientCertURI": id_in("marker", "web")}),
+            json!({"Target": "marker", "ClientCertURI": test_spiffe_id("marker", "web")}),
         ),
         (
             Write,
@@ -404,31 +404,31 @@ async fn seed(api: &Api) -> Vec<(&'static str, String)> {
         .await
         .unwrap();
     let intention = json!({"SourceName": "web", "DestinationName": "marker", "Action": "allow"});
-    let domain = text(&api.read("connect/ca/roots").await["TrustDomain"]);
+    let domain = json_string(&api.get_json("connect/ca/roots").await["TrustDomain"]);
     let service = format!("spiffe://{domain}/ns/default/dc/marker/svc/marker");
     let gateway = format!("spiffe://{domain}/gateway/mesh/dc/marker");
     let escaped_csr = |uri| signing_request(uri).replace('\r', "").replace('\n', "\\n");
     vec![
         (
             "$TOKEN",
-            text(&api.put("acl/token", json!({})).await["AccessorID"]),
+            json_string(&api.put("acl/token", json!({})).await["AccessorID"]),
         ),
         (
             "$POLICY",
-            text(&api.put("acl/policy", marker.clone()).await["ID"]),
+            json_string(&api.put("acl/policy", marker.clone()).await["ID"]),
         ),
         (
             "$ROLE",
-            text(&api.put("acl/role", marker.clone()).await["ID"]),
+            json_string(&api.put("acl/role", marker.clone()).await["ID"]),
         ),
         (
             "$SESSION",
-            text(&api.put("session/create", marker).await["ID"]),
+            json_string(&api.put("session/create", marker).await["ID"]),
         ),
         (
             "$INTENTION",
-            text(
-                &api.call("POST", "connect/intentions", intention)
+            json_string(
+                &api.request("POST", "connect/intentions", intention)
                     .await
                     .json()["ID"],
             ),
@@ -442,7 +442,7 @@ async fn seed(api: &Api) -> Vec<(&'static str, String)> {
 
 fn signing_request(uri: &str) -> String {
     let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
-    naming(&[uri])
+    params_with_uris(&[uri])
         .serialize_request(&key)
         .unwrap()
         .pem()
@@ -451,11 +451,11 @@ fn signing_request(uri: &str) -> String {
 
 #[tokio::test]
 async fn a_signing_request_cannot_name_more_than_was_authorised() {
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     let token = api
-        .token("default", &[r#"service "web" { policy = "write" }"#])
+        .create_token_with_rules("default", &[r#"service "web" { policy = "write" }"#])
         .await;
-    let domain = text(&api.read("connect/ca/roots").await["TrustDomain"]);
+    let domain = json_string(&api.get_json("connect/ca/roots").await["TrustDomain"]);
     let id = |service| format!("spiffe://{domain}/ns/default/dc/east/svc/{service}");
     for (requested, in_csr, is_signed) in [
         ("web", "web", true),
@@ -463,7 +463,9 @@ async fn a_signing_request_cannot_name_more_than_was_authorised() {
         ("db", "db", false),
     ] {
         let body = json!({"URI": id(requested), "CSR": signing_request(&id(in_csr))});
-        let reply = api.call_as(&token, "POST", "meshpact/sign", body).await;
+        let reply = api
+            .request_with_token(&token, "POST", "meshpact/sign", body)
+            .await;
         assert_eq!(
             reply.status == 200,
             is_signed,
@@ -509,7 +511,7 @@ async fn each_route_answers_only_the_tokens_that_it_should() {
         body,
     } in cases()
     {
-        let api = Api::guarded(builder("marker")).await;
+        let api = Api::start_with_acls(cluster_builder("marker")).await;
         let placeholders = seed(&api).await;
         let (method, route_path) = route.split_once(' ').unwrap();
         let substitute = |text: String| {
@@ -536,13 +538,13 @@ async fn each_route_answers_only_the_tokens_that_it_should() {
             ),
             (
                 "a read",
-                api.token("default", &[&RULES_TEMPLATE.replace('L', "read")])
+                api.create_token_with_rules("default", &[&RULES_TEMPLATE.replace('L', "read")])
                     .await,
                 access != Write,
             ),
             (
                 "a write",
-                api.token("default", &[&RULES_TEMPLATE.replace('L', "write")])
+                api.create_token_with_rules("default", &[&RULES_TEMPLATE.replace('L', "write")])
                     .await,
                 true,
             ),
@@ -551,7 +553,9 @@ async fn each_route_answers_only_the_tokens_that_it_should() {
         let revision = async || api.get(&format!("kv/{}", fastrand::u64(..))).await.index();
         for (description, token, is_allowed) in tokens {
             let before = revision().await;
-            let reply = api.call_as(&token, method, &path, body.clone()).await;
+            let reply = api
+                .request_with_token(&token, method, &path, body.clone())
+                .await;
             let is_as_expected = match access {
                 Open => reply.status == 200,
                 Filtered => is_allowed == (reply.status == 200 && reply.text.contains("marker")),
@@ -571,9 +575,9 @@ async fn each_route_answers_only_the_tokens_that_it_should() {
             );
         }
         if access != Open {
-            api.call_as("unknown", method, &path, body)
+            api.request_with_token("unknown", method, &path, body)
                 .await
-                .is(403, "ACL not found");
+                .assert_status_and_body(403, "ACL not found");
         }
     }
 }

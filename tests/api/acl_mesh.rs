@@ -34,17 +34,17 @@ async fn start_gateway(api: &Api, partition: &str) -> Gateway {
 
 #[tokio::test]
 async fn services_call_across_peers_and_imports_are_filtered() {
-    let east = Api::guarded(builder("east")).await;
-    let west = Api::guarded(builder("west")).await;
+    let east = Api::start_with_acls(cluster_builder("east")).await;
+    let west = Api::start_with_acls(cluster_builder("west")).await;
     let _gateway = start_gateway(&east, "default").await;
     peer(&east.cluster, &west.cluster).await;
-    share(&east.cluster, "api", "west").await;
+    export_and_allow(&east.cluster, "api", "west").await;
     let api = connect_as_service(&east, "default", "api").await;
     let web = connect_as_service(&west, "default", "web").await;
     echo_service(&api, "api").await;
     let caller = workload(&web, "web").await;
     eventually(async || can_call(&caller, Target::peer("east", "api")).await).await;
-    refused(
+    assert_error(
         web.workload("api").await,
         ErrorKind::Denied,
         "service:write",
@@ -53,7 +53,7 @@ async fn services_call_across_peers_and_imports_are_filtered() {
     let read_all = r#"service_prefix "" { policy = "read" }  node_prefix "" { policy = "read" }"#;
     let read_local_api = r#"service "api" { policy = "read" }  node_prefix "" { policy = "read" }"#;
     for (rules, is_visible) in [(read_all, true), (read_local_api, false), ("", false)] {
-        let token = west.token("default", &[rules]).await;
+        let token = west.create_token_with_rules("default", &[rules]).await;
         for route in [
             "health/service/api",
             "health/connect/api",
@@ -61,7 +61,7 @@ async fn services_call_across_peers_and_imports_are_filtered() {
             "meshpact/services",
         ] {
             let reply = west
-                .call_as(&token, "GET", &format!("{route}?peer=east"), Value::Null)
+                .request_with_token(&token, "GET", &format!("{route}?peer=east"), Value::Null)
                 .await;
             assert_eq!(
                 reply.json().to_string().contains("api"),
@@ -74,7 +74,7 @@ async fn services_call_across_peers_and_imports_are_filtered() {
 
 #[tokio::test]
 async fn a_workload_sees_only_the_services_that_another_partition_exports_to_it() {
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     let stock = connect_as_service(&api, "retail", "stock").await;
     let web = connect_as_service(&api, "bank", "web").await;
     echo_service(&stock, "stock").await;
@@ -106,7 +106,7 @@ async fn a_workload_sees_only_the_services_that_another_partition_exports_to_it(
         .await
         .unwrap();
     eventually(async || can_call(&caller, target.clone()).await).await;
-    let names = soon(visible_services.wait_for(|names| !names.is_empty())).await;
+    let names = with_timeout(visible_services.wait_for(|names| !names.is_empty())).await;
     assert_eq!(
         names
             .iter()
@@ -118,7 +118,7 @@ async fn a_workload_sees_only_the_services_that_another_partition_exports_to_it(
 
 #[tokio::test]
 async fn a_sidecar_finds_its_address_with_its_services_token() {
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     let sidecar = json!({"Port": 1, "Check": {"TTL": "1h"}});
     api.register(json!({"Name": "web", "Connect": {"SidecarService": sidecar}}))
         .await;
@@ -133,7 +133,7 @@ async fn a_sidecar_finds_its_address_with_its_services_token() {
 
 #[tokio::test]
 async fn a_gateway_with_its_own_token_relays_to_another_partition() {
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     let bank_gateway = start_gateway(&api, "bank").await;
     let _retail_gateway = start_gateway(&api, "retail").await;
     let bank = api.cluster.partition("bank").unwrap();

@@ -26,12 +26,15 @@ fn db_with_sidecar(id: &str) -> Value {
 #[tokio::test]
 async fn a_sidecar_inherits_from_its_service_and_keeps_the_lowest_free_port() {
     let api = Api::start("east").await;
-    let sidecar_port =
-        async |id| api.read(&format!("agent/service/{id}-sidecar-proxy")).await["Port"].take();
+    let sidecar_port = async |id| {
+        api.get_json(&format!("agent/service/{id}-sidecar-proxy"))
+            .await["Port"]
+            .take()
+    };
     for id in ["a", "b"] {
         api.register(db_with_sidecar(id)).await;
     }
-    let sidecar = api.read("agent/service/a-sidecar-proxy").await;
+    let sidecar = api.get_json("agent/service/a-sidecar-proxy").await;
     for (pointer, value) in [
         ("/Kind", json!("connect-proxy")),
         ("/Service", json!("db-sidecar-proxy")),
@@ -74,7 +77,10 @@ async fn a_sidecar_gets_a_tcp_check_and_an_alias_check_of_its_service() {
     let tcp_check = "service:db-sidecar-proxy:1";
     let alias_check = "service:db-sidecar-proxy:2";
     assert_eq!(
-        [api.check(tcp_check).await, api.check(alias_check).await],
+        [
+            api.check_status(tcp_check).await,
+            api.check_status(alias_check).await
+        ],
         ["critical", "critical"]
     );
     let _listener = socket.listen(16).unwrap();
@@ -88,9 +94,9 @@ async fn a_sidecar_gets_a_tcp_check_and_an_alias_check_of_its_service() {
             .await;
         api.wait_for_check_status(alias_check, status).await;
     }
-    api.call("PUT", &format!("agent/check/pass/{tcp_check}"), Value::Null)
+    api.request("PUT", &format!("agent/check/pass/{tcp_check}"), Value::Null)
         .await
-        .is(400, "not a TTL check");
+        .assert_status_and_body(400, "not a TTL check");
 }
 
 #[tokio::test]
@@ -108,18 +114,21 @@ async fn registering_again_keeps_statuses_and_unmentioned_checks() {
         json!({"Status": "warning", "Output": "slow"}),
     )
     .await;
-    api.call("PUT", "agent/check/update/disk", json!({"Status": "fine"}))
+    api.request("PUT", "agent/check/update/disk", json!({"Status": "fine"}))
         .await
-        .is(400, "Status");
+        .assert_status_and_body(400, "Status");
     api.register(db.clone()).await;
     assert_eq!(
-        [api.check("service:db").await, api.check("disk").await],
+        [
+            api.check_status("service:db").await,
+            api.check_status("disk").await
+        ],
         ["warning", "critical"]
     );
     let conflicting_service = json!({"Name": "web", "Check": {"CheckID": "disk", "TTL": "1h"}});
-    api.call("PUT", "agent/service/register", conflicting_service)
+    api.request("PUT", "agent/service/register", conflicting_service)
         .await
-        .is(409, "another service");
+        .assert_status_and_body(409, "another service");
     api.put("agent/service/register?replace-existing-checks", db)
         .await;
     assert_eq!(
@@ -128,14 +137,14 @@ async fn registering_again_keeps_statuses_and_unmentioned_checks() {
     );
     api.put("agent/check/deregister/service:db", Value::Null)
         .await;
-    api.call("PUT", "agent/check/pass/service:db", Value::Null)
+    api.request("PUT", "agent/check/pass/service:db", Value::Null)
         .await
-        .is(404, "no check");
+        .assert_status_and_body(404, "no check");
 }
 
 #[tokio::test]
 async fn a_ttl_expires_and_a_service_that_stays_critical_is_deregistered() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let api = Api::start("east").await;
     api.register(
         json!({"Name": "db", "Check": {"TTL": "10s", "DeregisterCriticalServiceAfter": "1s"}}),
@@ -144,24 +153,24 @@ async fn a_ttl_expires_and_a_service_that_stays_critical_is_deregistered() {
     for _ in 0..10 {
         api.put("agent/check/pass/service:db", Value::Null).await;
         clock.advance(9 * SECOND).await;
-        assert_eq!(api.check("service:db").await, "passing");
+        assert_eq!(api.check_status("service:db").await, "passing");
     }
     clock.advance(2 * SECOND).await;
     api.wait_for_check_status("service:db", "critical").await;
     // `DeregisterCriticalServiceAfter` is raised from one second to its minimum of a minute.
     clock.advance(58 * SECOND).await;
     assert_eq!(
-        api.check("service:db").await,
+        api.check_status("service:db").await,
         "critical",
         "the floor is a minute"
     );
     clock.advance(3 * SECOND).await;
-    eventually(async || api.read("agent/services").await == json!({})).await;
+    eventually(async || api.get_json("agent/services").await == json!({})).await;
 }
 
 #[tokio::test]
 async fn a_ttl_expires_after_its_service_has_moved_to_another_namespace() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let api = Api::start("east").await;
     for namespace in ["b", "a", "c"] {
         let check = json!({"TTL": "10s", "Status": "passing"});
@@ -185,7 +194,7 @@ async fn a_ttl_expires_after_its_service_has_moved_to_another_namespace() {
 
 #[tokio::test]
 async fn a_tcp_check_changes_status_only_after_enough_consecutive_results() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let api = Api::start("east").await;
     let (socket, address) = closed_port();
     let listener = socket.listen(16).unwrap();
@@ -194,7 +203,7 @@ async fn a_tcp_check_changes_status_only_after_enough_consecutive_results() {
     api.register(json!({"Name": "up", "Check": check})).await;
     for _ in 0..2 {
         clock.run(SECOND / 10, listener.accept()).await.unwrap();
-        assert_eq!(api.check("service:up").await, "critical");
+        assert_eq!(api.check_status("service:up").await, "critical");
     }
     clock.run(SECOND / 10, listener.accept()).await.unwrap();
     api.wait_for_check_status("service:up", "passing").await;
@@ -242,7 +251,7 @@ async fn alias_checks_that_refer_to_each_other_converge() {
 async fn a_sidecar_lookup_by_service_name_fails_and_suggests_the_id() {
     let api = Api::start("east").await;
     api.register(db_with_sidecar("db-1")).await;
-    refused(
+    assert_error(
         api.remote().await.sidecar_for("db").await,
         meshpact::ErrorKind::NotFound,
         r#"has the ID "db-1""#,

@@ -34,21 +34,25 @@ async fn try_start_agent(
         .node_name(node)
         .node_address("10.0.0.7")
         .dns_port("127.0.0.1:0");
-    let agent = soon(agent.bind("127.0.0.1:0")).await?;
+    let agent = with_timeout(agent.bind("127.0.0.1:0")).await?;
     Ok(Api {
         cluster: server.cluster.clone(),
         server: agent,
-        admin: server.admin.clone(),
+        admin_token: server.admin_token.clone(),
     })
 }
 
 /// Starts an agent on the node `n1`. Also returns the link over which the agent reaches `server`,
 /// so that the test can cut it.
 async fn start_linked_agent(server: &Api, store: &MemoryStore) -> (Api, Link) {
-    let link = Link::to(server.address()).await;
+    let link = Link::start(server.address()).await;
     let mut servers = Remote::builder().address(link.address());
-    if !server.admin.is_empty() {
-        servers = servers.token(&server.token("default", &[AGENT_RULES]).await);
+    if !server.admin_token.is_empty() {
+        servers = servers.token(
+            &server
+                .create_token_with_rules("default", &[AGENT_RULES])
+                .await,
+        );
     }
     (
         try_start_agent(server, servers, store, "n1").await.unwrap(),
@@ -126,7 +130,7 @@ async fn an_agent_syncs_its_node_runs_its_checks_and_forwards_other_requests() {
         server.list_field("catalog/service/web", "/Node").await,
         json!(["n1"])
     );
-    assert_eq!(server.read("agent/services").await, json!({}));
+    assert_eq!(server.get_json("agent/services").await, json!({}));
     agent.put("agent/check/warn/service:web", Value::Null).await;
     assert_eq!(check_statuses(&server, "web").await, json!(["warning"]));
 
@@ -145,7 +149,10 @@ async fn an_agent_syncs_its_node_runs_its_checks_and_forwards_other_requests() {
         agent.list_field("agent/members", "/Tags/role").await,
         json!(["consul", "node"])
     );
-    assert_eq!(agent.read("agent/self").await["Config"]["Server"], false);
+    assert_eq!(
+        agent.get_json("agent/self").await["Config"]["Server"],
+        false
+    );
     assert_eq!(resolve(&agent, "web.service.consul").await, ["10.0.0.7"]);
 
     // The agent is authoritative for its node, so it restores a service that is removed from the
@@ -158,12 +165,12 @@ async fn an_agent_syncs_its_node_runs_its_checks_and_forwards_other_requests() {
         .await;
     eventually(async || check_statuses(&server, "web").await == json!(["warning"])).await;
     agent.put("agent/service/deregister/web", Value::Null).await;
-    assert_eq!(server.read("catalog/service/web").await, json!([]));
+    assert_eq!(server.get_json("catalog/service/web").await, json!([]));
     let alias = json!({"Name": "far", "AliasNode": "other"});
     agent
-        .call("PUT", "agent/check/register", alias)
+        .request("PUT", "agent/check/register", alias)
         .await
-        .is(400, "AliasNode");
+        .assert_status_and_body(400, "AliasNode");
 }
 
 #[tokio::test]
@@ -178,7 +185,7 @@ async fn a_workload_runs_through_an_agent() {
     link.cut();
     eventually(async || web.stale_for().is_some()).await;
     assert!(can_call(&web, "db").await);
-    link.lead_to(server.address());
+    link.forward_to(server.address());
     remote.intentions().deny("web", "db").await.unwrap();
     eventually(async || !can_call(&web, "db").await).await;
 }
@@ -189,10 +196,10 @@ async fn a_peer_sees_instances_turn_critical_when_an_agent_dies_and_vanish_when_
     let west = cluster("west").await;
     let store = MemoryStore::new();
     peer(&server.cluster, &west).await;
-    share(&server.cluster, "web", "west").await;
+    export_and_allow(&server.cluster, "web", "west").await;
     let wait_for_imported_health = async |expected: &[Health]| {
         let instances = west.catalog().instances(Target::peer("east", "web")).await;
-        until(instances, |instances| {
+        wait_for_value(instances, |instances| {
             instances
                 .iter()
                 .map(|instance| instance.health())
@@ -204,14 +211,14 @@ async fn a_peer_sees_instances_turn_critical_when_an_agent_dies_and_vanish_when_
     agent.register(passing_service("web")).await;
     let session_id = create_session(&agent, Value::Null).await;
     assert_eq!(
-        server.read(&format!("session/info/{session_id}")).await[0]["Node"],
+        server.get_json(&format!("session/info/{session_id}")).await[0]["Node"],
         "n1"
     );
     wait_for_imported_health(&[Health::Passing]).await;
     server
-        .call("PUT", "agent/force-leave/n1", Value::Null)
+        .request("PUT", "agent/force-leave/n1", Value::Null)
         .await
-        .is(409, "is running");
+        .assert_status_and_body(409, "is running");
 
     let killed_at = Instant::now();
     drop(agent);
@@ -236,9 +243,9 @@ async fn a_peer_sees_instances_turn_critical_when_an_agent_dies_and_vanish_when_
 
 #[tokio::test]
 async fn a_dead_node_is_removed_by_an_operator_or_after_three_days() {
-    let server = Api::guarded(builder("east")).await;
+    let server = Api::start_with_acls(cluster_builder("east")).await;
     let reader = server
-        .token(
+        .create_token_with_rules(
             "default",
             &[r#"operator = "read"  node_prefix "" { policy = "write" }"#],
         )
@@ -256,10 +263,10 @@ async fn a_dead_node_is_removed_by_an_operator_or_after_three_days() {
             .put(&format!("meshpact/node/{node}"), state.clone())
             .await;
     }
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let wait_for_failed_members = async |step, expected: f64| {
         let count_matches = eventually(async || {
-            sample(
+            metric_value(
                 server.server.metrics(),
                 "meshpact_members{status=\"failed\"}",
             ) == expected
@@ -268,9 +275,9 @@ async fn a_dead_node_is_removed_by_an_operator_or_after_three_days() {
     };
     wait_for_failed_members(Duration::from_secs(1), 2.0).await;
     server
-        .call_as(&reader, "PUT", "agent/force-leave/n1", Value::Null)
+        .request_with_token(&reader, "PUT", "agent/force-leave/n1", Value::Null)
         .await
-        .is(403, "operator:write");
+        .assert_status_and_body(403, "operator:write");
     server.put("agent/force-leave/n1", Value::Null).await;
     assert_eq!(
         server.list_field("catalog/nodes", "/Node").await,
@@ -290,8 +297,8 @@ async fn an_agent_serves_its_last_view_while_the_servers_are_down_even_after_a_r
     let store = MemoryStore::new();
     peer(&server.cluster, &west).await;
     west.catalog().register(instance("far", 1)).await.unwrap();
-    share(&west, "far", "east").await;
-    imports_become(&server.cluster, "west", &["far"]).await;
+    export_and_allow(&west, "far", "east").await;
+    wait_for_imports(&server.cluster, "west", &["far"]).await;
     server
         .register(json!({"Name": "unasked", "Address": "10.0.0.2"}))
         .await;
@@ -327,10 +334,13 @@ async fn an_agent_serves_its_last_view_while_the_servers_are_down_even_after_a_r
         (&json!("10.0.0.2"), &b"false"[..])
     );
     for path in ["kv/a", "health/service/unasked?consistent"] {
-        agent.get(path).await.is(503, "no answer");
+        agent
+            .get(path)
+            .await
+            .assert_status_and_body(503, "no answer");
     }
     assert_eq!(
-        sample(agent.server.metrics(), "meshpact_servers_reachable"),
+        metric_value(agent.server.metrics(), "meshpact_servers_reachable"),
         0.0
     );
 
@@ -353,7 +363,7 @@ async fn an_agent_serves_its_last_view_while_the_servers_are_down_even_after_a_r
         agent.get("health/service/meanwhile").await.index()
     );
     let (reply, ()) = tokio::join!(agent.get(&blocking_path), async {
-        link.lead_to(server.address())
+        link.forward_to(server.address())
     });
     assert_eq!(reply.headers["x-consul-knownleader"], "true");
     eventually(async || check_statuses(&server, "meanwhile").await == json!(["passing"])).await;
@@ -368,7 +378,7 @@ async fn an_agent_restores_its_registrations_to_servers_that_have_lost_them() {
         .put("agent/maintenance?enable=true", Value::Null)
         .await;
     let empty_server = Api::start("east").await;
-    link.lead_to(empty_server.address());
+    link.forward_to(empty_server.address());
     eventually(async || check_statuses(&empty_server, "web").await == json!(["passing"])).await;
     assert_eq!(
         empty_server
@@ -381,7 +391,7 @@ async fn an_agent_restores_its_registrations_to_servers_that_have_lost_them() {
 #[tokio::test]
 async fn an_agent_fails_over_from_a_frozen_server_with_its_blocking_queries() {
     let server = Api::start("east").await;
-    let link = Link::to(server.address()).await;
+    let link = Link::start(server.address()).await;
     let servers = Remote::builder().address(format!("{},{}", link.address(), server.address()));
     let agent = try_start_agent(&server, servers, &MemoryStore::new(), "n1")
         .await
@@ -390,12 +400,12 @@ async fn an_agent_fails_over_from_a_frozen_server_with_its_blocking_queries() {
     link.stall();
     let (reply, _) = tokio::join!(agent.get(&blocking_path), server.put("kv/a", json!("1")));
     assert_eq!(reply.text, "1");
-    assert_eq!(server.read("health/state/critical").await, json!([]));
+    assert_eq!(server.get_json("health/state/critical").await, json!([]));
 }
 
 #[tokio::test]
 async fn a_request_is_authorized_by_its_own_token_and_never_by_the_agents_token() {
-    let server = Api::guarded(builder("east")).await;
+    let server = Api::start_with_acls(cluster_builder("east")).await;
     let web_token = server
         .create_token(
             "default",
@@ -411,7 +421,7 @@ async fn a_request_is_authorized_by_its_own_token_and_never_by_the_agents_token(
     let (agent, link) = start_linked_agent(&server, &MemoryStore::new()).await;
     let register = async |token: &str, name: &str| {
         agent
-            .call_as(
+            .request_with_token(
                 token,
                 "PUT",
                 "agent/service/register",
@@ -419,14 +429,20 @@ async fn a_request_is_authorized_by_its_own_token_and_never_by_the_agents_token(
             )
             .await
     };
-    register("", "web").await.is(403, "service:write");
-    register(&web_token, "db").await.is(403, "service:write");
-    register("unknown", "web").await.is(403, "ACL not found");
+    register("", "web")
+        .await
+        .assert_status_and_body(403, "service:write");
+    register(&web_token, "db")
+        .await
+        .assert_status_and_body(403, "service:write");
+    register("unknown", "web")
+        .await
+        .assert_status_and_body(403, "ACL not found");
     register(&web_token, "web").await.json();
     assert_eq!(check_statuses(&server, "web").await, json!(["passing"]));
     let read_anonymously = async || {
         agent
-            .call_as("", "GET", "health/service/web", Value::Null)
+            .request_with_token("", "GET", "health/service/web", Value::Null)
             .await
             .json()
     };
@@ -444,7 +460,7 @@ async fn a_request_is_authorized_by_its_own_token_and_never_by_the_agents_token(
 
     link.cut();
     agent
-        .call_as(
+        .request_with_token(
             &web_token,
             "PUT",
             "agent/check/fail/service:web",
@@ -454,7 +470,7 @@ async fn a_request_is_authorized_by_its_own_token_and_never_by_the_agents_token(
         .json();
     assert_eq!(
         agent
-            .call_as(&web_token, "GET", "health/service/web", Value::Null)
+            .request_with_token(&web_token, "GET", "health/service/web", Value::Null)
             .await
             .json()[0]["Node"]["Node"],
         "n1"
@@ -468,32 +484,36 @@ async fn a_request_is_authorized_by_its_own_token_and_never_by_the_agents_token(
     );
     register(&uncached_token, "web")
         .await
-        .is(503, "has not seen the token");
+        .assert_status_and_body(503, "has not seen the token");
 
     // The node's token reports health, so the check's status still reaches the server after the
     // service's token is deleted.
     let accessor = server
-        .call_as(&web_token, "GET", "acl/token/self", Value::Null)
+        .request_with_token(&web_token, "GET", "acl/token/self", Value::Null)
         .await
         .json()["AccessorID"]
         .take();
     server
-        .call(
+        .request(
             "DELETE",
-            &format!("acl/token/{}", text(&accessor)),
+            &format!("acl/token/{}", json_string(&accessor)),
             Value::Null,
         )
         .await
         .json();
-    link.lead_to(server.address());
+    link.forward_to(server.address());
     eventually(async || check_statuses(&server, "web").await == json!(["critical"])).await;
-    register(&web_token, "web").await.is(403, "ACL not found");
+    register(&web_token, "web")
+        .await
+        .assert_status_and_body(403, "ACL not found");
 }
 
 #[tokio::test]
 async fn a_nodes_token_alone_cannot_add_a_service_or_touch_another_node() {
-    let server = Api::guarded(builder("east")).await;
-    let token = server.token("default", &[AGENT_RULES]).await;
+    let server = Api::start_with_acls(cluster_builder("east")).await;
+    let token = server
+        .create_token_with_rules("default", &[AGENT_RULES])
+        .await;
     let services =
         json!([{"Service": {"ID": "db", "Service": "db"}, "Checks": [], "Token": token}]);
     let state = json!({
@@ -505,11 +525,11 @@ async fn a_nodes_token_alone_cannot_add_a_service_or_touch_another_node() {
         "Services": services,
     });
     let receipt = server
-        .call_as(&token, "PUT", "meshpact/node/n1", state.clone())
+        .request_with_token(&token, "PUT", "meshpact/node/n1", state.clone())
         .await
         .json();
-    assert!(text(&receipt["Refused"]["db"]).contains("service:write"));
-    assert_eq!(server.read("catalog/service/db").await, json!([]));
+    assert!(json_string(&receipt["Refused"]["db"]).contains("service:write"));
+    assert_eq!(server.get_json("catalog/service/db").await, json!([]));
     let invalid_checks = [
         (json!([{}]), 400, "CheckID: is required"),
         (json!([{"CheckID": "a"}, {"CheckID": "a"}]), 400, "twice"),
@@ -528,14 +548,14 @@ async fn a_nodes_token_alone_cannot_add_a_service_or_touch_another_node() {
         let mut state = state.clone();
         state["Checks"] = checks;
         server
-            .call_as(&token, "PUT", "meshpact/node/n1", state)
+            .request_with_token(&token, "PUT", "meshpact/node/n1", state)
             .await
-            .is(status, message);
+            .assert_status_and_body(status, message);
     }
     server
-        .call_as(&token, "PUT", "meshpact/node/n2", state)
+        .request_with_token(&token, "PUT", "meshpact/node/n2", state)
         .await
-        .is(403, "node:write");
+        .assert_status_and_body(403, "node:write");
 }
 
 #[tokio::test]
@@ -554,34 +574,34 @@ async fn a_node_name_or_a_store_that_belongs_to_another_node_is_refused() {
         .map(drop)
     };
     let unused_store = MemoryStore::new();
-    refused(
+    assert_error(
         start(&unused_store, "N1").await,
         ErrorKind::Conflict,
         "another agent is running",
     );
-    refused(
+    assert_error(
         start(&unused_store, "east-server").await,
         ErrorKind::Conflict,
         "is a server",
     );
     start(&unused_store, "n2").await.unwrap();
-    refused(
+    assert_error(
         start(&store, "n3").await,
         ErrorKind::Conflict,
         "belongs to the node \"n1\"",
     );
-    refused(
-        builder("east").store(store).start().await,
+    assert_error(
+        cluster_builder("east").store(store).start().await,
         ErrorKind::Conflict,
         "an agent's",
     );
     let server_store = MemoryStore::new();
-    builder("west")
+    cluster_builder("west")
         .store(server_store.clone())
         .start()
         .await
         .unwrap();
-    refused(
+    assert_error(
         start(&server_store, "n4").await,
         ErrorKind::Conflict,
         "a server's",
@@ -602,7 +622,7 @@ async fn an_agent_belongs_to_one_partition() {
         agent.list_field("catalog/service/stock", "/Node").await,
         json!(["n1"])
     );
-    assert_eq!(server.read("catalog/service/stock").await, json!([]));
+    assert_eq!(server.get_json("catalog/service/stock").await, json!([]));
     assert_eq!(
         server
             .list_field("catalog/service/stock?partition=retail", "/Node")
@@ -610,15 +630,15 @@ async fn an_agent_belongs_to_one_partition() {
         json!(["n1"])
     );
     agent
-        .call(
+        .request(
             "PUT",
             "agent/service/register?partition=bank",
             passing_service("x"),
         )
         .await
-        .is(400, "retail");
+        .assert_status_and_body(400, "retail");
     assert_eq!(
-        agent.read("catalog/service/stock?partition=bank").await,
+        agent.get_json("catalog/service/stock?partition=bank").await,
         json!([])
     );
     assert_eq!(
@@ -636,7 +656,7 @@ async fn a_restart_does_not_reset_the_age_of_an_agents_view() {
     wait_for_stored_view("elsewhere", &store).await;
     link.cut();
     drop(agent);
-    Clock::stop().advance(Duration::from_secs(86_400)).await;
+    Clock::pause().advance(Duration::from_secs(86_400)).await;
     tokio::time::resume();
     let agent = try_start_agent(
         &server,
@@ -646,12 +666,12 @@ async fn a_restart_does_not_reset_the_age_of_an_agents_view() {
     )
     .await
     .unwrap();
-    assert!(sample(agent.server.metrics(), "meshpact_view_age_seconds") >= 86_400.0);
+    assert!(metric_value(agent.server.metrics(), "meshpact_view_age_seconds") >= 86_400.0);
 }
 
 #[tokio::test]
 async fn an_agent_honours_only_recently_used_tokens_while_the_servers_are_down() {
-    let server = Api::guarded(builder("east")).await;
+    let server = Api::start_with_acls(cluster_builder("east")).await;
     let create_web_token = || {
         server.create_token(
             "default",
@@ -662,11 +682,11 @@ async fn an_agent_honours_only_recently_used_tokens_while_the_servers_are_down()
     let (agent, link) = start_linked_agent(&server, &MemoryStore::new()).await;
     let look_up = async |token: &str| {
         agent
-            .call_as(token, "GET", "health/service/web", Value::Null)
+            .request_with_token(token, "GET", "health/service/web", Value::Null)
             .await
     };
     look_up(&old_token).await.json();
-    Clock::stop().advance(Duration::from_secs(7200)).await;
+    Clock::pause().advance(Duration::from_secs(7200)).await;
     tokio::time::resume();
     eventually(async || look_up(&recent_token).await.headers["x-consul-knownleader"] == "true")
         .await;
@@ -674,5 +694,5 @@ async fn an_agent_honours_only_recently_used_tokens_while_the_servers_are_down()
     look_up(&recent_token).await.json();
     look_up(&old_token)
         .await
-        .is(503, "has not seen the token lately");
+        .assert_status_and_body(503, "has not seen the token lately");
 }

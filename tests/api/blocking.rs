@@ -55,7 +55,7 @@ async fn index_and_wait_are_validated_and_a_future_index_blocks() {
     ] {
         api.get(&format!("catalog/services?{query}"))
             .await
-            .is(400, field);
+            .assert_status_and_body(400, field);
     }
     let index = api.get("catalog/services?wait=10m").await.index();
     assert_eq!(
@@ -101,7 +101,7 @@ async fn only_a_change_of_the_result_moves_its_index() {
 #[tokio::test]
 async fn the_index_does_not_decrease_across_a_restart() {
     let store = MemoryStore::new();
-    let api = Api::of(builder("east").store(store.clone())).await;
+    let api = Api::from_builder(cluster_builder("east").store(store.clone())).await;
     for port in 1..10 {
         api.register(
             json!({"Name": "db", "Port": port, "Check": {"TTL": "1h", "Status": "warning"}}),
@@ -112,9 +112,9 @@ async fn the_index_does_not_decrease_across_a_restart() {
     let before = api.get("health/service/db").await.index();
     api.cluster.shutdown(Duration::ZERO).await;
 
-    let api = Api::of(builder("east").store(store)).await;
+    let api = Api::from_builder(cluster_builder("east").store(store)).await;
     assert!(api.get("health/service/db").await.index() >= before);
-    assert_eq!(api.check("service:db").await, "warning");
+    assert_eq!(api.check_status("service:db").await, "warning");
 }
 
 #[tokio::test]
@@ -139,7 +139,7 @@ async fn blocking_queries_delay_neither_writes_nor_shutdown() {
     let (reply, ()) = tokio::join!(api.get("health/service/none?index=999999"), async {
         // This short query gives the other query time to start blocking.
         api.get("health/service/none?index=999999&wait=100ms").await;
-        soon(api.server.shutdown(Duration::from_secs(600))).await;
+        with_timeout(api.server.shutdown(Duration::from_secs(600))).await;
     });
     assert_eq!(reply.json(), json!([]));
 }
@@ -153,14 +153,17 @@ async fn a_query_for_a_registration_blocks_on_its_content_hash() {
     assert_eq!(first.json()["ContentHash"], hash);
     let path = format!("agent/service/db?hash={hash}");
     let start = Instant::now();
-    assert_eq!(api.read(&format!("{path}&wait=100ms")).await, first.json());
+    assert_eq!(
+        api.get_json(&format!("{path}&wait=100ms")).await,
+        first.json()
+    );
     assert!(start.elapsed() >= Duration::from_millis(100));
     let (second, ()) = tokio::join!(
-        api.read(&path),
+        api.get_json(&path),
         api.register(json!({"Name": "db", "Port": 2}))
     );
     assert!(second["Port"] == 2 && second["ContentHash"] != hash);
     api.get("agent/service/other?hash=1")
         .await
-        .is(404, "no service");
+        .assert_status_and_body(404, "no service");
 }

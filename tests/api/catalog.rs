@@ -40,7 +40,7 @@ async fn health_is_selected_by_status_tag_and_node() {
         );
     }
     assert_eq!(
-        api.read("catalog/services").await,
+        api.get_json("catalog/services").await,
         json!({"consul": [], "db": ["x", "y"], "mesh-gateway": []})
     );
     assert_eq!(
@@ -57,7 +57,7 @@ async fn health_is_selected_by_status_tag_and_node() {
         "Check": {"Name": "disk", "Status": "critical"},
     });
     api.put("catalog/register", disk).await;
-    assert_eq!(api.read("health/service/db?passing").await, json!([]));
+    assert_eq!(api.get_json("health/service/db?passing").await, json!([]));
 }
 
 #[tokio::test]
@@ -82,21 +82,21 @@ async fn deregistering_removes_a_check_a_service_or_a_node() {
         json!({"Node": "a", "ServiceID": "db", "CheckID": ""}),
     )
     .await;
-    assert_eq!(api.read("catalog/node/a").await["Services"], json!({}));
-    api.call(
+    assert_eq!(api.get_json("catalog/node/a").await["Services"], json!({}));
+    api.request(
         "PUT",
         "catalog/deregister",
         json!({"Node": "b", "Datacenter": "west"}),
     )
     .await
-    .is(400, "east");
+    .assert_status_and_body(400, "east");
     api.put(
         "catalog/deregister",
         json!({"Node": "b", "ServiceID": "", "CheckID": ""}),
     )
     .await;
-    assert_eq!(api.read("catalog/node/b").await, Value::Null);
-    assert_eq!(api.read("health/service/db").await, json!([]));
+    assert_eq!(api.get_json("catalog/node/b").await, Value::Null);
+    assert_eq!(api.get_json("health/service/db").await, json!([]));
 }
 
 /// Consul's Go client sends unset fields with their zero values instead of omitting them.
@@ -145,17 +145,17 @@ async fn a_go_clients_catalog_registration_is_accepted() {
 async fn a_peering_is_made_used_and_deleted() {
     let east = Api::start("east").await;
     let west = Api::start("west").await;
-    east.call("POST", "peering/token", json!({}))
+    east.request("POST", "peering/token", json!({}))
         .await
-        .is(400, "PeerName");
+        .assert_status_and_body(400, "PeerName");
     let token = east
-        .call("POST", "peering/token", json!({"PeerName": "west"}))
+        .request("POST", "peering/token", json!({"PeerName": "west"}))
         .await
         .json()["PeeringToken"]
         .take();
-    assert_eq!(east.read("peering/west").await["State"], "PENDING");
+    assert_eq!(east.get_json("peering/west").await["State"], "PENDING");
     let establish = |token| {
-        west.call(
+        west.request(
             "POST",
             "peering/establish",
             json!({"PeerName": "east", "PeeringToken": token}),
@@ -187,12 +187,14 @@ async fn a_peering_is_made_used_and_deleted() {
         west.list_field(imported_path, "/Service/PeerName").await == json!(["east"])
     })
     .await;
-    assert_eq!(west.read("health/service/db").await, json!([]));
+    assert_eq!(west.get_json("health/service/db").await, json!([]));
     assert_eq!(
-        west.read("catalog/services?peer=east").await["db"],
+        west.get_json("catalog/services?peer=east").await["db"],
         json!(["x"])
     );
-    west.get("catalog/nodes?peer=east").await.is(400, "peer");
+    west.get("catalog/nodes?peer=east")
+        .await
+        .assert_status_and_body(400, "peer");
     eventually(async || west.list_field("meshpact/bundles", "/PeerName").await == json!(["east"]))
         .await;
 
@@ -201,13 +203,13 @@ async fn a_peering_is_made_used_and_deleted() {
         west.get(imported_path).await.index()
     );
     let (instances, deleted) = tokio::join!(
-        west.read(&blocking_path),
-        west.call("DELETE", "peering/east", Value::Null)
+        west.get_json(&blocking_path),
+        west.request("DELETE", "peering/east", Value::Null)
     );
     assert_eq!((instances, deleted.json()), (json!([]), Value::Null));
     eventually(async || west.get("peering/east").await.status == 404).await;
     assert_eq!(
-        west.call("DELETE", "peering/unknown", Value::Null)
+        west.request("DELETE", "peering/unknown", Value::Null)
             .await
             .status,
         200
@@ -222,15 +224,15 @@ async fn the_servers_own_catalog_entry_cannot_be_replaced_or_removed() {
         "Address": "127.0.0.1",
         "Service": {"Service": "a", "ID": "consul"},
     });
-    api.call("PUT", "catalog/register", replacement)
+    api.request("PUT", "catalog/register", replacement)
         .await
-        .is(400, "own node");
+        .assert_status_and_body(400, "own node");
     for body in [
         json!({"Node": "east-server"}),
         json!({"Node": "east-server", "ServiceID": "consul"}),
     ] {
-        api.call("PUT", "catalog/deregister", body)
+        api.request("PUT", "catalog/deregister", body)
             .await
-            .is(400, "own node");
+            .assert_status_and_body(400, "own node");
     }
 }

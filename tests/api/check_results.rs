@@ -17,9 +17,9 @@ fn service_with_ttl(name: &str, ttl: &str) -> Value {
 
 #[tokio::test]
 async fn a_change_of_output_alone_is_stored_later_and_a_change_of_status_at_once() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let store = MemoryStore::new();
-    let api = Api::on_store(store.clone(), "a").await;
+    let api = Api::start_on_store(store.clone(), "a").await;
     api.register(service_with_ttl("db", "1h")).await;
     let report = async |verb: &str, note: &str| {
         api.put(&format!("agent/check/{verb}/db?note={note}"), Value::Null)
@@ -35,7 +35,7 @@ async fn a_change_of_output_alone_is_stored_later_and_a_change_of_status_at_once
     }
     assert_eq!(store.snapshot().await.unwrap().revision, revision);
     assert_eq!(stored_output().await, json!(["second"]));
-    assert_eq!(api.read("agent/checks").await["db"]["Output"], "19");
+    assert_eq!(api.get_json("agent/checks").await["db"]["Output"], "19");
 
     report("warn", "slow").await;
     assert_eq!(stored_output().await, json!(["slow"]));
@@ -46,9 +46,9 @@ async fn a_change_of_output_alone_is_stored_later_and_a_change_of_status_at_once
 
 #[tokio::test]
 async fn a_ttl_that_expired_while_its_server_was_down_is_critical_at_startup() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let store = MemoryStore::new();
-    let api = Api::on_store(store.clone(), "a").await;
+    let api = Api::start_on_store(store.clone(), "a").await;
     for (name, ttl) in [("short", "60s"), ("long", "100s")] {
         api.register(service_with_ttl(name, ttl)).await;
     }
@@ -60,9 +60,12 @@ async fn a_ttl_that_expired_while_its_server_was_down_is_critical_at_startup() {
     api.cluster.shutdown(Duration::ZERO).await;
     clock.advance(Duration::from_secs(70)).await;
 
-    let api = Api::on_store(store.clone(), "a").await;
+    let api = Api::start_on_store(store.clone(), "a").await;
     assert_eq!(
-        [api.check("short").await, api.check("long").await],
+        [
+            api.check_status("short").await,
+            api.check_status("long").await
+        ],
         ["critical", "passing"]
     );
     // The restart did not reset the TTL of `long`, which has 30 of its 100 seconds left.
@@ -87,7 +90,9 @@ async fn a_ttl_that_expired_while_its_server_was_down_is_critical_at_startup() {
 async fn a_restarted_agent_never_reports_an_expired_ttl_check_as_passing() {
     let server = Api::start("east").await;
     let store = MemoryStore::new();
-    let agent = server.start_agent(server.as_server(), &store, "n1").await;
+    let agent = server
+        .start_agent(server.remote_builder(), &store, "n1")
+        .await;
     agent.register(service_with_ttl("db", "1s")).await;
     agent.put("agent/check/pass/db", Value::Null).await;
     let expires_at = tokio::time::Instant::now() + Duration::from_secs(1);
@@ -108,7 +113,9 @@ async fn a_restarted_agent_never_reports_an_expired_ttl_check_as_passing() {
                     .any(|instance| instance.health() == meshpact::model::Health::Passing);
                 has_passed
             });
-    let _agent = server.start_agent(server.as_server(), &store, "n1").await;
+    let _agent = server
+        .start_agent(server.remote_builder(), &store, "n1")
+        .await;
     assert_eq!(
         server.list_field("health/checks/db", "/Status").await,
         json!(["critical"])
@@ -121,7 +128,7 @@ async fn the_first_probes_of_one_registrations_checks_are_staggered() {
     const CHECKS: usize = 12;
     let probe_times = Arc::new(Mutex::new(Vec::new()));
     let recorded = probe_times.clone();
-    let address = application(
+    let address = serve_plain_http(
         Router::new().fallback(async move || recorded.lock().unwrap().push(Instant::now())),
     )
     .await;

@@ -33,7 +33,7 @@ async fn first_result(api: &Api, mut check: Value) -> (String, String) {
         ("Interval".into(), json!("1h")),
     ]);
     api.put("agent/check/register", check).await;
-    let read = async |field: &str| text(&api.read("agent/checks").await[&name][field]);
+    let read = async |field: &str| json_string(&api.get_json("agent/checks").await[&name][field]);
     eventually(async || !read("Output").await.is_empty()).await;
     (read("Status").await, read("Output").await)
 }
@@ -67,7 +67,7 @@ async fn start_http_app() -> SocketAddr {
         .route("/round", on_get(async || Redirect::to("round")))
         .route("/long", on_get(async || "é".repeat(100_000)))
         .route("/never", on_get(std::future::pending::<()>));
-    application(router).await
+    serve_plain_http(router).await
 }
 
 #[tokio::test]
@@ -192,7 +192,7 @@ async fn a_grpc_check_passes_only_on_serving() {
     };
     let api = Api::start("east").await;
     let address =
-        application(Router::new().route("/grpc.health.v1.Health/Check", post(health_handler)))
+        serve_plain_http(Router::new().route("/grpc.health.v1.Health/Check", post(health_handler)))
             .await;
     assert_first_result(&api, json!({"GRPC": address}), "passing", ": SERVING").await;
     assert_first_result(
@@ -231,7 +231,7 @@ async fn failure_thresholds_count_consecutive_results() {
     };
     let url = format!(
         "http://{}",
-        application(Router::new().route("/", on_get(failing))).await
+        serve_plain_http(Router::new().route("/", on_get(failing))).await
     );
     let check = json!({
         "Name": "c",
@@ -248,7 +248,7 @@ async fn failure_thresholds_count_consecutive_results() {
             .get(&format!("health/node/east-server?index={index}"))
             .await;
         let check = reply.json()[0].take();
-        let output = text(&reply.json()[0]["Output"]);
+        let output = json_string(&reply.json()[0]["Output"]);
         index = reply.index();
         // The output ends with the number of the probe that produced it, and is empty until a
         // result is stored.
@@ -302,12 +302,14 @@ async fn maintenance_survives_reregistration_and_shows_in_the_agent_health_endpo
         .await;
     api.get("agent/health/service/name/db?format=text")
         .await
-        .is(429, "warning");
+        .assert_status_and_body(429, "warning");
     for (route, id) in [
         ("agent/service/maintenance/db", "_service_maintenance:db"),
         ("agent/maintenance", "_node_maintenance"),
     ] {
-        api.call("PUT", route, Value::Null).await.is(400, "enable");
+        api.request("PUT", route, Value::Null)
+            .await
+            .assert_status_and_body(400, "enable");
         api.put(&format!("{route}?enable=True&reason=disk"), Value::Null)
             .await;
         api.put(
@@ -315,10 +317,10 @@ async fn maintenance_survives_reregistration_and_shows_in_the_agent_health_endpo
             json!({"Name": "db"}),
         )
         .await;
-        assert_eq!(api.read("agent/checks").await[id]["Notes"], "disk");
+        assert_eq!(api.get_json("agent/checks").await[id]["Notes"], "disk");
         api.get("agent/health/service/id/db")
             .await
-            .is(503, r#""AggregatedStatus":"critical""#);
+            .assert_status_and_body(503, r#""AggregatedStatus":"critical""#);
         api.put(&format!("{route}?enable=false"), Value::Null).await;
         assert_eq!(
             api.list_field("health/service/db?passing", "/Service/ID")
@@ -326,13 +328,13 @@ async fn maintenance_survives_reregistration_and_shows_in_the_agent_health_endpo
             json!(["db"])
         );
     }
-    api.call(
+    api.request(
         "PUT",
         "agent/service/maintenance/none?enable=true",
         Value::Null,
     )
     .await
-    .is(404, "no service");
+    .assert_status_and_body(404, "no service");
 }
 
 #[tokio::test]
@@ -363,12 +365,12 @@ async fn a_check_that_cannot_be_run_is_refused() {
             "maintenance",
         ),
     ] {
-        api.call(
+        api.request(
             "PUT",
             "agent/service/register",
             json!({"Name": "db", "Check": check}),
         )
         .await
-        .is(400, fragment);
+        .assert_status_and_body(400, fragment);
     }
 }

@@ -65,7 +65,7 @@ async fn checks_are_listed_in_order_of_id() {
 async fn a_session_has_all_of_consuls_fields() {
     let api = Api::start("east").await;
     api.put("session/create", json!({})).await;
-    let listed = api.read("session/list").await;
+    let listed = api.get_json("session/list").await;
     let fields =
         "Behavior CreateIndex ID LockDelay ModifyIndex Name Node NodeChecks ServiceChecks TTL";
     assert!(
@@ -80,8 +80,8 @@ async fn a_session_has_all_of_consuls_fields() {
 async fn a_405_names_the_rejected_method_and_the_allowed_methods() {
     let reply = Api::start("east")
         .await
-        .call("POST", "kv/a", json!(1))
+        .request("POST", "kv/a", json!(1))
         .await;
-    reply.is(405, "POST");
+    reply.assert_status_and_body(405, "POST");
     assert!(reply.headers["allow"].to_str().unwrap().contains("PUT"));
 }

@@ -12,11 +12,11 @@ use crate::{harness::*, support::*};
 async fn unsupported_requests_are_refused_in_plain_text() {
     let api = Api::start("east").await;
     let missing = api.get("query/a").await;
-    missing.is(404, "no endpoint");
+    missing.assert_status_and_body(404, "no endpoint");
     assert_eq!(missing.headers["content-type"], "text/plain; charset=utf-8");
     assert_eq!(api.get("agent/service/register").await.status, 405);
     assert_eq!(
-        api.call("DELETE", "catalog/nodes", Value::Null)
+        api.request("DELETE", "catalog/nodes", Value::Null)
             .await
             .status,
         405
@@ -30,27 +30,27 @@ async fn unsupported_requests_are_refused_in_plain_text() {
     ] {
         api.get(&format!("health/service/db?{query}"))
             .await
-            .is(400, message);
+            .assert_status_and_body(400, message);
     }
-    api.call(
+    api.request(
         "PUT",
         "agent/service/register?dc=west",
         json!({"Name": "db"}),
     )
     .await
-    .is(400, "dc");
+    .assert_status_and_body(400, "dc");
     assert_eq!(
-        api.read("health/service/db?dc=east&stale&cached&other=1&passing=True")
+        api.get_json("health/service/db?dc=east&stale&cached&other=1&passing=True")
             .await,
         json!([])
     );
-    assert_eq!(api.read("catalog/datacenters").await, json!(["east"]));
+    assert_eq!(api.get_json("catalog/datacenters").await, json!(["east"]));
     assert_eq!(
-        api.read("status/peers").await,
-        json!([api.read("status/leader").await])
+        api.get_json("status/peers").await,
+        json!([api.get_json("status/leader").await])
     );
     assert!(
-        api.read("agent/self")
+        api.get_json("agent/self")
             .await
             .as_object()
             .unwrap()
@@ -66,16 +66,16 @@ async fn an_id_is_the_whole_rest_of_the_path() {
         .await;
     for id in ["scope/a:1+b", "scope%2Fa%3A1%2Bb"] {
         assert_eq!(
-            api.read(&format!("agent/service/{id}")).await["ID"],
+            api.get_json(&format!("agent/service/{id}")).await["ID"],
             "scope/a:1+b"
         );
     }
     api.put("agent/check/pass/service:scope/a:1+b", Value::Null)
         .await;
-    assert_eq!(api.check("service:scope/a:1+b").await, "passing");
+    assert_eq!(api.check_status("service:scope/a:1+b").await, "passing");
     api.put("agent/service/deregister/scope/a:1+b", Value::Null)
         .await;
-    assert_eq!(api.read("agent/services").await, json!({}));
+    assert_eq!(api.get_json("agent/services").await, json!({}));
 }
 
 #[tokio::test]
@@ -88,7 +88,7 @@ async fn json_keys_are_case_insensitive_and_zero_values_mean_absent() {
         "check": {"ttl": 60_000_000_000_u64},
     }))
     .await;
-    let service = api.read("agent/service/a").await;
+    let service = api.get_json("agent/service/a").await;
     assert_eq!(
         (&service["Port"], &service["EnableTagOverride"]),
         (&json!(1), &json!(true))
@@ -108,7 +108,7 @@ async fn json_keys_are_case_insensitive_and_zero_values_mean_absent() {
     }))
     .await;
     assert_eq!(
-        api.read("agent/service/b").await["Weights"],
+        api.get_json("agent/service/b").await["Weights"],
         json!({"Passing": 1, "Warning": 1})
     );
     assert_eq!(
@@ -128,15 +128,15 @@ async fn a_bad_registration_names_its_field_and_changes_nothing() {
         ("Check", json!({"TTL": "5"})),
         ("ID", json!("consul")),
     ] {
-        api.call(
+        api.request(
             "PUT",
             "agent/service/register",
             json!({"Name": "a", key: value}),
         )
         .await
-        .is(400, key);
+        .assert_status_and_body(400, key);
     }
-    exchange(
+    send_request(
         api.address(),
         "PUT",
         "agent/service/register",
@@ -144,8 +144,8 @@ async fn a_bad_registration_names_its_field_and_changes_nothing() {
         "{".into(),
     )
     .await
-    .is(400, "the body");
-    assert_eq!(api.read("agent/services").await, json!({}));
+    .assert_status_and_body(400, "the body");
+    assert_eq!(api.get_json("agent/services").await, json!({}));
 }
 
 #[tokio::test]
@@ -163,7 +163,9 @@ async fn a_body_may_be_chunked_and_its_size_is_limited() {
         let request =
             format!("PUT /v1/agent/service/register HTTP/1.1\r\nHost: localhost\r\n{framing}");
         socket.write_all(request.as_bytes()).await.unwrap();
-        soon(socket.read_exact(&mut status_line)).await.unwrap();
+        with_timeout(socket.read_exact(&mut status_line))
+            .await
+            .unwrap();
         assert_eq!(String::from_utf8_lossy(&status_line[9..]), status);
     }
 }

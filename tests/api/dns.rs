@@ -34,7 +34,7 @@ async fn send_over_udp(api: &Api, packets: &[&[u8]]) -> Vec<u8> {
             .await
             .unwrap();
     }
-    let length = soon(socket.recv(&mut response)).await.unwrap();
+    let length = with_timeout(socket.recv(&mut response)).await.unwrap();
     response[..length].into()
 }
 
@@ -47,7 +47,7 @@ pub async fn query_over_tcp(api: &Api, name: &str, record_type: RecordType) -> M
         .write_all(&[&(query.len() as u16).to_be_bytes(), &query[..]].concat())
         .await
         .unwrap();
-    let mut response = vec![0; soon(stream.read_u16()).await.unwrap().into()];
+    let mut response = vec![0; with_timeout(stream.read_u16()).await.unwrap().into()];
     stream.read_exact(&mut response).await.unwrap();
     Message::from_vec(&response).unwrap()
 }
@@ -290,14 +290,14 @@ async fn malformed_packets_get_no_response_larger_than_themselves() {
 #[tokio::test]
 async fn dns_uses_the_default_token_for_local_and_imported_services() {
     let east = Api::start("east").await;
-    let west = Api::guarded(builder("west")).await;
+    let west = Api::start_with_acls(cluster_builder("west")).await;
     peer(&east.cluster, &west.cluster).await;
-    share(&east.cluster, "db", "west").await;
+    export_and_allow(&east.cluster, "db", "west").await;
     east.register(json!({"Name": "db", "Address": "10.0.0.1", "Port": 1, "Tags": ["primary"]}))
         .await;
     west.register(json!({"Name": "db", "Address": "10.0.0.2"}))
         .await;
-    imports_become(&west.cluster, "east", &["db"]).await;
+    wait_for_imports(&west.cluster, "east", &["db"]).await;
     let names = [
         "db.service.consul",
         "primary.db.service.east.peer.consul",
@@ -311,7 +311,7 @@ async fn dns_uses_the_default_token_for_local_and_imported_services() {
         );
     }
     let token = west
-        .token(
+        .create_token_with_rules(
             "default",
             &[r#"service_prefix "" { policy = "read" }  node_prefix "" { policy = "read" }"#],
         )

@@ -49,7 +49,7 @@ async fn each_listing_is_filtered_by_its_own_fields() {
         ("health/state/any", "Notes == 2 or Node == nowhere"),
     ] {
         assert!(api.get(route).await.text.contains("other"), "{route}");
-        let text = api.read(&with_filter(route, filter)).await.to_string();
+        let text = api.get_json(&with_filter(route, filter)).await.to_string();
         assert!(
             text.contains("wanted") && !text.contains("other"),
             "{route}: {text}"
@@ -62,24 +62,24 @@ async fn a_filter_that_cannot_be_honoured_is_refused() {
     let api = Api::start("east").await;
     api.get(&with_filter("catalog/nodes", "Service.ID == a"))
         .await
-        .is(400, "no field");
+        .assert_status_and_body(400, "no field");
     api.get(&with_filter("connect/intentions", "SourceName == a"))
         .await
-        .is(400, "not supported here");
+        .assert_status_and_body(400, "not supported here");
     api.get(&(with_filter("catalog/nodes", "Node == a") + "&filter=b"))
         .await
-        .is(400, "not supported here");
+        .assert_status_and_body(400, "not supported here");
     api.get(&with_filter("agent/services", &"(".repeat(40)))
         .await
-        .is(413, "32 deep");
+        .assert_status_and_body(413, "32 deep");
 }
 
 #[tokio::test]
 async fn the_regular_expressions_of_a_filter_share_one_complexity_limit() {
     let api = Api::start("east").await;
     let clause = r"Node matches `\w{8}`";
-    api.read(&with_filter("catalog/nodes", clause)).await;
+    api.get_json(&with_filter("catalog/nodes", clause)).await;
     api.get(&with_filter("catalog/nodes", &[clause; 16].join(" or ")))
         .await
-        .is(400, "too complex");
+        .assert_status_and_body(400, "too complex");
 }

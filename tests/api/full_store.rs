@@ -21,23 +21,23 @@ fn service_with_ttl(name: &str, ttl: &str) -> Value {
 }
 
 fn is_writable(api: &Api) -> bool {
-    sample(api.server.metrics(), "meshpact_store_writable") == 1.0
+    metric_value(api.server.metrics(), "meshpact_store_writable") == 1.0
 }
 
 #[tokio::test]
 async fn a_server_starts_on_a_full_store_serves_reads_and_reports_it_unwritable() {
     for store in [QuotaStore::default(), QuotaStore::shared()] {
-        let api = Api::on_store(store.clone(), "a").await;
+        let api = Api::start_on_store(store.clone(), "a").await;
         api.put("kv/color", json!("red")).await;
         assert!(is_writable(&api));
         store.set_full(true);
-        api.call("PUT", "kv/color", json!("blue"))
+        api.request("PUT", "kv/color", json!("blue"))
             .await
-            .is(503, "full");
+            .assert_status_and_body(503, "full");
         assert!(!is_writable(&api));
 
         api.cluster.shutdown(Duration::from_secs(5)).await;
-        let api = Api::on_store(store.clone(), "a").await;
+        let api = Api::start_on_store(store.clone(), "a").await;
         assert_eq!(api.get("kv/color?raw&consistent").await.text, "red");
         assert_eq!(api.get("snapshot").await.status, 200);
 
@@ -53,7 +53,7 @@ async fn a_server_starts_on_a_full_store_serves_reads_and_reports_it_unwritable(
 #[tokio::test]
 async fn a_failing_check_is_shown_at_once_and_stored_when_there_is_room() {
     let store = QuotaStore::default();
-    let api = Api::on_store(store.clone(), "a").await;
+    let api = Api::start_on_store(store.clone(), "a").await;
     let (socket, address) = closed_port();
     let listener = socket.listen(64).unwrap();
     api.register(
@@ -80,10 +80,10 @@ async fn a_failing_check_is_shown_at_once_and_stored_when_there_is_room() {
 
     store.set_full(true);
     drop(listener);
-    assert_eq!(api.read(&blocking_path).await, json!([]));
-    api.call("PUT", "catalog/register", external("critical"))
+    assert_eq!(api.get_json(&blocking_path).await, json!([]));
+    api.request("PUT", "catalog/register", external("critical"))
         .await
-        .is(503, "full");
+        .assert_status_and_body(503, "full");
     for report in [
         "fail/reported",
         "pass/healthy",
@@ -108,7 +108,7 @@ async fn a_failing_check_is_shown_at_once_and_stored_when_there_is_room() {
     store.set_full(false);
     let reader = Cluster::builder("east").store(store).start().await.unwrap();
     for (name, is_passing) in expected {
-        until(reader.catalog().instances(name).await, |instances| {
+        wait_for_value(reader.catalog().instances(name).await, |instances| {
             (instances[0].health() == Health::Passing) == is_passing
         })
         .await;
@@ -127,7 +127,7 @@ async fn a_failure_set_through_the_rust_api_is_visible_while_the_store_is_full()
     east.catalog().register(db.clone()).await.unwrap();
     store.set_full(true);
     let failed = Check::for_service(&db.service.id, Health::Critical);
-    refused(
+    assert_error(
         east.catalog().set_check(&db.key(), failed).await,
         ErrorKind::Unavailable,
         "full",
@@ -141,25 +141,25 @@ async fn a_failure_set_through_the_rust_api_is_visible_while_the_store_is_full()
 #[tokio::test]
 async fn a_deregistered_instance_is_critical_until_it_can_be_removed() {
     let store = QuotaStore::default();
-    let api = Api::on_store(store.clone(), "a").await;
+    let api = Api::start_on_store(store.clone(), "a").await;
     for name in ["gone", "returned"] {
         api.register(service_with_ttl(name, "1h")).await;
     }
 
     store.set_full(true);
     for name in ["gone", "returned"] {
-        api.call(
+        api.request(
             "PUT",
             &format!("agent/service/deregister/{name}"),
             Value::Null,
         )
         .await
-        .is(503, "full");
+        .assert_status_and_body(503, "full");
         assert!(!api.is_passing(name).await);
     }
     api.register(service_with_ttl("returned", "1h")).await;
     store.set_full(false);
-    eventually(async || api.read("catalog/service/gone").await == json!([])).await;
+    eventually(async || api.get_json("catalog/service/gone").await == json!([])).await;
     assert!(api.is_passing("returned").await);
 }
 
@@ -167,15 +167,19 @@ async fn a_deregistered_instance_is_critical_until_it_can_be_removed() {
 async fn a_failed_or_withdrawn_import_is_visible_at_once_and_stored_when_there_is_room() {
     let store = QuotaStore::default();
     let east = cluster("east").await;
-    let west = builder("west").store(store.clone()).start().await.unwrap();
+    let west = cluster_builder("west")
+        .store(store.clone())
+        .start()
+        .await
+        .unwrap();
     peer(&east, &west).await;
     for name in ["db", "api"] {
         east.catalog()
             .register(instance(name, 1).with_health(Health::Passing))
             .await
             .unwrap();
-        share(&east, name, "west").await;
-        ports_become(&west, Target::peer("east", name), &[1]).await;
+        export_and_allow(&east, name, "west").await;
+        wait_for_ports(&west, Target::peer("east", name), &[1]).await;
     }
 
     store.set_full(true);
@@ -188,7 +192,7 @@ async fn a_failed_or_withdrawn_import_is_visible_at_once_and_stored_when_there_i
         .await
         .unwrap();
     let wait_for_both_changes = async |cluster: &Cluster| {
-        until(
+        wait_for_value(
             cluster
                 .catalog()
                 .instances(Target::peer("east", "db"))
@@ -196,7 +200,7 @@ async fn a_failed_or_withdrawn_import_is_visible_at_once_and_stored_when_there_i
             |instances| instances[0].health() == Health::Critical,
         )
         .await;
-        ports_become(cluster, Target::peer("east", "api"), &[]).await;
+        wait_for_ports(cluster, Target::peer("east", "api"), &[]).await;
     };
     wait_for_both_changes(&west).await;
 
@@ -217,10 +221,10 @@ async fn a_failed_or_withdrawn_import_is_visible_at_once_and_stored_when_there_i
 #[tokio::test]
 async fn a_failure_at_an_agent_reaches_a_server_that_the_agent_is_not_connected_to() {
     let store = QuotaStore::shared();
-    let connected_server = Api::on_store(store.clone(), "a").await;
-    let other_server = Api::on_store(store.clone(), "b").await;
+    let connected_server = Api::start_on_store(store.clone(), "a").await;
+    let other_server = Api::start_on_store(store.clone(), "b").await;
     let agent = connected_server
-        .start_agent(connected_server.as_server(), &MemoryStore::new(), "n1")
+        .start_agent(connected_server.remote_builder(), &MemoryStore::new(), "n1")
         .await;
     agent.register(service_with_ttl("db", "1h")).await;
     assert!(other_server.is_passing("db").await);
@@ -233,8 +237,8 @@ async fn a_failure_at_an_agent_reaches_a_server_that_the_agent_is_not_connected_
 async fn every_server_shows_failures_from_agents_and_from_other_servers() {
     let store = QuotaStore::shared();
     let servers = [
-        Api::on_store(store.clone(), "a").await,
-        Api::on_store(store.clone(), "b").await,
+        Api::start_on_store(store.clone(), "a").await,
+        Api::start_on_store(store.clone(), "b").await,
     ];
     let addresses =
         Remote::builder().address(format!("{},{}", servers[0].address(), servers[1].address()));
@@ -274,14 +278,14 @@ async fn every_server_shows_failures_from_agents_and_from_other_servers() {
 
 #[tokio::test]
 async fn a_session_that_could_not_be_renewed_gets_a_full_ttl_once_the_store_has_room() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let store = QuotaStore::default();
-    let api = Api::on_store(store.clone(), "a").await;
+    let api = Api::start_on_store(store.clone(), "a").await;
     let id = create_session(&api, json!({"TTL": "60s"})).await;
     store.set_full(true);
-    api.call("PUT", &format!("session/renew/{id}"), Value::Null)
+    api.request("PUT", &format!("session/renew/{id}"), Value::Null)
         .await
-        .is(503, "full");
+        .assert_status_and_body(503, "full");
     clock.advance(Duration::from_secs(300)).await;
 
     store.set_full(false);

@@ -11,7 +11,7 @@ use crate::{harness::*, servers::start_three_servers, support::*};
 /// Formats each edge as `source>destination state calls/errors/denials`. The IDs omit the default
 /// partition and namespace, and the local cluster's prefix.
 fn edge_summaries(graph: &Value) -> Vec<String> {
-    let short_id = |id: &Value| text(id).replace("/default", "").replace("home/", "");
+    let short_id = |id: &Value| json_string(id).replace("/default", "").replace("home/", "");
     let summarize = |edge: &Value| {
         let [calls, errors, denials] =
             ["Calls", "Errors", "Denials"].map(|name| &edge["Traffic"][name]);
@@ -19,7 +19,7 @@ fn edge_summaries(graph: &Value) -> Vec<String> {
             "{}>{} {} {calls}/{errors}/{denials}",
             short_id(&edge["Source"]),
             short_id(&edge["Destination"]),
-            text(&edge["State"])
+            json_string(&edge["State"])
         )
     };
     graph["Edges"]
@@ -32,8 +32,8 @@ fn edge_summaries(graph: &Value) -> Vec<String> {
 
 /// Waits until the graph has exactly the `expected` edges, and returns the graph.
 async fn wait_for_edges(api: &Api, expected: &[&str]) -> Value {
-    eventually(async || edge_summaries(&api.read("meshpact/graph").await) == expected).await;
-    api.read("meshpact/graph").await
+    eventually(async || edge_summaries(&api.get_json("meshpact/graph").await) == expected).await;
+    api.get_json("meshpact/graph").await
 }
 
 /// Returns one edge of a traffic report, as observed by the source.
@@ -47,7 +47,7 @@ fn edge_report(source: &str, destination: &str, requests: u64) -> Value {
 }
 
 async fn post_traffic(api: &Api, edges: impl IntoIterator<Item = Value>) {
-    api.call("POST", "meshpact/traffic", Value::from_iter(edges))
+    api.request("POST", "meshpact/traffic", Value::from_iter(edges))
         .await
         .json();
 }
@@ -58,11 +58,11 @@ async fn a_peers_service_of_the_same_name_is_a_separate_node_and_a_failing_peer_
     let west = Api::start("west").await;
     let link = peer_over_link(&east, &west.cluster).await;
     for cluster in [&east, &west.cluster] {
-        configure(cluster, [speaking("http")]).await;
-        http_service(cluster, "api", fallible()).await;
+        configure(cluster, [default_protocol_entry("http")]).await;
+        http_service(cluster, "api", error_status_router()).await;
         cluster.intentions().allow("web", "api").await.unwrap();
     }
-    share(&east, "api", "west").await;
+    export_and_allow(&east, "api", "west").await;
     west.cluster
         .exports()
         .add("api", meshpact::Consumer::peer("east"))
@@ -70,10 +70,10 @@ async fn a_peers_service_of_the_same_name_is_a_separate_node_and_a_failing_peer_
         .unwrap();
     let west_web = workload(&*west.remote().await, "web").await;
     let east_web = workload(&east, "web").await;
-    call_often(&west_web, "api", ("/", 200), 5).await;
-    call_often(&west_web, Target::peer("east", "api"), ("/broken", 500), 3).await;
-    call_often(&east_web, "api", ("/", 200), 4).await;
-    call_often(&east_web, Target::peer("west", "api"), ("/", 403), 2).await;
+    get_repeatedly(&west_web, "api", ("/", 200), 5).await;
+    get_repeatedly(&west_web, Target::peer("east", "api"), ("/broken", 500), 3).await;
+    get_repeatedly(&east_web, "api", ("/", 200), 4).await;
+    get_repeatedly(&east_web, Target::peer("west", "api"), ("/", 403), 2).await;
 
     let expected = [
         "web>api healthy 5/0/0",
@@ -88,7 +88,10 @@ async fn a_peers_service_of_the_same_name_is_a_separate_node_and_a_failing_peer_
         .filter(|node| node["Name"] == "api");
     assert!(
         api_nodes
-            .map(|node| (text(&node["Place"]), node["Inbound"]["Requests"].clone()))
+            .map(|node| (
+                json_string(&node["Place"]),
+                node["Inbound"]["Requests"].clone()
+            ))
             .eq([("west".into(), json!(7)), ("east".into(), json!(3))])
     );
     let local_cluster = &graph["Clusters"][0];
@@ -105,7 +108,7 @@ async fn a_peers_service_of_the_same_name_is_a_separate_node_and_a_failing_peer_
         .as_array()
         .unwrap()
         .iter()
-        .map(|edge| text(&edge["Intention"]["Text"]))
+        .map(|edge| json_string(&edge["Intention"]["Text"]))
         .collect::<Vec<_>>();
     assert_eq!(
         decisions[0],
@@ -117,7 +120,7 @@ async fn a_peers_service_of_the_same_name_is_a_separate_node_and_a_failing_peer_
     );
 
     link.cut();
-    reaches(&west.cluster, "east", PeeringState::Failing).await;
+    wait_for_peering_state(&west.cluster, "east", PeeringState::Failing).await;
     let peer = &wait_for_edges(&west, &expected).await["Clusters"][1];
     assert_eq!(
         (&peer["Name"], &peer["Home"], &peer["Peering"]["State"]),
@@ -179,7 +182,7 @@ async fn traffic_through_a_gateway_is_shown_once_and_the_gateways_failures_are_s
 #[tokio::test]
 async fn the_window_selects_the_traffic_counted_and_traffic_expires_after_an_hour() {
     let api = Api::start("east").await;
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     post_traffic(&api, [edge_report("web", "api", 600)]).await;
     clock.advance(Duration::from_secs(240)).await;
     post_traffic(
@@ -187,7 +190,10 @@ async fn the_window_selects_the_traffic_counted_and_traffic_expires_after_an_hou
         [edge_report("web", "api", 120), edge_report("web", "db", 1)],
     )
     .await;
-    let graph_over = async |window| api.read(&format!("meshpact/graph?window={window}")).await;
+    let graph_over = async |window| {
+        api.get_json(&format!("meshpact/graph?window={window}"))
+            .await
+    };
     let last_minute = graph_over("1m").await;
     assert_eq!(
         edge_summaries(&last_minute),
@@ -209,13 +215,13 @@ async fn the_window_selects_the_traffic_counted_and_traffic_expires_after_an_hou
         // The error names the parameter, which is the query's first six characters.
         api.get(&format!("meshpact/graph?{query}"))
             .await
-            .is(400, &query[..6]);
+            .assert_status_and_body(400, &query[..6]);
     }
 }
 
 #[tokio::test]
 async fn a_token_sees_and_reports_only_the_traffic_of_its_permitted_services() {
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     api.cluster.peerings().generate_token("west").await.unwrap();
     post_traffic(
         &api,
@@ -226,9 +232,9 @@ async fn a_token_sees_and_reports_only_the_traffic_of_its_permitted_services() {
     )
     .await;
     let rules = r#"service "web" { policy = "write" }  service "api" { policy = "read"  intentions = "deny" }"#;
-    let token = api.token("default", &[rules]).await;
+    let token = api.create_token_with_rules("default", &[rules]).await;
     let reply = api
-        .call_as(&token, "GET", "meshpact/graph?layout=clusters", Value::Null)
+        .request_with_token(&token, "GET", "meshpact/graph?layout=clusters", Value::Null)
         .await;
     assert!(
         !reply.text.contains("secret") && !reply.text.contains("west"),
@@ -236,10 +242,10 @@ async fn a_token_sees_and_reports_only_the_traffic_of_its_permitted_services() {
     );
     assert_eq!(edge_summaries(&reply.json()), ["web>api healthy 1/0/0"]);
     assert_eq!(reply.json()["Clusters"][0]["Within"]["Requests"], 1);
-    assert!(text(&reply.json()["Edges"][0]["Intention"]["Text"]).starts_with("not shown"));
+    assert!(json_string(&reply.json()["Edges"][0]["Intention"]["Text"]).starts_with("not shown"));
 
     let post_with_token = async |edge: Value| {
-        api.call_as(
+        api.request_with_token(
             &token,
             "POST",
             "meshpact/traffic",
@@ -249,17 +255,17 @@ async fn a_token_sees_and_reports_only_the_traffic_of_its_permitted_services() {
     };
     post_with_token(edge_report("api", "web", 1))
         .await
-        .is(403, "service:write");
+        .assert_status_and_body(403, "service:write");
     let mut from_peer = edge_report("web", "api", 1);
     from_peer["Source"]["Peer"] = "west".into();
     post_with_token(from_peer)
         .await
-        .is(400, "is not in this cluster");
+        .assert_status_and_body(400, "is not in this cluster");
     post_with_token(json!({"Observer": "source"}))
         .await
-        .is(400, "not a list of edges");
+        .assert_status_and_body(400, "not a list of edges");
     assert_eq!(
-        edge_summaries(&api.read("meshpact/graph").await)[0],
+        edge_summaries(&api.get_json("meshpact/graph").await)[0],
         "web>api healthy 1/0/0"
     );
 
@@ -270,7 +276,7 @@ async fn a_token_sees_and_reports_only_the_traffic_of_its_permitted_services() {
         )
         .await;
     assert_eq!(
-        api.call_as(
+        api.request_with_token(
             &owner,
             "GET",
             "meshpact/graph?partition=retail",
@@ -280,14 +286,16 @@ async fn a_token_sees_and_reports_only_the_traffic_of_its_permitted_services() {
         .json()["Nodes"],
         json!([])
     );
-    api.call_as(&owner, "GET", "agent/metrics?partition=retail", Value::Null)
+    api.request_with_token(&owner, "GET", "agent/metrics?partition=retail", Value::Null)
         .await
-        .is(403, "agent:read");
+        .assert_status_and_body(403, "agent:read");
 }
 
 #[tokio::test]
 async fn one_service_cannot_fill_the_graph_or_overflow_a_count() {
-    let api = Api::of(builder("east").limits(limits(|limits| limits.max_edges = 2))).await;
+    let api =
+        Api::from_builder(cluster_builder("east").limits(limits(|limits| limits.max_edges = 2)))
+            .await;
     post_traffic(
         &api,
         (0..100).map(|number| edge_report("noisy", &format!("s{number}"), u64::MAX)),
@@ -301,13 +309,13 @@ async fn one_service_cannot_fill_the_graph_or_overflow_a_count() {
         ],
     )
     .await;
-    let graph = edge_summaries(&api.read("meshpact/graph").await);
+    let graph = edge_summaries(&api.get_json("meshpact/graph").await);
     assert_eq!(
         (graph.len(), graph[8].as_str()),
         (9, "web>api healthy 1/0/0")
     );
     assert_eq!(
-        sample(
+        metric_value(
             api.server.metrics(),
             "meshpact_reported_edges_dropped_total"
         ),
@@ -317,7 +325,9 @@ async fn one_service_cannot_fill_the_graph_or_overflow_a_count() {
 
 #[tokio::test]
 async fn a_partition_peer_or_service_cannot_use_up_the_edge_limit_of_another() {
-    let api = Api::of(builder("east").limits(limits(|limits| limits.max_edges = 2))).await;
+    let api =
+        Api::from_builder(cluster_builder("east").limits(limits(|limits| limits.max_edges = 2)))
+            .await;
     let inbound_report = |source: Value, destination: Value| {
         json!({
             "Observer": "destination",
@@ -353,7 +363,7 @@ async fn a_partition_peer_or_service_cannot_use_up_the_edge_limit_of_another() {
         "peer:west/w7>db",
     ];
     assert_eq!(
-        edge_summaries(&api.read("meshpact/graph").await),
+        edge_summaries(&api.get_json("meshpact/graph").await),
         expected.map(|edge| format!("{edge} healthy 1/0/0"))
     );
 }
@@ -378,12 +388,12 @@ async fn a_flood_of_invented_names_evicts_nothing_and_does_not_delay_other_serve
     post_traffic(&servers[0], noise.chain([edge_report("web", "api", 1)])).await;
     for api in &servers {
         eventually(async || {
-            edge_summaries(&api.read("meshpact/graph").await)
+            edge_summaries(&api.get_json("meshpact/graph").await)
                 .contains(&"web>api healthy 1/0/0".into())
         })
         .await;
     }
-    let graph = servers[0].read("meshpact/graph").await;
+    let graph = servers[0].get_json("meshpact/graph").await;
     assert!(
         graph["Nodes"]
             .as_array()
@@ -405,7 +415,7 @@ async fn every_server_and_agent_has_the_whole_graph() {
     let agent = Api {
         cluster: servers[0].cluster.clone(),
         server: agent,
-        admin: String::new(),
+        admin_token: String::new(),
     };
     post_traffic(&servers[0], [edge_report("web", "api", 3)]).await;
     post_traffic(&agent, [edge_report("web", "api", 4)]).await;
@@ -454,7 +464,9 @@ async fn the_layout_has_no_overlaps_and_keeps_nodes_in_their_boxes_at_any_size()
         };
         post_traffic(&api, (0..edge_count).map(edge)).await;
         for grouping in ["", "clusters", "namespaces", "clusters,namespaces"] {
-            let graph = api.read(&format!("meshpact/graph?layout={grouping}")).await;
+            let graph = api
+                .get_json(&format!("meshpact/graph?layout={grouping}"))
+                .await;
             assert_valid_layout(&graph, grouping);
             assert_eq!(graph["OmittedEdges"].as_u64().unwrap() > 0, services > 1000);
             post_traffic(
@@ -536,7 +548,7 @@ fn page_request(path: &str, headers: &str) -> String {
 
 #[tokio::test]
 async fn another_site_may_link_to_the_page_but_not_load_its_scripts_or_call_the_api() {
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     for (path, status) in [
         ("/", 307),
         ("/ui", 307),

@@ -22,7 +22,7 @@ impl Pki {
         };
         let root_key = KeyPair::generate().unwrap();
         let key = KeyPair::generate().unwrap();
-        let mut root = naming(&[]);
+        let mut root = params_with_uris(&[]);
         root.distinguished_name
             .push(rcgen::DnType::CommonName, "root");
         root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
@@ -67,7 +67,7 @@ async fn cross_site_requests_and_unknown_host_names_are_refused() {
         ("sec-fetch-site", "same-site", 403),
         ("sec-fetch-site", "cross-site", 403),
     ] {
-        let reply = exchange(
+        let reply = send_request(
             server.local_addr(),
             "GET",
             "agent/self",
@@ -90,7 +90,7 @@ async fn an_address_beyond_loopback_is_refused_before_it_is_bound() {
         Server::builder(&east),
         Server::builder(&east).tls(pki.file("cert"), pki.file("key")),
     ] {
-        let error = refused(
+        let error = assert_error(
             server.bind(("0.0.0.0", taken.port())).await,
             ErrorKind::Denied,
             "would control the cluster",
@@ -98,7 +98,7 @@ async fn an_address_beyond_loopback_is_refused_before_it_is_bound() {
         assert_eq!(error.setting(), Some("insecure_allow_remote"));
     }
     let without_tls = Server::builder(&east).client_ca(pki.file("ca"));
-    refused(
+    assert_error(
         without_tls.bind("127.0.0.1:0").await,
         ErrorKind::Invalid,
         "need HTTPS",
@@ -116,12 +116,12 @@ async fn https_is_verified_by_the_client() {
         .await
         .unwrap();
     let client = Remote::builder().address(server.local_addr());
-    refused(
+    assert_error(
         client.clone().connect().await,
         ErrorKind::Unavailable,
         "no answer",
     );
-    refused(
+    assert_error(
         client.clone().ca_file(other_pki.file("ca")).connect().await,
         ErrorKind::Unavailable,
         "certificate",
@@ -150,12 +150,12 @@ async fn a_client_certificate_must_chain_to_the_configured_client_ca() {
             .client_certificate(pki.file("cert"), pki.file("key"))
             .connect()
     };
-    refused(
+    assert_error(
         client.clone().connect().await,
         ErrorKind::Unavailable,
         "no answer",
     );
-    refused(
+    assert_error(
         connect_presenting(&pki).await,
         ErrorKind::Unavailable,
         "no answer",
@@ -167,7 +167,7 @@ async fn a_client_certificate_must_chain_to_the_configured_client_ca() {
     let without_tls = client.address(format!("http://{}", server.local_addr()));
     let without_tls =
         without_tls.client_certificate(client_pki.file("cert"), client_pki.file("key"));
-    refused(
+    assert_error(
         without_tls.connect().await,
         ErrorKind::Invalid,
         "needs HTTPS",
@@ -180,19 +180,19 @@ async fn connections_beyond_the_limit_are_closed() {
 
     let mut limits = meshpact::Limits::default();
     limits.max_connections = 1;
-    let api = Api::of(builder("east").limits(limits)).await;
+    let api = Api::from_builder(cluster_builder("east").limits(limits)).await;
     let connect_and_request = async || {
         let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
         socket
             .write_all(b"GET /v1/status/leader HTTP/1.1\r\nHost: localhost\r\n\r\n")
             .await
             .unwrap();
-        soon(socket.read_u8()).await.map(|_| socket)
+        with_timeout(socket.read_u8()).await.map(|_| socket)
     };
     let first = connect_and_request().await.unwrap();
     assert!(connect_and_request().await.is_err());
     assert_eq!(
-        sample(api.server.metrics(), "meshpact_connections_shed_total"),
+        metric_value(api.server.metrics(), "meshpact_connections_shed_total"),
         1.0
     );
     drop(first);
@@ -203,7 +203,10 @@ async fn connections_beyond_the_limit_are_closed() {
 async fn an_unauthenticated_connection_that_is_evicted_is_counted_as_shed() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-    let api = Api::of(builder("east").limits(limits(|limits| limits.max_connections = 16))).await;
+    let api = Api::from_builder(
+        cluster_builder("east").limits(limits(|limits| limits.max_connections = 16)),
+    )
+    .await;
     let mut connections = Vec::new();
     for _ in 0..16 {
         let mut socket = tokio::net::TcpStream::connect(api.address()).await.unwrap();
@@ -211,14 +214,14 @@ async fn an_unauthenticated_connection_that_is_evicted_is_counted_as_shed() {
             .write_all(b"GET /v1/status/leader HTTP/1.1\r\nHost: localhost\r\n\r\n")
             .await
             .unwrap();
-        soon(socket.read_u8()).await.unwrap();
+        with_timeout(socket.read_u8()).await.unwrap();
         connections.push(socket);
     }
-    soon(connections[0].read_to_end(&mut Vec::new()))
+    with_timeout(connections[0].read_to_end(&mut Vec::new()))
         .await
         .unwrap();
     assert_eq!(
-        sample(api.server.metrics(), "meshpact_connections_shed_total"),
+        metric_value(api.server.metrics(), "meshpact_connections_shed_total"),
         1.0
     );
 }
@@ -229,40 +232,44 @@ async fn request_bodies_and_blocking_queries_obey_their_limits() {
         limits.max_request_bytes = 1000;
         limits.max_waiting_queries = 1;
     });
-    let api = Api::of(builder("east").limits(small_limits)).await;
-    api.call("PUT", "kv/a", "x".repeat(1001).into())
+    let api = Api::from_builder(cluster_builder("east").limits(small_limits)).await;
+    api.request("PUT", "kv/a", "x".repeat(1001).into())
         .await
-        .is(413, "over 1000 bytes");
+        .assert_status_and_body(413, "over 1000 bytes");
     api.put("kv/a", "x".repeat(1000).into()).await;
     let query = || api.get("kv/a?index=1000000");
     let refusal = tokio::select! {
         reply = query() => reply,
         reply = query() => reply,
     };
-    refusal.is(429, "max_waiting_queries (1)");
+    refusal.assert_status_and_body(429, "max_waiting_queries (1)");
 }
 
 #[tokio::test]
 async fn a_large_blocking_query_counts_as_several_against_the_limit() {
-    let api =
-        Api::of(builder("east").limits(limits(|limits| limits.max_waiting_queries = 7))).await;
+    let api = Api::from_builder(
+        cluster_builder("east").limits(limits(|limits| limits.max_waiting_queries = 7)),
+    )
+    .await;
     api.get(&format!("catalog/services?{}", "&a".repeat(257)))
         .await
-        .is(413, "over 256 parameters");
+        .assert_status_and_body(413, "over 256 parameters");
     let long_path = format!("catalog/services?index=1000000&a={}", "x".repeat(3 << 13));
     let refusal = tokio::select! {
         reply = api.get(&long_path) => reply,
         reply = api.get(&long_path) => reply,
     };
-    refusal.is(429, "max_waiting_queries (7)");
+    refusal.assert_status_and_body(429, "max_waiting_queries (7)");
 }
 
 #[tokio::test]
 async fn anonymous_blocking_queries_do_not_use_the_slots_of_authenticated_clients() {
-    let api =
-        Api::guarded(builder("east").limits(limits(|limits| limits.max_waiting_queries = 1))).await;
+    let api = Api::start_with_acls(
+        cluster_builder("east").limits(limits(|limits| limits.max_waiting_queries = 1)),
+    )
+    .await;
     let blocking_query = |token| {
-        Box::pin(api.call_as(
+        Box::pin(api.request_with_token(
             token,
             "GET",
             "catalog/services?index=1000000",
@@ -271,7 +278,7 @@ async fn anonymous_blocking_queries_do_not_use_the_slots_of_authenticated_client
     };
     let (refusal, _, _still_blocking) =
         futures_util::future::select_all([blocking_query(""), blocking_query("")]).await;
-    refusal.is(429, "max_waiting_queries (1)");
+    refusal.assert_status_and_body(429, "max_waiting_queries (1)");
     assert_eq!(
         api.get("catalog/services?index=1000000&wait=10ms")
             .await
@@ -282,7 +289,7 @@ async fn anonymous_blocking_queries_do_not_use_the_slots_of_authenticated_client
 
 #[tokio::test]
 async fn slow_anonymous_uploads_are_limited_and_do_not_block_a_writer() {
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     let mut slow_uploads = Vec::new();
     // The server reads at most 128 bodies at once from anonymous clients.
     for _ in 0..129 {

@@ -21,7 +21,7 @@ pub struct Api {
     pub server: Server,
     /// The secret of the management token, which requests send by default. It is empty if the
     /// server has no ACLs.
-    pub admin: String,
+    pub admin_token: String,
 }
 
 /// An HTTP response whose body has been read.
@@ -35,11 +35,11 @@ pub struct Reply {
 impl Api {
     /// Starts a server without ACLs, in a new cluster that has a mesh gateway.
     pub async fn start(datacenter: &str) -> Self {
-        Self::of(builder(datacenter)).await
+        Self::from_builder(cluster_builder(datacenter)).await
     }
 
-    /// Starts the cluster that `builder` describes, and a server without ACLs for it.
-    pub async fn of(builder: ClusterBuilder) -> Self {
+    /// Starts the cluster that `cluster_builder` describes, and a server without ACLs for it.
+    pub async fn from_builder(builder: ClusterBuilder) -> Self {
         let cluster = builder.peering_port("127.0.0.1:0").start().await.unwrap();
         let server = Server::builder(&cluster)
             .dns_port("127.0.0.1:0")
@@ -49,12 +49,12 @@ impl Api {
         Self {
             server,
             cluster,
-            admin: String::new(),
+            admin_token: String::new(),
         }
     }
 
     /// Starts a server of the datacenter `east` on `store`, with the node name `node`.
-    pub async fn on_store(store: impl Store, node: &str) -> Self {
+    pub async fn start_on_store(store: impl Store, node: &str) -> Self {
         let cluster = Cluster::builder("east").store(store).start().await.unwrap();
         let server = Server::builder(&cluster)
             .node_name(node)
@@ -62,7 +62,7 @@ impl Api {
         Self {
             server: server.bind("127.0.0.1:0").await.unwrap(),
             cluster,
-            admin: String::new(),
+            admin_token: String::new(),
         }
     }
 
@@ -76,28 +76,28 @@ impl Api {
         let agent = Server::agent(servers, store.clone())
             .node_name(node)
             .dns_port("127.0.0.1:0");
-        let server = soon(agent.bind("127.0.0.1:0")).await.unwrap();
+        let server = with_timeout(agent.bind("127.0.0.1:0")).await.unwrap();
         Self {
             cluster: self.cluster.clone(),
             server,
-            admin: self.admin.clone(),
+            admin_token: self.admin_token.clone(),
         }
     }
 
     /// Returns a client builder that points at this server.
-    pub fn as_server(&self) -> RemoteBuilder {
+    pub fn remote_builder(&self) -> RemoteBuilder {
         Remote::builder().address(self.address())
     }
 
     /// Returns whether the catalog lists a passing instance of `service`.
     pub async fn is_passing(&self, service: &str) -> bool {
-        self.read(&format!("health/service/{service}?passing"))
+        self.get_json(&format!("health/service/{service}?passing"))
             .await
             != json!([])
     }
 
     /// Starts a server with ACLs enabled, and bootstraps its management token.
-    pub async fn guarded(builder: ClusterBuilder) -> Self {
+    pub async fn start_with_acls(builder: ClusterBuilder) -> Self {
         let cluster = builder.peering_port("127.0.0.1:0").start().await.unwrap();
         let server = Server::builder(&cluster)
             .acl()
@@ -108,16 +108,16 @@ impl Api {
         let api = Self {
             server,
             cluster,
-            admin: String::new(),
+            admin_token: String::new(),
         };
         Self {
-            admin: text(&api.put("acl/bootstrap", Value::Null).await["SecretID"]),
+            admin_token: json_string(&api.put("acl/bootstrap", Value::Null).await["SecretID"]),
             ..api
         }
     }
 
     /// Creates a token with one new policy for each element of `rules`, and returns its secret.
-    pub async fn token(&self, partition: &str, rules: &[&str]) -> String {
+    pub async fn create_token_with_rules(&self, partition: &str, rules: &[&str]) -> String {
         let mut policies = Vec::new();
         for rules in rules {
             let policy = json!({"Name": format!("p{}", fastrand::u64(..)), "Rules": rules});
@@ -130,18 +130,18 @@ impl Api {
             .await
     }
 
-    /// Creates the token that the JSON `token` describes, and returns its secret.
+    /// Creates the token that the JSON `create_token_with_rules` describes, and returns its secret.
     pub async fn create_token(&self, partition: &str, token: Value) -> String {
-        text(
+        json_string(
             &self
                 .put(&format!("acl/token?partition={partition}"), token)
                 .await["SecretID"],
         )
     }
 
-    /// Connects a client that uses `token` in `partition`.
+    /// Connects a client that uses `create_token_with_rules` in `partition`.
     pub async fn remote_with_token(&self, token: &str, partition: &str) -> Remote {
-        soon(
+        with_timeout(
             Remote::builder()
                 .address(self.address())
                 .token(token)
@@ -152,17 +152,23 @@ impl Api {
         .unwrap()
     }
 
-    /// Sends a request with `token` to `path`, which is relative to `/v1/`.
+    /// Sends a request with `create_token_with_rules` to `path`, which is relative to `/v1/`.
     ///
     /// A `body` that is a JSON string is sent as raw text, `Null` as an empty body, and any other
     /// value as JSON.
-    pub async fn call_as(&self, token: &str, method: &str, path: &str, body: Value) -> Reply {
+    pub async fn request_with_token(
+        &self,
+        token: &str,
+        method: &str,
+        path: &str,
+        body: Value,
+    ) -> Reply {
         let body = match body {
             Value::Null => String::new(),
             Value::String(text) => text,
             other => other.to_string(),
         };
-        exchange(
+        send_request(
             self.address(),
             method,
             path,
@@ -178,26 +184,27 @@ impl Api {
 
     /// Connects a client that has no token.
     pub async fn remote(&self) -> Remote {
-        remote_at(self.address()).await
+        connect_remote(self.address()).await
     }
 
     /// Sends a request with the management token to `path`, which is relative to `/v1/`.
-    pub async fn call(&self, method: &str, path: &str, body: Value) -> Reply {
-        self.call_as(&self.admin, method, path, body).await
+    pub async fn request(&self, method: &str, path: &str, body: Value) -> Reply {
+        self.request_with_token(&self.admin_token, method, path, body)
+            .await
     }
 
     pub async fn get(&self, path: &str) -> Reply {
-        self.call("GET", path, Value::Null).await
+        self.request("GET", path, Value::Null).await
     }
 
     /// Sends a GET, asserts that it succeeds, and returns the response's JSON.
-    pub async fn read(&self, path: &str) -> Value {
+    pub async fn get_json(&self, path: &str) -> Value {
         self.get(path).await.json()
     }
 
     /// Sends a PUT, asserts that it succeeds, and returns the response's JSON.
     pub async fn put(&self, path: &str, body: Value) -> Value {
-        self.call("PUT", path, body).await.json()
+        self.request("PUT", path, body).await.json()
     }
 
     /// Registers a service on this server's or agent's own node.
@@ -206,17 +213,17 @@ impl Api {
     }
 
     /// Returns the status of the check `id` on this server's or agent's own node.
-    pub async fn check(&self, id: &str) -> Value {
-        self.read("agent/checks").await[id]["Status"].take()
+    pub async fn check_status(&self, id: &str) -> Value {
+        self.get_json("agent/checks").await[id]["Status"].take()
     }
 
     pub async fn wait_for_check_status(&self, id: &str, status: &str) {
-        eventually(async || self.check(id).await == status).await;
+        eventually(async || self.check_status(id).await == status).await;
     }
 
     /// Reads the list at `path`, and returns an array of each item's value at the JSON `pointer`.
     pub async fn list_field(&self, path: &str, pointer: &str) -> Value {
-        let list = self.read(path).await;
+        let list = self.get_json(path).await;
         list.as_array()
             .unwrap()
             .iter()
@@ -249,7 +256,7 @@ impl Reply {
 
     /// Asserts that the response has `status`, and that its body contains `fragment`.
     #[track_caller]
-    pub fn is(&self, status: u16, fragment: &str) {
+    pub fn assert_status_and_body(&self, status: u16, fragment: &str) {
         assert!(
             self.status == status && self.text.contains(fragment),
             "wanted {status} {fragment:?}: {self:?}"
@@ -259,21 +266,21 @@ impl Reply {
 
 /// Sends one request over a new connection to `path`, which is relative to `/v1/`. Panics if no
 /// response arrives.
-pub async fn exchange(
+pub async fn send_request(
     address: SocketAddr,
     method: &str,
     path: &str,
     headers: &[(&'static str, &str)],
     body: String,
 ) -> Reply {
-    soon(try_exchange(address, method, path, headers, body))
+    with_timeout(try_send_request(address, method, path, headers, body))
         .await
         .unwrap()
 }
 
 /// Sends one request to a server that may be down. There is no timeout, so this waits for as long
 /// as a frozen server stays frozen.
-pub async fn try_exchange(
+pub async fn try_send_request(
     address: SocketAddr,
     method: &str,
     path: &str,
@@ -302,8 +309,8 @@ pub async fn try_exchange(
 }
 
 /// Connects a client that has no token to a comma-separated list of addresses.
-pub async fn remote_at(addresses: impl std::fmt::Display) -> Remote {
-    soon(Remote::builder().address(addresses).connect())
+pub async fn connect_remote(addresses: impl std::fmt::Display) -> Remote {
+    with_timeout(Remote::builder().address(addresses).connect())
         .await
         .unwrap()
 }
@@ -318,6 +325,6 @@ pub fn closed_port() -> (TcpSocket, SocketAddr) {
 
 /// Returns the contents of a JSON string. Panics on any other value.
 #[track_caller]
-pub fn text(value: &Value) -> String {
+pub fn json_string(value: &Value) -> String {
     value.as_str().unwrap().into()
 }

@@ -34,7 +34,7 @@ async fn the_index_changes_only_with_the_entry_and_cas_compares_against_it() {
     api.put("kv/a/b+c?flags=18446744073709551615", json!("1"))
         .await;
     assert_eq!(api.get("kv/a/b+c").await.index(), index);
-    assert_eq!(api.read("kv/other").await[0]["Value"], Value::Null);
+    assert_eq!(api.get_json("kv/other").await[0]["Value"], Value::Null);
     for (method, cas, succeeds) in [
         ("PUT", 0, false),
         ("DELETE", 0, false),
@@ -42,7 +42,7 @@ async fn the_index_changes_only_with_the_entry_and_cas_compares_against_it() {
         ("DELETE", index, false),
     ] {
         assert_eq!(
-            api.call(method, &format!("kv/a/b+c?cas={cas}"), json!("<b>"))
+            api.request(method, &format!("kv/a/b+c?cas={cas}"), json!("<b>"))
                 .await
                 .json(),
             succeeds
@@ -57,7 +57,7 @@ async fn the_index_changes_only_with_the_entry_and_cas_compares_against_it() {
         ("<b>", "text/plain")
     );
     assert_eq!(
-        api.call("DELETE", "kv/missing?cas=5", Value::Null)
+        api.request("DELETE", "kv/missing?cas=5", Value::Null)
             .await
             .json(),
         true
@@ -81,24 +81,29 @@ async fn prefixes_match_bytes_and_namespaces_and_partitions_are_separate() {
             .await;
     }
     assert_eq!(
-        api.read("kv/a/?keys&separator=/").await,
+        api.get_json("kv/a/?keys&separator=/").await,
         json!(["a/", "a/b/", "a/é"])
     );
     assert_eq!(
-        api.read("kv/?keys&separator=/").await,
+        api.get_json("kv/?keys&separator=/").await,
         json!(["a", "a/", "ab"])
     );
-    api.call("DELETE", "kv/a/?recurse", Value::Null)
+    api.request("DELETE", "kv/a/?recurse", Value::Null)
         .await
         .json();
     assert_eq!(
         api.list_field("kv/a?recurse", "/Key").await,
         json!(["a", "ab"])
     );
-    api.call("DELETE", "kv/?recurse", Value::Null).await.json();
+    api.request("DELETE", "kv/?recurse", Value::Null)
+        .await
+        .json();
     assert_eq!(api.get("kv/?recurse").await.status, 404);
-    assert_eq!(api.read("kv/?keys&ns=team").await, json!(["a"]));
-    assert_eq!(api.read("kv/?keys&partition=retail").await, json!(["a/z"]));
+    assert_eq!(api.get_json("kv/?keys&ns=team").await, json!(["a"]));
+    assert_eq!(
+        api.get_json("kv/?keys&partition=retail").await,
+        json!(["a/z"])
+    );
 }
 
 #[tokio::test]
@@ -137,13 +142,15 @@ async fn invalid_requests_are_refused_with_the_cause_and_change_nothing() {
         ),
         ("PUT", "txn", vec![txn_op("set", "a"); 65].into(), 413, "64"),
     ] {
-        api.call(method, path, body).await.is(status, message);
+        api.request(method, path, body)
+            .await
+            .assert_status_and_body(status, message);
     }
-    assert_eq!(api.read("kv/?keys").await, json!([]));
+    assert_eq!(api.get_json("kv/?keys").await, json!([]));
     let kv = api.remote().await.kv();
     kv.put("full", vec![7; 512 << 10]).await.unwrap();
     let headers = [("content-length", "524289"), ("expect", "100-continue")];
-    exchange(
+    send_request(
         api.address(),
         "PUT",
         "kv/full",
@@ -151,7 +158,7 @@ async fn invalid_requests_are_refused_with_the_cause_and_change_nothing() {
         "x".repeat(524_289),
     )
     .await
-    .is(413, "512 KiB");
+    .assert_status_and_body(413, "512 KiB");
     assert_eq!(
         kv.get("full").await.unwrap().unwrap().value().len(),
         512 << 10
@@ -174,7 +181,7 @@ async fn a_watcher_wakes_for_deletions_and_not_for_other_keys() {
         let blocking_path = format!("{path}&index={index}");
         let (reply, _) = tokio::join!(
             api.get(&blocking_path),
-            api.call("DELETE", "kv/dir/a", Value::Null)
+            api.request("DELETE", "kv/dir/a", Value::Null)
         );
         assert!(reply.status == 404 && reply.index() > index, "{reply:?}");
     }
@@ -184,8 +191,8 @@ async fn a_watcher_wakes_for_deletions_and_not_for_other_keys() {
     api.put("kv/leaders", json!("x")).await;
     assert_eq!(api.get("kv/leader").await.index(), absent_index);
     api.put("kv/leader", json!("x")).await;
-    let index = api.read("kv/lead?recurse").await[0]["ModifyIndex"].clone();
-    api.call("DELETE", "kv/leader", Value::Null).await;
+    let index = api.get_json("kv/lead?recurse").await[0]["ModifyIndex"].clone();
+    api.request("DELETE", "kv/leader", Value::Null).await;
     assert_eq!(
         api.get(&format!("kv/leader?index={index}")).await.status,
         404
@@ -203,7 +210,7 @@ async fn a_transaction_reads_its_own_writes_and_is_atomic() {
         api.put(&format!("kv/{key}"), json!("old")).await;
     }
     let failed = api
-        .call(
+        .request(
             "PUT",
             "txn",
             json!([
@@ -218,7 +225,10 @@ async fn a_transaction_reads_its_own_writes_and_is_atomic() {
         (failed.status, &errors[0]["OpIndex"], &errors[1]["OpIndex"]),
         (409, &json!(1), &json!(2))
     );
-    assert_eq!(api.read("kv/?keys").await.as_array().unwrap().len(), 303);
+    assert_eq!(
+        api.get_json("kv/?keys").await.as_array().unwrap().len(),
+        303
+    );
 
     let replace = json!([
         txn_op("delete-tree", "app/"),
@@ -227,14 +237,14 @@ async fn a_transaction_reads_its_own_writes_and_is_atomic() {
         txn_op("get-tree", "app/")
     ]);
     let results = api.put("txn", replace).await["Results"].take();
-    let stored = api.read("kv/app/?recurse").await;
+    let stored = api.get_json("kv/app/?recurse").await;
     assert_eq!(json!([results[2]["KV"], results[3]["KV"]]), stored);
     assert_eq!(
         (&results[0]["KV"]["Value"], &stored[0]["CreateIndex"]),
         (&Value::Null, &stored[1]["ModifyIndex"])
     );
     assert_eq!(
-        api.read("kv/?keys").await,
+        api.get_json("kv/?keys").await,
         json!(["app/ab", "app/new", "apq"])
     );
     api.put(
@@ -263,17 +273,17 @@ async fn no_increment_is_lost_among_racing_writers() {
             }
         }
     };
-    soon(join_all((0..20).map(|_| increment()))).await;
+    with_timeout(join_all((0..20).map(|_| increment()))).await;
     assert_eq!(kv.get("n").await.unwrap().unwrap().value(), [20]);
 }
 
 #[tokio::test]
 async fn the_client_distinguishes_absent_denied_and_unreachable() {
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     let token = api
-        .token("default", &[r#"key_prefix "app/" { policy = "read" }"#])
+        .create_token_with_rules("default", &[r#"key_prefix "app/" { policy = "read" }"#])
         .await;
-    let link = Link::to(api.address()).await;
+    let link = Link::start(api.address()).await;
     let kv = Remote::builder()
         .address(link.address())
         .token(&token)
@@ -283,23 +293,23 @@ async fn the_client_distinguishes_absent_denied_and_unreachable() {
         .unwrap()
         .kv();
     assert_eq!(kv.get("app/a b").await.unwrap(), None);
-    refused(kv.get("other").await, ErrorKind::Denied, "key:read");
+    assert_error(kv.get("other").await, ErrorKind::Denied, "key:read");
     let mut watch = kv.watch("app/a b").await.unwrap();
     api.put("kv/app/a%20b", json!("x: 1")).await;
-    let entry = Option::clone(&*soon(watch.wait_for(Option::is_some)).await).unwrap();
+    let entry = Option::clone(&*with_timeout(watch.wait_for(Option::is_some)).await).unwrap();
     assert_eq!(
         (entry.value(), entry.revision()),
         (&b"x: 1"[..], api.get("kv/app/a%20b").await.index())
     );
-    api.call("DELETE", "kv/app/a%20b", Value::Null).await;
-    soon(watch.wait_for(Option::is_none)).await;
+    api.request("DELETE", "kv/app/a%20b", Value::Null).await;
+    with_timeout(watch.wait_for(Option::is_none)).await;
 
     api.server.shutdown(std::time::Duration::ZERO).await;
-    refused(kv.get("app/a b").await, ErrorKind::Unavailable, "no answer");
+    assert_error(kv.get("app/a b").await, ErrorKind::Unavailable, "no answer");
     eventually(async || watch.stale_for().is_some()).await;
     for retries in [0, 2] {
-        let dead_link = Link::to(api.address()).await;
-        refused(
+        let dead_link = Link::start(api.address()).await;
+        assert_error(
             Remote::builder()
                 .address(dead_link.address())
                 .retries(retries)

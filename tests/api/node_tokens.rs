@@ -12,7 +12,7 @@ const READ_KEYS_RULES: &str = r#"key_prefix "" { policy = "read" }"#;
 
 async fn start_agent_with_token(server: &Api, store: &MemoryStore, node: &str) -> Api {
     let token = server
-        .token(
+        .create_token_with_rules(
             "default",
             &[
                 DISCOVERY_RULES,
@@ -21,12 +21,12 @@ async fn start_agent_with_token(server: &Api, store: &MemoryStore, node: &str) -
         )
         .await;
     server
-        .start_agent(server.as_server().token(&token), store, node)
+        .start_agent(server.remote_builder().token(&token), store, node)
         .await
 }
 
 async fn status_without_token(api: &Api, path: &str) -> u16 {
-    exchange(api.address(), "GET", path, &[], String::new())
+    send_request(api.address(), "GET", path, &[], String::new())
         .await
         .status
 }
@@ -40,18 +40,20 @@ async fn resolves_db(api: &Api) -> bool {
 
 #[tokio::test]
 async fn a_default_token_applies_only_on_the_node_where_it_is_set() {
-    let server = Api::guarded(builder("east")).await;
+    let server = Api::start_with_acls(cluster_builder("east")).await;
     server.put("kv/a", json!("secret")).await;
-    let reader = server.token("default", &[READ_KEYS_RULES]).await;
+    let reader = server
+        .create_token_with_rules("default", &[READ_KEYS_RULES])
+        .await;
     let agents = [
         start_agent_with_token(&server, &MemoryStore::new(), "n1").await,
         start_agent_with_token(&server, &MemoryStore::new(), "n2").await,
     ];
     let nodes = [&server, &agents[0], &agents[1]];
     for (chosen, node) in nodes.iter().enumerate() {
-        node.call("PUT", "agent/token/default", json!({"Token": "mistyped"}))
+        node.request("PUT", "agent/token/default", json!({"Token": "mistyped"}))
             .await
-            .is(400, "not the secret");
+            .assert_status_and_body(400, "not the secret");
         node.put("agent/token/default", json!({"Token": reader}))
             .await;
         for (number, other) in nodes.iter().enumerate() {
@@ -63,7 +65,7 @@ async fn a_default_token_applies_only_on_the_node_where_it_is_set() {
             );
         }
         let token_self =
-            exchange(node.address(), "GET", "acl/token/self", &[], String::new()).await;
+            send_request(node.address(), "GET", "acl/token/self", &[], String::new()).await;
         assert!(
             token_self.status == 200 && !token_self.text.contains(&reader),
             "{token_self:?}"
@@ -75,9 +77,11 @@ async fn a_default_token_applies_only_on_the_node_where_it_is_set() {
 
 #[tokio::test]
 async fn a_blocking_query_is_denied_once_the_default_token_is_unset() {
-    let server = Api::guarded(builder("east")).await;
+    let server = Api::start_with_acls(cluster_builder("east")).await;
     server.put("kv/a", json!("secret")).await;
-    let reader = server.token("default", &[READ_KEYS_RULES]).await;
+    let reader = server
+        .create_token_with_rules("default", &[READ_KEYS_RULES])
+        .await;
     let blocking_path = format!("kv/a?index={}", server.get("kv/a").await.index());
     for node in [
         &start_agent_with_token(&server, &MemoryStore::new(), "n1").await,
@@ -96,17 +100,19 @@ async fn a_blocking_query_is_denied_once_the_default_token_is_unset() {
 
 #[tokio::test]
 async fn a_dns_token_applies_only_to_dns_on_the_node_where_it_is_set() {
-    let server = Api::guarded(builder("east")).await;
+    let server = Api::start_with_acls(cluster_builder("east")).await;
     server
         .register(json!({"Name": "db", "Address": "10.0.0.1"}))
         .await;
-    let token = server.token("default", &[DISCOVERY_RULES]).await;
+    let token = server
+        .create_token_with_rules("default", &[DISCOVERY_RULES])
+        .await;
     let store = MemoryStore::new();
     let first = start_agent_with_token(&server, &store, "n1").await;
     let second = start_agent_with_token(&server, &MemoryStore::new(), "n2").await;
 
     first
-        .remote_with_token(&first.admin, "default")
+        .remote_with_token(&first.admin_token, "default")
         .await
         .acl()
         .set_dns_token(&token)
@@ -126,7 +132,7 @@ async fn a_dns_token_applies_only_to_dns_on_the_node_where_it_is_set() {
         [true, false]
     );
     for node in [&server, &first] {
-        let listed = exchange(
+        let listed = send_request(
             node.address(),
             "GET",
             "health/service/db",

@@ -12,7 +12,7 @@ use crate::{harness::*, support::*};
 
 /// Sends a request that the server or agent treats as coming from another local user.
 async fn as_other_user(api: &Api, method: &str, path: &str, body: Value) -> Reply {
-    exchange(
+    send_request(
         api.address(),
         method,
         path,
@@ -24,9 +24,9 @@ async fn as_other_user(api: &Api, method: &str, path: &str, body: Value) -> Repl
 
 #[tokio::test]
 async fn keys_and_access_are_closed_to_them_and_discovery_and_locks_are_open() {
-    let server = Api::on_store(QuotaStore::default(), "a").await;
+    let server = Api::start_on_store(QuotaStore::default(), "a").await;
     let agent = server
-        .start_agent(server.as_server(), &MemoryStore::new(), "n1")
+        .start_agent(server.remote_builder(), &MemoryStore::new(), "n1")
         .await;
     let allow = json!({
         "Kind": "service-intentions", "Name": "db",
@@ -86,9 +86,9 @@ async fn keys_and_access_are_closed_to_them_and_discovery_and_locks_are_open() {
         for (method, path, body) in refused.clone() {
             as_other_user(node, method, path, body.clone())
                 .await
-                .is(403, "--acl");
+                .assert_status_and_body(403, "--acl");
             assert_ne!(
-                node.call(method, path, body).await.status,
+                node.request(method, path, body).await.status,
                 403,
                 "{method} {path} as the owner"
             );
@@ -117,7 +117,7 @@ fn node_state(agent_id: &str, address: &str, services: &[&Value]) -> Value {
 
 #[tokio::test]
 async fn other_users_cannot_change_mesh_instances_through_their_node() {
-    let server = Api::on_store(QuotaStore::default(), "a").await;
+    let server = Api::start_on_store(QuotaStore::default(), "a").await;
     let sidecar = json!({
         "ID": "sidecar", "Service": "sidecar", "Kind": "connect-proxy", "Port": 1,
         "Proxy": {"DestinationServiceName": "db"},
@@ -128,16 +128,16 @@ async fn other_users_cannot_change_mesh_instances_through_their_node() {
     // Each instance is alone on a node, which has the instance's name.
     let instances = [sidecar, gateway, native];
     for service in &instances {
-        let path = format!("meshpact/node/{}", text(&service["ID"]));
+        let path = format!("meshpact/node/{}", json_string(&service["ID"]));
         let response = server
             .put(&path, node_state("1", "10.0.0.1", &[service]))
             .await;
         assert_eq!(response["Refused"], json!({}));
     }
     // Once the leases have lapsed, another agent can take over the nodes.
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let all_failed = eventually(async || {
-        sample(
+        metric_value(
             server.server.metrics(),
             "meshpact_members{status=\"failed\"}",
         ) == 3.0
@@ -145,7 +145,7 @@ async fn other_users_cannot_change_mesh_instances_through_their_node() {
     clock.run(Duration::from_secs(1), all_failed).await;
 
     for service in &instances {
-        let name = text(&service["ID"]);
+        let name = json_string(&service["ID"]);
         let node_path = format!("meshpact/node/{name}");
         let leave_path = format!("{node_path}?id=1");
         let force_leave_path = format!("agent/force-leave/{name}");
@@ -176,12 +176,12 @@ async fn other_users_cannot_change_mesh_instances_through_their_node() {
             ),
         ];
         let listing = format!("catalog/node/{name}");
-        let before = server.read(&listing).await;
+        let before = server.get_json(&listing).await;
         for (method, path, body) in requests {
             let request = format!("{method} {path} {body}");
             let response = as_other_user(&server, method, path, body).await;
             assert_eq!(response.status, 403, "{request}");
-            assert_eq!(server.read(&listing).await, before, "{request}");
+            assert_eq!(server.get_json(&listing).await, before, "{request}");
         }
 
         // Another user may still add an ordinary service, and the owner may take over the node.
@@ -193,7 +193,7 @@ async fn other_users_cannot_change_mesh_instances_through_their_node() {
         server
             .put(&node_path, node_state("2", "10.0.0.2", &[]))
             .await;
-        assert_eq!(server.read(&listing).await["Services"], json!({}));
+        assert_eq!(server.get_json(&listing).await["Services"], json!({}));
     }
 
     // A node that has only ordinary services stays open to other users.
@@ -218,9 +218,9 @@ async fn other_users_cannot_change_mesh_instances_through_their_node() {
 
 #[tokio::test]
 async fn a_health_check_cannot_fetch_a_key_for_them() {
-    let server = Api::on_store(QuotaStore::default(), "a").await;
+    let server = Api::start_on_store(QuotaStore::default(), "a").await;
     let agent = server
-        .start_agent(server.as_server(), &MemoryStore::new(), "n1")
+        .start_agent(server.remote_builder(), &MemoryStore::new(), "n1")
         .await;
     for (name, target) in [("direct", &server), ("through-agent", &agent)] {
         let url = format!("http://{}/v1/agent/connect/ca/leaf/db", target.address());
@@ -229,7 +229,7 @@ async fn a_health_check_cannot_fetch_a_key_for_them() {
         as_other_user(&server, "PUT", "agent/check/register", check)
             .await
             .json();
-        let output = async || text(&server.read("agent/checks").await[name]["Output"]);
+        let output = async || json_string(&server.get_json("agent/checks").await[name]["Output"]);
         eventually(async || !output().await.is_empty()).await;
         assert!(
             output().await.contains("403 Forbidden"),
@@ -255,7 +255,7 @@ async fn an_in_memory_or_insecure_server_does_not_restrict_other_users() {
         Api {
             cluster,
             server,
-            admin: String::new(),
+            admin_token: String::new(),
         },
         Api::start("east").await,
     ] {

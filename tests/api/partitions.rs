@@ -38,7 +38,7 @@ async fn every_family_of_routes_keeps_partitions_apart() {
         json!({"Action": "allow"}),
     )
     .await;
-    api.call(
+    api.request(
         "POST",
         "peering/token",
         json!({"PeerName": "west", "Partition": "retail"}),
@@ -61,8 +61,8 @@ async fn every_family_of_routes_keeps_partitions_apart() {
         assert!(!api.get(path).await.text.contains(fragment), "{path}");
         api.get(&format!("{path}?partition=retail"))
             .await
-            .is(200, fragment);
-        exchange(
+            .assert_status_and_body(200, fragment);
+        send_request(
             api.address(),
             "GET",
             path,
@@ -70,14 +70,14 @@ async fn every_family_of_routes_keeps_partitions_apart() {
             String::new(),
         )
         .await
-        .is(200, fragment);
+        .assert_status_and_body(200, fragment);
     }
     for (source, allowed) in [("default/default/home", true), ("home", false)] {
         let path =
             format!("connect/intentions/check?partition=retail&source={source}&destination=shop");
-        assert_eq!(api.read(&path).await["Allowed"], allowed);
+        assert_eq!(api.get_json(&path).await["Allowed"], allowed);
     }
-    let port = async |path| api.read(path).await["Port"].take();
+    let port = async |path| api.get_json(path).await["Port"].take();
     let ports = [
         port("agent/service/home-sidecar-proxy").await,
         port("agent/service/shop-sidecar-proxy?partition=retail").await,
@@ -87,13 +87,13 @@ async fn every_family_of_routes_keeps_partitions_apart() {
         [21000, 21001].map(Value::from),
         "one machine has one set of ports"
     );
-    api.call(
+    api.request(
         "PUT",
         "config?partition=retail",
         json!({"Kind": "mesh", "Partition": "finance"}),
     )
     .await
-    .is(400, "differs");
+    .assert_status_and_body(400, "differs");
 }
 
 #[tokio::test]
@@ -115,7 +115,7 @@ async fn remote_workloads_call_across_partitions_and_follow_a_resolver() {
     let key = listener.instance().clone();
     serve_echo(listener);
     assert_eq!(
-        api.read("exported-services?partition=retail").await[0]["Consumers"],
+        api.get_json("exported-services?partition=retail").await[0]["Consumers"],
         json!({"Partitions": ["default"]})
     );
     configure(
@@ -138,5 +138,5 @@ async fn remote_workloads_call_across_partitions_and_follow_a_resolver() {
     );
 
     retail.catalog().deregister(&key).await.unwrap();
-    until(web.resolve("stock").await, Vec::is_empty).await;
+    wait_for_value(web.resolve("stock").await, Vec::is_empty).await;
 }

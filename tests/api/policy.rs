@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 use crate::{harness::*, support::*};
 
 async fn spiffe_id(api: &Api, service: &str) -> Value {
-    api.read(&format!("agent/connect/ca/leaf/{service}")).await["ServiceURI"].take()
+    api.get_json(&format!("agent/connect/ca/leaf/{service}"))
+        .await["ServiceURI"]
+        .take()
 }
 
 #[tokio::test]
@@ -18,14 +20,14 @@ async fn cas_writes_a_config_entry_only_at_the_given_index() {
         |protocol| json!({"kind": "service-defaults", "name": "db", "protocol": protocol});
     assert_eq!(api.put("config?cas=0", defaults("http")).await, true);
     assert_eq!(api.put("config?cas=0", defaults("grpc")).await, false);
-    let first_index = api.read(path).await["ModifyIndex"].take();
+    let first_index = api.get_json(path).await["ModifyIndex"].take();
     assert_eq!(
         api.put(&format!("config?cas={first_index}"), defaults("grpc"))
             .await,
         true
     );
     assert_eq!(
-        api.call("DELETE", &format!("{path}?cas={first_index}"), Value::Null)
+        api.request("DELETE", &format!("{path}?cas={first_index}"), Value::Null)
             .await
             .json(),
         false
@@ -35,25 +37,27 @@ async fn cas_writes_a_config_entry_only_at_the_given_index() {
         json!(["grpc"])
     );
     assert_eq!(
-        api.call("DELETE", path, Value::Null).await.json(),
+        api.request("DELETE", path, Value::Null).await.json(),
         json!({})
     );
-    api.get(path).await.is(404, "no entry");
-    api.get("config/nonsense").await.is(400, "nonsense");
-    api.call(
+    api.get(path).await.assert_status_and_body(404, "no entry");
+    api.get("config/nonsense")
+        .await
+        .assert_status_and_body(400, "nonsense");
+    api.request(
         "PUT",
         "config",
         json!({"Kind": "service-defaults", "Name": "a", "Protocl": "x"}),
     )
     .await
-    .is(400, "Protocl");
+    .assert_status_and_body(400, "Protocl");
 }
 
 #[tokio::test]
 async fn intentions_are_addressed_by_id_and_by_name() {
     let api = Api::start("east").await;
     let is_allowed = async || {
-        api.read("connect/intentions/check?source=web&destination=db")
+        api.get_json("connect/intentions/check?source=web&destination=db")
             .await["Allowed"]
             .take()
     };
@@ -68,14 +72,14 @@ async fn intentions_are_addressed_by_id_and_by_name() {
         })
     };
     let id = api
-        .call("POST", "connect/intentions", web_to_db("deny"))
+        .request("POST", "connect/intentions", web_to_db("deny"))
         .await
         .json()["ID"]
         .take();
     let path = format!("connect/intentions/{}", id.as_str().unwrap());
-    api.call("POST", "connect/intentions", web_to_db("allow"))
+    api.request("POST", "connect/intentions", web_to_db("allow"))
         .await
-        .is(409, "duplicate");
+        .assert_status_and_body(409, "duplicate");
     api.put(
         "connect/intentions/exact?source=*&destination=*",
         json!({"Action": "allow"}),
@@ -83,7 +87,7 @@ async fn intentions_are_addressed_by_id_and_by_name() {
     .await;
     assert_eq!(is_allowed().await, false);
     let matches = api
-        .read("connect/intentions/match?by=destination&name=db")
+        .get_json("connect/intentions/match?by=destination&name=db")
         .await;
     assert_eq!(
         [
@@ -94,13 +98,15 @@ async fn intentions_are_addressed_by_id_and_by_name() {
     );
     api.put(&path, web_to_db("allow")).await;
     assert_eq!(
-        api.read("connect/intentions/exact?source=web&destination=db")
+        api.get_json("connect/intentions/exact?source=web&destination=db")
             .await["ID"],
         id
     );
     assert_eq!(is_allowed().await, true);
-    api.call("DELETE", &path, Value::Null).await.json();
-    api.get(&path).await.is(404, "no such intention");
+    api.request("DELETE", &path, Value::Null).await.json();
+    api.get(&path)
+        .await
+        .assert_status_and_body(404, "no such intention");
     assert_eq!(
         api.list_field("connect/intentions", "/SourceName").await,
         json!(["*"])
@@ -114,7 +120,7 @@ async fn authorize_distinguishes_services_of_the_same_name_by_trust_domain() {
     let unpeered_east = Api::start("east").await;
     peer(&east.cluster, &west.cluster).await;
     let authorize = |id| {
-        east.call(
+        east.request(
             "POST",
             "agent/connect/authorize",
             json!({"Target": "db", "ClientCertURI": id, "ClientCertSerial": "01"}),
@@ -129,17 +135,19 @@ async fn authorize_distinguishes_services_of_the_same_name_by_trust_domain() {
     };
     east.cluster.intentions().allow("web", "db").await.unwrap();
     assert_eq!(verdicts().await, [true, false, false]);
-    share(&east.cluster, "db", "west").await;
+    export_and_allow(&east.cluster, "db", "west").await;
     assert_eq!(verdicts().await, [true, true, false]);
-    authorize(json!("web")).await.is(400, "ClientCertURI");
+    authorize(json!("web"))
+        .await
+        .assert_status_and_body(400, "ClientCertURI");
 }
 
 #[tokio::test]
 async fn a_leaf_stays_the_same_until_it_is_renewed() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let api = Api::start("east").await;
     let path = "agent/connect/ca/leaf/web";
-    let roots = api.read("agent/connect/ca/roots").await;
+    let roots = api.get_json("agent/connect/ca/roots").await;
     let first = api.get(path).await;
     assert_eq!(roots["ActiveRootID"], roots["Roots"][0]["ID"]);
     let domain = roots["TrustDomain"].as_str().unwrap();
@@ -148,47 +156,48 @@ async fn a_leaf_stays_the_same_until_it_is_renewed() {
         format!("spiffe://{domain}/ns/default/dc/east/svc/web")
     );
     clock.advance(Duration::from_secs(600)).await;
-    assert_eq!(api.read(path).await, first.json());
+    assert_eq!(api.get_json(path).await, first.json());
     eventually(async || {
         clock.advance(Duration::from_secs(6 * 3600)).await;
         api.get(path).await.index() > first.index()
     })
     .await;
     assert_ne!(
-        api.read(path).await["PrivateKeyPEM"],
+        api.get_json(path).await["PrivateKeyPEM"],
         first.json()["PrivateKeyPEM"]
     );
 }
 
 #[tokio::test]
 async fn certificates_are_signed_only_for_this_clusters_services() {
-    let api = Api::of(builder("east").identity(TestCa::root().authority("east"))).await;
+    let api =
+        Api::from_builder(cluster_builder("east").identity(TestCa::root().authority("east"))).await;
     let sign = |id: &str| {
-        let csr = naming(&[id])
+        let csr = params_with_uris(&[id])
             .serialize_request(&rcgen::KeyPair::generate().unwrap())
             .unwrap();
-        api.call(
+        api.request(
             "POST",
             "meshpact/sign",
             json!({"URI": id, "CSR": csr.pem().unwrap()}),
         )
     };
-    let leaf = sign(&id_in("east", "web")).await.json();
+    let leaf = sign(&test_spiffe_id("east", "web")).await.json();
     assert!(leaf["Service"] == "web" && leaf.get("PrivateKeyPEM").is_none());
     sign("spiffe://east.test/agent/server/dc/east")
         .await
-        .is(403, "only a service");
+        .assert_status_and_body(403, "only a service");
     assert!(matches!(
-        sign(&id_in("west", "web")).await.status,
+        sign(&test_spiffe_id("west", "web")).await.status,
         400 | 403
     ));
-    api.call(
+    api.request(
         "POST",
         "meshpact/sign",
-        json!({"URI": id_in("east", "web"), "CSR": "x"}),
+        json!({"URI": test_spiffe_id("east", "web"), "CSR": "x"}),
     )
     .await
-    .is(400, "CSR");
+    .assert_status_and_body(400, "CSR");
 }
 
 #[tokio::test]
@@ -200,25 +209,25 @@ async fn an_intention_with_a_misspelt_or_conflicting_source_is_refused() {
         "DestinationName": "db",
         "Action": "allow",
     });
-    api.call("POST", "connect/intentions", misspelt)
+    api.request("POST", "connect/intentions", misspelt)
         .await
-        .is(400, "SorcePeer");
+        .assert_status_and_body(400, "SorcePeer");
     let exact_path = "connect/intentions/exact?source=web&destination=db";
-    api.call(
+    api.request(
         "PUT",
         exact_path,
         json!({"SourcePeer": "west", "Action": "allow"}),
     )
     .await
-    .is(400, "SourcePeer");
-    api.call(
+    .assert_status_and_body(400, "SourcePeer");
+    api.request(
         "PUT",
         &format!("{exact_path}&ns=team"),
         json!({"Action": "allow"}),
     )
     .await
-    .is(400, "ns");
-    assert_eq!(api.read("connect/intentions").await, json!([]));
+    .assert_status_and_body(400, "ns");
+    assert_eq!(api.get_json("connect/intentions").await, json!([]));
 }
 
 /// Envoy accepts no other curve when it is the TLS client.
@@ -226,9 +235,9 @@ async fn an_intention_with_a_misspelt_or_conflicting_source_is_refused() {
 async fn roots_and_leaves_are_on_p256() {
     let api = Api::start("east").await;
     assert_eq!(
-        api.read("connect/ca/roots").await["Roots"][0]["PrivateKeyBits"],
+        api.get_json("connect/ca/roots").await["Roots"][0]["PrivateKeyBits"],
         256
     );
-    let key = text(&api.read("agent/connect/ca/leaf/web").await["PrivateKeyPEM"]);
+    let key = json_string(&api.get_json("agent/connect/ca/leaf/web").await["PrivateKeyPEM"]);
     assert!(key.starts_with("-----BEGIN EC PRIVATE KEY-----"));
 }

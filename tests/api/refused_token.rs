@@ -10,14 +10,14 @@ use crate::{harness::*, support::*};
 
 #[tokio::test]
 async fn a_workload_and_a_sidecar_turn_unready_admit_nobody_and_recover_with_a_new_token() {
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     let identities =
         json!({"ServiceIdentities": [{"ServiceName": "db"}, {"ServiceName": "cache"}]});
     let token = api.put("acl/token", identities.clone()).await;
     let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, text(&token["SecretID"])).unwrap();
+    fs::write(&file, json_string(&token["SecretID"])).unwrap();
     let remote = api
-        .as_server()
+        .remote_builder()
         .token_file(file.path())
         .connect()
         .await
@@ -28,7 +28,7 @@ async fn a_workload_and_a_sidecar_turn_unready_admit_nobody_and_recover_with_a_n
     let sidecar = json!({"Port": free_port(), "Check": {"TTL": "1h", "Status": "passing"}});
     api.register(json!({
         "Name": "cache",
-        "Port": plain_echo().await,
+        "Port": serve_plain_echo().await,
         "Connect": {"SidecarService": sidecar},
     }))
     .await;
@@ -45,15 +45,15 @@ async fn a_workload_and_a_sidecar_turn_unready_admit_nobody_and_recover_with_a_n
     }
 
     let deleted_at = Instant::now();
-    api.call(
+    api.request(
         "DELETE",
-        &format!("acl/token/{}", text(&token["AccessorID"])),
+        &format!("acl/token/{}", json_string(&token["AccessorID"])),
         Value::Null,
     )
     .await
     .json();
     for (_, readiness) in &services {
-        until(Ok(readiness.clone()), |is_ready| !is_ready).await;
+        wait_for_value(Ok(readiness.clone()), |is_ready| !is_ready).await;
     }
     assert!(
         deleted_at.elapsed().as_secs() < 8,

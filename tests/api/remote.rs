@@ -29,13 +29,13 @@ async fn workloads_call_each_other_until_the_intention_denies_it() {
             && !can_call(&web_remote.workload("jobs").await.unwrap(), "db").await
     );
     api.cluster.intentions().deny("web", "db").await.unwrap();
-    closes_promptly(&mut connection).await;
+    assert_closes_promptly(&mut connection).await;
 }
 
 #[tokio::test]
 async fn an_intention_admits_a_sameness_group_across_a_peering_and_a_gateway() {
     let servers = [
-        Api::of(Cluster::builder("east")).await,
+        Api::from_builder(Cluster::builder("east")).await,
         Api::start("west").await,
     ];
     let [east_server, west_server] = &servers;
@@ -51,7 +51,7 @@ async fn an_intention_admits_a_sameness_group_across_a_peering_and_a_gateway() {
         .await
         .unwrap();
     let group = |peer| {
-        entry(json!({
+        entry_from_json(json!({
             "Kind": "sameness-group",
             "Name": "all",
             "IncludeLocal": true,
@@ -59,7 +59,8 @@ async fn an_intention_admits_a_sameness_group_across_a_peering_and_a_gateway() {
         }))
     };
     let sources = json!([{"Name": "web", "SamenessGroup": "all", "Action": "allow"}]);
-    let intentions = entry(json!({"Kind": "service-intentions", "Name": "db", "Sources": sources}));
+    let intentions =
+        entry_from_json(json!({"Kind": "service-intentions", "Name": "db", "Sources": sources}));
     east.config()
         .apply([intentions, group("west")].map(ConfigChange::put))
         .await
@@ -70,7 +71,7 @@ async fn an_intention_admits_a_sameness_group_across_a_peering_and_a_gateway() {
     let mut connection = web.connect(Target::peer("east", "db")).await.unwrap();
     assert!(echoes(&mut connection).await);
     east.config().write(group("north")).await.unwrap();
-    closes_promptly(&mut connection).await;
+    assert_closes_promptly(&mut connection).await;
     assert!(
         !east
             .intentions()
@@ -79,14 +80,14 @@ async fn an_intention_admits_a_sameness_group_across_a_peering_and_a_gateway() {
             .unwrap()
             .is_allowed()
     );
-    until(west.peerings().get("east").await, |peering| {
+    wait_for_value(west.peerings().get("east").await, |peering| {
         peering
             .as_ref()
             .is_some_and(|peering| peering.state == meshpact::PeeringState::Active)
     })
     .await;
     west.peerings().delete("east").await.unwrap();
-    until(web.resolve(Target::peer("east", "db")).await, Vec::is_empty).await;
+    wait_for_value(web.resolve(Target::peer("east", "db")).await, Vec::is_empty).await;
 }
 
 #[tokio::test]
@@ -94,7 +95,7 @@ async fn config_writes_are_atomic_and_visible_at_once() {
     let api = Api::start("east").await;
     let remote = api.remote().await;
     let other_remote = api.remote().await;
-    let defaults = entry(
+    let defaults = entry_from_json(
         json!({"Kind": "service-defaults", "Name": "db", "Namespace": "shop", "Protocol": "http"}),
     );
     let is_stored = async || {
@@ -107,8 +108,9 @@ async fn config_writes_are_atomic_and_visible_at_once() {
             .is_some()
     };
     let sources = json!([{"Name": "web", "SamenessGroup": "none", "Action": "allow"}]);
-    let invalid = entry(json!({"Kind": "service-intentions", "Name": "db", "Sources": sources}));
-    refused(
+    let invalid =
+        entry_from_json(json!({"Kind": "service-intentions", "Name": "db", "Sources": sources}));
+    assert_error(
         remote
             .config()
             .apply([defaults.clone(), invalid].map(ConfigChange::put))
@@ -153,17 +155,17 @@ async fn a_listener_reregisters_if_removed_and_deregisters_when_dropped() {
     })
     .await;
     drop(listener);
-    ports_become(&api.cluster, "db", &[]).await;
+    wait_for_ports(&api.cluster, "db", &[]).await;
 }
 
 #[tokio::test]
 async fn dead_server_addresses_are_skipped() {
     let api = Api::start("east").await;
     let (_reserved, closed) = closed_port();
-    let hangs_up = Link::to(api.address()).await;
-    let first_working = Link::to(api.address()).await;
+    let hangs_up = Link::start(api.address()).await;
+    let first_working = Link::start(api.address()).await;
     hangs_up.cut();
-    let remote = remote_at(format!(
+    let remote = connect_remote(format!(
         "{closed}, {}, {}, {}",
         hangs_up.address(),
         first_working.address(),
@@ -173,7 +175,7 @@ async fn dead_server_addresses_are_skipped() {
     let services = remote.catalog().services().await;
     first_working.cut();
     api.register(json!({"Name": "db"})).await;
-    until(services, |services| {
+    wait_for_value(services, |services| {
         services.iter().any(|key| key.name == "db")
     })
     .await;
@@ -183,8 +185,8 @@ async fn dead_server_addresses_are_skipped() {
 async fn traffic_continues_while_the_server_is_unreachable() {
     let api = Api::start("east").await;
     api.cluster.intentions().allow("web", "db").await.unwrap();
-    let link = Link::to(api.address()).await;
-    let remote = remote_at(link.address()).await;
+    let link = Link::start(api.address()).await;
+    let remote = connect_remote(link.address()).await;
     let db = serve_echo_workload(&remote, "db").await;
     let web = remote.workload("web").await.unwrap();
     assert!(can_call(&web, "db").await && db.stale_for().is_none());
@@ -193,13 +195,13 @@ async fn traffic_continues_while_the_server_is_unreachable() {
     eventually(async || db.stale_for() > Some(Duration::ZERO)).await;
     api.cluster.intentions().deny("web", "db").await.unwrap();
     assert!(can_call(&web, "db").await);
-    refused(
+    assert_error(
         remote.intentions().allow("jobs", "db").await,
         ErrorKind::Unavailable,
         "no answer",
     );
 
-    link.lead_to(api.address());
+    link.forward_to(api.address());
     eventually(async || db.stale_for().is_none()).await;
     assert!(!can_call(&web, "db").await);
 }

@@ -53,7 +53,7 @@ impl MockServer {
     }
 
     async fn next_request(&mut self) -> PendingRequest {
-        soon(self.requests.recv()).await.unwrap()
+        with_timeout(self.requests.recv()).await.unwrap()
     }
 
     /// Starts a watch of the services, and responds to its first request with the service `a` at
@@ -165,7 +165,7 @@ async fn a_replaced_token_file_is_used_without_a_failure() {
             request.respond_if_token_is("new");
         }
     });
-    refused(catalog.services().await, ErrorKind::Denied, "not now");
+    assert_error(catalog.services().await, ErrorKind::Denied, "not now");
     std::fs::write(&file, "new\n").unwrap();
     assert_eq!(catalog.services().await.unwrap().get()[0].name, "new");
 }
@@ -182,17 +182,17 @@ async fn a_running_watch_picks_up_a_replaced_token() {
         server.next_request().await.respond_if_token_is("new");
         assert_eq!(watch.stale_for(), None);
     }
-    until(Ok(watch), |services| services[0].name == "new").await;
+    wait_for_value(Ok(watch), |services| services[0].name == "new").await;
 }
 
 #[tokio::test]
 async fn a_read_with_a_long_retry_after_fails_at_once() {
     let (mut server, builder) = MockServer::start().await;
     let catalog = builder.connect().await.unwrap().catalog();
-    let (read, ()) = tokio::join!(soon(catalog.services()), async {
+    let (read, ()) = tokio::join!(with_timeout(catalog.services()), async {
         server.next_request().await.fail(429, 3600)
     });
-    refused(read, ErrorKind::Unavailable, "429");
+    assert_error(read, ErrorKind::Unavailable, "429");
 }
 
 #[tokio::test]
@@ -222,7 +222,7 @@ async fn an_empty_token_file_is_an_error_and_not_an_anonymous_caller() {
     let (_front, builder) = MockServer::start().await;
     let file = tempfile::NamedTempFile::new().unwrap();
     let message = format!("{}: the ACL token is empty", file.path().display());
-    refused(
+    assert_error(
         builder.token_file(file.path()).connect().await,
         ErrorKind::Invalid,
         &message,
@@ -234,7 +234,7 @@ async fn a_web_server_that_is_not_the_api_is_reported_as_such() {
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let builder = Remote::builder().address(socket.local_addr().unwrap());
     tokio::spawn(axum::serve(socket, Router::new()).into_future());
-    refused(
+    assert_error(
         builder.connect().await,
         ErrorKind::Invalid,
         "not the HTTP API",

@@ -14,7 +14,7 @@ use crate::{harness::*, sessions::*, support::*};
 /// Starts a server on `store`. Also returns the server's own handle to the store, through which the
 /// test can inject faults.
 async fn start_server(store: &MemoryStore, node: &str) -> meshpact::Result<(Api, SharedStore)> {
-    let shared_store = SharedStore::over(store);
+    let shared_store = SharedStore::new(store);
     let cluster = Cluster::builder("east")
         .store(shared_store.clone())
         .start()
@@ -27,7 +27,7 @@ async fn start_server(store: &MemoryStore, node: &str) -> meshpact::Result<(Api,
         Api {
             cluster,
             server,
-            admin: String::new(),
+            admin_token: String::new(),
         },
         shared_store,
     ))
@@ -75,9 +75,9 @@ async fn a_dialer_finds_each_new_leader_and_keeps_its_imports_during_failover() 
         .register(instance("api", 1))
         .await
         .unwrap();
-    share(&servers[2].cluster, "api", "west").await;
+    export_and_allow(&servers[2].cluster, "api", "west").await;
     west.peerings().establish("east", &token).await.unwrap();
-    ports_become(&west, Target::peer("east", "api"), &[1]).await;
+    wait_for_ports(&west, Target::peer("east", "api"), &[1]).await;
     let names = west.catalog().imported_services("east").await.unwrap();
     let mut was_empty = false;
     let ever_empty = names.map(move |names| {
@@ -85,14 +85,14 @@ async fn a_dialer_finds_each_new_leader_and_keeps_its_imports_during_failover() 
         was_empty
     });
 
-    stores[0].set_up(false);
+    stores[0].set_reachable(false);
     servers[1]
         .cluster
         .catalog()
         .register(instance("api", 2))
         .await
         .unwrap();
-    ports_become(&west, Target::peer("east", "api"), &[1, 2]).await;
+    wait_for_ports(&west, Target::peer("east", "api"), &[1, 2]).await;
     assert!(!servers[0].cluster.is_leader());
 
     let (second_leader, third_leader) = if wait_for_leader(&servers[1..]).await == 0 {
@@ -110,7 +110,7 @@ async fn a_dialer_finds_each_new_leader_and_keeps_its_imports_during_failover() 
         .register(instance("api", 3))
         .await
         .unwrap();
-    ports_become(&west, Target::peer("east", "api"), &[1, 2, 3]).await;
+    wait_for_ports(&west, Target::peer("east", "api"), &[1, 2, 3]).await;
     assert!(!*ever_empty.get());
 }
 
@@ -126,20 +126,20 @@ async fn only_the_leader_dials_and_every_server_shows_the_same_status() {
         .await
         .unwrap();
     assert_eq!(
-        status(&servers[2].cluster, "west").await.state,
+        peering_status(&servers[2].cluster, "west").await.state,
         PeeringState::Active
     );
     eventually(async || {
-        let peerings = join_all(servers.iter().map(|server| server.read("peering/west"))).await;
+        let peerings = join_all(servers.iter().map(|server| server.get_json("peering/west"))).await;
         peerings[0]["StreamStatus"]["LastReceive"].is_string()
             && peerings.iter().all(|peering| *peering == peerings[0])
     })
     .await;
-    assert_eq!(status(&west, "east").await.last_error, None);
+    assert_eq!(peering_status(&west, "east").await.last_error, None);
 
     west.shutdown(Duration::ZERO).await;
     assert!(
-        reaches(&servers[1].cluster, "west", PeeringState::Failing)
+        wait_for_peering_state(&servers[1].cluster, "west", PeeringState::Failing)
             .await
             .last_error
             .is_some()
@@ -149,7 +149,7 @@ async fn only_the_leader_dials_and_every_server_shows_the_same_status() {
 #[tokio::test]
 async fn a_peering_token_lists_every_server_and_the_raft_endpoint_shows_their_formats() {
     let (servers, _stores) = start_three_servers().await;
-    let configuration = servers[0].read("operator/raft/configuration").await;
+    let configuration = servers[0].get_json("operator/raft/configuration").await;
     let row = |server: &Value| json!([server["Node"], server["Leader"], server["Formats"]]);
     let rows: Vec<_> = configuration["Servers"]
         .as_array()
@@ -167,13 +167,13 @@ async fn a_peering_token_lists_every_server_and_the_raft_endpoint_shows_their_fo
     );
     assert_eq!(configuration["Format"], 1);
     assert_eq!(
-        servers[2].read("status/leader").await,
+        servers[2].get_json("status/leader").await,
         servers[0].cluster.peering_addr().unwrap().to_string()
     );
 
     let west = cluster("west").await;
     peer(&servers[0].cluster, &west).await;
-    assert_eq!(status(&west, "east").await.addresses.len(), 3);
+    assert_eq!(peering_status(&west, "east").await.addresses.len(), 3);
 }
 
 #[tokio::test]
@@ -182,9 +182,12 @@ async fn a_server_cut_off_from_the_store_serves_only_stale_reads_and_reports_it(
     let [isolated, healthy, _] = &servers;
     isolated.put("kv/a", json!("1")).await;
     let blocking_path = format!("kv/a?index={}", isolated.get("kv/a").await.index());
-    let remote = remote_at(format!("{},{}", isolated.address(), healthy.address())).await;
-    stores[0].set_up(false);
-    isolated.get(&blocking_path).await.is(503, "cut off");
+    let remote = connect_remote(format!("{},{}", isolated.address(), healthy.address())).await;
+    stores[0].set_reachable(false);
+    isolated
+        .get(&blocking_path)
+        .await
+        .assert_status_and_body(503, "cut off");
 
     remote.kv().put("a", "2").await.unwrap();
     for (method, path) in [
@@ -196,11 +199,11 @@ async fn a_server_cut_off_from_the_store_serves_only_stale_reads_and_reports_it(
         ("GET", "agent/connect/ca/leaf/web?stale"),
     ] {
         isolated
-            .call(method, path, Value::Null)
+            .request(method, path, Value::Null)
             .await
-            .is(503, "cut off from the store's quorum");
+            .assert_status_and_body(503, "cut off from the store's quorum");
     }
-    refused(
+    assert_error(
         isolated.cluster.catalog().register(instance("db", 1)).await,
         ErrorKind::Unavailable,
         "cut off",
@@ -221,25 +224,25 @@ async fn a_server_cut_off_from_the_store_serves_only_stale_reads_and_reports_it(
             .unwrap()
             >= 4000
     );
-    assert_eq!(isolated.read("status/leader").await, "");
+    assert_eq!(isolated.get_json("status/leader").await, "");
     assert_eq!(
-        isolated.read("agent/self").await["Stats"]["meshpact"]["in_touch"],
+        isolated.get_json("agent/self").await["Stats"]["meshpact"]["in_touch"],
         "false"
     );
     let metrics = isolated.get("agent/metrics").await.text;
     assert_eq!(
         (
-            sample(&metrics, "meshpact_store_reachable"),
-            sample(&metrics, "meshpact_leader")
+            metric_value(&metrics, "meshpact_store_reachable"),
+            metric_value(&metrics, "meshpact_leader")
         ),
         (0.0, 0.0)
     );
 
     eventually(async || healthy.list_field("health/state/critical", "/Node").await == json!(["a"]))
         .await;
-    stores[0].set_up(true);
+    stores[0].set_reachable(true);
     eventually(async || isolated.get("kv/a?raw").await.text == "2").await;
-    eventually(async || healthy.read("health/state/critical").await == json!([])).await;
+    eventually(async || healthy.get_json("health/state/critical").await == json!([])).await;
     assert_eq!(
         servers
             .iter()
@@ -259,11 +262,11 @@ async fn a_deposed_leader_writes_nothing_before_it_learns_that_it_was_deposed() 
     let (successor, _) = start_server(&store, "b").await.unwrap();
 
     // Pause the leader's change feed, so that it does not see that it is deposed.
-    shared_store.set_feeding(false);
+    shared_store.set_feed_enabled(false);
     let depose = Transaction::default().delete("~servers/leader");
     store.commit(depose).await.unwrap();
-    share(&west, "db", "east").await;
-    status_when(&west, "east", |peering| {
+    export_and_allow(&west, "db", "east").await;
+    peering_status_when(&west, "east", |peering| {
         peering.exported_services.len() == 1
     })
     .await;
@@ -279,25 +282,28 @@ async fn a_deposed_leader_writes_nothing_before_it_learns_that_it_was_deposed() 
         !is_leader
     })
     .await;
-    imports_become(&successor.cluster, "west", &["db"]).await;
+    wait_for_imports(&successor.cluster, "west", &["db"]).await;
 }
 
 #[tokio::test]
 async fn a_read_shows_what_another_server_has_acknowledged() {
     let (servers, stores) = start_three_servers().await;
-    stores[1].set_feeding(false);
+    stores[1].set_feed_enabled(false);
     servers[0].put("kv/a", json!("1")).await;
-    servers[1].get("kv/a?stale").await.is(404, "");
+    servers[1]
+        .get("kv/a?stale")
+        .await
+        .assert_status_and_body(404, "");
     let (read, ()) = tokio::join!(servers[1].get("kv/a?raw"), async {
         servers[2].get("kv/a").await;
-        stores[1].set_feeding(true);
+        stores[1].set_feed_enabled(true);
     });
     assert_eq!(read.text, "1");
 }
 
 #[tokio::test]
 async fn a_session_is_renewed_through_any_server_and_its_lock_delay_holds_on_all() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let (servers, _stores) = start_three_servers().await;
     let advance_seconds = async |seconds: u64| {
         for _ in 0..2 * seconds {
@@ -361,12 +367,12 @@ async fn a_transaction_on_a_tree_is_isolated_from_concurrent_writes() {
 #[tokio::test]
 async fn the_node_name_of_a_running_server_is_refused() {
     let store = MemoryStore::new();
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let _first = start_server(&store, "a").await.unwrap();
     let second = clock
         .run(Duration::from_millis(500), start_server(&store, "A"))
         .await;
-    refused(
+    assert_error(
         second.map(drop),
         ErrorKind::Conflict,
         "another server is running as the node",

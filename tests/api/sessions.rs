@@ -9,7 +9,7 @@ use crate::{harness::*, support::*};
 
 /// Creates a session, and returns its ID.
 pub async fn create_session(api: &Api, body: Value) -> String {
-    text(&api.put("session/create", body).await["ID"])
+    json_string(&api.put("session/create", body).await["ID"])
 }
 
 /// Tries to acquire the lock on `key` for `session`, and returns whether that succeeded.
@@ -20,7 +20,7 @@ pub async fn try_lock(api: &Api, key: &str, session: &str) -> bool {
 }
 
 pub async fn is_alive(api: &Api, session: &str) -> bool {
-    api.read(&format!("session/info/{session}")).await != json!([])
+    api.get_json(&format!("session/info/{session}")).await != json!([])
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -52,15 +52,15 @@ async fn exactly_one_contender_holds_a_lock_until_it_releases_it() {
         true
     );
     assert!(try_lock(&api, "lock", other).await);
-    assert_eq!(api.read("kv/lock").await[0]["LockIndex"], 2);
+    assert_eq!(api.get_json("kv/lock").await[0]["LockIndex"], 2);
     api.put("kv/lock", json!("advisory")).await;
-    assert_eq!(api.read("kv/lock").await[0]["Session"], **other);
+    assert_eq!(api.get_json("kv/lock").await[0]["Session"], **other);
 }
 
 #[tokio::test]
 async fn a_session_lasts_twice_its_ttl_and_its_lock_is_then_delayed() {
     let api = Api::start("east").await;
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let holder = create_session(&api, json!({"ttl": "10.0s", "lockdelay": 5})).await;
     let successor = create_session(&api, Value::Null).await;
     assert!(try_lock(&api, "lock", &holder).await);
@@ -75,10 +75,10 @@ async fn a_session_lasts_twice_its_ttl_and_its_lock_is_then_delayed() {
     clock.advance(Duration::from_secs(19)).await;
     assert!(is_alive(&api, &holder).await);
     clock.advance(Duration::from_secs(2)).await;
-    api.call("PUT", &format!("session/renew/{holder}"), Value::Null)
+    api.request("PUT", &format!("session/renew/{holder}"), Value::Null)
         .await
-        .is(404, "not found");
-    assert_eq!(api.read("kv/lock").await[0]["Session"], Value::Null);
+        .assert_status_and_body(404, "not found");
+    assert_eq!(api.get_json("kv/lock").await[0]["Session"], Value::Null);
     assert!(!try_lock(&api, "lock", &successor).await);
     clock.advance(Duration::from_secs(5)).await;
     assert!(try_lock(&api, "lock", &successor).await);
@@ -95,8 +95,8 @@ async fn destroying_a_session_releases_more_keys_than_fit_in_one_transaction() {
         .await;
     api.put(&format!("session/destroy/{holder}"), Value::Null)
         .await;
-    assert_eq!(api.read("kv/?keys").await, json!(["held/7"]));
-    assert_eq!(api.read("session/list").await, json!([]));
+    assert_eq!(api.get_json("kv/?keys").await, json!(["held/7"]));
+    assert_eq!(api.get_json("session/list").await, json!([]));
 }
 
 #[tokio::test]
@@ -105,9 +105,9 @@ async fn a_session_ends_with_its_check_or_its_node() {
     let with_checks = json!({"Checks": ["serfHealth", "up"]});
     api.put("agent/check/register", json!({"Name": "up", "TTL": "1h"}))
         .await;
-    api.call("PUT", "session/create", with_checks.clone())
+    api.request("PUT", "session/create", with_checks.clone())
         .await
-        .is(400, "is critical");
+        .assert_status_and_body(400, "is critical");
     for verb in ["fail", "deregister"] {
         api.put("agent/check/pass/up", Value::Null).await;
         let id = create_session(&api, with_checks.clone()).await;
@@ -117,17 +117,17 @@ async fn a_session_ends_with_its_check_or_its_node() {
             .await;
         assert!(!is_alive(&api, &id).await, "{verb}");
     }
-    api.call("PUT", "session/create", json!({"Node": "far"}))
+    api.request("PUT", "session/create", json!({"Node": "far"}))
         .await
-        .is(400, "no node");
+        .assert_status_and_body(400, "no node");
     api.put(
         "catalog/register",
         json!({"Node": "far", "Address": "127.0.0.2"}),
     )
     .await;
-    api.call("PUT", "session/create", json!({"Node": "far"}))
+    api.request("PUT", "session/create", json!({"Node": "far"}))
         .await
-        .is(400, "serfHealth");
+        .assert_status_and_body(400, "serfHealth");
     let remote_session = create_session(&api, json!({"Node": "far", "Checks": []})).await;
     assert_eq!(
         api.list_field("session/node/far", "/ID").await,
@@ -153,7 +153,7 @@ async fn session_errors_have_the_status_and_prefix_that_patroni_matches_on() {
         ),
         ("kv/a?acquire=gone", Value::Null, "invalid session"),
     ] {
-        let reply = api.call("PUT", path, body).await;
+        let reply = api.request("PUT", path, body).await;
         assert!(
             reply.status == 500 && reply.text.starts_with(prefix),
             "{reply:?}"

@@ -15,14 +15,14 @@ async fn save(api: &Api) -> Archive {
 }
 
 async fn restore(api: &Api, archive: &Archive) -> meshpact::Result<()> {
-    soon(admin_client(api).await.snapshots().restore(archive)).await
+    with_timeout(admin_client(api).await.snapshots().restore(archive)).await
 }
 
 async fn admin_client(api: &Api) -> Remote {
-    if api.admin.is_empty() {
+    if api.admin_token.is_empty() {
         api.remote().await
     } else {
-        api.remote_with_token(&api.admin, "default").await
+        api.remote_with_token(&api.admin_token, "default").await
     }
 }
 
@@ -107,8 +107,8 @@ async fn watchers_proxies_and_a_peer_see_the_restored_state_and_later_changes() 
     let api = Api::start("east").await;
     let west = cluster("west").await;
     peer(&api.cluster, &west).await;
-    share(&api.cluster, "db", "west").await;
-    share(&west, "far", "east").await;
+    export_and_allow(&api.cluster, "db", "west").await;
+    export_and_allow(&west, "far", "east").await;
     api.cluster
         .catalog()
         .register(instance("db", 1))
@@ -117,7 +117,7 @@ async fn watchers_proxies_and_a_peer_see_the_restored_state_and_later_changes() 
     api.cluster.intentions().allow("web", "echo").await.unwrap();
     echo_service(&api.cluster, "echo").await;
     api.put("kv/a", json!("old")).await;
-    let saved = api.read("kv/a").await;
+    let saved = api.get_json("kv/a").await;
     let archive = save(&api).await;
 
     let remote = api.remote().await;
@@ -134,15 +134,15 @@ async fn watchers_proxies_and_a_peer_see_the_restored_state_and_later_changes() 
     api.cluster.intentions().deny("web", "echo").await.unwrap();
     west.catalog().register(instance("far", 9)).await.unwrap();
     let wait_for_db_ports_everywhere = async |ports: &[u16]| {
-        until(Ok(watched.clone()), |instances| {
+        wait_for_value(Ok(watched.clone()), |instances| {
             instances
                 .iter()
                 .map(|instance| instance.service.port)
                 .eq(ports.iter().copied())
         })
         .await;
-        ports_become(&west, Target::peer("east", "db"), ports).await;
-        ports_become(&api.cluster, Target::peer("west", "far"), &[9]).await;
+        wait_for_ports(&west, Target::peer("east", "db"), ports).await;
+        wait_for_ports(&api.cluster, Target::peer("west", "far"), &[9]).await;
     };
     wait_for_db_ports_everywhere(&[1, 2]).await;
     eventually(async || !can_call(&web, "echo").await).await;
@@ -164,7 +164,7 @@ async fn watchers_proxies_and_a_peer_see_the_restored_state_and_later_changes() 
             && key_reply.index() > service_index
             && service_reply.index() > service_index
     );
-    api.get("kv/b").await.is(404, "");
+    api.get("kv/b").await.assert_status_and_body(404, "");
     wait_for_db_ports_everywhere(&[1]).await;
     eventually(async || can_call(&web, "echo").await).await;
 
@@ -196,7 +196,7 @@ async fn a_snapshot_moves_a_cluster_to_another_store_with_its_keys_peerings_and_
     let old = Api::start("east").await;
     let west = cluster("west").await;
     let link = peer_over_link(&old.cluster, &west).await;
-    share(&old.cluster, "db", "west").await;
+    export_and_allow(&old.cluster, "db", "west").await;
     for instance in [
         instance("db", 1),
         instance("large", 1).with_tag(&"x".repeat(3 << 20)),
@@ -207,19 +207,19 @@ async fn a_snapshot_moves_a_cluster_to_another_store_with_its_keys_peerings_and_
         old.put(&format!("kv/{number}"), json!("x")).await;
     }
     let archive = save(&old).await;
-    let keys = old.read("kv/?recurse").await;
+    let keys = old.get_json("kv/?recurse").await;
     old.cluster.shutdown(Duration::ZERO).await;
 
     let store = MemoryStore::new();
-    let new = Api::of(Cluster::builder("east").store(SharedStore::over(&store))).await;
+    let new = Api::from_builder(Cluster::builder("east").store(SharedStore::new(&store))).await;
     new.put("kv/dropped", json!("x")).await;
     for _ in 0..2 {
         restore(&new, &archive).await.unwrap();
     }
-    assert_eq!(new.read("kv/?recurse").await, keys);
+    assert_eq!(new.get_json("kv/?recurse").await, keys);
     new.put("kv/next", json!("x")).await;
     assert!(
-        new.read("kv/next").await[0]["CreateIndex"]
+        new.get_json("kv/next").await[0]["CreateIndex"]
             .as_u64()
             .unwrap()
             > archive.index()
@@ -234,25 +234,25 @@ async fn a_snapshot_moves_a_cluster_to_another_store_with_its_keys_peerings_and_
         .sum();
     assert!((3 << 20..4 << 20).contains(&size), "{size}");
 
-    link.lead_to(new.cluster.peering_addr().unwrap());
-    reaches(&new.cluster, "west", PeeringState::Active).await;
+    link.forward_to(new.cluster.peering_addr().unwrap());
+    wait_for_peering_state(&new.cluster, "west", PeeringState::Active).await;
     new.cluster
         .catalog()
         .register(instance("db", 2))
         .await
         .unwrap();
-    ports_become(&west, Target::peer("east", "db"), &[1, 2]).await;
-    let joined = Api::of(Cluster::builder("east").store(SharedStore::over(&store))).await;
+    wait_for_ports(&west, Target::peer("east", "db"), &[1, 2]).await;
+    let joined = Api::from_builder(Cluster::builder("east").store(SharedStore::new(&store))).await;
     assert_eq!(
-        joined.read("kv/?recurse").await,
-        new.read("kv/?recurse").await
+        joined.get_json("kv/?recurse").await,
+        new.get_json("kv/?recurse").await
     );
 }
 
 #[tokio::test]
 async fn a_damaged_or_incompatible_snapshot_changes_nothing() {
     let store = MemoryStore::new();
-    let api = Api::of(builder("east").store(store.clone())).await;
+    let api = Api::from_builder(cluster_builder("east").store(store.clone())).await;
     api.cluster.intentions().allow("web", "db").await.unwrap();
     let archive = save(&api).await;
     let intact = archive.as_bytes();
@@ -332,7 +332,7 @@ async fn a_damaged_or_incompatible_snapshot_changes_nothing() {
             "datacenter west",
         ),
         (
-            save(&Api::guarded(builder("east")).await)
+            save(&Api::start_with_acls(cluster_builder("east")).await)
                 .await
                 .as_bytes()
                 .into(),
@@ -350,7 +350,7 @@ async fn a_damaged_or_incompatible_snapshot_changes_nothing() {
         );
     }
     assert_eq!(store.snapshot().await.unwrap().revision, revision);
-    refused(
+    assert_error(
         Archive::from_bytes(damaged[2].clone()),
         ErrorKind::Invalid,
         "snapshot",
@@ -367,11 +367,11 @@ async fn an_interrupted_restore_changes_nothing_and_its_partial_data_is_cleaned_
             .await;
     }
     let archive = save(&source).await;
-    let shared_store = SharedStore::over(&store);
-    let api = Api::of(Cluster::builder("east").store(shared_store.clone())).await;
+    let shared_store = SharedStore::new(&store);
+    let api = Api::from_builder(Cluster::builder("east").store(shared_store.clone())).await;
     api.put("kv/kept", json!("1")).await;
     shared_store.large_writes_left.store(2, SeqCst);
-    refused(
+    assert_error(
         restore(&api, &archive).await,
         ErrorKind::Unavailable,
         "the store is down",
@@ -388,9 +388,11 @@ async fn an_interrupted_restore_changes_nothing_and_its_partial_data_is_cleaned_
             .map(|entry| entry.value.len())
             .sum::<usize>()
     };
-    let restarted = Api::of(Cluster::builder("east").store(store.clone())).await;
-    assert!(restarted.read("kv/?keys").await == json!(["kept"]) && store_size().await > 1 << 20);
-    Clock::stop()
+    let restarted = Api::from_builder(Cluster::builder("east").store(store.clone())).await;
+    assert!(
+        restarted.get_json("kv/?keys").await == json!(["kept"]) && store_size().await > 1 << 20
+    );
+    Clock::pause()
         .run(
             Duration::from_secs(10),
             eventually(async || store_size().await < 100_000),
@@ -401,11 +403,11 @@ async fn an_interrupted_restore_changes_nothing_and_its_partial_data_is_cleaned_
 #[tokio::test]
 async fn only_a_management_token_restores_and_a_snapshot_without_acls_keeps_existing_acls() {
     let without_acls = Api::start("east").await;
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     without_acls.put("kv/a", json!("1")).await;
     let archive = save(&without_acls).await;
     let insufficient_tokens = [
-        api.token(
+        api.create_token_with_rules(
             "default",
             &[r#"acl = "read"  operator = "write"  key_prefix "" { policy = "write" }"#],
         )
@@ -418,7 +420,7 @@ async fn only_a_management_token_restores_and_a_snapshot_without_acls_keeps_exis
     ];
     for token in insufficient_tokens {
         let remote = api.remote_with_token(&token, "default").await;
-        refused(
+        assert_error(
             remote.snapshots().restore(&archive).await,
             ErrorKind::Denied,
             "acl:write",
@@ -426,9 +428,9 @@ async fn only_a_management_token_restores_and_a_snapshot_without_acls_keeps_exis
     }
     restore(&api, &archive).await.unwrap();
     assert_eq!(api.get("kv/a?raw").await.text, "1");
-    api.call_as("", "PUT", "acl/bootstrap", Value::Null)
+    api.request_with_token("", "PUT", "acl/bootstrap", Value::Null)
         .await
-        .is(403, "no longer allowed");
+        .assert_status_and_body(403, "no longer allowed");
 }
 
 #[tokio::test]
@@ -451,7 +453,7 @@ async fn a_snapshot_of_format_1_still_restores() {
     );
     assert_eq!(api.list_field("peerings", "/Name").await, json!(["west"]));
     assert_eq!(
-        api.read("connect/ca/roots").await["Roots"]
+        api.get_json("connect/ca/roots").await["Roots"]
             .as_array()
             .unwrap()
             .len(),
@@ -479,27 +481,27 @@ async fn restored_checks_run_in_every_partition() {
 
 #[tokio::test]
 async fn a_restore_that_keeps_the_acls_fails_if_they_change_meanwhile() {
-    let shared_store = SharedStore::over(&MemoryStore::new());
+    let shared_store = SharedStore::new(&MemoryStore::new());
     let without_acls = Api::start("east").await;
     without_acls
         .put("kv/large", json!("x".repeat(400_000)))
         .await;
-    let api = Api::guarded(builder("east").store(shared_store.clone())).await;
+    let api = Api::start_with_acls(cluster_builder("east").store(shared_store.clone())).await;
     let archive = save(&without_acls).await;
-    shared_store.holds_large_writes.publish(true);
+    shared_store.blocks_large_writes.publish(true);
     let create_token_during_restore = async {
         eventually(async || shared_store.large_writes_left.load(SeqCst) < usize::MAX).await;
         let token = api.create_token("default", json!({})).await;
-        shared_store.holds_large_writes.publish(false);
+        shared_store.blocks_large_writes.publish(false);
         token
     };
     let (restored, token) = tokio::join!(restore(&api, &archive), create_token_during_restore);
-    refused(
+    assert_error(
         restored,
         ErrorKind::Conflict,
         "what it was to keep has changed",
     );
-    api.call_as(&token, "GET", "acl/token/self", Value::Null)
+    api.request_with_token(&token, "GET", "acl/token/self", Value::Null)
         .await
         .json();
 }

@@ -117,10 +117,10 @@ async fn a_failed_first_start_leaves_the_store_empty_and_a_later_failure_keeps_i
 
 #[tokio::test]
 async fn acls_beyond_loopback_need_tls() {
-    let server = Api::guarded(builder("east")).await;
+    let server = Api::start_with_acls(cluster_builder("east")).await;
     // The address is refused before it is bound, so it does not have to belong to this machine.
     let exposed = "192.0.2.1:8500";
-    refused(
+    assert_error(
         Server::builder(&cluster("west").await)
             .acl()
             .bind(exposed)
@@ -128,9 +128,12 @@ async fn acls_beyond_loopback_need_tls() {
         ErrorKind::Denied,
         "in the clear",
     );
-    let agent =
-        Server::agent(server.as_server().token(&server.admin), MemoryStore::new()).node_name("n1");
-    refused(agent.bind(exposed).await, ErrorKind::Denied, "in the clear");
+    let agent = Server::agent(
+        server.remote_builder().token(&server.admin_token),
+        MemoryStore::new(),
+    )
+    .node_name("n1");
+    assert_error(agent.bind(exposed).await, ErrorKind::Denied, "in the clear");
 }
 
 #[tokio::test]
@@ -140,13 +143,13 @@ async fn an_agent_is_listed_at_the_address_from_which_it_reaches_the_servers() {
     let server = Api {
         cluster,
         server,
-        admin: String::new(),
+        admin_token: String::new(),
     };
     let _agent = server
-        .start_agent(server.as_server(), &MemoryStore::new(), "n1")
+        .start_agent(server.remote_builder(), &MemoryStore::new(), "n1")
         .await;
     assert_eq!(
-        server.read("catalog/node/n1").await["Node"]["Address"],
+        server.get_json("catalog/node/n1").await["Node"]["Address"],
         "::1"
     );
 }
@@ -155,7 +158,9 @@ async fn an_agent_is_listed_at_the_address_from_which_it_reaches_the_servers() {
 async fn the_check_of_a_sidecar_follows_its_node_to_a_new_address() {
     let server = Api::start("east").await;
     let store = MemoryStore::new();
-    let agent = server.start_agent(server.as_server(), &store, "n1").await;
+    let agent = server
+        .start_agent(server.remote_builder(), &store, "n1")
+        .await;
     let port = free_port();
     agent
         .register(json!({"Name": "db", "Connect": {"SidecarService": {"Port": port}}}))
@@ -165,7 +170,7 @@ async fn the_check_of_a_sidecar_follows_its_node_to_a_new_address() {
     let _sidecar = tokio::net::TcpListener::bind(("127.0.0.2", port))
         .await
         .unwrap();
-    let moved = Server::agent(server.as_server(), store).node_address("127.0.0.2");
+    let moved = Server::agent(server.remote_builder(), store).node_address("127.0.0.2");
     let _agent = moved.bind("127.0.0.1:0").await.unwrap();
     eventually(async || server.is_passing("db-sidecar-proxy").await).await;
 }

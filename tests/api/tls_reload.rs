@@ -33,7 +33,7 @@ async fn advance_to_next_reload() {
 /// Returns a client configuration that presents the certificate in `files` and trusts any server.
 fn client_tls_config(files: &PemFiles) -> rustls::ClientConfig {
     let chain = vec![CertificateDer::from_pem_file(&files.certificate).unwrap()];
-    gullible(
+    insecure_client_config(
         Some((chain, PemObject::from_pem_file(&files.key).unwrap())),
         rustls::ALL_VERSIONS,
     )
@@ -51,7 +51,7 @@ async fn served_certificate(
         .write_all(b"GET /v1/status/leader HTTP/1.1\r\nHost: localhost\r\n\r\n")
         .await
         .ok()?;
-    soon(stream.read_u8()).await.ok()?;
+    with_timeout(stream.read_u8()).await.ok()?;
     let (_, connection) = stream.get_ref();
     Some(connection.peer_certificates()?[0].clone())
 }
@@ -66,11 +66,11 @@ async fn the_server_presents_a_new_certificate_only_once_the_matching_key_is_wri
     let count_warnings = |message| fs::read_to_string(&log).unwrap().matches(message).count();
     let east = cluster("east").await;
     let ca = TestCa::root();
-    let files = PemFiles::under(&ca);
+    let files = PemFiles::issued_by(&ca);
     let server = start_server(&east, &files).await.unwrap();
     let client_config = client_tls_config(&files);
     let old_certificate = served_certificate(&server, &client_config).await.unwrap();
-    let (certificate, key) = ca.loopback_pair(2101);
+    let (certificate, key) = ca.loopback_certificate(2101);
 
     for (contents, message) in [
         (&certificate[..200], "is not a PEM certificate"),
@@ -106,9 +106,9 @@ async fn a_removed_client_ca_admits_nobody_even_with_an_earlier_tls_session() {
     let east = cluster("east").await;
     let old_ca = TestCa::root();
     let new_ca = TestCa::root();
-    let files = PemFiles::under(&old_ca);
+    let files = PemFiles::issued_by(&old_ca);
     let server = start_server(&east, &files).await.unwrap();
-    let callers = [&old_ca, &new_ca].map(|ca| client_tls_config(&PemFiles::under(ca)));
+    let callers = [&old_ca, &new_ca].map(|ca| client_tls_config(&PemFiles::issued_by(ca)));
     let is_admitted = async |caller: usize| {
         served_certificate(&server, &callers[caller])
             .await
@@ -125,13 +125,13 @@ async fn a_client_reloads_its_roots_and_its_certificate() {
     let east = cluster("east").await;
     let old_ca = TestCa::root();
     let new_ca = TestCa::root();
-    let files = PemFiles::under(&old_ca);
-    let new_files = PemFiles::under(&new_ca);
-    let old_server = start_server(&east, &PemFiles::under(&old_ca))
+    let files = PemFiles::issued_by(&old_ca);
+    let new_files = PemFiles::issued_by(&new_ca);
+    let old_server = start_server(&east, &PemFiles::issued_by(&old_ca))
         .await
         .unwrap();
     let new_server = start_server(&east, &new_files).await.unwrap();
-    let link = Link::to(old_server.local_addr()).await;
+    let link = Link::start(old_server.local_addr()).await;
     let remote = client_builder(link.address(), &files)
         .connect()
         .await
@@ -143,16 +143,16 @@ async fn a_client_reloads_its_roots_and_its_certificate() {
             .is_err_and(|error| error.to_string().contains("peer certificate"))
     };
 
-    link.lead_to(new_server.local_addr());
+    link.forward_to(new_server.local_addr());
     eventually(distrusts_server).await;
     files.trust(&new_ca);
     advance_to_next_reload().await;
     write().await.unwrap_err();
-    files.show(new_ca.loopback_pair(2100));
+    files.set_certificate(new_ca.loopback_certificate(2100));
     advance_to_next_reload().await;
     write().await.unwrap();
 
-    link.lead_to(old_server.local_addr());
+    link.forward_to(old_server.local_addr());
     eventually(distrusts_server).await;
 }
 
@@ -160,20 +160,22 @@ async fn a_client_reloads_its_roots_and_its_certificate() {
 async fn an_invalid_file_at_startup_is_refused_with_its_path() {
     let east = cluster("east").await;
     let ca = TestCa::root();
-    let server = start_server(&east, &PemFiles::under(&ca)).await.unwrap();
-    let (_, another_key) = ca.loopback_pair(2100);
+    let server = start_server(&east, &PemFiles::issued_by(&ca))
+        .await
+        .unwrap();
+    let (_, another_key) = ca.loopback_certificate(2100);
     for (name, text) in [
         ("ca.pem", ""),
         ("cert.pem", "?"),
         ("key.pem", "?"),
         ("key.pem", &another_key),
     ] {
-        let files = PemFiles::under(&ca);
+        let files = PemFiles::issued_by(&ca);
         let path = files.ca.with_file_name(name);
         fs::write(&path, text).unwrap();
         let path = path.to_str().unwrap();
-        refused(start_server(&east, &files).await, ErrorKind::Invalid, path);
-        refused(
+        assert_error(start_server(&east, &files).await, ErrorKind::Invalid, path);
+        assert_error(
             client_builder(server.local_addr(), &files).connect().await,
             ErrorKind::Invalid,
             path,

@@ -5,7 +5,10 @@ use serde_json::{Value, json};
 
 use crate::{
     host::{Host, output_field},
-    support::{can_call, closes_promptly, echoes, eventually, refused, serve_echo, soon, until},
+    support::{
+        assert_closes_promptly, assert_error, can_call, echoes, eventually, serve_echo,
+        wait_for_value, with_timeout,
+    },
 };
 
 #[tokio::test]
@@ -24,7 +27,7 @@ async fn a_workload_calls_and_is_called_by_consuls_proxy() {
     let mut connection = db.connect_upstream().await;
 
     host.consul("intention create -deny db api").await;
-    closes_promptly(&mut connection).await;
+    assert_closes_promptly(&mut connection).await;
     assert!(db.try_connect_upstream().await.is_none());
     assert!(can_call(&api, "db").await);
 
@@ -66,7 +69,7 @@ async fn listening_registers_and_dropping_deregisters() {
     let remote = host.remote().await;
     let api = remote.workload("api").await.unwrap();
     let listener = api.listen("127.0.0.1:0").await.unwrap();
-    let found = until(
+    let found = wait_for_value(
         remote.catalog().instances(Query::new("api").mesh()).await,
         |instances| {
             instances
@@ -104,8 +107,8 @@ async fn with_acls_the_default_denies() {
             .connect()
             .await
             .unwrap();
-        refused(
-            soon(remote.workload("db")).await,
+        assert_error(
+            with_timeout(remote.workload("db")).await,
             ErrorKind::Denied,
             "Permission denied",
         );
@@ -126,7 +129,7 @@ async fn with_acls_the_default_denies() {
     let mut connection = web.connect("api").await.unwrap();
     assert!(echoes(&mut connection).await);
     host.consul("intention delete web api").await;
-    closes_promptly(&mut connection).await;
+    assert_closes_promptly(&mut connection).await;
     assert!(!can_call(web, "api").await);
 
     // A token for a single service must still see intentions with a wildcard destination.
@@ -135,7 +138,7 @@ async fn with_acls_the_default_denies() {
     let mut connection = web.connect("api").await.unwrap();
     assert!(echoes(&mut connection).await);
     host.consul("intention create -replace -deny web *").await;
-    closes_promptly(&mut connection).await;
+    assert_closes_promptly(&mut connection).await;
 }
 
 #[tokio::test]
@@ -168,7 +171,7 @@ async fn a_bad_or_missing_token_is_denied() {
         (host.remote_builder(), "Permission denied"),
     ] {
         let start = async { builder.connect().await?.workload("api").await };
-        refused(soon(start).await, ErrorKind::Denied, message);
+        assert_error(with_timeout(start).await, ErrorKind::Denied, message);
     }
     let error = host
         .try_meshpact("services list --token-file token")
@@ -211,7 +214,7 @@ async fn our_program_registers_lists_and_runs_a_sidecar() {
     );
 
     host.consul("intention create -deny db web").await;
-    closes_promptly(&mut inbound).await;
+    assert_closes_promptly(&mut inbound).await;
     assert!(db.try_connect_upstream().await.is_none());
 
     // Register `web` again with other ports. The running sidecar must move to them.
@@ -253,7 +256,7 @@ async fn our_program_writes_config_entries() {
     // rather than appear to succeed.
     let remote = host.remote().await;
     let written = remote.intentions().allow(Source::from("web"), "api").await;
-    refused(written, ErrorKind::Unsupported, "consul intention create");
+    assert_error(written, ErrorKind::Unsupported, "consul intention create");
 }
 
 /// This version of Consul ignores `?peer=`, and returns its local service of the same name.
@@ -275,7 +278,7 @@ async fn a_peers_service_never_resolves_to_the_local_service_of_that_name() {
     eventually(async || can_call(&web, "db").await).await;
 
     let peer_db = || Target::peer("x", "db");
-    assert!(soon(web.connect(peer_db())).await.is_err());
+    assert!(with_timeout(web.connect(peer_db())).await.is_err());
     for query in [Query::new(peer_db()), Query::new(peer_db()).mesh()] {
         assert!(
             remote

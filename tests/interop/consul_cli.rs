@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::{
     host::{Host, output_field},
-    support::{closes_promptly, eventually},
+    support::{assert_closes_promptly, eventually},
 };
 
 #[tokio::test]
@@ -27,7 +27,7 @@ async fn consuls_proxy_and_our_sidecar_call_each_other() {
     assert!(db.try_connect_upstream().await.is_some());
 
     host.consul("intention create -replace -deny db web").await;
-    closes_promptly(&mut connection).await;
+    assert_closes_promptly(&mut connection).await;
     assert!(db.try_connect_upstream().await.is_none());
 
     host.consul("intention create * db").await;

@@ -90,7 +90,9 @@ async fn a_lock_passes_from_one_holder_to_the_next() {
 
         // When the holder's session is destroyed, `consul lock` terminates its child process.
         let destroy = format!("session/destroy/{}", second.session().await.unwrap());
-        host.request("PUT", &destroy, "").await.is(200, "true");
+        host.request("PUT", &destroy, "")
+            .await
+            .assert_status_and_body(200, "true");
         second.process.exit().await;
         assert!(
             second.process.log().contains("signal: terminated"),
@@ -225,14 +227,14 @@ async fn watches_report_each_change_to_health() {
 
         host.request("PUT", "agent/check/fail/alive", "")
             .await
-            .is(200, "");
+            .assert_status_and_body(200, "");
         service.expect_next(json!([])).await;
         checks.expect_next(json!(["critical"])).await;
         critical.expect_next(json!(["alive"])).await;
 
         host.request("PUT", "agent/check/pass/alive", "")
             .await
-            .is(200, "");
+            .assert_status_and_body(200, "");
         service.expect_next(json!(["web"])).await;
         checks.expect_next(json!(["passing"])).await;
         critical.expect_next(json!([])).await;

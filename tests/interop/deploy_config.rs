@@ -4,7 +4,7 @@ use meshpact::ErrorKind;
 
 use crate::{
     host::{Host, output_field},
-    support::{eventually, refused},
+    support::{assert_error, eventually},
 };
 
 const RELEASE: &str =
@@ -104,7 +104,7 @@ async fn a_pipeline_writes_under_its_prefix_and_a_reader_sees_each_revision() {
                 .unwrap_err()
                 .contains("403")
         );
-        refused(
+        assert_error(
             remote.kv().get("secrets/key").await,
             ErrorKind::Denied,
             "Permission denied",
@@ -151,7 +151,7 @@ async fn a_pipeline_writes_under_its_prefix_and_a_reader_sees_each_revision() {
         );
         host.consul(&format!("acl token delete -id {}", reader.accessor))
             .await;
-        refused(
+        assert_error(
             remote.kv().get("deploy/web/release.yaml").await,
             ErrorKind::Denied,
             "ACL not found",

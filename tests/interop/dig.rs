@@ -188,7 +188,7 @@ async fn register(hosts: &[Host; 2], entry: Value) {
     for host in hosts {
         host.request("PUT", "catalog/register", &entry)
             .await
-            .is(200, "true");
+            .assert_status_and_body(200, "true");
     }
 }
 

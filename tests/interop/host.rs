@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::{
-    api::{Reply, exchange},
+    api::{Reply, send_request},
     process::{Process, command, installed_path, run},
     support::{echo, echoes, eventually, free_port},
 };
@@ -147,7 +147,7 @@ impl Host {
 
     /// Sends an HTTP request without a token. `path` is relative to `/v1/`.
     pub async fn request(&self, method: &str, path: &str, body: impl ToString) -> Reply {
-        exchange(self.address, method, path, &[], body.to_string()).await
+        send_request(self.address, method, path, &[], body.to_string()).await
     }
 
     pub async fn dig(&self, args: &str) -> String {

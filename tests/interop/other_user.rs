@@ -34,9 +34,9 @@ async fn status_as(uid: u32, method: &str, address: SocketAddr, path: &str) -> S
 #[tokio::test]
 #[ignore = "needs root and curl; run scripts/interop"]
 async fn another_local_user_gets_no_private_key_but_can_use_the_kv_store() {
-    let server = Api::on_store(QuotaStore::default(), "a").await;
+    let server = Api::start_on_store(QuotaStore::default(), "a").await;
     let agent = server
-        .start_agent(server.as_server(), &MemoryStore::new(), "n1")
+        .start_agent(server.remote_builder(), &MemoryStore::new(), "n1")
         .await;
     for address in [server.address(), agent.address()] {
         for path in ["snapshot", "agent/connect/ca/leaf/db"] {

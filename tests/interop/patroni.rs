@@ -45,7 +45,9 @@ async fn dns_follows_a_failover_locally_and_in_a_peer() {
     west.meshpact("peering establish east token").await;
     let services = json!([{"Name": "pg", "Consumers": [{"Peer": "west"}]}]);
     let exports = json!({"Kind": "exported-services", "Name": "default", "Services": services});
-    east.request("PUT", "config", exports).await.is(200, "true");
+    east.request("PUT", "config", exports)
+        .await
+        .assert_status_and_body(200, "true");
     let dns_names = [
         (&east, "pg.service.consul"),
         (&west, "pg.service.east.peer.consul"),

@@ -11,7 +11,7 @@ use std::{
 
 use tempfile::NamedTempFile;
 
-use crate::support::{eventually, soon};
+use crate::support::{eventually, with_timeout};
 
 /// A program that runs in the background. Dropping this kills the program, and prints its log if
 /// the test is failing.
@@ -115,7 +115,7 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
 /// Runs `command` to completion. Returns its stdout if it succeeds, and its stdout followed by its
 /// stderr if it fails.
 pub async fn run(command: Command) -> Result<String, String> {
-    let output = soon(
+    let output = with_timeout(
         tokio::process::Command::from(command)
             .kill_on_drop(true)
             .output(),

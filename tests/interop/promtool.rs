@@ -32,11 +32,12 @@ async fn promtool_accepts_the_metrics() {
     let agent = agent.node_name("n1").bind("127.0.0.1:0").await.unwrap();
     let gateway = Gateway::builder(&east).bind("127.0.0.1:0").await.unwrap();
     peer(&east, &west).await;
-    configure(&east, [speaking("http")]).await;
-    let api = Proxied::inbound(&east, "api", application(fallible()).await).await;
+    configure(&east, [default_protocol_entry("http")]).await;
+    let api =
+        TestSidecar::inbound(&east, "api", serve_plain_http(error_status_router()).await).await;
     let web = workload(&west, "web").await;
-    share(&east, "api", "west").await;
-    call_often(&web, Target::peer("east", "api"), ("/", 200), 3).await;
+    export_and_allow(&east, "api", "west").await;
+    get_repeatedly(&web, Target::peer("east", "api"), ("/", 200), 3).await;
     eventually(async || server.metrics().edges().len() == 2).await;
 
     let expected_metrics = [

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use crate::{
     host::MESHPACT,
     process::command,
-    support::{free_port, soon},
+    support::{free_port, with_timeout},
 };
 
 const PAGE: &str = include_str!("../../docs/quickstart.md");
@@ -77,7 +77,7 @@ async fn the_quickstart_does_what_it_says() {
         .unwrap();
     shell.group = bash.id();
 
-    assert!(soon(bash.wait()).await.unwrap().success());
+    assert!(with_timeout(bash.wait()).await.unwrap().success());
     assert_eq!(
         fs::read_to_string(home.join("stdout.log")).unwrap(),
         expected_output

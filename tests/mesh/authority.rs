@@ -41,36 +41,39 @@ async fn sign(
 #[tokio::test]
 async fn a_csr_must_claim_exactly_the_identity_of_its_sender() {
     let authority = authority();
-    let web = &id_in("east", "web");
-    let db = &id_in("east", "db");
-    refused(
-        sign(&authority, web, &naming(&[])).await,
+    let web = &test_spiffe_id("east", "web");
+    let db = &test_spiffe_id("east", "db");
+    assert_error(
+        sign(&authority, web, &params_with_uris(&[])).await,
         ErrorKind::Invalid,
         "CSR: has no SPIFFE ID",
     );
-    refused(
-        sign(&authority, web, &naming(&[web, db])).await,
+    assert_error(
+        sign(&authority, web, &params_with_uris(&[web, db])).await,
         ErrorKind::Invalid,
         "more than one URI",
     );
-    let denial = refused(
-        sign(&authority, web, &naming(&[db])).await,
+    let denial = assert_error(
+        sign(&authority, web, &params_with_uris(&[db])).await,
         ErrorKind::Denied,
         db,
     );
     assert!(denial.to_string().contains(web));
-    for foreign in [id_in("west", "web"), web.replace("dc/east", "dc/west")] {
-        refused(
-            sign(&authority, &foreign, &naming(&[&foreign])).await,
+    for foreign in [
+        test_spiffe_id("west", "web"),
+        web.replace("dc/east", "dc/west"),
+    ] {
+        assert_error(
+            sign(&authority, &foreign, &params_with_uris(&[&foreign])).await,
             ErrorKind::Denied,
             "is not in the datacenter",
         );
     }
-    let mut with_email = naming(&[web]);
+    let mut with_email = params_with_uris(&[web]);
     with_email
         .subject_alt_names
         .push(SanType::Rfc822Name("web@east.test".try_into().unwrap()));
-    refused(
+    assert_error(
         sign(&authority, web, &with_email).await,
         ErrorKind::Invalid,
         "email",
@@ -79,8 +82,8 @@ async fn a_csr_must_claim_exactly_the_identity_of_its_sender() {
 
 #[tokio::test]
 async fn a_csr_must_be_signed_by_its_own_key() {
-    let web = id_in("east", "web");
-    let mut csr = naming(&[&web])
+    let web = test_spiffe_id("east", "web");
+    let mut csr = params_with_uris(&[&web])
         .serialize_request(&KeyPair::generate().unwrap())
         .unwrap()
         .der()
@@ -91,7 +94,7 @@ async fn a_csr_must_be_signed_by_its_own_key() {
         (b"junk".to_vec(), "not a PKCS #10"),
     ] {
         let request = CertificateRequest::new(web.parse().unwrap(), csr.into());
-        refused(
+        assert_error(
             authority().issue(request).await,
             ErrorKind::Invalid,
             message,
@@ -102,8 +105,8 @@ async fn a_csr_must_be_signed_by_its_own_key() {
 #[tokio::test]
 async fn certificates_match_consuls_profile_whatever_the_csr_asks_for() {
     let authority = authority();
-    let web = id_in("east", "web");
-    let mut excessive = naming(&[&web]);
+    let web = test_spiffe_id("east", "web");
+    let mut excessive = params_with_uris(&[&web]);
     excessive.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     excessive
         .distinguished_name
@@ -170,7 +173,7 @@ async fn a_cluster_can_sign_under_the_hosts_intermediate() {
     );
     peer(&east, &west).await;
     echo_service(&east, "db").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
 }
 
@@ -184,43 +187,43 @@ fn an_unusable_existing_authority_is_refused_at_once() {
             .trust_domain("east.test")
             .build()
     };
-    refused(
+    assert_error(
         build(&ca.chain, &other.key),
         ErrorKind::Invalid,
         "key: does not belong",
     );
-    refused(
+    assert_error(
         build("junk", &ca.key),
         ErrorKind::Invalid,
         "chain: is not a PEM certificate",
     );
-    refused(
+    assert_error(
         build(&ca.chain, "junk"),
         ErrorKind::Invalid,
         "key: is not an unencrypted PEM",
     );
-    refused(
+    assert_error(
         build(&(ca.chain.clone() + &other.chain), &ca.key),
         ErrorKind::Invalid,
         "chain: no root",
     );
     let key = KeyPair::generate().unwrap();
-    refused(
+    assert_error(
         build(
-            &naming(&[]).self_signed(&key).unwrap().pem(),
+            &params_with_uris(&[]).self_signed(&key).unwrap().pem(),
             &key.serialize_pem(),
         ),
         ErrorKind::Invalid,
         "may not sign",
     );
-    refused(
+    assert_error(
         Authority::builder("east")
             .existing(&ca.chain, &ca.key)
             .build(),
         ErrorKind::Invalid,
         "trust_domain: is required",
     );
-    refused(
+    assert_error(
         Authority::builder("east").leaf_ttl(HOUR / 2).build(),
         ErrorKind::Invalid,
         "leaf_ttl",
@@ -236,7 +239,7 @@ fn an_unusable_existing_authority_is_refused_at_once() {
 async fn a_store_keeps_its_authority_and_belongs_to_one_datacenter() {
     let store = MemoryStore::new();
     let roots = async || {
-        builder("east")
+        cluster_builder("east")
             .store(store.clone())
             .start()
             .await
@@ -248,8 +251,8 @@ async fn a_store_keeps_its_authority_and_belongs_to_one_datacenter() {
             .get()
     };
     assert_eq!(roots().await, roots().await);
-    refused(
-        builder("west").store(store).start().await,
+    assert_error(
+        cluster_builder("west").store(store).start().await,
         ErrorKind::Conflict,
         "belongs to the datacenter east",
     );
@@ -257,8 +260,12 @@ async fn a_store_keeps_its_authority_and_belongs_to_one_datacenter() {
 
 #[tokio::test]
 async fn one_listener_and_one_client_outlive_three_certificate_lifetimes() {
-    let clock = Clock::stop();
-    let east = builder("east").identity(authority()).start().await.unwrap();
+    let clock = Clock::pause();
+    let east = cluster_builder("east")
+        .identity(authority())
+        .start()
+        .await
+        .unwrap();
     east.intentions().allow("web", "db").await.unwrap();
     let address = echo_service(&east, "db").await;
     let web = workload(&east, "web").await;
@@ -269,9 +276,13 @@ async fn one_listener_and_one_client_outlive_three_certificate_lifetimes() {
         clock.advance(HOUR / 60).await;
         // Each end verifies the other's certificate against the advanced clock.
         assert!(can_call(&web, "db").await);
-        let probe = tls_connect(address, "db", gullible(None, &[&rustls::version::TLS13]))
-            .await
-            .unwrap();
+        let probe = tls_connect(
+            address,
+            "db",
+            insecure_client_config(None, &[&rustls::version::TLS13]),
+        )
+        .await
+        .unwrap();
         certificates.push(probe.get_ref().1.peer_certificates().unwrap()[0].clone());
     }
     assert!(echoes(&mut first).await);
@@ -312,7 +323,7 @@ fn a_root_whose_dates_cannot_be_read_is_refused() {
         .unwrap();
     root[date + 2] = b'x';
     assert_eq!(
-        refused(
+        assert_error(
             bundle(&root),
             ErrorKind::Invalid,
             "not an X.509 certificate"

@@ -12,19 +12,19 @@ async fn listening_reports_an_address_in_use_and_a_malformed_address() {
     let east = cluster("east").await;
     let db = workload(&east, "db").await;
     let taken = east.gateway_addr().unwrap();
-    refused(
+    assert_error(
         db.listen(taken).await,
         ErrorKind::Conflict,
         &taken.to_string(),
     );
     for malformed in ["8080", "127.0.0.1", "127.0.0.1:http"] {
-        refused(db.listen(malformed).await, ErrorKind::Invalid, "host:port");
+        assert_error(db.listen(malformed).await, ErrorKind::Invalid, "host:port");
     }
 }
 
 #[tokio::test]
 async fn a_workload_and_a_gateway_each_close_connections_beyond_the_limit() {
-    let east = builder("east")
+    let east = cluster_builder("east")
         .limits(limits(|limits| limits.max_connections = 1))
         .start()
         .await
@@ -33,7 +33,7 @@ async fn a_workload_and_a_gateway_each_close_connections_beyond_the_limit() {
     peer(&east, &west).await;
     for service in ["db", "cache", "queue"] {
         echo_service(&east, service).await;
-        share(&east, service, "west").await;
+        export_and_allow(&east, service, "west").await;
     }
     east.intentions().allow("web", "queue").await.unwrap();
     let local_caller = workload(&east, "web").await;
@@ -57,7 +57,7 @@ async fn a_workload_and_a_gateway_each_close_connections_beyond_the_limit() {
 
 #[tokio::test]
 async fn a_connection_beyond_the_limit_is_counted() {
-    let east = builder("east")
+    let east = cluster_builder("east")
         .limits(limits(|limits| limits.max_connections = 1))
         .start()
         .await
@@ -67,13 +67,19 @@ async fn a_connection_beyond_the_limit_is_counted() {
     let web = workload(&east, "web").await;
     let mut listener = db.listen("127.0.0.1:0").await.unwrap();
     let _open = tokio::try_join!(web.connect("db"), listener.accept()).unwrap();
-    assert_eq!(sample(db.metrics(), "meshpact_connections_shed_total"), 0.0);
+    assert_eq!(
+        metric_value(db.metrics(), "meshpact_connections_shed_total"),
+        0.0
+    );
     let target = Target::from("db");
     tokio::select! {
         succeeded = can_call(&web, &target) => assert!(!succeeded),
         _ = listener.accept() => panic!("a second connection was accepted"),
     }
-    assert_eq!(sample(db.metrics(), "meshpact_connections_shed_total"), 1.0);
+    assert_eq!(
+        metric_value(db.metrics(), "meshpact_connections_shed_total"),
+        1.0
+    );
 }
 
 #[tokio::test]
@@ -84,11 +90,11 @@ async fn a_gateway_does_not_wait_for_a_caller_whose_service_has_closed() {
     peer(&east, &west).await;
     let mut db = listener(&east, "db").await;
     let web = workload(&west, "web").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     let (mut lingering, served) =
         tokio::try_join!(web.connect(Target::peer("east", "db")), db.accept()).unwrap();
     drop(served);
-    assert_eq!(soon(lingering.read(&mut [0])).await.unwrap(), 0);
+    assert_eq!(with_timeout(lingering.read(&mut [0])).await.unwrap(), 0);
 
     let shutdown = gateway.shutdown(Duration::from_secs(3600));
     assert!(

@@ -79,7 +79,7 @@ async fn a_watch_sees_only_its_own_service_and_only_the_latest_of_many_changes()
     for port in 1..=3 {
         east.catalog().register(instance("db", port)).await.unwrap();
     }
-    let seen = soon(db.changed()).await;
+    let seen = with_timeout(db.changed()).await;
     assert_eq!(seen.len(), 3);
 
     east.catalog().register(instance("cache", 9)).await.unwrap();
@@ -163,7 +163,7 @@ async fn a_bad_registration_names_its_field_and_changes_nothing() {
     ];
     for (instance, field) in cases {
         assert_eq!(
-            refused(
+            assert_error(
                 east.catalog().register(instance).await,
                 ErrorKind::Invalid,
                 field
@@ -173,7 +173,7 @@ async fn a_bad_registration_names_its_field_and_changes_nothing() {
         );
     }
     assert_eq!(*east.catalog().services().await.unwrap().get(), []);
-    refused(
+    assert_error(
         east.catalog()
             .set_health(&instance("db", 1).key(), Health::Passing)
             .await,
@@ -190,7 +190,7 @@ async fn names_that_differ_only_in_case_and_nodes_that_share_an_id_are_refused()
         catalog.register(instance("Web", 1)),
         catalog.register(instance("web", 2))
     );
-    refused(
+    assert_error(
         lower,
         ErrorKind::Conflict,
         r#""web" differs only in case from the registered "Web""#,
@@ -204,7 +204,7 @@ async fn names_that_differ_only_in_case_and_nodes_that_share_an_id_are_refused()
         db_instance_with(|instance| instance.node = node.into())
     };
     catalog.register(instance_on_node("one")).await.unwrap();
-    refused(
+    assert_error(
         catalog.register(instance_on_node("two")).await,
         ErrorKind::Conflict,
         r#"the node "one" already has this ID"#,

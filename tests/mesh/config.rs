@@ -14,7 +14,7 @@ use crate::support::*;
 #[track_caller]
 fn assert_entry_rejected(json: Value, kind: ErrorKind, field: &str, message: &str) {
     assert_eq!(
-        refused(ConfigEntry::from_json(json.to_string()), kind, message).field(),
+        assert_error(ConfigEntry::from_json(json.to_string()), kind, message).field(),
         Some(field)
     );
 }
@@ -29,12 +29,12 @@ fn intentions_allowing(http: Value) -> Value {
 }
 
 fn db_defaults(protocol: &str) -> ConfigEntry {
-    entry(json!({"Kind": "service-defaults", "Name": "db", "Protocol": protocol}))
+    entry_from_json(json!({"Kind": "service-defaults", "Name": "db", "Protocol": protocol}))
 }
 
 #[test]
 fn an_entry_is_serialised_in_consuls_canonical_form_whatever_its_key_style() {
-    let written = entry(json!({
+    let written = entry_from_json(json!({
         "kind": "service-intentions",
         "name": "db",
         "meta": {"Some_Key": "v"},
@@ -71,7 +71,7 @@ fn an_entry_is_serialised_in_consuls_canonical_form_whatever_its_key_style() {
         ],
     });
     assert_eq!(serde_json::to_value(&written).unwrap(), canonical);
-    assert_eq!(entry(canonical), written);
+    assert_eq!(entry_from_json(canonical), written);
 }
 
 #[test]
@@ -104,7 +104,10 @@ fn other_entry_kinds_round_trip() {
     ] {
         json["CreateIndex"] = 3.into();
         json["ModifyIndex"] = 4.into();
-        assert_eq!(serde_json::to_value(entry(json.clone())).unwrap(), json);
+        assert_eq!(
+            serde_json::to_value(entry_from_json(json.clone())).unwrap(),
+            json
+        );
     }
 }
 
@@ -299,8 +302,12 @@ fn unsupported_access_fields_are_rejected_and_envoy_tuning_fields_only_warn() {
     with_jwt["JWT"] = json!({"Providers": [{"Name": "okta"}]});
     assert_entry_rejected(with_jwt, Unsupported, "JWT", "not supported");
 
-    assert!(entry(defaults("Expose", json!({}))).warnings().is_empty());
-    let warnings = entry(defaults(
+    assert!(
+        entry_from_json(defaults("Expose", json!({})))
+            .warnings()
+            .is_empty()
+    );
+    let warnings = entry_from_json(defaults(
         "BalanceInboundConnections",
         json!("exact_balance"),
     ))
@@ -314,8 +321,8 @@ fn unsupported_access_fields_are_rejected_and_envoy_tuning_fields_only_warn() {
 #[tokio::test]
 async fn permissions_require_an_http_protocol_for_as_long_as_they_exist() {
     let config = cluster("east").await.config();
-    let rules = entry(intentions_allowing(json!({"PathPrefix": "/"})));
-    refused(
+    let rules = entry_from_json(intentions_allowing(json!({"PathPrefix": "/"})));
+    assert_error(
         config.write(rules.clone()).await,
         Invalid,
         "must set Protocol to http",
@@ -324,12 +331,12 @@ async fn permissions_require_an_http_protocol_for_as_long_as_they_exist() {
         .apply([rules.clone(), db_defaults("http")].map(ConfigChange::put))
         .await
         .unwrap();
-    refused(
+    assert_error(
         config.write(db_defaults("tcp")).await,
         Invalid,
         "must set Protocol to http",
     );
-    refused(
+    assert_error(
         config.delete(db_defaults("http").key().clone()).await,
         Invalid,
         "must set Protocol to http",
@@ -347,17 +354,17 @@ async fn permissions_require_an_http_protocol_for_as_long_as_they_exist() {
 async fn a_sameness_group_must_exist_while_referenced_and_cannot_share_members() {
     let config = cluster("east").await.config();
     let group = |name| {
-        entry(json!({
+        entry_from_json(json!({
             "Kind": "sameness-group",
             "Name": name,
             "IncludeLocal": true,
             "Members": [{"Peer": "west"}],
         }))
     };
-    let uses_group = entry(intentions(
+    let uses_group = entry_from_json(intentions(
         json!([{"Name": "web", "SamenessGroup": "all", "Action": "allow"}]),
     ));
-    refused(
+    assert_error(
         config.write(uses_group.clone()).await,
         Invalid,
         "sameness-group all does not exist",
@@ -366,12 +373,12 @@ async fn a_sameness_group_must_exist_while_referenced_and_cannot_share_members()
         .apply([uses_group, group("all")].map(ConfigChange::put))
         .await
         .unwrap();
-    refused(
+    assert_error(
         config.delete(group("all").key().clone()).await,
         ErrorKind::Conflict,
         "still used by service-intentions db",
     );
-    refused(
+    assert_error(
         config.write(group("other")).await,
         Invalid,
         "west is already a member of sameness-group all",
@@ -400,7 +407,7 @@ async fn the_modify_index_changes_only_with_the_entry_and_supports_check_and_set
         first
     );
     for stale in [0, first] {
-        refused(
+        assert_error(
             config
                 .apply([ConfigChange::put(db_defaults("grpc")).if_index(stale)])
                 .await,
@@ -414,12 +421,14 @@ async fn the_modify_index_changes_only_with_the_entry_and_supports_check_and_set
 async fn a_large_batch_is_fully_validated_before_any_entry_is_written() {
     let config = cluster("east").await.config();
     let many_entries = || {
-        (0..300)
-            .map(|number| entry(json!({"Kind": "service-defaults", "Name": format!("s{number}")})))
+        (0..300).map(|number| {
+            entry_from_json(json!({"Kind": "service-defaults", "Name": format!("s{number}")}))
+        })
     };
-    let with_invalid_entry =
-        many_entries().chain([entry(intentions_allowing(json!({"PathPrefix": "/"})))]);
-    refused(
+    let with_invalid_entry = many_entries().chain([entry_from_json(intentions_allowing(
+        json!({"PathPrefix": "/"}),
+    ))]);
+    assert_error(
         config
             .apply(with_invalid_entry.map(ConfigChange::put))
             .await,

@@ -61,7 +61,7 @@ fn hcl_and_json_read_alike_in_any_encoding() {
             utf16(&windows, u16::to_be_bytes),
         ];
         for bytes in encodings.into_iter().chain([text.into(), windows.into()]) {
-            assert_eq!(read(bytes).unwrap(), [entry(json.clone())]);
+            assert_eq!(read(bytes).unwrap(), [entry_from_json(json.clone())]);
         }
     }
 }
@@ -101,10 +101,10 @@ fn an_error_gives_the_file_the_line_and_the_field() {
         ),
         ("*/", "", "entry.hcl:4: a /* comment is never closed"),
     ] {
-        refused(read(HCL.replace(from, to)), ErrorKind::Invalid, expected);
+        assert_error(read(HCL.replace(from, to)), ErrorKind::Invalid, expected);
     }
-    refused(read(""), ErrorKind::Invalid, "the file is empty");
-    refused(
+    assert_error(read(""), ErrorKind::Invalid, "the file is empty");
+    assert_error(
         read(b"Kind = \"mesh\"\n# caf\xe9"),
         ErrorKind::Invalid,
         "entry.hcl: is not UTF-8",
@@ -118,9 +118,9 @@ fn size_and_nesting_are_limited() {
         "a { ".repeat(1 << 18),
         "a ".repeat(1 << 19),
     ] {
-        refused(read(deep), ErrorKind::TooLarge, "more than 32 levels");
+        assert_error(read(deep), ErrorKind::TooLarge, "more than 32 levels");
     }
-    refused(
+    assert_error(
         read(vec![b' '; (16 << 20) + 1]),
         ErrorKind::TooLarge,
         "over 16 MiB",
@@ -132,12 +132,12 @@ async fn a_directory_is_loaded_atomically() {
     let config = cluster("east").await.config();
     let directory = tempfile::tempdir().unwrap();
     let write = |name: &str, text: &str| fs::write(directory.path().join(name), text).unwrap();
-    refused(
+    assert_error(
         config.load(directory.path()).await,
         ErrorKind::NotFound,
         "holds no .hcl or .json file",
     );
-    refused(
+    assert_error(
         config.load(directory.path().join("absent")).await,
         ErrorKind::NotFound,
         "absent: no such file",
@@ -145,7 +145,7 @@ async fn a_directory_is_loaded_atomically() {
     write("a.hcl", HCL);
     write("README.md", "not config");
     write("._a.hcl", "\0");
-    refused(
+    assert_error(
         config.load(directory.path()).await,
         ErrorKind::Invalid,
         "must set Protocol to http",
@@ -156,7 +156,7 @@ async fn a_directory_is_loaded_atomically() {
         r#"{"Kind": "service-defaults", "Name": "db", "Protocol": "HTTP"}"#,
     );
     write("copy.hcl", HCL);
-    refused(
+    assert_error(
         config.load(directory.path()).await,
         ErrorKind::Conflict,
         "copy.hcl: service-intentions db is already defined in",
@@ -192,7 +192,7 @@ fn a_top_level_check_must_name_exactly_one_service() {
     "#;
     let mut files = Files::default();
     files.read("db.hcl", text.as_bytes()).unwrap();
-    refused(
+    assert_error(
         files.services(),
         ErrorKind::Invalid,
         "names services in several namespaces",

@@ -19,7 +19,7 @@ fn ready_ok<T: Send + 'static>(value: T) -> BoxFuture<'static, Result<T>> {
 }
 
 fn intention_allowing(source: &str, peer: Option<&str>) -> ConfigEntry {
-    entry(json!({
+    entry_from_json(json!({
         "Kind": "service-intentions",
         "Name": "db",
         "Sources": [{"Name": source, "Peer": peer, "Action": "allow"}],
@@ -47,7 +47,7 @@ impl Catalog for UnfilteredCatalog {
 #[tokio::test]
 async fn a_read_only_catalog_is_exported_and_routed_to() {
     let published = Arc::new(Publisher::new(Instances::new()));
-    let east = builder("east")
+    let east = cluster_builder("east")
         .catalog(UnfilteredCatalog(published.clone()))
         .start()
         .await
@@ -66,12 +66,12 @@ async fn a_read_only_catalog_is_exported_and_routed_to() {
         .map(Arc::new)
         .into(),
     );
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
 
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
-    ports_become(&west, Target::peer("east", "db"), &[address.port()]).await;
-    assert!(status(&east, "west").await.problems["db"].contains("Node.Node: is required"));
-    refused(
+    wait_for_ports(&west, Target::peer("east", "db"), &[address.port()]).await;
+    assert!(peering_status(&east, "west").await.problems["db"].contains("Node.Node: is required"));
+    assert_error(
         east.catalog().register(instance("db", 1)).await,
         ErrorKind::Unsupported,
         "read-only",
@@ -83,7 +83,7 @@ async fn a_read_only_catalog_is_exported_and_routed_to() {
         .remove("db", Consumer::peer("west"))
         .await
         .unwrap();
-    soon(published.unwatched()).await;
+    with_timeout(published.unwatched()).await;
 }
 
 struct HostConfig(Watch<Vec<ConfigEntry>>);
@@ -106,7 +106,7 @@ impl Config for HostConfig {
 
 #[tokio::test]
 async fn the_hosts_config_feeds_the_built_in_intentions_and_exports() {
-    let exports = entry(json!({
+    let exports = entry_from_json(json!({
         "Kind": "exported-services",
         "Name": "default",
         "Services": [{"Name": "db", "Consumers": [{"Peer": "west"}]}],
@@ -115,7 +115,7 @@ async fn the_hosts_config_feeds_the_built_in_intentions_and_exports() {
         exports.clone(),
         intention_allowing("web", Some("west")),
     ]);
-    let east = builder("east")
+    let east = cluster_builder("east")
         .config(HostConfig(entries.watch()))
         .start()
         .await
@@ -128,7 +128,7 @@ async fn the_hosts_config_feeds_the_built_in_intentions_and_exports() {
 
     entries.publish(vec![exports]);
     assert!(!can_call(&web, Target::peer("east", "db")).await);
-    refused(
+    assert_error(
         east.intentions().allow("web", "db").await,
         ErrorKind::Unsupported,
         "read-only",
@@ -149,7 +149,7 @@ impl Intentions for HostIntentions {
 #[tokio::test]
 async fn the_hosts_intentions_are_enforced_even_while_stale() {
     let entries = Publisher::new(vec![intention_allowing("web", None)]);
-    let east = builder("east")
+    let east = cluster_builder("east")
         .intentions(HostIntentions(entries.watch()))
         .start()
         .await
@@ -164,9 +164,9 @@ async fn the_hosts_intentions_are_enforced_even_while_stale() {
     let mut open = web.connect("db").await.unwrap();
     assert!(db.stale_for().is_some() && echoes(&mut open).await);
     entries.publish(Vec::new());
-    closes_promptly(&mut open).await;
+    assert_closes_promptly(&mut open).await;
     assert_eq!(db.stale_for(), None);
-    refused(
+    assert_error(
         east.intentions().allow("jobs", "db").await,
         ErrorKind::Unsupported,
         "would have no effect",
@@ -188,7 +188,7 @@ async fn the_hosts_exports_decide_what_a_peer_gets() {
             .with("db", Consumer::peer("west"))
             .unwrap(),
     );
-    let east = builder("east")
+    let east = cluster_builder("east")
         .exports(HostExports(exports.watch()))
         .default_policy(Action::Allow)
         .start()
@@ -200,8 +200,8 @@ async fn the_hosts_exports_decide_what_a_peer_gets() {
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
 
     exports.publish(ExportSet::default());
-    imports_become(&west, "east", &[]).await;
-    refused(
+    wait_for_imports(&west, "east", &[]).await;
+    assert_error(
         east.exports().add("db", Consumer::peer("west")).await,
         ErrorKind::Unsupported,
         "would have no effect",
@@ -224,11 +224,11 @@ impl Identity for KeyIssuer {
 
     fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>> {
         let id = if self.issues_wrong_id.load(Ordering::SeqCst) {
-            id_in("east", "other")
+            test_spiffe_id("east", "other")
         } else {
             request.id.to_string()
         };
-        let (chain, key) = self.ca.sign(&naming(&[&id]));
+        let (chain, key) = self.ca.sign(&params_with_uris(&[&id]));
         ready_ok(IssuedCertificate::new(chain).with_key(key))
     }
 }
@@ -236,7 +236,7 @@ impl Identity for KeyIssuer {
 #[tokio::test]
 async fn the_hosts_identity_may_supply_keys_but_not_a_certificate_for_another_service() {
     let issues_wrong_id = Arc::new(AtomicBool::new(false));
-    let east = builder("east")
+    let east = cluster_builder("east")
         .identity(KeyIssuer {
             ca: TestCa::root(),
             issues_wrong_id: issues_wrong_id.clone(),
@@ -249,7 +249,7 @@ async fn the_hosts_identity_may_supply_keys_but_not_a_certificate_for_another_se
     assert!(can_call(&workload(&east, "web").await, "db").await);
 
     issues_wrong_id.store(true, Ordering::SeqCst);
-    refused(
+    assert_error(
         east.workload("web").await,
         ErrorKind::Invalid,
         "it was issued to spiffe://east.test/ns/default/dc/east/svc/other",
@@ -287,24 +287,27 @@ async fn the_hosts_peerings_decide_which_peers_are_trusted() {
         .await
         .unwrap();
     echo_service(&east, "db").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     let name = format!(
         "db.default.default.west.external.{}",
         east.identity().roots().await.unwrap().get().trust_domain()
     );
 
     for (ca, expected) in [(west_ca, true), (unrelated_ca, false)] {
-        let web = ca.sign(&naming(&[&id_in("west", "web")]));
+        let web = ca.sign(&params_with_uris(&[&test_spiffe_id("west", "web")]));
         assert_eq!(
-            is_served(east.gateway_addr().unwrap(), &name, Some(web)).await,
+            accepts_client(east.gateway_addr().unwrap(), &name, Some(web)).await,
             expected
         );
     }
     assert_eq!(
-        (east.peering_addr(), status(&east, "west").await.state),
+        (
+            east.peering_addr(),
+            peering_status(&east, "west").await.state
+        ),
         (None, PeeringState::Active)
     );
-    refused(
+    assert_error(
         east.peerings().generate_token("north").await,
         ErrorKind::Unsupported,
         "read-only",
@@ -369,7 +372,7 @@ impl Store for FlakyStore {
 async fn traffic_continues_while_the_hosts_store_is_down_and_the_view_catches_up_afterwards() {
     let up = Publisher::new(true);
     let inner = MemoryStore::new();
-    let east = builder("east")
+    let east = cluster_builder("east")
         .store(FlakyStore {
             inner: inner.clone(),
             up: up.watch(),
@@ -384,7 +387,7 @@ async fn traffic_continues_while_the_hosts_store_is_down_and_the_view_catches_up
 
     up.publish(false);
     eventually(async || db.stale_for().is_some()).await;
-    refused(
+    assert_error(
         east.intentions().deny("web", "db").await,
         ErrorKind::Unavailable,
         "the store is down",

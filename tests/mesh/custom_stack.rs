@@ -18,7 +18,7 @@ async fn cluster_allowing_only_get() -> Cluster {
         json!({"Kind": "service-intentions", "Name": "api", "Sources": sources}),
     ];
     east.config()
-        .apply(entries.map(entry).map(ConfigChange::put))
+        .apply(entries.map(entry_from_json).map(ConfigChange::put))
         .await
         .unwrap();
     east.catalog()
@@ -35,7 +35,7 @@ async fn requests_are_authorised_without_waiting_and_their_permits_can_be_awaite
     let web = workload(&east, "web").await;
     let endpoint = web.resolve("api").await.unwrap().get()[0].clone();
     let (client_io, server_io) = duplex(4096);
-    refused(
+    assert_error(
         tokio::join!(
             web.connect_over(client_io, &endpoint),
             api.accept(server_io)
@@ -52,7 +52,7 @@ async fn requests_are_authorised_without_waiting_and_their_permits_can_be_awaite
     .unwrap();
     let caller = inbound.caller();
 
-    refused(
+    assert_error(
         api.authorize(caller),
         ErrorKind::Denied,
         "admits only HTTP requests",
@@ -76,8 +76,8 @@ async fn requests_are_authorised_without_waiting_and_their_permits_can_be_awaite
     let response_body = meshpact::Body::wrap(http_body_util::StreamBody::new(endless))
         .until_revoked(permit.clone());
     east.intentions().deny(caller.key(), "api").await.unwrap();
-    refused(
-        soon(response_body.bytes(1)).await,
+    assert_error(
+        with_timeout(response_body.bytes(1)).await,
         ErrorKind::Denied,
         "web => api",
     );
@@ -86,7 +86,7 @@ async fn requests_are_authorised_without_waiting_and_their_permits_can_be_awaite
         ErrorKind::Denied
     );
     assert_eq!(
-        soon(permit.revoked()).await.to_string(),
+        with_timeout(permit.revoked()).await.to_string(),
         "web is denied by the intention web => api (precedence 9)"
     );
 }
@@ -99,7 +99,7 @@ async fn rustls_configs_made_once_follow_renewals_and_intentions() {
     use meshpact::rustls_0_23::{caller, client_config, server_config_for_requests};
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster_allowing_only_get().await;
     let api = workload(&east, "api").await;
     let web = workload(&east, "web").await;
@@ -148,7 +148,7 @@ async fn both_ends_of_a_rustls_connection_get_a_permit() {
     let inbound =
         server_permit_for_requests(&api, &caller(&api, server.get_ref().1).unwrap()).unwrap();
     let outbound = client_permit(&web, &endpoint, client.get_ref().1).unwrap();
-    refused(
+    assert_error(
         client_permit(&web, &endpoint, server.get_ref().1),
         ErrorKind::Untrusted,
         "but the server is",
@@ -208,7 +208,7 @@ async fn a_handshake_needs_no_hello_retry_whether_or_not_the_server_is_post_quan
 async fn a_host_managed_socket_is_in_the_catalog_while_its_registration_is_held() {
     let east = cluster("east").await;
     let api = workload(&east, "api").await;
-    refused(
+    assert_error(
         api.register(instance("db", 1).native()).await,
         ErrorKind::Invalid,
         "nor a proxy of api",
@@ -219,5 +219,5 @@ async fn a_host_managed_socket_is_in_the_catalog_while_its_registration_is_held(
         *registration.instance()
     );
     drop(registration);
-    ports_become(&east, "api", &[]).await;
+    wait_for_ports(&east, "api", &[]).await;
 }

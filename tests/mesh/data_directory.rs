@@ -59,7 +59,7 @@ fn edit_file(directory: &TempDir, name: &str, change: impl FnOnce(&mut Vec<u8>))
 fn assert_open_fails_without_writing(file: &Path, kind: ErrorKind, message: &str) {
     let directory = file.parent().unwrap();
     let before = files(directory);
-    let error = refused(RedbStore::open(directory), kind, message);
+    let error = assert_error(RedbStore::open(directory), kind, message);
     assert!(
         error.to_string().contains(file.to_str().unwrap()),
         "{error}"
@@ -152,7 +152,7 @@ async fn concurrent_conditional_writes_have_one_durable_winner_per_key() {
                 .put(key, writer.to_string(), None),
         )
     });
-    let outcomes = soon(try_join_all(writes)).await.unwrap();
+    let outcomes = with_timeout(try_join_all(writes)).await.unwrap();
     let winners = outcomes
         .iter()
         .enumerate()
@@ -182,7 +182,7 @@ async fn concurrent_conditional_writes_have_one_durable_winner_per_key() {
 #[tokio::test]
 async fn a_restart_resets_a_leases_ttl_and_lease_ids_are_not_reused() {
     let directory = tempdir().unwrap();
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let second = Duration::from_secs(1);
     let store = RedbStore::open(&directory).unwrap();
     let live = store.grant_lease(10 * second).await.unwrap();
@@ -196,7 +196,7 @@ async fn a_restart_resets_a_leases_ttl_and_lease_ids_are_not_reused() {
     drop(store);
 
     let store = RedbStore::open(&directory).unwrap();
-    refused(
+    assert_error(
         store.renew_lease(revoked).await,
         ErrorKind::NotFound,
         "has ended",
@@ -244,7 +244,7 @@ async fn the_directory_is_locked_until_the_last_handle_is_dropped() {
     let first = RedbStore::open(&directory).unwrap();
     let last = first.clone();
     drop(first);
-    let error = refused(
+    let error = assert_error(
         RedbStore::open(&directory),
         ErrorKind::Conflict,
         "in use by another process",

@@ -12,25 +12,29 @@ use crate::support::*;
 
 /// Returns whether the gateway routes the SNI `name` to a server that completes a TLS handshake.
 async fn is_routed(gateway: SocketAddr, name: &str) -> bool {
-    tls_connect(gateway, name, gullible(None, &[&rustls::version::TLS13]))
-        .await
-        .is_ok()
+    tls_connect(
+        gateway,
+        name,
+        insecure_client_config(None, &[&rustls::version::TLS13]),
+    )
+    .await
+    .is_ok()
 }
 
 async fn is_closed(socket: &mut TcpStream) -> bool {
-    matches!(soon(socket.read(&mut [0])).await, Ok(0) | Err(_))
+    matches!(with_timeout(socket.read(&mut [0])).await, Ok(0) | Err(_))
 }
 
 #[tokio::test]
 async fn an_old_route_is_refused_once_its_service_is_deregistered_or_unexported() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     let db = listener(&east, "db").await;
     let key = db.instance().clone();
     let address = serve_echo(db);
     let gateway = east.gateway_addr().unwrap();
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     let web = workload(&west, "web").await;
-    let old_endpoint = until(web.resolve(Target::peer("east", "db")).await, |endpoints| {
+    let old_endpoint = wait_for_value(web.resolve(Target::peer("east", "db")).await, |endpoints| {
         endpoints.len() == 1
     })
     .await
@@ -42,7 +46,7 @@ async fn an_old_route_is_refused_once_its_service_is_deregistered_or_unexported(
     let mut open = dial().await.unwrap();
 
     east.catalog().deregister(&key).await.unwrap();
-    refused(dial().await, ErrorKind::Unavailable, "handshake");
+    assert_error(dial().await, ErrorKind::Unavailable, "handshake");
     assert!(
         echoes(&mut open).await,
         "deregistering lets open connections finish"
@@ -57,8 +61,8 @@ async fn an_old_route_is_refused_once_its_service_is_deregistered_or_unexported(
         .remove("db", Consumer::peer("west"))
         .await
         .unwrap();
-    refused(dial().await, ErrorKind::Unavailable, "handshake");
-    until(web.resolve(Target::peer("east", "db")).await, Vec::is_empty).await;
+    assert_error(dial().await, ErrorKind::Unavailable, "handshake");
+    wait_for_value(web.resolve(Target::peer("east", "db")).await, Vec::is_empty).await;
 }
 
 #[tokio::test]
@@ -71,8 +75,8 @@ async fn only_the_sni_of_a_service_exported_to_a_peer_is_routed() {
     for service in ["Db.v1", "private"] {
         echo_service(&east, service).await;
     }
-    share(&east, "Db.v1", "west").await;
-    share(&east, "Db.v1", "not-a-peer").await;
+    export_and_allow(&east, "Db.v1", "west").await;
+    export_and_allow(&east, "Db.v1", "not-a-peer").await;
     let gateway = east.gateway_addr().unwrap();
 
     assert!(is_routed(gateway, "db.v1.default.default.west.external.east.test").await);
@@ -92,7 +96,7 @@ async fn only_the_sni_of_a_service_exported_to_a_peer_is_routed() {
 
 #[tokio::test]
 async fn junk_and_oversized_hellos_are_closed_at_once_and_silent_clients_time_out() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster("east").await;
     let oversized_hello = [&[22, 3, 1, 0x40, 0, 1, 0, 0xff, 0][..], &[0; 20_000]].concat();
     for bytes in [b"GET / HTTP/1.1\r\n\r\n".to_vec(), oversized_hello] {
@@ -121,8 +125,8 @@ async fn junk_and_oversized_hellos_are_closed_at_once_and_silent_clients_time_ou
 
 #[tokio::test]
 async fn the_oldest_silent_clients_are_evicted_at_the_handshake_limit() {
-    let _paused_clock = Clock::stop();
-    let east = builder("east")
+    let _paused_clock = Clock::pause();
+    let east = cluster_builder("east")
         .limits(limits(|limits| limits.max_handshakes = 4))
         .start()
         .await
@@ -141,7 +145,7 @@ async fn the_oldest_silent_clients_are_evicted_at_the_handshake_limit() {
     }
 
     peer(&east, &west).await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
     for oldest in silent
         .chunks_mut(8)
@@ -157,21 +161,21 @@ async fn peers_follow_gateways_as_they_come_and_go_and_dial_their_wan_address() 
     let west = cluster("west").await;
     peer(&east, &west).await;
     echo_service(&east, "db").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     let web = workload(&west, "web").await;
     let db = Target::peer("east", "db");
 
     let unused = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let wan = Link::to(unused.local_addr().unwrap()).await;
+    let wan = Link::start(unused.local_addr().unwrap()).await;
     let gateway = Gateway::builder(&east)
         .wan_address(wan.address())
         .bind("127.0.0.1:0")
         .await
         .unwrap();
-    wan.lead_to(gateway.local_addr());
+    wan.forward_to(gateway.local_addr());
     assert!(can_call(&web, &db).await);
     assert_eq!(wan.accepted(), 1);
 
     drop(gateway);
-    until(web.resolve(&db).await, Vec::is_empty).await;
+    wait_for_value(web.resolve(&db).await, Vec::is_empty).await;
 }

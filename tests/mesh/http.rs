@@ -21,9 +21,9 @@ async fn cluster_allowing_web() -> Cluster {
 
 #[tokio::test]
 async fn http_1_and_2_cross_a_peering_and_the_handler_knows_its_caller() {
-    let (east, west) = peered().await;
-    http_service(&east, "api", mirror()).await;
-    share(&east, "api", "west").await;
+    let (east, west) = peered_clusters().await;
+    http_service(&east, "api", request_info_router()).await;
+    export_and_allow(&east, "api", "west").await;
     let web = workload(&west, "web").await;
     for version in [Version::HTTP_11, Version::HTTP_2] {
         let request = Request::get("/a?b")
@@ -54,7 +54,7 @@ async fn the_caller_is_an_axum_extractor() {
 #[tokio::test]
 async fn a_services_protocol_selects_the_http_version() {
     let east = cluster_allowing_web().await;
-    http_service(&east, "api", mirror()).await;
+    http_service(&east, "api", request_info_router()).await;
     let web = workload(&east, "web").await;
     for (protocol, version) in [
         ("grpc", "HTTP/2.0"),
@@ -62,7 +62,7 @@ async fn a_services_protocol_selects_the_http_version() {
         ("http", "HTTP/2.0"),
     ] {
         east.config()
-            .write(entry(
+            .write(entry_from_json(
                 json!({"Kind": "service-defaults", "Name": "api", "Protocol": protocol}),
             ))
             .await
@@ -76,7 +76,7 @@ async fn connections_are_reused_and_replaced_when_they_close() {
     let east = cluster_allowing_web().await;
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let listener_address = socket.local_addr().unwrap();
-    let link = Link::to(socket.local_addr().unwrap()).await;
+    let link = Link::start(socket.local_addr().unwrap()).await;
     let listener = workload(&east, "api")
         .await
         .listen_as(
@@ -84,7 +84,7 @@ async fn connections_are_reused_and_replaced_when_they_close() {
             Instance::new("api", link.address()).unwrap().native(),
         )
         .await;
-    tokio::spawn(listener.unwrap().serve_http(mirror()));
+    tokio::spawn(listener.unwrap().serve_http(request_info_router()));
     let web = workload(&east, "web").await;
 
     let http2_request = || {
@@ -104,7 +104,7 @@ async fn connections_are_reused_and_replaced_when_they_close() {
     }
     assert!(link.accepted() <= 3, "{} connections", link.accepted());
 
-    link.lead_to(listener_address);
+    link.forward_to(listener_address);
     eventually(async || web.http_client().get("api", "/").await.is_ok()).await;
 }
 
@@ -128,7 +128,7 @@ async fn requests_are_balanced_over_healthy_instances_and_skip_dead_ones() {
     };
     assert_eq!(sorted_responses().await, "aaabbb");
 
-    let dead = Link::to(east.gateway_addr().unwrap()).await;
+    let dead = Link::start(east.gateway_addr().unwrap()).await;
     dead.cut();
     let dead_key = east
         .catalog()
@@ -147,7 +147,7 @@ async fn requests_are_balanced_over_healthy_instances_and_skip_dead_ones() {
         .set_health(&keys[1], Health::Critical)
         .await
         .unwrap();
-    refused(
+    assert_error(
         web.http_client().get("api", "/").await,
         ErrorKind::Unavailable,
         "api has no usable endpoint",
@@ -172,10 +172,15 @@ async fn large_bodies_stream_both_ways() {
             .version(version)
             .body(Body::from(sent.clone()))
             .unwrap();
-        let reply = soon(client.request("api", request)).await.unwrap();
-        assert!(soon(reply.into_body().bytes(usize::MAX)).await.unwrap() == sent);
+        let reply = with_timeout(client.request("api", request)).await.unwrap();
+        assert!(
+            with_timeout(reply.into_body().bytes(usize::MAX))
+                .await
+                .unwrap()
+                == sent
+        );
     }
-    refused(
+    assert_error(
         Body::from(sent).bytes(10).await,
         ErrorKind::TooLarge,
         "limit",
@@ -231,5 +236,5 @@ async fn an_upgraded_connection_carries_bytes_until_access_is_withdrawn() {
     assert!(echoes(&mut stream).await);
 
     east.intentions().deny("web", "api").await.unwrap();
-    closes_promptly(&mut stream).await;
+    assert_closes_promptly(&mut stream).await;
 }

@@ -102,7 +102,7 @@ fn the_documented_case_passes_and_fails_with_the_wrong_label() {
     let (example, _) = rest.split_once("```").unwrap();
     read_cases(example)[0].run().unwrap();
     let wrong = read_cases(&example.replace(r#""expect": "allow""#, r#""expect": "deny""#));
-    refused(
+    assert_error(
         wrong[0].run(),
         ErrorKind::Conflict,
         "expected deny, but it is allowed by the intention web@west => db",
@@ -188,7 +188,7 @@ async fn a_decision_names_the_rule_that_made_it() {
 fn a_header_regex_matches_the_whole_value_even_if_it_is_not_utf_8() {
     let decide = |matcher: serde_json::Value, value: &[u8]| {
         let permissions = json!([{"Action": "deny", "HTTP": {"Header": [matcher]}}]);
-        let entry = entry(json!({
+        let entry = entry_from_json(json!({
             "Kind": "service-intentions",
             "Name": "db",
             "Sources": [{"Name": "web", "Permissions": permissions}],

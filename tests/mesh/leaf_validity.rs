@@ -58,7 +58,7 @@ impl Identity for UnreliableAuthority {
             if !self.is_clock_ahead.load(SeqCst) {
                 return self.authority.issue(request).await;
             }
-            let mut params = naming(&[&request.id.to_string()]);
+            let mut params = params_with_uris(&[&request.id.to_string()]);
             params.not_before = (SystemTime::now() + 24 * HOUR).into();
             let (chain, key) = self.ca.sign(&params);
             Ok(IssuedCertificate::new(chain).with_key(key))
@@ -76,13 +76,13 @@ async fn a_leaf_that_is_not_yet_valid_is_replaced_and_its_workload_is_unready_un
     assert!(!*db.readiness().get());
 
     issuer.is_clock_ahead.store(false, SeqCst);
-    until(Ok(db.readiness()), |is_ready| *is_ready).await;
+    wait_for_value(Ok(db.readiness()), |is_ready| *is_ready).await;
     assert!(can_call(&workload(&east, "web").await, "db").await);
 }
 
 #[tokio::test]
 async fn renewal_does_not_back_off_past_the_expiry() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     // The certificate is valid for 3600 s. One outage ends just before it expires, and the other
     // just after.
     for (outage_seconds, stays_ready) in [(3590, true), (3610, false)] {

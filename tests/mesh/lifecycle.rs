@@ -21,7 +21,7 @@ async fn a_listener_is_in_the_catalog_for_as_long_as_it_is_open() {
         port
     );
     drop(first);
-    ports_become(&east, "db", &[]).await;
+    wait_for_ports(&east, "db", &[]).await;
 
     let socket = async || tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let old = db
@@ -38,20 +38,20 @@ async fn a_listener_is_in_the_catalog_for_as_long_as_it_is_open() {
             .await
             .unwrap(),
     ));
-    ports_become(&east, "db", &[1]).await;
+    wait_for_ports(&east, "db", &[1]).await;
 
-    refused(
+    assert_error(
         db.listen_as(socket().await, instance("cache", 1).native())
             .await,
         ErrorKind::Invalid,
         "neither a native one",
     );
-    refused(Instance::new("db", "db:0"), ErrorKind::Invalid, "Address");
+    assert_error(Instance::new("db", "db:0"), ErrorKind::Invalid, "Address");
 }
 
 #[tokio::test]
 async fn shutting_down_finishes_requests_and_closes_the_rest_at_the_deadline() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster("east").await;
     east.intentions().allow("web", "*").await.unwrap();
     let api = workload(&east, "api").await;
@@ -70,7 +70,7 @@ async fn shutting_down_finishes_requests_and_closes_the_rest_at_the_deadline() {
         let web = web.clone();
         async move { get(&web, "api", "/").await }
     });
-    soon(barrier.wait()).await;
+    with_timeout(barrier.wait()).await;
     let endpoint = web.resolve("api").await.unwrap().get()[0].clone();
     let (client_io, server_io) = tokio::io::duplex(4096);
     let (mut long_lived, inbound) = tokio::try_join!(
@@ -81,41 +81,41 @@ async fn shutting_down_finishes_requests_and_closes_the_rest_at_the_deadline() {
     tokio::spawn(echo(inbound));
 
     let shutdown = tokio::spawn(async move { api.shutdown(Duration::from_secs(30)).await });
-    ports_become(&east, "api", &[]).await;
-    soon(serving).await.unwrap();
+    wait_for_ports(&east, "api", &[]).await;
+    with_timeout(serving).await.unwrap();
     assert!(TcpStream::connect(address).await.is_err());
     barrier.wait().await;
-    assert_eq!(soon(request).await.unwrap(), (200, "done".into()));
+    assert_eq!(with_timeout(request).await.unwrap(), (200, "done".into()));
 
     clock.advance(Duration::from_secs(29)).await;
     assert!(echoes(&mut long_lived).await && !shutdown.is_finished());
     clock.advance(Duration::from_secs(2)).await;
-    soon(shutdown).await.unwrap();
+    with_timeout(shutdown).await.unwrap();
     assert!(!echoes(&mut long_lived).await);
 }
 
 #[tokio::test]
 async fn an_idle_cluster_shuts_down_without_waiting_and_then_refuses_work() {
-    let _paused_clock = Clock::stop();
+    let _paused_clock = Clock::pause();
     let east = cluster("east").await;
     east.intentions().allow("web", "api").await.unwrap();
-    http_service(&east, "api", mirror()).await;
+    http_service(&east, "api", request_info_router()).await;
     let web = workload(&east, "web").await;
     assert_eq!(get(&web, "api", "/").await.0, 200);
 
-    soon(east.shutdown(Duration::MAX)).await;
-    refused(
+    with_timeout(east.shutdown(Duration::MAX)).await;
+    assert_error(
         east.workload("late").await,
         ErrorKind::Unavailable,
         "shutting down",
     );
-    refused(
+    assert_error(
         east.intentions().allow("a", "b").await,
         ErrorKind::Unavailable,
         "shut down",
     );
-    refused(
-        soon(web.connect("api")).await,
+    assert_error(
+        with_timeout(web.connect("api")).await,
         ErrorKind::Unavailable,
         "shutting down",
     );
@@ -124,9 +124,13 @@ async fn an_idle_cluster_shuts_down_without_waiting_and_then_refuses_work() {
 #[tokio::test]
 async fn dropping_the_last_handle_ends_every_task() {
     let tasks = || Handle::current().metrics().num_alive_tasks();
-    let (east, west) = peered().await;
-    share(&east, "api", "west").await;
-    let serving = tokio::spawn(listener(&east, "api").await.serve_http(mirror()));
+    let (east, west) = peered_clusters().await;
+    export_and_allow(&east, "api", "west").await;
+    let serving = tokio::spawn(
+        listener(&east, "api")
+            .await
+            .serve_http(request_info_router()),
+    );
     let web = workload(&west, "web").await;
 
     // The workloads are handles too, so they keep both clusters running.
@@ -149,7 +153,7 @@ async fn dropping_the_last_handle_ends_every_task() {
 
 #[tokio::test]
 async fn the_first_call_waits_for_a_service_to_appear_and_later_ones_fail_at_once() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster("east").await;
     east.intentions().allow("web", "db").await.unwrap();
     let web = workload(&east, "web").await;
@@ -162,13 +166,13 @@ async fn the_first_call_waits_for_a_service_to_appear_and_later_ones_fail_at_onc
             web.connect(Target::peer("north", "db")),
         )
         .await;
-    refused(
+    assert_error(
         unknown,
         ErrorKind::NotFound,
         "db@north is unknown: there is no such peering",
     );
-    refused(
-        soon(web.connect(Target::peer("north", "db"))).await,
+    assert_error(
+        with_timeout(web.connect(Target::peer("north", "db"))).await,
         ErrorKind::NotFound,
         "unknown",
     );
@@ -183,7 +187,7 @@ fn handles_and_their_futures_can_cross_threads() {
     let call = runtime.spawn(async {
         let east = cluster("east").await;
         east.intentions().allow("web", "api").await.unwrap();
-        http_service(&east, "api", mirror()).await;
+        http_service(&east, "api", request_info_router()).await;
         let web = workload(&east, "web").await;
         // Keep this future small: a task holds its future for the whole life of the connection.
         assert!(size_of_val(&web.connect("api")) < 2048);

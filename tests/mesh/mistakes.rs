@@ -28,23 +28,23 @@ fn source_denying(prefix: &str) -> Value {
 }
 
 fn db_http_defaults() -> ConfigEntry {
-    entry(json!({"Kind": "service-defaults", "Name": "db", "Protocol": "http"}))
+    entry_from_json(json!({"Kind": "service-defaults", "Name": "db", "Protocol": "http"}))
 }
 
 #[tokio::test]
 async fn a_path_must_start_with_a_slash() {
     let east = cluster("east").await;
     east.intentions().allow("web", "db").await.unwrap();
-    http_service(&east, "db", mirror()).await;
+    http_service(&east, "db", request_info_router()).await;
     let web = workload(&east, "web").await;
     for path in ["users", "users:80", "*"] {
-        refused(
+        assert_error(
             web.http_client().get("db", path).await,
             Invalid,
             "must start with /",
         );
         let request = http::Request::post(path).body(Body::empty()).unwrap();
-        refused(
+        assert_error(
             web.http_client().request("db", request).await,
             Invalid,
             "must start with /",
@@ -55,14 +55,14 @@ async fn a_path_must_start_with_a_slash() {
         (200, "web HTTP/1.1 /users".into())
     );
     let options = http::Request::options("*").body(Body::empty()).unwrap();
-    soon(web.http_client().request("db", options))
+    with_timeout(web.http_client().request("db", options))
         .await
         .unwrap();
 }
 
 #[tokio::test]
 async fn an_invalid_mesh_service_name_is_rejected_at_once() {
-    let _clock = Clock::stop();
+    let _clock = Clock::pause();
     let east = cluster("east").await;
     let rules = east.intentions();
     let web = workload(&east, "web").await;
@@ -70,28 +70,28 @@ async fn an_invalid_mesh_service_name_is_rejected_at_once() {
         ("web@west", r#"Source::peer("west", "web")"#),
         ("web:80", "mesh service's name"),
     ] {
-        refused(rules.allow(name, "db").await, Invalid, message);
-        refused(rules.deny(name, "db").await, Invalid, message);
-        refused(rules.remove(name, "db").await, Invalid, message);
-        refused(rules.check(name, "db").await, Invalid, message);
+        assert_error(rules.allow(name, "db").await, Invalid, message);
+        assert_error(rules.deny(name, "db").await, Invalid, message);
+        assert_error(rules.remove(name, "db").await, Invalid, message);
+        assert_error(rules.check(name, "db").await, Invalid, message);
     }
     for (name, message) in [
         ("db@east", r#"Target::peer("east", "db")"#),
         ("db:5432", "mesh service's name"),
     ] {
-        refused(rules.deny("web", name).await, Invalid, message);
-        refused(rules.check("web", name).await, Invalid, message);
-        refused(soon(web.connect(name)).await, Invalid, message);
-        refused(web.resolve(name).await, Invalid, message);
-        refused(
-            soon(web.http_client().get(name, "/")).await,
+        assert_error(rules.deny("web", name).await, Invalid, message);
+        assert_error(rules.check("web", name).await, Invalid, message);
+        assert_error(with_timeout(web.connect(name)).await, Invalid, message);
+        assert_error(web.resolve(name).await, Invalid, message);
+        assert_error(
+            with_timeout(web.http_client().get(name, "/")).await,
             Invalid,
             message,
         );
     }
     let written = intentions(json!({"Name": "web@west", "Action": "deny"})).to_string();
     assert_eq!(
-        refused(ConfigEntry::from_json(written), Invalid, "as Peer").field(),
+        assert_error(ConfigEntry::from_json(written), Invalid, "as Peer").field(),
         Some("Sources[0].Name")
     );
 }
@@ -99,14 +99,14 @@ async fn an_invalid_mesh_service_name_is_rejected_at_once() {
 #[tokio::test]
 async fn allow_does_not_overwrite_permissions_and_keeps_the_description() {
     let east = cluster("east").await;
-    let rules = entry(intentions(source_denying("/secret")));
+    let rules = entry_from_json(intentions(source_denying("/secret")));
     east.config()
         .apply([db_http_defaults(), rules.clone()].map(ConfigChange::put))
         .await
         .unwrap();
     let stored = east.config().get(rules.key().clone()).await.unwrap();
     let source = || serde_json::to_value(&*stored.get()).unwrap()["Sources"][0].take();
-    refused(
+    assert_error(
         east.intentions().allow("web", "db").await,
         Conflict,
         "remove the intention first",
@@ -129,7 +129,7 @@ async fn allow_does_not_overwrite_permissions_and_keeps_the_description() {
 #[tokio::test]
 async fn remove_reports_whether_anything_was_removed() {
     let east = cluster("east").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     for (peer, existed) in [("wets", false), ("west", true), ("west", false)] {
         assert_eq!(
             east.exports().remove("db", Consumer::peer(peer)).await,
@@ -146,7 +146,7 @@ async fn remove_reports_whether_anything_was_removed() {
 
 #[tokio::test]
 async fn a_not_found_error_explains_why_the_service_is_missing() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster("east").await;
     let west = cluster("west").await;
     clock
@@ -157,8 +157,8 @@ async fn a_not_found_error_explains_why_the_service_is_missing() {
         .register(instance("plain", 80))
         .await
         .unwrap();
-    share(&east, "plain", "west").await;
-    let listed = status_when(&west, "east", |east| east.imported_services.len() == 1);
+    export_and_allow(&east, "plain", "west").await;
+    let listed = peering_status_when(&west, "east", |east| east.imported_services.len() == 1);
     clock.run(Duration::from_millis(10), listed).await;
     let web = west.workload("web").await.unwrap();
     for (target, message) in [
@@ -181,7 +181,7 @@ async fn a_not_found_error_explains_why_the_service_is_missing() {
         ("plain".into(), r#"Target::peer("east", "plain")"#),
         ("db".into(), "db has no instance in the mesh"),
     ] {
-        refused(
+        assert_error(
             clock
                 .run(Duration::from_millis(250), web.connect(target))
                 .await,
@@ -203,9 +203,9 @@ async fn a_failed_handshake_names_the_service_and_the_address() {
         .unwrap();
     let web = workload(&east, "web").await;
     let message = format!("cannot connect to db: {address}");
-    refused(soon(web.connect("db")).await, Unavailable, &message);
-    refused(
-        soon(web.http_client().get("db", "/")).await,
+    assert_error(with_timeout(web.connect("db")).await, Unavailable, &message);
+    assert_error(
+        with_timeout(web.http_client().get("db", "/")).await,
         Unavailable,
         &message,
     );
@@ -225,18 +225,22 @@ async fn the_largest_limits_mean_no_limit() {
         limits.max_edges = usize::MAX;
         limits.max_upstreams = usize::MAX;
     });
-    let east = builder("east")
+    let east = cluster_builder("east")
         .limits(unlimited.clone())
         .start()
         .await
         .unwrap();
-    let west = builder("west").limits(unlimited).start().await.unwrap();
+    let west = cluster_builder("west")
+        .limits(unlimited)
+        .start()
+        .await
+        .unwrap();
     peer(&east, &west).await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     echo_service(&east, "db").await;
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
-    share(&east, "api", "west").await;
-    http_service(&east, "api", mirror()).await;
+    export_and_allow(&east, "api", "west").await;
+    http_service(&east, "api", request_info_router()).await;
     assert_eq!(
         get(
             &workload(&west, "web").await,
@@ -255,7 +259,7 @@ async fn a_gateway_wan_address_without_a_gateway_is_rejected() {
         .gateway_wan_address("127.0.0.1:8443")
         .start()
         .await;
-    refused(
+    assert_error(
         without_gateway,
         Invalid,
         "gateway_wan_address: there is no gateway",
@@ -265,11 +269,11 @@ async fn a_gateway_wan_address_without_a_gateway_is_rejected() {
 #[test]
 fn a_star_in_a_literal_path_is_warned_about() {
     assert!(
-        entry(intentions(source_denying("/v1/secret/")))
+        entry_from_json(intentions(source_denying("/v1/secret/")))
             .warnings()
             .is_empty()
     );
-    let warnings = entry(intentions(source_denying("/v1/secret/*"))).warnings();
+    let warnings = entry_from_json(intentions(source_denying("/v1/secret/*"))).warnings();
     assert!(
         warnings[0].contains(r#"PathPrefix "/v1/secret/*" matches only a literal *"#),
         "{warnings:?}"
@@ -290,10 +294,10 @@ async fn likely_typos_log_warnings_and_a_clean_shutdown_does_not() {
     let logged = || fs::read_to_string(log.path()).unwrap();
     east.peerings().generate_token("west").await.unwrap();
     let _db = listener(&east, "db").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     assert_eq!(logged(), "");
 
-    share(&east, "DB", "wets").await;
+    export_and_allow(&east, "DB", "wets").await;
     for message in [
         "exported-services default: there is no peering called wets",
         "service-intentions db: there is no peering called wets",
@@ -315,7 +319,7 @@ async fn a_cross_entry_validation_error_names_the_file() {
     )
     .unwrap();
     let loaded = cluster("east").await.config().load(directory.path()).await;
-    refused(
+    assert_error(
         loaded,
         Invalid,
         "db.json:2: service-intentions db: Permissions",
@@ -330,7 +334,7 @@ fn multi_entry_files_yaml_and_unsupported_kinds_get_specific_errors() {
         files.config_entries()
     };
     let two_entries = "Kind = \"mesh\"\n\nKind = \"service-defaults\"\nName = \"db\"";
-    refused(
+    assert_error(
         read("two.hcl", two_entries),
         Invalid,
         "two.hcl:3: Kind: is given more than once; write one entry per file",
@@ -340,15 +344,15 @@ fn multi_entry_files_yaml_and_unsupported_kinds_get_specific_errors() {
         ("a", "---\na: b"),
         ("a.yml", "Kind: \"mesh\"\nTLS:\n  - a"),
     ] {
-        refused(read(name, text), Invalid, "looks like YAML");
+        assert_error(read(name, text), Invalid, "looks like YAML");
     }
     for kind in ["api-gateway", "ingress-gateway", "terminating-gateway"] {
-        refused(
+        assert_error(
             read("a", &format!("Kind = {kind:?}")),
             Unsupported,
             &format!("{kind} entries are not supported"),
         );
-        refused(kind.parse::<ConfigKind>(), Unsupported, kind);
+        assert_error(kind.parse::<ConfigKind>(), Unsupported, kind);
     }
 }
 
@@ -397,7 +401,7 @@ async fn listeners_deregister_from_a_hosts_registry_even_after_the_cluster_has_s
         .unwrap();
     // The second listener's deregistration queues behind the first until the cluster has stopped.
     let _listeners = (listener(&east, "db").await, listener(&east, "api").await);
-    soon(east.shutdown(Duration::ZERO)).await;
+    with_timeout(east.shutdown(Duration::ZERO)).await;
     permits.add_permits(2);
     eventually(async || permits.available_permits() == 0).await;
 }

@@ -47,13 +47,13 @@ fn a_malformed_or_oversized_spiffe_id_is_rejected() {
         "td/ns/default%2Fdc%2Fdc1%2Fsvc%2Fweb",
         "td/ap/stores/agent/server/dc/dc1",
     ] {
-        refused(
+        assert_error(
             format!("spiffe://{rest}").parse::<SpiffeId>(),
             ErrorKind::Invalid,
             "SPIFFE ID",
         );
     }
-    refused(
+    assert_error(
         format!("spiffe://{}", "a".repeat(3000)).parse::<SpiffeId>(),
         ErrorKind::TooLarge,
         "2048",
@@ -62,7 +62,7 @@ fn a_malformed_or_oversized_spiffe_id_is_rejected() {
         format!("spiffe://td/agent/client/dc/dc1/id/{}", "{".repeat(length)).parse::<SpiffeId>()
     };
     assert_eq!(agent(255).unwrap().to_string().parse(), agent(255));
-    refused(agent(700), ErrorKind::TooLarge, "over 255 bytes");
+    assert_error(agent(700), ErrorKind::TooLarge, "over 255 bytes");
 }
 
 #[tokio::test]
@@ -78,7 +78,7 @@ async fn names_are_checked_and_a_bad_one_cannot_forge_a_log_line() {
         &"a".repeat(256),
     ] {
         assert!(
-            !refused(
+            !assert_error(
                 name.parse::<ServiceName>(),
                 ErrorKind::Invalid,
                 "service name"
@@ -88,14 +88,14 @@ async fn names_are_checked_and_a_bad_one_cannot_forge_a_log_line() {
         );
     }
     for name in ["West", "-a", "a-", "a.b", "a_b", &"a".repeat(64)] {
-        refused(name.parse::<PeerName>(), ErrorKind::Invalid, "peer name");
+        assert_error(name.parse::<PeerName>(), ErrorKind::Invalid, "peer name");
     }
     assert_eq!("Stores".parse::<Partition>().unwrap(), "stores");
 
     let east = cluster("east").await;
     for name in ["my db", "a..b", "a-.b", "é"] {
         name.parse::<ServiceName>().unwrap();
-        refused(
+        assert_error(
             east.workload(name).await,
             ErrorKind::Invalid,
             "cannot be a mesh service's name",

@@ -98,9 +98,11 @@ async fn every_byte_arrives_in_order_as_the_buffers_grow_and_shrink() {
             .map(|number| (number % 251) as u8)
             .collect::<Vec<_>>();
         let mut received = vec![0; size];
-        soon(async { tokio::try_join!(writer.write_all(&sent), reader.read_exact(&mut received)) })
-            .await
-            .unwrap();
+        with_timeout(async {
+            tokio::try_join!(writer.write_all(&sent), reader.read_exact(&mut received))
+        })
+        .await
+        .unwrap();
         assert!(sent == received, "{size} bytes");
     }
 }

@@ -25,7 +25,7 @@ async fn register_bulky(cluster: &Cluster, service: &str, count: u16) {
 
 #[tokio::test]
 async fn large_snapshots_cross_a_slow_link_both_ways_and_a_silent_stall_is_detected() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster("east").await;
     let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
@@ -47,7 +47,7 @@ async fn large_snapshots_cross_a_slow_link_both_ways_and_a_silent_stall_is_detec
 
     // A heartbeat must get through while the snapshots are still being sent.
     for (cluster, peer) in sides {
-        until(
+        wait_for_value(
             cluster.catalog().imported_services(peer).await,
             |services| !services.is_empty(),
         )
@@ -55,11 +55,11 @@ async fn large_snapshots_cross_a_slow_link_both_ways_and_a_silent_stall_is_detec
     }
     clock.advance(16 * SECOND).await;
     for (cluster, peer) in sides {
-        status_when(cluster, peer, |peering| peering.last_heartbeat.is_some()).await;
+        peering_status_when(cluster, peer, |peering| peering.last_heartbeat.is_some()).await;
     }
-    assert!(imported(&west, "east").await.len() < 500);
+    assert!(imported_service_names(&west, "east").await.len() < 500);
     for (cluster, peer) in sides {
-        until(
+        wait_for_value(
             cluster.catalog().imported_services(peer).await,
             |services| services.len() == 500,
         )
@@ -72,19 +72,22 @@ async fn large_snapshots_cross_a_slow_link_both_ways_and_a_silent_stall_is_detec
         clock.advance(SECOND).await;
     }
     for (cluster, peer) in sides {
-        let status = reaches(cluster, peer, PeeringState::Failing).await;
+        let status = wait_for_peering_state(cluster, peer, PeeringState::Failing).await;
         assert!(
             status.data_age().unwrap() >= 100 * SECOND && status.last_error.is_some(),
             "{status:?}"
         );
-        assert_eq!(imported(cluster, peer).await.len(), 500);
+        assert_eq!(imported_service_names(cluster, peer).await.len(), 500);
     }
     clock
         .run(SECOND, eventually(async || link.accepted() > dials))
         .await;
-    link.lead_to(east.peering_addr().unwrap());
+    link.forward_to(east.peering_addr().unwrap());
     clock
-        .run(SECOND / 10, reaches(&west, "east", PeeringState::Active))
+        .run(
+            SECOND / 10,
+            wait_for_peering_state(&west, "east", PeeringState::Active),
+        )
         .await;
 }
 
@@ -96,9 +99,9 @@ async fn changes_made_while_the_link_is_down_arrive_without_disturbing_other_imp
     east.catalog().register(instance("x", 1)).await.unwrap();
     east.catalog().register(instance("y", 1)).await.unwrap();
     let removed = east.catalog().register(instance("y", 2)).await.unwrap();
-    share(&east, "x", "west").await;
-    share(&east, "y", "west").await;
-    imports_become(&west, "east", &["x", "y"]).await;
+    export_and_allow(&east, "x", "west").await;
+    export_and_allow(&east, "y", "west").await;
+    wait_for_imports(&west, "east", &["x", "y"]).await;
     // Record the history with `map`, which sees every value. A reader would see only the latest.
     let (history, seen) = std::sync::mpsc::channel();
     let y = west
@@ -118,16 +121,16 @@ async fn changes_made_while_the_link_is_down_arrive_without_disturbing_other_imp
     });
 
     link.cut();
-    reaches(&east, "west", PeeringState::Failing).await;
+    wait_for_peering_state(&east, "west", PeeringState::Failing).await;
     east.exports()
         .remove("x", Consumer::peer("west"))
         .await
         .unwrap();
     east.catalog().deregister(&removed).await.unwrap();
-    link.lead_to(east.peering_addr().unwrap());
+    link.forward_to(east.peering_addr().unwrap());
 
-    imports_become(&west, "east", &["y"]).await;
-    ports_become(&west, Target::peer("east", "y"), &[1]).await;
+    wait_for_imports(&west, "east", &["y"]).await;
+    wait_for_ports(&west, Target::peer("east", "y"), &[1]).await;
     assert_eq!(seen.try_iter().collect::<Vec<_>>(), [vec![1, 2], vec![1]]);
 }
 
@@ -140,20 +143,20 @@ async fn a_service_that_left_the_mesh_while_the_link_was_down_loses_its_route() 
         .register(instance("db", 1).native())
         .await
         .unwrap();
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     let routes = async || {
         west.catalog()
             .instances(Query::new(Target::peer("east", "db")).mesh())
             .await
     };
-    until(routes().await, |instances| instances.len() == 1).await;
+    wait_for_value(routes().await, |instances| instances.len() == 1).await;
 
     link.cut();
-    reaches(&east, "west", PeeringState::Failing).await;
+    wait_for_peering_state(&east, "west", PeeringState::Failing).await;
     east.catalog().register(instance("db", 1)).await.unwrap();
-    link.lead_to(east.peering_addr().unwrap());
-    until(routes().await, Vec::is_empty).await;
-    ports_become(&west, Target::peer("east", "db"), &[1]).await;
+    link.forward_to(east.peering_addr().unwrap());
+    wait_for_value(routes().await, Vec::is_empty).await;
+    wait_for_ports(&west, Target::peer("east", "db"), &[1]).await;
 }
 
 #[tokio::test]
@@ -170,9 +173,9 @@ async fn an_oversized_service_is_reported_by_name_and_the_others_arrive() {
             .unwrap();
     }
     let connections = link.accepted();
-    share(&east, "*", "west").await;
+    export_and_allow(&east, "*", "west").await;
 
-    until(west.catalog().imported_services("east").await, |services| {
+    wait_for_value(west.catalog().imported_services("east").await, |services| {
         services.len() == 11
     })
     .await;
@@ -190,7 +193,7 @@ async fn an_oversized_service_is_reported_by_name_and_the_others_arrive() {
             .sum::<usize>()
             > 5_900_000
     );
-    let status = status_when(&east, "west", |peering| !peering.problems.is_empty()).await;
+    let status = peering_status_when(&east, "west", |peering| !peering.problems.is_empty()).await;
     assert_eq!(status.problems.keys().collect::<Vec<_>>(), ["oversized"]);
     assert!(
         status
@@ -205,8 +208,8 @@ async fn an_oversized_service_is_reported_by_name_and_the_others_arrive() {
             .await
             .unwrap();
     }
-    ports_become(&west, Target::peer("east", "oversized"), &[1]).await;
-    status_when(&east, "west", |peering| peering.problems.is_empty()).await;
+    wait_for_ports(&west, Target::peer("east", "oversized"), &[1]).await;
+    peering_status_when(&east, "west", |peering| peering.problems.is_empty()).await;
     assert_eq!(link.accepted(), connections, "the stream never broke");
 }
 
@@ -223,8 +226,8 @@ async fn withdrawing_an_import_leaves_same_named_services_untouched() {
     }
     for exporter in [&a, &c] {
         peer(exporter, &b).await;
-        share(exporter, "api", "b").await;
-        imports_become(&b, exporter.datacenter().as_str(), &["api"]).await;
+        export_and_allow(exporter, "api", "b").await;
+        wait_for_imports(&b, exporter.datacenter().as_str(), &["api"]).await;
     }
     let local = b.catalog().instances("api").await.unwrap();
     let from_c = b
@@ -243,7 +246,7 @@ async fn withdrawing_an_import_leaves_same_named_services_untouched() {
         .remove("api", Consumer::peer("b"))
         .await
         .unwrap();
-    ports_become(&b, Target::peer("a", "api"), &[]).await;
+    wait_for_ports(&b, Target::peer("a", "api"), &[]).await;
 
     // The watches still hold the same `Arc`s, so nothing was published and no watcher was woken.
     assert!(Arc::ptr_eq(&local_before, &local.get()) && Arc::ptr_eq(&from_c_before, &from_c.get()));
@@ -270,31 +273,31 @@ async fn a_wildcard_follows_the_catalog_for_its_own_peer_only() {
         .unwrap();
     a.catalog().register(instance("stays", 1)).await.unwrap();
     let departing = a.catalog().register(instance("goes", 1)).await.unwrap();
-    share(&a, "*", "b").await;
-    imports_become(&b, "a", &["goes", "stays"]).await;
+    export_and_allow(&a, "*", "b").await;
+    wait_for_imports(&b, "a", &["goes", "stays"]).await;
 
     a.catalog().register(instance("comes", 1)).await.unwrap();
     a.catalog().deregister(&departing).await.unwrap();
-    imports_become(&b, "a", &["comes", "stays"]).await;
-    status_when(&b, "a", |peering| {
+    wait_for_imports(&b, "a", &["comes", "stays"]).await;
+    peering_status_when(&b, "a", |peering| {
         *peering.imported_services == ["comes", "stays"]
     })
     .await;
 
     // Once `marker` has reached `c`, so has anything that was wrongly sent to `c` earlier.
     a.catalog().register(instance("marker", 1)).await.unwrap();
-    share(&a, "marker", "c").await;
-    until(c.catalog().imported_services("a").await, |services| {
+    export_and_allow(&a, "marker", "c").await;
+    wait_for_value(c.catalog().imported_services("a").await, |services| {
         !services.is_empty()
     })
     .await;
-    assert_eq!(imported(&c, "a").await, ["marker"]);
-    refused(
+    assert_eq!(imported_service_names(&c, "a").await, ["marker"]);
+    assert_error(
         a.exports().add("consul", Consumer::peer("c")).await,
         ErrorKind::Invalid,
         "consul",
     );
-    refused(
+    assert_error(
         a.exports().remove("stays", Consumer::peer("b")).await,
         ErrorKind::Conflict,
         "wildcard",
@@ -303,10 +306,10 @@ async fn a_wildcard_follows_the_catalog_for_its_own_peer_only() {
 
 #[tokio::test]
 async fn imports_go_stale_while_the_peer_is_unreachable_and_expire_only_if_configured_to() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster("east").await;
     let keeping = cluster("keeps").await;
-    let expiring = builder("expires")
+    let expiring = cluster_builder("expires")
         .expire_imports_after(600 * SECOND)
         .start()
         .await
@@ -314,9 +317,9 @@ async fn imports_go_stale_while_the_peer_is_unreachable_and_expire_only_if_confi
     east.catalog().register(instance("db", 1)).await.unwrap();
     let mut links = Vec::new();
     for importer in [&keeping, &expiring] {
-        share(&east, "db", importer.datacenter().as_str()).await;
+        export_and_allow(&east, "db", importer.datacenter().as_str()).await;
         links.push(peer_over_link(&east, importer).await);
-        imports_become(importer, "east", &["db"]).await;
+        wait_for_imports(importer, "east", &["db"]).await;
     }
     let db = keeping
         .catalog()
@@ -329,23 +332,26 @@ async fn imports_go_stale_while_the_peer_is_unreachable_and_expire_only_if_confi
         link.cut();
     }
     for importer in [&keeping, &expiring] {
-        reaches(importer, "east", PeeringState::Failing).await;
+        wait_for_peering_state(importer, "east", PeeringState::Failing).await;
     }
     clock.advance(590 * SECOND).await;
-    assert_eq!(imported(&expiring, "east").await, ["db"]);
+    assert_eq!(imported_service_names(&expiring, "east").await, ["db"]);
     clock.advance(20 * SECOND).await;
-    imports_become(&expiring, "east", &[]).await;
+    wait_for_imports(&expiring, "east", &[]).await;
     assert_eq!(db.get().len(), 1);
     assert!((609..=611).contains(&db.stale_for().unwrap().as_secs()));
 
     for link in &links {
-        link.lead_to(east.peering_addr().unwrap());
+        link.forward_to(east.peering_addr().unwrap());
     }
     clock
-        .run(SECOND / 10, imports_become(&expiring, "east", &["db"]))
+        .run(SECOND / 10, wait_for_imports(&expiring, "east", &["db"]))
         .await;
     clock
-        .run(SECOND / 10, reaches(&keeping, "east", PeeringState::Active))
+        .run(
+            SECOND / 10,
+            wait_for_peering_state(&keeping, "east", PeeringState::Active),
+        )
         .await;
     assert_eq!(db.stale_for(), None);
 }
@@ -359,18 +365,18 @@ async fn spokes_learn_nothing_of_each_other() {
         let name = spoke.datacenter().as_str();
         peer(&hub, spoke).await;
         echo_service(spoke, &format!("of-{name}")).await;
-        share(spoke, "*", "hub").await;
-        imports_become(&hub, name, &[&format!("of-{name}")]).await;
-        share(&hub, "*", name).await;
+        export_and_allow(spoke, "*", "hub").await;
+        wait_for_imports(&hub, name, &[&format!("of-{name}")]).await;
+        export_and_allow(&hub, "*", name).await;
     }
     echo_service(&hub, "of-hub").await;
 
     for spoke in [&one, &two] {
-        status_when(spoke, "hub", |peering| {
+        peering_status_when(spoke, "hub", |peering| {
             *peering.imported_services == ["of-hub"]
         })
         .await;
-        imports_become(spoke, "hub", &["of-hub"]).await;
+        wait_for_imports(spoke, "hub", &["of-hub"]).await;
         let bundles = spoke.peerings().bundles().await.unwrap().get();
         assert_eq!(
             bundles
@@ -384,12 +390,12 @@ async fn spokes_learn_nothing_of_each_other() {
         .exports()
         .add(Target::peer("one", "of-one"), Consumer::peer("two"))
         .await;
-    refused(re_export, ErrorKind::Invalid, "cannot be exported again");
+    assert_error(re_export, ErrorKind::Invalid, "cannot be exported again");
 }
 
 #[tokio::test]
 async fn health_tags_and_namespaces_are_replicated_but_check_output_is_not() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     let mut db = Instance::new("db", "10.0.0.7:5432")
         .unwrap()
         .with_tag("Primary")
@@ -408,52 +414,55 @@ async fn health_tags_and_namespaces_are_replicated_but_check_output_is_not() {
             .instances(Query::new(&target).tag("primary").healthy())
             .await
     };
-    let found = until(primaries().await, |instances| instances.len() == 1)
+    let found = wait_for_value(primaries().await, |instances| instances.len() == 1)
         .await
         .remove(0);
     assert_eq!(found.service.key().to_string(), "shop/db@east");
     assert_eq!(found.address().unwrap().to_string(), "10.0.0.7:5432");
     assert!(!format!("{found:?}").contains("hunter2"));
-    ports_become(&west, Target::peer("east", "db"), &[]).await;
+    wait_for_ports(&west, Target::peer("east", "db"), &[]).await;
 
     east.catalog()
         .set_health(&key, Health::Critical)
         .await
         .unwrap();
-    until(primaries().await, Vec::is_empty).await;
+    wait_for_value(primaries().await, Vec::is_empty).await;
 }
 
 #[tokio::test]
 async fn a_sameness_group_exports_to_its_peers() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     east.catalog().register(instance("db", 1)).await.unwrap();
-    let group =
-        |peer| entry(json!({"Kind": "sameness-group", "Name": "all", "Members": [{"Peer": peer}]}));
+    let group = |peer| {
+        entry_from_json(
+            json!({"Kind": "sameness-group", "Name": "all", "Members": [{"Peer": peer}]}),
+        )
+    };
     east.config().write(group("west")).await.unwrap();
     let services = json!([{"Name": "db", "Consumers": [{"SamenessGroup": "all"}]}]);
     east.config()
-        .write(entry(
+        .write(entry_from_json(
             json!({"Kind": "exported-services", "Name": "default", "Services": services}),
         ))
         .await
         .unwrap();
-    imports_become(&west, "east", &["db"]).await;
+    wait_for_imports(&west, "east", &["db"]).await;
 
     east.config().write(group("north")).await.unwrap();
-    imports_become(&west, "east", &[]).await;
+    wait_for_imports(&west, "east", &[]).await;
 }
 
 #[tokio::test]
 async fn hundreds_of_services_can_be_unexported_at_once() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     for number in 0..300 {
         east.catalog()
             .register(instance(&format!("service-{number}"), 1))
             .await
             .unwrap();
     }
-    share(&east, "*", "west").await;
-    until(west.catalog().imported_services("east").await, |services| {
+    export_and_allow(&east, "*", "west").await;
+    wait_for_value(west.catalog().imported_services("east").await, |services| {
         services.len() == 300
     })
     .await;
@@ -461,5 +470,5 @@ async fn hundreds_of_services_can_be_unexported_at_once() {
         .remove("*", Consumer::peer("west"))
         .await
         .unwrap();
-    imports_become(&west, "east", &[]).await;
+    wait_for_imports(&west, "east", &[]).await;
 }

@@ -19,10 +19,10 @@ async fn cluster_with_permissions(permissions: Value) -> (Cluster, Workload) {
         }),
     ];
     east.config()
-        .apply(entries.map(entry).map(ConfigChange::put))
+        .apply(entries.map(entry_from_json).map(ConfigChange::put))
         .await
         .unwrap();
-    http_service(&east, "api", mirror()).await;
+    http_service(&east, "api", request_info_router()).await;
     let web = workload(&east, "web").await;
     (east, web)
 }
@@ -38,7 +38,7 @@ async fn cluster_denying_admin() -> (Cluster, Workload) {
 
 async fn set_normalization(cluster: &Cluster, settings: Value) {
     let mesh = json!({"Kind": "mesh", "HTTP": {"Incoming": {"RequestNormalization": settings}}});
-    cluster.config().write(entry(mesh)).await.unwrap();
+    cluster.config().write(entry_from_json(mesh)).await.unwrap();
 }
 
 #[tokio::test]
@@ -174,7 +174,7 @@ async fn a_rule_that_could_never_match_is_refused() {
             "Name": "api",
             "Sources": [{"Name": "web", "Permissions": [permission]}],
         });
-        refused(
+        assert_error(
             try_configure(&east, [rules]).await,
             ErrorKind::Invalid,
             "would never match",
@@ -305,7 +305,7 @@ async fn a_host_header_rule_applies_to_http_1_and_2() {
         .header("host", "public")
         .header("host", "private")
         .body(Body::empty());
-    refused(
+    assert_error(
         web.http_client().request("api", two_hosts.unwrap()).await,
         ErrorKind::Invalid,
         "two different hosts",

@@ -32,7 +32,7 @@ async fn connect_pair(
     listener: &mut Listener,
 ) -> ConnectionPair {
     let (outbound, inbound) =
-        soon(async { tokio::join!(caller.connect(target), listener.accept()) }).await;
+        with_timeout(async { tokio::join!(caller.connect(target), listener.accept()) }).await;
     ConnectionPair {
         outbound: outbound.unwrap(),
         inbound: inbound.unwrap(),
@@ -53,13 +53,13 @@ async fn a_new_deny_closes_that_callers_connections_and_names_the_rule() {
     let jobs = connect_pair(&workload(&east, "jobs").await, "db".into(), &mut db).await;
 
     east.intentions().deny("web", "db").await.unwrap();
-    let closed = closes_promptly(&mut web.outbound).await.unwrap();
+    let closed = assert_closes_promptly(&mut web.outbound).await.unwrap();
     assert_eq!(closed.kind(), io::ErrorKind::ConnectionReset);
     assert_eq!(
         closed.to_string(),
         "db closed the connection abruptly; its intentions may deny the call"
     );
-    let reason = closes_promptly(&mut web.inbound).await.unwrap();
+    let reason = assert_closes_promptly(&mut web.inbound).await.unwrap();
     assert_eq!(reason.kind(), io::ErrorKind::PermissionDenied);
     assert_eq!(
         reason.to_string(),
@@ -90,7 +90,7 @@ async fn a_new_deny_closes_pooled_http_connections() {
                 let ended_sender = ended_sender.clone();
                 let io = socket.accept().await.unwrap().0;
                 tokio::spawn(async move {
-                    ended_sender.send((number, db.serve_http(io, mirror()).await))
+                    ended_sender.send((number, db.serve_http(io, request_info_router()).await))
                 });
             }
         });
@@ -159,7 +159,7 @@ async fn a_new_request_rule_ends_the_responses_that_it_denies() {
         }),
     ];
     east.config()
-        .apply(entries.map(entry).map(ConfigChange::put))
+        .apply(entries.map(entry_from_json).map(ConfigChange::put))
         .await
         .unwrap();
     tick.send("tick".into()).unwrap();
@@ -171,7 +171,7 @@ async fn a_new_request_rule_ends_the_responses_that_it_denies() {
             .is_err()
     );
     assert_eq!(
-        soon(public.frame())
+        with_timeout(public.frame())
             .await
             .unwrap()
             .unwrap()
@@ -185,7 +185,7 @@ async fn a_new_request_rule_ends_the_responses_that_it_denies() {
 async fn moving_an_allow_to_another_entry_in_one_write_closes_nothing() {
     let east = cluster("east").await;
     let allow = |destination| {
-        entry(json!({
+        entry_from_json(json!({
             "Kind": "service-intentions",
             "Name": destination,
             "Sources": [{"Name": "web", "Action": "allow"}],
@@ -234,12 +234,12 @@ async fn an_unexport_a_deny_or_a_deleted_peering_closes_a_peers_connections() {
         |_, west| Box::pin(async move { west.peerings().delete("east").await }),
     ];
     for withdraw in withdrawals {
-        let (east, west) = peered().await;
+        let (east, west) = peered_clusters().await;
         let north = cluster("north").await;
         peer(&east, &north).await;
         let mut db = listener(&east, "db").await;
-        share(&east, "db", "west").await;
-        share(&east, "db", "north").await;
+        export_and_allow(&east, "db", "west").await;
+        export_and_allow(&east, "db", "north").await;
         let mut revoked = connect_pair(
             &workload(&west, "web").await,
             Target::peer("east", "db"),
@@ -255,8 +255,10 @@ async fn an_unexport_a_deny_or_a_deleted_peering_closes_a_peers_connections() {
 
         withdraw(east.clone(), west.clone()).await.unwrap();
         assert!(
-            closes_promptly(&mut revoked.outbound).await.is_some()
-                && closes_promptly(&mut revoked.inbound).await.is_some()
+            assert_closes_promptly(&mut revoked.outbound)
+                .await
+                .is_some()
+                && assert_closes_promptly(&mut revoked.inbound).await.is_some()
         );
         assert!(still_works(bystander).await);
     }
@@ -289,7 +291,7 @@ impl Identity for RotatingIdentity {
 
 #[tokio::test]
 async fn a_withdrawn_root_closes_the_connections_that_chain_to_it() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let old = TestCa::root();
     let new = TestCa::root();
     let bundle = |cas: &[&TestCa]| {
@@ -305,23 +307,27 @@ async fn a_withdrawn_root_closes_the_connections_that_chain_to_it() {
         authorities: [old.authority("west"), new.authority("west")],
     };
     let east = cluster("east").await;
-    let west = builder("west").identity(identity).start().await.unwrap();
+    let west = cluster_builder("west")
+        .identity(identity)
+        .start()
+        .await
+        .unwrap();
     peer(&east, &west).await;
     let mut db = listener(&east, "db").await;
     let web = workload(&west, "web").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     let mut old_root_connection = connect_pair(&web, Target::peer("east", "db"), &mut db).await;
 
     roots.publish(bundle(&[&new, &old]));
-    until(east.peerings().bundles().await, |bundles| {
+    wait_for_value(east.peerings().bundles().await, |bundles| {
         bundles[0].bundle.roots().len() == 2
     })
     .await;
     // Every workload gets a new certificate within 30 s of a change of the signing root.
     for _ in 0..2 {
-        let last_heartbeat = status(&east, "west").await.last_heartbeat;
+        let last_heartbeat = peering_status(&east, "west").await.last_heartbeat;
         clock.advance(Duration::from_secs(16)).await;
-        status_when(&east, "west", |peering| {
+        peering_status_when(&east, "west", |peering| {
             peering.last_heartbeat != last_heartbeat
         })
         .await;
@@ -329,7 +335,7 @@ async fn a_withdrawn_root_closes_the_connections_that_chain_to_it() {
     let new_root_connection = connect_pair(&web, Target::peer("east", "db"), &mut db).await;
 
     roots.publish(bundle(&[&new]));
-    let reason = soon(closes_promptly(&mut old_root_connection.inbound))
+    let reason = with_timeout(assert_closes_promptly(&mut old_root_connection.inbound))
         .await
         .unwrap();
     assert!(

@@ -18,7 +18,7 @@ async fn roots(cluster: &Cluster) -> TrustBundle {
 /// Waits until `importer` has the current trust bundle of `owner`.
 async fn wait_for_roots_of(importer: &Cluster, owner: &Cluster) {
     let expected = roots(owner).await;
-    until(importer.peerings().bundles().await, |bundles| {
+    wait_for_value(importer.peerings().bundles().await, |bundles| {
         bundles
             .iter()
             .any(|peer_bundle| peer_bundle.bundle == expected)
@@ -33,7 +33,7 @@ impl Callers {
     async fn between(east: &Cluster, west: &Cluster) -> Self {
         let mut callers = Vec::new();
         for (local, remote) in [(east, west), (west, east)] {
-            share(remote, "echo", local.datacenter().as_str()).await;
+            export_and_allow(remote, "echo", local.datacenter().as_str()).await;
             remote.intentions().allow("web", "echo").await.unwrap();
             echo_service(remote, "echo").await;
             callers.push((
@@ -50,7 +50,7 @@ impl Callers {
 
     async fn assert_all_succeed(&self) {
         for (caller, target) in &self.0 {
-            let mut stream = soon(caller.connect(target.clone())).await.unwrap();
+            let mut stream = with_timeout(caller.connect(target.clone())).await.unwrap();
             assert!(echoes(&mut stream).await, "{caller:?} to {target:?}");
         }
     }
@@ -96,10 +96,10 @@ async fn rotate_both(east: &Cluster, west: &Cluster, rotation: Rotation) {
 
 #[tokio::test]
 async fn both_clusters_rotate_renew_and_retire_with_no_failed_call() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     let callers = Callers::between(&east, &west).await;
     let first = roots(&east).await;
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let (caller, target) = &callers.0[0];
     let mut open = caller.connect(target.clone()).await.unwrap();
     callers
@@ -130,9 +130,9 @@ async fn no_call_fails_when_disconnected_clusters_rotate_twice_and_reconnect_wee
     let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
     let callers = Callers::between(&east, &west).await;
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     link.cut();
-    reaches(&east, "west", PeeringState::Failing).await;
+    wait_for_peering_state(&east, "west", PeeringState::Failing).await;
     for _ in 0..2 {
         callers
             .call_during(&clock, rotate_both(&east, &west, Rotation::NewKey))
@@ -144,7 +144,7 @@ async fn no_call_fails_when_disconnected_clusters_rotate_twice_and_reconnect_wee
     assert_eq!(roots(&east).await.roots().len(), 1);
     callers.assert_all_succeed().await;
 
-    link.lead_to(east.peering_addr().unwrap());
+    link.forward_to(east.peering_addr().unwrap());
     clock
         .run(Duration::from_millis(100), wait_for_roots_of(&west, &east))
         .await;
@@ -158,7 +158,7 @@ async fn a_new_root_signs_only_once_the_peer_has_it() {
     let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
     let first = roots(&east).await;
-    let _clock = Clock::stop();
+    let _clock = Clock::pause();
     let peer_bundles = west.peerings().bundles().await.unwrap();
     let signed_too_early = east.identity().roots().await.unwrap().map({
         let mut was_early = false;
@@ -170,11 +170,11 @@ async fn a_new_root_signs_only_once_the_peer_has_it() {
             was_early
         }
     });
-    soon(east.identity().rotate(Rotation::NewKey))
+    with_timeout(east.identity().rotate(Rotation::NewKey))
         .await
         .unwrap();
     assert!(roots(&east).await.roots()[0] != first.roots()[0] && !*signed_too_early.get());
-    refused(
+    assert_error(
         east.identity().rotate(Rotation::RetireOld).await,
         ErrorKind::Conflict,
         "try again in",
@@ -183,9 +183,9 @@ async fn a_new_root_signs_only_once_the_peer_has_it() {
     link.stall();
     tokio::select! {
         _ = east.identity().rotate(Rotation::NewKey) => panic!("it did not wait for the peer"),
-        _ = until(east.identity().roots().await, |east_roots| east_roots.roots().len() == 3) => {}
+        _ = wait_for_value(east.identity().roots().await, |east_roots| east_roots.roots().len() == 3) => {}
     }
-    refused(
+    assert_error(
         east.identity().rotate(Rotation::SameKey).await,
         ErrorKind::Conflict,
         "under way",
@@ -197,10 +197,14 @@ async fn a_new_root_signs_only_once_the_peer_has_it() {
 async fn after_the_overlap_a_restarted_dialer_reconnects_with_no_new_token() {
     let east = cluster("east").await;
     let store = MemoryStore::new();
-    let west = builder("west").store(store.clone()).start().await.unwrap();
+    let west = cluster_builder("west")
+        .store(store.clone())
+        .start()
+        .await
+        .unwrap();
     peer(&east, &west).await;
     let callers = Callers::between(&east, &west).await;
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     callers
         .call_during(&clock, rotate_both(&east, &west, Rotation::NewKey))
         .await;
@@ -215,7 +219,7 @@ async fn after_the_overlap_a_restarted_dialer_reconnects_with_no_new_token() {
     // Once the peer is known to have the new root, new chains omit the cross-signed certificate.
     let chain_length = async || {
         let id = workload(&east, "probe").await.id().clone();
-        let request = naming(&[&id.to_string()])
+        let request = params_with_uris(&[&id.to_string()])
             .serialize_request(&rcgen::KeyPair::generate().unwrap())
             .unwrap();
         let request = meshpact::parts::CertificateRequest::new(id, request.into());
@@ -232,11 +236,11 @@ async fn after_the_overlap_a_restarted_dialer_reconnects_with_no_new_token() {
         clock.advance(4 * HOUR).await;
     }
 
-    let west = builder("west").store(store).start().await.unwrap();
+    let west = cluster_builder("west").store(store).start().await.unwrap();
     clock
         .run(
             Duration::from_millis(100),
-            reaches(&west, "east", PeeringState::Active),
+            wait_for_peering_state(&west, "east", PeeringState::Active),
         )
         .await;
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "echo")).await);
@@ -245,20 +249,20 @@ async fn after_the_overlap_a_restarted_dialer_reconnects_with_no_new_token() {
 #[tokio::test]
 async fn a_token_from_before_a_rotation_still_works_long_after_it() {
     let east = cluster("east").await;
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let token = east
         .peerings()
         .generate_token(TokenRequest::new("west"))
         .await
         .unwrap();
-    soon(east.identity().rotate(Rotation::NewKey))
+    with_timeout(east.identity().rotate(Rotation::NewKey))
         .await
         .unwrap();
     for _ in 0..14 * 6 {
         clock.advance(4 * HOUR).await;
     }
     let west = cluster("west").await;
-    soon(west.peerings().establish("east", &token))
+    with_timeout(west.peerings().establish("east", &token))
         .await
         .unwrap();
     wait_for_roots_of(&west, &east).await;
@@ -266,8 +270,8 @@ async fn a_token_from_before_a_rotation_still_works_long_after_it() {
 
 #[tokio::test]
 async fn every_expiry_is_a_metric_that_warns_ahead_of_time() {
-    let (east, west) = peered().await;
-    let clock = Clock::stop();
+    let (east, west) = peered_clusters().await;
+    let clock = Clock::pause();
     let meshpact::parts::Expiry {
         name: id, at: end, ..
     } = roots(&east).await.expiries().next().unwrap();
@@ -278,14 +282,14 @@ async fn every_expiry_is_a_metric_that_warns_ahead_of_time() {
         .unwrap()
         .as_secs_f64();
     assert_eq!(
-        sample(
+        metric_value(
             east.metrics(),
             &format!("meshpact_certificate_expiry_timestamp_seconds{root}")
         ),
         seconds
     );
     assert_eq!(
-        sample(
+        metric_value(
             west.metrics(),
             &format!("meshpact_certificate_expiry_timestamp_seconds{bundle}")
         ),
@@ -299,12 +303,12 @@ async fn every_expiry_is_a_metric_that_warns_ahead_of_time() {
     let warnings = || {
         let expiring = "meshpact_certificate_expiring";
         [
-            sample(east.metrics(), &format!("{expiring}{root}")),
-            sample(west.metrics(), &format!("{expiring}{bundle}")),
+            metric_value(east.metrics(), &format!("{expiring}{root}")),
+            metric_value(west.metrics(), &format!("{expiring}{bundle}")),
         ]
     };
     assert_eq!(
-        (warnings(), sample(web.metrics(), &leaf)),
+        (warnings(), metric_value(web.metrics(), &leaf)),
         ([0.0, 0.0], 0.0)
     );
     clock.advance((3650 - 80) * 24 * HOUR).await;
@@ -316,7 +320,7 @@ async fn every_expiry_is_a_metric_that_warns_ahead_of_time() {
 #[tokio::test]
 async fn a_root_supplied_by_the_host_is_not_rotated() {
     let east = TestCa::root().cluster("east").await;
-    refused(
+    assert_error(
         east.identity().rotate(Rotation::NewKey).await,
         ErrorKind::Unsupported,
         "the host's own",

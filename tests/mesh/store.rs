@@ -11,7 +11,7 @@ use meshpact::{
 
 pub use crate::store_contract::{contents, put};
 use crate::{
-    store_contract::{Setting, contract},
+    store_contract::{StoreFixture, contract},
     support::*,
 };
 
@@ -21,12 +21,12 @@ struct InProcess {
     _directory: Option<tempfile::TempDir>,
 }
 
-impl Setting for InProcess {
+impl StoreFixture for InProcess {
     const TTL: Duration = Duration::from_secs(10);
     const MARGIN: Duration = Duration::from_secs(1);
 
-    async fn pass(&self, time: Duration) {
-        self.clock.get_or_init(Clock::stop).advance(time).await;
+    async fn advance_time(&self, time: Duration) {
+        self.clock.get_or_init(Clock::pause).advance(time).await;
     }
 
     async fn forget_history(&self, store: &impl Store) {
@@ -105,7 +105,7 @@ async fn a_damaged_or_newer_format_record_is_rejected_with_its_key() {
             .commit(Transaction::default().put("config/default/mesh/default/mesh", value, None))
             .await
             .unwrap();
-        let error = refused(
+        let error = assert_error(
             Cluster::builder("east").store(store.clone()).start().await,
             kind,
             message,
@@ -135,7 +135,7 @@ async fn concurrent_edits_through_two_clusters_on_one_store_are_all_kept() {
                 .unwrap()
         })
     });
-    soon(futures_util::future::try_join_all(edits))
+    with_timeout(futures_util::future::try_join_all(edits))
         .await
         .unwrap();
     let restarted = start().await;

@@ -36,7 +36,7 @@ impl FaultyStore {
         };
         (
             store.clone(),
-            builder(name).store(store).start().await.unwrap(),
+            cluster_builder(name).store(store).start().await.unwrap(),
         )
     }
 
@@ -56,7 +56,7 @@ impl FaultyStore {
             eventually(async || self.commit_attempts.load(SeqCst) > before).await;
             self.is_feed_enabled.publish(true);
         };
-        soon(async { tokio::join!(work, release) }).await.0
+        with_timeout(async { tokio::join!(work, release) }).await.0
     }
 }
 
@@ -145,7 +145,9 @@ async fn removing_a_record_that_this_server_has_not_seen_yet_still_takes_effect(
 }
 
 fn service_defaults(number: usize, protocol: &str) -> ConfigEntry {
-    entry(json!({"Kind": "service-defaults", "Name": format!("s{number}"), "Protocol": protocol}))
+    entry_from_json(
+        json!({"Kind": "service-defaults", "Name": format!("s{number}"), "Protocol": protocol}),
+    )
 }
 
 async fn all_service_defaults(cluster: &Cluster) -> serde_json::Value {
@@ -219,5 +221,5 @@ async fn a_peers_termination_is_recorded_once_the_store_is_back() {
     eventually(async || store.commit_attempts.load(SeqCst) > before).await;
 
     store.commits_left.store(usize::MAX, SeqCst);
-    reaches(&east, "west", PeeringState::Terminated).await;
+    wait_for_peering_state(&east, "west", PeeringState::Terminated).await;
 }

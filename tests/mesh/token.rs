@@ -39,7 +39,7 @@ async fn a_token_has_the_keys_that_consul_writes() {
         "ManualServerAddresses": null,
         "ServerAddresses": [east.peering_addr().unwrap()],
         "ServerName": format!("server.east.peering.{}", roots.trust_domain()),
-        "PeerID": status(&east, "west").await.id,
+        "PeerID": peering_status(&east, "west").await.id,
         "EstablishmentSecret": fields["EstablishmentSecret"],
         "Remote": {"Partition": "", "Datacenter": "east"},
     });
@@ -98,7 +98,10 @@ async fn unknown_keys_nulls_and_key_case_are_tolerated() {
         .establish("east", &STANDARD.encode(loose.to_string()).parse().unwrap())
         .await
         .unwrap();
-    assert_eq!(status(&east, "west").await.remote_datacenter, "west");
+    assert_eq!(
+        peering_status(&east, "west").await.remote_datacenter,
+        "west"
+    );
 }
 
 #[tokio::test]
@@ -154,7 +157,7 @@ async fn an_invalid_token_field_is_named_in_the_error() {
     ];
     for (key, value, field, message) in cases {
         assert_eq!(
-            refused(
+            assert_error(
                 parse_with_field(&token, key, value),
                 ErrorKind::Invalid,
                 message
@@ -163,7 +166,7 @@ async fn an_invalid_token_field_is_named_in_the_error() {
             Some(field)
         );
     }
-    refused(
+    assert_error(
         parse_with_field(&token, "ServerAddresses", json!(["169.254.0.1:80"])),
         ErrorKind::Untrusted,
         "special-purpose",
@@ -179,40 +182,40 @@ async fn an_invalid_token_field_is_named_in_the_error() {
 #[tokio::test]
 async fn damaged_and_oversized_tokens_are_refused_with_a_cause() {
     let token = new_token().await;
-    refused("".parse::<Token>(), ErrorKind::Invalid, "empty");
-    refused(
+    assert_error("".parse::<Token>(), ErrorKind::Invalid, "empty");
+    assert_error(
         "not a token!".parse::<Token>(),
         ErrorKind::Invalid,
         "not base64",
     );
-    refused(
+    assert_error(
         token[..400].parse::<Token>(),
         ErrorKind::Invalid,
         "was all of it copied",
     );
-    refused(
+    assert_error(
         Token::from_bytes(&STANDARD.decode(&token).unwrap()),
         ErrorKind::Invalid,
         "has been base64-decoded",
     );
     let root = fields(&token)["CA"][0].as_str().unwrap().to_owned();
     let missing_a_line = root.replace(&format!("{}\n", root.lines().nth(2).unwrap()), "");
-    refused(
+    assert_error(
         parse_with_field(&token, "CA", json!([missing_a_line])),
         ErrorKind::Invalid,
         "was all of it copied",
     );
-    refused(
+    assert_error(
         r#"{"Error": "no"}"#.parse::<Token>(),
         ErrorKind::Invalid,
         "PeeringToken: is required",
     );
-    refused(
+    assert_error(
         STANDARD.encode("[".repeat(100_000)).parse::<Token>(),
         ErrorKind::Invalid,
         "JSON",
     );
-    refused(
+    assert_error(
         format!("{token}{}", " ".repeat(Token::MAX_BYTES)).parse::<Token>(),
         ErrorKind::TooLarge,
         "1 MiB",

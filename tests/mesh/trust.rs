@@ -26,7 +26,7 @@ async fn a_server_with_another_services_certificate_is_sent_nothing() {
         )
         .await
         .unwrap();
-    let (chain, key) = ca.sign(&naming(&[&id_in("east", "cache")]));
+    let (chain, key) = ca.sign(&params_with_uris(&[&test_spiffe_id("east", "cache")]));
     let config = rustls::ServerConfig::builder_with_provider(
         rustls::crypto::aws_lc_rs::default_provider().into(),
     );
@@ -43,17 +43,17 @@ async fn a_server_with_another_services_certificate_is_sent_nothing() {
             .map(drop)
     });
 
-    let error = refused(
+    let error = assert_error(
         workload(&east, "web").await.connect("db").await,
         ErrorKind::Untrusted,
-        &id_in("east", "db"),
+        &test_spiffe_id("east", "db"),
     );
     assert!(
-        error.to_string().contains(&id_in("east", "cache")),
+        error.to_string().contains(&test_spiffe_id("east", "cache")),
         "{error}"
     );
     assert!(
-        soon(impostor).await.unwrap().is_err(),
+        with_timeout(impostor).await.unwrap().is_err(),
         "the handshake never finished"
     );
 }
@@ -61,7 +61,7 @@ async fn a_server_with_another_services_certificate_is_sent_nothing() {
 #[tokio::test]
 async fn a_root_is_trusted_only_for_its_own_trust_domain() {
     let cas = [TestCa::root(), TestCa::root(), TestCa::root()];
-    let a = builder("a")
+    let a = cluster_builder("a")
         .identity(cas[0].authority("a"))
         .default_policy(Action::Allow)
         .start()
@@ -80,13 +80,24 @@ async fn a_root_is_trusted_only_for_its_own_trust_domain() {
 
     for (signer, ca) in ["a", "b", "c"].into_iter().zip(&cas) {
         for claimed in ["a", "b", "c", "stranger"] {
-            let served =
-                is_served(db, "db", Some(ca.sign(&naming(&[&id_in(claimed, "web")])))).await;
+            let served = accepts_client(
+                db,
+                "db",
+                Some(ca.sign(&params_with_uris(&[&test_spiffe_id(claimed, "web")]))),
+            )
+            .await;
             assert_eq!(served, signer == claimed, "{signer} signing for {claimed}");
         }
     }
-    let other_partition = id_in("c", "web").replace("/ns/", "/ap/other/ns/");
-    assert!(!is_served(db, "db", Some(cas[2].sign(&naming(&[&other_partition])))).await);
+    let other_partition = test_spiffe_id("c", "web").replace("/ns/", "/ap/other/ns/");
+    assert!(
+        !accepts_client(
+            db,
+            "db",
+            Some(cas[2].sign(&params_with_uris(&[&other_partition])))
+        )
+        .await
+    );
 }
 
 #[tokio::test]
@@ -104,26 +115,26 @@ async fn a_peer_cannot_claim_another_peers_trust_domain() {
 
     let refusal = "b.test is not this peering's to claim";
     assert!(
-        status_when(&a, "c", |peering| !peering.problems.is_empty())
+        peering_status_when(&a, "c", |peering| !peering.problems.is_empty())
             .await
             .last_error
             .unwrap()
             .contains(refusal)
     );
     assert!(
-        status_when(&impostor_b, "a", |peering| !peering.problems.is_empty())
+        peering_status_when(&impostor_b, "a", |peering| !peering.problems.is_empty())
             .await
             .problems["roots"]
             .contains(refusal)
     );
     assert_eq!(a.peerings().bundles().await.unwrap().get(), bundles_before);
-    assert_eq!(status(&a, "b").await.last_error, None);
+    assert_eq!(peering_status(&a, "b").await.last_error, None);
 }
 
 #[tokio::test]
 async fn a_peer_is_trusted_only_by_the_services_exported_to_it() {
     let ca = TestCa::root();
-    let east = builder("east")
+    let east = cluster_builder("east")
         .default_policy(Action::Allow)
         .start()
         .await
@@ -135,9 +146,9 @@ async fn a_peer_is_trusted_only_by_the_services_exported_to_it() {
         .await
         .unwrap();
     for (service, expected) in [("shared", true), ("private", false)] {
-        let web = ca.sign(&naming(&[&id_in("west", "web")]));
+        let web = ca.sign(&params_with_uris(&[&test_spiffe_id("west", "web")]));
         assert_eq!(
-            is_served(echo_service(&east, service).await, "any", Some(web)).await,
+            accepts_client(echo_service(&east, service).await, "any", Some(web)).await,
             expected
         );
     }
@@ -146,24 +157,24 @@ async fn a_peer_is_trusted_only_by_the_services_exported_to_it() {
 #[tokio::test]
 async fn only_a_well_formed_service_leaf_is_accepted_as_a_client_certificate() {
     let ca = TestCa::root();
-    let east = builder("east")
+    let east = cluster_builder("east")
         .identity(ca.authority("east"))
         .default_policy(Action::Allow)
         .start()
         .await
         .unwrap();
     let db = echo_service(&east, "db").await;
-    let web = &id_in("east", "web");
+    let web = &test_spiffe_id("east", "web");
     let params_with = |change: fn(&mut CertificateParams)| {
-        let mut params = naming(&[web]);
+        let mut params = params_with_uris(&[web]);
         change(&mut params);
         params
     };
     let bad = [
-        naming(&[]),
-        naming(&[web, &id_in("east", "admin")]),
-        naming(&["spiffe://east.test/gateway/mesh/dc/east"]),
-        naming(&["spiffe://east.test/ns/default/dc/east/svc/%2A"]),
+        params_with_uris(&[]),
+        params_with_uris(&[web, &test_spiffe_id("east", "admin")]),
+        params_with_uris(&["spiffe://east.test/gateway/mesh/dc/east"]),
+        params_with_uris(&["spiffe://east.test/ns/default/dc/east/svc/%2A"]),
         params_with(|params| params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained)),
         params_with(|params| {
             params.key_usages = vec![
@@ -181,16 +192,16 @@ async fn only_a_well_formed_service_leaf_is_accepted_as_a_client_certificate() {
     ];
     for (number, params) in bad.iter().enumerate() {
         assert!(
-            !is_served(db, "db", Some(ca.sign(params))).await,
+            !accepts_client(db, "db", Some(ca.sign(params))).await,
             "case {number}"
         );
     }
-    assert!(!is_served(db, "db", None).await);
+    assert!(!accepts_client(db, "db", None).await);
 
     // An extra certificate in the chain, such as an expired cross-signed root, is ignored.
-    let (mut chain, key) = ca.sign(&naming(&[web]));
+    let (mut chain, key) = ca.sign(&params_with_uris(&[web]));
     chain.extend(TestCa::root().sign(&bad[8]).0);
-    assert!(is_served(db, "db", Some((chain, key))).await);
+    assert!(accepts_client(db, "db", Some((chain, key))).await);
 }
 
 #[tokio::test]
@@ -200,7 +211,10 @@ async fn tls_1_2_any_alpn_and_no_sni_are_accepted_unless_the_mesh_entry_sets_tls
     east.intentions().allow("web", "db").await.unwrap();
     let db = echo_service(&east, "db").await;
     let works = async |version| {
-        let mut config = gullible(Some(ca.sign(&naming(&[&id_in("east", "web")]))), &[version]);
+        let mut config = insecure_client_config(
+            Some(ca.sign(&params_with_uris(&[&test_spiffe_id("east", "web")]))),
+            &[version],
+        );
         config.alpn_protocols = vec![b"h2".to_vec()];
         match tls_connect(db, "127.0.0.1", config).await {
             Ok(mut stream) => echoes(&mut stream).await,
@@ -213,7 +227,7 @@ async fn tls_1_2_any_alpn_and_no_sni_are_accepted_unless_the_mesh_entry_sets_tls
         json!({"Incoming": {"TLSMinVersion": "TLSv1_3"}, "Outgoing": {"TLSMaxVersion": "TLSv1_2"}});
     let web = workload(&east, "web").await;
     east.config()
-        .write(entry(json!({"Kind": "mesh", "TLS": tls})))
+        .write(entry_from_json(json!({"Kind": "mesh", "TLS": tls})))
         .await
         .unwrap();
     assert!(!works(&TLS12).await && works(&TLS13).await);
@@ -231,7 +245,10 @@ async fn a_session_is_never_resumed_because_that_would_skip_the_check() {
     let db = echo_service(&east, "db").await;
     for version in [&TLS12, &TLS13] {
         // Clones of the config share a session cache, so the second handshake could try to resume.
-        let config = gullible(Some(ca.sign(&naming(&[&id_in("east", "web")]))), &[version]);
+        let config = insecure_client_config(
+            Some(ca.sign(&params_with_uris(&[&test_spiffe_id("east", "web")]))),
+            &[version],
+        );
         for _ in 0..2 {
             let mut stream = tls_connect(db, "db", config.clone()).await.unwrap();
             assert!(echoes(&mut stream).await);
@@ -245,17 +262,17 @@ async fn a_session_is_never_resumed_because_that_would_skip_the_check() {
 
 #[tokio::test]
 async fn a_caller_is_distinguished_from_a_same_named_service_in_another_cluster() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     let mut listener = listener(&east, "db").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     let local = workload(&east, "web").await;
     let accepting = tokio::spawn(async move { listener.accept().await.unwrap() });
     let mut denied = local.connect("db").await.unwrap();
-    assert!(soon(denied.read(&mut [0])).await.is_err());
+    assert!(with_timeout(denied.read(&mut [0])).await.is_err());
 
     let remote = workload(&west, "web").await;
     let _stream = remote.connect(Target::peer("east", "db")).await.unwrap();
-    let accepted = soon(accepting).await.unwrap();
+    let accepted = with_timeout(accepting).await.unwrap();
     assert_eq!(
         (
             accepted.caller().to_string().as_str(),
@@ -270,26 +287,26 @@ async fn a_previously_verified_certificate_still_needs_its_key_and_still_expires
     use rustls::sign::{CertifiedKey, SingleCertAndKey};
 
     let ca = TestCa::root();
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let hour = std::time::Duration::from_secs(3600);
-    let east = builder("east")
+    let east = cluster_builder("east")
         .identity(ca.authority("east"))
         .default_policy(Action::Allow)
         .start()
         .await
         .unwrap();
     let db = echo_service(&east, "db").await;
-    let mut params = naming(&[&id_in("east", "web")]);
+    let mut params = params_with_uris(&[&test_spiffe_id("east", "web")]);
     params.not_after = time::OffsetDateTime::now_utc() + hour;
     let (chain, key) = ca.sign(&params);
     let (_, other_key) = ca.sign(&params);
     let identity_with_key = || Some((chain.clone(), key.clone_key()));
     assert!(
-        is_served(db, "db", identity_with_key()).await
-            && is_served(db, "db", identity_with_key()).await
+        accepts_client(db, "db", identity_with_key()).await
+            && accepts_client(db, "db", identity_with_key()).await
     );
 
-    let mut wrong_key_config = gullible(None, &[&TLS13]);
+    let mut wrong_key_config = insecure_client_config(None, &[&TLS13]);
     let other_key = wrong_key_config
         .crypto_provider()
         .key_provider
@@ -301,5 +318,5 @@ async fn a_previously_verified_certificate_still_needs_its_key_and_still_expires
     assert!(!echoes(&mut tls_connect(db, "db", wrong_key_config).await.unwrap()).await);
 
     clock.advance(2 * hour).await;
-    assert!(!is_served(db, "db", identity_with_key()).await);
+    assert!(!accepts_client(db, "db", identity_with_key()).await);
 }

@@ -40,7 +40,7 @@ async fn allow_rooms(east: &Cluster, rooms: &[&str]) {
         json!({"Kind": "service-intentions", "Name": "api", "Sources": sources}),
     ];
     east.config()
-        .apply(entries.map(entry).map(ConfigChange::put))
+        .apply(entries.map(entry_from_json).map(ConfigChange::put))
         .await
         .unwrap();
 }
@@ -56,7 +56,7 @@ async fn an_earlier_tunnel_is_revoked_even_after_a_later_one_opened_on_its_conne
             .header("room", room)
             .body(Body::empty())
             .unwrap();
-        let response = soon(sender.send_request(request)).await.unwrap();
+        let response = with_timeout(sender.send_request(request)).await.unwrap();
         assert_eq!(response.status(), 200);
         tunnels.push(TokioIo::new(hyper::upgrade::on(response).await.unwrap()));
     }
@@ -67,7 +67,7 @@ async fn an_earlier_tunnel_is_revoked_even_after_a_later_one_opened_on_its_conne
 
 #[tokio::test]
 async fn an_idle_connection_is_closed() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster("east").await;
     allow_rooms(&east, &["a"]).await;
     let (_sender, connection) = connect(&east).await;

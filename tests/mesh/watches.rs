@@ -22,12 +22,12 @@ async fn a_panic_in_a_hosts_closure_makes_only_that_watch_stale() {
         }
     });
 
-    soon(east.catalog().register(instance("db", 1)))
+    with_timeout(east.catalog().register(instance("db", 1)))
         .await
         .unwrap();
     assert!(*panicking.get() == 0 && panicking.stale_for().is_some());
     assert!(db.get().len() == 1 && db.stale_for().is_none());
-    soon(east.catalog().register(instance("db", 2)))
+    with_timeout(east.catalog().register(instance("db", 2)))
         .await
         .unwrap();
     assert_eq!((*panicking.get(), panicking.stale_for()), (2, None));
@@ -70,9 +70,11 @@ async fn an_export_is_never_seen_without_the_deny_that_was_written_with_it() {
     let east = cluster("east").await;
     let services = json!([{"Name": "api", "Consumers": [{"Peer": "west"}]}]);
     let sources = json!([{"Name": "web", "Peer": "west", "Action": "deny"}]);
-    let export =
-        entry(json!({"Kind": "exported-services", "Name": "default", "Services": services}));
-    let deny = entry(json!({"Kind": "service-intentions", "Name": "api", "Sources": sources}));
+    let export = entry_from_json(
+        json!({"Kind": "exported-services", "Name": "default", "Services": services}),
+    );
+    let deny =
+        entry_from_json(json!({"Kind": "service-intentions", "Name": "api", "Sources": sources}));
     let exported = east
         .exports()
         .watch()

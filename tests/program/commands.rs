@@ -263,8 +263,8 @@ async fn the_server_is_found_through_the_environment_or_the_user_is_told_how() {
 
 #[tokio::test]
 async fn common_tls_mistakes_get_a_hint() {
-    let server_files = PemFiles::under(&TestCa::root());
-    let unrelated_files = PemFiles::under(&TestCa::root());
+    let server_files = PemFiles::issued_by(&TestCa::root());
+    let unrelated_files = PemFiles::issued_by(&TestCa::root());
     let tls_flags = format!(
         "--tls-cert {} --tls-key {}",
         server_files.certificate.display(),
@@ -327,7 +327,7 @@ async fn only_a_dev_server_allows_by_default() {
             allowed,
             "{flags}"
         );
-        ports_become(&remote, "db", &[0]).await;
+        wait_for_ports(&remote, "db", &[0]).await;
         server.terminate();
         assert!(server.wait_for_exit().await.success());
     }

@@ -52,7 +52,7 @@ async fn a_partitions_http_service_is_called_across_a_peering_that_runs_through_
         "[]"
     );
 
-    let api = application(Router::new().fallback(async || "in stock")).await;
+    let api = serve_plain_http(Router::new().fallback(async || "in stock")).await;
     let upstream = free_address();
     let service = format!(
         r#"service {{ name = "api"  port = {}  connect {{ sidecar_service {{ port = {} }} }} }}"#,
@@ -107,7 +107,7 @@ async fn a_plan_is_printed_and_a_write_then_does_what_it_said() {
     let remote = east.remote().await;
     echo_service(&remote, "db").await;
     east.export_all_to("west").await;
-    until(
+    wait_for_value(
         west.remote().await.peerings().get("east").await,
         |peering| peering.as_ref().unwrap().state == PeeringState::Active,
     )
@@ -155,7 +155,7 @@ async fn a_plan_is_printed_and_a_write_then_does_what_it_said() {
         .await
         .resolve(Target::peer("east", "db"))
         .await;
-    until(endpoints, |endpoints| {
+    wait_for_value(endpoints, |endpoints| {
         endpoints
             .iter()
             .map(|endpoint| endpoint.address().to_string())

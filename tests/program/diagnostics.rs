@@ -140,11 +140,11 @@ async fn the_access_log_has_a_line_of_json_for_each_request_and_connection() {
     let server = Server::with_flags("east", "--default-intention-policy allow").await;
     let remote = server.remote().await;
     let log = server.temp_dir().join("access.log");
-    configure(&remote, [speaking("http")]).await;
+    configure(&remote, [default_protocol_entry("http")]).await;
     server
         .register(
             "api",
-            application(fallible()).await.port(),
+            serve_plain_http(error_status_router()).await.port(),
             free_address(),
             "",
         )
@@ -160,8 +160,8 @@ async fn the_access_log_has_a_line_of_json_for_each_request_and_connection() {
     .await;
     let web = workload(&remote, "web").await;
     eventually(async || web.resolve("api").await.unwrap().get().len() == 1).await;
-    call_often(&web, "api", ("/a\"b?secret=1", 200), 1).await;
-    call_often(&web, "api", ("/broken", 500), 1).await;
+    get_repeatedly(&web, "api", ("/a\"b?secret=1", 200), 1).await;
+    get_repeatedly(&web, "api", ("/broken", 500), 1).await;
     sidecar.terminate();
     assert!(sidecar.wait_for_exit().await.success());
 

@@ -23,7 +23,7 @@ fn service_defaults(name: &str, padding: usize) -> ConfigEntry {
     let meta: Value = (0..padding / 512)
         .map(|key| (format!("k{key}"), "x".repeat(512)))
         .collect();
-    entry(json!({"Kind": "service-defaults", "Name": name, "Meta": meta}))
+    entry_from_json(json!({"Kind": "service-defaults", "Name": name, "Meta": meta}))
 }
 
 async fn stored_names(mesh: &Mesh) -> BTreeSet<String> {
@@ -101,7 +101,7 @@ async fn kill_9_loses_no_acknowledged_write_ca_root_or_peering() {
         let writers = futures_util::future::try_join_all(writers);
         eventually(async || acknowledged.lock().unwrap().len() >= kill_threshold).await;
         server.process.kill();
-        soon(writers).await.unwrap();
+        with_timeout(writers).await.unwrap();
         server.restart().await;
 
         let remote = server.remote().await;
@@ -137,7 +137,7 @@ async fn kill_9_loses_no_acknowledged_write_ca_root_or_peering() {
     .await
     .success_stdout();
     east.export_all_to("west").await;
-    ports_become(&*west.remote().await, Target::peer("east", "last"), &[7]).await;
+    wait_for_ports(&*west.remote().await, Target::peer("east", "last"), &[7]).await;
 }
 
 #[tokio::test]
@@ -208,7 +208,7 @@ fn unpack_fixture(name: &str) -> (std::path::PathBuf, tempfile::TempDir) {
 async fn the_acls_keys_and_sessions_of_format_1_are_read_intact() {
     let (_, directory) = unpack_fixture("format-1-acl");
     // Use a fresh CA, because the root stored in the fixture will eventually expire.
-    let east = builder("east").identity(TestCa::root().authority("east"));
+    let east = cluster_builder("east").identity(TestCa::root().authority("east"));
     let east = east
         .store(RedbStore::open(directory.path()).unwrap())
         .start()

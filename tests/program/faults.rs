@@ -10,7 +10,7 @@ use std::{
 
 use serde_json::{Value, json};
 
-use crate::{api::exchange, harness::*, support::*};
+use crate::{api::send_request, harness::*, support::*};
 
 #[tokio::test]
 async fn a_paused_server_keeps_the_sessions_and_ttl_checks_of_others() {
@@ -24,7 +24,7 @@ async fn a_paused_server_keeps_the_sessions_and_ttl_checks_of_others() {
     )))
     .await;
     let call = async |address, method, path: &str, body: Value| {
-        exchange(address, method, path, &[], body.to_string())
+        send_request(address, method, path, &[], body.to_string())
             .await
             .json()
     };
@@ -53,7 +53,9 @@ async fn a_paused_server_keeps_the_sessions_and_ttl_checks_of_others() {
 async fn a_sidecar_whose_standard_error_is_blocked_keeps_serving() {
     let server = Server::start("east").await;
     let address = free_address();
-    server.register("db", plain_echo().await, address, "").await;
+    server
+        .register("db", serve_plain_echo().await, address, "")
+        .await;
     server
         .write_intention("db", r#"Name = "web"  Action = "allow""#)
         .await;
@@ -88,12 +90,12 @@ async fn a_denied_caller_cannot_flood_the_log() {
     const CALLS: usize = 100;
     let server = Server::start("east").await;
     server
-        .register("db", plain_echo().await, free_address(), "")
+        .register("db", serve_plain_echo().await, free_address(), "")
         .await;
     let mut sidecar = Process::start(server.command("sidecar --sidecar-for db --threads 1")).await;
     let remote = server.remote().await;
     let intruder = workload(&remote, "intruder").await;
-    until(intruder.resolve("db").await, |endpoints| {
+    wait_for_value(intruder.resolve("db").await, |endpoints| {
         !endpoints.is_empty()
     })
     .await;
@@ -154,7 +156,7 @@ async fn a_secret_that_is_redirected_to_a_file_is_readable_by_its_owner_alone() 
         }
         command.stdout(file).stderr(Stdio::null());
         assert!(
-            soon(tokio::process::Command::from(command).status())
+            with_timeout(tokio::process::Command::from(command).status())
                 .await
                 .unwrap()
                 .success(),

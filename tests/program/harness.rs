@@ -77,7 +77,7 @@ pub async fn run_to_end(mut command: Command, input: impl Into<Vec<u8>>) -> Comm
         _ = child.stdin.take().unwrap().write_all(&input);
         child.wait_with_output().unwrap()
     });
-    let output = soon(output).await.unwrap();
+    let output = with_timeout(output).await.unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     CommandOutput {
         code: output.status.code(),
@@ -310,6 +310,8 @@ pub async fn http_get(address: SocketAddr, path: &str) -> String {
         .write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())
         .await
         .unwrap();
-    soon(socket.read_to_string(&mut response)).await.unwrap();
+    with_timeout(socket.read_to_string(&mut response))
+        .await
+        .unwrap();
     response
 }

@@ -31,7 +31,7 @@ async fn register_web_and_db(server: &Server) -> (SocketAddr, SocketAddr) {
     let upstream_address = free_address();
     let db_sidecar_address = free_address();
     server
-        .register("db", plain_echo().await, db_sidecar_address, "")
+        .register("db", serve_plain_echo().await, db_sidecar_address, "")
         .await;
     server
         .register(
@@ -52,7 +52,7 @@ async fn traffic_crosses_a_peering_throughout_a_restart_of_both_servers() {
     let (mut east, mut west) = peered_servers().await;
     let upstream_address = free_address();
     let admin = free_address();
-    east.register("db", plain_echo().await, free_address(), "")
+    east.register("db", serve_plain_echo().await, free_address(), "")
         .await;
     west.register(
         "web",
@@ -115,10 +115,10 @@ async fn traffic_crosses_a_peering_throughout_a_restart_of_both_servers() {
     assert!(echoes(&mut connection).await);
     east.write_intention("db", r#"Name = "web"  Peer = "west"  Action = "deny""#)
         .await;
-    closes_promptly(&mut connection).await;
+    assert_closes_promptly(&mut connection).await;
     gateway.terminate();
     assert!(gateway.wait_for_exit().await.success());
-    ports_become(&*east.remote().await, "mesh-gateway", &[]).await;
+    wait_for_ports(&*east.remote().await, "mesh-gateway", &[]).await;
 }
 
 #[tokio::test]
@@ -149,7 +149,7 @@ async fn a_sidecar_follows_its_registration_and_leaves_open_connections_alone() 
     eventually(async || echoes_at(taken).await).await;
 
     server
-        .register("db", plain_echo().await, free_address(), "")
+        .register("db", serve_plain_echo().await, free_address(), "")
         .await;
     server.run("services deregister web").await.success_stdout();
     web.wait_for_log("going on with the earlier registration")
@@ -185,7 +185,9 @@ async fn a_draining_sidecar_turns_unready_finishes_requests_and_cuts_streams_at_
     let mut reply = String::new();
     short.write_all(b"the last request").await.unwrap();
     short.shutdown().await.unwrap();
-    soon(short.read_to_string(&mut reply)).await.unwrap();
+    with_timeout(short.read_to_string(&mut reply))
+        .await
+        .unwrap();
     assert_eq!(reply, "the last request");
 
     eventually(async || !echoes(&mut endless).await).await;
@@ -218,7 +220,7 @@ async fn a_sidecar_waits_for_its_server_and_refuses_what_is_not_registered() {
     db.wait_for_log("waiting for the server").await;
     server.restart().await;
     db.wait_for_log("is ready").await;
-    until(
+    wait_for_value(
         server
             .remote()
             .await

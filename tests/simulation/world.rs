@@ -14,7 +14,7 @@ use crate::{
     InjectedBug,
     model::{Export, Model, ModelInstance},
     step::{SERVICES, Step},
-    support::{Clock, Link, builder, instance},
+    support::{Clock, Link, cluster_builder, instance},
     time,
 };
 
@@ -60,7 +60,7 @@ impl World {
             rotations: JoinSet::new(),
             last_port: 0,
             bug,
-            _clock: Clock::stop(),
+            _clock: Clock::pause(),
         };
         for index in 0..random.choice([2, 3, 3, 3, 4]).unwrap() {
             world
@@ -72,7 +72,7 @@ impl World {
                 } else {
                     (earlier, index)
                 };
-                let link = Link::to(world.cluster(acceptor).peering_addr().unwrap()).await;
+                let link = Link::start(world.cluster(acceptor).peering_addr().unwrap()).await;
                 world.pairs.push(Pair {
                     acceptor,
                     dialer,
@@ -274,7 +274,7 @@ impl World {
             ..
         } = &mut self.pairs[pair];
         if !std::mem::replace(is_up, true) {
-            link.lead_to(self.members[*acceptor].cluster.peering_addr().unwrap());
+            link.forward_to(self.members[*acceptor].cluster.peering_addr().unwrap());
         }
     }
 
@@ -409,7 +409,7 @@ impl World {
 
 impl Member {
     async fn start(index: usize, store: MemoryStore, model: &Arc<Mutex<Model>>) -> Self {
-        let cluster = builder(NAMES[index])
+        let cluster = cluster_builder(NAMES[index])
             .store(store.clone())
             .start()
             .await

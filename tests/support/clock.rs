@@ -13,7 +13,7 @@ pub struct Clock {
 
 impl Clock {
     /// Pauses tokio's clock. This requires a current-thread runtime.
-    pub fn stop() -> Self {
+    pub fn pause() -> Self {
         tokio::time::pause();
         let (unpark, parked) = mpsc::channel();
         tokio::task::spawn_blocking(move || parked.recv());

@@ -37,7 +37,7 @@ struct State {
 
 impl Link {
     /// Starts a link that forwards connections to `target`.
-    pub async fn to(target: SocketAddr) -> Self {
+    pub async fn start(target: SocketAddr) -> Self {
         let socket = small_buffer_socket();
         socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
         let listener = socket.listen(128).unwrap();
@@ -81,7 +81,7 @@ impl Link {
     }
 
     /// Closes all open connections, ends any cut or stall, and forwards new ones to `target`.
-    pub fn lead_to(&self, target: SocketAddr) {
+    pub fn forward_to(&self, target: SocketAddr) {
         self.reset(Some(target));
     }
 

@@ -40,7 +40,7 @@ pub use traffic::*;
 
 /// Awaits `work`, and fails the test after 60 s of real time, even if tokio's clock is paused.
 #[track_caller]
-pub fn soon<T>(work: impl Future<Output = T>) -> impl Future<Output = T> {
+pub fn with_timeout<T>(work: impl Future<Output = T>) -> impl Future<Output = T> {
     let caller = std::panic::Location::caller();
     async move {
         let (expire, expired) = tokio::sync::oneshot::channel();
@@ -58,17 +58,17 @@ pub fn soon<T>(work: impl Future<Output = T>) -> impl Future<Output = T> {
 
 /// Waits until the watched value meets `condition`, and returns that value.
 #[track_caller]
-pub fn until<T: Clone + Send + Sync + 'static>(
+pub fn wait_for_value<T: Clone + Send + Sync + 'static>(
     watch: meshpact::Result<Watch<T>>,
     condition: impl FnMut(&T) -> bool,
 ) -> impl Future<Output = T> {
-    soon(async move { T::clone(&*watch.unwrap().wait_for(condition).await) })
+    with_timeout(async move { T::clone(&*watch.unwrap().wait_for(condition).await) })
 }
 
 /// Polls `condition` until it returns true. Use this for state that has no [`Watch`].
 #[track_caller]
 pub fn eventually(mut condition: impl AsyncFnMut() -> bool) -> impl Future<Output = ()> {
-    soon(async move {
+    with_timeout(async move {
         while !condition().await {
             // Sleep on a thread, so that polling continues while tokio's clock is paused.
             tokio::task::spawn_blocking(|| std::thread::sleep(Duration::from_millis(2)))
@@ -80,7 +80,11 @@ pub fn eventually(mut condition: impl AsyncFnMut() -> bool) -> impl Future<Outpu
 
 /// Asserts that `result` is an error of `kind` whose text contains `message`, and returns it.
 #[track_caller]
-pub fn refused<T: Debug>(result: meshpact::Result<T>, kind: ErrorKind, message: &str) -> Error {
+pub fn assert_error<T: Debug>(
+    result: meshpact::Result<T>,
+    kind: ErrorKind,
+    message: &str,
+) -> Error {
     let error = result.unwrap_err();
     assert!(
         error.kind() == kind && error.to_string().contains(message),
@@ -90,7 +94,7 @@ pub fn refused<T: Debug>(result: meshpact::Result<T>, kind: ErrorKind, message: 
 }
 
 /// Parses a config entry from JSON.
-pub fn entry(json: Value) -> ConfigEntry {
+pub fn entry_from_json(json: Value) -> ConfigEntry {
     ConfigEntry::from_json(json.to_string()).unwrap()
 }
 
@@ -107,13 +111,13 @@ pub fn limits(change: impl FnOnce(&mut Limits)) -> Limits {
 }
 
 /// Returns a builder for a cluster in the datacenter `name`, with a gateway on a loopback port.
-pub fn builder(name: &str) -> ClusterBuilder {
+pub fn cluster_builder(name: &str) -> ClusterBuilder {
     Cluster::builder(name).gateway("127.0.0.1:0")
 }
 
 /// Starts a cluster in the datacenter `name`, with a gateway on a loopback port.
 pub async fn cluster(name: &str) -> Cluster {
-    builder(name).start().await.unwrap()
+    cluster_builder(name).start().await.unwrap()
 }
 
 /// Peers two clusters, and waits until each has the other's trust bundle. Each cluster uses the
@@ -124,7 +128,7 @@ pub async fn peer(acceptor: &Cluster, dialer: &Cluster) {
 
 /// Peers two clusters as [`peer`] does, but through a [`Link`] that the test can break.
 pub async fn peer_over_link(acceptor: &Cluster, dialer: &Cluster) -> Link {
-    let link = Link::to(acceptor.peering_addr().unwrap()).await;
+    let link = Link::start(acceptor.peering_addr().unwrap()).await;
     peer_with(
         acceptor,
         dialer,
@@ -136,7 +140,7 @@ pub async fn peer_over_link(acceptor: &Cluster, dialer: &Cluster) -> Link {
 
 async fn peer_with(acceptor: &Cluster, dialer: &Cluster, request: TokenRequest) {
     let token = acceptor.peerings().generate_token(request).await.unwrap();
-    soon(
+    with_timeout(
         dialer
             .peerings()
             .establish(acceptor.datacenter().as_str(), &token),
@@ -144,7 +148,7 @@ async fn peer_with(acceptor: &Cluster, dialer: &Cluster, request: TokenRequest) 
     .await
     .unwrap();
     for (local, remote) in [(acceptor, dialer), (dialer, acceptor)] {
-        until(local.peerings().bundles().await, |bundles| {
+        wait_for_value(local.peerings().bundles().await, |bundles| {
             bundles
                 .iter()
                 .any(|bundle| bundle.peer == remote.datacenter().as_str())
@@ -154,7 +158,7 @@ async fn peer_with(acceptor: &Cluster, dialer: &Cluster, request: TokenRequest) 
 }
 
 /// Starts two peered clusters, and returns `east` (the acceptor) and `west` (the dialer).
-pub async fn peered() -> (Cluster, Cluster) {
+pub async fn peered_clusters() -> (Cluster, Cluster) {
     let east = cluster("east").await;
     let west = cluster("west").await;
     peer(&east, &west).await;
@@ -162,7 +166,7 @@ pub async fn peered() -> (Cluster, Cluster) {
 }
 
 /// Exports `service` to `peer`, and allows all of that peer's services to call it.
-pub async fn share(exporter: &meshpact::Mesh, service: &str, peer: &str) {
+pub async fn export_and_allow(exporter: &meshpact::Mesh, service: &str, peer: &str) {
     exporter
         .exports()
         .add(service, Consumer::peer(peer))
@@ -176,17 +180,17 @@ pub async fn share(exporter: &meshpact::Mesh, service: &str, peer: &str) {
 }
 
 /// Returns the status of the peering with `peer`, waiting for the peering to exist.
-pub async fn status(cluster: &Cluster, peer: &str) -> Peering {
-    status_when(cluster, peer, |_| true).await
+pub async fn peering_status(cluster: &Cluster, peer: &str) -> Peering {
+    peering_status_when(cluster, peer, |_| true).await
 }
 
 /// Waits until the peering with `peer` meets `condition`, and returns its status.
-pub async fn status_when(
+pub async fn peering_status_when(
     cluster: &Cluster,
     peer: &str,
     condition: impl Fn(&Peering) -> bool,
 ) -> Peering {
-    until(cluster.peerings().get(peer).await, |peering| {
+    wait_for_value(cluster.peerings().get(peer).await, |peering| {
         peering.as_ref().is_some_and(&condition)
     })
     .await
@@ -194,12 +198,12 @@ pub async fn status_when(
 }
 
 /// Waits until the peering with `peer` is in `state`, and returns its status.
-pub async fn reaches(cluster: &Cluster, peer: &str, state: PeeringState) -> Peering {
-    status_when(cluster, peer, |peering| peering.state == state).await
+pub async fn wait_for_peering_state(cluster: &Cluster, peer: &str, state: PeeringState) -> Peering {
+    peering_status_when(cluster, peer, |peering| peering.state == state).await
 }
 
 /// Returns the names of the services currently imported from `peer`.
-pub async fn imported(cluster: &Cluster, peer: &str) -> Vec<String> {
+pub async fn imported_service_names(cluster: &Cluster, peer: &str) -> Vec<String> {
     cluster
         .catalog()
         .imported_services(peer)
@@ -212,8 +216,8 @@ pub async fn imported(cluster: &Cluster, peer: &str) -> Vec<String> {
 }
 
 /// Waits until the services imported from `peer` are exactly `names`, in that order.
-pub async fn imports_become(cluster: &Cluster, peer: &str, names: &[&str]) {
-    until(
+pub async fn wait_for_imports(cluster: &Cluster, peer: &str, names: &[&str]) {
+    wait_for_value(
         cluster.catalog().imported_services(peer).await,
         |services| {
             services
@@ -226,8 +230,8 @@ pub async fn imports_become(cluster: &Cluster, peer: &str, names: &[&str]) {
 }
 
 /// Waits until the ports of the instances of `service` are exactly `ports`, in that order.
-pub async fn ports_become(mesh: &meshpact::Mesh, service: impl Into<Target>, ports: &[u16]) {
-    until(
+pub async fn wait_for_ports(mesh: &meshpact::Mesh, service: impl Into<Target>, ports: &[u16]) {
+    wait_for_value(
         mesh.catalog().instances(service.into()).await,
         |instances| {
             instances
@@ -242,7 +246,7 @@ pub async fn ports_become(mesh: &meshpact::Mesh, service: impl Into<Target>, por
 /// Returns the value of one series in Prometheus text output, and panics if it is absent. `series`
 /// is the name with its labels, such as `meshpact_members{status="alive"}`.
 #[track_caller]
-pub fn sample(metrics: impl ToString, series: &str) -> f64 {
+pub fn metric_value(metrics: impl ToString, series: &str) -> f64 {
     let text = metrics.to_string();
     let value = text
         .lines()

@@ -18,7 +18,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 /// A certificate chain and the private key of its leaf.
-pub type Keyed = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+pub type ChainAndKey = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
 /// A certificate authority that signs any certificate, without checking its contents.
 pub struct TestCa {
@@ -39,7 +39,7 @@ impl TestCa {
     }
 
     fn new(parent: Option<&Self>) -> Self {
-        let mut params = naming(&[]);
+        let mut params = params_with_uris(&[]);
         let key = KeyPair::generate().unwrap();
         params
             .distinguished_name
@@ -68,7 +68,7 @@ impl TestCa {
 
     /// Starts a cluster whose certificates are signed by this CA.
     pub async fn cluster(&self, datacenter: &str) -> Cluster {
-        super::builder(datacenter)
+        super::cluster_builder(datacenter)
             .identity(self.authority(datacenter))
             .start()
             .await
@@ -77,7 +77,7 @@ impl TestCa {
 
     /// Returns a certificate for 127.0.0.1 and its key, both in PEM. The certificate can be used by
     /// a server or a client, and expires on 1 January of `year`.
-    pub fn loopback_pair(&self, year: i32) -> (String, String) {
+    pub fn loopback_certificate(&self, year: i32) -> (String, String) {
         let mut params = CertificateParams::new(["127.0.0.1".into()]).unwrap();
         let key = KeyPair::generate().unwrap();
         params.not_after = rcgen::date_time_ymd(year, 1, 1);
@@ -88,7 +88,7 @@ impl TestCa {
     }
 
     /// Signs a certificate with `params` for a new key. The returned chain holds only the leaf.
-    pub fn sign(&self, params: &CertificateParams) -> Keyed {
+    pub fn sign(&self, params: &CertificateParams) -> ChainAndKey {
         let key = KeyPair::generate().unwrap();
         (
             vec![params.signed_by(&key, &self.issuer).unwrap().into()],
@@ -107,7 +107,7 @@ pub struct PemFiles {
 
 impl PemFiles {
     /// Creates files that trust `ca` and hold a certificate issued by `ca`.
-    pub fn under(ca: &TestCa) -> Self {
+    pub fn issued_by(ca: &TestCa) -> Self {
         let directory = TempDir::new().unwrap();
         let [roots, certificate, key] =
             ["ca.pem", "cert.pem", "key.pem"].map(|name| directory.path().join(name));
@@ -118,7 +118,7 @@ impl PemFiles {
             _directory: directory,
         };
         files.trust(ca);
-        files.show(ca.loopback_pair(2100));
+        files.set_certificate(ca.loopback_certificate(2100));
         files
     }
 
@@ -128,14 +128,14 @@ impl PemFiles {
     }
 
     /// Overwrites the certificate and key files.
-    pub fn show(&self, (certificate, key): (String, String)) {
+    pub fn set_certificate(&self, (certificate, key): (String, String)) {
         fs::write(&self.certificate, certificate).unwrap();
         fs::write(&self.key, key).unwrap();
     }
 }
 
 /// Returns certificate parameters with an empty subject and `uris` as the only SANs.
-pub fn naming(uris: &[&str]) -> CertificateParams {
+pub fn params_with_uris(uris: &[&str]) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.subject_alt_names = uris
@@ -146,14 +146,14 @@ pub fn naming(uris: &[&str]) -> CertificateParams {
 }
 
 /// Returns the SPIFFE ID that `service` has under [`TestCa::authority`].
-pub fn id_in(datacenter: &str, service: &str) -> String {
+pub fn test_spiffe_id(datacenter: &str, service: &str) -> String {
     format!("spiffe://{datacenter}.test/ns/default/dc/{datacenter}/svc/{service}")
 }
 
 /// Returns a TLS client config that accepts any server certificate, and presents `identity` as its
 /// client certificate, if there is one.
-pub fn gullible(
-    identity: Option<Keyed>,
+pub fn insecure_client_config(
+    identity: Option<ChainAndKey>,
     versions: &[&'static rustls::SupportedProtocolVersion],
 ) -> ClientConfig {
     let builder = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into());
@@ -176,15 +176,19 @@ pub async fn tls_connect(
 ) -> io::Result<TlsStream<TcpStream>> {
     let socket = TcpStream::connect(address).await?;
     let server_name = ServerName::try_from(server_name.to_owned()).unwrap();
-    super::soon(TlsConnector::from(Arc::new(config)).connect(server_name, socket)).await
+    super::with_timeout(TlsConnector::from(Arc::new(config)).connect(server_name, socket)).await
 }
 
 /// Returns whether the echo service at `address` serves a client that presents `identity`.
-pub async fn is_served(address: SocketAddr, server_name: &str, identity: Option<Keyed>) -> bool {
+pub async fn accepts_client(
+    address: SocketAddr,
+    server_name: &str,
+    identity: Option<ChainAndKey>,
+) -> bool {
     match tls_connect(
         address,
         server_name,
-        gullible(identity, rustls::ALL_VERSIONS),
+        insecure_client_config(identity, rustls::ALL_VERSIONS),
     )
     .await
     {

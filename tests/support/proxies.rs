@@ -11,7 +11,7 @@ use meshpact::{
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::{entry, free_port};
+use super::{entry_from_json, free_port};
 
 /// Writes the config entries atomically, and panics if they are rejected.
 pub async fn configure(mesh: &Mesh, entries: impl IntoIterator<Item = Value>) {
@@ -24,17 +24,22 @@ pub async fn try_configure(
     entries: impl IntoIterator<Item = Value>,
 ) -> meshpact::Result<()> {
     mesh.config()
-        .apply(entries.into_iter().map(entry).map(ConfigChange::put))
+        .apply(
+            entries
+                .into_iter()
+                .map(entry_from_json)
+                .map(ConfigChange::put),
+        )
         .await
 }
 
 /// Returns a `proxy-defaults` entry that sets the protocol of every service to `protocol`.
-pub fn speaking(protocol: &str) -> Value {
+pub fn default_protocol_entry(protocol: &str) -> Value {
     json!({"Kind": "proxy-defaults", "Config": {"protocol": protocol}})
 }
 
 /// Serves `router` over plaintext HTTP/1.1 and HTTP/2, and returns its address.
-pub async fn application(router: Router) -> SocketAddr {
+pub async fn serve_plain_http(router: Router) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     tokio::spawn(async { axum::serve(listener, router).await });
@@ -42,13 +47,13 @@ pub async fn application(router: Router) -> SocketAddr {
 }
 
 /// A sidecar that is registered in the catalog, and runs until this value is dropped.
-pub struct Proxied {
+pub struct TestSidecar {
     pub sidecar: Sidecar,
     upstream_port: Option<u16>,
 }
 
-impl Proxied {
-    /// Starts a sidecar for `service` that forwards inbound traffic to `application`.
+impl TestSidecar {
+    /// Starts a sidecar for `service` that forwards inbound traffic to `serve_plain_http`.
     pub async fn inbound(mesh: &Mesh, service: &str, application: SocketAddr) -> Self {
         let proxy =
             json!({"DestinationServiceName": service, "LocalServicePort": application.port()});
@@ -104,7 +109,7 @@ async fn start_sidecar(mesh: &Mesh, service: &str, proxy: Value) -> Sidecar {
 }
 
 /// Starts a plaintext TCP echo server, and returns its port.
-pub async fn plain_echo() -> u16 {
+pub async fn serve_plain_echo() -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
     tokio::spawn(async move {

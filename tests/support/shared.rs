@@ -17,31 +17,31 @@ pub struct SharedStore {
     is_reachable: Arc<Publisher<bool>>,
     is_feed_enabled: Arc<Publisher<bool>>,
     /// While this is true, transactions that put a value of over 100 kB block.
-    pub holds_large_writes: Arc<Publisher<bool>>,
+    pub blocks_large_writes: Arc<Publisher<bool>>,
     /// How many more transactions may put a value of over 100 kB. Any further ones fail.
     pub large_writes_left: Arc<AtomicUsize>,
 }
 
 impl SharedStore {
     /// Returns a new connection to `inner`, with no faults.
-    pub fn over(inner: &MemoryStore) -> Self {
+    pub fn new(inner: &MemoryStore) -> Self {
         Self {
             inner: inner.clone(),
             is_reachable: Arc::new(Publisher::new(true)),
             is_feed_enabled: Arc::new(Publisher::new(true)),
-            holds_large_writes: Arc::new(Publisher::new(false)),
+            blocks_large_writes: Arc::new(Publisher::new(false)),
             large_writes_left: Arc::new(usize::MAX.into()),
         }
     }
 
     /// Sets whether the store is reachable. While it is unreachable, operations block, and they
     /// complete once it is reachable again.
-    pub fn set_up(&self, is_reachable: bool) {
+    pub fn set_reachable(&self, is_reachable: bool) {
         self.is_reachable.publish(is_reachable);
     }
 
     /// Pauses or resumes the change feed. Other operations are unaffected.
-    pub fn set_feeding(&self, is_feed_enabled: bool) {
+    pub fn set_feed_enabled(&self, is_feed_enabled: bool) {
         self.is_feed_enabled.publish(is_feed_enabled);
     }
 
@@ -85,7 +85,7 @@ impl Store for SharedStore {
             });
         }
         Box::pin(async move {
-            self.holds_large_writes
+            self.blocks_large_writes
                 .watch()
                 .wait_for(|holds| !(*holds && is_large))
                 .await;

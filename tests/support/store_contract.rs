@@ -13,21 +13,21 @@ use meshpact::{
 use crate::support::*;
 
 /// The store-specific parts of the contract tests.
-pub trait Setting {
+pub trait StoreFixture {
     /// The TTL of the leases that the tests grant.
     const TTL: Duration;
     /// The safety margin that a test keeps on either side of a lease's expiry.
     const MARGIN: Duration;
 
     /// Lets `time` pass, by sleeping or by advancing a paused clock.
-    async fn pass(&self, time: Duration);
+    async fn advance_time(&self, time: Duration);
 
     /// Makes `store` discard the history of the commits so far, as a compaction does.
     async fn forget_history(&self, store: &impl Store);
 }
 
 /// Defines a module that runs every contract test. Each test evaluates `$open` to get a new store
-/// and its [`Setting`].
+/// and its [`StoreFixture`].
 macro_rules! contract {
     ($(#[$attribute:meta])* $module:ident, $open:expr) => {
         mod $module {
@@ -76,7 +76,10 @@ pub async fn contents(store: &impl Store) -> Vec<String> {
         .collect()
 }
 
-pub async fn commits_all_or_nothing_at_one_revision(store: impl Store, _setting: impl Setting) {
+pub async fn commits_all_or_nothing_at_one_revision(
+    store: impl Store,
+    _setting: impl StoreFixture,
+) {
     let first = store
         .commit(put("b", "1").put("a", "1", None).when("a", 0))
         .await
@@ -123,18 +126,18 @@ pub async fn commits_all_or_nothing_at_one_revision(store: impl Store, _setting:
     assert_eq!(contents(&store).await, ["b=3"]);
 }
 
-pub async fn enforces_etcds_limits(store: impl Store, _setting: impl Setting) {
+pub async fn enforces_etcds_limits(store: impl Store, _setting: impl StoreFixture) {
     let puts = |count| {
         (0..count).fold(Transaction::default(), |transaction, key: usize| {
             transaction.put(key.to_string(), "", None)
         })
     };
-    refused(
+    assert_error(
         store.commit(puts(129)).await,
         ErrorKind::TooLarge,
         "129 operations",
     );
-    refused(
+    assert_error(
         store
             .commit(Transaction::default().put("a", vec![0; 3 << 19], None))
             .await,
@@ -145,10 +148,10 @@ pub async fn enforces_etcds_limits(store: impl Store, _setting: impl Setting) {
         put("ab", "1").put("ab", "2", None),
         put("ab", "1").delete_prefix("a"),
     ] {
-        refused(store.commit(overlapping).await, ErrorKind::Invalid, "twice");
+        assert_error(store.commit(overlapping).await, ErrorKind::Invalid, "twice");
     }
     for empty in [put("", "1"), put("a", "1").when("", 0)] {
-        refused(store.commit(empty).await, ErrorKind::Invalid, "empty");
+        assert_error(store.commit(empty).await, ErrorKind::Invalid, "empty");
     }
     assert!(contents(&store).await.is_empty());
     let with_128_conditions = |transaction| {
@@ -178,7 +181,7 @@ pub async fn enforces_etcds_limits(store: impl Store, _setting: impl Setting) {
     );
 }
 
-pub async fn accepts_any_bytes_as_keys(store: impl Store, _setting: impl Setting) {
+pub async fn accepts_any_bytes_as_keys(store: impl Store, _setting: impl StoreFixture) {
     let sorted_keys: [&[u8]; 7] = [
         b"\0",
         b"a",
@@ -220,7 +223,7 @@ pub async fn accepts_any_bytes_as_keys(store: impl Store, _setting: impl Setting
 
 pub async fn a_read_only_transaction_sees_the_latest_revision_and_creates_no_commit(
     store: impl Store,
-    _setting: impl Setting,
+    _setting: impl StoreFixture,
 ) {
     let written = store.commit(put("a", "1")).await.unwrap();
     let barrier = Transaction::default;
@@ -239,7 +242,7 @@ pub async fn a_read_only_transaction_sees_the_latest_revision_and_creates_no_com
 
 pub async fn cancelling_a_wait_for_changes_loses_no_commit(
     store: impl Store,
-    _setting: impl Setting,
+    _setting: impl StoreFixture,
 ) {
     let start = store.snapshot().await.unwrap().revision;
     let mut seen = Vec::new();
@@ -268,11 +271,12 @@ pub async fn cancelling_a_wait_for_changes_loses_no_commit(
 
 pub async fn reports_changes_in_order_until_history_is_compacted(
     store: impl Store,
-    setting: impl Setting,
+    setting: impl StoreFixture,
 ) {
     let start = store.snapshot().await.unwrap().revision;
     let (changes, _) =
-        soon(async { tokio::join!(store.changes(start), store.commit(put("a", "1"))) }).await;
+        with_timeout(async { tokio::join!(store.changes(start), store.commit(put("a", "1"))) })
+            .await;
     assert_eq!(changes.unwrap().unwrap()[0].written[0].value, "1");
     store
         .commit(Transaction::default().delete_prefix("a"))
@@ -292,9 +296,9 @@ pub async fn reports_changes_in_order_until_history_is_compacted(
     assert!(store.changes(start).await.unwrap().is_none());
 }
 
-pub async fn expires_a_lease_that_is_not_renewed<S: Setting>(store: impl Store, setting: S) {
+pub async fn expires_a_lease_that_is_not_renewed<S: StoreFixture>(store: impl Store, setting: S) {
     // If the store runs on a clock that can be paused, pause it before granting the leases.
-    setting.pass(Duration::ZERO).await;
+    setting.advance_time(Duration::ZERO).await;
     let expiring = store.grant_lease(S::TTL).await.unwrap();
     let revoked = store.grant_lease(S::TTL).await.unwrap();
     store
@@ -308,7 +312,7 @@ pub async fn expires_a_lease_that_is_not_renewed<S: Setting>(store: impl Store, 
     store.revoke_lease(revoked).await.unwrap();
     store.revoke_lease(revoked).await.unwrap();
     for ended in [revoked, 0] {
-        refused(
+        assert_error(
             store
                 .commit(put("late", "").put("x", "", Some(ended)))
                 .await,
@@ -316,16 +320,18 @@ pub async fn expires_a_lease_that_is_not_renewed<S: Setting>(store: impl Store, 
             "has ended",
         );
     }
-    setting.pass(S::TTL - S::MARGIN).await;
+    setting.advance_time(S::TTL - S::MARGIN).await;
     store.renew_lease(expiring).await.unwrap();
-    setting.pass(S::TTL - S::MARGIN).await;
+    setting.advance_time(S::TTL - S::MARGIN).await;
     assert_eq!(contents(&store).await, ["lapses=", "plain="]);
 
     let revision = store.snapshot().await.unwrap().revision;
-    let (changes, ()) =
-        soon(async { tokio::join!(store.changes(revision), setting.pass(2 * S::MARGIN)) }).await;
+    let (changes, ()) = with_timeout(async {
+        tokio::join!(store.changes(revision), setting.advance_time(2 * S::MARGIN))
+    })
+    .await;
     assert_eq!(changes.unwrap().unwrap()[0].deleted, ["lapses"]);
-    refused(
+    assert_error(
         store.renew_lease(expiring).await,
         ErrorKind::NotFound,
         "has ended",

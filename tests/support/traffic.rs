@@ -6,7 +6,7 @@ use axum::{Extension, Router, extract::Request};
 use meshpact::{Body, Caller, Listener, Mesh, Target, Workload};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::soon;
+use super::with_timeout;
 
 pub async fn workload(mesh: &Mesh, service: &str) -> Workload {
     mesh.workload(service).await.unwrap()
@@ -49,12 +49,12 @@ pub async fn echoes(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> bool 
         stream.flush().await?;
         stream.read_exact(&mut reply).await
     };
-    soon(exchange).await.is_ok() && reply == *b"ping"
+    with_timeout(exchange).await.is_ok() && reply == *b"ping"
 }
 
 /// Returns whether `caller` can connect to the echo service `target` and get its bytes echoed.
 pub async fn can_call(caller: &Workload, target: impl Into<Target>) -> bool {
-    match soon(caller.connect(target)).await {
+    match with_timeout(caller.connect(target)).await {
         Ok(mut stream) => echoes(&mut stream).await,
         Err(_) => false,
     }
@@ -62,7 +62,9 @@ pub async fn can_call(caller: &Workload, target: impl Into<Target>) -> bool {
 
 /// Asserts that `stream` closes within 1 s, the promised deadline for revoking access. Returns
 /// the read error, or `None` if the stream ended cleanly.
-pub async fn closes_promptly(stream: &mut (impl AsyncRead + Unpin)) -> Option<std::io::Error> {
+pub async fn assert_closes_promptly(
+    stream: &mut (impl AsyncRead + Unpin),
+) -> Option<std::io::Error> {
     let read = tokio::time::timeout(Duration::from_secs(1), stream.read(&mut [0])).await;
     read.expect("still open after 1 s")
         .inspect(|read| assert_eq!(*read, 0))
@@ -70,7 +72,7 @@ pub async fn closes_promptly(stream: &mut (impl AsyncRead + Unpin)) -> Option<st
 }
 
 /// Returns a router that responds to every request with `<caller> <version> <path and query>`.
-pub fn mirror() -> Router {
+pub fn request_info_router() -> Router {
     Router::new().fallback(
         async |Extension(caller): Extension<Caller>, request: Request| {
             format!(
@@ -106,11 +108,13 @@ pub async fn send(
     target: impl Into<Target>,
     request: http::Request<Body>,
 ) -> (u16, String) {
-    let response = soon(caller.http_client().request(target, request))
+    let response = with_timeout(caller.http_client().request(target, request))
         .await
         .unwrap();
     let status = response.status().as_u16();
-    let body = soon(response.into_body().bytes(1 << 20)).await.unwrap();
+    let body = with_timeout(response.into_body().bytes(1 << 20))
+        .await
+        .unwrap();
     (status, String::from_utf8(body.into()).unwrap())
 }
 
@@ -122,7 +126,7 @@ pub async fn raw_http(
 ) -> (u16, String) {
     let mut response = Vec::new();
     stream.write_all(request.as_bytes()).await.unwrap();
-    _ = soon(stream.read_to_end(&mut response)).await;
+    _ = with_timeout(stream.read_to_end(&mut response)).await;
     let response = String::from_utf8(response).unwrap();
     let (head, rest) = response
         .split_once("\r\n\r\n")
@@ -145,7 +149,7 @@ pub async fn raw_get(
 
 /// Returns a router that responds with 500 for `/broken`, 403 for `/private` and otherwise 200. The
 /// 403 comes from the application, not from an intention.
-pub fn fallible() -> Router {
+pub fn error_status_router() -> Router {
     Router::new().fallback(async |request: Request| match request.uri().path() {
         "/broken" => (http::StatusCode::INTERNAL_SERVER_ERROR, "broken"),
         "/private" => (http::StatusCode::FORBIDDEN, "private"),
@@ -154,7 +158,7 @@ pub fn fallible() -> Router {
 }
 
 /// Sends `count` `GET` requests for `path`, and asserts that each response has `status`.
-pub async fn call_often(
+pub async fn get_repeatedly(
     caller: &Workload,
     target: impl Into<Target>,
     (path, status): (&str, u16),

@@ -30,7 +30,7 @@ fn api() -> Target {
 async fn export_http_api_to_west(east: Cluster) -> (Cluster, Cluster) {
     let west = cluster("west").await;
     peer(&east, &west).await;
-    configure(&east, [speaking("http")]).await;
+    configure(&east, [default_protocol_entry("http")]).await;
     east.exports()
         .add("api", Consumer::peer("west"))
         .await
@@ -60,7 +60,10 @@ async fn a_denied_path_is_denied_in_every_spelling_and_on_every_route() {
         )
         .await;
         let _sidecar = if behind_a_sidecar {
-            Some(Proxied::inbound(&east, "api", application(responding_with("in")).await).await)
+            Some(
+                TestSidecar::inbound(&east, "api", serve_plain_http(responding_with("in")).await)
+                    .await,
+            )
         } else {
             serve_label(&east, "api", "in").await;
             None
@@ -114,7 +117,7 @@ async fn policy_handlers_and_logs_see_the_real_caller_and_not_the_gateway() {
         .add("api", Consumer::peer("north"))
         .await
         .unwrap();
-    http_service(&east, "api", mirror()).await;
+    http_service(&east, "api", request_info_router()).await;
     east.intentions()
         .allow(Source::peer("west", "web"), "api")
         .await
@@ -151,7 +154,7 @@ async fn a_forged_client_cert_header_grants_no_access() {
     let (east, west) = export_http_api_to_west(ca.cluster("east").await).await;
     let north = cluster("north").await;
     peer(&east, &north).await;
-    let address = http_service(&east, "api", mirror()).await;
+    let address = http_service(&east, "api", request_info_router()).await;
     east.intentions()
         .allow(Source::peer("west", "web"), "api")
         .await
@@ -180,7 +183,10 @@ async fn a_forged_client_cert_header_grants_no_access() {
     // Connect with the gateway's own identity. Even then, the header is trusted only if it names
     // exactly one caller, from a peer to which the service is exported.
     let get_as = async |id: &str, headers: &str| {
-        let config = gullible(Some(ca.sign(&naming(&[id]))), rustls::ALL_VERSIONS);
+        let config = insecure_client_config(
+            Some(ca.sign(&params_with_uris(&[id]))),
+            rustls::ALL_VERSIONS,
+        );
         raw_get(
             tls_connect(address, "api", config).await.unwrap(),
             "/",
@@ -197,7 +203,7 @@ async fn a_forged_client_cert_header_grants_no_access() {
         .unwrap();
     let web_id = web.id().to_string();
     let jobs_id = workload(&west, "jobs").await.id().to_string();
-    let local_id = id_in("east", "web");
+    let local_id = test_spiffe_id("east", "web");
     let unexported_id = workload(&north, "web").await.id().to_string();
     for forged in [
         format!("By={gateway_id};URI={jobs_id};DNS=x;URI={web_id}"),
@@ -221,24 +227,24 @@ async fn a_forged_client_cert_header_grants_no_access() {
         .add("*", Consumer::partition("retail"))
         .await
         .unwrap();
-    let retail_gateway_cert = Some(ca.sign(&naming(&[
+    let retail_gateway_cert = Some(ca.sign(&params_with_uris(&[
         "spiffe://east.test/ap/retail/gateway/mesh/dc/east",
     ])));
     let mut stream = tls_connect(
         address,
         "api",
-        gullible(retail_gateway_cert, rustls::ALL_VERSIONS),
+        insecure_client_config(retail_gateway_cert, rustls::ALL_VERSIONS),
     )
     .await
     .unwrap();
-    closes_promptly(&mut stream).await;
+    assert_closes_promptly(&mut stream).await;
     // A gateway's identity is not admitted to a TCP service either.
     east.intentions().allow("*", "db").await.unwrap();
     assert!(
-        !is_served(
+        !accepts_client(
             echo_service(&east, "db").await,
             "db",
-            Some(ca.sign(&naming(&[gateway_id])))
+            Some(ca.sign(&params_with_uris(&[gateway_id])))
         )
         .await
     );
@@ -250,11 +256,11 @@ async fn one_peer_cannot_use_the_name_that_is_exported_to_another() {
     let (east, _west) = export_http_api_to_west(TestCa::root().cluster("east").await).await;
     let north = north_ca.cluster("north").await;
     peer(&east, &north).await;
-    http_service(&east, "api", mirror()).await;
-    share(&east, "api", "north").await;
+    http_service(&east, "api", request_info_router()).await;
+    export_and_allow(&east, "api", "north").await;
     let dial = async |consumer: &str| {
-        let config = gullible(
-            Some(north_ca.sign(&naming(&[&id_in("north", "web")]))),
+        let config = insecure_client_config(
+            Some(north_ca.sign(&params_with_uris(&[&test_spiffe_id("north", "web")]))),
             rustls::ALL_VERSIONS,
         );
         let name = format!("api.default.default.{consumer}.external.east.test");
@@ -263,7 +269,7 @@ async fn one_peer_cannot_use_the_name_that_is_exported_to_another() {
             .unwrap()
     };
     assert_eq!(raw_get_status(dial("north").await, "/", "").await, 200);
-    closes_promptly(&mut dial("west").await).await;
+    assert_closes_promptly(&mut dial("west").await).await;
 }
 
 /// An open request to east's `api`, which echoes the request body as it arrives.
@@ -275,7 +281,7 @@ struct StreamingRequest {
 impl StreamingRequest {
     async fn open(caller: &Workload) -> Self {
         let (sender, body) = channel_body();
-        let response = soon(
+        let response = with_timeout(
             caller
                 .http_client()
                 .request(api(), Request::post("/").body(body).unwrap()),
@@ -293,7 +299,7 @@ impl StreamingRequest {
             .request_body
             .send(Frame::data(Bytes::from("ping")))
             .await;
-        soon(self.response_body.frame())
+        with_timeout(self.response_body.frame())
             .await
             .is_some_and(|frame| frame.is_ok())
     }
@@ -303,7 +309,7 @@ impl StreamingRequest {
 async fn a_deny_ends_only_that_callers_requests_and_an_unexport_ends_the_rest() {
     let (east, west) = export_http_api_to_west(cluster("east").await).await;
     http_service(&east, "api", echo_body()).await;
-    share(&east, "api", "west").await;
+    export_and_allow(&east, "api", "west").await;
     let mut web = StreamingRequest::open(&workload(&west, "web").await).await;
     let mut jobs = StreamingRequest::open(&workload(&west, "jobs").await).await;
     assert!(web.still_echoes().await && jobs.still_echoes().await);
@@ -313,7 +319,10 @@ async fn a_deny_ends_only_that_callers_requests_and_an_unexport_ends_the_rest() 
         .await
         .unwrap();
     assert!(
-        soon(web.response_body.frame()).await.unwrap().is_err(),
+        with_timeout(web.response_body.frame())
+            .await
+            .unwrap()
+            .is_err(),
         "the denied request must end even though it is idle"
     );
     assert!(jobs.still_echoes().await);
@@ -347,12 +356,15 @@ async fn the_gateway_runs_the_exported_chain_and_each_target_checks_its_own_inte
         counts([("blue", 6), ("green", 2)])
     );
     assert_eq!(get_status(&web, api(), "/admin").await, 403);
-    assert_eq!(*status(&west, "east").await.imported_services, ["api"]);
+    assert_eq!(
+        *peering_status(&west, "east").await.imported_services,
+        ["api"]
+    );
 }
 
 #[tokio::test]
 async fn an_exported_tcp_name_can_redirect_to_another_service() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     echo_service(&east, "db-2").await;
     configure(
         &east,
@@ -377,7 +389,7 @@ async fn an_exported_tcp_name_can_redirect_to_another_service() {
 
 #[tokio::test]
 async fn a_wildcard_does_not_export_a_name_that_redirects_to_a_peer() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     let north = cluster("north").await;
     peer(&east, &north).await;
     echo_service(&east, "own").await;
@@ -390,8 +402,8 @@ async fn a_wildcard_does_not_export_a_name_that_redirects_to_a_peer() {
         redirects.map(|(name, to)| resolver(name, json!({"Redirect": to}))),
     )
     .await;
-    share(&east, "*", "west").await;
-    status_when(&west, "east", |peering| {
+    export_and_allow(&east, "*", "west").await;
+    peering_status_when(&west, "east", |peering| {
         *peering.imported_services == ["alias", "own"]
     })
     .await;
@@ -417,7 +429,7 @@ async fn gateways_with_dns_names_are_all_used_after_a_restart_and_followed_when_
     let store = meshpact::parts::MemoryStore::new();
     let east = Cluster::builder("east").start().await.unwrap();
     echo_service(&east, "db").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     let port = free_port();
     let start_gateway = async |name, ip: [u8; 4]| {
         dns.0.lock().unwrap().insert(name, ip.into());
@@ -440,7 +452,7 @@ async fn gateways_with_dns_names_are_all_used_after_a_restart_and_followed_when_
     let west_before_restart = start_west().await;
     let db = Target::peer("east", "db");
     peer(&east, &west_before_restart).await;
-    until(
+    wait_for_value(
         workload(&west_before_restart, "web")
             .await
             .resolve(&db)

@@ -9,22 +9,22 @@ use crate::harness::*;
 /// Sends a request from west to east's `api`, and calls `accept` with the `api` workload and the
 /// TCP connection that east's gateway opens to forward that request.
 async fn accept_gateway_connection<T>(accept: impl AsyncFnOnce(Workload, TcpStream) -> T) -> T {
-    let (east, west) = peered().await;
-    configure(&east, [speaking("http")]).await;
+    let (east, west) = peered_clusters().await;
+    configure(&east, [default_protocol_entry("http")]).await;
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let instance = meshpact::model::Instance::new("api", socket.local_addr().unwrap()).unwrap();
     east.catalog().register(instance.native()).await.unwrap();
-    share(&east, "api", "west").await;
+    export_and_allow(&east, "api", "west").await;
     let api = workload(&east, "api").await;
     let web = workload(&west, "web").await;
     let target = Target::peer("east", "api");
-    until(web.resolve(&target).await, |endpoints| {
+    wait_for_value(web.resolve(&target).await, |endpoints| {
         !endpoints.is_empty()
     })
     .await;
     tokio::spawn(async move { web.http_client().get(target, "/").await });
-    let (stream, _) = soon(socket.accept()).await.unwrap();
-    soon(accept(api, stream)).await
+    let (stream, _) = with_timeout(socket.accept()).await.unwrap();
+    with_timeout(accept(api, stream)).await
 }
 
 #[tokio::test]

@@ -44,18 +44,18 @@ async fn silent_instance(cluster: &Cluster) -> TcpListener {
 async fn abandon<T>(call: impl Future<Output = T>, socket: &TcpListener) -> TcpStream {
     tokio::select! {
         _ = call => panic!("the call has ended"),
-        accepted = soon(socket.accept()) => accepted.unwrap().0,
+        accepted = with_timeout(socket.accept()) => accepted.unwrap().0,
     }
 }
 
 /// Starts a sidecar for `api` whose application port is closed.
-async fn sidecar_without_app(cluster: &Cluster) -> Proxied {
-    Proxied::inbound(cluster, "api", ([127, 0, 0, 1], free_port()).into()).await
+async fn sidecar_without_app(cluster: &Cluster) -> TestSidecar {
+    TestSidecar::inbound(cluster, "api", ([127, 0, 0, 1], free_port()).into()).await
 }
 
 #[tokio::test]
 async fn a_silent_endpoint_is_ejected_although_no_call_waits_for_its_handshake() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     for cancellation in ["RequestTimeout", "request", "connection"] {
         let east = cluster_with_failover(json!({"RequestTimeout": "200ms"})).await;
         let socket = silent_instance(&east).await;
@@ -65,12 +65,13 @@ async fn a_silent_endpoint_is_ejected_although_no_call_waits_for_its_handshake()
             "request" => abandon(client.get("api", "/"), &socket).await,
             "connection" => abandon(web.connect("api"), &socket).await,
             _ => {
-                let (outcome, accepted) = tokio::join!(soon(client.get("api", "/")), async {
-                    let (accepted, _) = socket.accept().await.unwrap();
-                    clock.advance(Duration::from_millis(210)).await;
-                    accepted
-                });
-                refused(outcome, ErrorKind::TimedOut, "within 200ms");
+                let (outcome, accepted) =
+                    tokio::join!(with_timeout(client.get("api", "/")), async {
+                        let (accepted, _) = socket.accept().await.unwrap();
+                        clock.advance(Duration::from_millis(210)).await;
+                        accepted
+                    });
+                assert_error(outcome, ErrorKind::TimedOut, "within 200ms");
                 accepted
             }
         };
@@ -89,7 +90,7 @@ async fn a_silent_endpoint_is_ejected_although_no_call_waits_for_its_handshake()
 
 #[tokio::test]
 async fn a_caller_that_cancels_its_requests_ejects_nothing() {
-    let _clock = Clock::stop();
+    let _clock = Clock::pause();
     let east = cluster_with_failover(json!({})).await;
     let socket = silent_instance(&east).await;
     let web = workload(&east, "web").await;
@@ -111,7 +112,7 @@ async fn a_caller_that_cancels_its_requests_ejects_nothing() {
 
 #[tokio::test]
 async fn a_caller_that_stalls_its_upload_ejects_nothing() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster_with_failover(json!({})).await;
     configure(
         &east,
@@ -140,17 +141,17 @@ async fn a_caller_that_stalls_its_upload_ejects_nothing() {
     for path in ["/waits", "/gives-up"] {
         for _ in 0..5 {
             let (_sender, body) = channel_body();
-            let call = soon(client.request("api", Request::post(path).body(body).unwrap()));
+            let call = with_timeout(client.request("api", Request::post(path).body(body).unwrap()));
             if path == "/gives-up" {
                 assert_eq!(call.await.unwrap().status(), 500);
                 continue;
             }
             let waiting = async {
-                soon(arrivals.recv()).await;
+                with_timeout(arrivals.recv()).await;
                 clock.advance(Duration::from_secs(2)).await;
             };
             let (outcome, ()) = tokio::join!(call, waiting);
-            refused(outcome, ErrorKind::TimedOut, "idle for 1s");
+            assert_error(outcome, ErrorKind::TimedOut, "idle for 1s");
         }
         assert_eq!(get_body(&web, "api", "/").await, "home", "{path}");
     }
@@ -159,23 +160,23 @@ async fn a_caller_that_stalls_its_upload_ejects_nothing() {
 #[tokio::test]
 async fn a_connection_that_has_died_silently_is_detected_within_a_minute() {
     let east = permissive_http_cluster("east").await;
-    configure(&east, [speaking("grpc")]).await;
+    configure(&east, [default_protocol_entry("grpc")]).await;
     let backend = serve_label(&east, "api", "ok").await;
     east.catalog().deregister(&backend.key).await.unwrap();
-    let link = Link::to(backend.address).await;
+    let link = Link::start(backend.address).await;
     east.catalog()
         .register(Instance::new("api", link.address()).unwrap().native())
         .await
         .unwrap();
     let web = workload(&east, "web").await;
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     assert_eq!(get_body(&web, "api", "/").await, "ok");
 
     link.stall();
     let client = web.http_client();
     let start = Instant::now();
     let call = client.request("api", Request::post("/").body(Body::empty()).unwrap());
-    refused(
+    assert_error(
         clock.run(Duration::from_secs(1), call).await,
         ErrorKind::Unavailable,
         "the call to api failed",
@@ -188,7 +189,7 @@ async fn requests_fail_over_when_the_application_behind_a_sidecar_is_down() {
     for protocol in ["http", "grpc"] {
         let east = permissive_http_cluster("east").await;
         let failover = resolver("api", json!({"Failover": {"*": {"Service": "spare"}}}));
-        configure(&east, [speaking(protocol), failover]).await;
+        configure(&east, [default_protocol_entry(protocol), failover]).await;
         http_service(&east, "spare", echo_body()).await;
         let _sidecar = sidecar_without_app(&east).await;
         let web = workload(&east, "web").await;
@@ -215,13 +216,13 @@ async fn an_application_cannot_forge_the_unreached_header() {
     });
     for deployment in ["embedded", "behind a sidecar", "behind a relay"] {
         let east = cluster_with_failover(json!({})).await;
-        let app_address = application(forging_app.clone()).await;
-        configure(&east, [speaking("http2")]).await;
+        let app_address = serve_plain_http(forging_app.clone()).await;
+        configure(&east, [default_protocol_entry("http2")]).await;
         let mut _sidecar = None;
         match deployment {
             "embedded" => _ = http_service(&east, "api", forging_app.clone()).await,
             "behind a sidecar" => {
-                _sidecar = Some(Proxied::inbound(&east, "api", app_address).await)
+                _sidecar = Some(TestSidecar::inbound(&east, "api", app_address).await)
             }
             _ => {
                 let mut listener = listener(&east, "api").await;
@@ -236,7 +237,7 @@ async fn an_application_cannot_forge_the_unreached_header() {
                 });
             }
         }
-        let response = soon(workload(&east, "web").await.http_client().get("api", "/"))
+        let response = with_timeout(workload(&east, "web").await.http_client().get("api", "/"))
             .await
             .unwrap();
         assert!(
@@ -263,7 +264,7 @@ async fn a_gateway_does_not_forward_the_unreached_header_to_a_peer() {
         .unwrap();
     let web = workload(&west, "web").await;
     let api = Target::peer("east", "api");
-    until(web.resolve(&api).await, |endpoints| !endpoints.is_empty()).await;
+    wait_for_value(web.resolve(&api).await, |endpoints| !endpoints.is_empty()).await;
     assert_eq!(
         get(&web, &api, "/").await,
         (503, "the service cannot be reached".into())

@@ -37,7 +37,7 @@ async fn standby_peer(home: &Cluster, name: &'static str) -> (Cluster, RunningIn
         name,
     )
     .await;
-    ports_become(home, Target::peer(name, "api"), &[running.address.port()]).await;
+    wait_for_ports(home, Target::peer(name, "api"), &[running.address.port()]).await;
     (standby, running)
 }
 
@@ -52,7 +52,7 @@ async fn mark_critical(home: &Cluster, peer: &Cluster, running: &RunningInstance
         .catalog()
         .instances(Target::peer(peer.datacenter().as_str(), "api"))
         .await;
-    until(imported, |instances| {
+    wait_for_value(imported, |instances| {
         instances[0].health() == Health::Critical
     })
     .await;
@@ -94,11 +94,11 @@ async fn failover_skips_a_peer_whose_instances_are_down_and_fails_back() {
     assert_eq!(count_responses(&web, "api", 4).await, counts([("far", 4)]));
 
     mark_critical(&home, &far, &far_api).await;
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let outcome = clock
         .run(Duration::from_secs(1), web.http_client().get("api", "/"))
         .await;
-    refused(
+    assert_error(
         outcome,
         ErrorKind::Unavailable,
         "and api@near has no healthy instance; and api@far has no",
@@ -117,7 +117,7 @@ async fn a_dead_instance_still_in_the_catalog_fails_no_request_and_is_probed_aga
     let _near = standby_peer(&home, "near").await;
     let backend = serve_label(&home, "api", "home").await;
     home.catalog().deregister(&backend.key).await.unwrap();
-    let link = Link::to(backend.address).await;
+    let link = Link::start(backend.address).await;
     home.catalog()
         .register(Instance::new("api", link.address()).unwrap().native())
         .await
@@ -131,7 +131,7 @@ async fn a_dead_instance_still_in_the_catalog_fails_no_request_and_is_probed_aga
     )
     .await;
     let web = workload(&home, "web").await;
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     assert_eq!(get_body(&web, "api", "/").await, "home");
 
     link.cut();
@@ -151,7 +151,7 @@ async fn a_dead_instance_still_in_the_catalog_fails_no_request_and_is_probed_aga
         "one request probes the ejected endpoint"
     );
 
-    link.lead_to(backend.address);
+    link.forward_to(backend.address);
     clock.advance(Duration::from_secs(2)).await;
     assert_eq!(
         count_responses(&web, "api", 20).await,
@@ -161,7 +161,7 @@ async fn a_dead_instance_still_in_the_catalog_fails_no_request_and_is_probed_aga
 
 #[tokio::test]
 async fn an_endpoint_that_keeps_failing_requests_is_ejected_but_the_last_one_is_still_used() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = permissive_http_cluster("east").await;
     let broken = Arc::new(AtomicBool::new(true));
     let requests = Arc::new(AtomicUsize::new(0));
@@ -257,7 +257,10 @@ async fn a_sameness_group_with_a_wildcard_export_fails_over_to_each_member_in_or
     configure(&west, [group(json!([{"Peer": "east"}]))]).await;
     configure(
         &retail,
-        [speaking("http"), group(json!([{"Partition": "default"}]))],
+        [
+            default_protocol_entry("http"),
+            group(json!([{"Partition": "default"}])),
+        ],
     )
     .await;
     let mut instances = Vec::new();
@@ -368,7 +371,7 @@ async fn instance_changes_still_apply_while_a_new_failover_target_cannot_be_look
     )
     .await;
     publisher.publish(instances_on(2));
-    until(endpoints, |endpoints| {
+    wait_for_value(endpoints, |endpoints| {
         endpoints
             .iter()
             .map(|endpoint| endpoint.address().port())

@@ -24,9 +24,12 @@ use crate::harness::*;
 async fn handshake_succeeds(source: &str, gateway: SocketAddr, name: &str) -> bool {
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind(format!("{source}:0").parse().unwrap()).unwrap();
-    let connector = TlsConnector::from(Arc::new(gullible(None, &[&rustls::version::TLS13])));
+    let connector = TlsConnector::from(Arc::new(insecure_client_config(
+        None,
+        &[&rustls::version::TLS13],
+    )));
     let socket = socket.connect(gateway).await.unwrap();
-    soon(connector.connect(name.to_owned().try_into().unwrap(), socket))
+    with_timeout(connector.connect(name.to_owned().try_into().unwrap(), socket))
         .await
         .is_ok()
 }
@@ -156,13 +159,13 @@ async fn only_a_trusted_network_triggers_lookups_when_partitions_cannot_be_liste
 
 #[tokio::test]
 async fn a_peer_address_that_points_back_at_our_gateway_is_dialed_only_once() {
-    let west = builder("west")
+    let west = cluster_builder("west")
         .limits(limits(|limits| limits.max_connections = 64))
         .start()
         .await
         .unwrap();
     let east = east_builder().start().await.unwrap();
-    let link_to_west = Link::to(west.gateway_addr().unwrap()).await;
+    let link_to_west = Link::start(west.gateway_addr().unwrap()).await;
     let _gateway = Gateway::builder(&east)
         .wan_address(link_to_west.address())
         .bind("127.0.0.1:0")
@@ -170,8 +173,8 @@ async fn a_peer_address_that_points_back_at_our_gateway_is_dialed_only_once() {
         .unwrap();
     peer(&east, &west).await;
     echo_service(&east, "db").await;
-    share(&east, "db", "west").await;
-    until(
+    export_and_allow(&east, "db", "west").await;
+    wait_for_value(
         workload(&west, "web")
             .await
             .resolve(Target::peer("east", "db"))
@@ -205,7 +208,7 @@ async fn a_trusted_listener_trusts_only_callers_from_a_trusted_network() {
     let gateway = Gateway::builder(&east).bind("127.0.0.4:0").await.unwrap();
     peer(&east, &west).await;
     echo_service(&east, "db").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     let admits = async |source, name| handshake_succeeds(source, gateway.local_addr(), name).await;
     let internal = "db.default.east.internal.east.test";
     let exported = "db.default.default.west.external.east.test";
@@ -227,7 +230,7 @@ async fn a_tokens_server_name_cannot_take_over_the_route_of_an_imported_service(
     let west = cluster("west").await;
     peer(&east, &west).await;
     echo_service(&east, "db").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     configure(
         &west,
         [
@@ -250,7 +253,7 @@ async fn a_tokens_server_name_cannot_take_over_the_route_of_an_imported_service(
     content["ServerAddresses"] = json!([liar_listener.local_addr().unwrap()]);
     let token: Token = BASE64_STANDARD.encode(content.to_string()).parse().unwrap();
     let during_the_exchange = async {
-        let _unanswered = soon(liar_listener.accept()).await;
+        let _unanswered = with_timeout(liar_listener.accept()).await;
         can_call(&web, &db).await
     };
     let peerings = west.peerings();
@@ -265,7 +268,7 @@ async fn a_tokens_server_name_cannot_take_over_the_route_of_an_imported_service(
 #[tokio::test]
 async fn a_name_exported_to_a_partition_does_not_open_the_services_that_it_leads_to() {
     let east = permissive_http_cluster("east").await;
-    let address = http_service(&east, "secret", mirror()).await;
+    let address = http_service(&east, "secret", request_info_router()).await;
     let route = json!([{
         "Match": {"HTTP": {"PathPrefix": "/public"}},
         "Destination": {"Service": "secret"},
@@ -288,14 +291,15 @@ async fn a_name_exported_to_a_partition_does_not_open_the_services_that_it_leads
         .unwrap();
     for (target, path) in [(&front, "/public"), (&secret, "/admin")] {
         let answer = web.http_client().get(target, path).await;
-        refused(
+        assert_error(
             answer,
             ErrorKind::NotFound,
             "it exports front, which leads there, but secret needs an export of its own",
         );
     }
     let socket = tokio::net::TcpStream::connect(address).await.unwrap();
-    let refusal = closes_promptly(&mut web.connect_over(socket, &endpoint).await.unwrap()).await;
+    let refusal =
+        assert_closes_promptly(&mut web.connect_over(socket, &endpoint).await.unwrap()).await;
     assert!(refusal.is_some(), "the service itself refuses");
 }
 
@@ -329,7 +333,7 @@ async fn a_peer_learns_the_new_address_when_the_route_of_its_stream_is_removed()
         ),
     ] {
         configure(&east, [change]).await;
-        status_when(&west, "east", |peering| {
+        peering_status_when(&west, "east", |peering| {
             peering.state == PeeringState::Active
                 && peering
                     .addresses
@@ -343,7 +347,7 @@ async fn a_peer_learns_the_new_address_when_the_route_of_its_stream_is_removed()
 
 #[tokio::test]
 async fn relayed_and_terminated_connections_share_one_limit() {
-    let east = builder("east")
+    let east = cluster_builder("east")
         .default_policy(Action::Allow)
         .limits(limits(|limits| limits.max_connections = 1));
     let east = east.start().await.unwrap();
@@ -362,8 +366,8 @@ async fn relayed_and_terminated_connections_share_one_limit() {
     echo_service(&east, "db").await;
     let web = workload(&west, "web").await;
     for service in ["api", "db"] {
-        share(&east, service, "west").await;
-        until(
+        export_and_allow(&east, service, "west").await;
+        wait_for_value(
             web.resolve(Target::peer("east", service)).await,
             |endpoints| !endpoints.is_empty(),
         )

@@ -15,8 +15,8 @@ async fn mode_local_leaves_through_our_gateway_and_the_most_specific_setting_win
     let east = permissive_http_cluster("east").await;
     let west = permissive_http_cluster("west").await;
     peer(&east, &west).await;
-    http_service(&east, "api", mirror()).await;
-    share(&east, "api", "west").await;
+    http_service(&east, "api", request_info_router()).await;
+    export_and_allow(&east, "api", "west").await;
     let web = workload(&west, "web").await;
     let api = Target::peer("east", "api");
     let defaults = |fields| entry_json("service-defaults", "web", fields);
@@ -25,7 +25,7 @@ async fn mode_local_leaves_through_our_gateway_and_the_most_specific_setting_win
         {"Name": "api", "Peer": "east", "MeshGateway": mode("local")},
     ]);
     for (entry, first_hop) in [
-        (speaking("http"), &east),
+        (default_protocol_entry("http"), &east),
         (
             json!({"Kind": "proxy-defaults", "MeshGateway": mode("local")}),
             &west,
@@ -69,16 +69,16 @@ async fn a_sidecars_upstream_in_mode_local_needs_a_local_gateway() {
     let west = Cluster::builder("west").start().await.unwrap();
     peer(&east, &west).await;
     echo_service(&east, "db").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     let gateway = Gateway::builder(&west).bind("127.0.0.1:0").await.unwrap();
     let upstream =
         json!({"DestinationName": "db", "DestinationPeer": "east", "MeshGateway": mode("local")});
-    let web = Proxied::outbound(&west, "web", upstream).await;
+    let web = TestSidecar::outbound(&west, "web", upstream).await;
     let mut stream = web.dial().await;
     assert!(echoes(&mut stream).await);
 
     gateway.shutdown(Default::default()).await;
-    closes_promptly(&mut stream).await;
+    assert_closes_promptly(&mut stream).await;
 }
 
 #[tokio::test]
@@ -89,7 +89,7 @@ async fn the_peering_stream_goes_through_both_clusters_gateways() {
     for cluster in [&east, &west] {
         configure(cluster, [through_gateways.clone()]).await;
     }
-    refused(
+    assert_error(
         east.peerings().generate_token("west").await,
         ErrorKind::Conflict,
         "no healthy gateway",
@@ -100,11 +100,11 @@ async fn the_peering_stream_goes_through_both_clusters_gateways() {
     let east_gateway = start_gateway(&east).await;
     peer(&east, &west).await;
     assert_eq!(
-        status(&west, "east").await.addresses[0].port(),
+        peering_status(&west, "east").await.addresses[0].port(),
         east_gateway.local_addr().port()
     );
     echo_service(&east, "db").await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     assert!(can_call(&workload(&west, "web").await, Target::peer("east", "db")).await);
 
     // Stopping either gateway breaks the stream, which proves that it ran through both.
@@ -112,16 +112,16 @@ async fn the_peering_stream_goes_through_both_clusters_gateways() {
     for (cluster, gateway) in [(&west, west_gateway), (&east, east_gateway)] {
         replacements.push(start_gateway(cluster).await);
         let announced = 1 + usize::from(cluster.datacenter() == "east");
-        status_when(&west, "east", |peering| {
+        peering_status_when(&west, "east", |peering| {
             peering.addresses.len() == announced
         })
         .await;
         gateway.shutdown(Default::default()).await;
-        reaches(&west, "east", PeeringState::Failing).await;
-        reaches(&west, "east", PeeringState::Active).await;
+        wait_for_peering_state(&west, "east", PeeringState::Failing).await;
+        wait_for_peering_state(&west, "east", PeeringState::Active).await;
     }
     let port = replacements[1].local_addr().port();
-    status_when(&west, "east", |peering| {
+    peering_status_when(&west, "east", |peering| {
         peering
             .addresses
             .iter()
@@ -140,7 +140,7 @@ async fn a_gateway_relays_to_the_peering_port_only_while_the_mesh_entry_says_so(
             [json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": enabled}})],
         )
         .await;
-        let config = gullible(None, rustls::ALL_VERSIONS);
+        let config = insecure_client_config(None, rustls::ALL_VERSIONS);
         assert_eq!(
             tls_connect(
                 east.gateway_addr().unwrap(),

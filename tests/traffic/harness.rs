@@ -26,12 +26,12 @@ pub use crate::support::*;
 /// Starts a cluster with a gateway, whose default protocol is HTTP and whose default intention
 /// policy is allow.
 pub async fn permissive_http_cluster(name: &str) -> Cluster {
-    let cluster = builder(name)
+    let cluster = cluster_builder(name)
         .default_policy(Action::Allow)
         .start()
         .await
         .unwrap();
-    configure(&cluster, [speaking("http")]).await;
+    configure(&cluster, [default_protocol_entry("http")]).await;
     cluster
 }
 

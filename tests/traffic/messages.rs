@@ -18,12 +18,15 @@ fn api() -> Target {
 
 /// Runs `service` behind a sidecar as east's `api`, and exports it to west. Returns east, west and
 /// the sidecar.
-async fn export_api_behind_sidecar(protocol: &str, service: Router) -> (Cluster, Cluster, Proxied) {
-    let (east, west) = peered().await;
-    configure(&east, [speaking(protocol)]).await;
-    let sidecar = Proxied::inbound(&east, "api", application(service).await).await;
-    share(&east, "api", "west").await;
-    until(
+async fn export_api_behind_sidecar(
+    protocol: &str,
+    service: Router,
+) -> (Cluster, Cluster, TestSidecar) {
+    let (east, west) = peered_clusters().await;
+    configure(&east, [default_protocol_entry(protocol)]).await;
+    let sidecar = TestSidecar::inbound(&east, "api", serve_plain_http(service).await).await;
+    export_and_allow(&east, "api", "west").await;
+    wait_for_value(
         workload(&west, "probe").await.resolve(api()).await,
         |endpoints| !endpoints.is_empty(),
     )
@@ -51,15 +54,15 @@ async fn an_oversized_message_fails_alone_on_the_gateways_shared_connection() {
     let (sender, body) = channel_body();
     sender.send(Frame::data("first".into())).await.unwrap();
     let request = Request::post("/").body(body).unwrap();
-    let mut echo = soon(web.http_client().request(api(), request))
+    let mut echo = with_timeout(web.http_client().request(api(), request))
         .await
         .unwrap()
         .into_body();
-    soon(echo.frame()).await.unwrap().unwrap();
+    with_timeout(echo.frame()).await.unwrap().unwrap();
     let mut assert_still_echoes = async || {
         sender.send(Frame::data("more".into())).await.unwrap();
         assert_eq!(
-            soon(echo.frame())
+            with_timeout(echo.frame())
                 .await
                 .unwrap()
                 .unwrap()
@@ -105,7 +108,7 @@ async fn a_client_refuses_to_send_oversized_headers_or_trailers() {
         .header("x-big", "Z".repeat(150_000))
         .body(Body::empty())
         .unwrap();
-    refused(
+    assert_error(
         client.request("api", request).await,
         ErrorKind::TooLarge,
         "headers are over 64 KiB",
@@ -116,8 +119,8 @@ async fn a_client_refuses_to_send_oversized_headers_or_trailers() {
         .send(Frame::trailers(header_map("x-big", "Z".repeat(150_000))))
         .await
         .unwrap();
-    let outcome = soon(client.request("api", Request::post("/").body(body).unwrap())).await;
-    refused(outcome, ErrorKind::TooLarge, "trailers are over 64 KiB");
+    let outcome = with_timeout(client.request("api", Request::post("/").body(body).unwrap())).await;
+    assert_error(outcome, ErrorKind::TooLarge, "trailers are over 64 KiB");
 }
 
 #[tokio::test]
@@ -175,7 +178,7 @@ async fn a_cancelled_upload_never_looks_complete_to_the_application() {
             .await;
         });
         let (_east, west, _sidecar) = export_api_behind_sidecar(protocol, reporting_app).await;
-        let web = Proxied::outbound(
+        let web = TestSidecar::outbound(
             &west,
             "web",
             json!({"DestinationName": "api", "DestinationPeer": "east"}),
@@ -188,10 +191,10 @@ async fn a_cancelled_upload_never_looks_complete_to_the_application() {
             let mut client = client.clone().ready().await.unwrap();
             let (_response, mut upload) = client.send_request(request, false).unwrap();
             upload.send_data(Bytes::from("half"), false).unwrap();
-            assert_eq!(soon(reports.recv()).await, Some("begun"));
+            assert_eq!(with_timeout(reports.recv()).await, Some("begun"));
             upload.send_reset(reason);
             assert_eq!(
-                soon(reports.recv()).await,
+                with_timeout(reports.recv()).await,
                 Some("cut short"),
                 "{protocol} {reason:?}"
             );

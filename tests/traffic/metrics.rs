@@ -45,12 +45,12 @@ async fn both_ends_count_requests_errors_and_denials_and_report_them_to_their_cl
     configure(
         &east,
         [
-            speaking("http"),
+            default_protocol_entry("http"),
             entry_json("service-intentions", "api", sources),
         ],
     )
     .await;
-    let api = serve_instance(&east, "api", fallible(), |_| ())
+    let api = serve_instance(&east, "api", error_status_router(), |_| ())
         .await
         .workload;
     let web = workload(&east, "web").await;
@@ -60,7 +60,7 @@ async fn both_ends_count_requests_errors_and_denials_and_report_them_to_their_cl
         (("/admin", 403), 2),
         (("/private", 403), 1),
     ] {
-        call_often(&web, "api", request, count).await;
+        get_repeatedly(&web, "api", request, count).await;
     }
     let expected = ["Source web>api 1/13/3/2", "Destination web>api 1/13/3/2"];
     assert_eq!(
@@ -71,7 +71,7 @@ async fn both_ends_count_requests_errors_and_denials_and_report_them_to_their_cl
 
     // A caller that matches no intention is denied for its whole connection.
     let unlisted = workload(&east, "stranger").await;
-    call_often(&unlisted, "api", ("/", 403), 1).await;
+    get_repeatedly(&unlisted, "api", ("/", 403), 1).await;
     assert_eq!(
         edge_summaries(unlisted.metrics()),
         ["Source stranger>api 1/1/0/1"]
@@ -84,7 +84,7 @@ async fn both_ends_count_requests_errors_and_denials_and_report_them_to_their_cl
 
 #[tokio::test]
 async fn connections_are_counted_with_their_bytes_while_they_are_open() {
-    let east = builder("east")
+    let east = cluster_builder("east")
         .limits(limits(|limits| {
             limits.connect_timeout = Duration::from_millis(300)
         }))
@@ -113,7 +113,9 @@ async fn connections_are_counted_with_their_bytes_while_they_are_open() {
     assert!(web.metrics().edges()[0].figures.latency(0.5).is_some());
 
     let mut denied = unlisted.connect("db").await.unwrap();
-    assert!(closes_promptly(&mut denied).await.is_some() && !can_call(&unlisted, "absent").await);
+    assert!(
+        assert_closes_promptly(&mut denied).await.is_some() && !can_call(&unlisted, "absent").await
+    );
     assert_eq!(
         edge_summaries(unlisted.metrics()),
         [
@@ -162,12 +164,12 @@ async fn each_cluster_counts_a_call_across_a_peering_by_its_own_names() {
         )],
     )
     .await;
-    let api = serve_instance(&east, "api", fallible(), |_| ())
+    let api = serve_instance(&east, "api", error_status_router(), |_| ())
         .await
         .workload;
     echo_service(&east, "db").await;
     for service in ["api", "db"] {
-        share(&east, service, "west").await;
+        export_and_allow(&east, service, "west").await;
     }
     east.intentions()
         .deny(Source::peer("west", "bot"), "api")
@@ -175,8 +177,8 @@ async fn each_cluster_counts_a_call_across_a_peering_by_its_own_names() {
         .unwrap();
     let web = workload(&west, "web").await;
     let bot = workload(&west, "bot").await;
-    call_often(&web, Target::peer("east", "api"), ("/", 200), 3).await;
-    call_often(&bot, Target::peer("east", "api"), ("/", 403), 2).await;
+    get_repeatedly(&web, Target::peer("east", "api"), ("/", 200), 3).await;
+    get_repeatedly(&bot, Target::peer("east", "api"), ("/", 403), 2).await;
     assert!(can_call(&web, Target::peer("east", "db")).await);
 
     assert_eq!(
@@ -218,13 +220,13 @@ async fn each_cluster_counts_a_call_across_a_peering_by_its_own_names() {
 
 #[tokio::test]
 async fn a_sidecar_counts_an_application_that_is_down() {
-    let east = builder("east")
+    let east = cluster_builder("east")
         .default_policy(Action::Allow)
         .start()
         .await
         .unwrap();
-    let db = Proxied::inbound(&east, "db", ([127, 0, 0, 1], free_port()).into()).await;
-    let web = Proxied::outbound(&east, "web", json!({"DestinationName": "db"})).await;
+    let db = TestSidecar::inbound(&east, "db", ([127, 0, 0, 1], free_port()).into()).await;
+    let web = TestSidecar::outbound(&east, "web", json!({"DestinationName": "db"})).await;
     assert!(!echoes(&mut web.dial().await).await);
     assert_eq!(
         edge_summaries(db.sidecar.metrics()),
@@ -271,7 +273,7 @@ async fn latency_is_the_time_to_the_response_and_a_cancelled_request_is_an_error
     eventually(async || edge_summaries(api.metrics()) == ["Destination web>api 1/1/1/0"]).await;
     assert_eq!(web.metrics().edges()[0].figures.latency(0.5), None);
 
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let finish_handler = async {
         arrivals.recv().await;
         clock.advance(Duration::from_millis(701)).await;
@@ -299,13 +301,13 @@ async fn latency_is_the_time_to_the_response_and_a_cancelled_request_is_an_error
 
 #[tokio::test]
 async fn series_are_bounded_and_a_peer_cannot_crowd_out_other_callers() {
-    let east = builder("east")
+    let east = cluster_builder("east")
         .default_policy(Action::Allow)
         .limits(limits(|limits| limits.max_edges = 4));
     let east = east.start().await.unwrap();
     let west = cluster("west").await;
     peer(&east, &west).await;
-    share(&east, "db", "west").await;
+    export_and_allow(&east, "db", "west").await;
     let db = workload(&east, "db").await;
     serve_echo(db.listen("127.0.0.1:0").await.unwrap());
     for number in 0..6 {
@@ -335,7 +337,7 @@ async fn series_are_bounded_and_a_peer_cannot_crowd_out_other_callers() {
 
 #[tokio::test]
 async fn an_edge_is_forgotten_after_an_idle_hour_and_a_shutdown_loses_no_count() {
-    let east = builder("east")
+    let east = cluster_builder("east")
         .default_policy(Action::Allow)
         .start()
         .await
@@ -348,5 +350,7 @@ async fn an_edge_is_forgotten_after_an_idle_hour_and_a_shutdown_loses_no_count()
     assert!(edge_summaries(east.metrics()).contains(&"Source brief>db 1/0/0/0".into()));
     let forgotten =
         eventually(async || web.metrics().edges().is_empty() && east.metrics().edges().is_empty());
-    Clock::stop().run(Duration::from_secs(600), forgotten).await;
+    Clock::pause()
+        .run(Duration::from_secs(600), forgotten)
+        .await;
 }

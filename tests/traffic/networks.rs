@@ -50,9 +50,9 @@ impl Clusters {
         }
         for other in [&near, &far] {
             peer(&east, other).await;
-            share(&east, "db", other.datacenter().as_str()).await;
+            export_and_allow(&east, "db", other.datacenter().as_str()).await;
         }
-        share(&near, "cache", "east").await;
+        export_and_allow(&near, "cache", "east").await;
         assert!(can_call(&workload(&east, "web").await, Target::peer("near", "cache")).await);
         Self {
             east,
@@ -72,7 +72,7 @@ impl Clusters {
             .await
             .resolve(Target::peer("east", "db"))
             .await;
-        until(endpoints, |endpoints| {
+        wait_for_value(endpoints, |endpoints| {
             endpoints
                 .iter()
                 .map(|endpoint| endpoint.address().to_string())
@@ -87,7 +87,7 @@ impl Clusters {
         tls_connect(
             self.address_on(host),
             name,
-            gullible(None, &[&rustls::version::TLS13]),
+            insecure_client_config(None, &[&rustls::version::TLS13]),
         )
         .await
         .is_ok()
@@ -130,7 +130,7 @@ async fn each_peer_gets_its_networks_addresses_and_only_a_trusted_listener_admit
     for peer in [&clusters.near, &clusters.far, &clusters.far] {
         assert!(can_call(&workload(peer, "web").await, Target::peer("east", "db")).await);
     }
-    status_when(&clusters.near, "east", |peering| {
+    peering_status_when(&clusters.near, "east", |peering| {
         peering
             .addresses
             .iter()
@@ -211,7 +211,7 @@ async fn applying_does_what_the_plan_says_and_leaves_other_listeners_connections
             .await
             .unwrap()
     };
-    let put = |list| ConfigChange::put(entry(gateway_networks(list)));
+    let put = |list| ConfigChange::put(entry_from_json(gateway_networks(list)));
     let mut original_stream = connect(&clusters.far).await;
     clusters
         .east
@@ -268,7 +268,7 @@ async fn applying_does_what_the_plan_says_and_leaves_other_listeners_connections
             "~ the peer near is told to dial 127.0.0.1:P",
         ]
     );
-    closes_promptly(&mut private_stream).await;
+    assert_closes_promptly(&mut private_stream).await;
     clusters
         .wait_for_announced_hosts(&clusters.near, &["127.0.0.1"])
         .await;
@@ -303,7 +303,7 @@ async fn a_peer_whose_network_has_no_gateway_is_not_sent_over_another() {
     )
     .await;
     clusters.wait_for_announced_hosts(&clusters.far, &[]).await;
-    status_when(&clusters.east, "far", |peering| {
+    peering_status_when(&clusters.east, "far", |peering| {
         peering
             .problems
             .values()
@@ -345,7 +345,7 @@ async fn a_server_name_that_matches_both_a_subset_and_a_service_is_not_routed() 
     assert!(clusters.admits("127.0.0.2", name).await);
     echo_service(&clusters.east, "v1.internal").await;
     assert!(!clusters.admits("127.0.0.2", name).await);
-    refused(
+    assert_error(
         try_configure(&clusters.east, [subset]).await,
         meshpact::ErrorKind::Conflict,
         "would share a TLS server name",

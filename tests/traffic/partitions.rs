@@ -24,8 +24,8 @@ async fn each_partition_has_its_own_catalog_entries_and_peerings() {
     let retail = east.partition("retail").unwrap();
     retail.catalog().register(instance("db", 1)).await.unwrap();
     east.catalog().register(instance("db", 2)).await.unwrap();
-    ports_become(&retail, "db", &[1]).await;
-    ports_become(&east, "db", &[2]).await;
+    wait_for_ports(&retail, "db", &[1]).await;
+    wait_for_ports(&east, "db", &[2]).await;
 
     retail.intentions().allow("web", "db").await.unwrap();
     retail.peerings().generate_token("west").await.unwrap();
@@ -52,7 +52,7 @@ async fn each_partition_has_its_own_catalog_entries_and_peerings() {
     assert!(retail.config().get(key).await.unwrap().get().is_some());
     for other in ["default", "finance"] {
         let foreign_entry = json!({"Kind": "mesh", "Partition": other});
-        refused(
+        assert_error(
             try_configure(&retail, [foreign_entry]).await,
             ErrorKind::Invalid,
             &format!(
@@ -60,7 +60,7 @@ async fn each_partition_has_its_own_catalog_entries_and_peerings() {
             ),
         );
     }
-    refused(
+    assert_error(
         retail
             .workload(Target::from("db").partition("finance"))
             .await,
@@ -72,7 +72,7 @@ async fn each_partition_has_its_own_catalog_entries_and_peerings() {
 #[tokio::test]
 async fn another_partition_needs_an_export_despite_default_allow_and_an_unexport_disconnects_it() {
     let limits = limits(|limits| limits.connect_timeout = Duration::from_secs(2));
-    let east = builder("east")
+    let east = cluster_builder("east")
         .default_policy(Action::Allow)
         .limits(limits)
         .start()
@@ -82,7 +82,7 @@ async fn another_partition_needs_an_export_despite_default_allow_and_an_unexport
     let address = echo_service(&retail, "db").await;
     let web = workload(&east, "web").await;
     let db = Target::from("db").partition("retail");
-    refused(
+    assert_error(
         web.connect(&db).await,
         ErrorKind::NotFound,
         "the partition retail does not export db to the partition default",
@@ -111,7 +111,7 @@ async fn another_partition_needs_an_export_despite_default_allow_and_an_unexport
             .await
             .unwrap()
     );
-    closes_promptly(&mut stream).await;
+    assert_closes_promptly(&mut stream).await;
     let direct = web
         .connect_over(TcpStream::connect(address).await.unwrap(), &endpoints[0])
         .await;
@@ -125,9 +125,13 @@ async fn another_partition_needs_an_export_despite_default_allow_and_an_unexport
 async fn another_partition_is_reached_in_each_gateway_mode_and_needs_its_own_intention() {
     let east = cluster("east").await;
     let (retail, gateway) = partition_with_gateway(&east, "retail").await;
-    let address = http_service(&retail, "api", mirror()).await;
+    let address = http_service(&retail, "api", request_info_router()).await;
     let subsets = json!({"DefaultSubset": "all", "Subsets": {"all": {}}});
-    configure(&retail, [speaking("http"), resolver("api", subsets)]).await;
+    configure(
+        &retail,
+        [default_protocol_entry("http"), resolver("api", subsets)],
+    )
+    .await;
     retail
         .exports()
         .add("api", Consumer::partition("default"))
@@ -172,15 +176,15 @@ async fn two_partitions_of_one_cluster_peer_and_call_each_other() {
     let (retail, _retail_gateway) = partition_with_gateway(&east, "retail").await;
     let (finance, _finance_gateway) = partition_with_gateway(&east, "finance").await;
     let token = retail.peerings().generate_token("money").await.unwrap();
-    refused(
+    assert_error(
         retail.peerings().establish("me", &token).await,
         ErrorKind::Invalid,
         "own",
     );
     finance.peerings().establish("shops", &token).await.unwrap();
 
-    configure(&retail, [speaking("http")]).await;
-    http_service(&retail, "api", mirror()).await;
+    configure(&retail, [default_protocol_entry("http")]).await;
+    http_service(&retail, "api", request_info_router()).await;
     echo_service(&finance, "ledger").await;
     for (exporter, service, consumer) in [(&retail, "api", "money"), (&finance, "ledger", "shops")]
     {
@@ -214,7 +218,7 @@ async fn two_partitions_of_one_cluster_peer_and_call_each_other() {
     assert!(!can_call(&workload(&retail, "jobs").await, &ledger).await);
 
     retail.peerings().delete("money").await.unwrap();
-    closes_promptly(&mut stream).await;
+    assert_closes_promptly(&mut stream).await;
 }
 
 #[tokio::test]
@@ -228,7 +232,7 @@ async fn two_partitions_each_peer_with_the_same_other_cluster() {
             .establish(name, &mesh.peerings().generate_token("west").await.unwrap())
             .await
             .unwrap();
-        configure(&mesh, [speaking("http")]).await;
+        configure(&mesh, [default_protocol_entry("http")]).await;
         serve_label(&mesh, "api", name).await;
         mesh.exports()
             .add("api", Consumer::peer("west"))
@@ -241,7 +245,7 @@ async fn two_partitions_each_peer_with_the_same_other_cluster() {
         partitions.push((mesh, gateway));
     }
     echo_service(&west, "db").await;
-    share(&west, "db", "retail").await;
+    export_and_allow(&west, "db", "retail").await;
     west.exports()
         .add("db", Consumer::peer("finance"))
         .await
@@ -280,7 +284,7 @@ async fn a_token_from_a_cluster_with_our_name_cannot_pass_for_one_of_our_partiti
     let content: Value =
         serde_json::from_slice(&BASE64_STANDARD.decode(token.expose()).unwrap()).unwrap();
     assert_eq!(content["ServerName"], "server.east.peering.east.test");
-    refused(
+    assert_error(
         east.peerings().establish("retail", &token).await,
         ErrorKind::Untrusted,
         "holds another's roots",

@@ -9,7 +9,13 @@ use crate::harness::*;
 /// Plans and applies `entries`, and asserts that a second plan finds nothing left to change.
 /// Returns the first plan's effects, apart from those that describe the entries themselves.
 async fn plan_and_apply(cluster: &Cluster, entries: &[Value]) -> Vec<String> {
-    let changes = || entries.iter().cloned().map(entry).map(ConfigChange::put);
+    let changes = || {
+        entries
+            .iter()
+            .cloned()
+            .map(entry_from_json)
+            .map(ConfigChange::put)
+    };
     let plan = cluster.config().plan(changes()).await.unwrap();
     cluster.config().apply(changes()).await.unwrap();
     let second_plan = cluster.config().plan(changes()).await.unwrap();
@@ -41,7 +47,7 @@ fn intentions_for(name: &str, sources: Value) -> Value {
 
 #[tokio::test]
 async fn a_peers_caller_gains_access_only_with_both_an_export_and_an_intention() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     for service in ["db", "cache"] {
         echo_service(&east, service).await;
     }
@@ -64,7 +70,7 @@ async fn a_peers_caller_gains_access_only_with_both_an_export_and_an_intention()
             "+ web@west gains access to db"
         ]
     );
-    imports_become(&west, "east", &["cache", "db"]).await;
+    wait_for_imports(&west, "east", &["cache", "db"]).await;
     assert!(can_call(&web, &db).await);
 
     assert_eq!(
@@ -74,7 +80,7 @@ async fn a_peers_caller_gains_access_only_with_both_an_export_and_an_intention()
             "- web@west loses access to db"
         ]
     );
-    imports_become(&west, "east", &["cache"]).await;
+    wait_for_imports(&west, "east", &["cache"]).await;
     assert!(!can_call(&web, &db).await);
 }
 
@@ -84,7 +90,7 @@ async fn wildcards_precedence_and_permissions_show_in_what_changes() {
     configure(
         &east,
         [
-            speaking("http"),
+            default_protocol_entry("http"),
             intentions_for("db", json!([{"Name": "web", "Action": "deny"}])),
         ],
     )
@@ -159,9 +165,13 @@ async fn a_plan_describes_routes_serializes_and_refuses_what_a_write_would() {
             format!("~ calls to next go as http {next}"),
         ]
     );
-    let plan = async |json| east.config().plan([ConfigChange::put(entry(json))]).await;
-    refused(
-        plan(speaking("tcp")).await,
+    let plan = async |json| {
+        east.config()
+            .plan([ConfigChange::put(entry_from_json(json))])
+            .await
+    };
+    assert_error(
+        plan(default_protocol_entry("tcp")).await,
         ErrorKind::Invalid,
         "api has a service-router",
     );

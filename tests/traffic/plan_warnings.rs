@@ -13,7 +13,7 @@ use crate::harness::*;
 async fn assert_plan_line(mesh: &Mesh, change: Value, prefix: &str, is_expected: bool) {
     let plan = mesh
         .config()
-        .plan([ConfigChange::put(entry(change))])
+        .plan([ConfigChange::put(entry_from_json(change))])
         .await
         .unwrap()
         .to_string();
@@ -43,18 +43,18 @@ async fn a_plan_checks_other_partitions_that_redirect_into_the_changed_one() {
     )
     .await;
     let change = || {
-        [ConfigChange::put(entry(resolver(
+        [ConfigChange::put(entry_from_json(resolver(
             "api",
             json!({"ConnectTimeout": "1s"}),
         )))]
     };
     let message = "api has no subset v1, which service-resolver retail/default/alias needs";
-    refused(
+    assert_error(
         east.config().plan(change()).await,
         ErrorKind::Invalid,
         message,
     );
-    refused(
+    assert_error(
         east.config().apply(change()).await,
         ErrorKind::Invalid,
         message,
@@ -63,16 +63,16 @@ async fn a_plan_checks_other_partitions_that_redirect_into_the_changed_one() {
 
 #[tokio::test]
 async fn a_wildcard_export_is_lost_when_its_service_is_redirected_to_a_peer() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     for service in ["shop", "other"] {
         echo_service(&east, service).await;
     }
-    share(&east, "*", "west").await;
+    export_and_allow(&east, "*", "west").await;
     east.exports()
         .add("*", Consumer::partition("retail"))
         .await
         .unwrap();
-    imports_become(&west, "east", &["other", "shop"]).await;
+    wait_for_imports(&west, "east", &["other", "shop"]).await;
     let redirect_to_peer = resolver(
         "shop",
         json!({"Redirect": {"Service": "shop", "Peer": "north"}}),
@@ -99,7 +99,7 @@ async fn a_wildcard_export_is_lost_when_its_service_is_redirected_to_a_peer() {
     )
     .await;
     configure(&east, [redirect_to_peer]).await;
-    until(
+    wait_for_value(
         workload(&west, "web")
             .await
             .resolve(Target::peer("east", "shop"))
@@ -111,7 +111,7 @@ async fn a_wildcard_export_is_lost_when_its_service_is_redirected_to_a_peer() {
 
 #[tokio::test]
 async fn a_plan_warns_of_a_peer_without_a_gateway_and_of_a_name_without_a_peering() {
-    let (east, _west) = peered().await;
+    let (east, _west) = peered_clusters().await;
     assert_plan_line(
         &east,
         single_network("2001:db8::/32", false),
@@ -240,7 +240,7 @@ async fn a_plan_reports_changes_to_the_route_of_peering_streams_and_the_peers_af
     )
     .await;
 
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     let warning = "! the peer west hears where its peering stream moves to only over that stream";
     assert_plan_line(
         &east,
@@ -277,7 +277,7 @@ async fn a_plan_reports_changes_to_the_route_of_peering_streams_and_the_peers_af
 #[test]
 fn exports_named_after_a_partition_without_setting_it_are_refused_with_a_hint() {
     let exports = entry_json("exported-services", "retail", json!({"Services": []}));
-    refused(
+    assert_error(
         ConfigEntry::from_json(exports.to_string()),
         ErrorKind::Invalid,
         r#"set Partition = "retail""#,

@@ -21,18 +21,18 @@ use crate::harness::*;
 /// `api`.
 struct ProxyChain {
     east: Cluster,
-    web: Proxied,
+    web: TestSidecar,
     /// The cluster `west` and the sidecar of `api`, which stop when they are dropped.
-    _keep_alive: (Cluster, Proxied),
+    _keep_alive: (Cluster, TestSidecar),
 }
 
 /// Starts a [`ProxyChain`] that ends at `service`, with `protocol` as east's default protocol.
 async fn start_chain(protocol: &str, service: Router) -> ProxyChain {
-    let (east, west) = peered().await;
-    configure(&east, [speaking(protocol)]).await;
-    let api = Proxied::inbound(&east, "api", application(service).await).await;
-    share(&east, "api", "west").await;
-    until(
+    let (east, west) = peered_clusters().await;
+    configure(&east, [default_protocol_entry(protocol)]).await;
+    let api = TestSidecar::inbound(&east, "api", serve_plain_http(service).await).await;
+    export_and_allow(&east, "api", "west").await;
+    wait_for_value(
         workload(&west, "probe")
             .await
             .resolve(Target::peer("east", "api"))
@@ -40,7 +40,7 @@ async fn start_chain(protocol: &str, service: Router) -> ProxyChain {
         |endpoints| !endpoints.is_empty(),
     )
     .await;
-    let web = Proxied::outbound(
+    let web = TestSidecar::outbound(
         &west,
         "web",
         json!({"DestinationName": "api", "DestinationPeer": "east"}),
@@ -117,14 +117,14 @@ async fn grpc_streams_both_ways_and_carries_trailers() {
         .header("content-type", "application/grpc")
         .header("te", "trailers");
     let mut connection = http2_handshake(chain.web.dial().await).await;
-    let mut response_body = soon(connection.send_request(request.body(body).unwrap()))
+    let mut response_body = with_timeout(connection.send_request(request.body(body).unwrap()))
         .await
         .unwrap()
         .into_body();
     for word in ["one", "two"] {
         sender.send(Frame::data(Bytes::from(word))).await.unwrap();
         assert_eq!(
-            soon(response_body.frame())
+            with_timeout(response_body.frame())
                 .await
                 .unwrap()
                 .unwrap()
@@ -139,7 +139,7 @@ async fn grpc_streams_both_ways_and_carries_trailers() {
         .await
         .unwrap();
     assert_eq!(
-        soon(response_body.frame())
+        with_timeout(response_body.frame())
             .await
             .unwrap()
             .unwrap()
@@ -189,7 +189,7 @@ async fn upgrade(chain: &ProxyChain, protocol: &str) -> (String, TcpStream) {
         format!("GET / HTTP/1.1\r\nhost: a\r\nconnection: Upgrade\r\nupgrade: {protocol}\r\n\r\n");
     socket.write_all(request.as_bytes()).await.unwrap();
     while !head.ends_with(b"\r\n\r\n") {
-        head.push(soon(socket.read_u8()).await.unwrap());
+        head.push(with_timeout(socket.read_u8()).await.unwrap());
     }
     (String::from_utf8(head).unwrap(), socket)
 }
@@ -227,7 +227,7 @@ async fn a_websocket_is_carried_until_it_is_denied_and_no_other_upgrade_is() {
     let data = b"POST / HTTP/1.1\r\ncontent-length: 1\r\ntransfer-encoding: chunked\r\n\r\n";
     let mut echoed = [0; 66];
     socket.write_all(data).await.unwrap();
-    soon(socket.read_exact(&mut echoed)).await.unwrap();
+    with_timeout(socket.read_exact(&mut echoed)).await.unwrap();
     assert_eq!(echoed, *data);
 
     chain
@@ -236,7 +236,7 @@ async fn a_websocket_is_carried_until_it_is_denied_and_no_other_upgrade_is() {
         .deny(Source::peer("west", "*"), "api")
         .await
         .unwrap();
-    closes_promptly(&mut socket).await;
+    assert_closes_promptly(&mut socket).await;
 }
 
 #[tokio::test]
@@ -250,8 +250,8 @@ async fn ambiguous_framing_is_a_400_at_a_sidecar_a_gateway_and_a_workload() {
         Router::new().fallback(async |body: String| body.len().to_string()),
     )
     .await;
-    share(&east, "api", "west").await;
-    let sidecar = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
+    export_and_allow(&east, "api", "west").await;
+    let sidecar = TestSidecar::outbound(&east, "web", json!({"DestinationName": "api"})).await;
     let local_caller = workload(&east, "web").await;
     let peer_caller = workload(&west, "web").await;
     let send_via_each_proxy = async |request: &str| {
@@ -319,12 +319,12 @@ async fn a_header_named_in_connection_is_removed_before_intentions_are_checked()
     configure(
         &east,
         [
-            speaking("http"),
+            default_protocol_entry("http"),
             entry_json("service-intentions", "api", sources),
         ],
     )
     .await;
-    let _api = Proxied::inbound(&east, "api", application(echo_head()).await).await;
+    let _api = TestSidecar::inbound(&east, "api", serve_plain_http(echo_head()).await).await;
     let web = workload(&east, "web").await;
     for (headers, status) in [
         ("x-read-only: 1\r\n", 200),
@@ -340,8 +340,8 @@ async fn a_header_named_in_connection_is_removed_before_intentions_are_checked()
 #[tokio::test]
 async fn a_failure_is_explained_to_our_own_application_only() {
     let east = permissive_http_cluster("east").await;
-    let api = Proxied::inbound(&east, "api", ([127, 0, 0, 1], free_port()).into()).await;
-    let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
+    let api = TestSidecar::inbound(&east, "api", ([127, 0, 0, 1], free_port()).into()).await;
+    let web = TestSidecar::outbound(&east, "web", json!({"DestinationName": "api"})).await;
     let direct = workload(&east, "jobs").await.connect("api").await.unwrap();
     assert_eq!(
         raw_get(direct, "/", "").await,
@@ -365,7 +365,7 @@ async fn a_failure_is_explained_to_our_own_application_only() {
 async fn http_falls_back_to_http1_with_a_proxy_that_only_passes_bytes_on() {
     let east = permissive_http_cluster("east").await;
     let mut listener = listener(&east, "api").await;
-    let app_address = application(echo_head()).await;
+    let app_address = serve_plain_http(echo_head()).await;
     tokio::spawn(async move {
         while let Ok(stream) = listener.accept().await {
             tokio::spawn(async move {
@@ -400,7 +400,7 @@ async fn an_upstream_whose_import_was_removed_still_gets_an_http_error() {
         .remove("api", meshpact::Consumer::peer("west"))
         .await
         .unwrap();
-    until(
+    wait_for_value(
         workload(&west, "probe")
             .await
             .resolve(Target::peer("east", "api"))
@@ -408,7 +408,7 @@ async fn an_upstream_whose_import_was_removed_still_gets_an_http_error() {
         Vec::is_empty,
     )
     .await;
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     for idle_steps in [0, 25] {
         for _ in 0..idle_steps {
             clock.advance(Duration::from_secs(31)).await;
@@ -425,14 +425,14 @@ async fn an_upstream_whose_import_was_removed_still_gets_an_http_error() {
 
 #[tokio::test]
 async fn an_upstream_that_was_never_imported_gets_an_error_in_its_configured_protocol() {
-    let (_east, west) = peered().await;
+    let (_east, west) = peered_clusters().await;
     let upstream = json!({
         "DestinationName": "api",
         "DestinationPeer": "east",
         "Config": {"protocol": "http"},
     });
-    let web = Proxied::outbound(&west, "web", upstream).await;
-    let clock = Clock::stop();
+    let web = TestSidecar::outbound(&west, "web", upstream).await;
+    let clock = Clock::pause();
     let stream = web.dial().await;
     let (status, text) = clock
         .run(Duration::from_millis(100), raw_get(stream, "/", ""))
@@ -445,10 +445,10 @@ async fn an_upstream_that_was_never_imported_gets_an_error_in_its_configured_pro
 
 #[tokio::test]
 async fn an_idle_connection_to_the_application_is_closed() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = permissive_http_cluster("east").await;
     let socket = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let _api = Proxied::inbound(&east, "api", socket.local_addr().unwrap()).await;
+    let _api = TestSidecar::inbound(&east, "api", socket.local_addr().unwrap()).await;
     let web = workload(&east, "web").await;
     let (_, mut idle) = tokio::join!(get(&web, "api", "/"), async {
         let (mut stream, _) = socket.accept().await.unwrap();
@@ -472,7 +472,7 @@ async fn an_idle_connection_to_the_application_is_closed() {
 async fn a_drain_delivers_the_whole_last_response_to_an_application_that_reads_slowly() {
     const LENGTH: usize = 8 << 20;
     let east = cluster("east").await;
-    configure(&east, [speaking("http")]).await;
+    configure(&east, [default_protocol_entry("http")]).await;
     east.intentions().allow("web", "api").await.unwrap();
     http_service(
         &east,
@@ -480,7 +480,7 @@ async fn a_drain_delivers_the_whole_last_response_to_an_application_that_reads_s
         Router::new().fallback(async || vec![b'x'; LENGTH]),
     )
     .await;
-    let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
+    let web = TestSidecar::outbound(&east, "web", json!({"DestinationName": "api"})).await;
     let mut socket = web.dial().await;
     let mut buffer = [0; 1024];
     socket
@@ -497,7 +497,7 @@ async fn a_drain_delivers_the_whole_last_response_to_an_application_that_reads_s
         received
     };
     let (received, ()) =
-        soon(async { tokio::join!(reading, web.sidecar.shutdown(Duration::MAX)) }).await;
+        with_timeout(async { tokio::join!(reading, web.sidecar.shutdown(Duration::MAX)) }).await;
     assert!(received > LENGTH, "{received}");
 }
 
@@ -516,7 +516,7 @@ async fn an_embedded_sidecar_listens_on_the_address_of_its_instance() {
         .service;
     service.kind = ServiceKind::ConnectProxy;
     service.proxy = Some(Box::new(Proxy::new("db".parse().unwrap())));
-    service.proxy.as_mut().unwrap().local_service_port = plain_echo().await;
+    service.proxy.as_mut().unwrap().local_service_port = serve_plain_echo().await;
     let _sidecar = Sidecar::start(&east, Watch::fixed(Some(service)))
         .await
         .unwrap();

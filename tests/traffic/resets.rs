@@ -24,10 +24,12 @@ async fn end_stream(
 ) -> io::Result<usize> {
     sender.write_all(b"half").await.unwrap();
     sender.flush().await.unwrap();
-    soon(receiver.read_exact(&mut [0; 4])).await.unwrap();
+    with_timeout(receiver.read_exact(&mut [0; 4]))
+        .await
+        .unwrap();
     sender.set_reset_on_drop(aborts);
     drop(sender);
-    soon(receiver.read(&mut [0])).await
+    with_timeout(receiver.read(&mut [0])).await
 }
 
 /// Asserts that a reset and a clean close each reach the other end, in both directions. `connect`
@@ -41,7 +43,7 @@ async fn assert_resets_and_closes_propagate<C: Stream, S: Stream>(
         } else {
             Ok(0)
         };
-        let (client, server) = soon(connect()).await;
+        let (client, server) = with_timeout(connect()).await;
         assert_eq!(
             end_stream(client, server, aborts)
                 .await
@@ -49,7 +51,7 @@ async fn assert_resets_and_closes_propagate<C: Stream, S: Stream>(
             expected,
             "from the client"
         );
-        let (client, server) = soon(connect()).await;
+        let (client, server) = with_timeout(connect()).await;
         assert_eq!(
             end_stream(server, client, aborts)
                 .await
@@ -61,7 +63,7 @@ async fn assert_resets_and_closes_propagate<C: Stream, S: Stream>(
 }
 
 async fn allow_all_cluster(name: &str) -> Cluster {
-    builder(name)
+    cluster_builder(name)
         .default_policy(Action::Allow)
         .start()
         .await
@@ -74,9 +76,9 @@ async fn resets_and_closes_propagate_through_sidecars_and_gateways() {
     let west = allow_all_cluster("west").await;
     peer(&east, &west).await;
     let application = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let _db = Proxied::inbound(&east, "db", application.local_addr().unwrap()).await;
-    share(&east, "db", "west").await;
-    until(
+    let _db = TestSidecar::inbound(&east, "db", application.local_addr().unwrap()).await;
+    export_and_allow(&east, "db", "west").await;
+    wait_for_value(
         workload(&west, "web")
             .await
             .resolve(Target::peer("east", "db"))
@@ -94,7 +96,7 @@ async fn resets_and_closes_propagate_through_sidecars_and_gateways() {
         (&east, json!({"DestinationName": "db"})),
         (&west, via_both_gateways),
     ] {
-        let web = Proxied::outbound(cluster, "web", upstream).await;
+        let web = TestSidecar::outbound(cluster, "web", upstream).await;
         assert_resets_and_closes_propagate(async || {
             (web.dial().await, application.accept().await.unwrap().0)
         })
@@ -135,17 +137,19 @@ async fn resets_and_closes_propagate_through_relay() {
 async fn a_stream_that_a_deny_cuts_short_is_reset_at_both_applications() {
     let east = allow_all_cluster("east").await;
     let application = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let _db = Proxied::inbound(&east, "db", application.local_addr().unwrap()).await;
-    let web = Proxied::outbound(&east, "web", json!({"DestinationName": "db"})).await;
+    let _db = TestSidecar::inbound(&east, "db", application.local_addr().unwrap()).await;
+    let web = TestSidecar::outbound(&east, "web", json!({"DestinationName": "db"})).await;
     let mut client = web.dial().await;
-    let (mut server, _) = soon(application.accept()).await.unwrap();
+    let (mut server, _) = with_timeout(application.accept()).await.unwrap();
     server.write_all(b"half").await.unwrap();
-    soon(client.read_exact(&mut [0; 4])).await.unwrap();
+    with_timeout(client.read_exact(&mut [0; 4])).await.unwrap();
 
     east.intentions().deny("web", "db").await.unwrap();
     for stream in [&mut client, &mut server] {
         assert_eq!(
-            closes_promptly(stream).await.map(|error| error.kind()),
+            assert_closes_promptly(stream)
+                .await
+                .map(|error| error.kind()),
             Some(io::ErrorKind::ConnectionReset)
         );
     }
@@ -155,8 +159,8 @@ async fn a_stream_that_a_deny_cuts_short_is_reset_at_both_applications() {
 async fn an_http_1_0_response_that_breaks_off_does_not_look_complete() {
     let east = permissive_http_cluster("east").await;
     let application = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let _api = Proxied::inbound(&east, "api", application.local_addr().unwrap()).await;
-    let web = Proxied::outbound(&east, "web", json!({"DestinationName": "api"})).await;
+    let _api = TestSidecar::inbound(&east, "api", application.local_addr().unwrap()).await;
+    let web = TestSidecar::outbound(&east, "web", json!({"DestinationName": "api"})).await;
     for (ending, expected) in [
         ("", Err(io::ErrorKind::ConnectionReset)),
         ("0\r\n\r\n", Ok(0)),
@@ -166,7 +170,7 @@ async fn an_http_1_0_response_that_breaks_off_does_not_look_complete() {
             .write_all(b"GET / HTTP/1.0\r\nhost: api\r\n\r\n")
             .await
             .unwrap();
-        let (mut server, _) = soon(application.accept()).await.unwrap();
+        let (mut server, _) = with_timeout(application.accept()).await.unwrap();
         read_past(&mut server, b"\r\n\r\n").await;
         let head = "HTTP/1.1 200 OK\r\nconnection: close\r\ntransfer-encoding: chunked\r\n\r\n";
         server
@@ -177,7 +181,7 @@ async fn an_http_1_0_response_that_breaks_off_does_not_look_complete() {
         server.write_all(ending.as_bytes()).await.unwrap();
         drop(server);
         assert_eq!(
-            soon(client.read(&mut [0]))
+            with_timeout(client.read(&mut [0]))
                 .await
                 .map_err(|error| error.kind()),
             expected
@@ -189,6 +193,6 @@ async fn an_http_1_0_response_that_breaks_off_does_not_look_complete() {
 async fn read_past(stream: &mut TcpStream, end: &[u8]) {
     let mut seen = Vec::new();
     while !seen.ends_with(end) {
-        seen.push(soon(stream.read_u8()).await.unwrap());
+        seen.push(with_timeout(stream.read_u8()).await.unwrap());
     }
 }

@@ -132,7 +132,7 @@ async fn a_request_is_retried_only_as_the_route_says_and_with_its_whole_body() {
 
 #[tokio::test]
 async fn only_a_safe_request_is_repeated_when_a_pooled_connection_breaks_under_it() {
-    let east = builder("east")
+    let east = cluster_builder("east")
         .default_policy(Action::Allow)
         .start()
         .await
@@ -158,7 +158,7 @@ async fn only_a_safe_request_is_repeated_when_a_pooled_connection_breaks_under_i
             .uri("/")
             .body(Body::empty())
             .unwrap();
-        let outcome = soon(client.request("api", request)).await;
+        let outcome = with_timeout(client.request("api", request)).await;
         // Yield so that the connection returns to the pool.
         for _ in 0..10 {
             tokio::task::yield_now().await;
@@ -171,13 +171,13 @@ async fn only_a_safe_request_is_repeated_when_a_pooled_connection_breaks_under_i
     assert_eq!(call("GET").await, (Ok(204), 1));
     assert_eq!(call("GET").await, (Ok(204), 3));
     let (outcome, requests) = call("POST").await;
-    refused(outcome, ErrorKind::Unavailable, "the call to api failed");
+    assert_error(outcome, ErrorKind::Unavailable, "the call to api failed");
     assert_eq!(requests, 4);
 }
 
 #[tokio::test]
 async fn a_silent_service_times_out_as_the_most_specific_setting_says() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = permissive_http_cluster("east").await;
     http_service(
         &east,
@@ -202,7 +202,7 @@ async fn a_silent_service_times_out_as_the_most_specific_setting_says() {
         let outcome = clock
             .run(Duration::from_millis(100), client.get("api", "/"))
             .await;
-        refused(
+        assert_error(
             outcome,
             ErrorKind::TimedOut,
             &format!("did not come within {seconds}s"),
@@ -244,11 +244,11 @@ async fn a_streaming_response_outlasts_the_default_timeout_but_not_a_configured_
             .await
             .unwrap()
             .into_body();
-        let clock = Clock::stop();
+        let clock = Clock::pause();
         let mut tick_after = async |seconds| {
             clock.advance(Duration::from_secs(seconds)).await;
             _ = ticks.send(Frame::data(Bytes::from("tick"))).await;
-            soon(body.frame()).await.unwrap().map(drop)
+            with_timeout(body.frame()).await.unwrap().map(drop)
         };
         tick_after(20).await.unwrap();
         assert_eq!(
@@ -257,7 +257,7 @@ async fn a_streaming_response_outlasts_the_default_timeout_but_not_a_configured_
             "{destination}"
         );
         match message {
-            Some(message) => _ = refused(tick_after(31).await, ErrorKind::TimedOut, message),
+            Some(message) => _ = assert_error(tick_after(31).await, ErrorKind::TimedOut, message),
             None => tick_after(31).await.unwrap(),
         }
         tokio::time::resume();
@@ -266,7 +266,7 @@ async fn a_streaming_response_outlasts_the_default_timeout_but_not_a_configured_
 
 #[tokio::test]
 async fn a_slow_upload_does_not_count_against_the_timeout() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = permissive_http_cluster("east").await;
     let (service, _) = failing_service(0, (StatusCode::OK, "0"));
     http_service(&east, "api", service).await;
@@ -287,7 +287,7 @@ async fn a_slow_upload_does_not_count_against_the_timeout() {
 
 #[tokio::test]
 async fn the_connect_timeout_covers_the_tls_handshake_and_triggers_failover() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = permissive_http_cluster("east").await;
     let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let instance = meshpact::model::Instance::new("api", silent.local_addr().unwrap()).unwrap();
@@ -314,7 +314,7 @@ async fn the_connect_timeout_covers_the_tls_handshake_and_triggers_failover() {
 
 #[tokio::test]
 async fn an_upload_that_the_server_stops_reading_times_out() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = permissive_http_cluster("east").await;
     let (arrived, mut arrivals) = tokio::sync::mpsc::unbounded_channel();
     let never_reads = async move |request: ServerRequest| {
@@ -325,8 +325,8 @@ async fn an_upload_that_the_server_stops_reading_times_out() {
     configure(&east, [resolver("api", json!({"RequestTimeout": "200ms"}))]).await;
     let client = workload(&east, "web").await.http_client();
     let call = tokio::spawn(async move { client.request("api", streamed_request(4000)).await });
-    let _unread = soon(arrivals.recv()).await;
-    refused(
+    let _unread = with_timeout(arrivals.recv()).await;
+    assert_error(
         clock.run(Duration::from_millis(50), call).await.unwrap(),
         ErrorKind::TimedOut,
         "within 200ms",

@@ -337,7 +337,7 @@ async fn requests_beyond_one_connections_stream_limit_open_another_connection() 
         let (sender, body) = channel_body();
         open.push((
             sender,
-            soon(client.request("api", Request::post("/").body(body).unwrap()))
+            with_timeout(client.request("api", Request::post("/").body(body).unwrap()))
                 .await
                 .unwrap(),
         ));
@@ -347,14 +347,14 @@ async fn requests_beyond_one_connections_stream_limit_open_another_connection() 
 
 #[tokio::test]
 async fn an_empty_subset_is_named_in_the_error() {
-    let east = builder("east")
+    let east = cluster_builder("east")
         .limits(limits(|limits| limits.connect_timeout = Default::default()))
         .start()
         .await
         .unwrap();
     serve_label(&east, "api", "plain").await;
     configure(&east, [resolver("api", version_subsets())]).await;
-    refused(
+    assert_error(
         workload(&east, "web").await.connect("api").await,
         ErrorKind::Unavailable,
         "no instance in the subset v1",

@@ -227,7 +227,7 @@ fn a_bad_entry_is_refused_with_an_error_that_names_the_field() {
             "Envoy's variables",
         ),
         (
-            speaking("htp"),
+            default_protocol_entry("htp"),
             Invalid,
             "Config.protocol: must be tcp, http",
         ),
@@ -275,7 +275,7 @@ fn a_bad_entry_is_refused_with_an_error_that_names_the_field() {
             "a is used twice",
         ),
     ] {
-        refused(parse_entry(&entry), kind, message);
+        assert_error(parse_entry(&entry), kind, message);
     }
 }
 
@@ -367,7 +367,7 @@ async fn a_write_or_delete_that_breaks_a_chain_is_refused_whole() {
             "sameness-group g does not exist",
         ),
     ] {
-        refused(try_configure(&east, entries).await, Invalid, message);
+        assert_error(try_configure(&east, entries).await, Invalid, message);
     }
     assert!(
         east.config()
@@ -388,17 +388,17 @@ async fn a_write_or_delete_that_breaks_a_chain_is_refused_whole() {
             .delete(ConfigKey::new(kind, name).unwrap())
             .await
     };
-    refused(
+    assert_error(
         delete(ConfigKind::ServiceResolver, "api").await,
         Invalid,
         "api has no subset v1, which service-router front needs",
     );
-    refused(
+    assert_error(
         delete(ConfigKind::ProxyDefaults, "global").await,
         Invalid,
         "front has a service-router",
     );
-    refused(
+    assert_error(
         try_configure(&east, [tcp("v1.api")]).await,
         Conflict,
         "would share a TLS server name",
@@ -416,7 +416,7 @@ async fn a_write_or_delete_that_breaks_a_chain_is_refused_whole() {
             )
         })
     };
-    refused(
+    assert_error(
         try_configure(&east, (0..30).flat_map(splitters_at)).await,
         TooLarge,
         "over 1024 routes and splits",
@@ -429,7 +429,7 @@ async fn a_service_exported_by_name_cannot_leave_its_partition_or_change_its_tcp
     let redirect = |to| resolver("db", json!({"Redirect": to}));
     configure(&east, [redirect(json!({"Service": "db", "Peer": "north"}))]).await;
     let export = async || east.exports().add("db", Consumer::peer("west")).await;
-    refused(
+    assert_error(
         export().await,
         Invalid,
         "cannot be passed on: db leads to db@north",
@@ -444,7 +444,7 @@ async fn a_service_exported_by_name_cannot_leave_its_partition_or_change_its_tcp
     )
     .await;
     export().await.unwrap();
-    refused(
+    assert_error(
         try_configure(
             &east,
             [redirect(json!({"Service": "db", "Partition": "retail"}))],
@@ -453,7 +453,7 @@ async fn a_service_exported_by_name_cannot_leave_its_partition_or_change_its_tcp
         Invalid,
         "outside its partition",
     );
-    refused(
+    assert_error(
         try_configure(&east, [redirect(json!({"Service": "db-2"}))]).await,
         Conflict,
         "peers do not expect db-2",

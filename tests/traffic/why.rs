@@ -149,7 +149,7 @@ async fn why_guides_two_clusters_from_no_peering_to_a_working_call() {
         "fails the check",
     );
     east.peerings().delete("west").await.unwrap();
-    reaches(&west, "east", PeeringState::Terminated).await;
+    wait_for_peering_state(&west, "east", PeeringState::Terminated).await;
     assert_mentions(caller("peering!").await, "east has deleted the peering");
 }
 
@@ -172,7 +172,7 @@ async fn a_missing_local_gateway_is_found() {
     let west = meshpact::Cluster::builder("west").start().await.unwrap();
     peer(&east, &west).await;
     echo_service(&east, "api").await;
-    share(&east, "api", "west").await;
+    export_and_allow(&east, "api", "west").await;
     configure(
         &west,
         [json!({"Kind": "proxy-defaults", "MeshGateway": {"Mode": "local"}})],
@@ -300,7 +300,7 @@ async fn a_call_into_another_partition_needs_its_export() {
 
 #[tokio::test]
 async fn why_across_works_out_which_end_is_in_the_peer() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     echo_service(&east, "api").await;
     let heading = async |mesh: &Mesh, peer| {
         mesh.why_across(peer, "web", "api")
@@ -321,7 +321,7 @@ async fn why_across_works_out_which_end_is_in_the_peer() {
 
     // When both services exist in both clusters, the export shows which cluster has the
     // destination.
-    share(&east, "api", "west").await;
+    export_and_allow(&east, "api", "west").await;
     for (mesh, name) in [(&east, "web"), (&west, "web"), (&west, "api")] {
         echo_service(mesh, name).await;
     }
@@ -335,19 +335,19 @@ async fn why_across_works_out_which_end_is_in_the_peer() {
             .await
             .starts_with("From web to api@east:")
     );
-    refused(
+    assert_error(
         east.why(Source::peer("a", "web"), Target::peer("b", "api"))
             .await,
         ErrorKind::Invalid,
         "both ends",
     );
-    refused(
+    assert_error(
         east.why_across("west", Source::peer("north", "web"), "api")
             .await,
         ErrorKind::Invalid,
         "differs",
     );
-    refused(east.why("*", "api").await, ErrorKind::Invalid, "Source");
+    assert_error(east.why("*", "api").await, ErrorKind::Invalid, "Source");
 }
 
 #[tokio::test]
@@ -356,7 +356,7 @@ async fn a_stream_that_is_down_is_not_reported_as_broken_while_calls_still_work(
     let west = cluster("west").await;
     let link = peer_over_link(&east, &west).await;
     echo_service(&east, "api").await;
-    share(&east, "api", "west").await;
+    export_and_allow(&east, "api", "west").await;
     let api = Target::peer("east", "api");
     wait_for_steps(
         &west,
@@ -409,12 +409,12 @@ async fn why_picks_the_same_failover_target_as_the_data_plane() {
 
 #[tokio::test]
 async fn why_finds_a_sidecar_without_the_upstream_and_suggests_similar_names() {
-    let (east, west) = peered().await;
+    let (east, west) = peered_clusters().await;
     echo_service(&east, "api").await;
-    share(&east, "api", "west").await;
+    export_and_allow(&east, "api", "west").await;
     let api = Target::peer("east", "api");
     let earlier_steps = "peering export import instances gateway trust intention?";
-    let _web = Proxied::outbound(&west, "web", json!({"DestinationName": "api"})).await;
+    let _web = TestSidecar::outbound(&west, "web", json!({"DestinationName": "api"})).await;
     assert_mentions(
         wait_for_steps(&west, "web", &api, &format!("{earlier_steps} caller!")).await,
         "destination_peer = \"east\"",
@@ -427,7 +427,7 @@ async fn why_finds_a_sidecar_without_the_upstream_and_suggests_similar_names() {
         wait_for_steps(&west, "web", Target::peer("eats", "api"), "peering!").await,
         "called eats, only east",
     );
-    let _shop = Proxied::outbound(
+    let _shop = TestSidecar::outbound(
         &west,
         "shop",
         json!({"DestinationName": "api", "DestinationPeer": "east"}),

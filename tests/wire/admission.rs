@@ -49,7 +49,7 @@ async fn an_acceptor_with_another_root_or_name_is_never_shown_the_secret() {
     ] {
         let mut token = acceptor.token();
         token[key] = value;
-        let error = soon(
+        let error = with_timeout(
             east.peerings()
                 .establish("far", &parse_token(&token).unwrap()),
         )
@@ -223,7 +223,11 @@ async fn a_denied_exchange_is_not_retried_and_stores_nothing() {
         .await
         .finish(Code::PermissionDenied, "used");
     assert_eq!(
-        soon(establishing).await.unwrap().unwrap_err().kind(),
+        with_timeout(establishing)
+            .await
+            .unwrap()
+            .unwrap_err()
+            .kind(),
         ErrorKind::Denied
     );
     assert_eq!(acceptor.connections(), 1);

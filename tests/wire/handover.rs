@@ -85,7 +85,7 @@ async fn old_imports_are_dropped_when_the_new_bundle_is_refused() {
 
 #[tokio::test]
 async fn old_imports_are_dropped_when_no_bundle_arrives_in_ten_seconds() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let (east, _far) = reopened_with_new_token(&Identity::random()).await;
     clock.advance(Duration::from_secs(9)).await;
     assert_eq!(imports(&east).await, OLD_IMPORTS_KEPT);
@@ -96,7 +96,7 @@ async fn old_imports_are_dropped_when_no_bundle_arrives_in_ten_seconds() {
 
 #[tokio::test]
 async fn old_imports_are_kept_when_the_same_cluster_returns() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let identity = Identity::random();
     let (east, mut far) = reopened_with_new_token(&identity).await;
     far.expect_ack(BUNDLE_URL, "roots", identity.bundle()).await;

@@ -314,12 +314,12 @@ async fn a_second_token_cannot_take_the_server_name_of_the_first() {
         .peerings()
         .establish("impostor", &parse_token(&token).unwrap())
         .await;
-    crate::support::refused(refusal, meshpact::ErrorKind::Untrusted, "peered as far");
+    crate::support::assert_error(refusal, meshpact::ErrorKind::Untrusted, "peered as far");
     assert_eq!(impostor.connections(), 0);
 
     // Listing the genuine root beside its own does not help the impostor.
     token["CA"] = serde_json::json!([first.root, impostor.identity.root]);
-    soon(
+    with_timeout(
         east.peerings()
             .establish("impostor", &parse_token(&token).unwrap()),
     )

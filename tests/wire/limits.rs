@@ -79,12 +79,12 @@ async fn a_first_message_may_have_64_kib_and_no_more() {
 
 #[tokio::test]
 async fn a_connection_that_opens_no_stream_is_closed_after_ten_seconds() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster().await;
     let mut idle = Dialer::with_new_token(&east, "far").await.handshake().await;
     idle.read_u8().await.unwrap();
     clock.advance(Duration::from_millis(10_002)).await;
-    let closed = soon(idle.read_to_end(&mut Vec::new())).await;
+    let closed = with_timeout(idle.read_to_end(&mut Vec::new())).await;
     assert!(
         closed.is_ok()
             || closed.is_err_and(|error| error.kind() == std::io::ErrorKind::UnexpectedEof)

@@ -12,12 +12,12 @@ use crate::{raw::*, support::SharedStore};
 async fn a_follower_turns_a_stream_away_and_names_the_leader() {
     let store = MemoryStore::new();
     let leader = builder()
-        .store(SharedStore::over(&store))
+        .store(SharedStore::new(&store))
         .start()
         .await
         .unwrap();
     let follower = builder()
-        .store(SharedStore::over(&store))
+        .store(SharedStore::new(&store))
         .start()
         .await
         .unwrap();
@@ -43,7 +43,7 @@ async fn a_follower_turns_a_stream_away_and_names_the_leader() {
 
 #[tokio::test]
 async fn only_a_peer_that_sent_the_pulse_header_is_dropped_after_five_silent_seconds() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     for promised in [false, true] {
         let east = cluster().await;
         let mut dialer = Dialer::with_new_token(&east, "far").await;

@@ -43,7 +43,7 @@ async fn expect_redial_after(clock: &Clock, acceptor: &mut Acceptor, millis: u64
 
 #[tokio::test]
 async fn the_backoff_depends_on_how_the_stream_ended() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     for (code, backoffs) in [
         (
             Code::FailedPrecondition,
@@ -73,7 +73,7 @@ async fn the_backoff_depends_on_how_the_stream_ended() {
 
 #[tokio::test]
 async fn a_long_lived_stream_resets_the_backoff_and_its_imports_outlive_it() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let (east, mut acceptor) = dialing_cluster().await;
     let mut far = acceptor.accept_stream().await;
     for backoff in [250, 500, 1000] {
@@ -96,7 +96,7 @@ async fn a_long_lived_stream_resets_the_backoff_and_its_imports_outlive_it() {
 
 #[tokio::test]
 async fn announced_addresses_replace_those_in_the_token_and_are_dialed_in_turn() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let (east, mut original) = dialing_cluster().await;
     let mut servers = [
         Acceptor::start(&original.identity).await,
@@ -118,7 +118,7 @@ async fn announced_addresses_replace_those_in_the_token_and_are_dialed_in_turn()
 
 #[tokio::test]
 async fn manual_addresses_are_the_only_ones_dialed() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster().await;
     let identity = Identity::random();
     let mut manual = Acceptor::start(&identity).await;
@@ -137,7 +137,7 @@ async fn manual_addresses_are_the_only_ones_dialed() {
 
 #[tokio::test]
 async fn the_latest_bundle_replaces_the_tokens_roots() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let (east, mut old) = dialing_cluster().await;
     let mut new = Acceptor::start(&Identity::new(&old.identity.domain)).await;
     let mut far = old.accept_stream().await;
@@ -167,7 +167,7 @@ async fn the_latest_bundle_replaces_the_tokens_roots() {
 
 #[tokio::test]
 async fn establishing_again_keeps_the_stream_and_the_next_one_has_the_new_secret() {
-    let _clock = Clock::stop();
+    let _clock = Clock::pause();
     let (east, mut acceptor) = dialing_cluster().await;
     let mut far = acceptor.accept_stream().await;
     let id = wait_for_peering(&east, |_| true).await.id;

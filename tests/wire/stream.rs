@@ -246,7 +246,7 @@ async fn a_half_close_without_terminated_is_an_error_and_keeps_the_imports() {
 
 #[tokio::test]
 async fn heartbeats_go_out_every_15_seconds() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     for role in ROLES {
         let (_east, mut far) = peered(role).await;
         for sent in 0..12 {
@@ -263,7 +263,7 @@ async fn heartbeats_go_out_every_15_seconds() {
 
 #[tokio::test]
 async fn two_minutes_without_a_heartbeat_end_a_busy_stream() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     for role in ROLES {
         let (east, mut far) = peered(role).await;
         clock.advance(Duration::from_secs(20)).await;

@@ -50,20 +50,20 @@ async fn close_and_expect_no_imports(east: &Cluster, mut far: Call, role: Role) 
 
 #[tokio::test]
 async fn deleting_sends_terminated_and_removes_the_record() {
-    let _clock = Clock::stop();
+    let _clock = Clock::pause();
     for role in ROLES {
         let (east, mut far) = peered_with_imports(role).await;
         let deleting = delete_in_background(&east);
         assert_eq!(far.next().await, Ok(TERMINATED));
         close_and_expect_no_imports(&east, far, role).await;
-        soon(deleting).await.unwrap().unwrap();
+        with_timeout(deleting).await.unwrap().unwrap();
         assert!(east.peerings().list().await.unwrap().get().is_empty());
     }
 }
 
 #[tokio::test]
 async fn terminated_is_not_echoed_and_keeps_only_the_record() {
-    let _clock = Clock::stop();
+    let _clock = Clock::pause();
     for role in ROLES {
         let (east, far) = peered_with_imports(role).await;
         far.send(TERMINATED);
@@ -79,7 +79,7 @@ async fn terminated_is_not_echoed_and_keeps_only_the_record() {
 
 #[tokio::test]
 async fn a_peering_that_is_being_deleted_says_so_and_waits_two_seconds_at_most() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster().await;
     let dialer = Dialer::with_new_token(&east, "far").await;
     let secret = dialer.exchange_secret().await.unwrap();
@@ -100,7 +100,7 @@ async fn a_peering_that_is_being_deleted_says_so_and_waits_two_seconds_at_most()
     assert!(east.peerings().generate_token("far").await.is_err());
 
     clock.advance(Duration::from_millis(2002)).await;
-    soon(deleting).await.unwrap().unwrap();
+    with_timeout(deleting).await.unwrap().unwrap();
     assert_eq!(
         dialer.open(&secret).await.err(),
         Some(Code::InvalidArgument)
@@ -133,7 +133,7 @@ async fn a_terminated_acceptor_aborts_streams_until_a_token_starts_afresh() {
 
 #[tokio::test]
 async fn a_terminated_dialer_stops_until_it_is_established_again() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let east = cluster().await;
     let mut acceptor = Acceptor::start(&Identity::random()).await;
     acceptor.establish(&east, "far", &acceptor.token()).await;

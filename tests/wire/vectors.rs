@@ -49,7 +49,7 @@ fn replaced(bytes: &[u8], old: impl AsRef<[u8]>, new: impl AsRef<[u8]>) -> Vec<u
 /// Replays the acceptor `far` against a new cluster, up to and including the cluster's
 /// subscriptions. The clock is paused, so the cluster never dials the recorded addresses.
 async fn replayed_acceptor() -> (Clock, Cluster, Call) {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let authority = Authority::builder("east")
         .trust_domain(EAST_DOMAIN)
         .build()

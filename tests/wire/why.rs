@@ -6,7 +6,7 @@ use meshpact::{Cluster, Source, Step};
 
 use crate::{
     raw::*,
-    support::{echo_service, eventually, share},
+    support::{echo_service, eventually, export_and_allow},
 };
 
 async fn broken_step(
@@ -112,7 +112,7 @@ async fn a_peers_refusal_of_a_service_or_of_our_roots_is_found_and_shown_as_text
         let mut far = peer_with(&east, "far", Role::Acceptor, &identity).await;
         far.expect_ack(BUNDLE_URL, "roots", identity.bundle()).await;
         echo_service(&east, "db").await;
-        share(&east, "db", "far").await;
+        export_and_allow(&east, "db", "far").await;
         far.subscribe(&[url]);
         let mut response = far.next_response().await;
         while response.resource_id != id {
@@ -145,7 +145,7 @@ async fn a_peers_refusal_of_a_service_or_of_our_roots_is_found_and_shown_as_text
 
 #[tokio::test]
 async fn a_peers_expired_roots_are_found() {
-    let clock = Clock::stop();
+    let clock = Clock::pause();
     let identity = Identity::random();
     let east = crate::support::cluster("east").await;
     let mut far = peer_with(&east, "far", Role::Acceptor, &identity).await;
@@ -165,7 +165,7 @@ async fn a_peers_expired_roots_are_found() {
     far.expect_ack(BUNDLE_URL, "roots", bundle.encode_to_vec())
         .await;
     echo_service(&east, "db").await;
-    share(&east, "db", "far").await;
+    export_and_allow(&east, "db", "far").await;
     clock.advance(Duration::from_secs(80)).await;
     let step = broken_step(&east, Source::peer("far", "web"), "db").await;
     assert_eq!(

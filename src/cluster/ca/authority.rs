@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     mesh::renewal::signing_request,
-    model::{Datacenter, Partition, SpiffeId, TrustDomain, spiffe::Holder},
+    model::{Datacenter, Partition, SpiffeId, TrustDomain, spiffe::Principal},
     parts::identity::{CertificateRequest, Identity, IssuedCertificate},
     runtime::{
         BoxFuture, clock,
@@ -29,7 +29,7 @@ use crate::{
     tls::{
         bundle::TrustBundle,
         certificate,
-        certificate::{ParsedCertificate, names_of, signing_failed},
+        certificate::{ParsedCertificate, signing_error, subject_alt_names},
         pem, provider,
         trust::{Side, Trust},
     },
@@ -133,7 +133,7 @@ impl Authority {
         Ok(certificate::to_pem(
             params
                 .signed_by(&key, &self.0.issuer)
-                .map_err(signing_failed)?
+                .map_err(signing_error)?
                 .der(),
         ))
     }
@@ -157,21 +157,21 @@ impl Authority {
             roots.trust_domain()
         );
         if let Some(service) = id.service() {
-            service.check_mesh()?;
+            service.check_mesh_name()?;
         }
         ensure!(
             now < signer.not_after,
             Internal,
             "the certificate authority has expired"
         );
-        let key = certificate::requested_key(&request.csr, id).at("CSR")?;
+        let key = certificate::verify_signing_request(&request.csr, id).at("CSR")?;
         let key = SubjectPublicKeyInfo::from_der(key)
             .map_err(|cause| error!(Invalid, "has an unusable key: {cause}").at("CSR"))?;
 
         // The leaf has no subject and no DNS name, because either would keep Envoy from matching a
         // peer's intentions.
         let mut params = common_params(&key, now, (now + signer.leaf_ttl).min(signer.not_after));
-        params.subject_alt_names = names_of(id)?;
+        params.subject_alt_names = subject_alt_names(id)?;
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![
             KeyUsagePurpose::DigitalSignature,
@@ -185,7 +185,7 @@ impl Authority {
         ];
         let leaf = params
             .signed_by(&key, &signer.issuer)
-            .map_err(signing_failed)?;
+            .map_err(signing_error)?;
         Ok([&[leaf.into()], signer.intermediates.as_slice()].concat())
     }
 
@@ -197,7 +197,7 @@ impl Authority {
             roots.trust_domain(),
             &Partition::default(),
             &self.0.datacenter,
-            Holder::Gateway,
+            Principal::Gateway,
         );
         let (request, _key) = signing_request(&id)?;
         let chain = self.sign(&request)?;
@@ -277,7 +277,7 @@ impl AuthorityBuilder {
             Some(key_pair) => key_pair,
             None => CaKeyPair::new_root(&trust_domain.clone().unwrap_or_else(TrustDomain::random))?,
         };
-        let chain = pem::from_pem(key_pair.chain.expose()).at("chain")?;
+        let chain = pem::certificates_from_pem(key_pair.chain.expose()).at("chain")?;
         let parsed = chain
             .iter()
             .map(|der| ParsedCertificate::new(der))
@@ -332,7 +332,7 @@ impl AuthorityBuilder {
 impl CaKeyPair {
     /// Generates a key and a self-signed root, named in the style of Consul's roots.
     pub(super) fn new_root(trust_domain: &TrustDomain) -> Result<Self> {
-        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(signing_failed)?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(signing_error)?;
         let domain_prefix: String = trust_domain.as_str().chars().take(8).collect();
         let name = format!(
             "pri-{:07x}.consul.ca.{domain_prefix}.consul",
@@ -350,7 +350,7 @@ impl CaKeyPair {
 
     /// Returns the parameters and the key with which to issue this root again.
     fn root_params(&self, trust_domain: &TrustDomain) -> Result<(CertificateParams, KeyPair)> {
-        let chain = pem::from_pem(self.chain.expose())?;
+        let chain = pem::certificates_from_pem(self.chain.expose())?;
         let key = private_key(&self.key)?;
         let root = ParsedCertificate::new(&chain[0])?;
         let name = root
@@ -363,7 +363,7 @@ impl CaKeyPair {
     }
 
     fn self_signed(params: &CertificateParams, key: &KeyPair) -> Result<Self> {
-        let root = params.self_signed(key).map_err(signing_failed)?;
+        let root = params.self_signed(key).map_err(signing_error)?;
         Ok(Self {
             chain: Secret::new(certificate::to_pem(root.der())),
             key: Secret::new(key.serialize_pem()),
@@ -380,7 +380,7 @@ fn root_params(trust_domain: &TrustDomain, name: &str, key: &KeyPair) -> Result<
     params.subject_alt_names = vec![SanType::URI(
         format!("spiffe://{trust_domain}")
             .try_into()
-            .map_err(signing_failed)?,
+            .map_err(signing_error)?,
     )];
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages = vec![

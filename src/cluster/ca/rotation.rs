@@ -75,7 +75,7 @@ impl CaState {
         let bridges = self
             .bridges
             .iter()
-            .map(|pem| pem::from_pem(pem))
+            .map(|pem| pem::certificates_from_pem(pem))
             .collect::<Result<Vec<_>>>()?;
         let authority = Authority::with_bridges(&self.datacenter, &self.signer, bridges.concat())?;
         let mut roots = vec![self.signer.chain.expose()];

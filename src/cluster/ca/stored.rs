@@ -40,9 +40,9 @@ const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 /// The parties that must learn of a new root before it signs: the cluster's peers.
 pub(crate) trait RootSubscribers: Send + Sync {
     /// Returns how widely `roots` has been acknowledged.
-    fn uptake(&self, roots: &TrustBundle) -> RootAck;
-    /// Returns a receiver that is notified whenever the result of `uptake` may have changed.
-    fn news(&self) -> watch::Receiver<()>;
+    fn root_ack(&self, roots: &TrustBundle) -> RootAck;
+    /// Returns a receiver that is notified whenever the result of `root_ack` may have changed.
+    fn ack_changes(&self) -> watch::Receiver<()>;
 }
 
 /// The authority in the store. Every server signs with it, and follows its rotations.
@@ -83,7 +83,7 @@ impl StoredAuthority {
 
     /// Advances each rotation as peers acknowledge the new root and as time passes. Runs on the
     /// leader, and never returns.
-    pub(crate) async fn tend(
+    pub(crate) async fn run_rotations(
         self: Arc<Self>,
         election: Arc<Election>,
         subscribers: Option<Arc<dyn RootSubscribers>>,
@@ -97,7 +97,7 @@ impl StoredAuthority {
                 .await;
             let mut ack_changes = subscribers.as_ref().map_or_else(
                 || never_changes.subscribe(),
-                |subscribers| subscribers.news(),
+                |subscribers| subscribers.ack_changes(),
             );
             let step = |writer: &mut Writer<'_>| {
                 let Some(mut state) = writer.get::<CaState>(KEY)? else {
@@ -106,7 +106,9 @@ impl StoredAuthority {
                 let (_, roots) = state.open()?;
                 let ack = subscribers
                     .as_ref()
-                    .map_or(RootAck::Everyone, |subscribers| subscribers.uptake(&roots));
+                    .map_or(RootAck::Everyone, |subscribers| {
+                        subscribers.root_ack(&roots)
+                    });
                 if state.advance(ack, clock::now())? {
                     writer.put(KEY, &state)?;
                 }

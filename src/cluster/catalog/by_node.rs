@@ -44,7 +44,7 @@ impl NodeChanges {
     }
 
     /// Waits until there may be changes to take. This is cancel safe.
-    pub(crate) async fn arrived(&self) {
+    pub(crate) async fn changed(&self) {
         self.notify.notified().await;
     }
 }
@@ -85,10 +85,10 @@ impl NodeIndex {
     ) {
         let (prefix, _) = records::split_key(key);
         let entry = |check: &Check| (self.hasher.hash_one((prefix, &*check.id)), key.clone());
-        for check in old.into_iter().flat_map(Instance::own_checks) {
+        for check in old.into_iter().flat_map(Instance::service_checks) {
             self.checks.remove(&entry(check));
         }
-        for check in new.into_iter().flat_map(Instance::own_checks) {
+        for check in new.into_iter().flat_map(Instance::service_checks) {
             self.checks.insert(entry(check));
         }
         self.notify_subscribers(prefix, || new.or(old).and_then(owner_of));

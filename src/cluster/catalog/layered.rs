@@ -15,7 +15,7 @@ pub(crate) struct LayeredCatalog {
     pub(crate) imports: Arc<dyn Catalog>,
     /// The catalog in which the cluster's own gateway is registered, if `local` is supplied by the
     /// host. Its gateways are listed together with those of `local`.
-    pub(crate) own_gateways: Option<Arc<dyn Catalog>>,
+    pub(crate) built_in_gateways: Option<Arc<dyn Catalog>>,
 }
 
 impl LayeredCatalog {
@@ -44,7 +44,7 @@ impl Catalog for LayeredCatalog {
     fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
         Box::pin(async move {
             let local_gateways = self.local.gateways(partition.clone()).await?;
-            let Some(built_in) = &self.own_gateways else {
+            let Some(built_in) = &self.built_in_gateways else {
                 return Ok(local_gateways);
             };
             Ok(local_gateways.combine(

@@ -28,12 +28,12 @@ pub(crate) struct NodeView {
 
 /// A handle for lookups on one node. Each lookup reads the current catalog, at a cost that does not
 /// grow with the number of services on the node.
-pub(crate) struct LiveNode<'a> {
+pub(crate) struct NodeHandle<'a> {
     table: &'a CatalogTable,
     prefix: String,
 }
 
-impl LiveNode<'_> {
+impl NodeHandle<'_> {
     /// Returns the node, or `None` if it is not registered.
     pub(crate) fn get(&self) -> Option<Arc<Node>> {
         self.table
@@ -58,14 +58,14 @@ impl LiveNode<'_> {
         if let Some(node_check) = self.node_checks().into_iter().find(|check| check.id == id) {
             return Some((node_check, None));
         }
-        let owner = self.with_check(id).into_iter().next()?;
-        let check = owner.own_checks().find(|check| check.id == id)?.clone();
+        let owner = self.instances_with_check(id).into_iter().next()?;
+        let check = owner.service_checks().find(|check| check.id == id)?.clone();
         Some((check, Some(owner)))
     }
 
     /// Returns the instances on this node that have a service check with the ID `id`.
-    pub(crate) fn with_check(&self, id: &str) -> Instances {
-        self.table.with_check(&self.prefix, id)
+    pub(crate) fn instances_with_check(&self, id: &str) -> Instances {
+        self.table.instances_with_check(&self.prefix, id)
     }
 
     /// Watches one instance. The list is empty while there is no such instance.
@@ -105,7 +105,7 @@ impl NodeView {
     pub(crate) fn checks(&self) -> impl Iterator<Item = (&Check, Option<&Instance>)> {
         let service_checks = self.instances.iter().flat_map(|instance| {
             instance
-                .own_checks()
+                .service_checks()
                 .map(move |check| (check, Some(&**instance)))
         });
         self.node_checks
@@ -117,8 +117,8 @@ impl NodeView {
 
 impl StoredCatalog {
     /// Returns a handle for lookups on the node `name`, which need not be registered.
-    pub(crate) fn node(&self, partition: &Partition, name: &str) -> LiveNode<'_> {
-        LiveNode {
+    pub(crate) fn node(&self, partition: &Partition, name: &str) -> NodeHandle<'_> {
+        NodeHandle {
             table: &self.table,
             prefix: records::node_prefix(partition, name),
         }
@@ -215,6 +215,6 @@ impl StoredCatalog {
 
     /// Deletes a node and all of its instances.
     pub(crate) fn delete_node(&self, writer: &mut Writer<'_>, partition: &Partition, name: &str) {
-        writer.clear(&records::node_prefix(partition, name));
+        writer.delete_prefix(&records::node_prefix(partition, name));
     }
 }

@@ -48,7 +48,7 @@ impl ServiceRecord {
     pub(super) fn from_instance(instance: &Instance) -> Self {
         Self {
             service: instance.service.clone(),
-            checks: instance.own_checks().cloned().collect(),
+            checks: instance.service_checks().cloned().collect(),
         }
     }
 }

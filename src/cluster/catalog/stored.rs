@@ -43,13 +43,13 @@ impl Catalog for StoredCatalog {
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
         ready(Ok(self
             .table
-            .watch_group(InstanceGroup::Named(service.folded()))))
+            .watch_group(InstanceGroup::Named(service.lowercased()))))
     }
 
     fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
         ready(Ok(self
             .table
-            .watch_group(InstanceGroup::Mesh(service.folded()))))
+            .watch_group(InstanceGroup::Mesh(service.lowercased()))))
     }
 
     fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
@@ -72,7 +72,11 @@ impl Registry for StoredCatalog {
                 .write(|writer| self.put_instance(writer, &instance))
                 .await;
             for check in &instance.checks {
-                self.track_check_write(&CheckOwner::of(check, &instance.key()), check, &outcome);
+                self.track_check_write(
+                    &CheckOwner::for_check(check, &instance.key()),
+                    check,
+                    &outcome,
+                );
             }
             outcome
         })
@@ -106,7 +110,7 @@ impl Registry for StoredCatalog {
                 self.put_instance(writer, &instance)
             };
             let outcome = self.replica.write(plan).await;
-            self.track_check_write(&CheckOwner::of(&check, &key), &check, &outcome);
+            self.track_check_write(&CheckOwner::for_check(&check, &key), &check, &outcome);
             outcome
         })
     }

@@ -134,10 +134,10 @@ impl CatalogTable {
                 .find(|(key, _)| key.as_ref() != except_key)?;
             Some(instance)
         };
-        if let Some(instance) = other_instance(InstanceGroup::Named(service.folded())) {
+        if let Some(instance) = other_instance(InstanceGroup::Named(service.lowercased())) {
             return Some(instance.service.name.clone());
         }
-        let mesh_instance = other_instance(InstanceGroup::Mesh(service.folded()))?;
+        let mesh_instance = other_instance(InstanceGroup::Mesh(service.lowercased()))?;
         Some(mesh_instance.mesh_service()?.name)
     }
 
@@ -168,7 +168,7 @@ impl CatalogTable {
     }
 
     /// Returns the instances on the node at `prefix` that have a service check with the ID `id`.
-    pub(super) fn with_check(&self, prefix: &str, id: &str) -> Instances {
+    pub(super) fn instances_with_check(&self, prefix: &str, id: &str) -> Instances {
         let index = &self.state.lock().index;
         let keys = index
             .node_index
@@ -176,7 +176,7 @@ impl CatalogTable {
             .filter(|key| key.starts_with(prefix));
         let instances = keys.filter_map(|key| index.instances.get(key));
         instances
-            .filter(|instance| instance.own_checks().any(|check| check.id == id))
+            .filter(|instance| instance.service_checks().any(|check| check.id == id))
             .cloned()
             .collect()
     }
@@ -188,7 +188,7 @@ impl CatalogTable {
     }
 
     /// Watches a counter that rises whenever anything in the catalog changes.
-    pub(crate) fn watch_everything(&self) -> Watch<u64> {
+    pub(crate) fn watch_change_count(&self) -> Watch<u64> {
         let CatalogState {
             change_count,
             change_count_topic,
@@ -412,7 +412,7 @@ fn groups_of(instance: &Instance) -> impl Iterator<Item = InstanceGroup> + use<>
     let service = &instance.service;
     let mesh = instance
         .mesh_service()
-        .map(|service| InstanceGroup::Mesh(service.folded()));
+        .map(|service| InstanceGroup::Mesh(service.lowercased()));
     let gateway = (service.kind == ServiceKind::MeshGateway)
         .then(|| InstanceGroup::Gateways(service.partition.clone()));
     let node = InstanceGroup::Node(records::node_prefix(
@@ -420,7 +420,7 @@ fn groups_of(instance: &Instance) -> impl Iterator<Item = InstanceGroup> + use<>
         &instance.node.name,
     ));
     [
-        Some(InstanceGroup::Named(service.key().folded())),
+        Some(InstanceGroup::Named(service.key().lowercased())),
         Some(node),
         mesh,
         gateway,

@@ -68,7 +68,7 @@ impl CheckOwner {
 
     /// Returns the owner of `check`, which is listed on `instance`. An instance also lists the
     /// checks of its node, so the owner may be that node.
-    pub(crate) fn of(check: &Check, instance: &InstanceKey) -> Self {
+    pub(crate) fn for_check(check: &Check, instance: &InstanceKey) -> Self {
         if check.service_id.is_empty() {
             Self::node(&instance.scope.partition, &instance.node)
         } else {

@@ -125,6 +125,6 @@ impl PeeringContext {
 
 /// Deletes the services imported from the peering `key`, and the stored list of their names.
 pub(super) fn clear_imports(writer: &mut Writer<'_>, key: &PeeringKey) -> Result<()> {
-    writer.clear(&key.import_prefix());
+    writer.delete_prefix(&key.import_prefix());
     writer.delete(&key.store_key("list"))
 }

@@ -13,7 +13,7 @@ use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, HostPort, Instance, Partition,
         config::networks::GatewayNetworks,
-        gateway::{as_told_to, inside_address},
+        gateway::{advertised_to, internal_address},
         sni,
     },
     parts::peering_streams::StreamRoute,
@@ -65,7 +65,7 @@ impl PeeringContext {
     ) -> Result<Watch<Vec<Arc<Instance>>>> {
         let peer = key.name.clone();
         self.map_gateways(&key.partition, move |gateways, networks| {
-            as_told_to(&peer, gateways, networks)
+            advertised_to(&peer, gateways, networks)
         })
         .await
     }
@@ -107,7 +107,7 @@ impl PeeringContext {
         let addresses = self.map_gateways(partition, |gateways, networks| {
             let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
             healthy
-                .filter_map(|gateway| inside_address(gateway, networks))
+                .filter_map(|gateway| internal_address(gateway, networks))
                 .collect::<Vec<_>>()
         });
         addresses
@@ -162,7 +162,10 @@ impl PeeringContext {
         let networks = self
             .local
             .config
-            .entry(ConfigKey::only(ConfigKind::GatewayNetworks, partition)?)
+            .entry(ConfigKey::singleton(
+                ConfigKind::GatewayNetworks,
+                partition,
+            )?)
             .await?;
         let gateways = self.local.catalog.gateways(partition.clone()).await?;
         Ok(gateways.combine(&networks, move |gateways, entry| {

@@ -36,13 +36,13 @@ use crate::{
         sni,
     },
     parts::{
-        peering_streams::{StreamRoute, Streams},
+        peering_streams::{PeeringStreamRoutes, StreamRoute},
         peering_token::{Token, TokenJson},
         peerings::{EstablishRequest, PeeringWriter, Peerings, TokenRequest},
     },
     runtime::{
         BoxFuture, clock,
-        error::{Error, Result, ResultExt, each, ensure, error},
+        error::{Error, Result, ResultExt, ensure, error, try_map_items},
         lifecycle::Lifecycle,
         ready,
         secret::Secret,
@@ -148,7 +148,7 @@ impl PeeringContext {
             lifecycle: lifecycle.clone(),
         });
         let leader_context = context.clone();
-        context.election.lead(lifecycle, move |term| {
+        context.election.spawn_while_leader(lifecycle, move |term| {
             supervise(leader_context.clone(), term)
         });
         context
@@ -158,7 +158,7 @@ impl PeeringContext {
     /// any earlier token that has not been used.
     async fn generate_token(&self, key: &PeeringKey, request: &TokenRequest) -> Result<Token> {
         check_meta(&request.meta).at("Meta")?;
-        let manual_addresses: Vec<HostPort> = each(
+        let manual_addresses: Vec<HostPort> = try_map_items(
             "ServerExternalAddresses",
             &request.external_addresses,
             |address| address.parse(),
@@ -211,7 +211,7 @@ impl PeeringContext {
                 roots: roots.to_pem(),
                 manual_server_addresses: manual_addresses.clone(),
                 server_addresses: advertised.addresses.clone(),
-                server_name: sni::peering(&self.local.datacenter, roots.trust_domain()),
+                server_name: sni::peering_server_name(&self.local.datacenter, roots.trust_domain()),
                 peer_id: record.id,
                 establishment_secret: secret.clone(),
                 remote: RemoteCluster {
@@ -257,7 +257,8 @@ impl PeeringContext {
         }
         if self.is_own_server_name(&config.server_name) {
             let own_roots = self.local.roots.get();
-            let token_roots = each("CA", &config.roots, |pem| pem::from_pem(pem))?.concat();
+            let token_roots =
+                try_map_items("CA", &config.roots, |pem| pem::certificates_from_pem(pem))?.concat();
             let are_own_roots = token_roots
                 .iter()
                 .all(|root| own_roots.roots().contains(root));
@@ -324,9 +325,10 @@ impl PeeringContext {
             Some((other.name.clone(), other_config.roots.clone()))
         });
         for (owner, roots) in owners {
-            let owner_roots = each("CA", &roots, |pem| pem::from_pem(pem))?.concat();
+            let owner_roots =
+                try_map_items("CA", &roots, |pem| pem::certificates_from_pem(pem))?.concat();
             let is_owner_root = |pem: &String| {
-                pem::from_pem(pem)
+                pem::certificates_from_pem(pem)
                     .is_ok_and(|roots| roots.iter().all(|root| owner_roots.contains(root)))
             };
             config.roots.retain(is_owner_root);
@@ -364,7 +366,7 @@ impl PeeringContext {
 }
 
 impl RootSubscribers for PeeringContext {
-    fn uptake(&self, roots: &TrustBundle) -> RootAck {
+    fn root_ack(&self, roots: &TrustBundle) -> RootAck {
         // For each live peering that has not acknowledged `roots`, note whether we have its trust
         // bundle. A peering without a bundle has not connected yet, so only its token holds the old
         // roots.
@@ -383,12 +385,12 @@ impl RootSubscribers for PeeringContext {
         }
     }
 
-    fn news(&self) -> tokio::sync::watch::Receiver<()> {
+    fn ack_changes(&self) -> tokio::sync::watch::Receiver<()> {
         self.table.subscribe()
     }
 }
 
-impl Streams for StoredPeerings {
+impl PeeringStreamRoutes for StoredPeerings {
     /// Watches the routes for peering streams: first the route to this cluster's own peering ports,
     /// then the routes to the acceptors that `partition` dials.
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
@@ -404,7 +406,7 @@ impl Streams for StoredPeerings {
             let own_route = local
                 .roots
                 .combine(&local.addresses, move |roots, addresses| StreamRoute {
-                    server_name: sni::peering(&datacenter, roots.trust_domain()),
+                    server_name: sni::peering_server_name(&datacenter, roots.trust_domain()),
                     addresses: if addresses.is_empty() {
                         loopback_address.iter().cloned().collect()
                     } else {

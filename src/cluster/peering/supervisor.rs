@@ -32,7 +32,7 @@ const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 /// Spawns a task for every peering, present and future, in this server's `term` as leader. Each
 /// task ends when its peering has been deleted.
 pub(super) async fn supervise(context: Arc<PeeringContext>, term: Lifecycle) {
-    if context.election.are_several() {
+    if context.election.is_store_shared() {
         let context = context.clone();
         context.table.adopt_stored_activity();
         term.spawn(async move { replicate_activity(&context).await });
@@ -81,8 +81,8 @@ async fn finish_deletion(context: &PeeringContext, key: &PeeringKey, id: &str) {
                 .get::<PeeringRecord>(&key.store_key("record"))?
                 .is_some_and(|record| record.id == id)
             {
-                writer.clear(&key.store_key(""));
-                writer.clear(&key.import_prefix());
+                writer.delete_prefix(&key.store_key(""));
+                writer.delete_prefix(&key.import_prefix());
             }
             Ok(())
         })

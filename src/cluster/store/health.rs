@@ -74,7 +74,7 @@ impl Replica {
     }
 
     /// Waits until this server is cut off, and returns the reason.
-    pub(crate) async fn lost(&self) -> Error {
+    pub(crate) async fn wait_until_cut_off(&self) -> Error {
         let mut state = self.cut_off();
         loop {
             if let Some(cut_off) = &*state.wait_for(Option::is_some).await {
@@ -91,7 +91,7 @@ impl Replica {
         }
         tokio::select! {
                     biased;
-                    error = self.lost() => Err(error),
+                    error = self.wait_until_cut_off() => Err(error),
         outcome = self.sync_even_if_cut_off() => outcome,
                 }
     }
@@ -127,7 +127,7 @@ impl Replica {
             *last_passed = number;
             if health.cut_off.watch().get().is_some() {
                 tracing::info!("the store answers again");
-                self.freshness.set(None);
+                self.freshness.set_stale_since(None);
                 health.cut_off.publish(None);
             }
             return Ok(());
@@ -137,7 +137,7 @@ impl Replica {
             "this server is cut off from the store's quorum: {cause}"
         );
         self.freshness
-            .set(self.freshness.stale_since().or(Some(since)));
+            .set_stale_since(self.freshness.stale_since().or(Some(since)));
         health.cut_off.update(|cut_off| {
             cut_off.is_none().then(|| {
                 tracing::warn!(%error, "refusing writes, and serving only stale reads");
@@ -181,7 +181,7 @@ impl Replica {
             let error = rollback.get_or_init(|| rollback_error(evidence));
             tracing::error!(%error, "refusing writes, and serving only stale reads");
             let since = self.freshness.stale_since().unwrap_or_else(clock::now);
-            self.freshness.set(Some(since));
+            self.freshness.set_stale_since(Some(since));
             cut_off.publish(Some(CutOff {
                 since,
                 error: error.clone(),

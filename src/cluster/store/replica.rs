@@ -154,13 +154,13 @@ impl Replica {
         &self,
         plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
     ) -> Result<T> {
-        let (value, _index) = self.write_numbered(plan).await?;
+        let (value, _index) = self.write_with_index(plan).await?;
         Ok(value)
     }
 
     /// Like [`write`](Self::write), but also returns an index. If the write changed anything, that
     /// is the index of the write.
-    pub(crate) async fn write_numbered<T>(
+    pub(crate) async fn write_with_index<T>(
         &self,
         plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
     ) -> Result<(T, u64)> {
@@ -210,7 +210,7 @@ impl Replica {
                 biased;
                 outcome = prepared.commit(&*self.store) => outcome,
                 // The commit may still take effect, so report a timeout rather than a refusal.
-                error = self.lost() => return Err(error.with_kind(ErrorKind::TimedOut)),
+                error = self.wait_until_cut_off() => return Err(error.with_kind(ErrorKind::TimedOut)),
             };
             match &outcome {
                 Ok(outcome) if is_write && outcome.committed => self.note_committed_write(),
@@ -221,7 +221,7 @@ impl Replica {
             tokio::select! {
                 biased;
                 () = self.wait_for_revision(outcome.revision) => {}
-                _ = self.lost() => {}
+                _ = self.wait_until_cut_off() => {}
             }
             if outcome.committed {
                 return Ok((value, outcome.revision + index_offset));
@@ -251,7 +251,7 @@ impl Replica {
                 )
                 .await
         };
-        if let Err(error) = clock::within(WRITE_TIMEOUT, "clearing the store", clear).await {
+        if let Err(error) = clock::with_timeout(WRITE_TIMEOUT, "clearing the store", clear).await {
             tracing::warn!(%error, "cannot undo what a failed first start has stored");
         }
     }
@@ -324,7 +324,7 @@ impl Replica {
 
     /// Runs `read` while no commit is being applied, and passes it the current index. Every watch
     /// shows the state at exactly that index until `read` returns.
-    pub(crate) fn settled<T>(&self, read: impl FnOnce(u64) -> T) -> T {
+    pub(crate) fn read_consistent<T>(&self, read: impl FnOnce(u64) -> T) -> T {
         let _applying = self.applying.lock();
         read(self.index())
     }
@@ -352,7 +352,7 @@ impl Replica {
                 Ok(()) => {
                     is_following = true;
                     backoff.reset();
-                    freshness.set(None);
+                    freshness.set_stale_since(None);
                 }
                 Err(error) => {
                     is_following = false;

@@ -30,7 +30,7 @@ const ABANDON_TIMEOUT: Duration = Duration::from_secs(60);
 const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A copy of the cluster's records at one index: the contents of a snapshot.
-pub(crate) struct Image {
+pub(crate) struct RecordSnapshot {
     pub(crate) index: u64,
     /// Sorted by key.
     pub(crate) records: Vec<(Arc<str>, Record)>,
@@ -50,12 +50,12 @@ struct Staging<'a> {
 
 /// A condition on a restore: one record must still be at its present revision when the restore
 /// takes effect.
-pub(crate) struct Pin {
+pub(crate) struct RestoreCondition {
     store_key: Bytes,
     revision: u64,
 }
 
-impl Image {
+impl RecordSnapshot {
     /// Creates an empty image. `index` comes from a snapshot file, so its range is checked.
     pub(crate) fn new(index: u64) -> Result<Self> {
         ensure!(
@@ -86,13 +86,13 @@ impl Image {
 
 impl Replica {
     /// Copies all records except the runtime state of the servers.
-    pub(crate) fn image(&self) -> Image {
-        self.settled(|index| {
+    pub(crate) fn snapshot_records(&self) -> RecordSnapshot {
+        self.read_consistent(|index| {
             let contents = self.contents.read();
             let records = contents
                 .records_under("")
                 .filter(|(key, _)| !is_runtime_key(key.as_bytes()));
-            Image {
+            RecordSnapshot {
                 index,
                 records: records
                     .map(|(key, record)| (key.clone(), record.clone()))
@@ -102,17 +102,21 @@ impl Replica {
     }
 
     /// Returns the condition that the record at `key` stays as it is now, or stays absent.
-    pub(crate) fn pin(&self, key: &str) -> Pin {
+    pub(crate) fn require_unchanged(&self, key: &str) -> RestoreCondition {
         let contents = self.contents.read();
-        Pin {
+        RestoreCondition {
             store_key: contents.generation.store_key(key),
             revision: contents.revision_of(key),
         }
     }
 
-    /// Replaces all records with those of `image`, provided that `pins` still hold. Only the last
+    /// Replaces all records with those of `snapshot_records`, provided that `pins` still hold. Only the last
     /// transaction changes what readers see, so an earlier failure leaves the records as they were.
-    pub(crate) async fn restore(&self, image: &Image, pins: Vec<Pin>) -> Result<()> {
+    pub(crate) async fn restore(
+        &self,
+        image: &RecordSnapshot,
+        pins: Vec<RestoreCondition>,
+    ) -> Result<()> {
         let (_, id) = uuid::Uuid::new_v4().as_u64_pair();
         let prefix = format!("@{id:016x}/");
         let begin = |writer: &mut Writer<'_>| {
@@ -122,7 +126,7 @@ impl Replica {
             }
             writer.put(STAGING_KEY, &prefix)
         };
-        let ((), index) = self.write_numbered(begin).await?;
+        let ((), index) = self.write_with_index(begin).await?;
         let current = self.contents.read().generation.clone();
         let revision = index.saturating_sub(current.offset);
         let generation = Generation {
@@ -158,7 +162,7 @@ impl Replica {
             switch = switch.when(pin.store_key, pin.revision);
         }
         staging.commit(switch).await?;
-        clock::within(
+        clock::with_timeout(
             STEP_TIMEOUT,
             // On a timeout, this text is followed by "took more than" and the limit.
             "the snapshot is in force, but loading it",
@@ -258,7 +262,7 @@ impl Staging<'_> {
             .replica
             .store
             .commit(step.when(STAGING_KEY, self.revision));
-        let outcome = clock::within(STEP_TIMEOUT, "writing to the store", commit).await?;
+        let outcome = clock::with_timeout(STEP_TIMEOUT, "writing to the store", commit).await?;
         ensure!(
             outcome.committed,
             Conflict,

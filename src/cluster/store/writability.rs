@@ -31,7 +31,7 @@ impl Replica {
     /// Tests whether the store accepts a write now.
     pub(crate) async fn probe_writes(&self) -> Result<()> {
         self.write(|writer| {
-            writer.rewrite(PROBE_KEY, Bytes::new(), 0);
+            writer.force_put(PROBE_KEY, Bytes::new(), 0);
             Ok(())
         })
         .await
@@ -48,7 +48,7 @@ impl Replica {
     /// Returns `outcome`, but ignores a failure that is due to the store refusing writes.
     ///
     /// This lets a server start on a full store. Use it only for writes that are repeated later.
-    pub(crate) fn unless_read_only(&self, outcome: Result<()>) -> Result<()> {
+    pub(crate) fn ignore_if_read_only(&self, outcome: Result<()>) -> Result<()> {
         match outcome {
             Err(error) if error.is_store_failure() && self.write_failure().get().is_some() => {
                 Ok(())

@@ -125,7 +125,7 @@ impl<'a> Writer<'a> {
     /// other.
     ///
     /// Call this last, because it does nothing unless the write already changes something.
-    pub(crate) fn disturb(&mut self, subject: &str) {
+    pub(crate) fn invalidate_guard(&mut self, subject: &str) {
         if !self.writes.is_empty() || !self.cleared_prefixes.is_empty() {
             self.writes.insert(guard_key(subject), Some(Bytes::new()));
         }
@@ -145,7 +145,7 @@ impl<'a> Writer<'a> {
         lease: u64,
     ) -> Result<()> {
         self.leases.insert(key.into(), lease);
-        self.rewrite(key, to_json(value)?, 0);
+        self.force_put(key, to_json(value)?, 0);
         Ok(())
     }
 
@@ -184,7 +184,7 @@ impl<'a> Writer<'a> {
 
     /// Writes a record even if its payload is unchanged. With a `create_index` of 0, the record
     /// counts as created by this write.
-    pub(crate) fn rewrite(&mut self, key: &str, payload: Bytes, create_index: u64) {
+    pub(crate) fn force_put(&mut self, key: &str, payload: Bytes, create_index: u64) {
         self.read_set.insert(key.into());
         let indexes = RecordIndexes {
             create_index,
@@ -195,7 +195,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Returns the key, the stored record and the new payload of each existing record that this
-    /// write replaces or deletes. Records that are deleted by [`clear`](Self::clear) are not
+    /// write replaces or deletes. Records that are deleted by [`delete_prefix`](Self::delete_prefix) are not
     /// included.
     pub(crate) fn replaced(&self) -> impl Iterator<Item = (&str, &Record, Option<&Bytes>)> {
         self.writes.iter().filter_map(|(key, payload)| {
@@ -206,7 +206,7 @@ impl<'a> Writer<'a> {
 
     /// Deletes every record under `prefix`, including any that have not reached the replica yet.
     /// The same write must not put a record under `prefix`.
-    pub(crate) fn clear(&mut self, prefix: &str) {
+    pub(crate) fn delete_prefix(&mut self, prefix: &str) {
         self.cleared_prefixes
             .push(self.contents.generation.store_key(prefix));
     }
@@ -498,7 +498,7 @@ mod tests {
         let [first, second] = ["b", "c"].map(|key| {
             fixture.prepare(|writer| {
                 writer.put(key, &1)?;
-                writer.disturb("names");
+                writer.invalidate_guard("names");
                 Ok(())
             })
         });
@@ -511,7 +511,7 @@ mod tests {
     async fn a_write_that_was_planned_before_a_restore_conflicts() {
         let fixture = Fixture::new().await;
         let write = fixture.prepare(|writer| writer.put("a", &1));
-        let image = fixture.replica.image();
+        let image = fixture.replica.snapshot_records();
         fixture.replica.restore(&image, Vec::new()).await.unwrap();
         assert!(!fixture.commit(write).await);
     }

@@ -23,7 +23,7 @@ use crate::{
             figures::Figures,
         },
     },
-    parts::collector::Collector,
+    parts::collector::TrafficCollector,
     runtime::{BoxFuture, error::Result, ready},
 };
 
@@ -95,7 +95,7 @@ impl TrafficStore {
 
     /// Drops expired series periodically. Reports and reads do that too, but a quiet cluster has
     /// neither. Never returns.
-    pub(crate) async fn keep_tidy(self: Arc<Self>) {
+    pub(crate) async fn sweep_periodically(self: Arc<Self>) {
         loop {
             tokio::time::sleep(RETENTION / 6).await;
             self.state.lock().sweep(self.started_at.elapsed().as_secs());
@@ -142,7 +142,7 @@ impl TrafficStore {
             "reported_edges_dropped_total",
             "Reports of an edge for which there was no room.",
         )
-        .is(dropped);
+        .sample(dropped);
     }
 
     /// Returns the edges whose source and destination pass `filter`, with their figures for at
@@ -200,7 +200,7 @@ impl TrafficStore {
             .collect();
         chosen
             .iter()
-            .filter_map(|series| Some(series.with(unshared.remove(series)?.figures)))
+            .filter_map(|series| Some(series.to_edge(unshared.remove(series)?.figures)))
             .collect()
     }
 
@@ -212,12 +212,12 @@ impl TrafficStore {
         let edges = state
             .histories
             .iter()
-            .filter_map(|(series, history)| Some(series.with(figures(series, history)?)));
+            .filter_map(|(series, history)| Some(series.to_edge(figures(series, history)?)));
         (edges.collect(), state.dropped)
     }
 }
 
-impl Collector for TrafficStore {
+impl TrafficCollector for TrafficStore {
     fn collect(&self, _: Partition, edges: Vec<Edge>) -> BoxFuture<'_, Result<()>> {
         self.record(edges, true);
         ready(Ok(()))

@@ -11,7 +11,7 @@ use http::{
 
 use super::{MAX_HEADER_BYTES, xfcc::remove_forwarded_identity};
 use crate::{
-    policy::intentions::normalize::remove_nominated,
+    policy::intentions::normalize::remove_connection_listed_headers,
     runtime::error::{Result, ensure},
 };
 
@@ -46,7 +46,7 @@ pub(crate) fn remove_hop_by_hop(fields: &mut HeaderMap) {
     };
     let present: u8 = fields.keys().map(bit).sum();
     if present != 0 {
-        remove_nominated(fields);
+        remove_connection_listed_headers(fields);
         for (index, name) in HOP_BY_HOP.iter().enumerate() {
             if present & (1 << index) != 0 {
                 fields.remove(name);

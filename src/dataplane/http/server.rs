@@ -84,7 +84,7 @@ pub(crate) async fn serve(
     handle: Box<dyn Fn(Request<Body>) -> ResponseFuture + Send>,
     limits: &Limits,
 ) -> Result<()> {
-    let idle_timeout = limits.idle_timeout.min(clock::FOR_EVER);
+    let idle_timeout = limits.idle_timeout.min(clock::EFFECTIVELY_FOREVER);
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder
         .http1()
@@ -109,13 +109,13 @@ pub(crate) async fn serve(
         let is_connect = request.method() == Method::CONNECT;
         let is_tunnel = is_tunnel.clone();
         let is_http2 = request.version() == Version::HTTP_2;
-        let error_format = ErrorFormat::of(request.headers());
+        let error_format = ErrorFormat::for_request(request.headers());
         handle(request.map(Body::wrap)).map(move |mut response| {
             NotDelivered::sync_header(&mut response);
             if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[])
             {
                 log::limited!(warn, %error, "a response cannot be sent");
-                response = error_format.reply(StatusCode::BAD_GATEWAY, error.to_string());
+                response = error_format.error_response(StatusCode::BAD_GATEWAY, error.to_string());
             }
             is_tunnel.fetch_or(opens_tunnel(is_connect, &response), Relaxed);
             Ok::<_, Infallible>(response)

@@ -50,7 +50,7 @@ impl Admin {
             loop {
                 acceptor
                     .next(|socket| {
-                        clock::within(
+                        clock::with_timeout(
                             limits.handshake_timeout,
                             "a request",
                             serve(socket, readiness.clone(), metrics.clone()),
@@ -73,9 +73,9 @@ impl Admin {
 
 /// Adds gauges for readiness and for the age of the proxy's view of the mesh to `metrics`.
 pub(super) fn with_readiness(metrics: Metrics, readiness: Watch<bool>) -> Metrics {
-    metrics.and(move |out| {
+    metrics.with_collector(move |out| {
         out.gauge("ready", "Whether the proxy is accepting connections.")
-            .is(*readiness.get());
+            .sample(*readiness.get());
         out.view_age(readiness.stale_for());
     })
 }

@@ -68,7 +68,7 @@ impl Respond for Forwarder {
         let client_upgrade = is_websocket.then(|| hyper::upgrade::on(&mut request));
         // The head is stored in this future and passed down by reference, because each `async fn`
         // that took it by value would add two copies to the size of the future.
-        let error_format = ErrorFormat::of(request.headers());
+        let error_format = ErrorFormat::for_request(request.headers());
         let (mut head, body) = request.into_parts();
         async move {
             let outcome = self.forward(&mut head, body, client_upgrade).await;
@@ -116,7 +116,7 @@ impl Forwarder {
         } else {
             summary.into()
         };
-        let mut response = error_format.reply(status, message);
+        let mut response = error_format.error_response(status, message);
         if let Some(not_delivered) = not_delivered {
             response
                 .extensions_mut()
@@ -134,9 +134,8 @@ impl Forwarder {
         client_upgrade: Option<OnUpgrade>,
     ) -> Result<Response<Body>, ForwardError> {
         if head.method == Method::CONNECT {
-            return Ok(
-                ErrorFormat::Http.reply(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not passed on")
-            );
+            return Ok(ErrorFormat::Http
+                .error_response(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not passed on"));
         }
         let accepts_trailers = has_token(&head.headers, TE, "trailers");
         strip_hop_headers(&mut head.headers, client_upgrade.is_some());
@@ -202,7 +201,7 @@ impl Forwarder {
     /// Spawns a task that relays a WebSocket once both connections have been upgraded.
     fn spawn_websocket_relay(&self, client_upgrade: OnUpgrade, server_upgrade: OnUpgrade) {
         let workload = self.workload.clone();
-        let busy = self.workload.lifecycle().busy();
+        let busy = self.workload.lifecycle().drain_guard();
         self.workload.lifecycle().spawn(async move {
             if let Ok((client, server)) = tokio::try_join!(client_upgrade, server_upgrade) {
                 // hyper does not expose the sockets, so they cannot be reset, and these wrappers

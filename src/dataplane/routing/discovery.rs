@@ -9,9 +9,9 @@ use crate::{
     model::{
         ConfigEntry, ConfigKind, Datacenter, Health, HostPort, Instance, Partition, PeerMeta,
         Protocol, Scope, ServiceKey, SpiffeId, TrustDomain,
-        address::Reach,
+        address::DialPolicy,
         config::{defaults::GatewayMode, resolver::Subset},
-        gateway::inside_address,
+        gateway::internal_address,
         instance::Instances,
         name::check_labels,
         sni,
@@ -98,12 +98,12 @@ impl LocalCluster {
         partition: &Partition,
     ) -> Result<Vec<Endpoint>> {
         let gateways = inputs.gateways(partition);
-        let entry = inputs.only(ConfigKind::GatewayNetworks, partition);
+        let entry = inputs.singleton(ConfigKind::GatewayNetworks, partition);
         let networks = entry.as_ref().and_then(ConfigEntry::as_networks);
         let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
         let endpoints: Vec<_> = healthy
             .filter_map(|gateway| {
-                Some(self.base_endpoint(inside_address(gateway, networks)?, gateway))
+                Some(self.base_endpoint(internal_address(gateway, networks)?, gateway))
             })
             .collect();
         let qualifier = if networks.is_some() {
@@ -123,14 +123,14 @@ impl LocalCluster {
     fn check_exported(&self, inputs: &RoutingInputs<'_>, service: &ServiceKey) -> Result<()> {
         let exports = inputs.exports(&service.partition);
         let audience = Scope::new(self.partition.clone(), None);
-        if exports.admits(service, &audience) {
+        if exports.accepts_calls_from(service, &audience) {
             return Ok(());
         }
         let name = &service.name;
         let exporter = &service.partition;
         let importer = &self.partition;
         let advice = exports
-            .exported_ways_to(service, &audience)
+            .exported_names_routed_to(service, &audience)
             .next()
             .map_or_else(String::new, |exported| {
                 format!(
@@ -168,7 +168,7 @@ impl LocalCluster {
                 (!only_passing || instance.health() == Health::Passing)
                     && filter
                         .as_ref()
-                        .is_none_or(|filter| filter.accepts(instance))
+                        .is_none_or(|filter| filter.matches(instance))
             });
             ensure!(
                 !instances.is_empty(),
@@ -182,7 +182,7 @@ impl LocalCluster {
             ids: vec![SpiffeId::for_service(domain, datacenter, service)],
             peer: None,
         });
-        let server_name = sni::internal(
+        let server_name = sni::internal_server_name(
             (service, subset.as_ref().map(|(name, _)| name)),
             datacenter,
             domain,
@@ -226,7 +226,7 @@ impl LocalCluster {
             "{service} is unknown: the peer does not export it, or has no instance or gateway \
              for it"
         );
-        let reach = Reach::of_peer(peer.over_loopback);
+        let reach = DialPolicy::for_peer(peer.over_loopback);
         // A peer may be another partition of this same cluster. Its certificates are then verified
         // with the local roots, and not with the peering's trust bundle.
         let verifying_peer =

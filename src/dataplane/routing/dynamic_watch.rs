@@ -70,7 +70,7 @@ impl<T: Send + Sync + 'static> DynamicWatch<T> {
         let mut value = None::<Arc<T>>;
         let compiler_watches = watches.clone();
         let mut last_config = None::<ConfigCache>;
-        let progress = Watch::unwired(move || {
+        let progress = Watch::with_dynamic_inputs(move || {
             let OpenWatches { open, failure } = &*compiler_watches.lock();
             let mut compile_with = |config_cache| {
                 let inputs = RoutingInputs::new(open, config_cache);
@@ -174,7 +174,7 @@ async fn maintain_watches<T: Send + Sync + 'static>(
         }
         let all = open.values().map(OpenWatch::input).collect();
         *watches.lock() = OpenWatches { open, failure };
-        watch.rewire(all, &added);
+        watch.set_inputs(all, &added);
         if has_failed {
             backoff.wait().await;
         } else {

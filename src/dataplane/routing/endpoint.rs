@@ -7,7 +7,7 @@ use tokio::net::TcpStream;
 
 use crate::{
     mesh::dialer::Dialer,
-    model::{HostPort, Protocol, ServiceKey, address::Reach},
+    model::{HostPort, Protocol, ServiceKey, address::DialPolicy},
     runtime::error::{Result, ResultExt},
     tls::mutual::ExpectedServer,
 };
@@ -22,7 +22,7 @@ pub struct Endpoint {
     pub(super) address: HostPort,
     pub(super) weight: u16,
     /// Which IP addresses `address` is allowed to resolve to.
-    pub(super) reach: Reach,
+    pub(super) reach: DialPolicy,
     pub(super) server_name: Option<Arc<str>>,
     /// The identities that the server may have, and whose roots must have signed its certificate.
     pub(crate) expected: Arc<ExpectedServer>,
@@ -75,7 +75,7 @@ impl Endpoint {
         Self {
             address,
             weight: 1,
-            reach: Reach::Local,
+            reach: DialPolicy::Local,
             server_name: None,
             expected: Arc::default(),
             service: None,

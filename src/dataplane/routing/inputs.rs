@@ -186,7 +186,7 @@ impl ConfigReader for RoutingInputs<'_> {
             .clone()
     }
 
-    fn groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
+    fn sameness_groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
         let current = || {
             Arc::unwrap_or_clone(read!(
                 self,

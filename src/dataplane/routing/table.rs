@@ -11,7 +11,7 @@ use crate::{
     model::{
         ConfigKey, ConfigKind, Health, Protocol, ServiceKey,
         config::{http_match::RequestHead, router::Route},
-        target::Hints,
+        target::UpstreamOptions,
     },
     policy::{
         chain::{ChainSplit, Destination, DiscoveryChain, TrafficOrigin},
@@ -66,7 +66,7 @@ impl<P: Default> RouteTable<P> {
         local: &LocalCluster,
         caller_kind: &CallerKind,
         service: &ServiceKey,
-        hints: &Hints,
+        hints: &UpstreamOptions,
         previous: Option<&Self>,
     ) -> Self {
         let previous_backends = previous.into_iter().flat_map(Self::backends);
@@ -183,18 +183,18 @@ impl<P> RouteTable<P> {
 impl<P: Default> TableBuilder<'_, P> {
     /// Returns the discovery chain for `service`. An imported service and a relayed connection get
     /// a trivial chain that leads straight to the service or its subset.
-    fn chain(&self, service: &ServiceKey, hints: &Hints) -> Result<DiscoveryChain> {
+    fn chain(&self, service: &ServiceKey, hints: &UpstreamOptions) -> Result<DiscoveryChain> {
         let subset = match self.caller_kind {
             _ if service.peer.is_some() => None,
             CallerKind::Service(_) => {
                 return DiscoveryChain::compile(
                     self.inputs,
                     service,
-                    TrafficOrigin::From(&self.local.partition),
+                    TrafficOrigin::Local(&self.local.partition),
                 );
             }
             CallerKind::GatewayIngress => {
-                return DiscoveryChain::compile(self.inputs, service, TrafficOrigin::Arriving);
+                return DiscoveryChain::compile(self.inputs, service, TrafficOrigin::Peer);
             }
             CallerKind::GatewayRelay => hints.subset.clone(),
         };
@@ -209,7 +209,7 @@ impl<P: Default> TableBuilder<'_, P> {
                 .map(|subset| (name.clone(), subset))
                 .ok_or_else(|| error!(NotFound, "{service} has no subset {name}"))
         });
-        Ok(DiscoveryChain::straight_to(Destination {
+        Ok(DiscoveryChain::direct(Destination {
             service: service.clone(),
             subset: subset.transpose()?,
         }))

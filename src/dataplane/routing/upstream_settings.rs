@@ -7,7 +7,7 @@ use super::inputs::RoutingInputs;
 use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Protocol, ServiceKey, config::defaults::GatewayMode,
-        target::Hints,
+        target::UpstreamOptions,
     },
     policy::config_snapshot::ConfigReader,
 };
@@ -27,11 +27,11 @@ impl UpstreamSettings {
         inputs: &RoutingInputs<'_>,
         caller: &ServiceKey,
         service: &ServiceKey,
-        hints: &Hints,
+        hints: &UpstreamOptions,
     ) -> Self {
         let service_defaults =
             inputs.entry(&ConfigKey::for_service(ConfigKind::ServiceDefaults, caller));
-        let proxy_defaults = inputs.only(ConfigKind::ProxyDefaults, &caller.partition);
+        let proxy_defaults = inputs.singleton(ConfigKind::ProxyDefaults, &caller.partition);
         let service_defaults = service_defaults.as_ref().and_then(ConfigEntry::as_defaults);
         let upstream_override = service_defaults.and_then(|service_defaults| {
             service_defaults

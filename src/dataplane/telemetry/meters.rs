@@ -23,11 +23,11 @@ use crate::{
         Datacenter, Partition, ServiceKey,
         metrics::Metrics,
         traffic::{
-            edge::{Observer, Series, others_in},
-            figures::{BOUNDS, Figures},
+            edge::{Observer, Series, other_placeholder},
+            figures::{Figures, LATENCY_BOUNDS_MICROS},
         },
     },
-    parts::collector::Collector,
+    parts::collector::TrafficCollector,
     runtime::{
         capacity::ShedCounter,
         clock,
@@ -50,7 +50,7 @@ pub(crate) struct Meters {
     /// The number of meters beyond which new edges are merged into an "others" series.
     max_meters: usize,
     partition: Partition,
-    collector: Option<Arc<dyn Collector>>,
+    collector: Option<Arc<dyn TrafficCollector>>,
     /// For each meter, the totals at the last report, and when those totals last changed.
     reported: Mutex<HashMap<u64, (Figures, Instant)>>,
     /// Counts the connections that were refused because a connection limit was reached.
@@ -72,7 +72,7 @@ pub(crate) struct Counts {
     pub(crate) bytes_sent: AtomicU64,
     pub(crate) bytes_received: AtomicU64,
     latency_micros: AtomicU64,
-    latency_buckets: [AtomicU64; BOUNDS.len() + 1],
+    latency_buckets: [AtomicU64; LATENCY_BOUNDS_MICROS.len() + 1],
 }
 
 impl Meters {
@@ -143,7 +143,7 @@ impl Meters {
             if has_room || observer == side {
                 service.clone()
             } else {
-                others_in(&service.scope())
+                other_placeholder(&service.scope())
             }
         };
         let source = name_or_others(source, Observer::Source);
@@ -160,15 +160,15 @@ impl Meters {
     pub(crate) fn add_to(self: &Arc<Self>, metrics: Metrics, cluster: &Datacenter) -> Metrics {
         let this = self.clone();
         let cluster = cluster.clone();
-        metrics.and(move |out| {
+        metrics.with_collector(move |out| {
             let edges = this
                 .by_hash
                 .load()
                 .values()
-                .map(|meter| meter.series.with(meter.counts.read()))
+                .map(|meter| meter.series.to_edge(meter.counts.read()))
                 .collect();
             out.traffic(&cluster, edges, false);
-            out.shed(&this.shed);
+            out.connections_shed(&this.shed);
         })
     }
 
@@ -211,7 +211,7 @@ impl Meters {
                 .entry(*id)
                 .or_insert_with(|| (Figures::default(), now));
             if figures != *last {
-                increments.push(meter.series.with(figures.since(last)));
+                increments.push(meter.series.to_edge(figures.since(last)));
                 *last = figures;
                 *changed = now;
             } else if now - *changed >= METER_IDLE_TIMEOUT && Arc::strong_count(meter) == 1 {
@@ -234,7 +234,9 @@ impl Meters {
         }
         if let Some(collector) = self.collector.as_ref().filter(|_| !increments.is_empty()) {
             let sending = collector.collect(self.partition.clone(), increments);
-            if let Err(error) = clock::within(REPORT_TIMEOUT, "reporting traffic", sending).await {
+            if let Err(error) =
+                clock::with_timeout(REPORT_TIMEOUT, "reporting traffic", sending).await
+            {
                 tracing::debug!(%error, "some traffic is missing from the cluster's graph");
             }
         }
@@ -244,7 +246,8 @@ impl Meters {
 impl Counts {
     pub(crate) fn record_latency(&self, latency: Duration) {
         let micros = latency.as_micros() as u64;
-        self.latency_buckets[BOUNDS.partition_point(|bound| *bound < micros)].fetch_add(1, Relaxed);
+        self.latency_buckets[LATENCY_BOUNDS_MICROS.partition_point(|bound| *bound < micros)]
+            .fetch_add(1, Relaxed);
         self.latency_micros.fetch_add(micros, Relaxed);
     }
 

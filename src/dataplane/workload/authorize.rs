@@ -70,8 +70,8 @@ impl InboundView {
     /// Checks what must hold whatever the intentions say: the workload has not stopped, its ACL
     /// token has not been refused, and the caller is still trusted.
     fn check_preconditions(&self, caller: &Caller) -> Result<()> {
-        self.phase.before(Phase::Stopped)?;
-        self.token_status.check_admits()?;
+        self.phase.ensure_before(Phase::Stopped)?;
+        self.token_status.ensure_not_locked_out()?;
         caller.check_still_trusted(&self.trust)
     }
 
@@ -170,7 +170,7 @@ impl Workload {
                 if let Some(recorder) = recorder {
                     recorder.fail(refusal.error());
                 }
-                Err(refusal.in_dialect(ErrorFormat::of(request.headers())))
+                Err(refusal.with_error_format(ErrorFormat::for_request(request.headers())))
             }
         }
     }

@@ -9,7 +9,7 @@ use http::HeaderValue;
 
 use crate::{
     model::{
-        Namespace, Partition, PeerName, Scope, ServiceKey, ServiceName, SpiffeId, spiffe::Holder,
+        Namespace, Partition, PeerName, Scope, ServiceKey, ServiceName, SpiffeId, spiffe::Principal,
     },
     runtime::error::{Result, ensure, error},
     tls::trust::{Trust, Verified},
@@ -45,8 +45,8 @@ impl Caller {
     pub(crate) fn new(verified: Verified, local_partition: &Partition) -> Result<Self> {
         let id = &verified.id;
         let peer = &verified.peer;
-        let key = match id.holder() {
-            Holder::Gateway if peer.is_none() && id.partition() == local_partition => {
+        let key = match id.principal() {
+            Principal::Gateway if peer.is_none() && id.partition() == local_partition => {
                 Scope::new(local_partition.clone(), None)
                     .service(Namespace::default(), "mesh-gateway".parse()?)
             }
@@ -70,7 +70,7 @@ impl Caller {
     /// Returns the caller for `id`, an identity that `self` has forwarded. Fails unless `self` is
     /// the gateway and `id` belongs to a peer.
     pub(super) fn forwarded_caller(&self, id: SpiffeId, trust: &Trust) -> Result<Self> {
-        let (peer, _) = trust.voucher(&id)?;
+        let (peer, _) = trust.bundle_for(&id)?;
         let peer = peer.filter(|_| self.is_gateway()).ok_or_else(|| {
             error!(
                 Denied,
@@ -116,7 +116,7 @@ impl Caller {
     /// [`authorize_request`](crate::Workload::authorize_request) finds the real caller of each
     /// request.
     pub fn is_gateway(&self) -> bool {
-        *self.id().holder() == Holder::Gateway
+        *self.id().principal() == Principal::Gateway
     }
 
     /// Returns the caller's certificate, or `None` if the caller was forwarded by the gateway.
@@ -131,9 +131,9 @@ impl Caller {
     /// forwarded it.
     pub(super) fn check_still_trusted(&self, trust: &Trust) -> Result<()> {
         match &self.0.proof {
-            Proof::Certificate(verified) => trust.still_vouches_for(verified),
+            Proof::Certificate(verified) => trust.reverify(verified),
             Proof::Forwarded { id, gateway } => {
-                let (peer, _) = trust.voucher(id)?;
+                let (peer, _) = trust.bundle_for(id)?;
                 ensure!(
                     peer == self.peer(),
                     Untrusted,

@@ -119,7 +119,7 @@ impl Workload {
             }
             let mut response = refusal
                 .clone()
-                .in_dialect(ErrorFormat::of(request.headers()))
+                .with_error_format(ErrorFormat::for_request(request.headers()))
                 .to_response();
             if request.version() != Version::HTTP_2 {
                 response.headers_mut().insert(
@@ -135,7 +135,7 @@ impl Workload {
             Box::new(handle),
             self.limits(),
         );
-        _ = clock::within(self.limits().handshake_timeout, "refusing", responding).await;
+        _ = clock::with_timeout(self.limits().handshake_timeout, "refusing", responding).await;
         Err(denial)
     }
 
@@ -190,11 +190,11 @@ async fn respond_until_revoked(
     permit: Permit,
 ) -> Response<Body> {
     let revocable = |body: Body| body.until_revoked(permit.clone());
-    let error_format = ErrorFormat::of(request.headers());
+    let error_format = ErrorFormat::for_request(request.headers());
     permit.on_revocation(|reason| log::limited!(info, %reason, "ending a request"));
     tokio::select! {
         biased;
-        reason = permit.revoked() => Refusal::from(reason).in_dialect(error_format).to_response(),
+        reason = permit.revoked() => Refusal::from(reason).with_error_format(error_format).to_response(),
         outcome = service.respond(request.map(revocable)) => {
             response_or_500(outcome).map(revocable)
         }

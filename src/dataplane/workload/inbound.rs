@@ -79,20 +79,21 @@ impl Inbound {
             policy.clone(),
             sources.settings.clone(),
         );
-        let view = Watch::compile(inputs, |(phase, token_status, trust, policy, settings)| {
-            // Apply the `mesh` entry's request normalization here, so that it also covers
-            // intentions that the host supplies.
-            let policy = match &*settings {
-                Some(settings) => policy.with_normalization(settings.normalization()),
-                None => Policy::clone(&policy),
-            };
-            InboundView {
-                phase: *phase,
-                token_status: *token_status,
-                trust,
-                policy,
-            }
-        });
+        let view =
+            Watch::derive_always(inputs, |(phase, token_status, trust, policy, settings)| {
+                // Apply the `mesh` entry's request normalization here, so that it also covers
+                // intentions that the host supplies.
+                let policy = match &*settings {
+                    Some(settings) => policy.with_normalization(settings.normalization()),
+                    None => Policy::clone(&policy),
+                };
+                InboundView {
+                    phase: *phase,
+                    token_status: *token_status,
+                    trust,
+                    policy,
+                }
+            });
         let settings = sources.settings.map(|mesh| {
             mesh.as_ref()
                 .map(|mesh| mesh.tls.incoming.clone())
@@ -102,7 +103,7 @@ impl Inbound {
         // not need to be rebuilt when they change.
         let credential = sources.credential.clone();
         let verifier_trust = trust.clone();
-        let configs = Watch::compile(settings.clone(), move |settings| {
+        let configs = Watch::derive_always(settings.clone(), move |settings| {
             let plain = mutual::mesh_server(&credential, &verifier_trust, &settings, |_| Ok(()))?;
             let mut http = plain.clone();
             http.alpn_protocols = SERVER_ALPN_PROTOCOLS.map(Vec::from).into();
@@ -176,7 +177,7 @@ impl Workload {
         let inbound = &self.0.inbound;
         // Refuse before the handshake, so that the caller sees a failure to connect and tries
         // another instance.
-        inbound.view.peek().token_status.check_admits()?;
+        inbound.view.peek().token_status.ensure_not_locked_out()?;
         let configs = Result::clone(&inbound.configs.peek())?;
         let trust_at_start = inbound.trust.get();
         let handshake = Box::pin(async {
@@ -201,13 +202,14 @@ impl Workload {
                 .map_err(|error| provider::handshake_error(&error))
         });
         let timeout = self.limits().handshake_timeout;
-        let tls = clock::within(timeout, "the TLS handshake", handshake).await?;
+        let tls = clock::with_timeout(timeout, "the TLS handshake", handshake).await?;
         let tls = Box::new(MeshTlsStream::from(tls));
         let (_, session) = tls.get_ref();
-        let verified = mutual::other_end(session, Side::Client, &inbound.trust, &trust_at_start)?;
+        let verified =
+            mutual::verified_remote(session, Side::Client, &inbound.trust, &trust_at_start)?;
         // Take a connection slot only after the handshake, so that unauthenticated clients cannot
         // use the slots up.
-        let slot = inbound.capacity.take()?;
+        let slot = inbound.capacity.try_acquire()?;
         let caller = Caller::new(verified, &self.0.service.partition)?;
         Ok(AuthenticatedConnection {
             recorder: self.inbound_connection_recorder(&caller),

@@ -41,7 +41,7 @@ impl Workload {
     /// catalog is read-only, nothing is registered.
     pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
         let (socket, bound) = accept::bind(address).await?;
-        let advertised = HostPort::of_listener(bound).ok_or_else(|| {
+        let advertised = HostPort::from_bound_address(bound).ok_or_else(|| {
             error!(
                 Invalid,
                 "others cannot dial {bound}; listen on one address, or use `listen_as`"
@@ -70,7 +70,11 @@ impl Workload {
     pub async fn register(&self, mut instance: Instance) -> Result<Registration> {
         let mesh = &self.0.mesh;
         let service = &self.0.service;
-        self.0.lifecycle.phase().get().before(Phase::Draining)?;
+        self.0
+            .lifecycle
+            .phase()
+            .get()
+            .ensure_before(Phase::Draining)?;
         instance.service.partition = service.partition.clone();
         instance.service.namespace = service.namespace.clone();
         ensure!(
@@ -88,7 +92,11 @@ impl Workload {
         socket: TcpListener,
         instance: InstanceKey,
     ) -> Result<Listener> {
-        self.0.lifecycle.phase().get().before(Phase::Draining)?;
+        self.0
+            .lifecycle
+            .phase()
+            .get()
+            .ensure_before(Phase::Draining)?;
         let (lifecycle, stop_on_drop) = Lifecycle::new(Some(&self.0.lifecycle));
         Ok(Listener {
             workload: self.clone(),

@@ -34,7 +34,7 @@ use crate::{
     mesh::{Mesh, refusals::TokenStatus},
     model::{
         Action, ConfigKey, ServiceKey, SpiffeId, config::mesh::MeshConfig, metrics::Metrics,
-        spiffe::Holder, target::Target,
+        spiffe::Principal, target::Target,
     },
     policy::intentions::policy::Policy,
     runtime::{
@@ -114,7 +114,7 @@ struct TrustSources {
 struct WorkloadIdentity {
     service: ServiceKey,
     /// The subject of its SPIFFE ID.
-    holder: Holder,
+    holder: Principal,
     caller_kind: CallerKind,
 }
 
@@ -123,17 +123,17 @@ impl Mesh {
     /// intentions that protect it.
     pub async fn workload(&self, service: impl Into<Target>) -> Result<Workload> {
         let service = self.local_key(&service.into())?;
-        service.name.check_mesh().at("Name")?;
+        service.name.check_mesh_name().at("Name")?;
         let policy = self.intentions_part().policy(service.clone()).await?;
         let exports = self.exports().watch().await?;
         let key = service.clone();
         let trust = |TrustSources { roots, bundles, .. }: &TrustSources| {
             Watch::derive(
                 (roots.clone(), bundles.clone(), exports.clone()),
-                move |(roots, bundles, exports)| exports.trust_of(&key, &roots, &bundles),
+                move |(roots, bundles, exports)| exports.trust_for(&key, &roots, &bundles),
             )
         };
-        let holder = Holder::Service(service.namespace.clone(), service.name.clone());
+        let holder = Principal::Service(service.namespace.clone(), service.name.clone());
         let caller_kind = CallerKind::Service(service.clone());
         self.start_workload(
             WorkloadIdentity {
@@ -164,13 +164,13 @@ impl Mesh {
         let policy = Watch::fixed(Policy::new(&service, Action::Allow, []));
         let trust = |TrustSources { roots, bundles, .. }: &TrustSources| {
             roots.combine(bundles, move |roots, bundles| {
-                Trust::new(roots, bundles).within(&partition, Default::default())
+                Trust::new(roots, bundles).restricted_to_partitions(&partition, Default::default())
             })
         };
         self.start_workload(
             WorkloadIdentity {
                 service,
-                holder: Holder::Gateway,
+                holder: Principal::Gateway,
                 caller_kind: CallerKind::GatewayIngress,
             },
             &policy,
@@ -197,7 +197,7 @@ impl Mesh {
             caller_kind,
         } = identity;
         let (lifecycle, stop_on_drop) = Lifecycle::new(Some(parent));
-        lifecycle.phase().get().before(Phase::Draining)?;
+        lifecycle.phase().get().ensure_before(Phase::Draining)?;
         let roots = self.identity_part().roots().await?;
         let id = SpiffeId::new(
             roots.get().trust_domain(),
@@ -214,7 +214,7 @@ impl Mesh {
             phase: lifecycle.phase().clone(),
             token_status: self
                 .refusals()
-                .standing_of(self.partition_name(), Some(&service)),
+                .watch_status(self.partition_name(), Some(&service)),
             bundles: self.peerings().bundles().await?,
             settings: settings.map(|entry| entry.as_ref()?.as_mesh().cloned()),
             credential: Credential::maintain(
@@ -287,7 +287,7 @@ impl Workload {
     /// result does not keep the workload running.
     pub fn metrics(&self) -> Metrics {
         let credential = self.0.credential.clone();
-        let expiry = Metrics::new(move |out| credential.get().expiry().measure(out));
+        let expiry = Metrics::new(move |out| credential.get().expiry().encode_metrics(out));
         self.0.meters.add_to(expiry, self.0.mesh.datacenter())
     }
 
@@ -307,11 +307,10 @@ impl Workload {
     /// wall clock, while the control plane refuses its token, and once the cluster has been
     /// replaced by another. It stays true during an outage of the control plane.
     pub fn readiness(&self) -> Watch<bool> {
-        let is_admitting = self
-            .0
-            .inbound
-            .view
-            .map(|view| view.phase == Phase::Running && view.token_status == TokenStatus::Good);
+        let is_admitting =
+            self.0.inbound.view.map(|view| {
+                view.phase == Phase::Running && view.token_status == TokenStatus::Accepted
+            });
         let has_identity = self
             .0
             .credential
@@ -349,13 +348,13 @@ impl Workload {
     /// Returns the meters for the workload's own calls, or `None` for a gateway, which counts the
     /// calls that it forwards under their original callers.
     fn service_meters(&self) -> Option<&Meters> {
-        (*self.0.id.holder() != Holder::Gateway).then_some(&self.0.meters)
+        (*self.0.id.principal() != Principal::Gateway).then_some(&self.0.meters)
     }
 
     fn work_guard(&self) -> WorkGuard {
         WorkGuard {
             _workload: self.0.clone(),
-            _drain: self.0.lifecycle.busy(),
+            _drain: self.0.lifecycle.drain_guard(),
         }
     }
 }

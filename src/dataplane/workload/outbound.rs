@@ -58,14 +58,15 @@ impl Outbound {
         let trust = sources.roots.combine(&sources.bundles, |roots, bundles| {
             Trust::new(roots, bundles)
         });
-        let view = Watch::compile((sources.phase.clone(), trust.clone()), |(phase, trust)| {
-            (*phase, trust)
-        });
+        let view =
+            Watch::derive_always((sources.phase.clone(), trust.clone()), |(phase, trust)| {
+                (*phase, trust)
+            });
         // The TLS configuration reads the credential and the trust at each handshake, so it does
         // not need to be rebuilt when they change.
         let credential = sources.credential.clone();
         let verifier_trust = trust.clone();
-        let base_config = Watch::compile(sources.settings.clone(), move |mesh| {
+        let base_config = Watch::derive_always(sources.settings.clone(), move |mesh| {
             let settings = Option::as_ref(&mesh)
                 .map(|mesh| mesh.tls.outgoing.clone())
                 .unwrap_or_default();
@@ -85,14 +86,14 @@ impl Outbound {
     pub(crate) fn permit(&self, endpoint: &Endpoint, server: Verified) -> Result<Permit> {
         endpoint.expected.check(&server)?;
         self.view.permit(move |(phase, trust)| {
-            phase.before(Phase::Stopped)?;
-            trust.still_vouches_for(&server)
+            phase.ensure_before(Phase::Stopped)?;
+            trust.reverify(&server)
         })
     }
 
     pub(super) fn config_for(&self, endpoint: &Endpoint) -> Result<ClientConfig> {
         let base_config = self.base_config.peek();
-        Ok(mutual::expecting(
+        Ok(mutual::with_expected_server(
             Result::as_ref(&base_config).map_err(Clone::clone)?,
             &self.trust,
             &endpoint.expected,
@@ -119,10 +120,11 @@ impl Outbound {
                 .map_err(|error| provider::handshake_error(&error))
         });
         let tls = Box::new(MeshTlsStream::from(
-            clock::within(self.handshake_timeout, "the TLS handshake", handshake).await?,
+            clock::with_timeout(self.handshake_timeout, "the TLS handshake", handshake).await?,
         ));
         let (_, session) = tls.get_ref();
-        let verified = mutual::other_end(session, Side::Server, &self.trust, &trust_at_start)?;
+        let verified =
+            mutual::verified_remote(session, Side::Server, &self.trust, &trust_at_start)?;
         let server = verified.chain();
         let is_meshpact_h2 = session.alpn_protocol() == Some(MESHPACT_H2_ALPN);
         let permit = self.permit(endpoint, verified)?;
@@ -249,7 +251,7 @@ impl Workload {
             };
             match timeout {
                 Some(timeout) => {
-                    clock::within(
+                    clock::with_timeout(
                         timeout,
                         &format!("connecting to {}", endpoint.address()),
                         dialing,

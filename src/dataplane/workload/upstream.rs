@@ -138,7 +138,7 @@ impl Upstreams {
             .lifecycle
             .phase()
             .peek()
-            .before(Phase::Stopped)?;
+            .ensure_before(Phase::Stopped)?;
         if let Some(upstream) = self.cache.load().get(target) {
             // Read before writing, so that the common case does not write to a cache line that
             // every thread shares.
@@ -147,9 +147,9 @@ impl Upstreams {
             }
             return Ok(upstream.clone());
         }
-        target.check_mesh()?;
+        target.check_mesh_name()?;
         let service = target.key(&self.local.partition)?;
-        let hints = target.hints.clone();
+        let hints = target.options.clone();
         let local = self.local.clone();
         let caller_kind = self.caller_kind.clone();
         // A gateway does not wait for discovery: its caller has already discovered the service, and
@@ -164,7 +164,7 @@ impl Upstreams {
             table: Box::new(DynamicWatch::new(&self.sources, move |inputs, previous| {
                 RouteTable::compile(inputs, &local, &caller_kind, &service, &hints, previous)
             })),
-            discovery_deadline: Instant::now() + discovery_timeout.min(clock::FOR_EVER),
+            discovery_deadline: Instant::now() + discovery_timeout.min(clock::EFFECTIVELY_FOREVER),
             local_partition: self.local.partition.clone(),
             idle_sweeps: 0.into(),
             is_pinned: false.into(),
@@ -311,7 +311,7 @@ impl CompiledUpstream {
             return None;
         }
         let list = || async {
-            clock::within(
+            clock::with_timeout(
                 DIAGNOSIS_TIMEOUT,
                 "listing peerings",
                 self.peerings.list(service.partition.clone()),

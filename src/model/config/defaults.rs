@@ -16,7 +16,7 @@ use crate::{
         key::ServiceKey,
         name::{Namespace, Partition, PeerName, ServiceName},
     },
-    runtime::error::{Result, ResultExt, each, ensure},
+    runtime::error::{Result, ResultExt, ensure, try_map_items},
 };
 
 /// The application protocol of a service.
@@ -42,7 +42,7 @@ impl Protocol {
 
     /// Parses a protocol name from another cluster in the way that Consul does: any name other than
     /// `http`, `http2` or `grpc` means TCP.
-    pub(crate) fn lenient(text: &str) -> Self {
+    pub(crate) fn parse_or_tcp(text: &str) -> Self {
         let mut http_like = [Self::Http, Self::Http2, Self::Grpc].into_iter();
         http_like
             .find(|protocol| protocol.to_string().eq_ignore_ascii_case(text))
@@ -273,7 +273,7 @@ impl UpstreamConfig {
             upstream
                 .name
                 .as_ref()
-                .is_some_and(|name| name.folded() == service.name.folded())
+                .is_some_and(|name| name.lowercased() == service.name.lowercased())
                 && *upstream.namespace.as_ref().unwrap_or(&caller.namespace) == service.namespace
                 && *upstream.partition.as_ref().unwrap_or(&caller.partition) == service.partition
                 && upstream.peer == service.peer
@@ -295,7 +295,7 @@ impl UpstreamConfig {
             Invalid.at("Defaults"),
             "applies to every upstream, so it cannot name one; use Overrides instead"
         );
-        each("Overrides", &self.overrides, |upstream| {
+        try_map_items("Overrides", &self.overrides, |upstream| {
             ensure!(upstream.name.is_some(), Invalid.at("Name"), "is required");
             Ok(())
         })?;
@@ -342,7 +342,7 @@ impl ProxyDefaults {
 /// is absent or empty, and an error if the protocol is unknown.
 pub(crate) fn parse_protocol_setting(setting: Option<&Opaque>) -> Result<Option<Protocol>> {
     let parse = |setting: &Opaque| {
-        let protocol = Protocol::lenient(setting.as_str().unwrap_or_default());
+        let protocol = Protocol::parse_or_tcp(setting.as_str().unwrap_or_default());
         let is_recognized = setting
             .as_str()
             .is_some_and(|text| text.eq_ignore_ascii_case(&protocol.to_string()));

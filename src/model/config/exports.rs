@@ -12,7 +12,7 @@ use crate::{
             Namespace, Partition, Pattern, PeerName, SIDECAR_SUFFIX, ServiceName, check_wildcards,
         },
     },
-    runtime::error::{Result, each, ensure},
+    runtime::error::{Result, ensure, try_map_items},
 };
 
 /// The body of an `exported-services` entry.
@@ -47,7 +47,7 @@ pub(crate) struct ExportConsumer {
 
 impl ExportedServices {
     pub(super) fn validate(&self) -> Result<()> {
-        each("Services", &self.services, |service| {
+        try_map_items("Services", &self.services, |service| {
             check_wildcards(&service.namespace, &service.name)?;
             if let Some(name) = service.name.exact() {
                 ensure!(
@@ -61,7 +61,7 @@ impl ExportedServices {
                 Invalid.at("Consumers"),
                 "at least one is required"
             );
-            each("Consumers", &service.consumers, ExportConsumer::validate)
+            try_map_items("Consumers", &service.consumers, ExportConsumer::validate)
         })?;
         Ok(())
     }
@@ -72,18 +72,14 @@ impl ExportConsumer {
     ///
     /// `entry_partition` is the partition of the `exported-services` entry. A sameness group is
     /// looked up in `groups`, and expands to nothing if it is not there.
-    pub(crate) fn audiences(
-        &self,
-        entry_partition: &Partition,
-        groups: &[ConfigEntry],
-    ) -> Vec<Scope> {
+    pub(crate) fn expand(&self, entry_partition: &Partition, groups: &[ConfigEntry]) -> Vec<Scope> {
         let Some(name) = &self.sameness_group else {
             return vec![Scope::new(
                 self.partition.as_ref().unwrap_or(entry_partition).clone(),
                 self.peer.clone(),
             )];
         };
-        let key = ConfigKey::group(name, entry_partition);
+        let key = ConfigKey::sameness_group(name, entry_partition);
         let group = groups
             .iter()
             .find(|group| *group.key() == key)
@@ -113,6 +109,6 @@ impl ExportConsumer {
 /// `consul`, is never exported. Names that end in `-sidecar-proxy` are reserved for the synthetic
 /// sidecar instances that a peering sends for each exported service.
 pub(crate) fn is_exportable(name: &ServiceName) -> bool {
-    let name = name.folded();
+    let name = name.lowercased();
     name != "consul" && !name.as_str().ends_with(SIDECAR_SUFFIX)
 }

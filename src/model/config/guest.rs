@@ -46,7 +46,7 @@ fn exports_to(
         service
             .consumers
             .iter()
-            .any(|consumer| consumer.audiences(host, groups).contains(&audience))
+            .any(|consumer| consumer.expand(host, groups).contains(&audience))
     };
     let consumers = vec![ExportConsumer {
         partition: Some(guest.clone()),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::is_default,
-    runtime::error::{Error, Quoted, Result, ResultExt, each, ensure, error},
+    runtime::error::{Error, Quoted, Result, ResultExt, ensure, error, try_map_items},
 };
 
 /// The headers that may not be modified, because they control message framing or the connection, or
@@ -49,7 +49,7 @@ impl HeaderEdits {
     /// Validates the modifications and returns them in the order in which they apply: `Remove`,
     /// `Add`, then `Set`.
     pub(crate) fn parse(&self) -> Result<Vec<HeaderEdit>> {
-        let mut edits = each("Remove", &self.remove, |name| {
+        let mut edits = try_map_items("Remove", &self.remove, |name| {
             parse_header_name(name).map(HeaderEdit::Remove)
         })?;
         for (name, value) in &self.add {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{impl_traits_via_text, is_default},
-    runtime::error::{Error, Quoted, Result, each, ensure, error},
+    runtime::error::{Error, Quoted, Result, ensure, error, try_map_items},
 };
 
 /// The HTTP methods that a `Methods` list may contain.
@@ -206,7 +206,7 @@ impl HttpMatch {
                 "must start with /"
             );
         }
-        each(
+        try_map_items(
             "Methods",
             self.methods.iter().enumerate(),
             |(index, method)| {
@@ -219,8 +219,8 @@ impl HttpMatch {
                 Ok(())
             },
         )?;
-        each("Header", &self.header, HeaderMatch::validate)?;
-        each("QueryParam", &self.query_param, QueryMatch::validate)?;
+        try_map_items("Header", &self.header, HeaderMatch::validate)?;
+        try_map_items("QueryParam", &self.query_param, QueryMatch::validate)?;
         Ok(())
     }
 }
@@ -274,11 +274,11 @@ impl HeaderMatch {
 
     /// Returns whether `value` meets the criterion, with `IgnoreCase` and `Invert` applied.
     pub(crate) fn matches_value(&self, value: &[u8]) -> bool {
-        self.accepts(value, self.ignore_case) != self.invert
+        self.matches_ignoring_invert(value, self.ignore_case) != self.invert
     }
 
     /// Returns whether `value` meets the criterion, without applying `Invert`.
-    pub(crate) fn accepts(&self, value: &[u8], ignore_case: bool) -> bool {
+    pub(crate) fn matches_ignoring_invert(&self, value: &[u8], ignore_case: bool) -> bool {
         let equals = |part: &[u8], expected: &String| {
             if ignore_case {
                 part.eq_ignore_ascii_case(expected.as_bytes())

@@ -17,7 +17,7 @@ use crate::{
         is_default,
         name::{Namespace, Partition, Pattern, PeerName, ServiceName, check_wildcards},
     },
-    runtime::error::{Result, ResultExt, each, ensure},
+    runtime::error::{Result, ResultExt, ensure, try_map_items},
 };
 
 /// The decision of an intention or of the default policy.
@@ -132,14 +132,15 @@ impl ServiceIntentions {
             })
         };
         for source in &self.sources {
-            let result = each(
-                "Permissions",
-                &source.permissions,
-                |permission| match permission.http.check_path_can_match() {
-                    Err(_) if is_stored(permission) => Ok(()),
-                    outcome => outcome.at("HTTP"),
-                },
-            );
+            let result =
+                try_map_items(
+                    "Permissions",
+                    &source.permissions,
+                    |permission| match permission.http.check_path_can_match() {
+                        Err(_) if is_stored(permission) => Ok(()),
+                        outcome => outcome.at("HTTP"),
+                    },
+                );
             result.context(format_args!("the source {}", source.name))?;
         }
         Ok(())
@@ -163,7 +164,7 @@ impl ServiceIntentions {
             "at least one is required"
         );
         let mut seen = HashSet::with_capacity(self.sources.len());
-        each("Sources", &mut self.sources, |source| {
+        try_map_items("Sources", &mut self.sources, |source| {
             source.validate(key)?;
             ensure!(
                 seen.insert(source.identity(key)),
@@ -229,7 +230,7 @@ impl IntentionSource {
     /// Returns the source's identity in the entry with `key`, with the defaults filled in.
     pub(crate) fn identity(&self, key: &ConfigKey) -> SourceIdentity {
         let partition = self.partition.as_ref().unwrap_or(&key.partition).clone();
-        let group = self.sameness_group.as_ref().map(ServiceName::folded);
+        let group = self.sameness_group.as_ref().map(ServiceName::lowercased);
         (
             group,
             self.peer.clone(),
@@ -276,7 +277,7 @@ impl IntentionSource {
             "is over 512 bytes"
         );
         check_meta(&self.legacy_meta).at("LegacyMeta")?;
-        each("Permissions", &self.permissions, |permission| {
+        try_map_items("Permissions", &self.permissions, |permission| {
             refuse_if(is_set(&permission.jwt), "JWT", "checking JSON web tokens")?;
             ensure!(
                 !is_default(&permission.http),

@@ -47,7 +47,7 @@ pub enum ConfigKind {
 impl ConfigKind {
     /// The kinds that make up a service's discovery chain, and so can route its traffic to another
     /// service.
-    pub(crate) const CHAIN: [Self; 3] = [
+    pub(crate) const DISCOVERY_CHAIN: [Self; 3] = [
         Self::ServiceResolver,
         Self::ServiceSplitter,
         Self::ServiceRouter,
@@ -154,17 +154,17 @@ impl ConfigKey {
 
     /// Returns the key of a partition's `mesh` entry.
     pub(crate) fn mesh(partition: &Partition) -> Result<Self> {
-        Self::only(ConfigKind::Mesh, partition)
+        Self::singleton(ConfigKind::Mesh, partition)
     }
 
     /// Returns the key of a partition's only entry of `kind`. Fails if the kind has no fixed entry
     /// name.
-    pub(crate) fn only(kind: ConfigKind, partition: &Partition) -> Result<Self> {
+    pub(crate) fn singleton(kind: ConfigKind, partition: &Partition) -> Result<Self> {
         Ok(Self::new(kind, kind.singleton_name().unwrap_or_default())?.in_partition(partition))
     }
 
     /// Returns the key of the `sameness-group` entry `name` in `partition`.
-    pub(crate) fn group(name: &ServiceName, partition: &Partition) -> Self {
+    pub(crate) fn sameness_group(name: &ServiceName, partition: &Partition) -> Self {
         let scope = Scope::new(partition.clone(), None);
         Self::for_service(
             ConfigKind::SamenessGroup,
@@ -190,7 +190,7 @@ impl ConfigKey {
             "a {kind} entry cannot be named *"
         );
         let is_per_service =
-            kind == ConfigKind::ServiceDefaults || ConfigKind::CHAIN.contains(&kind);
+            kind == ConfigKind::ServiceDefaults || ConfigKind::DISCOVERY_CHAIN.contains(&kind);
         let namespaced = is_per_service && !self.namespace.is_any();
         let namespace_is_allowed = namespaced || is_default(&self.namespace);
         ensure!(
@@ -232,7 +232,7 @@ impl ConfigKey {
             self.kind,
             &self.partition,
             &self.namespace,
-            self.name.exact().map(ServiceName::folded),
+            self.name.exact().map(ServiceName::lowercased),
         )
     }
 }

@@ -140,7 +140,7 @@ impl MeshConfig {
     }
 
     /// Returns whether sidecars must omit the `X-Forwarded-Client-Cert` header.
-    pub(crate) fn hides_callers(&self) -> bool {
+    pub(crate) fn omits_client_cert_header(&self) -> bool {
         self.http.sanitize_x_forwarded_client_cert
     }
 

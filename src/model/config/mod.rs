@@ -68,7 +68,7 @@ pub struct ConfigEntry {
     create_index: u64,
     modify_index: u64,
     /// Whether the input had no `Partition` field. If so, the entry belongs to the partition
-    /// through which it is written. See `or_in_partition`.
+    /// through which it is written. See `with_default_partition`.
     partition_omitted: bool,
 }
 
@@ -179,7 +179,7 @@ impl ConfigEntry {
             "ModifyIndex",
             "Hash",
         ];
-        Self::read(document, UnknownKeys::RefuseBut(HEADER_KEYS))
+        Self::read(document, UnknownKeys::RefuseExcept(HEADER_KEYS))
     }
 
     /// Deserializes and validates an entry. `unknown_keys` says how to treat keys that the entry's
@@ -249,7 +249,7 @@ impl ConfigEntry {
 
     /// Moves the entry to `partition` if its input did not name a partition. An `exported-services`
     /// entry is also renamed, because it is named after its partition.
-    pub(crate) fn or_in_partition(self, partition: &Partition) -> Result<Self> {
+    pub(crate) fn with_default_partition(self, partition: &Partition) -> Result<Self> {
         if !self.partition_omitted || self.key().partition == *partition {
             return Ok(self);
         }
@@ -302,7 +302,7 @@ impl ConfigEntry {
 
     /// Returns the entry unchanged, unless it is a placeholder for an unsupported entry. In that
     /// case, returns an `Unsupported` error with the reason.
-    pub(crate) fn usable(self) -> Result<Self> {
+    pub(crate) fn require_supported(self) -> Result<Self> {
         if let EntryBody::Unsupported { reason } = self.body() {
             return Err(error!(Unsupported, "{reason}").context(self.key()));
         }

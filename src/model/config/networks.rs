@@ -16,7 +16,7 @@ use crate::{
         impl_traits_via_text, is_default,
         name::{NetworkName, PeerName},
     },
-    runtime::error::{Error, Quoted, Result, each, ensure, error},
+    runtime::error::{Error, Quoted, Result, ensure, error, try_map_items},
 };
 
 /// The only supported value of `metadata.v`.
@@ -89,7 +89,7 @@ impl GatewayNetworks {
     }
 
     /// Returns the network that contains `address`.
-    pub(crate) fn containing(&self, address: IpAddr) -> Option<&Network> {
+    pub(crate) fn network_containing(&self, address: IpAddr) -> Option<&Network> {
         let address = address.to_canonical();
         self.networks.iter().find(|network| {
             network
@@ -100,7 +100,7 @@ impl GatewayNetworks {
     }
 
     /// Returns the network that `peer` is assigned to.
-    pub(crate) fn of_peer(&self, peer: &PeerName) -> Option<&Network> {
+    pub(crate) fn network_for_peer(&self, peer: &PeerName) -> Option<&Network> {
         self.networks
             .iter()
             .find(|network| network.peers.contains(peer))
@@ -125,7 +125,7 @@ impl GatewayNetworks {
         let interface_addresses = host_addresses
             .iter()
             .copied()
-            .filter(|address| self.containing(*address).is_some());
+            .filter(|address| self.network_containing(*address).is_some());
         interface_addresses
             .chain(loopback_aliases.map(|range| range.addr()))
             .collect()
@@ -174,7 +174,7 @@ impl GatewayNetworks {
         let mut seen_names = HashSet::new();
         let mut seen_peers = HashSet::new();
         let mut seen_ranges: Vec<(&NetworkName, IpNet)> = Vec::new();
-        each("Networks", &self.networks, |network| {
+        try_map_items("Networks", &self.networks, |network| {
             let name = &network.name;
             ensure!(
                 seen_names.insert(name),
@@ -186,7 +186,7 @@ impl GatewayNetworks {
                 Invalid.at("CIDRs"),
                 "at least one is required"
             );
-            each("CIDRs", &network.cidrs, |Cidr { range, .. }| {
+            try_map_items("CIDRs", &network.cidrs, |Cidr { range, .. }| {
                 let overlapping = seen_ranges
                     .iter()
                     .find(|(_, other)| other.contains(range) || range.contains(other));
@@ -199,7 +199,7 @@ impl GatewayNetworks {
                 }
             })?;
             seen_ranges.extend(network.cidrs.iter().map(|cidr| (name, cidr.range)));
-            each("Peers", &network.peers, |peer| {
+            try_map_items("Peers", &network.peers, |peer| {
                 ensure!(
                     seen_peers.insert(peer),
                     Invalid,

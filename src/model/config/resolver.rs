@@ -13,7 +13,7 @@ use crate::{
         is_default,
         name::{Namespace, Partition, Pattern, PeerName, ServiceName, SubsetName},
     },
-    runtime::error::{Quoted, Result, ResultExt, each, ensure, error},
+    runtime::error::{Quoted, Result, ResultExt, ensure, error, try_map_items},
 };
 
 /// The body of a `service-resolver` entry.
@@ -25,7 +25,7 @@ pub(crate) struct ServiceResolver {
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) subsets: BTreeMap<SubsetName, Subset>,
     #[serde(skip_serializing_if = "is_default")]
-    pub(crate) redirect: Option<Reference>,
+    pub(crate) redirect: Option<ServiceReference>,
     /// The failover targets for each subset, or for every subset under the key `*`.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) failover: BTreeMap<Pattern<SubsetName>, Failover>,
@@ -54,7 +54,7 @@ pub(crate) struct Subset {
 /// resolver belongs to.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
-pub(crate) struct Reference {
+pub(crate) struct ServiceReference {
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) service: Option<ServiceName>,
     #[serde(skip_serializing_if = "is_default")]
@@ -86,7 +86,7 @@ pub(crate) struct Failover {
     #[serde(skip_serializing_if = "is_default")]
     sameness_group: Option<ServiceName>,
     #[serde(skip_serializing_if = "is_default")]
-    targets: Vec<Reference>,
+    targets: Vec<ServiceReference>,
     #[serde(skip_serializing)]
     datacenters: Vec<String>,
     #[serde(skip_serializing)]
@@ -154,7 +154,7 @@ impl ServiceResolver {
     }
 
     /// Returns the redirect target and every failover target.
-    pub(crate) fn references(&self) -> impl Iterator<Item = Reference> + '_ {
+    pub(crate) fn references(&self) -> impl Iterator<Item = ServiceReference> + '_ {
         self.redirect
             .clone()
             .into_iter()
@@ -202,7 +202,7 @@ impl ServiceResolver {
     }
 }
 
-impl Reference {
+impl ServiceReference {
     fn validate(&self) -> Result<()> {
         refuse_federation(!self.datacenter.is_empty(), "Datacenter", "Peer")?;
         ensure!(!is_default(self), Invalid, "is empty");
@@ -222,15 +222,15 @@ impl Reference {
 
 impl Failover {
     /// Returns the failover targets in the order in which they are tried.
-    pub(crate) fn targets(&self) -> Vec<Reference> {
-        let single = Reference {
+    pub(crate) fn targets(&self) -> Vec<ServiceReference> {
+        let single = ServiceReference {
             service: self.service.clone(),
             service_subset: self.service_subset.clone(),
             namespace: self.namespace.clone(),
             sameness_group: self.sameness_group.clone(),
-            ..Reference::default()
+            ..ServiceReference::default()
         };
-        let with_default_namespace = |target: &Reference| Reference {
+        let with_default_namespace = |target: &ServiceReference| ServiceReference {
             namespace: target.namespace.clone().or(self.namespace.clone()),
             ..target.clone()
         };
@@ -249,7 +249,10 @@ impl Failover {
         )?;
         self.policy.validate().at("Policy")?;
         if self.targets.is_empty() {
-            return self.targets().iter().try_for_each(Reference::validate);
+            return self
+                .targets()
+                .iter()
+                .try_for_each(ServiceReference::validate);
         }
         let has_single_target = self.service.is_some()
             || self.service_subset.is_some()
@@ -259,7 +262,7 @@ impl Failover {
             Invalid.at("Targets"),
             "cannot go with Service, ServiceSubset or SamenessGroup"
         );
-        each("Targets", &self.targets, |target| {
+        try_map_items("Targets", &self.targets, |target| {
             ensure!(
                 target.sameness_group.is_none(),
                 Invalid.at("SamenessGroup"),

@@ -11,7 +11,7 @@ use crate::{
         is_default,
         name::{Namespace, Partition, ServiceName, SubsetName},
     },
-    runtime::error::{Result, ResultExt, each, ensure},
+    runtime::error::{Result, ResultExt, ensure, try_map_items},
 };
 
 const MAX_RETRIES: u32 = 100;
@@ -97,7 +97,7 @@ pub(crate) enum RetryOn {
 
 impl ServiceRouter {
     pub(super) fn validate(&self) -> Result<()> {
-        each("Routes", &self.routes, |route| {
+        try_map_items("Routes", &self.routes, |route| {
             let criteria = &route.criteria.http;
             criteria.validate().at("Match.HTTP")?;
             route.destination.validate(criteria).at("Destination")
@@ -152,7 +152,7 @@ impl RouteDestination {
             TooLarge.at("NumRetries"),
             "is over {MAX_RETRIES}"
         );
-        each(
+        try_map_items(
             "RetryOnStatusCodes",
             &self.retry_on_status_codes,
             |status| {

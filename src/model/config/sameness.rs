@@ -11,7 +11,7 @@ use crate::{
         key::Scope,
         name::{Partition, PeerName},
     },
-    runtime::error::{Result, each, ensure},
+    runtime::error::{Result, ensure, try_map_items},
 };
 
 /// The body of a `sameness-group` entry.
@@ -90,7 +90,7 @@ impl SamenessGroup {
             "at least one is required"
         );
         let mut seen = HashSet::new();
-        each("Members", &self.members, |member| {
+        try_map_items("Members", &self.members, |member| {
             let has_exactly_one_field = member.partition.is_some() != member.peer.is_some();
             ensure!(
                 has_exactly_one_field,

@@ -11,11 +11,11 @@ use crate::{
         is_default,
         name::{Namespace, Partition, ServiceName, SubsetName},
     },
-    runtime::error::{Result, ResultExt, each, ensure},
+    runtime::error::{Result, ResultExt, ensure, try_map_items},
 };
 
 /// The sum of the weights of a splitter's splits, 100%, in hundredths of a percent.
-pub(crate) const WHOLE: u32 = 10_000;
+pub(crate) const TOTAL_WEIGHT: u32 = 10_000;
 
 /// The body of a `service-splitter` entry.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -47,8 +47,8 @@ pub(crate) struct Split {
 
 impl Split {
     /// Returns the split's weight in hundredths of a percent, so that all weights add up to
-    /// [`WHOLE`].
-    pub(crate) fn share(&self) -> u32 {
+    /// [`TOTAL_WEIGHT`].
+    pub(crate) fn scaled_weight(&self) -> u32 {
         (self.weight * 100.0).round() as u32
     }
 }
@@ -62,19 +62,19 @@ impl ServiceSplitter {
             "at least one is required"
         );
         let mut seen = HashSet::new();
-        let shares = each("Splits", &mut self.splits, |split| {
+        let shares = try_map_items("Splits", &mut self.splits, |split| {
             ensure!(
                 (0.0..=100.0).contains(&split.weight),
                 Invalid.at("Weight"),
                 "must be from 0 to 100"
             );
-            split.weight = f64::from(split.share()) / 100.0;
+            split.weight = f64::from(split.scaled_weight()) / 100.0;
             let destination = (
                 split
                     .service
                     .as_ref()
                     .or(key.name.exact())
-                    .map(ServiceName::folded),
+                    .map(ServiceName::lowercased),
                 split.service_subset.clone(),
                 split.namespace.as_ref().or(key.namespace.exact()).cloned(),
                 split.partition.as_ref().unwrap_or(&key.partition).clone(),
@@ -86,11 +86,11 @@ impl ServiceSplitter {
             );
             split.request_headers.parse().at("RequestHeaders")?;
             split.response_headers.parse().at("ResponseHeaders")?;
-            Ok(u64::from(split.share()))
+            Ok(u64::from(split.scaled_weight()))
         })?;
         let total: u64 = shares.iter().sum();
         ensure!(
-            total == u64::from(WHOLE),
+            total == u64::from(TOTAL_WEIGHT),
             Invalid.at("Splits"),
             "the weights add up to {}, and must add up to 100",
             total as f64 / 100.0

@@ -42,7 +42,7 @@ pub(crate) enum UnknownKeys {
     Refuse,
     /// Refuses unknown keys, except for the listed top-level keys. This is for a document whose
     /// keys are divided between two types.
-    RefuseBut(&'static [&'static str]),
+    RefuseExcept(&'static [&'static str]),
 }
 
 impl Document {

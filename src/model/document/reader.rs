@@ -46,7 +46,7 @@ impl<'a> Reader<'a> {
     /// value. Fields that are `null` or `""` are omitted.
     fn fields(self, fields: &'static [&'static str]) -> Result<Vec<(&'a str, &'a Document)>> {
         let allowed_extra_keys = match self.unknown {
-            UnknownKeys::RefuseBut(allowed_extra_keys) => allowed_extra_keys,
+            UnknownKeys::RefuseExcept(allowed_extra_keys) => allowed_extra_keys,
             _ => &[],
         };
         let mut found = Vec::new();

@@ -56,7 +56,7 @@ impl Files {
     pub fn add(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let paths = if path.is_dir() {
-            definition_files(path).map_err(|cause| unreadable(path, &cause))?
+            definition_files(path).map_err(|cause| read_error(path, &cause))?
         } else {
             vec![path.to_owned()]
         };
@@ -67,7 +67,7 @@ impl Files {
             path.display()
         );
         paths.iter().try_for_each(|path| {
-            let file = fs::File::open(path).map_err(|cause| unreadable(path, &cause))?;
+            let file = fs::File::open(path).map_err(|cause| read_error(path, &cause))?;
             self.read(&path.display().to_string(), file)
         })
     }
@@ -97,7 +97,7 @@ impl Files {
     /// Fails if an entry is invalid, or if two entries have the same key.
     pub fn config_entries(&self) -> Result<Vec<ConfigEntry>> {
         Ok(self
-            .placed_config_entries()?
+            .config_entries_with_locations()?
             .into_iter()
             .map(|(entry, _)| entry)
             .collect())
@@ -105,7 +105,7 @@ impl Files {
 
     /// Returns the same entries as [`config_entries`](Self::config_entries), each with its location
     /// as `file:line`.
-    pub(crate) fn placed_config_entries(&self) -> Result<Vec<(ConfigEntry, String)>> {
+    pub(crate) fn config_entries_with_locations(&self) -> Result<Vec<(ConfigEntry, String)>> {
         let mut defined_in = HashMap::new();
         let mut entries = Vec::new();
         for file in &self.0 {
@@ -197,7 +197,7 @@ fn looks_like_yaml(name: &str, text: &str) -> bool {
 }
 
 /// Converts an I/O error from reading `path` into an error that names the path.
-pub(crate) fn unreadable(path: &Path, cause: &io::Error) -> Error {
+pub(crate) fn read_error(path: &Path, cause: &io::Error) -> Error {
     match cause.kind() {
         io::ErrorKind::NotFound => {
             error!(NotFound, "{}: no such file or directory", path.display())
@@ -214,7 +214,7 @@ pub(crate) fn parse_text(text: &str) -> Result<Document> {
 
 /// Reads and decodes a small text file, such as a certificate or a token.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let file = fs::File::open(path).map_err(|cause| unreadable(path, &cause))?;
+    let file = fs::File::open(path).map_err(|cause| read_error(path, &cause))?;
     read_and_decode(&path.display().to_string(), file)
 }
 
@@ -224,7 +224,7 @@ fn read_and_decode(name: &str, input: impl Read) -> Result<String> {
     input
         .take(MAX_FILE_BYTES as u64 + 1)
         .read_to_end(&mut bytes)
-        .map_err(|cause| unreadable(name.as_ref(), &cause))?;
+        .map_err(|cause| read_error(name.as_ref(), &cause))?;
     ensure!(
         bytes.len() <= MAX_FILE_BYTES,
         TooLarge,

@@ -11,7 +11,7 @@ use crate::{
         definition::ServiceDefinition,
         document::{Document, UnknownKeys},
     },
-    runtime::error::{Quoted, Result, ResultExt, each, ensure, error},
+    runtime::error::{Quoted, Result, ResultExt, ensure, error, try_map_items},
 };
 
 /// The top-level keys that a service definition file may have.
@@ -81,7 +81,7 @@ fn read_services(document: &Document) -> Result<Vec<ServiceDefinition>> {
     if is_bare_service(document) {
         return ServiceDefinition::from_document(document).map(|service| vec![service]);
     }
-    document.read::<NoOtherKeys>(UnknownKeys::RefuseBut(&BLOCK_KEYS))?;
+    document.read::<NoOtherKeys>(UnknownKeys::RefuseExcept(&BLOCK_KEYS))?;
     ensure!(defines_services(document), Invalid, "defines no service");
     read_blocks(
         document,
@@ -126,7 +126,7 @@ fn read_blocks<T>(
         for value in document.get_all(key) {
             match value.items() {
                 [only] => results.push(read(only).at(key)?),
-                several => results.extend(each(key, several, &mut read)?),
+                several => results.extend(try_map_items(key, several, &mut read)?),
             }
         }
     }

@@ -102,7 +102,7 @@ enum FieldType {
 
 impl Filter {
     /// Returns whether the JSON form of `item` matches the filter.
-    pub(crate) fn accepts(&self, item: &impl Serialize) -> bool {
+    pub(crate) fn matches(&self, item: &impl Serialize) -> bool {
         serde_json::to_value(item).is_ok_and(|item| self.expression.evaluate(&item))
     }
 }

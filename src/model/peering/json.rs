@@ -74,7 +74,7 @@ struct StreamStatus {
 impl Serialize for Peering {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let peering = self.clone();
-        let details = PeeringDetails::clone(&self.particulars);
+        let details = PeeringDetails::clone(&self.details);
         let format_time = |time: Option<SystemTime>| time.map(clock::to_rfc3339);
         let json = PeeringJson {
             id: peering.id,
@@ -122,7 +122,7 @@ impl<'de> Deserialize<'de> for Peering {
             last_receive: parse_time(stream.last_receive),
             last_heartbeat: parse_time(stream.last_heartbeat),
             last_send: parse_time(stream.last_send),
-            particulars: Arc::new(PeeringDetails {
+            details: Arc::new(PeeringDetails {
                 peer_id: json.peer_id,
                 server_name: json.peer_server_name,
                 roots: json.roots,

@@ -58,7 +58,7 @@ pub struct Peering {
     /// and this cluster has the peer's root certificates.
     pub(crate) roots_exchanged: bool,
     /// The fields that appear only in the JSON representation.
-    pub(crate) particulars: Arc<PeeringDetails>,
+    pub(crate) details: Arc<PeeringDetails>,
 }
 
 /// The lifecycle state of a peering.
@@ -99,7 +99,7 @@ impl Peering {
             last_heartbeat: None,
             last_send: None,
             roots_exchanged: false,
-            particulars: Arc::default(),
+            details: Arc::default(),
         }
     }
 

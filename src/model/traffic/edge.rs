@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::figures::{BOUNDS, Figures};
+use super::figures::{Figures, LATENCY_BOUNDS_MICROS};
 use crate::model::{
     is_default,
     key::{Scope, ServiceKey},
@@ -78,12 +78,12 @@ struct ServiceKeyJson {
 }
 
 /// Returns the key of the `(unknown)` placeholder in `scope`.
-pub(crate) fn unknown_in(scope: &Scope) -> ServiceKey {
+pub(crate) fn unknown_placeholder(scope: &Scope) -> ServiceKey {
     scope.service(Namespace::default(), UNKNOWN.clone())
 }
 
 /// Returns the key of the `(other)` placeholder in `scope`.
-pub(crate) fn others_in(scope: &Scope) -> ServiceKey {
+pub(crate) fn other_placeholder(scope: &Scope) -> ServiceKey {
     scope.service(Namespace::default(), OTHER.clone())
 }
 
@@ -104,7 +104,7 @@ impl Observer {
 
 impl Series {
     /// Builds the edge that has this key and the counters `figures`.
-    pub(crate) fn with(&self, figures: Figures) -> Edge {
+    pub(crate) fn to_edge(&self, figures: Figures) -> Edge {
         let Self {
             observer,
             source,
@@ -124,7 +124,9 @@ impl Series {
         match self.observer {
             Observer::Source => self.source.clone(),
             Observer::Destination => self.destination.clone(),
-            Observer::Gateway => unknown_in(&Scope::new(self.source.partition.clone(), None)),
+            Observer::Gateway => {
+                unknown_placeholder(&Scope::new(self.source.partition.clone(), None))
+            }
         }
     }
 }
@@ -154,7 +156,12 @@ impl Edge {
     /// the prefix `reported_`, so that scraping both the proxy and the server does not count the
     /// traffic twice. The latency histogram is written only for traffic that this process counted
     /// itself.
-    pub(crate) fn measure(&self, cluster: &Datacenter, reported: bool, encoder: &mut Encoder) {
+    pub(crate) fn encode_metrics(
+        &self,
+        cluster: &Datacenter,
+        reported: bool,
+        encoder: &mut Encoder,
+    ) {
         let Self {
             source,
             destination,
@@ -217,16 +224,16 @@ impl Edge {
             } else {
                 name.trim_start_matches("reported_")
             };
-            encoder.counter(name, help).with(&labels, count);
+            encoder.counter(name, help).labeled_sample(&labels, count);
         }
         if !reported && !is_default(&figures.latency_buckets) {
-            let bounds = BOUNDS.map(|micros| micros as f64 / 1e6);
+            let bounds = LATENCY_BOUNDS_MICROS.map(|micros| micros as f64 / 1e6);
             encoder
                 .histogram(
                     "latency_seconds",
                     "The time until a response starts, or until a connection is open.",
                 )
-                .of(
+                .histogram_samples(
                     &labels,
                     &bounds,
                     &figures.latency_buckets,

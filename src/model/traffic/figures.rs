@@ -8,7 +8,7 @@ use crate::model::is_default;
 
 /// The upper bounds of the latency histogram's buckets, in microseconds. One additional bucket
 /// counts the latencies above the last bound.
-pub(crate) const BOUNDS: [u64; 16] = [
+pub(crate) const LATENCY_BOUNDS_MICROS: [u64; 16] = [
     100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
     1_000_000, 2_500_000, 5_000_000, 10_000_000,
 ];
@@ -34,9 +34,9 @@ pub struct Figures {
     /// The sum of all the latencies in the histogram, in microseconds.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) latency_micros: u64,
-    /// The number of latencies in each bucket of `BOUNDS`. The counts are not cumulative.
+    /// The number of latencies in each bucket of `LATENCY_BOUNDS_MICROS`. The counts are not cumulative.
     #[serde(skip_serializing_if = "is_default")]
-    pub(crate) latency_buckets: [u64; BOUNDS.len() + 1],
+    pub(crate) latency_buckets: [u64; LATENCY_BOUNDS_MICROS.len() + 1],
 }
 
 impl Figures {
@@ -49,7 +49,7 @@ impl Figures {
         let total: f64 = self.latency_buckets.iter().map(|count| *count as f64).sum();
         let mut rank = quantile.clamp(0.0, 1.0) * total;
         let mut lower = 0.0;
-        for (count, upper) in self.latency_buckets.into_iter().zip(BOUNDS) {
+        for (count, upper) in self.latency_buckets.into_iter().zip(LATENCY_BOUNDS_MICROS) {
             let count = count as f64;
             let upper = upper as f64;
             if count > 0.0 && rank <= count {
@@ -82,7 +82,7 @@ impl Figures {
     ///
     /// Either observer can miss some traffic, so each counter is the larger of the two values. The
     /// latency comes from `nearer`, or from `farther` if `nearer` has recorded none.
-    pub(crate) fn reconciled(nearer: &Self, farther: &Self) -> Self {
+    pub(crate) fn merge_observations(nearer: &Self, farther: &Self) -> Self {
         let latency_source = if is_default(&nearer.latency_buckets) {
             farther
         } else {

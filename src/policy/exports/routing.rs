@@ -15,9 +15,9 @@ use crate::{
 /// The discovery chains of one partition, compiled for traffic from peers and indexed in both
 /// directions.
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct Routing {
+pub(crate) struct ExportRouting {
     /// The entries that the chains were compiled from.
-    pub(crate) rules: ConfigSnapshot,
+    pub(crate) config: ConfigSnapshot,
     /// The targets of each service that has a router, splitter or resolver, by lowercased service
     /// name.
     chains: BTreeMap<ServiceKey, ChainTargets>,
@@ -35,21 +35,21 @@ struct ChainTargets {
     targets: Result<Vec<ServiceKey>>,
 }
 
-impl Routing {
+impl ExportRouting {
     pub(crate) fn new(config: &ConfigSnapshot) -> Self {
         let mut routing = Self {
-            rules: config.clone(),
+            config: config.clone(),
             ..Self::default()
         };
         let keys = config
             .entries()
             .map(|entry| entry.key())
-            .filter(|key| ConfigKind::CHAIN.contains(&key.kind()));
+            .filter(|key| ConfigKind::DISCOVERY_CHAIN.contains(&key.kind()));
         for service in keys
             .filter_map(|key| key.service())
             .collect::<BTreeSet<_>>()
         {
-            let targets = DiscoveryChain::compile(config, &service, TrafficOrigin::Arriving)
+            let targets = DiscoveryChain::compile(config, &service, TrafficOrigin::Peer)
                 .map(|chain| chain.services());
             for target in targets
                 .iter()
@@ -58,13 +58,13 @@ impl Routing {
             {
                 routing
                     .routed_from
-                    .entry(target.folded())
+                    .entry(target.lowercased())
                     .or_default()
                     .push(service.clone());
             }
             routing
                 .chains
-                .insert(service.folded(), ChainTargets { service, targets });
+                .insert(service.lowercased(), ChainTargets { service, targets });
         }
         routing
     }
@@ -74,9 +74,9 @@ impl Routing {
     ///
     /// The inner value is an error if the chain cannot serve peers, for example because it leaves
     /// the partition.
-    pub(crate) fn ends_of(&self, service: &ServiceKey) -> Option<&Result<Vec<ServiceKey>>> {
+    pub(crate) fn targets_of(&self, service: &ServiceKey) -> Option<&Result<Vec<ServiceKey>>> {
         self.chains
-            .get(&service.folded())
+            .get(&service.lowercased())
             .map(|chain| &chain.targets)
     }
 
@@ -87,7 +87,7 @@ impl Routing {
     ) -> impl Iterator<Item = &'a ServiceKey> {
         [service].into_iter().chain(
             self.routed_from
-                .get(&service.folded())
+                .get(&service.lowercased())
                 .into_iter()
                 .flatten(),
         )
@@ -100,7 +100,7 @@ impl Routing {
         let registered: BTreeSet<_> = registered
             .iter()
             .take_while(|_| !self.chains.is_empty())
-            .map(ServiceKey::folded)
+            .map(ServiceKey::lowercased)
             .collect();
         let usable = self.chains.iter().filter(|(lowercased, chain)| {
             chain.targets.is_ok() && !registered.contains(lowercased)

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use super::routing::Routing;
+use super::routing::ExportRouting;
 use crate::{
     model::{
         ConfigEntry, Namespace, Partition, PeerName, Scope, ServiceKey, ServiceName,
@@ -39,8 +39,8 @@ use crate::{
 pub struct ExportSet {
     peers: Arc<BTreeMap<PeerName, ExportedNames>>,
     partitions: Arc<BTreeMap<Partition, ExportedNames>>,
-    /// The partition's discovery chains. Empty until `routed_by` attaches them.
-    pub(crate) routing: Arc<Routing>,
+    /// The partition's discovery chains. Empty until `with_routing` attaches them.
+    pub(crate) routing: Arc<ExportRouting>,
 }
 
 /// The (namespace, service name) patterns that are exported to one audience.
@@ -52,7 +52,7 @@ impl ExportSet {
     ///
     /// Fails if `consumer` is a sameness group: export to each of the group's members instead.
     pub fn with(mut self, service: impl Into<Target>, consumer: Consumer) -> Result<Self> {
-        let item = Self::item(&service.into(), &consumer)?;
+        let item = Self::exported_service(&service.into(), &consumer)?;
         let consumer = consumer.parse()?;
         ensure!(
             consumer.sameness_group.is_none(),
@@ -75,7 +75,7 @@ impl ExportSet {
     }
 
     /// Returns whether `service` is exported to `audience`, which is a peer or another partition.
-    pub(crate) fn reaches(&self, service: &ServiceKey, audience: &Scope) -> bool {
+    pub(crate) fn is_exported_to(&self, service: &ServiceKey, audience: &Scope) -> bool {
         self.exported_names(audience)
             .is_some_and(|exported| exported.covers(service))
     }
@@ -86,28 +86,35 @@ impl ExportSet {
     /// this cluster's gateway routes to the service. Another partition may not. Its callers
     /// evaluate the discovery chain themselves, so nothing would force them to follow the chain's
     /// rules.
-    pub(crate) fn admits(&self, service: &ServiceKey, audience: &Scope) -> bool {
+    pub(crate) fn accepts_calls_from(&self, service: &ServiceKey, audience: &Scope) -> bool {
         match audience.peer {
-            Some(_) => self.exported_ways_to(service, audience).next().is_some(),
-            None => self.reaches(service, audience),
+            Some(_) => self
+                .exported_names_routed_to(service, audience)
+                .next()
+                .is_some(),
+            None => self.is_exported_to(service, audience),
         }
     }
 
     /// Returns the names exported to `audience` that lead to `service`. These can be the service's
     /// own name and the names of services whose chains lead to it.
-    pub(crate) fn exported_ways_to<'a>(
+    pub(crate) fn exported_names_routed_to<'a>(
         &'a self,
         service: &'a ServiceKey,
         audience: &'a Scope,
     ) -> impl Iterator<Item = &'a ServiceKey> {
         self.routing
             .names_routed_to(service)
-            .filter(move |name| self.reaches(name, audience))
+            .filter(move |name| self.is_exported_to(name, audience))
     }
 
     /// Returns whether a service is exported to `audience`, ignoring the case of the service's
     /// name. This is for names taken from a TLS server name, which does not preserve case.
-    pub(crate) fn reaches_folded(&self, lowercased: &ServiceKey, audience: &Scope) -> bool {
+    pub(crate) fn is_exported_to_ignoring_case(
+        &self,
+        lowercased: &ServiceKey,
+        audience: &Scope,
+    ) -> bool {
         let patterns = self
             .exported_names(audience)
             .into_iter()
@@ -116,13 +123,13 @@ impl ExportSet {
         exact_names
             .filter(|name| name.as_str().eq_ignore_ascii_case(lowercased.name.as_str()))
             .chain([&lowercased.name])
-            .any(|name| self.reaches(&lowercased.sibling(name.clone()), audience))
+            .any(|name| self.is_exported_to(&lowercased.with_name(name.clone()), audience))
     }
 
     /// Returns the trust configuration with which `service` verifies its callers. It covers the
     /// service's own partition, and only those peers and other partitions that may call the
     /// service.
-    pub(crate) fn trust_of(
+    pub(crate) fn trust_for(
         &self,
         service: &ServiceKey,
         roots: &TrustBundle,
@@ -130,7 +137,7 @@ impl ExportSet {
     ) -> Trust {
         let local_partition = &service.partition;
         let is_admitted = |partition: &Partition, peer| {
-            self.admits(service, &Scope::new(partition.clone(), peer))
+            self.accepts_calls_from(service, &Scope::new(partition.clone(), peer))
         };
         let peers: Vec<_> = bundles
             .iter()
@@ -141,11 +148,15 @@ impl ExportSet {
             .partitions
             .keys()
             .filter(|partition| is_admitted(partition, None));
-        Trust::new(roots, &peers).within(local_partition, other_partitions.cloned().collect())
+        Trust::new(roots, &peers)
+            .restricted_to_partitions(local_partition, other_partitions.cloned().collect())
     }
 
     /// Builds the item of an `exported-services` entry that exports `service` to `consumer`.
-    pub(crate) fn item(service: &Target, consumer: &Consumer) -> Result<ExportedService> {
+    pub(crate) fn exported_service(
+        service: &Target,
+        consumer: &Consumer,
+    ) -> Result<ExportedService> {
         ensure!(
             service.peer.is_none(),
             Invalid.at("Peer"),
@@ -180,7 +191,7 @@ impl ExportSet {
             let audiences = item
                 .consumers
                 .iter()
-                .flat_map(|consumer| consumer.audiences(local_partition, groups));
+                .flat_map(|consumer| consumer.expand(local_partition, groups));
             for audience in audiences.filter(|audience| {
                 audience.peer.is_some() || audience.partition != *local_partition
             }) {
@@ -191,7 +202,7 @@ impl ExportSet {
     }
 
     /// Returns a copy of the set that takes the discovery chains in `routing` into account.
-    pub(crate) fn routed_by(&self, routing: &Arc<Routing>) -> Self {
+    pub(crate) fn with_routing(&self, routing: &Arc<ExportRouting>) -> Self {
         Self {
             routing: routing.clone(),
             ..self.clone()
@@ -202,7 +213,7 @@ impl ExportSet {
     ///
     /// A service that is exported by name is listed whether or not it has instances. A wildcard
     /// expands to the matching services among `registered` and among the virtual services.
-    pub(crate) fn selected(
+    pub(crate) fn services_exported_to(
         &self,
         audience: &Scope,
         local_partition: &Partition,

@@ -12,7 +12,7 @@ use crate::{
         files::Files,
     },
     policy::validation,
-    runtime::error::{Result, ResultExt, each, ensure, error},
+    runtime::error::{Result, ResultExt, ensure, error, try_map_items},
 };
 
 /// A test case for intentions: a call, the config entries in effect, and the expected decision.
@@ -65,8 +65,8 @@ impl Files {
 
         let cases = self.read_each(|document| {
             // This read only rejects unknown top-level keys.
-            document.read::<NoFields>(UnknownKeys::RefuseBut(&["cases", "note"]))?;
-            let cases = each(
+            document.read::<NoFields>(UnknownKeys::RefuseExcept(&["cases", "note"]))?;
+            let cases = try_map_items(
                 "cases",
                 document.get_all("cases").flat_map(Document::items),
                 IntentionCase::read,
@@ -117,7 +117,7 @@ impl IntentionCase {
     }
 
     fn read(document: &Document) -> Result<Self> {
-        let spec: CaseJson = document.read(UnknownKeys::RefuseBut(&["entries", "why"]))?;
+        let spec: CaseJson = document.read(UnknownKeys::RefuseExcept(&["entries", "why"]))?;
         ensure!(
             !spec.name.contains(char::is_control),
             Invalid.at("name"),
@@ -128,7 +128,7 @@ impl IntentionCase {
             Invalid.at("destination.peer"),
             "intentions protect local services only"
         );
-        let entries = each(
+        let entries = try_map_items(
             "entries",
             document.get_all("entries").flat_map(Document::items),
             ConfigEntry::from_document,

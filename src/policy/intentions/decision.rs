@@ -80,7 +80,7 @@ impl<'a> Decision<'a> {
     ///
     /// This differs from `Display` only for an intention with L7 permissions, which is described as
     /// deciding each request rather than as denying the connection.
-    pub(crate) fn in_general(&self) -> String {
+    pub(crate) fn summary(&self) -> String {
         match self.reason {
             Reason::NeedsRequest(key, source) => {
                 format!(

@@ -51,7 +51,7 @@ impl Refusal {
             ),
             _ => (StatusCode::FORBIDDEN, DENIAL),
         };
-        let mut response = self.error_format.reply(status, text);
+        let mut response = self.error_format.error_response(status, text);
         response
             .headers_mut()
             .extend(self.redirect.clone().map(|location| (LOCATION, location)));
@@ -59,7 +59,7 @@ impl Refusal {
     }
 
     /// Sets whether the response is formatted as plain HTTP or as gRPC.
-    pub(crate) fn in_dialect(self, error_format: ErrorFormat) -> Self {
+    pub(crate) fn with_error_format(self, error_format: ErrorFormat) -> Self {
         Self {
             error_format,
             ..self
@@ -154,7 +154,7 @@ pub(super) fn normalize<B>(
 fn normalize_headers<B>(underscores: Underscores, request: &mut Request<B>) -> Result<(), Refusal> {
     // Remove these headers before intentions are checked. A later hop would drop them anyway, so a
     // permission could otherwise match a header that the application never sees.
-    remove_nominated(request.headers_mut());
+    remove_connection_listed_headers(request.headers_mut());
     // The URI's authority and every `Host` header must agree, so that intentions and the
     // application see the same host whichever of them they read.
     let mut hosts = request
@@ -189,7 +189,7 @@ fn normalize_headers<B>(underscores: Underscores, request: &mut Request<B>) -> R
 
 /// Removes the hop-by-hop headers that `Connection` lists, except for the headers that frame or
 /// address the message.
-pub(crate) fn remove_nominated(headers: &mut HeaderMap) {
+pub(crate) fn remove_connection_listed_headers(headers: &mut HeaderMap) {
     let listed = headers
         .get_all(CONNECTION)
         .into_iter()

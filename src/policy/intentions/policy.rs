@@ -243,7 +243,7 @@ impl Policy {
             .filter(|entry| entry.as_group().is_some())
             .cloned()
             .collect();
-        let covering = covering_keys(destination)
+        let covering = intention_keys_for(destination)
             .into_iter()
             .filter_map(|key| partition_entries().rfind(|entry| *entry.key() == key));
         let entries_by_precedence = covering.map(|entry| {
@@ -293,7 +293,7 @@ impl CompiledEntry {
         // Sources are sorted in order of precedence, so when two of them cover the same callers,
         // the first is kept.
         for (source_index, source) in (0..).zip(&compiled.sources) {
-            for Scope { partition, peer } in origins(source, key, groups) {
+            for Scope { partition, peer } in source_scopes(source, key, groups) {
                 let by_namespace = match peer {
                     Some(peer) => compiled.peers.entry(peer).or_default(),
                     None => compiled.partitions.entry(partition).or_default(),
@@ -343,7 +343,7 @@ impl CompiledEntry {
 
 /// Returns the partitions and peers whose callers `source` matches, expanding a sameness group to
 /// its members. `key` is the key of the entry that contains the source.
-pub(crate) fn origins(
+pub(crate) fn source_scopes(
     source: &IntentionSource,
     key: &ConfigKey,
     groups: &[ConfigEntry],
@@ -366,7 +366,7 @@ pub(crate) fn origins(
 
 /// Returns the keys of the `service-intentions` entries that can apply to `destination`, highest
 /// precedence first.
-pub(crate) fn covering_keys(destination: &ServiceKey) -> [ConfigKey; 3] {
+pub(crate) fn intention_keys_for(destination: &ServiceKey) -> [ConfigKey; 3] {
     let exact = ConfigKey::for_service(ConfigKind::ServiceIntentions, destination);
     let mut namespace = exact.clone();
     namespace.name = Pattern::Any;

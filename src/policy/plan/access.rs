@@ -11,8 +11,8 @@ use crate::{
     },
     policy::{
         config_snapshot::{ConfigReader, ConfigSnapshot},
-        exports::{routing::Routing, set::ExportSet},
-        intentions::policy::{Policy, covering_keys, origins},
+        exports::{routing::ExportRouting, set::ExportSet},
+        intentions::policy::{Policy, intention_keys_for, source_scopes},
     },
 };
 
@@ -100,7 +100,7 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
 
 impl<'a> PartitionEntries<'a> {
     fn new(config: &'a ConfigSnapshot, inputs: &'a PlanInputs) -> Self {
-        let groups = config.groups(&inputs.partition);
+        let groups = config.sameness_groups(&inputs.partition);
         let entry = ConfigKey::exports(&inputs.partition)
             .ok()
             .and_then(|key| config.entry(&key));
@@ -109,7 +109,7 @@ impl<'a> PartitionEntries<'a> {
             .unwrap_or_default();
         Self {
             config,
-            exports: exports.routed_by(&Arc::new(Routing::new(config))),
+            exports: exports.with_routing(&Arc::new(ExportRouting::new(config))),
             groups,
             inputs,
         }
@@ -118,14 +118,21 @@ impl<'a> PartitionEntries<'a> {
     /// Returns whether the discovery chain of `name` is usable by `audience`. A service is not
     /// exported to a peer if its chain would leave the partition.
     fn can_serve(&self, name: &ServiceKey, audience: &Scope) -> bool {
-        audience.peer.is_none() || self.exports.routing.ends_of(name).is_none_or(Result::is_ok)
+        audience.peer.is_none()
+            || self
+                .exports
+                .routing
+                .targets_of(name)
+                .is_none_or(Result::is_ok)
     }
 
     /// Returns the services that are effectively exported to `audience`.
     fn exported_to(&self, audience: &Scope) -> BTreeSet<ServiceKey> {
-        let mut selected =
-            self.exports
-                .selected(audience, &self.inputs.partition, &self.inputs.services);
+        let mut selected = self.exports.services_exported_to(
+            audience,
+            &self.inputs.partition,
+            &self.inputs.services,
+        );
         selected.retain(|name| self.can_serve(name, audience));
         selected
     }
@@ -133,16 +140,16 @@ impl<'a> PartitionEntries<'a> {
     /// Returns whether the exports let calls from `audience` reach `destination`, regardless of
     /// intentions.
     fn is_reachable_from(&self, destination: &ServiceKey, audience: &Scope) -> bool {
-        self.exports.admits(destination, audience)
+        self.exports.accepts_calls_from(destination, audience)
             && self
                 .exports
-                .exported_ways_to(destination, audience)
+                .exported_names_routed_to(destination, audience)
                 .any(|name| self.can_serve(name, audience))
     }
 
     /// Returns the `service-intentions` entries that apply to `destination`.
     fn intention_entries(&self, destination: &ServiceKey) -> Vec<ConfigEntry> {
-        covering_keys(destination)
+        intention_keys_for(destination)
             .iter()
             .filter_map(|key| self.config.entry(key))
             .collect()
@@ -151,7 +158,7 @@ impl<'a> PartitionEntries<'a> {
     fn policy(&self, destination: &ServiceKey) -> Policy {
         Policy::new(
             destination,
-            self.inputs.default,
+            self.inputs.default_action,
             self.intention_entries(destination)
                 .iter()
                 .chain(&self.groups),
@@ -168,7 +175,7 @@ impl<'a> PartitionEntries<'a> {
                 .flat_map(|body| &body.sources)
             {
                 let namespace = source.namespace_in(entry.key());
-                let scopes = origins(source, entry.key(), &self.groups);
+                let scopes = source_scopes(source, entry.key(), &self.groups);
                 callers.extend(
                     scopes
                         .iter()

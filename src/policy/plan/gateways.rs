@@ -12,7 +12,7 @@ use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Instance, PeerName,
         config::{defaults::GatewayMode, networks::GatewayNetworks},
-        gateway::{Placement, as_told_to, inside_address},
+        gateway::{GatewayAddresses, advertised_to, internal_address},
     },
     policy::config_snapshot::{ConfigReader, ConfigSnapshot},
 };
@@ -32,7 +32,7 @@ impl GatewayLayout {
     ) -> [Self; 2] {
         let [before, after] = configs.map(|config| {
             config
-                .only(ConfigKind::GatewayNetworks, &inputs.partition)?
+                .singleton(ConfigKind::GatewayNetworks, &inputs.partition)?
                 .as_networks()
                 .cloned()
         });
@@ -63,7 +63,7 @@ impl GatewayLayout {
     /// Returns the addresses of healthy gateways that are advertised to `peer`.
     pub(super) fn advertised_addresses(&self, peer: &PeerName) -> Vec<String> {
         let healthy: Vec<_> = self.healthy().cloned().collect();
-        as_told_to(peer, &healthy, self.networks.as_ref())
+        advertised_to(peer, &healthy, self.networks.as_ref())
             .iter()
             .filter_map(|gateway| Some(gateway.wan_address().ok()?.to_string()))
             .collect()
@@ -77,7 +77,7 @@ impl GatewayLayout {
         }
         let has_local_address = self
             .healthy()
-            .any(|gateway| inside_address(gateway, self.networks.as_ref()).is_some());
+            .any(|gateway| internal_address(gateway, self.networks.as_ref()).is_some());
         (!has_local_address).then_some("no gateway listens on a trusted network")
     }
 }
@@ -174,15 +174,15 @@ fn network_effects(layouts: &[GatewayLayout; 2], inputs: &PlanInputs) -> Vec<Eff
         return effects;
     };
     for network in &networks.networks {
-        let listens_on_network = |placement: &Placement| {
+        let listens_on_network = |placement: &GatewayAddresses| {
             placement
                 .listening
                 .iter()
-                .any(|ip| networks.containing(*ip) == Some(network))
+                .any(|ip| networks.network_containing(*ip) == Some(network))
         };
         let actual = layouts[1]
             .healthy()
-            .filter_map(|gateway| Placement::of(gateway))
+            .filter_map(|gateway| GatewayAddresses::from_instance(gateway))
             .filter(listens_on_network)
             .count();
         let wanted = network.gateways;
@@ -209,19 +209,19 @@ fn network_effects(layouts: &[GatewayLayout; 2], inputs: &PlanInputs) -> Vec<Eff
 /// with its own, outside clients appear to come from the trusted network.
 fn wan_exposure_warning(gateway: &Instance, networks: &GatewayNetworks) -> Option<Effect> {
     gateway.service.tagged_addresses.get("wan")?;
-    let placement = Placement::of(gateway)?;
+    let placement = GatewayAddresses::from_instance(gateway)?;
     let wan = gateway.wan_address().ok()?;
     let id = &gateway.service.id;
     let is_trusted = |ip: &&IpAddr| {
         networks
-            .containing(**ip)
+            .network_containing(**ip)
             .is_some_and(|network| network.trusted)
     };
     let ip = placement
         .listening
         .iter()
         .filter(is_trusted)
-        .find(|ip| placement.is_covered(**ip))?;
+        .find(|ip| placement.is_served_by_bound_socket(**ip))?;
     let address = SocketAddr::new(*ip, placement.bound.port());
     let text = format!(
         "the gateway {id} has the WAN address {wan} for its trusted listener {address}: whatever \
@@ -239,12 +239,12 @@ fn predicted_registration(
     gateway: &Arc<Instance>,
     networks: Option<&GatewayNetworks>,
 ) -> Arc<Instance> {
-    let Some(mut placement) = Placement::of(gateway) else {
+    let Some(mut placement) = GatewayAddresses::from_instance(gateway) else {
         return gateway.clone();
     };
-    placement.listening = placement.wanted(networks);
+    placement.listening = placement.desired_listeners(networks);
     let mut predicted = Instance::clone(gateway);
-    placement.record_in(&mut predicted);
+    placement.write_to(&mut predicted);
     Arc::new(predicted)
 }
 
@@ -258,9 +258,9 @@ struct GatewayListener {
 
 /// Returns the listeners of `gateway`, or none if its registration does not record them.
 fn listeners(gateway: &Instance, networks: Option<&GatewayNetworks>) -> Vec<GatewayListener> {
-    let Some(Placement {
+    let Some(GatewayAddresses {
         bound, listening, ..
-    }) = Placement::of(gateway)
+    }) = GatewayAddresses::from_instance(gateway)
     else {
         return Vec::new();
     };
@@ -268,7 +268,10 @@ fn listeners(gateway: &Instance, networks: Option<&GatewayNetworks>) -> Vec<Gate
         let Some(networks) = networks else {
             return "no network".into();
         };
-        match networks.containing(ip).filter(|_| !ip.is_unspecified()) {
+        match networks
+            .network_containing(ip)
+            .filter(|_| !ip.is_unspecified())
+        {
             Some(network) if network.trusted => format!("the trusted network {}", network.name),
             Some(network) => format!("the untrusted network {}", network.name),
             None => "no network, and so admits only exports and peering streams".into(),

@@ -69,7 +69,7 @@ pub(crate) struct PlanInputs {
     pub(crate) gateways: Arc<Instances>,
     pub(crate) peerings: Arc<Vec<Peering>>,
     /// The action for calls that no intention matches.
-    pub(crate) default: Action,
+    pub(crate) default_action: Action,
 }
 
 impl Plan {

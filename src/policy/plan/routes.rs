@@ -18,8 +18,9 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
         .iter()
         .flat_map(|config| config.entries())
         .map(|entry| entry.key());
-    let routed = keys
-        .filter(|key| key.partition == inputs.partition && ConfigKind::CHAIN.contains(&key.kind()));
+    let routed = keys.filter(|key| {
+        key.partition == inputs.partition && ConfigKind::DISCOVERY_CHAIN.contains(&key.kind())
+    });
     let registered = inputs
         .services
         .iter()
@@ -31,7 +32,7 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
         .collect();
     let effect = |service: &ServiceKey| {
         let [old, new] = configs.map(|config| {
-            DiscoveryChain::compile(config, service, TrafficOrigin::From(&inputs.partition))
+            DiscoveryChain::compile(config, service, TrafficOrigin::Local(&inputs.partition))
                 .ok()
                 .map(describe_chain)
         });
@@ -65,7 +66,7 @@ fn lost_failover_warning(configs: [&ConfigSnapshot; 2], service: &ServiceKey) ->
     }
     let group = after.default_failover_group(&service.partition)?;
     let [old, new] = configs.map(|config| {
-        DiscoveryChain::compile(config, service, TrafficOrigin::From(&service.partition))
+        DiscoveryChain::compile(config, service, TrafficOrigin::Local(&service.partition))
             .ok()
             .map(|chain| chain.services())
     });

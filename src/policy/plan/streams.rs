@@ -14,7 +14,7 @@ use crate::{
 /// known gateway addresses all stop being advertised.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let [was_through_gateways, is_through_gateways] = configs.map(|config| {
-        let entry = config.only(ConfigKind::Mesh, &inputs.partition);
+        let entry = config.singleton(ConfigKind::Mesh, &inputs.partition);
         entry
             .as_ref()
             .and_then(ConfigEntry::as_mesh)

@@ -82,21 +82,21 @@ pub struct Remedy {
 }
 
 /// The routing outcome for one split of the called service's discovery chain.
-pub(crate) struct Branching {
+pub(crate) struct SplitOutcome {
     /// The inputs for the target that the router currently selects, or for the first target if none
     /// has an endpoint. `None` if the chain cannot be compiled.
     pub(crate) target: Option<DiagnosisInputs>,
     /// Whether `target` is a failover target rather than the split's first target.
     pub(crate) fails_over: bool,
     /// The router's error, if none of the split's targets has an endpoint.
-    pub(crate) dead_end: Option<Error>,
+    pub(crate) routing_error: Option<Error>,
 }
 
 /// Everything that this cluster knows about calls from one source to one routing target.
 pub(crate) struct DiagnosisInputs {
     pub(crate) datacenter: Datacenter,
     /// The local partition in which the call starts or, for a call from a peer, arrives.
-    pub(crate) home: Partition,
+    pub(crate) local_partition: Partition,
     pub(crate) source: ServiceKey,
     /// The service that the source asks for, before routing.
     pub(crate) called: ServiceKey,
@@ -122,7 +122,7 @@ pub(crate) struct DiagnosisInputs {
     pub(crate) peers: Vec<PeerName>,
     /// Services with the destination's name in other namespaces or peers, to suggest as
     /// alternatives. Empty if the destination has instances.
-    pub(crate) namesakes: Vec<ServiceKey>,
+    pub(crate) same_name_services: Vec<ServiceKey>,
 }
 
 impl Diagnosis {
@@ -132,15 +132,15 @@ impl Diagnosis {
     /// peer.
     pub(crate) fn new(
         (source, called): (ServiceKey, ServiceKey),
-        branches: &[Branching],
+        branches: &[SplitOutcome],
         caller_instances: Option<&Instances>,
     ) -> Self {
         let mut steps = Vec::new();
         let is_split = branches.len() > 1;
-        for Branching {
+        for SplitOutcome {
             target,
             fails_over,
-            dead_end,
+            routing_error: dead_end,
         } in branches
         {
             let Some(target) = target else {

@@ -194,6 +194,6 @@ fn rejected_import(subject: &str) -> Option<&str> {
 fn is_resource_for(resource: &str, service: &ServiceKey) -> bool {
     service.is_listed_as(resource)
         || service
-            .sibling(service.name.sidecar())
+            .with_name(service.name.sidecar())
             .is_listed_as(resource)
 }

@@ -6,7 +6,7 @@ use crate::model::{Partition, PeerName, ServiceKey};
 impl DiagnosisInputs {
     /// Returns a remedy that runs `command` in this cluster, in the partition being diagnosed.
     pub(super) fn run_locally(&self, command: &str) -> Remedy {
-        in_partition(&self.home, command)
+        in_partition(&self.local_partition, command)
     }
 
     /// Returns a remedy that runs `command` in the destination's cluster and partition.

@@ -38,7 +38,10 @@ impl DiagnosisInputs {
             ],
             (Some(peer), None) => vec![
                 self.peering_step(peer),
-                self.local_export_step(&Scope::new(self.home.clone(), Some(peer.clone()))),
+                self.local_export_step(&Scope::new(
+                    self.local_partition.clone(),
+                    Some(peer.clone()),
+                )),
                 self.peer_import_step(peer),
                 self.local_instances_step(routing_error),
                 self.local_gateway_step(peer),
@@ -64,8 +67,12 @@ impl DiagnosisInputs {
             // the stream as the thing to fix, rather than a later step that relies on that data.
             if self.destination.peer.is_some() && steps[0].finding == Unknown {
                 steps[0].finding = Broken;
-            } else if !self.namesakes.is_empty() {
-                let names: Vec<_> = self.namesakes.iter().map(ToString::to_string).collect();
+            } else if !self.same_name_services.is_empty() {
+                let names: Vec<_> = self
+                    .same_name_services
+                    .iter()
+                    .map(ToString::to_string)
+                    .collect();
                 steps[first_broken].text += &format!(". Did you mean {}?", names.join(" or "));
             }
         }
@@ -98,7 +105,7 @@ impl DiagnosisInputs {
                 audience.partition.as_str(),
             ),
         };
-        if self.exports.reaches(service, audience) {
+        if self.exports.is_exported_to(service, audience) {
             Step::new("export", Ok, format!("{service} is exported to {name}"))
         } else {
             Step::new(
@@ -281,7 +288,7 @@ impl DiagnosisInputs {
                 .with_remedies(peer.map(|peer| self.diagnose_in_peer(peer)));
         };
         let decision = policy.decide(&self.source);
-        let step = |finding| Step::new("intention", finding, decision.in_general());
+        let step = |finding| Step::new("intention", finding, decision.summary());
         match (decision.is_allowed(), decision.depends_on_request()) {
             (true, _) => step(Ok),
             (_, true) => step(Unknown),

@@ -119,11 +119,13 @@ impl<T: Send + Sync + 'static> Cell<T> {
         cell
     }
 
-    /// Creates a derived cell whose inputs are set later by [`rewire`](Self::rewire).
+    /// Creates a derived cell whose inputs are set later by [`set_inputs`](Self::set_inputs).
     ///
     /// Its rank is fixed in advance, above the rank of every ordinary cell. So none of its inputs
     /// may itself depend on a cell that was created this way.
-    pub(super) fn unwired(mut compute: impl FnMut() -> T + Send + 'static) -> Arc<Self> {
+    pub(super) fn with_dynamic_inputs(
+        mut compute: impl FnMut() -> T + Send + 'static,
+    ) -> Arc<Self> {
         let initial = compute();
         let origin = Origin::Derived {
             inputs: Mutex::default(),
@@ -137,7 +139,7 @@ impl<T: Send + Sync + 'static> Cell<T> {
 
     /// Replaces the inputs with `all_inputs`, and recomputes the value. `added` must list the
     /// inputs that are new.
-    pub(super) fn rewire(
+    pub(super) fn set_inputs(
         self: &Arc<Self>,
         all_inputs: Vec<Box<dyn Input>>,
         added: &[Box<dyn Input>],
@@ -235,7 +237,7 @@ impl<T: Send + Sync + 'static> Dependent for Cell<T> {
             }
         }));
         match outcome {
-            Ok(()) => compute_freshness.set(None),
+            Ok(()) => compute_freshness.set_stale_since(None),
             Err(_) => {
                 compute_freshness.mark_stale();
                 tracing::error!(

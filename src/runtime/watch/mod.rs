@@ -152,7 +152,7 @@ impl<T: Send + Sync + 'static> Watch<T> {
 
     /// Like [`derive`](Self::derive), for values that cannot be compared. Every recomputation
     /// counts as a change.
-    pub(crate) fn compile<I: Inputs>(
+    pub(crate) fn derive_always<I: Inputs>(
         inputs: I,
         compute: impl FnMut(I::Values) -> T + Send + 'static,
     ) -> Self {
@@ -174,16 +174,16 @@ impl<T: Send + Sync + 'static> Watch<T> {
         ))
     }
 
-    /// Like [`compile`](Self::compile), for a value whose inputs are discovered while it is
-    /// computed. The watch has no inputs until [`rewire`](Self::rewire) sets them.
-    pub(crate) fn unwired(compute: impl FnMut() -> T + Send + 'static) -> Self {
-        Self::from_cell(Cell::unwired(compute))
+    /// Like [`derive_always`](Self::derive_always), for a value whose inputs are discovered while it is
+    /// computed. The watch has no inputs until [`set_inputs`](Self::set_inputs) sets them.
+    pub(crate) fn with_dynamic_inputs(compute: impl FnMut() -> T + Send + 'static) -> Self {
+        Self::from_cell(Cell::with_dynamic_inputs(compute))
     }
 
     /// Replaces the inputs with `all_inputs`, and recomputes the value. `added` must list the
     /// inputs that are new.
-    pub(crate) fn rewire(&self, all_inputs: Vec<Box<dyn Input>>, added: &[Box<dyn Input>]) {
-        self.cell.rewire(all_inputs, added);
+    pub(crate) fn set_inputs(&self, all_inputs: Vec<Box<dyn Input>>, added: &[Box<dyn Input>]) {
+        self.cell.set_inputs(all_inputs, added);
     }
 
     /// Like [`get`](Self::get), but avoids updating the shared reference count. Hold the guard only
@@ -221,7 +221,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     where
         T: PartialEq,
     {
-        self.liveness.0.set(None);
+        self.liveness.0.set_stale_since(None);
         self.update(|old| (*old != value).then_some(value));
     }
 
@@ -255,7 +255,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 
 impl Freshness {
     /// Creates a freshness that is also stale whenever `parent` is.
-    pub(crate) fn through(parent: &Arc<Self>) -> Self {
+    pub(crate) fn with_parent(parent: &Arc<Self>) -> Self {
         Self {
             parent: Some(parent.clone()),
             ..Self::default()
@@ -263,7 +263,7 @@ impl Freshness {
     }
 
     /// Sets the time since which the source has been stale. `None` marks the source as up to date.
-    pub(crate) fn set(&self, stale_since: Option<SystemTime>) {
+    pub(crate) fn set_stale_since(&self, stale_since: Option<SystemTime>) {
         *self.stale_since.lock() = stale_since;
     }
 

@@ -22,7 +22,7 @@ use crate::{
     cluster::store::{replica::Replica, writer::Writer},
     consul_api::headers::{HASH_HEADER, INDEX_HEADER},
     model::{Instance, Node, Partition, ServiceKey, instance::Instances},
-    remote::call::ApiRequest,
+    remote::request::ApiRequest,
     runtime::{
         backoff::Backoff,
         clock,
@@ -75,7 +75,7 @@ pub(super) struct CachedInstances {
 impl LookupKey {
     fn new(service: &ServiceKey, mesh: bool) -> Self {
         Self {
-            service: service.folded(),
+            service: service.lowercased(),
             mesh,
         }
     }
@@ -203,7 +203,10 @@ fn group_by_service(instances: &Instances) -> HashMap<LookupKey, Instances> {
         add(LookupKey::new(&service, false));
         // A peer exports the mesh endpoints of a service under the name of the service's sidecar.
         let mesh_service = match service.peer {
-            Some(_) => service.name.sidecar_of().map(|name| service.sibling(name)),
+            Some(_) => service
+                .name
+                .strip_sidecar_suffix()
+                .map(|name| service.with_name(name)),
             None => instance.mesh_service(),
         };
         if let Some(mesh_service) = mesh_service {
@@ -281,7 +284,7 @@ impl ServerLink {
             "/v1/health/service"
         };
         let response = self
-            .send_with_failover(ApiRequest::get(path).about(service))
+            .send_with_failover(ApiRequest::get(path).service(service))
             .await?;
         let index = response
             .header(INDEX_HEADER)
@@ -311,7 +314,7 @@ impl ServerLink {
             for holder in [TokenHolder::Default, TokenHolder::Dns] {
                 _ = self.resolve_token(holder, BLOCKING_QUERY_WAIT).await;
             }
-            let failover = self.client().moved_on();
+            let failover = self.client().next_failover();
             let result = tokio::select! {
                 result = self.fetch_snapshot(&mut hash) => result,
                 () = failover => Ok(0),

@@ -18,7 +18,7 @@ impl DnsSource for ServerLink {
         self.remote.datacenter()
     }
 
-    fn dns_rights(&self) -> BoxFuture<'_, Result<Authorizer>> {
+    fn dns_authorizer(&self) -> BoxFuture<'_, Result<Authorizer>> {
         Box::pin(self.resolve_token(TokenHolder::Dns, DNS_TOKEN_MAX_AGE))
     }
 

@@ -12,7 +12,7 @@ use crate::{
             Api,
             bearer::Bearer,
             gate::{PendingRequest, RequestContext, StoreAccess},
-            node_tokens::unknown_secret,
+            node_tokens::unknown_secret_error,
             reply::Reply,
             role::NodeRole,
         },
@@ -37,15 +37,15 @@ impl NodeRole for ServerLink {
         self.remote.partition_name().clone()
     }
 
-    fn rights_of<'a>(
+    fn authorizer_for<'a>(
         &'a self,
         bearer: &'a Bearer,
         is_open_route: bool,
     ) -> BoxFuture<'a, Result<Authorizer>> {
         if is_open_route {
-            return ready(Ok(Authorizer::none()));
+            return ready(Ok(Authorizer::deny_all()));
         }
-        let holder = TokenHolder::for_request(bearer.shown.as_ref());
+        let holder = TokenHolder::for_request(bearer.client_secret.as_ref());
         Box::pin(self.resolve_token(holder, Duration::ZERO))
     }
 
@@ -54,7 +54,7 @@ impl NodeRole for ServerLink {
     /// permissions are different.
     fn read<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         Box::pin(async move {
-            let RequestContext { api, params, .. } = &request.admitted;
+            let RequestContext { api, params, .. } = &request.context;
             let is_blocking_query = params.has("hash") || params.has("index");
             let mut api = api.clone();
             loop {
@@ -62,19 +62,22 @@ impl NodeRole for ServerLink {
                 if !is_blocking_query {
                     return Ok(response);
                 }
-                let rights = request.current_rights().await?;
-                if rights.fingerprint() == api.rights.fingerprint() {
+                let rights = request.current_authorizer().await?;
+                if rights.fingerprint() == api.authorizer.fingerprint() {
                     return Ok(response);
                 }
-                api = Api { rights, ..api };
+                api = Api {
+                    authorizer: rights,
+                    ..api
+                };
             }
         })
     }
 
     fn write<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         Box::pin(async move {
-            let response = request.handle(request.admitted.api.clone()).await?;
-            if request.kind == StoreAccess::OwnNode && response.status().is_success() {
+            let response = request.handle(request.context.api.clone()).await?;
+            if request.store_access == StoreAccess::OwnNode && response.status().is_success() {
                 self.wait_for_sync().await;
             }
             Ok(response)
@@ -92,7 +95,7 @@ impl NodeRole for ServerLink {
             if let Some(secret) = &secret {
                 self.resolve_token(TokenHolder::Client(secret), Duration::ZERO)
                     .await
-                    .map_err(unknown_secret)?;
+                    .map_err(unknown_secret_error)?;
             }
             self.store_node_token(token_use, secret).await
         })

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     cluster::catalog::stored::StoredCatalog,
     model::{Node, metrics::Encoder},
-    remote::{Remote, call::ApiRequest, client::Client, reply::ApiResponse},
+    remote::{Remote, client::Client, request::ApiRequest, response::ApiResponse},
     runtime::{
         clock,
         error::Result,
@@ -91,14 +91,14 @@ impl ServerLink {
         for _ in 1..client.server_count() {
             match client.send(&request).await {
                 Ok(response) if !response.status.is_server_error() => return Ok(response),
-                Ok(response) => client.move_on(response.turn),
+                Ok(response) => client.fail_over(response.generation),
                 // The client has already failed over.
                 Err(_) => {}
             }
         }
         let response = client.send(&request).await?;
         if response.status.is_server_error() {
-            return response.ok();
+            return response.error_for_status();
         }
         Ok(response)
     }
@@ -147,22 +147,22 @@ impl ServerLink {
             "servers_reachable",
             "Whether this agent can reach a server.",
         )
-        .is(cache_age.is_none());
+        .sample(cache_age.is_none());
         out.view_age(cache_age);
         out.gauge(
             "store_writable",
             "Whether the store takes this agent's writes.",
         )
-        .is(self.local_catalog.replica.write_failure().get().is_none());
+        .sample(self.local_catalog.replica.write_failure().get().is_none());
         out.gauge(
             "node_mirrored",
             "Whether the servers took this node's last change.",
         )
-        .is(sync_status.fingerprint.is_some());
+        .sample(sync_status.fingerprint.is_some());
         out.gauge(
             "services_refused",
             "This node's services that the servers will not list.",
         )
-        .is(sync_status.refused.len());
+        .sample(sync_status.refused.len());
     }
 }

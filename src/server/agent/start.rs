@@ -13,7 +13,7 @@ use super::{api::routes, server_link::ServerLink, state::AgentState};
 use crate::{
     cluster::tables::StoredTables,
     mesh::Mesh,
-    model::{HostPort, Node, check::web_address, metrics::Metrics},
+    model::{HostPort, Node, check::url_host_port, metrics::Metrics},
     parts::store::Store,
     remote::builder::RemoteBuilder,
     runtime::{
@@ -97,7 +97,7 @@ async fn start(
     });
     node.validate()?;
     let mut listeners = Listeners::bind(&settings, addresses, host, state.has_acls()).await?;
-    listeners.files.1 = Some(remote.tls_files.clone());
+    listeners.tls_files.1 = Some(remote.tls_files.clone());
 
     let mesh = Mesh::clone(&remote);
     let port = listeners.address.port();
@@ -123,8 +123,8 @@ async fn start(
     let put_node = replica
         .write(|writer| catalog.put_node(writer, partition, &node, [].into_iter()))
         .await;
-    replica.unless_read_only(put_node)?;
-    seed::services(&registries, replica, partition, &services).await?;
+    replica.ignore_if_read_only(put_node)?;
+    seed::register_missing(&registries, replica, partition, &services).await?;
     link.start(&lifecycle).await;
 
     let metrics = Metrics::new({
@@ -133,7 +133,7 @@ async fn start(
     });
     let context = NodeContext {
         catalog,
-        agents: registries,
+        registries,
         role: link.clone(),
         port,
         metrics,
@@ -179,7 +179,7 @@ impl Server {
 /// Returns the local IP address from which this machine connects to the first of `servers` that it
 /// has a route to.
 async fn local_ip_toward(servers: &[Uri]) -> Option<IpAddr> {
-    for server in servers.iter().filter_map(|url| web_address(url).ok()) {
+    for server in servers.iter().filter_map(|url| url_host_port(url).ok()) {
         let Ok(addresses) = lookup_host((server.host(), server.port())).await else {
             continue;
         };

@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     cluster::{
-        AGENT_KEY,
+        AGENT_STATE_KEY,
         store::{replica::Replica, writer::Writer},
     },
     model::{Datacenter, Partition},
-    remote::{Remote, builder::RemoteBuilder, call::ApiRequest},
+    remote::{Remote, builder::RemoteBuilder, request::ApiRequest},
     runtime::{
         error::{Quoted, Result, ensure},
         secret::Secret,
@@ -62,10 +62,12 @@ impl AgentState {
                 Conflict,
                 "the store is a server's; give the agent one of its own"
             );
-            writer.get::<Self>(AGENT_KEY)
+            writer.get::<Self>(AGENT_STATE_KEY)
         };
         if let Some(stored) = replica.write(read).await? {
-            let remote = servers.connect_to(Some(stored.datacenter.clone())).await?;
+            let remote = servers
+                .connect_with_datacenter(Some(stored.datacenter.clone()))
+                .await?;
             ensure!(
                 node.is_none_or(|node| node.eq_ignore_ascii_case(&stored.node))
                     && *remote.partition_name() == stored.partition,
@@ -106,25 +108,27 @@ impl AgentState {
         !self
             .default_warrant
             .as_ref()
-            .is_some_and(ResolvedToken::is_unlimited)
+            .is_some_and(ResolvedToken::allows_all)
     }
 
     /// Stores this state, unless the store already has a state.
     pub(super) async fn store_if_new(&self, replica: &Replica) -> Result<()> {
-        if replica.record(AGENT_KEY).is_some() {
+        if replica.record(AGENT_STATE_KEY).is_some() {
             return Ok(());
         }
-        replica.write(|writer| writer.put(AGENT_KEY, self)).await
+        replica
+            .write(|writer| writer.put(AGENT_STATE_KEY, self))
+            .await
     }
 
     /// Applies `change` to the stored state. Does nothing if no state has been stored yet.
     pub(super) async fn update(replica: &Replica, change: impl Fn(&mut Self)) -> Result<()> {
         let write = |writer: &mut Writer<'_>| {
-            let Some(mut state) = writer.get::<Self>(AGENT_KEY)? else {
+            let Some(mut state) = writer.get::<Self>(AGENT_STATE_KEY)? else {
                 return Ok(());
             };
             change(&mut state);
-            writer.put(AGENT_KEY, &state)
+            writer.put(AGENT_STATE_KEY, &state)
         };
         replica.write(write).await
     }
@@ -136,5 +140,5 @@ impl AgentState {
 /// use its own default token.
 pub(super) fn resolve_token_request(token: Option<&Secret>) -> ApiRequest {
     ApiRequest::get("/v1/meshpact/rights")
-        .on_behalf_of(Some(token.cloned().unwrap_or_else(anonymous_secret)))
+        .with_token(Some(token.cloned().unwrap_or_else(anonymous_secret)))
 }

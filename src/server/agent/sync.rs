@@ -9,7 +9,7 @@ use super::server_link::{ATTEMPT_TIMEOUT, ServerLink};
 use crate::{
     cluster::store::writer::Writer,
     model::{Service, name::SIDECAR_SUFFIX},
-    remote::call::ApiRequest,
+    remote::request::ApiRequest,
     runtime::{
         backoff::Backoff,
         error::{Quoted, Result, ResultExt},
@@ -17,8 +17,8 @@ use crate::{
         secret::Secret,
     },
     server::node::{
-        protocol::{HEARTBEAT, NodeState, RegisteredService, SyncResponse, VERSION},
-        registry::token_key,
+        protocol::{HEARTBEAT_INTERVAL, NodeState, RegisteredService, SyncResponse, VERSION},
+        registry::service_token_key,
     },
 };
 
@@ -71,7 +71,7 @@ impl ServerLink {
 
     /// Sends heartbeats and changes until `lifecycle` drains, and then leaves the cluster.
     pub(super) async fn run_sync(self: Arc<Self>, lifecycle: Lifecycle) {
-        let _busy = lifecycle.busy();
+        let _busy = lifecycle.drain_guard();
         tokio::select! {
             () = lifecycle.reached(Phase::Draining) => {}
             () = self.send_heartbeats() => {}
@@ -92,13 +92,13 @@ impl ServerLink {
     /// Sends heartbeats forever.
     async fn send_heartbeats(&self) {
         // Only a heartbeat brings the agent back online, so the delay is short and does not grow.
-        let mut backoff = Backoff::new(HEARTBEAT / 4, HEARTBEAT / 4);
+        let mut backoff = Backoff::new(HEARTBEAT_INTERVAL / 4, HEARTBEAT_INTERVAL / 4);
         loop {
             if self.is_offline() {
                 backoff.wait().await;
             } else {
                 backoff.reset();
-                tokio::time::sleep(HEARTBEAT).await;
+                tokio::time::sleep(HEARTBEAT_INTERVAL).await;
             }
             _ = self.send_heartbeat().await;
         }
@@ -144,11 +144,11 @@ impl ServerLink {
         const FIRST_LOGGED_FAILURE: u32 = 3;
         const FAILURES_BETWEEN_LOGS: u32 = 64;
 
-        let mut local_version = self.local_catalog.table.watch_everything();
+        let mut local_version = self.local_catalog.table.watch_change_count();
         let mut status = self.sync_status.watch();
-        let mut backoff = Backoff::new(HEARTBEAT, HEARTBEAT);
+        let mut backoff = Backoff::new(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
         // An attempt that a failover interrupts has not failed, and is repeated sooner.
-        let mut failover_backoff = Backoff::new(HEARTBEAT / 10, HEARTBEAT / 10);
+        let mut failover_backoff = Backoff::new(HEARTBEAT_INTERVAL / 10, HEARTBEAT_INTERVAL / 10);
         loop {
             let attempted_version = status.get().attempted_version;
             tokio::select! {
@@ -157,7 +157,7 @@ impl ServerLink {
                 () = tokio::time::sleep(RESYNC_INTERVAL) => {}
             }
             self.offline_since().wait_for(Option::is_none).await;
-            let failover = self.client().moved_on();
+            let failover = self.client().next_failover();
             let result = tokio::select! {
                 result = self.send_state() => result,
                 () = failover => {
@@ -229,7 +229,7 @@ impl ServerLink {
 
     /// Returns a counter that increases with every change to the local catalog.
     fn local_version(&self) -> u64 {
-        *self.local_catalog.table.watch_everything().get()
+        *self.local_catalog.table.watch_change_count().get()
     }
 
     /// Collects this node's services and checks from the local catalog.
@@ -267,8 +267,8 @@ impl ServerLink {
         let parent_id = service
             .id
             .strip_suffix(SIDECAR_SUFFIX)
-            .filter(|_| service.made_as_sidecar);
-        let key = token_key(&service.namespace, parent_id.unwrap_or(&service.id));
+            .filter(|_| service.registered_as_sidecar);
+        let key = service_token_key(&service.namespace, parent_id.unwrap_or(&service.id));
         // `get` would add a condition to the transaction for each key, and a node can have more
         // services than a transaction may have conditions. `scan` adds no condition.
         match writer.scan(&key).next() {

@@ -14,7 +14,7 @@ use super::{
     state::{AgentState, resolve_token_request},
 };
 use crate::{
-    remote::call::ApiRequest,
+    remote::request::ApiRequest,
     runtime::{
         clock,
         error::{Result, error},
@@ -78,7 +78,7 @@ impl<'a> TokenHolder<'a> {
                 // The agent has no token for DNS, so ask for the permissions that the server gives
                 // to DNS queries.
                 None => resolve_token_request(None)
-                    .on_behalf_of(None)
+                    .with_token(None)
                     .param("dns", true),
             },
         }
@@ -123,12 +123,12 @@ impl Entries {
 
     /// Removes the entries that were cached while the cluster had no ACLs.
     fn remove_unlimited(&mut self) {
-        self.default.take_if(|entry| entry.token.is_unlimited());
-        self.dns.take_if(|entry| entry.token.is_unlimited());
+        self.default.take_if(|entry| entry.token.allows_all());
+        self.dns.take_if(|entry| entry.token.allows_all());
         let unlimited: Vec<_> = self
             .clients
             .iter()
-            .filter(|(_, entry)| entry.token.is_unlimited())
+            .filter(|(_, entry)| entry.token.allows_all())
             .map(|(key, _)| key.clone())
             .collect();
         for key in unlimited {
@@ -176,14 +176,14 @@ impl TokenCache {
         let without_acls = entries
             .default
             .as_ref()
-            .filter(|entry| entry.token.is_unlimited());
+            .filter(|entry| entry.token.allows_all());
         entry.or(without_acls).map(|entry| entry.token.clone())
     }
 
     /// Caches what a server has just returned for `holder`, where `None` means that the token is
     /// not valid. Returns the permissions that were cached before.
     fn set(&self, holder: TokenHolder<'_>, token: Option<ResolvedToken>) -> Option<ResolvedToken> {
-        let has_acls = !token.as_ref().is_some_and(ResolvedToken::is_unlimited);
+        let has_acls = !token.as_ref().is_some_and(ResolvedToken::allows_all);
         let entry = token.map(|token| CachedToken {
             token,
             confirmed_at: Some(Instant::now()),
@@ -216,7 +216,7 @@ impl ServerLink {
         secret: Option<Secret>,
     ) -> Result<()> {
         let guard = self.node_tokens_lock.lock().await;
-        let tokens = NodeTokens::clone(&self.node_tokens().get()).with(token_use, secret);
+        let tokens = NodeTokens::clone(&self.node_tokens().get()).with_token(token_use, secret);
         let update = |state: &mut AgentState| {
             state.tokens = tokens.clone();
             state.default_warrant = None;
@@ -242,7 +242,7 @@ impl ServerLink {
         if (self.token_cache.is_confirmed_within(holder, max_age) || self.is_offline())
             && let Some(token) = self.cached_token(holder)
         {
-            return token.rights();
+            return token.authorizer();
         }
         let node_tokens = self.node_tokens().get();
         let result = self
@@ -259,7 +259,7 @@ impl ServerLink {
                     "this agent has not seen the token lately, and no server answers: {error}"
                 )
             })?;
-            return token.rights();
+            return token.authorizer();
         }
         let token = result.clone().ok();
         if let TokenHolder::Client(_) = holder {
@@ -267,7 +267,7 @@ impl ServerLink {
         } else {
             self.cache_node_token(holder, token, &node_tokens).await;
         }
-        result?.rights()
+        result?.authorizer()
     }
 
     fn cached_token(&self, holder: TokenHolder<'_>) -> Option<ResolvedToken> {

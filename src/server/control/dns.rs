@@ -11,22 +11,22 @@ use crate::{
 };
 
 /// Looks up nodes and instances in `cluster` for DNS queries.
-pub(crate) struct ClusterSource {
+pub(crate) struct ClusterDnsSource {
     pub(crate) cluster: Cluster,
     /// `None` if ACLs are off, in which case DNS may see everything.
     pub(crate) acls: Option<Arc<Acls>>,
 }
 
-impl DnsSource for ClusterSource {
+impl DnsSource for ClusterDnsSource {
     fn datacenter(&self) -> &Datacenter {
         self.cluster.datacenter()
     }
 
-    fn dns_rights(&self) -> BoxFuture<'_, Result<Authorizer>> {
+    fn dns_authorizer(&self) -> BoxFuture<'_, Result<Authorizer>> {
         ready(
             self.acls
                 .as_ref()
-                .map_or(Ok(Authorizer::UNLIMITED), |acls| acls.dns_authorizer()),
+                .map_or(Ok(Authorizer::ALLOW_ALL), |acls| acls.dns_authorizer()),
         )
     }
 
@@ -35,7 +35,7 @@ impl DnsSource for ClusterSource {
         partition: &'a Partition,
         name: &'a str,
     ) -> BoxFuture<'a, Result<Option<Arc<Node>>>> {
-        let catalog = &self.cluster.inside.stored.catalog;
+        let catalog = &self.cluster.inner.stored.catalog;
         ready(Ok(catalog.node(partition, name).get()))
     }
 

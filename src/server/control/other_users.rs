@@ -19,11 +19,11 @@ pub(super) fn need_owner_for_node(
     partition: &Partition,
     node: &str,
 ) -> Result<()> {
-    if authorizer.need_owner().is_ok() {
+    if authorizer.require_owner().is_ok() {
         return Ok(());
     }
     let view = catalog.watch_node(partition, node).get();
     view.iter()
         .flat_map(|view| &view.instances)
-        .try_for_each(|instance| authorizer.need_owner_for(&instance.service))
+        .try_for_each(|instance| authorizer.require_owner_for(&instance.service))
 }

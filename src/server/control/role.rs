@@ -23,7 +23,7 @@ use crate::{
                 Api,
                 bearer::Bearer,
                 gate::{PendingRequest, RequestContext},
-                node_tokens::unknown_secret,
+                node_tokens::unknown_secret_error,
                 reply::Reply,
                 role::NodeRole,
             },
@@ -66,30 +66,33 @@ impl ControlPlane {
             bearer,
             params,
             ..
-        } = &request.admitted;
+        } = &request.context;
         loop {
             let mut changes = acls.watch();
             let (authorizer, expiry) = acls
                 .resolve_token(self.effective_secret(bearer).as_ref())
-                .map_err(|error| bearer.explain_unknown(error))?;
+                .map_err(|error| bearer.explain_unknown_token(error))?;
             let mut exported = services_exported_to_guest(api, &authorizer).await?;
             let fingerprint = authorizer.fingerprint();
             let authorizer = match &exported {
-                Some(exported) => authorizer.with_lent(exported.get()),
+                Some(exported) => authorizer.with_exported_services(exported.get()),
                 None => authorizer,
             };
             let mut api = Api {
-                rights: authorizer,
+                authorizer,
                 ..api.clone()
             };
             // All of a node's requests without a token count as the same viewer, whichever default
             // token that node has.
             let viewer = bearer
-                .shown
+                .client_secret
                 .as_ref()
                 .map_or_else(|| Secret::new(params.node.clone()), Secret::digest);
-            api.rights_since =
-                api.viewing_since(format!("{} {}", api.partition(), viewer.digest().expose()));
+            api.permissions_since = api.permissions_unchanged_since(format!(
+                "{} {}",
+                api.partition(),
+                viewer.digest().expose()
+            ));
             let permissions_changed = async {
                 loop {
                     changes.changed().await;
@@ -119,7 +122,7 @@ impl ControlPlane {
         match &self.acls {
             Some(acls) => acls.resolve_token(secret),
             None if self.is_owner_only => Ok((Authorizer::OWNER_ONLY, None)),
-            None => Ok((Authorizer::UNLIMITED, None)),
+            None => Ok((Authorizer::ALLOW_ALL, None)),
         }
     }
 }
@@ -130,7 +133,7 @@ impl NodeRole for ControlPlane {
     }
 
     fn is_leader(&self) -> bool {
-        self.cluster.servers.term().is_some()
+        self.cluster.election.term().is_some()
     }
 
     fn stale_for(&self) -> Option<Duration> {
@@ -144,14 +147,14 @@ impl NodeRole for ControlPlane {
         Partition::default()
     }
 
-    fn rights_of<'a>(
+    fn authorizer_for<'a>(
         &'a self,
         bearer: &'a Bearer,
         is_open_route: bool,
     ) -> BoxFuture<'a, Result<Authorizer>> {
         Box::pin(async move {
             if is_open_route && self.acls.is_some() {
-                return Ok(Authorizer::none());
+                return Ok(Authorizer::deny_all());
             }
             // An unknown token may have been created through another server a moment ago, so catch
             // up with the store before refusing it.
@@ -171,20 +174,20 @@ impl NodeRole for ControlPlane {
             Some(acls) if request.rule.is_some() => {
                 Box::pin(self.read_with_current_permissions(acls, request))
             }
-            _ => Box::pin(request.handle(request.admitted.api.clone())),
+            _ => Box::pin(request.handle(request.context.api.clone())),
         }
     }
 
     fn write<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         Box::pin(async move {
             // Resolve the token again: it may have lost permissions while the body was being read.
-            let authorizer = request.current_rights().await?;
-            let catalog_version = self.cluster.stored.catalog.table.watch_everything();
+            let authorizer = request.current_authorizer().await?;
+            let catalog_version = self.cluster.stored.catalog.table.watch_change_count();
             let version_before = catalog_version.get();
             let response = request
                 .handle(Api {
-                    rights: authorizer,
-                    ..request.admitted.api.clone()
+                    authorizer,
+                    ..request.context.api.clone()
                 })
                 .await?;
             // A catalog change can invalidate sessions. Their locks must be released before the
@@ -208,7 +211,7 @@ impl NodeRole for ControlPlane {
                 .ok_or_else(|| error!(Unsupported, "this cluster has no ACLs"))?;
             // A mistyped secret would make every request without a token fail.
             acls.resolve_token(secret.as_ref())
-                .map_err(unknown_secret)?;
+                .map_err(unknown_secret_error)?;
             acls.set_node_token(token_use, secret).await
         })
     }
@@ -230,7 +233,7 @@ pub(crate) async fn services_exported_to_guest(
     api: &Api,
     authorizer: &Authorizer,
 ) -> Result<Option<Watch<BTreeSet<ServiceKey>>>> {
-    let Some(token_partition) = authorizer.guest_from(api.partition()) else {
+    let Some(token_partition) = authorizer.guest_partition(api.partition()) else {
         return Ok(None);
     };
     let consumer = Scope::new(token_partition.clone(), None);
@@ -241,9 +244,9 @@ pub(crate) async fn services_exported_to_guest(
         &registered,
         move |exports, registered| {
             exports
-                .selected(&consumer, &request_partition, registered)
+                .services_exported_to(&consumer, &request_partition, registered)
                 .iter()
-                .map(ServiceKey::folded)
+                .map(ServiceKey::lowercased)
                 .collect()
         },
     )))

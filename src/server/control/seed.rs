@@ -29,7 +29,7 @@ pub(crate) async fn config_entries(
     entries: Vec<ConfigEntry>,
     lifecycle: &Lifecycle,
 ) -> Result<()> {
-    let replica = cluster.inside.stored.replica.clone();
+    let replica = cluster.inner.stored.replica.clone();
     // A server that is starting at the same time becomes a member only after it has seeded, so it
     // cannot make an unseeded store look used.
     let has_run_before = !MemberTable::open(&replica)?.all().is_empty();
@@ -37,7 +37,7 @@ pub(crate) async fn config_entries(
     if outcome.is_ok() || !has_run_before {
         return outcome;
     }
-    replica.unless_read_only(outcome)?;
+    replica.ignore_if_read_only(outcome)?;
     tracing::error!(
         "the store refuses writes, so new config entries from files have not been applied yet"
     );
@@ -50,7 +50,7 @@ pub(crate) async fn config_entries(
             if outcome.is_ok() {
                 return;
             }
-            if let Err(error) = replica.unless_read_only(outcome) {
+            if let Err(error) = replica.ignore_if_read_only(outcome) {
                 return tracing::error!(%error, "cannot write the config entries from files");
             }
             backoff.wait().await;
@@ -62,7 +62,7 @@ pub(crate) async fn config_entries(
 /// Makes one attempt at seeding. Warns about each entry that has been changed or removed since it
 /// was seeded, and leaves that entry as it is.
 async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: bool) -> Result<()> {
-    let replica = &cluster.inside.stored.replica;
+    let replica = &cluster.inner.stored.replica;
     let seeded = replica
         .write(|writer| writer.get::<BTreeSet<String>>(SEEDED_KEY))
         .await?;
@@ -121,7 +121,7 @@ async fn write_absent(cluster: &Cluster, absent: &[ConfigChange]) -> Result<()> 
         // Servers that start together have the same files, so another server may have won the race.
         // That is a success if every entry now exists.
         Err(error)
-            if error.kind() == ErrorKind::Conflict && cluster.inside.servers.are_several() =>
+            if error.kind() == ErrorKind::Conflict && cluster.inner.election.is_store_shared() =>
         {
             for change in absent {
                 if config.get(change.key.clone()).await?.get().is_none() {

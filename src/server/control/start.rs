@@ -3,8 +3,8 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use super::{
-    acl::Acls, api::routes, dns::ClusterSource, kv::Kv, members::Members, role::ControlPlane, seed,
-    traffic_sharing,
+    acl::Acls, api::routes, dns::ClusterDnsSource, kv::Kv, members::Members, role::ControlPlane,
+    seed, traffic_sharing,
 };
 use crate::{
     cluster::Cluster,
@@ -22,7 +22,7 @@ use crate::{
             member::Member,
             protocol::VERSION,
             registry,
-            registry::{OWN_SERVICE, partitions::LocalRegistries},
+            registry::{SERVER_SERVICE, partitions::LocalRegistries},
             running_clock::RunningClock,
             server::{Server, ServerBuilder, ServerSettings, Start},
         },
@@ -52,11 +52,10 @@ async fn start(
     let (services, entries) = std::mem::take(&mut settings.files).split_off_services();
     let services = services.services()?;
     let entries = entries.config_entries()?;
-    let inner = cluster.inside.clone();
-    let host = &settings
-        .node_address
-        .clone()
-        .unwrap_or_else(|| address::of_server(cluster.peering_addr(), addresses).to_string());
+    let inner = cluster.inner.clone();
+    let host = &settings.node_address.clone().unwrap_or_else(|| {
+        address::default_server_address(cluster.peering_addr(), addresses).to_string()
+    });
     HostPort::new(host, 1).at("node_address")?;
     let name = settings
         .node_name
@@ -70,13 +69,13 @@ async fn start(
     let acls = open_acls(&cluster, &name, settings.acl, settings.acl_reset).await?;
     // Claim the name before binding. The claim can wait for the lease of a previous server with
     // this name, and clients should find the port closed during that time.
-    inner.servers.take_name(&name).await?;
+    inner.election.claim_node_name(&name).await?;
     let replica = inner.stored.replica.clone();
     let is_owner_only =
         settings.acl.is_none() && !settings.allow_remote && replica.store.is_durable();
     let mut listeners =
         Listeners::bind(&settings, addresses, host, settings.acl == Some(true)).await?;
-    listeners.guard.identifies_users &= is_owner_only;
+    listeners.browser_guard.identifies_users &= is_owner_only;
 
     let (lifecycle, stop_on_drop) = Lifecycle::new(Some(cluster.lifecycle()));
     seed::config_entries(&cluster, entries, &lifecycle).await?;
@@ -96,7 +95,7 @@ async fn start(
     let members = Members::start(&inner, local_member, &node, &clock, &lifecycle).await?;
     // The server has just registered in the built-in catalog. If the cluster does not list it
     // although the store accepts writes, the host has replaced that catalog.
-    let server_instances = cluster.catalog().instances(OWN_SERVICE).await?.get();
+    let server_instances = cluster.catalog().instances(SERVER_SERVICE).await?.get();
     ensure!(
         server_instances
             .iter()
@@ -107,20 +106,21 @@ async fn start(
     );
     let registries =
         LocalRegistries::start(&catalog, &node, None, cluster.dialer(), &clock, &lifecycle).await?;
-    registry::seed::services(&registries, &replica, &Partition::default(), &services).await?;
+    registry::seed::register_missing(&registries, &replica, &Partition::default(), &services)
+        .await?;
 
-    inner.servers.lead(&lifecycle, move |_| {
+    inner.election.spawn_while_leader(&lifecycle, move |_| {
         replica.clone().clear_abandoned_restores()
     });
-    if inner.servers.are_several() {
+    if inner.election.is_store_shared() {
         traffic_sharing::start(&inner, &lifecycle)?;
     }
     let kv = Kv::start(&inner, &members, &clock, &lifecycle)?;
     let metrics_members = members.clone();
     let metrics = cluster
         .metrics()
-        .and(move |encoder| metrics_members.encode_metrics(encoder));
-    let dns_source = Arc::new(ClusterSource {
+        .with_collector(move |encoder| metrics_members.encode_metrics(encoder));
+    let dns_source = Arc::new(ClusterDnsSource {
         cluster: cluster.clone(),
         acls: acls.clone(),
     });
@@ -135,7 +135,7 @@ async fn start(
     });
     let context = NodeContext {
         catalog,
-        agents: registries,
+        registries,
         role: server.clone(),
         port,
         metrics,
@@ -156,11 +156,11 @@ fn default_name(cluster: &Cluster, node_address: Option<&str>) -> String {
     let datacenter = cluster.datacenter();
     let Some(peering_addr) = cluster
         .peering_addr()
-        .filter(|_| cluster.inside.servers.are_several())
+        .filter(|_| cluster.inner.election.is_store_shared())
     else {
         return format!("{datacenter}-server");
     };
-    let listener = HostPort::of_listener(peering_addr);
+    let listener = HostPort::from_bound_address(peering_addr);
     let host = node_address
         .or(listener.as_ref().map(HostPort::host))
         .unwrap_or("127.0.0.1");
@@ -181,7 +181,7 @@ async fn open_acls(
     enabled: Option<bool>,
     reset_index: Option<u64>,
 ) -> Result<Option<Arc<Acls>>> {
-    let replica = &cluster.inside.stored.replica;
+    let replica = &cluster.inner.stored.replica;
     let bootstrap_index = Acls::bootstrap_index(replica).await?;
     ensure!(
         enabled.is_some() || bootstrap_index.is_none(),

@@ -69,13 +69,13 @@ pub(crate) fn start(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()>
     let (incoming, mut received) = mpsc::channel::<String>(MAX_QUEUED_BATCHES);
 
     let sharing = Arc::new(TrafficSharing {
-        traffic: cluster.ledger.clone(),
-        election: cluster.servers.clone(),
+        traffic: cluster.traffic.clone(),
+        election: cluster.election.clone(),
         last_numbers: Mutex::default(),
         incoming,
     });
     let draining = lifecycle.reached(Phase::Draining);
-    let busy = lifecycle.busy();
+    let busy = lifecycle.drain_guard();
     cluster.stored.replica.attach(sharing.clone())?;
     lifecycle.spawn(async move {
         let mut number = 0;
@@ -116,7 +116,7 @@ impl TrafficSharing {
             let edges = encode_edges(&edges).map_err(|cause| error!(Internal, "{cause}"))?;
             bytes = edges.len();
             self.election
-                .post(
+                .put_under_lease(
                     PREFIX,
                     &TrafficBatch {
                         number: *number,

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 /// Returns the first listener address that another machine could reach, trying the peering port
 /// before the HTTP API. Falls back to loopback.
-pub(crate) fn of_server(peering: Option<SocketAddr>, api: &[SocketAddr]) -> IpAddr {
+pub(crate) fn default_server_address(peering: Option<SocketAddr>, api: &[SocketAddr]) -> IpAddr {
     let bound: Vec<_> = peering.iter().chain(api).map(SocketAddr::ip).collect();
     if let Some(routable) = bound
         .iter()

@@ -67,7 +67,7 @@ impl BrowserGuard {
                 "cross-origin requests from another site's pages are refused"
             );
         }
-        if ui::is_page(request.uri().path()) {
+        if ui::is_page_path(request.uri().path()) {
             return Ok(());
         }
         // Browsers send no `Origin` when they load an image or follow a link, but they do send

@@ -49,10 +49,10 @@ impl ConnectionLimiter {
 
     /// Takes a slot for a new connection, or returns `None` if the port is full.
     pub(super) fn try_acquire(self: &Arc<Self>) -> Option<ConnectionSlot> {
-        if self.capacity.taken() > self.soft_limit {
+        if self.capacity.in_use() > self.soft_limit {
             self.evict_oldest.notify_one();
         }
-        let permit = self.capacity.take().ok()?;
+        let permit = self.capacity.try_acquire().ok()?;
         Some(ConnectionSlot(Arc::new(SlotInner {
             _permit: permit,
             limiter: self.clone(),

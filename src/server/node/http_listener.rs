@@ -80,18 +80,18 @@ impl HttpListener {
         let mut acceptor = HandshakeAcceptor::new(self.socket, limits);
         let handshake_timeout = limits.handshake_timeout;
         let limiter = ConnectionLimiter::new("api", limits, shed);
-        let drain_guard = lifecycle.busy();
+        let drain_guard = lifecycle.drain_guard();
         let context = Arc::new(HttpContext {
             guard: self.guard,
             router: self.router,
-            idle_timeout: limits.idle_timeout.min(clock::FOR_EVER),
+            idle_timeout: limits.idle_timeout.min(clock::EFFECTIVELY_FOREVER),
             linger: self.lingers_on_drain.then_some(LINGER_TIMEOUT),
             lifecycle: lifecycle.clone(),
         });
         lifecycle.spawn(async move {
             let lifecycle = &context.lifecycle;
             let timed_handshake = |socket| {
-                clock::within(
+                clock::with_timeout(
                     handshake_timeout,
                     "the first request",
                     handshake(socket, tls.clone()),
@@ -102,7 +102,7 @@ impl HttpListener {
                     return;
                 };
                 let context = context.clone();
-                let drain_guard = lifecycle.busy();
+                let drain_guard = lifecycle.drain_guard();
                 lifecycle.spawn(async move {
                     serve_connection(&context, stream, addresses, slot).await;
                     drop(drain_guard);
@@ -150,9 +150,9 @@ async fn handshake(
     };
     Ok((
         PrefixedIo {
-            seen: read_first_request_head(&mut io).await?.into(),
+            prefix: read_first_request_head(&mut io).await?.into(),
             io,
-            _held: (),
+            _guard: (),
         },
         addresses,
     ))
@@ -257,7 +257,7 @@ async fn serve_connection(
     let close_timeout = tokio::select! {
         biased;
         _ = &mut connection => return,
-        () = draining => clock::FOR_EVER,
+        () = draining => clock::EFFECTIVELY_FOREVER,
         () = evicted => LINGER_TIMEOUT,
     };
     connection.as_mut().graceful_shutdown();

@@ -38,8 +38,8 @@ pub(crate) struct Listeners {
     tls: Option<TlsAcceptor>,
     /// The TLS files whose expiry is monitored: first the HTTP API's certificate, then, on an
     /// agent, the files that it uses to connect to the servers.
-    pub(crate) files: (Option<ServerTls>, Option<ClientTls>),
-    pub(crate) guard: BrowserGuard,
+    pub(crate) tls_files: (Option<ServerTls>, Option<ClientTls>),
+    pub(crate) browser_guard: BrowserGuard,
 }
 
 impl Listeners {
@@ -87,8 +87,8 @@ impl Listeners {
             address,
             dns,
             tls,
-            files: (server_tls, None),
-            guard: BrowserGuard {
+            tls_files: (server_tls, None),
+            browser_guard: BrowserGuard {
                 allowed_hosts,
                 checks_host: !requires_client_certs,
                 identifies_users: !requires_client_certs && !settings.allow_remote,
@@ -110,8 +110,8 @@ impl Listeners {
             address,
             dns,
             tls,
-            files: (server_tls, client_tls),
-            guard,
+            tls_files: (server_tls, client_tls),
+            browser_guard: guard,
         } = self;
         let limits = mesh.limits();
         let lifecycle = node.lifecycle.clone();
@@ -120,7 +120,7 @@ impl Listeners {
         if let Some(dns) = dns {
             let responder = Responder {
                 source: dns_source,
-                own_node: node.agents.node.clone(),
+                own_node: node.registries.node.clone(),
             };
             dns.serve(responder, limits, &shed, &lifecycle);
         }
@@ -135,11 +135,11 @@ impl Listeners {
         };
         lifecycle.spawn(warn_daily(certificates.clone()));
         let shed_for_metrics = shed.clone();
-        node.metrics = node.metrics.and(move |out| {
+        node.metrics = node.metrics.with_collector(move |out| {
             for certificate in certificates() {
-                certificate.measure(out);
+                certificate.encode_metrics(out);
             }
-            out.shed(&shed_for_metrics);
+            out.connections_shed(&shed_for_metrics);
         });
         let metrics = node.metrics.clone();
 
@@ -148,7 +148,7 @@ impl Listeners {
             tls,
             guard,
             lingers_on_drain: node.catalog.replica.store.is_shared(),
-            router: ui::page().merge(routes(&Api::new(mesh, node))),
+            router: ui::page_routes().merge(routes(&Api::new(mesh, node))),
         };
         listener.serve(limits, &shed, &lifecycle);
         Server {

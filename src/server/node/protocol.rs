@@ -15,7 +15,7 @@ pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub(crate) const LIVENESS_CHECK: &str = "serfHealth";
 
 /// How often an agent sends a heartbeat to the servers.
-pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
+pub(crate) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Everything that is registered on an agent's node. The agent sends this to a server, which copies
 /// it into the catalog.

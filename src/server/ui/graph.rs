@@ -321,7 +321,7 @@ impl GraphInput {
         let decision = policy.decide(source);
         IntentionDecision {
             allowed: (!decision.depends_on_request()).then(|| decision.is_allowed()),
-            text: decision.in_general(),
+            text: decision.summary(),
         }
     }
 }

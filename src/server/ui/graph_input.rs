@@ -15,7 +15,7 @@ use crate::{
         instance::Instances,
         peering::status::Peering,
         traffic::{
-            edge::{Edge, Observer, is_placeholder, unknown_in},
+            edge::{Edge, Observer, is_placeholder, unknown_placeholder},
             figures::Figures,
         },
     },
@@ -127,7 +127,7 @@ fn sort_by_priority(
             0
         } else if source.peer.is_some() {
             // A peer chooses the names of its services, so they all count as one party.
-            next_round(unknown_in(&source.scope()))
+            next_round(unknown_placeholder(&source.scope()))
         } else {
             next_round(source.clone()).max(next_round(destination.clone()))
         };
@@ -141,7 +141,7 @@ fn sort_by_priority(
 /// Merges the counts that the source, a gateway and the destination report for the same traffic.
 fn merge_observers(mut edges: Vec<Edge>) -> TrafficByPair {
     let mut traffic = TrafficByPair::new();
-    // `Figures::reconciled` expects the observer that is nearer to the source first.
+    // `Figures::merge_observations` expects the observer that is nearer to the source first.
     edges.sort_by_key(|edge| edge.observer);
     for Edge {
         observer,
@@ -163,7 +163,7 @@ fn merge_observers(mut edges: Vec<Edge>) -> TrafficByPair {
             figures.errors = errors;
         }
         let merged = traffic.entry((source, destination)).or_default();
-        *merged = Figures::reconciled(merged, &figures);
+        *merged = Figures::merge_observations(merged, &figures);
     }
     traffic
 }

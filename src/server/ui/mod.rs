@@ -43,7 +43,7 @@ macro_rules! static_files {
 
 /// Returns the routes for the page's static files. The files contain no data about the cluster, so
 /// these routes need no authorization.
-pub(super) fn page() -> Router {
+pub(super) fn page_routes() -> Router {
     let index = StaticFile {
         path: "/ui/",
         content_type: "text/html; charset=utf-8",
@@ -73,6 +73,6 @@ pub(super) fn page() -> Router {
 
 /// Returns whether `path` is the page itself or redirects to it. These are the only paths that a
 /// link on another site may lead to.
-pub(super) fn is_page(path: &str) -> bool {
+pub(super) fn is_page_path(path: &str) -> bool {
     ["/", "/ui", "/ui/"].contains(&path)
 }

@@ -31,7 +31,8 @@ implements!([Display + From<String> + From<&'static ServiceName>] Target);
 implements!([From<String> + From<&'static String> + From<&'static ServiceName> + From<&'static ServiceKey> + From<&'static Source>] Source);
 
 fn variants() {
-    use {ErrorKind::*, PeeringState::*};
+    use ErrorKind::*;
+    use PeeringState::*;
 
     _ = [
         Invalid,

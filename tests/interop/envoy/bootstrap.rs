@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 
 use crate::{
     process::{Process, command},
-    support::{eventually, free_port, naming},
+    support::{eventually, free_port, params_with_uris},
 };
 
 /// An Envoy process with one listener, which forwards everything to one endpoint.
@@ -137,7 +137,7 @@ impl Leaf {
     pub async fn issue(cluster: &Cluster, id: &str) -> Self {
         // Use P-256, as Consul does. Envoy accepts no other curve when it is the client.
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
-        let csr = naming(&[id]).serialize_request(&key).unwrap();
+        let csr = params_with_uris(&[id]).serialize_request(&key).unwrap();
         let request = CertificateRequest::new(id.parse().unwrap(), csr.der().clone());
         let issued = cluster.identity().issue(request).await.unwrap();
         let chain: String = issued.chain().iter().map(|der| pem(der)).collect();

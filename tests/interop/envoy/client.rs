@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     process::{command, run},
-    support::{get, soon},
+    support::{get, with_timeout},
 };
 
 pub enum Client {
@@ -43,12 +43,12 @@ impl Client {
         let Self::Embedded(workload) = self else {
             return self.http("/").await;
         };
-        let mut stream = soon(workload.connect(api())).await.unwrap();
+        let mut stream = with_timeout(workload.connect(api())).await.unwrap();
         let mut response = String::new();
         _ = stream
             .write_all(b"GET / HTTP/1.1\r\nhost: api\r\nconnection: close\r\n\r\n")
             .await;
-        _ = soon(stream.read_to_string(&mut response)).await;
+        _ = with_timeout(stream.read_to_string(&mut response)).await;
         match response.split_once("\r\n\r\n") {
             Some((head, body)) => outcome(&head[9..12], body),
             None if response.is_empty() => Outcome::Closed,
@@ -70,7 +70,7 @@ impl Client {
     /// echoed and the trailers arrived.
     pub async fn grpc(&self, method: &str, notes: &[&str]) -> Outcome {
         match self {
-            Self::Embedded(workload) => soon(embedded_grpc(workload, method, notes)).await,
+            Self::Embedded(workload) => with_timeout(embedded_grpc(workload, method, notes)).await,
             Self::Proxied { port, .. } => grpcurl(*port, method, notes).await,
         }
     }

@@ -10,7 +10,7 @@ use meshpact::{
 use serde_json::json;
 
 use super::{application::Application, client::Client, consul::ControlPlane};
-use crate::support::{entry, free_port, listener, peer, until, workload};
+use crate::support::{entry_from_json, free_port, listener, peer, wait_for_value, workload};
 
 /// The only service that may call `api`.
 pub const ALLOWED: &str = "web";
@@ -95,7 +95,7 @@ impl Fixture {
             .add("api", Consumer::peer("west"))
             .await
             .unwrap();
-        let imported = until(
+        let imported = wait_for_value(
             west.catalog().instances(Query::new(api()).mesh()).await,
             |instances| instances.len() == 1,
         );
@@ -153,7 +153,7 @@ async fn write_policy(east: &Cluster, protocol: Protocol) {
         json!({"Kind": "service-defaults", "Name": "api", "Protocol": protocol}),
         json!({"Kind": "service-intentions", "Name": "api", "Sources": [source]}),
     ] {
-        east.config().write(entry(json)).await.unwrap();
+        east.config().write(entry_from_json(json)).await.unwrap();
     }
 }
 

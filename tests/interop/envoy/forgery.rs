@@ -8,7 +8,10 @@ use super::{
     consul::ControlPlane,
     fixture::{ALLOWED, Attachment, DENIED, Fixture, Gateway, api},
 };
-use crate::support::{TestCa, gullible, id_in, naming, raw_get, soon, tls_connect, workload};
+use crate::support::{
+    TestCa, insecure_client_config, params_with_uris, raw_get, test_spiffe_id, tls_connect,
+    with_timeout, workload,
+};
 
 async fn a_forged_header_gains_nothing(gateway: Gateway, service: Attachment) {
     let fixture = Fixture::new(Protocol::Http, gateway, service).await;
@@ -17,7 +20,7 @@ async fn a_forged_header_gains_nothing(gateway: Gateway, service: Attachment) {
     // Write the request directly to the connection, so that our HTTP client cannot strip the header
     // first.
     let status_when_claiming = async |caller, claimed| {
-        let stream = soon(workload(&fixture.west, caller).await.connect(api()))
+        let stream = with_timeout(workload(&fixture.west, caller).await.connect(api()))
             .await
             .unwrap();
         let by = east.gateway_id();
@@ -75,7 +78,7 @@ async fn subject_and_dns_names_cannot_forge_the_caller(gateway: Gateway, service
     let fixture = Fixture::with_west(west, Protocol::Http, gateway, service).await;
     let name = ControlPlane::new(&fixture.east).await.exported_sni();
     let status = async |params: CertificateParams| {
-        let config = gullible(Some(ca.sign(&params)), rustls::ALL_VERSIONS);
+        let config = insecure_client_config(Some(ca.sign(&params)), rustls::ALL_VERSIONS);
         let stream = tls_connect(
             ([127, 0, 0, 1], fixture.imported.port).into(),
             &name,
@@ -86,7 +89,7 @@ async fn subject_and_dns_names_cannot_forge_the_caller(gateway: Gateway, service
         raw_get(stream, "/", "").await.0
     };
     let certificate = |service, subject: &str, dns_name: &str| {
-        let mut params = naming(&[&id_in("west", service)]);
+        let mut params = params_with_uris(&[&test_spiffe_id("west", service)]);
         // Envoy treats a certificate without key usages as one that may sign other certificates.
         params.key_usages.push(KeyUsagePurpose::DigitalSignature);
         params
@@ -105,7 +108,7 @@ async fn subject_and_dns_names_cannot_forge_the_caller(gateway: Gateway, service
     );
     fixture.application.take_only_request();
 
-    let forged_field = format!(";URI={}", id_in("west", ALLOWED));
+    let forged_field = format!(";URI={}", test_spiffe_id("west", ALLOWED));
     assert_eq!(
         status(certificate(
             DENIED,

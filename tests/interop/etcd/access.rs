@@ -23,7 +23,7 @@ use crate::{
 #[tokio::test]
 async fn bad_settings_are_refused_before_anything_is_dialed() {
     let (_socket, address) = closed_port();
-    let files = PemFiles::under(&TestCa::root());
+    let files = PemFiles::issued_by(&TestCa::root());
     let builder_for = |scheme| EtcdStore::builder(format!("{scheme}{address}"));
     let missing = files.ca.with_file_name("missing");
     for (builder, message) in [
@@ -45,7 +45,7 @@ async fn bad_settings_are_refused_before_anything_is_dialed() {
         (builder_for("").prefix(""), "prefix is empty"),
     ] {
         let debug_output = format!("{builder:?}");
-        let error = refused(builder.connect().await, ErrorKind::Invalid, message);
+        let error = assert_error(builder.connect().await, ErrorKind::Invalid, message);
         assert!(!format!("{debug_output}{error}").contains("hunter2"));
     }
 }
@@ -58,13 +58,13 @@ async fn both_ends_are_verified_and_replaced_files_are_used() {
     let mut etcd = Etcd::start_with(
         1,
         Options {
-            tls: Some(PemFiles::under(&old)),
+            tls: Some(PemFiles::issued_by(&old)),
             ..Options::default()
         },
     )
     .await;
-    let files = PemFiles::under(&old);
-    let other_ca_files = PemFiles::under(&new);
+    let files = PemFiles::issued_by(&old);
+    let other_ca_files = PemFiles::issued_by(&new);
     let connect = |roots: &PemFiles, identity: &PemFiles| {
         let builder = EtcdStore::builder(etcd.address(0)).ca_file(&roots.ca);
         builder
@@ -77,9 +77,9 @@ async fn both_ends_are_verified_and_replaced_files_are_used() {
         connect(&other_ca_files, &files),
         connect(&files, &other_ca_files)
     );
-    refused(server_rejected, ErrorKind::Unavailable, "peer certificate");
+    assert_error(server_rejected, ErrorKind::Unavailable, "peer certificate");
     // Which alert etcd sends depends on the version of Go that it was built with.
-    let alert = refused(
+    let alert = assert_error(
         client_rejected,
         ErrorKind::Unavailable,
         "received fatal alert",
@@ -92,7 +92,7 @@ async fn both_ends_are_verified_and_replaced_files_are_used() {
 
     for end in [etcd.tls(), &files] {
         end.trust(&new);
-        end.show(new.loopback_pair(2050));
+        end.set_certificate(new.loopback_certificate(2050));
     }
     etcd.restart(0);
     eventually(async || store.snapshot().await.is_ok()).await;
@@ -131,7 +131,7 @@ async fn a_user_needs_its_password_and_the_whole_prefix() {
             "readwrite",
         ),
     ] {
-        refused(builder.connect().await, ErrorKind::Denied, message);
+        assert_error(builder.connect().await, ErrorKind::Denied, message);
     }
 }
 
@@ -158,7 +158,7 @@ async fn an_invalidated_auth_token_is_renewed_with_the_current_password_file() {
     etcd.etcdctl(&["user", "delete", "mesh"]).await;
     etcd.etcdctl(&["user", "add", "mesh:another"]).await;
     etcd.etcdctl(&["user", "grant-role", "mesh", "mesh"]).await;
-    refused(
+    assert_error(
         store.snapshot().await,
         ErrorKind::Denied,
         "name or password",

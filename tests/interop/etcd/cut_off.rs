@@ -24,8 +24,8 @@ async fn a_leader_that_is_cut_off_serves_only_stale_reads_until_it_is_back() {
             isolated.request("GET", "kv/color", ""),
             isolated.request("PUT", "kv/color", "blue")
         );
-        read.is(503, "cut off");
-        written.is(503, "cut off");
+        read.assert_status_and_body(503, "cut off");
+        written.assert_status_and_body(503, "cut off");
         assert_cut_off(isolated, "red").await;
         deployment.leader_without(leader).await;
         assert_connected(other).await;
@@ -114,7 +114,7 @@ async fn servers_keep_their_state_when_etcd_comes_back_empty() {
     survivor
         .request("PUT", "kv/color", "blue")
         .await
-        .is(503, "gone back");
+        .assert_status_and_body(503, "gone back");
     survivor.meshpact("snapshot save --stale last.snap").await;
     deployment.servers[0]
         .meshpact(&format!("snapshot restore {}", survivor.file("last.snap")))
@@ -134,7 +134,10 @@ async fn assert_cut_off(server: &Daemon, last_color: &str) {
         ("GET", "catalog/nodes"),
     ];
     for (method, path) in refused {
-        server.request(method, path, "").await.is(503, "cut off");
+        server
+            .request(method, path, "")
+            .await
+            .assert_status_and_body(503, "cut off");
     }
     let stale = server.request("GET", "kv/color?stale&raw", "").await;
     assert_eq!((stale.status, stale.text.as_str()), (200, last_color));

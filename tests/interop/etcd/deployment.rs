@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::members::Etcd;
 use crate::{
-    api::{Reply, exchange, try_exchange},
+    api::{Reply, send_request, try_send_request},
     host::MESHPACT,
     process::{Process, command, installed_path, run},
     support::*,
@@ -101,7 +101,7 @@ impl Daemon {
 
     /// Sends an HTTP request. `path` is relative to `/v1/`.
     pub async fn request(&self, method: &str, path: &str, body: impl ToString) -> Reply {
-        exchange(self.http, method, path, &[], body.to_string()).await
+        send_request(self.http, method, path, &[], body.to_string()).await
     }
 
     pub async fn read(&self, path: &str) -> Value {
@@ -171,7 +171,8 @@ impl Deployment {
         let etcd = Etcd::start(members).await;
         let mut links = Vec::new();
         for _ in 0..3 {
-            links.push(join_all((0..members).map(|member| Link::to(etcd.address(member)))).await);
+            links
+                .push(join_all((0..members).map(|member| Link::start(etcd.address(member)))).await);
         }
         let server = async |(number, links): (usize, &Vec<Link>)| {
             let urls = links.iter().cycle().skip(number).take(members);
@@ -269,7 +270,7 @@ impl Deployment {
 
     pub fn restore_links(&self, server: usize) {
         for (member, link) in self.links[server].iter().enumerate() {
-            link.lead_to(self.etcd.address(member));
+            link.forward_to(self.etcd.address(member));
         }
     }
 }
@@ -284,7 +285,7 @@ pub async fn try_request(
 ) -> Result<Reply, String> {
     match tokio::time::timeout(
         timeout,
-        try_exchange(address, method, path, &[], body.to_string()),
+        try_send_request(address, method, path, &[], body.to_string()),
     )
     .await
     {
@@ -298,7 +299,7 @@ pub async fn try_request(
 /// Like [`eventually`], but sleeps 50 ms between attempts to leave CPU time for the servers.
 #[track_caller]
 pub fn poll_until(mut condition: impl AsyncFnMut() -> bool) -> impl Future<Output = ()> {
-    soon(async move {
+    with_timeout(async move {
         while !condition().await {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }

@@ -143,8 +143,8 @@ async fn a_lease_outlasts_the_loss_of_etcds_leader() {
 #[ignore = "needs etcd; run scripts/interop"]
 async fn the_store_fails_over_from_a_stalled_link_without_resending_the_write() {
     let etcd = Etcd::start(1).await;
-    let first = Link::to(etcd.address(0)).await;
-    let second = Link::to(etcd.address(0)).await;
+    let first = Link::start(etcd.address(0)).await;
+    let second = Link::start(etcd.address(0)).await;
     let store = connect(format!(
         "{},{},{}",
         first.address(),
@@ -158,11 +158,11 @@ async fn the_store_fails_over_from_a_stalled_link_without_resending_the_write() 
         store.commit(put("lost", "")),
         timeout(FAILOVER_LIMIT, store.snapshot())
     );
-    refused(write, ErrorKind::TimedOut, "may or may not take effect");
+    assert_error(write, ErrorKind::TimedOut, "may or may not take effect");
     read.unwrap().unwrap();
     assert!(contents(&store).await.is_empty());
 
-    let link = Link::to(etcd.address(0)).await;
+    let link = Link::start(etcd.address(0)).await;
     assert_recovers(
         &connect(format!("{},{}", link.address(), etcd.address(0))).await,
         FAILOVER_LIMIT,
@@ -205,7 +205,7 @@ async fn without_a_quorum_every_call_fails_until_it_is_back() {
         write.map(drop),
         renewed,
     ] {
-        let error = refused(
+        let error = assert_error(
             result,
             ErrorKind::Unavailable,
             &format!("{}: it has no leader", etcd.address(0)),
@@ -238,11 +238,11 @@ async fn without_a_quorum_every_call_fails_until_it_is_back() {
 async fn a_member_of_another_cluster_is_never_used() {
     let (mut ours, other) = tokio::join!(Etcd::start(1), Etcd::start(1));
     let short_timeout = Duration::from_secs(1);
-    let link = Link::to(other.address(0)).await;
+    let link = Link::start(other.address(0)).await;
     link.cut();
     let store = connect(format!("{},{}", ours.address(0), link.address())).await;
     store.commit(put("a", "1")).await.unwrap();
-    link.lead_to(other.address(0));
+    link.forward_to(other.address(0));
     ours.kill(0);
     timeout(short_timeout, store.snapshot()).await.unwrap_err();
     ours.restart(0);

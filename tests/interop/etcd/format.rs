@@ -8,7 +8,7 @@ use meshpact::{
 use serde_json::Value;
 
 use super::members::Etcd;
-use crate::{api::exchange, support::*};
+use crate::{api::send_request, support::*};
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs etcd; run scripts/interop"]
@@ -50,15 +50,18 @@ async fn all_records_in_format_1_can_be_read() {
             .unwrap()
             .is_allowed()
     );
-    ports_become(&east, "db", &[5432]).await;
-    ports_become(&east, Target::peer("west", "cache"), &[6379]).await;
+    wait_for_ports(&east, "db", &[5432]).await;
+    wait_for_ports(&east, Target::peer("west", "cache"), &[6379]).await;
     assert_eq!(
-        reaches(&east, "west", PeeringState::Failing)
+        wait_for_peering_state(&east, "west", PeeringState::Failing)
             .await
             .remote_datacenter,
         "west"
     );
-    assert_eq!(status(&east, "north").await.state, PeeringState::Pending);
+    assert_eq!(
+        peering_status(&east, "north").await.state,
+        PeeringState::Pending
+    );
     assert_eq!(
         east.peerings().bundles().await.unwrap().get()[0].peer,
         "west"
@@ -71,7 +74,7 @@ async fn all_records_in_format_1_can_be_read() {
         .unwrap();
     let admin = [("x-consul-token", "11111111-1111-4111-8111-111111111111")];
     let read = async |headers| {
-        exchange(
+        send_request(
             server.local_addr(),
             "GET",
             "kv/app/color?raw",
@@ -80,6 +83,8 @@ async fn all_records_in_format_1_can_be_read() {
         )
         .await
     };
-    read(&admin).await.is(200, "red");
-    read(&[]).await.is(403, "Permission denied");
+    read(&admin).await.assert_status_and_body(200, "red");
+    read(&[])
+        .await
+        .assert_status_and_body(403, "Permission denied");
 }

@@ -58,7 +58,7 @@ async fn clusters_share_state_only_under_the_same_prefix() {
     let etcd = Etcd::start(1).await;
     let start = async |name| {
         let store = etcd.builder().prefix(name).connect().await.unwrap();
-        soon(Cluster::builder(name).store(store).start())
+        with_timeout(Cluster::builder(name).store(store).start())
             .await
             .unwrap()
     };
@@ -68,11 +68,11 @@ async fn clusters_share_state_only_under_the_same_prefix() {
     east.catalog().register(instance("db", 1)).await.unwrap();
     west.catalog().register(instance("db", 2)).await.unwrap();
     // This write changes nothing, so its result carries the revision of the other cluster's write.
-    soon(east.catalog().register(instance("db", 1)))
+    with_timeout(east.catalog().register(instance("db", 1)))
         .await
         .unwrap();
-    ports_become(&second_east, "db", &[1]).await;
-    ports_become(&west, "db", &[2]).await;
+    wait_for_ports(&second_east, "db", &[1]).await;
+    wait_for_ports(&west, "db", &[2]).await;
 }
 
 #[tokio::test]
@@ -88,13 +88,23 @@ async fn a_reader_that_would_miss_a_compacted_deletion_must_resync() {
         .revision;
     let last = store.commit(put("b", "1")).await.unwrap().revision;
     etcd.compact(deleted).await;
-    assert!(soon(store.changes(written)).await.unwrap().is_none());
+    assert!(
+        with_timeout(store.changes(written))
+            .await
+            .unwrap()
+            .is_none()
+    );
     assert_eq!(
         read_changes(&store, deleted, last).await[0].written[0].key,
         "b"
     );
     // Ask for a revision in the future, as a reader would after etcd was restored from a backup.
-    assert!(soon(store.changes(last + 1)).await.unwrap().is_none());
+    assert!(
+        with_timeout(store.changes(last + 1))
+            .await
+            .unwrap()
+            .is_none()
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -175,7 +185,7 @@ async fn a_full_etcd_refuses_writes_and_can_still_be_read() {
     let store = etcd.store().await;
     store.commit(put("a", "1")).await.unwrap();
     let large = Transaction::default().put("b", vec![0; 1 << 20], None);
-    refused(
+    assert_error(
         store.commit(large).await,
         ErrorKind::Unavailable,
         "space quota",

@@ -50,7 +50,7 @@ impl Etcd {
         for _ in 0..count {
             let [client, peer] = [(); 2].map(|()| SocketAddr::from(([127, 0, 0, 1], free_port())));
             let link = if options.peer_links {
-                Some(Link::to(peer).await)
+                Some(Link::start(peer).await)
             } else {
                 None
             };
@@ -233,7 +233,7 @@ impl Etcd {
 
     /// Waits until a running member reports that it is the leader, and returns its index.
     pub async fn leader(&self) -> usize {
-        soon(async {
+        with_timeout(async {
             loop {
                 for member in self.running() {
                     let status = self.status(member).await;

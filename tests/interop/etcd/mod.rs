@@ -24,15 +24,15 @@ use meshpact::parts::{Commit, Store};
 
 use self::members::Etcd;
 use crate::{
-    store_contract::{Setting, contract, put},
-    support::soon,
+    store_contract::{StoreFixture, contract, put},
+    support::with_timeout,
 };
 
-impl Setting for Etcd {
+impl StoreFixture for Etcd {
     const TTL: Duration = Duration::from_secs(3);
     const MARGIN: Duration = Duration::from_millis(1300);
 
-    async fn pass(&self, time: Duration) {
+    async fn advance_time(&self, time: Duration) {
         tokio::time::sleep(time).await;
     }
 
@@ -59,6 +59,11 @@ async fn read_changes(store: &impl Store, from: u64, to: u64) -> Vec<Commit> {
         if position >= to {
             return commits;
         }
-        commits.extend(soon(store.changes(position)).await.unwrap().unwrap());
+        commits.extend(
+            with_timeout(store.changes(position))
+                .await
+                .unwrap()
+                .unwrap(),
+        );
     }
 }

@@ -6,7 +6,7 @@ use meshpact::{Cluster, Consumer, Mesh, PeeringState, Target, model::Instance};
 use serde_json::{Value, json};
 
 use super::deployment::{DATACENTER, Daemon, poll_until};
-use crate::{api::remote_at, support::*};
+use crate::{api::connect_remote, support::*};
 
 /// Two peers of `east`, one for each direction in which a peering can be dialed.
 pub struct Peers {
@@ -19,7 +19,7 @@ pub struct Peers {
 impl Peers {
     /// Starts both clusters, peers them with `east`, and waits until both peerings are active.
     pub async fn start(east: &Daemon) -> Self {
-        let north = builder("north")
+        let north = cluster_builder("north")
             .peering_port("127.0.0.1:0")
             .start()
             .await
@@ -28,7 +28,7 @@ impl Peers {
             west: cluster("west").await,
             north,
         };
-        let remote = remote_at(east.http).await;
+        let remote = connect_remote(east.http).await;
         let pairs: [((&Mesh, _), (&Mesh, _)); 2] = [
             ((&remote, DATACENTER), (&peers.west, "west")),
             ((&peers.north, "north"), (&remote, DATACENTER)),
@@ -39,7 +39,7 @@ impl Peers {
                 .generate_token(dialer_name)
                 .await
                 .unwrap();
-            soon(dialer.peerings().establish(acceptor_name, &token))
+            with_timeout(dialer.peerings().establish(acceptor_name, &token))
                 .await
                 .unwrap();
         }
@@ -61,21 +61,21 @@ impl Peers {
                     .is_some_and(|peering| peering["State"] == "ACTIVE")
             })
             .await;
-            reaches(peer, DATACENTER, PeeringState::Active).await;
+            wait_for_peering_state(peer, DATACENTER, PeeringState::Active).await;
         }
     }
 
     /// Exports the probe service `beacon` in both directions, for
     /// [`time_replication`](Self::time_replication).
     pub async fn export_probes(&self, east: &Daemon) {
-        let remote = remote_at(east.http).await;
+        let remote = connect_remote(east.http).await;
         for (name, peer) in self.both() {
             remote
                 .exports()
                 .add("beacon", Consumer::peer(name))
                 .await
                 .unwrap();
-            share(peer, "beacon", DATACENTER).await;
+            export_and_allow(peer, "beacon", DATACENTER).await;
         }
     }
 
@@ -89,7 +89,7 @@ impl Peers {
             let beacon = json!({"Name": "beacon", "Address": "127.0.0.1", "Port": port});
             east.put("agent/service/register", beacon).await;
             for (_, peer) in self.both() {
-                ports_become(peer, Target::peer(DATACENTER, "beacon"), &[port]).await;
+                wait_for_ports(peer, Target::peer(DATACENTER, "beacon"), &[port]).await;
             }
             started.elapsed()
         };

@@ -70,13 +70,13 @@ async fn a_server_on_a_full_etcd_serves_reads_shows_failures_and_restarts() {
     server
         .request("PUT", "kv/color", "blue")
         .await
-        .is(503, "space quota");
+        .assert_status_and_body(503, "space quota");
     server.put("agent/check/fail/db", "").await;
     assert_eq!(server.read("health/service/db?passing").await, json!([]));
     server
         .request("GET", "agent/metrics", "")
         .await
-        .is(200, "\nmeshpact_store_writable 0\n");
+        .assert_status_and_body(200, "\nmeshpact_store_writable 0\n");
 
     server.stop().await;
     server.restart().await;

@@ -35,7 +35,10 @@ async fn a_server_detects_a_rollback_even_if_the_revision_is_higher() {
         reply.text.contains("gone back")
     })
     .await;
-    server.request("PUT", "kv/a", "").await.is(503, "gone back");
+    server
+        .request("PUT", "kv/a", "")
+        .await
+        .assert_status_and_body(503, "gone back");
     assert_eq!(
         server.read(&format!("{check}&stale")).await["Allowed"],
         false

@@ -12,7 +12,7 @@ use super::{
     members::Etcd,
     peers::Peers,
 };
-use crate::{api::remote_at, host::output_field, support::*};
+use crate::{api::connect_remote, host::output_field, support::*};
 
 const ON_DISK: &str = "--data-dir data";
 /// The minimum number of store transactions that restoring the large snapshot takes.
@@ -80,7 +80,7 @@ async fn a_peered_cluster_moves_to_etcd_and_back() {
     peers.export_probes(&server).await;
     for (_, peer) in peers.both() {
         echo_service(peer, "db").await;
-        share(peer, "db", DATACENTER).await;
+        export_and_allow(peer, "db", DATACENTER).await;
     }
     let identity = async |server: &Daemon| {
         let peerings = server.read("peerings").await;
@@ -118,7 +118,7 @@ async fn a_peered_cluster_moves_to_etcd_and_back() {
         let times = peers.time_replication(&server).await;
         println!("with {storage}, changes crossed the peerings in {times:.1?}");
         peers.wait_until_active(&server).await;
-        let web = workload(&*remote_at(server.http).await, "web").await;
+        let web = workload(&*connect_remote(server.http).await, "web").await;
         for (name, _) in peers.both() {
             assert!(
                 can_call(&web, Target::peer(name, "db")).await,
@@ -198,7 +198,12 @@ async fn fill(
 }
 
 async fn all_keys(daemon: &Daemon) -> BTreeMap<String, Vec<u8>> {
-    let entries = remote_at(daemon.http).await.kv().list("").await.unwrap();
+    let entries = connect_remote(daemon.http)
+        .await
+        .kv()
+        .list("")
+        .await
+        .unwrap();
     entries
         .iter()
         .map(|entry| (entry.key().into(), entry.value().into()))

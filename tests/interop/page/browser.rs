@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::{
-    api::{exchange, text, try_exchange},
+    api::{json_string, send_request, try_send_request},
     process::{Process, command, installed_path},
     support::*,
 };
@@ -38,7 +38,7 @@ impl Browser {
         driver.args([format!("--port={}", address.port()), "--url-base=v1".into()]);
         let driver = Process::spawn(driver);
         eventually(async || {
-            try_exchange(address, "GET", "status", &[], String::new())
+            try_send_request(address, "GET", "status", &[], String::new())
                 .await
                 .is_ok()
         })
@@ -56,7 +56,7 @@ impl Browser {
             "goog:chromeOptions": options,
             "goog:loggingPrefs": {"browser": "ALL"},
         }});
-        let started = exchange(
+        let started = send_request(
             address,
             "POST",
             "session",
@@ -66,7 +66,7 @@ impl Browser {
         .await;
         let browser = Self {
             address,
-            session: text(&started.json()["value"]["sessionId"]),
+            session: json_string(&started.json()["value"]["sessionId"]),
             _driver: driver,
             _profile: profile,
         };
@@ -150,7 +150,7 @@ impl Browser {
             .unwrap()
             .iter()
             .filter(|line| line["level"] == "SEVERE")
-            .map(|line| text(&line["message"]))
+            .map(|line| json_string(&line["message"]))
             .collect()
     }
 
@@ -167,7 +167,9 @@ impl Browser {
             .with_extension("png");
         std::fs::write(
             path,
-            BASE64_STANDARD.decode(text(&picture["data"])).unwrap(),
+            BASE64_STANDARD
+                .decode(json_string(&picture["data"]))
+                .unwrap(),
         )
         .unwrap();
     }
@@ -187,7 +189,7 @@ impl Browser {
     }
 
     async fn post(&self, path: &str, body: Value) -> Value {
-        exchange(
+        send_request(
             self.address,
             "POST",
             &format!("session/{}/{path}", self.session),

@@ -43,7 +43,7 @@ impl Shop {
             (local, namespaced("data", "db")),
             (&east, "api".into()),
         ] {
-            configure(cluster, [speaking("http")]).await;
+            configure(cluster, [default_protocol_entry("http")]).await;
             let listener = cluster
                 .workload(&service)
                 .await
@@ -51,7 +51,7 @@ impl Shop {
                 .listen("127.0.0.1:0")
                 .await
                 .unwrap();
-            tokio::spawn(listener.serve_http(fallible()));
+            tokio::spawn(listener.serve_http(error_status_router()));
             local
                 .intentions()
                 .allow(Source::from("web").namespace("shop"), service)
@@ -73,11 +73,11 @@ impl Shop {
             .await
             .unwrap();
         let web = local.workload(namespaced("shop", "web")).await.unwrap();
-        call_often(&web, namespaced("shop", "api"), ("/", 200), 17).await;
-        call_often(&web, namespaced("data", "db"), ("/", 200), 8).await;
-        call_often(&web, namespaced("data", "db"), ("/broken", 500), 3).await;
-        call_often(&web, Target::peer("east", "api"), ("/", 200), 5).await;
-        call_often(
+        get_repeatedly(&web, namespaced("shop", "api"), ("/", 200), 17).await;
+        get_repeatedly(&web, namespaced("data", "db"), ("/", 200), 8).await;
+        get_repeatedly(&web, namespaced("data", "db"), ("/broken", 500), 3).await;
+        get_repeatedly(&web, Target::peer("east", "api"), ("/", 200), 5).await;
+        get_repeatedly(
             &workload(&east, "bot").await,
             Target::peer("west", "api").namespace("shop"),
             ("/", 403),
@@ -85,7 +85,7 @@ impl Shop {
         )
         .await;
         eventually(async || {
-            west.read("meshpact/graph").await["Edges"]
+            west.get_json("meshpact/graph").await["Edges"]
                 .as_array()
                 .unwrap()
                 .len()
@@ -246,8 +246,8 @@ async fn live_updates_keep_the_layout_and_mark_a_failing_peer() {
     let view = browser.eval(VIEW).await;
     assert!(view != fitted && browser.eval(HEADING).await == "web");
 
-    call_often(&shop.web, namespaced("shop", "api"), ("/", 200), 4).await;
-    call_often(
+    get_repeatedly(&shop.web, namespaced("shop", "api"), ("/", 200), 4).await;
+    get_repeatedly(
         &workload(&shop.west.cluster, "newcomer").await,
         namespaced("data", "db"),
         ("/", 403),
@@ -340,7 +340,7 @@ async fn the_keyboard_reaches_nodes_edges_the_view_and_the_theme() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Chromium; run scripts/interop"]
 async fn the_page_asks_for_a_token_and_explains_an_empty_graph() {
-    let api = Api::guarded(builder("east")).await;
+    let api = Api::start_with_acls(cluster_builder("east")).await;
     let browser = Browser::open(api.address(), "").await;
     let open_dialogs = "all('dialog[open]').length";
     browser.until(open_dialogs, 1).await;
@@ -352,7 +352,7 @@ async fn the_page_asks_for_a_token_and_explains_an_empty_graph() {
         )
         .await;
     let token = api
-        .token(
+        .create_token_with_rules(
             "default",
             &[r#"service_prefix "shown" { policy = "read" }"#],
         )
@@ -380,11 +380,11 @@ async fn the_page_asks_for_a_token_and_explains_an_empty_graph() {
             .contains(&token)
     );
     let accessor = api
-        .call_as(&token, "GET", "acl/token/self", Value::Null)
+        .request_with_token(&token, "GET", "acl/token/self", Value::Null)
         .await
         .json()["AccessorID"]
         .take();
-    api.call(
+    api.request(
         "DELETE",
         &format!("acl/token/{}", accessor.as_str().unwrap()),
         Value::Null,

@@ -56,14 +56,14 @@ async fn the_demo_is_readable() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs Chromium; run scripts/interop"]
 async fn two_hundred_services_are_readable() {
-    let allow_all = |name| builder(name).default_policy(Action::Allow);
-    let west = Api::of(allow_all("west")).await;
+    let allow_all = |name| cluster_builder(name).default_policy(Action::Allow);
+    let west = Api::from_builder(allow_all("west")).await;
     let east = allow_all("east").start().await;
     let north = allow_all("north").start().await;
     let clusters = [west.cluster.clone(), east.unwrap(), north.unwrap()];
     let edge_count = generate_traffic(&clusters).await;
     eventually(async || {
-        west.read("meshpact/graph").await["Edges"]
+        west.get_json("meshpact/graph").await["Edges"]
             .as_array()
             .unwrap()
             .len()
@@ -97,7 +97,7 @@ async fn two_hundred_services_are_readable() {
 async fn generate_traffic(clusters: &[Cluster; 3]) -> usize {
     let everything = Target::from("*").namespace("*");
     for cluster in clusters {
-        configure(cluster, [speaking("http")]).await;
+        configure(cluster, [default_protocol_entry("http")]).await;
     }
     for other in &clusters[1..] {
         peer(&clusters[0], other).await;
@@ -122,7 +122,7 @@ async fn generate_traffic(clusters: &[Cluster; 3]) -> usize {
                 .listen("127.0.0.1:0")
                 .await
                 .unwrap()
-                .serve_http(fallible()),
+                .serve_http(error_status_router()),
         );
         workloads.push(workload);
     }
@@ -164,7 +164,7 @@ async fn generate_traffic(clusters: &[Cluster; 3]) -> usize {
             1 => ("/broken", 500),
             _ => ("/", 200),
         };
-        call_often(
+        get_repeatedly(
             &workloads[from_team * ROLES.len() + from_role],
             target,
             request,

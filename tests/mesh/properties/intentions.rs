@@ -12,7 +12,7 @@ use proptest::{
 };
 use serde_json::{Value, json};
 
-use crate::support::entry;
+use crate::support::entry_from_json;
 
 /// A service's namespace and name. Either may be the wildcard `*`.
 type Name = (&'static str, &'static str);
@@ -242,7 +242,7 @@ proptest! {
         default: bool,
         calls in vec(call(), 40),
     ) {
-        let entries: Vec<_> = entries_json(&intentions).into_iter().map(entry).collect();
+        let entries: Vec<_> = entries_json(&intentions).into_iter().map(entry_from_json).collect();
         for call in calls {
             let destination = ORIGINS[0].service(call.destination);
             let policy = Policy::new(&destination, action(default), &entries);

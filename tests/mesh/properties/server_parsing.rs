@@ -10,7 +10,7 @@ use percent_encoding::percent_decode_str;
 use proptest::{collection::vec, prelude::*, sample::select};
 use serde_json::json;
 
-use crate::support::entry;
+use crate::support::entry_from_json;
 
 /// The transformations that a server applies to a path, in order, before it routes the request.
 struct ServerModel {
@@ -147,7 +147,7 @@ fn forwarded_request(mut request: Request<()>) -> Option<Request<()>> {
         "Sources": [{"Name": "web", "Permissions": permissions}],
     });
     let [web, api] = ["web", "api"].map(|name| ServiceKey::new(name.parse().unwrap()));
-    let policy = Policy::new(&api, Action::Deny, [&entry(rules)]);
+    let policy = Policy::new(&api, Action::Deny, [&entry_from_json(rules)]);
     let is_allowed = policy
         .decide_request(&web, &mut request)
         .is_ok_and(|decision| decision.is_allowed());

@@ -94,11 +94,11 @@ impl Deployment {
         .await;
         let east = Remote::builder().address(api).connect().await.unwrap();
         let west = cluster("west").await;
-        configure(&east, [speaking("http")]).await;
+        configure(&east, [default_protocol_entry("http")]).await;
         let service = format!(
             r#"service {{ name = "api"  address = "127.0.0.1"  port = {}  connect {{ sidecar_service {{ port = {}
                proxy {{ upstreams {{ destination_name = "api"  local_bind_port = {} }} }} }} }} }}"#,
-            application(Router::new().fallback(async || "fine"))
+            serve_plain_http(Router::new().fallback(async || "fine"))
                 .await
                 .port(),
             inbound.port(),
@@ -116,7 +116,7 @@ impl Deployment {
             )),
             run(format!("sidecar --sidecar-for api --admin-addr {admin}"))
         );
-        share(&east, "api", "west").await;
+        export_and_allow(&east, "api", "west").await;
         west.peerings()
             .establish(
                 "east",
@@ -153,7 +153,7 @@ impl Deployment {
 
     pub async fn dial(&self, port: Port) -> TcpStream {
         loop {
-            match soon(TcpStream::connect(self.address(port))).await {
+            match with_timeout(TcpStream::connect(self.address(port))).await {
                 // A full upstream port resets new connections, and the reset can arrive before
                 // `connect` returns.
                 Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => {}
@@ -214,7 +214,7 @@ impl Deployment {
                         .generate_token(name.as_str())
                         .await
                         .unwrap();
-                    soon(
+                    with_timeout(
                         crate::raw::Dialer::with_token(&token, self.address(port))
                             .exchange_secret(),
                     )
@@ -229,14 +229,14 @@ impl Deployment {
         let mut tcp = self.dial(Port::Dns).await;
         let udp = UdpSocket::bind("127.0.0.1:0").await.unwrap();
         tcp.write_all(DNS_QUERY).await.unwrap();
-        let mut response = vec![0; soon(tcp.read_u16()).await.unwrap().into()];
+        let mut response = vec![0; with_timeout(tcp.read_u16()).await.unwrap().into()];
         tcp.read_exact(&mut response).await.unwrap();
         assert!(response.ends_with(&[127, 0, 0, 1]));
         response.fill(0);
         udp.send_to(&DNS_QUERY[2..], self.address(Port::Dns))
             .await
             .unwrap();
-        soon(udp.recv(&mut response)).await.unwrap();
+        with_timeout(udp.recv(&mut response)).await.unwrap();
         assert!(response.ends_with(&[127, 0, 0, 1]));
     }
 }

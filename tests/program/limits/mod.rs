@@ -28,7 +28,7 @@ trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
 
 fn tls_hello(name: String) -> Vec<u8> {
-    let config = Arc::new(gullible(None, rustls::ALL_VERSIONS));
+    let config = Arc::new(insecure_client_config(None, rustls::ALL_VERSIONS));
     let mut client = rustls::ClientConnection::new(config, name.try_into().unwrap()).unwrap();
     let mut hello = Vec::new();
     client.write_tls(&mut hello).unwrap();
@@ -50,7 +50,7 @@ async fn http2_streams(deployment: &Deployment) -> [Box<dyn Stream>; 4] {
     let peering = tls_connect(
         deployment.address(Port::Peering),
         "any",
-        gullible(None, rustls::ALL_VERSIONS),
+        insecure_client_config(None, rustls::ALL_VERSIONS),
     )
     .await;
     [
@@ -103,7 +103,7 @@ async fn assert_cut_off(stream: impl Stream, start: &[u8], chunk: impl Fn(u32) -
             assert!(sent < 48 << 20, "the port is still reading after {start:?}");
         }
     };
-    soon(futures_util::future::join(sending, wait_for_close(reader))).await;
+    with_timeout(futures_util::future::join(sending, wait_for_close(reader))).await;
 }
 
 /// Floods each port with clients that send `part` of their first message and then stall. Asserts
@@ -117,11 +117,11 @@ async fn assert_stalled_clients_are_evicted(part: fn(&[u8]) -> &[u8]) {
             let mut socket = deployment.dial(port).await;
             _ = socket.write_all(part(&first_message)).await;
             if part(&first_message) == first_message {
-                _ = soon(socket.read_u8()).await;
+                _ = with_timeout(socket.read_u8()).await;
             }
             clients.push(wait_for_close(socket));
         }
-        soon(clients.by_ref().take(FLOOD_SIZE - MAX_CONNECTIONS).count()).await;
+        with_timeout(clients.by_ref().take(FLOOD_SIZE - MAX_CONNECTIONS).count()).await;
         // The API gives evicted connections a moment to finish, so wait for their slots.
         if port == Port::Api {
             wait_for_free_slots(&deployment, port).await;
@@ -208,7 +208,7 @@ async fn a_client_that_sends_slowly_and_never_stops_times_out() {
             pace.tick().await;
         }
     });
-    soon(join_all(slow_clients)).await;
+    with_timeout(join_all(slow_clients)).await;
 }
 
 #[tokio::test]
@@ -223,7 +223,7 @@ async fn good_calls_go_on_beside_a_stream_of_abandoned_handshakes() {
             udp.send_to(&hello, deployment.address(Port::Dns))
                 .await
                 .unwrap();
-            soon(socket.read_u8()).await.unwrap();
+            with_timeout(socket.read_u8()).await.unwrap();
         }
     });
     let good = async {
@@ -317,7 +317,7 @@ async fn client_hellos_for_a_tcp_service_cannot_fill_the_gateway() {
         [serde_json::json!({"Kind": "service-defaults", "Name": "db", "Protocol": "tcp"})],
     )
     .await;
-    share(&deployment.east, "db", "west").await;
+    export_and_allow(&deployment.east, "db", "west").await;
     let few_handshakes = Remote::builder()
         .address(deployment.address(Port::Api))
         .limits(limits(|limits| limits.max_handshakes = 4));
@@ -330,7 +330,7 @@ async fn client_hellos_for_a_tcp_service_cannot_fill_the_gateway() {
     for _ in 0..2 * MAX_CONNECTIONS {
         let mut socket = deployment.dial(Port::Gateway).await;
         socket.write_all(&hello).await.unwrap();
-        _ = soon(socket.read_u8()).await;
+        _ = with_timeout(socket.read_u8()).await;
         clients.push(socket);
     }
     eventually(async || can_call(&web, &db).await).await;
@@ -385,7 +385,7 @@ async fn a_peer_that_never_reads_is_dropped_and_holds_up_no_other() {
     let far = hostile_peer(&deployment).await;
     far.subscribe(&[raw::SERVICE_URL, raw::SERVICE_LIST_URL]);
     for peer in ["far", "west"] {
-        share(&deployment.east, "db", peer).await;
+        export_and_allow(&deployment.east, "db", peer).await;
     }
     for version in 0..20 {
         let tag = format!("{version}{}", "x".repeat(100_000));
@@ -400,7 +400,7 @@ async fn a_peer_that_never_reads_is_dropped_and_holds_up_no_other() {
             .catalog()
             .instances(Target::peer("east", "db"))
             .await;
-        until(imported, |instances| {
+        wait_for_value(imported, |instances| {
             instances
                 .iter()
                 .any(|instance| instance.service.tags == [tag.as_str()])
@@ -414,7 +414,7 @@ async fn a_peer_that_never_reads_is_dropped_and_holds_up_no_other() {
             ..raw::upsert(raw::SERVICE_LIST_URL, "", Vec::new())
         }));
     }
-    until(deployment.east.peerings().get("far").await, |peering| {
+    wait_for_value(deployment.east.peerings().get("far").await, |peering| {
         peering.as_ref().unwrap().state == PeeringState::Failing
     })
     .await;

@@ -94,7 +94,7 @@ impl Acceptor {
 
     /// Waits for the next call, and asserts that it is to `method`.
     pub async fn call(&mut self, method: &str) -> Call {
-        let (path, call) = soon(self.calls.recv()).await.unwrap();
+        let (path, call) = with_timeout(self.calls.recv()).await.unwrap();
         assert_eq!(path, format!("{RPC_PREFIX}{method}"));
         call
     }

@@ -119,7 +119,7 @@ impl Call {
             if let Some(status) = &self.status {
                 return Err(status.code());
             }
-            match soon(self.incoming.frame())
+            match with_timeout(self.incoming.frame())
                 .await
                 .map(|frame| frame.map(Frame::into_data))
             {

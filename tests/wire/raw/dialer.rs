@@ -69,7 +69,7 @@ impl Dialer {
             .unwrap();
         let socket = TcpStream::connect(self.address).await.unwrap();
         socket.set_nodelay(true).unwrap();
-        soon(TlsConnector::from(Arc::new(config)).connect(name, socket))
+        with_timeout(TlsConnector::from(Arc::new(config)).connect(name, socket))
             .await
             .unwrap()
     }
@@ -92,7 +92,7 @@ impl Dialer {
             .header("content-type", "application/grpc")
             .header("te", "trailers");
         request.headers_mut().unwrap().extend(self.headers.clone());
-        let (head, body) = soon(sender.send_request(request.body(body).unwrap()))
+        let (head, body) = with_timeout(sender.send_request(request.body(body).unwrap()))
             .await
             .unwrap()
             .into_parts();

@@ -33,7 +33,7 @@ pub use self::{
     pb::replication_message::Payload,
     peered::*,
 };
-pub use crate::support::{Clock, soon};
+pub use crate::support::{Clock, with_timeout};
 
 pub const SERVICE_URL: &str =
     "type.googleapis.com/hashicorp.consul.internal.peerstream.ExportedService";
@@ -50,5 +50,5 @@ pub async fn until<T: Send + Sync + 'static>(
     mut watch: meshpact::Watch<T>,
     condition: impl Fn(&T) -> bool,
 ) -> std::sync::Arc<T> {
-    soon(watch.wait_for(condition)).await
+    with_timeout(watch.wait_for(condition)).await
 }

@@ -38,7 +38,7 @@ impl ServiceFeeds {
             .map(|instances| !instances.is_empty());
         let instances = catalog.instances(service.clone()).await?;
         let key = service.clone();
-        let encoded = Watch::compile(instances, move |instances| {
+        let encoded = Watch::derive_always(instances, move |instances| {
             let key = key.clone();
             let datacenter = datacenter.clone();
             LazyResource::new(move || encode::service_instances(&key, &instances, &datacenter))

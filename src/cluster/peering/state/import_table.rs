@@ -75,7 +75,7 @@ impl ImportTable {
             "{}{}/{}",
             peering.import_prefix(),
             service.namespace,
-            service.name.folded()
+            service.name.lowercased()
         )
     }
 
@@ -112,7 +112,7 @@ impl ImportTable {
     pub(crate) fn has_payload(&self, service: &ServiceKey, payload: &Bytes) -> bool {
         self.0
             .lock()
-            .current(&service.folded())
+            .current(&service.lowercased())
             .is_some_and(|current| current.payload == payload)
     }
 
@@ -124,7 +124,7 @@ impl ImportTable {
         payload: Bytes,
         max_bytes: usize,
     ) -> Result<ValidatedImport<'_>> {
-        let service = service.folded();
+        let service = service.lowercased();
         let (previous, count, memory_bytes) = {
             let state = self.0.lock();
             let imports = state.peers.get(&service.scope());
@@ -191,7 +191,7 @@ impl Catalog for ImportTable {
 
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
         let scope = service.scope();
-        let service = service.folded();
+        let service = service.lowercased();
         let state = &mut *self.0.lock();
         let freshness = state.freshness(&scope);
         let imported = state
@@ -204,7 +204,7 @@ impl Catalog for ImportTable {
     }
 
     fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        self.instances(service.sibling(service.name.sidecar()))
+        self.instances(service.with_name(service.name.sidecar()))
     }
 }
 
@@ -273,7 +273,7 @@ impl ImportState {
             .get(scope)
             .and_then(Weak::upgrade)
             .unwrap_or_else(|| {
-                let freshness = Arc::new(Freshness::through(&self.store_freshness));
+                let freshness = Arc::new(Freshness::with_parent(&self.store_freshness));
                 self.freshness.retain(|_, other| other.strong_count() > 0);
                 self.freshness
                     .insert(scope.clone(), Arc::downgrade(&freshness));

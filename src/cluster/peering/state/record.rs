@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{
-        HostPort, Partition, PeerName, Scope, TrustDomain, address::Reach,
+        HostPort, Partition, PeerName, Scope, TrustDomain, address::DialPolicy,
         peering::remote::RemoteCluster, sni,
     },
     parts::peering_token::Token,
@@ -340,7 +340,7 @@ impl PeeringRecord {
     /// Adopts the addresses that the acceptor advertises, except those that a peer is not allowed
     /// to direct us to, such as link-local addresses.
     pub(crate) fn set_addresses(&mut self, advertised: &[HostPort]) -> Result<()> {
-        let reach = Reach::of_peer(self.over_loopback);
+        let reach = DialPolicy::for_peer(self.over_loopback);
         match &mut self.role {
             PeeringRole::Acceptor(_) => {
                 ensure!(

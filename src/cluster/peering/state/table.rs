@@ -199,12 +199,12 @@ impl PeeringTable {
     }
 
     /// Returns the status of every peering in every partition.
-    pub(crate) fn everywhere(&self) -> Vec<(Partition, Peering)> {
+    pub(crate) fn all_statuses(&self) -> Vec<(Partition, Peering)> {
         self.filter_map_rows(|key, row| Some((key.partition.clone(), row.status(key))))
     }
 
     /// Returns the trust bundle of every peer in every partition.
-    pub(crate) fn bundles_everywhere(&self) -> Vec<(Partition, PeerBundle)> {
+    pub(crate) fn all_bundles(&self) -> Vec<(Partition, PeerBundle)> {
         self.filter_map_rows(|key, row| Some((key.partition.clone(), row.bundle.clone()?)))
     }
 
@@ -270,7 +270,7 @@ impl Table for PeeringTable {
             match (part, rows.0.get_mut(&key)) {
                 (PeeringUpdate::Record(None), _) => {
                     if let Some(row) = rows.0.remove(&key) {
-                        row.import_freshness.set(None);
+                        row.import_freshness.set_stale_since(None);
                     }
                 }
                 (PeeringUpdate::Record(Some(parsed)), Some(row))
@@ -407,7 +407,7 @@ impl PeeringRow {
     fn update_freshness(&self) {
         let is_disconnected =
             !self.reported_activity().connected && self.record.stage == PeeringStage::Live;
-        self.import_freshness.set(
+        self.import_freshness.set_stale_since(
             self.reported_activity()
                 .last_receive
                 .filter(|_| is_disconnected),
@@ -454,7 +454,7 @@ impl PeeringRow {
             last_receive: activity.last_receive,
             last_heartbeat: activity.last_heartbeat,
             last_send: activity.last_send,
-            particulars: self.details.clone(),
+            details: self.details.clone(),
             roots_exchanged: activity.roots_acknowledged && self.bundle.is_some(),
         }
     }

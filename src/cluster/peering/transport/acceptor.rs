@@ -141,7 +141,7 @@ impl PeeringPort {
                 _ = open_streams.changed() => Ok(connection),
             }
         };
-        let connection = clock::within(timeout, "opening a peering stream", opening).await?;
+        let connection = clock::with_timeout(timeout, "opening a peering stream", opening).await?;
         Ok(Box::pin(async move {
             // Close the connection once it has had no stream for the length of the handshake
             // timeout.
@@ -179,7 +179,7 @@ impl PeerStreamHandler {
             MAX_FIRST_MESSAGE_BYTES
         };
         let (head, body) = request.into_parts();
-        let sends_fast_heartbeats = self.context.election.are_several();
+        let sends_fast_heartbeats = self.context.election.is_store_shared();
         let body = FirstMessageLimit {
             body: IdleTimeoutBody::new(body, &head.headers),
             prefix: Vec::new(),
@@ -196,9 +196,9 @@ impl PeerStreamHandler {
     /// makes the dialer try the next server at once, and the details give the leader's address.
     fn not_leader_status(&self) -> Status {
         const MESSAGE: &str = "this server is not the leader";
-        let server_list = self.context.election.roster().get();
+        let server_list = self.context.election.server_list().get();
         let address = server_list
-            .leading()
+            .leader_record()
             .and_then(|leader| leader.addresses.first())
             .map(ToString::to_string);
         let hint = pb::LeaderAddress {

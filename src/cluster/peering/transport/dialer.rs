@@ -33,7 +33,7 @@ use crate::{
             state::record::{DialerConfig, PeeringKey, PeeringRecord, PeeringStage},
         },
     },
-    model::{HostPort, Partition, address::Reach},
+    model::{HostPort, Partition, address::DialPolicy},
     runtime::{
         backoff::Backoff,
         clock,
@@ -91,7 +91,7 @@ pub(crate) struct ExchangedSecret {
 struct DialTarget<'a> {
     address: &'a HostPort,
     /// Which IP addresses `address` is allowed to resolve to.
-    reach: Reach,
+    reach: DialPolicy,
 }
 
 /// How an attempt to run a stream ended.
@@ -110,7 +110,7 @@ pub(crate) async fn exchange_secret(
 ) -> Result<ExchangedSecret> {
     let gateways = context.outbound_gateways(partition).await;
     if !gateways.is_empty() {
-        match exchange_with_retries(context, config, &gateways, Reach::Local).await {
+        match exchange_with_retries(context, config, &gateways, DialPolicy::Local).await {
             // The connection went to our own gateway, so its address does not show whether the peer
             // is local. Use the token's addresses instead.
             Ok(exchanged) => {
@@ -125,7 +125,7 @@ pub(crate) async fn exchange_secret(
             }
         }
     }
-    exchange_with_retries(context, config, &config.addresses, Reach::LoopbackPeer).await
+    exchange_with_retries(context, config, &config.addresses, DialPolicy::LoopbackPeer).await
 }
 
 /// Attempts the secret exchange at each of `addresses` in rotation, until an attempt succeeds, the
@@ -134,7 +134,7 @@ async fn exchange_with_retries(
     context: &PeeringContext,
     config: &DialerConfig,
     addresses: &[HostPort],
-    reach: Reach,
+    reach: DialPolicy,
 ) -> Result<ExchangedSecret> {
     let started = Instant::now();
     for (attempt, address) in addresses.iter().cycle().enumerate() {
@@ -162,7 +162,7 @@ async fn exchange_once(
     context: &PeeringContext,
     config: &DialerConfig,
     address: &HostPort,
-    reach: Reach,
+    reach: DialPolicy,
 ) -> Result<ExchangedSecret> {
     let mut connection = connect(context, config, address, reach).await?;
     let request = pb::ExchangeSecretRequest {
@@ -186,7 +186,7 @@ async fn exchange_once(
                 describe_status(&status)
             ),
         });
-    let response = clock::within(
+    let response = clock::with_timeout(
         context.local.limits.handshake_timeout,
         "the secret exchange",
         call,
@@ -229,13 +229,13 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
         let gateways = context.outbound_gateways(&key.partition).await;
         let direct = config.addresses.iter().map(|address| DialTarget {
             address,
-            reach: Reach::of_peer(record.over_loopback),
+            reach: DialPolicy::for_peer(record.over_loopback),
         });
         let targets: Vec<_> = gateways
             .iter()
             .map(|address| DialTarget {
                 address,
-                reach: Reach::Local,
+                reach: DialPolicy::Local,
             })
             .chain(direct)
             .collect();
@@ -404,13 +404,13 @@ async fn connect(
     context: &PeeringContext,
     config: &DialerConfig,
     address: &HostPort,
-    reach: Reach,
+    reach: DialPolicy,
 ) -> Result<AcceptorConnection> {
     let limits = &context.local.limits;
     let roots = config
         .roots
         .iter()
-        .map(|pem| pem::from_pem(pem))
+        .map(|pem| pem::certificates_from_pem(pem))
         .collect::<Result<Vec<_>>>()?
         .concat();
     let connector = TlsConnector::from(Arc::new(mutual::peering_client(roots)?));
@@ -428,7 +428,7 @@ async fn connect(
         .peer_addr()
         .is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
     let (tasks, stop_on_drop) = Lifecycle::new(Some(&context.lifecycle));
-    let handshake = clock::within(limits.handshake_timeout, "the TLS handshake", async {
+    let handshake = clock::with_timeout(limits.handshake_timeout, "the TLS handshake", async {
         // Use HTTP/2 whatever ALPN negotiates, because a Consul acceptor may select no protocol.
         let io = connector
             .connect(name, socket)
@@ -447,7 +447,7 @@ async fn connect(
     let (sender, connection) = handshake.await.context(address)?;
     tasks.spawn(async move { _ = connection.await });
     let mut headers = HeaderMap::new();
-    if context.election.are_several() {
+    if context.election.is_store_shared() {
         heartbeat::advertise_fast_heartbeats(&mut headers);
     }
     let channel = GrpcChannel::new(sender, headers, IdleTimeoutBody::new);

@@ -98,15 +98,15 @@ impl Exporter {
         let addresses = context.watch_advertised_addresses(key).await?;
         let plan = exports.combine(&registered, move |exports, registered| {
             let with_routing = |service: ServiceKey| {
-                let protocol = exports.routing.rules.protocol(&service);
-                let targets = exports.routing.ends_of(&service).cloned().transpose();
+                let protocol = exports.routing.config.protocol(&service);
+                let targets = exports.routing.targets_of(&service).cloned().transpose();
                 (
                     service,
                     targets.map(|targets| ServiceRouting { protocol, targets }),
                 )
             };
             exports
-                .selected(&consumer, &partition, registered)
+                .services_exported_to(&consumer, &partition, registered)
                 .into_iter()
                 .map(with_routing)
                 .collect()
@@ -333,5 +333,5 @@ fn service_resource_id(service: &ServiceKey) -> ResourceId {
 }
 
 fn sidecar_resource_id(service: &ServiceKey) -> ResourceId {
-    service_resource_id(&service.sibling(service.name.sidecar()))
+    service_resource_id(&service.with_name(service.name.sidecar()))
 }

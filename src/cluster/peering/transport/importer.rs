@@ -135,7 +135,7 @@ impl Importer {
         self.write(|writer, record| {
             record.bundle = None;
             if kept.is_empty() {
-                writer.clear(&self.key.import_prefix());
+                writer.delete_prefix(&self.key.import_prefix());
             }
             if kept.contains(&list_key) {
                 Ok(())
@@ -163,8 +163,8 @@ impl Importer {
         };
         let name = service
             .name
-            .sidecar_of()
-            .map_or(service.clone(), |owner| service.sibling(owner))
+            .strip_sidecar_suffix()
+            .map_or(service.clone(), |owner| service.with_name(owner))
             .qualified_name();
         let listed = self
             .context
@@ -222,7 +222,7 @@ impl Importer {
     /// Otherwise an instance that the peer reports as failed would stay passing.
     fn was_stored(&self, outcome: Result<()>) -> Result<bool> {
         let was_stored = outcome.is_ok();
-        self.context.election.replica.unless_read_only(outcome)?;
+        self.context.election.replica.ignore_if_read_only(outcome)?;
         if !was_stored {
             self.has_unstored_imports.store(true, Ordering::Relaxed);
         }
@@ -250,7 +250,7 @@ impl Importer {
         let listed = decode::list(&self.key.scope(), payload)?;
         let with_sidecars = listed
             .iter()
-            .flat_map(|service| [service.clone(), service.sibling(service.name.sidecar())]);
+            .flat_map(|service| [service.clone(), service.with_name(service.name.sidecar())]);
         let kept: HashSet<String> = with_sidecars
             .map(|service| ImportTable::record_key(&self.key, &service))
             .collect();

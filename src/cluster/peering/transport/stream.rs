@@ -63,7 +63,7 @@ impl PeeringStream {
     ) -> Self {
         let is_dialer = token_peer_id.is_some();
         let now = Instant::now();
-        let interval = if importer.context.election.are_several() {
+        let interval = if importer.context.election.is_store_shared() {
             FAST_HEARTBEAT_INTERVAL
         } else {
             HEARTBEAT_INTERVAL

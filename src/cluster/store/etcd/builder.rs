@@ -214,7 +214,7 @@ impl EtcdBuilder {
                 Invalid,
                 "the etcd user's name is empty"
             );
-            login.password()?;
+            login.read_password()?;
         }
         let tls = ClientTls::open(self.ca_file.as_deref(), self.client_certificate.as_ref())?;
         let mut config = tls.config(RootCertStore::empty())?;

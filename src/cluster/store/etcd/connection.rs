@@ -13,7 +13,7 @@ use tokio_util::{either::Either, sync::CancellationToken};
 use tonic::{Status, body::Body};
 
 use super::{
-    failure::{EtcdFailure, wants_new_token},
+    failure::{EtcdFailure, needs_new_token},
     pb,
     pb::{
         auth_client::AuthClient, kv_client::KvClient, lease_client::LeaseClient,
@@ -23,7 +23,7 @@ use super::{
 use crate::{
     cluster::grpc::GrpcChannel,
     mesh::dialer::Dialer,
-    model::{HostPort, address::Reach, files::read_text},
+    model::{HostPort, address::DialPolicy, files::read_text},
     runtime::{
         error::{ErrorKind, Result, ensure, error},
         lifecycle::{Lifecycle, StopOnDrop},
@@ -73,7 +73,7 @@ pub(super) struct EtcdConnection {
     /// concurrent requests that need a new token share a single authentication.
     auth_lock: tokio::sync::Mutex<()>,
     /// Cancelled when the connection has closed, or a request has failed in the transport.
-    broken: CancellationToken,
+    wait_until_broken: CancellationToken,
     _tasks: StopOnDrop,
 }
 
@@ -87,11 +87,11 @@ pub(super) struct Channel {
 }
 
 /// A closure that sends one request on a [`Channel`]. It can be called again to retry the request.
-pub(super) trait EtcdCall<T>: Fn(Channel) -> Self::Future + Sync {
+pub(super) trait EtcdRequest<T>: Fn(Channel) -> Self::Future + Sync {
     type Future: Future<Output = Result<T, Status>> + Send;
 }
 
-impl<T, R: Future<Output = Result<T, Status>> + Send, F: Fn(Channel) -> R + Sync> EtcdCall<T>
+impl<T, R: Future<Output = Result<T, Status>> + Send, F: Fn(Channel) -> R + Sync> EtcdRequest<T>
     for F
 {
     type Future = R;
@@ -100,7 +100,7 @@ impl<T, R: Future<Output = Result<T, Status>> + Send, F: Fn(Channel) -> R + Sync
 impl Login {
     /// Reads the password from its file. The file is read for every authentication, so the password
     /// can change without a restart.
-    pub(super) fn password(&self) -> Result<Secret> {
+    pub(super) fn read_password(&self) -> Result<Secret> {
         let text = Secret::new(read_text(&self.password_file)?);
         let password = text.expose().trim_end_matches(['\r', '\n']);
         let file = self.password_file.display();
@@ -123,7 +123,7 @@ impl EtcdConnection {
     pub(super) async fn open(endpoint: &EtcdEndpoint, parent: &Lifecycle) -> Result<Self> {
         let socket = endpoint
             .dialer
-            .dial(&endpoint.address, Reach::Local, DIAL_TIMEOUT)
+            .dial(&endpoint.address, DialPolicy::Local, DIAL_TIMEOUT)
             .await?;
         let io = match &endpoint.tls {
             Some((connector, name)) => Either::Right(
@@ -158,7 +158,7 @@ impl EtcdConnection {
             }),
             login: endpoint.login.clone(),
             auth_lock: tokio::sync::Mutex::new(()),
-            broken,
+            wait_until_broken: broken,
             _tasks: stop_on_drop,
         };
         connection
@@ -170,11 +170,11 @@ impl EtcdConnection {
 
     /// Sends a request. If etcd rejects the token, authenticates again and retries once. No other
     /// failure is retried.
-    pub(super) async fn send<T>(&self, call: &impl EtcdCall<T>) -> Result<T, EtcdFailure> {
+    pub(super) async fn send<T>(&self, call: &impl EtcdRequest<T>) -> Result<T, EtcdFailure> {
         let channel = self.channel();
         let token = channel.token.clone();
         match call(channel).await {
-            Err(status) if self.login.is_some() && wants_new_token(&status) => {}
+            Err(status) if self.login.is_some() && needs_new_token(&status) => {}
             response => return response.map_err(|status| self.classify_failure(status)),
         }
         self.authenticate(token).await?;
@@ -184,8 +184,8 @@ impl EtcdConnection {
     }
 
     /// Waits until the connection can no longer be used.
-    pub(super) async fn broken(&self) {
-        self.broken.cancelled().await;
+    pub(super) async fn wait_until_broken(&self) {
+        self.wait_until_broken.cancelled().await;
     }
 
     fn channel(&self) -> Channel {
@@ -203,7 +203,7 @@ impl EtcdConnection {
             return Ok(());
         }
         let password = login
-            .password()
+            .read_password()
             .map_err(|error| EtcdFailure::Refused(error.with_kind(ErrorKind::Denied)))?;
         let request = pb::AuthenticateRequest {
             name: login.name.clone(),
@@ -215,7 +215,7 @@ impl EtcdConnection {
         {
             Ok(response) => {
                 let malformed = |_| {
-                    EtcdFailure::NotTaken(error!(Unavailable, "etcd returned a malformed token"))
+                    EtcdFailure::NotApplied(error!(Unavailable, "etcd returned a malformed token"))
                 };
                 let mut token =
                     HeaderValue::try_from(response.into_inner().token).map_err(malformed)?;
@@ -232,7 +232,7 @@ impl EtcdConnection {
                 return Err(match self.classify_failure(status) {
                     // Only the outcome of the authentication is unknown. The caller's own request
                     // has had no effect.
-                    EtcdFailure::Unknown(error) => EtcdFailure::NotTaken(error),
+                    EtcdFailure::OutcomeUnknown(error) => EtcdFailure::NotApplied(error),
                     failure => failure,
                 });
             }
@@ -245,7 +245,7 @@ impl EtcdConnection {
     /// from etcd, so it also marks the connection as broken.
     fn classify_failure(&self, status: Status) -> EtcdFailure {
         if std::error::Error::source(&status).is_some() {
-            self.broken.cancel();
+            self.wait_until_broken.cancel();
         }
         status.into()
     }
@@ -272,11 +272,11 @@ impl Channel {
             .map(drop)
     }
 
-    pub(super) fn leases(&self) -> LeaseClient<GrpcChannel> {
+    pub(super) fn lease_client(&self) -> LeaseClient<GrpcChannel> {
         LeaseClient::with_origin(self.grpc(), self.origin.clone())
     }
 
-    pub(super) fn watches(&self) -> WatchClient<GrpcChannel> {
+    pub(super) fn watch_client(&self) -> WatchClient<GrpcChannel> {
         WatchClient::with_origin(self.grpc(), self.origin.clone())
             .max_decoding_message_size(MAX_WATCH_RESPONSE_BYTES)
     }

@@ -18,33 +18,33 @@ pub(super) enum EtcdFailure {
     /// etcd refused the request, and any other member would refuse it too.
     Refused(Error),
     /// This member could not serve the request. The request had no effect, so it can be retried.
-    NotTaken(Error),
+    NotApplied(Error),
     /// The request may have taken effect, or may still do so.
-    Unknown(Error),
+    OutcomeUnknown(Error),
 }
 
 impl EtcdFailure {
     pub(super) fn into_error(self) -> Error {
-        let (Self::Refused(error) | Self::NotTaken(error) | Self::Unknown(error)) = self;
+        let (Self::Refused(error) | Self::NotApplied(error) | Self::OutcomeUnknown(error)) = self;
         error
     }
 
     fn classify(status: &Status) -> Self {
         if let Some(cause) = std::error::Error::source(status) {
             if cause.is::<NotSent>() {
-                return Self::NotTaken(error!(Unavailable, "{cause}"));
+                return Self::NotApplied(error!(Unavailable, "{cause}"));
             }
             let cause = Error::from_chain(ErrorKind::Unavailable, cause);
-            return Self::Unknown(error!(Unavailable, "the connection broke: {cause}"));
+            return Self::OutcomeUnknown(error!(Unavailable, "the connection broke: {cause}"));
         }
         let message = Quoted(status.message());
         let contains = |text| status.message().contains(text);
         Self::Refused(match status.code() {
             _ if contains("etcdserver: no leader") || contains("raft proposal dropped") => {
-                return Self::NotTaken(error!(Unavailable, "it has no leader"));
+                return Self::NotApplied(error!(Unavailable, "it has no leader"));
             }
             _ if contains("too many requests") => {
-                return Self::NotTaken(error!(Unavailable, "it is overloaded"));
+                return Self::NotApplied(error!(Unavailable, "it is overloaded"));
             }
             _ if contains(LEASE_NOT_FOUND) => error!(NotFound, "the lease has ended"),
             _ if contains("has been compacted") => {
@@ -70,7 +70,7 @@ impl EtcdFailure {
             _ if contains("user name is empty") => {
                 error!(Denied, "etcd requires a user and a password")
             }
-            _ if wants_new_token(status) => error!(Denied, "etcd refused a new token: {message}"),
+            _ if needs_new_token(status) => error!(Denied, "etcd refused a new token: {message}"),
             Code::PermissionDenied => {
                 error!(
                     Denied,
@@ -78,7 +78,12 @@ impl EtcdFailure {
                 )
             }
             Code::InvalidArgument => error!(Invalid, "etcd refused the request: {message}"),
-            code => return Self::Unknown(error!(Unavailable, "it answered {message} ({code:?})")),
+            code => {
+                return Self::OutcomeUnknown(error!(
+                    Unavailable,
+                    "it answered {message} ({code:?})"
+                ));
+            }
         })
     }
 }
@@ -88,8 +93,8 @@ impl From<Status> for EtcdFailure {
     fn from(status: Status) -> Self {
         match Self::classify(&status) {
             Self::Refused(error) => Self::Refused(error.with_source(status)),
-            Self::NotTaken(error) => Self::NotTaken(error.with_source(status)),
-            Self::Unknown(error) => Self::Unknown(error.with_source(status)),
+            Self::NotApplied(error) => Self::NotApplied(error.with_source(status)),
+            Self::OutcomeUnknown(error) => Self::OutcomeUnknown(error.with_source(status)),
         }
     }
 }
@@ -101,7 +106,7 @@ pub(super) fn is_over_quota(status: &Status) -> bool {
 
 /// Returns whether etcd rejected the request because its auth token was missing or out of date.
 /// Such a request had no effect.
-pub(super) fn wants_new_token(status: &Status) -> bool {
+pub(super) fn needs_new_token(status: &Status) -> bool {
     let causes = [
         "invalid auth token",
         "user name is empty",

@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{
-    connection::{EtcdCall, EtcdConnection},
+    connection::{EtcdConnection, EtcdRequest},
     failure::EtcdFailure,
 };
 use crate::runtime::{
@@ -96,20 +96,23 @@ impl EtcdMembers {
 
     /// Sends a call that does no harm if it takes effect twice, and retries it until
     /// [`CALL_TIMEOUT`].
-    pub(super) async fn send_idempotent<T>(&self, call: impl EtcdCall<T>) -> Result<T> {
+    pub(super) async fn send_idempotent<T>(&self, call: impl EtcdRequest<T>) -> Result<T> {
         let (reply, _) = self.send(&call, true).await?;
         Ok(reply)
     }
 
     /// Sends a call, and retries it only if it is certain to have had no effect.
-    pub(super) async fn send_at_most_once<T>(&self, call: impl EtcdCall<T>) -> Result<T> {
+    pub(super) async fn send_at_most_once<T>(&self, call: impl EtcdRequest<T>) -> Result<T> {
         let (reply, _) = self.send(&call, false).await?;
         Ok(reply)
     }
 
     /// Like [`send_idempotent`](Self::send_idempotent), but also returns the member that responded,
     /// so that the caller can move its stream after a failover.
-    pub(super) async fn open_stream<T>(&self, call: impl EtcdCall<T>) -> Result<(T, ActiveMember)> {
+    pub(super) async fn open_stream<T>(
+        &self,
+        call: impl EtcdRequest<T>,
+    ) -> Result<(T, ActiveMember)> {
         self.send(&call, true).await
     }
 
@@ -118,7 +121,7 @@ impl EtcdMembers {
     ///
     /// This is for lease renewals: after an etcd election, a member can renew leases for seconds
     /// before it passes a probe.
-    pub(super) async fn send_hedged<T>(&self, call: impl EtcdCall<T>) -> Result<T> {
+    pub(super) async fn send_hedged<T>(&self, call: impl EtcdRequest<T>) -> Result<T> {
         let attempts =
             (0..self.addresses.len()).map(|index| Box::pin(self.retry_on_member(index, &call)));
         let first = timeout(CALL_TIMEOUT, select_all(attempts)).await;
@@ -200,7 +203,7 @@ impl EtcdMembers {
     /// that is safe.
     async fn send<T>(
         &self,
-        call: &impl EtcdCall<T>,
+        call: &impl EtcdRequest<T>,
         idempotent: bool,
     ) -> Result<(T, ActiveMember)> {
         let deadline = Instant::now() + CALL_TIMEOUT;
@@ -227,12 +230,13 @@ impl EtcdMembers {
                     Err(failure) => failure,
                 },
                 _ = timeout_at(deadline, replaced) => {
-                    EtcdFailure::Unknown(error!(Unavailable, "it did not answer"))
+                    EtcdFailure::OutcomeUnknown(error!(Unavailable, "it did not answer"))
                 }
             };
             let endpoint = &self.addresses[active.index];
-            let is_outcome_unknown = matches!(failure, EtcdFailure::Unknown(_));
-            let (EtcdFailure::NotTaken(error) | EtcdFailure::Unknown(error)) = failure else {
+            let is_outcome_unknown = matches!(failure, EtcdFailure::OutcomeUnknown(_));
+            let (EtcdFailure::NotApplied(error) | EtcdFailure::OutcomeUnknown(error)) = failure
+            else {
                 return Err(failure.into_error());
             };
             self.state.send_modify(|state| {
@@ -257,7 +261,7 @@ impl EtcdMembers {
 
     /// Sends `call` to member `index` repeatedly, until that member gives a response that can be
     /// trusted.
-    async fn retry_on_member<T>(&self, index: usize, call: &impl EtcdCall<T>) -> Result<T> {
+    async fn retry_on_member<T>(&self, index: usize, call: &impl EtcdRequest<T>) -> Result<T> {
         let is_active = || {
             self.state
                 .borrow()

@@ -133,7 +133,7 @@ impl Store for EtcdStore {
         // A retry is safe. If the response to a grant is lost, that lease has no keys and expires.
         Box::pin(self.0.members.send_idempotent(move |channel| async move {
             Ok(channel
-                .leases()
+                .lease_client()
                 .lease_grant(pb::LeaseGrantRequest { ttl })
                 .await?
                 .get_ref()
@@ -148,7 +148,7 @@ impl Store for EtcdStore {
                 id: lease.cast_signed(),
             }]);
             match channel
-                .leases()
+                .lease_client()
                 .lease_keep_alive(request)
                 .await?
                 .into_inner()
@@ -175,7 +175,7 @@ impl Store for EtcdStore {
     fn revoke_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>> {
         Box::pin(self.0.members.send_idempotent(move |channel| async move {
             match channel
-                .leases()
+                .lease_client()
                 .lease_revoke(pb::LeaseRevokeRequest {
                     id: lease.cast_signed(),
                 })

@@ -50,7 +50,8 @@ impl Monitor {
         let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
         loop {
             let connecting = EtcdConnection::open(&self.endpoint, &self.tasks);
-            let fault = match clock::within(RECONNECT_TIMEOUT, "connecting", connecting).await {
+            let fault = match clock::with_timeout(RECONNECT_TIMEOUT, "connecting", connecting).await
+            {
                 Ok(connection) => self.keep_probing(Arc::new(connection), &mut backoff).await,
                 Err(error) => error,
             };
@@ -92,7 +93,7 @@ impl Monitor {
             };
             tokio::select! {
                 biased;
-                () = connection.broken() => {
+                () = connection.wait_until_broken() => {
                     let broken = || error!(Unavailable, "the connection broke");
                     return health.err().unwrap_or_else(broken);
                 }

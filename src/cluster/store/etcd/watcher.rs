@@ -93,7 +93,7 @@ impl Watcher {
         let request = stream::iter([pb::WatchRequest {
             create_request: Some(create),
         }]);
-        let mut replies = channel.watches().watch(request).await?.into_inner();
+        let mut replies = channel.watch_client().watch(request).await?.into_inner();
         match replies.message().await? {
             Some(first) if first.compact_revision > 0 => Ok(None),
             // etcd 3.4 gives the same reason for an expired token as for a missing permission.

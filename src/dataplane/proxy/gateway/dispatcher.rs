@@ -28,7 +28,7 @@ use crate::{
         Partition, PeerName, Scope, ServiceKey,
         metrics::Metrics,
         target::Target,
-        traffic::edge::{Observer, unknown_in},
+        traffic::edge::{Observer, unknown_placeholder},
     },
     parts::peering_streams::StreamRoute,
     runtime::{
@@ -151,11 +151,11 @@ impl Dispatcher {
                     }
                     AcceptedConnection::Passthrough(connection) => {
                         let this = self.clone();
-                        let busy = self.lifecycle.busy();
+                        let busy = self.lifecycle.drain_guard();
                         // An unauthenticated ClientHello is enough to take a connection slot. Once
                         // half the slots are in use, treat new connections as a drain would: close
                         // them when the server has closed and the client is silent.
-                        let is_half_full = self.capacity.taken() > self.limits.max_connections / 2;
+                        let is_half_full = self.capacity.in_use() > self.limits.max_connections / 2;
                         let draining = OptionFuture::from((!is_half_full).then_some(draining));
                         // The task need not be spawned on the lifecycle: the route's permit is
                         // revoked when the gateway stops, which ends it.
@@ -196,7 +196,7 @@ impl Dispatcher {
             Ok((self.routes.find(&name, connection_info).await?, hello))
         };
         let (authorized, hello) =
-            clock::within(self.limits.handshake_timeout, "the TLS hello", routing).await?;
+            clock::with_timeout(self.limits.handshake_timeout, "the TLS hello", routing).await?;
         if let GatewayRoute::Export {
             service,
             consumer,
@@ -211,7 +211,7 @@ impl Dispatcher {
         let loop_guard = loop_guard.inspect_err(
             |error| log::limited!(info, %error, "the gateway closed a connection that loops"),
         )?;
-        let slot = self.capacity.take()?;
+        let slot = self.capacity.try_acquire()?;
         let dialed = Box::pin(self.dial(&authorized.route)).await;
         let mut recorder = self.passthrough_recorder(&authorized.route);
         if let Some(recorder) = &mut recorder {
@@ -251,7 +251,7 @@ impl Dispatcher {
             | GatewayRoute::OtherPartition(service) => (None, service),
             GatewayRoute::PeeringStream(_) => return None,
         };
-        let source = unknown_in(&Scope::new(self.partition.clone(), peer));
+        let source = unknown_placeholder(&Scope::new(self.partition.clone(), peer));
         Some(ConnectionRecorder::new(self.meters.meter(
             Observer::Gateway,
             &source,
@@ -274,9 +274,9 @@ impl Dispatcher {
         // this cell, so the slot is released when the stream closes.
         let slot = Arc::new(OnceLock::new());
         let io = PrefixedIo {
-            seen: hello.into(),
+            prefix: hello.into(),
             io: socket,
-            _held: slot.clone(),
+            _guard: slot.clone(),
         };
         let mut connection = workload.authenticate(Box::new(io), true).await?;
         let caller = &connection.caller;
@@ -285,7 +285,7 @@ impl Dispatcher {
             Denied,
             "{caller} has asked for {service} as exported to {consumer}"
         );
-        _ = slot.set(self.capacity.take()?);
+        _ = slot.set(self.capacity.try_acquire()?);
         let next_hop = NextHop::Export(service.into(), caller.gateway_xfcc(workload.id())?);
         connection.recorder = Some(ConnectionRecorder::new(self.meters.meter(
             Observer::Gateway,
@@ -308,7 +308,7 @@ impl Dispatcher {
             GatewayRoute::Import(service) => self.relay_upstreams.dial(&service.into()).await,
             GatewayRoute::Internal { service, subset } => {
                 let mut target = Target::from(service);
-                target.hints.subset = subset.clone();
+                target.options.subset = subset.clone();
                 self.relay_upstreams.dial(&target).await
             }
             GatewayRoute::OtherPartition(ServiceKey { partition, .. }) => {

@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use super::dispatcher::Dispatcher;
 use crate::{
     mesh::{Mesh, registration::Registration},
-    model::{ConfigEntry, Instance, gateway::Placement},
+    model::{ConfigEntry, Instance, gateway::GatewayAddresses},
     parts::catalog::Catalog,
     runtime::{accept, error::Result, lifecycle::Lifecycle, watch::Watch},
 };
@@ -35,7 +35,7 @@ pub(super) struct GatewayListeners {
     pub(super) bound: SocketAddr,
     /// The accept task of each additional address, or `None` if the address could not be bound.
     pub(super) listeners: BTreeMap<IpAddr, Option<JoinSet<()>>>,
-    pub(super) registered: Option<(Placement, Registration)>,
+    pub(super) registered: Option<(GatewayAddresses, Registration)>,
 }
 
 impl GatewayListeners {
@@ -52,13 +52,14 @@ impl GatewayListeners {
     /// Opens and closes listeners to match the networks, and registers the gateway again if the
     /// result has changed. A listener that is still wanted is left running.
     pub(super) async fn reconcile(&mut self) -> Result<()> {
-        let mut placement = Placement {
+        let mut placement = GatewayAddresses {
             bound: self.bound,
             host: host_addresses(),
             listening: BTreeSet::new(),
         };
-        let wanted = placement
-            .wanted(Option::as_ref(&self.networks.get()).and_then(ConfigEntry::as_networks));
+        let wanted = placement.desired_listeners(
+            Option::as_ref(&self.networks.get()).and_then(ConfigEntry::as_networks),
+        );
         for (address, task) in self
             .listeners
             .extract_if(.., |address, _| !wanted.contains(address))
@@ -70,7 +71,7 @@ impl GatewayListeners {
             }
         }
         for address in wanted {
-            if placement.is_covered(address) || self.listen(address).await {
+            if placement.is_served_by_bound_socket(address) || self.listen(address).await {
                 placement.listening.insert(address);
             }
         }
@@ -80,7 +81,7 @@ impl GatewayListeners {
             .is_none_or(|(registered, _)| *registered != placement)
         {
             let mut instance = self.instance.clone();
-            placement.record_in(&mut instance);
+            placement.write_to(&mut instance);
             let registration =
                 Registration::new(&self.mesh, &self.catalog, &self.lifecycle, instance).await?;
             self.registered = Some((placement, registration));

@@ -133,7 +133,7 @@ impl GatewayBuilder {
     }
 
     /// Registers the gateway in `catalog` instead of the mesh's catalog.
-    pub(crate) fn registered_in(self, catalog: Arc<dyn Catalog>) -> Self {
+    pub(crate) fn with_catalog(self, catalog: Arc<dyn Catalog>) -> Self {
         Self { catalog, ..self }
     }
 
@@ -143,7 +143,7 @@ impl GatewayBuilder {
         let instance = self.instance(address)?;
         let Self { mesh, catalog, .. } = self;
         let (lifecycle, stop_on_drop) = Lifecycle::new(Some(mesh.lifecycle()));
-        let networks = ConfigKey::only(ConfigKind::GatewayNetworks, mesh.partition_name())?;
+        let networks = ConfigKey::singleton(ConfigKind::GatewayNetworks, mesh.partition_name())?;
         let networks = mesh.config_part().entry(networks).await?;
         let routes = Routes::new(&mesh, lifecycle.phase(), &networks).await?;
 
@@ -191,7 +191,7 @@ impl GatewayBuilder {
             .map(str::parse::<HostPort>)
             .transpose()
             .at("wan_address")?;
-        let address = HostPort::of_listener(bound).or_else(|| wan.clone());
+        let address = HostPort::from_bound_address(bound).or_else(|| wan.clone());
         let address = address.ok_or_else(|| {
             error!(
                 Invalid,

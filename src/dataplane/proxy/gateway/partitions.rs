@@ -64,8 +64,11 @@ impl OtherPartitions {
         let named = named.clone();
         let local = self.local.clone();
         exports.permit(move |exports| {
-            let exported =
-                |name: &ServiceKey| exports.reaches_folded(name, &local).then(|| name.clone());
+            let exported = |name: &ServiceKey| {
+                exports
+                    .is_exported_to_ignoring_case(name, &local)
+                    .then(|| name.clone())
+            };
             let found =
                 exported(&named).is_some() || parse_subset(&named, exports, exported).is_some();
             found.then_some(()).ok_or_else(|| not_exported(&named))

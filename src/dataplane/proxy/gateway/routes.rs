@@ -132,7 +132,7 @@ impl Routes {
         let local_partition = partition.clone();
         let lists = mesh.peerings().list().await?.map(|all| imported_names(all));
         let imports = lists.map(move |lists| import_keys(&local_partition, lists));
-        let token_status = mesh.refusals().standing_of(&partition, None);
+        let token_status = mesh.refusals().watch_status(&partition, None);
         let services = exports.combine(
             &mesh.catalog().services().await?,
             move |exports, registered| index_by_lowercase_name(exports, &partition, registered),
@@ -145,7 +145,7 @@ impl Routes {
             networks.clone(),
         );
         let destinations = (streams, imports, services);
-        let view = Watch::compile(
+        let view = Watch::derive_always(
             (access, destinations),
             move |(
                 (phase, token_status, exports, peers, networks),
@@ -174,7 +174,7 @@ impl Routes {
     /// stale the routes are.
     pub(super) fn readiness(&self) -> Watch<bool> {
         self.view
-            .map(|view| view.phase == Phase::Running && view.token_status == TokenStatus::Good)
+            .map(|view| view.phase == Phase::Running && view.token_status == TokenStatus::Accepted)
     }
 
     /// Removes each service from `caches` once it is no longer exported to any peer. Never returns.
@@ -253,7 +253,7 @@ impl RoutesView {
         {
             let service = self.services.get(&service)?.clone()?;
             return Some(GatewayRoute::Export {
-                protocol: self.exports.routing.rules.protocol(&service),
+                protocol: self.exports.routing.config.protocol(&service),
                 service,
                 consumer,
             });
@@ -306,11 +306,12 @@ impl RoutesView {
     /// Checks that `connection` may use `route`. The route's permit repeats this check whenever the
     /// view changes.
     fn check_access(&self, route: &GatewayRoute, connection: ConnectionInfo) -> Result<()> {
-        self.phase.before(Phase::Stopped)?;
-        self.token_status.check_admits()?;
+        self.phase.ensure_before(Phase::Stopped)?;
+        self.token_status.ensure_not_locked_out()?;
         let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
         let is_listener_valid = connection.is_main
-            || networks.is_some_and(|networks| networks.containing(connection.address).is_some());
+            || networks
+                .is_some_and(|networks| networks.network_containing(connection.address).is_some());
         ensure!(
             is_listener_valid,
             Denied,
@@ -334,7 +335,8 @@ impl RoutesView {
                     .audiences(&self.scope.partition)
                     .filter(|audience| audience.peer.is_none());
                 let is_shared = networks.is_some()
-                    || consumers.any(|consumer| self.exports.admits(service, &consumer));
+                    || consumers
+                        .any(|consumer| self.exports.accepts_calls_from(service, &consumer));
                 ensure!(
                     is_shared,
                     Denied,
@@ -389,7 +391,7 @@ impl RoutesView {
         let is_trusted = |ip| {
             networks.is_none_or(|networks| {
                 networks
-                    .containing(ip)
+                    .network_containing(ip)
                     .is_some_and(|network| network.trusted)
             })
         };

@@ -23,8 +23,8 @@ pub(super) fn parse_subset(
 ) -> Option<(ServiceKey, SubsetName)> {
     let (subset, name) = named.name.as_str().split_once('.')?;
     let subset = subset.parse().ok()?;
-    let service = find_service(&named.sibling(name.parse().ok()?))?;
-    let resolver = exports.routing.rules.entry(&ConfigKey::for_service(
+    let service = find_service(&named.with_name(name.parse().ok()?))?;
+    let resolver = exports.routing.config.entry(&ConfigKey::for_service(
         ConfigKind::ServiceResolver,
         &service,
     ))?;
@@ -45,17 +45,17 @@ pub(super) fn index_by_lowercase_name(
 ) -> HashMap<ServiceKey, Option<ServiceKey>> {
     let exported: BTreeSet<_> = exports
         .audiences(local_partition)
-        .flat_map(|audience| exports.selected(&audience, local_partition, registered))
+        .flat_map(|audience| exports.services_exported_to(&audience, local_partition, registered))
         .collect();
     let mut services: HashMap<_, _> = registered
         .iter()
-        .map(|service| (service.folded(), Some(service.clone())))
+        .map(|service| (service.lowercased(), Some(service.clone())))
         .collect();
     let mut seen = HashSet::new();
     for service in exported {
         services.insert(
-            service.folded(),
-            seen.insert(service.folded()).then_some(service),
+            service.lowercased(),
+            seen.insert(service.lowercased()).then_some(service),
         );
     }
     services
@@ -83,7 +83,7 @@ pub(super) fn import_keys(
         Some(
             Scope::new(local_partition.clone(), Some(peer.clone()))
                 .service(namespace, name)
-                .folded(),
+                .lowercased(),
         )
     };
     lists

@@ -41,7 +41,7 @@ impl SidecarConfig {
         for upstream in &proxy.upstreams {
             let address = upstream.bind_address()?;
             let mut target = upstream.target(&service.namespace);
-            target.hints.proxy_mode = proxy.mesh_gateway.mode;
+            target.options.proxy_mode = proxy.mesh_gateway.mode;
             let clash = ports.insert(address.clone(), Port::Upstream(target));
             ensure!(
                 clash.is_none(),
@@ -56,7 +56,7 @@ impl SidecarConfig {
         let local_service = proxy.local_service()?;
         let protocol = proxy.protocol()?;
         Ok(Self {
-            service: service.key().sibling(name),
+            service: service.key().with_name(name),
             local_service,
             protocol,
             ports,

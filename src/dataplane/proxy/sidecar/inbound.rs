@@ -16,7 +16,7 @@ use crate::{
         },
     },
     mesh::{Mesh, dialer::Dialer},
-    model::{ConfigEntry, ConfigKey, ConfigKind, HostPort, Protocol, address::Reach},
+    model::{ConfigEntry, ConfigKey, ConfigKind, HostPort, Protocol, address::DialPolicy},
     policy::config_snapshot::{ConfigReader, ConfigSnapshot},
     runtime::{
         error::{Result, error},
@@ -60,7 +60,7 @@ impl InboundProxy {
             entry
                 .as_ref()
                 .and_then(ConfigEntry::as_mesh)
-                .is_some_and(|mesh| mesh.hides_callers())
+                .is_some_and(|mesh| mesh.omits_client_cert_header())
         });
         let settings = Watch::derive(
             (config.clone(), entries, hides_callers),
@@ -87,7 +87,7 @@ impl InboundProxy {
             },
         );
         let app_workload = workload.clone();
-        let app = Watch::compile(settings.clone(), move |settings| {
+        let app = Watch::derive_always(settings.clone(), move |settings| {
             let client = LocalAppClient::new(
                 &app_workload,
                 settings.address.clone()?,
@@ -154,7 +154,7 @@ impl InboundProxy {
                 .connect_timeout
                 .unwrap_or(workload.limits().connect_timeout);
             let dialed = match &settings.address {
-                Some(address) => Box::pin(dialer.dial(address, Reach::Local, timeout)).await,
+                Some(address) => Box::pin(dialer.dial(address, DialPolicy::Local, timeout)).await,
                 None => Err(error!(
                     Unavailable,
                     "the service has no local port to connect to"

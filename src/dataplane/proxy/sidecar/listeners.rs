@@ -94,7 +94,7 @@ impl SidecarListeners {
         let config = self.config.watch().get();
         // A sidecar whose token is refused admits nobody, so it closes its mesh port. That fails
         // its TCP health check, and callers move to other instances.
-        let admits_callers = self.token_status.get().check_admits().is_ok();
+        let admits_callers = self.token_status.get().ensure_not_locked_out().is_ok();
         let ports = config.ports.iter().map(|(address, port)| ListenerKey {
             address: address.clone(),
             is_inbound: *port == Port::Inbound,

@@ -69,7 +69,7 @@ impl Sidecar {
     /// keeps its last configuration.
     pub async fn start(mesh: &Mesh, mut registration: Watch<Option<Service>>) -> Result<Self> {
         let config = SidecarConfig::from_registration(&*registration.wait_for(|_| true).await)?;
-        let mesh = mesh.holding(&config.service.partition);
+        let mesh = mesh.for_partition_or_own(&config.service.partition);
         let workload = mesh
             .workload(Target {
                 partition: None,

@@ -45,7 +45,9 @@ pub(super) async fn serve(
         // Reset a connection that ends up not being served, so that the application does not
         // mistake it for an empty response.
         client.set_reset_on_drop(true);
-        let Ok(slot) = capacity.take() else { continue };
+        let Ok(slot) = capacity.try_acquire() else {
+            continue;
+        };
         let Some(Port::Upstream(target)) = config.peek().ports.get(&address).cloned() else {
             continue;
         };
@@ -57,7 +59,7 @@ pub(super) async fn serve(
             match open(&task_workload, target).await {
                 Ok(UpstreamMode::Http(forwarder)) => {
                     let closing = app_connections.reached(Phase::Draining);
-                    let busy = app_connections.busy();
+                    let busy = app_connections.drain_guard();
                     app_connections.spawn(async move {
                         _ = serve_plaintext(
                             client,
@@ -85,7 +87,7 @@ pub(super) async fn serve(
 async fn open(workload: &Workload, target: Target) -> Result<UpstreamMode> {
     // Make a graceful shutdown wait for this step. After it, a TCP stream and each HTTP request
     // hold their own guards, so an idle HTTP connection does not delay a shutdown.
-    let _busy = workload.lifecycle().busy();
+    let _busy = workload.lifecycle().drain_guard();
     let protocol = workload.protocol_of(&target).await?;
     if protocol.is_http_like() {
         return Ok(UpstreamMode::Http(Forwarder::new(

@@ -80,7 +80,7 @@ fn matches_list_item(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
         .filter(|value| value.contains(&b','));
     lists
         .flat_map(|list| list.split(|byte| *byte == b','))
-        .any(|item| rule.accepts(item.trim_ascii(), rule.ignore_case))
+        .any(|item| rule.matches_ignoring_invert(item.trim_ascii(), rule.ignore_case))
 }
 
 /// Returns whether `rule` is for the `Host` header and matches the host as virtual hosting reads
@@ -102,5 +102,5 @@ fn matches_virtual_host(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
         .trim_end_matches('.');
     [authority, host]
         .iter()
-        .any(|name| rule.accepts(name.as_bytes(), true))
+        .any(|name| rule.matches_ignoring_invert(name.as_bytes(), true))
 }

@@ -10,7 +10,7 @@ use crate::{
     consul_api::json::ServiceListing,
     model::{ServiceKind, filter::listings::Listing},
     server::node::api::{
-        blocking::indexed,
+        blocking::with_index_headers,
         reply::{RenderedResponse, Reply},
         request::Params,
         selection::{InstanceFilter, by_service},
@@ -30,19 +30,19 @@ async fn instances(
     let cached = api
         .link
         .catalog_cache
-        .instances(&params.service(name)?, mesh)?;
-    let filter = InstanceFilter::of(api, params, listing)?;
-    Ok(indexed(
-        filter.instances(&cached.instances, listing),
+        .instances(&params.service_key(name)?, mesh)?;
+    let filter = InstanceFilter::from_request(api, params, listing)?;
+    Ok(with_index_headers(
+        filter.render_instances(&cached.instances, listing),
         cached.index,
     ))
 }
 
 pub(crate) async fn nodes(api: AgentApi, params: Params) -> Reply {
     let snapshot = api.link.catalog_cache.snapshot(api.partition())?;
-    let filter = InstanceFilter::of(&api, &params, Listing::Nodes)?;
-    Ok(indexed(
-        filter.nodes(api.partition(), snapshot.nodes.iter()),
+    let filter = InstanceFilter::from_request(&api, &params, Listing::Nodes)?;
+    Ok(with_index_headers(
+        filter.render_nodes(api.partition(), snapshot.nodes.iter()),
         snapshot.index,
     ))
 }
@@ -54,9 +54,9 @@ pub(crate) async fn services(api: AgentApi, params: Params) -> Reply {
         .instances
         .iter()
         .filter(|instance| instance.service.peer == scope.peer);
-    let filter = InstanceFilter::of(&api, &params, Listing::Catalog)?;
-    Ok(indexed(
-        filter.names(&params.namespace()?, instances),
+    let filter = InstanceFilter::from_request(&api, &params, Listing::Catalog)?;
+    Ok(with_index_headers(
+        filter.render_service_names(&params.namespace()?, instances),
         snapshot.index,
     ))
 }
@@ -71,11 +71,14 @@ pub(crate) async fn ordinary_services(api: AgentApi, params: Params) -> Reply {
         .map(|instance| &instance.service)
         .filter(|service| service.kind == ServiceKind::Typical && service.peer == scope.peer)
         .map(|service| service.key())
-        .filter(|key| api.rights.see_service(key))
+        .filter(|key| api.authorizer.can_see_service(key))
         .collect();
     let listings = keys.into_iter().map(|key| ServiceListing {
         namespace: key.namespace,
         name: key.name,
     });
-    Ok(indexed(RenderedResponse::list(listings), snapshot.index))
+    Ok(with_index_headers(
+        RenderedResponse::list(listings),
+        snapshot.index,
+    ))
 }

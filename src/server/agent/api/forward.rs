@@ -22,7 +22,7 @@ use tower_service::Service;
 
 use super::AgentApi;
 use crate::{
-    consul_api::headers::{INDEX_HEADER, is_turned_away},
+    consul_api::headers::{INDEX_HEADER, is_rejected_without_effect},
     dataplane::http::{body::Body, fields::remove_hop_by_hop},
     remote::client::token_header,
     runtime::{
@@ -38,7 +38,7 @@ use crate::{
                 bearer::{Bearer, DEFAULT_TOKEN_HEADER},
                 body,
                 body::BODY_TIMEOUT,
-                reply::{Reply, turned_away},
+                reply::{Reply, retryable_error},
                 request::{MAX_WAIT, NODE_HEADER, PARTITION_HEADER, Params},
             },
             auth::anonymous_secret,
@@ -73,7 +73,7 @@ pub(super) async fn set_default_partition(State(api): State<Api>, mut request: R
 /// `offline_routes` if that router has a route for it.
 pub(super) async fn handle(api: AgentApi, offline_routes: Router, request: Request) -> Reply {
     let (mut head, body) = request.into_parts();
-    let params = Params::of(&head, &api)?;
+    let params = Params::from_request(&head, &api)?;
     remove_hop_by_hop(&mut head.headers);
     // These headers were meant for this agent, which has already checked them. `Host` and `Origin`
     // name the agent, so the server would reject them.
@@ -81,7 +81,7 @@ pub(super) async fn handle(api: AgentApi, offline_routes: Router, request: Reque
         head.headers.remove(name);
     }
     head.headers
-        .insert(NODE_HEADER, percent_encoded(&api.agents.node.name)?);
+        .insert(NODE_HEADER, percent_encoded(&api.registries.node.name)?);
     if head.extensions.get() != Some(&LocalUser::Owner) {
         head.headers
             .insert(UNPRIVILEGED_HEADER, HeaderValue::from_static("1"));
@@ -92,7 +92,7 @@ pub(super) async fn handle(api: AgentApi, offline_routes: Router, request: Reque
     if params.has("consistent") {
         return Ok(forward_read(&api, &head, &params)
             .await
-            .unwrap_or_else(turned_away));
+            .unwrap_or_else(retryable_error));
     }
     read_with_fallback(&api, offline_routes, &head, &params).await
 }
@@ -128,8 +128,10 @@ async fn read_with_fallback(
                         Err(error!(Unavailable, "no server answers"))
                     }
                 };
-                let response = result.unwrap_or_else(turned_away);
-                if !is_turned_away(&response) || *api.lifecycle.phase().get() != Phase::Running {
+                let response = result.unwrap_or_else(retryable_error);
+                if !is_rejected_without_effect(&response)
+                    || *api.lifecycle.phase().get() != Phase::Running
+                {
                     return Ok(response);
                 }
                 api.link.mark_offline();
@@ -168,7 +170,7 @@ async fn forward_read(api: &AgentApi, head: &Parts, params: &Params) -> Result<R
     let client = api.link.client();
     let mut untried_servers = client.server_count();
     let response = loop {
-        let failover = client.moved_on();
+        let failover = client.next_failover();
         let mut node_tokens = api.link.node_tokens();
         let sending = client.dispatch(MAX_WAIT + RESPONSE_TIMEOUT, || {
             Some(build_request(api, head, Body::empty()))
@@ -202,10 +204,10 @@ async fn forward_read(api: &AgentApi, head: &Parts, params: &Params) -> Result<R
         && let Some(index) = response_index(&response)
     {
         api.link
-            .refresh_if_older(&params.service(&name)?, mesh, index)
+            .refresh_if_older(&params.service_key(&name)?, mesh, index)
             .await;
-        let bearer = Bearer::of(head, params);
-        let holder = TokenHolder::for_request(bearer.shown.as_ref());
+        let bearer = Bearer::from_request(head, params);
+        let holder = TokenHolder::for_request(bearer.client_secret.as_ref());
         _ = api.link.resolve_token(holder, TOKEN_REFRESH_INTERVAL).await;
     }
     Ok(response)
@@ -216,7 +218,7 @@ async fn forward_read(api: &AgentApi, head: &Parts, params: &Params) -> Result<R
 async fn forward_write(api: &AgentApi, head: &Parts, body: axum::body::Body) -> Reply {
     let client = api.link.client();
     // The request has not been authenticated yet, so limit how many bodies are buffered at once.
-    let buffer_permit = api.room_for_a_body();
+    let buffer_permit = api.try_acquire_body_permit();
     let max_buffered_bytes = if buffer_permit.is_some() {
         MAX_BUFFERED_BODY_BYTES as u64
     } else {

@@ -10,7 +10,7 @@ use crate::server::{
     node::api::{
         Api,
         gate::StoreAccess,
-        routes::{own_node, routes, with_wrong_methods},
+        routes::{local_routes, routes, with_method_not_allowed},
         rules::*,
     },
 };
@@ -23,7 +23,7 @@ pub(crate) fn agent_router(api: &Api, link: Arc<ServerLink>) -> Router {
         api: api.clone(),
         link,
     };
-    with_wrong_methods(own_node(api))
+    with_method_not_allowed(local_routes(api))
         .fallback(move |request| {
             forward::handle(agent_api.clone(), offline_routes.clone(), request)
         })

@@ -87,8 +87,10 @@ impl AclPreview<'_> {
             .cloned()
             .collect();
         !acl_rules.is_empty()
-            && Authorizer::of(Grants::new(&token.partition, acl_rules).into())
-                .allow(Level::Write, Resource::Acl.of(&Partition::default()))
+            && Authorizer::from_grants(Grants::new(&token.partition, acl_rules).into()).allows(
+                Level::Write,
+                Resource::Acl.in_partition(&Partition::default()),
+            )
     }
 
     fn token(&self, id: &str) -> Option<&Token> {

@@ -19,7 +19,7 @@ use self::{
 };
 use crate::{
     cluster::store::{record::key_segment, replica::Replica, writer::Writer},
-    consul_api::acl::{Link, NO_SUCH, Token},
+    consul_api::acl::{Link, RECORD_NOT_FOUND_TEXT, Token},
     model::{Datacenter, Partition},
     runtime::{
         error::{Result, ensure},
@@ -27,10 +27,9 @@ use crate::{
         watch::Watch,
     },
     server::node::auth::{
-        anonymous_secret,
+        acl_not_found, anonymous_secret,
         authorizer::Authorizer,
         node_tokens::{NodeTokens, TokenUse},
-        not_found,
     },
 };
 
@@ -95,7 +94,7 @@ impl Acls {
         let accessor = token.accessor_id.clone();
         let expiry = token.expires_at();
         Ok((
-            Authorizer::of(state.grants_of(&accessor, &self.datacenter)?),
+            Authorizer::from_grants(state.grants_of(&accessor, &self.datacenter)?),
             expiry,
         ))
     }
@@ -244,7 +243,7 @@ impl Acls {
                 writer.delete(CLUSTER_DNS_TOKEN_KEY)?;
             }
             let tokens = writer.get::<NodeTokens>(&key)?.unwrap_or_default();
-            writer.put(&key, &tokens.with(token_use, secret.clone()))
+            writer.put(&key, &tokens.with_token(token_use, secret.clone()))
         })
         .await
     }
@@ -283,7 +282,7 @@ fn find_valid_token<'a>(
     let found = state.token_by_secret(secret.unwrap_or(&anonymous_secret()));
     found
         .filter(|token| !table::has_expired(&token.record))
-        .ok_or_else(|| not_found("the token is deleted, expired, or from another cluster"))
+        .ok_or_else(|| acl_not_found("the token is deleted, expired, or from another cluster"))
 }
 
 pub(crate) fn find_by_id<'a, T: AclRecord>(
@@ -295,8 +294,8 @@ pub(crate) fn find_by_id<'a, T: AclRecord>(
         .get(id)
         .filter(|stored| stored.record.is_in(partition))
         .ok_or_else(|| {
-            not_found(format_args!(
-                "{NO_SUCH} {} with that ID in the partition {partition}",
+            acl_not_found(format_args!(
+                "{RECORD_NOT_FOUND_TEXT} {} with that ID in the partition {partition}",
                 T::noun()
             ))
         })

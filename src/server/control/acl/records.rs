@@ -9,7 +9,7 @@ use crate::{
     model::{Partition, ServiceName, is_default, name::is_uuid},
     runtime::{
         clock,
-        error::{Quoted, Result, ResultExt, each, ensure, error},
+        error::{Quoted, Result, ResultExt, ensure, error, try_map_items},
         secret::Secret,
     },
     server::node::auth::rules,
@@ -27,7 +27,7 @@ pub(crate) trait AclRecord: Record {
 
     /// Returns `policy`, `role` or `token`, for store keys and messages.
     fn noun() -> &'static str {
-        let (singular, _plural) = Self::NOUN;
+        let (singular, _plural) = Self::PATH_SEGMENTS;
         singular
     }
 
@@ -363,7 +363,7 @@ fn resolve_links<T: AclRecord>(
         TooLarge.at(field),
         "has more than {MAX_LINKS} items"
     );
-    let ids = each(field, links, |Link { id, name }| {
+    let ids = try_map_items(field, links, |Link { id, name }| {
         let (found, reference) = if id.is_empty() {
             (find_by_name::<T>(name, partition, state), name)
         } else {
@@ -402,7 +402,7 @@ fn validate_identities(identities: &[ServiceIdentity]) -> Result<()> {
         TooLarge.at("ServiceIdentities"),
         "has more than {MAX_LINKS} items"
     );
-    each("ServiceIdentities", identities, |identity| {
+    try_map_items("ServiceIdentities", identities, |identity| {
         identity
             .service_name
             .parse::<ServiceName>()

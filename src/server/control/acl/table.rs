@@ -258,8 +258,9 @@ impl AclState {
             .iter()
             .chain(roles.flat_map(|role| &role.service_identities));
         let identities = identities.filter(|identity| applies_here(&identity.datacenters));
-        let identity_rules = identities
-            .flat_map(|identity| rules::of_identity(&identity.service_name, &token.partition));
+        let identity_rules = identities.flat_map(|identity| {
+            rules::service_identity_rules(&identity.service_name, &token.partition)
+        });
         let policy_ids: BTreeSet<_> = links.map(|link| &link.id).collect();
         let policy_rules = policy_ids
             .into_iter()

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::ServerApi;
 use crate::{
-    consul_api::acl::{HIDDEN, Token},
+    consul_api::acl::{HIDDEN_SECRET, Token},
     model::Partition,
     runtime::{
         error::{Quoted, Result, ensure, error},
@@ -18,8 +18,8 @@ use crate::{
         node::{
             api::{
                 bearer::Bearer,
-                blocking::indexed,
-                node_tokens::disabled,
+                blocking::with_index_headers,
+                node_tokens::acls_disabled,
                 reply::{ErrorResponse, RenderedResponse, Reply, json},
                 request::{JsonBody, Params, RawBody},
             },
@@ -38,7 +38,7 @@ pub(super) async fn bootstrap(api: ServerApi, body: RawBody) -> Reply {
         bootstrap_secret: Option<Secret>,
     }
     let acls = require_acls(&api)?;
-    let BootstrapRequest { bootstrap_secret } = body.json_or_nothing()?.strict()?;
+    let BootstrapRequest { bootstrap_secret } = body.json_or_empty()?.parse_strict()?;
     json(&acls.bootstrap(bootstrap_secret).await?)
 }
 
@@ -47,12 +47,15 @@ pub(super) async fn self_token(api: ServerApi, bearer: Bearer) -> Reply {
     let acls = require_acls(&api)?;
     let token = acls.self_token(api.server.effective_secret(&bearer).as_ref())?;
     // A client that sends no token acts with the default token, but must not learn its secret.
-    let token = if bearer.shown.is_some() {
+    let token = if bearer.client_secret.is_some() {
         token
     } else {
-        token.map(|token| token.with_secret_replaced(Some(HIDDEN)))
+        token.map(|token| token.with_secret_replaced(Some(HIDDEN_SECRET)))
     };
-    Ok(indexed(RenderedResponse::json(&token), token.modify_index))
+    Ok(with_index_headers(
+        RenderedResponse::json(&token),
+        token.modify_index,
+    ))
 }
 
 /// Lists the records without their secrets. `?policy` and `?role` select the records that link to
@@ -67,7 +70,7 @@ pub(crate) async fn list<T: AclRecord>(api: ServerApi, params: Params) -> Reply 
         .map(String::from)
         .collect();
     let changes = acls.watch();
-    api.block(&params, async { Ok(changes) }, move |_| {
+    api.blocking_query(&params, async { Ok(changes) }, move |_| {
         let matching = acls
             .list::<T>(&partition)
             .into_iter()
@@ -109,7 +112,7 @@ pub(crate) async fn write<T: AclRecord>(
     body: JsonBody,
 ) -> Reply {
     let acls = require_acls(&api)?;
-    let record: T = body.strict_but(IGNORED_FIELDS)?;
+    let record: T = body.parse_strict_ignoring(IGNORED_FIELDS)?;
     let id = id.as_ref().map(|id| id.as_str());
     json(&write_record(&api, &acls, id, record).await?)
 }
@@ -117,7 +120,7 @@ pub(crate) async fn write<T: AclRecord>(
 pub(super) async fn clone_token(api: ServerApi, Path(id): Path<String>, body: RawBody) -> Reply {
     let acls = require_acls(&api)?;
     let old = acls.read::<Token>(api.partition(), &id)?.record;
-    let new_description = body.json_or_nothing()?.lenient::<Token>()?.description;
+    let new_description = body.json_or_empty()?.parse_lenient::<Token>()?.description;
     let description = if new_description.is_empty() {
         old.description.clone()
     } else {
@@ -167,12 +170,14 @@ async fn read_one<T: AclRecord>(
     let acls = require_acls(api)?;
     let partition = api.partition().clone();
     let changes = acls.watch();
-    let sees_secrets = api.rights.allow(Level::Write, Resource::Acl.of(&partition));
-    api.block(params, async { Ok(changes) }, move |_| {
+    let sees_secrets = api
+        .authorizer
+        .allows(Level::Write, Resource::Acl.in_partition(&partition));
+    api.blocking_query(params, async { Ok(changes) }, move |_| {
         match find(&acls, &partition) {
             Ok(found) if sees_secrets => RenderedResponse::json(&found),
             Ok(found) => RenderedResponse::json(
-                &found.map(|record| record.with_secret_replaced(Some(HIDDEN))),
+                &found.map(|record| record.with_secret_replaced(Some(HIDDEN_SECRET))),
             ),
             Err(error) => error.into(),
         }
@@ -182,5 +187,5 @@ async fn read_one<T: AclRecord>(
 
 /// Returns the server's ACLs, or the error response for a server on which ACLs are off.
 pub(crate) fn require_acls(api: &ServerApi) -> Result<Arc<Acls>, ErrorResponse> {
-    api.server.acls.clone().ok_or_else(disabled)
+    api.server.acls.clone().ok_or_else(acls_disabled)
 }

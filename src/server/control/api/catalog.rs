@@ -29,8 +29,8 @@ pub(crate) async fn instances(
     mesh_only: bool,
     listing: Listing,
 ) -> Reply {
-    let service = params.service(name)?;
-    let filter = InstanceFilter::of(api, params, listing)?;
+    let service = params.service_key(name)?;
+    let filter = InstanceFilter::from_request(api, params, listing)?;
     let catalog = api.mesh.catalog_part();
     let open = async {
         if mesh_only {
@@ -40,8 +40,10 @@ pub(crate) async fn instances(
         }
         .await
     };
-    api.block(params, open, move |all| filter.instances(all, listing))
-        .await
+    api.blocking_query(params, open, move |all| {
+        filter.render_instances(all, listing)
+    })
+    .await
 }
 
 // Defines `service`, `connect`, `service_health`, `connect_health` and `service_checks`, which all
@@ -57,11 +59,11 @@ async fn query_all_nodes(
     render: impl Fn(&InstanceFilter, Vec<NodeView>) -> RenderedResponse + Send + Sync + 'static,
 ) -> Reply {
     let table = api.catalog.table.clone();
-    let filter = InstanceFilter::of(api, params, listing)?;
+    let filter = InstanceFilter::from_request(api, params, listing)?;
     let partition = api.partition().clone();
-    api.block(params, ready(Ok(table.watch_everything())), move |_| {
+    api.blocking_query(params, ready(Ok(table.watch_change_count())), move |_| {
         let mut nodes = table.nodes(&partition);
-        nodes.retain(|view| filter.has_node(&view.node));
+        nodes.retain(|view| filter.matches_node(&view.node));
         render(&filter, nodes)
     })
     .await
@@ -70,7 +72,7 @@ async fn query_all_nodes(
 pub(crate) async fn nodes(api: Api, params: Params) -> Reply {
     let partition = api.partition().clone();
     query_all_nodes(&api, &params, Listing::Nodes, move |filter, nodes| {
-        filter.nodes(&partition, nodes.iter().map(|view| &view.node))
+        filter.render_nodes(&partition, nodes.iter().map(|view| &view.node))
     })
     .await
 }
@@ -91,10 +93,11 @@ pub(super) async fn checks_in_state(api: Api, Path(state): Path<String>, params:
     query_all_nodes(&api, &params, Listing::Checks, move |filter, nodes| {
         let nodes: Vec<_> = nodes
             .into_iter()
-            .filter_map(|view| filter.rights.visible(&partition, view))
+            .filter_map(|view| filter.authorizer.filter_node_view(&partition, view))
             .collect();
-        let checks = nodes.iter().flat_map(CheckItem::all_on);
-        filter.list(checks.filter(|check| wanted.is_none_or(|wanted| check.status == wanted)))
+        let checks = nodes.iter().flat_map(CheckItem::all_on_node);
+        filter
+            .render_list(checks.filter(|check| wanted.is_none_or(|wanted| check.status == wanted)))
     })
     .await
 }
@@ -105,14 +108,14 @@ pub(crate) async fn services(api: ServerApi, params: Params) -> Reply {
     let namespace = params.namespace()?;
     if scope.peer.is_none() {
         return query_all_nodes(&api, &params, Listing::Catalog, move |filter, nodes| {
-            filter.names(&namespace, nodes.iter().flat_map(|view| &view.instances))
+            filter.render_service_names(&namespace, nodes.iter().flat_map(|view| &view.instances))
         })
         .await;
     }
-    let filter = InstanceFilter::of(&api, &params, Listing::Catalog)?;
+    let filter = InstanceFilter::from_request(&api, &params, Listing::Catalog)?;
     let open = async { Ok(api.server.cluster.stored.imports.watch_all(scope)) };
-    api.block(&params, open, move |all: &Instances| {
-        filter.names(&namespace, all.iter())
+    api.blocking_query(&params, open, move |all: &Instances| {
+        filter.render_service_names(&namespace, all.iter())
     })
     .await
 }
@@ -123,14 +126,14 @@ pub(crate) async fn ordinary_services(api: Api, params: Params) -> Reply {
         namespace: key.namespace.clone(),
         name: key.name.clone(),
     };
-    let authorizer = api.rights.clone();
-    api.block(
+    let authorizer = api.authorizer.clone();
+    api.blocking_query(
         &params,
         api.mesh.catalog_part().services(params.scope()?),
         move |keys| {
             RenderedResponse::list(
                 keys.iter()
-                    .filter(|key| authorizer.see_service(key))
+                    .filter(|key| authorizer.can_see_service(key))
                     .map(listing),
             )
         },
@@ -146,7 +149,9 @@ pub(crate) async fn node(api: Api, Path(name): Path<String>, params: Params) -> 
                 .instances
                 .iter()
                 .map(|instance| &instance.service)
-                .filter(|service| service.namespace == namespace && filter.sieve.passes(service))
+                .filter(|service| {
+                    service.namespace == namespace && filter.expression.matches(service)
+                })
                 .map(|service| (&service.id, service))
                 .collect();
             json!({"Node": view.node, "Services": services})
@@ -157,7 +162,7 @@ pub(crate) async fn node(api: Api, Path(name): Path<String>, params: Params) -> 
 
 pub(crate) async fn node_checks(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     query_node(&api, &params, &name, Listing::Checks, |filter, view| {
-        filter.list(view.iter().flat_map(CheckItem::all_on))
+        filter.render_list(view.iter().flat_map(CheckItem::all_on_node))
     })
     .await
 }
@@ -170,15 +175,15 @@ async fn query_node(
     listing: Listing,
     render: impl Fn(&InstanceFilter, Option<NodeView>) -> RenderedResponse + Send + Sync + 'static,
 ) -> Reply {
-    let filter = InstanceFilter::of(api, params, listing)?;
+    let filter = InstanceFilter::from_request(api, params, listing)?;
     let partition = api.partition().clone();
-    api.block(
+    api.blocking_query(
         params,
         async { Ok(api.catalog.watch_node(api.partition(), name)) },
         move |view| {
             let visible = view
                 .clone()
-                .and_then(|view| filter.rights.visible(&partition, view));
+                .and_then(|view| filter.authorizer.filter_node_view(&partition, view));
             render(&filter, visible)
         },
     )

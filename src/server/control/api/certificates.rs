@@ -15,7 +15,7 @@ use x509_parser::public_key::PublicKey;
 
 use crate::{
     consul_api::json::{Bundle, Leaf, RotationRequest, SigningRequest},
-    model::{SpiffeId, spiffe::Holder},
+    model::{SpiffeId, spiffe::Principal},
     parts::identity::CertificateRequest,
     runtime::{
         clock,
@@ -26,7 +26,7 @@ use crate::{
     },
     server::node::api::{
         Api,
-        reply::{RenderedResponse, Reply, done, json},
+        reply::{RenderedResponse, Reply, empty_response, json},
         request::{JsonBody, Params},
     },
     tls::{
@@ -38,15 +38,15 @@ use crate::{
 };
 
 pub(super) async fn roots(api: Api, params: Params) -> Reply {
-    api.block(&params, api.mesh.identity().roots(), |bundle| {
+    api.blocking_query(&params, api.mesh.identity().roots(), |bundle| {
         render_roots(bundle).unwrap_or_else(RenderedResponse::from)
     })
     .await
 }
 
 pub(super) async fn rotate(api: Api, body: JsonBody) -> Reply {
-    let request: RotationRequest = body.strict()?;
-    done(api.mesh.identity().rotate(request.rotation).await)
+    let request: RotationRequest = body.parse_strict()?;
+    empty_response(api.mesh.identity().rotate(request.rotation).await)
 }
 
 pub(super) async fn bundles(api: Api, params: Params) -> Reply {
@@ -57,7 +57,7 @@ pub(super) async fn bundles(api: Api, params: Params) -> Reply {
         roots: peer.bundle.to_pem(),
         over_loopback: peer.over_loopback,
     };
-    api.block(&params, api.mesh.peerings().bundles(), move |all| {
+    api.blocking_query(&params, api.mesh.peerings().bundles(), move |all| {
         RenderedResponse::list(all.iter().map(item))
     })
     .await
@@ -69,19 +69,19 @@ pub(super) async fn bundles(api: Api, params: Params) -> Reply {
 /// the query stays in the cache of blocking queries.
 pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let open = async {
-        let service = params.service(&name)?;
+        let service = params.service_key(&name)?;
         let roots = api.mesh.identity().roots().await?;
         let datacenter = api.mesh.datacenter().clone();
         let id = move |domain: &_| SpiffeId::for_service(domain, &datacenter, &service);
         let (renewal, stop_on_drop) = Lifecycle::new(Some(&api.lifecycle));
         let credential =
             Credential::maintain(api.mesh.identity_part().clone(), id, &roots, &renewal).await?;
-        Ok(Watch::compile(credential, move |credential| {
+        Ok(Watch::derive_always(credential, move |credential| {
             let _renews_while_watched = &stop_on_drop;
             credential
         }))
     };
-    api.block(&params, open, |credential| {
+    api.blocking_query(&params, open, |credential| {
         let leaf = render_leaf(&credential.key.cert, Some(key_pem(&credential.private_key)));
         leaf.map_or_else(RenderedResponse::from, |leaf| RenderedResponse::json(&leaf))
     })
@@ -100,10 +100,11 @@ pub(super) async fn sign(api: Api, body: JsonBody) -> Reply {
 
 /// Returns the requested SPIFFE ID and the PEM certificate request.
 pub(super) fn parse_signing_request(body: &JsonBody) -> Result<(SpiffeId, String)> {
-    let request: SigningRequest = body.strict()?;
+    let request: SigningRequest = body.parse_strict()?;
     let id: SpiffeId = request.id.parse().at("URI")?;
     // A server's certificate would let its holder impersonate this cluster's peering port.
-    let is_service_or_gateway = matches!(id.holder(), Holder::Service(..) | Holder::Gateway);
+    let is_service_or_gateway =
+        matches!(id.principal(), Principal::Service(..) | Principal::Gateway);
     ensure!(
         is_service_or_gateway,
         Denied.at("URI"),

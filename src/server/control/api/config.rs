@@ -11,7 +11,7 @@ use crate::{
         ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, config::change::ConfigChange,
     },
     runtime::{
-        error::{ErrorKind, Result, each, error},
+        error::{ErrorKind, Result, error, try_map_items},
         watch::Watch,
     },
     server::node::{
@@ -31,8 +31,8 @@ pub(crate) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> 
     let config = api.mesh.config();
     let kind = kind.parse()?;
     let namespace = params.text("ns").unwrap_or("default").to_ascii_lowercase();
-    let authorizer = api.rights.clone();
-    api.block(
+    let authorizer = api.authorizer.clone();
+    api.blocking_query(
         &params,
         with_sameness_groups(&api, config.list(kind)),
         move |(entries, groups)| {
@@ -54,8 +54,8 @@ pub(crate) async fn read(
 ) -> Reply {
     let config = api.mesh.config();
     let key = parse_key(&kind, &name, &params)?;
-    let authorizer = api.rights.clone();
-    api.block(
+    let authorizer = api.authorizer.clone();
+    api.blocking_query(
         &params,
         with_sameness_groups(&api, config.get(key.clone())),
         move |(entry, groups)| match entry
@@ -76,13 +76,13 @@ async fn with_sameness_groups<T: Clone + Send + Sync + 'static>(
     api: &Api,
     open: impl Future<Output = Result<Watch<T>>>,
 ) -> Result<Watch<(T, Vec<ConfigEntry>)>> {
-    let groups = match api.rights.guest_from(api.partition()) {
+    let groups = match api.authorizer.guest_partition(api.partition()) {
         Some(_) => api.mesh.config().list(ConfigKind::SamenessGroup).await?,
         None => Watch::fixed(Vec::new()),
     };
     let watch = open.await?;
     // `combine` would not report a write that changes only an entry's index.
-    Ok(Watch::compile((watch, groups), |(value, groups)| {
+    Ok(Watch::derive_always((watch, groups), |(value, groups)| {
         (T::clone(&value), Vec::clone(&groups))
     }))
 }
@@ -94,10 +94,10 @@ fn visible_part(
     entry: &ConfigEntry,
     groups: &[ConfigEntry],
 ) -> Option<ConfigEntry> {
-    if !authorizer.see_entry(entry.key()) {
+    if !authorizer.can_see_config_entry(entry.key()) {
         return None;
     }
-    match authorizer.sees_only_as_guest(entry.key()) {
+    match authorizer.guest_partition_for_entry(entry.key()) {
         Some(guest) => entry.for_guest(guest, groups),
         None => Some(entry.clone()),
     }
@@ -105,8 +105,8 @@ fn visible_part(
 
 pub(crate) async fn write(api: Api, params: Params, JsonBody(body): JsonBody) -> Reply {
     let entry = ConfigEntry::from_document(&body)?;
-    params.expect_namespace(entry.key().namespace())?;
-    let api = api.narrowed(entry.key().partition())?;
+    params.check_namespace_matches(entry.key().namespace())?;
+    let api = api.with_body_partition(entry.key().partition())?;
     json(&apply_change(&api, ConfigChange::put(entry), &params).await?)
 }
 
@@ -135,7 +135,11 @@ pub(crate) async fn apply(api: Api, body: JsonBody) -> Reply {
 }
 
 pub(crate) fn parse_changes(body: &JsonBody) -> Result<Vec<ConfigChange>> {
-    each("", body.strict::<Vec<ConfigChangeJson>>()?, parse_change)
+    try_map_items(
+        "",
+        body.parse_strict::<Vec<ConfigChangeJson>>()?,
+        parse_change,
+    )
 }
 
 fn parse_change(item: ConfigChangeJson) -> Result<ConfigChange> {
@@ -169,13 +173,13 @@ pub(super) async fn partitions(api: Api, params: Params) -> Reply {
             |partitions| partitions.map(|all| Some(all.clone())),
         ))
     };
-    let authorizer = api.rights.clone();
-    let sees_all = api.rights.is_workload_at_home();
-    api.block(&params, open, move |partitions| {
+    let authorizer = api.authorizer.clone();
+    let sees_all = api.authorizer.is_workload_in_token_partition();
+    api.blocking_query(&params, open, move |partitions| {
         // A workload's token sees every partition, because a gateway must know where to look for
         // the services that are exported to its own partition.
         let is_visible = |partition: &&Partition| {
-            sees_all || authorizer.allow(Level::Read, Resource::Mesh.of(partition))
+            sees_all || authorizer.allows(Level::Read, Resource::Mesh.in_partition(partition))
         };
         RenderedResponse::json(
             &partitions
@@ -196,14 +200,14 @@ pub(super) async fn exported_services(api: Api, params: Params) -> Reply {
         }))
     };
     let local_partition = api.partition().clone();
-    api.block(&params, open, move |(exports, registered)| {
+    api.blocking_query(&params, open, move |(exports, registered)| {
         let mut consumers = BTreeMap::<ServiceKey, BTreeMap<_, Vec<String>>>::new();
         for consumer in exports.audiences(&local_partition) {
             let (list_name, name) = match &consumer.peer {
                 Some(peer) => ("Peers", peer.as_str()),
                 None => ("Partitions", consumer.partition.as_str()),
             };
-            for service in exports.selected(&consumer, &local_partition, registered) {
+            for service in exports.services_exported_to(&consumer, &local_partition, registered) {
                 consumers
                     .entry(service)
                     .or_default()

@@ -47,7 +47,7 @@ pub(crate) async fn authorize(api: Api, params: Params, body: JsonBody) -> Reply
     let trust = trust_for(&api, &destination).await?;
     let policy = api.mesh.intentions().policy(&destination).await?.get();
     let (authorized, reason) = match trust
-        .voucher(&id)
+        .bundle_for(&id)
         .and_then(|(peer, _)| id.caller_key(peer, &destination.partition))
     {
         Ok(caller) => {
@@ -76,7 +76,7 @@ pub(super) fn parse_authorize_request(
         target,
         namespace,
         uri,
-    } = body.lenient()?;
+    } = body.parse_lenient()?;
     Ok((
         params
             .scope()?
@@ -89,5 +89,5 @@ pub(super) fn parse_authorize_request(
 async fn trust_for(api: &Api, service: &ServiceKey) -> Result<Trust> {
     let exports = api.mesh.exports().watch().await?.get();
     let bundles = api.mesh.peerings().bundles().await?.get();
-    Ok(exports.trust_of(service, &api.mesh.identity().roots().await?.get(), &bundles))
+    Ok(exports.trust_for(service, &api.mesh.identity().roots().await?.get(), &bundles))
 }

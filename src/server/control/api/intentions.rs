@@ -22,7 +22,7 @@ use crate::{
         config::{EntryBody, intentions::IntentionSource},
         is_default,
     },
-    policy::intentions::policy::{covering_keys, origins},
+    policy::intentions::policy::{intention_keys_for, source_scopes},
     runtime::{
         error::{Quoted, Result, ResultExt, ensure, error},
         watch::Watch,
@@ -34,7 +34,7 @@ use crate::{
             request::{JsonBody, Params},
         },
         auth::{
-            authorizer::{Authorizer, Object},
+            authorizer::{AclObject, Authorizer},
             rules::Level,
         },
     },
@@ -51,8 +51,8 @@ enum IntentionRef {
 
 pub(crate) async fn list(api: Api, params: Params) -> Reply {
     let config = api.mesh.config();
-    let authorizer = api.rights.clone();
-    api.block(
+    let authorizer = api.authorizer.clone();
+    api.blocking_query(
         &params,
         config.list(ConfigKind::ServiceIntentions),
         move |entries| {
@@ -65,7 +65,7 @@ pub(crate) async fn list(api: Api, params: Params) -> Reply {
 pub(crate) async fn read(api: Api, Path(reference): Path<String>, params: Params) -> Reply {
     let reference = IntentionRef::parse(&reference, &params, api.partition())?;
     let config = api.mesh.config();
-    let authorizer = api.rights.clone();
+    let authorizer = api.authorizer.clone();
     let render = move |entries: &Vec<ConfigEntry>| {
         reference
             .find(entries, &authorizer)
@@ -73,7 +73,7 @@ pub(crate) async fn read(api: Api, Path(reference): Path<String>, params: Params
                 RenderedResponse::json(&found)
             })
     };
-    api.block(&params, config.list(ConfigKind::ServiceIntentions), render)
+    api.blocking_query(&params, config.list(ConfigKind::ServiceIntentions), render)
         .await
 }
 
@@ -102,7 +102,7 @@ pub(crate) async fn update(
     let submitted = parse_body(&params, &body)?;
     let config = api.mesh.config();
     let entries = config.list(ConfigKind::ServiceIntentions).await?.get();
-    let found = reference.find(&entries, &api.rights);
+    let found = reference.find(&entries, &api.authorizer);
     match reference {
         IntentionRef::Id(id) => {
             replace(
@@ -151,7 +151,7 @@ pub(super) async fn delete(api: Api, Path(reference): Path<String>, params: Para
     let reference = IntentionRef::parse(&reference, &params, api.partition())?;
     let config = api.mesh.config();
     let entries = config.list(ConfigKind::ServiceIntentions).await?.get();
-    let found = reference.find(&entries, &api.rights);
+    let found = reference.find(&entries, &api.authorizer);
     if found.is_ok() || matches!(reference, IntentionRef::Id(_)) {
         replace(&api, Some(found?), None).await?;
     }
@@ -182,11 +182,11 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
         .iter()
         .map(|(_, selector)| selector.key(&local_partition).ok().filter(|_| !by_source))
         .collect();
-    let authorizer = api.rights.clone();
+    let authorizer = api.authorizer.clone();
     let render = move |(entries, groups): &(Vec<ConfigEntry>, Vec<ConfigEntry>)| {
         let visible = entries
             .iter()
-            .filter(|entry| !by_source || authorizer.see_entry(entry.key()));
+            .filter(|entry| !by_source || authorizer.can_see_config_entry(entry.key()));
         let all = by_precedence(visible.flat_map(|entry| expand_sameness_groups(entry, groups)));
         let matches = names.iter().map(|(name, selector)| {
             (
@@ -201,7 +201,7 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
         RenderedResponse::json(&matches.collect::<BTreeMap<_, _>>())
     };
     let mut response = api
-        .block(&params, relevant_entries(&api, destinations), render)
+        .blocking_query(&params, relevant_entries(&api, destinations), render)
         .await?;
     let default_action = api
         .mesh
@@ -233,7 +233,7 @@ async fn relevant_entries(
     };
     let keys = destinations
         .iter()
-        .flat_map(covering_keys)
+        .flat_map(intention_keys_for)
         .collect::<BTreeSet<_>>();
     let mut entries = Vec::new();
     for key in keys {
@@ -253,14 +253,14 @@ async fn relevant_entries(
 /// Parses an intention. Unknown fields are refused, because a misspelt `SourcePeer` would otherwise
 /// grant access to the local service with the same name.
 pub(crate) fn parse_body(params: &Params, body: &JsonBody) -> Result<Intention> {
-    let submitted: Intention = body.strict_but(&[
+    let submitted: Intention = body.parse_strict_ignoring(&[
         "Hash",
         "CreatedAt",
         "UpdatedAt",
         "DefaultAddr",
         "DefaultPort",
     ])?;
-    params.expect_namespace(&submitted.destination_namespace.to_string())?;
+    params.check_namespace_matches(&submitted.destination_namespace.to_string())?;
     Ok(submitted)
 }
 
@@ -308,13 +308,14 @@ async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> R
     if let Some(new) = &new {
         new.check_supported()?;
     }
-    let split = |intention: Intention| intention.split(api.partition());
+    let split = |intention: Intention| intention.into_key_and_source(api.partition());
     let old = old.map(split).transpose()?;
     let new = new.map(split).transpose()?;
     let Some((key, _)) = old.as_ref().or(new.as_ref()) else {
         return Ok(());
     };
-    api.rights.need(Level::Write, Object::entry(key))?;
+    api.authorizer
+        .require(Level::Write, AclObject::config_entry(key))?;
     ensure!(
         new.as_ref().is_none_or(|(new_key, _)| new_key == key),
         Invalid.at("DestinationName"),
@@ -361,7 +362,7 @@ fn readable_intentions(
 ) -> impl Iterator<Item = Intention> {
     entries
         .iter()
-        .filter(|entry| authorizer.see_entry(entry.key()))
+        .filter(|entry| authorizer.can_see_config_entry(entry.key()))
         .flat_map(intentions_in)
 }
 
@@ -381,7 +382,7 @@ fn expand_sameness_groups(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Vec<In
         .into_iter()
         .flat_map(|body| &body.sources);
     let per_scope = sources.flat_map(|source| {
-        origins(source, entry.key(), groups)
+        source_scopes(source, entry.key(), groups)
             .into_iter()
             .map(|Scope { partition, peer }| Intention {
                 source_partition: Some(partition)
@@ -467,7 +468,7 @@ impl IntentionRef {
         let identity = |intention: &Intention, local_partition| {
             intention
                 .clone()
-                .split(local_partition)
+                .into_key_and_source(local_partition)
                 .ok()
                 .map(|(key, source)| (source.identity(&key), key))
         };

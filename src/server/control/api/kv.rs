@@ -15,7 +15,7 @@ use crate::{
         Namespace, Partition,
         config::{Opaque, is_set},
     },
-    runtime::error::{ErrorKind, Result, each, ensure, error},
+    runtime::error::{ErrorKind, Result, ensure, error, try_map_items},
     server::{
         control::kv::{
             KvOperation, Verb,
@@ -25,11 +25,13 @@ use crate::{
         node::{
             api::{
                 Api,
-                reply::{ErrorResponse, RenderedResponse, Reply, ResponseVersion, json, json_with},
+                reply::{
+                    ErrorResponse, RenderedResponse, Reply, ResponseVersion, json, json_with_status,
+                },
                 request::{JsonBody, Params, RawBody},
             },
             auth::{
-                authorizer::Object,
+                authorizer::AclObject,
                 rules::{
                     Level,
                     Level::{Read, Write},
@@ -107,21 +109,21 @@ async fn read_one(api: &ServerApi, scope: KvScope, key: String, params: &Params)
     };
     let render = move |found: &Result<KvRecord, u64>| match found {
         Ok(entry) if raw => RenderedResponse {
-            age: ResponseVersion::Index(entry.modify_index),
+            version: ResponseVersion::Index(entry.modify_index),
             ..RenderedResponse::new(StatusCode::OK, entry.value.clone())
         },
         Ok(entry) => RenderedResponse {
-            age: ResponseVersion::Index(entry.modify_index),
+            version: ResponseVersion::Index(entry.modify_index),
             ..RenderedResponse::list([KvItem::new(&name, entry)])
         },
         // Version a missing key by its last change. The key may have been created and deleted since
         // the last query, and the client may have seen it in a listing.
         Err(version) => RenderedResponse {
-            age: ResponseVersion::Change(*version),
+            version: ResponseVersion::ChangeCounter(*version),
             ..not_found()
         },
     };
-    let response = api.block(params, open, render).await?;
+    let response = api.blocking_query(params, open, render).await?;
     let as_text = [
         (CONTENT_TYPE, "text/plain"),
         (CONTENT_SECURITY_POLICY, "sandbox"),
@@ -133,13 +135,13 @@ async fn read_one(api: &ServerApi, scope: KvScope, key: String, params: &Params)
 /// cut off after the first `?separator` that follows the prefix.
 async fn list(api: &ServerApi, scope: KvScope, prefix: String, params: &Params) -> Reply {
     let table = api.server.kv.table.clone();
-    let authorizer = api.rights.clone();
+    let authorizer = api.authorizer.clone();
     let only_keys = params.has("keys");
     let separator = params.text("separator").map(String::from);
     let changes = table.watch_entries(&scope, &prefix);
     let render = move |_: &u64| {
         let mut entries = table.entries(&scope, &prefix);
-        entries.retain(|(key, _)| authorizer.allow(Level::Read, key_resource(&scope).named(key)));
+        entries.retain(|(key, _)| authorizer.allows(Level::Read, key_resource(&scope).named(key)));
         if entries.is_empty() && !(only_keys && prefix.is_empty()) {
             return not_found();
         }
@@ -160,7 +162,8 @@ async fn list(api: &ServerApi, scope: KvScope, prefix: String, params: &Params) 
         keys.dedup();
         RenderedResponse::json(&keys)
     };
-    api.block(params, async { Ok(changes) }, render).await
+    api.blocking_query(params, async { Ok(changes) }, render)
+        .await
 }
 
 pub(crate) async fn write(
@@ -209,12 +212,12 @@ pub(super) async fn delete(api: ServerApi, key: Option<Path<String>>, params: Pa
 
 pub(super) async fn transact(api: ServerApi, params: Params, body: JsonBody) -> Reply {
     let scope = params.kv_scope()?;
-    let operations = each("", body.lenient::<Vec<TxnOperation>>()?, |item| {
+    let operations = try_map_items("", body.parse_lenient::<Vec<TxnOperation>>()?, |item| {
         item.into_operation(&scope)
     })?;
     let is_visible = |key: &str| {
-        api.rights
-            .allow(Level::Read, key_resource(&scope).named(key))
+        api.authorizer
+            .allows(Level::Read, key_resource(&scope).named(key))
     };
     let authorize = |operation: &KvOperation| authorize_operation(&api, &scope, operation);
     let outcome = api
@@ -234,7 +237,7 @@ pub(super) async fn transact(api: ServerApi, params: Params, body: JsonBody) -> 
             let errors = failures
                 .iter()
                 .map(|(position, error)| json!({"OpIndex": position, "What": error.to_string()}));
-            json_with(
+            json_with_status(
                 StatusCode::CONFLICT,
                 &json!({"Results": null, "Errors": errors.collect::<Vec<_>>()}),
             )
@@ -373,21 +376,26 @@ pub(super) fn authorize_operation(
     KvOperation { verb, key, .. }: &KvOperation,
 ) -> Result<()> {
     match verb {
-        Verb::GetTree => api.rights.need_some(Read, key_resource(scope)),
+        Verb::GetTree => api.authorizer.require_any(Read, key_resource(scope)),
         Verb::Get | Verb::CheckIndex | Verb::CheckSession => {
-            api.rights.need(Read, key_resource(scope).named(key))
+            api.authorizer.require(Read, key_resource(scope).named(key))
         }
         Verb::DeleteTree => api
-            .rights
-            .need(Write, key_resource(scope).named(key))
-            .and(api.rights.need(Write, key_resource(scope).under(key))),
-        _ => api.rights.need(Write, key_resource(scope).named(key)),
+            .authorizer
+            .require(Write, key_resource(scope).named(key))
+            .and(
+                api.authorizer
+                    .require(Write, key_resource(scope).with_prefix(key)),
+            ),
+        _ => api
+            .authorizer
+            .require(Write, key_resource(scope).named(key)),
     }
 }
 
 /// Returns the ACL resource that stands for all keys in `scope`.
-pub(crate) fn key_resource(scope: &KvScope) -> Object<'_> {
+pub(crate) fn key_resource(scope: &KvScope) -> AclObject<'_> {
     Resource::Key
-        .of(&scope.partition)
-        .within(scope.namespace.as_str())
+        .in_partition(&scope.partition)
+        .in_namespace(scope.namespace.as_str())
 }

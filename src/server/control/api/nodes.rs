@@ -11,7 +11,7 @@ use crate::{
     server::node::{
         api::{
             bearer::Bearer,
-            reply::{RenderedResponse, Reply, done, json, turned_away},
+            reply::{RenderedResponse, Reply, empty_response, json, retryable_error},
             request::{Params, RawBody},
         },
         auth::resolved_token::ResolvedToken,
@@ -31,7 +31,7 @@ pub(crate) async fn resolve_token(api: ServerApi, bearer: Bearer, params: Params
         _ => api.server.effective_secret(&bearer),
     };
     let (authorizer, expiry) = server.resolve_token(secret.as_ref())?;
-    json(&ResolvedToken::of(&authorizer, expiry))
+    json(&ResolvedToken::new(&authorizer, expiry))
 }
 
 /// Renews an agent's lease. If this server loses contact with the store, the response tells the
@@ -40,7 +40,7 @@ pub(crate) async fn heartbeat(api: ServerApi, Path(name): Path<String>, params: 
     let members = &api.server.members;
     tokio::select! {
         biased;
-        error = api.catalog.replica.lost() => Ok(turned_away(error)),
+        error = api.catalog.replica.wait_until_cut_off() => Ok(retryable_error(error)),
         response = members.heartbeat(api.partition(), &name, params.required("id")?) => {
             json(&response?)
         }
@@ -74,21 +74,21 @@ pub(super) async fn sync_node(
     json(
         &server
             .members
-            .sync_node(api.partition(), node, state, &api.rights, resolve_token)
+            .sync_node(api.partition(), node, state, &api.authorizer, resolve_token)
             .await?,
     )
 }
 
 /// Removes an agent that is shutting down, along with its node.
 pub(super) async fn leave(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
-    done(
+    empty_response(
         api.server
             .members
             .remove(
                 api.partition(),
                 &name,
                 Some(params.required("id")?),
-                &api.rights,
+                &api.authorizer,
             )
             .await,
     )
@@ -104,28 +104,28 @@ pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
     let changes = api
         .catalog
         .table
-        .watch_everything()
+        .watch_change_count()
         .combine(&cluster.stored.imports.watch_changes(), |a, b| (*a, *b));
     let version = || {
         format!(
             "{}-{:?}-{}",
-            cluster.servers.id(),
+            cluster.election.id(),
             changes.get(),
-            api.rights.fingerprint()
+            api.authorizer.fingerprint()
         )
     };
     let has_changed = |version: &String| Some(version.as_str()) != params.text("hash");
     let current = api
-        .park(&params, changes.clone(), version, has_changed)
+        .wait_for_change(&params, changes.clone(), version, has_changed)
         .await?;
     if !has_changed(&current) {
         return Ok(StatusCode::NOT_MODIFIED.into_response());
     }
     let peerings = api.mesh.peerings().list().await?.get();
-    let mut snapshot = api.catalog.replica.settled(|index| {
+    let mut snapshot = api.catalog.replica.read_consistent(|index| {
         // The replica cannot apply changes while the catalog is being copied. A client without
         // permissions must not be able to cause that delay.
-        if api.rights.are_none() {
+        if api.authorizer.denies_all() {
             return CatalogSnapshot {
                 index,
                 nodes: Vec::new(),
@@ -151,10 +151,10 @@ pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
     });
     snapshot
         .nodes
-        .retain(|node| api.rights.see_node(partition, &node.name));
+        .retain(|node| api.authorizer.can_see_node(partition, &node.name));
     snapshot
         .instances
-        .retain(|instance| api.rights.see_instance(instance));
+        .retain(|instance| api.authorizer.can_see_instance(instance));
     Ok((
         [(HASH_HEADER, current)],
         RenderedResponse::json(&snapshot.without_definitions()),

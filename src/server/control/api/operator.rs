@@ -15,10 +15,10 @@ use crate::{
     server::{
         control::snapshot,
         node::api::{
-            agent::member_item,
-            blocking::indexed,
+            agent::member_json,
+            blocking::with_index_headers,
             body::Upload,
-            reply::{RenderedResponse, Reply, done, json},
+            reply::{RenderedResponse, Reply, empty_response, json},
         },
     },
 };
@@ -28,9 +28,9 @@ const UPLOAD_TIMEOUT: Duration = Duration::from_secs(1800);
 /// Returns the leader's address. The address is empty if there is no leader, or if this server is
 /// cut off from the store and cannot know.
 pub(crate) async fn leader(api: ServerApi) -> Reply {
-    let server_list = api.server.cluster.servers.roster().get();
+    let server_list = api.server.cluster.election.server_list().get();
     let leader = server_list
-        .leading()
+        .leader_record()
         .filter(|_| api.role.stale_for().is_none());
     json(
         &leader
@@ -42,7 +42,7 @@ pub(crate) async fn leader(api: ServerApi) -> Reply {
 
 /// Lists the addresses of the servers. These are peers in Raft's sense, not cluster peerings.
 pub(super) async fn peers(api: ServerApi) -> Reply {
-    let server_list = api.server.cluster.servers.roster().get();
+    let server_list = api.server.cluster.election.server_list().get();
     let mut addresses = server_list
         .members
         .values()
@@ -55,7 +55,7 @@ pub(super) async fn peers(api: ServerApi) -> Reply {
 /// Lists the servers in the format of Consul's Raft configuration. The servers do not run Raft
 /// themselves: only etcd's members vote.
 pub(crate) async fn raft_configuration(api: ServerApi) -> Reply {
-    let server_list = api.server.cluster.servers.roster().get();
+    let server_list = api.server.cluster.election.server_list().get();
     let mut servers: Vec<_> = server_list.members.iter().collect();
     servers.sort_by_key(|(_, server)| &server.node);
     let item = |(id, server): (&String, &ServerRecord)| {
@@ -83,28 +83,28 @@ pub(crate) async fn members(api: ServerApi) -> Reply {
     let mut members = api.server.members.table.all();
     members.retain(|member| {
         (member.is_server() || member.partition == *api.partition())
-            && api.rights.see_node(api.partition(), &member.name)
+            && api.authorizer.can_see_node(api.partition(), &member.name)
     });
     json(
         &members
             .iter()
-            .map(|member| member_item(&api, member))
+            .map(|member| member_json(&api, member))
             .collect::<Vec<_>>(),
     )
 }
 
 pub(super) async fn force_leave(api: ServerApi, Path(node): Path<String>) -> Reply {
-    done(
+    empty_response(
         api.server
             .members
-            .remove(api.partition(), &node, None, &api.rights)
+            .remove(api.partition(), &node, None, &api.authorizer)
             .await,
     )
 }
 
 pub(super) async fn save_snapshot(api: ServerApi) -> Reply {
     let (archive, index) = snapshot::save(&api.catalog.replica).await?;
-    let response = indexed(RenderedResponse::new(StatusCode::OK, archive), index);
+    let response = with_index_headers(RenderedResponse::new(StatusCode::OK, archive), index);
     Ok(([(CONTENT_TYPE, "application/x-gzip")], response).into_response())
 }
 
@@ -120,8 +120,11 @@ pub(super) async fn restore_snapshot(api: ServerApi, upload: Upload) -> Reply {
     .await?;
     // The snapshot may not list this server, so register it again. A failure is retried in the
     // background.
-    _ = server.members.register_local_server(&api.agents.node).await;
-    done(Ok(()))
+    _ = server
+        .members
+        .register_local_server(&api.registries.node)
+        .await;
+    empty_response(Ok(()))
 }
 
 /// Returns the address in the server's member record, or else the first address in its election

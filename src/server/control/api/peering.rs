@@ -14,8 +14,8 @@ use crate::{
     },
     server::node::api::{
         Api,
-        blocking::indexed,
-        reply::{RenderedResponse, Reply, done, json},
+        blocking::with_index_headers,
+        reply::{RenderedResponse, Reply, empty_response, json},
         request::{JsonBody, Params},
     },
 };
@@ -50,7 +50,7 @@ async fn query_peerings(
         move |all: &Vec<Peering>| {
             all.iter()
                 .filter(|peering| is_selected(peering))
-                .map(|peering| peering.particulars.modify_index)
+                .map(|peering| peering.details.modify_index)
                 .collect::<Vec<_>>()
         }
     };
@@ -61,7 +61,7 @@ async fn query_peerings(
             RenderedResponse::json,
         )
         .await?;
-    Ok(indexed(
+    Ok(with_index_headers(
         render(
             all.get()
                 .iter()
@@ -77,7 +77,7 @@ pub(super) async fn create(api: Api, Path(action): Path<String>, body: JsonBody)
     let api = with_body_partition(api, &body)?;
     match action.as_str() {
         "token" => {
-            let body: json::TokenRequestJson = body.strict()?;
+            let body: json::TokenRequestJson = body.parse_strict()?;
             let request = TokenRequest {
                 peer: body.peer_name,
                 external_addresses: body.server_external_addresses,
@@ -88,7 +88,7 @@ pub(super) async fn create(api: Api, Path(action): Path<String>, body: JsonBody)
             json(&json!({"PeeringToken": token.expose()}))
         }
         "establish" => {
-            let body: json::EstablishRequestJson = body.strict()?;
+            let body: json::EstablishRequestJson = body.parse_strict()?;
             let request = EstablishRequest {
                 peer: body.peer_name,
                 token: body.peering_token.expose().parse()?,
@@ -113,11 +113,11 @@ pub(super) fn with_body_partition(api: Api, body: &JsonBody) -> Result<Api> {
         #[serde(default)]
         partition: Partition,
     }
-    api.narrowed(&body.lenient::<PartitionField>()?.partition)
+    api.with_body_partition(&body.parse_lenient::<PartitionField>()?.partition)
 }
 
 pub(super) async fn delete(api: Api, Path(name): Path<String>) -> Reply {
-    done(api.mesh.peerings().delete(&name).await)
+    empty_response(api.mesh.peerings().delete(&name).await)
 }
 
 /// Lists the peering ports to which the partition's gateways relay peering streams.
@@ -128,5 +128,6 @@ pub(super) async fn streams(api: Api, params: Params) -> Reply {
             None => Ok(Watch::fixed(Vec::new())),
         }
     };
-    api.block(&params, open, RenderedResponse::json).await
+    api.blocking_query(&params, open, RenderedResponse::json)
+        .await
 }

@@ -66,24 +66,24 @@ pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply 
     let (api, request) = CatalogRegistration::parse(api, &params, &body)?;
     let namespace = request.namespace(&params)?;
     if let Some(service) = &request.service {
-        api.rights.need_to_register(service)?;
+        api.authorizer.require_can_register(service)?;
         // The write repeats this check, but by then `cancel_removal` has already taken effect.
         let live_node = api.catalog.node(api.partition(), &request.node);
         if let Some(replaced) = live_node.instance(&namespace, &service.id) {
-            api.rights.need_owner_for(&replaced.service)?;
+            api.authorizer.require_owner_for(&replaced.service)?;
         }
         api.catalog
             .cancel_removal(&instance_key(&api, &request.node, &namespace, &service.id));
     }
     let plan = |writer: &mut Writer<'_>| request.write(&api, writer, &namespace);
     let outcome = api
-        .rights
+        .authorizer
         .write_on_node(&api.catalog, (api.partition(), &request.node), plan)
         .await;
     for check in request.all_checks().map(normalize_check) {
         let instance = instance_key(&api, &request.node, &namespace, &check.service_id);
         api.catalog
-            .track_check_write(&CheckOwner::of(&check, &instance), &check, &outcome);
+            .track_check_write(&CheckOwner::for_check(&check, &instance), &check, &outcome);
     }
     outcome?;
     json(&true)
@@ -94,16 +94,19 @@ impl CatalogRegistration {
     /// that the body names.
     pub(crate) fn parse(api: Api, params: &Params, body: &JsonBody) -> Result<(Api, Self)> {
         let mut api = with_body_partition(api, body)?;
-        let mut request: Self = body.lenient()?;
+        let mut request: Self = body.parse_lenient()?;
         if let Some(service) = &mut request.service {
-            params.expect_namespace(service.namespace.as_str())?;
-            api = api.narrowed(&service.partition)?;
+            params.check_namespace_matches(service.namespace.as_str())?;
+            api = api.with_body_partition(&service.partition)?;
             service.partition = api.partition().clone();
             if service.id.is_empty() {
                 service.id = service.name.to_string();
             }
-            api.agents
-                .check_spared(api.partition(), &request.node, Some(&service.id))?;
+            api.registries.ensure_not_server_entry(
+                api.partition(),
+                &request.node,
+                Some(&service.id),
+            )?;
             // Go clients send an empty proxy and zero weights for "none".
             service
                 .proxy
@@ -144,7 +147,7 @@ impl CatalogRegistration {
             _ => self.node(api)?,
         };
         if stored_node.is_some_and(|stored| stored != node) {
-            need_owner_for_node(&api.rights, catalog, &partition, &self.node)?;
+            need_owner_for_node(&api.authorizer, catalog, &partition, &self.node)?;
         }
         let mut new_checks = BTreeMap::new();
         for check in self.all_checks().map(normalize_check) {
@@ -160,7 +163,7 @@ impl CatalogRegistration {
         let live_node = catalog.node(&partition, &self.node);
         let mut previous_owners: Vec<_> = new_checks
             .keys()
-            .flat_map(|id| live_node.with_check(id))
+            .flat_map(|id| live_node.instances_with_check(id))
             .collect();
         previous_owners.retain(|instance| instance.service.namespace == *namespace);
         let owners = previous_owners
@@ -192,7 +195,7 @@ impl CatalogRegistration {
             let service_checks = new_checks.values().filter(|check| check.service_id == *id);
             let mut checks: Vec<_> = old
                 .iter()
-                .flat_map(Instance::own_checks)
+                .flat_map(Instance::service_checks)
                 .filter(is_unchanged)
                 .chain(service_checks)
                 .cloned()
@@ -230,7 +233,7 @@ impl CatalogRegistration {
 impl CatalogDeregistration {
     /// Parses the body. Also returns `api` for the partition that the body names.
     pub(crate) fn parse(api: Api, body: &JsonBody) -> Result<(Api, Self)> {
-        Ok((with_body_partition(api, body)?, body.lenient()?))
+        Ok((with_body_partition(api, body)?, body.parse_lenient()?))
     }
 
     pub(crate) fn namespace(&self, params: &Params) -> Result<Namespace> {
@@ -250,8 +253,8 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
         ..
     } = request;
     if service_id.is_some() || check_id.is_none() {
-        api.agents
-            .check_spared(&partition, &node, service_id.as_deref())?;
+        api.registries
+            .ensure_not_server_entry(&partition, &node, service_id.as_deref())?;
     }
     let removed: Instances = match (&service_id, &check_id) {
         (Some(id), _) => catalog
@@ -268,7 +271,7 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
             .collect(),
     };
     for instance in &removed {
-        api.rights.need_owner_for(&instance.service)?;
+        api.authorizer.require_owner_for(&instance.service)?;
     }
     let plan = |writer: &mut Writer<'_>| match (&service_id, &check_id) {
         (Some(id), _) => {
@@ -286,13 +289,13 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
         }
         (None, None) => {
             // `write_on_node` does not see the instances that are deleted together with a node.
-            need_owner_for_node(&api.rights, catalog, &partition, &node)?;
+            need_owner_for_node(&api.authorizer, catalog, &partition, &node)?;
             catalog.delete_node(writer, &partition, &node);
             Ok(())
         }
     };
     let outcome = api
-        .rights
+        .authorizer
         .write_on_node(catalog, (&partition, &node), plan)
         .await;
     for instance in &removed {
@@ -342,7 +345,7 @@ fn with_body_partition(api: Api, body: &JsonBody) -> Result<Api> {
         datacenter,
         partition,
         peer_name,
-    } = body.lenient()?;
+    } = body.parse_lenient()?;
     let local_datacenter = api.mesh.datacenter();
     ensure!(
         datacenter.is_none_or(|name| name.eq_ignore_ascii_case(local_datacenter.as_str())),
@@ -354,5 +357,5 @@ fn with_body_partition(api: Api, body: &JsonBody) -> Result<Api> {
         Invalid.at("PeerName"),
         "only a peering can change a peer's services"
     );
-    api.narrowed(&partition.unwrap_or_default())
+    api.with_body_partition(&partition.unwrap_or_default())
 }

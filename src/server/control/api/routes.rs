@@ -18,7 +18,7 @@ use crate::{
             Api,
             gate::StoreAccess,
             reply::Reply,
-            routes::{own_node, routes, with_wrong_methods},
+            routes::{local_routes, routes, with_method_not_allowed},
             rules::*,
         },
     },
@@ -26,11 +26,11 @@ use crate::{
 
 /// Builds the router of a server: the routes that every node has, and the routes in this file.
 pub(crate) fn router(api: &Api, server: Arc<ControlPlane>) -> Router {
-    let router = own_node(api)
+    let router = local_routes(api)
         .merge(in_memory_routes(api))
         .merge(store_routes(api))
         .with_state(server);
-    with_wrong_methods(router).fallback(async |uri: http::Uri| -> Reply {
+    with_method_not_allowed(router).fallback(async |uri: http::Uri| -> Reply {
         Err(error!(NotFound, "meshpact has no endpoint {}", Quoted(uri.path())).into())
     })
 }

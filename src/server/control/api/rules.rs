@@ -15,14 +15,14 @@ use super::{
 };
 use crate::{
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, spiffe::Holder,
+        ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, spiffe::Principal,
         traffic::edge::Observer,
     },
     runtime::error::{Result, ResultExt},
     server::node::{
         api::rules::RuleInput,
         auth::{
-            authorizer::Object,
+            authorizer::AclObject,
             rules::{
                 Level::{Read, Write},
                 Resource,
@@ -35,7 +35,7 @@ use crate::{
 macro_rules! partition_rules {
     ($($rule:ident: $level:ident $resource:ident;)+) => {$(
         pub(crate) fn $rule(input: &RuleInput<'_>) -> Result<()> {
-            input.need($level, input.whole(Resource::$resource))
+            input.require($level, input.all_in_partition(Resource::$resource))
         }
     )+};
 }
@@ -49,21 +49,29 @@ partition_rules! {
 }
 
 pub(super) fn operator_read(input: &RuleInput<'_>) -> Result<()> {
-    input.need(Read, Resource::Operator.of(&Partition::default()))
+    input.require(Read, Resource::Operator.in_partition(&Partition::default()))
 }
 
 pub(super) fn operator_write(input: &RuleInput<'_>) -> Result<()> {
-    input.need(Write, Resource::Operator.of(&Partition::default()))
+    input.require(
+        Write,
+        Resource::Operator.in_partition(&Partition::default()),
+    )
 }
 
 /// Needs `acl:write` in the default partition. A token with that permission can grant itself any
 /// other permission.
 pub(super) fn management(input: &RuleInput<'_>) -> Result<()> {
-    input.need(Write, Resource::Acl.of(&Partition::default()))
+    input.require(Write, Resource::Acl.in_partition(&Partition::default()))
 }
 
 pub(super) fn node_write(input: &RuleInput<'_>) -> Result<()> {
-    input.need(Write, input.whole(Resource::Node).named(input.last()))
+    input.require(
+        Write,
+        input
+            .all_in_partition(Resource::Node)
+            .named(input.last_path_param()),
+    )
 }
 
 /// Needs read access to at least one service. The handler omits the services that the token may not
@@ -71,42 +79,49 @@ pub(super) fn node_write(input: &RuleInput<'_>) -> Result<()> {
 pub(super) fn any_service_read(input: &RuleInput<'_>) -> Result<()> {
     input
         .api
-        .rights
-        .need_some(Read, input.whole(Resource::Service))
+        .authorizer
+        .require_any(Read, input.all_in_partition(Resource::Service))
 }
 
 /// Needs, for each reported edge, permission to act as the service or gateway that observed the
 /// edge.
 pub(super) fn traffic_write(input: &RuleInput<'_>) -> Result<()> {
-    traffic::parse_edges(input.content)?
+    traffic::parse_edges(input.body)?
         .iter()
         .try_for_each(|edge| match edge.observer {
-            Observer::Source => input.need(Write, Object::service(&edge.source)),
-            Observer::Destination => input.need(Write, Object::service(&edge.destination)),
-            Observer::Gateway => input.need(Write, Resource::Mesh.of(&edge.source.partition)),
+            Observer::Source => input.require(Write, AclObject::service(&edge.source)),
+            Observer::Destination => input.require(Write, AclObject::service(&edge.destination)),
+            Observer::Gateway => {
+                input.require(Write, Resource::Mesh.in_partition(&edge.source.partition))
+            }
         })
 }
 
 pub(super) fn service_write(input: &RuleInput<'_>) -> Result<()> {
-    input.need(Write, Object::service(&input.params.service(input.last())?))
+    input.require(
+        Write,
+        AclObject::service(&input.params.service_key(input.last_path_param())?),
+    )
 }
 
 /// Needs write access to everything that the registration changes: the node, the service, and the
 /// current and new owners of its checks.
 pub(super) fn catalog_register(input: &RuleInput<'_>) -> Result<()> {
     let (api, request) =
-        CatalogRegistration::parse(input.api.clone(), input.params, &input.content.json()?)?;
+        CatalogRegistration::parse(input.api.clone(), input.params, &input.body.json()?)?;
     let live_node = api.catalog.node(api.partition(), &request.node);
     let namespace = request.namespace(input.params)?;
-    let node = Resource::Node.of(api.partition()).named(&request.node);
+    let node = Resource::Node
+        .in_partition(api.partition())
+        .named(&request.node);
     let is_node_unchanged = live_node
         .get()
         .is_some_and(|stored| request.leaves_node_unchanged(&api, &stored));
     if !is_node_unchanged {
-        input.need(Write, node)?;
+        input.require(Write, node)?;
     }
     if let Some(service) = &request.service {
-        api.rights.need_to_register(service)?;
+        api.authorizer.require_can_register(service)?;
     }
     let new_service_id = request.service.as_ref().map(|service| service.id.as_str());
     let service_ids = request
@@ -116,7 +131,7 @@ pub(super) fn catalog_register(input: &RuleInput<'_>) -> Result<()> {
     for id in service_ids {
         match live_node.instance(&namespace, id) {
             None if new_service_id == Some(id) => {}
-            owner => input.need_for_check(owner, node)?,
+            owner => input.require_check_write(owner, node)?,
         }
     }
     // TTL reports and sessions refer to a check by its ID alone, so taking over an ID needs write
@@ -128,13 +143,13 @@ pub(super) fn catalog_register(input: &RuleInput<'_>) -> Result<()> {
             &check.id
         };
         if let Some((_, owner)) = live_node.check(id) {
-            input.need_for_check(owner, node)?;
+            input.require_check_write(owner, node)?;
         }
     }
     // A request without a service may change nothing. Its success would still reveal that the
     // client has guessed the node's record, so it needs read access to the node.
     if new_service_id.is_none() {
-        input.need(Read, node)?;
+        input.require(Read, node)?;
     }
     Ok(())
 }
@@ -142,7 +157,7 @@ pub(super) fn catalog_register(input: &RuleInput<'_>) -> Result<()> {
 /// Needs write access to the affected service, or to the node. A token that may write the node may
 /// remove anything from it.
 pub(super) fn catalog_deregister(input: &RuleInput<'_>) -> Result<()> {
-    let (api, request) = CatalogDeregistration::parse(input.api.clone(), &input.content.json()?)?;
+    let (api, request) = CatalogDeregistration::parse(input.api.clone(), &input.body.json()?)?;
     let live_node = api.catalog.node(api.partition(), &request.node);
     let namespace = request.namespace(input.params)?;
     let owner = match (&request.service_id, &request.check_id) {
@@ -151,38 +166,39 @@ pub(super) fn catalog_deregister(input: &RuleInput<'_>) -> Result<()> {
         (None, None) => None,
     };
     match owner {
-        Some(owner) if input.need_to_change(&owner.service).is_ok() => Ok(()),
-        _ => input.need(
+        Some(owner) if input.require_service_write(&owner.service).is_ok() => Ok(()),
+        _ => input.require(
             Write,
-            Resource::Node.of(api.partition()).named(&request.node),
+            Resource::Node
+                .in_partition(api.partition())
+                .named(&request.node),
         ),
     }
 }
 
 pub(crate) fn authorize(input: &RuleInput<'_>) -> Result<()> {
-    let (destination, _) =
-        decisions::parse_authorize_request(input.params, &input.content.json()?)?;
-    input.need(Write, Object::service(&destination))
+    let (destination, _) = decisions::parse_authorize_request(input.params, &input.body.json()?)?;
+    input.require(Write, AclObject::service(&destination))
 }
 
 /// Needs write access to the service that the certificate is for, or `mesh:write` for a gateway's
 /// certificate.
 pub(super) fn sign(input: &RuleInput<'_>) -> Result<()> {
-    let (id, _) = certificates::parse_signing_request(&input.content.json()?)?;
-    match id.holder() {
-        Holder::Service(namespace, name) => {
+    let (id, _) = certificates::parse_signing_request(&input.body.json()?)?;
+    match id.principal() {
+        Principal::Service(namespace, name) => {
             let service =
                 Scope::new(id.partition().clone(), None).service(namespace.clone(), name.clone());
-            input.need(Write, Object::service(&service))
+            input.require(Write, AclObject::service(&service))
         }
-        _ => input.need(Write, Resource::Mesh.of(id.partition())),
+        _ => input.require(Write, Resource::Mesh.in_partition(id.partition())),
     }
 }
 
 /// Needs `peering:read` or a workload's token. A workload needs the trust bundles of peers to
 /// verify its clients.
 pub(super) fn bundles_read(input: &RuleInput<'_>) -> Result<()> {
-    if input.api.rights.is_workload(input.api.partition()) {
+    if input.api.authorizer.is_workload(input.api.partition()) {
         Ok(())
     } else {
         peering_read(input)
@@ -190,8 +206,8 @@ pub(super) fn bundles_read(input: &RuleInput<'_>) -> Result<()> {
 }
 
 pub(super) fn peering_create(input: &RuleInput<'_>) -> Result<()> {
-    let api = peering::with_body_partition(input.api.clone(), &input.content.json()?)?;
-    input.need(Write, Resource::Peering.of(api.partition()))
+    let api = peering::with_body_partition(input.api.clone(), &input.body.json()?)?;
+    input.require(Write, Resource::Peering.in_partition(api.partition()))
 }
 
 pub(super) fn entry_read(input: &RuleInput<'_>) -> Result<()> {
@@ -199,42 +215,45 @@ pub(super) fn entry_read(input: &RuleInput<'_>) -> Result<()> {
 }
 
 pub(super) fn entry_delete(input: &RuleInput<'_>) -> Result<()> {
-    input.need(Write, Object::entry(&entry_in_path(input)?))
+    input.require(Write, AclObject::config_entry(&entry_in_path(input)?))
 }
 
 pub(super) fn entry_write(input: &RuleInput<'_>) -> Result<()> {
     need_entry_write(
         input,
-        ConfigEntry::from_document(&input.content.json()?.0)?.key(),
+        ConfigEntry::from_document(&input.body.json()?.0)?.key(),
     )
 }
 
 pub(super) fn entries_write(input: &RuleInput<'_>) -> Result<()> {
-    config::parse_changes(&input.content.json()?)?
+    config::parse_changes(&input.body.json()?)?
         .iter()
         .try_for_each(|change| need_entry_write(input, &change.key))
 }
 
 fn entry_in_path(input: &RuleInput<'_>) -> Result<ConfigKey> {
-    let kind = input.path.first().copied().unwrap_or_default();
-    Ok(config::parse_key(kind, input.last(), input.params)?.in_partition(input.api.partition()))
+    let kind = input.path_params.first().copied().unwrap_or_default();
+    Ok(
+        config::parse_key(kind, input.last_path_param(), input.params)?
+            .in_partition(input.api.partition()),
+    )
 }
 
 fn need_entry_read(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
-    if input.api.rights.see_entry(key) {
+    if input.api.authorizer.can_see_config_entry(key) {
         Ok(())
     } else {
-        input.need(Read, Object::entry(key))
+        input.require(Read, AclObject::config_entry(key))
     }
 }
 
 /// Needs write access to the entry at `key`. An entry that names no partition belongs to the
 /// request's partition.
 fn need_entry_write(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
-    let api = input.api.clone().narrowed(key.partition())?;
-    input.need(
+    let api = input.api.clone().with_body_partition(key.partition())?;
+    input.require(
         Write,
-        Object::entry(&key.clone().in_partition(api.partition())),
+        AclObject::config_entry(&key.clone().in_partition(api.partition())),
     )
 }
 
@@ -247,15 +266,15 @@ fn intentions_key(input: &RuleInput<'_>, selector: &ServiceSelector) -> Result<C
 }
 
 pub(super) fn intention_create(input: &RuleInput<'_>) -> Result<()> {
-    let intention = intentions::parse_body(input.params, &input.content.json()?)?;
-    let (key, _) = intention.split(input.api.partition())?;
-    input.need(Write, Object::entry(&key))
+    let intention = intentions::parse_body(input.params, &input.body.json()?)?;
+    let (key, _) = intention.into_key_and_source(input.api.partition())?;
+    input.require(Write, AclObject::config_entry(&key))
 }
 
 /// Needs read access to the destination's intentions. An ID does not reveal the destination, so for
 /// an ID the handler searches only the intentions that the token may read.
 pub(super) fn intention_read(input: &RuleInput<'_>) -> Result<()> {
-    match input.last() {
+    match input.last_path_param() {
         "exact" => need_entry_read(
             input,
             &intentions_key(
@@ -265,26 +284,26 @@ pub(super) fn intention_read(input: &RuleInput<'_>) -> Result<()> {
         ),
         _ => input
             .api
-            .rights
-            .need_some(Read, input.whole(Resource::Intentions)),
+            .authorizer
+            .require_any(Read, input.all_in_partition(Resource::Intentions)),
     }
 }
 
 /// Needs write access to the destination's intentions. The destination behind an ID can change, so
 /// the handler checks the entry that it actually edits.
 pub(super) fn intention_write(input: &RuleInput<'_>) -> Result<()> {
-    match input.last() {
-        "exact" => input.need(
+    match input.last_path_param() {
+        "exact" => input.require(
             Write,
-            Object::entry(&intentions_key(
+            AclObject::config_entry(&intentions_key(
                 input,
                 &ServiceSelector::from_param(input.params, "destination")?,
             )?),
         ),
         _ => input
             .api
-            .rights
-            .need_some(Write, input.whole(Resource::Intentions)),
+            .authorizer
+            .require_any(Write, input.all_in_partition(Resource::Intentions)),
     }
 }
 
@@ -293,9 +312,9 @@ pub(super) fn intention_write(input: &RuleInput<'_>) -> Result<()> {
 pub(super) fn intention_match(input: &RuleInput<'_>) -> Result<()> {
     input.params.required("name")?;
     input.params.all("name").try_for_each(|name| {
-        input.need(
+        input.require(
             Read,
-            Object::entry(&intentions_key(
+            AclObject::config_entry(&intentions_key(
                 input,
                 &ServiceSelector::parse(name).at("name")?,
             )?),
@@ -307,7 +326,7 @@ pub(super) fn intention_check(input: &RuleInput<'_>) -> Result<()> {
     let destination = ServiceSelector::from_param(input.params, "destination")?
         .key(input.api.partition())
         .at("destination")?;
-    input.need(Read, Object::service(&destination))
+    input.require(Read, AclObject::service(&destination))
 }
 
 /// Needs read access to the key. A listing needs no permission, because the handler filters it.
@@ -316,26 +335,29 @@ pub(super) fn key_read(input: &RuleInput<'_>) -> Result<()> {
     if is_listing {
         Ok(())
     } else {
-        input.need(
+        input.require(
             Read,
-            key_resource(&input.params.kv_scope()?).named(input.last()),
+            key_resource(&input.params.kv_scope()?).named(input.last_path_param()),
         )
     }
 }
 
 pub(super) fn key_write(input: &RuleInput<'_>) -> Result<()> {
     let scope = input.params.kv_scope()?;
-    input.need(Write, key_resource(&scope).named(input.last()))?;
+    input.require(Write, key_resource(&scope).named(input.last_path_param()))?;
     if input.params.has("recurse") {
-        input.need(Write, key_resource(&scope).under(input.last()))
+        input.require(
+            Write,
+            key_resource(&scope).with_prefix(input.last_path_param()),
+        )
     } else {
         Ok(())
     }
 }
 
 pub(super) fn session_create(input: &RuleInput<'_>) -> Result<()> {
-    let node = sessions::SessionRequest::parse(input.params, input.content)?.node;
-    input.need(
+    let node = sessions::SessionRequest::parse(input.params, input.body)?.node;
+    input.require(
         Write,
         session_resource(&input.params.kv_scope()?).named(&node),
     )
@@ -346,6 +368,6 @@ pub(super) fn session_create(input: &RuleInput<'_>) -> Result<()> {
 pub(super) fn session_write(input: &RuleInput<'_>) -> Result<()> {
     input
         .api
-        .rights
-        .need_some(Write, session_resource(&input.params.kv_scope()?))
+        .authorizer
+        .require_any(Write, session_resource(&input.params.kv_scope()?))
 }

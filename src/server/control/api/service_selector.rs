@@ -89,7 +89,7 @@ impl ServiceSelector {
                 if as_source {
                     name.clone()
                 } else {
-                    name.folded()
+                    name.lowercased()
                 }
             })
         };

@@ -25,7 +25,7 @@ use crate::{
                 request::{Params, RawBody},
             },
             auth::{
-                authorizer::Object,
+                authorizer::AclObject,
                 rules::{Level, Resource},
             },
             protocol::LIVENESS_CHECK,
@@ -67,7 +67,7 @@ impl SessionRequest {
             TooLarge,
             "a session's body is over {MAX_BODY_BYTES} bytes"
         );
-        let request: Self = body.json_or_nothing()?.lenient()?;
+        let request: Self = body.json_or_empty()?.parse_lenient()?;
         Ok(if request.node.is_empty() {
             Self {
                 node: params.node.clone(),
@@ -185,8 +185,8 @@ pub(crate) async fn list(api: ServerApi, node: Option<Path<String>>, params: Par
 fn authorize_change(api: &ServerApi, scope: &KvScope, id: &str) -> Result<()> {
     match api.server.kv.table.session(scope, id) {
         Some(session) => api
-            .rights
-            .need(Level::Write, session_resource(scope).named(&session.node)),
+            .authorizer
+            .require(Level::Write, session_resource(scope).named(&session.node)),
         None => Ok(()),
     }
 }
@@ -198,14 +198,14 @@ async fn query_sessions(
     is_selected: impl Fn(&Session) -> bool + Send + Sync + 'static,
 ) -> Reply {
     let table = api.server.kv.table.clone();
-    let authorizer = api.rights.clone();
+    let authorizer = api.authorizer.clone();
     let scope = params.kv_scope()?;
-    api.block(
+    api.blocking_query(
         params,
         async { Ok(api.server.kv.table.watch_sessions()) },
         move |_| {
             let readable = |session: &Session| {
-                authorizer.allow(Level::Read, session_resource(&scope).named(&session.node))
+                authorizer.allows(Level::Read, session_resource(&scope).named(&session.node))
             };
             RenderedResponse::list(
                 table
@@ -219,8 +219,8 @@ async fn query_sessions(
 }
 
 /// Returns the ACL resource that stands for all sessions in `scope`.
-pub(super) fn session_resource(scope: &KvScope) -> Object<'_> {
+pub(super) fn session_resource(scope: &KvScope) -> AclObject<'_> {
     Resource::Session
-        .of(&scope.partition)
-        .within(scope.namespace.as_str())
+        .in_partition(&scope.partition)
+        .in_namespace(scope.namespace.as_str())
 }

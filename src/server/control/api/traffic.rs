@@ -13,17 +13,17 @@ use crate::{
         ConfigKey, ConfigKind, Period, Scope, ServiceKey,
         traffic::edge::{Edge, Observer},
     },
-    runtime::error::{Quoted, Result, each, ensure, error},
+    runtime::error::{Quoted, Result, ensure, error, try_map_items},
     server::{
         node::{
             api::{
-                reply::{Reply, done, json, turned_away},
+                reply::{Reply, empty_response, json, retryable_error},
                 request::{Params, RawBody},
             },
             auth::rules::{Level, Resource},
-            registry::OWN_SERVICE,
+            registry::SERVER_SERVICE,
         },
-        ui::{graph::Graph, graph_input::GraphInput, layout::Boxes},
+        ui::{graph::Graph, graph_input::GraphInput, layout::BoxKinds},
     },
 };
 
@@ -33,10 +33,10 @@ pub(super) async fn report(api: ServerApi, body: RawBody) -> Reply {
     // A server that is cut off from the store cannot share the report, so send the client to
     // another server.
     if let Some(cut_off) = &*api.catalog.replica.cut_off().get() {
-        return Ok(turned_away(cut_off.error.clone()));
+        return Ok(retryable_error(cut_off.error.clone()));
     }
-    api.server.cluster.ledger.record(parse_edges(&body)?, true);
-    done(Ok(()))
+    api.server.cluster.traffic.record(parse_edges(&body)?, true);
+    empty_response(Ok(()))
 }
 
 /// Parses a traffic report, and checks that each edge could have been observed in this cluster.
@@ -75,7 +75,7 @@ pub(super) fn parse_edges(RawBody(body): &RawBody) -> Result<Vec<Edge>> {
         );
         Ok(())
     };
-    each("", &edges, validate).map(|_| edges)
+    try_map_items("", &edges, validate).map(|_| edges)
 }
 
 pub(super) async fn graph(api: ServerApi, params: Params) -> Reply {
@@ -85,7 +85,7 @@ pub(super) async fn graph(api: ServerApi, params: Params) -> Reply {
     let layout_boxes = params
         .all("layout")
         .next()
-        .map(str::parse::<Boxes>)
+        .map(str::parse::<BoxKinds>)
         .transpose()
         .map_err(|error| error.at("layout"))?;
     if window.is_zero() || window > RETENTION {
@@ -95,7 +95,7 @@ pub(super) async fn graph(api: ServerApi, params: Params) -> Reply {
     }
     let mut graph = Graph::new(graph_input(&api, window).await?);
     if let Some(boxes) = layout_boxes {
-        graph.layout = Some(api.server.layouts.of(&graph, boxes).await?);
+        graph.layout = Some(api.server.layouts.get_or_compute(&graph, boxes).await?);
     }
     json(&graph)
 }
@@ -104,10 +104,10 @@ pub(super) async fn graph(api: ServerApi, params: Params) -> Reply {
 /// token may see.
 async fn graph_input(api: &ServerApi, window: Duration) -> Result<GraphInput> {
     let local_partition = api.partition();
-    let authorizer = &api.rights;
-    let (edges, time) = api.server.cluster.ledger.window(window, |ends| {
+    let authorizer = &api.authorizer;
+    let (edges, time) = api.server.cluster.traffic.window(window, |ends| {
         ends.iter().any(|end| end.partition == *local_partition)
-            && ends.iter().all(|end| authorizer.see_service(end))
+            && ends.iter().all(|end| authorizer.can_see_service(end))
     });
     let peerings = api.mesh.peerings().list().await?.get();
     let mut services = BTreeSet::new();
@@ -120,12 +120,13 @@ async fn graph_input(api: &ServerApi, window: Duration) -> Result<GraphInput> {
             .await?
             .get();
         let is_shown = |service: &&ServiceKey| {
-            authorizer.see_service(service)
-                && (service.peer.is_some() || service.name != OWN_SERVICE)
+            authorizer.can_see_service(service)
+                && (service.peer.is_some() || service.name != SERVER_SERVICE)
         };
         services.extend(all.iter().filter(is_shown).cloned());
     }
-    let sees_peerings = authorizer.allow(Level::Read, Resource::Peering.of(local_partition));
+    let sees_peerings =
+        authorizer.allows(Level::Read, Resource::Peering.in_partition(local_partition));
     let mut input = GraphInput::new(&api.mesh, (edges, time), services);
     if sees_peerings {
         input.peerings.extend(peerings.iter().cloned());
@@ -138,7 +139,7 @@ async fn graph_input(api: &ServerApi, window: Duration) -> Result<GraphInput> {
             .await?
             .get()
             .to_vec();
-        all.retain(|instance| authorizer.see_instance(instance));
+        all.retain(|instance| authorizer.can_see_instance(instance));
         *instances = all;
     }
     let to_local_services = input
@@ -146,7 +147,7 @@ async fn graph_input(api: &ServerApi, window: Duration) -> Result<GraphInput> {
         .keys()
         .filter(|(_, destination)| destination.peer.is_none());
     for (_, destination) in to_local_services {
-        let may_read = authorizer.see_entry(&ConfigKey::for_service(
+        let may_read = authorizer.can_see_config_entry(&ConfigKey::for_service(
             ConfigKind::ServiceIntentions,
             destination,
         ));

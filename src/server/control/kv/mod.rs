@@ -96,14 +96,14 @@ impl Kv {
         let kv = Arc::new(Self {
             table: KvTable::new(clock),
             catalog: cluster.stored.catalog.clone(),
-            election: cluster.servers.clone(),
+            election: cluster.election.clone(),
             members: members.clone(),
             tree_lock: RwLock::new(()),
         });
         kv.catalog.replica.attach(kv.table.clone())?;
         let leader = kv.clone();
         kv.election
-            .lead(lifecycle, move |_| leader.clone().expire_sessions());
+            .spawn_while_leader(lifecycle, move |_| leader.clone().expire_sessions());
         Ok(kv)
     }
 
@@ -182,7 +182,7 @@ impl Kv {
             Ok(Ok(results))
         };
         let (mut outcome, revision): (TxnOutcome, _) =
-            self.catalog.replica.write_numbered(plan).await?;
+            self.catalog.replica.write_with_index(plan).await?;
         // The index of the write is known only now that it has been committed.
         let entries = outcome.iter_mut().flatten().map(|(_, entry)| entry);
         let indexes = entries.flat_map(|entry| [&mut entry.create_index, &mut entry.modify_index]);
@@ -195,13 +195,13 @@ impl Kv {
     /// Makes a transaction on a tree retry if another server writes any key at the same time. Every
     /// write to a key must call this last.
     fn guard_against_other_servers(&self, writer: &mut Writer<'_>, writes_with_tree: bool) {
-        if !self.election.are_several() {
+        if !self.election.is_store_shared() {
             return;
         }
         if writes_with_tree {
             writer.exclusive("kv");
         } else {
-            writer.disturb("kv");
+            writer.invalidate_guard("kv");
         }
     }
 

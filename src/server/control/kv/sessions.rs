@@ -110,7 +110,7 @@ impl Kv {
                 .as_ref()
                 .is_some_and(|session| session.expiry_timeout().is_some())
             {
-                writer.rewrite(&format!("{RENEWAL_PREFIX}{id}"), Default::default(), 0);
+                writer.force_put(&format!("{RENEWAL_PREFIX}{id}"), Default::default(), 0);
             }
             Ok(session)
         };
@@ -144,7 +144,7 @@ impl Kv {
         let mut changes = self
             .table
             .watch_sessions()
-            .combine(&self.catalog.table.watch_everything(), |a, b| (*a, *b))
+            .combine(&self.catalog.table.watch_change_count(), |a, b| (*a, *b))
             .combine(&write_failure, |counts, failure| {
                 (*counts, failure.is_some())
             });

@@ -111,14 +111,14 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
             }
         }
         for subtree in subtrees {
-            writer.clear(subtree);
+            writer.delete_prefix(subtree);
         }
         for (key, change) in &changes {
             match change {
                 Some(entry) if entry.create_index == PENDING_INDEX => {
-                    writer.rewrite(key, entry.encode(), 0)
+                    writer.force_put(key, entry.encode(), 0)
                 }
-                Some(entry) => writer.rewrite(key, entry.encode(), entry.create_index),
+                Some(entry) => writer.force_put(key, entry.encode(), entry.create_index),
                 None => writer.delete(key)?,
             }
         }

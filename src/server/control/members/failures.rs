@@ -9,7 +9,7 @@ use crate::{
     cluster::{catalog::unstored::CheckOwner, store::writer::Writer},
     model::{Check, Health, health::upsert},
     runtime::{backoff::Backoff, clock, error::Result, log},
-    server::node::{member::Member, protocol::HEARTBEAT},
+    server::node::{member::Member, protocol::HEARTBEAT_INTERVAL},
 };
 
 /// How long a failed member stays listed before it is removed.
@@ -86,19 +86,20 @@ impl Members {
     /// returns.
     pub(super) async fn show_failures_while_read_only(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(HEARTBEAT).await;
+            tokio::time::sleep(HEARTBEAT_INTERVAL).await;
             let mut members = self.table.all();
             let keys: HashSet<String> = members.iter().map(Member::key).collect();
             self.last_contact.lock().retain(|key, _| keys.contains(key));
             // With several servers, a member that has a lease may be sending its heartbeats to
             // another server. A single server receives every heartbeat, and must ignore leases,
             // because a full data directory cannot even record that a lease has expired.
-            let may_use_another_server =
-                |member: &Member| self.election.are_several() && self.table.lease(member).is_some();
+            let may_use_another_server = |member: &Member| {
+                self.election.is_store_shared() && self.table.lease(member).is_some()
+            };
             members.retain(|member| {
                 member.failed_since.is_none()
                     && !may_use_another_server(member)
-                    && self.is_silent(member, LEASE_TTL + HEARTBEAT)
+                    && self.is_silent(member, LEASE_TTL + HEARTBEAT_INTERVAL)
             });
             if members.is_empty() {
                 continue;

@@ -8,8 +8,8 @@ use crate::{
     model::{Check, Health, Instance, Node, Service, health::upsert},
     runtime::{backoff::Backoff, error::Result},
     server::node::{
-        protocol::{HEARTBEAT, LIVENESS_CHECK},
-        registry::OWN_SERVICE,
+        protocol::{HEARTBEAT_INTERVAL, LIVENESS_CHECK},
+        registry::SERVER_SERVICE,
     },
 };
 
@@ -21,10 +21,10 @@ impl Members {
     /// restart does not make its services critical.
     pub(crate) async fn register_local_server(&self, node: &Arc<Node>) -> Result<()> {
         let local = &self.local;
-        let are_several = self.election.are_several();
+        let are_several = self.election.is_store_shared();
         let live_node = self.catalog.node(&local.partition, &local.name);
         let is_listed = live_node
-            .instance(&Default::default(), OWN_SERVICE)
+            .instance(&Default::default(), SERVER_SERVICE)
             .is_some_and(|instance| instance.node == *node)
             && live_node
                 .check(LIVENESS_CHECK)
@@ -37,7 +37,7 @@ impl Members {
             Node::clone(node),
             Service {
                 port: local.port,
-                ..Service::new(OWN_SERVICE.parse()?)
+                ..Service::new(SERVER_SERVICE.parse()?)
             },
         );
         if are_several {
@@ -72,10 +72,10 @@ impl Members {
         loop {
             // One of several servers has a lease to renew, so it keeps to the heartbeat interval
             // even after a failure.
-            let are_several = self.election.are_several();
+            let are_several = self.election.is_store_shared();
             tokio::select! {
                 _ = restores.changed() => {}
-                () = tokio::time::sleep(HEARTBEAT), if are_several => {}
+                () = tokio::time::sleep(HEARTBEAT_INTERVAL), if are_several => {}
                 () = backoff.wait(), if !are_several && !is_registered => {}
             }
             let registered = match self.withdraw_if_failures_are_unstored().await {
@@ -103,7 +103,8 @@ impl Members {
             self.catalog
                 .has_unstored_failures(partition, &self.local.name)
         };
-        if !self.election.are_several() || !self.partitions_of(&self.local).iter().any(has_failures)
+        if !self.election.is_store_shared()
+            || !self.partitions_of(&self.local).iter().any(has_failures)
         {
             return Ok(());
         }

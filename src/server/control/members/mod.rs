@@ -32,7 +32,7 @@ use crate::{
         auth::authorizer::Authorizer,
         member::Member,
         protocol::LIVENESS_CHECK,
-        registry::ttl::reports_prefix,
+        registry::ttl::report_times_prefix,
         running_clock::{RunningClock, Uptime},
     },
 };
@@ -64,7 +64,7 @@ impl Members {
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
         let catalog = cluster.stored.catalog.clone();
-        let election = cluster.servers.clone();
+        let election = cluster.election.clone();
         let table = MemberTable::open(&catalog.replica)?;
         let members = Arc::new(Self {
             table,
@@ -76,7 +76,7 @@ impl Members {
         });
         let registered = members.register_local_server(node).await;
         let is_registered = registered.is_ok();
-        members.catalog.replica.unless_read_only(registered)?;
+        members.catalog.replica.ignore_if_read_only(registered)?;
         lifecycle.spawn(
             members
                 .clone()
@@ -86,7 +86,7 @@ impl Members {
         let leader = members.clone();
         members
             .election
-            .lead(lifecycle, move |_| leader.clone().record_failures());
+            .spawn_while_leader(lifecycle, move |_| leader.clone().record_failures());
         Ok(members)
     }
 
@@ -105,8 +105,8 @@ impl Members {
             .filter(|member| member.failed_since.is_some())
             .count();
         let mut members = encoder.gauge("members", "The nodes that run a server or an agent.");
-        members.with(&[("status", "alive")], all_members.len() - failed);
-        members.with(&[("status", "failed")], failed);
+        members.labeled_sample(&[("status", "alive")], all_members.len() - failed);
+        members.labeled_sample(&[("status", "failed")], failed);
     }
 
     /// Removes a member, along with its node and that node's instances.
@@ -162,7 +162,7 @@ impl Members {
         member: &Member,
         plan: impl Fn(&mut Writer<'_>) -> Result<()>,
     ) -> Result<()> {
-        let is_only_server = *member == self.local && !self.election.are_several();
+        let is_only_server = *member == self.local && !self.election.is_store_shared();
         let is_known = self
             .table
             .member(&member.partition, &member.name)
@@ -205,7 +205,7 @@ impl Members {
     fn delete_member(&self, writer: &mut Writer<'_>, member: &Member) -> Result<()> {
         for partition in self.partitions_of(member) {
             self.catalog.delete_node(writer, &partition, &member.name);
-            writer.clear(&reports_prefix(&partition, &member.name));
+            writer.delete_prefix(&report_times_prefix(&partition, &member.name));
         }
         writer.delete(&member.lease_key())?;
         writer.delete(&member.key())

@@ -12,7 +12,7 @@ use crate::{
     cluster::{catalog::unstored::CheckOwner, store::writer::Writer},
     model::{Check, Health, Instance, Node, Partition, instance::check_id},
     runtime::{
-        error::{Quoted, Result, ResultExt, each, ensure, error},
+        error::{Quoted, Result, ResultExt, ensure, error, try_map_items},
         secret::Secret,
     },
     server::{
@@ -21,7 +21,7 @@ use crate::{
             auth::authorizer::Authorizer,
             member::Member,
             protocol::{LIVENESS_CHECK, NodeState, RegisteredService, SyncResponse},
-            registry::OWN_SERVICE,
+            registry::SERVER_SERVICE,
         },
     },
 };
@@ -116,9 +116,10 @@ impl Members {
         // While the store refuses writes, the agent sends its failures to each server that it
         // knows. Any other server would keep showing a failed check as passing, so revoke the
         // agent's lease, which every server sees.
-        let agent_knows_all_servers = known_servers >= self.election.roster().get().members.len();
+        let agent_knows_all_servers =
+            known_servers >= self.election.server_list().get().members.len();
         if is_known
-            && self.election.are_several()
+            && self.election.is_store_shared()
             && !agent_knows_all_servers
             && self.catalog.has_unstored_failures(partition, &member.name)
             && self.catalog.replica.probe_writes().await.is_err()
@@ -186,17 +187,17 @@ impl Members {
                 checks,
             };
             let old = stored.iter().find(|old| old.key() == instance.key());
-            let has_same_checks = |old: &Instance| old.own_checks().eq(&instance.checks);
+            let has_same_checks = |old: &Instance| old.service_checks().eq(&instance.checks);
             let is_same_service = old.is_some_and(|old| old.service == instance.service);
             let put = async {
                 let service = &instance.service;
                 ensure!(
-                    service.partition == *partition && service.id != OWN_SERVICE,
+                    service.partition == *partition && service.id != SERVER_SERVICE,
                     Invalid,
                     "the service is in another partition than the agent, or has a reserved ID"
                 );
-                if !is_same_service && authorizer.need_to_register(service).is_err() {
-                    resolve_token(token.as_ref())?.need_to_register(service)?;
+                if !is_same_service && authorizer.require_can_register(service).is_err() {
+                    resolve_token(token.as_ref())?.require_can_register(service)?;
                 }
                 if view_is_stored && is_same_service && old.is_some_and(|old| has_same_checks(old))
                 {
@@ -367,5 +368,5 @@ fn validate_node_checks(checks: &[Check]) -> Result<()> {
         );
         Ok(())
     };
-    each("Checks", checks, validate).map(drop)
+    try_map_items("Checks", checks, validate).map(drop)
 }

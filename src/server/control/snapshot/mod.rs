@@ -12,12 +12,12 @@ use super::{acl::Acls, kv::table::KvTable, members::table::MemberTable};
 use crate::{
     cluster::{
         ca::stored::StoredAuthority,
-        store::{memory::MemoryStore, replica::Replica, restore::Image},
+        store::{memory::MemoryStore, replica::Replica, restore::RecordSnapshot},
         tables::StoredTables,
     },
     model::Datacenter,
     runtime::{
-        blocking::off_thread,
+        blocking::run_blocking,
         error::{ErrorKind, Result, ResultExt, ensure},
         lifecycle::Lifecycle,
     },
@@ -26,8 +26,8 @@ use crate::{
 
 /// Returns a snapshot archive, and the index at which it was taken.
 pub(super) async fn save(replica: &Replica) -> Result<(Bytes, u64)> {
-    let image = replica.image();
-    off_thread(move || Ok((state::encode(&image)?, image.index))).await
+    let image = replica.snapshot_records();
+    run_blocking(move || Ok((state::encode(&image)?, image.index))).await
 }
 
 /// Replaces the cluster's state with the snapshot in `archive`.
@@ -40,9 +40,10 @@ pub(super) async fn restore(
     datacenter: &Datacenter,
     has_acl_setting: bool,
 ) -> Result<()> {
-    let mut image = off_thread(move || state::decode(&archive)).await?;
-    let contains_key =
-        |image: &Image, wanted: &str| image.records.iter().any(|(key, _)| **key == *wanted);
+    let mut image = run_blocking(move || state::decode(&archive)).await?;
+    let contains_key = |image: &RecordSnapshot, wanted: &str| {
+        image.records.iter().any(|(key, _)| **key == *wanted)
+    };
     ensure!(
         has_acl_setting || !contains_key(&image, "acl/bootstrap"),
         Conflict,
@@ -57,8 +58,8 @@ pub(super) async fn restore(
         ("authority", "authority", "authority"),
     ] {
         if !contains_key(&image, marker_key) {
-            pins.push(replica.pin(guard_key));
-            let current = replica.image();
+            pins.push(replica.require_unchanged(guard_key));
+            let current = replica.snapshot_records();
             image.records.retain(|(key, _)| !key.starts_with(prefix));
             image.records.extend(
                 current
@@ -70,7 +71,7 @@ pub(super) async fn restore(
             image.index = image.index.max(current.index);
         }
     }
-    rehearse(&image, datacenter)
+    validate_image(&image, datacenter)
         .await
         .map_err(|error| match error.kind() {
             ErrorKind::Internal => error.with_kind(ErrorKind::Invalid),
@@ -83,7 +84,7 @@ pub(super) async fn restore(
 
 /// Checks `image` by loading it into a temporary in-memory store. Once restored, an unreadable
 /// record would stop every server permanently.
-pub(crate) async fn rehearse(image: &Image, datacenter: &Datacenter) -> Result<()> {
+pub(crate) async fn validate_image(image: &RecordSnapshot, datacenter: &Datacenter) -> Result<()> {
     let store = Arc::new(MemoryStore::new());
     let (lifecycle, _stop_on_drop) = Lifecycle::new(None);
     Replica::open(store.clone(), Vec::new(), Arc::default(), &lifecycle)

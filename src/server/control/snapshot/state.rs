@@ -10,7 +10,7 @@
 use bytes::{Buf, BufMut, Bytes};
 
 use crate::{
-    cluster::store::{record::Record, restore::Image},
+    cluster::store::{record::Record, restore::RecordSnapshot},
     consul_api::archive,
     runtime::error::{Result, ResultExt, ensure, error},
 };
@@ -19,7 +19,7 @@ const MAGIC: &[u8] = b"meshpact";
 const FORMAT: u8 = 1;
 
 /// Encodes an image as a complete snapshot archive.
-pub(super) fn encode(Image { index, records }: &Image) -> Result<Bytes> {
+pub(super) fn encode(RecordSnapshot { index, records }: &RecordSnapshot) -> Result<Bytes> {
     let mut state = [MAGIC, &[FORMAT]].concat();
     for (key, record) in records {
         state.put_u32(key.len() as u32);
@@ -33,7 +33,7 @@ pub(super) fn encode(Image { index, records }: &Image) -> Result<Bytes> {
 }
 
 /// Decodes a complete snapshot archive. The records' payloads are not parsed.
-pub(crate) fn decode(bytes: &[u8]) -> Result<Image> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<RecordSnapshot> {
     let (index, mut state) = archive::unpack(bytes)?;
     ensure!(
         state.starts_with(MAGIC),
@@ -64,7 +64,7 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Image> {
             },
         ))
     };
-    let mut image = Image::new(index).context("the snapshot")?;
+    let mut image = RecordSnapshot::new(index).context("the snapshot")?;
     while !state.is_empty() {
         let (key, record) = read_record(&mut state)
             .ok_or_else(|| error!(Invalid, "the snapshot holds a malformed record"))?;

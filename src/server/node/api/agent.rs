@@ -12,7 +12,7 @@ use super::{
     Api,
     bearer::Bearer,
     render::CheckItem,
-    reply::{RenderedResponse, Reply, done, json, json_with},
+    reply::{RenderedResponse, Reply, empty_response, json, json_with_status},
     request::{JsonBody, Params, RawBody},
 };
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
         metrics::METRICS_CONTENT_TYPE,
     },
     runtime::error::{Error, Quoted, error},
-    server::node::{member::Member, protocol::VERSION, registry::OWN_SERVICE},
+    server::node::{member::Member, protocol::VERSION, registry::SERVER_SERVICE},
 };
 
 pub(crate) async fn version(_: Api) -> Reply {
@@ -31,7 +31,7 @@ pub(crate) async fn version(_: Api) -> Reply {
 
 /// Handles `/v1/agent/self`.
 pub(super) async fn node_info(api: Api) -> Reply {
-    let node = &api.agents.node;
+    let node = &api.registries.node;
     let is_server = api.role.is_server();
     let is_leader = api.role.is_leader();
     let stale_for = api.role.stale_for();
@@ -58,7 +58,7 @@ pub(super) async fn node_info(api: Api) -> Reply {
             "Server": is_server,
             "Version": VERSION,
         },
-        "Member": member_item(&api, &member),
+        "Member": member_json(&api, &member),
         "Meta": node.meta,
         "Stats": {"meshpact": stats},
     }))
@@ -75,7 +75,7 @@ pub(super) async fn metrics(api: Api) -> Reply {
 /// Returns whether the agent routes should list the instance. They leave out the server's own
 /// `consul` service, and the services that the token may not read.
 fn is_visible(api: &Api, Instance { service, .. }: &Instance) -> bool {
-    service.id != OWN_SERVICE && api.rights.see_service(&service.key())
+    service.id != SERVER_SERVICE && api.authorizer.can_see_service(&service.key())
 }
 
 /// Returns this node's instances in `namespace` that are visible to the request.
@@ -97,7 +97,7 @@ fn with_latest_output(api: &Api, instance: &Instance) -> Arc<Instance> {
 }
 
 fn refresh_output(api: &Api, checks: &mut [Check]) {
-    if let Some(registry) = api.agents.get(api.partition()) {
+    if let Some(registry) = api.registries.get(api.partition()) {
         for check in checks {
             registry.refresh_output(check);
         }
@@ -115,7 +115,7 @@ pub(crate) async fn services(api: Api, params: Params) -> Reply {
     let services = instances
         .iter()
         .map(|instance| &instance.service)
-        .filter(|service| filter.passes(service));
+        .filter(|service| filter.matches(service));
     json(&BTreeMap::from_iter(
         services.map(|service| (&service.id, service)),
     ))
@@ -155,7 +155,9 @@ pub(crate) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
             .as_ref()
             .is_none_or(|found| Some(&*found.hash) != params.text("hash"))
     };
-    let found = api.park(&params, watch.clone(), current, changed).await?;
+    let found = api
+        .wait_for_change(&params, watch.clone(), current, changed)
+        .await?;
     let found = found.ok_or_else(|| service_not_found(&id))?;
     Ok((
         [(HASH_HEADER, found.hash.clone())],
@@ -171,22 +173,22 @@ pub(crate) async fn register(
     JsonBody(body): JsonBody,
 ) -> Reply {
     let definition = ServiceDefinition::from_document(&body)?;
-    params.expect_namespace(definition.namespace().as_str())?;
-    let api = api.narrowed(definition.partition())?;
+    params.check_namespace_matches(definition.namespace().as_str())?;
+    let api = api.with_body_partition(definition.partition())?;
     let replace_checks = params.boolean("replace-existing-checks")?;
     let registry = api.registry()?;
-    let token = bearer.shown.as_ref();
-    done(
+    let token = bearer.client_secret.as_ref();
+    empty_response(
         registry
-            .register(&api.rights, token, &definition, replace_checks)
+            .register(&api.authorizer, token, &definition, replace_checks)
             .await,
     )
 }
 
 pub(crate) async fn deregister(api: Api, Path(id): Path<String>, params: Params) -> Reply {
-    done(
+    empty_response(
         api.registry()?
-            .deregister(&api.rights, &params.namespace()?, &id)
+            .deregister(&api.authorizer, &params.namespace()?, &id)
             .await,
     )
 }
@@ -200,10 +202,10 @@ pub(crate) async fn set_maintenance(api: Api, id: Option<Path<String>>, params: 
     let reason = params
         .boolean("enable")?
         .then(|| params.text("reason").unwrap_or_default());
-    done(
+    empty_response(
         api.registry()?
             .set_maintenance(
-                &api.rights,
+                &api.authorizer,
                 id.as_ref().map(|id| (&namespace, id.as_str())),
                 reason,
             )
@@ -236,7 +238,7 @@ fn health_details(api: &Api, instance: &Instance) -> serde_json::Value {
     let instance = with_latest_output(api, instance);
     let Instance { node, service, .. } = &*instance;
     let checks: Vec<_> = instance
-        .own_checks()
+        .service_checks()
         .map(|check| CheckItem::new(node, check, Some(service)))
         .collect();
     json!({"AggregatedStatus": instance.health(), "Service": service, "Checks": checks})
@@ -252,7 +254,7 @@ fn health_response(params: &Params, health: Health, details: &impl Serialize) ->
     };
     match params.text("format") {
         Some("text") => Ok((status, health.to_string()).into_response()),
-        _ => json_with(status, details),
+        _ => json_with_status(status, details),
     }
 }
 
@@ -267,11 +269,13 @@ pub(crate) async fn checks(api: Api, params: Params) -> Reply {
         }
     }
     let checks = view.iter().flat_map(|view| {
-        let sees_node = api.rights.see_node(api.partition(), &view.node.name);
-        let authorizer = &api.rights;
+        let sees_node = api
+            .authorizer
+            .can_see_node(api.partition(), &view.node.name);
+        let authorizer = &api.authorizer;
         let visible = view.checks().filter(move |(_, owner)| {
             owner.map_or(sees_node, |instance| {
-                authorizer.see_service(&instance.service.key())
+                authorizer.can_see_service(&instance.service.key())
             })
         });
         visible.map(|(check, owner)| {
@@ -280,15 +284,15 @@ pub(crate) async fn checks(api: Api, params: Params) -> Reply {
     });
     json(&BTreeMap::from_iter(
         checks
-            .filter(|check| filter.passes(check))
+            .filter(|check| filter.matches(check))
             .map(|check| (check.id, check)),
     ))
 }
 
 pub(super) async fn register_check(api: Api, params: Params, body: JsonBody) -> Reply {
-    done(
+    empty_response(
         api.registry()?
-            .register_check(&api.rights, &params.namespace()?, &body.strict()?)
+            .register_check(&api.authorizer, &params.namespace()?, &body.parse_strict()?)
             .await,
     )
 }
@@ -313,22 +317,24 @@ pub(super) async fn change_check(
         output: params.text("note").unwrap_or_default().into(),
     };
     let update = match verb.as_str() {
-        "deregister" => return done(api.registry()?.deregister_check(&api.rights, &id).await),
+        "deregister" => {
+            return empty_response(api.registry()?.deregister_check(&api.authorizer, &id).await);
+        }
         "pass" => update_with_note(Health::Passing),
         "warn" => update_with_note(Health::Warning),
         "fail" => update_with_note(Health::Critical),
-        "update" => body.json()?.lenient()?,
+        "update" => body.json()?.parse_lenient()?,
         other => return Err(error!(NotFound, "a check has no action {}", Quoted(other)).into()),
     };
-    done(
+    empty_response(
         api.registry()?
-            .update_ttl(&api.rights, &id, update.status, &update.output)
+            .update_ttl(&api.authorizer, &id, update.status, &update.output)
             .await,
     )
 }
 
 /// Returns `member` in the JSON format of Consul's `/v1/agent/members`.
-pub(crate) fn member_item(api: &Api, member: &Member) -> Value {
+pub(crate) fn member_json(api: &Api, member: &Member) -> Value {
     // These are the values of Serf's member statuses.
     const ALIVE: u8 = 1;
     const FAILED: u8 = 4;

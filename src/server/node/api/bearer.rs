@@ -21,7 +21,7 @@ pub(crate) const DEFAULT_TOKEN_HEADER: HeaderName =
 #[derive(Clone)]
 pub(crate) struct Bearer {
     /// The secret of the token that the client sent.
-    pub(crate) shown: Option<Secret>,
+    pub(crate) client_secret: Option<Secret>,
     /// The default token of the agent that forwarded the request.
     agent_default: Option<Secret>,
 }
@@ -29,7 +29,7 @@ pub(crate) struct Bearer {
 impl Bearer {
     /// Takes the client's token from `?token=`, `X-Consul-Token` or `Authorization: Bearer`, in
     /// that order of preference.
-    pub(crate) fn of(parts: &Parts, params: &Params) -> Self {
+    pub(crate) fn from_request(parts: &Parts, params: &Params) -> Self {
         let header =
             |name| Some(String::from_utf8_lossy(parts.headers.get(name)?.as_bytes()).into_owned());
         let authorization = || {
@@ -50,7 +50,7 @@ impl Bearer {
             .map(Secret::new)
             .or(params.has("dns").then(anonymous_secret));
         Self {
-            shown: client_secret.map(Secret::new),
+            client_secret: client_secret.map(Secret::new),
             agent_default,
         }
     }
@@ -58,13 +58,15 @@ impl Bearer {
     /// Returns the client's secret, or else the default token of the agent that forwarded the
     /// request.
     pub(crate) fn sent_secret(&self) -> Option<Secret> {
-        self.shown.clone().or_else(|| self.agent_default.clone())
+        self.client_secret
+            .clone()
+            .or_else(|| self.agent_default.clone())
     }
 
     /// Extends the error for an unknown token, if the client sent none. The unknown token is then
     /// the node's default token.
-    pub(crate) fn explain_unknown(&self, error: Error) -> Error {
-        if self.shown.is_none() && error.kind() == ErrorKind::Denied {
+    pub(crate) fn explain_unknown_token(&self, error: Error) -> Error {
+        if self.client_secret.is_none() && error.kind() == ErrorKind::Denied {
             return error!(
                 Denied,
                 "{error}; the request had no token, so the default token was used"
@@ -75,7 +77,7 @@ impl Bearer {
 
     /// Extends a permission error with a hint, if the client sent no token.
     pub(super) fn explain_denial(&self, error: Error) -> Error {
-        if self.shown.is_none() && error.kind() == ErrorKind::Denied {
+        if self.client_secret.is_none() && error.kind() == ErrorKind::Denied {
             return error!(
                 Denied,
                 "{error}; the request had no token (in the X-Consul-Token header)"

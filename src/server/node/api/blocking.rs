@@ -24,7 +24,7 @@ use super::{
     request::Params,
 };
 use crate::{
-    consul_api::headers::{IN_TOUCH_HEADER, INDEX_HEADER},
+    consul_api::headers::{INDEX_HEADER, KNOWN_LEADER_HEADER},
     runtime::{error::Result, lifecycle::Phase, watch::Watch},
 };
 
@@ -73,17 +73,17 @@ impl Api {
     /// Runs a blocking query. `open` creates a watch of the data, and is awaited only if the query
     /// is not cached. `render` encodes the watched value. Responds once the result's index is above
     /// `?index=`, or when the wait times out.
-    pub(crate) async fn block<T: Send + Sync + 'static>(
+    pub(crate) async fn blocking_query<T: Send + Sync + 'static>(
         &self,
         params: &Params,
         open: impl Future<Output = Result<Watch<T>>>,
         render: impl Fn(&T) -> RenderedResponse + Send + Sync + 'static,
     ) -> Reply {
         let (response, index) = self.wait_for_index(params, open, render).await?;
-        Ok(indexed(response, index))
+        Ok(with_index_headers(response, index))
     }
 
-    /// Runs a blocking query like `block`, but returns the result and its index separately.
+    /// Runs a blocking query like `blocking_query`, but returns the result and its index separately.
     pub(crate) async fn wait_for_index<T: Send + Sync + 'static>(
         &self,
         params: &Params,
@@ -95,7 +95,7 @@ impl Api {
         } else {
             None
         };
-        let key = format!("{} {}", self.rights.fingerprint(), params.cache_key()).into();
+        let key = format!("{} {}", self.authorizer.fingerprint(), params.cache_key()).into();
         let cache = &self.shared.blocking.cache;
         let query = match cache.get(&key) {
             Some(query) => query,
@@ -108,17 +108,17 @@ impl Api {
         let restored_at = self.catalog.replica.restored_at();
         let current = || {
             let (response, index) = self.current_result(&query);
-            let index = match response.age {
+            let index = match response.version {
                 // A client that sends the record's own index has already seen this version.
                 ResponseVersion::Index(_) if client_index == Some(index) => index,
                 // A snapshot restore brings back records with old indexes, and must still wake the
                 // clients that are waiting.
                 ResponseVersion::Index(_) => index.max(*restored_at.get()),
-                _ => index.max(self.rights_since),
+                _ => index.max(self.permissions_since),
             };
             (response, index)
         };
-        self.park(params, query.watch.clone(), current, |(_, index)| {
+        self.wait_for_change(params, query.watch.clone(), current, |(_, index)| {
             *index > client_index.unwrap_or(0)
         })
         .await
@@ -127,7 +127,7 @@ impl Api {
     /// Calls `current` now and after each change of `watch`, and returns the first value that
     /// passes `is_changed`. If the wait times out or the server starts to drain, returns the
     /// current value regardless. Fails with 429 if too many queries are waiting already.
-    pub(crate) async fn park<T: Send + Sync + 'static, U>(
+    pub(crate) async fn wait_for_change<T: Send + Sync + 'static, U>(
         &self,
         params: &Params,
         mut watch: Watch<T>,
@@ -179,15 +179,15 @@ impl Api {
     /// Responses to that caller must have at least this index. Under its earlier permissions the
     /// caller may have received a higher index than the result has now, and it would then wait for
     /// a change that has already happened.
-    pub(crate) fn viewing_since(&self, viewer: String) -> u64 {
-        let fingerprint = self.rights.fingerprint();
+    pub(crate) fn permissions_unchanged_since(&self, viewer: String) -> u64 {
+        let fingerprint = self.authorizer.fingerprint();
         let viewers = &self.shared.blocking.viewers;
         if let Some(previous) = viewers.lock().get(&viewer)
             && previous.fingerprint == fingerprint
         {
             return previous.since;
         }
-        let since = self.catalog.replica.settled(|revision| revision);
+        let since = self.catalog.replica.read_consistent(|revision| revision);
         viewers
             .lock()
             .put(viewer, ViewerPermissions { fingerprint, since });
@@ -208,14 +208,14 @@ impl Api {
         let (lazy_response, revision) = self
             .catalog
             .replica
-            .settled(|revision| (query.watch.get(), revision));
+            .read_consistent(|revision| (query.watch.get(), revision));
         let response = RenderedResponse::clone(&lazy_response);
         if last
             .response
             .replace(lazy_response)
             .is_none_or(|previous| **previous != response)
         {
-            last.index = match response.age {
+            last.index = match response.version {
                 ResponseVersion::Index(record_index) => record_index,
                 // Advance even if the store has not: a renewed certificate changes the result
                 // without a write.
@@ -234,10 +234,10 @@ fn has_regex(params: &Params) -> bool {
 }
 
 /// Adds `X-Consul-Index` to `response`, and the headers which say that its data is current.
-pub(crate) fn indexed(response: RenderedResponse, index: u64) -> Response {
+pub(crate) fn with_index_headers(response: RenderedResponse, index: u64) -> Response {
     let headers = [
         (INDEX_HEADER, index.into()),
-        (IN_TOUCH_HEADER, HeaderValue::from_static("true")),
+        (KNOWN_LEADER_HEADER, HeaderValue::from_static("true")),
         (LAST_CONTACT_HEADER, HeaderValue::from_static("0")),
     ];
     (headers, response).into_response()

@@ -38,7 +38,7 @@ pub(crate) struct Upload(Arc<Mutex<axum::body::Body>>);
 impl Api {
     /// Takes a permit to hold one body in memory for a caller that has no write permission. Returns
     /// `None` if all permits are in use.
-    pub(crate) fn room_for_a_body(&self) -> Option<SemaphorePermit<'_>> {
+    pub(crate) fn try_acquire_body_permit(&self) -> Option<SemaphorePermit<'_>> {
         let permits = &self.shared.body_permits;
         let semaphore = if self.is_unauthenticated {
             &permits.unauthenticated
@@ -55,7 +55,7 @@ impl Api {
         body: axum::body::Body,
         path: &str,
     ) -> Result<Bytes, ErrorResponse> {
-        let can_write = self.rights.can_write_anything();
+        let can_write = self.authorizer.can_write_anything();
         let is_kv_route = ["/v1/kv/", "/v1/txn"]
             .iter()
             .any(|route| path.starts_with(route));
@@ -65,7 +65,7 @@ impl Api {
             MAX_VALUE_BYTES
         };
         let needs_permit = !can_write && !http_body::Body::is_end_stream(&body);
-        let permit = needs_permit.then(|| self.room_for_a_body());
+        let permit = needs_permit.then(|| self.try_acquire_body_permit());
         if matches!(permit, Some(None)) {
             let message = format!(
                 "{MAX_CONCURRENT_BODIES} callers without write access are already sending bodies"
@@ -112,7 +112,8 @@ pub(crate) async fn read(body: axum::body::Body, limit: usize, timeout: Duration
     if http_body::Body::size_hint(&body).lower() > limit as u64 {
         return Err(too_large());
     }
-    let bytes = clock::within(timeout, "reading the body", Body::wrap(body).bytes(limit)).await;
+    let bytes =
+        clock::with_timeout(timeout, "reading the body", Body::wrap(body).bytes(limit)).await;
     bytes.map_err(|error| {
         if error.kind() == ErrorKind::TooLarge {
             too_large()

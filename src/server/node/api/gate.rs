@@ -14,7 +14,7 @@ use super::{
     bearer::Bearer,
     body::Upload,
     other_users,
-    reply::{ErrorResponse, Reply, mark_stale, turned_away},
+    reply::{ErrorResponse, Reply, mark_stale, retryable_error},
     request::{JsonBody, Params, RawBody},
     rules::{RouteRule, RuleInput},
 };
@@ -46,9 +46,9 @@ pub(crate) enum StoreAccess {
 pub(crate) struct PendingRequest {
     parts: Parts,
     path_params: RawPathParams,
-    pub(crate) admitted: RequestContext,
+    pub(crate) context: RequestContext,
     pub(crate) rule: RouteRule,
-    pub(crate) kind: StoreAccess,
+    pub(crate) store_access: StoreAccess,
     user: LocalUser,
     next: Next,
 }
@@ -62,9 +62,9 @@ pub(crate) async fn authorize(
     next: Next,
 ) -> Reply {
     let (mut parts, body) = request.into_parts();
-    let params = Params::of(&parts, &api)?;
-    let api = api.narrowed(&params.partition)?;
-    let bearer = Bearer::of(&parts, &params);
+    let params = Params::from_request(&parts, &api)?;
+    let api = api.with_body_partition(&params.partition)?;
+    let bearer = Bearer::from_request(&parts, &params);
     let path_params = RawPathParams::from_request_parts(&mut parts, &()).await;
     let path_params =
         path_params.map_err(|_| error!(Invalid, "the path is not UTF-8 once it is decoded"))?;
@@ -79,18 +79,18 @@ pub(crate) async fn authorize(
     };
     let replica = &api.catalog.replica;
     if needs_store && let Err(error) = replica.sync().await {
-        return Ok(turned_away(error));
+        return Ok(retryable_error(error));
     }
     let user = parts.extensions.get().copied().unwrap_or(LocalUser::Other);
     let authorizer = match resolve_authorizer(&api, rule, &bearer, user).await {
-        Err(error) if error.is_transient() => return Ok(turned_away(error)),
+        Err(error) if error.is_transient() => return Ok(retryable_error(error)),
         result => result?,
     };
     if !other_users::may_call(&parts.method, parts.uri.path()) {
-        authorizer.need_owner()?;
+        authorizer.require_owner()?;
     }
     let is_unauthenticated =
-        !authorizer.allows_all() && (bearer.shown.is_none() || authorizer.are_none());
+        !authorizer.allows_all() && (bearer.client_secret.is_none() || authorizer.denies_all());
     if let Some(slot) = parts.extensions.remove::<ConnectionSlot>()
         && rule.is_some()
         && !is_unauthenticated
@@ -98,7 +98,7 @@ pub(crate) async fn authorize(
         slot.mark_authenticated();
     }
     let request_api = Api {
-        rights: authorizer,
+        authorizer,
         is_unauthenticated,
         ..api.clone()
     };
@@ -119,9 +119,9 @@ pub(crate) async fn authorize(
     let pending = PendingRequest {
         parts,
         path_params,
-        admitted: context,
+        context,
         rule,
-        kind: store_access,
+        store_access,
         user,
         next,
     };
@@ -129,7 +129,7 @@ pub(crate) async fn authorize(
         tokio::select! {
             response = api.role.read(&pending) => response?,
             // End a blocking query when the store is lost, so that the client tries another server.
-            error = replica.lost(), if needs_store => return Ok(turned_away(error)),
+            error = replica.wait_until_cut_off(), if needs_store => return Ok(retryable_error(error)),
         }
     } else {
         api.role.write(&pending).await?
@@ -151,20 +151,20 @@ async fn resolve_authorizer(
     bearer: &Bearer,
     user: LocalUser,
 ) -> Result<Authorizer> {
-    let authorizer = api.role.rights_of(bearer, rule.is_none()).await;
+    let authorizer = api.role.authorizer_for(bearer, rule.is_none()).await;
     Ok(authorizer
-        .map_err(|error| bearer.explain_unknown(error))?
+        .map_err(|error| bearer.explain_unknown_token(error))?
         .with_local_user(user))
 }
 
 impl PendingRequest {
     /// Resolves the request's token again. Its permissions may have changed since the request
     /// arrived.
-    pub(crate) async fn current_rights(&self) -> Result<Authorizer> {
+    pub(crate) async fn current_authorizer(&self) -> Result<Authorizer> {
         resolve_authorizer(
-            &self.admitted.api,
+            &self.context.api,
             self.rule,
-            &self.admitted.bearer,
+            &self.context.bearer,
             self.user,
         )
         .await
@@ -178,20 +178,20 @@ impl PendingRequest {
             body,
             bearer,
             ..
-        } = &self.admitted;
-        if let Some(rule) = self.rule.filter(|_| !api.rights.allows_all()) {
+        } = &self.context;
+        if let Some(rule) = self.rule.filter(|_| !api.authorizer.allows_all()) {
             rule(&RuleInput {
                 api: &api,
                 params,
-                path: self.path_params.iter().map(|(_, value)| value).collect(),
-                content: body,
+                path_params: self.path_params.iter().map(|(_, value)| value).collect(),
+                body,
             })
             .map_err(|error| bearer.explain_denial(error))?;
         }
         let mut request = Request::from_parts(self.parts.clone(), Default::default());
         request.extensions_mut().insert(RequestContext {
             api,
-            ..self.admitted.clone()
+            ..self.context.clone()
         });
         Ok(self.next.clone().run(request).await)
     }

@@ -35,7 +35,7 @@ use super::{
 };
 use crate::{
     cluster::catalog::{
-        nodes::{LiveNode, NodeView},
+        nodes::{NodeHandle, NodeView},
         stored::StoredCatalog,
     },
     mesh::Mesh,
@@ -51,10 +51,10 @@ use crate::{
 #[derive(Clone)]
 pub(crate) struct Api {
     pub(crate) mesh: Mesh,
-    pub(crate) rights: Authorizer,
+    pub(crate) authorizer: Authorizer,
     /// The store index since which the caller has had its current permissions. Blocking queries
     /// return no lower index.
-    pub(crate) rights_since: u64,
+    pub(crate) permissions_since: u64,
     /// Whether ACLs are on and the request has no token, or a token without permissions. Such
     /// requests have separate limits, so that they cannot crowd out the others.
     pub(crate) is_unauthenticated: bool,
@@ -72,7 +72,7 @@ pub(crate) struct ApiShared {
 pub(crate) struct NodeContext {
     /// On a server, the cluster's catalog. On an agent, a catalog of the agent's own node only.
     pub(crate) catalog: Arc<StoredCatalog>,
-    pub(crate) agents: Arc<LocalRegistries>,
+    pub(crate) registries: Arc<LocalRegistries>,
     pub(crate) role: Arc<dyn NodeRole>,
     /// The port that this node reports as a cluster member.
     pub(crate) port: u16,
@@ -100,8 +100,8 @@ impl Api {
         });
         Self {
             mesh: mesh.clone(),
-            rights: Authorizer::none(),
-            rights_since: 0,
+            authorizer: Authorizer::deny_all(),
+            permissions_since: 0,
             is_unauthenticated: true,
             shared,
         }
@@ -109,7 +109,7 @@ impl Api {
 
     /// Switches to the partition that the request's body names, unless that is the default
     /// partition. Fails if the query string names a different partition.
-    pub(crate) fn narrowed(self, body_partition: &Partition) -> Result<Self> {
+    pub(crate) fn with_body_partition(self, body_partition: &Partition) -> Result<Self> {
         let query_partition = self.mesh.partition_name();
         let is_consistent = query_partition.is_default()
             || body_partition.is_default()
@@ -120,7 +120,7 @@ impl Api {
             "differs from the query's {query_partition}"
         );
         Ok(Self {
-            mesh: self.mesh.holding(body_partition),
+            mesh: self.mesh.for_partition_or_own(body_partition),
             ..self
         })
     }
@@ -131,20 +131,21 @@ impl Api {
 
     /// Returns this node's entry in the catalog. Unlike [`registry`](Self::registry), this does not
     /// start a registry for the partition.
-    fn own_node(&self) -> LiveNode<'_> {
-        self.catalog.node(self.partition(), &self.agents.node.name)
+    fn own_node(&self) -> NodeHandle<'_> {
+        self.catalog
+            .node(self.partition(), &self.registries.node.name)
     }
 
     /// Returns a snapshot of this node with all its services and checks in the request's partition.
     fn own_node_view(&self) -> Arc<Option<NodeView>> {
         self.catalog
-            .watch_node(self.partition(), &self.agents.node.name)
+            .watch_node(self.partition(), &self.registries.node.name)
             .get()
     }
 
     /// Returns this node's registry for the request's partition, and starts it if necessary.
     fn registry(&self) -> Result<Arc<LocalRegistry>> {
-        self.agents.get_or_start(self.partition())
+        self.registries.get_or_start(self.partition())
     }
 }
 

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{
     Api,
-    reply::{ErrorResponse, RenderedResponse, Reply, done},
+    reply::{ErrorResponse, RenderedResponse, Reply, empty_response},
     request::JsonBody,
 };
 use crate::{
@@ -31,16 +31,16 @@ async fn set(api: &Api, token_use: TokenUse, body: &JsonBody) -> Reply {
     struct SetTokenRequest {
         token: Option<Secret>,
     }
-    if api.rights.allows_all() {
-        return Err(disabled());
+    if api.authorizer.allows_all() {
+        return Err(acls_disabled());
     }
-    let SetTokenRequest { token } = body.strict()?;
-    done(api.role.set_node_token(token_use, token).await)
+    let SetTokenRequest { token } = body.parse_strict()?;
+    empty_response(api.role.set_node_token(token_use, token).await)
 }
 
 /// Converts the failure to resolve a new default or DNS token into an error about the request's
 /// `Token` field. A permission error would wrongly point at the caller's own token.
-pub(crate) fn unknown_secret(error: Error) -> Error {
+pub(crate) fn unknown_secret_error(error: Error) -> Error {
     match error.kind() {
         ErrorKind::Denied => error!(Invalid, "is not the secret of any token").at("Token"),
         _ => error,
@@ -48,7 +48,7 @@ pub(crate) fn unknown_secret(error: Error) -> Error {
 }
 
 /// Returns the response for an ACL route on a cluster that has no ACLs.
-pub(crate) fn disabled() -> ErrorResponse {
+pub(crate) fn acls_disabled() -> ErrorResponse {
     ErrorResponse(RenderedResponse::new(
         StatusCode::UNAUTHORIZED,
         "ACL support disabled; the server was started without ACLs",

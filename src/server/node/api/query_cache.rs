@@ -120,7 +120,7 @@ impl QueryCache {
     pub(super) async fn expire_idle_queries(&self, replica: &Replica) {
         loop {
             tokio::time::sleep(IDLE_TIMEOUT).await;
-            let store_index = replica.settled(|index| index);
+            let store_index = replica.read_consistent(|index| index);
             self.entries.lock().remove_expired(store_index);
         }
     }
@@ -209,7 +209,7 @@ impl CachedQuery {
         extra_bytes: usize,
     ) -> Self {
         let render = Arc::new(render);
-        let watch = Watch::compile(source, move |value| {
+        let watch = Watch::derive_always(source, move |value| {
             let render = render.clone();
             LazyResponse::new(Box::new(move || render(&value)))
         });

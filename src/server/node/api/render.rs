@@ -126,14 +126,14 @@ impl<'a> CheckItem<'a> {
     }
 
     /// Returns the checks of a node and of all its services, sorted.
-    pub(crate) fn all_on(view: &'a NodeView) -> impl Iterator<Item = Self> {
-        Self::in_order(view.checks().map(|(check, owner)| {
+    pub(crate) fn all_on_node(view: &'a NodeView) -> impl Iterator<Item = Self> {
+        Self::sorted(view.checks().map(|(check, owner)| {
             Self::new(&view.node, check, owner.map(|instance| &instance.service))
         }))
     }
 
     /// Sorts `checks` by node and then by ID, as Consul lists them.
-    pub(crate) fn in_order(checks: impl Iterator<Item = Self>) -> impl Iterator<Item = Self> {
+    pub(crate) fn sorted(checks: impl Iterator<Item = Self>) -> impl Iterator<Item = Self> {
         let mut checks: Vec<_> = checks.collect();
         checks.sort_by_key(|check| (check.node, check.id));
         checks.into_iter()

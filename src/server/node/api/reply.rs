@@ -11,7 +11,7 @@ use http::{
 use serde::Serialize;
 
 use crate::{
-    consul_api::headers::{IN_TOUCH_HEADER, STATUSES},
+    consul_api::headers::{ERROR_STATUSES, KNOWN_LEADER_HEADER},
     runtime::error::{Error, error},
 };
 
@@ -26,7 +26,7 @@ pub(crate) type Reply = Result<Response, ErrorResponse>;
 pub(crate) struct RenderedResponse {
     pub(crate) status: StatusCode,
     pub(crate) body: Bytes,
-    pub(crate) age: ResponseVersion,
+    pub(crate) version: ResponseVersion,
 }
 
 /// Tells a blocking query how to derive the `X-Consul-Index` of a response.
@@ -37,7 +37,7 @@ pub(crate) enum ResponseVersion {
     /// The response is a record that has this index of its own.
     Index(u64),
     /// The response counts as changed whenever this number changes, even if its body is the same.
-    Change(u64),
+    ChangeCounter(u64),
 }
 
 /// An error that has been encoded as a response.
@@ -48,7 +48,7 @@ impl RenderedResponse {
         Self {
             status,
             body: body.into(),
-            age: ResponseVersion::Unknown,
+            version: ResponseVersion::Unknown,
         }
     }
 
@@ -71,24 +71,28 @@ pub(crate) fn json(value: &(impl Serialize + ?Sized)) -> Reply {
 }
 
 /// Returns a response with a JSON body and the given status, which need not be a success.
-pub(crate) fn json_with(status: StatusCode, value: &impl Serialize) -> Reply {
+pub(crate) fn json_with_status(status: StatusCode, value: &impl Serialize) -> Reply {
     Ok((status, RenderedResponse::json(value)).into_response())
 }
 
 /// Returns an empty 200 response if `outcome` is a success, and the error otherwise.
-pub(crate) fn done(outcome: Result<(), Error>) -> Reply {
+pub(crate) fn empty_response(outcome: Result<(), Error>) -> Reply {
     Ok(outcome?.into_response())
 }
 
 /// Returns an error response for a request that has had no effect. A header tells the client that
 /// it may retry the request on another server.
-pub(crate) fn turned_away(error: Error) -> Response {
-    ([(IN_TOUCH_HEADER, "false")], RenderedResponse::from(error)).into_response()
+pub(crate) fn retryable_error(error: Error) -> Response {
+    (
+        [(KNOWN_LEADER_HEADER, "false")],
+        RenderedResponse::from(error),
+    )
+        .into_response()
 }
 
-/// Sets the headers which say that the response's data may be out of date by `age`.
+/// Sets the headers which say that the response's data may be out of date by `version`.
 pub(super) fn mark_stale(headers: &mut HeaderMap, age: Duration) {
-    headers.insert(IN_TOUCH_HEADER, HeaderValue::from_static("false"));
+    headers.insert(KNOWN_LEADER_HEADER, HeaderValue::from_static("false"));
     headers.insert(
         LAST_CONTACT_HEADER,
         u64::try_from(age.as_millis()).unwrap_or(u64::MAX).into(),
@@ -97,7 +101,7 @@ pub(super) fn mark_stale(headers: &mut HeaderMap, age: Duration) {
 
 impl From<Error> for RenderedResponse {
     fn from(error: Error) -> Self {
-        let status = STATUSES
+        let status = ERROR_STATUSES
             .iter()
             .find(|(kind, _)| *kind == error.kind())
             .map_or(StatusCode::INTERNAL_SERVER_ERROR, |(_, status)| *status);

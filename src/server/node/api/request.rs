@@ -50,7 +50,7 @@ pub(crate) struct RequestFilter(Option<Filter>);
 pub(crate) struct JsonBody(pub(crate) Document);
 
 impl Params {
-    pub(crate) fn of(parts: &Parts, api: &Api) -> Result<Self> {
+    pub(crate) fn from_request(parts: &Parts, api: &Api) -> Result<Self> {
         let query = form_urlencoded::parse(parts.uri.query().unwrap_or_default().as_bytes());
         let pairs: Arc<[_]> = query.into_owned().take(MAX_PARAMS + 1).collect();
         ensure!(
@@ -84,7 +84,7 @@ impl Params {
             .headers
             .get(NODE_HEADER)
             .map(|name| percent_decode(name.as_bytes()).decode_utf8_lossy());
-        let node = node.map_or_else(|| api.agents.node.name.clone(), Into::into);
+        let node = node.map_or_else(|| api.registries.node.name.clone(), Into::into);
         let params = Self {
             path: parts.uri.path().into(),
             pairs,
@@ -163,7 +163,7 @@ impl Params {
     }
 
     /// Fails if `?ns=` is present and differs from the namespace in the request's body.
-    pub(crate) fn expect_namespace(&self, body_namespace: &str) -> Result<()> {
+    pub(crate) fn check_namespace_matches(&self, body_namespace: &str) -> Result<()> {
         ensure!(
             self.text("ns")
                 .is_none_or(|in_query| in_query == body_namespace),
@@ -188,7 +188,7 @@ impl Params {
     }
 
     /// Returns the key of the service `name` in the request's partition, peer and namespace.
-    pub(crate) fn service(&self, name: &str) -> Result<ServiceKey> {
+    pub(crate) fn service_key(&self, name: &str) -> Result<ServiceKey> {
         Ok(self.scope()?.service(self.namespace()?, name.parse()?))
     }
 
@@ -290,8 +290,8 @@ impl Params {
 }
 
 impl RequestFilter {
-    pub(crate) fn passes(&self, item: &impl serde::Serialize) -> bool {
-        self.0.as_ref().is_none_or(|filter| filter.accepts(item))
+    pub(crate) fn matches(&self, item: &impl serde::Serialize) -> bool {
+        self.0.as_ref().is_none_or(|filter| filter.matches(item))
     }
 }
 
@@ -304,7 +304,7 @@ impl RawBody {
     }
 
     /// Parses the body as JSON, and treats an empty body as `{}`.
-    pub(crate) fn json_or_nothing(&self) -> Result<JsonBody> {
+    pub(crate) fn json_or_empty(&self) -> Result<JsonBody> {
         if self.0.trim_ascii().is_empty() {
             Document::from_json(b"{}").map(JsonBody)
         } else {
@@ -315,20 +315,20 @@ impl RawBody {
 
 impl JsonBody {
     /// Deserializes the body, and rejects unknown keys.
-    pub(crate) fn strict<T: DeserializeOwned>(&self) -> Result<T> {
+    pub(crate) fn parse_strict<T: DeserializeOwned>(&self) -> Result<T> {
         self.0.read(UnknownKeys::Refuse)
     }
 
     /// Deserializes the body, and rejects unknown keys other than those in `ignored`.
-    pub(crate) fn strict_but<T: DeserializeOwned>(
+    pub(crate) fn parse_strict_ignoring<T: DeserializeOwned>(
         &self,
         ignored: &'static [&'static str],
     ) -> Result<T> {
-        self.0.read(UnknownKeys::RefuseBut(ignored))
+        self.0.read(UnknownKeys::RefuseExcept(ignored))
     }
 
     /// Deserializes the body, and ignores unknown keys.
-    pub(crate) fn lenient<T: DeserializeOwned>(&self) -> Result<T> {
+    pub(crate) fn parse_lenient<T: DeserializeOwned>(&self) -> Result<T> {
         self.0.read(UnknownKeys::Ignore)
     }
 }

@@ -25,7 +25,7 @@ pub(crate) trait NodeRole: Send + Sync {
 
     /// Resolves the request's token. `is_open_route` is true for a route that needs no token. If
     /// ACLs are on, a request for such a route gets an authorizer that denies everything.
-    fn rights_of<'a>(
+    fn authorizer_for<'a>(
         &'a self,
         bearer: &'a Bearer,
         is_open_route: bool,

@@ -26,7 +26,7 @@ macro_rules! routes {
 pub(crate) use routes;
 
 /// Returns the routes about this node. An agent serves them itself instead of forwarding them.
-pub(crate) fn own_node<S: Clone + Send + Sync + 'static>(api: &Api) -> Router<S> {
+pub(crate) fn local_routes<S: Clone + Send + Sync + 'static>(api: &Api) -> Router<S> {
     routes! { api, StoreAccess::OwnNode;
         GET "/metrics" Some(metrics_read) => agent::metrics;
         GET "/v1/agent/metrics" Some(metrics_read) => agent::metrics;
@@ -50,7 +50,7 @@ pub(crate) fn own_node<S: Clone + Send + Sync + 'static>(api: &Api) -> Router<S>
 }
 
 /// Makes `router` respond with 405 and an explanation when a known path gets the wrong method.
-pub(crate) fn with_wrong_methods(router: Router) -> Router {
+pub(crate) fn with_method_not_allowed(router: Router) -> Router {
     router.method_not_allowed_fallback(async |method: http::Method, uri: http::Uri| {
         let message = format!(
             "{} does not take {}",

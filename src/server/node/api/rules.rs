@@ -14,14 +14,14 @@ use crate::{
     runtime::error::Result,
     server::node::{
         auth::{
-            authorizer::{Object, denied},
+            authorizer::{AclObject, permission_denied},
             rules::{
                 Level,
                 Level::{Read, Write},
                 Resource,
             },
         },
-        registry::OWN_SERVICE,
+        registry::SERVER_SERVICE,
     },
 };
 
@@ -40,48 +40,49 @@ pub(crate) struct RuleInput<'a> {
     pub(crate) api: &'a Api,
     pub(crate) params: &'a Params,
     /// The values of the route's path parameters, in order.
-    pub(crate) path: Vec<&'a str>,
-    pub(crate) content: &'a RawBody,
+    pub(crate) path_params: Vec<&'a str>,
+    pub(crate) body: &'a RawBody,
 }
 
 impl RuleInput<'_> {
     /// Fails unless the token has `level` access to `object`.
-    pub(crate) fn need(&self, level: Level, object: Object<'_>) -> Result<()> {
-        self.api.rights.need(level, object)
+    pub(crate) fn require(&self, level: Level, object: AclObject<'_>) -> Result<()> {
+        self.api.authorizer.require(level, object)
     }
 
     /// Returns the object that covers all of `resource` in the request's partition.
-    pub(crate) fn whole(&self, resource: Resource) -> Object<'_> {
-        resource.of(self.api.partition())
+    pub(crate) fn all_in_partition(&self, resource: Resource) -> AclObject<'_> {
+        resource.in_partition(self.api.partition())
     }
 
     /// Returns the object of type `resource` that has this node's name.
-    fn own_node(&self, resource: Resource) -> Object<'_> {
-        self.whole(resource).named(&self.api.agents.node.name)
+    fn own_node(&self, resource: Resource) -> AclObject<'_> {
+        self.all_in_partition(resource)
+            .named(&self.api.registries.node.name)
     }
 
     /// Returns the value of the route's last path parameter.
-    pub(crate) fn last(&self) -> &str {
-        self.path.last().copied().unwrap_or_default()
+    pub(crate) fn last_path_param(&self) -> &str {
+        self.path_params.last().copied().unwrap_or_default()
     }
 
     /// Fails unless the token may write the registered service `existing`. The error leaves out the
     /// service's name, which the token may not be allowed to read.
-    pub(crate) fn need_to_change(&self, existing: &Service) -> Result<()> {
-        self.need(Write, Object::service(&existing.key()))
-            .map_err(|_| denied("the token may not write that service"))
+    pub(crate) fn require_service_write(&self, existing: &Service) -> Result<()> {
+        self.require(Write, AclObject::service(&existing.key()))
+            .map_err(|_| permission_denied("the token may not write that service"))
     }
 
     /// Fails unless the token may change a check. That takes write access to the service `owner`,
     /// or to `node` for a node check.
-    pub(crate) fn need_for_check(
+    pub(crate) fn require_check_write(
         &self,
         owner: Option<Arc<Instance>>,
-        node: Object<'_>,
+        node: AclObject<'_>,
     ) -> Result<()> {
         owner.map_or_else(
-            || self.need(Write, node),
-            |owner| self.need_to_change(&owner.service),
+            || self.require(Write, node),
+            |owner| self.require_service_write(&owner.service),
         )
     }
 
@@ -100,16 +101,18 @@ impl RuleInput<'_> {
             ..
         } = check;
         if !alias_node.is_empty() {
-            self.need(
+            self.require(
                 Read,
-                Resource::Node.of(&sibling.partition).named(alias_node),
+                Resource::Node
+                    .in_partition(&sibling.partition)
+                    .named(alias_node),
             )?;
         }
         if service_id.is_empty() {
             return Ok(());
         }
         let node = if alias_node.is_empty() {
-            &self.api.agents.node.name
+            &self.api.registries.node.name
         } else {
             alias_node
         };
@@ -122,8 +125,10 @@ impl RuleInput<'_> {
         let name = instance.as_ref().map_or(service_id.as_str(), |instance| {
             instance.service.name.as_str()
         });
-        let result = self.need(Read, Object::service(sibling).named(name));
-        result.map_err(|_| denied("the token may not read the service that the alias follows"))
+        let result = self.require(Read, AclObject::service(sibling).named(name));
+        result.map_err(|_| {
+            permission_denied("the token may not read the service that the alias follows")
+        })
     }
 }
 
@@ -132,7 +137,7 @@ pub(super) fn metrics_read(request: &RuleInput<'_>) -> Result<()> {
 }
 
 pub(super) fn agent_read(request: &RuleInput<'_>) -> Result<()> {
-    request.need(Read, request.own_node(Resource::Agent))
+    request.require(Read, request.own_node(Resource::Agent))
 }
 
 pub(super) fn agent_write(request: &RuleInput<'_>) -> Result<()> {
@@ -144,42 +149,45 @@ pub(super) fn agent_write(request: &RuleInput<'_>) -> Result<()> {
 /// agent's partition.
 fn require_process_access(request: &RuleInput<'_>, level: Level) -> Result<()> {
     let partition = &request.api.role.home_partition();
-    request.need(
+    request.require(
         level,
         Resource::Agent
-            .of(partition)
-            .named(&request.api.agents.node.name),
+            .in_partition(partition)
+            .named(&request.api.registries.node.name),
     )
 }
 
 pub(super) fn own_node_write(request: &RuleInput<'_>) -> Result<()> {
-    request.need(Write, request.own_node(Resource::Node))
+    request.require(Write, request.own_node(Resource::Node))
 }
 
 pub(super) fn service_read(request: &RuleInput<'_>) -> Result<()> {
-    request.need(
+    request.require(
         Read,
-        Object::service(&request.params.service(request.last())?),
+        AclObject::service(&request.params.service_key(request.last_path_param())?),
     )
 }
 
 /// Requires permission to register the service and its sidecar, to read the targets of their alias
 /// checks, and to write any services that they replace.
 pub(super) fn register_service(request: &RuleInput<'_>) -> Result<()> {
-    let JsonBody(document) = request.content.json()?;
+    let JsonBody(document) = request.body.json()?;
     let definition = ServiceDefinition::from_document(&document)?;
-    let api = request.api.clone().narrowed(definition.partition())?;
+    let api = request
+        .api
+        .clone()
+        .with_body_partition(definition.partition())?;
     // The sidecar's port does not affect permissions, so any placeholder will do.
     let (service, sidecar) = definition
-        .or_in_partition(api.partition())
-        .instances(&api.agents.node, || Ok(1))?;
+        .with_default_partition(api.partition())
+        .instances(&api.registries.node, || Ok(1))?;
     let node = api.own_node();
     let service_id = service.service.id.clone();
     for Instance {
         service, checks, ..
     } in [Some(service), sidecar].iter().flatten()
     {
-        api.rights.need_to_register(service)?;
+        api.authorizer.require_can_register(service)?;
         let definitions = checks
             .iter()
             .filter_map(|check| check.definition.as_deref());
@@ -191,7 +199,7 @@ pub(super) fn register_service(request: &RuleInput<'_>) -> Result<()> {
             }
         }
         if let Some(replaced) = node.instance(&service.namespace, &service.id) {
-            request.need_to_change(&replaced.service)?;
+            request.require_service_write(&replaced.service)?;
         }
     }
     Ok(())
@@ -203,42 +211,42 @@ pub(super) fn own_service_write(request: &RuleInput<'_>) -> Result<()> {
     match request
         .api
         .own_node()
-        .instance(&request.params.namespace()?, request.last())
+        .instance(&request.params.namespace()?, request.last_path_param())
     {
-        Some(instance) => request.need_to_change(&instance.service),
+        Some(instance) => request.require_service_write(&instance.service),
         None => request
             .api
-            .rights
-            .need_some(Write, request.whole(Resource::Service)),
+            .authorizer
+            .require_any(Write, request.all_in_partition(Resource::Service)),
     }
 }
 
 /// Requires write access to the service or node that the check is for, and read access to the
 /// target of an alias check.
 pub(super) fn register_check(request: &RuleInput<'_>) -> Result<()> {
-    let check: CheckDefinition = request.content.json()?.strict()?;
+    let check: CheckDefinition = request.body.json()?.parse_strict()?;
     let namespace = request.params.namespace()?;
-    request.require_alias_target_read(&request.params.service(OWN_SERVICE)?, &check)?;
+    request.require_alias_target_read(&request.params.service_key(SERVER_SERVICE)?, &check)?;
     match request
         .api
         .own_node()
         .instance(&namespace, &check.service_id)
     {
-        Some(instance) => request.need_to_change(&instance.service),
+        Some(instance) => request.require_service_write(&instance.service),
         None if check.service_id.is_empty() => own_node_write(request),
         None => request
             .api
-            .rights
-            .need_some(Write, request.whole(Resource::Service)),
+            .authorizer
+            .require_any(Write, request.all_in_partition(Resource::Service)),
     }
 }
 
 /// Requires write access to the service or node that owns the check in the path. If there is no
 /// such check, write access to this node or to any service is enough.
 pub(super) fn own_check_write(request: &RuleInput<'_>) -> Result<()> {
-    match request.api.own_node().check(request.last()) {
-        Some((_, owner)) => request.need_for_check(owner, request.own_node(Resource::Node)),
-        None if request.api.rights.is_workload(request.api.partition()) => Ok(()),
+    match request.api.own_node().check(request.last_path_param()) {
+        Some((_, owner)) => request.require_check_write(owner, request.own_node(Resource::Node)),
+        None if request.api.authorizer.is_workload(request.api.partition()) => Ok(()),
         None => own_node_write(request),
     }
 }

@@ -25,16 +25,16 @@ use crate::{
 /// Filters catalog results down to what the token may see and what the parameters `tag`,
 /// `node-meta`, `passing` and `filter` select.
 pub(crate) struct InstanceFilter {
-    pub(crate) rights: Authorizer,
+    pub(crate) authorizer: Authorizer,
     /// The expression in `?filter=`.
-    pub(crate) sieve: RequestFilter,
+    pub(crate) expression: RequestFilter,
     tags: Vec<String>,
     node_meta: Vec<(String, String)>,
     only_passing: bool,
 }
 
 impl InstanceFilter {
-    pub(crate) fn of(api: &Api, params: &Params, listing: Listing) -> Result<Self> {
+    pub(crate) fn from_request(api: &Api, params: &Params, listing: Listing) -> Result<Self> {
         let parse_meta_pair = |text: &str| {
             text.split_once(':')
                 .map_or((text.into(), String::new()), |(key, value)| {
@@ -47,8 +47,8 @@ impl InstanceFilter {
             .map(Into::into)
             .collect();
         Ok(Self {
-            rights: api.rights.clone(),
-            sieve: params.filter(listing)?,
+            authorizer: api.authorizer.clone(),
+            expression: params.filter(listing)?,
             tags,
             node_meta: params.all("node-meta").map(parse_meta_pair).collect(),
             only_passing: params.boolean("passing")?,
@@ -56,7 +56,7 @@ impl InstanceFilter {
     }
 
     /// Returns whether `node` has all the metadata that `?node-meta=` asks for.
-    pub(crate) fn has_node(&self, node: &Node) -> bool {
+    pub(crate) fn matches_node(&self, node: &Node) -> bool {
         self.node_meta
             .iter()
             .all(|(key, value)| node.meta.get(key) == Some(value))
@@ -67,45 +67,45 @@ impl InstanceFilter {
     fn apply<'a>(&'a self, instances: &'a Instances) -> impl Iterator<Item = &'a Instance> {
         instances.iter().map(Arc::as_ref).filter(|instance| {
             self.tags.iter().all(|tag| instance.service.has_tag(tag))
-                && self.has_node(&instance.node)
-                && self.rights.see_instance(instance)
+                && self.matches_node(&instance.node)
+                && self.authorizer.can_see_instance(instance)
                 && (!self.only_passing || instance.health() == Health::Passing)
         })
     }
 
     /// Renders the selected instances in the JSON shape of `listing`.
-    pub(crate) fn instances(&self, all: &Instances, listing: Listing) -> RenderedResponse {
+    pub(crate) fn render_instances(&self, all: &Instances, listing: Listing) -> RenderedResponse {
         let instances = self.apply(all);
         match listing {
-            Listing::Health => self.list(instances.map(HealthItem::new)),
-            Listing::Checks => self.list(CheckItem::in_order(instances.flat_map(own_checks))),
-            _ => self.list(instances.map(CatalogItem::new)),
+            Listing::Health => self.render_list(instances.map(HealthItem::new)),
+            Listing::Checks => self.render_list(CheckItem::sorted(instances.flat_map(own_checks))),
+            _ => self.render_list(instances.map(CatalogItem::new)),
         }
     }
 
     /// Renders the selected nodes.
-    pub(crate) fn nodes<'a>(
+    pub(crate) fn render_nodes<'a>(
         &self,
         partition: &Partition,
         all: impl Iterator<Item = &'a Arc<Node>>,
     ) -> RenderedResponse {
-        self.list(
-            all.filter(|node| self.has_node(node) && self.rights.see_node(partition, &node.name)),
-        )
+        self.render_list(all.filter(|node| {
+            self.matches_node(node) && self.authorizer.can_see_node(partition, &node.name)
+        }))
     }
 
     /// Renders a map from each selected service name to the tags of all its instances.
-    pub(crate) fn names<'a>(
+    pub(crate) fn render_service_names<'a>(
         &self,
         namespace: &Namespace,
         all: impl Iterator<Item = &'a Arc<Instance>>,
     ) -> RenderedResponse {
         let mut tags = BTreeMap::<_, BTreeSet<_>>::new();
         for instance in all.filter(|instance| {
-            instance.service.namespace == *namespace && self.has_node(&instance.node)
+            instance.service.namespace == *namespace && self.matches_node(&instance.node)
         }) {
-            if self.rights.see_service(&instance.service.key())
-                && self.sieve.passes(&CatalogItem::new(instance))
+            if self.authorizer.can_see_service(&instance.service.key())
+                && self.expression.matches(&CatalogItem::new(instance))
             {
                 tags.entry(&instance.service.name)
                     .or_default()
@@ -116,19 +116,22 @@ impl InstanceFilter {
     }
 
     /// Renders the items that match the `?filter=` expression as a JSON array.
-    pub(crate) fn list(&self, items: impl Iterator<Item = impl Serialize>) -> RenderedResponse {
-        RenderedResponse::list(items.filter(|item| self.sieve.passes(item)))
+    pub(crate) fn render_list(
+        &self,
+        items: impl Iterator<Item = impl Serialize>,
+    ) -> RenderedResponse {
+        RenderedResponse::list(items.filter(|item| self.expression.matches(item)))
     }
 }
 
 fn own_checks(instance: &Instance) -> impl Iterator<Item = CheckItem<'_>> {
     instance
-        .own_checks()
+        .service_checks()
         .map(|check| CheckItem::new(&instance.node, check, Some(&instance.service)))
 }
 
 /// Defines the five handlers that look up one service by name. Each handler calls the function
-/// `instances` of the module in which the macro is used.
+/// `render_instances` of the module in which the macro is used.
 macro_rules! by_service {
     ($context:ty) => {
         by_service! {

@@ -41,7 +41,7 @@ pub(crate) struct Authorizer {
 /// A namespace or a name of `*` means all of them, except that `*` is an ordinary name for a KV
 /// key.
 #[derive(Clone, Copy)]
-pub(crate) struct Object<'a> {
+pub(crate) struct AclObject<'a> {
     scope: ResourceScope<'a>,
     name: &'a str,
     is_prefix: bool,
@@ -49,14 +49,14 @@ pub(crate) struct Object<'a> {
 
 impl Resource {
     /// Returns the object that covers every name of this resource type, in all namespaces of
-    /// `partition`. The methods of [`Object`] narrow it.
-    pub(crate) fn of(self, partition: &Partition) -> Object<'_> {
+    /// `partition`. The methods of [`AclObject`] narrow it.
+    pub(crate) fn in_partition(self, partition: &Partition) -> AclObject<'_> {
         let scope = ResourceScope {
             resource: self,
             partition: partition.as_str(),
             namespace: "*",
         };
-        Object {
+        AclObject {
             scope,
             name: "",
             is_prefix: true,
@@ -64,9 +64,9 @@ impl Resource {
     }
 }
 
-impl<'a> Object<'a> {
+impl<'a> AclObject<'a> {
     /// Narrows the object to one namespace.
-    pub(crate) fn within(self, namespace: &'a str) -> Self {
+    pub(crate) fn in_namespace(self, namespace: &'a str) -> Self {
         Self {
             scope: ResourceScope {
                 namespace,
@@ -86,7 +86,7 @@ impl<'a> Object<'a> {
     }
 
     /// Narrows the object to the names that start with `prefix`.
-    pub(crate) fn under(self, prefix: &'a str) -> Self {
+    pub(crate) fn with_prefix(self, prefix: &'a str) -> Self {
         Self {
             name: prefix,
             is_prefix: true,
@@ -96,22 +96,24 @@ impl<'a> Object<'a> {
 
     pub(crate) fn service(key: &'a ServiceKey) -> Self {
         Resource::Service
-            .of(&key.partition)
-            .within(key.namespace.as_str())
+            .in_partition(&key.partition)
+            .in_namespace(key.namespace.as_str())
             .named(key.name.as_str())
     }
 
     /// Returns the object whose ACL rules control access to the config entry at `key`.
-    pub(crate) fn entry(key: &'a ConfigKey) -> Self {
+    pub(crate) fn config_entry(key: &'a ConfigKey) -> Self {
         let resource = match key.kind() {
             ConfigKind::ServiceIntentions => Resource::Intentions,
             ConfigKind::ServiceDefaults
             | ConfigKind::ServiceResolver
             | ConfigKind::ServiceRouter
             | ConfigKind::ServiceSplitter => Resource::Service,
-            _ => return Resource::Mesh.of(key.partition()),
+            _ => return Resource::Mesh.in_partition(key.partition()),
         };
-        let all_entries = resource.of(key.partition()).within(key.namespace());
+        let all_entries = resource
+            .in_partition(key.partition())
+            .in_namespace(key.namespace());
         if key.name() == "*" {
             all_entries
         } else {
@@ -122,7 +124,7 @@ impl<'a> Object<'a> {
 
 impl Authorizer {
     /// Allows everything. Used when the cluster has no ACLs, and for the node's internal writes.
-    pub(crate) const UNLIMITED: Self = Self {
+    pub(crate) const ALLOW_ALL: Self = Self {
         grants: None,
         exported_services: None,
         local_user: None,
@@ -136,16 +138,16 @@ impl Authorizer {
         local_user: Some(LocalUser::Other),
     };
 
-    pub(crate) fn of(grants: Arc<Grants>) -> Self {
+    pub(crate) fn from_grants(grants: Arc<Grants>) -> Self {
         Self {
             grants: Some(grants),
-            ..Self::UNLIMITED
+            ..Self::ALLOW_ALL
         }
     }
 
     /// Returns an authorizer that denies everything.
-    pub(crate) fn none() -> Self {
-        Self::of(Arc::default())
+    pub(crate) fn deny_all() -> Self {
+        Self::from_grants(Arc::default())
     }
 
     /// Records which local user made the request, if this authorizer distinguishes local users.
@@ -159,9 +161,9 @@ impl Authorizer {
     /// Fails if this is a durable cluster without ACLs, and the caller is neither root nor the user
     /// that this process runs as. Protects the operations that return private keys or change who
     /// has access.
-    pub(crate) fn need_owner(&self) -> Result<()> {
+    pub(crate) fn require_owner(&self) -> Result<()> {
         if self.local_user == Some(LocalUser::Other) {
-            return Err(denied(
+            return Err(permission_denied(
                 "without ACLs, only root and the user that the server or agent runs as may get \
                  private keys or change who has access, and the calling user can be identified \
                  only on Linux; start the server with --acl, or let every local user do everything \
@@ -171,12 +173,12 @@ impl Authorizer {
         Ok(())
     }
 
-    /// Applies [`need_owner`](Self::need_owner) to a change to `service`, if that is a proxy, a
+    /// Applies [`require_owner`](Self::require_owner) to a change to `service`, if that is a proxy, a
     /// gateway or a Connect-native service. Such a registration affects access: it decides which
     /// ports lead to the proxy's upstreams, and which port its callers reach.
-    pub(crate) fn need_owner_for(&self, service: &Service) -> Result<()> {
+    pub(crate) fn require_owner_for(&self, service: &Service) -> Result<()> {
         if service.kind != ServiceKind::Typical || service.connect.native {
-            self.need_owner()
+            self.require_owner()
         } else {
             Ok(())
         }
@@ -185,7 +187,7 @@ impl Authorizer {
     /// Returns the token's partition if the token is a *guest* in `partition`, which means that it
     /// belongs to a workload of a different partition. A guest may see the services that
     /// `partition` exports to the guest's partition.
-    pub(crate) fn guest_from(&self, partition: &Partition) -> Option<&Partition> {
+    pub(crate) fn guest_partition(&self, partition: &Partition) -> Option<&Partition> {
         self.grants
             .as_ref()
             .map(|grants| &grants.token_partition)
@@ -196,7 +198,7 @@ impl Authorizer {
 
     /// Lets a guest token see `services`, which are exported to its partition. The names must be in
     /// lowercase.
-    pub(crate) fn with_lent(self, services: Arc<BTreeSet<ServiceKey>>) -> Self {
+    pub(crate) fn with_exported_services(self, services: Arc<BTreeSet<ServiceKey>>) -> Self {
         Self {
             exported_services: Some(services).filter(|services| !services.is_empty()),
             ..self
@@ -221,11 +223,11 @@ impl Authorizer {
     }
 
     /// Returns whether the token has `level` access to `object`.
-    pub(crate) fn allow(&self, level: Level, object: Object<'_>) -> bool {
+    pub(crate) fn allows(&self, level: Level, object: AclObject<'_>) -> bool {
         let Some(grants) = &self.grants else {
             return true;
         };
-        let Object {
+        let AclObject {
             scope,
             name,
             is_prefix,
@@ -256,15 +258,15 @@ impl Authorizer {
 
     /// Returns whether the token has `level` access to at least one name of the resource type of
     /// `object`, in that object's partition and namespace.
-    pub(super) fn allows_any(&self, level: Level, object: Object<'_>) -> bool {
+    pub(super) fn allows_any(&self, level: Level, object: AclObject<'_>) -> bool {
         self.grants
             .as_ref()
             .is_none_or(|grants| grants.allows_any(object.scope, level))
     }
 
     /// Fails with a permission error unless the token has `level` access to `object`.
-    pub(crate) fn need(&self, level: Level, object: Object<'_>) -> Result<()> {
-        if self.allow(level, object) {
+    pub(crate) fn require(&self, level: Level, object: AclObject<'_>) -> Result<()> {
+        if self.allows(level, object) {
             Ok(())
         } else {
             Err(self.denial(level, object))
@@ -272,9 +274,9 @@ impl Authorizer {
     }
 
     /// Fails with a permission error unless [`allows_any`](Self::allows_any) is true.
-    pub(crate) fn need_some(&self, level: Level, object: Object<'_>) -> Result<()> {
+    pub(crate) fn require_any(&self, level: Level, object: AclObject<'_>) -> Result<()> {
         let denial = || {
-            denied(format_args!(
+            permission_denied(format_args!(
                 "the token does not have {}:{level} on any name",
                 object.scope.resource
             ))
@@ -292,7 +294,7 @@ impl Authorizer {
     }
 
     /// Returns whether ACLs apply and the token has no rules at all.
-    pub(crate) fn are_none(&self) -> bool {
+    pub(crate) fn denies_all(&self) -> bool {
         self.grants.as_ref().is_some_and(|grants| grants.is_empty())
     }
 
@@ -305,11 +307,11 @@ impl Authorizer {
     /// Returns whether the token may act as a service of `partition`, which takes `service:write`
     /// on at least one service.
     pub(crate) fn is_workload(&self, partition: &Partition) -> bool {
-        self.allows_any(Write, Resource::Service.of(partition))
+        self.allows_any(Write, Resource::Service.in_partition(partition))
     }
 
     /// Returns whether the token may act as a service of its own partition.
-    pub(crate) fn is_workload_at_home(&self) -> bool {
+    pub(crate) fn is_workload_in_token_partition(&self) -> bool {
         self.grants
             .as_ref()
             .is_none_or(|grants| self.is_workload(&grants.token_partition))
@@ -320,19 +322,21 @@ impl Authorizer {
     /// A proxy receives the traffic of its destination service, so it also needs write access to
     /// that service. A mesh gateway receives the traffic of every service, so it needs
     /// `mesh:write`.
-    pub(crate) fn need_to_register(&self, service: &Service) -> Result<()> {
-        self.need_owner_for(service)?;
+    pub(crate) fn require_can_register(&self, service: &Service) -> Result<()> {
+        self.require_owner_for(service)?;
         let key = service.key();
-        self.need(Write, Object::service(&key))?;
+        self.require(Write, AclObject::service(&key))?;
         if let Some(destination) = service
             .proxy
             .as_ref()
             .and_then(|proxy| proxy.destination_service_name.clone())
         {
-            self.need(Write, Object::service(&key.sibling(destination)))?;
+            self.require(Write, AclObject::service(&key.with_name(destination)))?;
         }
         match service.kind {
-            ServiceKind::MeshGateway => self.need(Write, Resource::Mesh.of(&service.partition)),
+            ServiceKind::MeshGateway => {
+                self.require(Write, Resource::Mesh.in_partition(&service.partition))
+            }
             _ => Ok(()),
         }
     }
@@ -348,21 +352,21 @@ impl Authorizer {
         (partition, node): (&Partition, &str),
         plan: impl Fn(&mut Writer<'_>) -> Result<T>,
     ) -> Result<T> {
-        let may_write_node = self.allow(Write, Resource::Node.of(partition).named(node));
+        let may_write_node = self.allows(Write, Resource::Node.in_partition(partition).named(node));
         let authorized_plan = |writer: &mut Writer<'_>| {
             let value = plan(writer)?;
-            if self.need_owner().is_err() {
+            if self.require_owner().is_err() {
                 let (services, _) = catalog.overwritten(writer)?;
                 for service in &services {
-                    self.need_owner_for(service)?;
+                    self.require_owner_for(service)?;
                 }
             }
             if !may_write_node {
                 let (services, changes_node_checks) = catalog.overwritten(writer)?;
                 let may_write =
-                    |service: &Service| self.allow(Write, Object::service(&service.key()));
+                    |service: &Service| self.allows(Write, AclObject::service(&service.key()));
                 if changes_node_checks || !services.iter().all(may_write) {
-                    return Err(denied(
+                    return Err(permission_denied(
                         "this would change a registration that the token may not write",
                     ));
                 }
@@ -376,24 +380,29 @@ impl Authorizer {
     ///
     /// Local rules do not apply to the names of a peer's services. An imported service is therefore
     /// visible to any workload of the partition, and to tokens that may read all services.
-    pub(crate) fn see_service(&self, key: &ServiceKey) -> bool {
+    pub(crate) fn can_see_service(&self, key: &ServiceKey) -> bool {
         match key.peer {
             Some(_) => {
                 self.is_workload(&key.partition)
-                    || self.allow(Read, Resource::Service.of(&key.partition).within("default"))
+                    || self.allows(
+                        Read,
+                        Resource::Service
+                            .in_partition(&key.partition)
+                            .in_namespace("default"),
+                    )
             }
-            None => self.allow(Read, Object::service(key)) || self.is_exported(key),
+            None => self.allows(Read, AclObject::service(key)) || self.is_exported(key),
         }
     }
 
-    pub(crate) fn see_node(&self, partition: &Partition, name: &str) -> bool {
-        self.allow(Read, Resource::Node.of(partition).named(name))
+    pub(crate) fn can_see_node(&self, partition: &Partition, name: &str) -> bool {
+        self.allows(Read, Resource::Node.in_partition(partition).named(name))
     }
 
     /// Returns whether the token may see `instance`. That takes read access to both its service and
     /// its node. A guest may also see the instances that it needs to reach an exported service: the
     /// service's own, its proxies, and the mesh gateways.
-    pub(crate) fn see_instance(&self, instance: &Instance) -> bool {
+    pub(crate) fn can_see_instance(&self, instance: &Instance) -> bool {
         if self.grants.is_none() {
             return true;
         }
@@ -401,37 +410,42 @@ impl Authorizer {
         let sees_node = match key.peer {
             Some(_) => {
                 self.is_workload(&key.partition)
-                    || self.allow(Read, Resource::Node.of(&key.partition))
+                    || self.allows(Read, Resource::Node.in_partition(&key.partition))
             }
-            None => self.see_node(&key.partition, &instance.node.name),
+            None => self.can_see_node(&key.partition, &instance.node.name),
         };
         let leads_to_exported_service = self
             .is_exported(&instance.mesh_service().unwrap_or_else(|| key.clone()))
             || (instance.service.kind == ServiceKind::MeshGateway
                 && key.peer.is_none()
                 && self.exported_services.is_some());
-        (sees_node && self.see_service(&key)) || leads_to_exported_service
+        (sees_node && self.can_see_service(&key)) || leads_to_exported_service
     }
 
     /// Removes from `view` the instances that the token may not see. Returns `None` if the token
     /// may not see the node.
-    pub(crate) fn visible(&self, partition: &Partition, mut view: NodeView) -> Option<NodeView> {
+    pub(crate) fn filter_node_view(
+        &self,
+        partition: &Partition,
+        mut view: NodeView,
+    ) -> Option<NodeView> {
         view.instances
-            .retain(|instance| self.see_instance(instance));
-        self.see_node(partition, &view.node.name).then_some(view)
+            .retain(|instance| self.can_see_instance(instance));
+        self.can_see_node(partition, &view.node.name)
+            .then_some(view)
     }
 
     /// Returns whether the token may see the config entry at `key`. Every workload may see the
     /// mesh-wide entries, because it needs them to route and to accept connections.
-    pub(crate) fn see_entry(&self, key: &ConfigKey) -> bool {
-        let object = Object::entry(key);
+    pub(crate) fn can_see_config_entry(&self, key: &ConfigKey) -> bool {
+        let object = AclObject::config_entry(key);
         let is_exported = |exported_services: &Arc<BTreeSet<ServiceKey>>| {
             exported_services.iter().any(|service| {
                 service.namespace == key.namespace()
                     && service.name.as_str().eq_ignore_ascii_case(key.name())
             })
         };
-        self.allow(Read, object)
+        self.allows(Read, object)
             || match object.scope.resource {
                 Resource::Mesh => {
                     self.is_workload(key.partition()) || self.exported_services.is_some()
@@ -443,27 +457,28 @@ impl Authorizer {
 
     /// Returns the token's partition if the token is a guest in the partition of `key`, and could
     /// see that config entry only because of a service that is exported to the guest.
-    pub(crate) fn sees_only_as_guest(&self, key: &ConfigKey) -> Option<&Partition> {
-        let sees_all = self.allow(Read, Object::entry(key)) || self.is_workload(key.partition());
-        self.guest_from(key.partition()).filter(|_| !sees_all)
+    pub(crate) fn guest_partition_for_entry(&self, key: &ConfigKey) -> Option<&Partition> {
+        let sees_all =
+            self.allows(Read, AclObject::config_entry(key)) || self.is_workload(key.partition());
+        self.guest_partition(key.partition()).filter(|_| !sees_all)
     }
 
     /// Returns whether the service at `key` is exported to the token's partition.
     fn is_exported(&self, key: &ServiceKey) -> bool {
         self.exported_services
             .as_ref()
-            .is_some_and(|exported_services| exported_services.contains(&key.folded()))
+            .is_some_and(|exported_services| exported_services.contains(&key.lowercased()))
     }
 
     /// Builds the error that says which permission the token lacks.
     fn denial(
         &self,
         level: Level,
-        Object {
+        AclObject {
             scope,
             name,
             is_prefix,
-        }: Object<'_>,
+        }: AclObject<'_>,
     ) -> Error {
         let name_note = match scope.resource {
             Resource::Acl | Resource::Mesh | Resource::Operator | Resource::Peering => {
@@ -483,7 +498,7 @@ impl Authorizer {
                 scope.partition
             )
         });
-        denied(format_args!(
+        permission_denied(format_args!(
             "the token lacks {}:{level}{name_note}{}",
             scope.resource,
             partition_note.unwrap_or_default()
@@ -492,6 +507,6 @@ impl Authorizer {
 }
 
 /// Returns the error for a denied request. Consul's clients match on "Permission denied".
-pub(crate) fn denied(why: impl std::fmt::Display) -> Error {
+pub(crate) fn permission_denied(why: impl std::fmt::Display) -> Error {
     error!(Denied, "Permission denied: {why}")
 }

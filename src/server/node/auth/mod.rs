@@ -25,7 +25,7 @@ pub(crate) fn anonymous_secret() -> Secret {
 }
 
 /// Returns the error for an unknown or expired token. Consul's clients match on "ACL not found".
-pub(crate) fn not_found(why: impl std::fmt::Display) -> Error {
+pub(crate) fn acl_not_found(why: impl std::fmt::Display) -> Error {
     error!(Denied, "ACL not found: {why}")
 }
 

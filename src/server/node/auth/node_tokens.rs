@@ -27,7 +27,7 @@ impl NodeTokens {
     }
 
     /// Replaces the token for `token_use`. A `secret` of `None` unsets it.
-    pub(crate) fn with(self, token_use: TokenUse, secret: Option<Secret>) -> Self {
+    pub(crate) fn with_token(self, token_use: TokenUse, secret: Option<Secret>) -> Self {
         match token_use {
             TokenUse::Default => Self {
                 default: secret,

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{authorizer::Authorizer, grants::Grants, not_found, rules::AclRule};
+use super::{acl_not_found, authorizer::Authorizer, grants::Grants, rules::AclRule};
 use crate::{
     model::Partition,
     runtime::{clock, error::Result},
@@ -24,7 +24,7 @@ pub(crate) struct ResolvedToken {
 }
 
 impl ResolvedToken {
-    pub(crate) fn of(authorizer: &Authorizer, expires: Option<SystemTime>) -> Self {
+    pub(crate) fn new(authorizer: &Authorizer, expires: Option<SystemTime>) -> Self {
         Self {
             grants: authorizer.grants.as_ref().map(|grants| {
                 (
@@ -38,22 +38,22 @@ impl ResolvedToken {
     }
 
     /// Returns whether the cluster has no ACLs, so that no rule restricts the token.
-    pub(crate) fn is_unlimited(&self) -> bool {
+    pub(crate) fn allows_all(&self) -> bool {
         self.grants.is_none()
     }
 
     /// Builds the token's authorizer. Fails if the token has expired.
-    pub(crate) fn rights(&self) -> Result<Authorizer> {
+    pub(crate) fn authorizer(&self) -> Result<Authorizer> {
         match &self.grants {
             _ if self.expires.is_some_and(|expiry| expiry <= clock::now()) => {
-                Err(not_found("the token has expired"))
+                Err(acl_not_found("the token has expired"))
             }
-            Some((partition, rules)) => Ok(Authorizer::of(Arc::new(Grants::new(
+            Some((partition, rules)) => Ok(Authorizer::from_grants(Arc::new(Grants::new(
                 partition,
                 rules.iter().cloned(),
             )))),
             None if self.owner_only => Ok(Authorizer::OWNER_ONLY),
-            None => Ok(Authorizer::UNLIMITED),
+            None => Ok(Authorizer::ALLOW_ALL),
         }
     }
 }

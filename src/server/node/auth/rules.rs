@@ -124,7 +124,7 @@ pub(crate) fn parse(text: &str, policy_partition: &Partition) -> Result<Vec<AclR
 
 /// Returns the rules that a service identity grants: write access to `service` and its sidecar, and
 /// read access to services, nodes and intentions.
-pub(crate) fn of_identity(
+pub(crate) fn service_identity_rules(
     service: &str,
     policy_partition: &Partition,
 ) -> impl Iterator<Item = AclRule> + use<> {

@@ -58,7 +58,7 @@ impl Sockets {
                     drop(tcp);
                     backoff.wait().await;
                 }
-                Err(cause) => return Err(accept::cannot_listen(address, &cause)),
+                Err(cause) => return Err(accept::listen_error(address, &cause)),
             }
         }
     }
@@ -148,7 +148,7 @@ async fn read_query(stream: &mut TcpStream) -> Result<Vec<u8>> {
         stream.read_exact(&mut query).await.map_err(io_error)?;
         Ok(query)
     };
-    clock::within(TCP_TIMEOUT, "the query", reading).await
+    clock::with_timeout(TCP_TIMEOUT, "the query", reading).await
 }
 
 /// Writes the length-prefixed response to `query`. Returns `None` if the connection should close.

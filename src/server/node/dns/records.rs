@@ -65,7 +65,7 @@ impl DnsLookup<'_> {
                         .await
                         .map_err(|_| LookupError::CatalogUnavailable)?;
                     let node = node
-                        .filter(|node| self.authorizer.see_node(&partition, &node.name))
+                        .filter(|node| self.authorizer.can_see_node(&partition, &node.name))
                         .ok_or(LookupError::NoSuchName)?;
                     let mut answers = self
                         .host_records(name, &node.address, query_type, depth)
@@ -89,7 +89,7 @@ impl DnsLookup<'_> {
                         .filter(|instance| {
                             instance.health() != Health::Critical
                                 && tag.as_ref().is_none_or(|tag| instance.service.has_tag(tag))
-                                && self.authorizer.see_instance(instance)
+                                && self.authorizer.can_see_instance(instance)
                         })
                         .collect();
                     fastrand::shuffle(&mut usable);

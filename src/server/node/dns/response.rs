@@ -108,7 +108,7 @@ impl Responder {
         if !matches!(question.query_class, DNSClass::IN | DNSClass::ANY) {
             return Err(ResponseCode::Refused);
         }
-        let authorizer = self.source.dns_rights().await.map_err(|error| {
+        let authorizer = self.source.dns_authorizer().await.map_err(|error| {
             log::limited!(warn, %error, "cannot answer DNS queries with this node's DNS token");
             ResponseCode::ServFail
         })?;

@@ -14,7 +14,7 @@ pub(crate) trait DnsSource: Send + Sync {
     fn datacenter(&self) -> &Datacenter;
 
     /// Returns the authorizer for this node's DNS token.
-    fn dns_rights(&self) -> BoxFuture<'_, Result<Authorizer>>;
+    fn dns_authorizer(&self) -> BoxFuture<'_, Result<Authorizer>>;
 
     fn node<'a>(
         &'a self,

@@ -8,7 +8,7 @@ use crate::{
     model::{Check, Health, Instance, Namespace, Service, check::CheckDefinition},
     runtime::error::Result,
     server::node::auth::{
-        authorizer::{Authorizer, denied},
+        authorizer::{Authorizer, permission_denied},
         rules::{Level, Resource},
     },
 };
@@ -42,10 +42,10 @@ impl LocalRegistry {
         };
         definition.alias_pinned_names.clear();
         let services = Resource::Service
-            .of(&self.partition)
-            .within(namespace.as_str());
+            .in_partition(&self.partition)
+            .in_namespace(namespace.as_str());
         let id = &definition.alias_service;
-        if id.is_empty() || authorizer.allow(Level::Read, services) {
+        if id.is_empty() || authorizer.allows(Level::Read, services) {
             return Ok(());
         }
         let is_on_other_node = self.follows_another_node(definition);
@@ -65,9 +65,9 @@ impl LocalRegistry {
             Some(service) => vec![service.name.as_str()],
             None => likely_names(id).collect(),
         };
-        names.retain(|name| authorizer.allow(Level::Read, services.named(name)));
+        names.retain(|name| authorizer.allows(Level::Read, services.named(name)));
         if names.is_empty() {
-            return Err(denied(
+            return Err(permission_denied(
                 "the token may not read the service that the alias follows",
             ));
         }

@@ -103,7 +103,7 @@ pub(super) async fn run(registry: Arc<LocalRegistry>) {
         let deadline = checker.deadlines.first().map(|(deadline, _)| *deadline);
         // The backoff must not delay other checks, so a change or a deadline ends it early.
         tokio::select! {
-            () = registry.clock.wait_until(deadline, changes.arrived()) => {}
+            () = registry.clock.wait_until(deadline, changes.changed()) => {}
             () = backoff.wait(), if !failed.is_empty() => {}
         }
     }
@@ -147,7 +147,7 @@ impl Checker {
     /// evaluation cannot be reused.
     async fn evaluate_and_write(&mut self, owners: &BTreeSet<OwnerId>) -> Result<()> {
         let registry = self.registry.clone();
-        let authorizer = &Authorizer::UNLIMITED;
+        let authorizer = &Authorizer::ALLOW_ALL;
         let mut pending = PendingWrites::default();
         for owner in owners {
             self.evaluate(owner, &mut pending);
@@ -197,7 +197,7 @@ impl Checker {
         let mut has_ttl_check = false;
         for check in instance
             .iter()
-            .flat_map(|instance| instance.own_checks())
+            .flat_map(|instance| instance.service_checks())
             .chain(&node_checks)
         {
             let Some(definition) = check.definition.as_deref() else {

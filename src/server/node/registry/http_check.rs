@@ -24,8 +24,8 @@ use crate::{
     mesh::dialer::Dialer,
     model::{
         Health, HostPort,
-        address::Reach,
-        check::{CheckDefinition, web_address},
+        address::DialPolicy,
+        check::{CheckDefinition, url_host_port},
     },
     runtime::{
         error::{Error, ErrorKind, Quoted, Result, ResultExt, ensure, error},
@@ -61,7 +61,7 @@ pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
     let mut body = Bytes::from(check.body.clone());
     let (tasks, _stop_on_drop) = Lifecycle::new(None);
     for _ in 0..=MAX_REDIRECTS {
-        let address = web_address(&url)?;
+        let address = url_host_port(&url)?;
         let stream = connect(
             dialer,
             check,
@@ -203,12 +203,12 @@ async fn connect(
     });
     let error_context = format!("cannot reach {address}");
     let mut addresses = dialer
-        .resolve(address, Reach::Local)
+        .resolve(address, DialPolicy::Local)
         .await
         .context(&error_context)?;
     // The response becomes the check's output, so a check of a cloud's metadata service would leak
     // the machine's credentials.
-    addresses.retain(|resolved| Reach::of_peer(true).check(resolved.ip()).is_ok());
+    addresses.retain(|resolved| DialPolicy::for_peer(true).check(resolved.ip()).is_ok());
     ensure!(
         !addresses.is_empty(),
         Denied,
@@ -226,7 +226,7 @@ async fn connect(
     let mut config = if check.tls_skip_verify {
         builder
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(mutual::AnyServer))
+            .with_custom_certificate_verifier(Arc::new(mutual::NoServerVerification))
             .with_no_client_auth()
     } else {
         builder

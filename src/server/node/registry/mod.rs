@@ -25,7 +25,7 @@ use self::{probe::Stagger, status::CheckStates};
 use super::{auth::authorizer::Authorizer, protocol::LIVENESS_CHECK, running_clock::RunningClock};
 use crate::{
     cluster::{
-        catalog::{nodes::LiveNode, stored::StoredCatalog},
+        catalog::{nodes::NodeHandle, stored::StoredCatalog},
         store::{record::key_segment, writer::Writer},
     },
     mesh::dialer::Dialer,
@@ -48,7 +48,7 @@ const SIDECAR_PORTS: RangeInclusive<u16> = 21000..=21255;
 const MAX_OUTPUT_BYTES: usize = 4096;
 /// The name and ID under which a server lists itself in the catalog. The `/v1/agent` routes neither
 /// show nor change this service.
-pub(crate) const OWN_SERVICE: &str = "consul";
+pub(crate) const SERVER_SERVICE: &str = "consul";
 /// The ID of the check that puts a node in maintenance mode. Consul's clients recognise this ID.
 const NODE_MAINTENANCE_CHECK: &str = "_node_maintenance";
 /// The prefix of the ID of the check that puts a service in maintenance mode, as in Consul.
@@ -95,13 +95,13 @@ impl LocalRegistry {
         replace_checks: bool,
     ) -> Result<()> {
         ensure!(
-            definition.id() != OWN_SERVICE,
+            definition.id() != SERVER_SERVICE,
             Invalid.at("ID"),
-            "{OWN_SERVICE} is reserved for the server's own service"
+            "{SERVER_SERVICE} is reserved for the server's own service"
         );
-        let definition = &definition.clone().or_in_partition(&self.partition);
+        let definition = &definition.clone().with_default_partition(&self.partition);
         let sidecar_key = self.sidecar_key(definition.namespace(), definition.id());
-        let _port_guard = if definition.needs_a_port() {
+        let _port_guard = if definition.needs_sidecar_port() {
             Some(self.port_allocation_lock.lock().await)
         } else {
             None
@@ -119,13 +119,13 @@ impl LocalRegistry {
             })?;
             if sidecar.is_none()
                 && replace_checks
-                && old_sidecar.is_some_and(|old| old.service.made_as_sidecar)
+                && old_sidecar.is_some_and(|old| old.service.registered_as_sidecar)
             {
                 self.catalog.delete_instance(writer, &sidecar_key)?;
             }
             let registered = service.service.clone();
             for mut instance in [Some(service), sidecar].into_iter().flatten() {
-                authorizer.need_to_register(&instance.service)?;
+                authorizer.require_can_register(&instance.service)?;
                 for check in &mut instance.checks {
                     self.pin_alias(authorizer, definition.namespace(), check, Some(&registered))?;
                 }
@@ -148,9 +148,9 @@ impl LocalRegistry {
         id: &str,
     ) -> Result<()> {
         ensure!(
-            id != OWN_SERVICE,
+            id != SERVER_SERVICE,
             Invalid,
-            "{OWN_SERVICE} is reserved for the server's own service"
+            "{SERVER_SERVICE} is reserved for the server's own service"
         );
         let key = self.key(namespace, id);
         let sidecar_key = self.sidecar_key(namespace, id);
@@ -158,7 +158,7 @@ impl LocalRegistry {
             if self
                 .catalog
                 .get_instance(writer, &sidecar_key)?
-                .is_some_and(|sidecar| sidecar.service.made_as_sidecar)
+                .is_some_and(|sidecar| sidecar.service.registered_as_sidecar)
             {
                 self.catalog.delete_instance(writer, &sidecar_key)?;
             }
@@ -171,7 +171,7 @@ impl LocalRegistry {
         if self
             .own_node()
             .instance(namespace, &sidecar_key.id)
-            .is_some_and(|sidecar| sidecar.service.made_as_sidecar)
+            .is_some_and(|sidecar| sidecar.service.registered_as_sidecar)
         {
             self.catalog.track_removal(&sidecar_key, &outcome);
         }
@@ -284,7 +284,7 @@ impl LocalRegistry {
     /// an address of its own listens on the node's address, so its generated TCP check is updated
     /// too.
     async fn update_node_address(&self) -> Result<()> {
-        let authorizer = &Authorizer::UNLIMITED;
+        let authorizer = &Authorizer::ALLOW_ALL;
         if self
             .own_node()
             .get()
@@ -302,7 +302,7 @@ impl LocalRegistry {
             .get();
         let instances = view.iter().flat_map(|view| &view.instances);
         for sidecar in instances.filter(|instance| {
-            instance.service.made_as_sidecar && instance.service.address.is_empty()
+            instance.service.registered_as_sidecar && instance.service.address.is_empty()
         }) {
             let listen_address = HostPort::new(&self.node.address, sidecar.service.port)?;
             let is_outdated = |definition: &CheckDefinition| {
@@ -312,7 +312,7 @@ impl LocalRegistry {
                     })
             };
             if !sidecar
-                .own_checks()
+                .service_checks()
                 .filter_map(|check| check.definition.as_deref())
                 .any(is_outdated)
             {
@@ -346,8 +346,8 @@ impl LocalRegistry {
     ) -> Result<()> {
         match token {
             _ if !self.is_agent => Ok(()),
-            Some(token) => writer.put(&token_key(namespace, id), token),
-            None => writer.delete(&token_key(namespace, id)),
+            Some(token) => writer.put(&service_token_key(namespace, id), token),
+            None => writer.delete(&service_token_key(namespace, id)),
         }
     }
 
@@ -441,7 +441,7 @@ impl LocalRegistry {
             .await
     }
 
-    fn own_node(&self) -> LiveNode<'_> {
+    fn own_node(&self) -> NodeHandle<'_> {
         self.catalog.node(&self.partition, &self.node.name)
     }
 
@@ -490,7 +490,7 @@ impl LocalRegistry {
 }
 
 /// Returns the store key under which an agent keeps the token that a service was registered with.
-pub(crate) fn token_key(namespace: &Namespace, id: &str) -> String {
+pub(crate) fn service_token_key(namespace: &Namespace, id: &str) -> String {
     format!("agent/token/{namespace}/{}", key_segment(id))
 }
 

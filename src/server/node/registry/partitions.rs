@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::{LocalRegistry, OWN_SERVICE, checker};
+use super::{LocalRegistry, SERVER_SERVICE, checker};
 use crate::{
     cluster::catalog::stored::StoredCatalog,
     mesh::dialer::Dialer,
@@ -56,7 +56,7 @@ impl LocalRegistries {
             registries
                 .catalog
                 .replica
-                .unless_read_only(registry.update_node_address().await)?;
+                .ignore_if_read_only(registry.update_node_address().await)?;
             registry
                 .first_pass_done
                 .watch()
@@ -107,7 +107,7 @@ impl LocalRegistries {
     ///
     /// If the entry were removed, someone could register the node's name in a different letter
     /// case, and the server could not register itself at its next start.
-    pub(crate) fn check_spared(
+    pub(crate) fn ensure_not_server_entry(
         &self,
         partition: &Partition,
         node: &str,
@@ -115,11 +115,11 @@ impl LocalRegistries {
     ) -> Result<()> {
         let is_own = partition.is_default()
             && node.eq_ignore_ascii_case(&self.node.name)
-            && id.is_none_or(|id| id == OWN_SERVICE);
+            && id.is_none_or(|id| id == SERVER_SERVICE);
         ensure!(
             !is_own,
             Invalid,
-            "the server's own node and its service {OWN_SERVICE} cannot be replaced or removed"
+            "the server's own node and its service {SERVER_SERVICE} cannot be replaced or removed"
         );
         Ok(())
     }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{LocalRegistry, alias, http_check};
 use crate::{
-    model::{Check, Health, InstanceKey, address::Reach, check::CheckDefinition, is_default},
+    model::{Check, Health, InstanceKey, address::DialPolicy, check::CheckDefinition, is_default},
     runtime::{backoff::Backoff, clock, log},
     server::node::auth::authorizer::Authorizer,
 };
@@ -131,13 +131,17 @@ impl Probe {
         let dialer = &self.registry.dialer;
         let outcome = match &definition.tcp {
             Some(address) => {
-                let connected = dialer.dial(address, Reach::Local, timeout).await;
+                let connected = dialer.dial(address, DialPolicy::Local, timeout).await;
                 connected.map(|_| (Health::Passing, format!("TCP connect {address}: Success")))
             }
             None if definition.grpc.is_empty() => {
-                clock::within(timeout, "the check", http_check::http(dialer, definition)).await
+                clock::with_timeout(timeout, "the check", http_check::http(dialer, definition))
+                    .await
             }
-            None => clock::within(timeout, "the check", http_check::grpc(dialer, definition)).await,
+            None => {
+                clock::with_timeout(timeout, "the check", http_check::grpc(dialer, definition))
+                    .await
+            }
         };
         outcome.unwrap_or_else(|error| (Health::Critical, error.to_string()))
     }
@@ -185,7 +189,7 @@ impl Probe {
         let written = self
             .registry
             .set_status(
-                &Authorizer::UNLIMITED,
+                &Authorizer::ALLOW_ALL,
                 &self.check,
                 self.owner.as_ref(),
                 status,

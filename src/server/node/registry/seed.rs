@@ -8,9 +8,9 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
-/// Registers each of `services` that is not registered yet. If the store is read-only, logs an
+/// Registers each of `register_missing` that is not registered yet. If the store is read-only, logs an
 /// error and continues.
-pub(crate) async fn services(
+pub(crate) async fn register_missing(
     registries: &LocalRegistries,
     replica: &Replica,
     default_partition: &Partition,
@@ -20,7 +20,7 @@ pub(crate) async fn services(
         let registry = registries.get_or_start(
             service
                 .clone()
-                .or_in_partition(default_partition)
+                .with_default_partition(default_partition)
                 .partition(),
         )?;
         if registry.has_service(service.namespace(), service.id()) {
@@ -29,10 +29,10 @@ pub(crate) async fn services(
                 service.id()
             );
         } else if let Err(error) = registry
-            .register(&Authorizer::UNLIMITED, None, service, true)
+            .register(&Authorizer::ALLOW_ALL, None, service, true)
             .await
         {
-            replica.unless_read_only(Err(error))?;
+            replica.ignore_if_read_only(Err(error))?;
             tracing::error!(
                 "the store is refusing writes, so the service {} is not registered",
                 service.id()

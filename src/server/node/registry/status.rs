@@ -154,7 +154,7 @@ impl LocalRegistry {
             Some(owner) => self
                 .own_node()
                 .instance(&owner.namespace, &owner.id)?
-                .own_checks()
+                .service_checks()
                 .find(is_same)
                 .cloned(),
             None => self.own_node().node_checks().iter().find(is_same).cloned(),

@@ -130,7 +130,7 @@ impl LocalRegistry {
     /// Returns the store key of the report times of the instance `owner`, or of the node's own
     /// checks.
     pub(super) fn report_times_key(&self, owner: Option<&InstanceKey>) -> String {
-        let prefix = reports_prefix(&self.partition, &self.node.name);
+        let prefix = report_times_prefix(&self.partition, &self.node.name);
         match owner {
             Some(owner) => format!(
                 "{prefix}service/{}/{}",
@@ -143,7 +143,7 @@ impl LocalRegistry {
 }
 
 /// Returns the prefix of the store keys of all report times on a node.
-pub(crate) fn reports_prefix(partition: &Partition, node: &str) -> String {
+pub(crate) fn report_times_prefix(partition: &Partition, node: &str) -> String {
     format!(
         "ttl/{partition}/{}/",
         key_segment(&node.to_ascii_lowercase())

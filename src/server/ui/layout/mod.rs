@@ -33,7 +33,7 @@ const MAX_NODE_WIDTH: f64 = 220.0;
 
 /// The kinds of group that are drawn with a box around them.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Boxes {
+pub(crate) struct BoxKinds {
     clusters: bool,
     namespaces: bool,
 }
@@ -79,7 +79,7 @@ struct EdgeRoute {
 /// page when only those counts change.
 #[derive(PartialEq, Eq, Hash)]
 struct GraphShape {
-    boxes: Boxes,
+    boxes: BoxKinds,
     nodes: Vec<NodeShape>,
     edges: Vec<EdgeShape>,
 }
@@ -117,7 +117,11 @@ impl Default for Layouts {
 
 impl Layouts {
     /// Returns the layout of `graph` from the cache, or computes it on a separate thread.
-    pub(crate) async fn of(&self, graph: &Graph, boxes: Boxes) -> Result<Arc<Layout>> {
+    pub(crate) async fn get_or_compute(
+        &self,
+        graph: &Graph,
+        boxes: BoxKinds,
+    ) -> Result<Arc<Layout>> {
         let shape = GraphShape::new(graph, boxes);
         let mut cache = self.0.clone().lock_owned().await;
         if let Some(layout) = cache.get(&shape) {
@@ -142,7 +146,7 @@ impl Layouts {
 }
 
 impl GraphShape {
-    fn new(graph: &Graph, boxes: Boxes) -> Self {
+    fn new(graph: &Graph, boxes: BoxKinds) -> Self {
         let parent_id = |item: &GraphItem| item.parent.clone().unwrap_or_default();
         let cluster_by_namespace: BTreeMap<_, _> = graph
             .namespaces
@@ -220,7 +224,7 @@ impl Size {
     }
 }
 
-impl FromStr for Boxes {
+impl FromStr for BoxKinds {
     type Err = Error;
 
     /// Parses a comma-separated list of `clusters` and `namespaces`, which may be empty.

@@ -12,7 +12,7 @@ use tokio::{
 
 use super::load::{Client, LoadGenerator};
 use crate::{
-    api::remote_at,
+    api::connect_remote,
     etcd::{
         deployment::{DATACENTER, Daemon, free_address, poll_until},
         peers::Peers,
@@ -37,7 +37,7 @@ enum Caller {
 /// Adds clients to `load`: east's `web` calls east's `api` and each peer's `db`, and each peer
 /// calls east's `api`. Returns the gateway and the two sidecars.
 pub async fn start(agent: &Daemon, peers: &Peers, load: &mut LoadGenerator) -> [Process; 3] {
-    let east = remote_at(agent.http).await;
+    let east = connect_remote(agent.http).await;
     let local = free_address();
     east.intentions().allow("web", "api").await.unwrap();
     let mut upstreams = vec![upstream("api", "", local)];
@@ -45,8 +45,8 @@ pub async fn start(agent: &Daemon, peers: &Peers, load: &mut LoadGenerator) -> [
     let mut upstream_routes = vec![("within east".to_owned(), local)];
     for (name, peer) in peers.both() {
         echo_service(peer, "db").await;
-        share(peer, "db", DATACENTER).await;
-        share(&east, "api", name).await;
+        export_and_allow(peer, "db", DATACENTER).await;
+        export_and_allow(&east, "api", name).await;
         let address = free_address();
         upstreams.push(upstream("db", name, address));
         upstream_routes.push((format!("to {name}"), address));

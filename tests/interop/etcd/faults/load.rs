@@ -8,7 +8,7 @@ use std::{
 
 use tokio::{sync::watch, task::JoinSet};
 
-use crate::support::soon;
+use crate::support::with_timeout;
 
 /// The pause between two steps of one client.
 const STEP_INTERVAL: Duration = Duration::from_millis(50);
@@ -132,7 +132,7 @@ impl LoadGenerator {
     /// Lets each client finish its current step, and prints the totals.
     pub async fn stop(&mut self) {
         self.stopping.send_replace(true);
-        soon(std::mem::take(&mut self.clients).join_all()).await;
+        with_timeout(std::mem::take(&mut self.clients).join_all()).await;
         for (label, results) in &*self.results_by_label.lock().unwrap() {
             println!(
                 "{label}: {} succeeded, {} failed",

@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::load::Client;
 use crate::{
-    api::{Reply, text},
+    api::{Reply, json_string},
     etcd::deployment::{Daemon, try_request},
 };
 
@@ -95,7 +95,7 @@ impl Client for Contender {
             Some(session) => session,
             None => {
                 let settings = json!({"TTL": SESSION_TTL, "LockDelay": "0s", "Checks": []});
-                text(
+                json_string(
                     &self
                         .request("PUT", "session/create", settings)
                         .await?

@@ -26,7 +26,7 @@ use super::{
     deployment::{Daemon, Deployment, poll_until},
     peers::Peers,
 };
-use crate::{api::remote_at, process::Process};
+use crate::{api::connect_remote, process::Process};
 
 /// How soon after a fault a change must reach the other side of a peering.
 const REPLICATION_LIMIT: Duration = Duration::from_secs(10);
@@ -98,7 +98,9 @@ impl FaultTest {
         load.add(AGENT_WRITES, writes.client(Transport::Http(agent.http)));
         load.add(
             REMOTE_WRITES,
-            writes.client(Transport::Remote(remote_at(deployment.addresses()).await)),
+            writes.client(Transport::Remote(
+                connect_remote(deployment.addresses()).await,
+            )),
         );
         load.add(AGENT_LOCKS, lock.client(agent.http));
         let mut test = Self {

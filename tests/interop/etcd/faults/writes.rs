@@ -15,7 +15,7 @@ use meshpact::Remote;
 
 use super::load::Client;
 use crate::{
-    api::remote_at,
+    api::connect_remote,
     etcd::deployment::{Daemon, try_request},
 };
 
@@ -43,7 +43,7 @@ impl Writes {
     }
 
     pub async fn assert_stored_on(&self, server: &Daemon) {
-        let stored = remote_at(server.http)
+        let stored = connect_remote(server.http)
             .await
             .kv()
             .list("written/")

@@ -18,7 +18,7 @@ use crate::{
         instance::Instances,
     },
     parts::peering_token::MAX_ADDRESSES,
-    runtime::error::{Error, Quoted, Result, ResultExt, each, ensure, error},
+    runtime::error::{Error, Quoted, Result, ResultExt, ensure, error, try_map_items},
     tls::bundle::TrustBundle,
 };
 
@@ -75,7 +75,7 @@ pub(crate) fn addresses(payload: Bytes) -> Result<Vec<HostPort>> {
         TooLarge.at("Addresses"),
         "more than {MAX_ADDRESSES} addresses"
     );
-    each("Addresses", &addresses, |address| address.parse())
+    try_map_items("Addresses", &addresses, |address| address.parse())
 }
 
 /// One imported service, both as the peer encoded it and decoded.
@@ -100,7 +100,7 @@ pub(crate) fn service_instances(
     let previous_encodings = repeated_first_field(previous.payload.clone()).flatten();
     let previous_instances: HashMap<_, _> = previous_encodings.zip(&*previous.instances).collect();
     let mut memory_bytes = payload.len();
-    let instances = each("Nodes", repeated_first_field(payload.clone()), |bytes| {
+    let instances = try_map_items("Nodes", repeated_first_field(payload.clone()), |bytes| {
         let bytes = bytes?;
         let instance = match previous_instances.get(&bytes) {
             Some(unchanged) => Arc::clone(unchanged),
@@ -115,7 +115,7 @@ pub(crate) fn service_instances(
         Ok(instance)
     })?;
     let mut seen = HashSet::with_capacity(instances.len());
-    each("Nodes", &instances, |instance| {
+    try_map_items("Nodes", &instances, |instance| {
         let is_new = seen.insert((
             instance.node.name.to_ascii_lowercase(),
             &instance.service.id,
@@ -163,7 +163,7 @@ fn decode_instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
     let service = entry
         .service
         .ok_or_else(|| error!(Invalid, "is required").at("Service"))?;
-    let checks = each("Checks", entry.checks, |check| {
+    let checks = try_map_items("Checks", entry.checks, |check| {
         ensure!(
             check.node.eq_ignore_ascii_case(&node.name),
             Invalid.at("Node"),
@@ -254,7 +254,7 @@ fn decode_service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
     match entry.kind.as_str() {
         "" => {}
         "connect-proxy" => {
-            let destination = service.name.sidecar_of();
+            let destination = service.name.strip_sidecar_suffix();
             let destination = destination.ok_or_else(|| {
                 error!(Invalid, "a proxy's name must end in -sidecar-proxy").at("Service")
             })?;
@@ -264,7 +264,7 @@ fn decode_service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
             let meta = PeerMeta {
                 sni: meta.sni,
                 spiffe_ids: meta.spiffe_ids,
-                protocol: Protocol::lenient(&meta.protocol),
+                protocol: Protocol::parse_or_tcp(&meta.protocol),
             };
             let destination_service_id = entry.proxy.unwrap_or_default().destination_service_id;
             service.kind = ServiceKind::ConnectProxy;

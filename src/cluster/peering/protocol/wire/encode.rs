@@ -10,7 +10,7 @@ use super::pb;
 use crate::{
     model::{
         Check, Datacenter, HostPort, Instance, Partition, PeerName, Protocol, ServiceKey,
-        ServiceKind, SpiffeId, TrustDomain, sni::ExportedSni, spiffe::Holder,
+        ServiceKind, SpiffeId, TrustDomain, sni::ExportedSni, spiffe::Principal,
     },
     runtime::error::{Quoted, Result, ResultExt},
     tls::bundle::TrustBundle,
@@ -118,7 +118,7 @@ pub(crate) fn synthetic_sidecars(
             trust_domain,
             &service.partition,
             datacenter,
-            Holder::Gateway,
+            Principal::Gateway,
         ),
     ];
     // For TCP the gateway passes the peer's TLS through, so the peer must accept the certificates
@@ -139,7 +139,7 @@ pub(crate) fn synthetic_sidecars(
         spiffe_ids,
         protocol: protocol.to_string(),
     };
-    let sidecar = service.sibling(service.name.sidecar());
+    let sidecar = service.with_name(service.name.sidecar());
     exported_service(gateways.iter().enumerate().map(|(number, gateway)| {
         let entry = pb::Service {
             kind: "connect-proxy".into(),

@@ -103,7 +103,7 @@ impl ApiRequest {
 
     /// Appends the name of `service` to the path, and adds its namespace, partition and peer as
     /// parameters.
-    pub(crate) fn about(self, service: &ServiceKey) -> Self {
+    pub(crate) fn service(self, service: &ServiceKey) -> Self {
         self.segment(service.name.as_str())
             .namespace(&service.namespace)
             .partition(&service.partition)
@@ -121,7 +121,7 @@ impl ApiRequest {
     }
 
     /// Sends the request with `token` instead of the client's own token. `None` sends no token.
-    pub(crate) fn on_behalf_of(self, token: Option<Secret>) -> Self {
+    pub(crate) fn with_token(self, token: Option<Secret>) -> Self {
         Self {
             token_override: Some(token),
             ..self

@@ -26,7 +26,7 @@ pub(crate) struct ApiResponse {
     pub(crate) body: Bytes,
     /// The client's generation when the request was sent, which identifies the server that
     /// responded. Indexes from different servers cannot be compared.
-    pub(crate) turn: usize,
+    pub(crate) generation: usize,
 }
 
 impl ApiResponse {
@@ -37,13 +37,13 @@ impl ApiResponse {
             status: head.status,
             headers: head.headers,
             body: Body::wrap(body).bytes(MAX_BODY_BYTES).await?,
-            turn,
+            generation: turn,
         })
     }
 
     /// Returns the response if its status is a success. Otherwise returns an error with the
     /// server's message.
-    pub(crate) fn ok(self) -> Result<Self> {
+    pub(crate) fn error_for_status(self) -> Result<Self> {
         if self.status.is_success() {
             return Ok(self);
         }
@@ -103,10 +103,10 @@ impl ApiResponse {
         )
     }
 
-    /// Like [`ok`](Self::ok), but returns `None` for a 404.
+    /// Like [`error_for_status`](Self::error_for_status), but returns `None` for a 404.
     pub(crate) fn optional(self) -> Result<Option<Self>> {
         (self.status != StatusCode::NOT_FOUND)
-            .then(|| self.ok())
+            .then(|| self.error_for_status())
             .transpose()
     }
 
@@ -120,13 +120,13 @@ impl ApiResponse {
 
     /// Parses the body of a successful response as a JSON document.
     pub(crate) fn document(self) -> Result<Document> {
-        Document::from_json(&self.ok()?.body).context("the server's response")
+        Document::from_json(&self.error_for_status()?.body).context("the server's response")
     }
 
     /// Deserializes the body of a successful response directly with serde. This is for endpoints
     /// that only meshpact has, which do not need the leniency of [`read`](Self::read).
     pub(crate) fn decode<T: DeserializeOwned>(self) -> Result<T> {
-        let decoded = serde_json::from_slice(&self.ok()?.body);
+        let decoded = serde_json::from_slice(&self.error_for_status()?.body);
         decoded.map_err(|cause| {
             Error::new(
                 ErrorKind::Invalid,
