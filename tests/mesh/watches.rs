@@ -122,3 +122,33 @@ fn a_function_that_publishes_to_its_own_source_fails_and_does_not_deadlock() {
     source.publish(2);
     assert_eq!((*doubled.get(), doubled.stale_for()), (4, None));
 }
+
+#[test]
+fn a_function_that_publishes_to_another_of_its_sources_changes_nothing() {
+    let changed = Publisher::new(0);
+    let other = std::sync::Arc::new(Publisher::new(0));
+    let weak = std::sync::Arc::downgrade(&other);
+    let other_copy = other.watch().map(|number| *number);
+    let sum = changed.watch().combine(&other_copy, move |changed, other| {
+        if *changed == 1 {
+            weak.upgrade().unwrap().publish(100);
+        }
+        changed + other
+    });
+    changed.publish(1);
+    assert_eq!((*other.watch().get(), *other_copy.get()), (0, 0));
+    assert!(sum.stale_for().is_some());
+    changed.publish(2);
+    other.publish(3);
+    assert_eq!((*sum.get(), sum.stale_for()), (5, None));
+}
+
+#[test]
+fn a_function_may_publish_to_an_unrelated_source() {
+    let source = Publisher::new(0);
+    let unrelated = Publisher::new(0);
+    let copy = unrelated.watch().map(|number| *number);
+    let _forwarding = source.watch().map(move |number| unrelated.publish(*number));
+    source.publish(1);
+    assert_eq!(*copy.get(), 1);
+}

@@ -8,6 +8,10 @@ pub(crate) trait Dependent: Send + Sync {
     fn rank(&self) -> usize;
     /// Recomputes this dependent. If its value changes, schedules its own dependents in `batch`.
     fn refresh(self: Arc<Self>, batch: &mut Batch);
+    /// Returns whether this thread is computing this dependent, or one that is derived from it.
+    fn is_computing_on_this_thread(&self) -> bool {
+        false
+    }
 }
 
 /// A group of changes that must be seen together.

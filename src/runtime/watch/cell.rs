@@ -19,7 +19,7 @@ use super::{
     Freshness, Watch,
     batch::{Batch, Dependent},
     dependents::Dependents,
-    write_lock::WriteLock,
+    write_lock::{self, REENTRY_MESSAGE, WriteLock},
 };
 
 /// A type-erased watch that serves as the input of a derived watch.
@@ -167,6 +167,11 @@ impl<T: Send + Sync + 'static> Cell<T> {
     }
 
     pub(super) fn update(self: &Arc<Self>, compute_next: impl FnOnce(&T) -> Option<T>) {
+        // Refuse before anything is stored, so that no change is left half propagated.
+        assert!(
+            !(write_lock::holds_any() && self.dependents.any_computing_on_this_thread()),
+            "{REENTRY_MESSAGE}"
+        );
         let _write_guard = self.write_lock.lock();
         if let Some(value) = compute_next(&self.value.load_full()) {
             self.store(value, &mut Batch::default());
@@ -210,6 +215,10 @@ impl<T: Send + Sync + 'static> Dependent for Cell<T> {
             Origin::Source { .. } => 0,
             Origin::Derived { rank, .. } => rank,
         }
+    }
+
+    fn is_computing_on_this_thread(&self) -> bool {
+        self.write_lock.is_held_by_this_thread() || self.dependents.any_computing_on_this_thread()
     }
 
     fn refresh(self: Arc<Self>, batch: &mut Batch) {

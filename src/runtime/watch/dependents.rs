@@ -43,20 +43,28 @@ impl Dependents {
 
     /// Adds every live subscriber to `batch`.
     pub(super) fn schedule(&self, batch: &mut Batch) {
-        let live: Vec<Arc<dyn Dependent>> = {
-            let mut subscribers = self.0.lock();
-            subscribers.sweep();
-            subscribers
-                .entries
-                .iter()
-                .filter_map(Weak::upgrade)
-                .collect()
-        };
-        // The lock must be released before this loop, because dropping the last reference to a
-        // subscriber takes the lock again.
-        for dependent in live {
+        for dependent in self.live() {
             batch.schedule(dependent);
         }
+    }
+
+    /// Returns whether this thread is computing a subscriber, or a watch that is derived from one.
+    pub(super) fn any_computing_on_this_thread(&self) -> bool {
+        self.live()
+            .iter()
+            .any(|dependent| dependent.is_computing_on_this_thread())
+    }
+
+    /// Returns the subscribers that still exist. The lock is released first, because dropping the
+    /// last reference to a subscriber takes the lock again.
+    fn live(&self) -> Vec<Arc<dyn Dependent>> {
+        let mut subscribers = self.0.lock();
+        subscribers.sweep();
+        subscribers
+            .entries
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect()
     }
 }
 

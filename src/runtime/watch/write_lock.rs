@@ -13,6 +13,14 @@ thread_local! {
     static HELD_LOCKS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
 }
 
+pub(super) const REENTRY_MESSAGE: &str =
+    "a function that computes a watch has published to a watch that it is computed from";
+
+/// Returns whether this thread holds any cell's write lock, and so is in the middle of a change.
+pub(super) fn holds_any() -> bool {
+    HELD_LOCKS.with_borrow(|locks| !locks.is_empty())
+}
+
 /// Lets one thread at a time change a cell.
 #[derive(Default)]
 pub(super) struct WriteLock(Mutex<()>);
@@ -25,14 +33,18 @@ impl WriteLock {
     /// Takes the lock, and panics if this thread already holds it. The derived cell whose function
     /// caused the panic catches and logs it, keeps its last value, and reports itself as stale.
     pub(super) fn lock(&self) -> WriteGuard<'_> {
-        let address = std::ptr::from_ref(self).addr();
-        assert!(
-            !HELD_LOCKS.with_borrow(|locks| locks.contains(&address)),
-            "a function that computes a watch has published to a watch that it is computed from"
-        );
+        assert!(!self.is_held_by_this_thread(), "{REENTRY_MESSAGE}");
         let guard = self.0.lock();
-        HELD_LOCKS.with_borrow_mut(|locks| locks.push(address));
+        HELD_LOCKS.with_borrow_mut(|locks| locks.push(self.address()));
         WriteGuard { _guard: guard }
+    }
+
+    pub(super) fn is_held_by_this_thread(&self) -> bool {
+        HELD_LOCKS.with_borrow(|locks| locks.contains(&self.address()))
+    }
+
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
     }
 }
 
