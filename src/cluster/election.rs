@@ -41,6 +41,9 @@ const LEADER_KEY: &str = "~servers/leader";
 /// a leader that has died.
 pub(crate) const LEASE_TTL: Duration = Duration::from_secs(5);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
+/// The delays stay short, so that several attempts to renew fit into the rest of a lease, and so
+/// that the cluster has a leader again soon after the store recovers.
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(200));
 /// How long a server that is shutting down waits for its lease to be revoked.
 const REVOKE_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -290,8 +293,7 @@ impl Election {
     async fn run(self: Arc<Self>, lifecycle: Lifecycle) {
         let drain_guard = lifecycle.drain_guard();
         let renewing = async {
-            // The delays stay short, so that several attempts fit into the rest of the lease.
-            let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(200));
+            let mut backoff = BACKOFF;
             loop {
                 if let Err(error) = self.renew_lease().await {
                     tracing::debug!(%error, "cannot renew the lease");
@@ -353,7 +355,7 @@ impl Election {
     async fn campaign(&self, lifecycle: &Lifecycle) {
         let mut server_list = self.server_list();
         let mut cut_off = self.replica.cut_off();
-        let mut backoff = Backoff::NEARBY;
+        let mut backoff = BACKOFF;
         let is_claimable = |leader: Option<&String>| leader.is_none_or(|leader| *leader == self.id);
         loop {
             cut_off.wait_for(Option::is_none).await;

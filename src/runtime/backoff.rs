@@ -67,8 +67,14 @@ impl Backoff {
     /// Like [`wait`](Self::wait), but sleeps for no less than `minimum`, such as a server's
     /// `Retry-After`.
     pub(crate) async fn wait_at_least(&mut self, minimum: Duration) {
+        tokio::time::sleep(self.next_delay().max(minimum)).await;
+    }
+
+    /// Counts one more failure, and returns the resulting delay. This is for a loop that does other
+    /// work while it waits.
+    pub(crate) fn next_delay(&mut self) -> Duration {
         self.failures = self.failures.saturating_add(1);
-        tokio::time::sleep(self.delay_after(self.failures).max(minimum)).await;
+        self.delay_after(self.failures)
     }
 
     /// Starts again from the initial delay. Call this after a success.

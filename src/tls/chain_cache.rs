@@ -47,6 +47,7 @@ pub(super) struct ChainCache {
     hasher: foldhash::fast::RandomState,
 }
 
+#[derive(Clone)]
 struct CachedVerification {
     chain: Arc<VerifiedChain>,
     /// From the time of the verification until the earliest expiry in the chain.
@@ -74,12 +75,12 @@ impl ChainCache {
         now: UnixTime,
     ) -> Option<Arc<VerifiedChain>> {
         let key = self.key(certificates);
-        let mut entries = self.entries.lock();
-        let CachedVerification { chain, validity } = entries.get(&key)?;
+        // The entry is cloned, so that the chain is compared after the lock is released.
+        let CachedVerification { chain, validity } = self.entries.lock().get(&key)?.clone();
         let is_hit = chain.side == side
             && chain.certificates == certificates
             && validity.contains(&to_system_time(now));
-        is_hit.then(|| chain.clone())
+        is_hit.then_some(chain)
     }
 
     /// Records that `chain` passed verification at `verified_at`.

@@ -337,7 +337,7 @@ async fn a_damaged_or_incompatible_snapshot_changes_nothing() {
                 .as_bytes()
                 .into(),
             409,
-            "--acl",
+            "ACLs turned on",
         ),
     ];
     for (bytes, status, message) in truncations.chain(bit_flips).chain(others) {

@@ -97,7 +97,7 @@ async fn start(
     });
     node.validate()?;
     let mut listeners = Listeners::bind(&settings, addresses, host, state.has_acls()).await?;
-    listeners.tls_files.1 = Some(remote.tls_files.clone());
+    listeners.client_tls = Some(remote.tls_files.clone());
 
     let mesh = Mesh::clone(&remote);
     let port = listeners.address.port();

@@ -38,10 +38,11 @@ pub(super) struct AgentState {
     partition: Partition,
     /// The permissions of a request without a token. `None` if the default token is not valid, or
     /// has not been resolved yet.
-    pub(super) default_warrant: Option<ResolvedToken>,
+    #[serde(rename = "DefaultWarrant")]
+    pub(super) default_permissions: Option<ResolvedToken>,
     /// The permissions of DNS queries, in the same form.
-    #[serde(default)]
-    pub(super) dns_warrant: Option<ResolvedToken>,
+    #[serde(default, rename = "DnsWarrant")]
+    pub(super) dns_permissions: Option<ResolvedToken>,
     #[serde(default)]
     pub(super) tokens: NodeTokens,
 }
@@ -95,10 +96,10 @@ impl AgentState {
             node: node.unwrap_or_default().into(),
             datacenter: remote.datacenter().clone(),
             partition: remote.partition_name().clone(),
-            default_warrant: (response.status != http::StatusCode::FORBIDDEN)
+            default_permissions: (response.status != http::StatusCode::FORBIDDEN)
                 .then(|| response.decode())
                 .transpose()?,
-            dns_warrant: None,
+            dns_permissions: None,
             tokens: NodeTokens::default(),
         };
         Ok((state, remote))
@@ -106,7 +107,7 @@ impl AgentState {
 
     pub(super) fn has_acls(&self) -> bool {
         !self
-            .default_warrant
+            .default_permissions
             .as_ref()
             .is_some_and(ResolvedToken::allows_all)
     }

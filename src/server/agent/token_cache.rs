@@ -140,8 +140,8 @@ impl Entries {
 impl TokenCache {
     /// Creates a cache with the stored permissions of the agent's own tokens.
     pub(super) fn new(state: &AgentState) -> Self {
-        let default = state.default_warrant.clone();
-        let mut dns = state.dns_warrant.clone();
+        let default = state.default_permissions.clone();
+        let mut dns = state.dns_permissions.clone();
         if dns.is_none() && state.tokens.for_dns() == state.tokens.default.as_ref() {
             dns.clone_from(&default);
         }
@@ -219,8 +219,8 @@ impl ServerLink {
         let tokens = NodeTokens::clone(&self.node_tokens().get()).with_token(token_use, secret);
         let update = |state: &mut AgentState| {
             state.tokens = tokens.clone();
-            state.default_warrant = None;
-            state.dns_warrant = None;
+            state.default_permissions = None;
+            state.dns_permissions = None;
         };
         AgentState::update(&self.local_catalog.replica, update).await?;
         self.token_cache.forget_node_tokens();
@@ -295,8 +295,8 @@ impl ServerLink {
         }
         let update = |state: &mut AgentState| {
             let stored = match holder {
-                TokenHolder::Dns => &mut state.dns_warrant,
-                _ => &mut state.default_warrant,
+                TokenHolder::Dns => &mut state.dns_permissions,
+                _ => &mut state.default_permissions,
             };
             stored.clone_from(&token);
         };

@@ -13,7 +13,7 @@ use crate::{
 ///
 /// Call this before deleting a node or changing its record. Deleting a node deletes its instances,
 /// and an instance without an address of its own is reached at the node's address.
-pub(super) fn need_owner_for_node(
+pub(super) fn require_owner_for_node(
     authorizer: &Authorizer,
     catalog: &StoredCatalog,
     partition: &Partition,

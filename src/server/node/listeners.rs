@@ -36,9 +36,10 @@ pub(crate) struct Listeners {
     pub(crate) address: SocketAddr,
     dns: Option<dns::Sockets>,
     tls: Option<TlsAcceptor>,
-    /// The TLS files whose expiry is monitored: first the HTTP API's certificate, then, on an
-    /// agent, the files that it uses to connect to the servers.
-    pub(crate) tls_files: (Option<ServerTls>, Option<ClientTls>),
+    /// The files of the HTTP API's certificate, whose expiry is monitored.
+    pub(crate) server_tls: Option<ServerTls>,
+    /// The certificate files with which an agent calls its servers, whose expiry is monitored too.
+    pub(crate) client_tls: Option<ClientTls>,
     pub(crate) browser_guard: BrowserGuard,
 }
 
@@ -87,7 +88,8 @@ impl Listeners {
             address,
             dns,
             tls,
-            tls_files: (server_tls, None),
+            server_tls,
+            client_tls: None,
             browser_guard: BrowserGuard {
                 allowed_hosts,
                 checks_host: !requires_client_certs,
@@ -110,7 +112,8 @@ impl Listeners {
             address,
             dns,
             tls,
-            tls_files: (server_tls, client_tls),
+            server_tls,
+            client_tls,
             browser_guard: guard,
         } = self;
         let limits = mesh.limits();

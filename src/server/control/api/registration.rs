@@ -18,7 +18,7 @@ use crate::{
     },
     runtime::error::{Quoted, Result, ensure, error},
     server::{
-        control::other_users::need_owner_for_node,
+        control::other_users::require_owner_for_node,
         node::api::{
             Api,
             reply::{Reply, json},
@@ -147,7 +147,7 @@ impl CatalogRegistration {
             _ => self.node(api)?,
         };
         if stored_node.is_some_and(|stored| stored != node) {
-            need_owner_for_node(&api.authorizer, catalog, &partition, &self.node)?;
+            require_owner_for_node(&api.authorizer, catalog, &partition, &self.node)?;
         }
         let mut new_checks = BTreeMap::new();
         for check in self.all_checks().map(normalize_check) {
@@ -289,7 +289,7 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
         }
         (None, None) => {
             // `write_on_node` does not see the instances that are deleted together with a node.
-            need_owner_for_node(&api.authorizer, catalog, &partition, &node)?;
+            require_owner_for_node(&api.authorizer, catalog, &partition, &node)?;
             catalog.delete_node(writer, &partition, &node);
             Ok(())
         }

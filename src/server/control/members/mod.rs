@@ -18,7 +18,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 use self::table::MemberTable;
-use super::other_users::need_owner_for_node;
+use super::other_users::require_owner_for_node;
 use crate::{
     cluster::{
         ClusterInner, catalog::stored::StoredCatalog, election::Election, store::writer::Writer,
@@ -137,7 +137,7 @@ impl Members {
                 Quoted(name)
             );
             for partition in self.partitions_of(&stored) {
-                need_owner_for_node(authorizer, &self.catalog, &partition, &stored.name)?;
+                require_owner_for_node(authorizer, &self.catalog, &partition, &stored.name)?;
             }
             self.delete_member(writer, &stored)
         };

@@ -16,7 +16,7 @@ use crate::{
         secret::Secret,
     },
     server::{
-        control::other_users::need_owner_for_node,
+        control::other_users::require_owner_for_node,
         node::{
             auth::authorizer::Authorizer,
             member::Member,
@@ -57,7 +57,7 @@ impl Members {
         } = state;
         // Each write below repeats this check. But if the store refuses writes, those checks may
         // never run, and `show_unstored_state` would queue the removals for later.
-        need_owner_for_node(authorizer, &self.catalog, partition, &node.name)?;
+        require_owner_for_node(authorizer, &self.catalog, partition, &node.name)?;
         node.validate()?;
         ensure!(
             services.len() <= MAX_SERVICES,
@@ -160,7 +160,7 @@ impl Members {
         let set_node =
             |writer: &mut Writer<'_>| self.catalog.replace_node(writer, partition, &node, checks);
         self.register(member, |writer| {
-            need_owner_for_node(authorizer, &self.catalog, partition, &member.name)?;
+            require_owner_for_node(authorizer, &self.catalog, partition, &member.name)?;
             if is_returning {
                 Ok(())
             } else {
@@ -323,7 +323,7 @@ impl Members {
                 Unavailable,
                 "the node left or failed while its state was being stored"
             );
-            need_owner_for_node(authorizer, &self.catalog, &member.partition, &member.name)?;
+            require_owner_for_node(authorizer, &self.catalog, &member.partition, &member.name)?;
             plan(writer)
         };
         self.catalog.replica.write(guarded).await
@@ -349,7 +349,7 @@ fn validate_node_checks(checks: &[Check]) -> Result<()> {
     ensure!(
         checks.len() <= MAX_NODE_CHECKS,
         TooLarge,
-        "a node has over {MAX_NODE_CHECKS} node checks"
+        "a node has over {MAX_NODE_CHECKS} checks that belong to no service"
     );
     let mut seen = HashSet::new();
     let validate = |check: &Check| {

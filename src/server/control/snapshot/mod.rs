@@ -47,7 +47,7 @@ pub(super) async fn restore(
     ensure!(
         has_acl_setting || !contains_key(&image, "acl/bootstrap"),
         Conflict,
-        "the snapshot's cluster has ACLs; restore it to a server that was started with --acl"
+        "the snapshot's cluster has ACLs; restore it to a server that has ACLs turned on"
     );
     // If the snapshot has no ACLs or no CA, keep the current ones. A snapshot without ACLs would
     // otherwise hand the cluster to whoever bootstraps first. The pins make the restore fail if the

@@ -23,7 +23,6 @@ use super::connection_limiter::{ConnectionLimiter, ConnectionSlot};
 use crate::runtime::{
     accept,
     accept::HandshakeAcceptor,
-    backoff::Backoff,
     capacity::ShedCounter,
     clock,
     error::{Result, ensure, error},
@@ -49,14 +48,17 @@ pub(super) struct Sockets {
 impl Sockets {
     pub(crate) async fn bind(requested: &str) -> Result<Self> {
         let can_try_another_port = requested.ends_with(":0");
-        let mut backoff = Backoff::NEARBY;
+        let mut attempts = 1;
         loop {
             let (tcp, address) = accept::bind(requested).await?;
             match UdpSocket::bind(address).await {
                 Ok(udp) => return Ok(Self { tcp, udp, address }),
-                Err(_) if can_try_another_port && backoff.failures() + 1 < MAX_EPHEMERAL_PORTS => {
-                    drop(tcp);
-                    backoff.wait().await;
+                Err(cause)
+                    if cause.kind() == std::io::ErrorKind::AddrInUse
+                        && can_try_another_port
+                        && attempts < MAX_EPHEMERAL_PORTS =>
+                {
+                    attempts += 1
                 }
                 Err(cause) => return Err(accept::listen_error(address, &cause)),
             }

@@ -13,7 +13,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use tokio::task::JoinSet;
+use tokio::{task::JoinSet, time::Instant};
 
 use super::{LocalRegistry, alias, probe, probe::CheckResult};
 use crate::{
@@ -83,17 +83,23 @@ pub(super) async fn run(registry: Arc<LocalRegistry>) {
         aliases: BTreeSet::new(),
     };
     let mut backoff = Backoff::NEARBY;
-    // The owners whose writes failed in the previous pass.
+    // The owners whose writes have failed, and the time at which they are tried again.
     let mut failed = BTreeSet::new();
+    let mut retry_at = Instant::now();
     loop {
         let mut due = checker.due_owners(changes.take());
-        due.append(&mut failed);
+        if retry_at <= Instant::now() {
+            due.append(&mut failed);
+        }
         due.retain(|owner| checker.needs_writing(owner));
         if !due.is_empty() {
             let _exclusive = registry.check_update_lock.write().await;
             if let Err(error) = checker.evaluate_and_write(&due).await {
                 log::limited!(warn, %error, "cannot record the result of a check");
-                failed = due;
+                if failed.is_empty() {
+                    retry_at = Instant::now() + backoff.next_delay();
+                }
+                failed.extend(due);
             }
         }
         if failed.is_empty() {
@@ -104,7 +110,7 @@ pub(super) async fn run(registry: Arc<LocalRegistry>) {
         // The backoff must not delay other checks, so a change or a deadline ends it early.
         tokio::select! {
             () = registry.clock.wait_until(deadline, changes.changed()) => {}
-            () = backoff.wait(), if !failed.is_empty() => {}
+            () = tokio::time::sleep_until(retry_at), if !failed.is_empty() => {}
         }
     }
 }
