@@ -35,11 +35,9 @@ async fn cluster(name: &str) -> meshpact::Result<Cluster> {
 /// Returns the workload `api`, and the caller that it sees on a connection from its cluster's
 /// gateway.
 async fn api_and_gateway_caller() -> Result<(Workload, Caller), Box<dyn std::error::Error>> {
-    let (east, west, socket) = (
-        cluster("east").await?,
-        cluster("west").await?,
-        TcpListener::bind("127.0.0.1:0").await?,
-    );
+    let east = cluster("east").await?;
+    let west = cluster("west").await?;
+    let socket = TcpListener::bind("127.0.0.1:0").await?;
     west.peerings()
         .establish("east", &east.peerings().generate_token("west").await?)
         .await?;
@@ -61,7 +59,8 @@ async fn api_and_gateway_caller() -> Result<(Workload, Caller), Box<dyn std::err
         .await?
         .wait_for(|bundles| !bundles.is_empty())
         .await;
-    let (api, web) = (east.workload("api").await?, west.workload("web").await?);
+    let api = east.workload("api").await?;
+    let web = west.workload("web").await?;
     tokio::spawn(async move {
         web.http_client()
             .get(Target::peer("east", "api"), "/")

@@ -35,10 +35,8 @@ fn service(name: &str) -> ServiceKey {
 /// Returns the first segment of `path`, as seen by an application that percent-decodes once, merges
 /// slashes and resolves dot segments.
 fn first_segment(path: &str) -> String {
-    let (decoded, mut segments) = (
-        percent_encoding::percent_decode_str(path).decode_utf8_lossy(),
-        Vec::new(),
-    );
+    let decoded = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
+    let mut segments = Vec::new();
     for segment in decoded.split(['/', '\\']) {
         match segment {
             "" | "." => {}

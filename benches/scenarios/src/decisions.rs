@@ -28,12 +28,13 @@ pub fn measure() -> Outcome {
                 .parse()
                 .map(ServiceKey::new)
         });
-        let (callers, started) = (callers.collect::<Result<Vec<_>, _>>()?, Instant::now());
+        let callers = callers.collect::<Result<Vec<_>, _>>()?;
+        let started = Instant::now();
         let is_allowed = |caller| black_box(&policy).decide(caller).is_allowed();
-        match callers.iter().cycle().take(DECISIONS).all(is_allowed) {
-            true => Ok(started.elapsed().as_nanos() as f64 / DECISIONS as f64),
-            false => Err("a caller was denied".into()),
+        if !callers.iter().cycle().take(DECISIONS).all(is_allowed) {
+            return Err("a caller was denied".into());
         }
+        Ok(started.elapsed().as_nanos() as f64 / DECISIONS as f64)
     };
     Ok(
         json!({"few_callers_ns": nanos_per_decision(100)?, "all_callers_ns": nanos_per_decision(INTENTIONS)?}),

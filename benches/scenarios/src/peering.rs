@@ -26,10 +26,8 @@ const REGISTRARS: usize = 8;
 /// Measures how long a health change takes to reach a peer that imports all of an exporter's
 /// `services`. Another `frozen` peers import the same services and then stop reading.
 pub async fn health(services: usize, frozen: usize) -> Outcome {
-    let (hub, peer) = (
-        Cluster::builder("hub").start().await?,
-        Cluster::builder("peer-0").start().await?,
-    );
+    let hub = Cluster::builder("hub").start().await?;
+    let peer = Cluster::builder("peer-0").start().await?;
     for instance in instances(services) {
         hub.catalog().register(instance?).await?;
     }
@@ -75,7 +73,8 @@ pub async fn hub(address: &str) -> Outcome {
             .map(|(number, peer)| join(&hub, number, peer, imports(number))),
     )
     .await?;
-    let (sync_seconds, mut delays) = (started.elapsed().as_secs_f64(), Vec::new());
+    let sync_seconds = started.elapsed().as_secs_f64();
+    let mut delays = Vec::new();
     let mut registrar = Registrar::connect(address).await?;
     for service in 0..101 {
         let register = async |instance| registrar.put(instance).await;
@@ -159,11 +158,10 @@ async fn join(
 /// Starts and joins a peer on a thread of its own, then blocks that thread so that the peer stops
 /// reading. The peer stays frozen until the returned sender is dropped.
 async fn join_and_freeze(hub: &Mesh, number: usize, services: usize) -> Outcome<mpsc::Sender<()>> {
-    let (runtime, hub) = (
-        Builder::new_current_thread().enable_all().build()?,
-        hub.clone(),
-    );
-    let ((joined, joining), (thaw, frozen)) = (oneshot::channel(), mpsc::channel());
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let hub = hub.clone();
+    let (joined, joining) = oneshot::channel();
+    let (thaw, frozen) = mpsc::channel();
     std::thread::spawn(move || {
         runtime.block_on(async {
             let peer = Cluster::builder(&format!("peer-{number}")).start().await?;
@@ -182,7 +180,8 @@ async fn time_health_change<'a>(
     service: usize,
     number: usize,
 ) -> Outcome<f64> {
-    let (failing, mut watches) = (instance(service, number)?, Vec::new());
+    let failing = instance(service, number)?;
+    let mut watches = Vec::new();
     for peer in importers {
         watches.push(peer.catalog().instances(imported(service)).await?);
     }

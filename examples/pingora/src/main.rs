@@ -72,7 +72,8 @@ async fn listen(proxy: MeshProxy) -> Result<SocketAddr> {
     tokio::spawn(async move {
         let (_shutdown_sender, shutdown) = watch::channel(false);
         while let Ok((socket, _)) = listener.accept().await {
-            let (app, shutdown) = (app.clone(), shutdown.clone());
+            let app = app.clone();
+            let shutdown = shutdown.clone();
             tokio::spawn(async move {
                 app.process_new(Box::new(Stream::from(socket)), &shutdown)
                     .await
@@ -85,7 +86,8 @@ async fn listen(proxy: MeshProxy) -> Result<SocketAddr> {
 /// Calls `service` as a plain HTTP client that knows nothing of the mesh, and checks the response.
 async fn expect_response(proxy: SocketAddr, service: &str, expected: &str) -> Result {
     let request = format!("GET / HTTP/1.1\r\nHost: {service}\r\nConnection: close\r\n\r\n");
-    let (mut client, mut response) = (TcpStream::connect(proxy).await?, String::new());
+    let mut client = TcpStream::connect(proxy).await?;
+    let mut response = String::new();
     client.write_all(request.as_bytes()).await?;
     client.read_to_string(&mut response).await?;
     let (head, body) = response
