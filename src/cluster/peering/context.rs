@@ -30,6 +30,7 @@ pub(crate) struct LocalParts {
     /// The loopback address of this server's peering port. The mesh gateways relay to this address
     /// when `addresses` is empty, which happens when the port listens on every interface.
     pub(crate) loopback_address: Option<HostPort>,
+    /// Opens outbound TCP connections. It is unrelated to the dialer role of a peering.
     pub(crate) dialer: Dialer,
     pub(crate) roots: Watch<TrustBundle>,
     pub(crate) catalog: Arc<dyn Catalog>,
@@ -49,7 +50,7 @@ pub(crate) struct PeeringContext {
     pub(super) table: Arc<PeeringTable>,
     pub(super) imports: Arc<ImportTable>,
     pub(super) feeds: ServiceFeeds,
-    /// Gateway routes for peerings whose secret exchange is in progress. Those peerings have no
+    /// The gateway routes for peerings whose secret exchange is in progress. Those peerings have no
     /// stored record yet to derive a route from.
     pub(super) pending_routes: Publisher<Vec<(PeeringKey, StreamRoute)>>,
     pub(super) lifecycle: Lifecycle,
@@ -57,7 +58,7 @@ pub(crate) struct PeeringContext {
 
 /// Who owns the SPIFFE identities of one partition in one trust domain.
 pub(super) enum IdentityOwner {
-    /// The local partition that the asking peering belongs to.
+    /// The local partition of the peering that claims the identities.
     ThisPartition,
     /// The peer of another peering in that local partition.
     Peering(PeerName),
@@ -79,12 +80,12 @@ impl PeeringContext {
         let has_same_identity = |peer: &PeerBundle| {
             peer.bundle.trust_domain() == trust_domain && peer.exported_partition == *partition
         };
-        let other = self.table.find(|key, row| {
+        let owner_key = self.table.find(|key, row| {
             key != claimant
                 && key.partition == claimant.partition
                 && row.bundle.as_ref().is_some_and(has_same_identity)
         });
-        other.map(|key| IdentityOwner::Peering(key.name))
+        owner_key.map(|key| IdentityOwner::Peering(key.name))
     }
 
     /// Returns whether the other end of `record` really is `partition` of this same cluster, rather

@@ -24,6 +24,7 @@ use crate::{
 /// exchange needs this route because the peering is not stored until the exchange has succeeded.
 pub(super) struct PendingRouteGuard<'a> {
     context: &'a PeeringContext,
+    /// The route that was added, or `None` if the token's server name cannot have a route.
     route: Option<(PeeringKey, StreamRoute)>,
 }
 
@@ -37,6 +38,7 @@ pub(super) struct AdvertisedAddresses {
 
 impl StreamRoute {
     /// Returns the route by which a gateway relays a dialer's stream to its acceptor.
+    /// `over_loopback` says whether the gateway may dial the acceptor at a loopback address.
     ///
     /// Returns `None` unless the server name has the form of a peering port's name. The peer chose
     /// that name, and could otherwise take over the SNI of one of the gateway's other routes.
@@ -76,12 +78,12 @@ impl PeeringContext {
         &self,
         key: &PeeringKey,
     ) -> Result<Watch<AdvertisedAddresses>> {
-        let enabled = self.watch_peers_through_gateways(&key.partition).await?;
+        let uses_gateways = self.watch_peers_through_gateways(&key.partition).await?;
         let gateways = self.watch_advertised_gateways(key).await?;
-        let gateway_addresses = enabled.combine(&gateways, |enabled, gateways| {
+        let gateway_addresses = uses_gateways.combine(&gateways, |uses_gateways, gateways| {
             let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
             let addresses = healthy.filter_map(|gateway| gateway.wan_address().ok());
-            enabled.then(|| addresses.collect::<Vec<_>>())
+            uses_gateways.then(|| addresses.collect::<Vec<_>>())
         });
         Ok(
             gateway_addresses.combine(&self.local.addresses, |gateways, servers| {
@@ -100,7 +102,7 @@ impl PeeringContext {
         if !self
             .watch_peers_through_gateways(partition)
             .await
-            .is_ok_and(|enabled| *enabled.get())
+            .is_ok_and(|uses_gateways| *uses_gateways.get())
         {
             return Vec::new();
         }

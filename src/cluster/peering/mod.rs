@@ -5,12 +5,14 @@
 //! secret, and then keeps one bidirectional gRPC stream open to the acceptor. Over that stream each
 //! side sends its CA roots and the services that it exports.
 //!
+//! Throughout this module, "we" and "our" mean the local cluster, and "the peer" is the other one.
+//!
 //! The modules, from the bottom up:
 //!
 //! - `protocol`: the stream's messages and state machine, without I/O.
 //! - `state`: what is stored about each peering, and the in-memory tables built from the store.
-//! - `context` and `gateways`: the `PeeringContext` that all streams share, and its view of the
-//!   mesh gateways.
+//! - `context` and `gateways`: the `PeeringContext` that all streams share, and its methods that
+//!   find the mesh gateways.
 //! - `transport`: runs the protocol over gRPC, in either role.
 //! - `supervisor`: the leader's background tasks for each peering.
 //! - `service`: the operations that an operator requests, behind the `Peerings` trait.

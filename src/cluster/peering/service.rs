@@ -1,8 +1,9 @@
 //! The built-in implementation of [`Peerings`]: generating a token, and establishing, listing and
 //! deleting peerings.
 //!
-//! This file also tells the CA which peers have acknowledged its roots, and tells the mesh gateways
-//! where to relay peering streams.
+//! This file also implements [`RootSubscribers`], which reports to the CA whether the peers have
+//! acknowledged its roots, and [`PeeringStreamRoutes`], which gives the mesh gateways their routes
+//! for peering streams.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -113,9 +114,9 @@ impl PeeringWriter for StoredPeerings {
                     partition,
                     name: request.peer.clone(),
                 };
-                let established = context.establish(&key, &request).await;
+                let result = context.establish(&key, &request).await;
                 _ = result_sender.send(
-                    established.context(format_args!("cannot establish the peering {}", key.name)),
+                    result.context(format_args!("cannot establish the peering {}", key.name)),
                 );
             });
             result_receiver
@@ -196,8 +197,8 @@ impl PeeringContext {
                 old.check_reusable_as_acceptor()?;
             }
             // If the peer has terminated the old peering, start a new peering with a new ID.
-            let live = old.filter(|old| old.stage == PeeringStage::Live);
-            let mut record = live.unwrap_or_else(|| {
+            let live_record = old.filter(|old| old.stage == PeeringStage::Live);
+            let mut record = live_record.unwrap_or_else(|| {
                 PeeringRecord::new(
                     PeeringRole::Acceptor(AcceptorSecrets::default()),
                     &request.meta,
@@ -255,6 +256,8 @@ impl PeeringContext {
             }
             None => {}
         }
+        // A token may name this cluster if it peers two of our partitions. Any cluster could claim
+        // our name, so such a token must contain only our roots.
         if self.is_own_server_name(&config.server_name) {
             let own_roots = self.local.roots.get();
             let token_roots =
@@ -315,7 +318,7 @@ impl PeeringContext {
         key: &PeeringKey,
         config: &mut DialerConfig,
     ) -> Result<()> {
-        let owners = self.table.filter_map_rows(|other, row| {
+        let other_dialers = self.table.filter_map_rows(|other, row| {
             let is_other = other != key
                 && other.partition == key.partition
                 && row.record.stage == PeeringStage::Live;
@@ -324,7 +327,7 @@ impl PeeringContext {
             })?;
             Some((other.name.clone(), other_config.roots.clone()))
         });
-        for (owner, roots) in owners {
+        for (owner, roots) in other_dialers {
             let owner_roots =
                 try_map_items("CA", &roots, |pem| pem::certificates_from_pem(pem))?.concat();
             let is_owner_root = |pem: &String| {
@@ -358,18 +361,18 @@ impl PeeringContext {
             return Ok(());
         };
         let mut record = self.table.watch_record(key);
-        let removed =
+        let removal =
             record.wait_for(|record| record.as_ref().is_none_or(|record| record.id != id));
-        _ = tokio::time::timeout(DELETION_TIMEOUT, removed).await;
+        _ = tokio::time::timeout(DELETION_TIMEOUT, removal).await;
         Ok(())
     }
 }
 
 impl RootSubscribers for PeeringContext {
     fn root_ack(&self, roots: &TrustBundle) -> RootAck {
-        // For each live peering that has not acknowledged `roots`, note whether we have its trust
-        // bundle. A peering without a bundle has not connected yet, so only its token holds the old
-        // roots.
+        // Collect one `bool` for each live peering that has not acknowledged `roots`: whether we
+        // have the peer's trust bundle. A peer that has sent no bundle has not connected yet, so
+        // the old roots are only in the token that was issued for it.
         let lagging_have_bundle = self.table.filter_map_rows(|key, row| {
             let has_acknowledged = row.activity.roots_acknowledged
                 && row.activity.roots_sent == encode::bundle(roots, &key.partition).bytes;
@@ -415,24 +418,24 @@ impl PeeringStreamRoutes for StoredPeerings {
                     is_own: true,
                     over_loopback: false,
                 });
-            let enabled = self.0.watch_peers_through_gateways(&partition).await?;
+            let uses_gateways = self.0.watch_peers_through_gateways(&partition).await?;
             let pending_routes = pending_routes.watch();
             // The statuses are an input only as a trigger: they change whenever a peering's record
             // changes.
             let inputs = (
                 own_route,
-                enabled,
+                uses_gateways,
                 pending_routes,
                 table.watch_statuses(&partition),
             );
             let table = table.clone();
             Ok(Watch::derive(
                 inputs,
-                move |(own_route, enabled, pending_routes, _)| {
-                    if !*enabled {
+                move |(own_route, uses_gateways, pending_routes, _)| {
+                    if !*uses_gateways {
                         return Vec::new();
                     }
-                    let mut stored = table.filter_map_rows(|key, row| {
+                    let mut stored_routes = table.filter_map_rows(|key, row| {
                         let is_dialed = key.partition == partition
                             && row.record.stage != PeeringStage::Terminated;
                         let config = row.record.dialer_config().filter(|_| is_dialed)?;
@@ -442,15 +445,19 @@ impl PeeringStreamRoutes for StoredPeerings {
                             (row.record.stage != PeeringStage::Live, row.create_index());
                         Some((precedence, key.clone(), route))
                     });
-                    stored.sort_by_key(|(precedence, ..)| *precedence);
-                    let stored = stored.into_iter().map(|(_, key, route)| (key, route));
+                    stored_routes.sort_by_key(|(precedence, ..)| *precedence);
+                    let stored_routes = stored_routes
+                        .into_iter()
+                        .map(|(_, key, route)| (key, route));
 
-                    let pending = pending_routes
+                    let partition_pending_routes = pending_routes
                         .iter()
                         .filter(|(key, _)| key.partition == partition)
                         .cloned();
                     let mut routes = vec![StreamRoute::clone(&own_route)];
-                    routes.extend(keep_first_owner_per_name(stored.chain(pending)));
+                    routes.extend(keep_first_owner_per_name(
+                        stored_routes.chain(partition_pending_routes),
+                    ));
                     routes
                 },
             ))

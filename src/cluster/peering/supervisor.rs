@@ -25,8 +25,8 @@ const ACTIVITY_WRITE_INTERVAL: Duration = Duration::from_millis(100);
 /// How often a stream's status is stored if only its timestamps have changed, as they do with every
 /// message.
 const TIMESTAMP_WRITE_INTERVAL: Duration = Duration::from_secs(5);
-/// How long a dialer that has connected with a new token has to send its roots. A cluster that is
-/// merely reconnecting needs far less.
+/// The time within which a dialer must send its roots after it has connected with a new token. A
+/// cluster that is merely reconnecting needs far less time.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Spawns a task for every peering, present and future, in this server's `term` as leader. Each
@@ -38,10 +38,10 @@ pub(super) async fn supervise(context: Arc<PeeringContext>, term: Lifecycle) {
         term.spawn(async move { replicate_activity(&context).await });
     }
     let mut ids = context.table.watch_ids();
-    let mut supervised = Arc::new(BTreeSet::new());
-    let mut current = ids.get();
+    let mut supervised_ids = Arc::new(BTreeSet::new());
+    let mut current_ids = ids.get();
     loop {
-        for (key, id) in current.difference(&supervised) {
+        for (key, id) in current_ids.difference(&supervised_ids) {
             let context = context.clone();
             let key = key.clone();
             let id = id.clone();
@@ -54,8 +54,8 @@ pub(super) async fn supervise(context: Arc<PeeringContext>, term: Lifecycle) {
                 }
             });
         }
-        supervised = current;
-        current = ids.changed().await;
+        supervised_ids = current_ids;
+        current_ids = ids.changed().await;
     }
 }
 
@@ -166,29 +166,29 @@ async fn expire_imports(context: &PeeringContext, key: &PeeringKey) {
 /// report the status of the peerings too. Never returns.
 async fn replicate_activity(context: &PeeringContext) {
     let mut changes = context.table.subscribe();
-    let mut timestamps_due = Instant::now();
+    let mut timestamp_write_due = Instant::now();
     let mut backoff = Backoff::NEARBY;
     loop {
         changes.mark_unchanged();
-        let compare_timestamps = Instant::now() >= timestamps_due;
+        let compare_timestamps = Instant::now() >= timestamp_write_due;
         if compare_timestamps {
-            timestamps_due = Instant::now() + TIMESTAMP_WRITE_INTERVAL;
+            timestamp_write_due = Instant::now() + TIMESTAMP_WRITE_INTERVAL;
         }
-        let outdated = context.table.filter_map_rows(|key, row| {
-            let stored = row.stored_activity.as_ref()?;
+        let changed_activities = context.table.filter_map_rows(|key, row| {
+            let stored_activity = row.stored_activity.as_ref()?;
             // `roots_sent` is never stored, so it must not count as a difference.
-            let live = Activity {
+            let live_activity = Activity {
                 roots_sent: Bytes::new(),
                 ..row.activity.clone()
             };
             let differs = if compare_timestamps {
-                live != *stored
+                live_activity != *stored_activity
             } else {
-                live.without_timestamps() != stored.without_timestamps()
+                live_activity.without_timestamps() != stored_activity.without_timestamps()
             };
-            differs.then(|| (key.clone(), row.record.id.clone(), live))
+            differs.then(|| (key.clone(), row.record.id.clone(), live_activity))
         });
-        let writes = outdated
+        let writes = changed_activities
             .iter()
             .map(|(key, id, activity)| store_activity(context, key, id, activity));
         if let Some(error) = join_all(writes).await.into_iter().find_map(Result::err) {
@@ -198,7 +198,7 @@ async fn replicate_activity(context: &PeeringContext) {
         }
         backoff.reset();
         tokio::time::sleep(ACTIVITY_WRITE_INTERVAL).await;
-        _ = tokio::time::timeout_at(timestamps_due, changes.changed()).await;
+        _ = tokio::time::timeout_at(timestamp_write_due, changes.changed()).await;
     }
 }
 

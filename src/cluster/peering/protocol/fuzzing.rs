@@ -20,6 +20,7 @@ use crate::{
     runtime::error::Result,
 };
 
+/// The memory limit for one imported service. It is small so that short inputs can exceed it.
 const MAX_IMPORT_BYTES: usize = 64 << 10;
 
 /// A session, and a model of what the session should do.
@@ -39,9 +40,9 @@ struct Harness {
 
 /// Runs a session from `script`, and panics if the session breaks an invariant.
 ///
-/// The first byte chooses between the dialer's role and the acceptor's. Each following step is one
-/// byte for the kind of step and a two-byte argument. If the step is a message from the peer, the
-/// argument is the message's length, and the message follows.
+/// The first byte chooses between the dialer's role and the acceptor's. The rest of the script is a
+/// series of steps. Each step has one byte for the kind of step and a two-byte argument. If the
+/// step is a message from the peer, the argument is the message's length, and the message follows.
 pub fn stream(script: &[u8]) {
     let mut script = Bytes::copy_from_slice(script);
     let now = Instant::now();

@@ -1,7 +1,7 @@
 //! The resources that a peer should have, and which of them still need to be sent. No I/O.
 //!
-//! The outbox holds only the latest value of each resource. Changes coalesce while the peer is slow
-//! to read, so the outbox does not grow with their number.
+//! The outbox holds only the latest value of each resource. While the peer is slow to read, each
+//! change replaces the previous one, so the outbox does not grow with the number of changes.
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
@@ -58,8 +58,8 @@ impl Outbox {
         }
     }
 
-    /// Forgets a service and its sidecar resource. The peer deletes the service when it receives
-    /// the next service list, which the caller must queue.
+    /// Removes a service and its sidecar resource from the outbox. The peer deletes the service
+    /// when it receives the next service list, which the caller must queue.
     pub(crate) fn withdraw(&mut self, service: &ResourceId, sidecar: &ResourceId) {
         self.entries.remove(service);
         let sent_sidecar = self
@@ -91,8 +91,8 @@ impl Outbox {
             return Some(next);
         }
         // As in Consul, the subscription to services also starts the service list. The peer
-        // subscribes to the list separately a moment later, but waiting for that would let services
-        // overtake the list.
+        // subscribes to the list separately a moment later, but waiting for that second
+        // subscription would let services be sent before the list.
         if !is_subscribed(ResourceType::Service) {
             return None;
         }

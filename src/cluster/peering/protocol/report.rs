@@ -9,12 +9,14 @@ use std::{
 use super::wire::{ResourceId, ResourceType};
 use crate::runtime::error::Quoted;
 
+/// The most problems that a report keeps, so that a peer cannot make the report grow without bound.
 const MAX_PROBLEMS: usize = 100;
 /// The length at which a name from the peer is truncated. No valid qualified service name is this
 /// long.
 const MAX_NAME_CHARS: usize = 1024;
 
-/// What a session contributes to its peering's status.
+/// What a session contributes to its peering's status. The session's driver, in
+/// `transport/stream.rs`, copies the report into the peering's `Activity`.
 #[derive(Default)]
 pub(crate) struct StatusReport {
     /// The description of each current problem, by subject. A subject is usually a resource's name.
@@ -26,12 +28,14 @@ pub(crate) struct StatusReport {
     /// Whether the report has changed since the session's driver last published it and cleared this
     /// flag.
     pub(crate) changed: bool,
-    /// Maps the subject of each problem with an imported service to that service's name.
+    /// The name of each imported service that we have rejected, keyed by the subject under which
+    /// `problems` lists the rejection.
     rejected_services: HashMap<String, String>,
 }
 
 impl StatusReport {
-    /// Records the problem with `subject`, or clears it if `problem` is `None`.
+    /// Records `problem` as the current problem of `subject`, or clears that subject's problem if
+    /// `problem` is `None`.
     pub(crate) fn set(&mut self, subject: &str, problem: Option<String>) {
         match problem {
             Some(problem) if self.problems.get(subject) != Some(&problem) => {

@@ -25,10 +25,11 @@ use super::{
 };
 use crate::runtime::error::{Error, Quoted};
 
+/// The default interval between the heartbeats that this side sends.
 pub(crate) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
 /// How long the peer may go without sending a heartbeat before the stream is ended.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(120);
-/// How long the other side has to close the stream after either side has sent `Terminated`.
+/// How long a stream may stay open after either side has sent `Terminated`.
 pub(crate) const TERMINATION_TIMEOUT: Duration = Duration::from_secs(2);
 /// The limit on queued control messages, which pile up if a peer keeps sending but does not read.
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
@@ -45,6 +46,7 @@ pub(crate) struct Session {
     /// The approximate memory that `control_queue` uses.
     backlog_bytes: usize,
     outbox: Outbox,
+    /// The nonce of the last `Response` that was sent. Nonces count up from 1.
     last_nonce: u64,
     pending_nonces: PendingNonces,
     heartbeat_interval: Duration,
@@ -117,8 +119,8 @@ impl Session {
         }
     }
 
-    /// Handles one message from the peer. If this fails, the driver must end the stream with the
-    /// returned status.
+    /// Handles one message from the peer, and returns the action that the driver must take, if any.
+    /// If this fails, the driver must end the stream with the returned status.
     pub(crate) fn receive(
         &mut self,
         message: pb::ReplicationMessage,
@@ -267,11 +269,11 @@ impl Session {
         // An oversized message would make the peer end this stream, and every later stream that
         // sent it again. Report the resource as a problem instead.
         let size = message.encoded_len();
-        let oversized = size > MAX_SEND_BYTES;
+        let is_oversized = size > MAX_SEND_BYTES;
         if !self.outbox.mark_sent(&id, &encoded.bytes) {
             return None;
         }
-        let problem = if oversized {
+        let problem = if is_oversized {
             Some(format!(
                 "not sent, because its {size} bytes are over the limit of 8 MiB a message"
             ))
@@ -280,7 +282,7 @@ impl Session {
         };
         self.report.set(&id.name, problem);
         self.pending_nonces.remove(&id);
-        if oversized {
+        if is_oversized {
             return None;
         }
         if id.kind == ResourceType::Bundle {

@@ -22,11 +22,16 @@ pub(crate) struct Activity {
     pub(crate) roots_acknowledged: bool,
     /// The names in the service list that was last sent to the peer.
     pub(crate) exported: Arc<[String]>,
-    /// The current stream's problems, such as rejected resources, by subject.
+    /// The current stream's problems, such as rejected resources. Each key is the subject of a
+    /// problem, which is usually a resource's name, and each value is the description.
     pub(crate) problems: Arc<BTreeMap<String, String>>,
+    /// The most recent failure or problem. It stays set after the stream has recovered.
     pub(crate) last_error: Option<String>,
+    /// When any message was last received from the peer.
     pub(crate) last_receive: Option<SystemTime>,
+    /// When a heartbeat was last received from the peer.
     pub(crate) last_heartbeat: Option<SystemTime>,
+    /// When a resource was last sent to the peer.
     pub(crate) last_send: Option<SystemTime>,
 }
 

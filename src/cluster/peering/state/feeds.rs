@@ -1,4 +1,7 @@
-//! Watches on the exported services, shared by the streams of all peers.
+//! The feeds of the exported services, which the streams of all peers share.
+//!
+//! A *feed* is a pair of catalog watches on one service: its encoded instances, and whether the
+//! service accepts mesh connections.
 
 use std::{
     collections::HashMap,
@@ -38,7 +41,7 @@ impl ServiceFeeds {
             .map(|instances| !instances.is_empty());
         let instances = catalog.instances(service.clone()).await?;
         let key = service.clone();
-        let encoded = Watch::derive_always(instances, move |instances| {
+        let encoded_instances = Watch::derive_always(instances, move |instances| {
             let key = key.clone();
             let datacenter = datacenter.clone();
             LazyResource::new(move || encode::service_instances(&key, &instances, &datacenter))
@@ -52,7 +55,7 @@ impl ServiceFeeds {
         let entry = feeds.entry(service.clone()).or_default();
         let feed = entry.upgrade().unwrap_or_else(|| {
             Arc::new(ServiceFeed {
-                instances: encoded,
+                instances: encoded_instances,
                 in_mesh,
             })
         });

@@ -14,7 +14,7 @@ use std::collections::HashSet;
 /// The store keys that the new dialer has written during a handover.
 #[derive(Default)]
 pub(crate) struct ResentKeys {
-    /// The peering record's epoch, which identifies the handover that `keys` belong to.
+    /// The value of `PeeringRecord::epoch`, which identifies the handover that `keys` belong to.
     epoch: u64,
     keys: HashSet<String>,
 }

@@ -40,13 +40,14 @@ struct ImportState {
     /// Whether each peer's imports are stale. The peering table marks them stale while the peer is
     /// disconnected.
     freshness: HashMap<Scope, Weak<Freshness>>,
-    /// Whether this server's view of the store is stale, which makes all imports stale too.
+    /// Whether this server's replica of the store is stale, which makes all imports stale too.
     store_freshness: Arc<Freshness>,
     instances: Topics<ServiceKey, Instances>,
     names: Topics<Scope, Vec<ServiceKey>>,
     scope_instances: Topics<Scope, Instances>,
     /// How many transactions have changed any import.
     change_count: u64,
+    /// Publishes `change_count` to watchers.
     change_topic: Topics<(), u64>,
 }
 
@@ -79,7 +80,7 @@ impl ImportTable {
         )
     }
 
-    /// Makes the imports count as stale whenever this server's view of the store is stale.
+    /// Makes the imports count as stale whenever this server's replica of the store is stale.
     pub(super) fn set_store_freshness(&self, store: &Arc<Freshness>) {
         self.0.lock().store_freshness = store.clone();
     }
@@ -112,8 +113,8 @@ impl ImportTable {
     pub(crate) fn has_payload(&self, service: &ServiceKey, payload: &Bytes) -> bool {
         self.0
             .lock()
-            .current(&service.lowercased())
-            .is_some_and(|current| current.payload == payload)
+            .imported_service(&service.lowercased())
+            .is_some_and(|imported| imported.payload == payload)
     }
 
     /// Decodes a service before it is stored. Fails if `payload` is invalid, or would take the
@@ -130,7 +131,11 @@ impl ImportTable {
             let imports = state.peers.get(&service.scope());
             let count = imports.map_or(0, |imports| imports.services.len());
             let memory_bytes = imports.map_or(0, |imports| imports.memory_bytes);
-            (state.current(&service).cloned(), count, memory_bytes)
+            (
+                state.imported_service(&service).cloned(),
+                count,
+                memory_bytes,
+            )
         };
         let is_new = previous.is_none();
         let previous = previous.unwrap_or_default();
@@ -138,8 +143,12 @@ impl ImportTable {
         let imported = decode::service_instances(&service, payload, available_bytes, &previous)?;
         let is_empty = imported.instances.is_empty();
         // Each listed service can have two resources: its instances and its sidecars.
-        let fits = is_empty || !is_new || count < 2 * decode::MAX_SERVICES;
-        ensure!(fits, TooLarge, "this peer exports too many services");
+        let is_within_count_limit = is_empty || !is_new || count < 2 * decode::MAX_SERVICES;
+        ensure!(
+            is_within_count_limit,
+            TooLarge,
+            "this peer exports too many services"
+        );
         self.0.lock().validated.insert(service.clone(), imported);
         Ok(ValidatedImport {
             table: self,
@@ -154,7 +163,7 @@ impl ImportTable {
             let state = self.0.lock();
             (
                 state.validated.get(service).cloned(),
-                state.current(service).cloned(),
+                state.imported_service(service).cloned(),
             )
         };
         match validated.filter(|imported| imported.payload == payload) {
@@ -223,7 +232,7 @@ impl Table for ImportTable {
         };
         let parsed = updates.iter().map(parse).collect::<Result<Vec<_>>>()?;
         let state = &mut *self.0.lock();
-        let mut scopes_with_new_names = HashSet::new();
+        let mut scopes_with_changed_names = HashSet::new();
         let changed_scopes: HashSet<Scope> =
             parsed.iter().map(|(service, _)| service.scope()).collect();
         for (service, new) in parsed {
@@ -233,7 +242,7 @@ impl Table for ImportTable {
             let imports = state.peers.entry(service.scope()).or_default();
             let old = imports.services.remove(&service);
             if old.as_ref().and_then(display_key) != new.as_ref().and_then(display_key) {
-                scopes_with_new_names.insert(service.scope());
+                scopes_with_changed_names.insert(service.scope());
             }
             imports.memory_bytes = imports.memory_bytes
                 + new.as_ref().map_or(0, |new| new.memory_bytes)
@@ -253,7 +262,7 @@ impl Table for ImportTable {
         state
             .change_topic
             .refresh(&(), batch, || state.change_count);
-        for scope in scopes_with_new_names {
+        for scope in scopes_with_changed_names {
             state
                 .names
                 .refresh(&scope, batch, || service_names(state.peers.get(&scope)));
@@ -263,7 +272,7 @@ impl Table for ImportTable {
 }
 
 impl ImportState {
-    fn current(&self, service: &ServiceKey) -> Option<&ImportedService> {
+    fn imported_service(&self, service: &ServiceKey) -> Option<&ImportedService> {
         self.peers.get(&service.scope())?.services.get(service)
     }
 

@@ -3,7 +3,8 @@
 //! - `record`: the stored record of one peering, and the rules for changing it.
 //! - `activity`: the status of a peering's stream.
 //! - `handover`: what is tracked while a new token takes over an existing peering.
-//! - `table`: the in-memory index of all peerings, which combines the three above.
+//! - `table`: the in-memory index of all peerings, which combines `record`, `activity` and
+//!   `handover`.
 //! - `import_table`: the in-memory catalog of imported services.
 //! - `feeds`: the watches on exported services, which all streams share.
 

@@ -35,11 +35,12 @@ pub(crate) struct PeeringRecord {
     pub(crate) id: String,
     pub(crate) meta: BTreeMap<String, String>,
     pub(crate) stage: PeeringStage,
-    /// Increases whenever a new token may have put a different cluster at the other end. A stream
-    /// that was opened in an earlier epoch may no longer write to the store.
+    /// A counter that increases whenever a new token may have put a different cluster at the other
+    /// end. A stream that was opened in an earlier epoch may no longer write to the store.
     pub(crate) epoch: u64,
+    /// The peer's datacenter and partition, as the peer reported them.
     pub(crate) remote: RemoteCluster,
-    /// Whether the peer is on this machine, and so may direct us to loopback addresses.
+    /// Whether the peer is on this machine, and so may advertise loopback addresses for us to dial.
     pub(crate) over_loopback: bool,
     /// The peer's trust bundle, once the peer has sent it.
     pub(crate) bundle: Option<StoredBundle>,
@@ -69,6 +70,7 @@ pub(crate) struct StoredBundle {
     pub(super) pinned: bool,
 }
 
+/// This cluster's role in a peering, with the state that only that role needs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum PeeringRole {
     Acceptor(AcceptorSecrets),
@@ -92,6 +94,7 @@ pub(crate) struct AcceptorSecrets {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct IssuedSecret {
+    /// The digest of the secret. The acceptor does not store the secret itself.
     pub(crate) digest: Secret,
     pub(crate) expires: Option<SystemTime>,
     /// Whether all the token's addresses were loopback addresses. The dialer's socket address
@@ -107,6 +110,7 @@ pub(crate) struct DialerConfig {
     /// The ID of the acceptor's record of this peering.
     #[serde(rename = "PeerID")]
     pub(crate) peer_id: String,
+    /// The TLS server name of the acceptor's peering port, which contains its trust domain.
     pub(crate) server_name: String,
     /// The roots that verify the acceptor's TLS certificate. They come from the token at first, and
     /// later from the acceptor's latest trust bundle.
@@ -245,7 +249,7 @@ impl PeeringRecord {
     }
 
     /// Checks the secret with which a dialer opens a stream. The first use of the pending secret
-    /// makes it the active secret, which revokes the previous one and starts a new epoch.
+    /// makes it the active secret, which revokes the previous active secret and starts a new epoch.
     pub(crate) fn authenticate_stream(
         &mut self,
         secret: &Secret,
@@ -276,8 +280,11 @@ impl PeeringRecord {
         Ok(())
     }
 
-    /// Adopts the settings from a token whose secret has just been exchanged. Returns whether the
-    /// peering is live and the token is for the same record on the same acceptor as before.
+    /// Adopts the settings from a token whose secret has just been exchanged, and makes the peering
+    /// live.
+    ///
+    /// Returns `true` if the peering was already live and the token is for the same record on the
+    /// same acceptor as before. Otherwise the caller must delete the old imports.
     pub(crate) fn reestablish(&mut self, config: DialerConfig) -> bool {
         let is_same_acceptor = self.stage == PeeringStage::Live
             && self.dialer_config().is_some_and(|old| {
@@ -304,8 +311,9 @@ impl PeeringRecord {
         }
     }
 
-    /// Replaces the peer's trust bundle. Fails if the peer claims a different trust domain or
-    /// partition than its pinned bundle, or a different trust domain than its token.
+    /// Replaces the peer's trust bundle. Fails if the stored bundle is
+    /// [pinned](StoredBundle::pinned) and the new bundle names a different trust domain or
+    /// partition. On the dialer, also fails if the trust domain differs from the token's.
     pub(crate) fn set_bundle(&mut self, bundle: &TrustBundle, partition: &Partition) -> Result<()> {
         let claimed = bundle.trust_domain();
         if let Some(old) = self.bundle.as_ref().filter(|old| old.pinned) {
@@ -340,7 +348,7 @@ impl PeeringRecord {
     /// Adopts the addresses that the acceptor advertises, except those that a peer is not allowed
     /// to direct us to, such as link-local addresses.
     pub(crate) fn set_addresses(&mut self, advertised: &[HostPort]) -> Result<()> {
-        let reach = DialPolicy::for_peer(self.over_loopback);
+        let dial_policy = DialPolicy::for_peer(self.over_loopback);
         match &mut self.role {
             PeeringRole::Acceptor(_) => {
                 ensure!(
@@ -351,17 +359,17 @@ impl PeeringRecord {
             }
             PeeringRole::Dialer(config) if config.manual => {}
             PeeringRole::Dialer(config) => {
-                let usable: Vec<_> = advertised
+                let allowed_addresses: Vec<_> = advertised
                     .iter()
-                    .filter(|address| reach.check_literal(address).is_ok())
+                    .filter(|address| dial_policy.check_literal(address).is_ok())
                     .cloned()
                     .collect();
                 ensure!(
-                    !usable.is_empty(),
+                    !allowed_addresses.is_empty(),
                     Invalid.at("Addresses"),
                     "no advertised address may be dialed, so the previous addresses are kept"
                 );
-                config.addresses = usable;
+                config.addresses = allowed_addresses;
             }
         }
         Ok(())
@@ -380,6 +388,7 @@ impl PeeringRecord {
         }))
     }
 
+    /// Allows the peer's next bundle to name a different trust domain or partition.
     fn unpin_bundle(&mut self) {
         if let Some(bundle) = &mut self.bundle {
             bundle.pinned = false;

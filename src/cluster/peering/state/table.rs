@@ -39,11 +39,12 @@ use crate::{
 pub(crate) struct PeeringTable {
     state: Mutex<PeeringTableState>,
     imports: Arc<ImportTable>,
-    /// Whether this server's view of the store is stale.
+    /// Records whether this server's replica of the store is stale.
     freshness: Arc<Freshness>,
     /// Whether several servers share the store.
     is_shared_store: bool,
-    /// Signals every change to a peering's stored state, and notable changes to its activity.
+    /// Signals every change to a peering's stored state, and every change to its activity except
+    /// routine updates of the timestamps.
     changes: watch::Sender<()>,
 }
 
@@ -57,10 +58,11 @@ struct PeeringTableState {
     statuses: Topics<Partition, Vec<Peering>>,
 }
 
-/// Everything that this server knows about one peering.
+/// The row of each peering.
 #[derive(Default)]
 struct PeeringRows(BTreeMap<PeeringKey, PeeringRow>);
 
+/// One peering's stored state, and the in-memory state of its stream on this server.
 pub(crate) struct PeeringRow {
     pub(crate) record: Arc<PeeringRecord>,
     /// The parsed form of the record's trust bundle.
@@ -72,9 +74,10 @@ pub(crate) struct PeeringRow {
     pub(crate) activity: Activity,
     /// The stream's status as the leader has stored it, or `None` if this is the only server.
     pub(crate) stored_activity: Option<Activity>,
-    /// Held by the peering's stream for as long as it runs, so that there is at most one stream.
+    /// The lock that the peering's stream holds for as long as it runs, so that there is at most
+    /// one stream.
     pub(crate) stream_lock: Arc<tokio::sync::Mutex<()>>,
-    /// What a dialer with a new token has written so far. See the `handover` module.
+    /// The store keys that a dialer with a new token has written so far. See the `handover` module.
     pub(crate) resent_keys: Arc<tokio::sync::Mutex<ResentKeys>>,
     /// Marks the imported services as stale while the peer is disconnected.
     import_freshness: Arc<Freshness>,
@@ -237,7 +240,8 @@ impl PeeringTable {
             && change(&mut row.activity)
         {
             self.changes.send_replace(());
-            // With several servers, the statuses change when the stored activity is applied.
+            // With several servers, the statuses show the stored activity. `apply` refreshes them
+            // once the leader has stored this change.
             if !self.is_shared_store {
                 row.update_freshness();
                 statuses.refresh(&key.partition, &mut batch, || rows.statuses(&key.partition));
@@ -252,12 +256,12 @@ impl Table for PeeringTable {
     }
 
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
-        let mut parts = updates
+        let mut parsed_updates = updates
             .iter()
             .map(|update| PeeringUpdate::parse(update))
             .collect::<Result<Vec<_>>>()?;
         // Apply records first, because they create the rows that the other updates change.
-        parts.sort_by_key(|(_, part)| !matches!(part, PeeringUpdate::Record(_)));
+        parsed_updates.sort_by_key(|(_, update)| !matches!(update, PeeringUpdate::Record(_)));
         let PeeringTableState {
             rows,
             records,
@@ -265,9 +269,9 @@ impl Table for PeeringTable {
             bundles,
             statuses,
         } = &mut *self.state.lock();
-        let mut partitions = BTreeSet::new();
-        for (key, part) in parts {
-            match (part, rows.0.get_mut(&key)) {
+        let mut changed_partitions = BTreeSet::new();
+        for (key, update) in parsed_updates {
+            match (update, rows.0.get_mut(&key)) {
                 (PeeringUpdate::Record(None), _) => {
                     if let Some(row) = rows.0.remove(&key) {
                         row.import_freshness.set_stale_since(None);
@@ -312,11 +316,11 @@ impl Table for PeeringTable {
                 row.update_freshness();
             }
             records.refresh(&key, batch, || rows.record(&key));
-            partitions.insert(key.partition);
+            changed_partitions.insert(key.partition);
         }
         self.changes.send_replace(());
         ids.refresh(&(), batch, || rows.ids());
-        for partition in partitions {
+        for partition in changed_partitions {
             bundles.refresh(&partition, batch, || rows.bundles(&partition));
             statuses.refresh(&partition, batch, || rows.statuses(&partition));
         }
@@ -392,6 +396,7 @@ impl PeeringRows {
 }
 
 impl PeeringRow {
+    /// Returns the store index at which the peering's record was created.
     pub(crate) fn create_index(&self) -> u64 {
         self.details.create_index
     }

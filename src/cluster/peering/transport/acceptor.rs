@@ -107,8 +107,8 @@ impl PeeringPort {
     /// Serves a connection until the client has opened an authenticated peering stream, and returns
     /// a future that serves the rest of the connection.
     ///
-    /// Everything up to that point counts as the handshake, so the limits on the duration and
-    /// number of handshakes apply to unauthenticated clients.
+    /// Everything before the stream is authenticated counts as the handshake, so the limits on the
+    /// duration and number of handshakes apply to unauthenticated clients.
     pub(crate) async fn accept_connection(
         self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
@@ -145,7 +145,7 @@ impl PeeringPort {
         Ok(Box::pin(async move {
             // Close the connection once it has had no stream for the length of the handshake
             // timeout.
-            let idle = async {
+            let idle_timeout = async {
                 loop {
                     open_streams.wait_for(|count| *count == 0).await;
                     if tokio::time::timeout(timeout, open_streams.changed())
@@ -158,7 +158,7 @@ impl PeeringPort {
             };
             tokio::select! {
                 _ = connection => {}
-                () = idle => {}
+                () = idle_timeout => {}
             }
             drop(stop_on_drop);
         }))
@@ -219,14 +219,15 @@ impl PeerStreamHandler {
         )
     }
 
+    /// Returns the key of the peering whose record has the ID `peer_id`.
     fn find_peering(&self, peer_id: &str) -> Option<PeeringKey> {
         self.context
             .table
             .find(|_, row| row.record.id.eq_ignore_ascii_case(peer_id))
     }
 
-    /// Runs `change` on the record of the peering `peer_id` in a transaction. Returns `None` if
-    /// there is no such peering.
+    /// Runs `change` on the record of the peering `peer_id` in a transaction. Returns the peering's
+    /// key and the result of `change`, or `None` if there is no such peering.
     async fn update_record<T>(
         &self,
         peer_id: &str,
@@ -242,7 +243,7 @@ impl PeerStreamHandler {
             return Ok(None);
         };
         let record_key = key.store_key("record");
-        let changed = replica.write(|writer| {
+        let write = replica.write(|writer| {
             let record = writer.get::<PeeringRecord>(&record_key)?;
             let Some(mut record) = record.filter(|record| record.id.eq_ignore_ascii_case(peer_id))
             else {
@@ -251,7 +252,7 @@ impl PeerStreamHandler {
             let value = change(&mut record)?;
             writer.put(&record_key, &record).map(|()| Some(value))
         });
-        Ok(changed
+        Ok(write
             .await
             .map_err(|error| to_status(&error))?
             .map(|value| (key, value)))
@@ -263,7 +264,7 @@ impl PeerStreamHandler {
         let remote = open.remote.unwrap_or_default();
         let remote = RemoteCluster::sanitized(&remote.partition, &remote.datacenter);
         let secret = Secret::new(open.stream_secret);
-        let opened = self.update_record(&open.peer_id, |record| {
+        let authentication = self.update_record(&open.peer_id, |record| {
             let epoch = record.epoch;
             if record.stage == PeeringStage::Live {
                 record.authenticate_stream(&secret, &remote)?;
@@ -273,7 +274,7 @@ impl PeerStreamHandler {
         let no_such_peering = || {
             Status::invalid_argument("PeerID: there is no such peering; it may have been deleted")
         };
-        let (key, (record, is_new_token)) = opened.await?.ok_or_else(no_such_peering)?;
+        let (key, (record, is_new_token)) = authentication.await?.ok_or_else(no_such_peering)?;
         match record.stage {
             PeeringStage::Deleting => return Ok(None),
             PeeringStage::Terminated => {
@@ -392,6 +393,8 @@ impl PeerStreamService for PeerStreamHandler {
     }
 }
 
+/// Converts `error` to the status that the dialer receives. Only `Denied` and `Invalid` errors keep
+/// their message.
 fn to_status(error: &Error) -> Status {
     match error.kind() {
         ErrorKind::Denied => Status::permission_denied(error.to_string()),
@@ -404,7 +407,7 @@ fn to_status(error: &Error) -> Status {
 ///
 /// tonic has a single size limit for all messages of a stream, and allocates a message's buffer as
 /// soon as it has read the length. Without this check, an unauthenticated client could make us
-/// allocate that much memory.
+/// allocate up to [`MAX_RECEIVE_BYTES`].
 struct FirstMessageLimit {
     body: IdleTimeoutBody,
     /// The first [`GRPC_PREFIX_BYTES`] of the body, or as many of them as have arrived.

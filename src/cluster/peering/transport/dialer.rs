@@ -48,7 +48,7 @@ use crate::{
 /// frozen server still accepts TCP connections, so an attempt can hang rather than fail.
 const CONNECT_STAGGER_INTERVAL: Duration = Duration::from_secs(1);
 /// The longest delay between attempts while the peer's servers respond that they are not the
-/// leader. Another server is the leader, or soon will be.
+/// leader. The delay is short because another of those servers is the leader, or soon will be.
 const MAX_ELECTION_DELAY: Duration = Duration::from_millis(400);
 /// How long a stream must last before it counts as a success and resets the backoff.
 const STABLE_STREAM_AGE: Duration = Duration::from_secs(10);
@@ -59,14 +59,15 @@ const EXCHANGE_RETRY_INTERVAL: Duration = Duration::from_millis(150);
 /// How long the secret exchange keeps retrying unavailable servers, if every address has been
 /// tried.
 const EXCHANGE_RETRY_TIMEOUT: Duration = Duration::from_secs(3);
-/// How long the secret exchange keeps going while some address has not been tried yet.
+/// How long the secret exchange keeps retrying while some address has not been tried yet.
 const EXCHANGE_FIRST_ROUND_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The delay after a `ResourceExhausted` status, and the cap of the two faster backoffs below.
+/// The delay after a `ResourceExhausted` status, and the longest delay of [`NOT_LEADER_BACKOFF`]
+/// and [`NETWORK_BACKOFF`].
 const LONG_REDIAL_DELAY: Duration = Duration::from_millis(8192);
-/// Consul's delays after reaching a follower.
+/// The delays after reaching a server that is not the leader. They are the same as Consul's.
 const NOT_LEADER_BACKOFF: Backoff = Backoff::new(Duration::from_millis(8), LONG_REDIAL_DELAY);
-/// Consul's delays after the acceptor has rejected the stream.
+/// The delays after the acceptor has rejected the stream. They are the same as Consul's.
 const REJECTED_BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(64));
 /// The delays after any other failure. They start shorter than Consul's, because the next address
 /// may well work.
@@ -91,7 +92,7 @@ pub(crate) struct ExchangedSecret {
 struct DialTarget<'a> {
     address: &'a HostPort,
     /// Which IP addresses `address` is allowed to resolve to.
-    reach: DialPolicy,
+    dial_policy: DialPolicy,
 }
 
 /// How an attempt to run a stream ended.
@@ -134,11 +135,11 @@ async fn exchange_with_retries(
     context: &PeeringContext,
     config: &DialerConfig,
     addresses: &[HostPort],
-    reach: DialPolicy,
+    dial_policy: DialPolicy,
 ) -> Result<ExchangedSecret> {
-    let started = Instant::now();
+    let started_at = Instant::now();
     for (attempt, address) in addresses.iter().cycle().enumerate() {
-        let error = match exchange_once(context, config, address, reach).await {
+        let error = match exchange_once(context, config, address, dial_policy).await {
             Ok(exchanged) => return Ok(exchanged),
             Err(error) => error,
         };
@@ -146,8 +147,8 @@ async fn exchange_with_retries(
         let give_up = match error.kind() {
             ErrorKind::Denied => true,
             // Allow time to try every address, even if the first few were slow to fail.
-            _ if !has_tried_all => started.elapsed() >= EXCHANGE_FIRST_ROUND_TIMEOUT,
-            ErrorKind::Unavailable => started.elapsed() >= EXCHANGE_RETRY_TIMEOUT,
+            _ if !has_tried_all => started_at.elapsed() >= EXCHANGE_FIRST_ROUND_TIMEOUT,
+            ErrorKind::Unavailable => started_at.elapsed() >= EXCHANGE_RETRY_TIMEOUT,
             _ => true,
         };
         if give_up {
@@ -162,14 +163,14 @@ async fn exchange_once(
     context: &PeeringContext,
     config: &DialerConfig,
     address: &HostPort,
-    reach: DialPolicy,
+    dial_policy: DialPolicy,
 ) -> Result<ExchangedSecret> {
-    let mut connection = connect(context, config, address, reach).await?;
+    let mut connection = connect(context, config, address, dial_policy).await?;
     let request = pb::ExchangeSecretRequest {
         peer_id: config.peer_id.clone(),
         establishment_secret: config.secret.expose().into(),
     };
-    let call = connection
+    let rpc = connection
         .client
         .exchange_secret(request)
         .map_err(|status| match status.code() {
@@ -189,7 +190,7 @@ async fn exchange_once(
     let response = clock::with_timeout(
         context.local.limits.handshake_timeout,
         "the secret exchange",
-        call,
+        rpc,
     )
     .await?;
     let secret = Secret::new(response.into_inner().stream_secret);
@@ -212,39 +213,41 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
         record.id == id && record.stage == PeeringStage::Live && record.dialer_config().is_some()
     };
     let mut next_target = 0_usize;
-    // The count is kept here rather than in a `Backoff`, because each failure's status code selects
-    // a different backoff, and the delay grows per round of all addresses.
+    // Consecutive failures are counted here rather than in a `Backoff`, for two reasons. Each
+    // failure's status code selects a different backoff, and the delay grows only once per round,
+    // which is one attempt at every address.
     let mut failures = 0_u32;
+    // The number of attempts since a server last responded that it is not the leader.
     let mut attempts_since_follower = usize::MAX;
     loop {
-        let current = records
+        let current_record = records
             .wait_for(|record| record.as_ref().is_some_and(is_dialable))
             .await;
-        let Some((record, config)) = current
+        let Some((record, config)) = current_record
             .as_deref()
             .and_then(|record| Some((record, record.dialer_config()?)))
         else {
             continue;
         };
         let gateways = context.outbound_gateways(&key.partition).await;
-        let direct = config.addresses.iter().map(|address| DialTarget {
+        let direct_targets = config.addresses.iter().map(|address| DialTarget {
             address,
-            reach: DialPolicy::for_peer(record.over_loopback),
+            dial_policy: DialPolicy::for_peer(record.over_loopback),
         });
         let targets: Vec<_> = gateways
             .iter()
             .map(|address| DialTarget {
                 address,
-                reach: DialPolicy::Local,
+                dial_policy: DialPolicy::Local,
             })
-            .chain(direct)
+            .chain(direct_targets)
             .collect();
         if targets.is_empty() {
             return;
         }
-        // Resolves when the peering is established again with a new token, which is a reason to
-        // dial at once.
-        let mut reestablished = async || {
+        // This future resolves when the peering is established again with a new token. The loop
+        // then dials again at once, with the new settings.
+        let mut wait_for_new_token = async || {
             let secret = |record: &Option<Arc<PeeringRecord>>| {
                 Some(record.as_ref()?.dialer_config()?.secret.clone())
             };
@@ -255,9 +258,9 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
         let connecting = connect_staggered(context, config, &targets, &mut next_target);
         let connection = tokio::select! {
             connection = connecting => connection,
-            () = reestablished() => continue,
+            () = wait_for_new_token() => continue,
         };
-        let started = Instant::now();
+        let started_at = Instant::now();
         let StreamOutcome {
             code,
             peer_responded,
@@ -283,7 +286,7 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
             next_target = fastrand::usize(..gateways.len());
         }
         // A stream that breaks soon after it opens counts as a failure.
-        failures = if peer_responded && started.elapsed() >= STABLE_STREAM_AGE {
+        failures = if peer_responded && started_at.elapsed() >= STABLE_STREAM_AGE {
             1
         } else {
             failures + 1
@@ -294,14 +297,15 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
             attempts_since_follower.saturating_add(1)
         };
         let mut delay = redial_delay(code, failures.div_ceil(targets.len() as u32));
-        // A follower has responded within the last round of addresses, so the peer is up.
-        let is_electing = attempts_since_follower < targets.len() && targets.len() > 1;
-        if is_electing {
+        // If a follower has responded within the last round of addresses, the peer is up and only
+        // its leader remains to be found, so keep the delay short.
+        let is_seeking_leader = attempts_since_follower < targets.len() && targets.len() > 1;
+        if is_seeking_leader {
             delay = delay.min(MAX_ELECTION_DELAY);
         }
         tokio::select! {
             () = tokio::time::sleep(delay) => {}
-            () = reestablished() => failures = 0,
+            () = wait_for_new_token() => failures = 0,
         }
     }
 }
@@ -323,7 +327,7 @@ async fn connect_staggered(
         .take(targets.len())
     {
         *next_target = next_target.wrapping_add(1);
-        attempts.push(connect(context, config, target.address, target.reach));
+        attempts.push(connect(context, config, target.address, target.dial_policy));
         if let Ok(Some(outcome)) =
             tokio::time::timeout(CONNECT_STAGGER_INTERVAL, attempts.next()).await
             && (outcome.is_ok() || attempts.is_empty())
@@ -365,12 +369,12 @@ async fn run_stream(
     };
     let (outgoing, mut messages) = mpsc::channel(1);
     _ = outgoing.try_send(Message::Open(open).into());
-    let call = connection
+    let rpc = connection
         .client
         .stream_resources(stream::poll_fn(move |cx| messages.poll_recv(cx)));
     // Wait for the response headers as part of reading, so that our subscriptions can be sent
     // before the headers arrive.
-    let incoming = call.map_ok(Response::into_inner).try_flatten_stream();
+    let incoming = rpc.map_ok(Response::into_inner).try_flatten_stream();
     let mut peering_stream = PeeringStream::new(
         importer,
         Some(config.peer_id.clone()),
@@ -384,7 +388,7 @@ async fn run_stream(
 }
 
 /// Returns the delay before the next attempt, after a stream has ended with `code`. `failed_rounds`
-/// counts failures in rounds of all addresses.
+/// is the number of consecutive failures divided by the number of addresses, rounded up.
 fn redial_delay(code: Code, failed_rounds: u32) -> Duration {
     match code {
         // The server is not the leader. Keep the shortest delay for the first five rounds, to find
@@ -404,7 +408,7 @@ async fn connect(
     context: &PeeringContext,
     config: &DialerConfig,
     address: &HostPort,
-    reach: DialPolicy,
+    dial_policy: DialPolicy,
 ) -> Result<AcceptorConnection> {
     let limits = &context.local.limits;
     let roots = config
@@ -422,7 +426,7 @@ async fn connect(
     let socket = context
         .local
         .dialer
-        .dial(address, reach, limits.connect_timeout)
+        .dial(address, dial_policy, limits.connect_timeout)
         .await?;
     let over_loopback = socket
         .peer_addr()

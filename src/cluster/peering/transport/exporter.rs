@@ -32,8 +32,8 @@ use crate::{
     tls::bundle::TrustBundle,
 };
 
-/// The delays between attempts to watch a service in the catalog. They are longer than usual
-/// because every exported service of every stream retries separately.
+/// The delays between attempts to watch a service in the catalog. They are long because every
+/// exported service of every stream retries separately, which multiplies the load on the catalog.
 const CATALOG_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 
 /// The sending side of one stream. The stream's driver waits for an event with
@@ -55,6 +55,7 @@ struct ExportedService {
     watcher: AbortHandle,
     /// Whether any instance accepts mesh connections, or `None` until the catalog has responded.
     in_mesh: Option<bool>,
+    /// The service's routing, or the reason why peers cannot send requests to it.
     routing: Result<ServiceRouting>,
 }
 
@@ -67,7 +68,7 @@ pub(super) enum ExportEvent {
     Plan(Arc<ExportPlan>),
     /// The instances of a service have changed.
     Instances(ServiceKey, LazyResource),
-    /// Whether a service has any instance that accepts mesh connections has changed.
+    /// The service now has (`true`) or lacks (`false`) an instance that accepts mesh connections.
     InMesh(ServiceKey, bool),
     /// The catalog could not start a watch on a service.
     CatalogFailed(ServiceKey, Error),
@@ -78,8 +79,9 @@ pub(super) enum ExportEvent {
 type ExportPlan = BTreeMap<ServiceKey, Result<ServiceRouting>>;
 
 impl Exporter {
-    /// Starts watching what is exported to the peer `key`. Only the acceptor sets
-    /// `advertise_addresses`, because only the acceptor is dialed.
+    /// Starts watching what is exported to the peer `key`. `advertise_addresses` says whether to
+    /// send the peer the addresses at which to dial us. Only the acceptor sets it, because only the
+    /// acceptor is dialed.
     pub(crate) async fn new(
         context: &Arc<PeeringContext>,
         key: &PeeringKey,
@@ -90,13 +92,13 @@ impl Exporter {
         let partition = key.partition.clone();
         let exports =
             configured::effective_exports(&*local.exports, &*local.config, &partition).await?;
-        let registered = local
+        let registered_services = local
             .catalog
             .services(Scope::new(partition.clone(), None))
             .await?;
         let gateways = context.watch_advertised_gateways(key).await?;
         let addresses = context.watch_advertised_addresses(key).await?;
-        let plan = exports.combine(&registered, move |exports, registered| {
+        let plan = exports.combine(&registered_services, move |exports, registered_services| {
             let with_routing = |service: ServiceKey| {
                 let protocol = exports.routing.config.protocol(&service);
                 let targets = exports.routing.targets_of(&service).cloned().transpose();
@@ -106,7 +108,7 @@ impl Exporter {
                 )
             };
             exports
-                .services_exported_to(&consumer, &partition, registered)
+                .services_exported_to(&consumer, &partition, registered_services)
                 .into_iter()
                 .map(with_routing)
                 .collect()
@@ -244,13 +246,15 @@ impl Exporter {
         else {
             return;
         };
-        let callable = routing
+        // A service with no mesh instances of its own is still reachable if it has a discovery
+        // chain, which can route requests to other services.
+        let reachable_routing = routing
             .clone()
             .ok()
             .filter(|routing| *in_mesh || routing.targets.is_some());
         let problem = match routing {
             Err(error) => Some(format!("peers cannot call it: {error}")),
-            Ok(_) => (callable.is_some() && self.gateways.is_empty()).then(|| {
+            Ok(_) => (reachable_routing.is_some() && self.gateways.is_empty()).then(|| {
                 "peers cannot call it, because this cluster has no mesh gateway for this peer"
                     .into()
             }),
@@ -262,7 +266,7 @@ impl Exporter {
         let gateways = self.gateways.clone();
         let export_scope = self.export_scope.clone();
         let encode = move || {
-            callable.map_or_else(Encoded::default, |routing| {
+            reachable_routing.map_or_else(Encoded::default, |routing| {
                 encode::synthetic_sidecars(&key, &routing, &gateways, &export_scope)
             })
         };
@@ -321,9 +325,9 @@ fn into_stream<T: Send + Sync + 'static>(watch: Watch<T>) -> impl Stream<Item = 
     })
 }
 
-/// Returns the subject under which a service's gateway and routing problems are reported. It
-/// differs from the service's name, because the session clears the problem under that name whenever
-/// it sends the service.
+/// Returns the subject under which a service's gateway and routing problems are reported. This
+/// subject differs from the service's name, because the session clears the problem under that name
+/// whenever it sends the service.
 fn gateway_problem_subject(service: &ServiceKey) -> String {
     format!("gateway for {}", service.qualified_name())
 }

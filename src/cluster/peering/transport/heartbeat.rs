@@ -23,6 +23,7 @@ use tonic::Status;
 /// The header by which a sender promises a heartbeat every [`FAST_HEARTBEAT_INTERVAL`].
 const FAST_HEARTBEAT_HEADER: &str = "meshpact-pulse";
 pub(super) const FAST_HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a sender that has promised fast heartbeats may send nothing before its stream fails.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// An HTTP body that fails if its sender has promised fast heartbeats and then sends nothing for

@@ -45,10 +45,12 @@ use crate::{
 pub(crate) struct Importer {
     pub(crate) context: Arc<PeeringContext>,
     pub(crate) key: PeeringKey,
+    /// The ID of the peering's record when the importer was created.
     pub(crate) id: String,
+    /// The epoch of the peering's record when the importer was created.
     pub(crate) epoch: u64,
     /// Whether we have acknowledged an import to the peer although the store refused to write it.
-    has_unstored_imports: Arc<AtomicBool>,
+    has_memory_only_imports: Arc<AtomicBool>,
 }
 
 /// Returns whether `error` was caused by this cluster, typically by its store, rather than by what
@@ -68,7 +70,7 @@ impl Importer {
             key: key.clone(),
             id: record.id.clone(),
             epoch: record.epoch,
-            has_unstored_imports: Arc::default(),
+            has_memory_only_imports: Arc::default(),
         }
     }
 
@@ -127,17 +129,17 @@ impl Importer {
         if self.active_handover().is_none() {
             return Ok(());
         }
-        let kept = &*resent_keys.for_epoch(self.epoch);
+        let kept_keys = &*resent_keys.for_epoch(self.epoch);
         let list_key = self.key.store_key("list");
-        if !kept.is_empty() {
-            self.remove_imports_except(kept).await?;
+        if !kept_keys.is_empty() {
+            self.remove_imports_except(kept_keys).await?;
         }
         self.write(|writer, record| {
             record.bundle = None;
-            if kept.is_empty() {
+            if kept_keys.is_empty() {
                 writer.delete_prefix(&self.key.import_prefix());
             }
-            if kept.contains(&list_key) {
+            if kept_keys.contains(&list_key) {
                 Ok(())
             } else {
                 writer.delete(&list_key)
@@ -155,8 +157,8 @@ impl Importer {
             .await
     }
 
-    /// Returns whether the peer's latest service list names the resource `name`, or the service
-    /// whose sidecar it is.
+    /// Returns whether the peer's latest service list names the resource `name`. A sidecar resource
+    /// counts as listed if its service is listed.
     pub(super) fn is_listed(&self, name: &str) -> bool {
         let Ok(service) = decode::service_key(&self.key.scope(), name) else {
             return false;
@@ -190,7 +192,7 @@ impl Importer {
         let is_empty = validated.is_empty;
         let key = ImportTable::record_key(&self.key, &service);
         let new_payload = (!is_empty).then(|| payload.clone());
-        let written = self
+        let write_outcome = self
             .track_resent(
                 &key,
                 self.write(|writer, _| writer.set(&key, new_payload.clone())),
@@ -198,8 +200,9 @@ impl Importer {
             .await;
         let imports = &*self.context.imports;
         let replica = &self.context.election.replica;
-        if !self.was_stored(written)? {
-            // The store is read-only, so serve the new version from memory.
+        if !self.check_stored(write_outcome)? {
+            // The store is read-only, so serve the new version from memory. This has no effect on a
+            // service that has never been stored.
             replica.apply_unstored(imports, &key, |stored| {
                 Some(Record {
                     payload: new_payload?,
@@ -215,25 +218,26 @@ impl Importer {
         }
     }
 
-    /// Turns the outcome of a write into `Ok(false)` if the store is refusing all writes, and
-    /// passes any other error on.
+    /// Returns whether a write with this `outcome` reached the store. `Ok(false)` means that the
+    /// store is refusing all writes, and the stream is then marked as needing a resync. Any other
+    /// error is returned unchanged.
     ///
     /// The stream continues while the store is read-only, and its imports are served from memory.
     /// Otherwise an instance that the peer reports as failed would stay passing.
-    fn was_stored(&self, outcome: Result<()>) -> Result<bool> {
+    fn check_stored(&self, outcome: Result<()>) -> Result<bool> {
         let was_stored = outcome.is_ok();
         self.context.election.replica.ignore_if_read_only(outcome)?;
         if !was_stored {
-            self.has_unstored_imports.store(true, Ordering::Relaxed);
+            self.has_memory_only_imports.store(true, Ordering::Relaxed);
         }
         Ok(was_stored)
     }
 
-    /// Waits until the store accepts writes again, if it has refused any of this stream's imports.
-    /// Otherwise never returns. The caller then ends the stream, so that the peer sends everything
-    /// again on the next stream.
+    /// Waits until the store accepts writes again after it has refused one of this stream's
+    /// imports. Never returns if no import has been refused. When this method returns, the caller
+    /// ends the stream, so that the peer sends everything again on the next stream.
     pub(super) async fn wait_until_resync_needed(&self) {
-        if !self.has_unstored_imports.load(Ordering::Relaxed) {
+        if !self.has_memory_only_imports.load(Ordering::Relaxed) {
             std::future::pending::<()>().await;
         }
         self.context
@@ -251,42 +255,47 @@ impl Importer {
         let with_sidecars = listed
             .iter()
             .flat_map(|service| [service.clone(), service.with_name(service.name.sidecar())]);
-        let kept: HashSet<String> = with_sidecars
+        let kept_keys: HashSet<String> = with_sidecars
             .map(|service| ImportTable::record_key(&self.key, &service))
             .collect();
         let names: Vec<String> = listed.iter().map(ServiceKey::qualified_name).collect();
         let key = self.key.store_key("list");
-        if !self.was_stored(self.remove_imports_except(&kept).await)? {
+        if !self.check_stored(self.remove_imports_except(&kept_keys).await)? {
             // The store is read-only, so hide the unlisted services in memory. The transaction
             // below only reads.
             let replica = &self.context.election.replica;
             let unlisted = replica
-                .write(|writer| Ok(self.import_keys_except(writer, &kept)))
+                .write(|writer| Ok(self.import_keys_except(writer, &kept_keys)))
                 .await?;
             for key in unlisted {
                 replica.apply_unstored(&*self.context.imports, &key, |_| None)?;
             }
         }
         let write = self.write(|writer, _| writer.put(&key, &names));
-        self.was_stored(self.track_resent(&key, write).await)?;
+        self.check_stored(self.track_resent(&key, write).await)?;
         Ok(())
     }
 
-    /// Returns the store keys of this peering's imports that are not in `kept`.
-    fn import_keys_except(&self, writer: &Writer<'_>, kept: &HashSet<String>) -> Vec<Arc<str>> {
+    /// Returns the store keys of this peering's imports that are not in `kept_keys`.
+    fn import_keys_except(
+        &self,
+        writer: &Writer<'_>,
+        kept_keys: &HashSet<String>,
+    ) -> Vec<Arc<str>> {
         let prefix = self.key.import_prefix();
         writer
             .scan(&prefix)
             .map(|(key, _)| key)
-            .filter(|key| !kept.contains(&***key))
+            .filter(|key| !kept_keys.contains(&***key))
             .cloned()
             .collect()
     }
 
-    /// Deletes the imports whose store keys are not in `kept`, in as many transactions as needed.
-    async fn remove_imports_except(&self, kept: &HashSet<String>) -> Result<()> {
-        let unwanted = self.write(|writer, _| Ok(self.import_keys_except(writer, kept)));
-        for chunk in unwanted.await?.chunks(Writer::MAX_RECORDS) {
+    /// Deletes the imports whose store keys are not in `kept_keys`, in as many transactions as
+    /// needed.
+    async fn remove_imports_except(&self, kept_keys: &HashSet<String>) -> Result<()> {
+        let keys_to_delete = self.write(|writer, _| Ok(self.import_keys_except(writer, kept_keys)));
+        for chunk in keys_to_delete.await?.chunks(Writer::MAX_RECORDS) {
             self.write(|writer, _| chunk.iter().try_for_each(|key| writer.delete(key)))
                 .await?;
         }
@@ -318,7 +327,7 @@ impl Importer {
     /// deleted if the bundle names a different trust domain or partition, or if the bundle is
     /// rejected.
     async fn store_bundle(&self, payload: Bytes) -> Result<()> {
-        let stored = async {
+        let attempt = async {
             let (bundle, partition) = decode::bundle(payload)?;
             let is_different_cluster = self.context.table.read(&self.key, |row| {
                 let inherited = row.record.inherited_bundle();
@@ -337,7 +346,7 @@ impl Importer {
             *resent_keys = ResentKeys::default();
             Ok(())
         };
-        match stored.await {
+        match attempt.await {
             Err(error) if !is_local_failure(&error) => {
                 self.drop_inherited_state().await.and(Err(error))
             }
@@ -350,6 +359,8 @@ impl Importer {
     async fn set_bundle(&self, bundle: &TrustBundle, partition: &Partition) -> Result<()> {
         self.write(|writer, record| {
             record.set_bundle(bundle, partition)?;
+            // Make concurrent bundle writes conflict, so that two peerings cannot both pass the
+            // check below for the same identities.
             writer.exclusive("trust-domains");
             let claims_own_domain =
                 bundle.trust_domain() == self.context.local.roots.get().trust_domain();

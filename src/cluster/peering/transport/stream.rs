@@ -35,6 +35,7 @@ use crate::{
 /// The interval of HTTP/2 keep-alive pings, which detect a dead connection sooner than Consul's
 /// heartbeats do. Consul disconnects a client that pings more often than every 15 s.
 pub(super) const PING_INTERVAL: Duration = Duration::from_secs(30);
+/// How long to wait for the acknowledgement of a ping before closing the connection.
 pub(super) const PING_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often the time of the last received message is written to the store.
 const LAST_CONTACT_WRITE_INTERVAL: Duration = Duration::from_secs(60);
@@ -76,6 +77,8 @@ impl PeeringStream {
             peer_responded: false,
             _stream_guard: stream_guard,
         };
+        // The acceptor has already authenticated the dialer. A dialer counts as connected only once
+        // it has received a message.
         if !is_dialer {
             stream.update_activity(|activity| activity.connected = true);
         }
@@ -122,14 +125,16 @@ impl PeeringStream {
         let mut record = context.table.watch_record(&key);
         let mut incoming = pin!(incoming);
         let mut outgoing = Some(outgoing);
+        // This flag is cleared when the session has nothing to send, and set again by any other
+        // event. Without it, the loop would spin while the outgoing channel has room.
         let mut may_have_output = true;
         let mut result = self.on_record(&record.get());
         while result.is_ok() {
             if self.session.should_half_close() {
                 outgoing = None;
             }
-            let permit = async { outgoing.as_ref()?.reserve().await.ok() };
-            let mut drained = false;
+            let send_permit = async { outgoing.as_ref()?.reserve().await.ok() };
+            let mut has_nothing_to_send = false;
             result = tokio::select! {
                 message = incoming.next() => match message {
                     Some(Ok(message)) => self.on_message(message).await,
@@ -143,12 +148,12 @@ impl PeeringStream {
                         "the peer closed the stream without ending the peering",
                     )),
                 },
-                Some(permit) = permit, if may_have_output => {
+                Some(send_permit) = send_permit, if may_have_output => {
                     match self.session.next_message() {
                         Some(message) => {
-                            permit.send(self.on_send(message, &exporter.exported_names));
+                            send_permit.send(self.on_send(message, &exporter.exported_names));
                         }
-                        None => drained = true,
+                        None => has_nothing_to_send = true,
                     }
                     Ok(())
                 }
@@ -166,7 +171,7 @@ impl PeeringStream {
                     self.session.tick(Instant::now())
                 }
             };
-            may_have_output = !drained;
+            may_have_output = !has_nothing_to_send;
             self.publish_report();
         }
         result.err().unwrap_or_else(|| Status::ok(""))

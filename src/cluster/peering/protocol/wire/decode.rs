@@ -22,9 +22,9 @@ use crate::{
     tls::bundle::TrustBundle,
 };
 
-/// The largest instance, trust bundle or address list that is decoded. An empty field takes two
-/// bytes on the wire and a hundred times as much in memory, so larger resources are decoded one
-/// element at a time.
+/// The largest encoded instance, trust bundle or address list that is accepted. An empty field
+/// takes two bytes on the wire and a hundred times as much in memory, so the input must be bounded.
+/// Services and service lists can be larger, and are therefore decoded one element at a time.
 const MAX_DECODE_BYTES: usize = 1 << 20;
 /// The most names that a peer's service list may contain.
 pub(crate) const MAX_SERVICES: usize = 100_000;
@@ -67,7 +67,7 @@ pub(crate) fn bundle(payload: Bytes) -> Result<(TrustBundle, Partition)> {
     Ok((roots, partition))
 }
 
-/// Decodes the addresses at which the acceptor asks to be dialed.
+/// Decodes the addresses that the acceptor advertises for the dialer to use.
 pub(crate) fn addresses(payload: Bytes) -> Result<Vec<HostPort>> {
     let pb::ServerAddresses { addresses } = decode_bounded(payload)?;
     ensure!(
@@ -78,7 +78,7 @@ pub(crate) fn addresses(payload: Bytes) -> Result<Vec<HostPort>> {
     try_map_items("Addresses", &addresses, |address| address.parse())
 }
 
-/// One imported service, both as the peer encoded it and decoded.
+/// One imported service: the payload that the peer sent, and the instances decoded from it.
 #[derive(Clone, Default)]
 pub(crate) struct ImportedService {
     pub(crate) payload: Bytes,
@@ -225,7 +225,7 @@ fn decode_service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
         passing: clamp(weights.passing),
         warning: clamp(weights.warning),
     });
-    let tagged = entry.tagged_addresses.into_iter().map(|(tag, target)| {
+    let tagged_addresses = entry.tagged_addresses.into_iter().map(|(tag, target)| {
         Ok((
             tag,
             ServiceAddress {
@@ -240,7 +240,9 @@ fn decode_service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
         address: entry.address,
         port: decode_port(entry.port)?,
         socket_path: entry.socket_path,
-        tagged_addresses: tagged.collect::<Result<_>>().at("TaggedAddresses")?,
+        tagged_addresses: tagged_addresses
+            .collect::<Result<_>>()
+            .at("TaggedAddresses")?,
         meta: entry.meta,
         weights: weights
             .filter(|weights| weights.passing > 0)

@@ -20,7 +20,7 @@ use crate::{
 #[derive(Debug, Default)]
 pub(crate) struct Encoded {
     pub(crate) bytes: Bytes,
-    /// Why part of the resource had to be left out, if any was.
+    /// The reason why part of the resource was left out, or `None` if the resource is complete.
     pub(crate) problem: Option<String>,
 }
 
@@ -40,12 +40,14 @@ pub(crate) struct ServiceRouting {
     pub(crate) targets: Option<Vec<ServiceKey>>,
 }
 
+/// Encodes the list of the exported services' qualified names.
 pub(crate) fn list(names: &[String]) -> Encoded {
     encode_message(&pb::ExportedServiceList {
         services: names.to_vec(),
     })
 }
 
+/// Encodes our roots, and the partition that we export from.
 pub(crate) fn bundle(bundle: &TrustBundle, partition: &Partition) -> Encoded {
     encode_message(&pb::TrustBundle {
         trust_domain: bundle.trust_domain().to_string(),
@@ -54,6 +56,7 @@ pub(crate) fn bundle(bundle: &TrustBundle, partition: &Partition) -> Encoded {
     })
 }
 
+/// Encodes the addresses at which the dialer should reach this cluster.
 pub(crate) fn addresses(addresses: &[HostPort]) -> Encoded {
     encode_message(&pb::ServerAddresses {
         addresses: addresses.iter().map(ToString::to_string).collect(),
@@ -67,10 +70,10 @@ pub(crate) fn service_instances(
     instances: &[Arc<Instance>],
     datacenter: &Datacenter,
 ) -> Encoded {
-    let matching = instances.iter().filter(|instance| {
+    let ordinary_instances = instances.iter().filter(|instance| {
         instance.service.kind == ServiceKind::Typical && instance.service.key() == *service
     });
-    exported_service(matching.map(|instance| {
+    exported_service(ordinary_instances.map(|instance| {
         let source = &instance.service;
         let entry = pb::Service {
             id: source.id.clone(),
@@ -178,27 +181,31 @@ fn encode_message(message: &impl Message) -> Encoded {
 /// out and reported as the resource's problem.
 fn exported_service(instances: impl Iterator<Item = Result<pb::Instance>>) -> Encoded {
     let mut problem = None;
-    let mut valid = Vec::new();
+    let mut valid_instances = Vec::new();
     for instance in instances {
         match instance {
-            Ok(instance) => valid.push(instance),
+            Ok(instance) => valid_instances.push(instance),
             Err(error) => problem = Some(error.to_string()),
         }
     }
     Encoded {
         problem,
-        ..encode_message(&pb::ExportedService { instances: valid })
+        ..encode_message(&pb::ExportedService {
+            instances: valid_instances,
+        })
     }
 }
 
-/// Returns a service entry with the name of `key`, and the addresses and weights of `instance`.
+/// Returns a service entry with the name of `key`, and the addresses and weights of `instance`. The
+/// tagged address `consul-virtual` is left out, because a virtual IP is valid only within its own
+/// cluster.
 fn base_service(key: &ServiceKey, instance: &Instance) -> pb::Service {
     let source = &instance.service;
-    let tagged = source
+    let tagged_addresses = source
         .tagged_addresses
         .iter()
         .filter(|(tag, _)| *tag != "consul-virtual");
-    let tagged = tagged.map(|(tag, target)| {
+    let tagged_addresses = tagged_addresses.map(|(tag, target)| {
         (
             tag.clone(),
             pb::ServiceAddress {
@@ -217,7 +224,7 @@ fn base_service(key: &ServiceKey, instance: &Instance) -> pb::Service {
         address: source.address.clone(),
         port: source.port.into(),
         socket_path: source.socket_path.clone(),
-        tagged_addresses: tagged.collect(),
+        tagged_addresses: tagged_addresses.collect(),
         weights: Some(pb::Weights {
             passing: source.weights.passing.into(),
             warning: source.weights.warning.into(),
@@ -242,12 +249,12 @@ fn exported_instance(
         Quoted(&instance.service.id)
     ))?;
     let node = &instance.node;
-    let maintenance = instance.checks.iter().any(Check::is_maintenance);
+    let in_maintenance = instance.checks.iter().any(Check::is_maintenance);
     let check = (!instance.checks.is_empty()).then(|| pb::Check {
         node: node.name.clone(),
         id: format!("{}:overall-check", service.id),
         name: "overall-check".into(),
-        status: if maintenance {
+        status: if in_maintenance {
             "maintenance".into()
         } else {
             instance.health().to_string()

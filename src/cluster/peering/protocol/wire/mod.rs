@@ -85,8 +85,8 @@ impl ResourceId {
         }
     }
 
-    /// Returns the ID of a resource of type `kind`. Only a service uses `service_name`. Each other
-    /// type has a single resource with a fixed name.
+    /// Returns the ID of a resource of type `kind`. `service_name` is used only if `kind` is
+    /// `Service`. Each other type has a single resource with a fixed name.
     pub(crate) fn new(kind: ResourceType, service_name: &str) -> Self {
         let name = match kind {
             ResourceType::Service => service_name,
