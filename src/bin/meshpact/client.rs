@@ -1,4 +1,4 @@
-//! The global flags that say how to reach a server's HTTP API, and connecting with them.
+//! Defines the global flags that say how to reach a server's HTTP API, and connects to that API.
 
 use std::path::PathBuf;
 

@@ -51,6 +51,7 @@ pub fn tls_hint(error: &Error) -> Option<&'static str> {
     })
 }
 
+/// Returns a hint if a TLS handshake failed because of an unknown issuer or a plaintext server.
 fn handshake_hint(error: &rustls::Error) -> Option<&'static str> {
     match error {
         rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer) => Some(
@@ -69,7 +70,7 @@ fn handshake_hint(error: &rustls::Error) -> Option<&'static str> {
 fn causes(error: &Error) -> impl Iterator<Item = &(dyn StdError + 'static)> {
     iter::successors(error.source(), |&cause| {
         match cause.downcast_ref::<io::Error>() {
-            // `io::Error::source` skips the error that it wraps.
+            // Use `get_ref`, because `io::Error::source` skips the wrapped error.
             Some(io_error) => io_error.get_ref().map(|wrapped| wrapped as _),
             None => cause.source(),
         }

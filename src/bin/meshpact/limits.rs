@@ -1,4 +1,5 @@
-//! The `--limit` flag, and fitting the connection limits within the process's limit on open files.
+//! Parses the `--limit` flag, and fits the connection limits within the process's limit on open
+//! files.
 
 use std::time::Duration;
 
@@ -71,6 +72,9 @@ impl LimitFlags {
             max_handshakes,
             ..
         } = limits;
+        // Warn if the connections alone could use up the file descriptors. Otherwise log any limit
+        // that is lower than the user might expect. The library itself caps `max_handshakes` at an
+        // eighth of the limit on open files.
         if max_connections > max_files / 2 {
             tracing::warn!(
                 max_connections,
@@ -96,7 +100,7 @@ impl LimitFlags {
     fn apply(&self, role: Role, limits: &mut Limits) -> Result<()> {
         for assignment in &self.limit {
             apply_assignment(assignment, role, limits)
-                .map_err(|error| invalid(format_args!("--limit {assignment:?}: {error}")))?;
+                .map_err(|error| invalid_error(format_args!("--limit {assignment:?}: {error}")))?;
         }
         Ok(())
     }
@@ -115,7 +119,7 @@ fn raise_open_files_limit() -> usize {
 fn apply_assignment(assignment: &str, role: Role, limits: &mut Limits) -> Result<()> {
     let (name, value) = assignment
         .split_once('=')
-        .ok_or_else(|| invalid("it must be NAME=VALUE"))?;
+        .ok_or_else(|| invalid_error("it must be NAME=VALUE"))?;
     let name = name.replace('-', "_");
     let role_settings = || {
         SETTINGS
@@ -124,7 +128,7 @@ fn apply_assignment(assignment: &str, role: Role, limits: &mut Limits) -> Result
     };
     let Some(setting) = role_settings().find(|setting| setting.name == name) else {
         let names: Vec<_> = role_settings().map(|setting| setting.name).collect();
-        return Err(invalid(format_args!(
+        return Err(invalid_error(format_args!(
             "this command's limits are {}",
             names.join(", ")
         )));
@@ -135,7 +139,7 @@ fn apply_assignment(assignment: &str, role: Role, limits: &mut Limits) -> Result
 fn parse_duration(text: &str) -> Result<Duration> {
     let duration = Duration::from(text.parse::<Period>()?);
     if duration.is_zero() {
-        Err(invalid("it must be above 0"))
+        Err(invalid_error("it must be above 0"))
     } else {
         Ok(duration)
     }
@@ -145,9 +149,10 @@ fn parse_count(text: &str) -> Result<usize> {
     text.parse()
         .ok()
         .filter(|count| *count > 0)
-        .ok_or_else(|| invalid("it must be a whole number above 0"))
+        .ok_or_else(|| invalid_error("it must be a whole number above 0"))
 }
 
+/// Parses a number of bytes, which may have the suffix `KiB`, `MiB` or `GiB`.
 fn parse_size(text: &str) -> Result<usize> {
     let units = [("KiB", 1 << 10), ("MiB", 1 << 20), ("GiB", 1 << 30)];
     let (number, multiplier) = units
@@ -158,10 +163,10 @@ fn parse_size(text: &str) -> Result<usize> {
         .ok()
         .and_then(|number| number.checked_mul(multiplier));
     bytes.ok_or_else(|| {
-        invalid("it must be a whole number above 0, of bytes or followed by KiB, MiB or GiB")
+        invalid_error("it must be a whole number above 0, of bytes or followed by KiB, MiB or GiB")
     })
 }
 
-fn invalid(cause: impl std::fmt::Display) -> Error {
+fn invalid_error(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Invalid, cause)
 }

@@ -17,11 +17,13 @@ use crate::input::is_stdio;
 
 /// The `tracing` target of the events that make up the access log.
 const ACCESS_LOG_TARGET: &str = "meshpact::access";
-/// How many lines may be queued for writing. Further lines are dropped, so that a slow disk or a
-/// stalled reader never blocks a request.
+/// How many access log lines may be queued for writing. Further lines are dropped, so that a slow
+/// disk or a stalled reader never blocks a request.
 const MAX_QUEUED_ACCESS_LINES: usize = 32_768;
+/// How many diagnostic log lines may be queued for writing. Further lines are dropped.
 const MAX_QUEUED_LOG_LINES: usize = 4096;
 
+/// How long the process waits at exit for the queued lines to be written.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Flushes the queued log lines when it is dropped.
@@ -32,18 +34,21 @@ pub struct FlushGuard(Vec<WorkerGuard>);
 pub fn init(default_level: &str, access_log: Option<&Path>) -> Result<FlushGuard> {
     let filter =
         EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(default_level));
-    let queue = |lines| NonBlockingBuilder::default().buffered_lines_limit(lines);
-    let (stderr, log_guard) = queue(MAX_QUEUED_LOG_LINES).finish(io::stderr());
-    let log = fmt::layer()
+    let writer_builder = |lines| NonBlockingBuilder::default().buffered_lines_limit(lines);
+    let (stderr, log_guard) = writer_builder(MAX_QUEUED_LOG_LINES).finish(io::stderr());
+    let log_layer = fmt::layer()
         .with_target(false)
         .with_writer(stderr)
         .log_internal_errors(false);
     let Some(path) = access_log else {
-        tracing_subscriber::registry().with(log).with(filter).init();
+        tracing_subscriber::registry()
+            .with(log_layer)
+            .with(filter)
+            .init();
         return Ok(FlushGuard(vec![log_guard]));
     };
     let (writer, access_guard) = if is_stdio(path) {
-        queue(MAX_QUEUED_ACCESS_LINES).finish(io::stdout())
+        writer_builder(MAX_QUEUED_ACCESS_LINES).finish(io::stdout())
     } else {
         let file = OpenOptions::new().append(true).create(true).open(path);
         let file = file.map_err(|cause| {
@@ -52,14 +57,14 @@ pub fn init(default_level: &str, access_log: Option<&Path>) -> Result<FlushGuard
                 format_args!("{}: {cause}", path.display()),
             )
         })?;
-        queue(MAX_QUEUED_ACCESS_LINES).finish(file)
+        writer_builder(MAX_QUEUED_ACCESS_LINES).finish(file)
     };
     let json = fmt::layer()
         .json()
         .flatten_event(true)
         .with_current_span(false)
         .with_span_list(false);
-    let access = json
+    let access_layer = json
         .with_level(false)
         .with_target(false)
         .with_writer(writer)
@@ -68,8 +73,11 @@ pub fn init(default_level: &str, access_log: Option<&Path>) -> Result<FlushGuard
         .with_default(LevelFilter::TRACE)
         .with_target(ACCESS_LOG_TARGET, LevelFilter::OFF);
     tracing_subscriber::registry()
-        .with(log.with_filter(filter.and(all_but_access_log)))
-        .with(access.with_filter(Targets::new().with_target(ACCESS_LOG_TARGET, LevelFilter::DEBUG)))
+        .with(log_layer.with_filter(filter.and(all_but_access_log)))
+        .with(
+            access_layer
+                .with_filter(Targets::new().with_target(ACCESS_LOG_TARGET, LevelFilter::DEBUG)),
+        )
         .init();
     Ok(FlushGuard(vec![log_guard, access_guard]))
 }
@@ -77,10 +85,11 @@ pub fn init(default_level: &str, access_log: Option<&Path>) -> Result<FlushGuard
 impl Drop for FlushGuard {
     fn drop(&mut self) {
         // Drop the guards on another thread, and wait only for a limited time. A guard whose queue
-        // is full prints a complaint to standard output, and that write may block too.
+        // is full prints an error message to standard output, and that write may block too.
         let guards = std::mem::take(&mut self.0);
         let (done_sender, done_receiver) = mpsc::channel::<()>();
         _ = thread::Builder::new().spawn(move || drop((guards, done_sender)));
+        // Nothing is ever sent. The wait ends when the thread drops the sender, after the guards.
         _ = done_receiver.recv_timeout(FLUSH_TIMEOUT);
     }
 }

@@ -34,7 +34,8 @@ use self::{
     limits::Role,
 };
 
-/// A proxied request makes dozens of small allocations, so the speed of the allocator matters.
+/// The program uses mimalloc for its speed, because a proxied request makes dozens of small
+/// allocations.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -176,6 +177,7 @@ fn find_single_dash_flag() -> Option<String> {
 }
 
 impl Command {
+    /// Checks the `--limit` flags of the subcommands that have them.
     fn validate_limits(&self) -> Result<()> {
         match self {
             Self::Server(args) => args.listeners.limits.validate(Role::Server),
@@ -193,6 +195,7 @@ impl Command {
         }
     }
 
+    /// Returns the path given with `--access-log`, which only the proxies accept.
     fn access_log(&self) -> Option<&Path> {
         match self {
             Self::Sidecar(args) => args.proxy.access_log.as_deref(),

@@ -15,6 +15,7 @@ use crate::hints::setting_hint;
 /// row.
 const MAX_COLUMN_WIDTH: usize = 60;
 
+// The `--json` flag, which selects a subcommand's output format.
 #[derive(Args)]
 pub struct Format {
     /// Print JSON, for scripts

@@ -1,4 +1,5 @@
-//! The flags that `sidecar` and `gateway` share, and the admin port and drain that they configure.
+//! Defines the flags that `sidecar` and `gateway` share. This module also serves a running proxy's
+//! admin port, and drains the proxy when a signal arrives.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -24,11 +25,11 @@ pub struct ProxyFlags {
 
 /// A sidecar or a gateway that has started.
 pub struct RunningProxy<F> {
-    /// What the log calls the proxy.
+    /// The proxy's name in log messages.
     pub name: String,
     pub readiness: Watch<bool>,
     pub metrics: Metrics,
-    /// Drains the proxy within the given timeout.
+    /// An async function that drains the proxy within the given timeout.
     pub shutdown: F,
 }
 

@@ -50,7 +50,8 @@ impl FromStr for QualifiedName {
     }
 }
 
-/// `Source` and `Target` have the same builder methods, but share no trait.
+/// Implements `From<QualifiedName>` for a type. This is a macro because `Source` and `Target` have
+/// the same builder methods, but share no trait.
 macro_rules! impl_from_qualified_name {
     ($type:ty) => {
         impl From<QualifiedName> for $type {

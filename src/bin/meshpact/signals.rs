@@ -15,7 +15,7 @@ pub struct StopSignals {
 }
 
 impl StopSignals {
-    /// Runs `future` until it completes, or returns `None` if a signal arrives first.
+    /// Runs `future` and returns its output, or returns `None` if a signal arrives first.
     pub async fn run_until_stopped<T>(&mut self, future: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             value = future => Some(value),
@@ -38,7 +38,7 @@ impl StopSignals {
             })
         };
         // With a handler for SIGXFSZ, a write past the file size limit returns an error instead of
-        // killing the process. The handler stays installed after the stream is dropped.
+        // killing the process. The handler stays installed after tokio's `Signal` is dropped.
         drop(listen(SignalKind::from_raw(SIGXFSZ))?);
         Ok(Self {
             terminate: listen(SignalKind::terminate())?,

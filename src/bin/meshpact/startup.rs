@@ -10,8 +10,9 @@ use crate::{hints::tls_hint, signals::StopSignals};
 const RETRY_DELAY_STEP: Duration = Duration::from_millis(100);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(2);
 
-/// Calls `connect` until `dependency` is no longer unavailable, and returns the result. Returns
-/// `Ok(None)` if the process is asked to stop first.
+/// Calls `connect` until it succeeds or fails with an error other than `Unavailable`, and returns
+/// that result. Returns `Ok(None)` if a stop signal arrives first. `dependency` names the service
+/// that is awaited, for the log.
 ///
 /// A process must not exit just because its dependency is down: the two are often started at the
 /// same time, or the dependency is restarting.

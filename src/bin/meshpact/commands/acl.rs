@@ -19,7 +19,9 @@ use crate::{
     output::{self, Format, comma_separated},
 };
 
+/// The largest file of policy rules, or token file, that is read.
 const MAX_FILE_BYTES: usize = 512 << 10;
+/// The fixed accessor ID of the anonymous token, which is the same as in Consul.
 const ANONYMOUS_ACCESSOR_ID: &str = "00000000-0000-0000-0000-000000000002";
 
 #[derive(Subcommand)]
@@ -100,6 +102,7 @@ pub enum TokenCommand {
     /// Print the token that this command authenticates with, as JSON
     #[command(name = "self")]
     ReadSelf {
+        // `--json` is accepted for consistency, although the output is always JSON.
         #[command(flatten)]
         _format: Format,
     },
@@ -116,6 +119,7 @@ pub enum CommonCommand {
     Read {
         /// The name or ID of a policy or role, or the accessor ID of a token
         id: String,
+        // `--json` is accepted for consistency, although the output is always JSON.
         #[command(flatten)]
         _format: Format,
     },
@@ -327,6 +331,8 @@ impl GrantFlags {
 }
 
 impl TokenGrantFlags {
+    /// Returns `token` with these flags applied. If any policy, role or service identity is given,
+    /// the flags replace all three of the token's lists.
     fn apply_to(self, mut token: Token) -> Token {
         if self.grants.grants_anything() || !self.role.is_empty() {
             token.policies = from_names(&self.grants.policy);
@@ -368,7 +374,8 @@ fn resolve_id(id: &str) -> &str {
     }
 }
 
-/// Converts names from the command line into links or service identities.
+/// Converts names from the command line into links (references to policies or roles), or into
+/// service identities.
 fn from_names<'a, T: From<&'a str>>(names: &'a [String]) -> Vec<T> {
     names.iter().map(|name| name.as_str().into()).collect()
 }

@@ -38,10 +38,12 @@ pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
     }
 }
 
+/// Performs `rotation`, notes each peer that is disconnected, and prints the resulting roots.
 async fn rotate(rotation: Rotation, client: &ClientFlags) -> Result<()> {
     let remote = client.connect_to_whole_cluster().await?;
     remote.identity().rotate(rotation).await?;
-    // Ignore a failure here, because the token may lack the permission to read peerings.
+    // Ignore a failure to list the peerings, because the ACL token may lack the permission to read
+    // peerings.
     if let Ok(peerings) = remote.peerings().list().await {
         for peering in peerings.get().iter() {
             if matches!(

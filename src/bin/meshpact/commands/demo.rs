@@ -19,7 +19,7 @@ use meshpact::{
 use crate::{client::ClientFlags, output, signals::StopSignals};
 
 const ANY_PORT: &str = "127.0.0.1:0";
-/// The first cluster is peered with each of the other two.
+/// The names of the clusters. The first cluster is peered with each of the other two.
 const CLUSTERS: [&str; 3] = ["west", "east", "north"];
 /// The path for which [`DemoApp`] responds with an error.
 const FAILING_PATH: &str = "/broken";
@@ -31,6 +31,7 @@ pub struct DemoArgs {
     once: bool,
 }
 
+/// Identifies one of the demo's services.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Service {
     cluster: &'static str,
@@ -70,7 +71,7 @@ const TRAFFIC: [(Service, Service, f64, Outcome); 11] = [
     (CART, INVOICES, 1.5, Outcome::Succeeds),
     (REPORTS, API, 3.0, Outcome::Succeeds),
     (CRAWLER, API, 1.0, Outcome::Denied),
-    // These two flows stay within a peer, so west's web page does not show them.
+    // These two flows stay within east and within north, so west's web page does not show them.
     (PAYMENTS, LEDGER, 4.0, Outcome::Succeeds),
     (CRAWLER, REPORTS, 1.0, Outcome::Succeeds),
 ];
@@ -125,6 +126,7 @@ pub async fn run(args: DemoArgs, client: &ClientFlags) -> Result<()> {
     Ok(())
 }
 
+/// Starts the [`CLUSTERS`], each with a gateway, and peers them. Returns the clusters by name.
 async fn start_peered_clusters() -> Result<BTreeMap<&'static str, Cluster>> {
     let mut clusters = BTreeMap::<_, Cluster>::new();
     for name in CLUSTERS {
@@ -207,6 +209,8 @@ impl Service {
 }
 
 impl Flow {
+    /// Sends one request, and returns the response's status. In a flow that sometimes fails,
+    /// `sequence_number` decides whether this request goes to [`FAILING_PATH`].
     async fn send(&self, sequence_number: u64) -> Result<StatusCode> {
         let should_fail =
             self.outcome == Outcome::SometimesFails && sequence_number.is_multiple_of(4);

@@ -16,6 +16,8 @@ use crate::{
     output::{self, Format},
 };
 
+/// The largest value that `kv put` reads from a file or standard input. The server has the same
+/// limit.
 const MAX_VALUE_BYTES: usize = 512 << 10;
 
 #[derive(Subcommand)]
@@ -65,7 +67,10 @@ pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
         Command::Get { key, format } => {
             let not_found =
                 || Error::new(ErrorKind::NotFound, format_args!("there is no key {key:?}"));
-            let entry = kv.get(normalize(&key)).await?.ok_or_else(not_found)?;
+            let entry = kv
+                .get(strip_leading_slash(&key))
+                .await?
+                .ok_or_else(not_found)?;
             if format.json {
                 return output::json(&to_json(&entry));
             }
@@ -77,7 +82,7 @@ pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
             Ok(())
         }
         Command::Put { key, value, cas } => {
-            let key = normalize(&key);
+            let key = strip_leading_slash(&key);
             let value = read_value(value)?;
             match cas {
                 Some(revision) => kv.put_if(key, revision, value).await?,
@@ -86,7 +91,7 @@ pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
             output::line(format_args!("wrote {key}"))
         }
         Command::List { prefix, format } => {
-            let entries = kv.list(normalize(&prefix)).await?;
+            let entries = kv.list(strip_leading_slash(&prefix)).await?;
             if format.json {
                 return output::json(&entries.iter().map(to_json).collect::<Vec<_>>());
             }
@@ -104,25 +109,26 @@ pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
             )
         }
         Command::Delete { key, recurse, all } => {
-            if normalize(&key).is_empty() && !all {
+            if strip_leading_slash(&key).is_empty() && !all {
                 return Err(Error::new(
                     ErrorKind::Invalid,
                     "the key is empty; to delete every key, use --all",
                 ));
             }
             if recurse || all {
-                kv.delete_prefix(normalize(&key)).await?;
+                kv.delete_prefix(strip_leading_slash(&key)).await?;
                 output::line(format_args!("deleted all under {key:?}"))
             } else {
-                kv.delete(normalize(&key)).await?;
-                output::line(format_args!("deleted {}", normalize(&key)))
+                kv.delete(strip_leading_slash(&key)).await?;
+                output::line(format_args!("deleted {}", strip_leading_slash(&key)))
             }
         }
     }
 }
 
-/// Strips a leading slash, as `consul kv` does, so that both commands refer to the same key.
-fn normalize(key: &str) -> &str {
+/// Strips a leading slash, as `consul kv` does, so that an argument names the same key in `meshpact
+/// kv` and in `consul kv`.
+fn strip_leading_slash(key: &str) -> &str {
     key.strip_prefix('/').unwrap_or(key)
 }
 

@@ -2,7 +2,7 @@
 //!
 //! `server`, `agent`, `sidecar`, `gateway` and `demo` run until they get a signal. The other
 //! subcommands are clients of the HTTP API, which print a result and exit. No subcommand imports
-//! another: what they share is in the modules beside `main.rs`.
+//! another. Their shared code is in the modules beside `main.rs`.
 
 pub mod acl;
 pub mod agent;

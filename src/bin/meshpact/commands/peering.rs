@@ -173,6 +173,8 @@ fn print_details(peering: &Peering) -> Result<()> {
     )
 }
 
+/// Formats the time since the last message from the peer, in seconds. Returns an empty string if no
+/// message has arrived.
 fn data_age(peering: &Peering) -> String {
     peering
         .data_age()

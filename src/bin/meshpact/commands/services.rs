@@ -54,6 +54,7 @@ struct ServiceSummary {
     #[serde(rename = "IDs")]
     ids: Vec<String>,
     instances: usize,
+    /// The number of instances whose health is not critical.
     healthy: usize,
     /// The number of healthy proxies, native instances or gateways that accept mesh traffic for the
     /// service.

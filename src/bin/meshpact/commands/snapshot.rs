@@ -68,12 +68,12 @@ async fn save(file: &Path, allow_stale: bool, client: &ClientFlags) -> Result<St
     }
     set_status_line("Saving");
     let archive = snapshots.save().await?;
-    let written = if is_stdio(file) {
+    let write_result = if is_stdio(file) {
         write_to_stdout(archive.as_bytes())
     } else {
         write_atomically(file, archive.as_bytes())
     };
-    written.map_err(|cause| {
+    write_result.map_err(|cause| {
         Error::new(
             ErrorKind::Internal,
             format_args!("{}: {cause}", file.display()),
@@ -104,7 +104,8 @@ fn read_archive(file: &Path) -> Result<Archive> {
         .map_err(|error| Error::new(error.kind(), format_args!("{}: {error}", file.display())))
 }
 
-/// Unlike [`output::bytes`], fails if the pipe is closed, because a truncated snapshot is useless.
+/// Writes a snapshot to standard output. Unlike [`output::bytes`], this fails if the pipe is
+/// closed, because a truncated snapshot is useless.
 fn write_to_stdout(bytes: &[u8]) -> io::Result<()> {
     output::make_stdout_private();
     io::stdout().write_all(bytes)?;
