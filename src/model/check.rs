@@ -42,6 +42,7 @@ pub(crate) struct CheckDefinition {
     pub(crate) interval: Period,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) timeout: Period,
+    /// The ID of the instance whose health an alias check mirrors.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) alias_service: String,
     #[serde(skip_serializing_if = "is_default")]
@@ -52,6 +53,8 @@ pub(crate) struct CheckDefinition {
     pub(crate) deregister_critical_service_after: Period,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) failures_before_warning: u32,
+    /// The node whose health an alias check mirrors or, if `alias_service` is set, the node of that
+    /// instance. Empty means the agent's own node.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) alias_node: String,
     /// The only service names whose health an alias check may mirror. The agent sets this list when

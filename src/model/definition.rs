@@ -114,8 +114,8 @@ impl ServiceDefinition {
         Self(document.read(UnknownKeys::Refuse)?).validated()
     }
 
-    /// Builds the definition that registers `instance` with an agent. The checks are passed
-    /// separately because the agent needs their definitions in order to run them.
+    /// Builds the definition that registers `instance` with an agent. The instance's own checks are
+    /// ignored, and `checks` tells the agent which checks to run.
     pub(crate) fn from_instance(instance: &Instance, checks: Vec<CheckDefinition>) -> Result<Self> {
         let service = instance.service.clone();
         let address = if service.address.is_empty() {
@@ -155,8 +155,8 @@ impl ServiceDefinition {
         self.clone().validated().map(drop)
     }
 
-    /// Returns whether the definition has a sidecar without a port, so that the agent must allocate
-    /// one.
+    /// Returns whether the definition has a sidecar without a port, in which case the agent must
+    /// allocate the port.
     pub(crate) fn needs_sidecar_port(&self) -> bool {
         self.0
             .connect
@@ -166,7 +166,8 @@ impl ServiceDefinition {
     }
 
     /// Expands the definition into the service's instance on `node` and its sidecar's instance, if
-    /// there is a sidecar. `free_port` is called only if the sidecar has no port.
+    /// there is a sidecar. `free_port` allocates the sidecar's port, and is called only if the
+    /// definition gives none.
     pub(crate) fn instances(
         &self,
         node: &Node,
@@ -255,8 +256,8 @@ impl Definition {
     /// Returns the service's checks in their initial state. The default ID is `service:<ID>` for a
     /// single check, and `service:<ID>:<n>`, counting from 1, if there are several.
     fn initial_checks(&self, service_id: &str) -> Result<Vec<Check>> {
-        let single = Some(&self.check).filter(|check| !is_default(*check));
-        let is_numbered = usize::from(single.is_some()) + self.checks.len() > 1;
+        let single_check = Some(&self.check).filter(|check| !is_default(*check));
+        let is_numbered = usize::from(single_check.is_some()) + self.checks.len() > 1;
         let mut number = 0;
         let mut to_check = |check: &CheckDefinition| {
             number += 1;
@@ -267,7 +268,7 @@ impl Definition {
             };
             check.to_check(&id, service_id)
         };
-        let first = single.map(&mut to_check).transpose().at("Check")?;
+        let first = single_check.map(&mut to_check).transpose().at("Check")?;
         Ok(first
             .into_iter()
             .chain(try_map_items("Checks", &self.checks, to_check)?)

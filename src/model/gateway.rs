@@ -1,7 +1,7 @@
 //! How a mesh gateway records its listeners in the catalog, and which listener each client should
 //! dial.
 //!
-//! A gateway stores its bind address, its host's addresses and its active listeners as tagged
+//! A gateway stores its bind address, its machine's IP addresses and its active listeners as tagged
 //! addresses with the prefix `meshpact-`. These tags are removed before the gateway is advertised
 //! to a peer.
 
@@ -18,11 +18,11 @@ use super::{
 
 /// The prefix of every tag that this module writes.
 const TAG_PREFIX: &str = "meshpact-";
-/// The tag that holds `Placement::bound`.
+/// The tag that holds `GatewayAddresses::bound`.
 const BOUND_TAG: &str = "meshpact-bound";
-/// The prefix of the numbered tags that hold `Placement::host`.
+/// The prefix of the numbered tags that hold `GatewayAddresses::host`.
 const HOST_TAG_PREFIX: &str = "meshpact-host-";
-/// The prefix of the numbered tags that hold `Placement::listening`.
+/// The prefix of the numbered tags that hold `GatewayAddresses::listening`.
 const LISTENER_TAG_PREFIX: &str = "meshpact-listener-";
 
 /// The addresses that one gateway could listen on, and the addresses that it does listen on.
@@ -30,7 +30,7 @@ const LISTENER_TAG_PREFIX: &str = "meshpact-listener-";
 pub(crate) struct GatewayAddresses {
     /// The gateway's configured bind address. All of the gateway's listeners use this port.
     pub(crate) bound: SocketAddr,
-    /// The IP addresses of the gateway's host.
+    /// The IP addresses of the machine that the gateway runs on.
     pub(crate) host: BTreeSet<IpAddr>,
     /// The addresses that the gateway listens on within the networks of the `gateway-networks`
     /// entry.
@@ -38,8 +38,8 @@ pub(crate) struct GatewayAddresses {
 }
 
 impl GatewayAddresses {
-    /// Reads the placement from the tagged addresses of `gateway`. Returns `None` if the gateway
-    /// has not recorded one.
+    /// Reads the addresses that `gateway` has recorded in its tagged addresses. Returns `None` if
+    /// the gateway has not recorded them.
     pub(crate) fn from_instance(gateway: &Instance) -> Option<Self> {
         let tagged = &gateway.service.tagged_addresses;
         let addresses_with_prefix = |prefix| {
@@ -57,8 +57,8 @@ impl GatewayAddresses {
         })
     }
 
-    /// Writes the placement into the tagged addresses of `gateway`, replacing any earlier
-    /// placement.
+    /// Records these addresses in the tagged addresses of `gateway`, replacing any that were
+    /// recorded earlier.
     pub(crate) fn write_to(&self, gateway: &mut Instance) {
         let with_port = |ip: &IpAddr| ServiceAddress {
             address: ip.to_string(),
@@ -86,11 +86,11 @@ impl GatewayAddresses {
             return BTreeSet::new();
         };
         let bound = self.bound.ip();
-        let mut wanted = networks.addresses_on(&self.host);
+        let mut listeners = networks.addresses_in_networks(&self.host);
         if !bound.is_unspecified() && networks.network_containing(bound).is_some() {
-            wanted.insert(bound);
+            listeners.insert(bound);
         }
-        wanted
+        listeners
     }
 
     /// Returns whether the socket at the configured bind address already accepts connections to
@@ -124,24 +124,26 @@ pub(crate) fn advertised_to(
             advertised.push(Arc::new(untagged));
             continue;
         };
-        let Some(placement) = GatewayAddresses::from_instance(gateway) else {
+        let Some(gateway_addresses) = GatewayAddresses::from_instance(gateway) else {
             continue;
         };
-        for ip in placement
+        for ip in gateway_addresses
             .listening
             .iter()
             .filter(|ip| networks.network_containing(**ip) == Some(network))
         {
             let mut listener = untagged.clone();
-            // A WAN address forwards outside traffic to the configured bind address. Keep it only
-            // for a listener on an untrusted network that is served by that socket.
-            let behind_nat = !network.trusted && placement.is_served_by_bound_socket(*ip);
+            // A WAN address forwards outside traffic to the configured bind address. Keep the WAN
+            // address only if this listener is on an untrusted network, and is served by the socket
+            // at that bind address.
+            let keeps_wan_address =
+                !network.trusted && gateway_addresses.is_served_by_bound_socket(*ip);
             listener
                 .service
                 .tagged_addresses
-                .retain(|tag, _| behind_nat && tag == "wan");
+                .retain(|tag, _| keeps_wan_address && tag == "wan");
             listener.service.address = ip.to_string();
-            listener.service.port = placement.bound.port();
+            listener.service.port = gateway_addresses.bound.port();
             advertised.push(Arc::new(listener));
         }
     }
@@ -157,7 +159,8 @@ pub(crate) fn internal_address(
     gateway: &Instance,
     networks: Option<&GatewayNetworks>,
 ) -> Option<HostPort> {
-    let (Some(networks), Some(placement)) = (networks, GatewayAddresses::from_instance(gateway))
+    let (Some(networks), Some(gateway_addresses)) =
+        (networks, GatewayAddresses::from_instance(gateway))
     else {
         return gateway.address().ok();
     };
@@ -167,10 +170,10 @@ pub(crate) fn internal_address(
             .is_some_and(|network| network.trusted)
     };
     // Prefer the configured bind address, then any address that is not loopback.
-    let best = placement
+    let best = gateway_addresses
         .listening
         .iter()
         .filter(is_trusted)
-        .min_by_key(|ip| (**ip != placement.bound.ip(), ip.is_loopback()));
-    HostPort::from_bound_address(SocketAddr::new(*best?, placement.bound.port()))
+        .min_by_key(|ip| (**ip != gateway_addresses.bound.ip(), ip.is_loopback()));
+    HostPort::from_bound_address(SocketAddr::new(*best?, gateway_addresses.bound.port()))
 }

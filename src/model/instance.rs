@@ -83,7 +83,8 @@ impl Instance {
     /// is named after the host.
     ///
     /// The instance's ID is `<service>-<host>-<port>`. The ID includes the host because an agent
-    /// registers instances from several hosts on its own node, where IDs must be unique.
+    /// puts every instance that it is given on its own node, whatever the instance's host, and IDs
+    /// must be unique on a node.
     pub fn new(service: &str, address: impl fmt::Display) -> Result<Self> {
         let name: ServiceName = service.parse().at("Service")?;
         let address: HostPort = address.to_string().parse().at("Address")?;
@@ -219,7 +220,7 @@ impl Instance {
     }
 
     /// Checks the rules that apply to every instance, whether local or imported. Consul cannot
-    /// handle an instance that breaks them.
+    /// handle an instance that breaks these rules.
     pub(crate) fn validate(&self) -> Result<()> {
         self.node.validate().at("Node")?;
         self.service.validate().at("Service")?;

@@ -29,8 +29,8 @@ pub(crate) struct Encoder {
     /// The encoded text of each metric family, by name. The text format requires a family's samples
     /// to be contiguous.
     families: BTreeMap<&'static str, String>,
-    /// The traffic counts. They are encoded last, so that [`Metrics::edges`] can return them as
-    /// values.
+    /// The traffic counts. They are kept as values rather than text, so that [`Metrics::edges`] can
+    /// return them. `Display` encodes them after the other metrics have been collected.
     traffic: Option<Traffic>,
 }
 
@@ -101,8 +101,9 @@ impl Metrics {
 }
 
 impl Encoder {
-    /// Writes the `view_age_seconds` gauge. `None` means that the process is in contact with the
-    /// servers, and is written as 0.
+    /// Writes the `view_age_seconds` gauge. `age` is how long this process has been unable to
+    /// refresh its local copy of the control plane's data. `None` means that the process is in
+    /// contact with the servers, and is written as 0.
     pub(crate) fn view_age(&mut self, age: Option<Duration>) {
         self.gauge(
             "view_age_seconds",

@@ -163,8 +163,8 @@ impl_default_name!(Namespace);
 impl_default_name!(Partition);
 
 impl ServiceName {
-    /// Refuses a name that is not valid in a SPIFFE ID and a TLS server name, as the name of a
-    /// service that uses mTLS must be.
+    /// Refuses a name that a service that uses mTLS cannot have. Such a service's name must be
+    /// valid in both a SPIFFE ID and a TLS server name.
     pub(crate) fn check_mesh_name(&self) -> Result<()> {
         check_labels(&self.0).map_err(|rule| {
             error!(

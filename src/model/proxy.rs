@@ -49,8 +49,8 @@ pub struct Proxy {
     /// The proxy mode. Transparent mode is not supported.
     #[serde(skip_serializing)]
     pub(crate) mode: Option<ProxyMode>,
-    /// This field and the ones below are not supported. They are declared so that `validate` can
-    /// refuse them with a specific error.
+    /// Not supported. This field, `expose`, `envoy_extensions` and `transparent_proxy` are declared
+    /// so that `validate` can refuse them with a specific error.
     #[serde(skip_serializing)]
     pub(crate) local_service_socket_path: String,
     #[serde(skip_serializing)]
@@ -99,6 +99,7 @@ pub struct Upstream {
     local_bind_socket_path: String,
 }
 
+/// What an upstream's `DestinationName` refers to. `PreparedQuery` is refused during validation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum DestinationType {
@@ -224,7 +225,8 @@ impl Proxy {
 }
 
 impl Upstream {
-    /// Creates an upstream that makes the local service `name` available on `127.0.0.1:port`.
+    /// Creates an upstream that makes the service `name` of this cluster available on
+    /// `127.0.0.1:port`.
     pub fn new(name: ServiceName, port: u16) -> Self {
         Self {
             destination_name: name,

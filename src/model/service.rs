@@ -146,8 +146,10 @@ impl Service {
             .service(self.namespace.clone(), self.name.clone())
     }
 
-    pub(crate) fn has_tag(&self, wanted: &str) -> bool {
-        self.tags.iter().any(|tag| tag.eq_ignore_ascii_case(wanted))
+    pub(crate) fn has_tag(&self, tag_name: &str) -> bool {
+        self.tags
+            .iter()
+            .any(|tag| tag.eq_ignore_ascii_case(tag_name))
     }
 
     /// Checks the rules that apply to every service, whether local or imported.

@@ -95,7 +95,8 @@ pub(crate) fn internal_server_name(
     }
 }
 
-/// Parses a server name made by [`internal_server_name`], and returns the service's key in lower case.
+/// Parses a server name made by [`internal_server_name`], and returns the service's key in lower
+/// case. Returns `None` for any other name.
 ///
 /// A subset is not split off: `v2.web` is returned as the service name, because service names can
 /// contain dots too.

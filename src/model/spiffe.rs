@@ -38,6 +38,7 @@ pub(crate) enum Principal {
 }
 
 impl SpiffeId {
+    /// The maximum length of an ID in bytes, as in the SPIFFE specification.
     const MAX_LEN: usize = 2048;
 
     /// Creates the ID of `service` in the cluster with the given trust domain and datacenter name.
@@ -46,21 +47,21 @@ impl SpiffeId {
         datacenter: &Datacenter,
         service: &ServiceKey,
     ) -> Self {
-        let holder = Principal::Service(service.namespace.clone(), service.name.clone());
-        Self::new(trust_domain, &service.partition, datacenter, holder)
+        let principal = Principal::Service(service.namespace.clone(), service.name.clone());
+        Self::new(trust_domain, &service.partition, datacenter, principal)
     }
 
     pub(crate) fn new(
         trust_domain: &TrustDomain,
         partition: &Partition,
         datacenter: &Datacenter,
-        holder: Principal,
+        principal: Principal,
     ) -> Self {
         Self {
             trust_domain: trust_domain.clone(),
             partition: partition.clone(),
             datacenter: datacenter.clone(),
-            principal: holder,
+            principal,
         }
     }
 
@@ -134,7 +135,7 @@ impl SpiffeId {
             ["ap", partition, path @ ..] => (Some(percent_decode(partition)?.parse()?), path),
             path => (None, path),
         };
-        let (datacenter, holder) = match path {
+        let (datacenter, principal) = match path {
             ["ns", namespace, "dc", datacenter, "svc", name] => (
                 datacenter,
                 Principal::Service(
@@ -169,7 +170,7 @@ impl SpiffeId {
             trust_domain,
             partition: partition.unwrap_or_default(),
             datacenter,
-            principal: holder,
+            principal,
         })
     }
 }

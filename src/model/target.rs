@@ -280,7 +280,7 @@ impl Consumer {
 /// Refuses a name that is neither `*` nor a valid name for a mesh service.
 ///
 /// A peer's service is displayed as `web@west`, so users are likely to pass that form back as a
-/// name. It gets a specific error that points to the `peer` constructor of `type_name`.
+/// name. The error for such a name points to the `peer` constructor of the type `type_name`.
 fn check_mesh_name(name: &str, type_name: &str) -> Result<()> {
     match name.split_once('@') {
         Some((service, peer)) => Err(error!(

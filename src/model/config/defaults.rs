@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Opaque, is_set, refuse_if, resolver::LocalityPolicy, set_field_names};
+use super::{Opaque, is_set, names_of_set_fields, refuse_if, resolver::LocalityPolicy};
 use crate::{
     model::{
         is_default,
@@ -36,6 +36,7 @@ pub enum Protocol {
 }
 
 impl Protocol {
+    /// Returns whether the protocol is HTTP/1.1, HTTP/2 or gRPC.
     pub(crate) fn is_http_like(self) -> bool {
         self != Self::Tcp
     }
@@ -94,6 +95,7 @@ pub(crate) struct ServiceDefaults {
     rate_limits: Opaque,
 }
 
+/// How an application's traffic reaches its sidecar. `Transparent` is refused during validation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum ProxyMode {
@@ -101,6 +103,7 @@ pub(crate) enum ProxyMode {
     Transparent,
 }
 
+/// Whether a sidecar requires mTLS of its callers. `Permissive` is refused during validation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum MutualTlsMode {
@@ -237,7 +240,7 @@ impl ServiceDefaults {
         let any_upstream = |predicate: fn(&UpstreamSettings) -> bool| {
             overrides.iter().chain([defaults]).any(predicate)
         };
-        set_field_names([
+        names_of_set_fields([
             ("MaxInboundConnections", self.max_inbound_connections != 0),
             (
                 "BalanceInboundConnections",
@@ -327,7 +330,7 @@ impl ProxyDefaults {
 
     /// Returns the names of the fields that are set but have no effect in meshpact.
     pub(super) fn ignored_fields(&self) -> Vec<&'static str> {
-        set_field_names([
+        names_of_set_fields([
             (
                 "Config, except for protocol,",
                 self.config.keys().any(|key| key != "protocol"),

@@ -69,6 +69,7 @@ impl HeaderEdits {
 }
 
 impl HeaderEdit {
+    /// Applies the modification to `headers`. Fails if the map cannot hold another header.
     pub(crate) fn apply(&self, headers: &mut HeaderMap) -> Result<()> {
         let too_many_headers = |_| error!(TooLarge, "the message has too many headers");
         match self {

@@ -94,7 +94,8 @@ pub(crate) struct HeaderMatch {
 
 impl HttpMatch {
     /// Returns whether `request`, exactly as given, meets every criterion. This method is for route
-    /// selection. Intentions use stricter matching.
+    /// selection. Intentions use `policy::intentions::permission` instead, which also considers how
+    /// application servers could interpret the request.
     pub(crate) fn matches(&self, request: RequestHead<'_>) -> bool {
         let path = request.uri.path();
         self.path_exact.as_ref().is_none_or(|exact| path == exact)
@@ -186,13 +187,13 @@ impl HttpMatch {
             Unsupported.at("CaseInsensitive"),
             "is not supported; use a PathRegex that starts with (?i)"
         );
-        let paths = [
+        let path_fields_set = [
             self.path_exact.is_some(),
             self.path_prefix.is_some(),
             self.path_regex.is_some(),
         ];
         ensure!(
-            count_true(paths) <= 1,
+            count_true(path_fields_set) <= 1,
             Invalid,
             "at most one of PathExact, PathPrefix and PathRegex may be given"
         );

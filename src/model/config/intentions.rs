@@ -76,6 +76,7 @@ pub(crate) struct IntentionSource {
     pub(crate) legacy_meta: BTreeMap<String, String>,
 }
 
+/// The `Type` of a source. The only value is `consul`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum SourceType {
@@ -120,8 +121,8 @@ impl ServiceIntentions {
     }
 
     /// Refuses permissions whose path can never match, unless the `stored` version of the entry
-    /// already has them. The exception keeps such an entry editable, for example to add a deny
-    /// rule.
+    /// already has them. Without that exception, one such stored permission would block every edit
+    /// of the entry, such as adding a deny rule.
     pub(crate) fn check_new_permissions(&self, stored: Option<&Self>) -> Result<()> {
         let is_stored = |permission| {
             stored.is_some_and(|stored| {
@@ -171,7 +172,8 @@ impl ServiceIntentions {
                 Invalid,
                 "covers the same callers as an earlier source"
             );
-            // The destination's exactness outranks the source's.
+            // Precedence runs from 1 to 9. The factor of 3 makes a more specific destination
+            // outrank any source.
             let precedence = 1
                 + 3 * exactness(&key.namespace, &key.name)
                 + exactness(&source.namespace_in(key), &source.name);
@@ -254,20 +256,20 @@ impl IntentionSource {
             self.peer.is_some(),
             self.sameness_group.is_some(),
         ];
-        let origins = origins.into_iter().filter(|present| *present).count();
+        let origin_count = origins.into_iter().filter(|present| *present).count();
         ensure!(
-            origins <= 1,
+            origin_count <= 1,
             Invalid,
             "at most one of Partition, Peer and SamenessGroup may be given"
         );
-        let per_request = !self.permissions.is_empty();
+        let has_permissions = !self.permissions.is_empty();
         ensure!(
-            self.action.is_some() != per_request,
+            self.action.is_some() != has_permissions,
             Invalid.at("Action"),
             "exactly one of Action and Permissions is required"
         );
         ensure!(
-            !per_request || !key.name.is_any(),
+            !has_permissions || !key.name.is_any(),
             Invalid.at("Permissions"),
             "are not allowed when the destination is *"
         );

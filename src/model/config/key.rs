@@ -191,8 +191,8 @@ impl ConfigKey {
         );
         let is_per_service =
             kind == ConfigKind::ServiceDefaults || ConfigKind::DISCOVERY_CHAIN.contains(&kind);
-        let namespaced = is_per_service && !self.namespace.is_any();
-        let namespace_is_allowed = namespaced || is_default(&self.namespace);
+        let may_have_namespace = is_per_service && !self.namespace.is_any();
+        let namespace_is_allowed = may_have_namespace || is_default(&self.namespace);
         ensure!(
             namespace_is_allowed,
             Invalid.at("Namespace"),

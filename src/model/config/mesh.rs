@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Opaque, is_set, refuse_if, set_field_names};
+use super::{Opaque, is_set, names_of_set_fields, refuse_if};
 use crate::{
     model::is_default,
     runtime::error::{Result, ResultExt, ensure},
@@ -151,7 +151,7 @@ impl MeshConfig {
 
     /// Returns the names of the fields that are set but have no effect in meshpact.
     pub(super) fn ignored_fields(&self) -> Vec<&'static str> {
-        set_field_names([
+        names_of_set_fields([
             ("TransparentProxy", is_set(&self.transparent_proxy)),
             ("AllowEnablingPermissiveMutualTLS", self.allow_permissive),
             ("ValidateClusters", self.validate_clusters),

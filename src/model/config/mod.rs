@@ -67,8 +67,8 @@ pub struct ConfigEntry {
     content: Arc<EntryContent>,
     create_index: u64,
     modify_index: u64,
-    /// Whether the input had no `Partition` field. If so, the entry belongs to the partition
-    /// through which it is written. See `with_default_partition`.
+    /// Whether the input had no `Partition` field. If so, the entry belongs to the partition that
+    /// the writing request or handle addresses. See `with_default_partition`.
     partition_omitted: bool,
 }
 
@@ -409,8 +409,8 @@ pub(crate) fn is_set(value: &Opaque) -> bool {
 /// Returns an `Unsupported` error for `field` if `is_present` is true. `feature` describes what the
 /// field would enable.
 ///
-/// This is used for fields that would change routing or access, which must never be accepted and
-/// then ignored.
+/// Use this function for a field that would change routing or access. Such a field must never be
+/// accepted and then ignored.
 pub(crate) fn refuse_if(is_present: bool, field: &str, feature: &str) -> Result<()> {
     ensure!(
         !is_present,
@@ -437,7 +437,7 @@ pub(crate) fn refuse_federation(
 
 /// Takes pairs of a field's name and whether the field is set, and returns the names of the fields
 /// that are set.
-pub(crate) fn set_field_names<const N: usize>(
+pub(crate) fn names_of_set_fields<const N: usize>(
     fields: [(&'static str, bool); N],
 ) -> Vec<&'static str> {
     fields

@@ -33,6 +33,7 @@ pub(crate) struct GatewayNetworks {
     pub(crate) networks: Vec<Network>,
 }
 
+/// The entry's `metadata` block.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 struct Metadata {
     /// The version of the entry's format.
@@ -53,7 +54,8 @@ pub(crate) struct Network {
     /// The peers to which gateways advertise their listeners on this network.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) peers: Vec<PeerName>,
-    /// The desired number of gateways on this network. A plan warns if there are fewer.
+    /// The desired number of gateways on this network. A `Plan` for a change to this entry warns if
+    /// fewer healthy gateways would listen on the network.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) gateways: u16,
 }
@@ -106,12 +108,16 @@ impl GatewayNetworks {
             .find(|network| network.peers.contains(peer))
     }
 
-    /// Returns the addresses of a host that are within any network.
+    /// Returns the addresses in `host_addresses`, a machine's interface addresses, that are within
+    /// any network.
     ///
-    /// A host can listen on every address in 127.0.0.0/8, although its interfaces do not list them
-    /// all. An address in that range is therefore included if a `/32` CIDR names it and the host
-    /// has 127.0.0.1.
-    pub(crate) fn addresses_on(&self, host_addresses: &BTreeSet<IpAddr>) -> BTreeSet<IpAddr> {
+    /// A machine can listen on every address in 127.0.0.0/8, although its interfaces do not list
+    /// them all. An address in that range is therefore included too, if a `/32` CIDR names it and
+    /// the machine has 127.0.0.1.
+    pub(crate) fn addresses_in_networks(
+        &self,
+        host_addresses: &BTreeSet<IpAddr>,
+    ) -> BTreeSet<IpAddr> {
         let ranges = self
             .networks
             .iter()

@@ -101,6 +101,7 @@ pub(super) struct LocalityPolicy {
     regions: Vec<String>,
 }
 
+/// A resolver's `LoadBalancer` block.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 struct LoadBalancer {
@@ -126,6 +127,8 @@ enum PolicyName {
     Maglev,
 }
 
+/// A `LeastRequestConfig` block. `choice_count` is the number of endpoints to sample, and a value
+/// below 2 counts as 2.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 struct LeastRequest {
@@ -138,7 +141,7 @@ pub(crate) enum Balancing {
     #[default]
     RoundRobin,
     Random,
-    /// Samples this many endpoints at random, and chooses the least busy of them.
+    /// Samples the given number of endpoints at random, and chooses the least busy of them.
     LeastRequest(u8),
 }
 
@@ -223,7 +226,7 @@ impl ServiceReference {
 impl Failover {
     /// Returns the failover targets in the order in which they are tried.
     pub(crate) fn targets(&self) -> Vec<ServiceReference> {
-        let single = ServiceReference {
+        let single_target = ServiceReference {
             service: self.service.clone(),
             service_subset: self.service_subset.clone(),
             namespace: self.namespace.clone(),
@@ -235,7 +238,7 @@ impl Failover {
             ..target.clone()
         };
         if self.targets.is_empty() {
-            vec![single]
+            vec![single_target]
         } else {
             self.targets.iter().map(with_default_namespace).collect()
         }

@@ -14,6 +14,7 @@ use crate::{
     runtime::error::{Result, ResultExt, ensure, try_map_items},
 };
 
+/// The largest `NumRetries` that a route may set.
 const MAX_RETRIES: u32 = 100;
 
 /// The body of a `service-router` entry.

@@ -44,16 +44,16 @@ impl SamenessGroup {
         &'a self,
         entry_partition: &'a Partition,
     ) -> impl Iterator<Item = Scope> + 'a {
-        let local = self
+        let implicit_local_member = self
             .include_local
             .then(|| Scope::new(entry_partition.clone(), None));
-        let listed = self.members.iter().map(|GroupMember { partition, peer }| {
+        let listed_members = self.members.iter().map(|GroupMember { partition, peer }| {
             Scope::new(
                 partition.as_ref().unwrap_or(entry_partition).clone(),
                 peer.clone(),
             )
         });
-        local.into_iter().chain(listed)
+        implicit_local_member.into_iter().chain(listed_members)
     }
 
     /// Returns a copy of the group that lists only the partitions in `kept`, and no peers.

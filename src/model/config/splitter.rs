@@ -14,7 +14,8 @@ use crate::{
     runtime::error::{Result, ResultExt, ensure, try_map_items},
 };
 
-/// The sum of the weights of a splitter's splits, 100%, in hundredths of a percent.
+/// 100% in hundredths of a percent. The scaled weights of a splitter's splits must add up to this
+/// value.
 pub(crate) const TOTAL_WEIGHT: u32 = 10_000;
 
 /// The body of a `service-splitter` entry.
@@ -62,7 +63,7 @@ impl ServiceSplitter {
             "at least one is required"
         );
         let mut seen = HashSet::new();
-        let shares = try_map_items("Splits", &mut self.splits, |split| {
+        let scaled_weights = try_map_items("Splits", &mut self.splits, |split| {
             ensure!(
                 (0.0..=100.0).contains(&split.weight),
                 Invalid.at("Weight"),
@@ -88,7 +89,7 @@ impl ServiceSplitter {
             split.response_headers.parse().at("ResponseHeaders")?;
             Ok(u64::from(split.scaled_weight()))
         })?;
-        let total: u64 = shares.iter().sum();
+        let total: u64 = scaled_weights.iter().sum();
         ensure!(
             total == u64::from(TOTAL_WEIGHT),
             Invalid.at("Splits"),

@@ -24,6 +24,7 @@ pub(crate) struct Document {
     pub(crate) value: Value,
 }
 
+/// The content of one node of a [`Document`].
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Value {
     Null,
@@ -40,8 +41,8 @@ pub(crate) enum Value {
 pub(crate) enum UnknownKeys {
     Ignore,
     Refuse,
-    /// Refuses unknown keys, except for the listed top-level keys. This is for a document whose
-    /// keys are divided between two types.
+    /// Refuses unknown keys, except for the listed top-level keys. Use this variant when other code
+    /// reads the listed keys, as with the `Kind` and `Name` of a config entry.
     RefuseExcept(&'static [&'static str]),
 }
 
@@ -55,10 +56,10 @@ impl Document {
     /// - Keys are matched without regard to case or underscores.
     /// - A field that is `null` or `""` is treated as absent.
     /// - A single block is accepted where a list is expected.
-    pub(crate) fn read<T: DeserializeOwned>(&self, unknown: UnknownKeys) -> Result<T> {
+    pub(crate) fn read<T: DeserializeOwned>(&self, unknown_keys: UnknownKeys) -> Result<T> {
         T::deserialize(Reader {
             document: self,
-            unknown,
+            unknown_keys,
         })
         .map_err(|read_error| read_error.0)
     }
@@ -73,6 +74,7 @@ impl Document {
                 .and_then(|index| index.parse::<usize>().ok());
             let next = match (&current.value, index) {
                 (Value::List(items), Some(index)) => items.get(index),
+                // A single block is accepted in place of a list, so the block is its own item 0.
                 (Value::Map(_), Some(0)) => Some(current),
                 // If a key is repeated, report its second occurrence, which is the one that causes
                 // the error.

@@ -16,7 +16,7 @@ use crate::runtime::error::{Error, Quoted, error};
 #[derive(Clone, Copy)]
 pub(super) struct Reader<'a> {
     pub(super) document: &'a Document,
-    pub(super) unknown: UnknownKeys,
+    pub(super) unknown_keys: UnknownKeys,
 }
 
 /// Wraps [`Error`], so that the public error type does not have to implement `serde::de::Error`.
@@ -26,14 +26,17 @@ pub(super) struct ReadError(pub(super) Error);
 type Result<T> = std::result::Result<T, ReadError>;
 
 impl<'a> Reader<'a> {
-    /// Returns a reader for a nested value. The exceptions in `RefuseBut` apply only at the top
-    /// level, so the child does not inherit them.
+    /// Returns a reader for a nested value. The exceptions in `UnknownKeys::RefuseExcept` apply
+    /// only at the top level, so the child does not inherit them.
     fn child(self, document: &'a Document) -> Self {
-        let unknown = match self.unknown {
+        let unknown_keys = match self.unknown_keys {
             UnknownKeys::Ignore => UnknownKeys::Ignore,
             _ => UnknownKeys::Refuse,
         };
-        Self { document, unknown }
+        Self {
+            document,
+            unknown_keys,
+        }
     }
 
     fn entries(self) -> Result<Vec<&'a (String, Document)>> {
@@ -45,17 +48,17 @@ impl<'a> Reader<'a> {
     /// Matches the document's keys to a struct's `fields`, and returns each field's name with its
     /// value. Fields that are `null` or `""` are omitted.
     fn fields(self, fields: &'static [&'static str]) -> Result<Vec<(&'a str, &'a Document)>> {
-        let allowed_extra_keys = match self.unknown {
+        let allowed_extra_keys = match self.unknown_keys {
             UnknownKeys::RefuseExcept(allowed_extra_keys) => allowed_extra_keys,
             _ => &[],
         };
-        let mut found = Vec::new();
+        let mut matched_fields = Vec::new();
         for (key, document) in self.entries()? {
             match fields.iter().find(|field| same_key(field, key)) {
                 Some(_) if matches!(&document.value, Value::Null) => {}
                 Some(_) if matches!(&document.value, Value::Text(text) if text.is_empty()) => {}
-                Some(field) => found.push((*field, document)),
-                None if matches!(self.unknown, UnknownKeys::Ignore) => {}
+                Some(field) => matched_fields.push((*field, document)),
+                None if matches!(self.unknown_keys, UnknownKeys::Ignore) => {}
                 None if allowed_extra_keys.iter().any(|other| same_key(other, key)) => {}
                 None => {
                     let hint = suggestion(key, allowed_extra_keys.iter().chain(fields).copied());
@@ -65,7 +68,7 @@ impl<'a> Reader<'a> {
                 }
             }
         }
-        Ok(found)
+        Ok(matched_fields)
     }
 
     /// Passes `entries` to `visitor` as a map, and refuses repeated keys.
@@ -193,6 +196,7 @@ impl<'de> Deserializer<'de> for Reader<'_> {
 struct MapEntries<'a> {
     parent: Reader<'a>,
     rest: std::vec::IntoIter<(&'a str, &'a Document)>,
+    /// The entry whose key serde has read, and whose value it reads next.
     current: Option<(&'a str, &'a Document)>,
 }
 

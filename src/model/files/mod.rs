@@ -19,6 +19,7 @@ use self::text::decode;
 use super::{config::ConfigEntry, document::Document};
 use crate::runtime::error::{Error, Result, ResultExt, ensure, error};
 
+/// The largest file that is loaded into memory: 16 MiB.
 const MAX_FILE_BYTES: usize = 16 << 20;
 
 /// A set of parsed files that contain config entries or service definitions.
@@ -218,7 +219,8 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     read_and_decode(&path.display().to_string(), file)
 }
 
-/// Reads all of `input` as text, unless it is over the size limit. Errors refer to it as `name`.
+/// Reads all of `input` as text, and fails if there are more than `MAX_FILE_BYTES`. Errors refer to
+/// the input as `name`.
 fn read_and_decode(name: &str, input: impl Read) -> Result<String> {
     let mut bytes = Vec::new();
     input

@@ -11,6 +11,7 @@ use crate::{
     runtime::error::{Error, Quoted, Result, ensure, error},
 };
 
+/// The deepest nesting that is accepted. The limit keeps the recursion from overflowing the stack.
 const MAX_DEPTH: usize = 32;
 
 /// Parses a whole file. On failure, returns the line number with the error.
@@ -84,9 +85,9 @@ impl<'a> Parser<'a> {
         Ok(value)
     }
 
-    /// Parses attributes and blocks into a map. If `opening_line` is set, it is the line of the
-    /// opening brace, and parsing stops after the closing brace. Otherwise parsing continues to the
-    /// end of the file.
+    /// Parses attributes and blocks into a map. Inside braces, `opening_line` is the line of the
+    /// opening brace, and parsing stops after the closing brace. At the top level it is `None`, and
+    /// parsing continues to the end of the file.
     fn entries(&mut self, opening_line: Option<u32>) -> Result<Value> {
         let mut entries: Vec<(String, Document)> = Vec::new();
         let mut block_indexes: HashMap<String, usize> = HashMap::new();
@@ -291,13 +292,13 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Consumes the next character after whitespace and comments if it is `expected`, and returns
-    /// whether it was.
+    /// Consumes `expected` if it is the next character after whitespace and comments. Returns
+    /// whether the character was consumed.
     fn eat(&mut self, expected: char) -> Result<bool> {
         let rest = self.rest;
         let line = self.line;
-        let found = self.peek()? == Some(expected);
-        if found {
+        let is_next = self.peek()? == Some(expected);
+        if is_next {
             self.advance(1);
         } else if expected != ']' {
             // Undo the skipped whitespace, so that an error is reported on the line of the previous
@@ -306,7 +307,7 @@ impl<'a> Parser<'a> {
             self.rest = rest;
             self.line = line;
         }
-        Ok(found)
+        Ok(is_next)
     }
 
     /// Consumes and returns the next `bytes` bytes, and updates the line number.

@@ -81,6 +81,7 @@ fn read_services(document: &Document) -> Result<Vec<ServiceDefinition>> {
     if is_bare_service(document) {
         return ServiceDefinition::from_document(document).map(|service| vec![service]);
     }
+    // This read only rejects unknown top-level keys.
     document.read::<NoOtherKeys>(UnknownKeys::RefuseExcept(&BLOCK_KEYS))?;
     ensure!(defines_services(document), Invalid, "defines no service");
     read_blocks(
@@ -98,14 +99,14 @@ fn attach_checks(document: &Document, services: &mut [ServiceDefinition]) -> Res
     read_blocks(document, ["check", "checks"], |block| {
         let check: CheckDefinition = block.read(UnknownKeys::Refuse)?;
         check.validate()?;
-        let mut named = services
+        let mut matching_services = services
             .iter_mut()
             .filter(|service| service.id() == check.service_id);
-        let service = named
+        let service = matching_services
             .next()
             .ok_or_else(|| error!(Invalid, "must name a service in these files").at("ServiceID"))?;
         ensure!(
-            named.next().is_none(),
+            matching_services.next().is_none(),
             Invalid.at("ServiceID"),
             "names services in several namespaces; move the check into its service's block"
         );

@@ -6,8 +6,12 @@ use regex::RegexBuilder;
 use super::{Expression, FieldType, Operator};
 use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
+/// The maximum length of a filter's text: 8 KiB.
 const MAX_BYTES: usize = 8 << 10;
+/// The deepest nesting of parentheses and `not`. The limit keeps the recursion from overflowing the
+/// stack.
 const MAX_DEPTH: usize = 32;
+/// The maximum number of regular expressions in one filter.
 const MAX_REGEXES: usize = 16;
 /// The size limit, in bytes, for all of a filter's compiled regular expressions together. Their DFA
 /// caches have a separate limit of the same size.
@@ -51,15 +55,15 @@ pub(super) fn parse(text: &str, fields: &[(&str, FieldType)]) -> Result<Expressi
 impl<'a> FilterParser<'a> {
     /// Parses terms joined by `and` and `or`.
     fn or_expression(&mut self, depth: usize) -> Result<Expression> {
-        let mut any = Vec::new();
-        while any.is_empty() || self.eat_keywords("or") {
-            let mut all = vec![self.term(depth)?];
+        let mut or_operands = Vec::new();
+        while or_operands.is_empty() || self.eat_keywords("or") {
+            let mut and_operands = vec![self.term(depth)?];
             while self.eat_keywords("and") {
-                all.push(self.term(depth)?);
+                and_operands.push(self.term(depth)?);
             }
-            any.push(Expression::All(all));
+            or_operands.push(Expression::All(and_operands));
         }
-        Ok(Expression::Any(any))
+        Ok(Expression::Any(or_operands))
     }
 
     /// Parses a negation, an expression in parentheses, or a comparison.
@@ -207,11 +211,11 @@ impl<'a> FilterParser<'a> {
     /// consumes nothing.
     fn eat_keywords(&mut self, words: &str) -> bool {
         let start = self.rest;
-        let found = words.split(' ').all(|word| self.word() == word);
-        if !found {
+        let all_match = words.split(' ').all(|word| self.word() == word);
+        if !all_match {
             self.rest = start;
         }
-        found
+        all_match
     }
 
     /// Skips whitespace, then consumes `symbol` and returns true if it comes next.

@@ -29,8 +29,8 @@ pub struct Peering {
     pub meta: BTreeMap<String, String>,
     /// The peer's own datacenter name, or empty if it is not known yet.
     pub remote_datacenter: String,
-    /// The peer's addresses, which this cluster dials. Empty if this cluster issued the peering
-    /// token, because the peer dials in that case.
+    /// The peer's addresses, which this cluster dials. The list is empty if this cluster issued the
+    /// peering token, because the peer dials in that case.
     pub addresses: Vec<HostPort>,
     /// The names of the services that the peer exports to this cluster, from the peer's latest
     /// list.
@@ -48,7 +48,8 @@ pub struct Peering {
     /// When the last message was received from the peer. After a restart, this time can be up to a
     /// minute earlier than the true time.
     ///
-    /// A watch updates this field and `last_send` on each heartbeat, not on each message.
+    /// In a watch of the peering, this field and `last_send` are updated on each heartbeat, not on
+    /// each message.
     pub last_receive: Option<SystemTime>,
     /// When the last heartbeat was received from the peer.
     pub last_heartbeat: Option<SystemTime>,

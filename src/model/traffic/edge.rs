@@ -16,7 +16,8 @@ use crate::model::{
 /// The placeholder for a service that cannot be identified. The parentheses make this name and
 /// `OTHER` invalid for a mesh service, so they cannot collide with a real name.
 static UNKNOWN: LazyLock<ServiceName> = LazyLock::new(|| ServiceName::placeholder("(unknown)"));
-/// The placeholder for the services that are aggregated once the limit on edges is reached.
+/// The placeholder under which further services are counted together, once there are
+/// `Limits::max_edges` edges.
 static OTHER: LazyLock<ServiceName> = LazyLock::new(|| ServiceName::placeholder("(other)"));
 
 /// The traffic from one service to another, as counted by one observer.
@@ -152,10 +153,10 @@ impl Edge {
 
     /// Writes the edge's Prometheus samples.
     ///
-    /// `reported` says that a proxy reported the counts to this process. The metric names then have
-    /// the prefix `reported_`, so that scraping both the proxy and the server does not count the
-    /// traffic twice. The latency histogram is written only for traffic that this process counted
-    /// itself.
+    /// `reported` is true if a proxy reported the counts to this process. The metric names then
+    /// have the prefix `reported_`, so that scraping both the proxy and the server does not count
+    /// the traffic twice. The latency histogram is written only for traffic that this process
+    /// counted itself.
     pub(crate) fn encode_metrics(
         &self,
         cluster: &Datacenter,

@@ -34,7 +34,8 @@ pub struct Figures {
     /// The sum of all the latencies in the histogram, in microseconds.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) latency_micros: u64,
-    /// The number of latencies in each bucket of `LATENCY_BOUNDS_MICROS`. The counts are not cumulative.
+    /// The number of latencies in each bucket of `LATENCY_BOUNDS_MICROS`. The counts are not
+    /// cumulative.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) latency_buckets: [u64; LATENCY_BOUNDS_MICROS.len() + 1],
 }
