@@ -77,8 +77,8 @@ struct UnresolvedTarget {
 struct Compiler<'a> {
     config: &'a dyn ConfigReader,
     /// The service whose chain is being compiled.
-    start: &'a ServiceKey,
-    /// The protocol of `start`, which the chain's local targets must share.
+    root_service: &'a ServiceKey,
+    /// The protocol of `root_service`, which the chain's local targets must share.
     protocol: Protocol,
     origin: TrafficOrigin<'a>,
     /// The number of splits produced so far, which is limited to [`MAX_SPLITS`].
@@ -96,7 +96,7 @@ impl DiscoveryChain {
         let protocol = config.protocol(service);
         let mut compiler = Compiler {
             config,
-            start: service,
+            root_service: service,
             protocol,
             origin,
             split_count: 0,
@@ -108,12 +108,12 @@ impl DiscoveryChain {
             .flat_map(|router| router.routes.clone());
         let routes = configured_routes.chain([Route::default()]).map(|route| {
             let destination = &route.destination;
-            let start = UnresolvedTarget {
+            let root_target = UnresolvedTarget {
                 service: service.clone(),
                 subset: None,
                 subset_chosen_by: None,
             };
-            let target = start.follow_reference(
+            let target = root_target.follow_reference(
                 ConfigKind::ServiceRouter,
                 &ServiceReference {
                     service: destination.service.clone(),
@@ -201,7 +201,8 @@ impl Compiler<'_> {
                     ..ServiceReference::default()
                 },
             );
-            // The outer header edits are applied last, so they override the inner edits.
+            // The header edits of the route and of enclosing splitters are applied last, so they
+            // override this split's edits.
             let child = ChainSplit {
                 share: parent.share * f64::from(split.scaled_weight()) / f64::from(TOTAL_WEIGHT),
                 request_headers: [
@@ -229,7 +230,7 @@ impl Compiler<'_> {
             self.split_count <= MAX_SPLITS,
             TooLarge,
             "{} has over {MAX_SPLITS} routes and splits",
-            self.start
+            self.root_service
         );
         let mut resolvers = Vec::new();
         let (target, group) = self.follow_redirects(target, &mut resolvers)?;
@@ -240,12 +241,12 @@ impl Compiler<'_> {
             split.balancing = resolver.balancing();
         }
         let TrafficOrigin::Local(caller_partition) = self.origin else {
-            let stays_in_partition = target.service.scope() == self.start.scope();
+            let stays_in_partition = target.service.scope() == self.root_service.scope();
             ensure!(
                 stays_in_partition,
                 Invalid,
                 "{} leads to {}, outside its partition",
-                self.start,
+                self.root_service,
                 target.service
             );
             return Ok(ChainSplit {
@@ -254,8 +255,8 @@ impl Compiler<'_> {
             });
         };
         let resolver_entry = self.resolver_entry(&target.service)?;
-        // The partition's default sameness group applies only to its own services that have no
-        // resolver.
+        // A sameness group with `DefaultForFailover` applies only to services that are in the
+        // caller's partition and have no resolver.
         let uses_default_group = resolver_entry.is_none()
             && target.service.peer.is_none()
             && target.service.partition == *caller_partition;
@@ -301,8 +302,9 @@ impl Compiler<'_> {
     /// Follows resolver redirects from `target`, and appends each resolver that it visits to
     /// `resolvers`.
     ///
-    /// Returns the final target. If the last redirect names a sameness group in which to look for
-    /// the target, returns that group's entry too.
+    /// Returns the final target, and the entry of the sameness group that the last redirect names,
+    /// if it names one. Traffic then goes to the service of that name in each of the group's
+    /// members.
     fn follow_redirects(
         &self,
         mut target: UnresolvedTarget,
@@ -317,13 +319,13 @@ impl Compiler<'_> {
             else {
                 break;
             };
-            let from = target.service.lowercased();
+            let redirected_service = target.service.lowercased();
             let group = self.referenced_group(redirect, &target.service)?;
             target = target.follow_reference(ConfigKind::ServiceResolver, redirect);
-            if group.is_some() || target.service.lowercased() == from {
+            if group.is_some() || target.service.lowercased() == redirected_service {
                 return Ok((target, group));
             }
-            visited = extend_path(&visited, from, "redirects")?;
+            visited = extend_path(&visited, redirected_service, "redirects")?;
         }
         Ok((target, None))
     }
@@ -368,7 +370,7 @@ impl Compiler<'_> {
                 target_protocol == self.protocol,
                 Invalid,
                 "{} speaks {}, but leads to {service}, which speaks {target_protocol}",
-                self.start,
+                self.root_service,
                 self.protocol
             );
         }
@@ -444,9 +446,9 @@ impl Compiler<'_> {
             .transpose()
     }
 
-    /// Returns the router or splitter entry of `service`, depending on `kind`. Those entries act on
-    /// individual requests, so this fails if one exists for a service whose protocol is not
-    /// HTTP-based.
+    /// Returns the router or splitter entry of `service`, depending on `kind`. Routers and
+    /// splitters act on individual requests, so the lookup fails if the entry exists for a service
+    /// whose protocol is not HTTP-based.
     fn http_only_entry(
         &self,
         kind: ConfigKind,

@@ -7,22 +7,22 @@ use http::{
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
 /// The message sent when an intention denies a request. Envoy's RBAC filter sends the same text.
-pub(crate) const DENIAL: &str = "RBAC: access denied";
+pub(crate) const DENIAL_MESSAGE: &str = "RBAC: access denied";
 
 pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 
-/// Returns whether the status and headers of `response` look like a proxy's [`DENIAL`], as opposed
-/// to a 403 from the application. The body is not read.
+/// Returns whether the status and headers of `response` look like those of a proxy's denial, whose
+/// text is [`DENIAL_MESSAGE`], as opposed to a 403 from the application. The body is not read.
 pub(crate) fn is_denial<B>(response: &Response<B>) -> bool {
     let header = |name: HeaderName| response.headers().get(name)?.to_str().ok();
     match response.status() {
         StatusCode::FORBIDDEN => {
             header(CONTENT_TYPE) == Some("text/plain")
                 && header(CONTENT_LENGTH).and_then(|length| length.parse().ok())
-                    == Some(DENIAL.len())
+                    == Some(DENIAL_MESSAGE.len())
         }
-        _ => header(GRPC_MESSAGE) == Some(DENIAL),
+        _ => header(GRPC_MESSAGE) == Some(DENIAL_MESSAGE),
     }
 }
 

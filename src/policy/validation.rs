@@ -17,7 +17,7 @@ use crate::{
     runtime::error::{Result, ResultExt, ensure, error},
 };
 
-/// A view of the config entries as they would be after a set of changes.
+/// The config entries as they would be after a set of changes.
 pub(crate) struct ProposedConfig<'a> {
     current: &'a ConfigIndex,
     /// The new content of each changed entry, or `None` if the entry is being deleted.
@@ -116,8 +116,8 @@ impl<'a> ProposedConfig<'a> {
     /// lead into any partition, so the chains of all partitions are checked.
     ///
     /// An error is attributed to the changed entry for the service whose chain broke. If there is
-    /// no such entry, it is attributed to the first change that affects routing, with routers,
-    /// splitters and resolvers taken first.
+    /// no such entry, the error is attributed to the first changed router, splitter or resolver, or
+    /// else to the first other change that affects routing.
     fn check_chains(&self, changes: &[ConfigChange]) -> Result<()> {
         use ConfigKind::{GatewayNetworks, Mesh, ServiceIntentions};
         let keys = changes.iter().map(|change| &change.key);
@@ -163,17 +163,18 @@ impl<'a> ProposedConfig<'a> {
         let peer_chain = DiscoveryChain::compile(self, service, TrafficOrigin::Peer);
         let peer_chain = peer_chain
             .context("calls to a service that is exported to a peer cannot be passed on")?;
-        // A peer's open connections and its imported copy of the service both pin the identities
-        // that may respond. A TCP service that is already exported therefore cannot gain a new
-        // target.
-        let before = Self {
+        // A peer accepts only the SPIFFE IDs that it already expects for the service, both on its
+        // open connections and in its imported copy of the service. It would not expect a new
+        // target's ID, so a TCP service that is already exported cannot gain a target.
+        let config_before = Self {
             current: self.current,
             changed: HashMap::new(),
         };
         if !chain.protocol.is_http_like()
-            && before.is_exported_by_name(service)
-            && let Ok(old_targets) = DiscoveryChain::compile(&before, service, TrafficOrigin::Peer)
-                .map(|chain| chain.services())
+            && config_before.is_exported_by_name(service)
+            && let Ok(old_targets) =
+                DiscoveryChain::compile(&config_before, service, TrafficOrigin::Peer)
+                    .map(|chain| chain.services())
             && let Some(new_target) = peer_chain
                 .services()
                 .iter()

@@ -22,7 +22,7 @@ pub(crate) struct ExportRouting {
     /// name.
     chains: BTreeMap<ServiceKey, ChainTargets>,
     /// The reverse of `chains`: for each lowercased target, the other services whose chains lead to
-    /// it.
+    /// that target.
     routed_from: BTreeMap<ServiceKey, Vec<ServiceKey>>,
 }
 
@@ -96,15 +96,17 @@ impl ExportRouting {
     /// Returns the virtual services: names that are not in `registered`, but that peers can call
     /// because they have a valid chain.
     pub(super) fn virtual_names(&self, registered: &[ServiceKey]) -> Vec<ServiceKey> {
-        // If there are no chains, skip building the set.
+        // If there are no chains, the set is never consulted, so `take_while` leaves it empty.
         let registered: BTreeSet<_> = registered
             .iter()
             .take_while(|_| !self.chains.is_empty())
             .map(ServiceKey::lowercased)
             .collect();
-        let usable = self.chains.iter().filter(|(lowercased, chain)| {
+        let virtual_chains = self.chains.iter().filter(|(lowercased, chain)| {
             chain.targets.is_ok() && !registered.contains(lowercased)
         });
-        usable.map(|(_, chain)| chain.service.clone()).collect()
+        virtual_chains
+            .map(|(_, chain)| chain.service.clone())
+            .collect()
     }
 }

@@ -1,7 +1,9 @@
 //! [`ExportSet`]: the services that a partition exports, indexed by peer and by partition.
 //!
 //! Wildcards are stored unexpanded, so the set does not change when services are registered. In
-//! this file, an *audience* is a peer or another partition that services are exported to.
+//! this file, an *audience* is a peer or another partition that services are exported to. An
+//! audience is represented as a `Scope`: it is the scope's peer if there is one, and otherwise the
+//! scope's partition.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -83,9 +85,9 @@ impl ExportSet {
     /// Returns whether calls from `audience` may be delivered to `service`.
     ///
     /// A peer may reach a service that is not exported itself, by calling an exported name that
-    /// this cluster's gateway routes to the service. Another partition may not. Its callers
-    /// evaluate the discovery chain themselves, so nothing would force them to follow the chain's
-    /// rules.
+    /// this cluster's gateway routes to the service. Another partition may reach only the services
+    /// that are exported to it. Callers in that partition evaluate the discovery chain themselves,
+    /// so nothing would force them to follow the chain's rules.
     pub(crate) fn accepts_calls_from(&self, service: &ServiceKey, audience: &Scope) -> bool {
         match audience.peer {
             Some(_) => self
@@ -96,8 +98,8 @@ impl ExportSet {
         }
     }
 
-    /// Returns the names exported to `audience` that lead to `service`. These can be the service's
-    /// own name and the names of services whose chains lead to it.
+    /// Returns the names exported to `audience` that lead to `service`. The candidates are the
+    /// service's own name, and the names of the services whose chains lead to `service`.
     pub(crate) fn exported_names_routed_to<'a>(
         &'a self,
         service: &'a ServiceKey,
@@ -108,8 +110,9 @@ impl ExportSet {
             .filter(move |name| self.is_exported_to(name, audience))
     }
 
-    /// Returns whether a service is exported to `audience`, ignoring the case of the service's
-    /// name. This is for names taken from a TLS server name, which does not preserve case.
+    /// Returns whether the service `lowercased` is exported to `audience`, ignoring the case of the
+    /// service's name. This method is for names taken from a TLS server name, which does not
+    /// preserve case.
     pub(crate) fn is_exported_to_ignoring_case(
         &self,
         lowercased: &ServiceKey,
@@ -126,9 +129,9 @@ impl ExportSet {
             .any(|name| self.is_exported_to(&lowercased.with_name(name.clone()), audience))
     }
 
-    /// Returns the trust configuration with which `service` verifies its callers. It covers the
-    /// service's own partition, and only those peers and other partitions that may call the
-    /// service.
+    /// Returns the trust configuration with which `service` verifies its callers. The configuration
+    /// trusts the service's own partition, and only those peers and other partitions that may call
+    /// the service.
     pub(crate) fn trust_for(
         &self,
         service: &ServiceKey,
@@ -212,7 +215,8 @@ impl ExportSet {
     /// Lists the services that `local_partition` exports to `audience`.
     ///
     /// A service that is exported by name is listed whether or not it has instances. A wildcard
-    /// expands to the matching services among `registered` and among the virtual services.
+    /// expands to the matching services among `registered`, and among the virtual services, which
+    /// have a valid discovery chain but are not registered.
     pub(crate) fn services_exported_to(
         &self,
         audience: &Scope,
@@ -226,18 +230,18 @@ impl ExportSet {
         let listed_by_name = exported.0.iter().filter_map(|(namespace, name)| {
             Some(scope.service(namespace.exact()?.clone(), name.exact()?.clone()))
         });
-        let mut selected: BTreeSet<_> = listed_by_name.collect();
+        let mut services: BTreeSet<_> = listed_by_name.collect();
         if exported.0.iter().any(|(_, name)| name.is_any()) {
-            selected.extend(
+            services.extend(
                 registered
                     .iter()
                     .cloned()
                     .chain(self.routing.virtual_names(registered)),
             );
         }
-        selected
+        services
             .retain(|service| service.partition == *local_partition && exported.covers(service));
-        selected
+        services
     }
 
     /// Returns the peers and other partitions to which `local_partition` exports anything.

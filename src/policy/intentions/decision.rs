@@ -26,8 +26,9 @@ pub struct Decision<'a> {
 pub(crate) enum Reason<'a> {
     /// No intention matched the caller, so the default action applied.
     Default,
-    /// The intention's own action applied. This borrows the `Arc` rather than its contents, so that
-    /// not even the pointer is loaded unless the decision is displayed.
+    /// The intention's own action applied. The variant borrows the `Arc` rather than its contents.
+    /// Making a decision then never reads the `Arc`, which is dereferenced only if the decision is
+    /// displayed.
     Intention(&'a ConfigKey, &'a Arc<IntentionSource>),
     /// The intention's L7 permission at this index matched the request.
     Permission(&'a ConfigKey, &'a IntentionSource, usize),
@@ -35,7 +36,8 @@ pub(crate) enum Reason<'a> {
     NeedsRequest(&'a ConfigKey, &'a IntentionSource),
     /// None of the intention's L7 permissions matched the request, so the default action applied.
     NoMatchingPermission(&'a ConfigKey, &'a IntentionSource),
-    /// The request was denied because its path has too many possible readings to check them all.
+    /// The request was denied because application servers could interpret its path in too many ways
+    /// to check them all.
     AmbiguousPath(&'a ConfigKey, &'a IntentionSource),
 }
 
@@ -76,10 +78,11 @@ impl<'a> Decision<'a> {
         }
     }
 
-    /// Describes the decision for diagnostics about a caller's calls in general.
+    /// Describes the decision for `Mesh::why`, which diagnoses all of a caller's traffic rather
+    /// than one connection.
     ///
-    /// This differs from `Display` only for an intention with L7 permissions, which is described as
-    /// deciding each request rather than as denying the connection.
+    /// The text differs from `Display` only for an intention with L7 permissions, which is
+    /// described as deciding each request rather than as denying the connection.
     pub(crate) fn summary(&self) -> String {
         match self.reason {
             Reason::NeedsRequest(key, source) => {

@@ -11,7 +11,7 @@ use http::{
 use super::path;
 use crate::{
     model::config::mesh::{EscapedSlashes, Normalization, Underscores},
-    policy::error_format::{DENIAL, ErrorFormat},
+    policy::error_format::{DENIAL_MESSAGE, ErrorFormat},
     runtime::error::{Error, ErrorKind, error},
 };
 
@@ -49,7 +49,7 @@ impl Refusal {
                 StatusCode::SERVICE_UNAVAILABLE,
                 "the service is not admitting callers",
             ),
-            _ => (StatusCode::FORBIDDEN, DENIAL),
+            _ => (StatusCode::FORBIDDEN, DENIAL_MESSAGE),
         };
         let mut response = self.error_format.error_response(status, text);
         response
@@ -92,9 +92,9 @@ pub(super) fn normalize<B>(
     request: &mut Request<B>,
 ) -> Result<(), Refusal> {
     normalize_headers(settings.headers_with_underscores_action, request)?;
-    let sent = request.uri().path();
+    let original_path = request.uri().path();
     // `OPTIONS *` and `CONNECT host:port` have no path.
-    if !sent.starts_with('/') {
+    if !original_path.starts_with('/') {
         return Ok(());
     }
     let slash_action = settings.path_with_escaped_slashes_action;
@@ -102,17 +102,17 @@ pub(super) fn normalize<B>(
         slash_action,
         EscapedSlashes::ImplementationSpecificDefault | EscapedSlashes::KeepUnchanged
     );
-    let must_unescape = !keeps_escaped_slashes && path::has_escaped_slash(sent);
+    let must_unescape = !keeps_escaped_slashes && path::has_escaped_slash(original_path);
     if must_unescape && slash_action == EscapedSlashes::RejectRequest {
         return Err(malformed("its path has an escaped slash"));
     }
     let mut rewritten = if must_unescape {
-        path::unescape_slashes(sent)
+        path::unescape_slashes(original_path)
     } else {
-        sent.into()
+        original_path.into()
     };
     if !settings.insecure_disable_path_normalization {
-        if !path::has_valid_escapes(sent) {
+        if !path::has_valid_escapes(original_path) {
             return Err(malformed("its path has %00 or a broken escape"));
         }
         apply_rewrite(&mut rewritten, path::canonicalize);
@@ -120,7 +120,7 @@ pub(super) fn normalize<B>(
     if settings.merge_slashes {
         apply_rewrite(&mut rewritten, path::merge_slashes);
     }
-    if rewritten == sent {
+    if rewritten == original_path {
         return Ok(());
     }
     let target = request.uri().query().map_or_else(
@@ -152,8 +152,9 @@ pub(super) fn normalize<B>(
 /// Removes the headers listed in `Connection`, rejects conflicting hosts, and applies the
 /// configured action to header names that contain underscores.
 fn normalize_headers<B>(underscores: Underscores, request: &mut Request<B>) -> Result<(), Refusal> {
-    // Remove these headers before intentions are checked. A later hop would drop them anyway, so a
-    // permission could otherwise match a header that the application never sees.
+    // Remove the headers that `Connection` lists before intentions are checked. A later hop would
+    // drop them anyway, so a permission could otherwise match a header that the application never
+    // sees.
     remove_connection_listed_headers(request.headers_mut());
     // The URI's authority and every `Host` header must agree, so that intentions and the
     // application see the same host whichever of them they read.
@@ -162,12 +163,14 @@ fn normalize_headers<B>(underscores: Underscores, request: &mut Request<B>) -> R
         .get_all(HOST)
         .into_iter()
         .map(HeaderValue::as_bytes);
-    let first = request
+    let first_host = request
         .uri()
         .authority()
         .map(|authority| authority.as_str().as_bytes())
         .or_else(|| hosts.next());
-    if first.is_some_and(|first| hosts.any(|other| !other.eq_ignore_ascii_case(first))) {
+    if first_host
+        .is_some_and(|first_host| hosts.any(|other| !other.eq_ignore_ascii_case(first_host)))
+    {
         return Err(malformed("it names two different hosts"));
     }
     if underscores != Underscores::Allow {

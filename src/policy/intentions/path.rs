@@ -1,5 +1,5 @@
-//! Transformations of URL paths. The proxy applies some of them when it normalises a request. The
-//! others model what application servers do to a path.
+//! Transformations of URL paths. `normalize` applies some of them to the request that is forwarded.
+//! `readings` and `permission` use them to model what application servers do to a path.
 
 use std::{borrow::Cow, fmt::Write};
 

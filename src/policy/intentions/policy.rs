@@ -38,8 +38,8 @@ use crate::model::{
 /// ```
 #[derive(Clone)]
 pub struct Policy {
-    /// The entries for the destination's exact name, for `namespace/*` and for `*/*`, where they
-    /// exist. That is their order of precedence, highest first.
+    /// The entries that apply to the destination, highest precedence first: the entry for its exact
+    /// name, then for `namespace/*`, then for `*/*`. Any of the three may be missing.
     entries_by_precedence: Arc<[Arc<CompiledEntry>]>,
     default: Action,
     normalization: Normalization,
@@ -76,8 +76,8 @@ struct SourcesByName {
 
 /// The part of an intention that a decision needs.
 ///
-/// This is kept small on purpose. A rule and its hash table key fit in half a cache line, and a
-/// decision does not have to read the full source.
+/// The struct is kept small on purpose, so that a rule and its hash table key fit in half a cache
+/// line. A decision does not have to read the full `IntentionSource`.
 struct SourceRule {
     /// The intention's action, or `None` if the intention has L7 permissions instead.
     action: Option<Action>,
@@ -89,8 +89,9 @@ impl Policy {
     /// Compiles the policy for `destination`. `default` is the action for callers that no intention
     /// matches.
     ///
-    /// From `entries`, this uses the `service-intentions` entries that apply to the destination,
-    /// and the `sameness-group` and `mesh` entries of its partition. Other entries are ignored.
+    /// From `entries`, the policy uses the `service-intentions` entries that apply to the
+    /// destination, and the `sameness-group` and `mesh` entries of its partition. Other entries are
+    /// ignored.
     pub fn new<'a>(
         destination: &ServiceKey,
         default: Action,
@@ -141,7 +142,8 @@ impl Policy {
 
     /// Decides whether `caller` may send a request that has already been normalised.
     ///
-    /// The request is allowed only if all of its [readings] are allowed.
+    /// The request is allowed only if all of its [readings] are allowed. A reading is a method and
+    /// a path that an application server could interpret the request as having.
     pub(crate) fn decide_normalized(
         &self,
         caller: &ServiceKey,
@@ -169,9 +171,9 @@ impl Policy {
                 None => Decision::new(self.default, Reason::NoMatchingPermission(key, source)),
             }
         };
-        let as_sent = decide_reading(request.method, None);
-        if !as_sent.is_allowed() {
-            return as_sent;
+        let literal_decision = decide_reading(request.method, None);
+        if !literal_decision.is_allowed() {
+            return literal_decision;
         }
         let Some(paths) = readings::paths(sent) else {
             return Decision::new(Action::Deny, Reason::AmbiguousPath(key, source));
@@ -192,7 +194,7 @@ impl Policy {
         };
         override_denial
             .or_else(|| paths.into_iter().find_map(|path| first_denial(Some(&path))))
-            .unwrap_or(as_sent)
+            .unwrap_or(literal_decision)
     }
 
     /// Returns the highest-precedence rule that matches `caller`, with the entry that contains it.
@@ -243,10 +245,10 @@ impl Policy {
             .filter(|entry| entry.as_group().is_some())
             .cloned()
             .collect();
-        let covering = intention_keys_for(destination)
+        let applicable_entries = intention_keys_for(destination)
             .into_iter()
             .filter_map(|key| partition_entries().rfind(|entry| *entry.key() == key));
-        let entries_by_precedence = covering.map(|entry| {
+        let entries_by_precedence = applicable_entries.map(|entry| {
             match self
                 .entries_by_precedence
                 .iter()
@@ -290,8 +292,8 @@ impl CompiledEntry {
             peers: HashMap::default(),
         };
         let key = entry.key();
-        // Sources are sorted in order of precedence, so when two of them cover the same callers,
-        // the first is kept.
+        // Sources are sorted in order of precedence, so when two sources cover the same callers,
+        // the rule of the first source is kept.
         for (source_index, source) in (0..).zip(&compiled.sources) {
             for Scope { partition, peer } in source_scopes(source, key, groups) {
                 let by_namespace = match peer {

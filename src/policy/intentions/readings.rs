@@ -39,8 +39,9 @@ const REWRITES: [Rewrite; 6] = [
     path::merge_slashes,
 ];
 
-/// Returns the readings of the path `sent` by servers that percent-decode paths, each with [minimal
-/// escapes](path::minimize_escapes). Returns `None` if there are more than [`MAX_PATH_READINGS`].
+/// Returns the paths that servers that percent-decode could interpret `sent` as, where `sent` is
+/// the path forwarded to the application. Each path has [minimal escapes](path::minimize_escapes).
+/// Returns `None` if there are more than [`MAX_PATH_READINGS`].
 pub(super) fn paths(sent: &str) -> Option<impl Iterator<Item = Cow<'_, str>>> {
     let decoded = path::minimize_escapes(sent);
     let is_plain =

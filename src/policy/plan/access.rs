@@ -21,7 +21,7 @@ use crate::{
 const PLACEHOLDER_NAME: &str = "_other_";
 
 /// The access rules of one partition, either before or after the change.
-struct PartitionEntries<'a> {
+struct AccessRules<'a> {
     config: &'a ConfigSnapshot,
     /// The partition's sameness groups.
     groups: Vec<ConfigEntry>,
@@ -40,7 +40,7 @@ enum Access {
 
 /// Returns the changes to exports, followed by the changes to each caller's access.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
-    let states = configs.map(|config| PartitionEntries::new(config, inputs));
+    let states = configs.map(|config| AccessRules::new(config, inputs));
     let local_scope = Scope::new(inputs.partition.clone(), None);
     let audiences: BTreeSet<_> = states
         .iter()
@@ -68,20 +68,23 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
     let keys = keys
         .map(ConfigEntry::key)
         .filter(|key| key.partition == inputs.partition);
-    destinations
-        .extend(keys.filter_map(|key| representative(&local_scope, &key.namespace, &key.name)));
+    destinations.extend(
+        keys.filter_map(|key| representative_service(&local_scope, &key.namespace, &key.name)),
+    );
 
     for destination in &destinations {
-        // Evaluate every source that an intention names, plus a placeholder for the remaining
-        // callers of this partition and of each peer or partition that it exports to.
+        // Evaluate every source that an intention names, and placeholders for the callers that no
+        // intention names. There is one placeholder for this partition, and one for each peer or
+        // partition that it exports to.
         let mut callers: BTreeSet<_> = states
             .iter()
             .flat_map(|state| state.intention_sources(destination))
             .collect();
         let caller_scopes = audiences.iter().chain([&local_scope]);
         callers.extend(
-            caller_scopes
-                .filter_map(|scope| representative(scope, &Pattern::default(), &Pattern::Any)),
+            caller_scopes.filter_map(|scope| {
+                representative_service(scope, &Pattern::default(), &Pattern::Any)
+            }),
         );
         let policies = states
             .each_ref()
@@ -98,7 +101,7 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
     effects
 }
 
-impl<'a> PartitionEntries<'a> {
+impl<'a> AccessRules<'a> {
     fn new(config: &'a ConfigSnapshot, inputs: &'a PlanInputs) -> Self {
         let groups = config.sameness_groups(&inputs.partition);
         let entry = ConfigKey::exports(&inputs.partition)
@@ -115,8 +118,9 @@ impl<'a> PartitionEntries<'a> {
         }
     }
 
-    /// Returns whether the discovery chain of `name` is usable by `audience`. A service is not
-    /// exported to a peer if its chain would leave the partition.
+    /// Returns whether the discovery chain of `name` is usable by `audience`, which is a peer or
+    /// another partition. A service is not exported to a peer if its chain would leave the
+    /// partition.
     fn can_serve(&self, name: &ServiceKey, audience: &Scope) -> bool {
         audience.peer.is_none()
             || self
@@ -126,15 +130,16 @@ impl<'a> PartitionEntries<'a> {
                 .is_none_or(Result::is_ok)
     }
 
-    /// Returns the services that are effectively exported to `audience`.
+    /// Returns the services that are exported to `audience`, except for those whose discovery chain
+    /// `audience` cannot use.
     fn exported_to(&self, audience: &Scope) -> BTreeSet<ServiceKey> {
-        let mut selected = self.exports.services_exported_to(
+        let mut services = self.exports.services_exported_to(
             audience,
             &self.inputs.partition,
             &self.inputs.services,
         );
-        selected.retain(|name| self.can_serve(name, audience));
-        selected
+        services.retain(|name| self.can_serve(name, audience));
+        services
     }
 
     /// Returns whether the exports let calls from `audience` reach `destination`, regardless of
@@ -177,9 +182,9 @@ impl<'a> PartitionEntries<'a> {
                 let namespace = source.namespace_in(entry.key());
                 let scopes = source_scopes(source, entry.key(), &self.groups);
                 callers.extend(
-                    scopes
-                        .iter()
-                        .filter_map(|scope| representative(scope, &namespace, &source.name)),
+                    scopes.iter().filter_map(|scope| {
+                        representative_service(scope, &namespace, &source.name)
+                    }),
                 );
             }
         }
@@ -202,7 +207,7 @@ impl<'a> PartitionEntries<'a> {
 
 /// Returns a service that matches the patterns but no more specific pattern, by substituting
 /// [`PLACEHOLDER_NAME`] for each wildcard.
-fn representative(
+fn representative_service(
     scope: &Scope,
     namespace: &Pattern<Namespace>,
     name: &Pattern<ServiceName>,

@@ -56,13 +56,13 @@ impl GatewayLayout {
         ]
     }
 
-    pub(super) fn healthy(&self) -> impl Iterator<Item = &Arc<Instance>> {
+    pub(super) fn healthy_gateways(&self) -> impl Iterator<Item = &Arc<Instance>> {
         self.gateways.iter().filter(|gateway| gateway.weight() > 0)
     }
 
     /// Returns the addresses of healthy gateways that are advertised to `peer`.
     pub(super) fn advertised_addresses(&self, peer: &PeerName) -> Vec<String> {
-        let healthy: Vec<_> = self.healthy().cloned().collect();
+        let healthy: Vec<_> = self.healthy_gateways().cloned().collect();
         advertised_to(peer, &healthy, self.networks.as_ref())
             .iter()
             .filter_map(|gateway| Some(gateway.wan_address().ok()?.to_string()))
@@ -72,11 +72,11 @@ impl GatewayLayout {
     /// Returns the reason why this partition's proxies have no local gateway to send traffic
     /// through, or `None` if they have one.
     fn why_no_local_gateway(&self) -> Option<&'static str> {
-        if self.healthy().next().is_none() {
+        if self.healthy_gateways().next().is_none() {
             return Some("no gateway is running");
         }
         let has_local_address = self
-            .healthy()
+            .healthy_gateways()
             .any(|gateway| internal_address(gateway, self.networks.as_ref()).is_some());
         (!has_local_address).then_some("no gateway listens on a trusted network")
     }
@@ -102,13 +102,13 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
 }
 
 /// Returns the entries that set the gateway mode `local` although no local gateway is available,
-/// each with the reason why none is.
+/// each with the reason why no gateway is available.
 fn entries_without_local_gateway<'a>(
     config: &'a ConfigSnapshot,
     layout: &GatewayLayout,
     inputs: &PlanInputs,
 ) -> BTreeMap<&'a ConfigKey, &'static str> {
-    let sets_local = |entry: &&ConfigEntry| {
+    let sets_local_mode = |entry: &&ConfigEntry| {
         let service_modes = entry
             .as_defaults()
             .into_iter()
@@ -124,7 +124,7 @@ fn entries_without_local_gateway<'a>(
     let reason = layout.why_no_local_gateway();
     config
         .entries()
-        .filter(sets_local)
+        .filter(sets_local_mode)
         .filter_map(|entry| Some((entry.key(), reason?)))
         .collect()
 }
@@ -174,14 +174,14 @@ fn network_effects(layouts: &[GatewayLayout; 2], inputs: &PlanInputs) -> Vec<Eff
         return effects;
     };
     for network in &networks.networks {
-        let listens_on_network = |placement: &GatewayAddresses| {
-            placement
+        let listens_on_network = |gateway_addresses: &GatewayAddresses| {
+            gateway_addresses
                 .listening
                 .iter()
                 .any(|ip| networks.network_containing(*ip) == Some(network))
         };
         let actual = layouts[1]
-            .healthy()
+            .healthy_gateways()
             .filter_map(|gateway| GatewayAddresses::from_instance(gateway))
             .filter(listens_on_network)
             .count();
@@ -209,7 +209,7 @@ fn network_effects(layouts: &[GatewayLayout; 2], inputs: &PlanInputs) -> Vec<Eff
 /// with its own, outside clients appear to come from the trusted network.
 fn wan_exposure_warning(gateway: &Instance, networks: &GatewayNetworks) -> Option<Effect> {
     gateway.service.tagged_addresses.get("wan")?;
-    let placement = GatewayAddresses::from_instance(gateway)?;
+    let gateway_addresses = GatewayAddresses::from_instance(gateway)?;
     let wan = gateway.wan_address().ok()?;
     let id = &gateway.service.id;
     let is_trusted = |ip: &&IpAddr| {
@@ -217,12 +217,12 @@ fn wan_exposure_warning(gateway: &Instance, networks: &GatewayNetworks) -> Optio
             .network_containing(**ip)
             .is_some_and(|network| network.trusted)
     };
-    let ip = placement
+    let ip = gateway_addresses
         .listening
         .iter()
         .filter(is_trusted)
-        .find(|ip| placement.is_served_by_bound_socket(**ip))?;
-    let address = SocketAddr::new(*ip, placement.bound.port());
+        .find(|ip| gateway_addresses.is_served_by_bound_socket(**ip))?;
+    let address = SocketAddr::new(*ip, gateway_addresses.bound.port());
     let text = format!(
         "the gateway {id} has the WAN address {wan} for its trusted listener {address}: whatever \
          forwards that address must preserve source addresses, or outside clients will be trusted"
@@ -239,12 +239,12 @@ fn predicted_registration(
     gateway: &Arc<Instance>,
     networks: Option<&GatewayNetworks>,
 ) -> Arc<Instance> {
-    let Some(mut placement) = GatewayAddresses::from_instance(gateway) else {
+    let Some(mut gateway_addresses) = GatewayAddresses::from_instance(gateway) else {
         return gateway.clone();
     };
-    placement.listening = placement.desired_listeners(networks);
+    gateway_addresses.listening = gateway_addresses.desired_listeners(networks);
     let mut predicted = Instance::clone(gateway);
-    placement.write_to(&mut predicted);
+    gateway_addresses.write_to(&mut predicted);
     Arc::new(predicted)
 }
 

@@ -48,6 +48,7 @@ pub struct Effect {
     text: String,
 }
 
+/// The symbol that starts an effect's line, and says what sort of change the effect is.
 #[derive(Clone, Copy, Debug, Serialize)]
 enum Sign {
     #[serde(rename = "+")]
@@ -62,7 +63,7 @@ enum Sign {
     Warning,
 }
 
-/// The current state of one partition, apart from its config entries.
+/// The current state of one partition that a plan depends on, apart from the config entries.
 pub(crate) struct PlanInputs {
     pub(crate) partition: Partition,
     pub(crate) services: Arc<Vec<ServiceKey>>,
@@ -102,8 +103,8 @@ impl Plan {
         Self(effects)
     }
 
-    /// Returns the effects: first one for each entry that is written or deleted, then their
-    /// consequences.
+    /// Returns the effects. The list starts with an effect for each entry that is written or
+    /// deleted, and continues with the consequences of those changes.
     pub fn effects(&self) -> &[Effect] {
         &self.0
     }

@@ -12,13 +12,13 @@ use crate::{
 };
 
 /// Returns an effect for each service whose routing changes, and a warning for each service that
-/// loses its default failover.
+/// loses the failover targets that a sameness group's `DefaultForFailover` gave it.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let keys = configs
         .iter()
         .flat_map(|config| config.entries())
         .map(|entry| entry.key());
-    let routed = keys.filter(|key| {
+    let chain_keys = keys.filter(|key| {
         key.partition == inputs.partition && ConfigKind::DISCOVERY_CHAIN.contains(&key.kind())
     });
     let registered = inputs
@@ -26,11 +26,11 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
         .iter()
         .filter(|service| service.name != "consul")
         .cloned();
-    let services: BTreeSet<_> = routed
+    let services: BTreeSet<_> = chain_keys
         .filter_map(|key| key.service())
         .chain(registered)
         .collect();
-    let effect = |service: &ServiceKey| {
+    let route_effect = |service: &ServiceKey| {
         let [old, new] = configs.map(|config| {
             DiscoveryChain::compile(config, service, TrafficOrigin::Local(&inputs.partition))
                 .ok()
@@ -48,7 +48,12 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
     };
     services
         .iter()
-        .flat_map(|service| [effect(service), lost_failover_warning(configs, service)])
+        .flat_map(|service| {
+            [
+                route_effect(service),
+                lost_failover_warning(configs, service),
+            ]
+        })
         .flatten()
         .collect()
 }

@@ -10,8 +10,8 @@ use crate::{
     policy::config_snapshot::{ConfigReader, ConfigSnapshot},
 };
 
-/// Returns an effect if the path of the peering streams changes, and a warning for each peer whose
-/// known gateway addresses all stop being advertised.
+/// Returns an effect if the path of the peering streams changes, and a warning for each dialing
+/// peer if none of the gateway addresses that it dials now will still be advertised to it.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let [was_through_gateways, is_through_gateways] = configs.map(|config| {
         let entry = config.singleton(ConfigKind::Mesh, &inputs.partition);
@@ -31,7 +31,7 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
              announcements now hold"
         };
         effects.push(Effect::new("stream", Sign::Change, text.into()));
-        if is_through_gateways && new_layout.healthy().next().is_none() {
+        if is_through_gateways && new_layout.healthy_gateways().next().is_none() {
             effects.push(Effect::warning(
                 "no gateway is running, so no peering token can be issued".into(),
             ));

@@ -4,7 +4,8 @@ use super::{Finding::*, Step, remedies::in_partition};
 use crate::model::{ServiceKey, Upstream, instance::Instances};
 
 /// Checks that `source` either has a sidecar with an upstream for `called`, or is Connect-native.
-/// `mesh_instances` are the source's own mesh instances.
+/// `called` is the service that the source requests, and `mesh_instances` holds the source's
+/// sidecars and Connect-native instances.
 pub(super) fn step(source: &ServiceKey, called: &ServiceKey, mesh_instances: &Instances) -> Step {
     let targets_called_service = |upstream: &&Upstream| {
         upstream

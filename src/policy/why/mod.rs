@@ -26,8 +26,8 @@ use crate::{
 /// The result of checking each requirement of a call, up to the first one that is broken. Returned
 /// by [`Mesh::why`](crate::Mesh::why).
 ///
-/// A diagnosis uses only what this cluster knows. It displays as one line per step, each followed
-/// by any commands that would fix the step or reveal more.
+/// A diagnosis uses only the data that this cluster has. It displays as one line per step, each
+/// followed by any commands that would fix the step or reveal more.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Diagnosis {
@@ -50,8 +50,8 @@ pub struct Step {
     pub finding: Finding,
     /// A sentence that explains the finding.
     pub text: String,
-    /// The commands to run, in order, to fix the problem or to find out what this cluster cannot
-    /// know.
+    /// The commands to run, in order, to fix the problem or to check what this cluster cannot check
+    /// itself.
     pub remedies: Vec<Remedy>,
 }
 
@@ -64,8 +64,8 @@ pub enum Finding {
     Ok,
     /// The requirement is not met, so calls fail.
     Broken,
-    /// This cluster cannot tell, for example because the result depends on the other cluster or on
-    /// the request.
+    /// This cluster cannot determine whether the requirement is met, for example because the result
+    /// depends on the other cluster or on the request.
     Unknown,
 }
 
@@ -83,35 +83,36 @@ pub struct Remedy {
 
 /// The routing outcome for one split of the called service's discovery chain.
 pub(crate) struct SplitOutcome {
-    /// The inputs for the target that the router currently selects, or for the first target if none
-    /// has an endpoint. `None` if the chain cannot be compiled.
+    /// The inputs for the target that routing currently selects, or for the first target if no
+    /// target has an endpoint. The value is `None` if the chain cannot be compiled.
     pub(crate) target: Option<DiagnosisInputs>,
     /// Whether `target` is a failover target rather than the split's first target.
     pub(crate) fails_over: bool,
-    /// The router's error, if none of the split's targets has an endpoint.
+    /// The error that routing reported, if none of the split's targets has an endpoint.
     pub(crate) routing_error: Option<Error>,
 }
 
-/// Everything that this cluster knows about calls from one source to one routing target.
+/// The data that this cluster has about calls from one source to one routing target.
 pub(crate) struct DiagnosisInputs {
     pub(crate) datacenter: Datacenter,
     /// The local partition in which the call starts or, for a call from a peer, arrives.
     pub(crate) local_partition: Partition,
     pub(crate) source: ServiceKey,
-    /// The service that the source asks for, before routing.
+    /// The service that the source requests, before routing.
     pub(crate) called: ServiceKey,
     /// The service that the call is routed to.
     pub(crate) destination: ServiceKey,
     /// The peering with the source's or the destination's cluster, if either is a peer and the
     /// peering exists.
     pub(crate) peering: Option<Peering>,
-    /// That peer's trust bundle, if this cluster has received it.
+    /// The trust bundle of the source's or the destination's peer, if this cluster has received it.
     pub(crate) bundle: Option<PeerBundle>,
     /// The exports of the destination's partition.
     pub(crate) exports: Arc<ExportSet>,
     /// The instances registered under the destination's name.
     pub(crate) instances: Arc<Instances>,
-    /// The instances that accept mTLS for the destination.
+    /// The instances that accept mTLS for the destination: its sidecars and Connect-native
+    /// instances or, for an imported service, the peer's gateways.
     pub(crate) mesh_instances: Arc<Instances>,
     /// This cluster's gateways, as advertised to the calling peer. Empty if the source is local.
     pub(crate) gateways: Instances,
@@ -126,25 +127,25 @@ pub(crate) struct DiagnosisInputs {
 }
 
 impl Diagnosis {
-    /// Diagnoses calls from `source` to `called`, following each of `branches`.
+    /// Diagnoses calls from `source` to `called`, following each of the discovery chain's `splits`.
     ///
-    /// `caller_instances` holds the source's mesh instances, or is `None` if the source is in a
-    /// peer.
+    /// `caller_instances` holds the source's sidecars and Connect-native instances, or is `None` if
+    /// the source is in a peer.
     pub(crate) fn new(
         (source, called): (ServiceKey, ServiceKey),
-        branches: &[SplitOutcome],
+        splits: &[SplitOutcome],
         caller_instances: Option<&Instances>,
     ) -> Self {
         let mut steps = Vec::new();
-        let is_split = branches.len() > 1;
+        let is_split = splits.len() > 1;
         for SplitOutcome {
             target,
             fails_over,
-            routing_error: dead_end,
-        } in branches
+            routing_error,
+        } in splits
         {
             let Some(target) = target else {
-                if let Some(error) = dead_end {
+                if let Some(error) = routing_error {
                     steps.push(steps::unroutable_step(&called, error));
                 }
                 continue;
@@ -152,7 +153,7 @@ impl Diagnosis {
             if target.destination != called || is_split {
                 steps.push(target.route_step(is_split, *fails_over));
             }
-            steps.extend(target.steps(dead_end.as_ref()));
+            steps.extend(target.steps(routing_error.as_ref()));
         }
         if let Some(instances) = caller_instances {
             steps.push(caller::step(&source, &called, instances));
@@ -172,7 +173,7 @@ impl Diagnosis {
         &self.source
     }
 
-    /// Returns the service that the source asks for, before routing.
+    /// Returns the service that the source requests, before routing.
     pub fn destination(&self) -> &ServiceKey {
         &self.destination
     }
@@ -182,7 +183,7 @@ impl Diagnosis {
         &self.steps
     }
 
-    /// Returns the step at which calls fail, if this cluster knows of one.
+    /// Returns the step at which calls fail, or `None` if no step was found to be broken.
     pub fn broken(&self) -> Option<&Step> {
         self.steps.last().filter(|last| last.is_broken())
     }

@@ -53,12 +53,12 @@ impl DiagnosisInputs {
 
     /// Checks that `peer` exports the destination to this cluster.
     pub(super) fn peer_export_step(&self, peer: &PeerName) -> Step {
-        let mut listed = self
+        let mut imported_names = self
             .peering
             .iter()
             .flat_map(|peering| peering.imported_services.iter());
         let name = short_name(&self.destination);
-        if listed.any(|listed| self.destination.is_listed_as(listed)) {
+        if imported_names.any(|listed| self.destination.is_listed_as(listed)) {
             Step::new(
                 "export",
                 Ok,
@@ -98,8 +98,8 @@ impl DiagnosisInputs {
         }
     }
 
-    /// Checks for a known problem in replicating the called service to `peer`. Without one the
-    /// result is unknown, because only the peer knows what it has stored.
+    /// Checks for a known problem in replicating the called service to `peer`. If there is no such
+    /// problem, the finding is `Unknown`, because this cluster cannot see what the peer has stored.
     pub(super) fn peer_import_step(&self, peer: &PeerName) -> Step {
         let name = short_name(&self.called);
         match self.find_problem(|subject| is_resource_for(subject, &self.called)) {

@@ -17,7 +17,8 @@ impl DiagnosisInputs {
         }
     }
 
-    /// Returns a remedy that runs `command` in `peer`, in the partition that it peers from.
+    /// Returns a remedy that runs `command` in `peer`, in the partition at that peer's end of the
+    /// peering.
     pub(super) fn run_in_peer(&self, peer: &PeerName, command: &str) -> Remedy {
         let partition = self
             .bundle
@@ -53,8 +54,8 @@ impl DiagnosisInputs {
         }
     }
 
-    /// Returns the `why` command that diagnoses the same call in `peer`, with the services named as
-    /// that peer knows them.
+    /// Returns the `why` command that diagnoses the same call in `peer`, with the services named
+    /// from that peer's point of view.
     pub(super) fn diagnose_in_peer(&self, peer: &PeerName) -> Remedy {
         let name_in_peer = |service: &ServiceKey| match service.peer {
             Some(_) => short_name(service),

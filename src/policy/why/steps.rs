@@ -24,8 +24,8 @@ impl DiagnosisInputs {
     /// Checks every requirement of the call, in order. The requirements depend on whether the call
     /// crosses a peering or a partition boundary.
     ///
-    /// `routing_error` is the router's error if it has no endpoint for the call. It reveals causes
-    /// that none of the checks looks for specifically.
+    /// `routing_error` is the error that routing reported, if it found no endpoint for the call.
+    /// That error reveals causes that none of the checks looks for specifically.
     pub(super) fn steps(&self, routing_error: Option<&Error>) -> Vec<Step> {
         let mut steps = match (&self.source.peer, &self.destination.peer) {
             (_, Some(peer)) => vec![
@@ -63,8 +63,10 @@ impl DiagnosisInputs {
         };
         steps.push(self.intention_step());
         if let Some(first_broken) = steps.iter().position(Step::is_broken) {
-            // While the peering stream is down, the data imported from the peer is stale. Report
-            // the stream as the thing to fix, rather than a later step that relies on that data.
+            // For a destination in a peer, `steps[0]` is the peering step, and `Unknown` means that
+            // the stream is down. While the stream is down, the data imported from the peer is
+            // stale. Report the stream as the thing to fix, rather than a later step that relies on
+            // that data.
             if self.destination.peer.is_some() && steps[0].finding == Unknown {
                 steps[0].finding = Broken;
             } else if !self.same_name_services.is_empty() {
@@ -79,7 +81,9 @@ impl DiagnosisInputs {
         steps
     }
 
-    /// Reports that the discovery chain sends calls, or some of them, to the destination.
+    /// Reports that the discovery chain sends calls to the destination. `is_split` is true if only
+    /// some of the calls go there, and `fails_over` is true if the destination is a failover
+    /// target.
     pub(super) fn route_step(&self, is_split: bool, fails_over: bool) -> Step {
         let prefix = if is_split { "some " } else { "" };
         let verb = if fails_over { "fail over" } else { "go" };
@@ -120,7 +124,7 @@ impl DiagnosisInputs {
         }
     }
 
-    /// Checks that a local destination has a healthy instance in the mesh.
+    /// Checks that a local destination has a healthy sidecar or Connect-native instance.
     fn local_instances_step(&self, routing_error: Option<&Error>) -> Step {
         let service = &self.destination;
         let instances = &*self.mesh_instances;
@@ -211,8 +215,8 @@ impl DiagnosisInputs {
 
     /// Checks that this cluster advertises a healthy gateway to the calling `peer`.
     fn local_gateway_step(&self, peer: &PeerName) -> Step {
-        let mut usable = self.gateways.iter().filter(|gateway| gateway.weight() > 0);
-        match usable.find_map(|gateway| gateway.wan_address().ok()) {
+        let mut healthy_gateways = self.gateways.iter().filter(|gateway| gateway.weight() > 0);
+        match healthy_gateways.find_map(|gateway| gateway.wan_address().ok()) {
             Some(address) => Step::new(
                 "gateway",
                 Ok,
@@ -229,17 +233,17 @@ impl DiagnosisInputs {
         }
     }
 
-    /// Checks that `peer` advertises a healthy gateway for the destination, and that the router can
-    /// use it.
+    /// Checks that `peer` advertises a healthy gateway for the destination, and that routing can
+    /// use that gateway.
     fn peer_gateway_step(&self, peer: &PeerName, routing_error: Option<&Error>) -> Step {
         let name = short_name(&self.destination);
         let start_gateway = self.run_in_peer(peer, "gateway --address HOST:PORT");
-        let usable = self
+        let gateway_address = self
             .mesh_instances
             .iter()
             .find(|gateway| gateway.weight() > 0)
             .and_then(|gateway| gateway.wan_address().ok());
-        match (usable, routing_error) {
+        match (gateway_address, routing_error) {
             (None, _) if self.mesh_instances.is_empty() => {
                 let text = format!(
                     "{peer} advertises no gateway for {name}; either {peer} has no gateway, or \

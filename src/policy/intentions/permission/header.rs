@@ -13,12 +13,16 @@ use crate::{
     policy::intentions::readings::is_same_cgi_name,
 };
 
-/// Returns whether `rule` matches `request`. For a deny, the rule needs to match only one way of
-/// reading the header. For an allow, it must match all of them.
+/// Returns whether `rule` matches `request`. `action` is the action of the rule's permission. A
+/// deny rule matches if any value that a server could read for the header matches. An allow rule
+/// matches only if every such value does.
 pub(super) fn matches(rule: &HeaderMatch, action: Action, request: RequestHead<'_>) -> bool {
     let mut outcomes = alternative_values(rule, request)
         .into_iter()
         .map(|value| rule.matches_value(&value));
+    // A match on only a part of the value can count against the request, but never for it. It stops
+    // an inverted allow rule from matching, and it makes a deny rule match unless that rule is
+    // inverted.
     match action {
         Action::Allow => {
             rule.matches(request)
@@ -35,7 +39,7 @@ pub(super) fn matches(rule: &HeaderMatch, action: Action, request: RequestHead<'
 
 /// Returns the values that a server could read for the rule's header, besides the comma-joined
 /// value that `HeaderMatch::matches` checks. The list is empty unless the header is repeated or is
-/// sent under a CGI-equivalent name.
+/// sent under a name that `is_same_cgi_name` treats as equal, such as `x_role` for `x-role`.
 fn alternative_values<'a>(rule: &HeaderMatch, request: RequestHead<'a>) -> Vec<Cow<'a, [u8]>> {
     let name = rule.name();
     let fields = || {
@@ -62,8 +66,9 @@ fn alternative_values<'a>(rule: &HeaderMatch, request: RequestHead<'a>) -> Vec<C
         .collect()
 }
 
-/// Returns whether `rule` matches a part of the header's value that a server may use by itself.
-/// Ignores the rule's `Invert` setting.
+/// Returns whether `rule` matches a part of the header's value that a server may use by itself: the
+/// bare host name of `Host`, or one item of a comma-separated list. Ignores the rule's `Invert`
+/// setting.
 fn matches_part(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
     matches_virtual_host(rule, request) || matches_list_item(rule, request)
 }

@@ -1,5 +1,6 @@
-//! Matches an intention's L7 permissions against one [reading](super::readings) of a request. This
-//! file matches the method, and `path` and `header` match the rest.
+//! Matches an intention's L7 permissions against one [reading](super::readings) of a request, that
+//! is, one way in which an application server could interpret it. This file matches the method,
+//! `path` matches the path, and `header` matches the headers.
 //!
 //! Application servers also differ in what they consider equal. Some ignore the case of a path, for
 //! example, and some read only one value of a repeated header. Where servers could disagree about
@@ -38,8 +39,8 @@ impl CompiledPermission {
         }
     }
 
-    /// Returns whether the permission matches `request`, when the request is read as having
-    /// `method` and `path`.
+    /// Returns whether the permission matches `request`, assuming that the application server
+    /// interprets the request as having `method` and `path`.
     pub(super) fn matches(
         &self,
         request: RequestHead<'_>,
@@ -55,8 +56,9 @@ impl CompiledPermission {
     }
 
     fn matches_method(&self, method: &Method) -> bool {
-        // A deny matches loosely, because Flask converts the method to upper case, and most
-        // frameworks serve a HEAD request by running the GET handler.
+        // A deny ignores the method's case, and a deny of GET also covers HEAD. Flask converts the
+        // method to upper case, and most frameworks serve a HEAD request by running the GET
+        // handler.
         let method_is = |name: &str| method.as_str().eq_ignore_ascii_case(name);
         let could_be_read_as = |listed: &Method| {
             method_is(listed.as_str()) || (listed == Method::GET && method_is("HEAD"))

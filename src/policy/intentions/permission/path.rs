@@ -1,5 +1,6 @@
 //! Matches a permission's path criterion (`PathExact`, `PathPrefix` or `PathRegex`) against one
-//! reading of a request's path.
+//! *reading* of a request's path, that is, one way in which an application server could interpret
+//! it.
 
 use std::borrow::Cow;
 
@@ -20,13 +21,14 @@ use crate::{
 pub(crate) struct PathReading<'a> {
     /// The path that is forwarded to the application.
     pub(crate) sent: &'a str,
-    /// The path as a server that percent-decodes would interpret it, with minimal escapes. `None`
-    /// represents a server that routes on `sent` without decoding it.
+    /// The path as a server that percent-decodes would interpret it, in the form that
+    /// [`minimize_escapes`] produces. `None` represents a server that routes on `sent` without
+    /// decoding it.
     pub(crate) decoded: Option<&'a str>,
 }
 
-/// A permission's path criterion. The action is included because a deny matches more loosely than
-/// an allow.
+/// A permission's path criterion. The permission's action is included because a deny rule matches
+/// more loosely than an allow rule.
 pub(super) struct PathRule {
     action: Action,
     pattern: PathPattern,
@@ -37,8 +39,8 @@ enum PathPattern {
     Prefix(PathForms),
     Regex {
         original: Regex,
-        /// The regex adapted for matching decoded paths, or `None` if that version is too large to
-        /// compile.
+        /// The regex adapted for matching decoded paths, or `None` if the adapted regex is too
+        /// large to compile.
         decoded: Option<Regex>,
     },
 }
@@ -174,8 +176,8 @@ fn trim_path_end(path: &str) -> &str {
 /// Adapts `regex` for matching decoded paths, by minimising the escapes in its literal text. For a
 /// deny, the literal text also becomes case-insensitive.
 ///
-/// Character classes are left unchanged. Otherwise a deny of `.*[A-Z].*` would match every path
-/// that contains a letter.
+/// Character classes are left unchanged. If they became case-insensitive too, a deny of `.*[A-Z].*`
+/// would match every path that contains a letter.
 fn regex_for_decoded_paths(regex: &Regex, action: Action) -> Option<Regex> {
     let parsed = ParserBuilder::new()
         .unicode(false)
