@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hickory_proto::op::Message;
 
 use super::{
-    control::{dns::ClusterSource, snapshot},
+    control::{dns::ClusterDnsSource, snapshot},
     node::dns::response::Responder,
 };
 use crate::{cluster::Cluster, consul_api::archive, model::Node};
@@ -15,7 +15,7 @@ use crate::{cluster::Cluster, consul_api::archive, model::Node};
 pub async fn dns(cluster: &Cluster, query: &[u8]) {
     let own_node = Arc::new(Node::new("server", "10.0.0.1"));
     let responder = Responder {
-        source: Arc::new(ClusterSource {
+        source: Arc::new(ClusterDnsSource {
             cluster: cluster.clone(),
             acls: None,
         }),
@@ -38,6 +38,6 @@ pub async fn snapshot_state(state: &[u8]) {
         archive::pack(1 << 20, state).and_then(|archive| snapshot::state::decode(&archive))
         && let Ok(datacenter) = "east".parse()
     {
-        _ = snapshot::rehearse(&image, &datacenter).await;
+        _ = snapshot::validate_image(&image, &datacenter).await;
     }
 }

@@ -20,7 +20,7 @@ pub fn acl_rules(text: &str) {
     let Ok(rules) = rules::parse(text, &partition) else {
         return;
     };
-    let authorizer = Authorizer::of(Arc::new(Grants::new(&partition, rules)));
+    let authorizer = Authorizer::from_grants(Arc::new(Grants::new(&partition, rules)));
     for resource in [
         Resource::Acl,
         Resource::Key,
@@ -28,14 +28,19 @@ pub fn acl_rules(text: &str) {
         Resource::Node,
         Resource::Service,
     ] {
-        let object = |partition| resource.of(partition).within("default").named("web");
+        let object = |partition| {
+            resource
+                .in_partition(partition)
+                .in_namespace("default")
+                .named("web")
+        };
         assert!(
-            !authorizer.allow(Level::Write, object(&partition))
-                || authorizer.allow(Level::Read, object(&partition))
+            !authorizer.allows(Level::Write, object(&partition))
+                || authorizer.allows(Level::Read, object(&partition))
         );
         assert!(
-            !authorizer.allow(Level::Read, object(&other_partition))
-                && !authorizer.allows_any(Level::Read, resource.of(&other_partition))
+            !authorizer.allows(Level::Read, object(&other_partition))
+                && !authorizer.allows_any(Level::Read, resource.in_partition(&other_partition))
         );
     }
 }
