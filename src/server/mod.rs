@@ -3,7 +3,7 @@
 //! - `node` is what every machine runs: the listeners, authorization, local service registrations
 //!   with their health checks, and DNS.
 //! - `control` adds what only a server has: ACL storage, the KV store, members and snapshots.
-//! - `agent` adds what a machine needs if it is not a server.
+//! - `agent` adds what only an agent has: syncing to the servers, forwarding requests and caching.
 //! - `ui` is the web UI.
 //!
 //! `control` and `agent` each implement the trait `NodeRole`, through which `node` calls them.

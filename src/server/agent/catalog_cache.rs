@@ -1,9 +1,9 @@
 //! An agent's cached copy of the catalog, from which it serves discovery while it is offline.
 //!
 //! The cache has two layers. A *snapshot* covers the agent's whole partition, and the larger it is,
-//! the less often it is refreshed. On top of the snapshot are the results of the *lookups* of
-//! single services that have been made since. Those results keep the cache from being older than a
-//! response that the agent has already given.
+//! the less often it is refreshed. A *lookup* is the servers' response for a single service, and
+//! takes precedence over the snapshot if it is newer. Caching lookups keeps the cache from being
+//! older than a response that the agent has already given.
 
 use std::{
     collections::HashMap,
@@ -31,7 +31,9 @@ use crate::{
     server::node::protocol::CatalogSnapshot,
 };
 
+/// The store key of the snapshot.
 const SNAPSHOT_KEY: &str = "agent/view";
+/// The store key of the time at which the snapshot was fetched.
 const SNAPSHOT_TIME_KEY: &str = "agent/view-time";
 /// How long a server may hold the blocking query for the snapshot.
 const BLOCKING_QUERY_WAIT: Duration = Duration::from_secs(30);
@@ -58,13 +60,14 @@ struct CacheState {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct LookupKey {
-    /// In lower case, because lookups are case-insensitive.
+    /// The service, with its name in lowercase because lookups are case-insensitive.
     service: ServiceKey,
     /// Whether the lookup is for the endpoints that accept mTLS for the service, such as its
     /// sidecars, rather than for the service's own instances.
     mesh: bool,
 }
 
+/// The cached instances of one service, from a lookup or from the snapshot.
 #[derive(Clone)]
 pub(super) struct CachedInstances {
     pub(super) instances: Instances,
@@ -317,6 +320,7 @@ impl ServerLink {
             let failover = self.client().next_failover();
             let result = tokio::select! {
                 result = self.fetch_snapshot(&mut hash) => result,
+                // After a failover, abandon the query to the old server and start a new one.
                 () = failover => Ok(0),
             };
             match result {

@@ -49,9 +49,9 @@ impl NodeRole for ServerLink {
         Box::pin(self.resolve_token(holder, Duration::ZERO))
     }
 
-    /// The servers do not notify an agent when a token's permissions change. So after a blocking
-    /// query has waited, the agent resolves the token again, and repeats the query if the
-    /// permissions are different.
+    /// Handles a read request. The servers do not notify an agent when a token's permissions
+    /// change. So after a blocking query has waited, the agent resolves the token again, and
+    /// repeats the query if the permissions are different.
     fn read<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         Box::pin(async move {
             let RequestContext { api, params, .. } = &request.context;
@@ -62,12 +62,12 @@ impl NodeRole for ServerLink {
                 if !is_blocking_query {
                     return Ok(response);
                 }
-                let rights = request.current_authorizer().await?;
-                if rights.fingerprint() == api.authorizer.fingerprint() {
+                let current_authorizer = request.current_authorizer().await?;
+                if current_authorizer.fingerprint() == api.authorizer.fingerprint() {
                     return Ok(response);
                 }
                 api = Api {
-                    authorizer: rights,
+                    authorizer: current_authorizer,
                     ..api
                 };
             }

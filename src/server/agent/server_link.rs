@@ -42,7 +42,7 @@ pub(crate) struct ServerLink {
     pub(super) token_cache: TokenCache,
     /// The agent's default token and DNS token.
     pub(super) node_tokens: Publisher<NodeTokens>,
-    /// Held while a change to `node_tokens`, or to their permissions, is being stored.
+    /// This lock is held while a change to `node_tokens`, or to their permissions, is being stored.
     pub(super) node_tokens_lock: tokio::sync::Mutex<()>,
 }
 
@@ -92,7 +92,7 @@ impl ServerLink {
             match client.send(&request).await {
                 Ok(response) if !response.status.is_server_error() => return Ok(response),
                 Ok(response) => client.fail_over(response.generation),
-                // The client has already failed over.
+                // After a transport error, `Client::send` has already moved on to the next server.
                 Err(_) => {}
             }
         }

@@ -40,7 +40,8 @@ pub(super) struct AgentState {
     /// has not been resolved yet.
     #[serde(rename = "DefaultWarrant")]
     pub(super) default_permissions: Option<ResolvedToken>,
-    /// The permissions of DNS queries, in the same form.
+    /// The permissions of DNS queries. `None` if their token is not valid, or has not been resolved
+    /// yet.
     #[serde(default, rename = "DnsWarrant")]
     pub(super) dns_permissions: Option<ResolvedToken>,
     #[serde(default)]
@@ -56,6 +57,7 @@ impl AgentState {
         node: Option<&str>,
     ) -> Result<(Self, Remote)> {
         let read = |writer: &mut Writer<'_>| {
+            // Only a server's store has the CA's record, `authority`, or is shared between nodes.
             let belongs_to_server =
                 writer.record("authority").is_some() || replica.store.is_shared();
             ensure!(
@@ -105,6 +107,8 @@ impl AgentState {
         Ok((state, remote))
     }
 
+    /// Returns whether the cluster has ACLs. Assumes that it does if the default token's
+    /// permissions are unknown.
     pub(super) fn has_acls(&self) -> bool {
         !self
             .default_permissions

@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-/// The node's state is sent this often even if nothing seems to have changed.
+/// How often the node's state is sent even if nothing seems to have changed.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(60);
 /// How long a write to this node waits to reach the servers. After that, the write is acknowledged
 /// anyway.
@@ -71,7 +71,7 @@ impl ServerLink {
 
     /// Sends heartbeats and changes until `lifecycle` drains, and then leaves the cluster.
     pub(super) async fn run_sync(self: Arc<Self>, lifecycle: Lifecycle) {
-        let _busy = lifecycle.drain_guard();
+        let _drain_guard = lifecycle.drain_guard();
         tokio::select! {
             () = lifecycle.reached(Phase::Draining) => {}
             () = self.send_heartbeats() => {}
@@ -107,7 +107,7 @@ impl ServerLink {
     /// Sends one heartbeat, and triggers a sync if the response shows that the servers' copy of
     /// this node is not the copy that the last sync left there.
     async fn send_heartbeat(&self) -> Result<()> {
-        let expected = self.sync_status.watch().get().fingerprint.clone();
+        let expected_fingerprint = self.sync_status.watch().get().fingerprint.clone();
         let request = self
             .node_request(Method::PUT, "heartbeat")
             .param("id", &self.agent_id);
@@ -116,19 +116,19 @@ impl ServerLink {
             .await
             .inspect_err(|_| self.mark_offline())?;
         self.mark_online();
-        let decoded = response.optional().and_then(|found| {
-            found
+        let decoded = response.optional().and_then(|response| {
+            response
                 .map(|response| response.decode::<SyncResponse>())
                 .transpose()
         });
-        let actual = match &decoded {
+        let actual_fingerprint = match &decoded {
             Ok(Some(response)) => Some(&response.fingerprint),
             Ok(None) | Err(_) => None,
         };
-        if actual != expected.as_ref() {
+        if actual_fingerprint != expected_fingerprint.as_ref() {
             // Leave the status alone if a sync has finished since the heartbeat was sent.
             self.sync_status.update(|status| {
-                (status.fingerprint == expected).then(|| SyncStatus {
+                (status.fingerprint == expected_fingerprint).then(|| SyncStatus {
                     fingerprint: None,
                     ..status.clone()
                 })
@@ -140,7 +140,7 @@ impl ServerLink {
     /// Sends the node's state whenever it changes or the servers' copy is out of date. Never
     /// returns.
     async fn send_changes(&self) {
-        /// Shorter runs of failures are not logged.
+        /// How many attempts in a row must fail before a warning is logged.
         const FIRST_LOGGED_FAILURE: u32 = 3;
         const FAILURES_BETWEEN_LOGS: u32 = 64;
 
@@ -173,7 +173,8 @@ impl ServerLink {
                     backoff.reset();
                 }
                 Err(error) => {
-                    // `wait` has not counted this failure yet.
+                    // `backoff` counts this failure only in `wait` below, so its count is one too
+                    // low here.
                     if backoff.failures() % FAILURES_BETWEEN_LOGS == FIRST_LOGGED_FAILURE - 1 {
                         tracing::warn!(%error, "the servers do not accept this node's state");
                     }
@@ -194,9 +195,9 @@ impl ServerLink {
             let request = self.node_request(Method::PUT, "node").json(&state)?;
             let response = self.client().send(&request).await?;
             store_failed = response.status.is_server_error();
-            // While the store refuses the state, the other servers cannot read it from there, so
-            // send it to each of them. Do that once more after the store has recovered, so that
-            // they withdraw the failed checks that they have been serving from memory.
+            // While the store refuses the write, the other servers cannot read the state from the
+            // store, so send it to each of them. Do that once more after the store has recovered,
+            // so that they drop the failed checks that they have been serving from memory.
             if (store_failed || previous.store_failed) && self.client().server_count() > 1 {
                 self.client()
                     .broadcast(&request.timeout(ATTEMPT_TIMEOUT))

@@ -29,8 +29,8 @@ use crate::{
 };
 
 const MAX_CLIENT_TOKENS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-/// An offline agent does not accept a client's token that had already been unused for this long
-/// when the agent went offline, because that token may well have been deleted.
+/// How long a client's token may have been unused, at the moment when the agent went offline, and
+/// still be accepted from the cache. A token that was unused for longer may well have been deleted.
 const UNUSED_TOKEN_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Whose permissions to resolve.
@@ -47,13 +47,13 @@ pub(super) enum TokenHolder<'a> {
 /// The permissions that the servers last returned for each token.
 pub(super) struct TokenCache(Mutex<Entries>);
 
-/// The agent's own two tokens are kept apart from the clients' tokens, so that no client can evict
-/// them.
+/// The cache's contents. The agent's own two tokens are kept apart from the clients' tokens, so
+/// that no client can evict them.
 struct Entries {
     default: Option<CachedToken>,
     dns: Option<CachedToken>,
-    /// Keyed by the digest of the token's secret. Reading an entry does not count as using it, so
-    /// the token that was confirmed longest ago is evicted first.
+    /// The clients' tokens, keyed by the digest of the secret. Reading an entry does not count as
+    /// using it, so the token that was confirmed longest ago is evicted first.
     clients: LruCache<String, CachedToken>,
 }
 
@@ -122,16 +122,16 @@ impl Entries {
     }
 
     /// Removes the entries that were cached while the cluster had no ACLs.
-    fn remove_unlimited(&mut self) {
+    fn remove_entries_without_acls(&mut self) {
         self.default.take_if(|entry| entry.token.allows_all());
         self.dns.take_if(|entry| entry.token.allows_all());
-        let unlimited: Vec<_> = self
+        let keys_without_acls: Vec<_> = self
             .clients
             .iter()
             .filter(|(_, entry)| entry.token.allows_all())
             .map(|(key, _)| key.clone())
             .collect();
-        for key in unlimited {
+        for key in keys_without_acls {
             self.clients.pop(&key);
         }
     }
@@ -142,6 +142,7 @@ impl TokenCache {
     pub(super) fn new(state: &AgentState) -> Self {
         let default = state.default_permissions.clone();
         let mut dns = state.dns_permissions.clone();
+        // If DNS uses the default token, it can start with the stored permissions of that token.
         if dns.is_none() && state.tokens.for_dns() == state.tokens.default.as_ref() {
             dns.clone_from(&default);
         }
@@ -163,8 +164,8 @@ impl TokenCache {
             .is_some_and(|entry| entry.is_confirmed_within(max_age))
     }
 
-    /// Returns the cached permissions of `holder`, for an agent that has been offline for
-    /// `offline_for`.
+    /// Returns the cached permissions of `holder`. `offline_for` is how long the agent has been
+    /// offline, which does not count towards [`UNUSED_TOKEN_TIMEOUT`].
     fn get(&self, holder: TokenHolder<'_>, offline_for: Duration) -> Option<ResolvedToken> {
         let entries = self.0.lock();
         let entry = entries.get(holder).filter(|entry| match holder {
@@ -192,7 +193,7 @@ impl TokenCache {
         let previous = entries.replace(holder, entry);
         // The cluster may have turned ACLs on since the other entries were cached.
         if has_acls {
-            entries.remove_unlimited();
+            entries.remove_entries_without_acls();
         }
         previous.map(|entry| entry.token)
     }

@@ -5,14 +5,14 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 /// Returns the first listener address that another machine could reach, trying the peering port
 /// before the HTTP API. Falls back to loopback.
 pub(crate) fn default_server_address(peering: Option<SocketAddr>, api: &[SocketAddr]) -> IpAddr {
-    let bound: Vec<_> = peering.iter().chain(api).map(SocketAddr::ip).collect();
-    if let Some(routable) = bound
+    let listener_ips: Vec<_> = peering.iter().chain(api).map(SocketAddr::ip).collect();
+    if let Some(routable) = listener_ips
         .iter()
         .find(|ip| !ip.is_unspecified() && !ip.to_canonical().is_loopback())
     {
         return *routable;
     }
-    if bound.iter().any(IpAddr::is_unspecified) {
+    if listener_ips.iter().any(IpAddr::is_unspecified) {
         tracing::warn!(
             "this server listens on every address, and its node is listed at loopback; set the \
              node address to advertise"

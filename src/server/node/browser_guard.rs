@@ -18,9 +18,11 @@ use crate::{
 
 /// Checks the `Host`, `Origin` and `Sec-Fetch-Site` headers of each request.
 pub(crate) struct BrowserGuard {
+    /// The values of `Host` that are accepted besides `localhost`, loopback addresses and the
+    /// address at which the request arrived.
     pub(super) allowed_hosts: Vec<String>,
-    /// Whether to check `Host`. That is unnecessary when client certificates are required, because
-    /// a page that uses DNS rebinding cannot get through the TLS handshake.
+    /// Whether to check `Host`. The check is unnecessary when client certificates are required,
+    /// because a page that uses DNS rebinding cannot get through the TLS handshake.
     pub(super) checks_host: bool,
     /// Whether to look up which local user made each connection. If not, every client counts as
     /// `LocalUser::Owner`.
@@ -67,6 +69,7 @@ impl BrowserGuard {
                 "cross-origin requests from another site's pages are refused"
             );
         }
+        // Another site may link to the web UI, so the UI's pages are exempt from the next check.
         if ui::is_page_path(request.uri().path()) {
             return Ok(());
         }

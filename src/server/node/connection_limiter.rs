@@ -16,12 +16,13 @@ use crate::runtime::{
     limits::Limits,
 };
 
+/// The connection limit of one port.
 pub(super) struct ConnectionLimiter {
     capacity: Capacity,
     /// Above this many connections, each new connection evicts the oldest unauthenticated one.
     soft_limit: usize,
-    /// Every connection waits on this. `Notify` wakes its waiters in order, so the oldest
-    /// connection is woken first.
+    /// Signals an eviction. Every connection waits on this `Notify`, which wakes its waiters in
+    /// order, so the oldest connection is woken first.
     evict_oldest: Notify,
 }
 
@@ -37,8 +38,12 @@ struct SlotInner {
 }
 
 impl ConnectionLimiter {
+    /// Creates a limiter. `port` names the port in the log, and `shed` counts the connections that
+    /// are rejected or evicted.
     pub(crate) fn new(port: &'static str, limits: &Limits, shed: &ShedCounter) -> Arc<Self> {
         let capacity = Capacity::new(port, limits, shed);
+        // Start evicting at seven eighths of `max_connections`, or of a quarter of the process's
+        // file descriptors if that is lower.
         let max_connections = limits.max_connections.min(open_file_limit() / 4);
         Arc::new(Self {
             capacity,

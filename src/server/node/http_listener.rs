@@ -45,8 +45,10 @@ const TLS_HANDSHAKE_RECORD: u8 = 22;
 /// client would not know whether it is safe to send that request again.
 const LINGER_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// A plain or TLS connection, which first replays the bytes that `handshake` has already read.
 type ApiStream = PrefixedIo<Either<TcpStream, Box<TlsStream<TcpStream>>>>;
 
+/// The two ends of an accepted connection.
 #[derive(Clone, Copy)]
 struct Addresses {
     local: SocketAddr,
@@ -58,7 +60,8 @@ struct HttpContext {
     guard: BrowserGuard,
     router: Router,
     idle_timeout: Duration,
-    /// How long connections stay open after a drain starts, if at all.
+    /// How long connections stay open after a drain starts. With `None`, they start to close at
+    /// once.
     linger: Option<Duration>,
     lifecycle: Lifecycle,
 }
@@ -159,7 +162,8 @@ async fn handshake(
 }
 
 /// Reads until hyper has enough bytes to respond: a complete request head, or input that hyper will
-/// reject. Doing this as part of the handshake puts a slow client under the limits on handshakes.
+/// reject. This read counts as part of the handshake, so the limits on handshakes also apply to a
+/// client that sends its first request slowly.
 async fn read_first_request_head(io: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>> {
     let mut buffer = Vec::with_capacity(512);
     loop {
@@ -181,10 +185,10 @@ async fn read_first_request_head(io: &mut (impl AsyncRead + Unpin)) -> Result<Ve
             .take_while(|byte| b"\r\n".contains(byte))
             .count();
         buffer.drain(..leading_newlines);
-        let has_ended = [&b"\n\r\n"[..], b"\n\n"]
+        let is_head_complete = [&b"\n\r\n"[..], b"\n\n"]
             .iter()
             .any(|end| memchr::memmem::find(&buffer[search_from..], end).is_some());
-        if has_ended
+        if is_head_complete
             || buffer.first() == Some(&TLS_HANDSHAKE_RECORD)
             || buffer.len() >= MAX_HEAD_BYTES
         {

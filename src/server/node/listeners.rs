@@ -38,14 +38,16 @@ pub(crate) struct Listeners {
     tls: Option<TlsAcceptor>,
     /// The files of the HTTP API's certificate, whose expiry is monitored.
     pub(crate) server_tls: Option<ServerTls>,
-    /// The certificate files with which an agent calls its servers, whose expiry is monitored too.
+    /// The files of the certificate that an agent presents to its servers. Its expiry is monitored
+    /// too.
     pub(crate) client_tls: Option<ClientTls>,
     pub(crate) browser_guard: BrowserGuard,
 }
 
 impl Listeners {
-    /// Binds the HTTP API to one of `addresses`, and DNS if `settings` ask for it. Fails if that
-    /// would expose an unprotected API beyond loopback.
+    /// Binds the HTTP API to one of `addresses`, and binds DNS if `settings` has an address for it.
+    /// Fails if an API without authentication or TLS would be reachable beyond loopback, unless
+    /// `settings` allow that.
     pub(crate) async fn bind(
         settings: &ServerSettings,
         addresses: &[SocketAddr],
@@ -60,10 +62,10 @@ impl Listeners {
             .transpose()?
             .map(|config| Arc::new(config).into());
         // Check before binding, so that an unprotected port is never open, even briefly.
-        let exposed = addresses
+        let non_loopback = addresses
             .iter()
             .find(|address| !address.ip().to_canonical().is_loopback());
-        if let Some(address) = exposed.filter(|_| !settings.allow_remote) {
+        if let Some(address) = non_loopback.filter(|_| !settings.allow_remote) {
             ensure!(
                 requires_client_certs || has_acls,
                 Denied.resolved_by("insecure_allow_remote"),

@@ -8,9 +8,10 @@ use std::{io, net::SocketAddr};
 
 use http::HeaderName;
 
-/// Marks a request that this process sends on behalf of someone who may be a different user. An
-/// agent sets the header when it forwards another user's request, and on HTTP health checks, which
-/// anyone can register. The header can only reduce a request's permissions.
+/// Marks a request that this process sends on behalf of someone who may be a different user. The
+/// header is set when an agent forwards another user's request, and on HTTP health checks, which
+/// anyone can register. The receiver treats the sender as `LocalUser::Other`, so the header can
+/// only reduce a request's permissions.
 pub(crate) const UNPRIVILEGED_HEADER: HeaderName =
     HeaderName::from_static("x-meshpact-unprivileged");
 
@@ -100,6 +101,8 @@ fn socket_owner(local: SocketAddr, remote: SocketAddr) -> io::Result<u32> {
     let mut response = [0; 1024];
     let length = (&socket).read(&mut response)?;
 
+    // The offsets count from the start of `nlmsghdr`: 4 is `nlmsg_type`, 22 is `idiag_dport`, 80 is
+    // `idiag_uid` and 84 is `idiag_inode`.
     let field = |offset: usize| &response[offset..];
     let is_socket = length >= RESPONSE_BYTES && field(4).get_u16_ne() == SOCK_DIAG_BY_FAMILY;
     // If there is no such connected socket, the kernel describes a listener on the same port

@@ -9,6 +9,7 @@ use crate::{
     runtime::secret::Secret,
 };
 
+/// The meshpact version that this node reports.
 pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Consul's ID for the check that shows whether a node is up.
@@ -29,12 +30,14 @@ pub(crate) struct NodeState {
     pub(crate) version: String,
     pub(crate) checks: Vec<Check>,
     pub(crate) services: Vec<RegisteredService>,
-    /// How many servers the agent knows. It sends this state to all of them if the store refuses
-    /// the write.
+    /// How many server addresses the agent has. If the store refuses the write, the agent sends
+    /// this state to each of those servers. A server uses the count to tell whether that reaches
+    /// every server of the cluster.
     #[serde(default)]
     pub(crate) known_servers: usize,
 }
 
+/// One service in a [`NodeState`], with its checks.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct RegisteredService {
@@ -51,7 +54,7 @@ pub(crate) struct SyncResponse {
     /// A fingerprint of what the catalog shows for the node. If it changes later, someone other
     /// than the agent has modified the node.
     pub(crate) fingerprint: String,
-    /// The reason why each refused service was refused, by service ID.
+    /// The services that the server did not add to the catalog: the reason for each, by service ID.
     pub(crate) refused: BTreeMap<String, String>,
 }
 
@@ -59,6 +62,7 @@ pub(crate) struct SyncResponse {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct CatalogSnapshot {
+    /// The index of the servers' catalog at which the snapshot was taken.
     pub(crate) index: u64,
     pub(crate) nodes: Vec<Arc<Node>>,
     pub(crate) instances: Instances,

@@ -1,4 +1,4 @@
-//! A clock that stands still while this process is not running.
+//! A clock that does not advance while this process is not running.
 //!
 //! A server that was paused, swapped out or migrated could not receive heartbeats, session renewals
 //! or TTL reports during that time. The deadlines that it sets for other processes are therefore
@@ -13,9 +13,11 @@ use crate::runtime::lifecycle::Lifecycle;
 
 /// How often a background task reads the clock, so that a long gap between readings means a pause.
 const TICK_INTERVAL: Duration = Duration::from_millis(500);
-/// The most that the clock advances between two readings. The rest of a longer gap is a pause.
+/// The most that the clock advances between two readings. Any time beyond this counts as a pause,
+/// and is not added to the clock.
 const MAX_GAP: Duration = Duration::from_secs(1);
 
+/// A handle to the clock. All clones show the same time.
 #[derive(Clone)]
 pub(crate) struct RunningClock(Arc<Mutex<Reading>>);
 
@@ -26,9 +28,10 @@ pub(crate) type Uptime = Duration;
 struct Reading {
     uptime: Uptime,
     read_at: Instant,
-    /// The same moment on the system's clock. A test that advances tokio's clock has not paused the
-    /// process, and only the system's clock shows the difference.
-    real_read_at: std::time::Instant,
+    /// The same moment as `read_at`, but on the system's clock instead of tokio's. A gap counts as
+    /// a pause only if both clocks show it, so a test that advances tokio's clock also advances
+    /// this clock.
+    system_read_at: std::time::Instant,
 }
 
 impl RunningClock {
@@ -36,7 +39,7 @@ impl RunningClock {
         let reading = Reading {
             uptime: Uptime::ZERO,
             read_at: Instant::now(),
-            real_read_at: std::time::Instant::now(),
+            system_read_at: std::time::Instant::now(),
         };
         let clock = Self(Arc::new(Mutex::new(reading)));
         let ticking = clock.clone();
@@ -49,18 +52,19 @@ impl RunningClock {
         clock
     }
 
+    /// Returns the current uptime, leaving out any pause since the previous reading.
     pub(crate) fn now(&self) -> Uptime {
         let mut last = self.0.lock();
         let read_at = Instant::now();
-        let real_read_at = std::time::Instant::now();
+        let system_read_at = std::time::Instant::now();
         let gap = read_at - last.read_at;
         let pause = gap
-            .min(real_read_at - last.real_read_at)
+            .min(system_read_at - last.system_read_at)
             .saturating_sub(MAX_GAP);
         *last = Reading {
             uptime: last.uptime + gap - pause,
             read_at,
-            real_read_at,
+            system_read_at,
         };
         last.uptime
     }

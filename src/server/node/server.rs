@@ -55,6 +55,8 @@ pub struct ServerBuilder {
 
 /// Starts a server or an agent from the builder's final settings.
 pub(crate) trait Start: fmt::Debug + Send + Sync {
+    /// Starts the node. `addresses` are the resolved addresses, to one of which the HTTP API is
+    /// bound.
     fn start(
         self: Box<Self>,
         settings: ServerSettings,
@@ -70,11 +72,13 @@ pub(crate) struct ServerSettings {
     pub(crate) tls: TlsFiles,
     pub(crate) allowed_hosts: Vec<String>,
     pub(crate) allow_remote: bool,
+    /// The config entries and service definitions to write at startup.
     pub(crate) files: Files,
     /// The address to serve DNS on.
     pub(crate) dns: Option<String>,
     /// Whether to enforce ACLs (`true`) or to ignore them (`false`). `None` if neither was chosen.
     pub(crate) acl: Option<bool>,
+    /// The index that allows one more ACL bootstrap. See [`ServerBuilder::acl_reset`].
     pub(crate) acl_reset: Option<u64>,
 }
 
@@ -158,7 +162,8 @@ impl ServerBuilder {
     /// Turns on ACLs like [`acl`](Self::acl), and allows one more bootstrap. Use this when every
     /// management token has been lost.
     ///
-    /// `index` is the number in the error of a refused bootstrap. Each index works only once.
+    /// When the server refuses a second bootstrap, its error contains a number. Pass that number as
+    /// `index`. Each index works only once.
     pub fn acl_reset(mut self, index: u64) -> Self {
         self.settings.acl_reset = Some(index);
         self.acl()

@@ -20,6 +20,8 @@ use crate::{
 // Defines the handlers for the routes about one service. Each of them calls `instances`.
 by_service!(AgentApi);
 
+/// Lists the cached instances of the service `name` in the JSON shape of `listing`. With `mesh`,
+/// lists the endpoints that accept mTLS for the service instead.
 async fn instances(
     api: &AgentApi,
     params: &Params,
@@ -47,6 +49,7 @@ pub(crate) async fn nodes(api: AgentApi, params: Params) -> Reply {
     ))
 }
 
+/// Returns a map from each service name in the namespace to the tags of its instances.
 pub(crate) async fn services(api: AgentApi, params: Params) -> Reply {
     let snapshot = api.link.catalog_cache.snapshot(api.partition())?;
     let scope = params.scope()?;

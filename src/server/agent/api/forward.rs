@@ -75,7 +75,7 @@ pub(super) async fn handle(api: AgentApi, offline_routes: Router, request: Reque
     let (mut head, body) = request.into_parts();
     let params = Params::from_request(&head, &api)?;
     remove_hop_by_hop(&mut head.headers);
-    // These headers were meant for this agent, which has already checked them. `Host` and `Origin`
+    // These headers were meant for this agent, which has already handled them. `Host` and `Origin`
     // name the agent, so the server would reject them.
     for name in [HOST, ORIGIN, EXPECT] {
         head.headers.remove(name);
@@ -110,7 +110,7 @@ async fn read_with_fallback(
     let deadline = Instant::now() + params.wait()?;
     let client_index = params.number("index").ok().flatten();
     let mut offline_since = api.link.offline_since();
-    // The loop also waits for the agent to be online again, so this delay need not grow.
+    // Each retry also waits until the agent is online again, so this delay need not grow.
     let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(50));
     loop {
         let was_offline = offline_since.get().is_some();
@@ -176,8 +176,8 @@ async fn forward_read(api: &AgentApi, head: &Parts, params: &Params) -> Result<R
             Some(build_request(api, head, Body::empty()))
         });
         // A server that hangs would hold a blocking query for its whole wait, so start again when
-        // another request fails over. The failover may also come from this call to `dispatch`,
-        // which the grace period then allows to finish.
+        // another request fails over. This call to `dispatch` can also cause a failover itself. The
+        // grace period lets it finish in that case.
         let server_abandoned = async {
             failover.await;
             tokio::time::sleep(FAILOVER_GRACE_PERIOD).await;
@@ -213,8 +213,8 @@ async fn forward_read(api: &AgentApi, head: &Parts, params: &Params) -> Result<R
     Ok(response)
 }
 
-/// Forwards a write. A small body is buffered, so that the write can fail over. Any other body is
-/// streamed to one server.
+/// Forwards a write. A small body is buffered, so that the write can fail over. A body that is
+/// large or of unknown size is streamed to one server.
 async fn forward_write(api: &AgentApi, head: &Parts, body: axum::body::Body) -> Reply {
     let client = api.link.client();
     // The request has not been authenticated yet, so limit how many bodies are buffered at once.

@@ -41,6 +41,7 @@ pub(super) async fn node_info(api: Api) -> Reply {
         address: node.address.clone(),
         port: api.port,
         version: VERSION.into(),
+        // `member_json` needs only to know whether there is an ID, which marks an agent.
         agent_id: (!is_server).then(String::new),
         failed_since: None,
     };
@@ -96,6 +97,7 @@ fn with_latest_output(api: &Api, instance: &Instance) -> Arc<Instance> {
     Arc::new(instance)
 }
 
+/// Replaces the output of each of `checks` with any newer output that is so far only in memory.
 fn refresh_output(api: &Api, checks: &mut [Check]) {
     if let Some(registry) = api.registries.get(api.partition()) {
         for check in checks {
@@ -121,8 +123,8 @@ pub(crate) async fn services(api: Api, params: Params) -> Reply {
     ))
 }
 
-/// Returns one service of this node. As a blocking query, this waits for the hash of the
-/// registration to differ from `?hash=`, and does not use an index.
+/// Returns one service of this node. Unlike other blocking queries, this route takes `?hash=`
+/// instead of `?index=`, and waits until the registration has a different hash.
 pub(crate) async fn service(api: Api, Path(id): Path<String>, params: Params) -> Reply {
     #[derive(Serialize)]
     struct HashedService {
@@ -150,22 +152,23 @@ pub(crate) async fn service(api: Api, Path(id): Path<String>, params: Params) ->
                 .collect(),
         })
     };
-    let changed = |found: &Option<HashedService>| {
-        found
+    let is_changed = |hashed_service: &Option<HashedService>| {
+        hashed_service
             .as_ref()
-            .is_none_or(|found| Some(&*found.hash) != params.text("hash"))
+            .is_none_or(|hashed_service| Some(&*hashed_service.hash) != params.text("hash"))
     };
-    let found = api
-        .wait_for_change(&params, watch.clone(), current, changed)
+    let hashed_service = api
+        .wait_for_change(&params, watch.clone(), current, is_changed)
         .await?;
-    let found = found.ok_or_else(|| service_not_found(&id))?;
+    let hashed_service = hashed_service.ok_or_else(|| service_not_found(&id))?;
     Ok((
-        [(HASH_HEADER, found.hash.clone())],
-        RenderedResponse::json(&found),
+        [(HASH_HEADER, hashed_service.hash.clone())],
+        RenderedResponse::json(&hashed_service),
     )
         .into_response())
 }
 
+/// Registers a service on this node, with its checks and its sidecar.
 pub(crate) async fn register(
     api: Api,
     params: Params,
@@ -213,6 +216,7 @@ pub(crate) async fn set_maintenance(api: Api, id: Option<Path<String>>, params: 
     )
 }
 
+/// Returns the health of this node's service instance `id`.
 pub(super) async fn health_by_id(api: Api, Path(id): Path<String>, params: Params) -> Reply {
     let instance = api.own_node().instance(&params.namespace()?, &id);
     let instance = instance
@@ -221,6 +225,8 @@ pub(super) async fn health_by_id(api: Api, Path(id): Path<String>, params: Param
     health_response(&params, instance.health(), &health_details(&api, &instance))
 }
 
+/// Returns the health of this node's instances of the service `name`. The worst instance decides
+/// the HTTP status.
 pub(super) async fn health_by_name(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let mut instances = visible_instances(&api, &params.namespace()?);
     instances.retain(|instance| instance.service.name.as_str().eq_ignore_ascii_case(&name));
@@ -269,12 +275,12 @@ pub(crate) async fn checks(api: Api, params: Params) -> Reply {
         }
     }
     let checks = view.iter().flat_map(|view| {
-        let sees_node = api
+        let can_see_node = api
             .authorizer
             .can_see_node(api.partition(), &view.node.name);
         let authorizer = &api.authorizer;
         let visible = view.checks().filter(move |(_, owner)| {
-            owner.map_or(sees_node, |instance| {
+            owner.map_or(can_see_node, |instance| {
                 authorizer.can_see_service(&instance.service.key())
             })
         });

@@ -44,8 +44,8 @@ impl Bearer {
             .map(String::from)
             .or_else(|| header(TOKEN_HEADER).filter(|secret| !secret.is_empty()))
             .or_else(authorization);
-        // An agent uses `?dns` to resolve the token for its DNS queries. If the agent has no token
-        // for them, the anonymous token must apply, and not the server's default token.
+        // An agent that has no token for its DNS queries sends `?dns` to get the permissions for
+        // them. The anonymous token must apply to that request, and not the server's default token.
         let agent_default = header(DEFAULT_TOKEN_HEADER)
             .map(Secret::new)
             .or(params.has("dns").then(anonymous_secret));
@@ -63,8 +63,8 @@ impl Bearer {
             .or_else(|| self.agent_default.clone())
     }
 
-    /// Extends the error for an unknown token, if the client sent none. The unknown token is then
-    /// the node's default token.
+    /// Adds a hint to an "ACL not found" error if the client sent no token. In that case the
+    /// unknown token is the node's default token, which the client would not otherwise suspect.
     pub(crate) fn explain_unknown_token(&self, error: Error) -> Error {
         if self.client_secret.is_none() && error.kind() == ErrorKind::Denied {
             return error!(

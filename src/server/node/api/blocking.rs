@@ -5,9 +5,13 @@
 //! deletions too, and does not go back after a restart.
 //!
 //! To detect a difference, the last result of each query is cached, which also saves encoding it
-//! again. A query that has been evicted starts again from the store's current index. Its client may
-//! then be woken although nothing has changed. If the result has changed without a write to the
-//! store, the client may instead learn of the next change only when its wait times out.
+//! again. A query that has been evicted from the cache starts again from the store's current index,
+//! which has one of two effects. If that index is higher than the client's, the client is woken
+//! although nothing has changed. If it is not higher, because the result has changed without a
+//! write to the store, the client may learn of the next change only when its wait times out.
+//!
+//! A waiting query holds semaphore *permits*, of which there are `max_waiting_queries`. An ordinary
+//! query takes one permit, and a query that uses more memory takes several.
 
 use std::{num::NonZeroUsize, sync::Arc};
 
@@ -34,20 +38,22 @@ const REGEX_BYTES: usize = 2 << 20;
 const REGEX_PERMITS: usize = 64;
 /// A request counts as one more waiting query for every this many bytes of its URI and headers.
 const HEAD_BYTES_PER_PERMIT: usize = 8 << 10;
-const MAX_VIEWERS: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
+/// How many callers `BlockingQueries::caller_permissions` remembers.
+const MAX_TRACKED_CALLERS: NonZeroUsize = NonZeroUsize::new(65_536).unwrap();
 
 /// The state that all blocking queries share.
 pub(super) struct BlockingQueries {
     pub(super) cache: QueryCache,
     /// Permits for the waiting queries of authenticated callers.
     authenticated_waiters: Semaphore,
-    /// A separate allowance, so that unauthenticated callers cannot crowd out the others.
+    /// Permits for the waiting queries of unauthenticated callers. These are separate so that such
+    /// callers cannot crowd out authenticated ones.
     unauthenticated_waiters: Semaphore,
     /// The permissions that each recent caller was last seen with.
-    viewers: Mutex<LruCache<String, ViewerPermissions>>,
+    caller_permissions: Mutex<LruCache<String, CallerPermissions>>,
 }
 
-struct ViewerPermissions {
+struct CallerPermissions {
     /// The fingerprint of the caller's authorizer.
     fingerprint: String,
     /// The store index at which the caller was first seen with that fingerprint.
@@ -58,36 +64,36 @@ impl BlockingQueries {
     pub(super) fn new(max_waiting: usize) -> Self {
         let max_waiting = max_waiting.min(Semaphore::MAX_PERMITS);
         // `LruCache::new` would allocate the full capacity up front.
-        let mut viewers = LruCache::unbounded();
-        viewers.resize(MAX_VIEWERS);
+        let mut caller_permissions = LruCache::unbounded();
+        caller_permissions.resize(MAX_TRACKED_CALLERS);
         Self {
             cache: QueryCache::new(),
             authenticated_waiters: Semaphore::new(max_waiting),
             unauthenticated_waiters: Semaphore::new(max_waiting),
-            viewers: Mutex::new(viewers),
+            caller_permissions: Mutex::new(caller_permissions),
         }
     }
 }
 
 impl Api {
-    /// Runs a blocking query. `open` creates a watch of the data, and is awaited only if the query
-    /// is not cached. `render` encodes the watched value. Responds once the result's index is above
-    /// `?index=`, or when the wait times out.
+    /// Runs a blocking query. `open_watch` creates a watch of the data, and is awaited only if the
+    /// query is not cached. `render` encodes the watched value. Responds once the result's index is
+    /// above `?index=`, or when the wait times out.
     pub(crate) async fn blocking_query<T: Send + Sync + 'static>(
         &self,
         params: &Params,
-        open: impl Future<Output = Result<Watch<T>>>,
+        open_watch: impl Future<Output = Result<Watch<T>>>,
         render: impl Fn(&T) -> RenderedResponse + Send + Sync + 'static,
     ) -> Reply {
-        let (response, index) = self.wait_for_index(params, open, render).await?;
+        let (response, index) = self.wait_for_index(params, open_watch, render).await?;
         Ok(with_index_headers(response, index))
     }
 
-    /// Runs a blocking query like `blocking_query`, but returns the result and its index separately.
+    /// Runs a query like `blocking_query`, but returns the result and its index separately.
     pub(crate) async fn wait_for_index<T: Send + Sync + 'static>(
         &self,
         params: &Params,
-        open: impl Future<Output = Result<Watch<T>>>,
+        open_watch: impl Future<Output = Result<Watch<T>>>,
         render: impl Fn(&T) -> RenderedResponse + Send + Sync + 'static,
     ) -> Result<(RenderedResponse, u64), ErrorResponse> {
         let client_index = if params.text("index").is_some() {
@@ -101,7 +107,7 @@ impl Api {
             Some(query) => query,
             None => {
                 let extra_bytes = if has_regex(params) { REGEX_BYTES } else { 0 };
-                let query = CachedQuery::new(open.await?, render, extra_bytes);
+                let query = CachedQuery::new(open_watch.await?, render, extra_bytes);
                 cache.insert(key, query)
             }
         };
@@ -149,6 +155,8 @@ impl Api {
         } else {
             &blocking.authenticated_waiters
         };
+        // A query never takes more than `limit` permits, so even a costly query can wait if it is
+        // alone.
         let _permits = waiters
             .try_acquire_many(limit.clamp(1, permits_needed) as u32)
             .map_err(|_| {
@@ -173,24 +181,25 @@ impl Api {
         })
     }
 
-    /// Returns the store index since which `viewer` has had the permissions of this request.
-    /// `viewer` identifies a caller across requests.
+    /// Returns the store index since which `caller` has had the permissions of this request.
+    /// `caller` identifies a caller across requests.
     ///
-    /// Responses to that caller must have at least this index. Under its earlier permissions the
-    /// caller may have received a higher index than the result has now, and it would then wait for
-    /// a change that has already happened.
-    pub(crate) fn permissions_unchanged_since(&self, viewer: String) -> u64 {
+    /// Responses to that caller must have at least this index. When a caller's permissions change,
+    /// its requests map to a different cached query, whose index may be lower than the last one
+    /// that the caller received. The caller would then wait, although its result has already
+    /// changed.
+    pub(crate) fn permissions_unchanged_since(&self, caller: String) -> u64 {
         let fingerprint = self.authorizer.fingerprint();
-        let viewers = &self.shared.blocking.viewers;
-        if let Some(previous) = viewers.lock().get(&viewer)
+        let caller_permissions = &self.shared.blocking.caller_permissions;
+        if let Some(previous) = caller_permissions.lock().get(&caller)
             && previous.fingerprint == fingerprint
         {
             return previous.since;
         }
         let since = self.catalog.replica.read_consistent(|revision| revision);
-        viewers
+        caller_permissions
             .lock()
-            .put(viewer, ViewerPermissions { fingerprint, since });
+            .put(caller, CallerPermissions { fingerprint, since });
         since
     }
 

@@ -23,9 +23,12 @@ use crate::{
 pub(crate) const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// How many bodies are read at once from callers that have no write permission.
 const MAX_CONCURRENT_BODIES: usize = 128;
+/// The size limit for a body on the KV routes, or from a caller that has no write permission.
+pub(super) const MAX_VALUE_BYTES: usize = 512 << 10;
 
 /// Limits the bodies that are held in memory for callers that have no write permission.
-/// Unauthenticated callers have their own allowance, so that they cannot crowd out the others.
+/// Unauthenticated callers have their own allowance, so that they cannot crowd out authenticated
+/// ones.
 pub(super) struct BodyPermits {
     authenticated: Semaphore,
     unauthenticated: Semaphore,
@@ -122,6 +125,3 @@ pub(crate) async fn read(body: axum::body::Body, limit: usize, timeout: Duration
         }
     })
 }
-
-/// The size limit for a body on the KV routes, or from a caller that has no write permission.
-pub(super) const MAX_VALUE_BYTES: usize = 512 << 10;

@@ -36,9 +36,11 @@ pub(crate) enum StoreAccess {
     /// The replica must have every write that any server has acknowledged, unless the request is a
     /// read that asks for `stale`.
     Current,
-    /// Like `Current`, but `stale` is ignored, so that a deleted token cannot get a certificate.
+    /// The route issues certificates. It is like `Current`, but `stale` is ignored, so that a
+    /// deleted token cannot get a certificate.
     Signing,
-    /// Like `Current`, but the handler reads the body itself. The route's rule cannot see the body.
+    /// The route takes an upload. It is like `Current`, but the handler reads the body itself, and
+    /// the route's rule cannot see the body.
     Upload,
 }
 
@@ -54,8 +56,8 @@ pub(crate) struct PendingRequest {
 }
 
 /// Parses a request, waits for the store if the route needs it, resolves the token and reads the
-/// body. Then passes the request to the node's role, which calls [`PendingRequest::handle`] to
-/// apply the route's rule and run the handler.
+/// body. Then passes the request to the server's or agent's `NodeRole`, which calls
+/// [`PendingRequest::handle`] to apply the route's rule and run the handler.
 pub(crate) async fn authorize(
     State((api, rule, store_access)): State<(Api, RouteRule, StoreAccess)>,
     request: Request,
@@ -63,6 +65,7 @@ pub(crate) async fn authorize(
 ) -> Reply {
     let (mut parts, body) = request.into_parts();
     let params = Params::from_request(&parts, &api)?;
+    // Switch from the node's own partition to the partition that the request names.
     let api = api.with_body_partition(&params.partition)?;
     let bearer = Bearer::from_request(&parts, &params);
     let path_params = RawPathParams::from_request_parts(&mut parts, &()).await;
@@ -128,7 +131,8 @@ pub(crate) async fn authorize(
     let mut response = if is_read {
         tokio::select! {
             response = api.role.read(&pending) => response?,
-            // End a blocking query when the store is lost, so that the client tries another server.
+            // End a blocking query when this server loses contact with the store, so that the
+            // client tries another server.
             error = replica.wait_until_cut_off(), if needs_store => return Ok(retryable_error(error)),
         }
     } else {

@@ -56,7 +56,7 @@ pub(crate) struct Api {
     /// return no lower index.
     pub(crate) permissions_since: u64,
     /// Whether ACLs are on and the request has no token, or a token without permissions. Such
-    /// requests have separate limits, so that they cannot crowd out the others.
+    /// requests have separate limits, so that they cannot crowd out authenticated requests.
     pub(crate) is_unauthenticated: bool,
     pub(crate) shared: Arc<ApiShared>,
 }
@@ -72,6 +72,7 @@ pub(crate) struct ApiShared {
 pub(crate) struct NodeContext {
     /// On a server, the cluster's catalog. On an agent, a catalog of the agent's own node only.
     pub(crate) catalog: Arc<StoredCatalog>,
+    /// The services and checks that are registered on this node, by partition.
     pub(crate) registries: Arc<LocalRegistries>,
     pub(crate) role: Arc<dyn NodeRole>,
     /// The port that this node reports as a cluster member.
@@ -107,8 +108,9 @@ impl Api {
         }
     }
 
-    /// Switches to the partition that the request's body names, unless that is the default
-    /// partition. Fails if the query string names a different partition.
+    /// Switches to `body_partition`, which is usually the partition that the request's body names.
+    /// The default partition counts as "not specified". Fails if this context is already in a
+    /// different partition that is not the default.
     pub(crate) fn with_body_partition(self, body_partition: &Partition) -> Result<Self> {
         let query_partition = self.mesh.partition_name();
         let is_consistent = query_partition.is_default()

@@ -18,14 +18,14 @@ use crate::{
 };
 
 pub(super) async fn set_default(api: Api, body: JsonBody) -> Reply {
-    set(&api, TokenUse::Default, &body).await
+    set_token(&api, TokenUse::Default, &body).await
 }
 
 pub(super) async fn set_dns(api: Api, body: JsonBody) -> Reply {
-    set(&api, TokenUse::Dns, &body).await
+    set_token(&api, TokenUse::Dns, &body).await
 }
 
-async fn set(api: &Api, token_use: TokenUse, body: &JsonBody) -> Reply {
+async fn set_token(api: &Api, token_use: TokenUse, body: &JsonBody) -> Reply {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
     struct SetTokenRequest {

@@ -1,7 +1,8 @@
-//! Lists what other local users may do in a durable cluster that has no ACLs.
+//! Lists what other local users may do in a cluster that has a durable store and no ACLs. The
+//! *owner* is root or the user that the server runs as, and everyone else is an *other user*.
 //!
-//! Any user may use discovery, health checks, the KV store and sessions. Only root and the user
-//! that runs the server may get private keys and certificates, or change who has access.
+//! Any user may use discovery, health checks, the KV store and sessions. Only the owner may get
+//! private keys and certificates, or change who has access.
 
 use http::Method;
 
@@ -10,7 +11,7 @@ const OWNER_ONLY_READS: [&str; 2] = ["/v1/snapshot", "/v1/agent/connect/ca/leaf/
 
 /// The path prefixes of the writes that any user may make. This is an allowlist, so a new route is
 /// owner-only until it is added here. Registering a proxy, a gateway or a Connect-native service is
-/// still owner-only.
+/// still owner-only, which `Authorizer::require_owner_for` enforces.
 const UNRESTRICTED_WRITES: [&str; 13] = [
     // Without ACLs, this route only reports that ACLs are disabled.
     "/v1/acl/bootstrap",

@@ -18,20 +18,21 @@ use super::reply::RenderedResponse;
 use crate::{cluster::store::replica::Replica, runtime::watch::Watch};
 
 const MAX_IDLE_QUERIES: usize = 4096;
+/// The limit on the estimated memory of all idle queries together.
 const MAX_IDLE_BYTES: usize = 64 << 20;
 /// How long a query must be idle to expire, and also how often expired queries are removed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// The cached queries, by cache key.
 pub(super) struct QueryCache {
-    /// Taken before the `last` lock of any query.
+    /// Lock order: this lock is taken before the `last` lock of any query.
     entries: Mutex<Entries>,
 }
 
 struct Entries {
     active: HashMap<Arc<str>, ActiveEntry>,
     idle: LruCache<Arc<str>, IdleEntry>,
-    /// The sum of `bytes` over the idle entries.
+    /// The sum of `estimated_bytes` over the idle entries.
     idle_bytes: usize,
 }
 
@@ -44,7 +45,7 @@ struct ActiveEntry {
 struct IdleEntry {
     query: Arc<CachedQuery>,
     /// An estimate of the memory that the entry holds.
-    bytes: usize,
+    estimated_bytes: usize,
     idle_since: Instant,
 }
 
@@ -55,7 +56,8 @@ type LazyResponse = LazyLock<RenderedResponse, Box<dyn FnOnce() -> RenderedRespo
 /// A watch of one query's result, and the result that was last given to a request.
 pub(super) struct CachedQuery {
     pub(super) watch: Watch<LazyResponse>,
-    /// Taken before the replica's locks.
+    /// The result that was last given to a request. Lock order: this lock is taken before the
+    /// replica's locks.
     pub(super) last: Mutex<LastResult>,
     /// The memory that the query holds in addition to its key and its response body.
     extra_bytes: usize,
@@ -99,8 +101,9 @@ impl QueryCache {
     /// Caches `query` under `key` and returns it. If another request has cached a query under that
     /// key in the meantime, returns that query instead.
     ///
-    /// This is the only place that evicts by count or size. When one change wakes many queries,
-    /// they are all idle until their clients poll again, and should not evict each other.
+    /// This is the only place that evicts by count or size. Evicting whenever a query became idle
+    /// would be too eager: when one change wakes many queries, they are all idle until their
+    /// clients poll again, and they would evict each other.
     pub(super) fn insert(&self, key: Arc<str>, query: CachedQuery) -> QueryGuard<'_> {
         let mut entries = self.entries.lock();
         let query = entries
@@ -155,11 +158,11 @@ impl Entries {
         {
             entry.requests -= 1;
         } else if let Some(ActiveEntry { query, .. }) = self.active.remove(key) {
-            let bytes = key.len() + query.bytes();
-            self.idle_bytes += bytes;
+            let estimated_bytes = key.len() + query.estimated_bytes();
+            self.idle_bytes += estimated_bytes;
             let entry = IdleEntry {
                 query,
-                bytes,
+                estimated_bytes,
                 idle_since: Instant::now(),
             };
             self.idle.put(key.clone(), entry);
@@ -168,7 +171,7 @@ impl Entries {
 
     fn remove_idle(&mut self, key: &Arc<str>) -> Option<Arc<CachedQuery>> {
         let entry = self.idle.pop(key)?;
-        self.idle_bytes -= entry.bytes;
+        self.idle_bytes -= entry.estimated_bytes;
         Some(entry.query)
     }
 
@@ -177,7 +180,7 @@ impl Entries {
         while (self.idle.len() > MAX_IDLE_QUERIES || self.idle_bytes > MAX_IDLE_BYTES)
             && let Some((_, evicted)) = self.idle.pop_lru()
         {
-            self.idle_bytes -= evicted.bytes;
+            self.idle_bytes -= evicted.estimated_bytes;
         }
     }
 
@@ -220,7 +223,8 @@ impl CachedQuery {
         }
     }
 
-    fn bytes(&self) -> usize {
+    /// Returns an estimate of the memory that the query holds, not counting its key.
+    fn estimated_bytes(&self) -> usize {
         let last = self.last.lock();
         self.extra_bytes
             + last
@@ -248,8 +252,8 @@ impl Drop for QueryGuard<'_> {
 mod tests {
     use super::*;
 
-    fn insert<'a>(cache: &'a QueryCache, key: &str, bytes: usize) -> QueryGuard<'a> {
-        let query = CachedQuery::new(Watch::fixed(()), RenderedResponse::json, bytes);
+    fn insert<'a>(cache: &'a QueryCache, key: &str, estimated_bytes: usize) -> QueryGuard<'a> {
+        let query = CachedQuery::new(Watch::fixed(()), RenderedResponse::json, estimated_bytes);
         cache.insert(key.into(), query)
     }
 

@@ -21,6 +21,7 @@ pub(super) struct HealthItem<'a> {
     checks: Vec<CheckItem<'a>>,
 }
 
+/// The node of a [`HealthItem`], with the name of the peer that it was imported from, if any.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 struct NodeItem<'a> {
@@ -91,6 +92,7 @@ impl<'a> HealthItem<'a> {
             .iter()
             .map(|check| CheckItem::new(node, check, Some(service)))
             .collect();
+        // List the node's checks before the service's.
         checks.sort_by_key(|check| (!check.service_id.is_empty(), check.id));
         Self {
             node: NodeItem {
@@ -104,6 +106,8 @@ impl<'a> HealthItem<'a> {
 }
 
 impl<'a> CheckItem<'a> {
+    /// Creates the item for `check`. If `check` is a node check, only the peer of `service` is
+    /// used.
     pub(crate) fn new(node: &'a Node, check: &'a Check, service: Option<&'a Service>) -> Self {
         let checked_service = service.filter(|_| !check.service_id.is_empty());
         Self {

@@ -34,7 +34,7 @@ pub(crate) struct RenderedResponse {
 pub(crate) enum ResponseVersion {
     /// The response has no version. Its index advances when its status or body changes.
     Unknown,
-    /// The response is a record that has this index of its own.
+    /// The response is a single record, and its index is the index of that record.
     Index(u64),
     /// The response counts as changed whenever this number changes, even if its body is the same.
     ChangeCounter(u64),
@@ -90,7 +90,7 @@ pub(crate) fn retryable_error(error: Error) -> Response {
         .into_response()
 }
 
-/// Sets the headers which say that the response's data may be out of date by `version`.
+/// Sets the headers which say that the response's data may be out of date by `age`.
 pub(super) fn mark_stale(headers: &mut HeaderMap, age: Duration) {
     headers.insert(KNOWN_LEADER_HEADER, HeaderValue::from_static("false"));
     headers.insert(

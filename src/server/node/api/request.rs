@@ -23,11 +23,14 @@ pub(crate) const PARTITION_HEADER: HeaderName = HeaderName::from_static("x-consu
 pub(crate) const NODE_HEADER: HeaderName = HeaderName::from_static("x-meshpact-node");
 /// The longest time that a blocking query may wait.
 pub(crate) const MAX_WAIT: Duration = Duration::from_secs(600);
+/// The most parameters that a query string may have.
 const MAX_PARAMS: usize = 256;
+/// How long a blocking query waits if `?wait=` is absent or zero.
 const DEFAULT_WAIT: Duration = Duration::from_secs(300);
 
-/// A request's query parameters. On every route, parsing rejects the parameters that the route does
-/// not support and that would be wrong to ignore.
+/// A request's query parameters. Unknown parameters are ignored. But if ignoring a parameter would
+/// give a wrong result, as with `?peer=` or `?filter=`, parsing fails on the routes that do not
+/// support it.
 #[derive(Clone)]
 pub(crate) struct Params {
     path: Arc<str>,
@@ -113,15 +116,19 @@ impl Params {
         self.all(name).next().filter(|value| !value.is_empty())
     }
 
+    /// Returns the first value of the parameter `name`. Fails if it is absent or empty.
     pub(crate) fn required<'a>(&'a self, name: &'a str) -> Result<&'a str> {
         self.text(name)
             .ok_or_else(|| error!(Invalid, "is required").at(name))
     }
 
+    /// Parses the first value of the parameter `name`. Returns `None` if it is absent or empty.
     pub(crate) fn parsed<T: FromStr<Err = Error>>(&self, name: &str) -> Result<Option<T>> {
         self.text(name).map(str::parse).transpose().at(name)
     }
 
+    /// Parses the parameter `name` as a whole number. Returns `None` if it is absent, and fails if
+    /// it is empty.
     pub(crate) fn number(&self, name: &str) -> Result<Option<u64>> {
         let parse = |text: &str| {
             text.parse()

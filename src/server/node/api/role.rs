@@ -15,8 +15,8 @@ pub(crate) trait NodeRole: Send + Sync {
 
     fn is_leader(&self) -> bool;
 
-    /// Returns how long a server has been unable to reach the store, or an agent the servers.
-    /// Returns `None` while the node's data is current.
+    /// Returns how far out of date this node's data may be, because a server cannot reach the store
+    /// or an agent cannot reach the servers. Returns `None` while the data is current.
     fn stale_for(&self) -> Option<Duration>;
 
     /// Returns the partition whose `agent` ACL rules control access to this process's metrics and

@@ -89,10 +89,11 @@ impl RuleInput<'_> {
     /// Fails unless the token may read the target of `check`, if that is an alias check. An alias
     /// reveals the health of its target.
     ///
-    /// `sibling` supplies the partition and namespace of the target. Its name is ignored.
+    /// `scope_key` is the key of any service in the same partition and namespace as the target. Its
+    /// name is ignored.
     fn require_alias_target_read(
         &self,
-        sibling: &ServiceKey,
+        scope_key: &ServiceKey,
         check: &CheckDefinition,
     ) -> Result<()> {
         let CheckDefinition {
@@ -104,7 +105,7 @@ impl RuleInput<'_> {
             self.require(
                 Read,
                 Resource::Node
-                    .in_partition(&sibling.partition)
+                    .in_partition(&scope_key.partition)
                     .named(alias_node),
             )?;
         }
@@ -119,13 +120,13 @@ impl RuleInput<'_> {
         let instance = self
             .api
             .catalog
-            .node(&sibling.partition, node)
-            .instance(&sibling.namespace, service_id);
+            .node(&scope_key.partition, node)
+            .instance(&scope_key.namespace, service_id);
         // If the target is not registered yet, assume that its service name equals its ID.
         let name = instance.as_ref().map_or(service_id.as_str(), |instance| {
             instance.service.name.as_str()
         });
-        let result = self.require(Read, AclObject::service(sibling).named(name));
+        let result = self.require(Read, AclObject::service(scope_key).named(name));
         result.map_err(|_| {
             permission_denied("the token may not read the service that the alias follows")
         })
@@ -145,8 +146,8 @@ pub(super) fn agent_write(request: &RuleInput<'_>) -> Result<()> {
 }
 
 /// Fails unless the token has `level` access to this process's metrics and settings. A server's
-/// affect every partition, so the rule must be in the default partition. An agent's affect only the
-/// agent's partition.
+/// metrics and settings affect every partition, so the token needs an `agent` rule in the default
+/// partition. On an agent, the token needs that rule in the agent's own partition.
 fn require_process_access(request: &RuleInput<'_>, level: Level) -> Result<()> {
     let partition = &request.api.role.home_partition();
     request.require(
@@ -226,6 +227,8 @@ pub(super) fn own_service_write(request: &RuleInput<'_>) -> Result<()> {
 pub(super) fn register_check(request: &RuleInput<'_>) -> Result<()> {
     let check: CheckDefinition = request.body.json()?.parse_strict()?;
     let namespace = request.params.namespace()?;
+    // Only the key's partition and namespace matter, so `SERVER_SERVICE` is just a placeholder
+    // name.
     request.require_alias_target_read(&request.params.service_key(SERVER_SERVICE)?, &check)?;
     match request
         .api

@@ -78,7 +78,9 @@ impl InstanceFilter {
         let instances = self.apply(all);
         match listing {
             Listing::Health => self.render_list(instances.map(HealthItem::new)),
-            Listing::Checks => self.render_list(CheckItem::sorted(instances.flat_map(own_checks))),
+            Listing::Checks => {
+                self.render_list(CheckItem::sorted(instances.flat_map(service_check_items)))
+            }
             _ => self.render_list(instances.map(CatalogItem::new)),
         }
     }
@@ -124,14 +126,16 @@ impl InstanceFilter {
     }
 }
 
-fn own_checks(instance: &Instance) -> impl Iterator<Item = CheckItem<'_>> {
+/// Returns the items for the instance's service checks, leaving out the checks of its node.
+fn service_check_items(instance: &Instance) -> impl Iterator<Item = CheckItem<'_>> {
     instance
         .service_checks()
         .map(|check| CheckItem::new(&instance.node, check, Some(&instance.service)))
 }
 
 /// Defines the five handlers that look up one service by name. Each handler calls the function
-/// `render_instances` of the module in which the macro is used.
+/// `instances` of the module in which the macro is used. `$context` is the type of the first
+/// argument of each handler.
 macro_rules! by_service {
     ($context:ty) => {
         by_service! {

@@ -1,4 +1,8 @@
 //! The [`Authorizer`], which decides what one request may do and see.
+//!
+//! A token counts as a *workload* of a partition if it may write at least one service there. A
+//! workload that reads a partition other than its own is a *guest* there, and may see the services
+//! that are exported to its own partition.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -28,8 +32,8 @@ use crate::{
 pub(crate) struct Authorizer {
     /// The token's merged rules. `None` if the cluster has no ACLs, in which case all is allowed.
     pub(crate) grants: Option<Arc<Grants>>,
-    /// The services that the partition being read exports to the token's partition, with their
-    /// names in lowercase. `None` if there are none.
+    /// For a guest, the services that the request's partition exports to the token's partition,
+    /// with their names in lowercase. `None` if there are none.
     exported_services: Option<Arc<BTreeSet<ServiceKey>>>,
     /// The local user who made the request. This is set only in a durable cluster without ACLs,
     /// where other local users may not get private keys or change who has access.
@@ -173,9 +177,9 @@ impl Authorizer {
         Ok(())
     }
 
-    /// Applies [`require_owner`](Self::require_owner) to a change to `service`, if that is a proxy, a
-    /// gateway or a Connect-native service. Such a registration affects access: it decides which
-    /// ports lead to the proxy's upstreams, and which port its callers reach.
+    /// Applies [`require_owner`](Self::require_owner) to a change to `service`, if that is a proxy,
+    /// a gateway or a Connect-native service. Such a registration affects access: it decides which
+    /// local ports lead to the proxy's upstreams, and which port the service's callers connect to.
     pub(crate) fn require_owner_for(&self, service: &Service) -> Result<()> {
         if service.kind != ServiceKind::Typical || service.connect.native {
             self.require_owner()
@@ -345,7 +349,8 @@ impl Authorizer {
     /// change every record that the plan overwrites.
     ///
     /// The route's rule saw the catalog as it was when the request arrived. Checking again inside
-    /// the transaction keeps the request from taking over something that was registered since.
+    /// the transaction keeps the request from overwriting a service or check that was registered
+    /// since. `plan` is the function that adds the writes to the transaction.
     pub(crate) async fn write_on_node<T>(
         &self,
         catalog: &StoredCatalog,
@@ -400,14 +405,14 @@ impl Authorizer {
     }
 
     /// Returns whether the token may see `instance`. That takes read access to both its service and
-    /// its node. A guest may also see the instances that it needs to reach an exported service: the
-    /// service's own, its proxies, and the mesh gateways.
+    /// its node. A guest may also see the instances that it needs to reach an exported service:
+    /// that service's instances, its proxies, and the mesh gateways.
     pub(crate) fn can_see_instance(&self, instance: &Instance) -> bool {
         if self.grants.is_none() {
             return true;
         }
         let key = instance.service.key();
-        let sees_node = match key.peer {
+        let can_see_node = match key.peer {
             Some(_) => {
                 self.is_workload(&key.partition)
                     || self.allows(Read, Resource::Node.in_partition(&key.partition))
@@ -419,7 +424,7 @@ impl Authorizer {
             || (instance.service.kind == ServiceKind::MeshGateway
                 && key.peer.is_none()
                 && self.exported_services.is_some());
-        (sees_node && self.can_see_service(&key)) || leads_to_exported_service
+        (can_see_node && self.can_see_service(&key)) || leads_to_exported_service
     }
 
     /// Removes from `view` the instances that the token may not see. Returns `None` if the token
@@ -450,6 +455,8 @@ impl Authorizer {
                 Resource::Mesh => {
                     self.is_workload(key.partition()) || self.exported_services.is_some()
                 }
+                // The intentions for the destination `*` apply to every service, so read access to
+                // any service's intentions is enough to see them.
                 Resource::Intentions => object.is_prefix && self.allows_any(Read, object),
                 _ => self.exported_services.as_ref().is_some_and(is_exported),
             }
@@ -458,9 +465,10 @@ impl Authorizer {
     /// Returns the token's partition if the token is a guest in the partition of `key`, and could
     /// see that config entry only because of a service that is exported to the guest.
     pub(crate) fn guest_partition_for_entry(&self, key: &ConfigKey) -> Option<&Partition> {
-        let sees_all =
+        let is_visible_without_exports =
             self.allows(Read, AclObject::config_entry(key)) || self.is_workload(key.partition());
-        self.guest_partition(key.partition()).filter(|_| !sees_all)
+        self.guest_partition(key.partition())
+            .filter(|_| !is_visible_without_exports)
     }
 
     /// Returns whether the service at `key` is exported to the token's partition.

@@ -67,7 +67,8 @@ impl Grants {
             .grants(required);
         // The catalog treats `DB` and `db` as the same name, so a rule that denies one must deny
         // the other. Certificates treat them as different names, so a rule that allows one must not
-        // allow the other. KV keys are always case-sensitive.
+        // allow the other. Access therefore requires both a case-sensitive and a case-insensitive
+        // match to allow it. KV keys are always case-sensitive.
         let allows_ignoring_case = || {
             self.level(scope, |selector| selector.covers_ignoring_case(name))
                 .is_some_and(|level| level.grants(required))
@@ -140,10 +141,10 @@ impl Grants {
         scope: ResourceScope<'_>,
         matches_name: impl Fn(&Selector) -> bool,
     ) -> Option<Level> {
-        let found = self.rules_in(scope).filter(|(target, _)| {
+        let matching_rules = self.rules_in(scope).filter(|(target, _)| {
             target.namespace.covers(scope.namespace) && matches_name(&target.name)
         });
-        let ranked = found.map(|(target, level)| {
+        let ranked = matching_rules.map(|(target, level)| {
             (
                 target.partition.rank(),
                 target.namespace.rank(),

@@ -43,6 +43,7 @@ const UNNAMED_RESOURCES: [(&str, Resource); 5] = [
 pub(crate) enum Resource {
     Acl,
     Agent,
+    /// The intentions of a destination service. A policy sets this level inside a `service` rule.
     Intentions,
     Key,
     Mesh,
@@ -62,12 +63,15 @@ pub(crate) enum Resource {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Level {
     Read,
+    /// Consul's level for listing keys, which only `key` rules can have. No route requires it, so
+    /// it gives the same access as `Read`.
     List,
     Write,
     Deny,
 }
 
-/// Matches one exact name, or every name with a given prefix.
+/// Matches one exact name, or every name with a given prefix. The default selector is the empty
+/// prefix, which matches every name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Selector {
     pub(crate) text: String,
@@ -83,6 +87,7 @@ pub(crate) struct RuleTarget {
     pub(crate) name: Selector,
 }
 
+/// One rule: what it applies to, and the access level that it gives.
 pub(crate) type AclRule = (RuleTarget, Level);
 
 /// The `partition` and `namespace` blocks around a rule.
@@ -217,7 +222,7 @@ fn read_entry(
                     "is for services only"
                 );
                 if is_service_rule {
-                    let implied = if policy == Level::Deny {
+                    let default_intentions_level = if policy == Level::Deny {
                         policy
                     } else {
                         Level::Read
@@ -225,7 +230,7 @@ fn read_entry(
                     rules.push(enclosing.rule(
                         Resource::Intentions,
                         name.clone(),
-                        intentions.unwrap_or(implied),
+                        intentions.unwrap_or(default_intentions_level),
                         policy_partition,
                     )?);
                 }
@@ -315,6 +320,8 @@ impl EnclosingBlocks {
                 "clients drop a leading /, so leave it out here too"
             );
         }
+        // A resource without namespaces cannot be in a `namespace` block, except for `node` read
+        // rules.
         let reads_nodes = resource == Resource::Node && level == Level::Read;
         let namespace = match &self.namespace {
             selector if resource.has_namespaces() => selector

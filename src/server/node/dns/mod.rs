@@ -34,8 +34,8 @@ use crate::runtime::{
 const TCP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How many UDP queries are handled at once. On an agent, each may be waiting for the servers.
 const MAX_IN_FLIGHT: usize = 256;
-/// How many ports to try when asked for port 0. The kernel picks a port that is free for TCP, but
-/// that port may be in use for UDP.
+/// How many ports to try when the configured port is 0. The kernel picks a port that is free for
+/// TCP, but that port may be in use for UDP.
 const MAX_EPHEMERAL_PORTS: u32 = 16;
 
 /// A TCP listener and a UDP socket that are bound to the same address.
@@ -46,11 +46,11 @@ pub(super) struct Sockets {
 }
 
 impl Sockets {
-    pub(crate) async fn bind(requested: &str) -> Result<Self> {
-        let can_try_another_port = requested.ends_with(":0");
+    pub(crate) async fn bind(bind_address: &str) -> Result<Self> {
+        let can_try_another_port = bind_address.ends_with(":0");
         let mut attempts = 1;
         loop {
-            let (tcp, address) = accept::bind(requested).await?;
+            let (tcp, address) = accept::bind(bind_address).await?;
             match UdpSocket::bind(address).await {
                 Ok(udp) => return Ok(Self { tcp, udp, address }),
                 Err(cause)

@@ -6,6 +6,7 @@ use hickory_proto::rr::Name;
 
 use crate::model::{Datacenter, Namespace, Partition, Scope, ServiceKey};
 
+/// The top-level domain under which the catalog is served.
 pub(super) const DOMAIN: &str = "consul";
 
 /// The lookup that a DNS name asks for.
@@ -27,7 +28,9 @@ pub(super) enum DnsQuestion {
 
 /// The reason why a name has no records.
 pub(super) enum LookupError {
+    /// The name is not under `consul.`.
     OutsideDomain,
+    /// The name specifies a datacenter other than this cluster's.
     OtherDatacenter,
     CatalogUnavailable,
     NoSuchName,
@@ -37,8 +40,10 @@ pub(super) enum LookupError {
 /// never resolve here.
 const KINDS: [&str; 6] = ["service", "connect", "node", "addr", "virtual", "query"];
 
-/// Parses a name of the form `<subject>.<kind>[.<qualifiers>].consul`. The qualifiers are a bare
-/// datacenter name, or pairs such as `<namespace>.ns` and `<peer>.peer`.
+/// Parses a name of the form `<subject>.<kind>[.<qualifiers>].consul`, where the kind is one of
+/// [`KINDS`] and the subject names the service, node or address. The qualifiers are a bare
+/// datacenter name, or any of the pairs `<namespace>.ns`, `<partition>.ap`, `<peer>.peer` and
+/// `<datacenter>.dc`.
 pub(super) fn parse(name: &Name, own_datacenter: &Datacenter) -> Result<DnsQuestion, LookupError> {
     let lowercased: Vec<_> = name
         .iter()
@@ -62,7 +67,7 @@ pub(super) fn parse(name: &Name, own_datacenter: &Datacenter) -> Result<DnsQuest
         *slot = Some(*value);
     }
     let [(_, namespace), (_, partition), (_, peer), (_, datacenter)] = qualifiers;
-    // RFC 2782 names look like `_web._tcp`. Any label other than `_tcp` is taken as a tag.
+    // RFC 2782 names look like `_web._tcp`. A second label other than `_tcp` is taken as a tag.
     let is_srv = |service: &str, tag: &str| service.starts_with('_') && tag.starts_with('_');
     let (subject, kind, datacenter) = match labels {
         [subject @ .., kind] if KINDS.contains(kind) => (subject, *kind, datacenter),

@@ -18,7 +18,8 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
-/// How many CNAMEs in a row are followed within the domain.
+/// How many CNAMEs in a row are followed within the domain. This is also the most record groups
+/// that are taken from one target.
 const MAX_CNAME_DEPTH: u8 = 3;
 
 /// The records that one instance adds to a response. If the response is too large, a group is kept
@@ -48,58 +49,62 @@ impl DnsLookup<'_> {
         query_type: RecordType,
         depth: u8,
     ) -> Result<Vec<RecordGroup>, LookupError> {
-        let is_wanted = |record_type| query_type == record_type || query_type == RecordType::ANY;
-        let answers =
-            match name::parse(name, self.source.datacenter())? {
-                DnsQuestion::Apex if query_type == RecordType::NS => {
-                    return Ok(Vec::from_iter(self.ns_group(name)));
+        let query_includes =
+            |record_type| query_type == record_type || query_type == RecordType::ANY;
+        let answers = match name::parse(name, self.source.datacenter())? {
+            DnsQuestion::Apex if query_type == RecordType::NS => {
+                return Ok(Vec::from_iter(self.ns_group(name)));
+            }
+            DnsQuestion::Apex => {
+                Vec::from_iter(start_of_authority().filter(|_| query_includes(RecordType::SOA)))
+            }
+            DnsQuestion::Address(ip) => Vec::from_iter(address_record(name, ip, query_type)),
+            DnsQuestion::Node(partition, node) => {
+                let node = self
+                    .source
+                    .node(&partition, &node)
+                    .await
+                    .map_err(|_| LookupError::CatalogUnavailable)?;
+                let node = node
+                    .filter(|node| self.authorizer.can_see_node(&partition, &node.name))
+                    .ok_or(LookupError::NoSuchName)?;
+                let mut answers = self
+                    .host_records(name, &node.address, query_type, depth)
+                    .await;
+                if query_includes(RecordType::TXT) {
+                    answers.extend(
+                        node.meta
+                            .iter()
+                            .filter_map(|(key, value)| txt_record(name, &format!("{key}={value}"))),
+                    );
                 }
-                DnsQuestion::Apex => {
-                    Vec::from_iter(start_of_authority().filter(|_| is_wanted(RecordType::SOA)))
-                }
-                DnsQuestion::Address(ip) => Vec::from_iter(address_record(name, ip, query_type)),
-                DnsQuestion::Node(partition, node) => {
-                    let node = self
-                        .source
-                        .node(&partition, &node)
-                        .await
-                        .map_err(|_| LookupError::CatalogUnavailable)?;
-                    let node = node
-                        .filter(|node| self.authorizer.can_see_node(&partition, &node.name))
-                        .ok_or(LookupError::NoSuchName)?;
-                    let mut answers = self
-                        .host_records(name, &node.address, query_type, depth)
-                        .await;
-                    if is_wanted(RecordType::TXT) {
-                        answers.extend(node.meta.iter().filter_map(|(key, value)| {
-                            txt_record(name, &format!("{key}={value}"))
-                        }));
-                    }
-                    answers
-                }
-                DnsQuestion::Service { key, tag, mesh } => {
-                    let instances = self
-                        .source
-                        .instances(key, mesh)
-                        .await
-                        .map_err(|_| LookupError::CatalogUnavailable)?;
-                    let mut usable: Vec<&Instance> = instances
-                        .iter()
-                        .map(|instance| &**instance)
-                        .filter(|instance| {
-                            instance.health() != Health::Critical
-                                && tag.as_ref().is_none_or(|tag| instance.service.has_tag(tag))
-                                && self.authorizer.can_see_instance(instance)
-                        })
-                        .collect();
-                    fastrand::shuffle(&mut usable);
-                    return match query_type {
-                        _ if usable.is_empty() => Err(LookupError::NoSuchName),
-                        RecordType::SRV => Ok(self.srv_groups(name, &usable, depth).await),
-                        _ => Ok(self.address_groups(name, &usable, query_type, depth).await),
-                    };
-                }
-            };
+                answers
+            }
+            DnsQuestion::Service { key, tag, mesh } => {
+                let instances = self
+                    .source
+                    .instances(key, mesh)
+                    .await
+                    .map_err(|_| LookupError::CatalogUnavailable)?;
+                let mut instances_to_serve: Vec<&Instance> = instances
+                    .iter()
+                    .map(|instance| &**instance)
+                    .filter(|instance| {
+                        instance.health() != Health::Critical
+                            && tag.as_ref().is_none_or(|tag| instance.service.has_tag(tag))
+                            && self.authorizer.can_see_instance(instance)
+                    })
+                    .collect();
+                fastrand::shuffle(&mut instances_to_serve);
+                return match query_type {
+                    _ if instances_to_serve.is_empty() => Err(LookupError::NoSuchName),
+                    RecordType::SRV => Ok(self.srv_groups(name, &instances_to_serve, depth).await),
+                    _ => Ok(self
+                        .address_groups(name, &instances_to_serve, query_type, depth)
+                        .await),
+                };
+            }
+        };
         Ok(Vec::from_iter((!answers.is_empty()).then(|| RecordGroup {
             answers,
             ..RecordGroup::default()
@@ -115,26 +120,26 @@ impl DnsLookup<'_> {
         query_type: RecordType,
         depth: u8,
     ) -> Vec<RecordGroup> {
-        let mut seen = HashSet::new();
+        let mut seen_ips = HashSet::new();
         let ips = instances
             .iter()
             .filter_map(|instance| parse_ip(instance_host(instance)))
-            .filter(|ip| seen.insert(*ip));
-        let mut found: Vec<_> = ips
+            .filter(|ip| seen_ips.insert(*ip));
+        let mut answer_sets: Vec<_> = ips
             .filter_map(|ip| address_record(name, ip, query_type))
             .map(|record| vec![record])
             .take(self.max_groups)
             .collect();
         // A name that has a CNAME may have no other record, not even a second CNAME.
-        if let Some(first) = instances.first().filter(|_| seen.is_empty()) {
+        if let Some(first) = instances.first().filter(|_| seen_ips.is_empty()) {
             let records = self
                 .host_records(name, instance_host(first), query_type, depth)
                 .await;
             if !records.is_empty() {
-                found.push(records);
+                answer_sets.push(records);
             }
         }
-        found
+        answer_sets
             .into_iter()
             .map(|answers| RecordGroup {
                 answers,
@@ -183,7 +188,9 @@ impl DnsLookup<'_> {
     }
 
     /// Returns the target for the instance's SRV record: a name that resolves to the instance's
-    /// address in a separate query.
+    /// address in a separate query. The target is the address itself if that is a host name.
+    /// Otherwise it is the node's `.node` name if that gives the same address, or else an `.addr`
+    /// name.
     fn srv_target(&self, instance: &Instance) -> Option<Name> {
         let Instance { node, service, .. } = instance;
         let datacenter = self.source.datacenter();
@@ -193,10 +200,10 @@ impl DnsLookup<'_> {
         if service.peer.is_some() {
             return absolute_name(&format!("{}.addr.{DOMAIN}", address_label(ip)));
         }
-        let by_node = self
+        let node_target = self
             .node_name(&service.partition, node)
             .filter(|_| instance_host(instance) == node.address);
-        by_node
+        node_target
             .or_else(|| absolute_name(&format!("{}.addr.{datacenter}.{DOMAIN}", address_label(ip))))
     }
 
@@ -218,8 +225,8 @@ impl DnsLookup<'_> {
         }
     }
 
-    /// Returns the records that point `name` at `host`. That is an address record if `host` is an
-    /// IP address. Otherwise it is a CNAME, followed by the records of the CNAME's target.
+    /// Returns the records that point `name` at `host`: an address record if `host` is an IP
+    /// address, and otherwise a CNAME followed by the records of the CNAME's target.
     async fn host_records(
         &self,
         name: &Name,
@@ -254,12 +261,12 @@ impl DnsLookup<'_> {
         depth: u8,
     ) -> BoxFuture<'a, Vec<Record>> {
         Box::pin(async move {
-            let found = if depth < MAX_CNAME_DEPTH {
+            let target_groups = if depth < MAX_CNAME_DEPTH {
                 self.groups(target, query_type, depth + 1).await.ok()
             } else {
                 None
             };
-            found
+            target_groups
                 .into_iter()
                 .flatten()
                 .take(MAX_CNAME_DEPTH.into())

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{model::Node, runtime::log};
 
+/// The size of a DNS message's fixed header.
 const HEADER_BYTES: usize = 12;
 /// The bit in the header's third byte that marks a message as a response (QR).
 const RESPONSE_FLAG: u8 = 0x80;
@@ -24,11 +25,13 @@ const PLAIN_UDP_BYTES: u16 = 512;
 /// How many answers a client without EDNS gets over UDP. Old resolvers cannot handle a truncated
 /// response, so they get only a few answers, which are sure to fit.
 const PLAIN_UDP_ANSWERS: usize = 3;
+/// The size limit for a UDP response to a client with EDNS, and for a query on either transport.
 pub(super) const MAX_UDP_BYTES: u16 = 4096;
 
 /// Responds to DNS queries, independently of the transport.
 pub(crate) struct Responder {
     pub(crate) source: Arc<dyn DnsSource>,
+    /// This node, which the domain's NS record points at.
     pub(crate) own_node: Arc<Node>,
 }
 
@@ -70,8 +73,8 @@ impl Responder {
         } else {
             u16::MAX
         };
-        // No record is shorter than a message header, so dividing by that size gives an upper
-        // bound.
+        // No record is shorter than a message header, so dividing by `HEADER_BYTES` gives an upper
+        // bound on the number of groups that fit.
         let max_groups = if max_bytes == PLAIN_UDP_BYTES {
             PLAIN_UDP_ANSWERS
         } else {

@@ -8,8 +8,8 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
-/// The catalog as DNS sees it. A server reads its own tables. An agent asks the servers, or uses
-/// its last view of the catalog while they are unreachable.
+/// Supplies the catalog data for DNS responses. A server reads its own tables. An agent queries the
+/// servers, or uses its cached copy of the catalog while they are unreachable.
 pub(crate) trait DnsSource: Send + Sync {
     fn datacenter(&self) -> &Datacenter;
 

@@ -15,7 +15,7 @@ use crate::{
 
 impl LocalRegistry {
     /// Returns whether the definition is an alias whose target is on a different node.
-    pub(super) fn follows_another_node(
+    pub(super) fn is_alias_of_other_node(
         &self,
         CheckDefinition { alias_node, .. }: &CheckDefinition,
     ) -> bool {
@@ -30,7 +30,7 @@ impl LocalRegistry {
     ///
     /// `registering` is the service that is being registered with the check, and is not in the
     /// catalog yet.
-    pub(super) fn pin_alias(
+    pub(super) fn restrict_alias_target(
         &self,
         authorizer: &Authorizer,
         namespace: &Namespace,
@@ -48,7 +48,7 @@ impl LocalRegistry {
         if id.is_empty() || authorizer.allows(Level::Read, services) {
             return Ok(());
         }
-        let is_on_other_node = self.follows_another_node(definition);
+        let is_on_other_node = self.is_alias_of_other_node(definition);
         let node = if is_on_other_node {
             &definition.alias_node
         } else {
@@ -76,7 +76,8 @@ impl LocalRegistry {
     }
 
     /// Returns the worst status among the checks of the alias's target on this node, or `None` if
-    /// the target is not registered. Adds every owner that the result depends on to `dependencies`.
+    /// the target is not registered. Adds to `dependencies` every service instance that the result
+    /// depends on, or `None` for the node itself.
     ///
     /// If the target has alias checks of its own, their targets are followed too. The stored status
     /// of those aliases is ignored, because aliases that point at each other would pass a status
@@ -102,25 +103,25 @@ impl LocalRegistry {
                     .filter(is_not_node_alias),
             ));
         }
-        let mut find = |alias: &CheckDefinition| {
+        let mut find_target = |alias: &CheckDefinition| {
             dependencies.insert(Some((namespace.clone(), alias.alias_service.clone())));
             self.own_node()
                 .instance(namespace, &alias.alias_service)
-                .filter(|found| may_follow(alias, found))
+                .filter(|instance| is_permitted_target(alias, instance))
         };
-        let mut pending = vec![find(alias)?];
-        let mut seen = BTreeSet::from([alias.alias_service.clone()]);
+        let mut to_visit = vec![find_target(alias)?];
+        let mut visited_ids = BTreeSet::from([alias.alias_service.clone()]);
         let mut worst = Health::Passing;
-        while let Some(instance) = pending.pop() {
+        while let Some(instance) = to_visit.pop() {
             for check in &instance.checks {
                 let is_local_alias = |definition: &&CheckDefinition| {
-                    !definition.alias_service.is_empty() && !self.follows_another_node(definition)
+                    !definition.alias_service.is_empty() && !self.is_alias_of_other_node(definition)
                 };
                 match check.definition.as_deref().filter(is_local_alias) {
                     None => worst = worst.max(check.status),
-                    Some(next) if !seen.insert(next.alias_service.clone()) => {}
-                    Some(next) => match find(next) {
-                        Some(instance) => pending.push(instance),
+                    Some(next) if !visited_ids.insert(next.alias_service.clone()) => {}
+                    Some(next) => match find_target(next) {
+                        Some(instance) => to_visit.push(instance),
                         None => worst = Health::Critical,
                     },
                 }
@@ -133,6 +134,7 @@ impl LocalRegistry {
 /// Guesses the service name of an instance that is not registered yet from its ID. Returns the ID
 /// and its prefixes, such as `web` for `web-1`.
 fn likely_names(id: &str) -> impl Iterator<Item = &str> {
+    /// The limit keeps a long ID from adding many names to the stored check.
     const MAX_PREFIXES: usize = 8;
     let boundaries = id
         .match_indices(|letter: char| !letter.is_ascii_alphabetic())
@@ -145,7 +147,7 @@ fn likely_names(id: &str) -> impl Iterator<Item = &str> {
 
 /// Returns whether `instance` has one of the service names that the alias is restricted to, or the
 /// alias is unrestricted.
-pub(super) fn may_follow(alias: &CheckDefinition, instance: &Instance) -> bool {
+pub(super) fn is_permitted_target(alias: &CheckDefinition, instance: &Instance) -> bool {
     let names = &alias.alias_pinned_names;
     names.is_empty()
         || names

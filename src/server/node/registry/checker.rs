@@ -26,6 +26,7 @@ use crate::{
 /// The lower bound for `DeregisterCriticalServiceAfter`.
 const MIN_DEREGISTER_AFTER: Duration = Duration::from_secs(60);
 
+/// The state of the checker task.
 struct Checker {
     registry: Arc<LocalRegistry>,
     owners: HashMap<OwnerId, OwnerChecks>,
@@ -63,13 +64,15 @@ struct StatusUpdate {
     result: CheckResult,
 }
 
-/// The writes that evaluating some checks has shown to be necessary.
+/// The writes that an evaluation of checks has found to be necessary, and that have not been made
+/// yet.
 #[derive(Default)]
 struct PendingWrites {
     statuses: Vec<StatusUpdate>,
     /// The services that have been critical for longer than `DeregisterCriticalServiceAfter`.
     deregistrations: Vec<InstanceKey>,
-    /// The store keys of the TTL report times of owners that no longer have a TTL check.
+    /// The store keys to delete. Each holds the TTL report times of an owner that no longer has a
+    /// TTL check.
     stale_reports: Vec<String>,
 }
 
@@ -84,25 +87,25 @@ pub(super) async fn run(registry: Arc<LocalRegistry>) {
     };
     let mut backoff = Backoff::NEARBY;
     // The owners whose writes have failed, and the time at which they are tried again.
-    let mut failed = BTreeSet::new();
+    let mut failed_owners = BTreeSet::new();
     let mut retry_at = Instant::now();
     loop {
         let mut due = checker.due_owners(changes.take());
         if retry_at <= Instant::now() {
-            due.append(&mut failed);
+            due.append(&mut failed_owners);
         }
         due.retain(|owner| checker.needs_writing(owner));
         if !due.is_empty() {
             let _exclusive = registry.check_update_lock.write().await;
             if let Err(error) = checker.evaluate_and_write(&due).await {
                 log::limited!(warn, %error, "cannot record the result of a check");
-                if failed.is_empty() {
+                if failed_owners.is_empty() {
                     retry_at = Instant::now() + backoff.next_delay();
                 }
-                failed.extend(due);
+                failed_owners.extend(due);
             }
         }
-        if failed.is_empty() {
+        if failed_owners.is_empty() {
             backoff.reset();
         }
         registry.first_pass_done.publish(true);
@@ -110,7 +113,7 @@ pub(super) async fn run(registry: Arc<LocalRegistry>) {
         // The backoff must not delay other checks, so a change or a deadline ends it early.
         tokio::select! {
             () = registry.clock.wait_until(deadline, changes.changed()) => {}
-            () = tokio::time::sleep_until(retry_at), if !failed.is_empty() => {}
+            () = tokio::time::sleep_until(retry_at), if !failed_owners.is_empty() => {}
         }
     }
 }
@@ -119,11 +122,11 @@ impl Checker {
     /// Returns the owners to evaluate: the `changed` owners, the owners with an alias of a changed
     /// owner, and the owners whose deadline has passed.
     fn due_owners(&self, changed: BTreeSet<OwnerId>) -> BTreeSet<OwnerId> {
-        let followers = changed.iter().flat_map(|owner| {
+        let alias_owners = changed.iter().flat_map(|owner| {
             let edges = self.aliases.range((owner.clone(), None)..);
             edges
                 .take_while(move |(target, _)| target == owner)
-                .map(|(_, follower)| follower)
+                .map(|(_, alias_owner)| alias_owner)
         });
         let now = self.registry.clock.now();
         let timed_out = self
@@ -133,7 +136,7 @@ impl Checker {
             .map(|(_, owner)| owner);
         changed
             .iter()
-            .chain(followers)
+            .chain(alias_owners)
             .chain(timed_out)
             .cloned()
             .collect()
@@ -148,9 +151,9 @@ impl Checker {
             || !pending.stale_reports.is_empty()
     }
 
-    /// Evaluates `owners` again and writes the results. The caller holds `check_update_lock`. A
-    /// report or registration may have arrived before the caller got the lock, so an earlier
-    /// evaluation cannot be reused.
+    /// Evaluates `owners` again and writes the results. The caller holds `check_update_lock`. A TTL
+    /// report or a registration may have arrived before the caller got the lock, so the evaluation
+    /// that `needs_writing` made cannot be reused.
     async fn evaluate_and_write(&mut self, owners: &BTreeSet<OwnerId>) -> Result<()> {
         let registry = self.registry.clone();
         let authorizer = &Authorizer::ALLOW_ALL;
@@ -209,10 +212,11 @@ impl Checker {
             let Some(definition) = check.definition.as_deref() else {
                 continue;
             };
-            registry.states.track(check, |_| ());
+            // Create the check's in-memory state if it has none.
+            registry.states.get_or_create(check, |_| ());
             new.tracked.insert(check.id.clone());
             let mut result = None;
-            if !is_default(&definition.interval) || registry.follows_another_node(definition) {
+            if !is_default(&definition.interval) || registry.is_alias_of_other_node(definition) {
                 // Keep the running probe, unless the check's definition has changed.
                 let running = old
                     .probes
@@ -234,6 +238,7 @@ impl Checker {
                     _ => result = Some((Health::Critical, "TTL expired".into())),
                 }
             } else {
+                // The check is an alias of a target on this node.
                 let namespace = key
                     .as_ref()
                     .map(|key| key.namespace.clone())

@@ -57,7 +57,7 @@ struct HealthCheckResponse {
 /// 429 is a warning, and any other status is critical.
 pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<CheckResult> {
     let (mut method, mut url, mut headers) = check.http_request()?;
-    let description = format!("HTTP {method} {}", without_secrets(&url));
+    let description = format!("HTTP {method} {}", without_query(&url));
     let mut body = Bytes::from(check.body.clone());
     let (tasks, _stop_on_drop) = Lifecycle::new(None);
     for _ in 0..=MAX_REDIRECTS {
@@ -76,11 +76,11 @@ pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
             .await
             .map_err(unavailable)?;
         let status = response.status();
-        let next = response
+        let location = response
             .headers()
             .get(LOCATION)
             .filter(|_| status.is_redirection() && !check.disable_redirects);
-        let Some(next) = next else {
+        let Some(location) = location else {
             let health = match status {
                 StatusCode::TOO_MANY_REQUESTS => Health::Warning,
                 _ if status.is_success() => Health::Passing,
@@ -94,13 +94,14 @@ pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
                 ),
             ));
         };
-        let next = resolve_redirect(&url, next)
+        let next_url = resolve_redirect(&url, location)
             .ok_or_else(|| error!(Invalid, "{description}: redirected to an invalid URL"))?;
-        if (next.scheme(), next.authority()) != (url.scheme(), url.authority()) {
+        if (next_url.scheme(), next_url.authority()) != (url.scheme(), url.authority()) {
             // The check's headers may contain credentials that are meant only for the original
             // server.
             headers.clear();
         }
+        // Only 307 and 308 keep the method and the body.
         if !matches!(
             status,
             StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
@@ -108,7 +109,7 @@ pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
             method = Method::GET;
             body = Bytes::new();
         }
-        url = next;
+        url = next_url;
     }
     Err(error!(
         Unavailable,
@@ -273,12 +274,12 @@ fn build_request(
     Ok(request)
 }
 
-/// Resolves a `Location` header against the URL `from`. Returns `None` if the result is not a URL.
-fn resolve_redirect(from: &Uri, location: &HeaderValue) -> Option<Uri> {
+/// Resolves a `Location` header against the URL `base`. Returns `None` if the result is not a URL.
+fn resolve_redirect(base: &Uri, location: &HeaderValue) -> Option<Uri> {
     let location = location.to_str().ok()?.split('#').next()?;
-    let scheme = from.scheme_str()?;
-    let host = authority(from);
-    let (directory, _) = from.path().rsplit_once('/').unwrap_or_default();
+    let scheme = base.scheme_str()?;
+    let host = authority(base);
+    let (directory, _) = base.path().rsplit_once('/').unwrap_or_default();
     let absolute_url = match location {
         _ if location.starts_with("//") => format!("{scheme}:{location}"),
         _ if location.starts_with('/') => format!("{scheme}://{host}{location}"),
@@ -312,7 +313,7 @@ fn authority(url: &Uri) -> &str {
 
 /// Formats `url` without its query string, which can contain a secret. Anyone who may read a
 /// service can read the output of its checks.
-fn without_secrets(url: &Uri) -> String {
+fn without_query(url: &Uri) -> String {
     format!(
         "{}://{}{}",
         url.scheme_str().unwrap_or_default(),

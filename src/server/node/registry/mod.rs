@@ -68,8 +68,8 @@ pub(crate) struct LocalRegistry {
     stagger: Stagger,
     /// Becomes true once the checker has evaluated every stored check.
     first_pass_done: Publisher<bool>,
-    /// Held from choosing a sidecar's port until the catalog shows the port as taken. The
-    /// registries of all partitions share this lock. It is taken before `check_update_lock`.
+    /// This lock is held from the choice of a sidecar's port until the catalog shows the port as
+    /// taken. The registries of all partitions share it. It is taken before `check_update_lock`.
     port_allocation_lock: Arc<tokio::sync::Mutex<()>>,
     /// Registrations and TTL reports hold this lock for reading. The checker holds it for writing
     /// from its decision until its write is done, so that it never expires a check or deregisters a
@@ -83,7 +83,7 @@ impl LocalRegistry {
     }
 
     /// Registers a service, with its sidecar if the definition has one. `token` is the ACL token of
-    /// the request, which an agent stores for the servers.
+    /// the request, which an agent stores and later sends to the servers with the service.
     ///
     /// A check that already exists keeps its status. An existing check that the definition leaves
     /// out is kept too, unless `replace_checks` is true.
@@ -123,16 +123,23 @@ impl LocalRegistry {
             {
                 self.catalog.delete_instance(writer, &sidecar_key)?;
             }
-            let registered = service.service.clone();
+            let main_service = service.service.clone();
             for mut instance in [Some(service), sidecar].into_iter().flatten() {
                 authorizer.require_can_register(&instance.service)?;
                 for check in &mut instance.checks {
-                    self.pin_alias(authorizer, definition.namespace(), check, Some(&registered))?;
+                    self.restrict_alias_target(
+                        authorizer,
+                        definition.namespace(),
+                        check,
+                        Some(&main_service),
+                    )?;
                 }
                 self.put_instance(writer, instance, replace_checks)?;
             }
             Ok(())
         };
+        // An earlier deregistration that the store refused may still be waiting for a retry, and
+        // must not remove this registration.
         self.catalog
             .cancel_removal(&self.key(definition.namespace(), definition.id()));
         self.catalog.cancel_removal(&sidecar_key);
@@ -167,6 +174,8 @@ impl LocalRegistry {
             self.catalog.delete_instance(writer, &key)
         };
         let outcome = self.write(authorizer, plan).await;
+        // If the store refused the write, the catalog shows the instances as critical until they
+        // can be deleted.
         self.catalog.track_removal(&key, &outcome);
         if self
             .own_node()
@@ -191,7 +200,7 @@ impl LocalRegistry {
             "is required"
         );
         let mut check = definition.to_check(&definition.name, &definition.service_id)?;
-        self.pin_alias(authorizer, namespace, &mut check, None)?;
+        self.restrict_alias_target(authorizer, namespace, &mut check, None)?;
         let owner = (!check.service_id.is_empty()).then(|| self.key(namespace, &check.service_id));
         let _update_guard = self.check_update_lock.read().await;
         self.claim_check_id(&check, owner.as_ref())?;
@@ -258,6 +267,7 @@ impl LocalRegistry {
             service_id,
             ..Check::default()
         });
+        // The node may not be in this partition's catalog yet, so write it together with the check.
         if let (None, Some(check)) = (&owner, &check) {
             return self
                 .write(authorizer, |writer| {
@@ -380,10 +390,10 @@ impl LocalRegistry {
     /// Verifies that `owner` may register `check` under its ID, and starts the check's TTL. A check
     /// ID must be unique on its node, because a TTL report identifies its check by ID alone.
     fn claim_check_id(&self, check: &Check, owner: Option<&InstanceKey>) -> Result<()> {
-        let reserved =
+        let is_reserved =
             check.id == NODE_MAINTENANCE_CHECK || check.id.starts_with(SERVICE_MAINTENANCE_PREFIX);
         ensure!(
-            !reserved,
+            !is_reserved,
             Invalid,
             "the check ID {} is reserved for maintenance mode",
             Quoted(&check.id)
@@ -396,7 +406,7 @@ impl LocalRegistry {
         let aliases_other_node = check
             .definition
             .as_ref()
-            .is_some_and(|definition| self.follows_another_node(definition));
+            .is_some_and(|definition| self.is_alias_of_other_node(definition));
         ensure!(
             !(self.is_agent && aliases_other_node),
             Unsupported.at("AliasNode"),
@@ -404,7 +414,7 @@ impl LocalRegistry {
         );
         let is_taken = self
             .find_check(&check.id)
-            .is_ok_and(|(_, holder)| holder.as_ref() != owner);
+            .is_ok_and(|(_, current_owner)| current_owner.as_ref() != owner);
         ensure!(
             !is_taken,
             Conflict,
@@ -416,7 +426,7 @@ impl LocalRegistry {
     }
 
     /// Edits the checks of the instance `owner`, or of the node if `owner` is `None`. Returns
-    /// `None` if the instance or node does not exist.
+    /// `None` if that instance or node does not exist.
     async fn edit_checks(
         &self,
         authorizer: &Authorizer,
@@ -445,11 +455,12 @@ impl LocalRegistry {
         self.catalog.node(&self.partition, &self.node.name)
     }
 
-    /// Returns the check with this ID, and the instance that owns it. A node check has no owner.
+    /// Returns the check with this ID, and the instance that owns it, which is `None` for a node
+    /// check.
     fn find_check(&self, id: &str) -> Result<(Check, Option<InstanceKey>)> {
-        let found = self.own_node().check(id);
+        let entry = self.own_node().check(id);
         let (check, owner) =
-            found.ok_or_else(|| error!(NotFound, "there is no check {}", Quoted(id)))?;
+            entry.ok_or_else(|| error!(NotFound, "there is no check {}", Quoted(id)))?;
         Ok((check, owner.as_deref().map(Instance::key)))
     }
 
@@ -464,8 +475,10 @@ impl LocalRegistry {
             .iter()
             .flat_map(|view| view.iter())
             .flat_map(|view| &view.instances);
-        let taken: Vec<u16> = instances.map(|instance| instance.service.port).collect();
-        let free = SIDECAR_PORTS.into_iter().find(|port| !taken.contains(port));
+        let used_ports: Vec<u16> = instances.map(|instance| instance.service.port).collect();
+        let free = SIDECAR_PORTS
+            .into_iter()
+            .find(|port| !used_ports.contains(port));
         free.ok_or_else(|| {
             error!(
                 Conflict,

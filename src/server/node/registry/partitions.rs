@@ -17,6 +17,7 @@ use crate::{
     server::node::running_clock::RunningClock,
 };
 
+/// The most registries that requests can start. Each one runs a checker task.
 const MAX_PARTITIONS: usize = 1024;
 
 /// The registries of this node, by partition. Each is started on first use.
@@ -64,11 +65,11 @@ impl LocalRegistries {
                 .await;
         }
         // A snapshot restore can add this node to further partitions.
-        let restored = registries.clone();
+        let task_registries = registries.clone();
         registries.lifecycle.spawn(async move {
             loop {
                 restores.changed().await;
-                _ = restored.start_stored_partitions();
+                _ = task_registries.start_stored_partitions();
             }
         });
         Ok(registries)
@@ -113,11 +114,11 @@ impl LocalRegistries {
         node: &str,
         id: Option<&str>,
     ) -> Result<()> {
-        let is_own = partition.is_default()
+        let is_server_entry = partition.is_default()
             && node.eq_ignore_ascii_case(&self.node.name)
             && id.is_none_or(|id| id == SERVER_SERVICE);
         ensure!(
-            !is_own,
+            !is_server_entry,
             Invalid,
             "the server's own node and its service {SERVER_SERVICE} cannot be replaced or removed"
         );
@@ -148,6 +149,7 @@ impl LocalRegistries {
             states: Default::default(),
             stagger: Default::default(),
             first_pass_done: Publisher::new(false),
+            // All registries share one lock, because the ports belong to the machine.
             port_allocation_lock: running
                 .values()
                 .next()

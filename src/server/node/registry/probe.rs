@@ -15,6 +15,7 @@ use crate::{
 
 /// The shortest time between two probes of one check.
 const MIN_INTERVAL: Duration = Duration::from_secs(1);
+/// The time limit for one probe, if the check's definition sets none.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How many probes in a row run at `MIN_INTERVAL` while a new check has never succeeded.
 const STARTUP_PROBES: u32 = 60;
@@ -22,9 +23,11 @@ const STARTUP_PROBES: u32 = 60;
 /// A status, and the output that explains it.
 pub(super) type CheckResult = (Health, String);
 
+/// The state of the task that runs one check.
 struct Probe {
     registry: Arc<LocalRegistry>,
     check: Check,
+    /// The instance that the check belongs to, or `None` for a node check.
     owner: Option<InstanceKey>,
 }
 
@@ -36,9 +39,9 @@ pub(super) struct Stagger {
 }
 
 impl Stagger {
-    /// The time between the first probes of two checks. Delays wrap around at the check's interval.
-    /// No common interval is a multiple of this step, so the wrapped slots fall between the earlier
-    /// ones.
+    /// The time between the first probes of two checks. A delay is taken modulo the check's
+    /// interval, or modulo `MAX_DELAY` if that is shorter. No common interval is a multiple of this
+    /// step, so the delays that wrap around fall between the earlier ones.
     const STEP: Duration = Duration::from_millis(37);
     const MAX_DELAY: Duration = Duration::from_secs(5);
 
@@ -162,10 +165,10 @@ impl Probe {
         } else {
             let alias = definition.clone();
             node.watch_instance(&namespace, &definition.alias_service)
-                .map(move |found| {
-                    found
+                .map(move |instances| {
+                    instances
                         .iter()
-                        .find(|instance| alias::may_follow(&alias, instance))
+                        .find(|instance| alias::is_permitted_target(&alias, instance))
                         .map(|instance| instance.health())
                 })
         };

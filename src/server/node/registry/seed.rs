@@ -8,7 +8,7 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
-/// Registers each of `register_missing` that is not registered yet. If the store is read-only, logs an
+/// Registers each of `services` that is not registered yet. If the store is read-only, logs an
 /// error and continues.
 pub(crate) async fn register_missing(
     registries: &LocalRegistries,

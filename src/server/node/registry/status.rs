@@ -36,7 +36,11 @@ pub(super) struct CheckState {
 
 impl CheckStates {
     /// Calls `access` with the state of `check`, and first creates that state if there is none.
-    pub(super) fn track<T>(&self, check: &Check, access: impl FnOnce(&mut CheckState) -> T) -> T {
+    pub(super) fn get_or_create<T>(
+        &self,
+        check: &Check,
+        access: impl FnOnce(&mut CheckState) -> T,
+    ) -> T {
         access(self.0.lock().entry(state_key(check)).or_default())
     }
 
@@ -120,8 +124,8 @@ impl LocalRegistry {
         };
         let outcome = self.write(authorizer, plan).await;
 
-        // If the write failed, the catalog may show the result from memory instead. Defer a change
-        // of output in that case too.
+        // If the store refused the write and the result is worse than the stored one, the catalog
+        // shows the result from memory. A deferred output is left out of that result too.
         let output = if defers_output {
             current.output.clone()
         } else {
@@ -162,6 +166,7 @@ impl LocalRegistry {
     }
 }
 
+/// Returns whether two checks have the same ID and definition, whatever their results.
 fn is_same_check(a: &Check, b: &Check) -> bool {
     a.id == b.id && a.definition == b.definition
 }

@@ -24,9 +24,10 @@ use crate::{
     server::node::{auth::authorizer::Authorizer, running_clock::Uptime},
 };
 
-/// A report's time is stored only if the stored time is older than the TTL divided by this number.
-/// That limits the writes for a service that reports often. In return, after a restart a check can
-/// expire early by the same fraction of its TTL.
+/// The most times per TTL period that a report's time is stored. A new time is stored only if the
+/// stored one is older than the TTL divided by this number, which limits the writes for a service
+/// that reports often. The cost is that after a restart, a check can expire early by the same
+/// fraction of its TTL.
 const WRITES_PER_TTL: u32 = 3;
 
 /// The time of a recent report, by check ID.
@@ -80,7 +81,7 @@ impl LocalRegistry {
         owner: Option<&InstanceKey>,
         ttl: Duration,
     ) -> Uptime {
-        if let Some(expiry) = self.states.track(check, |state| state.ttl_expiry) {
+        if let Some(expiry) = self.states.get_or_create(check, |state| state.ttl_expiry) {
             return expiry;
         }
         let stored = self.catalog.replica.record(&self.report_times_key(owner));
@@ -89,7 +90,7 @@ impl LocalRegistry {
         let remaining = ttl.saturating_sub(reported.map(clock::since).unwrap_or_default());
         let expiry = self.clock.now().saturating_add(remaining);
         self.states
-            .track(check, |state| *state.ttl_expiry.get_or_insert(expiry))
+            .get_or_create(check, |state| *state.ttl_expiry.get_or_insert(expiry))
     }
 
     /// Stores the current time as the report time of the TTL checks among `checks`, unless all
