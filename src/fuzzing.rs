@@ -1,7 +1,7 @@
 //! Entry points for the fuzz targets in `fuzz/`.
 //!
-//! They expose the parsers that the public API reaches only through a socket. Each function panics
-//! if the parser breaks one of its invariants.
+//! These functions expose the parsers that the public API reaches only through a socket. Each
+//! function panics if the parser breaks one of its invariants.
 
 use std::{
     pin::Pin,

@@ -50,8 +50,9 @@
     clippy::print_stdout,
     clippy::unwrap_used
 )]
-// Some code in the lower layers is called only by the server, but those layers may not mention the
-// `server` feature. A build with that feature still reports all dead code.
+// Some code in the modules declared before `server` is called only by the server. Those modules may
+// not mention the `server` feature, so that code looks dead in a build without the feature. A build
+// with the feature still reports all dead code.
 #![cfg_attr(not(feature = "server"), allow(dead_code))]
 
 // Each module may import only the modules that are declared before it. `tests/architecture.rs`
@@ -67,7 +68,7 @@ mod policy;
 /// The traits that a cluster is made of, and the types that their implementations need.
 ///
 /// Pass your own implementation of any of these traits to [`ClusterBuilder`]. Each trait can be
-/// replaced independently of the others. Methods that read return a [`Watch`], which you create
+/// replaced independently of the others. Each read method returns a [`Watch`], which you create
 /// with [`Watch::fixed`] or update through a [`Publisher`](parts::Publisher).
 pub mod parts {
     // `src/parts/` contains only the traits. The built-in implementations live elsewhere, and are

@@ -16,9 +16,10 @@ use crate::{
 ///
 /// An unknown service is not an error. Its watch is empty until the service has instances.
 ///
-/// A [`Cluster`](crate::Cluster) asks a custom catalog only for local services, and stores the
+/// A [`Cluster`](crate::Cluster) looks up only local services in a custom catalog, and stores the
 /// services that it imports from peers separately. The exception is a cluster that also has a
-/// custom [`Peerings`](crate::parts::Peerings), which looks up imported services here too.
+/// custom [`Peerings`](crate::parts::Peerings), which looks up imported services in the custom
+/// catalog too.
 pub trait Catalog: Send + Sync + 'static {
     /// Watches the sorted list of services in `scope`, excluding sidecar proxies and gateways.
     fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>>;
@@ -29,8 +30,8 @@ pub trait Catalog: Send + Sync + 'static {
     /// by health itself.
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>>;
 
-    /// Watches the instances that accept mTLS connections for `service`: its sidecar proxies and
-    /// its Connect-native instances.
+    /// Watches the instances that accept mTLS connections for `service`: its sidecar proxies, and
+    /// its Connect-native instances, which terminate mTLS themselves.
     ///
     /// The default implementation returns only the Connect-native instances among
     /// [`instances`](Self::instances). Override it if the catalog contains sidecar proxies.
@@ -60,7 +61,7 @@ pub trait Catalog: Send + Sync + 'static {
     ///
     /// With a read-only catalog, writes through [`CatalogHandle`](crate::CatalogHandle) fail as
     /// `Unsupported`. Workloads can still listen, but they do not register themselves, so whoever
-    /// owns the catalog must list them.
+    /// owns the catalog must add the workloads to it.
     fn registry(&self) -> Option<&dyn Registry> {
         None
     }

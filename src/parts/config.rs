@@ -43,9 +43,10 @@ pub trait Config: Send + Sync + 'static {
     /// Watches the list of partitions that have at least one entry. Returns `None` (the default) if
     /// the backend cannot list partitions.
     ///
-    /// Without the list, a gateway relays connections to other partitions only from a trusted
-    /// network. A [`Plan`](crate::Plan) then validates only the changed partitions, the mesh's own
-    /// partition, and the partitions that their entries refer to.
+    /// Without the list, a gateway relays a connection to another partition only if the connection
+    /// comes from a trusted network (see the `gateway-networks` config entry). Also, a
+    /// [`Plan`](crate::Plan) validates only the changed partitions, the mesh's own partition, and
+    /// the partitions that their entries refer to.
     fn partitions(&self) -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>> {
         ready(Ok(None))
     }

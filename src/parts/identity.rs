@@ -26,8 +26,8 @@ pub trait Identity: Send + Sync + 'static {
     ///
     /// The active root, which new certificates chain to, must come first. When the first root
     /// changes, every certificate holder requests a new certificate within 30 s. Keep the previous
-    /// root in the bundle at least until then, because a certificate that no longer chains to a
-    /// listed root stops being trusted.
+    /// root in the bundle at least until they have all done so, because a certificate that no
+    /// longer chains to a listed root stops being trusted.
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>>;
 
     /// Issues a leaf certificate for `request.id`. The requester has already been authorised to use

@@ -9,8 +9,9 @@ use crate::{
 /// A source of intentions: the rules that say which callers may reach each service.
 ///
 /// A custom implementation also supplies the default action, in place of
-/// [`ClusterBuilder::default_policy`](crate::ClusterBuilder::default_policy). A cluster that has
-/// one refuses writes of `service-intentions` entries, because they would have no effect.
+/// [`ClusterBuilder::default_policy`](crate::ClusterBuilder::default_policy). A cluster that has a
+/// custom implementation refuses writes of `service-intentions` entries, because they would have no
+/// effect.
 pub trait Intentions: Send + Sync + 'static {
     /// Watches the complete authorisation policy for calls to `destination`.
     ///
@@ -19,6 +20,6 @@ pub trait Intentions: Send + Sync + 'static {
     ///
     /// The mesh keeps the watch and does not call this method for each connection, so publish every
     /// later change through the watch's [`Publisher`](crate::parts::Publisher). A new policy also
-    /// applies to open connections, and closes those that it denies.
+    /// applies to open connections, and closes the connections that it denies.
     fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>>;
 }

@@ -1,4 +1,6 @@
-//! The [`PeeringStreamRoutes`] trait, which tells a gateway where it may relay peering streams.
+//! The [`PeeringStreamRoutes`] trait, which supplies the destinations to which a gateway may relay
+//! peering streams. A peering stream is the long-lived gRPC stream between the servers of two
+//! peered clusters.
 
 use serde::{Deserialize, Serialize};
 
@@ -31,8 +33,8 @@ pub(crate) struct StreamRoute {
 }
 
 impl StreamRoute {
-    /// Returns the class of IP addresses that the gateway may dial for this route. Addresses that a
-    /// peer supplied are restricted, because peers are not trusted.
+    /// Returns the policy that limits which IP addresses the gateway may dial for this route.
+    /// Addresses that a peer supplied are restricted, because peers are not trusted.
     pub(crate) fn reach(&self) -> DialPolicy {
         if self.is_own {
             DialPolicy::Local

@@ -64,8 +64,11 @@ pub(crate) struct TokenJson {
     pub(crate) server_addresses: Vec<HostPort>,
     /// The TLS server name of the issuing cluster's peering port.
     pub(crate) server_name: String,
+    /// The ID that the issuing cluster gave to this peering.
     #[serde(rename = "PeerID")]
     pub(crate) peer_id: String,
+    /// The single-use secret with which the dialing cluster authenticates when it redeems the
+    /// token.
     pub(crate) establishment_secret: Secret,
     pub(crate) remote: RemoteCluster,
 }
@@ -185,7 +188,8 @@ impl TokenJson {
             TooLarge.at(field),
             "more than {MAX_ADDRESSES} addresses"
         );
-        // One address that a peer is allowed to point us at is enough.
+        // The token is usable if the dial policy allows at least one of its addresses. Loopback
+        // addresses count, because the issuing cluster may be on this machine.
         let dialable = self
             .addresses()
             .iter()

@@ -28,14 +28,14 @@ use crate::runtime::{BoxFuture, error::Result, expiry::Expiry};
 pub trait Store: Send + Sync + 'static {
     /// Returns whether other servers of the same cluster use this store concurrently.
     ///
-    /// If they do, the servers elect a leader, and each server keeps checking that it can reach the
-    /// store. A store that wraps another store must return the inner store's value.
+    /// If the store is shared, the servers elect a leader, and each server keeps checking that it
+    /// can reach the store. A store that wraps another store must return the inner store's value.
     fn is_shared(&self) -> bool;
 
     /// Returns whether the store's contents survive the process. The default is `true`.
     ///
-    /// If the store is durable, a server without ACLs protects the private keys and the policy in
-    /// it from other users of the same machine.
+    /// If the store is durable, a server without ACLs protects the stored private keys and policy
+    /// from the other operating system users of its machine.
     fn is_durable(&self) -> bool {
         true
     }

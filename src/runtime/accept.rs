@@ -81,8 +81,8 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
     ) where
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        // Call `accept` on the socket directly, because tokio may not yet have been notified of the
-        // most recent connections.
+        // Call `accept` on the underlying socket rather than through tokio, because tokio may not
+        // yet have been notified of the most recent connections.
         let accept_queued = || {
             let (socket, client) = socket2::SockRef::from(&self.listener).accept().ok()?;
             socket.set_nonblocking(true).ok()?;
@@ -104,7 +104,8 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
         }
     }
 
-    /// Aborts the oldest handshake that is still running. Returns `false` if none is.
+    /// Aborts the oldest handshake that is still running. Returns `false` if no handshake is
+    /// running.
     fn abort_oldest_handshake(&mut self) -> bool {
         let oldest =
             std::iter::from_fn(|| self.oldest_first.pop_front()).find(|task| !task.is_finished());
@@ -202,8 +203,8 @@ pub(crate) async fn bind(address: impl ToSocketAddrs) -> Result<(TcpListener, So
     Err(last_error)
 }
 
-/// Returns the error for a failed bind. Its kind is never `Unavailable`, because that kind tells
-/// the caller to wait and try again.
+/// Returns the error for a failed bind. Its kind is never `Unavailable`, because that kind would
+/// suggest that the caller should wait and try again.
 pub(crate) fn listen_error(address: SocketAddr, cause: &io::Error) -> Error {
     match cause.kind() {
         io::ErrorKind::AddrInUse => error!(Conflict, "cannot listen on {address}: {cause}"),

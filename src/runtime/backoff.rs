@@ -15,7 +15,8 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
-    /// For a store or another part of the mesh that is close by, and usually recovers soon.
+    /// The backoff for retrying against the store, or another part of the mesh that is close by and
+    /// usually recovers soon.
     pub(crate) const NEARBY: Self = Self::new(Duration::from_millis(50), Duration::from_secs(2));
 
     pub(crate) const fn new(initial_delay: Duration, max_delay: Duration) -> Self {

@@ -21,11 +21,11 @@ pub(crate) struct Capacity {
     shed: ShedCounter,
 }
 
-/// Counts as one open connection until it is dropped.
+/// A slot for one open connection. Dropping the permit frees the slot.
 pub(crate) struct ConnectionPermit(Arc<AtomicUsize>);
 
-/// Counts the connections that were rejected or closed to stay within the limit. All the listeners
-/// of one workload, proxy or server share a counter.
+/// Counts the connections that were shed, which means rejected or closed to stay within the limit.
+/// All the listeners of one workload, proxy or server share a counter.
 #[derive(Clone, Default)]
 pub(crate) struct ShedCounter(Arc<AtomicU64>);
 

@@ -51,6 +51,8 @@ pub(crate) async fn with_timeout<T>(
     })
 }
 
+/// Formats `when` as an RFC 3339 timestamp in UTC, or returns an empty string if the format cannot
+/// represent it.
 pub(crate) fn to_rfc3339(when: SystemTime) -> String {
     OffsetDateTime::from(when)
         .format(&Rfc3339)

@@ -22,7 +22,9 @@ struct ErrorInner {
     context: String,
     /// The path of the field at fault, or empty.
     field: String,
+    /// The end of the message: what went wrong.
     cause: String,
+    /// The builder method that would resolve the error. See [`Error::setting`].
     setting: Option<&'static str>,
     is_shutdown: bool,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
@@ -96,8 +98,8 @@ impl Error {
         Some(self.0.field.as_str()).filter(|field| !field.is_empty())
     }
 
-    /// Returns the name of the builder method, such as `node_address`, whose value would resolve
-    /// the error. A program can use the name to point to its own flag or configuration key.
+    /// Returns the name of the builder method, such as `node_address`, that the caller can set to
+    /// resolve the error. A program can use the name to point to its own flag or configuration key.
     pub fn setting(&self) -> Option<&'static str> {
         self.0.setting
     }
@@ -115,6 +117,7 @@ impl Error {
         error
     }
 
+    /// Returns whether this error was created by [`shutdown`](Self::shutdown).
     pub(crate) fn is_shutdown(&self) -> bool {
         self.0.is_shutdown
     }

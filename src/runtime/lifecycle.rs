@@ -62,6 +62,8 @@ pub(crate) struct DrainGuard {
 }
 
 impl Lifecycle {
+    /// Creates a lifecycle, as a child of `parent` if there is one. The lifecycle stops when the
+    /// returned guard is dropped.
     pub(crate) fn new(parent: Option<&Self>) -> (Self, StopOnDrop) {
         let own_phase = Publisher::new(Phase::Running);
         let phase = match parent {
@@ -72,8 +74,8 @@ impl Lifecycle {
         };
         let drain_guards = TaskTracker::new();
         let tasks = TaskTracker::new();
-        // A closed tracker still counts tokens. Closing it only lets `wait` return whenever the
-        // count is zero.
+        // `TaskTracker::wait` returns only once the tracker is closed and its count is zero. A
+        // closed tracker still counts new tokens, so both trackers can be closed from the start.
         drain_guards.close();
         tasks.close();
         let lifecycle = Self(Arc::new(LifecycleInner {
@@ -100,6 +102,8 @@ impl Lifecycle {
     /// Returns a future that resolves once `phase` is reached. Each future has its own notifier, so
     /// polling it does not contend with other tasks as a shared cancellation token would.
     pub(crate) fn reached(&self, phase: Phase) -> impl Future<Output = ()> + Send + use<> {
+        // A permit is revoked as soon as its check fails, which here means that `phase` has been
+        // reached. If it has been reached already, `permit` is an error.
         let permit = self
             .0
             .phase
@@ -143,7 +147,8 @@ impl Lifecycle {
             .update(|current| (*current < phase).then_some(phase));
     }
 
-    /// Takes a token from the chosen tracker of this lifecycle and of each of its ancestors.
+    /// Takes one token from this lifecycle and one from each of its ancestors. `tracker` selects
+    /// which of a lifecycle's two trackers the token comes from.
     fn tracker_tokens(
         &self,
         tracker: impl Fn(&LifecycleInner) -> &TaskTracker,

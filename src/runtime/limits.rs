@@ -31,13 +31,15 @@ pub struct Limits {
     /// The maximum number of open connections to one workload, gateway, upstream port, HTTP API or
     /// DNS port. Further connections are closed. Default: 65,536.
     pub max_connections: usize,
-    /// How long a relayed connection may be idle once one side has closed it. Default: 60 s.
+    /// How long a relayed connection may be idle once one side has shut down its sending half.
+    /// Default: 60 s.
     pub half_close_timeout: Duration,
     /// Roughly how much memory the services imported from one peer may use. Default: 256 MiB.
     pub max_import_bytes: usize,
     /// The maximum number of [edges](crate::Edge) for which one workload or gateway keeps separate
-    /// counters. The callers from one peer may use at most half of them. A cluster keeps 16 times
-    /// as many. Default: 1,024.
+    /// counters. The callers from one peer may use at most half of those edges. A cluster, which
+    /// collects the counters of all its workloads and gateways, keeps 16 times as many edges.
+    /// Default: 1,024.
     pub max_edges: usize,
     /// The maximum number of services whose instances one workload watches. At the limit, a new
     /// service evicts the least recently used one. Default: 4,096.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// How many lines one log statement writes in each [`WINDOW`].
+/// How many lines one log statement may write in each [`WINDOW`].
 const LINES_PER_WINDOW: u32 = 20;
 const WINDOW: Duration = Duration::from_secs(10);
 
@@ -25,11 +25,13 @@ pub(crate) use limited;
 /// The rate limit of one log statement.
 pub(crate) struct RateLimit(Mutex<Window>);
 
+/// The counters of the current [`WINDOW`].
 struct Window {
-    /// Uses the real clock rather than tokio's, because the log is written in real time even when
-    /// tokio's clock is paused.
+    /// When the window started. This uses the real clock rather than tokio's, because the log is
+    /// written in real time even when tokio's clock is paused.
     started_at: Option<Instant>,
     written: u32,
+    /// The number of lines that were dropped since the last line that was written.
     suppressed: u64,
 }
 

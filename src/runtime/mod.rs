@@ -1,11 +1,13 @@
-//! Infrastructure that the rest of the crate builds on. Nothing here knows what a mesh is.
+//! Infrastructure that the rest of the crate builds on. Nothing here depends on the mesh's own
+//! types.
 //!
 //! - [`watch`] holds values that change, and recomputes the values that are derived from them.
 //! - [`lifecycle`] owns background tasks and shuts them down. [`blocking`] runs CPU-heavy work.
 //! - [`accept`], [`capacity`], [`prefixed_io`] and [`reset`] deal with listeners and connections,
-//!   within the [`limits`] that the host sets.
+//!   within the [`limits`] that the host program (the program that embeds this library) sets.
 //! - [`clock`], [`backoff`] and [`expiry`] deal with time.
-//! - [`error`], [`log`] and [`secret`] deal with what is reported, and with what must not be.
+//! - [`error`], [`log`] and [`secret`] provide the error type, rate-limited logging, and a string
+//!   that is kept out of logs.
 
 pub(crate) mod accept;
 pub(crate) mod backoff;

@@ -13,8 +13,8 @@ use tokio::{
 /// this trait to propagate a reset from one side to the other.
 ///
 /// A type that wraps a stream should forward the call to that stream. You cannot implement this
-/// trait for a stream type from another crate, but [`tokio::io::join`] of its two halves gives a
-/// stream on which the call does nothing.
+/// trait for a stream type from another crate, so split such a stream into halves and pass them to
+/// [`tokio::io::join`]. The joined stream implements this trait, and ignores the call.
 ///
 /// ```
 /// # async fn send(mut stream: meshpact::OutboundStream, mut file: tokio::fs::File) -> std::io::Result<()> {
@@ -32,7 +32,7 @@ pub trait Reset {
     fn set_reset_on_drop(&mut self, reset: bool);
 }
 
-/// With this option set, the kernel resets the connection even if the process is killed.
+/// Sets `SO_LINGER` to zero, so the kernel resets the connection even if the process is killed.
 impl Reset for TcpStream {
     fn set_reset_on_drop(&mut self, reset: bool) {
         // This fails only on a connection that has ended already.

@@ -20,6 +20,7 @@ use crate::{
 pub struct TrustBundle {
     trust_domain: TrustDomain,
     roots: Arc<[CertificateDer<'static>]>,
+    /// The same roots, in the parsed form that webpki verifies against.
     anchors: Arc<[TrustAnchor<'static>]>,
 }
 
@@ -33,8 +34,8 @@ pub struct PeerBundle {
     pub bundle: TrustBundle,
     /// The peer's own name for the partition that it peers from.
     pub exported_partition: Partition,
-    /// Whether the peering runs over loopback. The peer's loopback addresses are dialed only if it
-    /// does.
+    /// Whether the peering stream runs over a loopback address, which means that the peer is on
+    /// this machine. Only then may this cluster dial the loopback addresses that the peer supplies.
     pub over_loopback: bool,
 }
 
@@ -58,8 +59,9 @@ impl TrustBundle {
             let anchor = webpki::anchor_from_trusted_cert(root);
             let anchor =
                 anchor.map_err(|cause| error!(Invalid, "cannot serve as a root: {cause}"))?;
-            // webpki ignores a root's validity period, so parse the root here as well. A root that
-            // this crate cannot parse would expire without a warning, and peers would reject it.
+            // webpki ignores a root's validity period, so parse the root here as well. If this
+            // crate could not parse a root, the root would expire without a warning, and peers
+            // would reject it.
             certificate::ParsedCertificate::new(root).map(|_| anchor.to_owned())
         })?;
         Ok(Self {
@@ -106,8 +108,9 @@ impl TrustBundle {
         })
     }
 
-    /// Returns the latest expiry among the roots. A peer does not say which of its roots is the
-    /// active one, but its certificates certainly stop being valid when the last root expires.
+    /// Returns the latest expiry among the roots. This serves as the expiry of a peer's bundle: a
+    /// peer does not say which of its roots is the active one, but its certificates certainly stop
+    /// being valid when the last root expires.
     pub(crate) fn last_expiry(&self) -> Option<SystemTime> {
         self.expiries().map(|expiry| expiry.at).max()
     }

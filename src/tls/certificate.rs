@@ -66,6 +66,7 @@ impl<'a> ParsedCertificate<'a> {
                 .is_ok_and(|usage| usage.is_none_or(|usage| usage.value.key_cert_sign()))
     }
 
+    /// Returns the DER encoding of the certificate's `SubjectPublicKeyInfo`.
     pub(crate) fn public_key_info(&self) -> &[u8] {
         self.0.public_key().raw
     }
@@ -116,6 +117,7 @@ pub(crate) fn to_pem(certificate: &CertificateDer<'_>) -> String {
     pem_block("CERTIFICATE", certificate)
 }
 
+/// Encodes `der` as a PEM block of the type `label`. Each 48 bytes make one line of 64 characters.
 pub(crate) fn pem_block(label: &str, der: &[u8]) -> String {
     let lines: String = der
         .chunks(48)
@@ -133,6 +135,7 @@ fn uris<'a: 'b, 'b>(
     })
 }
 
+/// Parses the only item of `uris` as a SPIFFE ID. Fails unless there is exactly one URI.
 fn single_spiffe_id<'a>(mut uris: impl Iterator<Item = &'a str>) -> Result<SpiffeId> {
     let first = uris
         .next()

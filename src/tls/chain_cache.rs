@@ -22,8 +22,8 @@ use super::{bundle::TrustBundle, certificate::ParsedCertificate, trust::Side};
 use crate::model::{PeerName, SpiffeId};
 
 const MAX_CHAINS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
-/// Larger chains are not cached. A peer chooses the size of its chains, and could otherwise make
-/// the cache use a lot of memory.
+/// The size of the largest chain that is cached. A peer chooses the size of its chains, and could
+/// otherwise make the cache use a lot of memory.
 const MAX_CHAIN_BYTES: usize = 8 << 10;
 
 /// A certificate chain and the identity that it proves. Connections that presented the same chain
@@ -34,6 +34,7 @@ pub(crate) struct VerifiedChain {
     /// The peering that the identity belongs to, or `None` if the identity is local.
     pub(crate) peer: Option<PeerName>,
     pub(crate) certificates: Vec<CertificateDer<'static>>,
+    /// The end of the connection that presented the chain.
     pub(super) side: Side,
     /// The roots that the chain was first verified against.
     pub(crate) bundle: Arc<TrustBundle>,
@@ -41,8 +42,8 @@ pub(crate) struct VerifiedChain {
 
 /// The most recently used chains that passed verification against one set of roots.
 pub(super) struct ChainCache {
-    /// Keyed by a hash of the leaf, so that a lookup copies no certificate. A hit is always
-    /// confirmed by comparing the whole chain.
+    /// The key is a hash of the leaf certificate, so that a lookup copies no certificate. A hit is
+    /// always confirmed by comparing the whole chain.
     entries: Mutex<LruCache<u64, CachedVerification>>,
     hasher: foldhash::fast::RandomState,
 }
@@ -50,14 +51,15 @@ pub(super) struct ChainCache {
 #[derive(Clone)]
 struct CachedVerification {
     chain: Arc<VerifiedChain>,
-    /// From the time of the verification until the earliest expiry in the chain.
+    /// The period in which the result may be reused: from the time of the verification until the
+    /// earliest expiry in the chain.
     validity: Range<SystemTime>,
 }
 
 impl ChainCache {
     pub(crate) fn new() -> Self {
         // `LruCache::new` would allocate for the full capacity at once. Every workload has caches
-        // of its own, and most of them hold only a few chains.
+        // of its own, and most caches hold only a few chains.
         let mut entries = LruCache::unbounded();
         entries.resize(MAX_CHAINS);
         Self {

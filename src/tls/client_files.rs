@@ -26,8 +26,8 @@ pub(crate) struct ClientTls {
 }
 
 impl ClientTls {
-    /// Loads the files. `chain_and_key` has the paths of the client's certificate chain and private
-    /// key.
+    /// Loads the roots in `ca_file` and the client's certificate. `chain_and_key` has the paths of
+    /// the client's certificate chain and private key.
     pub(crate) fn open(
         ca_file: Option<&Path>,
         chain_and_key: Option<&(PathBuf, PathBuf)>,

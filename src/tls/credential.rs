@@ -15,9 +15,10 @@ use crate::{
 /// `mesh::renewal` obtains and renews it.
 #[derive(Clone)]
 pub(crate) struct Credential {
+    /// The certificate chain and the signing key, in the form that rustls takes.
     pub(crate) key: Arc<CertifiedKey>,
-    /// A copy of the key in `key`, kept because Consul's leaf certificate endpoint returns the
-    /// private key.
+    /// A copy of the private key, which rustls does not let us read back from `key`. It is kept
+    /// because the HTTP API's leaf certificate endpoint returns the private key, as Consul's does.
     pub(crate) private_key: Arc<zeroize::Zeroizing<PrivateKeyDer<'static>>>,
     pub(crate) not_before: SystemTime,
     pub(crate) not_after: SystemTime,

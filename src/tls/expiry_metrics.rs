@@ -9,6 +9,8 @@ use crate::{
 
 const DAY: Duration = Duration::from_secs(86_400);
 
+/// The role of a certificate. It determines the metric's `kind` label, and how early warnings
+/// start.
 #[derive(Clone, Copy)]
 pub(crate) enum CertificateKind {
     /// The root that currently signs certificates.
@@ -17,6 +19,7 @@ pub(crate) enum CertificateKind {
     OtherRoot,
     /// The roots of a peer.
     PeerBundle,
+    /// The certificate of a workload, gateway or server, which is renewed automatically.
     Leaf,
     /// A certificate that was loaded from a PEM file.
     File,
@@ -90,6 +93,8 @@ impl CertificateKind {
         }
     }
 
+    /// Returns when and how to warn about this kind of certificate, or `None` if its expiry needs
+    /// no action.
     fn warning(self) -> Option<ExpiryWarning> {
         let (lead_time, advice) = match self {
             Self::Root => (90 * DAY, "run `meshpact ca rotate`"),

@@ -1,5 +1,6 @@
-//! rustls configurations for the mesh. They read the current credential and [`Trust`] at each
-//! handshake, so they need not be rebuilt when either changes.
+//! rustls configurations for mesh traffic and for the peering port. The mesh configurations read
+//! the current [`Credential`] and [`Trust`] at each handshake, so they need not be rebuilt when
+//! either changes.
 //!
 //! Session resumption is disabled everywhere, because a resumed session skips the verifier.
 
@@ -96,7 +97,7 @@ pub(crate) fn with_expected_server(
     config
 }
 
-/// Returns the server configuration for the peering port. It asks for no client certificate,
+/// Returns the server configuration for the peering port. It requests no client certificate,
 /// because a dialing peer authenticates with its peering secret alone.
 pub(crate) fn peering_server(credential: &Watch<Credential>) -> Result<ServerConfig> {
     let builder = server_builder(&TlsSettings::default())?.with_no_client_auth();
@@ -140,6 +141,8 @@ pub(crate) fn verified_remote(
 }
 
 impl ExpectedServer {
+    /// Fails with `Untrusted` unless `server` has one of the expected IDs and belongs to the
+    /// expected peering.
     pub(crate) fn check(&self, server: &Verified) -> Result<()> {
         let expected_id = || {
             self.ids
@@ -159,6 +162,8 @@ impl ExpectedServer {
     }
 }
 
+/// Verifies a chain against the current value of `trust`. rustls passes the leaf and the
+/// intermediates separately, so this joins them first.
 fn verify(
     trust: &Watch<Trust>,
     leaf: &CertificateDer<'_>,
@@ -218,6 +223,8 @@ impl ServerCertVerifier for NoServerVerification {
     verify_signatures!();
 }
 
+/// Verifies a client's certificate against the [`Trust`], and then passes the client's identity to
+/// `authorize`.
 struct CallerVerifier {
     trust: Watch<Trust>,
     authorize: Box<dyn Fn(Verified) -> Result<()> + Send + Sync>,
@@ -230,8 +237,8 @@ impl fmt::Debug for CallerVerifier {
 }
 
 impl ClientCertVerifier for CallerVerifier {
-    /// Returns no hints, because the names of the roots would tell any unauthenticated client who
-    /// this cluster's peers are.
+    /// Returns no hints, because the names of the roots would reveal to any unauthenticated client
+    /// who this cluster's peers are.
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }
@@ -251,6 +258,8 @@ impl ClientCertVerifier for CallerVerifier {
     verify_signatures!();
 }
 
+/// Verifies a server's certificate against the [`Trust`], and checks that the server has the
+/// `expected` identity.
 #[derive(Debug)]
 struct ServiceVerifier {
     trust: Watch<Trust>,

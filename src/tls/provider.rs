@@ -34,8 +34,9 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
             .as_str()
             .is_some_and(|name| name.contains("AES_128"))
     });
-    // A ClientHello carries key shares for the first hybrid group and the first classical group.
-    // The second share is free here, because X25519 is one half of X25519MLKEM768.
+    // A ClientHello carries key shares for the first hybrid group and the first classical group. In
+    // this order the classical share needs no extra key generation, because X25519 is one half of
+    // X25519MLKEM768.
     let preferred_groups = [
         NamedGroup::X25519MLKEM768,
         NamedGroup::X25519,
@@ -113,12 +114,15 @@ fn allowed_versions(settings: &TlsSettings) -> Vec<&'static SupportedProtocolVer
         .collect()
 }
 
+/// Disables session resumption in `config`, so that every connection runs a full handshake.
 pub(crate) fn without_resumption(mut config: ServerConfig) -> ServerConfig {
     config.session_storage = Arc::new(NoServerSessionStorage {});
     config.send_tls13_tickets = 0;
     config
 }
 
+/// Makes rustls check validity periods against [`clock::now`], which follows tokio's clock in
+/// tests.
 #[derive(Debug)]
 struct WallClock;
 
@@ -129,7 +133,7 @@ impl TimeProvider for WallClock {
 }
 
 /// Expands to the methods of a rustls certificate verifier that check the handshake signature,
-/// which proves that the other end holds its certificate's key. They delegate to rustls.
+/// which proves that the other end holds its certificate's key. The methods delegate to rustls.
 macro_rules! verify_signatures {
     () => {
         fn verify_tls12_signature(

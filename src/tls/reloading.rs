@@ -42,6 +42,7 @@ type LoadFn<T> = Box<dyn Fn(Vec<CertificateDer<'static>>, &Secret) -> Result<Arc
 
 struct ReloadState<T: ?Sized> {
     value: Arc<T>,
+    /// The earliest expiry among the certificates that `value` was built from.
     expires_at: SystemTime,
     checked_at: Instant,
     /// The result of reading the files at `checked_at`, even if they were unusable. Changes are
@@ -52,7 +53,8 @@ struct ReloadState<T: ?Sized> {
 
 #[derive(PartialEq)]
 struct FileContents {
-    /// Also treated as a secret, because one file may contain both the certificates and the key.
+    /// The PEM text of the certificate file. It is treated as a secret, because one file may
+    /// contain both the certificates and the key.
     certificates: Secret,
     key: Secret,
 }
@@ -103,6 +105,8 @@ impl<T: ?Sized> Reloading<T> {
         Self::open(path, None, Box::new(load))
     }
 
+    /// Returns the current value, after reloading the files if a check is due and they have
+    /// changed.
     pub(crate) fn get(&self) -> Arc<T> {
         self.with_current_state(|state| state.value.clone())
     }

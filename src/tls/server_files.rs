@@ -24,8 +24,8 @@ pub(crate) struct ServerTls {
 }
 
 impl ServerTls {
-    /// Loads the files. If `client_ca` is given, every client must present a certificate that
-    /// chains to a root in that file.
+    /// Loads the server's certificate chain and private key. If `client_ca` is given, every client
+    /// must present a certificate that chains to a root in that file.
     pub(crate) fn open(chain: &Path, key: &Path, client_ca: Option<&Path>) -> Result<Self> {
         let verifier = |roots| {
             WebPkiClientVerifier::builder_with_provider(roots, provider::provider().clone()).build()

@@ -28,6 +28,7 @@ use crate::{
 /// Maps each identity to the roots that are trusted to issue it.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Trust {
+    /// This cluster's own trust domain and roots.
     local: TrustBundle,
     /// The bundle of each peer, by the trust domain and partition that it claims. The value is
     /// `None` if two peers make the same claim, so that neither can impersonate the other.
@@ -118,8 +119,9 @@ impl Trust {
         Ok(verified)
     }
 
-    /// Returns the identity in `chain` without checking any signature. Call this only for a chain
-    /// that a handshake has just verified against this same `Trust`.
+    /// Returns the identity in `chain`, like [`verify`](Self::verify) but without checking any
+    /// signature. Call this only for a chain that a handshake has just verified against this same
+    /// `Trust`.
     pub(super) fn identify_verified(
         &self,
         chain: &[CertificateDer<'_>],
@@ -134,7 +136,8 @@ impl Trust {
         ))
     }
 
-    /// Reads the leaf's identity and selects the bundle for it. Checks no signature.
+    /// Reads the leaf's identity and selects the bundle for it. This checks no signature, so
+    /// despite its type the result is not verified yet.
     fn parse_chain(&self, chain: &[CertificateDer<'_>], side: Side) -> Result<Arc<VerifiedChain>> {
         let leaf = chain
             .first()
@@ -191,6 +194,8 @@ impl Trust {
                     )
                 });
         }
+        // The identity is from this cluster. It needs no further check if partitions are not
+        // restricted, or if it is from the verifying workload's own partition.
         let Some(allowed) = self
             .partitions
             .as_ref()
@@ -236,6 +241,8 @@ impl Verified {
         self.certificates.first()
     }
 
+    /// Checks the chain's signatures, key usage and validity periods against the roots of `bundle`,
+    /// as of the time of the handshake.
     fn verify_against(&self, bundle: &TrustBundle) -> Result<()> {
         let usage = match self.side {
             Side::Client => KeyUsage::client_auth(),

@@ -2,13 +2,15 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-/// A derived watch or a permit. It is refreshed synchronously when one of its inputs changes.
+/// Something that depends on watches: a derived watch, or a [`Permit`](super::Permit). A dependent
+/// is refreshed synchronously when one of its inputs changes.
 pub(crate) trait Dependent: Send + Sync {
     /// Returns the position in the topological order, which is higher than the rank of every input.
     fn rank(&self) -> usize;
     /// Recomputes this dependent. If its value changes, schedules its own dependents in `batch`.
     fn refresh(self: Arc<Self>, batch: &mut Batch);
-    /// Returns whether this thread is computing this dependent, or one that is derived from it.
+    /// Returns whether this thread is computing this dependent, or a watch that is derived from
+    /// this dependent.
     fn is_computing_on_this_thread(&self) -> bool {
         false
     }
@@ -20,9 +22,10 @@ pub(crate) trait Dependent: Send + Sync {
 /// inputs. No value is therefore derived from half of a transaction.
 #[derive(Default)]
 pub(crate) struct Batch {
-    /// The dependents that still need a refresh. The key is the rank, which orders them, and the
-    /// address, which removes duplicates.
+    /// The dependents that still need a refresh. The key is the dependent's rank and memory
+    /// address. The rank orders the refreshes, and the address removes duplicates.
     pending: BTreeMap<(usize, usize), Arc<dyn Dependent>>,
+    /// The actions to run once every dependent has been refreshed.
     deferred: Vec<Box<dyn FnOnce() + Send>>,
 }
 

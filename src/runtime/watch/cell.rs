@@ -24,9 +24,11 @@ use super::{
 
 /// A type-erased watch that serves as the input of a derived watch.
 pub(crate) trait Input: Send + Sync {
+    /// Arranges for `dependent` to be refreshed whenever this input changes.
     fn subscribe(&self, dependent: Weak<dyn Dependent>);
-    /// Tells the input that one of its dependents was dropped.
+    /// Notifies the input that one of its dependents was dropped.
     fn dependent_dropped(&self);
+    /// Returns the input's position in the topological order. A source has rank 0.
     fn rank(&self) -> usize;
     /// Returns a counter that increases with each change of the value.
     fn version(&self) -> usize;
@@ -34,22 +36,26 @@ pub(crate) trait Input: Send + Sync {
     fn boxed(&self) -> Box<dyn Input>;
 }
 
+/// The state that all handles of one watch share.
 pub(super) struct Cell<T> {
     pub(super) value: ArcSwap<T>,
+    /// Wakes the tasks that are waiting in [`Watch::changed`].
     pub(super) changed: tokio::sync::watch::Sender<()>,
     version: AtomicUsize,
     /// The number of this cell's changes whose batch has not yet refreshed all dependents.
     changes_in_flight: AtomicUsize,
-    /// Held from reading the old value until the new one is stored.
+    /// A writer holds this lock from before it reads the old value until it has stored the new
+    /// value.
     write_lock: WriteLock,
     pub(super) dependents: Dependents,
     origin: Origin<T>,
 }
 
+/// Where a cell's value comes from.
 enum Origin<T> {
     Source {
         freshness: Arc<Freshness>,
-        /// Dropped together with the cell.
+        /// A value that is kept only so that it is dropped together with the cell.
         _guard: Box<dyn Send + Sync>,
     },
     Derived {
@@ -57,7 +63,8 @@ enum Origin<T> {
         compute: Mutex<Box<dyn FnMut() -> T + Send>>,
         is_equal: fn(&T, &T) -> bool,
         rank: usize,
-        /// Stale from the moment that `compute` panics until it next returns normally.
+        /// Marks the cell as stale from the moment that `compute` panics until it next returns
+        /// normally.
         compute_freshness: Freshness,
     },
 }
@@ -82,6 +89,8 @@ impl<T: Send + Sync + 'static> Cell<T> {
         )
     }
 
+    /// Creates a cell that runs `compute` now and whenever one of `inputs` changes. A result that
+    /// `is_equal` to the previous result does not count as a change.
     pub(super) fn derived(
         inputs: &[&dyn Input],
         mut compute: impl FnMut() -> T + Send + 'static,
@@ -112,7 +121,8 @@ impl<T: Send + Sync + 'static> Cell<T> {
         for input in inputs {
             input.subscribe(Arc::downgrade(&cell) as _);
         }
-        // An input that changed before the subscriptions were in place did not refresh this cell.
+        // If an input changed between the first computation and the subscriptions, that change did
+        // not refresh this cell. So refresh the cell now.
         if version_sum() != version_before {
             cell.clone().refresh(&mut Batch::default());
         }
@@ -166,8 +176,11 @@ impl<T: Send + Sync + 'static> Cell<T> {
         })
     }
 
+    /// Calls `compute_next` with the current value. Unless the result is `None`, stores it and
+    /// refreshes the dependents before returning.
     pub(super) fn update(self: &Arc<Self>, compute_next: impl FnOnce(&T) -> Option<T>) {
-        // Refuse before anything is stored, so that no change is left half propagated.
+        // The function that computes a watch may not write to a cell that the watch depends on.
+        // Panic before anything is stored, so that no change is left half propagated.
         assert!(
             !(write_lock::holds_any() && self.dependents.any_computing_on_this_thread()),
             "{REENTRY_MESSAGE}"
@@ -192,6 +205,8 @@ impl<T: Send + Sync + 'static> Cell<T> {
         });
     }
 
+    /// Returns since when the value has been stale. A derived cell is stale if any input is stale,
+    /// or if its last computation panicked.
     pub(super) fn stale_since(&self) -> Option<SystemTime> {
         match &self.origin {
             Origin::Source { freshness, .. } => freshness.stale_since(),
@@ -239,9 +254,10 @@ impl<T: Send + Sync + 'static> Dependent for Cell<T> {
             if !is_equal(&self.value.load(), &new) {
                 self.store(new, batch);
             } else if self.changes_in_flight.load(Ordering::SeqCst) > 0 {
-                // Another thread has already stored a value that includes our change, but may not
-                // have refreshed the dependents yet. Refresh them here as well, so that the change
-                // has taken full effect when our publisher returns.
+                // Another thread has already stored a value that includes the change that this
+                // thread is propagating, but may not have refreshed the dependents yet. Refresh
+                // them here as well, so that the change has taken full effect when this thread's
+                // `publish` returns.
                 self.dependents.schedule(batch);
             }
         }));
@@ -258,8 +274,9 @@ impl<T: Send + Sync + 'static> Dependent for Cell<T> {
     }
 }
 
-/// Tells the inputs that this cell is gone. Their weak references keep its allocation alive until
-/// they sweep their lists, and an input that never changes would otherwise never sweep.
+/// Notifies the inputs that this cell is gone. Each input has a weak reference to the cell, which
+/// keeps the cell's allocation alive until the input removes dead entries from its list of
+/// dependents. Without the notification, an input that never changes would never remove them.
 impl<T> Drop for Cell<T> {
     fn drop(&mut self) {
         if let Origin::Derived { inputs, .. } = &mut self.origin {

@@ -21,6 +21,7 @@ struct Subscribers {
 }
 
 impl Dependents {
+    /// Keeps a short list from being swept every time that a subscriber is added or dropped.
     const MIN_CHANGES_BETWEEN_SWEEPS: usize = 64;
 
     pub(super) fn new() -> Self {
@@ -55,8 +56,9 @@ impl Dependents {
             .any(|dependent| dependent.is_computing_on_this_thread())
     }
 
-    /// Returns the subscribers that still exist. The lock is released first, because dropping the
-    /// last reference to a subscriber takes the lock again.
+    /// Returns the subscribers that still exist. They are collected into a `Vec` so that the caller
+    /// uses them without the lock held: dropping the last reference to a subscriber takes the lock
+    /// again.
     fn live(&self) -> Vec<Arc<dyn Dependent>> {
         let mut subscribers = self.0.lock();
         subscribers.sweep();
@@ -77,6 +79,8 @@ impl Subscribers {
         }
     }
 
+    /// Removes the entries of dropped subscribers. The distance to the next sweep grows with the
+    /// list, so that the amortized cost of adding or dropping a subscriber stays constant.
     fn sweep(&mut self) {
         self.entries.retain(|entry| entry.strong_count() > 0);
         self.changes_until_sweep =

@@ -1,16 +1,17 @@
 //! Observable values: [`Watch`] reads a value without a lock, and [`Publisher`] changes it.
 //!
 //! A watch can be derived from other watches. A derived value is recomputed on the publisher's
-//! thread before `publish` returns. So by the time a write to a cluster is acknowledged, every view
-//! that is computed from it is up to date, and a new deny revokes its connections' permits without
-//! waiting for another task to run.
+//! thread before `publish` returns. So by the time a write to a cluster is acknowledged, every
+//! value that is derived from the written data is up to date. For example, a new intention that
+//! denies a caller revokes the [`Permit`]s of that caller's open connections without waiting for
+//! another task to run.
 //!
-//! - `cell` is one node in the graph of watches, and `dependents` lists what is derived from a
-//!   node.
+//! - `cell` is one node in the graph of watches. A cell is either a *source*, which a publisher
+//!   writes, or is *derived* from other cells. `dependents` lists what depends on a cell.
 //! - `batch` recomputes the dependents of a change in the right order.
 //! - `inputs` lets a derived watch take a tuple or list of watches as its inputs.
 //! - `permit` is an access check that is repeated whenever a watch changes.
-//! - `topics` is a map of watches that exist only while they are being watched.
+//! - `topics` is a map from keys to watches, in which a key exists only while it is being watched.
 //! - `write_lock` serializes the writers of a cell.
 
 mod batch;
@@ -38,7 +39,7 @@ use super::clock;
 /// skips intermediate values and sees only the latest.
 ///
 /// If the source of the value becomes unavailable, the watch keeps its last value, and
-/// [`stale_for`](Self::stale_for) reports for how long.
+/// [`stale_for`](Self::stale_for) reports how long the source has been unavailable.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -63,7 +64,8 @@ pub struct Publisher<T> {
     liveness: LivenessGuard,
 }
 
-/// Records whether a source has stopped receiving updates, and since when.
+/// Records whether a source cell is stale, which means that it has stopped receiving updates, and
+/// since when.
 #[derive(Debug, Default)]
 pub(crate) struct Freshness {
     stale_since: Mutex<Option<SystemTime>>,
@@ -71,7 +73,8 @@ pub(crate) struct Freshness {
     parent: Option<Arc<Freshness>>,
 }
 
-/// Marks a source as stale when dropped. The task or publisher that updates the source holds it.
+/// Marks a source as stale when dropped. The task or publisher that updates the source holds this
+/// guard.
 pub(crate) struct LivenessGuard(pub(crate) Arc<Freshness>);
 
 impl<T: Send + Sync + 'static> Watch<T> {
@@ -94,7 +97,10 @@ impl<T: Send + Sync + 'static> Watch<T> {
     }
 
     /// Waits until the value satisfies `condition`, and returns that value. Returns at once if the
-    /// current value does.
+    /// current value satisfies `condition`.
+    ///
+    /// The returned value counts as seen by [`changed`](Self::changed). So `wait_for(|_| true)`
+    /// reads the current value and discards any pending notification.
     pub async fn wait_for(&mut self, mut condition: impl FnMut(&T) -> bool) -> Arc<T> {
         self.changes.mark_unchanged();
         let mut value = self.get();
@@ -174,14 +180,15 @@ impl<T: Send + Sync + 'static> Watch<T> {
         ))
     }
 
-    /// Like [`derive_always`](Self::derive_always), for a value whose inputs are discovered while it is
-    /// computed. The watch has no inputs until [`set_inputs`](Self::set_inputs) sets them.
+    /// Like [`derive_always`](Self::derive_always), but for a value whose inputs are discovered
+    /// while it is computed. The watch has no inputs until [`set_inputs`](Self::set_inputs) sets
+    /// them.
     pub(crate) fn with_dynamic_inputs(compute: impl FnMut() -> T + Send + 'static) -> Self {
         Self::from_cell(Cell::with_dynamic_inputs(compute))
     }
 
     /// Replaces the inputs with `all_inputs`, and recomputes the value. `added` must list the
-    /// inputs that are new.
+    /// inputs that are new, so that this watch can subscribe to them.
     pub(crate) fn set_inputs(&self, all_inputs: Vec<Box<dyn Input>>, added: &[Box<dyn Input>]) {
         self.cell.set_inputs(all_inputs, added);
     }
@@ -254,7 +261,7 @@ impl<T: Send + Sync + 'static> Publisher<T> {
 }
 
 impl Freshness {
-    /// Creates a freshness that is also stale whenever `parent` is.
+    /// Creates a `Freshness` that also reports its source as stale whenever `parent` is stale.
     pub(crate) fn with_parent(parent: &Arc<Self>) -> Self {
         Self {
             parent: Some(parent.clone()),
@@ -272,9 +279,12 @@ impl Freshness {
         self.stale_since.lock().get_or_insert_with(clock::now);
     }
 
+    /// Returns the earliest time since which this source or any ancestor has been stale, or `None`
+    /// if all of them are up to date.
     pub(crate) fn stale_since(&self) -> Option<SystemTime> {
-        let own = *self.stale_since.lock();
-        own.into_iter()
+        let own_stale_since = *self.stale_since.lock();
+        own_stale_since
+            .into_iter()
             .chain(self.parent.as_deref().and_then(Self::stale_since))
             .min()
     }

@@ -27,13 +27,15 @@ type RevocationHook = Box<dyn FnOnce(&Error) + Send>;
 
 struct PermitInner {
     check: Box<dyn Fn() -> Result<()> + Send + Sync>,
+    /// The reason for the revocation. It is unset while the permit is valid.
     revocation: OnceLock<Error>,
     waiters: Notify,
     hook: Mutex<Option<RevocationHook>>,
 }
 
-/// The cell whose value a permit checks. Dropping this tells the cell that the permit is gone, so
-/// that the cell frees its entries after a burst of connections even if its value never changes.
+/// The cell whose value a permit checks. Dropping this wrapper notifies the cell that the permit is
+/// gone. The cell can then remove dead permits from its list of dependents after a burst of
+/// connections, even if its value never changes.
 struct CheckedCell<T>(Arc<Cell<T>>);
 
 impl<T: Send + Sync + 'static> Watch<T> {
@@ -75,7 +77,7 @@ impl Permit {
     }
 
     /// Runs `hook` on the thread that revokes the permit, or at once if the permit is already
-    /// revoked.
+    /// revoked. A permit has one hook, so this replaces any earlier hook that has not run.
     pub(crate) fn on_revocation(&self, hook: impl FnOnce(&Error) + Send + 'static) {
         *self.0.hook.lock() = Some(Box::new(hook));
         self.0.run_hook();
@@ -107,8 +109,9 @@ impl<T> Drop for CheckedCell<T> {
 }
 
 impl Dependent for PermitInner {
-    /// Permits are checked after every derived watch. A revocation is final, so it must not be
-    /// based on a value that is about to be recomputed.
+    /// Returns the highest rank, so that permits are checked after every derived watch has been
+    /// recomputed. A revocation is final, so it must not be based on a value that is about to be
+    /// recomputed.
     fn rank(&self) -> usize {
         usize::MAX
     }

@@ -12,9 +12,10 @@ use super::{Freshness, Watch, batch::Batch, cell::Cell};
 
 /// One watch for each key that is being watched.
 ///
-/// The table that owns this map keeps it behind the table's own lock, which orders the updates. The
-/// inner mutex is needed because the last watcher of a key may be dropped at any time, which
-/// removes the key. For the same reason, no cell may be dropped while the inner mutex is held.
+/// The owner of this map, such as the catalog's in-memory table, keeps the map behind its own lock,
+/// which orders the updates. The inner mutex is needed because the last watcher of a key may be
+/// dropped at any time, which removes the key. That removal takes the inner mutex, so no cell may
+/// be dropped while the mutex is held.
 pub(crate) struct Topics<K, T>(Arc<Cells<K, T>>);
 
 type Cells<K, T> = Mutex<HashMap<K, Weak<Cell<T>>>>;

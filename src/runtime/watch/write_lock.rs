@@ -25,13 +25,16 @@ pub(super) fn holds_any() -> bool {
 #[derive(Default)]
 pub(super) struct WriteLock(Mutex<()>);
 
+/// Holds a [`WriteLock`]. Guards must be dropped in the reverse of the order in which they were
+/// taken, because dropping a guard removes the last address from `HELD_LOCKS`.
 pub(super) struct WriteGuard<'a> {
     _guard: MutexGuard<'a, ()>,
 }
 
 impl WriteLock {
     /// Takes the lock, and panics if this thread already holds it. The derived cell whose function
-    /// caused the panic catches and logs it, keeps its last value, and reports itself as stale.
+    /// tried to take the lock catches and logs the panic, keeps its last value, and reports itself
+    /// as stale.
     pub(super) fn lock(&self) -> WriteGuard<'_> {
         assert!(!self.is_held_by_this_thread(), "{REENTRY_MESSAGE}");
         let guard = self.0.lock();
