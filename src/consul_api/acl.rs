@@ -13,10 +13,11 @@ use crate::{
     },
 };
 
-/// Replaces a token's secret in a response to a client that may not read the secret.
+/// The text that replaces a token's secret in a response to a client that may not read the secret.
 pub(crate) const HIDDEN_SECRET: &str = "<hidden>";
-/// Appears in the server's error message when the requested record does not exist. The client needs
-/// this text because the status, 403, is the same as when the client's own token is unknown.
+/// The text that appears in the server's error message when the requested record does not exist.
+/// The client needs this text because the status, 403, is the same as when the client's own token
+/// is unknown.
 pub(crate) const RECORD_NOT_FOUND_TEXT: &str = "there is no";
 
 /// A [`Policy`], a [`Role`] or a [`Token`].
@@ -131,7 +132,8 @@ pub struct Link {
     pub name: String,
 }
 
-/// Grants write access to one service and its sidecar, and read access to all services and nodes.
+/// A ready-made set of permissions for running as one service. It grants write access to the
+/// service and its sidecar, and read access to all services and nodes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
@@ -176,8 +178,8 @@ impl From<&str> for ServiceIdentity {
     }
 }
 
-/// Implements [`Record`] for each `Type.id_field: (singular, plural)`, with an optional validation
-/// function.
+/// Implements [`Record`] for each `Type.id_field: (singular, plural)`. The pair gives the type's
+/// path segments, and may be followed by a validation function.
 macro_rules! records {
     ($($record:ident.$id:ident: $noun:expr $(, $check:path)?;)+) => {$(
         impl Record for $record {}

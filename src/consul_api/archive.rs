@@ -34,6 +34,7 @@ pub struct Archive {
     index: u64,
 }
 
+/// The contents of `meta.json`. `term` is a Raft term in Consul, and is always written as 1 here.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Meta {
@@ -106,6 +107,8 @@ pub(crate) fn pack(index: u64, state: &[u8]) -> Result<Bytes> {
     };
     let packed =
         build_archive().map_err(|cause| error!(Internal, "cannot pack the snapshot: {cause}"))?;
+    // The unpacked limit also counts the tar headers and the two small files, so leave 1 MiB for
+    // them.
     let fits =
         packed.len() <= Archive::MAX_BYTES && state.len() as u64 <= MAX_UNPACKED_BYTES - (1 << 20);
     ensure!(fits, TooLarge, "the snapshot would be too large to restore");
@@ -138,8 +141,8 @@ pub(crate) fn unpack(bytes: &[u8]) -> Result<(u64, Bytes)> {
             Invalid,
             "this is not a snapshot: it contains files other than {META_FILE}, {STATE_FILE} and {CHECKSUMS_FILE}"
         );
-        // Reject sparse files in particular. Their holes are not read from the stream, so they
-        // would bypass its size limit.
+        // Accept only regular files. This matters most for sparse files: their holes expand to
+        // zeros without being read from the stream, so they would bypass `MAX_UNPACKED_BYTES`.
         ensure!(
             entry.header().entry_type().is_file(),
             Invalid,
@@ -184,7 +187,8 @@ fn damaged_error(cause: impl fmt::Display) -> Error {
     error!(Invalid, "the snapshot is damaged or cut short: {cause}")
 }
 
-/// Discards a parser's error, because it could quote the file, which contains private keys.
+/// Returns a generic error in place of a parser's error, which could quote the file, which contains
+/// private keys.
 fn unreadable_error<E>(_: E) -> Error {
     damaged_error("it cannot be unpacked")
 }

@@ -12,11 +12,12 @@ pub(crate) const INDEX_HEADER: HeaderName = HeaderName::from_static("x-consul-in
 /// The hash that the next blocking query passes as `?hash=`, on endpoints that have no index.
 pub(crate) const HASH_HEADER: HeaderName = HeaderName::from_static("x-consul-contenthash");
 
-/// Is `false` if the server cannot reach its store, or the agent cannot reach the servers. On a 503
-/// response, `false` also means that the request had no effect.
+/// This header is `false` if the server cannot reach its store, or the agent cannot reach the
+/// servers. On a 503 response, `false` also means that the request had no effect.
 pub(crate) const KNOWN_LEADER_HEADER: HeaderName = HeaderName::from_static("x-consul-knownleader");
 
-/// On a response that lists intentions, gives the action that applies when no intention matches.
+/// On a response that lists intentions, this header gives the action that applies when no intention
+/// matches.
 pub(crate) const DEFAULT_POLICY_HEADER: HeaderName =
     HeaderName::from_static("x-meshpact-default-policy");
 

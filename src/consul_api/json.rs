@@ -61,11 +61,13 @@ pub(crate) struct Intention {
     pub(crate) precedence: u8,
     pub(crate) create_index: u64,
     pub(crate) modify_index: u64,
+    /// Consul's JWT requirement. It is read only so that `check_supported` can reject it.
     #[serde(rename = "JWT", skip_serializing)]
     pub(crate) jwt: Opaque,
 }
 
 impl Intention {
+    /// Fails if the intention requires a JSON web token, which meshpact cannot check.
     pub(crate) fn check_supported(&self) -> Result<()> {
         refuse_if(is_set(&self.jwt), "JWT", "checking JSON web tokens")
     }
@@ -110,6 +112,7 @@ pub(crate) struct ConfigChangeJson {
     pub(crate) write: Option<ConfigEntry>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) delete: Option<EntryName>,
+    /// If set, the change applies only if this is the entry's current modify index.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) if_index: Option<u64>,
 }
@@ -134,7 +137,7 @@ pub(crate) struct ServiceListing {
     pub(crate) name: ServiceName,
 }
 
-/// An item of `GET /v1/meshpact/bundles`.
+/// An item of `GET /v1/meshpact/bundles`: the trust bundle of one peer.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct Bundle {
@@ -149,7 +152,7 @@ pub(crate) struct Bundle {
 /// The body of `POST /v1/meshpact/sign`.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SigningRequest {
-    /// The identity that the requester asks for.
+    /// The SPIFFE ID that the certificate is requested for.
     #[serde(rename = "URI")]
     pub(crate) id: String,
     #[serde(rename = "CSR")]
@@ -157,7 +160,7 @@ pub(crate) struct SigningRequest {
 }
 
 /// The response to `POST /v1/meshpact/sign`, and to `GET /v1/agent/connect/ca/leaf/<name>`. Only
-/// the second includes the private key.
+/// the response to the `GET` includes the private key.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Leaf {
@@ -184,7 +187,8 @@ pub(crate) struct TokenRequestJson {
     pub(crate) meta: BTreeMap<String, String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) server_external_addresses: Vec<String>,
-    /// A meshpact extension, which Consul does not have.
+    /// How long the token stays usable. This field is a meshpact extension, which Consul does not
+    /// have.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) expires_in: Option<Period>,
 }

@@ -2,7 +2,8 @@
 //!
 //! Each component takes the individual parts that it needs when it is built, and keeps only those.
 //! A `…_part` method returns the trait object itself, whose methods take the partition as an
-//! argument. The public handle of the same name is bound to this mesh's partition instead.
+//! argument. The corresponding public handle, such as [`Mesh::catalog`], is bound to this mesh's
+//! partition instead.
 
 use std::sync::Arc;
 
@@ -36,7 +37,8 @@ impl Mesh {
         &self.environment.lifecycle
     }
 
-    /// Returns the record of the control plane's refusals of this process's ACL token.
+    /// Returns the record of which watches are failing because the control plane refuses this
+    /// process's ACL token.
     pub(crate) fn refusals(&self) -> &Refusals {
         &self.environment.refusals
     }
@@ -73,8 +75,8 @@ impl Mesh {
         self.parts.collector.as_ref()
     }
 
-    /// Returns whether config entries of `kind` take effect. They do not if the host application
-    /// has replaced the part that would read them.
+    /// Returns whether config entries of `kind` take effect. The entries have no effect if the host
+    /// application has replaced the part that would read them.
     pub(crate) fn reads_entries_of(&self, kind: ConfigKind) -> bool {
         !self.parts.ignored_kinds.contains(&kind)
     }

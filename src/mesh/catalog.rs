@@ -142,8 +142,8 @@ impl Query {
     }
 
     /// Selects the instances that accept mTLS for the service, instead of the service's own
-    /// instances. For a local service they are its proxies and native instances. For an imported
-    /// service they are the peer's gateways.
+    /// instances. For a local service, this selects its sidecar proxies and the instances that
+    /// terminate mTLS themselves. For an imported service, it selects the peer's gateways.
     pub fn mesh(self) -> Self {
         Self {
             mesh_endpoints: true,

@@ -64,7 +64,8 @@ impl ConfigHandle {
     }
 
     /// Applies several changes together. If the resulting configuration would be invalid, applies
-    /// none.
+    /// none. The exception is a Consul agent, which takes one change at a time, so a failure there
+    /// leaves the earlier changes applied.
     ///
     /// An entry that names no `Partition` goes into this mesh's partition. Only the mesh of the
     /// default partition can write entries for other partitions.
@@ -141,6 +142,8 @@ impl ConfigHandle {
                 entry,
                 if_index,
             } = change;
+            // Assigning the partition can change the entry's key. If the change's key was the
+            // entry's key, keep the two equal.
             let key_matches_entry = entry
                 .as_ref()
                 .is_some_and(|entry: &ConfigEntry| *entry.key() == key);
@@ -196,6 +199,8 @@ impl ConfigHandle {
             "editing an entry that other writers keep changing",
             async {
                 loop {
+                    // Read the current entry and mark it as seen, so that after a conflict
+                    // `changed` waits for a newer entry.
                     let current = watch.wait_for(|_| true).await;
                     let current = Option::as_ref(&current);
                     let meta = current

@@ -31,8 +31,9 @@ impl Exports for ConfiguredExports {
     }
 }
 
-/// Watches the exports of `partition`, together with the services that the partition's routing
-/// entries send the exported services' traffic to.
+/// Watches the exports of `partition`, combined with the partition's routing entries. A router,
+/// splitter or resolver can send an exported service's traffic to other services, and the resulting
+/// set takes those services into account.
 pub(crate) async fn effective_exports(
     exports: &dyn Exports,
     config: &dyn Config,
@@ -50,6 +51,7 @@ pub(crate) async fn effective_exports(
 /// Intentions that are read from `service-intentions` entries.
 pub(crate) struct ConfiguredIntentions {
     pub(crate) config: Arc<dyn Config>,
+    /// The action that applies when no intention matches.
     pub(crate) default: Action,
 }
 

@@ -1,7 +1,7 @@
 //! Opens outbound TCP connections.
 //!
-//! Each address is checked against a [`DialPolicy`] after it has been resolved, so that a peer cannot
-//! make this process dial its own loopback or link-local addresses.
+//! Each address is checked against a [`DialPolicy`] after it has been resolved, so that a peer
+//! cannot make this process dial its own loopback or link-local addresses.
 
 use std::{
     fmt,
@@ -33,8 +33,8 @@ const MAX_PEER_LOOKUPS: usize = 16;
 pub(crate) struct Dialer {
     /// Resolves the host names in the local catalog.
     local_dns: Arc<dyn Dns>,
-    /// Resolves the host names that a peer supplied. The system resolver has a separate limit for
-    /// these, so that slow lookups of a peer's names cannot block local lookups.
+    /// Resolves the host names that a peer supplied. The system resolver has a separate concurrency
+    /// limit for these names, so that slow lookups of a peer's names cannot block local lookups.
     peer_dns: Arc<dyn Dns>,
 }
 
@@ -61,7 +61,8 @@ impl Dns for SystemDns {
 }
 
 impl Dialer {
-    /// Creates a dialer that resolves names with `dns`, or with the system resolver for `None`.
+    /// Creates a dialer that resolves names with `dns`, or with the system resolver if `dns` is
+    /// `None`.
     pub(crate) fn new(dns: Option<Arc<dyn Dns>>) -> Self {
         let resolver = |max_lookups| {
             dns.clone()
@@ -73,14 +74,16 @@ impl Dialer {
         }
     }
 
+    /// Connects to the first reachable IP address of `address` that `policy` allows. `timeout`
+    /// covers both name resolution and connecting.
     pub(crate) async fn dial(
         &self,
         address: &HostPort,
-        reach: DialPolicy,
+        policy: DialPolicy,
         timeout: Duration,
     ) -> Result<TcpStream> {
         let connecting = clock::with_timeout(timeout, "connecting", async {
-            let socket = TcpStream::connect(self.resolve(address, reach).await?.as_slice()).await;
+            let socket = TcpStream::connect(self.resolve(address, policy).await?.as_slice()).await;
             socket.map_err(|cause| error!(Unavailable, "{cause}"))
         });
         connecting
@@ -89,16 +92,16 @@ impl Dialer {
             .context(format_args!("cannot reach {address}"))
     }
 
-    /// Resolves `address`, and returns the results that `reach` allows. Fails if there are none.
+    /// Resolves `address`, and returns the results that `policy` allows. Fails if there are none.
     pub(crate) async fn resolve(
         &self,
         address: &HostPort,
-        reach: DialPolicy,
+        policy: DialPolicy,
     ) -> Result<Vec<SocketAddr>> {
         let resolved = match address.ip() {
             Some(ip) => vec![ip],
             None => {
-                let dns = if reach == DialPolicy::Local {
+                let dns = if policy == DialPolicy::Local {
                     &self.local_dns
                 } else {
                     &self.peer_dns
@@ -109,7 +112,7 @@ impl Dialer {
         let mut last_error = error!(Unavailable, "the name has no address");
         let mut allowed = Vec::new();
         for ip in resolved {
-            match reach.check(ip) {
+            match policy.check(ip) {
                 Ok(()) => allowed.push(SocketAddr::new(ip, address.port())),
                 Err(error) => last_error = error,
             }

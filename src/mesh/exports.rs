@@ -28,7 +28,8 @@ use crate::{
 pub struct ExportsHandle(pub(crate) Mesh);
 
 impl ExportsHandle {
-    /// Exports `service` to `consumer`. The name `*` exports every ordinary local service.
+    /// Exports `service` to `consumer`. The name `*` exports every local service other than sidecar
+    /// proxies and gateways.
     pub async fn add(&self, service: impl Into<Target>, consumer: Consumer) -> Result<()> {
         let service = service.into();
         self.0.check_same_partition(&service)?;
@@ -71,8 +72,9 @@ impl ExportsHandle {
         // A wildcard is not a valid service key, so it gives `None`.
         let service_key = self.0.local_key(&service).ok();
         let consumer = consumer.parse()?;
-        // Sameness groups are not expanded here. Removing a group as a consumer removes only the
-        // group's own item, even if its members still get the service in another way.
+        // `audiences` lists the peer or partition that must lose access. It is empty if the
+        // consumer is a sameness group, because no groups are passed to `expand`. So removing a
+        // group succeeds even if another rule still exports the service to the group's members.
         let audiences = consumer.expand(&key.partition, &[]);
         let groups = self.0.config().list(ConfigKind::SamenessGroup).await?;
         let removed = AtomicBool::new(false);

@@ -26,7 +26,7 @@ use crate::{
 ///
 /// These methods edit `service-intentions` entries. For rules that match on HTTP requests, write
 /// such an entry with [`Mesh::config`]. Withdrawing access closes the open connections that relied
-/// on it.
+/// on that access.
 #[derive(Clone, Debug)]
 pub struct IntentionsHandle(pub(crate) Mesh);
 
@@ -41,7 +41,7 @@ impl IntentionsHandle {
     /// Allows `source` to call `destination`. Either name may be `*`.
     ///
     /// Fails with `Conflict` if the pair already has an intention with `Permissions`, because
-    /// replacing those would allow every request.
+    /// replacing the permissions would allow every request.
     pub async fn allow(
         &self,
         source: impl Into<Source>,
@@ -135,6 +135,7 @@ impl IntentionsHandle {
             .map(str::parse)
             .transpose()
             .at("Source.Partition")?;
+        // A source in the entry's own partition is stored without a partition.
         new_source
             .partition
             .take_if(|partition| *partition == key.partition);

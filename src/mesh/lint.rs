@@ -1,7 +1,7 @@
 //! Finds likely mistakes in config entries that are otherwise valid.
 //!
-//! Most of them cause a warning rather than an error, because policy may be written before the
-//! peering or service that it refers to exists.
+//! Most of these mistakes cause a warning rather than an error, because policy may be written
+//! before the peering or service that it refers to exists.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -75,8 +75,8 @@ pub(super) async fn check_subset_names(mesh: &Mesh, changes: &[ConfigChange]) ->
     Ok(())
 }
 
-/// Warns of each peer that `entries` refer to but that has no peering. Returns `None` if there is
-/// nothing to check, or if the peerings cannot be listed.
+/// Returns a warning for each peer that `entries` refer to but that has no peering. Returns `None`
+/// if there is nothing to check, or if the peerings cannot be listed.
 async fn unknown_peer_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
     let mut referenced_peers = BTreeSet::new();
     for entry in entries {
@@ -102,8 +102,8 @@ async fn unknown_peer_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<V
     )
 }
 
-/// Warns of each exported name that differs from a registered service's name only in case. Returns
-/// `None` if there is nothing to check, or if the services cannot be listed.
+/// Returns a warning for each exported name that differs from a registered service's name only in
+/// case. Returns `None` if there is nothing to check, or if the services cannot be listed.
 async fn export_case_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
     let exports = entries.iter().find_map(ConfigEntry::as_exports)?;
     let services = clock::with_timeout(LINT_TIMEOUT, "listing services", mesh.catalog().services())

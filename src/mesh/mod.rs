@@ -1,13 +1,14 @@
 //! [`Mesh`] combines one implementation of each trait in [`parts`](crate::parts), and offers a
-//! convenient handle for each.
+//! convenient handle for each. The code that supplies those implementations is called the
+//! *backend*: either an in-process `Cluster` or a `Remote`.
 //!
 //! - [`catalog`], [`config`], [`intentions`], [`exports`] and [`peerings`] are the public handles.
 //!   [`lint`] and [`plan`] check and preview config changes.
 //! - [`configured`] has the default `Intentions` and `Exports`, which read config entries.
 //! - [`accessors`] is how the data plane and the server reach the parts.
-//! - [`dialer`], [`registration`], [`renewal`] and [`refusals`] do for workloads what every backend
-//!   needs: they open connections, keep a listener in the catalog, keep a certificate valid, and
-//!   track whether the control plane still accepts the ACL token.
+//! - [`dialer`], [`registration`], [`renewal`] and [`refusals`] provide what workloads need with
+//!   either backend. In that order, they open connections, keep a listener in the catalog, keep a
+//!   certificate valid, and track whether the control plane still accepts the ACL token.
 
 mod accessors;
 pub(crate) mod catalog;
@@ -68,8 +69,11 @@ pub(crate) struct Parts {
     pub(crate) intentions: Arc<dyn Intentions>,
     pub(crate) exports: Arc<dyn Exports>,
     pub(crate) peerings: Arc<dyn Peerings>,
+    /// The routes for relaying peering streams through a gateway, or `None` if the backend cannot
+    /// supply them.
     pub(crate) streams: Option<Arc<dyn PeeringStreamRoutes>>,
-    /// `None` with a Consul agent, which accepts no traffic reports.
+    /// The receiver of traffic reports. It is `None` with a Consul agent, which accepts no such
+    /// reports.
     pub(crate) collector: Option<Arc<dyn TrafficCollector>>,
     /// The kinds of config entry that have no effect, because the host application has replaced the
     /// part that would read them.
@@ -164,6 +168,7 @@ impl Mesh {
         self.parts.identity.deref()
     }
 
+    /// Returns a clone of this mesh that is bound to `partition`.
     pub(crate) fn in_partition(&self, partition: &Partition) -> Self {
         Self {
             partition: partition.clone(),

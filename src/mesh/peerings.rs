@@ -46,8 +46,8 @@ impl PeeringsHandle {
     /// name for the other cluster.
     ///
     /// If the token is rejected, nothing changes in this cluster. Otherwise this method waits up to
-    /// 3 s for the two clusters to trust each other. After that, the cluster keeps connecting in
-    /// the background.
+    /// 3 s for the two clusters to trust each other. If they take longer, the method still returns,
+    /// and the cluster keeps connecting in the background.
     pub async fn establish(&self, peer: &str, token: &Token) -> Result<()> {
         self.establish_with(EstablishRequest::new(parse_peer_name(peer)?, token.clone()))
             .await

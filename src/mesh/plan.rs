@@ -33,7 +33,7 @@ pub(super) async fn plan(mesh: &Mesh, changes: &[ConfigChange]) -> Result<Plan> 
             .chain([mesh.partition.clone()]),
     );
     // A discovery chain in any partition can refer to the changed partitions. A real write
-    // validates all those chains, so read every partition if they can be listed.
+    // validates all those chains, so read every partition if the backend can list the partitions.
     if let Some(partitions) = mesh.parts.config.partitions().await? {
         to_visit.extend_from_slice(&partitions.get());
     }

@@ -1,9 +1,10 @@
 //! Tracks the watches that the control plane no longer serves because it refuses this process's ACL
 //! token.
 //!
-//! During an outage, a proxy keeps working with its last view. A refusal is different, because it
-//! may be permanent: the proxy would never learn of a new deny. So the proxy becomes unready at
-//! once, and rejects all callers after a grace period.
+//! During an outage, a proxy (here, any workload or gateway) keeps working with its last copy of
+//! the control plane's data. A refusal is different, because it may be permanent: the proxy would
+//! never receive a new intention that denies a caller. So the proxy becomes unready at once, and
+//! rejects all callers after a grace period.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -25,9 +26,10 @@ const GRACE_PERIOD: Duration = Duration::from_secs(10);
 pub(crate) enum AffectedProxies {
     /// Every workload and gateway. The watch of the roots is an example.
     All,
-    /// The workloads and gateways of one partition. The watch of its exports is an example.
+    /// The workloads and gateways of one partition. The watch of the partition's exports is an
+    /// example.
     Partition(Partition),
-    /// The workloads of one service. The watch of its intentions is an example.
+    /// The workloads of one service. The watch of the service's intentions is an example.
     Service(ServiceKey),
 }
 
@@ -67,12 +69,12 @@ impl Refusals {
     ) -> Watch<TokenStatus> {
         let partition = AffectedProxies::Partition(partition.clone());
         let service = service.cloned().map(AffectedProxies::Service);
-        let groups = [Some(AffectedProxies::All), Some(partition), service];
+        let proxy_groups = [Some(AffectedProxies::All), Some(partition), service];
         self.0.watch().map(move |entries| {
             entries
                 .values()
                 .filter(|entry| {
-                    groups
+                    proxy_groups
                         .iter()
                         .flatten()
                         .any(|group| *group == entry.affected)
@@ -83,8 +85,8 @@ impl Refusals {
         })
     }
 
-    /// Records that a watch is refused, and starts its grace period. The refusal lasts until the
-    /// returned guard is dropped.
+    /// Records that the control plane refuses a watch that the `affected` proxies depend on, and
+    /// starts the grace period. The refusal lasts until the returned guard is dropped.
     pub(crate) fn record(&self, affected: AffectedProxies, parent: &Lifecycle) -> RefusalGuard {
         let id = fastrand::u64(..);
         let entry = RefusalEntry {

@@ -26,8 +26,9 @@ pub struct Registration {
     _deregister_on_drop: StopOnDrop,
 }
 
-/// Counts the registrations of each instance. A listener that is closed and immediately reopened
-/// has the same key, and the old listener's deregistration must not remove the new one.
+/// Counts the live registrations of each instance, so that only the last one to end deregisters the
+/// instance. A listener that is closed and immediately reopened has the same key, and the old
+/// listener's deregistration must not remove the new listener from the catalog.
 #[derive(Default)]
 pub(crate) struct Registrations(Mutex<HashMap<InstanceKey, usize>>);
 
@@ -50,7 +51,7 @@ impl Registration {
         let mesh = mesh.clone();
         let catalog = catalog.clone();
         let drain_guard = lifecycle.drain_guard();
-        let (result_sender, outcome) = oneshot::channel();
+        let (result_sender, result_receiver) = oneshot::channel();
         let key = instance.key();
         // This task is not spawned on the lifecycle, because it must still deregister the instance
         // after the lifecycle has stopped.
@@ -97,7 +98,7 @@ impl Registration {
             }
             drop(drain_guard);
         });
-        let outcome = outcome
+        let outcome = result_receiver
             .await
             .unwrap_or_else(|_| Err(error!(Unavailable, "shutting down")));
         outcome
@@ -110,8 +111,8 @@ impl Registration {
 }
 
 /// Returns whether `error` only means that the built-in catalog stopped together with its cluster.
-/// That needs no warning. A custom or remote catalog outlives the mesh, so a failure to deregister
-/// from it does.
+/// Such an error needs no warning. A custom or remote catalog outlives the mesh, so a failure to
+/// deregister from that kind of catalog does need a warning.
 fn is_builtin_catalog_stopped(mesh: &Mesh, error: &Error) -> bool {
     *mesh.lifecycle().phase().get() == Phase::Stopped && error.is_shutdown()
 }

@@ -38,12 +38,12 @@ const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// How far in the future a new certificate's validity may start.
 const MAX_CLOCK_SKEW: Duration = Duration::from_secs(60);
 
-/// For renewing a certificate that is still valid. Renewal starts long before the expiry, so long
-/// delays are affordable, and they reduce the load on an issuer that is failing.
+/// The backoff for renewing a certificate that is still valid. Renewal starts long before the
+/// expiry, so long delays are affordable, and they reduce the load on an issuer that is failing.
 const RENEWAL_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 
-/// For renewing while there is no valid certificate. Every new connection fails until an attempt
-/// succeeds, so the delay stays short.
+/// The backoff for renewing while there is no valid certificate. Every new connection fails until
+/// an attempt succeeds, so the delay stays short.
 const URGENT_RENEWAL_BACKOFF: Backoff =
     Backoff::new(Duration::from_secs(1), Duration::from_secs(3));
 
@@ -54,8 +54,8 @@ pub(crate) const ROTATION_SPREAD: Duration = Duration::from_secs(30);
 impl Credential {
     /// Obtains a first certificate, and keeps renewing it for as long as `lifecycle` runs.
     ///
-    /// `id_for_domain` is called for each certificate, because restoring a snapshot can change the
-    /// trust domain.
+    /// `id_for_domain` returns the SPIFFE ID to request in a given trust domain. It is called again
+    /// for each certificate, because restoring a snapshot can change the trust domain.
     pub(crate) async fn maintain(
         identity: Arc<dyn Identity>,
         id_for_domain: impl Fn(&TrustDomain) -> SpiffeId + Send + Sync + 'static,
@@ -63,6 +63,8 @@ impl Credential {
         lifecycle: &Lifecycle,
     ) -> Result<Watch<Self>> {
         let mut roots = roots.clone();
+        // `wait_for(|_| true)` reads the current roots and marks them as seen, so that only a later
+        // change wakes `roots.changed()`.
         let mut roots_at_issue = roots.wait_for(|_| true).await;
         let publisher = Publisher::new(
             Self::obtain(&*identity, &id_for_domain(roots_at_issue.trust_domain())).await?,
@@ -105,8 +107,9 @@ impl Credential {
         }
     }
 
-    /// Waits until this certificate should be renewed. That is its scheduled renewal time, or soon
-    /// after the active root changes, or at once if the roots no longer verify the certificate.
+    /// Waits until this certificate should be renewed. Normally that is at its scheduled renewal
+    /// time. If the active root changes, it is within [`ROTATION_SPREAD`] of the change. If new
+    /// roots no longer verify the certificate, this method returns at once.
     async fn wait_until_renewal_due(
         &self,
         roots_at_issue: &TrustBundle,
@@ -216,7 +219,7 @@ impl Credential {
 
     /// Returns the retry delays for this certificate's remaining lifetime. The delays shrink as the
     /// expiry nears, so that the certificate is renewed in time if the issuer recovers shortly
-    /// before it.
+    /// before the expiry.
     fn renewal_backoff(&self) -> Backoff {
         match self.not_after.duration_since(clock::now()) {
             Ok(remaining) if self.is_valid_now() => RENEWAL_BACKOFF.capped_at(remaining / 4),
@@ -226,7 +229,7 @@ impl Credential {
 
     /// Requests one certificate for `id`, and checks that the result is usable.
     async fn obtain(identity: &dyn Identity, id: &SpiffeId) -> Result<Self> {
-        let obtained = clock::with_timeout(ISSUE_TIMEOUT, "issuing the certificate", async {
+        let issuing = clock::with_timeout(ISSUE_TIMEOUT, "issuing the certificate", async {
             let (request, generated_key) = signing_request(id)?;
             let issued = identity.issue(request).await?;
             let leaf = ParsedCertificate::new(
@@ -253,7 +256,7 @@ impl Credential {
                 id: issued_id,
             })
         });
-        obtained
+        issuing
             .await
             .context(format_args!("no certificate for {id}"))
     }

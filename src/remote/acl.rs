@@ -133,6 +133,7 @@ impl AclHandle {
             .map(drop)
     }
 
+    /// Sets one of the tokens that the server or agent itself keeps. `kind` is `default` or `dns`.
     async fn set_node_token(&self, kind: &str, secret: &str) -> Result<()> {
         let request = ApiRequest::put("/v1/agent/token")
             .segment(kind)
@@ -140,9 +141,9 @@ impl AclHandle {
         self.0.backend.write(request).await.map(drop)
     }
 
-    fn record_request(&self, method: Method, noun: &str) -> ApiRequest {
+    fn record_request(&self, method: Method, record_type: &str) -> ApiRequest {
         ApiRequest::new(method, "/v1/acl")
-            .segment(noun)
+            .segment(record_type)
             .partition(self.0.partition_name())
     }
 }

@@ -31,6 +31,7 @@ use crate::{
 #[must_use]
 pub struct RemoteBuilder {
     addresses: Option<String>,
+    /// Whether `CONSUL_HTTP_SSL` selects HTTPS for the addresses that have no scheme.
     https_by_default: bool,
     token: TokenSource,
     ca_file: Option<PathBuf>,
@@ -73,7 +74,7 @@ impl RemoteBuilder {
     }
 
     /// Sets the server's address, as `host:port`, `http://…` or `https://…`. You can list several
-    /// servers of one cluster, separated by commas. When one fails, the next is tried.
+    /// servers of one cluster, separated by commas. When one server fails, the next is tried.
     pub fn address(self, addresses: impl fmt::Display) -> Self {
         Self {
             addresses: Some(addresses.to_string()),
@@ -199,7 +200,7 @@ impl RemoteBuilder {
             None => probe_server(&client).await?,
         };
 
-        let (lifecycle, owner) = Lifecycle::new(None);
+        let (lifecycle, stop_on_drop) = Lifecycle::new(None);
         let refusals = Refusals::default();
         let inner = RemoteInner {
             client,
@@ -229,7 +230,8 @@ impl RemoteBuilder {
             refusals,
         };
         Ok(Remote {
-            mesh: Mesh::new(datacenter, partition, parts, environment).with_keep_alive(owner),
+            mesh: Mesh::new(datacenter, partition, parts, environment)
+                .with_keep_alive(stop_on_drop),
             backend: RemoteBackend::clone(&backend),
             tls_files,
         })
@@ -274,6 +276,8 @@ impl RemoteBuilder {
             .collect()
     }
 
+    /// Returns the rustls configuration, and the loaded TLS files so that their expiry can be
+    /// reported.
     fn tls_config(&self, uses_https: bool) -> Result<(ClientConfig, ClientTls)> {
         let ca_file = self.ca_file.as_deref().filter(|_| uses_https);
         let mut system_roots = RootCertStore::empty();

@@ -85,6 +85,7 @@ impl Catalog for RemoteBackend {
 }
 
 impl RemoteBackend {
+    /// Watches the instances of `service` through the health endpoint at `path`.
     async fn watch_health(&self, path: &str, service: ServiceKey) -> Result<Watch<Instances>> {
         let request = ApiRequest::get(path).service(&service);
         self.watch(request, move |response| {
@@ -94,7 +95,7 @@ impl RemoteBackend {
                 .iter()
                 .filter_map(json::read_or_skip::<Instance>);
             // A version of Consul without peering ignores `?peer=`, and returns the local service
-            // of the same name.
+            // of the same name. Drop those instances.
             Ok(instances
                 .filter(|instance| instance.service.peer == service.peer)
                 .map(Arc::new)

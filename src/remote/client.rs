@@ -1,5 +1,9 @@
 //! The HTTP client, which sends each request to the current server and fails over to the next
-//! server when that one fails.
+//! server when the current server fails.
+//!
+//! The number of failovers so far is called the *generation*. It selects the current server. Each
+//! response records its generation, so that later code can tell whether the client has changed
+//! servers since.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -30,15 +34,17 @@ use crate::{
 /// The default for [`RemoteBuilder::retries`](crate::RemoteBuilder::retries).
 const DEFAULT_READ_RETRIES: u32 = 3;
 
-/// For retrying a read. A caller is waiting for the result, so the delay grows only to a second.
+/// The backoff for retrying a read. A caller is waiting for the result, so the delay grows only to
+/// a second.
 const READ_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
 
 /// An HTTP client for the servers of one cluster.
 pub(crate) struct Client {
     http: legacy::Client<HttpsConnector<HttpConnector>, Body>,
     servers: Vec<Uri>,
-    /// Incremented at each failover. The current server is `servers[generation % servers.len()]`.
+    /// The number of failovers so far. The current server is `servers[generation % servers.len()]`.
     generation: watch::Sender<usize>,
+    /// How many times [`read`](Self::read) retries after its first attempt.
     retries: u32,
     token_source: TokenSource,
     /// The token that was last read from `token_source`.
@@ -92,6 +98,7 @@ impl Client {
         })
     }
 
+    /// Returns the number of failovers so far, which identifies the current server.
     pub(super) fn generation(&self) -> usize {
         *self.generation.borrow()
     }
@@ -120,8 +127,8 @@ impl Client {
         }
         let token = self.token.lock().clone();
         let response = self.send_with_token(request, token.clone()).await?;
-        // A request that was refused had no effect, so it is safe to send it again if the token
-        // file has changed.
+        // A request that got a 403 had no effect, so it is safe to send it again with the new token
+        // if the token file has changed.
         if response.status == StatusCode::FORBIDDEN
             && let Ok(reloaded) = self.token_source.header()
             && reloaded != token
@@ -155,20 +162,21 @@ impl Client {
         body: impl Fn() -> Body,
     ) -> Result<Response<Incoming>> {
         let token = self.token.lock().clone();
-        let sent = self
+        let result = self
             .dispatch(request.timeout, || {
                 Some(build_request(request, token.clone(), body()))
             })
             .await;
-        sent.map(|(response, _)| response)
+        result.map(|(response, _)| response)
     }
 
     /// Sends a request to each server in turn until one accepts it. Returns the response, and the
     /// generation of the server that gave it.
     ///
     /// `make_request` builds the request for each attempt, and returns `None` if the request cannot
-    /// be sent again. The next server is tried only if the last one could not be connected to, or
-    /// rejected the request without acting on it. A write is therefore never applied twice.
+    /// be sent again. The next server is tried only if the connection to the previous server
+    /// failed, or if that server rejected the request without acting on it. A write is therefore
+    /// never applied twice.
     pub(crate) async fn dispatch(
         &self,
         timeout: Duration,
@@ -189,6 +197,8 @@ impl Client {
                 self.send_to_server(server, request, &mut connected),
             )
             .await;
+            // A write that failed after connecting may have been applied. `TimedOut` is the error
+            // kind that says so.
             let result = result.map_err(|error| {
                 if is_write && connected {
                     error.with_kind(ErrorKind::TimedOut)
@@ -305,6 +315,8 @@ fn build_request(
 }
 
 impl TokenSource {
+    /// Returns the token as a header value, or `None` if there is no token. A token file is read
+    /// again on each call.
     fn header(&self) -> Result<Option<HeaderValue>> {
         match self {
             Self::None => Ok(None),

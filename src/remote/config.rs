@@ -68,6 +68,7 @@ impl Config for RemoteBackend {
                     response.read::<Option<Vec<Partition>>>()
                 })
                 .await?;
+            // The server responds with `null` if its `Config` cannot list partitions.
             Ok(partitions
                 .get()
                 .is_some()
@@ -91,8 +92,9 @@ impl ConfigWriter for RemoteBackend {
                     .await
                     .map(drop);
             }
-            // Consul accepts only one change in each request. So an entry that others depend on is
-            // written before them, and deleted after them.
+            // Consul accepts only one change in each request, so the changes must be ordered by
+            // kind. An entry is written before the entries that depend on it, and deleted after
+            // them.
             changes.sort_by_key(|change| {
                 let rank = ConfigKind::ALL
                     .iter()
@@ -156,6 +158,7 @@ impl RemoteBackend {
             "this version of Consul does not support that kind of entry{advice}"
         );
         let response = response.error_for_status()?;
+        // Consul responds to a failed compare-and-swap with a success status and the body `false`.
         ensure!(
             response.text().trim() != "false",
             Conflict,
@@ -186,7 +189,7 @@ impl From<ConfigChange> for ConfigChangeJson {
     }
 }
 
-/// Reads an entry that the server holds, which may use features that meshpact does not support.
+/// Parses an entry from the server. The entry may use features that meshpact does not support.
 ///
 /// In `service-defaults`, `proxy-defaults` and `mesh` entries, an unsupported field is meant for
 /// Envoy or for Consul's servers, so it is dropped with a warning. Dropping a field of a router,

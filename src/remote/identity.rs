@@ -45,6 +45,7 @@ impl Identity for RemoteBackend {
             } = response.read()?;
             let trust_domain = trust_domain
                 .ok_or_else(|| error!(Unavailable, "the certificate authority is not ready"))?;
+            // `Identity::roots` requires the active root to come first.
             roots.sort_by_key(|root| !root.active);
             TrustBundle::from_pem(
                 trust_domain,
@@ -67,8 +68,8 @@ impl Identity for RemoteBackend {
         })
     }
 
-    /// A meshpact server signs the given request. A Consul agent instead generates a key of its
-    /// own, and returns that key with the certificate.
+    /// Requests a leaf certificate. A meshpact server signs the given CSR. A Consul agent instead
+    /// generates a key of its own, and returns that key with the certificate.
     fn issue(
         &self,
         CertificateRequest { id, csr }: CertificateRequest,

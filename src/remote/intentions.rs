@@ -34,8 +34,9 @@ use crate::{
     },
 };
 
-/// Consul does not wake a blocking query when its default policy changes or a token is deleted. So
-/// the query is repeated at least this often.
+/// The longest time for which a query for intentions may block on Consul. Consul does not wake a
+/// blocking query when its default policy changes or a token is deleted, so only a repeated query
+/// detects those changes.
 const CONSUL_REFRESH_INTERVAL: Duration = Duration::from_secs(15);
 
 impl Intentions for RemoteBackend {
@@ -70,11 +71,13 @@ impl Intentions for RemoteBackend {
                     .watch_with_wait(match_request, wait, compile_policy)
                     .await;
             }
-            // The match endpoint has no index here, but the list of all intentions does. So block
-            // on the list, and repeat the match whenever the list returns. The list cannot replace
-            // the match, because ACLs may filter a wildcard intention out of it. Consul ignores the
-            // `name` parameter, which only gives each destination its own URL and thus its own
-            // query.
+            // In this version of Consul the match endpoint returns no index, but the list of all
+            // intentions does. So block on the list, and repeat the match request whenever the list
+            // request returns. The list cannot replace the match, because ACLs may filter a
+            // wildcard intention out of the list.
+            //
+            // Consul ignores the `name` parameter. It is added because watches of the same URL
+            // share one query, and each destination needs a query of its own.
             let list_request = ApiRequest::get("/v1/connect/intentions")
                 .param("name", name)
                 .required_for_access_by(affected_proxies);
@@ -94,8 +97,9 @@ impl Intentions for RemoteBackend {
 }
 
 impl RemoteBackend {
-    /// Returns whether the response to `request` has an index to block on. Consul 1.7 gives none
-    /// for a match, and plain polling would leave a new deny unenforced for seconds.
+    /// Returns whether the response to `request` has an index to block on. Consul 1.7 returns no
+    /// index from the match endpoint, and plain polling would leave a new deny intention unenforced
+    /// for seconds.
     async fn supports_blocking(&self, request: &ApiRequest) -> Result<bool> {
         if self.0.is_meshpact {
             return Ok(true);
@@ -126,8 +130,8 @@ impl RemoteBackend {
             let Some((key, source)) = read_intention(item, &destination.partition) else {
                 continue;
             };
-            // The group's members are not known here, so any caller might be one of them. Denying
-            // everything is the only safe choice.
+            // The members of a sameness group are not known here, so any caller might be a member.
+            // Denying everything is the only safe choice.
             if source.sameness_group.is_some() {
                 tracing::warn!(
                     "denying every call to {destination}: one of its intentions names a sameness group"
@@ -144,6 +148,9 @@ impl RemoteBackend {
         let has_catch_all = sources
             .iter()
             .any(|(key, sources)| key.name.is_any() && sources.iter().any(is_wildcard));
+        // A meshpact server sends its default policy in a header, but Consul must be probed. If
+        // there is a `*` to `*` intention, the probe would match that intention instead of the
+        // default, so assume `deny`.
         let default_allows = match declared_default_allows {
             Some(default_allows) => default_allows,
             None => !has_catch_all && self.probe_default_allows().await,
@@ -165,9 +172,9 @@ impl RemoteBackend {
 
     /// Returns whether Consul's default intention policy is `allow`.
     ///
-    /// Consul does not report that policy directly, so this checks a random service name that no
-    /// intention can mention. If Consul is unreachable, returns the last result. Any other error
-    /// counts as `deny`.
+    /// Consul does not report that policy directly, so this method has Consul check a call from and
+    /// to a random service name that no intention can mention. If Consul is unreachable, returns
+    /// the result of the last probe. Any other error counts as `deny`.
     async fn probe_default_allows(&self) -> bool {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
@@ -203,7 +210,8 @@ impl RemoteBackend {
 }
 
 /// Reads one intention. An intention that cannot be enforced as written becomes a deny. Returns
-/// `None` if even its source or destination is invalid, in which case it can match no caller.
+/// `None` if the source or destination itself is invalid, in which case the intention can match no
+/// caller.
 fn read_intention(item: &Document, partition: &Partition) -> Option<(ConfigKey, IntentionSource)> {
     read_as_written(item, partition)
         .inspect_err(|error| {

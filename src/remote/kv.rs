@@ -57,7 +57,7 @@ impl KvHandle {
 
     /// Watches the entry at `key`. If the server becomes unreachable or starts to refuse the token,
     /// the watch keeps its last value and becomes [stale](Watch::stale_for). Call
-    /// [`get`](Self::get) to find out why.
+    /// [`get`](Self::get) to obtain the error that makes the watch stale.
     pub async fn watch(&self, key: &str) -> Result<Watch<Option<KvEntry>>> {
         self.0
             .backend
@@ -138,11 +138,13 @@ impl KvHandle {
         Ok(self.for_key(ApiRequest::get(KV_PATH), key))
     }
 
+    /// Appends `key` to the path of `request`, and adds this handle's partition.
     fn for_key(&self, request: ApiRequest, key: &str) -> ApiRequest {
         request.segment(key).partition(self.0.partition_name())
     }
 }
 
+/// Returns the entries in a response from the key-value store. The store's 404 gives an empty list.
 fn parse_entries(response: ApiResponse) -> Result<Vec<KvEntry>> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
@@ -152,8 +154,8 @@ fn parse_entries(response: ApiResponse) -> Result<Vec<KvEntry>> {
         value: String,
         modify_index: u64,
     }
-    // The store's own 404 has an index header. A 404 without one comes from something else, such as
-    // a reverse proxy, and does not show that the key is absent.
+    // The key-value store's own 404 has an index header. A 404 without that header comes from
+    // something else, such as a reverse proxy, and does not show that the key is absent.
     let has_index = response.header(INDEX_HEADER).is_some();
     let Some(response) = response.optional()? else {
         ensure!(

@@ -6,7 +6,8 @@
 //! - [`poll`] turns blocking queries into watches.
 //! - [`catalog`], [`registry`], [`config`], [`identity`], [`intentions`], [`peerings`] and
 //!   [`traffic`] implement the traits.
-//! - [`acl`], [`kv`] and [`snapshots`] are handles for the APIs that only a server has.
+//! - [`acl`], [`kv`] and [`snapshots`] are handles for the APIs that a server has but an in-process
+//!   `Cluster` lacks.
 
 pub mod acl;
 pub(crate) mod builder;
@@ -81,7 +82,8 @@ struct RemoteBackend(Arc<RemoteInner>);
 
 struct RemoteInner {
     client: Client,
-    /// Whether the server has the routes under `/v1/meshpact/`.
+    /// Whether the server is meshpact rather than Consul, and so has the routes under
+    /// `/v1/meshpact/`.
     is_meshpact: bool,
     /// Whether Consul's default intention policy was `allow` when it was last probed.
     default_allows: AtomicBool,
@@ -165,6 +167,7 @@ impl Remote {
             "more than one proxy is registered for {}",
             Quoted(id)
         );
+        // A failure here is reported only if the registration turns out to have no address.
         let agent_address = self
             .node_address_of(proxy)
             .await
@@ -197,21 +200,22 @@ impl Remote {
     /// Returns the address of the node on which `service` is registered.
     ///
     /// A token that is limited to one service may not read `/v1/agent/self`. In that case this
-    /// looks in the catalog instead, which works if exactly one instance has the service's ID.
+    /// method looks in the catalog instead, which works if exactly one instance has the service's
+    /// ID.
     async fn node_address_of(&self, service: &Service) -> Result<String> {
-        let denied = match self.backend.agent_address().await {
+        let denied_error = match self.backend.agent_address().await {
             Err(error) if error.kind() == ErrorKind::Denied => error,
             outcome => return outcome,
         };
         let instances = self.catalog_part().instances(service.key()).await?.get();
-        let mut same_id = instances
+        let mut instances_with_id = instances
             .iter()
             .filter(|instance| instance.service.id == service.id);
-        same_id
+        instances_with_id
             .next()
-            .filter(|_| same_id.next().is_none())
+            .filter(|_| instances_with_id.next().is_none())
             .map(|instance| instance.node.address.clone())
-            .ok_or(denied)
+            .ok_or(denied_error)
     }
 
     async fn agent_services(&self) -> Result<Vec<Service>> {
@@ -257,6 +261,8 @@ impl RemoteBackend {
     }
 }
 
+/// Fails with `NotFound` unless one of `services` has the ID `id`. If `id` is a service's name
+/// instead, the error gives that service's ID.
 fn check_registered(services: &[Service], id: &str) -> Result<()> {
     if services.iter().any(|service| service.id == id) {
         return Ok(());

@@ -1,4 +1,5 @@
-//! Implements [`Peerings`], [`PeeringWriter`] and [`PeeringStreamRoutes`] over the peering endpoints.
+//! Implements [`Peerings`], [`PeeringWriter`] and [`PeeringStreamRoutes`] over the peering
+//! endpoints.
 
 use std::time::Duration;
 
@@ -24,8 +25,8 @@ use crate::{
     tls::bundle::{PeerBundle, TrustBundle},
 };
 
-/// A change in the state of a peering stream does not wake a blocking query, so the list of
-/// peerings is requested again this often.
+/// How often the list of peerings is requested again. The list must be polled because a change in
+/// the state of a peering stream does not wake a blocking query.
 const STATUS_REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Peerings for RemoteBackend {

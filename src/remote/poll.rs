@@ -1,7 +1,8 @@
 //! Watches that are updated by Consul's blocking queries.
 //!
 //! Each watch has a task that repeats one request. The request passes the index or hash of the
-//! previous response, so the server holds it until the result changes or the `wait` time passes.
+//! previous response, so the server delays its response until the result changes or the `wait` time
+//! passes. That index or hash is called the *cursor* here.
 
 use std::{
     any::Any,
@@ -38,15 +39,17 @@ const NO_CURSOR_INTERVAL: Duration = Duration::from_secs(5);
 /// once instead of blocking.
 const NON_BLOCKING_INTERVAL: Duration = Duration::from_secs(1);
 /// The number of consecutive failures at which a warning is logged. A quick restart of the server
-/// causes fewer.
+/// causes fewer failures than this.
 const FAILURES_BEFORE_WARNING: u32 = 3;
 /// While a query keeps failing, the warning is repeated after this many more failures.
 const FAILURES_BETWEEN_WARNINGS: u32 = 64;
 
-/// For a server that is unreachable, or that rejects a token on which access decisions depend.
-/// Proxies have stale data or reject callers until a retry succeeds, so the delay stays short.
+/// The backoff for a server that is unreachable, or that rejects a token on which access decisions
+/// depend. Proxies have stale data or reject callers until a retry succeeds, so the delay stays
+/// short.
 const OUTAGE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
-/// For any other failure, such as an invalid response, which a quick retry is unlikely to fix.
+/// The backoff for any other failure, such as an invalid response, which a quick retry is unlikely
+/// to fix.
 const PERSISTENT_ERROR_BACKOFF: Backoff =
     Backoff::new(Duration::from_millis(100), Duration::from_secs(15));
 
@@ -60,7 +63,8 @@ struct PollCursor {
     /// The name of the query parameter: `index` or `hash`.
     parameter: &'static str,
     value: String,
-    /// Identifies the server that gave this cursor. The cursor is not valid on any other server.
+    /// The client's failover count when this cursor was received, which identifies the server that
+    /// gave it. The cursor is not valid on any other server.
     generation: usize,
 }
 
@@ -133,7 +137,7 @@ impl RemoteBackend {
             .lock()
             .insert(url.clone(), Arc::downgrade(&publisher) as _);
         self.0.lifecycle.spawn(async move {
-            let unwatched = async {
+            let until_unwatched = async {
                 loop {
                     publisher.unwatched().await;
                     let mut queries = backend.0.queries.0.lock();
@@ -151,7 +155,7 @@ impl RemoteBackend {
                 }
             };
             tokio::select! {
-                () = unwatched => {}
+                () = until_unwatched => {}
                 () = backend.poll_forever(&request, wait, cursor, &publisher, parse) => {}
             }
         });
@@ -177,11 +181,13 @@ impl RemoteBackend {
             NO_CURSOR_INTERVAL
         };
         let mut backoff = OUTAGE_BACKOFF;
-        let mut started = Instant::now();
+        let mut query_started_at = Instant::now();
+        // This is `Some` while the server refuses the token for a request that access decisions
+        // depend on. See `mesh::refusals`.
         let mut refusal_guard = None;
         loop {
-            tokio::time::sleep_until(started + interval).await;
-            started = Instant::now();
+            tokio::time::sleep_until(query_started_at + interval).await;
+            query_started_at = Instant::now();
             let query = match cursor
                 .as_ref()
                 .filter(|cursor| cursor.generation == self.0.client.generation())
@@ -193,12 +199,14 @@ impl RemoteBackend {
                         .clone()
                         .param(parameter, value)
                         .param("wait", format_args!("{}s", wait.as_secs()));
+                    // Consul adds up to a sixteenth of `wait` as jitter. The extra 10 s allow for
+                    // the response itself.
                     blocking.timeout(wait + wait / 16 + Duration::from_secs(10))
                 }
                 None => request.clone(),
             };
-            // Treat a stale response as a failure, because its data may be older than the value
-            // that the watch already has.
+            // Treat a response from a server that has lost contact with its cluster as a failure,
+            // because the response's data may be older than the value that the watch already has.
             let response = self.0.client.send(&query).await.and_then(|response| {
                 if response.is_stale() && response.status.is_success() {
                     Err(error!(
@@ -210,7 +218,7 @@ impl RemoteBackend {
                 }
             });
             // Always block on the index that was just returned, even if it has gone backwards. The
-            // response that carried it is the server's current state.
+            // response that carried the index reflects the server's current state.
             let next_cursor = response.as_ref().ok().and_then(PollCursor::from_response);
             let retry_after = response
                 .as_ref()
@@ -218,8 +226,10 @@ impl RemoteBackend {
                 .min(DEFAULT_WAIT);
             match async { parse(response?).await }.await {
                 Ok(value) => {
+                    // A wakeup is spurious if the query returned quickly but the value has not
+                    // changed, for example because an unrelated write advanced the index.
                     let is_spurious_wakeup = backoff.failures() == 0
-                        && started.elapsed() < MAX_IDLE_QUERY_INTERVAL
+                        && query_started_at.elapsed() < MAX_IDLE_QUERY_INTERVAL
                         && *publisher.watch().get() == value;
                     publisher.publish(value);
                     // End the refusal only after publishing, so that no caller is accepted on the

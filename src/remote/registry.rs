@@ -21,15 +21,15 @@ use crate::{
     },
 };
 
-/// The agent API has no check whose status is simply set by the client. A TTL check whose TTL never
-/// runs out behaves like one.
+/// A TTL that never runs out in practice. The agent API has no kind of check whose status the
+/// client simply sets, so a TTL check with this TTL is used instead.
 const UNLIMITED_TTL: Duration = Duration::from_secs(10 * 365 * 86_400);
-/// If this process dies, its listeners become critical after this TTL. The agent then removes them
-/// after [`DEREGISTER_CRITICAL_AFTER`].
+/// The TTL of a listener's liveness check. If this process dies, its listeners become critical
+/// after this time. The agent then removes the listeners after [`DEREGISTER_CRITICAL_AFTER`].
 const LISTENER_TTL: Duration = Duration::from_secs(30);
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(5);
-/// Spaces the heartbeats, with jitter. The delay does not grow after a failure, because several
-/// attempts must fit into one [`LISTENER_TTL`].
+/// The delay between heartbeats, as a [`Backoff`] so that it has jitter. The delay does not grow
+/// after a failure, because several attempts must fit into one [`LISTENER_TTL`].
 const HEARTBEAT_BACKOFF: Backoff = Backoff::new(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
 const DEREGISTER_CRITICAL_AFTER: Duration = Duration::from_secs(600);
 
@@ -66,11 +66,16 @@ impl Registry for RemoteBackend {
             self.stop_heartbeat(&id).await;
             self.register_instance(&instance, Some(&liveness_check))
                 .await?;
-            let shared = Arc::new(AsyncMutex::new(Some(instance)));
-            self.0.heartbeats.0.lock().insert(id, shared.clone());
+            let shared_instance = Arc::new(AsyncMutex::new(Some(instance)));
             self.0
-                .lifecycle
-                .spawn(self.clone().send_heartbeats(shared, liveness_check));
+                .heartbeats
+                .0
+                .lock()
+                .insert(id, shared_instance.clone());
+            self.0.lifecycle.spawn(
+                self.clone()
+                    .send_heartbeats(shared_instance, liveness_check),
+            );
             Ok(())
         })
     }
@@ -91,8 +96,8 @@ impl Registry for RemoteBackend {
                 partition: instance.scope.partition,
                 namespace: instance.namespace,
             };
-            // Consul reports an unknown check in the same way as other failures, so register the
-            // check after any failure.
+            // The update fails if the check does not exist yet. Consul reports that in the same way
+            // as other failures, so after any failure, register the check and update it again.
             if self.update_check(&tenancy, &check).await.is_err() {
                 let definition = CheckDefinition::ttl(&check.id, UNLIMITED_TTL, check.status);
                 let body = json!({
@@ -113,15 +118,15 @@ impl Registry for RemoteBackend {
             }
             // Update the heartbeat task's copy too, so that it does not restore the old status if
             // it has to register the instance again.
-            let shared = self
+            let shared_instance = self
                 .0
                 .heartbeats
                 .0
                 .lock()
                 .get(&(tenancy, instance.id))
                 .cloned();
-            if let Some(shared) = shared
-                && let Some(instance) = &mut *shared.lock().await
+            if let Some(shared_instance) = shared_instance
+                && let Some(instance) = &mut *shared_instance.lock().await
             {
                 upsert(&mut instance.checks, &check);
             }
@@ -142,6 +147,8 @@ impl RemoteBackend {
         .map(drop)
     }
 
+    /// Stops the heartbeats of the service `id`, and deregisters it. Succeeds if the agent has no
+    /// such service.
     pub(super) async fn deregister_id(&self, tenancy: &Tenancy, id: &str) -> Result<()> {
         self.stop_heartbeat(&(tenancy.clone(), id.into())).await;
         match self
@@ -213,9 +220,14 @@ impl RemoteBackend {
             .map(drop)
     }
 
-    /// Keeps passing `liveness_check` until the instance is deregistered. If a heartbeat fails,
-    /// registers the instance again, in case the agent has restarted and forgotten it.
-    async fn send_heartbeats(self, shared: SharedInstance, liveness_check: CheckDefinition) {
+    /// Sends heartbeats, each of which sets `liveness_check` to passing, until the instance is
+    /// deregistered. If a heartbeat fails, registers the instance again, in case the agent has
+    /// restarted and lost the registration.
+    async fn send_heartbeats(
+        self,
+        shared_instance: SharedInstance,
+        liveness_check: CheckDefinition,
+    ) {
         let passing = Check {
             id: liveness_check.id.clone(),
             status: Health::Passing,
@@ -224,7 +236,7 @@ impl RemoteBackend {
         let mut backoff = HEARTBEAT_BACKOFF;
         loop {
             backoff.wait().await;
-            let guard = shared.lock().await;
+            let guard = shared_instance.lock().await;
             let Some(instance) = &*guard else { return };
             if self
                 .update_check(&tenancy_of(instance), &passing)
@@ -243,10 +255,11 @@ impl RemoteBackend {
         }
     }
 
+    /// Makes the heartbeat task of the listener `id` exit. Waits for a heartbeat that is in flight.
     async fn stop_heartbeat(&self, id: &(Tenancy, String)) {
-        let shared = self.0.heartbeats.0.lock().remove(id);
-        if let Some(shared) = shared {
-            *shared.lock().await = None;
+        let shared_instance = self.0.heartbeats.0.lock().remove(id);
+        if let Some(shared_instance) = shared_instance {
+            *shared_instance.lock().await = None;
         }
     }
 }

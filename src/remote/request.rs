@@ -16,7 +16,8 @@ use crate::{
     },
 };
 
-/// Long enough for the slowest write, in which a server tries every address of a peering token.
+/// The timeout of a request other than a `GET`. It is long enough for the slowest write, in which a
+/// server tries every address of a peering token.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const GET_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -129,7 +130,8 @@ impl ApiRequest {
     }
 
     /// Marks the request as reading data on which the access decisions of `affected_proxies`
-    /// depend.
+    /// depend. If the server later refuses a watch of this request, those proxies become unready
+    /// and then reject all callers.
     pub(super) fn required_for_access_by(self, affected_proxies: AffectedProxies) -> Self {
         Self {
             affected_proxies: Some(affected_proxies),

@@ -16,7 +16,7 @@ use crate::{
 
 const MAX_BODY_BYTES: usize = 256 << 20;
 /// The longest `Retry-After` for which a read is retried. A caller is waiting for the result, so a
-/// read that is told to wait longer fails instead.
+/// read whose response demands a longer wait fails instead.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(5);
 
 /// A response whose body has been read completely.
@@ -24,20 +24,20 @@ pub(crate) struct ApiResponse {
     pub(crate) status: StatusCode,
     pub(crate) headers: HeaderMap,
     pub(crate) body: Bytes,
-    /// The client's generation when the request was sent, which identifies the server that
+    /// The client's failover count when the request was sent, which identifies the server that
     /// responded. Indexes from different servers cannot be compared.
     pub(crate) generation: usize,
 }
 
 impl ApiResponse {
-    /// Reads the whole body of `response`.
-    pub(super) async fn collect(response: Response<Incoming>, turn: usize) -> Result<Self> {
+    /// Reads the whole body of `response`. `generation` is stored in the field of that name.
+    pub(super) async fn collect(response: Response<Incoming>, generation: usize) -> Result<Self> {
         let (head, body) = response.into_parts();
         Ok(Self {
             status: head.status,
             headers: head.headers,
             body: Body::wrap(body).bytes(MAX_BODY_BYTES).await?,
-            generation: turn,
+            generation,
         })
     }
 
@@ -73,12 +73,13 @@ impl ApiResponse {
         })
     }
 
-    /// Returns whether the server does not know the requested kind of config entry. Older versions
-    /// of Consul have fewer kinds, and report an unknown one with a 500.
+    /// Returns whether the server does not support the requested kind of config entry. Older
+    /// versions of Consul have fewer kinds, and report an unknown kind with a 500.
     pub(crate) fn is_unknown_kind(&self) -> bool {
         !self.status.is_success() && self.text().contains("invalid config entry kind")
     }
 
+    /// Returns whether the status is a 5xx, other than the 500 for an unknown kind of config entry.
     pub(super) fn is_server_error(&self) -> bool {
         self.status.is_server_error() && !self.is_unknown_kind()
     }

@@ -96,9 +96,10 @@ impl SnapshotsHandle {
                 });
             Body::wrap(StreamBody::new(stream::iter(chunks)))
         };
-        // A server that rejects an upload closes the connection, and its error message would be
-        // lost. So first send an empty body. A 400 or 500 only complains about that body, but any
-        // other error, such as a 403, applies to the real upload too.
+        // A server that rejects an upload closes the connection while the client is still sending,
+        // and its error message would be lost. So first send the request with an empty body. A 400
+        // or 500 means only that the empty body is not a snapshot, but any other error, such as a
+        // 403, applies to the real upload too.
         let preflight = backend.client.send(&ApiRequest::put(SNAPSHOT_PATH)).await?;
         if !matches!(preflight.status.as_u16(), 400 | 500) {
             preflight.error_for_status()?;
@@ -110,6 +111,7 @@ impl SnapshotsHandle {
                 body,
             )
             .await;
+        // As after any write, a new watch must not share a query that may still have the old data.
         backend.queries.stop_sharing();
         ApiResponse::collect(response?, 0)
             .await?
