@@ -27,10 +27,12 @@ use crate::runtime::{
 #[derive(Default)]
 pub struct Body {
     content: BodyKind,
-    /// On a server's response: the request's permit, which must stay in force until the body has
-    /// been sent.
+    /// The permit that authorized the request, if this is the body of a server's response. The
+    /// permit is kept until the body has been sent, so that a revocation can still end the
+    /// response.
     permit: Option<Permit>,
-    /// On a response that a client received: the guards to hold until the body has been read.
+    /// The request's guards, if this is the body of a response that a client received. They are
+    /// kept until the body has been read.
     in_flight: Option<InFlightRequest>,
 }
 
@@ -93,7 +95,7 @@ impl Body {
     /// holds.
     pub(crate) fn with_permit(self, permit: Permit) -> Self {
         let body = if self.permit.is_some() {
-            self.boxed()
+            self.into_nested()
         } else {
             self
         };
@@ -107,7 +109,7 @@ impl Body {
     /// holds.
     pub(crate) fn with_in_flight(self, in_flight: InFlightRequest) -> Self {
         let body = if self.in_flight.is_some() {
-            self.boxed()
+            self.into_nested()
         } else {
             self
         };
@@ -149,7 +151,7 @@ impl Body {
     }
 
     /// Nests this body, with its guards, inside a new body that has no guards yet.
-    fn boxed(self) -> Self {
+    fn into_nested(self) -> Self {
         Self {
             content: BodyKind::Other(self.map_err(Into::into).boxed_unsync()),
             ..Self::default()

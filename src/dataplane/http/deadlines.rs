@@ -1,8 +1,8 @@
 //! The request timeout and the idle timeout of one outbound request.
 //!
-//! The request timeout counts from the last frame of the request body that was sent, and does not
-//! run while the client is being waited for. So an upload may take a long time, but a server cannot
-//! stall it for ever.
+//! The request timeout counts from the last frame of the request body that was sent, and is paused
+//! while the request is waiting for more of its body from the client. So an upload may take a long
+//! time, but a server cannot stall it for ever.
 
 use std::{
     sync::{
@@ -30,6 +30,7 @@ pub(crate) struct Deadlines {
     request_timeout: Option<Duration>,
     /// The timeout for a period with no data in either direction.
     idle_timeout: Option<Duration>,
+    /// The request body, whose upload progress postpones both deadlines.
     replay_body: ReplayBody,
     /// When response data last arrived, in milliseconds after `started`.
     last_received_ms: AtomicU64,
@@ -59,7 +60,7 @@ impl Deadlines {
         tokio::select! {
             biased;
             value = work => Ok(value),
-            error = self.expired(default_timeout) => Err(error),
+            error = self.wait_for_expiry(default_timeout) => Err(error),
         }
     }
 
@@ -77,37 +78,43 @@ impl Deadlines {
         };
         record_activity();
         body.abort_on(
-            async move { deadlines.expired(None).await },
+            async move { deadlines.wait_for_expiry(None).await },
             record_activity,
         )
     }
 
     /// Waits until a timeout expires, and returns its error. Activity moves the deadlines, so they
     /// are computed again after each sleep.
-    async fn expired(&self, default_timeout: Option<Duration>) -> Error {
-        let (request_timeout, since) = match self.request_timeout {
+    async fn wait_for_expiry(&self, default_timeout: Option<Duration>) -> Error {
+        let (request_timeout, timeout_start) = match self.request_timeout {
             Some(limit) => (Some(limit), self.started),
             None => (default_timeout, Instant::now()),
         };
         loop {
             let now = Instant::now();
             let upload = self.replay_body.progress();
-            let sent = upload.map_or(since, |upload| {
+            let last_sent = upload.map_or(timeout_start, |upload| {
                 if upload.is_waiting_for_source {
                     now
                 } else {
-                    upload.last_active.max(since)
+                    upload.last_active.max(timeout_start)
                 }
             });
-            let received =
+            let last_received =
                 self.started + Duration::from_millis(self.last_received_ms.load(Relaxed));
-            let active = upload.map_or(received, |upload| upload.last_active.max(received));
+            let last_activity = upload.map_or(last_received, |upload| {
+                upload.last_active.max(last_received)
+            });
             let limits = [
-                (request_timeout, sent, "the response did not come within"),
-                (self.idle_timeout, active, "the call was idle for"),
+                (
+                    request_timeout,
+                    last_sent,
+                    "the response did not come within",
+                ),
+                (self.idle_timeout, last_activity, "the call was idle for"),
             ];
-            let deadlines = limits.into_iter().filter_map(|(limit, from, message)| {
-                Some((from + limit?.min(MAX_TIMEOUT), limit?, message))
+            let deadlines = limits.into_iter().filter_map(|(limit, start, message)| {
+                Some((start + limit?.min(MAX_TIMEOUT), limit?, message))
             });
             match deadlines.min() {
                 Some((deadline, limit, message)) if deadline <= now => {

@@ -63,6 +63,8 @@ pub(super) fn clean_trailers(trailers: &mut HeaderMap) -> Result<()> {
     check_size("trailers", trailers, &[])
 }
 
+/// Fails if the request's head could exceed the size limit. `default_host` is counted as the host
+/// if the URI has none.
 pub(crate) fn check_request_size(head: &Parts, default_host: &str) -> Result<()> {
     let Parts {
         method,
@@ -78,17 +80,18 @@ pub(crate) fn check_request_size(head: &Parts, default_host: &str) -> Result<()>
 }
 
 /// Fails if `fields` could exceed the size limit. `request_line` holds the method, host and path,
-/// which count towards the limit, and `what` names the fields in the error.
+/// which count towards the limit, and `what` names the fields in the error message.
 pub(super) fn check_size(what: &str, fields: &HeaderMap, request_line: &[&str]) -> Result<()> {
     let fits = |size: fn(&[u8]) -> usize| {
         let texts = fields
             .iter()
             .flat_map(|(name, value)| [name.as_ref(), value.as_bytes()]);
-        let text: usize = texts
+        let text_bytes: usize = texts
             .chain(request_line.iter().map(|part| part.as_bytes()))
             .map(size)
             .sum();
-        text + fields.len() * FIELD_OVERHEAD_BYTES + RESERVED_BYTES < MAX_HEADER_BYTES as usize
+        text_bytes + fields.len() * FIELD_OVERHEAD_BYTES + RESERVED_BYTES
+            < MAX_HEADER_BYTES as usize
     };
     // Try the cheap worst-case estimate first, and look at each byte only if that is too large.
     ensure!(

@@ -6,7 +6,7 @@
 //! that header, so the raw bytes are scanned before hyper reads them.
 //!
 //! hyper alone decides where a request ends. If the scanner ever loses track of the request
-//! boundaries, it only fails to reject a request.
+//! boundaries, the worst result is that an ambiguous request is not rejected.
 
 use std::{
     io,
@@ -27,8 +27,8 @@ const MAX_LINE_BYTES: usize = 64;
 pub(crate) struct FramingGuard<T> {
     io: T,
     scanner: Scanner,
-    /// Set once the connection has become a tunnel, after which its bytes are not HTTP requests and
-    /// are not scanned.
+    /// Whether the connection has become a tunnel. A tunnel's bytes are not HTTP requests, and are
+    /// not scanned.
     is_tunnel: Arc<AtomicBool>,
 }
 
@@ -36,7 +36,7 @@ pub(crate) struct FramingGuard<T> {
 struct Scanner {
     expecting: Expecting,
     /// The number of body or chunk bytes to skip before the next line starts.
-    skip: u64,
+    bytes_to_skip: u64,
     /// The start of the current line, which may arrive over several reads.
     line: [u8; MAX_LINE_BYTES],
     line_length: usize,
@@ -65,7 +65,7 @@ impl<T> FramingGuard<T> {
     pub(crate) fn new(io: T, is_tunnel: Arc<AtomicBool>) -> Self {
         let scanner = Scanner {
             expecting: Expecting::RequestLine,
-            skip: 0,
+            bytes_to_skip: 0,
             line: [0; MAX_LINE_BYTES],
             line_length: 0,
         };
@@ -82,25 +82,25 @@ impl Scanner {
     /// is overwritten with a NUL byte, which hyper rejects.
     fn scan(&mut self, mut bytes: &mut [u8]) {
         while !bytes.is_empty() && self.expecting != Expecting::Nothing {
-            let skipped = self.skip.min(bytes.len() as u64);
-            self.skip -= skipped;
+            let skipped = self.bytes_to_skip.min(bytes.len() as u64);
+            self.bytes_to_skip -= skipped;
             bytes = &mut bytes[skipped as usize..];
-            let end = memchr::memchr(b'\n', bytes);
-            let kept = end
+            let line_end = memchr::memchr(b'\n', bytes);
+            let bytes_to_keep = line_end
                 .unwrap_or(bytes.len())
                 .min(MAX_LINE_BYTES - self.line_length);
-            self.line[self.line_length..][..kept].copy_from_slice(&bytes[..kept]);
-            self.line_length += kept;
-            let Some(end) = end else { return };
+            self.line[self.line_length..][..bytes_to_keep].copy_from_slice(&bytes[..bytes_to_keep]);
+            self.line_length += bytes_to_keep;
+            let Some(line_end) = line_end else { return };
             let line = self.line;
             let filled = std::mem::take(&mut self.line_length);
             self.expecting = self
                 .next_state(line[..filled].trim_ascii_end())
                 .unwrap_or_else(|| {
-                    bytes[end] = 0;
+                    bytes[line_end] = 0;
                     Expecting::Nothing
                 });
-            bytes = &mut bytes[end + 1..];
+            bytes = &mut bytes[line_end + 1..];
         }
     }
 
@@ -122,7 +122,7 @@ impl Scanner {
                 Expecting::ChunkSize
             }
             (Expecting::Header(Framing::Length(length)), []) => {
-                self.skip = length;
+                self.bytes_to_skip = length;
                 Expecting::RequestLine
             }
             (Expecting::Header(framing), _) => Expecting::Header(framing.with_header(line)?),
@@ -131,8 +131,9 @@ impl Scanner {
                     .split(|byte| !byte.is_ascii_hexdigit())
                     .next()
                     .unwrap_or_default();
-                self.skip = parse_number(digits, 16).filter(|_| digits.len() < MAX_LINE_BYTES)?;
-                if self.skip == 0 {
+                self.bytes_to_skip =
+                    parse_number(digits, 16).filter(|_| digits.len() < MAX_LINE_BYTES)?;
+                if self.bytes_to_skip == 0 {
                     Expecting::Trailer
                 } else {
                     Expecting::ChunkSize
@@ -151,7 +152,7 @@ impl Framing {
             let (start, value) = header.split_at_checked(name.len())?;
             start.eq_ignore_ascii_case(name).then(|| value.trim_ascii())
         };
-        let stated = match (
+        let header_framing = match (
             value_of(b"content-length:"),
             value_of(b"transfer-encoding:"),
         ) {
@@ -163,8 +164,8 @@ impl Framing {
             _ => return Some(self),
         };
         // A line that fills the buffer may have been truncated, so its value cannot be trusted.
-        (header.len() < MAX_LINE_BYTES && (self == Self::Unspecified || self == stated))
-            .then_some(stated)
+        (header.len() < MAX_LINE_BYTES && (self == Self::Unspecified || self == header_framing))
+            .then_some(header_framing)
     }
 }
 

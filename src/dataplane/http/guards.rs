@@ -16,5 +16,6 @@ pub(crate) struct InFlightRequest {
     pub(crate) _work: Option<WorkGuard>,
     /// Occupies one stream of a pooled HTTP/2 connection.
     pub(crate) _http2_stream: Option<Http2Connection>,
+    /// Counts the request towards its endpoint's load, for least-request balancing.
     pub(crate) _load: Option<LoadGuard>,
 }

@@ -5,8 +5,9 @@
 //!   long, a request is tried.
 //! - Server side: `server` serves one connection with a `service`, and `framing` rejects requests
 //!   of ambiguous length.
-//! - Both sides: `body`, the `guards` that a body keeps alive, `transport`, and the header rules in
-//!   `fields`, `xfcc` and `not_delivered`.
+//! - Both sides: `body` has the body type, `guards` has the guards that a body keeps alive, and
+//!   `transport` has the byte streams. `fields`, `xfcc` and `not_delivered` have the rules for
+//!   particular headers.
 
 pub(crate) mod body;
 pub(crate) mod deadlines;
@@ -29,6 +30,7 @@ pub(crate) mod xfcc;
 /// Negotiating `h2` would not prove that: Consul's built-in proxy accepts `h2` for any service, and
 /// then passes the bytes to the application unchanged.
 pub(super) const MESHPACT_H2_ALPN: &[u8] = b"meshpact-h2";
+/// The ALPN protocols that a workload's HTTP server accepts, in order of preference.
 pub(super) const SERVER_ALPN_PROTOCOLS: [&[u8]; 3] = [MESHPACT_H2_ALPN, b"h2", b"http/1.1"];
 
 /// The HTTP/2 flow-control window of one stream: how many bytes may be buffered for its reader.
@@ -38,10 +40,12 @@ const MAX_STREAMS: u32 = 128;
 /// The HTTP/2 flow-control window of a connection. It covers every stream's window at once, so that
 /// a slow reader blocks only its own stream.
 const CONNECTION_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
+/// The size limit of one message's headers, and of its trailers, as HTTP/2 counts their size.
 const MAX_HEADER_BYTES: u32 = 64 << 10;
 
 /// The number of `CONNECT` requests after which the server asks the client to use a new connection.
 ///
-/// The server cannot see when a tunnel ends, so each tunnel's permit is kept until the connection
-/// closes. This limit bounds the memory that those permits use.
+/// Each tunnel has a permit, whose revocation closes the connection. The server cannot see when a
+/// tunnel ends, so it keeps that permit until the connection closes. This limit bounds the memory
+/// that those permits use.
 pub(super) const MAX_TUNNELS_PER_CONNECTION: usize = 1024;

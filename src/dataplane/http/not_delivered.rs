@@ -16,7 +16,8 @@ pub(crate) struct NotDelivered;
 /// The error of a request that got no response.
 pub(crate) struct ForwardError {
     pub(crate) error: Error,
-    /// Set if no connection could be made, so that the request was certainly not delivered.
+    /// The marker, which is present if no connection could be made. In that case the request was
+    /// certainly not delivered.
     pub(crate) not_delivered: Option<NotDelivered>,
 }
 

@@ -34,23 +34,27 @@ use crate::{
 /// How long an unused connection stays in the pool. This is shorter than a server's idle timeout,
 /// so that the client is the side that closes.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// The most idle HTTP/1.1 connections that one pool keeps.
 const MAX_IDLE_CONNECTIONS: usize = 256;
-/// The number of concurrent streams that HTTP/2 recommends every server to allow. Beyond it the
-/// pool opens another connection, because a request could otherwise wait for streams that never
-/// end.
+/// The number of concurrent streams that HTTP/2 recommends every server to allow. When every
+/// connection has this many streams, the pool opens another connection, because a request could
+/// otherwise wait for streams that never end.
 const STREAMS_PER_CONNECTION: usize = 100;
 /// How long an HTTP/2 connection with open streams may be silent before it is pinged, and also how
 /// long the reply to the ping may take.
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
-/// The ping interval for a server that is not meshpact. It may be a gRPC server, and those close
-/// the connection if they are pinged more often.
+/// The ping interval for a server that is not meshpact. Such a server may be a gRPC server, which
+/// closes the connection if it is pinged more often.
 const THIRD_PARTY_PING_INTERVAL: Duration = Duration::from_secs(300);
 
+/// The connections to one endpoint. An HTTP/1.1 connection is in the pool only while it is idle,
+/// and an HTTP/2 connection stays in the pool while requests share it.
 #[derive(Default)]
 pub(crate) struct Pool {
     idle: Arc<IdleConnections>,
     http2: ArcSwap<Vec<Http2Connection>>,
-    /// Held while dialing, so that a burst of requests shares one new HTTP/2 connection.
+    /// The lock that a request holds while it dials, so that a burst of requests shares one new
+    /// HTTP/2 connection.
     dial_lock: tokio::sync::Mutex<()>,
     /// Whether the endpoint declined HTTP/2 in the last negotiation.
     declined_http2: AtomicBool,
@@ -61,21 +65,21 @@ type IdleConnections = Mutex<Vec<(Http1Connection, Instant)>>;
 
 struct Http1Connection {
     sender: http1::SendRequest<Body>,
-    opened: Instant,
+    opened_at: Instant,
 }
 
-/// A handle to an HTTP/2 connection. Each clone outside the pool stands for one stream, so the
+/// A handle to an HTTP/2 connection. Each clone outside the pool represents one stream, so the
 /// reference count gives the number of streams in use.
 pub(super) type Http2Connection = Arc<Http2Shared>;
 
 /// The state of an HTTP/2 connection, which all of its streams share.
 pub(crate) struct Http2Shared {
     sender: http2::SendRequest<Body>,
-    opened: Instant,
+    opened_at: Instant,
     /// Whether the server negotiated [`MESHPACT_H2_ALPN`].
     is_meshpact: bool,
     /// Whether the connection has been used since the last call to [`Pool::close_idle`].
-    used: AtomicBool,
+    recently_used: AtomicBool,
 }
 
 /// The HTTP version that a request needs from its connection.
@@ -92,10 +96,11 @@ pub(crate) struct PooledConnection {
     sender: RequestSender,
     /// Whether the connection was already in the pool, in which case the server may have closed it
     /// in the meantime.
-    reused: bool,
+    is_reused: bool,
 }
 
 enum RequestSender {
+    /// An HTTP/1.1 connection, and the idle list to which it returns after the request.
     Http1(Http1Connection, Weak<IdleConnections>),
     Http2(Http2Connection),
 }
@@ -126,14 +131,14 @@ impl Pool {
                 !shared.sender.is_closed() && Arc::strong_count(shared) <= STREAMS_PER_CONNECTION
             };
             let shared = self.http2.load().iter().find(has_room)?.clone();
-            if !shared.used.load(Relaxed) {
-                shared.used.store(true, Relaxed);
+            if !shared.recently_used.load(Relaxed) {
+                shared.recently_used.store(true, Relaxed);
             }
             RequestSender::Http2(shared)
         };
         Some(PooledConnection {
             sender,
-            reused: true,
+            is_reused: true,
         })
     }
 
@@ -168,7 +173,7 @@ impl Pool {
         // not shared.
         let _dial_guard = dial_guard.filter(|_| may_share());
         let (io, is_meshpact) = dial.await?;
-        let opened = Instant::now();
+        let opened_at = Instant::now();
         let io = TokioIo::new(io);
         let to_error = |error: hyper::Error| Error::from_source(ErrorKind::Unavailable, error);
         if version == HttpVersion::Negotiated {
@@ -178,12 +183,12 @@ impl Pool {
             let (sender, connection) = http1::handshake(io).await.map_err(to_error)?;
             lifecycle.spawn(async move { _ = connection.with_upgrades().await });
             let sender = RequestSender::Http1(
-                Http1Connection { sender, opened },
+                Http1Connection { sender, opened_at },
                 Arc::downgrade(&self.idle),
             );
             return Ok(PooledConnection {
                 sender,
-                reused: false,
+                is_reused: false,
             });
         }
         let mut builder = http2::Builder::new(TokioExecutor::new());
@@ -203,9 +208,9 @@ impl Pool {
         lifecycle.spawn(async move { _ = connection.await });
         let shared = Arc::new(Http2Shared {
             sender,
-            opened,
+            opened_at,
             is_meshpact,
-            used: true.into(),
+            recently_used: true.into(),
         });
         self.http2.rcu(|connections| {
             connections
@@ -217,37 +222,37 @@ impl Pool {
         });
         Ok(PooledConnection {
             sender: RequestSender::Http2(shared),
-            reused: false,
+            is_reused: false,
         })
     }
 
-    /// Removes idle connections from the pool. If `address` is a host name, also removes
-    /// connections older than [`IDLE_TIMEOUT`] even if they are in use, so that the name is
-    /// resolved again.
+    /// Removes idle connections from the pool. If the endpoint's `address` is a host name, also
+    /// removes connections older than [`IDLE_TIMEOUT`] even if they are in use, so that a new
+    /// connection resolves the name again.
     pub(crate) fn close_idle(&self, address: &HostPort) {
-        let is_recent = |opened: Instant| opened.elapsed() < IDLE_TIMEOUT;
-        let is_address_fresh = |opened| address.ip().is_some() || is_recent(opened);
-        self.idle.lock().retain(|(connection, used)| {
+        let is_recent = |opened_at: Instant| opened_at.elapsed() < IDLE_TIMEOUT;
+        let is_address_fresh = |opened_at| address.ip().is_some() || is_recent(opened_at);
+        self.idle.lock().retain(|(connection, last_used)| {
             !connection.sender.is_closed()
-                && is_recent(*used)
-                && is_address_fresh(connection.opened)
+                && is_recent(*last_used)
+                && is_address_fresh(connection.opened_at)
         });
         let is_in_use = |shared: &Http2Connection| {
-            shared.used.swap(false, Relaxed) || Arc::strong_count(shared) > 1
+            shared.recently_used.swap(false, Relaxed) || Arc::strong_count(shared) > 1
         };
         let connections = self.http2.load_full();
         let expired: Vec<_> = connections
             .iter()
-            .filter(|shared| !(is_in_use(shared) && is_address_fresh(shared.opened)))
+            .filter(|shared| !(is_in_use(shared) && is_address_fresh(shared.opened_at)))
             .collect();
         if !expired.is_empty() {
-            let stays = |shared: &&Http2Connection| {
+            let is_retained = |shared: &&Http2Connection| {
                 expired.iter().all(|expired| !Arc::ptr_eq(expired, shared))
             };
             self.http2.rcu(|connections| {
                 connections
                     .iter()
-                    .filter(stays)
+                    .filter(is_retained)
                     .cloned()
                     .collect::<Vec<_>>()
             });
@@ -280,11 +285,13 @@ impl PooledConnection {
         }
     }
 
+    /// Sends `request`. After a successful response, an HTTP/1.1 connection returns to the pool as
+    /// soon as it can take another request.
     pub(crate) fn send(
         self,
         request: Request<Body>,
     ) -> impl Future<Output = Result<Response<Incoming>, AttemptError>> {
-        let to_error = move |error| AttemptError::new(&error, self.reused);
+        let to_error = move |error| AttemptError::new(&error, self.is_reused);
         match self.sender {
             RequestSender::Http2(shared) => shared
                 .sender
@@ -320,8 +327,8 @@ impl Http1Connection {
         let Some(idle) = idle.upgrade() else { return };
         let mut idle = idle.lock();
         let now = Instant::now();
-        let expired = idle.partition_point(|(_, used)| now - *used >= IDLE_TIMEOUT);
-        idle.drain(..expired);
+        let expired_count = idle.partition_point(|(_, last_used)| now - *last_used >= IDLE_TIMEOUT);
+        idle.drain(..expired_count);
         if idle.len() < MAX_IDLE_CONNECTIONS {
             idle.push((self, now));
         }

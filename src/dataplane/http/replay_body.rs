@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use super::body::Body;
 use crate::runtime::error::{Error, Result, error};
 
+/// The most bytes that are buffered for one request. A larger streamed body cannot be replayed.
 const MAX_BUFFERED_BYTES: usize = 64 << 10;
 /// The overhead that is counted for each buffered frame, in addition to its data.
 const FRAME_OVERHEAD_BYTES: usize = 64;
@@ -22,6 +23,7 @@ const FRAME_OVERHEAD_BYTES: usize = 64;
 /// The body of a request, shared by all attempts to send it.
 #[derive(Clone)]
 pub(crate) enum ReplayBody {
+    /// A body that is entirely in memory, and so can always be replayed.
     Full(Bytes),
     /// A streamed body. Only the attempts of this one request contend for the lock.
     Streamed(Arc<Mutex<SharedUpload>>),
@@ -31,6 +33,7 @@ pub(crate) enum ReplayBody {
 pub(crate) struct SharedUpload {
     /// The original body, which comes from the client.
     source: Body,
+    /// The body's total length in bytes, if `source` states it.
     length: Option<u64>,
     /// The frames that have been read from `source`, from the beginning.
     buffered: Vec<Frame<Bytes>>,
@@ -38,15 +41,18 @@ pub(crate) struct SharedUpload {
     buffer_space: Option<usize>,
     /// The number of the attempt that may read the body. Attempts are numbered from 1.
     attempt: u32,
-    /// Wakes the current attempt when the body is taken away from it.
-    reader: Option<Waker>,
-    finished: bool,
-    /// Whether `source` had no data ready when the current attempt last polled it.
+    /// The waker of the current attempt. It is woken when a retry ends that attempt, so that the
+    /// attempt's pending read fails.
+    reader_waker: Option<Waker>,
+    is_source_finished: bool,
+    /// Whether `source` had no data ready when the current attempt last polled it. Unlike
+    /// `progress.is_waiting_for_source`, this stays set after the attempt's body is dropped.
     is_source_stalled: bool,
     source_error: Option<Error>,
     progress: UploadProgress,
 }
 
+/// The activity of a streamed body, from which `Deadlines` measures the request's timeouts.
 #[derive(Clone, Copy)]
 pub(super) struct UploadProgress {
     /// When a frame was last read from the source, or an attempt stopped waiting for one.
@@ -61,7 +67,7 @@ struct AttemptBody {
     upload: Arc<Mutex<SharedUpload>>,
     attempt: u32,
     frames_read: usize,
-    bytes: u64,
+    bytes_read: u64,
 }
 
 impl ReplayBody {
@@ -76,8 +82,8 @@ impl ReplayBody {
             buffered: Vec::new(),
             buffer_space: Some(MAX_BUFFERED_BYTES),
             attempt: 0,
-            reader: None,
-            finished: false,
+            reader_waker: None,
+            is_source_finished: false,
             is_source_stalled: false,
             source_error: None,
             progress: UploadProgress {
@@ -106,7 +112,7 @@ impl ReplayBody {
             upload: shared.clone(),
             attempt,
             frames_read: 0,
-            bytes: 0,
+            bytes_read: 0,
         })
     }
 
@@ -115,8 +121,9 @@ impl ReplayBody {
             .unwrap_or(true)
     }
 
-    /// Returns whether the body can be replayed. If so, takes it away from the current attempt,
-    /// which could otherwise read on and overflow the buffer before the retry starts.
+    /// Returns whether the body can be replayed. If so, also ends the current attempt's access to
+    /// the body, because that attempt could otherwise keep reading and overflow the buffer before
+    /// the retry starts.
     pub(crate) fn reclaim(&self) -> bool {
         self.with_upload(|upload| {
             let can_replay = upload.buffer_space.is_some();
@@ -146,11 +153,12 @@ impl ReplayBody {
         self.with_upload(|upload| upload.progress)
     }
 
-    /// Stops buffering, once no retry can follow.
+    /// Stops buffering the body. Call this once no retry can follow.
     pub(crate) fn stop_buffering(&self) {
         self.with_upload(|upload| upload.buffer_space = None);
     }
 
+    /// Runs `action` on the state of a streamed body. Returns `None` for a body that is in memory.
     fn with_upload<T>(&self, action: impl FnOnce(&mut SharedUpload) -> T) -> Option<T> {
         match self {
             Self::Full(_) => None,
@@ -160,12 +168,13 @@ impl ReplayBody {
 }
 
 impl SharedUpload {
+    /// Advances the attempt number, so that the current attempt's next read fails.
     fn end_attempt(&mut self) {
         self.attempt += 1;
         self.is_source_stalled = false;
         self.stop_waiting();
-        if let Some(reader) = self.reader.take() {
-            reader.wake();
+        if let Some(reader_waker) = self.reader_waker.take() {
+            reader_waker.wake();
         }
     }
 
@@ -182,10 +191,10 @@ impl SharedUpload {
 
     /// Reads the next frame from the source, and buffers it if there is room.
     fn poll_source(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>>>> {
-        if self.finished {
+        if self.is_source_finished {
             return Poll::Ready(None);
         }
-        self.reader
+        self.reader_waker
             .get_or_insert_with(|| cx.waker().clone())
             .clone_from(cx.waker());
         let next = Pin::new(&mut self.source).poll_frame(cx);
@@ -193,7 +202,8 @@ impl SharedUpload {
         self.progress.is_waiting_for_source = next.is_pending();
         let next = ready!(next);
         let frame = next.as_ref().and_then(|frame| frame.as_ref().ok());
-        self.finished = frame.is_none_or(Frame::is_trailers) || self.source.is_end_stream();
+        self.is_source_finished =
+            frame.is_none_or(Frame::is_trailers) || self.source.is_end_stream();
         self.source_error = next
             .as_ref()
             .and_then(|frame| frame.as_ref().err().cloned());
@@ -223,7 +233,7 @@ impl http_body::Body for AttemptBody {
             upload,
             attempt,
             frames_read,
-            bytes,
+            bytes_read,
         } = self.get_mut();
         let upload = &mut *upload.lock();
         if *attempt != upload.attempt {
@@ -237,7 +247,7 @@ impl http_body::Body for AttemptBody {
             None => ready!(upload.poll_source(cx)),
         };
         *frames_read += 1;
-        *bytes += next
+        *bytes_read += next
             .as_ref()
             .and_then(|frame| frame.as_ref().ok()?.data_ref())
             .map_or(0, |data| data.len() as u64);
@@ -247,14 +257,14 @@ impl http_body::Body for AttemptBody {
     fn is_end_stream(&self) -> bool {
         let upload = self.upload.lock();
         self.attempt == upload.attempt
-            && upload.finished
+            && upload.is_source_finished
             && self.frames_read >= upload.buffered.len()
     }
 
     fn size_hint(&self) -> SizeHint {
         let length = self.upload.lock().length;
         length.map_or_else(SizeHint::default, |length| {
-            SizeHint::with_exact(length.saturating_sub(self.bytes))
+            SizeHint::with_exact(length.saturating_sub(self.bytes_read))
         })
     }
 }

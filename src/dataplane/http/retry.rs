@@ -44,7 +44,8 @@ enum AttemptStage {
     SentOnNewConnection,
 }
 
-/// The retry budgets of one request.
+/// The retry state of one request: its route's policy, and how much of each of its three retry
+/// budgets it has used.
 pub(crate) struct Retries<'a> {
     route: &'a RouteDestination,
     /// Whether the request's method is safe (read-only), as HTTP defines it.
@@ -55,8 +56,10 @@ pub(crate) struct Retries<'a> {
 }
 
 impl AttemptError {
-    pub(crate) fn new(failed: &TrySendError<Request<Body>>, reused: bool) -> Self {
-        let http2_error = failed
+    /// Classifies hyper's error by how far the request got. `is_reused` says whether the connection
+    /// had already been in the pool.
+    pub(crate) fn new(send_error: &TrySendError<Request<Body>>, is_reused: bool) -> Self {
+        let http2_error = send_error
             .error()
             .source()
             .and_then(|source| source.downcast_ref::<h2::Error>());
@@ -67,21 +70,21 @@ impl AttemptError {
                     reason => reason == Some(h2::Reason::REFUSED_STREAM),
                 }
         };
-        let stage = if failed.message().is_some() || http2_error.is_some_and(is_refused) {
+        let stage = if send_error.message().is_some() || http2_error.is_some_and(is_refused) {
             AttemptStage::Unprocessed
-        } else if reused {
+        } else if is_reused {
             AttemptStage::SentOnReusedConnection
         } else {
             AttemptStage::SentOnNewConnection
         };
         Self {
-            error: Error::from_chain(ErrorKind::Unavailable, failed.error()),
+            error: Error::from_chain(ErrorKind::Unavailable, send_error.error()),
             stage,
         }
     }
 
-    /// Returns whether the failure counts towards ejecting the endpoint. A request that was never
-    /// processed does not.
+    /// Returns whether the failure counts towards ejecting the endpoint. The failure of a request
+    /// that was never processed does not count.
     pub(crate) fn counts_against_endpoint(&self) -> bool {
         self.stage != AttemptStage::Unprocessed
     }

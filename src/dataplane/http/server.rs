@@ -38,16 +38,17 @@ use crate::{
     },
 };
 
-/// The future of a response. It is boxed because hyper and tokio each move it several times.
+/// The future of a response. It is boxed because hyper and tokio each move it several times, and
+/// moving a large future is expensive.
 pub(crate) type ResponseFuture = BoxFuture<'static, Response<Body>>;
 
-/// Tracks a connection's requests, to decide when the connection should stop accepting more: when
-/// it is idle, or has opened too many tunnels.
+/// Tracks a connection's requests, to decide when the connection should stop accepting new
+/// requests: when it is idle, or has opened too many tunnels.
 #[derive(Default)]
 struct ConnectionUsage {
     /// Whether a request has arrived since the last idle check.
     has_recent_request: AtomicBool,
-    tunnels: AtomicUsize,
+    connect_requests: AtomicUsize,
     tunnel_limit_reached: Notify,
 }
 
@@ -55,14 +56,14 @@ impl ConnectionUsage {
     fn record_request(&self, method: &Method) {
         self.has_recent_request.store(true, Relaxed);
         if method == Method::CONNECT
-            && self.tunnels.fetch_add(1, Relaxed) + 1 == MAX_TUNNELS_PER_CONNECTION
+            && self.connect_requests.fetch_add(1, Relaxed) + 1 == MAX_TUNNELS_PER_CONNECTION
         {
             self.tunnel_limit_reached.notify_one();
         }
     }
 
     /// Resolves once a whole `period` has passed without a new request.
-    async fn idle(&self, period: Duration) {
+    async fn wait_until_idle(&self, period: Duration) {
         tokio::time::sleep(period).await;
         while self.has_recent_request.swap(false, Relaxed) {
             tokio::time::sleep(period).await;
@@ -124,7 +125,7 @@ pub(crate) async fn serve(
     let closing = async {
         tokio::select! {
             () = closing => {}
-            () = usage.idle(idle_timeout) => {}
+            () = usage.wait_until_idle(idle_timeout) => {}
             () = usage.tunnel_limit_reached.notified() => {}
         }
     };

@@ -24,9 +24,11 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 /// layer first.
 struct Socket {
     stream: TcpStream,
+    /// Whether dropping the socket sends a TCP reset. A shutdown clears this.
     resets_until_shutdown: bool,
 }
 
+/// Returns `socket` as a transport that closes normally when it is dropped.
 pub(crate) fn transport(socket: TcpStream) -> Box<dyn Transport> {
     Box::new(Socket {
         stream: socket,

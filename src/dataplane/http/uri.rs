@@ -28,7 +28,8 @@ pub(crate) fn check_path(head: &Parts) -> Result<()> {
 }
 
 /// Adapts `request` to HTTP/2 or HTTP/1.1. In particular, puts the host where that version expects
-/// it: in the URI for HTTP/2, and in the `Host` header for HTTP/1.1.
+/// it: in the URI for HTTP/2, and in the `Host` header for HTTP/1.1. A request that names no host
+/// gets `default_host`.
 pub(crate) fn adapt_to_version(
     request: &mut Request<Body>,
     default_host: &str,
@@ -53,9 +54,9 @@ pub(crate) fn adapt_to_version(
         }
     }
     let mut hosts = request.headers().get_all(HOST).into_iter();
-    let first = hosts.next();
+    let first_host = hosts.next();
     ensure!(
-        hosts.all(|other| Some(other) == first),
+        hosts.all(|other| Some(other) == first_host),
         Invalid,
         "the request names two different hosts"
     );
