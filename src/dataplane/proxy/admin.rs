@@ -20,6 +20,7 @@ use crate::{
     },
 };
 
+/// The size limit of an admin request's request line and headers.
 const MAX_HEAD_BYTES: usize = 16 << 10;
 
 /// Serves `/ready` and `/metrics` for a [`Sidecar`](crate::Sidecar) or a
@@ -71,7 +72,8 @@ impl Admin {
     }
 }
 
-/// Adds gauges for readiness and for the age of the proxy's view of the mesh to `metrics`.
+/// Adds two gauges to `metrics`: the proxy's readiness, and how stale its copy of the control
+/// plane's data is.
 pub(super) fn with_readiness(metrics: Metrics, readiness: Watch<bool>) -> Metrics {
     metrics.with_collector(move |out| {
         out.gauge("ready", "Whether the proxy is accepting connections.")

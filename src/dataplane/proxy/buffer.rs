@@ -3,6 +3,7 @@
 
 use std::cell::RefCell;
 
+/// The buffer sizes in bytes, in increasing order.
 const SIZES: [usize; 4] = [4 << 10, 16 << 10, 64 << 10, 256 << 10];
 /// The most spare buffers of each size that one thread keeps.
 const MAX_SPARE: usize = 4;

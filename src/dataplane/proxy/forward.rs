@@ -38,6 +38,7 @@ pub(super) struct Forwarder {
     pub(super) next_hop: Arc<NextHop>,
 }
 
+/// Where a [`Forwarder`] sends its requests.
 pub(super) enum NextHop {
     /// From the mesh to a sidecar's local application. The value is `None` if the service has no
     /// local port.
@@ -52,7 +53,7 @@ pub(super) enum NextHop {
 /// The application behind a sidecar.
 pub(super) struct LocalApp {
     pub(super) client: LocalAppClient,
-    /// Whether the application is told each caller's identity in `x-forwarded-client-cert`.
+    /// Whether the application receives each caller's identity in `x-forwarded-client-cert`.
     pub(super) sends_xfcc: bool,
 }
 
@@ -66,9 +67,9 @@ impl Respond for Forwarder {
         let is_websocket = request.version() == Version::HTTP_11
             && has_token(request.headers(), UPGRADE, "websocket");
         let client_upgrade = is_websocket.then(|| hyper::upgrade::on(&mut request));
+        let error_format = ErrorFormat::for_request(request.headers());
         // The head is stored in this future and passed down by reference, because each `async fn`
         // that took it by value would add two copies to the size of the future.
-        let error_format = ErrorFormat::for_request(request.headers());
         let (mut head, body) = request.into_parts();
         async move {
             let outcome = self.forward(&mut head, body, client_upgrade).await;
@@ -126,7 +127,7 @@ impl Forwarder {
     }
 
     /// Forwards the request, and handles the hop-by-hop headers in both directions.
-    /// `client_upgrade` is set if the client asked for a WebSocket.
+    /// `client_upgrade` is `Some` if the client asked for a WebSocket.
     async fn forward(
         &self,
         head: &mut Parts,
@@ -201,11 +202,12 @@ impl Forwarder {
     /// Spawns a task that relays a WebSocket once both connections have been upgraded.
     fn spawn_websocket_relay(&self, client_upgrade: OnUpgrade, server_upgrade: OnUpgrade) {
         let workload = self.workload.clone();
-        let busy = self.workload.lifecycle().drain_guard();
+        let drain_guard = self.workload.lifecycle().drain_guard();
         self.workload.lifecycle().spawn(async move {
             if let Ok((client, server)) = tokio::try_join!(client_upgrade, server_upgrade) {
-                // hyper does not expose the sockets, so they cannot be reset, and these wrappers
-                // ignore `Reset`. A WebSocket endpoint can still detect an abort by the missing
+                // `relay` needs streams that implement `Reset`, but hyper does not expose the
+                // sockets, so they cannot be reset. tokio's `Join` wrapper implements `Reset` by
+                // doing nothing. A WebSocket endpoint can still detect an abort by the missing
                 // close frame.
                 let [client, server] = [client, server].map(|side| {
                     let (reader, writer) = tokio::io::split(TokioIo::new(side));
@@ -213,12 +215,13 @@ impl Forwarder {
                 });
                 _ = relay(client, server, workload.limits()).await;
             }
-            drop(busy);
+            drop(drain_guard);
         });
     }
 }
 
-/// Removes the hop-by-hop headers, and restores the upgrade headers for a WebSocket.
+/// Removes the hop-by-hop headers, and restores the upgrade headers for a WebSocket. Also removes
+/// `Content-Length` if `Transfer-Encoding` overrides it.
 fn strip_hop_headers(headers: &mut HeaderMap, is_websocket: bool) {
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.remove(CONTENT_LENGTH);

@@ -106,18 +106,19 @@ struct Direction {
     /// How the source ended: `Ok` for end of file, or its error. It is `None` while the source is
     /// open.
     source_end: Option<io::Result<()>>,
-    /// The error from writing to the sink. It ends only this direction, because the sink's side may
-    /// have stopped reading and still have data to send.
+    /// The error from writing to the sink. The error ends only this direction, because the sink's
+    /// side may have stopped reading and still have data to send.
     write_error: Option<io::Error>,
-    /// Whether the other direction found this source reset when writing to it. A socket reports a
-    /// reset only once, so after a write has received the error, reads show an ordinary end of
-    /// file.
+    /// Whether the opposite direction got a connection reset when it wrote to this direction's
+    /// source. A socket reports a reset only once, so after a write has received the error, reads
+    /// show an ordinary end of file.
     source_was_reset: bool,
     is_done: bool,
     bytes_copied: u64,
 }
 
 impl Direction {
+    /// Returns whether the source has ended, or the direction has finished for any other reason.
     fn is_closing(&self) -> bool {
         self.is_done || self.source_end.is_some()
     }
@@ -153,7 +154,7 @@ impl Direction {
         mut sink: Pin<&mut (impl AsyncWrite + Reset + Unpin)>,
     ) -> Poll<io::Result<()>> {
         for _ in 0..BUFFERS_PER_TURN {
-            let stalled = self.unwritten.is_none()
+            let is_source_pending = self.unwritten.is_none()
                 && self.source_end.is_none()
                 && self.fill(cx, source.as_mut()).is_pending();
             ready!(self.poll_write(cx, sink.as_mut()))?;
@@ -164,7 +165,7 @@ impl Direction {
                     return Poll::Ready(Ok(()));
                 }
                 Some(Err(_)) => return sink.poll_flush(cx),
-                None if !stalled => {}
+                None if !is_source_pending => {}
                 None => {
                     // The source has nothing more for now, so flush: a TLS sink may be buffering
                     // bytes that no later write would push out.
@@ -181,15 +182,16 @@ impl Direction {
     }
 
     /// Reads until the buffer is full or the source has no more data ready. TLS yields one record
-    /// for each read, and gathering several records saves writes.
+    /// for each read, and gathering several records saves writes. Returns `Pending` if the source
+    /// ran out of data, even if some bytes were read first.
     fn fill(&mut self, cx: &mut Context<'_>, mut source: Pin<&mut impl AsyncRead>) -> Poll<()> {
         let mut buffer = self.buffer_size.take();
         let mut space = ReadBuf::new(&mut buffer.bytes);
         let mut progress = Poll::Ready(());
         while space.remaining() > 0 && self.source_end.is_none() && progress.is_ready() {
-            let before = space.filled().len();
+            let filled_before = space.filled().len();
             match source.as_mut().poll_read(cx, &mut space) {
-                Poll::Ready(Ok(())) if space.filled().len() > before => {}
+                Poll::Ready(Ok(())) if space.filled().len() > filled_before => {}
                 Poll::Ready(Ok(())) if self.source_was_reset => {
                     self.source_end = Some(Err(io::ErrorKind::ConnectionReset.into()))
                 }

@@ -18,18 +18,18 @@ pub(crate) async fn read_server_name(
     let mut received = Vec::with_capacity(2048);
     loop {
         let start = received.len();
-        let room = MAX_HELLO_BYTES - received.len();
+        let remaining_bytes = MAX_HELLO_BYTES - received.len();
         ensure!(
-            room > 0,
+            remaining_bytes > 0,
             TooLarge,
             "the TLS hello is over {MAX_HELLO_BYTES} bytes"
         );
-        let read = io
-            .take(room as u64)
+        let bytes_read = io
+            .take(remaining_bytes as u64)
             .read_buf(&mut received)
             .await
             .map_err(|cause| error!(Unavailable, "{cause}"))?;
-        ensure!(read > 0, Unavailable, "closed before a TLS hello");
+        ensure!(bytes_read > 0, Unavailable, "closed before a TLS hello");
         let mut unparsed = &received[start..];
         while !unparsed.is_empty() {
             let consumed = acceptor

@@ -44,9 +44,11 @@ use crate::{
     },
 };
 
-/// How many addresses of a peering port are tried for one connection.
+/// How many addresses of a peering port (the gRPC port on which a cluster's servers accept peering
+/// streams) are tried for one connection.
 const MAX_PEERING_PORT_ATTEMPTS: usize = 4;
 
+/// Routes and serves the connections of all of one gateway's listeners.
 pub(super) struct Dispatcher {
     routes: Routes,
     /// The upstreams for peers' TCP connections to exported services.
@@ -54,8 +56,8 @@ pub(super) struct Dispatcher {
     /// The upstreams for connections from inside the cluster, whose callers have already run the
     /// discovery chain.
     relay_upstreams: Arc<Upstreams>,
-    /// The gateway's own identity, which it needs to terminate TLS. It is an error if the control
-    /// plane issues no gateway certificate, as with a Consul agent.
+    /// The gateway's own identity, which it needs to terminate TLS. The field holds an error if the
+    /// control plane cannot issue a gateway certificate, which is the case with a Consul agent.
     workload: Result<Workload>,
     meters: Arc<Meters>,
     partition: Partition,
@@ -115,6 +117,7 @@ impl Dispatcher {
         Ok(this)
     }
 
+    /// Returns whether the routes are ready, and also the gateway's workload if it has one.
     pub(super) fn readiness(&self) -> Watch<bool> {
         let identity = self
             .workload
@@ -132,17 +135,18 @@ impl Dispatcher {
             .map_or_else(without_identity, Workload::metrics)
     }
 
-    /// Accepts connections on `listener` until the gateway drains. `is_main` is false for the
-    /// additional listeners of `gateway-networks`.
+    /// Accepts connections on `listener` until the gateway drains. `is_main` is true for the
+    /// listener on the gateway's bind address, and false for the additional listeners of
+    /// `gateway-networks`.
     pub(super) async fn serve(self: Arc<Self>, listener: TcpListener, is_main: bool) {
         let mut acceptor = HandshakeAcceptor::new(listener, &self.limits);
         let accepting = async {
             loop {
-                let admitted = acceptor
+                let accepted_connection = acceptor
                     .next(|socket| self.clone().admit(socket, is_main))
                     .await;
                 let draining = self.lifecycle.reached(Phase::Draining);
-                match admitted {
+                match accepted_connection {
                     AcceptedConnection::Terminated(connection, forwarder) => {
                         forwarder
                             .workload
@@ -151,19 +155,19 @@ impl Dispatcher {
                     }
                     AcceptedConnection::Passthrough(connection) => {
                         let this = self.clone();
-                        let busy = self.lifecycle.drain_guard();
+                        let drain_guard = self.lifecycle.drain_guard();
                         // An unauthenticated ClientHello is enough to take a connection slot. Once
                         // half the slots are in use, treat new connections as a drain would: close
                         // them when the server has closed and the client is silent.
                         let is_half_full = self.capacity.in_use() > self.limits.max_connections / 2;
                         let draining = OptionFuture::from((!is_half_full).then_some(draining));
                         // The task need not be spawned on the lifecycle: the route's permit is
-                        // revoked when the gateway stops, which ends it.
+                        // revoked when the gateway stops, which ends the task.
                         tokio::spawn(async move {
                             connection
                                 .run(&this.limits, &this.lifecycle, draining)
                                 .await;
-                            drop(busy);
+                            drop(drain_guard);
                         });
                     }
                 }
@@ -182,42 +186,48 @@ impl Dispatcher {
         mut caller: TcpStream,
         is_main: bool,
     ) -> Result<AcceptedConnection> {
-        let [address, source] = [caller.local_addr(), caller.peer_addr()].map(|end| {
+        let [local_ip, source_ip] = [caller.local_addr(), caller.peer_addr()].map(|end| {
             end.map(|end| end.ip())
                 .map_err(|cause| error!(Unavailable, "{cause}"))
         });
         let connection_info = ConnectionInfo {
-            address: address?,
-            source: source?,
+            address: local_ip?,
+            source: source_ip?,
             is_main,
         };
         let routing = async {
             let (name, hello) = read_server_name(&mut caller).await?;
             Ok((self.routes.find(&name, connection_info).await?, hello))
         };
-        let (authorized, hello) =
+        let (authorized_route, hello) =
             clock::with_timeout(self.limits.handshake_timeout, "the TLS hello", routing).await?;
         if let GatewayRoute::Export {
             service,
             consumer,
             protocol,
-        } = &authorized.route
+        } = &authorized_route.route
             && protocol.is_http_like()
         {
-            return Box::pin(self.terminate(caller, hello, service, consumer, authorized.permit))
-                .await;
+            return Box::pin(self.terminate(
+                caller,
+                hello,
+                service,
+                consumer,
+                authorized_route.permit,
+            ))
+            .await;
         }
         let loop_guard = self.loop_detector.enter(&hello);
         let loop_guard = loop_guard.inspect_err(
             |error| log::limited!(info, %error, "the gateway closed a connection that loops"),
         )?;
         let slot = self.capacity.try_acquire()?;
-        let dialed = Box::pin(self.dial(&authorized.route)).await;
-        let mut recorder = self.passthrough_recorder(&authorized.route);
+        let dial_result = Box::pin(self.dial(&authorized_route.route)).await;
+        let mut recorder = self.passthrough_recorder(&authorized_route.route);
         if let Some(recorder) = &mut recorder {
             recorder.record_read(hello.len());
         }
-        let (mut upstream, load) = dialed.inspect_err(|error| {
+        let (mut upstream, load_guard) = dial_result.inspect_err(|error| {
             log::limited!(info, %error, "the gateway cannot connect to the next hop");
             if let Some(recorder) = &mut recorder {
                 recorder.fail(error);
@@ -231,11 +241,11 @@ impl Dispatcher {
         Ok(AcceptedConnection::Passthrough(PassthroughConnection {
             caller,
             upstream,
-            authorized,
+            authorized_route,
             recorder,
             _slot: slot,
             _loop_guard: loop_guard,
-            _load: load,
+            _load: load_guard,
         }))
     }
 
@@ -299,7 +309,8 @@ impl Dispatcher {
         ))
     }
 
-    /// Connects to the next hop of a passed-through connection.
+    /// Connects to the next hop of a passed-through connection. Returns the socket, and the guard
+    /// that counts it towards the endpoint's load if the balancing policy needs that.
     async fn dial(&self, route: &GatewayRoute) -> Result<(TcpStream, Option<LoadGuard>)> {
         match route {
             GatewayRoute::Export { service, .. } => {
@@ -322,9 +333,9 @@ impl Dispatcher {
         }
     }
 
-    /// Connects to one of the addresses of a peering port. They are tried in random order, because
-    /// a server that is not the leader rejects the stream, and the next attempt should reach
-    /// another server.
+    /// Connects to one of the addresses of a peering port. The addresses are tried in random order,
+    /// because a server that is not the leader rejects the peering stream, and the dialer's next
+    /// connection should then reach another server.
     async fn dial_peering_port(&self, routes: &[StreamRoute]) -> Result<TcpStream> {
         let mut addresses: Vec<_> = routes
             .iter()
@@ -337,10 +348,10 @@ impl Dispatcher {
             .collect();
         fastrand::shuffle(&mut addresses);
         let mut last_error = error!(Unavailable, "the peering port has no address");
-        for (address, reach) in addresses.into_iter().take(MAX_PEERING_PORT_ATTEMPTS) {
+        for (address, dial_policy) in addresses.into_iter().take(MAX_PEERING_PORT_ATTEMPTS) {
             match self
                 .dialer
-                .dial(address, reach, self.limits.connect_timeout)
+                .dial(address, dial_policy, self.limits.connect_timeout)
                 .await
             {
                 Ok(socket) => return Ok(socket),

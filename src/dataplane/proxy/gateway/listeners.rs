@@ -21,21 +21,25 @@ use crate::{
 /// How often the machine's addresses are read again. A failed bind or registration is also tried
 /// again at each scan.
 const RESCAN_INTERVAL: Duration = Duration::from_secs(5);
+/// The most addresses of this machine that one scan considers.
 const MAX_HOST_ADDRESSES: usize = 256;
 
+/// A gateway's additional listeners, and its registration in the catalog.
 pub(super) struct GatewayListeners {
     pub(super) mesh: Mesh,
     pub(super) catalog: Arc<dyn Catalog>,
     pub(super) lifecycle: Lifecycle,
     pub(super) dispatcher: Arc<Dispatcher>,
+    /// The partition's `gateway-networks` entry, if it has one.
     pub(super) networks: Watch<Option<ConfigEntry>>,
     /// The gateway's catalog entry, before the listeners are recorded in it.
     pub(super) instance: Instance,
     /// The address of the main listener. The additional listeners use the same port.
-    pub(super) bound: SocketAddr,
+    pub(super) bind_address: SocketAddr,
     /// The accept task of each additional address, or `None` if the address could not be bound.
     pub(super) listeners: BTreeMap<IpAddr, Option<JoinSet<()>>>,
-    pub(super) registered: Option<(GatewayAddresses, Registration)>,
+    /// The current catalog registration, and the addresses that it advertises.
+    pub(super) registration: Option<(GatewayAddresses, Registration)>,
 }
 
 impl GatewayListeners {
@@ -50,19 +54,19 @@ impl GatewayListeners {
     }
 
     /// Opens and closes listeners to match the networks, and registers the gateway again if the
-    /// result has changed. A listener that is still wanted is left running.
+    /// result has changed. A listener that is still needed is left running.
     pub(super) async fn reconcile(&mut self) -> Result<()> {
-        let mut placement = GatewayAddresses {
-            bound: self.bound,
+        let mut addresses = GatewayAddresses {
+            bound: self.bind_address,
             host: host_addresses(),
             listening: BTreeSet::new(),
         };
-        let wanted = placement.desired_listeners(
+        let desired_addresses = addresses.desired_listeners(
             Option::as_ref(&self.networks.get()).and_then(ConfigEntry::as_networks),
         );
         for (address, task) in self
             .listeners
-            .extract_if(.., |address, _| !wanted.contains(address))
+            .extract_if(.., |address, _| !desired_addresses.contains(address))
             .collect::<Vec<_>>()
         {
             if let Some(mut task) = task {
@@ -70,21 +74,21 @@ impl GatewayListeners {
                 tracing::info!(%address, "the gateway has left a network");
             }
         }
-        for address in wanted {
-            if placement.is_served_by_bound_socket(address) || self.listen(address).await {
-                placement.listening.insert(address);
+        for address in desired_addresses {
+            if addresses.is_served_by_bound_socket(address) || self.listen(address).await {
+                addresses.listening.insert(address);
             }
         }
         if self
-            .registered
+            .registration
             .as_ref()
-            .is_none_or(|(registered, _)| *registered != placement)
+            .is_none_or(|(registered_addresses, _)| *registered_addresses != addresses)
         {
             let mut instance = self.instance.clone();
-            placement.write_to(&mut instance);
+            addresses.write_to(&mut instance);
             let registration =
                 Registration::new(&self.mesh, &self.catalog, &self.lifecycle, instance).await?;
-            self.registered = Some((placement, registration));
+            self.registration = Some((addresses, registration));
         }
         Ok(())
     }
@@ -92,7 +96,7 @@ impl GatewayListeners {
     /// Starts listening on `ip` unless a listener is running there, and returns whether one is
     /// running now. Only the first failure to bind an address is logged.
     async fn listen(&mut self, ip: IpAddr) -> bool {
-        let address = SocketAddr::new(ip, self.bound.port());
+        let address = SocketAddr::new(ip, self.bind_address.port());
         let was_open = self.listeners.get(&ip).map(Option::is_some);
         if was_open == Some(true) {
             return true;
@@ -110,6 +114,7 @@ impl GatewayListeners {
     }
 }
 
+/// Returns this machine's IP addresses, except the link-local ones.
 fn host_addresses() -> BTreeSet<IpAddr> {
     let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     let usable = interfaces

@@ -1,9 +1,9 @@
 //! Detects a connection that loops back to the gateway which is relaying it.
 //!
-//! A peer chooses the addresses that the gateway relays to, and can give one that leads back to the
-//! gateway. Comparing addresses would miss a loop through a NAT or a second gateway. So the
-//! detector compares ClientHellos: a looping connection repeats the same one, and otherwise each is
-//! random.
+//! A peer chooses the addresses that the gateway relays to, and can supply an address that leads
+//! back to the gateway. Comparing addresses would miss a loop through a NAT or a second gateway. So
+//! the detector compares ClientHellos: a looping connection arrives again with the same
+//! ClientHello, whereas each new connection's ClientHello contains different random bytes.
 
 use std::{
     collections::HashSet,
@@ -18,7 +18,8 @@ use crate::runtime::error::{Result, ensure};
 /// How many bytes of a ClientHello are compared. They include the client random. No ClientHello is
 /// shorter, so bytes that were read after it cannot affect the comparison.
 const HELLO_PREFIX_BYTES: usize = 64;
-/// The set is sharded so that connections rarely contend for a lock.
+/// The number of shards in the set of hashes. Sharding makes it rare for connections to contend for
+/// a lock.
 const SHARDS: usize = 64;
 
 type Shard = Arc<Mutex<HashSet<u64>>>;

@@ -37,7 +37,7 @@ pub(super) struct MeteredStream<'a> {
 
 impl StreamActivity {
     /// Resolves once the server has closed and the client has gone silent.
-    pub(super) async fn finished(&self) {
+    pub(super) async fn wait_until_finished(&self) {
         while self.client_active.swap(false, Relaxed) || !self.server_closed.load(Relaxed) {
             tokio::time::sleep(SILENCE_INTERVAL).await;
         }
@@ -50,11 +50,11 @@ impl AsyncRead for MeteredStream<'_> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let before = buf.filled().len();
+        let filled_before = buf.filled().len();
         Pin::new(&mut self.socket).poll_read(cx, buf).map_ok(|()| {
             self.activity.client_active.store(true, Relaxed);
             if let Some(recorder) = &mut self.recorder {
-                recorder.record_read(buf.filled().len() - before);
+                recorder.record_read(buf.filled().len() - filled_before);
             }
         })
     }

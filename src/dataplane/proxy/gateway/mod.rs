@@ -1,12 +1,14 @@
 //! The mesh gateway. This file has its public API.
 //!
 //! `listeners` keeps the gateway's sockets and its catalog registration current. For each
-//! connection, `dispatcher` reads the server name with `client_hello` and asks `routes` where it
-//! leads. It then either terminates TLS and forwards HTTP requests, or hands the connection to
-//! `passthrough`, which relays it through a `metered_stream` after `loop_detector` has checked it.
+//! connection, `dispatcher` reads the server name with `client_hello` and looks up that name's
+//! route in `routes`. The dispatcher then either terminates TLS and forwards HTTP requests, or
+//! hands the connection to `passthrough`, which relays its bytes. For a passed-through connection,
+//! `loop_detector` checks that it has not looped back to this gateway, and `metered_stream` counts
+//! its bytes.
 //!
-//! `routes` looks services up in the `service_index`, and asks `partitions` what other partitions
-//! export.
+//! `routes` looks services up in the `service_index`, and gets the exports of other partitions from
+//! `partitions`.
 
 pub(crate) mod client_hello;
 mod dispatcher;
@@ -95,8 +97,9 @@ impl Gateway {
         self.address
     }
 
-    /// Returns whether the gateway is ready, for an [`Admin`](crate::Admin) port: it is accepting
-    /// connections, its certificate is valid, and the control plane accepts its token.
+    /// Returns whether the gateway is ready, for an [`Admin`](crate::Admin) port. The gateway is
+    /// ready while it is accepting connections, its certificate is valid, and the control plane
+    /// accepts its ACL token.
     pub fn readiness(&self) -> Watch<bool> {
         self.ready.clone()
     }
@@ -107,7 +110,7 @@ impl Gateway {
     }
 
     /// Deregisters the gateway and stops accepting connections, lets open connections finish for up
-    /// to `deadline`, and then closes the rest.
+    /// to `deadline`, and then closes the connections that remain.
     pub async fn shutdown(&self, deadline: Duration) {
         self.lifecycle.shutdown(deadline).await;
         self.meters.flush().await;
@@ -159,9 +162,9 @@ impl GatewayBuilder {
             dispatcher,
             networks,
             instance,
-            bound: address,
+            bind_address: address,
             listeners: BTreeMap::new(),
-            registered: None,
+            registration: None,
         };
         listeners.reconcile().await?;
         let draining = lifecycle.reached(Phase::Draining);

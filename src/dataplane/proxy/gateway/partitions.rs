@@ -17,17 +17,18 @@ use crate::{
     },
 };
 
+/// Looks up and caches the exports of the cluster's other partitions.
 pub(super) struct OtherPartitions {
     exports: Arc<dyn Exports>,
     config: Arc<dyn Config>,
     /// The gateway's partition, as a consumer of exports.
-    local: Scope,
-    /// Every partition that can have exports, or `None` if the backend cannot list them.
-    listed: Option<Watch<Vec<Partition>>>,
+    local_scope: Scope,
+    /// Every partition that can have exports, or `None` if the control plane cannot list them.
+    partition_list: Option<Watch<Vec<Partition>>>,
     /// The exports of other partitions. A partition is added only if it exports to the gateway's
     /// partition when it is looked up, so clients cannot fill the map with invented names.
-    cached: ArcSwap<HashMap<Partition, Watch<ExportSet>>>,
-    /// Allows only one look-up at a time.
+    cache: ArcSwap<HashMap<Partition, Watch<ExportSet>>>,
+    /// The lock that allows only one look-up of an uncached partition at a time.
     lookup_lock: tokio::sync::Mutex<()>,
 }
 
@@ -37,21 +38,21 @@ impl OtherPartitions {
         Ok(Self {
             exports: mesh.exports_part().clone(),
             config: mesh.config_part().clone(),
-            local: Scope::new(mesh.partition_name().clone(), None),
-            listed: mesh
+            local_scope: Scope::new(mesh.partition_name().clone(), None),
+            partition_list: mesh
                 .config_part()
                 .partitions()
                 .await?
                 .filter(|_| exports_are_config_entries),
-            cached: ArcSwap::default(),
+            cache: ArcSwap::default(),
             lookup_lock: tokio::sync::Mutex::default(),
         })
     }
 
     /// Returns whether the partitions can be listed, so that a nonexistent partition is refused
     /// without a look-up.
-    pub(super) fn are_listed(&self) -> bool {
-        self.listed.is_some()
+    pub(super) fn can_list(&self) -> bool {
+        self.partition_list.is_some()
     }
 
     /// Returns a permit that lasts while `named`, the service or subset from a TLS server name, is
@@ -62,47 +63,49 @@ impl OtherPartitions {
             .await?
             .ok_or_else(|| not_exported(named))?;
         let named = named.clone();
-        let local = self.local.clone();
+        let local_scope = self.local_scope.clone();
         exports.permit(move |exports| {
-            let exported = |name: &ServiceKey| {
+            let find_exported = |name: &ServiceKey| {
                 exports
-                    .is_exported_to_ignoring_case(name, &local)
+                    .is_exported_to_ignoring_case(name, &local_scope)
                     .then(|| name.clone())
             };
-            let found =
-                exported(&named).is_some() || parse_subset(&named, exports, exported).is_some();
-            found.then_some(()).ok_or_else(|| not_exported(&named))
+            let is_exported = find_exported(&named).is_some()
+                || parse_subset(&named, exports, find_exported).is_some();
+            is_exported
+                .then_some(())
+                .ok_or_else(|| not_exported(&named))
         })
     }
 
-    /// Returns the exports of `partition`, from the cache if possible. Returns `None` if it is not
-    /// cached and exports nothing to the gateway's partition.
+    /// Returns the exports of `partition`, from the cache if possible. Returns `None` if the
+    /// partition is not cached and exports nothing to the gateway's partition.
     async fn exports_of(&self, partition: &Partition) -> Result<Option<Watch<ExportSet>>> {
-        let cached = || self.cached.load().get(partition).cloned();
+        let cached_exports = || self.cache.load().get(partition).cloned();
         let is_nonexistent = || {
-            self.listed
+            self.partition_list
                 .as_ref()
-                .is_some_and(|listed| !listed.peek().contains(partition))
+                .is_some_and(|partition_list| !partition_list.peek().contains(partition))
         };
-        if cached().is_some() || is_nonexistent() {
-            return Ok(cached());
+        if cached_exports().is_some() || is_nonexistent() {
+            return Ok(cached_exports());
         }
         let _guard = self.lookup_lock.lock().await;
-        if cached().is_none() {
-            let declared = self.exports.exports(partition.clone()).await?;
-            if declared
+        if cached_exports().is_none() {
+            let declared_exports = self.exports.exports(partition.clone()).await?;
+            if declared_exports
                 .get()
                 .audiences(partition)
-                .any(|audience| audience == self.local)
+                .any(|audience| audience == self.local_scope)
             {
                 let exports =
                     configured::effective_exports(&*self.exports, &*self.config, partition).await?;
-                let mut all = HashMap::clone(&self.cached.load());
-                all.insert(partition.clone(), exports);
-                self.cached.store(Arc::new(all));
+                let mut updated_cache = HashMap::clone(&self.cache.load());
+                updated_cache.insert(partition.clone(), exports);
+                self.cache.store(Arc::new(updated_cache));
             }
         }
-        Ok(cached())
+        Ok(cached_exports())
     }
 }
 

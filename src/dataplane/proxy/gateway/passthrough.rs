@@ -31,7 +31,7 @@ const PEERING_STREAM_GRACE_PERIOD: Duration = Duration::from_secs(30);
 pub(super) struct PassthroughConnection {
     pub(super) caller: TcpStream,
     pub(super) upstream: TcpStream,
-    pub(super) authorized: AuthorizedRoute,
+    pub(super) authorized_route: AuthorizedRoute,
     pub(super) recorder: Option<ConnectionRecorder>,
     pub(super) _slot: ConnectionPermit,
     pub(super) _loop_guard: RelayedHello,
@@ -45,13 +45,13 @@ impl PassthroughConnection {
         let activity = StreamActivity::default();
         let drained = async {
             draining.await;
-            activity.finished().await;
+            activity.wait_until_finished().await;
         };
         let AuthorizedRoute {
             route,
             permit,
             export_permit,
-        } = &self.authorized;
+        } = &self.authorized_route;
         let revoked = async {
             let export_revoked = OptionFuture::from(export_permit.as_ref().map(Permit::revoked));
             let reason = tokio::select! {

@@ -33,17 +33,19 @@ use crate::{
 /// of an import slightly before the gateway does.
 const IMPORT_WAIT_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The routing table of one gateway, which follows changes in the control plane.
 pub(super) struct Routes {
     view: Watch<RoutesView>,
     other_partitions: OtherPartitions,
 }
 
-/// A route that a connection may use for as long as its permits hold.
+/// A route that a connection may use until either of its permits is revoked.
 pub(super) struct AuthorizedRoute {
     pub(super) route: GatewayRoute,
+    /// The permit that is revoked when the connection may no longer use the route.
     pub(super) permit: Permit,
-    /// For a route to another partition: the permit that holds while that partition exports the
-    /// service to this one.
+    /// A second permit, which only a route to another partition has. It is revoked when that
+    /// partition stops exporting the service to the gateway's partition.
     pub(super) export_permit: Option<Permit>,
 }
 
@@ -52,8 +54,9 @@ pub(super) struct AuthorizedRoute {
 pub(super) struct ConnectionInfo {
     /// The local address at which the connection arrived.
     pub(super) address: IpAddr,
+    /// The client's address.
     pub(super) source: IpAddr,
-    /// Whether it arrived at the listener that the gateway was told to bind, and not at an
+    /// Whether the connection arrived at the listener on the gateway's bind address, and not at an
     /// additional listener for a network.
     pub(super) is_main: bool,
 }
@@ -88,7 +91,7 @@ struct RouteScope {
     trust_domain: TrustDomain,
     datacenter: Datacenter,
     partition: Partition,
-    /// Whether the partitions that exist can be listed.
+    /// Whether the control plane can list the cluster's partitions.
     can_list_partitions: bool,
 }
 
@@ -98,13 +101,17 @@ struct RoutesView {
     phase: Phase,
     token_status: TokenStatus,
     exports: Arc<ExportSet>,
+    /// The trust bundle of each peer.
     peers: Arc<Vec<PeerBundle>>,
+    /// The partition's `gateway-networks` entry, if it has one.
     networks: Arc<Option<ConfigEntry>>,
+    /// The peering ports to which the gateway may relay peering streams.
     streams: Arc<Vec<StreamRoute>>,
     /// The imported services, with lowercased names.
     imports: Arc<HashSet<ServiceKey>>,
     /// The local services by lowercased name, because TLS server names ignore case. The value is
-    /// `None` if two exported names differ only in case, which a host's catalog may allow.
+    /// `None` if two exported names differ only in case, which a custom `Catalog` implementation
+    /// may allow.
     services: Arc<HashMap<ServiceKey, Option<ServiceKey>>>,
 }
 
@@ -121,7 +128,7 @@ impl Routes {
             trust_domain,
             datacenter: mesh.datacenter().clone(),
             partition: partition.clone(),
-            can_list_partitions: other_partitions.are_listed(),
+            can_list_partitions: other_partitions.can_list(),
         };
         let exports = mesh.exports().watch().await?;
         let peers = mesh.peerings().bundles().await?;
@@ -130,8 +137,13 @@ impl Routes {
             None => Watch::fixed(Vec::new()),
         };
         let local_partition = partition.clone();
-        let lists = mesh.peerings().list().await?.map(|all| imported_names(all));
-        let imports = lists.map(move |lists| import_keys(&local_partition, lists));
+        let names_by_peer = mesh
+            .peerings()
+            .list()
+            .await?
+            .map(|peerings| imported_names(peerings));
+        let imports =
+            names_by_peer.map(move |names_by_peer| import_keys(&local_partition, names_by_peer));
         let token_status = mesh.refusals().watch_status(&partition, None);
         let services = exports.combine(
             &mesh.catalog().services().await?,
@@ -170,8 +182,8 @@ impl Routes {
         })
     }
 
-    /// Returns whether the gateway is running and its token is accepted. The watch also reports how
-    /// stale the routes are.
+    /// Returns whether the gateway is running and the control plane accepts its ACL token. The
+    /// watch also reports how stale the routes are.
     pub(super) fn readiness(&self) -> Watch<bool> {
         self.view
             .map(|view| view.phase == Phase::Running && view.token_status == TokenStatus::Accepted)
@@ -218,8 +230,8 @@ impl Routes {
             .view
             .permit(move |view| view.check_access(&checked_route, connection))?;
         let export_permit = match &route {
-            GatewayRoute::OtherPartition(named) => {
-                Some(Box::pin(self.other_partitions.permit(named)).await?)
+            GatewayRoute::OtherPartition(sni_service) => {
+                Some(Box::pin(self.other_partitions.permit(sni_service)).await?)
             }
             _ => None,
         };
@@ -232,6 +244,7 @@ impl Routes {
 }
 
 impl GatewayRoute {
+    /// Returns whether the route leads to this cluster's peering port, and not to a peer's.
     pub(super) fn is_own_peering_port(&self) -> bool {
         matches!(self, Self::PeeringStream(routes) if routes.iter().any(|route| route.is_own))
     }
@@ -258,11 +271,11 @@ impl RoutesView {
                 consumer,
             });
         }
-        if let Some(named) = sni::parse_internal(name, datacenter, trust_domain) {
-            return if named.partition == *partition {
-                self.internal_route(&named)
+        if let Some(sni_service) = sni::parse_internal(name, datacenter, trust_domain) {
+            return if sni_service.partition == *partition {
+                self.internal_route(&sni_service)
             } else {
-                Some(GatewayRoute::OtherPartition(named))
+                Some(GatewayRoute::OtherPartition(sni_service))
             };
         }
         // The order matters. This cluster's own peering port comes first, so that no name from a
@@ -273,6 +286,8 @@ impl RoutesView {
             .or_else(|| self.peering_stream_route(name, false))
     }
 
+    /// Returns the route to the peering port whose server name is `name`. Searches this cluster's
+    /// ports if `is_own` is true, and the peers' ports otherwise.
     fn peering_stream_route(&self, name: &str, is_own: bool) -> Option<GatewayRoute> {
         let matches = |route: &&StreamRoute| {
             route.is_own == is_own && route.server_name.eq_ignore_ascii_case(name)
@@ -281,23 +296,26 @@ impl RoutesView {
         (!routes.is_empty()).then_some(GatewayRoute::PeeringStream(routes))
     }
 
+    /// Returns the route to an imported service, if `name` is in a peer's trust domain and in the
+    /// partition that the peer exports from.
     fn import_route(&self, name: &str) -> Option<GatewayRoute> {
         self.peers.iter().find_map(|peer| {
-            let exported = ExportedSni::parse(name, peer.bundle.trust_domain())?.service;
+            let service = ExportedSni::parse(name, peer.bundle.trust_domain())?.service;
             let scope = Scope::new(self.scope.partition.clone(), Some(peer.peer.clone()));
-            (exported.partition == peer.exported_partition)
-                .then(|| GatewayRoute::Import(scope.service(exported.namespace, exported.name)))
+            (service.partition == peer.exported_partition)
+                .then(|| GatewayRoute::Import(scope.service(service.namespace, service.name)))
         })
     }
 
     /// Returns the route to a service in this partition. A name such as `v1.web` can be a service
-    /// with that name or the subset `v1` of `web`. If it is both, it is ambiguous and has no route.
-    fn internal_route(&self, named: &ServiceKey) -> Option<GatewayRoute> {
+    /// with that name or the subset `v1` of `web`. If both exist, the name is ambiguous and has no
+    /// route.
+    fn internal_route(&self, sni_service: &ServiceKey) -> Option<GatewayRoute> {
         let find_service =
             |lowercased: &ServiceKey| self.services.get(lowercased).cloned().flatten();
-        let with_subset = parse_subset(named, &self.exports, find_service)
+        let with_subset = parse_subset(sni_service, &self.exports, find_service)
             .map(|(service, subset)| (service, Some(subset)));
-        let (service, subset) = find_service(named)
+        let (service, subset) = find_service(sni_service)
             .map(|service| (service, None))
             .xor(with_subset)?;
         Some(GatewayRoute::Internal { service, subset })
@@ -322,9 +340,13 @@ impl RoutesView {
             GatewayRoute::Export {
                 service, consumer, ..
             } => {
-                let exported = self.peers.iter().any(|bundle| bundle.peer == *consumer)
+                let is_exported = self.peers.iter().any(|bundle| bundle.peer == *consumer)
                     && self.exports.covers(service, consumer);
-                ensure!(exported, Denied, "{service} is not exported to {consumer}");
+                ensure!(
+                    is_exported,
+                    Denied,
+                    "{service} is not exported to {consumer}"
+                );
             }
             GatewayRoute::Internal { service, .. } => {
                 self.check_trusted_network(connection)?;
@@ -334,11 +356,11 @@ impl RoutesView {
                     .exports
                     .audiences(&self.scope.partition)
                     .filter(|audience| audience.peer.is_none());
-                let is_shared = networks.is_some()
+                let is_allowed = networks.is_some()
                     || consumers
                         .any(|consumer| self.exports.accepts_calls_from(service, &consumer));
                 ensure!(
-                    is_shared,
+                    is_allowed,
                     Denied,
                     "{service} is not exported to another partition"
                 );

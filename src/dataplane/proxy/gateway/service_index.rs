@@ -14,16 +14,16 @@ use crate::{
     policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
 };
 
-/// Parses `named` as `<subset>.<service>`. Returns `None` unless `find_service` finds the service
-/// and its resolver defines the subset.
+/// Parses `sni_service`, the service from a TLS server name, as `<subset>.<service>`. Returns
+/// `None` unless `find_service` finds the service and its resolver defines the subset.
 pub(super) fn parse_subset(
-    named: &ServiceKey,
+    sni_service: &ServiceKey,
     exports: &ExportSet,
     find_service: impl Fn(&ServiceKey) -> Option<ServiceKey>,
 ) -> Option<(ServiceKey, SubsetName)> {
-    let (subset, name) = named.name.as_str().split_once('.')?;
+    let (subset, name) = sni_service.name.as_str().split_once('.')?;
     let subset = subset.parse().ok()?;
-    let service = find_service(&named.with_name(name.parse().ok()?))?;
+    let service = find_service(&sni_service.with_name(name.parse().ok()?))?;
     let resolver = exports.routing.config.entry(&ConfigKey::for_service(
         ConfigKind::ServiceResolver,
         &service,
@@ -36,18 +36,20 @@ pub(super) fn parse_subset(
 }
 
 /// Indexes the exported and the registered services by lowercased name. An exported service takes
-/// precedence over an unexported one. Two exported services with the same lowercased name are
-/// ambiguous, and map to `None`.
+/// precedence over an unexported service with the same lowercased name. Two exported services with
+/// the same lowercased name are ambiguous, and map to `None`.
 pub(super) fn index_by_lowercase_name(
     exports: &ExportSet,
     local_partition: &Partition,
-    registered: &[ServiceKey],
+    registered_services: &[ServiceKey],
 ) -> HashMap<ServiceKey, Option<ServiceKey>> {
     let exported: BTreeSet<_> = exports
         .audiences(local_partition)
-        .flat_map(|audience| exports.services_exported_to(&audience, local_partition, registered))
+        .flat_map(|audience| {
+            exports.services_exported_to(&audience, local_partition, registered_services)
+        })
         .collect();
-    let mut services: HashMap<_, _> = registered
+    let mut services: HashMap<_, _> = registered_services
         .iter()
         .map(|service| (service.lowercased(), Some(service.clone())))
         .collect();
@@ -62,7 +64,7 @@ pub(super) fn index_by_lowercase_name(
 }
 
 /// Extracts the imported service names from the peerings. The rest of a peering's status changes
-/// with every message, and must not cause the routes to be recompiled.
+/// with every message on its peering stream, and must not cause the routes to be recompiled.
 pub(super) fn imported_names(peerings: &[Peering]) -> Vec<(PeerName, Arc<[String]>)> {
     peerings
         .iter()
@@ -74,10 +76,10 @@ pub(super) fn imported_names(peerings: &[Peering]) -> Vec<(PeerName, Arc<[String
 /// keys.
 pub(super) fn import_keys(
     local_partition: &Partition,
-    lists: &[(PeerName, Arc<[String]>)],
+    names_by_peer: &[(PeerName, Arc<[String]>)],
 ) -> HashSet<ServiceKey> {
-    let key = |peer: &PeerName, listed: &String| {
-        let mut parts = listed.rsplit('/');
+    let key = |peer: &PeerName, imported_name: &String| {
+        let mut parts = imported_name.rsplit('/');
         let name = parts.next()?.parse().ok()?;
         let namespace = parts.next().unwrap_or("default").parse().ok()?;
         Some(
@@ -86,8 +88,12 @@ pub(super) fn import_keys(
                 .lowercased(),
         )
     };
-    lists
+    names_by_peer
         .iter()
-        .flat_map(|(peer, names)| names.iter().filter_map(move |listed| key(peer, listed)))
+        .flat_map(|(peer, names)| {
+            names
+                .iter()
+                .filter_map(move |imported_name| key(peer, imported_name))
+        })
         .collect()
 }

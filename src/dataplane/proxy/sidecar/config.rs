@@ -13,14 +13,18 @@ pub(super) struct SidecarConfig {
     pub(super) service: ServiceKey,
     /// The address of the application, or `None` for a service that only makes calls.
     pub(super) local_service: Option<HostPort>,
+    /// The application's protocol, if the registration sets it. It overrides the config entries.
     pub(super) protocol: Option<Protocol>,
+    /// The addresses to listen on, each with its purpose.
     pub(super) ports: HashMap<HostPort, Port>,
 }
 
 /// What a port of the sidecar is for.
 #[derive(Clone, PartialEq)]
 pub(super) enum Port {
+    /// The mesh port, which accepts mTLS connections from other services.
     Inbound,
+    /// A local port through which the application calls one upstream.
     Upstream(Target),
 }
 
@@ -42,9 +46,9 @@ impl SidecarConfig {
             let address = upstream.bind_address()?;
             let mut target = upstream.target(&service.namespace);
             target.options.proxy_mode = proxy.mesh_gateway.mode;
-            let clash = ports.insert(address.clone(), Port::Upstream(target));
+            let conflicting_port = ports.insert(address.clone(), Port::Upstream(target));
             ensure!(
-                clash.is_none(),
+                conflicting_port.is_none(),
                 Invalid.at("Proxy.Upstreams"),
                 "{address} is the sidecar's own address"
             );

@@ -26,6 +26,8 @@ use crate::{
     },
 };
 
+/// Serves a sidecar's mesh port. It forwards each request to an HTTP application, and relays bytes
+/// to any other application.
 #[derive(Clone)]
 pub(super) struct InboundProxy {
     settings: Watch<InboundSettings>,
@@ -41,7 +43,7 @@ struct InboundSettings {
     connect_timeout: Option<Duration>,
     request_timeout: Option<Duration>,
     /// Whether the `mesh` entry says not to send `x-forwarded-client-cert` to the application.
-    hides_callers: bool,
+    omits_xfcc: bool,
 }
 
 impl InboundProxy {
@@ -52,19 +54,19 @@ impl InboundProxy {
     ) -> Result<Self> {
         let service = workload.service().clone();
         let entries = ConfigSnapshot::watch(&**mesh.config_part(), mesh.partition_name()).await?;
-        let hides_callers = mesh
+        let mesh_entry = mesh
             .config_part()
             .entry(ConfigKey::mesh(mesh.partition_name())?)
             .await?;
-        let hides_callers = hides_callers.map(|entry| {
+        let omits_xfcc = mesh_entry.map(|entry| {
             entry
                 .as_ref()
                 .and_then(ConfigEntry::as_mesh)
                 .is_some_and(|mesh| mesh.omits_client_cert_header())
         });
         let settings = Watch::derive(
-            (config.clone(), entries, hides_callers),
-            move |(config, entries, hides_callers)| {
+            (config.clone(), entries, omits_xfcc),
+            move |(config, entries, omits_xfcc)| {
                 let defaults = entries.entry(&ConfigKey::for_service(
                     ConfigKind::ServiceDefaults,
                     &service,
@@ -82,7 +84,7 @@ impl InboundProxy {
                         .and_then(|defaults| timeout(defaults.local_connect_timeout_ms)),
                     request_timeout: defaults
                         .and_then(|defaults| timeout(defaults.local_request_timeout_ms)),
-                    hides_callers: *hides_callers,
+                    omits_xfcc: *omits_xfcc,
                 }
             },
         );
@@ -97,7 +99,7 @@ impl InboundProxy {
             );
             Some(LocalApp {
                 client,
-                sends_xfcc: !settings.hides_callers,
+                sends_xfcc: !settings.omits_xfcc,
             })
         });
         let forwarder = Forwarder::new(workload.clone(), NextHop::Application(app));
@@ -146,22 +148,24 @@ impl InboundProxy {
         let workload = self.forwarder.workload.clone();
         let settings = self.settings.get();
         let dialer = self.dialer.clone();
-        // If the application cannot be reached, the caller must see an abort and not an empty
-        // stream.
+        // If the application cannot be reached, the caller must see an abort and not a stream that
+        // ends cleanly with no data.
         stream.set_reset_on_drop(true);
         self.forwarder.workload.lifecycle().spawn(async move {
             let timeout = settings
                 .connect_timeout
                 .unwrap_or(workload.limits().connect_timeout);
-            let dialed = match &settings.address {
+            let dial_result = match &settings.address {
                 Some(address) => Box::pin(dialer.dial(address, DialPolicy::Local, timeout)).await,
                 None => Err(error!(
                     Unavailable,
                     "the service has no local port to connect to"
                 )),
             };
-            match dialed {
-                Ok(mut local) => _ = relay(&mut stream, &mut local, workload.limits()).await,
+            match dial_result {
+                Ok(mut app_socket) => {
+                    _ = relay(&mut stream, &mut app_socket, workload.limits()).await
+                }
                 Err(error) => {
                     log::limited!(warn, %error, "the local service is not answering");
                     stream.fail(&error);

@@ -29,8 +29,10 @@ pub(super) struct SidecarListeners {
     pub(super) config: Publisher<SidecarConfig>,
     pub(super) token_status: Watch<TokenStatus>,
     pub(super) inbound: InboundProxy,
+    /// The lifecycle of the HTTP connections from the application to the upstream ports.
     pub(super) app_connections: Lifecycle,
-    pub(super) open: HashMap<ListenerKey, JoinSet<()>>,
+    /// The accept task of each open listener.
+    pub(super) accept_tasks: HashMap<ListenerKey, JoinSet<()>>,
 }
 
 /// Identifies a listener. A port that changes between inbound and upstream gets a new listener.
@@ -41,9 +43,9 @@ pub(super) struct ListenerKey {
 }
 
 impl SidecarListeners {
-    /// Reconciles the listeners whenever the registration or the token's status changes, and
-    /// retries while a port cannot be bound. Publishes to `all_bound` whether every port is open.
-    /// Never returns.
+    /// Reconciles the listeners whenever the registration or the status of the ACL token changes,
+    /// and retries while a port cannot be bound. Publishes to `all_bound` whether every port is
+    /// open. Never returns.
     pub(super) async fn run(
         &mut self,
         mut registration: Watch<Option<Service>>,
@@ -53,8 +55,8 @@ impl SidecarListeners {
         let mut backoff = Backoff::NEARBY;
         loop {
             tokio::select! {
-                changed = registration.changed() => {
-                    if let Err(error) = self.update_config(&changed) {
+                new_registration = registration.changed() => {
+                    if let Err(error) = self.update_config(&new_registration) {
                         tracing::warn!(%error, "going on with the earlier registration");
                     }
                 }
@@ -69,7 +71,7 @@ impl SidecarListeners {
             if is_reconciled {
                 backoff.reset();
             }
-            all_bound.publish(is_reconciled && self.open.keys().any(|key| key.is_inbound));
+            all_bound.publish(is_reconciled && self.accept_tasks.keys().any(|key| key.is_inbound));
         }
     }
 
@@ -89,33 +91,34 @@ impl SidecarListeners {
     }
 
     /// Opens and closes listeners to match the configuration. If some ports cannot be bound, opens
-    /// the others and returns one of the errors.
+    /// the remaining ports and returns one of the errors.
     pub(super) async fn reconcile(&mut self) -> Result<()> {
         let config = self.config.watch().get();
-        // A sidecar whose token is refused admits nobody, so it closes its mesh port. That fails
-        // its TCP health check, and callers move to other instances.
+        // Once the control plane has refused the ACL token for a grace period, the sidecar rejects
+        // every caller, so it closes its mesh port. The closed port fails the sidecar's TCP health
+        // check, and callers move to other instances.
         let admits_callers = self.token_status.get().ensure_not_locked_out().is_ok();
         let ports = config.ports.iter().map(|(address, port)| ListenerKey {
             address: address.clone(),
             is_inbound: *port == Port::Inbound,
         });
-        let wanted: Vec<_> = ports
+        let desired_keys: Vec<_> = ports
             .filter(|key| admits_callers || !key.is_inbound)
             .collect();
         // Close the old listeners first, and wait for them, because a new listener may need the
         // same port.
         for (_, mut task) in self
-            .open
-            .extract_if(|key, _| !wanted.contains(key))
+            .accept_tasks
+            .extract_if(|key, _| !desired_keys.contains(key))
             .collect::<Vec<_>>()
         {
             task.shutdown().await;
         }
         let mut outcome = Ok(());
-        for key in wanted {
-            if !self.open.contains_key(&key) {
+        for key in desired_keys {
+            if !self.accept_tasks.contains_key(&key) {
                 match self.listen(&key).await {
-                    Ok(task) => _ = self.open.insert(key, task),
+                    Ok(task) => _ = self.accept_tasks.insert(key, task),
                     Err(error) => outcome = Err(error),
                 }
             }

@@ -1,8 +1,8 @@
 //! The sidecar proxy: a workload with local listeners that follow its service registration.
 //!
 //! This file has the public API. `config` parses the registration, and `listeners` opens and closes
-//! ports to match it. `inbound` serves the mesh port, and `upstream` serves the local port of each
-//! upstream.
+//! ports to match it. `inbound` serves the mesh port, on which other services connect with mTLS,
+//! and `upstream` serves the local port of each upstream.
 
 mod config;
 mod inbound;
@@ -50,7 +50,8 @@ use crate::{
 /// # Ok(()) }
 /// ```
 ///
-/// With a server, `Remote::sidecar_for` returns a watch of the registration.
+/// If the sidecar is registered with a server, `Remote::sidecar_for` returns a watch of its
+/// registration.
 pub struct Sidecar {
     workload: Workload,
     ready: Watch<bool>,
@@ -85,7 +86,7 @@ impl Sidecar {
             token_status: workload.token_status(),
             inbound,
             app_connections: app_connections.clone(),
-            open: HashMap::new(),
+            accept_tasks: HashMap::new(),
         };
         listeners.reconcile().await?;
         let all_bound = Publisher::new(true);
@@ -122,8 +123,8 @@ impl Sidecar {
     }
 
     /// Stops accepting connections from the mesh, lets open connections finish for up to
-    /// `deadline`, and then closes the rest. The upstream ports stay open until then, because the
-    /// application may need them to finish its work.
+    /// `deadline`, and then closes the connections that remain. The upstream ports stay open until
+    /// then, because the application may need them to finish its work.
     pub async fn shutdown(&self, deadline: Duration) {
         let started = tokio::time::Instant::now();
         self.workload.shutdown(deadline).await;

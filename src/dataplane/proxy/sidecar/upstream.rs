@@ -54,12 +54,12 @@ pub(super) async fn serve(
         let task_workload = workload.clone();
         let app_connections = app_connections.clone();
         workload.lifecycle().spawn(async move {
-            // Each branch spawns a new task, so that a long-lived connection holds only the state
-            // that it needs and not that of connecting.
-            match open(&task_workload, target).await {
+            // Each branch spawns a new task, so that a long-lived connection does not keep the
+            // memory of the future that connected it.
+            match open_upstream(&task_workload, target).await {
                 Ok(UpstreamMode::Http(forwarder)) => {
                     let closing = app_connections.reached(Phase::Draining);
-                    let busy = app_connections.drain_guard();
+                    let drain_guard = app_connections.drain_guard();
                     app_connections.spawn(async move {
                         _ = serve_plaintext(
                             client,
@@ -68,7 +68,7 @@ pub(super) async fn serve(
                             task_workload.limits(),
                         )
                         .await;
-                        drop((slot, busy));
+                        drop((slot, drain_guard));
                     });
                 }
                 Ok(UpstreamMode::Tcp(mut stream)) => {
@@ -84,10 +84,10 @@ pub(super) async fn serve(
 }
 
 /// Finds the upstream's protocol, and for a TCP upstream also connects to it.
-async fn open(workload: &Workload, target: Target) -> Result<UpstreamMode> {
-    // Make a graceful shutdown wait for this step. After it, a TCP stream and each HTTP request
+async fn open_upstream(workload: &Workload, target: Target) -> Result<UpstreamMode> {
+    // Make a graceful shutdown wait for this step. Afterwards, a TCP stream and each HTTP request
     // hold their own guards, so an idle HTTP connection does not delay a shutdown.
-    let _busy = workload.lifecycle().drain_guard();
+    let _drain_guard = workload.lifecycle().drain_guard();
     let protocol = workload.protocol_of(&target).await?;
     if protocol.is_http_like() {
         return Ok(UpstreamMode::Http(Forwarder::new(
