@@ -17,7 +17,8 @@ use crate::runtime::{backoff::Backoff, log};
 /// The number of consecutive failed requests after which an endpoint is ejected. A failure to
 /// connect ejects it at once.
 const MAX_CONSECUTIVE_FAILURES: u32 = 5;
-/// How long an endpoint is ejected before its first trial call.
+/// How long an endpoint is ejected before its first trial call, which is a single call that tests
+/// whether the endpoint has recovered.
 const FIRST_EJECTION_TIME: Duration = Duration::from_millis(500);
 /// The lengths of the later ejections, which continue doubling from the first.
 const EJECTION_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(8));
@@ -25,15 +26,15 @@ const EJECTION_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration:
 /// An endpoint and its runtime state, which survives recompilation of the route table for as long
 /// as the endpoint is unchanged.
 ///
-/// `P` is the connection pool. An [`Endpoint`] includes the expected server identity, so
-/// connections are pooled by identity and not only by address.
+/// `P` is the type of the connection pool. An [`Endpoint`] includes the expected server identity,
+/// so connections are pooled by identity and not only by address.
 pub(crate) struct Backend<P> {
     pub(crate) endpoint: Endpoint,
     pub(crate) pool: P,
-    created: Instant,
-    /// When the ejection ends, in milliseconds after `created`, or 0 if the endpoint is not
+    created_at: Instant,
+    /// When the ejection ends, in milliseconds after `created_at`, or 0 if the endpoint is not
     /// ejected.
-    ejected_until: AtomicU64,
+    ejected_until_ms: AtomicU64,
     consecutive_failures: AtomicU32,
     /// The number of trial calls since the last success. Each makes the next ejection longer.
     trials: AtomicU32,
@@ -41,6 +42,7 @@ pub(crate) struct Backend<P> {
     pub(super) has_abandoned_dial: AtomicBool,
     /// Whether the abandoned dial has taken so long that new calls should avoid this endpoint.
     pub(super) is_dial_overdue: AtomicBool,
+    /// The guard that active calls clone, so that its reference count gives their number.
     load: LoadGuard,
 }
 
@@ -53,8 +55,8 @@ impl<P> Backend<P> {
         Self {
             endpoint,
             pool,
-            created: Instant::now(),
-            ejected_until: 0.into(),
+            created_at: Instant::now(),
+            ejected_until_ms: 0.into(),
             consecutive_failures: 0.into(),
             trials: 0.into(),
             has_abandoned_dial: false.into(),
@@ -67,10 +69,10 @@ impl<P> Backend<P> {
     pub(crate) fn record_success(&self) {
         // Read before writing, so that the common case does not write to a cache line that every
         // thread shares.
-        if self.consecutive_failures.load(Relaxed) > 0 || self.ejected_until.load(Relaxed) > 0 {
+        if self.consecutive_failures.load(Relaxed) > 0 || self.ejected_until_ms.load(Relaxed) > 0 {
             self.consecutive_failures.store(0, Relaxed);
             self.trials.store(0, Relaxed);
-            if self.ejected_until.swap(0, Relaxed) > 0 {
+            if self.ejected_until_ms.swap(0, Relaxed) > 0 {
                 let address = self.endpoint.address();
                 log::limited!(info, %address, "an ejected endpoint has recovered");
             }
@@ -88,7 +90,7 @@ impl<P> Backend<P> {
     /// Ejects the endpoint, unless it is ejected already.
     pub(crate) fn eject(&self) {
         if self
-            .ejected_until
+            .ejected_until_ms
             .compare_exchange(
                 0,
                 self.millis_from_now(FIRST_EJECTION_TIME),
@@ -105,19 +107,19 @@ impl<P> Backend<P> {
     /// Returns whether the endpoint may take a call now.
     ///
     /// When an ejection ends, exactly one call is admitted as a trial. The next ejection starts at
-    /// the same moment, so that other calls stay away until the trial has succeeded.
+    /// the same moment, so that other calls avoid the endpoint until the trial has succeeded.
     pub(super) fn try_admit(&self) -> bool {
         if self.is_dial_overdue.load(Relaxed) {
             return false;
         }
-        let until = self.ejected_until.load(Relaxed);
+        let until = self.ejected_until_ms.load(Relaxed);
         if until == 0 || self.millis_from_now(Duration::ZERO) < until {
             return until == 0;
         }
         let next_until =
             self.millis_from_now(EJECTION_BACKOFF.delay_after(self.trials.load(Relaxed) + 1));
         let is_trial = self
-            .ejected_until
+            .ejected_until_ms
             .compare_exchange(until, next_until, Relaxed, Relaxed)
             .is_ok();
         self.trials.fetch_add(is_trial.into(), Relaxed);
@@ -128,9 +130,9 @@ impl<P> Backend<P> {
         &self.load
     }
 
-    /// Returns the time `delay` from now, in milliseconds after `created`.
+    /// Returns the time `delay` from now, in milliseconds after `created_at`.
     fn millis_from_now(&self, delay: Duration) -> u64 {
-        (self.created.elapsed() + delay).as_millis() as u64
+        (self.created_at.elapsed() + delay).as_millis() as u64
     }
 }
 

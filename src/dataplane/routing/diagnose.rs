@@ -14,6 +14,7 @@ pub(crate) struct PeeringSummary<'a> {
     pub(crate) exports: &'a [String],
 }
 
+/// A peering's state, reduced to the cases that need different explanations.
 #[derive(Clone, Copy)]
 pub(crate) enum PeeringCondition {
     NeverConnected,

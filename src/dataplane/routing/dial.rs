@@ -23,7 +23,7 @@ struct DialGuard<'a, P: Send + Sync + 'static, T: 'static> {
     lifecycle: &'a Lifecycle,
     started: Instant,
     /// The dial, or `None` once it has finished.
-    running: Option<BoxFuture<'static, Result<T>>>,
+    pending_dial: Option<BoxFuture<'static, Result<T>>>,
 }
 
 impl<P: Send + Sync + 'static> Backend<P> {
@@ -38,20 +38,21 @@ impl<P: Send + Sync + 'static> Backend<P> {
             backend: self,
             lifecycle,
             started: Instant::now(),
-            running: None,
+            pending_dial: None,
         };
-        let outcome = guard.running.insert(dial).await;
-        guard.running = None;
+        let outcome = guard.pending_dial.insert(dial).await;
+        guard.pending_dial = None;
         outcome
     }
 }
 
 impl<P: Send + Sync + 'static, T: 'static> Drop for DialGuard<'_, P, T> {
     fn drop(&mut self) {
-        let Some(dial) = self.running.take() else {
+        let Some(dial) = self.pending_dial.take() else {
             return;
         };
-        // Keep at most one background dial for each endpoint: more would reveal nothing new.
+        // Keep at most one background dial for each endpoint: further dials would reveal nothing
+        // new about its health.
         if Handle::try_current().is_err() || self.backend.has_abandoned_dial.swap(true, Relaxed) {
             return;
         }

@@ -43,8 +43,8 @@ impl LocalCluster {
 
     /// Returns the endpoints of `destination`, or an error that says why there are none.
     ///
-    /// If the gateway `mode` sends the traffic through mesh gateways, the endpoints have the
-    /// gateways' addresses, and the server name and identity of the service.
+    /// If the gateway `mode` sends the traffic through mesh gateways, each endpoint has a gateway's
+    /// address, but keeps the service's TLS server name and expected identity.
     pub(super) fn endpoints(
         &self,
         inputs: &RoutingInputs<'_>,
@@ -53,7 +53,7 @@ impl LocalCluster {
     ) -> Result<Vec<Endpoint>> {
         let service = &destination.service;
         let is_other_partition = service.partition != self.partition;
-        let mut direct = match service.peer {
+        let mut direct_endpoints = match service.peer {
             Some(_) if is_other_partition => Err(error!(
                 NotFound,
                 "{service} is imported from a peer of another partition"
@@ -65,7 +65,7 @@ impl LocalCluster {
             None => self.local_endpoints(inputs, destination),
         }?;
         let service_key = Arc::new(service.clone());
-        for endpoint in &mut direct {
+        for endpoint in &mut direct_endpoints {
             endpoint.service = Some(service_key.clone());
         }
         let gateway_partition = match mode {
@@ -73,7 +73,7 @@ impl LocalCluster {
                 &self.partition
             }
             Some(GatewayMode::Remote) if is_other_partition => &service.partition,
-            _ => return Ok(direct),
+            _ => return Ok(direct_endpoints),
         };
         let gateways = self
             .gateways(inputs, gateway_partition)
@@ -81,12 +81,12 @@ impl LocalCluster {
         let via_gateway = |direct: &Endpoint, gateway: Endpoint| Endpoint {
             address: gateway.address,
             weight: gateway.weight,
-            reach: gateway.reach,
+            dial_policy: gateway.dial_policy,
             ..direct.clone()
         };
         Ok(gateways
             .into_iter()
-            .filter_map(|gateway| Some(via_gateway(direct.first()?, gateway)))
+            .filter_map(|gateway| Some(via_gateway(direct_endpoints.first()?, gateway)))
             .collect())
     }
 
@@ -226,20 +226,20 @@ impl LocalCluster {
             "{service} is unknown: the peer does not export it, or has no instance or gateway \
              for it"
         );
-        let reach = DialPolicy::for_peer(peer.over_loopback);
+        let dial_policy = DialPolicy::for_peer(peer.over_loopback);
         // A peer may be another partition of this same cluster. Its certificates are then verified
         // with the local roots, and not with the peering's trust bundle.
         let verifying_peer =
             (*peer.bundle.trust_domain() != self.trust_domain).then(|| peer.peer.clone());
         healthy_endpoints(service, &instances, |instance| {
             let address = instance.wan_address()?;
-            reach.check_literal(&address)?;
+            dial_policy.check_literal(&address)?;
             let meta = instance.service.connect.peer_meta.as_deref();
             let meta =
                 meta.ok_or_else(|| error!(Invalid, "an imported instance has no PeerMeta"))?;
             let (server_name, ids) = validate_peer_meta(meta, peer)?;
             Ok(Endpoint {
-                reach,
+                dial_policy,
                 server_name: Some(server_name),
                 expected: Arc::new(ExpectedServer {
                     ids,
@@ -251,6 +251,8 @@ impl LocalCluster {
         })
     }
 
+    /// Returns an endpoint with `address` and the weight of `instance`, which has no TLS server
+    /// name or expected identity yet.
     fn base_endpoint(&self, address: HostPort, instance: &Instance) -> Endpoint {
         Endpoint::plaintext(address, Protocol::Tcp, &self.dialer).with_weight(instance.weight())
     }
@@ -263,10 +265,10 @@ fn validate_peer_meta(meta: &PeerMeta, peer: &PeerBundle) -> Result<(Arc<str>, V
     let domain = peer.bundle.trust_domain();
     let partition = &peer.exported_partition;
     let name = meta.sni.first().map_or("", String::as_str);
-    let is_peers_name =
+    let belongs_to_peer =
         ExportedSni::parse(name, domain).is_some_and(|sni| sni.service.partition == *partition);
     ensure!(
-        is_peers_name,
+        belongs_to_peer,
         Untrusted,
         "the server name {} is outside the peer's domain {domain}",
         Quoted(name)
@@ -286,8 +288,8 @@ fn validate_peer_meta(meta: &PeerMeta, peer: &PeerBundle) -> Result<(Arc<str>, V
     Ok((name.into(), ids))
 }
 
-/// Converts the healthy instances to endpoints, and skips those that cannot be converted. Fails
-/// with the last error if no endpoint remains.
+/// Converts the healthy instances to endpoints, and skips the instances that cannot be converted.
+/// Fails with the last error if no endpoint remains.
 fn healthy_endpoints(
     service: &ServiceKey,
     instances: &Instances,

@@ -1,12 +1,13 @@
 //! A derived value whose set of input watches is only discovered by computing it.
 //!
 //! Which instances a route table needs depends on the config entries, and opening a watch can take
-//! a request to a server. So the compiler records every input that it reads, a background task
-//! opens the watches that were missing, and the compiler runs again.
+//! a request to a server. So the compiler (the function that computes the value) records every
+//! input that it reads, a background task opens the watches that were missing, and the compiler
+//! runs again.
 //!
-//! While the open watches are enough, a change is applied before the write that caused it returns,
-//! as with any other watch. While a watch is missing, the value is compiled from the previous
-//! config entries, so that it still follows changes in instance health.
+//! While every watch that the compiler needs is open, a change is applied before the write that
+//! caused it returns, as with any other watch. While a watch is missing, the value is compiled from
+//! the previous config entries, so that it still follows changes in instance health.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -26,11 +27,13 @@ use crate::runtime::{
     watch::Watch,
 };
 
-/// How long a call waits for a changed configuration to load before it uses the previous one.
+/// How long a call waits for a changed configuration to load before it uses the previous
+/// configuration.
 const CONFIG_LOAD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A compiled value that is kept current, together with the task that opens its input watches.
 pub(crate) struct DynamicWatch<T> {
+    /// The result of the latest compilation, which changes whenever an input does.
     pub(crate) progress: Watch<LoadProgress<T>>,
     lifecycle: Lifecycle,
     /// Dropping this sender ends the task.
@@ -42,12 +45,12 @@ pub(crate) struct LoadProgress<T> {
     /// The latest value that was compiled with all of its inputs available.
     pub(crate) value: Option<Arc<T>>,
     /// The inputs that the latest compilation read.
-    requested: HashSet<WatchKey>,
+    requested_inputs: HashSet<WatchKey>,
     /// Whether all of the requested inputs were open.
-    complete: bool,
+    is_complete: bool,
     /// Whether exactly the requested inputs are open, so that no watch needs to be opened or
     /// closed.
-    settled: bool,
+    is_settled: bool,
     /// Why the last attempt to open the missing watches failed, if it did.
     failure: Option<Error>,
 }
@@ -75,25 +78,26 @@ impl<T: Send + Sync + 'static> DynamicWatch<T> {
             let mut compile_with = |config_cache| {
                 let inputs = RoutingInputs::new(open, config_cache);
                 let compiled = compile(&inputs, value.as_deref());
-                let (requested, config_cache) = inputs.finish();
-                let complete = requested.iter().all(|key| open.contains_key(key));
-                if complete {
+                let (requested_inputs, config_cache) = inputs.finish();
+                let is_complete = requested_inputs.iter().all(|key| open.contains_key(key));
+                if is_complete {
                     value = Some(Arc::new(compiled));
                 }
-                (requested, complete, config_cache)
+                (requested_inputs, is_complete, config_cache)
             };
-            let (requested, complete, config_cache) = compile_with(ConfigCache::default());
-            if complete {
+            let (requested_inputs, is_complete, config_cache) =
+                compile_with(ConfigCache::default());
+            if is_complete {
                 last_config = Some(config_cache);
             } else if let Some(config_cache) = &last_config {
                 compile_with(config_cache.clone());
             }
-            let settled = complete && requested.len() == open.len();
+            let is_settled = is_complete && requested_inputs.len() == open.len();
             LoadProgress {
                 value: value.clone(),
-                requested,
-                complete,
-                settled,
+                requested_inputs,
+                is_complete,
+                is_settled,
                 failure: failure.clone(),
             }
         });
@@ -115,7 +119,7 @@ impl<T: Send + Sync + 'static> DynamicWatch<T> {
     /// Calls `read` on the value. If inputs are still loading, waits for them first, so that the
     /// value reflects the writes that have been made so far.
     pub(crate) async fn read<U>(&self, read: impl FnOnce(&T) -> U) -> Result<U> {
-        if !self.progress.peek().complete {
+        if !self.progress.peek().is_complete {
             Box::pin(self.wait_for_inputs()).await;
         }
         let progress = self.progress.peek();
@@ -134,15 +138,15 @@ impl<T: Send + Sync + 'static> DynamicWatch<T> {
         let mut progress = self.progress.clone();
         let has_fallback = progress.get().value.is_some();
         tokio::select! {
-            _ = progress.wait_for(|progress| progress.complete || progress.failure.is_some()) => {}
+            _ = progress.wait_for(|progress| progress.is_complete || progress.failure.is_some()) => {}
             () = tokio::time::sleep(CONFIG_LOAD_TIMEOUT), if has_fallback => {}
             () = self.lifecycle.reached(Phase::Stopped) => {}
         }
     }
 }
 
-/// Opens the watches that the compiler has requested, closes those that it no longer reads, and
-/// triggers a recompilation. Never returns.
+/// Opens the watches that the compiler has requested, closes the watches that it no longer reads,
+/// and triggers a recompilation. Never returns.
 async fn maintain_watches<T: Send + Sync + 'static>(
     sources: RoutingSources,
     mut watch: Watch<LoadProgress<T>>,
@@ -150,31 +154,31 @@ async fn maintain_watches<T: Send + Sync + 'static>(
 ) {
     let mut backoff = Backoff::NEARBY;
     loop {
-        let progress = watch.wait_for(|progress| !progress.settled).await;
+        let progress = watch.wait_for(|progress| !progress.is_settled).await;
         let mut open = watches.lock().open.clone();
-        let missing: Vec<_> = progress
-            .requested
+        let missing_keys: Vec<_> = progress
+            .requested_inputs
             .iter()
             .filter(|key| !open.contains_key(key))
             .collect();
-        let opened = try_join_all(missing.iter().map(|key| key.open(&sources))).await;
-        let added: Vec<_> = opened.iter().flatten().map(OpenWatch::input).collect();
-        let failure = opened.as_ref().err().cloned();
+        let open_result = try_join_all(missing_keys.iter().map(|key| key.open(&sources))).await;
+        let added_inputs: Vec<_> = open_result.iter().flatten().map(OpenWatch::input).collect();
+        let failure = open_result.as_ref().err().cloned();
         let has_failed = failure.is_some();
         open.extend(
-            missing
+            missing_keys
                 .into_iter()
                 .cloned()
-                .zip(opened.into_iter().flatten()),
+                .zip(open_result.into_iter().flatten()),
         );
         // An incomplete compilation may not have requested every input that is needed, so close
-        // watches only after a complete one.
-        if progress.complete {
-            open.retain(|key, _| progress.requested.contains(key));
+        // watches only after a complete compilation.
+        if progress.is_complete {
+            open.retain(|key, _| progress.requested_inputs.contains(key));
         }
-        let all = open.values().map(OpenWatch::input).collect();
+        let all_inputs = open.values().map(OpenWatch::input).collect();
         *watches.lock() = OpenWatches { open, failure };
-        watch.set_inputs(all, &added);
+        watch.set_inputs(all_inputs, &added_inputs);
         if has_failed {
             backoff.wait().await;
         } else {

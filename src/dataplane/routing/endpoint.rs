@@ -22,12 +22,14 @@ pub struct Endpoint {
     pub(super) address: HostPort,
     pub(super) weight: u16,
     /// Which IP addresses `address` is allowed to resolve to.
-    pub(super) reach: DialPolicy,
+    pub(super) dial_policy: DialPolicy,
     pub(super) server_name: Option<Arc<str>>,
-    /// The identities that the server may have, and whose roots must have signed its certificate.
+    /// The SPIFFE IDs that the server may have, and the cluster whose roots must have signed its
+    /// certificate.
     pub(crate) expected: Arc<ExpectedServer>,
     /// The service behind the endpoint, or `None` if no particular mesh service is expected there,
-    /// as for a sidecar's local application or a gateway that is only relayed to.
+    /// as for a sidecar's local application or a gateway to which another gateway only relays
+    /// bytes.
     pub(crate) service: Option<Arc<ServiceKey>>,
     pub(super) protocol: Protocol,
     pub(super) dialer: Dialer,
@@ -45,7 +47,7 @@ impl Endpoint {
     /// peering itself runs over loopback.
     pub async fn socket_addrs(&self) -> Result<Vec<SocketAddr>> {
         self.dialer
-            .resolve(&self.address, self.reach)
+            .resolve(&self.address, self.dial_policy)
             .await
             .context(format_args!("cannot reach {}", self.address))
     }
@@ -66,7 +68,9 @@ impl Endpoint {
     }
 
     pub(crate) async fn dial(&self, timeout: Duration) -> Result<TcpStream> {
-        self.dialer.dial(&self.address, self.reach, timeout).await
+        self.dialer
+            .dial(&self.address, self.dial_policy, timeout)
+            .await
     }
 
     /// Creates an endpoint with no server name or expected identity, such as a sidecar's local
@@ -75,7 +79,7 @@ impl Endpoint {
         Self {
             address,
             weight: 1,
-            reach: DialPolicy::Local,
+            dial_policy: DialPolicy::Local,
             server_name: None,
             expected: Arc::default(),
             service: None,

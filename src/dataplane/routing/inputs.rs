@@ -30,14 +30,14 @@ pub(crate) struct RoutingSources {
     pub(crate) lifecycle: Lifecycle,
 }
 
-/// The compiler's view of the mesh, which records every input that is read.
+/// The compiler's access to the control plane's data. It records every input that is read.
 ///
 /// An input whose watch is not open yet reads as empty, and the compiled value is then discarded.
 pub(crate) struct RoutingInputs<'a> {
-    open: &'a HashMap<WatchKey, OpenWatch>,
-    requested: RefCell<HashSet<WatchKey>>,
-    /// The config entries that have been read. Entries that are in the cache from the start take
-    /// the place of the current ones.
+    open_watches: &'a HashMap<WatchKey, OpenWatch>,
+    requested_inputs: RefCell<HashSet<WatchKey>>,
+    /// The config entries that have been read. If the cache starts with entries from an earlier
+    /// compilation, the compiler reads those entries instead of the current ones.
     config_cache: RefCell<ConfigCache>,
 }
 
@@ -54,10 +54,13 @@ pub(super) struct ConfigCache {
 pub(super) enum WatchKey {
     Entry(ConfigKey),
     SamenessGroups(Partition),
+    /// The instances that are registered under a service's own name.
     Instances(ServiceKey),
+    /// The instances that accept mTLS for a service: its sidecars and its native instances.
     MeshInstances(ServiceKey),
     Gateways(Partition),
     Exports(Partition),
+    /// The trust bundles of the peers.
     Bundles,
 }
 
@@ -115,6 +118,7 @@ impl WatchKey {
 }
 
 impl OpenWatch {
+    /// Returns the watch without its value type, as an input of a derived watch.
     pub(super) fn input(&self) -> Box<dyn Input> {
         match self {
             Self::Entry(watch) => watch.boxed(),
@@ -131,27 +135,33 @@ impl OpenWatch {
 macro_rules! read {
     ($inputs:expr, $key:expr, $variant:ident) => {{
         let key = $key;
-        let value = match $inputs.open.get(&key) {
+        let value = match $inputs.open_watches.get(&key) {
             Some(OpenWatch::$variant(watch)) => watch.get(),
             _ => Arc::default(),
         };
-        $inputs.requested.borrow_mut().insert(key);
+        $inputs.requested_inputs.borrow_mut().insert(key);
         value
     }};
 }
 
 impl<'a> RoutingInputs<'a> {
-    pub(super) fn new(open: &'a HashMap<WatchKey, OpenWatch>, config_cache: ConfigCache) -> Self {
+    pub(super) fn new(
+        open_watches: &'a HashMap<WatchKey, OpenWatch>,
+        config_cache: ConfigCache,
+    ) -> Self {
         Self {
-            open,
-            requested: RefCell::default(),
+            open_watches,
+            requested_inputs: RefCell::default(),
             config_cache: RefCell::new(config_cache),
         }
     }
 
     /// Returns the inputs that were requested, and the config entries that were read.
     pub(super) fn finish(self) -> (HashSet<WatchKey>, ConfigCache) {
-        (self.requested.into_inner(), self.config_cache.into_inner())
+        (
+            self.requested_inputs.into_inner(),
+            self.config_cache.into_inner(),
+        )
     }
 
     pub(super) fn instances(&self, service: &ServiceKey) -> Arc<Instances> {

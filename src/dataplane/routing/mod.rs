@@ -3,13 +3,15 @@
 //!
 //! A route table is compiled for each upstream, and recompiled when its inputs change:
 //!
-//! - `inputs` gives the compiler its view of the catalog, config entries, exports and trust
-//!   bundles.
-//! - `dynamic_watch` opens the watches that the compiler turns out to need, and reruns it.
+//! - `inputs` gives the route table's compiler access to the catalog, config entries, exports and
+//!   trust bundles.
+//! - `dynamic_watch` opens the watches that the compiler turns out to need, and then reruns the
+//!   compiler.
 //! - `table` is the compiler and its result. It takes the caller's overrides from
 //!   `upstream_settings`, and each destination's `endpoint`s from `discovery`.
 //!
-//! For each call, the table picks a route `target`, which tries one `backend` after another.
+//! For each call, the table picks a route `target`, which is one weighted share of one route. The
+//! target tries one `backend` (an endpoint with its connection pool and health) after another.
 //! `balancer` makes the weighted choices, and `dial` finishes a connection attempt whose caller has
 //! given up. `diagnose` explains why a service has no instances.
 

@@ -26,8 +26,8 @@ pub(crate) struct RouteTable<P> {
     /// The upstream's protocol. It is `None` for an imported service while no imported instance
     /// states the protocol.
     pub(crate) protocol: Option<Protocol>,
-    /// Used when `protocol` is `None`: the last protocol seen for this upstream, or else the
-    /// caller's override.
+    /// The protocol to assume when `protocol` is `None`: the last protocol seen for this upstream,
+    /// or else the caller's override.
     pub(crate) presumed_protocol: Option<Protocol>,
     /// The most recent `protocol` that was not `None`, carried over from earlier tables.
     last_protocol: Option<Protocol>,
@@ -53,8 +53,8 @@ struct TableBuilder<'a, P> {
     local: &'a LocalCluster,
     caller_kind: &'a CallerKind,
     settings: UpstreamSettings,
-    /// The backends of the previous table and those created so far, so that each endpoint has only
-    /// one.
+    /// The backends of the previous table, and the backends created so far. They are reused, so
+    /// that each endpoint has only one backend.
     backends: HashMap<Endpoint, Arc<Backend<P>>>,
 }
 
@@ -66,7 +66,7 @@ impl<P: Default> RouteTable<P> {
         local: &LocalCluster,
         caller_kind: &CallerKind,
         service: &ServiceKey,
-        hints: &UpstreamOptions,
+        options: &UpstreamOptions,
         previous: Option<&Self>,
     ) -> Self {
         let previous_backends = previous.into_iter().flat_map(Self::backends);
@@ -74,7 +74,9 @@ impl<P: Default> RouteTable<P> {
             .map(|backend| (backend.endpoint.clone(), backend.clone()))
             .collect();
         let settings = match caller_kind {
-            CallerKind::Service(caller) => UpstreamSettings::lookup(inputs, caller, service, hints),
+            CallerKind::Service(caller) => {
+                UpstreamSettings::lookup(inputs, caller, service, options)
+            }
             CallerKind::GatewayIngress | CallerKind::GatewayRelay => UpstreamSettings::default(),
         };
         let mut builder = TableBuilder {
@@ -96,7 +98,7 @@ impl<P: Default> RouteTable<P> {
                     .unwrap_or_else(|| inputs.protocol(service)),
             ),
         };
-        let routes = match builder.chain(service, hints) {
+        let routes = match builder.chain(service, options) {
             Ok(chain) => chain
                 .routes
                 .into_iter()
@@ -129,7 +131,7 @@ impl<P> RouteTable<P> {
     /// Picks the target for one call: the first route that matches `request`, and then one of its
     /// splits by weight. Without a request, only the default route applies.
     pub(crate) fn pick(&self, request: Option<RequestHead<'_>>) -> Option<&Arc<RouteTarget<P>>> {
-        let (default_route, conditional) = self.routes.split_last()?;
+        let (default_route, conditional_routes) = self.routes.split_last()?;
         let matches_request = |splits: &&Balancer<Arc<RouteTarget<P>>>| {
             let criteria = splits
                 .items()
@@ -139,7 +141,7 @@ impl<P> RouteTable<P> {
                 .zip(request)
                 .is_some_and(|(criteria, request)| criteria.matches(request))
         };
-        conditional
+        conditional_routes
             .iter()
             .find(matches_request)
             .unwrap_or(default_route)
@@ -183,7 +185,7 @@ impl<P> RouteTable<P> {
 impl<P: Default> TableBuilder<'_, P> {
     /// Returns the discovery chain for `service`. An imported service and a relayed connection get
     /// a trivial chain that leads straight to the service or its subset.
-    fn chain(&self, service: &ServiceKey, hints: &UpstreamOptions) -> Result<DiscoveryChain> {
+    fn chain(&self, service: &ServiceKey, options: &UpstreamOptions) -> Result<DiscoveryChain> {
         let subset = match self.caller_kind {
             _ if service.peer.is_some() => None,
             CallerKind::Service(_) => {
@@ -196,7 +198,7 @@ impl<P: Default> TableBuilder<'_, P> {
             CallerKind::GatewayIngress => {
                 return DiscoveryChain::compile(self.inputs, service, TrafficOrigin::Peer);
             }
-            CallerKind::GatewayRelay => hints.subset.clone(),
+            CallerKind::GatewayRelay => options.subset.clone(),
         };
         let subset = subset.map(|name| {
             let resolver = self.inputs.entry(&ConfigKey::for_service(
@@ -215,15 +217,16 @@ impl<P: Default> TableBuilder<'_, P> {
         }))
     }
 
-    /// Builds the balancer over the splits of one route, leaving out those with no share.
+    /// Builds the balancer over the splits of one route, leaving out the splits whose share is
+    /// zero.
     fn build_splits(
         &mut self,
         service: &ServiceKey,
         route: &Arc<Route>,
         splits: Vec<ChainSplit>,
     ) -> Balancer<Arc<RouteTarget<P>>> {
-        let used = splits.into_iter().filter(|split| split.share > 0.0);
-        let targets = used
+        let splits_with_traffic = splits.into_iter().filter(|split| split.share > 0.0);
+        let targets = splits_with_traffic
             .map(|split| Arc::new(self.build_target(service, route, split)))
             .collect();
         Balancer::new(targets, |route_target| {
@@ -248,6 +251,8 @@ impl<P: Default> TableBuilder<'_, P> {
             // another target to fail over to.
             let is_import_with_failover = split.targets.len() > 1 && target.service.peer.is_some();
             let instances = is_import_with_failover.then(|| self.inputs.instances(&target.service));
+            // `best_health` is `None` if the instances were not checked, and `Some(None)` if there
+            // are no instances.
             let best_health = instances
                 .as_ref()
                 .map(|instances| instances.iter().map(|instance| instance.health()).min());
@@ -298,10 +303,11 @@ impl<P: Default> TableBuilder<'_, P> {
                 .endpoints(self.inputs, target, self.settings.mode),
         }?;
         let backend = |endpoint: Endpoint| {
-            let new = |endpoint: &Endpoint| Arc::new(Backend::new(endpoint.clone(), P::default()));
+            let new_backend =
+                |endpoint: &Endpoint| Arc::new(Backend::new(endpoint.clone(), P::default()));
             self.backends
                 .entry(endpoint)
-                .or_insert_with_key(new)
+                .or_insert_with_key(new_backend)
                 .clone()
         };
         Ok(Balancer::new(

@@ -17,10 +17,11 @@ use crate::{
     runtime::error::{Error, Result, error},
 };
 
-/// The number of endpoints that a call tries in one failover tier before it moves to the next.
+/// The number of endpoints that a call tries in one failover tier before it moves to the next tier.
+/// A tier holds the endpoints of one destination: the primary, or one failover target.
 const MAX_ATTEMPTS_PER_TIER: usize = 4;
 
-/// One split of one route, with the endpoints that can serve it.
+/// One split (a weighted share of the traffic) of one route, with the endpoints that can serve it.
 pub(crate) struct RouteTarget<P> {
     /// The primary destination, before any failover.
     pub(crate) service: ServiceKey,
@@ -54,10 +55,10 @@ impl<P> RouteTarget<P> {
     }
 
     /// Runs `connect` on one endpoint after another until it succeeds, and ejects each endpoint on
-    /// which it fails.
+    /// which it fails. Returns the value from `connect`, and the backend that produced it.
     ///
-    /// Endpoints that are already ejected, and `avoid`, are tried only after the others have
-    /// failed.
+    /// A retry passes the backend of its previous attempt as `avoid`. That backend, and any that
+    /// are already ejected, are tried only after the other backends have failed.
     pub(crate) async fn try_endpoints<'a, F: Future<Output = Result<T>>, T>(
         &'a self,
         avoid: Option<&Arc<Backend<P>>>,
@@ -119,8 +120,9 @@ impl<P> RouteTarget<P> {
 
     /// Returns the backends of `tier` in the order in which to try them, possibly with repeats.
     ///
-    /// Several picks by the balancing policy come before the plain list, so that an ejected
-    /// endpoint's share is spread over all the other endpoints.
+    /// The order starts with several picks by the balancing policy, and then lists every backend.
+    /// The repeated picks spread an ejected endpoint's share over all the other endpoints, where a
+    /// single pick would send that share to the head of the list.
     fn candidates<'a>(
         &self,
         tier: &'a Balancer<Arc<Backend<P>>>,

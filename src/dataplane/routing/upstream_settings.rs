@@ -15,19 +15,20 @@ use crate::{
 /// The caller's settings for one upstream.
 #[derive(Default)]
 pub(super) struct UpstreamSettings {
+    /// The mesh gateway mode, which decides whether calls go through a gateway.
     pub(super) mode: Option<GatewayMode>,
     pub(super) protocol: Option<Protocol>,
     pub(super) connect_timeout: Option<Duration>,
 }
 
 impl UpstreamSettings {
-    /// Looks up the settings of `caller` for `service`. For each setting, the sources are listed in
-    /// order of precedence.
+    /// Looks up the settings that `caller` has for its upstream `service`. `options` holds the
+    /// settings from the caller's proxy registration.
     pub(super) fn lookup(
         inputs: &RoutingInputs<'_>,
         caller: &ServiceKey,
         service: &ServiceKey,
-        hints: &UpstreamOptions,
+        options: &UpstreamOptions,
     ) -> Self {
         let service_defaults =
             inputs.entry(&ConfigKey::for_service(ConfigKind::ServiceDefaults, caller));
@@ -40,10 +41,11 @@ impl UpstreamSettings {
         });
         let upstream_defaults =
             service_defaults.map(|service_defaults| &service_defaults.upstream_config.defaults);
+        // The sources of each setting are listed in order of precedence, highest first.
         let modes = [
-            hints.upstream_mode,
+            options.upstream_mode,
             upstream_override.and_then(|config| config.mesh_gateway.mode),
-            hints.proxy_mode,
+            options.proxy_mode,
             upstream_defaults.and_then(|config| config.mesh_gateway.mode),
             service_defaults.and_then(|config| config.mesh_gateway.mode),
             proxy_defaults.and_then(|entry| entry.as_proxy_defaults()?.mesh_gateway.mode),
@@ -54,7 +56,7 @@ impl UpstreamSettings {
             .find(|milliseconds| *milliseconds > 0);
         Self {
             mode: modes.into_iter().flatten().next(),
-            protocol: hints
+            protocol: options
                 .protocol
                 .or_else(|| upstream_configs().find_map(|config| config.protocol)),
             connect_timeout: milliseconds
