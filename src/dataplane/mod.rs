@@ -10,9 +10,18 @@
 //!
 //! `why` runs the routing code without sending traffic, to explain why a call would fail.
 //!
-//! The data plane reads the mesh through the traits in `parts`, and does not know which backend
-//! implements them. In these files a "call" is either a TCP connection or an HTTP request, and the
-//! "host" is the program that embeds this library.
+//! The data plane reads the mesh through the traits in `parts`, and does not know which control
+//! plane implements them.
+//!
+//! These files use the following terms:
+//!
+//! - A *call* is either a TCP connection or an HTTP request.
+//! - The *host program* is the program that embeds this library.
+//! - A *peer* is a peered cluster, and not the other end of a connection.
+//! - A *view* is a local copy of control plane data, which a `Watch` keeps current.
+//! - A *permit* (`Permit`) is proof that access was granted. It is revoked if a later change
+//!   withdraws that access, and its holder then ends the connection or request.
+//! - A *slot* (`ConnectionPermit`) counts one open connection against the connection limit.
 
 pub(crate) mod http;
 pub(crate) mod proxy;

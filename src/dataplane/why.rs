@@ -21,7 +21,7 @@ use crate::{
 /// The most services with the same name that a diagnosis suggests in place of a missing service.
 const MAX_SAME_NAMED: usize = 3;
 
-/// The router's current decision for one split of the calls to a service.
+/// Where routing currently sends one split (a weighted share) of the calls to a service.
 #[derive(PartialEq)]
 struct RoutingDecision {
     /// The service that the calls are routed to.
@@ -66,7 +66,7 @@ impl Mesh {
         } else {
             &source.partition
         });
-        let mut branches = Vec::new();
+        let mut split_outcomes = Vec::new();
         for RoutingDecision {
             service,
             fails_over,
@@ -77,13 +77,13 @@ impl Mesh {
                 Some(service) => Some(mesh.diagnosis_inputs(&source, &requested, service).await?),
                 None => None,
             };
-            branches.push(SplitOutcome {
+            split_outcomes.push(SplitOutcome {
                 target,
                 fails_over,
                 routing_error: error,
             });
         }
-        let callers = match source.peer {
+        let source_instances = match source.peer {
             Some(_) => None,
             None => Some(
                 mesh.catalog_part()
@@ -94,8 +94,8 @@ impl Mesh {
         };
         Ok(Diagnosis::new(
             (source, requested),
-            &branches,
-            callers.as_deref(),
+            &split_outcomes,
+            source_instances.as_deref(),
         ))
     }
 
@@ -127,16 +127,17 @@ impl Mesh {
             "differs from the peer named in the source or the destination"
         );
         if named_peer.is_none() {
-            let end = if self.is_source_in_peer(&name, &caller, &requested).await? {
+            let end_in_peer = if self.is_source_in_peer(&name, &caller, &requested).await? {
                 &mut source.0
             } else {
                 &mut destination
             };
-            end.peer = Some(peer.into());
+            end_in_peer.peer = Some(peer.into());
         }
         self.why(source, destination).await
     }
 
+    /// Validates both names, and returns the keys of the source and the destination, in that order.
     fn service_keys(
         &self,
         source: &Source,
@@ -238,13 +239,13 @@ impl Mesh {
         &self,
         missing: &ServiceKey,
     ) -> Result<(Vec<PeerName>, Vec<ServiceKey>)> {
-        // The result is only a hint, so a token without permission to read peerings is not an
-        // error.
+        // The result is only a hint, so ignore a failure to list the peerings. The ACL token may
+        // lack permission to read them.
         let peerings = self
             .peerings()
             .list()
             .await
-            .map(|all| all.get())
+            .map(|peerings| peerings.get())
             .unwrap_or_default();
         let peers: Vec<_> = peerings
             .iter()
@@ -252,13 +253,14 @@ impl Mesh {
             .collect();
         let mut same_named = Vec::new();
         for peer in [None].into_iter().chain(peers.iter().cloned().map(Some)) {
-            let all = self
+            let services = self
                 .catalog_part()
                 .services(Scope::new(missing.partition.clone(), peer))
                 .await?
                 .get();
             same_named.extend(
-                all.iter()
+                services
+                    .iter()
                     .filter(|other| other.name == missing.name && *other != missing)
                     .cloned(),
             );
@@ -284,14 +286,14 @@ impl Mesh {
                 let networks =
                     ConfigKey::singleton(ConfigKind::GatewayNetworks, self.partition_name())?;
                 let networks = self.config_part().entry(networks).await?.get();
-                let all = self
+                let all_gateways = self
                     .catalog_part()
                     .gateways(self.partition_name().clone())
                     .await?
                     .get();
                 advertised_to(
                     peer,
-                    &all,
+                    &all_gateways,
                     Option::as_ref(&networks).and_then(ConfigEntry::as_networks),
                 )
             }

@@ -1,7 +1,8 @@
 //! The traffic counters of one workload or gateway, and the task that reports them to the cluster.
 //!
-//! There is one meter for each edge, which is a pair of a source and a destination service.
-//! Counting takes one look-up in an immutable map, and atomic additions.
+//! There is one meter for each edge, which is a pair of a source and a destination service. A
+//! meter's key is its `Series`: the edge, and the observer (source, gateway or destination) that
+//! counts it. Counting takes one look-up in an immutable map, and atomic additions.
 
 use std::{
     array,
@@ -35,8 +36,10 @@ use crate::{
     },
 };
 
+/// How often the counters' increments are reported to the cluster.
 const REPORT_INTERVAL: Duration = Duration::from_secs(2);
 const REPORT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The timeout of the report that is sent at shutdown.
 const FINAL_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 /// A meter is removed once it has had no traffic and no open connection for this long.
 const METER_IDLE_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -50,9 +53,10 @@ pub(crate) struct Meters {
     /// The number of meters beyond which new edges are merged into an "others" series.
     max_meters: usize,
     partition: Partition,
+    /// The receiver of the reports, or `None` if the control plane does not collect traffic.
     collector: Option<Arc<dyn TrafficCollector>>,
-    /// For each meter, the totals at the last report, and when those totals last changed.
-    reported: Mutex<HashMap<u64, (Figures, Instant)>>,
+    /// The totals of each meter at the last report, and the time when those totals last changed.
+    last_reported: Mutex<HashMap<u64, (Figures, Instant)>>,
     /// Counts the connections that were refused because a connection limit was reached.
     pub(crate) shed: ShedCounter,
 }
@@ -63,6 +67,7 @@ pub(crate) struct Meter {
     pub(crate) counts: Counts,
 }
 
+/// The running totals of one edge. [`Figures`] is a snapshot of them, and documents each one.
 #[derive(Default)]
 pub(crate) struct Counts {
     pub(crate) connections: AtomicU64,
@@ -89,7 +94,7 @@ impl Meters {
             max_meters,
             partition: partition.clone(),
             collector,
-            reported: Mutex::default(),
+            last_reported: Mutex::default(),
             shed: ShedCounter::default(),
         });
         let this = meters.clone();
@@ -113,8 +118,9 @@ impl Meters {
 
     /// Returns the meter for an edge, and creates it if necessary.
     ///
-    /// Once the limit is reached, each end of a new edge other than the observer itself is counted
-    /// as "others".
+    /// Once there are `max_meters` meters, a new edge does not get its own meter. Its source and
+    /// destination are replaced by the placeholder "others", except for the end that is doing the
+    /// counting.
     pub(crate) fn meter(
         &self,
         observer: Observer,
@@ -198,34 +204,34 @@ impl Meters {
 
     /// Sends the increments since the last report to the collector, and removes idle meters.
     ///
-    /// A failed report is not retried. It may have arrived after all, and a gap in the graph is
-    /// less misleading than traffic that is counted twice.
+    /// A failed report is not retried. It may have arrived after all, and a gap in the cluster's
+    /// traffic graph is less misleading than traffic that is counted twice.
     async fn report(&self) {
-        let mut reported = self.reported.lock().await;
+        let mut last_reported = self.last_reported.lock().await;
         let mut increments = Vec::new();
-        let mut idle = Vec::new();
+        let mut idle_ids = Vec::new();
         for (id, meter) in self.by_hash.load().iter() {
             let figures = meter.counts.read();
             let now = Instant::now();
-            let (last, changed) = reported
+            let (last_figures, changed_at) = last_reported
                 .entry(*id)
                 .or_insert_with(|| (Figures::default(), now));
-            if figures != *last {
-                increments.push(meter.series.to_edge(figures.since(last)));
-                *last = figures;
-                *changed = now;
-            } else if now - *changed >= METER_IDLE_TIMEOUT && Arc::strong_count(meter) == 1 {
-                idle.push(*id);
+            if figures != *last_figures {
+                increments.push(meter.series.to_edge(figures.since(last_figures)));
+                *last_figures = figures;
+                *changed_at = now;
+            } else if now - *changed_at >= METER_IDLE_TIMEOUT && Arc::strong_count(meter) == 1 {
+                idle_ids.push(*id);
             }
         }
-        if !idle.is_empty() {
-            for id in &idle {
-                reported.remove(id);
+        if !idle_ids.is_empty() {
+            for id in &idle_ids {
+                last_reported.remove(id);
             }
-            reported.shrink_to_fit();
+            last_reported.shrink_to_fit();
             self.by_hash.rcu(|by_hash| {
                 let mut by_hash = HashMap::clone(by_hash);
-                for id in &idle {
+                for id in &idle_ids {
                     by_hash.remove(id);
                 }
                 by_hash.shrink_to_fit();

@@ -40,8 +40,8 @@ enum Outcome {
 pub(crate) struct ConnectionRecorder {
     meter: Arc<Meter>,
     started: Instant,
-    sent: u64,
-    received: u64,
+    bytes_sent: u64,
+    bytes_received: u64,
     failure: Option<Error>,
     has_finished_writing: bool,
 }
@@ -49,6 +49,7 @@ pub(crate) struct ConnectionRecorder {
 /// Records an outbound connection attempt that fails or is cancelled. An attempt that succeeds is
 /// not counted here, because the open connection has its own [`ConnectionRecorder`].
 pub(crate) struct AttemptRecorder {
+    /// The meter that a failure is counted in, or `None` once the attempt has succeeded or failed.
     meter: Option<Arc<Meter>>,
     started: Instant,
 }
@@ -78,6 +79,7 @@ impl Outcome {
         }
     }
 
+    /// Adds the outcome to the error or denial counter of `meter`, unless it is a success.
     fn count(self, meter: &Meter) {
         match self {
             // Cancellations count as errors, because the only sign of a hung service is that its
@@ -104,8 +106,8 @@ impl ConnectionRecorder {
         Self {
             meter,
             started: Instant::now(),
-            sent: 0,
-            received: 0,
+            bytes_sent: 0,
+            bytes_received: 0,
             failure: None,
             has_finished_writing: false,
         }
@@ -129,17 +131,18 @@ impl ConnectionRecorder {
         self.failure = Some(denial.clone());
     }
 
-    pub(crate) fn finished_writing(&mut self) {
+    pub(crate) fn record_end_of_writing(&mut self) {
         self.has_finished_writing = true;
     }
 
     /// Records the end of the incoming stream.
     ///
-    /// On the client's side, it is a failure if the server closes first without having sent
-    /// anything: that is what a caller sees when the application behind a sidecar is down.
-    pub(crate) fn finished_reading(&mut self) {
+    /// On the client's side, the connection counts as failed if the server closes first without
+    /// having sent anything. That is what a caller sees when the application behind a sidecar is
+    /// down.
+    pub(crate) fn record_end_of_reading(&mut self) {
         if self.meter.series.observer == Observer::Source
-            && self.received == 0
+            && self.bytes_received == 0
             && !self.has_finished_writing
         {
             self.fail(&Error::new(
@@ -153,7 +156,7 @@ impl ConnectionRecorder {
     /// connection by closing it without sending anything, so this is the client's only sign of a
     /// denial.
     pub(crate) fn record_read_error(&mut self, kind: ErrorKind, cause: &io::Error) {
-        if self.received == 0 {
+        if self.bytes_received == 0 {
             self.fail(&Error::new(kind, cause));
         }
     }
@@ -171,9 +174,9 @@ impl ConnectionRecorder {
     fn record_bytes(&mut self, bytes: u64, is_towards_destination: bool) {
         let counts = &self.meter.counts;
         let (connection_total, edge_total) = if is_towards_destination {
-            (&mut self.sent, &counts.bytes_sent)
+            (&mut self.bytes_sent, &counts.bytes_sent)
         } else {
-            (&mut self.received, &counts.bytes_received)
+            (&mut self.bytes_received, &counts.bytes_received)
         };
         *connection_total += bytes;
         edge_total.fetch_add(bytes, Relaxed);
@@ -194,8 +197,8 @@ impl Drop for ConnectionRecorder {
             destination = %series.destination,
             outcome = outcome.as_str(),
             error = self.failure.as_ref().map(display),
-            bytes_sent = self.sent,
-            bytes_received = self.received,
+            bytes_sent = self.bytes_sent,
+            bytes_received = self.bytes_received,
             duration_ms = elapsed_ms(self.started),
             "connection",
         );
@@ -260,6 +263,7 @@ impl RequestRecorder {
         }
     }
 
+    /// Returns the `tracing` span in which to handle the request.
     pub(crate) fn span(&self, method: &Method, uri: &Uri) -> Span {
         let series = &self.meter.series;
         tracing::debug_span!(
@@ -272,10 +276,12 @@ impl RequestRecorder {
         )
     }
 
+    /// Returns the meter, so that it can be replaced if routing chooses another destination.
     pub(crate) fn meter_mut(&mut self) -> &mut Arc<Meter> {
         &mut self.meter
     }
 
+    /// Records the latency, and sets the outcome from the response's head.
     pub(crate) fn record_response<B>(mut self, response: &Response<B>) {
         let grpc_status = response.headers().get(GRPC_STATUS);
         self.outcome = match self.meter.series.observer {
@@ -294,8 +300,8 @@ impl RequestRecorder {
         }
     }
 
-    /// Records that the request was authorized. This is for requests that the host serves itself,
-    /// whose responses the library never sees.
+    /// Records that the request was authorized. This is for requests that the host program serves
+    /// itself, whose responses the library never sees.
     pub(crate) fn record_authorized(mut self) {
         self.outcome = Outcome::Ok;
     }

@@ -1,7 +1,7 @@
 //! Authorizes inbound connections and requests against the intentions.
 //!
 //! Each decision returns a [`Permit`], which is checked again whenever the [`InboundView`] changes,
-//! and is revoked if the decision no longer holds.
+//! and is revoked if the decision would now be a denial.
 
 use std::sync::Arc;
 
@@ -43,7 +43,8 @@ pub(crate) enum ConnectionPurpose {
     Tcp,
     /// HTTP requests, each of which will be authorized separately.
     Http,
-    /// Only receiving a 403. The caller must still be trusted, but the intentions are not checked.
+    /// Receiving a 403 response, and nothing else. The caller's certificate must still be trusted,
+    /// but the intentions are not checked.
     DenialResponse,
 }
 
@@ -67,16 +68,18 @@ impl InboundView {
         }
     }
 
-    /// Checks what must hold whatever the intentions say: the workload has not stopped, its ACL
-    /// token has not been refused, and the caller is still trusted.
+    /// Checks the conditions that apply whatever the intentions say: the workload has not stopped,
+    /// it has not been locked out because its ACL token is refused, and the caller is still
+    /// trusted.
     fn check_preconditions(&self, caller: &Caller) -> Result<()> {
         self.phase.ensure_before(Phase::Stopped)?;
         self.token_status.ensure_not_locked_out()?;
         caller.check_still_trusted(&self.trust)
     }
 
-    /// Normalizes `request`, and returns its real caller: `sender`, or the service that `sender`
-    /// names if `sender` is the gateway.
+    /// Normalizes `request`, and returns its real caller. That is normally `sender`, the caller
+    /// that opened the connection. If `sender` is the gateway, it is the service that the request's
+    /// `x-forwarded-client-cert` names.
     fn normalize_and_identify<B>(
         &self,
         sender: &Caller,
@@ -112,12 +115,12 @@ impl Workload {
     /// and does not wait. Forward the normalized request, not a copy of the original.
     ///
     /// If the connection is from this cluster's gateway, the request comes from a service in a peer
-    /// cluster, and is authorized as that service. In both cases the real [`Caller`] is added to
-    /// the request's extensions.
+    /// cluster, and is authorized as that service. Whether or not the gateway forwarded the
+    /// request, the real [`Caller`] is added to the request's extensions.
     ///
-    /// The connection closes by itself only when its caller may no longer make any request. To end
-    /// this request if a later rule denies it, await the permit's revocation, and pass the permit
-    /// to [`Body::until_revoked`](crate::Body::until_revoked) for the response body.
+    /// The connection is closed automatically only when its caller may no longer make any request.
+    /// To end this request if a later rule denies it, await the permit's revocation, and pass the
+    /// permit to [`Body::until_revoked`](crate::Body::until_revoked) for the response body.
     pub fn authorize_request<B>(
         &self,
         caller: &Caller,
@@ -175,6 +178,8 @@ impl Workload {
         }
     }
 
+    /// Starts recording a request from `caller`. Returns `None` for a gateway's workload, which
+    /// records the request when it forwards it.
     pub(super) fn inbound_request_recorder<B>(
         &self,
         caller: &Caller,
@@ -201,6 +206,8 @@ impl Workload {
         )))
     }
 
+    /// Like [`connection_permit`](Self::connection_permit), and also records a denial in
+    /// `recorder`.
     pub(super) fn permit_or_record_denial(
         &self,
         caller: &Caller,

@@ -120,7 +120,7 @@ impl Caller {
     }
 
     /// Returns the caller's certificate, or `None` if the caller was forwarded by the gateway.
-    pub(super) fn verified(&self) -> Option<&Verified> {
+    pub(super) fn verified_certificate(&self) -> Option<&Verified> {
         match &self.0.proof {
             Proof::Certificate(verified) => Some(verified),
             Proof::Forwarded { .. } => None,

@@ -111,7 +111,7 @@ impl HttpClient {
     ) -> Result<Response<Body>> {
         check_path(head)?;
         let workload = &self.0;
-        let work = workload.work_guard();
+        let work_guard = workload.work_guard();
         let upstream = workload.0.outbound.upstreams.get(target)?;
         let (observer, source) = match on_behalf_of {
             Some(caller) => (Observer::Gateway, caller),
@@ -138,7 +138,7 @@ impl HttpClient {
                 is_plaintext: false,
             };
             let mut served_by = None;
-            let outcome = outbound.send(head, body, work, &mut served_by).await;
+            let outcome = outbound.send(head, body, work_guard, &mut served_by).await;
             if let Some(served_by) =
                 served_by.filter(|served_by| **served_by != route_target.service)
             {

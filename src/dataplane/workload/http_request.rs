@@ -37,7 +37,8 @@ pub(super) struct OutboundRequest<'a> {
     pub(super) is_plaintext: bool,
 }
 
-/// The result of an attempt that must not simply fail over to the next endpoint.
+/// The result of one attempt to send a request. An attempt that can simply move on to the next
+/// endpoint returns an error instead.
 enum AttemptOutcome {
     /// The request was handed to a connection. The retry rules decide what happens next.
     Sent(Result<Response<Incoming>, AttemptError>, InFlightRequest),
@@ -49,12 +50,12 @@ impl<'a> OutboundRequest<'a> {
     /// Sends the request, with failover and retries, and returns the final response.
     ///
     /// `served_by` is set to the service of the last endpoint that the request went to. After a
-    /// failover that is not the target's primary service.
+    /// failover, that service differs from the target's primary service.
     pub(super) async fn send(
         &self,
         head: &mut Parts,
         body: Body,
-        work: WorkGuard,
+        work_guard: WorkGuard,
         served_by: &mut Option<&'a ServiceKey>,
     ) -> Result<Response<Body>, ForwardError> {
         let RouteTarget {
@@ -78,10 +79,13 @@ impl<'a> OutboundRequest<'a> {
         let replay_body = ReplayBody::new(body);
         let deadlines = Deadlines::new(self.route_target, &replay_body);
         let mut retries = Retries::new(&route.destination, &head.method);
-        let mut avoid = None;
+        let mut previous_backend = None;
         loop {
             let attempt = |backend| self.attempt(backend, head, &replay_body, &deadlines);
-            let result = self.route_target.try_endpoints(avoid, attempt).await;
+            let result = self
+                .route_target
+                .try_endpoints(previous_backend, attempt)
+                .await;
             *served_by = result
                 .as_ref()
                 .ok()
@@ -89,7 +93,7 @@ impl<'a> OutboundRequest<'a> {
             let delay = match result {
                 Ok((AttemptOutcome::Final(error), _)) => return Err(error.context(service).into()),
                 Ok((AttemptOutcome::Sent(outcome, in_flight), backend)) => {
-                    avoid = Some(backend);
+                    previous_backend = Some(backend);
                     let delay = replay_body
                         .can_replay()
                         .then(|| retries.delay_after(&outcome))
@@ -108,7 +112,7 @@ impl<'a> OutboundRequest<'a> {
                                 edit.apply(response.headers_mut())?;
                             }
                             let in_flight = InFlightRequest {
-                                _work: Some(work),
+                                _work: Some(work_guard),
                                 ..in_flight
                             };
                             return Ok(response.map(|body| {
@@ -177,16 +181,16 @@ impl<'a> OutboundRequest<'a> {
             Ok(outcome) => outcome,
             Err(timed_out) => {
                 if !replay_body.is_source_at_fault() {
-                    // The endpoint's pooled connections may be dead, and detecting that would take
-                    // a long time.
+                    // Discard the endpoint's pooled connections. They may be dead too, and
+                    // detecting that would take a long time.
                     backend.pool.close_all();
                     backend.record_failure();
                 }
                 return Ok(AttemptOutcome::Final(timed_out));
             }
         };
-        // Always remove the header, but believe it only from a meshpact server. Behind any other
-        // proxy, the application could have set it.
+        // Always remove the not-delivered header, but trust it only from a meshpact server. Behind
+        // any other proxy, the application could have set it.
         if outcome.as_mut().is_ok_and(NotDelivered::take_header) && is_meshpact {
             let address = backend.endpoint.address();
             let error = error!(
@@ -212,8 +216,8 @@ impl<'a> OutboundRequest<'a> {
     }
 
     /// Returns the timeout for the response head that applies when no request timeout is
-    /// configured. There is none for gRPC, which has its own deadlines, and whose streaming
-    /// responses may begin at any time.
+    /// configured. Only `http` and `http2` services in the mesh have this timeout. gRPC has its own
+    /// deadlines, and its streaming responses may begin at any time.
     fn default_response_timeout(&self, backend: &Backend<Pool>) -> Option<Duration> {
         let applies = !self.is_plaintext
             && matches!(

@@ -93,8 +93,8 @@ impl Workload {
         .await
     }
 
-    /// Responds to a denied caller's first request with a 403, and then closes the connection. The
-    /// response tells the client more than a closed connection would.
+    /// Responds to a denied caller's first request with a 403, and then closes the connection.
+    /// Unlike a closed connection, the response shows the client that it was denied.
     async fn respond_with_denial(
         &self,
         connection: AuthenticatedConnection,
@@ -141,8 +141,8 @@ impl Workload {
 
     /// Authorizes one request, and passes it to `service`.
     ///
-    /// If the request's permit is revoked while it runs, the whole connection is closed, unless the
-    /// connection is shared by several callers.
+    /// If the request's permit is revoked while it runs, the whole connection is closed, unless it
+    /// is the gateway's HTTP/2 connection, which several callers share.
     fn handle_request(
         &self,
         caller: &Caller,

@@ -34,14 +34,17 @@ use crate::{
 
 /// The state with which a workload accepts connections.
 pub(super) struct Inbound {
+    /// The state that authorization decisions are based on.
     pub(super) view: Watch<InboundView>,
     /// The local roots, and the roots of the peers that this service is exported to.
     pub(super) trust: Watch<Trust>,
+    /// The `mesh` entry's TLS settings for incoming connections.
     #[cfg(feature = "rustls_0_23")]
     pub(super) settings: Watch<crate::model::config::mesh::TlsSettings>,
     credential: Watch<Credential>,
     /// The TLS configurations, or the error that prevented building them.
     configs: Watch<Result<ServerConfigs>>,
+    /// The limit on inbound connections.
     capacity: Capacity,
 }
 
@@ -55,7 +58,7 @@ struct ServerConfigs {
 pub(crate) struct AuthenticatedConnection {
     tls: Box<MeshTlsStream>,
     pub(crate) caller: Caller,
-    /// Whether the handshake was made for HTTP, in which case ALPN may have promised HTTP/2.
+    /// Whether the handshake was made for HTTP, in which case ALPN may have selected HTTP/2.
     pub(crate) is_http: bool,
     /// An additional permit whose revocation also closes the connection. A gateway puts the permit
     /// for its route here.
@@ -82,7 +85,7 @@ impl Inbound {
         let view =
             Watch::derive_always(inputs, |(phase, token_status, trust, policy, settings)| {
                 // Apply the `mesh` entry's request normalization here, so that it also covers
-                // intentions that the host supplies.
+                // intentions that the host program supplies.
                 let policy = match &*settings {
                     Some(settings) => policy.with_normalization(settings.normalization()),
                     None => Policy::clone(&policy),
@@ -104,12 +107,13 @@ impl Inbound {
         let credential = sources.credential.clone();
         let verifier_trust = trust.clone();
         let configs = Watch::derive_always(settings.clone(), move |settings| {
-            let plain = mutual::mesh_server(&credential, &verifier_trust, &settings, |_| Ok(()))?;
-            let mut http = plain.clone();
-            http.alpn_protocols = SERVER_ALPN_PROTOCOLS.map(Vec::from).into();
+            let without_alpn =
+                mutual::mesh_server(&credential, &verifier_trust, &settings, |_| Ok(()))?;
+            let mut with_http_alpn = without_alpn.clone();
+            with_http_alpn.alpn_protocols = SERVER_ALPN_PROTOCOLS.map(Vec::from).into();
             Ok(ServerConfigs {
-                without_alpn: Arc::new(plain),
-                with_http_alpn: Arc::new(http),
+                without_alpn: Arc::new(without_alpn),
+                with_http_alpn: Arc::new(with_http_alpn),
             })
         });
         Self {
@@ -127,8 +131,8 @@ impl Inbound {
         self.view.stale_for().max(self.credential.stale_for())
     }
 
-    /// Returns a configuration for a host that runs TLS itself. It calls `admit` during the
-    /// handshake.
+    /// Returns a TLS configuration for a host program that runs TLS itself. The configuration calls
+    /// `admit` during each handshake, and an error from `admit` fails the handshake.
     #[cfg(feature = "rustls_0_23")]
     pub(super) fn config_with(
         &self,
@@ -182,20 +186,21 @@ impl Workload {
         let trust_at_start = inbound.trust.get();
         let handshake = Box::pin(async {
             let accepting = async {
-                let started = LazyConfigAcceptor::new(Acceptor::default(), io).await?;
+                let start_handshake = LazyConfigAcceptor::new(Acceptor::default(), io).await?;
                 // rustls fails a handshake if both sides list ALPN protocols and have none in
                 // common. So use ALPN only if the client offers a protocol that this server
                 // supports.
-                let mut offered = started.client_hello().alpn().into_iter().flatten();
-                let use_alpn =
-                    is_http && offered.any(|protocol| SERVER_ALPN_PROTOCOLS.contains(&protocol));
-                drop(offered);
+                let mut offered_protocols =
+                    start_handshake.client_hello().alpn().into_iter().flatten();
+                let use_alpn = is_http
+                    && offered_protocols.any(|protocol| SERVER_ALPN_PROTOCOLS.contains(&protocol));
+                drop(offered_protocols);
                 let config = if use_alpn {
                     configs.with_http_alpn
                 } else {
                     configs.without_alpn
                 };
-                started.into_stream(config).await
+                start_handshake.into_stream(config).await
             };
             accepting
                 .await

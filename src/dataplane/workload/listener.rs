@@ -123,7 +123,7 @@ impl Listener {
     }
 
     /// Returns the next connection that the intentions allow. Denied connections are closed and
-    /// logged. Fails only when the workload shuts down. Cancel safe.
+    /// logged. Fails only when the workload shuts down. This method is cancel safe.
     pub async fn accept(&mut self) -> Result<InboundStream> {
         loop {
             let connection = self.next_authenticated(|| false).await?;
@@ -164,8 +164,9 @@ impl Listener {
             .spawn_http(connection, service, self.lifecycle.reached(Phase::Draining));
     }
 
-    /// Returns the next connection that completes its handshake. `is_http` is called at the start
-    /// of each handshake, because a sidecar's protocol can change.
+    /// Returns the next connection that completes its handshake. `is_http` returns whether the
+    /// connection will be served as HTTP. It is called at the start of each handshake, because a
+    /// sidecar's protocol can change.
     pub(crate) async fn next_authenticated(
         &mut self,
         is_http: impl Fn() -> bool,

@@ -8,8 +8,8 @@
 //! - Outbound: `upstream` keeps the route table of each service that is called, and `outbound`
 //!   dials and runs the handshake. `http_client` routes a request, and `http_request` sends and
 //!   retries it. `local_app` does the same for a sidecar's application, without TLS.
-//! - Both directions: `stream` has the mTLS streams, and `rustls_0_23` serves hosts that run TLS
-//!   themselves.
+//! - Both directions: `stream` has the mTLS streams, and `rustls_0_23` has configurations for host
+//!   programs that run TLS themselves.
 
 mod authorize;
 pub(crate) mod caller;
@@ -56,7 +56,7 @@ use crate::{
 /// The workload renews its certificate automatically. Clones are cheap. Its background tasks end
 /// when the last clone, listener and stream have been dropped.
 ///
-/// | To | With our sockets | With your own |
+/// | To | With the library's sockets | With your own sockets |
 /// |---|---|---|
 /// | accept | [`listen`](Self::listen) | [`register`](Self::register), then [`accept`](Self::accept) or [`serve_http`](Self::serve_http) |
 /// | accept, with your own HTTP stack | | [`accept_for_requests`](Self::accept_for_requests), then [`authorize_request`](Self::authorize_request) |
@@ -90,8 +90,8 @@ struct WorkloadInner {
     service: ServiceKey,
     id: SpiffeId,
     lifecycle: Lifecycle,
-    /// Whether the cluster's trust domain is still the one in `id`. It changes if the cluster is
-    /// replaced by another.
+    /// Whether the cluster's trust domain is still the one in `id`. The trust domain changes if the
+    /// cluster is replaced by another cluster.
     in_trust_domain: Watch<bool>,
     credential: Watch<Credential>,
     meters: Arc<Meters>,
@@ -105,7 +105,9 @@ struct TrustSources {
     phase: Watch<Phase>,
     token_status: Watch<TokenStatus>,
     roots: Watch<TrustBundle>,
+    /// The trust bundle of each peer.
     bundles: Watch<Vec<PeerBundle>>,
+    /// The partition's `mesh` config entry, if it has one.
     settings: Watch<Option<MeshConfig>>,
     credential: Watch<Credential>,
 }
@@ -113,8 +115,8 @@ struct TrustSources {
 /// The identity that a new workload takes.
 struct WorkloadIdentity {
     service: ServiceKey,
-    /// The subject of its SPIFFE ID.
-    holder: Principal,
+    /// The service or gateway that the workload's SPIFFE ID names.
+    principal: Principal,
     caller_kind: CallerKind,
 }
 
@@ -133,12 +135,12 @@ impl Mesh {
                 move |(roots, bundles, exports)| exports.trust_for(&key, &roots, &bundles),
             )
         };
-        let holder = Principal::Service(service.namespace.clone(), service.name.clone());
+        let principal = Principal::Service(service.namespace.clone(), service.name.clone());
         let caller_kind = CallerKind::Service(service.clone());
         self.start_workload(
             WorkloadIdentity {
                 service,
-                holder,
+                principal,
                 caller_kind,
             },
             &policy,
@@ -170,7 +172,7 @@ impl Mesh {
         self.start_workload(
             WorkloadIdentity {
                 service,
-                holder: Principal::Gateway,
+                principal: Principal::Gateway,
                 caller_kind: CallerKind::GatewayIngress,
             },
             &policy,
@@ -182,7 +184,8 @@ impl Mesh {
     }
 
     /// Obtains a certificate and builds a workload. `trust` derives the roots that inbound callers
-    /// are verified against. A gateway passes its own `meters`, and a service gets new ones.
+    /// are verified against. A gateway passes its own `meters`, and a service passes `None` to get
+    /// new meters.
     async fn start_workload(
         &self,
         identity: WorkloadIdentity,
@@ -193,7 +196,7 @@ impl Mesh {
     ) -> Result<Workload> {
         let WorkloadIdentity {
             service,
-            holder,
+            principal,
             caller_kind,
         } = identity;
         let (lifecycle, stop_on_drop) = Lifecycle::new(Some(parent));
@@ -203,7 +206,7 @@ impl Mesh {
             roots.get().trust_domain(),
             self.partition_name(),
             self.datacenter(),
-            holder,
+            principal,
         );
         let settings = self
             .config_part()
@@ -276,8 +279,8 @@ impl Workload {
         self.0.mesh.limits()
     }
 
-    /// Returns how long the workload's intentions, roots or certificate have been cut off from
-    /// their source, or `None` while they are current. In the meantime the workload keeps using the
+    /// Returns how long the workload has been unable to get updates of its intentions, roots or
+    /// certificate, or `None` while they are current. In the meantime the workload keeps using the
     /// last values that it received.
     pub fn stale_for(&self) -> Option<Duration> {
         self.0.inbound.stale_for()
@@ -292,19 +295,19 @@ impl Workload {
     }
 
     /// Deregisters and closes the workload's listeners, lets open connections finish for up to
-    /// `deadline`, and then closes the rest. HTTP clients are first asked to stop using their
-    /// connections.
+    /// `deadline`, and then closes the connections that remain. HTTP clients are first asked to
+    /// stop using their connections.
     pub async fn shutdown(&self, deadline: Duration) {
         self.0.lifecycle.shutdown(deadline).await;
         self.0.meters.flush().await;
     }
 
     /// Returns whether the workload can accept calls, for a readiness probe or an
-    /// [`Admin`](crate::Admin) port. The watch also reports how stale the workload's view of the
-    /// mesh is.
+    /// [`Admin`](crate::Admin) port. The watch also reports how stale the workload's copy of the
+    /// control plane's data is.
     ///
     /// The value is false while the workload shuts down, while its certificate is not valid by the
-    /// wall clock, while the control plane refuses its token, and once the cluster has been
+    /// wall clock, while the control plane refuses its ACL token, and once the cluster has been
     /// replaced by another. It stays true during an outage of the control plane.
     pub fn readiness(&self) -> Watch<bool> {
         let is_admitting =

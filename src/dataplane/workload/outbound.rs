@@ -1,5 +1,5 @@
 //! The outbound side of a workload: opens mTLS connections, either to an endpoint that routing
-//! picks or over a stream that the host provides.
+//! picks or over a stream that the host program provides.
 
 use std::{net::Ipv4Addr, sync::Arc, time::Duration};
 
@@ -45,7 +45,8 @@ use crate::{
 pub(super) struct Outbound {
     /// The local roots, and the roots of every peer.
     pub(super) trust: Watch<Trust>,
-    /// What the permit of an open connection depends on.
+    /// The workload's phase and trusted roots. The permit of each open connection is checked again
+    /// when either changes.
     view: Watch<(Phase, Arc<Trust>)>,
     /// The TLS configuration that is copied and given an expected server for each endpoint.
     base_config: Watch<Result<ClientConfig>>,
@@ -91,6 +92,7 @@ impl Outbound {
         })
     }
 
+    /// Returns a TLS configuration that accepts only the server identity that `endpoint` expects.
     pub(super) fn config_for(&self, endpoint: &Endpoint) -> Result<ClientConfig> {
         let base_config = self.base_config.peek();
         Ok(mutual::with_expected_server(
@@ -139,7 +141,8 @@ impl Outbound {
 
 impl Workload {
     /// Opens a connection to a healthy endpoint of `target`, and tries other endpoints if that
-    /// fails. Resolvers and splitters apply. Routers do not, because there is no request to match.
+    /// fails. Resolvers and splitters apply. Routers do not apply, because there is no request to
+    /// match.
     ///
     /// The first calls to a service wait up to [`connect_timeout`](crate::Limits::connect_timeout)
     /// for its endpoints to be discovered. After that, a call to a service without endpoints fails
@@ -147,17 +150,19 @@ impl Workload {
     pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
         let upstream = self.0.outbound.upstreams.get(&target.into())?;
         let started = Instant::now();
-        let mut attempt = self.service_meters().map(|meters| {
+        let mut attempt_recorder = self.service_meters().map(|meters| {
             AttemptRecorder::new(meters.meter(Observer::Source, &self.0.service, &upstream.service))
         });
         let route_target = upstream.pick_target(None).await;
         let route_target = route_target.inspect_err(|error| {
-            if let Some(attempt) = attempt.take() {
-                attempt.fail(error);
+            if let Some(attempt_recorder) = attempt_recorder.take() {
+                attempt_recorder.fail(error);
             }
         })?;
-        if let (Some(attempt), Some(meters)) = (&mut attempt, self.service_meters()) {
-            attempt.set_meter(meters.meter(
+        if let (Some(attempt_recorder), Some(meters)) =
+            (&mut attempt_recorder, self.service_meters())
+        {
+            attempt_recorder.set_meter(meters.meter(
                 Observer::Source,
                 &self.0.service,
                 &route_target.service,
@@ -171,14 +176,14 @@ impl Workload {
             source = %self.0.service,
             destination = %route_target.service,
         );
-        let dialed = dialing.instrument(span).await;
-        let (stream, backend) = dialed.inspect_err(|error| {
-            if let Some(attempt) = attempt.take() {
-                attempt.fail(error);
+        let dial_result = dialing.instrument(span).await;
+        let (stream, backend) = dial_result.inspect_err(|error| {
+            if let Some(attempt_recorder) = attempt_recorder.take() {
+                attempt_recorder.fail(error);
             }
         })?;
-        if let Some(attempt) = attempt {
-            attempt.succeed();
+        if let Some(attempt_recorder) = attempt_recorder {
+            attempt_recorder.succeed();
         }
         backend.record_success();
         if let Some(recorder) = &stream.io.recorder {
@@ -266,6 +271,8 @@ impl Workload {
         Ok(stream)
     }
 
+    /// Starts recording a connection to `service`. Returns `None` if there is no service, or if
+    /// this is a gateway's workload.
     pub(super) fn outbound_connection_recorder(
         &self,
         service: Option<&ServiceKey>,
@@ -287,8 +294,8 @@ impl Workload {
 /// Returns the TLS server name for `endpoint`. If it has none, returns an IP address, for which
 /// rustls sends no SNI.
 pub(super) fn server_name(endpoint: &Endpoint) -> ServerName<'static> {
-    let named = endpoint
+    let dns_name = endpoint
         .server_name()
         .and_then(|name| ServerName::try_from(name.to_owned()).ok());
-    named.unwrap_or(Ipv4Addr::UNSPECIFIED.into())
+    dns_name.unwrap_or(Ipv4Addr::UNSPECIFIED.into())
 }

@@ -37,8 +37,8 @@ fn server_config_for(workload: &Workload, purpose: ConnectionPurpose) -> Result<
     let meters = workload.0.meters.clone();
     workload.0.inbound.config_with(move |verified| {
         let caller = Caller::new(verified, &service.partition)?;
-        // Count only denials here. An admitted connection is counted when the host takes its
-        // permit.
+        // Count only denials here. An admitted connection is counted when the host program takes
+        // its permit.
         let record_denial = |error: &_| {
             ConnectionRecorder::new(meters.meter(Observer::Destination, caller.key(), &service))
                 .fail(error)

@@ -1,4 +1,5 @@
-//! mTLS streams that close when their permit is revoked, even if no task is polling them.
+//! The mTLS streams of a workload. Each stream is open under a permit, which is the decision that
+//! allowed it. The stream closes when the permit is revoked, even if no task is polling it.
 
 use std::{
     fmt, io,
@@ -65,12 +66,14 @@ pub struct OutboundStream {
 
 pub(super) type MeshTlsStream = TlsStream<Box<dyn Transport>>;
 
-/// The TLS stream inside both public stream types. A revocation closes it from another thread.
+/// The TLS stream inside both public stream types. Revoking its permit closes it, possibly from
+/// another thread.
 pub(crate) struct RevocableStream {
     /// The state that is shared with each [`CloseHandle`]. The lock belongs to this connection
     /// alone, and in practice only a revocation contends for it.
     state: Arc<Mutex<StreamState>>,
     permit: Permit,
+    /// Whether dropping the stream aborts the connection instead of closing it cleanly.
     resets_on_drop: bool,
     has_written: bool,
     pub(super) work_guard: Option<WorkGuard>,
@@ -80,10 +83,10 @@ pub(crate) struct RevocableStream {
 struct StreamState {
     /// The TLS stream, or the reason why it was closed.
     tls: Result<Box<MeshTlsStream>, Error>,
-    reader: Option<Waker>,
-    writer: Option<Waker>,
-    /// Further permits that last as long as the connection, mostly those of requests that have
-    /// become tunnels. An HTTP/2 connection can carry many tunnels.
+    read_waker: Option<Waker>,
+    write_waker: Option<Waker>,
+    /// Further permits that last as long as the connection, mostly the permits of requests that
+    /// have become tunnels. An HTTP/2 connection can carry many tunnels.
     kept_permits: Vec<Permit>,
 }
 
@@ -181,11 +184,12 @@ fn reset_error(text: String) -> io::Error {
 }
 
 impl StreamState {
+    /// Drops the TLS stream, and wakes any pending read and write so that they fail with `reason`.
     fn close(&mut self, reason: &Error) {
         if self.tls.is_ok() {
             log::limited!(info, %reason, "closing a connection");
             self.tls = Err(reason.clone());
-            [self.reader.take(), self.writer.take()]
+            [self.read_waker.take(), self.write_waker.take()]
                 .into_iter()
                 .flatten()
                 .for_each(Waker::wake);
@@ -197,8 +201,8 @@ impl RevocableStream {
     pub(crate) fn new(tls: Box<MeshTlsStream>, permit: Permit) -> Self {
         let state = Arc::new(Mutex::new(StreamState {
             tls: Ok(tls),
-            reader: None,
-            writer: None,
+            read_waker: None,
+            write_waker: None,
             kept_permits: Vec::new(),
         }));
         let this = Self {
@@ -218,14 +222,14 @@ impl RevocableStream {
     }
 
     fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let before = buf.filled().len();
+        let filled_before = buf.filled().len();
         ready!(self.poll(
             cx,
-            |state| &mut state.reader,
+            |state| &mut state.read_waker,
             |tls, cx| tls.poll_read(cx, buf)
         ))?;
-        match (&mut self.recorder, buf.filled().len() - before) {
-            (Some(recorder), 0) if buf.remaining() > 0 => recorder.finished_reading(),
+        match (&mut self.recorder, buf.filled().len() - filled_before) {
+            (Some(recorder), 0) if buf.remaining() > 0 => recorder.record_end_of_reading(),
             (Some(recorder), read) => recorder.record_read(read),
             (None, _) => {}
         }
@@ -239,7 +243,7 @@ impl RevocableStream {
     ) -> Poll<io::Result<usize>> {
         let written = ready!(self.poll(
             cx,
-            |state| &mut state.writer,
+            |state| &mut state.write_waker,
             |tls, cx| tls.poll_write_vectored(cx, bufs)
         ))?;
         self.has_written |= written > 0;
@@ -281,15 +285,16 @@ impl Drop for RevocableStream {
         if !self.resets_on_drop && !std::thread::panicking() {
             try_without_waiting(tls.shutdown());
         } else if !self.has_written {
-            // A client takes a connection that is cut before its first byte for a denial, so send
-            // an alert to show that this is an abort. The alert is not sent after other bytes,
-            // because it could make the other side discard them.
+            // If a connection is cut before its first byte, the client interprets that as a denial.
+            // So send an alert to show that this is an abort. The alert is not sent after other
+            // bytes, because it could make the other side discard those bytes.
             let (socket, _) = tls.get_mut();
             try_without_waiting(socket.write_all(&ABORT_RECORD));
         }
     }
 }
 
+/// Polls `operation` once, and discards it whether or not it has finished.
 fn try_without_waiting(operation: impl Future) {
     // Without `unconstrained`, the operation would return `Pending` if the task had used up its
     // tokio budget.
@@ -362,8 +367,11 @@ macro_rules! impl_stream {
             }
 
             fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-                self.io
-                    .poll(cx, |state| &mut state.writer, |tls, cx| tls.poll_flush(cx))
+                self.io.poll(
+                    cx,
+                    |state| &mut state.write_waker,
+                    |tls, cx| tls.poll_flush(cx),
+                )
             }
 
             fn poll_shutdown(
@@ -371,11 +379,11 @@ macro_rules! impl_stream {
                 cx: &mut Context<'_>,
             ) -> Poll<io::Result<()>> {
                 if let Some(recorder) = &mut self.io.recorder {
-                    recorder.finished_writing();
+                    recorder.record_end_of_writing();
                 }
                 self.io.poll(
                     cx,
-                    |state| &mut state.writer,
+                    |state| &mut state.write_waker,
                     |tls, cx| tls.poll_shutdown(cx),
                 )
             }

@@ -1,5 +1,6 @@
-//! The upstreams of a workload or gateway. The route table of each is compiled on first use, kept
-//! current, and dropped when it has been idle for a while.
+//! The upstreams of a workload or gateway, which are the services that it calls. The route table of
+//! each upstream is compiled on first use, kept current, and dropped when it has been idle for a
+//! while.
 
 use std::{
     borrow::Borrow,
@@ -65,17 +66,18 @@ pub(crate) struct Upstreams {
 
 /// One upstream and its live route table.
 pub(crate) struct CompiledUpstream {
-    /// The route table. Its type is hidden behind `dyn`, because the compiler would otherwise come
-    /// close to its recursion limit when it proves that a future which holds a workload is `Send`.
+    /// The route table. Its type is hidden behind `dyn`, because rustc would otherwise come close
+    /// to its recursion limit when it proves that a future which holds a workload is `Send`.
     table: Box<dyn Borrow<DynamicWatch<RouteTable<Pool>>> + Send + Sync>,
     pub(crate) service: ServiceKey,
     local_partition: Partition,
-    /// Until this time, a call waits for an endpoint to appear instead of failing.
+    /// The time until which a call waits for an endpoint to appear instead of failing.
     discovery_deadline: Instant,
+    /// The number of sweeps since the upstream was last used.
     idle_sweeps: AtomicU8,
-    /// Whether the upstream is kept even when it is idle. A sidecar's upstreams are, because the
-    /// route table may be the only record of an imported service's protocol.
-    is_pinned: AtomicBool,
+    /// Whether the upstream is kept even when it is idle. A sidecar's upstreams are kept, because
+    /// the route table may be the only record of an imported service's protocol.
+    is_kept_when_idle: AtomicBool,
     peerings: Arc<dyn Peerings>,
     /// The status of the peerings, which is fetched once, by the first call that finds no instance.
     peering_status: OnceCell<Option<Watch<Vec<Peering>>>>,
@@ -109,7 +111,8 @@ impl Upstreams {
     }
 
     /// Opens a plain TCP connection to an endpoint of `target`, for a gateway that passes TLS
-    /// through.
+    /// through. Returns the socket, and the guard that counts it towards the endpoint's load if the
+    /// balancing policy needs that.
     pub(crate) async fn dial(&self, target: &Target) -> Result<(TcpStream, Option<LoadGuard>)> {
         let route_target = self.get(target)?.pick_target(None).await?;
         let timeout = route_target
@@ -149,7 +152,7 @@ impl Upstreams {
         }
         target.check_mesh_name()?;
         let service = target.key(&self.local.partition)?;
-        let hints = target.options.clone();
+        let options = target.options.clone();
         let local = self.local.clone();
         let caller_kind = self.caller_kind.clone();
         // A gateway does not wait for discovery: its caller has already discovered the service, and
@@ -162,12 +165,12 @@ impl Upstreams {
         let upstream = CompiledUpstream {
             service: service.clone(),
             table: Box::new(DynamicWatch::new(&self.sources, move |inputs, previous| {
-                RouteTable::compile(inputs, &local, &caller_kind, &service, &hints, previous)
+                RouteTable::compile(inputs, &local, &caller_kind, &service, &options, previous)
             })),
             discovery_deadline: Instant::now() + discovery_timeout.min(clock::EFFECTIVELY_FOREVER),
             local_partition: self.local.partition.clone(),
             idle_sweeps: 0.into(),
-            is_pinned: false.into(),
+            is_kept_when_idle: false.into(),
             peerings: self.peerings.clone(),
             peering_status: OnceCell::new(),
         };
@@ -200,7 +203,7 @@ impl Upstreams {
     /// Closes idle connections, and drops the upstreams that have been idle for too long.
     fn sweep(&self) {
         for upstream in self.cache.load().values() {
-            if !upstream.is_pinned.load(Ordering::Relaxed) {
+            if !upstream.is_kept_when_idle.load(Ordering::Relaxed) {
                 upstream.idle_sweeps.fetch_add(1, Ordering::Relaxed);
             }
             if let Some(table) = &upstream.table().progress.get().value {
@@ -249,10 +252,11 @@ impl CompiledUpstream {
         }
     }
 
-    /// Returns the upstream's protocol, and pins the upstream in the cache.
+    /// Returns the upstream's protocol, and from now on keeps the upstream in the cache even when
+    /// it is idle.
     pub(super) async fn protocol(&self) -> Result<Protocol> {
-        if !self.is_pinned.load(Ordering::Relaxed) {
-            self.is_pinned.store(true, Ordering::Relaxed);
+        if !self.is_kept_when_idle.load(Ordering::Relaxed) {
+            self.is_kept_when_idle.store(true, Ordering::Relaxed);
         }
         let read = |table: &RouteTable<Pool>| (table.protocol, table.presumed_protocol);
         let (protocol, presumed) = self
@@ -261,6 +265,7 @@ impl CompiledUpstream {
         Ok(protocol.or(presumed).unwrap_or_default())
     }
 
+    /// Waits for the route table to load, and returns a watch of its default route's endpoints.
     pub(super) async fn endpoints(self: Arc<Self>) -> Result<Watch<Vec<Endpoint>>> {
         self.table().read(|_| ()).await?;
         Ok(self.table().progress.clone().map(move |progress| {
@@ -280,7 +285,7 @@ impl CompiledUpstream {
     }
 
     /// Applies `read` to the table, and again after each change, until the result satisfies
-    /// `is_ready` or the discovery period is over.
+    /// `is_ready` or `discovery_deadline` has passed. Returns the last result.
     async fn read_when_ready<T>(
         &self,
         read: impl Fn(&RouteTable<Pool>) -> T,
@@ -304,8 +309,8 @@ impl CompiledUpstream {
         Ok(value)
     }
 
-    /// Returns a more specific error than the table's, based on the peering status. The table does
-    /// not watch that status, because it changes with every heartbeat.
+    /// Returns a more specific error than the route table's `error`, if the peering status explains
+    /// it. The table does not watch that status, because the status changes with every heartbeat.
     async fn diagnose(&self, service: &ServiceKey, error: &Error) -> Option<Error> {
         if error.kind() != ErrorKind::NotFound || service.partition != self.local_partition {
             return None;

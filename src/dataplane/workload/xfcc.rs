@@ -21,7 +21,9 @@ impl Caller {
     /// the caller could choose.
     pub(crate) fn gateway_xfcc(&self, gateway: &SpiffeId) -> Result<HeaderValue> {
         const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
-        let leaf = self.verified().and_then(|verified| verified.leaf());
+        let leaf = self
+            .verified_certificate()
+            .and_then(|verified| verified.leaf());
         let leaf = leaf.ok_or_else(|| error!(Internal, "{self} has presented no certificate"))?;
         let hash = sha256_hex(leaf);
         let pem = certificate::to_pem(leaf);
@@ -38,7 +40,7 @@ impl Caller {
             return Ok(cached.clone());
         }
         header_value(format!("By={sidecar};URI={}", self.id()))
-            .inspect(|new| _ = self.sidecar_xfcc_cache().set(new.clone()))
+            .inspect(|value| _ = self.sidecar_xfcc_cache().set(value.clone()))
     }
 }
 
@@ -49,8 +51,8 @@ fn header_value(text: String) -> Result<HeaderValue> {
 
 /// Returns the SPIFFE ID in the XFCC header that a gateway sent.
 ///
-/// Envoy copies a certificate's subject and DNS names into the header, and a peer controls those.
-/// So a header is rejected if any part of it could be read as a second caller.
+/// Envoy copies a certificate's subject and DNS names into the header, and a peer cluster controls
+/// those values. So a header is rejected if any part of it could be read as a second caller.
 pub(super) fn parse_caller_id(headers: &HeaderMap) -> Result<SpiffeId> {
     let mut values = headers.get_all(FORWARDED_CLIENT_CERT).into_iter();
     let text = values
