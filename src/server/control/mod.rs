@@ -10,7 +10,7 @@
 //! - `snapshot`: saving and restoring the cluster's state.
 //! - `dns`: the source of DNS answers.
 //! - `seed`: the initial config entries from files.
-//! - `other_users`: a check that applies to other local users when there are no ACLs.
+//! - `other_users`: limits on what the machine's other users may change when there are no ACLs.
 //! - `traffic_sharing`: the exchange of traffic reports between servers.
 
 pub(crate) mod acl;

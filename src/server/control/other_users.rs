@@ -1,4 +1,5 @@
-//! Protects the mesh's instances from other local users, on a durable server without ACLs.
+//! Protects the mesh's instances from other local users, on a server that has a durable store and
+//! no ACLs. The *owners* of such a server are root and the user that it runs as.
 //!
 //! [`Authorizer::write_on_node`] checks each instance that a write replaces. Some changes affect
 //! every instance on a node without writing those instances, and need the check in this file.
@@ -8,8 +9,7 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
-/// Fails if the client is another local user and `node` has a proxy, a gateway or a mesh-native
-/// instance.
+/// Fails if the client is not an owner and `node` has a proxy, a gateway or a mesh-native instance.
 ///
 /// Call this before deleting a node or changing its record. Deleting a node deletes its instances,
 /// and an instance without an address of its own is reached at the node's address.

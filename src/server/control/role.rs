@@ -42,8 +42,8 @@ pub(crate) struct ControlPlane {
     pub(crate) acls: Option<Arc<Acls>>,
     /// Whether the server was explicitly configured to enforce ACLs or to ignore them.
     pub(super) has_acl_setting: bool,
-    /// Whether only root and the server's own user may fetch private keys or change who has access.
-    /// This restriction stands in for ACLs on a durable server that has none.
+    /// Whether only root and the user that the server runs as may fetch private keys or change who
+    /// has access. This restriction replaces ACLs on a server that has a durable store and no ACLs.
     pub(super) is_owner_only: bool,
     /// Computes the layouts of the service graph for the web UI.
     pub(crate) layouts: Layouts,
@@ -72,18 +72,21 @@ impl ControlPlane {
             let (authorizer, expiry) = acls
                 .resolve_token(self.effective_secret(bearer).as_ref())
                 .map_err(|error| bearer.explain_unknown_token(error))?;
-            let mut exported = services_exported_to_guest(api, &authorizer).await?;
+            let mut exported_services = services_exported_to_guest(api, &authorizer).await?;
             let fingerprint = authorizer.fingerprint();
-            let authorizer = match &exported {
-                Some(exported) => authorizer.with_exported_services(exported.get()),
+            let authorizer = match &exported_services {
+                Some(exported_services) => {
+                    authorizer.with_exported_services(exported_services.get())
+                }
                 None => authorizer,
             };
             let mut api = Api {
                 authorizer,
                 ..api.clone()
             };
-            // All of a node's requests without a token count as the same viewer, whichever default
-            // token that node has.
+            // A viewer identifies one client across requests, so that a change in its permissions
+            // can be detected. The client's token identifies the viewer. All of a node's requests
+            // without a token count as one viewer, whichever default token that node has.
             let viewer = bearer
                 .client_secret
                 .as_ref()
@@ -106,7 +109,7 @@ impl ControlPlane {
             tokio::select! {
                 biased;
                 () = permissions_changed => {}
-                () = wait_if_some(exported.as_mut().map(Watch::changed)) => {}
+                () = wait_if_some(exported_services.as_mut().map(Watch::changed)) => {}
                 () = wait_if_some(expiry.map(clock::sleep_until)) => {}
                 response = request.handle(api) => return response,
             }
@@ -114,7 +117,7 @@ impl ControlPlane {
     }
 
     /// Returns the permissions of the token `secret` and the time at which the token expires.
-    /// `None` means the anonymous token.
+    /// A `secret` of `None` means the anonymous token.
     pub(crate) fn resolve_token(
         &self,
         secret: Option<&Secret>,
@@ -209,7 +212,8 @@ impl NodeRole for ControlPlane {
                 .acls
                 .as_ref()
                 .ok_or_else(|| error!(Unsupported, "this cluster has no ACLs"))?;
-            // A mistyped secret would make every request without a token fail.
+            // Refuse an unknown secret: a mistyped default token would make every request that has
+            // no token of its own fail.
             acls.resolve_token(secret.as_ref())
                 .map_err(unknown_secret_error)?;
             acls.set_node_token(token_use, secret).await

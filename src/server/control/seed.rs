@@ -30,8 +30,8 @@ pub(crate) async fn config_entries(
     lifecycle: &Lifecycle,
 ) -> Result<()> {
     let replica = cluster.inner.stored.replica.clone();
-    // A server that is starting at the same time becomes a member only after it has seeded, so it
-    // cannot make an unseeded store look used.
+    // Another server that is starting at the same time becomes a member only after it has seeded,
+    // so that server cannot make an unseeded store look used.
     let has_run_before = !MemberTable::open(&replica)?.all().is_empty();
     let outcome = seed_once(cluster, &entries, has_run_before).await;
     if outcome.is_ok() || !has_run_before {
@@ -63,16 +63,17 @@ pub(crate) async fn config_entries(
 /// was seeded, and leaves that entry as it is.
 async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: bool) -> Result<()> {
     let replica = &cluster.inner.stored.replica;
-    let seeded = replica
+    let seeded_ids = replica
         .write(|writer| writer.get::<BTreeSet<String>>(SEEDED_KEY))
         .await?;
-    let was_seeded = |entry: &ConfigEntry| match &seeded {
-        Some(seeded) => seeded.contains(&seed_id(entry.key())),
-        // A used store without this record may have been seeded with any of the entries. Write only
-        // the entries that cannot restore access that an operator has removed.
+    let was_seeded = |entry: &ConfigEntry| match &seeded_ids {
+        Some(seeded_ids) => seeded_ids.contains(&seed_id(entry.key())),
+        // A store that has been used before but has no `SEEDED_KEY` record may have been seeded
+        // with any of the entries. Treat them all as seeded, except for the entries that only deny,
+        // which cannot restore access that an operator has removed.
         None => has_run_before && !only_denies(entry),
     };
-    let mut absent = Vec::new();
+    let mut absent_entries = Vec::new();
     for entry in entries {
         let key = entry.key();
         match &*cluster.config().get(key.clone()).await?.get() {
@@ -82,7 +83,7 @@ async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: b
                      recreated; write it again with `meshpact config write`"
                 );
             }
-            None => absent.push(ConfigChange::put(entry.clone()).if_index(0)),
+            None => absent_entries.push(ConfigChange::put(entry.clone()).if_index(0)),
             Some(stored) if stored.body() == entry.body() => {}
             Some(_) => tracing::warn!(
                 "the stored {key} differs from its file, and is kept; apply the file with \
@@ -90,13 +91,13 @@ async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: b
             ),
         }
     }
-    write_absent(cluster, &absent).await?;
+    write_absent(cluster, &absent_entries).await?;
     let record_as_seeded = |writer: &mut Writer<'_>| {
-        let mut seeded = writer
+        let mut seeded_ids = writer
             .get::<BTreeSet<String>>(SEEDED_KEY)?
             .unwrap_or_default();
-        seeded.extend(entries.iter().map(|entry| seed_id(entry.key())));
-        writer.put(SEEDED_KEY, &seeded)
+        seeded_ids.extend(entries.iter().map(|entry| seed_id(entry.key())));
+        writer.put(SEEDED_KEY, &seeded_ids)
     };
     replica.write(record_as_seeded).await
 }
@@ -111,19 +112,19 @@ fn only_denies(entry: &ConfigEntry) -> bool {
     })
 }
 
-/// Creates the absent entries in one transaction.
-async fn write_absent(cluster: &Cluster, absent: &[ConfigChange]) -> Result<()> {
-    if absent.is_empty() {
+/// Creates `absent_entries` in one transaction.
+async fn write_absent(cluster: &Cluster, absent_entries: &[ConfigChange]) -> Result<()> {
+    if absent_entries.is_empty() {
         return Ok(());
     }
     let config = cluster.config();
-    match config.apply(absent.to_vec()).await {
+    match config.apply(absent_entries.to_vec()).await {
         // Servers that start together have the same files, so another server may have won the race.
         // That is a success if every entry now exists.
         Err(error)
             if error.kind() == ErrorKind::Conflict && cluster.inner.election.is_store_shared() =>
         {
-            for change in absent {
+            for change in absent_entries {
                 if config.get(change.key.clone()).await?.get().is_none() {
                     return Err(error);
                 }

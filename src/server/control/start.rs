@@ -44,6 +44,7 @@ impl Start for ServerStart {
     }
 }
 
+/// Starts a server for `cluster`, and serves its HTTP API on `addresses`.
 async fn start(
     cluster: Cluster,
     mut settings: ServerSettings,
@@ -56,6 +57,7 @@ async fn start(
     let host = &settings.node_address.clone().unwrap_or_else(|| {
         address::default_server_address(cluster.peering_addr(), addresses).to_string()
     });
+    // Validate the host. The port is a placeholder.
     HostPort::new(host, 1).at("node_address")?;
     let name = settings
         .node_name
@@ -93,8 +95,9 @@ async fn start(
     };
     let clock = RunningClock::start(&lifecycle);
     let members = Members::start(&inner, local_member, &node, &clock, &lifecycle).await?;
-    // The server has just registered in the built-in catalog. If the cluster does not list it
-    // although the store accepts writes, the host has replaced that catalog.
+    // The server has just registered in the built-in catalog. If the cluster's catalog does not
+    // list the server although the store accepts writes, the host program has replaced the built-in
+    // catalog with its own.
     let server_instances = cluster.catalog().instances(SERVER_SERVICE).await?.get();
     ensure!(
         server_instances

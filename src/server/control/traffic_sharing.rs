@@ -30,15 +30,18 @@ use crate::{
 
 /// The key of a server's record is this prefix followed by the server's ID.
 const PREFIX: &str = "~traffic/";
-/// The shortest time between two batches, unless the first batch was full.
+/// The shortest time between two batches. It does not apply after a batch of
+/// [`MAX_EDGES_PER_BATCH`] edges, when more edges are probably waiting.
 const MIN_PUBLISH_INTERVAL: Duration = Duration::from_secs(2);
 /// Limits the write rate. etcd keeps every version of a record until it is compacted, and traffic
 /// reports must not fill it up.
 const MAX_BYTES_PER_SECOND: f64 = 4000.0;
-/// With the longest possible names, the rate limit delays the next batch by about half a minute
-/// after this many edges.
+/// The most edges in one batch. After a full batch with the longest possible service names,
+/// [`MAX_BYTES_PER_SECOND`] delays the next batch by about half a minute.
 const MAX_EDGES_PER_BATCH: usize = 250;
+/// The most received batches that can wait to be counted. Further batches are dropped.
 const MAX_QUEUED_BATCHES: usize = 64;
+/// The largest size of a received batch's JSON. A larger batch is ignored.
 const MAX_DECOMPRESSED_BYTES: u64 = 4 << 20;
 
 /// The content of a server's record.
@@ -58,15 +61,15 @@ struct TrafficSharing {
     /// The last sequence number of each server, by record key. This is `None` until the initial
     /// load, whose batches predate this server and are not counted.
     last_numbers: Mutex<Option<HashMap<String, u64>>>,
-    /// Queues the received batches. The change feed also carries changes that deny access, so it
-    /// must not wait for the traffic store.
+    /// Queues the received batches for a separate task. The change feed also carries changes that
+    /// deny access, so the feed must not wait for the traffic store.
     incoming: mpsc::Sender<String>,
 }
 
 /// Starts the task that publishes and receives batches. The task publishes a last batch when
 /// `lifecycle` drains.
 pub(crate) fn start(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()> {
-    let (incoming, mut received) = mpsc::channel::<String>(MAX_QUEUED_BATCHES);
+    let (incoming, mut incoming_batches) = mpsc::channel::<String>(MAX_QUEUED_BATCHES);
 
     let sharing = Arc::new(TrafficSharing {
         traffic: cluster.traffic.clone(),
@@ -75,7 +78,7 @@ pub(crate) fn start(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()>
         incoming,
     });
     let draining = lifecycle.reached(Phase::Draining);
-    let busy = lifecycle.drain_guard();
+    let drain_guard = lifecycle.drain_guard();
     cluster.stored.replica.attach(sharing.clone())?;
     lifecycle.spawn(async move {
         let mut number = 0;
@@ -85,7 +88,7 @@ pub(crate) fn start(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()>
             }
         };
         let receiving = async {
-            while let Some(edges) = received.recv().await {
+            while let Some(edges) = incoming_batches.recv().await {
                 sharing
                     .traffic
                     .record(decode_edges(&edges).unwrap_or_default(), false);
@@ -97,14 +100,14 @@ pub(crate) fn start(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()>
             () = receiving => {}
         }
         _ = tokio::time::timeout(MIN_PUBLISH_INTERVAL, sharing.publish(&mut number)).await;
-        drop(busy);
+        drop(drain_guard);
     });
     Ok(())
 }
 
 impl TrafficSharing {
-    /// Publishes the next batch, if there are unshared edges. Returns how long to wait before
-    /// publishing again.
+    /// Publishes the next batch, if there are edges that have not been shared yet, and increments
+    /// the sequence `number` for it. Returns how long to wait before publishing again.
     async fn publish(&self, number: &mut u64) -> Duration {
         let edges = self.traffic.take_unshared(MAX_EDGES_PER_BATCH);
         let mut bytes = 0;
@@ -166,6 +169,7 @@ impl Table for TrafficSharing {
     }
 }
 
+/// Encodes `edges` for [`TrafficBatch::edges`].
 fn encode_edges(edges: &[Edge]) -> Result<String, BoxError> {
     let mut encoder = ZlibEncoder::new(Vec::new(), Compression::default());
     std::io::Write::write_all(&mut encoder, &serde_json::to_vec(edges)?)?;

@@ -26,8 +26,8 @@ struct AclPreview<'a> {
     changes: HashMap<String, AclChange>,
 }
 
-/// Fails if the pending writes of `writer` leave no management token where there was one. The
-/// writes may change the token itself, or one of its roles or policies.
+/// Fails if the cluster has a management token now, but would have none after the pending writes of
+/// `writer`. The writes may change the token itself, or one of its roles or policies.
 pub(super) fn check_no_lockout(
     writer: &Writer<'_>,
     state: &AclState,
@@ -94,19 +94,19 @@ impl AclPreview<'_> {
     }
 
     fn token(&self, id: &str) -> Option<&Token> {
-        let found = match self.changes.get(id) {
+        let indexed = match self.changes.get(id) {
             Some(AclChange::Token(changed)) => changed.as_ref(),
             _ => self.state.tokens.get(id),
         };
-        found.map(|token| &token.record)
+        indexed.map(|token| &token.record)
     }
 
     fn role(&self, id: &str) -> Option<&Role> {
-        let found = match self.changes.get(id) {
+        let indexed = match self.changes.get(id) {
             Some(AclChange::Role(changed)) => changed.as_ref(),
             _ => self.state.roles.get(id),
         };
-        found.map(|role| &role.record)
+        indexed.map(|role| &role.record)
     }
 
     /// Returns the rules of the policy `id`, if that policy applies in this datacenter.

@@ -41,13 +41,15 @@ pub(crate) struct Acls {
     table: Arc<AclTable>,
     replica: Arc<Replica>,
     datacenter: Datacenter,
-    /// This server's name, in the form that is used in the key of its default and DNS tokens.
+    /// This server's node name, lowercased and escaped as it appears in the store key of the
+    /// server's default and DNS tokens.
     node: String,
     /// If this equals the index of the last bootstrap, the ACLs may be bootstrapped again.
     reset_index: Option<u64>,
 }
 
 impl Acls {
+    /// Loads the ACL records from `replica`, for the server named `node`.
     pub(crate) fn open(
         replica: &Arc<Replica>,
         datacenter: &Datacenter,
@@ -84,7 +86,7 @@ impl Acls {
     }
 
     /// Returns the permissions of the token `secret` and the time at which the token expires.
-    /// `None` means the anonymous token.
+    /// A `secret` of `None` means the anonymous token.
     pub(crate) fn resolve_token(
         &self,
         secret: Option<&Secret>,
@@ -99,10 +101,10 @@ impl Acls {
         ))
     }
 
-    /// Returns the record of the token `secret`. `None` means the anonymous token.
+    /// Returns the record of the token `secret`, or of the anonymous token if `secret` is `None`.
     pub(super) fn self_token(&self, secret: Option<&Secret>) -> Result<Indexed<Token>> {
         let state = self.table.state();
-        find_valid_token(&state, secret).map(|found| with_current_links(found, &state))
+        find_valid_token(&state, secret).map(|stored| with_current_links(stored, &state))
     }
 
     pub(crate) fn list<T: AclRecord>(&self, partition: &Partition) -> Vec<Indexed<T>> {
@@ -116,7 +118,7 @@ impl Acls {
 
     pub(crate) fn read<T: AclRecord>(&self, partition: &Partition, id: &str) -> Result<Indexed<T>> {
         let state = self.table.state();
-        find_by_id(&state, partition, id).map(|found| with_current_links(found, &state))
+        find_by_id(&state, partition, id).map(|stored| with_current_links(stored, &state))
     }
 
     pub(super) fn read_by_name<T: AclRecord>(
@@ -126,7 +128,7 @@ impl Acls {
     ) -> Option<Indexed<T>> {
         let state = self.table.state();
         records::find_by_name(name, partition, &state)
-            .map(|found| with_current_links(found, &state))
+            .map(|stored| with_current_links(stored, &state))
     }
 
     /// Replaces the record `id`, or creates a record if `id` is `None`. Returns the stored record.
@@ -199,7 +201,8 @@ impl Acls {
         self.read(&Partition::default(), &written.await?)
     }
 
-    /// Returns this server's default and DNS tokens.
+    /// Returns this server's default token, which applies to requests that have no token, and its
+    /// DNS token, which applies to DNS queries.
     pub(crate) fn node_tokens(&self) -> NodeTokens {
         self.table
             .state()
@@ -248,8 +251,8 @@ impl Acls {
         .await
     }
 
-    /// Commits `plan`, deletes some expired tokens, and refuses a change that would cause a
-    /// lockout.
+    /// Commits `plan`, and deletes some expired tokens in the same write. Refuses a change that
+    /// would leave no management token.
     ///
     /// ACL writes are serialised across all servers, because names must be unique and links must
     /// point to existing records.
@@ -274,17 +277,18 @@ impl Acls {
     }
 }
 
-/// Returns the unexpired token that has `secret`. `None` means the anonymous token.
+/// Returns the unexpired token that has `secret`, or the anonymous token if `secret` is `None`.
 fn find_valid_token<'a>(
     state: &'a AclState,
     secret: Option<&Secret>,
 ) -> Result<&'a Indexed<Token>> {
-    let found = state.token_by_secret(secret.unwrap_or(&anonymous_secret()));
-    found
+    let stored = state.token_by_secret(secret.unwrap_or(&anonymous_secret()));
+    stored
         .filter(|token| !table::has_expired(&token.record))
         .ok_or_else(|| acl_not_found("the token is deleted, expired, or from another cluster"))
 }
 
+/// Returns the policy, role or token `id`. Fails if `partition` has no such record.
 pub(crate) fn find_by_id<'a, T: AclRecord>(
     state: &'a AclState,
     partition: &Partition,
@@ -301,6 +305,7 @@ pub(crate) fn find_by_id<'a, T: AclRecord>(
         })
 }
 
+/// Returns a copy of `stored` for a response. See [`AclRecord::with_current_links`].
 fn with_current_links<T: AclRecord>(stored: &Indexed<T>, state: &AclState) -> Indexed<T> {
     stored
         .clone()
@@ -314,6 +319,7 @@ fn put_record<T: AclRecord>(writer: &mut Writer<'_>, record: &T) -> Result<Strin
         .map(|()| record.id().into())
 }
 
+/// Returns the store key of the policy, role or token `id`.
 pub(crate) fn record_key<T: AclRecord>(id: &str) -> String {
     format!("acl/{}/{id}", T::noun())
 }

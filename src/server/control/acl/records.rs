@@ -1,5 +1,8 @@
 //! The [`AclRecord`] trait, which validates policies, roles and tokens before they are stored, and
 //! prepares them for responses.
+//!
+//! A *link* is a reference from a token or a role to a policy or a role. A stored link holds only
+//! the ID, and a response adds the current name.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -174,7 +177,7 @@ impl AclRecord for Token {
     ) -> Result<Self> {
         validate_identities(&self.service_identities)
             .and(validate_description(&self.description))?;
-        let immutable = old.map_or_else(
+        let immutable_fields = old.map_or_else(
             || self.new_immutable_fields(state),
             |old| self.keep_immutable_fields(old),
         )?;
@@ -184,7 +187,7 @@ impl AclRecord for Token {
             description: self.description,
             service_identities: self.service_identities,
             partition: partition.clone(),
-            ..immutable
+            ..immutable_fields
         })
     }
 
@@ -220,7 +223,8 @@ impl Token {
             .unwrap_or_else(new_id);
         let secret = self.secret.clone().unwrap_or_else(Secret::random);
         // Anyone who may read ACLs sees the accessor IDs, so no value may be used both as an
-        // accessor ID and as a secret.
+        // accessor ID and as a secret. IDs that start like the anonymous token's, with 20 zeros,
+        // are reserved for built-in records.
         for (field, id) in [
             ("AccessorID", accessor_id.as_str()),
             ("SecretID", secret.expose()),
@@ -277,12 +281,12 @@ impl Token {
     /// Checks that this update does not change the immutable fields of `old`, and returns a copy of
     /// `old`.
     fn keep_immutable_fields(&self, old: &Self) -> Result<Self> {
-        let same_expiry = self.expires_in.is_none_or(|ttl| is_default(&ttl))
+        let is_same_expiry = self.expires_in.is_none_or(|ttl| is_default(&ttl))
             && (self.expiration_time.is_empty()
                 || clock::from_rfc3339(&self.expiration_time)
                     == clock::from_rfc3339(&old.expiration_time));
         ensure!(
-            same_expiry,
+            is_same_expiry,
             Invalid.at("ExpirationTime"),
             "cannot be changed; make a new token"
         );
@@ -291,9 +295,9 @@ impl Token {
             Invalid.at("SecretID"),
             "cannot be changed; make a new token"
         );
-        let same_id = self.accessor_id.is_empty() || self.accessor_id == old.accessor_id;
+        let is_same_id = self.accessor_id.is_empty() || self.accessor_id == old.accessor_id;
         ensure!(
-            same_id,
+            is_same_id,
             Invalid.at("AccessorID"),
             "differs from the ID in the URL"
         );
@@ -364,15 +368,15 @@ fn resolve_links<T: AclRecord>(
         "has more than {MAX_LINKS} items"
     );
     let ids = try_map_items(field, links, |Link { id, name }| {
-        let (found, reference) = if id.is_empty() {
+        let (linked, reference) = if id.is_empty() {
             (find_by_name::<T>(name, partition, state), name)
         } else {
-            let found = T::all(state).get(id);
-            (found.filter(|found| found.record.is_in(partition)), id)
+            let linked = T::all(state).get(id);
+            (linked.filter(|linked| linked.record.is_in(partition)), id)
         };
-        let found = found
+        let linked = linked
             .ok_or_else(|| error!(Invalid, "there is no {} {}", T::noun(), Quoted(reference)))?;
-        Ok(found.record.id())
+        Ok(linked.record.id())
     });
     let mut seen = BTreeSet::new();
     Ok(ids?

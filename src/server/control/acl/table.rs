@@ -6,8 +6,10 @@
 //! acl/token/<accessor>   a token
 //! acl/bootstrap          the accessor ID of the bootstrap token
 //! acl/node/<name>        the default and DNS tokens of one server
-//! acl/default-token      the DNS token of nodes that have neither; read, but no longer written
+//! acl/default-token      the cluster-wide DNS token; read, but no longer written
 //! ```
+//!
+//! A node uses the cluster-wide DNS token if it has neither a DNS token nor a default token.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -35,7 +37,9 @@ use crate::{
     },
 };
 
+/// The ID of the built-in `global-management` policy.
 pub(super) const MANAGEMENT_POLICY_ID: &str = "00000000-0000-0000-0000-000000000001";
+/// The accessor ID of the built-in anonymous token.
 pub(super) const ANONYMOUS_TOKEN_ID: &str = "00000000-0000-0000-0000-000000000002";
 pub(super) const BOOTSTRAP_KEY: &str = "acl/bootstrap";
 pub(super) const CLUSTER_DNS_TOKEN_KEY: &str = "acl/default-token";
@@ -106,8 +110,9 @@ pub(crate) struct AclState {
     accessors_by_digest: HashMap<String, String>,
     /// The compiled rules of the tokens that have been used, by accessor ID.
     grants_cache: HashMap<String, Arc<Grants>>,
-    /// Increases with every update.
+    /// A counter that increases with every update.
     version: u64,
+    /// The watches of `version`.
     watchers: Topics<(), u64>,
 }
 
@@ -187,6 +192,7 @@ impl AclTable {
         self.0.lock()
     }
 
+    /// Watches a counter that increases with every update of an ACL record.
     pub(super) fn watch(&self) -> Watch<u64> {
         let AclState {
             version, watchers, ..
@@ -218,10 +224,10 @@ impl Table for AclTable {
 impl AclState {
     /// Returns the token that has `secret`, even if that token has expired.
     pub(super) fn token_by_secret(&self, secret: &Secret) -> Option<&Indexed<Token>> {
-        let found = self
+        let candidate = self
             .tokens
             .get(self.accessors_by_digest.get(secret.digest().expose())?);
-        found.filter(|token| token.record.secret.as_ref() == Some(secret))
+        candidate.filter(|token| token.record.secret.as_ref() == Some(secret))
     }
 
     /// Returns the compiled rules that apply in `datacenter` to the token `accessor`, and caches
@@ -283,7 +289,9 @@ impl AclState {
         Ok(grants)
     }
 
+    /// Applies `change` to the record `id`, and drops the cached rules that it may affect.
     fn apply(&mut self, id: &str, change: AclChange) {
+        /// Inserts `new`, or removes the entry if `new` is `None`. Returns the previous value.
         fn set<T>(map: &mut BTreeMap<String, T>, id: &str, new: Option<T>) -> Option<T> {
             match new {
                 Some(new) => map.insert(id.into(), new),
@@ -308,12 +316,12 @@ impl AclState {
                 self.grants_cache.clear();
             }
             AclChange::Token(new) => {
-                let added = new.as_ref().and_then(digest);
+                let new_digest = new.as_ref().and_then(digest);
                 if let Some(old) = set(&mut self.tokens, id, new).as_ref().and_then(digest) {
                     self.accessors_by_digest.remove(&old);
                 }
-                if let Some(added) = added {
-                    self.accessors_by_digest.insert(added, id.into());
+                if let Some(new_digest) = new_digest {
+                    self.accessors_by_digest.insert(new_digest, id.into());
                 }
                 self.grants_cache.remove(id);
             }

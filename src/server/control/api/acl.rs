@@ -31,6 +31,7 @@ use crate::{
 /// The read-only fields that Go clients send back when they update a record that they have read.
 const IGNORED_FIELDS: &[&str] = &["Hash", "CreateIndex", "ModifyIndex"];
 
+/// Creates the first management token, with the body's `BootstrapSecret` if there is one.
 pub(super) async fn bootstrap(api: ServerApi, body: RawBody) -> Reply {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
@@ -117,6 +118,8 @@ pub(crate) async fn write<T: AclRecord>(
     json(&write_record(&api, &acls, id, record).await?)
 }
 
+/// Creates a copy of the token `id` with a new accessor ID and secret. The body may give the copy
+/// another description.
 pub(super) async fn clone_token(api: ServerApi, Path(id): Path<String>, body: RawBody) -> Reply {
     let acls = require_acls(&api)?;
     let old = acls.read::<Token>(api.partition(), &id)?.record;
@@ -170,14 +173,14 @@ async fn read_one<T: AclRecord>(
     let acls = require_acls(api)?;
     let partition = api.partition().clone();
     let changes = acls.watch();
-    let sees_secrets = api
+    let may_see_secrets = api
         .authorizer
         .allows(Level::Write, Resource::Acl.in_partition(&partition));
     api.blocking_query(params, async { Ok(changes) }, move |_| {
         match find(&acls, &partition) {
-            Ok(found) if sees_secrets => RenderedResponse::json(&found),
-            Ok(found) => RenderedResponse::json(
-                &found.map(|record| record.with_secret_replaced(Some(HIDDEN_SECRET))),
+            Ok(stored) if may_see_secrets => RenderedResponse::json(&stored),
+            Ok(stored) => RenderedResponse::json(
+                &stored.map(|record| record.with_secret_replaced(Some(HIDDEN_SECRET))),
             ),
             Err(error) => error.into(),
         }

@@ -77,11 +77,12 @@ pub(crate) async fn nodes(api: Api, params: Params) -> Reply {
     .await
 }
 
+/// Lists the checks whose status is `state`, or all checks if `state` is `any`.
 pub(super) async fn checks_in_state(api: Api, Path(state): Path<String>, params: Params) -> Reply {
-    let wanted = [Health::Passing, Health::Warning, Health::Critical]
+    let status_filter = [Health::Passing, Health::Warning, Health::Critical]
         .into_iter()
         .find(|health| health.to_string() == state);
-    if wanted.is_none() && state != "any" {
+    if status_filter.is_none() && state != "any" {
         return Err(error!(
             Invalid,
             "{} is not any, passing, warning or critical",
@@ -96,8 +97,9 @@ pub(super) async fn checks_in_state(api: Api, Path(state): Path<String>, params:
             .filter_map(|view| filter.authorizer.filter_node_view(&partition, view))
             .collect();
         let checks = nodes.iter().flat_map(CheckItem::all_on_node);
-        filter
-            .render_list(checks.filter(|check| wanted.is_none_or(|wanted| check.status == wanted)))
+        filter.render_list(
+            checks.filter(|check| status_filter.is_none_or(|status| check.status == status)),
+        )
     })
     .await
 }
@@ -141,6 +143,8 @@ pub(crate) async fn ordinary_services(api: Api, params: Params) -> Reply {
     .await
 }
 
+/// Returns the node `name` with its services in the request's namespace. Responds with `null` if
+/// there is no such node, or if the token may not see it.
 pub(crate) async fn node(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let namespace = params.namespace()?;
     let render = move |filter: &InstanceFilter, view: Option<NodeView>| {
@@ -160,6 +164,7 @@ pub(crate) async fn node(api: Api, Path(name): Path<String>, params: Params) -> 
     query_node(&api, &params, &name, Listing::Services, render).await
 }
 
+/// Lists the checks of the node `name` and of the services on it.
 pub(crate) async fn node_checks(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     query_node(&api, &params, &name, Listing::Checks, |filter, view| {
         filter.render_list(view.iter().flat_map(CheckItem::all_on_node))

@@ -37,6 +37,7 @@ use crate::{
     },
 };
 
+/// Runs a blocking query for the CA's root certificates.
 pub(super) async fn roots(api: Api, params: Params) -> Reply {
     api.blocking_query(&params, api.mesh.identity().roots(), |bundle| {
         render_roots(bundle).unwrap_or_else(RenderedResponse::from)
@@ -44,11 +45,13 @@ pub(super) async fn roots(api: Api, params: Params) -> Reply {
     .await
 }
 
+/// Passes a root rotation request to the CA.
 pub(super) async fn rotate(api: Api, body: JsonBody) -> Reply {
     let request: RotationRequest = body.parse_strict()?;
     empty_response(api.mesh.identity().rotate(request.rotation).await)
 }
 
+/// Runs a blocking query for the trust bundles of the partition's peers.
 pub(super) async fn bundles(api: Api, params: Params) -> Reply {
     let item = |peer: &PeerBundle| Bundle {
         peer_name: peer.peer.clone(),
@@ -77,6 +80,7 @@ pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
         let credential =
             Credential::maintain(api.mesh.identity_part().clone(), id, &roots, &renewal).await?;
         Ok(Watch::derive_always(credential, move |credential| {
+            // The closure owns `stop_on_drop`, so renewal stops when the watch is dropped.
             let _renews_while_watched = &stop_on_drop;
             credential
         }))
@@ -113,6 +117,8 @@ pub(super) fn parse_signing_request(body: &JsonBody) -> Result<(SpiffeId, String
     Ok((id, request.csr))
 }
 
+/// Renders `bundle` in the format of Consul's `/v1/connect/ca/roots`. The first root is the active
+/// one.
 fn render_roots(bundle: &TrustBundle) -> Result<RenderedResponse> {
     let domain = bundle.trust_domain().as_str();
     let item = |(index, root): (usize, &CertificateDer<'_>)| {
@@ -151,6 +157,8 @@ fn render_roots(bundle: &TrustBundle) -> Result<RenderedResponse> {
     })))
 }
 
+/// Converts a certificate chain, whose first certificate is the leaf, to the API's form. `key` is
+/// the private key in PEM, if the response includes it.
 fn render_leaf(chain: &[CertificateDer<'_>], key: Option<Secret>) -> Result<Leaf> {
     let parsed = ParsedCertificate::new(chain.first().ok_or_else(|| {
         error!(

@@ -27,6 +27,7 @@ use crate::{
     },
 };
 
+/// Lists the entries of one kind in the namespace `?ns`, or in every namespace if that is `*`.
 pub(crate) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> Reply {
     let config = api.mesh.config();
     let kind = kind.parse()?;
@@ -36,11 +37,11 @@ pub(crate) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> 
         &params,
         with_sameness_groups(&api, config.list(kind)),
         move |(entries, groups)| {
-            let wanted = entries
+            let entries_in_namespace = entries
                 .iter()
                 .filter(|entry| namespace == "*" || entry.key().namespace() == namespace);
             RenderedResponse::list(
-                wanted.filter_map(|entry| visible_part(&authorizer, entry, groups)),
+                entries_in_namespace.filter_map(|entry| visible_part(&authorizer, entry, groups)),
             )
         },
     )
@@ -69,9 +70,9 @@ pub(crate) async fn read(
     .await
 }
 
-/// Pairs a watch with the partition's sameness groups if the token is a guest, which is a
-/// workload's token from another partition. The groups decide what is exported to the guest. Any
-/// other token gets an empty list.
+/// Pairs the watch that `open` returns with the partition's sameness groups, if the token is a
+/// guest. A *guest* is a workload's token from another partition, and the groups decide what is
+/// exported to that partition. For any other token, the list of groups is empty.
 async fn with_sameness_groups<T: Clone + Send + Sync + 'static>(
     api: &Api,
     open: impl Future<Output = Result<Watch<T>>>,
@@ -87,8 +88,8 @@ async fn with_sameness_groups<T: Clone + Send + Sync + 'static>(
     }))
 }
 
-/// Returns the part of `entry` that the token may see, if any. A guest sees only what concerns its
-/// own partition.
+/// Returns the part of `entry` that the token may see, if any. A guest, which is a workload's token
+/// from another partition, sees only what concerns its own partition.
 fn visible_part(
     authorizer: &Authorizer,
     entry: &ConfigEntry,
@@ -103,6 +104,7 @@ fn visible_part(
     }
 }
 
+/// Writes one entry. Responds with `false` if `?cas` does not match the entry's modify index.
 pub(crate) async fn write(api: Api, params: Params, JsonBody(body): JsonBody) -> Reply {
     let entry = ConfigEntry::from_document(&body)?;
     params.check_namespace_matches(entry.key().namespace())?;
@@ -110,6 +112,7 @@ pub(crate) async fn write(api: Api, params: Params, JsonBody(body): JsonBody) ->
     json(&apply_change(&api, ConfigChange::put(entry), &params).await?)
 }
 
+/// Deletes one entry. With `?cas`, responds with whether the index matched.
 pub(super) async fn delete(
     api: Api,
     Path((kind, name)): Path<(String, String)>,
@@ -134,6 +137,7 @@ pub(crate) async fn apply(api: Api, body: JsonBody) -> Reply {
     json(&true)
 }
 
+/// Parses the body of `/v1/meshpact/config`, which is a list of writes and deletions.
 pub(crate) fn parse_changes(body: &JsonBody) -> Result<Vec<ConfigChange>> {
     try_map_items(
         "",
@@ -163,8 +167,8 @@ fn parse_change(item: ConfigChangeJson) -> Result<ConfigChange> {
     })
 }
 
-/// Lists the partitions that have config entries. Returns `null` if the host's `Config`
-/// implementation cannot list them.
+/// Lists the partitions that have config entries. Returns `null` if the host program has supplied a
+/// `Config` implementation that cannot list them.
 pub(super) async fn partitions(api: Api, params: Params) -> Reply {
     let open = async {
         let partitions = api.mesh.config_part().partitions().await?;
@@ -174,12 +178,12 @@ pub(super) async fn partitions(api: Api, params: Params) -> Reply {
         ))
     };
     let authorizer = api.authorizer.clone();
-    let sees_all = api.authorizer.is_workload_in_token_partition();
+    let may_see_all = api.authorizer.is_workload_in_token_partition();
     api.blocking_query(&params, open, move |partitions| {
         // A workload's token sees every partition, because a gateway must know where to look for
         // the services that are exported to its own partition.
         let is_visible = |partition: &&Partition| {
-            sees_all || authorizer.allows(Level::Read, Resource::Mesh.in_partition(partition))
+            may_see_all || authorizer.allows(Level::Read, Resource::Mesh.in_partition(partition))
         };
         RenderedResponse::json(
             &partitions

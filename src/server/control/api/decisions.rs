@@ -37,8 +37,9 @@ pub(crate) async fn check(api: Api, params: Params) -> Reply {
 
 /// Returns whether the holder of a client certificate may connect to a service.
 ///
-/// Unlike Consul, this checks the trust domain in the certificate's URI. A peer's `web` is not the
-/// local `web`, and a service from an unknown trust domain is denied.
+/// Unlike Consul, this checks the trust domain in the certificate's URI. A peer's service is
+/// therefore not mistaken for a local service with the same name, and a service from an unknown
+/// trust domain is denied.
 pub(crate) async fn authorize(api: Api, params: Params, body: JsonBody) -> Reply {
     let (destination, uri) = parse_authorize_request(&params, &body)?;
     let id: SpiffeId = uri.parse().at("ClientCertURI")?;

@@ -44,11 +44,13 @@ use crate::{
 enum IntentionRef {
     /// The path holds the intention's ID.
     Id(String),
-    /// The path ends in `exact`, and the query names the source and the destination. Only those
-    /// fields of the intention are set. The partition is the request's.
+    /// The path ends in `exact`, and the query names the source and the destination. The
+    /// `Intention` has only its source and destination fields set, and the `Partition` is the
+    /// request's.
     Exact(Box<Intention>, Partition),
 }
 
+/// Lists the intentions that the token may read, highest precedence first.
 pub(crate) async fn list(api: Api, params: Params) -> Reply {
     let config = api.mesh.config();
     let authorizer = api.authorizer.clone();
@@ -56,7 +58,10 @@ pub(crate) async fn list(api: Api, params: Params) -> Reply {
         &params,
         config.list(ConfigKind::ServiceIntentions),
         move |entries| {
-            RenderedResponse::json(&by_precedence(readable_intentions(entries, &authorizer)))
+            RenderedResponse::json(&sorted_by_precedence(readable_intentions(
+                entries,
+                &authorizer,
+            )))
         },
     )
     .await
@@ -69,14 +74,15 @@ pub(crate) async fn read(api: Api, Path(reference): Path<String>, params: Params
     let render = move |entries: &Vec<ConfigEntry>| {
         reference
             .find(entries, &authorizer)
-            .map_or_else(RenderedResponse::from, |found| {
-                RenderedResponse::json(&found)
+            .map_or_else(RenderedResponse::from, |existing| {
+                RenderedResponse::json(&existing)
             })
     };
     api.blocking_query(&params, config.list(ConfigKind::ServiceIntentions), render)
         .await
 }
 
+/// Creates an intention, and responds with its new ID.
 pub(super) async fn create(api: Api, params: Params, body: JsonBody) -> Reply {
     let id = uuid::Uuid::new_v4().to_string();
     replace(
@@ -91,7 +97,7 @@ pub(super) async fn create(api: Api, params: Params, body: JsonBody) -> Reply {
     json(&json!({"ID": id}))
 }
 
-/// Replaces an intention. With `exact`, creates the intention if it does not exist.
+/// Replaces an intention. If the path ends in `exact`, creates the intention if it does not exist.
 pub(crate) async fn update(
     api: Api,
     Path(reference): Path<String>,
@@ -102,12 +108,12 @@ pub(crate) async fn update(
     let submitted = parse_body(&params, &body)?;
     let config = api.mesh.config();
     let entries = config.list(ConfigKind::ServiceIntentions).await?.get();
-    let found = reference.find(&entries, &api.authorizer);
+    let existing = reference.find(&entries, &api.authorizer);
     match reference {
         IntentionRef::Id(id) => {
             replace(
                 &api,
-                Some(found?),
+                Some(existing?),
                 Some(Intention {
                     id: id.clone(),
                     ..submitted
@@ -126,10 +132,13 @@ pub(crate) async fn update(
                 jwt,
                 ..
             } = submitted;
-            let id = found.as_ref().map(|old| old.id.clone()).unwrap_or_default();
+            let id = existing
+                .as_ref()
+                .map(|old| old.id.clone())
+                .unwrap_or_default();
             replace(
                 &api,
-                found.ok(),
+                existing.ok(),
                 Some(Intention {
                     id,
                     description,
@@ -151,15 +160,16 @@ pub(super) async fn delete(api: Api, Path(reference): Path<String>, params: Para
     let reference = IntentionRef::parse(&reference, &params, api.partition())?;
     let config = api.mesh.config();
     let entries = config.list(ConfigKind::ServiceIntentions).await?.get();
-    let found = reference.find(&entries, &api.authorizer);
-    if found.is_ok() || matches!(reference, IntentionRef::Id(_)) {
-        replace(&api, Some(found?), None).await?;
+    let existing = reference.find(&entries, &api.authorizer);
+    if existing.is_ok() || matches!(reference, IntentionRef::Id(_)) {
+        replace(&api, Some(existing?), None).await?;
     }
     json(&true)
 }
 
-/// Lists the intentions that match each `?name`, in the order in which they are evaluated. A
-/// sameness group is expanded into one intention for each of its members.
+/// Lists the intentions that match each `?name`, in the order in which they are evaluated. `?by`
+/// says whether the names are sources or destinations. A sameness group is expanded into one
+/// intention for each of its members.
 pub(super) async fn matching(api: Api, params: Params) -> Reply {
     let by_source = match params.required("by")? {
         "source" => true,
@@ -178,6 +188,8 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
         .map(|name| Ok((name.to_owned(), ServiceSelector::parse(name).at("name")?)))
         .collect::<Result<Vec<_>>>()?;
     let local_partition = api.partition().clone();
+    // This is `None` if the names are sources or include a wildcard, because any entry can match
+    // then.
     let destinations = names
         .iter()
         .map(|(_, selector)| selector.key(&local_partition).ok().filter(|_| !by_source))
@@ -187,7 +199,8 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
         let visible = entries
             .iter()
             .filter(|entry| !by_source || authorizer.can_see_config_entry(entry.key()));
-        let all = by_precedence(visible.flat_map(|entry| expand_sameness_groups(entry, groups)));
+        let all =
+            sorted_by_precedence(visible.flat_map(|entry| expand_sameness_groups(entry, groups)));
         let matches = names.iter().map(|(name, selector)| {
             (
                 name,
@@ -201,8 +214,9 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
         RenderedResponse::json(&matches.collect::<BTreeMap<_, _>>())
     };
     let mut response = api
-        .blocking_query(&params, relevant_entries(&api, destinations), render)
+        .blocking_query(&params, watch_relevant_entries(&api, destinations), render)
         .await?;
+    // The compiled policy of any service includes the default action, so the name is arbitrary.
     let default_action = api
         .mesh
         .intentions()
@@ -219,7 +233,7 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
 
 /// Watches the entries that can apply to `destinations`, or all intention entries if `destinations`
 /// is `None`. The second list holds the sameness groups.
-async fn relevant_entries(
+async fn watch_relevant_entries(
     api: &Api,
     destinations: Option<Vec<ServiceKey>>,
 ) -> Result<Watch<(Vec<ConfigEntry>, Vec<ConfigEntry>)>> {
@@ -308,9 +322,9 @@ async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> R
     if let Some(new) = &new {
         new.check_supported()?;
     }
-    let split = |intention: Intention| intention.into_key_and_source(api.partition());
-    let old = old.map(split).transpose()?;
-    let new = new.map(split).transpose()?;
+    let to_key_and_source = |intention: Intention| intention.into_key_and_source(api.partition());
+    let old = old.map(to_key_and_source).transpose()?;
+    let new = new.map(to_key_and_source).transpose()?;
     let Some((key, _)) = old.as_ref().or(new.as_ref()) else {
         return Ok(());
     };
@@ -331,12 +345,12 @@ async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> R
                 .is_none_or(|(_, old)| old.identity(key) != source.identity(key))
         });
         if let Some((_, new)) = &new {
-            let duplicate = body
+            let is_duplicate = body
                 .sources
                 .iter()
                 .any(|source| source.identity(key) == new.identity(key));
             ensure!(
-                !duplicate,
+                !is_duplicate,
                 Conflict,
                 "duplicate intention found: {} => {} exists already",
                 new.name,
@@ -350,12 +364,13 @@ async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> R
 }
 
 /// Sorts intentions by precedence, highest first.
-fn by_precedence(intentions: impl Iterator<Item = Intention>) -> Vec<Intention> {
+fn sorted_by_precedence(intentions: impl Iterator<Item = Intention>) -> Vec<Intention> {
     let mut intentions: Vec<_> = intentions.collect();
     intentions.sort_by_key(|intention| Reverse(intention.precedence));
     intentions
 }
 
+/// Returns the intentions in those `entries` that the token may read.
 fn readable_intentions(
     entries: &[ConfigEntry],
     authorizer: &Authorizer,
@@ -433,6 +448,8 @@ fn derived_id(key: &ConfigKey, source: &IntentionSource) -> String {
 }
 
 impl IntentionRef {
+    /// Parses the last `segment` of the path and, if that is `exact`, the query's `?source` and
+    /// `?destination`.
     fn parse(segment: &str, params: &Params, local_partition: &Partition) -> Result<Self> {
         if segment != "exact" {
             return Ok(Self::Id(segment.into()));
@@ -472,13 +489,13 @@ impl IntentionRef {
                 .ok()
                 .map(|(key, source)| (source.identity(&key), key))
         };
-        let found = readable_intentions(entries, authorizer).find(|intention| match self {
+        let existing = readable_intentions(entries, authorizer).find(|intention| match self {
             Self::Id(id) => intention.id == *id,
-            Self::Exact(wanted, local_partition) => {
-                intention.source_name == wanted.source_name
-                    && identity(intention, local_partition) == identity(wanted, local_partition)
+            Self::Exact(exact, local_partition) => {
+                intention.source_name == exact.source_name
+                    && identity(intention, local_partition) == identity(exact, local_partition)
             }
         });
-        found.ok_or_else(|| error!(NotFound, "there is no such intention"))
+        existing.ok_or_else(|| error!(NotFound, "there is no such intention"))
     }
 }

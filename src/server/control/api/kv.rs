@@ -68,6 +68,7 @@ struct TxnOperation {
     node: Opaque,
 }
 
+/// The `KV` field of a [`TxnOperation`]. The value is in base64.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct TxnKvOperation {
@@ -86,6 +87,7 @@ struct TxnKvOperation {
     partition: Option<Partition>,
 }
 
+/// Returns one key, or with `?recurse` or `?keys` lists the keys under a prefix.
 pub(crate) async fn read(api: ServerApi, key: Option<Path<String>>, params: Params) -> Reply {
     let key = key.map(|key| key.0).unwrap_or_default();
     let scope = params.kv_scope()?;
@@ -98,16 +100,18 @@ pub(crate) async fn read(api: ServerApi, key: Option<Path<String>>, params: Para
     }
 }
 
+/// Runs a blocking query for one key. With `?raw`, the response is the bare value.
 async fn read_one(api: &ServerApi, scope: KvScope, key: String, params: &Params) -> Reply {
     let table = api.server.kv.table.clone();
     let raw = params.has("raw");
     let name = key.clone();
+    // The watch yields the entry, or the table's change counter if the key does not exist.
     let open = async {
         Ok(table
             .watch_entry(&scope, &key)
             .map(move |version| table.entry(&scope, &key).ok_or(*version)))
     };
-    let render = move |found: &Result<KvRecord, u64>| match found {
+    let render = move |lookup: &Result<KvRecord, u64>| match lookup {
         Ok(entry) if raw => RenderedResponse {
             version: ResponseVersion::Index(entry.modify_index),
             ..RenderedResponse::new(StatusCode::OK, entry.value.clone())
@@ -116,19 +120,20 @@ async fn read_one(api: &ServerApi, scope: KvScope, key: String, params: &Params)
             version: ResponseVersion::Index(entry.modify_index),
             ..RenderedResponse::list([KvItem::new(&name, entry)])
         },
-        // Version a missing key by its last change. The key may have been created and deleted since
-        // the last query, and the client may have seen it in a listing.
+        // A missing key has no modify index, so use the change counter as the response's version.
+        // The key may have been created and deleted since the last query, and the client may have
+        // seen it in a listing.
         Err(version) => RenderedResponse {
             version: ResponseVersion::ChangeCounter(*version),
             ..not_found()
         },
     };
     let response = api.blocking_query(params, open, render).await?;
-    let as_text = [
+    let raw_headers = [
         (CONTENT_TYPE, "text/plain"),
         (CONTENT_SECURITY_POLICY, "sandbox"),
     ];
-    Ok((raw.then_some(as_text), response).into_response())
+    Ok((raw.then_some(raw_headers), response).into_response())
 }
 
 /// Runs a blocking query for the entries under `prefix`. With `?keys`, returns only the keys, each
@@ -166,6 +171,8 @@ async fn list(api: &ServerApi, scope: KvScope, prefix: String, params: &Params) 
         .await
 }
 
+/// Sets a key. `?cas` makes the write conditional, and `?acquire` or `?release` also locks or
+/// unlocks the key.
 pub(crate) async fn write(
     api: ServerApi,
     key: Option<Path<String>>,
@@ -197,6 +204,8 @@ pub(crate) async fn write(
     .await
 }
 
+/// Deletes a key, or with `?recurse` every key under a prefix. `?cas` makes the deletion of a key
+/// conditional.
 pub(super) async fn delete(api: ServerApi, key: Option<Path<String>>, params: Params) -> Reply {
     let verb = verb_from_params(
         &params,
@@ -210,6 +219,8 @@ pub(super) async fn delete(api: ServerApi, key: Option<Path<String>>, params: Pa
     .await
 }
 
+/// Runs a transaction. If any operation fails, responds with 409 and the error of each failed
+/// operation.
 pub(super) async fn transact(api: ServerApi, params: Params, body: JsonBody) -> Reply {
     let scope = params.kv_scope()?;
     let operations = try_map_items("", body.parse_lenient::<Vec<TxnOperation>>()?, |item| {
@@ -258,7 +269,8 @@ async fn apply_single(api: &ServerApi, params: &Params, operation: KvOperation) 
     match first_failure.map(|(_, error)| error) {
         None => json(&true),
         Some(error) if error.kind() == ErrorKind::Conflict => json(&false),
-        // Patroni recognises a lost session by this status and by the start of the message.
+        // Patroni, a PostgreSQL cluster manager that uses Consul's API, recognises a lost session
+        // by this status and by the start of the message.
         Some(error) if error.kind() == ErrorKind::NotFound => Err(ErrorResponse(
             RenderedResponse::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
         )),
@@ -268,8 +280,8 @@ async fn apply_single(api: &ServerApi, params: &Params, operation: KvOperation) 
 
 /// Returns the verb whose query parameter is present, if any. Fails if more than one is present.
 fn verb_from_params(params: &Params, choices: &[(&str, Verb)]) -> Result<Option<Verb>> {
-    let mut present = choices.iter().filter(|(name, _)| params.has(name));
-    match (present.next(), present.next()) {
+    let mut present_choices = choices.iter().filter(|(name, _)| params.has(name));
+    match (present_choices.next(), present_choices.next()) {
         (Some((first, _)), Some((second, _))) => Err(error!(
             Invalid,
             "{first} and {second} cannot be used together"
@@ -297,6 +309,8 @@ fn not_found() -> RenderedResponse {
 }
 
 impl TxnOperation {
+    /// Converts this item to a key-value operation. Fails if the item is a catalog operation, or is
+    /// not in `scope`.
     fn into_operation(self, scope: &KvScope) -> Result<KvOperation> {
         ensure!(
             !is_set(&self.node),

@@ -95,9 +95,11 @@ pub(super) async fn leave(api: ServerApi, Path(name): Path<String>, params: Para
 }
 
 /// Returns every node and instance that the token may see, including imported instances. Blocks
-/// while the result's version equals `?hash`.
+/// while the result's version equals `?hash`, and responds with 304 if the wait ends without a
+/// change.
 ///
-/// The response is not cached, because each agent has a token of its own.
+/// The response is not shared through the cache of blocking queries, because each agent has a token
+/// of its own.
 pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
     let cluster = &api.server.cluster;
     let partition = api.partition();
@@ -115,10 +117,10 @@ pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
         )
     };
     let has_changed = |version: &String| Some(version.as_str()) != params.text("hash");
-    let current = api
+    let current_version = api
         .wait_for_change(&params, changes.clone(), version, has_changed)
         .await?;
-    if !has_changed(&current) {
+    if !has_changed(&current_version) {
         return Ok(StatusCode::NOT_MODIFIED.into_response());
     }
     let peerings = api.mesh.peerings().list().await?.get();
@@ -156,7 +158,7 @@ pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
         .instances
         .retain(|instance| api.authorizer.can_see_instance(instance));
     Ok((
-        [(HASH_HEADER, current)],
+        [(HASH_HEADER, current_version)],
         RenderedResponse::json(&snapshot.without_definitions()),
     )
         .into_response())

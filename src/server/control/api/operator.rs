@@ -23,10 +23,11 @@ use crate::{
     },
 };
 
+/// How long a client may take to upload a snapshot.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// Returns the leader's address. The address is empty if there is no leader, or if this server is
-/// cut off from the store and cannot know.
+/// cut off from the store, so that its record of the leader may be outdated.
 pub(crate) async fn leader(api: ServerApi) -> Reply {
     let server_list = api.server.cluster.election.server_list().get();
     let leader = server_list
@@ -93,6 +94,7 @@ pub(crate) async fn members(api: ServerApi) -> Reply {
     )
 }
 
+/// Removes a member that is no longer running, along with its node.
 pub(super) async fn force_leave(api: ServerApi, Path(node): Path<String>) -> Reply {
     empty_response(
         api.server

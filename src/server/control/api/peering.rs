@@ -25,9 +25,11 @@ pub(crate) async fn list(api: Api, params: Params) -> Reply {
 }
 
 pub(crate) async fn read(api: Api, Path(name): Path<String>, params: Params) -> Reply {
-    let missing = || error!(NotFound, "there is no peering {}", Quoted(&name)).into();
-    query_peerings(&api, &params, Some(name.clone()), |found| {
-        found.first().map_or_else(missing, RenderedResponse::json)
+    let not_found = || error!(NotFound, "there is no peering {}", Quoted(&name)).into();
+    query_peerings(&api, &params, Some(name.clone()), |matching| {
+        matching
+            .first()
+            .map_or_else(not_found, RenderedResponse::json)
     })
     .await
 }
@@ -44,8 +46,8 @@ async fn query_peerings(
 ) -> Reply {
     let is_selected =
         move |peering: &Peering| only_name.as_ref().is_none_or(|name| peering.name == **name);
-    let all = api.mesh.peerings().list().await?;
-    let indexes = {
+    let peerings = api.mesh.peerings().list().await?;
+    let modify_indexes = {
         let is_selected = is_selected.clone();
         move |all: &Vec<Peering>| {
             all.iter()
@@ -57,13 +59,14 @@ async fn query_peerings(
     let (_, index) = api
         .wait_for_index(
             params,
-            async { Ok(all.map(indexes)) },
+            async { Ok(peerings.map(modify_indexes)) },
             RenderedResponse::json,
         )
         .await?;
     Ok(with_index_headers(
         render(
-            all.get()
+            peerings
+                .get()
                 .iter()
                 .filter(|peering| is_selected(peering))
                 .collect(),

@@ -62,12 +62,15 @@ pub(super) struct CatalogDeregistration {
     pub(super) check_id: Option<String>,
 }
 
+/// Registers or updates a node, and optionally a service and checks on it.
 pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply {
     let (api, request) = CatalogRegistration::parse(api, &params, &body)?;
     let namespace = request.namespace(&params)?;
     if let Some(service) = &request.service {
         api.authorizer.require_can_register(service)?;
-        // The write repeats this check, but by then `cancel_removal` has already taken effect.
+        // `cancel_removal` drops any deregistration of this instance that is waiting for the store
+        // to accept writes. That takes effect even if the write below is refused, so the write's
+        // owner check has to be made here too.
         let live_node = api.catalog.node(api.partition(), &request.node);
         if let Some(replaced) = live_node.instance(&namespace, &service.id) {
             api.authorizer.require_owner_for(&replaced.service)?;
@@ -80,6 +83,7 @@ pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply 
         .authorizer
         .write_on_node(&api.catalog, (api.partition(), &request.node), plan)
         .await;
+    // If the store refused the write, the catalog still shows the checks that got worse.
     for check in request.all_checks().map(normalize_check) {
         let instance = instance_key(&api, &request.node, &namespace, &check.service_id);
         api.catalog
@@ -118,6 +122,7 @@ impl CatalogRegistration {
         Ok((api, request))
     }
 
+    /// Returns the service's namespace, or the query's if the body has no service.
     pub(crate) fn namespace(&self, params: &Params) -> Result<Namespace> {
         self.service
             .as_ref()
@@ -166,11 +171,11 @@ impl CatalogRegistration {
             .flat_map(|id| live_node.instances_with_check(id))
             .collect();
         previous_owners.retain(|instance| instance.service.namespace == *namespace);
-        let owners = previous_owners
+        let owner_ids = previous_owners
             .iter()
             .map(|instance| &instance.service.id)
             .chain(new_checks.values().map(|check| &check.service_id));
-        let service_ids: BTreeSet<_> = owners
+        let service_ids: BTreeSet<_> = owner_ids
             .filter(|id| !id.is_empty())
             .chain(self.service.iter().map(|service| &service.id))
             .collect();
@@ -213,6 +218,7 @@ impl CatalogRegistration {
         catalog.put_node(writer, &partition, &node, new_checks.values())
     }
 
+    /// Builds and validates the node record that the body describes.
     fn node(&self, api: &Api) -> Result<Arc<Node>> {
         ensure!(
             !self.address.is_empty(),
@@ -236,11 +242,13 @@ impl CatalogDeregistration {
         Ok((with_body_partition(api, body)?, body.parse_lenient()?))
     }
 
+    /// Returns the namespace in the body, or else the query's.
     pub(crate) fn namespace(&self, params: &Params) -> Result<Namespace> {
         self.namespace.clone().map_or(params.namespace(), Ok)
     }
 }
 
+/// Removes a service, a check or a whole node from the catalog.
 pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Reply {
     let (api, request) = CatalogDeregistration::parse(api, &body)?;
     let catalog = &api.catalog;
@@ -256,7 +264,7 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
         api.registries
             .ensure_not_server_entry(&partition, &node, service_id.as_deref())?;
     }
-    let removed: Instances = match (&service_id, &check_id) {
+    let removed_instances: Instances = match (&service_id, &check_id) {
         (Some(id), _) => catalog
             .node(&partition, &node)
             .instance(&namespace, id)
@@ -270,7 +278,7 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
             .flat_map(|view| view.instances.clone())
             .collect(),
     };
-    for instance in &removed {
+    for instance in &removed_instances {
         api.authorizer.require_owner_for(&instance.service)?;
     }
     let plan = |writer: &mut Writer<'_>| match (&service_id, &check_id) {
@@ -298,7 +306,7 @@ pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Repl
         .authorizer
         .write_on_node(catalog, (&partition, &node), plan)
         .await;
-    for instance in &removed {
+    for instance in &removed_instances {
         catalog.track_removal(&instance.key(), &outcome);
     }
     outcome?;

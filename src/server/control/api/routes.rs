@@ -1,5 +1,9 @@
 //! The route table of a server. Each line has a method, a path, an authorisation rule and a
 //! handler.
+//!
+//! The rule `ANYONE` needs no token. `FILTERED` accepts any valid token, and leaves it to the
+//! handler to omit or refuse what the token may not access. `Some(rule)` runs that function before
+//! the handler.
 
 use std::sync::Arc;
 
@@ -61,7 +65,7 @@ fn store_routes(api: &Api) -> Router<Arc<ControlPlane>> {
         GET "/v1/agent/connect/ca/leaf/{*service}" Some(service_write) => certificates::leaf;
         POST "/v1/meshpact/sign" Some(sign) => certificates::sign;
     };
-    let others = routes! { api, StoreAccess::Current;
+    let ordinary = routes! { api, StoreAccess::Current;
         PUT "/v1/acl/bootstrap" ANYONE => acl::bootstrap;
         GET "/v1/acl/token/self" FILTERED => acl::self_token;
         PUT "/v1/acl/token/{id}/clone" Some(acl_write) => acl::clone_token;
@@ -126,8 +130,9 @@ fn store_routes(api: &Api) -> Router<Arc<ControlPlane>> {
 
         GET "/v1/peerings" Some(peering_read) => peering::list;
         GET "/v1/peering/{name}" Some(peering_read) => peering::read;
-        // This route serves `/v1/peering/token` and `/v1/peering/establish`. A peering may have
-        // either name, so only the method tells those paths from a peering's path.
+        // This route serves `/v1/peering/token` and `/v1/peering/establish`. A peering may itself
+        // be named `token` or `establish`, so only the method distinguishes these two paths from
+        // the path of such a peering.
         POST "/v1/peering/{name}" Some(peering_create) => peering::create;
         DELETE "/v1/peering/{name}" Some(peering_write) => peering::delete;
 
@@ -145,5 +150,5 @@ fn store_routes(api: &Api) -> Router<Arc<ControlPlane>> {
         GET "/v1/operator/raft/configuration" Some(operator_read) => operator::raft_configuration;
         GET "/v1/snapshot" Some(management) => operator::save_snapshot;
     };
-    others.merge(uploads).merge(signing)
+    ordinary.merge(uploads).merge(signing)
 }

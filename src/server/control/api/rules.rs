@@ -48,10 +48,12 @@ partition_rules! {
     peering_write: Write Peering;
 }
 
+/// Needs `operator:read` in the default partition, whichever partition the request is for.
 pub(super) fn operator_read(input: &RuleInput<'_>) -> Result<()> {
     input.require(Read, Resource::Operator.in_partition(&Partition::default()))
 }
 
+/// Needs `operator:write` in the default partition, whichever partition the request is for.
 pub(super) fn operator_write(input: &RuleInput<'_>) -> Result<()> {
     input.require(
         Write,
@@ -65,6 +67,7 @@ pub(super) fn management(input: &RuleInput<'_>) -> Result<()> {
     input.require(Write, Resource::Acl.in_partition(&Partition::default()))
 }
 
+/// Needs write access to the node that the path names.
 pub(super) fn node_write(input: &RuleInput<'_>) -> Result<()> {
     input.require(
         Write,
@@ -97,6 +100,7 @@ pub(super) fn traffic_write(input: &RuleInput<'_>) -> Result<()> {
         })
 }
 
+/// Needs write access to the service that the path names.
 pub(super) fn service_write(input: &RuleInput<'_>) -> Result<()> {
     input.require(
         Write,
@@ -105,7 +109,8 @@ pub(super) fn service_write(input: &RuleInput<'_>) -> Result<()> {
 }
 
 /// Needs write access to everything that the registration changes: the node, the service, and the
-/// current and new owners of its checks.
+/// current and new owners of its checks. A check's owner is the service or the node that the check
+/// belongs to.
 pub(super) fn catalog_register(input: &RuleInput<'_>) -> Result<()> {
     let (api, request) =
         CatalogRegistration::parse(input.api.clone(), input.params, &input.body.json()?)?;
@@ -176,6 +181,7 @@ pub(super) fn catalog_deregister(input: &RuleInput<'_>) -> Result<()> {
     }
 }
 
+/// Needs write access to the destination service of a `/v1/agent/connect/authorize` request.
 pub(crate) fn authorize(input: &RuleInput<'_>) -> Result<()> {
     let (destination, _) = decisions::parse_authorize_request(input.params, &input.body.json()?)?;
     input.require(Write, AclObject::service(&destination))
@@ -205,32 +211,38 @@ pub(super) fn bundles_read(input: &RuleInput<'_>) -> Result<()> {
     }
 }
 
+/// Needs `peering:write` in the partition that the body names, or else in the request's partition.
 pub(super) fn peering_create(input: &RuleInput<'_>) -> Result<()> {
     let api = peering::with_body_partition(input.api.clone(), &input.body.json()?)?;
     input.require(Write, Resource::Peering.in_partition(api.partition()))
 }
 
+/// Needs permission to see the config entry that the path names.
 pub(super) fn entry_read(input: &RuleInput<'_>) -> Result<()> {
-    need_entry_read(input, &entry_in_path(input)?)
+    require_entry_read(input, &entry_in_path(input)?)
 }
 
+/// Needs write access to the config entry that the path names.
 pub(super) fn entry_delete(input: &RuleInput<'_>) -> Result<()> {
     input.require(Write, AclObject::config_entry(&entry_in_path(input)?))
 }
 
+/// Needs write access to the config entry in the body.
 pub(super) fn entry_write(input: &RuleInput<'_>) -> Result<()> {
-    need_entry_write(
+    require_entry_write(
         input,
         ConfigEntry::from_document(&input.body.json()?.0)?.key(),
     )
 }
 
+/// Needs write access to every config entry that the body writes or deletes.
 pub(super) fn entries_write(input: &RuleInput<'_>) -> Result<()> {
     config::parse_changes(&input.body.json()?)?
         .iter()
-        .try_for_each(|change| need_entry_write(input, &change.key))
+        .try_for_each(|change| require_entry_write(input, &change.key))
 }
 
+/// Returns the key of the config entry that the path names.
 fn entry_in_path(input: &RuleInput<'_>) -> Result<ConfigKey> {
     let kind = input.path_params.first().copied().unwrap_or_default();
     Ok(
@@ -239,7 +251,8 @@ fn entry_in_path(input: &RuleInput<'_>) -> Result<ConfigKey> {
     )
 }
 
-fn need_entry_read(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
+/// Fails unless the token may see the entry at `key`. The error names the missing read permission.
+fn require_entry_read(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
     if input.api.authorizer.can_see_config_entry(key) {
         Ok(())
     } else {
@@ -249,7 +262,7 @@ fn need_entry_read(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
 
 /// Needs write access to the entry at `key`. An entry that names no partition belongs to the
 /// request's partition.
-fn need_entry_write(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
+fn require_entry_write(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
     let api = input.api.clone().with_body_partition(key.partition())?;
     input.require(
         Write,
@@ -265,6 +278,7 @@ fn intentions_key(input: &RuleInput<'_>, selector: &ServiceSelector) -> Result<C
         .in_partition(input.api.partition()))
 }
 
+/// Needs write access to the intentions of the destination in the body.
 pub(super) fn intention_create(input: &RuleInput<'_>) -> Result<()> {
     let intention = intentions::parse_body(input.params, &input.body.json()?)?;
     let (key, _) = intention.into_key_and_source(input.api.partition())?;
@@ -275,7 +289,7 @@ pub(super) fn intention_create(input: &RuleInput<'_>) -> Result<()> {
 /// an ID the handler searches only the intentions that the token may read.
 pub(super) fn intention_read(input: &RuleInput<'_>) -> Result<()> {
     match input.last_path_param() {
-        "exact" => need_entry_read(
+        "exact" => require_entry_read(
             input,
             &intentions_key(
                 input,
@@ -307,8 +321,9 @@ pub(super) fn intention_write(input: &RuleInput<'_>) -> Result<()> {
     }
 }
 
-/// Needs read access to the intentions of every `?name`. The matches for a destination are never
-/// filtered instead, because a proxy that missed a deny would let the connection in.
+/// Needs read access to the intentions of every `?name`. The request is refused rather than its
+/// results filtered, because a proxy that missed an intention that denies would let the connection
+/// in.
 pub(super) fn intention_match(input: &RuleInput<'_>) -> Result<()> {
     input.params.required("name")?;
     input.params.all("name").try_for_each(|name| {
@@ -322,6 +337,7 @@ pub(super) fn intention_match(input: &RuleInput<'_>) -> Result<()> {
     })
 }
 
+/// Needs read access to the service `?destination`.
 pub(super) fn intention_check(input: &RuleInput<'_>) -> Result<()> {
     let destination = ServiceSelector::from_param(input.params, "destination")?
         .key(input.api.partition())
@@ -342,6 +358,7 @@ pub(super) fn key_read(input: &RuleInput<'_>) -> Result<()> {
     }
 }
 
+/// Needs write access to the key and, with `?recurse`, to every key under that prefix.
 pub(super) fn key_write(input: &RuleInput<'_>) -> Result<()> {
     let scope = input.params.kv_scope()?;
     input.require(Write, key_resource(&scope).named(input.last_path_param()))?;
@@ -355,6 +372,7 @@ pub(super) fn key_write(input: &RuleInput<'_>) -> Result<()> {
     }
 }
 
+/// Needs write access to the sessions of the node that the new session is for.
 pub(super) fn session_create(input: &RuleInput<'_>) -> Result<()> {
     let node = sessions::SessionRequest::parse(input.params, input.body)?.node;
     input.require(

@@ -68,8 +68,9 @@ impl ServiceSelector {
             .filter(|partition| partition != local_partition)
     }
 
-    /// Returns whether this selector matches the source of `intention`, or its destination if
-    /// `as_source` is `false`. Only destination names are compared without regard to case.
+    /// Returns whether the source of `intention` applies to this selector, by name or by wildcard.
+    /// If `as_source` is `false`, tests the destination instead. Destination names are compared
+    /// without regard to case, and source names exactly.
     pub(super) fn is_covered_by(
         &self,
         intention: &Intention,

@@ -33,8 +33,10 @@ use crate::{
     },
 };
 
+/// The TTLs that a session may have. A TTL of zero is also accepted, and means no TTL.
 const TTL_RANGE: RangeInclusive<Duration> =
     Duration::from_secs(10)..=Duration::from_secs(24 * 3600);
+/// How long the keys of an ended session cannot be locked, unless the session says otherwise.
 const DEFAULT_LOCK_DELAY: Duration = Duration::from_secs(15);
 const MAX_BODY_BYTES: usize = 8 << 10;
 
@@ -98,6 +100,8 @@ impl SessionRequest {
     }
 }
 
+/// Creates a session. Unless the body has `Checks` or `NodeChecks`, the session depends on its
+/// node's liveness check.
 pub(super) async fn create(api: ServerApi, params: Params, body: RawBody) -> Reply {
     let request = SessionRequest::parse(&params, &body)?;
     let lock_delay = request
@@ -120,7 +124,8 @@ pub(super) async fn create(api: ServerApi, params: Params, body: RawBody) -> Rep
             .parse::<Period>()
             .is_ok_and(|ttl| ttl.0.is_zero() || TTL_RANGE.contains(&ttl.0))
     {
-        // Patroni recognises an invalid TTL by this status and by the start of the message.
+        // Patroni, a PostgreSQL cluster manager that uses Consul's API, recognises an invalid TTL
+        // by this status and by the start of the message.
         let message = format!(
             "Invalid Session TTL {}: it must be from 10s to 24h",
             Quoted(&ttl)
@@ -168,10 +173,13 @@ pub(super) async fn renew(api: ServerApi, Path(id): Path<String>, params: Params
     json(&[renewed.ok_or_else(|| error!(NotFound, "Session id {} not found", Quoted(&id)))?])
 }
 
+/// Returns a list that holds the session `id`, or an empty list if there is no such session or the
+/// token may not read it.
 pub(super) async fn info(api: ServerApi, Path(id): Path<String>, params: Params) -> Reply {
     query_sessions(&api, &params, move |session| session.id == id).await
 }
 
+/// Lists the sessions of `node`, or of all nodes if the path names none.
 pub(crate) async fn list(api: ServerApi, node: Option<Path<String>>, params: Params) -> Reply {
     query_sessions(&api, &params, move |session| {
         node.as_ref()
@@ -204,14 +212,14 @@ async fn query_sessions(
         params,
         async { Ok(api.server.kv.table.watch_sessions()) },
         move |_| {
-            let readable = |session: &Session| {
+            let is_readable = |session: &Session| {
                 authorizer.allows(Level::Read, session_resource(&scope).named(&session.node))
             };
             RenderedResponse::list(
                 table
                     .sessions(&scope)
                     .iter()
-                    .filter(|session| is_selected(session) && readable(session)),
+                    .filter(|session| is_selected(session) && is_readable(session)),
             )
         },
     )

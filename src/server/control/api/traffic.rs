@@ -27,8 +27,10 @@ use crate::{
     },
 };
 
+/// The period of traffic that the graph covers if the request has no `?window`.
 const DEFAULT_WINDOW: Duration = Duration::from_secs(60);
 
+/// Adds the edges in a traffic report to this server's traffic figures.
 pub(super) async fn report(api: ServerApi, body: RawBody) -> Reply {
     // A server that is cut off from the store cannot share the report, so send the client to
     // another server.
@@ -78,6 +80,8 @@ pub(super) fn parse_edges(RawBody(body): &RawBody) -> Result<Vec<Edge>> {
     try_map_items("", &edges, validate).map(|_| edges)
 }
 
+/// Returns the service graph with the traffic of the last `?window`. With `?layout`, which lists
+/// the kinds of box to draw, the response also has the positions of the graph's items.
 pub(super) async fn graph(api: ServerApi, params: Params) -> Reply {
     let window = params
         .parsed::<Period>("window")?
@@ -105,7 +109,7 @@ pub(super) async fn graph(api: ServerApi, params: Params) -> Reply {
 async fn graph_input(api: &ServerApi, window: Duration) -> Result<GraphInput> {
     let local_partition = api.partition();
     let authorizer = &api.authorizer;
-    let (edges, time) = api.server.cluster.traffic.window(window, |ends| {
+    let (edges, covered_period) = api.server.cluster.traffic.window(window, |ends| {
         ends.iter().any(|end| end.partition == *local_partition)
             && ends.iter().all(|end| authorizer.can_see_service(end))
     });
@@ -113,7 +117,7 @@ async fn graph_input(api: &ServerApi, window: Duration) -> Result<GraphInput> {
     let mut services = BTreeSet::new();
     let peers = peerings.iter().map(|peering| Some(peering.name.clone()));
     for peer in peers.chain([None]) {
-        let all = api
+        let registered = api
             .mesh
             .catalog_part()
             .services(Scope::new(local_partition.clone(), peer))
@@ -123,30 +127,30 @@ async fn graph_input(api: &ServerApi, window: Duration) -> Result<GraphInput> {
             authorizer.can_see_service(service)
                 && (service.peer.is_some() || service.name != SERVER_SERVICE)
         };
-        services.extend(all.iter().filter(is_shown).cloned());
+        services.extend(registered.iter().filter(is_shown).cloned());
     }
-    let sees_peerings =
+    let may_read_peerings =
         authorizer.allows(Level::Read, Resource::Peering.in_partition(local_partition));
-    let mut input = GraphInput::new(&api.mesh, (edges, time), services);
-    if sees_peerings {
+    let mut input = GraphInput::new(&api.mesh, edges, covered_period, services);
+    if may_read_peerings {
         input.peerings.extend(peerings.iter().cloned());
     }
     for (service, instances) in &mut input.services {
-        let mut all = api
+        let mut visible = api
             .mesh
             .catalog_part()
             .instances(service.clone())
             .await?
             .get()
             .to_vec();
-        all.retain(|instance| authorizer.can_see_instance(instance));
-        *instances = all;
+        visible.retain(|instance| authorizer.can_see_instance(instance));
+        *instances = visible;
     }
-    let to_local_services = input
+    let edges_to_local_services = input
         .traffic
         .keys()
         .filter(|(_, destination)| destination.peer.is_none());
-    for (_, destination) in to_local_services {
+    for (_, destination) in edges_to_local_services {
         let may_read = authorizer.can_see_config_entry(&ConfigKey::for_service(
             ConfigKind::ServiceIntentions,
             destination,

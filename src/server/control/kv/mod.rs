@@ -32,8 +32,8 @@ use crate::{
 };
 
 const MAX_KEY_BYTES: usize = 2048;
-/// Each operation can add two conditions to the write, for a key and for a session, and a store
-/// accepts 128 conditions.
+/// The most operations in one transaction. Each operation can add two compare-and-swap conditions
+/// to the write, for a key and for a session, and a store accepts 128 conditions.
 const MAX_OPERATIONS: usize = 64;
 const MAX_RESULT_BYTES: usize = 64 << 20;
 /// What each entry in a result counts towards [`MAX_RESULT_BYTES`], besides its key and value.
@@ -45,9 +45,10 @@ pub(crate) struct Kv {
     catalog: Arc<StoredCatalog>,
     election: Arc<Election>,
     members: Arc<Members>,
-    /// Held exclusively by a transaction that both writes and operates on a tree, and shared by all
-    /// other transactions. Such a transaction depends on which keys exist, and a store has no
-    /// condition for that. [`Self::guard_against_other_servers`] does the same job between servers.
+    /// Keeps the set of keys stable for a transaction that both writes and operates on a tree. Such
+    /// a transaction depends on which keys exist, and a store's compare-and-swap conditions cannot
+    /// express that. It therefore holds this lock exclusively, and all other transactions share the
+    /// lock. [`Self::guard_against_other_servers`] does the same job between servers.
     tree_lock: RwLock<()>,
 }
 
@@ -75,9 +76,10 @@ pub(super) struct KvOperation {
     pub(crate) key: String,
     pub(crate) value: Bytes,
     pub(crate) flags: u64,
-    /// The modify index that `Cas`, `DeleteCas` and `CheckIndex` expect. 0 means that the key must
-    /// not exist.
+    /// The modify index that `Cas`, `DeleteCas` and `CheckIndex` expect. For `Cas`, 0 means that
+    /// the key must not exist.
     pub(crate) index: u64,
+    /// The ID of the session, for `Lock`, `Unlock` and `CheckSession`.
     pub(crate) session: String,
 }
 
@@ -87,6 +89,8 @@ pub(super) struct KvOperation {
 pub(super) type TxnOutcome = Result<Vec<(String, KvRecord)>, Vec<(usize, Error)>>;
 
 impl Kv {
+    /// Loads the keys and sessions, and starts the task that ends sessions while this server is the
+    /// leader.
     pub(crate) fn start(
         cluster: &ClusterInner,
         members: &Arc<Members>,
@@ -101,9 +105,9 @@ impl Kv {
             tree_lock: RwLock::new(()),
         });
         kv.catalog.replica.attach(kv.table.clone())?;
-        let leader = kv.clone();
+        let leader_kv = kv.clone();
         kv.election
-            .spawn_while_leader(lifecycle, move |_| leader.clone().expire_sessions());
+            .spawn_while_leader(lifecycle, move |_| leader_kv.clone().expire_sessions());
         Ok(kv)
     }
 
@@ -127,11 +131,11 @@ impl Kv {
         operations.iter().try_for_each(|operation| {
             validate_key(&operation.key, operation.verb.is_tree_operation())
         })?;
-        let allowed = operations
+        let authorized_verbs = operations
             .iter()
             .filter(|operation| authorize(operation).is_ok())
             .map(|operation| operation.verb);
-        let verbs: Vec<_> = allowed.collect();
+        let verbs: Vec<_> = authorized_verbs.collect();
         let has_write = verbs.iter().any(|verb| {
             !matches!(
                 verb,
@@ -142,8 +146,8 @@ impl Kv {
                     | Verb::CheckNotExists
             )
         });
-        let writes_with_tree = has_write && verbs.iter().any(|verb| verb.is_tree_operation());
-        let _tree_guard = if writes_with_tree {
+        let needs_exclusive_access = has_write && verbs.iter().any(|verb| verb.is_tree_operation());
+        let _tree_guard = if needs_exclusive_access {
             (Some(self.tree_lock.write().await), None)
         } else {
             (None, Some(self.tree_lock.read().await))
@@ -176,9 +180,9 @@ impl Kv {
                 return Ok(Err(failures));
             }
             transaction.finish()?;
-            // Deleting a tree and nothing else is a single store operation that depends on no keys,
-            // so it does not need exclusive access.
-            self.guard_against_other_servers(writer, writes_with_tree && verbs.len() > 1);
+            // A transaction that only deletes one tree is a single store operation that depends on
+            // no keys, so it need not exclude the writes of other servers.
+            self.guard_against_other_servers(writer, needs_exclusive_access && verbs.len() > 1);
             Ok(Ok(results))
         };
         let (mut outcome, revision): (TxnOutcome, _) =
@@ -192,13 +196,14 @@ impl Kv {
         Ok(outcome)
     }
 
-    /// Makes a transaction on a tree retry if another server writes any key at the same time. Every
-    /// write to a key must call this last.
-    fn guard_against_other_servers(&self, writer: &mut Writer<'_>, writes_with_tree: bool) {
+    /// Makes a write that `needs_exclusive_access` retry if another server writes any key at the
+    /// same time. Every write to a key must call this after making its changes, because an
+    /// exclusive write detects only the writes that did.
+    fn guard_against_other_servers(&self, writer: &mut Writer<'_>, needs_exclusive_access: bool) {
         if !self.election.is_store_shared() {
             return;
         }
-        if writes_with_tree {
+        if needs_exclusive_access {
             writer.exclusive("kv");
         } else {
             writer.invalidate_guard("kv");
@@ -206,7 +211,7 @@ impl Kv {
     }
 
     /// Applies one operation to `transaction`, and returns the entries that the operation adds to
-    /// the results. As in Consul, only `Get` and `GetTree` return values.
+    /// the results. As in Consul, only the entries of `Get` and `GetTree` include their values.
     fn apply_operation(
         &self,
         transaction: &mut KvTransaction<'_, '_>,

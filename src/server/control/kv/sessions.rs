@@ -60,6 +60,7 @@ pub(crate) enum Behavior {
 }
 
 impl Session {
+    /// Decodes a stored session. Its modify index is reported as equal to its create index.
     pub(super) fn decode(record: &Record) -> Result<Self> {
         Ok(Self {
             create_index: record.create_index,
@@ -117,6 +118,8 @@ impl Kv {
         self.catalog.replica.write(renew).await
     }
 
+    /// Ends the session `id`, and releases or deletes its keys. Succeeds if there is no such
+    /// session.
     pub(crate) async fn destroy_session(&self, scope: &KvScope, id: &str) -> Result<()> {
         self.end_session(&scope.session_key(id), |_, _| Ok(true))
             .await
@@ -136,8 +139,8 @@ impl Kv {
 
     /// Ends sessions as they fail or expire. Runs on the leader, and never returns.
     ///
-    /// Every session gets its full TTL again when the leader's term starts, and after a period in
-    /// which the store refused writes and therefore renewals.
+    /// Every session gets its full TTL again when this server becomes the leader. The same happens
+    /// after a period in which the store refused writes, because no client could renew then.
     pub(super) async fn expire_sessions(self: Arc<Self>) {
         let clock = &self.table.clock;
         let mut write_failure = self.catalog.replica.write_failure();
@@ -155,9 +158,9 @@ impl Kv {
                 write_failure.wait_for(Option::is_none).await;
                 renewable_since = clock.now();
             }
-            let failed = self.end_failed_sessions().await;
-            let expired = self.end_expired_sessions(renewable_since).await;
-            match failed.and(expired) {
+            let failed_outcome = self.end_failed_sessions().await;
+            let expired_outcome = self.end_expired_sessions(renewable_since).await;
+            match failed_outcome.and(expired_outcome) {
                 Ok(next_deadline) => {
                     backoff.reset();
                     clock.wait_until(next_deadline, changes.changed()).await;
@@ -239,7 +242,8 @@ impl Kv {
         })
     }
 
-    /// Ends the session at `key` if `should_end` agrees, and releases or deletes its keys.
+    /// Ends the session whose record key is `key` if `should_end` returns `true`, and releases or
+    /// deletes the keys that the session has locked.
     ///
     /// A session can hold more keys than one write can change. It is therefore first marked as
     /// ended, which stops it from locking more keys, and is deleted only once it holds none.

@@ -35,6 +35,8 @@ use crate::{
 
 pub(super) const SESSION_PREFIX: &str = "kv/session/";
 pub(super) const RENEWAL_PREFIX: &str = "kv/renewal/";
+/// The longest time for which the keys of an ended session cannot be locked. A session's longer
+/// lock delay is shortened to this.
 const MAX_LOCK_DELAY: Duration = Duration::from_secs(60);
 
 /// A partition and a namespace. Each scope has its own keys and sessions.
@@ -72,10 +74,10 @@ struct KvState {
     locked_keys: HashMap<String, BTreeSet<Arc<str>>>,
     /// When this server saw each session being created or last renewed, by session ID.
     last_renewed: HashMap<String, Uptime>,
-    /// When each key whose session has ended can be locked again. Every server times the lock delay
-    /// on its own clock.
+    /// When each key whose session has ended can be locked again. The wait until then is the *lock
+    /// delay*, which every server times on its own clock.
     lock_delay_ends: HashMap<Arc<str>, Instant>,
-    /// Increases with every update.
+    /// A counter that increases with every update. The watchers receive its value.
     version: u64,
     key_watchers: Topics<Arc<str>, u64>,
     prefix_watchers: Topics<String, u64>,
@@ -85,10 +87,12 @@ struct KvState {
 }
 
 impl KvScope {
+    /// Returns the record key for the user key `key`.
     pub(super) fn entry_key(&self, key: &str) -> String {
         format!("kv/entry/{}/{}/{key}", self.partition, self.namespace)
     }
 
+    /// Returns the record key of the session `id`.
     pub(super) fn session_key(&self, id: &str) -> String {
         format!("{SESSION_PREFIX}{}/{}/{id}", self.partition, self.namespace)
     }
@@ -100,6 +104,8 @@ pub(super) fn user_key(record_key: &str) -> &str {
 }
 
 impl KvRecord {
+    /// Encodes the entry in the binary format that the module comment shows. The store keeps the
+    /// create and modify indexes itself.
     pub(super) fn encode(&self) -> Bytes {
         let mut payload = Vec::with_capacity(17 + self.session.len() + self.value.len());
         payload.put_u64(self.flags);
@@ -113,10 +119,10 @@ impl KvRecord {
 
     pub(super) fn decode(record: &Record) -> Result<Self> {
         let mut value = record.payload.clone();
-        let truncated = |_| error!(Internal, "the record is cut short");
-        let flags = value.try_get_u64().map_err(truncated)?;
-        let lock_index = value.try_get_u64().map_err(truncated)?;
-        let length = value.try_get_u8().map_err(truncated)?.into();
+        let truncated_error = |_| error!(Internal, "the record is cut short");
+        let flags = value.try_get_u64().map_err(truncated_error)?;
+        let lock_index = value.try_get_u64().map_err(truncated_error)?;
+        let length = value.try_get_u8().map_err(truncated_error)?.into();
         ensure!(length <= value.len(), Internal, "the record is cut short");
         let session = String::from_utf8_lossy(&value.split_to(length)).into();
         let Record {
@@ -172,8 +178,9 @@ impl KvTable {
 
     /// Returns the sessions in `scope` that have not ended.
     pub(crate) fn sessions(&self, scope: &KvScope) -> Vec<Arc<Session>> {
-        let all = self.sessions_under(&scope.session_key("")).into_iter();
-        all.map(|(_, session)| session)
+        let sessions = self.sessions_under(&scope.session_key("")).into_iter();
+        sessions
+            .map(|(_, session)| session)
             .filter(|session| !session.ended)
             .collect()
     }
@@ -205,10 +212,14 @@ impl KvTable {
             .collect()
     }
 
+    /// Returns when this server saw the session with the ID `session` being created or last
+    /// renewed. Returns `None` if the session has ended or does not exist.
     pub(super) fn last_renewed(&self, session: &str) -> Option<Uptime> {
         self.state.lock().last_renewed.get(session).copied()
     }
 
+    /// Returns whether the record key `key` cannot be locked yet, because the session that held it
+    /// has ended recently.
     pub(super) fn is_in_lock_delay(&self, key: &str) -> bool {
         self.state
             .lock()
@@ -250,10 +261,10 @@ impl Table for KvTable {
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
         let mut entries = Vec::new();
         let mut sessions = Vec::new();
-        let mut renewed = Vec::new();
+        let mut renewed_ids = Vec::new();
         for update in updates {
             match update.key.strip_prefix(RENEWAL_PREFIX) {
-                Some(id) => renewed.push(id),
+                Some(id) => renewed_ids.push(id),
                 None if update.key.starts_with(SESSION_PREFIX) => {
                     sessions.push((&update.key, update.parse(Session::decode)?))
                 }
@@ -268,7 +279,7 @@ impl Table for KvTable {
         for (key, entry) in entries {
             state.set_entry(key, entry);
         }
-        for id in renewed {
+        for id in renewed_ids {
             if let Some(last_renewed) = state.last_renewed.get_mut(id) {
                 *last_renewed = now;
             }
@@ -320,6 +331,7 @@ impl KvState {
         }
     }
 
+    /// Adds, replaces or removes an entry, and keeps `locked_keys` up to date.
     fn set_entry(&mut self, key: &Arc<str>, entry: Option<KvRecord>) {
         if let Some(old) = self.entries.remove(key)
             && let Some(keys) = self.locked_keys.get_mut(&old.session)
@@ -343,6 +355,6 @@ fn entries_with_prefix<'a, T>(
     map: &'a BTreeMap<Arc<str>, T>,
     prefix: &str,
 ) -> impl Iterator<Item = (&'a Arc<str>, &'a T)> {
-    let from = map.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
-    from.take_while(move |(key, _)| key.starts_with(prefix))
+    let from_prefix = map.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+    from_prefix.take_while(move |(key, _)| key.starts_with(prefix))
 }

@@ -10,7 +10,8 @@ use crate::{cluster::store::writer::Writer, runtime::error::Result};
 /// has this index.
 pub(super) const PENDING_INDEX: u64 = u64::MAX;
 
-/// The uncommitted changes of one transaction. All keys are record keys.
+/// The uncommitted changes of one transaction. All keys are record keys, which are the full keys in
+/// the store, including the partition and namespace.
 pub(super) struct KvTransaction<'w, 'a> {
     pub(super) writer: &'w mut Writer<'a>,
     /// The new entries by key. `None` deletes the key.
@@ -28,6 +29,7 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
         }
     }
 
+    /// Returns the entry at `key`, including this transaction's changes.
     pub(super) fn get(&mut self, key: &str) -> Result<Option<KvRecord>> {
         match self.changes.get(key) {
             Some(changed) => Ok(changed.clone()),
@@ -38,8 +40,11 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
 
     /// Returns the entries under `prefix`, including this transaction's changes.
     pub(super) fn tree(&self, prefix: &str) -> Result<BTreeMap<String, KvRecord>> {
-        let untouched = |key: &str| !self.changes.contains_key(key) && !self.is_cleared(key);
-        let stored = self.writer.scan(prefix).filter(|(key, _)| untouched(key));
+        let is_untouched = |key: &str| !self.changes.contains_key(key) && !self.is_cleared(key);
+        let stored = self
+            .writer
+            .scan(prefix)
+            .filter(|(key, _)| is_untouched(key));
         let stored = stored.map(|(key, record)| Ok((key.to_string(), KvRecord::decode(record)?)));
         let changed = self
             .changes
@@ -94,7 +99,8 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
             .collect();
         let covers_no_put_key = |prefix: &&str| !put_keys.iter().any(|key| key.starts_with(prefix));
         // One store transaction cannot both put a key and delete a prefix of that key. So delete
-        // the largest subtrees that contain no key that is being put.
+        // the largest subtrees that contain no key that is being put. A key that is itself a prefix
+        // of such a key is deleted on its own.
         let mut subtrees = BTreeSet::new();
         for prefix in &cleared_prefixes {
             let to_delete = writer
@@ -125,6 +131,7 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
         Ok(())
     }
 
+    /// Returns whether `key` is in a tree that this transaction has deleted.
     fn is_cleared(&self, key: &str) -> bool {
         self.cleared_prefixes
             .iter()

@@ -45,13 +45,15 @@ impl Members {
     /// A lease also expires while this server is paused, so a member only counts as failed once it
     /// has also been silent for [`LEASE_TTL`].
     pub(super) async fn record_failures(self: Arc<Self>) {
-        // Members could not renew their leases while no server was running, so give them one
-        // lease's time to reconnect.
+        // Members could not renew their leases while no server was running, so give them
+        // `LEASE_TTL` to reconnect.
         self.clock.sleep_until(self.clock.now() + LEASE_TTL).await;
         let mut changes = self.table.subscribe();
         let mut backoff = Backoff::NEARBY;
         loop {
             changes.mark_unchanged();
+            // A member has lapsed if it has no lease, and is due to be marked as failed or to be
+            // removed.
             let mut lapsed = self.table.without_lease();
             lapsed.retain(|member| {
                 member.key() != self.local.key()
@@ -131,10 +133,14 @@ impl Members {
         for partition in self.partitions_of(member) {
             let mark_critical = |writer: &mut Writer<'_>| {
                 if is_still_lapsed(writer)? {
-                    let fail =
+                    let set_critical =
                         |checks: &mut Vec<Check>| upsert(checks, &liveness_check(Health::Critical));
-                    self.catalog
-                        .edit_checks(writer, (&partition, &member.name), None, fail)?;
+                    self.catalog.edit_checks(
+                        writer,
+                        (&partition, &member.name),
+                        None,
+                        set_critical,
+                    )?;
                 }
                 Ok(())
             };

@@ -21,16 +21,18 @@ impl Members {
     /// restart does not make its services critical.
     pub(crate) async fn register_local_server(&self, node: &Arc<Node>) -> Result<()> {
         let local = &self.local;
-        let are_several = self.election.is_store_shared();
+        let is_store_shared = self.election.is_store_shared();
         let live_node = self.catalog.node(&local.partition, &local.name);
-        let is_listed = live_node
+        let is_in_catalog = live_node
             .instance(&Default::default(), SERVER_SERVICE)
             .is_some_and(|instance| instance.node == *node)
             && live_node
                 .check(LIVENESS_CHECK)
-                .map_or(!are_several, |(check, _)| check.status == Health::Passing);
+                .map_or(!is_store_shared, |(check, _)| {
+                    check.status == Health::Passing
+                });
         let is_member = self.table.member(&local.partition, &local.name).as_ref() == Some(local);
-        if is_listed && is_member && (!are_several || self.renew_lease(local).await?) {
+        if is_in_catalog && is_member && (!is_store_shared || self.renew_lease(local).await?) {
             return Ok(());
         }
         let mut instance = Instance::on_node(
@@ -40,7 +42,7 @@ impl Members {
                 ..Service::new(SERVER_SERVICE.parse()?)
             },
         );
-        if are_several {
+        if is_store_shared {
             instance.checks.push(liveness_check(Health::Passing));
         }
         self.register(local, |writer| self.catalog.put_instance(writer, &instance))
@@ -70,19 +72,19 @@ impl Members {
         let mut restores = self.catalog.replica.restored_at();
         let mut backoff = Backoff::NEARBY;
         loop {
-            // One of several servers has a lease to renew, so it keeps to the heartbeat interval
-            // even after a failure.
-            let are_several = self.election.is_store_shared();
+            // A server on a shared store has a lease to renew, so it retries at the heartbeat
+            // interval instead of backing off.
+            let is_store_shared = self.election.is_store_shared();
             tokio::select! {
                 _ = restores.changed() => {}
-                () = tokio::time::sleep(HEARTBEAT_INTERVAL), if are_several => {}
-                () = backoff.wait(), if !are_several && !is_registered => {}
+                () = tokio::time::sleep(HEARTBEAT_INTERVAL), if is_store_shared => {}
+                () = backoff.wait(), if !is_store_shared && !is_registered => {}
             }
-            let registered = match self.withdraw_if_failures_are_unstored().await {
+            let outcome = match self.revoke_lease_if_failures_are_unstored().await {
                 Ok(()) => self.register_local_server(&node).await,
-                withdrawn => withdrawn,
+                Err(error) => Err(error),
             };
-            is_registered = registered
+            is_registered = outcome
                 .inspect_err(
                     |error| tracing::debug!(%error, "cannot renew this server's registration"),
                 )
@@ -93,12 +95,12 @@ impl Members {
         }
     }
 
-    /// Revokes this server's lease and fails, if a check on this node is failing and the store
-    /// refuses to record that.
+    /// Revokes this server's lease and returns an error, if a check on this node is failing and the
+    /// store refuses to record that failure.
     ///
     /// The other servers learn about this node only from the store, so they would otherwise keep
-    /// showing the check as passing.
-    async fn withdraw_if_failures_are_unstored(&self) -> Result<()> {
+    /// showing the check as passing. Without the lease, they show the whole node as critical.
+    async fn revoke_lease_if_failures_are_unstored(&self) -> Result<()> {
         let has_failures = |partition| {
             self.catalog
                 .has_unstored_failures(partition, &self.local.name)

@@ -37,11 +37,11 @@ use crate::{
     },
 };
 
-/// Long enough for an agent to try its heartbeat on every server, and short enough that a dead node
-/// is critical within 10 s.
+/// How long a member's lease lasts without a renewal. This is long enough for an agent to try its
+/// heartbeat on every server, and short enough that a dead node is critical within 10 s.
 const LEASE_TTL: Duration = Duration::from_secs(7);
 
-/// A server's view of the members, and the operations that change them.
+/// The cluster's members as this server sees them, and the operations that change them.
 pub(crate) struct Members {
     pub(super) table: MemberTable,
     /// The member record of this server.
@@ -74,30 +74,32 @@ impl Members {
             clock: clock.clone(),
             last_contact: Mutex::default(),
         });
-        let registered = members.register_local_server(node).await;
-        let is_registered = registered.is_ok();
-        members.catalog.replica.ignore_if_read_only(registered)?;
+        let outcome = members.register_local_server(node).await;
+        let is_registered = outcome.is_ok();
+        members.catalog.replica.ignore_if_read_only(outcome)?;
         lifecycle.spawn(
             members
                 .clone()
                 .keep_local_server_registered(node.clone(), is_registered),
         );
         lifecycle.spawn(members.clone().show_failures_while_read_only());
-        let leader = members.clone();
+        let leader_members = members.clone();
         members
             .election
-            .spawn_while_leader(lifecycle, move |_| leader.clone().record_failures());
+            .spawn_while_leader(lifecycle, move |_| leader_members.clone().record_failures());
         Ok(members)
     }
 
-    /// Returns whether `name` is a server that has not been marked as failed. The node of such a
-    /// server does not always have a liveness check.
+    /// Returns whether `name` is this server, or another server that has not been marked as failed.
+    /// The catalog cannot always answer this: the node of a cluster's only server has no liveness
+    /// check.
     pub(super) fn is_live_server(&self, name: &str) -> bool {
         let member = self.table.member(&Partition::default(), name);
         name.eq_ignore_ascii_case(&self.local.name)
             || member.is_some_and(|member| member.is_server() && member.failed_since.is_none())
     }
 
+    /// Writes the `members` gauge, which counts the live and the failed members.
     pub(crate) fn encode_metrics(&self, encoder: &mut Encoder) {
         let all_members = self.table.all();
         let failed = all_members
@@ -163,13 +165,14 @@ impl Members {
         plan: impl Fn(&mut Writer<'_>) -> Result<()>,
     ) -> Result<()> {
         let is_only_server = *member == self.local && !self.election.is_store_shared();
-        let is_known = self
+        let is_registered_already = self
             .table
             .member(&member.partition, &member.name)
             .is_some_and(|stored| stored.agent_id == member.agent_id);
-        // The only server of a cluster needs no lease. Any other member keeps its lease if that can
-        // be renewed.
-        let lease = if is_only_server || (is_known && self.renew_lease(member).await?) {
+        // `lease` is `Some` only if a new lease has to be stored. The only server of a cluster
+        // needs no lease, and any other member keeps its current lease if that can be renewed.
+        let lease = if is_only_server || (is_registered_already && self.renew_lease(member).await?)
+        {
             None
         } else {
             Some(self.catalog.replica.grant_lease(LEASE_TTL).await?)

@@ -1,6 +1,9 @@
 //! Handles an agent's heartbeats, and copies the state of its node into the catalog.
 //!
 //! The agent is the source of truth for its own node: whatever it does not report is removed.
+//!
+//! An *unstored failure* is a failed check or a deregistration that the store has refused to write.
+//! The server that received it keeps it in memory, and shows it in the catalog anyway.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -26,10 +29,14 @@ use crate::{
     },
 };
 
+/// The most services that an agent's node may have.
 const MAX_SERVICES: usize = 4096;
-/// This limit is low because every node check is copied into every instance on the node.
+/// The most checks that may belong to the node itself rather than to a service. This limit is low
+/// because every node check is copied into every instance on the node.
 const MAX_NODE_CHECKS: usize = 64;
+/// The largest size of one node check, as JSON.
 const MAX_CHECK_BYTES: usize = 64 << 10;
+/// The largest combined length of an agent's version and address.
 const MAX_VERSION_AND_ADDRESS_BYTES: usize = 1024;
 
 impl Members {
@@ -55,8 +62,9 @@ impl Members {
             known_servers,
             ..
         } = state;
-        // Each write below repeats this check. But if the store refuses writes, those checks may
-        // never run, and `show_unstored_state` would queue the removals for later.
+        // Each write below repeats this owner check. But if the store refuses writes, those repeats
+        // may never run, and `show_unstored_state` would queue an unauthorised client's removals
+        // for later.
         require_owner_for_node(authorizer, &self.catalog, partition, &node.name)?;
         node.validate()?;
         ensure!(
@@ -100,11 +108,11 @@ impl Members {
                 resolve_token,
             )
             .await;
-        let is_known = self
+        let is_registered = self
             .table
             .member(partition, &member.name)
             .is_some_and(|stored| stored.agent_id == member.agent_id);
-        if is_known {
+        if is_registered {
             self.record_contact(&member);
             match &outcome {
                 Ok(_) => self
@@ -113,12 +121,13 @@ impl Members {
                 Err(_) => self.show_unstored_state(&member, &checks, &services, &outcome),
             }
         }
-        // While the store refuses writes, the agent sends its failures to each server that it
-        // knows. Any other server would keep showing a failed check as passing, so revoke the
-        // agent's lease, which every server sees.
+        // While the store refuses writes, the agent sends its failures to each server that it has
+        // discovered. A server that it has not discovered would keep showing a failed check as
+        // passing. In that case, revoke the agent's lease, so that every server shows the node as
+        // critical.
         let agent_knows_all_servers =
             known_servers >= self.election.server_list().get().members.len();
-        if is_known
+        if is_registered
             && self.election.is_store_shared()
             && !agent_knows_all_servers
             && self.catalog.has_unstored_failures(partition, &member.name)
@@ -145,9 +154,9 @@ impl Members {
         resolve_token: impl Fn(Option<&Secret>) -> Result<Authorizer>,
     ) -> Result<BTreeMap<String, String>> {
         let partition = &member.partition;
-        let view_is_stored = !self.catalog.has_unstored_failures(partition, &member.name);
+        let has_no_unstored_failures = !self.catalog.has_unstored_failures(partition, &member.name);
         let view = self.catalog.watch_node(partition, &member.name).get();
-        let stored = Option::as_ref(&view)
+        let stored_instances = Option::as_ref(&view)
             .map(|view| view.instances.as_slice())
             .unwrap_or_default();
 
@@ -169,7 +178,7 @@ impl Members {
         })
         .await?;
         let mut refused = BTreeMap::new();
-        let mut kept = HashSet::new();
+        let mut kept_keys = HashSet::new();
         for RegisteredService {
             service,
             checks,
@@ -186,7 +195,9 @@ impl Members {
                 service: service.clone(),
                 checks,
             };
-            let old = stored.iter().find(|old| old.key() == instance.key());
+            let old = stored_instances
+                .iter()
+                .find(|old| old.key() == instance.key());
             let has_same_checks = |old: &Instance| old.service_checks().eq(&instance.checks);
             let is_same_service = old.is_some_and(|old| old.service == instance.service);
             let put = async {
@@ -199,7 +210,9 @@ impl Members {
                 if !is_same_service && authorizer.require_can_register(service).is_err() {
                     resolve_token(token.as_ref())?.require_can_register(service)?;
                 }
-                if view_is_stored && is_same_service && old.is_some_and(|old| has_same_checks(old))
+                if has_no_unstored_failures
+                    && is_same_service
+                    && old.is_some_and(|old| has_same_checks(old))
                 {
                     return Ok(());
                 }
@@ -209,19 +222,19 @@ impl Members {
                 .await
             };
             match put.await {
-                Ok(()) => _ = kept.insert(instance.key()),
+                Ok(()) => _ = kept_keys.insert(instance.key()),
                 Err(error) if error.is_store_failure() => {
                     return Err(error);
                 }
                 Err(error) => _ = refused.insert(instance.service.id, error.to_string()),
             }
         }
-        let removed: Vec<_> = stored
+        let removed_keys: Vec<_> = stored_instances
             .iter()
             .map(|old| old.key())
-            .filter(|key| !kept.contains(key))
+            .filter(|key| !kept_keys.contains(key))
             .collect();
-        for chunk in removed.chunks(Writer::MAX_RECORDS) {
+        for chunk in removed_keys.chunks(Writer::MAX_RECORDS) {
             let delete = |writer: &mut Writer<'_>| {
                 chunk
                     .iter()
@@ -235,8 +248,9 @@ impl Members {
         Ok(refused)
     }
 
-    /// Shows the failing checks of a state that could not be stored. An instance that the agent no
-    /// longer has cannot be deleted from the catalog either, so it is shown as critical.
+    /// Makes the catalog show the failing checks in an agent's state, after the attempt to store
+    /// that state has ended with `outcome`. An instance that the agent no longer has cannot be
+    /// deleted from the catalog either, so that instance is shown as critical.
     fn show_unstored_state<T>(
         &self,
         member: &Member,
@@ -248,7 +262,7 @@ impl Members {
         for check in node_checks {
             self.catalog.track_check_write(&node, check, outcome);
         }
-        let reported: HashMap<_, _> = services
+        let reported_services: HashMap<_, _> = services
             .iter()
             .map(|registered| {
                 (
@@ -262,22 +276,22 @@ impl Members {
             .watch_node(&member.partition, &member.name)
             .get();
         for instance in view.iter().flat_map(|view| &view.instances) {
-            let listed = &instance.service;
+            let catalog_service = &instance.service;
             let owner = CheckOwner::instance(&instance.key());
-            let current = reported
-                .get(&(&listed.namespace, &listed.id))
+            let reported = reported_services
+                .get(&(&catalog_service.namespace, &catalog_service.id))
                 .filter(|registered| {
-                    registered.service.address == listed.address
-                        && registered.service.port == listed.port
+                    registered.service.address == catalog_service.address
+                        && registered.service.port == catalog_service.port
                 });
-            let checks = current
+            let checks = reported
                 .iter()
                 .flat_map(|registered| &registered.checks)
-                .filter(|check| check.service_id == listed.id);
+                .filter(|check| check.service_id == catalog_service.id);
             for check in checks {
                 self.catalog.track_check_write(&owner, check, outcome);
             }
-            match current {
+            match reported {
                 Some(_) => self.catalog.cancel_removal(&instance.key()),
                 None => self.catalog.track_removal(&instance.key(), outcome),
             }
@@ -316,7 +330,7 @@ impl Members {
         authorizer: &Authorizer,
         plan: impl Fn(&mut Writer<'_>) -> Result<()>,
     ) -> Result<()> {
-        let guarded = |writer: &mut Writer<'_>| {
+        let guarded_plan = |writer: &mut Writer<'_>| {
             let is_member = writer.get::<Member>(&member.key())?.as_ref() == Some(member);
             ensure!(
                 is_member,
@@ -326,11 +340,11 @@ impl Members {
             require_owner_for_node(authorizer, &self.catalog, &member.partition, &member.name)?;
             plan(writer)
         };
-        self.catalog.replica.write(guarded).await
+        self.catalog.replica.write(guarded_plan).await
     }
 
-    /// Returns a hash of the catalog's copy of the member's node. When the hash changes, the agent
-    /// knows that something else has changed the node.
+    /// Returns a hash of the catalog's copy of the member's node. The agent compares the hashes in
+    /// successive responses to detect that another client has changed the node.
     fn fingerprint(&self, member: &Member) -> String {
         let view = self
             .catalog
@@ -345,6 +359,7 @@ impl Members {
     }
 }
 
+/// Checks the number, the IDs and the sizes of the checks that belong to the node itself.
 fn validate_node_checks(checks: &[Check]) -> Result<()> {
     ensure!(
         checks.len() <= MAX_NODE_CHECKS,

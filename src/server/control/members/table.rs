@@ -41,16 +41,19 @@ struct MemberRows<T> {
 }
 
 impl Member {
+    /// Returns the store key of the member's record.
     pub(super) fn key(&self) -> String {
         format!("{MEMBER_PREFIX}{}", key_suffix(&self.partition, &self.name))
     }
 
+    /// Returns the store key of the record that exists only while the member has a lease.
     pub(super) fn lease_key(&self) -> String {
         format!("{LEASE_PREFIX}{}", key_suffix(&self.partition, &self.name))
     }
 }
 
 impl MemberTable {
+    /// Creates the table, and attaches it to `replica`, which loads and updates it.
     pub(crate) fn open(replica: &Replica) -> Result<Self> {
         let changed = watch::Sender::new(());
         let members = Arc::new(MemberRows {

@@ -26,8 +26,8 @@ use crate::{
 
 /// Returns a snapshot archive, and the index at which it was taken.
 pub(super) async fn save(replica: &Replica) -> Result<(Bytes, u64)> {
-    let image = replica.snapshot_records();
-    run_blocking(move || Ok((state::encode(&image)?, image.index))).await
+    let snapshot = replica.snapshot_records();
+    run_blocking(move || Ok((state::encode(&snapshot)?, snapshot.index))).await
 }
 
 /// Replaces the cluster's state with the snapshot in `archive`.
@@ -40,56 +40,62 @@ pub(super) async fn restore(
     datacenter: &Datacenter,
     has_acl_setting: bool,
 ) -> Result<()> {
-    let mut image = run_blocking(move || state::decode(&archive)).await?;
-    let contains_key = |image: &RecordSnapshot, wanted: &str| {
-        image.records.iter().any(|(key, _)| **key == *wanted)
+    let mut snapshot = run_blocking(move || state::decode(&archive)).await?;
+    let contains_key = |snapshot: &RecordSnapshot, wanted_key: &str| {
+        snapshot.records.iter().any(|(key, _)| **key == *wanted_key)
     };
     ensure!(
-        has_acl_setting || !contains_key(&image, "acl/bootstrap"),
+        has_acl_setting || !contains_key(&snapshot, "acl/bootstrap"),
         Conflict,
         "the snapshot's cluster has ACLs; restore it to a server that has ACLs turned on"
     );
-    // If the snapshot has no ACLs or no CA, keep the current ones. A snapshot without ACLs would
-    // otherwise hand the cluster to whoever bootstraps first. The pins make the restore fail if the
-    // kept records change in the meantime.
-    let mut pins = Vec::new();
+    // If the snapshot has no ACLs or no CA, keep the cluster's current ACLs or CA. A snapshot
+    // without ACLs would otherwise hand the cluster to whoever bootstraps first.
+    //
+    // The snapshot has the feature if it contains `marker_key`. The feature's records are under
+    // `prefix`, and every write to them changes `guard_key`. A condition on `guard_key` therefore
+    // makes the restore fail if the kept records change in the meantime.
+    let mut conditions = Vec::new();
     for (marker_key, prefix, guard_key) in [
         ("acl/bootstrap", "acl/", "guard/acl"),
         ("authority", "authority", "authority"),
     ] {
-        if !contains_key(&image, marker_key) {
-            pins.push(replica.require_unchanged(guard_key));
+        if !contains_key(&snapshot, marker_key) {
+            conditions.push(replica.require_unchanged(guard_key));
             let current = replica.snapshot_records();
-            image.records.retain(|(key, _)| !key.starts_with(prefix));
-            image.records.extend(
+            snapshot.records.retain(|(key, _)| !key.starts_with(prefix));
+            snapshot.records.extend(
                 current
                     .records
                     .into_iter()
                     .filter(|(key, _)| key.starts_with(prefix)),
             );
-            image.records.sort_by(|(a, _), (b, _)| a.cmp(b));
-            image.index = image.index.max(current.index);
+            snapshot.records.sort_by(|(a, _), (b, _)| a.cmp(b));
+            snapshot.index = snapshot.index.max(current.index);
         }
     }
-    validate_image(&image, datacenter)
+    validate_image(&snapshot, datacenter)
         .await
         .map_err(|error| match error.kind() {
             ErrorKind::Internal => error.with_kind(ErrorKind::Invalid),
             _ => error,
         })?;
-    replica.restore(&image, pins).await?;
-    tracing::info!(index = image.index, "a snapshot has been restored");
+    replica.restore(&snapshot, conditions).await?;
+    tracing::info!(index = snapshot.index, "a snapshot has been restored");
     Ok(())
 }
 
-/// Checks `image` by loading it into a temporary in-memory store. Once restored, an unreadable
+/// Checks `snapshot` by loading it into a temporary in-memory store. Once restored, an unreadable
 /// record would stop every server permanently.
-pub(crate) async fn validate_image(image: &RecordSnapshot, datacenter: &Datacenter) -> Result<()> {
+pub(crate) async fn validate_image(
+    snapshot: &RecordSnapshot,
+    datacenter: &Datacenter,
+) -> Result<()> {
     let store = Arc::new(MemoryStore::new());
     let (lifecycle, _stop_on_drop) = Lifecycle::new(None);
     Replica::open(store.clone(), Vec::new(), Arc::default(), &lifecycle)
         .await?
-        .restore(image, Vec::new())
+        .restore(snapshot, Vec::new())
         .await?;
     let load = async {
         let replica = StoredTables::open(store, &lifecycle).await?.replica;

@@ -16,9 +16,10 @@ use crate::{
 };
 
 const MAGIC: &[u8] = b"meshpact";
+/// The version of the format, which follows [`MAGIC`] in the header.
 const FORMAT: u8 = 1;
 
-/// Encodes an image as a complete snapshot archive.
+/// Encodes a snapshot's records as a complete snapshot archive.
 pub(super) fn encode(RecordSnapshot { index, records }: &RecordSnapshot) -> Result<Bytes> {
     let mut state = [MAGIC, &[FORMAT]].concat();
     for (key, record) in records {
@@ -64,11 +65,11 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<RecordSnapshot> {
             },
         ))
     };
-    let mut image = RecordSnapshot::new(index).context("the snapshot")?;
+    let mut snapshot = RecordSnapshot::new(index).context("the snapshot")?;
     while !state.is_empty() {
         let (key, record) = read_record(&mut state)
             .ok_or_else(|| error!(Invalid, "the snapshot holds a malformed record"))?;
-        image.push(key, record).context("the snapshot")?;
+        snapshot.push(key, record).context("the snapshot")?;
     }
-    Ok(image)
+    Ok(snapshot)
 }
