@@ -1,5 +1,8 @@
 //! Builds the response to `GET /v1/meshpact/graph`. `page/api.js` declares the same types for the
 //! page.
+//!
+//! In this module, a *node* is a service in the graph, not a machine in the catalog. An *edge* is
+//! the traffic from one service to another.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -20,6 +23,7 @@ use crate::model::{
 /// otherwise make the response as large as it likes.
 const MAX_LISTED_NAMES: usize = 200;
 
+/// The services of one partition and of its peers, and the traffic between them.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct Graph {
@@ -33,11 +37,13 @@ pub(crate) struct Graph {
     pub(super) edges: Vec<GraphEdge>,
     /// The number of services that were left out because the graph is full.
     omitted_nodes: usize,
+    /// The number of edges that were left out because the graph is full.
     omitted_edges: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) layout: Option<Arc<Layout>>,
 }
 
+/// The local cluster or a peer.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct GraphCluster {
@@ -64,6 +70,7 @@ pub(super) struct GraphItem {
     within: Summary,
 }
 
+/// A service.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct GraphNode {
@@ -74,10 +81,13 @@ pub(super) struct GraphNode {
     pub(super) peer: Option<PeerName>,
     partition: Partition,
     namespace: Namespace,
+    /// The number of the service's instances that the token may see.
     instances: usize,
+    /// How many of those instances can receive traffic.
     healthy: usize,
 }
 
+/// The traffic from one service to another. `source` and `destination` are the IDs of nodes.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct GraphEdge {
@@ -100,6 +110,7 @@ struct IntentionDecision {
     text: String,
 }
 
+/// The state of a peering, as the page shows it.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 struct PeeringStatus {
@@ -112,6 +123,7 @@ struct PeeringStatus {
     exports: NameList,
 }
 
+/// A list of service names that may have been cut short. `count` is the length of the full list.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 struct NameList {
@@ -186,6 +198,8 @@ impl Items {
 }
 
 impl Graph {
+    /// Builds the graph without a layout, and totals the traffic of each service, namespace and
+    /// cluster.
     pub(crate) fn new(input: GraphInput) -> Self {
         let peer_by_cluster_id: BTreeMap<_, _> = input
             .peerings
@@ -276,6 +290,7 @@ impl Graph {
 }
 
 impl GraphInput {
+    /// Returns the name of `peer`, or the local datacenter's name if `peer` is `None`.
     fn cluster_name<'a>(&'a self, peer: Option<&'a PeerName>) -> &'a str {
         peer.map_or(self.datacenter.as_str(), PeerName::as_str)
     }
@@ -298,6 +313,7 @@ impl GraphInput {
         }
     }
 
+    /// Evaluates the intentions for an edge, or explains why this server cannot show the decision.
     fn intention_decision(
         &self,
         source: &ServiceKey,

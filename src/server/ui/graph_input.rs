@@ -22,7 +22,9 @@ use crate::{
     policy::intentions::policy::Policy,
 };
 
+/// The most services in a graph.
 const MAX_SERVICES: usize = 1000;
+/// The most edges in a graph.
 const MAX_EDGES: usize = 4000;
 
 /// The source and the destination of an edge.
@@ -52,7 +54,8 @@ impl GraphInput {
     /// edges with the services at their ends, and then the remaining registered services.
     pub(crate) fn new(
         mesh: &Mesh,
-        (edges, window): (Vec<Edge>, Duration),
+        edges: Vec<Edge>,
+        window: Duration,
         registered: BTreeSet<ServiceKey>,
     ) -> Self {
         let edges = sort_by_priority(merge_observers(edges), &registered);
@@ -106,9 +109,9 @@ impl GraphInput {
 /// Sorts the edges in the order in which they get space in the graph.
 ///
 /// Edges between two `registered` services come first, starting with the busiest. A peer or a local
-/// workload can make up the names and counts of any other edge. Those edges are therefore taken
-/// round-robin from the parties that could have made them up, so that no party can crowd out the
-/// others.
+/// workload can make up the names and counts of any other edge. Those other edges are therefore
+/// taken round-robin by *party*, which is the peer or the service that could have made an edge up.
+/// No party can then crowd out the edges of the other parties.
 fn sort_by_priority(
     traffic: TrafficByPair,
     registered: &BTreeSet<ServiceKey>,
@@ -150,9 +153,10 @@ fn merge_observers(mut edges: Vec<Edge>) -> TrafficByPair {
         mut figures,
     } in edges
     {
-        // A gateway that passes TLS through cannot identify the source. The two ends count the same
-        // traffic under their real names, so keep only what they cannot report: the connections
-        // from a peer that failed at the gateway.
+        // A gateway that passes TLS through cannot identify the source, and reports a placeholder
+        // name. The source and the destination count the same traffic under their real names, so
+        // keep only what they cannot report: the connections from a peer that failed at the
+        // gateway.
         if observer == Observer::Gateway && is_placeholder(&source) {
             let errors = figures.errors;
             if errors == 0 || source.peer.is_none() {

@@ -1,4 +1,5 @@
-//! The traffic totals that the page shows for one edge, or for all the edges of a service or a box.
+//! The traffic totals that the page shows for one edge, or for all the edges of a service, a
+//! namespace or a cluster.
 
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use crate::model::traffic::figures::Figures;
 /// denied.
 const PROBLEM_THRESHOLD: f64 = 0.01;
 
+/// The traffic of one or more edges during one period.
 #[derive(Clone, Default)]
 pub(super) struct Summary {
     figures: Figures,
@@ -20,6 +22,7 @@ pub(super) struct Summary {
     window: Duration,
 }
 
+/// The health of an edge, which decides how the page draws it.
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum TrafficStatus {
@@ -69,6 +72,8 @@ impl Summary {
         self.window = other.window;
     }
 
+    /// Classifies the traffic. If errors and denials both reach [`PROBLEM_THRESHOLD`], the more
+    /// frequent of the two decides, and denials win a tie.
     pub(super) fn status(&self) -> TrafficStatus {
         let Figures {
             errors, denials, ..

@@ -1,9 +1,11 @@
 //! Computes the positions of the service graph's nodes and edges, and of the boxes around clusters
 //! and namespaces. All lengths are in pixels.
 //!
+//! The layouts use dagre, a library that arranges a directed graph in columns.
+//!
 //! - `routed` has dagre lay out a small graph as a whole, and route its edges.
-//! - `packed` handles a large graph, for which that layout would be too sparse to read. It packs
-//!   each box separately, and uses dagre only to order the contents.
+//! - `packed` handles a large graph, for which the `routed` layout would be too sparse to read. It
+//!   packs each box separately, and uses dagre only to order the contents.
 //! - `layered` wraps dagre for both.
 
 mod layered;
@@ -20,11 +22,12 @@ use super::graph::{Graph, GraphItem};
 use crate::runtime::error::{Error, Quoted, Result, error};
 
 const MAX_CACHED_LAYOUTS: NonZeroUsize = NonZeroUsize::new(8).unwrap();
-/// The layout thread needs a large stack, because dagre recurses along the graph's paths.
+/// The stack size of the layout thread. It is large because dagre recurses along the graph's paths.
 const STACK_BYTES: usize = 64 << 20;
-/// The approximate width of a character, for the fonts in `page/graph.css`. The page truncates text
-/// that does not fit.
+/// The approximate width of a character in a node's name, for the font in `page/graph.css`. The
+/// page truncates text that does not fit.
 const NAME_CHAR_WIDTH: f64 = 8.4;
+/// The approximate width of a character in the caption under a node's name.
 const CAPTION_CHAR_WIDTH: f64 = 6.0;
 /// The width that a node needs in addition to its text, for its health symbol and margins.
 const NODE_EXTRA_WIDTH: f64 = 38.0;
@@ -67,6 +70,7 @@ struct Size {
     height: f64,
 }
 
+/// The path of an edge, as `[x, y]` points from its source to its destination.
 #[derive(Serialize)]
 #[serde(rename_all = "PascalCase")]
 struct EdgeRoute {
@@ -84,6 +88,7 @@ struct GraphShape {
     edges: Vec<EdgeShape>,
 }
 
+/// The properties of a service that affect its size and position.
 #[derive(PartialEq, Eq, Hash)]
 struct NodeShape {
     id: String,
@@ -146,6 +151,8 @@ impl Layouts {
 }
 
 impl GraphShape {
+    /// Extracts the shape of `graph`. An edge from a service to itself is left out, because the
+    /// page draws it without a route.
     fn new(graph: &Graph, boxes: BoxKinds) -> Self {
         let parent_id = |item: &GraphItem| item.parent.clone().unwrap_or_default();
         let cluster_by_namespace: BTreeMap<_, _> = graph
@@ -191,6 +198,7 @@ impl GraphShape {
 }
 
 impl NodeShape {
+    /// Returns the size that the node needs for its name, and for its caption if it has one.
     fn size(&self, has_caption: bool) -> Size {
         let name_width = self.name_chars as f64 * NAME_CHAR_WIDTH;
         let caption_width = self.caption_chars as f64 * CAPTION_CHAR_WIDTH;
@@ -214,7 +222,7 @@ impl Size {
     }
 
     /// Returns a rectangle of this size whose top left corner is at `x` and `y`.
-    fn at(self, x: f64, y: f64) -> Rectangle {
+    fn placed_at(self, x: f64, y: f64) -> Rectangle {
         Rectangle {
             x,
             y,

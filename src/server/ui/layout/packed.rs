@@ -11,8 +11,8 @@ use super::{GraphShape, Layout, NodeShape, Rectangle, Size, layered::LayeredGrap
 /// The space between a box and its contents.
 const BOX_PADDING: f64 = 14.0;
 const BOX_TITLE_HEIGHT: f64 = 20.0;
-/// dagre's running time grows faster than its input, so it gets a sample of at most this many
-/// edges.
+/// The most edges that dagre is given to order the groups by. Its running time grows faster than
+/// its input, so a larger set of edges is sampled.
 const MAX_ORDERING_EDGES: usize = 300;
 
 /// The kind of group that one step of the packing arranges.
@@ -41,6 +41,8 @@ struct Columns {
     size: Size,
 }
 
+/// Lays out a graph of any size. The layout has no edge routes, so the page draws each edge
+/// directly.
 pub(super) fn lay_out(shape: &GraphShape) -> Layout {
     // A caption names a node's cluster and namespace, so it is redundant if both have boxes.
     let captions = !(shape.boxes.clusters && shape.boxes.namespaces);
@@ -107,7 +109,7 @@ fn pack_group(
             let size = shape.nodes[members[0]].size(captions);
             return Block {
                 size,
-                nodes: vec![(members[0], size.at(0.0, 0.0))],
+                nodes: vec![(members[0], size.placed_at(0.0, 0.0))],
                 boxes: Vec::new(),
             };
         }
@@ -144,13 +146,13 @@ fn order_by_traffic(shape: &GraphShape, groups: &[Vec<usize>]) -> Vec<usize> {
         return order;
     }
     let mut graph = LayeredGraph::new();
-    let mut added = BTreeSet::new();
+    let mut added_groups = BTreeSet::new();
     for &(from, to) in edges
         .iter()
         .step_by(edges.len().div_ceil(MAX_ORDERING_EDGES))
     {
         for group in [from, to] {
-            if added.insert(group) {
+            if added_groups.insert(group) {
                 graph.add_node(group, Size::POINT, None);
             }
         }
@@ -165,8 +167,9 @@ fn order_by_traffic(shape: &GraphShape, groups: &[Vec<usize>]) -> Vec<usize> {
     order
 }
 
-/// Tries column heights from 0.6 to 2 times the ideal height, and returns the arrangement that can
-/// be displayed at the largest scale.
+/// Arranges blocks of the given `sizes` in columns. Tries column heights from 0.6 to 2 times the
+/// ideal height, which is the height at which the blocks would exactly fill the level's aspect
+/// ratio. Returns the arrangement that can be displayed at the largest scale.
 fn best_columns(sizes: &[Size], level: Level) -> Columns {
     let gap = level.gap();
     let aspect_ratio = level.aspect_ratio();
@@ -204,7 +207,9 @@ fn fill_columns(sizes: &[Size], max_height: f64, gap: Size) -> Columns {
         let width = column.iter().map(|size| size.width).fold(0.0, f64::max);
         let mut y = 0.0;
         for size in column {
-            columns.cells.push(Size::new(width, size.height).at(x, y));
+            columns
+                .cells
+                .push(Size::new(width, size.height).placed_at(x, y));
             y += size.height + gap.height;
         }
         columns.size = Size::new(x + width, columns.size.height.max(y - gap.height));
@@ -252,7 +257,7 @@ impl Block {
         let mut outer = Self {
             size,
             nodes: Vec::new(),
-            boxes: vec![(id.into(), size.at(0.0, 0.0))],
+            boxes: vec![(id.into(), size.placed_at(0.0, 0.0))],
         };
         outer.insert(self, BOX_PADDING, BOX_PADDING + BOX_TITLE_HEIGHT);
         outer

@@ -5,13 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{EdgeRoute, EdgeShape, GraphShape, Layout, Size, layered::LayeredGraph};
 
+/// A graph with more nodes than this, or more edges than [`MAX_EDGES`], gets the `packed` layout.
 const MAX_NODES: usize = 30;
 const MAX_EDGES: usize = 45;
-/// dagre stacks all the nodes that have no edge in one column, which would become too tall.
+/// The most nodes that may have no edge. dagre stacks all such nodes in one column, which would
+/// otherwise become too tall.
 const MAX_ISOLATED_NODES: usize = 8;
+/// The space that is reserved for an edge's label.
 const LABEL_SIZE: Size = Size::new(64.0, 18.0);
 
-/// Returns `None` if the graph is empty or too large for this layout, or if dagre fails.
+/// Lays out the nodes, the boxes and the edges. Returns `None` if the graph is empty or too large
+/// for this layout, or if dagre fails.
 pub(super) fn lay_out(shape: &GraphShape) -> Option<Layout> {
     let GraphShape { nodes, edges, .. } = shape;
     let connected: BTreeSet<_> = edges.iter().flat_map(|edge| [edge.from, edge.to]).collect();
@@ -26,9 +30,10 @@ pub(super) fn lay_out(shape: &GraphShape) -> Option<Layout> {
     let box_numbers = add_nodes_and_boxes(&mut graph, shape);
     let columns = assign_columns(shape)?;
     let crosses_clusters = |edge: &EdgeShape| nodes[edge.from].is_local != nodes[edge.to].is_local;
-    // An edge between the local cluster and a peer that points from right to left is given to dagre
-    // reversed, so that the peer stays on its side. The exception is an edge that has an opposite
-    // edge, because the two would then get the same route.
+    // dagre puts an edge's destination to the right of its source. An edge between the local
+    // cluster and a peer that should point from right to left is therefore given to dagre reversed,
+    // so that the peer stays on its side. The exception is an edge that has an opposite edge,
+    // because the two would then get the same route.
     let is_reversed = |edge: &EdgeShape| {
         crosses_clusters(edge)
             && columns[edge.from] > columns[edge.to]
@@ -102,7 +107,7 @@ fn add_nodes_and_boxes<'a>(
     box_numbers
 }
 
-/// Returns a column for each node.
+/// Returns the column number of each node, counted from the left, or `None` if dagre fails.
 ///
 /// The local services are in the middle, ordered by the edges among them. A peer that mostly calls
 /// the local cluster is on the left, and any other peer is on the right. Without this step, dagre

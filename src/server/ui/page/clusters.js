@@ -8,10 +8,17 @@ import { count, pluralize, duration } from "./format.js";
 /** @type {Record<string, string | undefined>} */
 const CLASS_BY_PEERING_STATE = { ACTIVE: "healthy", PENDING: "idle", ESTABLISHING: "failing" };
 
-/** @param {Cluster} cluster */
+/**
+ * Returns the DOM children that show a cluster's name, with a star for the local cluster.
+ * @param {Cluster} cluster
+ */
 export const clusterName = (cluster) => [cluster.Home && html("span", { class: "star", title: "Home" }, "★ "), cluster.Name];
 
-/** @param {Cluster} cluster */
+/**
+ * Returns a badge with the peering's state, or with "home" or "peer" if the response has no peering
+ * for the cluster.
+ * @param {Cluster} cluster
+ */
 export function clusterBadge({ Home, Peering }) {
   const [className, text] = Peering ? [CLASS_BY_PEERING_STATE[Peering.State] ?? "denied", Peering.State.toLowerCase()] : ["idle", Home ? "home" : "peer"];
   return html("span", { class: `badge ${className}` }, text);
@@ -36,7 +43,10 @@ export function clusterList(graph, selected) {
   return items.length > 1 ? items : [...items, hint];
 }
 
-/** @param {Peering} peering */
+/**
+ * Returns the elements that show a peering's data age, imports, exports and errors.
+ * @param {Peering} peering
+ */
 export function peeringStatus({ State, DataAgeSeconds: age, LastError, Problems, Imports, Exports }) {
   const problems = Object.entries(Problems).map(([subject, problem]) => html("p", { class: "problem" }, `${subject}: ${problem}`));
   return [

@@ -21,7 +21,10 @@ const elementFactory = (namespace) => (tag, attributes = {}, ...children) => {
 export const html = elementFactory("http://www.w3.org/1999/xhtml");
 export const svg = elementFactory("http://www.w3.org/2000/svg");
 
-/** @param {...(string | false | null | undefined)} names */
+/**
+ * Joins CSS class names, and skips the values that are empty, false, null or undefined.
+ * @param {...(string | false | null | undefined)} names
+ */
 export const classes = (...names) => names.filter(Boolean).join(" ");
 
 /**

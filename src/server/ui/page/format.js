@@ -2,13 +2,20 @@
 
 /** @import {State} from "./api.js" */
 
-/** @type {Record<State, string>} */
+/**
+ * The prefix of an edge's label in each state. Only the states that are problems have one.
+ * @type {Record<State, string>}
+ */
 export const STATE_SYMBOLS = { healthy: "", failing: "▲ ", denied: "✕ ", idle: "" };
 
-/** @param {number} value */
+/**
+ * Formats a number with thousands separators.
+ * @param {number} value
+ */
 export const count = (value) => value.toLocaleString("en");
 
 /**
+ * Formats a count with its noun, such as "1 edge" or "3 edges".
  * @param {number} value
  * @param {string} noun
  */
@@ -26,7 +33,10 @@ export function rate(perSecond) {
   return perSecond > 0 && perSecond < 0.01 ? "<0.01/s" : `${rounded(perSecond)}/s`;
 }
 
-/** @param {number} value */
+/**
+ * Formats a number of bytes in decimal units, such as "1.5 kB".
+ * @param {number} value
+ */
 export function bytes(value) {
   const power = Math.min(Math.floor(Math.log10(Math.max(value, 1)) / 3), 5);
   return `${power ? rounded(value / 1000 ** power) : value} ${["B", "kB", "MB", "GB", "TB", "PB"][power]}`;

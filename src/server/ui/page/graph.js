@@ -8,7 +8,7 @@ import { routedCurve, boundingBox, directCurve, boundsForNewNode } from "./geome
 
 /** In a graph with more edges than this, only the highlighted edges have labels. */
 const DENSE_GRAPH_EDGES = 45;
-/** If more edges than this are highlighted, their labels are not. */
+/** If more edges than this are highlighted, their labels are not highlighted with them. */
 const MAX_HIGHLIGHTED_LABELS = 24;
 const textMeasurer = new OffscreenCanvas(1, 1).getContext("2d");
 
@@ -30,7 +30,10 @@ export class Drawing {
     this.layout = layout;
   }
 
-  /** @param {string} id */
+  /**
+   * Returns the rectangle of the node or box `id`, or undefined if it has no position.
+   * @param {string} id
+   */
   boundsOf(id) {
     return this.layout.Nodes[id] ?? this.layout.Boxes[id] ?? this.#newNodes.get(id);
   }
@@ -44,6 +47,7 @@ export class Drawing {
   }
 
   /**
+   * Updates the SVG to show `graph`, with the items in `focus` highlighted.
    * @param {Graph} graph
    * @param {Focus} focus
    */
@@ -79,6 +83,7 @@ export class Drawing {
   }
 
   /**
+   * Returns the box around a cluster or a namespace, or null if the layout has no such box.
    * @param {Group} group
    * @param {string} kind
    * @param {string} stateClasses
@@ -192,6 +197,7 @@ function selectable(id, { X, Y, Width, Height }, classNames, description, ...con
 }
 
 /**
+ * Returns the width of `text` in pixels. `font` is a CSS font without the family.
  * @param {string} text
  * @param {string} font
  */

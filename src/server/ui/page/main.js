@@ -23,13 +23,22 @@ const dialog = byId("token-dialog", HTMLDialogElement);
 const viewport = new Viewport(canvas, byId("scene", SVGGElement), () => drawing?.bounds());
 const settings = new URLSearchParams(location.search);
 
-/** @type {Graph | undefined} */
+/**
+ * The graph in the latest successful response.
+ * @type {Graph | undefined}
+ */
 let graph;
 /** @type {Drawing | undefined} */
 let drawing;
-/** @type {?string} */
+/**
+ * The ID of the selected cluster, namespace, service or edge.
+ * @type {?string}
+ */
 let selected = null;
-/** @type {?string} */
+/**
+ * The ID of the service under the pointer.
+ * @type {?string}
+ */
 let hovered = null;
 /**
  * Whether the next request asks for a new layout. Nodes move only when the user asks for that, or
@@ -67,11 +76,13 @@ async function refresh() {
   if (graph.Layout) viewport.fit();
 }
 
+/** Fetches the graph with a new layout, which may move the nodes. */
 function rearrange() {
   needsLayout = true;
   refresh();
 }
 
+/** Updates the page from the current graph, selection and search text. */
 function render() {
   if (!graph || !drawing) return;
   const home = graph.Clusters[0];
@@ -101,14 +112,20 @@ function searchMatches() {
   return graph.Nodes.filter((node) => words.every((word) => `${node.Name} ${node.Place}`.toLowerCase().includes(word)));
 }
 
-/** @param {?string} id */
+/**
+ * Selects the item `id` and shows it in the side panel. Null clears the selection.
+ * @param {?string} id
+ */
 function select(id) {
   selected = id;
   hovered = null;
   render();
 }
 
-/** @param {string} text */
+/**
+ * Shows `text` as a notice over the graph. An empty string hides the notice.
+ * @param {string} text
+ */
 function showNotice(text) {
   const notice = byId("notice", HTMLElement);
   patch(notice, [text]);
@@ -132,6 +149,7 @@ function askForToken(problem) {
   if (!dialog.open) dialog.showModal();
 }
 
+/** Returns the ticked kinds of box as a comma-separated list, such as "clusters,namespaces". */
 const boxKinds = () => boxToggles.filter((toggle) => toggle.checked).map((toggle) => toggle.id).join();
 
 /** Stores the settings in the URL, so that they survive a reload. */

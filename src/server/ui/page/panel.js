@@ -78,6 +78,7 @@ function edgeDetails(graph, edge) {
 }
 
 /**
+ * Returns the table of the traffic into, out of and within a cluster, namespace or service.
  * @param {Graph} graph
  * @param {Group} group
  */
@@ -88,6 +89,7 @@ function groupTrafficTable(graph, { ID, Inbound, Outbound, Within }) {
 }
 
 /**
+ * Returns a table that has one column for each pair of a title and a summary.
  * @param {Graph} graph
  * @param {[string, Summary][]} columns
  */
@@ -122,6 +124,7 @@ function edgeList(graph, id) {
 }
 
 /**
+ * Returns the source and the destination service of `edge`.
  * @param {Graph} graph
  * @param {Edge} edge
  * @returns {Service[]}
@@ -129,6 +132,7 @@ function edgeList(graph, id) {
 const edgeEndpoints = (graph, edge) => [edge.Source, edge.Destination].flatMap((id) => graph.Nodes.find((node) => node.ID === id) ?? []);
 
 /**
+ * Returns a list item that selects the item `id` when it is clicked.
  * @param {string} id
  * @param {string} name
  * @param {Element} annotation

@@ -14,8 +14,13 @@ const LEGEND_HEIGHT = 44;
 const DRAG_THRESHOLD = 4;
 /** How far an arrow key pans, in pixels. */
 const PAN_STEP = 60;
+/** The factor by which one key press or button click changes the scale. */
 const ZOOM_STEP = 1.3;
 
+/**
+ * Controls which part of the graph is visible, by setting the transform of the `scene` element
+ * inside `canvas`.
+ */
 export class Viewport {
   #canvas;
   #scene;
@@ -27,7 +32,7 @@ export class Viewport {
   /**
    * @param {SVGSVGElement} canvas
    * @param {SVGGElement} scene
-   * @param {() => Rectangle | undefined} bounds
+   * @param {() => Rectangle | undefined} bounds Returns the bounding box of the whole graph.
    */
   constructor(canvas, scene, bounds) {
     this.#canvas = canvas;
@@ -53,7 +58,10 @@ export class Viewport {
     this.#isFitted = true;
   }
 
-  /** @param {number} steps Negative to zoom out. */
+  /**
+   * Zooms in around the centre of the canvas.
+   * @param {number} steps Negative to zoom out.
+   */
   zoom(steps) {
     const { width, height } = this.#canvas.getBoundingClientRect();
     this.#zoomAt(ZOOM_STEP ** steps, width / 2, height / 2);
@@ -73,7 +81,10 @@ export class Viewport {
     }
   }
 
-  /** @param {PointerEvent} downEvent */
+  /**
+   * Pans with the pointer until it is released.
+   * @param {PointerEvent} downEvent
+   */
   #drag(downEvent) {
     const canvas = this.#canvas;
     const startView = this.#view;
@@ -127,6 +138,7 @@ export class Viewport {
   }
 
   /**
+   * Puts `target` in the middle of the area above the legend, at the given scale.
    * @param {Rectangle} target
    * @param {number} scale
    */
@@ -136,6 +148,7 @@ export class Viewport {
   }
 
   /**
+   * Moves the graph's origin to the canvas point at `x` and `y`, and sets the scale.
    * @param {number} x
    * @param {number} y
    * @param {number} scale
