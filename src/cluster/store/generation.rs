@@ -28,7 +28,8 @@ pub(super) struct Generation {
 }
 
 impl Generation {
-    /// Returns the key in the store for `key`, which is a record key, a chunk key or a prefix.
+    /// Returns the *store key* for `key`, which is a record key, a chunk key or a prefix. The store
+    /// key is `key` with this generation's prefix added, unless `key` is a runtime key.
     pub(super) fn store_key(&self, key: impl AsRef<[u8]>) -> Bytes {
         let key = key.as_ref();
         let prefix = if is_runtime_key(key) {
@@ -51,8 +52,9 @@ impl Generation {
     }
 }
 
-/// Returns whether `key` holds state of the running servers, such as the leader's ID. Such keys
-/// belong to no generation, so they are left out of snapshots and survive a restore.
+/// Returns whether `key` is a *runtime key*, which holds state of the running servers, such as the
+/// leader's ID. Such keys belong to no generation, so they are left out of snapshots and survive a
+/// restore.
 pub(super) fn is_runtime_key(key: &[u8]) -> bool {
     key.starts_with(b"~")
 }

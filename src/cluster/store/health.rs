@@ -1,8 +1,8 @@
 //! Tracks whether this server can reach a shared store, and catches up with other servers' writes.
 //!
-//! Both use a *read barrier*: commit an empty transaction to learn the store's revision, then wait
-//! until the replica has applied that revision. A server whose barriers fail for [`STORE_TIMEOUT`]
-//! is *cut off*: it refuses writes and serves only stale reads.
+//! Both jobs use a *read barrier*: the server commits an empty transaction to learn the store's
+//! revision, and then waits until the replica has applied that revision. A server whose barriers
+//! fail for [`STORE_TIMEOUT`] is *cut off*: it refuses writes and serves only stale reads.
 
 use std::{
     sync::{
@@ -31,18 +31,19 @@ pub(crate) const STORE_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// This server's connectivity to the store.
 pub(super) struct StoreHealth {
+    /// The value is `None` unless this server is cut off.
     cut_off: Publisher<Option<CutOff>>,
     /// The number of read barriers that have started.
     barriers_started: AtomicU64,
-    /// The number of the last barrier that succeeded. The lock is held while a barrier runs, so the
-    /// callers that queue for the lock share the next barrier.
+    /// The sequence number of the last barrier that succeeded. The lock is held while a barrier
+    /// runs, so the callers that queue for the lock share the next barrier.
     last_passed_barrier: Mutex<u64>,
-    /// Set permanently once the store is found to have lost committed writes. This server's replica
-    /// may then be the only copy of those writes.
+    /// The error that reports a *rollback*: the store has lost committed writes. Once set, the
+    /// error is never cleared. This server's replica may then be the only copy of those writes.
     pub(super) rollback: OnceLock<Error>,
 }
 
-/// Since when, and why, this server has been unable to use the store.
+/// The time since which this server has been unable to use the store, and the reason.
 #[derive(Clone, PartialEq)]
 pub(crate) struct CutOff {
     pub(crate) since: SystemTime,
@@ -90,10 +91,10 @@ impl Replica {
             return Ok(());
         }
         tokio::select! {
-                    biased;
-                    error = self.wait_until_cut_off() => Err(error),
-        outcome = self.sync_even_if_cut_off() => outcome,
-                }
+            biased;
+            error = self.wait_until_cut_off() => Err(error),
+            outcome = self.sync_even_if_cut_off() => outcome,
+        }
     }
 
     /// Like [`sync`](Self::sync), but tries the store even while this server is cut off. A success
@@ -107,7 +108,7 @@ impl Replica {
             // A barrier that started after this call has succeeded, so it covers this call too.
             return Ok(());
         }
-        let number = health.barriers_started.fetch_add(1, Ordering::SeqCst) + 1;
+        let barrier_number = health.barriers_started.fetch_add(1, Ordering::SeqCst) + 1;
         let since = clock::now();
         let mut cause = error!(Unavailable, "the store does not answer");
         let attempts = async {
@@ -124,7 +125,7 @@ impl Replica {
         let finished_in_time = tokio::time::timeout(STORE_TIMEOUT, attempts).await.is_ok();
         health.fail_if_rolled_back()?;
         if finished_in_time {
-            *last_passed = number;
+            *last_passed = barrier_number;
             if health.cut_off.watch().get().is_some() {
                 tracing::info!("the store answers again");
                 self.freshness.set_stale_since(None);
@@ -150,7 +151,7 @@ impl Replica {
         Err(error)
     }
 
-    /// Asks the store for its revision, and waits until the tables show that revision.
+    /// Reads the store's revision, and waits until the tables show that revision.
     async fn read_barrier(&self) -> Result<()> {
         let applied = *self.applied.borrow();
         let revision = self.store.commit(Transaction::default()).await?.revision;
@@ -159,9 +160,9 @@ impl Replica {
         Ok(())
     }
 
-    /// Fails if the store's `revision` is below the `applied` one, or if a rollback was found
-    /// earlier. A store that has lost its disk, or has been restored from a backup, can come back
-    /// with the same ID and an earlier revision.
+    /// Fails if the store's `revision` is below the revision that the replica has `applied`, or if
+    /// a rollback was found earlier. A store that has lost its disk, or has been restored from a
+    /// backup, can come back with the same ID and an earlier revision.
     pub(super) fn check_no_rollback(&self, applied: u64, revision: u64) -> Result<()> {
         if revision < applied {
             self.note_rollback(&format!(
@@ -190,7 +191,8 @@ impl Replica {
     }
 }
 
-/// Returns the error that a server reports once its store has lost committed writes.
+/// Returns the error that a server reports once its store has lost committed writes. `evidence`
+/// says how the loss was detected.
 pub(super) fn rollback_error(evidence: &str) -> Error {
     error!(
         Unavailable,

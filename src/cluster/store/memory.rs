@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::local::{contents::Request, view::LocalStore};
+use super::local::{contents::Request, state::LocalStore};
 use crate::{
     parts::{
         store::{Commit, Outcome, Snapshot, Store},

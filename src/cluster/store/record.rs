@@ -23,7 +23,7 @@ use crate::runtime::error::{Result, ensure, error};
 
 /// The version of the record layout. It is the first byte of every value.
 pub(crate) const FORMAT: u8 = 1;
-/// Separates the record key from the rest of a chunk's key.
+/// The byte that separates the record key from the rest of a chunk's key.
 pub(super) const CHUNK_SEPARATOR: u8 = 0xFF;
 
 /// A stored value with its indexes. A chunked payload has been reassembled.
@@ -42,12 +42,16 @@ pub(super) struct Envelope {
     pub(super) content: StoredPayload,
 }
 
+/// The way in which an [`Envelope`] holds its payload.
 pub(super) enum StoredPayload {
+    /// The payload is in the envelope itself.
     Inline(Bytes),
     /// The payload is too large for one transaction. Its chunks are written first, and take effect
     /// when this envelope is written.
     Chunked {
+        /// The ID of the set of chunks.
         set: u64,
+        /// The number of chunks in the set.
         chunks: u32,
     },
 }
@@ -124,6 +128,7 @@ pub(super) fn chunk_prefix(key: &str) -> Vec<u8> {
     [key.as_bytes(), &[CHUNK_SEPARATOR]].concat()
 }
 
+/// Returns the key of chunk `number` in the chunk set `set` of the record `key`.
 pub(super) fn chunk_key(key: &str, set: u64, number: u32) -> Bytes {
     let mut chunk = chunk_prefix(key);
     chunk.put_u64(set);

@@ -1,8 +1,11 @@
 //! The [`Replica`]: this server's in-memory copy of the store.
 //!
 //! A background task follows the store's change feed, and passes each commit to the [`Table`]s that
-//! index the records. Reads are served from those tables. A write is planned against the replica,
-//! and is committed with compare-and-swap.
+//! index the records. Reads are served from those tables.
+//!
+//! A write is described by a *plan*: a closure that reads from the replica and makes changes
+//! through a [`Writer`]. The changes are committed with compare-and-swap, and the plan runs again
+//! after a conflict.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -47,38 +50,43 @@ pub(crate) trait Table: Send + Sync {
     /// Returns the prefix of the keys whose updates this table receives.
     fn prefix(&self) -> &'static str;
 
-    /// Applies the updates of one transaction. Must change nothing if it fails.
+    /// Applies the updates of one transaction. The table publishes its changes in `batch`, so that
+    /// watchers see the whole transaction at once. If this method fails, it must leave the table
+    /// unchanged.
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()>;
 }
 
 /// A record that was written or deleted.
 pub(crate) struct Update {
     pub(crate) key: Arc<str>,
-    /// `None` if the record was deleted.
+    /// The new record, or `None` if the record was deleted.
     pub(crate) record: Option<Record>,
 }
 
 /// An in-memory copy of the store's records, through which all reads and writes go.
 ///
-/// Locks are taken in this order: `applying`, `contents`, then a table's own lock.
+/// Locks are taken in this order: `apply_lock`, `contents`, then a table's own lock.
 pub(crate) struct Replica {
     pub(crate) store: Arc<dyn Store>,
     tables: Vec<Arc<dyn Table>>,
     /// The tables that were added by [`attach`](Self::attach). Each is updated for as long as its
     /// owner keeps it alive.
-    attached: parking_lot::Mutex<Vec<Weak<dyn Table>>>,
-    /// Write-locked while the tables change, so that a [`Writer`] sees the records and the tables
-    /// at the same revision.
+    attached_tables: parking_lot::Mutex<Vec<Weak<dyn Table>>>,
+    /// The records. They are write-locked while the tables change, so that a [`Writer`] sees the
+    /// records and the tables at the same revision.
     pub(super) contents: RwLock<ReplicaContents>,
     /// The revision that the tables show.
     pub(super) applied: watch::Sender<u64>,
+    /// The index at which a snapshot was last restored, or 0 if none has been.
     restored_at: Publisher<u64>,
     pub(super) health: StoreHealth,
     /// The reason why the store refuses writes, if it does.
     pub(super) write_failure: Publisher<Option<Error>>,
+    /// Whether the tables are stale, which the tables' watches report to their readers.
     pub(super) freshness: Arc<Freshness>,
-    /// Held from the first change to a table until every dependent watch has been updated.
-    applying: parking_lot::Mutex<()>,
+    /// This lock is held from the first change to a table until every dependent watch has been
+    /// updated.
+    apply_lock: parking_lot::Mutex<()>,
     /// A write that has lost a compare-and-swap race holds this lock for its retries. The losers
     /// then retry one at a time, so that none of them starves.
     retry_lock: Mutex<()>,
@@ -91,7 +99,7 @@ pub(crate) struct Replica {
 #[derive(Default)]
 pub(crate) struct ReplicaContents {
     pub(super) records: BTreeMap<Arc<str>, VersionedRecord>,
-    /// The pieces of large payloads, by chunk key.
+    /// The chunks of large payloads, by chunk key.
     pub(super) chunks: BTreeMap<Bytes, Bytes>,
     pub(super) generation: Generation,
 }
@@ -124,14 +132,14 @@ impl Replica {
         let replica = Arc::new(Self {
             store,
             tables,
-            attached: parking_lot::Mutex::default(),
+            attached_tables: parking_lot::Mutex::default(),
             contents: RwLock::default(),
             applied: watch::Sender::new(0),
             restored_at: Publisher::new(0),
             health: StoreHealth::default(),
             write_failure: Publisher::new(None),
             freshness: freshness.clone(),
-            applying: parking_lot::Mutex::new(()),
+            apply_lock: parking_lot::Mutex::new(()),
             retry_lock: Mutex::new(()),
             was_empty: AtomicBool::new(false),
             lifecycle: lifecycle.clone(),
@@ -159,7 +167,8 @@ impl Replica {
     }
 
     /// Like [`write`](Self::write), but also returns an index. If the write changed anything, that
-    /// is the index of the write.
+    /// is the index of the write. Otherwise it is the store's current index, or 0 if `plan` neither
+    /// read nor wrote a record.
     pub(crate) async fn write_with_index<T>(
         &self,
         plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
@@ -272,7 +281,7 @@ impl Replica {
 
     /// Loads an additional table, and keeps that table current until it is dropped.
     pub(crate) fn attach(&self, table: Arc<dyn Table>) -> Result<()> {
-        let _applying = self.applying.lock();
+        let _applying = self.apply_lock.lock();
         let contents = self.contents.read();
         let updates: Vec<Update> = contents
             .records_under(table.prefix())
@@ -283,11 +292,11 @@ impl Replica {
             .collect();
         let updates: Vec<&Update> = updates.iter().collect();
         table.apply(&updates, &mut Batch::default())?;
-        self.attached.lock().push(Arc::downgrade(&table));
+        self.attached_tables.lock().push(Arc::downgrade(&table));
         Ok(())
     }
 
-    /// Returns the replica's copy of the record at `key`, which may lag behind the store.
+    /// Returns the replica's copy of the record at `key`. The copy may lag behind the store.
     pub(crate) fn record(&self, key: &str) -> Option<Record> {
         self.contents.read().record(key).cloned()
     }
@@ -309,7 +318,7 @@ impl Replica {
         key: &str,
         edit: impl FnOnce(Record) -> Option<Record>,
     ) -> Result<()> {
-        let _applying = self.applying.lock();
+        let _applying = self.apply_lock.lock();
         let Some(stored) = self.record(key) else {
             return Ok(());
         };
@@ -325,7 +334,7 @@ impl Replica {
     /// Runs `read` while no commit is being applied, and passes it the current index. Every watch
     /// shows the state at exactly that index until `read` returns.
     pub(crate) fn read_consistent<T>(&self, read: impl FnOnce(u64) -> T) -> T {
-        let _applying = self.applying.lock();
+        let _applying = self.apply_lock.lock();
         read(self.index())
     }
 
@@ -409,11 +418,12 @@ impl Replica {
         let mut commit = strip_generation(&generation, Commit::new(revision, entries, Vec::new()));
         {
             let contents = self.contents.read();
-            let present: HashSet<&[u8]> = commit.written.iter().map(|entry| &*entry.key).collect();
+            let snapshot_keys: HashSet<&[u8]> =
+                commit.written.iter().map(|entry| &*entry.key).collect();
             let records = contents.records.keys().map(|key| key.as_bytes());
             let deleted = records
                 .chain(contents.chunks.keys().map(|key| &**key))
-                .filter(|key| !present.contains(key));
+                .filter(|key| !snapshot_keys.contains(key));
             commit.deleted = deleted.map(Bytes::copy_from_slice).collect();
             let applied_revision =
                 |key: &[u8]| Some(contents.records.get(str::from_utf8(key).ok()?)?.revision);
@@ -436,7 +446,7 @@ impl Replica {
     /// Applies `commit`, whose keys have no generation prefix, and makes `generation` current.
     fn apply(&self, commit: Commit, generation: Generation) -> Result<()> {
         let revision = commit.revision;
-        let _applying = self.applying.lock();
+        let _applying = self.apply_lock.lock();
         let mut batch = Batch::default();
         {
             let contents = &mut *self.contents.write();
@@ -497,13 +507,13 @@ impl Replica {
                 entry.revision,
             ));
         }
-        let attached: Vec<_> = self
-            .attached
+        let attached_tables: Vec<_> = self
+            .attached_tables
             .lock()
             .iter()
             .filter_map(Weak::upgrade)
             .collect();
-        for table in self.tables.iter().chain(&attached) {
+        for table in self.tables.iter().chain(&attached_tables) {
             let table_updates: Vec<&Update> = updates
                 .iter()
                 .map(|(update, _)| update)

@@ -1,7 +1,7 @@
 //! Copies all records out of the replica for a snapshot, and restores such a copy atomically.
 //!
 //! A restore writes the records into a new [`Generation`] in many transactions. One last
-//! transaction makes that generation current and deletes the old one.
+//! transaction makes that generation current and deletes the old generation.
 
 use std::{sync::Arc, time::Duration};
 
@@ -21,8 +21,8 @@ use crate::{
     },
 };
 
-/// The key that holds the prefix of the generation that a restore is filling. Every step of the
-/// restore rewrites it, which shows that the restore is still alive.
+/// The key that holds the prefix of the generation that a restore is filling. Every transaction of
+/// the restore rewrites this key, which shows that the restore is still running.
 const STAGING_KEY: &str = "~staging";
 /// A restore that has written nothing for this long is treated as abandoned.
 const ABANDON_TIMEOUT: Duration = Duration::from_secs(60);
@@ -32,7 +32,7 @@ const STEP_TIMEOUT: Duration = Duration::from_secs(30);
 /// A copy of the cluster's records at one index: the contents of a snapshot.
 pub(crate) struct RecordSnapshot {
     pub(crate) index: u64,
-    /// Sorted by key.
+    /// The records, sorted by key.
     pub(crate) records: Vec<(Arc<str>, Record)>,
 }
 
@@ -40,11 +40,12 @@ pub(crate) struct RecordSnapshot {
 struct Staging<'a> {
     replica: &'a Replica,
     generation: Generation,
-    /// The revision at which this restore last wrote [`STAGING_KEY`]. Each step is conditional on
-    /// that revision, so this restore stops if another one has started.
+    /// The revision at which this restore last wrote [`STAGING_KEY`]. Each transaction is
+    /// conditional on that revision, so this restore stops if another restore has started.
     revision: u64,
     /// The puts that have not been committed yet.
     batch: Transaction,
+    /// The total size of the keys and values in `batch`.
     batch_bytes: usize,
 }
 
@@ -56,7 +57,8 @@ pub(crate) struct RestoreCondition {
 }
 
 impl RecordSnapshot {
-    /// Creates an empty image. `index` comes from a snapshot file, so its range is checked.
+    /// Creates a snapshot with no records. `index` comes from a snapshot file, so it is checked to
+    /// be below 2^53.
     pub(crate) fn new(index: u64) -> Result<Self> {
         ensure!(
             index < 1 << 53,
@@ -110,12 +112,13 @@ impl Replica {
         }
     }
 
-    /// Replaces all records with those of `snapshot_records`, provided that `pins` still hold. Only the last
-    /// transaction changes what readers see, so an earlier failure leaves the records as they were.
+    /// Replaces all records with the records of `snapshot`, provided that `conditions` still hold.
+    /// Only the last transaction changes what readers see, so an earlier failure leaves the records
+    /// as they were.
     pub(crate) async fn restore(
         &self,
-        image: &RecordSnapshot,
-        pins: Vec<RestoreCondition>,
+        snapshot: &RecordSnapshot,
+        conditions: Vec<RestoreCondition>,
     ) -> Result<()> {
         let (_, id) = uuid::Uuid::new_v4().as_u64_pair();
         let prefix = format!("@{id:016x}/");
@@ -127,11 +130,13 @@ impl Replica {
             writer.put(STAGING_KEY, &prefix)
         };
         let ((), index) = self.write_with_index(begin).await?;
-        let current = self.contents.read().generation.clone();
-        let revision = index.saturating_sub(current.offset);
+        let old_generation = self.contents.read().generation.clone();
+        let revision = index.saturating_sub(old_generation.offset);
         let generation = Generation {
             prefix,
-            offset: current.offset.max(image.index.saturating_sub(revision)),
+            offset: old_generation
+                .offset
+                .max(snapshot.index.saturating_sub(revision)),
         };
         let mut staging = Staging {
             replica: self,
@@ -140,26 +145,26 @@ impl Replica {
             batch: Transaction::default(),
             batch_bytes: 0,
         };
-        for (key, record) in &image.records {
+        for (key, record) in &snapshot.records {
             staging.add_record(key, record).await?;
         }
         staging.flush().await?;
 
-        let old_prefixes: Vec<Bytes> = if current.prefix.is_empty() {
+        let old_prefixes: Vec<Bytes> = if old_generation.prefix.is_empty() {
             // The first generation has no prefix, but all of its keys start with a letter.
             (b'a'..=b'z')
                 .map(|first_letter| vec![first_letter].into())
                 .collect()
         } else {
-            vec![current.prefix.into()]
+            vec![old_generation.prefix.into()]
         };
         let mut switch = old_prefixes
             .into_iter()
             .fold(Transaction::default(), Transaction::delete_prefix)
             .delete(STAGING_KEY)
             .put(GENERATION_KEY, encode(&staging.generation)?, None);
-        for pin in pins {
-            switch = switch.when(pin.store_key, pin.revision);
+        for condition in conditions {
+            switch = switch.when(condition.store_key, condition.revision);
         }
         staging.commit(switch).await?;
         clock::with_timeout(
@@ -178,19 +183,20 @@ impl Replica {
     /// returns.
     pub(crate) async fn clear_abandoned_restores(self: Arc<Self>) {
         loop {
-            let last_step = self.record(STAGING_KEY).map(|record| record.modify_index);
+            let index_before_sleep = self.record(STAGING_KEY).map(|record| record.modify_index);
             tokio::time::sleep(ABANDON_TIMEOUT).await;
+            // The restore is abandoned only if it has not rewritten the key during the sleep.
             let clear = |writer: &mut Writer<'_>| {
                 if let Some(record) = writer
                     .record(STAGING_KEY)
-                    .filter(|record| Some(record.modify_index) == last_step)
+                    .filter(|record| Some(record.modify_index) == index_before_sleep)
                 {
                     writer.clear_generation(record.json()?);
                     writer.delete(STAGING_KEY)?;
                 }
                 Ok(())
             };
-            if last_step.is_some()
+            if index_before_sleep.is_some()
                 && let Err(error) = self.write(clear).await
             {
                 tracing::warn!(%error, "cannot delete the data of an abandoned restore");

@@ -45,7 +45,8 @@ impl Replica {
             .inspect_err(|error| self.note_failed_write(error))
     }
 
-    /// Returns `outcome`, but ignores a failure that is due to the store refusing writes.
+    /// Returns `outcome`, but turns its error into `Ok` if the cause is that the store refuses
+    /// writes.
     ///
     /// This lets a server start on a full store. Use it only for writes that are repeated later.
     pub(crate) fn ignore_if_read_only(&self, outcome: Result<()>) -> Result<()> {

@@ -1,4 +1,5 @@
-//! The [`Writer`], which turns the reads and writes of one plan into a store transaction.
+//! The [`Writer`], which turns the reads and writes of one plan into a store transaction. A *plan*
+//! is the closure that is passed to [`Replica::write`](super::replica::Replica::write).
 //!
 //! Each record that the plan reads or writes becomes a compare-and-swap condition. Payloads that do
 //! not fit into the transaction are written beforehand as chunks.
@@ -24,8 +25,10 @@ use crate::{
     runtime::error::{Result, ensure, error},
 };
 
-/// The size of a chunk, and also the most payload that one transaction carries inline.
+/// The size of a chunk, and also the most payload that one transaction carries inline. It leaves
+/// room for keys within [`Transaction::MAX_BYTES`].
 pub(super) const CHUNK_BYTES: usize = 1 << 20;
+/// The limit on the size of one record's payload, before it is split into chunks.
 const MAX_RECORD_BYTES: usize = 64 << 20;
 
 /// Collects the reads and writes of one attempt at a write.
@@ -40,15 +43,15 @@ pub(crate) struct Writer<'a> {
     guards: BTreeSet<String>,
     /// The new payloads by key. `None` deletes the record.
     writes: BTreeMap<String, Option<Bytes>>,
-    /// Explicit indexes by key, which replace the ones that this write would assign.
+    /// Explicit indexes by key, which replace the indexes that this write would assign.
     indexes: BTreeMap<String, RecordIndexes>,
-    /// The lease of each record that is put under one.
+    /// The lease IDs by key, for the records that are written under a lease.
     leases: BTreeMap<String, u64>,
     /// The prefixes to delete, as store keys.
     cleared_prefixes: Vec<Bytes>,
 }
 
-/// The indexes to store with a record. 0 means the index of this write.
+/// The indexes to store with a record. An index of 0 means the index of this write.
 #[derive(Clone, Copy)]
 struct RecordIndexes {
     create_index: u64,
@@ -64,6 +67,7 @@ pub(super) struct PreparedWrite {
     generation: Generation,
 }
 
+/// A record to write, whose payload has not been encoded or split into chunks yet.
 struct PreparedPut {
     key: String,
     payload: Bytes,
@@ -114,8 +118,9 @@ impl<'a> Writer<'a> {
     /// Makes this write conflict with every concurrent write that names the same `subject`.
     ///
     /// Use this for a rule that spans records which cannot be listed beforehand, such as "no other
-    /// entry does X". The subject is a *guard*: an empty record that each such write compares and
-    /// rewrites.
+    /// entry does X". Each subject has a *guard*: an empty record that acts as an optimistic lock.
+    /// Every write that names the subject is conditional on the guard's revision, and rewrites the
+    /// guard.
     pub(crate) fn exclusive(&mut self, subject: &str) {
         self.guards.insert(guard_key(subject));
     }
@@ -171,8 +176,8 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Writes a record with the given indexes, for an entry that readers have already seen with
-    /// those indexes.
+    /// Writes `record` with its own indexes instead of the index of this write. Use this to store a
+    /// value that readers have already seen with those indexes.
     pub(crate) fn set_indexed(&mut self, key: &str, record: Record) -> Result<()> {
         let indexes = RecordIndexes {
             create_index: record.create_index,
@@ -195,8 +200,8 @@ impl<'a> Writer<'a> {
     }
 
     /// Returns the key, the stored record and the new payload of each existing record that this
-    /// write replaces or deletes. Records that are deleted by [`delete_prefix`](Self::delete_prefix) are not
-    /// included.
+    /// write replaces or deletes. The payload is `None` for a deletion. Records that are deleted by
+    /// [`delete_prefix`](Self::delete_prefix) are not included.
     pub(crate) fn replaced(&self) -> impl Iterator<Item = (&str, &Record, Option<&Bytes>)> {
         self.writes.iter().filter_map(|(key, payload)| {
             let stored = self.contents.record(key)?;
@@ -260,10 +265,10 @@ impl<'a> Writer<'a> {
                 .chunks
                 .range(prefix.clone()..)
                 .take_while(|(chunk, _)| chunk.starts_with(&prefix));
-            let sets: BTreeSet<Bytes> = chunks
+            let chunk_set_prefixes: BTreeSet<Bytes> = chunks
                 .map(|(chunk, _)| generation.store_key(chunk_set_prefix(chunk)))
                 .collect();
-            transaction = sets
+            transaction = chunk_set_prefixes
                 .into_iter()
                 .fold(transaction, Transaction::delete_prefix);
             let Some(payload) = payload else {
@@ -321,16 +326,17 @@ impl PreparedWrite {
                 let mut chunks = 0;
                 for piece in payload.chunks(CHUNK_BYTES) {
                     let chunk = generation.store_key(chunk_key(&key, set, chunks));
-                    // Copy, because a slice would keep the caller's whole buffer alive in the
-                    // store.
+                    // Copy the chunk, because a slice would keep the caller's whole buffer alive in
+                    // the store.
                     let piece = Bytes::copy_from_slice(piece);
-                    let staged = store
+                    let chunk_outcome = store
                         .commit(Transaction::default().put(chunk.clone(), piece, None))
                         .await?;
                     // A concurrent write to this key may mistake these chunks for leftovers and
-                    // delete them. It deletes the whole set, so checking the first chunk is enough.
+                    // delete them. Such a write deletes the whole set, so checking the first chunk
+                    // is enough.
                     if chunks == 0 {
-                        transaction = transaction.when(chunk, staged.revision);
+                        transaction = transaction.when(chunk, chunk_outcome.revision);
                     }
                     chunks += 1;
                 }
@@ -511,8 +517,12 @@ mod tests {
     async fn a_write_that_was_planned_before_a_restore_conflicts() {
         let fixture = Fixture::new().await;
         let write = fixture.prepare(|writer| writer.put("a", &1));
-        let image = fixture.replica.snapshot_records();
-        fixture.replica.restore(&image, Vec::new()).await.unwrap();
+        let snapshot = fixture.replica.snapshot_records();
+        fixture
+            .replica
+            .restore(&snapshot, Vec::new())
+            .await
+            .unwrap();
         assert!(!fixture.commit(write).await);
     }
 

@@ -79,7 +79,8 @@ impl EtcdBuilder {
     }
 
     /// Sets the PEM file of the roots that etcd's certificates are verified against. HTTPS requires
-    /// this file. With it, every endpoint must use HTTPS, and an endpoint without a scheme does.
+    /// this file. Once the file is set, every endpoint must use HTTPS, which is then the default
+    /// for an endpoint without a scheme.
     pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
         Self {
             ca_file: Some(path.into()),
@@ -88,7 +89,7 @@ impl EtcdBuilder {
     }
 
     /// Sets the PEM certificate and key to present to an etcd that requires client certificates.
-    /// Needs a [CA file](Self::ca_file).
+    /// This setting also needs a [CA file](Self::ca_file).
     pub fn client_certificate(
         self,
         certificate: impl Into<PathBuf>,
@@ -112,12 +113,12 @@ impl EtcdBuilder {
         }
     }
 
-    /// Leaves the compaction of etcd's history to etcd's operator.
+    /// Stops the store from compacting etcd's history, which leaves that job to etcd's operator.
     ///
-    /// By default the store compacts the history, because an etcd with default flags never does,
-    /// and fills up. The store keeps the last five minutes, or the last ten seconds once it has
-    /// written 32 MiB. A compaction affects all of etcd's users, so call this method if another
-    /// user needs older revisions.
+    /// By default the store compacts the history, because an etcd with default flags never compacts
+    /// and eventually fills up. The store keeps the last five minutes of history, or only the last
+    /// ten seconds once it has written 32 MiB since the last compaction. A compaction affects all
+    /// of etcd's users, so call this method if another user needs older revisions.
     pub fn without_compaction(self) -> Self {
         Self {
             compaction_enabled: false,
@@ -186,8 +187,8 @@ impl EtcdBuilder {
         })))
     }
 
-    /// Validates the settings, loads the TLS files, and returns what is needed to connect to each
-    /// endpoint.
+    /// Validates the settings, loads the TLS files, and returns the connection settings of each
+    /// endpoint together with the loaded TLS files.
     fn endpoints(&self) -> Result<(Vec<EtcdEndpoint>, ClientTls)> {
         let use_tls = self.ca_file.is_some();
         ensure!(
@@ -223,18 +224,19 @@ impl EtcdBuilder {
         let dialer = Dialer::new(None);
         let to_endpoint = |address: EndpointAddress| {
             let address = address.host_port;
-            let unusable = || {
+            let bad_host_error = || {
                 error!(
                     Invalid,
                     "the etcd endpoint {address} has no usable host name"
                 )
             };
-            let name = || ServerName::try_from(address.host().to_owned()).map_err(|_| unusable());
+            let name =
+                || ServerName::try_from(address.host().to_owned()).map_err(|_| bad_host_error());
             let scheme = if use_tls { "https" } else { "http" };
             Ok(EtcdEndpoint {
                 origin: format!("{scheme}://{address}")
                     .parse()
-                    .map_err(|_| unusable())?,
+                    .map_err(|_| bad_host_error())?,
                 tls: use_tls
                     .then(name)
                     .transpose()?

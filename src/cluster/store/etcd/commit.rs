@@ -1,5 +1,5 @@
 //! Commits a [`Transaction`] to etcd, together with the rollback check and the marker update that
-//! accompany every write.
+//! accompany every write. [`Keys`](super::keys::Keys) explains the marker.
 
 use prost::Message;
 
@@ -24,7 +24,8 @@ impl EtcdInner {
         Ok(outcome)
     }
 
-    /// Commits a transaction that has no operations. This works on a full etcd too.
+    /// Commits a transaction that has no operations. This also works when etcd is over its space
+    /// quota.
     async fn check_conditions(&self, transaction: &Transaction) -> Result<Outcome> {
         let revision = self.rollback_guard.check().await?;
         if transaction.conditions.is_empty() {
@@ -43,13 +44,13 @@ impl EtcdInner {
         self.members.send_idempotent(compare).await
     }
 
-    /// Commits a transaction that has operations. It is never sent again once etcd may have
-    /// received it.
+    /// Commits a transaction that has operations. The transaction is never sent again once etcd may
+    /// have received it.
     async fn write(&self, transaction: &Transaction) -> Result<Outcome> {
         let mut request = self.keys.transaction(transaction);
         // The rollback guard adds one condition, and the marker adds one operation. If the
-        // transaction is already at etcd's limit, they become separate calls: a check before the
-        // write, and a nudge after it.
+        // transaction is already at etcd's limit, each becomes a separate request: a rollback check
+        // before the write, and a write of the marker after it.
         if request.compare.len() < Transaction::MAX_OPERATIONS {
             request.compare.push(self.rollback_guard.condition());
         } else {
@@ -79,7 +80,7 @@ impl EtcdInner {
         let has_event = outcome.committed && (sets_marker || has_put);
         self.feed.note_outcome(outcome.revision, has_event);
         if outcome.committed && !sets_marker {
-            _ = self.feed.nudge().await;
+            _ = self.feed.write_marker().await;
         }
         Ok(outcome)
     }
@@ -98,14 +99,14 @@ async fn check_conditions_by_reading(
             revision: revision.cast_signed(),
             ..Default::default()
         };
-        let written_at = channel
+        let mod_revision = channel
             .clone()
             .range(read)
             .await?
             .kvs
             .first()
             .map_or(0, |key_value| key_value.mod_revision);
-        if condition.mod_revision != Some(written_at) {
+        if condition.mod_revision != Some(mod_revision) {
             return Ok(Outcome::new(false, revision));
         }
     }

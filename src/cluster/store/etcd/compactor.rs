@@ -14,23 +14,26 @@ use crate::runtime::{backoff::Backoff, error::ErrorKind, log};
 
 /// How often the progress of this store's writes is sampled.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
+/// The threshold that applies under an ordinary write load.
 const NORMAL: Threshold = Threshold {
     age: Duration::from_secs(300),
     bytes: 1 << 20,
 };
+/// The threshold that keeps a heavy write load from filling etcd before [`NORMAL`] is reached.
 const HEAVY_WRITES: Threshold = Threshold {
     age: Duration::from_secs(10),
     bytes: 32 << 20,
 };
 
-/// History is compacted up to a checkpoint once that checkpoint is `age` old, if this store wrote
-/// at least `bytes` between the last compaction and the checkpoint.
+/// A rule for when to compact. History is compacted up to a checkpoint once that checkpoint is
+/// `age` old, if this store wrote at least `bytes` between the last compaction and the checkpoint.
 struct Threshold {
     age: Duration,
     bytes: usize,
 }
 
-/// The progress of this store's writes at one time. It is a candidate for a compaction.
+/// The progress of this store's writes at one time. History may later be compacted up to its
+/// revision.
 struct Checkpoint {
     taken_at: Instant,
     progress: WriteProgress,
@@ -55,23 +58,28 @@ impl Compactor {
         progress.bytes = progress.bytes.wrapping_add(bytes);
     }
 
-    /// Takes checkpoints, and compacts up to the newest one that is due. Never returns.
+    /// Takes checkpoints, and compacts up to the newest checkpoint that meets a [`Threshold`].
+    /// Never returns.
     pub(super) async fn run(self: Arc<Self>, members: Arc<EtcdMembers>) {
-        let mut compacted = WriteProgress::default();
+        let mut last_compacted = WriteProgress::default();
         let mut checkpoints = VecDeque::<Checkpoint>::new();
         // Compaction is not urgent, so the delays are long.
         let mut backoff = Backoff::new(Duration::from_secs(5), Duration::from_secs(10));
         loop {
             sleep(CHECKPOINT_INTERVAL).await;
             let progress = *self.0.lock();
-            if checkpoints.back().map_or(compacted, |last| last.progress) != progress {
+            if checkpoints
+                .back()
+                .map_or(last_compacted, |last| last.progress)
+                != progress
+            {
                 checkpoints.push_back(Checkpoint {
                     taken_at: Instant::now(),
                     progress,
                 });
             }
             // Among the checkpoints that are old enough for both thresholds, only the newest can
-            // still be chosen, so drop the others.
+            // still be chosen, so drop the older checkpoints.
             while checkpoints
                 .get(1)
                 .is_some_and(|second| second.taken_at.elapsed() >= NORMAL.age)
@@ -80,7 +88,7 @@ impl Compactor {
             }
             let is_due = |checkpoint: &Checkpoint| {
                 let age = checkpoint.taken_at.elapsed();
-                let bytes = checkpoint.progress.bytes.wrapping_sub(compacted.bytes);
+                let bytes = checkpoint.progress.bytes.wrapping_sub(last_compacted.bytes);
                 [NORMAL, HEAVY_WRITES]
                     .iter()
                     .any(|threshold| age >= threshold.age && bytes >= threshold.bytes)
@@ -101,7 +109,7 @@ impl Compactor {
                 }
                 _ => {
                     backoff.reset();
-                    compacted = target;
+                    last_compacted = target;
                     checkpoints.drain(..=position);
                 }
             }

@@ -33,8 +33,8 @@ use crate::{
 };
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
-/// How long to wait for the server's first bytes after the TLS handshake. etcd sends its HTTP/2
-/// settings at once, but a proxy in front of etcd might wait for the client.
+/// How long to wait for the server's first bytes after the TLS handshake (see [`tls_handshake`]).
+/// etcd sends its HTTP/2 settings at once, but a proxy in front of etcd might wait for the client.
 const TLS_ALERT_TIMEOUT: Duration = Duration::from_millis(250);
 /// The HTTP/2 flow-control window of each stream. It is small so that a health probe does not queue
 /// for long behind a large response.
@@ -69,16 +69,17 @@ pub(super) struct Login {
 pub(super) struct EtcdConnection {
     channel: Mutex<Channel>,
     login: Option<Login>,
-    /// Held while a new token is requested. etcd's password check is deliberately slow, so
-    /// concurrent requests that need a new token share a single authentication.
+    /// This lock is held while a new token is requested. etcd's password check is deliberately
+    /// slow, so concurrent requests that need a new token share a single authentication.
     auth_lock: tokio::sync::Mutex<()>,
-    /// Cancelled when the connection has closed, or a request has failed in the transport.
-    wait_until_broken: CancellationToken,
+    /// This token is cancelled when the connection has closed, or a request has failed in the
+    /// transport.
+    broken: CancellationToken,
     _tasks: StopOnDrop,
 }
 
-/// A handle to the connection and its current token, which creates the clients of etcd's gRPC
-/// services.
+/// A handle to the connection and its current auth token. The handle creates the clients of etcd's
+/// gRPC services.
 #[derive(Clone)]
 pub(super) struct Channel {
     sender: http2::SendRequest<Body>,
@@ -158,7 +159,7 @@ impl EtcdConnection {
             }),
             login: endpoint.login.clone(),
             auth_lock: tokio::sync::Mutex::new(()),
-            wait_until_broken: broken,
+            broken,
             _tasks: stop_on_drop,
         };
         connection
@@ -170,22 +171,22 @@ impl EtcdConnection {
 
     /// Sends a request. If etcd rejects the token, authenticates again and retries once. No other
     /// failure is retried.
-    pub(super) async fn send<T>(&self, call: &impl EtcdRequest<T>) -> Result<T, EtcdFailure> {
+    pub(super) async fn send<T>(&self, request: &impl EtcdRequest<T>) -> Result<T, EtcdFailure> {
         let channel = self.channel();
         let token = channel.token.clone();
-        match call(channel).await {
+        match request(channel).await {
             Err(status) if self.login.is_some() && needs_new_token(&status) => {}
             response => return response.map_err(|status| self.classify_failure(status)),
         }
         self.authenticate(token).await?;
-        call(self.channel())
+        request(self.channel())
             .await
             .map_err(|status| self.classify_failure(status))
     }
 
     /// Waits until the connection can no longer be used.
     pub(super) async fn wait_until_broken(&self) {
-        self.wait_until_broken.cancelled().await;
+        self.broken.cancelled().await;
     }
 
     fn channel(&self) -> Channel {
@@ -245,7 +246,7 @@ impl EtcdConnection {
     /// from etcd, so it also marks the connection as broken.
     fn classify_failure(&self, status: Status) -> EtcdFailure {
         if std::error::Error::source(&status).is_some() {
-            self.wait_until_broken.cancel();
+            self.broken.cancel();
         }
         status.into()
     }

@@ -1,4 +1,4 @@
-//! Classifies the failures of calls to etcd, which decides whether a call may be retried.
+//! Classifies the failures of requests to etcd, which decides whether a request may be retried.
 //!
 //! etcd's gRPC status codes are too coarse for this, so the message is matched too, as in etcd's
 //! own client.
@@ -13,7 +13,7 @@ use crate::{
 /// The text by which etcd reports a lease that has ended.
 pub(super) const LEASE_NOT_FOUND: &str = "requested lease not found";
 
-/// A failed call, classified by whether it may have taken effect.
+/// A failed request, classified by whether it may have taken effect.
 pub(super) enum EtcdFailure {
     /// etcd refused the request, and any other member would refuse it too.
     Refused(Error),
@@ -30,6 +30,7 @@ impl EtcdFailure {
     }
 
     fn classify(status: &Status) -> Self {
+        // A status that has a source comes from the transport rather than from etcd.
         if let Some(cause) = std::error::Error::source(status) {
             if cause.is::<NotSent>() {
                 return Self::NotApplied(error!(Unavailable, "{cause}"));

@@ -1,10 +1,13 @@
 //! The change feed, served from etcd watches that stay open between calls to `changes`.
 //!
-//! The feed must reach the revision of every commit outcome. But etcd's revision also rises when
-//! other users write outside our prefix. No event reports that, and etcd 3.4's progress
-//! notifications cannot be used because they can overtake events. So a reader that must reach such
-//! a revision *nudges* the feed: it writes the marker key (see [`Keys`]), which produces an event
-//! at a later revision.
+//! A *reader* is a caller of `changes`, normally the replica. Every commit returns etcd's revision
+//! in its outcome, and the code that committed then waits for the reader to reach that revision.
+//! But etcd's revision also rises when other users write outside our prefix, and no watch event
+//! reports those revisions. etcd 3.4's progress notifications cannot be used instead, because they
+//! can overtake events.
+//!
+//! A reader that must reach such a revision therefore writes the marker key (see [`Keys`]), which
+//! produces an event at a later revision.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -29,13 +32,13 @@ use crate::runtime::{
     lifecycle::Lifecycle,
 };
 
-/// How long a reader waits before it nudges, in case an event is already on its way.
-const NUDGE_DELAY: Duration = Duration::from_millis(30);
-/// The most watches that are kept open between calls. A reader needs one, and each clone of the
-/// store can have a reader.
+/// How long a reader waits before it writes the marker, in case an event is already on its way.
+const MARKER_WRITE_DELAY: Duration = Duration::from_millis(30);
+/// The most watches that are kept open between calls. Each reader needs one watch, and each clone
+/// of the store can have a reader.
 const MAX_IDLE_CURSORS: usize = 4;
 
-/// Serves [`Store::changes`](crate::parts::Store::changes).
+/// The change feed, which serves [`Store::changes`](crate::parts::Store::changes).
 pub(super) struct Feed {
     members: Arc<EtcdMembers>,
     keys: Keys,
@@ -47,7 +50,8 @@ pub(super) struct Feed {
     tasks: Lifecycle,
 }
 
-/// The revision that readers must be able to reach, and the one that events will bring them to.
+/// The revision that readers must be able to reach, and the revision that watch events are certain
+/// to bring them to.
 #[derive(Default)]
 struct FeedTarget {
     /// The highest revision of a commit outcome that may have no event under our prefix.
@@ -63,7 +67,8 @@ struct FeedCursor {
     changes: mpsc::Receiver<Changes>,
 }
 
-/// Puts its cursor back among the idle ones when a call returns or is cancelled.
+/// A guard that puts its cursor back into `idle_cursors` when a call to `changes` returns or is
+/// cancelled.
 struct CursorGuard<'a> {
     feed: &'a Feed,
     cursor: Option<FeedCursor>,
@@ -98,12 +103,13 @@ impl Feed {
                 &mut target.highest_outcome
             };
             *highest = revision.max(*highest);
-            // Wake the readers only if they may have to nudge.
+            // Wake the readers only if they may have to write the marker.
             !has_event
         });
     }
 
-    /// Waits for the commits after `revision`.
+    /// Waits for the commits after `revision`. Returns `Ok(None)` if the reader must take a new
+    /// snapshot.
     pub(super) async fn changes(&self, revision: u64) -> Changes {
         let mut cursor_guard = CursorGuard {
             feed: self,
@@ -113,7 +119,7 @@ impl Feed {
         let changes = tokio::select! {
             biased;
             changes = cursor.changes.recv() => changes,
-            () = self.nudge_while_stuck(revision) => Some(Ok(None)),
+            () = self.write_marker_while_stuck(revision) => Some(Ok(None)),
         };
         let changes =
             changes.unwrap_or_else(|| Err(error!(Unavailable, "the watch on etcd has ended")));
@@ -135,10 +141,10 @@ impl Feed {
     /// Takes an idle cursor that is at `position`, or starts a new watch from there.
     fn take_cursor(&self, position: u64) -> FeedCursor {
         let mut idle_cursors = self.idle_cursors.lock();
-        let found = idle_cursors
+        let index = idle_cursors
             .iter()
             .position(|cursor| cursor.position == position);
-        found
+        index
             .and_then(|index| idle_cursors.remove(index))
             .unwrap_or_else(|| {
                 let (reader, changes) = mpsc::channel(1);
@@ -155,7 +161,7 @@ impl Feed {
     }
 
     /// Writes the marker key, so that the feed gets an event beyond etcd's current revision.
-    pub(super) async fn nudge(&self) -> Result<()> {
+    pub(super) async fn write_marker(&self) -> Result<()> {
         let mut request = self.keys.touch_marker();
         request.compare.push(self.rollback_guard.condition());
         let reply = self
@@ -169,12 +175,12 @@ impl Feed {
         Ok(())
     }
 
-    /// Nudges whenever no event is expected that would bring a reader at `position` up to the
-    /// target.
+    /// Writes the marker whenever a reader at `position` is *stuck*: it must reach
+    /// `highest_outcome`, and no event is expected that would bring it there.
     ///
-    /// Returns only if a nudge fails although etcd serves reads, as when etcd is full, or if etcd
-    /// has been rolled back. The reader must then take a new snapshot.
-    async fn nudge_while_stuck(&self, position: u64) {
+    /// Returns in only two cases: the write fails although etcd serves reads (as when etcd is
+    /// full), or etcd has been rolled back. The reader must then take a new snapshot.
+    async fn write_marker_while_stuck(&self, position: u64) {
         let mut target = self.target.subscribe();
         let is_stuck =
             |target: &FeedTarget| target.highest_outcome > position.max(target.highest_event);
@@ -183,11 +189,11 @@ impl Feed {
         let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_millis(500));
         loop {
             _ = target.wait_for(is_stuck).await;
-            sleep(NUDGE_DELAY).await;
+            sleep(MARKER_WRITE_DELAY).await;
             if !is_stuck(&target.borrow()) {
                 continue;
             }
-            let Err(error) = self.nudge().await else {
+            let Err(error) = self.write_marker().await else {
                 backoff.reset();
                 continue;
             };

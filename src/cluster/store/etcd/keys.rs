@@ -15,8 +15,9 @@ use crate::{
 /// The prefix under which the store's keys are kept in etcd.
 ///
 /// No store key is empty, so the bare prefix is free for use as the *marker* key. Every write also
-/// sets the marker, and readers never see it. The marker's version counts the writes, which reveals
-/// a rollback, and setting the marker produces an event for the change feed.
+/// sets the marker, and readers never see it. The marker has two uses. Its version counts the
+/// writes, so a version that falls reveals a rollback. Setting it also produces a watch event,
+/// which advances the change feed.
 #[derive(Clone)]
 pub(super) struct Keys {
     prefix: Bytes,
@@ -41,8 +42,8 @@ impl Keys {
         prefix_range_end(&self.prefix)
     }
 
-    /// Returns a request that reads the marker. It is also the cheapest read that needs a quorum,
-    /// so it serves as the health probe.
+    /// Returns a request that reads the marker. This is the cheapest read that needs a quorum, so
+    /// it also serves as the health probe.
     pub(super) fn read_marker(&self) -> pb::RangeRequest {
         pb::RangeRequest {
             key: self.prefix.clone(),
@@ -85,7 +86,7 @@ impl Keys {
             range_end: Bytes::new(),
         };
         txn(
-            vec![written_at(self.prefix.clone(), -1)],
+            vec![written_at_condition(self.prefix.clone(), -1)],
             [Request::Range(read), Request::DeleteRange(write)],
         )
     }
@@ -94,7 +95,7 @@ impl Keys {
     pub(super) fn transaction(&self, transaction: &Transaction) -> pb::TxnRequest {
         let conditions = transaction.conditions.iter();
         let compare = conditions.map(|Condition::WrittenAt { key, revision }| {
-            written_at(self.etcd_key(key), revision.cast_signed())
+            written_at_condition(self.etcd_key(key), revision.cast_signed())
         });
         // A member would evaluate a transaction without operations against its own copy, however
         // stale. Adding a read makes the transaction linearizable.
@@ -112,13 +113,14 @@ impl Keys {
         )
     }
 
-    /// Translates one of etcd's key-value pairs. Returns `None` for the marker.
+    /// Translates one of etcd's key-value pairs into an [`Entry`]. Returns `None` for the marker.
     pub(super) fn entry(&self, key_value: pb::KeyValue) -> Option<Entry> {
         let key = key_value
             .key
             .strip_prefix(&*self.prefix)
             .filter(|key| !key.is_empty())?;
-        // Copy, because a slice would keep the whole of a large message alive.
+        // Copy the key and the value, because a slice would keep the whole of a large message
+        // alive.
         let [key, value] = [key, &key_value.value].map(Bytes::copy_from_slice);
         Some(Entry::new(
             key,
@@ -127,9 +129,9 @@ impl Keys {
         ))
     }
 
-    /// Groups watch events into one commit for each revision after `after`. A revision that only
-    /// set the marker becomes an empty commit.
-    pub(super) fn commits(&self, events: Vec<pb::Event>, after: u64) -> Vec<Commit> {
+    /// Groups watch events into one commit for each revision after `after_revision`. A revision
+    /// that only set the marker becomes an empty commit.
+    pub(super) fn commits(&self, events: Vec<pb::Event>, after_revision: u64) -> Vec<Commit> {
         let mut commits: Vec<Commit> = Vec::new();
         for event in events {
             let kind = event.kind();
@@ -137,7 +139,7 @@ impl Keys {
                 continue;
             };
             let revision = key_value.mod_revision.cast_unsigned();
-            if revision > commits.last().map_or(after, |last| last.revision) {
+            if revision > commits.last().map_or(after_revision, |last| last.revision) {
                 commits.push(Commit::new(revision, Vec::new(), Vec::new()));
             }
             match (commits.last_mut(), self.entry(key_value), kind) {
@@ -193,7 +195,7 @@ fn prefix_range_end(start: &[u8]) -> Bytes {
 }
 
 /// Returns the condition that `key` was last written at `revision`.
-fn written_at(key: Bytes, revision: i64) -> pb::Compare {
+fn written_at_condition(key: Bytes, revision: i64) -> pb::Compare {
     pb::Compare {
         target: pb::compare::Target::Mod.into(),
         key,

@@ -1,7 +1,7 @@
-//! Chooses the etcd member that calls go to, and fails over when that member stops serving.
+//! Chooses the etcd member that requests go to, and fails over when that member stops serving.
 //!
-//! One member is *active* at a time. Each member's monitor reports its health here. When the active
-//! member fails, the first member to pass a probe replaces it.
+//! One member is *active* at a time. Each member's monitor reports the results of its health probes
+//! here. When the active member fails, the first member to pass a probe replaces it.
 
 use std::{error::Error as _, sync::Arc, time::Duration};
 
@@ -20,29 +20,30 @@ use crate::runtime::{
     error::{Error, ErrorKind, Result, error},
 };
 
-/// The time limit for a call, including its retries.
-const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// The time limit for a request, including its retries.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a write keeps waiting for its response after a failover, in case the old member was
 /// only slow.
 const WRITE_GRACE_PERIOD: Duration = Duration::from_millis(300);
-/// How long a hedged call waits for the active member before it goes to the other members too.
+/// How long a hedged request waits for the active member before it goes to the other members too.
 const HEDGE_DELAY: Duration = Duration::from_millis(250);
-/// A call is not sent with less than this time left before its deadline. A write could then only
-/// end with an unknown outcome.
+/// A request is not sent with less than this time left before its deadline. A write that was sent
+/// so late could only end with an unknown outcome.
 const MIN_TIME_TO_SEND: Duration = Duration::from_millis(50);
 
-/// The members of the etcd cluster. Every call to etcd goes through this type.
+/// The members of the etcd cluster. Every request to etcd goes through this type.
 pub(super) struct EtcdMembers {
     /// The address of each member, for logs and errors.
     addresses: Vec<String>,
     state: watch::Sender<MemberStates>,
-    /// Notified when the active member fails.
+    /// Wakes the monitors when the active member fails.
     failover: Notify,
 }
 
 struct MemberStates {
     members: Vec<EtcdMember>,
-    /// `None` from when the active member fails until a member passes a probe.
+    /// The member that requests go to. It is `None` from when the active member fails until a
+    /// member passes a probe.
     active: Option<ActiveMember>,
     /// The number of times that a member has become active.
     activations: u64,
@@ -53,6 +54,8 @@ struct MemberStates {
 
 #[derive(Clone, Default)]
 struct EtcdMember {
+    /// The open connection. It is `None` if there is none, or if the member belongs to another etcd
+    /// cluster.
     connection: Option<Arc<EtcdConnection>>,
     /// The reason why the member cannot serve, if its last probe failed.
     fault: Option<Error>,
@@ -61,14 +64,14 @@ struct EtcdMember {
 /// A member during one uninterrupted period as the active member.
 #[derive(Clone)]
 pub(super) struct ActiveMember {
-    /// The sequence number of this period.
+    /// The sequence number of this period: the value of `MemberStates::activations` when it began.
     activation: u64,
     /// The member's position in the list of endpoints.
     index: usize,
     connection: Arc<EtcdConnection>,
 }
 
-/// A failed attempt at a call, which is kept for the final error message.
+/// A failed attempt at a request, which is kept for the final error message.
 struct FailedAttempt {
     member_index: usize,
     error: Error,
@@ -94,49 +97,49 @@ impl EtcdMembers {
         &self.addresses
     }
 
-    /// Sends a call that does no harm if it takes effect twice, and retries it until
-    /// [`CALL_TIMEOUT`].
-    pub(super) async fn send_idempotent<T>(&self, call: impl EtcdRequest<T>) -> Result<T> {
-        let (reply, _) = self.send(&call, true).await?;
+    /// Sends a request that does no harm if it takes effect twice, and retries it until
+    /// [`REQUEST_TIMEOUT`].
+    pub(super) async fn send_idempotent<T>(&self, request: impl EtcdRequest<T>) -> Result<T> {
+        let (reply, _) = self.send(&request, true).await?;
         Ok(reply)
     }
 
-    /// Sends a call, and retries it only if it is certain to have had no effect.
-    pub(super) async fn send_at_most_once<T>(&self, call: impl EtcdRequest<T>) -> Result<T> {
-        let (reply, _) = self.send(&call, false).await?;
+    /// Sends a request, and retries it only if it is certain to have had no effect.
+    pub(super) async fn send_at_most_once<T>(&self, request: impl EtcdRequest<T>) -> Result<T> {
+        let (reply, _) = self.send(&request, false).await?;
         Ok(reply)
     }
 
     /// Like [`send_idempotent`](Self::send_idempotent), but also returns the member that responded,
-    /// so that the caller can move its stream after a failover.
+    /// so that the caller can reopen its stream on the new active member after a failover.
     pub(super) async fn open_stream<T>(
         &self,
-        call: impl EtcdRequest<T>,
+        request: impl EtcdRequest<T>,
     ) -> Result<(T, ActiveMember)> {
-        self.send(&call, true).await
+        self.send(&request, true).await
     }
 
-    /// Sends an idempotent call that cannot wait for a failover. If the active member is slow, the
-    /// call goes to every member.
+    /// Sends an idempotent request that cannot wait for a failover. If the active member is slow,
+    /// the request goes to every member.
     ///
-    /// This is for lease renewals: after an etcd election, a member can renew leases for seconds
-    /// before it passes a probe.
-    pub(super) async fn send_hedged<T>(&self, call: impl EtcdRequest<T>) -> Result<T> {
+    /// This is for lease renewals. After an etcd election, a member may be able to renew leases
+    /// several seconds before it passes a probe and can become active.
+    pub(super) async fn send_hedged<T>(&self, request: impl EtcdRequest<T>) -> Result<T> {
         let attempts =
-            (0..self.addresses.len()).map(|index| Box::pin(self.retry_on_member(index, &call)));
-        let first = timeout(CALL_TIMEOUT, select_all(attempts)).await;
-        first.map_or_else(|_| Err(self.unavailable(None)), |(result, ..)| result)
+            (0..self.addresses.len()).map(|index| Box::pin(self.retry_on_member(index, &request)));
+        let first_result = timeout(REQUEST_TIMEOUT, select_all(attempts)).await;
+        first_result.map_or_else(|_| Err(self.unavailable_error(None)), |(result, ..)| result)
     }
 
-    /// Waits until calls use a different connection from that of `previous`. Fails if no member
-    /// becomes active in time.
+    /// Waits until the active member's connection differs from the connection of `previous`. Fails
+    /// if no member becomes active in time.
     pub(super) async fn wait_for_new_connection(&self, previous: &ActiveMember) -> Result<()> {
         let mut activation = previous.activation;
         loop {
             self.wait_for_state(|state| (!state.is_active(activation)).then_some(()))
                 .await;
             let next = self
-                .wait_for_active(Instant::now() + CALL_TIMEOUT, None)
+                .wait_for_active(Instant::now() + REQUEST_TIMEOUT, None)
                 .await?;
             if !Arc::ptr_eq(&next.connection, &previous.connection) {
                 return Ok(());
@@ -152,7 +155,7 @@ impl EtcdMembers {
 
     /// Records the result of a probe of member `index`, and changes the active member if necessary.
     /// `health` is the ID of the member's cluster, or the reason why the member cannot serve.
-    pub(super) fn report(
+    pub(super) fn report_health(
         &self,
         index: usize,
         connection: Option<&Arc<EtcdConnection>>,
@@ -199,21 +202,22 @@ impl EtcdMembers {
         });
     }
 
-    /// Sends `call` to the active member. If that member cannot serve, fails over and retries when
-    /// that is safe.
+    /// Sends `request` to the active member. If that member cannot serve, fails over and retries,
+    /// unless the request is not `idempotent` and may have taken effect. Returns the response and
+    /// the member that sent it.
     async fn send<T>(
         &self,
-        call: &impl EtcdRequest<T>,
+        request: &impl EtcdRequest<T>,
         idempotent: bool,
     ) -> Result<(T, ActiveMember)> {
-        let deadline = Instant::now() + CALL_TIMEOUT;
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
         let mut last_failure = None;
         let mut backoff = failover_backoff();
         loop {
             let active = self
                 .wait_for_active(deadline, last_failure.as_ref())
                 .await?;
-            let replaced = async {
+            let wait_until_replaced = async {
                 self.wait_for_state(|state| (state.activations != active.activation).then_some(()))
                     .await;
                 sleep(if idempotent {
@@ -225,11 +229,11 @@ impl EtcdMembers {
             };
             let failure = tokio::select! {
                 biased;
-                result = active.connection.send(call) => match result {
+                result = active.connection.send(request) => match result {
                     Ok(value) => return Ok((value, active.clone())),
                     Err(failure) => failure,
                 },
-                _ = timeout_at(deadline, replaced) => {
+                _ = timeout_at(deadline, wait_until_replaced) => {
                     EtcdFailure::OutcomeUnknown(error!(Unavailable, "it did not answer"))
                 }
             };
@@ -259,9 +263,10 @@ impl EtcdMembers {
         }
     }
 
-    /// Sends `call` to member `index` repeatedly, until that member gives a response that can be
-    /// trusted.
-    async fn retry_on_member<T>(&self, index: usize, call: &impl EtcdRequest<T>) -> Result<T> {
+    /// Sends `request` to member `index` repeatedly, until the request succeeds, or until that
+    /// member refuses the request while it is active. A member that is not active gets its first
+    /// attempt only after [`HEDGE_DELAY`].
+    async fn retry_on_member<T>(&self, index: usize, request: &impl EtcdRequest<T>) -> Result<T> {
         let is_active = || {
             self.state
                 .borrow()
@@ -272,15 +277,15 @@ impl EtcdMembers {
         if !is_active() {
             sleep(HEDGE_DELAY).await;
         }
-        // The timeout starts short, because a member keeps an attempt waiting for an etcd leader
-        // that has already been replaced.
+        // The timeout starts short, because an attempt can hang while the member waits for an etcd
+        // leader that has already been replaced.
         let mut attempt_timeout = 2 * HEDGE_DELAY;
         let mut backoff = failover_backoff();
         loop {
             let connection = self
                 .wait_for_state(|state| state.members[index].connection.clone())
                 .await;
-            match timeout(attempt_timeout, connection.send(call)).await {
+            match timeout(attempt_timeout, connection.send(request)).await {
                 Ok(Ok(value)) => return Ok(value),
                 // Trust a refusal only from the active member, because another member may be
                 // behind.
@@ -291,22 +296,23 @@ impl EtcdMembers {
         }
     }
 
-    /// Waits until `deadline` for a member to be active. `last_failure` is only used in the error.
+    /// Waits until `deadline` for a member to be active. Fails early if every member has failed and
+    /// at least one has refused our credentials. `last_failure` is only used in the error.
     async fn wait_for_active(
         &self,
         deadline: Instant,
         last_failure: Option<&FailedAttempt>,
     ) -> Result<ActiveMember> {
-        let found = self.wait_for_state(|state| {
+        let active_or_denied = self.wait_for_state(|state| {
             state
                 .active
                 .clone()
                 .map(Ok)
                 .or_else(|| state.credentials_error().map(Err))
         });
-        match timeout_at(deadline, found).await {
-            Ok(found) if Instant::now() + MIN_TIME_TO_SEND < deadline => found,
-            _ => Err(self.unavailable(last_failure)),
+        match timeout_at(deadline, active_or_denied).await {
+            Ok(result) if Instant::now() + MIN_TIME_TO_SEND < deadline => result,
+            _ => Err(self.unavailable_error(last_failure)),
         }
     }
 
@@ -314,8 +320,8 @@ impl EtcdMembers {
     async fn wait_for_state<T>(&self, select: impl Fn(&MemberStates) -> Option<T>) -> T {
         let mut state = self.state.subscribe();
         loop {
-            if let Some(found) = select(&state.borrow_and_update()) {
-                return found;
+            if let Some(selected) = select(&state.borrow_and_update()) {
+                return selected;
             }
             // This cannot fail, because `self` holds the sender.
             _ = state.changed().await;
@@ -330,15 +336,15 @@ impl EtcdMembers {
 
     /// Returns the error that lists why each member cannot serve. Its source is the first member's
     /// error that has a source of its own, such as a rustls error.
-    fn unavailable(&self, last_failure: Option<&FailedAttempt>) -> Error {
+    fn unavailable_error(&self, last_failure: Option<&FailedAttempt>) -> Error {
         let state = self.state.borrow();
         let mut causes = Vec::new();
         let mut source = None;
         for (index, (address, member)) in self.addresses.iter().zip(&state.members).enumerate() {
-            let call_error = last_failure
+            let request_error = last_failure
                 .filter(|attempt| attempt.member_index == index)
                 .map(|attempt| &attempt.error);
-            let member_error = member.fault.as_ref().or(call_error);
+            let member_error = member.fault.as_ref().or(request_error);
             source = source.or(member_error.filter(|error| error.source().is_some()));
             let cause = member_error.map_or("no answer".into(), Error::to_string);
             causes.push(if cause.contains(address) {
@@ -359,14 +365,15 @@ impl EtcdMembers {
     }
 }
 
-/// Returns the backoff between attempts at one call. The delays stay short, because the call must
-/// get through a failover within [`CALL_TIMEOUT`].
+/// Returns the backoff between attempts at one request. The delays stay short, because the request
+/// must get through a failover within [`REQUEST_TIMEOUT`].
 fn failover_backoff() -> Backoff {
     Backoff::new(Duration::from_millis(50), Duration::from_millis(100))
 }
 
 impl MemberStates {
-    /// Returns whether the period with the number `activation` is still going on.
+    /// Returns whether the [`ActiveMember`] with the sequence number `activation` is still the
+    /// active member.
     fn is_active(&self, activation: u64) -> bool {
         self.active
             .as_ref()

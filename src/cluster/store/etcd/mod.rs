@@ -2,9 +2,11 @@
 //!
 //! - `builder` validates the settings, connects, and starts the background tasks.
 //! - `connection` is one connection to one member, and `monitor` keeps it open and probes it.
-//! - `members` sends each call to a healthy member. `failure` decides which calls can be retried.
-//! - `keys` translates to and from etcd's messages.
-//! - `commit` and `snapshot` implement those two operations of the store.
+//! - `members` sends each request to a healthy member. `failure` decides which requests can be
+//!   retried.
+//! - `keys` translates to and from etcd's messages, and defines the *marker*: an extra key that
+//!   every write sets.
+//! - `commit` and `snapshot` implement the `Store` methods of the same names.
 //! - `feed` serves the change feed from the watches in `watcher`.
 //! - `rollback` detects an etcd that has lost writes, and `compactor` bounds etcd's history.
 
@@ -61,13 +63,13 @@ mod pb {
 /// connections, which close when the last clone is dropped.
 ///
 /// The store uses one member at a time. It fails over within about 2 s if that member is down,
-/// hangs or has lost its quorum. A call fails after 5 s without a response.
+/// hangs or has lost its quorum. A request fails after 5 s without a response.
 ///
 /// A write that etcd may have received is never sent again: it fails as `TimedOut`, and may still
 /// take effect. A write that fails as `Unavailable` has had no effect.
 ///
-/// The store [compacts](EtcdBuilder::without_compaction) etcd's history. Once it finds that etcd
-/// has lost committed writes, as after a restore from a backup, every read and write fails.
+/// The store [compacts](EtcdBuilder::without_compaction) etcd's history. Once the store finds that
+/// etcd has lost committed writes, as after a restore from a backup, every read and write fails.
 ///
 /// ```no_run
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -130,7 +132,8 @@ impl Store for EtcdStore {
             .div_ceil(1_000_000_000)
             .try_into()
             .unwrap_or(i64::MAX);
-        // A retry is safe. If the response to a grant is lost, that lease has no keys and expires.
+        // A retry is safe. If the response to a grant is lost, the lease that was granted never
+        // gets any keys, and simply expires.
         Box::pin(self.0.members.send_idempotent(move |channel| async move {
             Ok(channel
                 .lease_client()

@@ -1,7 +1,7 @@
 //! Keeps a connection to one etcd member open, and probes the member's health continuously.
 //!
-//! Callers may cancel their calls at any time, so failover relies on these probes rather than on
-//! calls timing out.
+//! Callers may cancel their requests at any time, so failover relies on these probes rather than on
+//! requests timing out.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -21,16 +21,16 @@ use crate::runtime::{
 };
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(300);
-/// A member that takes longer than this to respond to a probe gets no more calls.
+/// A member that takes longer than this to respond to a probe gets no more requests.
 const SLOW_PROBE_TIMEOUT: Duration = Duration::from_secs(1);
-/// The time limit for connecting, and for a probe. After it, the connection itself may be at fault,
-/// so a new one is opened.
+/// The time limit for connecting, and for a probe. If a probe exceeds this limit, the connection
+/// itself may be at fault, so the monitor opens a new connection.
 const RECONNECT_TIMEOUT: Duration = Duration::from_secs(4);
-/// The monitors of the other endpoints start this much later, so that the first endpoint becomes
-/// the active member if it is healthy.
+/// The monitors of all endpoints but the first start this much later, so that the first endpoint
+/// becomes the active member if it is healthy.
 const FIRST_ENDPOINT_HEAD_START: Duration = Duration::from_millis(200);
 
-/// The background task that watches over one member.
+/// The background task that connects to one member and probes it.
 pub(super) struct Monitor {
     /// The member's position in the list of endpoints.
     pub(super) index: usize,
@@ -46,7 +46,7 @@ impl Monitor {
         if self.index > 0 {
             sleep(FIRST_ENDPOINT_HEAD_START).await;
         }
-        // The delays stay short, because a member gets no calls until it has passed a probe.
+        // The delays stay short, because a member gets no requests until it has passed a probe.
         let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(500));
         loop {
             let connecting = EtcdConnection::open(&self.endpoint, &self.tasks);
@@ -55,15 +55,18 @@ impl Monitor {
                 Ok(connection) => self.keep_probing(Arc::new(connection), &mut backoff).await,
                 Err(error) => error,
             };
-            self.members.report(self.index, None, Err(fault));
+            self.members.report_health(self.index, None, Err(fault));
             backoff.wait().await;
         }
     }
 
-    /// Probes the member and reports each result. Returns the reason once the connection is
-    /// unusable.
+    /// Probes the member and reports each result. Returns once the connection is unusable, with the
+    /// error that says why.
     async fn keep_probing(&self, connection: Arc<EtcdConnection>, backoff: &mut Backoff) -> Error {
-        let report = |health| self.members.report(self.index, Some(&connection), health);
+        let report = |health| {
+            self.members
+                .report_health(self.index, Some(&connection), health)
+        };
         let read = |channel: Channel| channel.range(self.keys.read_marker());
         let no_response = |time| error!(Unavailable, "it has not answered for {time:?}");
         loop {
@@ -85,7 +88,8 @@ impl Monitor {
             let pause = async {
                 if health.is_ok() {
                     backoff.reset();
-                    // After a failover, probe at once: the first member to pass becomes active.
+                    // After a failover, probe at once: the first member to pass a probe becomes
+                    // active.
                     _ = timeout(PROBE_INTERVAL, self.members.wait_for_failover()).await;
                 } else {
                     backoff.wait().await;

@@ -2,8 +2,8 @@
 //! a backup.
 //!
 //! etcd's revision cannot reveal a rollback, because a restore can bump the revision and other
-//! users' writes raise it. So each of our writes also sets the marker key, and etcd counts those
-//! writes in the marker's version.
+//! users' writes raise it. So each of our writes also sets the marker key (see [`Keys`]), and etcd
+//! counts those writes in the marker's version.
 
 use std::sync::{Arc, OnceLock};
 
@@ -16,20 +16,22 @@ use crate::{
 };
 
 /// Remembers the newest state of the marker key that this store has seen, and checks etcd against
-/// it.
+/// that state.
 pub(super) struct RollbackGuard {
     members: Arc<EtcdMembers>,
     keys: Keys,
     newest_marker: Mutex<Marker>,
-    /// Set permanently once a rollback is found. The store's readers may then hold the only copy of
-    /// the lost writes.
+    /// The error that reports a rollback. Once set, the error is never cleared. The store's readers
+    /// may then hold the only copy of the lost writes.
     rollback: OnceLock<Error>,
 }
 
 /// One state of the marker key. Both fields are zero while the key does not exist.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Marker {
+    /// The number of times that the marker has been set.
     version: i64,
+    /// The revision at which the marker was last set.
     revision: i64,
 }
 
@@ -76,18 +78,18 @@ impl RollbackGuard {
         self.fail_if_rolled_back()
     }
 
-    /// Reads the marker, and fails if its version is lower than one seen before. Returns etcd's
-    /// current revision.
+    /// Reads the marker, and fails if its version is lower than a version that was seen before.
+    /// Returns etcd's current revision.
     pub(super) async fn check(&self) -> Result<u64> {
         self.fail_if_rolled_back()?;
-        let seen = *self.newest_marker.lock();
+        let newest_seen = *self.newest_marker.lock();
         let reply = self
             .members
             .send_idempotent(|channel| channel.range(self.keys.read_marker()))
             .await?;
         let current = Marker::from_key_value(reply.kvs.first());
-        if current.version < seen.version {
-            let lost = seen.version - current.version;
+        if current.version < newest_seen.version {
+            let lost = newest_seen.version - current.version;
             return Err(self.note_rollback(&format!(
                 "it lacks at least {lost} of this cluster's writes"
             )));
@@ -97,27 +99,27 @@ impl RollbackGuard {
     }
 
     /// Like [`check`](Self::check), but also detects a rollback after which other servers' writes
-    /// have raised the marker's version again. To do so, it reads the marker at the revision at
-    /// which this store last saw it.
+    /// have raised the marker's version again. To do so, this method reads the marker at the
+    /// revision of its newest known state, and compares the two states.
     pub(super) async fn check_history(&self) -> Result<()> {
-        let seen = *self.newest_marker.lock();
+        let newest_seen = *self.newest_marker.lock();
         let revision = self.check().await?;
-        if seen == Marker::default() {
+        if newest_seen == Marker::default() {
             return Ok(());
         }
         let request = pb::RangeRequest {
-            revision: seen.revision,
+            revision: newest_seen.revision,
             ..self.keys.read_marker()
         };
-        let is_same_history = revision.cast_signed() >= seen.revision
+        let is_same_history = revision.cast_signed() >= newest_seen.revision
             && match self
                 .members
                 .send_idempotent(|channel| channel.range(request.clone()))
                 .await
             {
-                Ok(reply) => Marker::from_key_value(reply.kvs.first()) == seen,
+                Ok(reply) => Marker::from_key_value(reply.kvs.first()) == newest_seen,
                 // That revision has been compacted, so this check cannot tell. The reader has to
-                // reload, and compares the contents then.
+                // reload, and the reload compares etcd's contents with the reader's own.
                 Err(error) if error.kind() == ErrorKind::Conflict => true,
                 Err(error) => return Err(error),
             };

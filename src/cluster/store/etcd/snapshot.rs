@@ -12,11 +12,12 @@ use crate::{
 /// adjusted after each page.
 const PAGE_BYTES: usize = 2 << 20;
 const FIRST_PAGE_KEYS: usize = 256;
-/// This limit is high, because etcd walks the rest of its index for every page.
+/// The most keys in one page. The limit is high so that there are few pages, because etcd walks its
+/// index to the end of the range for every page.
 const MAX_PAGE_KEYS: usize = 8192;
 
 /// Reads all keys. If etcd compacts the revision that is being read, starts again from etcd's
-/// current revision, at most twice. That needs no backoff, because etcd is healthy.
+/// current revision, at most twice. Those retries need no backoff, because etcd is healthy.
 pub(super) async fn read_snapshot(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
     for _ in 0..2 {
         match read_pages(members, keys).await {
@@ -29,7 +30,8 @@ pub(super) async fn read_snapshot(members: &EtcdMembers, keys: &Keys) -> Result<
 }
 
 async fn read_pages(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
-    // Revision 0 asks for the current revision, which the first page then fixes.
+    // The first page is requested at revision 0, which means etcd's current revision. Later pages
+    // are requested at the revision that the first page reports.
     let mut snapshot = Snapshot::new(0, Vec::new());
     let mut start_key = keys.prefix().clone();
     let mut limit = FIRST_PAGE_KEYS;
@@ -54,10 +56,11 @@ async fn read_pages(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
         if snapshot.revision == 0 {
             snapshot.revision = header_revision(page.header);
         }
+        // Scale the number of keys towards `PAGE_BYTES`, growing by at most four times per page.
         limit =
             (limit * PAGE_BYTES / page.encoded_len().max(1)).clamp(1, MAX_PAGE_KEYS.min(4 * limit));
-        // The next page starts at the smallest key after the last one.
-        let next = page
+        // The next page starts at the smallest key after this page's last key.
+        let next_key = page
             .kvs
             .last()
             .filter(|_| page.more)
@@ -65,8 +68,8 @@ async fn read_pages(members: &EtcdMembers, keys: &Keys) -> Result<Snapshot> {
         snapshot
             .entries
             .extend(page.kvs.into_iter().filter_map(|stored| keys.entry(stored)));
-        match next {
-            Some(next) => start_key = next.into(),
+        match next_key {
+            Some(next_key) => start_key = next_key.into(),
             None => return Ok(snapshot),
         }
     }

@@ -30,12 +30,12 @@ pub(super) struct Watcher {
 
 impl Watcher {
     /// Runs the watch. Ends when the reader is dropped, or after sending the reader an error or
-    /// `None`, which tells it to take a new snapshot.
+    /// `None`. `None` means that the reader must take a new snapshot.
     pub(super) async fn run(mut self) {
         let reader = self.reader.clone();
         tokio::select! {
             () = reader.closed() => {}
-            ended = self.follow() => drop(reader.send(ended.map(|()| None)).await),
+            outcome = self.follow() => drop(reader.send(outcome.map(|()| None)).await),
         }
     }
 
@@ -46,8 +46,9 @@ impl Watcher {
         // The delays stay short, because reads are stale and writes wait while there is no watch.
         let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(200));
         loop {
-            let (opened, member) = members.open_stream(|channel| self.open(channel)).await?;
-            let Some(mut replies) = opened else {
+            let (response_stream, member) =
+                members.open_stream(|channel| self.open(channel)).await?;
+            let Some(mut replies) = response_stream else {
                 return Ok(());
             };
             // A restored etcd would continue the watch with a history that has diverged from ours.
@@ -75,7 +76,7 @@ impl Watcher {
     }
 
     /// Opens the watch. Returns `None` if etcd cannot continue from `position`: that revision has
-    /// been compacted, or etcd is behind it, as after a restore from a backup.
+    /// been compacted, or etcd's own revision is lower, as after a restore from a backup.
     async fn open(&self, channel: Channel) -> Result<Option<Streaming<pb::WatchResponse>>, Status> {
         if header_revision(channel.clone().range(self.keys.read_marker()).await?.header)
             < self.position
@@ -97,7 +98,8 @@ impl Watcher {
         match replies.message().await? {
             Some(first) if first.compact_revision > 0 => Ok(None),
             // etcd 3.4 gives the same reason for an expired token as for a missing permission.
-            // Report it as a token problem, so that the call is retried with a new token.
+            // Report the cancellation as a token problem, so that the request is retried with a new
+            // token.
             Some(first) if first.canceled => Err(Status::unauthenticated(first.cancel_reason)),
             Some(_) => Ok(Some(replies)),
             None => Err(Status::unavailable("the watch ended at once")),

@@ -21,12 +21,13 @@ use crate::{
 pub(crate) struct Contents {
     pub(crate) revision: u64,
     pub(crate) values: BTreeMap<Bytes, StoredValue>,
-    /// The time to live of each lease.
+    /// The time to live of each lease, by lease ID.
     pub(crate) leases: BTreeMap<u64, Duration>,
     /// The ID of the most recently granted lease.
     pub(crate) last_lease: u64,
 }
 
+/// A key's value, with the revision that last wrote the key and the lease that the key is under.
 #[derive(Clone)]
 pub(crate) struct StoredValue {
     pub(crate) value: Bytes,
@@ -61,9 +62,9 @@ pub(crate) struct StoreChange {
     pub(crate) written: Vec<(Bytes, StoredValue)>,
     pub(crate) deleted: BTreeSet<Bytes>,
     /// The ID and time to live of the lease that was granted.
-    pub(crate) granted: Option<(u64, Duration)>,
+    pub(crate) granted_lease: Option<(u64, Duration)>,
     /// The lease that was revoked.
-    pub(crate) ended: Option<u64>,
+    pub(crate) revoked_lease: Option<u64>,
 }
 
 impl Contents {
@@ -77,23 +78,24 @@ impl Contents {
         )
     }
 
-    /// Carries out `request`, or fails and changes nothing.
+    /// Executes `request`, and returns the reply for the caller and the change that was made. On
+    /// failure, nothing changes.
     pub(crate) fn execute(&mut self, request: Request) -> Result<(StoreReply, StoreChange)> {
         let mut change = StoreChange::default();
         let mut committed = true;
         match request {
             Request::Commit(transaction) if self.conditions_hold(&transaction.conditions) => {
-                change = self.change_from(transaction.operations)?;
+                change = self.compute_change(transaction.operations)?;
             }
             Request::Commit(_) => committed = false,
-            Request::GrantLease(ttl) => change.granted = Some((self.last_lease + 1, ttl)),
+            Request::GrantLease(ttl) => change.granted_lease = Some((self.last_lease + 1, ttl)),
             Request::RevokeLease(lease) if self.leases.contains_key(&lease) => {
                 let leased = self
                     .values
                     .iter()
                     .filter(|(_, stored)| stored.lease == Some(lease));
                 change.deleted = leased.map(|(key, _)| key.clone()).collect();
-                change.ended = Some(lease);
+                change.revoked_lease = Some(lease);
             }
             Request::RevokeLease(_) | Request::ExpireLeases => {}
         }
@@ -108,18 +110,19 @@ impl Contents {
         ))
     }
 
-    /// Applies a change that [`execute`](Self::execute) has computed, here or on a copy.
+    /// Applies a change that [`execute`](Self::execute) has computed, either on these contents or
+    /// on a copy of them.
     pub(crate) fn apply(&mut self, change: &StoreChange) {
         self.revision = change.revision;
         self.values.extend(change.written.iter().cloned());
         for key in &change.deleted {
             self.values.remove(key);
         }
-        if let Some((lease, ttl)) = change.granted {
+        if let Some((lease, ttl)) = change.granted_lease {
             self.leases.insert(lease, ttl);
             self.last_lease = lease;
         }
-        if let Some(lease) = change.ended {
+        if let Some(lease) = change.revoked_lease {
             self.leases.remove(&lease);
         }
     }
@@ -134,7 +137,7 @@ impl Contents {
 
     /// Computes the effect of `operations` without applying it. No put overlaps another operation,
     /// so each operation can be evaluated against the current contents.
-    fn change_from(&self, operations: Vec<Operation>) -> Result<StoreChange> {
+    fn compute_change(&self, operations: Vec<Operation>) -> Result<StoreChange> {
         let mut change = StoreChange::default();
         for operation in operations {
             match operation {
@@ -187,7 +190,7 @@ impl StoredValue {
 }
 
 impl Request {
-    /// Checks `transaction` against the limits of every store, and wraps it in a request.
+    /// Checks `transaction` against the limits that all stores share, and wraps it in a request.
     pub(crate) fn commit(transaction: Transaction) -> Result<Self> {
         transaction.check()?;
         Ok(Self::Commit(transaction))
@@ -211,6 +214,7 @@ impl StoreChange {
     }
 }
 
+/// Returns the error for a lease that has expired or has been revoked.
 pub(crate) fn lease_ended(lease: u64) -> Error {
     error!(NotFound, "the lease {lease} has ended")
 }

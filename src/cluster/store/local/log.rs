@@ -8,9 +8,10 @@ use crate::parts::store::Commit;
 /// to take a new snapshot.
 pub(super) struct Log {
     commits: VecDeque<Commit>,
+    /// The total size of the keys and values in `commits`.
     bytes: usize,
     /// The newest revision that the log no longer holds.
-    last_dropped: u64,
+    last_dropped_revision: u64,
 }
 
 impl Log {
@@ -21,7 +22,7 @@ impl Log {
         Self {
             commits: VecDeque::new(),
             bytes: 0,
-            last_dropped: revision,
+            last_dropped_revision: revision,
         }
     }
 
@@ -32,16 +33,17 @@ impl Log {
             && let Some(oldest) = self.commits.pop_front()
         {
             self.bytes -= commit_size(&oldest);
-            self.last_dropped = oldest.revision;
+            self.last_dropped_revision = oldest.revision;
         }
     }
 
     /// Returns the commits after `revision`, or `None` if some of them have been dropped.
-    pub(crate) fn after(&self, revision: u64) -> Option<Vec<Commit>> {
+    pub(crate) fn commits_after(&self, revision: u64) -> Option<Vec<Commit>> {
         let start = self
             .commits
             .partition_point(|commit| commit.revision <= revision);
-        (revision >= self.last_dropped).then(|| self.commits.range(start..).cloned().collect())
+        (revision >= self.last_dropped_revision)
+            .then(|| self.commits.range(start..).cloned().collect())
     }
 }
 

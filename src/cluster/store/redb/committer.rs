@@ -11,7 +11,7 @@ use super::{disk::Disk, tables::DirtyRows};
 use crate::{
     cluster::store::local::{
         contents::{Contents, Request, StoreReply},
-        view::LocalStore,
+        state::LocalStore,
     },
     runtime::{
         error::{Result, error},
@@ -24,17 +24,20 @@ const MAX_BATCH: usize = 256;
 
 /// The handle of the commit thread. Dropping it blocks until the thread has ended.
 pub(super) struct Committer {
-    // The queue must be dropped before the thread is joined, because closing it ends the thread.
+    // The queue must be dropped before the thread is joined, because closing the queue ends the
+    // thread.
     queue: mpsc::Sender<Job>,
     _thread: JoinOnDrop,
 }
 
 struct JoinOnDrop(Option<JoinHandle<()>>);
 
+/// A queued request, and the channel for its reply.
 struct Job {
     request: Request,
-    /// The time on the caller's clock, because tokio's clock cannot be read outside its runtime.
-    submitted: Instant,
+    /// The time at which the job was queued. The commit thread expires leases by this time, because
+    /// it runs outside the tokio runtime and cannot read tokio's clock.
+    submitted_at: Instant,
     reply: oneshot::Sender<Result<StoreReply>>,
 }
 
@@ -43,7 +46,8 @@ struct Worker {
     disk: Disk,
     /// The state that readers see. It changes only after a commit is durable.
     visible: Arc<LocalStore>,
-    /// The contents with the current batch applied, ahead of `visible`.
+    /// The contents with the current batch applied. They are ahead of `visible` until the batch is
+    /// durable.
     working_copy: Contents,
 }
 
@@ -72,7 +76,7 @@ impl Committer {
         let permit = self.queue.reserve().await.map_err(|_| stopped())?;
         permit.send(Job {
             request,
-            submitted: Instant::now(),
+            submitted_at: Instant::now(),
             reply,
         });
         receiver.await.map_err(|_| stopped())?
@@ -97,7 +101,7 @@ impl Worker {
             // Skip the writes whose callers have given up. A write that timed out behind a stalled
             // disk should not take effect long afterwards.
             batch.retain(|job| !job.reply.is_closed());
-            if let Some(now) = batch.iter().map(|job| job.submitted).max() {
+            if let Some(now) = batch.iter().map(|job| job.submitted_at).max() {
                 self.commit(batch, now);
             }
         }
@@ -111,7 +115,7 @@ impl Worker {
             changes.push(change);
             Ok(reply)
         };
-        for revocation in self.visible.expired(now) {
+        for revocation in self.visible.expiry_revocations(now) {
             _ = execute(revocation);
         }
         let replies: Vec<_> = batch
@@ -119,10 +123,10 @@ impl Worker {
             .map(|job| (job.reply, execute(job.request)))
             .collect();
 
-        let saved = self
+        let save_result = self
             .disk
             .save(&self.working_copy, DirtyRows::from_changes(&changes));
-        match &saved {
+        match &save_result {
             Ok(()) => self.visible.publish(changes, now),
             Err(error) => {
                 log::limited!(warn, %error, writes = replies.len(), "a commit failed");
@@ -133,7 +137,7 @@ impl Worker {
         // If the save failed, every job gets that error. This includes a job whose condition
         // failed, because it may have lost to a write in this batch that never took effect.
         for (reply, result) in replies {
-            _ = reply.send(saved.clone().and(result));
+            _ = reply.send(save_result.clone().and(result));
         }
     }
 }

@@ -16,8 +16,8 @@ use std::{
 
 use crate::runtime::error::{Error, Result, ensure, error};
 
-/// The file that holds the number of a commit that is known to be durable. It reveals a database
-/// that has gone back to an older commit.
+/// The file that holds the number of a commit that is known to be durable. Comparing that number
+/// with the database's own count detects a database that has been rolled back to an older commit.
 pub(super) const ACKNOWLEDGED_FILE: &str = "acknowledged";
 pub(super) const DATABASE_FILE: &str = "store.redb";
 /// The file that holds the version of the directory's layout.
@@ -25,6 +25,8 @@ pub(super) const FORMAT_FILE: &str = "format";
 const LOCK_FILE: &str = "lock";
 
 const FORMAT_VERSION: u64 = 1;
+/// The most that is read from the format file or the acknowledged file. Valid files are far
+/// smaller.
 const MAX_TEXT_BYTES: u64 = 256;
 #[cfg(unix)]
 const DIRECTORY_MODE: u32 = 0o700;
@@ -40,7 +42,8 @@ pub(super) struct Directory {
 impl Directory {
     /// Locks the directory, and creates it first if it does not exist.
     pub(super) fn lock(root: &Path) -> Result<Self> {
-        // Use an absolute path: the host may change its working directory while the store is open.
+        // Use an absolute path: the embedding program may change its working directory while the
+        // store is open.
         let root = std::path::absolute(root).map_err(|cause| error!(Invalid, "{cause}"))?;
         create_durably(&root).map_err(io_error(&root))?;
         #[cfg(unix)]
@@ -185,7 +188,7 @@ impl Directory {
 impl Drop for Directory {
     fn drop(&mut self) {
         // Unlock explicitly. Closing the file does not release the lock while a child process that
-        // the host has just forked shares the descriptor.
+        // the embedding program has just forked shares the descriptor.
         _ = self.lock.unlock();
     }
 }
@@ -235,7 +238,9 @@ fn sync_directory(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Fails if `root` is not yet a data directory, holds unrelated files and is open to other users.
+/// Fails if `root` looks like a directory that other programs use: it is not yet a data directory,
+/// it holds unrelated files, and other users can access it.
+///
 /// The store makes its directory private, which would break the machine if someone passed
 /// `/var/lib` or `/tmp` by mistake.
 #[cfg(unix)]

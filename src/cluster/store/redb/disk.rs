@@ -25,13 +25,14 @@ const CACHE_BYTES: usize = 16 << 20;
 
 /// An open database in a locked data directory.
 pub(super) struct Disk {
-    /// `None` after a failure, because redb refuses all work until the database is reopened.
+    /// The database, or `None` after a failure, because redb refuses all work until the database is
+    /// reopened.
     database: Option<Database>,
     /// The number of commits that have succeeded since the directory was created.
     commits: u64,
     /// The rows that the last failed commit touched. That commit may have reached the file despite
     /// the error, so these rows are written again.
-    in_doubt: DirtyRows,
+    rows_in_doubt: DirtyRows,
     // This field is declared last, so that the directory stays locked until the database is closed.
     directory: Directory,
 }
@@ -64,7 +65,8 @@ impl Disk {
             directory.path(FORMAT_FILE).display()
         );
         // redb keeps its last two commits, and the bit that selects the newer one has no checksum.
-        // Damage to that bit would silently lose a commit, so compare with our own record.
+        // Damage to that bit would silently lose a commit, so compare the commit count with the
+        // number in `ACKNOWLEDGED_FILE`.
         let acknowledged = acknowledged.unwrap_or(0);
         ensure!(
             commits >= acknowledged,
@@ -85,7 +87,7 @@ impl Disk {
             Self {
                 database: Some(database),
                 commits,
-                in_doubt: DirtyRows::default(),
+                rows_in_doubt: DirtyRows::default(),
                 directory,
             },
             contents,
@@ -101,8 +103,9 @@ impl Disk {
             .context("cannot write to the store")
     }
 
-    /// Undoes a failed commit in the file, so that it does not take effect after a restart. If this
-    /// fails too, the next commit undoes it.
+    /// Undoes a failed commit in the file, so that it does not take effect after a restart.
+    /// `contents` is the state before the failed commit. If this fails too, the next commit undoes
+    /// the failed commit.
     pub(super) fn recover(&mut self, contents: &Contents) {
         if let Err(error) = self.commit(contents, DirtyRows::default()) {
             tracing::debug!(%error, "the database still cannot be written");
@@ -117,18 +120,20 @@ impl Disk {
             Some(database) => database,
             None => self.reopen(&file)?,
         };
-        self.in_doubt.merge(dirty);
-        if self.in_doubt.is_empty() {
+        self.rows_in_doubt.merge(dirty);
+        if self.rows_in_doubt.is_empty() {
             self.database = Some(database);
             return Ok(());
         }
         let write = || {
-            tables::write(&database, contents, &self.in_doubt, self.commits + 1).map(|()| database)
+            tables::write(&database, contents, &self.rows_in_doubt, self.commits + 1)
+                .map(|()| database)
         };
         self.database = Some(run_redb(&file, write)?);
-        self.in_doubt = DirtyRows::default();
+        self.rows_in_doubt = DirtyRows::default();
         self.commits += 1;
-        // The commit is already durable, and an acknowledged number that lags is harmless.
+        // The commit is already durable, and it is harmless if the number in `ACKNOWLEDGED_FILE`
+        // lags behind the database.
         if let Err(error) = self.directory.record_acknowledged(self.commits) {
             tracing::warn!(%error, "cannot record the latest commit");
         }
@@ -140,7 +145,7 @@ impl Disk {
     fn reopen(&mut self, file: &Path) -> Result<Database> {
         let (commits, database) = run_redb(file, || {
             let database = builder().open(file)?;
-            Ok((tables::commits(&database)?, database))
+            Ok((tables::commit_count(&database)?, database))
         })?;
         ensure!(
             commits >= self.commits,
@@ -149,7 +154,7 @@ impl Disk {
             file.display()
         );
         if commits == self.commits {
-            self.in_doubt = DirtyRows::default();
+            self.rows_in_doubt = DirtyRows::default();
         }
         Ok(database)
     }
@@ -170,8 +175,9 @@ fn create(directory: &Directory) -> Result<()> {
 /// Verifies and reads the database without changing the file. Returns the contents and the number
 /// of commits.
 ///
-/// redb writes to any file that it opens, even one that it then refuses, and its read-only mode
-/// refuses a file that was left by a crash. So this function opens an [`Overlay`] of the file.
+/// redb writes to any file that it opens, even a file that it then rejects. Its read-only mode is
+/// no alternative, because that mode rejects a file that was left by a crash. So this function
+/// opens the file through an [`Overlay`], which keeps redb's writes in memory.
 fn verify_and_read(path: &Path) -> Result<(Contents, u64)> {
     let file = File::open(path).map_err(io_error(path))?;
     let length = file.metadata().map_err(io_error(path))?.len();
@@ -189,7 +195,8 @@ fn verify_and_read(path: &Path) -> Result<(Contents, u64)> {
 
 fn builder() -> Builder {
     let mut builder = Builder::new();
-    // By default redb trusts a file that was closed cleanly, and can panic later if it is damaged.
+    // By default redb trusts a file that was closed cleanly, and can panic later if the file is
+    // damaged.
     builder
         .set_cache_size(CACHE_BYTES)
         .set_check_integrity_on_open(true);

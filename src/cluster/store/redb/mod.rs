@@ -2,8 +2,8 @@
 //!
 //! Reads are served from a [`LocalStore`] in memory. Writes go to the thread in `committer`, which
 //! saves them in batches through `disk`. `tables` defines the database's schema, and `directory`
-//! manages the lock and the other files. `overlay` lets `disk` verify a database without changing
-//! it.
+//! manages the lock and the other files. `overlay` is a copy-on-write layer over the file, which
+//! lets `disk` verify a database without changing it.
 
 mod committer;
 mod directory;
@@ -14,7 +14,7 @@ mod tables;
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
 use self::{committer::Committer, disk::Disk};
-use super::local::{contents::Request, view::LocalStore};
+use super::local::{contents::Request, state::LocalStore};
 use crate::{
     parts::{
         store::{Commit, Outcome, Snapshot, Store},

@@ -17,7 +17,8 @@ struct OverlayState {
     file: File,
     /// The length that redb sees.
     length: u64,
-    /// The shortest length so far. Bytes beyond it read as zeros unless they have been written.
+    /// The shortest that `length` has been. Only the bytes before this offset are read from the
+    /// file. Later bytes read as zeros unless they have been written.
     intact_length: u64,
     /// The offset and data of each write, oldest first. Opening and closing a database makes only a
     /// few writes, so a list is enough.

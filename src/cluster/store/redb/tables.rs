@@ -13,6 +13,7 @@ type Row<'a> = (u64, Option<u64>, &'a [u8]);
 const KEYS: TableDefinition<&[u8], Row> = TableDefinition::new("keys");
 /// Maps a lease's ID to its time to live in milliseconds.
 const LEASES: TableDefinition<u64, u64> = TableDefinition::new("leases");
+/// Maps a counter's name to its value. The three constants below are the names.
 const COUNTERS: TableDefinition<&str, u64> = TableDefinition::new("counters");
 
 const COMMITS: &str = "commits";
@@ -40,10 +41,10 @@ impl DirtyRows {
             );
             dirty.leases.extend(
                 change
-                    .granted
+                    .granted_lease
                     .map(|(lease, _)| lease)
                     .into_iter()
-                    .chain(change.ended),
+                    .chain(change.revoked_lease),
             );
         }
         dirty
@@ -85,11 +86,11 @@ pub(super) fn read(database: &Database) -> Result<(Contents, u64), Error> {
             .leases
             .insert(lease.value(), Duration::from_millis(ttl.value()));
     }
-    Ok((contents, commits(database)?))
+    Ok((contents, commit_count(database)?))
 }
 
 /// Returns the number of the last commit.
-pub(super) fn commits(database: &Database) -> Result<u64, Error> {
+pub(super) fn commit_count(database: &Database) -> Result<u64, Error> {
     counter(database, COMMITS)
 }
 

@@ -22,11 +22,13 @@ use crate::{
 /// submit [`Request::ExpireLeases`] to the store.
 pub(crate) struct LocalStore {
     state: Mutex<LocalState>,
+    /// Wakes the callers that are waiting in [`changes`](Self::changes).
     changed: Notify,
 }
 
 struct LocalState {
     contents: Contents,
+    /// The timer of each lease, by lease ID.
     timers: BTreeMap<u64, LeaseTimer>,
     log: Log,
 }
@@ -56,6 +58,7 @@ impl LocalStore {
         }
     }
 
+    /// Returns all entries. If a lease has expired, first tries to revoke it with `expire_leases`.
     pub(crate) async fn snapshot<F: Future<Output = Result<StoreReply>>>(
         &self,
         expire_leases: impl Fn() -> F,
@@ -74,7 +77,7 @@ impl LocalStore {
         loop {
             let changed = self.changed.notified();
             let expiry_outcome = self.expire_if_due(&expire_leases).await;
-            let commits = self.state.lock().log.after(revision)?;
+            let commits = self.state.lock().log.commits_after(revision)?;
             if !commits.is_empty() {
                 return Some(commits);
             }
@@ -93,6 +96,7 @@ impl LocalStore {
         }
     }
 
+    /// Restarts the timer of `lease`. Fails if the lease has expired or has been revoked.
     pub(crate) fn renew_lease(&self, lease: u64) -> Result<()> {
         let mut state = self.state.lock();
         // Read the clock under the lock, so that a lease that a writer has found expired cannot be
@@ -110,21 +114,21 @@ impl LocalStore {
     pub(crate) fn execute(&self, request: Request) -> Result<StoreReply> {
         let mut state = self.state.lock();
         let now = Instant::now();
-        let expired = state.expired(now);
+        let revocations = state.expiry_revocations(now);
         let mut execute = |request| {
             let (reply, change) = state.contents.execute(request)?;
-            state.record(change, now);
+            state.record_change(change, now);
             self.changed.notify_waiters();
             Ok(reply)
         };
-        for revocation in expired {
+        for revocation in revocations {
             execute(revocation)?;
         }
         execute(request)
     }
 
-    /// Calls `expire_leases` if a lease has expired. That can fail, for example on a full disk, and
-    /// reads must go on regardless.
+    /// Calls `expire_leases` if a lease has expired. Revoking the lease is a write and can fail,
+    /// for example on a full disk. Callers must still serve their reads after such a failure.
     async fn expire_if_due<F: Future<Output = Result<StoreReply>>>(
         &self,
         expire_leases: impl FnOnce() -> F,
@@ -155,8 +159,8 @@ impl LocalStore {
     }
 
     /// Returns the requests that revoke the expired leases.
-    pub(crate) fn expired(&self, now: Instant) -> Vec<Request> {
-        self.state.lock().expired(now)
+    pub(crate) fn expiry_revocations(&self, now: Instant) -> Vec<Request> {
+        self.state.lock().expiry_revocations(now)
     }
 
     /// Makes `changes` visible to readers.
@@ -164,7 +168,7 @@ impl LocalStore {
         let mut state = self.state.lock();
         for change in changes {
             state.contents.apply(&change);
-            state.record(change, now);
+            state.record_change(change, now);
         }
         self.changed.notify_waiters();
     }
@@ -178,7 +182,7 @@ impl Default for LocalStore {
 
 impl LocalState {
     /// Returns the requests that revoke the expired leases.
-    fn expired(&self, now: Instant) -> Vec<Request> {
+    fn expiry_revocations(&self, now: Instant) -> Vec<Request> {
         let expired = self
             .timers
             .iter()
@@ -189,8 +193,8 @@ impl LocalState {
     }
 
     /// Updates the lease timers and the log after `change` has been applied to the contents.
-    fn record(&mut self, change: StoreChange, now: Instant) {
-        if let Some((lease, ttl)) = change.granted {
+    fn record_change(&mut self, change: StoreChange, now: Instant) {
+        if let Some((lease, ttl)) = change.granted_lease {
             self.timers.insert(
                 lease,
                 LeaseTimer {
@@ -199,7 +203,7 @@ impl LocalState {
                 },
             );
         }
-        if let Some(lease) = change.ended {
+        if let Some(lease) = change.revoked_lease {
             self.timers.remove(&lease);
         }
         if let Some(commit) = change.into_commit() {
