@@ -56,9 +56,13 @@ pub struct ClusterBuilder {
 /// The addresses to listen on and to advertise. They are parsed when the cluster starts.
 #[derive(Debug)]
 struct NetworkSettings {
+    /// The address that the peering port listens on, or `None` for no peering port.
     peering: Option<String>,
+    /// The addresses at which peers reach the peering port.
     advertised: Vec<String>,
+    /// The address that the built-in mesh gateway listens on, or `None` for no gateway.
     gateway: Option<String>,
+    /// The address at which peers reach that gateway, if it differs from `gateway`.
     gateway_wan: Option<String>,
 }
 
@@ -250,17 +254,18 @@ impl ClusterBuilder {
             "the store holds an agent's state; give the server a separate store"
         );
 
-        // Config entries of these kinds have no effect if a custom part replaces their reader.
-        let replaced = [
+        // Config entries of these kinds have no effect if a custom part replaces the built-in part
+        // that reads them.
+        let kinds = [
             (
                 custom_parts.intentions.is_some(),
                 ConfigKind::ServiceIntentions,
             ),
             (custom_parts.exports.is_some(), ConfigKind::ExportedServices),
         ];
-        let unread_kinds = replaced
+        let ignored_kinds = kinds
             .into_iter()
-            .filter_map(|(replaced, kind)| replaced.then_some(kind))
+            .filter_map(|(is_replaced, kind)| is_replaced.then_some(kind))
             .collect();
         let config = custom_parts.config.unwrap_or_else(|| stored.config.clone());
         let exports = custom_parts
@@ -299,7 +304,7 @@ impl ClusterBuilder {
         };
         let roots = identity.roots().await?;
         let election = Election::join(&stored.replica, addresses, &lifecycle).await?;
-        let own_gateways = custom_parts
+        let built_in_gateways = custom_parts
             .catalog
             .is_some()
             .then(|| stored.catalog.clone() as _);
@@ -314,7 +319,7 @@ impl ClusterBuilder {
         let catalog: Arc<dyn Catalog> = Arc::new(LayeredCatalog {
             local,
             imports,
-            built_in_gateways: own_gateways,
+            built_in_gateways,
         });
 
         let dialer = Dialer::new(custom_parts.dns);
@@ -334,7 +339,7 @@ impl ClusterBuilder {
                 };
                 let credential =
                     Credential::maintain(identity.clone(), server_id, &roots, &lifecycle).await?;
-                let local = LocalParts {
+                let local_parts = LocalParts {
                     datacenter: datacenter.clone(),
                     addresses: election.peering_addresses(),
                     loopback_address: bound_address.and_then(|bound_address| {
@@ -349,7 +354,7 @@ impl ClusterBuilder {
                     import_expiry,
                 };
                 let context = PeeringContext::start(
-                    local,
+                    local_parts,
                     election.clone(),
                     stored.peerings.clone(),
                     stored.imports.clone(),
@@ -385,7 +390,7 @@ impl ClusterBuilder {
             peerings,
             streams,
             collector: Some(traffic.clone()),
-            ignored_kinds: unread_kinds,
+            ignored_kinds,
         };
         let environment = Environment {
             dialer,
@@ -431,8 +436,9 @@ impl NetworkSettings {
             return Ok(None);
         };
         let mut builder = Gateway::builder(mesh).with_catalog(catalog);
-        // With a fixed ID, the registration replaces the one that an earlier run left in the store.
-        // With several servers, a fixed ID would also replace another server's gateway.
+        // A single server gives its gateway a fixed ID, so that the new registration replaces any
+        // that an earlier run left in the store. Servers that share a store cannot do that, because
+        // they would replace each other's gateways.
         if !election.is_store_shared() {
             builder = builder.id("mesh-gateway");
         }

@@ -1,9 +1,10 @@
 //! The built-in [`Config`]: config entries in the store, at
 //! `config/<partition>/<kind>/<namespace>/<name>`.
 //!
-//! A set of changes takes effect atomically. If it is too large for one transaction, it is first
-//! stored as a single record at `config/pending`, and is in force from then on. It is then
-//! *flushed* in batches into the entries' own records. Readers see no change during the flush.
+//! A set of changes takes effect atomically. A set that is too large for one transaction is first
+//! stored as a single record at `config/pending`, and is in effect from then on. This *pending set*
+//! is then *flushed*: its entries are copied in batches into their own records. Readers see no
+//! change during the flush.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -33,10 +34,11 @@ use crate::{
     },
 };
 
-/// The key of the set of changes that is in force but has not been flushed completely.
+/// The key of the set of changes that is in effect but has not been flushed completely.
 const PENDING_KEY: &str = "config/pending";
 
-/// Serves config entries from the table, and writes them through the replica.
+/// The built-in [`Config`], which serves config entries from the table and writes them through the
+/// replica.
 pub(crate) struct StoredConfig {
     pub(crate) table: Arc<ConfigTable>,
     pub(crate) replica: Arc<Replica>,
@@ -50,16 +52,20 @@ pub(crate) struct ConfigTable {
 
 #[derive(Default)]
 struct ConfigState {
-    /// The entries in force: `stored`, with `pending` applied on top.
+    /// The entries in effect: `stored`, with `pending` applied on top.
     entries: ConfigIndex,
     /// The entries in their own records, by record key.
     stored: BTreeMap<Arc<str>, StoredEntry>,
     pending: PendingChanges,
+    /// The open watches on single entries.
     entry_topics: Topics<ConfigKey, Option<ConfigEntry>>,
+    /// The open watches on all entries of one kind in one partition.
     list_topics: Topics<(ConfigKind, Partition), Vec<ConfigEntry>>,
+    /// The open watch on the list of partitions.
     partitions: Topics<(), Vec<Partition>>,
 }
 
+/// An entry that has its own record, with that record's create index.
 struct StoredEntry {
     entry: ConfigEntry,
     create_index: u64,
@@ -162,24 +168,26 @@ impl ConfigWriter for StoredConfig {
 }
 
 impl StoredConfig {
-    /// Validates `changes`, and writes those that differ from the stored entries.
+    /// Validates `changes`, and writes the changes that differ from the stored entries.
     fn plan(&self, writer: &mut Writer<'_>, changes: &[ConfigChange]) -> Result<PlannedWrite> {
         if writer.record(PENDING_KEY).is_some() {
             return Ok(PlannedWrite::Blocked);
         }
-        // Every config write takes this guard, so the guard also protects the entries that are read
-        // below without a condition of their own.
+        // Every config write calls `exclusive` with this subject, so any two concurrent config
+        // writes conflict. That also protects the entries that are read below without a
+        // compare-and-swap condition of their own.
         writer.exclusive("config");
         ProposedConfig::check(&self.table.state.lock().entries, changes)?;
         let mut changed = BTreeMap::new();
         for ConfigChange { key, entry, .. } in changes {
             let key = record_key(key);
             let json = entry.as_ref().map(to_json).transpose()?;
-            // `scan` adds no condition, so a large set stays within the limit on conditions.
+            // `scan` adds no condition, so a large set stays within a transaction's limit on
+            // conditions.
             let old = writer
                 .scan(&key)
                 .next()
-                .filter(|(found, _)| found.as_ref() == key.as_str());
+                .filter(|(stored_key, _)| stored_key.as_ref() == key.as_str());
             if old.map(|(_, record)| &*record.payload) != json.as_deref().map(str::as_bytes) {
                 changed.insert(key, json);
             }
@@ -205,7 +213,8 @@ impl StoredConfig {
     }
 
     /// Moves one batch of the pending set into the entries' own records, or deletes the set if
-    /// nothing is left to move. Returns whether to call it again.
+    /// nothing is left to move. Returns `true` if it moved a batch, in which case the caller must
+    /// call this method again.
     fn flush_pending_batch(&self, writer: &mut Writer<'_>) -> Result<bool> {
         // Reading the record makes the write conditional on it. Otherwise a server that is behind
         // could flush a set that was deleted long ago.
@@ -288,21 +297,21 @@ impl Table for ConfigTable {
             list_topics,
             partitions,
         } = &mut *self.state.lock();
-        let mut keys = HashSet::new();
+        let mut changed_keys = HashSet::new();
         for (update, new) in entry_updates.iter().zip(parsed) {
             match new {
                 Some(entry) => stored.insert(update.key.clone(), entry),
                 None => stored.remove(&update.key),
             };
-            keys.insert(update.key.clone());
+            changed_keys.insert(update.key.clone());
         }
         if let Some(new_pending) = new_pending {
             let old_pending = std::mem::replace(pending, new_pending.unwrap_or_default());
-            keys.extend(old_pending.changes.into_keys());
-            keys.extend(pending.changes.keys().cloned());
+            changed_keys.extend(old_pending.changes.into_keys());
+            changed_keys.extend(pending.changes.keys().cloned());
         }
         let mut changed_lists = HashSet::new();
-        for key in keys {
+        for key in changed_keys {
             let new = pending.effective_entry(&key, stored.get(&key));
             let old = match &new {
                 Some(entry) => entries.0.insert(key, entry.clone()),
@@ -336,8 +345,8 @@ impl PendingChanges {
         })
     }
 
-    /// Returns the entry in force at `key`: the pending change if there is one, or else `stored`. A
-    /// pending entry gets the indexes that it will have once it is flushed.
+    /// Returns the entry in effect at `key`: the pending change if there is one, or else `stored`.
+    /// A pending entry gets the indexes that it will have once it is flushed.
     fn effective_entry(&self, key: &str, stored: Option<&StoredEntry>) -> Option<ConfigEntry> {
         let Some(change) = self.changes.get(key) else {
             return stored.map(|stored| stored.entry.clone());

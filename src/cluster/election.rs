@@ -4,6 +4,9 @@
 //! key, which is deleted when that server's lease ends. A server whose store is not shared is
 //! always the leader, and writes neither key.
 //!
+//! A *term* is one uninterrupted period as the leader. Each term has a [`Lifecycle`], which stops
+//! the leader's tasks when the term ends.
+//!
 //! ```text
 //! ~servers/each/<id>   one server's record, under that server's lease
 //! ~servers/leader      the ID of the leader, under the leader's lease
@@ -41,17 +44,19 @@ const LEADER_KEY: &str = "~servers/leader";
 /// a leader that has died.
 pub(crate) const LEASE_TTL: Duration = Duration::from_secs(5);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
-/// The delays stay short, so that several attempts to renew fit into the rest of a lease, and so
-/// that the cluster has a leader again soon after the store recovers.
+/// The backoff for renewing the lease and for claiming the leader key. The delays stay short, so
+/// that several attempts to renew fit into a lease's remaining time, and so that the cluster has a
+/// leader again soon after the store recovers.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_millis(200));
 /// How long a server that is shutting down waits for its lease to be revoked.
 const REVOKE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// This server's part in the election.
+/// This server's membership and election state: its ID, its lease and its term as leader.
 pub(crate) struct Election {
     pub(crate) replica: Arc<Replica>,
     /// This server's ID, which is new at each start.
     id: String,
+    /// The record that this server publishes about itself.
     own_record: Publisher<ServerRecord>,
     server_table: Arc<ServerListTable>,
     /// The ID of this server's lease, once one has been granted.
@@ -68,6 +73,7 @@ pub(crate) struct ServerRecord {
     pub(crate) node: String,
     /// The addresses at which peers reach the server.
     pub(crate) addresses: Vec<HostPort>,
+    /// The version of meshpact that the server runs.
     pub(crate) version: String,
     /// The record formats that the server can read.
     pub(crate) formats: Vec<u8>,
@@ -82,12 +88,13 @@ pub(crate) struct ServerList {
     pub(crate) leader: Option<String>,
 }
 
-/// Keeps a [`ServerList`] current from the records under `~servers/`.
+/// The table that keeps a [`ServerList`] current from the records under `~servers/`.
 struct ServerListTable(Publisher<ServerList>);
 
 impl Election {
-    /// Registers this server and starts campaigning for leadership. If the store is not shared,
-    /// this server becomes the leader at once.
+    /// Registers this server and starts campaigning for leadership. `addresses` are the addresses
+    /// at which peers reach this server. If the store is not shared, this server becomes the leader
+    /// at once.
     pub(crate) async fn join(
         replica: &Arc<Replica>,
         addresses: Vec<HostPort>,
@@ -151,42 +158,48 @@ impl Election {
     }
 
     /// Watches the addresses at which peers can reach the servers. A server that has stopped stays
-    /// listed for a day, because it may be the first to return after all servers have stopped.
+    /// listed for a day. If all servers stop, that server may be the first to come back, and peers
+    /// must still have its address.
     pub(crate) fn peering_addresses(&self) -> Watch<Vec<HostPort>> {
         const DEPARTED_RETENTION: Duration = Duration::from_secs(86_400);
         const MAX_DEPARTED: usize = 8;
         let own_record = self.own_record.watch().get();
-        // Each address with the time at which its server left, or `None` while that server runs.
-        let mut remembered = Vec::<(HostPort, Option<Instant>)>::new();
+        // This list holds each address with the time at which its server left, or `None` while that
+        // server runs.
+        let mut remembered_addresses = Vec::<(HostPort, Option<Instant>)>::new();
         self.server_list().map(move |server_list| {
             let any_has_name = server_list
                 .members
                 .values()
                 .any(|server| !server.node.is_empty());
             let mut addresses = Vec::new();
-            let mut running = Vec::new();
+            let mut running_addresses = Vec::new();
             for server in server_list.members.values().chain([&*own_record]) {
                 addresses.extend(server.addresses.iter().cloned());
                 // A server that was refused at start-up never got a node name, so its addresses are
                 // not remembered after it has left.
                 if !any_has_name || !server.node.is_empty() {
-                    running.extend(server.addresses.iter().cloned());
+                    running_addresses.extend(server.addresses.iter().cloned());
                 }
             }
-            let departed: Vec<_> = remembered
+            let departed: Vec<_> = remembered_addresses
                 .iter()
-                .filter(|(address, _)| !running.contains(address))
+                .filter(|(address, _)| !running_addresses.contains(address))
                 .map(|(address, left_at)| (address, left_at.unwrap_or_else(Instant::now)))
                 .filter(|(_, left_at)| left_at.elapsed() < DEPARTED_RETENTION)
                 .take(MAX_DEPARTED)
                 .map(|(address, left_at)| (address.clone(), Some(left_at)))
                 .collect();
-            remembered = running
+            remembered_addresses = running_addresses
                 .into_iter()
                 .map(|address| (address, None))
                 .chain(departed)
                 .collect();
-            addresses.extend(remembered.iter().map(|(address, _)| address.clone()));
+            addresses.extend(
+                remembered_addresses
+                    .iter()
+                    .map(|(address, _)| address.clone()),
+            );
             let mut seen = HashSet::new();
             addresses.retain(|address| seen.insert(address.clone()));
             addresses
@@ -199,8 +212,8 @@ impl Election {
         Option::clone(&self.term.watch().get()).filter(|term| *term.phase().get() != Phase::Stopped)
     }
 
-    /// Runs `task` in each of this server's terms as leader, and cancels it when the term ends.
-    /// This goes on for as long as `lifecycle` runs.
+    /// Runs `task` in each of this server's terms as leader, for as long as `lifecycle` runs.
+    /// `task` receives the term's lifecycle, and is cancelled when the term ends.
     pub(crate) fn spawn_while_leader<F: Future<Output = ()> + Send + 'static>(
         &self,
         lifecycle: &Lifecycle,
@@ -224,9 +237,13 @@ impl Election {
 
     /// Makes a write fail unless this server is still the leader when the write commits.
     pub(crate) fn fence(&self, writer: &mut Writer<'_>) -> Result<()> {
-        let leads =
+        let is_leader =
             !self.is_store_shared() || writer.get::<String>(LEADER_KEY)?.as_ref() == Some(&self.id);
-        ensure!(leads, Unavailable, "this server is no longer the leader");
+        ensure!(
+            is_leader,
+            Unavailable,
+            "this server is no longer the leader"
+        );
         Ok(())
     }
 
@@ -254,8 +271,9 @@ impl Election {
             .await
     }
 
-    /// Claims the node name `node` for this server, and fails if another running server has it. A
-    /// server that has just died holds its name until its lease ends, so this waits for that first.
+    /// Claims the node name `node` for this server, and fails if another running server has that
+    /// name. A server that has just died keeps its name until its lease ends, so this method first
+    /// waits up to twice [`LEASE_TTL`] for the name to become free.
     pub(crate) async fn claim_node_name(&self, node: &str) -> Result<()> {
         let named_record = ServerRecord {
             node: node.into(),
@@ -318,7 +336,8 @@ impl Election {
         drop(drain_guard);
     }
 
-    /// Renews this server's lease, or gets a new one, and registers the server if it is not listed.
+    /// Renews this server's lease, or gets a new lease if it has none or the lease has ended. Then
+    /// registers this server if it is not in the server list.
     ///
     /// The replica must catch up with the store first, so that a server which cannot follow the
     /// store loses its lease and steps down.
@@ -346,12 +365,14 @@ impl Election {
         Ok(())
     }
 
+    /// Writes `server` as this server's record, under `lease`.
     fn register(&self, writer: &mut Writer<'_>, server: &ServerRecord, lease: u64) -> Result<()> {
         writer.put_leased(&format!("{SERVER_PREFIX}{}", self.id), server, lease)
     }
 
-    /// Claims the leader key whenever it is free, and holds a term until this server loses the key,
-    /// is cut off or sees a restore. Never returns.
+    /// Claims the leader key whenever it is free, and starts a term. The term lasts until this
+    /// server loses the key, is cut off from the store, or applies a snapshot restore. Never
+    /// returns.
     async fn campaign(&self, lifecycle: &Lifecycle) {
         let mut server_list = self.server_list();
         let mut cut_off = self.replica.cut_off();
@@ -365,8 +386,8 @@ impl Election {
                 })
                 .await;
             let mut restores = self.replica.restored_at();
-            // Write the key even if it already holds our ID. That fences off any write that the
-            // previous term still has in flight.
+            // Write the key even if it already holds our ID. The key's revision then changes, so
+            // any write that the previous term still has in flight fails its `fence` condition.
             let claim = |writer: &mut Writer<'_>| match *self.lease.watch().get() {
                 Some(lease) if is_claimable(writer.get(LEADER_KEY)?.as_ref()) => writer
                     .put_leased(LEADER_KEY, &self.id, lease)

@@ -21,7 +21,7 @@ use crate::runtime::{BoxError, BoxFuture};
 /// bodies.
 pub(crate) struct GrpcChannel<B = Incoming> {
     sender: SendRequest<Body>,
-    /// These headers are added to every request.
+    /// The headers that are added to every request.
     headers: HeaderMap,
     wrap_body: fn(Incoming, &HeaderMap) -> B,
 }
@@ -71,8 +71,8 @@ impl<B: 'static> tower_service::Service<Request<Body>> for GrpcChannel<B> {
     }
 }
 
-/// Marks a request that never left this process, and is therefore safe to retry. It is attached to
-/// the request's `Status` as the error source.
+/// The error for a request that never left this process, and is therefore safe to retry. The error
+/// is attached to the request's `Status` as the error source.
 #[derive(Debug)]
 pub(crate) struct NotSent;
 

@@ -63,14 +63,14 @@ impl ClusterInner {
                 .labeled_sample(&labels, age);
             }
         }
-        for certificate in self.expiries() {
+        for certificate in self.certificate_expiries() {
             certificate.encode_metrics(out);
         }
     }
 
     /// Returns the expiry of every certificate that the cluster depends on: its roots, its peers'
     /// bundles, the peering port's certificate and the store's TLS files.
-    fn expiries(&self) -> Vec<ExpiringCertificate> {
+    fn certificate_expiries(&self) -> Vec<ExpiringCertificate> {
         let roots = self.roots.get();
         let own_roots = roots.expiries().enumerate().map(|(position, expiry)| {
             // The root that signs comes first.
@@ -81,7 +81,7 @@ impl ClusterInner {
             };
             ExpiringCertificate::new(kind, expiry)
         });
-        let peers = self.stored.peerings.all_bundles().into_iter().filter_map(
+        let peer_bundles = self.stored.peerings.all_bundles().into_iter().filter_map(
             |(partition, peer_bundle)| {
                 let name = format!("{partition}/{}", peer_bundle.peer);
                 let expiry = Expiry::new(name, peer_bundle.bundle.last_expiry()?);
@@ -91,22 +91,26 @@ impl ClusterInner {
                 ))
             },
         );
-        let port = self
+        let peering_port_leaf = self
             .peering_port
             .iter()
             .map(|port| port.credential.get().expiry());
-        let files = self
+        let store_tls_files = self
             .stored
             .replica
             .store
             .certificate_expiries()
             .into_iter()
             .map(ExpiringCertificate::file);
-        own_roots.chain(peers).chain(port).chain(files).collect()
+        own_roots
+            .chain(peer_bundles)
+            .chain(peering_port_leaf)
+            .chain(store_tls_files)
+            .collect()
     }
 }
 
 /// Logs a daily warning for each certificate that expires soon. Never returns.
 pub(super) async fn log_expiry_warnings(cluster: Arc<ClusterInner>) {
-    warn_daily(|| cluster.expiries()).await;
+    warn_daily(|| cluster.certificate_expiries()).await;
 }

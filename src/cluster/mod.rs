@@ -73,8 +73,10 @@ pub(crate) struct ClusterInner {
     pub(crate) election: Arc<Election>,
     pub(crate) stored: StoredTables,
     pub(crate) traffic: Arc<TrafficStore>,
-    /// `None` if the embedding program has supplied its own `Peerings`.
+    /// The server side of the peering protocol, or `None` if the embedding program has supplied its
+    /// own `Peerings`.
     peering_port: Option<PeeringPort>,
+    /// The cluster's own root certificates.
     roots: Watch<TrustBundle>,
 }
 

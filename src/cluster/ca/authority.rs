@@ -36,7 +36,9 @@ use crate::{
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
+/// The default lifetime of a leaf: 72 hours, as in Consul.
 pub(super) const LEAF_TTL: Duration = Duration::from_secs(72 * 3600);
+/// The lifetime of a root: ten years, as in Consul.
 const ROOT_TTL: Duration = Duration::from_secs(87_600 * 3600);
 /// How far a certificate's start is set in the past. This is the only allowance for clock skew.
 const BACKDATING: Duration = Duration::from_secs(60);
@@ -61,14 +63,16 @@ const BACKDATING: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub struct Authority(Arc<Signer>);
 
+/// The key, the chain and the settings with which an [`Authority`] issues leaves.
 struct Signer {
     datacenter: Datacenter,
     roots: Watch<TrustBundle>,
     issuer: Issuer<'static, KeyPair>,
     /// The certificates that are sent after each leaf: the chain from the signing certificate up to
-    /// but excluding the root, and then any bridges.
+    /// but excluding the root, and then any bridges (new roots that are cross-signed by the roots
+    /// before them).
     intermediates: Vec<CertificateDer<'static>>,
-    /// The earliest expiry in the chain. No leaf is valid for longer.
+    /// The earliest expiry in the chain. No leaf is valid beyond this time.
     not_after: SystemTime,
     leaf_ttl: Duration,
 }
@@ -87,7 +91,8 @@ pub struct AuthorityBuilder {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(super) struct CaKeyPair {
-    /// The chain is treated as a secret too, because one PEM file often holds both chain and key.
+    /// The certificate chain. It is treated as a secret too, because one PEM file often holds both
+    /// chain and key.
     pub(crate) chain: Secret,
     key: Secret,
 }
@@ -115,7 +120,7 @@ impl Authority {
             existing,
             ..Self::builder(datacenter.as_str())
         }
-        .signer()?;
+        .build_signer()?;
         signer.intermediates.extend(bridges);
         Ok(Self(Arc::new(signer)))
     }
@@ -168,8 +173,8 @@ impl Authority {
         let key = SubjectPublicKeyInfo::from_der(key)
             .map_err(|cause| error!(Invalid, "has an unusable key: {cause}").at("CSR"))?;
 
-        // The leaf has no subject and no DNS name, because either would keep Envoy from matching a
-        // peer's intentions.
+        // The leaf has no subject and no DNS name, because with either of them Envoy would fail to
+        // match the intentions for a caller from a peer.
         let mut params = common_params(&key, now, (now + signer.leaf_ttl).min(signer.not_after));
         params.subject_alt_names = subject_alt_names(id)?;
         params.is_ca = IsCa::ExplicitNoCa;
@@ -248,14 +253,16 @@ impl AuthorityBuilder {
     /// Builds the authority. Fails if a setting is invalid, or if a certificate issued with these
     /// settings does not verify.
     pub fn build(self) -> Result<Authority> {
-        let authority = Authority(Arc::new(self.signer()?));
+        let authority = Authority(Arc::new(self.build_signer()?));
         authority
             .self_test()
             .map_err(|error| error.with_kind(ErrorKind::Invalid).at("chain"))?;
         Ok(authority)
     }
 
-    fn signer(self) -> Result<Signer> {
+    /// Validates the settings and builds the signer. Generates a new root unless an existing CA was
+    /// supplied.
+    fn build_signer(self) -> Result<Signer> {
         let Self {
             datacenter,
             trust_domain,
@@ -342,7 +349,7 @@ impl CaKeyPair {
     }
 
     /// Issues a new root with the same name and key for another ten years. Existing leaves stay
-    /// valid under it.
+    /// valid under the new root.
     pub(crate) fn renewed(&self, trust_domain: &TrustDomain) -> Result<Self> {
         let (params, key) = self.root_params(trust_domain)?;
         Self::self_signed(&params, &key)
@@ -371,12 +378,14 @@ impl CaKeyPair {
     }
 }
 
+/// Returns the parameters of a root that has the common name `name` and is valid from now for
+/// [`ROOT_TTL`].
 fn root_params(trust_domain: &TrustDomain, name: &str, key: &KeyPair) -> Result<CertificateParams> {
     let now = clock::now();
     let mut params = common_params(key, now, now + ROOT_TTL);
     params.distinguished_name.push(DnType::CommonName, name);
-    // The root has no name constraint, because webpki rejects even matching leaves under a URI
-    // constraint.
+    // The root has no name constraint, because under a URI constraint webpki rejects every leaf,
+    // even a leaf that matches.
     params.subject_alt_names = vec![SanType::URI(
         format!("spiffe://{trust_domain}")
             .try_into()

@@ -1,10 +1,13 @@
-//! The stored state of the built-in authority, and the steps of a root rotation. It does no I/O.
+//! The stored state of the built-in authority, and the steps of a root rotation. This module does
+//! no I/O.
 //!
 //! A rotation to a new key has three stages:
 //!
-//! 1. The new root is added to the trust bundle but does not sign yet, so that peers can learn it.
+//! 1. The new root is added to the trust bundle but does not sign yet, so that peers can receive it
+//!    first.
 //! 2. The new root starts signing. Every leaf is sent with a *bridge*, which is the new root
-//!    cross-signed by the old one, for verifiers that trust only the old root.
+//!    cross-signed by the old root. The bridge lets verifiers that trust only the old root accept
+//!    the new leaves.
 //! 3. The old root is dropped long after its leaves have expired. The bridge is dropped after that,
 //!    once every peer has acknowledged the new root.
 
@@ -32,10 +35,12 @@ const MAX_RETIRED: usize = 16;
 /// How widely the current trust bundle has been acknowledged.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum RootAck {
+    /// All peers have acknowledged the bundle, and no unused peering token carries older roots.
     Everyone,
-    /// All peers have acknowledged it, but an unused peering token still carries older roots.
+    /// All peers have acknowledged the bundle, but an unused peering token still carries older
+    /// roots.
     TokensBehind,
-    /// At least one peer has not acknowledged it.
+    /// At least one peer has not acknowledged the bundle.
     PeersBehind,
 }
 
@@ -71,7 +76,7 @@ impl CaState {
     }
 
     /// Returns the authority that signs, and the bundle of all trusted roots.
-    pub(super) fn open(&self) -> Result<(Authority, TrustBundle)> {
+    pub(super) fn authority_and_roots(&self) -> Result<(Authority, TrustBundle)> {
         let bridges = self
             .bridges
             .iter()
@@ -86,15 +91,15 @@ impl CaState {
         Ok((authority, bundle))
     }
 
-    /// Starts `rotation`. A new key needs later calls to [`advance`](Self::advance); the other
-    /// kinds are complete at once.
+    /// Starts `rotation`. A rotation to a new key needs later calls to [`advance`](Self::advance).
+    /// The other kinds of rotation are complete at once.
     pub(super) fn begin(&mut self, rotation: Rotation, now: SystemTime) -> Result<()> {
         ensure!(
             self.next.is_none(),
             Conflict,
             "a rotation is under way; try again in a few seconds"
         );
-        let (_, bundle) = self.open()?;
+        let (_, bundle) = self.authority_and_roots()?;
         let domain = bundle.trust_domain().clone();
         match rotation {
             Rotation::NewKey => {
@@ -107,8 +112,8 @@ impl CaState {
             }
             Rotation::SameKey => self.signer = self.signer.renewed(&domain)?,
             Rotation::RetireOld => {
-                // Workloads spread their renewals over `ROTATION_SPREAD`, and some need the old
-                // root until they have renewed.
+                // Workloads spread their renewals over `ROTATION_SPREAD`, and some workloads need
+                // the old root until they have renewed.
                 let renewed_by = self
                     .retired
                     .first()
@@ -133,7 +138,7 @@ impl CaState {
         let is_ready = |(_, since): &mut (CaKeyPair, SystemTime)| {
             ack != RootAck::PeersBehind || now >= *since + PEER_ACK_TIMEOUT
         };
-        let (old_authority, _) = self.open()?;
+        let (old_authority, _) = self.authority_and_roots()?;
         if let Some((next, _)) = self.next.take_if(is_ready) {
             self.bridges.insert(0, old_authority.cross_sign(&next)?);
             self.bridges.truncate(MAX_BRIDGES);
@@ -141,13 +146,13 @@ impl CaState {
             self.retired.insert(0, (old.chain.expose().into(), now));
             return Ok(true);
         }
-        let before = self.retired.len() + self.bridges.len();
+        let count_before = self.retired.len() + self.bridges.len();
         if self.retired.is_empty() && ack == RootAck::Everyone {
             self.bridges.clear();
         }
         self.retired
             .retain(|(_, since)| now < *since + 2 * LEAF_TTL);
-        Ok(before != self.retired.len() + self.bridges.len())
+        Ok(count_before != self.retired.len() + self.bridges.len())
     }
 
     /// Returns the time at which the new root starts signing even if peers have not acknowledged

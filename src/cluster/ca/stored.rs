@@ -37,7 +37,8 @@ const ROTATION_TIMEOUT: Duration = Duration::from_secs(30);
 /// How often the leader checks whether old roots and bridges can be dropped.
 const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 
-/// The parties that must learn of a new root before it signs: the cluster's peers.
+/// The parties that must receive a new root before it starts signing. The peering module implements
+/// this trait for the cluster's peers.
 pub(crate) trait RootSubscribers: Send + Sync {
     /// Returns how widely `roots` has been acknowledged.
     fn root_ack(&self, roots: &TrustBundle) -> RootAck;
@@ -45,7 +46,8 @@ pub(crate) trait RootSubscribers: Send + Sync {
     fn ack_changes(&self) -> watch::Receiver<()>;
 }
 
-/// The authority in the store. Every server signs with it, and follows its rotations.
+/// The authority in the store. Every server signs with this authority, and applies its rotations as
+/// the stored record changes.
 pub(crate) struct StoredAuthority {
     replica: Arc<Replica>,
     current: Publisher<ActiveAuthority>,
@@ -92,7 +94,7 @@ impl StoredAuthority {
         let never_changes = watch::Sender::new(());
         let mut backoff = Backoff::NEARBY;
         loop {
-            let rotating = current
+            let rotating_authority = current
                 .wait_for(|authority| !authority.state.is_settled())
                 .await;
             let mut ack_changes = subscribers.as_ref().map_or_else(
@@ -103,7 +105,7 @@ impl StoredAuthority {
                 let Some(mut state) = writer.get::<CaState>(KEY)? else {
                     return Ok(());
                 };
-                let (_, roots) = state.open()?;
+                let (_, roots) = state.authority_and_roots()?;
                 let ack = subscribers
                     .as_ref()
                     .map_or(RootAck::Everyone, |subscribers| {
@@ -120,7 +122,7 @@ impl StoredAuthority {
                 continue;
             }
             backoff.reset();
-            let deadline = rotating.state.activation_deadline();
+            let deadline = rotating_authority.state.activation_deadline();
             tokio::select! {
                 _ = current.changed() => {}
                 _ = ack_changes.changed(), if deadline.is_some() => {}
@@ -139,7 +141,7 @@ impl ActiveAuthority {
             Conflict.resolved_by("datacenter"),
             "the store belongs to the datacenter {owner}, not to {datacenter}"
         );
-        let (signer, roots) = state.open()?;
+        let (signer, roots) = state.authority_and_roots()?;
         Ok(Self {
             state,
             signer,

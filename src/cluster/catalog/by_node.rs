@@ -1,5 +1,7 @@
-//! Per-node indexes of the catalog. They let a check be found, and a node's changes be followed, at
-//! a cost that does not grow with the number of services on the node.
+//! Per-node indexes of the catalog. They let callers find a check by its ID and subscribe to a
+//! node's changes, at a cost that does not grow with the number of services on the node.
+//!
+//! A node is identified here by its *prefix*: the key prefix that all of its records share.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -29,8 +31,8 @@ pub(crate) struct NodeChanges {
 /// The index of check IDs, and the subscribers of each node.
 #[derive(Default)]
 pub(super) struct NodeIndex {
-    /// One entry for each service check: the hash of the node's prefix and the check's ID, and the
-    /// key of the record that holds the check.
+    /// One pair for each service check. The first element is a hash of the node's prefix together
+    /// with the check's ID. The second is the key of the record that holds the check.
     checks: BTreeSet<(u64, Arc<str>)>,
     hasher: RandomState,
     /// The subscribers by node prefix.
@@ -72,6 +74,7 @@ impl NodeIndex {
         changes
     }
 
+    /// Notifies the subscribers of the node at `prefix` that the node's own record has changed.
     pub(super) fn node_changed(&self, prefix: &str) {
         self.notify_subscribers(prefix, || None);
     }
@@ -104,7 +107,7 @@ impl NodeIndex {
         let hash = self.hasher.hash_one((prefix, id));
         self.checks
             .range((hash, Arc::default())..)
-            .take_while(move |(other, _)| *other == hash)
+            .take_while(move |(entry_hash, _)| *entry_hash == hash)
             .map(|(_, key)| key)
     }
 

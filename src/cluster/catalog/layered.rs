@@ -14,11 +14,12 @@ pub(crate) struct LayeredCatalog {
     pub(crate) local: Arc<dyn Catalog>,
     pub(crate) imports: Arc<dyn Catalog>,
     /// The catalog in which the cluster's own gateway is registered, if `local` is supplied by the
-    /// host. Its gateways are listed together with those of `local`.
+    /// embedding program. Its gateways are listed together with those of `local`.
     pub(crate) built_in_gateways: Option<Arc<dyn Catalog>>,
 }
 
 impl LayeredCatalog {
+    /// Returns the catalog that holds the services of `peer`, or the local services for `None`.
     fn source(&self, peer: Option<&PeerName>) -> &dyn Catalog {
         if peer.is_some() {
             &*self.imports

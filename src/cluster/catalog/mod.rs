@@ -4,7 +4,8 @@
 //! - `table` indexes the records in memory, with the per-node indexes of `by_node`.
 //! - `stored` implements the `Catalog` and `Registry` traits on that table.
 //! - `nodes` adds the node-level reads and writes that agents and the HTTP API need.
-//! - `unstored` keeps showing the check failures that the store has refused to write.
+//! - `unstored` keeps in memory the check failures and deregistrations that the store has refused
+//!   to write, so that readers still see them.
 //! - `layered` combines a local catalog with the services imported from peers.
 
 pub(crate) mod by_node;

@@ -68,7 +68,8 @@ impl NodeHandle<'_> {
         self.table.instances_with_check(&self.prefix, id)
     }
 
-    /// Watches one instance. The list is empty while there is no such instance.
+    /// Watches one instance, as a list with one element. The list is empty while there is no such
+    /// instance.
     pub(crate) fn watch_instance(&self, namespace: &Namespace, id: &str) -> Watch<Instances> {
         self.table.watch_group(InstanceGroup::Single(
             records::service_key_under(&self.prefix, namespace, id).into(),
@@ -151,7 +152,7 @@ impl StoredCatalog {
     }
 
     /// Edits the service checks of the instance `owner`, or the node checks if `owner` is `None`.
-    /// Returns `None` if there is no such instance or node.
+    /// Returns `Some(())` after the edit, or `None` if there is no such instance or node.
     pub(crate) fn edit_checks(
         &self,
         writer: &mut Writer<'_>,
@@ -176,8 +177,8 @@ impl StoredCatalog {
         self.put_instance(writer, &instance).map(Some)
     }
 
-    /// Returns the stored services that `writer` replaces or deletes, and whether it changes the
-    /// checks of a stored node. The caller uses this to authorize the write.
+    /// Returns the stored services that `writer` replaces or deletes, and a flag that is `true` if
+    /// `writer` changes the checks of a stored node. The caller uses both to authorize the write.
     pub(crate) fn overwritten(&self, writer: &Writer<'_>) -> Result<(Vec<Service>, bool)> {
         let mut services = Vec::new();
         let mut changes_node_checks = false;

@@ -85,7 +85,7 @@ pub(super) fn is_node_key(key: &str) -> bool {
     rest == "node"
 }
 
-/// Splits a record's key into its node's prefix and the rest.
+/// Splits a record's key into its node's prefix, `catalog/<partition>/<node>/`, and the remainder.
 pub(super) fn split_key(key: &str) -> (&str, &str) {
     key.split_at(
         key.match_indices('/')

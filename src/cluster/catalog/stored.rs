@@ -31,7 +31,7 @@ use crate::{
 pub(crate) struct StoredCatalog {
     pub(crate) table: Arc<CatalogTable>,
     pub(crate) replica: Arc<Replica>,
-    /// Wakes the task that retries unstored check failures.
+    /// Wakes the task that retries writing the check failures that the store has refused.
     pub(super) failure_added: Notify,
 }
 
@@ -117,7 +117,8 @@ impl Registry for StoredCatalog {
 }
 
 impl StoredCatalog {
-    /// Creates the catalog, and starts the task that retries unstored check failures.
+    /// Creates the catalog, and starts the task that retries writing the check failures that the
+    /// store has refused.
     pub(crate) fn start(
         table: Arc<CatalogTable>,
         replica: Arc<Replica>,
@@ -147,8 +148,8 @@ impl StoredCatalog {
         writer.delete(&local_record_key(key)?)
     }
 
-    /// Validates and writes an instance. Also writes its node, and merges the instance's node
-    /// checks into that node's.
+    /// Validates and writes an instance. Also writes its node, and merges the node checks that the
+    /// instance lists into the node's stored checks.
     pub(crate) fn put_instance(&self, writer: &mut Writer<'_>, instance: &Instance) -> Result<()> {
         instance.validate()?;
         instance.service.validate_local().at("Service")?;
@@ -185,7 +186,7 @@ impl StoredCatalog {
         let key = records::node_key(partition, &node.name);
         let old = writer.get::<NodeRecord>(&key)?;
         // Node IDs must be unique: a Consul peer treats two nodes with the same ID as a rename, and
-        // deletes the first.
+        // deletes the first node.
         if !node.id.is_empty() && old.as_ref().is_none_or(|old| old.node.id != node.id) {
             writer.exclusive(&guard_subject(&node.id));
             let (prefix, _) = records::split_key(&key);
@@ -232,7 +233,8 @@ impl StoredCatalog {
                     service.name
                 );
             }
-            // This is the first instance with the name, so exclude a concurrent first instance.
+            // This is the first instance with the name, so make this write conflict with any
+            // concurrent write that also adds a first instance, perhaps in another case.
             None if writer.record(record_key).is_none() => {
                 writer.exclusive(&guard_subject(service.name.as_str()))
             }

@@ -57,16 +57,21 @@ type InstanceMap = BTreeMap<Arc<str>, Arc<Instance>>;
 #[derive(Default)]
 struct CatalogState {
     index: Index,
+    /// The watches on groups of instances.
     groups: Topics<InstanceGroup, Instances>,
+    /// The watches on the list of service names in each scope.
     service_names: Topics<Scope, Vec<ServiceKey>>,
     /// The watches on node records, by node prefix.
     nodes: Topics<String, Option<NodeRecord>>,
-    /// The number of transactions that have changed the catalog, for readers of the whole catalog.
+    /// The number of transactions that have changed the catalog. Readers of the whole catalog watch
+    /// this number to learn when to read again.
     change_count: u64,
     change_count_topic: Topics<(), u64>,
+    /// The check failures that the store has refused to write. They are merged into the index.
     unstored: UnstoredFailures,
 }
 
+/// The catalog's nodes and instances, with the lookup maps that are derived from them.
 #[derive(Default)]
 struct Index {
     /// The nodes by key prefix.
@@ -102,7 +107,7 @@ impl CatalogTable {
         })
     }
 
-    /// Watches the names of the ordinary services in `scope`.
+    /// Watches the names of the services in `scope`, other than proxies and gateways.
     pub(super) fn watch_service_names(&self, scope: Scope) -> Watch<Vec<ServiceKey>> {
         let CatalogState {
             index,
@@ -114,13 +119,14 @@ impl CatalogTable {
         })
     }
 
-    /// Runs `access` on the unstored failures, under the table's lock.
+    /// Runs `access` on the check failures that the store has refused to write, under the table's
+    /// lock.
     pub(super) fn with_unstored<T>(&self, access: impl FnOnce(&mut UnstoredFailures) -> T) -> T {
         access(&mut self.state.lock().unstored)
     }
 
-    /// Returns the name of `service` in the case in which it is already registered. Ignores the
-    /// instance whose record key is `except_key`.
+    /// Returns the name of `service` with the capitalization under which it is already registered,
+    /// or `None` if it is not registered. Ignores the instance whose record key is `except_key`.
     pub(super) fn registered_spelling(
         &self,
         service: &ServiceKey,
@@ -220,10 +226,10 @@ impl CatalogTable {
     /// Returns the partitions that have a node called `name`.
     pub(crate) fn partitions_with_node(&self, name: &str) -> Vec<Partition> {
         let nodes = &self.state.lock().index.nodes;
-        let named = nodes
+        let matching_nodes = nodes
             .iter()
             .filter(|(_, record)| record.node.name.eq_ignore_ascii_case(name));
-        named
+        matching_nodes
             .filter_map(|(prefix, _)| {
                 prefix
                     .strip_prefix(records::PREFIX)?
@@ -264,12 +270,12 @@ impl Table for CatalogTable {
         } = &mut *self.state.lock();
         let mut changed = ChangedKeys::default();
         for (prefix, update, mut node) in nodes {
-            unstored.overlay(update, node.as_mut().map(|node| &mut node.checks));
+            unstored.merge_into_checks(update, node.as_mut().map(|node| &mut node.checks));
             node_topics.refresh(&prefix.into(), batch, || node.clone());
             index.set_node(prefix, node, &mut changed);
         }
         for (prefix, update, mut service) in services {
-            unstored.overlay(update, service.as_mut().map(|service| &mut service.checks));
+            unstored.merge_into_checks(update, service.as_mut().map(|service| &mut service.checks));
             let instance = service.and_then(|service| Some(index.nodes.get(prefix)?.join(service)));
             index.set_instance(&update.key, instance, &mut changed);
         }
@@ -322,7 +328,7 @@ impl Index {
                 self.node_ids.remove(&id);
             }
         }
-        let rebuilt: Vec<_> = self
+        let rebuilt_instances: Vec<_> = self
             .instances
             .range::<str, _>((Bound::Included(prefix), Bound::Unbounded))
             .take_while(|(key, _)| key.starts_with(prefix))
@@ -334,7 +340,7 @@ impl Index {
                 )
             })
             .collect();
-        for (key, instance) in rebuilt {
+        for (key, instance) in rebuilt_instances {
             self.set_instance(&key, instance, changed);
         }
         if let Some(record) = node {
@@ -372,8 +378,8 @@ impl Index {
                 changed.groups.insert(group);
             }
         }
-        // Count the new instance before the old one is subtracted, so that replacing an instance
-        // does not change the list of service names.
+        // Count the new instance before the old instance is subtracted, so that replacing an
+        // instance does not change the list of service names.
         let is_ordinary = |instance: &Arc<Instance>| instance.service.kind == ServiceKind::Typical;
         if let Some(new) = new.filter(is_ordinary) {
             self.adjust_instance_count(new.service.key(), 1, changed);

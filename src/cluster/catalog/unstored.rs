@@ -1,8 +1,10 @@
 //! Check failures and deregistrations that the store has refused to write.
 //!
 //! A dead instance must not stay passing just because the store is full. So the catalog keeps such
-//! a failure in memory, shows it in place of the stored result, and writes it once the store
-//! accepts writes again.
+//! a failure in memory as an *unstored failure*. Readers see the failure in place of the stored
+//! check result, and the catalog writes the failure once the store accepts writes again.
+//!
+//! A refused deregistration is kept in the same way, as an extra critical check on the instance.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -23,6 +25,7 @@ use crate::{
     },
 };
 
+/// The most unstored failures that are kept for one node or instance, which bounds their memory.
 const MAX_FAILURES_PER_OWNER: usize = 64;
 /// The name, notes and output of a failure are each truncated to this length.
 const MAX_TEXT_BYTES: usize = 4096;
@@ -42,11 +45,12 @@ pub(super) struct UnstoredFailures {
     by_record: HashMap<Arc<str>, BTreeMap<String, UnstoredFailure>>,
 }
 
+/// A failing check result, or a deregistration, that is waiting to be written.
 #[derive(Clone, PartialEq)]
 struct UnstoredFailure {
     check: Check,
-    /// The stored check that this failure hides. Any later change to the stored check supersedes
-    /// the failure.
+    /// The stored check that this failure hides, or `None` if no check with that ID is stored. Any
+    /// later change to the stored check supersedes the failure.
     replaces: Option<Check>,
     /// For a deregistration, the modify index of the record that is to be deleted. Any later write
     /// to the record supersedes the deregistration.
@@ -90,8 +94,8 @@ impl CheckOwner {
 }
 
 impl UnstoredFailure {
-    /// Returns whether this failure still applies to `record`, whose checks are `stored`, or has
-    /// been superseded by a later write.
+    /// Returns whether this failure still applies to `record`, whose checks are `stored`, which is
+    /// the case unless a later write has superseded the failure.
     fn applies_to(&self, record: &Record, stored: &[Check]) -> bool {
         self.deletes_at_index
             .is_none_or(|index| index == record.modify_index)
@@ -102,7 +106,7 @@ impl UnstoredFailure {
 impl UnstoredFailures {
     /// Merges the failures of an updated record into its `stored` checks, and drops the failures
     /// that the update supersedes. `stored` is `None` if the record was deleted.
-    pub(super) fn overlay(
+    pub(super) fn merge_into_checks(
         &mut self,
         Update { key, record }: &Update,
         stored: Option<&mut Vec<Check>>,
@@ -129,7 +133,8 @@ impl UnstoredFailures {
         match failure {
             Some(failure) => {
                 let failures = self.by_record.entry(owner.key.clone()).or_default();
-                // Dropping a failure is safe: an owner that has this many already gets no traffic.
+                // Ignoring a failure beyond the limit is safe, because an owner with that many
+                // failing checks already gets no traffic.
                 let has_room = failures.len() < MAX_FAILURES_PER_OWNER || failures.contains_key(id);
                 has_room && failures.insert(id.into(), failure.clone()) != Some(failure)
             }
@@ -248,11 +253,11 @@ impl StoredCatalog {
                     .table
                     .with_unstored(|failures| failures.by_record.get(&owner.key).cloned());
                 let failures = failures.unwrap_or_default();
-                let written = self
+                let outcome = self
                     .replica
                     .write(|writer| write_failures(writer, &owner, &failures))
                     .await;
-                if written.is_err_and(|error| error.is_store_failure()) {
+                if outcome.is_err_and(|error| error.is_store_failure()) {
                     break;
                 }
             }

@@ -1,7 +1,7 @@
 //! Limits on the number of series in the traffic store.
 //!
 //! Services and peers can invent names, and so create any number of series. Separate quotas keep
-//! one of them from crowding out the others.
+//! any one service or peer from using up the room that other services and peers need.
 
 use std::collections::HashMap;
 
@@ -11,7 +11,7 @@ use crate::model::{Partition, Scope, ServiceKey, traffic::edge::Series};
 #[derive(Default)]
 pub(super) struct Quotas(HashMap<QuotaScope, usize>);
 
-/// A party that has a quota. Each series counts against several of them.
+/// A party that has a quota. Each series counts against the quotas of several parties.
 #[derive(PartialEq, Eq, Hash)]
 enum QuotaScope {
     Cluster,
@@ -22,14 +22,14 @@ enum QuotaScope {
     Reporter(ServiceKey),
     /// The peer that the traffic came from.
     Peer(Scope),
-    /// One peer's traffic as reported by one service. Without this quota, either of the two could
-    /// use up the other's.
+    /// One peer's traffic as reported by one service. Without this quota, the peer could use up the
+    /// service's whole quota, and the service could use up the peer's.
     PeerAtReporter(Scope, ServiceKey),
 }
 
 impl Quotas {
     /// Counts the quota usage of the `existing` series.
-    pub(super) fn used_by<'a>(existing: impl Iterator<Item = &'a Series>) -> Self {
+    pub(super) fn from_series<'a>(existing: impl Iterator<Item = &'a Series>) -> Self {
         let mut quotas = Self::default();
         for series in existing {
             quotas.charge(series);
@@ -43,7 +43,7 @@ impl Quotas {
         let has_room = |scope| {
             self.0
                 .get(&scope)
-                .is_none_or(|used| *used < max_edges.saturating_mul(scope.quota()))
+                .is_none_or(|used| *used < max_edges.saturating_mul(scope.max_edges_multiplier()))
         };
         let fits = QuotaScope::for_series(series).all(has_room);
         if fits {
@@ -79,7 +79,7 @@ impl QuotaScope {
     }
 
     /// Returns the size of this quota, in multiples of `Limits::max_edges`.
-    fn quota(&self) -> usize {
+    fn max_edges_multiplier(&self) -> usize {
         match self {
             Self::Cluster => 16,
             Self::Partition(_) => 8,

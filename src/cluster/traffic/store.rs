@@ -29,10 +29,12 @@ use crate::{
 
 /// How long a series is kept after its last traffic.
 pub(crate) const RETENTION: Duration = Duration::from_secs(3600);
+/// The resolution for windows of up to a minute.
 const FINE: Resolution = Resolution {
     bucket_secs: 5,
     retention_secs: 60,
 };
+/// The resolution for longer windows.
 const COARSE: Resolution = Resolution {
     bucket_secs: 60,
     retention_secs: RETENTION.as_secs(),
@@ -57,14 +59,16 @@ struct TrafficState {
     histories: HashMap<Series, History>,
     quotas: Quotas,
     /// The number of reports that were dropped because a quota was full.
-    dropped: u64,
+    dropped_reports: u64,
     /// The time of the last sweep for expired series.
     swept_at: u64,
     /// The figures that have not been passed on to the other servers yet. This is `None` until
-    /// `take_unshared` is first called, so a lone server collects none.
+    /// `take_unshared` is first called, so a server that has no other servers collects nothing
+    /// here.
     unshared: Option<HashMap<Series, UnsharedFigures>>,
 }
 
+/// The figures of one series that have not been passed on to the other servers yet.
 struct UnsharedFigures {
     /// The time of the oldest report that is included.
     since: u64,
@@ -79,6 +83,7 @@ struct History {
     coarse: VecDeque<Bucket>,
 }
 
+/// The traffic of one series in the interval that begins at `start`.
 struct Bucket {
     start: u64,
     figures: Figures,
@@ -93,8 +98,8 @@ impl TrafficStore {
         }
     }
 
-    /// Drops expired series periodically. Reports and reads do that too, but a quiet cluster has
-    /// neither. Never returns.
+    /// Drops expired series periodically. Reports and reads also drop them, but an idle cluster has
+    /// no reports or reads. Never returns.
     pub(crate) async fn sweep_periodically(self: Arc<Self>) {
         loop {
             tokio::time::sleep(RETENTION / 6).await;
@@ -116,15 +121,15 @@ impl TrafficStore {
             if !state.histories.contains_key(&series)
                 && !state.quotas.admit(&series, self.max_edges)
             {
-                state.dropped += 1;
+                state.dropped_reports += 1;
                 continue;
             }
             if is_local && let Some(unshared) = &mut state.unshared {
-                let waiting = unshared.entry(series.clone()).or_insert(UnsharedFigures {
+                let unshared_figures = unshared.entry(series.clone()).or_insert(UnsharedFigures {
                     since: now,
                     figures: Figures::default(),
                 });
-                waiting.figures.add(&figures);
+                unshared_figures.figures.add(&figures);
             }
             state
                 .histories
@@ -136,18 +141,18 @@ impl TrafficStore {
 
     /// Writes the running totals as metrics.
     pub(crate) fn measure(&self, cluster: &Datacenter, out: &mut Encoder) {
-        let (edges, dropped) = self.read(|_, history| Some(history.total.clone()));
+        let (edges, dropped_reports) = self.read(|_, history| Some(history.total.clone()));
         out.traffic(cluster, edges, true);
         out.counter(
             "reported_edges_dropped_total",
             "Reports of an edge for which there was no room.",
         )
-        .sample(dropped);
+        .sample(dropped_reports);
     }
 
     /// Returns the edges whose source and destination pass `filter`, with their figures for at
-    /// least the last `window`. Also returns the time that the figures cover, which starts at a
-    /// bucket boundary.
+    /// least the last `window`. Also returns the length of time that the figures cover. That can
+    /// exceed `window`, because it starts at a bucket boundary.
     pub(crate) fn window(
         &self,
         window: Duration,
@@ -176,12 +181,12 @@ impl TrafficStore {
 
     /// Removes and returns up to `limit` of the edges that have not been passed on to the other
     /// servers. The edges are taken round-robin by reporter, oldest first, so that one reporter
-    /// cannot hold up the rest.
+    /// cannot delay the edges of the other reporters.
     pub(crate) fn take_unshared(&self, limit: usize) -> Vec<Edge> {
         let mut state = self.state.lock();
         let unshared = state.unshared.get_or_insert_default();
         let mut oldest_first: Vec<_> = unshared.iter().collect();
-        oldest_first.sort_by_key(|(_, waiting)| waiting.since);
+        oldest_first.sort_by_key(|(_, unshared_figures)| unshared_figures.since);
 
         // A reporter's oldest series is in round 1, its next in round 2, and so on.
         let mut rounds = HashMap::<_, usize>::new();
@@ -213,7 +218,7 @@ impl TrafficStore {
             .histories
             .iter()
             .filter_map(|(series, history)| Some(series.to_edge(figures(series, history)?)));
-        (edges.collect(), state.dropped)
+        (edges.collect(), state.dropped_reports)
     }
 }
 
@@ -225,8 +230,8 @@ impl TrafficCollector for TrafficStore {
 }
 
 impl TrafficState {
-    /// Drops the series that have had no traffic within [`RETENTION`], and frees their quota. Runs
-    /// at most once for each coarse bucket's length.
+    /// Drops the series that have had no traffic within [`RETENTION`], and frees their quota. Does
+    /// nothing if the last sweep was less than one coarse bucket ago.
     fn sweep(&mut self, now: u64) {
         if now < self.swept_at + COARSE.bucket_secs {
             return;
@@ -239,7 +244,7 @@ impl TrafficState {
         if let Some(unshared) = &mut self.unshared {
             unshared.retain(|series, _| self.histories.contains_key(series));
         }
-        self.quotas = Quotas::used_by(self.histories.keys());
+        self.quotas = Quotas::from_series(self.histories.keys());
         self.swept_at = now;
     }
 }
