@@ -57,7 +57,7 @@ GOALS = [
     Goal("DNS query, 100 instances", "server/dns_per_s", "/s", 5, "consul"),
     Goal("KV get", "server/kv_per_s", "/s", 3, "consul"),
     Goal("Server with 10,000 instances, resident", "server/resident_mib", "MiB", 0.33, "consul"),
-    Goal("Write to blocked query answered", "server/wake_ms", "ms", 0.5, "consul"),
+    Goal("Wake-up of a blocking query", "server/wake_ms", "ms", 0.5, "consul"),
     Goal("Decision among 100,000 intentions", "decisions/all_callers_ns", "ns", 200),
     Goal("Health change seen in a peer, p99", "peer/p99_ms", "ms", 20),
     Goal("Hub, all peers in step", "hub/in_step_s", "s", 10),

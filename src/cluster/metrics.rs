@@ -41,11 +41,11 @@ impl ClusterInner {
             "The newest format of record that every server reads.",
         )
         .sample(u64::from(server_list.common_format()));
-        out.gauge("leader", "Whether this server leads.")
+        out.gauge("leader", "Whether this server is the leader.")
             .sample(self.election.term().is_some());
         out.gauge(
             "servers",
-            "The servers that are running, as this one last heard.",
+            "The servers that are running, as last seen by this server.",
         )
         .sample(server_list.members.len());
         for (partition, peering) in self.stored.peerings.all_statuses() {

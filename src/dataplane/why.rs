@@ -57,7 +57,7 @@ impl Mesh {
         ensure!(
             source.peer.is_none() || requested.peer.is_none(),
             Invalid,
-            "both ends are in peer clusters, and this cluster knows nothing of their calls"
+            "both ends are in peer clusters, and this cluster has no information about calls between them"
         );
         // Routing starts in the caller's partition. For a caller in a peer cluster, it starts in
         // the partition that exports the service.

@@ -28,7 +28,8 @@ const MAX_LOCAL_LOOKUPS: usize = 64;
 /// How many lookups the system resolver runs at once for names that a peer supplied.
 const MAX_PEER_LOOKUPS: usize = 16;
 
-/// Opens TCP connections. Clones are cheap.
+/// Opens every outbound TCP connection of a mesh: to instances, gateways and peering ports. It is not
+/// related to the dialing side of a peering, which the docs also call the dialer. Clones are cheap.
 #[derive(Clone)]
 pub(crate) struct Dialer {
     /// Resolves the host names in the local catalog.

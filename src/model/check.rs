@@ -61,7 +61,7 @@ pub(crate) struct CheckDefinition {
     /// the ACL token that registered the check cannot read every service. Empty means no
     /// restriction.
     #[serde(skip_serializing_if = "is_default")]
-    pub(crate) alias_pinned_names: Vec<String>,
+    pub(crate) alias_permitted_names: Vec<String>,
     #[serde(rename = "HTTP", skip_serializing_if = "is_default")]
     pub(crate) http: String,
     #[serde(skip_serializing_if = "is_default")]

@@ -35,7 +35,7 @@ pub(crate) struct StreamRoute {
 impl StreamRoute {
     /// Returns the policy that limits which IP addresses the gateway may dial for this route.
     /// Addresses that a peer supplied are restricted, because peers are not trusted.
-    pub(crate) fn reach(&self) -> DialPolicy {
+    pub(crate) fn dial_policy(&self) -> DialPolicy {
         if self.is_own {
             DialPolicy::Local
         } else {

@@ -313,7 +313,7 @@ async fn probe_server(client: &Client) -> Result<(Datacenter, bool)> {
     let datacenter = datacenters
         .into_iter()
         .next()
-        .ok_or_else(|| error!(Unavailable, "the server knows no datacenter yet"))?;
+        .ok_or_else(|| error!(Unavailable, "the server lists no datacenter yet"))?;
     let is_meshpact = client
         .read(&ApiRequest::get("/v1/meshpact/version"))
         .await?

@@ -129,14 +129,22 @@ impl Client {
         let response = self.send_with_token(request, token.clone()).await?;
         // A request that got a 403 had no effect, so it is safe to send it again with the new token
         // if the token file has changed.
-        if response.status == StatusCode::FORBIDDEN
-            && let Ok(reloaded) = self.token_source.header()
-            && reloaded != token
-        {
-            self.token.lock().clone_from(&reloaded);
+        if response.status == StatusCode::FORBIDDEN && self.reload_token() != token {
+            let reloaded = self.token.lock().clone();
             return self.send_with_token(request, reloaded).await;
         }
         Ok(response)
+    }
+
+    /// Reads the token from its source again, and returns it. Keeps the current token if the source
+    /// cannot be read.
+    fn reload_token(&self) -> Option<HeaderValue> {
+        let reloaded = self.token_source.header();
+        let mut token = self.token.lock();
+        if let Ok(reloaded) = reloaded {
+            *token = reloaded;
+        }
+        token.clone()
     }
 
     /// Sends `request` to every server, and ignores the responses and any errors.
@@ -161,7 +169,9 @@ impl Client {
         request: &ApiRequest,
         body: impl Fn() -> Body,
     ) -> Result<Response<Incoming>> {
-        let token = self.token.lock().clone();
+        // Such a request is rare and costly to repeat, so read the token file first instead of after
+        // a refusal.
+        let token = self.reload_token();
         let result = self
             .dispatch(request.timeout, || {
                 Some(build_request(request, token.clone(), body()))

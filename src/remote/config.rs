@@ -42,7 +42,7 @@ impl Config for RemoteBackend {
             request
         };
         if ACCESS_CONTROL_KINDS.contains(&kind) {
-            request = request.required_for_access_by(AffectedProxies::Partition(partition));
+            request = request.on_refusal_lock_out(AffectedProxies::Partition(partition));
         }
         Box::pin(self.watch(request, move |response| {
             if response.is_unknown_kind() {

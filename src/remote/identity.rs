@@ -36,8 +36,8 @@ struct Root {
 
 impl Identity for RemoteBackend {
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
-        let request = ApiRequest::get("/v1/agent/connect/ca/roots")
-            .required_for_access_by(AffectedProxies::All);
+        let request =
+            ApiRequest::get("/v1/agent/connect/ca/roots").on_refusal_lock_out(AffectedProxies::All);
         Box::pin(self.watch(request, |response| {
             let Roots {
                 trust_domain,

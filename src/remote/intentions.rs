@@ -53,7 +53,7 @@ impl Intentions for RemoteBackend {
             .param("by", "destination")
             .param("name", &name)
             .partition(&destination.partition)
-            .required_for_access_by(affected_proxies.clone());
+            .on_refusal_lock_out(affected_proxies.clone());
         let wait = if self.0.is_meshpact {
             DEFAULT_WAIT
         } else {
@@ -80,7 +80,7 @@ impl Intentions for RemoteBackend {
             // share one query, and each destination needs a query of its own.
             let list_request = ApiRequest::get("/v1/connect/intentions")
                 .param("name", name)
-                .required_for_access_by(affected_proxies);
+                .on_refusal_lock_out(affected_proxies);
             self.watch_with_wait(list_request, wait, move |list_response| {
                 let backend = backend.clone();
                 let destination = destination.clone();

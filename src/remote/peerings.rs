@@ -59,7 +59,7 @@ impl Peerings for RemoteBackend {
         };
         let request = ApiRequest::get("/v1/meshpact/bundles").partition(&partition);
         Box::pin(self.watch(
-            request.required_for_access_by(AffectedProxies::Partition(partition)),
+            request.on_refusal_lock_out(AffectedProxies::Partition(partition)),
             move |response| {
                 response
                     .read::<Vec<_>>()?

@@ -132,7 +132,7 @@ impl ApiRequest {
     /// Marks the request as reading data on which the access decisions of `affected_proxies`
     /// depend. If the server later refuses a watch of this request, those proxies become unready
     /// and then reject all callers.
-    pub(super) fn required_for_access_by(self, affected_proxies: AffectedProxies) -> Self {
+    pub(super) fn on_refusal_lock_out(self, affected_proxies: AffectedProxies) -> Self {
         Self {
             affected_proxies: Some(affected_proxies),
             ..self

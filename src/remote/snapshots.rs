@@ -143,7 +143,7 @@ impl SnapshotsHandle {
         let mut body = response.into_body();
         let mut bytes = Vec::new();
         let total_bytes = body.size_hint().exact();
-        let download_error = |cause| error!(Unavailable, "the download broke off: {cause}");
+        let download_error = |cause| error!(Unavailable, "the download was interrupted: {cause}");
         while let Some(frame) = clock::with_timeout(DOWNLOAD_IDLE_TIMEOUT, "the download", async {
             body.frame().await.transpose().map_err(download_error)
         })

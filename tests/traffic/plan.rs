@@ -186,3 +186,14 @@ async fn a_plan_describes_routes_serializes_and_refuses_what_a_write_would() {
         })
     );
 }
+
+#[tokio::test]
+async fn a_plan_shows_a_name_with_underscores_as_it_is() {
+    let east = cluster("east").await;
+    let entry = meshpact::model::ConfigEntry::from_json(
+        r#"{"Kind": "service-intentions", "Name": "db", "Sources": [{"Name": "my_other_api", "Action": "allow"}]}"#,
+    );
+    let change = meshpact::parts::ConfigChange::put(entry.unwrap());
+    let plan = east.config().plan([change]).await.unwrap().to_string();
+    assert!(plan.contains("+ my_other_api gains access to db"), "{plan}");
+}

@@ -21,7 +21,7 @@ pub fn setting_hint(error: &Error) -> Option<&'static str> {
         }
         "ca_file" => Some("give --etcd-ca-file"),
         "datacenter" => Some("check --datacenter"),
-        "insecure_allow_remote" => Some("--insecure-allow-remote allows it all the same"),
+        "insecure_allow_remote" => Some("to allow this anyway, pass --insecure-allow-remote"),
         "node_address" => Some("give --advertise"),
         "node_name" => Some("give --node"),
         "tls" => Some("give --tls-cert and --tls-key, or allow that with --insecure-allow-remote"),

@@ -79,7 +79,7 @@ impl LimitFlags {
             tracing::warn!(
                 max_connections,
                 files = max_files,
-                "the process would run out of files before it reaches this limit"
+                "the process would run out of file descriptors before it reaches this limit"
             );
         } else if max_connections < default_max_connections || max_handshakes > max_files / 8 {
             tracing::info!(

@@ -214,7 +214,7 @@ impl Identity for StoredAuthority {
                 .map_err(|_| {
                     error!(
                         TimedOut,
-                        "the new root is listed, and will sign once the servers have a leader"
+                        "the new root is in the trust bundle, and will sign once the servers have a leader"
                     )
                 })
         })

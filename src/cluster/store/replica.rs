@@ -366,7 +366,7 @@ impl Replica {
                 Err(error) => {
                     is_following = false;
                     freshness.mark_stale();
-                    log::limited!(warn, %error, "cannot follow the store; serving the last view");
+                    log::limited!(warn, %error, "cannot follow the store; serving stale data");
                     backoff.wait().await;
                 }
             }

@@ -107,9 +107,17 @@ impl TrafficStore {
         }
     }
 
-    /// Adds reported traffic. `is_local` is true for reports made to this server, which are then
-    /// queued for the other servers. It is false for reports that another server has passed on.
-    pub(crate) fn record(&self, edges: Vec<Edge>, is_local: bool) {
+    /// Adds traffic that a proxy has reported to this server, and queues it for the other servers.
+    pub(crate) fn record_from_proxy(&self, edges: Vec<Edge>) {
+        self.record(edges, true);
+    }
+
+    /// Adds traffic that another server has passed on.
+    pub(crate) fn record_from_server(&self, edges: Vec<Edge>) {
+        self.record(edges, false);
+    }
+
+    fn record(&self, edges: Vec<Edge>, must_share: bool) {
         let now = self.started_at.elapsed().as_secs();
         let state = &mut *self.state.lock();
         state.sweep(now);
@@ -124,7 +132,7 @@ impl TrafficStore {
                 state.dropped_reports += 1;
                 continue;
             }
-            if is_local && let Some(unshared) = &mut state.unshared {
+            if must_share && let Some(unshared) = &mut state.unshared {
                 let unshared_figures = unshared.entry(series.clone()).or_insert(UnsharedFigures {
                     since: now,
                     figures: Figures::default(),
@@ -224,7 +232,7 @@ impl TrafficStore {
 
 impl TrafficCollector for TrafficStore {
     fn collect(&self, _: Partition, edges: Vec<Edge>) -> BoxFuture<'_, Result<()>> {
-        self.record(edges, true);
+        self.record_from_proxy(edges);
         ready(Ok(()))
     }
 }

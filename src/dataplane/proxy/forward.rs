@@ -136,7 +136,7 @@ impl Forwarder {
     ) -> Result<Response<Body>, ForwardError> {
         if head.method == Method::CONNECT {
             return Ok(ErrorFormat::Http
-                .error_response(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not passed on"));
+                .error_response(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not forwarded"));
         }
         let accepts_trailers = has_token(&head.headers, TE, "trailers");
         strip_hop_headers(&mut head.headers, client_upgrade.is_some());

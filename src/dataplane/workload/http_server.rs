@@ -135,7 +135,12 @@ impl Workload {
             Box::new(handle),
             self.limits(),
         );
-        _ = clock::with_timeout(self.limits().handshake_timeout, "refusing", responding).await;
+        _ = clock::with_timeout(
+            self.limits().handshake_timeout,
+            "sending the denial",
+            responding,
+        )
+        .await;
         Err(denial)
     }
 

@@ -157,16 +157,19 @@ impl Workload {
         )
     }
 
-    /// Like [`accept`](Self::accept), for a proxy with its own HTTP stack. It also admits the
-    /// gateway, and callers whose intention depends on the request, so **every request must then
+    /// Like [`accept`](Self::accept), for a proxy with its own HTTP stack. It also admits two kinds
+    /// of caller that `accept` rejects: this partition's gateway, which forwards the HTTP requests
+    /// of peers, and callers whose intention depends on the request. So **every request must then
     /// pass [`authorize_request`](Self::authorize_request)**. [`serve_http`](Self::serve_http) does
     /// both steps.
     pub async fn accept_for_requests(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<InboundStream> {
+        // ALPN offers nothing, because the host program's HTTP stack decides the protocol.
+        let offers_http_alpn = false;
         self.admit(
-            self.authenticate(Box::new(io), false).await?,
+            self.authenticate(Box::new(io), offers_http_alpn).await?,
             ConnectionPurpose::Http,
         )
     }

@@ -44,7 +44,7 @@ impl Workload {
         let advertised = HostPort::from_bound_address(bound).ok_or_else(|| {
             error!(
                 Invalid,
-                "others cannot dial {bound}; listen on one address, or use `listen_as`"
+                "other services cannot dial {bound}; listen on one address, or use `listen_as`"
             )
         })?;
         self.listen_as(

@@ -119,7 +119,7 @@ fn parse_header_value(text: &str) -> Result<HeaderValue, Error> {
     ensure!(
         !between_percents.any(is_variable),
         Unsupported,
-        "{} holds one of Envoy's variables, and those are not supported",
+        "{} contains one of Envoy's variables, which are not supported",
         Quoted(text)
     );
     text.parse()

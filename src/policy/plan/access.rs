@@ -242,14 +242,25 @@ fn export_effect(audience: &Scope, service: &ServiceKey, gained: bool) -> Effect
         .with_subject("Service", service)
 }
 
+/// Displays `service`, with `*` for a namespace or service name that is the placeholder.
+fn display_with_wildcards(service: &ServiceKey) -> String {
+    let text = service.to_string();
+    let names =
+        text.split_inclusive(['/', '@'])
+            .map(|name| match name.strip_prefix(PLACEHOLDER_NAME) {
+                Some(separator @ ("" | "/" | "@")) => format!("*{separator}"),
+                _ => name.into(),
+            });
+    names.collect()
+}
+
 fn access_effect(
     caller: &ServiceKey,
     destination: &ServiceKey,
     old: &Access,
     new: &Access,
 ) -> Effect {
-    let [caller, destination] =
-        [caller, destination].map(|service| service.to_string().replace(PLACEHOLDER_NAME, "*"));
+    let [caller, destination] = [caller, destination].map(display_with_wildcards);
     let (sign, text) = match (old, new) {
         (_, Access::Denied) => (
             Sign::Loss,

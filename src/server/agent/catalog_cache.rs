@@ -117,7 +117,7 @@ impl CatalogCache {
             Some(snapshot) if *partition == self.partition => Ok(snapshot.clone()),
             _ => Err(error!(
                 Unavailable,
-                "no server answers, and this agent has no view of that partition's catalog"
+                "no server answers, and this agent has no cached copy of that partition's catalog"
             )),
         }
     }

@@ -151,12 +151,12 @@ impl ServerLink {
         out.view_age(cache_age);
         out.gauge(
             "store_writable",
-            "Whether the store takes this agent's writes.",
+            "Whether the store accepts this agent's writes.",
         )
         .sample(self.local_catalog.replica.write_failure().get().is_none());
         out.gauge(
             "node_mirrored",
-            "Whether the servers took this node's last change.",
+            "Whether the servers accepted this node's last change.",
         )
         .sample(sync_status.fingerprint.is_some());
         out.gauge(

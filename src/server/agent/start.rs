@@ -87,7 +87,7 @@ async fn start(
     let host = &host.ok_or_else(|| {
         error!(
             Invalid,
-            "cannot tell this node's address from a route to a server"
+            "cannot derive this node's address from the route to a server"
         )
         .resolved_by("node_address")
     })?;

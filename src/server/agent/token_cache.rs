@@ -302,7 +302,7 @@ impl ServerLink {
             stored.clone_from(&token);
         };
         if let Err(error) = AgentState::update(&self.local_catalog.replica, update).await {
-            tracing::warn!(%error, "cannot store the rights of this agent's default or DNS token");
+            tracing::warn!(%error, "cannot store the permissions of this agent's default or DNS token");
         }
     }
 }

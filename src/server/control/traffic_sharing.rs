@@ -91,7 +91,7 @@ pub(crate) fn start(cluster: &ClusterInner, lifecycle: &Lifecycle) -> Result<()>
             while let Some(edges) = incoming_batches.recv().await {
                 sharing
                     .traffic
-                    .record(decode_edges(&edges).unwrap_or_default(), false);
+                    .record_from_server(decode_edges(&edges).unwrap_or_default());
             }
         };
         tokio::select! {

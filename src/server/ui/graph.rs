@@ -324,9 +324,7 @@ impl GraphInput {
             text,
         };
         if let Some(peer) = &destination.peer {
-            return unknown(format!(
-                "decided in {peer}, and only it knows by which intention"
-            ));
+            return unknown(format!("decided in {peer}, by that peer's intentions"));
         }
         if is_placeholder(source) || is_placeholder(destination) {
             return unknown("not known without both names".into());

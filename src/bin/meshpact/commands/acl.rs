@@ -256,7 +256,7 @@ async fn run_token_command(acl: &AclHandle, command: TokenCommand) -> Result<()>
             output::make_stdout_private();
             output::json(&acl.own_token().await?)
         }
-        TokenCommand::Common(command) => {
+        TokenCommand::Common(mut command) => {
             if matches!(command, CommonCommand::Read { .. }) {
                 output::make_stdout_private();
             }
@@ -268,6 +268,9 @@ async fn run_token_command(acl: &AclHandle, command: TokenCommand) -> Result<()>
                 "EXPIRES",
                 "DESCRIPTION",
             ];
+            if let CommonCommand::Read { id, .. } | CommonCommand::Delete { id } = &mut command {
+                *id = resolve_id(id).into();
+            }
             run_common_command(acl, command, headings, token_row).await
         }
     }
@@ -302,9 +305,9 @@ async fn run_common_command<T: Record, const N: usize>(
             let rows = acl.list().await?.into_iter().map(to_row);
             output::listing(headings, rows.collect(), "There are none.")
         }
-        CommonCommand::Read { id, .. } => output::json(&acl.read::<T>(resolve_id(&id)).await?),
+        CommonCommand::Read { id, .. } => output::json(&acl.read::<T>(&id).await?),
         CommonCommand::Delete { id } => {
-            let record = acl.read::<T>(resolve_id(&id)).await?;
+            let record = acl.read::<T>(&id).await?;
             acl.delete(&record).await?;
             output::line(format_args!("deleted {id}"))
         }
@@ -352,7 +355,7 @@ fn print_new_token(token: &Token, format: &Format) -> Result<()> {
         return output::json(token);
     }
     output::note(format_args!(
-        "Made the token with the accessor ID {}. Its secret is on standard output.",
+        "Created the token with the accessor ID {}. Its secret is on standard output.",
         token.accessor_id
     ));
     output::line(token.secret().unwrap_or_default())

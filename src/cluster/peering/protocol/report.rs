@@ -15,8 +15,8 @@ const MAX_PROBLEMS: usize = 100;
 /// long.
 const MAX_NAME_CHARS: usize = 1024;
 
-/// What a session contributes to its peering's status. The session's driver, in
-/// `transport/stream.rs`, copies the report into the peering's `Activity`.
+/// What one peering stream contributes to its peering's status. The task that drives the stream's
+/// `Session`, in `transport/stream.rs`, copies the report into the peering's `Activity`.
 #[derive(Default)]
 pub(crate) struct StatusReport {
     /// The description of each current problem, by subject. A subject is usually a resource's name.

@@ -453,8 +453,9 @@ impl PeeringRow {
             problems: activity.problems,
             last_error: activity.last_error.or_else(|| {
                 let is_failing = state == PeeringState::Failing;
-                is_failing
-                    .then(|| "the peer has not connected since this server began to lead".into())
+                is_failing.then(|| {
+                    "the peer has not connected since this server became the leader".into()
+                })
             }),
             last_receive: activity.last_receive,
             last_heartbeat: activity.last_heartbeat,

@@ -183,7 +183,7 @@ async fn exchange_once(
             }
             _ => error!(
                 Unavailable,
-                "{address} answered {}",
+                "{address} responded with {}",
                 describe_status(&status)
             ),
         });

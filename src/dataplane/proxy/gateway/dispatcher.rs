@@ -293,7 +293,7 @@ impl Dispatcher {
         ensure!(
             caller.peer() == Some(consumer),
             Denied,
-            "{caller} has asked for {service} as exported to {consumer}"
+            "{caller} has asked for the export of {service} to {consumer}, but is not in that peer"
         );
         _ = slot.set(self.capacity.try_acquire()?);
         let next_hop = NextHop::Export(service.into(), caller.gateway_xfcc(workload.id())?);
@@ -343,7 +343,7 @@ impl Dispatcher {
                 route
                     .addresses
                     .iter()
-                    .map(move |address| (address, route.reach()))
+                    .map(move |address| (address, route.dial_policy()))
             })
             .collect();
         fastrand::shuffle(&mut addresses);

@@ -71,7 +71,7 @@ impl GatewayListeners {
         {
             if let Some(mut task) = task {
                 task.shutdown().await;
-                tracing::info!(%address, "the gateway has left a network");
+                tracing::info!(%address, "the gateway has stopped listening on a network");
             }
         }
         for address in desired_addresses {

@@ -54,7 +54,7 @@ impl LoopDetector {
         ensure!(
             is_new,
             Denied,
-            "this connection is being relayed already; an address on its way leads back here"
+            "the connection has looped back to this gateway, which is already relaying it"
         );
         Ok(RelayedHello {
             shard: shard.clone(),

@@ -57,7 +57,8 @@ pub(super) async fn sync_node(
     let state: NodeState = serde_json::from_slice(&body).map_err(|cause| {
         error!(
             Invalid,
-            "the body is not a valid node state; the error is at byte {}",
+            "the body is not a valid node state; the error is at line {}, column {}",
+            cause.line(),
             cause.column()
         )
     })?;

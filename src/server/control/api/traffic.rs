@@ -37,7 +37,10 @@ pub(super) async fn report(api: ServerApi, body: RawBody) -> Reply {
     if let Some(cut_off) = &*api.catalog.replica.cut_off().get() {
         return Ok(retryable_error(cut_off.error.clone()));
     }
-    api.server.cluster.traffic.record(parse_edges(&body)?, true);
+    api.server
+        .cluster
+        .traffic
+        .record_from_proxy(parse_edges(&body)?);
     empty_response(Ok(()))
 }
 

@@ -28,7 +28,8 @@ impl Members {
     }
 
     /// Returns whether `member` has not contacted this server for `period`. Time in which this
-    /// server was paused does not count. This server itself is never silent.
+    /// process was not running, for example because it was suspended, does not count. This server
+    /// itself is never silent.
     fn is_silent(&self, member: &Member, period: Duration) -> bool {
         let last_contact = self
             .last_contact
@@ -42,8 +43,8 @@ impl Members {
     /// Marks the members that have lost their lease as failed, and removes them after
     /// [`FAILED_MEMBER_RETENTION`]. Runs on the leader, and never returns.
     ///
-    /// A lease also expires while this server is paused, so a member only counts as failed once it
-    /// has also been silent for [`LEASE_TTL`].
+    /// A lease also expires while this process is suspended, so a member only counts as failed once
+    /// it has also been silent for [`LEASE_TTL`].
     pub(super) async fn record_failures(self: Arc<Self>) {
         // Members could not renew their leases while no server was running, so give them
         // `LEASE_TTL` to reconnect.

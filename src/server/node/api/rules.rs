@@ -127,9 +127,7 @@ impl RuleInput<'_> {
             instance.service.name.as_str()
         });
         let result = self.require(Read, AclObject::service(scope_key).named(name));
-        result.map_err(|_| {
-            permission_denied("the token may not read the service that the alias follows")
-        })
+        result.map_err(|_| permission_denied("the token may not read the alias's target service"))
     }
 }
 

@@ -16,8 +16,9 @@ pub(crate) struct Grants {
     pub(super) fingerprint: String,
 }
 
-/// A resource type in one partition and namespace. The namespace `*` means all namespaces, and is
-/// covered only by a rule that applies to all of them.
+/// A resource type in one partition and namespace. The namespace `*` means all namespaces.
+/// `decide` then uses only the rules that apply to every namespace, whereas `allows_any` accepts a
+/// rule in any namespace.
 #[derive(Clone, Copy)]
 pub(crate) struct ResourceScope<'a> {
     pub(crate) resource: Resource,
@@ -26,7 +27,8 @@ pub(crate) struct ResourceScope<'a> {
 }
 
 impl Grants {
-    /// Merges `rules`. Where two rules have the same target, the higher level wins.
+    /// Merges `rules`. Where two rules have the same target, `deny` overrides `write`, and `write`
+    /// overrides `read`.
     pub(crate) fn new(
         token_partition: &Partition,
         rules: impl IntoIterator<Item = AclRule>,

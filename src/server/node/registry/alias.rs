@@ -40,7 +40,7 @@ impl LocalRegistry {
         let Some(definition) = &mut check.definition else {
             return Ok(());
         };
-        definition.alias_pinned_names.clear();
+        definition.alias_permitted_names.clear();
         let services = Resource::Service
             .in_partition(&self.partition)
             .in_namespace(namespace.as_str());
@@ -68,16 +68,16 @@ impl LocalRegistry {
         names.retain(|name| authorizer.allows(Level::Read, services.named(name)));
         if names.is_empty() {
             return Err(permission_denied(
-                "the token may not read the service that the alias follows",
+                "the token may not read the alias's target service",
             ));
         }
-        definition.alias_pinned_names = names.into_iter().map(String::from).collect();
+        definition.alias_permitted_names = names.into_iter().map(String::from).collect();
         Ok(())
     }
 
     /// Returns the worst status among the checks of the alias's target on this node, or `None` if
-    /// the target is not registered. Adds to `dependencies` every service instance that the result
-    /// depends on, or `None` for the node itself.
+    /// the target is not registered. Adds the owner of each check that it reads to `dependencies`.
+    /// An owner is a service instance, or the node itself, which is represented by `None`.
     ///
     /// If the target has alias checks of its own, their targets are followed too. The stored status
     /// of those aliases is ignored, because aliases that point at each other would pass a status
@@ -148,7 +148,7 @@ fn likely_names(id: &str) -> impl Iterator<Item = &str> {
 /// Returns whether `instance` has one of the service names that the alias is restricted to, or the
 /// alias is unrestricted.
 pub(super) fn is_permitted_target(alias: &CheckDefinition, instance: &Instance) -> bool {
-    let names = &alias.alias_pinned_names;
+    let names = &alias.alias_permitted_names;
     names.is_empty()
         || names
             .iter()
@@ -165,11 +165,11 @@ pub(super) fn check_result(alias: &CheckDefinition, health: Option<Health>) -> C
     };
     match health {
         Some(health) => (health, format!("{target} is {health}")),
-        None if alias.alias_pinned_names.is_empty() => {
+        None if alias.alias_permitted_names.is_empty() => {
             (Health::Critical, format!("{target} is not registered"))
         }
         None => {
-            let names = alias.alias_pinned_names.join(" or ");
+            let names = alias.alias_permitted_names.join(" or ");
             (
                 Health::Critical,
                 format!("{target} is not registered as an instance of {names}"),

@@ -246,7 +246,7 @@ impl FromStr for BoxKinds {
                 _ => {
                     return Err(error!(
                         Invalid,
-                        "{} is no kind of box; give clusters, namespaces, both or nothing",
+                        "{} is not a kind of box; give clusters, namespaces, both or nothing",
                         Quoted(kind)
                     ));
                 }

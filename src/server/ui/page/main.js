@@ -144,7 +144,7 @@ function askForToken(problem) {
   needsLayout = true;
   panel.hidden = true;
   for (const id of ["boxes", "edges", "nodes", "labels", "cluster-list", "details"]) patch(byId(id, Element), []);
-  showNotice("This cluster has ACLs. Choose Token to give one.");
+  showNotice("This cluster has ACLs. Click Token to enter an ACL token.");
   byId("token-problem", HTMLElement).textContent = problem;
   if (!dialog.open) dialog.showModal();
 }
