@@ -37,7 +37,7 @@ def goals(standings: Iterable[Standing]) -> str:
         bound = f"{sign} {it.goal.bound:g}" + ("" if it.rival else f" {unit}")
         return [it.goal.title, spread(it.ours, unit), theirs, ratio, bound, "yes" if it.is_met else "**no**"]
 
-    return table(["Workload", "meshpact", "Against", "Ratio", "Goal", "Met"], map(row, standings))
+    return table(["Benchmark", "meshpact", "Against", "Ratio", "Goal", "Met"], map(row, standings))
 
 
 def chart(standings: Iterable[Standing]) -> str:

@@ -29,6 +29,18 @@ async fn acl_tokens_protect_kv_keys_and_both_survive_a_crash() {
     let admin = token_flag(&server, "admin", "acl bootstrap").await;
     server.run("acl bootstrap").await.fails_with("--acl-reset");
     server.run("acl policy list").await.fails_with("acl:read");
+    // Only a token is looked up by the accessor ID that `anonymous` stands for.
+    let write_anonymous = format!("acl policy write anonymous - {admin}");
+    let rules = r#"key "a" { policy = "read" }"#;
+    server
+        .run_with_stdin(&write_anonymous, rules)
+        .await
+        .success_stdout();
+    let delete_anonymous = format!("acl policy delete anonymous {admin}");
+    assert_eq!(
+        server.run(&delete_anonymous).await.success_stdout().trim(),
+        "deleted anonymous"
+    );
     let write_policy = format!("acl policy write app - {admin}");
     server
         .run_with_stdin(&write_policy, r#"key_prefix "app/" { policy = "read" }"#)
