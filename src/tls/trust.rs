@@ -275,7 +275,7 @@ impl Verified {
             }
             _ => error!(
                 Untrusted,
-                "no root of {} is the issuer of {} ({cause})",
+                "no root of {} vouches for {} ({cause})",
                 bundle.trust_domain(),
                 self.id
             ),
