@@ -6,11 +6,13 @@ use std::hint::black_box;
 use divan::{AllocProfiler, Bencher, counter::BytesCount};
 use meshpact::{
     Cluster, Endpoint, Limits, Token, Workload,
-    model::{Action, ConfigEntry, Instance, ServiceKey},
+    model::{
+        Action, Instance, ServiceKey,
+        policy::{Intention, ServiceIntentions},
+    },
     parts::Policy,
     relay,
 };
-use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
@@ -30,12 +32,8 @@ fn service_key(name: &str) -> ServiceKey {
 
 /// Builds a policy whose intentions all have the same destination, which is the worst case.
 fn policy_with(intentions: usize) -> Policy {
-    let sources: Vec<_> = (0..intentions)
-        .map(|number| json!({"Name": format!("service-{number}"), "Action": "allow"}))
-        .collect();
-    let entry = ConfigEntry::from_json(
-        json!({"Kind": "service-intentions", "Name": "db", "Sources": sources}).to_string(),
-    );
+    let sources = (0..intentions).map(|number| Intention::allow(format!("service-{number}")));
+    let entry = ServiceIntentions::new("db").intentions(sources).build();
     Policy::new(&service_key("db"), Action::Deny, [&entry.unwrap()])
 }
 

@@ -2,27 +2,30 @@
 //! denies one of the app's paths.
 
 use axum::{Router, routing::get};
-use meshpact::{Caller, Cluster, model::ConfigEntry, parts::ConfigChange};
-
-/// Lets `web` send GET requests to `shop`, except under `/admin`. Intentions can only match on HTTP
-/// requests if the service's protocol is HTTP, which the first entry declares.
-const POLICY: [&str; 2] = [
-    r#"{"Kind": "service-defaults", "Name": "shop", "Protocol": "http"}"#,
-    r#"{"Kind": "service-intentions", "Name": "shop", "Sources": [{"Name": "web", "Permissions": [
-        {"Action": "deny", "HTTP": {"PathPrefix": "/admin"}},
-        {"Action": "allow", "HTTP": {"Methods": ["GET"]}}
-    ]}]}"#,
-];
+use http::Method;
+use meshpact::{
+    Caller, Cluster,
+    model::{
+        Protocol,
+        policy::{Permission, ServiceDefaults, ServiceIntentions},
+    },
+};
 
 #[tokio::main]
 async fn main() -> meshpact::Result<()> {
     // This starts a cluster in this process. To join a running mesh instead, enable the `remote`
     // feature and use `Remote::from_env()`.
     let mesh = Cluster::builder("east").start().await?;
-    let policy: meshpact::Result<Vec<_>> = POLICY.into_iter().map(ConfigEntry::from_json).collect();
-    mesh.config()
-        .apply(policy?.into_iter().map(ConfigChange::put))
-        .await?;
+
+    // `web` may send GET requests to `shop`, except under `/admin`. Intentions can only match on
+    // HTTP requests if the service's protocol is HTTP.
+    let defaults = ServiceDefaults::new("shop").protocol(Protocol::Http);
+    let permissions = [
+        Permission::deny().path_prefix("/admin"),
+        Permission::allow().methods([Method::GET]),
+    ];
+    let intentions = ServiceIntentions::new("shop").permissions("web", permissions);
+    mesh.config().write((defaults, intentions)).await?;
 
     let app = Router::new()
         .route(

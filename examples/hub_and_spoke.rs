@@ -8,15 +8,16 @@
 use std::time::{Duration, Instant};
 
 use axum::Router;
-use meshpact::{Cluster, Consumer, Source, Target, Workload, model::ConfigEntry};
+use meshpact::{
+    Cluster, Consumer, Source, Target, Workload,
+    model::{
+        Protocol,
+        policy::{Destination, ProxyDefaults, ServiceResolver},
+    },
+};
 use tokio::{sync::watch, task::JoinHandle};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
-
-const HTTP_DEFAULTS: &str =
-    r#"{"Kind": "proxy-defaults", "Name": "global", "Config": {"protocol": "http"}}"#;
-const FAILOVER_TO_HUB: &str = r#"{"Kind": "service-resolver", "Name": "api",
-    "Failover": {"*": {"Targets": [{"Peer": "hub"}]}}}"#;
 
 /// What the client has seen so far.
 #[derive(Default)]
@@ -37,7 +38,7 @@ async fn start_cluster(name: &str) -> Result<Cluster> {
         .await?;
     cluster
         .config()
-        .write(ConfigEntry::from_json(HTTP_DEFAULTS)?)
+        .write(ProxyDefaults::new().protocol(Protocol::Http))
         .await?;
     Ok(cluster)
 }
@@ -51,7 +52,7 @@ async fn start_spoke(name: &str, hub: &Cluster) -> Result<Cluster> {
         .await?;
     spoke
         .config()
-        .write(ConfigEntry::from_json(FAILOVER_TO_HUB)?)
+        .write(ServiceResolver::new("api").failover("*", [Destination::new().peer("hub")]))
         .await?;
     spoke.intentions().allow("web", "api").await?;
     // The spoke and the hub export all of their services to each other.

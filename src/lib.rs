@@ -28,13 +28,19 @@
 //! # Ok(()) }
 //! ```
 //!
+//! A mesh is made of six [`parts`], and [`MeshBuilder`] mixes built-in, remote and your own parts.
+//!
 //! The library does not start a runtime, installs nothing global, and reads no environment variable
 //! unless it is asked to. It logs through `tracing`. Its timers and its wall clock follow tokio's
 //! clock, so `tokio::time::pause` works in tests.
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `axum` | [`Caller`] as an extractor |
+//! | `axum` | [`Caller`] as an axum 0.8 extractor, and the caller's address as `ConnectInfo` |
+//! | `tonic` | The caller's address in tonic 0.14's `Request::remote_addr`, and mesh streams for tonic's own server |
+//! | `opentelemetry` | The mesh's spans in the traces of `tracing-opentelemetry` |
+//! | `prometheus-client` | [`Metrics`] as a collector for a `prometheus-client` registry |
+//! | `testing` | `testing`: callers for unit tests, and peered clusters with links to cut |
 //! | `remote` | `Remote`: the same mesh over the HTTP API of a meshpact server or a Consul agent |
 //! | `server` | `Server`: that HTTP API and DNS for a cluster, with ACLs, health checks, a key-value store and the web page |
 //! | `redb` | `parts::RedbStore`: a store on disk |
@@ -45,6 +51,7 @@
 #![warn(clippy::exhaustive_enums, clippy::exhaustive_structs, unreachable_pub)]
 #![warn(
     clippy::expect_used,
+    clippy::missing_errors_doc,
     clippy::panic,
     clippy::print_stderr,
     clippy::print_stdout,
@@ -65,19 +72,25 @@ mod tls;
 
 mod policy;
 
-/// The traits that a cluster is made of, and the types that their implementations need.
+/// The traits that a mesh is made of, and the types that their implementations need.
 ///
-/// Pass your own implementation of any of these traits to [`ClusterBuilder`]. Each trait can be
-/// replaced independently of the others. Each read method returns a [`Watch`], which you create
-/// with [`Watch::fixed`] or update through a [`Publisher`](parts::Publisher).
+/// Pass your own implementation of any of these traits to [`ClusterBuilder`] or [`MeshBuilder`].
+/// Each part can be replaced or wrapped independently of the others, and each trait is implemented
+/// for `Arc<T>`.
+///
+/// Each read method returns a [`Watch`]. Create it with [`Watch::fixed`], or update it through a
+/// [`Publisher`](parts::Publisher) or a [`KeyedPublisher`](parts::KeyedPublisher). An error from a
+/// part reaches the caller with its [`ErrorKind`] unchanged.
 pub mod parts {
     // `src/parts/` contains only the traits. The built-in implementations live elsewhere, and are
     // re-exported below.
     pub(crate) mod catalog;
     pub(crate) mod collector;
     pub(crate) mod config;
+    pub(crate) mod connector;
     pub(crate) mod dns;
     pub(crate) mod exports;
+    pub(crate) mod forwarding;
     pub(crate) mod identity;
     pub(crate) mod intentions;
     pub(crate) mod peering_streams;
@@ -88,11 +101,14 @@ pub mod parts {
 
     pub use self::{
         catalog::{Catalog, Registry},
+        collector::TrafficCollector,
         config::{Config, ConfigWriter},
+        connector::{ConnectRequest, Connector, Socket},
         dns::Dns,
         exports::Exports,
         identity::{CertificateRequest, Identity, IssuedCertificate},
         intentions::Intentions,
+        peering_streams::{PeeringStreamRoutes, StreamRoute},
         peerings::{PeeringWriter, Peerings},
         store::{Commit, Entry, Outcome, Snapshot, Store},
         transaction::{Condition, Operation, Transaction},
@@ -106,13 +122,31 @@ pub mod parts {
             ca::authority::{Authority, AuthorityBuilder},
             store::memory::MemoryStore,
         },
+        mesh::Parts,
         model::{config::change::ConfigChange, instance::Instances},
         policy::{
             exports::set::ExportSet,
             intentions::{decision::Decision, policy::Policy},
         },
-        runtime::{BoxFuture, expiry::Expiry, watch::Publisher},
+        runtime::{
+            BoxFuture,
+            expiry::Expiry,
+            lifecycle::{Lifecycle, StopOnDrop},
+            watch::{KeyedPublisher, PublishBatch, Publisher},
+        },
         tls::bundle::{PeerBundle, TrustBundle},
+    };
+}
+
+/// The values that [`Metrics::families`] and [`Figures`] return, for a program that passes them to
+/// its own metrics system.
+pub mod metrics {
+    pub use crate::model::{
+        metrics::family::{Family, Kind, Sample, Value},
+        traffic::{
+            histogram::{Bucket, Histogram},
+            status_class::StatusClass,
+        },
     };
 }
 
@@ -131,9 +165,27 @@ mod remote;
 #[cfg(feature = "server")]
 mod server;
 
+#[cfg(feature = "testing")]
+pub mod testing;
+
 #[cfg(all(fuzzing, feature = "server"))]
 #[doc(hidden)]
 pub mod fuzzing;
+
+/// Compiles the examples in the embedding guide.
+#[cfg(all(doctest, feature = "remote"))]
+#[doc = include_str!("../docs/embedding.md")]
+struct EmbeddingGuide;
+
+/// Compiles the examples in the guide to services.
+#[cfg(all(doctest, unix, feature = "axum", feature = "remote"))]
+#[doc = include_str!("../docs/services.md")]
+struct ServicesGuide;
+
+/// Compiles the examples in the guide to proxies.
+#[cfg(all(doctest, feature = "axum", feature = "remote"))]
+#[doc = include_str!("../docs/proxies.md")]
+struct ProxiesGuide;
 
 #[cfg(feature = "rustls_0_23")]
 pub use self::dataplane::workload::rustls_0_23;
@@ -145,21 +197,26 @@ pub use self::{
         http::{body::Body, service::HttpService},
         proxy::{
             admin::Admin,
+            forward::{Forward, forward},
             gateway::{Gateway, GatewayBuilder},
+            layers::ProxyService,
+            normalize::{MakeNormalize, Normalize},
             relay::relay,
-            sidecar::Sidecar,
+            sidecar::{Sidecar, builder::SidecarBuilder},
         },
         routing::endpoint::Endpoint,
         workload::{
             Workload,
+            authorize_layer::{Authorize, AuthorizeLayer},
             caller::Caller,
             http_client::{Channel, HttpClient},
-            listener::Listener,
+            listener::{Listener, builder::ListenerBuilder, readiness::Readiness, serve::Serve},
             stream::{InboundStream, OutboundStream},
         },
     },
     mesh::{
         Mesh,
+        builder::MeshBuilder,
         catalog::{CatalogHandle, Query},
         config::ConfigHandle,
         exports::ExportsHandle,
@@ -183,15 +240,19 @@ pub use self::{
         peerings::{EstablishRequest, TokenRequest},
     },
     policy::{
-        intentions::{cases::IntentionCase, normalize::Refusal},
-        plan::{Effect, Plan},
+        intentions::{
+            cases::IntentionCase,
+            normalize::{Refusal, normalize},
+        },
+        plan::{Effect, EffectSign, Plan},
         why::{Diagnosis, Finding, Remedy, Step},
     },
     runtime::{
         error::{Error, ErrorKind, Result},
         limits::Limits,
         reset::Reset,
-        watch::{Permit, Watch},
+        signal::shutdown_signal,
+        watch::{Permit, Watch, WatchStream},
     },
 };
 #[cfg(feature = "remote")]

@@ -9,7 +9,7 @@ use std::{
 use syn::visit::{self, Visit};
 
 /// The top-level folders, lowest layer first. Each may import only from the ones before it.
-const LAYERS: [&str; 11] = [
+const LAYERS: [&str; 12] = [
     "runtime",
     "model",
     "tls",
@@ -21,6 +21,7 @@ const LAYERS: [&str; 11] = [
     "consul_api",
     "remote",
     "server",
+    "testing",
 ];
 
 /// A module's path within the crate, such as `["cluster", "store"]`.

@@ -6,7 +6,10 @@ mod pb {
 }
 
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
-use meshpact::{Caller, Cluster, Consumer, Source, Target, model::ConfigEntry};
+use meshpact::{
+    Caller, Cluster, Consumer, Source, Target,
+    model::{Protocol, policy::ServiceDefaults},
+};
 use tonic::{Request, Response, Status, Streaming};
 
 use self::pb::{
@@ -56,9 +59,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     west.peerings()
         .establish("east", &east.peerings().generate_token("west").await?)
         .await?;
-    let protocol = r#"{"Kind": "service-defaults", "Name": "greeter", "Protocol": "grpc"}"#;
     east.config()
-        .write(ConfigEntry::from_json(protocol)?)
+        .write(ServiceDefaults::new("greeter").protocol(Protocol::Grpc))
         .await?;
     east.exports()
         .add("greeter", Consumer::peer("west"))

@@ -73,11 +73,24 @@ pub(crate) struct ClusterInner {
     pub(crate) election: Arc<Election>,
     pub(crate) stored: StoredTables,
     pub(crate) traffic: Arc<TrafficStore>,
+    pub(crate) customized: Customized,
     /// The server side of the peering protocol, or `None` if the embedding program has supplied its
     /// own `Peerings`.
     peering_port: Option<PeeringPort>,
     /// The cluster's own root certificates.
     roots: Watch<TrustBundle>,
+}
+
+/// Says which parts the host program has replaced or wrapped. A server cannot read those parts
+/// directly from the store.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Customized {
+    pub(crate) catalog: bool,
+    pub(crate) config: bool,
+    pub(crate) identity: bool,
+    pub(crate) intentions: bool,
+    pub(crate) exports: bool,
+    pub(crate) peerings: bool,
 }
 
 impl Cluster {
@@ -115,7 +128,13 @@ impl Cluster {
     }
 
     /// Serves the peering protocol, including TLS, on a connection from your own listener. Returns
-    /// when the connection ends, and fails if the client never opens a peering stream.
+    /// when the connection ends.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Unsupported` if the cluster has a custom `Peerings`. Fails with `Untrusted` or
+    /// `Unavailable` if the TLS handshake fails, and with `Unavailable` if the client does not open
+    /// a peering stream in time.
     pub async fn serve_peering(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,

@@ -51,6 +51,11 @@ impl Archive {
     pub const MAX_BYTES: usize = 1 << 30;
 
     /// Unpacks `bytes` to verify them. The time that this takes is proportional to their size.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if `bytes` is damaged or is not a meshpact snapshot, and with `TooLarge`
+    /// if it exceeds a size limit.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
         let bytes = bytes.into();
         let (index, _state) = unpack(&bytes)?;

@@ -48,6 +48,11 @@ impl Mesh {
     /// assert_eq!(broken.remedies[0].command, "meshpact intention allow web api");
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if a name is malformed, and with `Denied` or `Unavailable` if the
+    /// mesh's state cannot be read. A call that would fail is not an error.
     pub async fn why(
         &self,
         source: impl Into<Source>,
@@ -110,6 +115,10 @@ impl Mesh {
     /// - the local catalog has `destination` and does not have `source`.
     ///
     /// Otherwise the destination is taken to be in `peer`.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`why`](Self::why) does, in either mesh.
     pub async fn why_across(
         &self,
         peer: &str,

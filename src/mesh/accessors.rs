@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use super::{Mesh, dialer::Dialer, refusals::Refusals};
+use super::{Mesh, Origin, dialer::Dialer, refusals::Refusals};
 use crate::{
     model::{ConfigKind, Partition},
     parts::{
@@ -68,16 +68,22 @@ impl Mesh {
     }
 
     pub(crate) fn streams_part(&self) -> Option<&Arc<dyn PeeringStreamRoutes>> {
-        self.parts.streams.as_ref()
+        self.parts.stream_routes.as_ref()
     }
 
     pub(crate) fn collector_part(&self) -> Option<&Arc<dyn TrafficCollector>> {
-        self.parts.collector.as_ref()
+        self.parts.traffic_collector.as_ref()
     }
 
     /// Returns whether config entries of `kind` take effect. The entries have no effect if the host
     /// application has replaced the part that would read them.
     pub(crate) fn reads_entries_of(&self, kind: ConfigKind) -> bool {
-        !self.parts.ignored_kinds.contains(&kind)
+        match kind {
+            ConfigKind::ServiceIntentions => {
+                self.environment.intentions_origin != Origin::Independent
+            }
+            ConfigKind::ExportedServices => self.environment.exports_origin != Origin::Independent,
+            _ => true,
+        }
     }
 }

@@ -25,6 +25,12 @@ use crate::{
 /// assert_eq!(primaries.get().len(), 1);
 /// # Ok(()) }
 /// ```
+///
+/// # Errors
+///
+/// Each method also passes on the errors of the mesh's [`Catalog`](crate::parts::Catalog). A
+/// `Remote` gives `Denied` if its ACL token lacks a permission, and `Unavailable` or `TimedOut` if
+/// no server responds. A write to a `Cluster` gives those two kinds if its store does not respond.
 #[derive(Clone, Debug)]
 pub struct CatalogHandle(pub(crate) Mesh);
 
@@ -40,6 +46,11 @@ pub struct Query {
 
 impl CatalogHandle {
     /// Adds or replaces an instance, and returns the key with which to deregister it.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` or `TooLarge` if the instance breaks a rule of the catalog, and with
+    /// `Unsupported` if the catalog is read-only.
     pub async fn register(&self, mut instance: Instance) -> Result<InstanceKey> {
         instance.service.partition = self
             .0
@@ -52,11 +63,19 @@ impl CatalogHandle {
     }
 
     /// Removes an instance. Does nothing if the instance is not registered.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Unsupported` if the catalog is read-only.
     pub async fn deregister(&self, instance: &InstanceKey) -> Result<()> {
         self.registry()?.deregister(instance.clone()).await
     }
 
     /// Sets the status of the check that [`Instance::with_health`] adds.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`set_check`](Self::set_check) does.
     pub async fn set_health(&self, instance: &InstanceKey, health: Health) -> Result<()> {
         self.set_check(instance, Check::for_service(&instance.id, health))
             .await
@@ -64,11 +83,20 @@ impl CatalogHandle {
 
     /// Adds or replaces one check of an instance. If the check names no service, it applies to the
     /// instance's node.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `NotFound` if the instance is not registered, `Invalid` if the check is
+    /// malformed, and `Unsupported` if the catalog is read-only.
     pub async fn set_check(&self, instance: &InstanceKey, check: Check) -> Result<()> {
         self.registry()?.set_check(instance.clone(), check).await
     }
 
     /// Watches the instances that match `query`. Names and tags are compared case-insensitively.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the query has an invalid name.
     pub async fn instances(&self, query: impl Into<Query>) -> Result<Watch<Instances>> {
         let query = query.into();
         let parts = &self.0.parts;
@@ -92,6 +120,10 @@ impl CatalogHandle {
     }
 
     /// Watches the list of local services that have instances.
+    ///
+    /// # Errors
+    ///
+    /// Fails only with [the catalog's own errors](Self#errors).
     pub async fn services(&self) -> Result<Watch<Vec<ServiceKey>>> {
         self.0
             .parts
@@ -101,6 +133,10 @@ impl CatalogHandle {
     }
 
     /// Watches the list of services that are imported from `peer` and have instances.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if `peer` is not a valid peer name.
     pub async fn imported_services(&self, peer: &str) -> Result<Watch<Vec<ServiceKey>>> {
         let scope = Scope::new(self.0.partition.clone(), Some(peer.parse().at("Peer")?));
         self.0.parts.catalog.services(scope).await

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// Exports that are read from the `exported-services` entry.
-pub(crate) struct ConfiguredExports(pub(crate) Arc<dyn Config>);
+pub(super) struct ConfiguredExports(pub(super) Arc<dyn Config>);
 
 impl Exports for ConfiguredExports {
     fn exports(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<ExportSet>>> {
@@ -32,8 +32,8 @@ impl Exports for ConfiguredExports {
 }
 
 /// Watches the exports of `partition`, combined with the partition's routing entries. A router,
-/// splitter or resolver can send an exported service's traffic to other services, and the resulting
-/// set takes those services into account.
+/// splitter or resolver can send an exported service's traffic to other services. The resulting set
+/// lets those services accept a peer's calls, although they are not exported themselves.
 pub(crate) async fn effective_exports(
     exports: &dyn Exports,
     config: &dyn Config,
@@ -49,10 +49,10 @@ pub(crate) async fn effective_exports(
 }
 
 /// Intentions that are read from `service-intentions` entries.
-pub(crate) struct ConfiguredIntentions {
-    pub(crate) config: Arc<dyn Config>,
+pub(super) struct ConfiguredIntentions {
+    pub(super) config: Arc<dyn Config>,
     /// The action that applies when no intention matches.
-    pub(crate) default: Action,
+    pub(super) default: Action,
 }
 
 impl Intentions for ConfiguredIntentions {
@@ -63,6 +63,7 @@ impl Intentions for ConfiguredIntentions {
                 .config
                 .entries(ConfigKind::SamenessGroup, partition.clone())
                 .await?;
+            // The `mesh` entry says how requests are normalised before intentions match them.
             let mut entries = vec![self.config.entry(ConfigKey::mesh(partition)?).await?];
             for key in policy::intention_keys_for(&destination) {
                 entries.push(self.config.entry(key).await?);

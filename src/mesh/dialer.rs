@@ -4,7 +4,7 @@
 //! cannot make this process dial its own loopback or link-local addresses.
 
 use std::{
-    fmt,
+    fmt, io,
     net::{IpAddr, SocketAddr, ToSocketAddrs},
     sync::Arc,
     time::Duration,
@@ -14,7 +14,10 @@ use tokio::{net::TcpStream, sync::Semaphore};
 
 use crate::{
     model::{HostPort, address::DialPolicy},
-    parts::dns::Dns,
+    parts::{
+        connector::{ConnectRequest, Connector, Socket},
+        dns::Dns,
+    },
     runtime::{
         BoxFuture,
         accept::set_socket_options,
@@ -37,6 +40,20 @@ pub(crate) struct Dialer {
     /// Resolves the host names that a peer supplied. The system resolver has a separate concurrency
     /// limit for these names, so that slow lookups of a peer's names cannot block local lookups.
     peer_dns: Arc<dyn Dns>,
+    connector: Arc<dyn Connector>,
+}
+
+/// The operating system's TCP stack.
+struct SystemConnector;
+
+impl Connector for SystemConnector {
+    fn connect(&self, request: ConnectRequest) -> BoxFuture<'_, io::Result<Box<dyn Socket>>> {
+        Box::pin(async move {
+            let socket = TcpStream::connect(request.address).await?;
+            set_socket_options(&socket);
+            Ok(Box::new(socket) as _)
+        })
+    }
 }
 
 /// The system resolver. Each lookup occupies one of tokio's blocking threads and cannot be
@@ -52,7 +69,7 @@ impl Dns for SystemDns {
                 let _permit = permit;
                 (host, 0).to_socket_addrs()
             });
-            let resolved = resolved.await.map_err(std::io::Error::other).flatten();
+            let resolved = resolved.await.map_err(io::Error::other).flatten();
             Ok(resolved
                 .map_err(|cause| error!(Unavailable, "{cause}"))?
                 .map(|address| address.ip())
@@ -72,7 +89,18 @@ impl Dialer {
         Self {
             local_dns: resolver(MAX_LOCAL_LOOKUPS),
             peer_dns: resolver(MAX_PEER_LOOKUPS),
+            connector: Arc::new(SystemConnector),
         }
+    }
+
+    /// Returns this dialer, changed to resolve names with `dns`.
+    pub(crate) fn with_dns(self, dns: Arc<dyn Dns>) -> Self {
+        Self::new(Some(dns)).with_connector(self.connector)
+    }
+
+    /// Returns this dialer, changed to open its sockets with `connector`.
+    pub(crate) fn with_connector(self, connector: Arc<dyn Connector>) -> Self {
+        Self { connector, ..self }
     }
 
     /// Connects to the first reachable IP address of `address` that `policy` allows. `timeout`
@@ -82,14 +110,32 @@ impl Dialer {
         address: &HostPort,
         policy: DialPolicy,
         timeout: Duration,
-    ) -> Result<TcpStream> {
+    ) -> Result<Box<dyn Socket>> {
+        let (socket, _) = self.dial_and_locate(address, policy, timeout).await?;
+        Ok(socket)
+    }
+
+    /// Like [`dial`](Self::dial), and also returns the resolved address that accepted the
+    /// connection.
+    pub(crate) async fn dial_and_locate(
+        &self,
+        address: &HostPort,
+        policy: DialPolicy,
+        timeout: Duration,
+    ) -> Result<(Box<dyn Socket>, SocketAddr)> {
         let connecting = clock::with_timeout(timeout, "connecting", async {
-            let socket = TcpStream::connect(self.resolve(address, policy).await?.as_slice()).await;
-            socket.map_err(|cause| error!(Unavailable, "{cause}"))
+            let mut last_error = io::Error::from(io::ErrorKind::AddrNotAvailable);
+            for resolved in self.resolve(address, policy).await? {
+                let request = ConnectRequest::new(resolved, address.clone());
+                match self.connector.connect(request).await {
+                    Ok(socket) => return Ok((socket, resolved)),
+                    Err(error) => last_error = error,
+                }
+            }
+            Err(error!(Unavailable, "{last_error}"))
         });
         connecting
             .await
-            .inspect(set_socket_options)
             .context(format_args!("cannot reach {address}"))
     }
 

@@ -30,6 +30,12 @@ pub struct ExportsHandle(pub(crate) Mesh);
 impl ExportsHandle {
     /// Exports `service` to `consumer`. The name `*` exports every local service other than sidecar
     /// proxies and gateways.
+    ///
+    /// # Errors
+    ///
+    /// - `Invalid` if a name is malformed, or if `service` is not a local service that can be
+    ///   exported.
+    /// - The errors of [`ConfigHandle::apply`](crate::ConfigHandle::apply).
     pub async fn add(&self, service: impl Into<Target>, consumer: Consumer) -> Result<()> {
         let service = service.into();
         self.0.check_same_partition(&service)?;
@@ -62,8 +68,13 @@ impl ExportsHandle {
 
     /// Undoes [`add`](Self::add), and closes the consumer's open connections to the service.
     ///
-    /// Returns whether the export existed. Fails if a wildcard or a sameness group would still
-    /// export the service to that consumer.
+    /// Returns whether the export existed.
+    ///
+    /// # Errors
+    ///
+    /// - `Invalid` if a name is malformed, or if `service` is not a local service.
+    /// - `Conflict` if a wildcard or a sameness group would still export the service to `consumer`.
+    /// - The errors of [`ConfigHandle::apply`](crate::ConfigHandle::apply).
     pub async fn remove(&self, service: impl Into<Target>, consumer: Consumer) -> Result<bool> {
         let service = service.into();
         let key = ConfigKey::exports(&self.0.partition)?;
@@ -124,6 +135,11 @@ impl ExportsHandle {
     }
 
     /// Watches the exports that are in effect.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Unavailable` or `TimedOut` if the control plane cannot be reached, and with
+    /// `Denied` if it refuses the ACL token.
     pub async fn watch(&self) -> Result<Watch<ExportSet>> {
         let parts = &self.0.parts;
         configured::effective_exports(&*parts.exports, &*parts.config, &self.0.partition).await

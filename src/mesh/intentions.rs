@@ -25,8 +25,8 @@ use crate::{
 /// Controls which services may call which. Returned by [`Mesh::intentions`].
 ///
 /// These methods edit `service-intentions` entries. For rules that match on HTTP requests, write
-/// such an entry with [`Mesh::config`]. Withdrawing access closes the open connections that relied
-/// on that access.
+/// a [`ServiceIntentions`](crate::model::policy::ServiceIntentions) with [`Mesh::config`].
+/// Withdrawing access closes the open connections that relied on that access.
 #[derive(Clone, Debug)]
 pub struct IntentionsHandle(pub(crate) Mesh);
 
@@ -40,8 +40,12 @@ pub struct Verdict {
 impl IntentionsHandle {
     /// Allows `source` to call `destination`. Either name may be `*`.
     ///
-    /// Fails with `Conflict` if the pair already has an intention with `Permissions`, because
-    /// replacing the permissions would allow every request.
+    /// # Errors
+    ///
+    /// - `Invalid` if a name is malformed, or if `destination` is in a peer or another partition.
+    /// - `Conflict` if the pair already has an intention with `Permissions`, because replacing the
+    ///   permissions would allow every request.
+    /// - The errors of [`ConfigHandle::apply`](crate::ConfigHandle::apply).
     pub async fn allow(
         &self,
         source: impl Into<Source>,
@@ -54,6 +58,11 @@ impl IntentionsHandle {
 
     /// Denies calls from `source` to `destination`, and replaces any `Permissions` that the pair
     /// has. Either name may be `*`.
+    ///
+    /// # Errors
+    ///
+    /// - `Invalid` if a name is malformed, or if `destination` is in a peer or another partition.
+    /// - The errors of [`ConfigHandle::apply`](crate::ConfigHandle::apply).
     pub async fn deny(
         &self,
         source: impl Into<Source>,
@@ -66,6 +75,11 @@ impl IntentionsHandle {
 
     /// Removes the intention for exactly this pair, so that a wildcard intention or the default
     /// policy applies. Returns whether the intention existed.
+    ///
+    /// # Errors
+    ///
+    /// - `Invalid` if a name is malformed, or if `destination` is in a peer or another partition.
+    /// - The errors of [`ConfigHandle::apply`](crate::ConfigHandle::apply).
     pub async fn remove(
         &self,
         source: impl Into<Source>,
@@ -75,6 +89,12 @@ impl IntentionsHandle {
     }
 
     /// Checks whether the intentions allow `source` to open a connection to `destination`.
+    ///
+    /// # Errors
+    ///
+    /// - `Invalid` if a name is malformed or `*`, or if `destination` is not a local service.
+    /// - `Unavailable` or `TimedOut` if the control plane cannot be reached.
+    /// - `Denied` if the control plane refuses the ACL token.
     pub async fn check(
         &self,
         source: impl Into<Source>,
@@ -94,6 +114,12 @@ impl IntentionsHandle {
     }
 
     /// Watches the compiled intentions of `destination`.
+    ///
+    /// # Errors
+    ///
+    /// - `Invalid` if `destination` is malformed or `*`, or is not a local service.
+    /// - `Unavailable` or `TimedOut` if the control plane cannot be reached.
+    /// - `Denied` if the control plane refuses the ACL token.
     pub async fn policy(&self, destination: impl Into<Target>) -> Result<Watch<Policy>> {
         self.0
             .parts

@@ -1,28 +1,35 @@
 //! [`Mesh`] combines one implementation of each trait in [`parts`](crate::parts), and offers a
 //! convenient handle for each. The code that supplies those implementations is called the
-//! *backend*: either an in-process `Cluster` or a `Remote`.
+//! *backend*: an in-process `Cluster`, a `Remote`, or the host program.
 //!
+//! - [`builder`] assembles a mesh, and keeps each part in a [`slot`] until then.
 //! - [`catalog`], [`config`], [`intentions`], [`exports`] and [`peerings`] are the public handles.
 //!   [`lint`] and [`plan`] check and preview config changes.
 //! - [`configured`] has the default `Intentions` and `Exports`, which read config entries.
+//!   [`empty`] is the default `Config` and `Peerings`.
 //! - [`accessors`] is how the data plane and the server reach the parts.
 //! - [`dialer`], [`registration`], [`renewal`] and [`refusals`] provide what workloads need with
-//!   either backend. In that order, they open connections, keep a listener in the catalog, keep a
+//!   any backend. In that order, they open connections, keep a listener in the catalog, keep a
 //!   certificate valid, and track whether the control plane still accepts the ACL token.
+//!   [`monitored`] feeds the last of these.
 
 mod accessors;
+pub(crate) mod builder;
 pub(crate) mod catalog;
 pub(crate) mod config;
 pub(crate) mod configured;
 pub(crate) mod dialer;
+mod empty;
 pub(crate) mod exports;
 pub(crate) mod intentions;
 mod lint;
+pub(crate) mod monitored;
 pub(crate) mod peerings;
 mod plan;
 pub(crate) mod refusals;
 pub(crate) mod registration;
 pub(crate) mod renewal;
+mod slot;
 
 use std::{any::Any, fmt, ops::Deref, sync::Arc};
 
@@ -32,11 +39,11 @@ use self::{
     registration::Registrations,
 };
 use crate::{
-    model::{ConfigKind, Datacenter, Partition, ServiceKey, target::Target},
+    model::{Action, Datacenter, Partition, ServiceKey, target::Target},
     parts::{
         catalog::Catalog, collector::TrafficCollector, config::Config, exports::Exports,
-        identity::Identity, intentions::Intentions, peering_streams::PeeringStreamRoutes,
-        peerings::Peerings,
+        forwarding::WithOwner, identity::Identity, intentions::Intentions,
+        peering_streams::PeeringStreamRoutes, peerings::Peerings,
     },
     runtime::{
         error::{Result, ResultExt, ensure},
@@ -48,8 +55,9 @@ use crate::{
 /// The interface to a mesh: its catalog, config entries, intentions, exports, peerings and
 /// identity.
 ///
-/// A [`Cluster`](crate::Cluster) dereferences to a `Mesh`. Clones are cheap, and the mesh keeps
-/// running for as long as any clone exists.
+/// A [`Cluster`](crate::Cluster) and a `Remote` dereference to a `Mesh`, and [`Mesh::builder`]
+/// assembles one from any mix of parts. Clones are cheap, and the mesh keeps running for as long as
+/// any clone exists.
 #[derive(Clone)]
 pub struct Mesh {
     datacenter: Datacenter,
@@ -58,64 +66,58 @@ pub struct Mesh {
     environment: Arc<Environment>,
     registrations: Arc<Registrations>,
     /// Keeps the backend's tasks running for as long as any clone of this mesh exists.
-    _keep_alive: Arc<dyn Any + Send + Sync>,
+    keep_alive: Arc<dyn Any + Send + Sync>,
 }
 
-/// The implementations of the traits, which a backend passes to [`Mesh::new`].
-pub(crate) struct Parts {
-    pub(crate) catalog: Arc<dyn Catalog>,
-    pub(crate) config: Arc<dyn Config>,
-    pub(crate) identity: Arc<dyn Identity>,
-    pub(crate) intentions: Arc<dyn Intentions>,
-    pub(crate) exports: Arc<dyn Exports>,
-    pub(crate) peerings: Arc<dyn Peerings>,
+/// The parts of a mesh, returned by [`Mesh::parts`]. Each one can be passed to a builder, and keeps
+/// the mesh that it came from running.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Parts {
+    /// The instances of local and imported services.
+    pub catalog: Arc<dyn Catalog>,
+    /// The config entries.
+    pub config: Arc<dyn Config>,
+    /// The certificate authority.
+    pub identity: Arc<dyn Identity>,
+    /// The rules for who may call each service.
+    pub intentions: Arc<dyn Intentions>,
+    /// The services that each peer or partition may see.
+    pub exports: Arc<dyn Exports>,
+    /// The peers and their roots.
+    pub peerings: Arc<dyn Peerings>,
     /// The routes for relaying peering streams through a gateway, or `None` if the backend cannot
     /// supply them.
-    pub(crate) streams: Option<Arc<dyn PeeringStreamRoutes>>,
+    pub stream_routes: Option<Arc<dyn PeeringStreamRoutes>>,
     /// The receiver of traffic reports. It is `None` with a Consul agent, which accepts no such
     /// reports.
-    pub(crate) collector: Option<Arc<dyn TrafficCollector>>,
-    /// The kinds of config entry that have no effect, because the host application has replaced the
-    /// part that would read them.
-    pub(crate) ignored_kinds: Vec<ConfigKind>,
+    pub traffic_collector: Option<Arc<dyn TrafficCollector>>,
 }
 
-/// The runtime services and limits that a mesh's tasks and connections use, whichever backend
-/// supplies its parts.
-pub(crate) struct Environment {
-    pub(crate) dialer: Dialer,
-    pub(crate) limits: Limits,
-    pub(crate) lifecycle: Lifecycle,
-    pub(crate) refusals: Refusals,
+/// A mesh's settings, and the runtime services that its tasks and connections use.
+struct Environment {
+    intentions_origin: Origin,
+    exports_origin: Origin,
+    /// The default policy of intentions that are [derived](Origin::Derived).
+    default_policy: Action,
+    dialer: Dialer,
+    limits: Limits,
+    lifecycle: Lifecycle,
+    refusals: Refusals,
+}
+
+/// How a mesh's intentions or exports relate to its config entries.
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    /// The mesh computes the part from its own `Config`.
+    Derived,
+    /// The part was supplied or wrapped, but writing the config entries still changes it.
+    BackedByConfig,
+    /// The config entries have no effect on the part.
+    Independent,
 }
 
 impl Mesh {
-    /// Assembles a mesh. The result does not keep its backend running until
-    /// [`with_keep_alive`](Self::with_keep_alive) is called.
-    pub(crate) fn new(
-        datacenter: Datacenter,
-        partition: Partition,
-        parts: Parts,
-        environment: Environment,
-    ) -> Self {
-        Self {
-            datacenter,
-            partition,
-            parts: Arc::new(parts),
-            environment: Arc::new(environment),
-            registrations: Arc::default(),
-            _keep_alive: Arc::new(()),
-        }
-    }
-
-    /// Returns the same mesh, changed to keep `owner` alive until the mesh's last clone is dropped.
-    pub(crate) fn with_keep_alive(self, owner: impl Any + Send + Sync) -> Self {
-        Self {
-            _keep_alive: Arc::new(owner),
-            ..self
-        }
-    }
-
     /// Returns the name of the cluster, which Consul calls its datacenter.
     pub fn datacenter(&self) -> &Datacenter {
         &self.datacenter
@@ -134,6 +136,10 @@ impl Mesh {
     /// retail.intentions().allow(Source::from("web").partition("default"), "stock").await?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if `name` is not a valid partition name.
     pub fn partition(&self, name: &str) -> Result<Self> {
         Ok(self.in_partition(&name.parse().at("Partition")?))
     }
@@ -166,6 +172,33 @@ impl Mesh {
     /// Returns the certificate authority, which provides the roots and signs certificates.
     pub fn identity(&self) -> &dyn Identity {
         self.parts.identity.deref()
+    }
+
+    /// Returns the mesh's parts, to use some of them in another mesh or cluster. To change a few
+    /// parts and keep the rest, [`to_builder`](Self::to_builder) is shorter.
+    pub fn parts(&self) -> Parts {
+        let parts = &*self.parts;
+        Parts {
+            catalog: self.share(&parts.catalog),
+            config: self.share(&parts.config),
+            identity: self.share(&parts.identity),
+            intentions: self.share(&parts.intentions),
+            exports: self.share(&parts.exports),
+            peerings: self.share(&parts.peerings),
+            stream_routes: parts
+                .stream_routes
+                .as_ref()
+                .map(|part| self.share(part) as _),
+            traffic_collector: parts
+                .traffic_collector
+                .as_ref()
+                .map(|part| self.share(part) as _),
+        }
+    }
+
+    /// Returns a handle to `part` that keeps this mesh running.
+    fn share<T: ?Sized>(&self, part: &Arc<T>) -> Arc<WithOwner<T>> {
+        Arc::new(WithOwner::new(part, &self.keep_alive))
     }
 
     /// Returns a clone of this mesh that is bound to `partition`.
@@ -211,6 +244,12 @@ impl Mesh {
             "{key} belongs to a peer, and a local service is needed here"
         );
         Ok(key)
+    }
+}
+
+impl fmt::Debug for Parts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Parts").finish_non_exhaustive()
     }
 }
 

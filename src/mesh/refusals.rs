@@ -5,15 +5,21 @@
 //! the control plane's data. A refusal is different, because it may be permanent: the proxy would
 //! never receive a new intention that denies a caller. So the proxy becomes unready at once, and
 //! rejects all callers after a grace period.
+//!
+//! A backend reports a refusal on the watch's publisher, and the refusal travels with the watch
+//! through any part that wraps the backend. [`monitored`](super::monitored) passes the watches that
+//! control access to [`Refusals::monitor`].
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use tokio::time::timeout_at;
 
 use crate::{
     model::{Partition, ServiceKey},
     runtime::{
         error::{Result, ensure},
-        lifecycle::{Lifecycle, StopOnDrop},
-        watch::{Publisher, Watch},
+        lifecycle::Lifecycle,
+        watch::{Publisher, RefusedSince, Watch},
     },
 };
 
@@ -23,7 +29,7 @@ const GRACE_PERIOD: Duration = Duration::from_secs(10);
 
 /// The proxies whose access decisions depend on a watch.
 #[derive(Clone, PartialEq)]
-pub(crate) enum AffectedProxies {
+pub(super) enum AffectedProxies {
     /// Every workload and gateway. The watch of the roots is an example.
     All,
     /// The workloads and gateways of one partition. The watch of the partition's exports is an
@@ -47,7 +53,7 @@ pub(crate) enum TokenStatus {
     LockedOut,
 }
 
-/// The refusals that are currently in force. An in-process cluster never has any.
+/// The refusals that are currently in force. The built-in parts never cause any.
 #[derive(Clone)]
 pub(crate) struct Refusals(Arc<Publisher<RefusalsById>>);
 
@@ -85,30 +91,29 @@ impl Refusals {
         })
     }
 
-    /// Records that the control plane refuses a watch that the `affected` proxies depend on, and
-    /// starts the grace period. The refusal lasts until the returned guard is dropped.
-    pub(crate) fn record(&self, affected: AffectedProxies, parent: &Lifecycle) -> RefusalGuard {
-        let id = fastrand::u64(..);
-        let entry = RefusalEntry {
-            affected,
-            status: TokenStatus::Refused,
+    /// Returns `watch`, and records its refusals against the `affected` proxies for as long as the
+    /// returned handle, or anything that is derived from the handle, is in use.
+    pub(super) fn monitor<T: Send + Sync + 'static>(
+        &self,
+        watch: Watch<T>,
+        affected: AffectedProxies,
+        parent: &Lifecycle,
+    ) -> Watch<T> {
+        let Some(refused_since) = watch.refused_since() else {
+            return watch;
         };
-        self.edit(|entries| _ = entries.insert(id, entry));
-        let (timer, stop_timer) = Lifecycle::new(Some(parent));
-        let refusals = self.clone();
-        timer.spawn(async move {
-            tokio::time::sleep(GRACE_PERIOD).await;
-            refusals.edit(|entries| {
-                if let Some(entry) = entries.get_mut(&id) {
-                    entry.status = TokenStatus::LockedOut;
-                }
-            });
-        });
-        RefusalGuard {
+        let mut recorder = RefusalRecorder {
             refusals: self.clone(),
-            id,
-            _timer: stop_timer,
-        }
+            id: fastrand::u64(..),
+            affected,
+            status: TokenStatus::Accepted,
+        };
+        // A watch can be refused already when it is opened, if it shares a source with an older
+        // watch. Record that now, so that the proxy cannot accept a caller before the task runs.
+        recorder.record(TokenStatus::after(*refused_since.get()));
+        let (lifecycle, stop_on_drop) = Lifecycle::new(Some(parent));
+        lifecycle.spawn(recorder.follow(refused_since));
+        watch.attach(stop_on_drop)
     }
 
     fn edit(&self, edit: impl FnOnce(&mut RefusalsById)) {
@@ -127,6 +132,15 @@ impl Default for Refusals {
 }
 
 impl TokenStatus {
+    /// Returns the current status of a token that has been refused since `refused_since`.
+    fn after(refused_since: RefusedSince) -> Self {
+        match refused_since {
+            None => Self::Accepted,
+            Some(since) if since.elapsed() < GRACE_PERIOD => Self::Refused,
+            Some(_) => Self::LockedOut,
+        }
+    }
+
     /// Fails if the proxy must reject every caller.
     pub(crate) fn ensure_not_locked_out(self) -> Result<()> {
         ensure!(
@@ -138,15 +152,43 @@ impl TokenStatus {
     }
 }
 
-/// Removes its entry from [`Refusals`] when dropped.
-pub(crate) struct RefusalGuard {
+/// Keeps the entry of one watch in [`Refusals`], and removes the entry when dropped.
+struct RefusalRecorder {
     refusals: Refusals,
     id: u64,
-    _timer: StopOnDrop,
+    affected: AffectedProxies,
+    status: TokenStatus,
 }
 
-impl Drop for RefusalGuard {
+impl RefusalRecorder {
+    async fn follow(mut self, mut refused_since: Watch<RefusedSince>) {
+        loop {
+            let since = *refused_since.wait_for(|_| true).await;
+            self.record(TokenStatus::after(since));
+            match since.filter(|_| self.status == TokenStatus::Refused) {
+                Some(since) => _ = timeout_at(since + GRACE_PERIOD, refused_since.changed()).await,
+                None => _ = refused_since.changed().await,
+            }
+        }
+    }
+
+    fn record(&mut self, status: TokenStatus) {
+        if std::mem::replace(&mut self.status, status) == status {
+            return;
+        }
+        self.refusals.edit(|entries| {
+            if status == TokenStatus::Accepted {
+                entries.remove(&self.id);
+            } else {
+                let affected = self.affected.clone();
+                entries.insert(self.id, RefusalEntry { affected, status });
+            }
+        });
+    }
+}
+
+impl Drop for RefusalRecorder {
     fn drop(&mut self) {
-        self.refusals.edit(|entries| _ = entries.remove(&self.id));
+        self.record(TokenStatus::Accepted);
     }
 }

@@ -22,7 +22,9 @@ pub struct HostPort {
 impl HostPort {
     /// Creates an address from a host and a port. An IPv6 host is given without brackets.
     ///
-    /// Fails if `host` is neither a DNS name nor an IP address, or if `port` is 0.
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if `host` is neither a DNS name nor an IP address, or if `port` is 0.
     pub fn new(host: &str, port: u16) -> Result<Self> {
         let is_name = || check_labels(host.strip_suffix('.').unwrap_or(host)).is_ok();
         let valid = host.parse::<IpAddr>().is_ok() || is_name();

@@ -13,6 +13,7 @@ use super::{
     health::Check,
     instance::{Instance, Node},
     is_default,
+    locality::Locality,
     name::{Namespace, Partition, SIDECAR_SUFFIX, ServiceName},
     proxy::{Connect, Proxy},
     service::{Service, ServiceAddress, ServiceKind, Weights},
@@ -51,6 +52,8 @@ struct Definition {
     #[serde(skip_serializing_if = "is_default")]
     meta: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "is_default")]
+    locality: Option<Locality>,
+    #[serde(skip_serializing_if = "is_default")]
     weights: Weights,
     #[serde(skip_serializing_if = "is_default")]
     enable_tag_override: bool,
@@ -69,9 +72,6 @@ struct Definition {
     /// Not supported. Declared so that a definition that sets it is refused with a specific error.
     #[serde(skip_serializing)]
     token: Opaque,
-    /// Not supported, and refused in the same way as `token`.
-    #[serde(skip_serializing)]
-    locality: Opaque,
 }
 
 /// The `Connect` block of a service definition.
@@ -123,6 +123,9 @@ impl ServiceDefinition {
         } else {
             service.address
         };
+        // The agent puts the instance on its own node, so the service takes over the locality of
+        // the instance's node, as it does the address.
+        let locality = service.locality.or_else(|| instance.node.locality.clone());
         Self(Definition {
             kind: service.kind,
             id: service.id,
@@ -133,6 +136,7 @@ impl ServiceDefinition {
             socket_path: service.socket_path,
             tagged_addresses: service.tagged_addresses,
             meta: service.meta,
+            locality,
             weights: service.weights,
             enable_tag_override: service.enable_tag_override,
             checks,
@@ -208,7 +212,6 @@ impl Definition {
     /// Validates the fields and builds the instance on `node`, ignoring any nested sidecar.
     fn instance(&self, node: &Node) -> Result<Instance> {
         refuse_if(is_set(&self.token), "Token", "a token inside a definition")?;
-        refuse_if(is_set(&self.locality), "Locality", "routing by locality")?;
         let definition = self.clone();
         let name = definition
             .name
@@ -226,6 +229,7 @@ impl Definition {
             socket_path: definition.socket_path,
             tagged_addresses: definition.tagged_addresses,
             meta: definition.meta,
+            locality: definition.locality,
             weights: definition.weights,
             enable_tag_override: definition.enable_tag_override,
             proxy: (!is_default(&definition.proxy)).then(|| Box::new(definition.proxy)),
@@ -313,6 +317,7 @@ impl Definition {
         fill_if_unset(&mut sidecar.address, || service.address.clone());
         fill_if_unset(&mut sidecar.tags, || service.tags.clone());
         fill_if_unset(&mut sidecar.meta, || service.meta.clone());
+        fill_if_unset(&mut sidecar.locality, || service.locality.clone());
         fill_if_unset(&mut sidecar.proxy.destination_service_name, || {
             Some(service.name.clone())
         });

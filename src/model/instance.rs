@@ -9,6 +9,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    Locality,
     address::HostPort,
     health::{Check, Health},
     key::{Scope, ServiceKey},
@@ -76,6 +77,9 @@ pub struct Node {
     pub tagged_addresses: BTreeMap<String, String>,
     /// Free-form key-value metadata.
     pub meta: BTreeMap<String, String>,
+    /// Where the node runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub locality: Option<Locality>,
 }
 
 impl Instance {
@@ -85,6 +89,10 @@ impl Instance {
     /// The instance's ID is `<service>-<host>-<port>`. The ID includes the host because an agent
     /// puts every instance that it is given on its own node, whatever the instance's host, and IDs
     /// must be unique on a node.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if `service` is not a valid name, or if `address` is not `host:port`.
     pub fn new(service: &str, address: impl fmt::Display) -> Result<Self> {
         let name: ServiceName = service.parse().at("Service")?;
         let address: HostPort = address.to_string().parse().at("Address")?;
@@ -119,6 +127,13 @@ impl Instance {
     #[must_use]
     pub fn with_tag(mut self, tag: &str) -> Self {
         self.service.tags.push(tag.into());
+        self
+    }
+
+    /// Sets the service's locality.
+    #[must_use]
+    pub fn with_locality(mut self, locality: Locality) -> Self {
+        self.service.locality = Some(locality);
         self
     }
 
@@ -163,6 +178,10 @@ impl Instance {
 
     /// Returns the address at which the instance's own cluster dials it. The host is the service's
     /// address, or the node's address if the service has none.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the host is not a host name or an IP address, or if the port is 0.
     pub fn address(&self) -> Result<HostPort> {
         self.service_address_or(&self.node.address)
     }
@@ -277,6 +296,9 @@ impl Node {
             "{} is not a UUID",
             Quoted(&self.id)
         );
+        if let Some(locality) = &self.locality {
+            locality.validate().at("Locality")?;
+        }
         Ok(())
     }
 }

@@ -8,6 +8,7 @@
 //! - An [`Instance`] is a catalog record: a [`Service`] on a [`Node`], with its [`Check`]s. A
 //!   [`ServiceDefinition`] is the form in which a service is registered with an agent.
 //! - A [`ConfigEntry`] holds routing or access policy, and is identified by a [`ConfigKey`].
+//!   The module [`policy`] has a builder and view for each kind of entry.
 
 // `name`, `key`, `target`, `spiffe`, `sni`, `address` and `duration` are the basic value types.
 // `instance`, `service`, `proxy`, `health` and `gateway` describe catalog records, and `definition`
@@ -26,14 +27,17 @@ pub(crate) mod gateway;
 pub(crate) mod health;
 pub(crate) mod instance;
 mod key;
+mod locality;
 pub(crate) mod metrics;
 pub(crate) mod name;
 pub(crate) mod peering;
+pub mod policy;
 mod proxy;
 mod service;
 pub(crate) mod sni;
 pub(crate) mod spiffe;
 pub(crate) mod target;
+mod target_syntax;
 pub(crate) mod traffic;
 
 pub use self::{
@@ -49,6 +53,7 @@ pub use self::{
     health::{Check, Health},
     instance::{Instance, InstanceKey, Node},
     key::{Scope, ServiceKey},
+    locality::Locality,
     name::{Datacenter, Namespace, Partition, PeerName, ServiceName, TrustDomain},
     proxy::{Connect, PeerMeta, Proxy, Upstream},
     service::{Service, ServiceAddress, ServiceKind, Weights},

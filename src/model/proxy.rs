@@ -268,6 +268,10 @@ impl Upstream {
     }
 
     /// Returns the local address on which the sidecar listens for this upstream.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the port is 0 or the address is malformed.
     pub fn bind_address(&self) -> Result<HostPort> {
         ensure!(
             self.local_bind_port != 0,

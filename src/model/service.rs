@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use serde::{Deserialize, Serialize};
 
 use super::{
+    Locality,
     address::HostPort,
     instance::{check_id, check_meta},
     is_default,
@@ -47,6 +48,9 @@ pub struct Service {
     /// Free-form key-value metadata.
     #[serde(default)]
     pub meta: BTreeMap<String, String>,
+    /// Where the instance runs, if that differs from its node's locality or the node has none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub locality: Option<Locality>,
     /// The instance's load-balancing weights.
     #[serde(default)]
     pub weights: Weights,
@@ -129,6 +133,7 @@ impl Service {
             socket_path: String::new(),
             tagged_addresses: BTreeMap::new(),
             meta: BTreeMap::new(),
+            locality: None,
             weights: Weights::default(),
             enable_tag_override: false,
             proxy: None,
@@ -156,6 +161,9 @@ impl Service {
     pub(super) fn validate(&self) -> Result<()> {
         check_id(&self.id).at("ID")?;
         check_meta(&self.meta).at("Meta")?;
+        if let Some(locality) = &self.locality {
+            locality.validate().at("Locality")?;
+        }
         let destination = self
             .proxy
             .as_ref()
@@ -176,7 +184,8 @@ impl Service {
     }
 
     /// Checks the additional rules that apply to a local registration. Imported instances are not
-    /// checked here: they are filtered when they are dialed.
+    /// checked here. Instead, a caller skips any imported instance whose address is invalid or is
+    /// forbidden by the `DialPolicy`.
     pub(crate) fn validate_local(&self) -> Result<()> {
         ensure!(
             self.peer.is_none(),

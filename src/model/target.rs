@@ -54,10 +54,10 @@ pub(crate) struct UpstreamOptions {
 pub struct Source(pub(crate) Target);
 
 /// A peer, partition or sameness group that a service is exported to.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Consumer(ConsumerName);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 enum ConsumerName {
     Peer(String),
     Partition(String),
@@ -90,6 +90,27 @@ impl Target {
             partition: Some(partition.into()),
             ..self
         }
+    }
+
+    /// Returns the service's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Returns the name of the service's namespace, if the target sets one.
+    pub fn namespace_name(&self) -> Option<&str> {
+        self.namespace.as_deref()
+    }
+
+    /// Returns the name of the service's partition, if the target sets one.
+    pub fn partition_name(&self) -> Option<&str> {
+        self.partition.as_deref()
+    }
+
+    /// Returns the name of the peer that the service is imported from, or `None` for a service in
+    /// this cluster.
+    pub fn peer_name(&self) -> Option<&str> {
+        self.peer.as_deref()
     }
 
     /// Refuses a name that is neither `*` nor a valid name for a mesh service.
@@ -261,6 +282,30 @@ impl Consumer {
     /// Exports to every member of the `sameness-group` entry `name`, which must exist.
     pub fn sameness_group(name: &str) -> Self {
         Self(ConsumerName::SamenessGroup(name.into()))
+    }
+
+    /// Returns the peer's name, if the consumer is a peer.
+    pub fn peer_name(&self) -> Option<&str> {
+        match &self.0 {
+            ConsumerName::Peer(name) => Some(name),
+            _ => None,
+        }
+    }
+
+    /// Returns the partition's name, if the consumer is a partition.
+    pub fn partition_name(&self) -> Option<&str> {
+        match &self.0 {
+            ConsumerName::Partition(name) => Some(name),
+            _ => None,
+        }
+    }
+
+    /// Returns the group's name, if the consumer is a sameness group.
+    pub fn sameness_group_name(&self) -> Option<&str> {
+        match &self.0 {
+            ConsumerName::SamenessGroup(name) => Some(name),
+            _ => None,
+        }
     }
 
     /// Validates the name and converts the consumer to its form in an `exported-services` entry.

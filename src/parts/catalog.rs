@@ -19,7 +19,13 @@ use crate::{
 /// A [`Cluster`](crate::Cluster) looks up only local services in a custom catalog, and stores the
 /// services that it imports from peers separately. The exception is a cluster that also has a
 /// custom [`Peerings`](crate::parts::Peerings), which looks up imported services in the custom
-/// catalog too.
+/// catalog too. A `Server` serves a custom catalog to other processes. The instances that register
+/// through the server are kept in the cluster's store, and never reach the custom [`Registry`].
+///
+/// # Errors
+///
+/// A read method fails only if it cannot supply a first value: with `Unavailable` if the backend is
+/// unreachable, or `Denied` if the backend refuses this process.
 pub trait Catalog: Send + Sync + 'static {
     /// Watches the sorted list of services in `scope`, excluding sidecar proxies and gateways.
     fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>>;
@@ -70,6 +76,12 @@ pub trait Catalog: Send + Sync + 'static {
 /// The write interface of a [`Catalog`], returned by [`Catalog::registry`].
 pub trait Registry: Send + Sync {
     /// Adds or replaces `instance` together with its checks, and adds or updates its node.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` or `TooLarge` if the instance breaks a rule of the catalog, `Denied` if
+    /// the backend refuses this process, and `Unavailable` or `TimedOut` if the backend does not
+    /// respond.
     fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>>;
 
     /// Registers an instance that represents a listener in this process.
@@ -78,16 +90,28 @@ pub trait Registry: Send + Sync {
     /// if the process crashes. If the backend supports it, make the registration expire when the
     /// process dies. The default implementation calls [`register`](Self::register), so the instance
     /// outlives a crash.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`register`](Self::register) does.
     fn register_listener(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
         self.register(instance)
     }
 
     /// Removes an instance and its checks. Succeeds if the instance does not exist.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if the backend refuses this process, and `Unavailable` or `TimedOut` if
+    /// the backend does not respond.
     fn deregister(&self, instance: InstanceKey) -> BoxFuture<'_, Result<()>>;
 
     /// Adds or replaces one check of a registered instance. A check that names no service belongs
     /// to the instance's node instead.
     ///
-    /// Fails with `NotFound` if the instance is not registered.
+    /// # Errors
+    ///
+    /// Fails with `NotFound` if the instance is not registered, and otherwise as
+    /// [`register`](Self::register) does.
     fn set_check(&self, instance: InstanceKey, check: Check) -> BoxFuture<'_, Result<()>>;
 }

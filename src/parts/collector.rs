@@ -5,9 +5,16 @@ use crate::{
     runtime::{BoxFuture, error::Result},
 };
 
-/// A receiver of traffic reports: either the in-process cluster's traffic store or a remote server.
-pub(crate) trait TrafficCollector: Send + Sync + 'static {
+/// A receiver of traffic reports. Those of `Cluster` and `Remote` feed the cluster's metrics and
+/// the server's web page. Set your own with
+/// [`MeshBuilder::traffic_collector`](crate::MeshBuilder::traffic_collector).
+pub trait TrafficCollector: Send + Sync + 'static {
     /// Records the traffic that a proxy in `partition` has seen. The counts in `edges` are
     /// increments since the proxy's previous report, not running totals.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if the backend refuses this process, and `Unavailable` or `TimedOut` if
+    /// the backend does not respond.
     fn collect(&self, partition: Partition, edges: Vec<Edge>) -> BoxFuture<'_, Result<()>>;
 }

@@ -16,12 +16,17 @@ use crate::{
 /// does not poll, so publish every later change through the watch's
 /// [`Publisher`](crate::parts::Publisher). If the backend becomes unreachable, keep the last value
 /// and call [`mark_stale`](crate::parts::Publisher::mark_stale).
+///
+/// # Errors
+///
+/// A read method fails only if it cannot supply a first value: with `Unavailable` if the backend is
+/// unreachable, or `Denied` if the backend refuses this process.
 pub trait Config: Send + Sync + 'static {
     /// Watches all entries of `kind` in `partition`. The list is empty if there are none.
     ///
     /// If the entries are writable, each must carry its current
     /// [`modify_index`](ConfigEntry::modify_index), on which conditional writes are based. Set it
-    /// through the `ModifyIndex` field of the JSON that the entry is parsed from.
+    /// with [`ConfigEntry::with_indexes`].
     fn entries(
         &self,
         kind: ConfigKind,
@@ -69,5 +74,10 @@ pub trait ConfigWriter: Send + Sync {
     /// If a change has an [`if_index`](ConfigChange::if_index) that differs from the entry's
     /// current modify index, the write must fail with `Conflict`. The mesh relies on that error to
     /// retry read-modify-write updates, such as adding an intention.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` or `Conflict` as described above, `Denied` if the backend refuses this
+    /// process, and `Unavailable` or `TimedOut` if the backend does not respond.
     fn write(&self, changes: Vec<ConfigChange>) -> BoxFuture<'_, Result<()>>;
 }

@@ -14,5 +14,9 @@ pub trait Dns: Send + Sync + 'static {
     ///
     /// An error or an empty list fails the connection attempt. The mesh may drop the future when
     /// its connect timeout expires.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Unavailable` if the name cannot be resolved.
     fn look_up(&self, host: String) -> BoxFuture<'_, Result<Vec<IpAddr>>>;
 }

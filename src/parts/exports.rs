@@ -14,6 +14,11 @@ use crate::{
 ///
 /// A cluster with a custom `Exports` refuses writes of `exported-services` entries, because they
 /// would have no effect.
+///
+/// # Errors
+///
+/// A read method fails only if it cannot supply a first value: with `Unavailable` if the backend is
+/// unreachable, or `Denied` if the backend refuses this process.
 pub trait Exports: Send + Sync + 'static {
     /// Watches the exports of `partition`.
     ///

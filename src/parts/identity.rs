@@ -28,6 +28,11 @@ pub trait Identity: Send + Sync + 'static {
     /// changes, every certificate holder requests a new certificate within 30 s. Keep the previous
     /// root in the bundle at least until they have all done so, because a certificate that no
     /// longer chains to a listed root stops being trusted.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Unavailable` if the authority is unreachable or not ready, and `Denied` if it
+    /// refuses this process.
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>>;
 
     /// Issues a leaf certificate for `request.id`. The requester has already been authorised to use
@@ -46,6 +51,11 @@ pub trait Identity: Send + Sync + 'static {
     /// The mesh calls this method again between 60% and 90% of the way through the certificate's
     /// lifetime, and gives each call 30 s to complete. If a renewal fails, the holder keeps its
     /// current certificate and retries with backoff.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if the authority does not issue this identity, `Invalid` if the CSR is
+    /// bad, and `Unavailable` if the authority is unreachable.
     fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>>;
 
     /// Replaces or renews the root, and returns once the change has taken effect.
@@ -60,6 +70,11 @@ pub trait Identity: Send + Sync + 'static {
     /// assert_eq!(east.identity().roots().await?.get().roots().len(), 2);
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Unsupported` if the roots cannot be rotated here, and `TimedOut` if the rotation
+    /// has begun but has not taken effect yet.
     fn rotate(&self, rotation: Rotation) -> BoxFuture<'_, Result<()>> {
         _ = rotation;
         ready(Err(error!(

@@ -11,7 +11,13 @@ use crate::{
 /// A custom implementation also supplies the default action, in place of
 /// [`ClusterBuilder::default_policy`](crate::ClusterBuilder::default_policy). A cluster that has a
 /// custom implementation refuses writes of `service-intentions` entries, because they would have no
-/// effect.
+/// effect. To add to the built-in intentions instead, use
+/// [`wrap_intentions`](crate::ClusterBuilder::wrap_intentions).
+///
+/// # Errors
+///
+/// A read method fails only if it cannot supply a first value: with `Unavailable` if the backend is
+/// unreachable, or `Denied` if the backend refuses this process.
 pub trait Intentions: Send + Sync + 'static {
     /// Watches the complete authorisation policy for calls to `destination`.
     ///

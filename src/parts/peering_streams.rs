@@ -10,7 +10,15 @@ use crate::{
 };
 
 /// A source of the peering ports to which a mesh gateway may relay peering streams.
-pub(crate) trait PeeringStreamRoutes: Send + Sync {
+///
+/// Only a backend that peers through mesh gateways needs this trait. Set it with
+/// [`MeshBuilder::stream_routes`](crate::MeshBuilder::stream_routes).
+///
+/// # Errors
+///
+/// A read method fails only if it cannot supply a first value: with `Unavailable` if the backend is
+/// unreachable, or `Denied` if the backend refuses this process.
+pub trait PeeringStreamRoutes: Send + Sync + 'static {
     /// Watches the routes for the gateways of `partition`. The list is empty unless the partition
     /// is configured to peer through mesh gateways.
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>>;
@@ -20,19 +28,32 @@ pub(crate) trait PeeringStreamRoutes: Send + Sync {
 /// that this cluster dials.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(crate) struct StreamRoute {
+#[non_exhaustive]
+pub struct StreamRoute {
     /// The TLS server name (SNI) that selects this route.
-    pub(crate) server_name: String,
+    pub server_name: String,
+    /// The addresses of the peering port.
     #[serde(default)]
-    pub(crate) addresses: Vec<HostPort>,
-    /// Whether the port belongs to this cluster rather than to a peer.
-    pub(crate) is_own: bool,
+    pub addresses: Vec<HostPort>,
+    /// Whether the port belongs to this cluster rather than to a peer. A gateway does not dial
+    /// a peer's port at a loopback or link-local address.
+    pub is_own: bool,
     /// Whether the peering runs over loopback, in which case the peer's addresses may be loopback
     /// addresses.
-    pub(crate) over_loopback: bool,
+    pub over_loopback: bool,
 }
 
 impl StreamRoute {
+    /// Creates the route to the peering port of a peer that is on another machine.
+    pub fn new(server_name: &str, addresses: Vec<HostPort>) -> Self {
+        Self {
+            server_name: server_name.into(),
+            addresses,
+            is_own: false,
+            over_loopback: false,
+        }
+    }
+
     /// Returns the policy that limits which IP addresses the gateway may dial for this route.
     /// Addresses that a peer supplied are restricted, because peers are not trusted.
     pub(crate) fn dial_policy(&self) -> DialPolicy {

@@ -79,6 +79,11 @@ impl Token {
     pub const MAX_BYTES: usize = 1 << 20;
 
     /// Parses a token from raw bytes, such as the contents of a file.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `TooLarge` if the input exceeds [`MAX_BYTES`](Self::MAX_BYTES), and with
+    /// `Invalid` if it is not a token.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         Self::parse(bytes).context("bad peering token")
     }

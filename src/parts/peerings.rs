@@ -20,6 +20,11 @@ use crate::{
 /// Each read method returns a [`Watch`] that holds the current value. The mesh keeps the watch and
 /// does not poll, so publish every later change through the watch's
 /// [`Publisher`](crate::parts::Publisher).
+///
+/// # Errors
+///
+/// A read method fails only if it cannot supply a first value: with `Unavailable` if the backend is
+/// unreachable, or `Denied` if the backend refuses this process.
 pub trait Peerings: Send + Sync + 'static {
     /// Watches the peerings of `partition` and their status, sorted by peer name.
     fn list(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<Peering>>>>;
@@ -44,6 +49,11 @@ pub trait PeeringWriter: Send + Sync {
     ///
     /// The new token replaces any unused token for the same peer. It must not disturb a peering
     /// that is already working.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the request is bad, and `Conflict` if this cluster dials a peer of
+    /// that name.
     fn generate_token(
         &self,
         partition: Partition,
@@ -52,6 +62,12 @@ pub trait PeeringWriter: Send + Sync {
 
     /// Establishes a peering by redeeming a token that another cluster generated. If the token
     /// cannot be redeemed, this cluster's state must be left unchanged.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the token is unusable, `Conflict` if it clashes with an existing
+    /// peering, `Denied` if the other cluster rejects it, `Untrusted` if that cluster's certificate
+    /// does not match it, and `Unavailable` if that cluster is unreachable.
     fn establish(
         &self,
         partition: Partition,
@@ -60,6 +76,11 @@ pub trait PeeringWriter: Send + Sync {
 
     /// Deletes a peering and the services imported through it. Succeeds if the peering does not
     /// exist.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if the backend refuses this process, and `Unavailable` or `TimedOut` if
+    /// the backend does not respond.
     fn delete(&self, partition: Partition, peer: PeerName) -> BoxFuture<'_, Result<()>>;
 }
 

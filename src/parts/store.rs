@@ -25,6 +25,11 @@ use crate::runtime::{BoxFuture, error::Result, expiry::Expiry};
 /// the copy with [`snapshot`](Self::snapshot), and keeps it current by calling
 /// [`changes`](Self::changes) in a loop. After each [`commit`](Self::commit), it waits until the
 /// change feed has delivered the outcome's revision.
+///
+/// # Errors
+///
+/// Any method may fail with `Unavailable` if the backend is unreachable, and with `Internal` if the
+/// stored data is damaged.
 pub trait Store: Send + Sync + 'static {
     /// Returns whether other servers of the same cluster use this store concurrently.
     ///
@@ -81,8 +86,11 @@ pub trait Store: Send + Sync + 'static {
     /// then deleted, and the deletion appears in [`changes`](Self::changes) like any other commit.
     fn grant_lease(&self, ttl: Duration) -> BoxFuture<'_, Result<u64>>;
 
-    /// Restarts a lease's time to live. Fails with `NotFound` if the lease has expired or was
-    /// revoked.
+    /// Restarts a lease's time to live.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `NotFound` if the lease has expired or was revoked.
     fn renew_lease(&self, lease: u64) -> BoxFuture<'_, Result<()>>;
 
     /// Ends a lease immediately and deletes its keys. Succeeds if the lease has already ended.

@@ -123,6 +123,8 @@ impl Transaction {
     /// Checks the transaction against etcd's rules, so that all stores reject the same
     /// transactions.
     ///
+    /// # Errors
+    ///
     /// Fails with `TooLarge` if the transaction exceeds [`MAX_OPERATIONS`](Self::MAX_OPERATIONS) or
     /// [`MAX_BYTES`](Self::MAX_BYTES). Fails with `Invalid` if a key is empty, or if a key that is
     /// put is also put again or deleted.

@@ -26,6 +26,12 @@ pub struct AclHandle(pub(super) Remote);
 
 impl AclHandle {
     /// Creates the cluster's first token, which has every permission. This succeeds only once.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if the cluster has been bootstrapped already, with `Invalid` if it has
+    /// no ACLs, and with `Unavailable` if no server can be reached. After `TimedOut`, the change
+    /// may have been made.
     pub async fn bootstrap(&self) -> Result<Token> {
         self.0
             .backend
@@ -35,6 +41,11 @@ impl AclHandle {
     }
 
     /// Returns the token with which this client authenticates.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if the server does not know the token, and with `Unavailable` if no
+    /// server responds.
     pub async fn own_token(&self) -> Result<Token> {
         self.0
             .backend
@@ -49,6 +60,11 @@ impl AclHandle {
     /// unless they have [their own token](Self::set_dns_token). An empty secret unsets the token.
     ///
     /// This affects only the server or agent that receives the request.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if this client's token may not make the change, and with `Unavailable`
+    /// if no server can be reached. After `TimedOut`, the change may have been made.
     pub async fn set_default_token(&self, secret: &str) -> Result<()> {
         self.set_node_token("default", secret).await
     }
@@ -57,11 +73,20 @@ impl AclHandle {
     /// secret unsets the token.
     ///
     /// This affects only the server or agent that receives the request.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`set_default_token`](Self::set_default_token) does.
     pub async fn set_dns_token(&self, secret: &str) -> Result<()> {
         self.set_node_token("dns", secret).await
     }
 
     /// Lists all policies, all roles or all tokens, depending on `T`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if this client's token may not read ACLs, and with `Unavailable` if no
+    /// server responds.
     pub async fn list<T: Record>(&self) -> Result<Vec<T>> {
         let (_, plural) = T::PATH_SEGMENTS;
         self.0
@@ -74,6 +99,11 @@ impl AclHandle {
     }
 
     /// Reads a record by its ID. A policy or role can also be read by its name.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `NotFound` if there is no such record, with `Denied` if this client's token may
+    /// not read ACLs, and with `Unavailable` if no server responds.
     pub async fn read<T: Record>(&self, id_or_name: &str) -> Result<T> {
         let (singular, _) = T::PATH_SEGMENTS;
         let request = self.record_request(Method::GET, singular);
@@ -108,6 +138,13 @@ impl AclHandle {
 
     /// Creates `record`, or replaces the existing record if `record` has an ID. Returns the record
     /// as the server stored it.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` or `TooLarge` if the record is malformed, with `Conflict` if its name
+    /// is taken, with `Denied` if its ID is unknown or this client's token may not write ACLs, and
+    /// with `Unavailable` if no server can be reached. After `TimedOut`, the change may have been
+    /// made.
     pub async fn write<T: Record>(&self, record: &T) -> Result<T> {
         record.check()?;
         let (singular, _) = T::PATH_SEGMENTS;
@@ -121,6 +158,12 @@ impl AclHandle {
     }
 
     /// Deletes the record that has the ID of `record`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the record is built in, with `Denied` if this client's token may not
+    /// write ACLs, and with `Unavailable` if no server can be reached. After `TimedOut`, the change
+    /// may have been made.
     pub async fn delete<T: Record>(&self, record: &T) -> Result<()> {
         let (singular, _) = T::PATH_SEGMENTS;
         self.0

@@ -11,11 +11,9 @@ use super::{
     request::ApiRequest,
 };
 use crate::{
-    mesh::{
-        Environment, Mesh, Parts, configured::ConfiguredExports, dialer::Dialer, refusals::Refusals,
-    },
+    mesh::Mesh,
     model::{Datacenter, Partition},
-    parts::dns::Dns,
+    parts::{connector::Connector, dns::Dns},
     runtime::{
         error::{Quoted, Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
@@ -39,8 +37,15 @@ pub struct RemoteBuilder {
     server_name: Option<String>,
     partition: Option<String>,
     retries: Option<u32>,
-    dialer: Option<Dialer>,
+    network: CustomNetwork,
     limits: Limits,
+}
+
+/// The host program's replacements for the system's resolver and TCP stack.
+#[derive(Clone, Default)]
+struct CustomNetwork {
+    dns: Option<Arc<dyn Dns>>,
+    connector: Option<Arc<dyn Connector>>,
 }
 
 impl RemoteBuilder {
@@ -143,11 +148,16 @@ impl RemoteBuilder {
 
     /// Resolves the host names of instances and gateways with `dns`. The server's own name is
     /// always resolved by the system.
-    pub fn dns(self, dns: impl Dns) -> Self {
-        Self {
-            dialer: Some(Dialer::new(Some(Arc::new(dns)))),
-            ..self
-        }
+    pub fn dns(mut self, dns: impl Dns) -> Self {
+        self.network.dns = Some(Arc::new(dns));
+        self
+    }
+
+    /// Opens the connections to instances and gateways with `connector`. The connections to the
+    /// server itself are always opened by the system.
+    pub fn connector(mut self, connector: impl Connector) -> Self {
+        self.network.connector = Some(Arc::new(connector));
+        self
     }
 
     /// Sets the limits for this mesh's workloads and gateways.
@@ -155,7 +165,13 @@ impl RemoteBuilder {
         Self { limits, ..self }
     }
 
-    /// Connects to a server. Fails with `Unavailable` if no server responds.
+    /// Connects to a server.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if a setting or a file is bad, or if the address belongs to another
+    /// kind of service. Fails with `Denied` if the server refuses the client, and with
+    /// `Unavailable` or `TimedOut` if no server responds.
     pub async fn connect(self) -> Result<Remote> {
         self.connect_with_datacenter(None).await
     }
@@ -201,38 +217,39 @@ impl RemoteBuilder {
         };
 
         let (lifecycle, stop_on_drop) = Lifecycle::new(None);
-        let refusals = Refusals::default();
         let inner = RemoteInner {
             client,
             is_meshpact,
             default_allows: false.into(),
             queries: Default::default(),
             heartbeats: Default::default(),
-            refusals: refusals.clone(),
             lifecycle: lifecycle.clone(),
         };
-        let backend = Arc::new(RemoteBackend(Arc::new(inner)));
-        let parts = Parts {
-            catalog: backend.clone(),
-            config: backend.clone(),
-            identity: backend.clone(),
-            intentions: backend.clone(),
-            exports: Arc::new(ConfiguredExports(backend.clone())),
-            peerings: backend.clone(),
-            streams: is_meshpact.then(|| backend.clone() as _),
-            collector: is_meshpact.then(|| backend.clone() as _),
-            ignored_kinds: Vec::new(),
-        };
-        let environment = Environment {
-            dialer: self.dialer.unwrap_or_else(|| Dialer::new(None)),
-            limits: self.limits,
-            lifecycle,
-            refusals,
-        };
+        let backend = RemoteBackend(Arc::new(inner));
+        let mut mesh = Mesh::builder(datacenter.as_str())
+            .partition(partition.as_str())
+            .catalog(backend.clone())
+            .config(backend.clone())
+            .identity(backend.clone())
+            .intentions_backed_by_config(backend.clone())
+            .peerings(backend.clone())
+            .limits(self.limits)
+            .lifecycle(&lifecycle)
+            .keep_alive(stop_on_drop);
+        if is_meshpact {
+            mesh = mesh
+                .stream_routes(backend.clone())
+                .traffic_collector(backend.clone());
+        }
+        if let Some(dns) = self.network.dns {
+            mesh = mesh.dns(dns);
+        }
+        if let Some(connector) = self.network.connector {
+            mesh = mesh.connector(connector);
+        }
         Ok(Remote {
-            mesh: Mesh::new(datacenter, partition, parts, environment)
-                .with_keep_alive(stop_on_drop),
-            backend: RemoteBackend::clone(&backend),
+            mesh: mesh.build()?,
+            backend,
             tls_files,
         })
     }
@@ -291,6 +308,12 @@ impl RemoteBuilder {
         }
         let files = ClientTls::open(ca_file, self.client_certificate.as_ref())?;
         Ok((files.config(system_roots)?, files))
+    }
+}
+
+impl fmt::Debug for CustomNetwork {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CustomNetwork").finish_non_exhaustive()
     }
 }
 

@@ -107,6 +107,11 @@ impl Client {
         self.servers.len()
     }
 
+    /// Returns the position in [`servers`](Self::servers) of the server that `generation` selects.
+    pub(super) fn server_index(&self, generation: usize) -> usize {
+        generation % self.servers.len()
+    }
+
     /// Returns the base URL of each server.
     pub(crate) fn servers(&self) -> &[Uri] {
         &self.servers
@@ -121,17 +126,32 @@ impl Client {
     /// Sends `request` and reads the whole response. Unlike [`read`](Self::read), this does not
     /// back off and retry.
     pub(crate) async fn send(&self, request: &ApiRequest) -> Result<ApiResponse> {
+        self.send_via(None, request).await
+    }
+
+    /// Like [`send`](Self::send), but tries only the server of `generation`. If that server fails
+    /// and `generation` is current, the client still fails over for its later requests.
+    pub(super) async fn send_to(
+        &self,
+        generation: usize,
+        request: &ApiRequest,
+    ) -> Result<ApiResponse> {
+        self.send_via(Some(generation), request).await
+    }
+
+    /// Sends `request` to the server of the `pinned` generation, or to any server.
+    async fn send_via(&self, pinned: Option<usize>, request: &ApiRequest) -> Result<ApiResponse> {
         if let Some(token) = &request.token_override {
             let header = token.as_ref().map(token_header).transpose()?;
-            return self.send_with_token(request, header).await;
+            return self.send_with_token(pinned, request, header).await;
         }
         let token = self.token.lock().clone();
-        let response = self.send_with_token(request, token.clone()).await?;
+        let response = self.send_with_token(pinned, request, token.clone()).await?;
         // A request that got a 403 had no effect, so it is safe to send it again with the new token
         // if the token file has changed.
         if response.status == StatusCode::FORBIDDEN && self.reload_token() != token {
             let reloaded = self.token.lock().clone();
-            return self.send_with_token(request, reloaded).await;
+            return self.send_with_token(pinned, request, reloaded).await;
         }
         Ok(response)
     }
@@ -190,15 +210,26 @@ impl Client {
     pub(crate) async fn dispatch(
         &self,
         timeout: Duration,
+        make_request: impl FnMut() -> Option<Result<Request<Body>>>,
+    ) -> Result<(Response<Incoming>, usize)> {
+        self.dispatch_via(None, timeout, make_request).await
+    }
+
+    /// Like [`dispatch`](Self::dispatch). With a `pinned` generation, tries only its server.
+    async fn dispatch_via(
+        &self,
+        pinned: Option<usize>,
+        timeout: Duration,
         mut make_request: impl FnMut() -> Option<Result<Request<Body>>>,
     ) -> Result<(Response<Incoming>, usize)> {
         let mut best_result = Err(error!(Unavailable, "there is no server"));
-        for _ in 0..self.servers.len() {
+        let attempts = pinned.map_or(self.servers.len(), |_| 1);
+        for _ in 0..attempts {
             let Some(request) = make_request() else { break };
             let request = request?;
-            let generation = self.generation();
+            let generation = pinned.unwrap_or_else(|| self.generation());
             let mut connected = true;
-            let server = self.servers[generation % self.servers.len()].to_string();
+            let server = self.servers[self.server_index(generation)].to_string();
             let server = server.trim_end_matches('/');
             let is_write = !request.method().is_safe();
             let result = clock::with_timeout(
@@ -250,6 +281,7 @@ impl Client {
 
     async fn send_with_token(
         &self,
+        pinned: Option<usize>,
         request: &ApiRequest,
         token: Option<HeaderValue>,
     ) -> Result<ApiResponse> {
@@ -260,7 +292,9 @@ impl Client {
                 request.body.clone().into(),
             ))
         };
-        let (http_response, generation) = self.dispatch(request.timeout, make_request).await?;
+        let (http_response, generation) = self
+            .dispatch_via(pinned, request.timeout, make_request)
+            .await?;
         let response = clock::with_timeout(
             request.timeout,
             "reading the response",

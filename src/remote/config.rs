@@ -5,7 +5,7 @@ use http::Method;
 use super::{RemoteBackend, request::ApiRequest};
 use crate::{
     consul_api::json::{ConfigChangeJson, EntryName},
-    mesh::refusals::AffectedProxies,
+    mesh::monitored::ACCESS_CONTROL_KINDS,
     model::{
         ConfigEntry, ConfigKind, Partition,
         config::change::ConfigChange,
@@ -18,14 +18,6 @@ use crate::{
         watch::Watch,
     },
 };
-
-/// The kinds of entry, other than intentions, that affect which callers are accepted.
-const ACCESS_CONTROL_KINDS: [ConfigKind; 4] = [
-    ConfigKind::ExportedServices,
-    ConfigKind::SamenessGroup,
-    ConfigKind::GatewayNetworks,
-    ConfigKind::Mesh,
-];
 
 impl Config for RemoteBackend {
     fn entries(
@@ -42,7 +34,7 @@ impl Config for RemoteBackend {
             request
         };
         if ACCESS_CONTROL_KINDS.contains(&kind) {
-            request = request.on_refusal_lock_out(AffectedProxies::Partition(partition));
+            request = request.for_access_control();
         }
         Box::pin(self.watch(request, move |response| {
             if response.is_unknown_kind() {

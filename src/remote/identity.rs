@@ -6,7 +6,6 @@ use serde::Deserialize;
 use super::{RemoteBackend, request::ApiRequest};
 use crate::{
     consul_api::json,
-    mesh::refusals::AffectedProxies,
     model::{TrustDomain, spiffe::Principal},
     parts::identity::{CertificateRequest, Identity, IssuedCertificate, Rotation},
     runtime::{
@@ -36,8 +35,7 @@ struct Root {
 
 impl Identity for RemoteBackend {
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
-        let request =
-            ApiRequest::get("/v1/agent/connect/ca/roots").on_refusal_lock_out(AffectedProxies::All);
+        let request = ApiRequest::get("/v1/agent/connect/ca/roots").for_access_control();
         Box::pin(self.watch(request, |response| {
             let Roots {
                 trust_domain,

@@ -16,7 +16,6 @@ use crate::{
         json,
         json::{Intention, IntentionSources},
     },
-    mesh::refusals::AffectedProxies,
     model::{
         Action, ConfigEntry, ConfigKey, Partition, ServiceKey,
         config::{
@@ -48,12 +47,11 @@ impl Intentions for RemoteBackend {
         } else {
             format!("{}/{}", destination.namespace, destination.name)
         };
-        let affected_proxies = AffectedProxies::Service(destination.clone());
         let match_request = ApiRequest::get("/v1/connect/intentions/match")
             .param("by", "destination")
             .param("name", &name)
             .partition(&destination.partition)
-            .on_refusal_lock_out(affected_proxies.clone());
+            .for_access_control();
         let wait = if self.0.is_meshpact {
             DEFAULT_WAIT
         } else {
@@ -71,16 +69,16 @@ impl Intentions for RemoteBackend {
                     .watch_with_wait(match_request, wait, compile_policy)
                     .await;
             }
-            // In this version of Consul the match endpoint returns no index, but the list of all
-            // intentions does. So block on the list, and repeat the match request whenever the list
-            // request returns. The list cannot replace the match, because ACLs may filter a
-            // wildcard intention out of the list.
+            // The server is a Consul, such as 1.7, whose match endpoint returns no index. The list
+            // of all intentions does return one. So block on the list, and repeat the match request
+            // whenever the list request returns. The list cannot replace the match, because ACLs
+            // may filter a wildcard intention out of the list.
             //
             // Consul ignores the `name` parameter. It is added because watches of the same URL
             // share one query, and each destination needs a query of its own.
             let list_request = ApiRequest::get("/v1/connect/intentions")
                 .param("name", name)
-                .on_refusal_lock_out(affected_proxies);
+                .for_access_control();
             self.watch_with_wait(list_request, wait, move |list_response| {
                 let backend = backend.clone();
                 let destination = destination.clone();

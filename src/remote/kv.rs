@@ -43,6 +43,11 @@ pub struct KvEntry {
 
 impl KvHandle {
     /// Returns the entry at `key`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the key is empty, with `Denied` if the token may not read the key,
+    /// and with `Unavailable` if no server responds.
     pub async fn get(&self, key: &str) -> Result<Option<KvEntry>> {
         Ok(parse_entries(
             self.0
@@ -58,6 +63,10 @@ impl KvHandle {
     /// Watches the entry at `key`. If the server becomes unreachable or starts to refuse the token,
     /// the watch keeps its last value and becomes [stale](Watch::stale_for). Call
     /// [`get`](Self::get) to obtain the error that makes the watch stale.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`get`](Self::get) does if the first value cannot be read.
     pub async fn watch(&self, key: &str) -> Result<Watch<Option<KvEntry>>> {
         self.0
             .backend
@@ -68,6 +77,11 @@ impl KvHandle {
     }
 
     /// Returns the entries under `prefix` that the token may read, sorted by key.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if the server refuses the token, and with `Unavailable` if no server
+    /// responds.
     pub async fn list(&self, prefix: &str) -> Result<Vec<KvEntry>> {
         parse_entries(
             self.0
@@ -84,6 +98,12 @@ impl KvHandle {
     }
 
     /// Sets `key` to `value`. If the key already has that value, its revision does not change.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the key is empty, with `TooLarge` if the key or the value exceeds
+    /// the server's limit, with `Denied` if the token may not write the key, and with `Unavailable`
+    /// if no server can be reached. After `TimedOut`, the change may have been made.
     pub async fn put(&self, key: &str, value: impl Into<Bytes>) -> Result<()> {
         self.0
             .backend
@@ -96,7 +116,12 @@ impl KvHandle {
     }
 
     /// Sets `key` to `value` only if the key's revision is still `revision`. A revision of 0 means
-    /// that the key must not exist. Fails with `Conflict` otherwise.
+    /// that the key must not exist.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Conflict` if the key has another revision, and otherwise as [`put`](Self::put)
+    /// does.
     pub async fn put_if(&self, key: &str, revision: u64, value: impl Into<Bytes>) -> Result<()> {
         let request = self
             .for_key(ApiRequest::put(KV_PATH), key)
@@ -113,6 +138,12 @@ impl KvHandle {
     }
 
     /// Deletes `key`, if it exists.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the key is empty, with `Denied` if the token may not write the key,
+    /// and with `Unavailable` if no server can be reached. After `TimedOut`, the change may have
+    /// been made.
     pub async fn delete(&self, key: &str) -> Result<()> {
         self.0
             .backend
@@ -122,6 +153,11 @@ impl KvHandle {
     }
 
     /// Deletes every key that starts with `prefix`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` unless the token may write every key under the prefix, and with
+    /// `Unavailable` if no server can be reached. After `TimedOut`, the change may have been made.
     pub async fn delete_prefix(&self, prefix: &str) -> Result<()> {
         self.0
             .backend

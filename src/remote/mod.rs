@@ -43,7 +43,7 @@ use self::{
 };
 use crate::{
     consul_api::json,
-    mesh::{Mesh, refusals::Refusals},
+    mesh::Mesh,
     model::{Namespace, Service, ServiceDefinition},
     runtime::{
         error::{ErrorKind, Quoted, Result, ResultExt, ensure, error},
@@ -59,6 +59,8 @@ use crate::{
 /// last value, and intentions are evaluated in this process, so traffic keeps flowing. If the
 /// server refuses the ACL token, however, the workloads become
 /// [unready](crate::Workload::readiness), and after 10 s they reject all callers.
+///
+/// To replace or wrap some of its parts, use [`Mesh::to_builder`].
 ///
 /// ```no_run
 /// # async fn run(router: axum::Router) -> meshpact::Result<()> {
@@ -89,7 +91,6 @@ struct RemoteInner {
     default_allows: AtomicBool,
     queries: SharedQueries,
     heartbeats: Heartbeats,
-    refusals: Refusals,
     lifecycle: Lifecycle,
 }
 
@@ -101,6 +102,10 @@ impl Remote {
     }
 
     /// Connects with the settings in the environment variables that [`RemoteBuilder::env`] lists.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`RemoteBuilder::connect`] does.
     pub async fn from_env() -> Result<Self> {
         Self::builder().env().connect().await
     }
@@ -122,6 +127,11 @@ impl Remote {
 
     /// Registers a service with the agent, which then runs its checks. Checks that an earlier
     /// registration had and this one lacks are removed.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the agent rejects the definition, `Denied` if the ACL token lacks
+    /// the permission, and `Unavailable` or `TimedOut` if no server responds.
     pub async fn register_service(&self, service: &ServiceDefinition) -> Result<()> {
         self.backend
             .register_definition(
@@ -132,8 +142,12 @@ impl Remote {
             .await
     }
 
-    /// Deregisters a service in the default namespace, and its sidecar, from the agent. Fails if
-    /// the agent has no service with this ID.
+    /// Deregisters a service in the default namespace, and its sidecar, from the agent.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `NotFound` if the agent has no service with this ID, `Denied` if the ACL token
+    /// lacks the permission, and `Unavailable` or `TimedOut` if no server responds.
     pub async fn deregister_service(&self, id: &str) -> Result<()> {
         check_registered(&self.agent_services().await?, id)?;
         let tenancy = Tenancy {
@@ -145,6 +159,12 @@ impl Remote {
 
     /// Watches the registration of the sidecar proxy for the service with this `id`. If the
     /// registration has no address, the agent's address is filled in.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `NotFound` if the service is not registered or has no sidecar, `Conflict` if it
+    /// has several, `Denied` if the ACL token lacks the permission, and `Unavailable` or `TimedOut`
+    /// if no server responds.
     pub async fn sidecar_for(&self, id: &str) -> Result<Watch<Option<Service>>> {
         let services = self.agent_services().await?;
         let mut proxies = services.iter().filter(|service| {

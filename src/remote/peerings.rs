@@ -8,7 +8,6 @@ use http::Method;
 use super::{RemoteBackend, request::ApiRequest};
 use crate::{
     consul_api::json,
-    mesh::refusals::AffectedProxies,
     model::{Partition, PeerName, Period, peering::status::Peering},
     parts::{
         peering_streams::{PeeringStreamRoutes, StreamRoute},
@@ -58,16 +57,13 @@ impl Peerings for RemoteBackend {
             })
         };
         let request = ApiRequest::get("/v1/meshpact/bundles").partition(&partition);
-        Box::pin(self.watch(
-            request.on_refusal_lock_out(AffectedProxies::Partition(partition)),
-            move |response| {
-                response
-                    .read::<Vec<_>>()?
-                    .into_iter()
-                    .map(to_peer_bundle)
-                    .collect()
-            },
-        ))
+        Box::pin(self.watch(request.for_access_control(), move |response| {
+            response
+                .read::<Vec<_>>()?
+                .into_iter()
+                .map(to_peer_bundle)
+                .collect()
+        }))
     }
 
     fn writer(&self) -> Option<&dyn PeeringWriter> {

@@ -182,9 +182,8 @@ impl RemoteBackend {
         };
         let mut backoff = OUTAGE_BACKOFF;
         let mut query_started_at = Instant::now();
-        // This is `Some` while the server refuses the token for a request that access decisions
-        // depend on. See `mesh::refusals`.
-        let mut refusal_guard = None;
+        // Whether the server refuses the token for a request that access decisions depend on.
+        let mut is_locking_out = false;
         loop {
             tokio::time::sleep_until(query_started_at + interval).await;
             query_started_at = Instant::now();
@@ -232,9 +231,7 @@ impl RemoteBackend {
                         && query_started_at.elapsed() < MAX_IDLE_QUERY_INTERVAL
                         && *publisher.watch().get() == value;
                     publisher.publish(value);
-                    // End the refusal only after publishing, so that no caller is accepted on the
-                    // basis of the data from before the refusal.
-                    refusal_guard = None;
+                    is_locking_out = false;
                     if backoff.failures() >= FAILURES_BEFORE_WARNING {
                         tracing::info!("the watch of {request} has recovered");
                     }
@@ -251,35 +248,33 @@ impl RemoteBackend {
                     backoff.reset();
                 }
                 Err(error) => {
-                    publisher.mark_stale();
+                    let is_refused = error.kind() == ErrorKind::Denied;
+                    if is_refused {
+                        publisher.mark_refused();
+                    } else {
+                        publisher.mark_stale();
+                    }
                     // The server may come back with different data at a lower index, so the next
                     // query must not block.
                     cursor = None;
                     let failures = backoff.failures() + 1;
                     if failures % FAILURES_BETWEEN_WARNINGS == FAILURES_BEFORE_WARNING
-                        && refusal_guard.is_none()
+                        && !is_locking_out
                     {
                         tracing::warn!(
                             %error,
                             "the watch of {request} is failing; keeping its last value"
                         );
                     }
-                    if let Some(affected_proxies) = &request.affected_proxies
-                        && error.kind() == ErrorKind::Denied
-                        && refusal_guard.is_none()
-                    {
+                    if is_refused && request.controls_access && !is_locking_out {
                         tracing::error!(
                             %error,
                             "the token may no longer read {request}, so callers will be rejected \
                              until the token file holds a valid token"
                         );
-                        refusal_guard = Some(
-                            self.0
-                                .refusals
-                                .record(affected_proxies.clone(), &self.0.lifecycle),
-                        );
+                        is_locking_out = true;
                     }
-                    backoff.use_delays_of(if error.is_transient() || refusal_guard.is_some() {
+                    backoff.use_delays_of(if error.is_transient() || is_locking_out {
                         OUTAGE_BACKOFF
                     } else {
                         PERSISTENT_ERROR_BACKOFF

@@ -8,7 +8,6 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
 
 use crate::{
-    mesh::refusals::AffectedProxies,
     model::{Namespace, Partition, PeerName, ServiceKey},
     runtime::{
         error::{Result, error},
@@ -34,8 +33,8 @@ pub(crate) struct ApiRequest {
     pub(super) timeout: Duration,
     /// Replaces the client's own token for this request. `Some(None)` sends no token at all.
     pub(super) token_override: Option<Option<Secret>>,
-    /// The proxies that must stop accepting callers if the server refuses a watch of this request.
-    pub(super) affected_proxies: Option<AffectedProxies>,
+    /// Whether access decisions depend on the data that this request reads.
+    pub(super) controls_access: bool,
 }
 
 impl ApiRequest {
@@ -47,7 +46,7 @@ impl ApiRequest {
             body: Bytes::new(),
             timeout: DEFAULT_TIMEOUT,
             token_override: None,
-            affected_proxies: None,
+            controls_access: false,
         }
     }
 
@@ -129,12 +128,12 @@ impl ApiRequest {
         }
     }
 
-    /// Marks the request as reading data on which the access decisions of `affected_proxies`
-    /// depend. If the server later refuses a watch of this request, those proxies become unready
-    /// and then reject all callers.
-    pub(super) fn on_refusal_lock_out(self, affected_proxies: AffectedProxies) -> Self {
+    /// Marks the request as reading data on which access decisions depend. Proxies reject their
+    /// callers while the server refuses a watch of such data, so the refusal is logged as an error
+    /// and retried quickly.
+    pub(super) fn for_access_control(self) -> Self {
         Self {
-            affected_proxies: Some(affected_proxies),
+            controls_access: true,
             ..self
         }
     }

@@ -79,6 +79,12 @@ impl SnapshotsHandle {
     }
 
     /// Atomically replaces the cluster's whole state with the contents of `archive`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if the token may not restore snapshots, with `Invalid` or `Conflict` if
+    /// the server cannot use the archive, and with `Unavailable` if no server can be reached. After
+    /// `TimedOut`, the change may have been made.
     pub async fn restore(&self, archive: &Archive) -> Result<()> {
         let backend = &self.remote.backend.0;
         let body = || {
@@ -120,6 +126,12 @@ impl SnapshotsHandle {
     }
 
     /// Downloads a consistent snapshot, and verifies its checksums.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if the token may not save snapshots, with `TooLarge` if the snapshot is
+    /// over 1 GiB, with `Invalid` if it is damaged, and with `Unavailable` if no server responds or
+    /// the download is interrupted.
     pub async fn save(&self) -> Result<Archive> {
         let request = ApiRequest::get(SNAPSHOT_PATH).timeout(DOWNLOAD_IDLE_TIMEOUT);
         let request = if self.allows_stale {

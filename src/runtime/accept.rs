@@ -160,7 +160,7 @@ pub(crate) async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 
 /// Logs a failed `accept` and sleeps briefly. The usual cause is that the process is out of file
 /// descriptors, so retrying at once would spin.
-async fn pause_after_error(error: &io::Error) {
+pub(crate) async fn pause_after_error(error: &io::Error) {
     log::limited!(warn, %error, "could not accept a connection");
     tokio::time::sleep(Duration::from_millis(50)).await;
 }

@@ -30,12 +30,16 @@ impl Phase {
     }
 }
 
-/// A scope that owns tasks and open connections.
+/// A scope that owns tasks and open connections, and shuts them down together.
+///
+/// Use a lifecycle to run the tasks that update your own parts, and pass it to
+/// [`MeshBuilder::lifecycle`](crate::MeshBuilder::lifecycle) to shut the mesh's workloads down with
+/// those tasks. Clones refer to the same scope, and do not keep it running.
 ///
 /// Lifecycles form a tree. A child drains and stops when its parent does, and the parent's shutdown
 /// waits for the child's work.
 #[derive(Clone, Debug)]
-pub(crate) struct Lifecycle(Arc<LifecycleInner>);
+pub struct Lifecycle(Arc<LifecycleInner>);
 
 #[derive(Debug)]
 struct LifecycleInner {
@@ -50,10 +54,10 @@ struct LifecycleInner {
     parent: Option<Lifecycle>,
 }
 
-/// Stops its lifecycle when dropped. Public handles hold this guard. A task must never hold the
-/// guard of its own lifecycle, because the task would then keep itself running.
+/// Stops its [`Lifecycle`] when dropped. A task must never hold the guard of its own lifecycle,
+/// because the task would then keep itself running.
 #[derive(Debug)]
-pub(crate) struct StopOnDrop(Lifecycle);
+pub struct StopOnDrop(Lifecycle);
 
 /// Marks work in progress. A drain waits until every guard is dropped, or until its timeout.
 #[derive(Debug)]
@@ -64,7 +68,7 @@ pub(crate) struct DrainGuard {
 impl Lifecycle {
     /// Creates a lifecycle, as a child of `parent` if there is one. The lifecycle stops when the
     /// returned guard is dropped.
-    pub(crate) fn new(parent: Option<&Self>) -> (Self, StopOnDrop) {
+    pub fn new(parent: Option<&Self>) -> (Self, StopOnDrop) {
         let own_phase = Publisher::new(Phase::Running);
         let phase = match parent {
             Some(parent) => own_phase
@@ -116,7 +120,11 @@ impl Lifecycle {
     }
 
     /// Runs `task` until it ends or this lifecycle stops.
-    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+    ///
+    /// # Panics
+    ///
+    /// Panics if it is called outside a tokio runtime.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         let stopped = self.reached(Phase::Stopped);
         let tracker_tokens = self.tracker_tokens(|scope| &scope.tasks);
         // Without the box, the wrapping future would have room for `task` twice: once as a captured
@@ -134,7 +142,7 @@ impl Lifecycle {
 
     /// Drains for at most `drain_timeout`, then cancels the remaining tasks and waits for them to
     /// end.
-    pub(crate) async fn shutdown(&self, drain_timeout: Duration) {
+    pub async fn shutdown(&self, drain_timeout: Duration) {
         self.advance_to(Phase::Draining);
         _ = tokio::time::timeout(drain_timeout, self.0.drain_guards.wait()).await;
         self.advance_to(Phase::Stopped);

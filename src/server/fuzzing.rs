@@ -18,6 +18,7 @@ pub async fn dns(cluster: &Cluster, query: &[u8]) {
         source: Arc::new(ClusterDnsSource {
             cluster: cluster.clone(),
             acls: None,
+            inventories: None,
         }),
         own_node,
     };

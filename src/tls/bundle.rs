@@ -42,7 +42,12 @@ pub struct PeerBundle {
 impl TrustBundle {
     const MAX_ROOTS: usize = 64;
 
-    /// Creates a bundle for `trust_domain`. There must be from 1 to 64 roots.
+    /// Creates a bundle for `trust_domain`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if there is no root or a root cannot be parsed, and with `TooLarge` if
+    /// there are more than 64 roots.
     pub fn new(trust_domain: TrustDomain, roots: Vec<CertificateDer<'static>>) -> Result<Self> {
         ensure!(
             !roots.is_empty(),
@@ -73,6 +78,10 @@ impl TrustBundle {
 
     /// Like [`new`](Self::new), but takes PEM texts, each of which contains one or more
     /// certificates.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`new`](Self::new) does, and with `Invalid` if a text is not PEM.
     pub fn from_pem(trust_domain: TrustDomain, roots: &[impl AsRef<str>]) -> Result<Self> {
         Self::new(
             trust_domain,

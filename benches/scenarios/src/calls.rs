@@ -14,7 +14,10 @@ use http::{Request, Response};
 use http_body_util::{BodyExt, Empty, Full};
 use hyper::{client::conn as client, server::conn as server, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use meshpact::{Cluster, model::ConfigEntry, parts::ConfigChange};
+use meshpact::{
+    Cluster,
+    model::{Protocol, policy::ServiceDefaults},
+};
 use serde_json::json;
 use tokio::net::{TcpListener, TcpStream};
 
@@ -77,13 +80,8 @@ async fn plain_http2(duration: Duration) -> Outcome<f64> {
 
 async fn through_mesh(duration: Duration) -> Outcome<f64> {
     let cluster = Cluster::builder("east").start().await?;
-    let protocol = ConfigEntry::from_json(
-        r#"{"Kind": "service-defaults", "Name": "api", "Protocol": "http"}"#,
-    )?;
-    cluster
-        .config()
-        .apply([ConfigChange::put(protocol)])
-        .await?;
+    let defaults = ServiceDefaults::new("api").protocol(Protocol::Http);
+    cluster.config().write(defaults).await?;
     cluster.intentions().allow("web", "api").await?;
     tokio::spawn(
         cluster

@@ -4,7 +4,10 @@
 use std::{hint::black_box, time::Instant};
 
 use meshpact::{
-    model::{Action, ConfigEntry, ServiceKey},
+    model::{
+        Action, ServiceKey,
+        policy::{Intention, ServiceIntentions},
+    },
     parts::Policy,
 };
 use serde_json::json;
@@ -16,11 +19,8 @@ const DECISIONS: usize = 3_000_000;
 
 pub fn measure() -> Outcome {
     let name = |number| format!("service-{number}");
-    let sources = Vec::from_iter(
-        (0..INTENTIONS).map(|number| json!({"Name": name(number), "Action": "allow"})),
-    );
-    let entry = json!({"Kind": "service-intentions", "Name": "db", "Sources": sources});
-    let entry = ConfigEntry::from_json(entry.to_string())?;
+    let sources = (0..INTENTIONS).map(|number| Intention::allow(name(number)));
+    let entry = ServiceIntentions::new("db").intentions(sources).build()?;
     let policy = Policy::new(&ServiceKey::new("db".parse()?), Action::Deny, [&entry]);
     let nanos_per_decision = |callers: usize| -> Outcome<f64> {
         let callers = (0..callers).map(|_| {

@@ -5,9 +5,11 @@ use std::{sync::mpsc, time::Instant};
 
 use futures_util::future::try_join_all;
 use meshpact::{
-    Cluster, Mesh, Remote, Target,
-    model::{ConfigEntry, Health, Instance, Node, Service},
-    parts::ConfigChange,
+    Cluster, Consumer, Mesh, Remote, Target,
+    model::{
+        Health, Instance, Node, Service,
+        policy::{Export, ExportedServices},
+    },
 };
 use serde_json::json;
 use tokio::{runtime::Builder, sync::oneshot};
@@ -122,15 +124,11 @@ async fn export(
     let export = |service| {
         let consumers = importers(service)
             .into_iter()
-            .map(|peer| json!({"Peer": format!("peer-{peer}")}));
-        json!({"Name": format!("svc-{service}"), "Consumers": Vec::from_iter(consumers)})
+            .map(|peer| Consumer::peer(&format!("peer-{peer}")));
+        Export::new(format!("svc-{service}"), consumers)
     };
-    let entry = json!({"Kind": "exported-services", "Name": "default", "Services": Vec::from_iter((0..services).map(export))});
-    hub.config()
-        .apply([ConfigChange::put(ConfigEntry::from_json(
-            entry.to_string(),
-        )?)])
-        .await?;
+    let entry = ExportedServices::new().exports((0..services).map(export));
+    hub.config().write(entry).await?;
     Ok(())
 }
 

@@ -7,7 +7,7 @@
 
 mod client;
 mod commands;
-mod entry_json;
+mod entry_listing;
 mod hints;
 mod input;
 mod limits;

@@ -58,6 +58,7 @@ impl ProxyFlags {
         // Shut down even if the admin port could not be bound, so that a gateway does not leave its
         // registration in the catalog.
         let draining = (proxy.shutdown)(self.drain_timeout.into());
+        // A further signal cuts the drain short.
         signals.run_until_stopped(draining).await;
         admin.map(drop)
     }

@@ -250,8 +250,12 @@ impl AuthorityBuilder {
         self
     }
 
-    /// Builds the authority. Fails if a setting is invalid, or if a certificate issued with these
-    /// settings does not verify.
+    /// Builds the authority.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if a setting is invalid, or if a certificate issued with these settings
+    /// does not verify.
     pub fn build(self) -> Result<Authority> {
         let authority = Authority(Arc::new(self.build_signer()?));
         authority

@@ -39,7 +39,7 @@ pub(crate) enum RootAck {
     Everyone,
     /// All peers have acknowledged the bundle, but an unused peering token still carries older
     /// roots.
-    TokensBehind,
+    UnusedTokensHoldOldRoots,
     /// At least one peer has not acknowledged the bundle.
     PeersBehind,
 }

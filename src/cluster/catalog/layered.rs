@@ -13,9 +13,6 @@ use crate::{
 pub(crate) struct LayeredCatalog {
     pub(crate) local: Arc<dyn Catalog>,
     pub(crate) imports: Arc<dyn Catalog>,
-    /// The catalog in which the cluster's own gateway is registered, if `local` is supplied by the
-    /// embedding program. Its gateways are listed together with those of `local`.
-    pub(crate) built_in_gateways: Option<Arc<dyn Catalog>>,
 }
 
 impl LayeredCatalog {
@@ -43,16 +40,7 @@ impl Catalog for LayeredCatalog {
     }
 
     fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        Box::pin(async move {
-            let local_gateways = self.local.gateways(partition.clone()).await?;
-            let Some(built_in) = &self.built_in_gateways else {
-                return Ok(local_gateways);
-            };
-            Ok(local_gateways.combine(
-                &built_in.gateways(partition).await?,
-                |local_gateways, built_in| [local_gateways.as_slice(), built_in].concat(),
-            ))
-        })
+        self.local.gateways(partition)
     }
 
     fn registry(&self) -> Option<&dyn Registry> {

@@ -6,10 +6,12 @@
 //! - `nodes` adds the node-level reads and writes that agents and the HTTP API need.
 //! - `unstored` keeps in memory the check failures and deregistrations that the store has refused
 //!   to write, so that readers still see them.
+//! - `merged` lists the stored instances beside those of a host's catalog.
 //! - `layered` combines a local catalog with the services imported from peers.
 
 pub(crate) mod by_node;
 pub(crate) mod layered;
+pub(crate) mod merged;
 pub(crate) mod nodes;
 mod records;
 pub(crate) mod stored;

@@ -133,6 +133,11 @@ impl StoredCatalog {
         catalog
     }
 
+    /// Returns whether `instance` is registered.
+    pub(crate) fn contains(&self, instance: &InstanceKey) -> bool {
+        local_record_key(instance).is_ok_and(|key| self.table.instance(&key).is_some())
+    }
+
     /// Reads an instance and its node as part of a write.
     pub(crate) fn get_instance(
         &self,

@@ -223,6 +223,16 @@ impl CatalogTable {
             .collect()
     }
 
+    /// Returns the services that have a sidecar or a Connect-native instance, in no order.
+    pub(crate) fn mesh_services(&self) -> Vec<ServiceKey> {
+        let groups = &self.state.lock().index.groups;
+        groups
+            .iter()
+            .filter(|(group, _)| matches!(group, InstanceGroup::Mesh(_)))
+            .filter_map(|(_, instances)| instances.values().next()?.mesh_service())
+            .collect()
+    }
+
     /// Returns the partitions that have a node called `name`.
     pub(crate) fn partitions_with_node(&self, name: &str) -> Vec<Partition> {
         let nodes = &self.state.lock().index.nodes;

@@ -43,7 +43,7 @@ pub(crate) struct LocalParts {
 }
 
 /// The state that all of a cluster's peering streams and operations share. Further methods are in
-/// `gateways.rs` and `service.rs`.
+/// `gateways.rs`, `service.rs` and `trust_domains.rs`.
 pub(crate) struct PeeringContext {
     pub(super) local: LocalParts,
     pub(super) election: Arc<Election>,
@@ -53,6 +53,8 @@ pub(crate) struct PeeringContext {
     /// The gateway routes for peerings whose secret exchange is in progress. Those peerings have no
     /// stored record yet to derive a route from.
     pub(super) pending_routes: Publisher<Vec<(PeeringKey, StreamRoute)>>,
+    /// Notified to make the dialers that are backing off try again at once.
+    pub(super) redial_requests: tokio::sync::watch::Sender<()>,
     pub(super) lifecycle: Lifecycle,
 }
 

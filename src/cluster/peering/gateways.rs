@@ -78,7 +78,7 @@ impl PeeringContext {
         &self,
         key: &PeeringKey,
     ) -> Result<Watch<AdvertisedAddresses>> {
-        let uses_gateways = self.watch_peers_through_gateways(&key.partition).await?;
+        let uses_gateways = self.watch_peering_uses_gateways(&key.partition).await?;
         let gateways = self.watch_advertised_gateways(key).await?;
         let gateway_addresses = uses_gateways.combine(&gateways, |uses_gateways, gateways| {
             let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
@@ -100,7 +100,7 @@ impl PeeringContext {
     /// cannot be read at the moment.
     pub(super) async fn outbound_gateways(&self, partition: &Partition) -> Vec<HostPort> {
         if !self
-            .watch_peers_through_gateways(partition)
+            .watch_peering_uses_gateways(partition)
             .await
             .is_ok_and(|uses_gateways| *uses_gateways.get())
         {
@@ -141,7 +141,7 @@ impl PeeringContext {
     }
 
     /// Watches whether the partition's `mesh` config entry sets `PeerThroughMeshGateways`.
-    pub(crate) async fn watch_peers_through_gateways(
+    pub(crate) async fn watch_peering_uses_gateways(
         &self,
         partition: &Partition,
     ) -> Result<Watch<bool>> {

@@ -16,6 +16,7 @@
 //! - `transport`: runs the protocol over gRPC, in either role.
 //! - `supervisor`: the leader's background tasks for each peering.
 //! - `service`: the operations that an operator requests, behind the `Peerings` trait.
+//!   `trust_domains` refuses a token whose trust domain is already in use.
 
 pub(crate) mod context;
 mod gateways;
@@ -24,3 +25,4 @@ pub(crate) mod service;
 pub(crate) mod state;
 mod supervisor;
 pub(crate) mod transport;
+mod trust_domains;

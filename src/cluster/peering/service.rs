@@ -10,7 +10,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use tokio::sync::oneshot;
 
 use super::{
-    context::{IdentityOwner, LocalParts, PeeringContext, clear_imports},
+    context::{LocalParts, PeeringContext, clear_imports},
     protocol::wire::encode,
     state::{
         feeds::ServiceFeeds,
@@ -23,6 +23,7 @@ use super::{
     },
     supervisor::supervise,
     transport::dialer,
+    trust_domains::SHARED_DOMAIN_REMEDY,
 };
 use crate::{
     cluster::{
@@ -43,7 +44,7 @@ use crate::{
     },
     runtime::{
         BoxFuture, clock,
-        error::{Error, Result, ResultExt, ensure, error, try_map_items},
+        error::{Error, Result, ResultExt, ensure, try_map_items},
         lifecycle::Lifecycle,
         ready,
         secret::Secret,
@@ -107,8 +108,9 @@ impl PeeringWriter for StoredPeerings {
         Box::pin(async move {
             let context = self.0.clone();
             let (result_sender, result_receiver) = oneshot::channel();
-            // Run in a task of its own. A token can be used only once, so if the caller cancelled
-            // this future after the exchange, the stream secret would be lost for good.
+            // Run in a task of its own. The acceptor exchanges the token's secret, only once, for
+            // the secret that opens peering streams. If the caller cancelled this future after that
+            // exchange, the stream secret would be lost for good.
             self.0.lifecycle.spawn(async move {
                 let key = PeeringKey {
                     partition,
@@ -131,7 +133,8 @@ impl PeeringWriter for StoredPeerings {
 }
 
 impl PeeringContext {
-    /// Creates the context, and runs the supervisor whenever this server is the leader.
+    /// Creates the context. Whenever this server is the leader, [`supervise`] runs each peering's
+    /// background tasks, which dial the peer and finish a deletion.
     pub(crate) fn start(
         local: LocalParts,
         election: Arc<Election>,
@@ -146,6 +149,7 @@ impl PeeringContext {
             imports,
             feeds: ServiceFeeds::default(),
             pending_routes: Publisher::new(Vec::new()),
+            redial_requests: tokio::sync::watch::Sender::new(()),
             lifecycle: lifecycle.clone(),
         });
         let leader_context = context.clone();
@@ -237,27 +241,9 @@ impl PeeringContext {
         self.table
             .read(key, |row| row.record.check_reusable_as_dialer())
             .transpose()?;
-        let partition = Partition::or_default(&remote.partition).at("Remote.Partition")?;
-        match sni::peering_trust_domain(&config.server_name)
-            .and_then(|domain| self.identity_owner(&domain, &partition, key))
-        {
-            Some(IdentityOwner::ThisPartition) => {
-                return Err(error!(
-                    Invalid,
-                    "the token is this cluster's own; use it on the other cluster"
-                )
-                .at("ServerName"));
-            }
-            Some(IdentityOwner::Peering(name)) => {
-                return Err(error!(
-                    Conflict,
-                    "the token's cluster is already peered with this one, as {name}"
-                ));
-            }
-            None => {}
-        }
-        // A token may name this cluster if it peers two of our partitions. Any cluster could claim
-        // our name, so such a token must contain only our roots.
+        self.check_trust_domain_is_free(key, &config, remote)?;
+        // When two of our own partitions peer with each other, the token has our own server name.
+        // Any cluster could claim that name, so such a token must contain only our roots.
         if self.is_own_server_name(&config.server_name) {
             let own_roots = self.local.roots.get();
             let token_roots =
@@ -268,13 +254,16 @@ impl PeeringContext {
             ensure!(
                 are_own_roots,
                 Untrusted.at("CA"),
-                "the token names this cluster, but holds another's roots"
+                "the token has this cluster's trust domain, but holds another's roots; \
+                 {SHARED_DOMAIN_REMEDY}"
             );
         }
         self.table
             .read(key, |row| row.record.check_same_cluster(&config))
             .transpose()?;
         self.restrict_roots_for_shared_name(key, &mut config)?;
+        // The exchange may go through our own gateways, which have no stored record to route it by.
+        // This guard gives them a temporary route to the acceptor.
         let _pending_route = self.add_pending_route(key, &config);
         let exchanged = dialer::exchange_secret(self, &key.partition, &config).await?;
         config.secret = exchanged.stream_secret;
@@ -286,7 +275,8 @@ impl PeeringContext {
             });
             record.check_reusable_as_dialer()?;
             record.check_same_cluster(&config)?;
-            if !record.reestablish(config.clone()) {
+            let continues_same_peering = record.reestablish(config.clone());
+            if !continues_same_peering {
                 clear_imports(writer, key)?;
             }
             if !request.meta.is_empty() {
@@ -338,7 +328,8 @@ impl PeeringContext {
             ensure!(
                 !config.roots.is_empty(),
                 Untrusted.at("CA"),
-                "the token names the cluster that is peered as {owner}, but holds another's roots"
+                "the token names the cluster that is peered as {owner}, but holds another's roots; \
+                 {SHARED_DOMAIN_REMEDY}"
             );
         }
         Ok(())
@@ -373,18 +364,18 @@ impl RootSubscribers for PeeringContext {
         // Collect one `bool` for each live peering that has not acknowledged `roots`: whether we
         // have the peer's trust bundle. A peer that has sent no bundle has not connected yet, so
         // the old roots are only in the token that was issued for it.
-        let lagging_have_bundle = self.table.filter_map_rows(|key, row| {
+        let has_connected_per_lagging_peer = self.table.filter_map_rows(|key, row| {
             let has_acknowledged = row.activity.roots_acknowledged
                 && row.activity.roots_sent == encode::bundle(roots, &key.partition).bytes;
             let is_lagging = row.record.stage == PeeringStage::Live && !has_acknowledged;
             is_lagging.then_some(row.bundle.is_some())
         });
-        if lagging_have_bundle.is_empty() {
+        if has_connected_per_lagging_peer.is_empty() {
             RootAck::Everyone
-        } else if lagging_have_bundle.contains(&true) {
+        } else if has_connected_per_lagging_peer.contains(&true) {
             RootAck::PeersBehind
         } else {
-            RootAck::TokensBehind
+            RootAck::UnusedTokensHoldOldRoots
         }
     }
 
@@ -418,7 +409,7 @@ impl PeeringStreamRoutes for StoredPeerings {
                     is_own: true,
                     over_loopback: false,
                 });
-            let uses_gateways = self.0.watch_peers_through_gateways(&partition).await?;
+            let uses_gateways = self.0.watch_peering_uses_gateways(&partition).await?;
             let pending_routes = pending_routes.watch();
             // The statuses are an input only as a trigger: they change whenever a peering's record
             // changes.

@@ -3,6 +3,7 @@
 use std::{
     any::Any,
     fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
     pin::Pin,
     task::{Context, Poll},
 };
@@ -11,11 +12,12 @@ use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use http_body_util::{BodyExt, Limited, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
+use parking_lot::Mutex;
 
 use super::{fields::clean_trailers, guards::InFlightRequest};
 use crate::runtime::{
     BoxError, BoxFuture,
-    error::{Error, ErrorKind, Result},
+    error::{Error, ErrorKind, Result, error},
     watch::Permit,
 };
 
@@ -40,7 +42,8 @@ enum BodyKind {
     /// A body that is entirely in memory. The bytes are taken when it is read.
     Full(Bytes),
     Incoming(Incoming),
-    Other(UnsyncBoxBody<Bytes, BoxError>),
+    /// Any other body. The mutex only makes the type `Sync`, and is never contended.
+    Other(Mutex<UnsyncBoxBody<Bytes, BoxError>>),
 }
 
 /// A body that fails as soon as a future resolves with an error. See [`Body::abort_on`].
@@ -75,7 +78,9 @@ impl Body {
             .and_then(Option::take)
         {
             Some(incoming) => Some(BodyKind::Incoming(incoming)),
-            None => slot.map(|body| BodyKind::Other(body.map_err(Into::into).boxed_unsync())),
+            None => {
+                slot.map(|body| BodyKind::Other(body.map_err(Into::into).boxed_unsync().into()))
+            }
         };
         Self {
             content: content.unwrap_or_default(),
@@ -83,7 +88,12 @@ impl Body {
         }
     }
 
-    /// Reads the whole body into memory. Fails if it is longer than `limit` bytes.
+    /// Reads the whole body into memory.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `TooLarge` if the body is longer than `limit` bytes, with `TimedOut` if a timeout
+    /// expires, with `Denied` if access is withdrawn, and with `Unavailable` if the sender aborts.
     pub async fn bytes(self, limit: usize) -> Result<Bytes> {
         match Limited::new(self, limit).collect().await {
             Ok(collected) => Ok(collected.to_bytes()),
@@ -153,7 +163,7 @@ impl Body {
     /// Nests this body, with its guards, inside a new body that has no guards yet.
     fn into_nested(self) -> Self {
         Self {
-            content: BodyKind::Other(self.map_err(Into::into).boxed_unsync()),
+            content: BodyKind::Other(self.map_err(Into::into).boxed_unsync().into()),
             ..Self::default()
         }
     }
@@ -208,9 +218,12 @@ impl http_body::Body for Body {
             BodyKind::Incoming(body) => Pin::new(body)
                 .poll_frame(cx)
                 .map_err(|error| Error::from_source(ErrorKind::Unavailable, error)),
-            BodyKind::Other(body) => Pin::new(body)
-                .poll_frame(cx)
-                .map_err(|error| Error::from_source(ErrorKind::Unavailable, error)),
+            BodyKind::Other(body) => {
+                let poll = AssertUnwindSafe(|| Pin::new(body.get_mut()).poll_frame(cx));
+                catch_unwind(poll)
+                    .map_err(|_| error!(Internal, "the body's stream panicked"))?
+                    .map_err(|error| Error::from_source(ErrorKind::Unavailable, error))
+            }
         };
         if let Poll::Ready(Some(Ok(frame))) = &mut poll
             && let Some(trailers) = frame.trailers_mut()
@@ -228,7 +241,7 @@ impl http_body::Body for Body {
         match &self.content {
             BodyKind::Full(bytes) => bytes.is_empty(),
             BodyKind::Incoming(body) => body.is_end_stream(),
-            BodyKind::Other(body) => body.is_end_stream(),
+            BodyKind::Other(body) => body.lock().is_end_stream(),
         }
     }
 
@@ -236,7 +249,7 @@ impl http_body::Body for Body {
         match &self.content {
             BodyKind::Full(bytes) => SizeHint::with_exact(bytes.len() as u64),
             BodyKind::Incoming(body) => body.size_hint(),
-            BodyKind::Other(body) => body.size_hint(),
+            BodyKind::Other(body) => body.lock().size_hint(),
         }
     }
 }

@@ -8,11 +8,14 @@
 //! - Both sides: `body` has the body type, `guards` has the guards that a body keeps alive, and
 //!   `transport` has the byte streams. `fields`, `xfcc` and `not_delivered` have the rules for
 //!   particular headers.
+//! - `grpc` enforces the deadlines of gRPC calls, and `failure` turns an error into a response.
 
 pub(crate) mod body;
 pub(crate) mod deadlines;
+pub(crate) mod failure;
 pub(crate) mod fields;
 pub(crate) mod framing;
+pub(crate) mod grpc;
 pub(crate) mod guards;
 pub(crate) mod not_delivered;
 pub(crate) mod pool;

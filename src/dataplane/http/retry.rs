@@ -40,8 +40,9 @@ enum AttemptStage {
     Unprocessed,
     /// The request was sent on a reused connection, which the server may have been closing already.
     SentOnReusedConnection,
-    /// The request was sent on a new connection, and the server may have processed it.
-    SentOnNewConnection,
+    /// The request was sent on a new connection, or on one that the server was demonstrably still
+    /// using. The server may have processed the request.
+    SentOnLiveConnection,
 }
 
 /// The retry state of one request: its route's policy, and how much of each of its three retry
@@ -70,12 +71,15 @@ impl AttemptError {
                     reason => reason == Some(h2::Reason::REFUSED_STREAM),
                 }
         };
+        // A server that resets one stream, as it does when a handler panics, was still using the
+        // connection, so the connection was not stale.
+        let is_reset_by_server = |error: &h2::Error| error.is_remote() && error.is_reset();
         let stage = if send_error.message().is_some() || http2_error.is_some_and(is_refused) {
             AttemptStage::Unprocessed
-        } else if is_reused {
+        } else if is_reused && !http2_error.is_some_and(is_reset_by_server) {
             AttemptStage::SentOnReusedConnection
         } else {
-            AttemptStage::SentOnNewConnection
+            AttemptStage::SentOnLiveConnection
         };
         Self {
             error: Error::from_chain(ErrorKind::Unavailable, send_error.error()),
@@ -263,7 +267,7 @@ mod tests {
     #[test]
     fn nothing_else_is_retried_without_a_policy() {
         let route = RouteDestination::default();
-        assert!(delays(&route, Method::GET, failure(SentOnNewConnection)).is_empty());
+        assert!(delays(&route, Method::GET, failure(SentOnLiveConnection)).is_empty());
         assert!(delays(&route, Method::GET, status(503)).is_empty());
         let mut retries = Retries::new(&route, &Method::GET);
         assert_eq!(retries.delay_after_connect_failure(), None);
@@ -276,7 +280,7 @@ mod tests {
             (RetryOn::GatewayError, status(502), status(501)),
             (RetryOn::GatewayError, status(504), status(505)),
             (RetryOn::Conflict, status(409), status(408)),
-            (RetryOn::Reset, failure(SentOnNewConnection), status(503)),
+            (RetryOn::Reset, failure(SentOnLiveConnection), status(503)),
             (RetryOn::Cancelled, grpc_status("1"), grpc_status("14")),
             (RetryOn::Unavailable, grpc_status("14"), grpc_status("4")),
         ] {
@@ -300,7 +304,7 @@ mod tests {
     fn automatic_retries_do_not_use_the_budget_of_the_policy() {
         let route = policy(RetryOn::RefusedStream, 3);
         assert_eq!(count_post_retries(&route, failure(Unprocessed)), 8 + 3);
-        assert_eq!(count_post_retries(&route, failure(SentOnNewConnection)), 0);
+        assert_eq!(count_post_retries(&route, failure(SentOnLiveConnection)), 0);
     }
 
     #[test]
@@ -330,7 +334,7 @@ mod tests {
         };
         assert!(counts(status(500)));
         assert!(counts(grpc_status("14")));
-        assert!(counts(failure(SentOnNewConnection)));
+        assert!(counts(failure(SentOnLiveConnection)));
         assert!(!counts(status(404)));
         assert!(!counts(grpc_status("5")));
         assert!(!counts(failure(Unprocessed)));

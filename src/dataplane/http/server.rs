@@ -11,27 +11,29 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use http::{Method, Request, Response, StatusCode, Version};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto,
 };
-use tokio::{net::TcpStream, sync::Notify};
+use tokio::{sync::Notify, time::timeout};
 
 use super::{
     CONNECTION_WINDOW, MAX_HEADER_BYTES, MAX_STREAMS, MAX_TUNNELS_PER_CONNECTION, STREAM_WINDOW,
     body::Body,
     fields::check_size,
     framing::FramingGuard,
+    grpc::GrpcDeadline,
     not_delivered::NotDelivered,
     service::HttpService,
     transport::{Transport, reset_unless_shut_down},
 };
 use crate::{
+    parts::connector::Socket,
     policy::error_format::ErrorFormat,
     runtime::{
-        BoxError, BoxFuture, clock,
+        BoxFuture, clock,
         error::{Error, ErrorKind, Result},
         limits::Limits,
         log,
@@ -42,19 +44,33 @@ use crate::{
 /// moving a large future is expensive.
 pub(crate) type ResponseFuture = BoxFuture<'static, Response<Body>>;
 
+/// How long a closing server keeps a connection open, unless the connection uses HTTP/2.
+///
+/// Only HTTP/2 can tell a client which requests were not processed. On an HTTP/1.1 connection, or a
+/// connection whose version is not known yet, a request may already be on its way, and the client
+/// could not safely send it again.
+const CLOSING_GRACE_PERIOD: Duration = Duration::from_millis(500);
+
 /// Tracks a connection's requests, to decide when the connection should stop accepting new
 /// requests: when it is idle, or has opened too many tunnels.
 #[derive(Default)]
 struct ConnectionUsage {
     /// Whether a request has arrived since the last idle check.
     has_recent_request: AtomicBool,
+    uses_http2: AtomicBool,
+    first_http2_request: Notify,
+    /// Whether the server is closing, in which case each HTTP/1.1 response ends its connection.
+    is_closing: AtomicBool,
     connect_requests: AtomicUsize,
     tunnel_limit_reached: Notify,
 }
 
 impl ConnectionUsage {
-    fn record_request(&self, method: &Method) {
+    fn record_request(&self, method: &Method, is_http2: bool) {
         self.has_recent_request.store(true, Relaxed);
+        if is_http2 && !self.uses_http2.swap(true, Relaxed) {
+            self.first_http2_request.notify_one();
+        }
         if method == Method::CONNECT
             && self.connect_requests.fetch_add(1, Relaxed) + 1 == MAX_TUNNELS_PER_CONNECTION
         {
@@ -106,25 +122,41 @@ pub(crate) async fn serve(
     let is_tunnel = Arc::new(AtomicBool::new(false));
     let stream = FramingGuard::new(stream, is_tunnel.clone());
     let service = service_fn(move |request: Request<Incoming>| {
-        service_usage.record_request(request.method());
         let is_connect = request.method() == Method::CONNECT;
         let is_tunnel = is_tunnel.clone();
         let is_http2 = request.version() == Version::HTTP_2;
+        let usage = service_usage.clone();
+        usage.record_request(request.method(), is_http2);
         let error_format = ErrorFormat::for_request(request.headers());
-        handle(request.map(Body::wrap)).map(move |mut response| {
+        let (mut head, body) = request.into_parts();
+        let deadline = GrpcDeadline::start(&mut head);
+        let mut responding = handle(Request::from_parts(head, Body::wrap(body)));
+        if let Some(deadline) = deadline {
+            responding = Box::pin(deadline.limit_handler(responding));
+        }
+        responding.map(move |mut response| {
             NotDelivered::sync_header(&mut response);
             if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[])
             {
                 log::limited!(warn, %error, "a response cannot be sent");
                 response = error_format.error_response(StatusCode::BAD_GATEWAY, error.to_string());
             }
-            is_tunnel.fetch_or(opens_tunnel(is_connect, &response), Relaxed);
+            if opens_tunnel(is_connect, &response) {
+                is_tunnel.store(true, Relaxed);
+            } else if !is_http2 && usage.is_closing.load(Relaxed) {
+                response
+                    .headers_mut()
+                    .insert(CONNECTION, HeaderValue::from_static("close"));
+            }
             Ok::<_, Infallible>(response)
         })
     });
     let closing = async {
         tokio::select! {
-            () = closing => {}
+            () = closing => {
+                usage.is_closing.store(true, Relaxed);
+                _ = Box::pin(timeout(CLOSING_GRACE_PERIOD, usage.first_http2_request.notified())).await;
+            }
             () = usage.wait_until_idle(idle_timeout) => {}
             () = usage.tunnel_limit_reached.notified() => {}
         }
@@ -133,11 +165,11 @@ pub(crate) async fn serve(
         pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     let result = tokio::select! {
         biased;
-        result = &mut connection => result,
         () = closing => {
             connection.as_mut().graceful_shutdown();
             connection.await
         }
+        result = &mut connection => result,
     };
     result.map_err(|error| Error::from_source(ErrorKind::Unavailable, error))
 }
@@ -145,14 +177,13 @@ pub(crate) async fn serve(
 /// Serves a connection from a sidecar's own application, which uses no TLS and needs no
 /// authorization.
 pub(crate) async fn serve_plaintext(
-    socket: TcpStream,
+    socket: impl Socket + 'static,
     service: impl HttpService,
     closing: BoxFuture<'_, ()>,
     limits: &Limits,
 ) -> Result<()> {
-    let handle = move |request| -> ResponseFuture {
-        Box::pin(service.clone().respond(request).map(response_or_500))
-    };
+    let handle =
+        move |request| -> ResponseFuture { Box::pin(respond_or_500(service.clone(), request)) };
     serve(
         reset_unless_shut_down(socket),
         closing,
@@ -162,13 +193,18 @@ pub(crate) async fn serve_plaintext(
     .await
 }
 
-/// Returns the service's response, or logs the service's error and returns an empty 500.
-pub(crate) fn response_or_500(outcome: Result<Response<Body>, BoxError>) -> Response<Body> {
-    outcome.unwrap_or_else(|error| {
-        log::limited!(warn, %error, "the service returned an error instead of a response");
-        let mut response = Response::new(Body::empty());
-        *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
-        response
+/// Calls `service`. If it fails or panics, logs that and returns an empty 500, or `INTERNAL` to a
+/// gRPC call.
+pub(crate) fn respond_or_500<S: HttpService>(
+    service: S,
+    request: Request<Body>,
+) -> impl Future<Output = Response<Body>> + Send + use<S> {
+    let error_format = ErrorFormat::for_request(request.headers());
+    service.respond(request).map(move |outcome| {
+        outcome.unwrap_or_else(|error| {
+            log::limited!(warn, %error, "the service returned an error instead of a response");
+            error_format.error_response(StatusCode::INTERNAL_SERVER_ERROR, "")
+        })
     })
 }
 

@@ -1,11 +1,17 @@
 //! The trait for the handlers that a workload can serve.
 
+use std::panic::AssertUnwindSafe;
+
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http::{Request, Response};
 use tower_service::Service;
 
-use super::body::Body;
-use crate::runtime::{BoxError, error::Result};
+use super::{body::Body, grpc::errors_as_status};
+use crate::runtime::{
+    BoxError,
+    error::{Error, ErrorKind, Result, error},
+};
 
 /// Any cloneable tower service from `Request<Body>` to a response, such as an axum router or a
 /// tonic server.
@@ -39,11 +45,15 @@ where
     B::Error: Into<BoxError>,
 {
     async fn respond(mut self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
-        std::future::poll_fn(|cx| self.poll_ready(cx).map_err(Into::into)).await?;
-        Ok(self
-            .call(request)
-            .await
-            .map_err(Into::into)?
-            .map(Body::wrap))
+        let responding = async move {
+            std::future::poll_fn(|cx| self.poll_ready(cx).map_err(Into::into)).await?;
+            let response = self.call(request).await.map_err(Into::into)?;
+            let is_panic = |error: &Error| error.kind() == ErrorKind::Internal;
+            Ok(errors_as_status(response.map(Body::wrap), is_panic))
+        };
+        // A panic must become a response. If it broke the connection instead, the client would take
+        // that for a stale connection, and would run the handler again.
+        let outcome = AssertUnwindSafe(responding).catch_unwind().await;
+        outcome.unwrap_or_else(|_| Err(error!(Internal, "the handler panicked").into()))
     }
 }

@@ -7,30 +7,26 @@ use std::{
     task::{Context, Poll},
 };
 
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::runtime::reset::Reset;
+use crate::parts::connector::Socket;
 
 /// Any bidirectional byte stream, as a trait that can be boxed.
 pub(crate) trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
-/// A TCP stream that writes a single buffer with `send` instead of `writev`. rustls and hyper
-/// always use vectored writes, and `writev` is slower because it goes through the kernel's file
-/// layer first.
-struct Socket {
-    stream: TcpStream,
-    /// Whether dropping the socket sends a TCP reset. A shutdown clears this.
+/// A socket that writes a single buffer with `send` instead of `writev`. rustls and hyper always use
+/// vectored writes, and `writev` is slower because it goes through the kernel's file layer first.
+struct SocketTransport<S> {
+    stream: S,
+    /// Whether dropping the socket resets the connection, which it does until it is shut down.
     resets_until_shutdown: bool,
 }
 
-/// Returns `socket` as a transport that closes normally when it is dropped.
-pub(crate) fn transport(socket: TcpStream) -> Box<dyn Transport> {
-    Box::new(Socket {
+/// Wraps `socket` for use by rustls or hyper.
+pub(crate) fn transport(socket: impl Socket + 'static) -> Box<dyn Transport> {
+    Box::new(SocketTransport {
         stream: socket,
         resets_until_shutdown: false,
     })
@@ -41,15 +37,15 @@ pub(crate) fn transport(socket: TcpStream) -> Box<dyn Transport> {
 /// hyper shuts a connection down only after its last message is complete. Without the reset, an
 /// HTTP/1.0 client would mistake an aborted response for a complete one, because it takes a normal
 /// close as the end of the body.
-pub(super) fn reset_unless_shut_down(mut socket: TcpStream) -> Box<dyn Transport> {
+pub(super) fn reset_unless_shut_down(mut socket: impl Socket + 'static) -> Box<dyn Transport> {
     socket.set_reset_on_drop(true);
-    Box::new(Socket {
+    Box::new(SocketTransport {
         stream: socket,
         resets_until_shutdown: true,
     })
 }
 
-impl AsyncRead for Socket {
+impl<S: Socket> AsyncRead for SocketTransport<S> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -59,7 +55,7 @@ impl AsyncRead for Socket {
     }
 }
 
-impl AsyncWrite for Socket {
+impl<S: Socket> AsyncWrite for SocketTransport<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -80,11 +76,11 @@ impl AsyncWrite for Socket {
     }
 
     fn is_write_vectored(&self) -> bool {
-        true
+        self.stream.is_write_vectored()
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -10,7 +10,10 @@ use http::{
 use http_body::Body as _;
 
 use super::body::Body;
-use crate::runtime::error::{Quoted, Result, ensure, error};
+use crate::{
+    model::target::Target,
+    runtime::error::{Quoted, Result, ensure, error},
+};
 
 /// Rejects a path that does not start with `/`. A URI such as `users` parses as a host without a
 /// path, and would otherwise be sent as `/`.
@@ -25,6 +28,26 @@ pub(crate) fn check_path(head: &Parts) -> Result<()> {
         Quoted(&uri.to_string())
     );
     Ok(())
+}
+
+/// Returns the target that the request's host names. The host is in the URI, or else in `Host`.
+pub(crate) fn target_of(head: &Parts) -> Result<Target> {
+    let from_header = || Authority::try_from(head.headers.get(HOST)?.as_bytes()).ok();
+    let authority = head.uri.authority().cloned().or_else(from_header);
+    let authority = authority.ok_or_else(|| {
+        error!(
+            Invalid,
+            "the request has no host to name its target; use a URI such as http://api/path"
+        )
+    })?;
+    // `web@west` is how a peer's service is displayed, but in a URI it means the user `web` at the
+    // host `west`. The message leaves the text out, because it may be a password.
+    ensure!(
+        !authority.as_str().contains('@'),
+        Invalid,
+        "the URI has an @ in its host; a peer's service is http://SERVICE.PEER.peer/"
+    );
+    Target::from_host(authority.host())
 }
 
 /// Adapts `request` to HTTP/2 or HTTP/1.1. In particular, puts the host where that version expects
@@ -43,15 +66,9 @@ pub(crate) fn adapt_to_version(
     };
     if !is_http2 {
         join_cookies(request.headers_mut());
-        // Without an explicit `Transfer-Encoding`, hyper assumes that a GET of unknown length has
-        // no body.
-        let has_unknown_length =
-            !request.body().is_end_stream() && request.body().size_hint().exact().is_none();
-        if has_unknown_length && !request.headers().contains_key(CONTENT_LENGTH) {
-            request
-                .headers_mut()
-                .insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-        }
+        let body = std::mem::take(request.body_mut());
+        announce_unknown_length(request.headers_mut(), &body);
+        *request.body_mut() = body;
     }
     let mut hosts = request.headers().get_all(HOST).into_iter();
     let first_host = hosts.next();
@@ -113,9 +130,18 @@ pub(crate) fn rewrite_prefix(uri: &mut Uri, prefix: &str, replacement: &str) -> 
     Ok(())
 }
 
+/// Sets `Transfer-Encoding` on an HTTP/1.1 request whose `body` has an unknown length. Without that
+/// header, hyper assumes that such a GET has no body.
+pub(crate) fn announce_unknown_length(headers: &mut HeaderMap, body: &Body) {
+    let has_unknown_length = !body.is_end_stream() && body.size_hint().exact().is_none();
+    if has_unknown_length && !headers.contains_key(CONTENT_LENGTH) {
+        headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+    }
+}
+
 /// Joins the `Cookie` headers. HTTP/2 may send each cookie as a separate header, but HTTP/1.1
 /// allows only one `Cookie` header.
-fn join_cookies(headers: &mut HeaderMap) {
+pub(crate) fn join_cookies(headers: &mut HeaderMap) {
     if headers.get_all(COOKIE).iter().nth(1).is_some() {
         let cookies: Vec<_> = headers
             .get_all(COOKIE)

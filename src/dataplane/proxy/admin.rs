@@ -35,6 +35,11 @@ pub struct Admin {
 impl Admin {
     /// Listens on `address`, and serves `readiness` and `metrics`. The handshake limits in `limits`
     /// also bound the number and the duration of admin requests.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Conflict` if the address is in use, and with `Invalid` if it cannot be bound for
+    /// another reason.
     pub async fn bind(
         address: impl ToSocketAddrs,
         readiness: Watch<bool>,

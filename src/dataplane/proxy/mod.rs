@@ -1,11 +1,21 @@
 //! The proxies, which carry traffic for other programs: the `sidecar` and the mesh `gateway`.
 //!
-//! Both use `relay` to copy TCP streams, with buffers from `buffer`, and `forward` to proxy HTTP
-//! requests. `admin` serves their readiness and metrics.
+//! - `relay` copies TCP streams, with buffers from `buffer`.
+//! - `forwarder` proxies HTTP requests, after the host program's `layers`. `hop` has the changes
+//!   that every proxy makes to a request and its response.
+//! - `admin` serves a proxy's readiness and metrics.
+//! - `forward` and `normalize` offer the same HTTP proxying to a host program's own proxy, and
+//!   `http_socket` offers it to the host program's HTTP client.
 
 pub(crate) mod admin;
 mod buffer;
-mod forward;
+pub(crate) mod forward;
+mod forwarder;
 pub(crate) mod gateway;
+mod hop;
+#[cfg(unix)]
+mod http_socket;
+pub(crate) mod layers;
+pub(crate) mod normalize;
 pub(crate) mod relay;
 pub(crate) mod sidecar;

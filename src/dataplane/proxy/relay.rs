@@ -52,6 +52,11 @@ const BUFFERS_PER_TURN: usize = 8;
 /// # assert_eq!((sent, received), (0, 5));
 /// # Ok(()) }
 /// ```
+///
+/// # Errors
+///
+/// Fails with the I/O error of either stream, or with `TimedOut` if one side has closed and the
+/// other stays silent.
 pub async fn relay(
     mut a: impl AsyncRead + AsyncWrite + Reset + Unpin,
     mut b: impl AsyncRead + AsyncWrite + Reset + Unpin,

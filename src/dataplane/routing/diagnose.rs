@@ -73,7 +73,7 @@ pub(crate) fn explain_missing_service(
 }
 
 impl PeeringSummary<'_> {
-    fn exports_service(&self, service: &ServiceKey) -> bool {
+    pub(crate) fn exports_service(&self, service: &ServiceKey) -> bool {
         self.exports
             .iter()
             .any(|listed| service.is_listed_as(listed))

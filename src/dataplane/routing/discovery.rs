@@ -81,6 +81,7 @@ impl LocalCluster {
         let via_gateway = |direct: &Endpoint, gateway: Endpoint| Endpoint {
             address: gateway.address,
             weight: gateway.weight,
+            labels: gateway.labels,
             dial_policy: gateway.dial_policy,
             ..direct.clone()
         };
@@ -251,10 +252,14 @@ impl LocalCluster {
         })
     }
 
-    /// Returns an endpoint with `address` and the weight of `instance`, which has no TLS server
-    /// name or expected identity yet.
+    /// Returns an endpoint with `address` and the weight and labels of `instance`, which has no TLS
+    /// server name or expected identity yet.
     fn base_endpoint(&self, address: HostPort, instance: &Instance) -> Endpoint {
-        Endpoint::plaintext(address, Protocol::Tcp, &self.dialer).with_weight(instance.weight())
+        Endpoint {
+            weight: instance.weight(),
+            labels: Arc::new(instance.into()),
+            ..Endpoint::plaintext(address, Protocol::Tcp, &self.dialer)
+        }
     }
 }
 

@@ -1,13 +1,12 @@
 //! An endpoint: the address to dial, the TLS server name to send, and the identity that the server
 //! must prove.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
-
-use tokio::net::TcpStream;
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use crate::{
     mesh::dialer::Dialer,
-    model::{HostPort, Protocol, ServiceKey, address::DialPolicy},
+    model::{HostPort, Instance, Locality, Protocol, ServiceKey, address::DialPolicy},
+    parts::connector::Socket,
     runtime::error::{Result, ResultExt},
     tls::mutual::ExpectedServer,
 };
@@ -33,6 +32,29 @@ pub struct Endpoint {
     pub(crate) service: Option<Arc<ServiceKey>>,
     pub(super) protocol: Protocol,
     pub(super) dialer: Dialer,
+    pub(super) labels: Arc<Labels>,
+}
+
+/// What the catalog says about the instance at an endpoint's address.
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Labels {
+    tags: Vec<String>,
+    meta: BTreeMap<String, String>,
+    locality: Option<Locality>,
+}
+
+impl From<&Instance> for Labels {
+    fn from(Instance { service, node, .. }: &Instance) -> Self {
+        Self {
+            tags: service.tags.clone(),
+            meta: service.meta.clone(),
+            locality: service
+                .locality
+                .as_ref()
+                .or(node.locality.as_ref())
+                .cloned(),
+        }
+    }
 }
 
 impl Endpoint {
@@ -45,6 +67,11 @@ impl Endpoint {
     /// Resolves the address. For an endpoint that a peer supplied, the result omits the addresses
     /// that a peer may not direct this cluster to: link-local addresses, and loopback unless the
     /// peering itself runs over loopback.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Unavailable` if the name cannot be resolved, and with `Untrusted` if the peer may
+    /// not direct this cluster to any of its addresses.
     pub async fn socket_addrs(&self) -> Result<Vec<SocketAddr>> {
         self.dialer
             .resolve(&self.address, self.dial_policy)
@@ -67,7 +94,23 @@ impl Endpoint {
         self.protocol
     }
 
-    pub(crate) async fn dial(&self, timeout: Duration) -> Result<TcpStream> {
+    /// Returns the tags of the instance at this address. That instance is a gateway if the service
+    /// is reached through gateways, and a sidecar if the service has one.
+    pub fn tags(&self) -> &[String] {
+        &self.labels.tags
+    }
+
+    /// Returns the metadata of the instance at this address.
+    pub fn meta(&self) -> &BTreeMap<String, String> {
+        &self.labels.meta
+    }
+
+    /// Returns the locality of the instance at this address, or else that of its node.
+    pub fn locality(&self) -> Option<&Locality> {
+        self.labels.locality.as_ref()
+    }
+
+    pub(crate) async fn dial(&self, timeout: Duration) -> Result<Box<dyn Socket>> {
         self.dialer
             .dial(&self.address, self.dial_policy, timeout)
             .await
@@ -85,6 +128,7 @@ impl Endpoint {
             service: None,
             protocol,
             dialer: dialer.clone(),
+            labels: Arc::default(),
         }
     }
 

@@ -16,6 +16,7 @@ use std::{
 
 use arc_swap::ArcSwap;
 use foldhash::{HashMap, quality::RandomState};
+use http::StatusCode;
 use tokio::{sync::Mutex, time::Instant};
 
 use crate::{
@@ -26,6 +27,7 @@ use crate::{
         traffic::{
             edge::{Observer, Series, other_placeholder},
             figures::{Figures, LATENCY_BOUNDS_MICROS},
+            status_class::StatusClass,
         },
     },
     parts::collector::TrafficCollector,
@@ -76,6 +78,7 @@ pub(crate) struct Counts {
     pub(crate) denials: AtomicU64,
     pub(crate) bytes_sent: AtomicU64,
     pub(crate) bytes_received: AtomicU64,
+    responses: [AtomicU64; StatusClass::ALL.len()],
     latency_micros: AtomicU64,
     latency_buckets: [AtomicU64; LATENCY_BOUNDS_MICROS.len() + 1],
 }
@@ -173,6 +176,7 @@ impl Meters {
                 .values()
                 .map(|meter| meter.series.to_edge(meter.counts.read()))
                 .collect();
+            out.identify_counters(Arc::as_ptr(&this).addr());
             out.traffic(&cluster, edges, false);
             out.connections_shed(&this.shed);
         })
@@ -250,6 +254,10 @@ impl Meters {
 }
 
 impl Counts {
+    pub(crate) fn record_status(&self, status: StatusCode) {
+        self.responses[StatusClass::from(status).index()].fetch_add(1, Relaxed);
+    }
+
     pub(crate) fn record_latency(&self, latency: Duration) {
         let micros = latency.as_micros() as u64;
         self.latency_buckets[LATENCY_BOUNDS_MICROS.partition_point(|bound| *bound < micros)]
@@ -267,6 +275,7 @@ impl Counts {
             requests: self.requests.load(Relaxed),
             bytes_sent: self.bytes_sent.load(Relaxed),
             bytes_received: self.bytes_received.load(Relaxed),
+            responses: array::from_fn(|class| self.responses[class].load(Relaxed)),
             latency_micros: self.latency_micros.load(Relaxed),
             latency_buckets: array::from_fn(|bucket| self.latency_buckets[bucket].load(Relaxed)),
         }

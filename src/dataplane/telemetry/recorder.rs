@@ -9,14 +9,22 @@ use std::{
     time::Duration,
 };
 
-use http::{Method, Response, StatusCode, Uri};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, Uri};
 use tokio::time::Instant;
-use tracing::{Level, Span};
+use tracing::Level;
 
-use super::meters::Meter;
+use super::{
+    meters::Meter,
+    otel::ExportedSpan,
+    trace::Trace,
+    trace_context::{TraceId, TraceParent},
+};
 use crate::{
     model::traffic::edge::Observer,
-    policy::error_format::{GRPC_STATUS, is_denial},
+    policy::{
+        error_format::{ErrorFormat, GRPC_STATUS, is_denial},
+        intentions::normalize::Refusal,
+    },
     runtime::error::{Error, ErrorKind},
 };
 
@@ -61,11 +69,14 @@ pub(crate) struct RequestRecorder {
     outcome: Outcome,
     /// The fields for the access log, or `None` if that log is disabled.
     log_fields: Option<Box<AccessLogFields>>,
+    /// The request's span, or `None` unless the host program exports spans with OpenTelemetry.
+    exported: Option<Box<ExportedSpan>>,
 }
 
 struct AccessLogFields {
     method: Method,
     uri: Uri,
+    trace_id: Option<TraceId>,
     status: Option<StatusCode>,
     error: Option<Error>,
 }
@@ -251,6 +262,7 @@ impl RequestRecorder {
             Box::new(AccessLogFields {
                 method: method.clone(),
                 uri: uri.clone(),
+                trace_id: None,
                 status: None,
                 error: None,
             })
@@ -260,20 +272,35 @@ impl RequestRecorder {
             started: Instant::now(),
             outcome: Outcome::Cancelled,
             log_fields,
+            exported: None,
         }
     }
 
-    /// Returns the `tracing` span in which to handle the request.
-    pub(crate) fn span(&self, method: &Method, uri: &Uri) -> Span {
-        let series = &self.meter.series;
-        tracing::debug_span!(
-            "request",
-            observer = series.observer.as_str(),
-            source = %series.source,
-            destination = %series.destination,
-            %method,
-            path = uri.path(),
-        )
+    /// Puts the request in a trace, and updates its `headers` for the next hop or the handler.
+    pub(crate) fn start_trace(
+        &mut self,
+        method: &Method,
+        uri: &Uri,
+        headers: &mut HeaderMap,
+    ) -> Trace {
+        let is_logged = self.log_fields.is_some();
+        let trace = Trace::start(&self.meter.series, method, uri, headers, is_logged);
+        self.exported.clone_from(&trace.exported);
+        if let Some(log_fields) = &mut self.log_fields {
+            log_fields.trace_id = trace.id;
+        }
+        trace
+    }
+
+    /// Takes the place of [`start_trace`](Self::start_trace) for a request that the host program
+    /// serves itself, and so gets no span.
+    pub(crate) fn join_trace(&mut self, headers: &mut HeaderMap) {
+        if let Some(parent) = TraceParent::read(headers) {
+            parent.hide_if_log_only(headers);
+            if let Some(log_fields) = &mut self.log_fields {
+                log_fields.trace_id = Some(parent.trace_id);
+            }
+        }
     }
 
     /// Returns the meter, so that it can be replaced if routing chooses another destination.
@@ -287,16 +314,13 @@ impl RequestRecorder {
         self.outcome = match self.meter.series.observer {
             Observer::Source | Observer::Gateway if is_denial(response) => Outcome::Denied,
             _ if response.status().is_server_error() => Outcome::Error,
-            _ if grpc_status
-                .is_some_and(|status| GRPC_SERVER_ERRORS.iter().any(|code| status == code)) =>
-            {
-                Outcome::Error
-            }
+            _ if grpc_status.is_some_and(is_grpc_server_error) => Outcome::Error,
             _ => Outcome::Ok,
         };
         self.meter.counts.record_latency(self.started.elapsed());
-        if let Some(log_fields) = &mut self.log_fields {
-            log_fields.status = Some(response.status());
+        self.record_status(response.status());
+        if let Some(exported) = &self.exported {
+            exported.record_response(response);
         }
     }
 
@@ -306,10 +330,34 @@ impl RequestRecorder {
         self.outcome = Outcome::Ok;
     }
 
+    /// Records that the destination responded with `refusal` to the request with `headers`.
+    pub(crate) fn refuse(mut self, refusal: &Refusal, headers: &HeaderMap) {
+        let error_format = ErrorFormat::for_request(headers);
+        let response = refusal
+            .clone()
+            .with_error_format(error_format)
+            .to_response::<&str>();
+        self.record_status(response.status());
+        if let Some(log_fields) = &mut self.log_fields {
+            log_fields.trace_id = TraceParent::read(headers).map(|parent| parent.trace_id);
+        }
+        self.fail(refusal.error());
+    }
+
     pub(crate) fn fail(mut self, error: &Error) {
         self.outcome = Outcome::from_error(error);
         if let Some(log_fields) = &mut self.log_fields {
             log_fields.error = Some(error.clone());
+        }
+        if let Some(exported) = &self.exported {
+            exported.record_error(error);
+        }
+    }
+
+    fn record_status(&mut self, status: StatusCode) {
+        self.meter.counts.record_status(status);
+        if let Some(log_fields) = &mut self.log_fields {
+            log_fields.status = Some(status);
         }
     }
 }
@@ -318,10 +366,16 @@ impl Drop for RequestRecorder {
     fn drop(&mut self) {
         self.meter.counts.requests.fetch_add(1, Relaxed);
         self.outcome.count(&self.meter);
+        let series = &self.meter.series;
+        if let Some(exported) = &self.exported {
+            exported.record_destination(series);
+            if self.outcome == Outcome::Cancelled {
+                exported.record_cancellation();
+            }
+        }
         let Some(log_fields) = &self.log_fields else {
             return;
         };
-        let series = &self.meter.series;
         tracing::debug!(
             target: ACCESS_LOG_TARGET,
             observer = series.observer.as_str(),
@@ -334,9 +388,15 @@ impl Drop for RequestRecorder {
             path = log_fields.uri.path(),
             status = log_fields.status.map(|status| status.as_u16()),
             duration_ms = elapsed_ms(self.started),
+            trace_id = log_fields.trace_id.map(display),
             "request",
         );
     }
+}
+
+/// Returns whether the value of a `grpc-status` field reports a fault of the server.
+pub(super) fn is_grpc_server_error(status: &HeaderValue) -> bool {
+    GRPC_SERVER_ERRORS.iter().any(|code| status == code)
 }
 
 fn elapsed_ms(since: Instant) -> f64 {

@@ -103,6 +103,11 @@ impl Workload {
     ///
     /// This is for a proxy that runs TLS itself. [`accept`](Self::accept) already includes the
     /// check.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if the intentions deny the caller, with `Untrusted` if its certificate
+    /// is no longer trusted, and with `Unavailable` if the workload is not admitting callers.
     pub fn authorize(&self, caller: &Caller) -> Result<Permit> {
         self.permit_or_record_denial(
             caller,
@@ -121,13 +126,19 @@ impl Workload {
     /// The connection is closed automatically only when its caller may no longer make any request.
     /// To end this request if a later rule denies it, await the permit's revocation, and pass the
     /// permit to [`Body::until_revoked`](crate::Body::until_revoked) for the response body.
+    ///
+    /// # Errors
+    ///
+    /// The refusal's [error](Refusal::error) is `Invalid` if the request is malformed, and
+    /// otherwise one of those of [`authorize`](Self::authorize).
     pub fn authorize_request<B>(
         &self,
         caller: &Caller,
         request: &mut Request<B>,
     ) -> Result<Permit, Refusal> {
         let (permit, recorder) = self.authorize_and_record(caller, request)?;
-        if let Some(recorder) = recorder {
+        if let Some(mut recorder) = recorder {
+            recorder.join_trace(request.headers_mut());
             recorder.record_authorized();
         }
         Ok(permit)
@@ -171,7 +182,7 @@ impl Workload {
             Ok(permit) => Ok((permit, recorder)),
             Err(refusal) => {
                 if let Some(recorder) = recorder {
-                    recorder.fail(refusal.error());
+                    recorder.refuse(&refusal, request.headers());
                 }
                 Err(refusal.with_error_format(ErrorFormat::for_request(request.headers())))
             }

@@ -1,12 +1,16 @@
 //! The authenticated identity at the other end of an inbound connection.
 
 use std::{
+    any::Any,
     fmt,
+    net::SocketAddr,
     sync::{Arc, OnceLock},
 };
 
 use http::HeaderValue;
+use tokio::net::TcpStream;
 
+use super::stream::CloseHandle;
 use crate::{
     model::{
         Namespace, Partition, PeerName, Scope, ServiceKey, ServiceName, SpiffeId, spiffe::Principal,
@@ -26,6 +30,10 @@ pub struct Caller(Arc<CallerInner>);
 struct CallerInner {
     key: ServiceKey,
     proof: Proof,
+    socket_ends: Option<SocketEnds>,
+    /// Closes the caller's own connection. It is not set for a forwarded caller, or if the host
+    /// program runs TLS itself.
+    close_handle: OnceLock<CloseHandle>,
     /// The `x-forwarded-client-cert` value that a sidecar sends to its application, cached so that
     /// it is built once for each connection.
     sidecar_xfcc_cache: OnceLock<HeaderValue>,
@@ -37,12 +45,37 @@ enum Proof {
     Certificate(Verified),
     /// This cluster's gateway verified the caller, and named it in `x-forwarded-client-cert`.
     Forwarded { id: SpiffeId, gateway: Caller },
+    /// A test made the caller up. No workload authorizes such a caller.
+    #[cfg(feature = "testing")]
+    None(SpiffeId),
+}
+
+/// The addresses of the two ends of an inbound TCP connection.
+#[derive(Clone, Copy)]
+pub(crate) struct SocketEnds {
+    pub(super) local: SocketAddr,
+    pub(super) remote: SocketAddr,
+}
+
+impl SocketEnds {
+    /// Returns the addresses of `io` if it is a connected `TcpStream`.
+    pub(crate) fn of(io: &dyn Any) -> Option<Self> {
+        let socket = io.downcast_ref::<TcpStream>()?;
+        Some(Self {
+            local: socket.local_addr().ok()?,
+            remote: socket.peer_addr().ok()?,
+        })
+    }
 }
 
 impl Caller {
     /// Creates the caller that presented the certificate `verified`. `local_partition` is the
     /// partition that was called, which owns the peering if the caller is in a peer cluster.
-    pub(crate) fn new(verified: Verified, local_partition: &Partition) -> Result<Self> {
+    pub(crate) fn new(
+        verified: Verified,
+        local_partition: &Partition,
+        socket_ends: Option<SocketEnds>,
+    ) -> Result<Self> {
         let id = &verified.id;
         let peer = &verified.peer;
         let key = match id.principal() {
@@ -52,15 +85,35 @@ impl Caller {
             }
             _ => id.caller_key(peer.as_ref(), local_partition)?,
         };
-        Ok(Self::with_proof(key, Proof::Certificate(verified)))
+        Ok(Self::with_proof(
+            key,
+            Proof::Certificate(verified),
+            socket_ends,
+        ))
     }
 
-    fn with_proof(key: ServiceKey, proof: Proof) -> Self {
+    /// Creates a caller that has proved nothing, for the unit test of a handler.
+    #[cfg(feature = "testing")]
+    pub(crate) fn unverified(key: ServiceKey, id: SpiffeId) -> Self {
+        Self::with_proof(key, Proof::None(id), None)
+    }
+
+    fn with_proof(key: ServiceKey, proof: Proof, socket_ends: Option<SocketEnds>) -> Self {
         Self(Arc::new(CallerInner {
             key,
             proof,
+            socket_ends,
+            close_handle: OnceLock::new(),
             sidecar_xfcc_cache: OnceLock::new(),
         }))
+    }
+
+    pub(super) fn socket_ends(&self) -> Option<SocketEnds> {
+        self.0.socket_ends
+    }
+
+    pub(super) fn close_handle(&self) -> &OnceLock<CloseHandle> {
+        &self.0.close_handle
     }
 
     pub(super) fn sidecar_xfcc_cache(&self) -> &OnceLock<HeaderValue> {
@@ -84,6 +137,7 @@ impl Caller {
                 id,
                 gateway: self.clone(),
             },
+            self.0.socket_ends,
         ))
     }
 
@@ -108,7 +162,24 @@ impl Caller {
         match &self.0.proof {
             Proof::Certificate(verified) => &verified.id,
             Proof::Forwarded { id, .. } => id,
+            #[cfg(feature = "testing")]
+            Proof::None(id) => id,
         }
+    }
+
+    /// Returns the address that the connection came from. For a caller in a peer cluster, that is
+    /// the address of a gateway.
+    ///
+    /// Returns `None` if the workload was given a stream other than a `TcpStream`, or the host
+    /// program runs TLS itself.
+    pub fn remote_addr(&self) -> Option<SocketAddr> {
+        self.socket_ends().map(|ends| ends.remote)
+    }
+
+    /// Returns the address at which the connection arrived, if [`remote_addr`](Self::remote_addr) is
+    /// known too.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.socket_ends().map(|ends| ends.local)
     }
 
     /// Returns whether the caller is this partition's own gateway, to which intentions do not
@@ -123,7 +194,7 @@ impl Caller {
     pub(super) fn verified_certificate(&self) -> Option<&Verified> {
         match &self.0.proof {
             Proof::Certificate(verified) => Some(verified),
-            Proof::Forwarded { .. } => None,
+            _ => None,
         }
     }
 
@@ -141,6 +212,8 @@ impl Caller {
                 );
                 gateway.check_still_trusted(trust)
             }
+            #[cfg(feature = "testing")]
+            Proof::None(id) => Err(error!(Untrusted, "{id} has presented no certificate")),
         }
     }
 }
@@ -157,20 +230,5 @@ impl fmt::Debug for Caller {
             .field("id", self.id())
             .field("peer", &self.peer())
             .finish()
-    }
-}
-
-#[cfg(feature = "axum")]
-impl<S: Sync> axum_core::extract::FromRequestParts<S> for Caller {
-    type Rejection = (http::StatusCode, &'static str);
-
-    async fn from_request_parts(
-        parts: &mut http::request::Parts,
-        _: &S,
-    ) -> Result<Self, Self::Rejection> {
-        parts.extensions.get().cloned().ok_or((
-            http::StatusCode::FORBIDDEN,
-            "the request did not come through the mesh",
-        ))
     }
 }

@@ -4,15 +4,20 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http::{Request, Response, request::Parts};
-use tracing::Instrument;
 
 use super::{Workload, http_request::OutboundRequest};
 use crate::{
     dataplane::{
-        http::{body::Body, uri::check_path},
+        http::{
+            body::Body,
+            failure::{Failure, KeepErrors},
+            grpc::{GrpcDeadline, errors_as_status},
+            uri::{check_path, target_of},
+        },
         telemetry::recorder::RequestRecorder,
     },
     model::{ServiceKey, config::http_match::RequestHead, target::Target, traffic::edge::Observer},
+    policy::error_format::ErrorFormat,
     runtime::{
         BoxFuture,
         error::{Error, Quoted, Result, ensure, error},
@@ -38,13 +43,18 @@ use crate::{
 /// assert_eq!(reply.into_body().bytes(1024).await?, "hello");
 /// # Ok(()) }
 /// ```
+///
+/// The client is also a tower service, which sends each request to the service that the
+/// [host name](Target::from_host) in its URI names, as [`execute`](Self::execute) does.
 #[derive(Clone, Debug)]
 pub struct HttpClient(Workload);
 
 /// An [`HttpClient`] bound to one target, as a tower service. Created by [`HttpClient::channel`].
 ///
 /// A tonic client accepts it in place of tonic's own channel:
-/// `GreeterClient::new(client.channel("greeter"))`.
+/// `GreeterClient::new(client.channel("greeter"))`. A gRPC call that the mesh cannot complete ends
+/// with a gRPC status, such as `UNAVAILABLE` or `DEADLINE_EXCEEDED`. Any other request fails with
+/// the errors of [`HttpClient::request`].
 #[derive(Clone, Debug)]
 pub struct Channel {
     client: HttpClient,
@@ -61,6 +71,10 @@ impl Workload {
 
 impl HttpClient {
     /// Sends a `GET` request for `path`, which must start with `/`, to `target`.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`request`](Self::request) does.
     pub async fn get(&self, target: impl Into<Target>, path: &str) -> Result<Response<Body>> {
         ensure!(
             path.starts_with('/'),
@@ -78,6 +92,15 @@ impl HttpClient {
 
     /// Sends `request` to `target`. Only `target` decides where the request goes: a host in the URI
     /// is just passed on to the server. A request that the intentions deny gets a 403 response.
+    ///
+    /// # Errors
+    ///
+    /// - `Invalid` if the target or the request is malformed.
+    /// - `TooLarge` if the request's headers are over 64 KiB.
+    /// - `NotFound` if the mesh does not know the service.
+    /// - `Unavailable` if the service has no healthy endpoint, or the connection fails.
+    /// - `Untrusted` if the server is not the service that was asked for.
+    /// - `TimedOut` if a route's timeout or the call's `grpc-timeout` expires.
     pub async fn request<B>(
         &self,
         target: impl Into<Target>,
@@ -90,6 +113,24 @@ impl HttpClient {
         let (mut head, body) = request.into_parts();
         self.send(None, &target.into(), &mut head, Body::wrap(body))
             .await
+    }
+
+    /// Sends `request` to the service that the [host name](Target::from_host) in its URI names, such
+    /// as `http://api.east.peer/users`. If the URI has no host, the `Host` header is used. The scheme
+    /// and the port have no effect, because every call uses mTLS and a port from the catalog.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the request names no valid service, and otherwise as
+    /// [`request`](Self::request) does.
+    pub async fn execute<B>(&self, request: Request<B>) -> Result<Response<Body>>
+    where
+        B: http_body::Body<Data = Bytes> + Send + 'static,
+        B::Error: Into<Box<dyn std::error::Error + Send + Sync>>,
+    {
+        let (mut head, body) = request.map(Body::wrap).into_parts();
+        let target = target_of(&head)?;
+        self.send(None, &target, &mut head, body).await
     }
 
     /// Returns a tower service that sends every request to `target`.
@@ -120,7 +161,8 @@ impl HttpClient {
         let meter =
             |destination: &ServiceKey| workload.0.meters.meter(observer, source, destination);
         let mut recorder = RequestRecorder::new(meter(&upstream.service), &head.method, &head.uri);
-        let span = recorder.span(&head.method, &head.uri);
+        let trace = recorder.start_trace(&head.method, &head.uri, &mut head.headers);
+        let deadline = GrpcDeadline::start(head);
         let sending = async {
             let request_head = RequestHead {
                 method: &head.method,
@@ -146,12 +188,59 @@ impl HttpClient {
             }
             outcome.map_err(|failure| failure.error)
         };
-        let outcome = sending.instrument(span).await;
+        let outcome = match deadline {
+            Some(deadline) => Box::pin(trace.scope(deadline.limit(sending))).await,
+            None => trace.scope(sending).await,
+        };
         match &outcome {
             Ok(response) => recorder.record_response(response),
             Err(error) => recorder.fail(error),
         }
         outcome
+    }
+
+    /// Implements the tower services. Sends the request to `target`, or without one to the service
+    /// that the request's host names.
+    fn call_as_service(
+        self,
+        target: Option<Target>,
+        request: Request<Body>,
+    ) -> BoxFuture<'static, Result<Response<Body>>> {
+        let (mut head, body) = request.into_parts();
+        // A gRPC client reports any error from its transport as `UNKNOWN`, so give it a status.
+        let wants_status = ErrorFormat::for_request(&head.headers) == ErrorFormat::Grpc
+            && head.extensions.remove::<KeepErrors>().is_none();
+        Box::pin(async move {
+            let outcome = match target.map_or_else(|| target_of(&head), Ok) {
+                Ok(target) => self.send(None, &target, &mut head, body).await,
+                Err(error) => Err(error),
+            };
+            if !wants_status {
+                return outcome;
+            }
+            Ok(match outcome {
+                Ok(response) => errors_as_status(response, |_| true),
+                Err(error) => Failure::from(error).detailed_response(ErrorFormat::Grpc),
+            })
+        })
+    }
+}
+
+impl<B> tower_service::Service<Request<B>> for HttpClient
+where
+    B: http_body::Body<Data = Bytes> + Send + 'static,
+    B::Error: Into<Box<dyn std::error::Error + Send + Sync>>,
+{
+    type Response = Response<Body>;
+    type Error = Error;
+    type Future = BoxFuture<'static, Result<Response<Body>>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        self.clone().call_as_service(None, request.map(Body::wrap))
     }
 }
 
@@ -170,7 +259,6 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let Self { client, target } = self.clone();
-        let (mut head, body) = request.map(Body::wrap).into_parts();
-        Box::pin(async move { client.send(None, &target, &mut head, body).await })
+        client.call_as_service(Some(target), request.map(Body::wrap))
     }
 }

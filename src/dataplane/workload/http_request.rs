@@ -13,6 +13,7 @@ use crate::{
             body::Body,
             deadlines::Deadlines,
             fields::check_request_size,
+            grpc::GrpcDeadline,
             guards::{InFlightRequest, WorkGuard},
             not_delivered::{ForwardError, NotDelivered},
             pool::{HttpVersion, Pool, PooledConnection},
@@ -76,6 +77,12 @@ impl<'a> OutboundRequest<'a> {
             edit.apply(&mut head.headers)?;
         }
         check_request_size(head, self.default_host)?;
+        // hyper keeps a stream open for as long as its request body is, so the deadline must end
+        // that body too.
+        let body = match head.extensions.get::<GrpcDeadline>() {
+            Some(deadline) => deadline.limit_body(body),
+            None => body,
+        };
         let replay_body = ReplayBody::new(body);
         let deadlines = Deadlines::new(self.route_target, &replay_body);
         let mut retries = Retries::new(&route.destination, &head.method);
@@ -171,6 +178,9 @@ impl<'a> OutboundRequest<'a> {
                 adapt_to_version(&mut request, self.default_host, connection.is_http2())
             {
                 return Ok(AttemptOutcome::Final(invalid));
+            }
+            if let Some(deadline) = head.extensions.get::<GrpcDeadline>() {
+                deadline.write_remaining(request.headers_mut());
             }
             connection.send(request)
         });

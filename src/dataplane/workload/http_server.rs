@@ -8,17 +8,19 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::Notify,
 };
-use tracing::{Instrument, Span};
 
 use super::{
-    Workload, authorize::ConnectionPurpose, caller::Caller, inbound::AuthenticatedConnection,
-    stream::CloseHandle,
+    Workload, authorize::ConnectionPurpose, caller::Caller, frameworks,
+    inbound::AuthenticatedConnection,
 };
 use crate::{
-    dataplane::http::{
-        body::Body,
-        server::{ResponseFuture, opens_tunnel, response_or_500, serve},
-        service::HttpService,
+    dataplane::{
+        http::{
+            body::Body,
+            server::{ResponseFuture, opens_tunnel, respond_or_500, serve},
+            service::HttpService,
+        },
+        telemetry::trace::Trace,
     },
     policy::{error_format::ErrorFormat, intentions::normalize::Refusal},
     runtime::{
@@ -34,12 +36,16 @@ impl Workload {
     /// Runs the server side of the mTLS handshake over `io`, and serves HTTP on the connection
     /// until it closes. [`Listener::serve_http`](crate::Listener::serve_http) does the same for
     /// each connection that it accepts.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`accept`](Self::accept) does, and with `Unavailable` if the connection breaks.
     pub async fn serve_http(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         service: impl HttpService,
     ) -> Result<()> {
-        let connection = self.authenticate(Box::new(io), true).await?;
+        let connection = self.authenticate_host_stream(io, true).await?;
         self.serve_authenticated(
             connection,
             service,
@@ -56,16 +62,21 @@ impl Workload {
         service: impl HttpService,
         closing: impl Future<Output = ()> + Send + 'static,
     ) {
-        let workload = self.clone();
-        self.0.lifecycle.spawn(async move {
-            let result = workload
-                .serve_authenticated(connection, service, closing)
-                .await;
-            if let Err(error) = result {
-                let service = &workload.0.service;
-                tracing::debug!(%service, %error, "an HTTP connection has failed");
-            }
-        });
+        let serving = self.clone().serve_and_log(connection, service, closing);
+        self.0.lifecycle.spawn(serving);
+    }
+
+    /// Serves HTTP on `connection` until it closes, and logs why if it fails.
+    pub(super) async fn serve_and_log(
+        self,
+        connection: AuthenticatedConnection,
+        service: impl HttpService,
+        closing: impl Future<Output = ()> + Send,
+    ) {
+        if let Err(error) = self.serve_authenticated(connection, service, closing).await {
+            let service = &self.0.service;
+            tracing::debug!(%service, %error, "an HTTP connection has failed");
+        }
     }
 
     async fn serve_authenticated(
@@ -80,10 +91,7 @@ impl Workload {
         };
         let workload = self.clone();
         let caller = stream.caller.clone();
-        let close_handle = stream.io.close_handle();
-        let handle = move |request| {
-            workload.handle_request(&caller, close_handle.clone(), service.clone(), request)
-        };
+        let handle = move |request| workload.handle_request(&caller, service.clone(), request);
         serve(
             Box::new(stream),
             Box::pin(closing),
@@ -115,7 +123,7 @@ impl Workload {
         let handle = move |request: Request<Body>| {
             request_seen.notify_one();
             if let Some(recorder) = workload.inbound_request_recorder(&caller, &request) {
-                recorder.fail(refusal.error());
+                recorder.refuse(&refusal, request.headers());
             }
             let mut response = refusal
                 .clone()
@@ -148,47 +156,52 @@ impl Workload {
     ///
     /// If the request's permit is revoked while it runs, the whole connection is closed, unless it
     /// is the gateway's HTTP/2 connection, which several callers share.
-    fn handle_request(
+    pub(super) fn handle_request(
         &self,
         caller: &Caller,
-        close_handle: CloseHandle,
         service: impl HttpService,
         mut request: Request<Body>,
     ) -> ResponseFuture {
-        let (permit, recorder) = match self.authorize_and_record(caller, &mut request) {
+        let (permit, mut recorder) = match self.authorize_and_record(caller, &mut request) {
             Ok(admitted) => admitted,
             Err(refusal) => {
                 log::limited!(info, service = %self.0.service, error = %refusal, "request refused");
                 return ready(refusal.to_response());
             }
         };
-        let span = recorder.as_ref().map_or_else(Span::none, |recorder| {
-            recorder.span(request.method(), request.uri())
+        let (mut head, body) = request.into_parts();
+        frameworks::insert_addresses(caller, &mut head.extensions);
+        let trace = recorder.as_mut().map_or_else(Trace::none, |recorder| {
+            recorder.start_trace(&head.method, &head.uri, &mut head.headers)
         });
-        let is_connect = request.method() == Method::CONNECT;
-        let is_shared = caller.is_gateway() && request.version() == Version::HTTP_2 && !is_connect;
+        let is_connect = head.method == Method::CONNECT;
+        let is_shared = caller.is_gateway() && head.version == Version::HTTP_2 && !is_connect;
+        let close_handle = caller.close_handle().get().filter(|_| !is_shared).cloned();
+        let request = Request::from_parts(head, body);
         let responding = async move {
-            let response = if is_shared {
-                Box::pin(respond_until_revoked(service, request, permit)).await
-            } else {
-                close_handle.clone().close_on_revocation(&permit);
-                let response = response_or_500(service.respond(request).await);
-                if opens_tunnel(is_connect, &response) {
-                    close_handle.keep_permit(permit.clone());
+            let response = match close_handle {
+                None => Box::pin(respond_until_revoked(service, request, permit)).await,
+                Some(close_handle) => {
+                    close_handle.clone().close_on_revocation(&permit);
+                    let response = respond_or_500(service, request).await;
+                    if opens_tunnel(is_connect, &response) {
+                        close_handle.keep_permit(permit.clone());
+                    }
+                    response.map(|body| body.with_permit(permit))
                 }
-                response.map(|body| body.with_permit(permit))
             };
             if let Some(recorder) = recorder {
                 recorder.record_response(&response);
             }
             response
         };
-        Box::pin(responding.instrument(span))
+        Box::pin(trace.scope(responding))
     }
 }
 
 /// Calls `service`, and ends only this request if `permit` is revoked. This is for a gateway's
-/// HTTP/2 connection, which carries the requests of many callers and so must stay open.
+/// HTTP/2 connection, which carries the requests of many callers and so must stay open, and for a
+/// connection whose TLS the host program runs.
 async fn respond_until_revoked(
     service: impl HttpService,
     request: Request<Body>,
@@ -200,8 +213,6 @@ async fn respond_until_revoked(
     tokio::select! {
         biased;
         reason = permit.revoked() => Refusal::from(reason).with_error_format(error_format).to_response(),
-        outcome = service.respond(request.map(revocable)) => {
-            response_or_500(outcome).map(revocable)
-        }
+        response = respond_or_500(service, request.map(revocable)) => response.map(revocable),
     }
 }

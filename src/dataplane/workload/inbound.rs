@@ -10,7 +10,7 @@ use tokio_rustls::LazyConfigAcceptor;
 use super::{
     TrustSources, Workload,
     authorize::{ConnectionPurpose, InboundView},
-    caller::Caller,
+    caller::{Caller, SocketEnds},
     stream::{InboundStream, MeshTlsStream, RevocableStream},
 };
 use crate::{
@@ -147,12 +147,18 @@ impl Workload {
     ///
     /// A caller whose intention has HTTP permissions is denied, because nothing will check its
     /// requests.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Untrusted` if the caller's certificate is not trusted, with `Denied` if the
+    /// intentions deny the caller, and with `Unavailable` if the handshake fails, the connection
+    /// limit is reached, or the workload is not admitting callers.
     pub async fn accept(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<InboundStream> {
         self.admit(
-            self.authenticate(Box::new(io), false).await?,
+            self.authenticate_host_stream(io, false).await?,
             ConnectionPurpose::Tcp,
         )
     }
@@ -160,8 +166,13 @@ impl Workload {
     /// Like [`accept`](Self::accept), for a proxy with its own HTTP stack. It also admits two kinds
     /// of caller that `accept` rejects: this partition's gateway, which forwards the HTTP requests
     /// of peers, and callers whose intention depends on the request. So **every request must then
-    /// pass [`authorize_request`](Self::authorize_request)**. [`serve_http`](Self::serve_http) does
-    /// both steps.
+    /// pass [`authorize_request`](Self::authorize_request)**. An
+    /// [`AuthorizeLayer`](crate::AuthorizeLayer) does that for a tower service, and
+    /// [`serve_http`](Self::serve_http) does both steps.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`accept`](Self::accept) does.
     pub async fn accept_for_requests(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
@@ -169,9 +180,19 @@ impl Workload {
         // ALPN offers nothing, because the host program's HTTP stack decides the protocol.
         let offers_http_alpn = false;
         self.admit(
-            self.authenticate(Box::new(io), offers_http_alpn).await?,
+            self.authenticate_host_stream(io, offers_http_alpn).await?,
             ConnectionPurpose::Http,
         )
+    }
+
+    /// Like [`authenticate`](Self::authenticate), for a stream that the host program has accepted.
+    pub(super) async fn authenticate_host_stream(
+        &self,
+        io: impl Transport + 'static,
+        is_http: bool,
+    ) -> Result<AuthenticatedConnection> {
+        let socket_ends = SocketEnds::of(&io);
+        self.authenticate(Box::new(io), socket_ends, is_http).await
     }
 
     /// Runs the server side of the mTLS handshake, and identifies the caller. If `is_http` is set,
@@ -179,6 +200,7 @@ impl Workload {
     pub(crate) async fn authenticate(
         &self,
         io: Box<dyn Transport>,
+        socket_ends: Option<SocketEnds>,
         is_http: bool,
     ) -> Result<AuthenticatedConnection> {
         let inbound = &self.0.inbound;
@@ -218,7 +240,7 @@ impl Workload {
         // Take a connection slot only after the handshake, so that unauthenticated clients cannot
         // use the slots up.
         let slot = inbound.capacity.try_acquire()?;
-        let caller = Caller::new(verified, &self.0.service.partition)?;
+        let caller = Caller::new(verified, &self.0.service.partition, socket_ends)?;
         Ok(AuthenticatedConnection {
             recorder: self.inbound_connection_recorder(&caller),
             tls,
@@ -257,6 +279,7 @@ impl Workload {
         let mut io = RevocableStream::new(tls, permit);
         io.work_guard = Some(self.work_guard());
         io.recorder = recorder;
+        _ = caller.close_handle().set(io.close_handle());
         if let Some(extra_permit) = extra_permit {
             io.close_handle().close_on_revocation(&extra_permit);
             io.close_handle().keep_permit(extra_permit);

@@ -4,7 +4,8 @@
 //!
 //! - Inbound: `listener` accepts sockets, `inbound` runs the handshake and identifies the `caller`,
 //!   `authorize` checks the intentions, and `http_server` serves requests. `xfcc` carries a
-//!   caller's identity across a proxy.
+//!   caller's identity across a proxy. `authorize_layer` and `frameworks` fit all this to tower,
+//!   axum and tonic.
 //! - Outbound: `upstream` keeps the route table of each service that is called, and `outbound`
 //!   dials and runs the handshake. `http_client` routes a request, and `http_request` sends and
 //!   retries it. `local_app` does the same for a sidecar's application, without TLS.
@@ -12,7 +13,9 @@
 //!   programs that run TLS themselves.
 
 mod authorize;
+pub(crate) mod authorize_layer;
 pub(crate) mod caller;
+mod frameworks;
 pub(crate) mod http_client;
 mod http_request;
 mod http_server;
@@ -26,7 +29,11 @@ pub(crate) mod stream;
 pub(crate) mod upstream;
 mod xfcc;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use self::{inbound::Inbound, outbound::Outbound, upstream::Upstreams};
 use super::{http::guards::WorkGuard, routing::table::CallerKind, telemetry::meters::Meters};
@@ -58,8 +65,8 @@ use crate::{
 ///
 /// | To | With the library's sockets | With your own sockets |
 /// |---|---|---|
-/// | accept | [`listen`](Self::listen) | [`register`](Self::register), then [`accept`](Self::accept) or [`serve_http`](Self::serve_http) |
-/// | accept, with your own HTTP stack | | [`accept_for_requests`](Self::accept_for_requests), then [`authorize_request`](Self::authorize_request) |
+/// | accept | [`listen`](Self::listen), [`listener`](Self::listener) | [`register`](Self::register), then [`accept`](Self::accept) or [`serve_http`](Self::serve_http) |
+/// | accept, with your own HTTP stack | | [`accept_for_requests`](Self::accept_for_requests), then [`authorize_layer`](Self::authorize_layer) or [`authorize_request`](Self::authorize_request) |
 /// | connect | [`connect`](Self::connect), [`http_client`](Self::http_client) | [`resolve`](Self::resolve), [`connect_over`](Self::connect_over) |
 ///
 /// ```
@@ -84,6 +91,15 @@ use crate::{
 /// ```
 #[derive(Clone)]
 pub struct Workload(Arc<WorkloadInner>);
+
+/// A reference to a workload that does not keep it running.
+pub(crate) struct WeakWorkload(Weak<WorkloadInner>);
+
+impl WeakWorkload {
+    pub(crate) fn upgrade(&self) -> Option<Workload> {
+        self.0.upgrade().map(Workload)
+    }
+}
 
 struct WorkloadInner {
     mesh: Mesh,
@@ -123,6 +139,12 @@ struct WorkloadIdentity {
 impl Mesh {
     /// Creates a workload with the identity of `service`: obtains its certificate, and loads the
     /// intentions that protect it.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if `service` is not a valid name of a local service, with `Denied` if
+    /// the ACL token may not act as the service, and with `Unavailable` if the control plane cannot
+    /// be reached or the mesh is shutting down.
     pub async fn workload(&self, service: impl Into<Target>) -> Result<Workload> {
         let service = self.local_key(&service.into())?;
         service.name.check_mesh_name().at("Name")?;
@@ -334,6 +356,10 @@ impl Workload {
     /// listener's label in the metrics.
     pub(crate) fn capacity(&self, port: &'static str) -> Capacity {
         Capacity::new(port, self.limits(), &self.0.meters.shed)
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakWorkload {
+        WeakWorkload(Arc::downgrade(&self.0))
     }
 
     pub(crate) fn service(&self) -> &ServiceKey {

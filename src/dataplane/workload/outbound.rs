@@ -145,8 +145,18 @@ impl Workload {
     /// match.
     ///
     /// The first calls to a service wait up to [`connect_timeout`](crate::Limits::connect_timeout)
-    /// for its endpoints to be discovered. After that, a call to a service without endpoints fails
-    /// at once.
+    /// for a healthy endpoint, but at most a second if the mesh does not know the name at all. After
+    /// that, a call to a service without endpoints fails at once.
+    ///
+    /// # Errors
+    ///
+    /// - `Invalid` if the target is malformed.
+    /// - `NotFound` if the mesh does not know the service.
+    /// - `Unavailable` if the service has no healthy endpoint, or none accepts the connection.
+    /// - `Untrusted` if the server is not the service that was asked for.
+    ///
+    /// A denial is not among them, because the server decides after the handshake. The first read
+    /// from the stream fails instead.
     pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
         let upstream = self.0.outbound.upstreams.get(&target.into())?;
         let started = Instant::now();
@@ -198,6 +208,11 @@ impl Workload {
     /// Returns a watch of the healthy endpoints of `target`, for a proxy that does its own dialing.
     /// Redirects, subsets and failover have been applied, and traffic splits are reflected in the
     /// weights.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the target is malformed, and with `Unavailable` if the routing
+    /// inputs cannot be loaded or the workload has stopped. An unknown service gives an empty list.
     pub async fn resolve(&self, target: impl Into<Target>) -> Result<Watch<Vec<Endpoint>>> {
         self.0
             .outbound
@@ -215,6 +230,11 @@ impl Workload {
     /// Runs the client side of the mTLS handshake over `io`, which must be connected to `endpoint`.
     /// Fails, before any application data is sent, unless the server is the service that the
     /// endpoint expects.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Untrusted` if the server has another identity or an untrusted certificate, and
+    /// with `Unavailable` if the handshake fails or times out.
     pub async fn connect_over(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,

@@ -20,6 +20,10 @@ use crate::{
 /// Returns a configuration that accepts mesh callers as `workload`. The handshake fails for every
 /// caller that [`Workload::accept`] would reject: a denied caller, a caller whose intention depends
 /// on the request, and the gateway.
+///
+/// # Errors
+///
+/// Fails with `Invalid` if rustls cannot use the TLS settings in the `mesh` config entry.
 pub fn server_config(workload: &Workload) -> Result<ServerConfig> {
     server_config_for(workload, ConnectionPurpose::Tcp)
 }
@@ -27,6 +31,10 @@ pub fn server_config(workload: &Workload) -> Result<ServerConfig> {
 /// Like [`server_config`], for a proxy with its own HTTP stack. It also admits the gateway, and
 /// callers whose intention depends on the request, so **every request must then pass
 /// [`Workload::authorize_request`]**.
+///
+/// # Errors
+///
+/// Fails with `Invalid` if rustls cannot use the TLS settings in the `mesh` config entry.
 pub fn server_config_for_requests(workload: &Workload) -> Result<ServerConfig> {
     server_config_for(workload, ConnectionPurpose::Http)
 }
@@ -36,7 +44,7 @@ fn server_config_for(workload: &Workload, purpose: ConnectionPurpose) -> Result<
     let service = workload.0.service.clone();
     let meters = workload.0.meters.clone();
     workload.0.inbound.config_with(move |verified| {
-        let caller = Caller::new(verified, &service.partition)?;
+        let caller = Caller::new(verified, &service.partition, None)?;
         // Count only denials here. An admitted connection is counted when the host program takes
         // its permit.
         let record_denial = |error: &_| {
@@ -51,6 +59,11 @@ fn server_config_for(workload: &Workload, purpose: ConnectionPurpose) -> Result<
 
 /// Returns the caller of a connection that has finished its handshake with [`server_config`] or
 /// [`server_config_for_requests`].
+///
+/// # Errors
+///
+/// Fails with `Untrusted` if the connection has no client certificate, or the certificate is not
+/// trusted.
 pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
     Caller::new(
         workload.0.inbound.trust.get().verify(
@@ -59,12 +72,17 @@ pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
             provider::now(),
         )?,
         &workload.0.service.partition,
+        None,
     )
 }
 
 /// Returns the permit for a connection that carries HTTP. Unlike [`Workload::authorize`], it admits
 /// the gateway, and callers whose intention depends on the request, so **every request must then
 /// pass [`Workload::authorize_request`]**.
+///
+/// # Errors
+///
+/// Fails as [`Workload::authorize`] does.
 pub fn server_permit_for_requests(workload: &Workload, caller: &Caller) -> Result<Permit> {
     workload.permit_or_record_denial(
         caller,
@@ -75,6 +93,10 @@ pub fn server_permit_for_requests(workload: &Workload, caller: &Caller) -> Resul
 
 /// Returns a configuration that connects to `endpoint` as `workload`, and the server name to
 /// connect with. The configuration accepts only the service that the endpoint expects.
+///
+/// # Errors
+///
+/// Fails with `Invalid` if rustls cannot use the TLS settings in the `mesh` config entry.
 pub fn client_config(
     workload: &Workload,
     endpoint: &Endpoint,
@@ -88,6 +110,11 @@ pub fn client_config(
 /// Returns the permit for a connection to `endpoint` that has finished its handshake with
 /// [`client_config`]. The permit is revoked when the server is no longer trusted, or the workload
 /// has shut down.
+///
+/// # Errors
+///
+/// Fails with `Untrusted` if the server is not the service that the endpoint expects, and with
+/// `Unavailable` if the workload has stopped.
 pub fn client_permit(
     workload: &Workload,
     endpoint: &Endpoint,

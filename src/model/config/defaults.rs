@@ -123,9 +123,13 @@ pub(crate) struct GatewayConfig {
 /// another cluster or partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum GatewayMode {
+#[non_exhaustive]
+pub enum GatewayMode {
+    /// Calls to a peer go to the peer's gateway, and calls to another partition use no gateway.
     None,
+    /// Calls go through the caller's own gateway, and then through the destination's gateway.
     Local,
+    /// Calls go straight to the destination's gateway.
     Remote,
 }
 

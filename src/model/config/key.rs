@@ -91,6 +91,10 @@ pub struct ConfigKey {
 
 impl ConfigKey {
     /// Creates the key of the entry with `kind` and `name`, in the default partition and namespace.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if `name` is neither a valid service name nor `*`.
     pub fn new(kind: ConfigKind, name: &str) -> Result<Self> {
         let name = name.parse().at("Name")?;
         Ok(Self {
@@ -102,6 +106,10 @@ impl ConfigKey {
     }
 
     /// Sets the namespace, which may be `*` for a `service-intentions` entry.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if `namespace` is neither a valid namespace nor `*`.
     pub fn in_namespace(self, namespace: &str) -> Result<Self> {
         Ok(Self {
             namespace: namespace.parse().at("Namespace")?,

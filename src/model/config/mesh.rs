@@ -53,17 +53,23 @@ pub(crate) struct TlsSettings {
 }
 
 /// A TLS version, in ascending order. As a minimum or a maximum, `Auto` sets no limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
-pub(crate) enum TlsVersion {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum TlsVersion {
+    /// No limit.
     #[default]
     #[serde(rename = "TLS_AUTO")]
     Auto,
+    /// TLS 1.0, which meshpact never uses. As a minimum, it has the same effect as `V1_2`.
     #[serde(rename = "TLSv1_0")]
     V1_0,
+    /// TLS 1.1, which meshpact never uses. As a minimum, it has the same effect as `V1_2`.
     #[serde(rename = "TLSv1_1")]
     V1_1,
+    /// TLS 1.2.
     #[serde(rename = "TLSv1_2")]
     V1_2,
+    /// TLS 1.3.
     #[serde(rename = "TLSv1_3")]
     V1_3,
 }
@@ -101,25 +107,35 @@ pub(crate) struct Normalization {
 
 /// What to do with a path that contains escaped slashes. The values are those of Envoy's
 /// `path_with_escaped_slashes_action`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
-pub(crate) enum EscapedSlashes {
+#[non_exhaustive]
+pub enum EscapedSlashes {
+    /// The default, which is the same as `KeepUnchanged`.
     #[default]
     ImplementationSpecificDefault,
+    /// Leaves the escapes in the path.
     KeepUnchanged,
+    /// Rejects the request.
     RejectRequest,
+    /// Redirects the client to the unescaped path.
     UnescapeAndRedirect,
+    /// Unescapes the slashes, and continues with the request.
     UnescapeAndForward,
 }
 
 /// What to do with a header whose name contains an underscore. The values are those of Envoy's
 /// `headers_with_underscores_action`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "SCREAMING_SNAKE_CASE")]
-pub(crate) enum Underscores {
+#[non_exhaustive]
+pub enum Underscores {
+    /// Keeps the header.
     #[default]
     Allow,
+    /// Rejects the request.
     RejectRequest,
+    /// Removes the header.
     DropHeader,
 }
 

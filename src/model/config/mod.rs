@@ -49,17 +49,15 @@ use crate::runtime::error::{Result, ResultExt, ensure, error};
 
 /// A validated config entry, which serializes in Consul's JSON format.
 ///
-/// Keys in the input may be CamelCase or snake_case. Unknown keys are refused. An unsupported field
-/// is also refused if it would change routing or access.
+/// Create an entry with one of the builders in [`policy`](super::policy), which also give typed
+/// access to an entry's fields, or load entries from [`Files`](crate::Files).
 ///
 /// ```
-/// use meshpact::model::{ConfigEntry, ConfigKind};
+/// use meshpact::model::{ConfigKind, Protocol, policy::ServiceDefaults};
 ///
-/// let entry = ConfigEntry::from_json(r#"{
-///     "Kind": "service-intentions", "Name": "api",
-///     "Sources": [{"Name": "web", "Peer": "west", "Action": "allow"}]
-/// }"#)?;
-/// assert_eq!(entry.key().kind(), ConfigKind::ServiceIntentions);
+/// let entry = ServiceDefaults::new("api").protocol(Protocol::Grpc).build()?;
+/// assert_eq!(entry.key().kind(), ConfigKind::ServiceDefaults);
+/// assert_eq!(ServiceDefaults::try_from(&entry)?.get_protocol(), Some(Protocol::Grpc));
 /// # Ok::<_, meshpact::Error>(())
 /// ```
 #[derive(Clone, Debug)]
@@ -121,7 +119,14 @@ struct EntryHeader {
 }
 
 impl ConfigEntry {
-    /// Parses and validates one entry from JSON.
+    /// Parses and validates one entry from JSON. Keys may be CamelCase or snake_case.
+    ///
+    /// # Errors
+    ///
+    /// - `Invalid` if the JSON is malformed, has an unknown key or breaks a rule of its kind.
+    /// - `TooLarge` if a value exceeds a limit.
+    /// - `Unsupported` for a kind that meshpact lacks, or for an unsupported field that would
+    ///   change routing or access.
     pub fn from_json(json: impl AsRef<[u8]>) -> Result<Self> {
         Self::from_document(&Document::from_json(json.as_ref())?)
     }
@@ -291,7 +296,11 @@ impl ConfigEntry {
     }
 
     /// Sets the indexes of a stored entry. The entry's partition is final from then on.
-    pub(crate) fn with_indexes(self, create_index: u64, modify_index: u64) -> Self {
+    ///
+    /// A writable [`Config`](crate::parts::Config) calls this method on each entry that it stores,
+    /// because conditional writes compare the [`modify_index`](Self::modify_index).
+    #[must_use]
+    pub fn with_indexes(self, create_index: u64, modify_index: u64) -> Self {
         Self {
             create_index,
             modify_index,
@@ -307,6 +316,11 @@ impl ConfigEntry {
             return Err(error!(Unsupported, "{reason}").context(self.key()));
         }
         Ok(self)
+    }
+
+    /// Returns the entry's partition, or `None` if the entry has yet to be assigned one.
+    pub(crate) fn explicit_partition(&self) -> Option<&Partition> {
+        (!self.partition_omitted).then(|| self.key().partition())
     }
 
     pub(crate) fn meta(&self) -> &BTreeMap<String, String> {

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The only supported value of `metadata.v`.
-const FORMAT_VERSION: u64 = 1;
+pub(crate) const FORMAT_VERSION: u64 = 1;
 /// The maximum number of CIDRs in all of an entry's networks together.
 const MAX_CIDRS: usize = 1024;
 

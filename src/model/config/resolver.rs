@@ -136,13 +136,24 @@ struct LeastRequest {
 }
 
 /// The load-balancing algorithm that chooses among a service's endpoints.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Balancing {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Balancing {
+    /// Chooses each endpoint in turn.
     #[default]
     RoundRobin,
+    /// Chooses an endpoint at random.
     Random,
-    /// Samples the given number of endpoints at random, and chooses the least busy of them.
+    /// Samples the given number of endpoints at random, and chooses the least busy of them. A
+    /// number below 2 counts as 2.
     LeastRequest(u8),
+}
+
+impl Balancing {
+    /// Returns the `least_request` policy for an entry's `ChoiceCount`.
+    pub(crate) fn least_request(choice_count: u8) -> Self {
+        Self::LeastRequest(choice_count.max(2))
+    }
 }
 
 impl ServiceResolver {
@@ -150,7 +161,7 @@ impl ServiceResolver {
         match self.load_balancer.policy {
             PolicyName::Random => Balancing::Random,
             PolicyName::LeastRequest => {
-                Balancing::LeastRequest(self.load_balancer.least_request_config.choice_count.max(2))
+                Balancing::least_request(self.load_balancer.least_request_config.choice_count)
             }
             _ => Balancing::RoundRobin,
         }

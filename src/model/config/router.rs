@@ -76,23 +76,35 @@ pub(crate) struct RouteDestination {
 
 /// A condition for retrying a request. The serialized names are Envoy's `retry_on` values. The
 /// variants from `Cancelled` onwards are gRPC status codes.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum RetryOn {
+#[non_exhaustive]
+pub enum RetryOn {
+    /// The response has a 5xx status, or the connection fails or is reset.
     #[serde(rename = "5xx")]
     ServerError,
+    /// The response has the status 502, 503 or 504, or the connection fails or is reset.
     GatewayError,
+    /// The connection fails or is reset before a response arrives.
     Reset,
+    /// No connection can be made.
     ConnectFailure,
+    /// The response has the header `x-envoy-ratelimited`.
     EnvoyRatelimited,
     /// The response has the status 409, which is the only 4xx status that this condition retries.
     #[serde(rename = "retriable-4xx")]
     Conflict,
+    /// The server refuses the HTTP/2 stream without processing the request.
     RefusedStream,
+    /// The response has the gRPC status `CANCELLED`.
     Cancelled,
+    /// The response has the gRPC status `DEADLINE_EXCEEDED`.
     DeadlineExceeded,
+    /// The response has the gRPC status `INTERNAL`.
     Internal,
+    /// The response has the gRPC status `RESOURCE_EXHAUSTED`.
     ResourceExhausted,
+    /// The response has the gRPC status `UNAVAILABLE`.
     Unavailable,
 }
 

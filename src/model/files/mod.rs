@@ -47,6 +47,12 @@ struct SourceFile {
 impl Files {
     /// Loads the file at `path`. If `path` is a directory, loads its `.hcl` and `.json` files in
     /// name order, and skips hidden files and subdirectories.
+    ///
+    /// # Errors
+    ///
+    /// - `NotFound` if `path` does not exist, or is a directory with no such files.
+    /// - `Invalid` if a file cannot be read or parsed.
+    /// - `TooLarge` if a file is over 16 MiB or is nested too deeply.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let mut files = Self::default();
         files.add(path)?;
@@ -54,6 +60,10 @@ impl Files {
     }
 
     /// Adds a file or a directory to the set, in the same way as [`open`](Self::open).
+    ///
+    /// # Errors
+    ///
+    /// Fails with `NotFound`, `Invalid` or `TooLarge`, as [`open`](Self::open) does.
     pub fn add(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let paths = if path.is_dir() {
@@ -74,6 +84,11 @@ impl Files {
     }
 
     /// Adds a file from any reader, such as standard input. Errors refer to the file as `name`.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the input cannot be read or parsed, and with `TooLarge` if it is
+    /// over 16 MiB or is nested too deeply.
     pub fn read(&mut self, name: &str, input: impl Read) -> Result<()> {
         let text = read_and_decode(name, input)?;
         let document = parser::parse(&text).map_err(|(line, error)| {
@@ -95,7 +110,12 @@ impl Files {
 
     /// Returns the config entries in the files. Each file contains one entry or a list of entries.
     ///
-    /// Fails if an entry is invalid, or if two entries have the same key.
+    /// # Errors
+    ///
+    /// - `Invalid`, `TooLarge` or `Unsupported` if an entry is refused, as by
+    ///   [`ConfigEntry::from_json`].
+    /// - `Invalid` if a file defines services.
+    /// - `Conflict` if two entries have the same key.
     pub fn config_entries(&self) -> Result<Vec<ConfigEntry>> {
         Ok(self
             .config_entries_with_locations()?

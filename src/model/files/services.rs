@@ -23,6 +23,13 @@ impl Files {
     /// A file contains either `service` or `services` blocks, or a single service in the format of
     /// the HTTP API's registration request. A top-level `check` block is added to the service that
     /// its `service_id` names.
+    ///
+    /// # Errors
+    ///
+    /// - `Invalid` if a definition is malformed.
+    /// - `TooLarge` if a value exceeds a limit.
+    /// - `Unsupported` if a definition uses a feature that meshpact lacks.
+    /// - `Conflict` if two services have the same ID.
     pub fn services(&self) -> Result<Vec<ServiceDefinition>> {
         let mut services = Vec::new();
         let mut defined_in = HashMap::new();

@@ -1,16 +1,14 @@
-//! [`Edge`]: the traffic from one service to another, and its encoding as JSON and as Prometheus
-//! metrics.
+//! [`Edge`]: the traffic from one service to another, and its encoding as JSON.
 
 use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::figures::{Figures, LATENCY_BOUNDS_MICROS};
+use super::figures::Figures;
 use crate::model::{
     is_default,
     key::{Scope, ServiceKey},
-    metrics::Encoder,
-    name::{Datacenter, Namespace, Partition, PeerName, ServiceName},
+    name::{Namespace, Partition, PeerName, ServiceName},
 };
 
 /// The placeholder for a service that cannot be identified. The parentheses make this name and
@@ -149,97 +147,5 @@ impl Edge {
             },
             figures,
         )
-    }
-
-    /// Writes the edge's Prometheus samples.
-    ///
-    /// `reported` is true if a proxy reported the counts to this process. The metric names then
-    /// have the prefix `reported_`, so that scraping both the proxy and the server does not count
-    /// the traffic twice. The latency histogram is written only for traffic that this process
-    /// counted itself.
-    pub(crate) fn encode_metrics(
-        &self,
-        cluster: &Datacenter,
-        reported: bool,
-        encoder: &mut Encoder,
-    ) {
-        let Self {
-            source,
-            destination,
-            figures,
-            ..
-        } = self;
-        let labels = [
-            ("cluster", cluster.as_str()),
-            ("observer", self.observer.as_str()),
-            ("source", source.name.as_str()),
-            ("source_namespace", source.namespace.as_str()),
-            ("source_partition", source.partition.as_str()),
-            (
-                "source_peer",
-                source.peer.as_ref().map_or("", PeerName::as_str),
-            ),
-            ("destination", destination.name.as_str()),
-            ("destination_namespace", destination.namespace.as_str()),
-            ("destination_partition", destination.partition.as_str()),
-            (
-                "destination_peer",
-                destination.peer.as_ref().map_or("", PeerName::as_str),
-            ),
-        ];
-        let counters = [
-            (
-                "reported_connections_total",
-                "Connections from one service to another.",
-                figures.connections,
-            ),
-            (
-                "reported_requests_total",
-                "HTTP requests from one service to another.",
-                figures.requests,
-            ),
-            (
-                "reported_errors_total",
-                "Connections and requests that failed.",
-                figures.errors,
-            ),
-            (
-                "reported_denials_total",
-                "Connections and requests that were denied.",
-                figures.denials,
-            ),
-            (
-                "reported_sent_bytes_total",
-                "Bytes from the source to the destination.",
-                figures.bytes_sent,
-            ),
-            (
-                "reported_received_bytes_total",
-                "Bytes from the destination to the source.",
-                figures.bytes_received,
-            ),
-        ];
-        for (name, help, count) in counters {
-            let name = if reported {
-                name
-            } else {
-                name.trim_start_matches("reported_")
-            };
-            encoder.counter(name, help).labeled_sample(&labels, count);
-        }
-        if !reported && !is_default(&figures.latency_buckets) {
-            let bounds = LATENCY_BOUNDS_MICROS.map(|micros| micros as f64 / 1e6);
-            encoder
-                .histogram(
-                    "latency_seconds",
-                    "The time until a response starts, or until a connection is open.",
-                )
-                .histogram_samples(
-                    &labels,
-                    &bounds,
-                    &figures.latency_buckets,
-                    figures.latency_micros as f64 / 1e6,
-                );
-        }
     }
 }

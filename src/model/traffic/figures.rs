@@ -4,6 +4,7 @@ use std::{array, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::{histogram::Histogram, status_class::StatusClass};
 use crate::model::is_default;
 
 /// The upper bounds of the latency histogram's buckets, in microseconds. One additional bucket
@@ -31,6 +32,10 @@ pub struct Figures {
     pub bytes_sent: u64,
     /// The number of bytes from the destination to the source, excluding TLS overhead.
     pub bytes_received: u64,
+    /// The number of HTTP responses in each of `StatusClass::ALL`. A reporter may leave it out, so
+    /// it can add up to less than the responses that there were.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) responses: [u64; StatusClass::ALL.len()],
     /// The sum of all the latencies in the histogram, in microseconds.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) latency_micros: u64,
@@ -62,6 +67,22 @@ impl Figures {
             lower = upper;
         }
         (total > 0.0).then(|| Duration::from_micros(lower as u64))
+    }
+
+    /// Returns the histogram from which [`latency`](Self::latency) is estimated, in seconds.
+    pub fn latency_histogram(&self) -> Histogram {
+        let to_seconds = |micros| micros as f64 / 1e6;
+        Histogram::new(
+            LATENCY_BOUNDS_MICROS.map(to_seconds),
+            self.latency_buckets,
+            to_seconds(self.latency_micros),
+        )
+    }
+
+    /// Returns the number of HTTP responses whose status is in `class`. A request that failed or
+    /// was cancelled before its response began is in no class.
+    pub fn responses(&self, class: StatusClass) -> u64 {
+        self.responses[class.index()]
     }
 
     /// Adds the counters of `other` to these counters.
@@ -96,6 +117,11 @@ impl Figures {
         }
     }
 
+    /// Raises each counter to its value in `other`, which counts some or all of the same traffic.
+    pub(crate) fn raise_to(&mut self, other: &Self) {
+        *self = self.combine(other, u64::max);
+    }
+
     /// Applies `operation` to each pair of corresponding counters.
     fn combine(&self, other: &Self, operation: fn(u64, u64) -> u64) -> Self {
         Self {
@@ -105,6 +131,9 @@ impl Figures {
             denials: operation(self.denials, other.denials),
             bytes_sent: operation(self.bytes_sent, other.bytes_sent),
             bytes_received: operation(self.bytes_received, other.bytes_received),
+            responses: array::from_fn(|class| {
+                operation(self.responses[class], other.responses[class])
+            }),
             latency_micros: operation(self.latency_micros, other.latency_micros),
             latency_buckets: array::from_fn(|bucket| {
                 operation(self.latency_buckets[bucket], other.latency_buckets[bucket])

@@ -1,6 +1,9 @@
 //! The traffic between services, as proxies report it and as the HTTP API returns it.
 //!
-//! `edge` identifies the two services and the observer, and `figures` holds the counters.
+//! `edge` identifies the two services and the observer, and `figures` holds the counters,
+//! which include a `histogram` of latencies and a count for each `status_class`.
 
 pub(crate) mod edge;
 pub(crate) mod figures;
+pub(crate) mod histogram;
+pub(crate) mod status_class;

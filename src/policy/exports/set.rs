@@ -52,7 +52,10 @@ struct ExportedNames(BTreeSet<(Pattern<Namespace>, Pattern<ServiceName>)>);
 impl ExportSet {
     /// Exports `service` to `consumer`. The name `*` exports every ordinary local service.
     ///
-    /// Fails if `consumer` is a sameness group: export to each of the group's members instead.
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if a name is malformed, or if `consumer` is a sameness group: export to
+    /// each of the group's members instead.
     pub fn with(mut self, service: impl Into<Target>, consumer: Consumer) -> Result<Self> {
         let item = Self::exported_service(&service.into(), &consumer)?;
         let consumer = consumer.parse()?;
@@ -80,6 +83,16 @@ impl ExportSet {
     pub(crate) fn is_exported_to(&self, service: &ServiceKey, audience: &Scope) -> bool {
         self.exported_names(audience)
             .is_some_and(|exported| exported.covers(service))
+    }
+
+    /// Returns the namespace and name patterns that are exported to `audience`.
+    pub(crate) fn patterns_exported_to(
+        &self,
+        audience: &Scope,
+    ) -> impl Iterator<Item = &(Pattern<Namespace>, Pattern<ServiceName>)> + use<'_> {
+        self.exported_names(audience)
+            .into_iter()
+            .flat_map(|exported| &exported.0)
     }
 
     /// Returns whether calls from `audience` may be delivered to `service`.

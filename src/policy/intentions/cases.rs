@@ -59,6 +59,11 @@ struct RequestJson {
 impl Files {
     /// Reads the test cases in the `cases` list of each file. `docs/policy.md` describes the
     /// format.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if a case is malformed or a file has no cases. Fails with `Invalid`,
+    /// `TooLarge` or `Unsupported` if an entry is refused, as by [`ConfigEntry::from_json`].
     pub fn intention_cases(&self) -> Result<Vec<IntentionCase>> {
         #[derive(Deserialize)]
         struct NoFields {}
@@ -88,8 +93,12 @@ impl IntentionCase {
         &self.spec.name
     }
 
-    /// Runs the test case. Fails if the entries are invalid together, or if the decision is not the
-    /// expected one, in which case the error names the deciding rule.
+    /// Runs the test case.
+    ///
+    /// # Errors
+    ///
+    /// - `Conflict` if the decision is not the expected one. The error names the deciding rule.
+    /// - `Invalid` or `Conflict` if the entries are not valid together.
     pub fn run(&self) -> Result<()> {
         let CaseJson {
             default,

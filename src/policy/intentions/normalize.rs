@@ -5,14 +5,14 @@ use std::{borrow::Cow, fmt};
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri,
-    header::{CONNECTION, CONTENT_LENGTH, HOST, LOCATION, TE, TRANSFER_ENCODING, UPGRADE},
+    header::{CONNECTION, HOST, LOCATION},
 };
 
 use super::path;
 use crate::{
     model::config::mesh::{EscapedSlashes, Normalization, Underscores},
     policy::error_format::{DENIAL_MESSAGE, ErrorFormat},
-    runtime::error::{Error, ErrorKind, error},
+    runtime::error::{Error, ErrorKind, ensure, error},
 };
 
 /// The reason why a request must not be served, together with the response to send instead.
@@ -85,9 +85,59 @@ impl fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {}
 
+/// Normalises `request` in place, as the service that receives it will. A proxy that chooses a
+/// route by the path must call this first: otherwise it would take `/public/../admin` for a path
+/// under `/public/`. [`Normalize`](crate::Normalize) does so for a tower service.
+///
+/// This decodes the escapes of letters, digits and `-._~`, turns `\` into `/`, resolves `.` and `..`
+/// segments, and removes the headers that `Connection` lists.
+///
+/// The result is safe for choosing which paths to expose. Do not rely on it to hide paths, because
+/// servers also accept other spellings, such as `/ADMIN` and `/admin;x`. Intentions match those.
+///
+/// ```
+/// let mut request = http::Request::get("/public/%2e%2e/admin").body(())?;
+/// meshpact::normalize(&mut request)?;
+/// assert_eq!(request.uri(), "/admin");
+/// # Ok::<_, Box<dyn std::error::Error>>(())
+/// ```
+///
+/// # Errors
+///
+/// The refusal's [error](Refusal::error) is `Invalid` if the request names two different hosts, or
+/// if its path has a broken escape or a dot segment that only some servers resolve, such as `..%2F`.
+pub fn normalize<B>(request: &mut Request<B>) -> Result<(), Refusal> {
+    let error_format = ErrorFormat::for_request(request.headers());
+    normalize_with(Normalization::default(), request)
+        .and_then(|()| Ok(refuse_structural_rewrite(request.uri().path())?))
+        .map_err(|refusal| refusal.with_error_format(error_format))
+}
+
+/// Fails if some server would read `path` as having other segments than a router sees in it: that
+/// is, if it has a backslash, or a dot segment in any spelling.
+pub(crate) fn refuse_structural_rewrite(path: &str) -> Result<(), Error> {
+    ensure!(
+        !path.contains('\\') && !path::has_dot_segment(path),
+        Invalid,
+        "the request is refused because its path has a dot segment or a backslash"
+    );
+    Ok(())
+}
+
+/// Fails unless [`normalize`] would accept `path` and leave it unchanged.
+pub(crate) fn refuse_unnormalized(path: &str) -> Result<(), Error> {
+    refuse_structural_rewrite(path)?;
+    ensure!(
+        path::has_valid_escapes(path) && (path == "*" || path::canonicalize(path) == path),
+        Invalid,
+        "the request is refused because its path is not normalised"
+    );
+    Ok(())
+}
+
 /// Normalises the headers and path of `request` in place. Fails if the request is malformed, or if
 /// `settings` say to reject or redirect it.
-pub(super) fn normalize<B>(
+pub(super) fn normalize_with<B>(
     settings: Normalization,
     request: &mut Request<B>,
 ) -> Result<(), Refusal> {
@@ -192,27 +242,44 @@ fn normalize_headers<B>(underscores: Underscores, request: &mut Request<B>) -> R
 
 /// Removes the hop-by-hop headers that `Connection` lists, except for the headers that frame or
 /// address the message.
+///
+/// The removed names are also taken out of `Connection`. Otherwise a client could list a header that
+/// a middleware adds later, and the next proxy would remove that header.
 pub(crate) fn remove_connection_listed_headers(headers: &mut HeaderMap) {
-    let listed = headers
-        .get_all(CONNECTION)
-        .into_iter()
-        .flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
-    let names = listed
-        .map(<[u8]>::trim_ascii)
-        .filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
-    let names = names.filter_map(|name| HeaderName::from_bytes(name).ok());
-    let protected = [
-        CONNECTION,
-        CONTENT_LENGTH,
-        HOST,
-        TE,
-        TRANSFER_ENCODING,
-        UPGRADE,
+    const KEPT: [&str; 8] = [
+        "close",
+        "keep-alive",
+        "connection",
+        "content-length",
+        "host",
+        "te",
+        "transfer-encoding",
+        "upgrade",
     ];
-    for name in names
-        .filter(|name| !protected.contains(name))
-        .collect::<Vec<_>>()
-    {
+    let is_kept = |token: &&[u8]| {
+        KEPT.iter()
+            .any(|kept| token.eq_ignore_ascii_case(kept.as_bytes()))
+    };
+    let lists = headers.get_all(CONNECTION);
+    let tokens = || {
+        let tokens = lists
+            .iter()
+            .flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
+        tokens.map(<[u8]>::trim_ascii)
+    };
+    if tokens().all(|token| is_kept(&token)) {
+        return;
+    }
+    let (kept, removed): (Vec<_>, Vec<_>) = tokens().partition(is_kept);
+    let removed: Vec<_> = removed
+        .into_iter()
+        .flat_map(HeaderName::from_bytes)
+        .collect();
+    match HeaderValue::from_bytes(&kept.join(&b", "[..])) {
+        Ok(list) if !list.is_empty() => headers.insert(CONNECTION, list),
+        _ => headers.remove(CONNECTION),
+    };
+    for name in removed {
         headers.remove(name);
     }
 }

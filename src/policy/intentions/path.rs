@@ -26,6 +26,14 @@ pub(super) fn canonicalize(path: &str) -> Cow<'_, str> {
     resolve_segments(&decoded, without_parameters).into()
 }
 
+/// Returns whether any server could find a `.` or `..` segment in `path`, after it has decoded the
+/// escapes, split at slashes or backslashes, and dropped `;parameters`.
+pub(super) fn has_dot_segment(path: &str) -> bool {
+    unescape(path, |byte| is_slash(byte) || matches!(byte, b'.' | b';'))
+        .split(['/', '\\'])
+        .any(|segment| matches!(without_parameters(segment), "." | ".."))
+}
+
 /// Replaces each run of slashes with a single slash.
 pub(super) fn merge_slashes(path: &str) -> Cow<'_, str> {
     if !path.contains("//") {

@@ -7,7 +7,7 @@ use http::{Method, Request};
 
 use super::{
     decision::{Decision, Reason},
-    normalize::{Refusal, normalize},
+    normalize::{Refusal, normalize_with},
     permission::{CompiledPermission, path::PathReading},
     readings,
 };
@@ -25,12 +25,9 @@ use crate::model::{
 /// matches, the default action applies.
 ///
 /// ```
-/// use meshpact::{model::{Action, ConfigEntry, ServiceKey}, parts::Policy};
+/// use meshpact::{model::{Action, ServiceKey, policy::ServiceIntentions}, parts::Policy};
 ///
-/// let entry = ConfigEntry::from_json(
-///     r#"{"Kind": "service-intentions", "Name": "db",
-///         "Sources": [{"Name": "api", "Action": "allow"}]}"#,
-/// )?;
+/// let entry = ServiceIntentions::new("db").allow("api").build()?;
 /// let policy = Policy::new(&ServiceKey::new("db".parse()?), Action::Deny, [&entry]);
 /// let decision = policy.decide(&ServiceKey::new("api".parse()?));
 /// assert_eq!(decision.to_string(), "allowed by the intention api => db (precedence 9)");
@@ -108,6 +105,14 @@ impl Policy {
         )
     }
 
+    /// Returns the `service-intentions` entries of the policy, highest precedence first, each with
+    /// the sameness groups that it was compiled with.
+    pub(crate) fn compiled_from(&self) -> impl Iterator<Item = (&ConfigEntry, &[ConfigEntry])> {
+        self.entries_by_precedence
+            .iter()
+            .map(|compiled| (&compiled.entry, compiled.groups.as_slice()))
+    }
+
     /// Decides whether `caller` may open a connection whose requests will not be inspected. An
     /// intention with L7 permissions denies such a connection.
     pub fn decide(&self, caller: &ServiceKey) -> Decision<'_> {
@@ -116,6 +121,8 @@ impl Policy {
 
     /// Normalises `request` in place, then decides whether `caller` may send it. Forward the
     /// normalised request, not the original, so that the application sees what was authorised.
+    ///
+    /// # Errors
     ///
     /// Returns a [`Refusal`] if the request must be rejected regardless of the caller, for example
     /// because it is malformed.
@@ -137,7 +144,7 @@ impl Policy {
 
     /// Normalises `request` in place, as configured in the `mesh` entry.
     pub(crate) fn normalize<B>(&self, request: &mut Request<B>) -> Result<(), Refusal> {
-        normalize(self.normalization, request)
+        normalize_with(self.normalization, request)
     }
 
     /// Decides whether `caller` may send a request that has already been normalised.

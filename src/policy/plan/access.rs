@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use super::{Effect, PlanInputs, Sign};
+use super::{Effect, EffectSign, PlanInputs};
 use crate::{
     model::{
         ConfigEntry, ConfigKey, Namespace, Scope, ServiceKey, ServiceName,
@@ -231,7 +231,7 @@ fn export_effect(audience: &Scope, service: &ServiceKey, gained: bool) -> Effect
         Some(peer) => ("Peer", "peer", peer.as_str()),
         None => ("Partition", "partition", audience.partition.as_str()),
     };
-    let (sign, verb) = Sign::gain_or_loss(gained);
+    let (sign, verb) = EffectSign::gain_or_loss(gained);
     let effect = Effect::new(
         "export",
         sign,
@@ -263,27 +263,27 @@ fn access_effect(
     let [caller, destination] = [caller, destination].map(display_with_wildcards);
     let (sign, text) = match (old, new) {
         (_, Access::Denied) => (
-            Sign::Loss,
+            EffectSign::Loss,
             format!("{caller} loses access to {destination}"),
         ),
         (Access::Denied, Access::Allowed) => (
-            Sign::Gain,
+            EffectSign::Gain,
             format!("{caller} gains access to {destination}"),
         ),
         (Access::Denied, _) => (
-            Sign::Gain,
+            EffectSign::Gain,
             format!("{caller} gains access to {destination}, for some requests"),
         ),
         (_, Access::Allowed) => (
-            Sign::Gain,
+            EffectSign::Gain,
             format!("{caller} gains access to {destination} for all requests"),
         ),
         (Access::Allowed, _) => (
-            Sign::Loss,
+            EffectSign::Loss,
             format!("{caller} keeps access to {destination} for some requests only"),
         ),
         _ => (
-            Sign::Change,
+            EffectSign::Change,
             format!("{caller} has access to {destination} for other requests than before"),
         ),
     };

@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Effect, PlanInputs, Sign};
+use super::{Effect, EffectSign, PlanInputs};
 use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Instance, PeerName,
@@ -152,11 +152,11 @@ fn network_effects(layouts: &[GatewayLayout; 2], inputs: &PlanInputs) -> Vec<Eff
         if old != new {
             let (sign, addresses) = if new.is_empty() {
                 (
-                    Sign::Warning,
+                    EffectSign::Warning,
                     "no gateway, and so reaches none of our services".into(),
                 )
             } else {
-                (Sign::Change, new.join(", "))
+                (EffectSign::Change, new.join(", "))
             };
             let effect = Effect::new(
                 "address",
@@ -191,8 +191,8 @@ fn network_effects(layouts: &[GatewayLayout; 2], inputs: &PlanInputs) -> Vec<Eff
                 "the network {} is short of gateways: it has {actual} and wants {wanted}",
                 network.name
             );
-            let effect =
-                Effect::new("network", Sign::Warning, text).with_subject("Network", &network.name);
+            let effect = Effect::new("network", EffectSign::Warning, text)
+                .with_subject("Network", &network.name);
             effects.push(
                 effect
                     .with_subject("Has", actual)
@@ -303,7 +303,7 @@ fn listener_effects(id: &str, old: Vec<GatewayListener>, new: Vec<GatewayListene
     for GatewayListener { address, network } in &old {
         if !has_address(&new, address) {
             let text = format!("the gateway {id} loses the listener {address} on {network}");
-            effects.push(effect(Sign::Loss, address, text));
+            effects.push(effect(EffectSign::Loss, address, text));
         }
     }
     for GatewayListener { address, network } in
@@ -312,10 +312,10 @@ fn listener_effects(id: &str, old: Vec<GatewayListener>, new: Vec<GatewayListene
         if has_address(&old, address) {
             let text =
                 format!("the gateway {id} keeps the listener {address}, which is now on {network}");
-            effects.push(effect(Sign::Change, address, text));
+            effects.push(effect(EffectSign::Change, address, text));
         } else {
             let text = format!("the gateway {id} gains the listener {address} on {network}");
-            effects.push(effect(Sign::Gain, address, text));
+            effects.push(effect(EffectSign::Gain, address, text));
         }
     }
     effects

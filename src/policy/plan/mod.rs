@@ -35,13 +35,16 @@ pub struct Plan(Vec<Effect>);
 /// An effect displays as a sign followed by a sentence. The sign is `+` for a gain, `-` for a loss,
 /// `~` for a change, `=` for no change or `!` for a warning.
 ///
-/// It serializes as an object with the fields `Kind`, `Sign` and `Text`, plus a field such as
-/// `Service` or `Peer` for each thing that the sentence names.
+/// Methods such as [`service`](Self::service) and [`peer`](Self::peer) return the things that the
+/// sentence names, or `None` if the effect has no such subject.
+///
+/// An effect serializes as an object with the fields `Kind`, `Sign` and `Text`, plus a field such
+/// as `Service` or `Peer` for each thing that the sentence names.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Effect {
     kind: &'static str,
-    sign: Sign,
+    sign: EffectSign,
     /// The things that `text` names, by JSON field name, so that tools need not parse the sentence.
     #[serde(flatten)]
     subjects: BTreeMap<&'static str, String>,
@@ -49,16 +52,22 @@ pub struct Effect {
 }
 
 /// The symbol that starts an effect's line, and says what sort of change the effect is.
-#[derive(Clone, Copy, Debug, Serialize)]
-enum Sign {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub enum EffectSign {
+    /// `+`: something is created, or gains access or an address.
     #[serde(rename = "+")]
     Gain,
+    /// `-`: something is deleted, or loses access or an address.
     #[serde(rename = "-")]
     Loss,
+    /// `~`: something changes.
     #[serde(rename = "~")]
     Change,
+    /// `=`: something stays as it is.
     #[serde(rename = "=")]
     Same,
+    /// `!`: the change is allowed, but may not do what its author intends.
     #[serde(rename = "!")]
     Warning,
 }
@@ -117,16 +126,16 @@ fn entry_effect(before: &ConfigSnapshot, ConfigChange { key, entry, .. }: &Confi
         before.entry(key).as_ref().map(without_indexes),
         entry.as_ref().map(without_indexes),
     ) {
-        (old, new) if old == new => (Sign::Same, "stays as it is"),
-        (None, _) => (Sign::Gain, "is created"),
-        (_, None) => (Sign::Loss, "is deleted"),
-        _ => (Sign::Change, "is changed"),
+        (old, new) if old == new => (EffectSign::Same, "stays as it is"),
+        (None, _) => (EffectSign::Gain, "is created"),
+        (_, None) => (EffectSign::Loss, "is deleted"),
+        _ => (EffectSign::Change, "is changed"),
     };
     Effect::new("entry", sign, format!("{key} {outcome}")).with_subject("Entry", key)
 }
 
 impl Effect {
-    fn new(kind: &'static str, sign: Sign, text: String) -> Self {
+    fn new(kind: &'static str, sign: EffectSign, text: String) -> Self {
         Self {
             kind,
             sign,
@@ -136,7 +145,7 @@ impl Effect {
     }
 
     fn warning(text: String) -> Self {
-        Self::new("warning", Sign::Warning, text)
+        Self::new("warning", EffectSign::Warning, text)
     }
 
     /// Adds `name` to the serialized effect, under the JSON key `field`.
@@ -150,9 +159,78 @@ impl Effect {
     pub fn kind(&self) -> &str {
         self.kind
     }
+
+    /// Returns what sort of change the effect is.
+    pub fn sign(&self) -> EffectSign {
+        self.sign
+    }
+
+    /// Returns the sentence that describes the effect, without the sign.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Returns the config entry that the effect is about, such as `service-router api`.
+    pub fn entry(&self) -> Option<&str> {
+        self.subject("Entry")
+    }
+
+    /// Returns the service that is exported, called or routed.
+    pub fn service(&self) -> Option<&str> {
+        self.subject("Service")
+    }
+
+    /// Returns the caller that gains or loses access, such as `web@west`.
+    pub fn caller(&self) -> Option<&str> {
+        self.subject("Caller")
+    }
+
+    /// Returns the peer whose imports, addresses or peering stream the effect is about.
+    pub fn peer(&self) -> Option<&str> {
+        self.subject("Peer")
+    }
+
+    /// Returns the partition that gains or loses an exported service.
+    pub fn partition(&self) -> Option<&str> {
+        self.subject("Partition")
+    }
+
+    /// Returns the ID of the gateway that the effect is about.
+    pub fn gateway(&self) -> Option<&str> {
+        self.subject("Gateway")
+    }
+
+    /// Returns the network that the effect is about.
+    pub fn network(&self) -> Option<&str> {
+        self.subject("Network")
+    }
+
+    /// Returns the address of the gateway's listener, or the addresses that the peer is told to
+    /// dial.
+    pub fn addresses(&self) -> Vec<&str> {
+        let addresses = self.subject("Address").or(self.subject("Addresses"));
+        addresses
+            .unwrap_or_default()
+            .split_terminator(',')
+            .collect()
+    }
+
+    /// Returns how many gateways the network has, if the network is short of gateways.
+    pub fn actual_gateways(&self) -> Option<usize> {
+        self.subject("Has")?.parse().ok()
+    }
+
+    /// Returns how many gateways the network should have, if the network is short of gateways.
+    pub fn wanted_gateways(&self) -> Option<usize> {
+        self.subject("Wants")?.parse().ok()
+    }
+
+    fn subject(&self, field: &str) -> Option<&str> {
+        self.subjects.get(field).map(String::as_str)
+    }
 }
 
-impl Sign {
+impl EffectSign {
     /// Returns the sign and the verb that describe a gain or a loss.
     fn gain_or_loss(gained: bool) -> (Self, &'static str) {
         if gained {

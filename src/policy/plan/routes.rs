@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Effect, PlanInputs, Sign};
+use super::{Effect, EffectSign, PlanInputs};
 use crate::{
     model::{ConfigKey, ConfigKind, ServiceKey},
     policy::{
@@ -40,7 +40,7 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
         Some(
             Effect::new(
                 "route",
-                Sign::Change,
+                EffectSign::Change,
                 format!("calls to {service} go as {text}"),
             )
             .with_subject("Service", service),

@@ -1,7 +1,7 @@
 //! Predicts whether peering streams go through gateways or directly to the servers, and warns about
 //! peers that could lose their stream as a result.
 
-use super::{Effect, PlanInputs, Sign, gateways::GatewayLayout};
+use super::{Effect, EffectSign, PlanInputs, gateways::GatewayLayout};
 use crate::{
     model::{
         ConfigEntry, ConfigKind,
@@ -30,7 +30,7 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
             "peering streams go straight to the servers, whose addresses tokens and \
              announcements now hold"
         };
-        effects.push(Effect::new("stream", Sign::Change, text.into()));
+        effects.push(Effect::new("stream", EffectSign::Change, text.into()));
         if is_through_gateways && new_layout.healthy_gateways().next().is_none() {
             effects.push(Effect::warning(
                 "no gateway is running, so no peering token can be issued".into(),
@@ -58,7 +58,7 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
                  if the peer is disconnected, it will need a new token"
             ),
         };
-        effects.push(Effect::new("stream", Sign::Warning, text).with_subject("Peer", peer));
+        effects.push(Effect::new("stream", EffectSign::Warning, text).with_subject("Peer", peer));
     }
     effects
 }

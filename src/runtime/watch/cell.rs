@@ -16,7 +16,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 use super::{
-    Freshness, Watch,
+    Freshness, RefusalFlag, RefusedSince, Watch,
     batch::{Batch, Dependent},
     dependents::Dependents,
     write_lock::{self, REENTRY_MESSAGE, WriteLock},
@@ -33,6 +33,7 @@ pub(crate) trait Input: Send + Sync {
     /// Returns a counter that increases with each change of the value.
     fn version(&self) -> usize;
     fn stale_since(&self) -> Option<SystemTime>;
+    fn collect_refusal_flags(&self, flags: &mut Vec<Watch<RefusedSince>>);
     fn boxed(&self) -> Box<dyn Input>;
 }
 
@@ -191,6 +192,19 @@ impl<T: Send + Sync + 'static> Cell<T> {
         }
     }
 
+    /// Like [`update`](Self::update), but leaves it to `batch` to refresh the dependents.
+    pub(super) fn update_in(self: &Arc<Self>, compute_next: impl FnOnce(&T) -> T, batch: &mut Batch)
+    where
+        T: PartialEq,
+    {
+        let _write_guard = self.write_lock.lock();
+        let old = self.value.load_full();
+        let new = compute_next(&old);
+        if new != *old {
+            self.store(new, batch);
+        }
+    }
+
     /// Stores `value` and schedules the dependents in `batch`. Readers are woken only after every
     /// dependent has been refreshed.
     pub(super) fn store(self: &Arc<Self>, value: T, batch: &mut Batch) {
@@ -203,6 +217,20 @@ impl<T: Send + Sync + 'static> Cell<T> {
             cell.changes_in_flight.fetch_sub(1, Ordering::SeqCst);
             cell.changed.send_replace(());
         });
+    }
+
+    /// Appends a watch of the refusal flag of each source that this cell is computed from.
+    pub(super) fn collect_refusal_flags(&self, flags: &mut Vec<Watch<RefusedSince>>) {
+        match &self.origin {
+            Origin::Source { freshness, .. } => {
+                flags.extend(freshness.refusal.as_ref().map(RefusalFlag::watch));
+            }
+            Origin::Derived { inputs, .. } => {
+                for input in inputs.lock().iter() {
+                    input.collect_refusal_flags(flags);
+                }
+            }
+        }
     }
 
     /// Returns since when the value has been stale. A derived cell is stale if any input is stale,
@@ -306,6 +334,10 @@ impl<T: Send + Sync + 'static> Input for Watch<T> {
 
     fn stale_since(&self) -> Option<SystemTime> {
         self.cell.stale_since()
+    }
+
+    fn collect_refusal_flags(&self, flags: &mut Vec<Watch<RefusedSince>>) {
+        self.cell.collect_refusal_flags(flags);
     }
 
     fn boxed(&self) -> Box<dyn Input> {

@@ -12,13 +12,20 @@
 //! - `inputs` lets a derived watch take a tuple or list of watches as its inputs.
 //! - `permit` is an access check that is repeated whenever a watch changes.
 //! - `topics` is a map from keys to watches, in which a key exists only while it is being watched.
+//! - `keyed` and `publish_batch` make `topics` and `batch` safe to use from outside the crate.
+//! - `refusal` records that a source's backend refuses this process's credentials.
+//! - `stream` presents a watch as a `Stream`.
 //! - `write_lock` serializes the writers of a cell.
 
 mod batch;
 mod cell;
 mod dependents;
 mod inputs;
+mod keyed;
 mod permit;
+mod publish_batch;
+mod refusal;
+mod stream;
 mod topics;
 mod write_lock;
 
@@ -30,9 +37,11 @@ use std::{
 
 use parking_lot::Mutex;
 
-pub use self::permit::Permit;
-pub(crate) use self::{batch::Batch, cell::Input, topics::Topics};
-use self::{cell::Cell, inputs::Inputs};
+pub(crate) use self::{batch::Batch, cell::Input, refusal::RefusedSince, topics::Topics};
+use self::{cell::Cell, inputs::Inputs, refusal::RefusalFlag, write_lock::WriteLock};
+pub use self::{
+    keyed::KeyedPublisher, permit::Permit, publish_batch::PublishBatch, stream::WatchStream,
+};
 use super::clock;
 
 /// A handle that reads the current value of something, and waits for changes to it. A slow reader
@@ -52,16 +61,21 @@ use super::clock;
 pub struct Watch<T> {
     cell: Arc<Cell<T>>,
     changes: tokio::sync::watch::Receiver<()>,
+    /// A value that lives as long as this handle, its clones, and the watches derived from them.
+    attachment: Option<Arc<dyn Send + Sync>>,
 }
 
 /// The writing end of a [`Watch`]. This is for implementations of the traits in
 /// [`parts`](crate::parts).
 ///
 /// Once the publisher is dropped, its watches are stale. For a value that never changes, use
-/// [`Watch::fixed`].
+/// [`Watch::fixed`]. For one value per key, use a [`KeyedPublisher`]. To change several values
+/// together, use a [`PublishBatch`].
 pub struct Publisher<T> {
     cell: Arc<Cell<T>>,
     liveness: LivenessGuard,
+    /// Orders the [`PublishBatch`]es that write to this publisher.
+    batch_lock: WriteLock,
 }
 
 /// Records whether a source cell is stale, which means that it has stopped receiving updates, and
@@ -71,6 +85,8 @@ pub(crate) struct Freshness {
     stale_since: Mutex<Option<SystemTime>>,
     /// The freshness of whatever this source gets its data through, such as the store.
     parent: Option<Arc<Freshness>>,
+    /// This is `None` for a source that cannot be refused, such as a table of the store.
+    refusal: Option<RefusalFlag>,
 }
 
 /// Marks a source as stale when dropped. The task or publisher that updates the source holds this
@@ -199,10 +215,17 @@ impl<T: Send + Sync + 'static> Watch<T> {
         self.cell.value.load()
     }
 
+    /// Returns this handle, changed to keep `value` alive for as long as the handle is in use.
+    pub(crate) fn attach(mut self, value: impl Send + Sync + 'static) -> Self {
+        self.attachment = Some(Arc::new((self.attachment.take(), value)));
+        self
+    }
+
     fn from_cell(cell: Arc<Cell<T>>) -> Self {
         Self {
             changes: cell.changed.subscribe(),
             cell,
+            attachment: None,
         }
     }
 }
@@ -210,10 +233,11 @@ impl<T: Send + Sync + 'static> Watch<T> {
 impl<T: Send + Sync + 'static> Publisher<T> {
     /// Creates a publisher whose initial value is `value`.
     pub fn new(value: T) -> Self {
-        let freshness = Arc::<Freshness>::default();
+        let freshness = Arc::new(Freshness::refusable());
         Self {
             cell: Cell::source(value, freshness.clone()),
             liveness: LivenessGuard(freshness),
+            batch_lock: WriteLock::default(),
         }
     }
 
@@ -230,11 +254,24 @@ impl<T: Send + Sync + 'static> Publisher<T> {
     {
         self.liveness.0.set_stale_since(None);
         self.update(|old| (*old != value).then_some(value));
+        // End a refusal only now, so that no caller is accepted on the basis of the old value.
+        self.liveness.0.end_refusal();
     }
 
     /// Marks the value as stale until the next call to [`publish`](Self::publish).
     pub fn mark_stale(&self) {
         self.liveness.0.mark_stale();
+    }
+
+    /// Marks the value as stale because the backend refuses this process's credentials, until the
+    /// next call to [`publish`](Self::publish).
+    ///
+    /// A mesh keeps working through an outage, but a refusal may be permanent, and the mesh would
+    /// then never learn that access has been withdrawn. So if the value controls access, as
+    /// intentions, exports and roots do, the workloads and gateways that depend on it become
+    /// unready at once, and reject all callers after 10 s.
+    pub fn mark_refused(&self) {
+        self.liveness.0.mark_refused();
     }
 
     /// Waits until no watch of this value is left, so that the task that feeds this publisher can
@@ -269,6 +306,14 @@ impl Freshness {
         }
     }
 
+    /// Creates the `Freshness` of a source whose backend can refuse it.
+    fn refusable() -> Self {
+        Self {
+            refusal: Some(RefusalFlag::default()),
+            ..Self::default()
+        }
+    }
+
     /// Sets the time since which the source has been stale. `None` marks the source as up to date.
     pub(crate) fn set_stale_since(&self, stale_since: Option<SystemTime>) {
         *self.stale_since.lock() = stale_since;
@@ -277,6 +322,25 @@ impl Freshness {
     /// Marks the source as stale from now on, unless it is stale already.
     pub(crate) fn mark_stale(&self) {
         self.stale_since.lock().get_or_insert_with(clock::now);
+    }
+
+    fn mark_refused(&self) {
+        self.mark_stale();
+        if let Some(refusal) = &self.refusal {
+            refusal.set();
+        }
+    }
+
+    fn end_refusal(&self) {
+        if let Some(refusal) = &self.refusal {
+            refusal.clear();
+        }
+    }
+
+    /// Marks the source as neither stale nor refused.
+    fn mark_fresh(&self) {
+        self.set_stale_since(None);
+        self.end_refusal();
     }
 
     /// Returns the earliest time since which this source or any ancestor has been stale, or `None`
@@ -301,6 +365,7 @@ impl<T> Clone for Watch<T> {
         Self {
             cell: self.cell.clone(),
             changes: self.changes.clone(),
+            attachment: self.attachment.clone(),
         }
     }
 }

@@ -26,7 +26,7 @@ pub(super) fn holds_any() -> bool {
 pub(super) struct WriteLock(Mutex<()>);
 
 /// Holds a [`WriteLock`]. Guards must be dropped in the reverse of the order in which they were
-/// taken, because dropping a guard removes the last address from `HELD_LOCKS`.
+/// taken, or all together, because dropping a guard removes the last address from `HELD_LOCKS`.
 pub(super) struct WriteGuard<'a> {
     _guard: MutexGuard<'a, ()>,
 }

@@ -22,7 +22,7 @@ use crate::{
         lifecycle::Lifecycle,
     },
     server::node::{
-        api::NodeContext,
+        api::{NodeContext, index::IndexSource},
         listeners::Listeners,
         registry::{partitions::LocalRegistries, seed},
         running_clock::RunningClock,
@@ -135,6 +135,7 @@ async fn start(
         catalog,
         registries,
         role: link.clone(),
+        default_index_source: IndexSource::Store,
         port,
         metrics,
         lifecycle,

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::acl::Acls;
+use super::{acl::Acls, inventory::Inventories};
 use crate::{
     cluster::Cluster,
-    model::{Datacenter, Node, Partition, ServiceKey, instance::Instances},
+    model::{Datacenter, Node, Partition, Scope, ServiceKey, instance::Instances},
     runtime::{BoxFuture, error::Result, ready},
     server::node::{auth::authorizer::Authorizer, dns::source::DnsSource},
 };
@@ -15,6 +15,8 @@ pub(crate) struct ClusterDnsSource {
     pub(crate) cluster: Cluster,
     /// `None` if ACLs are off, in which case DNS may see everything.
     pub(crate) acls: Option<Arc<Acls>>,
+    /// `None` if the store's table holds every node.
+    pub(crate) inventories: Option<Arc<Inventories>>,
 }
 
 impl DnsSource for ClusterDnsSource {
@@ -35,8 +37,16 @@ impl DnsSource for ClusterDnsSource {
         partition: &'a Partition,
         name: &'a str,
     ) -> BoxFuture<'a, Result<Option<Arc<Node>>>> {
-        let catalog = &self.cluster.inner.stored.catalog;
-        ready(Ok(catalog.node(partition, name).get()))
+        Box::pin(async move {
+            let catalog = &self.cluster.inner.stored.catalog;
+            match (catalog.node(partition, name).get(), &self.inventories) {
+                (None, Some(inventories)) => {
+                    let inventory = inventories.get(Scope::new(partition.clone(), None)).await?;
+                    Ok(inventory.node(name).map(|view| view.node))
+                }
+                (registered, _) => Ok(registered),
+            }
+        })
     }
 
     fn instances(

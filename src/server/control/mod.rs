@@ -9,6 +9,7 @@
 //! - `members`: the liveness of servers and agents, and the sync of an agent's node.
 //! - `snapshot`: saving and restoring the cluster's state.
 //! - `dns`: the source of DNS answers.
+//! - `inventory`: the nodes and instances of a catalog that the host has replaced or wrapped.
 //! - `seed`: the initial config entries from files.
 //! - `other_users`: limits on what the machine's other users may change when there are no ACLs.
 //! - `traffic_sharing`: the exchange of traffic reports between servers.
@@ -16,6 +17,7 @@
 pub(crate) mod acl;
 pub(crate) mod api;
 pub(crate) mod dns;
+mod inventory;
 mod kv;
 mod members;
 mod other_users;

@@ -7,7 +7,12 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{acl::Acls, kv::Kv, members::Members};
+use super::{
+    acl::Acls,
+    inventory::{Inventories, Inventory},
+    kv::Kv,
+    members::Members,
+};
 use crate::{
     cluster::ClusterInner,
     model::{Partition, Scope, ServiceKey},
@@ -38,6 +43,8 @@ pub(crate) struct ControlPlane {
     pub(crate) cluster: Arc<ClusterInner>,
     pub(crate) members: Arc<Members>,
     pub(crate) kv: Arc<Kv>,
+    /// `None` if the store's tables hold the whole catalog.
+    pub(super) inventories: Option<Arc<Inventories>>,
     /// `None` if ACLs are off.
     pub(crate) acls: Option<Arc<Acls>>,
     /// Whether the server was explicitly configured to enforce ACLs or to ignore them.
@@ -50,6 +57,14 @@ pub(crate) struct ControlPlane {
 }
 
 impl ControlPlane {
+    /// Returns the inventory of `scope`, or `None` if the store's tables hold the whole catalog.
+    pub(super) async fn inventory(&self, scope: Scope) -> Result<Option<Arc<Inventory>>> {
+        match &self.inventories {
+            Some(inventories) => inventories.get(scope).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
     /// Returns the secret that a request acts with: the secret that was sent with the request, or
     /// else this server's current default token. `None` means the anonymous token.
     pub(crate) fn effective_secret(&self, bearer: &Bearer) -> Option<Secret> {

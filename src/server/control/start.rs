@@ -3,11 +3,11 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use super::{
-    acl::Acls, api::routes, dns::ClusterDnsSource, kv::Kv, members::Members, role::ControlPlane,
-    seed, traffic_sharing,
+    acl::Acls, api::routes, dns::ClusterDnsSource, inventory::Inventories, kv::Kv,
+    members::Members, role::ControlPlane, seed, traffic_sharing,
 };
 use crate::{
-    cluster::Cluster,
+    cluster::{Cluster, Customized},
     model::{HostPort, Node, Partition},
     runtime::{
         BoxFuture,
@@ -17,12 +17,12 @@ use crate::{
     server::{
         node::{
             address,
-            api::NodeContext,
+            api::{NodeContext, index::IndexSource},
             listeners::Listeners,
             member::Member,
             protocol::VERSION,
             registry,
-            registry::{SERVER_SERVICE, partitions::LocalRegistries},
+            registry::partitions::LocalRegistries,
             running_clock::RunningClock,
             server::{Server, ServerBuilder, ServerSettings, Start},
         },
@@ -95,18 +95,6 @@ async fn start(
     };
     let clock = RunningClock::start(&lifecycle);
     let members = Members::start(&inner, local_member, &node, &clock, &lifecycle).await?;
-    // The server has just registered in the built-in catalog. If the cluster's catalog does not
-    // list the server although the store accepts writes, the host program has replaced the built-in
-    // catalog with its own.
-    let server_instances = cluster.catalog().instances(SERVER_SERVICE).await?.get();
-    ensure!(
-        server_instances
-            .iter()
-            .any(|instance| instance.node == node)
-            || replica.write_failure().get().is_some(),
-        Unsupported,
-        "a server needs the cluster's built-in catalog"
-    );
     let registries =
         LocalRegistries::start(&catalog, &node, None, cluster.dialer(), &clock, &lifecycle).await?;
     registry::seed::register_missing(&registries, &replica, &Partition::default(), &services)
@@ -123,14 +111,31 @@ async fn start(
     let metrics = cluster
         .metrics()
         .with_collector(move |encoder| metrics_members.encode_metrics(encoder));
+    let customized = inner.customized;
+    // With a host's `Peerings`, the imported services are looked up in the local catalog.
+    let inventories = (customized.catalog || customized.peerings).then(|| {
+        let served = cluster.catalog_part().clone();
+        Arc::new(Inventories::new(
+            served,
+            catalog.table.clone(),
+            lifecycle.clone(),
+        ))
+    });
+    let default_index_source = if customized == Customized::default() {
+        IndexSource::Store
+    } else {
+        IndexSource::Clock
+    };
     let dns_source = Arc::new(ClusterDnsSource {
         cluster: cluster.clone(),
         acls: acls.clone(),
+        inventories: inventories.clone(),
     });
     let server = Arc::new(ControlPlane {
         cluster: inner,
         members,
         kv,
+        inventories,
         acls,
         has_acl_setting: settings.acl.is_some(),
         is_owner_only,
@@ -140,6 +145,7 @@ async fn start(
         catalog,
         registries,
         role: server.clone(),
+        default_index_source,
         port,
         metrics,
         lifecycle,

@@ -24,6 +24,11 @@ use crate::{
 /// as may get private keys or change who has access. The server rejects requests that another
 /// site's web page could make a browser send.
 ///
+/// If the cluster has a host's own [`parts`](crate::parts), the server serves those: other
+/// processes discover the host's services, and obey the host's intentions and exports. Whatever
+/// registers through the server is kept in the cluster's store, and is listed beside the host's
+/// instances.
+///
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
 /// use meshpact::{Cluster, Remote, Server};
@@ -211,7 +216,16 @@ impl ServerBuilder {
 
     /// Starts serving the HTTP API on `address`.
     ///
-    /// An agent's first start fails with `Unavailable` if no server can be reached.
+    /// # Errors
+    ///
+    /// - `Invalid` if an address, a TLS file or a loaded file is invalid.
+    /// - `Denied` if the settings are not safe to serve with, such as an address beyond loopback
+    ///   without TLS.
+    /// - `Unsupported` if a loaded file uses an unsupported setting, or has a config entry that a
+    ///   host's part cannot accept.
+    /// - `Conflict` if an address is in use, or if another server has the node name.
+    /// - `Unavailable` if the store cannot be reached, or if no server can be reached at an agent's
+    ///   first start.
     pub async fn bind(self, address: impl ToSocketAddrs) -> Result<Server> {
         let addresses = tokio::net::lookup_host(address).await.map(Vec::from_iter);
         let addresses = addresses.map_err(|cause| {

@@ -13,7 +13,8 @@ use futures_util::future::join_all;
 use http::{Request, Response, StatusCode};
 use meshpact::{
     Body, Cluster, Consumer, Error, ErrorKind, HttpClient, Result, Server, Source, Target,
-    model::ConfigEntry, parts::BoxFuture,
+    model::{Protocol, policy::ProxyDefaults},
+    parts::BoxFuture,
 };
 
 use crate::{client::ClientFlags, output, signals::StopSignals};
@@ -131,9 +132,7 @@ async fn start_peered_clusters() -> Result<BTreeMap<&'static str, Cluster>> {
     let mut clusters = BTreeMap::<_, Cluster>::new();
     for name in CLUSTERS {
         let cluster = Cluster::builder(name).gateway(ANY_PORT).start().await?;
-        let http_by_default = ConfigEntry::from_json(
-            r#"{"Kind": "proxy-defaults", "Name": "global", "Config": {"protocol": "http"}}"#,
-        )?;
+        let http_by_default = ProxyDefaults::new().protocol(Protocol::Http);
         cluster.config().write(http_by_default).await?;
         if let Some(first_cluster) = clusters.get(CLUSTERS[0]) {
             let token = first_cluster.peerings().generate_token(name).await?;

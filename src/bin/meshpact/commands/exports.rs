@@ -1,12 +1,14 @@
 //! `meshpact exports`: exports services to peers and to other partitions, and lists the exports.
 
 use clap::{Args, Subcommand};
-use meshpact::{Consumer, Error, ErrorKind, Result, model::ConfigKind};
-use serde_json::Value;
+use meshpact::{
+    Consumer, Error, ErrorKind, Result,
+    model::{ConfigKind, policy::ExportedServices},
+};
 
 use crate::{
     client::ClientFlags,
-    entry_json::{fetch_entries, items, short_name},
+    entry_listing::{print_json, short_name, views},
     output::{self, Format, comma_separated},
     service_name::QualifiedName,
 };
@@ -65,15 +67,20 @@ pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
 
 /// Prints one row for each service of each `exported-services` entry.
 async fn list(format: Format, client: &ClientFlags) -> Result<()> {
-    let entries = fetch_entries(&client.connect().await?, ConfigKind::ExportedServices).await?;
+    let config = client.connect().await?.config();
+    let entries = config.list(ConfigKind::ExportedServices).await?.get();
     if format.json {
-        return output::json(&entries);
+        return print_json(&entries);
     }
-    let rows = items(&entries)
-        .flat_map(|entry| items(&entry["Services"]))
-        .map(|service| {
-            let consumers = items(&service["Consumers"]).filter_map(consumer_name);
-            [short_name(service), comma_separated(consumers)]
+    let rows = views::<ExportedServices>(&entries)
+        .flat_map(|entry| entry.get_exports())
+        .map(|export| {
+            let service = short_name(export.get_namespace(), export.get_name());
+            let consumers = export.get_consumers();
+            [
+                service,
+                comma_separated(consumers.iter().filter_map(consumer_name)),
+            ]
         });
     output::listing(
         ["SERVICE", "TO"],
@@ -84,13 +91,13 @@ async fn list(format: Format, client: &ClientFlags) -> Result<()> {
 }
 
 /// Returns the kind and the name of a consumer, such as `peer west`.
-fn consumer_name(consumer: &Value) -> Option<String> {
+fn consumer_name(consumer: &Consumer) -> Option<String> {
     let kinds = [
-        ("Peer", "peer"),
-        ("Partition", "partition"),
-        ("SamenessGroup", "sameness group"),
+        ("peer", consumer.peer_name()),
+        ("partition", consumer.partition_name()),
+        ("sameness group", consumer.sameness_group_name()),
     ];
     kinds
-        .iter()
-        .find_map(|(field, kind)| Some(format!("{kind} {}", consumer[field].as_str()?)))
+        .into_iter()
+        .find_map(|(kind, name)| Some(format!("{kind} {}", name?)))
 }

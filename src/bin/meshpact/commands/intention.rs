@@ -4,12 +4,17 @@
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use meshpact::{Error, ErrorKind, Result, model::ConfigKind};
-use serde_json::Value;
+use meshpact::{
+    Error, ErrorKind, Result,
+    model::{
+        ConfigKind,
+        policy::{Intention, ServiceIntentions},
+    },
+};
 
 use crate::{
     client::ClientFlags,
-    entry_json::{fetch_entries, items, namespaced_name, short_name},
+    entry_listing::{print_json, short_name, views},
     input::read_files,
     output::{self, Format},
     service_name::ServicePair,
@@ -73,16 +78,20 @@ pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
 
 /// Prints one row for each source of each `service-intentions` entry.
 async fn list(format: Format, client: &ClientFlags) -> Result<()> {
-    let entries = fetch_entries(&client.connect().await?, ConfigKind::ServiceIntentions).await?;
+    let config = client.connect().await?.config();
+    let entries = config.list(ConfigKind::ServiceIntentions).await?.get();
     if format.json {
-        return output::json(&entries);
+        return print_json(&entries);
     }
     let mut rows = Vec::new();
-    for entry in items(&entries) {
-        for source in items(&entry["Sources"]) {
-            // A source without an action has L7 permissions, which decide each request separately.
-            let action = source["Action"].as_str().unwrap_or("by request");
-            rows.push([source_name(source, entry), short_name(entry), action.into()]);
+    for entry in views::<ServiceIntentions>(&entries) {
+        let destination = short_name(entry.get_namespace(), entry.get_name());
+        for intention in entry.get_intentions() {
+            // An intention without an action has L7 permissions, which decide each request.
+            let action = intention
+                .get_action()
+                .map_or("by request".into(), |action| action.to_string());
+            rows.push([source_name(&intention, &entry), destination.clone(), action]);
         }
     }
     output::listing(
@@ -93,27 +102,21 @@ async fn list(format: Format, client: &ClientFlags) -> Result<()> {
     )
 }
 
-/// Formats a source of `entry` in the form that the other subcommands accept.
-///
-/// A local source that has no namespace is in the entry's namespace, unless that namespace is `*`.
-fn source_name(source: &Value, entry: &Value) -> String {
-    let fallback_namespace = entry["Namespace"]
-        .as_str()
-        .filter(|namespace| *namespace != "*")
-        .unwrap_or("default");
-    if let Some(peer) = source["Peer"].as_str() {
-        format!("{}@{peer}", short_name(source))
-    } else if let Some(group) = source["SamenessGroup"].as_str() {
-        format!("{} in sameness group {group}", short_name(source))
-    } else if let Some(partition) = source["Partition"].as_str() {
-        format!(
-            "{partition}/{}",
-            namespaced_name(source, fallback_namespace)
-        )
-    } else if fallback_namespace == "default" {
-        short_name(source)
+/// Formats the source of an intention of `entry` in the form that the other subcommands accept.
+fn source_name(intention: &Intention, entry: &ServiceIntentions) -> String {
+    let namespace = intention.get_namespace();
+    let name = intention.get_name();
+    if let Some(peer) = intention.get_peer() {
+        format!("{}@{peer}", short_name(namespace, name))
+    } else if let Some(group) = intention.get_sameness_group() {
+        format!("{} in sameness group {group}", short_name(namespace, name))
+    } else if let Some(partition) = intention.get_partition() {
+        format!("{partition}/{namespace}/{name}")
+    } else if matches!(entry.get_namespace(), "default" | "*") {
+        short_name(namespace, name)
     } else {
-        namespaced_name(source, fallback_namespace)
+        // Beside a destination in another namespace, a bare name would be ambiguous.
+        format!("{namespace}/{name}")
     }
 }
 

@@ -78,6 +78,16 @@ struct PeerStreamHandler {
     open_streams: Arc<Publisher<usize>>,
 }
 
+#[cfg(feature = "testing")]
+impl crate::cluster::Cluster {
+    /// Makes each disconnected dialer of this cluster try again without waiting for its backoff.
+    pub(crate) fn redial_peers(&self) {
+        if let Some(port) = &self.inner.peering_port {
+            port.context.redial_requests.send_replace(());
+        }
+    }
+}
+
 impl PeeringPort {
     pub(crate) fn new(
         context: &Arc<PeeringContext>,

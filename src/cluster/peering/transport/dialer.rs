@@ -255,6 +255,7 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
                 .wait_for(|latest| secret(latest).as_ref() != Some(&config.secret))
                 .await;
         };
+        let mut redial_requests = context.redial_requests.subscribe();
         let connecting = connect_staggered(context, config, &targets, &mut next_target);
         let connection = tokio::select! {
             connection = connecting => connection,
@@ -306,6 +307,7 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
         tokio::select! {
             () = tokio::time::sleep(delay) => {}
             () = wait_for_new_token() => failures = 0,
+            _ = redial_requests.changed() => failures = 0,
         }
     }
 }
@@ -423,14 +425,12 @@ async fn connect(
     let origin = format!("https://{}", config.server_name)
         .parse()
         .map_err(|_| error!(Invalid, "is not a host").at("ServerName"))?;
-    let socket = context
+    let (socket, resolved) = context
         .local
         .dialer
-        .dial(address, dial_policy, limits.connect_timeout)
+        .dial_and_locate(address, dial_policy, limits.connect_timeout)
         .await?;
-    let over_loopback = socket
-        .peer_addr()
-        .is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
+    let over_loopback = resolved.ip().to_canonical().is_loopback();
     let (tasks, stop_on_drop) = Lifecycle::new(Some(&context.lifecycle));
     let handshake = clock::with_timeout(limits.handshake_timeout, "the TLS handshake", async {
         // Use HTTP/2 whatever ALPN negotiates, because a Consul acceptor may select no protocol.

@@ -128,6 +128,8 @@ impl EtcdBuilder {
 
     /// Connects to a member that has a quorum.
     ///
+    /// # Errors
+    ///
     /// Fails as `Unavailable` if no member responds within 5 s, as `Denied` if etcd refuses the
     /// user or the user lacks permissions, and as `Invalid` if a setting or a file is bad.
     pub async fn connect(self) -> Result<EtcdStore> {

@@ -7,7 +7,7 @@ use hyper::client::conn::http2;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use rustls_pki_types::ServerName;
-use tokio::{io::AsyncBufReadExt, net::TcpStream, time::timeout};
+use tokio::{io::AsyncBufReadExt, time::timeout};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_util::{either::Either, sync::CancellationToken};
 use tonic::{Status, body::Body};
@@ -24,6 +24,7 @@ use crate::{
     cluster::grpc::GrpcChannel,
     mesh::dialer::Dialer,
     model::{HostPort, address::DialPolicy, files::read_text},
+    parts::connector::Socket,
     runtime::{
         error::{ErrorKind, Result, ensure, error},
         lifecycle::{Lifecycle, StopOnDrop},
@@ -308,8 +309,8 @@ impl Channel {
 async fn tls_handshake(
     connector: &TlsConnector,
     name: &ServerName<'static>,
-    socket: TcpStream,
-) -> io::Result<TlsStream<TcpStream>> {
+    socket: Box<dyn Socket>,
+) -> io::Result<TlsStream<Box<dyn Socket>>> {
     let mut stream = connector.connect(name.clone(), socket).await?;
     if let Ok(Err(error)) = timeout(TLS_ALERT_TIMEOUT, stream.fill_buf()).await {
         return Err(error);

@@ -49,6 +49,8 @@ impl RedbStore {
     /// Opens `directory`, creating it if necessary, and makes it private to the current user.
     /// Blocks while it reads and verifies the whole database.
     ///
+    /// # Errors
+    ///
     /// Fails with `Conflict` if the directory is in use, `Unsupported` if its format is newer,
     /// `Internal` if it is damaged, and `Unavailable` on an I/O error. In the first three cases no
     /// file is changed.

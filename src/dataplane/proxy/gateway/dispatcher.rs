@@ -18,10 +18,15 @@ use super::{
 };
 use crate::{
     dataplane::{
-        proxy::forward::{Forwarder, NextHop},
+        proxy::{
+            forwarder::{Forwarder, NextHop},
+            layers::ProxyService,
+        },
         routing::{backend::LoadGuard, table::CallerKind},
         telemetry::{meters::Meters, recorder::ConnectionRecorder},
-        workload::{Workload, inbound::AuthenticatedConnection, upstream::Upstreams},
+        workload::{
+            Workload, caller::SocketEnds, inbound::AuthenticatedConnection, upstream::Upstreams,
+        },
     },
     mesh::{Mesh, dialer::Dialer},
     model::{
@@ -30,7 +35,7 @@ use crate::{
         target::Target,
         traffic::edge::{Observer, unknown_placeholder},
     },
-    parts::peering_streams::StreamRoute,
+    parts::{connector::Socket, peering_streams::StreamRoute},
     runtime::{
         accept::HandshakeAcceptor,
         capacity::Capacity,
@@ -59,6 +64,7 @@ pub(super) struct Dispatcher {
     /// The gateway's own identity, which it needs to terminate TLS. The field holds an error if the
     /// control plane cannot issue a gateway certificate, which is the case with a Consul agent.
     workload: Result<Workload>,
+    layers: ProxyService,
     meters: Arc<Meters>,
     partition: Partition,
     dialer: Dialer,
@@ -79,6 +85,7 @@ impl Dispatcher {
     pub(super) async fn new(
         mesh: &Mesh,
         routes: Routes,
+        layers: ProxyService,
         meters: &Arc<Meters>,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
@@ -96,6 +103,7 @@ impl Dispatcher {
             ingress_upstreams: upstreams(CallerKind::GatewayIngress),
             relay_upstreams: upstreams(CallerKind::GatewayRelay),
             workload,
+            layers,
             meters: meters.clone(),
             partition: mesh.partition_name().clone(),
             dialer: mesh.dialer().clone(),
@@ -283,12 +291,15 @@ impl Dispatcher {
         // The connection slot is taken only after the caller has authenticated. The stream holds
         // this cell, so the slot is released when the stream closes.
         let slot = Arc::new(OnceLock::new());
+        let socket_ends = SocketEnds::of(&socket);
         let io = PrefixedIo {
             prefix: hello.into(),
             io: socket,
             _guard: slot.clone(),
         };
-        let mut connection = workload.authenticate(Box::new(io), true).await?;
+        let mut connection = workload
+            .authenticate(Box::new(io), socket_ends, true)
+            .await?;
         let caller = &connection.caller;
         ensure!(
             caller.peer() == Some(consumer),
@@ -305,13 +316,13 @@ impl Dispatcher {
         connection.extra_permit = Some(permit);
         Ok(AcceptedConnection::Terminated(
             connection,
-            Forwarder::new(workload, next_hop),
+            Forwarder::new(workload, next_hop, self.layers.clone()),
         ))
     }
 
     /// Connects to the next hop of a passed-through connection. Returns the socket, and the guard
     /// that counts it towards the endpoint's load if the balancing policy needs that.
-    async fn dial(&self, route: &GatewayRoute) -> Result<(TcpStream, Option<LoadGuard>)> {
+    async fn dial(&self, route: &GatewayRoute) -> Result<(Box<dyn Socket>, Option<LoadGuard>)> {
         match route {
             GatewayRoute::Export { service, .. } => {
                 self.ingress_upstreams.dial(&service.into()).await
@@ -336,7 +347,7 @@ impl Dispatcher {
     /// Connects to one of the addresses of a peering port. The addresses are tried in random order,
     /// because a server that is not the leader rejects the peering stream, and the dialer's next
     /// connection should then reach another server.
-    async fn dial_peering_port(&self, routes: &[StreamRoute]) -> Result<TcpStream> {
+    async fn dial_peering_port(&self, routes: &[StreamRoute]) -> Result<Box<dyn Socket>> {
         let mut addresses: Vec<_> = routes
             .iter()
             .flat_map(|route| {

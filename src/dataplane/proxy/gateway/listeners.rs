@@ -87,7 +87,8 @@ impl GatewayListeners {
             let mut instance = self.instance.clone();
             addresses.write_to(&mut instance);
             let registration =
-                Registration::new(&self.mesh, &self.catalog, &self.lifecycle, instance).await?;
+                Registration::new(&self.mesh, &self.catalog, &self.lifecycle, instance, None)
+                    .await?;
             self.registration = Some((addresses, registration));
         }
         Ok(())

@@ -23,11 +23,12 @@ mod service_index;
 use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::net::ToSocketAddrs;
+use tower_layer::Layer;
 
 use self::{dispatcher::Dispatcher, listeners::GatewayListeners, routes::Routes};
-use super::admin::with_readiness;
+use super::{admin::with_readiness, layers::ProxyService};
 use crate::{
-    dataplane::telemetry::meters::Meters,
+    dataplane::{http::service::HttpService, telemetry::meters::Meters},
     mesh::Mesh,
     model::{ConfigKey, ConfigKind, Health, HostPort, Instance, ServiceKind, metrics::Metrics},
     parts::catalog::Catalog,
@@ -79,6 +80,7 @@ pub struct GatewayBuilder {
     catalog: Arc<dyn Catalog>,
     id: Option<String>,
     wan_address: Option<String>,
+    layers: ProxyService,
 }
 
 impl Gateway {
@@ -89,6 +91,7 @@ impl Gateway {
             catalog: mesh.catalog_part().clone(),
             id: None,
             wan_address: None,
+            layers: ProxyService::BARE,
         }
     }
 
@@ -135,26 +138,56 @@ impl GatewayBuilder {
         }
     }
 
+    /// Wraps the HTTP requests that peers send to exported services in a tower layer. A layer that
+    /// is added later runs earlier.
+    ///
+    /// Each request has its authenticated [`Caller`](crate::Caller) and its [`Target`](crate::Target)
+    /// as extensions. The service checks its intentions afterwards.
+    ///
+    /// These are the only requests that a gateway can read. Calls to `tcp` services, and this
+    /// cluster's outbound calls, pass through it encrypted, so no layer sees them.
+    pub fn inbound_layer<L>(self, layer: L) -> Self
+    where
+        L: Layer<ProxyService, Service: HttpService + Sync>,
+    {
+        Self {
+            layers: self.layers.wrap(&layer),
+            ..self
+        }
+    }
+
     /// Registers the gateway in `catalog` instead of the mesh's catalog.
     pub(crate) fn with_catalog(self, catalog: Arc<dyn Catalog>) -> Self {
         Self { catalog, ..self }
     }
 
     /// Listens on `address`, and registers the gateway in the catalog so that peers learn of it.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Conflict` if the address is in use, with `Invalid` if it cannot be bound or
+    /// peers could not dial it, with `Denied` if the ACL token lacks a permission, and with
+    /// `Unavailable` if the control plane cannot be reached.
     pub async fn bind(self, address: impl ToSocketAddrs) -> Result<Gateway> {
         let (listener, address) = accept::bind(address).await.context("the gateway")?;
         let instance = self.instance(address)?;
-        let Self { mesh, catalog, .. } = self;
+        let Self {
+            mesh,
+            catalog,
+            layers,
+            ..
+        } = self;
         let (lifecycle, stop_on_drop) = Lifecycle::new(Some(mesh.lifecycle()));
         let networks = ConfigKey::singleton(ConfigKind::GatewayNetworks, mesh.partition_name())?;
         let networks = mesh.config_part().entry(networks).await?;
         let routes = Routes::new(&mesh, lifecycle.phase(), &networks).await?;
 
         let meters = Meters::start(&mesh, &lifecycle);
-        let dispatcher = Dispatcher::new(&mesh, routes, &meters, &lifecycle).await?;
+        let dispatcher = Dispatcher::new(&mesh, routes, layers, &meters, &lifecycle).await?;
         let ready = dispatcher.readiness();
         let metrics = dispatcher.metrics(&mesh);
-        lifecycle.spawn(dispatcher.clone().serve(listener, true));
+        let is_main_listener = true;
+        lifecycle.spawn(dispatcher.clone().serve(listener, is_main_listener));
         let mut listeners = GatewayListeners {
             mesh: mesh.clone(),
             catalog,
@@ -194,6 +227,7 @@ impl GatewayBuilder {
             .map(str::parse::<HostPort>)
             .transpose()
             .at("wan_address")?;
+        // A wildcard address such as `0.0.0.0` cannot be dialed, so register the WAN address then.
         let address = HostPort::from_bound_address(bound).or_else(|| wan.clone());
         let address = address.ok_or_else(|| {
             error!(

@@ -14,6 +14,7 @@ use crate::{
     dataplane::{
         proxy::relay::relay, routing::backend::LoadGuard, telemetry::recorder::ConnectionRecorder,
     },
+    parts::connector::Socket,
     runtime::{
         capacity::ConnectionPermit,
         lifecycle::{Lifecycle, Phase},
@@ -30,7 +31,7 @@ const PEERING_STREAM_GRACE_PERIOD: Duration = Duration::from_secs(30);
 /// A connection whose ClientHello has been forwarded to the next hop.
 pub(super) struct PassthroughConnection {
     pub(super) caller: TcpStream,
-    pub(super) upstream: TcpStream,
+    pub(super) upstream: Box<dyn Socket>,
     pub(super) authorized_route: AuthorizedRoute,
     pub(super) recorder: Option<ConnectionRecorder>,
     pub(super) _slot: ConnectionPermit,

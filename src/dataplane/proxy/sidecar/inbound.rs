@@ -7,7 +7,8 @@ use super::config::SidecarConfig;
 use crate::{
     dataplane::{
         proxy::{
-            forward::{Forwarder, LocalApp, NextHop},
+            forwarder::{Forwarder, LocalApp, NextHop},
+            layers::ProxyService,
             relay::relay,
         },
         workload::{
@@ -19,7 +20,7 @@ use crate::{
     model::{ConfigEntry, ConfigKey, ConfigKind, HostPort, Protocol, address::DialPolicy},
     policy::config_snapshot::{ConfigReader, ConfigSnapshot},
     runtime::{
-        error::{Result, error},
+        error::{Result, ensure, error},
         log,
         reset::Reset,
         watch::Watch,
@@ -32,6 +33,9 @@ use crate::{
 pub(super) struct InboundProxy {
     settings: Watch<InboundSettings>,
     forwarder: Forwarder,
+    /// Whether the host program has inbound layers, in which case every connection is served as
+    /// HTTP.
+    has_layers: bool,
     dialer: Dialer,
 }
 
@@ -51,6 +55,7 @@ impl InboundProxy {
         mesh: &Mesh,
         workload: &Workload,
         config: &Watch<SidecarConfig>,
+        layers: ProxyService,
     ) -> Result<Self> {
         let service = workload.service().clone();
         let entries = ConfigSnapshot::watch(&**mesh.config_part(), mesh.partition_name()).await?;
@@ -88,6 +93,14 @@ impl InboundProxy {
                 }
             },
         );
+        let has_layers = !layers.is_empty();
+        ensure!(
+            !has_layers || settings.get().protocol.is_http_like(),
+            Invalid.at("inbound_layer"),
+            "a layer needs HTTP requests, but the protocol of {} is tcp; set its protocol in \
+             service-defaults",
+            workload.service()
+        );
         let app_workload = workload.clone();
         let app = Watch::derive_always(settings.clone(), move |settings| {
             let client = LocalAppClient::new(
@@ -102,10 +115,11 @@ impl InboundProxy {
                 sends_xfcc: !settings.omits_xfcc,
             })
         });
-        let forwarder = Forwarder::new(workload.clone(), NextHop::Application(app));
+        let forwarder = Forwarder::new(workload.clone(), NextHop::Application(app), layers);
         Ok(Self {
             settings,
             forwarder,
+            has_layers,
             dialer: mesh.dialer().clone(),
         })
     }
@@ -132,7 +146,7 @@ impl InboundProxy {
 
     async fn accept(&self, mut listener: Listener) {
         while let Ok(connection) = listener
-            .next_authenticated(|| self.settings.peek().protocol.is_http_like())
+            .next_authenticated(|| self.has_layers || self.settings.peek().protocol.is_http_like())
             .await
         {
             if connection.is_http {

@@ -10,7 +10,7 @@ use super::{
     upstream,
 };
 use crate::{
-    dataplane::workload::Workload,
+    dataplane::{proxy::layers::ProxyService, workload::Workload},
     mesh::refusals::TokenStatus,
     model::{HostPort, Instance, Node, Service},
     runtime::{
@@ -29,6 +29,7 @@ pub(super) struct SidecarListeners {
     pub(super) config: Publisher<SidecarConfig>,
     pub(super) token_status: Watch<TokenStatus>,
     pub(super) inbound: InboundProxy,
+    pub(super) outbound_layers: ProxyService,
     /// The lifecycle of the HTTP connections from the application to the upstream ports.
     pub(super) app_connections: Lifecycle,
     /// The accept task of each open listener.
@@ -149,6 +150,7 @@ impl SidecarListeners {
                 socket,
                 address.clone(),
                 workload,
+                self.outbound_layers.clone(),
                 self.app_connections.clone(),
                 config,
             ));

@@ -1,28 +1,29 @@
 //! The sidecar proxy: a workload with local listeners that follow its service registration.
 //!
-//! This file has the public API. `config` parses the registration, and `listeners` opens and closes
+//! This file and `builder` have the public API. `config` parses the registration, and `listeners` opens and closes
 //! ports to match it. `inbound` serves the mesh port, on which other services connect with mTLS,
 //! and `upstream` serves the local port of each upstream.
 
+pub(crate) mod builder;
 mod config;
 mod inbound;
 mod listeners;
 mod upstream;
 
-use std::{collections::HashMap, fmt, time::Duration};
+use std::{fmt, time::Duration};
 
 use tokio::task::JoinSet;
 
-use self::{config::SidecarConfig, inbound::InboundProxy, listeners::SidecarListeners};
+use self::builder::SidecarBuilder;
 use super::admin::with_readiness;
 use crate::{
     dataplane::workload::Workload,
     mesh::Mesh,
-    model::{Service, metrics::Metrics, target::Target},
+    model::{Service, metrics::Metrics},
     runtime::{
         error::Result,
-        lifecycle::{Lifecycle, Phase, StopOnDrop},
-        watch::{Publisher, Watch},
+        lifecycle::{Lifecycle, StopOnDrop},
+        watch::Watch,
     },
 };
 
@@ -63,52 +64,18 @@ pub struct Sidecar {
 }
 
 impl Sidecar {
-    /// Starts the proxy that `registration` describes. Fails if any of its ports cannot be bound.
+    /// Starts the proxy that `registration` describes, with the default settings.
     ///
-    /// Later changes to the registration open and close listeners, and do not affect open
-    /// connections. If the registration becomes invalid or is removed, the sidecar logs that and
-    /// keeps its last configuration.
-    pub async fn start(mesh: &Mesh, mut registration: Watch<Option<Service>>) -> Result<Self> {
-        let config = SidecarConfig::from_registration(&*registration.wait_for(|_| true).await)?;
-        let mesh = mesh.for_partition_or_own(&config.service.partition);
-        let workload = mesh
-            .workload(Target {
-                partition: None,
-                ..Target::from(&config.service)
-            })
-            .await?;
-        let config = Publisher::new(config);
-        let inbound = InboundProxy::new(&mesh, &workload, &config.watch()).await?;
-        let (app_connections, stop_on_drop) = Lifecycle::new(None);
-        let mut listeners = SidecarListeners {
-            workload: workload.clone(),
-            config,
-            token_status: workload.token_status(),
-            inbound,
-            app_connections: app_connections.clone(),
-            accept_tasks: HashMap::new(),
-        };
-        listeners.reconcile().await?;
-        let all_bound = Publisher::new(true);
-        let ready = workload
-            .readiness()
-            .combine(&all_bound.watch(), |running, all_bound| {
-                *running && *all_bound
-            });
-        let mut listeners_task = JoinSet::new();
-        listeners_task.spawn(async move {
-            tokio::select! {
-                () = listeners.workload.lifecycle().reached(Phase::Stopped) => {}
-                () = listeners.run(registration, &all_bound) => {}
-            }
-        });
-        Ok(Self {
-            workload,
-            ready,
-            app_connections,
-            _listeners_task: listeners_task,
-            _stop_on_drop: stop_on_drop,
-        })
+    /// # Errors
+    ///
+    /// Fails as [`SidecarBuilder::start`] does.
+    pub async fn start(mesh: &Mesh, registration: Watch<Option<Service>>) -> Result<Self> {
+        Self::builder(mesh, registration).start().await
+    }
+
+    /// Returns a builder for the proxy that `registration` describes.
+    pub fn builder(mesh: &Mesh, registration: Watch<Option<Service>>) -> SidecarBuilder {
+        SidecarBuilder::new(mesh, registration)
     }
 
     /// Returns whether every port is open and the sidecar's workload is

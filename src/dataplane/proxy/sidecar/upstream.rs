@@ -8,7 +8,8 @@ use crate::{
     dataplane::{
         http::server::serve_plaintext,
         proxy::{
-            forward::{Forwarder, NextHop},
+            forwarder::{Forwarder, NextHop},
+            layers::ProxyService,
             relay::relay,
         },
         workload::{Workload, stream::OutboundStream},
@@ -36,6 +37,7 @@ pub(super) async fn serve(
     socket: TcpListener,
     address: HostPort,
     workload: Workload,
+    layers: ProxyService,
     app_connections: Lifecycle,
     config: Watch<SidecarConfig>,
 ) {
@@ -52,11 +54,12 @@ pub(super) async fn serve(
             continue;
         };
         let task_workload = workload.clone();
+        let layers = layers.clone();
         let app_connections = app_connections.clone();
         workload.lifecycle().spawn(async move {
             // Each branch spawns a new task, so that a long-lived connection does not keep the
             // memory of the future that connected it.
-            match open_upstream(&task_workload, target).await {
+            match open_upstream(&task_workload, target, layers).await {
                 Ok(UpstreamMode::Http(forwarder)) => {
                     let closing = app_connections.reached(Phase::Draining);
                     let drain_guard = app_connections.drain_guard();
@@ -84,7 +87,11 @@ pub(super) async fn serve(
 }
 
 /// Finds the upstream's protocol, and for a TCP upstream also connects to it.
-async fn open_upstream(workload: &Workload, target: Target) -> Result<UpstreamMode> {
+async fn open_upstream(
+    workload: &Workload,
+    target: Target,
+    layers: ProxyService,
+) -> Result<UpstreamMode> {
     // Make a graceful shutdown wait for this step. Afterwards, a TCP stream and each HTTP request
     // hold their own guards, so an idle HTTP connection does not delay a shutdown.
     let _drain_guard = workload.lifecycle().drain_guard();
@@ -93,6 +100,7 @@ async fn open_upstream(workload: &Workload, target: Target) -> Result<UpstreamMo
         return Ok(UpstreamMode::Http(Forwarder::new(
             workload.clone(),
             NextHop::Upstream(target, protocol),
+            layers,
         )));
     }
     workload.connect(target).await.map(UpstreamMode::Tcp)

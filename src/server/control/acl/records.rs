@@ -223,8 +223,8 @@ impl Token {
             .unwrap_or_else(new_id);
         let secret = self.secret.clone().unwrap_or_else(Secret::random);
         // Anyone who may read ACLs sees the accessor IDs, so no value may be used both as an
-        // accessor ID and as a secret. IDs that start like the anonymous token's, with 20 zeros,
-        // are reserved for built-in records.
+        // accessor ID and as a secret. IDs that start with `00000000-0000-0000-0000-`, as the
+        // anonymous token's does, are reserved for built-in records.
         for (field, id) in [
             ("AccessorID", accessor_id.as_str()),
             ("SecretID", secret.expose()),
@@ -260,6 +260,7 @@ impl Token {
                 );
             }
         };
+        // `to_rfc3339` returns an empty string for a time that the format cannot represent.
         let expiration_time = expiry.map(clock::to_rfc3339).unwrap_or_default();
         ensure!(
             expiry.is_none() || !expiration_time.is_empty(),

@@ -9,7 +9,9 @@
 //! acl/default-token      the cluster-wide DNS token; read, but no longer written
 //! ```
 //!
-//! A node uses the cluster-wide DNS token if it has neither a DNS token nor a default token.
+//! Despite its name, `acl/default-token` applies only to DNS queries, and it exists only in a store
+//! that an earlier version wrote. A node uses it if the node has neither a DNS token nor a default
+//! token of its own.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -157,8 +159,9 @@ impl AclChange {
 }
 
 impl AclTable {
-    /// Creates a table that holds the built-in policy and the anonymous token. A built-in record is
-    /// in the store only if it has been changed.
+    /// Creates a table that holds the built-in policy and the anonymous token. The policy is never
+    /// in the store. The token is stored only once it has been edited, and the stored version then
+    /// replaces this one.
     pub(crate) fn new() -> Result<Self> {
         let policy = Policy {
             id: MANAGEMENT_POLICY_ID.into(),
@@ -197,6 +200,7 @@ impl AclTable {
         let AclState {
             version, watchers, ..
         } = &mut *self.0.lock();
+        // There is one topic, `()`. Nothing else holds its `Freshness`, so it is not marked stale.
         watchers.watch((), &Arc::default(), || *version)
     }
 }

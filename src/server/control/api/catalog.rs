@@ -53,23 +53,31 @@ by_service!(Api);
 /// Runs a blocking query over the nodes that `?node-meta` selects. `render` must leave out whatever
 /// the token may not see.
 async fn query_all_nodes(
-    api: &Api,
+    api: &ServerApi,
     params: &Params,
     listing: Listing,
     render: impl Fn(&InstanceFilter, Vec<NodeView>) -> RenderedResponse + Send + Sync + 'static,
 ) -> Reply {
-    let table = api.catalog.table.clone();
     let filter = InstanceFilter::from_request(api, params, listing)?;
+    let table = api.catalog.table.clone();
     let partition = api.partition().clone();
-    api.blocking_query(params, ready(Ok(table.watch_change_count())), move |_| {
-        let mut nodes = table.nodes(&partition);
+    let inventory = api.local_inventory().await?;
+    let changes = match &inventory {
+        Some(inventory) => inventory.watch_version(),
+        None => table.watch_change_count(),
+    };
+    api.blocking_query(params, ready(Ok(changes)), move |_| {
+        let mut nodes = match &inventory {
+            Some(inventory) => inventory.nodes(),
+            None => table.nodes(&partition),
+        };
         nodes.retain(|view| filter.matches_node(&view.node));
         render(&filter, nodes)
     })
     .await
 }
 
-pub(crate) async fn nodes(api: Api, params: Params) -> Reply {
+pub(crate) async fn nodes(api: ServerApi, params: Params) -> Reply {
     let partition = api.partition().clone();
     query_all_nodes(&api, &params, Listing::Nodes, move |filter, nodes| {
         filter.render_nodes(&partition, nodes.iter().map(|view| &view.node))
@@ -78,7 +86,11 @@ pub(crate) async fn nodes(api: Api, params: Params) -> Reply {
 }
 
 /// Lists the checks whose status is `state`, or all checks if `state` is `any`.
-pub(super) async fn checks_in_state(api: Api, Path(state): Path<String>, params: Params) -> Reply {
+pub(super) async fn checks_in_state(
+    api: ServerApi,
+    Path(state): Path<String>,
+    params: Params,
+) -> Reply {
     let status_filter = [Health::Passing, Health::Warning, Health::Critical]
         .into_iter()
         .find(|health| health.to_string() == state);
@@ -115,6 +127,12 @@ pub(crate) async fn services(api: ServerApi, params: Params) -> Reply {
         .await;
     }
     let filter = InstanceFilter::from_request(&api, &params, Listing::Catalog)?;
+    if let Some(inventory) = api.server.inventory(scope.clone()).await? {
+        let changes = ready(Ok(inventory.watch_version()));
+        let render =
+            move |_: &u64| filter.render_service_names(&namespace, inventory.instances().iter());
+        return api.blocking_query(&params, changes, render).await;
+    }
     let open = async { Ok(api.server.cluster.stored.imports.watch_all(scope)) };
     api.blocking_query(&params, open, move |all: &Instances| {
         filter.render_service_names(&namespace, all.iter())
@@ -145,7 +163,7 @@ pub(crate) async fn ordinary_services(api: Api, params: Params) -> Reply {
 
 /// Returns the node `name` with its services in the request's namespace. Responds with `null` if
 /// there is no such node, or if the token may not see it.
-pub(crate) async fn node(api: Api, Path(name): Path<String>, params: Params) -> Reply {
+pub(crate) async fn node(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
     let namespace = params.namespace()?;
     let render = move |filter: &InstanceFilter, view: Option<NodeView>| {
         RenderedResponse::json(&view.as_ref().map(|view| {
@@ -165,7 +183,7 @@ pub(crate) async fn node(api: Api, Path(name): Path<String>, params: Params) -> 
 }
 
 /// Lists the checks of the node `name` and of the services on it.
-pub(crate) async fn node_checks(api: Api, Path(name): Path<String>, params: Params) -> Reply {
+pub(crate) async fn node_checks(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
     query_node(&api, &params, &name, Listing::Checks, |filter, view| {
         filter.render_list(view.iter().flat_map(CheckItem::all_on_node))
     })
@@ -174,7 +192,7 @@ pub(crate) async fn node_checks(api: Api, Path(name): Path<String>, params: Para
 
 /// Runs a blocking query for one node. `render` gets only the part that the token may see.
 async fn query_node(
-    api: &Api,
+    api: &ServerApi,
     params: &Params,
     name: &str,
     listing: Listing,
@@ -182,15 +200,18 @@ async fn query_node(
 ) -> Reply {
     let filter = InstanceFilter::from_request(api, params, listing)?;
     let partition = api.partition().clone();
-    api.blocking_query(
-        params,
-        async { Ok(api.catalog.watch_node(api.partition(), name)) },
-        move |view| {
-            let visible = view
-                .clone()
-                .and_then(|view| filter.authorizer.filter_node_view(&partition, view));
-            render(&filter, visible)
-        },
-    )
-    .await
+    let render = move |view: Option<NodeView>| {
+        let visible = view.and_then(|view| filter.authorizer.filter_node_view(&partition, view));
+        render(&filter, visible)
+    };
+    if let Some(inventory) = api.local_inventory().await? {
+        let changes = ready(Ok(inventory.watch_version()));
+        let name = name.to_owned();
+        return api
+            .blocking_query(params, changes, move |_| render(inventory.node(&name)))
+            .await;
+    }
+    let open = async { Ok(api.catalog.watch_node(api.partition(), name)) };
+    api.blocking_query(params, open, move |view| render(view.clone()))
+        .await
 }

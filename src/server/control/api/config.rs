@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use axum::extract::Path;
 use serde_json::json;
 
+use super::{ServerApi, host_policy};
 use crate::{
     consul_api::json::ConfigChangeJson,
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, config::change::ConfigChange,
     },
     runtime::{
-        error::{ErrorKind, Result, error, try_map_items},
+        error::{ErrorKind, Result, ensure, error, try_map_items},
         watch::Watch,
     },
     server::node::{
@@ -28,14 +29,13 @@ use crate::{
 };
 
 /// Lists the entries of one kind in the namespace `?ns`, or in every namespace if that is `*`.
-pub(crate) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> Reply {
-    let config = api.mesh.config();
+pub(crate) async fn list(api: ServerApi, Path(kind): Path<String>, params: Params) -> Reply {
     let kind = kind.parse()?;
     let namespace = params.text("ns").unwrap_or("default").to_ascii_lowercase();
     let authorizer = api.authorizer.clone();
     api.blocking_query(
         &params,
-        with_sameness_groups(&api, config.list(kind)),
+        with_sameness_groups(&api, watch_entries(&api, kind)),
         move |(entries, groups)| {
             let entries_in_namespace = entries
                 .iter()
@@ -49,16 +49,15 @@ pub(crate) async fn list(api: Api, Path(kind): Path<String>, params: Params) -> 
 }
 
 pub(crate) async fn read(
-    api: Api,
+    api: ServerApi,
     Path((kind, name)): Path<(String, String)>,
     params: Params,
 ) -> Reply {
-    let config = api.mesh.config();
     let key = parse_key(&kind, &name, &params)?;
     let authorizer = api.authorizer.clone();
     api.blocking_query(
         &params,
-        with_sameness_groups(&api, config.get(key.clone())),
+        with_sameness_groups(&api, watch_entry(&api, key.clone())),
         move |(entry, groups)| match entry
             .as_ref()
             .and_then(|entry| visible_part(&authorizer, entry, groups))
@@ -68,6 +67,43 @@ pub(crate) async fn read(
         },
     )
     .await
+}
+
+/// Returns whether the entries of `kind` are derived from a host's `Exports`, rather than read from
+/// the cluster's `Config`.
+fn is_derived(api: &ServerApi, kind: ConfigKind) -> bool {
+    kind == ConfigKind::ExportedServices && api.server.cluster.customized.exports
+}
+
+/// Refuses a write to an entry that clients read in derived form. A client that edited the derived
+/// entry would store a wrapper's additions, and delete the exports that the wrapper hides.
+fn ensure_not_derived(api: &ServerApi, kind: ConfigKind) -> Result<()> {
+    ensure!(
+        !is_derived(api, kind),
+        Unsupported,
+        "{kind} is derived from the host's own `Exports`, so only the host can change it"
+    );
+    Ok(())
+}
+
+async fn watch_entries(api: &ServerApi, kind: ConfigKind) -> Result<Watch<Vec<ConfigEntry>>> {
+    if !is_derived(api, kind) {
+        return api.mesh.config().list(kind).await;
+    }
+    let entry = host_policy::watch_exports_entry(api).await?;
+    Ok(entry.map(|entry| entry.iter().cloned().collect()))
+}
+
+async fn watch_entry(api: &ServerApi, key: ConfigKey) -> Result<Watch<Option<ConfigEntry>>> {
+    if !is_derived(api, key.kind()) {
+        return api.mesh.config().get(key).await;
+    }
+    let entry = host_policy::watch_exports_entry(api).await?;
+    Ok(entry.map(move |entry| {
+        entry
+            .clone()
+            .filter(|entry| entry.key().name() == key.name())
+    }))
 }
 
 /// Pairs the watch that `open` returns with the partition's sameness groups, if the token is a
@@ -105,25 +141,23 @@ fn visible_part(
 }
 
 /// Writes one entry. Responds with `false` if `?cas` does not match the entry's modify index.
-pub(crate) async fn write(api: Api, params: Params, JsonBody(body): JsonBody) -> Reply {
+pub(crate) async fn write(api: ServerApi, params: Params, JsonBody(body): JsonBody) -> Reply {
     let entry = ConfigEntry::from_document(&body)?;
     params.check_namespace_matches(entry.key().namespace())?;
-    let api = api.with_body_partition(entry.key().partition())?;
+    ensure_not_derived(&api, entry.key().kind())?;
+    let api = api.api.with_body_partition(entry.key().partition())?;
     json(&apply_change(&api, ConfigChange::put(entry), &params).await?)
 }
 
 /// Deletes one entry. With `?cas`, responds with whether the index matched.
 pub(super) async fn delete(
-    api: Api,
+    api: ServerApi,
     Path((kind, name)): Path<(String, String)>,
     params: Params,
 ) -> Reply {
-    let is_applied = apply_change(
-        &api,
-        ConfigChange::delete(parse_key(&kind, &name, &params)?),
-        &params,
-    )
-    .await?;
+    let key = parse_key(&kind, &name, &params)?;
+    ensure_not_derived(&api, key.kind())?;
+    let is_applied = apply_change(&api, ConfigChange::delete(key), &params).await?;
     if params.has("cas") {
         json(&is_applied)
     } else {
@@ -132,8 +166,12 @@ pub(super) async fn delete(
 }
 
 /// Applies several changes in one transaction.
-pub(crate) async fn apply(api: Api, body: JsonBody) -> Reply {
-    api.mesh.config().apply(parse_changes(&body)?).await?;
+pub(crate) async fn apply(api: ServerApi, body: JsonBody) -> Reply {
+    let changes = parse_changes(&body)?;
+    for change in &changes {
+        ensure_not_derived(&api, change.key.kind())?;
+    }
+    api.mesh.config().apply(changes).await?;
     json(&true)
 }
 

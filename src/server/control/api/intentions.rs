@@ -14,7 +14,7 @@ use axum::extract::Path;
 use http::HeaderValue;
 use serde_json::json;
 
-use super::service_selector::ServiceSelector;
+use super::{ServerApi, host_policy, service_selector::ServiceSelector};
 use crate::{
     consul_api::{headers::DEFAULT_POLICY_HEADER, json::Intention},
     model::{
@@ -52,6 +52,7 @@ enum IntentionRef {
 
 /// Lists the intentions that the token may read, highest precedence first.
 pub(crate) async fn list(api: Api, params: Params) -> Reply {
+    ensure_entries_are_enforced(&api)?;
     let config = api.mesh.config();
     let authorizer = api.authorizer.clone();
     api.blocking_query(
@@ -68,6 +69,7 @@ pub(crate) async fn list(api: Api, params: Params) -> Reply {
 }
 
 pub(crate) async fn read(api: Api, Path(reference): Path<String>, params: Params) -> Reply {
+    ensure_entries_are_enforced(&api)?;
     let reference = IntentionRef::parse(&reference, &params, api.partition())?;
     let config = api.mesh.config();
     let authorizer = api.authorizer.clone();
@@ -170,7 +172,7 @@ pub(super) async fn delete(api: Api, Path(reference): Path<String>, params: Para
 /// Lists the intentions that match each `?name`, in the order in which they are evaluated. `?by`
 /// says whether the names are sources or destinations. A sameness group is expanded into one
 /// intention for each of its members.
-pub(super) async fn matching(api: Api, params: Params) -> Reply {
+pub(super) async fn matching(api: ServerApi, params: Params) -> Reply {
     let by_source = match params.required("by")? {
         "source" => true,
         "destination" => false,
@@ -190,10 +192,21 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
     let local_partition = api.partition().clone();
     // This is `None` if the names are sources or include a wildcard, because any entry can match
     // then.
-    let destinations = names
+    let destinations: Option<Vec<_>> = names
         .iter()
         .map(|(_, selector)| selector.key(&local_partition).ok().filter(|_| !by_source))
         .collect();
+    if let Some(destinations) = &destinations
+        && api.server.cluster.customized.intentions
+    {
+        let by_name = names
+            .into_iter()
+            .map(|(name, _)| name)
+            .zip(destinations.clone())
+            .collect();
+        return host_policy::matching_intentions(&api, &params, by_name).await;
+    }
+    ensure_entries_are_enforced(&api)?;
     let authorizer = api.authorizer.clone();
     let render = move |(entries, groups): &(Vec<ConfigEntry>, Vec<ConfigEntry>)| {
         let visible = entries
@@ -229,6 +242,18 @@ pub(super) async fn matching(api: Api, params: Params) -> Reply {
         response.headers_mut().insert(DEFAULT_POLICY_HEADER, value);
     }
     Ok(response)
+}
+
+/// Fails if the host has replaced the cluster's `Intentions`. That trait answers for one
+/// destination at a time, and any `service-intentions` entries that are stored have no effect.
+fn ensure_entries_are_enforced(api: &Api) -> Result<()> {
+    ensure!(
+        api.mesh.reads_entries_of(ConfigKind::ServiceIntentions),
+        Unsupported,
+        "the host's own `Intentions` cannot be listed; ask /v1/connect/intentions/match for one \
+         destination"
+    );
+    Ok(())
 }
 
 /// Watches the entries that can apply to `destinations`, or all intention entries if `destinations`
@@ -364,7 +389,7 @@ async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> R
 }
 
 /// Sorts intentions by precedence, highest first.
-fn sorted_by_precedence(intentions: impl Iterator<Item = Intention>) -> Vec<Intention> {
+pub(super) fn sorted_by_precedence(intentions: impl Iterator<Item = Intention>) -> Vec<Intention> {
     let mut intentions: Vec<_> = intentions.collect();
     intentions.sort_by_key(|intention| Reverse(intention.precedence));
     intentions
@@ -411,7 +436,7 @@ fn expand_sameness_groups(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Vec<In
 }
 
 /// Converts one source of `entry` to the API's form of an intention.
-fn to_intention(entry: &ConfigEntry, source: &IntentionSource) -> Intention {
+pub(super) fn to_intention(entry: &ConfigEntry, source: &IntentionSource) -> Intention {
     let key = entry.key();
     Intention {
         id: if source.legacy_id.is_empty() {

@@ -25,6 +25,7 @@ use crate::{
         node::{
             api::{
                 Api,
+                index::IndexSource,
                 reply::{
                     ErrorResponse, RenderedResponse, Reply, ResponseVersion, json, json_with_status,
                 },
@@ -88,7 +89,9 @@ struct TxnKvOperation {
 }
 
 /// Returns one key, or with `?recurse` or `?keys` lists the keys under a prefix.
-pub(crate) async fn read(api: ServerApi, key: Option<Path<String>>, params: Params) -> Reply {
+pub(crate) async fn read(mut api: ServerApi, key: Option<Path<String>>, params: Params) -> Reply {
+    // Clients compare the index of this response with the indexes of keys.
+    api.api.index_source = IndexSource::Store;
     let key = key.map(|key| key.0).unwrap_or_default();
     let scope = params.kv_scope()?;
     let is_listing = params.has("recurse") || params.has("keys");

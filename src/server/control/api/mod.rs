@@ -2,14 +2,16 @@
 //!
 //! `routes` lists every route with its authorisation rule and its handler, and `rules` defines
 //! those rules. A rule runs before its handler, so a handler only checks what its rule cannot.
-//! `service_selector` parses the service names in intention URLs. Each of the other modules holds
-//! the handlers for one part of the API.
+//! `service_selector` parses the service names in intention URLs, and `host_policy` presents a
+//! host's own intentions and exports. Each of the other modules holds the handlers for one part of
+//! the API.
 
 mod acl;
 pub(crate) mod catalog;
 mod certificates;
 mod config;
 mod decisions;
+mod host_policy;
 mod intentions;
 mod kv;
 mod nodes;
@@ -27,8 +29,12 @@ use std::{ops::Deref, sync::Arc};
 use axum::extract::FromRequestParts;
 use http::request::Parts;
 
-use super::role::ControlPlane;
-use crate::server::node::api::{Api, reply::ErrorResponse};
+use super::{inventory::Inventory, role::ControlPlane};
+use crate::{
+    model::Scope,
+    runtime::error::Result,
+    server::node::api::{Api, reply::ErrorResponse},
+};
 
 /// The request context of a handler that needs the server's state. It dereferences to [`Api`], and
 /// can only be extracted on a server's router.
@@ -36,6 +42,15 @@ use crate::server::node::api::{Api, reply::ErrorResponse};
 pub(crate) struct ServerApi {
     api: Api,
     server: Arc<ControlPlane>,
+}
+
+impl ServerApi {
+    /// Returns the inventory of the request's partition, or `None` if the store's tables hold the
+    /// whole catalog.
+    async fn local_inventory(&self) -> Result<Option<Arc<Inventory>>> {
+        let scope = Scope::new(self.partition().clone(), None);
+        self.server.inventory(scope).await
+    }
 }
 
 impl FromRequestParts<Arc<ControlPlane>> for ServerApi {

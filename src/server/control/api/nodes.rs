@@ -1,21 +1,31 @@
 //! The handlers for the routes that agents use to synchronise with the servers.
 
+use std::sync::Arc;
+
 use axum::{extract::Path, response::IntoResponse};
 use http::StatusCode;
 
 use super::ServerApi;
 use crate::{
     consul_api::headers::HASH_HEADER,
-    model::{Node, Scope},
-    runtime::{error::error, secret::Secret},
-    server::node::{
-        api::{
-            bearer::Bearer,
-            reply::{RenderedResponse, Reply, empty_response, json, retryable_error},
-            request::{Params, RawBody},
+    model::{Node, Partition, Scope, peering::status::Peering},
+    runtime::{
+        error::{Result, error},
+        secret::Secret,
+        watch::Watch,
+    },
+    server::{
+        control::inventory::Inventory,
+        node::{
+            api::{
+                bearer::Bearer,
+                index::Moment,
+                reply::{RenderedResponse, Reply, empty_response, json, retryable_error},
+                request::{Params, RawBody},
+            },
+            auth::resolved_token::ResolvedToken,
+            protocol::{CatalogSnapshot, NodeState},
         },
-        auth::resolved_token::ResolvedToken,
-        protocol::{CatalogSnapshot, NodeState},
     },
 };
 
@@ -104,11 +114,30 @@ pub(super) async fn leave(api: ServerApi, Path(name): Path<String>, params: Para
 pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
     let cluster = &api.server.cluster;
     let partition = api.partition();
-    let changes = api
-        .catalog
-        .table
-        .watch_change_count()
-        .combine(&cluster.stored.imports.watch_changes(), |a, b| (*a, *b));
+    let peerings = api.mesh.peerings().list().await?;
+    let inventories = open_inventories(&api, &peerings.get()).await?;
+    let inventory_versions: Vec<_> = inventories
+        .iter()
+        .map(|inventory| inventory.watch_version())
+        .collect();
+    let changes = Watch::derive(
+        (
+            api.catalog.table.watch_change_count(),
+            cluster.stored.imports.watch_changes(),
+            inventory_versions,
+            peerings.clone(),
+        ),
+        // All inventories take their versions from one counter, so any change raises the highest.
+        |(stored, imported, versions, peerings)| {
+            let newest = versions.into_iter().max();
+            // The inventory of a new peer is not among the inputs yet.
+            (
+                *stored,
+                *imported,
+                newest.map(|newest| (*newest, peerings.len())),
+            )
+        },
+    );
     let version = || {
         format!(
             "{}-{:?}-{}",
@@ -124,34 +153,35 @@ pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
     if !has_changed(&current_version) {
         return Ok(StatusCode::NOT_MODIFIED.into_response());
     }
-    let peerings = api.mesh.peerings().list().await?.get();
-    let mut snapshot = api.catalog.replica.read_consistent(|index| {
+    let peerings = peerings.get();
+    let inventories = open_inventories(&api, &peerings).await?;
+    let (now, nodes, imports) = if api.authorizer.denies_all() {
         // The replica cannot apply changes while the catalog is being copied. A client without
         // permissions must not be able to cause that delay.
-        if api.authorizer.denies_all() {
-            return CatalogSnapshot {
-                index,
-                nodes: Vec::new(),
-                instances: Vec::new(),
-            };
-        }
-        let nodes = api.catalog.table.nodes(partition);
-        let scopes = peerings
-            .iter()
-            .map(|peering| Scope::new(partition.clone(), Some(peering.name.clone())));
-        let imports =
-            scopes.flat_map(|scope| Vec::clone(&cluster.stored.imports.watch_all(scope).get()));
-        let instances = nodes
-            .iter()
-            .flat_map(|view| view.instances.clone())
-            .chain(imports)
-            .collect();
-        CatalogSnapshot {
-            index,
-            nodes: nodes.into_iter().map(|view| view.node).collect(),
-            instances,
-        }
-    });
+        let now = api.catalog.replica.read_consistent(Moment::now);
+        (now, Vec::new(), Vec::new())
+    } else if let Some((local, peers)) = inventories.split_first() {
+        let now = api.catalog.replica.read_consistent(Moment::now);
+        let imports = peers.iter().flat_map(|peer| peer.instances()).collect();
+        (now, local.nodes(), imports)
+    } else {
+        api.catalog.replica.read_consistent(|index| {
+            let imports = peer_scopes(partition, &peerings)
+                .flat_map(|scope| Vec::clone(&cluster.stored.imports.watch_all(scope).get()))
+                .collect();
+            (
+                Moment::now(index),
+                api.catalog.table.nodes(partition),
+                imports,
+            )
+        })
+    };
+    let local_instances = nodes.iter().flat_map(|view| view.instances.clone());
+    let mut snapshot = CatalogSnapshot {
+        index: api.index_source.index_at(now),
+        instances: local_instances.chain(imports).collect(),
+        nodes: nodes.into_iter().map(|view| view.node).collect(),
+    };
     snapshot
         .nodes
         .retain(|node| api.authorizer.can_see_node(partition, &node.name));
@@ -163,4 +193,24 @@ pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
         RenderedResponse::json(&snapshot.without_definitions()),
     )
         .into_response())
+}
+
+/// Returns the inventory of the request's partition, followed by those of its `peerings`. The list
+/// is empty if the store's tables hold the whole catalog.
+async fn open_inventories(api: &ServerApi, peerings: &[Peering]) -> Result<Vec<Arc<Inventory>>> {
+    let Some(local) = api.local_inventory().await? else {
+        return Ok(Vec::new());
+    };
+    let mut inventories = vec![local];
+    let scopes: Vec<_> = peer_scopes(api.partition(), peerings).collect();
+    for scope in scopes {
+        inventories.extend(api.server.inventory(scope).await?);
+    }
+    Ok(inventories)
+}
+
+fn peer_scopes(partition: &Partition, peerings: &[Peering]) -> impl Iterator<Item = Scope> {
+    peerings
+        .iter()
+        .map(|peering| Scope::new(partition.clone(), Some(peering.name.clone())))
 }

@@ -52,7 +52,8 @@ async fn query_peerings(
         move |all: &Vec<Peering>| {
             all.iter()
                 .filter(|peering| is_selected(peering))
-                .map(|peering| peering.details.modify_index)
+                // A host's `Peerings` need not give its peerings indexes, so include the names.
+                .map(|peering| (peering.name.clone(), peering.details.modify_index))
                 .collect::<Vec<_>>()
         }
     };

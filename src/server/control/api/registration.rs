@@ -10,11 +10,15 @@ use std::{
 
 use serde::Deserialize;
 
+use super::ServerApi;
 use crate::{
-    cluster::{catalog::unstored::CheckOwner, store::writer::Writer},
+    cluster::{
+        catalog::{nodes::NodeView, unstored::CheckOwner},
+        store::writer::Writer,
+    },
     model::{
-        Check, Instance, InstanceKey, Namespace, Node, Partition, Scope, Service, Weights,
-        instance::Instances, is_default,
+        Check, Instance, InstanceKey, Locality, Namespace, Node, Partition, Scope, Service,
+        Weights, instance::Instances, is_default,
     },
     runtime::error::{Quoted, Result, ensure, error},
     server::{
@@ -40,6 +44,7 @@ pub(super) struct CatalogRegistration {
     tagged_addresses: BTreeMap<String, String>,
     #[serde(default)]
     node_meta: BTreeMap<String, String>,
+    locality: Option<Locality>,
     #[serde(default)]
     skip_node_update: bool,
     pub(crate) service: Option<Service>,
@@ -230,6 +235,7 @@ impl CatalogRegistration {
             datacenter: api.mesh.datacenter().to_string(),
             tagged_addresses: self.tagged_addresses.clone(),
             meta: self.node_meta.clone(),
+            locality: self.locality.clone(),
             ..Node::new(&self.node, &self.address)
         };
         node.validate().map(|()| Arc::new(node))
@@ -246,14 +252,50 @@ impl CatalogDeregistration {
     pub(crate) fn namespace(&self, params: &Params) -> Result<Namespace> {
         self.namespace.clone().map_or(params.namespace(), Ok)
     }
+
+    /// Fails if the request names something on the node `listed` that comes from a host's catalog.
+    /// The server can remove only what the store holds.
+    fn ensure_not_from_host(
+        &self,
+        api: &Api,
+        namespace: &Namespace,
+        listed: &NodeView,
+    ) -> Result<()> {
+        let mut host_instances = listed
+            .instances
+            .iter()
+            .filter(|instance| !api.catalog.contains(&instance.key()));
+        let is_from_host =
+            host_instances.any(|instance| match (&self.service_id, &self.check_id) {
+                (Some(id), _) => {
+                    instance.service.namespace == *namespace && instance.service.id == *id
+                }
+                (None, Some(id)) => instance.checks.iter().any(|check| check.id == *id),
+                (None, None) => true,
+            });
+        ensure!(
+            !is_from_host,
+            Unsupported,
+            "cannot remove what the host's own `Catalog` lists on the node {}",
+            Quoted(&self.node)
+        );
+        Ok(())
+    }
 }
 
 /// Removes a service, a check or a whole node from the catalog.
-pub(crate) async fn deregister(api: Api, params: Params, body: JsonBody) -> Reply {
+pub(crate) async fn deregister(api: ServerApi, params: Params, body: JsonBody) -> Reply {
+    let ServerApi { api, server } = api;
     let (api, request) = CatalogDeregistration::parse(api, &body)?;
     let catalog = &api.catalog;
     let partition = api.partition().clone();
     let namespace = request.namespace(&params)?;
+    let inventory = server
+        .inventory(Scope::new(partition.clone(), None))
+        .await?;
+    if let Some(listed) = inventory.and_then(|inventory| inventory.node(&request.node)) {
+        request.ensure_not_from_host(&api, &namespace, &listed)?;
+    }
     let CatalogDeregistration {
         node,
         service_id,

@@ -8,7 +8,8 @@
 //! again. A query that has been evicted from the cache starts again from the store's current index,
 //! which has one of two effects. If that index is higher than the client's, the client is woken
 //! although nothing has changed. If it is not higher, because the result has changed without a
-//! write to the store, the client may learn of the next change only when its wait times out.
+//! write to the store, the client may learn of the next change only when its wait times out. A
+//! cluster with a host's parts has many such changes, so its indexes come from the clock instead.
 //!
 //! A waiting query holds semaphore *permits*, of which there are `max_waiting_queries`. An ordinary
 //! query takes one permit, and a query that uses more memory takes several.
@@ -23,6 +24,7 @@ use tokio::sync::Semaphore;
 
 use super::{
     Api,
+    index::Moment,
     query_cache::{CachedQuery, QueryCache},
     reply::{ErrorResponse, LAST_CONTACT_HEADER, RenderedResponse, Reply, ResponseVersion},
     request::Params,
@@ -56,8 +58,8 @@ pub(super) struct BlockingQueries {
 struct CallerPermissions {
     /// The fingerprint of the caller's authorizer.
     fingerprint: String,
-    /// The store index at which the caller was first seen with that fingerprint.
-    since: u64,
+    /// The moment at which the caller was first seen with that fingerprint.
+    since: Moment,
 }
 
 impl BlockingQueries {
@@ -120,7 +122,7 @@ impl Api {
                 // A snapshot restore brings back records with old indexes, and must still wake the
                 // clients that are waiting.
                 ResponseVersion::Index(_) => index.max(*restored_at.get()),
-                _ => index.max(self.permissions_since),
+                _ => index.max(self.index_source.index_at(self.permissions_since)),
             };
             (response, index)
         };
@@ -181,14 +183,14 @@ impl Api {
         })
     }
 
-    /// Returns the store index since which `caller` has had the permissions of this request.
+    /// Returns the moment since which `caller` has had the permissions of this request.
     /// `caller` identifies a caller across requests.
     ///
-    /// Responses to that caller must have at least this index. When a caller's permissions change,
+    /// Responses to that caller must not have an earlier index. When a caller's permissions change,
     /// its requests map to a different cached query, whose index may be lower than the last one
     /// that the caller received. The caller would then wait, although its result has already
     /// changed.
-    pub(crate) fn permissions_unchanged_since(&self, caller: String) -> u64 {
+    pub(crate) fn permissions_unchanged_since(&self, caller: String) -> Moment {
         let fingerprint = self.authorizer.fingerprint();
         let caller_permissions = &self.shared.blocking.caller_permissions;
         if let Some(previous) = caller_permissions.lock().get(&caller)
@@ -196,7 +198,7 @@ impl Api {
         {
             return previous.since;
         }
-        let since = self.catalog.replica.read_consistent(|revision| revision);
+        let since = self.catalog.replica.read_consistent(Moment::now);
         caller_permissions
             .lock()
             .put(caller, CallerPermissions { fingerprint, since });
@@ -214,10 +216,10 @@ impl Api {
         {
             return (RenderedResponse::clone(unchanged), last.index);
         }
-        let (lazy_response, revision) = self
+        let (lazy_response, now) = self
             .catalog
             .replica
-            .read_consistent(|revision| (query.watch.get(), revision));
+            .read_consistent(|revision| (query.watch.get(), Moment::now(revision)));
         let response = RenderedResponse::clone(&lazy_response);
         if last
             .response
@@ -228,7 +230,7 @@ impl Api {
                 ResponseVersion::Index(record_index) => record_index,
                 // Advance even if the store has not: a renewed certificate changes the result
                 // without a write.
-                _ => revision.max(last.index + 1),
+                _ => self.index_source.index_at(now).max(last.index + 1),
             };
         }
         (response, last.index)

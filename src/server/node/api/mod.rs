@@ -6,7 +6,8 @@
 //!   `other_users` when there are no ACLs. `role` has the steps in which a server and an agent
 //!   differ.
 //! - `agent` and `node_tokens` have the handlers under `/v1/agent`.
-//! - `blocking` implements blocking queries, and `query_cache` keeps their last results.
+//! - `blocking` implements blocking queries, `index` numbers their results, and `query_cache` keeps
+//!   their last results.
 //! - `selection` filters catalog results, `render` gives them Consul's JSON shapes, and `reply`
 //!   builds the responses.
 
@@ -15,6 +16,7 @@ pub(crate) mod bearer;
 pub(crate) mod blocking;
 pub(crate) mod body;
 pub(crate) mod gate;
+pub(crate) mod index;
 pub(crate) mod node_tokens;
 mod other_users;
 mod query_cache;
@@ -28,7 +30,12 @@ pub(crate) mod selection;
 
 use std::{ops::Deref, sync::Arc};
 
-use self::{blocking::BlockingQueries, body::BodyPermits, role::NodeRole};
+use self::{
+    blocking::BlockingQueries,
+    body::BodyPermits,
+    index::{IndexSource, Moment},
+    role::NodeRole,
+};
 use super::{
     auth::authorizer::Authorizer,
     registry::{LocalRegistry, partitions::LocalRegistries},
@@ -52,9 +59,11 @@ use crate::{
 pub(crate) struct Api {
     pub(crate) mesh: Mesh,
     pub(crate) authorizer: Authorizer,
-    /// The store index since which the caller has had its current permissions. Blocking queries
-    /// return no lower index.
-    pub(crate) permissions_since: u64,
+    /// The source of the indexes of this request's blocking query.
+    pub(crate) index_source: IndexSource,
+    /// The moment since which the caller has had its current permissions. Blocking queries return
+    /// no earlier index.
+    pub(crate) permissions_since: Moment,
     /// Whether ACLs are on and the request has no token, or a token without permissions. Such
     /// requests have separate limits, so that they cannot crowd out authenticated requests.
     pub(crate) is_unauthenticated: bool,
@@ -75,6 +84,7 @@ pub(crate) struct NodeContext {
     /// The services and checks that are registered on this node, by partition.
     pub(crate) registries: Arc<LocalRegistries>,
     pub(crate) role: Arc<dyn NodeRole>,
+    pub(crate) default_index_source: IndexSource,
     /// The port that this node reports as a cluster member.
     pub(crate) port: u16,
     pub(crate) metrics: Metrics,
@@ -96,13 +106,17 @@ impl Api {
             background
                 .blocking
                 .cache
-                .expire_idle_queries(&background.node.catalog.replica)
+                .expire_idle_queries(
+                    &background.node.catalog.replica,
+                    background.node.default_index_source,
+                )
                 .await
         });
         Self {
             mesh: mesh.clone(),
             authorizer: Authorizer::deny_all(),
-            permissions_since: 0,
+            index_source: shared.node.default_index_source,
+            permissions_since: Moment::default(),
             is_unauthenticated: true,
             shared,
         }

@@ -14,7 +14,10 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::reply::RenderedResponse;
+use super::{
+    index::{IndexSource, Moment},
+    reply::RenderedResponse,
+};
 use crate::{cluster::store::replica::Replica, runtime::watch::Watch};
 
 const MAX_IDLE_QUERIES: usize = 4096;
@@ -120,11 +123,13 @@ impl QueryCache {
     /// Periodically removes the queries that have been idle for [`IDLE_TIMEOUT`]. Never returns.
     ///
     /// An idle query costs memory, and also work for each change to the data that it watches.
-    pub(super) async fn expire_idle_queries(&self, replica: &Replica) {
+    pub(super) async fn expire_idle_queries(&self, replica: &Replica, index_source: IndexSource) {
         loop {
             tokio::time::sleep(IDLE_TIMEOUT).await;
-            let store_index = replica.read_consistent(|index| index);
-            self.entries.lock().remove_expired(store_index);
+            let now = replica.read_consistent(Moment::now);
+            self.entries
+                .lock()
+                .remove_expired(index_source.index_at(now));
         }
     }
 }
@@ -185,15 +190,15 @@ impl Entries {
     }
 
     /// Removes the queries that have been idle for [`IDLE_TIMEOUT`], except those whose index is
-    /// not below `store_index`. A removed query would start again from `store_index`. If that were
+    /// not below `current_index`. A removed query would start again from that index. If that were
     /// not above its last index, its client could miss a change that happened without a write.
-    fn remove_expired(&mut self, store_index: u64) {
+    fn remove_expired(&mut self, current_index: u64) {
         let expired: Vec<_> = self
             .idle
             .iter()
             .filter(|(_, entry)| {
                 entry.idle_since.elapsed() >= IDLE_TIMEOUT
-                    && entry.query.last.lock().index < store_index
+                    && entry.query.last.lock().index < current_index
             })
             .map(|(key, _)| key.clone())
             .collect();

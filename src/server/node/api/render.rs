@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::{
     cluster::catalog::nodes::NodeView,
     model::{
-        Check, Connect, Health, Instance, Node, PeerName, Proxy, Service, ServiceAddress,
+        Check, Connect, Health, Instance, Locality, Node, PeerName, Proxy, Service, ServiceAddress,
         ServiceKind, ServiceName, Weights,
     },
 };
@@ -76,6 +76,7 @@ pub(super) struct CatalogItem<'a> {
     service_enable_tag_override: bool,
     service_proxy: Option<&'a Proxy>,
     service_connect: &'a Connect,
+    service_locality: Option<&'a Locality>,
     #[serde(skip_serializing_if = "Option::is_none")]
     peer_name: Option<&'a PeerName>,
 }
@@ -165,6 +166,7 @@ impl<'a> CatalogItem<'a> {
             service_enable_tag_override: service.enable_tag_override,
             service_proxy: service.proxy.as_deref(),
             service_connect: &service.connect,
+            service_locality: service.locality.as_ref(),
             peer_name: service.peer.as_ref(),
         }
     }

@@ -191,7 +191,7 @@ fn best_columns(sizes: &[Size], level: Level) -> Columns {
 }
 
 /// Stacks blocks of the given `sizes` in order, and starts a new column whenever the next block
-/// would end below `max_height`. Every column gets at least one block.
+/// would make the column taller than `max_height`. Every column gets at least one block.
 fn fill_columns(sizes: &[Size], max_height: f64, gap: Size) -> Columns {
     let mut columns = Columns::default();
     let mut remaining = sizes;

@@ -13,8 +13,8 @@ use prost::{
 use super::pb;
 use crate::{
     model::{
-        Check, Connect, Health, HostPort, Instance, Namespace, Node, Partition, PeerMeta, Protocol,
-        Proxy, Scope, Service, ServiceAddress, ServiceKey, ServiceKind, Weights,
+        Check, Connect, Health, HostPort, Instance, Locality, Namespace, Node, Partition, PeerMeta,
+        Protocol, Proxy, Scope, Service, ServiceAddress, ServiceKey, ServiceKind, Weights,
         instance::Instances,
     },
     parts::peering_token::MAX_ADDRESSES,
@@ -191,6 +191,7 @@ fn decode_instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
         datacenter,
         tagged_addresses,
         meta,
+        locality,
     } = node;
     let node = Arc::new(Node {
         id,
@@ -199,6 +200,7 @@ fn decode_instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
         datacenter,
         tagged_addresses,
         meta,
+        locality: locality.map(decode_locality),
     });
     let instance = Instance {
         node,
@@ -244,6 +246,7 @@ fn decode_service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
             .collect::<Result<_>>()
             .at("TaggedAddresses")?,
         meta: entry.meta,
+        locality: entry.locality.map(decode_locality),
         weights: weights
             .filter(|weights| weights.passing > 0)
             .unwrap_or_default(),
@@ -282,6 +285,10 @@ fn decode_service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
         other => return Err(error!(Invalid, "{} cannot be exported", Quoted(other)).at("Kind")),
     }
     Ok(service)
+}
+
+fn decode_locality(pb::Locality { region, zone }: pb::Locality) -> Locality {
+    Locality { region, zone }
 }
 
 fn decode_port(port: i32) -> Result<u16> {

@@ -9,7 +9,7 @@ use prost::Message;
 use super::pb;
 use crate::{
     model::{
-        Check, Datacenter, HostPort, Instance, Partition, PeerName, Protocol, ServiceKey,
+        Check, Datacenter, HostPort, Instance, Locality, Partition, PeerName, Protocol, ServiceKey,
         ServiceKind, SpiffeId, TrustDomain, sni::ExportedSni, spiffe::Principal,
     },
     runtime::error::{Quoted, Result, ResultExt},
@@ -79,6 +79,7 @@ pub(crate) fn service_instances(
             id: source.id.clone(),
             tags: source.tags.clone(),
             meta: source.meta.clone(),
+            locality: source.locality.as_ref().map(encode_locality),
             enable_tag_override: source.enable_tag_override,
             ..base_service(service, instance)
         };
@@ -177,6 +178,13 @@ fn encode_message(message: &impl Message) -> Encoded {
     }
 }
 
+fn encode_locality(locality: &Locality) -> pb::Locality {
+    pb::Locality {
+        region: locality.region.clone(),
+        zone: locality.zone.clone(),
+    }
+}
+
 /// Encodes the valid instances. Invalid instances, which Consul would reject or crash on, are left
 /// out and reported as the resource's problem.
 fn exported_service(instances: impl Iterator<Item = Result<pb::Instance>>) -> Encoded {
@@ -270,6 +278,7 @@ fn exported_instance(
         datacenter: datacenter.to_string(),
         tagged_addresses: node.tagged_addresses.clone(),
         meta: node.meta.clone(),
+        locality: node.locality.as_ref().map(encode_locality),
     };
     Ok(pb::Instance {
         node: Some(node),

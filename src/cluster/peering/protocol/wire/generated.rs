@@ -586,6 +586,8 @@ pub struct Node {
         ::prost::alloc::string::String,
         ::prost::alloc::string::String,
     >,
+    #[prost(message, optional, tag = "10")]
+    pub locality: ::core::option::Option<Locality>,
 }
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Service {
@@ -623,6 +625,15 @@ pub struct Service {
     pub tenancy: ::core::option::Option<Tenancy>,
     #[prost(string, tag = "17")]
     pub socket_path: ::prost::alloc::string::String,
+    #[prost(message, optional, tag = "19")]
+    pub locality: ::core::option::Option<Locality>,
+}
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Locality {
+    #[prost(string, tag = "1")]
+    pub region: ::prost::alloc::string::String,
+    #[prost(string, tag = "2")]
+    pub zone: ::prost::alloc::string::String,
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct ServiceAddress {

@@ -2,6 +2,8 @@
 //! each upstream is compiled on first use, kept current, and dropped when it has been idle for a
 //! while.
 
+mod discovery;
+
 use std::{
     borrow::Borrow,
     sync::{
@@ -12,14 +14,14 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use tokio::{net::TcpStream, sync::OnceCell, time::Instant};
+use tokio::{sync::OnceCell, time::Instant};
 
+use self::discovery::Discovery;
 use crate::{
     dataplane::{
         http::pool::Pool,
         routing::{
             backend::LoadGuard,
-            diagnose::{PeeringCondition, PeeringSummary, explain_missing_service},
             discovery::LocalCluster,
             dynamic_watch::DynamicWatch,
             endpoint::Endpoint,
@@ -30,15 +32,13 @@ use crate::{
     },
     mesh::Mesh,
     model::{
-        Partition, Protocol, ServiceKey, TrustDomain,
-        config::http_match::RequestHead,
-        peering::status::{Peering, PeeringState},
-        target::Target,
+        Partition, Protocol, ServiceKey, TrustDomain, config::http_match::RequestHead,
+        peering::status::Peering, target::Target,
     },
-    parts::peerings::Peerings,
+    parts::{connector::Socket, peerings::Peerings},
     runtime::{
         clock,
-        error::{Error, ErrorKind, Result, error},
+        error::{ErrorKind, Result, error},
         lifecycle::{Lifecycle, Phase},
         watch::Watch,
     },
@@ -49,9 +49,6 @@ use crate::{
 pub(crate) const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 /// The number of sweeps without a call after which an upstream is dropped: ten minutes.
 const MAX_IDLE_SWEEPS: u8 = 20;
-/// How long a call that has already failed may wait for the peering status that would explain the
-/// failure.
-const DIAGNOSIS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A cache of compiled upstreams, keyed by target.
 pub(crate) struct Upstreams {
@@ -71,7 +68,8 @@ pub(crate) struct CompiledUpstream {
     table: Box<dyn Borrow<DynamicWatch<RouteTable<Pool>>> + Send + Sync>,
     pub(crate) service: ServiceKey,
     local_partition: Partition,
-    /// The time until which a call waits for an endpoint to appear instead of failing.
+    first_used: Instant,
+    /// The latest time until which a call waits for an endpoint to appear instead of failing.
     discovery_deadline: Instant,
     /// The number of sweeps since the upstream was last used.
     idle_sweeps: AtomicU8,
@@ -113,7 +111,10 @@ impl Upstreams {
     /// Opens a plain TCP connection to an endpoint of `target`, for a gateway that passes TLS
     /// through. Returns the socket, and the guard that counts it towards the endpoint's load if the
     /// balancing policy needs that.
-    pub(crate) async fn dial(&self, target: &Target) -> Result<(TcpStream, Option<LoadGuard>)> {
+    pub(crate) async fn dial(
+        &self,
+        target: &Target,
+    ) -> Result<(Box<dyn Socket>, Option<LoadGuard>)> {
         let route_target = self.get(target)?.pick_target(None).await?;
         let timeout = route_target
             .split
@@ -167,6 +168,7 @@ impl Upstreams {
             table: Box::new(DynamicWatch::new(&self.sources, move |inputs, previous| {
                 RouteTable::compile(inputs, &local, &caller_kind, &service, &options, previous)
             })),
+            first_used: Instant::now(),
             discovery_deadline: Instant::now() + discovery_timeout.min(clock::EFFECTIVELY_FOREVER),
             local_partition: self.local.partition.clone(),
             idle_sweeps: 0.into(),
@@ -235,13 +237,19 @@ impl CompiledUpstream {
         request: Option<RequestHead<'_>>,
     ) -> Result<Arc<RouteTarget<Pool>>> {
         let pick = |table: &RouteTable<Pool>| table.pick(request).cloned();
-        let route_target = self
-            .read_when_ready(pick, |route_target| {
-                route_target
-                    .as_ref()
-                    .is_some_and(|target| target.no_endpoint_error.is_none())
-            })
-            .await?;
+        let progress = |route_target: &Option<Arc<RouteTarget<Pool>>>| {
+            let Some(route_target) = route_target else {
+                return Discovery::Incomplete;
+            };
+            match &route_target.no_endpoint_error {
+                None => Discovery::Complete,
+                Some(error) if error.kind() == ErrorKind::NotFound => {
+                    Discovery::UnknownName(route_target.service.clone())
+                }
+                Some(_) => Discovery::Incomplete,
+            }
+        };
+        let route_target = self.read_when_discovered(pick, progress).await?;
         let route_target =
             route_target.ok_or_else(|| error!(Internal, "the discovery chain is empty"))?;
         match &route_target.no_endpoint_error {
@@ -259,9 +267,11 @@ impl CompiledUpstream {
             self.is_kept_when_idle.store(true, Ordering::Relaxed);
         }
         let read = |table: &RouteTable<Pool>| (table.protocol, table.presumed_protocol);
-        let (protocol, presumed) = self
-            .read_when_ready(read, |(protocol, _)| protocol.is_some())
-            .await?;
+        let progress = |(protocol, _): &(Option<Protocol>, _)| match protocol {
+            Some(_) => Discovery::Complete,
+            None => Discovery::UnknownName(self.service.clone()),
+        };
+        let (protocol, presumed) = self.read_when_discovered(read, progress).await?;
         Ok(protocol.or(presumed).unwrap_or_default())
     }
 
@@ -282,63 +292,5 @@ impl CompiledUpstream {
 
     fn table(&self) -> &DynamicWatch<RouteTable<Pool>> {
         (*self.table).borrow()
-    }
-
-    /// Applies `read` to the table, and again after each change, until the result satisfies
-    /// `is_ready` or `discovery_deadline` has passed. Returns the last result.
-    async fn read_when_ready<T>(
-        &self,
-        read: impl Fn(&RouteTable<Pool>) -> T,
-        is_ready: impl Fn(&T) -> bool,
-    ) -> Result<T> {
-        let mut value = self.table().read(&read).await?;
-        if is_ready(&value) {
-            return Ok(value);
-        }
-        // A cloned watch treats every earlier change as unseen, so no change since the read above
-        // can be missed.
-        let mut changes = self.table().progress.clone();
-        while !is_ready(&value) && Instant::now() < self.discovery_deadline {
-            _ = Box::pin(tokio::time::timeout_at(
-                self.discovery_deadline,
-                changes.changed(),
-            ))
-            .await;
-            value = self.table().read(&read).await?;
-        }
-        Ok(value)
-    }
-
-    /// Returns a more specific error than the route table's `error`, if the peering status explains
-    /// it. The table does not watch that status, because the status changes with every heartbeat.
-    async fn diagnose(&self, service: &ServiceKey, error: &Error) -> Option<Error> {
-        if error.kind() != ErrorKind::NotFound || service.partition != self.local_partition {
-            return None;
-        }
-        let list = || async {
-            clock::with_timeout(
-                DIAGNOSIS_TIMEOUT,
-                "listing peerings",
-                self.peerings.list(service.partition.clone()),
-            )
-            .await
-            .ok()
-        };
-        let peerings = self.peering_status.get_or_init(list).await.as_ref()?.get();
-        explain_missing_service(service, &peerings.iter().map(summarize).collect::<Vec<_>>())
-    }
-}
-
-fn summarize(peering: &Peering) -> PeeringSummary<'_> {
-    let state = match peering.state {
-        PeeringState::Pending | PeeringState::Establishing => PeeringCondition::NeverConnected,
-        PeeringState::Active => PeeringCondition::Up,
-        PeeringState::Failing => PeeringCondition::Down,
-        PeeringState::Deleting | PeeringState::Terminated => PeeringCondition::Deleted,
-    };
-    PeeringSummary {
-        name: peering.name.as_str(),
-        state,
-        exports: &peering.imported_services,
     }
 }

@@ -1,22 +1,31 @@
 //! A workload's listening socket, and its registration in the catalog.
+//!
+//! `builder` has the optional settings, such as a `readiness` that follows the application. `serve`
+//! serves HTTP on a listener, and shuts down gracefully.
+
+pub(crate) mod builder;
+pub(crate) mod readiness;
+pub(crate) mod serve;
 
 use std::{fmt, net::SocketAddr};
 
-use tokio::net::{TcpListener, ToSocketAddrs};
+use tokio::net::{TcpListener, TcpStream, ToSocketAddrs};
 
 use super::{
-    Workload, authorize::ConnectionPurpose, inbound::AuthenticatedConnection, stream::InboundStream,
+    Workload, authorize::ConnectionPurpose, caller::SocketEnds, inbound::AuthenticatedConnection,
+    stream::InboundStream,
 };
 use crate::{
     dataplane::http::{service::HttpService, transport::transport},
     mesh::registration::Registration,
-    model::{HostPort, Instance, InstanceKey},
+    model::{Instance, InstanceKey},
     runtime::{
         accept,
         accept::HandshakeAcceptor,
         error::{Error, Result, ensure, error},
         lifecycle::{Lifecycle, Phase, StopOnDrop},
         log,
+        watch::Watch,
     },
 };
 
@@ -38,36 +47,46 @@ pub struct Listener {
 
 impl Workload {
     /// Listens on `address`, and registers that address as an instance of this service. If the
-    /// catalog is read-only, nothing is registered.
+    /// catalog is read-only, nothing is registered. [`listener`](Self::listener) has more settings.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`ListenerBuilder::bind`](crate::ListenerBuilder::bind) does.
     pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
-        let (socket, bound) = accept::bind(address).await?;
-        let advertised = HostPort::from_bound_address(bound).ok_or_else(|| {
-            error!(
-                Invalid,
-                "other services cannot dial {bound}; listen on one address, or use `listen_as`"
-            )
-        })?;
-        self.listen_as(
-            socket,
-            Instance::new(self.0.service.name.as_str(), advertised)?.native(),
-        )
-        .await
+        self.listener().bind(address).await
     }
 
     /// Listens on your `socket`, and registers `instance` for it. Use this to advertise another
     /// address, or to add tags. `instance` must be a [`native`](Instance::native) instance of this
     /// service, or a proxy for it.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`register`](Self::register) does.
     pub async fn listen_as(&self, socket: TcpListener, instance: Instance) -> Result<Listener> {
-        let registration = self.register(instance).await?;
-        let mut listener = self.listen_unregistered(socket, registration.instance().clone())?;
-        listener.registration = Some(registration);
-        Ok(listener)
+        self.listen_registered(socket, self.register(instance).await?)
     }
 
     /// Registers `instance` for a socket that you manage yourself, and whose connections you pass
     /// to [`accept`](Self::accept). `instance` must be a [`native`](Instance::native) instance of
     /// this service, or a proxy for it.
-    pub async fn register(&self, mut instance: Instance) -> Result<Registration> {
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if `instance` is malformed or is for another service, with `Denied` if
+    /// the ACL token may not register it, and with `Unavailable` or `TimedOut` if the catalog
+    /// cannot be reached or the workload is shutting down.
+    pub async fn register(&self, instance: Instance) -> Result<Registration> {
+        self.register_with_readiness(instance, None).await
+    }
+
+    /// Like [`register`](Self::register). With `readiness`, the instance is healthy only while that
+    /// watch is true.
+    async fn register_with_readiness(
+        &self,
+        mut instance: Instance,
+        readiness: Option<Watch<bool>>,
+    ) -> Result<Registration> {
         let mesh = &self.0.mesh;
         let service = &self.0.service;
         self.0
@@ -82,7 +101,36 @@ impl Workload {
             Invalid,
             "the instance is neither a native one nor a proxy of {service}"
         );
-        Registration::new(mesh, mesh.catalog_part(), &self.0.lifecycle, instance).await
+        Registration::new(
+            mesh,
+            mesh.catalog_part(),
+            &self.0.lifecycle,
+            instance,
+            readiness,
+        )
+        .await
+    }
+
+    /// Listens on `socket`, and keeps `registration` for as long as the listener is open.
+    fn listen_registered(
+        &self,
+        socket: TcpListener,
+        registration: Registration,
+    ) -> Result<Listener> {
+        let mut listener = self.listen_unregistered(socket, registration.instance().clone())?;
+        listener.registration = Some(registration);
+        Ok(listener)
+    }
+
+    /// Runs the handshake on a socket that a listener has accepted.
+    async fn authenticate_socket(
+        self,
+        socket: TcpStream,
+        is_http: bool,
+    ) -> Result<AuthenticatedConnection> {
+        let socket_ends = SocketEnds::of(&socket);
+        self.authenticate(transport(socket), socket_ends, is_http)
+            .await
     }
 
     /// Listens on `socket` without registering, for an `instance` that has been registered
@@ -123,24 +171,17 @@ impl Listener {
     }
 
     /// Returns the next connection that the intentions allow. Denied connections are closed and
-    /// logged. Fails only when the workload shuts down. This method is cancel safe.
+    /// logged. This method is cancel safe.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Unavailable` once the workload shuts down.
     pub async fn accept(&mut self) -> Result<InboundStream> {
         loop {
             let connection = self.next_authenticated(|| false).await?;
             if let Some(stream) = self.admit(connection) {
                 return Ok(stream);
             }
-        }
-    }
-
-    /// Serves HTTP/1.1 and HTTP/2 with a tower service, such as an axum router, until the workload
-    /// shuts down.
-    ///
-    /// Each request is authorized on its normalized path, and carries its [`Caller`](crate::Caller)
-    /// as an extension. A denied request gets a 403 and never reaches the service.
-    pub async fn serve_http(mut self, service: impl HttpService) {
-        while let Ok(connection) = self.next_authenticated(|| true).await {
-            self.spawn_http(connection, service.clone());
         }
     }
 
@@ -172,11 +213,7 @@ impl Listener {
         is_http: impl Fn() -> bool,
     ) -> Result<AuthenticatedConnection> {
         if let Some(acceptor) = &mut self.acceptor {
-            let handshake = |socket| {
-                let workload = self.workload.clone();
-                let is_http = is_http();
-                async move { workload.authenticate(transport(socket), is_http).await }
-            };
+            let handshake = |socket| self.workload.clone().authenticate_socket(socket, is_http());
             tokio::select! {
                 biased;
                 () = self.lifecycle.reached(Phase::Draining) => {}

@@ -1,0 +1,124 @@
+//! Lists the instances that are registered in the cluster's store beside those of a host's catalog.
+//!
+//! A cluster whose catalog has been replaced still keeps some registrations itself: its own
+//! gateway, its servers, and whatever registers through a server's HTTP API. A server runs the
+//! checks of those registrations and expires them, which a host's [`Registry`] has no way to do.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use super::stored::StoredCatalog;
+use crate::{
+    model::{Check, Instance, InstanceKey, Partition, Scope, ServiceKey, instance::Instances},
+    parts::catalog::{Catalog, Registry},
+    runtime::{
+        BoxFuture,
+        error::{Result, error},
+        watch::Watch,
+    },
+};
+
+/// The service name under which other processes look up the mesh gateways.
+const GATEWAY_SERVICE: &str = "mesh-gateway";
+
+/// The union of a host's catalog and the built-in one. It is writable if the host's catalog is.
+pub(crate) struct MergedCatalog {
+    pub(crate) host: Arc<dyn Catalog>,
+    pub(crate) stored: Arc<StoredCatalog>,
+}
+
+impl Catalog for MergedCatalog {
+    fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
+        Box::pin(async move {
+            let host = self.host.services(scope.clone()).await?;
+            let stored = self.stored.services(scope).await?;
+            Ok(host.combine(&stored, |host, stored| {
+                let names: BTreeSet<_> = host.iter().chain(stored).collect();
+                names.into_iter().cloned().collect()
+            }))
+        })
+    }
+
+    fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        Box::pin(async move {
+            let mut host = self.host.instances(service.clone()).await?;
+            // A host's catalog need not list its gateways by name too, but the HTTP API has no
+            // other way to ask for them.
+            if service.peer.is_none()
+                && service.namespace.is_default()
+                && service.name == GATEWAY_SERVICE
+            {
+                let gateways = self.host.gateways(service.partition.clone()).await?;
+                host = merge(&host, &gateways);
+            }
+            Ok(merge(&host, &self.stored.instances(service).await?))
+        })
+    }
+
+    fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        Box::pin(async move {
+            let host = self.host.mesh_instances(service.clone()).await?;
+            Ok(merge(&host, &self.stored.mesh_instances(service).await?))
+        })
+    }
+
+    fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
+        Box::pin(async move {
+            let host = self.host.gateways(partition.clone()).await?;
+            Ok(merge(&host, &self.stored.gateways(partition).await?))
+        })
+    }
+
+    fn registry(&self) -> Option<&dyn Registry> {
+        self.host.registry().map(|_| self as _)
+    }
+}
+
+impl Registry for MergedCatalog {
+    fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move { self.registry_of(&instance.key())?.register(instance).await })
+    }
+
+    fn register_listener(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let registry = self.registry_of(&instance.key())?;
+            registry.register_listener(instance).await
+        })
+    }
+
+    fn deregister(&self, instance: InstanceKey) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move { self.registry_of(&instance)?.deregister(instance).await })
+    }
+
+    fn set_check(&self, instance: InstanceKey, check: Check) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let registry = self.registry_of(&instance)?;
+            registry.set_check(instance, check).await
+        })
+    }
+}
+
+impl MergedCatalog {
+    /// Returns the registry in which a write to `instance` takes effect: the store's if the store
+    /// holds the instance, and otherwise the host's.
+    fn registry_of(&self, instance: &InstanceKey) -> Result<&dyn Registry> {
+        if self.stored.contains(instance) {
+            return Ok(&*self.stored);
+        }
+        self.host
+            .registry()
+            .ok_or_else(|| error!(Unsupported, "the host's catalog is read-only"))
+    }
+}
+
+/// Watches the instances of `base`, followed by those of `added`. An instance of `added` replaces
+/// the instance of `base` that has the same key, as a second registration replaces the first.
+fn merge(base: &Watch<Instances>, added: &Watch<Instances>) -> Watch<Instances> {
+    base.combine(added, |base, added| {
+        let added_keys: BTreeSet<_> = added.iter().map(|instance| instance.key()).collect();
+        base.iter()
+            .filter(|instance| added_keys.is_empty() || !added_keys.contains(&instance.key()))
+            .chain(added)
+            .cloned()
+            .collect()
+    })
+}

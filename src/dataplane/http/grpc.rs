@@ -1,0 +1,252 @@
+//! The deadlines of gRPC calls, and the reporting of a failure in the middle of a gRPC response.
+//!
+//! A client states its deadline in the header `grpc-timeout`. Each hop turns that duration into an
+//! instant when the request arrives, ends the call at that instant, and tells the next hop how much
+//! time is left. As gRPC specifies, the deadline covers the whole call, including its streams.
+
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, Response, header::CONTENT_TYPE, request::Parts};
+use http_body::Frame;
+use tokio::time::Instant;
+
+use super::{body::Body, failure::Failure};
+use crate::{
+    policy::error_format::ErrorFormat,
+    runtime::{
+        clock,
+        error::{Error, ErrorKind, Result, error},
+    },
+};
+
+const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+const MAX_TIMEOUT_DIGITS: u32 = 8;
+/// The units of `grpc-timeout`, from the finest to the coarsest.
+const UNITS: [(char, Duration); 6] = [
+    ('n', Duration::from_nanos(1)),
+    ('u', Duration::from_micros(1)),
+    ('m', Duration::from_millis(1)),
+    ('S', Duration::from_secs(1)),
+    ('M', Duration::from_secs(60)),
+    ('H', Duration::from_secs(3600)),
+];
+
+/// The instant at which a gRPC call ends. It travels through a process as a request extension, so
+/// that time spent between receiving a request and forwarding it counts too.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct GrpcDeadline(Instant);
+
+impl GrpcDeadline {
+    /// Returns the deadline of a request, and stores it in the request's extensions. Returns `None`
+    /// unless the request is a gRPC call with a valid `grpc-timeout`.
+    pub(crate) fn start(head: &mut Parts) -> Option<Self> {
+        let earlier = head.extensions.remove::<Self>();
+        let timeout = parse_timeout(head.headers.get(GRPC_TIMEOUT)?.to_str().ok()?)?;
+        if ErrorFormat::for_request(&head.headers) != ErrorFormat::Grpc {
+            return None;
+        }
+        let stated = Self(Instant::now() + timeout.min(clock::EFFECTIVELY_FOREVER));
+        let deadline = earlier.map_or(stated, |earlier| earlier.min(stated));
+        head.extensions.insert(deadline);
+        Some(deadline)
+    }
+
+    /// Sets `grpc-timeout` to the time that is left.
+    pub(crate) fn write_remaining(self, headers: &mut HeaderMap) {
+        let remaining = self.0.saturating_duration_since(Instant::now());
+        if let Ok(value) = HeaderValue::try_from(format_timeout(remaining)) {
+            headers.insert(GRPC_TIMEOUT, value);
+        }
+    }
+
+    /// Awaits a response, and fails with `TimedOut` at the deadline. Reading the response's body
+    /// also fails at the deadline.
+    pub(crate) async fn limit(
+        self,
+        responding: impl Future<Output = Result<Response<Body>>>,
+    ) -> Result<Response<Body>> {
+        if self.has_passed() {
+            return Err(exceeded());
+        }
+        match tokio::time::timeout_at(self.0, responding).await {
+            // The next hop's timer can fire just before this one. Discard its late response, because
+            // servers differ in the status with which they report a deadline.
+            Ok(outcome) if !self.has_passed() => Ok(outcome?.map(|body| self.limit_body(body))),
+            _ => Err(exceeded()),
+        }
+    }
+
+    /// Returns `body`, changed so that reading it fails with `TimedOut` at the deadline.
+    pub(crate) fn limit_body(self, body: Body) -> Body {
+        let expired = async move {
+            // Read the clock as well as the timer. The other body of the same call has a timer of
+            // its own, which can fire first and break the stream.
+            let mut timer = pin!(tokio::time::sleep_until(self.0));
+            poll_fn(|cx| {
+                if self.has_passed() {
+                    Poll::Ready(())
+                } else {
+                    timer.as_mut().poll(cx)
+                }
+            })
+            .await;
+            exceeded()
+        };
+        body.abort_on(expired, || ())
+    }
+
+    fn has_passed(self) -> bool {
+        Instant::now() >= self.0
+    }
+
+    /// Like [`limit`](Self::limit) for a server, which reports the deadline to its client as the
+    /// status `DEADLINE_EXCEEDED`.
+    pub(super) async fn limit_handler(
+        self,
+        responding: impl Future<Output = Response<Body>>,
+    ) -> Response<Body> {
+        match self.limit(async { Ok(responding.await) }).await {
+            Ok(response) => end_with_status_on_timeout(response),
+            Err(error) => Failure::from(error).summary_response(ErrorFormat::Grpc),
+        }
+    }
+}
+
+/// Changes a gRPC `response` so that a timeout ends its body with `DEADLINE_EXCEEDED`. Any other
+/// error still resets the stream.
+pub(crate) fn end_with_status_on_timeout(response: Response<Body>) -> Response<Body> {
+    errors_as_status(response, |error| error.kind() == ErrorKind::TimedOut)
+}
+
+/// Changes a gRPC `response` so that its body ends with a gRPC status in the trailers where it would
+/// have failed with an error that `should_convert` accepts.
+pub(crate) fn errors_as_status(
+    response: Response<Body>,
+    should_convert: fn(&Error) -> bool,
+) -> Response<Body> {
+    let is_grpc = ErrorFormat::for_request(response.headers()) == ErrorFormat::Grpc;
+    if !is_grpc || http_body::Body::is_end_stream(response.body()) {
+        return response;
+    }
+    response.map(|body| {
+        Body::wrap(StatusBody {
+            body,
+            should_convert,
+        })
+    })
+}
+
+/// The body of a response from [`errors_as_status`].
+struct StatusBody {
+    body: Body,
+    should_convert: fn(&Error) -> bool,
+}
+
+impl http_body::Body for StatusBody {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>>>> {
+        let frame = match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
+            Some(Err(error)) if (self.should_convert)(&error) => {
+                let status = Failure::from(error).detailed_response(ErrorFormat::Grpc);
+                let mut trailers = status.into_parts().0.headers;
+                trailers.remove(CONTENT_TYPE);
+                Frame::trailers(trailers)
+            }
+            Some(Ok(frame)) => frame,
+            end_or_error => return Poll::Ready(end_or_error),
+        };
+        // The call is over once it has a status, so nothing that happens later may change it.
+        if frame.is_trailers() {
+            self.body = Body::empty();
+        }
+        Poll::Ready(Some(Ok(frame)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+}
+
+fn exceeded() -> Error {
+    error!(TimedOut, "the call's deadline was exceeded")
+}
+
+/// Parses a `grpc-timeout`: up to eight digits, followed by a unit.
+fn parse_timeout(text: &str) -> Option<Duration> {
+    let (digits, unit) = UNITS
+        .into_iter()
+        .find_map(|(letter, unit)| Some((text.strip_suffix(letter)?, unit)))?;
+    let is_valid = digits.len() <= MAX_TIMEOUT_DIGITS as usize
+        && digits.bytes().all(|byte| byte.is_ascii_digit());
+    unit.checked_mul(digits.parse().ok().filter(|_| is_valid)?)
+}
+
+/// Formats a `grpc-timeout` in the finest unit that fits. It rounds up, so that the next hop's
+/// deadline never comes before this hop's.
+fn format_timeout(timeout: Duration) -> String {
+    let max_count = 10u128.pow(MAX_TIMEOUT_DIGITS) - 1;
+    let (count, letter) = UNITS
+        .into_iter()
+        .map(|(letter, unit)| (timeout.as_nanos().div_ceil(unit.as_nanos()), letter))
+        .find(|(count, _)| *count <= max_count)
+        .unwrap_or((max_count, 'H'));
+    format!("{count}{letter}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_unit_is_parsed() {
+        let texts = ["2n", "2u", "2m", "2S", "2M", "99999999H"];
+        let nanos = texts.map(|text| parse_timeout(text).unwrap().as_nanos());
+        let second = 1_000_000_000;
+        let longest = 99_999_999 * 3600 * second;
+        assert_eq!(
+            nanos,
+            [2, 2_000, 2_000_000, 2 * second, 120 * second, longest]
+        );
+    }
+
+    #[test]
+    fn a_malformed_timeout_is_no_deadline() {
+        for text in [
+            "",
+            "S",
+            "5",
+            "5s",
+            "+5S",
+            "-5S",
+            "1.5S",
+            " 5S",
+            "123456789n",
+            "5é",
+        ] {
+            assert_eq!(parse_timeout(text), None, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_timeout_is_formatted_in_eight_digits_and_never_shortened() {
+        assert_eq!(format_timeout(Duration::ZERO), "0n");
+        assert_eq!(
+            format_timeout(Duration::from_nanos(99_999_999)),
+            "99999999n"
+        );
+        assert_eq!(format_timeout(Duration::from_nanos(100_000_001)), "100001u");
+        assert_eq!(format_timeout(Duration::from_secs(100)), "100000m");
+        assert_eq!(format_timeout(Duration::MAX), "99999999H");
+    }
+}

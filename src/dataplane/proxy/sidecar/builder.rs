@@ -1,0 +1,132 @@
+//! The settings of a [`Sidecar`], and its start-up.
+
+use std::collections::HashMap;
+
+use tokio::task::JoinSet;
+use tower_layer::Layer;
+
+use super::{Sidecar, config::SidecarConfig, inbound::InboundProxy, listeners::SidecarListeners};
+use crate::{
+    dataplane::{http::service::HttpService, proxy::layers::ProxyService},
+    mesh::Mesh,
+    model::{Service, target::Target},
+    runtime::{
+        error::Result,
+        lifecycle::{Lifecycle, Phase},
+        watch::{Publisher, Watch},
+    },
+};
+
+/// Settings for a [`Sidecar`]. Created by [`Sidecar::builder`].
+///
+/// Each layer is applied once, so its state is shared by all connections. A layer that is added
+/// later runs earlier, as in axum.
+#[derive(Debug)]
+#[must_use]
+pub struct SidecarBuilder {
+    mesh: Mesh,
+    registration: Watch<Option<Service>>,
+    inbound_layers: ProxyService,
+    outbound_layers: ProxyService,
+}
+
+impl SidecarBuilder {
+    pub(super) fn new(mesh: &Mesh, registration: Watch<Option<Service>>) -> Self {
+        Self {
+            mesh: mesh.clone(),
+            registration,
+            inbound_layers: ProxyService::BARE,
+            outbound_layers: ProxyService::BARE,
+        }
+    }
+
+    /// Wraps the requests from the mesh to the application in a tower layer. The layer runs after
+    /// the intentions have allowed a request, which has its [`Caller`](crate::Caller) as an extension.
+    ///
+    /// The service must have an HTTP protocol. If its protocol later changes to `tcp`, the sidecar
+    /// keeps serving HTTP, so that no caller bypasses the layer.
+    pub fn inbound_layer<L>(self, layer: L) -> Self
+    where
+        L: Layer<ProxyService, Service: HttpService + Sync>,
+    {
+        Self {
+            inbound_layers: self.inbound_layers.wrap(&layer),
+            ..self
+        }
+    }
+
+    /// Wraps the requests from the application to its upstreams in a tower layer. Each request has
+    /// its upstream's [`Target`] as an extension. Connections to a `tcp` upstream have no requests,
+    /// and do not pass through the layer.
+    pub fn outbound_layer<L>(self, layer: L) -> Self
+    where
+        L: Layer<ProxyService, Service: HttpService + Sync>,
+    {
+        Self {
+            outbound_layers: self.outbound_layers.wrap(&layer),
+            ..self
+        }
+    }
+
+    /// Starts the sidecar.
+    ///
+    /// Later changes to the registration open and close listeners, and do not affect open
+    /// connections. If the registration becomes invalid or is removed, the sidecar logs that and
+    /// keeps its last configuration.
+    ///
+    /// # Errors
+    ///
+    /// - `NotFound` if the registration does not exist.
+    /// - `Invalid` if it does not describe a proxy, or if a `tcp` service has an inbound layer.
+    /// - `Conflict` if one of its ports is in use.
+    /// - Otherwise the errors of [`Mesh::workload`].
+    pub async fn start(self) -> Result<Sidecar> {
+        let Self {
+            mesh,
+            mut registration,
+            inbound_layers,
+            outbound_layers,
+        } = self;
+        let config = SidecarConfig::from_registration(&*registration.wait_for(|_| true).await)?;
+        let mesh = mesh.for_partition_or_own(&config.service.partition);
+        let workload = mesh
+            .workload(Target {
+                partition: None,
+                ..Target::from(&config.service)
+            })
+            .await?;
+        let config = Publisher::new(config);
+        let inbound = InboundProxy::new(&mesh, &workload, &config.watch(), inbound_layers).await?;
+        let (app_connections, stop_on_drop) = Lifecycle::new(None);
+        let mut listeners = SidecarListeners {
+            workload: workload.clone(),
+            config,
+            token_status: workload.token_status(),
+            inbound,
+            outbound_layers,
+            app_connections: app_connections.clone(),
+            accept_tasks: HashMap::new(),
+        };
+        listeners.reconcile().await?;
+        let all_bound = Publisher::new(true);
+        let ready = workload
+            .readiness()
+            .combine(&all_bound.watch(), |running, all_bound| {
+                *running && *all_bound
+            });
+        let mut listeners_task = JoinSet::new();
+        listeners_task.spawn(async move {
+            tokio::select! {
+                () = listeners.workload.lifecycle().reached(Phase::Stopped) => {}
+                () = listeners.run(registration, &all_bound) => {}
+            }
+        });
+        Ok(Sidecar {
+            workload,
+            ready,
+            app_connections,
+            _listeners_task: listeners_task,
+            _stop_on_drop: stop_on_drop,
+        })
+    }
+}

@@ -1,0 +1,142 @@
+//! Decides how long the first calls to an upstream wait for it to be discovered, and explains why a
+//! service was not found.
+//!
+//! A call waits only while there is a reason to expect endpoints, so that a mistyped name fails
+//! quickly.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::CompiledUpstream;
+use crate::{
+    dataplane::{
+        http::pool::Pool,
+        routing::{
+            diagnose::{PeeringCondition, PeeringSummary, explain_missing_service},
+            table::RouteTable,
+        },
+    },
+    model::{
+        ServiceKey,
+        peering::status::{Peering, PeeringState},
+    },
+    runtime::{
+        clock,
+        error::{Error, ErrorKind, Result},
+    },
+};
+
+/// How long a call waits for a service of this cluster that has no instance at all, in case its
+/// registration is still on its way from a server.
+const LOCAL_GRACE_PERIOD: Duration = Duration::from_millis(200);
+/// How long a call waits for a service that its peer does not list, in case the export is still on
+/// its way from that peer.
+const IMPORT_GRACE_PERIOD: Duration = Duration::from_secs(1);
+/// How long a call may wait for the status of the peerings.
+const PEERING_STATUS_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// How much a route table knows of what a call needs.
+pub(super) enum Discovery {
+    Complete,
+    /// The service is known, but has no usable endpoint yet.
+    Incomplete,
+    /// Nothing is known about this service, which the call is routed to.
+    UnknownName(ServiceKey),
+}
+
+impl CompiledUpstream {
+    /// Applies `read` to the table, and again after each change, until `progress` says that the
+    /// result is complete or there is no reason to wait any longer. Returns the last result.
+    pub(super) async fn read_when_discovered<T>(
+        &self,
+        read: impl Fn(&RouteTable<Pool>) -> T,
+        progress: impl Fn(&T) -> Discovery,
+    ) -> Result<T> {
+        let mut value = self.table().read(&read).await?;
+        if matches!(progress(&value), Discovery::Complete) {
+            return Ok(value);
+        }
+        // A cloned watch treats every earlier change as unseen, so no change since the read above
+        // can be missed.
+        let mut changes = self.table().progress.clone();
+        // The grace period starts again whenever the peer is found to be still sending the service.
+        let mut grace_start = self.first_used;
+        while Instant::now() < self.discovery_deadline {
+            let deadline = match progress(&value) {
+                Discovery::Complete => break,
+                Discovery::Incomplete => self.discovery_deadline,
+                Discovery::UnknownName(service) => {
+                    if Box::pin(self.is_import_expected(&service)).await {
+                        grace_start = Instant::now();
+                    }
+                    self.discovery_deadline
+                        .min(grace_start + grace_period(&service))
+                }
+            };
+            if Instant::now() >= deadline {
+                break;
+            }
+            _ = Box::pin(tokio::time::timeout_at(deadline, changes.changed())).await;
+            value = self.table().read(&read).await?;
+        }
+        Ok(value)
+    }
+
+    /// Returns a more specific error than the route table's `error`, if the peering status explains
+    /// it.
+    pub(super) async fn diagnose(&self, service: &ServiceKey, error: &Error) -> Option<Error> {
+        if error.kind() != ErrorKind::NotFound || service.partition != self.local_partition {
+            return None;
+        }
+        let peerings = self.current_peerings().await?;
+        explain_missing_service(service, &peerings.iter().map(summarize).collect::<Vec<_>>())
+    }
+
+    /// Returns whether `service` belongs to a peer that is still connecting, or that has announced
+    /// the service but has not sent its instances yet.
+    async fn is_import_expected(&self, service: &ServiceKey) -> bool {
+        let Some(peer) = &service.peer else {
+            return false;
+        };
+        let peerings = self.current_peerings().await.unwrap_or_default();
+        peerings.iter().map(summarize).any(|peering| {
+            *peer == peering.name
+                && (matches!(peering.state, PeeringCondition::NeverConnected)
+                    || peering.exports_service(service))
+        })
+    }
+
+    /// Returns the status of the peerings, or `None` if it cannot be read. The route table does not
+    /// watch that status, because the status changes with every heartbeat.
+    async fn current_peerings(&self) -> Option<Arc<Vec<Peering>>> {
+        let list = || async {
+            let listing = self.peerings.list(self.local_partition.clone());
+            clock::with_timeout(PEERING_STATUS_TIMEOUT, "listing peerings", listing)
+                .await
+                .ok()
+        };
+        Some(self.peering_status.get_or_init(list).await.as_ref()?.get())
+    }
+}
+
+fn grace_period(service: &ServiceKey) -> Duration {
+    match service.peer {
+        Some(_) => IMPORT_GRACE_PERIOD,
+        None => LOCAL_GRACE_PERIOD,
+    }
+}
+
+fn summarize(peering: &Peering) -> PeeringSummary<'_> {
+    let state = match peering.state {
+        PeeringState::Pending | PeeringState::Establishing => PeeringCondition::NeverConnected,
+        PeeringState::Active => PeeringCondition::Up,
+        PeeringState::Failing => PeeringCondition::Down,
+        PeeringState::Deleting | PeeringState::Terminated => PeeringCondition::Deleted,
+    };
+    PeeringSummary {
+        name: peering.name.as_str(),
+        state,
+        exports: &peering.imported_services,
+    }
+}

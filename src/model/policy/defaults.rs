@@ -1,0 +1,140 @@
+//! The builders of `service-defaults` and `proxy-defaults` entries.
+
+use super::{
+    accessors::accessors,
+    entry::{self, TypedEntry, default_is_new, typed_entry},
+    fields::Fields,
+};
+use crate::model::{
+    config::defaults::{GatewayMode, Protocol, parse_protocol_setting},
+    target::Target,
+};
+
+const OVERRIDES: &str = "UpstreamConfig.Overrides";
+
+/// A `service-defaults` entry, which holds the settings of one service.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use meshpact::model::{Protocol, policy::{ServiceDefaults, UpstreamSettings}};
+///
+/// let db = UpstreamSettings::new().service("db").connect_timeout(Duration::from_secs(1));
+/// ServiceDefaults::new("api").protocol(Protocol::Http).upstream_override(db).build()?;
+/// # Ok::<_, meshpact::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct ServiceDefaults(Fields);
+
+/// The settings that a service uses to call its upstreams. See [`ServiceDefaults`].
+#[derive(Clone, Debug)]
+pub struct UpstreamSettings(Fields);
+
+/// The `proxy-defaults` entry, named `global`, which holds the defaults for every service in a
+/// partition.
+#[derive(Clone, Debug)]
+pub struct ProxyDefaults(Fields);
+
+typed_entry!(ServiceDefaults, ServiceDefaults);
+typed_entry!(ProxyDefaults, ProxyDefaults);
+default_is_new!(UpstreamSettings, ProxyDefaults);
+
+impl ServiceDefaults {
+    /// Starts the entry of `service`. Pass a [`Target`] to name a namespace or a partition.
+    pub fn new(service: impl Into<Target>) -> Self {
+        Self(entry::for_service(Self::KIND, &service.into()))
+    }
+
+    accessors! {
+        /// Sets the service's protocol. If it is not set, [`ProxyDefaults`] decides.
+        protocol, get_protocol: option(Protocol) = "Protocol";
+        /// Sets which gateways the service's outgoing calls pass through.
+        gateway_mode, get_gateway_mode: option(GatewayMode) = "MeshGateway.Mode";
+        /// Limits a sidecar's attempt to connect to its application.
+        local_connect_timeout, get_local_connect_timeout: millis = "LocalConnectTimeoutMs";
+        /// Limits a sidecar's request to its application.
+        local_request_timeout, get_local_request_timeout: millis = "LocalRequestTimeoutMs";
+        /// Sets the settings for all of the service's upstreams. They may not name a service.
+        upstream_defaults, get_upstream_defaults: block(UpstreamSettings)
+            = "UpstreamConfig.Defaults";
+        /// Replaces the settings for individual upstreams, which take precedence over the
+        /// [`upstream_defaults`](Self::upstream_defaults). Each must name a service.
+        upstream_overrides, get_upstream_overrides: list(UpstreamSettings)
+            = "UpstreamConfig.Overrides";
+    }
+
+    /// Sets the settings for the upstream that `settings` names, in place of any earlier override
+    /// that names the upstream in the same way.
+    #[must_use]
+    pub fn upstream_override(self, settings: UpstreamSettings) -> Self {
+        let mut others = self.get_upstream_overrides();
+        others.retain(|other| other.selector() != settings.selector());
+        Self(
+            self.upstream_overrides(others)
+                .0
+                .push(OVERRIDES, settings.0),
+        )
+    }
+}
+
+impl UpstreamSettings {
+    /// Starts with nothing set.
+    pub fn new() -> Self {
+        Self(Fields::new())
+    }
+
+    accessors! {
+        /// Names the upstream that an override applies to.
+        service, get_service: text = "Name";
+        /// Sets the upstream's namespace. The default is the calling service's namespace.
+        namespace, get_namespace: text = "Namespace";
+        /// Sets the upstream's partition. The default is the calling service's partition.
+        partition, get_partition: text = "Partition";
+        /// Sets the peer that the upstream is imported from.
+        peer, get_peer: text = "Peer";
+        /// Sets the protocol with which the service calls the upstream.
+        protocol, get_protocol: option(Protocol) = "Protocol";
+        /// Limits one connection attempt. This timeout overrides that of the upstream's resolver.
+        connect_timeout, get_connect_timeout: millis = "ConnectTimeoutMs";
+        /// Sets which gateways the calls to the upstream pass through.
+        gateway_mode, get_gateway_mode: option(GatewayMode) = "MeshGateway.Mode";
+    }
+
+    /// Returns the names that select the upstream, in lower case.
+    fn selector(&self) -> [Option<String>; 4] {
+        ["Name", "Namespace", "Partition", "Peer"]
+            .map(|field| self.0.text(field).map(str::to_ascii_lowercase))
+    }
+}
+
+impl ProxyDefaults {
+    /// Starts the entry with nothing set.
+    pub fn new() -> Self {
+        Self(entry::named(Self::KIND, "global"))
+    }
+
+    /// Sets the partition. The default is the partition of the mesh that writes the entry.
+    #[must_use]
+    pub fn partition(self, partition: &str) -> Self {
+        Self(self.0.with_text("Partition", partition))
+    }
+
+    /// Sets the protocol of the services whose [`ServiceDefaults`] set none.
+    ///
+    /// In a file, this field is `Config.protocol`.
+    #[must_use]
+    pub fn protocol(self, protocol: impl Into<Option<Protocol>>) -> Self {
+        Self(self.0.with("Config.protocol", protocol.into()))
+    }
+
+    /// Returns what [`protocol`](Self::protocol) sets.
+    pub fn get_protocol(&self) -> Option<Protocol> {
+        // `Config` is stored as its author wrote it, so the name may be in upper case.
+        parse_protocol_setting(self.0.json_at("Config.protocol")).unwrap_or_default()
+    }
+
+    accessors! {
+        /// Sets which gateways outgoing calls pass through, unless a service sets its own mode.
+        gateway_mode, get_gateway_mode: option(GatewayMode) = "MeshGateway.Mode";
+    }
+}
