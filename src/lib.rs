@@ -187,6 +187,8 @@ struct ServicesGuide;
 #[doc = include_str!("../docs/proxies.md")]
 struct ProxiesGuide;
 
+#[cfg(feature = "axum")]
+pub use self::dataplane::proxy::axum_layer::{AxumLayer, AxumService};
 #[cfg(feature = "rustls_0_23")]
 pub use self::dataplane::workload::rustls_0_23;
 #[cfg(feature = "server")]
@@ -202,7 +204,7 @@ pub use self::{
             layers::ProxyService,
             normalize::{MakeNormalize, Normalize},
             relay::relay,
-            sidecar::{Sidecar, builder::SidecarBuilder},
+            sidecar::{Sidecar, builder::SidecarBuilder, definition::SidecarDefinition},
         },
         routing::endpoint::Endpoint,
         workload::{

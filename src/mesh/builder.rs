@@ -12,6 +12,7 @@ use super::{
     refusals::Refusals,
     registration::Registrations,
     slot::Slot,
+    wrapped_config::WrappedConfig,
 };
 use crate::{
     model::{Action, Partition},
@@ -167,17 +168,16 @@ impl MeshBuilder {
     /// Reads config entries from `config`. Intentions and exports that are derived from config
     /// entries now follow `config`.
     ///
-    /// Intentions that come from a server, and intentions or exports that an existing mesh has
-    /// wrapped, stay as they are. The mesh then refuses to write their entries to `config`, where
-    /// the entries would have no effect. If `config` only passes calls on to the current part, use
-    /// [`wrap_config`](Self::wrap_config) instead.
+    /// Intentions that come from a server stay as they are. The mesh then refuses to write their
+    /// entries to `config`, where the entries would have no effect. If `config` only passes calls
+    /// on to the current part, use [`wrap_config`](Self::wrap_config) instead.
+    ///
+    /// Derived intentions or exports that an existing mesh has wrapped cannot follow `config`, so
+    /// [`build`](Self::build) fails unless you replace them too.
     pub fn config(mut self, config: impl Config) -> Self {
         self.config.set(Arc::new(config));
-        if self.intentions.is_inherited() {
+        if self.intentions.is_inherited() && self.intentions_origin == Origin::BackedByConfig {
             self.intentions_origin = Origin::Independent;
-        }
-        if self.exports.is_inherited() {
-            self.exports_origin = Origin::Independent;
         }
         self
     }
@@ -222,9 +222,6 @@ impl MeshBuilder {
     part_wrappers! {
         /// Uses the catalog that `wrap` makes from the current one.
         wrap_catalog(catalog: Catalog),
-        /// Uses the config that `wrap` makes from the current one. Intentions and exports that are
-        /// derived from config entries read them through the wrapper.
-        wrap_config(config: Config),
         /// Uses the identity that `wrap` makes from the current one.
         wrap_identity(identity: Identity),
         /// Uses the intentions that `wrap` makes from the current ones. If `service-intentions`
@@ -235,6 +232,24 @@ impl MeshBuilder {
         wrap_exports(exports: Exports),
         /// Uses the peerings that `wrap` makes from the current ones.
         wrap_peerings(peerings: Peerings),
+    }
+
+    /// Uses the config that `wrap` makes from the current one. Intentions and exports that are
+    /// derived from config entries read them through the wrapper. Intentions that come from a
+    /// server do not.
+    ///
+    /// Derived intentions or exports that an existing mesh has wrapped cannot read through the
+    /// wrapper, so [`build`](Self::build) fails unless you replace them too. To wrap both the
+    /// config and such a part, wrap them on the same builder.
+    pub fn wrap_config<P: Config>(
+        mut self,
+        wrap: impl FnOnce(Arc<dyn Config>) -> P + Send + Sync + 'static,
+    ) -> Self {
+        self.config.wrap(|inner| {
+            let wrapper = wrap(inner.clone());
+            Arc::new(WrappedConfig { wrapper, inner })
+        });
+        self
     }
 
     /// Sets whether a call that no intention matches is allowed or denied. This setting is only for
@@ -298,7 +313,8 @@ impl MeshBuilder {
     ///
     /// Fails with `Invalid` if the catalog or the identity is missing, if the datacenter or the
     /// partition is not a valid name, or if the [default policy](Self::default_policy) would have
-    /// no effect.
+    /// no effect. Also fails with `Invalid` if the config is replaced or wrapped, while the mesh
+    /// keeps derived intentions or exports that an existing mesh has wrapped.
     pub fn build(mut self) -> Result<Mesh> {
         let datacenter = self.datacenter.parse().at("datacenter")?;
         let partition = self.partition.parse().at("partition")?;
@@ -307,6 +323,17 @@ impl MeshBuilder {
             Invalid.at("default_policy"),
             "would have no effect, because the mesh's `Intentions` has its own default"
         );
+        for (part, origin) in [
+            ("intentions", self.intentions_origin),
+            ("exports", self.exports_origin),
+        ] {
+            ensure!(
+                origin != Origin::DerivedThenWrapped || self.config.is_unchanged(),
+                Invalid.at("config"),
+                "would have no effect on the {part}, which an earlier builder has wrapped; change \
+                 the config on the builder that calls wrap_{part}, or replace the {part} too"
+            );
+        }
         let default_policy = self.default_policy.unwrap_or(self.inherited_default_policy);
         let lifecycle = self.lifecycle.unwrap_or_else(|| {
             let (lifecycle, stop_on_drop) = Lifecycle::new(None);
@@ -381,7 +408,9 @@ impl Origin {
     fn slot_for<T: ?Sized>(self, part: &Arc<T>) -> Slot<T> {
         match self {
             Self::Derived => Slot::empty(),
-            Self::BackedByConfig | Self::Independent => Slot::inherited(part),
+            Self::DerivedThenWrapped | Self::BackedByConfig | Self::Independent => {
+                Slot::inherited(part)
+            }
         }
     }
 
@@ -389,7 +418,7 @@ impl Origin {
     /// must not be derived again, because its wrappers would be lost.
     fn with_wrappers_of<T: ?Sized>(self, slot: &Slot<T>) -> Self {
         match self {
-            Self::Derived if slot.is_wrapped() => Self::BackedByConfig,
+            Self::Derived if slot.is_wrapped() => Self::DerivedThenWrapped,
             origin => origin,
         }
     }

@@ -94,6 +94,8 @@ impl ConfigHandle {
     /// `initial` names the entry, and is what `change` starts from if the entry does not exist. The
     /// write is a compare-and-swap, so `change` runs again if another writer gets in between.
     ///
+    /// If `change` leaves a `service-intentions` entry without intentions, the entry is deleted.
+    ///
     /// ```
     /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
     /// # let mesh = meshpact::Cluster::builder("east").start().await?;
@@ -121,7 +123,12 @@ impl ConfigHandle {
         let expected_key = key.clone();
         self.compare_and_swap(key, move |current| {
             let before = current.map_or_else(|| Ok(initial.clone()), T::try_from)?;
-            let after = change(before).into_entry()?;
+            let after = change(before.located_in(&expected_key.partition));
+            if after.is_emptied() && after.key(&expected_key.partition)? == expected_key {
+                let key = current.map_or(&expected_key, ConfigEntry::key);
+                return Ok(ConfigChange::delete(key.clone()));
+            }
+            let after = after.into_entry()?;
             let after = after.with_default_partition(&expected_key.partition)?;
             ensure!(
                 *after.key() == expected_key,

@@ -30,6 +30,7 @@ pub(crate) mod refusals;
 pub(crate) mod registration;
 pub(crate) mod renewal;
 mod slot;
+mod wrapped_config;
 
 use std::{any::Any, fmt, ops::Deref, sync::Arc};
 
@@ -111,7 +112,10 @@ struct Environment {
 enum Origin {
     /// The mesh computes the part from its own `Config`.
     Derived,
-    /// The part was supplied or wrapped, but writing the config entries still changes it.
+    /// The part was derived and then wrapped. It reads the `Config` of the mesh that wrapped it,
+    /// and cannot be derived again without losing its wrappers.
+    DerivedThenWrapped,
+    /// The part was supplied, but writing the config entries still changes it.
     BackedByConfig,
     /// The config entries have no effect on the part.
     Independent,

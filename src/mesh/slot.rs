@@ -49,6 +49,11 @@ impl<T: ?Sized> Slot<T> {
         !self.wrappers.is_empty()
     }
 
+    /// Returns whether the part is an existing mesh's, and has been neither replaced nor wrapped.
+    pub(super) fn is_unchanged(&self) -> bool {
+        self.is_inherited && !self.is_wrapped()
+    }
+
     /// Returns the part, or else `default`, inside its wrappers.
     ///
     /// `monitor` is applied to each layer rather than only to the outermost. A refusal is then

@@ -37,6 +37,11 @@ pub trait Config: Send + Sync + 'static {
     ///
     /// The default implementation searches [`entries`](Self::entries) on every change. Override it
     /// if the backend can watch one entry more cheaply.
+    ///
+    /// Also override it if `entries` leaves out what this process may not read, as the config of a
+    /// `Remote` does. A `service-intentions` entry that may not be read must give `Denied`, or
+    /// [a refusal](crate::parts::Publisher::mark_refused) once it is watched. Reporting `None`
+    /// would drop the entry's denies. For the same reason, a wrapper should forward this method.
     fn entry(&self, key: ConfigKey) -> BoxFuture<'_, Result<Watch<Option<ConfigEntry>>>> {
         Box::pin(async move {
             let entries = self.entries(key.kind(), key.partition.clone()).await?;

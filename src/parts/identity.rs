@@ -35,8 +35,12 @@ pub trait Identity: Send + Sync + 'static {
     /// refuses this process.
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>>;
 
-    /// Issues a leaf certificate for `request.id`. The requester has already been authorised to use
-    /// that identity.
+    /// Issues a leaf certificate for `request.id`.
+    ///
+    /// A `Server` calls this method only for a client that may use that identity. A workload in this
+    /// process is checked by no one: the mesh requests whichever identity the host program names,
+    /// whatever its ACL token allows. An issuer in another process must therefore decide for itself
+    /// which identities this process may have.
     ///
     /// The certificate must:
     ///
@@ -88,7 +92,7 @@ pub trait Identity: Send + Sync + 'static {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CertificateRequest {
-    /// The identity to issue the certificate for. The requester has been authorised to use it.
+    /// The identity to issue the certificate for.
     pub id: SpiffeId,
     /// A PKCS #10 certificate signing request for `id`. The private key stays with the requester.
     pub csr: CertificateSigningRequestDer<'static>,

@@ -2,12 +2,12 @@
 
 use http::Method;
 
-use super::{RemoteBackend, request::ApiRequest};
+use super::{RemoteBackend, request::ApiRequest, response::ApiResponse};
 use crate::{
     consul_api::json::{ConfigChangeJson, EntryName},
     mesh::monitored::ACCESS_CONTROL_KINDS,
     model::{
-        ConfigEntry, ConfigKind, Partition,
+        ConfigEntry, ConfigKey, ConfigKind, Partition,
         config::change::ConfigChange,
         document::{Document, UnknownKeys},
     },
@@ -48,6 +48,31 @@ impl Config for RemoteBackend {
                 .map(|entry| read_entry(kind, entry))
                 .collect()
         }))
+    }
+
+    fn entry(&self, key: ConfigKey) -> BoxFuture<'_, Result<Watch<Option<ConfigEntry>>>> {
+        Box::pin(async move {
+            let list = self.entries(key.kind(), key.partition.clone()).await?;
+            let wanted = key.clone();
+            let listed =
+                list.map(move |list| list.iter().find(|entry| *entry.key() == wanted).cloned());
+            // Consul's community edition rejects a request that names a namespace.
+            let can_exist = self.0.is_meshpact || key.namespace() == "default";
+            if key.kind() != ConfigKind::ServiceIntentions || !can_exist {
+                return Ok(listed);
+            }
+            // The list leaves out an entry that the token may not read. Taking that for a deletion
+            // would drop the entry's denies, so the entry is gone only once its own route says so.
+            // Changes still come from the list, which shows a write of several entries at once.
+            let own_route = self.watch_intentions_entry(&key).await?;
+            let mut last = Option::clone(&own_route.get());
+            Ok(listed.combine(&own_route, move |listed, on_own_route| {
+                if listed.is_some() || on_own_route.is_none() {
+                    last.clone_from(listed);
+                }
+                last.clone()
+            }))
+        })
     }
 
     fn partitions(&self) -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>> {
@@ -113,6 +138,26 @@ impl ConfigWriter for RemoteBackend {
 }
 
 impl RemoteBackend {
+    /// Watches a `service-intentions` entry on its own route. Unlike the list, that route responds
+    /// with 403 if the token may not read the entry, whether or not the entry exists.
+    async fn watch_intentions_entry(&self, key: &ConfigKey) -> Result<Watch<Option<ConfigEntry>>> {
+        let request = entry_request(ApiRequest::get("/v1/config"), key)
+            .partition(&key.partition)
+            .for_access_control();
+        let parse = |response: ApiResponse| {
+            if response.is_unknown_kind() {
+                return Ok(None);
+            }
+            let read =
+                |found: ApiResponse| read_entry(ConfigKind::ServiceIntentions, found.document()?);
+            response.optional()?.map(read).transpose()
+        };
+        self.watch_with_wait(request, self.intentions_wait(), move |response| {
+            std::future::ready(parse(response))
+        })
+        .await
+    }
+
     /// Sends one change to Consul.
     async fn write_one(&self, change: &ConfigChange) -> Result<()> {
         let ConfigChange {
@@ -122,16 +167,7 @@ impl RemoteBackend {
         } = change;
         let request = match entry {
             Some(entry) => ApiRequest::put("/v1/config").json(entry)?,
-            None => {
-                let request = ApiRequest::new(Method::DELETE, "/v1/config")
-                    .segment(&key.kind().to_string())
-                    .segment(key.name());
-                if key.namespace() == "default" {
-                    request
-                } else {
-                    request.param("ns", key.namespace())
-                }
-            }
+            None => entry_request(ApiRequest::new(Method::DELETE, "/v1/config"), key),
         };
         let mut request = request.partition(&key.partition);
         if let Some(index) = if_index {
@@ -178,6 +214,16 @@ impl From<ConfigChange> for ConfigChangeJson {
             write: entry,
             if_index,
         }
+    }
+}
+
+/// Adds the kind, name and namespace of `key` to `request`.
+fn entry_request(request: ApiRequest, key: &ConfigKey) -> ApiRequest {
+    let request = request.segment(&key.kind().to_string()).segment(key.name());
+    if key.namespace() == "default" {
+        request
+    } else {
+        request.param("ns", key.namespace())
     }
 }
 

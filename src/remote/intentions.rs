@@ -52,11 +52,7 @@ impl Intentions for RemoteBackend {
             .param("name", &name)
             .partition(&destination.partition)
             .for_access_control();
-        let wait = if self.0.is_meshpact {
-            DEFAULT_WAIT
-        } else {
-            CONSUL_REFRESH_INTERVAL
-        };
+        let wait = self.intentions_wait();
         Box::pin(async move {
             let backend = self.clone();
             if self.supports_blocking(&match_request).await? {
@@ -95,6 +91,15 @@ impl Intentions for RemoteBackend {
 }
 
 impl RemoteBackend {
+    /// Returns the longest time for which a query for intentions may block.
+    pub(super) fn intentions_wait(&self) -> Duration {
+        if self.0.is_meshpact {
+            DEFAULT_WAIT
+        } else {
+            CONSUL_REFRESH_INTERVAL
+        }
+    }
+
     /// Returns whether the response to `request` has an index to block on. Consul 1.7 returns no
     /// index from the match endpoint, and plain polling would leave a new deny intention unenforced
     /// for seconds.

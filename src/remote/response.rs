@@ -124,8 +124,8 @@ impl ApiResponse {
         Document::from_json(&self.error_for_status()?.body).context("the server's response")
     }
 
-    /// Deserializes the body of a successful response directly with serde. This is for endpoints
-    /// that only meshpact has, which do not need the leniency of [`read`](Self::read).
+    /// Deserializes the body of a successful response directly with serde. This is for responses
+    /// that do not need the leniency of [`read`](Self::read).
     pub(crate) fn decode<T: DeserializeOwned>(self) -> Result<T> {
         let decoded = serde_json::from_slice(&self.error_for_status()?.body);
         decoded.map_err(|cause| {

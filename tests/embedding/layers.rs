@@ -19,7 +19,7 @@ use meshpact::{
 };
 use tokio::net::TcpStream;
 use tower::{
-    BoxError, Layer, ServiceBuilder, ServiceExt,
+    BoxError, Layer, ServiceExt,
     layer::layer_fn,
     service_fn,
     util::{MapRequestLayer, MapResponseLayer},
@@ -345,6 +345,7 @@ async fn a_websocket_passes_through_layers() {
     );
 }
 
+#[cfg(feature = "axum")]
 #[tokio::test]
 async fn axums_middleware_works_as_a_layer() {
     async fn add_stamp(
@@ -356,9 +357,7 @@ async fn axums_middleware_works_as_a_layer() {
             .insert("x-layers", "axum".parse().unwrap());
         next.run(request).await
     }
-    let layer = ServiceBuilder::new()
-        .map_request(|request: Request<Body>| request.map(axum::body::Body::new))
-        .layer(axum::middleware::from_fn(add_stamp));
+    let layer = meshpact::AxumLayer::new(axum::middleware::from_fn(add_stamp));
     let mesh = http_cluster().await;
     let api = inbound_sidecar(&mesh, "api").await.inbound_layer(layer);
     let _api = api.start().await.unwrap();
@@ -402,4 +401,16 @@ async fn a_later_change_to_tcp_does_not_bypass_an_inbound_layer() {
         stamps(call(&web, "api", request("/", &[])).await).await,
         "web"
     );
+}
+
+#[tokio::test]
+async fn an_outbound_layer_sees_the_path_that_the_destination_serves() {
+    let mesh = http_cluster().await;
+    http_service(&mesh, "api", application()).await;
+    let (sidecar, upstream) = outbound_sidecar(&mesh);
+    let sidecar = sidecar.outbound_layer(stamp(|request| request.uri().path().into()));
+    let _sidecar = sidecar.start().await.unwrap();
+
+    let response = send_to(upstream, request("/public/../admin", &[])).await;
+    assert_eq!(stamps(response).await, "/admin");
 }

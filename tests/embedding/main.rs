@@ -2,7 +2,7 @@
 //! the host's own parts and telemetry.
 //!
 //! - Serving and calling: `serving`, `listener_health`, `clients` and `grpc`.
-//! - Proxies: `layers` and `own_proxy`.
+//! - Proxies: `defined_sidecar`, `layers` and `own_proxy`.
 //! - Parts and policy: `mixed_parts`, `served_catalog`, `locality` and `typed_policy`.
 //! - Telemetry: `metrics` and `traces`.
 //! - `test_helpers` covers the `testing` feature, and `examples` runs the examples that join a
@@ -12,6 +12,7 @@
 mod support;
 
 mod clients;
+mod defined_sidecar;
 #[cfg(feature = "server")]
 mod examples;
 mod grpc;

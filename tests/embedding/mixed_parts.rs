@@ -198,7 +198,7 @@ async fn entries_for_a_replaced_part_are_refused_in_every_mesh_built_from_it() {
 }
 
 #[tokio::test]
-async fn wrapped_intentions_follow_the_entries_and_are_not_lost_to_a_new_config() {
+async fn wrapped_intentions_follow_the_entries_and_are_kept_by_a_later_builder() {
     let switch = Publisher::new(false);
     let is_on = switch.watch();
     let east = cluster_builder("east")
@@ -212,15 +212,49 @@ async fn wrapped_intentions_follow_the_entries_and_are_not_lost_to_a_new_config(
     let mut stream = workload(&east, "web").await.connect("db").await.unwrap();
     assert!(echoes(&mut stream).await);
 
-    let config = cluster("other").await.parts().config;
-    let mixed = east.to_builder().config(config).build().unwrap();
-    assert!(allows(&mixed, "web", "db").await);
-    let written = mixed.intentions().allow("jobs", "db").await;
-    assert_error(written, ErrorKind::Unsupported, "would have no effect");
+    let mixed = east.to_builder().identity(authority()).build().unwrap();
+    mixed.intentions().allow("jobs", "db").await.unwrap();
+    assert!(allows(&mixed, "web", "db").await && allows(&mixed, "jobs", "db").await);
 
     switch.publish(true);
     assert_closes_promptly(&mut stream).await;
     assert!(!allows(&mixed, "web", "db").await);
+}
+
+#[tokio::test]
+async fn a_config_that_an_already_wrapped_part_cannot_follow_is_refused() {
+    let other = cluster("other").await.parts();
+    let intentions = Cluster::builder("east").wrap_intentions(|part| part);
+    let exports = Cluster::builder("east").wrap_exports(|part| part);
+    for (east, message) in [(intentions, "wrap_intentions"), (exports, "wrap_exports")] {
+        let east = east.start().await.unwrap();
+        let rebuilt = east.to_builder().build().unwrap();
+        for builder in [
+            east.to_builder().wrap_config(PassThrough),
+            east.to_builder().config(other.config.clone()),
+            rebuilt.to_builder().wrap_config(PassThrough),
+        ] {
+            assert_error(builder.build(), ErrorKind::Invalid, message);
+        }
+        let replaced = east
+            .to_builder()
+            .wrap_config(PassThrough)
+            .intentions(other.intentions.clone())
+            .exports(other.exports.clone());
+        replaced.build().unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_cluster_refuses_a_default_deny_that_its_intentions_would_override() {
+    let closed = cluster("other").await.parts().intentions;
+    let east = || Cluster::builder("east").intentions(closed.clone());
+    let denying = east().default_policy(Action::Deny).start().await;
+    assert_error(denying, ErrorKind::Invalid, "default_policy");
+
+    for builder in [east(), east().default_policy(Action::Allow)] {
+        assert!(!allows(&builder.start().await.unwrap(), "web", "db").await);
+    }
 }
 
 #[tokio::test]

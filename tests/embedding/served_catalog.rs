@@ -1,5 +1,9 @@
 //! A `Server` serves a host's own parts to other processes.
 
+mod displacement;
+mod inventories;
+mod refusals;
+
 use std::{
     net::SocketAddr,
     sync::Arc,
@@ -129,6 +133,22 @@ async fn read(server: &Server, path: &str) -> (u64, Value) {
     let body = response.text().await.unwrap();
     assert!(status.is_success(), "{path}: {status} {body}");
     (index, serde_json::from_str(&body).unwrap())
+}
+
+/// Bootstraps ACLs, and gives the anonymous token a policy with `rules`.
+async fn allow_anonymous(server: &Server, rules: &str) {
+    let root = connect(server).await.acl().bootstrap().await.unwrap();
+    for (path, body) in [
+        ("acl/policy", json!({"Name": "anonymous", "Rules": rules})),
+        (
+            "acl/token/00000000-0000-0000-0000-000000000002",
+            json!({"Policies": [{"Name": "anonymous"}]}),
+        ),
+    ] {
+        let request = http().put(url(server, path)).body(body.to_string());
+        let response = request.bearer_auth(root.secret().unwrap()).send().await;
+        response.unwrap().error_for_status().unwrap();
+    }
 }
 
 /// Returns an instance of `service` on the node `node`.
@@ -360,19 +380,8 @@ async fn acls_filter_the_hosts_services() {
         .bind("127.0.0.1:0")
         .await
         .unwrap();
-    let root = connect(&server).await.acl().bootstrap().await.unwrap();
     let rules = r#"service "db" { policy = "read" } node_prefix "" { policy = "read" }"#;
-    for (path, body) in [
-        ("acl/policy", json!({"Name": "db", "Rules": rules})),
-        (
-            "acl/token/00000000-0000-0000-0000-000000000002",
-            json!({"Policies": [{"Name": "db"}]}),
-        ),
-    ] {
-        let request = http().put(url(&server, path)).body(body.to_string());
-        let response = request.bearer_auth(root.secret().unwrap()).send().await;
-        response.unwrap().error_for_status().unwrap();
-    }
+    allow_anonymous(&server, rules).await;
 
     assert_eq!(read(&server, "catalog/services").await.1, json!({"db": []}));
     assert_eq!(read(&server, "health/service/vault").await.1, json!([]));

@@ -1,7 +1,9 @@
 //! Tests the builders and views in `model::policy`. `kinds` compares each builder with its JSON,
-//! and this file covers errors, and reading and writing through a mesh.
+//! `removals` tests the methods that remove something, and this file covers errors, and reading and
+//! writing through a mesh.
 
 mod kinds;
+mod removals;
 
 use std::time::Duration;
 

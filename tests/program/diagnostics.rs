@@ -17,6 +17,7 @@ async fn the_commands_that_why_prints_fix_the_call() {
         Process::start(east.command(&format!("gateway --address {}", free_address()))).await;
     for (server, peer, step) in [(&west, "east", "export"), (&east, "west", "intention")] {
         let output = server.run(&format!("why web db --peer {peer}")).await;
+        assert!(output.stderr.contains("is in the peer; to choose"));
         let last_line = output.stdout.lines().last().unwrap();
         let (_, remedy) = last_line.split_once(": meshpact ").unwrap();
         let remedy = remedy.to_owned();

@@ -27,7 +27,8 @@ use crate::{
 pub struct ClusterBuilder {
     datacenter: String,
     network: NetworkSettings,
-    default_policy: Action,
+    /// The default policy, if it has been set.
+    default_policy: Option<Action>,
     import_expiry: Option<Duration>,
     limits: Limits,
     custom_parts: CustomParts,
@@ -96,7 +97,7 @@ impl ClusterBuilder {
                 gateway: None,
                 gateway_wan: None,
             },
-            default_policy: Action::Deny,
+            default_policy: None,
             import_expiry: None,
             limits: Limits::default(),
             custom_parts: CustomParts::default(),
@@ -142,9 +143,13 @@ impl ClusterBuilder {
     }
 
     /// Sets whether traffic that no intention matches is allowed or denied.
+    ///
+    /// A custom [`intentions`](Self::intentions) part has its own default, which takes the place of
+    /// this setting. [`start`](Self::start) then refuses `Deny`, because the cluster could not
+    /// enforce it, and ignores `Allow` with a warning.
     pub fn default_policy(self, default_policy: Action) -> Self {
         Self {
-            default_policy,
+            default_policy: Some(default_policy),
             ..self
         }
     }
@@ -192,14 +197,16 @@ impl ClusterBuilder {
         /// Uses the identity that `wrap` makes from the cluster's own.
         wrap_identity;
 
-        /// Reads the intentions and the default policy from `intentions`.
+        /// Reads the intentions and the default policy from `intentions`. Do not set
+        /// [`default_policy`](Self::default_policy) as well.
         intentions: Intentions,
         /// Uses the intentions that `wrap` makes from the cluster's own.
         wrap_intentions;
 
         /// Reads which services are exported from `exports`.
         exports: Exports,
-        /// Uses the exports that `wrap` makes from the cluster's own.
+        /// Uses the exports that `wrap` makes from the cluster's own. The cluster's server then
+        /// refuses writes of `exported-services` entries, which only this process can make.
         wrap_exports;
     }
 

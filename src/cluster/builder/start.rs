@@ -21,7 +21,7 @@ use crate::{
     },
     dataplane::proxy::gateway::Gateway,
     mesh::Mesh,
-    model::{Datacenter, HostPort, Partition, SpiffeId, spiffe::Principal},
+    model::{Action, Datacenter, HostPort, Partition, SpiffeId, spiffe::Principal},
     parts::{catalog::Catalog, identity::Identity},
     runtime::{
         accept,
@@ -49,6 +49,16 @@ impl ClusterBuilder {
             Invalid.at("gateway_wan_address"),
             "there is no gateway to advertise this address for; call gateway(address) too"
         );
+        if let (Some(ignored), Some(_)) = (self.default_policy, &self.custom_parts.intentions) {
+            let reason = "the cluster's custom `Intentions` has its own default";
+            // Ignoring `Allow` cannot let a caller in, so it is no reason to stop the program.
+            ensure!(
+                ignored == Action::Allow,
+                Invalid.at("default_policy"),
+                "would have no effect, because {reason}; pass the action to `Policy::new` instead"
+            );
+            tracing::warn!("default_policy has no effect, because {reason}");
+        }
         let addresses = try_map_items("advertise", &self.network.advertised, |address| {
             address.parse()
         })?;
@@ -146,7 +156,7 @@ impl ClusterBuilder {
         };
         mesh = match custom_parts.intentions {
             Some(intentions) => mesh.intentions(intentions),
-            None => mesh.default_policy(default_policy),
+            None => mesh.default_policy(default_policy.unwrap_or(Action::Deny)),
         };
         if let Some(exports) = custom_parts.exports {
             mesh = mesh.exports(exports);

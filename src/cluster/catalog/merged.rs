@@ -3,6 +3,10 @@
 //! A cluster whose catalog has been replaced still keeps some registrations itself: its own
 //! gateway, its servers, and whatever registers through a server's HTTP API. A server runs the
 //! checks of those registrations and expires them, which a host's [`Registry`] has no way to do.
+//!
+//! A registration can have the same key as a host's instance, because ACLs see only the store, and
+//! because the host's instance can appear later. The host's instance then takes precedence, in
+//! reads and in writes.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -12,7 +16,7 @@ use crate::{
     parts::catalog::{Catalog, Registry},
     runtime::{
         BoxFuture,
-        error::{Result, error},
+        error::{ErrorKind, Result, error},
         watch::Watch,
     },
 };
@@ -75,50 +79,57 @@ impl Catalog for MergedCatalog {
 
 impl Registry for MergedCatalog {
     fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
-        Box::pin(async move { self.registry_of(&instance.key())?.register(instance).await })
+        Box::pin(async move { self.host_registry()?.register(instance).await })
     }
 
     fn register_listener(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
-        Box::pin(async move {
-            let registry = self.registry_of(&instance.key())?;
-            registry.register_listener(instance).await
-        })
+        Box::pin(async move { self.host_registry()?.register_listener(instance).await })
     }
 
+    /// Removes the instance from both catalogs, because a key does not say which one is meant.
     fn deregister(&self, instance: InstanceKey) -> BoxFuture<'_, Result<()>> {
-        Box::pin(async move { self.registry_of(&instance)?.deregister(instance).await })
+        Box::pin(async move {
+            let outcome = self.host_registry()?.deregister(instance.clone()).await;
+            if self.stored.contains(&instance) {
+                self.stored.deregister(instance).await?;
+            }
+            outcome
+        })
     }
 
     fn set_check(&self, instance: InstanceKey, check: Check) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            let registry = self.registry_of(&instance)?;
-            registry.set_check(instance, check).await
+            let host = self.host_registry()?;
+            match host.set_check(instance.clone(), check.clone()).await {
+                Err(error)
+                    if error.kind() == ErrorKind::NotFound && self.stored.contains(&instance) =>
+                {
+                    self.stored.set_check(instance, check).await
+                }
+                outcome => outcome,
+            }
         })
     }
 }
 
 impl MergedCatalog {
-    /// Returns the registry in which a write to `instance` takes effect: the store's if the store
-    /// holds the instance, and otherwise the host's.
-    fn registry_of(&self, instance: &InstanceKey) -> Result<&dyn Registry> {
-        if self.stored.contains(instance) {
-            return Ok(&*self.stored);
-        }
+    fn host_registry(&self) -> Result<&dyn Registry> {
         self.host
             .registry()
             .ok_or_else(|| error!(Unsupported, "the host's catalog is read-only"))
     }
 }
 
-/// Watches the instances of `base`, followed by those of `added`. An instance of `added` replaces
-/// the instance of `base` that has the same key, as a second registration replaces the first.
+/// Watches the instances of `base`, followed by those of `added` whose keys are not in `base`.
 fn merge(base: &Watch<Instances>, added: &Watch<Instances>) -> Watch<Instances> {
     base.combine(added, |base, added| {
-        let added_keys: BTreeSet<_> = added.iter().map(|instance| instance.key()).collect();
-        base.iter()
-            .filter(|instance| added_keys.is_empty() || !added_keys.contains(&instance.key()))
-            .chain(added)
-            .cloned()
-            .collect()
+        if added.is_empty() {
+            return base.clone();
+        }
+        let base_keys: BTreeSet<_> = base.iter().map(|instance| instance.key()).collect();
+        let added = added
+            .iter()
+            .filter(|instance| !base_keys.contains(&instance.key()));
+        base.iter().chain(added).cloned().collect()
     })
 }

@@ -62,8 +62,3 @@ impl Failure {
         response
     }
 }
-
-/// A request extension that asks the mesh's client to return errors as they are, even to a gRPC
-/// call. A proxy sets it, because the proxy decides how much of an error its own client may see.
-#[derive(Clone, Copy)]
-pub(crate) struct KeepErrors;

@@ -12,7 +12,10 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Response, header::CONTENT_TYPE, request::Parts};
+use futures_util::FutureExt;
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Request, Response, header::CONTENT_TYPE, request::Parts,
+};
 use http_body::Frame;
 use tokio::time::Instant;
 
@@ -20,7 +23,7 @@ use super::{body::Body, failure::Failure};
 use crate::{
     policy::error_format::ErrorFormat,
     runtime::{
-        clock,
+        BoxFuture, clock,
         error::{Error, ErrorKind, Result, error},
     },
 };
@@ -36,6 +39,14 @@ const UNITS: [(char, Duration); 6] = [
     ('M', Duration::from_secs(60)),
     ('H', Duration::from_secs(3600)),
 ];
+
+/// A request extension that marks a gRPC call which a host program forwards for a client of its own.
+///
+/// The mesh's client returns the errors of such a call as they are, because the proxy decides how
+/// much of an error its client may see. It also does not force HTTP/2 on a service that may not
+/// speak it, or else any client could get that service's endpoints ejected.
+#[derive(Clone, Copy)]
+pub(crate) struct ForwardedCall;
 
 /// The instant at which a gRPC call ends. It travels through a process as a request extension, so
 /// that time spent between receiving a request and forwarding it counts too.
@@ -104,48 +115,72 @@ impl GrpcDeadline {
     fn has_passed(self) -> bool {
         Instant::now() >= self.0
     }
+}
 
-    /// Like [`limit`](Self::limit) for a server, which reports the deadline to its client as the
-    /// status `DEADLINE_EXCEEDED`.
-    pub(super) async fn limit_handler(
-        self,
-        responding: impl Future<Output = Response<Body>>,
-    ) -> Response<Body> {
-        match self.limit(async { Ok(responding.await) }).await {
-            Ok(response) => end_with_status_on_timeout(response),
+/// Calls `handle` with `request`. For a gRPC call, also enforces the deadline, and reports a timeout
+/// or a panic in the response's stream as a status.
+pub(crate) fn serve_call(
+    request: Request<Body>,
+    handle: impl FnOnce(Request<Body>) -> BoxFuture<'static, Response<Body>>,
+) -> BoxFuture<'static, Response<Body>> {
+    if ErrorFormat::for_request(request.headers()) != ErrorFormat::Grpc {
+        return handle(request);
+    }
+    let (mut head, body) = request.into_parts();
+    let deadline = GrpcDeadline::start(&mut head);
+    let responding = handle(Request::from_parts(head, body));
+    Box::pin(async move {
+        let outcome = match deadline {
+            Some(deadline) => deadline.limit(responding.map(Ok)).await,
+            None => Ok(responding.await),
+        };
+        match outcome {
+            Ok(response) => errors_as_status(response, Side::Server),
             Err(error) => Failure::from(error).summary_response(ErrorFormat::Grpc),
         }
+    })
+}
+
+/// Who reports the failure of a response's stream, which decides what is reported.
+#[derive(Clone, Copy)]
+pub(crate) enum Side {
+    /// The mesh's client reports every error to its own application, with the whole message.
+    Client,
+    /// A server or a proxy reports a summary of a timeout or a panic. Any other error resets the
+    /// stream, as it would have without the proxy.
+    Server,
+}
+
+impl Side {
+    /// Returns the trailers that report `error`, or the error itself if it is not reported.
+    fn status_trailers(self, error: Error) -> Result<HeaderMap> {
+        let response = match (self, error.kind()) {
+            (Self::Client, _) => Failure::from(error).detailed_response(ErrorFormat::Grpc),
+            (Self::Server, ErrorKind::TimedOut | ErrorKind::Internal) => {
+                Failure::from(error).summary_response(ErrorFormat::Grpc)
+            }
+            (Self::Server, _) => return Err(error),
+        };
+        let mut trailers = response.into_parts().0.headers;
+        trailers.remove(CONTENT_TYPE);
+        Ok(trailers)
     }
 }
 
-/// Changes a gRPC `response` so that a timeout ends its body with `DEADLINE_EXCEEDED`. Any other
-/// error still resets the stream.
-pub(crate) fn end_with_status_on_timeout(response: Response<Body>) -> Response<Body> {
-    errors_as_status(response, |error| error.kind() == ErrorKind::TimedOut)
-}
-
-/// Changes a gRPC `response` so that its body ends with a gRPC status in the trailers where it would
-/// have failed with an error that `should_convert` accepts.
-pub(crate) fn errors_as_status(
-    response: Response<Body>,
-    should_convert: fn(&Error) -> bool,
-) -> Response<Body> {
+/// Changes a gRPC `response` so that its body ends with a gRPC status in the trailers, where it
+/// would have failed with an error that `side` reports.
+pub(crate) fn errors_as_status(response: Response<Body>, side: Side) -> Response<Body> {
     let is_grpc = ErrorFormat::for_request(response.headers()) == ErrorFormat::Grpc;
     if !is_grpc || http_body::Body::is_end_stream(response.body()) {
         return response;
     }
-    response.map(|body| {
-        Body::wrap(StatusBody {
-            body,
-            should_convert,
-        })
-    })
+    response.map(|body| Body::wrap(StatusBody { body, side }))
 }
 
 /// The body of a response from [`errors_as_status`].
 struct StatusBody {
     body: Body,
-    should_convert: fn(&Error) -> bool,
+    side: Side,
 }
 
 impl http_body::Body for StatusBody {
@@ -157,14 +192,9 @@ impl http_body::Body for StatusBody {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>>>> {
         let frame = match ready!(Pin::new(&mut self.body).poll_frame(cx)) {
-            Some(Err(error)) if (self.should_convert)(&error) => {
-                let status = Failure::from(error).detailed_response(ErrorFormat::Grpc);
-                let mut trailers = status.into_parts().0.headers;
-                trailers.remove(CONTENT_TYPE);
-                Frame::trailers(trailers)
-            }
+            Some(Err(error)) => Frame::trailers(self.side.status_trailers(error)?),
             Some(Ok(frame)) => frame,
-            end_or_error => return Poll::Ready(end_or_error),
+            None => return Poll::Ready(None),
         };
         // The call is over once it has a status, so nothing that happens later may change it.
         if frame.is_trailers() {

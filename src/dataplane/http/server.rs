@@ -24,7 +24,7 @@ use super::{
     body::Body,
     fields::check_size,
     framing::FramingGuard,
-    grpc::GrpcDeadline,
+    grpc::serve_call,
     not_delivered::NotDelivered,
     service::HttpService,
     transport::{Transport, reset_unless_shut_down},
@@ -128,13 +128,7 @@ pub(crate) async fn serve(
         let usage = service_usage.clone();
         usage.record_request(request.method(), is_http2);
         let error_format = ErrorFormat::for_request(request.headers());
-        let (mut head, body) = request.into_parts();
-        let deadline = GrpcDeadline::start(&mut head);
-        let mut responding = handle(Request::from_parts(head, Body::wrap(body)));
-        if let Some(deadline) = deadline {
-            responding = Box::pin(deadline.limit_handler(responding));
-        }
-        responding.map(move |mut response| {
+        serve_call(request.map(Body::wrap), &handle).map(move |mut response| {
             NotDelivered::sync_header(&mut response);
             if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[])
             {

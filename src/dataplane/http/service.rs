@@ -7,10 +7,10 @@ use futures_util::FutureExt;
 use http::{Request, Response};
 use tower_service::Service;
 
-use super::{body::Body, grpc::errors_as_status};
+use super::body::Body;
 use crate::runtime::{
     BoxError,
-    error::{Error, ErrorKind, Result, error},
+    error::{Result, error},
 };
 
 /// Any cloneable tower service from `Request<Body>` to a response, such as an axum router or a
@@ -48,8 +48,7 @@ where
         let responding = async move {
             std::future::poll_fn(|cx| self.poll_ready(cx).map_err(Into::into)).await?;
             let response = self.call(request).await.map_err(Into::into)?;
-            let is_panic = |error: &Error| error.kind() == ErrorKind::Internal;
-            Ok(errors_as_status(response.map(Body::wrap), is_panic))
+            Ok(response.map(Body::wrap))
         };
         // A panic must become a response. If it broke the connection instead, the client would take
         // that for a stale connection, and would run the handler again.

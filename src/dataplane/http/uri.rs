@@ -12,6 +12,7 @@ use http_body::Body as _;
 use super::body::Body;
 use crate::{
     model::target::Target,
+    policy::intentions::normalize::refuse_structural_rewrite,
     runtime::error::{Quoted, Result, ensure, error},
 };
 
@@ -126,7 +127,13 @@ pub(crate) fn rewrite_prefix(uri: &mut Uri, prefix: &str, replacement: &str) -> 
             .try_into()
             .map_err(|_| invalid())?,
     );
-    *uri = Uri::from_parts(parts).map_err(|_| invalid())?;
+    let rewritten = Uri::from_parts(parts).map_err(|_| invalid())?;
+    // With the prefix `/public/v2` and the replacement `/public/`, the path `/public/v2../admin`
+    // would become `/public/../admin`, and so leave the prefix that it was routed by.
+    if refuse_structural_rewrite(uri.path()).is_ok() {
+        refuse_structural_rewrite(rewritten.path())?;
+    }
+    *uri = rewritten;
     Ok(())
 }
 

@@ -18,8 +18,8 @@ use super::hop::{Hop, refuse_connect};
 use crate::{
     dataplane::http::{
         body::Body,
-        failure::{Failure, KeepErrors},
-        grpc::{GrpcDeadline, end_with_status_on_timeout},
+        failure::Failure,
+        grpc::{ForwardedCall, GrpcDeadline, Side, errors_as_status},
         service::HttpService,
         uri::{announce_unknown_length, join_cookies},
         xfcc::remove_forwarded_identity,
@@ -37,7 +37,7 @@ use crate::{
 ///
 /// - Hop-by-hop headers and `x-forwarded-client-cert` are removed.
 /// - WebSockets are relayed. Other upgrades are dropped, and `CONNECT` gets a 405.
-/// - A gRPC call keeps its deadline.
+/// - A gRPC call keeps its deadline. Set the protocol of a gRPC service in the mesh to `grpc`.
 /// - A failure becomes a 400, 431, 503 or 504, or the matching gRPC status. The response reveals
 ///   nothing about the mesh, and has the [`Error`] as an extension for you to log.
 /// - A path that is not normalized gets a 400, because the upstream would serve a different path
@@ -135,7 +135,7 @@ impl<S: HttpService> Forward<S> {
         remove_forwarded_identity(&mut head.headers);
         if ErrorFormat::for_request(&head.headers) == ErrorFormat::Grpc {
             head.version = Version::HTTP_2;
-            head.extensions.insert(KeepErrors);
+            head.extensions.insert(ForwardedCall);
         } else {
             join_cookies(&mut head.headers);
         }
@@ -158,16 +158,13 @@ impl<S: HttpService> Forward<S> {
             outcome.map_err(|cause| Error::from_source(ErrorKind::Unavailable, cause))
         });
         let mut response = match deadline {
-            Some(deadline) => deadline
-                .limit(sending)
-                .await
-                .map(end_with_status_on_timeout)?,
+            Some(deadline) => deadline.limit(sending).await?,
             None => sending.await?,
         };
         if let Some(tunnel) = hop.finish(&mut response)? {
             tokio::spawn(async { tunnel.relay(&Limits::default()).await });
         }
-        Ok(response)
+        Ok(errors_as_status(response, Side::Server))
     }
 }
 

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use http::{HeaderValue, Request, Response, Version, request::Parts};
+use http::{HeaderValue, Request, Response, StatusCode, Version, request::Parts};
 
 use super::{
     hop::{Hop, refuse_connect},
     layers::ProxyService,
+    redirect,
 };
 use crate::{
     dataplane::{
@@ -18,10 +19,11 @@ use crate::{
         workload::{Workload, caller::Caller, local_app::LocalAppClient},
     },
     model::{Protocol, target::Target},
-    policy::{error_format::ErrorFormat, intentions::normalize::remove_connection_listed_headers},
+    policy::{error_format::ErrorFormat, intentions::normalize::normalize},
     runtime::{
         BoxError,
         error::{Result, error},
+        ready,
         watch::Watch,
     },
 };
@@ -64,7 +66,13 @@ impl Respond for Forwarder {
         if self.layers.is_empty() {
             return self.forward(request).left_future().map(Ok);
         }
-        remove_connection_listed_headers(request.headers_mut());
+        // A layer must see the request that the destination will serve. Requests from the mesh have
+        // been normalized already, by the check of the intentions.
+        if matches!(*self.next_hop, NextHop::Upstream(..))
+            && let Err(refusal) = normalize(&mut request)
+        {
+            return ready(refusal.to_response()).right_future().map(Ok);
+        }
         if let NextHop::Upstream(target, _) | NextHop::Export(target, _) = &*self.next_hop {
             request.extensions_mut().insert(target.clone());
         }
@@ -133,7 +141,6 @@ impl Forwarder {
     ) -> Result<Response<Body>, ForwardError> {
         let workload = &self.workload;
         head.headers.remove(FORWARDED_CLIENT_CERT);
-        let named_target;
         let (target, on_behalf_of) = match &*self.next_hop {
             NextHop::Application(app) => {
                 let app = app.get();
@@ -152,11 +159,7 @@ impl Forwarder {
                 (target, None)
             }
             NextHop::NamedByHost => {
-                if ErrorFormat::for_request(&head.headers) == ErrorFormat::Grpc {
-                    head.version = Version::HTTP_2;
-                }
-                named_target = target_of(head)?;
-                (&named_target, None)
+                return Ok(Box::pin(self.send_to_named_target(head, body)).await?);
             }
             NextHop::Export(target, xfcc) => {
                 head.headers.insert(FORWARDED_CLIENT_CERT, xfcc.clone());
@@ -167,6 +170,21 @@ impl Forwarder {
             .http_client()
             .send(on_behalf_of, target, head, body)
             .await?)
+    }
+
+    /// Sends the request to the service that its host names.
+    async fn send_to_named_target(&self, head: &mut Parts, body: Body) -> Result<Response<Body>> {
+        if ErrorFormat::for_request(&head.headers) == ErrorFormat::Grpc {
+            head.version = Version::HTTP_2;
+        }
+        let target = target_of(head)?;
+        let client = self.workload.http_client();
+        let response = client.send(None, &target, head, body).await?;
+        if redirect::leaves_target(&response, &target) {
+            let cause = format!("{target} redirected the request to another service in the mesh");
+            return Ok(ErrorFormat::Http.error_response(StatusCode::BAD_GATEWAY, cause));
+        }
+        Ok(response)
     }
 
     /// Builds the response for a request that could not be forwarded.

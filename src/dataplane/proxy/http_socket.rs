@@ -37,6 +37,9 @@ impl Workload {
     /// directory, which only this process's user can enter. A failure in the mesh arrives as a 503 or
     /// a 504 with the reason in its body, as it would from a sidecar.
     ///
+    /// A redirect to another service in the mesh is replaced by a 502. The client would follow it,
+    /// so one service could otherwise have a request sent to another with this workload's identity.
+    ///
     /// **Keep the workload for as long as you use the socket.** The socket is removed when the
     /// workload has been shut down, or has been dropped and the socket's connections have closed.
     ///

@@ -5,9 +5,12 @@
 //!   that every proxy makes to a request and its response.
 //! - `admin` serves a proxy's readiness and metrics.
 //! - `forward` and `normalize` offer the same HTTP proxying to a host program's own proxy, and
-//!   `http_socket` offers it to the host program's HTTP client.
+//!   `http_socket` offers it to the host program's HTTP client. `redirect` keeps that client from
+//!   being sent to another service.
 
 pub(crate) mod admin;
+#[cfg(feature = "axum")]
+pub(crate) mod axum_layer;
 mod buffer;
 pub(crate) mod forward;
 mod forwarder;
@@ -17,5 +20,6 @@ mod hop;
 mod http_socket;
 pub(crate) mod layers;
 pub(crate) mod normalize;
+mod redirect;
 pub(crate) mod relay;
 pub(crate) mod sidecar;

@@ -9,9 +9,10 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, Labels};
 use crate::runtime::{backoff::Backoff, log};
 
 /// The number of consecutive failed requests after which an endpoint is ejected. A failure to
@@ -30,6 +31,8 @@ const EJECTION_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration:
 /// so connections are pooled by identity and not only by address.
 pub(crate) struct Backend<P> {
     pub(crate) endpoint: Endpoint,
+    /// The latest labels of the endpoint. Those in `endpoint` are from when the backend was created.
+    pub(super) labels: Mutex<Arc<Labels>>,
     pub(crate) pool: P,
     created_at: Instant,
     /// When the ejection ends, in milliseconds after `created_at`, or 0 if the endpoint is not
@@ -53,6 +56,7 @@ pub(crate) struct LoadGuard(Arc<()>);
 impl<P> Backend<P> {
     pub(super) fn new(endpoint: Endpoint, pool: P) -> Self {
         Self {
+            labels: endpoint.labels.0.clone().into(),
             endpoint,
             pool,
             created_at: Instant::now(),

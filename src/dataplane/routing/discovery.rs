@@ -3,7 +3,10 @@
 
 use std::sync::Arc;
 
-use super::{endpoint::Endpoint, inputs::RoutingInputs};
+use super::{
+    endpoint::{Endpoint, Uncompared},
+    inputs::RoutingInputs,
+};
 use crate::{
     mesh::{Mesh, dialer::Dialer},
     model::{
@@ -257,7 +260,7 @@ impl LocalCluster {
     fn base_endpoint(&self, address: HostPort, instance: &Instance) -> Endpoint {
         Endpoint {
             weight: instance.weight(),
-            labels: Arc::new(instance.into()),
+            labels: Uncompared(Arc::new(instance.into())),
             ..Endpoint::plaintext(address, Protocol::Tcp, &self.dialer)
         }
     }

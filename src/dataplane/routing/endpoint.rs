@@ -1,7 +1,13 @@
 //! An endpoint: the address to dial, the TLS server name to send, and the identity that the server
 //! must prove.
 
-use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    hash::{Hash, Hasher},
+    net::SocketAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use crate::{
     mesh::dialer::Dialer,
@@ -16,6 +22,7 @@ use crate::{
 ///
 /// Two endpoints are equal only if they also expect the same server identity, so an endpoint can be
 /// the key of a connection pool. Its address alone cannot, because many services share a gateway.
+/// Tags, metadata and locality are not compared, so a change to them keeps the connections.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     pub(super) address: HostPort,
@@ -32,12 +39,28 @@ pub struct Endpoint {
     pub(crate) service: Option<Arc<ServiceKey>>,
     pub(super) protocol: Protocol,
     pub(super) dialer: Dialer,
-    pub(super) labels: Arc<Labels>,
+    pub(crate) labels: Uncompared<Arc<Labels>>,
+}
+
+/// A field that takes no part in the comparison or the hash of its struct.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Uncompared<T>(pub(crate) T);
+
+impl<T> PartialEq for Uncompared<T> {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl<T> Eq for Uncompared<T> {}
+
+impl<T> Hash for Uncompared<T> {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
 /// What the catalog says about the instance at an endpoint's address.
-#[derive(Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Labels {
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Labels {
     tags: Vec<String>,
     meta: BTreeMap<String, String>,
     locality: Option<Locality>,
@@ -97,17 +120,17 @@ impl Endpoint {
     /// Returns the tags of the instance at this address. That instance is a gateway if the service
     /// is reached through gateways, and a sidecar if the service has one.
     pub fn tags(&self) -> &[String] {
-        &self.labels.tags
+        &self.labels.0.tags
     }
 
     /// Returns the metadata of the instance at this address.
     pub fn meta(&self) -> &BTreeMap<String, String> {
-        &self.labels.meta
+        &self.labels.0.meta
     }
 
     /// Returns the locality of the instance at this address, or else that of its node.
     pub fn locality(&self) -> Option<&Locality> {
-        self.labels.locality.as_ref()
+        self.labels.0.locality.as_ref()
     }
 
     pub(crate) async fn dial(&self, timeout: Duration) -> Result<Box<dyn Socket>> {
@@ -128,7 +151,7 @@ impl Endpoint {
             service: None,
             protocol,
             dialer: dialer.clone(),
-            labels: Arc::default(),
+            labels: Uncompared::default(),
         }
     }
 

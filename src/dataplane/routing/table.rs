@@ -4,8 +4,13 @@
 use std::{collections::HashMap, sync::Arc};
 
 use super::{
-    backend::Backend, balancer::Balancer, discovery::LocalCluster, endpoint::Endpoint,
-    inputs::RoutingInputs, target::RouteTarget, upstream_settings::UpstreamSettings,
+    backend::Backend,
+    balancer::Balancer,
+    discovery::LocalCluster,
+    endpoint::{Endpoint, Uncompared},
+    inputs::RoutingInputs,
+    target::RouteTarget,
+    upstream_settings::UpstreamSettings,
 };
 use crate::{
     model::{
@@ -167,7 +172,10 @@ impl<P> RouteTable<P> {
             let weighted = |endpoint: &Endpoint| {
                 endpoint.with_weight((f64::from(endpoint.weight()) * scale).round().max(1.0) as u16)
             };
-            endpoints.extend(tier.iter().map(|backend| weighted(&backend.endpoint)));
+            endpoints.extend(tier.iter().map(|backend| Endpoint {
+                labels: Uncompared(backend.labels.lock().clone()),
+                ..weighted(&backend.endpoint)
+            }));
         }
         endpoints
     }
@@ -305,10 +313,13 @@ impl<P: Default> TableBuilder<'_, P> {
         let backend = |endpoint: Endpoint| {
             let new_backend =
                 |endpoint: &Endpoint| Arc::new(Backend::new(endpoint.clone(), P::default()));
-            self.backends
+            let labels = endpoint.labels.0.clone();
+            let backend = self
+                .backends
                 .entry(endpoint)
-                .or_insert_with_key(new_backend)
-                .clone()
+                .or_insert_with_key(new_backend);
+            *backend.labels.lock() = labels;
+            backend.clone()
         };
         Ok(Balancer::new(
             endpoints.into_iter().map(backend).collect(),

@@ -7,15 +7,16 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode, Uri};
 
 use super::{Workload, caller::Caller};
 use crate::{
-    dataplane::http::{body::Body, service::HttpService},
-    policy::{
-        error_format::ErrorFormat,
-        intentions::normalize::{Refusal, refuse_structural_rewrite},
+    dataplane::http::{
+        body::Body,
+        grpc::serve_call,
+        service::{HttpService, Respond},
     },
+    policy::{error_format::ErrorFormat, intentions::normalize::Refusal},
     runtime::{
         BoxError, BoxFuture,
         error::{Result, error},
@@ -35,8 +36,12 @@ use crate::{
 /// has neither.
 ///
 /// The intentions match the path that the layer sees, so do not put it inside a router that strips
-/// a prefix. A path with a dot segment or a backslash gets a 400, because a router in front of the
-/// layer would have chosen a handler for a different path from the one that is authorized.
+/// a prefix. A path that is not normalized gets a 400, because a router in front of the layer would
+/// have chosen a handler for a different path from the one that is authorized. Put
+/// [`Normalize`](crate::Normalize) around the router to accept such paths.
+///
+/// If you run TLS yourself, an upgrade such as a WebSocket gets a 501, because the layer could not
+/// close that connection when its access is withdrawn.
 ///
 /// ```no_run
 /// # async fn run(api: meshpact::Workload, socket: tokio::net::TcpStream, router: axum::Router)
@@ -82,19 +87,23 @@ impl AuthorizeLayer {
             ..self
         }
     }
+}
 
-    /// Returns who opened the connection of `request`. Fails if that is unknown, or if the request's
-    /// path cannot be authorized safely after routing.
-    fn connection_caller(&self, request: &Request<Body>) -> Result<Caller> {
-        let caller = self.caller.as_ref().or(request.extensions().get());
-        let caller = caller.ok_or_else(|| {
-            error!(
-                Denied,
-                "the request has no caller; use `AuthorizeLayer::for_caller`"
-            )
-        })?;
-        refuse_structural_rewrite(request.uri().path())?;
-        Ok(caller.clone())
+/// Calls a service only if the check of the intentions has left the request's path as it was.
+#[derive(Clone)]
+struct UnlessRewritten<S> {
+    inner: S,
+    routed_uri: Uri,
+}
+
+impl<S: HttpService> Respond for UnlessRewritten<S> {
+    async fn respond(self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
+        if request.uri().path() == self.routed_uri.path() {
+            return self.inner.respond(request).await;
+        }
+        let cause = "the path is not normalised";
+        Ok(ErrorFormat::for_request(request.headers())
+            .error_response(StatusCode::BAD_REQUEST, cause))
     }
 }
 
@@ -125,20 +134,22 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let request = request.map(Body::wrap);
-        match self.layer.connection_caller(&request) {
-            Ok(caller) => {
-                let workload = &self.layer.workload;
-                let responding = workload.handle_request(&caller, self.inner.clone(), request);
-                Box::pin(responding.map(Ok))
-            }
-            Err(error) => {
-                let service = self.layer.workload.service();
-                log::limited!(info, %service, %error, "request refused");
-                let error_format = ErrorFormat::for_request(request.headers());
-                let refusal = Refusal::from(error).with_error_format(error_format);
-                ready(Ok(refusal.to_response()))
-            }
-        }
+        let AuthorizeLayer { workload, caller } = &self.layer;
+        let Some(caller) = caller.as_ref().or(request.extensions().get()).cloned() else {
+            let error = error!(
+                Denied,
+                "the request has no caller; use `AuthorizeLayer::for_caller`"
+            );
+            log::limited!(info, service = %workload.service(), %error, "request refused");
+            let error_format = ErrorFormat::for_request(request.headers());
+            let refusal = Refusal::from(error).with_error_format(error_format);
+            return ready(Ok(refusal.to_response()));
+        };
+        let service = UnlessRewritten {
+            inner: self.inner.clone(),
+            routed_uri: request.uri().clone(),
+        };
+        let handle = |request| workload.handle_request(&caller, service, request);
+        Box::pin(serve_call(request.map(Body::wrap), handle).map(Ok))
     }
 }

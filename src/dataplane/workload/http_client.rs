@@ -10,8 +10,8 @@ use crate::{
     dataplane::{
         http::{
             body::Body,
-            failure::{Failure, KeepErrors},
-            grpc::{GrpcDeadline, errors_as_status},
+            failure::Failure,
+            grpc::{ForwardedCall, GrpcDeadline, Side, errors_as_status},
             uri::{check_path, target_of},
         },
         telemetry::recorder::RequestRecorder,
@@ -97,7 +97,8 @@ impl HttpClient {
     ///
     /// - `Invalid` if the target or the request is malformed.
     /// - `TooLarge` if the request's headers are over 64 KiB.
-    /// - `NotFound` if the mesh does not know the service.
+    /// - `NotFound` if the service has no instance at all. That is also the case while its only
+    ///   instance restarts, so a retry can succeed.
     /// - `Unavailable` if the service has no healthy endpoint, or the connection fails.
     /// - `Untrusted` if the server is not the service that was asked for.
     /// - `TimedOut` if a route's timeout or the call's `grpc-timeout` expires.
@@ -209,7 +210,7 @@ impl HttpClient {
         let (mut head, body) = request.into_parts();
         // A gRPC client reports any error from its transport as `UNKNOWN`, so give it a status.
         let wants_status = ErrorFormat::for_request(&head.headers) == ErrorFormat::Grpc
-            && head.extensions.remove::<KeepErrors>().is_none();
+            && head.extensions.get::<ForwardedCall>().is_none();
         Box::pin(async move {
             let outcome = match target.map_or_else(|| target_of(&head), Ok) {
                 Ok(target) => self.send(None, &target, &mut head, body).await,
@@ -219,7 +220,7 @@ impl HttpClient {
                 return outcome;
             }
             Ok(match outcome {
-                Ok(response) => errors_as_status(response, |_| true),
+                Ok(response) => errors_as_status(response, Side::Client),
                 Err(error) => Failure::from(error).detailed_response(ErrorFormat::Grpc),
             })
         })

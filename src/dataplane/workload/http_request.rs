@@ -13,7 +13,7 @@ use crate::{
             body::Body,
             deadlines::Deadlines,
             fields::check_request_size,
-            grpc::GrpcDeadline,
+            grpc::{ForwardedCall, GrpcDeadline},
             guards::{InFlightRequest, WorkGuard},
             not_delivered::{ForwardError, NotDelivered},
             pool::{HttpVersion, Pool, PooledConnection},
@@ -242,6 +242,7 @@ impl<'a> OutboundRequest<'a> {
         match backend.endpoint.protocol() {
             _ if head.headers.contains_key(UPGRADE) => HttpVersion::Http1,
             Protocol::Http2 | Protocol::Grpc => HttpVersion::Http2,
+            _ if head.extensions.get::<ForwardedCall>().is_some() => HttpVersion::Negotiated,
             _ if head.version == Version::HTTP_2 => HttpVersion::Http2,
             Protocol::Http if !self.is_plaintext && head.uri.path().starts_with('/') => {
                 HttpVersion::Negotiated

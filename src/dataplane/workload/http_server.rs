@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use http::{Method, Request, Response, Version};
+use http::{Method, Request, Response, StatusCode, Version};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::Notify,
@@ -210,9 +210,17 @@ async fn respond_until_revoked(
     let revocable = |body: Body| body.until_revoked(permit.clone());
     let error_format = ErrorFormat::for_request(request.headers());
     permit.on_revocation(|reason| log::limited!(info, %reason, "ending a request"));
-    tokio::select! {
+    let is_connect = request.method() == Method::CONNECT;
+    let response = tokio::select! {
         biased;
         reason = permit.revoked() => Refusal::from(reason).with_error_format(error_format).to_response(),
         response = respond_or_500(service, request.map(revocable)) => response.map(revocable),
+    };
+    if opens_tunnel(is_connect, &response) {
+        const CAUSE: &str = "a tunnel cannot be opened, because it could not be closed if its access \
+                             is withdrawn; accept the connection with `accept_for_requests`";
+        log::limited!(warn, "{CAUSE}");
+        return error_format.error_response(StatusCode::NOT_IMPLEMENTED, CAUSE);
     }
+    response
 }

@@ -143,8 +143,8 @@ impl Mesh {
     /// # Errors
     ///
     /// Fails with `Invalid` if `service` is not a valid name of a local service, with `Denied` if
-    /// the ACL token may not act as the service, and with `Unavailable` if the control plane cannot
-    /// be reached or the mesh is shutting down.
+    /// the certificate comes from a server and the ACL token may not act as the service, and with
+    /// `Unavailable` if the control plane cannot be reached or the mesh is shutting down.
     pub async fn workload(&self, service: impl Into<Target>) -> Result<Workload> {
         let service = self.local_key(&service.into())?;
         service.name.check_mesh_name().at("Name")?;

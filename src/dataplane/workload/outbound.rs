@@ -151,7 +151,8 @@ impl Workload {
     /// # Errors
     ///
     /// - `Invalid` if the target is malformed.
-    /// - `NotFound` if the mesh does not know the service.
+    /// - `NotFound` if the service has no instance at all. That is also the case while its only
+    ///   instance restarts, so a retry can succeed.
     /// - `Unavailable` if the service has no healthy endpoint, or none accepts the connection.
     /// - `Untrusted` if the server is not the service that was asked for.
     ///

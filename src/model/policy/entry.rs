@@ -4,7 +4,8 @@
 use super::fields::Fields;
 use crate::{
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, Partition, config::change::ConfigChange, target::Target,
+        ConfigEntry, ConfigKey, ConfigKind, Partition, config::change::ConfigChange,
+        instance::check_meta, target::Target,
     },
     runtime::error::{Error, Result, ResultExt, ensure, error},
 };
@@ -38,6 +39,14 @@ pub(super) mod sealed {
         /// Returns the entry's key, even if the rest of the entry is not valid yet. `partition` is
         /// used if the entry names no partition.
         fn key(&self, partition: &Partition) -> Result<ConfigKey>;
+
+        /// Tells the builder that the entry is in `partition`, if it names no partition.
+        #[must_use]
+        fn located_in(self, partition: &Partition) -> Self;
+
+        /// Returns whether the entry has lost the content without which it cannot be stored, so
+        /// that an update must delete it.
+        fn is_emptied(&self) -> bool;
 
         /// Calls the type's `build`.
         fn into_entry(self) -> Result<ConfigEntry>;
@@ -132,6 +141,11 @@ pub(super) fn build(fields: Fields, kind: ConfigKind) -> Result<ConfigEntry> {
     }
 }
 
+pub(super) fn without_meta(fields: Fields, key: &str) -> Fields {
+    let check = |key: &str| check_meta(&[(key.into(), String::new())].into());
+    fields.without_checked_key("Meta", key, check)
+}
+
 pub(super) fn view(entry: &ConfigEntry, kind: ConfigKind) -> Result<Fields> {
     let key = entry.key();
     ensure!(
@@ -178,10 +192,11 @@ macro_rules! typed_entry {
                     Self(self.0.with_key("Meta", key, value))
                 }
 
-                /// Removes one key of the entry's metadata.
+                /// Removes one key of the entry's metadata. If `key` is malformed, the entry fails
+                /// to build with `Invalid`.
                 #[must_use]
                 pub fn remove_meta(self, key: &str) -> Self {
-                    Self(self.0.without_key("Meta", key))
+                    Self(entry::without_meta(self.0, key))
                 }
 
                 /// Returns the entry's metadata.
@@ -214,6 +229,21 @@ macro_rules! typed_entry {
                 fn key(&self, partition: &Partition) -> Result<ConfigKey> {
                     self.0.check_refused()?;
                     entry::key(&self.0, Self::KIND, partition)
+                }
+
+                fn located_in(self, partition: &Partition) -> Self {
+                    // Only intentions need the partition, to recognise a source that names it.
+                    match (Self::KIND, self.get_partition()) {
+                        (ConfigKind::ServiceIntentions, None) => {
+                            Self(self.0.with("Partition", partition))
+                        }
+                        _ => self,
+                    }
+                }
+
+                fn is_emptied(&self) -> bool {
+                    Self::KIND == ConfigKind::ServiceIntentions
+                        && self.0.list("Sources").next().is_none()
                 }
 
                 fn into_entry(self) -> Result<ConfigEntry> {

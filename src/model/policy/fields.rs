@@ -161,12 +161,27 @@ impl Fields {
         self
     }
 
-    pub(super) fn without_key(mut self, path: &str, key: &str) -> Self {
+    fn without_key(mut self, path: &str, key: &str) -> Self {
         let map = segments(path).try_fold(&mut self.json, |json, segment| json.get_mut(segment));
         if let Some(Value::Object(map)) = map {
             map.remove(key);
         }
         self
+    }
+
+    /// Like `without_key`, but refuses a key that `check` fails. A malformed key would otherwise
+    /// remove nothing, and the caller would not find out.
+    pub(super) fn without_checked_key(
+        self,
+        path: &str,
+        key: &str,
+        check: impl FnOnce(&str) -> Result<()>,
+    ) -> Self {
+        let exists = self.json_at(path).is_some_and(|map| map.get(key).is_some());
+        match check(key) {
+            Err(error) if !exists => self.refuse(error.at(path)),
+            _ => self.without_key(path, key),
+        }
     }
 
     pub(super) fn get<'a, T: Deserialize<'a>>(&'a self, path: &str) -> Option<T> {

@@ -11,7 +11,7 @@ use crate::{
         Action,
         target::{Source, Target},
     },
-    runtime::error::{Quoted, error},
+    runtime::error::{Quoted, Result, error},
 };
 
 /// A `service-intentions` entry, which says who may call one destination.
@@ -104,9 +104,16 @@ impl ServiceIntentions {
     }
 
     /// Removes the intention for exactly `source`, if there is one.
+    ///
+    /// If `source` is malformed, the entry fails to build with `Invalid`. If an
+    /// [`update`](crate::ConfigHandle::update) removes the last intention, it deletes the entry.
     #[must_use]
     pub fn remove(self, source: impl Into<Source>) -> Self {
-        self.without(&Intention::new(source.into()))
+        let source = source.into();
+        match self.check_removable(&source) {
+            Ok(()) => self.without(&Intention::new(source)),
+            Err(error) => Self(self.0.refuse(error)),
+        }
     }
 
     /// Replaces all the intentions. For thousands of intentions, this method is much faster than
@@ -128,8 +135,20 @@ impl ServiceIntentions {
     /// Returns the intention for exactly `source`, if there is one.
     pub fn get_intention(&self, source: impl Into<Source>) -> Option<Intention> {
         let wanted = Intention::new(source.into());
+        // A refused field is left unset, so the rest of the source would match other callers.
+        wanted.0.check_refused().ok()?;
         let mut intentions = self.get_intentions().into_iter();
         intentions.find(|intention| self.same_source(intention, &wanted))
+    }
+
+    /// Fails if `source` is malformed, in which case removing it would silently revoke nothing.
+    fn check_removable(&self, source: &Source) -> Result<()> {
+        if self.get_intention(source).is_some() {
+            return Ok(());
+        }
+        source.check_mesh_name()?;
+        let alone = self.clone().intentions([Intention::deny(source)]);
+        alone.0.into_entry().map(drop)
     }
 
     /// Reuses the intention for `source`, if there is one, to keep its description and metadata.

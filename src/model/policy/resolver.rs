@@ -7,7 +7,11 @@ use super::{
     entry::{self, TypedEntry, default_is_new, typed_entry},
     fields::Fields,
 };
-use crate::model::{config::resolver::Balancing, target::Target};
+use crate::model::{
+    config::resolver::Balancing,
+    name::{Pattern, SubsetName},
+    target::Target,
+};
 
 const POLICY: &str = "LoadBalancer.Policy";
 const CHOICE_COUNT: &str = "LoadBalancer.LeastRequestConfig.ChoiceCount";
@@ -74,10 +78,12 @@ impl ServiceResolver {
         Self(self.0.with_keyed_block("Subsets", name, subset.0))
     }
 
-    /// Removes the subset `name`, if there is one.
+    /// Removes the subset `name`, if there is one. If `name` is malformed, the entry fails to
+    /// build with `Invalid`.
     #[must_use]
     pub fn remove_subset(self, name: &str) -> Self {
-        Self(self.0.without_key("Subsets", name))
+        let check = |name: &str| name.parse::<SubsetName>().map(drop);
+        Self(self.0.without_checked_key("Subsets", name, check))
     }
 
     /// Returns the subsets by name.
@@ -101,10 +107,12 @@ impl ServiceResolver {
         Self(self.0.with_keyed_block("Failover", subset, block))
     }
 
-    /// Removes the failover of `subset`, which may be `*`, if there is one.
+    /// Removes the failover of `subset`, which may be `*`, if there is one. If `subset` is
+    /// malformed, the entry fails to build with `Invalid`.
     #[must_use]
     pub fn remove_failover(self, subset: &str) -> Self {
-        Self(self.0.without_key("Failover", subset))
+        let check = |subset: &str| subset.parse::<Pattern<SubsetName>>().map(drop);
+        Self(self.0.without_checked_key("Failover", subset, check))
     }
 
     /// Returns the failover destinations in order, by subset name or `*`.

@@ -24,11 +24,9 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
     let mut effects = Vec::new();
     if was_through_gateways != is_through_gateways {
         let text = if is_through_gateways {
-            "peering streams go through the gateways, whose addresses tokens and \
-             announcements now hold"
+            "peering streams go through the gateways, so peers are now given their addresses"
         } else {
-            "peering streams go straight to the servers, whose addresses tokens and \
-             announcements now hold"
+            "peering streams go straight to the servers, so peers are now given their addresses"
         };
         effects.push(Effect::new("stream", EffectSign::Change, text.into()));
         if is_through_gateways && new_layout.healthy_gateways().next().is_none() {

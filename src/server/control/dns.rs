@@ -41,8 +41,14 @@ impl DnsSource for ClusterDnsSource {
             let catalog = &self.cluster.inner.stored.catalog;
             match (catalog.node(partition, name).get(), &self.inventories) {
                 (None, Some(inventories)) => {
-                    let inventory = inventories.get(Scope::new(partition.clone(), None)).await?;
-                    Ok(inventory.node(name).map(|view| view.node))
+                    let scope = Scope::new(partition.clone(), None);
+                    if !self.dns_authorizer().await?.can_see_any_of(&scope) {
+                        return Ok(None);
+                    }
+                    let nodes = inventories.get(scope).await?.nodes_by_name();
+                    Ok(nodes
+                        .get(&name.to_ascii_lowercase())
+                        .map(|view| view.node.clone()))
                 }
                 (registered, _) => Ok(registered),
             }

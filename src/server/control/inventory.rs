@@ -11,16 +11,18 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
+    time::Duration,
 };
 
 use futures_util::future::join_all;
 use lru::LruCache;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::role::wait_if_some;
 use crate::{
-    cluster::catalog::{nodes::NodeView, table::CatalogTable},
-    model::{Scope, ServiceKey, instance::Instances},
+    cluster::catalog::{nodes::NodeView, stored::StoredCatalog},
+    model::{Instance, Scope, ServiceKey, instance::Instances},
     parts::catalog::Catalog,
     runtime::{
         backoff::Backoff,
@@ -30,23 +32,35 @@ use crate::{
     },
 };
 
-/// How many inventories stay open between requests. A request can name any partition or peer.
+/// How many inventories stay open between requests. A token may have access to any partition.
 const MAX_IDLE_INVENTORIES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+/// How long an inventory must be unused to be closed, and also how often that is checked.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// The nodes of a partition, keyed by their names in lowercase.
+type NodesByName = BTreeMap<String, NodeView>;
 
 /// The inventories of a server, each of which is opened when a request first needs it.
 pub(crate) struct Inventories {
     catalog: Arc<dyn Catalog>,
-    stored: Arc<CatalogTable>,
-    by_scope: Mutex<LruCache<Scope, Arc<Inventory>>>,
+    stored: Arc<StoredCatalog>,
+    by_scope: Mutex<LruCache<Scope, OpenInventory>>,
     /// Counts the changes to all inventories, so that an inventory that is opened again does not
     /// repeat an earlier version.
     change_count: Arc<AtomicU64>,
     lifecycle: Lifecycle,
 }
 
+struct OpenInventory {
+    inventory: Arc<Inventory>,
+    last_used: Instant,
+}
+
 /// The nodes and instances of one partition, or of one of its peers.
 pub(crate) struct Inventory {
     subscriptions: Arc<Subscriptions>,
+    /// The nodes as they were last listed, with the version that they were listed at.
+    nodes: Mutex<Option<(u64, Arc<NodesByName>)>>,
     /// Stops the task that follows the list of services.
     _stop_on_drop: StopOnDrop,
 }
@@ -55,7 +69,7 @@ pub(crate) struct Inventory {
 struct Subscriptions {
     scope: Scope,
     catalog: Arc<dyn Catalog>,
-    stored: Arc<CatalogTable>,
+    stored: Arc<StoredCatalog>,
     names: Watch<Vec<ServiceKey>>,
     gateways: Watch<Instances>,
     /// The ordinary instances and the mesh instances of each service.
@@ -69,32 +83,65 @@ struct Subscriptions {
 }
 
 impl Inventories {
-    pub(crate) fn new(
+    /// Creates the inventories, and starts the task that closes the idle ones.
+    pub(crate) fn start(
         catalog: Arc<dyn Catalog>,
-        stored: Arc<CatalogTable>,
-        lifecycle: Lifecycle,
-    ) -> Self {
-        Self {
+        stored: Arc<StoredCatalog>,
+        lifecycle: &Lifecycle,
+    ) -> Arc<Self> {
+        let inventories = Arc::new(Self {
             catalog,
             stored,
             by_scope: Mutex::new(LruCache::new(MAX_IDLE_INVENTORIES)),
             change_count: Arc::default(),
-            lifecycle,
-        }
+            lifecycle: lifecycle.clone(),
+        });
+        lifecycle.spawn(inventories.clone().close_idle());
+        inventories
     }
 
     /// Returns the inventory of `scope`, which covers every service that the catalog lists now.
     pub(crate) async fn get(&self, scope: Scope) -> Result<Arc<Inventory>> {
-        let existing = self.by_scope.lock().get(&scope).cloned();
+        let existing = self.by_scope.lock().get_mut(&scope).map(|open| {
+            open.last_used = Instant::now();
+            open.inventory.clone()
+        });
         let inventory = match existing {
             Some(inventory) => inventory,
             None => {
-                let opened = Arc::new(self.open(scope.clone()).await?);
-                self.by_scope.lock().get_or_insert(scope, || opened).clone()
+                let opened = OpenInventory {
+                    inventory: Arc::new(self.open(scope.clone()).await?),
+                    last_used: Instant::now(),
+                };
+                self.by_scope
+                    .lock()
+                    .get_or_insert(scope, || opened)
+                    .inventory
+                    .clone()
             }
         };
         inventory.subscriptions.sync(false).await;
         Ok(inventory)
+    }
+
+    /// Periodically closes the inventories that no request or cached query has used for
+    /// [`IDLE_TIMEOUT`]. Never returns.
+    async fn close_idle(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(IDLE_TIMEOUT).await;
+            let mut by_scope = self.by_scope.lock();
+            let mut idle_scopes = Vec::new();
+            for (scope, open) in by_scope.iter_mut() {
+                if Arc::strong_count(&open.inventory) > 1 {
+                    open.last_used = Instant::now();
+                } else if open.last_used.elapsed() >= IDLE_TIMEOUT {
+                    idle_scopes.push(scope.clone());
+                }
+            }
+            for scope in &idle_scopes {
+                by_scope.pop(scope);
+            }
+        }
     }
 
     async fn open(&self, scope: Scope) -> Result<Inventory> {
@@ -105,7 +152,7 @@ impl Inventories {
         };
         let mut name_changes = 0;
         let names_version = Watch::derive_always(
-            (names.clone(), self.stored.watch_change_count()),
+            (names.clone(), self.stored.table.watch_change_count()),
             move |_| {
                 name_changes += 1;
                 name_changes
@@ -131,6 +178,7 @@ impl Inventories {
         lifecycle.spawn(subscriptions.clone().follow_names());
         Ok(Inventory {
             subscriptions,
+            nodes: Mutex::default(),
             _stop_on_drop: stop_on_drop,
         })
     }
@@ -143,6 +191,9 @@ impl Inventory {
     }
 
     /// Returns every instance once, including sidecars and gateways, sorted by node.
+    ///
+    /// If a registration has the same key as a host's instance, this lists the host's. The token
+    /// that made the registration need not have had any access to the host's service.
     pub(crate) fn instances(&self) -> Instances {
         let subscriptions = &self.subscriptions;
         let mut lists = vec![subscriptions.gateways.get()];
@@ -154,21 +205,51 @@ impl Inventory {
                 .flatten()
                 .map(Watch::get),
         );
-        let by_key: BTreeMap<_, _> = lists
-            .iter()
-            .flat_map(|list| list.iter())
-            .map(|instance| (instance.key(), instance))
-            .filter(|(key, _)| key.scope == subscriptions.scope)
-            .collect();
+        let mut by_key = BTreeMap::new();
+        for instance in lists.iter().flat_map(|list| list.iter()) {
+            let key = instance.key();
+            if key.scope != subscriptions.scope {
+                continue;
+            }
+            let listed = by_key.entry(key).or_insert(instance);
+            if listed.service != instance.service && subscriptions.is_registration(listed) {
+                *listed = instance;
+            }
+        }
         by_key.into_values().cloned().collect()
     }
 
-    /// Returns the nodes of a partition's inventory, sorted by name: the registered nodes, and the
-    /// nodes that only an instance mentions.
+    /// Returns the nodes of a partition's inventory, sorted by name.
     pub(crate) fn nodes(&self) -> Vec<NodeView> {
+        self.nodes_by_name().values().cloned().collect()
+    }
+
+    pub(crate) fn node(&self, name: &str) -> Option<NodeView> {
+        self.nodes_by_name()
+            .get(&name.to_ascii_lowercase())
+            .cloned()
+    }
+
+    /// Returns the nodes of a partition's inventory. They are listed once for each version.
+    pub(crate) fn nodes_by_name(&self) -> Arc<NodesByName> {
+        let mut cached = self.nodes.lock();
+        // Read the version first, so that a change during the listing makes the result out of date.
+        let version = *self.subscriptions.version.get();
+        match &*cached {
+            Some((listed_at, nodes)) if *listed_at == version => nodes.clone(),
+            _ => {
+                let nodes = Arc::new(self.list_nodes());
+                *cached = Some((version, nodes.clone()));
+                nodes
+            }
+        }
+    }
+
+    /// Lists the registered nodes, and the nodes that only an instance mentions.
+    fn list_nodes(&self) -> NodesByName {
         let Subscriptions { stored, scope, .. } = &*self.subscriptions;
         let mut nodes = BTreeMap::new();
-        for mut view in stored.nodes(&scope.partition) {
+        for mut view in stored.table.nodes(&scope.partition) {
             // The catalog decides which of the registered instances are listed.
             view.instances.clear();
             nodes.insert(view.node.name.to_ascii_lowercase(), view);
@@ -189,17 +270,19 @@ impl Inventory {
             }
             view.instances.push(instance);
         }
-        nodes.into_values().collect()
-    }
-
-    pub(crate) fn node(&self, name: &str) -> Option<NodeView> {
-        self.nodes()
-            .into_iter()
-            .find(|view| view.node.name.eq_ignore_ascii_case(name))
+        nodes
     }
 }
 
 impl Subscriptions {
+    /// Returns whether `instance` comes from the store rather than from the host.
+    fn is_registration(&self, instance: &Instance) -> bool {
+        self.stored
+            .node(&self.scope.partition, &instance.node.name)
+            .instance(&instance.service.namespace, &instance.service.id)
+            .is_some_and(|stored| stored.service == instance.service)
+    }
+
     /// Updates the watches whenever the list of services changes, and retries the services that the
     /// catalog has failed to open. Never returns.
     async fn follow_names(self: Arc<Self>) {
@@ -230,7 +313,7 @@ impl Subscriptions {
         }
         let mut wanted: BTreeSet<_> = self.names.get().iter().cloned().collect();
         // The destination of a registered sidecar need not have an instance of its own.
-        wanted.extend(self.stored.mesh_services());
+        wanted.extend(self.stored.table.mesh_services());
         wanted.retain(|service| service.scope() == self.scope);
 
         let mut services = self.services.lock().clone();

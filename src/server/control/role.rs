@@ -57,11 +57,23 @@ pub(crate) struct ControlPlane {
 }
 
 impl ControlPlane {
-    /// Returns the inventory of `scope`, or `None` if the store's tables hold the whole catalog.
-    pub(super) async fn inventory(&self, scope: Scope) -> Result<Option<Arc<Inventory>>> {
+    /// Returns whether the store's tables may lack something that `authorizer` may see in `scope`.
+    pub(super) fn needs_inventory(&self, scope: &Scope, authorizer: &Authorizer) -> bool {
+        self.inventories.is_some() && authorizer.can_see_any_of(scope)
+    }
+
+    /// Returns the inventory of `scope`, or `None` if the store's tables hold all that `authorizer`
+    /// may see there. An inventory outlives the request, so a token without access opens none.
+    pub(super) async fn inventory(
+        &self,
+        scope: Scope,
+        authorizer: &Authorizer,
+    ) -> Result<Option<Arc<Inventory>>> {
         match &self.inventories {
-            Some(inventories) => inventories.get(scope).await.map(Some),
-            None => Ok(None),
+            Some(inventories) if authorizer.can_see_any_of(&scope) => {
+                inventories.get(scope).await.map(Some)
+            }
+            _ => Ok(None),
         }
     }
 

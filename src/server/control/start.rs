@@ -115,11 +115,7 @@ async fn start(
     // With a host's `Peerings`, the imported services are looked up in the local catalog.
     let inventories = (customized.catalog || customized.peerings).then(|| {
         let served = cluster.catalog_part().clone();
-        Arc::new(Inventories::new(
-            served,
-            catalog.table.clone(),
-            lifecycle.clone(),
-        ))
+        Inventories::start(served, catalog.clone(), &lifecycle)
     });
     let default_index_source = if customized == Customized::default() {
         IndexSource::Store

@@ -35,25 +35,30 @@ async fn reqwest_calls_local_and_imported_services_as_the_workload() {
 }
 
 #[tokio::test]
-async fn reqwest_follows_redirects_within_and_between_services() {
+async fn a_redirect_is_followed_within_a_service_but_not_to_another() {
     let west = patient_cluster().await;
     let redirects = Router::new()
         .route("/first", get(async || Redirect::temporary("/second")))
         .route(
             "/second",
-            get(async || Redirect::temporary("http://api/third")),
-        );
+            get(async || Redirect::temporary("http://old/third")),
+        )
+        .route("/third", get(async || "arrived"))
+        .route("/away", get(async || Redirect::temporary("http://api/")));
     http_service(&west, "old", redirects).await;
     http_service(&west, "api", named_router("api")).await;
     let web = workload(&west, "web").await;
-    let response = fetch(
-        client_builder(&web)
-            .build()
-            .unwrap()
-            .get("http://old/first"),
-    )
-    .await;
-    assert_eq!(response, (200, "api for web: GET /third ".into()));
+    let client = client_builder(&web).build().unwrap();
+
+    assert_eq!(
+        fetch(client.get("http://old/first")).await,
+        (200, "arrived".into())
+    );
+    let cause = "old redirected the request to another service in the mesh";
+    assert_eq!(
+        fetch(client.get("http://old/away")).await,
+        (502, cause.into())
+    );
 }
 
 #[tokio::test]

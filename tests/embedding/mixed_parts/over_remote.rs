@@ -4,7 +4,10 @@ use std::{env, sync::Arc};
 
 use meshpact::{
     Cluster, ErrorKind, Mesh, Remote, RemoteBuilder, Result, Server, Watch, acl,
-    model::ServiceKey,
+    model::{
+        ServiceKey,
+        policy::{MeshConfig, ServiceIntentions},
+    },
     parts::{BoxFuture, Intentions, Policy},
 };
 
@@ -153,4 +156,100 @@ async fn a_deleted_token_locks_out_every_mesh_that_uses_the_remotes_intentions()
     for (_, stream) in &mut services {
         eventually(async || !echoes(stream).await).await;
     }
+}
+
+#[tokio::test]
+async fn intentions_derived_from_a_remotes_config_do_not_widen_when_an_entry_is_hidden() {
+    let east = cluster("east").await;
+    east.intentions().allow("*", "*").await.unwrap();
+    let server = Server::builder(&east).acl().bind("127.0.0.1:0");
+    let server = server.await.unwrap();
+    let anonymous = client_of(&server).connect().await.unwrap();
+    let root = anonymous.acl().bootstrap().await.unwrap();
+    let admin = client_of(&server).token(root.secret().unwrap());
+    let admin = admin.connect().await.unwrap();
+    let rules_for = |names: &[&str]| -> String {
+        let rule =
+            |name| format!("service {name:?} {{ policy = \"write\" intentions = \"write\" }}\n");
+        names.iter().map(rule).collect()
+    };
+    let mut rights = acl::Policy::default();
+    rights.name = "services".into();
+    rights.rules = rules_for(&["db", "cache"]);
+    let mut rights = admin.acl().write(&rights).await.unwrap();
+    let mut token = acl::Token::default();
+    token.policies.push("services".into());
+    let token = admin.acl().write(&token).await.unwrap();
+    let local = east.parts();
+    let builder = async || {
+        let remote = client_of(&server).token(token.secret().unwrap());
+        Mesh::builder("east")
+            .catalog(local.catalog.clone())
+            .identity(local.identity.clone())
+            .config(remote.connect().await.unwrap().parts().config)
+    };
+
+    let mesh = builder().await.build().unwrap();
+    mesh.intentions().deny("web", "db").await.unwrap();
+    let wrapped = builder().await.wrap_config(PassThrough).build().unwrap();
+    let policy = mesh.intentions().policy("db").await.unwrap();
+    let workloads = [workload(&mesh, "db").await, workload(&wrapped, "db").await];
+    let cache = workload(&mesh, "cache").await;
+
+    rights.rules = rules_for(&["cache"]);
+    let mut rights = admin.acl().write(&rights).await.unwrap();
+    for db in &workloads {
+        wait_for_value(Ok(db.readiness()), |is_ready| !is_ready).await;
+    }
+    // Once this write shows, so does the list that lacks the entry of `db`.
+    east.intentions().deny("web", "cache").await.unwrap();
+    eventually(async || !allows(&mesh, "web", "cache").await).await;
+    let web = ServiceKey::new("web".parse().unwrap());
+    assert!(!policy.get().decide(&web).is_allowed());
+    assert!(*cache.readiness().get());
+    for builder in [builder().await, builder().await.wrap_config(PassThrough)] {
+        let verdict = builder
+            .build()
+            .unwrap()
+            .intentions()
+            .check("web", "db")
+            .await;
+        assert_error(verdict, ErrorKind::Denied, "intentions:read");
+    }
+
+    // With the right restored, a real deletion takes effect.
+    rights.rules = rules_for(&["db", "cache"]);
+    admin.acl().write(&rights).await.unwrap();
+    wait_for_value(Ok(workloads[0].readiness()), |is_ready| *is_ready).await;
+    let removal = |db: ServiceIntentions| db.remove("web");
+    let config = mesh.config();
+    config
+        .update(ServiceIntentions::new("db"), removal)
+        .await
+        .unwrap();
+    wait_for_value(Ok(policy), |policy| policy.decide(&web).is_allowed()).await;
+}
+
+#[tokio::test]
+async fn a_mesh_with_its_own_catalog_reads_and_writes_the_servers_entries() {
+    let east = cluster("east").await;
+    east.config().write(MeshConfig::new()).await.unwrap();
+    let server = serve(&east).await;
+    let parts = client_of(&server).connect().await.unwrap().parts();
+    let mesh = Mesh::builder("east")
+        .catalog(cluster("other").await.parts().catalog)
+        .config(parts.config)
+        .identity(parts.identity)
+        .intentions_backed_by_config(parts.intentions)
+        .build()
+        .unwrap();
+    assert!(
+        mesh.config()
+            .read::<MeshConfig>("mesh")
+            .await
+            .unwrap()
+            .is_some()
+    );
+    mesh.intentions().allow("web", "db").await.unwrap();
+    assert!(allows(&east, "web", "db").await);
 }

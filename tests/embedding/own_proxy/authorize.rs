@@ -119,15 +119,17 @@ async fn a_path_cannot_be_routed_as_one_thing_and_authorized_as_another() {
         "/admin/../public",
         "/admin/%2e%2e/public",
         "/admin/..;/public",
-        "/admin/..%2Fpublic",
         "/admin/..\\public",
     ] {
         assert_eq!(
             get(&web, "api", path).await,
-            (400, "malformed request".into()),
+            (400, "the path is not normalised".into()),
             "{path}"
         );
     }
+    // Normalisation leaves this path alone, so the intentions see what the router saw.
+    let unchanged = "/admin/..%2Fpublic";
+    assert_eq!(get(&web, "api", unchanged).await, (403, DENIED.into()));
 }
 
 #[tokio::test]
@@ -189,4 +191,14 @@ async fn a_withdrawn_intention_ends_a_response_through_the_gateway() {
         .unwrap();
     assert!(with_timeout(events.frame()).await.unwrap().is_err());
     assert_eq!(get(&web, &api, "/public").await, (403, DENIED.into()));
+}
+
+#[tokio::test]
+async fn an_allowed_path_is_refused_if_it_was_routed_under_another_spelling() {
+    let mesh = http_cluster().await;
+    serve_api(&mesh).await;
+    let web = workload(&mesh, "web").await;
+
+    let refused = (400, "the path is not normalised".into());
+    assert_eq!(get(&web, "api", "/%70ublic").await, refused);
 }

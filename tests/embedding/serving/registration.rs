@@ -289,3 +289,17 @@ async fn tags_metadata_and_locality_reach_the_callers_endpoint() {
     );
     assert_eq!(endpoint.locality(), Some(&locality));
 }
+
+#[tokio::test]
+async fn a_change_of_tags_reaches_an_endpoint_without_changing_its_identity() {
+    let mesh = meshpact::Cluster::builder("east").start().await.unwrap();
+    let api = crate::support::instance("api", 1).native();
+    mesh.catalog().register(api.clone()).await.unwrap();
+    let web = mesh.workload("web").await.unwrap();
+    let mut endpoints = web.resolve("api").await.unwrap();
+    let before = endpoints.get();
+
+    mesh.catalog().register(api.with_tag("v2")).await.unwrap();
+    let tagged = endpoints.wait_for(|endpoints| endpoints[0].tags() == ["v2"]);
+    assert_eq!(crate::support::with_timeout(tagged).await, before);
+}

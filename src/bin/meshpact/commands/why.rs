@@ -39,7 +39,7 @@ pub async fn run(args: WhyArgs, client: &ClientFlags) -> Result<()> {
         } else {
             "destination"
         };
-        tracing::info!(
+        tracing::warn!(
             "assuming that the {end_in_peer} is in the peer; to choose, write NAME@PEER"
         );
     }

@@ -5,7 +5,10 @@ use std::collections::HashMap;
 use tokio::task::JoinSet;
 use tower_layer::Layer;
 
-use super::{Sidecar, config::SidecarConfig, inbound::InboundProxy, listeners::SidecarListeners};
+use super::{
+    Sidecar, config::SidecarConfig, definition::OwnRegistration, inbound::InboundProxy,
+    listeners::SidecarListeners,
+};
 use crate::{
     dataplane::{http::service::HttpService, proxy::layers::ProxyService},
     mesh::Mesh,
@@ -17,7 +20,8 @@ use crate::{
     },
 };
 
-/// Settings for a [`Sidecar`]. Created by [`Sidecar::builder`].
+/// Settings for a [`Sidecar`]. Created by [`Sidecar::builder`], or by
+/// [`SidecarDefinition::bind`](crate::SidecarDefinition::bind).
 ///
 /// Each layer is applied once, so its state is shared by all connections. A layer that is added
 /// later runs earlier, as in axum.
@@ -26,15 +30,21 @@ use crate::{
 pub struct SidecarBuilder {
     mesh: Mesh,
     registration: Watch<Option<Service>>,
+    own_registration: Option<OwnRegistration>,
     inbound_layers: ProxyService,
     outbound_layers: ProxyService,
 }
 
 impl SidecarBuilder {
-    pub(super) fn new(mesh: &Mesh, registration: Watch<Option<Service>>) -> Self {
+    pub(super) fn new(
+        mesh: &Mesh,
+        registration: Watch<Option<Service>>,
+        own_registration: Option<OwnRegistration>,
+    ) -> Self {
         Self {
             mesh: mesh.clone(),
             registration,
+            own_registration,
             inbound_layers: ProxyService::BARE,
             outbound_layers: ProxyService::BARE,
         }
@@ -56,8 +66,8 @@ impl SidecarBuilder {
     }
 
     /// Wraps the requests from the application to its upstreams in a tower layer. Each request has
-    /// its upstream's [`Target`] as an extension. Connections to a `tcp` upstream have no requests,
-    /// and do not pass through the layer.
+    /// been [normalized](crate::normalize), and has its upstream's [`Target`] as an extension.
+    /// Connections to a `tcp` upstream have no requests, and do not pass through the layer.
     pub fn outbound_layer<L>(self, layer: L) -> Self
     where
         L: Layer<ProxyService, Service: HttpService + Sync>,
@@ -79,11 +89,12 @@ impl SidecarBuilder {
     /// - `NotFound` if the registration does not exist.
     /// - `Invalid` if it does not describe a proxy, or if a `tcp` service has an inbound layer.
     /// - `Conflict` if one of its ports is in use.
-    /// - Otherwise the errors of [`Mesh::workload`].
+    /// - Otherwise the errors of [`Mesh::workload`] and [`Workload::register`](crate::Workload::register).
     pub async fn start(self) -> Result<Sidecar> {
         let Self {
             mesh,
             mut registration,
+            mut own_registration,
             inbound_layers,
             outbound_layers,
         } = self;
@@ -98,6 +109,10 @@ impl SidecarBuilder {
         let config = Publisher::new(config);
         let inbound = InboundProxy::new(&mesh, &workload, &config.watch(), inbound_layers).await?;
         let (app_connections, stop_on_drop) = Lifecycle::new(None);
+        let current_config = config.watch();
+        let bound_sockets = own_registration
+            .as_mut()
+            .map(|own| std::mem::take(&mut own.sockets));
         let mut listeners = SidecarListeners {
             workload: workload.clone(),
             config,
@@ -105,6 +120,7 @@ impl SidecarBuilder {
             inbound,
             outbound_layers,
             app_connections: app_connections.clone(),
+            bound_sockets: bound_sockets.unwrap_or_default(),
             accept_tasks: HashMap::new(),
         };
         listeners.reconcile().await?;
@@ -114,6 +130,17 @@ impl SidecarBuilder {
             .combine(&all_bound.watch(), |running, all_bound| {
                 *running && *all_bound
             });
+        let mut own_instance = None;
+        if let Some(own) = own_registration {
+            let is_healthy = ready.combine(&own.readiness, |sidecar, application| {
+                *sidecar && *application
+            });
+            own_instance = Some(
+                workload
+                    .register_with_readiness(own.instance, Some(is_healthy))
+                    .await?,
+            );
+        }
         let mut listeners_task = JoinSet::new();
         listeners_task.spawn(async move {
             tokio::select! {
@@ -123,7 +150,9 @@ impl SidecarBuilder {
         });
         Ok(Sidecar {
             workload,
+            config: current_config,
             ready,
+            _own_instance: own_instance,
             app_connections,
             _listeners_task: listeners_task,
             _stop_on_drop: stop_on_drop,

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tokio::task::JoinSet;
+use tokio::{net::TcpListener, task::JoinSet};
 
 use super::{
     config::{Port, SidecarConfig},
@@ -32,6 +32,9 @@ pub(super) struct SidecarListeners {
     pub(super) outbound_layers: ProxyService,
     /// The lifecycle of the HTTP connections from the application to the upstream ports.
     pub(super) app_connections: Lifecycle,
+    /// Sockets that were bound before the sidecar started. Each is used the first time that its
+    /// address is needed.
+    pub(super) bound_sockets: HashMap<HostPort, TcpListener>,
     /// The accept task of each open listener.
     pub(super) accept_tasks: HashMap<ListenerKey, JoinSet<()>>,
 }
@@ -128,9 +131,12 @@ impl SidecarListeners {
     }
 
     /// Binds a port, and returns the task that serves it. Dropping the task closes the port.
-    async fn listen(&self, key: &ListenerKey) -> Result<JoinSet<()>> {
+    async fn listen(&mut self, key: &ListenerKey) -> Result<JoinSet<()>> {
         let address = &key.address;
-        let (socket, _) = accept::bind((address.host(), address.port())).await?;
+        let socket = match self.bound_sockets.remove(address) {
+            Some(socket) => socket,
+            None => accept::bind((address.host(), address.port())).await?.0,
+        };
         let workload = self.workload.clone();
         let config = self.config.watch();
         let mut task = JoinSet::new();

@@ -1,11 +1,14 @@
 //! The sidecar proxy: a workload with local listeners that follow its service registration.
 //!
-//! This file and `builder` have the public API. `config` parses the registration, and `listeners` opens and closes
-//! ports to match it. `inbound` serves the mesh port, on which other services connect with mTLS,
-//! and `upstream` serves the local port of each upstream.
+//! This file, `builder` and `definition` have the public API.
+//!
+//! `config` parses the registration, and `listeners`
+//! opens and closes ports to match it. `inbound` serves the mesh port, on which other services
+//! connect with mTLS, and `upstream` serves the local port of each upstream.
 
 pub(crate) mod builder;
 mod config;
+pub(crate) mod definition;
 mod inbound;
 mod listeners;
 mod upstream;
@@ -14,12 +17,15 @@ use std::{fmt, time::Duration};
 
 use tokio::task::JoinSet;
 
-use self::builder::SidecarBuilder;
+use self::{
+    builder::SidecarBuilder,
+    config::{Port, SidecarConfig},
+};
 use super::admin::with_readiness;
 use crate::{
     dataplane::workload::Workload,
-    mesh::Mesh,
-    model::{Service, metrics::Metrics},
+    mesh::{Mesh, registration::Registration},
+    model::{HostPort, Service, metrics::Metrics, target::Target},
     runtime::{
         error::Result,
         lifecycle::{Lifecycle, StopOnDrop},
@@ -37,25 +43,27 @@ use crate::{
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let mesh = meshpact::Cluster::builder("east").start().await?;
-/// # let port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-/// use meshpact::{Sidecar, Watch, model::{Instance, Proxy, ServiceKind}};
-///
-/// let mut proxy = Proxy::new("db".parse()?);
-/// proxy.local_service_port = 5432;
-/// let mut instance = Instance::new("db-sidecar-proxy", format!("127.0.0.1:{port}"))?;
-/// instance.service.kind = ServiceKind::ConnectProxy;
-/// instance.service.proxy = Some(proxy.into());
-///
-/// let sidecar = Sidecar::start(&mesh, Watch::fixed(Some(instance.service.clone()))).await?;
-/// mesh.catalog().register(instance).await?;
+/// let sidecar = meshpact::Sidecar::define(&mesh, "web")
+///     .application("127.0.0.1:8080")
+///     .upstream("db", "127.0.0.1:0")
+///     .bind("127.0.0.1:0")
+///     .await?
+///     .start()
+///     .await?;
+/// let db_address = sidecar.upstream_addr("db");
+/// # assert!(db_address.is_some());
 /// # Ok(()) }
 /// ```
 ///
-/// If the sidecar is registered with a server, `Remote::sidecar_for` returns a watch of its
-/// registration.
+/// A sidecar from [`define`](Self::define) registers itself. A sidecar from [`start`](Self::start) or
+/// [`builder`](Self::builder) follows a registration that something else maintains, such as the one
+/// that `Remote::sidecar_for` watches, and does not deregister it.
 pub struct Sidecar {
     workload: Workload,
+    config: Watch<SidecarConfig>,
     ready: Watch<bool>,
+    /// The sidecar's entry in the catalog, if it has registered itself.
+    _own_instance: Option<Registration>,
     /// The lifecycle of the HTTP connections from the application. They outlive the workload until
     /// their responses have been sent.
     app_connections: Lifecycle,
@@ -75,7 +83,19 @@ impl Sidecar {
 
     /// Returns a builder for the proxy that `registration` describes.
     pub fn builder(mesh: &Mesh, registration: Watch<Option<Service>>) -> SidecarBuilder {
-        SidecarBuilder::new(mesh, registration)
+        SidecarBuilder::new(mesh, registration, None)
+    }
+
+    /// Returns the local address at which the application reaches `target`, or `None` if that is not
+    /// one of the sidecar's upstreams.
+    pub fn upstream_addr(&self, target: impl Into<Target>) -> Option<HostPort> {
+        let config = self.config.get();
+        let key = |target: &Target| target.key(&config.service.partition).ok();
+        let wanted = key(&target.into())?;
+        config.ports.iter().find_map(|(address, port)| match port {
+            Port::Upstream(target) if key(target)? == wanted => Some(address.clone()),
+            Port::Upstream(_) | Port::Inbound => None,
+        })
     }
 
     /// Returns whether every port is open and the sidecar's workload is

@@ -82,7 +82,7 @@ impl Workload {
 
     /// Like [`register`](Self::register). With `readiness`, the instance is healthy only while that
     /// watch is true.
-    async fn register_with_readiness(
+    pub(crate) async fn register_with_readiness(
         &self,
         mut instance: Instance,
         readiness: Option<Watch<bool>>,

@@ -28,6 +28,9 @@ const HANDSHAKE_GRACE_PERIOD: Duration = Duration::from_secs(1);
 /// [`with_graceful_shutdown`](Self::with_graceful_shutdown), or with
 /// [`Workload::shutdown`](crate::Workload::shutdown).
 ///
+/// As with axum's server, a connection that has been upgraded, such as a WebSocket, belongs to its
+/// handler: this future neither waits for it nor closes it. `Workload::shutdown` does both.
+///
 /// ```no_run
 /// # async fn run(api: meshpact::Workload, router: axum::Router) -> meshpact::Result<()> {
 /// api.listen("10.0.0.7:8443")

@@ -278,15 +278,22 @@ impl CompiledUpstream {
     /// Waits for the route table to load, and returns a watch of its default route's endpoints.
     pub(super) async fn endpoints(self: Arc<Self>) -> Result<Watch<Vec<Endpoint>>> {
         self.table().read(|_| ()).await?;
-        Ok(self.table().progress.clone().map(move |progress| {
+        // Endpoints compare equal whatever their labels, so pair them with their labels to detect
+        // a change.
+        let labelled = self.table().progress.clone().map(move |progress| {
             // Capture `self`, so that the route table stays current for as long as the watch is
             // held.
             let _keep_alive = &self;
-            progress
-                .value
-                .as_deref()
-                .map(RouteTable::endpoints)
-                .unwrap_or_default()
+            let endpoints = progress.value.iter().flat_map(|table| table.endpoints());
+            endpoints
+                .map(|endpoint| (endpoint.labels.0.clone(), endpoint))
+                .collect::<Vec<_>>()
+        });
+        Ok(Watch::derive_always(labelled, |labelled| {
+            labelled
+                .iter()
+                .map(|(_, endpoint)| endpoint.clone())
+                .collect()
         }))
     }
 

@@ -9,16 +9,21 @@ use super::ServerApi;
 use crate::{
     cluster::catalog::nodes::NodeView,
     consul_api::json::ServiceListing,
-    model::{Health, ServiceKey, filter::listings::Listing, instance::Instances},
+    model::{Health, Scope, ServiceKey, filter::listings::Listing, instance::Instances},
     runtime::error::{Quoted, error},
     server::node::api::{
         Api,
+        blocking::with_index_headers,
         render::CheckItem,
-        reply::{RenderedResponse, Reply},
+        reply::{ErrorResponse, RenderedResponse, Reply},
         request::Params,
         selection::{InstanceFilter, by_service},
     },
 };
+
+/// The index of the empty list of services of a peer that does not exist. It is below the index of
+/// any list that an inventory gives.
+const UNKNOWN_PEER_INDEX: u64 = 1;
 
 /// Runs a blocking query for the instances of the service `name`. With `mesh_only`, lists the
 /// instances that accept mesh traffic for the service instead.
@@ -127,7 +132,13 @@ pub(crate) async fn services(api: ServerApi, params: Params) -> Reply {
         .await;
     }
     let filter = InstanceFilter::from_request(&api, &params, Listing::Catalog)?;
-    if let Some(inventory) = api.server.inventory(scope.clone()).await? {
+    if api.server.needs_inventory(&scope, &api.authorizer)
+        && !wait_for_peer(&api, &params, &scope).await?
+    {
+        let no_services = RenderedResponse::json(&json!({}));
+        return Ok(with_index_headers(no_services, UNKNOWN_PEER_INDEX));
+    }
+    if let Some(inventory) = api.server.inventory(scope.clone(), &api.authorizer).await? {
         let changes = ready(Ok(inventory.watch_version()));
         let render =
             move |_: &u64| filter.render_service_names(&namespace, inventory.instances().iter());
@@ -137,6 +148,23 @@ pub(crate) async fn services(api: ServerApi, params: Params) -> Reply {
     api.blocking_query(&params, open, move |all: &Instances| {
         filter.render_service_names(&namespace, all.iter())
     })
+    .await
+}
+
+/// Returns whether the peer of `scope` exists. If the client already knows that it does not, first
+/// waits for it as a blocking query does. Nothing stays open after the request.
+async fn wait_for_peer(api: &Api, params: &Params, scope: &Scope) -> Result<bool, ErrorResponse> {
+    let peer = scope.peer.clone();
+    let peerings = api.mesh.peerings().list().await?;
+    let exists = peerings.map(move |all| all.iter().any(|one| Some(&one.name) == peer.as_ref()));
+    let may_wait =
+        params.text("index").and_then(|index| index.parse().ok()) == Some(UNKNOWN_PEER_INDEX);
+    api.wait_for_change(
+        params,
+        exists.clone(),
+        || *exists.get(),
+        |exists| *exists || !may_wait,
+    )
     .await
 }
 

@@ -13,6 +13,7 @@ use rustls_pki_types::{
 use serde_json::json;
 use x509_parser::public_key::PublicKey;
 
+use super::refusal;
 use crate::{
     consul_api::json::{Bundle, Leaf, RotationRequest, SigningRequest},
     model::{SpiffeId, spiffe::Principal},
@@ -39,7 +40,7 @@ use crate::{
 
 /// Runs a blocking query for the CA's root certificates.
 pub(super) async fn roots(api: Api, params: Params) -> Reply {
-    api.blocking_query(&params, api.mesh.identity().roots(), |bundle| {
+    refusal::blocking_query(&api, &params, api.mesh.identity().roots(), |bundle| {
         render_roots(bundle).unwrap_or_else(RenderedResponse::from)
     })
     .await
@@ -60,7 +61,7 @@ pub(super) async fn bundles(api: Api, params: Params) -> Reply {
         roots: peer.bundle.to_pem(),
         over_loopback: peer.over_loopback,
     };
-    api.blocking_query(&params, api.mesh.peerings().bundles(), move |all| {
+    refusal::blocking_query(&api, &params, api.mesh.peerings().bundles(), move |all| {
         RenderedResponse::list(all.iter().map(item))
     })
     .await

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use axum::extract::Path;
 use serde_json::json;
 
-use super::{ServerApi, host_policy};
+use super::{ServerApi, host_policy, refusal};
 use crate::{
     consul_api::json::ConfigChangeJson,
+    mesh::monitored::ACCESS_CONTROL_KINDS,
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, config::change::ConfigChange,
     },
@@ -33,9 +34,11 @@ pub(crate) async fn list(api: ServerApi, Path(kind): Path<String>, params: Param
     let kind = kind.parse()?;
     let namespace = params.text("ns").unwrap_or("default").to_ascii_lowercase();
     let authorizer = api.authorizer.clone();
-    api.blocking_query(
+    query_entries(
+        &api,
         &params,
-        with_sameness_groups(&api, watch_entries(&api, kind)),
+        kind,
+        watch_entries(&api, kind),
         move |(entries, groups)| {
             let entries_in_namespace = entries
                 .iter()
@@ -55,9 +58,11 @@ pub(crate) async fn read(
 ) -> Reply {
     let key = parse_key(&kind, &name, &params)?;
     let authorizer = api.authorizer.clone();
-    api.blocking_query(
+    query_entries(
+        &api,
         &params,
-        with_sameness_groups(&api, watch_entry(&api, key.clone())),
+        key.kind(),
+        watch_entry(&api, key.clone()),
         move |(entry, groups)| match entry
             .as_ref()
             .and_then(|entry| visible_part(&authorizer, entry, groups))
@@ -67,6 +72,23 @@ pub(crate) async fn read(
         },
     )
     .await
+}
+
+/// Runs a blocking query for entries of `kind`. `render` also gets the sameness groups that a guest
+/// needs. Entries that only route traffic are served even while the `Config` is refused.
+async fn query_entries<T: Clone + Send + Sync + 'static>(
+    api: &Api,
+    params: &Params,
+    kind: ConfigKind,
+    open: impl Future<Output = Result<Watch<T>>>,
+    render: impl Fn(&(T, Vec<ConfigEntry>)) -> RenderedResponse + Send + Sync + 'static,
+) -> Reply {
+    let open = with_sameness_groups(api, open);
+    if kind == ConfigKind::ServiceIntentions || ACCESS_CONTROL_KINDS.contains(&kind) {
+        refusal::blocking_query(api, params, open, render).await
+    } else {
+        api.blocking_query(params, open, render).await
+    }
 }
 
 /// Returns whether the entries of `kind` are derived from a host's `Exports`, rather than read from
@@ -242,7 +264,7 @@ pub(super) async fn exported_services(api: Api, params: Params) -> Reply {
         }))
     };
     let local_partition = api.partition().clone();
-    api.blocking_query(&params, open, move |(exports, registered)| {
+    refusal::blocking_query(&api, &params, open, move |(exports, registered)| {
         let mut consumers = BTreeMap::<ServiceKey, BTreeMap<_, Vec<String>>>::new();
         for consumer in exports.audiences(&local_partition) {
             let (list_name, name) = match &consumer.peer {

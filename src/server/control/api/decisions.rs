@@ -4,7 +4,7 @@
 use serde::Deserialize;
 use serde_json::json;
 
-use super::service_selector::ServiceSelector;
+use super::{refusal, service_selector::ServiceSelector};
 use crate::{
     model::{Namespace, ServiceKey, ServiceName, SpiffeId},
     runtime::error::{Result, ResultExt, error},
@@ -30,8 +30,8 @@ pub(crate) async fn check(api: Api, params: Params) -> Reply {
         .in_partition(&destination.partition)
         .intentions()
         .policy(&destination)
-        .await?
-        .get();
+        .await?;
+    let policy = refusal::current(&policy)?;
     json(&json!({"Allowed": policy.decide(&source).is_allowed()}))
 }
 
@@ -46,7 +46,7 @@ pub(crate) async fn authorize(api: Api, params: Params, body: JsonBody) -> Reply
     id.service()
         .ok_or_else(|| error!(Invalid, "{id} is not a service").at("ClientCertURI"))?;
     let trust = trust_for(&api, &destination).await?;
-    let policy = api.mesh.intentions().policy(&destination).await?.get();
+    let policy = refusal::current(&api.mesh.intentions().policy(&destination).await?)?;
     let (authorized, reason) = match trust
         .bundle_for(&id)
         .and_then(|(peer, _)| id.caller_key(peer, &destination.partition))
@@ -88,7 +88,8 @@ pub(super) fn parse_authorize_request(
 
 /// Returns the trust bundles that `service` accepts clients from.
 async fn trust_for(api: &Api, service: &ServiceKey) -> Result<Trust> {
-    let exports = api.mesh.exports().watch().await?.get();
-    let bundles = api.mesh.peerings().bundles().await?.get();
-    Ok(exports.trust_for(service, &api.mesh.identity().roots().await?.get(), &bundles))
+    let exports = refusal::current(&api.mesh.exports().watch().await?)?;
+    let bundles = refusal::current(&api.mesh.peerings().bundles().await?)?;
+    let roots = refusal::current(&api.mesh.identity().roots().await?)?;
+    Ok(exports.trust_for(service, &roots, &bundles))
 }

@@ -8,7 +8,10 @@ use std::collections::BTreeMap;
 
 use http::HeaderValue;
 
-use super::intentions::{sorted_by_precedence, to_intention};
+use super::{
+    intentions::{sorted_by_precedence, to_intention},
+    refusal,
+};
 use crate::{
     consul_api::{headers::DEFAULT_POLICY_HEADER, json::Intention},
     model::{
@@ -61,8 +64,8 @@ pub(super) async fn matching_intentions(
             |(policies, mesh_entry)| (policies, mesh_entry.is_some()),
         ))
     };
-    let (response, index) = api
-        .wait_for_index(params, open, move |(policies, has_mesh_entry)| {
+    let (response, index) =
+        refusal::wait_for_index(api, params, open, move |(policies, has_mesh_entry)| {
             let mut matches = BTreeMap::new();
             let mut allows_by_default = true;
             for ((name, destination), policy) in destinations.iter().zip(policies) {

@@ -14,7 +14,7 @@ use axum::extract::Path;
 use http::HeaderValue;
 use serde_json::json;
 
-use super::{ServerApi, host_policy, service_selector::ServiceSelector};
+use super::{ServerApi, host_policy, refusal, service_selector::ServiceSelector};
 use crate::{
     consul_api::{headers::DEFAULT_POLICY_HEADER, json::Intention},
     model::{
@@ -55,7 +55,8 @@ pub(crate) async fn list(api: Api, params: Params) -> Reply {
     ensure_entries_are_enforced(&api)?;
     let config = api.mesh.config();
     let authorizer = api.authorizer.clone();
-    api.blocking_query(
+    refusal::blocking_query(
+        &api,
         &params,
         config.list(ConfigKind::ServiceIntentions),
         move |entries| {
@@ -80,8 +81,13 @@ pub(crate) async fn read(api: Api, Path(reference): Path<String>, params: Params
                 RenderedResponse::json(&existing)
             })
     };
-    api.blocking_query(&params, config.list(ConfigKind::ServiceIntentions), render)
-        .await
+    refusal::blocking_query(
+        &api,
+        &params,
+        config.list(ConfigKind::ServiceIntentions),
+        render,
+    )
+    .await
 }
 
 /// Creates an intention, and responds with its new ID.
@@ -226,9 +232,13 @@ pub(super) async fn matching(api: ServerApi, params: Params) -> Reply {
         });
         RenderedResponse::json(&matches.collect::<BTreeMap<_, _>>())
     };
-    let mut response = api
-        .blocking_query(&params, watch_relevant_entries(&api, destinations), render)
-        .await?;
+    let mut response = refusal::blocking_query(
+        &api,
+        &params,
+        watch_relevant_entries(&api, destinations),
+        render,
+    )
+    .await?;
     // The compiled policy of any service includes the default action, so the name is arbitrary.
     let default_action = api
         .mesh

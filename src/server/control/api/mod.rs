@@ -2,9 +2,9 @@
 //!
 //! `routes` lists every route with its authorisation rule and its handler, and `rules` defines
 //! those rules. A rule runs before its handler, so a handler only checks what its rule cannot.
-//! `service_selector` parses the service names in intention URLs, and `host_policy` presents a
-//! host's own intentions and exports. Each of the other modules holds the handlers for one part of
-//! the API.
+//! `service_selector` parses the service names in intention URLs, `host_policy` presents a host's
+//! own intentions and exports, and `refusal` withholds the policy of a part that is refused. Each
+//! of the other modules holds the handlers for one part of the API.
 
 mod acl;
 pub(crate) mod catalog;
@@ -17,6 +17,7 @@ mod kv;
 mod nodes;
 mod operator;
 mod peering;
+mod refusal;
 mod registration;
 pub(crate) mod routes;
 mod rules;
@@ -45,11 +46,11 @@ pub(crate) struct ServerApi {
 }
 
 impl ServerApi {
-    /// Returns the inventory of the request's partition, or `None` if the store's tables hold the
-    /// whole catalog.
+    /// Returns the inventory of the request's partition, or `None` if the store's tables hold all
+    /// that the token may see of it.
     async fn local_inventory(&self) -> Result<Option<Arc<Inventory>>> {
         let scope = Scope::new(self.partition().clone(), None);
-        self.server.inventory(scope).await
+        self.server.inventory(scope, &self.authorizer).await
     }
 }
 

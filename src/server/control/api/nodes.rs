@@ -196,7 +196,8 @@ pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
 }
 
 /// Returns the inventory of the request's partition, followed by those of its `peerings`. The list
-/// is empty if the store's tables hold the whole catalog.
+/// leaves out those in which the token may see nothing, and is empty if the store's tables hold
+/// the whole catalog.
 async fn open_inventories(api: &ServerApi, peerings: &[Peering]) -> Result<Vec<Arc<Inventory>>> {
     let Some(local) = api.local_inventory().await? else {
         return Ok(Vec::new());
@@ -204,7 +205,7 @@ async fn open_inventories(api: &ServerApi, peerings: &[Peering]) -> Result<Vec<A
     let mut inventories = vec![local];
     let scopes: Vec<_> = peer_scopes(api.partition(), peerings).collect();
     for scope in scopes {
-        inventories.extend(api.server.inventory(scope).await?);
+        inventories.extend(api.server.inventory(scope, &api.authorizer).await?);
     }
     Ok(inventories)
 }

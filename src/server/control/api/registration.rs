@@ -291,7 +291,7 @@ pub(crate) async fn deregister(api: ServerApi, params: Params, body: JsonBody) -
     let partition = api.partition().clone();
     let namespace = request.namespace(&params)?;
     let inventory = server
-        .inventory(Scope::new(partition.clone(), None))
+        .inventory(Scope::new(partition.clone(), None), &api.authorizer)
         .await?;
     if let Some(listed) = inventory.and_then(|inventory| inventory.node(&request.node)) {
         request.ensure_not_from_host(&api, &namespace, &listed)?;

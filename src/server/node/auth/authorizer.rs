@@ -19,7 +19,7 @@ use crate::{
         catalog::{nodes::NodeView, stored::StoredCatalog},
         store::writer::Writer,
     },
-    model::{ConfigKey, ConfigKind, Instance, Partition, Service, ServiceKey, ServiceKind},
+    model::{ConfigKey, ConfigKind, Instance, Partition, Scope, Service, ServiceKey, ServiceKind},
     runtime::{
         error::{Error, Quoted, Result, error},
         secret::Secret,
@@ -387,17 +387,25 @@ impl Authorizer {
     /// visible to any workload of the partition, and to tokens that may read all services.
     pub(crate) fn can_see_service(&self, key: &ServiceKey) -> bool {
         match key.peer {
-            Some(_) => {
-                self.is_workload(&key.partition)
-                    || self.allows(
-                        Read,
-                        Resource::Service
-                            .in_partition(&key.partition)
-                            .in_namespace("default"),
-                    )
-            }
+            Some(_) => self.can_see_imports(&key.partition),
             None => self.allows(Read, AclObject::service(key)) || self.is_exported(key),
         }
+    }
+
+    fn can_see_imports(&self, partition: &Partition) -> bool {
+        let all_services = Resource::Service.in_partition(partition);
+        self.is_workload(partition) || self.allows(Read, all_services.in_namespace("default"))
+    }
+
+    /// Returns whether there can be a service or a node in `scope` that the token may see.
+    pub(crate) fn can_see_any_of(&self, scope: &Scope) -> bool {
+        let partition = &scope.partition;
+        if scope.peer.is_some() {
+            return self.can_see_imports(partition);
+        }
+        self.allows_any(Read, Resource::Service.in_partition(partition))
+            || self.allows_any(Read, Resource::Node.in_partition(partition))
+            || self.exported_services.is_some()
     }
 
     pub(crate) fn can_see_node(&self, partition: &Partition, name: &str) -> bool {

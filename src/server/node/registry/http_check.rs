@@ -280,10 +280,12 @@ fn resolve_redirect(base: &Uri, location: &HeaderValue) -> Option<Uri> {
     let scheme = base.scheme_str()?;
     let host = authority(base);
     let (directory, _) = base.path().rsplit_once('/').unwrap_or_default();
+    let has_scheme = location.split(['/', '?']).next()?.ends_with(':');
     let absolute_url = match location {
         _ if location.starts_with("//") => format!("{scheme}:{location}"),
         _ if location.starts_with('/') => format!("{scheme}://{host}{location}"),
-        _ if location.contains("://") => location.into(),
+        _ if location.starts_with('?') => format!("{scheme}://{host}{}{location}", base.path()),
+        _ if has_scheme => location.into(),
         _ => format!("{scheme}://{host}{directory}/{location}"),
     };
     absolute_url.parse().ok()
@@ -324,4 +326,27 @@ fn without_query(url: &Uri) -> String {
 
 fn unavailable(cause: impl std::error::Error + Send + Sync + 'static) -> Error {
     Error::from_source(ErrorKind::Unavailable, cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_form_of_location_is_resolved_against_the_checks_url() {
+        let base = Uri::from_static("http://db:80/a/health?old");
+        for (location, resolved) in [
+            ("https://other/b", "https://other/b"),
+            ("//other/b", "http://other/b"),
+            ("/b#top", "http://db:80/b"),
+            (
+                "login?next=http://db/",
+                "http://db:80/a/login?next=http://db/",
+            ),
+            ("?new", "http://db:80/a/health?new"),
+        ] {
+            let location = HeaderValue::from_static(location);
+            assert_eq!(resolve_redirect(&base, &location).unwrap(), resolved);
+        }
+    }
 }
