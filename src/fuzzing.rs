@@ -38,7 +38,7 @@ pub fn leaf(der: &[u8]) {
 }
 
 /// Checks that the server name in a ClientHello does not depend on how the bytes are split into
-/// reads, and that every byte that was read is kept to be forwarded to the real server.
+/// reads, and that every byte that was read is kept, for the gateway to forward.
 pub fn client_hello(bytes: &[u8], chunk_size: usize) {
     let names = [usize::MAX, chunk_size].map(|chunk_size| {
         let mut io = ChunkedReader {

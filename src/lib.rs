@@ -40,7 +40,7 @@
 //! | `tonic` | The caller's address in tonic 0.14's `Request::remote_addr`, and mesh streams for tonic's own server |
 //! | `opentelemetry` | The mesh's spans in the traces of `tracing-opentelemetry` |
 //! | `prometheus-client` | [`Metrics`] as a collector for a `prometheus-client` registry |
-//! | `testing` | `testing`: callers for unit tests, and peered clusters with links to cut |
+//! | `testing` | `testing`: fake `Caller`s, and peered clusters that a test can disconnect |
 //! | `remote` | `Remote`: the same mesh over the HTTP API of a meshpact server or a Consul agent |
 //! | `server` | `Server`: that HTTP API and DNS for a cluster, with ACLs, health checks, a key-value store and the web page |
 //! | `redb` | `parts::RedbStore`: a store on disk |

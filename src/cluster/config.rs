@@ -37,8 +37,8 @@ use crate::{
 /// The key of the set of changes that is in effect but has not been flushed completely.
 const PENDING_KEY: &str = "config/pending";
 
-/// The built-in [`Config`], which serves config entries from the table and writes them through the
-/// replica.
+/// The built-in [`Config`]. It serves config entries from the in-memory `table`, and writes them
+/// through `replica`, which is this server's copy of the store.
 pub(crate) struct StoredConfig {
     pub(crate) table: Arc<ConfigTable>,
     pub(crate) replica: Arc<Replica>,

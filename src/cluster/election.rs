@@ -2,7 +2,7 @@
 //!
 //! Each server registers itself under a lease. The leader is the server whose ID is in the leader
 //! key, which is deleted when that server's lease ends. A server whose store is not shared is
-//! always the leader, and writes neither key.
+//! always the leader, and writes neither of the keys below.
 //!
 //! A *term* is one uninterrupted period as the leader. Each term has a [`Lifecycle`], which stops
 //! the leader's tasks when the term ends.
@@ -177,7 +177,8 @@ impl Election {
             for server in server_list.members.values().chain([&*own_record]) {
                 addresses.extend(server.addresses.iter().cloned());
                 // A server that was refused at start-up never got a node name, so its addresses are
-                // not remembered after it has left.
+                // not remembered after it has left. The exception is a cluster that serves no HTTP
+                // API, in which no server has a name.
                 if !any_has_name || !server.node.is_empty() {
                     running_addresses.extend(server.addresses.iter().cloned());
                 }
@@ -221,6 +222,7 @@ impl Election {
     ) {
         let mut terms = self.term.watch();
         lifecycle.spawn(async move {
+            // Read the current term and mark it as seen, so that `changed` waits for the next one.
             let mut current = terms.wait_for(|_| true).await;
             loop {
                 if let Some(term) = Option::clone(&current) {
@@ -371,8 +373,8 @@ impl Election {
     }
 
     /// Claims the leader key whenever it is free, and starts a term. The term lasts until this
-    /// server loses the key, is cut off from the store, or applies a snapshot restore. Never
-    /// returns.
+    /// server loses the key, applies a snapshot restore, or is *cut off*, which means that it has
+    /// been unable to reach the store for `STORE_TIMEOUT`. Never returns.
     async fn campaign(&self, lifecycle: &Lifecycle) {
         let mut server_list = self.server_list();
         let mut cut_off = self.replica.cut_off();

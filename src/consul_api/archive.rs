@@ -192,8 +192,8 @@ fn damaged_error(cause: impl fmt::Display) -> Error {
     error!(Invalid, "the snapshot is damaged or cut short: {cause}")
 }
 
-/// Returns a generic error in place of a parser's error, which could quote the file, which contains
-/// private keys.
+/// Returns a generic error in place of a parser's error. The parser's message could quote the file,
+/// and the file contains private keys.
 fn unreadable_error<E>(_: E) -> Error {
     damaged_error("it cannot be unpacked")
 }

@@ -118,7 +118,8 @@ impl Mesh {
     ///
     /// # Errors
     ///
-    /// Fails as [`why`](Self::why) does, in either mesh.
+    /// Fails as [`why`](Self::why) does. Also fails with `Invalid` if `peer` is malformed, or if
+    /// `source` or `destination` names a different peer.
     pub async fn why_across(
         &self,
         peer: &str,
@@ -183,6 +184,7 @@ impl Mesh {
             .policy(requested.clone())
             .await?
             .get();
+        // A decision has an entry only if an intention matched, whether it allows or denies.
         let expects_peer = self.exports().watch().await?.get().covers(requested, peer)
             || policy.decide(&source_in_peer).entry().is_some();
         let services = self.catalog().services().await?.get();

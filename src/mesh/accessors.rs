@@ -32,7 +32,8 @@ impl Mesh {
         &self.environment.limits
     }
 
-    /// Returns the lifecycle of the backend, under which workloads and proxies run.
+    /// Returns the lifecycle under which workloads and proxies run. It is usually that of the
+    /// `Cluster` or `Remote` that this mesh came from.
     pub(crate) fn lifecycle(&self) -> &Lifecycle {
         &self.environment.lifecycle
     }

@@ -160,7 +160,8 @@ impl MeshBuilder {
     /// Looks up services in `catalog`, including those of peers, and registers listeners there.
     pub fn catalog(mut self, catalog: impl Catalog) -> Self {
         self.catalog.set(Arc::new(catalog));
-        // The listeners of an existing mesh are registered in the catalog that is being replaced.
+        // Forget the registrations that `to_builder` inherited, because they belong to the catalog
+        // that is being replaced.
         self.registrations = Arc::default();
         self
     }
@@ -350,6 +351,8 @@ impl MeshBuilder {
             refusals: self.refusals,
         };
 
+        // The first closure of each `finish` runs if no part was set. The second adds monitoring,
+        // which only the parts that control access need, and so the catalog goes without it.
         let catalog = self
             .catalog
             .finish(|| Err(missing("catalog")), |part| part)?;
@@ -397,6 +400,8 @@ impl MeshBuilder {
 }
 
 impl Environment {
+    /// Wraps `part` so that the mesh notices when the control plane refuses one of the part's
+    /// watches. The `refusals` module explains how the affected proxies then reject their callers.
     fn monitor<T: ?Sized + Send + Sync>(&self, part: Arc<T>) -> Arc<Monitored<T>> {
         Arc::new(Monitored::new(part, &self.refusals, &self.lifecycle))
     }

@@ -30,7 +30,8 @@ use crate::{
 ///
 /// Each method also passes on the errors of the mesh's [`Catalog`](crate::parts::Catalog). A
 /// `Remote` gives `Denied` if its ACL token lacks a permission, and `Unavailable` or `TimedOut` if
-/// no server responds. A write to a `Cluster` gives those two kinds if its store does not respond.
+/// no server responds. A write to a `Cluster` gives `Unavailable` or `TimedOut` if its store does
+/// not respond.
 #[derive(Clone, Debug)]
 pub struct CatalogHandle(pub(crate) Mesh);
 

@@ -21,8 +21,9 @@ use crate::{
 
 /// How long an edit keeps retrying while other writers change the same entry.
 const EDIT_TIMEOUT: Duration = Duration::from_secs(30);
-/// How long an edit waits for a concurrent write to show, before it looks for another cause of a
-/// conflict. That search reads every entry, which is too costly to do on each lost race.
+/// How long an edit waits after a `Conflict` for another writer's change to reach its watch. If
+/// none arrives, the edit looks for another cause of the conflict. That search reads every entry,
+/// which is too costly to do on each lost race.
 const CONCURRENT_WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Reads and writes config entries. Returned by [`Mesh::config`].
@@ -59,11 +60,11 @@ impl ConfigHandle {
         self.apply(changes).await
     }
 
-    /// Returns a typed view of the entry `name`, or `None` if the entry does not exist.
+    /// Returns the entry `name` as the builder type `T`, or `None` if the entry does not exist.
     ///
-    /// Pass a [`Target`] to name a namespace or a partition. The documentation of each kind that
-    /// has one entry per partition gives that entry's name. To follow an entry as it changes, use
-    /// [`get`](Self::get), and convert each value with `T::try_from`.
+    /// Pass a [`Target`] to name a namespace or a partition. Some kinds have only one entry per
+    /// partition, and the documentation of their builders gives that entry's name. To follow an
+    /// entry as it changes, use [`get`](Self::get), and convert each value with `T::try_from`.
     ///
     /// # Errors
     ///

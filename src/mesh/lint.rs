@@ -1,7 +1,8 @@
 //! Finds likely mistakes in config entries that are otherwise valid.
 //!
 //! Most of these mistakes cause a warning rather than an error, because policy may be written
-//! before the peering or service that it refers to exists.
+//! before the peering or service that it refers to exists. The exception is a subset whose TLS
+//! server name collides with a service's, which `check_subset_names` rejects.
 
 use std::{
     collections::{BTreeSet, HashMap},

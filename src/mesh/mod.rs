@@ -11,7 +11,7 @@
 //! - [`dialer`], [`registration`], [`renewal`] and [`refusals`] provide what workloads need with
 //!   any backend. In that order, they open connections, keep a listener in the catalog, keep a
 //!   certificate valid, and track whether the control plane still accepts the ACL token.
-//!   [`monitored`] feeds the last of these.
+//!   [`monitored`] reports to `refusals` which watches the control plane refuses.
 
 mod accessors;
 pub(crate) mod builder;

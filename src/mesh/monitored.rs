@@ -1,5 +1,6 @@
-//! Wraps the parts that control access, so that a refusal of one of their watches locks out the
-//! proxies that depend on the watch. [`refusals`](super::refusals) explains why.
+//! Wraps the parts that control access, to notice when the control plane refuses this process's ACL
+//! token for one of their watches. The proxies that depend on that watch then reject all callers
+//! after a grace period. [`refusals`](super::refusals) explains why.
 
 #![warn(clippy::missing_trait_methods)]
 

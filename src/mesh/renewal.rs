@@ -48,7 +48,8 @@ const URGENT_RENEWAL_BACKOFF: Backoff =
     Backoff::new(Duration::from_secs(1), Duration::from_secs(3));
 
 /// When the active root changes, certificate holders spread their renewals randomly over this
-/// period.
+/// period. The *active root* is the first root in the trust bundle, which new certificates chain
+/// to.
 pub(crate) const ROTATION_SPREAD: Duration = Duration::from_secs(30);
 
 impl Credential {

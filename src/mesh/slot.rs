@@ -9,7 +9,8 @@ type Wrapper<T> = Box<dyn FnOnce(Arc<T>) -> Arc<T> + Send + Sync>;
 /// One part, and the functions that will wrap it when the mesh is built.
 pub(super) struct Slot<T: ?Sized> {
     part: Option<Arc<T>>,
-    /// Whether `part` was taken over from an existing mesh, which monitors it already.
+    /// Whether `part` was taken over from an existing mesh. If so, `finish` does not apply its
+    /// `monitor` to the part, because that mesh has done so already.
     is_inherited: bool,
     wrappers: Vec<Wrapper<T>>,
 }
@@ -56,8 +57,9 @@ impl<T: ?Sized> Slot<T> {
 
     /// Returns the part, or else `default`, inside its wrappers.
     ///
-    /// `monitor` is applied to each layer rather than only to the outermost. A refusal is then
-    /// noticed even if a wrapper does not pass it on.
+    /// `monitor` wraps a part so as to notice when the control plane refuses this process's ACL
+    /// token (see the `refusals` module). It is applied to each layer rather than only to the
+    /// outermost, so that a refusal is noticed even if a wrapper does not pass it on.
     pub(super) fn finish(
         self,
         default: impl FnOnce() -> Result<Arc<T>>,

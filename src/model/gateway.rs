@@ -2,8 +2,8 @@
 //! dial.
 //!
 //! A gateway stores its bind address, its machine's IP addresses and its active listeners as tagged
-//! addresses with the prefix `meshpact-`. These tags are removed before the gateway is advertised
-//! to a peer.
+//! addresses with the prefix `meshpact-`. A *tag* here is the key of a tagged address, and not a
+//! service tag. These tagged addresses are removed before the gateway is advertised to a peer.
 
 use std::{
     collections::BTreeSet,

@@ -87,8 +87,8 @@ impl Instance {
     /// is named after the host.
     ///
     /// The instance's ID is `<service>-<host>-<port>`. The ID includes the host because an agent
-    /// puts every instance that it is given on its own node, whatever the instance's host, and IDs
-    /// must be unique on a node.
+    /// registers every instance on the agent's node, whatever the instance's host, and IDs must be
+    /// unique on a node.
     ///
     /// # Errors
     ///

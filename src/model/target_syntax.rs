@@ -84,6 +84,7 @@ impl Target {
         );
         self.check_mesh_name()?;
         let partition = self.partition.as_deref().map(Partition::from_str);
+        // Building the key validates the remaining names. The key itself is not needed.
         self.key(&partition.transpose().at("Partition")?.unwrap_or_default())?;
         Ok(self)
     }

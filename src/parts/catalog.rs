@@ -18,9 +18,11 @@ use crate::{
 ///
 /// A [`Cluster`](crate::Cluster) looks up only local services in a custom catalog, and stores the
 /// services that it imports from peers separately. The exception is a cluster that also has a
-/// custom [`Peerings`](crate::parts::Peerings), which looks up imported services in the custom
-/// catalog too. A `Server` serves a custom catalog to other processes. The instances that register
-/// through the server are kept in the cluster's store, and never reach the custom [`Registry`].
+/// custom [`Peerings`](crate::parts::Peerings). Such a cluster looks up imported services in the
+/// custom catalog too.
+///
+/// A `Server` serves a custom catalog to other processes. The instances that register through the
+/// server are kept in the cluster's store, and never reach the custom [`Registry`].
 ///
 /// # Errors
 ///

@@ -5,8 +5,8 @@ use crate::{
     runtime::{BoxFuture, error::Result},
 };
 
-/// A receiver of traffic reports. Those of `Cluster` and `Remote` feed the cluster's metrics and
-/// the server's web page. Set your own with
+/// A receiver of traffic reports. The collectors built into `Cluster` and `Remote` feed the
+/// cluster's metrics and the server's web page. Set your own with
 /// [`MeshBuilder::traffic_collector`](crate::MeshBuilder::traffic_collector).
 pub trait TrafficCollector: Send + Sync + 'static {
     /// Records the traffic that a proxy in `partition` has seen. The counts in `edges` are

@@ -52,7 +52,8 @@ pub trait Connector: Send + Sync + 'static {
 #[non_exhaustive]
 pub struct ConnectRequest {
     /// The address to connect to. The mesh has resolved it with its [`Dns`](crate::parts::Dns), and
-    /// has checked that a peer is not directing it to a loopback or link-local address.
+    /// has checked that a peer is not directing it to a link-local address, or to a loopback
+    /// address unless that peer is on this machine.
     pub address: SocketAddr,
     /// The address as it was registered, which may have a host name.
     pub registered: HostPort,

@@ -17,8 +17,8 @@ use crate::{
 ///
 /// # Errors
 ///
-/// A read method fails only if it cannot supply a first value: with `Unavailable` if the backend is
-/// unreachable, or `Denied` if the backend refuses this process.
+/// The `exports` method fails only if it cannot supply a first value: with `Unavailable` if the
+/// backend is unreachable, or `Denied` if the backend refuses this process.
 pub trait Exports: Send + Sync + 'static {
     /// Watches the exports of `partition`.
     ///

@@ -1,4 +1,4 @@
-//! Implements each trait for the smart pointers to its implementations.
+//! Implements the traits in `parts` for `Arc<T>` and `WithOwner<T>`, by forwarding to `T`.
 //!
 //! Every method is forwarded, including those that have a default. A method that is added to a
 //! trait must be added here too, which `clippy::missing_trait_methods` checks.

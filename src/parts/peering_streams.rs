@@ -36,7 +36,8 @@ pub struct StreamRoute {
     #[serde(default)]
     pub addresses: Vec<HostPort>,
     /// Whether the port belongs to this cluster rather than to a peer. A gateway does not dial
-    /// a peer's port at a loopback or link-local address.
+    /// a peer's port at a link-local address, nor at a loopback address unless `over_loopback` is
+    /// set.
     pub is_own: bool,
     /// Whether the peering runs over loopback, in which case the peer's addresses may be loopback
     /// addresses.

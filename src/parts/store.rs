@@ -39,8 +39,8 @@ pub trait Store: Send + Sync + 'static {
 
     /// Returns whether the store's contents survive the process. The default is `true`.
     ///
-    /// If the store is durable, a server without ACLs protects the stored private keys and policy
-    /// from the other operating system users of its machine.
+    /// If the store is durable, a server without ACLs by default lets only root and its own
+    /// operating system user fetch private keys or change who has access.
     fn is_durable(&self) -> bool {
         true
     }

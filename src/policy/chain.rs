@@ -234,6 +234,8 @@ impl Compiler<'_> {
         );
         let mut resolvers = Vec::new();
         let (target, group) = self.follow_redirects(target, &mut resolvers)?;
+        // Along the redirects, the last resolver that sets a timeout decides that timeout. The last
+        // resolver always decides the load balancing.
         for resolver in resolvers.iter().filter_map(ConfigEntry::as_resolver) {
             let non_zero = |period: Period| Some(period.0).filter(|period| !period.is_zero());
             split.connect_timeout = non_zero(resolver.connect_timeout).or(split.connect_timeout);

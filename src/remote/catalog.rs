@@ -108,6 +108,7 @@ impl RemoteBackend {
     /// peering. Such a server would list its own services instead of the peer's.
     async fn lacks_peering(&self, scope: &Scope) -> Result<bool> {
         let may_lack_peering = scope.peer.is_some() && !self.0.is_meshpact;
+        // A Consul without peering responds with 404, which `optional` turns into `None`.
         Ok(may_lack_peering
             && self
                 .0

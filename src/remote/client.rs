@@ -189,8 +189,8 @@ impl Client {
         request: &ApiRequest,
         body: impl Fn() -> Body,
     ) -> Result<Response<Incoming>> {
-        // Such a request is rare and costly to repeat, so read the token file first instead of after
-        // a refusal.
+        // A streaming request is rare and costly to repeat, so reload the token file before sending
+        // it. Other requests reload the file only after a 403.
         let token = self.reload_token();
         let result = self
             .dispatch(request.timeout, || {

@@ -234,6 +234,8 @@ fn entry_request(request: ApiRequest, key: &ConfigKey) -> ApiRequest {
 /// splitter or resolver would send requests to the wrong place. Such an entry is kept and marked as
 /// unsupported instead, so that the requests that depend on it fail.
 fn read_entry(kind: ConfigKind, mut document: Document) -> Result<ConfigEntry> {
+    // A read reports only one unsupported field. The first match guard removes that field from
+    // `document`, and the loop then reads the document again.
     loop {
         match ConfigEntry::read(&document, UnknownKeys::Ignore) {
             Err(error)

@@ -125,8 +125,9 @@ impl Remote {
         acl::AclHandle(self.clone())
     }
 
-    /// Registers a service with the agent, which then runs its checks. Checks that an earlier
-    /// registration had and this one lacks are removed.
+    /// Registers a service with the agent or server that this `Remote` is connected to, which then
+    /// runs the service's checks. Checks that an earlier registration had and this one lacks are
+    /// removed.
     ///
     /// # Errors
     ///

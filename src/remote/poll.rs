@@ -44,9 +44,9 @@ const FAILURES_BEFORE_WARNING: u32 = 3;
 /// While a query keeps failing, the warning is repeated after this many more failures.
 const FAILURES_BETWEEN_WARNINGS: u32 = 64;
 
-/// The backoff for a server that is unreachable, or that rejects a token on which access decisions
-/// depend. Proxies have stale data or reject callers until a retry succeeds, so the delay stays
-/// short.
+/// The backoff for a server that is unreachable, or that refuses to let the token read data on
+/// which access decisions depend. Proxies have stale data or reject callers until a retry succeeds,
+/// so the delay stays short.
 const OUTAGE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
 /// The backoff for any other failure, such as an invalid response, which a quick retry is unlikely
 /// to fix.

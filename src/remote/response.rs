@@ -137,7 +137,8 @@ impl ApiResponse {
     }
 
     /// Deserializes the body of a successful response leniently, through a [`Document`], and
-    /// ignores unknown fields.
+    /// ignores unknown fields. Keys match regardless of case and underscores, and a field that is
+    /// `null` or `""` counts as absent.
     pub(crate) fn read<T: DeserializeOwned>(self) -> Result<T> {
         self.document()?
             .read(UnknownKeys::Ignore)

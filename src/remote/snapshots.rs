@@ -117,8 +117,10 @@ impl SnapshotsHandle {
                 body,
             )
             .await;
-        // As after any write, a new watch must not share a query that may still have the old data.
+        // Watches of the same data share one blocking query. A running query may still have the
+        // data from before the restore, so later watches must start their own.
         backend.queries.stop_sharing();
+        // The 0 is a placeholder for the failover generation, which this code does not use.
         ApiResponse::collect(response?, 0)
             .await?
             .error_for_status()

@@ -15,7 +15,7 @@ pub(crate) struct Backoff {
 }
 
 impl Backoff {
-    /// The backoff for retrying against the store, or another part of the mesh that is close by and
+    /// The backoff for retrying against the store, or another component that is close by and
     /// usually recovers soon.
     pub(crate) const NEARBY: Self = Self::new(Duration::from_millis(50), Duration::from_secs(2));
 

@@ -106,8 +106,9 @@ impl Lifecycle {
     /// Returns a future that resolves once `phase` is reached. Each future has its own notifier, so
     /// polling it does not contend with other tasks as a shared cancellation token would.
     pub(crate) fn reached(&self, phase: Phase) -> impl Future<Output = ()> + Send + use<> {
-        // A permit is revoked as soon as its check fails, which here means that `phase` has been
-        // reached. If it has been reached already, `permit` is an error.
+        // A watch's `Permit` repeats a check after every change, and is revoked as soon as the
+        // check fails. This check fails once `phase` is reached. If `phase` has been reached
+        // already, `permit` is an error.
         let permit = self
             .0
             .phase

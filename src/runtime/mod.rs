@@ -2,8 +2,8 @@
 //! types.
 //!
 //! - [`watch`] holds values that change, and recomputes the values that are derived from them.
-//! - [`lifecycle`] owns background tasks and shuts them down. [`signal`] says when to begin
-//!   that. [`blocking`] runs CPU-heavy work.
+//! - [`lifecycle`] owns background tasks and shuts them down. [`signal`] waits for the signal
+//!   to shut down. [`blocking`] runs CPU-heavy work.
 //! - [`accept`], [`capacity`], [`prefixed_io`] and [`reset`] deal with listeners and connections,
 //!   within the [`limits`] that the host program (the program that embeds this library) sets.
 //! - [`clock`], [`backoff`] and [`expiry`] deal with time.

@@ -35,6 +35,7 @@ pub async fn dns(cluster: &Cluster, query: &[u8]) {
 /// Packs `state` into an archive with valid checksums, and loads that archive as a snapshot restore
 /// does before it commits.
 pub async fn snapshot_state(state: &[u8]) {
+    // `1 << 20` is an arbitrary store index for the snapshot.
     if let Ok(image) =
         archive::pack(1 << 20, state).and_then(|archive| snapshot::state::decode(&archive))
         && let Ok(datacenter) = "east".parse()

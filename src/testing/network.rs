@@ -24,7 +24,8 @@ use crate::{
     runtime::{BoxFuture, reset::Reset},
 };
 
-/// The links between the clusters, which are identified by their positions. Clones share the links.
+/// The links between the clusters. Each cluster is identified by its index in the `TestMesh`.
+/// Clones share the links.
 #[derive(Clone, Default)]
 pub(super) struct Network(Arc<Mutex<State>>);
 

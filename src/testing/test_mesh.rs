@@ -61,8 +61,9 @@ impl TestMesh {
     }
 
     /// Like [`start`](Self::start), but lets `configure` change each cluster's settings. Its first
-    /// argument is the cluster's name. Leave the addresses as they are, because links are
-    /// recognised by them. A connector that `configure` sets is replaced.
+    /// argument is the cluster's name. Leave the peering and gateway addresses as they are, because
+    /// `cut` uses them to recognise the connections between two clusters. A connector that
+    /// `configure` sets is replaced.
     ///
     /// # Errors
     ///

@@ -64,9 +64,9 @@ impl TrustBundle {
             let anchor = webpki::anchor_from_trusted_cert(root);
             let anchor =
                 anchor.map_err(|cause| error!(Invalid, "cannot serve as a root: {cause}"))?;
-            // webpki ignores a root's validity period, so parse the root here as well. If this
-            // crate could not parse a root, the root would expire without a warning, and peers
-            // would reject it.
+            // webpki ignores a root's validity period, so also require that this crate's own parser
+            // accepts the root. Otherwise the root could expire without a warning, and peers would
+            // reject it.
             certificate::ParsedCertificate::new(root).map(|_| anchor.to_owned())
         })?;
         Ok(Self {

@@ -22,8 +22,8 @@ use super::{bundle::TrustBundle, certificate::ParsedCertificate, trust::Side};
 use crate::model::{PeerName, SpiffeId};
 
 const MAX_CHAINS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
-/// The size of the largest chain that is cached. A peer chooses the size of its chains, and could
-/// otherwise make the cache use a lot of memory.
+/// The size of the largest chain that is cached. A peered cluster chooses the size of its chains,
+/// and could otherwise make the cache use a lot of memory.
 const MAX_CHAIN_BYTES: usize = 8 << 10;
 
 /// A certificate chain and the identity that it proves. Connections that presented the same chain

@@ -82,10 +82,11 @@ async fn shutting_down_finishes_requests_and_closes_the_rest_at_the_deadline() {
 
     let shutdown = tokio::spawn(async move { api.shutdown(Duration::from_secs(30)).await });
     wait_for_ports(&east, "api", &[]).await;
-    with_timeout(serving).await.unwrap();
-    assert!(TcpStream::connect(address).await.is_err());
+    eventually(async || TcpStream::connect(address).await.is_err()).await;
+    assert!(!serving.is_finished());
     barrier.wait().await;
     assert_eq!(with_timeout(request).await.unwrap(), (200, "done".into()));
+    with_timeout(serving).await.unwrap();
 
     clock.advance(Duration::from_secs(29)).await;
     assert!(echoes(&mut long_lived).await && !shutdown.is_finished());

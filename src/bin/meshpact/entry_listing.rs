@@ -7,8 +7,8 @@ use meshpact::{
 
 use crate::output;
 
-/// Returns a view of each entry. An entry that Consul holds and meshpact cannot use has no view,
-/// and is skipped.
+/// Converts each entry to the typed entry `T`. Skips an entry that cannot be converted, such as one
+/// that Consul holds and meshpact cannot use.
 pub fn views<T: TypedEntry>(entries: &[ConfigEntry]) -> impl Iterator<Item = T> {
     entries.iter().filter_map(|entry| T::try_from(entry).ok())
 }

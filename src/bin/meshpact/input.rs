@@ -44,6 +44,7 @@ pub fn read_bytes(path: &Path, max_bytes: usize) -> Result<Vec<u8>> {
 /// byte order mark, which is what Windows shells write.
 pub fn read_text(path: &Path, max_bytes: usize) -> Result<String> {
     let bytes = read_bytes(path, max_bytes)?;
+    // `decode` switches to UTF-16 if the bytes start with its byte order mark.
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if is_malformed || text.contains('\0') {
         return Err(Error::new(

@@ -35,8 +35,8 @@ pub struct ClusterBuilder {
     customized: Customized,
     /// The builder of the cluster's mesh, which collects the wrappers of every part but `Peerings`.
     mesh: MeshBuilder,
-    /// The wrappers of the peerings. They are added later, because the built-in peerings are made
-    /// from the other parts.
+    /// The wrappers of the `Peerings` part. They are added only after the other parts have been
+    /// assembled, because the built-in `Peerings` is made from those parts.
     peerings_wrappers: Vec<Box<dyn FnOnce(MeshBuilder) -> MeshBuilder + Send + Sync>>,
 }
 
@@ -180,8 +180,8 @@ impl ClusterBuilder {
         /// Reads the local services from `catalog`. The cluster lists its own gateway, and the
         /// instances that register through its server, beside those of `catalog`.
         catalog: Catalog,
-        /// Uses the catalog that `wrap` makes from the cluster's own, which has both the local and
-        /// the imported services.
+        /// Wraps the cluster's catalog. `wrap` receives a catalog that has both the local and the
+        /// imported services, and returns the catalog to use instead.
         wrap_catalog;
 
         /// Reads config entries from `config`. The built-in intentions and exports are derived from

@@ -107,6 +107,7 @@ impl ClusterBuilder {
             peerings_wrappers,
             ..
         } = self;
+        // This call changes nothing. It uses `write` only to get a `Writer` with which to scan.
         let belongs_to_agent = stored
             .replica
             .write(|writer| Ok(writer.scan(AGENT_STATE_KEY).next().is_some()))
@@ -234,9 +235,9 @@ impl ClusterBuilder {
         for add_wrapper in peerings_wrappers {
             mesh = add_wrapper(mesh);
         }
-        // The built-in gateway gets a mesh handle that does not own the cluster's tasks. The
-        // cluster owns the gateway, so an owning handle would form a cycle and keep the cluster
-        // alive.
+        // The built-in gateway gets this mesh handle, which does not own the cluster's tasks. Only
+        // the handle that is built with `keep_alive` below owns them. That handle also owns the
+        // gateway, so giving it to the gateway would form a cycle and keep the cluster alive.
         let mesh = mesh.build()?;
         let gateway = network
             .start_gateway(&mesh, stored.catalog.clone(), &election)

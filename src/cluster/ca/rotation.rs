@@ -8,8 +8,9 @@
 //! 2. The new root starts signing. Every leaf is sent with a *bridge*, which is the new root
 //!    cross-signed by the old root. The bridge lets verifiers that trust only the old root accept
 //!    the new leaves.
-//! 3. The old root is dropped long after its leaves have expired. The bridge is dropped after that,
-//!    once every peer has acknowledged the new root.
+//! 3. The old root is dropped twice `LEAF_TTL` after it stopped signing, when its leaves have long
+//!    expired. The bridge is dropped after that, once every peer has acknowledged the new root and
+//!    no unused peering token carries older roots.
 
 use std::time::{Duration, SystemTime};
 
@@ -55,7 +56,7 @@ pub(super) struct CaState {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     next: Option<(CaKeyPair, SystemTime)>,
     /// The old roots that are still trusted, newest first. Each is in PEM, with the time at which
-    /// it stopped signing.
+    /// it stopped signing. `Rotation::RetireOld` empties this list, and so ends that trust early.
     #[serde(default, skip_serializing_if = "is_default")]
     retired: Vec<(String, SystemTime)>,
     /// The bridges in PEM, newest first.

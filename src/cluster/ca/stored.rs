@@ -34,7 +34,8 @@ use crate::{
 const KEY: &str = "authority";
 /// How long a request to rotate waits for the new root to start signing.
 const ROTATION_TIMEOUT: Duration = Duration::from_secs(30);
-/// How often the leader checks whether old roots and bridges can be dropped.
+/// How often the leader checks whether old roots and bridges can be dropped. A *bridge* is a new
+/// root that is cross-signed by the previous root. See the `rotation` module.
 const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 
 /// The parties that must receive a new root before it starts signing. The peering module implements
@@ -74,6 +75,7 @@ impl StoredAuthority {
             Ok(state)
         };
         let state = replica.write(load_or_create).await?;
+        // The index 0 is a placeholder, until `attach` below applies the stored record.
         let current = ActiveAuthority::new(state, 0, datacenter)?;
         let authority = Arc::new(Self {
             replica: replica.clone(),
@@ -206,6 +208,7 @@ impl Identity for StoredAuthority {
             };
             self.replica.write(begin).await?;
             let mut current = self.current.watch();
+            // There is an activation deadline only while a new root is waiting to start signing.
             let signing =
                 current.wait_for(|authority| authority.state.activation_deadline().is_none());
             tokio::time::timeout(ROTATION_TIMEOUT, signing)

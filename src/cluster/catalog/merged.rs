@@ -1,12 +1,13 @@
 //! Lists the instances that are registered in the cluster's store beside those of a host's catalog.
+//! *Host* here means the host program, which supplies its own `Catalog`, and not a machine.
 //!
 //! A cluster whose catalog has been replaced still keeps some registrations itself: its own
 //! gateway, its servers, and whatever registers through a server's HTTP API. A server runs the
 //! checks of those registrations and expires them, which a host's [`Registry`] has no way to do.
 //!
-//! A registration can have the same key as a host's instance, because ACLs see only the store, and
-//! because the host's instance can appear later. The host's instance then takes precedence, in
-//! reads and in writes.
+//! A registration can have the same key as a host's instance: the ACL check of a registration looks
+//! for an existing instance only in the store, and the host's instance can also appear later. The
+//! host's instance then takes precedence, in reads and in writes.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -45,8 +46,8 @@ impl Catalog for MergedCatalog {
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
         Box::pin(async move {
             let mut host = self.host.instances(service.clone()).await?;
-            // A host's catalog need not list its gateways by name too, but the HTTP API has no
-            // other way to ask for them.
+            // A host's catalog may list its gateways only in `gateways`, and not under a service
+            // name. Add them here, because the HTTP API can ask for them only by that name.
             if service.peer.is_none()
                 && service.namespace.is_default()
                 && service.name == GATEWAY_SERVICE

@@ -30,6 +30,7 @@ pub(crate) struct NodeView {
 /// grow with the number of services on the node.
 pub(crate) struct NodeHandle<'a> {
     table: &'a CatalogTable,
+    /// The prefix that the keys of the node's record and of its instances' records share.
     prefix: String,
 }
 

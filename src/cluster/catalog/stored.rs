@@ -31,7 +31,8 @@ use crate::{
 pub(crate) struct StoredCatalog {
     pub(crate) table: Arc<CatalogTable>,
     pub(crate) replica: Arc<Replica>,
-    /// Wakes the task that retries writing the check failures that the store has refused.
+    /// Wakes the task that retries writing failing health check results, after the store has
+    /// refused to write them. The `unstored` module describes those results.
     pub(super) failure_added: Notify,
 }
 

@@ -1,4 +1,7 @@
 //! The catalog's records in memory, indexed for every kind of lookup and watch.
+//!
+//! An instance is identified by its *record key* in the store. A node is identified by the *key
+//! prefix* that all of its records share, which is `catalog/<partition>/<node>/`.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet, btree_map},
@@ -67,7 +70,8 @@ struct CatalogState {
     /// this number to learn when to read again.
     change_count: u64,
     change_count_topic: Topics<(), u64>,
-    /// The check failures that the store has refused to write. They are merged into the index.
+    /// The results of failed health checks that the store has refused to write. They are merged
+    /// into the index, so that readers still see those checks fail.
     unstored: UnstoredFailures,
 }
 

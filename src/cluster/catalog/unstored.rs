@@ -94,8 +94,8 @@ impl CheckOwner {
 }
 
 impl UnstoredFailure {
-    /// Returns whether this failure still applies to `record`, whose checks are `stored`, which is
-    /// the case unless a later write has superseded the failure.
+    /// Returns whether this failure still applies to `record`. It does unless a later write has
+    /// superseded the failure. `stored` holds the checks of `record`.
     fn applies_to(&self, record: &Record, stored: &[Check]) -> bool {
         self.deletes_at_index
             .is_none_or(|index| index == record.modify_index)

@@ -58,7 +58,8 @@ pub(crate) struct PeeringContext {
     pub(super) lifecycle: Lifecycle,
 }
 
-/// Who owns the SPIFFE identities of one partition in one trust domain.
+/// Who already owns the SPIFFE identities of one partition in one trust domain, when a peering
+/// claims those identities for its peer.
 pub(super) enum IdentityOwner {
     /// The local partition of the peering that claims the identities.
     ThisPartition,

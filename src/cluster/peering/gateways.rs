@@ -20,8 +20,9 @@ use crate::{
     runtime::{error::Result, watch::Watch},
 };
 
-/// Keeps a temporary gateway route to a token's cluster until the guard is dropped. The secret
-/// exchange needs this route because the peering is not stored until the exchange has succeeded.
+/// Keeps a temporary gateway route to the cluster that issued a peering token, until the guard is
+/// dropped. The dialer needs this route to exchange the token's secret for a stream secret, because
+/// the peering is not stored until that exchange has succeeded.
 pub(super) struct PendingRouteGuard<'a> {
     context: &'a PeeringContext,
     /// The route that was added, or `None` if the token's server name cannot have a route.

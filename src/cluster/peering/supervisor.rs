@@ -70,8 +70,8 @@ async fn finish_deletion(context: &PeeringContext, key: &PeeringKey, id: &str) {
     records
         .wait_for(|record| !record.as_ref().is_some_and(is_current))
         .await;
-    // Give an open stream time to send `Terminated` to the peer. The stream releases its lock when
-    // it has finished.
+    // Give an open stream time to send `Terminated` to the peer. A stream holds the peering's
+    // `stream_lock` for as long as it is open, so getting the lock means that it has finished.
     if let Some(stream_lock) = context.table.read(key, |row| row.stream_lock.clone()) {
         _ = tokio::time::timeout(TERMINATION_TIMEOUT, stream_lock.lock()).await;
     }
@@ -133,7 +133,7 @@ async fn expire_handovers(context: &Arc<PeeringContext>, key: &PeeringKey) {
 }
 
 /// Deletes the imports of a peer that has been silent for longer than the configured
-/// `import_expiry`. Never returns.
+/// `import_expiry`, unless a stream to that peer is open. Never returns.
 async fn expire_imports(context: &PeeringContext, key: &PeeringKey) {
     let Some(max_age) = context.local.import_expiry else {
         return std::future::pending().await;

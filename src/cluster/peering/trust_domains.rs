@@ -1,4 +1,4 @@
-//! Refuses a token whose trust domain is already in use, and works out why it is in use.
+//! Refuses a peering token whose trust domain is already in use, and works out why it is in use.
 //!
 //! The token may really be from this cluster or from an existing peer. It may also be from another
 //! cluster that has been given the same trust domain, which calls for a different remedy.

@@ -28,8 +28,9 @@ pub(super) struct Generation {
 }
 
 impl Generation {
-    /// Returns the *store key* for `key`, which is a record key, a chunk key or a prefix. The store
-    /// key is `key` with this generation's prefix added, unless `key` is a runtime key.
+    /// Returns the *store key* for `key`, which may be a record's key, the key of one chunk of a
+    /// large record, or a key prefix. The store key is `key` with this generation's prefix added,
+    /// unless `key` starts with `~` (see `is_runtime_key`).
     pub(super) fn store_key(&self, key: impl AsRef<[u8]>) -> Bytes {
         let key = key.as_ref();
         let prefix = if is_runtime_key(key) {

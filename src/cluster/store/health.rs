@@ -3,6 +3,9 @@
 //! Both jobs use a *read barrier*: the server commits an empty transaction to learn the store's
 //! revision, and then waits until the replica has applied that revision. A server whose barriers
 //! fail for [`STORE_TIMEOUT`] is *cut off*: it refuses writes and serves only stale reads.
+//!
+//! The *replica* is this server's in-memory copy of the store. Its *tables* index the records, and
+//! serve the reads.
 
 use std::{
     sync::{
@@ -39,7 +42,7 @@ pub(super) struct StoreHealth {
     /// runs, so the callers that queue for the lock share the next barrier.
     last_passed_barrier: Mutex<u64>,
     /// The error that reports a *rollback*: the store has lost committed writes. Once set, the
-    /// error is never cleared. This server's replica may then be the only copy of those writes.
+    /// error is never cleared, because this server's replica may be the only copy of those writes.
     pub(super) rollback: OnceLock<Error>,
 }
 

@@ -8,9 +8,10 @@
 //! key of a chunk = <record key>  0xFF  set:u64  number:u32
 //! ```
 //!
-//! Numbers are big-endian. A stored index of 0 means the index of the write that stored the value,
-//! which is not known until that write commits. Record keys are UTF-8, so they never contain
-//! `0xFF`.
+//! Numbers are big-endian. Record keys are UTF-8, so they never contain `0xFF`.
+//!
+//! The index of a write is not known until that write commits. So a `create_index` or
+//! `modify_index` of 0 stands for the index of the write that stored the value.
 //!
 //! A payload that is too large for one transaction is split into chunks. The chunks of one payload
 //! form a *set*, whose ID distinguishes them from the chunks of the record's other versions.

@@ -6,6 +6,10 @@
 //! A write is described by a *plan*: a closure that reads from the replica and makes changes
 //! through a [`Writer`]. The changes are committed with compare-and-swap, and the plan runs again
 //! after a conflict.
+//!
+//! A *generation* is the set of records that a snapshot restore replaces as a whole. A *revision*
+//! is the store's number for a commit. An *index* is a revision plus the generation's offset, which
+//! keeps indexes rising across a restore.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -345,7 +349,8 @@ impl Replica {
     }
 
     /// Applies the store's change feed to the tables. After a failure, marks the tables as stale
-    /// and reloads them. Returns only if the store has been rolled back.
+    /// and reloads them. Returns only if the store has been rolled back, which means that it has
+    /// lost commits that this replica had already applied.
     async fn follow_store(self: Arc<Self>, liveness: LivenessGuard) {
         let freshness = &liveness.0;
         let mut backoff = Backoff::NEARBY;

@@ -58,7 +58,7 @@ pub(crate) struct RestoreCondition {
 
 impl RecordSnapshot {
     /// Creates a snapshot with no records. `index` comes from a snapshot file, so it is checked to
-    /// be below 2^53.
+    /// be below 2^53, a value that no server's index reaches.
     pub(crate) fn new(index: u64) -> Result<Self> {
         ensure!(
             index < 1 << 53,
@@ -131,6 +131,8 @@ impl Replica {
         };
         let ((), index) = self.write_with_index(begin).await?;
         let old_generation = self.contents.read().generation.clone();
+        // An index is a store revision plus the generation's offset. The new offset is large enough
+        // that later indexes exceed both the present index and the snapshot's.
         let revision = index.saturating_sub(old_generation.offset);
         let generation = Generation {
             prefix,
@@ -216,6 +218,7 @@ impl Staging<'_> {
         let content = if payload.len() <= CHUNK_BYTES {
             StoredPayload::Inline(payload)
         } else {
+            // The key is new in this generation, so its chunk set can always have the ID 0.
             let mut chunks = 0;
             for piece in payload.chunks(CHUNK_BYTES) {
                 self.add(&chunk_key(key, 0, chunks), Bytes::copy_from_slice(piece))
@@ -280,7 +283,8 @@ impl Staging<'_> {
     }
 }
 
-/// Encodes `value` as a small record that takes the index of the write that stores it.
+/// Encodes `value` as a small record. Its indexes are 0, which a reader replaces with the index of
+/// the write that stored the record.
 fn encode(value: &impl serde::Serialize) -> Result<Bytes> {
     Ok(Envelope {
         create_index: 0,

@@ -31,6 +31,7 @@ impl Replica {
     /// Tests whether the store accepts a write now.
     pub(crate) async fn probe_writes(&self) -> Result<()> {
         self.write(|writer| {
+            // A create index of 0 makes the record count as created by this write.
             writer.force_put(PROBE_KEY, Bytes::new(), 0);
             Ok(())
         })

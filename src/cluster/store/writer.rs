@@ -3,6 +3,9 @@
 //!
 //! Each record that the plan reads or writes becomes a compare-and-swap condition. Payloads that do
 //! not fit into the transaction are written beforehand as chunks.
+//!
+//! A record's key in the store starts with the prefix of the current *generation*, which is the set
+//! of records that a snapshot restore replaces as a whole. See the `generation` module.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -322,6 +325,7 @@ impl PreparedWrite {
                 inline_bytes_left -= payload.len();
                 StoredPayload::Inline(payload)
             } else {
+                // `set` is a random ID that is shared by all the chunks of this payload.
                 let (_, set) = uuid::Uuid::new_v4().as_u64_pair();
                 let mut chunks = 0;
                 for piece in payload.chunks(CHUNK_BYTES) {

@@ -1,4 +1,4 @@
-//! Limits on the number of series in the traffic store.
+//! Limits on the number of time series that the cluster keeps of the traffic reported to it.
 //!
 //! Services and peers can invent names, and so create any number of series. Separate quotas keep
 //! any one service or peer from using up the room that other services and peers need.

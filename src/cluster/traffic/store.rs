@@ -1,8 +1,9 @@
 //! The traffic that a cluster's workloads and gateways have reported in the last hour. It is kept
 //! only in memory.
 //!
-//! Each series has a running total, and time buckets at two resolutions. Times are whole seconds
-//! since the [`TrafficStore`] was created.
+//! A *series* identifies an edge by its source, its destination, and which end or gateway observed
+//! the traffic. Each series has a running total, and time buckets at two resolutions. Times are
+//! whole seconds since the [`TrafficStore`] was created.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -150,6 +151,7 @@ impl TrafficStore {
     /// Writes the running totals as metrics.
     pub(crate) fn measure(&self, cluster: &Datacenter, out: &mut Encoder) {
         let (edges, dropped_reports) = self.read(|_, history| Some(history.total.clone()));
+        // `true` marks the counts as reported to this process, rather than counted by it.
         out.traffic(cluster, edges, true);
         out.counter(
             "reported_edges_dropped_total",

@@ -97,6 +97,7 @@ impl Body {
     pub async fn bytes(self, limit: usize) -> Result<Bytes> {
         match Limited::new(self, limit).collect().await {
             Ok(collected) => Ok(collected.to_bytes()),
+            // The body's own errors keep their kind. `TooLarge` applies only to `Limited`'s error.
             Err(error) => Err(Error::from_source(ErrorKind::TooLarge, error)),
         }
     }

@@ -3,7 +3,7 @@
 //!
 //! If a request has both `Content-Length` and `Transfer-Encoding`, hyper drops `Content-Length`
 //! before any service can see it. A proxy in front of this server may have framed the request by
-//! that header, so the raw bytes are scanned before hyper reads them.
+//! the dropped header, so the raw bytes are scanned before hyper reads them.
 //!
 //! hyper alone decides where a request ends. If the scanner ever loses track of the request
 //! boundaries, the worst result is that an ambiguous request is not rejected.

@@ -96,8 +96,8 @@ impl GrpcDeadline {
     /// Returns `body`, changed so that reading it fails with `TimedOut` at the deadline.
     pub(crate) fn limit_body(self, body: Body) -> Body {
         let expired = async move {
-            // Read the clock as well as the timer. The other body of the same call has a timer of
-            // its own, which can fire first and break the stream.
+            // Read the clock as well as the timer. A call's request body and response body each
+            // have a timer, and the other body's timer can fire first and break the stream.
             let mut timer = pin!(tokio::time::sleep_until(self.0));
             poll_fn(|cx| {
                 if self.has_passed() {
@@ -167,8 +167,8 @@ impl Side {
     }
 }
 
-/// Changes a gRPC `response` so that its body ends with a gRPC status in the trailers, where it
-/// would have failed with an error that `side` reports.
+/// Wraps the body of a gRPC `response`. If the body fails with an error that `side` reports, the
+/// wrapper instead ends the body with trailers that carry the error as a gRPC status.
 pub(crate) fn errors_as_status(response: Response<Body>, side: Side) -> Response<Body> {
     let is_grpc = ErrorFormat::for_request(response.headers()) == ErrorFormat::Grpc;
     if !is_grpc || http_body::Body::is_end_stream(response.body()) {

@@ -5,7 +5,7 @@
 //!   long, a request is tried.
 //! - Server side: `server` serves one connection with a `service`, and `framing` rejects requests
 //!   of ambiguous length.
-//! - Both sides: `body` has the body type, `guards` has the guards that a body keeps alive, and
+//! - Both sides: `body` has the body type, `guards` marks a request as in progress, and
 //!   `transport` has the byte streams. `fields`, `xfcc` and `not_delivered` have the rules for
 //!   particular headers.
 //! - `grpc` enforces the deadlines of gRPC calls, and `failure` turns an error into a response.
@@ -48,7 +48,7 @@ const MAX_HEADER_BYTES: u32 = 64 << 10;
 
 /// The number of `CONNECT` requests after which the server asks the client to use a new connection.
 ///
-/// Each tunnel has a permit, whose revocation closes the connection. The server cannot see when a
-/// tunnel ends, so it keeps that permit until the connection closes. This limit bounds the memory
-/// that those permits use.
+/// Each tunnel has a `Permit`, the proof that its caller was granted access. If that access is
+/// withdrawn, the connection closes. The server cannot see when a tunnel ends, so it keeps the
+/// permit until the connection closes. This limit bounds the memory that those permits use.
 pub(super) const MAX_TUNNELS_PER_CONNECTION: usize = 1024;

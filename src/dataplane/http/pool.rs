@@ -44,7 +44,7 @@ const STREAMS_PER_CONNECTION: usize = 100;
 /// long the reply to the ping may take.
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
 /// The ping interval for a server that is not meshpact. Such a server may be a gRPC server, which
-/// closes the connection if it is pinged more often.
+/// by default closes a connection that sends pings more often than every five minutes.
 const THIRD_PARTY_PING_INTERVAL: Duration = Duration::from_secs(300);
 
 /// The connections to one endpoint. An HTTP/1.1 connection is in the pool only while it is idle,
@@ -127,6 +127,7 @@ impl Pool {
                 .find(|(connection, _)| connection.sender.is_ready())?;
             RequestSender::Http1(connection, Arc::downgrade(&self.idle))
         } else {
+            // The count includes the pool's own reference, so it is one more than the streams.
             let has_room = |shared: &&Http2Connection| {
                 !shared.sender.is_closed() && Arc::strong_count(shared) <= STREAMS_PER_CONNECTION
             };

@@ -120,6 +120,8 @@ pub(crate) async fn serve(
     let usage = Arc::new(ConnectionUsage::default());
     let service_usage = usage.clone();
     let is_tunnel = Arc::new(AtomicBool::new(false));
+    // `FramingGuard` prevents request smuggling: it makes hyper reject an HTTP/1.1 request whose
+    // length is ambiguous.
     let stream = FramingGuard::new(stream, is_tunnel.clone());
     let service = service_fn(move |request: Request<Incoming>| {
         let is_connect = request.method() == Method::CONNECT;
@@ -129,6 +131,7 @@ pub(crate) async fn serve(
         usage.record_request(request.method(), is_http2);
         let error_format = ErrorFormat::for_request(request.headers());
         serve_call(request.map(Body::wrap), &handle).map(move |mut response| {
+            // If the request never reached the application, tell the caller so in a header.
             NotDelivered::sync_header(&mut response);
             if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[])
             {
@@ -149,6 +152,7 @@ pub(crate) async fn serve(
         tokio::select! {
             () = closing => {
                 usage.is_closing.store(true, Relaxed);
+                // The grace period ends at once if the connection has had an HTTP/2 request.
                 _ = Box::pin(timeout(CLOSING_GRACE_PERIOD, usage.first_http2_request.notified())).await;
             }
             () = usage.wait_until_idle(idle_timeout) => {}

@@ -138,7 +138,7 @@ pub(crate) fn rewrite_prefix(uri: &mut Uri, prefix: &str, replacement: &str) -> 
 }
 
 /// Sets `Transfer-Encoding` on an HTTP/1.1 request whose `body` has an unknown length. Without that
-/// header, hyper assumes that such a GET has no body.
+/// header, hyper would send a GET request with no body at all.
 pub(crate) fn announce_unknown_length(headers: &mut HeaderMap, body: &Body) {
     let has_unknown_length = !body.is_end_stream() && body.size_hint().exact().is_none();
     if has_unknown_length && !headers.contains_key(CONTENT_LENGTH) {

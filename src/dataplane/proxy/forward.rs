@@ -45,8 +45,9 @@ use crate::{
 ///   accept such paths.
 ///
 /// The upstream sees the path that this service is given, so mount it with axum's `route_service`:
-/// `nest_service` would strip the prefix. Put middleware that adds headers inside `Normalize`, which
-/// stops a client from having those headers removed as hop-by-hop.
+/// `nest_service` would strip the prefix. If your middleware adds headers, wrap `Normalize` around
+/// that middleware. Otherwise a client could have those headers removed as hop-by-hop, by naming
+/// them in `Connection`.
 ///
 /// ```no_run
 /// # async fn run(edge: meshpact::Workload, socket: tokio::net::TcpListener) -> std::io::Result<()> {

@@ -77,6 +77,7 @@ impl Respond for Forwarder {
             request.extensions_mut().insert(target.clone());
         }
         let layers = self.layers.clone();
+        // The service below the innermost layer takes the forwarder out again, and calls `forward`.
         request.extensions_mut().insert(self);
         layers.run(request).right_future().map(Ok)
     }
@@ -112,7 +113,8 @@ impl Forwarder {
             return Ok(refusal);
         }
         let hop = Hop::begin(head);
-        // Each attempt clones the head, so keep only the extension that the client reads.
+        // Each attempt to send the request clones the head, so keep only the extension that the
+        // outbound HTTP client reads.
         let mut extensions = std::mem::take(&mut head.extensions);
         if let Some(deadline) = extensions.remove::<GrpcDeadline>() {
             head.extensions.insert(deadline);
@@ -172,7 +174,8 @@ impl Forwarder {
             .await?)
     }
 
-    /// Sends the request to the service that its host names.
+    /// Sends the request to the service that its host names. A redirect to another service becomes
+    /// a 502, because the host program's client could follow it under this workload's identity.
     async fn send_to_named_target(&self, head: &mut Parts, body: Body) -> Result<Response<Body>> {
         if ErrorFormat::for_request(&head.headers) == ErrorFormat::Grpc {
             head.version = Version::HTTP_2;

@@ -96,8 +96,8 @@ async fn serve(listener: &UnixListener, workload: &WeakWorkload) {
         let lifecycle = workload.lifecycle().clone();
         let stopped = Box::pin(lifecycle.reached(Phase::Stopped));
         let forwarder = Forwarder::new(workload.clone(), NextHop::NamedByHost, ProxyService::BARE);
-        // The task is not spawned on the lifecycle, because it must still send the last response
-        // that the workload's drain has waited for.
+        // The task is not spawned on the lifecycle, which would cancel it when the workload stops.
+        // At that moment, the task may still be sending a response to its client.
         tokio::spawn(async move {
             _ = serve_plaintext(socket, forwarder, stopped, workload.limits()).await;
         });

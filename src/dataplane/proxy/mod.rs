@@ -6,7 +6,7 @@
 //! - `admin` serves a proxy's readiness and metrics.
 //! - `forward` and `normalize` offer the same HTTP proxying to a host program's own proxy, and
 //!   `http_socket` offers it to the host program's HTTP client. `redirect` keeps that client from
-//!   being sent to another service.
+//!   following an HTTP redirect to another service.
 
 pub(crate) mod admin;
 #[cfg(feature = "axum")]

@@ -1,4 +1,5 @@
-//! [`Normalize`], which makes a host program's router see the path that its upstream will serve.
+//! [`Normalize`], for a host program that routes requests and forwards them to an upstream. It
+//! makes the program's router see the same path that the upstream will serve.
 
 use std::{
     convert::Infallible,

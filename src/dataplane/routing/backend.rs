@@ -31,7 +31,8 @@ const EJECTION_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration:
 /// so connections are pooled by identity and not only by address.
 pub(crate) struct Backend<P> {
     pub(crate) endpoint: Endpoint,
-    /// The latest labels of the endpoint. Those in `endpoint` are from when the backend was created.
+    /// The endpoint's latest tags, metadata and locality. The copy in `endpoint` dates from when
+    /// the backend was created.
     pub(super) labels: Mutex<Arc<Labels>>,
     pub(crate) pool: P,
     created_at: Instant,

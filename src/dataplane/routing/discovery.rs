@@ -81,6 +81,8 @@ impl LocalCluster {
         let gateways = self
             .gateways(inputs, gateway_partition)
             .context(format_args!("{service} has no usable endpoint"))?;
+        // The gateway chooses the instance, so there is one endpoint for each gateway. They all
+        // take the TLS server name and the expected identity from the first direct endpoint.
         let via_gateway = |direct: &Endpoint, gateway: Endpoint| Endpoint {
             address: gateway.address,
             weight: gateway.weight,

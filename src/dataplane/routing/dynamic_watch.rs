@@ -5,9 +5,10 @@
 //! input that it reads, a background task opens the watches that were missing, and the compiler
 //! runs again.
 //!
-//! While every watch that the compiler needs is open, a change is applied before the write that
-//! caused it returns, as with any other watch. While a watch is missing, the value is compiled from
-//! the previous config entries, so that it still follows changes in instance health.
+//! While every watch that the compiler needs is open, a write to an input recompiles the value
+//! before that write returns, as with any other derived watch. While a watch is missing, the value
+//! is compiled from the config entries of the last complete compilation, so that it still follows
+//! changes in instance health.
 
 use std::{
     collections::{HashMap, HashSet},

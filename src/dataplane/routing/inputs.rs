@@ -32,7 +32,8 @@ pub(crate) struct RoutingSources {
 
 /// The compiler's access to the control plane's data. It records every input that is read.
 ///
-/// An input whose watch is not open yet reads as empty, and the compiled value is then discarded.
+/// An input whose watch is not open yet reads as empty. `dynamic_watch` then discards the compiled
+/// value, opens the missing watches, and compiles again.
 pub(crate) struct RoutingInputs<'a> {
     open_watches: &'a HashMap<WatchKey, OpenWatch>,
     requested_inputs: RefCell<HashSet<WatchKey>>,

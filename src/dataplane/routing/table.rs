@@ -154,7 +154,8 @@ impl<P> RouteTable<P> {
     }
 
     /// Returns the endpoints in the first failover tier of each split of the default route. If
-    /// there are several splits, the weights are scaled by each split's share.
+    /// there are several splits, the weights are scaled so that each split's endpoints add up to
+    /// that split's share of 10,000.
     pub(crate) fn endpoints(&self) -> Vec<Endpoint> {
         let targets = self.routes.last().map_or(&[][..], Balancer::items);
         let mut endpoints = Vec::new();
@@ -238,12 +239,13 @@ impl<P: Default> TableBuilder<'_, P> {
             .map(|split| Arc::new(self.build_target(service, route, split)))
             .collect();
         Balancer::new(targets, |route_target| {
+            // A share is a fraction from 0 to 1, and the balancer needs integer weights.
             (route_target.split.share * 1e8).round() as u32
         })
     }
 
     /// Builds the target for one split, with a failover tier for each of its destinations that has
-    /// endpoints.
+    /// endpoints. `split.targets` lists the split's destinations, in failover order.
     fn build_target(
         &mut self,
         service: &ServiceKey,

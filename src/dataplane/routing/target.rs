@@ -22,6 +22,8 @@ use crate::{
 const MAX_ATTEMPTS_PER_TIER: usize = 4;
 
 /// One split (a weighted share of the traffic) of one route, with the endpoints that can serve it.
+///
+/// A `Backend` is an endpoint with its ejection state and its connection pool, of type `P`.
 pub(crate) struct RouteTarget<P> {
     /// The primary destination, before any failover.
     pub(crate) service: ServiceKey,

@@ -1,8 +1,8 @@
 //! The traffic counters of one workload or gateway, and the task that reports them to the cluster.
 //!
-//! There is one meter for each edge, which is a pair of a source and a destination service. A
-//! meter's key is its `Series`: the edge, and the observer (source, gateway or destination) that
-//! counts it. Counting takes one look-up in an immutable map, and atomic additions.
+//! An edge is a pair of a source and a destination service. There is one meter for each `Series`,
+//! which is an edge together with the observer (source, gateway or destination) that counts it.
+//! Counting takes one look-up in an immutable map, and atomic additions.
 
 use std::{
     array,
@@ -177,6 +177,7 @@ impl Meters {
                 .map(|meter| meter.series.to_edge(meter.counts.read()))
                 .collect();
             out.identify_counters(Arc::as_ptr(&this).addr());
+            // `false` says that this process counted the traffic itself, and was not sent reports.
             out.traffic(&cluster, edges, false);
             out.connections_shed(&this.shed);
         })
@@ -206,7 +207,8 @@ impl Meters {
         meter
     }
 
-    /// Sends the increments since the last report to the collector, and removes idle meters.
+    /// Sends the increments since the last report to the collector, and removes idle meters. An
+    /// open connection holds a reference to its meter, so a meter that is shared is not idle.
     ///
     /// A failed report is not retried. It may have arrived after all, and a gap in the cluster's
     /// traffic graph is less misleading than traffic that is counted twice.

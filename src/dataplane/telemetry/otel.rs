@@ -120,6 +120,7 @@ impl ExportedSpan {
 
         // Asking for the context starts the span, and the sampler sees the attributes set so far.
         let Some(context) = from_otel(span.context().span().span_context()) else {
+            // `set_parent` is called only for its error, which says whether the layer is missing.
             if let Err(SetParentError::LayerNotFound) = span.set_parent(Context::new()) {
                 dispatcher::get_default(remember_missing_layer);
             }
@@ -265,6 +266,7 @@ fn registry_address(subscriber: &Dispatch) -> Option<usize> {
 
 /// Returns the parent for a request's span, or `None` to leave the span under the current one.
 fn remote_parent(headers: &HeaderMap, is_server: bool) -> Option<TraceContext> {
+    // A log-only trace exists only to give the access log a trace ID, and has no parent span.
     let is_real = |context: &TraceContext| !context.parent.is_log_only();
     let stated = TraceContext::read(headers).filter(is_real);
     if is_server {
@@ -304,7 +306,7 @@ fn to_otel(context: &TraceContext) -> SpanContext {
         otel::TraceId::from_bytes(parent.trace_id.0.to_be_bytes()),
         otel::SpanId::from_bytes(parent.parent_id.to_be_bytes()),
         otel::TraceFlags::new(parent.flags),
-        true,
+        true, // The context is remote.
         state.unwrap_or_default(),
     )
 }

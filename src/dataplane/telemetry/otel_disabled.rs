@@ -6,7 +6,8 @@ use tracing::Span;
 use super::trace_context::TraceContext;
 use crate::{dataplane::http::body::Body, model::traffic::edge::Series, runtime::error::Error};
 
-/// Has no values, so the compiler removes the code that handles an exported span.
+/// This enum has no variants, so no exported span can exist, and the compiler removes the code that
+/// handles one.
 #[derive(Clone)]
 pub(super) enum ExportedSpan {}
 

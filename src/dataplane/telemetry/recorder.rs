@@ -293,7 +293,7 @@ impl RequestRecorder {
     }
 
     /// Takes the place of [`start_trace`](Self::start_trace) for a request that the host program
-    /// serves itself, and so gets no span.
+    /// serves itself. The library creates no span for such a request.
     pub(crate) fn join_trace(&mut self, headers: &mut HeaderMap) {
         if let Some(parent) = TraceParent::read(headers) {
             parent.hide_if_log_only(headers);
@@ -330,7 +330,7 @@ impl RequestRecorder {
         self.outcome = Outcome::Ok;
     }
 
-    /// Records that the destination responded with `refusal` to the request with `headers`.
+    /// Records that the destination refused the request. `headers` are the request's headers.
     pub(crate) fn refuse(mut self, refusal: &Refusal, headers: &HeaderMap) {
         let error_format = ErrorFormat::for_request(headers);
         let response = refusal

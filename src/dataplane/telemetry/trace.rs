@@ -26,7 +26,7 @@ tokio::task_local! {
 pub(crate) struct Trace {
     span: Span,
     pub(super) id: Option<TraceId>,
-    /// The context that the handler's own requests inherit. Only a server has one.
+    /// The context that the handler's own requests inherit. Only the destination's side has one.
     inbound_context: Option<Box<TraceContext>>,
     pub(super) exported: Option<Box<ExportedSpan>>,
 }
@@ -138,6 +138,10 @@ pub(super) fn inbound_context() -> Option<TraceContext> {
 }
 
 /// Returns the context of a request that is about to go to the application.
+///
+/// A *log-only* trace has no exported spans, and only gives the log lines of several hops the same
+/// ID. Its headers are removed here, because the application's tracer would take them for a
+/// decision not to sample.
 fn receive(headers: &mut HeaderMap, needs_id: bool) -> Option<TraceContext> {
     let Some(context) = TraceContext::read(headers) else {
         return needs_id.then(|| TraceParent::log_only().into());

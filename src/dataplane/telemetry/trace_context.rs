@@ -63,8 +63,9 @@ impl TraceParent {
 
     /// Removes the headers that this value was read from, if its trace is log-only.
     ///
-    /// An application's tracer would take such a header for its caller's decision not to sample.
-    /// Turning on an access log must not turn off the application's traces.
+    /// A log-only `traceparent` has its sampled flag unset, which an application's tracer would
+    /// read as the caller's decision not to sample. Turning on an access log must not turn off the
+    /// application's traces.
     pub(super) fn hide_if_log_only(&self, headers: &mut HeaderMap) {
         if self.is_log_only() {
             headers.remove(TRACEPARENT);

@@ -78,8 +78,8 @@ impl InboundView {
     }
 
     /// Normalizes `request`, and returns its real caller. That is normally `sender`, the caller
-    /// that opened the connection. If `sender` is the gateway, it is the service that the request's
-    /// `x-forwarded-client-cert` names.
+    /// that opened the connection. If `sender` is this cluster's gateway, the real caller is the
+    /// service that the request's `x-forwarded-client-cert` names.
     fn normalize_and_identify<B>(
         &self,
         sender: &Caller,

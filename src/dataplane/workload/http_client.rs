@@ -29,8 +29,8 @@ use crate::{
 ///
 /// Each request follows its service's router, splitter and resolver to a healthy endpoint, and uses
 /// a pooled connection. It is sent as HTTP/2 if the service's protocol is `http2` or `grpc`, if the
-/// request's version is HTTP/2, or if the protocol is `http` and the server is also meshpact.
-/// Otherwise it is sent as HTTP/1.1.
+/// request's version is HTTP/2, or if the protocol is `http` and meshpact also serves HTTP at the
+/// endpoint. Otherwise it is sent as HTTP/1.1.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -100,7 +100,7 @@ impl HttpClient {
     /// - `NotFound` if the service has no instance at all. That is also the case while its only
     ///   instance restarts, so a retry can succeed.
     /// - `Unavailable` if the service has no healthy endpoint, or the connection fails.
-    /// - `Untrusted` if the server is not the service that was asked for.
+    /// - `Untrusted` if the endpoint's certificate is not that of the service that was asked for.
     /// - `TimedOut` if a route's timeout or the call's `grpc-timeout` expires.
     pub async fn request<B>(
         &self,

@@ -38,8 +38,8 @@ pub(super) struct OutboundRequest<'a> {
     pub(super) is_plaintext: bool,
 }
 
-/// The result of one attempt to send a request. An attempt that can simply move on to the next
-/// endpoint returns an error instead.
+/// The result of one attempt to send a request. If the request did not reach the service and can be
+/// sent to the next endpoint, `attempt` returns `Err` instead of this type.
 enum AttemptOutcome {
     /// The request was handed to a connection. The retry rules decide what happens next.
     Sent(Result<Response<Incoming>, AttemptError>, InFlightRequest),
@@ -105,6 +105,8 @@ impl<'a> OutboundRequest<'a> {
                         .can_replay()
                         .then(|| retries.delay_after(&outcome))
                         .flatten();
+                    // A `delay` means that a retry is due. `reclaim` takes the body back from this
+                    // attempt, and returns `false` if the body can no longer be replayed.
                     match (delay.filter(|_| replay_body.reclaim()), outcome) {
                         (Some(delay), _) => delay,
                         (None, Err(failure)) => {
@@ -190,6 +192,7 @@ impl<'a> OutboundRequest<'a> {
         {
             Ok(outcome) => outcome,
             Err(timed_out) => {
+                // The "source" is the client's request body, which may have stalled or failed.
                 if !replay_body.is_source_at_fault() {
                     // Discard the endpoint's pooled connections. They may be dead too, and
                     // detecting that would take a long time.
@@ -199,8 +202,8 @@ impl<'a> OutboundRequest<'a> {
                 return Ok(AttemptOutcome::Final(timed_out));
             }
         };
-        // Always remove the not-delivered header, but trust it only from a meshpact server. Behind
-        // any other proxy, the application could have set it.
+        // Always remove the not-delivered header, but trust it only if the endpoint runs meshpact.
+        // Behind any other proxy, the application could have set it.
         if outcome.as_mut().is_ok_and(NotDelivered::take_header) && is_meshpact {
             let address = backend.endpoint.address();
             let error = error!(
@@ -237,7 +240,9 @@ impl<'a> OutboundRequest<'a> {
         applies.then(|| self.workload.limits().response_timeout)
     }
 
-    /// Chooses the HTTP version for the connection to `backend`.
+    /// Chooses the HTTP version for the connection to `backend`. `Negotiated` means HTTP/2 if the
+    /// endpoint runs meshpact, and HTTP/1.1 otherwise. A `ForwardedCall` gets that version even if
+    /// it arrived as HTTP/2, so that a proxy's client cannot force HTTP/2 on the service.
     fn http_version(&self, backend: &Backend<Pool>, head: &Parts) -> HttpVersion {
         match backend.endpoint.protocol() {
             _ if head.headers.contains_key(UPGRADE) => HttpVersion::Http1,
@@ -260,6 +265,7 @@ impl<'a> OutboundRequest<'a> {
         let workload = self.workload;
         let timeout = self.route_target.split.connect_timeout;
         let connect_timeout = timeout.unwrap_or(workload.limits().connect_timeout);
+        // The dial yields the stream, and whether ALPN has selected meshpact's own HTTP/2.
         let dial = async {
             if self.is_plaintext {
                 return Ok((

@@ -45,6 +45,7 @@ impl Workload {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         service: impl HttpService,
     ) -> Result<()> {
+        // The `true` argument is `is_http`, which makes the handshake offer HTTP in ALPN.
         let connection = self.authenticate_host_stream(io, true).await?;
         self.serve_authenticated(
             connection,
@@ -154,8 +155,9 @@ impl Workload {
 
     /// Authorizes one request, and passes it to `service`.
     ///
-    /// If the request's permit is revoked while it runs, the whole connection is closed, unless it
-    /// is the gateway's HTTP/2 connection, which several callers share.
+    /// An authorized request holds a permit, which is revoked if the request stops being allowed.
+    /// A revocation closes the whole connection, except in the two cases that
+    /// `respond_until_revoked` handles.
     pub(super) fn handle_request(
         &self,
         caller: &Caller,

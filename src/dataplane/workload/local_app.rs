@@ -46,6 +46,8 @@ impl LocalAppClient {
         head: &mut Parts,
         body: Body,
     ) -> Result<Response<Body>, ForwardError> {
+        // The `&mut None` discards the report of which service handled the request, because this
+        // client has only one endpoint.
         OutboundRequest {
             workload,
             route_target: &self.0,

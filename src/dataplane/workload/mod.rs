@@ -8,7 +8,7 @@
 //!   axum and tonic.
 //! - Outbound: `upstream` keeps the route table of each service that is called, and `outbound`
 //!   dials and runs the handshake. `http_client` routes a request, and `http_request` sends and
-//!   retries it. `local_app` does the same for a sidecar's application, without TLS.
+//!   retries it. `local_app` sends requests to a sidecar's own application, without TLS.
 //! - Both directions: `stream` has the mTLS streams, and `rustls_0_23` has configurations for host
 //!   programs that run TLS themselves.
 
@@ -317,8 +317,8 @@ impl Workload {
     }
 
     /// Deregisters and closes the workload's listeners, lets open connections finish for up to
-    /// `deadline`, and then closes the connections that remain. HTTP clients are first asked to
-    /// stop using their connections.
+    /// `deadline`, and then closes the connections that remain. Callers that use HTTP are first
+    /// asked to stop using their connections.
     pub async fn shutdown(&self, deadline: Duration) {
         self.0.lifecycle.shutdown(deadline).await;
         self.0.meters.flush().await;

@@ -1,5 +1,7 @@
 //! The outbound side of a workload: opens mTLS connections, either to an endpoint that routing
 //! picks or over a stream that the host program provides.
+//!
+//! In this file, a *server* is the TLS server at the other end of a connection.
 
 use std::{net::Ipv4Addr, sync::Arc, time::Duration};
 
@@ -156,8 +158,8 @@ impl Workload {
     /// - `Unavailable` if the service has no healthy endpoint, or none accepts the connection.
     /// - `Untrusted` if the server is not the service that was asked for.
     ///
-    /// A denial is not among them, because the server decides after the handshake. The first read
-    /// from the stream fails instead.
+    /// A denial by the intentions is not among these errors, because the destination decides after
+    /// the handshake. The first read from the stream fails instead.
     pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
         let upstream = self.0.outbound.upstreams.get(&target.into())?;
         let started = Instant::now();

@@ -19,7 +19,8 @@ use crate::{
 
 /// Returns a configuration that accepts mesh callers as `workload`. The handshake fails for every
 /// caller that [`Workload::accept`] would reject: a denied caller, a caller whose intention depends
-/// on the request, and the gateway.
+/// on the request, and the cluster's gateway, which forwards the HTTP requests of peers' services
+/// and names the original caller in each request.
 ///
 /// # Errors
 ///

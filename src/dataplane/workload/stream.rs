@@ -276,7 +276,8 @@ impl RevocableStream {
 }
 
 /// Sends `close_notify` if that is possible without waiting, so that the other side sees a clean
-/// end of stream, as with a dropped socket. A reset is signalled by omitting `close_notify`.
+/// end of stream, as with a dropped socket. If a reset was requested, or the thread is panicking,
+/// `close_notify` is omitted, which tells the other side that the connection was aborted.
 impl Drop for RevocableStream {
     fn drop(&mut self) {
         let Ok(tls) = &mut self.state.lock().tls else {
@@ -319,6 +320,8 @@ impl CloseHandle {
             return;
         };
         let mut state = state.lock();
+        // The HTTP server asks the caller to stop at `MAX_TUNNELS_PER_CONNECTION` tunnels. Twice
+        // that number leaves room for the requests that were already on their way.
         if state.kept_permits.len() < 2 * MAX_TUNNELS_PER_CONNECTION {
             state.kept_permits.push(permit);
         } else {

@@ -109,6 +109,8 @@ fn parse_header_value(text: &str) -> Result<HeaderValue, Error> {
         .split('%')
         .skip(1)
         .take(text.matches('%').count().saturating_sub(1));
+    // A variable has the form `%NAME%` or `%NAME(argument)%`. The name must have at least three
+    // characters, so that percent-encoded text such as `%AB%CD` does not count as a variable.
     let is_variable = |part: &str| {
         let name = part.split('(').next().unwrap_or_default();
         name.len() > 2

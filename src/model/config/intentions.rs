@@ -172,8 +172,8 @@ impl ServiceIntentions {
                 Invalid,
                 "covers the same callers as an earlier source"
             );
-            // Precedence runs from 1 to 9. The factor of 3 makes a more specific destination
-            // outrank any source.
+            // Precedence runs from 1 to 9. The factor of 3 ranks intentions by how specific their
+            // destination is first, and by how specific their source is second.
             let precedence = 1
                 + 3 * exactness(&key.namespace, &key.name)
                 + exactness(&source.namespace_in(key), &source.name);

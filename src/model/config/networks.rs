@@ -137,8 +137,8 @@ impl GatewayNetworks {
             .collect()
     }
 
-    /// Returns a redacted copy that has only the ranges of the trusted networks. The networks'
-    /// names are replaced, and their peers are removed.
+    /// Returns the redacted copy that is shown to other partitions. It has only the ranges of the
+    /// trusted networks. The networks' names are replaced, and their peers are removed.
     pub(super) fn only_trusted(&self) -> Self {
         let trusted = self
             .networks

@@ -73,7 +73,8 @@ pub(crate) struct ServiceReference {
 }
 
 /// Where traffic goes when a subset has no healthy instances. The block has either a list of
-/// `targets`, or the fields of a single target.
+/// `targets`, or the fields of a single target. Only `namespace` can accompany `targets`, and is
+/// then their default namespace.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Failover {

@@ -46,7 +46,7 @@ struct SourceFile {
 
 impl Files {
     /// Loads the file at `path`. If `path` is a directory, loads its `.hcl` and `.json` files in
-    /// name order, and skips hidden files and subdirectories.
+    /// name order, and skips subdirectories and hidden files.
     ///
     /// # Errors
     ///

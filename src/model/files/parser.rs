@@ -14,7 +14,7 @@ use crate::{
 /// The deepest nesting that is accepted. The limit keeps the recursion from overflowing the stack.
 const MAX_DEPTH: usize = 32;
 
-/// Parses a whole file. On failure, returns the line number with the error.
+/// Parses a whole file. On failure, returns both the line number and the error.
 pub(crate) fn parse(text: &str) -> Result<Document, (u32, Error)> {
     let mut parser = Parser {
         rest: text,
@@ -222,6 +222,8 @@ impl<'a> Parser<'a> {
             escaped = byte == b'\\' && !escaped;
             ends
         });
+        // `end` is the length of the text after the opening quote, so the byte that ended the
+        // search is at `end + 1`.
         let end = end.filter(|end| self.rest.as_bytes()[end + 1] == b'"');
         let end = end.ok_or_else(|| error!(Invalid, "a string is not closed on its line"))?;
         // HCL has the same escapes as JSON, so serde_json can decode the string. HCL also allows a

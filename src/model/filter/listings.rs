@@ -1,7 +1,7 @@
 //! The fields that a filter can select in each of the HTTP API's list responses.
 //!
-//! The fields are defined once, by their names in the health listing. The names in the other
-//! listings are derived from those names.
+//! The fields are defined once, by their names in the *health listing*, which is the response of
+//! `/v1/health/service`. The names in the other listings are derived from those names.
 
 use super::{FIELDS, FieldType, Filter, parser};
 use crate::runtime::error::Result;

@@ -99,8 +99,8 @@ impl Encoder {
         });
     }
 
-    /// Says whose counters this scrape reads, so that a workload is counted once even if two merged
-    /// handles lead to it. `id` must be unique in the process.
+    /// Says whose counters this scrape reads, so that a workload is counted once even if two
+    /// `Metrics` values that both include it are merged. `id` must be unique in the process.
     pub(crate) fn identify_counters(&mut self, id: usize) {
         self.counters_id = Some(id);
     }

@@ -16,7 +16,8 @@ pub struct Family {
     pub(super) samples: Vec<Sample>,
 }
 
-/// The type of a metric. Every sample of a [`Family`] has the [`Value`] of the same name.
+/// The type of a metric. Every sample of a [`Family`] has the matching variant of [`Value`], such
+/// as `Value::Counter` for `Kind::Counter`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Kind {

@@ -40,7 +40,9 @@ enum Owner {
 /// The figures of one edge in one cluster.
 #[derive(Default)]
 struct EdgeFigures {
+    /// The traffic that the workloads and gateways in this process counted themselves.
     counted: Figures,
+    /// The traffic that proxies reported to the cluster.
     reported: Figures,
 }
 
@@ -66,6 +68,8 @@ pub(super) fn families(scrapes: Vec<Encoder>) -> Vec<Family> {
             }
         }
         for (name, mut family) in scrape.families {
+            // Skip counters and histograms that an earlier scrape of the same owner has supplied,
+            // because `combine` would add them up twice.
             if family.kind != Kind::Gauge
                 && let Some(owner) = &owner
                 && !counted.insert((name, owner.clone(), scrape.extra_labels.clone()))
@@ -122,7 +126,8 @@ pub(super) fn edges(scrapes: Vec<Encoder>) -> Vec<Edge> {
     merged
         .into_iter()
         .map(|((source, destination, observer, _), mut figures)| {
-            // The reports include the traffic that this process counted, but a little later.
+            // The reported figures include the traffic that this process counted, but lag behind.
+            // So take the higher of each pair of counters, and not their sum.
             figures.counted.raise_to(&figures.reported);
             Edge {
                 observer,

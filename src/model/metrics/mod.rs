@@ -56,7 +56,8 @@ impl Metrics {
     /// Where both have a series with the same labels, counters and histograms are added, and a
     /// gauge shows the worse value. For example, `ready` is 1 only if every proxy is ready. If the
     /// handles belong to different clusters, every series gets the label `cluster`.
-    /// [`with_label`](Self::with_label) keeps any other series apart.
+    /// To keep the series of two handles in the same cluster apart, first give each handle its own
+    /// label with [`with_label`](Self::with_label).
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> meshpact::Result<()> {

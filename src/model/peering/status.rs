@@ -39,8 +39,9 @@ pub struct Peering {
     /// it sent.
     pub exported_services: Arc<[String]>,
     /// The resources that fail to replicate although the stream is up, as a map from resource name
-    /// to reason. Examples are a service that is too large to send, and a resource that either side
-    /// has rejected.
+    /// to reason. A *resource* is one item on the stream, such as a service's instances or a trust
+    /// bundle. It fails to replicate if, for example, it is too large to send or either side has
+    /// rejected it.
     pub problems: Arc<BTreeMap<String, String>>,
     /// The most recent error. It is not cleared when the peering recovers, so use `state` and
     /// `problems` to judge the current health.

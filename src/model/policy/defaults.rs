@@ -64,7 +64,7 @@ impl ServiceDefaults {
     }
 
     /// Sets the settings for the upstream that `settings` names, in place of any earlier override
-    /// that names the upstream in the same way.
+    /// that sets the same service, namespace, partition and peer.
     #[must_use]
     pub fn upstream_override(self, settings: UpstreamSettings) -> Self {
         let mut others = self.get_upstream_overrides();
@@ -129,7 +129,7 @@ impl ProxyDefaults {
 
     /// Returns what [`protocol`](Self::protocol) sets.
     pub fn get_protocol(&self) -> Option<Protocol> {
-        // `Config` is stored as its author wrote it, so the name may be in upper case.
+        // `Config` is stored as its author wrote it, so the protocol may be in upper case.
         parse_protocol_setting(self.0.json_at("Config.protocol")).unwrap_or_default()
     }
 

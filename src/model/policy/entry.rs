@@ -23,7 +23,8 @@ pub trait IntoEntries {
     fn into_entries(self) -> Result<Vec<ConfigEntry>>;
 }
 
-/// The builder and view of one kind of config entry. This trait is sealed.
+/// A type that builds one kind of config entry, and reads the fields of an existing entry of that
+/// kind. This trait is sealed.
 pub trait TypedEntry:
     sealed::Sealed + Clone + IntoEntries + for<'a> TryFrom<&'a ConfigEntry, Error = Error>
 {
@@ -94,7 +95,7 @@ macro_rules! impl_for_tuples {
 impl_for_tuples!(A B C D E F G H I J K L);
 
 impl ConfigChange {
-    /// Returns a change that creates or replaces each of `entries`, for
+    /// Returns one change for each of `entries`, which creates or replaces it. Pass the changes to
     /// [`plan`](crate::ConfigHandle::plan) or [`apply`](crate::ConfigHandle::apply).
     ///
     /// # Errors
@@ -146,6 +147,7 @@ pub(super) fn without_meta(fields: Fields, key: &str) -> Fields {
     fields.without_checked_key("Meta", key, check)
 }
 
+/// Returns the fields of `entry`. Fails if the entry is not of `kind`, or is not supported.
 pub(super) fn view(entry: &ConfigEntry, kind: ConfigKind) -> Result<Fields> {
     let key = entry.key();
     ensure!(

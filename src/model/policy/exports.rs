@@ -71,6 +71,7 @@ impl Export {
     pub fn new(service: impl Into<Target>, consumers: impl IntoIterator<Item = Consumer>) -> Self {
         let service = service.into();
         let mut fields = Fields::new().with_service(&service);
+        // `refuse` only records the error, which is returned when the entry is built.
         if service.peer_name().is_some() {
             let error = error!(Invalid, "a peer's service cannot be exported");
             fields = fields.refuse(error.at("Peer"));

@@ -169,8 +169,8 @@ impl Fields {
         self
     }
 
-    /// Like `without_key`, but refuses a key that `check` fails. A malformed key would otherwise
-    /// remove nothing, and the caller would not find out.
+    /// Like `without_key`, but refuses a key that is not in the map and that `check` rejects. A
+    /// malformed key would otherwise remove nothing, and the caller would not find out.
     pub(super) fn without_checked_key(
         self,
         path: &str,

@@ -1,4 +1,4 @@
-//! The request criteria and header modifications that several kinds share.
+//! The request criteria and header modifications that several kinds of config entry share.
 
 use std::collections::BTreeMap;
 
@@ -104,8 +104,9 @@ impl HeaderEdits {
         Self(self.0.push_value("Remove", name.into()))
     }
 
-    /// Appends `value` to the header `name`, and keeps the header's existing values. An entry can
-    /// add one value to each header, so a later call for the same name replaces this one.
+    /// Appends `value` to the header `name`, and keeps the header's existing values. One
+    /// `HeaderEdits` can add only one value to each header, so calling `add` again with the same
+    /// `name` replaces `value`.
     #[must_use]
     pub fn add(self, name: &str, value: &str) -> Self {
         Self(self.0.with_key("Add", name, value))

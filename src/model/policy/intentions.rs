@@ -126,7 +126,8 @@ impl ServiceIntentions {
         intentions.into_iter().fold(empty, Self::push)
     }
 
-    /// Returns the intentions. In the view of an entry, the highest precedence comes first.
+    /// Returns the intentions. If this value was converted from a `ConfigEntry`, the highest
+    /// precedence comes first.
     pub fn get_intentions(&self) -> Vec<Intention> {
         let sources = self.0.list("Sources").map(Intention);
         sources.map(|source| self.with_namespace(source)).collect()

@@ -48,7 +48,8 @@
 //!
 //! # Reading and changing
 //!
-//! Each builder is also a view. As with [`std::process::Command`], the getters start with `get_`.
+//! Each builder is also a *view*, which means that it has getters with which to read an existing
+//! entry. As with [`std::process::Command`], the getters start with `get_`.
 //! Get a view from [`ConfigHandle::read`](crate::ConfigHandle::read), or convert a
 //! [`ConfigEntry`](super::ConfigEntry) with `try_from`. A view keeps all of the entry's fields,
 //! including those that only tune Envoy and have no getter, so writing it back loses nothing.

@@ -61,8 +61,9 @@ impl Network {
     accessors! {
         /// Sets the address ranges, such as `10.0.0.0/8` or `fd00::/64`.
         cidrs, get_cidrs: texts = "CIDRs";
-        /// Sets whether callers on this network may use a gateway for internal and outbound
-        /// traffic. Other callers can reach only exported services and the peering port.
+        /// Sets whether callers on this network may use a gateway to reach peers, other
+        /// partitions and any service of the gateway's own partition. Other callers can reach only
+        /// exported services and the peering port.
         trusted, get_trusted: value(bool) = "Trusted";
         /// Sets the peers that connect over this network. A peer can be in only one network.
         peers, get_peers: texts = "Peers";

@@ -38,8 +38,8 @@ pub struct Subset(Fields);
 
 /// Where a [`ServiceResolver`] redirects calls or fails over to.
 ///
-/// A destination may have only one of these: a peer; a sameness group; a subset, a partition or
-/// both.
+/// A destination that names a peer or a sameness group cannot also name a subset or a partition. It
+/// also cannot name both a peer and a sameness group.
 #[derive(Clone, Debug)]
 pub struct Destination(Fields);
 
@@ -60,7 +60,8 @@ impl ServiceResolver {
         redirect, get_redirect: block(Destination) = "Redirect";
         /// Limits one connection attempt, including its TLS handshake.
         connect_timeout, get_connect_timeout: timeout = "ConnectTimeout";
-        /// Limits the whole response, unless the request's route sets its own timeout.
+        /// Limits the time until the whole response has arrived, unless the request's route sets
+        /// its own timeout.
         request_timeout, get_request_timeout: timeout = "RequestTimeout";
     }
 
@@ -93,7 +94,8 @@ impl ServiceResolver {
     }
 
     /// Sets where calls go, in order, when `subset` has no working endpoint. Pass `*` for the whole
-    /// service and any of its subsets. A sameness group must be the only destination.
+    /// service and any of its subsets. If `to` has a sameness group, it may have no other
+    /// destination.
     ///
     /// In a file, this field is `Failover`.
     #[must_use]

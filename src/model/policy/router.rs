@@ -75,7 +75,7 @@ impl Route {
         /// Replaces the part of the path that [`path_prefix`](Self::path_prefix) or
         /// [`path_exact`](Self::path_exact) matched.
         prefix_rewrite, get_prefix_rewrite: text = "Destination.PrefixRewrite";
-        /// Limits the whole response, including all retries.
+        /// Limits the time until the whole response has arrived, including all retries.
         request_timeout, get_request_timeout: timeout = "Destination.RequestTimeout";
         /// Limits the time with no data in either direction.
         idle_timeout, get_idle_timeout: timeout = "Destination.IdleTimeout";

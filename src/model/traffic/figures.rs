@@ -32,8 +32,8 @@ pub struct Figures {
     pub bytes_sent: u64,
     /// The number of bytes from the destination to the source, excluding TLS overhead.
     pub bytes_received: u64,
-    /// The number of HTTP responses in each of `StatusClass::ALL`. A reporter may leave it out, so
-    /// it can add up to less than the responses that there were.
+    /// The number of HTTP responses in each of `StatusClass::ALL`. A workload that reports its
+    /// traffic may omit this field, so the sum can be less than the true number of responses.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) responses: [u64; StatusClass::ALL.len()],
     /// The sum of all the latencies in the histogram, in microseconds.

@@ -1,7 +1,8 @@
 //! The traffic between services, as proxies report it and as the HTTP API returns it.
 //!
-//! `edge` identifies the two services and the observer, and `figures` holds the counters,
-//! which include a `histogram` of latencies and a count for each `status_class`.
+//! `edge` identifies the two services and the *observer*, which is the party that counted their
+//! traffic. `figures` holds the counters, which include a `histogram` of latencies and a count for
+//! each `status_class`.
 
 pub(crate) mod edge;
 pub(crate) mod figures;

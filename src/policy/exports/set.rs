@@ -27,7 +27,8 @@ use crate::{
 
 /// The services of one partition that each peer, and each other partition, may discover and call.
 ///
-/// A consumer gets the union of all the exports that name it.
+/// Each of those peers and partitions is a *consumer*, and gets the union of all the exports that
+/// name it.
 ///
 /// ```
 /// use meshpact::{Consumer, parts::ExportSet};
@@ -50,7 +51,8 @@ pub struct ExportSet {
 struct ExportedNames(BTreeSet<(Pattern<Namespace>, Pattern<ServiceName>)>);
 
 impl ExportSet {
-    /// Exports `service` to `consumer`. The name `*` exports every ordinary local service.
+    /// Exports `service` to `consumer`. The name `*` exports every local service other than sidecar
+    /// proxies and gateways.
     ///
     /// # Errors
     ///

@@ -28,6 +28,7 @@ pub struct IntentionCase {
 #[derive(Clone, Debug, Deserialize)]
 struct CaseJson {
     name: String,
+    /// The default policy, which decides a call that no intention matches.
     #[serde(default)]
     default: Action,
     source: CaseService,
@@ -47,7 +48,8 @@ struct CaseService {
     peer: Option<PeerName>,
 }
 
-/// The HTTP request of a test case. It defaults to `GET /`.
+/// The HTTP request of a test case. The method defaults to `GET`, and the path to `/`. A case that
+/// has no request tests a TCP connection.
 #[derive(Clone, Debug, Deserialize)]
 struct RequestJson {
     method: Option<String>,

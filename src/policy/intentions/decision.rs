@@ -20,15 +20,15 @@ pub struct Decision<'a> {
     pub(super) reason: Reason<'a>,
 }
 
-/// The reason for a [`Decision`]. The variants that involve an intention hold the key of its entry
-/// and its source.
+/// The reason for a [`Decision`]. The variants that involve an intention hold the key of its config
+/// entry, and the intention itself, which is one of that entry's `Sources`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Reason<'a> {
     /// No intention matched the caller, so the default action applied.
     Default,
-    /// The intention's own action applied. The variant borrows the `Arc` rather than its contents.
-    /// Making a decision then never reads the `Arc`, which is dereferenced only if the decision is
-    /// displayed.
+    /// The intention's own action applied. The variant borrows the `Arc` rather than its contents,
+    /// which saves a memory access on each decision. The `Arc` is dereferenced only if the decision
+    /// is displayed.
     Intention(&'a ConfigKey, &'a Arc<IntentionSource>),
     /// The intention's L7 permission at this index matched the request.
     Permission(&'a ConfigKey, &'a IntentionSource, usize),

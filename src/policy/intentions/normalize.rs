@@ -92,8 +92,9 @@ impl std::error::Error for Refusal {}
 /// This decodes the escapes of letters, digits and `-._~`, turns `\` into `/`, resolves `.` and `..`
 /// segments, and removes the headers that `Connection` lists.
 ///
-/// The result is safe for choosing which paths to expose. Do not rely on it to hide paths, because
-/// servers also accept other spellings, such as `/ADMIN` and `/admin;x`. Intentions match those.
+/// It is safe to match the normalised path against a list of allowed paths. Do not match it against
+/// a list of forbidden paths, because application servers also accept other spellings, such as
+/// `/ADMIN` and `/admin;x` for `/admin`. Use a deny intention, which matches those spellings too.
 ///
 /// ```
 /// let mut request = http::Request::get("/public/%2e%2e/admin").body(())?;

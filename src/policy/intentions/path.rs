@@ -1,5 +1,6 @@
-//! Transformations of URL paths. `normalize` applies some of them to the request that is forwarded.
-//! `readings` and `permission` use them to model what application servers do to a path.
+//! Transformations of URL paths. The `normalize` module applies some of them to the request that is
+//! forwarded. The `readings` and `permission` modules use them to model what application servers do
+//! to a path.
 
 use std::{borrow::Cow, fmt::Write};
 

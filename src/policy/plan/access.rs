@@ -38,10 +38,12 @@ enum Access {
     Allowed,
 }
 
-/// Returns the changes to exports, followed by the changes to each caller's access.
+/// Returns the changes to exports, followed by the changes to each caller's access. `configs` holds
+/// the config entries before and after the planned change, in that order.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let states = configs.map(|config| AccessRules::new(config, inputs));
     let local_scope = Scope::new(inputs.partition.clone(), None);
+    // An audience is a peer or another partition to which this partition exports something.
     let audiences: BTreeSet<_> = states
         .iter()
         .flat_map(|state| state.exports.audiences(&inputs.partition))
@@ -122,6 +124,8 @@ impl<'a> AccessRules<'a> {
     /// another partition. A service is not exported to a peer if its chain would leave the
     /// partition.
     fn can_serve(&self, name: &ServiceKey, audience: &Scope) -> bool {
+        // `targets_of` returns `None` for a service without a router, splitter or resolver, and an
+        // error for a chain that cannot serve peers.
         audience.peer.is_none()
             || self
                 .exports

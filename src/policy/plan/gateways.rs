@@ -82,8 +82,9 @@ impl GatewayLayout {
     }
 }
 
-/// Returns the effects of a changed `gateway-networks` entry, and a warning for each entry that
-/// newly requires a local gateway when none is available.
+/// Returns the effects of a changed `gateway-networks` entry, and a warning for each
+/// `service-defaults` or `proxy-defaults` entry that the change leaves without the local gateway
+/// that it requires. `configs` holds the config entries before and after the change.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let layouts = GatewayLayout::before_and_after(configs, inputs);
     let mut effects = network_effects(&layouts, inputs);
@@ -208,6 +209,7 @@ fn network_effects(layouts: &[GatewayLayout; 2], inputs: &PlanInputs) -> Vec<Eff
 /// A WAN address forwards to the gateway's bind address. If the forwarder replaces source addresses
 /// with its own, outside clients appear to come from the trusted network.
 fn wan_exposure_warning(gateway: &Instance, networks: &GatewayNetworks) -> Option<Effect> {
+    // The warning applies only to a gateway that has registered an explicit WAN address.
     gateway.service.tagged_addresses.get("wan")?;
     let gateway_addresses = GatewayAddresses::from_instance(gateway)?;
     let wan = gateway.wan_address().ok()?;

@@ -200,7 +200,8 @@ impl Effect {
         self.subject("Gateway")
     }
 
-    /// Returns the network that the effect is about.
+    /// Returns the network that the effect is about. Networks are defined in the `gateway-networks`
+    /// config entry.
     pub fn network(&self) -> Option<&str> {
         self.subject("Network")
     }

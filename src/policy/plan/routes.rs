@@ -12,7 +12,8 @@ use crate::{
 };
 
 /// Returns an effect for each service whose routing changes, and a warning for each service that
-/// loses the failover targets that a sameness group's `DefaultForFailover` gave it.
+/// loses the failover targets that a sameness group's `DefaultForFailover` gave it. `configs` holds
+/// the config before the change, and then the config after it.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let keys = configs
         .iter()
@@ -21,6 +22,7 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
     let chain_keys = keys.filter(|key| {
         key.partition == inputs.partition && ConfigKind::DISCOVERY_CHAIN.contains(&key.kind())
     });
+    // `consul` is the service under which the servers appear in the catalog.
     let registered = inputs
         .services
         .iter()

@@ -10,8 +10,9 @@ use crate::{
     policy::config_snapshot::{ConfigReader, ConfigSnapshot},
 };
 
-/// Returns an effect if the path of the peering streams changes, and a warning for each dialing
-/// peer if none of the gateway addresses that it dials now will still be advertised to it.
+/// Returns an effect if the path of the peering streams changes. Also returns a warning for each
+/// peer that dials this cluster's gateways and would lose every address that it now dials.
+/// `configs` holds the config before and after the change.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let [was_through_gateways, is_through_gateways] = configs.map(|config| {
         let entry = config.singleton(ConfigKind::Mesh, &inputs.partition);

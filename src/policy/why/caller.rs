@@ -48,6 +48,7 @@ pub(super) fn step(source: &ServiceKey, called: &ServiceKey, mesh_instances: &In
             &format!("services register {file}"),
         )]
     };
+    // `Ok`, `Unknown` and `Broken` below are the variants of `Finding`.
     match upstream_address.and_then(|address| address.ok()) {
         Some(address) => Step::new(
             "caller",

@@ -102,7 +102,7 @@ pub(crate) struct DiagnosisInputs {
     pub(crate) called: ServiceKey,
     /// The service that the call is routed to.
     pub(crate) destination: ServiceKey,
-    /// The peering with the source's or the destination's cluster, if either is a peer and the
+    /// The peering with the other cluster, if the source or the destination is in a peer and that
     /// peering exists.
     pub(crate) peering: Option<Peering>,
     /// The trust bundle of the source's or the destination's peer, if this cluster has received it.

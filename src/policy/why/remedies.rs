@@ -61,6 +61,8 @@ impl DiagnosisInputs {
             Some(_) => short_name(service),
             None => format!("{}@{}", short_name(service), self.datacenter),
         };
+        // For an outgoing call, the peer sees only the destination that this cluster's routing has
+        // chosen. For an incoming call, the peer asks for the service by its name before routing.
         let called = if self.destination.peer.is_some() {
             &self.destination
         } else {

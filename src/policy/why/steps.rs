@@ -238,6 +238,7 @@ impl DiagnosisInputs {
     fn peer_gateway_step(&self, peer: &PeerName, routing_error: Option<&Error>) -> Step {
         let name = short_name(&self.destination);
         let start_gateway = self.run_in_peer(peer, "gateway --address HOST:PORT");
+        // For an imported service, `mesh_instances` holds the peer's gateways.
         let gateway_address = self
             .mesh_instances
             .iter()
@@ -272,8 +273,8 @@ impl DiagnosisInputs {
         }
     }
 
-    /// Reports that the gateway mode requires a gateway in this cluster, and that none is
-    /// available.
+    /// Reports that the call's `MeshGateway` mode requires a gateway in this cluster, and that no
+    /// such gateway is available.
     fn missing_local_gateway_step(&self, error: &Error) -> Step {
         Step::new("gateway", Broken, error.to_string())
             .with_remedies([self.run_locally("gateway --address HOST:PORT")])

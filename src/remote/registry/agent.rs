@@ -1,5 +1,8 @@
 //! The requests that read and change the services on an agent's own node. A server counts as an
 //! agent here, because it serves the same routes for its own node.
+//!
+//! A *listener* is an instance that this process serves itself. It has an additional TTL check, the
+//! *liveness check*, which expires if the process stops updating it.
 
 use std::{cmp::Reverse, collections::HashMap, time::Duration};
 
@@ -86,14 +89,16 @@ impl<'a> Agent<'a> {
             self.update_check(check).await?;
         }
         if let Some(liveness_check) = liveness_check {
+            // The empty string is the default check ID, which a liveness check does not need.
             self.update_check(&liveness_check.to_check("", &instance.service.id)?)
                 .await?;
         }
         Ok(())
     }
 
-    /// Stores the failing checks of `instance` that the agent has with a better status. A
-    /// registration would keep the better status, and may remove the only check that is failing.
+    /// Updates each of the agent's checks whose status is worse in `instance`. This must precede
+    /// the registration, which keeps the old statuses and may remove the only check that the agent
+    /// knows to be failing.
     async fn fail_existing_checks(&self, instance: &Instance) -> Result<()> {
         if instance.health() == Health::Passing {
             return Ok(());
@@ -152,7 +157,8 @@ impl<'a> Agent<'a> {
         self.send(self.tenancy.scope(request)).await?.decode()
     }
 
-    /// Sends a write. As after any write, a new watch does not share a query with older data.
+    /// Sends a write. Watches that are opened afterwards start their own blocking queries, because
+    /// a query that is already running may still hold data from before the write.
     async fn write(&self, request: ApiRequest) -> Result<()> {
         let response = self.send(request).await;
         self.backend.0.queries.stop_sharing();

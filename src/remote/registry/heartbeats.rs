@@ -78,6 +78,7 @@ impl Heartbeats {
         };
         let outcome = channels.outcome_of(version).await;
         outcome.unwrap_or_else(|| Err(Error::shutdown()))?;
+        // The registration has succeeded, so disarm the rollback.
         rollback.version.take();
         Ok(())
     }
@@ -89,8 +90,9 @@ impl Heartbeats {
         let channels = self.0.lock().get(&id)?.clone();
         let version = channels.edit_checks(|checks| upsert(checks, check))?;
         let outcome = channels.outcome_of(version).await?;
-        // The server will never accept a check whose ID is malformed or taken. Such a check keeps
-        // the instance critical while it fails, and is forgotten once it passes.
+        // The server will never accept a check whose ID is malformed or taken. While such a check
+        // has a failing status, it stays in the desired state and keeps the instance critical. Once
+        // its status is passing, it is forgotten.
         let is_refused = outcome.as_ref().is_err_and(|error| {
             matches!(
                 error.kind(),
@@ -103,8 +105,9 @@ impl Heartbeats {
         Some(outcome)
     }
 
-    /// Deregisters the listener `id`, and waits for one attempt to remove its copies. Returns
-    /// `None` if there is no such listener, or if its task has stopped.
+    /// Deregisters the listener `id`, and waits for one attempt to remove it from every node on
+    /// which it is registered (a failover can leave it on several). Returns `None` if there is no
+    /// such listener, or if its `Reconciler` task has stopped.
     pub(super) async fn deregister(&self, tenancy: &Tenancy, id: &str) -> Option<Result<()>> {
         let (channels, version) = {
             let listeners = self.0.lock();

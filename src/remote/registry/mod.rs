@@ -1,6 +1,7 @@
 //! Registers instances and their checks with the agent.
 //!
-//! An ordinary instance is written once. A listener of this process is kept up to date instead:
+//! An ordinary instance is written once. An instance that stands for a *listener*, which is a port
+//! on which this process accepts mesh traffic, is kept up to date instead:
 //!
 //! - [`heartbeats`] remembers what the catalog should say about each listener.
 //! - [`reconciler`] is the task that makes the catalog say so, on whichever server is current.
@@ -80,7 +81,8 @@ impl RemoteBackend {
     }
 
     /// Deregisters the service `id`. If it is a listener of this process, stops its heartbeats and
-    /// removes every copy of it. Succeeds if the agent has no such service.
+    /// removes it from every node on which a failover has left it registered. Succeeds if the agent
+    /// has no such service.
     pub(super) async fn deregister_id(&self, tenancy: &Tenancy, id: &str) -> Result<()> {
         match self.0.heartbeats.deregister(tenancy, id).await {
             Some(outcome) => outcome,

@@ -1,4 +1,5 @@
-//! The task that keeps one listener in the catalog once, with its latest checks.
+//! The task that keeps exactly one registration of a workload's or gateway's listener in the
+//! catalog, with the listener's latest checks.
 //!
 //! A registration belongs to the node of the server or agent that received it. After a failover,
 //! the listener is therefore registered on a second node, and the old *copy* has to be removed.
@@ -52,6 +53,7 @@ const FORMER_SERVER_TIMEOUT: Duration = Duration::from_secs(2);
 /// Stores one listener's desired state, and tracks where the listener may have copies.
 pub(super) struct Reconciler {
     backend: RemoteBackend,
+    /// The listener's tenancy (its partition and namespace), and its service ID.
     id: ListenerId,
     /// The start of each of this task's stamps.
     stamp_prefix: String,
@@ -59,7 +61,9 @@ pub(super) struct Reconciler {
     registrations: u64,
     /// The latest registration, if it succeeded.
     current: Option<CurrentCopy>,
-    /// The servers that may have a copy, each with a generation of the client that selects it.
+    /// The servers that may have a copy, by their position in the client's list. Each value is a
+    /// *generation*: the client's count of failovers at a time when it was using that server. A
+    /// request that is pinned to that generation goes to that server.
     servers: BTreeMap<usize, usize>,
     /// The names under which the listener has been registered.
     names: HashSet<ServiceName>,
@@ -70,7 +74,8 @@ pub(super) struct Reconciler {
 struct CurrentCopy {
     /// The server's position in the client's list.
     server: usize,
-    /// The [`Desired::registered_at`] of the instance that was registered.
+    /// The [`Desired::registered_at`] of the instance that was registered. It is not a time, but
+    /// the version of the desired state at which the instance was last replaced as a whole.
     registered_at: u64,
     check_ids: HashSet<String>,
 }
@@ -125,6 +130,7 @@ impl Reconciler {
                     _ = changes.changed() => {}
                     _ = tokio::time::timeout(DEREGISTER_CRITICAL_AFTER, cleaning) => {}
                 }
+                // `retire` returns `false` if the desired state has changed since `version`.
                 if self.backend.0.heartbeats.retire(&self.id, version) {
                     return;
                 }
@@ -277,7 +283,8 @@ impl Reconciler {
         }
     }
 
-    /// Removes outdated copies in both ways, and returns the outcome for the catalog.
+    /// Removes outdated copies both from the catalog and from each former server. Returns the
+    /// outcome of the removal from the catalog.
     ///
     /// Removal from the catalog works while the copy's own node is down. But an agent has its own
     /// record of its services, and would put the copy back, so each node is asked as well.

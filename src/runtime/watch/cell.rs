@@ -2,6 +2,8 @@
 //! derived from other cells.
 //!
 //! The graph has no cycles, and a derived cell is locked only while its value is being computed.
+//! A `Batch` collects the dependents that a change affects, and refreshes them in topological order
+//! when it is dropped.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -219,7 +221,8 @@ impl<T: Send + Sync + 'static> Cell<T> {
         });
     }
 
-    /// Appends a watch of the refusal flag of each source that this cell is computed from.
+    /// Appends a watch of the refusal flag of each source that this cell is computed from. The flag
+    /// says since when the control plane has refused to let this process read that source.
     pub(super) fn collect_refusal_flags(&self, flags: &mut Vec<Watch<RefusedSince>>) {
         match &self.origin {
             Origin::Source { freshness, .. } => {

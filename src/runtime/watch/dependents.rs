@@ -1,4 +1,5 @@
-//! The derived watches and permits that depend on one cell.
+//! The derived watches and access `Permit`s that depend on one cell, which is one value in the
+//! graph of watches. This file calls them the cell's dependents, or its subscribers.
 
 use std::sync::{Arc, Weak};
 

@@ -2,8 +2,8 @@
 //!
 //! This type adds locking to [`Batch`], whose users inside the crate have locks of their own. Each
 //! publisher has a *batch lock*, which a batch holds until its changes have propagated. Batches
-//! cannot deadlock, because they take those locks in the order of their addresses, and only on a
-//! thread that holds no other lock of any watch.
+//! cannot deadlock, because they take those locks in the order of their memory addresses, and only
+//! on a thread that holds no other lock of any watch.
 
 use std::{fmt, hash::Hash, ptr};
 
@@ -143,6 +143,7 @@ impl<'a> PublishBatch<'a> {
         for change in self.changes {
             (change.store)(&mut batch);
         }
+        // Dropping the batch recomputes the derived watches, which must happen under the locks.
         drop(batch);
         drop(guards);
 

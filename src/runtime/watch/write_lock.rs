@@ -1,4 +1,5 @@
-//! A cell's write lock, which panics on re-entry instead of deadlocking.
+//! A cell's write lock, which panics on re-entry instead of deadlocking. A *cell* holds the value
+//! behind a watch.
 //!
 //! A cell stays locked while its change propagates to the watches that are derived from it. If a
 //! function that computes one of those watches published to the same cell, its thread would wait

@@ -1,4 +1,5 @@
-//! An agent's cached copy of the catalog, from which it serves discovery while it is offline.
+//! An agent's cached copy of the catalog. The agent serves discovery from this copy while it is
+//! *offline*, which means that it can reach no server.
 //!
 //! The cache has two layers. A *snapshot* covers the agent's whole partition, and the larger it is,
 //! the less often it is refreshed. A *lookup* is the servers' response for a single service, and
@@ -87,6 +88,7 @@ impl LookupKey {
 impl CatalogCache {
     /// Creates the cache, with the snapshot from the agent's store if there is one.
     pub(super) async fn load(replica: &Replica, partition: &Partition) -> Result<Self> {
+        // These two calls to `write` only read a record, and change nothing.
         let snapshot = replica.write(|writer| writer.get(SNAPSHOT_KEY)).await?;
         let confirmed_at = replica
             .write(|writer| writer.get(SNAPSHOT_TIME_KEY))

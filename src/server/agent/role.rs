@@ -42,10 +42,12 @@ impl NodeRole for ServerLink {
         bearer: &'a Bearer,
         is_open_route: bool,
     ) -> BoxFuture<'a, Result<Authorizer>> {
+        // An open route needs no token, so its handler gets no permissions.
         if is_open_route {
             return ready(Ok(Authorizer::deny_all()));
         }
         let holder = TokenHolder::for_request(bearer.client_secret.as_ref());
+        // With a maximum cache age of zero, the agent asks the servers unless they are unreachable.
         Box::pin(self.resolve_token(holder, Duration::ZERO))
     }
 

@@ -88,6 +88,7 @@ impl ServerLink {
     pub(super) async fn send_with_failover(&self, request: ApiRequest) -> Result<ApiResponse> {
         let client = self.client();
         let request = request.timeout(ATTEMPT_TIMEOUT);
+        // The last server is tried after the loop, so that its error is returned.
         for _ in 1..client.server_count() {
             match client.send(&request).await {
                 Ok(response) if !response.status.is_server_error() => return Ok(response),

@@ -117,6 +117,7 @@ async fn start(
     .await?;
     // A new agent stores nothing until it has tried to join. If the servers refuse the node's name,
     // the user can then try again with another name and the same store.
+    // Joining fails if the servers refuse the node, but not if they are unreachable.
     link.join().await?;
     let replica = &catalog.replica;
     state.store_if_new(replica).await?;

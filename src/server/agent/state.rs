@@ -110,6 +110,7 @@ impl AgentState {
     /// Returns whether the cluster has ACLs. Assumes that it does if the default token's
     /// permissions are unknown.
     pub(super) fn has_acls(&self) -> bool {
+        // `allows_all` is true only in a cluster without ACLs, not for a management token.
         !self
             .default_permissions
             .as_ref()

@@ -191,13 +191,14 @@ impl ServerLink {
         let mut store_failed = previous.store_failed;
         let result = async {
             let replica = &self.local_catalog.replica;
+            // This transaction writes nothing. `node_state` reads the services' tokens through it.
             let state = replica.write(|writer| self.node_state(writer)).await?;
             let request = self.node_request(Method::PUT, "node").json(&state)?;
             let response = self.client().send(&request).await?;
             store_failed = response.status.is_server_error();
             // While the store refuses the write, the other servers cannot read the state from the
-            // store, so send it to each of them. Do that once more after the store has recovered,
-            // so that they drop the failed checks that they have been serving from memory.
+            // store, so send it to each of them. They then serve its failing checks from memory.
+            // Send it once more after the store has recovered, so that they stop doing so.
             if (store_failed || previous.store_failed) && self.client().server_count() > 1 {
                 self.client()
                     .broadcast(&request.timeout(ATTEMPT_TIMEOUT))

@@ -76,7 +76,8 @@ impl<'a> TokenHolder<'a> {
             Self::Dns => match node_tokens.for_dns() {
                 Some(secret) => resolve_token_request(Some(secret)),
                 // The agent has no token for DNS, so ask for the permissions that the server gives
-                // to DNS queries.
+                // to DNS queries. `with_token(None)` removes the anonymous token that
+                // `resolve_token_request(None)` adds, so the request carries no token.
                 None => resolve_token_request(None)
                     .with_token(None)
                     .param("dns", true),

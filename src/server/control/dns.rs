@@ -15,7 +15,8 @@ pub(crate) struct ClusterDnsSource {
     pub(crate) cluster: Cluster,
     /// `None` if ACLs are off, in which case DNS may see everything.
     pub(crate) acls: Option<Arc<Acls>>,
-    /// `None` if the store's table holds every node.
+    /// The listings of a catalog that the host program supplies, in which further nodes are looked
+    /// up. `None` if the built-in catalog holds every node.
     pub(crate) inventories: Option<Arc<Inventories>>,
 }
 

@@ -1,4 +1,4 @@
-//! Lists everything in a catalog that the host has replaced or wrapped.
+//! Lists everything in a catalog that the host program (the *host*) has replaced or wrapped.
 //!
 //! The [`Catalog`] trait answers for one service at a time, but some routes list a whole partition,
 //! or one node. For the built-in catalog those routes read the store's table. For any other catalog
@@ -32,7 +32,8 @@ use crate::{
     },
 };
 
-/// How many inventories stay open between requests. A token may have access to any partition.
+/// How many inventories stay open between requests. A limit is needed because one ACL token may
+/// have access to every partition name, and each name that it asks for opens an inventory.
 const MAX_IDLE_INVENTORIES: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// How long an inventory must be unused to be closed, and also how often that is checked.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
@@ -120,6 +121,7 @@ impl Inventories {
                     .clone()
             }
         };
+        // `false` skips the sync if the list of services has not changed.
         inventory.subscriptions.sync(false).await;
         Ok(inventory)
     }
@@ -192,8 +194,9 @@ impl Inventory {
 
     /// Returns every instance once, including sidecars and gateways, sorted by node.
     ///
-    /// If a registration has the same key as a host's instance, this lists the host's. The token
-    /// that made the registration need not have had any access to the host's service.
+    /// If a registration in the store has the same key as a host's instance, this lists the host's.
+    /// Otherwise a token with no access to the host's service could hide that service's instance,
+    /// by registering another service under the same key.
     pub(crate) fn instances(&self) -> Instances {
         let subscriptions = &self.subscriptions;
         let mut lists = vec![subscriptions.gateways.get()];

@@ -1,4 +1,4 @@
-//! The parts of a node that only a server runs, and an agent does not.
+//! The components that a server runs and an agent does not.
 //!
 //! `start` assembles a server, and `role` holds its state, the `ControlPlane`. The other modules
 //! are that server's features:
@@ -9,7 +9,8 @@
 //! - `members`: the liveness of servers and agents, and the sync of an agent's node.
 //! - `snapshot`: saving and restoring the cluster's state.
 //! - `dns`: the source of DNS answers.
-//! - `inventory`: the nodes and instances of a catalog that the host has replaced or wrapped.
+//! - `inventory`: the nodes and instances of a catalog that the host program has replaced or
+//!   wrapped.
 //! - `seed`: the initial config entries from files.
 //! - `other_users`: limits on what the machine's other users may change when there are no ACLs.
 //! - `traffic_sharing`: the exchange of traffic reports between servers.

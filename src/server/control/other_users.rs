@@ -9,7 +9,8 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
-/// Fails if the client is not an owner and `node` has a proxy, a gateway or a mesh-native instance.
+/// Fails if the client is not an owner and `node` has a proxy, a gateway or a Connect-native
+/// instance.
 ///
 /// Call this before deleting a node or changing its record. Deleting a node deletes its instances,
 /// and an instance without an address of its own is reached at the node's address.

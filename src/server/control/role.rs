@@ -43,7 +43,8 @@ pub(crate) struct ControlPlane {
     pub(crate) cluster: Arc<ClusterInner>,
     pub(crate) members: Arc<Members>,
     pub(crate) kv: Arc<Kv>,
-    /// `None` if the store's tables hold the whole catalog.
+    /// The listings of a catalog that the host program has replaced or wrapped. `None` if the
+    /// store's tables hold the whole catalog.
     pub(super) inventories: Option<Arc<Inventories>>,
     /// `None` if ACLs are off.
     pub(crate) acls: Option<Arc<Acls>>,
@@ -111,9 +112,10 @@ impl ControlPlane {
                 authorizer,
                 ..api.clone()
             };
-            // A viewer identifies one client across requests, so that a change in its permissions
-            // can be detected. The client's token identifies the viewer. All of a node's requests
-            // without a token count as one viewer, whichever default token that node has.
+            // `viewer` identifies one client across requests, so that a change in the client's
+            // permissions can be detected. It is derived from the client's token. All requests that
+            // arrive at one server or agent without a token count as one viewer, whichever default
+            // token that node has.
             let viewer = bearer
                 .client_secret
                 .as_ref()

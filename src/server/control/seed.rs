@@ -37,6 +37,7 @@ pub(crate) async fn config_entries(
     if outcome.is_ok() || !has_run_before {
         return outcome;
     }
+    // Fail, unless the cause of the error is that the store refuses writes.
     replica.ignore_if_read_only(outcome)?;
     tracing::error!(
         "the store refuses writes, so new config entries from files have not been applied yet"
@@ -83,6 +84,7 @@ async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: b
                      recreated; write it again with `meshpact config write`"
                 );
             }
+            // With an index of 0, the write succeeds only if the entry is still absent.
             None => absent_entries.push(ConfigChange::put(entry.clone()).if_index(0)),
             Some(stored) if stored.body() == entry.body() => {}
             Some(_) => tracing::warn!(

@@ -73,6 +73,8 @@ async fn start(
     // this name, and clients should find the port closed during that time.
     inner.election.claim_node_name(&name).await?;
     let replica = inner.stored.replica.clone();
+    // Without ACLs, a server whose store is durable lets only root and the user that it runs as get
+    // private keys or change who has access.
     let is_owner_only =
         settings.acl.is_none() && !settings.allow_remote && replica.store.is_durable();
     let mut listeners =
@@ -112,7 +114,9 @@ async fn start(
         .metrics()
         .with_collector(move |encoder| metrics_members.encode_metrics(encoder));
     let customized = inner.customized;
-    // With a host's `Peerings`, the imported services are looked up in the local catalog.
+    // Inventories list a whole catalog when the store's table may not hold all of it. They are
+    // needed if the host program has customized `Catalog`. They are also needed with its own
+    // `Peerings`, because imported services are then looked up in the local catalog.
     let inventories = (customized.catalog || customized.peerings).then(|| {
         let served = cluster.catalog_part().clone();
         Inventories::start(served, catalog.clone(), &lifecycle)
@@ -179,7 +183,8 @@ fn default_name(cluster: &Cluster, node_address: Option<&str>) -> String {
 /// Loads the ACLs if they are `enabled`.
 ///
 /// Fails if ACLs have been bootstrapped and `enabled` is unset, so that a forgotten setting does
-/// not silently turn them off. `reset_index` allows the bootstrap at that index to be repeated.
+/// not silently turn them off. If `reset_index` is the store index of the earlier bootstrap, ACLs
+/// may be bootstrapped again.
 async fn open_acls(
     cluster: &Cluster,
     node: &str,
@@ -208,7 +213,7 @@ async fn open_acls(
 }
 
 impl Server {
-    /// Returns a builder of a server for `cluster`, which must use the built-in catalog.
+    /// Returns a builder of a server for `cluster`.
     pub fn builder(cluster: &Cluster) -> ServerBuilder {
         ServerBuilder::new(ServerStart(cluster.clone()))
     }

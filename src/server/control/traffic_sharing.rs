@@ -1,8 +1,9 @@
 //! Shares traffic reports between servers, so that each server has the whole service graph.
 //!
 //! Servers do not connect to each other. Each server keeps overwriting one record in the store with
-//! the edges that have been reported to it since its last write. The other servers receive every
-//! version of that record from the store's change feed, and add its edges to their own figures.
+//! a *batch* of the edges that have been reported to it since its last write. The other servers
+//! receive every version of that record from the store's change feed, and add its edges to their
+//! own figures.
 
 use std::{collections::HashMap, io::Read, sync::Arc, time::Duration};
 

@@ -52,6 +52,7 @@ type ApiStream = PrefixedIo<Either<TcpStream, Box<TlsStream<TcpStream>>>>;
 #[derive(Clone, Copy)]
 struct Addresses {
     local: SocketAddr,
+    /// The client's address. It has nothing to do with cluster peering.
     peer: SocketAddr,
 }
 
@@ -219,6 +220,7 @@ async fn serve_connection(
         LocalUser::Owner
     };
     let service = service_fn(|mut request: http::Request<_>| {
+        // Servers and agents set this header on requests that they send on behalf of another user.
         let is_unprivileged = request.headers().contains_key(UNPRIVILEGED_HEADER);
         request.extensions_mut().insert(if is_unprivileged {
             LocalUser::Other

@@ -29,8 +29,8 @@ impl LocalUser {
     /// Looks up the user who owns the client's end of an accepted connection.
     pub(super) fn from_connection(local: SocketAddr, peer: SocketAddr) -> Self {
         const ROOT: u32 = 0;
-        // This process owns the accepted end of the connection, so the owner of that end is the
-        // user that the process runs as.
+        // `socket_owner(peer, local)` is the owner of the client's end. `socket_owner(local, peer)`
+        // is the owner of the accepted end, which is the user that this process runs as.
         let is_owner = socket_owner(peer, local)
             .and_then(|uid| Ok(uid == ROOT || uid == socket_owner(local, peer)?));
         match is_owner {

@@ -30,9 +30,9 @@ pub(crate) struct NodeState {
     pub(crate) version: String,
     pub(crate) checks: Vec<Check>,
     pub(crate) services: Vec<RegisteredService>,
-    /// How many server addresses the agent has. If the store refuses the write, the agent sends
-    /// this state to each of those servers. A server uses the count to tell whether that reaches
-    /// every server of the cluster.
+    /// How many server addresses the agent has. If the cluster's store refuses to write this
+    /// state, the agent sends the state to each of those servers. A server uses the count to tell
+    /// whether every server of the cluster will then receive the state.
     #[serde(default)]
     pub(crate) known_servers: usize,
 }

@@ -24,10 +24,10 @@ use crate::{
 /// as may get private keys or change who has access. The server rejects requests that another
 /// site's web page could make a browser send.
 ///
-/// If the cluster has a host's own [`parts`](crate::parts), the server serves those: other
-/// processes discover the host's services, and obey the host's intentions and exports. Whatever
-/// registers through the server is kept in the cluster's store, and is listed beside the host's
-/// instances.
+/// If your program has given the cluster its own [`parts`](crate::parts), the server serves those:
+/// other processes discover your catalog's services, and obey your intentions and exports. An
+/// instance that registers through the server is kept in the cluster's store, and is listed beside
+/// your catalog's instances.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
@@ -222,7 +222,7 @@ impl ServerBuilder {
     /// - `Denied` if the settings are not safe to serve with, such as an address beyond loopback
     ///   without TLS.
     /// - `Unsupported` if a loaded file uses an unsupported setting, or has a config entry that a
-    ///   host's part cannot accept.
+    ///   part supplied by your program cannot accept.
     /// - `Conflict` if an address is in use, or if another server has the node name.
     /// - `Unavailable` if the store cannot be reached, or if no server can be reached at an agent's
     ///   first start.

@@ -326,6 +326,7 @@ impl GraphInput {
         if let Some(peer) = &destination.peer {
             return unknown(format!("decided in {peer}, by that peer's intentions"));
         }
+        // A placeholder is `(unknown)` or `(other)`, which names no particular service.
         if is_placeholder(source) || is_placeholder(destination) {
             return unknown("not known without both names".into());
         }

@@ -1,5 +1,5 @@
 //! Selects the data for the service graph. Merges the traffic reports for each pair of services,
-//! and keeps only as many services and edges as the page can draw.
+//! and keeps only as many services and edges as the web UI can draw.
 
 use std::{
     cmp::Reverse,
@@ -109,8 +109,8 @@ impl GraphInput {
 /// Sorts the edges in the order in which they get space in the graph.
 ///
 /// Edges between two `registered` services come first, starting with the busiest. A peer or a local
-/// workload can make up the names and counts of any other edge. Those other edges are therefore
-/// taken round-robin by *party*, which is the peer or the service that could have made an edge up.
+/// workload can forge the names and counts of any other edge. Those other edges are therefore
+/// taken round-robin by *party*, which is the peer or the service that could have forged the edge.
 /// No party can then crowd out the edges of the other parties.
 fn sort_by_priority(
     traffic: TrafficByPair,

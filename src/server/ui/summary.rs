@@ -1,4 +1,4 @@
-//! The traffic totals that the page shows for one edge, or for all the edges of a service, a
+//! The traffic totals that the web UI shows for one edge, or for all the edges of a service, a
 //! namespace or a cluster.
 
 use std::time::Duration;

@@ -53,6 +53,7 @@ pub async fn run(args: AgentArgs, client: &ClientFlags) -> Result<()> {
         builder.bind(client.listen_address()).await
     };
     let Some(agent) = retry_while_unavailable("the server", &mut signals, start).await? else {
+        // A stop signal arrived before the agent had started.
         return Ok(());
     };
     let dns = agent.dns_addr().map(tracing::field::display);

@@ -78,5 +78,6 @@ async fn list_roots(remote: &Remote, format: Format) -> Result<()> {
         let usage = if is_active { "signs" } else { "trusted" };
         [id, usage.into(), not_after]
     });
+    // The last argument is the note for an empty list. A cluster always has a root, so it is blank.
     output::listing(["ROOT", "USE", "EXPIRES"], rows.collect(), "")
 }

@@ -115,7 +115,8 @@ fn source_name(intention: &Intention, entry: &ServiceIntentions) -> String {
     } else if matches!(entry.get_namespace(), "default" | "*") {
         short_name(namespace, name)
     } else {
-        // Beside a destination in another namespace, a bare name would be ambiguous.
+        // The destination is not in `default`, so a bare source name could be read as being in
+        // either `default` or the destination's namespace.
         format!("{namespace}/{name}")
     }
 }

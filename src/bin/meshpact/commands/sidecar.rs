@@ -33,6 +33,7 @@ pub async fn run(args: SidecarArgs, client: &ClientFlags) -> Result<()> {
         let registration = remote.sidecar_for(&args.sidecar_for).await?;
         Ok((remote, registration))
     };
+    // The result is `None` if a stop signal arrives before the server has answered.
     let Some((remote, registration)) =
         retry_while_unavailable("the server", &mut signals, connect).await?
     else {

@@ -1,5 +1,7 @@
 //! A fuzz harness for [`Session`]. The fuzzer's input scripts both a hostile peer and a changing
 //! local catalog.
+//!
+//! A session here is the state machine of one peering stream, not a key-value session.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -46,6 +48,7 @@ struct Harness {
 pub fn stream(script: &[u8]) {
     let mut script = Bytes::copy_from_slice(script);
     let now = Instant::now();
+    // Only a dialer has a peer ID from a token, so `None` gives the session the acceptor's role.
     let token_peer_id = script
         .try_get_u8()
         .is_ok_and(|role| role % 2 == 1)

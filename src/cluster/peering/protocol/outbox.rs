@@ -1,5 +1,8 @@
 //! The resources that a peer should have, and which of them still need to be sent. No I/O.
 //!
+//! A *resource* is one unit of data on a peering stream: the trust bundle, the servers' addresses,
+//! the list of exported services, or the instances of one service.
+//!
 //! The outbox holds only the latest value of each resource. While the peer is slow to read, each
 //! change replaces the previous one, so the outbox does not grow with the number of changes.
 

@@ -270,6 +270,7 @@ impl Session {
         // sent it again. Report the resource as a problem instead.
         let size = message.encoded_len();
         let is_oversized = size > MAX_SEND_BYTES;
+        // `mark_sent` returns `false` if it was given the same bytes for this resource last time.
         if !self.outbox.mark_sent(&id, &encoded.bytes) {
             return None;
         }

@@ -2,6 +2,9 @@
 //!
 //! Each service is stored at `import/<partition>/<peer>/<namespace>/<name>`, as the protobuf
 //! payload that the peer sent. This table decodes those records and publishes them through watches.
+//!
+//! The peer sends a service's mesh instances as a separate *resource*, under the name of the
+//! service's sidecar. The table stores that resource as a service of its own.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},

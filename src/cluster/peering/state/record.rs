@@ -1,6 +1,8 @@
 //! The stored record of a peering, and the rules by which its secrets and roots change. No I/O.
 //!
 //! The *acceptor* is the side that generated the token, and the *dialer* is the side that used it.
+//! The token carries a one-time *establishment secret*. The dialer *exchanges* that secret with the
+//! acceptor for a *stream secret*, which authenticates each peering stream from then on.
 
 use std::{collections::BTreeMap, time::SystemTime};
 

@@ -1,4 +1,7 @@
 //! The in-memory index of the peerings: the stored state of each, and the status of its stream.
+//!
+//! The status of a stream is called its *activity*. Only the leader runs streams, so in a cluster
+//! with several servers the leader writes each activity to the store for the others to read.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -280,6 +283,7 @@ impl Table for PeeringTable {
                 (PeeringUpdate::Record(Some(parsed)), Some(row))
                     if row.record.id == parsed.record.id =>
                 {
+                    // A new epoch means a new token, to which an earlier failure does not apply.
                     if row.record.epoch != parsed.record.epoch {
                         row.activity.failed = false;
                     }
@@ -407,8 +411,9 @@ impl PeeringRow {
         self.stored_activity.as_ref().unwrap_or(&self.activity)
     }
 
-    /// Marks the imports as stale since the last received message if the peering is live but
-    /// disconnected, and as current otherwise.
+    /// Marks the imports as stale or as current. They are stale if the stream is disconnected and
+    /// the peering is neither terminated nor being deleted. They then count as stale from the time
+    /// of the last received message.
     fn update_freshness(&self) {
         let is_disconnected =
             !self.reported_activity().connected && self.record.stage == PeeringStage::Live;

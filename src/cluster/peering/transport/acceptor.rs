@@ -136,6 +136,7 @@ impl PeeringPort {
                 .accept(io)
                 .await
                 .map_err(|error| provider::handshake_error(&error))?;
+            // `tasks` is hyper's executor, so the connection's tasks end with `stop_on_drop`.
             let mut builder = http2::Builder::new(tasks);
             builder
                 .timer(TokioTimer::new())
@@ -311,6 +312,7 @@ impl PeerStreamHandler {
             .map_err(|_| already_connected())?;
         Ok(Some(PeeringStream::new(
             Importer::new(&self.context, &key, &record),
+            // Only a dialer passes the peer ID from its token, so `None` makes this the acceptor.
             None,
             stream_guard,
         )))

@@ -126,6 +126,7 @@ pub(crate) async fn exchange_secret(
             }
         }
     }
+    // These addresses come from a token that an operator supplied, so loopback is allowed.
     exchange_with_retries(context, config, &config.addresses, DialPolicy::LoopbackPeer).await
 }
 
@@ -217,7 +218,8 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
     // failure's status code selects a different backoff, and the delay grows only once per round,
     // which is one attempt at every address.
     let mut failures = 0_u32;
-    // The number of attempts since a server last responded that it is not the leader.
+    // The number of attempts since a server last responded with `FailedPrecondition`, which means
+    // that it is a follower and not the leader.
     let mut attempts_since_follower = usize::MAX;
     loop {
         let current_record = records
@@ -286,7 +288,8 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
         if peer_responded && !gateways.is_empty() {
             next_target = fastrand::usize(..gateways.len());
         }
-        // A stream that breaks soon after it opens counts as a failure.
+        // The end of a stable stream is the first failure of a new series. A stream that breaks
+        // soon after it opens continues the current series.
         failures = if peer_responded && started_at.elapsed() >= STABLE_STREAM_AGE {
             1
         } else {

@@ -299,6 +299,7 @@ fn watch_service(
             Some((events, (backoff, true)))
         }
     });
+    // The events of a successful attempt never end, so only a failure leads to another attempt.
     attempts.flatten()
 }
 

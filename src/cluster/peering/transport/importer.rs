@@ -261,8 +261,8 @@ impl Importer {
         let names: Vec<String> = listed.iter().map(ServiceKey::qualified_name).collect();
         let key = self.key.store_key("list");
         if !self.check_stored(self.remove_imports_except(&kept_keys).await)? {
-            // The store is read-only, so hide the unlisted services in memory. The transaction
-            // below only reads.
+            // The store is read-only, so hide the unlisted services in memory. The call to `write`
+            // below works on such a store, because its closure only scans the replica.
             let replica = &self.context.election.replica;
             let unlisted = replica
                 .write(|writer| Ok(self.import_keys_except(writer, &kept_keys)))
@@ -302,8 +302,8 @@ impl Importer {
         Ok(())
     }
 
-    /// Returns the keys that the new dialer has written, or `None` if no handover is in progress.
-    /// The mutex keeps this stream's writes from interleaving with
+    /// Returns the store keys of the resources that the new dialer has sent so far, or `None` if no
+    /// handover is in progress. The mutex keeps this stream's writes from interleaving with
     /// [`drop_inherited_state`](Self::drop_inherited_state).
     fn active_handover(&self) -> Option<Arc<tokio::sync::Mutex<ResentKeys>>> {
         self.context.table.read(&self.key, |row| {

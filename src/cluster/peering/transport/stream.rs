@@ -64,6 +64,8 @@ impl PeeringStream {
     ) -> Self {
         let is_dialer = token_peer_id.is_some();
         let now = Instant::now();
+        // With a shared store, another server can take over from this one. Fast heartbeats let the
+        // peer notice sooner that this server has died, and reconnect.
         let interval = if importer.context.election.is_store_shared() {
             FAST_HEARTBEAT_INTERVAL
         } else {
@@ -206,6 +208,7 @@ impl PeeringStream {
                 }
                 outcome => {
                     if outcome.is_ok() && import.id.kind == ResourceType::List {
+                        // Stop reporting the rejected imports that the peer no longer exports.
                         self.session
                             .report
                             .retain_rejections(|service| self.importer.is_listed(service));
@@ -270,7 +273,8 @@ impl PeeringStream {
     }
 
     /// Copies the session's report into the peering's activity if it has changed, and logs the
-    /// latest problem.
+    /// latest problem. The report lists the stream's current problems, and says whether the peer
+    /// has acknowledged our roots.
     fn publish_report(&mut self) {
         let report = &mut self.session.report;
         if !std::mem::take(&mut report.changed) {

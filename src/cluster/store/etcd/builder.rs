@@ -113,7 +113,8 @@ impl EtcdBuilder {
         }
     }
 
-    /// Stops the store from compacting etcd's history, which leaves that job to etcd's operator.
+    /// Stops the `EtcdStore` from compacting etcd's history, and leaves that job to the person who
+    /// operates etcd.
     ///
     /// By default the store compacts the history, because an etcd with default flags never compacts
     /// and eventually fills up. The store keeps the last five minutes of history, or only the last

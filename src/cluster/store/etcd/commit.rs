@@ -20,6 +20,7 @@ impl EtcdInner {
             return self.write(transaction).await;
         }
         let outcome = self.check_conditions(transaction).await?;
+        // Nothing was written, so the revision may have no watch event (`has_event` is false).
         self.feed.note_outcome(outcome.revision, false);
         Ok(outcome)
     }
@@ -76,7 +77,8 @@ impl EtcdInner {
             .operations
             .iter()
             .any(|operation| matches!(operation, Operation::Put { .. }));
-        // A deletion of absent keys produces no event, but a put always does.
+        // A deletion of absent keys produces no watch event, but a put always does, including the
+        // put of the marker.
         let has_event = outcome.committed && (sets_marker || has_put);
         self.feed.note_outcome(outcome.revision, has_event);
         if outcome.committed && !sets_marker {

@@ -296,6 +296,7 @@ impl Channel {
         if let Some(token) = &self.token {
             headers.insert("token", token.clone());
         }
+        // The closure could wrap each response body, but etcd's responses need no wrapper.
         GrpcChannel::new(self.sender.clone(), headers, |body, _| body)
     }
 }

@@ -184,8 +184,8 @@ impl Feed {
         let mut target = self.target.subscribe();
         let is_stuck =
             |target: &FeedTarget| target.highest_outcome > position.max(target.highest_event);
-        // The first delay is long, because it also limits how often a reader takes a snapshot of a
-        // full etcd.
+        // The first delay is long, because it also limits how often a reader takes a new snapshot
+        // while etcd is over its space quota.
         let mut backoff = Backoff::new(Duration::from_millis(250), Duration::from_millis(500));
         loop {
             _ = target.wait_for(is_stuck).await;
@@ -199,6 +199,8 @@ impl Feed {
             };
             tracing::debug!(%error, "cannot bring the feed up to etcd's revision");
             backoff.wait().await;
+            // `check` reads from etcd, so its success shows that etcd serves reads. If it fails
+            // without having found a rollback, etcd is unavailable, and the loop tries again.
             if self.rollback_guard.check().await.is_ok()
                 || self.rollback_guard.fail_if_rolled_back().is_err()
             {

@@ -86,6 +86,7 @@ impl Keys {
             range_end: Bytes::new(),
         };
         txn(
+            // No key is ever written at revision -1.
             vec![written_at_condition(self.prefix.clone(), -1)],
             [Request::Range(read), Request::DeleteRange(write)],
         )

@@ -1,7 +1,8 @@
 //! Chooses the etcd member that requests go to, and fails over when that member stops serving.
 //!
-//! One member is *active* at a time. Each member's monitor reports the results of its health probes
-//! here. When the active member fails, the first member to pass a probe replaces it.
+//! One member is *active* at a time. Each member has a *monitor*, a task that probes the member's
+//! health and reports the results here. When the active member fails, the first member to pass a
+//! probe replaces it.
 
 use std::{error::Error as _, sync::Arc, time::Duration};
 
@@ -22,8 +23,8 @@ use crate::runtime::{
 
 /// The time limit for a request, including its retries.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a write keeps waiting for its response after a failover, in case the old member was
-/// only slow.
+/// How long a request that is not idempotent keeps waiting for its response after a failover, in
+/// case the old member was only slow.
 const WRITE_GRACE_PERIOD: Duration = Duration::from_millis(300);
 /// How long a hedged request waits for the active member before it goes to the other members too.
 const HEDGE_DELAY: Duration = Duration::from_millis(250);
@@ -334,8 +335,8 @@ impl EtcdMembers {
         self.failover.notify_waiters();
     }
 
-    /// Returns the error that lists why each member cannot serve. Its source is the first member's
-    /// error that has a source of its own, such as a rustls error.
+    /// Returns the error that lists why each member cannot serve. Its source is the first of the
+    /// members' errors that itself wraps an underlying error, such as a rustls error.
     fn unavailable_error(&self, last_failure: Option<&FailedAttempt>) -> Error {
         let state = self.state.borrow();
         let mut causes = Vec::new();

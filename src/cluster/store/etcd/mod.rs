@@ -1,7 +1,7 @@
 //! The store that several servers share: etcd, over its v3 gRPC API.
 //!
 //! - `builder` validates the settings, connects, and starts the background tasks.
-//! - `connection` is one connection to one member, and `monitor` keeps it open and probes it.
+//! - `connection` is one connection to one etcd member, and `monitor` keeps it open and probes it.
 //! - `members` sends each request to a healthy member. `failure` decides which requests can be
 //!   retried.
 //! - `keys` translates to and from etcd's messages, and defines the *marker*: an extra key that
@@ -97,8 +97,8 @@ struct EtcdInner {
 
 impl EtcdStore {
     /// Starts building a store. `endpoints` lists members of one etcd cluster, separated by commas,
-    /// each as `host:port`, `http://host:port` or `https://host:port`. The store starts with the
-    /// first member, if that member responds promptly.
+    /// each as `host:port`, `http://host:port` or `https://host:port`. The store initially sends
+    /// its requests to the first member in the list, if that member responds promptly.
     pub fn builder(endpoints: impl fmt::Display) -> EtcdBuilder {
         EtcdBuilder::new(endpoints.to_string())
     }

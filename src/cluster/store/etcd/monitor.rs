@@ -1,7 +1,8 @@
 //! Keeps a connection to one etcd member open, and probes the member's health continuously.
 //!
-//! Callers may cancel their requests at any time, so failover relies on these probes rather than on
-//! requests timing out.
+//! Requests go to one member at a time, the *active* member. Callers may cancel their requests at
+//! any time, so failover to another member relies on these probes rather than on requests timing
+//! out.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 

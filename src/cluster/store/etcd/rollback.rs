@@ -21,8 +21,8 @@ pub(super) struct RollbackGuard {
     members: Arc<EtcdMembers>,
     keys: Keys,
     newest_marker: Mutex<Marker>,
-    /// The error that reports a rollback. Once set, the error is never cleared. The store's readers
-    /// may then hold the only copy of the lost writes.
+    /// The error that reports a rollback. Once set, the error is never cleared, because a server's
+    /// in-memory copy of the store may be the only remaining copy of the lost writes.
     rollback: OnceLock<Error>,
 }
 
@@ -118,8 +118,9 @@ impl RollbackGuard {
                 .await
             {
                 Ok(reply) => Marker::from_key_value(reply.kvs.first()) == newest_seen,
-                // That revision has been compacted, so this check cannot tell. The reader has to
-                // reload, and the reload compares etcd's contents with the reader's own.
+                // That revision has been compacted, so this check cannot tell. The server has to
+                // reload its in-memory copy of the store, and the reload compares etcd's contents
+                // with that copy.
                 Err(error) if error.kind() == ErrorKind::Conflict => true,
                 Err(error) => return Err(error),
             };

@@ -1,4 +1,4 @@
-//! Takes a snapshot: reads everything under the prefix, in pages, at one revision.
+//! Takes a snapshot: reads everything under the store's key prefix, in pages, at one etcd revision.
 
 use prost::Message;
 

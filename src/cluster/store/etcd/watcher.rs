@@ -1,4 +1,5 @@
-//! One etcd watch on the prefix, which is resumed on another member after a failover.
+//! One etcd watch on the store's key prefix. The watch is resumed on another etcd member after a
+//! failover.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -78,6 +79,7 @@ impl Watcher {
     /// Opens the watch. Returns `None` if etcd cannot continue from `position`: that revision has
     /// been compacted, or etcd's own revision is lower, as after a restore from a backup.
     async fn open(&self, channel: Channel) -> Result<Option<Streaming<pb::WatchResponse>>, Status> {
+        // This cheap read serves only to get etcd's current revision from the response's header.
         if header_revision(channel.clone().range(self.keys.read_marker()).await?.header)
             < self.position
         {

@@ -35,8 +35,9 @@ struct JoinOnDrop(Option<JoinHandle<()>>);
 /// A queued request, and the channel for its reply.
 struct Job {
     request: Request,
-    /// The time at which the job was queued. The commit thread expires leases by this time, because
-    /// it runs outside the tokio runtime and cannot read tokio's clock.
+    /// The time at which the job was queued. The commit thread uses it as the current time when it
+    /// expires leases, because that thread runs outside the tokio runtime and cannot read tokio's
+    /// clock.
     submitted_at: Instant,
     reply: oneshot::Sender<Result<StoreReply>>,
 }

@@ -1,4 +1,7 @@
 //! A copy-on-write backend for redb: it reads from a file, but keeps all writes in memory.
+//!
+//! redb writes to any file that it opens. The overlay lets `disk::verify_and_read` check a database
+//! file without changing it.
 
 use std::{
     fmt,

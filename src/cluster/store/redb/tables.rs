@@ -89,7 +89,8 @@ pub(super) fn read(database: &Database) -> Result<(Contents, u64), Error> {
     Ok((contents, commit_count(database)?))
 }
 
-/// Returns the number of the last commit.
+/// Returns the number of the last commit. Commits are counted apart from the store's revisions,
+/// because one commit of the database can hold several writes.
 pub(super) fn commit_count(database: &Database) -> Result<u64, Error> {
     counter(database, COMMITS)
 }

@@ -125,7 +125,7 @@ impl Dispatcher {
         Ok(this)
     }
 
-    /// Returns whether the routes are ready, and also the gateway's workload if it has one.
+    /// Watches whether both the routes and the gateway's workload, if it has one, are ready.
     pub(super) fn readiness(&self) -> Watch<bool> {
         let identity = self
             .workload
@@ -165,8 +165,9 @@ impl Dispatcher {
                         let this = self.clone();
                         let drain_guard = self.lifecycle.drain_guard();
                         // An unauthenticated ClientHello is enough to take a connection slot. Once
-                        // half the slots are in use, treat new connections as a drain would: close
-                        // them when the server has closed and the client is silent.
+                        // half the slots are in use, treat a new connection as a drain would: close
+                        // it when the next hop has closed its side and the caller is silent. An
+                        // empty `OptionFuture` resolves at once, as if the drain had begun.
                         let is_half_full = self.capacity.in_use() > self.limits.max_connections / 2;
                         let draining = OptionFuture::from((!is_half_full).then_some(draining));
                         // The task need not be spawned on the lifecycle: the route's permit is
@@ -297,6 +298,7 @@ impl Dispatcher {
             io: socket,
             _guard: slot.clone(),
         };
+        // `true` says that the connection carries HTTP, so the handshake offers HTTP in ALPN.
         let mut connection = workload
             .authenticate(Box::new(io), socket_ends, true)
             .await?;

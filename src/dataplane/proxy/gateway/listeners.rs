@@ -98,12 +98,14 @@ impl GatewayListeners {
     /// running now. Only the first failure to bind an address is logged.
     async fn listen(&mut self, ip: IpAddr) -> bool {
         let address = SocketAddr::new(ip, self.bind_address.port());
+        // `was_open` is `None` on the first attempt, and `Some(false)` after a failed bind.
         let was_open = self.listeners.get(&ip).map(Option::is_some);
         if was_open == Some(true) {
             return true;
         }
         let task = accept::bind(address).await.map(|(listener, _)| {
             tracing::info!(%address, "the gateway is listening on a network");
+            // `false` means that this is not the main listener.
             JoinSet::from_iter([self.dispatcher.clone().serve(listener, false)])
         });
         if let (Err(error), None) = (&task, was_open) {

@@ -15,8 +15,9 @@ use parking_lot::Mutex;
 
 use crate::runtime::error::{Result, ensure};
 
-/// How many bytes of a ClientHello are compared. They include the client random. No ClientHello is
-/// shorter, so bytes that were read after it cannot affect the comparison.
+/// How many bytes at the start of a ClientHello are compared. They include the client random. Every
+/// ClientHello is at least this long, so any data that was read past the end of the ClientHello
+/// cannot affect the comparison.
 const HELLO_PREFIX_BYTES: usize = 64;
 /// The number of shards in the set of hashes. Sharding makes it rare for connections to contend for
 /// a lock.

@@ -81,6 +81,7 @@ impl AsyncWrite for MeteredStream<'_> {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        // The relay shuts down writing to the client once the upstream server has closed its side.
         self.activity.server_closed.store(true, Relaxed);
         Pin::new(&mut self.socket).poll_shutdown(cx)
     }

@@ -98,6 +98,8 @@ impl OtherPartitions {
                 .audiences(partition)
                 .any(|audience| audience == self.local_scope)
             {
+                // The effective exports also cover the services to which the partition's routing
+                // entries send an exported service's traffic.
                 let exports =
                     configured::effective_exports(&*self.exports, &*self.config, partition).await?;
                 let mut updated_cache = HashMap::clone(&self.cache.load());

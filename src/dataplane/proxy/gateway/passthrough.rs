@@ -41,7 +41,7 @@ pub(super) struct PassthroughConnection {
 
 impl PassthroughConnection {
     /// Relays bytes until the connection ends or its route is revoked. Once `draining` resolves,
-    /// also stops when the server has closed and the client is silent.
+    /// also stops when `upstream` has closed its side and `caller` has gone silent.
     pub(super) async fn run(self, limits: &Limits, lifecycle: &Lifecycle, draining: impl Future) {
         let activity = StreamActivity::default();
         let drained = async {

@@ -144,6 +144,8 @@ impl Routes {
             .map(|peerings| imported_names(peerings));
         let imports =
             names_by_peer.map(move |names_by_peer| import_keys(&local_partition, names_by_peer));
+        // This watches whether the control plane accepts the gateway's ACL token. The service
+        // argument is `None` for a gateway.
         let token_status = mesh.refusals().watch_status(&partition, None);
         let services = exports.combine(
             &mesh.catalog().services().await?,
@@ -183,7 +185,7 @@ impl Routes {
     }
 
     /// Returns whether the gateway is running and the control plane accepts its ACL token. The
-    /// watch also reports how stale the routes are.
+    /// watch is derived from the routes, so it counts as stale whenever the routes do.
     pub(super) fn readiness(&self) -> Watch<bool> {
         self.view
             .map(|view| view.phase == Phase::Running && view.token_status == TokenStatus::Accepted)

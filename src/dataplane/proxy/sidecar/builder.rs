@@ -98,6 +98,7 @@ impl SidecarBuilder {
             inbound_layers,
             outbound_layers,
         } = self;
+        // `wait_for(|_| true)` returns the current registration at once, and marks it as seen.
         let config = SidecarConfig::from_registration(&*registration.wait_for(|_| true).await)?;
         let mesh = mesh.for_partition_or_own(&config.service.partition);
         let workload = mesh
@@ -108,6 +109,8 @@ impl SidecarBuilder {
             .await?;
         let config = Publisher::new(config);
         let inbound = InboundProxy::new(&mesh, &workload, &config.watch(), inbound_layers).await?;
+        // The HTTP connections from the application get a lifecycle with no parent, so that they
+        // can outlive the workload until their responses have been sent.
         let (app_connections, stop_on_drop) = Lifecycle::new(None);
         let current_config = config.watch();
         let bound_sockets = own_registration

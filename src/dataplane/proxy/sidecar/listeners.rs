@@ -49,7 +49,8 @@ pub(super) struct ListenerKey {
 impl SidecarListeners {
     /// Reconciles the listeners whenever the registration or the status of the ACL token changes,
     /// and retries while a port cannot be bound. Publishes to `all_bound` whether every port is
-    /// open. Never returns.
+    /// open. That value is also false while the inbound port is closed because the control plane
+    /// refuses the token. Never returns.
     pub(super) async fn run(
         &mut self,
         mut registration: Watch<Option<Service>>,
@@ -99,8 +100,8 @@ impl SidecarListeners {
     pub(super) async fn reconcile(&mut self) -> Result<()> {
         let config = self.config.watch().get();
         // Once the control plane has refused the ACL token for a grace period, the sidecar rejects
-        // every caller, so it closes its mesh port. The closed port fails the sidecar's TCP health
-        // check, and callers move to other instances.
+        // every caller, so it closes its inbound port. The closed port fails the sidecar's TCP
+        // health check, and callers move to other instances.
         let admits_callers = self.token_status.get().ensure_not_locked_out().is_ok();
         let ports = config.ports.iter().map(|(address, port)| ListenerKey {
             address: address.clone(),
@@ -141,6 +142,8 @@ impl SidecarListeners {
         let config = self.config.watch();
         let mut task = JoinSet::new();
         if key.is_inbound {
+            // Every listener needs an instance key. The sidecar is registered elsewhere, so this
+            // key is only a placeholder.
             let instance = Instance::on_node(
                 Node::default(),
                 Service::new(config.get().service.name.clone()),

@@ -64,8 +64,8 @@ pub struct Sidecar {
     ready: Watch<bool>,
     /// The sidecar's entry in the catalog, if it has registered itself.
     _own_instance: Option<Registration>,
-    /// The lifecycle of the HTTP connections from the application. They outlive the workload until
-    /// their responses have been sent.
+    /// The lifecycle of the HTTP connections from the application. It shuts down after the
+    /// workload, so that those connections can finish sending their responses.
     app_connections: Lifecycle,
     _listeners_task: JoinSet<()>,
     _stop_on_drop: StopOnDrop,

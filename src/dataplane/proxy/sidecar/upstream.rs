@@ -33,6 +33,9 @@ enum UpstreamMode {
 
 /// Accepts the application's connections on `socket`, and proxies each to the upstream that is
 /// currently configured for `address`. Never returns.
+///
+/// HTTP connections run in the lifecycle `app_connections`, which is shut down after the workload,
+/// so that they can finish sending their responses.
 pub(super) async fn serve(
     socket: TcpListener,
     address: HostPort,
@@ -93,7 +96,7 @@ async fn open_upstream(
     layers: ProxyService,
 ) -> Result<UpstreamMode> {
     // Make a graceful shutdown wait for this step. Afterwards, a TCP stream and each HTTP request
-    // hold their own guards, so an idle HTTP connection does not delay a shutdown.
+    // hold their own guards, so an idle HTTP connection does not delay the workload's shutdown.
     let _drain_guard = workload.lifecycle().drain_guard();
     let protocol = workload.protocol_of(&target).await?;
     if protocol.is_http_like() {

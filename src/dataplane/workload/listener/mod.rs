@@ -178,6 +178,7 @@ impl Listener {
     /// Fails with `Unavailable` once the workload shuts down.
     pub async fn accept(&mut self) -> Result<InboundStream> {
         loop {
+            // The closure is `is_http`. This method returns byte streams, so ALPN offers no HTTP.
             let connection = self.next_authenticated(|| false).await?;
             if let Some(stream) = self.admit(connection) {
                 return Ok(stream);

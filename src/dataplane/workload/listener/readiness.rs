@@ -16,8 +16,9 @@ impl Readiness {
         Self(Arc::new(Publisher::new(is_ready)))
     }
 
-    /// Sets the value. This does not wait for the catalog, and cannot fail: the listener keeps
-    /// trying until the catalog has the latest value.
+    /// Sets the value, which the listener reports to the catalog as its instance's health. This
+    /// does not wait for that report, and cannot fail: the listener keeps trying until the catalog
+    /// has the latest value.
     pub fn set(&self, is_ready: bool) {
         self.0.publish(is_ready);
     }

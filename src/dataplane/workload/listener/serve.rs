@@ -90,6 +90,7 @@ impl Listener {
                 workload.lifecycle().spawn(serving);
             }
         };
+        // The `true` argument is `is_http`, which makes the handshake offer HTTP in ALPN.
         let handshake = |socket| workload.clone().authenticate_socket(socket, true);
         let Some(mut acceptor) = self.acceptor.take() else {
             return;

@@ -41,7 +41,7 @@ pub(super) enum Discovery {
     Complete,
     /// The service is known, but has no usable endpoint yet.
     Incomplete,
-    /// Nothing is known about this service, which the call is routed to.
+    /// The call is routed to the service with this key, and nothing is known about that service.
     UnknownName(ServiceKey),
 }
 

@@ -230,8 +230,8 @@ impl Upstreams {
 }
 
 impl CompiledUpstream {
-    /// Picks the route target for one call. Fails, with the reason, if that target has no
-    /// endpoints.
+    /// Picks the route target for one call. `request` is `None` for a TCP connection. Fails, with
+    /// the reason, if that target has no endpoints.
     pub(super) async fn pick_target(
         &self,
         request: Option<RequestHead<'_>>,
@@ -278,8 +278,8 @@ impl CompiledUpstream {
     /// Waits for the route table to load, and returns a watch of its default route's endpoints.
     pub(super) async fn endpoints(self: Arc<Self>) -> Result<Watch<Vec<Endpoint>>> {
         self.table().read(|_| ()).await?;
-        // Endpoints compare equal whatever their labels, so pair them with their labels to detect
-        // a change.
+        // Comparing two endpoints ignores their labels. Pair each endpoint with its labels, so that
+        // the watch also reports a change that affects only the labels.
         let labelled = self.table().progress.clone().map(move |progress| {
             // Capture `self`, so that the route table stays current for as long as the watch is
             // held.

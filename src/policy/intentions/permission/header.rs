@@ -20,9 +20,9 @@ pub(super) fn matches(rule: &HeaderMatch, action: Action, request: RequestHead<'
     let mut outcomes = alternative_values(rule, request)
         .into_iter()
         .map(|value| rule.matches_value(&value));
-    // A match on only a part of the value can count against the request, but never for it. It stops
-    // an inverted allow rule from matching, and it makes a deny rule match unless that rule is
-    // inverted.
+    // A match on only a part of the value (see `matches_part`) can get a request denied, but never
+    // allowed. For an allow rule with `Invert` set, a partial match stops the rule from matching.
+    // For a deny rule without `Invert`, a partial match makes the rule match.
     match action {
         Action::Allow => {
             rule.matches(request)
@@ -105,6 +105,7 @@ fn matches_virtual_host(rule: &HeaderMatch, request: RequestHead<'_>) -> bool {
     let host = host_and_port
         .map_or(authority, |(host, _)| host)
         .trim_end_matches('.');
+    // The `true` argument is `ignore_case`, because host names are case-insensitive.
     [authority, host]
         .iter()
         .any(|name| rule.matches_ignoring_invert(name.as_bytes(), true))

@@ -199,7 +199,7 @@ async fn forward_read(api: &AgentApi, head: &Parts, params: &Params) -> Result<R
         }
     };
     // Cache the service and the client's token, so that the agent can serve the same request again
-    // if it goes offline.
+    // if it goes offline. `mesh` is true if the request is for the service's mTLS endpoints.
     if let Some((name, mesh)) = requested_service(head)
         && let Some(index) = response_index(&response)
     {
@@ -241,7 +241,7 @@ async fn forward_write(api: &AgentApi, head: &Parts, body: axum::body::Body) -> 
 }
 
 /// Builds the request for a server from the client's `head`, and adds the agent's default token in
-/// a separate header.
+/// a header of its own, so that any token from the client is left in place.
 fn build_request(api: &AgentApi, head: &Parts, body: Body) -> Result<http::Request<Body>> {
     let path_and_query = head
         .uri

@@ -34,6 +34,7 @@ pub(crate) fn agent_router(api: &Api, link: Arc<ServerLink>) -> Router {
 }
 
 /// Builds the routes that the agent serves from its cached catalog while no server is reachable.
+/// The rule `FILTERED` accepts any valid token, and the handler omits what the token may not see.
 fn offline_router(api: &Api) -> Router<Arc<ServerLink>> {
     routes! { api, StoreAccess::Local;
         GET "/v1/catalog/nodes" FILTERED => cached_discovery::nodes;

@@ -166,7 +166,7 @@ impl Acls {
     }
 
     /// Creates the first management token, with `secret` if one is given. This works only once,
-    /// unless the server was started with the matching reset index.
+    /// unless the server's `reset_index` equals the index of the last bootstrap.
     pub(super) async fn bootstrap(&self, secret: Option<Secret>) -> Result<Indexed<Token>> {
         let policies = vec![Link {
             id: MANAGEMENT_POLICY_ID.into(),

@@ -129,6 +129,7 @@ pub(super) async fn clone_token(api: ServerApi, Path(id): Path<String>, body: Ra
     } else {
         new_description
     };
+    // Writing a token that has no accessor ID and no secret generates both.
     let clone = Token {
         accessor_id: String::new(),
         secret: None,
@@ -145,8 +146,9 @@ pub(super) async fn delete<T: AclRecord>(api: ServerApi, Path(id): Path<String>)
     json(&true)
 }
 
-/// Stores `record` in the request's partition. The route's rule has authorised only that partition,
-/// so the body must not name another.
+/// Stores `record` in the request's partition. The request has been authorised only for that
+/// partition, so the body must not name another. A body whose partition is `default` counts as
+/// naming none.
 async fn write_record<T: AclRecord>(
     api: &ServerApi,
     acls: &Acls,

@@ -1,4 +1,8 @@
 //! The handlers that read `/v1/catalog` and `/v1/health`.
+//!
+//! If the host program has replaced or wrapped the `Catalog` or `Peerings` part, the store's tables
+//! may not hold the whole catalog. The handlers that list nodes or service names then read an
+//! *inventory*, which keeps a watch open on every service.
 
 use std::{collections::BTreeMap, future::ready};
 

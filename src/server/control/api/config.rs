@@ -91,14 +91,15 @@ async fn query_entries<T: Clone + Send + Sync + 'static>(
     }
 }
 
-/// Returns whether the entries of `kind` are derived from a host's `Exports`, rather than read from
-/// the cluster's `Config`.
+/// Returns whether the entries of `kind` are derived from an `Exports` part that the host program
+/// has replaced or wrapped, rather than read from the cluster's `Config`.
 fn is_derived(api: &ServerApi, kind: ConfigKind) -> bool {
     kind == ConfigKind::ExportedServices && api.server.cluster.customized.exports
 }
 
-/// Refuses a write to an entry that clients read in derived form. A client that edited the derived
-/// entry would store a wrapper's additions, and delete the exports that the wrapper hides.
+/// Refuses a write to an entry that clients read in derived form. The host program's wrapper around
+/// `Exports` may add or hide exports. A client that wrote the derived entry back would store the
+/// added exports, and delete the hidden ones.
 fn ensure_not_derived(api: &ServerApi, kind: ConfigKind) -> Result<()> {
     ensure!(
         !is_derived(api, kind),
@@ -199,6 +200,7 @@ pub(crate) async fn apply(api: ServerApi, body: JsonBody) -> Reply {
 
 /// Parses the body of `/v1/meshpact/config`, which is a list of writes and deletions.
 pub(crate) fn parse_changes(body: &JsonBody) -> Result<Vec<ConfigChange>> {
+    // The list is the whole body and has no field name, so an error names an item as `[index]`.
     try_map_items(
         "",
         body.parse_strict::<Vec<ConfigChangeJson>>()?,

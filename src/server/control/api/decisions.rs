@@ -1,5 +1,9 @@
 //! The handlers that evaluate intentions for clients, such as proxies, that do not evaluate them
 //! locally.
+//!
+//! They read each watch with `refusal::current`, which fails if the part's backend refuses this
+//! server's credentials. The watch's last value could otherwise allow a caller that has since lost
+//! its access.
 
 use serde::Deserialize;
 use serde_json::json;

@@ -1,8 +1,9 @@
-//! Presents a host's own `Intentions` and `Exports` in the forms that a `Remote` reads.
+//! Presents a host program's own `Intentions` and `Exports` in the forms that a `Remote` reads.
 //!
 //! A `Remote` evaluates policy itself, from the intentions that match a destination and from the
-//! `exported-services` entry. If the host has replaced or wrapped the part, the stored entries are
-//! not what the cluster enforces, so both are derived from the part's values instead.
+//! `exported-services` entry. If the host has replaced or wrapped one of those parts, the stored
+//! entries are not what the cluster enforces. The server then derives the intentions, or the
+//! `exported-services` entry, from that part's values instead.
 
 use std::collections::BTreeMap;
 
@@ -45,7 +46,8 @@ use crate::{
 const ALLOWS_BY_DEFAULT: ResponseVersion = ResponseVersion::ChangeCounter(1);
 
 /// Runs a blocking query for the intentions of `destinations`, which are keyed by the names in the
-/// request. The default action is `allow` only if it is for all of the destinations.
+/// request. The response's default action is `allow` only if the policy of every destination allows
+/// by default.
 pub(super) async fn matching_intentions(
     api: &Api,
     params: &Params,
@@ -95,13 +97,14 @@ pub(super) async fn matching_intentions(
     Ok(response)
 }
 
-/// Watches an `exported-services` entry that exports what the request's partition does. The value
-/// is `None` while nothing is exported.
+/// Watches an `exported-services` entry that is built from the `Exports` part's value for the
+/// request's partition. The watch's value is `None` while nothing is exported.
 pub(super) async fn watch_exports_entry(api: &Api) -> Result<Watch<Option<ConfigEntry>>> {
     let partition = api.partition().clone();
     let exports = api.mesh.exports_part().exports(partition.clone()).await?;
     Ok(exports.map(move |exports| {
-        // An error response would leave each `Remote` with its last exports, which may be wider.
+        // If the entry cannot be built, serve no exports. An error response would leave each
+        // `Remote` with its last exports, which may grant more than the host now does.
         exports_entry(exports, &partition).unwrap_or_else(|error| {
             tracing::error!(%error, "cannot serve the host's exports, so serving none");
             None

@@ -239,7 +239,8 @@ pub(super) async fn matching(api: ServerApi, params: Params) -> Reply {
         render,
     )
     .await?;
-    // The compiled policy of any service includes the default action, so the name is arbitrary.
+    // The compiled policy of every service includes the default action, so the service name
+    // `consul` below is an arbitrary choice.
     let default_action = api
         .mesh
         .intentions()
@@ -254,8 +255,9 @@ pub(super) async fn matching(api: ServerApi, params: Params) -> Reply {
     Ok(response)
 }
 
-/// Fails if the host has replaced the cluster's `Intentions`. That trait answers for one
-/// destination at a time, and any `service-intentions` entries that are stored have no effect.
+/// Fails if the host program has replaced the cluster's `Intentions` part. The intentions cannot be
+/// listed then: that trait answers for one destination at a time, and any `service-intentions`
+/// entries that are stored have no effect.
 fn ensure_entries_are_enforced(api: &Api) -> Result<()> {
     ensure!(
         api.mesh.reads_entries_of(ConfigKind::ServiceIntentions),

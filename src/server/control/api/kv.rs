@@ -262,6 +262,8 @@ pub(super) async fn transact(api: ServerApi, params: Params, body: JsonBody) -> 
 /// Applies one operation, which the route's rule has already authorised. Responds with `false` if
 /// the operation's condition does not hold.
 async fn apply_single(api: &ServerApi, params: &Params, operation: KvOperation) -> Reply {
+    // The first closure authorizes the operation. The second omits every key from the results,
+    // because only the failures are used here.
     let failures = api
         .server
         .kv

@@ -130,7 +130,8 @@ pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
         // All inventories take their versions from one counter, so any change raises the highest.
         |(stored, imported, versions, peerings)| {
             let newest = versions.into_iter().max();
-            // The inventory of a new peer is not among the inputs yet.
+            // Include the number of peerings, so that a new peer counts as a change even though its
+            // inventory is not among this watch's inputs.
             (
                 *stored,
                 *imported,

@@ -27,7 +27,7 @@ use crate::{
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(1800);
 
 /// Returns the leader's address. The address is empty if there is no leader, or if this server is
-/// cut off from the store, so that its record of the leader may be outdated.
+/// cut off from the store and may therefore have an outdated record of the leader.
 pub(crate) async fn leader(api: ServerApi) -> Reply {
     let server_list = api.server.cluster.election.server_list().get();
     let leader = server_list
@@ -96,6 +96,7 @@ pub(crate) async fn members(api: ServerApi) -> Reply {
 
 /// Removes a member that is no longer running, along with its node.
 pub(super) async fn force_leave(api: ServerApi, Path(node): Path<String>) -> Reply {
+    // The agent ID is `None` because an operator asks for the removal, not the departing agent.
     empty_response(
         api.server
             .members

@@ -52,7 +52,8 @@ async fn query_peerings(
         move |all: &Vec<Peering>| {
             all.iter()
                 .filter(|peering| is_selected(peering))
-                // A host's `Peerings` need not give its peerings indexes, so include the names.
+                // A host program's own `Peerings` part may leave the indexes unset, so include the
+                // names, which change when a peering is added or removed.
                 .map(|peering| (peering.name.clone(), peering.details.modify_index))
                 .collect::<Vec<_>>()
         }

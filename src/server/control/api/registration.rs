@@ -74,8 +74,8 @@ pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply 
     if let Some(service) = &request.service {
         api.authorizer.require_can_register(service)?;
         // `cancel_removal` drops any deregistration of this instance that is waiting for the store
-        // to accept writes. That takes effect even if the write below is refused, so the write's
-        // owner check has to be made here too.
+        // to accept writes. That takes effect even if the write below is refused. So check here, as
+        // the write does, that this local user may replace the instance (see `other_users`).
         let live_node = api.catalog.node(api.partition(), &request.node);
         if let Some(replaced) = live_node.instance(&namespace, &service.id) {
             api.authorizer.require_owner_for(&replaced.service)?;
@@ -88,7 +88,8 @@ pub(crate) async fn register(api: Api, params: Params, body: JsonBody) -> Reply 
         .authorizer
         .write_on_node(&api.catalog, (api.partition(), &request.node), plan)
         .await;
-    // If the store refused the write, the catalog still shows the checks that got worse.
+    // If the store refused the write, the catalog keeps in memory each check whose status got
+    // worse, and shows that status anyway.
     for check in request.all_checks().map(normalize_check) {
         let instance = instance_key(&api, &request.node, &namespace, &check.service_id);
         api.catalog
@@ -253,8 +254,9 @@ impl CatalogDeregistration {
         self.namespace.clone().map_or(params.namespace(), Ok)
     }
 
-    /// Fails if the request names something on the node `listed` that comes from a host's catalog.
-    /// The server can remove only what the store holds.
+    /// Fails if the request would remove an instance or a check that comes from the host program's
+    /// own `Catalog`, because the server can remove only what the store holds. `listed` is the node
+    /// with all its instances, from either source.
     fn ensure_not_from_host(
         &self,
         api: &Api,

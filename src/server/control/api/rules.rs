@@ -133,6 +133,9 @@ pub(super) fn catalog_register(input: &RuleInput<'_>) -> Result<()> {
         .all_checks()
         .map(|check| check.service_id.as_str())
         .chain(new_service_id);
+    // An ID that names a stored instance needs write access to that instance's service. The ID of a
+    // new instance was authorised above. Any other ID, such as the empty ID of a node check, needs
+    // write access to the node.
     for id in service_ids {
         match live_node.instance(&namespace, id) {
             None if new_service_id == Some(id) => {}
@@ -285,8 +288,9 @@ pub(super) fn intention_create(input: &RuleInput<'_>) -> Result<()> {
     input.require(Write, AclObject::config_entry(&key))
 }
 
-/// Needs read access to the destination's intentions. An ID does not reveal the destination, so for
-/// an ID the handler searches only the intentions that the token may read.
+/// Needs read access to the destination's intentions. The path ends in `exact` or in an intention's
+/// ID. An ID does not reveal the destination, so for an ID the handler searches only the intentions
+/// that the token may read.
 pub(super) fn intention_read(input: &RuleInput<'_>) -> Result<()> {
     match input.last_path_param() {
         "exact" => require_entry_read(

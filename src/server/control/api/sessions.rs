@@ -93,6 +93,7 @@ impl SessionRequest {
         let means_seconds =
             matches!(document.value, Value::Number(_)) && delay < Duration::from_nanos(1000);
         Ok(if means_seconds {
+            // The number was parsed as nanoseconds, so scale it to the same number of seconds.
             delay * 1_000_000_000
         } else {
             delay

@@ -198,7 +198,7 @@ impl Kv {
 
     /// Makes a write that `needs_exclusive_access` retry if another server writes any key at the
     /// same time. Every write to a key must call this after making its changes, because an
-    /// exclusive write detects only the writes that did.
+    /// exclusive write detects only the writes that have called this method.
     fn guard_against_other_servers(&self, writer: &mut Writer<'_>, needs_exclusive_access: bool) {
         if !self.election.is_store_shared() {
             return;

@@ -111,6 +111,8 @@ impl Kv {
                 .as_ref()
                 .is_some_and(|session| session.expiry_timeout().is_some())
             {
+                // The renewal record is empty, because only the fact that it was written matters.
+                // The create index of 0 makes the record count as created by this write.
                 writer.force_put(&format!("{RENEWAL_PREFIX}{id}"), Default::default(), 0);
             }
             Ok(session)
@@ -289,6 +291,8 @@ impl Kv {
                     ..session
                 },
             )?;
+            // This write needs no exclusive access (`false`), but a concurrent write on another
+            // server that does need it must retry.
             self.guard_against_other_servers(writer, false);
             Ok(true)
         };

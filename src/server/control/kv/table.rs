@@ -35,8 +35,8 @@ use crate::{
 
 pub(super) const SESSION_PREFIX: &str = "kv/session/";
 pub(super) const RENEWAL_PREFIX: &str = "kv/renewal/";
-/// The longest time for which the keys of an ended session cannot be locked. A session's longer
-/// lock delay is shortened to this.
+/// The limit on a session's lock delay, which is the time for which its keys cannot be locked after
+/// the session has ended. A longer lock delay is shortened to this limit.
 const MAX_LOCK_DELAY: Duration = Duration::from_secs(60);
 
 /// A partition and a namespace. Each scope has its own keys and sessions.
@@ -51,7 +51,8 @@ pub(crate) struct KvScope {
 pub(crate) struct KvRecord {
     pub(crate) value: Bytes,
     pub(crate) flags: u64,
-    /// How many times the key has been locked since the last plain write.
+    /// How many times the key has been locked since the last write that neither acquired nor
+    /// released its lock.
     pub(crate) lock_index: u64,
     /// The ID of the session that holds the key's lock. Empty if the key is not locked.
     pub(crate) session: String,

@@ -99,8 +99,8 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
             .collect();
         let covers_no_put_key = |prefix: &&str| !put_keys.iter().any(|key| key.starts_with(prefix));
         // One store transaction cannot both put a key and delete a prefix of that key. So delete
-        // the largest subtrees that contain no key that is being put. A key that is itself a prefix
-        // of such a key is deleted on its own.
+        // the largest subtrees that contain no key that is being put. For example, if `a/bc` is
+        // put while `a/` is cleared, `a/x` is deleted as a subtree, but `a/b` only as a single key.
         let mut subtrees = BTreeSet::new();
         for prefix in &cleared_prefixes {
             let to_delete = writer
@@ -121,6 +121,7 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
         }
         for (key, change) in &changes {
             match change {
+                // The key is new. A create index of 0 stands for the index of this write.
                 Some(entry) if entry.create_index == PENDING_INDEX => {
                     writer.force_put(key, entry.encode(), 0)
                 }

@@ -23,6 +23,7 @@ impl Members {
         let local = &self.local;
         let is_store_shared = self.election.is_store_shared();
         let live_node = self.catalog.node(&local.partition, &local.name);
+        // Only a server on a shared store needs a liveness check and a lease.
         let is_in_catalog = live_node
             .instance(&Default::default(), SERVER_SERVICE)
             .is_some_and(|instance| instance.node == *node)
@@ -47,6 +48,8 @@ impl Members {
         }
         self.register(local, |writer| self.catalog.put_instance(writer, &instance))
             .await?;
+        // This server can have a node in several partitions. Mark the liveness check as passing on
+        // each node that has one. `None` selects the node's checks rather than an instance's.
         for partition in self.partitions_of(local) {
             let mark_passing = |checks: &mut Vec<Check>| {
                 if checks.iter().any(|check| check.id == LIVENESS_CHECK) {

@@ -157,8 +157,8 @@ impl Members {
         }
     }
 
-    /// Records `member` as alive, in the same transaction as the writes of `plan`. Fails if the
-    /// name belongs to a server or to another running agent.
+    /// Records `member` as alive, and calls `plan` to add further writes to the same transaction.
+    /// Fails if the member's name belongs to a server or to another running agent.
     async fn register(
         &self,
         member: &Member,

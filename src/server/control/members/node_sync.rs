@@ -62,9 +62,10 @@ impl Members {
             known_servers,
             ..
         } = state;
-        // Each write below repeats this owner check. But if the store refuses writes, those repeats
-        // may never run, and `show_unstored_state` would queue an unauthorised client's removals
-        // for later.
+        // On a durable cluster without ACLs, only root and the server's own user may change a node
+        // that has mesh instances. Each write below repeats this check. But if the store refuses
+        // writes, those repeats may never run, and `show_unstored_state` would queue an
+        // unauthorised client's removals for later.
         require_owner_for_node(authorizer, &self.catalog, partition, &node.name)?;
         node.validate()?;
         ensure!(
@@ -249,8 +250,8 @@ impl Members {
     }
 
     /// Makes the catalog show the failing checks in an agent's state, after the attempt to store
-    /// that state has ended with `outcome`. An instance that the agent no longer has cannot be
-    /// deleted from the catalog either, so that instance is shown as critical.
+    /// that state has failed with the error in `outcome`. A store that refuses writes also cannot
+    /// delete an instance that the agent no longer has, so that instance is shown as critical.
     fn show_unstored_state<T>(
         &self,
         member: &Member,

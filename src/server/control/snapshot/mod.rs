@@ -101,6 +101,7 @@ pub(crate) async fn validate_image(
         let replica = StoredTables::open(store, &lifecycle).await?.replica;
         replica.attach(KvTable::new(&RunningClock::start(&lifecycle)))?;
         MemberTable::open(&replica)?;
+        // Only the loading of the records is tested, so no node name or reset index is needed.
         Acls::open(&replica, datacenter, "", None)?;
         StoredAuthority::open(&replica, datacenter).await.map(drop)
     };

@@ -230,6 +230,7 @@ pub(super) async fn health_by_id(api: Api, Path(id): Path<String>, params: Param
 pub(super) async fn health_by_name(api: Api, Path(name): Path<String>, params: Params) -> Reply {
     let mut instances = visible_instances(&api, &params.namespace()?);
     instances.retain(|instance| instance.service.name.as_str().eq_ignore_ascii_case(&name));
+    // `Health` is ordered from passing to critical.
     let worst = instances.iter().map(|instance| instance.health()).max();
     let worst = worst.ok_or_else(|| error!(NotFound, "there is no service {}", Quoted(&name)))?;
     let details: Vec<_> = instances

@@ -44,8 +44,9 @@ impl Bearer {
             .map(String::from)
             .or_else(|| header(TOKEN_HEADER).filter(|secret| !secret.is_empty()))
             .or_else(authorization);
-        // An agent that has no token for its DNS queries sends `?dns` to get the permissions for
-        // them. The anonymous token must apply to that request, and not the server's default token.
+        // An agent that has no token for DNS asks the server which permissions DNS queries get, and
+        // marks that request with `?dns`. The request itself must be authorized with the anonymous
+        // token, and not with the server's default token.
         let agent_default = header(DEFAULT_TOKEN_HEADER)
             .map(Secret::new)
             .or(params.has("dns").then(anonymous_secret));

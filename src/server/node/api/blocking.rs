@@ -9,7 +9,8 @@
 //! which has one of two effects. If that index is higher than the client's, the client is woken
 //! although nothing has changed. If it is not higher, because the result has changed without a
 //! write to the store, the client may learn of the next change only when its wait times out. A
-//! cluster with a host's parts has many such changes, so its indexes come from the clock instead.
+//! part that the host program supplies often changes without a write to the store, so a cluster
+//! with such a part takes its indexes from the clock instead.
 //!
 //! A waiting query holds semaphore *permits*, of which there are `max_waiting_queries`. An ordinary
 //! query takes one permit, and a query that uses more memory takes several.
@@ -117,7 +118,8 @@ impl Api {
         let current = || {
             let (response, index) = self.current_result(&query);
             let index = match response.version {
-                // A client that sends the record's own index has already seen this version.
+                // `ResponseVersion::Index` means that the response uses a stored record's own
+                // index. A client that sends that index has already seen this version.
                 ResponseVersion::Index(_) if client_index == Some(index) => index,
                 // A snapshot restore brings back records with old indexes, and must still wake the
                 // clients that are waiting.

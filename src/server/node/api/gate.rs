@@ -89,6 +89,8 @@ pub(crate) async fn authorize(
         Err(error) if error.is_transient() => return Ok(retryable_error(error)),
         result => result?,
     };
+    // On a durable cluster without ACLs, some routes are open only to the owner: root, or the user
+    // that this process runs as.
     if !other_users::may_call(&parts.method, parts.uri.path()) {
         authorizer.require_owner()?;
     }
@@ -148,7 +150,8 @@ pub(crate) async fn authorize(
     Ok(response)
 }
 
-/// Resolves the request's token to an authorizer for the local user `user`.
+/// Resolves the request's token to an authorizer for the local user `user`. A `rule` of `None`
+/// means that the route needs no token. With ACLs on, its authorizer then denies everything.
 async fn resolve_authorizer(
     api: &Api,
     rule: RouteRule,

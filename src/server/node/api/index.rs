@@ -11,9 +11,10 @@ pub(crate) enum IndexSource {
     Store,
     /// The microseconds since the Unix epoch.
     ///
-    /// A host's part changes without a write to the store. With the store's index, a client that
-    /// moved to another server, or whose query had left the cache, would hold a higher index than
-    /// the next change gets, and would sleep through that change.
+    /// A server uses this source if the host program has replaced or wrapped a part, because such a
+    /// part can change without a write to the store. With `Store`, a client could hold a higher
+    /// index than the next change gets, and would sleep through that change. That could happen
+    /// after the client moved to another server, or after its query left the server's query cache.
     Clock,
 }
 

@@ -3,8 +3,8 @@
 //! - `routes` declares each route together with its ACL rule from `rules`.
 //! - `gate` is the middleware that authorizes every request before its handler runs. It uses
 //!   `request` to parse the query string, `bearer` to find the token, `body` to read the body, and
-//!   `other_users` when there are no ACLs. `role` has the steps in which a server and an agent
-//!   differ.
+//!   `other_users` to restrict the machine's other users when there are no ACLs. `role` has the
+//!   steps in which a server and an agent differ.
 //! - `agent` and `node_tokens` have the handlers under `/v1/agent`.
 //! - `blocking` implements blocking queries, `index` numbers their results, and `query_cache` keeps
 //!   their last results.
@@ -61,8 +61,8 @@ pub(crate) struct Api {
     pub(crate) authorizer: Authorizer,
     /// The source of the indexes of this request's blocking query.
     pub(crate) index_source: IndexSource,
-    /// The moment since which the caller has had its current permissions. Blocking queries return
-    /// no earlier index.
+    /// The moment since which the client has had its current permissions. A blocking query never
+    /// returns an index that is lower than the index of this moment.
     pub(crate) permissions_since: Moment,
     /// Whether ACLs are on and the request has no token, or a token without permissions. Such
     /// requests have separate limits, so that they cannot crowd out authenticated requests.

@@ -189,9 +189,12 @@ impl Entries {
         }
     }
 
-    /// Removes the queries that have been idle for [`IDLE_TIMEOUT`], except those whose index is
-    /// not below `current_index`. A removed query would start again from that index. If that were
-    /// not above its last index, its client could miss a change that happened without a write.
+    /// Removes the queries that have been idle for [`IDLE_TIMEOUT`] and whose last index is below
+    /// `current_index`.
+    ///
+    /// A removed query starts again from the current index when it is next requested. Unless that
+    /// index is higher than the one that the client holds, the client could miss a change to the
+    /// result that happened without a write to the store.
     fn remove_expired(&mut self, current_index: u64) {
         let expired: Vec<_> = self
             .idle

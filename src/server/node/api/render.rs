@@ -107,8 +107,8 @@ impl<'a> HealthItem<'a> {
 }
 
 impl<'a> CheckItem<'a> {
-    /// Creates the item for `check`. If `check` is a node check, only the peer of `service` is
-    /// used.
+    /// Creates the item for `check`. If `check` is a node check, which has an empty service ID,
+    /// `service` supplies only the item's `PeerName`.
     pub(crate) fn new(node: &'a Node, check: &'a Check, service: Option<&'a Service>) -> Self {
         let checked_service = service.filter(|_| !check.service_id.is_empty());
         Self {

@@ -39,7 +39,8 @@ pub(crate) trait NodeRole: Send + Sync {
     /// acknowledged.
     fn write<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply>;
 
-    /// Sets or unsets this node's default or DNS token.
+    /// Sets the ACL token that this node uses for DNS queries, or its default token for requests
+    /// that carry none. `token_use` says which one, and a `secret` of `None` unsets it.
     fn set_node_token(
         &self,
         token_use: TokenUse,

@@ -7,6 +7,9 @@ use crate::runtime::error::Quoted;
 
 /// Builds a router from lines of the form `METHOD "path" rule => handler;`. Each handler is wrapped
 /// in the `gate` middleware, which enforces the rule and supplies the handler's arguments.
+///
+/// A rule is `Some` of a check in the `rules` module, `ANYONE` for a route that needs no token, or
+/// `FILTERED` for a route whose handler leaves out whatever the token may not see.
 macro_rules! routes {
     (
         $api:ident, $store_access:expr;

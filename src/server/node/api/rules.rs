@@ -1,4 +1,5 @@
-//! The ACL rule that each route is declared with, and the rules of the routes about this node.
+//! Defines `RouteRule`, the ACL rule that each route is declared with. This module also has the
+//! rules for the routes that concern this node.
 //!
 //! A rule is a function that fails unless the request's token has the permissions that the route
 //! needs. The `gate` middleware calls it before the handler.
@@ -247,6 +248,7 @@ pub(super) fn register_check(request: &RuleInput<'_>) -> Result<()> {
 pub(super) fn own_check_write(request: &RuleInput<'_>) -> Result<()> {
     match request.api.own_node().check(request.last_path_param()) {
         Some((_, owner)) => request.require_check_write(owner, request.own_node(Resource::Node)),
+        // `is_workload` is true if the token may write at least one service of the partition.
         None if request.api.authorizer.is_workload(request.api.partition()) => Ok(()),
         None => own_node_write(request),
     }

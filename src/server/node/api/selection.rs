@@ -135,7 +135,8 @@ fn service_check_items(instance: &Instance) -> impl Iterator<Item = CheckItem<'_
 
 /// Defines the five handlers that look up one service by name. Each handler calls the function
 /// `instances` of the module in which the macro is used. `$context` is the type of the first
-/// argument of each handler.
+/// argument of each handler. `mesh = true` selects the service's sidecars and Connect-native
+/// instances, instead of the instances that are registered under its name.
 macro_rules! by_service {
     ($context:ty) => {
         by_service! {

@@ -36,7 +36,8 @@ pub(crate) struct Authorizer {
     /// with their names in lowercase. `None` if there are none.
     exported_services: Option<Arc<BTreeSet<ServiceKey>>>,
     /// The local user who made the request. This is set only in a durable cluster without ACLs,
-    /// where other local users may not get private keys or change who has access.
+    /// where only root and the user that this process runs as may get private keys or change who
+    /// has access.
     pub(super) local_user: Option<LocalUser>,
 }
 
@@ -134,8 +135,9 @@ impl Authorizer {
         local_user: None,
     };
 
-    /// The authorizer for a durable cluster without ACLs. It treats the caller as another local
-    /// user until [`with_local_user`](Self::with_local_user) says who the caller is.
+    /// The authorizer for a durable cluster without ACLs. It assumes that the caller is neither
+    /// root nor the user that this process runs as, until
+    /// [`with_local_user`](Self::with_local_user) says who the caller is.
     pub(crate) const OWNER_ONLY: Self = Self {
         grants: None,
         exported_services: None,
@@ -236,6 +238,7 @@ impl Authorizer {
             name,
             is_prefix,
         } = object;
+        // Rules for `mesh`, `peering`, `acl` and `operator` name no object, so their name is empty.
         match scope.resource {
             Resource::Mesh | Resource::Peering => {
                 // Without a `mesh` or `peering` rule, the `operator` rule decides.

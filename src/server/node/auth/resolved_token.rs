@@ -17,8 +17,8 @@ pub(crate) struct ResolvedToken {
     /// The token's partition and rules, or `None` if the cluster has no ACLs.
     grants: Option<(Partition, Arc<[AclRule]>)>,
     expires: Option<SystemTime>,
-    /// Whether only root and the user that runs the node may get private keys or change who has
-    /// access. This can be true only in a cluster without ACLs.
+    /// Whether only the Unix user `root` and the user that runs the server or agent may get private
+    /// keys or change who has access. This can be true only in a cluster without ACLs.
     #[serde(default = "assume_owner_only")]
     owner_only: bool,
 }

@@ -58,7 +58,7 @@ pub(crate) enum Resource {
 }
 
 /// An access level. Up to `Write`, each level includes the ones before it. If two rules have the
-/// same target, the level that is declared later here wins.
+/// same target, the level that comes later in this enum wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Level {
@@ -312,7 +312,8 @@ impl EnclosingBlocks {
             "only keys have the level list"
         );
         if level == Level::Deny {
-            // A deny rule with such a name would look as if it protected something, but would not.
+            // A deny rule whose name ends in `*` or starts with `/` would look as if it protected
+            // something, but would not.
             ensure!(!name.text.ends_with('*'), Invalid, "{NO_WILDCARD_MESSAGE}");
             ensure!(
                 !name.text.starts_with('/'),
@@ -321,7 +322,7 @@ impl EnclosingBlocks {
             );
         }
         // A resource without namespaces cannot be in a `namespace` block, except for `node` read
-        // rules.
+        // rules. Such a rule ignores the block, and applies to the whole partition.
         let reads_nodes = resource == Resource::Node && level == Level::Read;
         let namespace = match &self.namespace {
             selector if resource.has_namespaces() => selector

@@ -96,6 +96,7 @@ async fn serve_udp(socket: UdpSocket, responder: Arc<Responder>) {
     let mut buffer = vec![0; MAX_UDP_BYTES.into()];
     let mut in_flight = FuturesUnordered::new();
     let respond = async |query: Vec<u8>, client: SocketAddr| {
+        // The `true` says that the query came over UDP, which limits the size of the response.
         if let Some(response) = responder.respond(&query, true).await {
             _ = socket.send_to(&response, client).await;
         }
@@ -114,7 +115,7 @@ async fn serve_udp(socket: UdpSocket, responder: Arc<Responder>) {
 }
 
 /// Responds to `query`, and then to each further query on the connection. Stops at the first error
-/// or timeout, or when the connection is evicted.
+/// or timeout, or when the connection limiter evicts this connection to make room for a newer one.
 async fn serve_tcp(
     mut stream: TcpStream,
     mut query: Vec<u8>,
@@ -155,6 +156,7 @@ async fn read_query(stream: &mut TcpStream) -> Result<Vec<u8>> {
 
 /// Writes the length-prefixed response to `query`. Returns `None` if the connection should close.
 async fn write_response(stream: &mut TcpStream, query: &[u8], responder: &Responder) -> Option<()> {
+    // The `false` says that the query did not come over UDP.
     let response = responder.respond(query, false).await?;
     stream
         .write_all(&[&(response.len() as u16).to_be_bytes(), response.as_slice()].concat())

@@ -56,7 +56,8 @@ pub(super) fn parse(name: &Name, own_datacenter: &Datacenter) -> Result<DnsQuest
     if labels.is_empty() {
         return Ok(DnsQuestion::Apex);
     }
-    // Strip `<value>.<keyword>` pairs from the end, taking each keyword at most once.
+    // Strip `<value>.<keyword>` pairs from the end, taking each keyword at most once. At least two
+    // labels must remain, for the subject and the kind.
     let mut labels = labels;
     let mut qualifiers = [("ns", None), ("ap", None), ("peer", None), ("dc", None)];
     while let [rest @ .., value, keyword] = labels

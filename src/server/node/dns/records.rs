@@ -18,8 +18,8 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
-/// How many CNAMEs in a row are followed within the domain. This is also the most record groups
-/// that are taken from one target.
+/// How many CNAMEs in a row are followed within the `.consul` domain. The same number also limits
+/// how many `RecordGroup`s a response includes for the target of one CNAME or SRV record.
 const MAX_CNAME_DEPTH: u8 = 3;
 
 /// The records that one instance adds to a response. If the response is too large, a group is kept
@@ -288,7 +288,7 @@ impl DnsLookup<'_> {
 }
 
 /// Returns the domain's SOA record. Its minimum TTL is 0, so that resolvers do not cache a negative
-/// response and keep serving it after a failover.
+/// response and keep serving it after the service has a healthy instance again.
 pub(super) fn start_of_authority() -> Option<Record> {
     let serial = clock::now()
         .duration_since(std::time::UNIX_EPOCH)

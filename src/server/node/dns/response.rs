@@ -1,4 +1,7 @@
 //! Decodes a DNS query, looks up its records, and encodes a response that fits the transport.
+//!
+//! A *group* holds the records that one instance adds to a response. If the response is too large,
+//! each group is kept or dropped as a whole.
 
 use std::sync::Arc;
 
@@ -121,6 +124,7 @@ impl Responder {
             authorizer,
             max_groups,
         };
+        // The last argument, 0, is the number of CNAMEs that have been followed so far.
         lookup
             .groups(&question.name, question.query_type, 0)
             .await

@@ -4,7 +4,8 @@
 //! and aliases within this node are evaluated here, whenever their service changes, their alias
 //! target changes, or a deadline passes.
 //!
-//! Checks are handled by *owner*: the service instance that they belong to, or the node itself.
+//! Checks are grouped by *owner*: the service instance that they belong to, or the node itself. An
+//! `OwnerId` is the instance's namespace and ID, or `None` for the node.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -123,6 +124,7 @@ impl Checker {
     /// owner, and the owners whose deadline has passed.
     fn due_owners(&self, changed: BTreeSet<OwnerId>) -> BTreeSet<OwnerId> {
         let alias_owners = changed.iter().flat_map(|owner| {
+            // `None` is the lowest `OwnerId`, so the range starts at the first alias of `owner`.
             let edges = self.aliases.range((owner.clone(), None)..);
             edges
                 .take_while(move |(target, _)| target == owner)

@@ -208,7 +208,8 @@ async fn connect(
         .await
         .context(&error_context)?;
     // The response becomes the check's output, so a check of a cloud's metadata service would leak
-    // the machine's credentials.
+    // the machine's credentials. `for_peer(true)` is the policy that allows loopback addresses, but
+    // refuses link-local, metadata and other special-purpose addresses.
     addresses.retain(|resolved| DialPolicy::for_peer(true).check(resolved.ip()).is_ok());
     ensure!(
         !addresses.is_empty(),

@@ -65,15 +65,17 @@ pub(crate) struct LocalRegistry {
     dialer: Dialer,
     clock: RunningClock,
     states: CheckStates,
+    /// Spreads out the first probes of checks that start together.
     stagger: Stagger,
     /// Becomes true once the checker has evaluated every stored check.
     first_pass_done: Publisher<bool>,
     /// This lock is held from the choice of a sidecar's port until the catalog shows the port as
     /// taken. The registries of all partitions share it. It is taken before `check_update_lock`.
     port_allocation_lock: Arc<tokio::sync::Mutex<()>>,
-    /// Registrations and TTL reports hold this lock for reading. The checker holds it for writing
-    /// from its decision until its write is done, so that it never expires a check or deregisters a
-    /// service that has just reported or registered.
+    /// Registrations and TTL reports take the read lock. The checker holds the write lock from when
+    /// it decides to expire a check or deregister a service until it has stored that change. It
+    /// therefore never expires a check that has just reported, or deregisters a service that has
+    /// just registered.
     check_update_lock: tokio::sync::RwLock<()>,
 }
 
@@ -260,6 +262,7 @@ impl LocalRegistry {
                 truncate_output(reason)
             }
         });
+        // The default status of a `Check` is critical.
         let check = notes.map(|notes| Check {
             id: id.clone(),
             name: name.into(),
@@ -375,6 +378,7 @@ impl LocalRegistry {
             .get_instance(writer, &key)?
             .map(|old| old.checks)
             .unwrap_or_default();
+        // An instance also lists the checks of its node, which have an empty `service_id`.
         previous_checks.retain(|check| !check.service_id.is_empty());
         for check in &mut instance.checks {
             self.claim_check_id(check, Some(&key)).at("Checks")?;

@@ -1,5 +1,5 @@
-//! The tasks for the checks that the checker cannot evaluate by itself: TCP, HTTP and gRPC checks,
-//! and aliases of a target on another node.
+//! The tasks for the health checks that the `checker` module cannot evaluate by itself: TCP, HTTP
+//! and gRPC checks, and alias checks whose target is on another node.
 
 use std::{sync::Arc, time::Duration};
 
@@ -99,6 +99,7 @@ impl Probe {
             } else {
                 definition.failures_before_critical
             };
+            // A `failures_before_warning` of 0 means that failures never give a warning.
             let reached_warning_threshold = !succeeded
                 && status != Health::Critical
                 && (1..=streak).contains(&definition.failures_before_warning);

@@ -29,6 +29,7 @@ pub(crate) async fn register_missing(
                 service.id()
             );
         } else if let Err(error) = registry
+            // A file has no ACL token (`None`), and its checks replace any existing ones (`true`).
             .register(&Authorizer::ALLOW_ALL, None, service, true)
             .await
         {

@@ -19,8 +19,8 @@ use crate::{
 /// How often a check's output is written while its status stays the same.
 const OUTPUT_WRITE_INTERVAL: Duration = Duration::from_secs(300);
 
-/// The in-memory state of a registry's checks, keyed by service ID and check ID. The checker adds
-/// and removes the entries.
+/// The in-memory state of a registry's checks, keyed by service ID and check ID. The task that
+/// runs the checks (see the `checker` module) adds and removes the entries.
 #[derive(Default)]
 pub(super) struct CheckStates(Mutex<HashMap<(String, String), CheckState>>);
 
@@ -124,8 +124,9 @@ impl LocalRegistry {
         };
         let outcome = self.write(authorizer, plan).await;
 
-        // If the store refused the write and the result is worse than the stored one, the catalog
-        // shows the result from memory. A deferred output is left out of that result too.
+        // If the store refused the write and the new result is worse than the stored one,
+        // `track_check_write` makes the catalog show the new result anyway, from memory. Like the
+        // write, that in-memory result keeps the old output if the new output is deferred.
         let output = if defers_output {
             current.output.clone()
         } else {

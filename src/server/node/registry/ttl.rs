@@ -1,7 +1,7 @@
 //! TTL checks, which pass for as long as their service keeps reporting.
 //!
-//! The time of a recent report is stored. If a check's TTL expires while the node is down, the
-//! check is therefore critical as soon as the node is back. The store keys are:
+//! The store holds the time of a recent report for each check, so that a check whose TTL expires
+//! while the node is down is critical as soon as the node is back. The store keys are:
 //!
 //! ```text
 //! ttl/<partition>/<node>/node                      report times of the node's checks, by ID

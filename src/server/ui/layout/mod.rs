@@ -1,5 +1,6 @@
 //! Computes the positions of the service graph's nodes and edges, and of the boxes around clusters
-//! and namespaces. All lengths are in pixels.
+//! and namespaces. The web UI's page then draws the graph in the browser. All lengths are in
+//! pixels.
 //!
 //! The layouts use dagre, a library that arranges a directed graph in columns.
 //!

@@ -14,8 +14,8 @@ const MAX_ISOLATED_NODES: usize = 8;
 /// The space that is reserved for an edge's label.
 const LABEL_SIZE: Size = Size::new(64.0, 18.0);
 
-/// Lays out the nodes, the boxes and the edges. Returns `None` if the graph is empty or too large
-/// for this layout, or if dagre fails.
+/// Lays out the nodes, the edges, and the boxes that group the nodes by cluster and by namespace.
+/// Returns `None` if the graph is empty or too large for this layout, or if dagre fails.
 pub(super) fn lay_out(shape: &GraphShape) -> Option<Layout> {
     let GraphShape { nodes, edges, .. } = shape;
     let connected: BTreeSet<_> = edges.iter().flat_map(|edge| [edge.from, edge.to]).collect();
@@ -102,6 +102,7 @@ fn add_nodes_and_boxes<'a>(
             });
             parent = Some(*number);
         }
+        // The `true` makes room for the node's caption, which this layout always shows.
         graph.add_node(index, node.size(true), parent);
     }
     box_numbers

@@ -126,7 +126,7 @@ pub(crate) fn synthetic_sidecars(
         ),
     ];
     // For TCP the gateway passes the peer's TLS through, so the peer must accept the certificates
-    // of the chain's targets too. For HTTP the gateway terminates TLS itself.
+    // of the discovery chain's targets too. For HTTP the gateway terminates TLS itself.
     let other_targets = targets
         .iter()
         .flatten()
