@@ -11,12 +11,9 @@ use std::{
 use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 
-pub use crate::{
-    cluster::peering::protocol::fuzzing::stream,
-    server::{
-        fuzzing::{dns, snapshot_state},
-        node::auth::fuzzing::acl_rules,
-    },
+pub use crate::server::{
+    fuzzing::{dns, snapshot_state},
+    node::auth::fuzzing::acl_rules,
 };
 use crate::{
     dataplane::{http::framing::FramingGuard, proxy::gateway::client_hello::read_server_name},
@@ -95,7 +92,7 @@ pub fn filter(text: &str) {
         if let Ok(filter) = listing.filter(text)
             && let Ok(negation) = listing.filter(&format!("not ({text})"))
         {
-            assert_ne!(filter.accepts(&instance), negation.accepts(&instance));
+            assert_ne!(filter.matches(&instance), negation.matches(&instance));
         }
     }
 }
@@ -122,4 +119,9 @@ impl AsyncRead for ChunkedReader<'_> {
         self.remaining = remaining;
         Poll::Ready(Ok(()))
     }
+}
+
+/// Runs one peering stream against the steps in `script`.
+pub fn stream(script: &[u8]) {
+    crate::cluster::peering::protocol::fuzzing::stream(script);
 }

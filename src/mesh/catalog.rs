@@ -46,7 +46,8 @@ pub struct Query {
 }
 
 impl CatalogHandle {
-    /// Adds or replaces an instance, and returns the key with which to deregister it.
+    /// Adds or replaces an instance, and returns the key with which to deregister it. If the
+    /// instance's partition is `default`, it is registered in this mesh's partition.
     ///
     /// # Errors
     ///

@@ -44,9 +44,9 @@ const FAILURES_BEFORE_WARNING: u32 = 3;
 /// While a query keeps failing, the warning is repeated after this many more failures.
 const FAILURES_BETWEEN_WARNINGS: u32 = 64;
 
-/// The backoff for a server that is unreachable, or that refuses to let the token read data on
-/// which access decisions depend. Proxies have stale data or reject callers until a retry succeeds,
-/// so the delay stays short.
+/// The backoff for two urgent failures, so its delays stay short. If the server is unreachable,
+/// proxies work from stale data. If it denies a read of data that controls access, such as
+/// intentions, they reject callers.
 const OUTAGE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
 /// The backoff for any other failure, such as an invalid response, which a quick retry is unlikely
 /// to fix.
@@ -183,7 +183,7 @@ impl RemoteBackend {
         let mut backoff = OUTAGE_BACKOFF;
         let mut query_started_at = Instant::now();
         // Whether the server refuses the token for a request that access decisions depend on.
-        let mut is_locking_out = false;
+        let mut is_access_data_refused = false;
         loop {
             tokio::time::sleep_until(query_started_at + interval).await;
             query_started_at = Instant::now();
@@ -231,7 +231,7 @@ impl RemoteBackend {
                         && query_started_at.elapsed() < MAX_IDLE_QUERY_INTERVAL
                         && *publisher.watch().get() == value;
                     publisher.publish(value);
-                    is_locking_out = false;
+                    is_access_data_refused = false;
                     if backoff.failures() >= FAILURES_BEFORE_WARNING {
                         tracing::info!("the watch of {request} has recovered");
                     }
@@ -259,22 +259,22 @@ impl RemoteBackend {
                     cursor = None;
                     let failures = backoff.failures() + 1;
                     if failures % FAILURES_BETWEEN_WARNINGS == FAILURES_BEFORE_WARNING
-                        && !is_locking_out
+                        && !is_access_data_refused
                     {
                         tracing::warn!(
                             %error,
                             "the watch of {request} is failing; keeping its last value"
                         );
                     }
-                    if is_refused && request.controls_access && !is_locking_out {
+                    if is_refused && request.controls_access && !is_access_data_refused {
                         tracing::error!(
                             %error,
                             "the token may no longer read {request}, so callers will be rejected \
                              until the token file holds a valid token"
                         );
-                        is_locking_out = true;
+                        is_access_data_refused = true;
                     }
-                    backoff.use_delays_of(if error.is_transient() || is_locking_out {
+                    backoff.use_delays_of(if error.is_transient() || is_access_data_refused {
                         OUTAGE_BACKOFF
                     } else {
                         PERSISTENT_ERROR_BACKOFF

@@ -56,7 +56,8 @@ pub(crate) fn remove_hop_by_hop(fields: &mut HeaderMap) {
 }
 
 /// Removes hop-by-hop fields and `x-forwarded-client-cert` from `trailers`, and checks their size.
-/// HTTP/2 forbids hop-by-hop fields, and an application may read trailers as if they were headers.
+/// HTTP/2 forbids the hop-by-hop fields. `x-forwarded-client-cert` could forge an identity, because
+/// an application may read trailers as if they were headers.
 pub(super) fn clean_trailers(trailers: &mut HeaderMap) -> Result<()> {
     remove_hop_by_hop(trailers);
     remove_forwarded_identity(trailers);
@@ -103,8 +104,8 @@ pub(super) fn check_size(what: &str, fields: &HeaderMap, request_line: &[&str]) 
     Ok(())
 }
 
-/// Returns an upper bound on the size of `text`, both plain and Huffman-coded. The h2 crate applies
-/// the Huffman code even when the result is longer.
+/// Returns an upper bound on the size of `text`, whether it is plain or Huffman-coded. The h2 crate
+/// applies the Huffman code even when the result is longer.
 fn max_encoded_size(text: &[u8]) -> usize {
     let size = |byte: &u8| match byte {
         _ if byte.is_ascii_alphanumeric() || b" %&*,-./:;=_".contains(byte) => 1,

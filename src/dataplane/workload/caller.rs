@@ -47,7 +47,7 @@ enum Proof {
     Forwarded { id: SpiffeId, gateway: Caller },
     /// A test made the caller up. No workload authorizes such a caller.
     #[cfg(feature = "testing")]
-    None(SpiffeId),
+    Unverified(SpiffeId),
 }
 
 /// The addresses of the two ends of an inbound TCP connection.
@@ -95,7 +95,7 @@ impl Caller {
     /// Creates a caller that has proved nothing, for the unit test of a handler.
     #[cfg(feature = "testing")]
     pub(crate) fn unverified(key: ServiceKey, id: SpiffeId) -> Self {
-        Self::with_proof(key, Proof::None(id), None)
+        Self::with_proof(key, Proof::Unverified(id), None)
     }
 
     fn with_proof(key: ServiceKey, proof: Proof, socket_ends: Option<SocketEnds>) -> Self {
@@ -163,7 +163,7 @@ impl Caller {
             Proof::Certificate(verified) => &verified.id,
             Proof::Forwarded { id, .. } => id,
             #[cfg(feature = "testing")]
-            Proof::None(id) => id,
+            Proof::Unverified(id) => id,
         }
     }
 
@@ -187,6 +187,7 @@ impl Caller {
     /// [`authorize_request`](crate::Workload::authorize_request) finds the real caller of each
     /// request.
     pub fn is_gateway(&self) -> bool {
+        // No other gateway can be a `Caller`: `SpiffeId::caller_key` rejects its ID.
         *self.id().principal() == Principal::Gateway
     }
 
@@ -213,7 +214,7 @@ impl Caller {
                 gateway.check_still_trusted(trust)
             }
             #[cfg(feature = "testing")]
-            Proof::None(id) => Err(error!(Untrusted, "{id} has presented no certificate")),
+            Proof::Unverified(id) => Err(error!(Untrusted, "{id} has presented no certificate")),
         }
     }
 }

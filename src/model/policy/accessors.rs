@@ -10,7 +10,8 @@
 /// | `text` | `&str` | `Option<&str>` |
 /// | `value(T)` | `T` | `T`, which is `T::default()` if the field is not set |
 /// | `option(T)` | `T` or `None` | `Option<T>` |
-/// | `timeout`, `millis` | A `Duration` or `None` | `Option<Duration>` |
+/// | `timeout` | A `Duration` or `None`. A file has it as `"1.5s"` | `Option<Duration>` |
+/// | `millis` | A `Duration` or `None`. A file has it as `1500` | `Option<Duration>` |
 /// | `block(T)` | The builder `T` or `None` | `Option<T>` |
 /// | `texts` | An iterator of strings | `Vec<&str>` |
 /// | `values(T)` | An iterator of `T` | `Vec<T>` |

@@ -110,11 +110,11 @@ impl AgentState {
     /// Returns whether the cluster has ACLs. Assumes that it does if the default token's
     /// permissions are unknown.
     pub(super) fn has_acls(&self) -> bool {
-        // `allows_all` is true only in a cluster without ACLs, not for a management token.
+        // `acls_disabled` is true only in a cluster without ACLs, not for a management token.
         !self
             .default_permissions
             .as_ref()
-            .is_some_and(ResolvedToken::allows_all)
+            .is_some_and(ResolvedToken::acls_disabled)
     }
 
     /// Stores this state, unless the store already has a state.

@@ -29,8 +29,8 @@ use crate::{
 };
 
 const MAX_CLIENT_TOKENS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-/// How long a client's token may have been unused, at the moment when the agent went offline, and
-/// still be accepted from the cache. A token that was unused for longer may well have been deleted.
+/// An offline agent accepts a client's cached token only if a server confirmed it within this time
+/// before the agent went offline. A token that was unused for longer may well have been deleted.
 const UNUSED_TOKEN_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Whose permissions to resolve.
@@ -52,8 +52,8 @@ pub(super) struct TokenCache(Mutex<Entries>);
 struct Entries {
     default: Option<CachedToken>,
     dns: Option<CachedToken>,
-    /// The clients' tokens, keyed by the digest of the secret. Reading an entry does not count as
-    /// using it, so the token that was confirmed longest ago is evicted first.
+    /// The clients' tokens, keyed by the digest of the secret. Reading an entry does not change
+    /// the LRU order, so the token that was confirmed longest ago is evicted first.
     clients: LruCache<String, CachedToken>,
 }
 
@@ -124,12 +124,12 @@ impl Entries {
 
     /// Removes the entries that were cached while the cluster had no ACLs.
     fn remove_entries_without_acls(&mut self) {
-        self.default.take_if(|entry| entry.token.allows_all());
-        self.dns.take_if(|entry| entry.token.allows_all());
+        self.default.take_if(|entry| entry.token.acls_disabled());
+        self.dns.take_if(|entry| entry.token.acls_disabled());
         let keys_without_acls: Vec<_> = self
             .clients
             .iter()
-            .filter(|(_, entry)| entry.token.allows_all())
+            .filter(|(_, entry)| entry.token.acls_disabled())
             .map(|(key, _)| key.clone())
             .collect();
         for key in keys_without_acls {
@@ -178,14 +178,14 @@ impl TokenCache {
         let without_acls = entries
             .default
             .as_ref()
-            .filter(|entry| entry.token.allows_all());
+            .filter(|entry| entry.token.acls_disabled());
         entry.or(without_acls).map(|entry| entry.token.clone())
     }
 
     /// Caches what a server has just returned for `holder`, where `None` means that the token is
     /// not valid. Returns the permissions that were cached before.
     fn set(&self, holder: TokenHolder<'_>, token: Option<ResolvedToken>) -> Option<ResolvedToken> {
-        let has_acls = !token.as_ref().is_some_and(ResolvedToken::allows_all);
+        let has_acls = !token.as_ref().is_some_and(ResolvedToken::acls_disabled);
         let entry = token.map(|token| CachedToken {
             token,
             confirmed_at: Some(Instant::now()),

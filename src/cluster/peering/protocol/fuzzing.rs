@@ -45,7 +45,7 @@ struct Harness {
 /// The first byte chooses between the dialer's role and the acceptor's. The rest of the script is a
 /// series of steps. Each step has one byte for the kind of step and a two-byte argument. If the
 /// step is a message from the peer, the argument is the message's length, and the message follows.
-pub fn stream(script: &[u8]) {
+pub(crate) fn stream(script: &[u8]) {
     let mut script = Bytes::copy_from_slice(script);
     let now = Instant::now();
     // Only a dialer has a peer ID from a token, so `None` gives the session the acceptor's role.

@@ -1,4 +1,5 @@
-//! Drives one [`Session`] over an open gRPC stream, as either the dialer or the acceptor.
+//! Drives one [`Session`], the peering protocol's state machine, over an open gRPC stream, as
+//! either the dialer or the acceptor.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -55,8 +56,8 @@ pub(super) struct PeeringStream {
 }
 
 impl PeeringStream {
-    /// Creates the driver of a stream. `token_peer_id` is the peer ID from the token for a dialer,
-    /// and `None` for an acceptor.
+    /// Creates the driver of a stream. A dialer passes the `PeerID` in its peering token as
+    /// `token_peer_id`, and an acceptor passes `None`.
     pub(crate) fn new(
         importer: Importer,
         token_peer_id: Option<String>,
@@ -120,6 +121,7 @@ impl PeeringStream {
         outgoing: mpsc::Sender<pb::ReplicationMessage>,
     ) -> Status {
         let Importer { context, key, .. } = self.importer.clone();
+        // Only the acceptor is dialed, so only its exporter advertises addresses to the peer.
         let mut exporter = match Exporter::new(&context, &key, !self.is_dialer).await {
             Ok(exporter) => exporter,
             Err(error) => return unavailable_status(&error),
@@ -163,6 +165,8 @@ impl PeeringStream {
                     exporter.apply(event, &mut self.session);
                     Ok(())
                 }
+                // The store refused some imports earlier, and now accepts writes. End the stream,
+                // so that the peer sends everything again on the next one.
                 () = self.importer.wait_until_resync_needed() => {
                     Err(Status::unavailable(
                         "the store is writable again; reconnect to resend imports",
@@ -245,6 +249,7 @@ impl PeeringStream {
                     activity.roots_sent = sent.unwrap_or_default();
                     activity.roots_acknowledged = false;
                 }
+                // Notifying the peering table's watchers is too expensive to do for every service.
                 is_first || response.resource_url != ResourceType::Service.url()
             });
         }

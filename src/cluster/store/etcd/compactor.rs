@@ -101,8 +101,8 @@ impl Compactor {
                 .send_idempotent(|channel| channel.compact(target.revision))
                 .await
             {
-                // `Conflict` counts as success: another server, or etcd itself, has already
-                // compacted further.
+                // Every error but `Conflict` is a failure. `Conflict` means that another server, or
+                // etcd itself, has already compacted further.
                 Err(error) if error.kind() != ErrorKind::Conflict => {
                     log::limited!(warn, %error, "cannot compact etcd's history");
                     backoff.wait().await;

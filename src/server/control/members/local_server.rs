@@ -23,7 +23,8 @@ impl Members {
         let local = &self.local;
         let is_store_shared = self.election.is_store_shared();
         let live_node = self.catalog.node(&local.partition, &local.name);
-        // Only a server on a shared store needs a liveness check and a lease.
+        // Look for the server's instance in the default namespace. A missing liveness check is fine
+        // unless the store is shared: only then does a server need that check and a lease.
         let is_in_catalog = live_node
             .instance(&Default::default(), SERVER_SERVICE)
             .is_some_and(|instance| instance.node == *node)

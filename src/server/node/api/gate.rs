@@ -95,7 +95,7 @@ pub(crate) async fn authorize(
         authorizer.require_owner()?;
     }
     let is_unauthenticated =
-        !authorizer.allows_all() && (bearer.client_secret.is_none() || authorizer.denies_all());
+        !authorizer.acls_disabled() && (bearer.client_secret.is_none() || authorizer.denies_all());
     if let Some(slot) = parts.extensions.remove::<ConnectionSlot>()
         && rule.is_some()
         && !is_unauthenticated
@@ -186,7 +186,7 @@ impl PendingRequest {
             bearer,
             ..
         } = &self.context;
-        if let Some(rule) = self.rule.filter(|_| !api.authorizer.allows_all()) {
+        if let Some(rule) = self.rule.filter(|_| !api.authorizer.acls_disabled()) {
             rule(&RuleInput {
                 api: &api,
                 params,

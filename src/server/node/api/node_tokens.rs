@@ -31,8 +31,8 @@ async fn set_token(api: &Api, token_use: TokenUse, body: &JsonBody) -> Reply {
     struct SetTokenRequest {
         token: Option<Secret>,
     }
-    // `allows_all` is true only if the cluster has no ACLs. It is false for a management token.
-    if api.authorizer.allows_all() {
+    // `acls_disabled` is true only if the cluster has no ACLs. It is false for a management token.
+    if api.authorizer.acls_disabled() {
         return Err(acls_disabled());
     }
     let SetTokenRequest { token } = body.parse_strict()?;

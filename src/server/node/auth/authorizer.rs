@@ -296,7 +296,7 @@ impl Authorizer {
     }
 
     /// Returns whether no ACL rules apply, because the cluster has no ACLs.
-    pub(crate) fn allows_all(&self) -> bool {
+    pub(crate) fn acls_disabled(&self) -> bool {
         self.grants.is_none()
     }
 

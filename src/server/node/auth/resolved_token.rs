@@ -38,7 +38,7 @@ impl ResolvedToken {
     }
 
     /// Returns whether the cluster has no ACLs, so that no rule restricts the token.
-    pub(crate) fn allows_all(&self) -> bool {
+    pub(crate) fn acls_disabled(&self) -> bool {
         self.grants.is_none()
     }
 

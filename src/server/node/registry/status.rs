@@ -89,7 +89,7 @@ impl LocalRegistry {
     }
 
     /// Stores a result for `check`. Does nothing if the check has been removed or redefined in the
-    /// meantime.
+    /// meantime. `owner` is the instance that has the check, or `None` for a check of the node.
     pub(super) async fn set_status(
         &self,
         authorizer: &Authorizer,
