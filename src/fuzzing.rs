@@ -51,8 +51,9 @@ pub fn client_hello(bytes: &[u8], chunk_size: usize) {
     assert!(names[0].is_none() || names[0] == names[1], "{names:?}");
 }
 
-/// Checks that `FramingGuard` alters at most one byte of its input, and that it alters the same
-/// byte however the input is split into reads.
+/// `FramingGuard` corrupts an HTTP/1.1 request whose length is ambiguous, so that hyper rejects it.
+/// Checks that the guard alters at most one byte of its input, and that it alters the same byte
+/// however the input is split into reads.
 pub fn request_framing(bytes: &[u8], chunk_size: usize) {
     let [whole, chunked] = [usize::MAX, chunk_size].map(|chunk_size| {
         let reader = ChunkedReader {

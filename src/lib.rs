@@ -63,7 +63,7 @@
 #![cfg_attr(not(feature = "server"), allow(dead_code))]
 
 // Each module may import only the modules that are declared before it. `tests/architecture.rs`
-// enforces that order.
+// enforces that order. The re-exports in this file are exempt.
 mod runtime;
 
 pub mod model;

@@ -173,17 +173,17 @@ impl StoredConfig {
         if writer.record(PENDING_KEY).is_some() {
             return Ok(PlannedWrite::Blocked);
         }
-        // Every config write calls `exclusive` with this subject, so any two concurrent config
-        // writes conflict. That also protects the entries that are read below without a
-        // compare-and-swap condition of their own.
+        // Every config write takes this optimistic lock, so any two concurrent config writes
+        // conflict. The entries that are read below therefore need no compare-and-swap conditions
+        // of their own.
         writer.exclusive("config");
         ProposedConfig::check(&self.table.state.lock().entries, changes)?;
         let mut changed = BTreeMap::new();
         for ConfigChange { key, entry, .. } in changes {
             let key = record_key(key);
             let json = entry.as_ref().map(to_json).transpose()?;
-            // `scan` adds no condition, so a large set stays within a transaction's limit on
-            // conditions.
+            // Read the record with `scan`, which unlike `record` adds no condition. A large set
+            // then stays within a transaction's limit on conditions.
             let old = writer
                 .scan(&key)
                 .next()

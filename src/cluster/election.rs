@@ -291,6 +291,7 @@ impl Election {
             let mut server_list = self.server_list();
             _ = tokio::time::timeout(2 * LEASE_TTL, server_list.wait_for(is_free)).await;
             let claim = |writer: &mut Writer<'_>| {
+                // Conflict with every concurrent claim, so that two servers cannot take one name.
                 writer.exclusive("servers");
                 ensure!(
                     is_free(&server_list.get()),

@@ -24,7 +24,8 @@ const MAX_SAME_NAMED: usize = 3;
 /// Where routing currently sends one split (a weighted share) of the calls to a service.
 #[derive(PartialEq)]
 struct RoutingDecision {
-    /// The service that the calls are routed to.
+    /// The service that the calls are routed to, or `None` if the discovery chain cannot be
+    /// compiled.
     service: Option<ServiceKey>,
     /// Whether that service is a failover target and not the primary target.
     fails_over: bool,

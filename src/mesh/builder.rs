@@ -173,8 +173,9 @@ impl MeshBuilder {
     /// entries to `config`, where the entries would have no effect. If `config` only passes calls
     /// on to the current part, use [`wrap_config`](Self::wrap_config) instead.
     ///
-    /// Derived intentions or exports that an existing mesh has wrapped cannot follow `config`, so
-    /// [`build`](Self::build) fails unless you replace them too.
+    /// If this builder comes from a mesh whose derived intentions or exports were wrapped, that
+    /// part still reads the old config. [`build`](Self::build) then fails unless you replace that
+    /// part too.
     pub fn config(mut self, config: impl Config) -> Self {
         self.config.set(Arc::new(config));
         if self.intentions.is_inherited() && self.intentions_origin == Origin::BackedByConfig {
@@ -239,9 +240,9 @@ impl MeshBuilder {
     /// derived from config entries read them through the wrapper. Intentions that come from a
     /// server do not.
     ///
-    /// Derived intentions or exports that an existing mesh has wrapped cannot read through the
-    /// wrapper, so [`build`](Self::build) fails unless you replace them too. To wrap both the
-    /// config and such a part, wrap them on the same builder.
+    /// If this builder comes from a mesh whose derived intentions or exports were wrapped, that
+    /// part still reads the old config. [`build`](Self::build) then fails unless you replace that
+    /// part too. To wrap both the config and such a part, wrap them on the same builder.
     pub fn wrap_config<P: Config>(
         mut self,
         wrap: impl FnOnce(Arc<dyn Config>) -> P + Send + Sync + 'static,
@@ -295,7 +296,7 @@ impl MeshBuilder {
 
     /// Runs the mesh's workloads and gateways under `lifecycle`, so that
     /// [`Lifecycle::shutdown`] drains them. To stop the lifecycle when the mesh is dropped, pass
-    /// its guard to [`keep_alive`](Self::keep_alive).
+    /// the `StopOnDrop` guard that was created with it to [`keep_alive`](Self::keep_alive).
     pub fn lifecycle(mut self, lifecycle: &Lifecycle) -> Self {
         self.lifecycle = Some(lifecycle.clone());
         self

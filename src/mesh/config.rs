@@ -198,8 +198,8 @@ impl ConfigHandle {
     /// - `Conflict` if an [`if_index`](ConfigChange::if_index) does not match, or if a change
     ///   clashes with another entry or a registered service.
     /// - `TooLarge` if the changes exceed the store's limits.
-    /// - `Unsupported` if the configuration is read-only, or if a host's own part replaces the
-    ///   entries of that kind.
+    /// - `Unsupported` if the configuration is read-only, or if the host program has replaced the
+    ///   part that would read the entry, such as `Intentions`.
     /// - `Denied` if the ACL token may not write an entry.
     /// - `Unavailable` or `TimedOut` if the control plane cannot be reached.
     pub async fn apply(&self, changes: impl IntoIterator<Item = ConfigChange>) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Opens outbound TCP connections.
 //!
 //! Each address is checked against a [`DialPolicy`] after it has been resolved, so that a peer
-//! cannot make this process dial its own loopback or link-local addresses.
+//! cannot make this process dial this machine's loopback addresses, or link-local addresses.
 
 use std::{
     fmt, io,

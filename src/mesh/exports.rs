@@ -134,7 +134,8 @@ impl ExportsHandle {
         Ok(removed.into_inner())
     }
 
-    /// Watches the exports that are in effect.
+    /// Watches the exports that are in effect: those of the `exported-services` entry, or of a
+    /// custom `Exports` part if the mesh has one.
     ///
     /// # Errors
     ///

@@ -43,8 +43,8 @@ impl IntentionsHandle {
     /// # Errors
     ///
     /// - `Invalid` if a name is malformed, or if `destination` is in a peer or another partition.
-    /// - `Conflict` if the pair already has an intention with `Permissions`, because replacing the
-    ///   permissions would allow every request.
+    /// - `Conflict` if the pair already has an intention with `Permissions`. This method would
+    ///   discard those permissions, and so allow the requests that they deny.
     /// - The errors of [`ConfigHandle::apply`](crate::ConfigHandle::apply).
     pub async fn allow(
         &self,

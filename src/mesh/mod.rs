@@ -112,8 +112,8 @@ struct Environment {
 enum Origin {
     /// The mesh computes the part from its own `Config`.
     Derived,
-    /// The part was derived and then wrapped. It reads the `Config` of the mesh that wrapped it,
-    /// and cannot be derived again without losing its wrappers.
+    /// The part was derived and then wrapped. Deriving it again would lose its wrappers, so a mesh
+    /// that is built from this one inherits the part, which keeps reading the original `Config`.
     DerivedThenWrapped,
     /// The part was supplied, but writing the config entries still changes it.
     BackedByConfig,

@@ -1,4 +1,5 @@
-//! Keeps a wrapper of a [`Config`] from hiding that an entry of intentions may not be read.
+//! Reports that the ACL token is denied a `service-intentions` entry, even if the host program's
+//! wrapper of a [`Config`] would show the entry as missing.
 
 #![warn(clippy::missing_trait_methods)]
 

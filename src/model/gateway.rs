@@ -4,6 +4,9 @@
 //! A gateway stores its bind address, its machine's IP addresses and its active listeners as tagged
 //! addresses with the prefix `meshpact-`. A *tag* here is the key of a tagged address, and not a
 //! service tag. These tagged addresses are removed before the gateway is advertised to a peer.
+//!
+//! A *network* is a set of address ranges in the `gateway-networks` config entry. Only callers on a
+//! *trusted* network may use a gateway for internal and outbound traffic.
 
 use std::{
     collections::BTreeSet,

@@ -8,7 +8,7 @@
 //! - An [`Instance`] is a catalog record: a [`Service`] on a [`Node`], with its [`Check`]s. A
 //!   [`ServiceDefinition`] is the form in which a service is registered with an agent.
 //! - A [`ConfigEntry`] holds routing or access policy, and is identified by a [`ConfigKey`].
-//!   The module [`policy`] has a builder and view for each kind of entry.
+//!   The module [`policy`] has a type for each kind of entry, which builds and reads that kind.
 
 // `name`, `key`, `target`, `spiffe`, `sni`, `address` and `duration` are the basic value types.
 // `instance`, `service`, `proxy`, `health` and `gateway` describe catalog records, and `definition`

@@ -184,8 +184,8 @@ impl Service {
     }
 
     /// Checks the additional rules that apply to a local registration. Imported instances are not
-    /// checked here. Instead, a caller skips any imported instance whose address is invalid or is
-    /// forbidden by the `DialPolicy`.
+    /// checked here. Instead, the data plane skips any imported instance whose address is invalid
+    /// or is forbidden by the `DialPolicy`.
     pub(crate) fn validate_local(&self) -> Result<()> {
         ensure!(
             self.peer.is_none(),

@@ -178,7 +178,7 @@ impl From<&ServiceName> for Target {
     }
 }
 
-/// Formats the target as `[partition/][namespace/]name[@peer]`.
+/// Formats the target as `[[partition/]namespace/]name[@peer]`.
 impl std::fmt::Display for Target {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let partition = self

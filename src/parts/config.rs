@@ -41,7 +41,8 @@ pub trait Config: Send + Sync + 'static {
     /// Also override it if `entries` leaves out what this process may not read, as the config of a
     /// `Remote` does. A `service-intentions` entry that may not be read must give `Denied`, or
     /// [a refusal](crate::parts::Publisher::mark_refused) once it is watched. Reporting `None`
-    /// would drop the entry's denies. For the same reason, a wrapper should forward this method.
+    /// would drop the entry's deny intentions. For the same reason, a `Config` that wraps another
+    /// should forward this method.
     fn entry(&self, key: ConfigKey) -> BoxFuture<'_, Result<Watch<Option<ConfigEntry>>>> {
         Box::pin(async move {
             let entries = self.entries(key.kind(), key.partition.clone()).await?;

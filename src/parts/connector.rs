@@ -51,9 +51,9 @@ pub trait Connector: Send + Sync + 'static {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ConnectRequest {
-    /// The address to connect to. The mesh has resolved it with its [`Dns`](crate::parts::Dns), and
-    /// has checked that a peer is not directing it to a link-local address, or to a loopback
-    /// address unless that peer is on this machine.
+    /// The address to connect to, which the mesh has resolved with its [`Dns`](crate::parts::Dns).
+    /// An address that a peer has supplied is never link-local, and is a loopback address only if
+    /// that peer is on this machine.
     pub address: SocketAddr,
     /// The address as it was registered, which may have a host name.
     pub registered: HostPort,

@@ -37,10 +37,10 @@ pub trait Identity: Send + Sync + 'static {
 
     /// Issues a leaf certificate for `request.id`.
     ///
-    /// A `Server` calls this method only for a client that may use that identity. A workload in this
-    /// process is checked by no one: the mesh requests whichever identity the host program names,
-    /// whatever its ACL token allows. An issuer in another process must therefore decide for itself
-    /// which identities this process may have.
+    /// A `Server` calls this method only for a client that may use that identity. There is no such
+    /// check for a workload in this process: the mesh requests whichever identity the host program
+    /// names, without consulting an ACL token. An issuer in another process must therefore decide
+    /// for itself which identities this process may have.
     ///
     /// The certificate must:
     ///

@@ -39,8 +39,8 @@ pub trait Store: Send + Sync + 'static {
 
     /// Returns whether the store's contents survive the process. The default is `true`.
     ///
-    /// If the store is durable, a server without ACLs by default lets only root and its own
-    /// operating system user fetch private keys or change who has access.
+    /// If the store is durable and ACLs are off, then by default only root and the server's own
+    /// operating system user may fetch private keys or change who has access.
     fn is_durable(&self) -> bool {
         true
     }

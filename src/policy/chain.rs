@@ -305,8 +305,8 @@ impl Compiler<'_> {
     /// `resolvers`.
     ///
     /// Returns the final target, and the entry of the sameness group that the last redirect names,
-    /// if it names one. Traffic then goes to the service of that name in each of the group's
-    /// members.
+    /// if it names one. With a group, traffic goes to the service that has the final target's name
+    /// in each of the group's members.
     fn follow_redirects(
         &self,
         mut target: UnresolvedTarget,

@@ -169,8 +169,8 @@ impl RemoteBuilder {
     ///
     /// # Errors
     ///
-    /// Fails with `Invalid` if a setting or a file is bad, or if the address belongs to another
-    /// kind of service. Fails with `Denied` if the server refuses the client, and with
+    /// Fails with `Invalid` if a setting or a file is bad, or if the address is not the HTTP API of
+    /// meshpact or Consul. Fails with `Denied` if the server refuses the client, and with
     /// `Unavailable` or `TimedOut` if no server responds.
     pub async fn connect(self) -> Result<Remote> {
         self.connect_with_datacenter(None).await

@@ -62,8 +62,9 @@ impl Config for RemoteBackend {
                 return Ok(listed);
             }
             // The list leaves out an entry that the token may not read. Taking that for a deletion
-            // would drop the entry's denies, so the entry is gone only once its own route says so.
-            // Changes still come from the list, which shows a write of several entries at once.
+            // would drop the entry's deny rules, so the entry counts as deleted only once its own
+            // route, `/v1/config/<kind>/<name>`, returns 404. Other changes still come from the
+            // list, so that a write of several entries is never seen half applied.
             let own_route = self.watch_intentions_entry(&key).await?;
             let mut last = Option::clone(&own_route.get());
             Ok(listed.combine(&own_route, move |listed, on_own_route| {

@@ -70,8 +70,8 @@ impl Intentions for RemoteBackend {
             // whenever the list request returns. The list cannot replace the match, because ACLs
             // may filter a wildcard intention out of the list.
             //
-            // Consul ignores the `name` parameter. It is added because watches of the same URL
-            // share one query, and each destination needs a query of its own.
+            // The list endpoint ignores the `name` parameter. It is added because watches of the
+            // same URL share one query, and each destination needs a query of its own.
             let list_request = ApiRequest::get("/v1/connect/intentions")
                 .param("name", name)
                 .for_access_control();

@@ -44,9 +44,9 @@ const FAILURES_BEFORE_WARNING: u32 = 3;
 /// While a query keeps failing, the warning is repeated after this many more failures.
 const FAILURES_BETWEEN_WARNINGS: u32 = 64;
 
-/// The backoff for two urgent failures, so its delays stay short. If the server is unreachable,
-/// proxies work from stale data. If it denies a read of data that controls access, such as
-/// intentions, they reject callers.
+/// The backoff for the two kinds of failure that need a quick recovery. While the server is
+/// unreachable, proxies work from stale data. While the server denies a read of data that controls
+/// access, such as intentions, proxies reject callers.
 const OUTAGE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
 /// The backoff for any other failure, such as an invalid response, which a quick retry is unlikely
 /// to fix.

@@ -128,9 +128,9 @@ impl ApiRequest {
         }
     }
 
-    /// Marks the request as reading data on which access decisions depend. Proxies reject their
-    /// callers while the server refuses a watch of such data, so the refusal is logged as an error
-    /// and retried quickly.
+    /// Marks the request as reading data on which access decisions depend. If the server denies
+    /// the ACL token access to such data, proxies reject their callers until access is restored. A
+    /// watch therefore logs that denial as an error, and retries quickly.
     pub(super) fn for_access_control(self) -> Self {
         Self {
             controls_access: true,

@@ -120,7 +120,8 @@ impl SnapshotsHandle {
         // Watches of the same data share one blocking query. A running query may still have the
         // data from before the restore, so later watches must start their own.
         backend.queries.stop_sharing();
-        // The 0 is a placeholder for the failover generation, which this code does not use.
+        // The second argument identifies the server that responded. Nothing here uses it, so it is
+        // 0, as it is in `save`.
         ApiResponse::collect(response?, 0)
             .await?
             .error_for_status()

@@ -13,7 +13,8 @@ pub struct Expiry {
 }
 
 impl Expiry {
-    /// Creates an expiry. This is for implementations of [`Store`](crate::parts::Store).
+    /// Creates an expiry. An implementation of [`Store`](crate::parts::Store) uses this to report
+    /// when the certificates for its own connection expire.
     pub fn new(name: impl Into<String>, at: SystemTime) -> Self {
         Self {
             name: name.into(),

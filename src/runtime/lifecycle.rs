@@ -36,6 +36,9 @@ impl Phase {
 /// [`MeshBuilder::lifecycle`](crate::MeshBuilder::lifecycle) to shut the mesh's workloads down with
 /// those tasks. Clones refer to the same scope, and do not keep it running.
 ///
+/// A shutdown first *drains*: it accepts no new work, and waits for the work in progress. It then
+/// *stops*, which cancels the remaining tasks.
+///
 /// Lifecycles form a tree. A child drains and stops when its parent does, and the parent's shutdown
 /// waits for the child's work.
 #[derive(Clone, Debug)]
@@ -54,8 +57,8 @@ struct LifecycleInner {
     parent: Option<Lifecycle>,
 }
 
-/// Stops its [`Lifecycle`] when dropped. A task must never hold the guard of its own lifecycle,
-/// because the task would then keep itself running.
+/// Stops its [`Lifecycle`] when dropped. A task must never hold the `StopOnDrop` of its own
+/// lifecycle, because the task would then keep itself running.
 #[derive(Debug)]
 pub struct StopOnDrop(Lifecycle);
 

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Makes the [`Caller`] that displays as `name`: `web` for a local service, or `web@west` for a
-/// service in the peer `west`. The full form is `[partition/][namespace/]service[@peer]`.
+/// service in the peer `west`. The full form is `[[partition/]namespace/]service[@peer]`.
 ///
 /// The caller has presented no certificate, so no [`Workload`](crate::Workload) authorizes it,
 /// whatever the intentions say. Its SPIFFE ID has the trust domain `<peer>.test`, or `local.test`,

@@ -62,8 +62,8 @@ impl TestMesh {
 
     /// Like [`start`](Self::start), but lets `configure` change each cluster's settings. Its first
     /// argument is the cluster's name. Leave the peering and gateway addresses as they are, because
-    /// `cut` uses them to recognise the connections between two clusters. A connector that
-    /// `configure` sets is replaced.
+    /// `cut` uses them to recognise the connections between two clusters. Calling
+    /// `ClusterBuilder::connector` has no effect, because `TestMesh` installs its own connector.
     ///
     /// # Errors
     ///

@@ -121,7 +121,8 @@ pub(crate) fn peering_client(roots: Vec<CertificateDer<'static>>) -> Result<Clie
     Ok(config)
 }
 
-/// Returns the verified identity at the other end of a completed handshake.
+/// Returns the verified identity at the other end of a completed handshake. `side` says whether
+/// that other end is the client or the server.
 ///
 /// `trust_at_start` is the value that `trust` had when the handshake began. If `trust` has changed
 /// since then, the chain is verified again.

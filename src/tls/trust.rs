@@ -87,7 +87,7 @@ impl Trust {
     }
 
     /// Restricts which partitions of the local cluster are accepted: `own`, `others`, and any
-    /// partition that is also a peer, because it has a peering with `own`.
+    /// partition that has a peering with `own`.
     pub(crate) fn restricted_to_partitions(
         self,
         own: &Partition,

@@ -84,8 +84,8 @@ pub fn init(default_level: &str, access_log: Option<&Path>) -> Result<FlushGuard
 
 impl Drop for FlushGuard {
     fn drop(&mut self) {
-        // Drop the guards on another thread, and wait only for a limited time. A guard whose queue
-        // is full prints an error message to standard output, and that write may block too.
+        // Drop the guards on another thread, and wait only for a limited time. Dropping a guard
+        // whose queue is full prints an error to standard output, which blocks if nothing reads it.
         let guards = std::mem::take(&mut self.0);
         let (done_sender, done_receiver) = mpsc::channel::<()>();
         _ = thread::Builder::new().spawn(move || drop((guards, done_sender)));

@@ -145,8 +145,8 @@ impl ClusterBuilder {
     /// Sets whether traffic that no intention matches is allowed or denied.
     ///
     /// A custom [`intentions`](Self::intentions) part has its own default, which takes the place of
-    /// this setting. [`start`](Self::start) then refuses `Deny`, because the cluster could not
-    /// enforce it, and ignores `Allow` with a warning.
+    /// this setting. If you set both, [`start`](Self::start) fails for `Deny`, because the cluster
+    /// could not enforce it, and ignores `Allow` with a warning.
     pub fn default_policy(self, default_policy: Action) -> Self {
         Self {
             default_policy: Some(default_policy),
@@ -205,8 +205,9 @@ impl ClusterBuilder {
 
         /// Reads which services are exported from `exports`.
         exports: Exports,
-        /// Uses the exports that `wrap` makes from the cluster's own. The cluster's server then
-        /// refuses writes of `exported-services` entries, which only this process can make.
+        /// Uses the exports that `wrap` makes from the cluster's own. The HTTP API then shows the
+        /// wrapper's exports as `exported-services` entries, and refuses to write such entries. The
+        /// host program can still write them through the Rust API.
         wrap_exports;
     }
 

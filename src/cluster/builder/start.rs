@@ -51,7 +51,8 @@ impl ClusterBuilder {
         );
         if let (Some(ignored), Some(_)) = (self.default_policy, &self.custom_parts.intentions) {
             let reason = "the cluster's custom `Intentions` has its own default";
-            // Ignoring `Allow` cannot let a caller in, so it is no reason to stop the program.
+            // `default_policy` is ignored. Ignoring `Deny` could let a caller in, so that is an
+            // error. Ignoring `Allow` cannot, so that is only a warning.
             ensure!(
                 ignored == Action::Allow,
                 Invalid.at("default_policy"),

@@ -8,7 +8,7 @@
 //! 2. The new root starts signing. Every leaf is sent with a *bridge*, which is the new root
 //!    cross-signed by the old root. The bridge lets verifiers that trust only the old root accept
 //!    the new leaves.
-//! 3. The old root is dropped twice `LEAF_TTL` after it stopped signing, when its leaves have long
+//! 3. The old root is dropped `2 * LEAF_TTL` after it stopped signing, when its leaves have long
 //!    expired. The bridge is dropped after that, once every peer has acknowledged the new root and
 //!    no unused peering token carries older roots.
 

@@ -5,9 +5,10 @@
 //! gateway, its servers, and whatever registers through a server's HTTP API. A server runs the
 //! checks of those registrations and expires them, which a host's [`Registry`] has no way to do.
 //!
-//! A registration can have the same key as a host's instance: the ACL check of a registration looks
-//! for an existing instance only in the store, and the host's instance can also appear later. The
-//! host's instance then takes precedence, in reads and in writes.
+//! A stored registration can have the same key as a host's instance. Nothing prevents that, because
+//! the ACL check of a registration looks for an existing instance only in the store, and because
+//! the host's instance can appear later. Reads and check updates then use the host's instance, and
+//! a deregistration removes both.
 
 use std::{collections::BTreeSet, sync::Arc};
 

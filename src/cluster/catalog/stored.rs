@@ -67,6 +67,7 @@ impl Catalog for StoredCatalog {
 impl Registry for StoredCatalog {
     fn register(&self, instance: Instance) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
+            // Stop retrying any earlier deregistration that the store refused to write.
             self.cancel_removal(&instance.key());
             let outcome = self
                 .replica
@@ -240,7 +241,7 @@ impl StoredCatalog {
                 );
             }
             // This is the first instance with the name, so make this write conflict with any
-            // concurrent write that also adds a first instance, perhaps in another case.
+            // concurrent write that also adds a first instance, perhaps in another letter case.
             None if writer.record(record_key).is_none() => {
                 writer.exclusive(&guard_subject(service.name.as_str()))
             }

@@ -32,7 +32,7 @@ use crate::{
     },
 };
 
-/// The in-memory catalog, which the replica keeps current.
+/// The in-memory catalog. The `Replica`, this process's copy of the store, keeps it current.
 pub(crate) struct CatalogTable {
     state: Mutex<CatalogState>,
     freshness: Arc<Freshness>,

@@ -100,10 +100,10 @@ impl PeeringContext {
     ) -> bool {
         match &record.role {
             // `establish` accepts a token with our own server name only if the token's roots are
-            // ours, so TLS has proved that the acceptor is this cluster.
+            // ours. TLS verifies the acceptor against those roots, so the acceptor is this cluster.
             PeeringRole::Dialer(config) => self.is_own_server_name(&config.server_name),
-            // The dialer is this cluster if one of our own dialing peerings holds the stream
-            // secret.
+            // The dialer is this cluster if a dialing peering in `partition` holds the stream
+            // secret that `record` accepts.
             PeeringRole::Acceptor(secrets) => {
                 let has_active_secret = |config: &DialerConfig| {
                     self.is_own_server_name(&config.server_name)

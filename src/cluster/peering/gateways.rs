@@ -126,7 +126,7 @@ impl PeeringContext {
         key: &PeeringKey,
         config: &DialerConfig,
     ) -> PendingRouteGuard<'_> {
-        // These addresses come from a token that an operator supplied, so loopback is allowed.
+        // `over_loopback` is true, because an operator supplied the token that has these addresses.
         let route = StreamRoute::to_acceptor(config, true).map(|route| (key.clone(), route));
         if let Some(route) = &route {
             self.pending_routes.update(|routes| {

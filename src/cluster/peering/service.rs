@@ -386,7 +386,8 @@ impl RootSubscribers for PeeringContext {
 
 impl PeeringStreamRoutes for StoredPeerings {
     /// Watches the routes for peering streams: first the route to this cluster's own peering ports,
-    /// then the routes to the acceptors that `partition` dials.
+    /// then the routes to the acceptors that `partition` dials. The list is empty unless the
+    /// partition peers through mesh gateways.
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
         Box::pin(async move {
             let PeeringContext {

@@ -25,8 +25,9 @@ const ACTIVITY_WRITE_INTERVAL: Duration = Duration::from_millis(100);
 /// How often a stream's status is stored if only its timestamps have changed, as they do with every
 /// message.
 const TIMESTAMP_WRITE_INTERVAL: Duration = Duration::from_secs(5);
-/// The time within which a dialer must send its roots after it has connected with a new token. A
-/// cluster that is merely reconnecting needs far less time.
+/// The time within which a dialer must send its roots after it has connected with a new token.
+/// After this time, the previous dialer's roots and imports are deleted. If the same cluster is
+/// reconnecting, it normally sends its roots much sooner, and so keeps that state.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Spawns a task for every peering, present and future, in this server's `term` as leader. Each

@@ -18,8 +18,9 @@ pub(super) const SHARED_DOMAIN_REMEDY: &str =
     "each cluster needs its own trust domain, because it could otherwise pass for the other";
 
 impl PeeringContext {
-    /// Fails if this partition or another of its peers owns the identities that a token claims.
-    /// `config` and `remote` come from the token, which is being used for the peering `key`.
+    /// Fails if a token names the same trust domain and partition as the local partition, or as
+    /// another of its peers. The two would then have the same SPIFFE IDs. `config` and `remote`
+    /// come from the token, which is being used for the peering `key`.
     pub(super) fn check_trust_domain_is_free(
         &self,
         key: &PeeringKey,

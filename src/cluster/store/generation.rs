@@ -22,8 +22,9 @@ pub(super) const GENERATION_KEY: &str = "~generation";
 pub(super) struct Generation {
     /// The prefix of the store keys. It is empty for the first generation.
     pub(crate) prefix: String,
-    /// The number that is added to a store revision to make an index. It keeps indexes rising when
-    /// a snapshot is restored into a store whose revisions are lower.
+    /// The number that is added to a store revision to make the index that clients see, such as a
+    /// `ModifyIndex`. It keeps indexes rising when a snapshot is restored into a store whose
+    /// revisions are lower.
     pub(super) offset: u64,
 }
 

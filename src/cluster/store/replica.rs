@@ -192,7 +192,8 @@ impl Replica {
     }
 
     /// Plans and commits a write, and repeats that after each conflict. There is no backoff: a
-    /// conflict is resolved as soon as the replica has applied the write that won.
+    /// conflict is resolved as soon as the replica has applied the write that won. Fails while this
+    /// server is *cut off*, which means that it cannot reach a shared store (see `health`).
     async fn write_until_committed<T>(
         &self,
         mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>,

@@ -50,7 +50,8 @@ struct Staging<'a> {
 }
 
 /// A condition on a restore: one record must still be at its present revision when the restore
-/// takes effect.
+/// takes effect. It protects current records that the restore keeps because the snapshot lacks
+/// them, such as the CA's record.
 pub(crate) struct RestoreCondition {
     store_key: Bytes,
     revision: u64,

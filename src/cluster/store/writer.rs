@@ -80,7 +80,8 @@ struct PreparedPut {
 
 impl<'a> Writer<'a> {
     /// The most records that one write may put or delete. Each record can take two operations: one
-    /// for the record, and one to delete its old chunks.
+    /// for the record, and one to delete its old chunks. The margin leaves room for other
+    /// operations, such as those on guards.
     pub(crate) const MAX_RECORDS: usize = Transaction::MAX_OPERATIONS / 2 - 8;
 
     pub(super) fn new(contents: &'a ReplicaContents) -> Self {
@@ -128,9 +129,9 @@ impl<'a> Writer<'a> {
         self.guards.insert(guard_key(subject));
     }
 
-    /// Makes concurrent [`exclusive`](Self::exclusive) writes on `subject` conflict, by rewriting
-    /// the guard without comparing it. Writes that only call this method do not conflict with each
-    /// other.
+    /// Rewrites the guard of `subject` without comparing it. If this write commits first, a
+    /// concurrent [`exclusive`](Self::exclusive) write on `subject` conflicts. The guard never
+    /// makes this write conflict, unless this write calls `exclusive` too.
     ///
     /// Call this last, because it does nothing unless the write already changes something.
     pub(crate) fn invalidate_guard(&mut self, subject: &str) {

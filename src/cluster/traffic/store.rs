@@ -190,8 +190,8 @@ impl TrafficStore {
     }
 
     /// Removes and returns up to `limit` of the edges that have not been passed on to the other
-    /// servers. The edges are taken round-robin by reporter, oldest first, so that one reporter
-    /// cannot delay the edges of the other reporters.
+    /// servers. The edges are taken round-robin by reporter (the service that counted the traffic),
+    /// oldest first, so that one reporter cannot delay the edges of the other reporters.
     pub(crate) fn take_unshared(&self, limit: usize) -> Vec<Edge> {
         let mut state = self.state.lock();
         let unshared = state.unshared.get_or_insert_default();

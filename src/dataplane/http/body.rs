@@ -33,8 +33,8 @@ pub struct Body {
     /// permit is kept until the body has been sent, so that a revocation can still end the
     /// response.
     permit: Option<Permit>,
-    /// The request's guards, if this is the body of a response that a client received. They are
-    /// kept until the body has been read.
+    /// The guards that count the request as in progress, if this is the body of a response that a
+    /// client received. They are kept until the body has been read.
     in_flight: Option<InFlightRequest>,
 }
 

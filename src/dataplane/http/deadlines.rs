@@ -51,7 +51,8 @@ impl Deadlines {
     }
 
     /// Runs `work`, a step that precedes the response head, and fails if a timeout expires first.
-    /// `default_timeout` applies if no request timeout is configured.
+    /// `default_timeout` applies if no request timeout is configured. It covers only this step,
+    /// and not all attempts together.
     pub(crate) async fn run<T>(
         &self,
         default_timeout: Option<Duration>,

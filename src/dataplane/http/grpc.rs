@@ -42,9 +42,10 @@ const UNITS: [(char, Duration); 6] = [
 
 /// A request extension that marks a gRPC call which a host program forwards for a client of its own.
 ///
-/// The mesh's client returns the errors of such a call as they are, because the proxy decides how
-/// much of an error its client may see. It also does not force HTTP/2 on a service that may not
-/// speak it, or else any client could get that service's endpoints ejected.
+/// The mesh's HTTP client does not turn the errors of such a call into a gRPC status, because the
+/// forwarding code decides how much of an error its own client may see. Nor does the call force
+/// HTTP/2 on a service that may not speak it, because any client could then cause failures that get
+/// the service's endpoints ejected.
 #[derive(Clone, Copy)]
 pub(crate) struct ForwardedCall;
 

@@ -7,9 +7,9 @@ use crate::runtime::error::Error;
 
 const HEADER: HeaderName = HeaderName::from_static("x-meshpact-unreached");
 
-/// A response extension that marks the request as not delivered. The header is derived from this
-/// extension, because only this crate can create the extension, whereas any application can set a
-/// header.
+/// A response extension that marks the request as not delivered. A sidecar passes the mark to its
+/// caller in `HEADER`. It derives that header from this extension, because only this crate can
+/// create the extension, whereas any application can set a header.
 #[derive(Clone, Copy)]
 pub(crate) struct NotDelivered;
 

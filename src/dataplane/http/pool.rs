@@ -227,9 +227,11 @@ impl Pool {
         })
     }
 
-    /// Removes idle connections from the pool. If the endpoint's `address` is a host name, also
-    /// removes connections older than [`IDLE_TIMEOUT`] even if they are in use, so that a new
-    /// connection resolves the name again.
+    /// Removes the HTTP/1.1 connections that have been idle for `IDLE_TIMEOUT`, and the HTTP/2
+    /// connections that have no streams and have had no new request since the last call.
+    ///
+    /// If the endpoint's `address` is a host name, also removes connections older than
+    /// [`IDLE_TIMEOUT`] even if they are in use, so that a new connection resolves the name again.
     pub(crate) fn close_idle(&self, address: &HostPort) {
         let is_recent = |opened_at: Instant| opened_at.elapsed() < IDLE_TIMEOUT;
         let is_address_fresh = |opened_at| address.ip().is_some() || is_recent(opened_at);

@@ -74,6 +74,7 @@ impl AttemptError {
         // A server that resets one stream, as it does when a handler panics, was still using the
         // connection, so the connection was not stale.
         let is_reset_by_server = |error: &h2::Error| error.is_remote() && error.is_reset();
+        // hyper returns the request in `message` only if it has written none of that request.
         let stage = if send_error.message().is_some() || http2_error.is_some_and(is_refused) {
             AttemptStage::Unprocessed
         } else if is_reused && !http2_error.is_some_and(is_reset_by_server) {

@@ -44,7 +44,7 @@ use crate::{
 /// moving a large future is expensive.
 pub(crate) type ResponseFuture = BoxFuture<'static, Response<Body>>;
 
-/// How long a closing server keeps a connection open, unless the connection uses HTTP/2.
+/// How long a closing server still accepts new requests on a connection, unless it uses HTTP/2.
 ///
 /// Only HTTP/2 can tell a client which requests were not processed. On an HTTP/1.1 connection, or a
 /// connection whose version is not known yet, a request may already be on its way, and the client
@@ -88,7 +88,7 @@ impl ConnectionUsage {
 }
 
 /// Serves HTTP on `stream` until the connection ends. Once `closing` resolves, requests in progress
-/// finish and no new ones are accepted.
+/// finish, and new ones are accepted for at most `CLOSING_GRACE_PERIOD`.
 ///
 /// The HTTP version is detected from the first bytes, because Consul's proxies do not use ALPN to
 /// indicate it.

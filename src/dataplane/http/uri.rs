@@ -129,7 +129,8 @@ pub(crate) fn rewrite_prefix(uri: &mut Uri, prefix: &str, replacement: &str) -> 
     );
     let rewritten = Uri::from_parts(parts).map_err(|_| invalid())?;
     // With the prefix `/public/v2` and the replacement `/public/`, the path `/public/v2../admin`
-    // would become `/public/../admin`, and so leave the prefix that it was routed by.
+    // would become `/public/../admin`, and so leave the prefix that it was routed by. So refuse a
+    // rewritten path with a dot segment or a backslash, unless the original path had one already.
     if refuse_structural_rewrite(uri.path()).is_ok() {
         refuse_structural_rewrite(rewritten.path())?;
     }

@@ -38,8 +38,8 @@ use crate::{
 /// - Hop-by-hop headers and `x-forwarded-client-cert` are removed.
 /// - WebSockets are relayed. Other upgrades are dropped, and `CONNECT` gets a 405.
 /// - A gRPC call keeps its deadline. Set the protocol of a gRPC service in the mesh to `grpc`.
-/// - A failure becomes a 400, 431, 503 or 504, or the matching gRPC status. The response reveals
-///   nothing about the mesh, and has the [`Error`] as an extension for you to log.
+/// - A failure becomes a 400, 431, 500, 503 or 504, or the matching gRPC status. The response
+///   reveals nothing about the mesh, and has the [`Error`] as an extension for you to log.
 /// - A path that is not normalized gets a 400, because the upstream would serve a different path
 ///   from the one that you routed. Put [`Normalize`](crate::Normalize) around your router to
 ///   accept such paths.

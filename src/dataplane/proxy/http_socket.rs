@@ -33,12 +33,12 @@ impl Workload {
     /// path. Each request goes to the service that its [host name](crate::Target::from_host) names.
     ///
     /// This lets existing code keep its HTTP client, with that client's timeouts, redirects and
-    /// middleware. No port is opened. The socket is in a new directory under the system's temporary
-    /// directory, which only this process's user can enter. A failure in the mesh arrives as a 503 or
-    /// a 504 with the reason in its body, as it would from a sidecar.
+    /// middleware. No port is opened. The socket is in a new directory that only this process's
+    /// user can enter, under the system's temporary directory. A failure in the mesh arrives as a
+    /// 503 or a 504 with the reason in its body, as it would from a sidecar.
     ///
-    /// A redirect to another service in the mesh is replaced by a 502. The client would follow it,
-    /// so one service could otherwise have a request sent to another with this workload's identity.
+    /// A redirect to another service in the mesh is replaced by a 502. Otherwise the client would
+    /// follow it, and any service that you call could make you call another as this workload.
     ///
     /// **Keep the workload for as long as you use the socket.** The socket is removed when the
     /// workload has been shut down, or has been dropped and the socket's connections have closed.

@@ -1,8 +1,9 @@
 //! The host program's tower layers around a sidecar's or a gateway's forwarding.
 //!
 //! A layer is applied once, when the proxy is built, so that a layer with state, such as a
-//! concurrency limit, covers all connections. The innermost service therefore cannot know where a
-//! request is going. It finds that in a [`Forwarder`], which travels in the request's extensions.
+//! concurrency limit, covers all connections. They all share one innermost service, which therefore
+//! cannot hold a next hop of its own. It finds each request's next hop in a [`Forwarder`], which
+//! travels in the request's extensions.
 
 use std::{
     convert::Infallible,

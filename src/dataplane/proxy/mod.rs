@@ -4,9 +4,10 @@
 //! - `forwarder` proxies HTTP requests, after the host program's `layers`. `hop` has the changes
 //!   that every proxy makes to a request and its response.
 //! - `admin` serves a proxy's readiness and metrics.
-//! - `forward` and `normalize` offer the same HTTP proxying to a host program's own proxy, and
-//!   `http_socket` offers it to the host program's HTTP client. `redirect` keeps that client from
-//!   following an HTTP redirect to another service.
+//! - `forward` lets a host program build a reverse proxy of its own, and `normalize` makes that
+//!   proxy's router see the path that the upstream will serve.
+//! - `http_socket` proxies the requests of the host program's HTTP client. `redirect` keeps that
+//!   client from following an HTTP redirect to another service.
 
 pub(crate) mod admin;
 #[cfg(feature = "axum")]

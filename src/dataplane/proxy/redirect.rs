@@ -25,7 +25,8 @@ fn is_safe(location: &str, target: &Target) -> bool {
     if !location.starts_with("//") && !first_segment.contains(':') {
         return true;
     }
-    // A client cannot reach the mesh with `https`, because the socket speaks no TLS.
+    // An `https` URL cannot lead into the mesh, because the local socket through which the client
+    // reaches the mesh accepts only plain HTTP.
     if location.starts_with("https://") {
         return true;
     }

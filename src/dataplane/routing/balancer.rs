@@ -38,8 +38,8 @@ impl<T> Balancer<T> {
 
     /// Picks the next item by weighted round robin. Returns `None` if there are no items.
     pub(crate) fn next(&self) -> Option<&T> {
-        // Stepping by a large prime visits every position once in each round. For most totals it
-        // also spreads a heavy item's picks over the round.
+        // Stepping by a large prime, modulo the total weight, visits every position once in each
+        // round. For most totals, it also interleaves the items instead of picking each in a run.
         const STRIDE: u64 = 2_654_435_761;
         match self.items.as_slice() {
             [only] => Some(only),

@@ -257,8 +257,8 @@ impl LocalCluster {
         })
     }
 
-    /// Returns an endpoint with `address` and the weight and labels of `instance`, which has no TLS
-    /// server name or expected identity yet.
+    /// Returns an endpoint with `address`, and with the weight and labels of `instance`. The
+    /// endpoint has no TLS server name or expected identity yet.
     fn base_endpoint(&self, address: HostPort, instance: &Instance) -> Endpoint {
         Endpoint {
             weight: instance.weight(),

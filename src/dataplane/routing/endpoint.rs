@@ -33,9 +33,9 @@ pub struct Endpoint {
     /// The SPIFFE IDs that the server may have, and the cluster whose roots must have signed its
     /// certificate.
     pub(crate) expected: Arc<ExpectedServer>,
-    /// The service behind the endpoint, or `None` if no particular mesh service is expected there,
-    /// as for a sidecar's local application or a gateway to which another gateway only relays
-    /// bytes.
+    /// The service behind the endpoint, or `None` if no particular mesh service is expected there.
+    /// It is `None` for a sidecar's local application, and for the next hop when one gateway relays
+    /// bytes to another.
     pub(crate) service: Option<Arc<ServiceKey>>,
     pub(super) protocol: Protocol,
     pub(super) dialer: Dialer,

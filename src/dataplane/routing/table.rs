@@ -1,5 +1,9 @@
 //! The route table of one upstream: its discovery chain, compiled together with the endpoints of
-//! every target.
+//! every destination.
+//!
+//! A route has one `RouteTarget` for each of its weighted splits. A `RouteTarget` has one *tier*
+//! for each destination, in failover order. A tier balances over *backends*, each of which is an
+//! endpoint with its connection pool and its ejection state.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -32,7 +36,7 @@ pub(crate) struct RouteTable<P> {
     /// states the protocol.
     pub(crate) protocol: Option<Protocol>,
     /// The protocol to assume when `protocol` is `None`: the last protocol seen for this upstream,
-    /// or else the caller's override.
+    /// or else the protocol that the caller's own settings give this upstream.
     pub(crate) presumed_protocol: Option<Protocol>,
     /// The most recent `protocol` that was not `None`, carried over from earlier tables.
     last_protocol: Option<Protocol>,
@@ -258,7 +262,7 @@ impl<P: Default> TableBuilder<'_, P> {
         for target in &split.targets {
             // An imported service's endpoints are the peer's gateways, which can be healthy while
             // the service behind them is not. So check the service's own instances if there is
-            // another target to fail over to.
+            // another destination to fail over to.
             let is_import_with_failover = split.targets.len() > 1 && target.service.peer.is_some();
             let instances = is_import_with_failover.then(|| self.inputs.instances(&target.service));
             // `best_health` is `None` if the instances were not checked, and `Some(None)` if there

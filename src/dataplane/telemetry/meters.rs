@@ -52,7 +52,7 @@ pub(crate) struct Meters {
     /// name.
     by_hash: ArcSwap<HashMap<u64, Arc<Meter>>>,
     hasher: RandomState,
-    /// The number of meters beyond which new edges are merged into an "others" series.
+    /// The number of meters beyond which new edges are merged into an `(other)` series.
     max_meters: usize,
     partition: Partition,
     /// The receiver of the reports, or `None` if the control plane does not collect traffic.
@@ -122,8 +122,8 @@ impl Meters {
     /// Returns the meter for an edge, and creates it if necessary.
     ///
     /// Once there are `max_meters` meters, a new edge does not get its own meter. Its source and
-    /// destination are replaced by the placeholder "others", except for the end that is doing the
-    /// counting.
+    /// destination are replaced by the placeholder `(other)`, except that the observer keeps its
+    /// own name if it is the source or the destination.
     pub(crate) fn meter(
         &self,
         observer: Observer,
@@ -176,6 +176,7 @@ impl Meters {
                 .values()
                 .map(|meter| meter.series.to_edge(meter.counts.read()))
                 .collect();
+            // The address identifies these meters, so that merged `Metrics` count them only once.
             out.identify_counters(Arc::as_ptr(&this).addr());
             // `false` says that this process counted the traffic itself, and was not sent reports.
             out.traffic(&cluster, edges, false);

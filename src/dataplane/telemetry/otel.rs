@@ -134,7 +134,7 @@ impl ExportedSpan {
         &self.span
     }
 
-    /// Records the head of the response. A 4xx status is an error only for the client.
+    /// Records the head of the response. A 4xx status is an error only on a client span.
     pub(super) fn record_response<B>(&self, response: &Response<B>) {
         let status = response.status();
         self.span
@@ -172,8 +172,8 @@ impl ExportedSpan {
         }
     }
 
-    /// Records the gRPC status in a response's headers or trailers, if there is one. Every status
-    /// but `OK` is an error for the client.
+    /// Records the gRPC status in a response's headers or trailers, if there is one. On a client
+    /// span, every status but `OK` is an error. On a server span, only a server error is.
     fn record_grpc_status(&self, fields: &HeaderMap) {
         let Some(status) = fields.get(GRPC_STATUS) else {
             return;

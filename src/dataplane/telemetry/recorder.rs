@@ -293,7 +293,8 @@ impl RequestRecorder {
     }
 
     /// Takes the place of [`start_trace`](Self::start_trace) for a request that the host program
-    /// serves itself. The library creates no span for such a request.
+    /// serves itself. The library creates no span for such a request. Trace headers that were added
+    /// only to correlate access logs are removed, so the host program's tracer never sees them.
     pub(crate) fn join_trace(&mut self, headers: &mut HeaderMap) {
         if let Some(parent) = TraceParent::read(headers) {
             parent.hide_if_log_only(headers);

@@ -97,7 +97,7 @@ impl Trace {
 
     /// Runs `work`, which sends or handles the request, in this trace.
     ///
-    /// This is not an `async fn`, whose future would have room for two copies of `work`.
+    /// This is not an `async fn`, because its future would then be twice the size of `work`.
     pub(crate) fn scope<F>(self, work: F) -> impl Future<Output = F::Output>
     where
         F: Future<Output: MaybeResponse>,
@@ -150,7 +150,8 @@ fn receive(headers: &mut HeaderMap, needs_id: bool) -> Option<TraceContext> {
     Some(context)
 }
 
-/// Gives an outgoing request a context if it has none, and returns the ID of its trace.
+/// Returns the trace ID of an outgoing request. A request without a context inherits that of the
+/// request being handled. If there is none either, it gets a log-only context if `needs_id`.
 fn propagate(headers: &mut HeaderMap, needs_id: bool) -> Option<TraceId> {
     if let Some(parent) = TraceParent::read(headers) {
         return Some(parent.trace_id);

@@ -9,8 +9,9 @@ use uuid::Uuid;
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 
-/// The longest `tracestate` that is copied to another request. The standard asks for at least 512
-/// bytes. Without a limit, a caller could make a handler's own requests too large to send.
+/// The longest `tracestate` that is copied to another request. The standard asks that this limit be
+/// at least 512 bytes. Without a limit, a caller could make a handler's own requests too large to
+/// send.
 const MAX_TRACESTATE_BYTES: usize = 2048;
 
 /// The parent ID of a [log-only](TraceParent::log_only) trace. A tracer that continues a trace

@@ -28,8 +28,9 @@ use crate::{
 /// [`serve_http`](crate::Listener::serve_http) does. Created by [`Workload::authorize_layer`].
 ///
 /// Use it with your own HTTP server, on streams from
-/// [`accept_for_requests`](Workload::accept_for_requests). A request that the layer allows has its
-/// real [`Caller`] as an extension, is counted in the metrics, and ends if its access is withdrawn.
+/// [`accept_for_requests`](Workload::accept_for_requests). A request that the layer allows is
+/// counted in the metrics, and ends if its access is withdrawn. Its [`Caller`] extension names the
+/// service that sent it, even if a gateway forwarded the request.
 ///
 /// The layer learns who opened the connection from [`for_caller`](Self::for_caller), or else from a
 /// [`Caller`] in the request's extensions, where tonic's server puts it. It denies a request that
@@ -40,8 +41,9 @@ use crate::{
 /// have chosen a handler for a different path from the one that is authorized. Put
 /// [`Normalize`](crate::Normalize) around the router to accept such paths.
 ///
-/// If you run TLS yourself, an upgrade such as a WebSocket gets a 501, because the layer could not
-/// close that connection when its access is withdrawn.
+/// If you terminate TLS yourself instead of using `accept_for_requests`, an upgrade such as a
+/// WebSocket gets a 501, because the layer could not close that connection when its access is
+/// withdrawn.
 ///
 /// ```no_run
 /// # async fn run(api: meshpact::Workload, socket: tokio::net::TcpStream, router: axum::Router)

@@ -37,8 +37,9 @@ impl<S: Sync> axum::extract::FromRequestParts<S> for Caller {
     }
 }
 
-/// Lets tonic's own server take these streams in `serve_with_incoming`. Give that server an
-/// [`AuthorizeLayer`](crate::AuthorizeLayer).
+/// Lets tonic's own server accept an `InboundStream` in `serve_with_incoming`. Give that server an
+/// [`AuthorizeLayer`](crate::AuthorizeLayer), so that each request is checked against the
+/// intentions.
 #[cfg(feature = "tonic")]
 impl tonic::transport::server::Connected for super::stream::InboundStream {
     type ConnectInfo = Caller;

@@ -28,9 +28,11 @@ use crate::{
 /// [`Workload::http_client`].
 ///
 /// Each request follows its service's router, splitter and resolver to a healthy endpoint, and uses
-/// a pooled connection. It is sent as HTTP/2 if the service's protocol is `http2` or `grpc`, if the
-/// request's version is HTTP/2, or if the protocol is `http` and meshpact also serves HTTP at the
-/// endpoint. Otherwise it is sent as HTTP/1.1.
+/// a pooled connection. A request is sent as HTTP/1.1, except in these cases, which use HTTP/2:
+///
+/// - The service's protocol is `http2` or `grpc`.
+/// - The request's version is HTTP/2.
+/// - The service's protocol is `http`, and the HTTP server at the endpoint is meshpact's own.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -208,7 +210,9 @@ impl HttpClient {
         request: Request<Body>,
     ) -> BoxFuture<'static, Result<Response<Body>>> {
         let (mut head, body) = request.into_parts();
-        // A gRPC client reports any error from its transport as `UNKNOWN`, so give it a status.
+        // A gRPC client reports any error from its transport as `UNKNOWN`, so turn errors into gRPC
+        // statuses. A `ForwardedCall` keeps its errors, because the host program that forwards the
+        // call decides how much of an error its own client may see.
         let wants_status = ErrorFormat::for_request(&head.headers) == ErrorFormat::Grpc
             && head.extensions.get::<ForwardedCall>().is_none();
         Box::pin(async move {

@@ -77,8 +77,8 @@ impl<'a> OutboundRequest<'a> {
             edit.apply(&mut head.headers)?;
         }
         check_request_size(head, self.default_host)?;
-        // hyper keeps a stream open for as long as its request body is, so the deadline must end
-        // that body too.
+        // hyper keeps an HTTP/2 stream open until its request body ends, so a gRPC call's deadline
+        // must end that body too.
         let body = match head.extensions.get::<GrpcDeadline>() {
             Some(deadline) => deadline.limit_body(body),
             None => body,
@@ -241,8 +241,10 @@ impl<'a> OutboundRequest<'a> {
     }
 
     /// Chooses the HTTP version for the connection to `backend`. `Negotiated` means HTTP/2 if the
-    /// endpoint runs meshpact, and HTTP/1.1 otherwise. A `ForwardedCall` gets that version even if
-    /// it arrived as HTTP/2, so that a proxy's client cannot force HTTP/2 on the service.
+    /// endpoint runs meshpact, and HTTP/1.1 otherwise.
+    ///
+    /// `ForwardedCall` marks a gRPC call that the host program forwards for a client of its own.
+    /// That client must not be able to force HTTP/2 on a service that may not speak it.
     fn http_version(&self, backend: &Backend<Pool>, head: &Parts) -> HttpVersion {
         match backend.endpoint.protocol() {
             _ if head.headers.contains_key(UPGRADE) => HttpVersion::Http1,

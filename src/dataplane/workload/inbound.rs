@@ -157,6 +157,7 @@ impl Workload {
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<InboundStream> {
+        // `false` means that no HTTP protocols are offered in ALPN.
         self.admit(
             self.authenticate_host_stream(io, false).await?,
             ConnectionPurpose::Tcp,
@@ -168,7 +169,7 @@ impl Workload {
     /// of peers, and callers whose intention depends on the request. So **every request must then
     /// pass [`authorize_request`](Self::authorize_request)**. An
     /// [`AuthorizeLayer`](crate::AuthorizeLayer) does that for a tower service, and
-    /// [`serve_http`](Self::serve_http) does both steps.
+    /// [`serve_http`](Self::serve_http) both accepts connections and authorizes their requests.
     ///
     /// # Errors
     ///

@@ -352,8 +352,8 @@ impl Workload {
         self.0.inbound.view.map(|view| view.token_status)
     }
 
-    /// Returns a new connection limit for an additional listener of this workload. `port` is the
-    /// listener's label in the metrics.
+    /// Returns a new connection limit for an additional listener of this workload. `port` names
+    /// the kind of listener in log lines.
     pub(crate) fn capacity(&self, port: &'static str) -> Capacity {
         Capacity::new(port, self.limits(), &self.0.meters.shed)
     }

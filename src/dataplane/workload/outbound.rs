@@ -47,8 +47,8 @@ use crate::{
 pub(super) struct Outbound {
     /// The local roots, and the roots of every peer.
     pub(super) trust: Watch<Trust>,
-    /// The workload's phase and trusted roots. The permit of each open connection is checked again
-    /// when either changes.
+    /// The workload's phase and trusted roots. Each open connection holds a `Permit` to stay open,
+    /// which is checked again when either changes.
     view: Watch<(Phase, Arc<Trust>)>,
     /// The TLS configuration that is copied and given an expected server for each endpoint.
     base_config: Watch<Result<ClientConfig>>,
@@ -146,9 +146,10 @@ impl Workload {
     /// fails. Resolvers and splitters apply. Routers do not apply, because there is no request to
     /// match.
     ///
-    /// The first calls to a service wait up to [`connect_timeout`](crate::Limits::connect_timeout)
-    /// for a healthy endpoint, but at most a second if the mesh does not know the name at all. After
-    /// that, a call to a service without endpoints fails at once.
+    /// Calls wait for a healthy endpoint until [`connect_timeout`](crate::Limits::connect_timeout)
+    /// has passed since the workload first used `target`. The wait is at most a second if the mesh
+    /// does not know the name at all. Once the wait is over, a call to a service without endpoints
+    /// fails at once.
     ///
     /// # Errors
     ///

@@ -1,6 +1,6 @@
-//! rustls 0.23 configurations for a proxy that runs TLS itself. They follow certificate renewals
-//! and trust changes, so you only need to create them once. Only the TLS versions are fixed at
-//! creation.
+//! rustls 0.23 configurations for a program that runs TLS itself, such as your own proxy. They
+//! follow certificate renewals and trust changes, so you only need to create them once. Only the
+//! TLS versions are fixed at creation.
 //!
 //! You are responsible for closing the connections that you make with them. Get a [`Permit`] from
 //! [`Workload::authorize`], [`server_permit_for_requests`] or [`client_permit`], and close the
@@ -18,9 +18,12 @@ use crate::{
 };
 
 /// Returns a configuration that accepts mesh callers as `workload`. The handshake fails for every
-/// caller that [`Workload::accept`] would reject: a denied caller, a caller whose intention depends
-/// on the request, and the cluster's gateway, which forwards the HTTP requests of peers' services
-/// and names the original caller in each request.
+/// caller that [`Workload::accept`] would reject:
+///
+/// - a caller that the intentions deny;
+/// - a caller whose intention has HTTP permissions, and so depends on the request;
+/// - the cluster's gateway, which forwards the HTTP requests of peers' services, and names the
+///   original caller in each request.
 ///
 /// # Errors
 ///
@@ -109,8 +112,8 @@ pub fn client_config(
 }
 
 /// Returns the permit for a connection to `endpoint` that has finished its handshake with
-/// [`client_config`]. The permit is revoked when the server is no longer trusted, or the workload
-/// has shut down.
+/// [`client_config`]. The permit is revoked when the endpoint's certificate is no longer trusted,
+/// or the workload has shut down.
 ///
 /// # Errors
 ///

@@ -86,7 +86,8 @@ struct StreamState {
     read_waker: Option<Waker>,
     write_waker: Option<Waker>,
     /// Further permits that last as long as the connection, mostly the permits of requests that
-    /// have become tunnels. An HTTP/2 connection can carry many tunnels.
+    /// have become tunnels through an upgrade or a `CONNECT`. An HTTP/2 connection can carry many
+    /// tunnels.
     kept_permits: Vec<Permit>,
 }
 
@@ -130,7 +131,7 @@ impl OutboundStream {
     }
 
     /// Replaces a low-level read error with one that names the server and the likely cause, and
-    /// records the failure.
+    /// records the failure if the server has sent no data yet.
     fn explain_read_error(&mut self, error: io::Error) -> io::Error {
         let id = self.server_id();
         let server = id

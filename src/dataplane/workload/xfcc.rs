@@ -51,8 +51,9 @@ fn header_value(text: String) -> Result<HeaderValue> {
 
 /// Returns the SPIFFE ID in the XFCC header that a gateway sent.
 ///
-/// Envoy copies a certificate's subject and DNS names into the header, and a peer cluster controls
-/// those values. So a header is rejected if any part of it could be read as a second caller.
+/// The gateway may be an Envoy, which copies the certificate's subject and DNS names into the
+/// header. A peer cluster controls those values, so a header is rejected if any part of it could be
+/// read as a second caller.
 pub(super) fn parse_caller_id(headers: &HeaderMap) -> Result<SpiffeId> {
     let mut values = headers.get_all(FORWARDED_CLIENT_CERT).into_iter();
     let text = values

@@ -45,7 +45,7 @@ pub(crate) struct ServiceResolver {
 pub(crate) struct Subset {
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) filter: Option<Filter>,
-    /// Whether instances with the status warning are excluded too.
+    /// Whether instances with the status `warning` are excluded, as `critical` ones always are.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) only_passing: bool,
 }

@@ -64,7 +64,8 @@ impl Encoder {
         .sample(shed.count());
     }
 
-    /// Returns the writer of a gauge. If a lower value is worse, list the gauge in `merge.rs`.
+    /// Returns the writer of a gauge. A merged gauge shows the highest of its values. To show the
+    /// lowest instead, add the gauge to `LOWER_IS_WORSE` in `merge.rs`.
     pub(crate) fn gauge(
         &mut self,
         name: &'static str,

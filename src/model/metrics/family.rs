@@ -42,7 +42,7 @@ pub struct Sample {
 pub enum Value {
     /// The total since the series appeared, not the increase since the last scrape.
     Counter(u64),
-    /// The current value. A yes or no is 1 or 0, and a time is in seconds.
+    /// The current value. A boolean is reported as 1 or 0, and a time is in seconds.
     Gauge(f64),
     /// All the observations since the series appeared.
     Histogram(Histogram),

@@ -27,7 +27,7 @@ const LOWER_IS_WORSE: [&str; 9] = [
     "store_writable",
 ];
 
-/// The owner of the counters in a scrape. Two handles can have the same owner, as the handles of a
+/// The owner of the counters in a scrape. Two scrapes can have the same owner, as the scrapes of a
 /// sidecar and of its workload do.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Owner {

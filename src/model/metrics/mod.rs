@@ -3,9 +3,9 @@
 //! There is no metrics registry. A [`Metrics`] holds callbacks that read the current values from
 //! the components that own them each time the metrics are requested.
 //!
-//! Each component writes its samples to an `encoder`, and `traffic` turns its edges into more
-//! samples. `merge` combines the samples of all the components into the values in `family`, which
-//! `text` and `collector` then present.
+//! Each component writes its samples and its traffic edges to an `encoder`, and `traffic` turns
+//! those edges into more samples. `merge` combines the samples of all the components into the
+//! values in `family`, which `text` and `collector` then present.
 
 #[cfg(feature = "prometheus-client")]
 mod collector;

@@ -46,8 +46,8 @@ pub struct Peering {
     /// The most recent error. It is not cleared when the peering recovers, so use `state` and
     /// `problems` to judge the current health.
     pub last_error: Option<String>,
-    /// When the last message was received from the peer. After a restart, this time can be up to a
-    /// minute earlier than the true time.
+    /// When the last message was received from the peer. This time is stored only once a minute, so
+    /// after a restart it can be up to a minute earlier than the true time.
     ///
     /// In a watch of the peering, this field and `last_send` are updated on each heartbeat, not on
     /// each message.

@@ -2,8 +2,8 @@
 
 /// Declares a setter and a getter for each field of a type that wraps a `Fields`.
 ///
-/// Each line has the form `setter, getter: shape = "Path.In.File";`. The line's doc comment
-/// documents the setter.
+/// Each line has the form `setter, getter: shape = "Path.In.File";`, where the path locates the
+/// field in the entry's HCL or JSON file. The line's doc comment documents the setter.
 ///
 /// | Shape | The setter takes | The getter returns |
 /// |---|---|---|

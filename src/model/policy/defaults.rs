@@ -50,11 +50,11 @@ impl ServiceDefaults {
         protocol, get_protocol: option(Protocol) = "Protocol";
         /// Sets which gateways the service's outgoing calls pass through.
         gateway_mode, get_gateway_mode: option(GatewayMode) = "MeshGateway.Mode";
-        /// Limits a sidecar's attempt to connect to its application.
+        /// Sets the timeout for a sidecar's attempt to connect to its application.
         local_connect_timeout, get_local_connect_timeout: millis = "LocalConnectTimeoutMs";
-        /// Limits a sidecar's request to its application.
+        /// Sets the timeout for a sidecar's request to its application.
         local_request_timeout, get_local_request_timeout: millis = "LocalRequestTimeoutMs";
-        /// Sets the settings for all of the service's upstreams. They may not name a service.
+        /// Sets the settings that apply to every upstream. These settings must not name a service.
         upstream_defaults, get_upstream_defaults: block(UpstreamSettings)
             = "UpstreamConfig.Defaults";
         /// Replaces the settings for individual upstreams, which take precedence over the
@@ -94,7 +94,8 @@ impl UpstreamSettings {
         peer, get_peer: text = "Peer";
         /// Sets the protocol with which the service calls the upstream.
         protocol, get_protocol: option(Protocol) = "Protocol";
-        /// Limits one connection attempt. This timeout overrides that of the upstream's resolver.
+        /// Sets the timeout for one connection attempt. It overrides the timeout in the upstream's
+        /// `service-resolver` entry.
         connect_timeout, get_connect_timeout: millis = "ConnectTimeoutMs";
         /// Sets which gateways the calls to the upstream pass through.
         gateway_mode, get_gateway_mode: option(GatewayMode) = "MeshGateway.Mode";

@@ -260,7 +260,7 @@ macro_rules! typed_entry {
             }
 
             /// Fails with `Invalid` if the entry is of another kind, and with `Unsupported` if
-            /// Consul holds the entry and meshpact cannot use it.
+            /// the entry was read from a Consul server and meshpact does not support it.
             impl TryFrom<&ConfigEntry> for $type {
                 type Error = Error;
 

@@ -1,4 +1,4 @@
-//! [`Fields`]: the unvalidated content of a builder.
+//! [`Fields`]: the unvalidated content of a config entry's builder.
 
 use std::{fmt, time::Duration};
 
@@ -13,13 +13,13 @@ use crate::{
 /// The fields of an entry, or of a block within an entry, in the layout of a JSON file.
 ///
 /// A field is addressed by a path such as `MeshGateway.Mode`. Each segment but the last must name a
-/// block. A getter returns `None` or nothing for a field that is not set.
+/// block. For a field that is not set, a getter returns `None` or an empty iterator.
 #[derive(Clone)]
 pub(super) struct Fields {
     /// Always an object.
     json: Value,
-    /// The first value that a setter refused, because a file could not express that value.
-    /// `into_entry` returns this error.
+    /// The error for the first value that a setter refused, such as a value that a file could not
+    /// express. `into_entry` returns this error.
     refused: Option<Error>,
 }
 

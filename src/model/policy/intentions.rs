@@ -136,7 +136,8 @@ impl ServiceIntentions {
     /// Returns the intention for exactly `source`, if there is one.
     pub fn get_intention(&self, source: impl Into<Source>) -> Option<Intention> {
         let wanted = Intention::new(source.into());
-        // A refused field is left unset, so the rest of the source would match other callers.
+        // A malformed part of `source`, such as an empty peer name, is left unset in `wanted`.
+        // `wanted` could then match the intention of a different source, so return `None`.
         wanted.0.check_refused().ok()?;
         let mut intentions = self.get_intentions().into_iter();
         intentions.find(|intention| self.same_source(intention, &wanted))
@@ -174,7 +175,8 @@ impl ServiceIntentions {
         Self(self.0.push("Sources", source))
     }
 
-    /// Reverses what `push` does, so that an `Intention` means the same outside of its entry.
+    /// Fills in the namespace that `source` inherits from this entry, so that the `Intention` means
+    /// the same outside of the entry.
     fn with_namespace(&self, source: Intention) -> Intention {
         if source.0.text("Namespace").is_some() {
             return source;
@@ -183,7 +185,7 @@ impl ServiceIntentions {
         Intention(source.0.with("Namespace", namespace))
     }
 
-    /// Returns the namespace that a file gives to `source` if the source names none.
+    /// Returns the namespace that `source` has in this entry if its `Namespace` field is omitted.
     fn inherited_namespace(&self, source: &Intention) -> &str {
         let is_local = source.get_peer().is_none() && source.get_sameness_group().is_none();
         match self.get_namespace() {

@@ -56,7 +56,7 @@ impl ServiceResolver {
         /// Names the subset for the calls that do not ask for one.
         default_subset, get_default_subset: text = "DefaultSubset";
         /// Sends every call to another destination, which must name a service or a sameness group.
-        /// A redirect cannot go with a failover.
+        /// An entry cannot have both a redirect and a failover.
         redirect, get_redirect: block(Destination) = "Redirect";
         /// Limits one connection attempt, including its TLS handshake.
         connect_timeout, get_connect_timeout: timeout = "ConnectTimeout";
@@ -94,8 +94,8 @@ impl ServiceResolver {
     }
 
     /// Sets where calls go, in order, when `subset` has no working endpoint. Pass `*` for the whole
-    /// service and any of its subsets. If `to` has a sameness group, it may have no other
-    /// destination.
+    /// service and any of its subsets. A destination that names a sameness group must be the only
+    /// one in `to`.
     ///
     /// In a file, this field is `Failover`.
     #[must_use]
@@ -175,7 +175,8 @@ impl Subset {
     accessors! {
         /// Selects the instances with a filter expression, such as `Service.Meta.version == v2`.
         filter, get_filter: text = "Filter";
-        /// Sets whether the subset also excludes the instances whose health is warning.
+        /// Sets whether the subset excludes the instances whose health is warning. Critical
+        /// instances are always excluded.
         only_passing, get_only_passing: value(bool) = "OnlyPassing";
     }
 }

@@ -79,8 +79,8 @@ impl Route {
         request_timeout, get_request_timeout: timeout = "Destination.RequestTimeout";
         /// Limits the time with no data in either direction.
         idle_timeout, get_idle_timeout: timeout = "Destination.IdleTimeout";
-        /// Sets the maximum number of retries, up to 100. With the default of 0, a route that says
-        /// what to retry on retries once.
+        /// Sets the maximum number of retries, up to 100. The default is 0, which means one retry
+        /// if the route sets any retry condition.
         num_retries, get_num_retries: value(u32) = "Destination.NumRetries";
         /// Sets the conditions on which a request is retried, whatever its method.
         retry_on, get_retry_on: values(RetryOn) = "Destination.RetryOn";

@@ -24,7 +24,8 @@ pub struct IntentionCase {
     request: Option<Request<()>>,
 }
 
-/// A test case as written in a file, apart from its `entries`, which are parsed separately.
+/// A test case as written in a file, apart from its `entries`, which are parsed separately, and its
+/// `why`, which is a comment for readers.
 #[derive(Clone, Debug, Deserialize)]
 struct CaseJson {
     name: String,

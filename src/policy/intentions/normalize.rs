@@ -89,8 +89,8 @@ impl std::error::Error for Refusal {}
 /// route by the path must call this first: otherwise it would take `/public/../admin` for a path
 /// under `/public/`. [`Normalize`](crate::Normalize) does so for a tower service.
 ///
-/// This decodes the escapes of letters, digits and `-._~`, turns `\` into `/`, resolves `.` and `..`
-/// segments, and removes the headers that `Connection` lists.
+/// Normalising decodes the escapes of letters, digits and `-._~`, turns `\` into `/`, resolves `.`
+/// and `..` segments, and removes the headers that `Connection` lists.
 ///
 /// It is safe to match the normalised path against a list of allowed paths. Do not match it against
 /// a list of forbidden paths, because application servers also accept other spellings, such as
@@ -114,8 +114,8 @@ pub fn normalize<B>(request: &mut Request<B>) -> Result<(), Refusal> {
         .map_err(|refusal| refusal.with_error_format(error_format))
 }
 
-/// Fails if some server would read `path` as having other segments than a router sees in it: that
-/// is, if it has a backslash, or a dot segment in any spelling.
+/// Fails if `path` has a backslash, or a dot segment in any spelling. An application server could
+/// read such a path as having different segments from those that the proxy routed on.
 pub(crate) fn refuse_structural_rewrite(path: &str) -> Result<(), Error> {
     ensure!(
         !path.contains('\\') && !path::has_dot_segment(path),

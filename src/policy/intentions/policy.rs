@@ -150,7 +150,8 @@ impl Policy {
     /// Decides whether `caller` may send a request that has already been normalised.
     ///
     /// The request is allowed only if all of its [readings] are allowed. A reading is a method and
-    /// a path that an application server could interpret the request as having.
+    /// a path that an application server could interpret the request as having. A path that has too
+    /// many readings to check is denied as ambiguous.
     pub(crate) fn decide_normalized(
         &self,
         caller: &ServiceKey,
@@ -165,6 +166,7 @@ impl Policy {
         };
         let permissions = &compiled.permissions[rule.source_index as usize];
         let sent = request.uri.path();
+        // `decoded` is `None` for the literal reading, which takes the path exactly as it is sent.
         let decide_reading = |method: &Method, decoded: Option<&str>| {
             let path = PathReading { sent, decoded };
             match permissions

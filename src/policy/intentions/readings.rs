@@ -39,8 +39,8 @@ const REWRITES: [Rewrite; 6] = [
     path::merge_slashes,
 ];
 
-/// Returns the paths that servers that percent-decode could interpret `sent` as, where `sent` is
-/// the path forwarded to the application. Each path has [minimal escapes](path::minimize_escapes).
+/// Returns the readings that a percent-decoding server could give to `sent`, the path that is
+/// forwarded to the application. Each reading has [minimal escapes](path::minimize_escapes).
 /// Returns `None` if there are more than [`MAX_PATH_READINGS`].
 pub(super) fn paths(sent: &str) -> Option<impl Iterator<Item = Cow<'_, str>>> {
     let decoded = path::minimize_escapes(sent);

@@ -82,9 +82,10 @@ impl GatewayLayout {
     }
 }
 
-/// Returns the effects of a changed `gateway-networks` entry, and a warning for each
-/// `service-defaults` or `proxy-defaults` entry that the change leaves without the local gateway
-/// that it requires. `configs` holds the config entries before and after the change.
+/// Returns the effects of a changed `gateway-networks` entry. Also warns about each
+/// `service-defaults` or `proxy-defaults` entry that sets the gateway mode `local` while no local
+/// gateway is available, unless that was already so before the change. `configs` holds the config
+/// entries before and after the change.
 pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec<Effect> {
     let layouts = GatewayLayout::before_and_after(configs, inputs);
     let mut effects = network_effects(&layouts, inputs);
@@ -206,8 +207,8 @@ fn network_effects(layouts: &[GatewayLayout; 2], inputs: &PlanInputs) -> Vec<Eff
 
 /// Returns a warning if the gateway's WAN address leads to a listener on a trusted network.
 ///
-/// A WAN address forwards to the gateway's bind address. If the forwarder replaces source addresses
-/// with its own, outside clients appear to come from the trusted network.
+/// A load balancer or NAT forwards the WAN address to the gateway's bind address. If that device
+/// replaces source addresses with its own, outside clients appear to come from the trusted network.
 fn wan_exposure_warning(gateway: &Instance, networks: &GatewayNetworks) -> Option<Effect> {
     // The warning applies only to a gateway that has registered an explicit WAN address.
     gateway.service.tagged_addresses.get("wan")?;

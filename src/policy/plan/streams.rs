@@ -62,7 +62,8 @@ pub(super) fn effects(configs: [&ConfigSnapshot; 2], inputs: &PlanInputs) -> Vec
     effects
 }
 
-/// Returns whether the peering has not ended and the peer is the side that dials.
+/// Returns whether the peering has not ended and the peer is the side that dials. `addresses` is
+/// what this cluster dials, so it is empty in that case.
 fn is_dialed_by_peer(peering: &Peering) -> bool {
     peering.addresses.is_empty()
         && !matches!(

@@ -98,8 +98,9 @@ impl DiagnosisInputs {
         }
     }
 
-    /// Checks for a known problem in replicating the called service to `peer`. If there is no such
-    /// problem, the finding is `Unknown`, because this cluster cannot see what the peer has stored.
+    /// Checks for a known problem in replicating `self.called` to `peer`. That is the service which
+    /// the peer asks for, before any routing. If there is no such problem, the step's finding is
+    /// `Unknown`, because this cluster cannot see what the peer has stored.
     pub(super) fn peer_import_step(&self, peer: &PeerName) -> Step {
         let name = short_name(&self.called);
         match self.find_problem(|subject| is_resource_for(subject, &self.called)) {

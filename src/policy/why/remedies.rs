@@ -37,6 +37,7 @@ impl DiagnosisInputs {
         let issue = |name: &str| format!("peering token {name} > TOKEN_FILE");
         let redeem = |name: &str| format!("peering establish {name} TOKEN_FILE");
         let local_name = self.datacenter.as_str();
+        // Only a dialer's status lists the peer's addresses.
         let is_dialer = self
             .peering
             .as_ref()

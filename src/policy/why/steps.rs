@@ -33,6 +33,7 @@ impl DiagnosisInputs {
                 self.peer_export_step(peer),
                 self.local_import_step(peer),
                 self.peer_instances_step(peer),
+                // Routing also fails without the peer's trust bundle, which `trust_step` reports.
                 self.peer_gateway_step(peer, routing_error.filter(|_| self.bundle.is_some())),
                 self.trust_step(peer),
             ],
@@ -234,7 +235,8 @@ impl DiagnosisInputs {
     }
 
     /// Checks that `peer` advertises a healthy gateway for the destination, and that routing can
-    /// use that gateway.
+    /// use that gateway. If the peer has a healthy gateway, a transient `routing_error` is taken to
+    /// mean that the call needs a local gateway too, and that there is none.
     fn peer_gateway_step(&self, peer: &PeerName, routing_error: Option<&Error>) -> Step {
         let name = short_name(&self.destination);
         let start_gateway = self.run_in_peer(peer, "gateway --address HOST:PORT");

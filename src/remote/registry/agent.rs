@@ -27,7 +27,8 @@ pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) struct Agent<'a> {
     backend: &'a RemoteBackend,
     tenancy: &'a Tenancy,
-    /// The client's generation that selects the server, or `None` to fail over between servers.
+    /// The HTTP client's failover count, which selects the one server that gets the requests, or
+    /// `None` to fail over between servers.
     generation: Option<usize>,
 }
 
@@ -89,7 +90,7 @@ impl<'a> Agent<'a> {
             self.update_check(check).await?;
         }
         if let Some(liveness_check) = liveness_check {
-            // The empty string is the default check ID, which a liveness check does not need.
+            // `""` is the fallback for a definition without an ID. A liveness check always has one.
             self.update_check(&liveness_check.to_check("", &instance.service.id)?)
                 .await?;
         }

@@ -1,4 +1,5 @@
-//! The desired state of each listener of this process.
+//! What the catalog should say about each *listener*, which is a port on which this process accepts
+//! mesh traffic.
 //!
 //! A change is recorded here before anything is sent, and the listener's [`Reconciler`] does the
 //! sending. A change is therefore not lost if a request fails, or if the caller stops waiting.

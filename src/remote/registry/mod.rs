@@ -1,10 +1,11 @@
-//! Registers instances and their checks with the agent.
+//! Registers instances and their checks through the `/v1/agent` API. *The agent* here is whichever
+//! server or agent the `Remote` is using, which changes when the `Remote` fails over.
 //!
 //! An ordinary instance is written once. An instance that stands for a *listener*, which is a port
 //! on which this process accepts mesh traffic, is kept up to date instead:
 //!
 //! - [`heartbeats`] remembers what the catalog should say about each listener.
-//! - [`reconciler`] is the task that makes the catalog say so, on whichever server is current.
+//! - [`reconciler`] is the task that makes the catalog say so, through the current agent.
 //! - [`agent`] has the requests that both kinds of instance need.
 
 mod agent;

@@ -151,8 +151,8 @@ impl Reconciler {
             };
             let heartbeat_at = Instant::now() + delay;
             if outcome.is_ok() && self.registrations != registrations {
-                // An outdated copy may be passing, so try to remove it before the caller is told
-                // that a failing check has been stored. `clean_up` retries a failure.
+                // An outdated copy may still be passing, so try to remove it before `reports` says
+                // that a failing check has been stored. If the removal fails, `clean_up` retries.
                 _ = self.remove_from_catalog().await;
                 cleanup = CleanupSchedule::new();
             }
@@ -392,7 +392,8 @@ impl Reconciler {
     }
 }
 
-/// When to try again to remove outdated copies. It outlives the heartbeats that interrupt the wait.
+/// When to try again to remove outdated copies. Each heartbeat cancels `clean_up`, so the schedule
+/// is kept outside that future, where a heartbeat does not reset the backoff.
 struct CleanupSchedule {
     due: Instant,
     backoff: Backoff,

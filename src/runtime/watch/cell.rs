@@ -183,7 +183,8 @@ impl<T: Send + Sync + 'static> Cell<T> {
     /// refreshes the dependents before returning.
     pub(super) fn update(self: &Arc<Self>, compute_next: impl FnOnce(&T) -> Option<T>) {
         // The function that computes a watch may not write to a cell that the watch depends on.
-        // Panic before anything is stored, so that no change is left half propagated.
+        // Panic before anything is stored, so that no change is left half propagated. A thread that
+        // holds no cell's write lock is not computing a watch, so it skips the search.
         assert!(
             !(write_lock::holds_any() && self.dependents.any_computing_on_this_thread()),
             "{REENTRY_MESSAGE}"

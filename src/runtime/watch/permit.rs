@@ -33,9 +33,9 @@ struct PermitInner {
     hook: Mutex<Option<RevocationHook>>,
 }
 
-/// The cell whose value a permit checks. Dropping this wrapper notifies the cell that the permit is
-/// gone. The cell can then remove dead permits from its list of dependents after a burst of
-/// connections, even if its value never changes.
+/// The cell (a watch's shared state) whose value a permit checks. Dropping this wrapper notifies
+/// the cell that the permit is gone, so that the cell can prune its list of dependents. Otherwise a
+/// burst of connections would leave dead permits in that list until the value next changed.
 struct CheckedCell<T>(Arc<Cell<T>>);
 
 impl<T: Send + Sync + 'static> Watch<T> {

@@ -1,5 +1,6 @@
-//! Records that the backend of a source refuses this process's credentials. A *source* is a value
-//! that a publisher writes, as opposed to a value that is derived from other watches.
+//! Records that a source is *refused*: the system that supplies it, such as a remote control plane,
+//! rejects this process's credentials. A *source* is a value that a publisher writes, as opposed to
+//! a value that is derived from other watches.
 //!
 //! Like staleness, a refusal applies to every watch that is derived from the source. Unlike
 //! staleness, a refusal can itself be watched, because the mesh has to react to it.

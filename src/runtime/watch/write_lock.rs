@@ -33,9 +33,9 @@ pub(super) struct WriteGuard<'a> {
 }
 
 impl WriteLock {
-    /// Takes the lock, and panics if this thread already holds it. The derived cell whose function
-    /// tried to take the lock catches and logs the panic, keeps its last value, and reports itself
-    /// as stale.
+    /// Takes the lock, and panics if this thread already holds it. If the panic happens while a
+    /// derived cell is being computed, that cell catches and logs the panic, keeps its last value,
+    /// and reports itself as stale.
     pub(super) fn lock(&self) -> WriteGuard<'_> {
         assert!(!self.is_held_by_this_thread(), "{REENTRY_MESSAGE}");
         let guard = self.0.lock();

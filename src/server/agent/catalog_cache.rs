@@ -131,7 +131,7 @@ impl CatalogCache {
         let key = LookupKey::new(service, mesh);
         let mut state = self.state.lock();
         if let Some(lookup) = state.lookups.peek(&key).cloned() {
-            // An empty result stays first in line for eviction, however often it is read.
+            // An empty result stays first in line for eviction (see `insert_lookup`).
             if !lookup.instances.is_empty() {
                 state.lookups.promote(&key);
             }

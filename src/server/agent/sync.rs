@@ -24,8 +24,8 @@ use crate::{
 
 /// How often the node's state is sent even if nothing seems to have changed.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(60);
-/// How long a write to this node waits to reach the servers. After that, the write is acknowledged
-/// anyway.
+/// The longest time that the agent delays its response to a local write while it sends the change
+/// to the servers. After that, the write is acknowledged anyway.
 const SYNC_WAIT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The result of the last attempt to send the node's state to the servers.
@@ -196,9 +196,10 @@ impl ServerLink {
             let request = self.node_request(Method::PUT, "node").json(&state)?;
             let response = self.client().send(&request).await?;
             store_failed = response.status.is_server_error();
-            // While the store refuses the write, the other servers cannot read the state from the
-            // store, so send it to each of them. They then serve its failing checks from memory.
-            // Send it once more after the store has recovered, so that they stop doing so.
+            // While the servers' shared store refuses the write, only the server that was asked
+            // knows the new state. So send the state to every server, which then serves this node's
+            // failing checks from memory. Send it once more after the store has recovered, so that
+            // the servers stop doing so.
             if (store_failed || previous.store_failed) && self.client().server_count() > 1 {
                 self.client()
                     .broadcast(&request.timeout(ATTEMPT_TIMEOUT))

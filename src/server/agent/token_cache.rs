@@ -29,8 +29,8 @@ use crate::{
 };
 
 const MAX_CLIENT_TOKENS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-/// An offline agent accepts a client's cached token only if a server confirmed it within this time
-/// before the agent went offline. A token that was unused for longer may well have been deleted.
+/// The maximum time between a server's last confirmation of a client's token and the agent going
+/// offline. An offline agent does not accept an older token, which may well have been deleted.
 const UNUSED_TOKEN_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Whose permissions to resolve.

@@ -73,7 +73,7 @@ struct Subscriptions {
     stored: Arc<StoredCatalog>,
     names: Watch<Vec<ServiceKey>>,
     gateways: Watch<Instances>,
-    /// The ordinary instances and the mesh instances of each service.
+    /// For each service, its ordinary instances and the instances that accept mTLS for it.
     services: Mutex<BTreeMap<ServiceKey, [Watch<Instances>; 2]>>,
     /// A number that rises whenever the set of services to watch may have changed.
     names_version: Watch<u64>,
@@ -194,9 +194,9 @@ impl Inventory {
 
     /// Returns every instance once, including sidecars and gateways, sorted by node.
     ///
-    /// If a registration in the store has the same key as a host's instance, this lists the host's.
-    /// Otherwise a token with no access to the host's service could hide that service's instance,
-    /// by registering another service under the same key.
+    /// If a registration in the store has the same key as an instance that the host program
+    /// supplies, only the host program's instance is listed. Without this rule, a token with no
+    /// access to that instance could hide it, by registering another service under the same key.
     pub(crate) fn instances(&self) -> Instances {
         let subscriptions = &self.subscriptions;
         let mut lists = vec![subscriptions.gateways.get()];

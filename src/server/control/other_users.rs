@@ -1,5 +1,6 @@
-//! Protects the mesh's instances from other local users, on a server that has a durable store and
-//! no ACLs. The *owners* of such a server are root and the user that it runs as.
+//! Protects the registrations of proxies, gateways and Connect-native services, on a server that
+//! has a durable store and no ACLs. Only the server's *owners* may change them: the Unix user
+//! `root`, and the user that runs the server.
 //!
 //! [`Authorizer::write_on_node`] checks each instance that a write replaces. Some changes affect
 //! every instance on a node without writing those instances, and need the check in this file.

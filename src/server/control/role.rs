@@ -64,7 +64,8 @@ impl ControlPlane {
     }
 
     /// Returns the inventory of `scope`, or `None` if the store's tables hold all that `authorizer`
-    /// may see there. An inventory outlives the request, so a token without access opens none.
+    /// may see there. An inventory keeps watching every service after the request has ended, so
+    /// none is opened for a token that may see nothing in `scope`.
     pub(super) async fn inventory(
         &self,
         scope: Scope,
@@ -203,6 +204,7 @@ impl NodeRole for ControlPlane {
 
     fn read<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         match &self.acls {
+            // A route without a rule needs no token, so it has no permissions to lose.
             Some(acls) if request.rule.is_some() => {
                 Box::pin(self.read_with_current_permissions(acls, request))
             }

@@ -64,6 +64,7 @@ pub(crate) async fn config_entries(
 /// was seeded, and leaves that entry as it is.
 async fn seed_once(cluster: &Cluster, entries: &[ConfigEntry], has_run_before: bool) -> Result<()> {
     let replica = &cluster.inner.stored.replica;
+    // This transaction only reads: it uses `write` to get a `Writer`, which can read any record.
     let seeded_ids = replica
         .write(|writer| writer.get::<BTreeSet<String>>(SEEDED_KEY))
         .await?;

@@ -73,7 +73,7 @@ async fn start(
     // this name, and clients should find the port closed during that time.
     inner.election.claim_node_name(&name).await?;
     let replica = inner.stored.replica.clone();
-    // Without ACLs, a server whose store is durable lets only root and the user that it runs as get
+    // With a durable store and no ACLs, only the Unix user root and the server's own user may get
     // private keys or change who has access.
     let is_owner_only =
         settings.acl.is_none() && !settings.allow_remote && replica.store.is_durable();
@@ -114,9 +114,9 @@ async fn start(
         .metrics()
         .with_collector(move |encoder| metrics_members.encode_metrics(encoder));
     let customized = inner.customized;
-    // Inventories list a whole catalog when the store's table may not hold all of it. They are
-    // needed if the host program has customized `Catalog`. They are also needed with its own
-    // `Peerings`, because imported services are then looked up in the local catalog.
+    // Some routes list the whole catalog, and normally read the store's tables to do so. Those
+    // tables may lack services if the host program has customized `Catalog`, or imports if it has
+    // customized `Peerings`. The routes then read an *inventory*, which watches every service.
     let inventories = (customized.catalog || customized.peerings).then(|| {
         let served = cluster.catalog_part().clone();
         Inventories::start(served, catalog.clone(), &lifecycle)

@@ -42,8 +42,8 @@ impl ConnectionLimiter {
     /// are rejected or evicted.
     pub(crate) fn new(port: &'static str, limits: &Limits, shed: &ShedCounter) -> Arc<Self> {
         let capacity = Capacity::new(port, limits, shed);
-        // Start evicting at seven eighths of `max_connections`, or of a quarter of the process's
-        // file descriptors if that is lower.
+        // One port should use at most a quarter of the process's file descriptors. Eviction starts
+        // at seven eighths of the resulting limit.
         let max_connections = limits.max_connections.min(open_file_limit() / 4);
         Arc::new(Self {
             capacity,

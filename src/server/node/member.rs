@@ -12,6 +12,8 @@ pub(crate) struct Member {
     pub(crate) name: String,
     pub(crate) partition: Partition,
     pub(crate) address: String,
+    /// The port of the member's HTTP API, except that a server's stored record has its peering
+    /// port, if there is one.
     pub(crate) port: u16,
     pub(crate) version: String,
     /// The ID that an agent keeps in its data directory. `None` for a server.

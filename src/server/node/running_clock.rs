@@ -28,9 +28,9 @@ pub(crate) type Uptime = Duration;
 struct Reading {
     uptime: Uptime,
     read_at: Instant,
-    /// The same moment as `read_at`, but on the system's clock instead of tokio's. A gap counts as
-    /// a pause only if both clocks show it, so a test that advances tokio's clock also advances
-    /// this clock.
+    /// The same moment as `read_at`, but on the operating system's monotonic clock instead of
+    /// tokio's. A gap counts as a pause only if both show it. When a test advances only tokio's
+    /// clock, the jump is therefore added to `uptime`.
     system_read_at: std::time::Instant,
 }
 

@@ -19,10 +19,10 @@ use crate::{
 /// stops when this value is dropped.
 ///
 /// A server listens beyond loopback only if it has TLS, and also either [ACLs](ServerBuilder::acl)
-/// or client certificates. If it has neither ACLs nor client certificates, and its cluster's store
-/// is [durable](crate::parts::Store::is_durable), then only root and the user that the server runs
-/// as may get private keys or change who has access. The server rejects requests that another
-/// site's web page could make a browser send.
+/// or client certificates. A server with neither still protects a cluster whose store is
+/// [durable](crate::parts::Store::is_durable): only the Unix user `root` and the user that runs the
+/// server may get private keys or change who has access. The server also rejects cross-site
+/// requests from browsers.
 ///
 /// If your program has given the cluster its own [`parts`](crate::parts), the server serves those:
 /// other processes discover your catalog's services, and obey your intentions and exports. An
@@ -207,7 +207,7 @@ impl ServerBuilder {
 
     /// Sets config entries and service definitions to write before the first request is served.
     ///
-    /// An entry or service that already exists is left unchanged. Each config entry is written at
+    /// An entry or service that already exists is left unchanged. Each config entry is loaded at
     /// most once in the life of the store, so a restart does not undo a later change or deletion.
     pub fn load(mut self, files: Files) -> Self {
         self.settings.files = files;

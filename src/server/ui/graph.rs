@@ -35,9 +35,9 @@ pub(crate) struct Graph {
     pub(super) namespaces: Vec<GraphItem>,
     pub(super) nodes: Vec<GraphNode>,
     pub(super) edges: Vec<GraphEdge>,
-    /// The number of services that were left out because the graph is full.
+    /// The number of services that were left out because of the limit on the graph's size.
     omitted_nodes: usize,
-    /// The number of edges that were left out because the graph is full.
+    /// The number of edges that were left out because of the limit on the graph's size.
     omitted_edges: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) layout: Option<Arc<Layout>>,

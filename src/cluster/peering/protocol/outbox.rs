@@ -1,7 +1,8 @@
 //! The resources that a peer should have, and which of them still need to be sent. No I/O.
 //!
 //! A *resource* is one unit of data on a peering stream: the trust bundle, the servers' addresses,
-//! the list of exported services, or the instances of one service.
+//! the list of exported services, or the instances of one service. An exported service can also
+//! have a *sidecar resource*, `<name>-sidecar-proxy`, which tells the peer where to send its calls.
 //!
 //! The outbox holds only the latest value of each resource. While the peer is slow to read, each
 //! change replaces the previous one, so the outbox does not grow with the number of changes.
@@ -142,7 +143,7 @@ mod tests {
         })
     }
 
-    /// Sends everything that is queued, as a session would, and returns each `name=payload`.
+    /// Sends everything that is queued, as a peering stream would, and returns each `name=payload`.
     fn drain(outbox: &mut Outbox, subscribed: &[ResourceType]) -> Vec<String> {
         let mut sent = Vec::new();
         while let Some((id, resource)) = outbox.next(|kind| subscribed.contains(&kind)) {

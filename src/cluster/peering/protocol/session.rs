@@ -173,8 +173,8 @@ impl Session {
         self.outbox.upsert(id, resource);
     }
 
-    /// Stops exporting a service and its sidecar resource, and clears their problems from the
-    /// report.
+    /// Stops exporting a service, and clears its problems from `report`. A service is sent as two
+    /// resources: `service`, and `sidecar`, whose name ends in `-sidecar-proxy`.
     pub(crate) fn withdraw(&mut self, service: &ResourceId, sidecar: &ResourceId) {
         self.outbox.withdraw(service, sidecar);
         for id in [service, sidecar] {

@@ -158,8 +158,8 @@ impl PeeringTable {
     pub(crate) fn watch_statuses(&self, partition: &Partition) -> Watch<Vec<Peering>> {
         let mut batch = Batch::default();
         let PeeringTableState { rows, statuses, .. } = &mut *self.state.lock();
-        // Most messages update the timestamps without notifying watchers, so the cached value may
-        // be out of date.
+        // Most messages on a peering stream update the activity's timestamps without notifying
+        // watchers, so the cached statuses may be out of date.
         statuses.refresh(partition, &mut batch, || rows.statuses(partition));
         statuses.watch(partition.clone(), &self.freshness, || {
             rows.statuses(partition)

@@ -302,8 +302,8 @@ impl PeerStreamHandler {
             .ok_or_else(no_such_peering)?;
         let already_connected =
             || Status::unknown("a stream is already connected for this peering");
-        // A new token supersedes a connected stream. That stream is about to end because the epoch
-        // has changed, so wait for its lock rather than refusing the new stream.
+        // The first stream from a new token raises the record's `epoch`, which ends any stream that
+        // is still connected. In that case, wait for the old stream's lock instead of refusing.
         if connected && !is_new_token {
             return Err(already_connected());
         }
@@ -312,7 +312,7 @@ impl PeerStreamHandler {
             .map_err(|_| already_connected())?;
         Ok(Some(PeeringStream::new(
             Importer::new(&self.context, &key, &record),
-            // Only a dialer passes the peer ID from its token, so `None` makes this the acceptor.
+            // A dialer passes its token's peer ID here. `None` selects the acceptor's role.
             None,
             stream_guard,
         )))

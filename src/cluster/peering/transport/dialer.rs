@@ -113,7 +113,7 @@ pub(crate) async fn exchange_secret(
     if !gateways.is_empty() {
         match exchange_with_retries(context, config, &gateways, DialPolicy::Local).await {
             // The connection went to our own gateway, so its address does not show whether the peer
-            // is local. Use the token's addresses instead.
+            // is on this machine. Judge that from the token's addresses instead.
             Ok(exchanged) => {
                 return Ok(ExchangedSecret {
                     over_loopback: config.addresses.iter().all(HostPort::is_loopback),
@@ -350,7 +350,8 @@ async fn connect_staggered(
     Err(last_error)
 }
 
-/// Opens the peering stream on `connection`, and runs it until it ends.
+/// Opens the peering stream on `connection`, and runs it until it ends. By now `config.secret` is
+/// the stream secret, which replaced the token's secret after the exchange.
 async fn run_stream(
     mut connection: AcceptorConnection,
     importer: Importer,

@@ -2,10 +2,11 @@
 //! that the stream can move to another server. Consul's heartbeats and HTTP/2 pings would take most
 //! of a minute.
 //!
-//! A cluster whose servers share a store adds a header to its side of the peering stream's RPC, and
-//! then sends a heartbeat every second. A receiver that sees the header fails the stream after five
-//! seconds of silence. Any received bytes reset that timer, not only whole messages, because one
-//! message can take minutes on a slow link.
+//! Only a cluster whose servers share a store has another server to move to. Such a cluster adds a
+//! header to its request or response in the peering stream's RPC, and then sends a heartbeat every
+//! second. A receiver that sees the header fails the stream after five seconds of silence. Any
+//! received bytes reset that timer, not only whole messages, because one message can take minutes
+//! on a slow link.
 
 use std::{
     pin::Pin,

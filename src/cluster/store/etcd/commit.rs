@@ -1,5 +1,6 @@
 //! Commits a [`Transaction`] to etcd, together with the rollback check and the marker update that
-//! accompany every write. [`Keys`](super::keys::Keys) explains the marker.
+//! accompany every write. [`Keys`](super::keys::Keys) explains the marker. A *rollback* means that
+//! etcd has lost committed writes, as it does when it is restored from a backup.
 
 use prost::Message;
 

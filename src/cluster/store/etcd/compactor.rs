@@ -1,8 +1,8 @@
 //! Compacts etcd's history. With its default flags, etcd keeps every revision until it is full.
 //!
 //! A compaction also drops the history of the other programs that use the same etcd. For their
-//! sake, the store keeps the last five minutes of history, as Kubernetes does. It keeps less only
-//! if its own writes are enough to threaten etcd's quota.
+//! sake, the compactor keeps the last five minutes of history, as Kubernetes does. It keeps less
+//! only if this server's writes are enough to threaten etcd's storage quota.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 

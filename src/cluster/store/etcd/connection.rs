@@ -73,8 +73,7 @@ pub(super) struct EtcdConnection {
     /// This lock is held while a new token is requested. etcd's password check is deliberately
     /// slow, so concurrent requests that need a new token share a single authentication.
     auth_lock: tokio::sync::Mutex<()>,
-    /// This token is cancelled when the connection has closed, or a request has failed in the
-    /// transport.
+    /// Signals that the connection has closed, or that a request has failed in the transport.
     broken: CancellationToken,
     _tasks: StopOnDrop,
 }
@@ -136,8 +135,8 @@ impl EtcdConnection {
             None => Either::Left(socket),
         };
         let (tasks, stop_on_drop) = Lifecycle::new(Some(parent));
-        // Keep-alive pings stay off: etcd disconnects a client that pings often enough to detect a
-        // failure quickly.
+        // Keep-alive pings stay off. Only frequent pings would detect a failure quickly, and etcd
+        // disconnects a client that pings that often.
         let mut builder = http2::Builder::new(tasks.clone());
         builder
             .initial_stream_window_size(STREAM_WINDOW_BYTES)

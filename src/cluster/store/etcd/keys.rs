@@ -15,9 +15,12 @@ use crate::{
 /// The prefix under which the store's keys are kept in etcd.
 ///
 /// No store key is empty, so the bare prefix is free for use as the *marker* key. Every write also
-/// sets the marker, and readers never see it. The marker has two uses. Its version counts the
-/// writes, so a version that falls reveals a rollback. Setting it also produces a watch event,
-/// which advances the change feed.
+/// sets the marker, unless its transaction has no room for another operation. Readers of the store
+/// never see the marker.
+///
+/// The marker has two uses. Its etcd version counts the writes, so a version that falls reveals
+/// that etcd has been rolled back. Setting it also produces a watch event, which advances the
+/// change feed.
 #[derive(Clone)]
 pub(super) struct Keys {
     prefix: Bytes,
@@ -98,8 +101,8 @@ impl Keys {
         let compare = conditions.map(|Condition::WrittenAt { key, revision }| {
             written_at_condition(self.etcd_key(key), revision.cast_signed())
         });
-        // A member would evaluate a transaction without operations against its own copy, however
-        // stale. Adding a read makes the transaction linearizable.
+        // If a transaction has no operations, an etcd member evaluates it against the member's own
+        // copy, however stale. Adding a read makes the transaction linearizable.
         let read = transaction
             .operations
             .is_empty()
@@ -158,8 +161,8 @@ impl Keys {
         let key = self.etcd_key(operation.key());
         match operation {
             Operation::Put { value, lease, .. } => {
-                // To etcd, lease 0 means no lease. A put under lease 0 must fail instead, so send
-                // an ID that etcd never grants.
+                // `Some(0)` names a lease that was never granted, so the put must fail. But etcd
+                // takes 0 to mean no lease, so send -1, an ID that etcd never grants.
                 let lease =
                     lease.map_or(0, |lease| if lease == 0 { -1 } else { lease.cast_signed() });
                 Request::Put(pb::PutRequest {

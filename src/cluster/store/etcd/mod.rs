@@ -69,7 +69,8 @@ mod pb {
 /// take effect. A write that fails as `Unavailable` has had no effect.
 ///
 /// The store [compacts](EtcdBuilder::without_compaction) etcd's history. Once the store finds that
-/// etcd has lost committed writes, as after a restore from a backup, every read and write fails.
+/// etcd has lost committed writes, as after a restore from a backup, every read and write fails
+/// for the rest of this `EtcdStore`'s life.
 ///
 /// ```no_run
 /// # #[tokio::main] async fn main() -> meshpact::Result<()> {

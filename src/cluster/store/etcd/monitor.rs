@@ -22,7 +22,8 @@ use crate::runtime::{
 };
 
 const PROBE_INTERVAL: Duration = Duration::from_millis(300);
-/// A member that takes longer than this to respond to a probe gets no more requests.
+/// A member that takes longer than this to respond to a probe gets no requests until it has passed
+/// a probe again.
 const SLOW_PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The time limit for connecting, and for a probe. If a probe exceeds this limit, the connection
 /// itself may be at fault, so the monitor opens a new connection.
@@ -61,8 +62,8 @@ impl Monitor {
         }
     }
 
-    /// Probes the member and reports each result. Returns once the connection is unusable, with the
-    /// error that says why.
+    /// Probes the member and reports each result, which on success is the ID of its etcd cluster.
+    /// Returns once the connection is unusable, with the error that says why.
     async fn keep_probing(&self, connection: Arc<EtcdConnection>, backoff: &mut Backoff) -> Error {
         let report = |health| {
             self.members

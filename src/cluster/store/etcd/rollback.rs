@@ -2,8 +2,8 @@
 //! a backup.
 //!
 //! etcd's revision cannot reveal a rollback, because a restore can bump the revision and other
-//! users' writes raise it. So each of our writes also sets the marker key (see [`Keys`]), and etcd
-//! counts those writes in the marker's version.
+//! users' writes raise it. So each of our writes also sets a *marker* key, which is the store's
+//! bare key prefix (see [`Keys`]). etcd counts those writes in the marker's version.
 
 use std::sync::{Arc, OnceLock};
 

@@ -88,9 +88,9 @@ impl Watcher {
         let create = pb::WatchCreateRequest {
             key: self.keys.prefix().clone(),
             range_end: self.keys.end(),
-            // Start at `position`, although that revision has already been sent. etcd accepts a
-            // watch from the exact revision at which it compacted, but has forgotten that
-            // revision's deletions, so starting at the next revision could miss them.
+            // Start at `position`, although that revision has already been sent. If etcd had
+            // compacted at exactly `position + 1`, it would accept a watch from there but omit that
+            // revision's deletions. A watch from `position` reports the compaction instead.
             start_revision: self.position.max(1).cast_signed(),
         };
         let request = stream::iter([pb::WatchRequest {

@@ -164,10 +164,10 @@ impl Dispatcher {
                     AcceptedConnection::Passthrough(connection) => {
                         let this = self.clone();
                         let drain_guard = self.lifecycle.drain_guard();
-                        // An unauthenticated ClientHello is enough to take a connection slot. Once
-                        // half the slots are in use, treat a new connection as a drain would: close
-                        // it when the next hop has closed its side and the caller is silent. An
-                        // empty `OptionFuture` resolves at once, as if the drain had begun.
+                        // Anyone can hold a connection slot by sending a ClientHello. So once half
+                        // the slots are in use, a new connection runs as if the gateway were
+                        // already draining: it is closed when the next hop has closed its side and
+                        // the caller is silent. An empty `OptionFuture` resolves at once.
                         let is_half_full = self.capacity.in_use() > self.limits.max_connections / 2;
                         let draining = OptionFuture::from((!is_half_full).then_some(draining));
                         // The task need not be spawned on the lifecycle: the route's permit is
@@ -336,6 +336,8 @@ impl Dispatcher {
                 self.relay_upstreams.dial(&target).await
             }
             GatewayRoute::OtherPartition(ServiceKey { partition, .. }) => {
+                // `relay_upstreams` sends any service of another partition to that partition's
+                // gateways, so one name can stand for them all.
                 self.relay_upstreams
                     .dial(&Target::from("mesh-gateway").partition(partition.as_str()))
                     .await

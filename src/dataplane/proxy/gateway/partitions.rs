@@ -23,7 +23,8 @@ pub(super) struct OtherPartitions {
     config: Arc<dyn Config>,
     /// The gateway's partition, as a consumer of exports.
     local_scope: Scope,
-    /// Every partition that can have exports, or `None` if the control plane cannot list them.
+    /// The partitions that have config entries, and so can have exports. It is `None` if `config`
+    /// cannot list them, or if a custom `Exports` supplies exports without any entry.
     partition_list: Option<Watch<Vec<Partition>>>,
     /// The exports of other partitions. A partition is added only if it exports to the gateway's
     /// partition when it is looked up, so clients cannot fill the map with invented names.
@@ -98,8 +99,8 @@ impl OtherPartitions {
                 .audiences(partition)
                 .any(|audience| audience == self.local_scope)
             {
-                // The effective exports also cover the services to which the partition's routing
-                // entries send an exported service's traffic.
+                // A router, splitter or resolver can send an exported service's traffic to other
+                // services. The effective exports cover those services too.
                 let exports =
                     configured::effective_exports(&*self.exports, &*self.config, partition).await?;
                 let mut updated_cache = HashMap::clone(&self.cache.load());

@@ -34,6 +34,8 @@ pub(super) struct PassthroughConnection {
     pub(super) upstream: Box<dyn Socket>,
     pub(super) authorized_route: AuthorizedRoute,
     pub(super) recorder: Option<ConnectionRecorder>,
+    // Until they are dropped, these guards count the connection against the connection limit, keep
+    // its ClientHello in the loop detector, and count it towards its endpoint's load.
     pub(super) _slot: ConnectionPermit,
     pub(super) _loop_guard: RelayedHello,
     pub(super) _load: Option<LoadGuard>,

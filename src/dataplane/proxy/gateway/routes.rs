@@ -377,8 +377,9 @@ impl RoutesView {
             }
             GatewayRoute::OtherPartition(_) => {
                 self.check_trusted_network(connection)?;
-                // Without a list of partitions or a trusted network, any unauthenticated client
-                // could make the gateway look up partitions that do not exist.
+                // Without a `gateway-networks` entry, the check above passes any client. Such a
+                // client could make the gateway look up partitions that do not exist, unless the
+                // gateway can check the name against the list of partitions.
                 let is_safe = self.scope.can_list_partitions || networks.is_some();
                 ensure!(
                     is_safe,
@@ -424,8 +425,8 @@ impl RoutesView {
             Denied,
             "{address} is on no trusted network, so it admits only exports and peering streams"
         );
-        // When a machine connects to one of its own addresses, the source is that same address,
-        // except that every address in 127.0.0.0/8 is reached from 127.0.0.1.
+        // A connection from this machine normally has `address` as its source, which has just
+        // passed. But any address in 127.0.0.0/8 is reached from 127.0.0.1, so accept that source.
         let is_from_this_machine =
             address.to_canonical().is_loopback() && source.to_canonical() == Ipv4Addr::LOCALHOST;
         // Check the source too, because a NAT can forward anyone to a trusted address.

@@ -30,6 +30,7 @@ use crate::{
 pub struct SidecarBuilder {
     mesh: Mesh,
     registration: Watch<Option<Service>>,
+    /// What the sidecar registers when it starts, or `None` if it was registered by someone else.
     own_registration: Option<OwnRegistration>,
     inbound_layers: ProxyService,
     outbound_layers: ProxyService,

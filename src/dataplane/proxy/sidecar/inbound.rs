@@ -27,8 +27,8 @@ use crate::{
     },
 };
 
-/// Serves a sidecar's mesh port. It forwards each request to an HTTP application, and relays bytes
-/// to any other application.
+/// Serves a sidecar's mesh port. If the local application speaks HTTP, the proxy forwards each
+/// request to it. Otherwise the proxy relays the connection's bytes.
 #[derive(Clone)]
 pub(super) struct InboundProxy {
     settings: Watch<InboundSettings>,

@@ -99,9 +99,9 @@ impl SidecarListeners {
     /// the remaining ports and returns one of the errors.
     pub(super) async fn reconcile(&mut self) -> Result<()> {
         let config = self.config.watch().get();
-        // Once the control plane has refused the ACL token for a grace period, the sidecar rejects
-        // every caller, so it closes its inbound port. The closed port fails the sidecar's TCP
-        // health check, and callers move to other instances.
+        // Once the control plane has refused the ACL token for `refusals::GRACE_PERIOD`, the
+        // sidecar rejects every caller, so it closes its inbound port. The closed port fails the
+        // sidecar's TCP health check, and callers move to other instances.
         let admits_callers = self.token_status.get().ensure_not_locked_out().is_ok();
         let ports = config.ports.iter().map(|(address, port)| ListenerKey {
             address: address.clone(),

@@ -1,10 +1,10 @@
 //! The sidecar proxy: a workload with local listeners that follow its service registration.
 //!
-//! This file, `builder` and `definition` have the public API.
+//! The public API is in this file, in `builder` and in `definition`.
 //!
-//! `config` parses the registration, and `listeners`
-//! opens and closes ports to match it. `inbound` serves the mesh port, on which other services
-//! connect with mTLS, and `upstream` serves the local port of each upstream.
+//! `config` parses the registration, and `listeners` opens and closes ports to match it. `inbound`
+//! serves the mesh port, on which other services connect with mTLS, and `upstream` serves the local
+//! port of each upstream.
 
 pub(crate) mod builder;
 mod config;

@@ -1,7 +1,7 @@
 //! A workload's listening socket, and its registration in the catalog.
 //!
-//! `builder` has the optional settings, such as a `readiness` that follows the application. `serve`
-//! serves HTTP on a listener, and shuts down gracefully.
+//! `builder` has the optional settings, and `readiness` lets the application report whether it is
+//! ready for calls. `serve` serves HTTP on a listener, and shuts down gracefully.
 
 pub(crate) mod builder;
 pub(crate) mod readiness;

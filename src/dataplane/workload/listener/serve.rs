@@ -130,9 +130,9 @@ impl Listener {
 }
 
 impl Serve {
-    /// Shuts down when `signal` completes. The listener is then deregistered and closed, its clients
-    /// are asked to go elsewhere, and the requests in progress finish. The workload itself keeps
-    /// running, so those requests can still call other services.
+    /// Shuts down when `signal` completes. The listener is then deregistered and closed, its
+    /// connections accept no more requests, and the requests in progress finish. The workload
+    /// itself keeps running, so those requests can still call other services.
     pub fn with_graceful_shutdown(
         mut self,
         signal: impl Future<Output = ()> + Send + 'static,

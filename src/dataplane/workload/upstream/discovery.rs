@@ -57,8 +57,8 @@ impl CompiledUpstream {
         if matches!(progress(&value), Discovery::Complete) {
             return Ok(value);
         }
-        // A cloned watch treats every earlier change as unseen, so no change since the read above
-        // can be missed.
+        // The table's own handle never marks a change as seen, and a clone inherits that state. So
+        // no change since the read above can be missed.
         let mut changes = self.table().progress.clone();
         // The grace period starts again whenever the peer is found to be still sending the service.
         let mut grace_start = self.first_used;

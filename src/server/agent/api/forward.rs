@@ -165,7 +165,7 @@ async fn read_from_cache(offline_routes: &mut Router, head: &Parts) -> Option<Re
     (response.status() != StatusCode::NOT_FOUND).then_some(response)
 }
 
-/// Forwards a read, and fails only after it has failed once for each server.
+/// Forwards a read. A read is safe to repeat, so it gets as many attempts as there are servers.
 async fn forward_read(api: &AgentApi, head: &Parts, params: &Params) -> Result<Response> {
     let client = api.link.client();
     let mut untried_servers = client.server_count();
@@ -175,9 +175,9 @@ async fn forward_read(api: &AgentApi, head: &Parts, params: &Params) -> Result<R
         let sending = client.dispatch(MAX_WAIT + RESPONSE_TIMEOUT, || {
             Some(build_request(api, head, Body::empty()))
         });
-        // A server that hangs would hold a blocking query for its whole wait, so start again when
-        // another request fails over. This call to `dispatch` can also cause a failover itself. The
-        // grace period lets it finish in that case.
+        // A server that hangs would hold a blocking query for its whole wait, so restart this
+        // read whenever the client switches to another server. If `sending` itself caused the
+        // switch, it is already using the new server, and the grace period gives it time to finish.
         let server_abandoned = async {
             failover.await;
             tokio::time::sleep(FAILOVER_GRACE_PERIOD).await;

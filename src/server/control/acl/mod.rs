@@ -212,8 +212,8 @@ impl Acls {
             .unwrap_or_default()
     }
 
-    /// Returns the cluster-wide DNS token, if there is a valid one. A node uses it for DNS queries
-    /// when it has neither a DNS token nor a default token.
+    /// Returns the cluster-wide DNS token, if an earlier release has stored one that is still
+    /// valid. A node uses it for DNS queries when it has neither a DNS token nor a default token.
     pub(super) fn cluster_dns_token(&self) -> Option<Secret> {
         let state = self.table.state();
         state

@@ -200,7 +200,8 @@ impl AclTable {
         let AclState {
             version, watchers, ..
         } = &mut *self.0.lock();
-        // There is one topic, `()`. Nothing else holds its `Freshness`, so it is not marked stale.
+        // The only topic is `()`. `Arc::default()` is a new `Freshness` that nothing else holds, so
+        // the watch is never marked as stale.
         watchers.watch((), &Arc::default(), || *version)
     }
 }

@@ -155,8 +155,11 @@ pub(crate) async fn services(api: ServerApi, params: Params) -> Reply {
     .await
 }
 
-/// Returns whether the peer of `scope` exists. If the client already knows that it does not, first
-/// waits for it as a blocking query does. Nothing stays open after the request.
+/// Returns whether the peer of `scope` exists.
+///
+/// A request whose `?index=` is `UNKNOWN_PEER_INDEX` has already been told that there is no such
+/// peer, so it first waits for the peer to appear, as a blocking query does. Unlike an inventory,
+/// this wait leaves no watch open after the request.
 async fn wait_for_peer(api: &Api, params: &Params, scope: &Scope) -> Result<bool, ErrorResponse> {
     let peer = scope.peer.clone();
     let peerings = api.mesh.peerings().list().await?;

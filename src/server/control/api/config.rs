@@ -74,8 +74,9 @@ pub(crate) async fn read(
     .await
 }
 
-/// Runs a blocking query for entries of `kind`. `render` also gets the sameness groups that a guest
-/// needs. Entries that only route traffic are served even while the `Config` is refused.
+/// Runs a blocking query for entries of `kind`. `render` also gets the sameness groups from
+/// `with_sameness_groups`. While the backend of the `Config` part refuses this server's
+/// credentials, a query for a kind that controls access gets a 403. Other kinds are still served.
 async fn query_entries<T: Clone + Send + Sync + 'static>(
     api: &Api,
     params: &Params,

@@ -1,9 +1,10 @@
 //! The handlers that evaluate intentions for clients, such as proxies, that do not evaluate them
 //! locally.
 //!
-//! They read each watch with `refusal::current`, which fails if the part's backend refuses this
-//! server's credentials. The watch's last value could otherwise allow a caller that has since lost
-//! its access.
+//! A part of the `Mesh` may get its data from another system, which may start to refuse this
+//! server's credentials. A watch then keeps its last value, which could allow a caller that has
+//! since lost its access. The handlers therefore read each watch with `refusal::current`, which
+//! fails in that case.
 
 use serde::Deserialize;
 use serde_json::json;

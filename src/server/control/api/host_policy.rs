@@ -40,9 +40,11 @@ use crate::{
     },
 };
 
-/// The version of a response whose default action is `allow`. The action travels in a header, so it
-/// is made the response's version: a change to it then wakes a blocking query, and the header
-/// always comes from the same policy as the body.
+/// The `version` that marks a response whose default action is `allow`.
+///
+/// The default action is sent in a header, so a change to it leaves the body the same. Recording
+/// the action in `version` makes that change wake a blocking query. It also ensures that the header
+/// and the body come from the same policy.
 const ALLOWS_BY_DEFAULT: ResponseVersion = ResponseVersion::ChangeCounter(1);
 
 /// Runs a blocking query for the intentions of `destinations`, which are keyed by the names in the

@@ -215,6 +215,8 @@ pub(super) async fn matching(api: ServerApi, params: Params) -> Reply {
     ensure_entries_are_enforced(&api)?;
     let authorizer = api.authorizer.clone();
     let render = move |(entries, groups): &(Vec<ConfigEntry>, Vec<ConfigEntry>)| {
+        // A match by destination is not filtered, because a proxy must see every intention that
+        // denies. The route has already required read access to the intentions of each name.
         let visible = entries
             .iter()
             .filter(|entry| !by_source || authorizer.can_see_config_entry(entry.key()));

@@ -124,8 +124,8 @@ async fn read_one(api: &ServerApi, scope: KvScope, key: String, params: &Params)
             ..RenderedResponse::list([KvItem::new(&name, entry)])
         },
         // A missing key has no modify index, so use the change counter as the response's version.
-        // The key may have been created and deleted since the last query, and the client may have
-        // seen it in a listing.
+        // A key that was created and deleted since the last query then counts as a change, which
+        // matters because the client may have seen the key in a listing.
         Err(version) => RenderedResponse {
             version: ResponseVersion::ChangeCounter(*version),
             ..not_found()
@@ -262,8 +262,8 @@ pub(super) async fn transact(api: ServerApi, params: Params, body: JsonBody) -> 
 /// Applies one operation, which the route's rule has already authorised. Responds with `false` if
 /// the operation's condition does not hold.
 async fn apply_single(api: &ServerApi, params: &Params, operation: KvOperation) -> Reply {
-    // The first closure authorizes the operation. The second omits every key from the results,
-    // because only the failures are used here.
+    // The first closure is the ACL check, which has nothing left to refuse. The second omits every
+    // key from the results, because only the failures are used here.
     let failures = api
         .server
         .kv

@@ -2,9 +2,10 @@
 //!
 //! `routes` lists every route with its authorisation rule and its handler, and `rules` defines
 //! those rules. A rule runs before its handler, so a handler only checks what its rule cannot.
-//! `service_selector` parses the service names in intention URLs, `host_policy` presents a host's
-//! own intentions and exports, and `refusal` withholds the policy of a part that is refused. Each
-//! of the other modules holds the handlers for one part of the API.
+//! `service_selector` parses the service names in intention URLs. `host_policy` serves the
+//! intentions and exports of a host program that has replaced those parts. `refusal` responds with
+//! 403 while the backend of such a part rejects this process's credentials. Each of the other
+//! modules holds the handlers for one area of the API.
 
 mod acl;
 pub(crate) mod catalog;
@@ -46,8 +47,9 @@ pub(crate) struct ServerApi {
 }
 
 impl ServerApi {
-    /// Returns the inventory of the request's partition, or `None` if the store's tables hold all
-    /// that the token may see of it.
+    /// Returns the listing of the request's partition in a catalog that the host program has
+    /// replaced or wrapped. Returns `None` if the store's tables are enough: the catalog is the
+    /// built-in one, or the request's token may see nothing in the partition.
     async fn local_inventory(&self) -> Result<Option<Arc<Inventory>>> {
         let scope = Scope::new(self.partition().clone(), None);
         self.server.inventory(scope, &self.authorizer).await

@@ -196,9 +196,10 @@ pub(crate) async fn catalog_snapshot(api: ServerApi, params: Params) -> Reply {
         .into_response())
 }
 
-/// Returns the inventory of the request's partition, followed by those of its `peerings`. The list
-/// leaves out those in which the token may see nothing, and is empty if the store's tables hold
-/// the whole catalog.
+/// Returns the inventory of the request's partition, followed by one for each of the `peerings`
+/// whose imports the token may see. An *inventory* lists a catalog that the host program has
+/// replaced or wrapped. The list is empty if the catalog is the built-in one, or if the token may
+/// see nothing in the partition.
 async fn open_inventories(api: &ServerApi, peerings: &[Peering]) -> Result<Vec<Arc<Inventory>>> {
     let Some(local) = api.local_inventory().await? else {
         return Ok(Vec::new());

@@ -54,7 +54,8 @@ pub(super) async fn peers(api: ServerApi) -> Reply {
 }
 
 /// Lists the servers in the format of Consul's Raft configuration. The servers do not run Raft
-/// themselves: only etcd's members vote.
+/// themselves, so `Voter` and `ProtocolVersion` are constants. `Formats` lists the store's record
+/// formats that a server can read, and `Format` is the newest that every server can read.
 pub(crate) async fn raft_configuration(api: ServerApi) -> Reply {
     let server_list = api.server.cluster.election.server_list().get();
     let mut servers: Vec<_> = server_list.members.iter().collect();

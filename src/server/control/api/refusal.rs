@@ -1,8 +1,9 @@
-//! Passes on the refusal of a part that controls access.
+//! Responds with 403 while the backend of a part that controls access refuses this server.
 //!
 //! A part marks its watch as refused when its backend no longer accepts this process's credentials.
 //! The last value may then allow callers whose access has been withdrawn. The server responds with
-//! 403 instead of that value, so that other processes lock out as the host's own workloads do.
+//! 403 instead of that value. Proxies in other processes then reject all callers after a grace
+//! period, as the host program's own workloads do.
 
 use std::sync::Arc;
 

@@ -307,8 +307,9 @@ pub(super) fn intention_read(input: &RuleInput<'_>) -> Result<()> {
     }
 }
 
-/// Needs write access to the destination's intentions. The destination behind an ID can change, so
-/// the handler checks the entry that it actually edits.
+/// Needs write access to the destination's intentions. The path ends in `exact` or in an
+/// intention's ID. The destination behind an ID can change, so for an ID the handler checks the
+/// entry that it actually edits.
 pub(super) fn intention_write(input: &RuleInput<'_>) -> Result<()> {
     match input.last_path_param() {
         "exact" => input.require(

@@ -180,8 +180,8 @@ impl Kv {
                 return Ok(Err(failures));
             }
             transaction.finish()?;
-            // A transaction that only deletes one tree is a single store operation that depends on
-            // no keys, so it need not exclude the writes of other servers.
+            // An exclusive transaction with only one verb is a lone `DeleteTree`. That is a single
+            // store operation, whatever keys exist, so it need not exclude other servers' writes.
             self.guard_against_other_servers(writer, needs_exclusive_access && verbs.len() > 1);
             Ok(Ok(results))
         };

@@ -69,8 +69,8 @@ impl Session {
         })
     }
 
-    /// Returns how long the session lasts without a renewal, or `None` if it has no TTL. That is
-    /// twice the TTL, which Consul's clients rely on.
+    /// Returns how long the session lasts without a renewal, which is twice its TTL, as Consul's
+    /// clients expect. Returns `None` if the session has no TTL.
     fn expiry_timeout(&self) -> Option<Duration> {
         self.ttl
             .parse::<Period>()
@@ -212,7 +212,8 @@ impl Kv {
     }
 
     /// Fails if the session's node is missing, or if one of its checks is missing or critical. A
-    /// live server counts as passing the liveness check, even if its node does not have that check.
+    /// live server counts as passing `LIVENESS_CHECK`, which shows whether a node is alive, even if
+    /// the catalog has no such check for that server.
     fn check_node_health(&self, session: &Session) -> Result<()> {
         let is_server = self.members.is_live_server(&session.node);
         let mut check_ids = session
@@ -291,8 +292,8 @@ impl Kv {
                     ..session
                 },
             )?;
-            // This write needs no exclusive access (`false`), but a concurrent write on another
-            // server that does need it must retry.
+            // Make a concurrent transaction on a whole key tree retry, if another server is running
+            // one. `false` means that this write does not itself need the set of keys to be stable.
             self.guard_against_other_servers(writer, false);
             Ok(true)
         };

@@ -16,7 +16,8 @@ pub(super) struct KvTransaction<'w, 'a> {
     pub(super) writer: &'w mut Writer<'a>,
     /// The new entries by key. `None` deletes the key.
     changes: BTreeMap<String, Option<KvRecord>>,
-    /// The prefixes of the deleted trees. An entry in `changes` overrides a deleted tree.
+    /// The prefix of each deleted *tree*, which is the set of keys under one prefix. An entry in
+    /// `changes` overrides a deleted tree.
     cleared_prefixes: BTreeSet<String>,
 }
 
@@ -100,7 +101,8 @@ impl<'w, 'a> KvTransaction<'w, 'a> {
         let covers_no_put_key = |prefix: &&str| !put_keys.iter().any(|key| key.starts_with(prefix));
         // One store transaction cannot both put a key and delete a prefix of that key. So delete
         // the largest subtrees that contain no key that is being put. For example, if `a/bc` is
-        // put while `a/` is cleared, `a/x` is deleted as a subtree, but `a/b` only as a single key.
+        // put while `a/` is cleared, the stored key `a/x` is deleted as a subtree. The stored key
+        // `a/b` is a prefix of `a/bc`, so it is deleted only as a single key.
         let mut subtrees = BTreeSet::new();
         for prefix in &cleared_prefixes {
             let to_delete = writer

@@ -1,4 +1,4 @@
-//! Detects that a member has died, and makes its node critical.
+//! Detects that a member (a server or an agent) has died, and makes its node critical.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -111,6 +111,8 @@ impl Members {
             let dead = members
                 .iter()
                 .filter(|member| outcome.is_err() && self.is_silent(member, LEASE_TTL));
+            // Report the failed probe as a refused write of each critical check. The catalog then
+            // shows that check from memory.
             for member in dead {
                 for partition in self.partitions_of(member) {
                     let node = CheckOwner::node(&partition, &member.name);

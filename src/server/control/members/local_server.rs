@@ -1,4 +1,5 @@
-//! Keeps this server registered, both as a member and in the catalog.
+//! Keeps this server registered, both in the catalog and in the list of *members*, which are the
+//! cluster's servers and agents.
 
 use std::sync::Arc;
 

@@ -62,10 +62,10 @@ impl Members {
             known_servers,
             ..
         } = state;
-        // On a durable cluster without ACLs, only root and the server's own user may change a node
-        // that has mesh instances. Each write below repeats this check. But if the store refuses
-        // writes, those repeats may never run, and `show_unstored_state` would queue an
-        // unauthorised client's removals for later.
+        // With a durable store and no ACLs, only the Unix user root and the server's own user may
+        // change a node that has mesh instances. Each write below repeats this check. But if the
+        // store refuses writes, those repeats may never run, and `show_unstored_state` would queue
+        // an unauthorised client's removals for later.
         require_owner_for_node(authorizer, &self.catalog, partition, &node.name)?;
         node.validate()?;
         ensure!(
@@ -124,8 +124,8 @@ impl Members {
         }
         // While the store refuses writes, the agent sends its failures to each server that it has
         // discovered. A server that it has not discovered would keep showing a failed check as
-        // passing. In that case, revoke the agent's lease, so that every server shows the node as
-        // critical.
+        // passing. If there is such a server, revoke the agent's lease, so that every server shows
+        // the node as critical.
         let agent_knows_all_servers =
             known_servers >= self.election.server_list().get().members.len();
         if is_registered

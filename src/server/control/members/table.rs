@@ -1,4 +1,5 @@
-//! The in-memory index of the member records and their leases.
+//! The in-memory index of the cluster's members, which are its servers and agents, and their
+//! leases.
 //!
 //! ```text
 //! node/<partition>/<name>     the member; kept until the member leaves or is removed

@@ -52,9 +52,10 @@ pub(super) async fn restore(
     // If the snapshot has no ACLs or no CA, keep the cluster's current ACLs or CA. A snapshot
     // without ACLs would otherwise hand the cluster to whoever bootstraps first.
     //
-    // The snapshot has the feature if it contains `marker_key`. The feature's records are under
-    // `prefix`, and every write to them changes `guard_key`. A condition on `guard_key` therefore
-    // makes the restore fail if the kept records change in the meantime.
+    // The first row below is for the ACLs, and the second is for the CA. A row's records are under
+    // `prefix`, and the snapshot has them if it contains `marker_key`. Every write to those records
+    // changes `guard_key`, so a condition on that key makes the restore fail if the kept records
+    // change in the meantime.
     let mut conditions = Vec::new();
     for (marker_key, prefix, guard_key) in [
         ("acl/bootstrap", "acl/", "guard/acl"),
@@ -101,7 +102,8 @@ pub(crate) async fn validate_image(
         let replica = StoredTables::open(store, &lifecycle).await?.replica;
         replica.attach(KvTable::new(&RunningClock::start(&lifecycle)))?;
         MemberTable::open(&replica)?;
-        // Only the loading of the records is tested, so no node name or reset index is needed.
+        // Loading the records needs no node name (`""`), and no index that would permit a second
+        // ACL bootstrap (`None`).
         Acls::open(&replica, datacenter, "", None)?;
         StoredAuthority::open(&replica, datacenter).await.map(drop)
     };

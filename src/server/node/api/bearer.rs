@@ -45,8 +45,8 @@ impl Bearer {
             .or_else(|| header(TOKEN_HEADER).filter(|secret| !secret.is_empty()))
             .or_else(authorization);
         // An agent that has no token for DNS asks the server which permissions DNS queries get, and
-        // marks that request with `?dns`. The request itself must be authorized with the anonymous
-        // token, and not with the server's default token.
+        // marks that request with `?dns`. The request carries no token, so the server's default
+        // token would apply. Setting `agent_default` makes the anonymous token apply instead.
         let agent_default = header(DEFAULT_TOKEN_HEADER)
             .map(Secret::new)
             .or(params.has("dns").then(anonymous_secret));

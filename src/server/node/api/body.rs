@@ -1,4 +1,5 @@
-//! Reads request bodies, with limits that depend on the sender's permissions.
+//! Reads request bodies, with limits that depend on the permissions of the *caller*, which in this
+//! file is the client of the HTTP API.
 
 use std::{sync::Arc, time::Duration};
 

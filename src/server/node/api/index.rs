@@ -12,9 +12,10 @@ pub(crate) enum IndexSource {
     /// The microseconds since the Unix epoch.
     ///
     /// A server uses this source if the host program has replaced or wrapped a part, because such a
-    /// part can change without a write to the store. With `Store`, a client could hold a higher
-    /// index than the next change gets, and would sleep through that change. That could happen
-    /// after the client moved to another server, or after its query left the server's query cache.
+    /// part can change without a write to the store. With `Store`, each such change would push the
+    /// cached query's index further ahead of the store's. If the client then moved to another
+    /// server, or its query left the cache, the client would hold a higher index than the next
+    /// change gets, and would sleep through that change.
     Clock,
 }
 

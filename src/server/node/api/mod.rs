@@ -61,8 +61,9 @@ pub(crate) struct Api {
     pub(crate) authorizer: Authorizer,
     /// The source of the indexes of this request's blocking query.
     pub(crate) index_source: IndexSource,
-    /// The moment since which the client has had its current permissions. A blocking query never
-    /// returns an index that is lower than the index of this moment.
+    /// The moment since which the client has had its current permissions. A change of permissions
+    /// can change a result, so a blocking query returns at least the index of this moment, unless
+    /// the result has its own modify index.
     pub(crate) permissions_since: Moment,
     /// Whether ACLs are on and the request has no token, or a token without permissions. Such
     /// requests have separate limits, so that they cannot crowd out authenticated requests.

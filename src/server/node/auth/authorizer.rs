@@ -35,9 +35,9 @@ pub(crate) struct Authorizer {
     /// For a guest, the services that the request's partition exports to the token's partition,
     /// with their names in lowercase. `None` if there are none.
     exported_services: Option<Arc<BTreeSet<ServiceKey>>>,
-    /// The local user who made the request. This is set only in a durable cluster without ACLs,
-    /// where only root and the user that this process runs as may get private keys or change who
-    /// has access.
+    /// The local user who made the request. This is set only in a cluster that has no ACLs and is
+    /// *durable*, which means that its store survives a restart. There, only the Unix user root and
+    /// the user that this process runs as may get private keys or change who has access.
     pub(super) local_user: Option<LocalUser>,
 }
 
@@ -351,9 +351,9 @@ impl Authorizer {
     /// Commits `plan`, which changes the catalog records of one node, provided that the token may
     /// change every record that the plan overwrites.
     ///
-    /// The route's rule saw the catalog as it was when the request arrived. Checking again inside
-    /// the transaction keeps the request from overwriting a service or check that was registered
-    /// since. `plan` is the function that adds the writes to the transaction.
+    /// The HTTP route's own access check saw the catalog as it was when the request arrived.
+    /// Checking again inside the transaction keeps the request from overwriting a service or check
+    /// that was registered since. `plan` is the function that adds the writes to the transaction.
     pub(crate) async fn write_on_node<T>(
         &self,
         catalog: &StoredCatalog,

@@ -321,8 +321,8 @@ impl EnclosingBlocks {
                 "clients drop a leading /, so leave it out here too"
             );
         }
-        // A resource without namespaces cannot be in a `namespace` block, except for `node` read
-        // rules. Such a rule ignores the block, and applies to the whole partition.
+        // A `namespace` block cannot hold rules for a resource that has no namespaces. The one
+        // exception is a `node` read rule, which then applies to the whole partition.
         let reads_nodes = resource == Resource::Node && level == Level::Read;
         let namespace = match &self.namespace {
             selector if resource.has_namespaces() => selector

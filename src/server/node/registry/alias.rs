@@ -88,6 +88,7 @@ impl LocalRegistry {
         alias: &CheckDefinition,
         dependencies: &mut BTreeSet<OwnerId>,
     ) -> Option<Health> {
+        // An alias that names no service mirrors the node's own checks.
         if alias.alias_service.is_empty() {
             dependencies.insert(None);
             let is_not_node_alias = |check: &&Check| {

@@ -1,8 +1,9 @@
 //! The task that runs the checks of one registry.
 //!
-//! Each check that makes a network request or aliases another node gets a `probe` task. TTL checks
-//! and aliases within this node are evaluated here, whenever their service changes, their alias
-//! target changes, or a deadline passes.
+//! An *alias* is a check that copies the health of its *target*, which is a service or a node. Each
+//! check that makes a network request, or whose target is on another node, gets a `probe` task. TTL
+//! checks and the other aliases are evaluated here, whenever their service changes, their target
+//! changes, or a deadline passes.
 //!
 //! Checks are grouped by *owner*: the service instance that they belong to, or the node itself. An
 //! `OwnerId` is the instance's namespace and ID, or `None` for the node.
@@ -273,8 +274,8 @@ impl Checker {
         }
         let service_id = key.as_ref().map_or("", |key| &key.id);
         for check_id in old.tracked.difference(&new.tracked) {
-            // Keep the state if the check has moved to a service with the same ID in another
-            // namespace.
+            // The key of a check's state has no namespace. If the check has moved to a service with
+            // the same ID in another namespace, it still uses this state, so keep the state.
             if registry
                 .own_node()
                 .check(check_id)

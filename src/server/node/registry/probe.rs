@@ -39,9 +39,9 @@ pub(super) struct Stagger {
 }
 
 impl Stagger {
-    /// The time between the first probes of two checks. A delay is taken modulo the check's
-    /// interval, or modulo `MAX_DELAY` if that is shorter. No common interval is a multiple of this
-    /// step, so the delays that wrap around fall between the earlier ones.
+    /// The time between the first probes of two checks. A check's wait for its first probe wraps
+    /// around at the check's interval, or at `MAX_DELAY` if that is shorter. No usual interval is a
+    /// multiple of `STEP`, so the probes that wrap around fall between the earlier ones.
     const STEP: Duration = Duration::from_millis(37);
     const MAX_DELAY: Duration = Duration::from_secs(5);
 

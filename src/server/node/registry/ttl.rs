@@ -24,10 +24,9 @@ use crate::{
     server::node::{auth::authorizer::Authorizer, running_clock::Uptime},
 };
 
-/// The most times per TTL period that a report's time is stored. A new time is stored only if the
-/// stored one is older than the TTL divided by this number, which limits the writes for a service
-/// that reports often. The cost is that after a restart, a check can expire early by the same
-/// fraction of its TTL.
+/// Limits the writes for a service that reports often. A report's time is stored only if the stored
+/// time is at least `ttl / WRITES_PER_TTL` old. The cost is that after a restart, a check can
+/// expire early by up to that long.
 const WRITES_PER_TTL: u32 = 3;
 
 /// The time of a recent report, by check ID.

@@ -1,8 +1,8 @@
 //! Lays out a large graph by packing services into namespaces, namespaces into clusters, and
 //! clusters onto the page.
 //!
-//! At each level, dagre orders the groups in the direction of the traffic, and the groups then fill
-//! columns in that order.
+//! At each level, the graph layout library dagre orders the groups in the direction of the traffic,
+//! and the groups then fill columns in that order.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,11 +1,12 @@
-//! Lays out a small graph with dagre, which routes the edges around the nodes and leaves room for
-//! the edges' labels.
+//! Lays out a small service graph with dagre, a graph layout library. dagre routes the edges around
+//! the nodes, which here are services, and leaves room for the edges' labels.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{EdgeRoute, EdgeShape, GraphShape, Layout, Size, layered::LayeredGraph};
 
-/// A graph with more nodes than this, or more edges than [`MAX_EDGES`], gets the `packed` layout.
+/// A graph with more nodes than this, or more edges than [`MAX_EDGES`], is laid out by the `packed`
+/// module instead.
 const MAX_NODES: usize = 30;
 const MAX_EDGES: usize = 45;
 /// The most nodes that may have no edge. dagre stacks all such nodes in one column, which would

@@ -22,9 +22,9 @@ use crate::{
     tls::bundle::TrustBundle,
 };
 
-/// The largest encoded instance, trust bundle or address list that is accepted. An empty field
-/// takes two bytes on the wire and a hundred times as much in memory, so the input must be bounded.
-/// Services and service lists can be larger, and are therefore decoded one element at a time.
+/// The largest encoded instance, trust bundle or address list that is accepted. An empty element
+/// of a repeated field takes two bytes on the wire, but can take a hundred times as much in memory.
+/// A whole service or service list may exceed this limit, and so is decoded one element at a time.
 const MAX_DECODE_BYTES: usize = 1 << 20;
 /// The most names that a peer's service list may contain.
 pub(crate) const MAX_SERVICES: usize = 100_000;
