@@ -264,7 +264,7 @@ impl MeshBuilder {
 
     /// Lets the mesh's gateways relay peering streams to the ports that `routes` lists. By default
     /// they relay none.
-    pub fn stream_routes(mut self, routes: impl PeeringStreamRoutes) -> Self {
+    pub fn peering_stream_routes(mut self, routes: impl PeeringStreamRoutes) -> Self {
         self.stream_routes = Some(Arc::new(routes));
         self
     }

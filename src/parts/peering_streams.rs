@@ -12,7 +12,7 @@ use crate::{
 /// A source of the peering ports to which a mesh gateway may relay peering streams.
 ///
 /// Only a backend that peers through mesh gateways needs this trait. Set it with
-/// [`MeshBuilder::stream_routes`](crate::MeshBuilder::stream_routes).
+/// [`MeshBuilder::peering_stream_routes`](crate::MeshBuilder::peering_stream_routes).
 ///
 /// # Errors
 ///

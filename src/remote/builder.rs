@@ -238,7 +238,7 @@ impl RemoteBuilder {
             .keep_alive(stop_on_drop);
         if is_meshpact {
             mesh = mesh
-                .stream_routes(backend.clone())
+                .peering_stream_routes(backend.clone())
                 .traffic_collector(backend.clone());
         }
         if let Some(dns) = self.network.dns {

@@ -94,6 +94,7 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
             .take(self.max_handshakes)
             .collect();
         for (socket, client) in backlog {
+            set_socket_options(&socket);
             self.spawn_handshake(handshake(socket), client);
         }
         drop(self.listener);

@@ -220,7 +220,7 @@ impl ClusterBuilder {
                 root_subscribers = Some(context.clone() as _);
                 let peerings = Arc::new(StoredPeerings(context));
                 let mesh = unpeered.to_builder().peerings(peerings.clone());
-                (mesh.stream_routes(peerings), Some(port))
+                (mesh.peering_stream_routes(peerings), Some(port))
             }
         };
         if let Some(authority) = authority {

@@ -10,8 +10,9 @@
 //!
 //! Numbers are big-endian. Record keys are UTF-8, so they never contain `0xFF`.
 //!
-//! The index of a write is not known until that write commits. So a `create_index` or
-//! `modify_index` of 0 stands for the index of the write that stored the value.
+//! An *index* is the version number that the API reports, such as Consul's `ModifyIndex`. It is
+//! derived from the store's revision, so a write's index is not known until that write commits. A
+//! stored `create_index` or `modify_index` of 0 stands for the index of the write that stored it.
 //!
 //! A payload that is too large for one transaction is split into chunks. The chunks of one payload
 //! form a *set*, whose ID distinguishes them from the chunks of the record's other versions.

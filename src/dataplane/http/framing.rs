@@ -94,12 +94,17 @@ impl Scanner {
             let Some(line_end) = line_end else { return };
             let line = self.line;
             let filled = std::mem::take(&mut self.line_length);
-            self.expecting = self
-                .next_state(line[..filled].trim_ascii_end())
-                .unwrap_or_else(|| {
-                    bytes[line_end] = 0;
-                    Expecting::Nothing
-                });
+            // A line that fills the buffer keeps its padding, so that its length still shows that it
+            // may have been truncated.
+            let line = if filled < MAX_LINE_BYTES {
+                line[..filled].trim_ascii_end()
+            } else {
+                &line
+            };
+            self.expecting = self.next_state(line).unwrap_or_else(|| {
+                bytes[line_end] = 0;
+                Expecting::Nothing
+            });
             bytes = &mut bytes[line_end + 1..];
         }
     }
@@ -245,6 +250,13 @@ mod tests {
             &[CHUNKED],
             "1;a=b\r\nx\r\n0\r\n\r\n"
         )));
+    }
+
+    #[test]
+    fn padding_cannot_hide_the_end_of_a_framing_header() {
+        let padding = " ".repeat(MAX_LINE_BYTES);
+        let header = format!("Transfer-Encoding: chunked{padding}, gzip, chunked\r\n");
+        assert!(is_rejected(&request(&[&header], "")));
     }
 
     #[test]

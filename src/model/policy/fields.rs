@@ -169,8 +169,8 @@ impl Fields {
         self
     }
 
-    /// Like `without_key`, but refuses a key that is not in the map and that `check` rejects. A
-    /// malformed key would otherwise remove nothing, and the caller would not find out.
+    /// Removes `key` from the map at `path`. If the map has no such key, records the error from
+    /// `check`, if any, so that the caller finds out that a malformed key removed nothing.
     pub(super) fn without_checked_key(
         self,
         path: &str,

@@ -79,6 +79,8 @@ impl NodeRole for ServerLink {
     fn write<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         Box::pin(async move {
             let response = request.handle(request.context.api.clone()).await?;
+            // After a change to this node's registrations, wait briefly for the change to be sent
+            // to the servers.
             if request.store_access == StoreAccess::OwnNode && response.status().is_success() {
                 self.wait_for_sync().await;
             }
@@ -92,8 +94,8 @@ impl NodeRole for ServerLink {
         secret: Option<Secret>,
     ) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
-            // Check the secret first. A mistyped secret would make every request without a token
-            // fail.
+            // Check the secret first. The agent uses it for the HTTP requests that carry no token,
+            // or for DNS queries, so a mistyped secret would make all of those fail.
             if let Some(secret) = &secret {
                 self.resolve_token(TokenHolder::Client(secret), Duration::ZERO)
                     .await

@@ -92,6 +92,8 @@ impl ServerLink {
         for _ in 1..client.server_count() {
             match client.send(&request).await {
                 Ok(response) if !response.status.is_server_error() => return Ok(response),
+                // `generation` identifies the server that responded, so that concurrent requests
+                // fail over from it only once.
                 Ok(response) => client.fail_over(response.generation),
                 // After a transport error, `Client::send` has already moved on to the next server.
                 Err(_) => {}
@@ -155,6 +157,7 @@ impl ServerLink {
             "Whether the store accepts this agent's writes.",
         )
         .sample(self.local_catalog.replica.write_failure().get().is_none());
+        // `fingerprint` is `None` while the servers' copy of this node is out of date.
         out.gauge(
             "node_mirrored",
             "Whether the servers accepted this node's last change.",

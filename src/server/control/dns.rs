@@ -15,8 +15,8 @@ pub(crate) struct ClusterDnsSource {
     pub(crate) cluster: Cluster,
     /// `None` if ACLs are off, in which case DNS may see everything.
     pub(crate) acls: Option<Arc<Acls>>,
-    /// The listings of a catalog that the host program supplies, in which further nodes are looked
-    /// up. `None` if the built-in catalog holds every node.
+    /// Lists the nodes of the host program's own `Catalog`. A node that is not in the built-in
+    /// catalog is looked up here. `None` if the built-in catalog holds every node.
     pub(crate) inventories: Option<Arc<Inventories>>,
 }
 

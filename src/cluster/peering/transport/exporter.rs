@@ -27,7 +27,6 @@ use crate::{
     runtime::{
         backoff::Backoff,
         error::{Error, Result},
-        watch::Watch,
     },
     tls::bundle::TrustBundle,
 };
@@ -114,7 +113,9 @@ impl Exporter {
                 .collect()
         });
         let addresses =
-            into_stream(addresses).take(if advertise_addresses { usize::MAX } else { 0 });
+            addresses
+                .into_stream()
+                .take(if advertise_addresses { usize::MAX } else { 0 });
         let trust_domain = local.roots.get().trust_domain().clone();
         Ok(Self {
             context: context.clone(),
@@ -126,14 +127,17 @@ impl Exporter {
             }),
             gateways: gateways.get(),
             events: stream::select_all([
-                into_stream(local.roots.clone())
+                local
+                    .roots
+                    .clone()
+                    .into_stream()
                     .map(ExportEvent::Roots)
                     .boxed(),
                 addresses
                     .map(|advertised| ExportEvent::Addresses(advertised.addresses.clone()))
                     .boxed(),
-                into_stream(gateways).map(ExportEvent::Gateways).boxed(),
-                into_stream(plan).map(ExportEvent::Plan).boxed(),
+                gateways.into_stream().map(ExportEvent::Gateways).boxed(),
+                plan.into_stream().map(ExportEvent::Plan).boxed(),
             ]),
             services: BTreeMap::new(),
             exported_names: Arc::default(),
@@ -306,24 +310,17 @@ fn watch_service(
 /// Returns the current state of `feed` and every later change. The stream never ends.
 fn feed_events(feed: Arc<ServiceFeed>, service: ServiceKey) -> impl Stream<Item = ExportEvent> {
     let key = service.clone();
-    let instances = into_stream(feed.instances.clone())
-        .map(move |resource| ExportEvent::Instances(key.clone(), LazyResource::clone(&resource)));
+    let instances =
+        feed.instances.clone().into_stream().map(move |resource| {
+            ExportEvent::Instances(key.clone(), LazyResource::clone(&resource))
+        });
     // This closure owns the feed, which keeps the feed cached for other streams to share.
-    let in_mesh = into_stream(feed.in_mesh.clone())
+    let in_mesh = feed
+        .in_mesh
+        .clone()
+        .into_stream()
         .map(move |_| ExportEvent::InMesh(service.clone(), *feed.in_mesh.get()));
     stream::select(instances, in_mesh)
-}
-
-/// Returns a stream of the watch's current value, followed by each change.
-fn into_stream<T: Send + Sync + 'static>(watch: Watch<T>) -> impl Stream<Item = Arc<T>> {
-    stream::unfold((watch, true), async |(mut watch, is_first)| {
-        let value = if is_first {
-            watch.wait_for(|_| true).await
-        } else {
-            watch.changed().await
-        };
-        Some((value, (watch, false)))
-    })
 }
 
 /// Returns the subject under which a service's gateway and routing problems are reported. This

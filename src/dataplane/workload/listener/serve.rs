@@ -73,6 +73,8 @@ impl Listener {
 
     async fn serve(mut self, service: impl HttpService, shutdown: Shutdown) {
         let workload = self.workload.clone();
+        // This is the listener's own lifecycle. It drains when the workload's lifecycle does, and
+        // also when the listener is dropped.
         let lifecycle = self.lifecycle.clone();
         let connections = TaskTracker::new();
         let abort = CancellationToken::new();

@@ -207,7 +207,11 @@ pub(super) fn sign(input: &RuleInput<'_>) -> Result<()> {
 /// Needs `peering:read` or a workload's token. A workload needs the trust bundles of peers to
 /// verify its clients.
 pub(super) fn bundles_read(input: &RuleInput<'_>) -> Result<()> {
-    if input.api.authorizer.is_workload(input.api.partition()) {
+    if input
+        .api
+        .authorizer
+        .can_write_any_service(input.api.partition())
+    {
         Ok(())
     } else {
         peering_read(input)

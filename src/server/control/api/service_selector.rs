@@ -18,7 +18,7 @@ pub(super) struct ServiceSelector {
 }
 
 impl ServiceSelector {
-    /// Parses the required query parameter `name`.
+    /// Parses a required query parameter. `name` is the parameter's name, such as `source`.
     pub(crate) fn from_param(params: &Params, name: &str) -> Result<Self> {
         Self::parse(params.required(name)?).at(name)
     }

@@ -57,7 +57,7 @@ impl RuleInput<'_> {
     }
 
     /// Returns the object of type `resource` that has this node's name.
-    fn own_node(&self, resource: Resource) -> AclObject<'_> {
+    fn own_node_object(&self, resource: Resource) -> AclObject<'_> {
         self.all_in_partition(resource)
             .named(&self.api.registries.node.name)
     }
@@ -137,7 +137,7 @@ pub(super) fn metrics_read(request: &RuleInput<'_>) -> Result<()> {
 }
 
 pub(super) fn agent_read(request: &RuleInput<'_>) -> Result<()> {
-    request.require(Read, request.own_node(Resource::Agent))
+    request.require(Read, request.own_node_object(Resource::Agent))
 }
 
 pub(super) fn agent_write(request: &RuleInput<'_>) -> Result<()> {
@@ -158,7 +158,7 @@ fn require_process_access(request: &RuleInput<'_>, level: Level) -> Result<()> {
 }
 
 pub(super) fn own_node_write(request: &RuleInput<'_>) -> Result<()> {
-    request.require(Write, request.own_node(Resource::Node))
+    request.require(Write, request.own_node_object(Resource::Node))
 }
 
 pub(super) fn service_read(request: &RuleInput<'_>) -> Result<()> {
@@ -206,7 +206,7 @@ pub(super) fn register_service(request: &RuleInput<'_>) -> Result<()> {
 }
 
 /// Requires write access to the service of this node that the path names. If there is no such
-/// service, write access to any service is enough.
+/// service, write access to at least one service in the partition is enough.
 pub(super) fn own_service_write(request: &RuleInput<'_>) -> Result<()> {
     match request
         .api
@@ -247,9 +247,16 @@ pub(super) fn register_check(request: &RuleInput<'_>) -> Result<()> {
 /// such check, write access to this node or to any service is enough.
 pub(super) fn own_check_write(request: &RuleInput<'_>) -> Result<()> {
     match request.api.own_node().check(request.last_path_param()) {
-        Some((_, owner)) => request.require_check_write(owner, request.own_node(Resource::Node)),
-        // `is_workload` is true if the token may write at least one service of the partition.
-        None if request.api.authorizer.is_workload(request.api.partition()) => Ok(()),
+        Some((_, owner)) => {
+            request.require_check_write(owner, request.own_node_object(Resource::Node))
+        }
+        None if request
+            .api
+            .authorizer
+            .can_write_any_service(request.api.partition()) =>
+        {
+            Ok(())
+        }
         None => own_node_write(request),
     }
 }

@@ -198,7 +198,7 @@ impl Authorizer {
             .as_ref()
             .map(|grants| &grants.token_partition)
             .filter(|token_partition| {
-                *token_partition != partition && self.is_workload(token_partition)
+                *token_partition != partition && self.can_write_any_service(token_partition)
             })
     }
 
@@ -313,7 +313,7 @@ impl Authorizer {
 
     /// Returns whether the token may act as a service of `partition`, which takes `service:write`
     /// on at least one service.
-    pub(crate) fn is_workload(&self, partition: &Partition) -> bool {
+    pub(crate) fn can_write_any_service(&self, partition: &Partition) -> bool {
         self.allows_any(Write, Resource::Service.in_partition(partition))
     }
 
@@ -321,7 +321,7 @@ impl Authorizer {
     pub(crate) fn is_workload_in_token_partition(&self) -> bool {
         self.grants
             .as_ref()
-            .is_none_or(|grants| self.is_workload(&grants.token_partition))
+            .is_none_or(|grants| self.can_write_any_service(&grants.token_partition))
     }
 
     /// Fails unless the token may register `service`.
@@ -397,7 +397,8 @@ impl Authorizer {
 
     fn can_see_imports(&self, partition: &Partition) -> bool {
         let all_services = Resource::Service.in_partition(partition);
-        self.is_workload(partition) || self.allows(Read, all_services.in_namespace("default"))
+        self.can_write_any_service(partition)
+            || self.allows(Read, all_services.in_namespace("default"))
     }
 
     /// Returns whether there can be a service or a node in `scope` that the token may see.
@@ -425,7 +426,7 @@ impl Authorizer {
         let key = instance.service.key();
         let can_see_node = match key.peer {
             Some(_) => {
-                self.is_workload(&key.partition)
+                self.can_write_any_service(&key.partition)
                     || self.allows(Read, Resource::Node.in_partition(&key.partition))
             }
             None => self.can_see_node(&key.partition, &instance.node.name),
@@ -464,7 +465,7 @@ impl Authorizer {
         self.allows(Read, object)
             || match object.scope.resource {
                 Resource::Mesh => {
-                    self.is_workload(key.partition()) || self.exported_services.is_some()
+                    self.can_write_any_service(key.partition()) || self.exported_services.is_some()
                 }
                 // The intentions for the destination `*` apply to every service, so read access to
                 // any service's intentions is enough to see them.
@@ -476,8 +477,8 @@ impl Authorizer {
     /// Returns the token's partition if the token is a guest in the partition of `key`, and could
     /// see that config entry only because of a service that is exported to the guest.
     pub(crate) fn guest_partition_for_entry(&self, key: &ConfigKey) -> Option<&Partition> {
-        let is_visible_without_exports =
-            self.allows(Read, AclObject::config_entry(key)) || self.is_workload(key.partition());
+        let is_visible_without_exports = self.allows(Read, AclObject::config_entry(key))
+            || self.can_write_any_service(key.partition());
         self.guest_partition(key.partition())
             .filter(|_| !is_visible_without_exports)
     }
