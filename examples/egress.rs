@@ -1,9 +1,10 @@
 //! An egress to a payment provider outside the mesh. The egress joins the mesh as the service
 //! `payments`, so intentions decide who may send which requests to the provider.
+//!
+//! Run it with `cargo run --features egress --example egress`.
 
 use axum::{Router, routing::post};
 use http::{Method, Request};
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use meshpact::{
     Body, Cluster, Forward,
     model::{
@@ -35,14 +36,13 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .write(ServiceIntentions::new("payments").permissions("checkout", [charge]))
         .await?;
 
-    // This is the whole egress. For an `https` origin, build the client with a TLS connector.
-    let client = Client::builder(TokioExecutor::new()).build_http::<Body>();
+    // This is the whole egress. An `https` origin works the same way.
     let listener = mesh
         .workload("payments")
         .await?
         .listen("127.0.0.1:0")
         .await?;
-    tokio::spawn(listener.serve_http(Forward::new(client).origin(&origin)?));
+    tokio::spawn(listener.serve_http(Forward::to_origin(&origin)?));
 
     for (caller, path) in [
         ("checkout", "/v1/charges"),

@@ -38,6 +38,7 @@
 //! |---|---|
 //! | `axum` | [`Caller`] as an axum 0.8 extractor, and the caller's address as `ConnectInfo` |
 //! | `tonic` | The caller's address in tonic 0.14's `Request::remote_addr`, and mesh streams for tonic's own server |
+//! | `egress` | `Forward::to_origin`: a proxy to an HTTP or HTTPS server outside the mesh |
 //! | `opentelemetry` | The mesh's spans in the traces of `tracing-opentelemetry` |
 //! | `prometheus-client` | [`Metrics`] as a collector for a `prometheus-client` registry |
 //! | `testing` | `testing`: fake `Caller`s, and peered clusters that a test can disconnect |
@@ -183,12 +184,14 @@ struct EmbeddingGuide;
 struct ServicesGuide;
 
 /// Compiles the examples in the guide to proxies.
-#[cfg(all(doctest, feature = "axum", feature = "remote"))]
+#[cfg(all(doctest, feature = "egress"))]
 #[doc = include_str!("../docs/proxies.md")]
 struct ProxiesGuide;
 
 #[cfg(feature = "axum")]
 pub use self::dataplane::proxy::axum_layer::{AxumLayer, AxumService};
+#[cfg(feature = "egress")]
+pub use self::dataplane::proxy::origin_client::OriginClient;
 #[cfg(feature = "rustls_0_23")]
 pub use self::dataplane::workload::rustls_0_23;
 #[cfg(feature = "server")]

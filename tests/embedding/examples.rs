@@ -104,6 +104,7 @@ async fn api_gateway_exposes_only_the_public_paths() {
     );
 }
 
+#[cfg(feature = "egress")]
 #[tokio::test]
 async fn egress_lets_one_service_make_one_kind_of_request() {
     assert_eq!(

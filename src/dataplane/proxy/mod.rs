@@ -21,6 +21,8 @@ mod hop;
 mod http_socket;
 pub(crate) mod layers;
 pub(crate) mod normalize;
+#[cfg(feature = "egress")]
+pub(crate) mod origin_client;
 mod redirect;
 pub(crate) mod relay;
 pub(crate) mod sidecar;
