@@ -111,7 +111,14 @@ impl ServiceDefinition {
     }
 
     pub(crate) fn from_document(document: &Document) -> Result<Self> {
-        Self(document.read(UnknownKeys::Refuse)?).validated()
+        let definition = Self(document.read(UnknownKeys::Refuse)?).validated()?;
+        if definition.0.kind == ServiceKind::ConnectProxy {
+            refuse_ignored_settings(&definition.0.proxy).at("Proxy")?;
+        }
+        if let Some(sidecar) = &definition.0.connect.sidecar_service {
+            refuse_ignored_settings(&sidecar.proxy).at("Connect.SidecarService.Proxy")?;
+        }
+        Ok(definition)
     }
 
     /// Builds the definition that registers `instance` with an agent. The instance's own checks are
@@ -205,6 +212,15 @@ impl ServiceDefinition {
     fn validated(self) -> Result<Self> {
         self.instances(&Node::new("node", "127.0.0.1"), || Ok(1))?;
         Ok(self)
+    }
+}
+
+/// Refuses the first setting that a sidecar would not honour, except for those that only tune Envoy.
+fn refuse_ignored_settings(proxy: &Proxy) -> Result<()> {
+    let mut settings = proxy.ignored_settings().into_iter();
+    match settings.find(|setting| !setting.only_tunes_envoy) {
+        Some(setting) => Err(setting.error),
+        None => Ok(()),
     }
 }
 

@@ -45,6 +45,8 @@ pub(crate) struct UpstreamOptions {
     pub(crate) upstream_mode: Option<GatewayMode>,
     /// The protocol set on the upstream in the proxy's registration.
     pub(crate) protocol: Option<Protocol>,
+    /// The connect timeout set on the upstream in the proxy's registration.
+    pub(crate) connect_timeout: Option<std::time::Duration>,
     /// The subset named in the TLS server name of a connection that a gateway is relaying.
     pub(crate) subset: Option<SubsetName>,
 }

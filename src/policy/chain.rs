@@ -11,6 +11,7 @@ use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Partition, Period, Protocol, ServiceKey,
         config::{
+            hash_policy::{HashPolicy, RingHashConfig},
             headers::HeaderEdit,
             resolver::{Balancing, ServiceReference, ServiceResolver, Subset},
             router::Route,
@@ -46,6 +47,9 @@ pub(crate) struct ChainSplit {
     pub(crate) connect_timeout: Option<Duration>,
     pub(crate) request_timeout: Option<Duration>,
     pub(crate) balancing: Balancing,
+    /// What to hash. The list is empty unless `balancing` is by a hash.
+    pub(crate) hash_policies: Vec<HashPolicy>,
+    pub(crate) ring: RingHashConfig,
 }
 
 /// A resolved target: a service, optionally narrowed to a subset of its instances.
@@ -241,6 +245,22 @@ impl Compiler<'_> {
             split.connect_timeout = non_zero(resolver.connect_timeout).or(split.connect_timeout);
             split.request_timeout = non_zero(resolver.request_timeout).or(split.request_timeout);
             split.balancing = resolver.balancing();
+            split.hash_policies = resolver.hash_policies().to_vec();
+            split.ring = resolver.ring();
+        }
+        let hashes_requests = split
+            .hash_policies
+            .iter()
+            .any(|policy| policy.field.is_some());
+        if let Some(entry) = resolvers.last().filter(|_| hashes_requests) {
+            ensure!(
+                self.protocol.is_http_like(),
+                Invalid,
+                "the HashPolicies of {} read HTTP requests, so the service-defaults of {} must set \
+                 Protocol to http, http2 or grpc",
+                entry.key(),
+                self.root_service
+            );
         }
         let TrafficOrigin::Local(caller_partition) = self.origin else {
             let stays_in_partition = target.service.scope() == self.root_service.scope();

@@ -59,11 +59,12 @@ impl ErrorFormat {
         let (status, body, content_type) = match self {
             Self::Http => (status, text, "text/plain"),
             Self::Grpc => {
-                // The gRPC codes are DEADLINE_EXCEEDED (4), PERMISSION_DENIED (7), UNAVAILABLE (14)
-                // and INTERNAL (13).
+                // The gRPC codes are DEADLINE_EXCEEDED (4), PERMISSION_DENIED (7),
+                // RESOURCE_EXHAUSTED (8), UNAVAILABLE (14) and INTERNAL (13).
                 let code: u16 = match status {
                     StatusCode::GATEWAY_TIMEOUT => 4,
                     StatusCode::FORBIDDEN => 7,
+                    StatusCode::TOO_MANY_REQUESTS => 8,
                     StatusCode::SERVICE_UNAVAILABLE | StatusCode::BAD_GATEWAY => 14,
                     _ => 13,
                 };

@@ -82,12 +82,19 @@ impl<'a> ProposedConfig<'a> {
         }
         match (key.kind(), key.service()) {
             (ConfigKind::ServiceIntentions | ConfigKind::ServiceDefaults, Some(service)) => {
-                self.check_permissions(&service)
+                self.check_permissions(&service)?;
+                self.check_rate_limits(&service)
             }
-            (ConfigKind::ProxyDefaults, _) => self
-                .list(ConfigKind::ServiceIntentions, &key.partition)
-                .filter_map(|entry| entry.key().service())
-                .try_for_each(|service| self.check_permissions(&service)),
+            (ConfigKind::ProxyDefaults, _) => {
+                let services = |kind| {
+                    self.list(kind, &key.partition)
+                        .filter_map(|entry| entry.key().service())
+                };
+                services(ConfigKind::ServiceIntentions)
+                    .try_for_each(|service| self.check_permissions(&service))?;
+                services(ConfigKind::ServiceDefaults)
+                    .try_for_each(|service| self.check_rate_limits(&service))
+            }
             (ConfigKind::SamenessGroup, _) if entry.is_some() => self.check_group_members(key),
             (ConfigKind::SamenessGroup, _) => self.check_group_unused(key),
             _ => Ok(()),
@@ -108,6 +115,22 @@ impl<'a> ProposedConfig<'a> {
             Invalid.at("Permissions"),
             "the intentions of {service} have L7 permissions, so its service-defaults must set \
              Protocol to http, http2 or grpc"
+        );
+        Ok(())
+    }
+
+    /// Fails if `service` limits its requests but its protocol is not HTTP-based.
+    fn check_rate_limits(&self, service: &ServiceKey) -> Result<()> {
+        let key = ConfigKey::for_service(ConfigKind::ServiceDefaults, service);
+        let has_limits = self
+            .get(&key)
+            .and_then(ConfigEntry::as_defaults)
+            .is_some_and(|defaults| defaults.rate_limits.is_set());
+        ensure!(
+            !has_limits || self.protocol(service).is_http_like(),
+            Invalid.at("RateLimits"),
+            "{service} has limits on requests, so its service-defaults must set Protocol to http, \
+             http2 or grpc; to limit a tcp service, use MaxInboundConnections"
         );
         Ok(())
     }

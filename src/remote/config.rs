@@ -252,6 +252,14 @@ fn read_entry(kind: ConfigKind, mut document: Document) -> Result<ConfigEntry> {
                     error.field().unwrap_or_default()
                 );
             }
+            Err(error)
+                if error
+                    .field()
+                    .is_some_and(|field| field.starts_with("RateLimits"))
+                    && document.remove("RateLimits") =>
+            {
+                tracing::warn!(%error, "the RateLimits of a {kind} entry have no effect here");
+            }
             Err(error) if ConfigKind::DISCOVERY_CHAIN.contains(&kind) => {
                 return ConfigEntry::unsupported(&document, error.to_string());
             }

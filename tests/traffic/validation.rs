@@ -24,19 +24,9 @@ fn a_bad_entry_is_refused_with_an_error_that_names_the_field() {
     let network = |name, cidr| json!({"Name": name, "CIDRs": [cidr], "Peers": [name]});
     for (entry, kind, message) in [
         (
-            api_resolver(json!({"LoadBalancer": {"Policy": "ring_hash"}})),
-            Unsupported,
-            "LoadBalancer.Policy: ring_hash is not",
-        ),
-        (
-            api_resolver(json!({"LoadBalancer": {"Policy": "maglev"}})),
-            Unsupported,
-            "maglev is not supported",
-        ),
-        (
             api_resolver(json!({"LoadBalancer": {"HashPolicies": [{"SourceIP": true}]}})),
-            Unsupported,
-            "HashPolicies",
+            Invalid,
+            "HashPolicies: needs the Policy ring_hash or maglev",
         ),
         (
             api_resolver(json!({"LoadBalancer": {"LeastRequestConfig": {"ChoiceCount": 3}}})),
@@ -474,5 +464,5 @@ fn the_entries_in_the_docs_are_valid() {
     {
         files.read("the docs", text.as_bytes()).unwrap();
     }
-    assert_eq!(files.config_entries().unwrap().len(), 9);
+    assert_eq!(files.config_entries().unwrap().len(), 10);
 }

@@ -50,6 +50,12 @@ impl Deadlines {
         }
     }
 
+    /// Postpones the timeouts by the time for which a body may wait for `100 Continue`. That wait is
+    /// not the endpoint's fault.
+    pub(crate) fn allow_for_continue(&mut self) {
+        self.started += super::expect::CONTINUE_TIMEOUT;
+    }
+
     /// Runs `work`, a step that precedes the response head, and fails if a timeout expires first.
     /// `default_timeout` applies if no request timeout is configured. It covers only this step,
     /// and not all attempts together.

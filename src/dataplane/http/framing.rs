@@ -20,16 +20,20 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::early_response::LingeringClose;
+
 /// How many bytes at the start of each line are kept for inspection.
 const MAX_LINE_BYTES: usize = 64;
 
-/// Wraps a server's connection, and scans the bytes that are read from it.
+/// Wraps a server's connection, and scans the bytes that are read from it. If the connection is shut
+/// down in the middle of a request's body, the shutdown lingers to discard the rest.
 pub(crate) struct FramingGuard<T> {
     io: T,
     scanner: Scanner,
     /// Whether the connection has become a tunnel. A tunnel's bytes are not HTTP requests, and are
     /// not scanned.
     is_tunnel: Arc<AtomicBool>,
+    lingering: Option<LingeringClose>,
 }
 
 /// A line-by-line state machine that follows the framing of a sequence of requests.
@@ -73,11 +77,18 @@ impl<T> FramingGuard<T> {
             io,
             scanner,
             is_tunnel,
+            lingering: None,
         }
     }
 }
 
 impl Scanner {
+    /// Returns whether the client has yet to send part of a request's body.
+    fn is_in_body(&self) -> bool {
+        self.bytes_to_skip > 0
+            || matches!(self.expecting, Expecting::ChunkSize | Expecting::Trailer)
+    }
+
     /// Scans the next bytes of the connection. If a line makes the framing ambiguous, its line feed
     /// is overwritten with a NUL byte, which hyper rejects.
     fn scan(&mut self, mut bytes: &mut [u8]) {
@@ -193,8 +204,42 @@ impl<T: AsyncRead + Unpin> AsyncRead for FramingGuard<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for FramingGuard<T> {
-    crate::runtime::delegate_writes!(io);
+impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for FramingGuard<T> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.io.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        if this.lingering.is_none() {
+            ready!(Pin::new(&mut this.io).poll_shutdown(cx))?;
+            if !this.scanner.is_in_body() || this.is_tunnel.load(Relaxed) {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        let lingering = this.lingering.get_or_insert_with(LingeringClose::start);
+        lingering.poll_discard(&mut this.io, cx).map(Ok)
+    }
 }
 
 #[cfg(test)]

@@ -8,21 +8,27 @@
 //! - Both sides: `body` has the body type, `guards` marks a request as in progress, and
 //!   `transport` has the byte streams. `fields`, `xfcc` and `not_delivered` have the rules for
 //!   particular headers.
+//! - HTTP/1.1 only: `keep_alive` and `expect` handle the headers of those names, `trailers` writes
+//!   trailers, and `early_response` protects a response that precedes the end of its request.
 //! - `grpc` enforces the deadlines of gRPC calls, and `failure` turns an error into a response.
 
 pub(crate) mod body;
 pub(crate) mod deadlines;
+mod early_response;
+pub(crate) mod expect;
 pub(crate) mod failure;
 pub(crate) mod fields;
 pub(crate) mod framing;
 pub(crate) mod grpc;
 pub(crate) mod guards;
+mod keep_alive;
 pub(crate) mod not_delivered;
 pub(crate) mod pool;
 pub(crate) mod replay_body;
 pub(crate) mod retry;
 pub(crate) mod server;
 pub(crate) mod service;
+mod trailers;
 pub(crate) mod transport;
 pub(crate) mod uri;
 pub(crate) mod xfcc;
@@ -45,6 +51,9 @@ const MAX_STREAMS: u32 = 128;
 const CONNECTION_WINDOW: u32 = MAX_STREAMS * STREAM_WINDOW;
 /// The size limit of one message's headers, and of its trailers, as HTTP/2 counts their size.
 const MAX_HEADER_BYTES: u32 = 64 << 10;
+/// The most fields in one HTTP/1.1 head. Each field counts as more than 32 bytes, so a message that
+/// fits in [`MAX_HEADER_BYTES`] never has this many.
+pub(super) const MAX_HEADER_FIELDS: usize = MAX_HEADER_BYTES as usize / 32;
 
 /// The number of `CONNECT` requests after which the server asks the client to use a new connection.
 ///

@@ -20,8 +20,14 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    CONNECTION_WINDOW, MAX_HEADER_BYTES, MESHPACT_H2_ALPN, STREAM_WINDOW, body::Body,
-    retry::AttemptError, transport::Transport,
+    CONNECTION_WINDOW, MAX_HEADER_BYTES, MAX_HEADER_FIELDS, MESHPACT_H2_ALPN, STREAM_WINDOW,
+    body::Body,
+    early_response::ReadAfterWriteError,
+    expect::hold_body,
+    keep_alive::reuse_period,
+    retry::AttemptError,
+    trailers::{TrailerSlot, TrailerWriter},
+    transport::Transport,
 };
 use crate::{
     model::HostPort,
@@ -66,6 +72,11 @@ type IdleConnections = Mutex<Vec<(Http1Connection, Instant)>>;
 struct Http1Connection {
     sender: http1::SendRequest<Body>,
     opened_at: Instant,
+    trailer_slot: Arc<TrailerSlot>,
+    /// When the connection stops taking requests, if the server has announced an idle timeout. The
+    /// time counts from the head of the last response, because the server's own timer may start
+    /// long before a slow client has read the body.
+    reusable_until: Option<Instant>,
 }
 
 /// A handle to an HTTP/2 connection. Each clone outside the pool represents one stream, so the
@@ -123,8 +134,9 @@ impl Pool {
             || (version == HttpVersion::Negotiated && self.declined_http2.load(Relaxed));
         let sender = if wants_http1 {
             let mut idle = self.idle.lock();
-            let (connection, _) = std::iter::from_fn(|| idle.pop())
-                .find(|(connection, _)| connection.sender.is_ready())?;
+            let (connection, _) = std::iter::from_fn(|| idle.pop()).find(|(connection, _)| {
+                connection.sender.is_ready() && !connection.is_expiring()
+            })?;
             RequestSender::Http1(connection, Arc::downgrade(&self.idle))
         } else {
             // The count includes the pool's own reference, so it is one more than the streams.
@@ -175,16 +187,26 @@ impl Pool {
         let _dial_guard = dial_guard.filter(|_| may_share());
         let (io, is_meshpact) = dial.await?;
         let opened_at = Instant::now();
-        let io = TokioIo::new(io);
         let to_error = |error: hyper::Error| Error::from_source(ErrorKind::Unavailable, error);
         if version == HttpVersion::Negotiated {
             self.declined_http2.store(!is_meshpact, Relaxed);
         }
         if version != HttpVersion::Http2 && !is_meshpact {
-            let (sender, connection) = http1::handshake(io).await.map_err(to_error)?;
+            let trailer_slot = Arc::new(TrailerSlot::default());
+            let io = TrailerWriter::new(ReadAfterWriteError::new(io), trailer_slot.clone());
+            let (sender, connection) = http1::Builder::new()
+                .max_headers(MAX_HEADER_FIELDS)
+                .handshake(TokioIo::new(io))
+                .await
+                .map_err(to_error)?;
             lifecycle.spawn(async move { _ = connection.with_upgrades().await });
             let sender = RequestSender::Http1(
-                Http1Connection { sender, opened_at },
+                Http1Connection {
+                    sender,
+                    opened_at,
+                    trailer_slot,
+                    reusable_until: None,
+                },
                 Arc::downgrade(&self.idle),
             );
             return Ok(PooledConnection {
@@ -205,7 +227,10 @@ impl Pool {
             THIRD_PARTY_PING_INTERVAL
         });
         builder.keep_alive_timeout(PING_TIMEOUT);
-        let (sender, connection) = builder.handshake(io).await.map_err(to_error)?;
+        let (sender, connection) = builder
+            .handshake(TokioIo::new(io))
+            .await
+            .map_err(to_error)?;
         lifecycle.spawn(async move { _ = connection.await });
         let shared = Arc::new(Http2Shared {
             sender,
@@ -292,7 +317,7 @@ impl PooledConnection {
     /// soon as it can take another request.
     pub(crate) fn send(
         self,
-        request: Request<Body>,
+        mut request: Request<Body>,
     ) -> impl Future<Output = Result<Response<Incoming>, AttemptError>> {
         let to_error = move |error| AttemptError::new(&error, self.is_reused);
         match self.sender {
@@ -303,12 +328,21 @@ impl PooledConnection {
                 .map_err(to_error)
                 .left_future(),
             RequestSender::Http1(mut connection, idle) => {
+                let continue_signal = hold_body(&mut request);
+                connection.trailer_slot.divert(request.body_mut());
                 let sending = connection
                     .sender
                     .try_send_request(request)
                     .map_err(to_error);
                 sending
-                    .inspect_ok(|_| connection.put_back_when_ready(idle))
+                    .inspect_ok(move |response| {
+                        if let Some(signal) = continue_signal {
+                            signal.on_response(response.status());
+                        }
+                        connection.reusable_until =
+                            reuse_period(response.headers()).map(|period| Instant::now() + period);
+                        connection.put_back_when_ready(idle);
+                    })
                     .right_future()
             }
         }
@@ -316,6 +350,12 @@ impl PooledConnection {
 }
 
 impl Http1Connection {
+    /// Returns whether the server could close the connection before another request reaches it.
+    fn is_expiring(&self) -> bool {
+        self.reusable_until
+            .is_some_and(|until| Instant::now() >= until)
+    }
+
     /// Returns the connection to the pool as soon as it can take another request.
     fn put_back_when_ready(mut self, idle: Weak<IdleConnections>) {
         if self.sender.is_ready() {

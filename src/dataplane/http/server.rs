@@ -20,13 +20,15 @@ use hyper_util::{
 use tokio::{sync::Notify, time::timeout};
 
 use super::{
-    CONNECTION_WINDOW, MAX_HEADER_BYTES, MAX_STREAMS, MAX_TUNNELS_PER_CONNECTION, STREAM_WINDOW,
+    CONNECTION_WINDOW, MAX_HEADER_BYTES, MAX_HEADER_FIELDS, MAX_STREAMS,
+    MAX_TUNNELS_PER_CONNECTION, STREAM_WINDOW,
     body::Body,
     fields::check_size,
     framing::FramingGuard,
     grpc::serve_call,
     not_delivered::NotDelivered,
     service::HttpService,
+    trailers::{TrailerSlot, TrailerWriter},
     transport::{Transport, reset_unless_shut_down},
 };
 use crate::{
@@ -106,6 +108,7 @@ pub(crate) async fn serve(
     builder
         .http1()
         .timer(TokioTimer::new())
+        .max_headers(MAX_HEADER_FIELDS)
         .header_read_timeout(idle_timeout);
     // Keep-alive pings close the connection of a client that does not even respond to GOAWAY.
     builder
@@ -123,10 +126,13 @@ pub(crate) async fn serve(
     // `FramingGuard` prevents request smuggling: it makes hyper reject an HTTP/1.1 request whose
     // length is ambiguous.
     let stream = FramingGuard::new(stream, is_tunnel.clone());
+    let trailer_slot = Arc::new(TrailerSlot::default());
+    let stream = TrailerWriter::new(stream, trailer_slot.clone());
     let service = service_fn(move |request: Request<Incoming>| {
         let is_connect = request.method() == Method::CONNECT;
         let is_tunnel = is_tunnel.clone();
         let is_http2 = request.version() == Version::HTTP_2;
+        let trailer_slot = (!is_http2).then(|| trailer_slot.clone());
         let usage = service_usage.clone();
         usage.record_request(request.method(), is_http2);
         let error_format = ErrorFormat::for_request(request.headers());
@@ -144,6 +150,9 @@ pub(crate) async fn serve(
                 response
                     .headers_mut()
                     .insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            if let Some(trailer_slot) = trailer_slot {
+                trailer_slot.divert(response.body_mut());
             }
             Ok::<_, Infallible>(response)
         })

@@ -1,6 +1,6 @@
 //! The HTTP service of sidecars and gateways, which proxies each request to its next hop.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use futures_util::FutureExt;
 use http::{HeaderValue, Request, Response, StatusCode, Version, request::Parts};
@@ -35,6 +35,8 @@ pub(super) struct Forwarder {
     pub(super) workload: Workload,
     pub(super) next_hop: Arc<NextHop>,
     layers: ProxyService,
+    /// The address of a sidecar's client, for a `SourceIP` hash policy.
+    pub(super) client_ip: Option<IpAddr>,
 }
 
 /// Where a [`Forwarder`] sends its requests.
@@ -89,6 +91,7 @@ impl Forwarder {
             workload,
             next_hop: Arc::new(next_hop),
             layers,
+            client_ip: None,
         }
     }
 
@@ -168,8 +171,12 @@ impl Forwarder {
                 (target, caller.as_ref().map(Caller::key))
             }
         };
+        let source_ip = self
+            .client_ip
+            .or_else(|| Some(caller.as_ref()?.remote_addr()?.ip()));
         Ok(workload
             .http_client()
+            .with_source_ip(source_ip)
             .send(on_behalf_of, target, head, body)
             .await?)
     }

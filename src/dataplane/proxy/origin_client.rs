@@ -17,7 +17,7 @@ use rustls_pki_types::CertificateDer;
 
 use super::forward::Forward;
 use crate::{
-    dataplane::http::body::Body,
+    dataplane::http::{MAX_HEADER_FIELDS, body::Body},
     runtime::{
         BoxFuture,
         error::{Error, ErrorKind, Result, ensure, error},
@@ -97,6 +97,7 @@ impl Forward<OriginClient> {
             tls.alpn_protocols = vec![if is_http2 { "h2" } else { "http/1.1" }.into()];
             Client::builder(TokioExecutor::new())
                 .pool_timer(TokioTimer::new())
+                .http1_max_headers(MAX_HEADER_FIELDS)
                 .http2_only(is_http2)
                 .build(HttpsConnector::from((tcp, tls)))
         };

@@ -12,8 +12,10 @@
 //!
 //! For each call, the table picks a route `target`, which is one weighted share of one route. The
 //! target tries one `backend` (an endpoint with its connection pool and health) after another.
-//! `balancer` makes the weighted choices, and `dial` finishes a connection attempt whose caller has
-//! given up. `diagnose` explains why a service has no instances.
+//! Each failover `tier` decides the order of its backends. `balancer` makes the weighted choices. For
+//! consistent hashing, `hash_key` computes a call's key with `stable_hash`, and `hash_table` maps
+//! the key to a backend. `dial` finishes a connection attempt whose caller has given up. `diagnose`
+//! explains why a service has no instances.
 
 pub(crate) mod backend;
 mod balancer;
@@ -22,7 +24,11 @@ mod dial;
 pub(crate) mod discovery;
 pub(crate) mod dynamic_watch;
 pub(crate) mod endpoint;
+pub(crate) mod hash_key;
+mod hash_table;
 pub(crate) mod inputs;
+mod stable_hash;
 pub(crate) mod table;
 pub(crate) mod target;
+mod tier;
 mod upstream_settings;

@@ -12,8 +12,10 @@ use super::{
     balancer::Balancer,
     discovery::LocalCluster,
     endpoint::{Endpoint, Uncompared},
+    hash_table::HashTable,
     inputs::RoutingInputs,
     target::RouteTarget,
+    tier::Tier,
     upstream_settings::UpstreamSettings,
 };
 use crate::{
@@ -65,6 +67,9 @@ struct TableBuilder<'a, P> {
     /// The backends of the previous table, and the backends created so far. They are reused, so
     /// that each endpoint has only one backend.
     backends: HashMap<Endpoint, Arc<Backend<P>>>,
+    /// The hash tables of the previous route table, and those built so far. They are reused, so that
+    /// a hash table is built only when its endpoints change.
+    hash_tables: Vec<Arc<HashTable>>,
 }
 
 impl<P: Default> RouteTable<P> {
@@ -82,6 +87,12 @@ impl<P: Default> RouteTable<P> {
         let backends = previous_backends
             .map(|backend| (backend.endpoint.clone(), backend.clone()))
             .collect();
+        let hash_tables = previous
+            .into_iter()
+            .flat_map(Self::targets)
+            .flat_map(|route_target| &route_target.tiers)
+            .filter_map(|tier| tier.hash_table.clone())
+            .collect();
         let settings = match caller_kind {
             CallerKind::Service(caller) => {
                 UpstreamSettings::lookup(inputs, caller, service, options)
@@ -94,6 +105,7 @@ impl<P: Default> RouteTable<P> {
             caller_kind,
             settings,
             backends,
+            hash_tables,
         };
         let protocol = match service.peer {
             Some(_) => inputs
@@ -164,7 +176,7 @@ impl<P> RouteTable<P> {
         let targets = self.routes.last().map_or(&[][..], Balancer::items);
         let mut endpoints = Vec::new();
         for route_target in targets {
-            let tier = route_target.tiers.first().map_or(&[][..], Balancer::items);
+            let tier = route_target.tiers.first().map_or(&[][..], Tier::backends);
             let total: f64 = tier
                 .iter()
                 .map(|backend| f64::from(backend.endpoint.weight()))
@@ -270,7 +282,7 @@ impl<P: Default> TableBuilder<'_, P> {
             let best_health = instances
                 .as_ref()
                 .map(|instances| instances.iter().map(|instance| instance.health()).min());
-            match (self.build_tier(target), best_health) {
+            match (self.build_tier(target, &split), best_health) {
                 (Err(error), _) => errors.push(error),
                 (Ok(_), Some(Some(Health::Critical))) => {
                     errors.push(error!(
@@ -305,8 +317,8 @@ impl<P: Default> TableBuilder<'_, P> {
         }
     }
 
-    /// Builds the balancer over the endpoints of one destination.
-    fn build_tier(&mut self, target: &Destination) -> Result<Balancer<Arc<Backend<P>>>> {
+    /// Builds the tier for the endpoints of one destination of `split`.
+    fn build_tier(&mut self, target: &Destination, split: &ChainSplit) -> Result<Tier<P>> {
         let partition = &target.service.partition;
         let endpoints = match self.caller_kind {
             CallerKind::GatewayRelay if *partition != self.local.partition => {
@@ -327,9 +339,7 @@ impl<P: Default> TableBuilder<'_, P> {
             *backend.labels.lock() = labels;
             backend.clone()
         };
-        Ok(Balancer::new(
-            endpoints.into_iter().map(backend).collect(),
-            |backend| backend.endpoint.weight().into(),
-        ))
+        let backends = endpoints.into_iter().map(backend).collect();
+        Ok(Tier::new(backends, split, &mut self.hash_tables))
     }
 }

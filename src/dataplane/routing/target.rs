@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::{
     backend::{Backend, LoadGuard},
-    balancer::Balancer,
     endpoint::Endpoint,
+    tier::{MAX_ATTEMPTS_PER_TIER, Tier},
 };
 use crate::{
     model::{
@@ -17,10 +17,6 @@ use crate::{
     runtime::error::{Error, Result, error},
 };
 
-/// The number of endpoints that a call tries in one failover tier before it moves to the next tier.
-/// A tier holds the endpoints of one destination: the primary, or one failover target.
-const MAX_ATTEMPTS_PER_TIER: usize = 4;
-
 /// One split (a weighted share of the traffic) of one route, with the endpoints that can serve it.
 ///
 /// A `Backend` is an endpoint with its ejection state and its connection pool, of type `P`.
@@ -29,8 +25,8 @@ pub(crate) struct RouteTarget<P> {
     pub(crate) service: ServiceKey,
     pub(crate) route: Arc<Route>,
     pub(crate) split: ChainSplit,
-    /// One balancer for each destination that has endpoints, in failover order.
-    pub(super) tiers: Vec<Balancer<Arc<Backend<P>>>>,
+    /// One tier for each destination that has endpoints, in failover order.
+    pub(super) tiers: Vec<Tier<P>>,
     /// Why there are no endpoints, if `tiers` is empty.
     pub(crate) no_endpoint_error: Option<Error>,
 }
@@ -43,10 +39,8 @@ impl<P> RouteTarget<P> {
         pool: P,
         split: ChainSplit,
     ) -> Self {
-        let tiers = vec![Balancer::new(
-            vec![Arc::new(Backend::new(endpoint, pool))],
-            |_| 1,
-        )];
+        let backends = vec![Arc::new(Backend::new(endpoint, pool))];
+        let tiers = vec![Tier::new(backends, &split, &mut Vec::new())];
         Self {
             service,
             route: Arc::default(),
@@ -59,10 +53,13 @@ impl<P> RouteTarget<P> {
     /// Runs `connect` on one endpoint after another until it succeeds, and ejects each endpoint on
     /// which it fails. Returns the value from `connect`, and the backend that produced it.
     ///
+    /// `hash_key` is the hash of the call, if the split's hash policies give it one.
+    ///
     /// A retry passes the backend of its previous attempt as `avoid`. That backend, and any that
     /// are already ejected, are tried only after the other backends have failed.
     pub(crate) async fn try_endpoints<'a, F: Future<Output = Result<T>>, T>(
         &'a self,
+        hash_key: Option<u64>,
         avoid: Option<&Arc<Backend<P>>>,
         connect: impl Fn(&'a Arc<Backend<P>>) -> F,
     ) -> Result<(T, &'a Arc<Backend<P>>)> {
@@ -73,7 +70,7 @@ impl<P> RouteTarget<P> {
             list.iter().any(|other| Arc::ptr_eq(other, backend))
         };
         for tier in &self.tiers {
-            let mut candidates = self.candidates(tier);
+            let mut candidates = tier.candidates(self.split.balancing, hash_key);
             let limit = tried.len() + MAX_ATTEMPTS_PER_TIER;
             while tried.len() < limit
                 && let Some(backend) = candidates.next()
@@ -117,28 +114,6 @@ impl<P> RouteTarget<P> {
     }
 
     pub(crate) fn backends(&self) -> impl Iterator<Item = &Arc<Backend<P>>> {
-        self.tiers.iter().flat_map(Balancer::items)
-    }
-
-    /// Returns the backends of `tier` in the order in which to try them, possibly with repeats.
-    ///
-    /// The order starts with several picks by the balancing policy, and then lists every backend.
-    /// The repeated picks spread an ejected endpoint's share over all the other endpoints, where a
-    /// single pick would send that share to the head of the list.
-    fn candidates<'a>(
-        &self,
-        tier: &'a Balancer<Arc<Backend<P>>>,
-    ) -> impl Iterator<Item = &'a Arc<Backend<P>>> + use<'a, P> {
-        let balancing = self.split.balancing;
-        let choose = move || match balancing {
-            Balancing::RoundRobin => tier.next(),
-            Balancing::Random => tier.random(),
-            Balancing::LeastRequest(choices) => (0..choices)
-                .filter_map(|_| tier.random())
-                .min_by_key(|backend| backend.load().count()),
-        };
-        std::iter::from_fn(choose)
-            .take(MAX_ATTEMPTS_PER_TIER)
-            .chain(tier.items())
+        self.tiers.iter().flat_map(Tier::backends)
     }
 }

@@ -59,8 +59,9 @@ impl UpstreamSettings {
             protocol: options
                 .protocol
                 .or_else(|| upstream_configs().find_map(|config| config.protocol)),
-            connect_timeout: milliseconds
-                .map(|milliseconds| Duration::from_millis(milliseconds.into())),
+            connect_timeout: options.connect_timeout.or_else(|| {
+                milliseconds.map(|milliseconds| Duration::from_millis(milliseconds.into()))
+            }),
         }
     }
 }

@@ -27,6 +27,7 @@ use crate::{
         traffic::{
             edge::{Observer, Series, other_placeholder},
             figures::{Figures, LATENCY_BOUNDS_MICROS},
+            limit_kind::LimitKind,
             status_class::StatusClass,
         },
     },
@@ -79,6 +80,8 @@ pub(crate) struct Counts {
     pub(crate) bytes_sent: AtomicU64,
     pub(crate) bytes_received: AtomicU64,
     responses: [AtomicU64; StatusClass::ALL.len()],
+    /// The refusals by each limit. Unlike the other totals, they are not reported to the cluster.
+    limited: [AtomicU64; LimitKind::ALL.len()],
     latency_micros: AtomicU64,
     latency_buckets: [AtomicU64; LATENCY_BOUNDS_MICROS.len() + 1],
 }
@@ -170,12 +173,17 @@ impl Meters {
         let this = self.clone();
         let cluster = cluster.clone();
         metrics.with_collector(move |out| {
-            let edges = this
-                .by_hash
-                .load()
-                .values()
-                .map(|meter| meter.series.to_edge(meter.counts.read()))
-                .collect();
+            let mut edges = Vec::new();
+            for meter in this.by_hash.load().values() {
+                let edge = meter.series.to_edge(meter.counts.read());
+                for limit in LimitKind::ALL {
+                    let count = meter.counts.limited[limit as usize].load(Relaxed);
+                    if count > 0 {
+                        out.limited(&cluster, &edge, limit, count);
+                    }
+                }
+                edges.push(edge);
+            }
             // The address identifies these meters, so that merged `Metrics` count them only once.
             out.identify_counters(Arc::as_ptr(&this).addr());
             // `false` says that this process counted the traffic itself, and was not sent reports.
@@ -259,6 +267,10 @@ impl Meters {
 impl Counts {
     pub(crate) fn record_status(&self, status: StatusCode) {
         self.responses[StatusClass::from(status).index()].fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn record_limited(&self, limit: LimitKind) {
+        self.limited[limit as usize].fetch_add(1, Relaxed);
     }
 
     pub(crate) fn record_latency(&self, latency: Duration) {

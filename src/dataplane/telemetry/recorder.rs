@@ -40,6 +40,8 @@ enum Outcome {
     Ok,
     Error,
     Denied,
+    /// The request was over a limit of its destination, which is not a failure of the service.
+    Limited,
     Cancelled,
 }
 
@@ -97,7 +99,7 @@ impl Outcome {
             // callers give up.
             Self::Error | Self::Cancelled => _ = meter.counts.errors.fetch_add(1, Relaxed),
             Self::Denied => _ = meter.counts.denials.fetch_add(1, Relaxed),
-            Self::Ok => {}
+            Self::Ok | Self::Limited => {}
         }
     }
 
@@ -106,6 +108,7 @@ impl Outcome {
             Self::Ok => "ok",
             Self::Error => "error",
             Self::Denied => "denied",
+            Self::Limited => "limited",
             Self::Cancelled => "cancelled",
         }
     }
@@ -342,10 +345,17 @@ impl RequestRecorder {
         if let Some(log_fields) = &mut self.log_fields {
             log_fields.trace_id = TraceParent::read(headers).map(|parent| parent.trace_id);
         }
-        self.fail(refusal.error());
+        self.record_error(refusal.error());
+        if refusal.is_over_limit() {
+            self.outcome = Outcome::Limited;
+        }
     }
 
     pub(crate) fn fail(mut self, error: &Error) {
+        self.record_error(error);
+    }
+
+    fn record_error(&mut self, error: &Error) {
         self.outcome = Outcome::from_error(error);
         if let Some(log_fields) = &mut self.log_fields {
             log_fields.error = Some(error.clone());

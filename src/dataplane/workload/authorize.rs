@@ -1,4 +1,5 @@
-//! Authorizes inbound connections and requests against the intentions.
+//! Authorizes inbound connections and requests against the intentions, and then applies the
+//! service's limits to those that are allowed.
 //!
 //! Each decision returns a [`Permit`], which is checked again whenever the [`InboundView`] changes,
 //! and is revoked if the decision would now be a denial.
@@ -7,7 +8,12 @@ use std::sync::Arc;
 
 use http::Request;
 
-use super::{Workload, caller::Caller, xfcc};
+use super::{
+    Workload,
+    caller::Caller,
+    limits::{ServiceLimits, slots::RequestSlot},
+    xfcc,
+};
 use crate::{
     dataplane::{
         http::xfcc::remove_forwarded_identity,
@@ -34,6 +40,16 @@ pub(super) struct InboundView {
     pub(super) token_status: TokenStatus,
     pub(super) trust: Arc<Trust>,
     pub(super) policy: Policy,
+    pub(super) limits: Arc<ServiceLimits>,
+}
+
+/// A request that the intentions allow, and that is within the service's limits.
+pub(super) struct AdmittedRequest {
+    pub(super) permit: Permit,
+    /// The request's slot, if a concurrency limit applies to it.
+    pub(super) slot: Option<RequestSlot>,
+    /// The recorder on which to record the response.
+    pub(super) recorder: Option<RequestRecorder>,
 }
 
 /// What a connection is authorized for.
@@ -43,7 +59,7 @@ pub(crate) enum ConnectionPurpose {
     Tcp,
     /// HTTP requests, each of which will be authorized separately.
     Http,
-    /// Receiving a 403 response, and nothing else. The caller's certificate must still be trusted,
+    /// Receiving a 403 or 429 response, and nothing else. The caller's certificate must still be trusted,
     /// but the intentions are not checked.
     DenialResponse,
 }
@@ -107,17 +123,36 @@ impl Workload {
     /// # Errors
     ///
     /// Fails with `Denied` if the intentions deny the caller, with `Untrusted` if its certificate
-    /// is no longer trusted, and with `Unavailable` if the workload is not admitting callers.
+    /// is no longer trusted, and with `Unavailable` if the workload is not admitting callers or
+    /// its `MaxInboundConnections` is reached.
     pub fn authorize(&self, caller: &Caller) -> Result<Permit> {
-        self.permit_or_record_denial(
-            caller,
-            ConnectionPurpose::Tcp,
-            &mut self.inbound_connection_recorder(caller),
-        )
+        self.authorize_host_connection(caller, ConnectionPurpose::Tcp)
     }
 
-    /// Normalizes `request` in place, and decides whether `caller` may make it. It takes no lock
-    /// and does not wait. Forward the normalized request, not a copy of the original.
+    /// Authorizes and counts a connection whose TLS the host program runs. The library never sees
+    /// that connection close, so the permit holds its slot.
+    pub(super) fn authorize_host_connection(
+        &self,
+        caller: &Caller,
+        purpose: ConnectionPurpose,
+    ) -> Result<Permit> {
+        let mut recorder = self.inbound_connection_recorder(caller);
+        let permit = self.permit_or_record_denial(caller, purpose, &mut recorder)?;
+        match self.limit_connection(caller, purpose) {
+            Ok(slot) => Ok(permit.holding(slot)),
+            Err(refusal) => {
+                if let Some(recorder) = &mut recorder {
+                    recorder.fail(refusal.error());
+                }
+                Err(refusal.error().clone())
+            }
+        }
+    }
+
+    /// Normalizes `request` in place, and decides whether `caller` may make it. It does not
+    /// wait, and takes a lock only if the service has
+    /// [`RateLimits`](crate::model::policy::RateLimits). Forward the normalized request, not a copy
+    /// of the original. The request counts against the concurrency limits until the permit is dropped.
     ///
     /// If the connection is from this cluster's gateway, the request comes from a service in a peer
     /// cluster, and is authorized as that service. Whether or not the gateway forwarded the
@@ -129,32 +164,40 @@ impl Workload {
     ///
     /// # Errors
     ///
-    /// The refusal's [error](Refusal::error) is `Invalid` if the request is malformed, and
-    /// otherwise one of those of [`authorize`](Self::authorize).
+    /// The refusal's [error](Refusal::error) is `Invalid` if the request is malformed, `Denied` if
+    /// the intentions deny it, `Untrusted` if the caller's certificate is no longer trusted, and
+    /// `Unavailable` if the request is [over a limit](Refusal::is_over_limit) or the workload is not
+    /// admitting callers.
     pub fn authorize_request<B>(
         &self,
         caller: &Caller,
         request: &mut Request<B>,
     ) -> Result<Permit, Refusal> {
-        let (permit, recorder) = self.authorize_and_record(caller, request)?;
+        let AdmittedRequest {
+            permit,
+            slot,
+            recorder,
+        } = self.authorize_and_record(caller, request)?;
         if let Some(mut recorder) = recorder {
             recorder.join_trace(request.headers_mut());
             recorder.record_authorized();
         }
-        Ok(permit)
+        Ok(match slot {
+            Some(slot) => permit.holding(slot),
+            None => permit,
+        })
     }
 
-    /// Implements [`authorize_request`](Self::authorize_request), and also returns the recorder on
-    /// which to record the response.
+    /// Implements [`authorize_request`](Self::authorize_request), and records a refusal.
     pub(super) fn authorize_and_record<B>(
         &self,
         caller: &Caller,
         request: &mut Request<B>,
-    ) -> Result<(Permit, Option<RequestRecorder>), Refusal> {
+    ) -> Result<AdmittedRequest, Refusal> {
         let view = &self.0.inbound.view;
         let mut real_caller = None;
-        let permit = view
-            .peek()
+        let current_view = view.peek();
+        let permit = current_view
             .normalize_and_identify(caller, request)
             .and_then(|caller| {
                 real_caller = Some(caller.clone());
@@ -176,10 +219,20 @@ impl Workload {
                         .into_result(caller.key())
                 })?)
             });
-        let recorder =
-            self.inbound_request_recorder(real_caller.as_ref().unwrap_or(caller), request);
-        match permit {
-            Ok(permit) => Ok((permit, recorder)),
+        let caller = real_caller.as_ref().unwrap_or(caller);
+        let recorder = self.inbound_request_recorder(caller, request);
+        let admitted = permit.and_then(|permit| {
+            Ok((
+                permit,
+                self.limit_request(&current_view.limits, caller, request)?,
+            ))
+        });
+        match admitted {
+            Ok((permit, slot)) => Ok(AdmittedRequest {
+                permit,
+                slot,
+                recorder,
+            }),
             Err(refusal) => {
                 if let Some(recorder) = recorder {
                     recorder.refuse(&refusal, request.headers());

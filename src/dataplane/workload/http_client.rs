@@ -1,6 +1,9 @@
 //! The HTTP client of a workload. It routes and records each request, and `http_request` sends it.
 
-use std::task::{Context, Poll};
+use std::{
+    net::IpAddr,
+    task::{Context, Poll},
+};
 
 use bytes::Bytes;
 use http::{Request, Response, request::Parts};
@@ -49,7 +52,11 @@ use crate::{
 /// The client is also a tower service, which sends each request to the service that the
 /// [host name](Target::from_host) in its URI names, as [`execute`](Self::execute) does.
 #[derive(Clone, Debug)]
-pub struct HttpClient(Workload);
+pub struct HttpClient {
+    workload: Workload,
+    /// The address of the client for which a proxy sends requests, for a `SourceIP` hash policy.
+    source_ip: Option<IpAddr>,
+}
 
 /// An [`HttpClient`] bound to one target, as a tower service. Created by [`HttpClient::channel`].
 ///
@@ -67,7 +74,10 @@ impl Workload {
     /// Returns a client that calls services as this workload. All clients of a workload share its
     /// connection pools.
     pub fn http_client(&self) -> HttpClient {
-        HttpClient(self.clone())
+        HttpClient {
+            workload: self.clone(),
+            source_ip: None,
+        }
     }
 }
 
@@ -144,6 +154,11 @@ impl HttpClient {
         }
     }
 
+    /// Makes the requests count as coming from `source_ip`, for a `SourceIP` hash policy.
+    pub(crate) fn with_source_ip(self, source_ip: Option<IpAddr>) -> Self {
+        Self { source_ip, ..self }
+    }
+
     /// Routes, sends and records one request. A gateway sets `on_behalf_of` to the original caller,
     /// so that the request is counted as that caller's.
     pub(crate) async fn send(
@@ -154,9 +169,10 @@ impl HttpClient {
         body: Body,
     ) -> Result<Response<Body>> {
         check_path(head)?;
-        let workload = &self.0;
+        let workload = &self.workload;
         let work_guard = workload.work_guard();
-        let upstream = workload.0.outbound.upstreams.get(target)?;
+        let upstreams = &workload.0.outbound.upstreams;
+        let upstream = upstreams.get(target)?;
         let (observer, source) = match on_behalf_of {
             Some(caller) => (Observer::Gateway, caller),
             None => (Observer::Source, workload.service()),
@@ -176,18 +192,23 @@ impl HttpClient {
             if route_target.service != upstream.service {
                 *recorder.meter_mut() = meter(&route_target.service);
             }
+            let call_hash = upstreams.hash_call(&route_target, Some(request_head), self.source_ip);
             let outbound = OutboundRequest {
                 workload,
                 route_target: &route_target,
                 default_host: &target.name,
                 is_plaintext: false,
+                hash_key: call_hash.key,
             };
             let mut served_by = None;
-            let outcome = outbound.send(head, body, work_guard, &mut served_by).await;
+            let mut outcome = outbound.send(head, body, work_guard, &mut served_by).await;
             if let Some(served_by) =
                 served_by.filter(|served_by| **served_by != route_target.service)
             {
                 *recorder.meter_mut() = meter(served_by);
+            }
+            if let Ok(response) = &mut outcome {
+                call_hash.set_cookies(response.headers_mut());
             }
             outcome.map_err(|failure| failure.error)
         };

@@ -12,6 +12,7 @@ use crate::{
         http::{
             body::Body,
             deadlines::Deadlines,
+            expect::expects_continue,
             fields::check_request_size,
             grpc::{ForwardedCall, GrpcDeadline},
             guards::{InFlightRequest, WorkGuard},
@@ -36,6 +37,8 @@ pub(super) struct OutboundRequest<'a> {
     pub(crate) default_host: &'a str,
     /// Whether the request goes to a sidecar's local application, without TLS.
     pub(super) is_plaintext: bool,
+    /// The hash of the request, if its service balances by one.
+    pub(super) hash_key: Option<u64>,
 }
 
 /// The result of one attempt to send a request. If the request did not reach the service and can be
@@ -84,14 +87,17 @@ impl<'a> OutboundRequest<'a> {
             None => body,
         };
         let replay_body = ReplayBody::new(body);
-        let deadlines = Deadlines::new(self.route_target, &replay_body);
+        let mut deadlines = Deadlines::new(self.route_target, &replay_body);
+        if expects_continue(&head.headers) {
+            deadlines.allow_for_continue();
+        }
         let mut retries = Retries::new(&route.destination, &head.method);
         let mut previous_backend = None;
         loop {
             let attempt = |backend| self.attempt(backend, head, &replay_body, &deadlines);
             let result = self
                 .route_target
-                .try_endpoints(previous_backend, attempt)
+                .try_endpoints(self.hash_key, previous_backend, attempt)
                 .await;
             *served_by = result
                 .as_ref()
@@ -204,7 +210,9 @@ impl<'a> OutboundRequest<'a> {
         };
         // Always remove the not-delivered header, but trust it only if the endpoint runs meshpact.
         // Behind any other proxy, the application could have set it.
-        if outcome.as_mut().is_ok_and(NotDelivered::take_header) && is_meshpact {
+        if outcome.as_mut().is_ok_and(NotDelivered::take_header)
+            && (is_meshpact || Box::pin(self.negotiates_meshpact(backend, head)).await)
+        {
             let address = backend.endpoint.address();
             let error = error!(
                 Unavailable,
@@ -226,6 +234,16 @@ impl<'a> OutboundRequest<'a> {
             _ => backend.record_failure(),
         }
         Ok(AttemptOutcome::Sent(outcome, in_flight))
+    }
+
+    /// Returns whether `head` went over HTTP/1.1 because it expects `100 Continue`, and `backend`
+    /// runs meshpact. An HTTP/1.1 connection does not show that, so this negotiates another one.
+    async fn negotiates_meshpact(&self, backend: &Arc<Backend<Pool>>, head: &Parts) -> bool {
+        if self.is_plaintext || !expects_continue(&head.headers) {
+            return false;
+        }
+        let connection = self.open(backend, HttpVersion::Negotiated).await;
+        connection.is_ok_and(|connection| connection.is_meshpact())
     }
 
     /// Returns the timeout for the response head that applies when no request timeout is
@@ -251,6 +269,14 @@ impl<'a> OutboundRequest<'a> {
             Protocol::Http2 | Protocol::Grpc => HttpVersion::Http2,
             _ if head.extensions.get::<ForwardedCall>().is_some() => HttpVersion::Negotiated,
             _ if head.version == Version::HTTP_2 => HttpVersion::Http2,
+            // hyper neither sends nor reports `100 Continue` over HTTP/2. A gateway, which has no
+            // service meters, keeps to shared connections all the same: each of a peer's streams
+            // would otherwise cost it a socket.
+            Protocol::Http
+                if expects_continue(&head.headers) && self.workload.service_meters().is_some() =>
+            {
+                HttpVersion::Http1
+            }
             Protocol::Http if !self.is_plaintext && head.uri.path().starts_with('/') => {
                 HttpVersion::Negotiated
             }

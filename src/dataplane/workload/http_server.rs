@@ -1,8 +1,9 @@
-//! The HTTP server of a workload. Every request is checked against the intentions before the
-//! service sees it.
+//! The HTTP server of a workload. Every request is checked against the intentions and the
+//! service's limits before the service sees it.
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use http::{Method, Request, Response, StatusCode, Version};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -10,7 +11,10 @@ use tokio::{
 };
 
 use super::{
-    Workload, authorize::ConnectionPurpose, caller::Caller, frameworks,
+    Workload,
+    authorize::{AdmittedRequest, ConnectionPurpose},
+    caller::Caller,
+    frameworks,
     inbound::AuthenticatedConnection,
 };
 use crate::{
@@ -23,13 +27,7 @@ use crate::{
         telemetry::trace::Trace,
     },
     policy::{error_format::ErrorFormat, intentions::normalize::Refusal},
-    runtime::{
-        clock,
-        error::{Error, Result},
-        lifecycle::Phase,
-        log, ready,
-        watch::Permit,
-    },
+    runtime::{clock, error::Result, lifecycle::Phase, log, ready, watch::Permit},
 };
 
 impl Workload {
@@ -39,7 +37,8 @@ impl Workload {
     ///
     /// # Errors
     ///
-    /// Fails as [`accept`](Self::accept) does, and with `Unavailable` if the connection breaks.
+    /// Fails as [`accept_for_requests`](Self::accept_for_requests) does, and with `Unavailable` if
+    /// the connection breaks.
     pub async fn serve_http(
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
@@ -86,9 +85,14 @@ impl Workload {
         service: impl HttpService,
         closing: impl Future<Output = ()> + Send,
     ) -> Result<()> {
-        let stream = match self.connection_permit(&connection.caller, ConnectionPurpose::Http) {
-            Ok(permit) => self.open_stream(connection, permit),
-            Err(denial) => return Box::pin(self.respond_with_denial(connection, denial)).await,
+        let purpose = ConnectionPurpose::Http;
+        let admitted = self
+            .connection_permit(&connection.caller, purpose)
+            .map_err(Refusal::from)
+            .and_then(|permit| Ok((permit, self.limit_connection(&connection.caller, purpose)?)));
+        let stream = match admitted {
+            Ok((permit, slot)) => self.open_stream(connection, permit, Some(slot)),
+            Err(refusal) => return Box::pin(self.respond_with_refusal(connection, refusal)).await,
         };
         let workload = self.clone();
         let caller = stream.caller.clone();
@@ -102,22 +106,23 @@ impl Workload {
         .await
     }
 
-    /// Responds to a denied caller's first request with a 403, and then closes the connection.
-    /// Unlike a closed connection, the response shows the client that it was denied.
-    async fn respond_with_denial(
+    /// Responds to the first request on a refused connection with a 403 or 429, and then closes the
+    /// connection. Unlike a closed connection, the response shows the client why it was refused,
+    /// and does not make the client eject this endpoint.
+    async fn respond_with_refusal(
         &self,
         connection: AuthenticatedConnection,
-        denial: Error,
+        refusal: Refusal,
     ) -> Result<()> {
+        let denial = refusal.error().clone();
         log::limited!(info, service = %self.0.service, error = %denial, "connection denied");
         let permit =
             self.connection_permit(&connection.caller, ConnectionPurpose::DenialResponse)?;
-        let refusal = Refusal::from(denial.clone());
         let request_seen = Arc::new(Notify::new());
         let first_request = request_seen.clone();
         let workload = self.clone();
         let caller = connection.caller.clone();
-        let mut stream = self.open_stream(connection, permit);
+        let mut stream = self.open_stream(connection, permit, None);
         if let Some(recorder) = &mut stream.io.recorder {
             recorder.log_denial(&denial);
         }
@@ -164,7 +169,11 @@ impl Workload {
         service: impl HttpService,
         mut request: Request<Body>,
     ) -> ResponseFuture {
-        let (permit, mut recorder) = match self.authorize_and_record(caller, &mut request) {
+        let AdmittedRequest {
+            permit,
+            slot,
+            mut recorder,
+        } = match self.authorize_and_record(caller, &mut request) {
             Ok(admitted) => admitted,
             Err(refusal) => {
                 log::limited!(info, service = %self.0.service, error = %refusal, "request refused");
@@ -197,7 +206,14 @@ impl Workload {
             }
             response
         };
-        Box::pin(trace.scope(responding))
+        match slot {
+            None => Box::pin(trace.scope(responding)),
+            Some(slot) => Box::pin(
+                trace
+                    .scope(responding)
+                    .map(|response| response.map(|body| slot.hold_during(body))),
+            ),
+        }
     }
 }
 

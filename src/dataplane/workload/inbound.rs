@@ -11,6 +11,7 @@ use super::{
     TrustSources, Workload,
     authorize::{ConnectionPurpose, InboundView},
     caller::{Caller, SocketEnds},
+    limits::{LimitUsage, ServiceLimits, slots::ConnectionSlot},
     stream::{InboundStream, MeshTlsStream, RevocableStream},
 };
 use crate::{
@@ -23,6 +24,7 @@ use crate::{
         capacity::{Capacity, ConnectionPermit},
         clock,
         error::Result,
+        reset::Reset,
         watch::{Permit, Watch},
     },
     tls::{
@@ -36,6 +38,7 @@ use crate::{
 pub(super) struct Inbound {
     /// The state that authorization decisions are based on.
     pub(super) view: Watch<InboundView>,
+    pub(super) usage: LimitUsage,
     /// The local roots, and the roots of the peers that this service is exported to.
     pub(super) trust: Watch<Trust>,
     /// The `mesh` entry's TLS settings for incoming connections.
@@ -69,21 +72,23 @@ pub(crate) struct AuthenticatedConnection {
 }
 
 impl Inbound {
-    pub(crate) fn new(
+    pub(super) fn new(
         sources: &TrustSources,
         trust: Watch<Trust>,
         policy: &Watch<Policy>,
+        limits: Watch<ServiceLimits>,
         capacity: Capacity,
     ) -> Self {
         let inputs = (
             sources.phase.clone(),
             sources.token_status.clone(),
             trust.clone(),
-            policy.clone(),
+            (policy.clone(), limits),
             sources.settings.clone(),
         );
-        let view =
-            Watch::derive_always(inputs, |(phase, token_status, trust, policy, settings)| {
+        let view = Watch::derive_always(
+            inputs,
+            |(phase, token_status, trust, (policy, limits), settings)| {
                 // Apply the `mesh` entry's request normalization here, so that it also covers
                 // intentions that the host program supplies.
                 let policy = match &*settings {
@@ -95,8 +100,10 @@ impl Inbound {
                     token_status: *token_status,
                     trust,
                     policy,
+                    limits,
                 }
-            });
+            },
+        );
         let settings = sources.settings.map(|mesh| {
             mesh.as_ref()
                 .map(|mesh| mesh.tls.incoming.clone())
@@ -118,6 +125,7 @@ impl Inbound {
         });
         Self {
             view,
+            usage: LimitUsage::default(),
             trust,
             #[cfg(feature = "rustls_0_23")]
             settings,
@@ -151,7 +159,7 @@ impl Workload {
     /// # Errors
     ///
     /// Fails with `Untrusted` if the caller's certificate is not trusted, with `Denied` if the
-    /// intentions deny the caller, and with `Unavailable` if the handshake fails, the connection
+    /// intentions deny the caller, and with `Unavailable` if the handshake fails, a connection
     /// limit is reached, or the workload is not admitting callers.
     pub async fn accept(
         &self,
@@ -260,14 +268,24 @@ impl Workload {
     ) -> Result<InboundStream> {
         let permit =
             self.permit_or_record_denial(&connection.caller, purpose, &mut connection.recorder)?;
-        Ok(self.open_stream(connection, permit))
+        match self.limit_connection(&connection.caller, purpose) {
+            Ok(slot) => Ok(self.open_stream(connection, permit, Some(slot))),
+            Err(refusal) => {
+                // Abort the stream, because the caller would take a plain close for a denial.
+                let mut stream = self.open_stream(connection, permit, None);
+                stream.fail(refusal.error());
+                stream.set_reset_on_drop(true);
+                Err(refusal.error().clone())
+            }
+        }
     }
 
     /// Turns an authorized connection into a stream that closes when `permit` is revoked.
-    pub(crate) fn open_stream(
+    pub(super) fn open_stream(
         &self,
         connection: AuthenticatedConnection,
         permit: Permit,
+        service_slot: Option<ConnectionSlot>,
     ) -> InboundStream {
         let AuthenticatedConnection {
             tls,
@@ -289,6 +307,7 @@ impl Workload {
             io,
             caller,
             _slot: slot,
+            _service_slot: service_slot,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The HTTP client with which a sidecar calls its local application.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use http::{Response, request::Parts};
 
@@ -10,9 +10,20 @@ use crate::{
         http::{body::Body, not_delivered::ForwardError, pool::Pool},
         routing::{endpoint::Endpoint, target::RouteTarget},
     },
-    model::{HostPort, Protocol},
+    model::{HostPort, Protocol, config::router::Route},
     policy::chain::ChainSplit,
 };
+
+/// The timeouts that apply to a sidecar's calls to its local application.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct AppTimeouts {
+    /// The timeout for connecting, or `None` for the workload's default.
+    pub(crate) connect: Option<Duration>,
+    /// The timeout for a whole response, if there is one.
+    pub(crate) request: Option<Duration>,
+    /// The longest time that a request may have no data in either direction, if there is one.
+    pub(crate) idle: Option<Duration>,
+}
 
 /// Sends requests to one address without TLS, on pooled connections.
 pub(crate) struct LocalAppClient(RouteTarget<Pool>);
@@ -23,21 +34,20 @@ impl LocalAppClient {
         workload: &Workload,
         address: HostPort,
         protocol: Protocol,
-        connect_timeout: Option<Duration>,
-        request_timeout: Option<Duration>,
+        timeouts: AppTimeouts,
     ) -> Self {
         let endpoint = Endpoint::plaintext(address, protocol, workload.0.mesh.dialer());
         let split = ChainSplit {
-            connect_timeout,
-            request_timeout,
+            connect_timeout: timeouts.connect,
+            request_timeout: timeouts.request,
             ..ChainSplit::default()
         };
-        Self(RouteTarget::single(
-            workload.0.service.clone(),
-            endpoint,
-            Pool::default(),
-            split,
-        ))
+        let mut target =
+            RouteTarget::single(workload.0.service.clone(), endpoint, Pool::default(), split);
+        let mut route = Route::default();
+        route.destination.idle_timeout.0 = timeouts.idle.unwrap_or_default();
+        target.route = Arc::new(route);
+        Self(target)
     }
 
     pub(crate) async fn send(
@@ -53,6 +63,7 @@ impl LocalAppClient {
             route_target: &self.0,
             default_host: self.0.service.name.as_str(),
             is_plaintext: true,
+            hash_key: None,
         }
         .send(head, body, workload.work_guard(), &mut None)
         .await

@@ -3,9 +3,9 @@
 //! This file creates a [`Workload`]. The other files add its methods:
 //!
 //! - Inbound: `listener` accepts sockets, `inbound` runs the handshake and identifies the `caller`,
-//!   `authorize` checks the intentions, and `http_server` serves requests. `xfcc` carries a
-//!   caller's identity across a proxy. `authorize_layer` and `frameworks` fit all this to tower,
-//!   axum and tonic.
+//!   `authorize` checks the intentions, `limits` applies the service's rate limits, and
+//!   `http_server` serves requests. `xfcc` carries a caller's identity across a proxy.
+//!   `authorize_layer` and `frameworks` fit all this to tower, axum and tonic.
 //! - Outbound: `upstream` keeps the route table of each service that is called, and `outbound`
 //!   dials and runs the handshake. `http_client` routes a request, and `http_request` sends and
 //!   retries it. `local_app` sends requests to a sidecar's own application, without TLS.
@@ -20,6 +20,7 @@ pub(crate) mod http_client;
 mod http_request;
 mod http_server;
 pub(crate) mod inbound;
+mod limits;
 pub(crate) mod listener;
 pub(crate) mod local_app;
 mod outbound;
@@ -35,13 +36,13 @@ use std::{
     time::Duration,
 };
 
-use self::{inbound::Inbound, outbound::Outbound, upstream::Upstreams};
+use self::{inbound::Inbound, limits::ServiceLimits, outbound::Outbound, upstream::Upstreams};
 use super::{http::guards::WorkGuard, routing::table::CallerKind, telemetry::meters::Meters};
 use crate::{
     mesh::{Mesh, refusals::TokenStatus},
     model::{
-        Action, ConfigKey, ServiceKey, SpiffeId, config::mesh::MeshConfig, metrics::Metrics,
-        spiffe::Principal, target::Target,
+        Action, ConfigKey, ConfigKind, ServiceKey, SpiffeId, config::mesh::MeshConfig,
+        metrics::Metrics, spiffe::Principal, target::Target,
     },
     policy::intentions::policy::Policy,
     runtime::{
@@ -223,6 +224,16 @@ impl Mesh {
         } = identity;
         let (lifecycle, stop_on_drop) = Lifecycle::new(Some(parent));
         lifecycle.phase().get().ensure_before(Phase::Draining)?;
+        // A gateway has no limits of its own. The destination of each call enforces them.
+        let defaults = if principal == Principal::Gateway {
+            Watch::fixed(None)
+        } else {
+            let key = ConfigKey::for_service(ConfigKind::ServiceDefaults, &service);
+            self.config_part().entry(key).await?
+        };
+        let limits = Watch::derive_always(defaults, |entry| {
+            ServiceLimits::compile(Option::as_ref(&entry))
+        });
         let roots = self.identity_part().roots().await?;
         let id = SpiffeId::new(
             roots.get().trust_domain(),
@@ -266,7 +277,7 @@ impl Mesh {
             .cloned()
             .unwrap_or_else(|| Meters::start(self, &lifecycle));
         let capacity = Capacity::new("inbound", self.limits(), &meters.shed);
-        let inbound = Inbound::new(&sources, trust(&sources), policy, capacity);
+        let inbound = Inbound::new(&sources, trust(&sources), policy, limits, capacity);
         let upstreams = Upstreams::new(
             self,
             id.trust_domain(),

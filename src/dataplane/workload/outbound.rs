@@ -3,7 +3,11 @@
 //!
 //! In this file, a *server* is the TLS server at the other end of a connection.
 
-use std::{net::Ipv4Addr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    sync::Arc,
+    time::Duration,
+};
 
 use rustls::ClientConfig;
 use rustls_pki_types::ServerName;
@@ -162,7 +166,18 @@ impl Workload {
     /// A denial by the intentions is not among these errors, because the destination decides after
     /// the handshake. The first read from the stream fails instead.
     pub async fn connect(&self, target: impl Into<Target>) -> Result<OutboundStream> {
-        let upstream = self.0.outbound.upstreams.get(&target.into())?;
+        self.connect_from(None, target).await
+    }
+
+    /// Works as [`connect`](Self::connect) does, for a sidecar's client whose address a hash policy
+    /// may need.
+    pub(crate) async fn connect_from(
+        &self,
+        client_ip: Option<IpAddr>,
+        target: impl Into<Target>,
+    ) -> Result<OutboundStream> {
+        let upstreams = &self.0.outbound.upstreams;
+        let upstream = upstreams.get(&target.into())?;
         let started = Instant::now();
         let mut attempt_recorder = self.service_meters().map(|meters| {
             AttemptRecorder::new(meters.meter(Observer::Source, &self.0.service, &upstream.service))
@@ -182,7 +197,8 @@ impl Workload {
                 &route_target.service,
             ));
         }
-        let dialing = route_target.try_endpoints(None, |backend| {
+        let hash_key = upstreams.hash_call(&route_target, None, client_ip).key;
+        let dialing = route_target.try_endpoints(hash_key, None, |backend| {
             self.dial(backend, &[], route_target.split.connect_timeout)
         });
         let span = tracing::debug_span!(

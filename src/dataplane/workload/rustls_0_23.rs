@@ -88,11 +88,7 @@ pub fn caller(workload: &Workload, connection: &CommonState) -> Result<Caller> {
 ///
 /// Fails as [`Workload::authorize`] does.
 pub fn server_permit_for_requests(workload: &Workload, caller: &Caller) -> Result<Permit> {
-    workload.permit_or_record_denial(
-        caller,
-        ConnectionPurpose::Http,
-        &mut workload.inbound_connection_recorder(caller),
-    )
+    workload.authorize_host_connection(caller, ConnectionPurpose::Http)
 }
 
 /// Returns a configuration that connects to `endpoint` as `workload`, and the server name to

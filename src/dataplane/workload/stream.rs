@@ -15,7 +15,7 @@ use rustls::AlertDescription;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio_rustls::TlsStream;
 
-use super::caller::Caller;
+use super::{caller::Caller, limits::slots::ConnectionSlot};
 use crate::{
     dataplane::{
         http::{MAX_TUNNELS_PER_CONNECTION, guards::WorkGuard, transport::Transport},
@@ -49,6 +49,8 @@ pub struct InboundStream {
     pub(crate) io: RevocableStream,
     pub(super) caller: Caller,
     pub(super) _slot: ConnectionPermit,
+    /// The slot under `MaxInboundConnections`, or `None` if the stream only carries a refusal.
+    pub(super) _service_slot: Option<ConnectionSlot>,
 }
 
 /// A connection to a server that has proved to be the requested service.

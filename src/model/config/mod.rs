@@ -12,6 +12,7 @@ pub(crate) mod change;
 pub(crate) mod defaults;
 pub(crate) mod exports;
 mod guest;
+pub(crate) mod hash_policy;
 pub(crate) mod headers;
 pub(crate) mod http_match;
 pub(crate) mod intentions;

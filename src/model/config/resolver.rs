@@ -5,7 +5,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Opaque, http_match::count_true, is_set, key::ConfigKey, refuse_federation, refuse_if};
+use super::{
+    hash_policy::{HashPolicy, RingHashConfig},
+    http_match::count_true,
+    key::ConfigKey,
+    refuse_federation, refuse_if,
+};
 use crate::{
     model::{
         duration::Period,
@@ -109,14 +114,13 @@ struct LoadBalancer {
     policy: PolicyName,
     #[serde(skip_serializing_if = "is_default")]
     least_request_config: LeastRequest,
-    #[serde(skip_serializing)]
-    ring_hash_config: Opaque,
-    #[serde(skip_serializing)]
-    hash_policies: Opaque,
+    #[serde(skip_serializing_if = "is_default")]
+    ring_hash_config: RingHashConfig,
+    #[serde(skip_serializing_if = "is_default")]
+    hash_policies: Vec<HashPolicy>,
 }
 
-/// A load-balancing policy as written in an entry. `RingHash` and `Maglev` are refused during
-/// validation.
+/// A load-balancing policy as written in an entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum PolicyName {
@@ -148,6 +152,13 @@ pub enum Balancing {
     /// Samples the given number of endpoints at random, and chooses the least busy of them. A
     /// number below 2 counts as 2.
     LeastRequest(u8),
+    /// Looks up the hash of each call on a ring, so that calls with the same hash go to the same
+    /// endpoint. [`HashPolicy`](crate::model::policy::HashPolicy) says what to hash. A call with
+    /// nothing to hash goes to a random endpoint.
+    RingHash,
+    /// Works as [`RingHash`](Self::RingHash) does, but with Maglev's lookup table. The table spreads
+    /// hashes more evenly, and moves slightly more of them when the endpoints change.
+    Maglev,
 }
 
 impl Balancing {
@@ -164,8 +175,18 @@ impl ServiceResolver {
             PolicyName::LeastRequest => {
                 Balancing::least_request(self.load_balancer.least_request_config.choice_count)
             }
-            _ => Balancing::RoundRobin,
+            PolicyName::RingHash => Balancing::RingHash,
+            PolicyName::Maglev => Balancing::Maglev,
+            PolicyName::RoundRobin => Balancing::RoundRobin,
         }
+    }
+
+    pub(crate) fn hash_policies(&self) -> &[HashPolicy] {
+        &self.load_balancer.hash_policies
+    }
+
+    pub(crate) fn ring(&self) -> RingHashConfig {
+        self.load_balancer.ring_hash_config
     }
 
     /// Returns the redirect target and every failover target.
@@ -303,26 +324,19 @@ impl LocalityPolicy {
 
 impl LoadBalancer {
     fn validate(&self) -> Result<()> {
-        for (policy, name) in [
-            (PolicyName::RingHash, "ring_hash"),
-            (PolicyName::Maglev, "maglev"),
-        ] {
-            ensure!(
-                self.policy != policy,
-                Unsupported.at("Policy"),
-                "{name} is not supported; use round_robin, random or least_request"
-            );
-        }
-        refuse_if(
-            is_set(&self.hash_policies),
-            "HashPolicies",
-            "balancing by a hash",
-        )?;
-        refuse_if(
-            is_set(&self.ring_hash_config),
-            "RingHashConfig",
-            "balancing by a hash",
-        )?;
+        let is_hash_based = matches!(self.policy, PolicyName::RingHash | PolicyName::Maglev);
+        ensure!(
+            is_hash_based || self.hash_policies.is_empty(),
+            Invalid.at("HashPolicies"),
+            "needs the Policy ring_hash or maglev"
+        );
+        try_map_items("HashPolicies", &self.hash_policies, HashPolicy::validate)?;
+        ensure!(
+            self.policy == PolicyName::RingHash || is_default(&self.ring_hash_config),
+            Invalid.at("RingHashConfig"),
+            "needs the Policy ring_hash"
+        );
+        self.ring_hash_config.validate().at("RingHashConfig")?;
         let config_matches_policy =
             self.policy == PolicyName::LeastRequest || is_default(&self.least_request_config);
         ensure!(

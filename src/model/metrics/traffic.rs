@@ -3,7 +3,7 @@
 use super::Encoder;
 use crate::model::{
     Datacenter, PeerName, is_default,
-    traffic::{edge::Edge, status_class::StatusClass},
+    traffic::{edge::Edge, limit_kind::LimitKind, status_class::StatusClass},
 };
 
 /// The traffic that one component has counted, or that has been reported to it.
@@ -29,30 +29,8 @@ impl Traffic {
     }
 
     fn encode_edge(&self, edge: &Edge, encoder: &mut Encoder) {
-        let Edge {
-            observer,
-            source,
-            destination,
-            figures,
-        } = edge;
-        let labels = [
-            ("cluster", self.cluster.as_str()),
-            ("observer", observer.as_str()),
-            ("source", source.name.as_str()),
-            ("source_namespace", source.namespace.as_str()),
-            ("source_partition", source.partition.as_str()),
-            (
-                "source_peer",
-                source.peer.as_ref().map_or("", PeerName::as_str),
-            ),
-            ("destination", destination.name.as_str()),
-            ("destination_namespace", destination.namespace.as_str()),
-            ("destination_partition", destination.partition.as_str()),
-            (
-                "destination_peer",
-                destination.peer.as_ref().map_or("", PeerName::as_str),
-            ),
-        ];
+        let figures = &edge.figures;
+        let labels = edge_labels(&self.cluster, edge);
         let counters = [
             (
                 "reported_connections_total",
@@ -119,4 +97,53 @@ impl Traffic {
             reported_name.trim_start_matches("reported_")
         }
     }
+}
+
+impl Encoder {
+    /// Writes how many connections or requests of `edge` were refused because of `limit`.
+    pub(crate) fn limited(
+        &mut self,
+        cluster: &Datacenter,
+        edge: &Edge,
+        limit: LimitKind,
+        count: u64,
+    ) {
+        let labels = [
+            &edge_labels(cluster, edge)[..],
+            &[("limit", limit.as_str())],
+        ]
+        .concat();
+        self.counter(
+            "limited_total",
+            "Connections and requests that were over a limit of their destination.",
+        )
+        .labeled_sample(&labels, count);
+    }
+}
+
+fn edge_labels<'a>(cluster: &'a Datacenter, edge: &'a Edge) -> [(&'a str, &'a str); 10] {
+    let Edge {
+        observer,
+        source,
+        destination,
+        ..
+    } = edge;
+    [
+        ("cluster", cluster.as_str()),
+        ("observer", observer.as_str()),
+        ("source", source.name.as_str()),
+        ("source_namespace", source.namespace.as_str()),
+        ("source_partition", source.partition.as_str()),
+        (
+            "source_peer",
+            source.peer.as_ref().map_or("", PeerName::as_str),
+        ),
+        ("destination", destination.name.as_str()),
+        ("destination_namespace", destination.namespace.as_str()),
+        ("destination_partition", destination.partition.as_str()),
+        (
+            "destination_peer",
+            destination.peer.as_ref().map_or("", PeerName::as_str),
+        ),
+    ]
 }

@@ -30,6 +30,34 @@ pub struct ServiceDefaults(Fields);
 #[derive(Clone, Debug)]
 pub struct UpstreamSettings(Fields);
 
+/// The limits on the requests that each instance of a service accepts. A request over a limit gets a
+/// 429, or `RESOURCE_EXHAUSTED` for gRPC. The service's protocol must be based on HTTP.
+///
+/// ```
+/// use meshpact::model::{
+///     Protocol,
+///     policy::{CallerLimit, RateLimits, RouteRateLimit, ServiceDefaults},
+/// };
+///
+/// let limits = RateLimits::new()
+///     .requests_per_second(1000)
+///     .route(RouteRateLimit::new().path_prefix("/reports/").requests_per_second(10))
+///     .per_caller(CallerLimit::new().max_concurrent_requests(50));
+/// ServiceDefaults::new("api").protocol(Protocol::Http).rate_limits(limits).build()?;
+/// # Ok::<_, meshpact::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct RateLimits(Fields);
+
+/// The limits on the requests of one calling service, or of one peer. See [`RateLimits`].
+#[derive(Clone, Debug)]
+pub struct CallerLimit(Fields);
+
+/// A rate limit for some of a service's paths. It needs a rate, and exactly one of the three ways
+/// to match a path. See [`RateLimits`].
+#[derive(Clone, Debug)]
+pub struct RouteRateLimit(Fields);
+
 /// The `proxy-defaults` entry, named `global`, which holds the defaults for every service in a
 /// partition.
 #[derive(Clone, Debug)]
@@ -37,7 +65,13 @@ pub struct ProxyDefaults(Fields);
 
 typed_entry!(ServiceDefaults, ServiceDefaults);
 typed_entry!(ProxyDefaults, ProxyDefaults);
-default_is_new!(UpstreamSettings, ProxyDefaults);
+default_is_new!(
+    UpstreamSettings,
+    RateLimits,
+    CallerLimit,
+    RouteRateLimit,
+    ProxyDefaults
+);
 
 impl ServiceDefaults {
     /// Starts the entry of `service`. Pass a [`Target`] to name a namespace or a partition.
@@ -54,6 +88,10 @@ impl ServiceDefaults {
         local_connect_timeout, get_local_connect_timeout: millis = "LocalConnectTimeoutMs";
         /// Sets the timeout for a sidecar's request to its application.
         local_request_timeout, get_local_request_timeout: millis = "LocalRequestTimeoutMs";
+        /// Sets the most connections that each instance accepts at a time.
+        max_inbound_connections, get_max_inbound_connections: option(u32) = "MaxInboundConnections";
+        /// Sets the limits on the requests that each instance accepts.
+        rate_limits, get_rate_limits: block(RateLimits) = "RateLimits.InstanceLevel";
         /// Sets the settings that apply to every upstream. These settings must not name a service.
         upstream_defaults, get_upstream_defaults: block(UpstreamSettings)
             = "UpstreamConfig.Defaults";
@@ -105,6 +143,65 @@ impl UpstreamSettings {
     fn selector(&self) -> [Option<String>; 4] {
         ["Name", "Namespace", "Partition", "Peer"]
             .map(|field| self.0.text(field).map(str::to_ascii_lowercase))
+    }
+}
+
+impl RateLimits {
+    /// Starts with no limit.
+    pub fn new() -> Self {
+        Self(Fields::new())
+    }
+
+    accessors! {
+        /// Sets the average rate of requests from all callers together.
+        requests_per_second, get_requests_per_second: option(u32) = "RequestsPerSecond";
+        /// Sets how many requests may arrive at once. The default is one second's requests.
+        requests_max_burst, get_requests_max_burst: option(u32) = "RequestsMaxBurst";
+        /// Sets how many requests from all callers together may be in progress.
+        max_concurrent_requests, get_max_concurrent_requests: option(u32) = "MaxConcurrentRequests";
+        /// Replaces the rate limits for paths. The first route that matches a request applies to it
+        /// in place of [`requests_per_second`](Self::requests_per_second).
+        routes, get_routes: list(RouteRateLimit, route) = "Routes";
+        /// Sets the limits that apply to each calling service.
+        per_caller, get_per_caller: block(CallerLimit) = "PerCaller";
+        /// Sets the limits that apply to all the callers from each peer together.
+        per_peer, get_per_peer: block(CallerLimit) = "PerPeer";
+    }
+}
+
+impl CallerLimit {
+    /// Starts with no limit.
+    pub fn new() -> Self {
+        Self(Fields::new())
+    }
+
+    accessors! {
+        /// Sets the average rate of requests.
+        requests_per_second, get_requests_per_second: option(u32) = "RequestsPerSecond";
+        /// Sets how many requests may arrive at once. The default is one second's requests.
+        requests_max_burst, get_requests_max_burst: option(u32) = "RequestsMaxBurst";
+        /// Sets how many requests may be in progress.
+        max_concurrent_requests, get_max_concurrent_requests: option(u32) = "MaxConcurrentRequests";
+    }
+}
+
+impl RouteRateLimit {
+    /// Starts with nothing set.
+    pub fn new() -> Self {
+        Self(Fields::new())
+    }
+
+    accessors! {
+        /// Matches requests with exactly this path.
+        path_exact, get_path_exact: text = "PathExact";
+        /// Matches requests whose path starts with this text.
+        path_prefix, get_path_prefix: text = "PathPrefix";
+        /// Matches requests whose whole path matches this regular expression.
+        path_regex, get_path_regex: text = "PathRegex";
+        /// Sets the average rate of matching requests from all callers together.
+        requests_per_second, get_requests_per_second: option(u32) = "RequestsPerSecond";
+        /// Sets how many requests may arrive at once. The default is one second's requests.
+        requests_max_burst, get_requests_max_burst: option(u32) = "RequestsMaxBurst";
     }
 }
 

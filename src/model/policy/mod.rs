@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | [`ServiceIntentions`] | `service-intentions` | Who may call a service |
 //! | [`ExportedServices`] | `exported-services` | Which peers and partitions can see a service |
-//! | [`ServiceDefaults`] | `service-defaults` | A service's protocol and upstream settings |
+//! | [`ServiceDefaults`] | `service-defaults` | A service's protocol, rate limits and upstream settings |
 //! | [`ProxyDefaults`] | `proxy-defaults` | The defaults for every service |
 //! | [`ServiceRouter`] | `service-router` | Routes by path, method, headers and query |
 //! | [`ServiceSplitter`] | `service-splitter` | Weighted splits |
@@ -86,12 +86,15 @@ mod intentions;
 mod mesh;
 mod networks;
 mod resolver;
+mod resolver_hash;
 mod router;
 mod sameness;
 mod splitter;
 
 pub use self::{
-    defaults::{ProxyDefaults, ServiceDefaults, UpstreamSettings},
+    defaults::{
+        CallerLimit, ProxyDefaults, RateLimits, RouteRateLimit, ServiceDefaults, UpstreamSettings,
+    },
     entry::{IntoEntries, TypedEntry},
     exports::{Export, ExportedServices},
     http::{HeaderEdits, HeaderMatch, QueryMatch},
@@ -99,6 +102,7 @@ pub use self::{
     mesh::MeshConfig,
     networks::{GatewayNetworks, Network},
     resolver::{Destination, ServiceResolver, Subset},
+    resolver_hash::HashPolicy,
     router::{Route, ServiceRouter},
     sameness::{Member, SamenessGroup},
     splitter::{ServiceSplitter, Split},

@@ -6,6 +6,7 @@ use super::{
     accessors::accessors,
     entry::{self, TypedEntry, default_is_new, typed_entry},
     fields::Fields,
+    resolver_hash::HashPolicy,
 };
 use crate::model::{
     config::resolver::Balancing,
@@ -63,6 +64,16 @@ impl ServiceResolver {
         /// Limits the time until the whole response has arrived, unless the request's route sets
         /// its own timeout.
         request_timeout, get_request_timeout: timeout = "RequestTimeout";
+        /// Sets what [`Balancing::RingHash`] and [`Balancing::Maglev`] hash. The hashes of all the
+        /// policies that apply to a call are combined.
+        hash_policies, get_hash_policies: list(HashPolicy, hash_policy) =
+            "LoadBalancer.HashPolicies";
+        /// Sets the least number of points on the ring of [`Balancing::RingHash`], up to 262,144.
+        minimum_ring_size, get_minimum_ring_size: option(u64) =
+            "LoadBalancer.RingHashConfig.MinimumRingSize";
+        /// Sets the greatest number of points on the ring of [`Balancing::RingHash`].
+        maximum_ring_size, get_maximum_ring_size: option(u64) =
+            "LoadBalancer.RingHashConfig.MaximumRingSize";
     }
 
     /// Sends the calls that do not ask for a subset to all of the service's instances.
@@ -126,14 +137,24 @@ impl ServiceResolver {
     }
 
     /// Sets how callers choose among the service's endpoints. The default is round robin.
+    /// Hash policies and ring sizes are removed if the new algorithm cannot use them.
     ///
     /// In a file, this field is `LoadBalancer`.
     #[must_use]
     pub fn balancing(self, balancing: Balancing) -> Self {
-        let fields = self.0.without("LoadBalancer");
+        let fields = match balancing {
+            Balancing::RingHash => self.0.without("LoadBalancer.LeastRequestConfig"),
+            Balancing::Maglev => self
+                .0
+                .without("LoadBalancer.LeastRequestConfig")
+                .without("LoadBalancer.RingHashConfig"),
+            _ => self.0.without("LoadBalancer"),
+        };
         Self(match balancing {
             Balancing::RoundRobin => fields,
             Balancing::Random => fields.with(POLICY, "random"),
+            Balancing::RingHash => fields.with(POLICY, "ring_hash"),
+            Balancing::Maglev => fields.with(POLICY, "maglev"),
             Balancing::LeastRequest(choices) => fields
                 .with(POLICY, "least_request")
                 .with(CHOICE_COUNT, choices),
@@ -144,6 +165,8 @@ impl ServiceResolver {
     pub fn get_balancing(&self) -> Balancing {
         match self.0.text(POLICY) {
             Some("random") => Balancing::Random,
+            Some("ring_hash") => Balancing::RingHash,
+            Some("maglev") => Balancing::Maglev,
             Some("least_request") => {
                 Balancing::least_request(self.0.get(CHOICE_COUNT).unwrap_or(0))
             }

@@ -5,12 +5,15 @@ use std::{borrow::Cow, fmt};
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri,
-    header::{CONNECTION, HOST, LOCATION},
+    header::{CONNECTION, HOST, LOCATION, RETRY_AFTER},
 };
 
 use super::path;
 use crate::{
-    model::config::mesh::{EscapedSlashes, Normalization, Underscores},
+    model::{
+        config::mesh::{EscapedSlashes, Normalization, Underscores},
+        traffic::limit_kind::LimitKind,
+    },
     policy::error_format::{DENIAL_MESSAGE, ErrorFormat},
     runtime::error::{Error, ErrorKind, ensure, error},
 };
@@ -21,10 +24,27 @@ pub struct Refusal {
     error: Error,
     /// The `Location` to redirect the client to, if the response is a redirect.
     redirect: Option<HeaderValue>,
+    /// The limit that the request has exceeded, if that is the reason.
+    limit: Option<LimitKind>,
     error_format: ErrorFormat,
 }
 
 impl Refusal {
+    /// Creates the refusal of a connection or request from `caller` that has exceeded `limit`.
+    pub(crate) fn over_limit(limit: LimitKind, caller: impl fmt::Display) -> Self {
+        let error = error!(Unavailable, "{caller} is refused: {}", limit.message());
+        Self {
+            limit: Some(limit),
+            ..error.into()
+        }
+    }
+
+    /// Returns whether the request is allowed, but is over one of the service's
+    /// [limits](crate::model::policy::RateLimits). The [error](Self::error) is then `Unavailable`.
+    pub fn is_over_limit(&self) -> bool {
+        self.limit.is_some()
+    }
+
     /// Returns the cause, for logging. The error names the deciding rule, which the response does
     /// not reveal to the caller.
     pub fn error(&self) -> &Error {
@@ -36,12 +56,23 @@ impl Refusal {
     /// - 403 if the request is denied;
     /// - 400 if the request is malformed;
     /// - 307 if the `mesh` entry asks for a redirect to the normalised path;
+    /// - 429 if the request is over one of the service's limits;
     /// - 503 if the service is not admitting any callers, for example while it shuts down.
     ///
     /// A gRPC request gets the corresponding gRPC status instead.
     ///
     /// If you need a boxed body type, use [`Body`](crate::Body) as `B` and map the response's body.
     pub fn to_response<B: From<&'static str>>(&self) -> Response<B> {
+        if let Some(limit) = self.limit {
+            let mut response = self
+                .error_format
+                .error_response(StatusCode::TOO_MANY_REQUESTS, limit.message());
+            // Even the lowest rate gives a new token within a second.
+            response
+                .headers_mut()
+                .insert(RETRY_AFTER, HeaderValue::from_static("1"));
+            return response;
+        }
         let (status, text) = match (self.error.kind(), &self.redirect) {
             (_, Some(_)) => (StatusCode::TEMPORARY_REDIRECT, ""),
             (ErrorKind::Invalid, _) => (StatusCode::BAD_REQUEST, "malformed request"),
@@ -72,6 +103,7 @@ impl From<Error> for Refusal {
         Self {
             error,
             redirect: None,
+            limit: None,
             error_format: ErrorFormat::Http,
         }
     }

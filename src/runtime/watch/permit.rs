@@ -19,6 +19,9 @@ use crate::runtime::error::{Error, Result};
 ///
 /// Keep the permit for as long as the connection or request runs, and end the connection or request
 /// when [`revoked`](Self::revoked) resolves. A revoked permit never becomes valid again.
+///
+/// The connection or request counts against its service's limits on connections and on concurrent
+/// requests until the permit and its clones are dropped.
 #[derive(Clone)]
 #[must_use = "a dropped permit cannot report its revocation"]
 pub struct Permit(Arc<PermitInner>);
@@ -31,6 +34,8 @@ struct PermitInner {
     revocation: OnceLock<Error>,
     waiters: Notify,
     hook: Mutex<Option<RevocationHook>>,
+    /// See [`Permit::holding`].
+    guard: OnceLock<Box<dyn Send + Sync>>,
 }
 
 /// The cell (a watch's shared state) whose value a permit checks. Dropping this wrapper notifies
@@ -51,6 +56,7 @@ impl<T: Send + Sync + 'static> Watch<T> {
             revocation: OnceLock::new(),
             waiters: Notify::new(),
             hook: Mutex::new(None),
+            guard: OnceLock::new(),
         });
         // Subscribe first, or a change between the check and the subscription would be lost.
         self.subscribe(Arc::downgrade(&inner) as _);
@@ -74,6 +80,12 @@ impl Permit {
     /// Returns the reason if the permit has been revoked.
     pub fn revocation(&self) -> Option<Error> {
         self.0.revocation.get().cloned()
+    }
+
+    /// Keeps `guard` until the last clone of the permit is dropped. A permit holds only one guard.
+    pub(crate) fn holding(self, guard: impl Send + Sync + 'static) -> Self {
+        _ = self.0.guard.set(Box::new(guard));
+        self
     }
 
     /// Runs `hook` on the thread that revokes the permit, or at once if the permit is already

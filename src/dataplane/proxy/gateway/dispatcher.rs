@@ -2,7 +2,10 @@
 //! either passed through as bytes, or has its TLS terminated so that its HTTP requests can be
 //! forwarded.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    net::IpAddr,
+    sync::{Arc, OnceLock},
+};
 
 use futures_util::future::OptionFuture;
 use tokio::{
@@ -204,6 +207,7 @@ impl Dispatcher {
             source: source_ip?,
             is_main,
         };
+        let source_ip = connection_info.source;
         let routing = async {
             let (name, hello) = read_server_name(&mut caller).await?;
             Ok((self.routes.find(&name, connection_info).await?, hello))
@@ -231,7 +235,7 @@ impl Dispatcher {
             |error| log::limited!(info, %error, "the gateway closed a connection that loops"),
         )?;
         let slot = self.capacity.try_acquire()?;
-        let dial_result = Box::pin(self.dial(&authorized_route.route)).await;
+        let dial_result = Box::pin(self.dial(&authorized_route.route, source_ip)).await;
         let mut recorder = self.passthrough_recorder(&authorized_route.route);
         if let Some(recorder) = &mut recorder {
             recorder.record_read(hello.len());
@@ -324,10 +328,16 @@ impl Dispatcher {
 
     /// Connects to the next hop of a passed-through connection. Returns the socket, and the guard
     /// that counts it towards the endpoint's load if the balancing policy needs that.
-    async fn dial(&self, route: &GatewayRoute) -> Result<(Box<dyn Socket>, Option<LoadGuard>)> {
+    async fn dial(
+        &self,
+        route: &GatewayRoute,
+        source_ip: IpAddr,
+    ) -> Result<(Box<dyn Socket>, Option<LoadGuard>)> {
         match route {
             GatewayRoute::Export { service, .. } => {
-                self.ingress_upstreams.dial(&service.into()).await
+                self.ingress_upstreams
+                    .dial_from(Some(source_ip), &service.into())
+                    .await
             }
             GatewayRoute::Import(service) => self.relay_upstreams.dial(&service.into()).await,
             GatewayRoute::Internal { service, subset } => {

@@ -1,6 +1,6 @@
 //! Parses a proxy's service registration into the configuration of a sidecar.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
 use crate::{
     model::{HostPort, Protocol, Service, ServiceKey, target::Target},
@@ -15,6 +15,11 @@ pub(super) struct SidecarConfig {
     pub(super) local_service: Option<HostPort>,
     /// The application's protocol, if the registration sets it. It overrides the config entries.
     pub(super) protocol: Option<Protocol>,
+    /// The timeouts for calls to the application that the registration sets. They override the
+    /// config entries, even if they are zero.
+    pub(super) connect_timeout: Option<Duration>,
+    pub(super) request_timeout: Option<Duration>,
+    pub(super) idle_timeout: Option<Duration>,
     /// The addresses to listen on, each with its purpose.
     pub(super) ports: HashMap<HostPort, Port>,
 }
@@ -59,10 +64,17 @@ impl SidecarConfig {
             .ok_or_else(not_a_proxy)?;
         let local_service = proxy.local_service()?;
         let protocol = proxy.protocol()?;
+        for setting in proxy.ignored_settings() {
+            let setting = setting.error.at("Proxy");
+            tracing::warn!(%setting, "a setting in the sidecar's registration has no effect");
+        }
         Ok(Self {
             service: service.key().with_name(name),
             local_service,
             protocol,
+            connect_timeout: proxy.local_connect_timeout(),
+            request_timeout: proxy.local_request_timeout(),
+            idle_timeout: proxy.local_idle_timeout(),
             ports,
         })
     }

@@ -12,7 +12,10 @@ use crate::{
             relay::relay,
         },
         workload::{
-            Workload, listener::Listener, local_app::LocalAppClient, stream::InboundStream,
+            Workload,
+            listener::Listener,
+            local_app::{AppTimeouts, LocalAppClient},
+            stream::InboundStream,
             upstream::SWEEP_INTERVAL,
         },
     },
@@ -44,8 +47,7 @@ pub(super) struct InboundProxy {
 struct InboundSettings {
     address: Option<HostPort>,
     protocol: Protocol,
-    connect_timeout: Option<Duration>,
-    request_timeout: Option<Duration>,
+    timeouts: AppTimeouts,
     /// Whether the `mesh` entry says not to send `x-forwarded-client-cert` to the application.
     omits_xfcc: bool,
 }
@@ -77,18 +79,27 @@ impl InboundProxy {
                     &service,
                 ));
                 let defaults = defaults.as_ref().and_then(ConfigEntry::as_defaults);
-                let timeout = |milliseconds: u32| {
-                    (milliseconds > 0).then(|| Duration::from_millis(milliseconds.into()))
+                let timeout = |registered: Option<Duration>, default_ms: Option<u32>| {
+                    registered
+                        .or(default_ms.map(|ms| Duration::from_millis(ms.into())))
+                        .filter(|timeout| !timeout.is_zero())
                 };
                 InboundSettings {
                     address: config.local_service.clone(),
                     protocol: config
                         .protocol
                         .unwrap_or_else(|| entries.protocol(&service)),
-                    connect_timeout: defaults
-                        .and_then(|defaults| timeout(defaults.local_connect_timeout_ms)),
-                    request_timeout: defaults
-                        .and_then(|defaults| timeout(defaults.local_request_timeout_ms)),
+                    timeouts: AppTimeouts {
+                        connect: timeout(
+                            config.connect_timeout,
+                            defaults.map(|defaults| defaults.local_connect_timeout_ms),
+                        ),
+                        request: timeout(
+                            config.request_timeout,
+                            defaults.map(|defaults| defaults.local_request_timeout_ms),
+                        ),
+                        idle: timeout(config.idle_timeout, None),
+                    },
                     omits_xfcc: *omits_xfcc,
                 }
             },
@@ -107,8 +118,7 @@ impl InboundProxy {
                 &app_workload,
                 settings.address.clone()?,
                 settings.protocol,
-                settings.connect_timeout,
-                settings.request_timeout,
+                settings.timeouts,
             );
             Some(LocalApp {
                 client,
@@ -167,7 +177,8 @@ impl InboundProxy {
         stream.set_reset_on_drop(true);
         self.forwarder.workload.lifecycle().spawn(async move {
             let timeout = settings
-                .connect_timeout
+                .timeouts
+                .connect
                 .unwrap_or(workload.limits().connect_timeout);
             let dial_result = match &settings.address {
                 Some(address) => Box::pin(dialer.dial(address, DialPolicy::Local, timeout)).await,

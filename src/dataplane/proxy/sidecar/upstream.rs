@@ -1,6 +1,8 @@
 //! The outbound half of a sidecar, which serves the local port of one upstream and passes the
 //! application's traffic into the mesh.
 
+use std::net::IpAddr;
+
 use tokio::net::TcpListener;
 
 use super::config::{Port, SidecarConfig};
@@ -46,7 +48,7 @@ pub(super) async fn serve(
 ) {
     let capacity = workload.capacity("upstream");
     loop {
-        let (mut client, _) = accept::accept(&socket).await;
+        let (mut client, client_address) = accept::accept(&socket).await;
         // Reset a connection that ends up not being served, so that the application does not
         // mistake it for an empty response.
         client.set_reset_on_drop(true);
@@ -62,7 +64,7 @@ pub(super) async fn serve(
         workload.lifecycle().spawn(async move {
             // Each branch spawns a new task, so that a long-lived connection does not keep the
             // memory of the future that connected it.
-            match open_upstream(&task_workload, target, layers).await {
+            match open_upstream(&task_workload, target, layers, client_address.ip()).await {
                 Ok(UpstreamMode::Http(forwarder)) => {
                     let closing = app_connections.reached(Phase::Draining);
                     let drain_guard = app_connections.drain_guard();
@@ -94,17 +96,23 @@ async fn open_upstream(
     workload: &Workload,
     target: Target,
     layers: ProxyService,
+    client_ip: IpAddr,
 ) -> Result<UpstreamMode> {
     // Make a graceful shutdown wait for this step. Afterwards, a TCP stream and each HTTP request
     // hold their own guards, so an idle HTTP connection does not delay the workload's shutdown.
     let _drain_guard = workload.lifecycle().drain_guard();
     let protocol = workload.protocol_of(&target).await?;
     if protocol.is_http_like() {
-        return Ok(UpstreamMode::Http(Forwarder::new(
+        let mut forwarder = Forwarder::new(
             workload.clone(),
             NextHop::Upstream(target, protocol),
             layers,
-        )));
+        );
+        forwarder.client_ip = Some(client_ip);
+        return Ok(UpstreamMode::Http(forwarder));
     }
-    workload.connect(target).await.map(UpstreamMode::Tcp)
+    workload
+        .connect_from(Some(client_ip), target)
+        .await
+        .map(UpstreamMode::Tcp)
 }

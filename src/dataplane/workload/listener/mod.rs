@@ -170,8 +170,8 @@ impl Listener {
         &self.instance
     }
 
-    /// Returns the next connection that the intentions allow. Denied connections are closed and
-    /// logged. This method is cancel safe.
+    /// Returns the next connection that the intentions allow. Denied connections, and those
+    /// over the service's limits, are closed and logged. This method is cancel safe.
     ///
     /// # Errors
     ///

@@ -59,8 +59,9 @@ impl Listener {
     /// Serves HTTP/1.1 and HTTP/2 with a tower service, such as an axum router or a tonic server.
     ///
     /// Each request is authorized on its normalized path, and carries its [`Caller`](crate::Caller)
-    /// as an extension. A denied request gets a 403 and never reaches the service. If the service
-    /// fails or panics, the request gets a 500.
+    /// as an extension. A denied request gets a 403 and never reaches the service, and one over the
+    /// service's [limits](crate::model::policy::RateLimits) gets a 429. If the service fails or
+    /// panics, the request gets a 500.
     pub fn serve_http(self, service: impl HttpService) -> Serve {
         Serve {
             start: Some(Box::new(move |shutdown| {

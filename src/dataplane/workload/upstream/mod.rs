@@ -3,9 +3,11 @@
 //! while.
 
 mod discovery;
+mod source_ip;
 
 use std::{
     borrow::Borrow,
+    net::IpAddr,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU8, Ordering},
@@ -16,7 +18,7 @@ use std::{
 use arc_swap::ArcSwap;
 use tokio::{sync::OnceCell, time::Instant};
 
-use self::discovery::Discovery;
+use self::{discovery::Discovery, source_ip::SourceIps};
 use crate::{
     dataplane::{
         http::pool::Pool,
@@ -25,6 +27,7 @@ use crate::{
             discovery::LocalCluster,
             dynamic_watch::DynamicWatch,
             endpoint::Endpoint,
+            hash_key::CallHash,
             inputs::RoutingSources,
             table::{CallerKind, RouteTable},
             target::RouteTarget,
@@ -59,6 +62,7 @@ pub(crate) struct Upstreams {
     peerings: Arc<dyn Peerings>,
     connect_timeout: Duration,
     max_upstreams: usize,
+    source_ips: SourceIps,
 }
 
 /// One upstream and its live route table.
@@ -97,6 +101,7 @@ impl Upstreams {
             peerings: mesh.peerings_part().clone(),
             connect_timeout: mesh.limits().connect_timeout,
             max_upstreams: mesh.limits().max_upstreams,
+            source_ips: SourceIps::default(),
         });
         let sweeper = upstreams.clone();
         lifecycle.spawn(async move {
@@ -115,16 +120,39 @@ impl Upstreams {
         &self,
         target: &Target,
     ) -> Result<(Box<dyn Socket>, Option<LoadGuard>)> {
+        self.dial_from(None, target).await
+    }
+
+    /// Works as [`dial`](Self::dial) does, for a client whose address a hash policy may need.
+    pub(crate) async fn dial_from(
+        &self,
+        client_ip: Option<IpAddr>,
+        target: &Target,
+    ) -> Result<(Box<dyn Socket>, Option<LoadGuard>)> {
         let route_target = self.get(target)?.pick_target(None).await?;
+        let hash_key = self.hash_call(&route_target, None, client_ip).key;
         let timeout = route_target
             .split
             .connect_timeout
             .unwrap_or(self.connect_timeout);
         let (socket, backend) = route_target
-            .try_endpoints(None, |backend| backend.endpoint.dial(timeout))
+            .try_endpoints(hash_key, None, |backend| backend.endpoint.dial(timeout))
             .await?;
         backend.record_success();
         Ok((socket, route_target.load_guard(backend)))
+    }
+
+    /// Applies the hash policies of `route_target` to one call. `request` is `None` for a TCP
+    /// connection, and `client_ip` is `None` unless a proxy makes the call for a client.
+    pub(super) fn hash_call(
+        &self,
+        route_target: &RouteTarget<Pool>,
+        request: Option<RequestHead<'_>>,
+        client_ip: Option<IpAddr>,
+    ) -> CallHash {
+        CallHash::new(&route_target.split.hash_policies, request, || {
+            self.source_ips.of_call(client_ip)
+        })
     }
 
     /// Drops the route tables and idle connections of every service for which `keep` returns false.

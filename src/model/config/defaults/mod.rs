@@ -1,14 +1,17 @@
 //! The `service-defaults` and `proxy-defaults` config entries, which set a service's protocol, mesh
-//! gateway mode and upstream settings.
+//! gateway mode, limits and upstream settings. `rate_limits` has the limits on requests.
 //!
 //! Both entries have fields that meshpact does not implement. A field that would change routing or
 //! access is refused by `validate`. A field that only tunes Envoy is stored, and is listed by
 //! `ignored_fields` so that the user gets a warning.
 
+pub(crate) mod rate_limits;
+
 use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
+use self::rate_limits::RateLimits;
 use super::{Opaque, is_set, names_of_set_fields, refuse_if, resolver::LocalityPolicy};
 use crate::{
     model::{
@@ -73,8 +76,9 @@ pub(crate) struct ServiceDefaults {
     pub(crate) upstream_config: UpstreamConfig,
     #[serde(rename = "ExternalSNI", skip_serializing_if = "is_default")]
     external_sni: String,
+    /// The most connections that one instance accepts at a time, or 0 if unset.
     #[serde(skip_serializing_if = "is_default")]
-    max_inbound_connections: u32,
+    pub(crate) max_inbound_connections: u32,
     /// The timeout for the sidecar's connection to the local application, or 0 if unset.
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) local_connect_timeout_ms: u32,
@@ -91,8 +95,8 @@ pub(crate) struct ServiceDefaults {
     destination: Opaque,
     #[serde(skip_serializing)]
     envoy_extensions: Opaque,
-    #[serde(skip_serializing)]
-    rate_limits: Opaque,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) rate_limits: RateLimits,
 }
 
 /// How an application's traffic reaches its sidecar. `Transparent` is refused during validation.
@@ -231,7 +235,7 @@ impl ServiceDefaults {
             "Destination",
             "a terminating gateway",
         )?;
-        refuse_if(is_set(&self.rate_limits), "RateLimits", "rate limiting")?;
+        self.rate_limits.validate().at("RateLimits")?;
         self.upstream_config.validate().at("UpstreamConfig")
     }
 
@@ -245,7 +249,6 @@ impl ServiceDefaults {
             overrides.iter().chain([defaults]).any(predicate)
         };
         names_of_set_fields([
-            ("MaxInboundConnections", self.max_inbound_connections != 0),
             (
                 "BalanceInboundConnections",
                 !self.balance_inbound_connections.is_empty(),

@@ -1,6 +1,8 @@
 //! The `Proxy` and `Connect` blocks of a service registration, which describe how the service takes
 //! part in the mesh.
 
+mod settings;
+
 use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
@@ -41,7 +43,8 @@ pub struct Proxy {
     #[serde(skip_serializing_if = "is_default")]
     pub upstreams: Vec<Upstream>,
     /// Free-form settings for the proxy implementation. meshpact's sidecar reads `bind_address`,
-    /// `bind_port` and `protocol`.
+    /// `bind_port`, `protocol`, `local_connect_timeout_ms`, `local_request_timeout_ms` and
+    /// `local_idle_timeout_ms`, and logs a warning for any other key.
     #[serde(skip_serializing_if = "is_default")]
     pub config: BTreeMap<String, serde_json::Value>,
     #[serde(skip_serializing_if = "is_default")]
@@ -87,8 +90,7 @@ pub struct Upstream {
     destination_type: DestinationType,
     #[serde(default, skip_serializing_if = "is_default")]
     mesh_gateway: GatewayConfig,
-    /// Free-form settings. meshpact reads only `protocol`. The other keys tune Envoy, and are
-    /// preserved in case an Envoy proxy uses this registration.
+    /// Free-form settings. meshpact's sidecar reads `protocol` and `connect_timeout_ms`.
     #[serde(default, skip_serializing_if = "is_default")]
     config: Opaque,
     /// Not supported. Declared so that `validate` can refuse it with a specific error.
@@ -256,6 +258,7 @@ impl Upstream {
             .as_ref()
             .map(|partition| partition.as_str().into());
         target.options.upstream_mode = self.mesh_gateway.mode;
+        target.options.connect_timeout = self.connect_timeout();
         target.options.protocol = parse_protocol_setting(self.config.get("protocol"))
             .ok()
             .flatten();

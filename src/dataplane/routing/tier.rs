@@ -1,0 +1,107 @@
+//! A failover tier: the backends of one destination, and the order in which a call tries them.
+
+use std::sync::Arc;
+
+use super::{
+    backend::Backend,
+    balancer::Balancer,
+    hash_table::{Algorithm, HashTable, Member, TableSpec},
+};
+use crate::{model::config::resolver::Balancing, policy::chain::ChainSplit};
+
+/// The number of endpoints that a call tries in one failover tier before it moves to the next tier.
+pub(super) const MAX_ATTEMPTS_PER_TIER: usize = 4;
+/// The most endpoints in a Maglev table. A larger tier uses a ring, because a peer can choose its
+/// addresses so that each endpoint takes a pass over the whole table while the table is filled.
+const MAX_MAGLEV_MEMBERS: usize = 512;
+
+/// The backends of one destination: the primary, or one failover target.
+pub(super) struct Tier<P> {
+    balancer: Balancer<Arc<Backend<P>>>,
+    /// The table that maps a key to an index among the backends, if calls can have a key.
+    pub(super) hash_table: Option<Arc<HashTable>>,
+}
+
+impl<P> Tier<P> {
+    /// Creates the tier of `backends` for the balancing policy of `split`.
+    ///
+    /// If the tier needs a hash table, it shares a matching one from `hash_tables`. Otherwise it
+    /// builds the table, and adds it there.
+    pub(super) fn new(
+        mut backends: Vec<Arc<Backend<P>>>,
+        split: &ChainSplit,
+        hash_tables: &mut Vec<Arc<HashTable>>,
+    ) -> Self {
+        let algorithm = match split.balancing {
+            _ if split.hash_policies.is_empty() || backends.len() < 2 => None,
+            Balancing::Maglev if backends.len() <= MAX_MAGLEV_MEMBERS => Some(Algorithm::Maglev),
+            Balancing::RingHash | Balancing::Maglev => Some(Algorithm::Ring {
+                points_per_member: split.ring.points_per_endpoint(backends.len()),
+            }),
+            Balancing::RoundRobin | Balancing::Random | Balancing::LeastRequest(_) => None,
+        };
+        let hash_table = algorithm.map(|algorithm| {
+            // Catalogs may list the same instances in different orders.
+            backends.sort_by_cached_key(|backend| {
+                (
+                    backend.endpoint.address().clone(),
+                    backend.endpoint.weight(),
+                )
+            });
+            let members = backends.iter().map(|backend| {
+                let endpoint = &backend.endpoint;
+                Member::new(&endpoint.address().to_string(), endpoint.weight())
+            });
+            let spec = TableSpec {
+                algorithm,
+                members: members.collect(),
+            };
+            if let Some(table) = hash_tables.iter().find(|table| table.spec == spec) {
+                return table.clone();
+            }
+            let table = Arc::new(HashTable::new(spec));
+            hash_tables.push(table.clone());
+            table
+        });
+        Self {
+            balancer: Balancer::new(backends, |backend| backend.endpoint.weight().into()),
+            hash_table,
+        }
+    }
+
+    pub(super) fn backends(&self) -> &[Arc<Backend<P>>] {
+        self.balancer.items()
+    }
+
+    /// Returns the backends in the order in which to try them, possibly with repeats.
+    ///
+    /// The order starts with several picks by the balancing policy, and then lists every backend.
+    /// The repeated picks spread an ejected endpoint's share over all the other endpoints, where a
+    /// single pick would send that share to the head of the list. For a call with a `hash_key`, the
+    /// picks are the hash table's ranking, which is the same for every caller.
+    pub(super) fn candidates(
+        &self,
+        balancing: Balancing,
+        hash_key: Option<u64>,
+    ) -> impl Iterator<Item = &Arc<Backend<P>>> {
+        let balancer = &self.balancer;
+        let mut ranking = hash_key
+            .zip(self.hash_table.as_deref())
+            .map(|(key, table)| table.ranking(key));
+        let mut picks = 0..MAX_ATTEMPTS_PER_TIER;
+        let choose = move || {
+            if let Some(ranking) = &mut ranking {
+                return balancer.items().get(ranking.next()?);
+            }
+            picks.next()?;
+            match balancing {
+                Balancing::RoundRobin => balancer.next(),
+                Balancing::Random | Balancing::RingHash | Balancing::Maglev => balancer.random(),
+                Balancing::LeastRequest(choices) => (0..choices)
+                    .filter_map(|_| balancer.random())
+                    .min_by_key(|backend| backend.load().count()),
+            }
+        };
+        std::iter::from_fn(choose).chain(balancer.items())
+    }
+}
