@@ -177,16 +177,3 @@ impl fmt::Debug for Dialer {
         f.debug_struct("Dialer").finish_non_exhaustive()
     }
 }
-
-/// All dialers are equal, so that a type that contains a dialer can still derive `PartialEq`.
-impl PartialEq for Dialer {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
-}
-
-impl Eq for Dialer {}
-
-impl std::hash::Hash for Dialer {
-    fn hash<H: std::hash::Hasher>(&self, _: &mut H) {}
-}

@@ -20,7 +20,7 @@ use crate::{
         limits::Limits,
         secret::Secret,
     },
-    tls::client_files::ClientTls,
+    tls::{client_files::ClientTls, provider},
 };
 
 /// Settings for a [`Remote`]. Returned by [`Remote::builder`]. Setting the same option again
@@ -299,7 +299,7 @@ impl RemoteBuilder {
         let ca_file = self.ca_file.as_deref().filter(|_| uses_https);
         let mut system_roots = RootCertStore::empty();
         if uses_https && ca_file.is_none() {
-            system_roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            system_roots = provider::system_roots();
             ensure!(
                 !system_roots.is_empty(),
                 Invalid,

@@ -59,6 +59,14 @@ pub(crate) fn algorithms() -> &'static WebPkiSupportedAlgorithms {
     &PROVIDER.signature_verification_algorithms
 }
 
+/// Reads the operating system's root certificates, and skips those that cannot be read or parsed.
+#[cfg(any(feature = "egress", feature = "remote"))]
+pub(crate) fn system_roots() -> rustls::RootCertStore {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    roots
+}
+
 /// Returns [`clock::now`] in the form that rustls and webpki take.
 pub(crate) fn now() -> UnixTime {
     UnixTime::since_unix_epoch(

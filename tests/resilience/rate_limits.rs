@@ -134,9 +134,9 @@ async fn limited_and_denied_callers_leave_the_shared_limit_to_others() {
     })))
     .await;
     serve_api(&east).await;
-    let stranger = workload(&east, "stranger").await;
+    let unlisted = workload(&east, "unlisted").await;
     let web = workload(&east, "web").await;
-    get_repeatedly(&stranger, "api", ("/", 403), 1).await;
+    get_repeatedly(&unlisted, "api", ("/", 403), 1).await;
     for _ in 0..10 {
         let (_, text) = exhaust(&web, "api", "/").await;
         assert_eq!(text, "the rate limit for this caller is reached");
@@ -275,7 +275,7 @@ async fn an_http_connection_over_the_limit_gets_a_429() {
         (429, "the service's MaxInboundConnections is reached".into())
     );
     assert_eq!(
-        get(&workload(&east, "stranger").await, "api", "/").await.0,
+        get(&workload(&east, "unlisted").await, "api", "/").await.0,
         403
     );
 }

@@ -59,8 +59,8 @@ const CLOSING_GRACE_PERIOD: Duration = Duration::from_millis(500);
 struct ConnectionUsage {
     /// Whether a request has arrived since the last idle check.
     has_recent_request: AtomicBool,
-    uses_http2: AtomicBool,
-    first_http2_request: Notify,
+    /// Keeps a permit once the connection has had an HTTP/2 request.
+    http2_request: Notify,
     /// Whether the server is closing, in which case each HTTP/1.1 response ends its connection.
     is_closing: AtomicBool,
     connect_requests: AtomicUsize,
@@ -70,8 +70,8 @@ struct ConnectionUsage {
 impl ConnectionUsage {
     fn record_request(&self, method: &Method, is_http2: bool) {
         self.has_recent_request.store(true, Relaxed);
-        if is_http2 && !self.uses_http2.swap(true, Relaxed) {
-            self.first_http2_request.notify_one();
+        if is_http2 {
+            self.http2_request.notify_one();
         }
         if method == Method::CONNECT
             && self.connect_requests.fetch_add(1, Relaxed) + 1 == MAX_TUNNELS_PER_CONNECTION
@@ -162,7 +162,7 @@ pub(crate) async fn serve(
             () = closing => {
                 usage.is_closing.store(true, Relaxed);
                 // The grace period ends at once if the connection has had an HTTP/2 request.
-                _ = Box::pin(timeout(CLOSING_GRACE_PERIOD, usage.first_http2_request.notified())).await;
+                _ = Box::pin(timeout(CLOSING_GRACE_PERIOD, usage.http2_request.notified())).await;
             }
             () = usage.wait_until_idle(idle_timeout) => {}
             () = usage.tunnel_limit_reached.notified() => {}

@@ -47,10 +47,11 @@ impl Forward<OriginClient> {
     /// Fails with `Invalid` if `origin` is not [an origin](Self::origin), or if it uses `https` and
     /// the system has no roots.
     pub fn to_origin(origin: &str) -> Result<Self> {
-        let mut roots = RootCertStore::empty();
-        if uses_tls(origin) {
-            roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        }
+        let roots = if uses_tls(origin) {
+            provider::system_roots()
+        } else {
+            RootCertStore::empty()
+        };
         Self::with_root_store(origin, roots)
     }
 

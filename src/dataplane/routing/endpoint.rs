@@ -38,7 +38,7 @@ pub struct Endpoint {
     /// bytes to another.
     pub(crate) service: Option<Arc<ServiceKey>>,
     pub(super) protocol: Protocol,
-    pub(super) dialer: Dialer,
+    pub(super) dialer: Uncompared<Dialer>,
     pub(crate) labels: Uncompared<Arc<Labels>>,
 }
 
@@ -97,6 +97,7 @@ impl Endpoint {
     /// not direct this cluster to any of its addresses.
     pub async fn socket_addrs(&self) -> Result<Vec<SocketAddr>> {
         self.dialer
+            .0
             .resolve(&self.address, self.dial_policy)
             .await
             .context(format_args!("cannot reach {}", self.address))
@@ -135,6 +136,7 @@ impl Endpoint {
 
     pub(crate) async fn dial(&self, timeout: Duration) -> Result<Box<dyn Socket>> {
         self.dialer
+            .0
             .dial(&self.address, self.dial_policy, timeout)
             .await
     }
@@ -150,7 +152,7 @@ impl Endpoint {
             expected: Arc::default(),
             service: None,
             protocol,
-            dialer: dialer.clone(),
+            dialer: Uncompared(dialer.clone()),
             labels: Uncompared::default(),
         }
     }

@@ -269,12 +269,9 @@ impl<'a> OutboundRequest<'a> {
             Protocol::Http2 | Protocol::Grpc => HttpVersion::Http2,
             _ if head.extensions.get::<ForwardedCall>().is_some() => HttpVersion::Negotiated,
             _ if head.version == Version::HTTP_2 => HttpVersion::Http2,
-            // hyper neither sends nor reports `100 Continue` over HTTP/2. A gateway, which has no
-            // service meters, keeps to shared connections all the same: each of a peer's streams
-            // would otherwise cost it a socket.
-            Protocol::Http
-                if expects_continue(&head.headers) && self.workload.service_meters().is_some() =>
-            {
+            // hyper neither sends nor reports `100 Continue` over HTTP/2. A gateway keeps to shared
+            // connections all the same: each of a peer's streams would otherwise cost it a socket.
+            Protocol::Http if expects_continue(&head.headers) && !self.workload.is_gateway() => {
                 HttpVersion::Http1
             }
             Protocol::Http if !self.is_plaintext && head.uri.path().starts_with('/') => {

@@ -385,10 +385,14 @@ impl Workload {
         &self.0.lifecycle
     }
 
+    fn is_gateway(&self) -> bool {
+        *self.0.id.principal() == Principal::Gateway
+    }
+
     /// Returns the meters for the workload's own calls, or `None` for a gateway, which counts the
     /// calls that it forwards under their original callers.
     fn service_meters(&self) -> Option<&Meters> {
-        (*self.0.id.principal() != Principal::Gateway).then_some(&self.0.meters)
+        (!self.is_gateway()).then_some(&self.0.meters)
     }
 
     fn work_guard(&self) -> WorkGuard {

@@ -18,6 +18,17 @@ async fn serve(cluster: &Cluster) -> Server {
     Server::builder(cluster).bind("127.0.0.1:0").await.unwrap()
 }
 
+/// Returns a server with ACLs, its bootstrap token and a client that uses that token.
+async fn serve_with_acls(cluster: &Cluster) -> (Server, acl::Token, Remote) {
+    let server = Server::builder(cluster).acl().bind("127.0.0.1:0");
+    let server = server.await.unwrap();
+    let anonymous = client_of(&server).connect().await.unwrap();
+    let root = anonymous.acl().bootstrap().await.unwrap();
+    let admin = client_of(&server).token(root.secret().unwrap());
+    let admin = admin.connect().await.unwrap();
+    (server, root, admin)
+}
+
 fn client_of(server: &Server) -> RemoteBuilder {
     Remote::builder().address(server.local_addr())
 }
@@ -107,12 +118,7 @@ impl Intentions for Detached {
 async fn a_deleted_token_locks_out_every_mesh_that_uses_the_remotes_intentions() {
     let east = cluster("east").await;
     east.intentions().allow("web", "*").await.unwrap();
-    let server = Server::builder(&east).acl().bind("127.0.0.1:0");
-    let server = server.await.unwrap();
-    let anonymous = client_of(&server).connect().await.unwrap();
-    let root = anonymous.acl().bootstrap().await.unwrap();
-    let admin = client_of(&server).token(root.secret().unwrap());
-    let admin = admin.connect().await.unwrap();
+    let (server, root, admin) = serve_with_acls(&east).await;
     let mut token = acl::Token::default();
     token.policies.clone_from(&root.policies);
     let token = admin.acl().write(&token).await.unwrap();
@@ -162,12 +168,7 @@ async fn a_deleted_token_locks_out_every_mesh_that_uses_the_remotes_intentions()
 async fn intentions_derived_from_a_remotes_config_do_not_widen_when_an_entry_is_hidden() {
     let east = cluster("east").await;
     east.intentions().allow("*", "*").await.unwrap();
-    let server = Server::builder(&east).acl().bind("127.0.0.1:0");
-    let server = server.await.unwrap();
-    let anonymous = client_of(&server).connect().await.unwrap();
-    let root = anonymous.acl().bootstrap().await.unwrap();
-    let admin = client_of(&server).token(root.secret().unwrap());
-    let admin = admin.connect().await.unwrap();
+    let (server, _, admin) = serve_with_acls(&east).await;
     let rules_for = |names: &[&str]| -> String {
         let rule =
             |name| format!("service {name:?} {{ policy = \"write\" intentions = \"write\" }}\n");

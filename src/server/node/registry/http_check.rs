@@ -197,11 +197,8 @@ async fn connect(
     address: &HostPort,
     alpn_protocol: Option<&str>,
 ) -> Result<Stream> {
-    static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        roots.into()
-    });
+    static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> =
+        LazyLock::new(|| provider::system_roots().into());
     let error_context = format!("cannot reach {address}");
     let mut addresses = dialer
         .resolve(address, DialPolicy::Local)
