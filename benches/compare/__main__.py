@@ -12,7 +12,7 @@ from pathlib import Path
 from . import certificates, goals, report, rounds
 from .contender import Setting
 from .processes import ALL_CORES, LOAD_CORE
-from .workloads import CONTENDERS, WORKLOADS
+from .workloads import CONTENDERS, GROUPS, WORKLOADS, expand
 
 PROGRAMS = ("meshpact", "scenarios", "envoy", "consul")
 
@@ -20,6 +20,12 @@ PROGRAMS = ("meshpact", "scenarios", "envoy", "consul")
 def positive(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def not_negative(text: str) -> int:
+    if int(text) < 0:
+        raise argparse.ArgumentTypeError("must be at least 0")
     return int(text)
 
 
@@ -32,15 +38,22 @@ def writable(text: str) -> Path:
 def arguments() -> argparse.Namespace:
     names, epilog = [it.name for it in CONTENDERS], "docs/performance.md explains each workload."
     parser = argparse.ArgumentParser(prog="scripts/bench", epilog=epilog)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=[*WORKLOADS, *GROUPS], default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=names, default=names)
     parser.add_argument("--rounds", type=positive, default=5, help="default: 5")
     parser.add_argument("--seconds", type=positive, default=2, help="of one measurement; default: 2")
+    for flag, kind, default, meaning in (
+        ("--fault-seconds", positive, 30, "how long the fault lasts in bad-instance"),
+        ("--noise-seconds", positive, 5, "how long noisy-peer measures with and without noise"),
+        ("--service-ms", not_negative, 5, "how long the application takes to answer in noisy-peer"),
+    ):
+        parser.add_argument(flag, type=kind, default=default, help=f"{meaning}; default: {default}")
     parser.add_argument("--json", type=writable, metavar="FILE", help="write every sample there")
     parser.add_argument("--chart", type=writable, metavar="FILE", help="write a chart there, as SVG")
     for name in PROGRAMS:
         parser.add_argument(f"--{name}", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
+    given.workloads = expand(given.workloads)
     if len(ALL_CORES) < 2:
         parser.error("the load and the proxies need a core each")
     return given
@@ -59,13 +72,24 @@ def main() -> int:
     os.sched_setaffinity(0, LOAD_CORE)
 
     with tempfile.TemporaryDirectory(prefix="meshpact-bench-") as directory:
-        programs = {name: getattr(given, name).resolve() for name in PROGRAMS}
-        setting = Setting(programs, Path(directory), given.seconds)
+        # A program that is not given fails only the measurements that need it.
+        programs = {name: (getattr(given, name) or Path(directory, name)).resolve() for name in PROGRAMS}
+        setting = Setting(
+            programs,
+            Path(directory),
+            given.seconds,
+            given.fault_seconds,
+            given.noise_seconds,
+            given.service_ms,
+        )
         certificates.write_all(setting.directory)
         samples, failures = rounds.measure(setting, given.workloads, given.contenders, given.rounds)
 
     standings = list(goals.standings(samples))
     print(report.all_figures(samples, given.contenders), report.goals(standings), sep="\n\n")
+    for workloads, method in GROUPS.values():
+        if workloads.keys() & given.workloads:
+            print("", report.paragraph(method(setting)), sep="\n")
     if given.json:
         given.json.write_text(json.dumps(samples, indent=1) + "\n")
     if given.chart:

@@ -1,8 +1,9 @@
 """One short-lived deployment of a pair of proxies."""
 
 import contextlib
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, TypeVar
@@ -12,6 +13,10 @@ from .processes import FAILURES, HOST, LOAD_CORE, MEASURED_CORE, BenchError, Com
 
 T = TypeVar("T")
 
+ANSWER_ALL = f'return 200 "{BODY.decode()}";'
+# Debian and Ubuntu install nginx's modules here.
+NGINX_MODULES = "/usr/lib/nginx/modules"
+
 
 @dataclass
 class Setting:
@@ -20,6 +25,9 @@ class Setting:
     programs: dict[str, Path]
     directory: Path
     seconds: int
+    fault_seconds: int
+    noise_seconds: int
+    service_ms: int
 
 
 class Contender(contextlib.ExitStack):
@@ -47,8 +55,10 @@ class Contender(contextlib.ExitStack):
     def outbound_command(self) -> Command:
         raise NotImplementedError
 
-    def spawn(self, command: Command, cores: frozenset[int] = MEASURED_CORE) -> Process:
-        self.processes.append(self.enter_context(Process(command, cores, self.setting.directory)))
+    def spawn(
+        self, command: Command, cores: frozenset[int] = MEASURED_CORE, policy: int = os.SCHED_OTHER
+    ) -> Process:
+        self.processes.append(self.enter_context(Process(command, cores, self.setting.directory, policy)))
         return self.processes[-1]
 
     def write(self, name: str, text: str) -> Path:
@@ -56,12 +66,15 @@ class Contender(contextlib.ExitStack):
         path.write_text(text)
         return path
 
+    def check_alive(self) -> None:
+        for process in self.processes:
+            process.check_alive()
+
     def wait_for(self, attempt: Callable[[], T], seconds: float = 20) -> T:
         """Repeats `attempt` until it stops raising."""
         deadline = time.monotonic() + seconds
         while True:
-            for process in self.processes:
-                process.check_alive()
+            self.check_alive()
             try:
                 return attempt()
             except FAILURES as error:
@@ -77,20 +90,23 @@ class Contender(contextlib.ExitStack):
         self.wait_for(lambda: connect(self.mesh_port).close())
         self.proxies.append(self.spawn(self.outbound_command()))
 
-    def start_nginx(self) -> int:
+    def start_nginx(
+        self, locations: str = ANSWER_ALL, modules: Sequence[str] = (), cores: frozenset[int] = LOAD_CORE
+    ) -> int:
         port = free_port()
+        loads = " ".join(f"load_module {NGINX_MODULES}/{it}.so;" for it in modules)
         paths = " ".join(
             f"{it}_temp_path tmp;" for it in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
         )
         config = f"""
-            daemon off; master_process off; pid nginx.pid; error_log stderr crit;
+            {loads} daemon off; master_process off; pid nginx.pid; error_log stderr crit;
             events {{ worker_connections 8192; }}
             http {{
                 access_log off; server_tokens off; {paths}
                 keepalive_requests 1000000000; keepalive_timeout 600s;
-                server {{ listen {HOST}:{port} backlog=4096; return 200 "{BODY.decode()}"; }}
+                server {{ listen {HOST}:{port} backlog=4096; {locations} }}
             }}"""
-        self.spawn(["nginx", "-p", self.setting.directory, "-c", self.write("nginx.conf", config)], LOAD_CORE)
+        self.spawn(["nginx", "-p", self.setting.directory, "-c", self.write("nginx.conf", config)], cores)
         self.wait_for(lambda: request_once(port))
         return port
 

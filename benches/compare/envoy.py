@@ -1,6 +1,7 @@
 """Envoy, tuned as its benchmarking FAQ says: no stats, request IDs or circuit breaking."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from .certificates import spiffe
@@ -34,16 +35,18 @@ def tls(context: str, identity: str, expected: Json, **fields: object) -> Json:
 
 class Envoy(Contender):
     name = "envoy"
+    # These hold further settings for the outbound proxy's cluster and route.
     mesh_cluster: Json = {}
+    mesh_route: Json = {}
 
-    def filters(self, rules: Json | None) -> list[Json]:
+    def filters(self, rules: Json | None, action: Json) -> list[Json]:
         if self.mode == "tcp":
             rbac = typed("rbac", "filters.network.rbac.v3.RBAC", stat_prefix="rbac", rules=rules)
             proxy = typed("tcp", "filters.network.tcp_proxy.v3.TcpProxy", stat_prefix="tcp", cluster="next")
             return [rbac, proxy] if rules else [proxy]
         rbac = typed("rbac", "filters.http.rbac.v3.RBAC", rules=rules)
         router = typed("router", "filters.http.router.v3.Router", dynamic_stats=False)
-        route = {"match": {"prefix": "/"}, "route": {"cluster": "next"}}
+        route = {"match": {"prefix": "/"}, "route": {"cluster": "next", **action}}
         manager = typed(
             "http",
             "filters.network.http_connection_manager.v3.HttpConnectionManager",
@@ -54,9 +57,9 @@ class Envoy(Contender):
         )
         return [manager]
 
-    def command(self, listen: int, target: int, chain: Json, cluster: Json) -> Command:
+    def command(self, listen: int, targets: Sequence[int], chain: Json, cluster: Json) -> Command:
         limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests"), 1_000_000)
-        endpoints = [{"lb_endpoints": [{"endpoint": {"address": address(target)}}]}]
+        endpoints = [{"lb_endpoints": [{"endpoint": {"address": address(it)}} for it in targets]}]
         cluster = cluster | {
             "name": "next",
             "connect_timeout": "10s",
@@ -89,13 +92,16 @@ class Envoy(Contender):
             disable_stateless_session_resumption=True,
             disable_stateful_session_resumption=True,
         )
-        chain = {"filters": self.filters(rules), "transport_socket": socket}
-        return self.command(self.mesh_port, self.backend_port, chain, {})
+        chain = {"filters": self.filters(rules, {}), "transport_socket": socket}
+        return self.command(self.mesh_port, [self.backend_port], chain, {})
 
     def outbound_command(self) -> Command:
+        return self.balancing_command([self.mesh_port])
+
+    def balancing_command(self, mesh_ports: Sequence[int]) -> Command:
         socket = tls("UpstreamTlsContext", self.identity, {"exact": spiffe("server")}, max_session_keys=0)
         cluster = {"transport_socket": socket, **self.mesh_cluster}
-        return self.command(self.port, self.mesh_port, {"filters": self.filters(None)}, cluster)
+        return self.command(self.port, mesh_ports, {"filters": self.filters(None, self.mesh_route)}, cluster)
 
 
 class EnvoyH2(Envoy):

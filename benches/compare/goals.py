@@ -1,9 +1,12 @@
 """What meshpact sets out to reach, and how far it gets."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
+from .bad_instance import FAULTS
+from .noisy_peer import NOISES
 from .rounds import Samples
 
 BEST = "the best other"
@@ -29,7 +32,12 @@ class Standing:
 
     @property
     def value(self) -> float:
-        return median(self.ours) / (median(self.theirs) if self.theirs else 1)
+        # A goal of zero, such as no failures, must hold in every round.
+        ours = median(self.ours) if self.goal.bound else max(self.ours)
+        theirs = median(self.theirs) if self.theirs else 1
+        if not theirs:
+            return math.inf if ours else 1
+        return ours / theirs
 
     @property
     def is_rate(self) -> bool:
@@ -63,6 +71,18 @@ GOALS = [
     Goal("Hub, all peers in step", "hub/in_step_s", "s", 10),
     Goal("Hub, peak resident", "hub/peak_mib", "MiB", 512),
     Goal("Hub, slowest change to all importers", "hub/change_max_ms", "ms", 100),
+    *(
+        Goal(f"One {fault} instance, {title}", f"{fault}-instance/{figure}", unit, 1.0, "envoy")
+        for fault in FAULTS
+        for title, figure, unit in (("errors", "error_pct", "%"), ("p99", "p99_ms", "ms"))
+    ),
+    *(
+        Goal(f"Beside a {noise} peer, {title}", f"{noise}-peer/{figure}", unit, bound)
+        for noise in NOISES
+        for title, figure, unit, bound in (("p99", "p99_ratio", "×", 2), ("failed", "failures", "calls", 0))
+    ),
+    Goal("Stalled readers, memory added to the gateway", "stalling-peer/gateway_added_mib", "MiB", 64),
+    Goal("Stalled readers, memory added to the sidecar", "stalling-peer/sidecar_added_mib", "MiB", 64),
 ]
 
 

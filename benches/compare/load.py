@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from .processes import HOST, BenchError, run
+from .processes import HOST, BenchError, Command, run
 
 BODY = b"hello, mesh\n"
 REQUEST = b"GET / HTTP/1.1\r\nHost: server\r\n\r\n"
@@ -47,11 +47,18 @@ def ping_pong(port: int, seconds: float) -> tuple[float, float]:
     return samples[len(samples) // 2], samples[len(samples) * 99 // 100]
 
 
+def wrk_command(
+    port: int, seconds: int, path: str = "/", options: Sequence[str] = (), connections: int = CONNECTIONS
+) -> Command:
+    """The last line that this command prints holds its requests, microseconds and errors."""
+    script = Path(__file__).with_name("summary.lua")
+    command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s", *options]
+    return [*command, "-s", script, f"http://{HOST}:{port}{path}"]
+
+
 def wrk(port: int, seconds: int, path: str = "/", options: Sequence[str] = ()) -> tuple[float, float]:
     """Requests, and the seconds that they took. A run in which over 0.1% fail is no measurement."""
-    script = Path(__file__).with_name("summary.lua")
-    command = ["wrk", "-t1", f"-c{CONNECTIONS}", f"-d{seconds}s", "--timeout", "10s", *options]
-    output = run([*command, "-s", script, f"http://{HOST}:{port}{path}"], seconds + 20)
+    output = run(wrk_command(port, seconds, path, options), seconds + 20)
     requests, microseconds, errors = map(float, output.splitlines()[-1].split())
     if not requests or errors > requests / 1000:
         raise BenchError(f"{errors:.0f} errors in {requests:.0f} requests")

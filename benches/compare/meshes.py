@@ -8,6 +8,11 @@ from .contender import Contender
 from .processes import FAILURES, HOST, LOAD_CORE, BenchError, Command, Process, free_port
 
 
+def upstream(port: int) -> dict[str, object]:
+    """The upstream by which a sidecar leads from a local port to "server"."""
+    return {"DestinationName": "server", "LocalBindAddress": HOST, "LocalBindPort": port}
+
+
 class Mesh(Contender):
     def server_command(self) -> Command:
         raise NotImplementedError
@@ -43,7 +48,9 @@ class Mesh(Contender):
         self.wait_for(lambda: self.call("PUT", "/v1/kv/ready", "yes"))
         return server
 
-    def register(self, name: str, sidecar_port: int, upstreams: list[dict[str, object]]) -> None:
+    def register(
+        self, name: str, sidecar_port: int, upstreams: list[dict[str, object]], instance: str | None = None
+    ) -> None:
         sidecar = {
             "Address": HOST,
             "Port": sidecar_port,
@@ -51,15 +58,14 @@ class Mesh(Contender):
             "Checks": [{"Name": "up", "TTL": "1h", "Status": "passing"}],
             "Proxy": {"Config": {"bind_address": HOST}, "Upstreams": upstreams},
         }
-        service = {"Name": name, "Address": HOST, "Port": self.backend_port}
+        service = {"ID": instance or name, "Name": name, "Address": HOST, "Port": self.backend_port}
         self.call("PUT", "/v1/agent/service/register", service | {"Connect": {"SidecarService": sidecar}})
 
     def prepare(self) -> None:
         self.start_server(LOAD_CORE)
         self.configure()
         self.register("server", self.mesh_port, [])
-        upstream = {"DestinationName": "server", "LocalBindAddress": HOST, "LocalBindPort": self.port}
-        self.register(self.identity, free_port(), [upstream])
+        self.register(self.identity, free_port(), [upstream(self.port)])
         self.wait_for(self.check_ready)
 
     def check_ready(self) -> None:
@@ -109,11 +115,12 @@ class Consul(Mesh):
 
 class Meshpact(Mesh):
     name = "meshpact"
+    datacenter = "hub"
 
     def server_command(self) -> Command:
         ports = {"http": self.http_port, "grpc": free_port(), "dns": self.dns_port}
         flags = [f"--{name}-addr={HOST}:{port}" for name, port in ports.items()]
-        return [self.setting.programs["meshpact"], "server", "--dev", "--datacenter=hub", *flags]
+        return [self.setting.programs["meshpact"], "server", "--dev", "--datacenter", self.datacenter, *flags]
 
     def sidecar_command(self, service: str) -> Command:
         flags = f"sidecar --http-addr {HOST}:{self.http_port} --sidecar-for {service} --threads 1"

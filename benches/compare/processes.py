@@ -4,8 +4,10 @@ import contextlib
 import http.client
 import os
 import random
+import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -27,9 +29,13 @@ FAILURES = (BenchError, OSError, http.client.HTTPException, subprocess.TimeoutEx
 
 
 class Process:
-    """A child that is pinned to `cores`, and killed on leaving `with`."""
+    """A child that is pinned to `cores` under a scheduling `policy`, and killed on leaving `with`."""
 
-    def __init__(self, command: Command, cores: frozenset[int], directory: Path) -> None:
+    def __init__(self, command: Command, cores: frozenset[int], directory: Path, policy: int) -> None:
+        def schedule() -> None:
+            os.sched_setaffinity(0, cores)
+            os.sched_setscheduler(0, policy, os.sched_param(0))
+
         self.name = Path(str(command[0])).name
         self.log = tempfile.TemporaryFile(dir=directory)
         self.child = subprocess.Popen(
@@ -39,7 +45,7 @@ class Process:
             stdin=subprocess.DEVNULL,
             stdout=self.log,
             stderr=self.log,
-            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+            preexec_fn=schedule,
         )
         self.proc = Path(f"/proc/{self.child.pid}")
 
@@ -56,6 +62,15 @@ class Process:
             self.log.seek(0)
             tail = self.log.read()[-1500:].decode(errors="replace")
             raise BenchError(f"{self.name} exited with {self.child.returncode}: {tail}")
+
+    def interrupt(self) -> str:
+        """Ends a child that reports on SIGINT, and returns all that it has printed."""
+        self.check_alive()
+        self.child.send_signal(signal.SIGINT)
+        if self.child.wait(20):
+            self.check_alive()
+        self.log.seek(0)
+        return self.log.read().decode(errors="replace")
 
     def cpu_seconds(self) -> float:
         self.check_alive()
@@ -94,6 +109,12 @@ def run(command: Command, timeout: float, cores: frozenset[int] = LOAD_CORE) -> 
     if done.returncode:
         raise BenchError(f"{Path(str(command[0])).name} failed: {(done.stdout + done.stderr)[-300:]}")
     return done.stdout
+
+
+def python_module(name: str, *arguments: str | int) -> Command:
+    """The command that runs a module of this package as a program, from any directory."""
+    path = f"PYTHONPATH={Path(__file__).resolve().parents[1]}"
+    return ["env", path, sys.executable, "-m", f"{__package__}.{name}", *arguments]
 
 
 def free_ports() -> Iterator[int]:

@@ -1,6 +1,7 @@
 """Tables in Markdown, and a chart in SVG."""
 
 import math
+import textwrap
 from collections.abc import Iterable, Sequence
 from statistics import median
 
@@ -13,12 +14,18 @@ def number(value: float) -> str:
 
 
 def spread(values: Sequence[float], unit: str = "") -> str:
-    """The median, and half the range."""
+    """The median, and half the range. A median of zero is followed by any higher value that it hides."""
     middle = median(values)
     text = f"{number(middle)} {unit}".strip().replace(" /", "/")
+    if not middle and max(values):
+        return f"{text} (up to {number(max(values))})"
     return (
         f"{text} ±{(max(values) - min(values)) / 2 / abs(middle):.0%}" if middle and len(values) > 1 else text
     )
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(" ".join(text.split()), 110)
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -86,7 +86,8 @@ fn outcome(status: &str, body: &str) -> Outcome {
 
 async fn curl(port: u16, path: &str) -> Outcome {
     let mut curl = command("curl");
-    curl.args("--disable --silent --show-error --path-as-is --write-out %{http_code}".split(' '));
+    curl.args("--disable --silent --show-error --verbose --path-as-is".split(' '));
+    curl.args(["--write-out", "%{http_code}"]);
     curl.arg(format!("http://127.0.0.1:{port}{path}"));
     match run(curl).await {
         Ok(output) => {
@@ -100,6 +101,11 @@ async fn curl(port: u16, path: &str) -> Outcome {
                 .iter()
                 .any(|code| output.contains(code)) =>
         {
+            Outcome::Closed
+        }
+        // A reset that arrives before curl has checked its new connection has the same code as a
+        // refused connection. Only the verbose output tells them apart.
+        Err(output) if output.contains("(7)") && output.contains("reset by peer") => {
             Outcome::Closed
         }
         Err(output) => panic!("{output}"),
