@@ -28,13 +28,28 @@ class BenchError(Exception):
 FAILURES = (BenchError, OSError, http.client.HTTPException, subprocess.TimeoutExpired)
 
 
+def set_policy(policy: int) -> None:
+    """Puts the calling thread under a scheduling policy, with that policy's lowest priority."""
+    os.sched_setscheduler(0, policy, os.sched_param(os.sched_get_priority_min(policy)))
+
+
+def most_urgent_policy() -> int:
+    """Returns a real-time policy if this user may use one, as root may, and otherwise the ordinary policy."""
+    try:
+        set_policy(os.SCHED_RR)
+    except PermissionError:
+        return os.SCHED_OTHER
+    set_policy(os.SCHED_OTHER)
+    return os.SCHED_RR
+
+
 class Process:
     """A child that is pinned to `cores` under a scheduling `policy`, and killed on leaving `with`."""
 
     def __init__(self, command: Command, cores: frozenset[int], directory: Path, policy: int) -> None:
         def schedule() -> None:
             os.sched_setaffinity(0, cores)
-            os.sched_setscheduler(0, policy, os.sched_param(0))
+            set_policy(policy)
 
         self.name = Path(str(command[0])).name
         self.log = tempfile.TemporaryFile(dir=directory)
