@@ -16,7 +16,9 @@ pub use crate::server::{
     node::auth::fuzzing::acl_rules,
 };
 use crate::{
-    dataplane::{http::framing::FramingGuard, proxy::gateway::client_hello::read_server_name},
+    dataplane::{
+        http::http1::framing::FramingGuard, proxy::gateway::client_hello::read_server_name,
+    },
     model::{Health, Instance, filter::listings::Listing},
     tls::certificate::ParsedCertificate,
 };

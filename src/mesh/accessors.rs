@@ -15,13 +15,23 @@ use crate::{
         identity::Identity, intentions::Intentions, peering_streams::PeeringStreamRoutes,
         peerings::Peerings,
     },
-    runtime::{lifecycle::Lifecycle, limits::Limits},
+    runtime::{budget::Budget, lifecycle::Lifecycle, limits::Limits},
 };
 
 impl Mesh {
     /// Returns the partition that this mesh is bound to.
     pub(crate) fn partition_name(&self) -> &Partition {
         &self.partition
+    }
+
+    /// Returns the budget for the traffic that other services send to this mesh's workloads.
+    pub(crate) fn caller_budget(&self) -> &Budget {
+        &self.environment.caller_budget
+    }
+
+    /// Returns the budget for the calls that this mesh's workloads make themselves.
+    pub(crate) fn own_budget(&self) -> &Budget {
+        &self.environment.own_budget
     }
 
     pub(crate) fn dialer(&self) -> &Dialer {

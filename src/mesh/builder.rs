@@ -22,6 +22,7 @@ use crate::{
         peering_streams::PeeringStreamRoutes, peerings::Peerings,
     },
     runtime::{
+        budget::Budget,
         error::{Error, Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
         limits::Limits,
@@ -347,6 +348,8 @@ impl MeshBuilder {
             exports_origin: self.exports_origin.with_wrappers_of(&self.exports),
             default_policy,
             dialer: self.dialer,
+            caller_budget: Budget::for_callers(&self.limits),
+            own_budget: Budget::for_own_calls(&self.limits),
             limits: self.limits,
             lifecycle,
             refusals: self.refusals,

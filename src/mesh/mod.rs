@@ -47,6 +47,7 @@ use crate::{
         peering_streams::PeeringStreamRoutes, peerings::Peerings,
     },
     runtime::{
+        budget::Budget,
         error::{Result, ResultExt, ensure},
         lifecycle::Lifecycle,
         limits::Limits,
@@ -103,6 +104,8 @@ struct Environment {
     default_policy: Action,
     dialer: Dialer,
     limits: Limits,
+    caller_budget: Budget,
+    own_budget: Budget,
     lifecycle: Lifecycle,
     refusals: Refusals,
 }

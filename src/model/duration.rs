@@ -9,7 +9,7 @@ use crate::runtime::error::{Error, Quoted, Result, ensure, error};
 
 /// A duration in Consul's syntax, such as `10s`, `1m30s` or `1.5h`. In JSON, a bare number is also
 /// accepted and means nanoseconds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Period(pub(crate) Duration);
 
 impl Period {

@@ -7,7 +7,8 @@ use crate::runtime::error::{Result, ensure};
 /// The longest name of a region or a zone, which is also the limit of a metadata value.
 const MAX_NAME_BYTES: usize = 512;
 
-/// Where a node or an instance runs. The mesh publishes the locality, but does not route by it.
+/// Where a node or an instance runs. A service with `PrioritizeByLocality` is called in the
+/// caller's own zone first, then in its region, and then anywhere.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
@@ -24,6 +25,16 @@ impl Locality {
         Self {
             region: region.into(),
             zone: zone.into(),
+        }
+    }
+
+    /// Returns 0 if `other` is in this zone, 1 if it is elsewhere in this region, and otherwise 2.
+    pub(crate) fn distance_to(&self, other: Option<&Self>) -> u8 {
+        match other {
+            Some(other) if other.region != self.region => 2,
+            Some(other) if !self.zone.is_empty() && other.zone == self.zone => 0,
+            Some(_) if !self.region.is_empty() => 1,
+            _ => 2,
         }
     }
 

@@ -47,6 +47,8 @@ pub(crate) struct UpstreamOptions {
     pub(crate) protocol: Option<Protocol>,
     /// The connect timeout set on the upstream in the proxy's registration.
     pub(crate) connect_timeout: Option<std::time::Duration>,
+    /// The limits and outlier detection set on the upstream in the proxy's registration.
+    pub(crate) circuit_breaking: Option<std::sync::Arc<super::proxy::settings::CircuitBreaking>>,
     /// The subset named in the TLS server name of a connection that a gateway is relaying.
     pub(crate) subset: Option<SubsetName>,
 }

@@ -46,6 +46,10 @@ pub(crate) struct ChainSplit {
     pub(crate) targets: Vec<Destination>,
     pub(crate) connect_timeout: Option<Duration>,
     pub(crate) request_timeout: Option<Duration>,
+    /// Whether all the targets take traffic at once, instead of in failover order.
+    pub(crate) merges_targets: bool,
+    /// Whether the endpoints of each target are ordered by their distance from the caller.
+    pub(crate) prefers_nearby: bool,
     pub(crate) balancing: Balancing,
     /// What to hash. The list is empty unless `balancing` is by a hash.
     pub(crate) hash_policies: Vec<HashPolicy>,
@@ -248,6 +252,7 @@ impl Compiler<'_> {
             split.hash_policies = resolver.hash_policies().to_vec();
             split.ring = resolver.ring();
         }
+        split.prefers_nearby = self.prefers_nearby(resolvers.last());
         let hashes_requests = split
             .hash_policies
             .iter()
@@ -302,6 +307,10 @@ impl Compiler<'_> {
                     .and_then(|subset| failover.get(&Pattern::Exact(subset)))
                     .or(failover.get(&Pattern::Any))
             });
+        if failover.is_some_and(|failover| failover.policy.balances_by_latency()) {
+            split.merges_targets = true;
+            split.balancing = Balancing::PeakEwma;
+        }
         for reference in failover.into_iter().flat_map(|failover| failover.targets()) {
             let primary = UnresolvedTarget {
                 subset: subset.clone(),
@@ -319,6 +328,21 @@ impl Compiler<'_> {
             }
         }
         Ok(split)
+    }
+
+    /// Returns the `PrioritizeByLocality` setting of `resolver`, or else that of `proxy-defaults`.
+    fn prefers_nearby(&self, resolver: Option<&ConfigEntry>) -> bool {
+        let from_defaults = || {
+            let partition = &self.root_service.partition;
+            let entry = self
+                .config
+                .singleton(ConfigKind::ProxyDefaults, partition)?;
+            entry.as_proxy_defaults()?.prioritize_by_locality.get()
+        };
+        resolver
+            .and_then(|entry| entry.as_resolver()?.prioritize_by_locality.get())
+            .or_else(from_defaults)
+            .unwrap_or(false)
     }
 
     /// Follows resolver redirects from `target`, and appends each resolver that it visits to

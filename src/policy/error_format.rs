@@ -6,9 +6,13 @@ use http::{
 };
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 
-/// The message sent when an intention denies a request. Envoy's RBAC filter sends the same text.
-pub(crate) const DENIAL_MESSAGE: &str = "RBAC: access denied";
+use crate::runtime::cause::Cause;
 
+/// The message sent when an intention denies a request.
+const DENIAL_MESSAGE: &str = Cause::Denied.summary();
+
+/// The header that names the [`Cause`] of a response which the mesh has made up.
+pub(crate) const CAUSE_HEADER: HeaderName = HeaderName::from_static("x-meshpact-error");
 pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 
@@ -46,15 +50,22 @@ impl ErrorFormat {
         }
     }
 
-    /// Builds an error response with `status` and the message `text`.
+    /// Builds the response for `cause`, with the cause's own summary as the message.
+    pub(crate) fn summary_response<B: From<&'static str>>(self, cause: Cause) -> Response<B> {
+        self.error_response(cause, cause.summary())
+    }
+
+    /// Builds the response for `cause`, with the message `text`. The response names the cause in a
+    /// header, and has it as an extension, by which the HTTP server counts the response.
     ///
     /// For gRPC, the response is a 200 with an empty body, and the error is in the `grpc-status`
     /// and `grpc-message` headers.
-    pub(crate) fn error_response<T, B>(self, status: StatusCode, text: T) -> Response<B>
+    pub(crate) fn error_response<T, B>(self, cause: Cause, text: T) -> Response<B>
     where
         T: AsRef<str> + Default,
         B: From<T>,
     {
+        let status = cause.status();
         let mut headers = HeaderMap::new();
         let (status, body, content_type) = match self {
             Self::Http => (status, text, "text/plain"),
@@ -79,7 +90,9 @@ impl ErrorFormat {
             }
         };
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        headers.insert(CAUSE_HEADER, HeaderValue::from_static(cause.name()));
         let mut response = Response::new(B::from(body));
+        response.extensions_mut().insert(cause);
         *response.status_mut() = status;
         *response.headers_mut() = headers;
         response

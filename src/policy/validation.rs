@@ -72,6 +72,12 @@ impl<'a> ProposedConfig<'a> {
                 self.current.get(key).and_then(ConfigEntry::as_intentions),
             )?;
         }
+        if let Some(defaults) = entry.and_then(ConfigEntry::as_defaults) {
+            defaults
+                .upstream_config
+                .check_new_blocks()
+                .at("UpstreamConfig")?;
+        }
         for group in entry.into_iter().flat_map(referenced_groups) {
             let group_key = ConfigKey::sameness_group(&group, &key.partition);
             ensure!(

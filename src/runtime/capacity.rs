@@ -1,28 +1,34 @@
-//! A lock-free limit on the number of open connections.
+//! The limit on the number of open connections.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+use std::{
+    hash::Hash,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use super::{
     error::{Result, error},
     limits::Limits,
     log,
+    quota::{Hold, MaxShare, Quota, Share},
 };
 
 /// Enforces `Limits::max_connections` for a listener by handing out [`ConnectionPermit`]s.
 pub(crate) struct Capacity {
-    /// How many more permits can be taken.
-    free: Arc<AtomicUsize>,
-    limit: usize,
+    quota: Quota,
+    /// The share of all the clients that cannot be told apart.
+    anonymous: Share,
     /// Names the kind of listener in log lines.
     port_kind: &'static str,
     shed: ShedCounter,
 }
 
 /// A slot for one open connection. Dropping the permit frees the slot.
-pub(crate) struct ConnectionPermit(Arc<AtomicUsize>);
+pub(crate) struct ConnectionPermit {
+    _hold: Hold,
+}
 
 /// Counts the connections that were shed, which means rejected or closed to stay within the limit.
 /// All the listeners of one workload, proxy or server share a counter.
@@ -31,10 +37,10 @@ pub(crate) struct ShedCounter(Arc<AtomicU64>);
 
 impl Capacity {
     pub(crate) fn new(port_kind: &'static str, limits: &Limits, shed: &ShedCounter) -> Self {
-        let limit = limits.max_connections;
+        let quota = Quota::new(limits.max_connections, MaxShare::Most);
         Self {
-            free: Arc::new(limit.into()),
-            limit,
+            anonymous: quota.share((), ()),
+            quota,
             port_kind,
             shed: shed.clone(),
         }
@@ -42,23 +48,43 @@ impl Capacity {
 
     /// Returns the number of permits that are in use.
     pub(crate) fn in_use(&self) -> usize {
-        self.limit - self.free.load(Relaxed)
+        self.quota.used()
     }
 
-    /// Returns a permit for one connection. If the limit is reached, counts the connection as shed
-    /// and fails.
+    pub(crate) fn is_full(&self) -> bool {
+        self.in_use() >= self.quota.limit()
+    }
+
+    /// Returns a permit for one connection from an unknown client. If the limit is reached, counts
+    /// the connection as shed and fails.
     pub(crate) fn try_acquire(&self) -> Result<ConnectionPermit> {
-        if self
-            .free
-            .fetch_update(Relaxed, Relaxed, |free| free.checked_sub(1))
-            .is_ok()
-        {
-            return Ok(ConnectionPermit(self.free.clone()));
+        self.permit_or_shed(self.anonymous.take_any_free())
+    }
+
+    /// Works as [`try_acquire`](Self::try_acquire) does, for a connection from `member` of `group`.
+    /// It also fails if that caller has used up its [share](Quota) of the limit.
+    pub(crate) fn try_acquire_for(
+        &self,
+        group: impl Hash,
+        member: impl Hash,
+    ) -> Result<ConnectionPermit> {
+        self.permit_or_shed(self.quota.share(group, member).try_take())
+    }
+
+    fn permit_or_shed(&self, hold: Option<Hold>) -> Result<ConnectionPermit> {
+        if let Some(hold) = hold {
+            return Ok(ConnectionPermit { _hold: hold });
         }
         self.count_shed();
+        let part = if self.is_full() {
+            ""
+        } else {
+            "the caller's share of "
+        };
+        let limit = self.quota.limit();
         Err(error!(
             Unavailable,
-            "max_connections ({}) is reached", self.limit
+            "{part}max_connections ({limit}) is reached"
         ))
     }
 
@@ -68,7 +94,7 @@ impl Capacity {
         log::limited!(
             warn,
             port = self.port_kind,
-            limit = self.limit,
+            limit = self.quota.limit(),
             shed,
             "connections are being closed to stay within max_connections"
         );
@@ -78,11 +104,5 @@ impl Capacity {
 impl ShedCounter {
     pub(crate) fn count(&self) -> u64 {
         self.0.load(Relaxed)
-    }
-}
-
-impl Drop for ConnectionPermit {
-    fn drop(&mut self) {
-        self.0.fetch_add(1, Relaxed);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, io, sync::Arc};
 
-use super::BoxError;
+use super::{BoxError, cause::Cause};
 
 /// A `Result` whose error type defaults to [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -27,6 +27,8 @@ struct ErrorInner {
     /// The builder method that would resolve the error. See [`Error::setting`].
     setting: Option<&'static str>,
     is_shutdown: bool,
+    /// The step at which a call through the mesh failed. See [`Error::response_cause`].
+    response_cause: Option<Cause>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -78,6 +80,7 @@ impl Error {
             cause: cause.to_string(),
             setting: None,
             is_shutdown: false,
+            response_cause: None,
             source: None,
         }))
     }
@@ -120,6 +123,27 @@ impl Error {
     /// Returns whether this error was created by [`shutdown`](Self::shutdown).
     pub(crate) fn is_shutdown(&self) -> bool {
         self.0.is_shutdown
+    }
+
+    /// Records the step at which a call failed, unless code that was closer to the failure has done
+    /// so already.
+    pub(crate) fn caused_by(mut self, cause: Cause) -> Self {
+        Arc::make_mut(&mut self.0)
+            .response_cause
+            .get_or_insert(cause);
+        self
+    }
+
+    /// Returns the cause that a proxy names if it responds to a request with this error.
+    pub(crate) fn response_cause(&self) -> Cause {
+        match self.kind() {
+            ErrorKind::Invalid => Cause::MalformedRequest,
+            ErrorKind::TooLarge => Cause::RequestHeadersTooLarge,
+            ErrorKind::TimedOut => Cause::Timeout,
+            ErrorKind::Internal => Cause::Internal,
+            ErrorKind::Untrusted => Cause::UntrustedServer,
+            _ => self.0.response_cause.unwrap_or(Cause::Unavailable),
+        }
     }
 
     /// Records `source` as the underlying error, unless this error already has a source.

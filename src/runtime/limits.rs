@@ -29,8 +29,17 @@ pub struct Limits {
     /// files, so that unauthenticated clients cannot use up the file descriptors. Default: 1,024.
     pub max_handshakes: usize,
     /// The maximum number of open connections to one workload, gateway, upstream port, HTTP API or
-    /// DNS port. Further connections are closed. Default: 65,536.
+    /// DNS port. Further connections are closed. At a workload or gateway, one caller can use about
+    /// eight ninths of the connections that other callers leave free. Default: 65,536.
     pub max_connections: usize,
+    /// The maximum number of HTTP/2 requests from other services that a mesh's workloads and proxies
+    /// serve at once. Callers share them as they share connections, and a request beyond its
+    /// caller's share gets a 429. Default: 131,072.
+    pub max_streams: usize,
+    /// How much HTTP/2 data may wait for slow readers in a mesh's workloads and proxies. Flow control
+    /// tightens for a caller long before this limit. Once a caller holds a third of what others
+    /// leave free, any of its streams that buffers more is reset. Default: 256 MiB.
+    pub max_buffered_bytes: usize,
     /// How long a relayed connection may be idle once one side has shut down its sending half.
     /// Default: 60 s.
     pub half_close_timeout: Duration,
@@ -60,6 +69,8 @@ impl Default for Limits {
             idle_timeout: Duration::from_secs(120),
             max_handshakes: 1024,
             max_connections: 65_536,
+            max_streams: 131_072,
+            max_buffered_bytes: 256 << 20,
             half_close_timeout: Duration::from_secs(60),
             max_import_bytes: 256 << 20,
             max_edges: 1024,

@@ -6,14 +6,20 @@
 //!   to shut down. [`blocking`] runs CPU-heavy work.
 //! - [`accept`], [`capacity`], [`prefixed_io`] and [`reset`] deal with listeners and connections,
 //!   within the [`limits`] that the host program (the program that embeds this library) sets.
+//! - [`quota`] shares a limited resource fairly between callers. [`budget`] has the quotas for
+//!   HTTP/2, and [`activity`] tells idle connections from busy ones.
+//! - [`cause`] lists the reasons for which the mesh makes up an HTTP response.
 //! - [`clock`], [`backoff`] and [`expiry`] deal with time.
 //! - [`error`], [`log`] and [`secret`] provide the error type, rate-limited logging, and a string
 //!   that is kept out of logs.
 
 pub(crate) mod accept;
+pub(crate) mod activity;
 pub(crate) mod backoff;
 pub(crate) mod blocking;
+pub(crate) mod budget;
 pub(crate) mod capacity;
+pub(crate) mod cause;
 pub(crate) mod clock;
 pub(crate) mod error;
 pub(crate) mod expiry;
@@ -21,6 +27,7 @@ pub(crate) mod lifecycle;
 pub(crate) mod limits;
 pub(crate) mod log;
 pub(crate) mod prefixed_io;
+pub(crate) mod quota;
 pub(crate) mod reset;
 pub(crate) mod secret;
 pub(crate) mod signal;

@@ -1,116 +1,14 @@
-//! HTTP that must have the same outcome through a pair of sidecars as without them, and the
-//! settings in a sidecar's registration.
+//! HTTP that must have the same outcome through a pair of sidecars as without them.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use meshpact::{
-    Cluster, ErrorKind, Files, Sidecar, Watch,
-    model::{Instance, Node, Service},
-};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::{
-    io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::{TcpListener, TcpStream},
+    io::{AsyncReadExt, AsyncWriteExt},
+    sync::Notify,
 };
 
-use crate::support::*;
-
-type Connection = BufReader<TcpStream>;
-
-/// The sidecar of `web`, which calls the `http` service `api`.
-struct Pair {
-    web: TestSidecar,
-    api: Vec<Sidecar>,
-    cluster: Cluster,
-}
-
-impl Pair {
-    async fn start(application: SocketAddr) -> Self {
-        Self::with_instances(&[application.port()], json!({})).await
-    }
-
-    /// Starts a sidecar of `api` for each application port, with `config` as its `Proxy.Config`.
-    async fn with_instances(application_ports: &[u16], config: Value) -> Self {
-        let cluster = Cluster::builder("east").start().await.unwrap();
-        configure(&cluster, [default_protocol_entry("http")]).await;
-        cluster.intentions().allow("web", "api").await.unwrap();
-        let mut api = Vec::new();
-        for application_port in application_ports {
-            let port = free_port();
-            let service: Service = serde_json::from_value(json!({
-                "Kind": "connect-proxy",
-                "ID": format!("api-{port}"),
-                "Service": "api-sidecar-proxy",
-                "Address": "127.0.0.1",
-                "Port": port,
-                "Proxy": {
-                    "DestinationServiceName": "api",
-                    "LocalServicePort": application_port,
-                    "Config": config,
-                },
-            }))
-            .unwrap();
-            let registration = Watch::fixed(Some(service.clone()));
-            api.push(Sidecar::start(&cluster, registration).await.unwrap());
-            let instance = Instance::on_node(Node::new("host", "127.0.0.1"), service);
-            cluster.catalog().register(instance).await.unwrap();
-        }
-        let web = TestSidecar::outbound(&cluster, "web", json!({"DestinationName": "api"})).await;
-        let pair = Self { web, api, cluster };
-        let probe = workload(&pair.cluster, "web").await;
-        wait_for_value(probe.resolve("api").await, |endpoints| {
-            endpoints.len() == pair.api.len()
-        })
-        .await;
-        pair
-    }
-
-    /// Opens a connection as the application `web` would, and writes `text` to it.
-    async fn send(&self, text: &str) -> Connection {
-        let mut connection = BufReader::new(self.web.dial().await);
-        write(&mut connection, text).await;
-        connection
-    }
-}
-
-/// Starts an application that passes each connection, and its number, to `serve`.
-async fn application<F>(serve: impl Fn(Connection, usize) -> F + Send + 'static) -> SocketAddr
-where
-    F: Future<Output = ()> + Send + 'static,
-{
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let address = listener.local_addr().unwrap();
-    tokio::spawn(async move {
-        for number in 0.. {
-            let (socket, _) = listener.accept().await.unwrap();
-            socket.set_nodelay(true).unwrap();
-            tokio::spawn(serve(BufReader::new(socket), number));
-        }
-    });
-    address
-}
-
-async fn write(connection: &mut Connection, text: &str) {
-    connection.write_all(text.as_bytes()).await.unwrap();
-}
-
-/// Reads up to the next empty line, which ends a head or a chunked body. Returns what has arrived if
-/// the connection ends first.
-async fn read_section(connection: &mut (impl AsyncBufRead + Unpin)) -> String {
-    let mut text = String::new();
-    with_timeout(async {
-        while !text.ends_with("\r\n\r\n") && connection.read_line(&mut text).await.unwrap_or(0) > 0
-        {
-        }
-    })
-    .await;
-    text
-}
-
-#[track_caller]
-fn assert_status(head: &str, status: u16) {
-    assert!(head.starts_with(&format!("HTTP/1.1 {status} ")), "{head:?}");
-}
+use crate::harness::*;
 
 #[tokio::test]
 async fn a_thousand_small_header_fields_pass_in_both_directions() {
@@ -153,80 +51,6 @@ async fn a_connection_is_reused_only_within_its_announced_keep_alive_timeout() {
     tokio::time::sleep(Duration::from_millis(900)).await;
     assert_ne!(connection_number(600).await, expiring);
     eventually(async || connection_number(600).await == connection_number(600).await).await;
-}
-
-#[tokio::test]
-async fn registered_timeouts_apply_and_an_unsupported_key_does_not_stop_the_sidecar() {
-    let silent = application(async |mut connection, _| {
-        _ = connection.read_to_end(&mut Vec::new()).await;
-    });
-    let port = silent.await.port();
-    for config in [
-        json!({"local_request_timeout_ms": 50, "max_inbound_connections": 7}),
-        json!({"local_idle_timeout_ms": "50", "local_connect_timeout_ms": "soon"}),
-    ] {
-        let pair = Pair::with_instances(&[port], config).await;
-        let (status, body) = raw_get(pair.web.dial().await, "/", "").await;
-        // The caller's own sidecar would give the details of its timeout instead of this summary.
-        assert_eq!(status, 504);
-        assert_eq!(body.trim(), "the service did not answer in time");
-    }
-}
-
-#[tokio::test]
-async fn the_connect_timeout_of_an_upstream_applies() {
-    let cluster = Cluster::builder("east").start().await.unwrap();
-    configure(&cluster, [default_protocol_entry("http")]).await;
-    // Nothing accepts on this socket, so a TLS handshake with it never ends.
-    let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let mut instance = Instance::new("api", silent.local_addr().unwrap()).unwrap();
-    instance.service.connect.native = true;
-    cluster.catalog().register(instance).await.unwrap();
-    let upstream = json!({"DestinationName": "api", "Config": {"connect_timeout_ms": 73}});
-    let web = TestSidecar::outbound(&cluster, "web", upstream).await;
-    let (_, reason) = raw_get(web.dial().await, "/", "").await;
-    assert!(reason.contains("73ms"), "{reason}");
-}
-
-#[test]
-fn a_service_definition_is_refused_for_a_setting_that_would_be_ignored() {
-    let load = |proxy_config: Value, upstream_config: Value| {
-        let upstream =
-            json!({"destination_name": "db", "local_bind_port": 1, "config": upstream_config});
-        let proxy = json!({"config": proxy_config, "upstreams": [upstream]});
-        let connect = json!({"sidecar_service": {"proxy": proxy}});
-        let file = json!({"service": {"name": "api", "port": 2, "connect": connect}});
-        let mut files = Files::default();
-        files.read("api.json", file.to_string().as_bytes())?;
-        files.services()
-    };
-    let accepted = load(
-        json!({"local_request_timeout_ms": 5, "envoy_stats_bind_addr": "127.0.0.1:1"}),
-        json!({"protocol": "http", "connect_timeout_ms": 5}),
-    );
-    assert_eq!(accepted.unwrap().len(), 1);
-    for key in [
-        "max_inbound_connections",
-        "envoy_public_listener_json",
-        "local_timeout",
-    ] {
-        let refused = load(json!({key: 5}), json!({}));
-        assert_error(
-            refused,
-            ErrorKind::Unsupported,
-            &format!("Proxy.Config.{key}"),
-        );
-    }
-    assert_error(
-        load(json!({}), json!({"limits": {"max_connections": 3}})),
-        ErrorKind::Unsupported,
-        "Upstreams[0].Config.limits",
-    );
-    assert_error(
-        load(json!({"local_request_timeout_ms": -1}), json!({})),
-        ErrorKind::Invalid,
-        "local_request_timeout_ms",
-    );
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -342,4 +166,79 @@ async fn the_wait_for_continue_does_not_use_up_the_request_timeout() {
     let port = upload_application().await.port();
     let pair = Pair::with_instances(&[port], json!({"local_request_timeout_ms": 990})).await;
     assert_upload_is_taken(&pair, "/ignore").await;
+}
+
+#[tokio::test]
+async fn a_half_closed_caller_gets_its_response_however_late_that_is() {
+    let app = WaitingApplication::start().await;
+    let pair = Pair::start(app.address).await;
+    let mut connection = pair
+        .send("POST /wait HTTP/1.1\r\nhost: api\r\ncontent-length: 0\r\n\r\n")
+        .await;
+    connection.shutdown().await.unwrap();
+    // The first bytes are the sidecar's probes, which find that the caller is still there.
+    let mut start = [0; 3];
+    with_timeout(connection.read_exact(&mut start))
+        .await
+        .unwrap();
+    app.release.notify_one();
+    let rest = read_section(&mut connection).await;
+    assert_status(&(String::from_utf8_lossy(&start).into_owned() + &rest), 204);
+    assert_eq!(with_timeout(connection.read(&mut start)).await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn a_caller_that_closes_its_connection_cancels_its_request() {
+    for response_start in ["", "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"] {
+        let progress = Arc::new(Notify::new());
+        let report = progress.clone();
+        let waits_for_close = application(move |mut connection, _| {
+            let report = report.clone();
+            async move {
+                read_section(&mut connection).await;
+                write(&mut connection, response_start).await;
+                report.notify_one();
+                _ = connection.read(&mut [0]).await;
+                report.notify_one();
+            }
+        });
+        let pair = Pair::start(waits_for_close.await).await;
+        let mut connection = pair.send(GET).await;
+        with_timeout(progress.notified()).await;
+        if !response_start.is_empty() {
+            assert_status(&read_section(&mut connection).await, 200);
+        }
+        drop(connection);
+        // The sidecar's own timeout would also end the request, but only after 15 s.
+        tokio::time::timeout(Duration::from_secs(10), progress.notified())
+            .await
+            .unwrap();
+    }
+}
+
+#[tokio::test]
+async fn pipelined_requests_each_keep_their_own_spelling() {
+    let echo_names = application(async |mut connection, _| {
+        while let Some(field) = read_section(&mut connection)
+            .await
+            .lines()
+            .find(|line| line.ends_with(": 1"))
+        {
+            write(
+                &mut connection,
+                &format!("HTTP/1.1 204 Nothing Here\r\n{field}\r\n\r\n"),
+            )
+            .await;
+        }
+    });
+    let pair = Pair::start(echo_names.await).await;
+    let names = ["SOAPAction", "soapaction", "SoapAction"];
+    let requests = names.map(|name| format!("GET / HTTP/1.1\r\nhost: api\r\n{name}: 1\r\n\r\n"));
+    let mut connection = pair.send(&requests.concat()).await;
+    for name in names {
+        let head = read_section(&mut connection).await;
+        assert!(head.starts_with("HTTP/1.1 204 Nothing Here\r\n"), "{head}");
+        assert!(head.contains(&format!("\r\n{name}: 1\r\n")), "{head}");
+        assert!(!head.contains("x-meshpact"), "{head}");
+    }
 }

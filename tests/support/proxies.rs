@@ -55,8 +55,7 @@ pub struct TestSidecar {
 impl TestSidecar {
     /// Starts a sidecar for `service` that forwards inbound traffic to `serve_plain_http`.
     pub async fn inbound(mesh: &Mesh, service: &str, application: SocketAddr) -> Self {
-        let proxy =
-            json!({"DestinationServiceName": service, "LocalServicePort": application.port()});
+        let proxy = json!({"LocalServicePort": application.port()});
         Self {
             sidecar: start_sidecar(mesh, service, proxy).await,
             upstream_port: None,
@@ -67,7 +66,7 @@ impl TestSidecar {
     pub async fn outbound(mesh: &Mesh, service: &str, mut upstream: Value) -> Self {
         let port = free_port();
         upstream["LocalBindPort"] = port.into();
-        let proxy = json!({"DestinationServiceName": service, "Upstreams": [upstream]});
+        let proxy = json!({"Upstreams": [upstream]});
         Self {
             sidecar: start_sidecar(mesh, service, proxy).await,
             upstream_port: Some(port),
@@ -76,24 +75,30 @@ impl TestSidecar {
 
     /// Opens a plaintext connection to the sidecar's upstream listener, as its application would.
     pub async fn dial(&self) -> TcpStream {
-        TcpStream::connect(("127.0.0.1", self.upstream_port.unwrap()))
-            .await
-            .unwrap()
+        self.try_dial().await.unwrap()
+    }
+
+    /// Like [`dial`](Self::dial), for a port that may reset the connection at once.
+    pub async fn try_dial(&self) -> std::io::Result<TcpStream> {
+        TcpStream::connect(("127.0.0.1", self.upstream_port.unwrap())).await
     }
 }
 
-/// Starts and registers a sidecar. `proxy` is the `Proxy` block of its registration.
 async fn start_sidecar(mesh: &Mesh, service: &str, proxy: Value) -> Sidecar {
+    registered_sidecar(mesh, service, json!({"Proxy": proxy})).await
+}
+
+/// Starts and registers a sidecar for `service`. `registration` has the `Proxy` block, and any other
+/// fields that the test needs.
+pub async fn registered_sidecar(mesh: &Mesh, service: &str, mut registration: Value) -> Sidecar {
     let name = format!("{service}-sidecar-proxy");
     let port = free_port();
-    let registration = json!({
-        "Kind": "connect-proxy",
-        "ID": format!("{name}-{port}"),
-        "Service": name,
-        "Address": "127.0.0.1",
-        "Port": port,
-        "Proxy": proxy,
-    });
+    registration["Kind"] = "connect-proxy".into();
+    registration["ID"] = format!("{name}-{port}").into();
+    registration["Service"] = name.into();
+    registration["Address"] = "127.0.0.1".into();
+    registration["Port"] = port.into();
+    registration["Proxy"]["DestinationServiceName"] = service.into();
     let registration: Service = serde_json::from_value(registration).unwrap();
     let sidecar = Sidecar::start(mesh, Watch::fixed(Some(registration.clone())))
         .await

@@ -267,6 +267,9 @@ async fn a_gateway_does_not_forward_the_unreached_header_to_a_peer() {
     wait_for_value(web.resolve(&api).await, |endpoints| !endpoints.is_empty()).await;
     assert_eq!(
         get(&web, &api, "/").await,
-        (503, "the service cannot be reached".into())
+        (
+            503,
+            "the service's sidecar cannot reach its application".into()
+        )
     );
 }

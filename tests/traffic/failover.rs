@@ -323,7 +323,7 @@ async fn a_gateway_does_not_fail_a_peers_call_over_to_a_third_cluster() {
     );
     assert_eq!(
         get(&web, &api, "/").await,
-        (503, "the service cannot be reached".into())
+        (503, "the service has no healthy instance".into())
     );
 }
 

@@ -94,7 +94,10 @@ async fn an_oversized_message_fails_alone_on_the_gateways_shared_connection() {
 
     assert_eq!(
         get(&web, api(), "/big").await,
-        (502, "the answer's headers are over 64 KiB".into())
+        (
+            502,
+            "the headers of the service's response are too large".into()
+        )
     );
     assert_still_echoes().await;
 }

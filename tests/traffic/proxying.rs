@@ -345,7 +345,10 @@ async fn a_failure_is_explained_to_our_own_application_only() {
     let direct = workload(&east, "jobs").await.connect("api").await.unwrap();
     assert_eq!(
         raw_get(direct, "/", "").await,
-        (503, "the service cannot be reached".into())
+        (
+            503,
+            "the service's sidecar cannot reach its application".into()
+        )
     );
     let (status, text) = raw_get(web.dial().await, "/", "").await;
     assert!(

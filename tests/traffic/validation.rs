@@ -44,9 +44,11 @@ fn a_bad_entry_is_refused_with_an_error_that_names_the_field() {
             "Failover.*.Datacenters",
         ),
         (
-            api_resolver(json!({"PrioritizeByLocality": {"Mode": "failover"}})),
+            api_resolver(
+                json!({"Failover": {"*": {"Service": "b", "Policy": {"Mode": "order-by-locality"}}}}),
+            ),
             Unsupported,
-            "locality",
+            "Failover.*.Policy.Mode",
         ),
         (
             api_resolver(json!({"Redirect": {}})),

@@ -43,6 +43,8 @@ const SETTINGS: &[Setting] = settings! {
     half_close_timeout: parse_duration for Proxy;
     max_handshakes: parse_count for Server, Agent, Proxy;
     max_connections: parse_count for Server, Agent, Proxy;
+    max_streams: parse_count for Proxy;
+    max_buffered_bytes: parse_size for Proxy;
     max_upstreams: parse_count for Proxy;
     max_edges: parse_count for Server, Proxy;
     max_waiting_queries: parse_count for Server, Agent;

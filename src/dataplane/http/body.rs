@@ -14,7 +14,7 @@ use http_body_util::{BodyExt, Limited, combinators::UnsyncBoxBody};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 
-use super::{fields::clean_trailers, guards::InFlightRequest};
+use super::{fields::clean_trailers, guards::InFlightRequest, http2::recv_body::RecvBody};
 use crate::runtime::{
     BoxError, BoxFuture,
     error::{Error, ErrorKind, Result, error},
@@ -42,6 +42,7 @@ enum BodyKind {
     /// A body that is entirely in memory. The bytes are taken when it is read.
     Full(Bytes),
     Incoming(Incoming),
+    Http2(RecvBody),
     /// Any other body. The mutex only makes the type `Sync`, and is never contended.
     Other(Mutex<UnsyncBoxBody<Bytes, BoxError>>),
 }
@@ -99,6 +100,13 @@ impl Body {
             Ok(collected) => Ok(collected.to_bytes()),
             // The body's own errors keep their kind. `TooLarge` applies only to `Limited`'s error.
             Err(error) => Err(Error::from_source(ErrorKind::TooLarge, error)),
+        }
+    }
+
+    pub(super) fn from_http2(body: RecvBody) -> Self {
+        Self {
+            content: BodyKind::Http2(body),
+            ..Self::default()
         }
     }
 
@@ -219,6 +227,7 @@ impl http_body::Body for Body {
             BodyKind::Incoming(body) => Pin::new(body)
                 .poll_frame(cx)
                 .map_err(|error| Error::from_source(ErrorKind::Unavailable, error)),
+            BodyKind::Http2(body) => body.poll_frame(cx),
             BodyKind::Other(body) => {
                 let poll = AssertUnwindSafe(|| Pin::new(body.get_mut()).poll_frame(cx));
                 catch_unwind(poll)
@@ -242,6 +251,7 @@ impl http_body::Body for Body {
         match &self.content {
             BodyKind::Full(bytes) => bytes.is_empty(),
             BodyKind::Incoming(body) => body.is_end_stream(),
+            BodyKind::Http2(body) => body.is_end_stream(),
             BodyKind::Other(body) => body.lock().is_end_stream(),
         }
     }
@@ -250,6 +260,7 @@ impl http_body::Body for Body {
         match &self.content {
             BodyKind::Full(bytes) => SizeHint::with_exact(bytes.len() as u64),
             BodyKind::Incoming(body) => body.size_hint(),
+            BodyKind::Http2(body) => body.size_hint(),
             BodyKind::Other(body) => body.lock().size_hint(),
         }
     }

@@ -1,7 +1,7 @@
 //! `Expect: 100-continue`, with which a client asks the server for permission to send its body.
 //!
-//! hyper's server says `100 Continue` as soon as a request's body is read. A proxy therefore leaves
-//! the decision to the next hop by not reading the body until that hop has said `100 Continue`.
+//! The mesh's HTTP servers say `100 Continue` as soon as a request's body is read. A proxy therefore
+//! leaves the decision to the next hop by not reading the body until that hop has said `100 Continue`.
 
 use std::{
     pin::Pin,
@@ -13,7 +13,7 @@ use std::{
 use bytes::Bytes;
 use http::{HeaderMap, Request, StatusCode, header::EXPECT};
 use http_body::{Body as _, Frame, SizeHint};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 
 use super::body::Body;
 use crate::runtime::{
@@ -25,6 +25,7 @@ use crate::runtime::{
 pub(super) const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Releases the body that [`hold_body`] holds back.
+#[derive(Clone)]
 pub(super) struct ContinueSignal(Arc<Notify>);
 
 /// A request body that is not read until `permission` has resolved.
@@ -40,37 +41,52 @@ pub(crate) fn expects_continue(headers: &HeaderMap) -> bool {
         .is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"100-continue"))
 }
 
-/// If the HTTP/1.1 `request` expects `100 Continue`, holds its body back until that response
-/// arrives, the returned signal is given, or [`CONTINUE_TIMEOUT`] has passed.
+/// If `request` expects `100 Continue`, holds its body back until the returned signal is given, or
+/// [`CONTINUE_TIMEOUT`] has passed.
 pub(super) fn hold_body(request: &mut Request<Body>) -> Option<ContinueSignal> {
-    if !expects_continue(request.headers()) || request.body().is_end_stream() {
+    if !waits_to_send_body(request) {
         return None;
     }
     let signal = Arc::new(Notify::new());
-    let on_continue = signal.clone();
-    hyper::ext::on_informational(request, move |response| {
-        if response.status() == StatusCode::CONTINUE {
-            on_continue.notify_one();
-        }
-    });
     let released = signal.clone();
-    let permission = async move {
+    run_before_reading(request.body_mut(), async move {
         _ = tokio::time::timeout(CONTINUE_TIMEOUT, released.notified()).await;
-    };
-    *request.body_mut() = Body::wrap(HeldBody {
-        body: std::mem::take(request.body_mut()),
-        permission: Some(Box::pin(permission)),
     });
     Some(ContinueSignal(signal))
 }
 
+/// If `request` expects `100 Continue`, returns a channel that reports the first read of its body.
+pub(super) fn watch_first_read(request: &mut Request<Body>) -> Option<oneshot::Receiver<()>> {
+    if !waits_to_send_body(request) {
+        return None;
+    }
+    let (sender, first_read) = oneshot::channel();
+    run_before_reading(request.body_mut(), async { _ = sender.send(()) });
+    Some(first_read)
+}
+
+fn waits_to_send_body(request: &Request<Body>) -> bool {
+    !request.body().is_end_stream() && expects_continue(request.headers())
+}
+
+fn run_before_reading(body: &mut Body, step: impl Future<Output = ()> + Send + 'static) {
+    *body = Body::wrap(HeldBody {
+        body: std::mem::take(body),
+        permission: Some(Box::pin(step)),
+    });
+}
+
 impl ContinueSignal {
+    pub(super) fn release(&self) {
+        self.0.notify_one();
+    }
+
     /// Releases the body if the final `status` is a success, because the server may then be reading
     /// the body while it responds. After a refusal, reading the body at once could make the client
     /// see `100 Continue` before it sees the refusal.
     pub(super) fn on_response(self, status: StatusCode) {
         if status.is_success() {
-            self.0.notify_one();
+            self.release();
         }
     }
 }

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use super::pool::Http2Connection;
-use crate::{dataplane::routing::backend::LoadGuard, runtime::lifecycle::DrainGuard};
+use crate::{
+    dataplane::routing::{backend::LoadGuard, breaker::BreakerSlot},
+    runtime::lifecycle::DrainGuard,
+};
 
 /// Marks work in progress. It keeps the workload running, and a graceful shutdown waits for it.
 pub(crate) struct WorkGuard {
@@ -13,9 +15,9 @@ pub(crate) struct WorkGuard {
 
 /// The guards of an outbound request, which are held until its response body ends.
 pub(crate) struct InFlightRequest {
-    pub(crate) _work: Option<WorkGuard>,
-    /// Occupies one stream of a pooled HTTP/2 connection.
-    pub(crate) _http2_stream: Option<Http2Connection>,
-    /// Counts the request towards its endpoint's load, for least-request balancing.
+    pub(crate) _work: WorkGuard,
+    /// Counts the request against its upstream's `MaxConcurrentRequests`, if that is set.
+    pub(crate) _slot: Option<BreakerSlot>,
+    /// Counts the request towards its endpoint's load, if the balancing policy needs that.
     pub(crate) _load: Option<LoadGuard>,
 }

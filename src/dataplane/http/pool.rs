@@ -2,95 +2,51 @@
 
 use std::{
     sync::{
-        Arc, Weak,
+        Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use arc_swap::ArcSwap;
-use futures_util::{FutureExt, TryFutureExt};
+use futures_util::FutureExt;
 use http::{Request, Response};
-use hyper::{
-    body::Incoming,
-    client::conn::{http1, http2},
-};
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    CONNECTION_WINDOW, MAX_HEADER_BYTES, MAX_HEADER_FIELDS, MESHPACT_H2_ALPN, STREAM_WINDOW,
+    alpn::{self, Alpn},
     body::Body,
-    early_response::ReadAfterWriteError,
-    expect::hold_body,
-    keep_alive::reuse_period,
+    http1::client::{self as http1, IdleConnections},
+    http2::client as http2,
     retry::AttemptError,
-    trailers::{TrailerSlot, TrailerWriter},
     transport::Transport,
 };
 use crate::{
+    dataplane::routing::backend::LoadGuard,
     model::HostPort,
-    runtime::{
-        error::{Error, ErrorKind, Result},
-        lifecycle::Lifecycle,
-    },
+    runtime::{budget::Account, error::Result, lifecycle::Lifecycle},
 };
 
 /// How long an unused connection stays in the pool. This is shorter than a server's idle timeout,
 /// so that the client is the side that closes.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-/// The most idle HTTP/1.1 connections that one pool keeps.
-const MAX_IDLE_CONNECTIONS: usize = 256;
-/// The number of concurrent streams that HTTP/2 recommends every server to allow. When every
-/// connection has this many streams, the pool opens another connection, because a request could
-/// otherwise wait for streams that never end.
-const STREAMS_PER_CONNECTION: usize = 100;
-/// How long an HTTP/2 connection with open streams may be silent before it is pinged, and also how
-/// long the reply to the ping may take.
-const PING_TIMEOUT: Duration = Duration::from_secs(20);
-/// The ping interval for a server that is not meshpact. Such a server may be a gRPC server, which
-/// by default closes a connection that sends pings more often than every five minutes.
-const THIRD_PARTY_PING_INTERVAL: Duration = Duration::from_secs(300);
 
 /// The connections to one endpoint. An HTTP/1.1 connection is in the pool only while it is idle,
 /// and an HTTP/2 connection stays in the pool while requests share it.
-#[derive(Default)]
 pub(crate) struct Pool {
-    idle: Arc<IdleConnections>,
-    http2: ArcSwap<Vec<Http2Connection>>,
+    http1: Arc<IdleConnections>,
+    http2: ArcSwap<Vec<Arc<http2::Connection>>>,
     /// The lock that a request holds while it dials, so that a burst of requests shares one new
     /// HTTP/2 connection.
     dial_lock: tokio::sync::Mutex<()>,
     /// Whether the endpoint declined HTTP/2 in the last negotiation.
     declined_http2: AtomicBool,
-}
-
-/// Idle HTTP/1.1 connections, each with the time of its last use. The most recently used is last.
-type IdleConnections = Mutex<Vec<(Http1Connection, Instant)>>;
-
-struct Http1Connection {
-    sender: http1::SendRequest<Body>,
-    opened_at: Instant,
-    trailer_slot: Arc<TrailerSlot>,
-    /// When the connection stops taking requests, if the server has announced an idle timeout. The
-    /// time counts from the head of the last response, because the server's own timer may start
-    /// long before a slow client has read the body.
-    reusable_until: Option<Instant>,
-}
-
-/// A handle to an HTTP/2 connection. Each clone outside the pool represents one stream, so the
-/// reference count gives the number of streams in use.
-pub(super) type Http2Connection = Arc<Http2Shared>;
-
-/// The state of an HTTP/2 connection, which all of its streams share.
-pub(crate) struct Http2Shared {
-    sender: http2::SendRequest<Body>,
-    opened_at: Instant,
-    /// Whether the server negotiated [`MESHPACT_H2_ALPN`].
-    is_meshpact: bool,
-    /// Whether the connection has been used since the last call to [`Pool::close_idle`].
-    recently_used: AtomicBool,
+    /// Notified whenever [`reuse`](Self::reuse) may have become possible.
+    pub(crate) became_free: Arc<Notify>,
+    /// The lock for which requests queue while `MaxConnections` is reached.
+    pub(crate) queue: tokio::sync::Mutex<()>,
+    /// Counts the connections that are open or being opened.
+    pub(crate) connections: LoadGuard,
 }
 
 /// The HTTP version that a request needs from its connection.
@@ -102,6 +58,14 @@ pub(crate) enum HttpVersion {
     Negotiated,
 }
 
+/// A new connection on which HTTP has not started yet.
+pub(crate) struct Dialed {
+    pub(crate) io: Box<dyn Transport>,
+    pub(crate) alpn: Alpn,
+    /// The account that pays for the connection's buffers.
+    pub(crate) account: Arc<Account>,
+}
+
 /// A connection that is ready to send one request.
 pub(crate) struct PooledConnection {
     sender: RequestSender,
@@ -111,9 +75,8 @@ pub(crate) struct PooledConnection {
 }
 
 enum RequestSender {
-    /// An HTTP/1.1 connection, and the idle list to which it returns after the request.
-    Http1(Http1Connection, Weak<IdleConnections>),
-    Http2(Http2Connection),
+    Http1(http1::Connection),
+    Http2(http2::Stream),
 }
 
 impl HttpVersion {
@@ -121,8 +84,23 @@ impl HttpVersion {
     pub(crate) fn alpn_protocols(self) -> &'static [&'static [u8]] {
         match self {
             Self::Http1 => &[],
-            Self::Http2 => &[MESHPACT_H2_ALPN, b"h2", b"http/1.1"],
-            Self::Negotiated => &[MESHPACT_H2_ALPN, b"http/1.1"],
+            Self::Http2 => alpn::HTTP_PROTOCOLS,
+            Self::Negotiated => alpn::MESHPACT_OR_HTTP1,
+        }
+    }
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        let became_free = Arc::new(Notify::new());
+        Self {
+            http1: IdleConnections::new(IDLE_TIMEOUT, became_free.clone()),
+            http2: ArcSwap::default(),
+            dial_lock: tokio::sync::Mutex::default(),
+            declined_http2: false.into(),
+            became_free,
+            queue: tokio::sync::Mutex::default(),
+            connections: LoadGuard::default(),
         }
     }
 }
@@ -130,24 +108,15 @@ impl HttpVersion {
 impl Pool {
     /// Returns a pooled connection that can take a request now, if there is one.
     pub(crate) fn reuse(&self, version: HttpVersion) -> Option<PooledConnection> {
-        let wants_http1 = version == HttpVersion::Http1
-            || (version == HttpVersion::Negotiated && self.declined_http2.load(Relaxed));
-        let sender = if wants_http1 {
-            let mut idle = self.idle.lock();
-            let (connection, _) = std::iter::from_fn(|| idle.pop()).find(|(connection, _)| {
-                connection.sender.is_ready() && !connection.is_expiring()
-            })?;
-            RequestSender::Http1(connection, Arc::downgrade(&self.idle))
+        let sender = if self.may_use_http2(version) {
+            let connections = self.http2.load();
+            RequestSender::Http2(
+                connections
+                    .iter()
+                    .find_map(http2::Connection::try_reserve)?,
+            )
         } else {
-            // The count includes the pool's own reference, so it is one more than the streams.
-            let has_room = |shared: &&Http2Connection| {
-                !shared.sender.is_closed() && Arc::strong_count(shared) <= STREAMS_PER_CONNECTION
-            };
-            let shared = self.http2.load().iter().find(has_room)?.clone();
-            if !shared.recently_used.load(Relaxed) {
-                shared.recently_used.store(true, Relaxed);
-            }
-            RequestSender::Http2(shared)
+            RequestSender::Http1(self.http1.take()?)
         };
         Some(PooledConnection {
             sender,
@@ -155,24 +124,26 @@ impl Pool {
         })
     }
 
-    /// Opens a connection, unless a concurrent request has opened one that can be shared.
-    ///
-    /// `dial` returns the transport, and whether the server negotiated [`MESHPACT_H2_ALPN`].
-    /// `timeout` limits only the wait for another request's dial.
+    fn may_use_http2(&self, version: HttpVersion) -> bool {
+        match version {
+            HttpVersion::Http1 => false,
+            HttpVersion::Http2 => true,
+            HttpVersion::Negotiated => !self.declined_http2.load(Relaxed),
+        }
+    }
+
+    /// Opens a connection with `dial`, unless a concurrent request has opened one that can be
+    /// shared. `timeout` limits only the wait for another request's dial.
     pub(crate) async fn open(
         &self,
         version: HttpVersion,
-        dial: impl Future<Output = Result<(Box<dyn Transport>, bool)>>,
+        dial: impl Future<Output = Result<Dialed>>,
         timeout: Duration,
         lifecycle: &Lifecycle,
     ) -> Result<PooledConnection> {
-        let may_share = || {
-            version == HttpVersion::Http2
-                || (version == HttpVersion::Negotiated && !self.declined_http2.load(Relaxed))
-        };
         // The wait is limited, because with a dead endpoint each request would otherwise wait for
         // all the failing dials that are queued before it.
-        let dial_guard = if may_share() {
+        let dial_guard = if self.may_use_http2(version) {
             tokio::time::timeout(timeout, self.dial_lock.lock())
                 .await
                 .ok()
@@ -184,70 +155,26 @@ impl Pool {
         }
         // Release the lock if the endpoint has declined HTTP/2 meanwhile: HTTP/1.1 connections are
         // not shared.
-        let _dial_guard = dial_guard.filter(|_| may_share());
-        let (io, is_meshpact) = dial.await?;
-        let opened_at = Instant::now();
-        let to_error = |error: hyper::Error| Error::from_source(ErrorKind::Unavailable, error);
+        let _dial_guard = dial_guard.filter(|_| self.may_use_http2(version));
+        let Dialed { io, alpn, account } = dial.await?;
         if version == HttpVersion::Negotiated {
-            self.declined_http2.store(!is_meshpact, Relaxed);
+            self.declined_http2.store(!alpn.is_meshpact(), Relaxed);
         }
-        if version != HttpVersion::Http2 && !is_meshpact {
-            let trailer_slot = Arc::new(TrailerSlot::default());
-            let io = TrailerWriter::new(ReadAfterWriteError::new(io), trailer_slot.clone());
-            let (sender, connection) = http1::Builder::new()
-                .max_headers(MAX_HEADER_FIELDS)
-                .handshake(TokioIo::new(io))
-                .await
-                .map_err(to_error)?;
-            lifecycle.spawn(async move { _ = connection.with_upgrades().await });
-            let sender = RequestSender::Http1(
-                Http1Connection {
-                    sender,
-                    opened_at,
-                    trailer_slot,
-                    reusable_until: None,
-                },
-                Arc::downgrade(&self.idle),
-            );
-            return Ok(PooledConnection {
-                sender,
-                is_reused: false,
+        let sender = if version == HttpVersion::Http2 || alpn.is_meshpact() {
+            let became_free = self.became_free.clone();
+            let (connection, stream) =
+                http2::Connection::open(io, alpn, account, became_free, lifecycle).await?;
+            self.http2.rcu(|connections| {
+                let usable = connections.iter().filter(|other| !other.is_closed());
+                usable.chain([&connection]).cloned().collect::<Vec<_>>()
             });
-        }
-        let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder
-            .timer(TokioTimer::new())
-            .max_header_list_size(MAX_HEADER_BYTES);
-        builder
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW);
-        builder.keep_alive_interval(if is_meshpact {
-            PING_TIMEOUT
+            self.became_free.notify_waiters();
+            RequestSender::Http2(stream)
         } else {
-            THIRD_PARTY_PING_INTERVAL
-        });
-        builder.keep_alive_timeout(PING_TIMEOUT);
-        let (sender, connection) = builder
-            .handshake(TokioIo::new(io))
-            .await
-            .map_err(to_error)?;
-        lifecycle.spawn(async move { _ = connection.await });
-        let shared = Arc::new(Http2Shared {
-            sender,
-            opened_at,
-            is_meshpact,
-            recently_used: true.into(),
-        });
-        self.http2.rcu(|connections| {
-            connections
-                .iter()
-                .chain([&shared])
-                .filter(|shared| !shared.sender.is_closed())
-                .cloned()
-                .collect::<Vec<_>>()
-        });
+            RequestSender::Http1(http1::Connection::open(io, &self.http1, lifecycle).await?)
+        };
         Ok(PooledConnection {
-            sender: RequestSender::Http2(shared),
+            sender,
             is_reused: false,
         })
     }
@@ -258,39 +185,46 @@ impl Pool {
     /// If the endpoint's `address` is a host name, also removes connections older than
     /// [`IDLE_TIMEOUT`] even if they are in use, so that a new connection resolves the name again.
     pub(crate) fn close_idle(&self, address: &HostPort) {
-        let is_recent = |opened_at: Instant| opened_at.elapsed() < IDLE_TIMEOUT;
-        let is_address_fresh = |opened_at| address.ip().is_some() || is_recent(opened_at);
-        self.idle.lock().retain(|(connection, last_used)| {
-            !connection.sender.is_closed()
-                && is_recent(*last_used)
-                && is_address_fresh(connection.opened_at)
+        let is_fresh =
+            |opened_at: Instant| address.ip().is_some() || opened_at.elapsed() < IDLE_TIMEOUT;
+        self.http1.close_stale(is_fresh);
+        self.retain_http2(|connection| {
+            (connection.take_recent_use() || connection.has_streams())
+                && is_fresh(connection.opened_at)
         });
-        let is_in_use = |shared: &Http2Connection| {
-            shared.recently_used.swap(false, Relaxed) || Arc::strong_count(shared) > 1
-        };
-        let connections = self.http2.load_full();
-        let expired: Vec<_> = connections
-            .iter()
-            .filter(|shared| !(is_in_use(shared) && is_address_fresh(shared.opened_at)))
-            .collect();
-        if !expired.is_empty() {
-            let is_retained = |shared: &&Http2Connection| {
-                expired.iter().all(|expired| !Arc::ptr_eq(expired, shared))
-            };
-            self.http2.rcu(|connections| {
-                connections
-                    .iter()
-                    .filter(is_retained)
-                    .cloned()
-                    .collect::<Vec<_>>()
-            });
-        }
+    }
+
+    /// Closes every connection that has no request in progress.
+    pub(crate) fn close_unused(&self) {
+        self.http1.close_all();
+        self.retain_http2(http2::Connection::has_streams);
     }
 
     /// Removes every connection from the pool. Requests in progress are not interrupted.
     pub(crate) fn close_all(&self) {
-        self.idle.lock().clear();
+        self.http1.close_all();
         self.http2.store(Arc::default());
+    }
+
+    /// Removes the HTTP/2 connections that `keep` rejects. `keep` is called once for each.
+    fn retain_http2(&self, keep: impl Fn(&http2::Connection) -> bool) {
+        let connections = self.http2.load_full();
+        let rejected: Vec<_> = connections
+            .iter()
+            .filter(|connection| !keep(connection))
+            .collect();
+        if !rejected.is_empty() {
+            let is_kept = |connection: &&Arc<http2::Connection>| {
+                rejected.iter().all(|other| !Arc::ptr_eq(other, connection))
+            };
+            self.http2.rcu(|connections| {
+                connections
+                    .iter()
+                    .filter(is_kept)
+                    .cloned()
+                    .collect::<Vec<_>>()
+            });
+        }
     }
 }
 
@@ -302,78 +236,19 @@ impl PooledConnection {
     /// Returns whether the server is meshpact itself, and not an application behind a proxy that
     /// relays bytes.
     pub(crate) fn is_meshpact(&self) -> bool {
-        matches!(&self.sender, RequestSender::Http2(shared) if shared.is_meshpact)
+        matches!(&self.sender, RequestSender::Http2(stream) if stream.alpn().is_meshpact())
     }
 
-    /// Returns the handle that reserves an HTTP/2 stream. Hold it until the response has ended.
-    pub(crate) fn http2_stream(&self) -> Option<Http2Connection> {
-        match &self.sender {
-            RequestSender::Http2(shared) => Some(shared.clone()),
-            RequestSender::Http1(..) => None,
-        }
-    }
-
-    /// Sends `request`. After a successful response, an HTTP/1.1 connection returns to the pool as
-    /// soon as it can take another request.
+    /// Sends `request`. The connection becomes free for another request by itself.
     pub(crate) fn send(
         self,
-        mut request: Request<Body>,
-    ) -> impl Future<Output = Result<Response<Incoming>, AttemptError>> {
-        let to_error = move |error| AttemptError::new(&error, self.is_reused);
+        request: Request<Body>,
+    ) -> impl Future<Output = Result<Response<Body>, AttemptError>> {
         match self.sender {
-            RequestSender::Http2(shared) => shared
-                .sender
-                .clone()
-                .try_send_request(request)
-                .map_err(to_error)
-                .left_future(),
-            RequestSender::Http1(mut connection, idle) => {
-                let continue_signal = hold_body(&mut request);
-                connection.trailer_slot.divert(request.body_mut());
-                let sending = connection
-                    .sender
-                    .try_send_request(request)
-                    .map_err(to_error);
-                sending
-                    .inspect_ok(move |response| {
-                        if let Some(signal) = continue_signal {
-                            signal.on_response(response.status());
-                        }
-                        connection.reusable_until =
-                            reuse_period(response.headers()).map(|period| Instant::now() + period);
-                        connection.put_back_when_ready(idle);
-                    })
-                    .right_future()
+            RequestSender::Http1(connection) => {
+                connection.send(request, self.is_reused).left_future()
             }
-        }
-    }
-}
-
-impl Http1Connection {
-    /// Returns whether the server could close the connection before another request reaches it.
-    fn is_expiring(&self) -> bool {
-        self.reusable_until
-            .is_some_and(|until| Instant::now() >= until)
-    }
-
-    /// Returns the connection to the pool as soon as it can take another request.
-    fn put_back_when_ready(mut self, idle: Weak<IdleConnections>) {
-        if self.sender.is_ready() {
-            return self.put_back(&idle);
-        }
-        // The connection is ready again once the request and response bodies have both ended. This
-        // task also ends if the connection closes.
-        tokio::spawn(async move { _ = self.sender.ready().await.map(|()| self.put_back(&idle)) });
-    }
-
-    fn put_back(self, idle: &Weak<IdleConnections>) {
-        let Some(idle) = idle.upgrade() else { return };
-        let mut idle = idle.lock();
-        let now = Instant::now();
-        let expired_count = idle.partition_point(|(_, last_used)| now - *last_used >= IDLE_TIMEOUT);
-        idle.drain(..expired_count);
-        if idle.len() < MAX_IDLE_CONNECTIONS {
-            idle.push((self, now));
+            RequestSender::Http2(stream) => stream.send(request, self.is_reused).right_future(),
         }
     }
 }

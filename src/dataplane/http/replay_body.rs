@@ -148,6 +148,11 @@ impl ReplayBody {
             .unwrap_or(false)
     }
 
+    /// Returns when the last piece of a streamed body was sent.
+    pub(crate) fn last_sent(&self) -> Option<Instant> {
+        self.with_upload(|upload| upload.progress.last_active)
+    }
+
     /// Returns the progress of the upload, or `None` for a body that was in memory from the start.
     pub(super) fn progress(&self) -> Option<UploadProgress> {
         self.with_upload(|upload| upload.progress)

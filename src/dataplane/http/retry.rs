@@ -3,7 +3,7 @@
 //! A request is retried automatically if a retry cannot do harm. Any other retry needs a retry
 //! policy on the request's route.
 
-use std::{error::Error as _, time::Duration};
+use std::time::Duration;
 
 use http::{Method, Request, Response, StatusCode};
 use hyper::client::conn::TrySendError;
@@ -14,6 +14,7 @@ use crate::{
     policy::error_format::GRPC_STATUS,
     runtime::{
         backoff::Backoff,
+        cause::Cause,
         error::{Error, ErrorKind},
     },
 };
@@ -46,7 +47,7 @@ enum AttemptStage {
 }
 
 /// The retry state of one request: its route's policy, and how much of each of its three retry
-/// budgets it has used.
+/// limits it has used.
 pub(crate) struct Retries<'a> {
     route: &'a RouteDestination,
     /// Whether the request's method is safe (read-only), as HTTP defines it.
@@ -57,33 +58,59 @@ pub(crate) struct Retries<'a> {
 }
 
 impl AttemptError {
-    /// Classifies hyper's error by how far the request got. `is_reused` says whether the connection
-    /// had already been in the pool.
-    pub(crate) fn new(send_error: &TrySendError<Request<Body>>, is_reused: bool) -> Self {
-        let http2_error = send_error
-            .error()
-            .source()
-            .and_then(|source| source.downcast_ref::<h2::Error>());
-        let is_refused = |error: &h2::Error| {
-            error.is_remote()
-                && match error.reason() {
-                    Some(h2::Reason::NO_ERROR) => error.is_go_away(),
-                    reason => reason == Some(h2::Reason::REFUSED_STREAM),
-                }
+    /// Classifies the failure of an HTTP/1.1 request. `is_reused` says whether the connection had
+    /// already been in the pool.
+    pub(super) fn from_http1(send_error: &TrySendError<Request<Body>>, is_reused: bool) -> Self {
+        let error = send_error.error();
+        let cause = if error.is_parse_too_large() {
+            Cause::ResponseHeadersTooLarge
+        } else if error.is_parse() {
+            Cause::InvalidResponse
+        } else {
+            Cause::ConnectionLost
         };
-        // A server that resets one stream, as it does when a handler panics, was still using the
-        // connection, so the connection was not stale.
-        let is_reset_by_server = |error: &h2::Error| error.is_remote() && error.is_reset();
         // hyper returns the request in `message` only if it has written none of that request.
-        let stage = if send_error.message().is_some() || http2_error.is_some_and(is_refused) {
+        let stage = if send_error.message().is_some() {
             AttemptStage::Unprocessed
-        } else if is_reused && !http2_error.is_some_and(is_reset_by_server) {
+        } else if is_reused && !error.is_parse() {
             AttemptStage::SentOnReusedConnection
         } else {
             AttemptStage::SentOnLiveConnection
         };
+        Self::new(error, cause, stage)
+    }
+
+    /// Classifies the failure of an HTTP/2 request whose head has been handed to its connection.
+    pub(super) fn from_http2(error: &h2::Error, is_reused: bool) -> Self {
+        let is_refused = error.is_remote()
+            && match error.reason() {
+                Some(h2::Reason::NO_ERROR) => error.is_go_away(),
+                reason => reason == Some(h2::Reason::REFUSED_STREAM),
+            };
+        // If only one stream is reset, as it is when a handler panics, the connection was not stale.
+        let stage = if is_refused {
+            AttemptStage::Unprocessed
+        } else if is_reused && !error.is_reset() {
+            AttemptStage::SentOnReusedConnection
+        } else {
+            AttemptStage::SentOnLiveConnection
+        };
+        let cause = if error.is_library() {
+            Cause::InvalidResponse
+        } else {
+            Cause::ConnectionLost
+        };
+        Self::new(error, cause, stage)
+    }
+
+    /// Returns the failure of a request that an HTTP/2 connection did not take.
+    pub(super) fn unsent(error: &h2::Error) -> Self {
+        Self::new(error, Cause::ConnectionLost, AttemptStage::Unprocessed)
+    }
+
+    fn new(error: &(dyn std::error::Error + 'static), cause: Cause, stage: AttemptStage) -> Self {
         Self {
-            error: Error::from_chain(ErrorKind::Unavailable, send_error.error()),
+            error: Error::from_chain(ErrorKind::Unavailable, error).caused_by(cause),
             stage,
         }
     }
@@ -106,8 +133,15 @@ impl<'a> Retries<'a> {
         }
     }
 
+    /// Returns whether the request's route asks for any retries.
+    pub(crate) fn has_policy(&self) -> bool {
+        self.route.retry_on_connect_failure
+            || !self.route.retry_on.is_empty()
+            || !self.route.retry_on_status_codes.is_empty()
+    }
+
     /// Returns how long to wait before retrying an attempt that ended with `outcome`, or `None` if
-    /// the request must not be retried.
+    /// the request must not be retried. Only an automatic retry has no delay.
     pub(crate) fn delay_after<B>(
         &mut self,
         outcome: &Result<Response<B>, AttemptError>,

@@ -1,46 +1,40 @@
 //! Serves one HTTP/1.1 or HTTP/2 connection.
 
 use std::{
-    convert::Infallible,
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use futures_util::FutureExt;
-use http::{HeaderValue, Method, Request, Response, StatusCode, Version, header::CONNECTION};
-use hyper::{body::Incoming, service::service_fn};
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo, TokioTimer},
-    server::conn::auto,
-};
-use tokio::{sync::Notify, time::timeout};
+use bytes::Bytes;
+use futures_util::{FutureExt, future::maybe_done};
+use http::{HeaderMap, Request, Response, StatusCode};
+use tokio::io::AsyncReadExt;
 
 use super::{
-    CONNECTION_WINDOW, MAX_HEADER_BYTES, MAX_HEADER_FIELDS, MAX_STREAMS,
-    MAX_TUNNELS_PER_CONNECTION, STREAM_WINDOW,
-    body::Body,
-    fields::check_size,
-    framing::FramingGuard,
-    grpc::serve_call,
-    not_delivered::NotDelivered,
-    service::HttpService,
-    trailers::{TrailerSlot, TrailerWriter},
-    transport::{Transport, reset_unless_shut_down},
+    alpn::Alpn, body::Body, http1, http2, not_delivered::NotDelivered, service::HttpService,
+    transport::Transport,
 };
 use crate::{
-    parts::connector::Socket,
     policy::error_format::ErrorFormat,
     runtime::{
-        BoxFuture, clock,
+        BoxFuture,
+        activity::Activity,
+        budget::Account,
+        cause::{Cause, CauseCounts},
+        clock,
         error::{Error, ErrorKind, Result},
         limits::Limits,
         log,
+        prefixed_io::PrefixedIo,
     },
 };
+
+/// The bytes with which every HTTP/2 connection starts.
+const HTTP2_PREFACE: &[u8; 24] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 
 /// The future of a response. It is boxed because hyper and tokio each move it several times, and
 /// moving a large future is expensive.
@@ -51,153 +45,112 @@ pub(crate) type ResponseFuture = BoxFuture<'static, Response<Body>>;
 /// Only HTTP/2 can tell a client which requests were not processed. On an HTTP/1.1 connection, or a
 /// connection whose version is not known yet, a request may already be on its way, and the client
 /// could not safely send it again.
-const CLOSING_GRACE_PERIOD: Duration = Duration::from_millis(500);
+pub(super) const CLOSING_GRACE_PERIOD: Duration = Duration::from_millis(500);
 
-/// Tracks a connection's requests, to decide when the connection should stop accepting new
-/// requests: when it is idle, or has opened too many tunnels.
-#[derive(Default)]
-struct ConnectionUsage {
-    /// Whether a request has arrived since the last idle check.
-    has_recent_request: AtomicBool,
-    /// Keeps a permit once the connection has had an HTTP/2 request.
-    http2_request: Notify,
-    /// Whether the server is closing, in which case each HTTP/1.1 response ends its connection.
-    is_closing: AtomicBool,
-    connect_requests: AtomicUsize,
-    tunnel_limit_reached: Notify,
+/// Returns the account that pays for the buffers of a request with the given headers. Without
+/// headers, it returns the account of the connection as a whole.
+pub(crate) type AccountLookup = Box<dyn FnMut(Option<&HeaderMap>) -> Arc<Account> + Send>;
+
+/// Everything that is needed to serve one connection.
+///
+/// This type is not generic, so that a program contains one copy of the HTTP servers however many
+/// service types it has.
+pub(crate) struct Server<'a> {
+    pub(crate) handle: Box<dyn Fn(Request<Body>) -> ResponseFuture + Send>,
+    pub(crate) account_of: AccountLookup,
+    pub(crate) alpn: Alpn,
+    pub(crate) limits: &'a Limits,
+    /// Counts the responses that the mesh makes up.
+    pub(crate) causes: Arc<CauseCounts>,
+    /// Shows whether the connection has a request in progress.
+    pub(crate) activity: Activity,
 }
 
-impl ConnectionUsage {
-    fn record_request(&self, method: &Method, is_http2: bool) {
-        self.has_recent_request.store(true, Relaxed);
+/// Whether a connection has had a request since the last idle check.
+#[derive(Default)]
+pub(super) struct RecentUse(AtomicBool);
+
+impl Server<'_> {
+    /// Serves HTTP on `stream` until the connection ends. Once `closing` resolves, requests in
+    /// progress finish, and new ones are accepted for at most `CLOSING_GRACE_PERIOD`.
+    ///
+    /// The HTTP version is detected from the first bytes, because Consul's proxies do not use ALPN
+    /// to indicate it.
+    pub(crate) async fn serve(
+        self,
+        mut stream: Box<dyn Transport>,
+        closing: BoxFuture<'_, ()>,
+    ) -> Result<()> {
+        let mut closing = pin!(maybe_done(closing));
+        let idle_timeout = self.idle_timeout();
+        let prefix = Box::pin(async {
+            let closed = async {
+                closing.as_mut().await;
+                tokio::time::sleep(CLOSING_GRACE_PERIOD).await;
+            };
+            tokio::select! {
+                biased;
+                prefix = read_until_version_is_known(&mut stream) => prefix.map(Some),
+                () = closed => Ok(None),
+                () = tokio::time::sleep(idle_timeout) => Ok(None),
+            }
+        });
+        let Some(prefix) = prefix.await? else {
+            return Ok(());
+        };
+        let is_http2 = prefix.starts_with(HTTP2_PREFACE);
+        let stream = PrefixedIo {
+            prefix,
+            io: stream,
+            _guard: (),
+        };
         if is_http2 {
-            self.http2_request.notify_one();
-        }
-        if method == Method::CONNECT
-            && self.connect_requests.fetch_add(1, Relaxed) + 1 == MAX_TUNNELS_PER_CONNECTION
-        {
-            self.tunnel_limit_reached.notify_one();
+            Box::pin(http2::server::serve(stream, closing, self)).await
+        } else {
+            Box::pin(http1::server::serve(stream, closing, self)).await
         }
     }
 
+    pub(super) fn idle_timeout(&self) -> Duration {
+        self.limits.idle_timeout.min(clock::EFFECTIVELY_FOREVER)
+    }
+}
+
+/// Reads until the bytes are the whole HTTP/2 preface, or differ from it, or end.
+async fn read_until_version_is_known(stream: &mut Box<dyn Transport>) -> Result<Bytes> {
+    let mut prefix = [0; HTTP2_PREFACE.len()];
+    let mut length = 0;
+    while length < prefix.len() && HTTP2_PREFACE.starts_with(&prefix[..length]) {
+        match stream.read(&mut prefix[length..]).await {
+            Ok(0) => break,
+            Ok(read) => length += read,
+            Err(error) => return Err(Error::from_source(ErrorKind::Unavailable, error)),
+        }
+    }
+    Ok(Bytes::copy_from_slice(&prefix[..length]))
+}
+
+impl RecentUse {
+    pub(super) fn record_request(&self) {
+        self.0.store(true, Relaxed);
+    }
+
     /// Resolves once a whole `period` has passed without a new request.
-    async fn wait_until_idle(&self, period: Duration) {
+    pub(super) async fn wait_until_idle(&self, period: Duration) {
         tokio::time::sleep(period).await;
-        while self.has_recent_request.swap(false, Relaxed) {
+        while self.0.swap(false, Relaxed) {
             tokio::time::sleep(period).await;
         }
     }
 }
 
-/// Serves HTTP on `stream` until the connection ends. Once `closing` resolves, requests in progress
-/// finish, and new ones are accepted for at most `CLOSING_GRACE_PERIOD`.
-///
-/// The HTTP version is detected from the first bytes, because Consul's proxies do not use ALPN to
-/// indicate it.
-///
-/// This function is not generic, so that a program contains one copy of the HTTP server however
-/// many service types it has.
-pub(crate) async fn serve(
-    stream: Box<dyn Transport>,
-    closing: BoxFuture<'_, ()>,
-    handle: Box<dyn Fn(Request<Body>) -> ResponseFuture + Send>,
-    limits: &Limits,
-) -> Result<()> {
-    let idle_timeout = limits.idle_timeout.min(clock::EFFECTIVELY_FOREVER);
-    let mut builder = auto::Builder::new(TokioExecutor::new());
-    builder
-        .http1()
-        .timer(TokioTimer::new())
-        .max_headers(MAX_HEADER_FIELDS)
-        .header_read_timeout(idle_timeout);
-    // Keep-alive pings close the connection of a client that does not even respond to GOAWAY.
-    builder
-        .http2()
-        .timer(TokioTimer::new())
-        .max_concurrent_streams(MAX_STREAMS)
-        .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_header_list_size(MAX_HEADER_BYTES)
-        .keep_alive_interval(idle_timeout)
-        .keep_alive_timeout(idle_timeout);
-    let usage = Arc::new(ConnectionUsage::default());
-    let service_usage = usage.clone();
-    let is_tunnel = Arc::new(AtomicBool::new(false));
-    // `FramingGuard` prevents request smuggling: it makes hyper reject an HTTP/1.1 request whose
-    // length is ambiguous.
-    let stream = FramingGuard::new(stream, is_tunnel.clone());
-    let trailer_slot = Arc::new(TrailerSlot::default());
-    let stream = TrailerWriter::new(stream, trailer_slot.clone());
-    let service = service_fn(move |request: Request<Incoming>| {
-        let is_connect = request.method() == Method::CONNECT;
-        let is_tunnel = is_tunnel.clone();
-        let is_http2 = request.version() == Version::HTTP_2;
-        let trailer_slot = (!is_http2).then(|| trailer_slot.clone());
-        let usage = service_usage.clone();
-        usage.record_request(request.method(), is_http2);
-        let error_format = ErrorFormat::for_request(request.headers());
-        serve_call(request.map(Body::wrap), &handle).map(move |mut response| {
-            // If the request never reached the application, tell the caller so in a header.
-            NotDelivered::sync_header(&mut response);
-            if is_http2 && let Err(error) = check_size("answer's headers", response.headers(), &[])
-            {
-                log::limited!(warn, %error, "a response cannot be sent");
-                response = error_format.error_response(StatusCode::BAD_GATEWAY, error.to_string());
-            }
-            if opens_tunnel(is_connect, &response) {
-                is_tunnel.store(true, Relaxed);
-            } else if !is_http2 && usage.is_closing.load(Relaxed) {
-                response
-                    .headers_mut()
-                    .insert(CONNECTION, HeaderValue::from_static("close"));
-            }
-            if let Some(trailer_slot) = trailer_slot {
-                trailer_slot.divert(response.body_mut());
-            }
-            Ok::<_, Infallible>(response)
-        })
-    });
-    let closing = async {
-        tokio::select! {
-            () = closing => {
-                usage.is_closing.store(true, Relaxed);
-                // The grace period ends at once if the connection has had an HTTP/2 request.
-                _ = Box::pin(timeout(CLOSING_GRACE_PERIOD, usage.http2_request.notified())).await;
-            }
-            () = usage.wait_until_idle(idle_timeout) => {}
-            () = usage.tunnel_limit_reached.notified() => {}
-        }
-    };
-    let mut connection =
-        pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
-    let result = tokio::select! {
-        biased;
-        () = closing => {
-            connection.as_mut().graceful_shutdown();
-            connection.await
-        }
-        result = &mut connection => result,
-    };
-    result.map_err(|error| Error::from_source(ErrorKind::Unavailable, error))
-}
-
-/// Serves a connection from a sidecar's own application, which uses no TLS and needs no
-/// authorization.
-pub(crate) async fn serve_plaintext(
-    socket: impl Socket + 'static,
-    service: impl HttpService,
-    closing: BoxFuture<'_, ()>,
-    limits: &Limits,
-) -> Result<()> {
-    let handle =
-        move |request| -> ResponseFuture { Box::pin(respond_or_500(service.clone(), request)) };
-    serve(
-        reset_unless_shut_down(socket),
-        closing,
-        Box::new(handle),
-        limits,
-    )
-    .await
+/// Does what both HTTP versions do to a response that is about to be sent.
+pub(super) fn finish_response(response: &mut Response<Body>, causes: &CauseCounts) {
+    // If the request never reached the application, tell the caller so in a header.
+    NotDelivered::sync_header(response);
+    if let Some(cause) = response.extensions().get::<Cause>() {
+        causes.record(*cause);
+    }
 }
 
 /// Calls `service`. If it fails or panics, logs that and returns an empty 500, or `INTERNAL` to a
@@ -210,7 +163,7 @@ pub(crate) fn respond_or_500<S: HttpService>(
     service.respond(request).map(move |outcome| {
         outcome.unwrap_or_else(|error| {
             log::limited!(warn, %error, "the service returned an error instead of a response");
-            error_format.error_response(StatusCode::INTERNAL_SERVER_ERROR, "")
+            error_format.summary_response(Cause::HandlerFailed)
         })
     })
 }

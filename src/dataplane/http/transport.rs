@@ -37,7 +37,7 @@ pub(crate) fn transport(socket: impl Socket + 'static) -> Box<dyn Transport> {
 /// hyper shuts a connection down only after its last message is complete. Without the reset, an
 /// HTTP/1.0 client would mistake an aborted response for a complete one, because it takes a normal
 /// close as the end of the body.
-pub(super) fn reset_unless_shut_down(mut socket: impl Socket + 'static) -> Box<dyn Transport> {
+pub(crate) fn reset_unless_shut_down(mut socket: impl Socket + 'static) -> Box<dyn Transport> {
     socket.set_reset_on_drop(true);
     Box::new(SocketTransport {
         stream: socket,

@@ -87,7 +87,12 @@ pub(crate) fn adapt_to_version(
     if is_host_in_place || request.method() == Method::CONNECT {
         return Ok(());
     }
-    let host = match (request.headers_mut().remove(HOST), uri_host) {
+    // An empty `Host` is legal, and says that the request names no host.
+    let header_host = request
+        .headers_mut()
+        .remove(HOST)
+        .filter(|host| !host.is_empty());
+    let host = match (header_host, uri_host) {
         (Some(header), _) => Authority::try_from(header.as_bytes()).map_err(|_| invalid())?,
         (None, Some(authority)) => authority,
         (None, None) => default_host.parse().map_err(|_| invalid())?,

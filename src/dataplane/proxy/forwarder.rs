@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use futures_util::FutureExt;
-use http::{HeaderValue, Request, Response, StatusCode, Version, request::Parts};
+use http::{HeaderValue, Request, Response, Version, request::Parts};
 
 use super::{
     hop::{Hop, refuse_connect},
@@ -14,7 +14,7 @@ use crate::{
     dataplane::{
         http::{
             body::Body, failure::Failure, grpc::GrpcDeadline, not_delivered::ForwardError,
-            service::Respond, uri::target_of, xfcc::FORWARDED_CLIENT_CERT,
+            service::Respond, spelling::Spelling, uri::target_of, xfcc::FORWARDED_CLIENT_CERT,
         },
         workload::{Workload, caller::Caller, local_app::LocalAppClient},
     },
@@ -22,8 +22,9 @@ use crate::{
     policy::{error_format::ErrorFormat, intentions::normalize::normalize},
     runtime::{
         BoxError,
+        cause::Cause,
         error::{Result, error},
-        ready,
+        log, ready,
         watch::Watch,
     },
 };
@@ -116,11 +117,14 @@ impl Forwarder {
             return Ok(refusal);
         }
         let hop = Hop::begin(head);
-        // Each attempt to send the request clones the head, so keep only the extension that the
+        // Each attempt to send the request clones the head, so keep only the extensions that the
         // outbound HTTP client reads.
         let mut extensions = std::mem::take(&mut head.extensions);
         if let Some(deadline) = extensions.remove::<GrpcDeadline>() {
             head.extensions.insert(deadline);
+        }
+        if let Some(spelling) = extensions.remove::<Spelling>() {
+            head.extensions.insert(spelling);
         }
         let caller = extensions.remove::<Caller>();
         drop(extensions);
@@ -149,13 +153,18 @@ impl Forwarder {
         let (target, on_behalf_of) = match &*self.next_hop {
             NextHop::Application(app) => {
                 let app = app.get();
-                let app = Option::as_ref(&app)
-                    .ok_or_else(|| error!(Unavailable, "this service has no port"))?;
+                let app = Option::as_ref(&app).ok_or_else(|| {
+                    error!(Unavailable, "this service has no port")
+                        .caused_by(Cause::ApplicationUnreachable)
+                })?;
                 if let Some(caller) = caller.as_ref().filter(|_| app.sends_xfcc) {
                     head.headers
                         .insert(FORWARDED_CLIENT_CERT, caller.sidecar_xfcc(workload.id())?);
                 }
-                return app.client.send(workload, head, body).await;
+                return app
+                    .client
+                    .send(workload, caller.as_ref().map(Caller::key), head, body)
+                    .await;
             }
             NextHop::Upstream(target, protocol) => {
                 if matches!(protocol, Protocol::Http2 | Protocol::Grpc) {
@@ -191,8 +200,8 @@ impl Forwarder {
         let client = self.workload.http_client();
         let response = client.send(None, &target, head, body).await?;
         if redirect::leaves_target(&response, &target) {
-            let cause = format!("{target} redirected the request to another service in the mesh");
-            return Ok(ErrorFormat::Http.error_response(StatusCode::BAD_GATEWAY, cause));
+            let text = format!("{target} redirected the request to another service in the mesh");
+            return Ok(ErrorFormat::Http.error_response(Cause::RedirectRefused, text));
         }
         Ok(response)
     }
@@ -204,7 +213,8 @@ impl Forwarder {
             not_delivered,
         } = failure;
         let service = self.workload.service();
-        tracing::debug!(%service, %error, "a request could not be forwarded");
+        let cause = error.response_cause().name();
+        log::limited!(warn, %service, cause, %error, "a request could not be forwarded");
         let failure = Failure::from(error);
         let mut response = match *self.next_hop {
             NextHop::Upstream(..) | NextHop::NamedByHost => failure.detailed_response(error_format),

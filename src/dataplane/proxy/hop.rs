@@ -14,6 +14,7 @@ use crate::{
     dataplane::http::{body::Body, fields::remove_hop_by_hop},
     policy::error_format::ErrorFormat,
     runtime::{
+        cause::Cause,
         error::{Result, error},
         limits::Limits,
     },
@@ -34,9 +35,8 @@ pub(super) struct Tunnel {
 /// Returns the response to a `CONNECT` request, which is never forwarded, or `None` for any other
 /// request.
 pub(super) fn refuse_connect(head: &Parts) -> Option<Response<Body>> {
-    (head.method == Method::CONNECT).then(|| {
-        ErrorFormat::Http.error_response(StatusCode::METHOD_NOT_ALLOWED, "CONNECT is not forwarded")
-    })
+    (head.method == Method::CONNECT)
+        .then(|| ErrorFormat::Http.summary_response(Cause::ConnectNotForwarded))
 }
 
 impl Hop {
@@ -58,14 +58,21 @@ impl Hop {
     }
 
     /// Prepares the next hop's response for the client. Returns the tunnel to relay if the response
-    /// opens a WebSocket, and fails if it is an upgrade that the client did not ask for.
+    /// opens a WebSocket, and fails if the response cannot be passed on faithfully.
     pub(super) fn finish(self, response: &mut Response<Body>) -> Result<Option<Tunnel>> {
+        let invalid =
+            |what| error!(Unavailable, "the service sent {what}").caused_by(Cause::InvalidResponse);
+        // The body is framed anew for the client, which would not learn of any other coding.
+        let mut codings = response.headers().get_all(TRANSFER_ENCODING).iter();
+        if codings.any(|coding| !coding.as_bytes().eq_ignore_ascii_case(b"chunked")) {
+            return Err(invalid("a transfer coding other than chunked"));
+        }
         let mut tunnel = None;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let client = self
                 .client_upgrade
                 .filter(|_| has_token(response.headers(), UPGRADE, "websocket"))
-                .ok_or_else(|| error!(Unavailable, "the service sent an unexpected upgrade"))?;
+                .ok_or_else(|| invalid("an unexpected upgrade"))?;
             let server = hyper::upgrade::on(&mut *response);
             tunnel = Some(Tunnel { client, server });
         }
@@ -92,10 +99,12 @@ impl Tunnel {
 }
 
 /// Removes the hop-by-hop headers, and restores the upgrade headers for a WebSocket. Also removes
-/// `Content-Length` if `Transfer-Encoding` overrides it.
+/// `Content-Length` if `Transfer-Encoding` overrides it, and any repetition of `Content-Length`.
 fn strip_hop_headers(headers: &mut HeaderMap, is_websocket: bool) {
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.remove(CONTENT_LENGTH);
+    } else if let Some(length) = headers.get_all(CONTENT_LENGTH).iter().nth(1).cloned() {
+        headers.insert(CONTENT_LENGTH, length);
     }
     remove_hop_by_hop(headers);
     if is_websocket {

@@ -14,12 +14,10 @@ use super::{
     layers::ProxyService,
 };
 use crate::{
-    dataplane::{
-        http::server::serve_plaintext,
-        workload::{WeakWorkload, Workload},
-    },
+    dataplane::workload::{WeakWorkload, Workload},
     runtime::{
         accept,
+        activity::Activity,
         error::{Result, error},
         lifecycle::Phase,
     },
@@ -99,7 +97,9 @@ async fn serve(listener: &UnixListener, workload: &WeakWorkload) {
         // The task is not spawned on the lifecycle, which would cancel it when the workload stops.
         // At that moment, the task may still be sending a response to its client.
         tokio::spawn(async move {
-            _ = serve_plaintext(socket, forwarder, stopped, workload.limits()).await;
+            _ = workload
+                .serve_plaintext(socket, forwarder, stopped, Activity::default())
+                .await;
         });
     }
 }

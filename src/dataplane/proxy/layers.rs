@@ -14,7 +14,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::{Request, Response, StatusCode};
+use http::{Request, Response};
 use tower_layer::Layer;
 
 use super::forwarder::Forwarder;
@@ -25,7 +25,7 @@ use crate::{
         service::HttpService,
     },
     policy::error_format::ErrorFormat,
-    runtime::{BoxError, BoxFuture, log, ready},
+    runtime::{BoxError, BoxFuture, cause::Cause, log, ready},
 };
 
 /// The service that the layers of a [`Sidecar`](crate::Sidecar) or a [`Gateway`](crate::Gateway)
@@ -73,7 +73,7 @@ impl ProxyService {
         const CAUSE: &str = "a layer of the proxy dropped the request's extensions";
         log::limited!(error, "{CAUSE}");
         let error_format = ErrorFormat::for_request(request.headers());
-        ready(error_format.error_response(StatusCode::INTERNAL_SERVER_ERROR, CAUSE))
+        ready(error_format.error_response(Cause::Internal, CAUSE))
     }
 }
 

@@ -1,28 +1,28 @@
-//! An endpoint together with its runtime state: connection pool, load and passive health checking
-//! (outlier ejection).
+//! An endpoint together with its runtime state: connection pools, load, latency and health.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::endpoint::{Endpoint, Labels};
-use crate::runtime::{backoff::Backoff, log};
-
-/// The number of consecutive failed requests after which an endpoint is ejected. A failure to
-/// connect ejects it at once.
-const MAX_CONSECUTIVE_FAILURES: u32 = 5;
-/// How long an endpoint is ejected before its first trial call, which is a single call that tests
-/// whether the endpoint has recovered.
-const FIRST_EJECTION_TIME: Duration = Duration::from_millis(500);
-/// The lengths of the later ejections, which continue doubling from the first.
-const EJECTION_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(8));
+use super::{
+    call::Call,
+    dial::DialState,
+    ejection::Ejection,
+    endpoint::{Endpoint, Labels},
+    outlier::Health,
+    peak_ewma::PeakEwma,
+    per_caller::PerCaller,
+};
+use crate::{
+    model::{
+        config::defaults::circuit_breaking::PassiveHealthCheck, traffic::call_event::CallEvent,
+    },
+    runtime::log,
+};
 
 /// An endpoint and its runtime state, which survives recompilation of the route table for as long
 /// as the endpoint is unchanged.
@@ -34,115 +34,99 @@ pub(crate) struct Backend<P> {
     /// The endpoint's latest tags, metadata and locality. The copy in `endpoint` dates from when
     /// the backend was created.
     pub(super) labels: Mutex<Arc<Labels>>,
-    pub(crate) pool: P,
-    created_at: Instant,
-    /// When the ejection ends, in milliseconds after `created_at`, or 0 if the endpoint is not
-    /// ejected.
-    ejected_until_ms: AtomicU64,
-    consecutive_failures: AtomicU32,
-    /// The number of trial calls since the last success. Each makes the next ejection longer.
-    trials: AtomicU32,
-    /// Whether a dial is still running in the background after its caller gave up. See `dial.rs`.
-    pub(super) has_abandoned_dial: AtomicBool,
-    /// Whether the abandoned dial has taken so long that new calls should avoid this endpoint.
-    pub(super) is_dial_overdue: AtomicBool,
+    callers: PerCaller<CallerState<P>>,
+    /// The ejection of an endpoint that cannot be connected to. It applies to every caller and
+    /// every path, because no request can cause it.
+    unreachable: Mutex<Ejection>,
+    /// Whether that ejection is in force, so that the common case takes no lock.
+    is_unreachable: AtomicBool,
+    pub(super) dials: DialState,
     /// The guard that active calls clone, so that its reference count gives their number.
     load: LoadGuard,
+    pub(super) latency: Mutex<PeakEwma>,
 }
 
-/// Counts as one active call to an endpoint until it is dropped, for least-request balancing.
+/// One caller's connections to an endpoint, and its own judgement of that endpoint.
+#[derive(Default)]
+pub(crate) struct CallerState<P> {
+    pub(crate) pool: P,
+    pub(super) health: Mutex<Health>,
+}
+
+/// Counts as one active call or open connection until it is dropped.
 #[derive(Clone, Default)]
 pub(crate) struct LoadGuard(Arc<()>);
 
-impl<P> Backend<P> {
-    pub(super) fn new(endpoint: Endpoint, pool: P) -> Self {
+impl<P: Default> Backend<P> {
+    pub(super) fn new(endpoint: Endpoint) -> Self {
         Self {
             labels: endpoint.labels.0.clone().into(),
             endpoint,
-            pool,
-            created_at: Instant::now(),
-            ejected_until_ms: 0.into(),
-            consecutive_failures: 0.into(),
-            trials: 0.into(),
-            has_abandoned_dial: false.into(),
-            is_dial_overdue: false.into(),
+            callers: PerCaller::default(),
+            unreachable: Mutex::default(),
+            is_unreachable: false.into(),
+            dials: DialState::default(),
             load: LoadGuard::default(),
+            latency: Mutex::default(),
         }
     }
 
-    /// Records a successful call, which clears the failure count and ends any ejection.
-    pub(crate) fn record_success(&self) {
+    /// Returns the state that the endpoint has for the caller of `call`.
+    pub(super) fn state_for(&self, call: &Call<'_>) -> Arc<CallerState<P>> {
+        self.callers.get(call.caller)
+    }
+}
+
+impl<P> Backend<P> {
+    /// Records that the endpoint could not be connected to, and ejects it if it is not ejected yet.
+    pub(crate) fn mark_unreachable(&self, call: &Call<'_>) {
+        let mut ejection = self.unreachable.lock();
+        if !self.is_unreachable.swap(true, Relaxed) {
+            ejection.begin(Instant::now(), &PassiveHealthCheck::default());
+            call.count(CallEvent::UnreachableEjection);
+            let address = self.endpoint.address();
+            log::limited!(info, %address, reason = "unreachable", "ejecting an endpoint");
+        }
+    }
+
+    /// Records that a call has reached the service at the endpoint.
+    pub(crate) fn mark_reachable(&self) {
         // Read before writing, so that the common case does not write to a cache line that every
         // thread shares.
-        if self.consecutive_failures.load(Relaxed) > 0 || self.ejected_until_ms.load(Relaxed) > 0 {
-            self.consecutive_failures.store(0, Relaxed);
-            self.trials.store(0, Relaxed);
-            if self.ejected_until_ms.swap(0, Relaxed) > 0 {
-                let address = self.endpoint.address();
-                log::limited!(info, %address, "an ejected endpoint has recovered");
-            }
+        if !self.is_unreachable() {
+            return;
         }
-    }
-
-    /// Records a request that got no response or a server error, and ejects the endpoint after too
-    /// many in a row.
-    pub(crate) fn record_failure(&self) {
-        if self.consecutive_failures.fetch_add(1, Relaxed) >= MAX_CONSECUTIVE_FAILURES - 1 {
-            self.eject();
-        }
-    }
-
-    /// Ejects the endpoint, unless it is ejected already.
-    pub(crate) fn eject(&self) {
-        if self
-            .ejected_until_ms
-            .compare_exchange(
-                0,
-                self.millis_from_now(FIRST_EJECTION_TIME),
-                Relaxed,
-                Relaxed,
-            )
-            .is_ok()
-        {
+        let mut ejection = self.unreachable.lock();
+        if self.is_unreachable.swap(false, Relaxed) {
+            *ejection = Ejection::default();
             let address = self.endpoint.address();
-            log::limited!(info, %address, "ejecting an endpoint that is failing");
+            log::limited!(info, %address, "an ejected endpoint has recovered");
         }
     }
 
-    /// Returns whether the endpoint may take a call now.
-    ///
-    /// When an ejection ends, exactly one call is admitted as a trial. The next ejection starts at
-    /// the same moment, so that other calls avoid the endpoint until the trial has succeeded.
-    pub(super) fn try_admit(&self) -> bool {
-        if self.is_dial_overdue.load(Relaxed) {
-            return false;
-        }
-        let until = self.ejected_until_ms.load(Relaxed);
-        if until == 0 || self.millis_from_now(Duration::ZERO) < until {
-            return until == 0;
-        }
-        let next_until =
-            self.millis_from_now(EJECTION_BACKOFF.delay_after(self.trials.load(Relaxed) + 1));
-        let is_trial = self
-            .ejected_until_ms
-            .compare_exchange(until, next_until, Relaxed, Relaxed)
-            .is_ok();
-        self.trials.fetch_add(is_trial.into(), Relaxed);
-        is_trial
+    pub(super) fn is_unreachable(&self) -> bool {
+        self.is_unreachable.load(Relaxed)
+    }
+
+    /// Returns whether a call should try to connect to the endpoint now, possibly as a trial.
+    pub(super) fn is_worth_dialing(&self) -> bool {
+        let rules = PassiveHealthCheck::default();
+        !self.dials.is_overdue()
+            && (!self.is_unreachable() || self.unreachable.lock().try_admit(Instant::now(), &rules))
+    }
+
+    /// Drops the state of the callers that have gone, and calls `visit` with each remaining pool.
+    pub(crate) fn sweep(&self, visit: impl Fn(&P)) {
+        self.callers.sweep(|state| visit(&state.pool));
     }
 
     pub(super) fn load(&self) -> &LoadGuard {
         &self.load
     }
-
-    /// Returns the time `delay` from now, in milliseconds after `created_at`.
-    fn millis_from_now(&self, delay: Duration) -> u64 {
-        (self.created_at.elapsed() + delay).as_millis() as u64
-    }
 }
 
 impl LoadGuard {
-    /// Returns the number of active calls. The backend's own guard is not counted.
+    /// Returns the number of clones. The original guard is not counted.
     pub(crate) fn count(&self) -> usize {
         Arc::strong_count(&self.0) - 1
     }

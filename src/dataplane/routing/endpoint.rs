@@ -63,7 +63,7 @@ impl<T> Hash for Uncompared<T> {
 pub(crate) struct Labels {
     tags: Vec<String>,
     meta: BTreeMap<String, String>,
-    locality: Option<Locality>,
+    pub(super) locality: Option<Locality>,
 }
 
 impl From<&Instance> for Labels {

@@ -9,7 +9,9 @@ use std::{
 
 use crate::{
     mesh::{Mesh, configured},
-    model::{ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, instance::Instances},
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind, Locality, Partition, ServiceKey, instance::Instances,
+    },
     parts::{catalog::Catalog, config::Config, exports::Exports},
     policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
     runtime::{
@@ -27,6 +29,8 @@ pub(crate) struct RoutingSources {
     pub(crate) config: Arc<dyn Config>,
     pub(crate) exports: Arc<dyn Exports>,
     pub(crate) bundles: Watch<Vec<PeerBundle>>,
+    /// Where the caller runs, if that is known.
+    pub(crate) locality: Watch<Option<Locality>>,
     pub(crate) lifecycle: Lifecycle,
 }
 
@@ -63,6 +67,7 @@ pub(super) enum WatchKey {
     Exports(Partition),
     /// The trust bundles of the peers.
     Bundles,
+    Locality,
 }
 
 /// The open watch for a [`WatchKey`].
@@ -73,6 +78,7 @@ pub(super) enum OpenWatch {
     Instances(Watch<Instances>),
     Exports(Watch<ExportSet>),
     Bundles(Watch<Vec<PeerBundle>>),
+    Locality(Watch<Option<Locality>>),
 }
 
 impl RoutingSources {
@@ -86,6 +92,7 @@ impl RoutingSources {
             config: mesh.config_part().clone(),
             exports: mesh.exports_part().clone(),
             bundles: bundles.clone(),
+            locality: Watch::fixed(None),
             lifecycle: lifecycle.clone(),
         }
     }
@@ -114,6 +121,7 @@ impl WatchKey {
                 configured::effective_exports(&**exports, &**config, &partition).await?,
             ),
             Self::Bundles => OpenWatch::Bundles(bundles.clone()),
+            Self::Locality => OpenWatch::Locality(sources.locality.clone()),
         })
     }
 }
@@ -127,6 +135,7 @@ impl OpenWatch {
             Self::Instances(watch) => watch.boxed(),
             Self::Exports(watch) => watch.boxed(),
             Self::Bundles(watch) => watch.boxed(),
+            Self::Locality(watch) => watch.boxed(),
         }
     }
 }
@@ -183,6 +192,10 @@ impl<'a> RoutingInputs<'a> {
 
     pub(super) fn bundles(&self) -> Arc<Vec<PeerBundle>> {
         read!(self, WatchKey::Bundles, Bundles)
+    }
+
+    pub(super) fn locality(&self) -> Arc<Option<Locality>> {
+        read!(self, WatchKey::Locality, Locality)
     }
 }
 

@@ -10,23 +10,38 @@
 //! - `table` is the compiler and its result. It takes the caller's overrides from
 //!   `upstream_settings`, and each destination's `endpoint`s from `discovery`.
 //!
-//! For each call, the table picks a route `target`, which is one weighted share of one route. The
-//! target tries one `backend` (an endpoint with its connection pool and health) after another.
-//! Each failover `tier` decides the order of its backends. `balancer` makes the weighted choices. For
-//! consistent hashing, `hash_key` computes a call's key with `stable_hash`, and `hash_table` maps
-//! the key to a backend. `dial` finishes a connection attempt whose caller has given up. `diagnose`
-//! explains why a service has no instances.
+//! For each `call`, the table picks a route `target`, which is one weighted share of one route. The
+//! target tries one `backend` (an endpoint with its connection pools and health) after another.
+//!
+//! - Each failover `tier` decides the order of its backends. `balancer` makes the weighted choices,
+//!   and `peak_ewma` estimates latencies. For consistent hashing, `hash_key` computes a call's key
+//!   with `stable_hash`, and `hash_table` maps the key to a backend.
+//! - Outlier detection: a `candidate` compares an endpoint with its siblings, and `outlier` decides
+//!   whether to eject it. An `ejection` lasts for some time, and covers a `path_scope`. `dial` paces
+//!   connection attempts, and finishes one whose caller has given up.
+//! - `breaker` enforces a caller's limits for an upstream, and `retry_budget` limits its retries.
+//! - `per_caller` keeps such state apart for each caller whose requests a proxy forwards.
+//! - `diagnose` explains why a service has no instances.
 
 pub(crate) mod backend;
 mod balancer;
+pub(crate) mod breaker;
+pub(crate) mod call;
+pub(crate) mod candidate;
 pub(crate) mod diagnose;
 mod dial;
 pub(crate) mod discovery;
 pub(crate) mod dynamic_watch;
+mod ejection;
 pub(crate) mod endpoint;
 pub(crate) mod hash_key;
 mod hash_table;
 pub(crate) mod inputs;
+pub(crate) mod outlier;
+mod path_scope;
+mod peak_ewma;
+mod per_caller;
+mod retry_budget;
 mod stable_hash;
 pub(crate) mod table;
 pub(crate) mod target;

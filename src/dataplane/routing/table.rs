@@ -1,15 +1,19 @@
 //! The route table of one upstream: its discovery chain, compiled together with the endpoints of
 //! every destination.
 //!
-//! A route has one `RouteTarget` for each of its weighted splits. A `RouteTarget` has one *tier*
-//! for each destination, in failover order. A tier balances over *backends*, each of which is an
-//! endpoint with its connection pool and its ejection state.
+//! A route has one `RouteTarget` for each of its weighted splits. A `RouteTarget` has *tiers*, in
+//! failover order: normally one for each destination. A tier balances over *backends*, each of which
+//! is an endpoint with its connection pool and its ejection state.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use super::{
     backend::Backend,
     balancer::Balancer,
+    breaker::CircuitBreaker,
     discovery::LocalCluster,
     endpoint::{Endpoint, Uncompared},
     hash_table::HashTable,
@@ -45,6 +49,7 @@ pub(crate) struct RouteTable<P> {
     /// The routes in matching order, each as a balancer over its splits. The last is the default
     /// route, which matches every request.
     routes: Vec<Balancer<Arc<RouteTarget<P>>>>,
+    breaker: CircuitBreaker,
 }
 
 /// Whose calls a route table is for. This decides how much of the discovery chain applies.
@@ -64,6 +69,7 @@ struct TableBuilder<'a, P> {
     local: &'a LocalCluster,
     caller_kind: &'a CallerKind,
     settings: UpstreamSettings,
+    breaker: CircuitBreaker,
     /// The backends of the previous table, and the backends created so far. They are reused, so
     /// that each endpoint has only one backend.
     backends: HashMap<Endpoint, Arc<Backend<P>>>,
@@ -99,7 +105,11 @@ impl<P: Default> RouteTable<P> {
             }
             CallerKind::GatewayIngress | CallerKind::GatewayRelay => UpstreamSettings::default(),
         };
+        let previous_breaker = previous.map(|previous| previous.breaker.clone());
         let mut builder = TableBuilder {
+            breaker: previous_breaker
+                .unwrap_or_default()
+                .with_limits(settings.limits),
             inputs,
             local,
             caller_kind,
@@ -144,6 +154,7 @@ impl<P: Default> RouteTable<P> {
             presumed_protocol,
             last_protocol,
             routes,
+            breaker: builder.breaker,
         }
     }
 }
@@ -204,6 +215,19 @@ impl<P> RouteTable<P> {
     pub(crate) fn backends(&self) -> impl Iterator<Item = &Arc<Backend<P>>> {
         self.targets()
             .flat_map(|route_target| route_target.backends())
+    }
+
+    /// Drops the state of the callers that have gone, and calls `visit` once with each remaining
+    /// pool and its endpoint.
+    pub(crate) fn sweep(&self, visit: impl Fn(&P, &Endpoint)) {
+        self.breaker.sweep();
+        let mut seen = HashSet::new();
+        for backend in self
+            .backends()
+            .filter(|backend| seen.insert(Arc::as_ptr(backend)))
+        {
+            backend.sweep(|pool| visit(pool, &backend.endpoint));
+        }
     }
 }
 
@@ -268,8 +292,8 @@ impl<P: Default> TableBuilder<'_, P> {
         route: &Arc<Route>,
         split: ChainSplit,
     ) -> RouteTarget<P> {
-        let mut tiers = Vec::new();
-        let mut last_resort_tiers = Vec::new();
+        let mut destinations = Vec::new();
+        let mut last_resorts = Vec::new();
         let mut errors = Vec::new();
         for target in &split.targets {
             // An imported service's endpoints are the peer's gateways, which can be healthy while
@@ -282,7 +306,7 @@ impl<P: Default> TableBuilder<'_, P> {
             let best_health = instances
                 .as_ref()
                 .map(|instances| instances.iter().map(|instance| instance.health()).min());
-            match (self.build_tier(target, &split), best_health) {
+            match (self.find_backends(target), best_health) {
                 (Err(error), _) => errors.push(error),
                 (Ok(_), Some(Some(Health::Critical))) => {
                     errors.push(error!(
@@ -291,12 +315,32 @@ impl<P: Default> TableBuilder<'_, P> {
                     ));
                 }
                 // The peer reports no instances, but it may route this name to another service.
-                // Keep the tier, and try it last.
-                (Ok(tier), Some(None)) => last_resort_tiers.push(tier),
-                (Ok(tier), _) => tiers.push(tier),
+                // Keep the destination, and try it last.
+                (Ok(backends), Some(None)) => last_resorts.push(backends),
+                (Ok(backends), _) => destinations.push(backends),
             }
         }
-        tiers.extend(last_resort_tiers);
+        if split.merges_targets {
+            destinations = vec![destinations.concat()];
+        }
+        let prefers_nearby = split.prefers_nearby && !split.merges_targets;
+        let locality = if prefers_nearby {
+            self.inputs.locality()
+        } else {
+            Arc::default()
+        };
+        let tiers: Vec<_> = destinations
+            .into_iter()
+            .chain(last_resorts)
+            .flat_map(|backends| {
+                Tier::by_distance(
+                    backends,
+                    Option::as_ref(&locality),
+                    &split,
+                    &mut self.hash_tables,
+                )
+            })
+            .collect();
         let no_endpoint_error = errors
             .into_iter()
             .filter(|_| tiers.is_empty())
@@ -314,11 +358,13 @@ impl<P: Default> TableBuilder<'_, P> {
             },
             tiers,
             no_endpoint_error,
+            breaker: self.breaker.clone(),
+            outlier_rules: self.settings.outlier_rules,
         }
     }
 
-    /// Builds the tier for the endpoints of one destination of `split`.
-    fn build_tier(&mut self, target: &Destination, split: &ChainSplit) -> Result<Tier<P>> {
+    /// Returns a backend for each endpoint of one destination.
+    fn find_backends(&mut self, target: &Destination) -> Result<Vec<Arc<Backend<P>>>> {
         let partition = &target.service.partition;
         let endpoints = match self.caller_kind {
             CallerKind::GatewayRelay if *partition != self.local.partition => {
@@ -329,8 +375,7 @@ impl<P: Default> TableBuilder<'_, P> {
                 .endpoints(self.inputs, target, self.settings.mode),
         }?;
         let backend = |endpoint: Endpoint| {
-            let new_backend =
-                |endpoint: &Endpoint| Arc::new(Backend::new(endpoint.clone(), P::default()));
+            let new_backend = |endpoint: &Endpoint| Arc::new(Backend::new(endpoint.clone()));
             let labels = endpoint.labels.0.clone();
             let backend = self
                 .backends
@@ -339,7 +384,6 @@ impl<P: Default> TableBuilder<'_, P> {
             *backend.labels.lock() = labels;
             backend.clone()
         };
-        let backends = endpoints.into_iter().map(backend).collect();
-        Ok(Tier::new(backends, split, &mut self.hash_tables))
+        Ok(endpoints.into_iter().map(backend).collect())
     }
 }

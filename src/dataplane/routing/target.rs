@@ -4,14 +4,17 @@
 use std::sync::Arc;
 
 use super::{
-    backend::{Backend, LoadGuard},
+    backend::Backend,
+    breaker::CircuitBreaker,
+    call::Call,
+    candidate::Candidate,
     endpoint::Endpoint,
     tier::{MAX_ATTEMPTS_PER_TIER, Tier},
 };
 use crate::{
     model::{
         ServiceKey,
-        config::{resolver::Balancing, router::Route},
+        config::{defaults::circuit_breaking::PassiveHealthCheck, router::Route},
     },
     policy::chain::ChainSplit,
     runtime::error::{Error, Result, error},
@@ -25,75 +28,84 @@ pub(crate) struct RouteTarget<P> {
     pub(crate) service: ServiceKey,
     pub(crate) route: Arc<Route>,
     pub(crate) split: ChainSplit,
-    /// One tier for each destination that has endpoints, in failover order.
+    /// The tiers of the destinations that have endpoints, in failover order.
     pub(super) tiers: Vec<Tier<P>>,
     /// Why there are no endpoints, if `tiers` is empty.
     pub(crate) no_endpoint_error: Option<Error>,
+    /// The breaker of the whole upstream, which all of its targets share.
+    pub(crate) breaker: CircuitBreaker,
+    pub(super) outlier_rules: PassiveHealthCheck,
 }
 
-impl<P> RouteTarget<P> {
-    /// Creates a target that has `endpoint` as its only endpoint.
-    pub(crate) fn single(
-        service: ServiceKey,
-        endpoint: Endpoint,
-        pool: P,
-        split: ChainSplit,
-    ) -> Self {
-        let backends = vec![Arc::new(Backend::new(endpoint, pool))];
-        let tiers = vec![Tier::new(backends, &split, &mut Vec::new())];
+impl<P: Default> RouteTarget<P> {
+    /// Creates a target that has `endpoint` as its only endpoint, and never ejects it for its
+    /// responses.
+    pub(crate) fn single(service: ServiceKey, endpoint: Endpoint, split: ChainSplit) -> Self {
+        let backends = vec![Arc::new(Backend::new(endpoint))];
+        let tiers = Tier::by_distance(backends, None, &split, &mut Vec::new());
         Self {
             service,
             route: Arc::default(),
             split,
             tiers,
             no_endpoint_error: None,
+            breaker: CircuitBreaker::default(),
+            outlier_rules: PassiveHealthCheck {
+                max_ejection_percent: Some(0),
+                ..PassiveHealthCheck::default()
+            },
         }
     }
 
-    /// Runs `connect` on one endpoint after another until it succeeds, and ejects each endpoint on
-    /// which it fails. Returns the value from `connect`, and the backend that produced it.
-    ///
-    /// `hash_key` is the hash of the call, if the split's hash policies give it one.
+    /// Runs `connect` on one endpoint after another until it succeeds. Returns the value from
+    /// `connect`, and the backend that produced it.
     ///
     /// A retry passes the backend of its previous attempt as `avoid`. That backend, and any that
-    /// are already ejected, are tried only after the other backends have failed.
-    pub(crate) async fn try_endpoints<'a, F: Future<Output = Result<T>>, T>(
+    /// are ejected, are tried only after the other backends have failed.
+    pub(crate) async fn try_endpoints<'a: 'c, 'c, F: Future<Output = Result<T>>, T>(
         &'a self,
-        hash_key: Option<u64>,
+        call: &'c Call<'c>,
         avoid: Option<&Arc<Backend<P>>>,
-        connect: impl Fn(&'a Arc<Backend<P>>) -> F,
+        connect: impl Fn(Candidate<'c, P>) -> F,
     ) -> Result<(T, &'a Arc<Backend<P>>)> {
         let mut tried = Vec::new();
-        let mut skipped = Vec::new();
+        let mut skipped: Vec<(&Tier<P>, &Arc<Backend<P>>)> = Vec::new();
         let mut last_error = None;
-        let contains = |list: &[&Arc<Backend<P>>], backend| {
-            list.iter().any(|other| Arc::ptr_eq(other, backend))
+        let candidate = |tier: &'a Tier<P>, backend: &'a Arc<Backend<P>>| Candidate {
+            backend,
+            state: backend.state_for(call),
+            call,
+            target: self,
+            destination: &tier.destination,
         };
         for tier in &self.tiers {
-            let mut candidates = tier.candidates(self.split.balancing, hash_key);
+            let mut backends = tier.in_order(self.split.balancing, call.hash_key);
             let limit = tried.len() + MAX_ATTEMPTS_PER_TIER;
             while tried.len() < limit
-                && let Some(backend) = candidates.next()
+                && let Some(backend) = backends.next()
             {
-                if contains(&tried, backend) || contains(&skipped, backend) {
+                let is_this = |other: &Arc<Backend<P>>| Arc::ptr_eq(other, backend);
+                if tried.iter().copied().any(is_this)
+                    || skipped.iter().any(|(_, other)| is_this(other))
+                {
                     continue;
                 }
-                if contains(avoid.as_slice(), backend) || !backend.try_admit() {
+                let candidate = candidate(tier, backend);
+                if avoid.is_some_and(is_this) || !candidate.try_admit() {
                     if skipped.len() < MAX_ATTEMPTS_PER_TIER {
-                        skipped.push(backend);
+                        skipped.push((tier, backend));
                     }
                     continue;
                 }
-                match connect(backend).await {
+                match connect(candidate).await {
                     Ok(value) => return Ok((value, backend)),
                     Err(error) => last_error = Some(error),
                 }
-                backend.eject();
                 tried.push(backend);
             }
         }
-        for backend in skipped {
-            match connect(backend).await {
+        for (tier, backend) in skipped {
+            match connect(candidate(tier, backend)).await {
                 Ok(value) => return Ok((value, backend)),
                 Err(error) => last_error = Some(error),
             }
@@ -106,13 +118,9 @@ impl<P> RouteTarget<P> {
                 .unwrap_or_else(|| error!(Unavailable, "there is no endpoint")),
         })
     }
+}
 
-    /// Returns a guard to hold while a call to `backend` is active, if the balancing policy counts
-    /// active calls.
-    pub(crate) fn load_guard(&self, backend: &Backend<P>) -> Option<LoadGuard> {
-        matches!(self.split.balancing, Balancing::LeastRequest(_)).then(|| backend.load().clone())
-    }
-
+impl<P> RouteTarget<P> {
     pub(crate) fn backends(&self) -> impl Iterator<Item = &Arc<Backend<P>>> {
         self.tiers.iter().flat_map(Tier::backends)
     }

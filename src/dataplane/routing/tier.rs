@@ -1,13 +1,18 @@
 //! A failover tier: the backends of one destination, and the order in which a call tries them.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
+
+use tokio::time::Instant;
 
 use super::{
     backend::Backend,
     balancer::Balancer,
     hash_table::{Algorithm, HashTable, Member, TableSpec},
 };
-use crate::{model::config::resolver::Balancing, policy::chain::ChainSplit};
+use crate::{
+    model::{Locality, config::resolver::Balancing},
+    policy::chain::ChainSplit,
+};
 
 /// The number of endpoints that a call tries in one failover tier before it moves to the next tier.
 pub(super) const MAX_ATTEMPTS_PER_TIER: usize = 4;
@@ -15,20 +20,42 @@ pub(super) const MAX_ATTEMPTS_PER_TIER: usize = 4;
 /// addresses so that each endpoint takes a pass over the whole table while the table is filled.
 const MAX_MAGLEV_MEMBERS: usize = 512;
 
-/// The backends of one destination: the primary, or one failover target.
+/// Backends that take calls at the same time. They belong to one destination, which is the primary
+/// or one failover target, and are at the same distance from the caller if that matters.
 pub(super) struct Tier<P> {
+    /// All the backends of the destination, at any distance.
+    pub(super) destination: Arc<[Arc<Backend<P>>]>,
     balancer: Balancer<Arc<Backend<P>>>,
     /// The table that maps a key to an index among the backends, if calls can have a key.
     pub(super) hash_table: Option<Arc<HashTable>>,
 }
 
 impl<P> Tier<P> {
-    /// Creates the tier of `backends` for the balancing policy of `split`.
+    /// Creates the tiers of a destination's `backends`, the nearest to `locality` first. Without a
+    /// locality there is only one tier.
     ///
-    /// If the tier needs a hash table, it shares a matching one from `hash_tables`. Otherwise it
+    /// If a tier needs a hash table, it shares a matching one from `hash_tables`. Otherwise it
     /// builds the table, and adds it there.
-    pub(super) fn new(
+    pub(super) fn by_distance(
+        backends: Vec<Arc<Backend<P>>>,
+        locality: Option<&Locality>,
+        split: &ChainSplit,
+        hash_tables: &mut Vec<Arc<HashTable>>,
+    ) -> Vec<Self> {
+        let destination: Arc<[_]> = backends.as_slice().into();
+        let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for backend in backends {
+            let distance =
+                locality.map(|own| own.distance_to(backend.labels.lock().locality.as_ref()));
+            groups.entry(distance).or_default().push(backend);
+        }
+        let tier = |backends| Self::new(backends, destination.clone(), split, hash_tables);
+        groups.into_values().map(tier).collect()
+    }
+
+    fn new(
         mut backends: Vec<Arc<Backend<P>>>,
+        destination: Arc<[Arc<Backend<P>>]>,
         split: &ChainSplit,
         hash_tables: &mut Vec<Arc<HashTable>>,
     ) -> Self {
@@ -38,7 +65,10 @@ impl<P> Tier<P> {
             Balancing::RingHash | Balancing::Maglev => Some(Algorithm::Ring {
                 points_per_member: split.ring.points_per_endpoint(backends.len()),
             }),
-            Balancing::RoundRobin | Balancing::Random | Balancing::LeastRequest(_) => None,
+            Balancing::RoundRobin
+            | Balancing::Random
+            | Balancing::LeastRequest(_)
+            | Balancing::PeakEwma => None,
         };
         let hash_table = algorithm.map(|algorithm| {
             // Catalogs may list the same instances in different orders.
@@ -64,6 +94,7 @@ impl<P> Tier<P> {
             table
         });
         Self {
+            destination,
             balancer: Balancer::new(backends, |backend| backend.endpoint.weight().into()),
             hash_table,
         }
@@ -79,7 +110,7 @@ impl<P> Tier<P> {
     /// The repeated picks spread an ejected endpoint's share over all the other endpoints, where a
     /// single pick would send that share to the head of the list. For a call with a `hash_key`, the
     /// picks are the hash table's ranking, which is the same for every caller.
-    pub(super) fn candidates(
+    pub(super) fn in_order(
         &self,
         balancing: Balancing,
         hash_key: Option<u64>,
@@ -100,8 +131,27 @@ impl<P> Tier<P> {
                 Balancing::LeastRequest(choices) => (0..choices)
                     .filter_map(|_| balancer.random())
                     .min_by_key(|backend| backend.load().count()),
+                Balancing::PeakEwma => self.cheaper_of_two(),
             }
         };
         std::iter::from_fn(choose).chain(balancer.items())
+    }
+
+    /// Draws two different backends, and returns the one that should serve a call sooner.
+    fn cheaper_of_two(&self) -> Option<&Arc<Backend<P>>> {
+        let backends = self.backends();
+        let count = backends.len();
+        if count < 2 {
+            return backends.first();
+        }
+        let first = fastrand::usize(..count);
+        let second = (first + fastrand::usize(1..count)) % count;
+        let now = Instant::now();
+        let cost = |backend: &Backend<P>| {
+            let latency = backend.latency.lock().cost(backend.load().count(), now);
+            latency / f64::from(backend.endpoint.weight().max(1))
+        };
+        let pair = [&backends[first], &backends[second]];
+        pair.into_iter().min_by(|a, b| cost(a).total_cmp(&cost(b)))
     }
 }

@@ -6,7 +6,11 @@ use std::time::Duration;
 use super::inputs::RoutingInputs;
 use crate::{
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, Protocol, ServiceKey, config::defaults::GatewayMode,
+        ConfigEntry, ConfigKey, ConfigKind, Protocol, ServiceKey,
+        config::defaults::{
+            GatewayMode,
+            circuit_breaking::{PassiveHealthCheck, UpstreamLimits},
+        },
         target::UpstreamOptions,
     },
     policy::config_snapshot::ConfigReader,
@@ -19,6 +23,8 @@ pub(super) struct UpstreamSettings {
     pub(super) mode: Option<GatewayMode>,
     pub(super) protocol: Option<Protocol>,
     pub(super) connect_timeout: Option<Duration>,
+    pub(super) limits: UpstreamLimits,
+    pub(super) outlier_rules: PassiveHealthCheck,
 }
 
 impl UpstreamSettings {
@@ -54,7 +60,16 @@ impl UpstreamSettings {
         let milliseconds = upstream_configs()
             .map(|config| config.connect_timeout_ms)
             .find(|milliseconds| *milliseconds > 0);
+        let registered = options.circuit_breaking.as_deref();
         Self {
+            limits: registered
+                .and_then(|registered| registered.limits)
+                .or_else(|| upstream_configs().find_map(|config| config.limits.get()))
+                .unwrap_or_default(),
+            outlier_rules: registered
+                .and_then(|registered| registered.passive_health_check)
+                .or_else(|| upstream_configs().find_map(|config| config.passive_health_check.get()))
+                .unwrap_or_default(),
             mode: modes.into_iter().flatten().next(),
             protocol: options
                 .protocol

@@ -25,6 +25,7 @@ use crate::{
         Datacenter, Partition, ServiceKey,
         metrics::Metrics,
         traffic::{
+            call_event::CallEventCounts,
             edge::{Observer, Series, other_placeholder},
             figures::{Figures, LATENCY_BOUNDS_MICROS},
             limit_kind::LimitKind,
@@ -34,6 +35,7 @@ use crate::{
     parts::collector::TrafficCollector,
     runtime::{
         capacity::ShedCounter,
+        cause::CauseCounts,
         clock,
         lifecycle::{Lifecycle, Phase},
     },
@@ -62,6 +64,8 @@ pub(crate) struct Meters {
     last_reported: Mutex<HashMap<u64, (Figures, Instant)>>,
     /// Counts the connections that were refused because a connection limit was reached.
     pub(crate) shed: ShedCounter,
+    /// Counts the responses that the HTTP servers have made up themselves.
+    pub(crate) causes: Arc<CauseCounts>,
 }
 
 /// The counters of one edge.
@@ -82,6 +86,8 @@ pub(crate) struct Counts {
     responses: [AtomicU64; StatusClass::ALL.len()],
     /// The refusals by each limit. Unlike the other totals, they are not reported to the cluster.
     limited: [AtomicU64; LimitKind::ALL.len()],
+    /// The caller's retries, overflows and ejections, which are not reported either.
+    pub(crate) events: Arc<CallEventCounts>,
     latency_micros: AtomicU64,
     latency_buckets: [AtomicU64; LATENCY_BOUNDS_MICROS.len() + 1],
 }
@@ -102,6 +108,7 @@ impl Meters {
             collector,
             last_reported: Mutex::default(),
             shed: ShedCounter::default(),
+            causes: Arc::default(),
         });
         let this = meters.clone();
         let stopped = lifecycle.reached(Phase::Stopped);
@@ -182,6 +189,9 @@ impl Meters {
                         out.limited(&cluster, &edge, limit, count);
                     }
                 }
+                for (event, count) in meter.counts.events.non_zero() {
+                    out.call_events(&cluster, &edge, event, count);
+                }
                 edges.push(edge);
             }
             // The address identifies these meters, so that merged `Metrics` count them only once.
@@ -189,6 +199,7 @@ impl Meters {
             // `false` says that this process counted the traffic itself, and was not sent reports.
             out.traffic(&cluster, edges, false);
             out.connections_shed(&this.shed);
+            out.proxy_responses(&this.causes);
         })
     }
 

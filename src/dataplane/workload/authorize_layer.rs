@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::{Request, Response, StatusCode, Uri};
+use http::{Request, Response, Uri};
 
 use super::{Workload, caller::Caller};
 use crate::{
@@ -19,6 +19,7 @@ use crate::{
     policy::{error_format::ErrorFormat, intentions::normalize::Refusal},
     runtime::{
         BoxError, BoxFuture,
+        cause::Cause,
         error::{Result, error},
         log, ready,
     },
@@ -103,9 +104,9 @@ impl<S: HttpService> Respond for UnlessRewritten<S> {
         if request.uri().path() == self.routed_uri.path() {
             return self.inner.respond(request).await;
         }
-        let cause = "the path is not normalised";
+        let text = "the path is not normalised";
         Ok(ErrorFormat::for_request(request.headers())
-            .error_response(StatusCode::BAD_REQUEST, cause))
+            .error_response(Cause::MalformedRequest, text))
     }
 }
 

@@ -111,7 +111,8 @@ impl HttpClient {
     /// - `TooLarge` if the request's headers are over 64 KiB.
     /// - `NotFound` if the service has no instance at all. That is also the case while its only
     ///   instance restarts, so a retry can succeed.
-    /// - `Unavailable` if the service has no healthy endpoint, or the connection fails.
+    /// - `Unavailable` if the service has no healthy endpoint, the connection fails, or one of the
+    ///   upstream's [limits](crate::model::policy::UpstreamLimits) is reached.
     /// - `Untrusted` if the endpoint's certificate is not that of the service that was asked for.
     /// - `TimedOut` if a route's timeout or the call's `grpc-timeout` expires.
     pub async fn request<B>(
@@ -160,7 +161,7 @@ impl HttpClient {
     }
 
     /// Routes, sends and records one request. A gateway sets `on_behalf_of` to the original caller,
-    /// so that the request is counted as that caller's.
+    /// so that the request is counted as that caller's, and uses that caller's connections.
     pub(crate) async fn send(
         &self,
         on_behalf_of: Option<&ServiceKey>,
@@ -193,7 +194,10 @@ impl HttpClient {
                 *recorder.meter_mut() = meter(&route_target.service);
             }
             let call_hash = upstreams.hash_call(&route_target, Some(request_head), self.source_ip);
+            let events = recorder.meter_mut().counts.events.clone();
             let outbound = OutboundRequest {
+                caller: on_behalf_of,
+                events: Some(&events),
                 workload,
                 route_target: &route_target,
                 default_host: &target.name,

@@ -3,10 +3,9 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use http::{Request, Response, Version, header::UPGRADE, request::Parts};
-use hyper::body::Incoming;
+use http::{Request, Response, request::Parts};
 
-use super::Workload;
+use super::{Workload, http_observer::AttemptObserver};
 use crate::{
     dataplane::{
         http::{
@@ -14,38 +13,50 @@ use crate::{
             deadlines::Deadlines,
             expect::expects_continue,
             fields::check_request_size,
-            grpc::{ForwardedCall, GrpcDeadline},
+            grpc::GrpcDeadline,
             guards::{InFlightRequest, WorkGuard},
             not_delivered::{ForwardError, NotDelivered},
-            pool::{HttpVersion, Pool, PooledConnection},
+            pool::Pool,
             replay_body::ReplayBody,
-            retry::{AttemptError, Retries, is_server_error},
-            transport::transport,
+            retry::{AttemptError, Retries},
             uri::{adapt_to_version, rewrite_prefix},
         },
-        routing::{backend::Backend, target::RouteTarget},
+        routing::{
+            backend::LoadGuard, breaker::Resource, call::Call, candidate::Candidate,
+            target::RouteTarget,
+        },
     },
-    model::{Protocol, ServiceKey},
-    runtime::error::{Error, Result, ResultExt, error},
+    model::{
+        Protocol, ServiceKey,
+        traffic::call_event::{CallEvent, CallEventCounts},
+    },
+    runtime::{
+        cause::Cause,
+        error::{Error, Result, ResultExt, error},
+    },
 };
 
 /// Where and how one request is sent.
 pub(super) struct OutboundRequest<'a> {
-    pub(crate) workload: &'a Workload,
+    pub(super) workload: &'a Workload,
     pub(super) route_target: &'a RouteTarget<Pool>,
     /// The host to send if the request does not have one.
-    pub(crate) default_host: &'a str,
+    pub(super) default_host: &'a str,
     /// Whether the request goes to a sidecar's local application, without TLS.
     pub(super) is_plaintext: bool,
     /// The hash of the request, if its service balances by one.
     pub(super) hash_key: Option<u64>,
+    /// The service on whose behalf a proxy sends the request, if it has connections of its own.
+    pub(super) caller: Option<&'a ServiceKey>,
+    /// The counters for the request's retries, overflows and ejections.
+    pub(super) events: Option<&'a Arc<CallEventCounts>>,
 }
 
 /// The result of one attempt to send a request. If the request did not reach the service and can be
 /// sent to the next endpoint, `attempt` returns `Err` instead of this type.
 enum AttemptOutcome {
     /// The request was handed to a connection. The retry rules decide what happens next.
-    Sent(Result<Response<Incoming>, AttemptError>, InFlightRequest),
+    Sent(Result<Response<Body>, AttemptError>, Option<LoadGuard>),
     /// The request has failed, and must not be retried.
     Final(Error),
 }
@@ -66,22 +77,22 @@ impl<'a> OutboundRequest<'a> {
             route,
             split,
             service,
+            breaker,
             ..
         } = self.route_target;
-        if let Some((prefix, replacement)) = route
-            .criteria
-            .http
-            .matched_prefix()
-            .zip(route.destination.prefix_rewrite.as_ref())
-        {
-            rewrite_prefix(&mut head.uri, prefix, replacement)?;
-        }
-        for edit in &split.request_headers {
-            edit.apply(&mut head.headers)?;
-        }
-        check_request_size(head, self.default_host)?;
-        // hyper keeps an HTTP/2 stream open until its request body ends, so a gRPC call's deadline
-        // must end that body too.
+        self.rewrite(head)?;
+        let head = &*head;
+        let call = Call {
+            caller: self.caller,
+            hash_key: self.hash_key,
+            path: head.uri.path(),
+            events: self.events,
+        };
+        let slot = breaker
+            .admit(Resource::ConcurrentRequests, &call)
+            .context(service)?;
+        // An HTTP/2 stream stays open until its request body ends, so a gRPC call's deadline must
+        // end that body too.
         let body = match head.extensions.get::<GrpcDeadline>() {
             Some(deadline) => deadline.limit_body(body),
             None => body,
@@ -92,12 +103,17 @@ impl<'a> OutboundRequest<'a> {
             deadlines.allow_for_continue();
         }
         let mut retries = Retries::new(&route.destination, &head.method);
+        if retries.has_policy() {
+            breaker.earn_retries(&call);
+        }
+        // Automatic retries, which have no delay, are not charged to the budget.
+        let is_affordable = |delay: &Duration| delay.is_zero() || breaker.try_spend_retry(&call);
         let mut previous_backend = None;
         loop {
-            let attempt = |backend| self.attempt(backend, head, &replay_body, &deadlines);
+            let attempt = |candidate| self.attempt(candidate, head, &replay_body, &deadlines);
             let result = self
                 .route_target
-                .try_endpoints(self.hash_key, previous_backend, attempt)
+                .try_endpoints(&call, previous_backend, attempt)
                 .await;
             *served_by = result
                 .as_ref()
@@ -105,12 +121,13 @@ impl<'a> OutboundRequest<'a> {
                 .and_then(|(_, backend)| backend.endpoint.service.as_deref());
             let delay = match result {
                 Ok((AttemptOutcome::Final(error), _)) => return Err(error.context(service).into()),
-                Ok((AttemptOutcome::Sent(outcome, in_flight), backend)) => {
+                Ok((AttemptOutcome::Sent(outcome, load), backend)) => {
                     previous_backend = Some(backend);
                     let delay = replay_body
                         .can_replay()
                         .then(|| retries.delay_after(&outcome))
-                        .flatten();
+                        .flatten()
+                        .filter(is_affordable);
                     // A `delay` means that a retry is due. `reclaim` takes the body back from this
                     // attempt, and returns `false` if the body can no longer be replayed.
                     match (delay.filter(|_| replay_body.reclaim()), outcome) {
@@ -127,22 +144,27 @@ impl<'a> OutboundRequest<'a> {
                                 edit.apply(response.headers_mut())?;
                             }
                             let in_flight = InFlightRequest {
-                                _work: Some(work_guard),
-                                ..in_flight
+                                _work: work_guard,
+                                _slot: slot,
+                                _load: load,
                             };
                             return Ok(response.map(|body| {
                                 deadlines
-                                    .limit_response_body(Body::wrap(body))
+                                    .limit_response_body(body)
                                     .with_in_flight(in_flight)
                             }));
                         }
                     }
                 }
-                Err(error) => retries.delay_after_connect_failure().ok_or(ForwardError {
-                    error,
-                    not_delivered: Some(NotDelivered),
-                })?,
+                Err(error) => {
+                    let delay = retries.delay_after_connect_failure().filter(is_affordable);
+                    delay.ok_or(ForwardError {
+                        error,
+                        not_delivered: Some(NotDelivered),
+                    })?
+                }
             };
+            call.count(CallEvent::Retry);
             if !delay.is_zero() {
                 deadlines
                     .run(None, Box::pin(tokio::time::sleep(delay)))
@@ -152,32 +174,46 @@ impl<'a> OutboundRequest<'a> {
         }
     }
 
-    /// Sends the request to `backend` once, and updates the backend's health from the result.
+    /// Applies the route's changes to the path and the headers, and checks the size of the result.
+    fn rewrite(&self, head: &mut Parts) -> Result<()> {
+        let RouteTarget { route, split, .. } = self.route_target;
+        let prefix = route.criteria.http.matched_prefix();
+        if let Some((prefix, replacement)) = prefix.zip(route.destination.prefix_rewrite.as_ref()) {
+            rewrite_prefix(&mut head.uri, prefix, replacement)?;
+        }
+        for edit in &split.request_headers {
+            edit.apply(&mut head.headers)?;
+        }
+        check_request_size(head, self.default_host)
+    }
+
+    /// Sends the request to `candidate` once, and updates the endpoint's health from the result.
     ///
     /// Returns `Err` only if the request did not reach the service, so that it can be sent to
     /// another endpoint.
     async fn attempt(
         &self,
-        backend: &Arc<Backend<Pool>>,
+        candidate: Candidate<'_, Pool>,
         head: &Parts,
         replay_body: &ReplayBody,
         deadlines: &Deadlines,
     ) -> Result<AttemptOutcome> {
-        let version = self.http_version(backend, head);
-        let connection = match backend.pool.reuse(version) {
+        let backend = candidate.backend;
+        let load = candidate.load_guard();
+        let version = self.http_version(backend.endpoint.protocol(), head);
+        let connection = match self.reuse_connection(&candidate.state.pool, version) {
             Some(connection) => connection,
             None => match deadlines
-                .run(None, Box::pin(self.open(backend, version)))
+                .run(None, Box::pin(self.connect(&candidate, version)))
                 .await
             {
-                Ok(connection) => connection?,
-                Err(timed_out) => return Ok(AttemptOutcome::Final(timed_out)),
+                Ok(Ok(connection)) => connection,
+                // The limits apply to the whole upstream, so another endpoint would not help.
+                Ok(Err(error)) if error.response_cause() != Cause::CircuitOpen => {
+                    return Err(error);
+                }
+                Ok(Err(error)) | Err(error) => return Ok(AttemptOutcome::Final(error)),
             },
-        };
-        let in_flight = InFlightRequest {
-            _work: None,
-            _http2_stream: connection.http2_stream(),
-            _load: self.route_target.load_guard(backend),
         };
         let is_meshpact = connection.is_meshpact();
         let sending = pin!({
@@ -192,121 +228,45 @@ impl<'a> OutboundRequest<'a> {
             }
             connection.send(request)
         });
-        let mut outcome = match deadlines
-            .run(self.default_response_timeout(backend), sending)
-            .await
-        {
+        let mut observer = AttemptObserver::new(&candidate, replay_body);
+        let default_timeout = self.default_response_timeout(backend.endpoint.protocol());
+        let outcome = tokio::select! {
+            biased;
+            outcome = deadlines.run(default_timeout, sending) => outcome,
+            never = observer.watch_latency() => match never {},
+        };
+        let mut outcome = match outcome {
             Ok(outcome) => outcome,
             Err(timed_out) => {
-                // The "source" is the client's request body, which may have stalled or failed.
-                if !replay_body.is_source_at_fault() {
-                    // Discard the endpoint's pooled connections. They may be dead too, and
-                    // detecting that would take a long time.
-                    backend.pool.close_all();
-                    backend.record_failure();
-                }
+                observer.record_timeout();
                 return Ok(AttemptOutcome::Final(timed_out));
             }
         };
         // Always remove the not-delivered header, but trust it only if the endpoint runs meshpact.
         // Behind any other proxy, the application could have set it.
-        if outcome.as_mut().is_ok_and(NotDelivered::take_header)
-            && (is_meshpact || Box::pin(self.negotiates_meshpact(backend, head)).await)
-        {
+        if outcome.as_mut().is_ok_and(NotDelivered::take_header) && is_meshpact {
+            observer.record_not_delivered();
             let address = backend.endpoint.address();
             let error = error!(
                 Unavailable,
                 "the sidecar at {address} cannot reach its application"
-            );
-            backend.eject();
+            )
+            .caused_by(Cause::ApplicationUnreachable);
             return if replay_body.reclaim() {
                 Err(error)
             } else {
                 Ok(AttemptOutcome::Final(error))
             };
         }
-        match &outcome {
-            Ok(response) if !is_server_error(response) => backend.record_success(),
-            Err(failure) if !failure.counts_against_endpoint() => {}
-            // Don't count the failure if the client's own body stalled or failed: one slow client
-            // could otherwise eject a healthy endpoint for everyone.
-            _ if replay_body.is_source_at_fault() => {}
-            _ => backend.record_failure(),
-        }
-        Ok(AttemptOutcome::Sent(outcome, in_flight))
-    }
-
-    /// Returns whether `head` went over HTTP/1.1 because it expects `100 Continue`, and `backend`
-    /// runs meshpact. An HTTP/1.1 connection does not show that, so this negotiates another one.
-    async fn negotiates_meshpact(&self, backend: &Arc<Backend<Pool>>, head: &Parts) -> bool {
-        if self.is_plaintext || !expects_continue(&head.headers) {
-            return false;
-        }
-        let connection = self.open(backend, HttpVersion::Negotiated).await;
-        connection.is_ok_and(|connection| connection.is_meshpact())
+        observer.record_outcome(&outcome);
+        Ok(AttemptOutcome::Sent(outcome, load))
     }
 
     /// Returns the timeout for the response head that applies when no request timeout is
     /// configured. Only `http` and `http2` services in the mesh have this timeout. gRPC has its own
     /// deadlines, and its streaming responses may begin at any time.
-    fn default_response_timeout(&self, backend: &Backend<Pool>) -> Option<Duration> {
-        let applies = !self.is_plaintext
-            && matches!(
-                backend.endpoint.protocol(),
-                Protocol::Http | Protocol::Http2
-            );
+    fn default_response_timeout(&self, protocol: Protocol) -> Option<Duration> {
+        let applies = !self.is_plaintext && matches!(protocol, Protocol::Http | Protocol::Http2);
         applies.then(|| self.workload.limits().response_timeout)
-    }
-
-    /// Chooses the HTTP version for the connection to `backend`. `Negotiated` means HTTP/2 if the
-    /// endpoint runs meshpact, and HTTP/1.1 otherwise.
-    ///
-    /// `ForwardedCall` marks a gRPC call that the host program forwards for a client of its own.
-    /// That client must not be able to force HTTP/2 on a service that may not speak it.
-    fn http_version(&self, backend: &Backend<Pool>, head: &Parts) -> HttpVersion {
-        match backend.endpoint.protocol() {
-            _ if head.headers.contains_key(UPGRADE) => HttpVersion::Http1,
-            Protocol::Http2 | Protocol::Grpc => HttpVersion::Http2,
-            _ if head.extensions.get::<ForwardedCall>().is_some() => HttpVersion::Negotiated,
-            _ if head.version == Version::HTTP_2 => HttpVersion::Http2,
-            // hyper neither sends nor reports `100 Continue` over HTTP/2. A gateway keeps to shared
-            // connections all the same: each of a peer's streams would otherwise cost it a socket.
-            Protocol::Http if expects_continue(&head.headers) && !self.workload.is_gateway() => {
-                HttpVersion::Http1
-            }
-            Protocol::Http if !self.is_plaintext && head.uri.path().starts_with('/') => {
-                HttpVersion::Negotiated
-            }
-            Protocol::Http | Protocol::Tcp => HttpVersion::Http1,
-        }
-    }
-
-    /// Opens a connection to `backend` through its pool.
-    async fn open(
-        &self,
-        backend: &Arc<Backend<Pool>>,
-        version: HttpVersion,
-    ) -> Result<PooledConnection> {
-        let workload = self.workload;
-        let timeout = self.route_target.split.connect_timeout;
-        let connect_timeout = timeout.unwrap_or(workload.limits().connect_timeout);
-        // The dial yields the stream, and whether ALPN has selected meshpact's own HTTP/2.
-        let dial = async {
-            if self.is_plaintext {
-                return Ok((
-                    transport(backend.endpoint.dial(connect_timeout).await?),
-                    false,
-                ));
-            }
-            let stream = workload
-                .dial(backend, version.alpn_protocols(), timeout)
-                .await?;
-            let is_meshpact_h2 = stream.is_meshpact_h2;
-            Ok((Box::new(stream) as _, is_meshpact_h2))
-        };
-        backend
-            .pool
-            .open(version, dial, connect_timeout, workload.lifecycle())
-            .await
     }
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use http::{Method, Request, Response, StatusCode, Version};
+use http::{Method, Request, Response, Version};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::Notify,
@@ -20,14 +20,20 @@ use super::{
 use crate::{
     dataplane::{
         http::{
+            alpn::Alpn,
             body::Body,
-            server::{ResponseFuture, opens_tunnel, respond_or_500, serve},
+            server::{ResponseFuture, Server, opens_tunnel, respond_or_500},
             service::HttpService,
+            transport::reset_unless_shut_down,
         },
         telemetry::trace::Trace,
     },
+    parts::connector::Socket,
     policy::{error_format::ErrorFormat, intentions::normalize::Refusal},
-    runtime::{clock, error::Result, lifecycle::Phase, log, ready, watch::Permit},
+    runtime::{
+        BoxFuture, activity::Activity, cause::Cause, clock, error::Result, lifecycle::Phase, log,
+        ready, watch::Permit,
+    },
 };
 
 impl Workload {
@@ -86,6 +92,7 @@ impl Workload {
         closing: impl Future<Output = ()> + Send,
     ) -> Result<()> {
         let purpose = ConnectionPurpose::Http;
+        let alpn = connection.alpn;
         let admitted = self
             .connection_permit(&connection.caller, purpose)
             .map_err(Refusal::from)
@@ -97,13 +104,49 @@ impl Workload {
         let workload = self.clone();
         let caller = stream.caller.clone();
         let handle = move |request| workload.handle_request(&caller, service.clone(), request);
-        serve(
-            Box::new(stream),
-            Box::pin(closing),
-            Box::new(handle),
-            self.limits(),
-        )
-        .await
+        let server = self.server_for(&stream.caller, alpn, Box::new(handle));
+        server.serve(Box::new(stream), Box::pin(closing)).await
+    }
+
+    /// Returns the HTTP server for a connection from `caller`.
+    fn server_for(
+        &self,
+        caller: &Caller,
+        alpn: Alpn,
+        handle: Box<dyn Fn(Request<Body>) -> ResponseFuture + Send>,
+    ) -> Server<'_> {
+        Server {
+            handle,
+            account_of: self.accounts_for_connection(caller),
+            alpn,
+            limits: self.limits(),
+            causes: self.0.meters.causes.clone(),
+            activity: Activity::default(),
+        }
+    }
+
+    /// Serves a connection from the workload's own application, which uses no TLS and needs no
+    /// authorization. `activity` shows whether the connection has a request in progress.
+    pub(crate) async fn serve_plaintext(
+        &self,
+        socket: impl Socket + 'static,
+        service: impl HttpService,
+        closing: BoxFuture<'_, ()>,
+        activity: Activity,
+    ) -> Result<()> {
+        let workload = self.clone();
+        let mut account = None;
+        let server = Server {
+            handle: Box::new(move |request| Box::pin(respond_or_500(service.clone(), request))),
+            account_of: Box::new(move |_| {
+                Arc::clone(account.get_or_insert_with(|| workload.own_account(workload.service())))
+            }),
+            alpn: Alpn::Standard,
+            limits: self.limits(),
+            causes: self.0.meters.causes.clone(),
+            activity,
+        };
+        server.serve(reset_unless_shut_down(socket), closing).await
     }
 
     /// Responds to the first request on a refused connection with a 403 or 429, and then closes the
@@ -122,6 +165,7 @@ impl Workload {
         let first_request = request_seen.clone();
         let workload = self.clone();
         let caller = connection.caller.clone();
+        let alpn = connection.alpn;
         let mut stream = self.open_stream(connection, permit, None);
         if let Some(recorder) = &mut stream.io.recorder {
             recorder.log_denial(&denial);
@@ -143,12 +187,8 @@ impl Workload {
             }
             ready(response)
         };
-        let responding = serve(
-            Box::new(stream),
-            Box::pin(first_request.notified()),
-            Box::new(handle),
-            self.limits(),
-        );
+        let server = self.server_for(&stream.caller, alpn, Box::new(handle));
+        let responding = server.serve(Box::new(stream), Box::pin(first_request.notified()));
         _ = clock::with_timeout(
             self.limits().handshake_timeout,
             "sending the denial",
@@ -238,7 +278,7 @@ async fn respond_until_revoked(
         const CAUSE: &str = "a tunnel cannot be opened, because it could not be closed if its access \
                              is withdrawn; accept the connection with `accept_for_requests`";
         log::limited!(warn, "{CAUSE}");
-        return error_format.error_response(StatusCode::NOT_IMPLEMENTED, CAUSE);
+        return error_format.error_response(Cause::TunnelUnsupported, CAUSE);
     }
     response
 }

@@ -1,7 +1,10 @@
 //! The inbound side of a workload: the mTLS handshake that authenticates a caller, and the opening
 //! of its stream. `authorize` decides whether the caller is allowed.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use rustls::{ServerConfig, server::Acceptor};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -16,9 +19,13 @@ use super::{
 };
 use crate::{
     dataplane::{
-        http::{SERVER_ALPN_PROTOCOLS, transport::Transport},
+        http::{
+            alpn::{Alpn, HTTP_PROTOCOLS},
+            transport::Transport,
+        },
         telemetry::recorder::ConnectionRecorder,
     },
+    model::config::proxy_settings::InboundSettings,
     policy::intentions::policy::Policy,
     runtime::{
         capacity::{Capacity, ConnectionPermit},
@@ -49,6 +56,8 @@ pub(super) struct Inbound {
     configs: Watch<Result<ServerConfigs>>,
     /// The limit on inbound connections.
     capacity: Capacity,
+    /// The settings from a sidecar's `Config` maps, which override the workload's own limits.
+    pub(super) overrides: OnceLock<Watch<InboundSettings>>,
 }
 
 #[derive(Clone)]
@@ -63,6 +72,7 @@ pub(crate) struct AuthenticatedConnection {
     pub(crate) caller: Caller,
     /// Whether the handshake was made for HTTP, in which case ALPN may have selected HTTP/2.
     pub(crate) is_http: bool,
+    pub(super) alpn: Alpn,
     /// An additional permit whose revocation also closes the connection. A gateway puts the permit
     /// for its route here.
     pub(crate) extra_permit: Option<Permit>,
@@ -117,7 +127,10 @@ impl Inbound {
             let without_alpn =
                 mutual::mesh_server(&credential, &verifier_trust, &settings, |_| Ok(()))?;
             let mut with_http_alpn = without_alpn.clone();
-            with_http_alpn.alpn_protocols = SERVER_ALPN_PROTOCOLS.map(Vec::from).into();
+            with_http_alpn.alpn_protocols = HTTP_PROTOCOLS
+                .iter()
+                .map(|protocol| protocol.to_vec())
+                .collect();
             Ok(ServerConfigs {
                 without_alpn: Arc::new(without_alpn),
                 with_http_alpn: Arc::new(with_http_alpn),
@@ -132,7 +145,15 @@ impl Inbound {
             credential: sources.credential.clone(),
             configs,
             capacity,
+            overrides: OnceLock::new(),
         }
+    }
+
+    pub(super) fn overrides(&self) -> InboundSettings {
+        self.overrides
+            .get()
+            .map(|overrides| **overrides.peek())
+            .unwrap_or_default()
     }
 
     pub(super) fn stale_for(&self) -> Option<Duration> {
@@ -194,6 +215,11 @@ impl Workload {
         )
     }
 
+    /// Makes a sidecar's `settings` override the handshake timeout and `MaxInboundConnections`.
+    pub(crate) fn override_inbound_limits(&self, settings: Watch<InboundSettings>) {
+        _ = self.0.inbound.overrides.set(settings);
+    }
+
     /// Like [`authenticate`](Self::authenticate), for a stream that the host program has accepted.
     pub(super) async fn authenticate_host_stream(
         &self,
@@ -226,8 +252,8 @@ impl Workload {
                 // supports.
                 let mut offered_protocols =
                     start_handshake.client_hello().alpn().into_iter().flatten();
-                let use_alpn = is_http
-                    && offered_protocols.any(|protocol| SERVER_ALPN_PROTOCOLS.contains(&protocol));
+                let use_alpn =
+                    is_http && offered_protocols.any(|protocol| HTTP_PROTOCOLS.contains(&protocol));
                 drop(offered_protocols);
                 let config = if use_alpn {
                     configs.with_http_alpn
@@ -240,18 +266,25 @@ impl Workload {
                 .await
                 .map_err(|error| provider::handshake_error(&error))
         });
-        let timeout = self.limits().handshake_timeout;
+        let timeout = inbound
+            .overrides()
+            .handshake_timeout
+            .filter(|timeout| !timeout.is_zero());
+        let timeout = timeout.unwrap_or(self.limits().handshake_timeout);
         let tls = clock::with_timeout(timeout, "the TLS handshake", handshake).await?;
         let tls = Box::new(MeshTlsStream::from(tls));
         let (_, session) = tls.get_ref();
         let verified =
             mutual::verified_remote(session, Side::Client, &inbound.trust, &trust_at_start)?;
+        let caller = Caller::new(verified, &self.0.service.partition, socket_ends)?;
         // Take a connection slot only after the handshake, so that unauthenticated clients cannot
         // use the slots up.
-        let slot = inbound.capacity.try_acquire()?;
-        let caller = Caller::new(verified, &self.0.service.partition, socket_ends)?;
+        let slot = inbound
+            .capacity
+            .try_acquire_for(caller.key().scope(), caller.key())?;
         Ok(AuthenticatedConnection {
             recorder: self.inbound_connection_recorder(&caller),
+            alpn: Alpn::from_protocol(session.alpn_protocol()),
             tls,
             caller,
             is_http,

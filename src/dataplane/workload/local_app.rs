@@ -10,7 +10,7 @@ use crate::{
         http::{body::Body, not_delivered::ForwardError, pool::Pool},
         routing::{endpoint::Endpoint, target::RouteTarget},
     },
-    model::{HostPort, Protocol, config::router::Route},
+    model::{HostPort, Protocol, ServiceKey, config::router::Route},
     policy::chain::ChainSplit,
 };
 
@@ -42,20 +42,27 @@ impl LocalAppClient {
             request_timeout: timeouts.request,
             ..ChainSplit::default()
         };
-        let mut target =
-            RouteTarget::single(workload.0.service.clone(), endpoint, Pool::default(), split);
+        let mut target = RouteTarget::single(workload.0.service.clone(), endpoint, split);
         let mut route = Route::default();
         route.destination.idle_timeout.0 = timeouts.idle.unwrap_or_default();
         target.route = Arc::new(route);
         Self(target)
     }
 
+    /// Sends a request from `caller`.
     pub(crate) async fn send(
         &self,
         workload: &Workload,
+        caller: Option<&ServiceKey>,
         head: &mut Parts,
         body: Body,
     ) -> Result<Response<Body>, ForwardError> {
+        // Callers do not share an HTTP/2 connection, because one of them could make the application
+        // close it. An HTTP/1.1 connection carries one request at a time.
+        let is_multiplexed = self
+            .0
+            .backends()
+            .any(|app| app.endpoint.protocol() != Protocol::Http);
         // The `&mut None` discards the report of which service handled the request, because this
         // client has only one endpoint.
         OutboundRequest {
@@ -64,6 +71,8 @@ impl LocalAppClient {
             default_host: self.0.service.name.as_str(),
             is_plaintext: true,
             hash_key: None,
+            caller: caller.filter(|_| is_multiplexed),
+            events: None,
         }
         .send(head, body, workload.work_guard(), &mut None)
         .await
@@ -71,7 +80,7 @@ impl LocalAppClient {
 
     pub(crate) fn close_idle_connections(&self) {
         for backend in self.0.backends() {
-            backend.pool.close_idle(backend.endpoint.address());
+            backend.sweep(|pool| pool.close_idle(backend.endpoint.address()));
         }
     }
 }

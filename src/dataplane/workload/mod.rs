@@ -8,15 +8,20 @@
 //!   `authorize_layer` and `frameworks` fit all this to tower, axum and tonic.
 //! - Outbound: `upstream` keeps the route table of each service that is called, and `outbound`
 //!   dials and runs the handshake. `http_client` routes a request, and `http_request` sends and
-//!   retries it. `local_app` sends requests to a sidecar's own application, without TLS.
-//! - Both directions: `stream` has the mTLS streams, and `rustls_0_23` has configurations for host
-//!   programs that run TLS themselves.
+//!   retries it. For each attempt, `http_connection` finds a connection, and `http_observer` reports
+//!   on the endpoint's health. `local_app` sends requests to a sidecar's own application, without
+//!   TLS.
+//! - Both directions: `stream` has the mTLS streams, `accounts` charges buffers to their callers, and
+//!   `rustls_0_23` has configurations for host programs that run TLS themselves.
 
+mod accounts;
 mod authorize;
 pub(crate) mod authorize_layer;
 pub(crate) mod caller;
 mod frameworks;
 pub(crate) mod http_client;
+mod http_connection;
+mod http_observer;
 mod http_request;
 mod http_server;
 pub(crate) mod inbound;
@@ -41,7 +46,7 @@ use super::{http::guards::WorkGuard, routing::table::CallerKind, telemetry::mete
 use crate::{
     mesh::{Mesh, refusals::TokenStatus},
     model::{
-        Action, ConfigKey, ConfigKind, ServiceKey, SpiffeId, config::mesh::MeshConfig,
+        Action, ConfigKey, ConfigKind, Locality, ServiceKey, SpiffeId, config::mesh::MeshConfig,
         metrics::Metrics, spiffe::Principal, target::Target,
     },
     policy::intentions::policy::Policy,
@@ -310,6 +315,15 @@ impl Workload {
     /// Returns the limits that apply to the workload.
     pub fn limits(&self) -> &Limits {
         self.0.mesh.limits()
+    }
+
+    /// Says where the workload runs, so that it prefers nearby instances of the services that have
+    /// [`PrioritizeByLocality`](crate::model::policy::ServiceResolver::prioritize_by_locality).
+    ///
+    /// [Registering](Self::register) an instance that has a locality does the same, and so does a
+    /// listener's [`locality`](crate::ListenerBuilder::locality).
+    pub fn set_locality(&self, locality: impl Into<Option<Locality>>) {
+        self.upstreams().locality.publish(locality.into());
     }
 
     /// Returns how long the workload has been unable to get updates of its intentions, roots or

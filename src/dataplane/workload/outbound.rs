@@ -26,15 +26,20 @@ use super::{
 use crate::{
     dataplane::{
         http::{
-            MESHPACT_H2_ALPN,
+            alpn::Alpn,
             pool::Pool,
             transport::{Transport, transport},
         },
-        routing::{backend::Backend, endpoint::Endpoint},
+        routing::{
+            backend::Backend, breaker::Resource, call::Call, candidate::Candidate,
+            endpoint::Endpoint, target::RouteTarget,
+        },
         telemetry::recorder::{AttemptRecorder, ConnectionRecorder},
     },
     model::{Protocol, ServiceKey, target::Target, traffic::edge::Observer},
     runtime::{
+        backoff::Backoff,
+        cause::Cause,
         clock,
         error::{Result, ResultExt},
         lifecycle::Phase,
@@ -46,6 +51,9 @@ use crate::{
         trust::{Side, Trust, Verified},
     },
 };
+
+/// How often a handshake is started again after an overwhelmed endpoint has aborted it.
+const MAX_HANDSHAKE_RETRIES: u32 = 4;
 
 /// The state with which a workload opens connections.
 pub(super) struct Outbound {
@@ -134,14 +142,45 @@ impl Outbound {
         let verified =
             mutual::verified_remote(session, Side::Server, &self.trust, &trust_at_start)?;
         let server = verified.chain();
-        let is_meshpact_h2 = session.alpn_protocol() == Some(MESHPACT_H2_ALPN);
+        let alpn = Alpn::from_protocol(session.alpn_protocol());
         let permit = self.permit(endpoint, verified)?;
         Ok(OutboundStream {
             io: RevocableStream::new(tls, permit),
             server,
-            is_meshpact_h2,
+            alpn,
+            breaker_slot: None,
             _load: None,
         })
+    }
+
+    /// Connects to `backend`, and runs the handshake. A listener aborts handshakes when it has too
+    /// many, so during a burst of dials a failed handshake is tried again.
+    async fn dial(
+        &self,
+        backend: &Backend<Pool>,
+        alpn_protocols: &[&[u8]],
+        connect_timeout: Duration,
+    ) -> Result<OutboundStream> {
+        let endpoint = &backend.endpoint;
+        let started = Instant::now();
+        let mut backoff = Backoff::NEARBY;
+        loop {
+            let socket = endpoint.dial(connect_timeout).await?;
+            let error = match self
+                .handshake(transport(socket), endpoint, alpn_protocols)
+                .await
+            {
+                Ok(stream) => return Ok(stream),
+                Err(error) => error.caused_by(Cause::HandshakeFailed),
+            };
+            let may_be_shed = error.response_cause() == Cause::HandshakeFailed
+                && started.elapsed() < self.handshake_timeout
+                && (backend.is_in_burst() || backoff.failures() > 0);
+            if !may_be_shed || backoff.failures() == MAX_HANDSHAKE_RETRIES {
+                return Err(error.context(endpoint.address()));
+            }
+            backoff.wait().await;
+        }
     }
 }
 
@@ -160,7 +199,8 @@ impl Workload {
     /// - `Invalid` if the target is malformed.
     /// - `NotFound` if the service has no instance at all. That is also the case while its only
     ///   instance restarts, so a retry can succeed.
-    /// - `Unavailable` if the service has no healthy endpoint, or none accepts the connection.
+    /// - `Unavailable` if the service has no healthy endpoint, none accepts the connection, or one of
+    ///   the upstream's [limits](crate::model::policy::UpstreamLimits) is reached.
     /// - `Untrusted` if the server is not the service that was asked for.
     ///
     /// A denial by the intentions is not among these errors, because the destination decides after
@@ -188,26 +228,25 @@ impl Workload {
                 attempt_recorder.fail(error);
             }
         })?;
-        if let (Some(attempt_recorder), Some(meters)) =
-            (&mut attempt_recorder, self.service_meters())
-        {
-            attempt_recorder.set_meter(meters.meter(
-                Observer::Source,
-                &self.0.service,
-                &route_target.service,
-            ));
+        let meter = self
+            .service_meters()
+            .map(|meters| meters.meter(Observer::Source, &self.0.service, &route_target.service));
+        if let (Some(attempt_recorder), Some(meter)) = (&mut attempt_recorder, &meter) {
+            attempt_recorder.set_meter(meter.clone());
         }
-        let hash_key = upstreams.hash_call(&route_target, None, client_ip).key;
-        let dialing = route_target.try_endpoints(hash_key, None, |backend| {
-            self.dial(backend, &[], route_target.split.connect_timeout)
-        });
+        let call = Call {
+            hash_key: upstreams.hash_call(&route_target, None, client_ip).key,
+            events: meter.as_ref().map(|meter| &meter.counts.events),
+            ..Call::default()
+        };
+        let dialing = self.connect_to_any_endpoint(&route_target, &call);
         let span = tracing::debug_span!(
             "connect",
             source = %self.0.service,
             destination = %route_target.service,
         );
         let dial_result = dialing.instrument(span).await;
-        let (stream, backend) = dial_result.inspect_err(|error| {
+        let stream = dial_result.inspect_err(|error| {
             if let Some(attempt_recorder) = attempt_recorder.take() {
                 attempt_recorder.fail(error);
             }
@@ -215,14 +254,43 @@ impl Workload {
         if let Some(attempt_recorder) = attempt_recorder {
             attempt_recorder.succeed();
         }
-        backend.record_success();
         if let Some(recorder) = &stream.io.recorder {
             recorder.record_connect_latency(started.elapsed());
         }
-        Ok(self.with_work_guard(OutboundStream {
-            _load: route_target.load_guard(backend),
-            ..stream
-        }))
+        Ok(self.with_work_guard(stream))
+    }
+
+    /// Opens a connection to the first endpoint of `route_target` that accepts it, within the
+    /// upstream's limits.
+    async fn connect_to_any_endpoint(
+        &self,
+        route_target: &RouteTarget<Pool>,
+        call: &Call<'_>,
+    ) -> Result<OutboundStream> {
+        let RouteTarget {
+            breaker,
+            service,
+            split,
+            ..
+        } = route_target;
+        let slot = breaker
+            .admit(Resource::Connections, call)
+            .context(service)?;
+        let _pending = breaker
+            .admit(Resource::PendingRequests, call)
+            .context(service)?;
+        let connecting = route_target.try_endpoints(call, None, |candidate| async move {
+            let load = candidate.load_guard();
+            let started = Instant::now();
+            let mut stream = self.dial(&candidate, &[], split.connect_timeout).await?;
+            candidate.backend.mark_reachable();
+            candidate.record_connect_latency(started.elapsed());
+            stream._load = load;
+            Ok(stream)
+        });
+        let (mut stream, _) = connecting.await?;
+        stream.breaker_slot = slot;
+        Ok(stream)
     }
 
     /// Returns a watch of the healthy endpoints of `target`, for a proxy that does its own dialing.
@@ -271,42 +339,35 @@ impl Workload {
         Ok(self.with_work_guard(stream))
     }
 
-    /// Opens an mTLS connection to `backend`. The stream does not keep the workload running, so it
+    /// Opens an mTLS connection to `candidate`. The stream does not keep the workload running, so it
     /// can be stored in the workload's own pool.
     ///
     /// If `timeout` is given, it covers the handshake as well as the TCP connection, because a
     /// gateway accepts the TCP connection at once even if the service behind it is unreachable.
     pub(crate) async fn dial(
         &self,
-        backend: &Arc<Backend<Pool>>,
+        candidate: &Candidate<'_, Pool>,
         alpn_protocols: &'static [&'static [u8]],
         timeout: Option<Duration>,
     ) -> Result<OutboundStream> {
+        let backend = candidate.backend;
         let outbound = self.0.outbound.clone();
         let owned_backend = backend.clone();
         let connect_timeout = timeout.unwrap_or(self.limits().connect_timeout);
         let dial = Box::pin(async move {
-            let endpoint = &owned_backend.endpoint;
-            let dialing = async {
-                let socket = endpoint.dial(connect_timeout).await?;
-                outbound
-                    .handshake(transport(socket), endpoint, alpn_protocols)
-                    .await
-                    .context(endpoint.address())
-            };
-            match timeout {
+            let dialing = outbound.dial(&owned_backend, alpn_protocols, connect_timeout);
+            let outcome = match timeout {
                 Some(timeout) => {
-                    clock::with_timeout(
-                        timeout,
-                        &format!("connecting to {}", endpoint.address()),
-                        dialing,
-                    )
-                    .await
+                    let operation = format!("connecting to {}", owned_backend.endpoint.address());
+                    clock::with_timeout(timeout, &operation, dialing).await
                 }
                 None => dialing.await,
-            }
+            };
+            outcome.map_err(|error| error.caused_by(Cause::ConnectFailed))
         });
-        let mut stream = backend.dial_to_completion(dial, self.lifecycle()).await?;
+        let mut stream = backend
+            .dial_in_turn(dial, candidate.call, self.lifecycle())
+            .await?;
         stream.io.recorder = self.outbound_connection_recorder(backend.endpoint.service.as_deref());
         Ok(stream)
     }

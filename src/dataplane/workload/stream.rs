@@ -18,8 +18,8 @@ use tokio_rustls::TlsStream;
 use super::{caller::Caller, limits::slots::ConnectionSlot};
 use crate::{
     dataplane::{
-        http::{MAX_TUNNELS_PER_CONNECTION, guards::WorkGuard, transport::Transport},
-        routing::backend::LoadGuard,
+        http::{MAX_TUNNELS_PER_CONNECTION, alpn::Alpn, guards::WorkGuard, transport::Transport},
+        routing::{backend::LoadGuard, breaker::BreakerSlot},
         telemetry::recorder::ConnectionRecorder,
     },
     model::SpiffeId,
@@ -60,9 +60,9 @@ pub struct InboundStream {
 pub struct OutboundStream {
     pub(crate) io: RevocableStream,
     pub(super) server: Arc<VerifiedChain>,
-    /// Whether the server negotiated `meshpact-h2`, and so accepts HTTP/2 even for an `http`
-    /// service.
-    pub(super) is_meshpact_h2: bool,
+    pub(super) alpn: Alpn,
+    /// Counts the connection against its upstream's `MaxConnections`.
+    pub(super) breaker_slot: Option<BreakerSlot>,
     pub(crate) _load: Option<LoadGuard>,
 }
 

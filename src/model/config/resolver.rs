@@ -9,7 +9,8 @@ use super::{
     hash_policy::{HashPolicy, RingHashConfig},
     http_match::count_true,
     key::ConfigKey,
-    refuse_federation, refuse_if,
+    locality::{FailoverPolicy, PrioritizeByLocality},
+    refuse_federation,
 };
 use crate::{
     model::{
@@ -18,7 +19,7 @@ use crate::{
         is_default,
         name::{Namespace, Partition, Pattern, PeerName, ServiceName, SubsetName},
     },
-    runtime::error::{Quoted, Result, ResultExt, ensure, error, try_map_items},
+    runtime::error::{Result, ResultExt, ensure, error, try_map_items},
 };
 
 /// The body of a `service-resolver` entry.
@@ -40,8 +41,8 @@ pub(crate) struct ServiceResolver {
     pub(crate) request_timeout: Period,
     #[serde(skip_serializing_if = "is_default")]
     load_balancer: LoadBalancer,
-    #[serde(skip_serializing)]
-    prioritize_by_locality: LocalityPolicy,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) prioritize_by_locality: PrioritizeByLocality,
 }
 
 /// Selects some of a service's instances.
@@ -95,16 +96,8 @@ pub(crate) struct Failover {
     targets: Vec<ServiceReference>,
     #[serde(skip_serializing)]
     datacenters: Vec<String>,
-    #[serde(skip_serializing)]
-    policy: LocalityPolicy,
-}
-
-/// A `PrioritizeByLocality` block or a failover policy. Only the default values are supported.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "PascalCase", default)]
-pub(super) struct LocalityPolicy {
-    mode: String,
-    regions: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) policy: FailoverPolicy,
 }
 
 /// A resolver's `LoadBalancer` block.
@@ -130,6 +123,7 @@ enum PolicyName {
     LeastRequest,
     RingHash,
     Maglev,
+    PeakEwma,
 }
 
 /// A `LeastRequestConfig` block. `choice_count` is the number of endpoints to sample, and a value
@@ -159,6 +153,9 @@ pub enum Balancing {
     /// Works as [`RingHash`](Self::RingHash) does, but with Maglev's lookup table. The table spreads
     /// hashes more evenly, and moves slightly more of them when the endpoints change.
     Maglev,
+    /// Samples two endpoints at random, and chooses the one whose recent latency, multiplied by its
+    /// number of active calls, is lower. The latency is a moving average that follows a peak at once.
+    PeakEwma,
 }
 
 impl Balancing {
@@ -177,6 +174,7 @@ impl ServiceResolver {
             }
             PolicyName::RingHash => Balancing::RingHash,
             PolicyName::Maglev => Balancing::Maglev,
+            PolicyName::PeakEwma => Balancing::PeakEwma,
             PolicyName::RoundRobin => Balancing::RoundRobin,
         }
     }
@@ -228,6 +226,15 @@ impl ServiceResolver {
                 .and_then(|()| failover.validate())
                 .at(subset)
                 .at("Failover")?;
+            ensure!(
+                !failover.policy.balances_by_latency()
+                    || matches!(
+                        self.balancing(),
+                        Balancing::RoundRobin | Balancing::PeakEwma
+                    ),
+                Invalid.at("LoadBalancer.Policy"),
+                "must be peak_ewma or unset, because the Failover of {subset} balances by latency"
+            );
         }
         self.connect_timeout.check_timeout().at("ConnectTimeout")?;
         self.request_timeout.check_timeout().at("RequestTimeout")?;
@@ -307,18 +314,6 @@ impl Failover {
             target.validate()
         })?;
         Ok(())
-    }
-}
-
-impl LocalityPolicy {
-    pub(super) fn validate(&self) -> Result<()> {
-        let is_default_policy =
-            ["", "none", "sequential"].contains(&self.mode.as_str()) && self.regions.is_empty();
-        refuse_if(
-            !is_default_policy,
-            "Mode",
-            &format!("routing by locality ({})", Quoted(&self.mode)),
-        )
     }
 }
 

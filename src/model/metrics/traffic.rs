@@ -1,9 +1,14 @@
 //! The metrics of service-to-service traffic.
 
 use super::Encoder;
-use crate::model::{
-    Datacenter, PeerName, is_default,
-    traffic::{edge::Edge, limit_kind::LimitKind, status_class::StatusClass},
+use crate::{
+    model::{
+        Datacenter, PeerName, is_default,
+        traffic::{
+            call_event::CallEvent, edge::Edge, limit_kind::LimitKind, status_class::StatusClass,
+        },
+    },
+    runtime::cause::CauseCounts,
 };
 
 /// The traffic that one component has counted, or that has been reported to it.
@@ -118,6 +123,30 @@ impl Encoder {
             "Connections and requests that were over a limit of their destination.",
         )
         .labeled_sample(&labels, count);
+    }
+
+    /// Writes how often `event` has happened to the calls of `edge`.
+    pub(crate) fn call_events(
+        &mut self,
+        cluster: &Datacenter,
+        edge: &Edge,
+        event: CallEvent,
+        count: u64,
+    ) {
+        let labels = [&edge_labels(cluster, edge)[..], event.label().as_slice()].concat();
+        let (name, help) = event.metric();
+        self.counter(name, help).labeled_sample(&labels, count);
+    }
+
+    /// Writes how many responses the mesh has made up for each cause.
+    pub(crate) fn proxy_responses(&mut self, counts: &CauseCounts) {
+        for (cause, count) in counts.non_zero() {
+            self.counter(
+                "proxy_responses_total",
+                "Responses that came from the mesh and not from the service.",
+            )
+            .labeled_sample(&[("cause", cause.name())], count);
+        }
     }
 }
 

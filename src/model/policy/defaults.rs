@@ -2,8 +2,10 @@
 
 use super::{
     accessors::accessors,
+    circuit_breaking::{PassiveHealthCheck, UpstreamLimits},
     entry::{self, TypedEntry, default_is_new, typed_entry},
     fields::Fields,
+    resolver::{locality_mode, with_locality_mode},
 };
 use crate::model::{
     config::defaults::{GatewayMode, Protocol, parse_protocol_setting},
@@ -137,6 +139,11 @@ impl UpstreamSettings {
         connect_timeout, get_connect_timeout: millis = "ConnectTimeoutMs";
         /// Sets which gateways the calls to the upstream pass through.
         gateway_mode, get_gateway_mode: option(GatewayMode) = "MeshGateway.Mode";
+        /// Limits the connections and requests to the upstream.
+        limits, get_limits: block(UpstreamLimits) = "Limits";
+        /// Tunes when an endpoint of the upstream is ejected.
+        passive_health_check, get_passive_health_check: block(PassiveHealthCheck)
+            = "PassiveHealthCheck";
     }
 
     /// Returns the names that select the upstream, in lower case.
@@ -229,6 +236,20 @@ impl ProxyDefaults {
     pub fn get_protocol(&self) -> Option<Protocol> {
         // `Config` is stored as its author wrote it, so the protocol may be in upper case.
         parse_protocol_setting(self.0.json_at("Config.protocol")).unwrap_or_default()
+    }
+
+    /// Sets [`ServiceResolver::prioritize_by_locality`](super::ServiceResolver::prioritize_by_locality)
+    /// for the services whose resolver does not set it.
+    ///
+    /// In a file, this field is `PrioritizeByLocality.Mode`.
+    #[must_use]
+    pub fn prioritize_by_locality(self, enabled: impl Into<Option<bool>>) -> Self {
+        Self(with_locality_mode(self.0, enabled.into()))
+    }
+
+    /// Returns what [`prioritize_by_locality`](Self::prioritize_by_locality) sets.
+    pub fn get_prioritize_by_locality(&self) -> Option<bool> {
+        locality_mode(&self.0)
     }
 
     accessors! {

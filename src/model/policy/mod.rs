@@ -77,6 +77,7 @@
 // generates a setter and a getter for each field, and `entry` converts to and from `ConfigEntry`.
 // The other files each declare the types of one or two kinds.
 mod accessors;
+mod circuit_breaking;
 mod defaults;
 mod entry;
 mod exports;
@@ -92,6 +93,7 @@ mod sameness;
 mod splitter;
 
 pub use self::{
+    circuit_breaking::{PassiveHealthCheck, UpstreamLimits},
     defaults::{
         CallerLimit, ProxyDefaults, RateLimits, RouteRateLimit, ServiceDefaults, UpstreamSettings,
     },

@@ -9,12 +9,17 @@ use super::{
     resolver_hash::HashPolicy,
 };
 use crate::model::{
-    config::resolver::Balancing,
+    config::{
+        locality::{BALANCE_BY_LATENCY, NEAREST_FIRST, NO_PRIORITY},
+        resolver::Balancing,
+    },
     name::{Pattern, SubsetName},
     target::Target,
 };
 
 const POLICY: &str = "LoadBalancer.Policy";
+const LOCALITY_MODE: &str = "PrioritizeByLocality.Mode";
+const FAILOVER_MODE: &str = "Policy.Mode";
 const CHOICE_COUNT: &str = "LoadBalancer.LeastRequestConfig.ChoiceCount";
 
 /// A `service-resolver` entry, which defines a service's subsets, redirect, failover, timeouts and
@@ -111,13 +116,41 @@ impl ServiceResolver {
     /// In a file, this field is `Failover`.
     #[must_use]
     pub fn failover(self, subset: &str, to: impl IntoIterator<Item = Destination>) -> Self {
-        let destinations = Vec::from_iter(to);
-        let block = match destinations.as_slice() {
-            // A file names a sameness group in the block itself, and not in its `Targets`.
-            [only] if only.get_sameness_group().is_some() => only.0.clone(),
-            _ => Fields::new().with_list("Targets", destinations.into_iter().map(|to| to.0)),
-        };
+        Self(
+            self.0
+                .with_keyed_block("Failover", subset, failover_block(to)),
+        )
+    }
+
+    /// Works as [`failover`](Self::failover) does, but uses `subset` and all the destinations in `to`
+    /// at once. Calls go to whichever endpoint is fastest, by [`Balancing::PeakEwma`].
+    ///
+    /// In a file, this is a `Failover` whose `Policy.Mode` is `balance-by-latency`.
+    #[must_use]
+    pub fn balance_across(self, subset: &str, to: impl IntoIterator<Item = Destination>) -> Self {
+        let block = failover_block(to).with(FAILOVER_MODE, BALANCE_BY_LATENCY);
         Self(self.0.with_keyed_block("Failover", subset, block))
+    }
+
+    /// Returns whether the failover of `subset` was set by [`balance_across`](Self::balance_across).
+    pub fn balances_across(&self, subset: &str) -> bool {
+        self.0.keyed_blocks("Failover").any(|(name, block)| {
+            name == subset && block.text(FAILOVER_MODE) == Some(BALANCE_BY_LATENCY)
+        })
+    }
+
+    /// Sets whether callers prefer the instances in their own zone, and then those in their own
+    /// region. A caller needs a [locality](crate::Workload::set_locality) for that.
+    ///
+    /// In a file, this field is `PrioritizeByLocality.Mode`.
+    #[must_use]
+    pub fn prioritize_by_locality(self, enabled: impl Into<Option<bool>>) -> Self {
+        Self(with_locality_mode(self.0, enabled.into()))
+    }
+
+    /// Returns what [`prioritize_by_locality`](Self::prioritize_by_locality) sets.
+    pub fn get_prioritize_by_locality(&self) -> Option<bool> {
+        locality_mode(&self.0)
     }
 
     /// Removes the failover of `subset`, which may be `*`, if there is one. If `subset` is
@@ -155,6 +188,7 @@ impl ServiceResolver {
             Balancing::Random => fields.with(POLICY, "random"),
             Balancing::RingHash => fields.with(POLICY, "ring_hash"),
             Balancing::Maglev => fields.with(POLICY, "maglev"),
+            Balancing::PeakEwma => fields.with(POLICY, "peak_ewma"),
             Balancing::LeastRequest(choices) => fields
                 .with(POLICY, "least_request")
                 .with(CHOICE_COUNT, choices),
@@ -167,6 +201,7 @@ impl ServiceResolver {
             Some("random") => Balancing::Random,
             Some("ring_hash") => Balancing::RingHash,
             Some("maglev") => Balancing::Maglev,
+            Some("peak_ewma") => Balancing::PeakEwma,
             Some("least_request") => {
                 Balancing::least_request(self.0.get(CHOICE_COUNT).unwrap_or(0))
             }
@@ -175,11 +210,30 @@ impl ServiceResolver {
     }
 }
 
+pub(super) fn with_locality_mode(fields: Fields, enabled: Option<bool>) -> Fields {
+    let mode = enabled.map(|enabled| if enabled { NEAREST_FIRST } else { NO_PRIORITY });
+    fields.with(LOCALITY_MODE, mode)
+}
+
+pub(super) fn locality_mode(fields: &Fields) -> Option<bool> {
+    fields.text(LOCALITY_MODE).map(|mode| mode == NEAREST_FIRST)
+}
+
+/// Returns the `Failover` block that lists `destinations`.
+fn failover_block(destinations: impl IntoIterator<Item = Destination>) -> Fields {
+    let destinations = Vec::from_iter(destinations);
+    match destinations.as_slice() {
+        // A file names a sameness group in the block itself, and not in its `Targets`.
+        [only] if only.get_sameness_group().is_some() => only.0.clone(),
+        _ => Fields::new().with_list("Targets", destinations.into_iter().map(|to| to.0)),
+    }
+}
+
 /// Returns the destinations of one `Failover` block. The block has either the fields of a single
 /// destination, or a list of `Targets` and a default `Namespace` for them.
 fn failover_destinations(block: Fields) -> Vec<Destination> {
     if block.json_at("Targets").is_none() {
-        return vec![Destination(block)];
+        return vec![Destination(block.without("Policy"))];
     }
     let inherit_namespace = |target: Fields| match target.text("Namespace") {
         Some(_) => target,

@@ -1,7 +1,7 @@
 //! The `Proxy` and `Connect` blocks of a service registration, which describe how the service takes
 //! part in the mesh.
 
-mod settings;
+pub(crate) mod settings;
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -259,6 +259,7 @@ impl Upstream {
             .map(|partition| partition.as_str().into());
         target.options.upstream_mode = self.mesh_gateway.mode;
         target.options.connect_timeout = self.connect_timeout();
+        target.options.circuit_breaking = self.circuit_breaking();
         target.options.protocol = parse_protocol_setting(self.config.get("protocol"))
             .ok()
             .flatten();

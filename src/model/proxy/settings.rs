@@ -4,25 +4,31 @@
 //! unless that key only tunes Envoy. A registration that is already in a catalog is never refused
 //! for its keys: the sidecar logs a warning for each key that it does not honour.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use super::{Proxy, Upstream};
 use crate::{
-    model::config::{Opaque, is_set},
-    runtime::error::{Error, error},
+    model::config::{
+        Opaque,
+        defaults::circuit_breaking::{PassiveHealthCheck, Tolerated, UpstreamLimits},
+        is_set,
+        proxy_settings::{INBOUND_KEYS, milliseconds, parse_number},
+    },
+    runtime::error::{Error, Result, error},
 };
 
 /// The keys of a proxy's `Config` that `Proxy::validate` checks.
 const PROXY_KEYS: [&str; 3] = ["protocol", "bind_address", "bind_port"];
-const LOCAL_CONNECT_TIMEOUT: &str = "local_connect_timeout_ms";
-const LOCAL_REQUEST_TIMEOUT: &str = "local_request_timeout_ms";
-const LOCAL_IDLE_TIMEOUT: &str = "local_idle_timeout_ms";
-const LOCAL_TIMEOUTS: [&str; 3] = [
-    LOCAL_CONNECT_TIMEOUT,
-    LOCAL_REQUEST_TIMEOUT,
-    LOCAL_IDLE_TIMEOUT,
-];
 const UPSTREAM_CONNECT_TIMEOUT: &str = "connect_timeout_ms";
+const LIMITS: &str = "limits";
+const PASSIVE_HEALTH_CHECK: &str = "passive_health_check";
+
+/// The circuit breaking that a sidecar's registration sets for one upstream.
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct CircuitBreaking {
+    pub(crate) limits: Option<UpstreamLimits>,
+    pub(crate) passive_health_check: Option<PassiveHealthCheck>,
+}
 
 /// A key that is set, and that a sidecar does not honour.
 pub(crate) struct IgnoredSetting {
@@ -33,40 +39,16 @@ pub(crate) struct IgnoredSetting {
 }
 
 impl Proxy {
-    /// Returns the timeout for connecting to the application, if `config` sets it.
-    pub(crate) fn local_connect_timeout(&self) -> Option<Duration> {
-        parse_milliseconds(self.config.get(LOCAL_CONNECT_TIMEOUT)?)
-    }
-
-    /// Returns the timeout for the application's response, if `config` sets it.
-    pub(crate) fn local_request_timeout(&self) -> Option<Duration> {
-        parse_milliseconds(self.config.get(LOCAL_REQUEST_TIMEOUT)?)
-    }
-
-    /// Returns the timeout for an idle request to the application, if `config` sets it.
-    pub(crate) fn local_idle_timeout(&self) -> Option<Duration> {
-        parse_milliseconds(self.config.get(LOCAL_IDLE_TIMEOUT)?)
-    }
-
     /// Returns the settings of the proxy and of its upstreams that a sidecar does not honour.
     pub(crate) fn ignored_settings(&self) -> Vec<IgnoredSetting> {
         let mut ignored = Vec::new();
         for (key, value) in &self.config {
-            if !PROXY_KEYS.contains(&key.as_str()) {
-                ignored.extend(check_setting("Config", key, value, &LOCAL_TIMEOUTS));
-            }
+            ignored.extend(check_setting("Config", key, value, check_proxy_key));
         }
         for (index, upstream) in self.upstreams.iter().enumerate() {
             let path = format!("Upstreams[{index}].Config");
             for (key, value) in upstream.config.as_object().into_iter().flatten() {
-                if key != "protocol" {
-                    ignored.extend(check_setting(
-                        &path,
-                        key,
-                        value,
-                        &[UPSTREAM_CONNECT_TIMEOUT],
-                    ));
-                }
+                ignored.extend(check_setting(&path, key, value, check_upstream_key));
             }
         }
         ignored
@@ -76,42 +58,56 @@ impl Proxy {
 impl Upstream {
     /// Returns the connect timeout in `config`, unless it is 0.
     pub(super) fn connect_timeout(&self) -> Option<Duration> {
-        let timeout = parse_milliseconds(self.config.get(UPSTREAM_CONNECT_TIMEOUT)?);
-        timeout.filter(|timeout| !timeout.is_zero())
+        let number = parse_number(self.config.get(UPSTREAM_CONNECT_TIMEOUT)?).ok()?;
+        (number > 0).then(|| milliseconds(number))
+    }
+
+    /// Returns the circuit breaking in `config`, if there is any.
+    pub(super) fn circuit_breaking(&self) -> Option<Arc<CircuitBreaking>> {
+        let block = |key| self.config.get(key).cloned().unwrap_or_default();
+        let settings = CircuitBreaking {
+            limits: Tolerated::new(block(LIMITS)).get(),
+            passive_health_check: Tolerated::new(block(PASSIVE_HEALTH_CHECK)).get(),
+        };
+        (settings != CircuitBreaking::default()).then(|| Arc::new(settings))
     }
 }
 
-/// Parses a whole number of milliseconds. As in Consul, the number may be written as a string.
-fn parse_milliseconds(value: &Opaque) -> Option<Duration> {
-    let number = value.as_f64().or_else(|| value.as_str()?.parse().ok())?;
-    let is_valid = number.fract() == 0.0 && (0.0..=f64::from(u32::MAX)).contains(&number);
-    is_valid.then(|| Duration::from_millis(number as u64))
+/// Checks the value of a key in a proxy's `Config`. Returns `None` if the key is not honoured.
+fn check_proxy_key(key: &str, value: &Opaque) -> Option<Result<()>> {
+    match key {
+        _ if PROXY_KEYS.contains(&key) => Some(Ok(())),
+        _ if INBOUND_KEYS.contains(&key) => Some(parse_number(value).map(drop)),
+        _ => None,
+    }
 }
 
-/// Checks one key of the map at `path`, in which the keys `timeouts` are honoured.
+/// Checks the value of a key in an upstream's `Config`. Returns `None` if the key is not honoured.
+fn check_upstream_key(key: &str, value: &Opaque) -> Option<Result<()>> {
+    match key {
+        "protocol" => Some(Ok(())),
+        UPSTREAM_CONNECT_TIMEOUT => Some(parse_number(value).map(drop)),
+        LIMITS => Some(Tolerated::<UpstreamLimits>::new(value.clone()).check()),
+        PASSIVE_HEALTH_CHECK => Some(Tolerated::<PassiveHealthCheck>::new(value.clone()).check()),
+        _ => None,
+    }
+}
+
+/// Checks one key of the map at `path` with `check_key`.
 fn check_setting(
     path: &str,
     key: &str,
     value: &Opaque,
-    timeouts: &[&str],
+    check_key: fn(&str, &Opaque) -> Option<Result<()>>,
 ) -> Option<IgnoredSetting> {
-    let is_timeout = timeouts.contains(&key);
-    if !is_set(value) || (is_timeout && parse_milliseconds(value).is_some()) {
+    if !is_set(value) {
         return None;
     }
     let only_tunes_envoy = only_tunes_envoy(key);
-    let error = match key {
-        _ if is_timeout => error!(Invalid, "must be a whole number of milliseconds"),
-        _ if only_tunes_envoy => error!(Unsupported, "only tunes Envoy"),
-        "handshake_timeout_ms" => error!(
-            Unsupported,
-            "is not supported; set the sidecar's limit handshake_timeout instead"
-        ),
-        "max_inbound_connections" => error!(
-            Unsupported,
-            "is not supported; set the sidecar's limit max_connections instead"
-        ),
-        _ => error!(Unsupported, "is not supported; remove the key"),
+    let error = match check_key(key, value) {
+        Some(outcome) => outcome.err()?,
+        None if only_tunes_envoy => error!(Unsupported, "only tunes Envoy"),
+        None => error!(Unsupported, "is not supported; remove the key"),
     };
     Some(IgnoredSetting {
         error: error.at(key.escape_debug()).at(path),

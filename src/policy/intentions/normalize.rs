@@ -4,7 +4,7 @@
 use std::{borrow::Cow, fmt};
 
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri,
+    HeaderMap, HeaderName, HeaderValue, Request, Response, Uri,
     header::{CONNECTION, HOST, LOCATION, RETRY_AFTER},
 };
 
@@ -14,8 +14,11 @@ use crate::{
         config::mesh::{EscapedSlashes, Normalization, Underscores},
         traffic::limit_kind::LimitKind,
     },
-    policy::error_format::{DENIAL_MESSAGE, ErrorFormat},
-    runtime::error::{Error, ErrorKind, ensure, error},
+    policy::error_format::ErrorFormat,
+    runtime::{
+        cause::Cause,
+        error::{Error, ErrorKind, ensure, error},
+    },
 };
 
 /// The reason why a request must not be served, together with the response to send instead.
@@ -66,23 +69,20 @@ impl Refusal {
         if let Some(limit) = self.limit {
             let mut response = self
                 .error_format
-                .error_response(StatusCode::TOO_MANY_REQUESTS, limit.message());
+                .error_response(Cause::OverLimit, limit.message());
             // Even the lowest rate gives a new token within a second.
             response
                 .headers_mut()
                 .insert(RETRY_AFTER, HeaderValue::from_static("1"));
             return response;
         }
-        let (status, text) = match (self.error.kind(), &self.redirect) {
-            (_, Some(_)) => (StatusCode::TEMPORARY_REDIRECT, ""),
-            (ErrorKind::Invalid, _) => (StatusCode::BAD_REQUEST, "malformed request"),
-            (ErrorKind::Unavailable, _) => (
-                StatusCode::SERVICE_UNAVAILABLE,
-                "the service is not admitting callers",
-            ),
-            _ => (StatusCode::FORBIDDEN, DENIAL_MESSAGE),
+        let cause = match (self.error.kind(), &self.redirect) {
+            (_, Some(_)) => Cause::PathRedirect,
+            (ErrorKind::Invalid, _) => Cause::MalformedRequest,
+            (ErrorKind::Unavailable, _) => Cause::NotAdmitting,
+            _ => Cause::Denied,
         };
-        let mut response = self.error_format.error_response(status, text);
+        let mut response = self.error_format.summary_response(cause);
         response
             .headers_mut()
             .extend(self.redirect.clone().map(|location| (LOCATION, location)));

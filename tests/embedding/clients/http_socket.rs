@@ -90,7 +90,9 @@ async fn reqwests_timeouts_end_a_request_and_drop_its_handler() {
         };
         let (outcome, ()) = tokio::join!(with_timeout(request.send()), expiring);
         assert!(outcome.unwrap_err().is_timeout());
-        eventually(async || Arc::strong_count(&entered) == 1).await;
+        // The proxy needs a moment to tell a closed connection from a half-closed one.
+        let dropped = eventually(async || Arc::strong_count(&entered) == 1);
+        clock.run(Duration::from_millis(10), dropped).await;
     }
 }
 

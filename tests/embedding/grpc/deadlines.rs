@@ -164,7 +164,9 @@ async fn a_call_without_a_timeout_has_no_deadline() {
 }
 
 #[tokio::test]
-async fn expired_deadlines_do_not_eject_an_endpoint() {
+async fn short_deadlines_do_not_eject_an_endpoint() {
+    /// Less than the wait after which an endpoint counts as hung.
+    const SHORT: Duration = Duration::from_millis(400);
     /// More than the number of consecutive failures that ejects an endpoint.
     const ATTEMPTS: usize = 8;
     let east = grpc_cluster().await;
@@ -180,12 +182,12 @@ async fn expired_deadlines_do_not_eject_an_endpoint() {
     client.warm_up(&mut primary).await;
 
     let clock = Clock::pause();
-    let hanging = (0..ATTEMPTS).map(|_| client.send(with_deadline(greeting("hang"), TIMEOUT)));
+    let hanging = (0..ATTEMPTS).map(|_| client.send(with_deadline(greeting("hang"), SHORT)));
     let expiring = async {
         for _ in 0..ATTEMPTS {
             primary.next().await;
         }
-        pass_timeout(&clock).await;
+        clock.advance(SHORT + Duration::from_millis(2)).await;
     };
     let (outcomes, ()) = tokio::join!(futures_util::future::join_all(hanging), expiring);
     for outcome in outcomes {

@@ -183,7 +183,7 @@ async fn an_h2c_upgrade_is_dropped() {
         assert_eq!(received.header(name), None, "{name}");
     }
     // `/ws` switches protocols anyway, and that must not open a tunnel.
-    assert_eq!(send_to(proxy, request("/ws", &headers)).await.status(), 503);
+    assert_eq!(send_to(proxy, request("/ws", &headers)).await.status(), 502);
 }
 
 #[tokio::test]
@@ -208,12 +208,18 @@ async fn an_unreachable_service_is_a_503_whose_address_only_the_host_sees() {
     assert_eq!(error.kind(), ErrorKind::Unavailable);
     assert!(error.to_string().contains(&address.to_string()), "{error}");
     assert!(
-        response.headers().keys().eq(["content-type"]),
+        response
+            .headers()
+            .keys()
+            .eq(["content-type", "x-meshpact-error"]),
         "{response:?}"
     );
     assert_eq!(
         status_and_text(response).await,
-        (503, "the service cannot be reached".into())
+        (
+            503,
+            "no instance of the service accepts a connection".into()
+        )
     );
 }
 

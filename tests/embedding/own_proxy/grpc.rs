@@ -109,7 +109,10 @@ async fn a_failed_grpc_call_gets_a_status_that_reveals_nothing() {
         .unwrap_err();
     assert_eq!(
         (status.code(), status.message()),
-        (Code::Unavailable, "the service cannot be reached")
+        (
+            Code::Unavailable,
+            "no instance of the service accepts a connection"
+        )
     );
 
     // This upstream has no mesh in front of it, so only the proxy can enforce the deadline.

@@ -9,7 +9,7 @@ use std::{
 
 use futures_util::future::OptionFuture;
 use tokio::{
-    io::AsyncWriteExt,
+    io::{AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpStream},
 };
 
@@ -25,10 +25,13 @@ use crate::{
             forwarder::{Forwarder, NextHop},
             layers::ProxyService,
         },
-        routing::{backend::LoadGuard, table::CallerKind},
+        routing::table::CallerKind,
         telemetry::{meters::Meters, recorder::ConnectionRecorder},
         workload::{
-            Workload, caller::SocketEnds, inbound::AuthenticatedConnection, upstream::Upstreams,
+            Workload,
+            caller::SocketEnds,
+            inbound::AuthenticatedConnection,
+            upstream::{Upstreams, passthrough::NextHopConnection},
         },
     },
     mesh::{Mesh, dialer::Dialer},
@@ -234,31 +237,32 @@ impl Dispatcher {
         let loop_guard = loop_guard.inspect_err(
             |error| log::limited!(info, %error, "the gateway closed a connection that loops"),
         )?;
-        let slot = self.capacity.try_acquire()?;
-        let dial_result = Box::pin(self.dial(&authorized_route.route, source_ip)).await;
+        // The caller's identity is inside the TLS session, so its address has to stand for it.
+        let peer = authorized_route.route.consumer();
+        let slot = self.capacity.try_acquire_for(peer, source_ip)?;
+        let dial_result = Box::pin(self.dial(&authorized_route.route, &hello, source_ip)).await;
         let mut recorder = self.passthrough_recorder(&authorized_route.route);
         if let Some(recorder) = &mut recorder {
             recorder.record_read(hello.len());
         }
-        let (mut upstream, load_guard) = dial_result.inspect_err(|error| {
+        let next_hop = dial_result.inspect_err(|error| {
             log::limited!(info, %error, "the gateway cannot connect to the next hop");
             if let Some(recorder) = &mut recorder {
                 recorder.fail(error);
             }
         })?;
-        // The ClientHello fits in a new socket's send buffer, so this write does not wait.
-        upstream
-            .write_all(&hello)
-            .await
-            .map_err(|cause| error!(Unavailable, "{cause}"))?;
+        write_first_bytes(&mut caller, &next_hop.reply).await?;
+        if let Some(recorder) = &mut recorder {
+            recorder.record_written(next_hop.reply.len());
+        }
         Ok(AcceptedConnection::Passthrough(PassthroughConnection {
             caller,
-            upstream,
+            upstream: next_hop.socket,
             authorized_route,
             recorder,
             _slot: slot,
             _loop_guard: loop_guard,
-            _load: load_guard,
+            _load: next_hop.load,
         }))
     }
 
@@ -312,7 +316,10 @@ impl Dispatcher {
             Denied,
             "{caller} has asked for the export of {service} to {consumer}, but is not in that peer"
         );
-        _ = slot.set(self.capacity.try_acquire()?);
+        _ = slot.set(
+            self.capacity
+                .try_acquire_for(Some(consumer), caller.key())?,
+        );
         let next_hop = NextHop::Export(service.into(), caller.gateway_xfcc(workload.id())?);
         connection.recorder = Some(ConnectionRecorder::new(self.meters.meter(
             Observer::Gateway,
@@ -326,36 +333,44 @@ impl Dispatcher {
         ))
     }
 
-    /// Connects to the next hop of a passed-through connection. Returns the socket, and the guard
-    /// that counts it towards the endpoint's load if the balancing policy needs that.
+    /// Connects to the next hop of a passed-through connection, and sends it the caller's `hello`.
     async fn dial(
         &self,
         route: &GatewayRoute,
+        hello: &[u8],
         source_ip: IpAddr,
-    ) -> Result<(Box<dyn Socket>, Option<LoadGuard>)> {
-        match route {
+    ) -> Result<NextHopConnection> {
+        let target = match route {
             GatewayRoute::Export { service, .. } => {
-                self.ingress_upstreams
-                    .dial_from(Some(source_ip), &service.into())
-                    .await
+                let upstreams = &self.ingress_upstreams;
+                return upstreams
+                    .pass_through(&service.into(), hello, Some(source_ip))
+                    .await;
             }
-            GatewayRoute::Import(service) => self.relay_upstreams.dial(&service.into()).await,
+            GatewayRoute::PeeringStream(routes) => {
+                let mut socket = self.dial_peering_port(routes).await?;
+                write_first_bytes(&mut socket, hello).await?;
+                return Ok(NextHopConnection {
+                    socket,
+                    reply: Vec::new(),
+                    load: None,
+                });
+            }
+            GatewayRoute::Import(service) => Target::from(service),
             GatewayRoute::Internal { service, subset } => {
                 let mut target = Target::from(service);
                 target.options.subset = subset.clone();
-                self.relay_upstreams.dial(&target).await
+                target
             }
+            // `relay_upstreams` sends any service of another partition to that partition's
+            // gateways, so one name can stand for them all.
             GatewayRoute::OtherPartition(ServiceKey { partition, .. }) => {
-                // `relay_upstreams` sends any service of another partition to that partition's
-                // gateways, so one name can stand for them all.
-                self.relay_upstreams
-                    .dial(&Target::from("mesh-gateway").partition(partition.as_str()))
-                    .await
+                Target::from("mesh-gateway").partition(partition.as_str())
             }
-            GatewayRoute::PeeringStream(routes) => {
-                Ok((self.dial_peering_port(routes).await?, None))
-            }
-        }
+        };
+        self.relay_upstreams
+            .pass_through(&target, hello, None)
+            .await
     }
 
     /// Connects to one of the addresses of a peering port. The addresses are tried in random order,
@@ -385,4 +400,12 @@ impl Dispatcher {
         }
         Err(last_error)
     }
+}
+
+/// Writes the start of a TLS handshake. It fits in a new socket's send buffer, so this does not wait.
+async fn write_first_bytes(socket: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> Result<()> {
+    socket
+        .write_all(bytes)
+        .await
+        .map_err(|cause| error!(Unavailable, "{cause}"))
 }

@@ -246,6 +246,14 @@ impl Routes {
 }
 
 impl GatewayRoute {
+    /// Returns the peer that the route is for, if it leads to an exported service.
+    pub(super) fn consumer(&self) -> Option<&PeerName> {
+        match self {
+            Self::Export { consumer, .. } => Some(consumer),
+            _ => None,
+        }
+    }
+
     /// Returns whether the route leads to this cluster's peering port, and not to a peer's.
     pub(super) fn is_own_peering_port(&self) -> bool {
         matches!(self, Self::PeeringStream(routes) if routes.iter().any(|route| route.is_own))

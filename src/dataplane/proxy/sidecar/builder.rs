@@ -108,6 +108,7 @@ impl SidecarBuilder {
                 ..Target::from(&config.service)
             })
             .await?;
+        workload.set_locality(config.locality.clone());
         let config = Publisher::new(config);
         let inbound = InboundProxy::new(&mesh, &workload, &config.watch(), inbound_layers).await?;
         // The HTTP connections from the application get a lifecycle with no parent, so that they

@@ -1,9 +1,12 @@
 //! Parses a proxy's service registration into the configuration of a sidecar.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
 
 use crate::{
-    model::{HostPort, Protocol, Service, ServiceKey, target::Target},
+    model::{
+        HostPort, Locality, Protocol, Service, ServiceKey, config::proxy_settings::InboundSettings,
+        target::Target,
+    },
     runtime::error::{Quoted, Result, ResultExt, ensure, error},
 };
 
@@ -15,11 +18,9 @@ pub(super) struct SidecarConfig {
     pub(super) local_service: Option<HostPort>,
     /// The application's protocol, if the registration sets it. It overrides the config entries.
     pub(super) protocol: Option<Protocol>,
-    /// The timeouts for calls to the application that the registration sets. They override the
-    /// config entries, even if they are zero.
-    pub(super) connect_timeout: Option<Duration>,
-    pub(super) request_timeout: Option<Duration>,
-    pub(super) idle_timeout: Option<Duration>,
+    /// The timeouts and limits that the registration sets. They override the config entries.
+    pub(super) inbound: InboundSettings,
+    pub(super) locality: Option<Locality>,
     /// The addresses to listen on, each with its purpose.
     pub(super) ports: HashMap<HostPort, Port>,
 }
@@ -72,9 +73,8 @@ impl SidecarConfig {
             service: service.key().with_name(name),
             local_service,
             protocol,
-            connect_timeout: proxy.local_connect_timeout(),
-            request_timeout: proxy.local_request_timeout(),
-            idle_timeout: proxy.local_idle_timeout(),
+            inbound: InboundSettings::read(&proxy.config),
+            locality: service.locality.clone(),
             ports,
         })
     }

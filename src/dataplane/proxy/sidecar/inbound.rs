@@ -1,9 +1,11 @@
 //! The inbound half of a sidecar, which passes connections and requests from the mesh to the local
 //! application.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use super::config::SidecarConfig;
+use tokio::net::TcpStream;
+
+use super::{app_status::AppStatus, config::SidecarConfig};
 use crate::{
     dataplane::{
         proxy::{
@@ -13,6 +15,7 @@ use crate::{
         },
         workload::{
             Workload,
+            inbound::AuthenticatedConnection,
             listener::Listener,
             local_app::{AppTimeouts, LocalAppClient},
             stream::InboundStream,
@@ -20,7 +23,11 @@ use crate::{
         },
     },
     mesh::{Mesh, dialer::Dialer},
-    model::{ConfigEntry, ConfigKey, ConfigKind, HostPort, Protocol, address::DialPolicy},
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind, HostPort, Protocol, ServiceKey, address::DialPolicy,
+        config::proxy_settings::InboundSettings,
+    },
+    parts::connector::Socket,
     policy::config_snapshot::{ConfigReader, ConfigSnapshot},
     runtime::{
         error::{Result, ensure, error},
@@ -34,20 +41,22 @@ use crate::{
 /// request to it. Otherwise the proxy relays the connection's bytes.
 #[derive(Clone)]
 pub(super) struct InboundProxy {
-    settings: Watch<InboundSettings>,
+    settings: Watch<AppSettings>,
     forwarder: Forwarder,
     /// Whether the host program has inbound layers, in which case every connection is served as
     /// HTTP.
     has_layers: bool,
     dialer: Dialer,
+    app_status: Arc<AppStatus>,
 }
 
 /// How to reach the application, from the registration and the config entries.
 #[derive(PartialEq)]
-struct InboundSettings {
+struct AppSettings {
     address: Option<HostPort>,
     protocol: Protocol,
-    timeouts: AppTimeouts,
+    /// The timeouts and limits from the registration, or else from the config entries.
+    inbound: InboundSettings,
     /// Whether the `mesh` entry says not to send `x-forwarded-client-cert` to the application.
     omits_xfcc: bool,
 }
@@ -73,37 +82,16 @@ impl InboundProxy {
         });
         let settings = Watch::derive(
             (config.clone(), entries, omits_xfcc),
-            move |(config, entries, omits_xfcc)| {
-                let defaults = entries.entry(&ConfigKey::for_service(
-                    ConfigKind::ServiceDefaults,
-                    &service,
-                ));
-                let defaults = defaults.as_ref().and_then(ConfigEntry::as_defaults);
-                let timeout = |registered: Option<Duration>, default_ms: Option<u32>| {
-                    registered
-                        .or(default_ms.map(|ms| Duration::from_millis(ms.into())))
-                        .filter(|timeout| !timeout.is_zero())
-                };
-                InboundSettings {
-                    address: config.local_service.clone(),
-                    protocol: config
-                        .protocol
-                        .unwrap_or_else(|| entries.protocol(&service)),
-                    timeouts: AppTimeouts {
-                        connect: timeout(
-                            config.connect_timeout,
-                            defaults.map(|defaults| defaults.local_connect_timeout_ms),
-                        ),
-                        request: timeout(
-                            config.request_timeout,
-                            defaults.map(|defaults| defaults.local_request_timeout_ms),
-                        ),
-                        idle: timeout(config.idle_timeout, None),
-                    },
-                    omits_xfcc: *omits_xfcc,
-                }
+            move |(config, entries, omits_xfcc)| AppSettings {
+                address: config.local_service.clone(),
+                protocol: config
+                    .protocol
+                    .unwrap_or_else(|| entries.protocol(&service)),
+                inbound: config.inbound.or(configured_settings(&entries, &service)),
+                omits_xfcc: *omits_xfcc,
             },
         );
+        workload.override_inbound_limits(settings.map(|settings| settings.inbound));
         let has_layers = !layers.is_empty();
         ensure!(
             !has_layers || settings.get().protocol.is_http_like(),
@@ -118,7 +106,7 @@ impl InboundProxy {
                 &app_workload,
                 settings.address.clone()?,
                 settings.protocol,
-                settings.timeouts,
+                settings.timeouts(),
             );
             Some(LocalApp {
                 client,
@@ -131,14 +119,16 @@ impl InboundProxy {
             forwarder,
             has_layers,
             dialer: mesh.dialer().clone(),
+            app_status: Arc::default(),
         })
     }
 
     /// Serves `listener` until the workload shuts down.
     pub(super) async fn serve(self, listener: Listener) {
+        let this = Arc::new(self);
         tokio::select! {
-            () = self.accept(listener) => {}
-            () = self.sweep() => {}
+            () = this.accept(listener) => {}
+            () = this.sweep() => {}
         }
     }
 
@@ -154,48 +144,95 @@ impl InboundProxy {
         }
     }
 
-    async fn accept(&self, mut listener: Listener) {
-        while let Ok(connection) = listener
-            .next_authenticated(|| self.has_layers || self.settings.peek().protocol.is_http_like())
-            .await
-        {
+    async fn accept(self: &Arc<Self>, mut listener: Listener) {
+        let handshake = |socket| self.clone().handshake(socket);
+        while let Ok(connection) = listener.next_authenticated(handshake).await {
             if connection.is_http {
                 listener.spawn_http(connection, self.forwarder.clone());
             } else if let Some(stream) = listener.admit(connection) {
-                self.relay(stream);
+                let relaying = self.clone().relay(stream);
+                self.forwarder.workload.lifecycle().spawn(relaying);
             }
         }
     }
 
-    /// Spawns a task that connects to the application and relays `stream` to it.
-    fn relay(&self, mut stream: InboundStream) {
+    async fn handshake(self: Arc<Self>, socket: TcpStream) -> Result<AuthenticatedConnection> {
+        let is_http = self.has_layers || self.settings.peek().protocol.is_http_like();
+        if !is_http {
+            self.app_status.ensure_up(|| self.dial_app()).await?;
+        }
         let workload = self.forwarder.workload.clone();
-        let settings = self.settings.get();
-        let dialer = self.dialer.clone();
+        workload.authenticate_socket(socket, is_http).await
+    }
+
+    /// Connects to the application, and relays `stream` to it.
+    async fn relay(self: Arc<Self>, mut stream: InboundStream) {
         // If the application cannot be reached, the caller must see an abort and not a stream that
         // ends cleanly with no data.
         stream.set_reset_on_drop(true);
-        self.forwarder.workload.lifecycle().spawn(async move {
-            let timeout = settings
-                .timeouts
-                .connect
-                .unwrap_or(workload.limits().connect_timeout);
-            let dial_result = match &settings.address {
-                Some(address) => Box::pin(dialer.dial(address, DialPolicy::Local, timeout)).await,
-                None => Err(error!(
-                    Unavailable,
-                    "the service has no local port to connect to"
-                )),
-            };
-            match dial_result {
-                Ok(mut app_socket) => {
-                    _ = relay(&mut stream, &mut app_socket, workload.limits()).await
-                }
-                Err(error) => {
-                    log::limited!(warn, %error, "the local service is not answering");
-                    stream.fail(&error);
-                }
+        match Box::pin(self.dial_app()).await {
+            Ok(mut app_socket) => {
+                _ = relay(
+                    &mut stream,
+                    &mut app_socket,
+                    self.forwarder.workload.limits(),
+                )
+                .await
+            }
+            Err(error) => {
+                self.app_status.mark_down();
+                log::limited!(warn, %error, "the local service is not answering");
+                stream.fail(&error);
+            }
+        }
+    }
+
+    async fn dial_app(&self) -> Result<Box<dyn Socket>> {
+        let settings = self.settings.get();
+        let default_timeout = self.forwarder.workload.limits().connect_timeout;
+        let timeout = settings.timeouts().connect.unwrap_or(default_timeout);
+        let address = settings.address.as_ref();
+        let address = address
+            .ok_or_else(|| error!(Unavailable, "the service has no local port to connect to"))?;
+        self.dialer.dial(address, DialPolicy::Local, timeout).await
+    }
+}
+
+impl AppSettings {
+    fn timeouts(&self) -> AppTimeouts {
+        let non_zero = |timeout: Option<Duration>| timeout.filter(|timeout| !timeout.is_zero());
+        AppTimeouts {
+            connect: non_zero(self.inbound.connect_timeout),
+            request: non_zero(self.inbound.request_timeout),
+            idle: non_zero(self.inbound.idle_timeout),
+        }
+    }
+}
+
+/// Returns the settings from the `service-defaults` of `service`, or else from `proxy-defaults`.
+fn configured_settings(entries: &ConfigSnapshot, service: &ServiceKey) -> InboundSettings {
+    let proxy_defaults = entries.singleton(ConfigKind::ProxyDefaults, &service.partition);
+    let proxy_defaults = proxy_defaults
+        .as_ref()
+        .and_then(ConfigEntry::as_proxy_defaults);
+    let fallback = proxy_defaults.map(|defaults| InboundSettings::read(&defaults.config));
+    let entry = entries.entry(&ConfigKey::for_service(
+        ConfigKind::ServiceDefaults,
+        service,
+    ));
+    let own = entry
+        .as_ref()
+        .and_then(ConfigEntry::as_defaults)
+        .map(|defaults| {
+            let non_zero = |number: u32| Some(number).filter(|number| *number > 0);
+            let timeout =
+                |millis| non_zero(millis).map(|millis| Duration::from_millis(millis.into()));
+            InboundSettings {
+                connect_timeout: timeout(defaults.local_connect_timeout_ms),
+                request_timeout: timeout(defaults.local_request_timeout_ms),
+                max_connections: non_zero(defaults.max_inbound_connections),
+                ..InboundSettings::default()
             }
         });
-    }
+    own.unwrap_or_default().or(fallback.unwrap_or_default())
 }

@@ -91,6 +91,9 @@ impl SidecarListeners {
             "the registration is now for {}; restart the sidecar to change its identity",
             config.service
         );
+        if config.locality != current.locality {
+            self.workload.set_locality(config.locality.clone());
+        }
         self.config.publish(config);
         Ok(())
     }

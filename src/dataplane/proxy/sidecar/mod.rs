@@ -4,13 +4,16 @@
 //!
 //! `config` parses the registration, and `listeners` opens and closes ports to match it. `inbound`
 //! serves the mesh port, on which other services connect with mTLS, and `upstream` serves the local
-//! port of each upstream.
+//! port of each upstream. `app_status` turns TCP callers away while the application is down, and
+//! `port_slots` makes room on an upstream's port.
 
+mod app_status;
 pub(crate) mod builder;
 mod config;
 pub(crate) mod definition;
 mod inbound;
 mod listeners;
+mod port_slots;
 mod upstream;
 
 use std::{fmt, time::Duration};

@@ -5,10 +5,12 @@ use std::net::IpAddr;
 
 use tokio::net::TcpListener;
 
-use super::config::{Port, SidecarConfig};
+use super::{
+    config::{Port, SidecarConfig},
+    port_slots::PortSlots,
+};
 use crate::{
     dataplane::{
-        http::server::serve_plaintext,
         proxy::{
             forwarder::{Forwarder, NextHop},
             layers::ProxyService,
@@ -46,13 +48,13 @@ pub(super) async fn serve(
     app_connections: Lifecycle,
     config: Watch<SidecarConfig>,
 ) {
-    let capacity = workload.capacity("upstream");
+    let mut slots = PortSlots::new(workload.capacity("upstream"));
     loop {
         let (mut client, client_address) = accept::accept(&socket).await;
         // Reset a connection that ends up not being served, so that the application does not
         // mistake it for an empty response.
         client.set_reset_on_drop(true);
-        let Ok(slot) = capacity.try_acquire() else {
+        let Some(slot) = slots.admit() else {
             continue;
         };
         let Some(Port::Upstream(target)) = config.peek().ports.get(&address).cloned() else {
@@ -62,27 +64,34 @@ pub(super) async fn serve(
         let layers = layers.clone();
         let app_connections = app_connections.clone();
         workload.lifecycle().spawn(async move {
+            let connecting = slot.activity.begin();
+            let mode = open_upstream(&task_workload, target, layers, client_address.ip()).await;
+            drop(connecting);
             // Each branch spawns a new task, so that a long-lived connection does not keep the
             // memory of the future that connected it.
-            match open_upstream(&task_workload, target, layers, client_address.ip()).await {
+            match mode {
                 Ok(UpstreamMode::Http(forwarder)) => {
-                    let closing = app_connections.reached(Phase::Draining);
+                    let closing = Box::pin(app_connections.reached(Phase::Draining));
                     let drain_guard = app_connections.drain_guard();
                     app_connections.spawn(async move {
-                        _ = serve_plaintext(
-                            client,
-                            forwarder,
-                            Box::pin(closing),
-                            task_workload.limits(),
-                        )
-                        .await;
-                        drop((slot, drain_guard));
+                        let activity = slot.activity.clone();
+                        tokio::select! {
+                            biased;
+                            () = slot.evicted() => {}
+                            _ = task_workload.serve_plaintext(client, forwarder, closing, activity) => {}
+                        }
+                        drop(drain_guard);
                     });
                 }
                 Ok(UpstreamMode::Tcp(mut stream)) => {
                     task_workload.lifecycle().clone().spawn(async move {
-                        _ = relay(&mut client, &mut stream, task_workload.limits()).await;
-                        drop(slot);
+                        let client = slot.busy_once_used(&mut client);
+                        let stream = slot.busy_once_used(&mut stream);
+                        tokio::select! {
+                            biased;
+                            () = slot.evicted() => {}
+                            _ = relay(client, stream, task_workload.limits()) => {}
+                        }
                     })
                 }
                 Err(error) => log::limited!(warn, %error, "an upstream cannot be reached"),

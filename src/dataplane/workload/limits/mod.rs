@@ -105,7 +105,10 @@ impl Workload {
             let service = &self.0.service;
             log::limited!(warn, %service, "RateLimits has no effect on a TCP stream; serve HTTP");
         }
-        let max = view.limits.max_connections;
+        let overrides = self.0.inbound.overrides();
+        let max = overrides
+            .max_connections
+            .unwrap_or(view.limits.max_connections);
         let connections = &self.0.inbound.usage.connections;
         connections
             .fetch_update(Relaxed, Relaxed, |open| {

@@ -101,6 +101,14 @@ impl Workload {
             Invalid,
             "the instance is neither a native one nor a proxy of {service}"
         );
+        if let Some(locality) = instance
+            .service
+            .locality
+            .as_ref()
+            .or(instance.node.locality.as_ref())
+        {
+            self.set_locality(locality.clone());
+        }
         Registration::new(
             mesh,
             mesh.catalog_part(),
@@ -123,7 +131,7 @@ impl Workload {
     }
 
     /// Runs the handshake on a socket that a listener has accepted.
-    async fn authenticate_socket(
+    pub(crate) async fn authenticate_socket(
         self,
         socket: TcpStream,
         is_http: bool,
@@ -178,8 +186,10 @@ impl Listener {
     /// Fails with `Unavailable` once the workload shuts down.
     pub async fn accept(&mut self) -> Result<InboundStream> {
         loop {
-            // The closure is `is_http`. This method returns byte streams, so ALPN offers no HTTP.
-            let connection = self.next_authenticated(|| false).await?;
+            // The `false` is `is_http`. This method returns byte streams, so ALPN offers no HTTP.
+            let workload = self.workload.clone();
+            let handshake = |socket| workload.clone().authenticate_socket(socket, false);
+            let connection = self.next_authenticated(handshake).await?;
             if let Some(stream) = self.admit(connection) {
                 return Ok(stream);
             }
@@ -206,15 +216,15 @@ impl Listener {
             .spawn_http(connection, service, self.lifecycle.reached(Phase::Draining));
     }
 
-    /// Returns the next connection that completes its handshake. `is_http` returns whether the
-    /// connection will be served as HTTP. It is called at the start of each handshake, because a
-    /// sidecar's protocol can change.
-    pub(crate) async fn next_authenticated(
+    /// Returns the next connection for which `handshake` succeeds.
+    pub(crate) async fn next_authenticated<F>(
         &mut self,
-        is_http: impl Fn() -> bool,
-    ) -> Result<AuthenticatedConnection> {
+        handshake: impl Fn(TcpStream) -> F,
+    ) -> Result<AuthenticatedConnection>
+    where
+        F: Future<Output = Result<AuthenticatedConnection>> + Send + 'static,
+    {
         if let Some(acceptor) = &mut self.acceptor {
-            let handshake = |socket| self.workload.clone().authenticate_socket(socket, is_http());
             tokio::select! {
                 biased;
                 () = self.lifecycle.reached(Phase::Draining) => {}

@@ -3,6 +3,7 @@
 //! while.
 
 mod discovery;
+pub(crate) mod passthrough;
 mod source_ip;
 
 use std::{
@@ -23,7 +24,6 @@ use crate::{
     dataplane::{
         http::pool::Pool,
         routing::{
-            backend::LoadGuard,
             discovery::LocalCluster,
             dynamic_watch::DynamicWatch,
             endpoint::Endpoint,
@@ -35,15 +35,16 @@ use crate::{
     },
     mesh::Mesh,
     model::{
-        Partition, Protocol, ServiceKey, TrustDomain, config::http_match::RequestHead,
+        Locality, Partition, Protocol, ServiceKey, TrustDomain, config::http_match::RequestHead,
         peering::status::Peering, target::Target,
     },
-    parts::{connector::Socket, peerings::Peerings},
+    parts::peerings::Peerings,
     runtime::{
+        cause::Cause,
         clock,
         error::{ErrorKind, Result, error},
         lifecycle::{Lifecycle, Phase},
-        watch::Watch,
+        watch::{Publisher, Watch},
     },
     tls::bundle::PeerBundle,
 };
@@ -63,6 +64,8 @@ pub(crate) struct Upstreams {
     connect_timeout: Duration,
     max_upstreams: usize,
     source_ips: SourceIps,
+    /// Where the caller runs, if that is known.
+    pub(super) locality: Publisher<Option<Locality>>,
 }
 
 /// One upstream and its live route table.
@@ -93,9 +96,14 @@ impl Upstreams {
         caller_kind: CallerKind,
         lifecycle: &Lifecycle,
     ) -> Arc<Self> {
+        let locality = Publisher::new(None);
         let upstreams = Arc::new(Self {
             cache: ArcSwap::default(),
-            sources: RoutingSources::new(mesh, bundles, lifecycle),
+            sources: RoutingSources {
+                locality: locality.watch(),
+                ..RoutingSources::new(mesh, bundles, lifecycle)
+            },
+            locality,
             local: LocalCluster::new(mesh, trust_domain),
             caller_kind,
             peerings: mesh.peerings_part().clone(),
@@ -111,35 +119,6 @@ impl Upstreams {
             }
         });
         upstreams
-    }
-
-    /// Opens a plain TCP connection to an endpoint of `target`, for a gateway that passes TLS
-    /// through. Returns the socket, and the guard that counts it towards the endpoint's load if the
-    /// balancing policy needs that.
-    pub(crate) async fn dial(
-        &self,
-        target: &Target,
-    ) -> Result<(Box<dyn Socket>, Option<LoadGuard>)> {
-        self.dial_from(None, target).await
-    }
-
-    /// Works as [`dial`](Self::dial) does, for a client whose address a hash policy may need.
-    pub(crate) async fn dial_from(
-        &self,
-        client_ip: Option<IpAddr>,
-        target: &Target,
-    ) -> Result<(Box<dyn Socket>, Option<LoadGuard>)> {
-        let route_target = self.get(target)?.pick_target(None).await?;
-        let hash_key = self.hash_call(&route_target, None, client_ip).key;
-        let timeout = route_target
-            .split
-            .connect_timeout
-            .unwrap_or(self.connect_timeout);
-        let (socket, backend) = route_target
-            .try_endpoints(hash_key, None, |backend| backend.endpoint.dial(timeout))
-            .await?;
-        backend.record_success();
-        Ok((socket, route_target.load_guard(backend)))
     }
 
     /// Applies the hash policies of `route_target` to one call. `request` is `None` for a TCP
@@ -237,9 +216,7 @@ impl Upstreams {
                 upstream.idle_sweeps.fetch_add(1, Ordering::Relaxed);
             }
             if let Some(table) = &upstream.table().progress.get().value {
-                for backend in table.backends() {
-                    backend.pool.close_idle(backend.endpoint.address());
-                }
+                table.sweep(|pool, endpoint| pool.close_idle(endpoint.address()));
             }
         }
         self.retain_entries(|_, upstream| {
@@ -283,7 +260,8 @@ impl CompiledUpstream {
         match &route_target.no_endpoint_error {
             Some(error) => Err(Box::pin(self.diagnose(&route_target.service, error))
                 .await
-                .unwrap_or_else(|| error.clone())),
+                .unwrap_or_else(|| error.clone())
+                .caused_by(Cause::NoEndpoint)),
             None => Ok(route_target),
         }
     }

@@ -1,18 +1,29 @@
 //! The `service-defaults` and `proxy-defaults` config entries, which set a service's protocol, mesh
-//! gateway mode, limits and upstream settings. `rate_limits` has the limits on requests.
+//! gateway mode, limits and upstream settings. `rate_limits` has the limits on a service's
+//! incoming requests, and `circuit_breaking` has those on its outgoing calls.
 //!
 //! Both entries have fields that meshpact does not implement. A field that would change routing or
 //! access is refused by `validate`. A field that only tunes Envoy is stored, and is listed by
 //! `ignored_fields` so that the user gets a warning.
 
+pub(crate) mod circuit_breaking;
 pub(crate) mod rate_limits;
 
 use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use self::rate_limits::RateLimits;
-use super::{Opaque, is_set, names_of_set_fields, refuse_if, resolver::LocalityPolicy};
+use self::{
+    circuit_breaking::{PassiveHealthCheck, Tolerated, UpstreamLimits},
+    rate_limits::RateLimits,
+};
+use super::{
+    Opaque, is_set,
+    locality::{FailoverPolicy, PrioritizeByLocality},
+    names_of_set_fields,
+    proxy_settings::InboundSettings,
+    refuse_if,
+};
 use crate::{
     model::{
         is_default,
@@ -169,9 +180,9 @@ pub(crate) struct UpstreamSettings {
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) mesh_gateway: GatewayConfig,
     #[serde(skip_serializing_if = "is_default")]
-    limits: Opaque,
+    pub(crate) limits: Tolerated<UpstreamLimits>,
     #[serde(skip_serializing_if = "is_default")]
-    passive_health_check: Opaque,
+    pub(crate) passive_health_check: Tolerated<PassiveHealthCheck>,
     #[serde(skip_serializing_if = "is_default")]
     balance_outbound_connections: String,
 }
@@ -182,7 +193,7 @@ pub(crate) struct UpstreamSettings {
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct ProxyDefaults {
     #[serde(skip_serializing_if = "is_default")]
-    config: BTreeMap<String, Opaque>,
+    pub(crate) config: BTreeMap<String, Opaque>,
     #[serde(skip_serializing_if = "is_default")]
     mode: Option<ProxyMode>,
     #[serde(rename = "MutualTLSMode", skip_serializing_if = "is_default")]
@@ -198,9 +209,9 @@ pub(crate) struct ProxyDefaults {
     #[serde(skip_serializing)]
     envoy_extensions: Opaque,
     #[serde(skip_serializing)]
-    failover_policy: LocalityPolicy,
-    #[serde(skip_serializing)]
-    prioritize_by_locality: LocalityPolicy,
+    failover_policy: FailoverPolicy,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) prioritize_by_locality: PrioritizeByLocality,
 }
 
 impl ServiceDefaults {
@@ -255,12 +266,8 @@ impl ServiceDefaults {
             ),
             ("TransparentProxy", is_set(&self.transparent_proxy)),
             (
-                "Limits in UpstreamConfig",
-                any_upstream(|upstream| is_set(&upstream.limits)),
-            ),
-            (
-                "PassiveHealthCheck in UpstreamConfig",
-                any_upstream(|upstream| is_set(&upstream.passive_health_check)),
+                "an invalid setting in Limits or PassiveHealthCheck",
+                any_upstream(|upstream| upstream.check_blocks().is_err()),
             ),
             (
                 "BalanceOutboundConnections in UpstreamConfig",
@@ -290,6 +297,12 @@ impl UpstreamConfig {
         })
     }
 
+    /// Checks the blocks that a stored entry may have wrong, but a new entry may not.
+    pub(crate) fn check_new_blocks(&self) -> Result<()> {
+        self.defaults.check_blocks().at("Defaults")?;
+        try_map_items("Overrides", &self.overrides, UpstreamSettings::check_blocks).map(drop)
+    }
+
     fn validate(&self) -> Result<()> {
         let UpstreamSettings {
             name,
@@ -313,6 +326,13 @@ impl UpstreamConfig {
     }
 }
 
+impl UpstreamSettings {
+    fn check_blocks(&self) -> Result<()> {
+        self.limits.check().at("Limits")?;
+        self.passive_health_check.check().at("PassiveHealthCheck")
+    }
+}
+
 impl ProxyDefaults {
     /// Returns the default protocol, which is the `protocol` key of `Config`.
     pub(crate) fn protocol(&self) -> Option<Protocol> {
@@ -329,6 +349,11 @@ impl ProxyDefaults {
             &self.envoy_extensions,
         )?;
         self.failover_policy.validate().at("FailoverPolicy")?;
+        ensure!(
+            !self.failover_policy.balances_by_latency(),
+            Unsupported.at("FailoverPolicy.Mode"),
+            "cannot apply to every service; set it in the Failover of a service-resolver"
+        );
         self.prioritize_by_locality
             .validate()
             .at("PrioritizeByLocality")?;
@@ -339,8 +364,10 @@ impl ProxyDefaults {
     pub(super) fn ignored_fields(&self) -> Vec<&'static str> {
         names_of_set_fields([
             (
-                "Config, except for protocol,",
-                self.config.keys().any(|key| key != "protocol"),
+                "Config, except for protocol and a sidecar's inbound timeouts and limits,",
+                self.config
+                    .iter()
+                    .any(|(key, value)| key != "protocol" && !InboundSettings::honours(key, value)),
             ),
             ("TransparentProxy", is_set(&self.transparent_proxy)),
             ("AccessLogs", is_set(&self.access_logs)),

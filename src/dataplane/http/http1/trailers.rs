@@ -25,8 +25,10 @@ use http_body::{Body as _, Frame, SizeHint};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::body::Body;
-use crate::runtime::error::{Error, Result};
+use crate::{
+    dataplane::http::body::Body,
+    runtime::error::{Error, Result},
+};
 
 /// The end of a chunked body that has no trailers.
 const LAST_CHUNK: &[u8] = b"0\r\n\r\n";

@@ -7,6 +7,8 @@
 //!
 //! hyper alone decides where a request ends. If the scanner ever loses track of the request
 //! boundaries, the worst result is that an ambiguous request is not rejected.
+//!
+//! Since the scanner sees every header line, it also notes the spelling of the header names.
 
 use std::{
     io,
@@ -21,12 +23,15 @@ use std::{
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::early_response::LingeringClose;
+use crate::dataplane::http::spelling::{Spelling, SpellingCollector};
 
 /// How many bytes at the start of each line are kept for inspection.
 const MAX_LINE_BYTES: usize = 64;
+/// How much of a rejected head is discarded, so that its client can read the response.
+const MAX_DISCARDED_HEAD_BYTES: usize = 1 << 20;
 
 /// Wraps a server's connection, and scans the bytes that are read from it. If the connection is shut
-/// down in the middle of a request's body, the shutdown lingers to discard the rest.
+/// down in the middle of a request, the shutdown lingers to discard the rest.
 pub(crate) struct FramingGuard<T> {
     io: T,
     scanner: Scanner,
@@ -44,6 +49,9 @@ struct Scanner {
     /// The start of the current line, which may arrive over several reads.
     line: [u8; MAX_LINE_BYTES],
     line_length: usize,
+    collector: SpellingCollector,
+    /// The spelling of each head that has been scanned since the last call to `drain_spellings`.
+    spellings: Vec<Option<Spelling>>,
 }
 
 /// What the next line is.
@@ -53,7 +61,7 @@ enum Expecting {
     Header(Framing),
     ChunkSize,
     Trailer,
-    /// Scanning has stopped, because the connection is HTTP/2 or a request has been rejected.
+    /// Scanning has stopped, because a request has been rejected.
     Nothing,
 }
 
@@ -72,6 +80,8 @@ impl<T> FramingGuard<T> {
             bytes_to_skip: 0,
             line: [0; MAX_LINE_BYTES],
             line_length: 0,
+            collector: SpellingCollector::default(),
+            spellings: Vec::new(),
         };
         Self {
             io,
@@ -80,13 +90,30 @@ impl<T> FramingGuard<T> {
             lingering: None,
         }
     }
+
+    pub(super) fn is_tunnel(&self) -> bool {
+        self.is_tunnel.load(Relaxed)
+    }
+
+    /// Returns whether the client has yet to send part of a request's body.
+    pub(super) fn is_in_body(&self) -> bool {
+        self.scanner.bytes_to_skip > 0
+            || matches!(
+                self.scanner.expecting,
+                Expecting::ChunkSize | Expecting::Trailer
+            )
+    }
+
+    /// Returns the spelling of each request that has been read since the last call.
+    pub(super) fn drain_spellings(&mut self) -> impl Iterator<Item = Option<Spelling>> {
+        self.scanner.spellings.drain(..)
+    }
 }
 
 impl Scanner {
-    /// Returns whether the client has yet to send part of a request's body.
-    fn is_in_body(&self) -> bool {
-        self.bytes_to_skip > 0
-            || matches!(self.expecting, Expecting::ChunkSize | Expecting::Trailer)
+    /// Returns whether the client has sent nothing but whole requests.
+    fn is_between_requests(&self) -> bool {
+        self.expecting == Expecting::RequestLine && self.bytes_to_skip == 0 && self.line_length == 0
     }
 
     /// Scans the next bytes of the connection. If a line makes the framing ambiguous, its line feed
@@ -112,6 +139,11 @@ impl Scanner {
             } else {
                 &line
             };
+            match (self.expecting, line) {
+                (Expecting::Header(_), []) => self.spellings.push(self.collector.finish()),
+                (Expecting::Header(_), _) => self.collector.add_line(line),
+                _ => {}
+            }
             self.expecting = self.next_state(line).unwrap_or_else(|| {
                 bytes[line_end] = 0;
                 Expecting::Nothing
@@ -124,9 +156,7 @@ impl Scanner {
     /// ambiguous.
     fn next_state(&mut self, line: &[u8]) -> Option<Expecting> {
         Some(match (self.expecting, line) {
-            (Expecting::RequestLine, b"PRI * HTTP/2.0") | (Expecting::Nothing, _) => {
-                Expecting::Nothing
-            }
+            (Expecting::Nothing, _) => Expecting::Nothing,
             (
                 Expecting::RequestLine
                 | Expecting::Trailer
@@ -197,7 +227,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for FramingGuard<T> {
     ) -> Poll<io::Result<()>> {
         let start = buf.filled().len();
         ready!(Pin::new(&mut self.io).poll_read(cx, buf))?;
-        if !self.is_tunnel.load(Relaxed) {
+        if !self.is_tunnel() {
             self.scanner.scan(&mut buf.filled_mut()[start..]);
         }
         Poll::Ready(Ok(()))
@@ -233,11 +263,18 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for FramingGuard<T> {
         let this = self.get_mut();
         if this.lingering.is_none() {
             ready!(Pin::new(&mut this.io).poll_shutdown(cx))?;
-            if !this.scanner.is_in_body() || this.is_tunnel.load(Relaxed) {
+            if this.scanner.is_between_requests() || this.is_tunnel() {
                 return Poll::Ready(Ok(()));
             }
         }
-        let lingering = this.lingering.get_or_insert_with(LingeringClose::start);
+        let allowance = if this.is_in_body() {
+            usize::MAX
+        } else {
+            MAX_DISCARDED_HEAD_BYTES
+        };
+        let lingering = this
+            .lingering
+            .get_or_insert_with(|| LingeringClose::start(allowance));
         lingering.poll_discard(&mut this.io, cx).map(Ok)
     }
 }
@@ -347,9 +384,8 @@ mod tests {
     }
 
     #[test]
-    fn http2_connections_and_tunnels_are_not_scanned() {
+    fn tunnels_are_not_scanned() {
         let input = ambiguous_request();
-        assert!(!is_rejected(&format!("PRI * HTTP/2.0\r\n\r\n{input}")));
         assert_eq!(read_guarded(&input, 4096, true), input.as_bytes());
     }
 }

@@ -34,6 +34,8 @@ pub(super) struct ReadAfterWriteError<T> {
 /// Discards the rest of a request on a connection whose write side has been shut down. Closing a
 /// socket that has unread data resets the connection, which can destroy the response.
 pub(super) struct LingeringClose {
+    /// How many more bytes may be discarded.
+    allowance: usize,
     deadline: Instant,
     timer: Pin<Box<Sleep>>,
 }
@@ -133,14 +135,16 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for ReadAfterWriteError<T> {
 }
 
 impl LingeringClose {
-    pub(super) fn start() -> Self {
+    /// Starts discarding at most `allowance` bytes.
+    pub(super) fn start(allowance: usize) -> Self {
         Self {
+            allowance,
             deadline: Instant::now() + LINGER_TIMEOUT,
             timer: Box::pin(tokio::time::sleep(LINGER_IDLE_TIMEOUT)),
         }
     }
 
-    /// Reads from `io` until the client closes the connection, or a timeout expires.
+    /// Reads from `io` until the client closes the connection, or a limit is reached.
     pub(super) fn poll_discard(
         &mut self,
         io: &mut (impl AsyncRead + Unpin),
@@ -153,7 +157,9 @@ impl LingeringClose {
                 return self.timer.as_mut().poll(cx);
             };
             let now = Instant::now();
-            if result.is_err() || buf.filled().is_empty() || now >= self.deadline {
+            self.allowance = self.allowance.saturating_sub(buf.filled().len());
+            let is_used_up = self.allowance == 0 || now >= self.deadline;
+            if result.is_err() || buf.filled().is_empty() || is_used_up {
                 return Poll::Ready(());
             }
             let expiry = self.deadline.min(now + LINGER_IDLE_TIMEOUT);

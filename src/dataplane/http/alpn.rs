@@ -1,0 +1,38 @@
+//! The ALPN protocols by which two meshpact processes recognise each other.
+//!
+//! Negotiating the standard `h2` would prove nothing: Consul's built-in proxy accepts `h2` for any
+//! service, and then passes the bytes to the application unchanged.
+
+const MESHPACT_V1: &[u8] = b"meshpact-h2";
+const MESHPACT_V2: &[u8] = b"meshpact-h2-v2";
+
+/// Every HTTP protocol that meshpact speaks, in order of preference.
+pub(crate) const HTTP_PROTOCOLS: &[&[u8]] = &[MESHPACT_V2, MESHPACT_V1, b"h2", b"http/1.1"];
+/// The protocols to offer for HTTP/2 if the server is meshpact, and HTTP/1.1 otherwise.
+pub(super) const MESHPACT_OR_HTTP1: &[&[u8]] = &[MESHPACT_V2, MESHPACT_V1, b"http/1.1"];
+
+/// What a TLS handshake has revealed about the other end of a connection.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Alpn {
+    /// The other end may be any program.
+    Standard,
+    /// The other end is meshpact, and speaks HTTP/2 whatever the service's protocol is.
+    MeshpactV1,
+    /// In addition, the other end understands the headers that carry an HTTP/1.1 message's spelling
+    /// and reason phrase, and passes on `100 Continue`.
+    MeshpactV2,
+}
+
+impl Alpn {
+    pub(crate) fn from_protocol(protocol: Option<&[u8]>) -> Self {
+        match protocol {
+            Some(MESHPACT_V1) => Self::MeshpactV1,
+            Some(MESHPACT_V2) => Self::MeshpactV2,
+            _ => Self::Standard,
+        }
+    }
+
+    pub(crate) fn is_meshpact(self) -> bool {
+        self != Self::Standard
+    }
+}

@@ -1,0 +1,336 @@
+//! The client's side of an HTTP/2 connection, which many requests share.
+
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use h2::{
+    RecvStream, SendStream,
+    client::{ResponseFuture, SendRequest},
+};
+use http::{Method, Request, Response, StatusCode};
+use http_body::Body as _;
+use tokio::{sync::Notify, time::Instant};
+
+use super::{
+    CONNECTION_WINDOW, REMEMBERED_RESETS, SEND_BUFFER_BYTES, broken_stream,
+    flow_control::{FlowControl, SMALL_FRAME_BUDGET, TurnLimitedIo},
+    head,
+    ping::KeepAlive,
+    recv_body::Receivers,
+    send_body::{Chunk, SendBody},
+    tunnel::Tunnel,
+};
+use crate::{
+    dataplane::http::{
+        MAX_HEADER_BYTES,
+        alpn::Alpn,
+        body::Body,
+        expect::{ContinueSignal, hold_body},
+        retry::AttemptError,
+        transport::Transport,
+    },
+    runtime::{budget::Account, error::Result, lifecycle::Lifecycle},
+};
+
+/// The most requests that share a connection. HTTP/2 recommends every server to allow this many. The
+/// pool opens another connection for further requests, because they could otherwise wait for streams
+/// that never end.
+const MAX_STREAMS: usize = 100;
+/// The most requests in a row that a connection sends without getting any response. A stalled server
+/// reads all their cancellations at once when it resumes, and could take many more for a flood.
+const MAX_UNANSWERED_REQUESTS: usize = 1000;
+/// How long a connection with open streams may be silent before it is pinged, and also how long the
+/// reply to the ping may take.
+const PING_TIMEOUT: Duration = Duration::from_secs(20);
+/// The ping interval for a server that is not meshpact. Such a server may be a gRPC server, which
+/// by default closes a connection that sends pings more often than every five minutes.
+const THIRD_PARTY_PING_INTERVAL: Duration = Duration::from_secs(300);
+
+/// A connection. It closes once it has been dropped and its streams have ended.
+pub(crate) struct Connection {
+    sender: SendRequest<Chunk>,
+    receivers: Arc<Receivers>,
+    /// The account of the caller whose requests the connection carries.
+    account: Arc<Account>,
+    alpn: Alpn,
+    pub(crate) opened_at: Instant,
+    open_streams: AtomicUsize,
+    /// The number of requests since the last response.
+    unanswered: AtomicUsize,
+    /// Whether the connection has had a request since the last call to `take_recent_use`.
+    was_used: AtomicBool,
+    is_closed: AtomicBool,
+    /// Notified whenever a stream ends.
+    stream_ended: Arc<Notify>,
+}
+
+/// Occupies one of a connection's streams until it is dropped.
+pub(super) struct StreamSlot(Arc<Connection>);
+
+/// A stream that has been reserved for one request.
+pub(crate) struct Stream {
+    sender: SendRequest<Chunk>,
+    slot: StreamSlot,
+}
+
+/// A request whose head has been sent.
+struct PendingRequest {
+    response: ResponseFuture,
+    /// The sending of the request's body, until that has finished.
+    upload: Option<SendBody>,
+    /// The stream of a `CONNECT` request, which has no body but may become a tunnel.
+    tunnel_stream: Option<SendStream<Chunk>>,
+    continue_signal: Option<ContinueSignal>,
+}
+
+impl Connection {
+    /// Starts HTTP/2 on `io`, and reserves the first stream.
+    pub(crate) async fn open(
+        io: Box<dyn Transport>,
+        alpn: Alpn,
+        account: Arc<Account>,
+        stream_ended: Arc<Notify>,
+        lifecycle: &Lifecycle,
+    ) -> Result<(Arc<Self>, Stream)> {
+        let (flow_control, io) = FlowControl::new(io, &account);
+        let (sender, h2_connection) = h2::client::Builder::new()
+            .enable_push(false)
+            .initial_max_send_streams(MAX_STREAMS)
+            .initial_window_size(flow_control.window)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_send_buffer_size(SEND_BUFFER_BYTES)
+            .max_header_list_size(MAX_HEADER_BYTES)
+            .max_concurrent_reset_streams(REMEMBERED_RESETS)
+            .data_frame_budget(SMALL_FRAME_BUDGET)
+            .handshake(io)
+            .await
+            .map_err(broken_stream)?;
+        let connection = Arc::new(Self {
+            sender: sender.clone(),
+            receivers: flow_control.receivers.clone(),
+            account,
+            alpn,
+            opened_at: Instant::now(),
+            open_streams: 1.into(),
+            unanswered: 0.into(),
+            was_used: true.into(),
+            is_closed: false.into(),
+            stream_ended,
+        });
+        lifecycle.spawn(drive(
+            h2_connection,
+            flow_control,
+            alpn,
+            Arc::downgrade(&connection),
+        ));
+        let slot = StreamSlot(connection.clone());
+        Ok((connection, Stream { sender, slot }))
+    }
+
+    /// Reserves a stream, unless the connection is full or takes no more requests.
+    pub(crate) fn try_reserve(self: &Arc<Self>) -> Option<Stream> {
+        if self.is_closed() || self.open_streams.load(Relaxed) >= MAX_STREAMS {
+            return None;
+        }
+        let mut sender = self.sender.clone();
+        // A fresh handle is never pending. It has an error once the server has sent `GOAWAY`.
+        if let Poll::Ready(Err(_)) = sender.poll_ready(&mut Context::from_waker(Waker::noop())) {
+            self.is_closed.store(true, Relaxed);
+            return None;
+        }
+        let limit = sender.current_max_send_streams().clamp(1, MAX_STREAMS);
+        let add_one = |open| (open < limit).then_some(open + 1);
+        self.open_streams
+            .fetch_update(Relaxed, Relaxed, add_one)
+            .ok()?;
+        self.was_used.store(true, Relaxed);
+        if self.unanswered.fetch_add(1, Relaxed) >= MAX_UNANSWERED_REQUESTS {
+            self.is_closed.store(true, Relaxed);
+        }
+        let slot = StreamSlot(self.clone());
+        Some(Stream { sender, slot })
+    }
+
+    /// Returns whether the connection takes no more requests.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.is_closed.load(Relaxed)
+    }
+
+    pub(crate) fn has_streams(&self) -> bool {
+        self.open_streams.load(Relaxed) > 0
+    }
+
+    /// Returns whether the connection has had a request since the last call.
+    pub(crate) fn take_recent_use(&self) -> bool {
+        self.was_used.swap(false, Relaxed)
+    }
+
+    fn decode(&self, response: Response<RecvStream>, slot: StreamSlot) -> Response<Body> {
+        self.unanswered.store(0, Relaxed);
+        let (mut head, stream) = response.into_parts();
+        head::decode(&mut head.headers, &mut head.extensions, self.alpn);
+        let length = head::stated_length(&head.headers);
+        let body = self
+            .receivers
+            .body(stream, length, &self.account, Some(slot));
+        Response::from_parts(head, body)
+    }
+
+    /// Turns the successful `response` to a `CONNECT` request into a tunnel.
+    async fn open_tunnel(
+        &self,
+        mut response: Response<Body>,
+        stream: SendStream<Chunk>,
+    ) -> Response<Body> {
+        let received = std::mem::take(response.body_mut());
+        if let Some((tunnel, upgrade)) = Tunnel::open().await {
+            response.extensions_mut().insert(upgrade);
+            tokio::spawn(tunnel.relay(received, stream, self.account.clone()));
+        }
+        response
+    }
+}
+
+/// Runs a connection until it ends.
+async fn drive(
+    mut h2_connection: h2::client::Connection<TurnLimitedIo<Box<dyn Transport>>, Chunk>,
+    mut flow_control: FlowControl,
+    alpn: Alpn,
+    connection: Weak<Connection>,
+) {
+    let interval = if alpn.is_meshpact() {
+        PING_TIMEOUT
+    } else {
+        THIRD_PARTY_PING_INTERVAL
+    };
+    let mut keep_alive = KeepAlive::new(h2_connection.ping_pong(), interval, PING_TIMEOUT);
+    let has_streams = || {
+        connection
+            .upgrade()
+            .is_some_and(|connection| connection.has_streams())
+    };
+    let outcome = poll_fn(|cx| {
+        if let Poll::Ready(outcome) = Pin::new(&mut h2_connection).poll(cx) {
+            return Poll::Ready(outcome.map_err(broken_stream));
+        }
+        if flow_control.after_poll(cx, |size| h2_connection.set_initial_window_size(size)) {
+            keep_alive.record_read();
+        }
+        keep_alive.poll_dead(cx, has_streams).map(Err)
+    })
+    .await;
+    if let Err(error) = outcome {
+        tracing::debug!(%error, "an HTTP/2 connection has failed");
+    }
+    if let Some(connection) = connection.upgrade() {
+        connection.is_closed.store(true, Relaxed);
+    }
+}
+
+impl Stream {
+    pub(crate) fn alpn(&self) -> Alpn {
+        self.slot.0.alpn
+    }
+
+    /// Sends `request`. Dropping the future cancels the request. `is_reused` says whether the
+    /// connection had been in the pool.
+    pub(crate) fn send(
+        mut self,
+        request: Request<Body>,
+        is_reused: bool,
+    ) -> impl Future<Output = Result<Response<Body>, AttemptError>> {
+        let pending = self.send_head(request);
+        let slot = self.slot;
+        async move {
+            let mut pending = pending?;
+            let response = poll_fn(|cx| pending.poll_response(cx)).await;
+            let response = response.map_err(|error| AttemptError::from_http2(&error, is_reused))?;
+            if let Some(signal) = pending.continue_signal {
+                signal.on_response(response.status());
+            }
+            // The request's body may go on beside the response, as in a bidirectional gRPC call.
+            if let Some(upload) = pending.upload {
+                tokio::spawn(upload);
+            }
+            let connection = slot.0.clone();
+            let response = connection.decode(response, slot);
+            match pending
+                .tunnel_stream
+                .filter(|_| response.status().is_success())
+            {
+                Some(stream) => Ok(Box::pin(connection.open_tunnel(response, stream)).await),
+                None => Ok(response),
+            }
+        }
+    }
+
+    fn send_head(&mut self, mut request: Request<Body>) -> Result<PendingRequest, AttemptError> {
+        let connection = &self.slot.0;
+        // Other HTTP/2 servers rarely say `100 Continue`, so the body does not wait for them.
+        let passes_on_continue = connection.alpn == Alpn::MeshpactV2;
+        let continue_signal = passes_on_continue
+            .then(|| hold_body(&mut request))
+            .flatten();
+        let (mut head, body) = request.into_parts();
+        head::encode_request(&mut head, &body, connection.alpn);
+        let is_connect = head.method == Method::CONNECT;
+        let is_complete = !is_connect && body.is_end_stream();
+        let sent = self
+            .sender
+            .send_request(Request::from_parts(head, ()), is_complete);
+        let (response, stream) = sent.map_err(|error| {
+            connection.is_closed.store(true, Relaxed);
+            AttemptError::unsent(&error)
+        })?;
+        let mut pending = PendingRequest {
+            response,
+            upload: None,
+            tunnel_stream: None,
+            continue_signal,
+        };
+        if is_connect {
+            pending.tunnel_stream = Some(stream);
+        } else if !is_complete {
+            pending.upload = Some(SendBody::new(stream, body, connection.account.clone()));
+        }
+        Ok(pending)
+    }
+}
+
+impl PendingRequest {
+    /// Sends the request's body while it waits for the head of the response.
+    fn poll_response(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Response<RecvStream>, h2::Error>> {
+        if let Some(signal) = &self.continue_signal {
+            while let Poll::Ready(Some(Ok(interim))) = self.response.poll_informational(cx) {
+                if interim.status() == StatusCode::CONTINUE {
+                    signal.release();
+                }
+            }
+        }
+        if let Some(upload) = &mut self.upload
+            && upload.poll_unpin(cx).is_ready()
+        {
+            self.upload = None;
+        }
+        self.response.poll_unpin(cx)
+    }
+}
+
+impl Drop for StreamSlot {
+    fn drop(&mut self) {
+        self.0.open_streams.fetch_sub(1, Relaxed);
+        self.0.stream_ended.notify_waiters();
+    }
+}

@@ -1,0 +1,47 @@
+//! The HTTP/2 `client` and `server`, which are built directly on the h2 crate.
+//!
+//! Many callers' requests share one connection, so no request may harm the connection or hold much
+//! memory. That takes control over flow-control windows and buffered frames, which hyper does not
+//! give.
+//!
+//! - `flow_control` measures what a connection has buffered, and adapts its windows to the budget.
+//! - `recv_body` and `send_body` move one message's body.
+//! - `head` adapts a message's head to HTTP/2, and back.
+//! - `ping` detects a dead connection.
+//! - `tunnel` carries the bytes of a `CONNECT` request.
+
+pub(super) mod client;
+mod flow_control;
+mod head;
+mod ping;
+pub(super) mod recv_body;
+mod send_body;
+pub(super) mod server;
+mod tunnel;
+
+use crate::runtime::{
+    error::{Error, ErrorKind, error},
+    log,
+};
+
+/// The flow-control window of a connection. It is too large ever to fill, so that slow readers block
+/// only their own streams. The windows of the streams and the callers' budgets bound the memory.
+const CONNECTION_WINDOW: u32 = 1 << 30;
+/// The most data of one stream that may wait in h2 to be written.
+const SEND_BUFFER_BYTES: usize = 64 << 10;
+/// The number of streams that h2 remembers having reset, so that it can ignore their late frames.
+const REMEMBERED_RESETS: usize = 4096;
+
+fn broken_stream(error: h2::Error) -> Error {
+    Error::from_source(ErrorKind::Unavailable, error)
+}
+
+/// Logs and returns the error of a stream that is ended because its caller has too much buffered.
+fn over_budget() -> Error {
+    let error = error!(
+        Unavailable,
+        "the caller's unread data has exceeded its share of max_buffered_bytes"
+    );
+    log::limited!(warn, %error, "resetting a stream");
+    error
+}

@@ -1,0 +1,256 @@
+//! Serves one HTTP/2 connection. Each request runs in a task of its own.
+
+use std::{
+    future::poll_fn,
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+};
+
+use futures_util::FutureExt;
+use h2::{RecvStream, server::SendResponse};
+use http::{Method, Request, Response, StatusCode, header::CONTENT_LENGTH};
+use http_body::Body as _;
+use tokio::sync::oneshot;
+
+use super::{
+    CONNECTION_WINDOW, REMEMBERED_RESETS, SEND_BUFFER_BYTES, broken_stream,
+    flow_control::{FlowControl, MAX_RESETS_PER_TURN, SMALL_FRAME_BUDGET},
+    head,
+    ping::KeepAlive,
+    recv_body::Receivers,
+    send_body::{Chunk, SendBody},
+    tunnel::Tunnel,
+};
+use crate::{
+    dataplane::http::{
+        MAX_HEADER_BYTES, MAX_TUNNELS_PER_CONNECTION,
+        alpn::Alpn,
+        body::Body,
+        expect::watch_first_read,
+        fields::check_size,
+        grpc::serve_call,
+        server::{RecentUse, ResponseFuture, Server, finish_response},
+        transport::Transport,
+    },
+    policy::error_format::ErrorFormat,
+    runtime::{
+        activity::Busy,
+        budget::Account,
+        cause::{Cause, CauseCounts},
+        error::{Result, ensure},
+        log,
+        quota::Hold,
+        ready,
+    },
+};
+
+/// The most concurrent streams on one connection. A gRPC client queues its further calls, so this is
+/// far more than a channel normally has.
+const MAX_STREAMS: u32 = 8192;
+/// The number of requests that a client may cancel before they are even accepted. The client is then
+/// asked to use a new connection, which disturbs no request in progress. A client that goes on to twice
+/// that number is flooding the server ("rapid reset"), and loses its connection.
+const MAX_EARLY_RESETS: usize = 5000;
+
+/// One request that is being served.
+struct ServedStream {
+    reply: SendResponse<Chunk>,
+    responding: ResponseFuture,
+    method: Method,
+    error_format: ErrorFormat,
+    /// Reports the first read of the request's body, if the client is waiting for `100 Continue`.
+    first_read: Option<oneshot::Receiver<()>>,
+    /// The tunnel of a `CONNECT` request, and the bytes that the client sends into it.
+    tunnel: Option<Box<(Tunnel, Body)>>,
+    alpn: Alpn,
+    account: Arc<Account>,
+    causes: Arc<CauseCounts>,
+    _stream_hold: Option<Hold>,
+    _busy: Busy,
+}
+
+/// Serves `stream` until it ends. Once `closing` resolves, the client is told to send no more
+/// requests, and those in progress finish.
+pub(crate) async fn serve(
+    stream: impl Transport,
+    closing: impl Future<Output = ()>,
+    mut server: Server<'_>,
+) -> Result<()> {
+    let (mut flow_control, stream) = FlowControl::new(stream, &(server.account_of)(None));
+    // The handshake does not wait for the client, whose preface has been read already.
+    let mut connection = h2::server::Builder::new()
+        .max_concurrent_streams(MAX_STREAMS)
+        .initial_window_size(flow_control.window)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_send_buffer_size(SEND_BUFFER_BYTES)
+        .max_header_list_size(MAX_HEADER_BYTES)
+        .max_concurrent_reset_streams(REMEMBERED_RESETS)
+        .max_pending_accept_reset_streams(MAX_RESETS_PER_TURN)
+        .data_frame_budget(SMALL_FRAME_BUDGET)
+        .handshake(stream)
+        .await
+        .map_err(broken_stream)?;
+    let idle_timeout = server.idle_timeout();
+    // The pings close the connection of a client that does not even respond to `GOAWAY`.
+    let mut keep_alive = KeepAlive::new(connection.ping_pong(), idle_timeout, idle_timeout);
+    let recent_use = RecentUse::default();
+    let closing = async {
+        tokio::select! {
+            () = closing => {}
+            () = recent_use.wait_until_idle(idle_timeout) => {}
+        }
+    };
+    let mut closing = pin!(closing.fuse());
+    let mut tunnels = 0;
+    let mut early_resets = 0;
+    loop {
+        let accepted = poll_fn(|cx| {
+            if closing.poll_unpin(cx).is_ready() {
+                connection.graceful_shutdown();
+            }
+            if let Poll::Ready(accepted) = connection.poll_accept(cx) {
+                return Poll::Ready(accepted.transpose().map_err(broken_stream));
+            }
+            if flow_control.after_poll(cx, |size| connection.set_initial_window_size(size)) {
+                keep_alive.record_read();
+            }
+            keep_alive.poll_dead(cx, || true).map(Err)
+        });
+        let Some((request, mut reply)) = accepted.await? else {
+            return Ok(());
+        };
+        recent_use.record_request();
+        // A request that was cancelled before it could be accepted costs the service nothing.
+        if reply
+            .poll_reset(&mut Context::from_waker(Waker::noop()))
+            .is_ready()
+        {
+            early_resets += 1;
+            if early_resets == MAX_EARLY_RESETS {
+                connection.graceful_shutdown();
+            }
+            ensure!(
+                early_resets < 2 * MAX_EARLY_RESETS,
+                Unavailable,
+                "the client keeps cancelling requests after being told to stop"
+            );
+            continue;
+        }
+        let mut tunnel = None;
+        if request.method() == Method::CONNECT {
+            tunnel = Box::pin(Tunnel::open()).await;
+            tunnels += 1;
+            if tunnels == MAX_TUNNELS_PER_CONNECTION {
+                connection.graceful_shutdown();
+            }
+        }
+        let stream =
+            ServedStream::start(&mut server, &flow_control.receivers, request, reply, tunnel);
+        tokio::spawn(stream.run());
+    }
+}
+
+impl ServedStream {
+    /// Passes `request` to the server's handler, unless its caller has too many streams open.
+    fn start(
+        server: &mut Server<'_>,
+        receivers: &Receivers,
+        request: Request<RecvStream>,
+        reply: SendResponse<Chunk>,
+        tunnel: Option<(Tunnel, hyper::upgrade::OnUpgrade)>,
+    ) -> Self {
+        let (mut head, stream) = request.into_parts();
+        head::decode(&mut head.headers, &mut head.extensions, server.alpn);
+        let account = (server.account_of)(Some(&head.headers));
+        let body = receivers.body(stream, head::stated_length(&head.headers), &account, None);
+        let mut request = Request::from_parts(head, body);
+        let tunnel = tunnel.map(|(tunnel, upgrade)| {
+            request.extensions_mut().insert(upgrade);
+            Box::new((tunnel, std::mem::take(request.body_mut())))
+        });
+        let method = request.method().clone();
+        let error_format = ErrorFormat::for_request(request.headers());
+        let first_read = watch_first_read(&mut request);
+        let stream_hold = account.streams.try_take();
+        let responding = if stream_hold.is_some() {
+            serve_call(request, &server.handle)
+        } else {
+            log::limited!(
+                warn,
+                "refusing a request: its caller's share of max_streams is reached"
+            );
+            ready(error_format.summary_response(Cause::OverBudget))
+        };
+        Self {
+            reply,
+            responding,
+            method,
+            error_format,
+            first_read,
+            tunnel,
+            alpn: server.alpn,
+            account,
+            causes: server.causes.clone(),
+            _stream_hold: stream_hold,
+            _busy: server.activity.begin(),
+        }
+    }
+
+    async fn run(mut self) {
+        let Some(response) = poll_fn(|cx| self.poll_response(cx)).await else {
+            return;
+        };
+        let tunnel = self
+            .tunnel
+            .take()
+            .filter(|_| response.status().is_success());
+        let (mut head, body) = self.encode(response);
+        if tunnel.is_some() {
+            head.headers_mut().remove(CONTENT_LENGTH);
+        }
+        let is_complete = tunnel.is_none() && body.is_end_stream();
+        let stream = match self.reply.send_response(head, is_complete) {
+            Ok(stream) => stream,
+            Err(error) => return tracing::debug!(%error, "a response could not be sent"),
+        };
+        if let Some(tunnel) = tunnel {
+            let (tunnel, received) = *tunnel;
+            Box::pin(tunnel.relay(received, stream, self.account)).await;
+        } else if !is_complete {
+            SendBody::new(stream, body, self.account).await;
+        }
+    }
+
+    /// Waits for the handler's response. Returns `None` if the client cancels the request first.
+    fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Option<Response<Body>>> {
+        if let Poll::Ready(response) = self.responding.poll_unpin(cx) {
+            return Poll::Ready(Some(response));
+        }
+        if let Some(first_read) = &mut self.first_read
+            && let Poll::Ready(outcome) = first_read.poll_unpin(cx)
+        {
+            self.first_read = None;
+            if outcome.is_ok() {
+                let mut interim = Response::new(());
+                *interim.status_mut() = StatusCode::CONTINUE;
+                _ = self.reply.send_informational(interim);
+            }
+        }
+        self.reply.poll_reset(cx).map(|_| None)
+    }
+
+    /// Returns the head and the body to send for the handler's `response`.
+    fn encode(&self, mut response: Response<Body>) -> (Response<()>, Body) {
+        if let Err(error) = check_size("response's headers", response.headers(), &[]) {
+            log::limited!(warn, %error, "a response cannot be sent");
+            response = self
+                .error_format
+                .summary_response(Cause::ResponseHeadersTooLarge);
+        }
+        finish_response(&mut response, &self.causes);
+        let (mut head, body) = response.into_parts();
+        let body = head::encode_response(&mut head, body, &self.method, self.alpn);
+        (Response::from_parts(head, ()), body)
+    }
+}
