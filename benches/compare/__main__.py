@@ -48,6 +48,9 @@ def arguments() -> argparse.Namespace:
         ("--service-ms", not_negative, 5, "how long the application takes to answer in noisy-peer"),
     ):
         parser.add_argument(flag, type=kind, default=default, help=f"{meaning}; default: {default}")
+    parser.add_argument(
+        "--equal-priorities", action="store_true", help="in noisy-peer, do not make the gateway the bottleneck"
+    )
     parser.add_argument("--json", type=writable, metavar="FILE", help="write every sample there")
     parser.add_argument("--chart", type=writable, metavar="FILE", help="write a chart there, as SVG")
     for name in PROGRAMS:
@@ -81,6 +84,7 @@ def main() -> int:
             given.fault_seconds,
             given.noise_seconds,
             given.service_ms,
+            given.equal_priorities,
         )
         certificates.write_all(setting.directory)
         samples, failures = rounds.measure(setting, given.workloads, given.contenders, given.rounds)

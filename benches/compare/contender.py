@@ -28,6 +28,7 @@ class Setting:
     fault_seconds: int
     noise_seconds: int
     service_ms: int
+    has_equal_priorities: bool
 
 
 class Contender(contextlib.ExitStack):

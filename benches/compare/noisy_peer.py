@@ -32,6 +32,11 @@ def method(setting: Setting) -> str:
         if most_urgent_policy() == os.SCHED_RR
         else "This user may not run north's under SCHED_RR, so west can still add some ms to north's p99."
     )
+    gateways_policy = (
+        "They have equal priorities."
+        if setting.has_equal_priorities
+        else "The gateway runs under SCHED_IDLE, which makes it the bottleneck."
+    )
     return f"""Noisy peer: east exports nginx through a sidecar and a gateway to north and west, with default
         settings. nginx waits {setting.service_ms} ms before each answer, which is part of every latency and
         so of the ratio. North sends an open loop of {CALLS_PER_SECOND} GET requests a second, and gives up on
@@ -42,7 +47,8 @@ def method(setting: Setting) -> str:
         connections (flooding), has {STALLED_READERS} callers that read nothing of a huge response (stalling),
         or has {CANCELLING_CALLERS} callers that reset each {SLOW_SECONDS * 1e3:.0f} ms request after
         {CANCEL_AFTER_SECONDS * 1e3:.0f} ms (cancelling). East's gateway, sidecar and nginx share one core.
-        The peers share the other, where west's load and sidecar run under SCHED_IDLE. {norths_policy}
+        {gateways_policy} The peers share the other core, where west's load and sidecar run under SCHED_IDLE.
+        {norths_policy}
         West's sidecar is an ordinary one, which may itself hold back some of the noise: west_at_app_per_s and
         the CPU figures, in percent of east's core, show how much arrived."""
 

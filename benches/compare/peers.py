@@ -5,6 +5,10 @@
     west's load --> sidecar --+
 
 East's gateway, sidecar and nginx have the measured core to themselves. All else runs on the other core.
+
+In a real cluster, a gateway has its own machine. Two cores allow only a stand-in for that: the gateway runs
+under SCHED_IDLE, so it never keeps the other two waiting, and a queue forms only in front of it. With equal
+priorities, Linux makes a call wait for the other two processes' time slices at each of its five hops.
 """
 
 import contextlib
@@ -31,7 +35,8 @@ class East(Meshpact):
         self.register("server", free_port(), [])
         self.sidecar = self.spawn(self.sidecar_command("server"))
         flags = f"gateway --http-addr {HOST}:{self.http_port} --address {HOST}:{free_port()}"
-        self.gateway = self.spawn([self.setting.programs["meshpact"], *flags.split()])
+        policy = os.SCHED_OTHER if self.setting.has_equal_priorities else os.SCHED_IDLE
+        self.gateway = self.spawn([self.setting.programs["meshpact"], *flags.split()], policy=policy)
         # West stands for another team's machines, so it must get only the CPU time that north leaves unused.
         # SCHED_IDLE alone does not ensure that: Linux still lets west delay an ordinary process by some
         # milliseconds now and then, which shows in a p99. It never delays a real-time process.

@@ -1,21 +1,29 @@
-//! The budget for HTTP/2 streams and their buffered data, which all the workloads and proxies of one
-//! mesh share.
+//! The budget for HTTP/2 streams, their buffered data and CPU time, which all the workloads and proxies
+//! of one mesh share.
 
 use std::{hash::Hash, sync::Arc};
 
 use super::{
     limits::Limits,
     quota::{MaxShare, Quota, Share},
+    round_robin::{Backlog, IoPacer, RoundRobin},
 };
 
 /// The part of `max_buffered_bytes` that large flow-control windows may fill.
 const LARGE_WINDOW_DIVISOR: usize = 16;
+/// The memory for copies of request bodies, as a part of `max_buffered_bytes`.
+const REPLAY_DIVISOR: usize = 4;
 
 /// The quotas from which callers' [`Account`]s draw.
 pub(crate) struct Budget {
     streams: Quota,
     buffered_bytes: Quota,
     large_window_bytes: Quota,
+    replay_bytes: Quota,
+    new_requests: RoundRobin,
+    /// Reads and writes take turns apart from new requests. Otherwise a connection's responses would
+    /// wait behind the requests that it has not started yet.
+    connection_io: RoundRobin,
 }
 
 /// One caller's shares of a [`Budget`].
@@ -27,6 +35,10 @@ pub(crate) struct Account {
     /// The part of that data which exceeds the smallest flow-control window. Beyond this share, the
     /// caller's windows shrink.
     pub(crate) large_window_bytes: Share,
+    /// The copies of request bodies that are kept for retries. Beyond this share, none is kept.
+    pub(crate) replay_bytes: Share,
+    /// The caller's requests that have arrived, but wait for their turn to start.
+    pub(crate) new_requests: Backlog,
 }
 
 impl Budget {
@@ -48,6 +60,9 @@ impl Budget {
             streams: Quota::new(usize::MAX, MaxShare::Most),
             buffered_bytes: Quota::new(usize::MAX, MaxShare::Third),
             large_window_bytes: Quota::new(large_window_bytes, MaxShare::Third),
+            replay_bytes: Quota::new(limits.max_buffered_bytes / REPLAY_DIVISOR, MaxShare::Third),
+            new_requests: RoundRobin::default(),
+            connection_io: RoundRobin::default(),
         }
     }
 
@@ -57,6 +72,13 @@ impl Budget {
             streams: self.streams.share(&group, &member),
             buffered_bytes: self.buffered_bytes.share(&group, &member),
             large_window_bytes: self.large_window_bytes.share(&group, &member),
+            replay_bytes: self.replay_bytes.share(&group, &member),
+            new_requests: self.new_requests.backlog(&group, &member),
         })
+    }
+
+    /// Returns the pacer for one connection from `member` in `group`.
+    pub(crate) fn io_pacer(&self, group: impl Hash, member: impl Hash) -> IoPacer {
+        IoPacer::new(self.connection_io.backlog(group, member))
     }
 }

@@ -7,7 +7,7 @@
 //! - [`accept`], [`capacity`], [`prefixed_io`] and [`reset`] deal with listeners and connections,
 //!   within the [`limits`] that the host program (the program that embeds this library) sets.
 //! - [`quota`] shares a limited resource fairly between callers. [`budget`] has the quotas for
-//!   HTTP/2, and [`activity`] tells idle connections from busy ones.
+//!   HTTP/2, [`round_robin`] shares CPU time, and [`activity`] tells idle connections from busy ones.
 //! - [`cause`] lists the reasons for which the mesh makes up an HTTP response.
 //! - [`clock`], [`backoff`] and [`expiry`] deal with time.
 //! - [`error`], [`log`] and [`secret`] provide the error type, rate-limited logging, and a string
@@ -29,6 +29,7 @@ pub(crate) mod log;
 pub(crate) mod prefixed_io;
 pub(crate) mod quota;
 pub(crate) mod reset;
+pub(crate) mod round_robin;
 pub(crate) mod secret;
 pub(crate) mod signal;
 pub(crate) mod watch;

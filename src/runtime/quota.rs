@@ -102,6 +102,16 @@ impl Quota {
 }
 
 impl Share {
+    /// Returns the amount that the member holds.
+    pub(crate) fn used(&self) -> usize {
+        self.0.used.load(Relaxed)
+    }
+
+    /// Returns the amount that the member's whole group holds.
+    pub(crate) fn used_by_group(&self) -> usize {
+        self.0.group_used.load(Relaxed)
+    }
+
     /// Returns whether the member holds more than it may, given how much is free.
     pub(crate) fn is_exceeded(&self) -> bool {
         let Member {
@@ -146,11 +156,14 @@ impl Share {
 }
 
 impl Hold {
-    /// Resizes the hold, unless that would make it grow while its share is exceeded.
-    pub(crate) fn resize_within_share(&mut self, amount: usize) {
-        if amount < self.amount || !self.share.is_exceeded() {
+    /// Resizes the hold, unless that would make it grow while its share is exceeded. Returns whether
+    /// it has been resized.
+    pub(crate) fn resize_within_share(&mut self, amount: usize) -> bool {
+        let is_allowed = amount < self.amount || !self.share.is_exceeded();
+        if is_allowed {
             self.resize(amount);
         }
+        is_allowed
     }
 
     pub(crate) fn resize(&mut self, amount: usize) {

@@ -104,6 +104,14 @@ pub(super) fn check_size(what: &str, fields: &HeaderMap, request_line: &[&str]) 
     Ok(())
 }
 
+/// Returns the size of `fields` as HTTP/2 measures it, which is about the memory that they occupy.
+pub(super) fn decoded_size(fields: &HeaderMap) -> usize {
+    fields
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len() + FIELD_OVERHEAD_BYTES)
+        .sum()
+}
+
 /// Returns an upper bound on the size of `text`, whether it is plain or Huffman-coded. The h2 crate
 /// applies the Huffman code even when the result is longer.
 fn max_encoded_size(text: &[u8]) -> usize {

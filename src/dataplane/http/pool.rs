@@ -124,6 +124,20 @@ impl Pool {
         })
     }
 
+    /// Returns whether no connection, open or being opened, will ever take a request with `version`.
+    /// An HTTP/2 connection that has left the pool may stay open for as long as its last stream.
+    pub(crate) fn is_empty_for(&self, version: HttpVersion) -> bool {
+        if !self.may_use_http2(version) {
+            return self.connections.count() == 0;
+        }
+        self.dial_lock.try_lock().is_ok()
+            && self
+                .http2
+                .load()
+                .iter()
+                .all(|connection| connection.is_closed())
+    }
+
     fn may_use_http2(&self, version: HttpVersion) -> bool {
         match version {
             HttpVersion::Http1 => false,
@@ -204,6 +218,7 @@ impl Pool {
     pub(crate) fn close_all(&self) {
         self.http1.close_all();
         self.http2.store(Arc::default());
+        self.became_free.notify_waiters();
     }
 
     /// Removes the HTTP/2 connections that `keep` rejects. `keep` is called once for each.

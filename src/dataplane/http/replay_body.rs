@@ -13,12 +13,19 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::body::Body;
-use crate::runtime::error::{Error, Result, error};
+use crate::runtime::{
+    error::{Error, Result, error},
+    quota::{Hold, Share},
+};
 
 /// The most bytes that are buffered for one request. A larger streamed body cannot be replayed.
 const MAX_BUFFERED_BYTES: usize = 64 << 10;
 /// The overhead that is counted for each buffered frame, in addition to its data.
 const FRAME_OVERHEAD_BYTES: usize = 64;
+
+/// An extension of a request that came over HTTP/2: its caller's share of the memory for replays.
+#[derive(Clone)]
+pub(crate) struct ReplayShare(pub(super) Share);
 
 /// The body of a request, shared by all attempts to send it.
 #[derive(Clone)]
@@ -39,6 +46,8 @@ pub(crate) struct SharedUpload {
     buffered: Vec<Frame<Bytes>>,
     /// How many more bytes may be buffered, or `None` once the body can no longer be replayed.
     buffer_space: Option<usize>,
+    /// Counts `buffered` against the share of the request's caller, if it has one.
+    hold: Option<Hold>,
     /// The number of the attempt that may read the body. Attempts are numbered from 1.
     attempt: u32,
     /// The waker of the current attempt. It is woken when a retry ends that attempt, so that the
@@ -71,16 +80,18 @@ struct AttemptBody {
 }
 
 impl ReplayBody {
-    pub(crate) fn new(body: Body) -> Self {
-        body.into_bytes().map_or_else(Self::streaming, Self::Full)
+    pub(crate) fn new(body: Body, share: Option<&ReplayShare>) -> Self {
+        body.into_bytes()
+            .map_or_else(|source| Self::streaming(source, share), Self::Full)
     }
 
-    fn streaming(source: Body) -> Self {
+    fn streaming(source: Body, share: Option<&ReplayShare>) -> Self {
         Self::Streamed(Arc::new(Mutex::new(SharedUpload {
             length: source.size_hint().exact(),
             source,
             buffered: Vec::new(),
             buffer_space: Some(MAX_BUFFERED_BYTES),
+            hold: share.map(|share| share.0.hold(0)),
             attempt: 0,
             reader_waker: None,
             is_source_finished: false,
@@ -217,10 +228,18 @@ impl SharedUpload {
         self.buffer_space = self
             .buffer_space
             .filter(|_| self.source_error.is_none())
-            .and_then(|buffer_space| buffer_space.checked_sub(size));
-        match self.buffer_space {
-            Some(_) => self.buffered.extend(frame.map(clone_frame)),
-            None => self.buffered = Vec::new(),
+            .and_then(|buffer_space| buffer_space.checked_sub(size))
+            .filter(|space_left| {
+                let used = MAX_BUFFERED_BYTES - space_left;
+                self.hold
+                    .as_mut()
+                    .is_none_or(|hold| hold.resize_within_share(used))
+            });
+        if self.buffer_space.is_some() {
+            self.buffered.extend(frame.map(detach_frame));
+        } else {
+            self.buffered = Vec::new();
+            self.hold = None;
         }
         Poll::Ready(next)
     }
@@ -287,5 +306,13 @@ fn clone_frame(frame: &Frame<Bytes>) -> Frame<Bytes> {
     match frame.trailers_ref() {
         Some(trailers) => Frame::trailers(trailers.clone()),
         None => Frame::data(frame.data_ref().cloned().unwrap_or_default()),
+    }
+}
+
+/// Copies `frame`. A mere reference would keep the whole buffer alive into which the frame was read.
+fn detach_frame(frame: &Frame<Bytes>) -> Frame<Bytes> {
+    match frame.data_ref() {
+        Some(data) => Frame::data(Bytes::copy_from_slice(data)),
+        None => clone_frame(frame),
     }
 }

@@ -115,10 +115,10 @@ impl AttemptError {
         }
     }
 
-    /// Returns whether the failure counts towards ejecting the endpoint. The failure of a request
-    /// that was never processed does not count.
-    pub(crate) fn counts_against_endpoint(&self) -> bool {
-        self.stage != AttemptStage::Unprocessed
+    /// Returns whether it is certain that the server has not processed the request. Such a failure
+    /// does not count towards ejecting the endpoint.
+    pub(crate) fn is_unprocessed(&self) -> bool {
+        self.stage == AttemptStage::Unprocessed
     }
 }
 
@@ -365,7 +365,7 @@ mod tests {
     fn only_server_failures_count_against_an_endpoint() {
         let counts = |outcome: Outcome| match outcome {
             Ok(response) => is_server_error(&response),
-            Err(error) => error.counts_against_endpoint(),
+            Err(error) => !error.is_unprocessed(),
         };
         assert!(counts(status(500)));
         assert!(counts(grpc_status("14")));

@@ -52,7 +52,12 @@ impl Spelling {
             let [a_letters, b_letters] = [a, b].map(|name| name.iter().map(u8::to_ascii_lowercase));
             a.len().cmp(&b.len()).then_with(|| a_letters.cmp(b_letters))
         };
-        let mut names: Vec<_> = self.0.as_bytes().split(|byte| *byte == b',').collect();
+        let mut names: Vec<_> = self
+            .0
+            .as_bytes()
+            .split(|byte| *byte == b',')
+            .map(safe_spelling)
+            .collect();
         names.sort_unstable_by(|a, b| compare(a, b));
         // The first line is the request line or the status line.
         for line in head.split_mut(|byte| *byte == b'\n').skip(1) {
@@ -63,6 +68,16 @@ impl Spelling {
             }
         }
     }
+}
+
+/// Returns `name`, or the usual spelling of a header that frames a message. A program that overlooked
+/// an odd spelling of such a header would take a body for the next request.
+fn safe_spelling(name: &[u8]) -> &[u8] {
+    let framing: [&[u8]; 2] = [b"Content-Length", b"Transfer-Encoding"];
+    framing
+        .into_iter()
+        .find(|usual| usual.eq_ignore_ascii_case(name))
+        .unwrap_or(name)
 }
 
 /// Returns the length of the header name that starts `line`, or 0 if the line has no colon.
@@ -92,6 +107,17 @@ mod tests {
                 "GET / HTTP/1.1\r\nx-id: 1\r\naccept: x-id\r\nsoapaction: list\r\n\r\n"
             ),
             "GET / HTTP/1.1\r\nX-ID: 1\r\naccept: x-id\r\nSOAPAction: list\r\n\r\n"
+        );
+    }
+
+    #[test]
+    fn a_header_that_frames_the_message_gets_its_usual_spelling() {
+        assert_eq!(
+            respell(
+                &["cOnTeNt-LeNgTh: 1"],
+                "POST / HTTP/1.1\r\ncontent-length: 1\r\n\r\n"
+            ),
+            "POST / HTTP/1.1\r\nContent-Length: 1\r\n\r\n"
         );
     }
 

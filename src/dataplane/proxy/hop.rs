@@ -98,13 +98,22 @@ impl Tunnel {
     }
 }
 
+/// Returns the value of `Content-Length` if it is repeated or has leading zeros, which HTTP/2 servers
+/// may refuse.
+fn untidy_length(headers: &HeaderMap) -> Option<u64> {
+    let mut values = headers.get_all(CONTENT_LENGTH).iter();
+    let first = values.next()?;
+    let is_untidy = values.next().is_some() || matches!(first.as_bytes(), [b'0', _, ..]);
+    is_untidy.then(|| first.to_str().ok()?.parse().ok())?
+}
+
 /// Removes the hop-by-hop headers, and restores the upgrade headers for a WebSocket. Also removes
-/// `Content-Length` if `Transfer-Encoding` overrides it, and any repetition of `Content-Length`.
+/// `Content-Length` if `Transfer-Encoding` overrides it, and otherwise writes it in its plain form.
 fn strip_hop_headers(headers: &mut HeaderMap, is_websocket: bool) {
     if headers.contains_key(TRANSFER_ENCODING) {
         headers.remove(CONTENT_LENGTH);
-    } else if let Some(length) = headers.get_all(CONTENT_LENGTH).iter().nth(1).cloned() {
-        headers.insert(CONTENT_LENGTH, length);
+    } else if let Some(length) = untidy_length(headers) {
+        headers.insert(CONTENT_LENGTH, length.into());
     }
     remove_hop_by_hop(headers);
     if is_websocket {

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{
     call::Call,
-    dial::DialState,
+    dial::{DialPermits, DialState},
     ejection::Ejection,
     endpoint::{Endpoint, Labels},
     outlier::Health,
@@ -43,7 +43,6 @@ pub(crate) struct Backend<P> {
     pub(super) dials: DialState,
     /// The guard that active calls clone, so that its reference count gives their number.
     load: LoadGuard,
-    pub(super) latency: Mutex<PeakEwma>,
 }
 
 /// One caller's connections to an endpoint, and its own judgement of that endpoint.
@@ -51,6 +50,9 @@ pub(crate) struct Backend<P> {
 pub(crate) struct CallerState<P> {
     pub(crate) pool: P,
     pub(super) health: Mutex<Health>,
+    pub(super) peak_ewma: Mutex<PeakEwma>,
+    /// Keeps a burst of this caller's dials from queueing ahead of all the other callers' dials.
+    pub(super) dial_permits: DialPermits,
 }
 
 /// Counts as one active call or open connection until it is dropped.
@@ -67,7 +69,6 @@ impl<P: Default> Backend<P> {
             is_unreachable: false.into(),
             dials: DialState::default(),
             load: LoadGuard::default(),
-            latency: Mutex::default(),
         }
     }
 

@@ -74,10 +74,14 @@ impl CircuitBreaker {
     }
 
     /// Takes a slot for another connection in the pool whose connections `pool` counts. As in Envoy,
-    /// a pool's first connection may exceed the limit. Idle connections to other endpoints could
+    /// a pool's only connection may exceed the limit. Idle connections to other endpoints could
     /// otherwise keep an endpoint from ever being used.
-    pub(crate) fn try_add_connection(&self, pool: &LoadGuard) -> Option<BreakerSlot> {
-        let limit = if pool.count() == 0 {
+    pub(crate) fn try_add_connection(
+        &self,
+        pool: &LoadGuard,
+        is_only_one: bool,
+    ) -> Option<BreakerSlot> {
+        let limit = if is_only_one {
             0
         } else {
             self.limits.max_connections

@@ -16,16 +16,14 @@ use crate::{
     runtime::log,
 };
 
-/// No response that comes within this time counts as slow.
-pub(crate) const MIN_SLOW_LATENCY: Duration = Duration::from_millis(25);
-/// A response is slow if it takes this many times as long as the siblings' responses.
-const SLOW_FACTOR: u32 = 5;
 /// A request that its client cancels counts as failed if it has waited this long, and also
 /// `HUNG_FACTOR` times as long as the endpoint's responses used to take.
 const MIN_HUNG_LATENCY: Duration = Duration::from_millis(500);
 const HUNG_FACTOR: u32 = 10;
 /// The most siblings that an endpoint is compared with.
 const SAMPLED_SIBLINGS: usize = 8;
+/// The most siblings that are looked at to find those.
+const MAX_VISITED_SIBLINGS: usize = 64;
 
 /// One endpoint, as one call sees it.
 pub(crate) struct Candidate<'a, P> {
@@ -70,35 +68,46 @@ impl<P: Default> Candidate<'_, P> {
 
     /// Returns the time after which a response counts as slow, if there is a sibling to compare with.
     pub(crate) fn slow_latency(&self) -> Option<Duration> {
-        Some(MIN_SLOW_LATENCY.max(self.survey_siblings().latency? * SLOW_FACTOR))
+        self.survey_siblings().slow_latency
     }
 
     /// Returns the time after which a cancelled request counts as failed.
     pub(crate) fn hung_latency(&self) -> Duration {
-        let median = self.state.health.lock().median_latency();
+        let median = self.state.health.lock().latency.median();
         MIN_HUNG_LATENCY.max(median.unwrap_or_default() * HUNG_FACTOR)
     }
 
     /// Records how long the endpoint took to begin a successful response.
     pub(crate) fn record_latency(&self, latency: Duration) {
-        self.state.health.lock().record_latency(latency);
+        let path = self.call.path;
+        self.state.health.lock().latency.record(path, latency);
         self.record_connect_latency(latency);
     }
 
     /// Records how long the endpoint took to accept a TCP call. Only `peak_ewma` uses that time.
     pub(crate) fn record_connect_latency(&self, latency: Duration) {
         if self.is_balanced_by_latency() {
-            self.backend.latency.lock().record(latency, Instant::now());
+            self.state.peak_ewma.lock().record(latency, Instant::now());
         }
     }
 
     /// Records how long a request has waited for a failure, or for its client to give up.
     pub(crate) fn record_wasted_time(&self, waited: Duration) {
         if self.is_balanced_by_latency() {
-            self.backend
-                .latency
+            self.state
+                .peak_ewma
                 .lock()
                 .record_at_least(waited, Instant::now());
+        }
+    }
+
+    /// Records that the endpoint has refused a request after `latency`, for example with a 403.
+    pub(crate) fn record_refusal(&self, latency: Duration) {
+        if self.is_balanced_by_latency() {
+            self.state
+                .peak_ewma
+                .lock()
+                .record_refusal(latency, Instant::now());
         }
     }
 
@@ -147,35 +156,38 @@ impl<P: Default> Candidate<'_, P> {
             .iter()
             .chain(before)
             .filter(|other| !Arc::ptr_eq(other, self.backend));
+        let paths = self.state.health.lock().comparable_paths(self.call.path);
+        // Only a limit on the ejected share needs every sibling to be counted.
+        let visits_all = self.target.outlier_rules.max_ejection_percent.is_some();
+        let mut visited = 0;
+        let mut ejected = 0;
         let mut sampled = 0;
         let mut failures = 0;
         let mut requests = 0;
-        let mut latencies = Vec::new();
-        let mut ejected = 0;
+        let mut slow_latencies = Vec::new();
         for sibling in others {
-            // Only a limit on the ejected share needs every sibling to be counted.
-            if sampled >= SAMPLED_SIBLINGS
-                && self.target.outlier_rules.max_ejection_percent.is_none()
-            {
+            if !visits_all && (sampled == SAMPLED_SIBLINGS || visited == MAX_VISITED_SIBLINGS) {
                 break;
             }
+            visited += 1;
             let state = sibling.state_for(self.call);
             let health = state.health.lock();
+            let (recent_failures, recent_requests) = health.recent_failures();
             if sibling.is_unreachable() || health.is_ejected_for(self.call.path) {
                 ejected += 1;
-                continue;
+            } else if recent_requests > 0 {
+                // A sibling without requests, such as one in another zone, has not proved healthy.
+                sampled += 1;
+                failures += recent_failures;
+                requests += recent_requests;
+                slow_latencies.extend(health.latency.slow_latency(&paths));
             }
-            let (recent_failures, recent_requests) = health.recent_failures();
-            sampled += 1;
-            failures += recent_failures;
-            requests += recent_requests;
-            latencies.extend(health.median_latency());
         }
-        latencies.sort_unstable();
+        slow_latencies.sort_unstable();
         Siblings {
-            failure_rate: (sampled > 0).then(|| f64::from(failures) / f64::from(requests.max(1))),
-            latency: latencies.get(latencies.len() / 2).copied(),
-            ejected_percent: (ejected * 100 / self.destination.len()) as u32,
+            failure_rate: (sampled > 0).then(|| f64::from(failures) / f64::from(requests)),
+            slow_latency: slow_latencies.get(slow_latencies.len() / 2).copied(),
+            ejected_percent: (ejected * 100 / (visited + 1)) as u32,
         }
     }
 }

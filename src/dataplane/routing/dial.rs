@@ -33,9 +33,13 @@ const BURST_DIALS: usize = 16;
 /// Once an abandoned dial has run for this long, calls avoid its endpoint until the dial ends.
 const OVERDUE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// The permits for concurrent dials.
+pub(super) struct DialPermits(Semaphore);
+
 /// The dials to one endpoint that are in progress.
+#[derive(Default)]
 pub(super) struct DialState {
-    turns: Semaphore,
+    permits: DialPermits,
     /// Whether a dial is still running in the background after its caller gave up.
     has_abandoned_dial: AtomicBool,
     /// Whether the abandoned dial has taken so long that new calls should avoid this endpoint.
@@ -52,13 +56,9 @@ struct DialGuard<'a, P: Send + Sync + 'static, T: 'static> {
     pending_dial: Option<BoxFuture<'static, Result<T>>>,
 }
 
-impl Default for DialState {
+impl Default for DialPermits {
     fn default() -> Self {
-        Self {
-            turns: Semaphore::new(MAX_CONCURRENT_DIALS),
-            has_abandoned_dial: false.into(),
-            is_overdue: false.into(),
-        }
+        Self(Semaphore::new(MAX_CONCURRENT_DIALS))
     }
 }
 
@@ -68,17 +68,19 @@ impl DialState {
     }
 }
 
-impl<P: Send + Sync + 'static> Backend<P> {
-    /// Waits for a turn, and then awaits `dial`, which must have its own timeout. A dial that fails
+impl<P: Default + Send + Sync + 'static> Backend<P> {
+    /// Waits for a permit, and then awaits `dial`, which must have its own timeout. A dial that fails
     /// ejects the endpoint. It does so even if the returned future has been dropped by then.
-    pub(crate) async fn dial_in_turn<T: 'static>(
+    pub(crate) async fn dial_paced<T: 'static>(
         self: &Arc<Self>,
         dial: BoxFuture<'static, Result<T>>,
         call: &Call<'_>,
         lifecycle: &Lifecycle,
     ) -> Result<T> {
-        let has_to_wait = self.dials.turns.available_permits() == 0;
-        let _turn = self.dials.turns.acquire().await;
+        let has_to_wait = self.dials.permits.0.available_permits() == 0;
+        let caller_state = self.state_for(call);
+        let _callers_permit = caller_state.dial_permits.0.acquire().await;
+        let _permit = self.dials.permits.0.acquire().await;
         // Each waiting call would otherwise sit out a connect timeout of its own.
         if has_to_wait && self.is_unreachable() {
             let address = self.endpoint.address();
@@ -102,7 +104,7 @@ impl<P: Send + Sync + 'static> Backend<P> {
 
     /// Returns whether so many dials are in progress that the endpoint may be overwhelmed.
     pub(crate) fn is_in_burst(&self) -> bool {
-        self.dials.turns.available_permits() <= MAX_CONCURRENT_DIALS - BURST_DIALS
+        self.dials.permits.0.available_permits() <= MAX_CONCURRENT_DIALS - BURST_DIALS
     }
 }
 

@@ -37,6 +37,7 @@ pub(crate) mod endpoint;
 pub(crate) mod hash_key;
 mod hash_table;
 pub(crate) mod inputs;
+pub(crate) mod latency_profile;
 pub(crate) mod outlier;
 mod path_scope;
 mod peak_ewma;

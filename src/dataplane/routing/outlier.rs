@@ -16,6 +16,7 @@ use tokio::time::Instant;
 
 use super::{
     ejection::Ejection,
+    latency_profile::LatencyProfile,
     path_scope::{PathScope, significant_part},
 };
 use crate::model::config::defaults::circuit_breaking::PassiveHealthCheck;
@@ -27,8 +28,9 @@ const WINDOW: u32 = u32::BITS;
 const PROBATION_SUCCESSES: u32 = 16;
 /// The number of recent failures whose paths are remembered.
 const REMEMBERED_PATHS: usize = 8;
-/// The factor by which each response moves the estimate of the median latency.
-const MEDIAN_STEP: f64 = 1.1;
+/// No endpoint is ejected for slowness once this percentage of its destination is ejected. A slow
+/// endpoint still serves, and the rest would only become slower under its load.
+const MAX_EJECTED_PERCENT_FOR_SLOWNESS: u32 = 33;
 
 /// What one request says about its endpoint.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,8 +56,8 @@ pub(super) struct Report<'a> {
 pub(super) struct Siblings {
     /// The share of their recent requests that failed or were slow, or `None` if no sibling is in use.
     pub(super) failure_rate: Option<f64>,
-    /// The median latency of a typical sibling, if any has had a response.
-    pub(super) latency: Option<Duration>,
+    /// The time after which a typical sibling would call a response slow, if any has had a response.
+    pub(super) slow_latency: Option<Duration>,
     /// The percentage of the destination's endpoints that is ejected already.
     pub(super) ejected_percent: u32,
 }
@@ -76,7 +78,7 @@ pub(super) struct Health {
     consecutive_failures: u32,
     /// The paths of the latest set bits, the newest first.
     failed_paths: VecDeque<Vec<u8>>,
-    median_latency: Option<Duration>,
+    pub(super) latency: LatencyProfile,
     ejection: Ejection,
     /// The paths that the ejection covers. They are kept until the probation is over.
     scope: PathScope,
@@ -108,20 +110,14 @@ impl Health {
         (self.recent.count_ones(), self.recent_count)
     }
 
-    pub(super) fn median_latency(&self) -> Option<Duration> {
-        self.median_latency
-    }
-
-    /// Moves the estimate one step towards `latency`. Unlike an average, such an estimate is not
-    /// thrown off by a few long polls.
-    pub(super) fn record_latency(&mut self, latency: Duration) {
-        self.median_latency = Some(match self.median_latency {
-            Some(median) if latency > median => {
-                latency.min(median.mul_f64(MEDIAN_STEP) + Duration::from_micros(10))
-            }
-            Some(median) => latency.max(median.div_f64(MEDIAN_STEP)),
-            None => latency,
-        });
+    /// Returns the paths on which the siblings' latency is the standard for a request for `path`. A
+    /// trial stands for the whole ejection, since no sibling may have seen its exact path.
+    pub(super) fn comparable_paths(&self, path: &str) -> PathScope {
+        if self.is_ejected_for(path) {
+            self.scope.clone()
+        } else {
+            PathScope::only(path)
+        }
     }
 
     /// Records one outcome. `siblings` matters only for a failure or a slow response.
@@ -182,7 +178,11 @@ impl Health {
             self.consecutive_failures = self.consecutive_failures.saturating_add(1);
         }
         let evidence = self.failures_that_eject(siblings, rules)?;
-        if siblings.ejected_percent >= rules.max_ejection_percent.unwrap_or(100) {
+        let mut max_percent = rules.max_ejection_percent.unwrap_or(100);
+        if report.outcome == Outcome::Slow {
+            max_percent = max_percent.min(MAX_EJECTED_PERCENT_FOR_SLOWNESS);
+        }
+        if siblings.ejected_percent >= max_percent {
             return None;
         }
         let paths = std::mem::take(&mut self.failed_paths);
@@ -324,11 +324,10 @@ mod tests {
     }
 
     #[test]
-    fn the_median_ignores_a_few_long_polls() {
-        let mut health = Health::default();
-        for millis in [10, 10, 30_000, 10].repeat(50) {
-            health.record_latency(Duration::from_millis(millis));
-        }
-        assert!(health.median_latency().unwrap() < Duration::from_millis(12));
+    fn slowness_ejects_at_most_a_third_of_a_destination() {
+        let mut scenario = Scenario::with_sibling_failure_rate(Some(0.0));
+        scenario.siblings.ejected_percent = 33;
+        assert_eq!(scenario.offer(100, "/", &[Slow]), 100);
+        assert_eq!(scenario.offer(100, "/", &[Failure]), 1);
     }
 }

@@ -9,7 +9,7 @@ const MAX_PATHS: usize = 4;
 const MAX_PATH_BYTES: usize = 256;
 
 /// A set of paths, generalised from the paths on which requests have failed.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) enum PathScope {
     Exact(Vec<Vec<u8>>),
     /// Every path that starts with these whole segments.
@@ -28,6 +28,10 @@ pub(super) fn significant_part(path: &str) -> &[u8] {
 }
 
 impl PathScope {
+    pub(super) fn only(path: &str) -> Self {
+        Self::Exact(vec![significant_part(path).to_vec()])
+    }
+
     pub(super) fn covers(&self, path: &[u8]) -> bool {
         match self {
             Self::Exact(paths) => paths.iter().any(|listed| listed == path),

@@ -79,7 +79,7 @@ impl<P: Default> RouteTarget<P> {
             destination: &tier.destination,
         };
         for tier in &self.tiers {
-            let mut backends = tier.in_order(self.split.balancing, call.hash_key);
+            let mut backends = tier.in_order(self.split.balancing, call);
             let limit = tried.len() + MAX_ATTEMPTS_PER_TIER;
             while tried.len() < limit
                 && let Some(backend) = backends.next()

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::{
     backend::Backend,
     balancer::Balancer,
+    call::Call,
     hash_table::{Algorithm, HashTable, Member, TableSpec},
 };
 use crate::{
@@ -113,10 +114,14 @@ impl<P> Tier<P> {
     pub(super) fn in_order(
         &self,
         balancing: Balancing,
-        hash_key: Option<u64>,
-    ) -> impl Iterator<Item = &Arc<Backend<P>>> {
+        call: &Call<'_>,
+    ) -> impl Iterator<Item = &Arc<Backend<P>>>
+    where
+        P: Default,
+    {
         let balancer = &self.balancer;
-        let mut ranking = hash_key
+        let mut ranking = call
+            .hash_key
             .zip(self.hash_table.as_deref())
             .map(|(key, table)| table.ranking(key));
         let mut picks = 0..MAX_ATTEMPTS_PER_TIER;
@@ -131,14 +136,17 @@ impl<P> Tier<P> {
                 Balancing::LeastRequest(choices) => (0..choices)
                     .filter_map(|_| balancer.random())
                     .min_by_key(|backend| backend.load().count()),
-                Balancing::PeakEwma => self.cheaper_of_two(),
+                Balancing::PeakEwma => self.cheaper_of_two(call),
             }
         };
         std::iter::from_fn(choose).chain(balancer.items())
     }
 
     /// Draws two different backends, and returns the one that should serve a call sooner.
-    fn cheaper_of_two(&self) -> Option<&Arc<Backend<P>>> {
+    fn cheaper_of_two(&self, call: &Call<'_>) -> Option<&Arc<Backend<P>>>
+    where
+        P: Default,
+    {
         let backends = self.backends();
         let count = backends.len();
         if count < 2 {
@@ -148,7 +156,8 @@ impl<P> Tier<P> {
         let second = (first + fastrand::usize(1..count)) % count;
         let now = Instant::now();
         let cost = |backend: &Backend<P>| {
-            let latency = backend.latency.lock().cost(backend.load().count(), now);
+            let state = backend.state_for(call);
+            let latency = state.peak_ewma.lock().cost(backend.load().count(), now);
             latency / f64::from(backend.endpoint.weight().max(1))
         };
         let pair = [&backends[first], &backends[second]];

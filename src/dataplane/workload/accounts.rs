@@ -1,4 +1,5 @@
-//! Decides which account of the mesh's budget pays for a workload's HTTP/2 streams and buffers.
+//! Decides which account of the mesh's budget pays for a workload's HTTP/2 streams, buffers and
+//! CPU time.
 
 use std::sync::Arc;
 
@@ -8,7 +9,10 @@ use super::{Workload, caller::Caller, xfcc::parse_caller_id};
 use crate::{
     dataplane::http::{server::AccountLookup, xfcc::FORWARDED_CLIENT_CERT},
     model::ServiceKey,
-    runtime::budget::Account,
+    runtime::{
+        budget::Account,
+        round_robin::{IoPacer, RoundRobin},
+    },
 };
 
 impl Workload {
@@ -20,6 +24,16 @@ impl Workload {
     /// Returns the account of this workload's own calls to `upstream`.
     pub(super) fn own_account(&self, upstream: &ServiceKey) -> Arc<Account> {
         self.0.mesh.own_budget().account(&self.0.service, upstream)
+    }
+
+    /// Returns the pacer for the reads and writes of a connection from `caller`.
+    pub(super) fn io_pacer(&self, caller: &Caller) -> IoPacer {
+        // Each of a gateway's connections acts for another caller, so none waits for the others.
+        if caller.is_gateway() {
+            return IoPacer::new(RoundRobin::default().backlog((), ()));
+        }
+        let key = caller.key();
+        self.0.mesh.caller_budget().io_pacer(key.scope(), key)
     }
 
     /// Returns the accounts for the requests on a connection from `caller`. A gateway's requests are

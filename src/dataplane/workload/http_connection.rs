@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// The end of a request's wait under `MaxConnections`.
-enum Turn {
+enum Grant {
     Reuse(PooledConnection),
     Open(BreakerSlot),
 }
@@ -69,10 +69,11 @@ impl OutboundRequest<'_> {
         let limits = self.workload.limits();
         let pool = &candidate.state.pool;
         let _pending = breaker.admit(Resource::PendingRequests, candidate.call)?;
-        let turn = tokio::time::timeout(limits.response_timeout, self.wait_for_turn(pool, version));
-        let slot = match turn.await {
-            Ok(Turn::Reuse(connection)) => return Ok(connection),
-            Ok(Turn::Open(slot)) => slot,
+        let grant =
+            tokio::time::timeout(limits.response_timeout, self.wait_in_queue(pool, version));
+        let slot = match grant.await {
+            Ok(Grant::Reuse(connection)) => return Ok(connection),
+            Ok(Grant::Open(slot)) => slot,
             Err(_) => return Err(breaker.overflow(Resource::Connections, candidate.call)),
         };
         let timeout = self
@@ -86,7 +87,7 @@ impl OutboundRequest<'_> {
     }
 
     /// Waits, in order of arrival, until a connection is free or another one may be opened.
-    async fn wait_for_turn(&self, pool: &Pool, version: HttpVersion) -> Turn {
+    async fn wait_in_queue(&self, pool: &Pool, version: HttpVersion) -> Grant {
         let breaker = &self.route_target.breaker;
         let _first_in_queue = pool.queue.lock().await;
         loop {
@@ -94,10 +95,12 @@ impl OutboundRequest<'_> {
             let became_free = pin!(pool.became_free.notified());
             let closed = pin!(breaker.connection_closed().notified());
             if let Some(connection) = pool.reuse(version) {
-                return Turn::Reuse(connection);
+                return Grant::Reuse(connection);
             }
-            if let Some(slot) = breaker.try_add_connection(&pool.connections) {
-                return Turn::Open(slot);
+            if let Some(slot) =
+                breaker.try_add_connection(&pool.connections, pool.is_empty_for(version))
+            {
+                return Grant::Open(slot);
             }
             // Any unused connection has the wrong HTTP version, and only takes up a slot.
             pool.close_unused();

@@ -16,10 +16,7 @@ use crate::{
             replay_body::ReplayBody,
             retry::{AttemptError, is_server_error},
         },
-        routing::{
-            candidate::{Candidate, MIN_SLOW_LATENCY},
-            outlier::Outcome,
-        },
+        routing::{candidate::Candidate, latency_profile::MIN_SLOW_LATENCY, outlier::Outcome},
     },
     policy::error_format::GRPC_STATUS,
 };
@@ -74,8 +71,8 @@ impl<'a> AttemptObserver<'a> {
         self.has_result = true;
         let response = match outcome {
             Ok(response) => response,
-            Err(failure) if failure.counts_against_endpoint() => return self.record_failure(),
-            Err(_) => return,
+            Err(failure) if failure.is_unprocessed() => return,
+            Err(_) => return self.record_failure(),
         };
         self.candidate.backend.mark_reachable();
         if is_server_error(response) {
@@ -88,8 +85,10 @@ impl<'a> AttemptObserver<'a> {
                 .headers()
                 .get(GRPC_STATUS)
                 .is_some_and(|status| status != "0");
-        if let Some(latency) = self.waited(now).filter(|_| !is_refusal) {
-            self.candidate.record_latency(latency);
+        match self.waited(now) {
+            Some(latency) if is_refusal => self.candidate.record_refusal(latency),
+            Some(latency) => self.candidate.record_latency(latency),
+            None => {}
         }
         let outcome = if self.was_slow {
             Outcome::LateSuccess

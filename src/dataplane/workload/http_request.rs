@@ -97,7 +97,7 @@ impl<'a> OutboundRequest<'a> {
             Some(deadline) => deadline.limit_body(body),
             None => body,
         };
-        let replay_body = ReplayBody::new(body);
+        let replay_body = ReplayBody::new(body, head.extensions.get());
         let mut deadlines = Deadlines::new(self.route_target, &replay_body);
         if expects_continue(&head.headers) {
             deadlines.allow_for_continue();
@@ -109,6 +109,7 @@ impl<'a> OutboundRequest<'a> {
         // Automatic retries, which have no delay, are not charged to the budget.
         let is_affordable = |delay: &Duration| delay.is_zero() || breaker.try_spend_retry(&call);
         let mut previous_backend = None;
+        let mut may_be_delivered = false;
         loop {
             let attempt = |candidate| self.attempt(candidate, head, &replay_body, &deadlines);
             let result = self
@@ -123,6 +124,7 @@ impl<'a> OutboundRequest<'a> {
                 Ok((AttemptOutcome::Final(error), _)) => return Err(error.context(service).into()),
                 Ok((AttemptOutcome::Sent(outcome, load), backend)) => {
                     previous_backend = Some(backend);
+                    may_be_delivered |= !outcome.as_ref().is_err_and(AttemptError::is_unprocessed);
                     let delay = replay_body
                         .can_replay()
                         .then(|| retries.delay_after(&outcome))
@@ -160,7 +162,9 @@ impl<'a> OutboundRequest<'a> {
                     let delay = retries.delay_after_connect_failure().filter(is_affordable);
                     delay.ok_or(ForwardError {
                         error,
-                        not_delivered: Some(NotDelivered),
+                        // The caller would otherwise take a request that has crashed this
+                        // application to every other instance.
+                        not_delivered: (!may_be_delivered).then_some(NotDelivered),
                     })?
                 }
             };

@@ -331,6 +331,7 @@ impl Workload {
         let mut io = RevocableStream::new(tls, permit);
         io.work_guard = Some(self.work_guard());
         io.recorder = recorder;
+        io.pacer = Some(self.io_pacer(&caller));
         _ = caller.close_handle().set(io.close_handle());
         if let Some(extra_permit) = extra_permit {
             io.close_handle().close_on_revocation(&extra_permit);

@@ -366,7 +366,7 @@ impl Workload {
             outcome.map_err(|error| error.caused_by(Cause::ConnectFailed))
         });
         let mut stream = backend
-            .dial_in_turn(dial, candidate.call, self.lifecycle())
+            .dial_paced(dial, candidate.call, self.lifecycle())
             .await?;
         stream.io.recorder = self.outbound_connection_recorder(backend.endpoint.service.as_deref());
         Ok(stream)

@@ -28,6 +28,7 @@ use crate::{
         error::{Error, ErrorKind, error},
         log,
         reset::Reset,
+        round_robin::IoPacer,
         watch::Permit,
     },
     tls::chain_cache::VerifiedChain,
@@ -80,6 +81,8 @@ pub(crate) struct RevocableStream {
     has_written: bool,
     pub(super) work_guard: Option<WorkGuard>,
     pub(super) recorder: Option<ConnectionRecorder>,
+    /// Keeps the caller of an inbound stream to its share of the CPU time.
+    pub(super) pacer: Option<IoPacer>,
 }
 
 struct StreamState {
@@ -215,6 +218,7 @@ impl RevocableStream {
             has_written: false,
             work_guard: None,
             recorder: None,
+            pacer: None,
         };
         this.close_handle().close_on_revocation(&permit);
         this
@@ -225,13 +229,16 @@ impl RevocableStream {
     }
 
     fn poll_read(&mut self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_turn(cx));
         let filled_before = buf.filled().len();
         ready!(self.poll(
             cx,
             |state| &mut state.read_waker,
             |tls, cx| tls.poll_read(cx, buf)
         ))?;
-        match (&mut self.recorder, buf.filled().len() - filled_before) {
+        let read = buf.filled().len() - filled_before;
+        self.record_work(read);
+        match (&mut self.recorder, read) {
             (Some(recorder), 0) if buf.remaining() > 0 => recorder.record_end_of_reading(),
             (Some(recorder), read) => recorder.record_read(read),
             (None, _) => {}
@@ -244,16 +251,30 @@ impl RevocableStream {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        ready!(self.poll_turn(cx));
         let written = ready!(self.poll(
             cx,
             |state| &mut state.write_waker,
             |tls, cx| tls.poll_write_vectored(cx, bufs)
         ))?;
         self.has_written |= written > 0;
+        self.record_work(written);
         if let Some(recorder) = &mut self.recorder {
             recorder.record_written(written);
         }
         Poll::Ready(Ok(written))
+    }
+
+    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.pacer
+            .as_mut()
+            .map_or(Poll::Ready(()), |pacer| pacer.poll_ready(cx))
+    }
+
+    fn record_work(&mut self, bytes: usize) {
+        if let Some(pacer) = &mut self.pacer {
+            pacer.record(bytes);
+        }
     }
 
     /// Runs `operation` on the TLS stream. If it is pending, stores the task's waker in the field

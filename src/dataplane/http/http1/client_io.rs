@@ -9,9 +9,12 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
-use super::rewrite::{self, Rewrite};
+use super::{
+    MAX_READ_BYTES,
+    rewrite::{self, Rewrite},
+};
 use crate::dataplane::http::spelling::{Spelling, SpellingCollector};
 
 /// The state that a connection shares with the request that is using it.
@@ -116,7 +119,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for ClientIo<T> {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let start = buf.filled().len();
-        ready!(Pin::new(&mut self.io).poll_read(cx, buf))?;
+        ready!(Pin::new(&mut (&mut self.io).take(MAX_READ_BYTES)).poll_read(cx, buf))?;
         self.spellings.lock().read(&buf.filled()[start..]);
         Poll::Ready(Ok(()))
     }

@@ -25,3 +25,7 @@ mod trailers;
 /// The size limit of hyper's read buffer and of its write queue. It bounds what a stalled message
 /// costs, and leaves room for the largest head that the mesh forwards.
 pub(super) const MAX_BUFFER_BYTES: usize = 80 << 10;
+
+/// The most bytes that hyper gets from one read. A stalled body holds about three of hyper's read
+/// buffers, which hyper doubles in size whenever a read fills one. This keeps them at 32 KiB.
+const MAX_READ_BYTES: u64 = (32 << 10) - 64;

@@ -15,9 +15,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 use super::{
+    MAX_READ_BYTES,
     framing::FramingGuard,
     half_close::HalfClose,
     rewrite::{self, Rewrite},
@@ -173,7 +174,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> AsyncRead for ServerIo<T> {
         let this = self.get_mut();
         let room = buf.remaining();
         if this.half_close.is_none() {
-            ready!(Pin::new(&mut this.io).poll_read(cx, buf))?;
+            ready!(Pin::new(&mut (&mut this.io).take(MAX_READ_BYTES)).poll_read(cx, buf))?;
         }
         if room > 0 && buf.remaining() == room {
             return this.poll_end_of_file(cx).map(Ok);

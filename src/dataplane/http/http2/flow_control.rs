@@ -26,13 +26,13 @@ use tokio::{
     time::Instant,
 };
 
-use super::recv_body::{Backlog, Receivers};
+use super::recv_body::{Receivers, UnreadSummary};
 use crate::runtime::{budget::Account, delegate_writes};
 
 /// The window of each stream of a caller that has used up its budget.
 pub(super) const MIN_WINDOW: u32 = 64 << 10;
 const MAX_WINDOW: u32 = 1 << 20;
-/// When windows have to shrink, the streams with unread data divide this much between them.
+/// Once windows have had to shrink, the streams with unread data divide this much between them.
 const SHRUNK_WINDOWS_TOTAL: usize = 4 << 20;
 /// The least time between a change of the windows and their next increase. Some servers close a
 /// connection that sends settings too often.
@@ -90,9 +90,9 @@ impl FlowControl {
         let bytes = self.bytes_in_turn.load(Relaxed);
         let has_read = std::mem::replace(&mut self.bytes_seen, bytes) != bytes;
         if bytes >= TURN_BYTES {
-            let backlog = self.receivers.set_aside_unread_data();
+            let summary = self.receivers.set_aside_unread_data();
             let may_grow = self.window_changed_at.elapsed() >= GROWTH_INTERVAL;
-            let window = next_window(self.window, &backlog, may_grow);
+            let window = next_window(self.window, &summary, may_grow);
             if window != self.window && set_window(window).is_ok() {
                 self.window = window;
                 self.window_changed_at = Instant::now();
@@ -105,11 +105,12 @@ impl FlowControl {
     }
 }
 
-fn next_window(current: u32, backlog: &Backlog, may_grow: bool) -> u32 {
-    let window = if backlog.is_over_budget {
-        (current / 2).min((SHRUNK_WINDOWS_TOTAL / backlog.streams.max(1)) as u32)
+fn next_window(current: u32, summary: &UnreadSummary, may_grow: bool) -> u32 {
+    let affordable = (SHRUNK_WINDOWS_TOTAL / summary.streams.max(1)) as u32;
+    let window = if summary.is_over_budget {
+        (current / 2).min(affordable)
     } else if may_grow {
-        current * 2
+        (current * 2).min(affordable).max(current)
     } else {
         current
     };
@@ -142,8 +143,8 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for TurnLimitedIo<T> {
 mod tests {
     use super::*;
 
-    fn backlog(streams: usize, is_over_budget: bool) -> Backlog {
-        Backlog {
+    fn summary(streams: usize, is_over_budget: bool) -> UnreadSummary {
+        UnreadSummary {
             streams,
             is_over_budget,
         }
@@ -151,7 +152,7 @@ mod tests {
 
     #[test]
     fn windows_shrink_further_the_more_streams_have_unread_data() {
-        let shrunk = |streams| next_window(MAX_WINDOW, &backlog(streams, true), true);
+        let shrunk = |streams| next_window(MAX_WINDOW, &summary(streams, true), true);
         assert_eq!(
             [0, 1, 16, 100].map(shrunk),
             [512 << 10, 512 << 10, 256 << 10, MIN_WINDOW]
@@ -161,17 +162,21 @@ mod tests {
     #[test]
     fn windows_grow_again_only_in_steps_and_within_the_budget() {
         assert_eq!(
-            next_window(MIN_WINDOW, &backlog(9, false), false),
+            next_window(MIN_WINDOW, &summary(9, false), false),
             MIN_WINDOW
         );
         assert_eq!(
-            next_window(MIN_WINDOW, &backlog(9, false), true),
+            next_window(MIN_WINDOW, &summary(9, false), true),
             2 * MIN_WINDOW
         );
         assert_eq!(
-            next_window(MAX_WINDOW, &backlog(9, false), true),
+            next_window(MAX_WINDOW, &summary(9, false), true),
             MAX_WINDOW
         );
-        assert_eq!(next_window(MIN_WINDOW, &backlog(9, true), true), MIN_WINDOW);
+        assert_eq!(
+            next_window(MIN_WINDOW, &summary(100, false), true),
+            MIN_WINDOW
+        );
+        assert_eq!(next_window(MIN_WINDOW, &summary(9, true), true), MIN_WINDOW);
     }
 }

@@ -39,7 +39,7 @@ pub(crate) struct RecvBody {
 pub(super) struct Receivers(Mutex<Vec<Weak<Mutex<Receiver>>>>);
 
 /// What a connection's streams have left unread.
-pub(super) struct Backlog {
+pub(super) struct UnreadSummary {
     /// The number of streams that have unread data.
     pub(super) streams: usize,
     /// Whether the caller of any stream can no longer afford large windows.
@@ -96,8 +96,8 @@ impl Receivers {
     }
 
     /// Moves every stream's unread data out of h2, and counts it against the budgets.
-    pub(super) fn set_aside_unread_data(&self) -> Backlog {
-        let mut backlog = Backlog {
+    pub(super) fn set_aside_unread_data(&self) -> UnreadSummary {
+        let mut summary = UnreadSummary {
             streams: 0,
             is_over_budget: false,
         };
@@ -107,11 +107,11 @@ impl Receivers {
             };
             let mut receiver = receiver.lock();
             receiver.set_aside_unread_data();
-            backlog.streams += usize::from(receiver.unread_length() > 0);
-            backlog.is_over_budget |= receiver.account.large_window_bytes.is_exceeded();
+            summary.streams += usize::from(receiver.unread_length() > 0);
+            summary.is_over_budget |= receiver.account.large_window_bytes.is_exceeded();
             true
         });
-        backlog
+        summary
     }
 }
 

@@ -28,8 +28,9 @@ use crate::{
         alpn::Alpn,
         body::Body,
         expect::watch_first_read,
-        fields::check_size,
+        fields::{check_size, decoded_size},
         grpc::serve_call,
+        replay_body::ReplayShare,
         server::{RecentUse, ResponseFuture, Server, finish_response},
         transport::Transport,
     },
@@ -42,6 +43,7 @@ use crate::{
         log,
         quota::Hold,
         ready,
+        round_robin::{Turn, WorkMeter},
     },
 };
 
@@ -52,11 +54,16 @@ const MAX_STREAMS: u32 = 8192;
 /// asked to use a new connection, which disturbs no request in progress. A client that goes on to twice
 /// that number is flooding the server ("rapid reset"), and loses its connection.
 const MAX_EARLY_RESETS: usize = 5000;
+/// The size up to which a request's headers are covered by `max_streams`. Larger headers count as
+/// buffered data until the response begins.
+const ORDINARY_HEAD_BYTES: usize = 4 << 10;
 
 /// One request that is being served.
 struct ServedStream {
     reply: SendResponse<Chunk>,
     responding: ResponseFuture,
+    /// The wait before `responding` is first polled.
+    turn: Turn,
     method: Method,
     error_format: ErrorFormat,
     /// Reports the first read of the request's body, if the client is waiting for `100 Continue`.
@@ -67,6 +74,7 @@ struct ServedStream {
     account: Arc<Account>,
     causes: Arc<CauseCounts>,
     _stream_hold: Option<Hold>,
+    head_hold: Option<Hold>,
     _busy: Busy,
 }
 
@@ -104,6 +112,7 @@ pub(crate) async fn serve(
     let mut closing = pin!(closing.fuse());
     let mut tunnels = 0;
     let mut early_resets = 0;
+    let mut work = WorkMeter::default();
     loop {
         let accepted = poll_fn(|cx| {
             if closing.poll_unpin(cx).is_ready() {
@@ -145,8 +154,9 @@ pub(crate) async fn serve(
                 connection.graceful_shutdown();
             }
         }
-        let stream =
+        let mut stream =
             ServedStream::start(&mut server, &flow_control.receivers, request, reply, tunnel);
+        stream.turn = work.start_request(&stream.account.new_requests);
         tokio::spawn(stream.run());
     }
 }
@@ -164,6 +174,13 @@ impl ServedStream {
         head::decode(&mut head.headers, &mut head.extensions, server.alpn);
         let account = (server.account_of)(Some(&head.headers));
         let body = receivers.body(stream, head::stated_length(&head.headers), &account, None);
+        if !body.is_end_stream() {
+            head.extensions
+                .insert(ReplayShare(account.replay_bytes.clone()));
+        }
+        let head_size = decoded_size(&head.headers);
+        let head_hold =
+            (head_size > ORDINARY_HEAD_BYTES).then(|| account.buffered_bytes.hold(head_size));
         let mut request = Request::from_parts(head, body);
         let tunnel = tunnel.map(|(tunnel, upgrade)| {
             request.extensions_mut().insert(upgrade);
@@ -173,18 +190,27 @@ impl ServedStream {
         let error_format = ErrorFormat::for_request(request.headers());
         let first_read = watch_first_read(&mut request);
         let stream_hold = account.streams.try_take();
-        let responding = if stream_hold.is_some() {
-            serve_call(request, &server.handle)
+        let exceeded_limit = if stream_hold.is_none() {
+            Some("max_streams")
         } else {
-            log::limited!(
-                warn,
-                "refusing a request: its caller's share of max_streams is reached"
-            );
-            ready(error_format.summary_response(Cause::OverBudget))
+            (head_hold.is_some() && account.buffered_bytes.is_exceeded())
+                .then_some("max_buffered_bytes")
+        };
+        let responding = match exceeded_limit {
+            None => serve_call(request, &server.handle),
+            Some(limit) => {
+                log::limited!(
+                    warn,
+                    limit,
+                    "refusing a request: its caller has used up its share"
+                );
+                ready(error_format.summary_response(Cause::OverBudget))
+            }
         };
         Self {
             reply,
             responding,
+            turn: Turn::default(),
             method,
             error_format,
             first_read,
@@ -193,6 +219,7 @@ impl ServedStream {
             account,
             causes: server.causes.clone(),
             _stream_hold: stream_hold,
+            head_hold,
             _busy: server.activity.begin(),
         }
     }
@@ -201,6 +228,7 @@ impl ServedStream {
         let Some(response) = poll_fn(|cx| self.poll_response(cx)).await else {
             return;
         };
+        self.head_hold = None;
         let tunnel = self
             .tunnel
             .take()
@@ -224,7 +252,9 @@ impl ServedStream {
 
     /// Waits for the handler's response. Returns `None` if the client cancels the request first.
     fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Option<Response<Body>>> {
-        if let Poll::Ready(response) = self.responding.poll_unpin(cx) {
+        if self.turn.poll(cx).is_ready()
+            && let Poll::Ready(response) = self.responding.poll_unpin(cx)
+        {
             return Poll::Ready(Some(response));
         }
         if let Some(first_read) = &mut self.first_read

@@ -51,6 +51,7 @@ use crate::{
         limits::Limits,
         log,
         prefixed_io::PrefixedIo,
+        round_robin::{IoPacer, RoundRobin},
         watch::{Permit, Watch},
     },
 };
@@ -76,6 +77,8 @@ pub(super) struct Dispatcher {
     dialer: Dialer,
     /// The connection limit, shared by passed-through and terminated connections.
     capacity: Capacity,
+    /// Shares the CPU time between the callers of passed-through connections.
+    passthrough_io: RoundRobin,
     loop_detector: LoopDetector,
     limits: Limits,
     lifecycle: Lifecycle,
@@ -114,6 +117,7 @@ impl Dispatcher {
             partition: mesh.partition_name().clone(),
             dialer: mesh.dialer().clone(),
             capacity: Capacity::new("gateway", mesh.limits(), &meters.shed),
+            passthrough_io: RoundRobin::default(),
             loop_detector: LoopDetector::new(),
             limits: mesh.limits().clone(),
             lifecycle: lifecycle.clone(),
@@ -237,9 +241,11 @@ impl Dispatcher {
         let loop_guard = loop_guard.inspect_err(
             |error| log::limited!(info, %error, "the gateway closed a connection that loops"),
         )?;
-        // The caller's identity is inside the TLS session, so its address has to stand for it.
-        let peer = authorized_route.route.consumer();
-        let slot = self.capacity.try_acquire_for(peer, source_ip)?;
+        // The caller's identity is inside the TLS session, so its address has to stand for it. Anyone
+        // can name a peer in a ClientHello, so the group is not that of the peer's proven callers.
+        let group = ("unproven", authorized_route.route.consumer());
+        let slot = self.capacity.try_acquire_for(group, source_ip)?;
+        let pacer = IoPacer::new(self.passthrough_io.backlog(group, source_ip));
         let dial_result = Box::pin(self.dial(&authorized_route.route, &hello, source_ip)).await;
         let mut recorder = self.passthrough_recorder(&authorized_route.route);
         if let Some(recorder) = &mut recorder {
@@ -260,6 +266,7 @@ impl Dispatcher {
             upstream: next_hop.socket,
             authorized_route,
             recorder,
+            pacer,
             _slot: slot,
             _loop_guard: loop_guard,
             _load: next_hop.load,

@@ -1,11 +1,11 @@
-//! Wraps the client's socket of a passed-through connection, to count its bytes and to detect when
-//! the connection is only waiting for the client to close.
+//! Wraps the client's socket of a passed-through connection, to count and pace its bytes, and to
+//! detect when the connection is only waiting for the client to close.
 
 use std::{
     io,
     pin::Pin,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
-    task::{Context, Poll},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
@@ -14,7 +14,10 @@ use tokio::{
     net::TcpStream,
 };
 
-use crate::{dataplane::telemetry::recorder::ConnectionRecorder, runtime::reset::Reset};
+use crate::{
+    dataplane::telemetry::recorder::ConnectionRecorder,
+    runtime::{reset::Reset, round_robin::IoPacer},
+};
 
 /// How long the client must send nothing to count as silent.
 const SILENCE_INTERVAL: Duration = Duration::from_millis(500);
@@ -33,6 +36,7 @@ pub(super) struct MeteredStream<'a> {
     pub(super) socket: TcpStream,
     pub(super) activity: &'a StreamActivity,
     pub(super) recorder: Option<ConnectionRecorder>,
+    pub(super) pacer: IoPacer,
 }
 
 impl StreamActivity {
@@ -50,13 +54,16 @@ impl AsyncRead for MeteredStream<'_> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        ready!(self.pacer.poll_ready(cx));
         let filled_before = buf.filled().len();
-        Pin::new(&mut self.socket).poll_read(cx, buf).map_ok(|()| {
-            self.activity.client_active.store(true, Relaxed);
-            if let Some(recorder) = &mut self.recorder {
-                recorder.record_read(buf.filled().len() - filled_before);
-            }
-        })
+        ready!(Pin::new(&mut self.socket).poll_read(cx, buf))?;
+        let read = buf.filled().len() - filled_before;
+        self.activity.client_active.store(true, Relaxed);
+        self.pacer.record(read);
+        if let Some(recorder) = &mut self.recorder {
+            recorder.record_read(read);
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -66,14 +73,13 @@ impl AsyncWrite for MeteredStream<'_> {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.socket)
-            .poll_write(cx, buf)
-            .map_ok(|written| {
-                if let Some(recorder) = &mut self.recorder {
-                    recorder.record_written(written);
-                }
-                written
-            })
+        ready!(self.pacer.poll_ready(cx));
+        let written = ready!(Pin::new(&mut self.socket).poll_write(cx, buf))?;
+        self.pacer.record(written);
+        if let Some(recorder) = &mut self.recorder {
+            recorder.record_written(written);
+        }
+        Poll::Ready(Ok(written))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

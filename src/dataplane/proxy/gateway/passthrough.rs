@@ -20,6 +20,7 @@ use crate::{
         lifecycle::{Lifecycle, Phase},
         limits::Limits,
         log,
+        round_robin::IoPacer,
         watch::Permit,
     },
 };
@@ -34,6 +35,7 @@ pub(super) struct PassthroughConnection {
     pub(super) upstream: Box<dyn Socket>,
     pub(super) authorized_route: AuthorizedRoute,
     pub(super) recorder: Option<ConnectionRecorder>,
+    pub(super) pacer: IoPacer,
     // Until they are dropped, these guards count the connection against the connection limit, keep
     // its ClientHello in the loop detector, and count it towards its endpoint's load.
     pub(super) _slot: ConnectionPermit,
@@ -74,6 +76,7 @@ impl PassthroughConnection {
             socket: self.caller,
             activity: &activity,
             recorder: self.recorder,
+            pacer: self.pacer,
         };
         tokio::select! {
             biased;

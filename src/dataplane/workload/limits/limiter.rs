@@ -99,7 +99,8 @@ impl Limiter {
                 if !usage.refill(*limit, now) {
                     return Err(account.rate_limit());
                 }
-                if (1..=usage.in_progress).contains(&limit.max_concurrent_requests) {
+                let max = limit.max_concurrent_requests;
+                if max > 0 && usage.in_progress >= max {
                     return Err(account.concurrency_limit());
                 }
             }
