@@ -6,7 +6,7 @@ use std::{hash::Hash, sync::Arc};
 use super::{
     limits::Limits,
     quota::{MaxShare, Quota, Share},
-    round_robin::{Backlog, IoPacer, RoundRobin},
+    round_robin::{Backlog, RoundRobin},
 };
 
 /// The part of `max_buffered_bytes` that large flow-control windows may fill.
@@ -20,10 +20,7 @@ pub(crate) struct Budget {
     buffered_bytes: Quota,
     large_window_bytes: Quota,
     replay_bytes: Quota,
-    new_requests: RoundRobin,
-    /// Reads and writes take turns apart from new requests. Otherwise a connection's responses would
-    /// wait behind the requests that it has not started yet.
-    connection_io: RoundRobin,
+    pub(crate) cpu: Arc<RoundRobin>,
 }
 
 /// One caller's shares of a [`Budget`].
@@ -61,8 +58,7 @@ impl Budget {
             buffered_bytes: Quota::new(usize::MAX, MaxShare::Third),
             large_window_bytes: Quota::new(large_window_bytes, MaxShare::Third),
             replay_bytes: Quota::new(limits.max_buffered_bytes / REPLAY_DIVISOR, MaxShare::Third),
-            new_requests: RoundRobin::default(),
-            connection_io: RoundRobin::default(),
+            cpu: Arc::default(),
         }
     }
 
@@ -73,12 +69,7 @@ impl Budget {
             buffered_bytes: self.buffered_bytes.share(&group, &member),
             large_window_bytes: self.large_window_bytes.share(&group, &member),
             replay_bytes: self.replay_bytes.share(&group, &member),
-            new_requests: self.new_requests.backlog(&group, &member),
+            new_requests: self.cpu.request_backlog(&group, &member),
         })
-    }
-
-    /// Returns the pacer for one connection from `member` in `group`.
-    pub(crate) fn io_pacer(&self, group: impl Hash, member: impl Hash) -> IoPacer {
-        IoPacer::new(self.connection_io.backlog(group, member))
     }
 }

@@ -131,6 +131,15 @@ impl Process {
         fs::read_to_string(self.log.path()).unwrap()
     }
 
+    /// Returns the resident memory that is not backed by a file, in MiB.
+    #[cfg(target_os = "linux")]
+    pub fn anonymous_mib(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let (_, rest) = status.split_once("RssAnon:").unwrap();
+        let kib: usize = rest.split_whitespace().next().unwrap().parse().unwrap();
+        kib >> 10
+    }
+
     pub fn terminate(&self) {
         self.signal("TERM");
     }

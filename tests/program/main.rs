@@ -26,3 +26,5 @@ mod harness;
 mod limits;
 mod sidecar;
 mod snapshot_ca_agent;
+#[cfg(target_os = "linux")]
+mod stalled_readers;

@@ -40,6 +40,35 @@ async fn peak_ewma_prefers_the_faster_instance_until_that_is_busy() {
 }
 
 #[tokio::test]
+async fn peak_ewma_avoids_an_instance_that_refuses_every_request_at_once() {
+    let east = open_cluster("east", "http").await;
+    let resolver = ServiceResolver::new("api").balancing(Balancing::PeakEwma);
+    east.config().write(resolver).await.unwrap();
+    let serving = Member::start(&east, "api", "serving").await;
+    let refusing = Member::start(&east, "api", "refusing").await;
+    let web = workload(&east, "web").await;
+    let clock = Clock::pause();
+    serving.set(Behaviour::Slow(Duration::from_millis(20)));
+    refusing.set(Behaviour::Forbidding);
+    let tally = clock.run(TICK, tally(&web, "api", "/", 50)).await;
+    assert!(tally["refusing"] <= 12, "{tally:?}");
+}
+
+#[tokio::test]
+async fn errors_are_not_compared_with_the_idle_instances_of_another_zone() {
+    let east = open_cluster("east", "http").await;
+    let resolver = ServiceResolver::new("api").prioritize_by_locality(true);
+    east.config().write(resolver).await.unwrap();
+    let here = Locality::new("eu", "a");
+    let near = Member::start_at(&east, "api", "near", here.clone()).await;
+    let _far = Member::start_at(&east, "api", "far", Locality::new("eu", "b")).await;
+    let web = workload(&east, "web").await;
+    web.set_locality(here);
+    near.set(Behaviour::FailingEverySecond);
+    assert_eq!(answered_by(&web, "api", "/", 40).await, ["near"]);
+}
+
+#[tokio::test]
 async fn calls_stay_in_their_zone_and_then_in_their_region() {
     let _clock = Clock::pause();
     let east = open_cluster("east", "http").await;

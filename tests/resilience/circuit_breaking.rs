@@ -1,6 +1,6 @@
 //! The `Limits` that a caller sets on an upstream, and its retry budget.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use meshpact::{
@@ -60,6 +60,24 @@ async fn max_concurrent_requests_caps_requests_until_one_ends() {
     assert!(first.await.is_err());
     api.set(Behaviour::Healthy);
     assert_eq!(get(&web, "api", "/").await.0, 200);
+}
+
+#[tokio::test]
+async fn a_connection_that_has_left_the_pool_does_not_use_up_max_connections() {
+    let east = open_cluster("east", "http").await;
+    let api = Member::start(&east, "api", "api").await;
+    api.set(Behaviour::Hung);
+    let web = limited_caller(&east, UpstreamLimits::new().max_connections(1)).await;
+    let clock = Clock::pause();
+    // The first request's timeout retires the connection, which the second request keeps open.
+    let timing_out = begin_request(&web, &[&api]).await;
+    clock.advance(Duration::from_secs(10)).await;
+    let waiting = begin_request(&web, &[&api]).await;
+    clock.advance(Duration::from_secs(6)).await;
+    with_timeout(timing_out).await.unwrap();
+    api.set(Behaviour::Healthy);
+    assert_eq!(get(&web, "api", "/").await.0, 200);
+    assert!(!waiting.is_finished());
 }
 
 #[tokio::test]

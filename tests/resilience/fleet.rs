@@ -15,7 +15,8 @@ use meshpact::{Mesh, Target, Workload, model::Locality};
 
 use crate::harness::*;
 
-/// How an instance treats requests. Whatever its behaviour, it fails every path under `/bug`.
+/// How an instance treats requests. Whatever its behaviour, it fails every path under `/bug`, and
+/// takes 200 ms for every path under `/report`.
 #[derive(Clone, Copy, Default)]
 pub enum Behaviour {
     #[default]
@@ -23,6 +24,7 @@ pub enum Behaviour {
     Failing,
     FailingEverySecond,
     Slow(Duration),
+    Forbidding,
     Hung,
 }
 
@@ -67,6 +69,11 @@ impl Member {
         let behaviour = *self.behaviour.lock().unwrap();
         match behaviour {
             _ if request.uri().path().starts_with("/bug") => StatusCode::INTERNAL_SERVER_ERROR,
+            _ if request.uri().path().starts_with("/report") => {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+                StatusCode::OK
+            }
+            Behaviour::Forbidding => StatusCode::FORBIDDEN,
             Behaviour::Failing => StatusCode::SERVICE_UNAVAILABLE,
             Behaviour::FailingEverySecond if number.is_multiple_of(2) => {
                 StatusCode::INTERNAL_SERVER_ERROR

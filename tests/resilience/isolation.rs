@@ -3,14 +3,18 @@
 use std::{
     convert::Infallible,
     sync::{
-        Arc,
+        Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
 };
 
 use axum::{Extension, Router, extract::Request, routing};
 use bytes::Bytes;
-use futures_util::{StreamExt, future::join_all, stream};
+use futures_util::{
+    StreamExt,
+    future::{join_all, select_all},
+    stream,
+};
 use http::Response;
 use http_body_util::BodyExt;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -270,6 +274,83 @@ async fn a_caller_cannot_take_all_the_streams() {
         (429, &"over_budget".parse().unwrap())
     );
     assert_eq!(get(&workload(&east, "web").await, "api", "/").await.0, 200);
+}
+
+#[tokio::test]
+async fn large_headers_count_against_their_callers_share_of_the_buffers() {
+    let east = cluster_with_limits("http", |limits| limits.max_buffered_bytes = 600_000).await;
+    let api = Member::start(&east, "api", "api").await;
+    api.set(Behaviour::Hung);
+    let client = workload(&east, "greedy").await.http_client();
+    let request = || {
+        let request = http::Request::get("/").header("x-large", "a".repeat(20_000));
+        request.body(Body::empty()).unwrap()
+    };
+    let calls = (0..10).map(|_| Box::pin(client.request("api", request())));
+    let (first_outcome, ..) = with_timeout(select_all(calls)).await;
+    assert_eq!(first_outcome.unwrap().status(), 429);
+    api.set(Behaviour::Healthy);
+    assert_eq!(get(&workload(&east, "web").await, "api", "/").await.0, 200);
+}
+
+#[tokio::test]
+async fn a_caller_cannot_make_a_proxy_keep_copies_of_many_bodies() {
+    // One caller's share for copies is then 10,000 bytes, and the frame that exceeds it.
+    let east = cluster_with_limits("http", |limits| limits.max_buffered_bytes = 120_000).await;
+    let attempts = Arc::new(AtomicUsize::new(0));
+    let counter = attempts.clone();
+    let handler = async move |request: Request| {
+        body_length(request).await;
+        counter.fetch_add(1, Relaxed);
+        http::StatusCode::SERVICE_UNAVAILABLE
+    };
+    http_service(&east, "api", Router::new().fallback(handler)).await;
+    let route = json!({"Destination": {"RetryOnStatusCodes": [503]}});
+    configure(
+        &east,
+        [json!({"Kind": "service-router", "Name": "api", "Routes": [route]})],
+    )
+    .await;
+    let client = caller_in_peer(&east, "west", "api").await.http_client();
+    for (length, expected_attempts) in [(5000, 2), (35_000, 1)] {
+        let request = http::Request::post("/")
+            .body(Body::from(vec![0; length]))
+            .unwrap();
+        client
+            .request(Target::peer("east", "api"), request)
+            .await
+            .unwrap();
+        assert_eq!(attempts.swap(0, Relaxed), expected_attempts, "{length}");
+    }
+}
+
+#[tokio::test]
+async fn a_request_does_not_wait_behind_another_callers_burst() {
+    let east = open_cluster("east", "http").await;
+    let order = Arc::new(Mutex::new(Vec::new()));
+    let started = order.clone();
+    let handler = async move |request: Request| {
+        started.lock().unwrap().push(request.uri().to_string());
+    };
+    http_service(&east, "api", Router::new().fallback(handler)).await;
+    let greedy = workload(&east, "greedy").await;
+    let web = workload(&east, "web").await;
+    for caller in [&greedy, &web] {
+        get(caller, "api", "/").await;
+    }
+    order.lock().unwrap().clear();
+
+    let burst = join_all((0..100).map(|_| get(&greedy, "api", "/burst")));
+    let latecomer = async {
+        while order.lock().unwrap().is_empty() {
+            tokio::task::yield_now().await;
+        }
+        get(&web, "api", "/late").await
+    };
+    with_timeout(async { tokio::join!(burst, latecomer) }).await;
+    let order = order.lock().unwrap();
+    let position = order.iter().position(|uri| uri.ends_with("/late")).unwrap();
+    assert!(position < 50, "{position}");
 }
 
 #[tokio::test]

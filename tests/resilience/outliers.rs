@@ -1,7 +1,13 @@
 //! Sick instances lose their traffic, and healthy ones keep it. The clock is paused, so only a test's
 //! own steps make a request slow, or end an ejection.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use meshpact::{
     Cluster, Target, Workload,
@@ -10,7 +16,7 @@ use meshpact::{
     },
 };
 use serde_json::json;
-use tokio::net::TcpListener;
+use tokio::{io::BufReader, net::TcpListener};
 
 use crate::{fleet::*, harness::*};
 
@@ -101,6 +107,31 @@ async fn instances_that_are_equally_slow_keep_their_traffic() {
     let calls = tally(&scene.web, "api", "/", 40);
     let tally = clock.run(Duration::from_millis(20), calls).await;
     assert_eq!((tally["first"], tally["second"]), (20, 20));
+}
+
+#[tokio::test]
+async fn an_instance_that_happens_to_get_the_requests_for_a_slow_path_is_soon_back() {
+    let clock = Clock::pause();
+    for vary_path in [false, true] {
+        let scene = Scene::start(PassiveHealthCheck::new()).await;
+        let path = |number: usize| format!("/report/{}", if vary_path { number } else { 0 });
+        let calls = async {
+            // With round robin, one of the two instances gets all of these reports.
+            for number in 0..5 {
+                get(&scene.web, "api", &path(number)).await;
+                get(&scene.web, "api", "/").await;
+            }
+            assert_eq!(scene.ejections("latency"), 1);
+            let mut labels = std::collections::BTreeMap::<_, usize>::new();
+            for number in 5..45 {
+                let (_, label) = get(&scene.web, "api", &path(number)).await;
+                *labels.entry(label).or_default() += 1;
+            }
+            labels
+        };
+        let labels = clock.run(Duration::from_millis(5), calls).await;
+        assert!(labels["first"].min(labels["second"]) >= 10, "{labels:?}");
+    }
 }
 
 #[tokio::test]
@@ -235,4 +266,30 @@ async fn tcp_callers_move_on_from_a_stopped_application_and_come_back() {
         read_section(&mut tokio::io::BufReader::new(connection)).await == "back"
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_request_that_crashes_an_application_is_not_taken_to_the_other_instances() {
+    let crashes = Arc::new(AtomicUsize::new(0));
+    let mut ports = Vec::new();
+    for _ in 0..3 {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        ports.push(listener.local_addr().unwrap().port());
+        let crashes = crashes.clone();
+        tokio::spawn(async move {
+            let mut connection = BufReader::new(listener.accept().await.unwrap().0);
+            drop(listener);
+            while read_section(&mut connection).await.starts_with("GET / ") {
+                write(&mut connection, "HTTP/1.1 204 No Content\r\n\r\n").await;
+            }
+            crashes.fetch_add(1, Relaxed);
+        });
+    }
+    let pair = Pair::with_instances(&ports, json!({})).await;
+    for _ in &ports {
+        assert_status(&read_section(&mut pair.send(GET).await).await, 204);
+    }
+    let mut fatal = pair.send("GET /crash HTTP/1.1\r\nhost: api\r\n\r\n").await;
+    assert_status(&read_section(&mut fatal).await, 503);
+    assert_eq!(crashes.load(Relaxed), 1);
 }

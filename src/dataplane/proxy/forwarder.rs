@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use futures_util::FutureExt;
-use http::{HeaderValue, Request, Response, Version, request::Parts};
+use http::{Extensions, HeaderValue, Request, Response, Version, request::Parts};
 
 use super::{
     hop::{Hop, refuse_connect},
@@ -14,7 +14,8 @@ use crate::{
     dataplane::{
         http::{
             body::Body, failure::Failure, grpc::GrpcDeadline, not_delivered::ForwardError,
-            service::Respond, spelling::Spelling, uri::target_of, xfcc::FORWARDED_CLIENT_CERT,
+            replay_body::ReplayShare, service::Respond, spelling::Spelling, uri::target_of,
+            xfcc::FORWARDED_CLIENT_CERT,
         },
         workload::{Workload, caller::Caller, local_app::LocalAppClient},
     },
@@ -120,12 +121,9 @@ impl Forwarder {
         // Each attempt to send the request clones the head, so keep only the extensions that the
         // outbound HTTP client reads.
         let mut extensions = std::mem::take(&mut head.extensions);
-        if let Some(deadline) = extensions.remove::<GrpcDeadline>() {
-            head.extensions.insert(deadline);
-        }
-        if let Some(spelling) = extensions.remove::<Spelling>() {
-            head.extensions.insert(spelling);
-        }
+        move_extension::<GrpcDeadline>(&mut extensions, &mut head.extensions);
+        move_extension::<Spelling>(&mut extensions, &mut head.extensions);
+        move_extension::<ReplayShare>(&mut extensions, &mut head.extensions);
         let caller = extensions.remove::<Caller>();
         drop(extensions);
         let mut response = self.send(head, body, caller).await?;
@@ -224,5 +222,11 @@ impl Forwarder {
             response.extensions_mut().insert(not_delivered);
         }
         response
+    }
+}
+
+fn move_extension<T: Clone + Send + Sync + 'static>(from: &mut Extensions, to: &mut Extensions) {
+    if let Some(value) = from.remove::<T>() {
+        to.insert(value);
     }
 }

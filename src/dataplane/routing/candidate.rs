@@ -156,7 +156,7 @@ impl<P: Default> Candidate<'_, P> {
             .iter()
             .chain(before)
             .filter(|other| !Arc::ptr_eq(other, self.backend));
-        let paths = self.state.health.lock().comparable_paths(self.call.path);
+        let on_trial = self.state.health.lock().paths_on_trial(self.call.path);
         // Only a limit on the ejected share needs every sibling to be counted.
         let visits_all = self.target.outlier_rules.max_ejection_percent.is_some();
         let mut visited = 0;
@@ -180,7 +180,7 @@ impl<P: Default> Candidate<'_, P> {
                 sampled += 1;
                 failures += recent_failures;
                 requests += recent_requests;
-                slow_latencies.extend(health.latency.slow_latency(&paths));
+                slow_latencies.extend(health.latency.slow_latency(self.call.path, &on_trial));
             }
         }
         slow_latencies.sort_unstable();

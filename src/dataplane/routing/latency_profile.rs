@@ -38,24 +38,37 @@ impl LatencyProfile {
         };
         self.median = Some(median);
         let path = significant_part(path);
-        self.slow_paths.retain(|(other, _)| other != path);
+        self.slow_paths
+            .retain(|(other, _)| !differ_only_in_ids(other, path));
         if latency * SLOW_PATH_FACTOR > MIN_SLOW_LATENCY.max(median * MEDIAN_FACTOR) {
             self.slow_paths.truncate(MAX_SLOW_PATHS - 1);
             self.slow_paths.push_front((path.to_vec(), latency));
         }
     }
 
-    /// Returns the time after which another endpoint's response on one of `paths` is slow by
-    /// comparison with this endpoint, if this one has had any response.
-    pub(super) fn slow_latency(&self, paths: &PathScope) -> Option<Duration> {
+    /// Returns the time after which another endpoint's response for `path` is slow by
+    /// comparison with this endpoint, if this one has had any response. The paths in `similar` count
+    /// as that path too.
+    pub(super) fn slow_latency(&self, path: &str, similar: &PathScope) -> Option<Duration> {
         let by_median = MIN_SLOW_LATENCY.max(self.median? * MEDIAN_FACTOR);
         let by_path = self
             .slow_paths
             .iter()
-            .filter(|(path, _)| paths.covers(path))
+            .filter(|(other, _)| {
+                differ_only_in_ids(other, significant_part(path)) || similar.covers(other)
+            })
             .map(|(_, latency)| *latency * SLOW_PATH_FACTOR);
         Some(by_path.fold(by_median, Duration::max))
     }
+}
+
+/// Returns whether two paths probably lead to one handler. A segment with a digit is taken for an ID.
+fn differ_only_in_ids(a: &[u8], b: &[u8]) -> bool {
+    fn fixed_segments(path: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
+        path.split(|byte| *byte == b'/')
+            .map(|segment| (!segment.iter().any(u8::is_ascii_digit)).then_some(segment))
+    }
+    fixed_segments(a).eq(fixed_segments(b))
 }
 
 #[cfg(test)]
@@ -63,8 +76,10 @@ mod tests {
     use super::*;
 
     fn slow_millis(profile: &LatencyProfile, path: &str) -> u128 {
-        let paths = PathScope::only(path);
-        profile.slow_latency(&paths).unwrap().as_millis()
+        profile
+            .slow_latency(path, &PathScope::default())
+            .unwrap()
+            .as_millis()
     }
 
     #[test]
@@ -79,12 +94,12 @@ mod tests {
     #[test]
     fn a_slow_path_has_its_own_standard_until_it_is_fast_again() {
         let mut profile = LatencyProfile::default();
-        for (path, millis) in [("/get", 1), ("/report", 200), ("/get", 1)] {
+        for (path, millis) in [("/get", 1), ("/report/7", 200), ("/get", 1)] {
             profile.record(path, Duration::from_millis(millis));
         }
-        assert_eq!(slow_millis(&profile, "/report"), 400);
+        assert_eq!(slow_millis(&profile, "/report/8"), 400);
         assert_eq!(slow_millis(&profile, "/get"), 25);
-        profile.record("/report", Duration::from_millis(1));
-        assert_eq!(slow_millis(&profile, "/report"), 25);
+        profile.record("/report/9", Duration::from_millis(1));
+        assert_eq!(slow_millis(&profile, "/report/7"), 25);
     }
 }

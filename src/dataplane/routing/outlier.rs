@@ -110,13 +110,12 @@ impl Health {
         (self.recent.count_ones(), self.recent_count)
     }
 
-    /// Returns the paths on which the siblings' latency is the standard for a request for `path`. A
-    /// trial stands for the whole ejection, since no sibling may have seen its exact path.
-    pub(super) fn comparable_paths(&self, path: &str) -> PathScope {
+    /// Returns the paths that a request for `path` stands for if it is a trial, and otherwise none.
+    pub(super) fn paths_on_trial(&self, path: &str) -> PathScope {
         if self.is_ejected_for(path) {
             self.scope.clone()
         } else {
-            PathScope::only(path)
+            PathScope::default()
         }
     }
 

@@ -28,10 +28,6 @@ pub(super) fn significant_part(path: &str) -> &[u8] {
 }
 
 impl PathScope {
-    pub(super) fn only(path: &str) -> Self {
-        Self::Exact(vec![significant_part(path).to_vec()])
-    }
-
     pub(super) fn covers(&self, path: &[u8]) -> bool {
         match self {
             Self::Exact(paths) => paths.iter().any(|listed| listed == path),

@@ -9,10 +9,7 @@ use super::{Workload, caller::Caller, xfcc::parse_caller_id};
 use crate::{
     dataplane::http::{server::AccountLookup, xfcc::FORWARDED_CLIENT_CERT},
     model::ServiceKey,
-    runtime::{
-        budget::Account,
-        round_robin::{IoPacer, RoundRobin},
-    },
+    runtime::{budget::Account, round_robin::IoPacer},
 };
 
 impl Workload {
@@ -28,12 +25,12 @@ impl Workload {
 
     /// Returns the pacer for the reads and writes of a connection from `caller`.
     pub(super) fn io_pacer(&self, caller: &Caller) -> IoPacer {
-        // Each of a gateway's connections acts for another caller, so none waits for the others.
+        let cpu = &self.0.mesh.caller_budget().cpu;
         if caller.is_gateway() {
-            return IoPacer::new(RoundRobin::default().backlog((), ()));
+            // Each of a gateway's connections acts for another caller, so each is a group of its own.
+            return cpu.io_pacer(fastrand::u64(..), ());
         }
-        let key = caller.key();
-        self.0.mesh.caller_budget().io_pacer(key.scope(), key)
+        cpu.io_pacer(caller.key().scope(), caller.key())
     }
 
     /// Returns the accounts for the requests on a connection from `caller`. A gateway's requests are

@@ -294,7 +294,11 @@ impl Writer {
     /// Ends the head with a `Content-Length`, and adds the body if `is_sent`.
     fn body_with_length(&mut self, is_sent: bool) {
         let body = self.random_body();
-        let length = format!("{}{}", self.pick(&["", "", "", "00"]), body.len());
+        let length = format!(
+            "{}{}",
+            self.pick(&["", "", "", "00", "00000000000000000000"]),
+            body.len()
+        );
         for _ in 0..self.pick(&[1, 1, 1, 1, 2]) {
             self.header("Content-Length", length.as_bytes());
         }

@@ -116,7 +116,7 @@ fn comparable_response(response: &Message, direct: &Message, exchange: &Exchange
     if exchange.method != "HEAD" || direct.start_line.contains(" 204") {
         response = response.without(&["content-length"]);
     }
-    response.drop_repeats("content-length");
+    response.tidy_length();
     if direct.value("date").is_none() {
         response = response.without(&["date"]);
     }

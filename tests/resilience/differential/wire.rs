@@ -48,13 +48,14 @@ impl Message {
             });
     }
 
-    /// Keeps only the first of the headers called `name`.
-    pub fn drop_repeats(&mut self, name: &str) {
-        self.headers.dedup_by(|next, kept| {
-            [next, kept]
-                .iter()
-                .all(|(other, _)| other.eq_ignore_ascii_case(name))
-        });
+    /// Keeps only one `Content-Length`, and removes its leading zeros.
+    pub fn tidy_length(&mut self) {
+        let is_length = |(name, _): &Field| name.eq_ignore_ascii_case("content-length");
+        self.headers
+            .dedup_by(|next, kept| is_length(next) && is_length(kept));
+        for (_, value) in self.headers.iter_mut().filter(|field| is_length(field)) {
+            *value = value.parse::<u64>().unwrap().to_string();
+        }
     }
 
     pub fn first_difference(&self, other: &Self) -> Option<String> {

@@ -28,7 +28,7 @@ use crate::runtime::{
 /// only their own streams. The windows of the streams and the callers' budgets bound the memory.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 /// The most data of one stream that may wait in h2 to be written.
-const SEND_BUFFER_BYTES: usize = 32 << 10;
+const SEND_BUFFER_BYTES: usize = 64 << 10;
 /// The number of streams that h2 remembers having reset, so that it can ignore their late frames.
 const REMEMBERED_RESETS: usize = 4096;
 

@@ -144,7 +144,13 @@ impl Receiver {
                 stream.poll_data(&mut Context::from_waker(Waker::noop()))
         {
             in_h2 = in_h2.saturating_sub(data.len());
-            unread.push(data);
+            // A reader that keeps up is spared the copy, which frees the rest of h2's buffer.
+            let is_behind = length_before > 0 && data.len() >= SMALL_FRAME_BYTES;
+            unread.push(if is_behind {
+                Bytes::copy_from_slice(&data)
+            } else {
+                data
+            });
         }
         unread.update_holds();
         if self.account.buffered_bytes.is_exceeded() {

@@ -51,7 +51,7 @@ use crate::{
         limits::Limits,
         log,
         prefixed_io::PrefixedIo,
-        round_robin::{IoPacer, RoundRobin},
+        round_robin::RoundRobin,
         watch::{Permit, Watch},
     },
 };
@@ -77,8 +77,7 @@ pub(super) struct Dispatcher {
     dialer: Dialer,
     /// The connection limit, shared by passed-through and terminated connections.
     capacity: Capacity,
-    /// Shares the CPU time between the callers of passed-through connections.
-    passthrough_io: RoundRobin,
+    cpu: Arc<RoundRobin>,
     loop_detector: LoopDetector,
     limits: Limits,
     lifecycle: Lifecycle,
@@ -117,7 +116,7 @@ impl Dispatcher {
             partition: mesh.partition_name().clone(),
             dialer: mesh.dialer().clone(),
             capacity: Capacity::new("gateway", mesh.limits(), &meters.shed),
-            passthrough_io: RoundRobin::default(),
+            cpu: mesh.caller_budget().cpu.clone(),
             loop_detector: LoopDetector::new(),
             limits: mesh.limits().clone(),
             lifecycle: lifecycle.clone(),
@@ -245,7 +244,7 @@ impl Dispatcher {
         // can name a peer in a ClientHello, so the group is not that of the peer's proven callers.
         let group = ("unproven", authorized_route.route.consumer());
         let slot = self.capacity.try_acquire_for(group, source_ip)?;
-        let pacer = IoPacer::new(self.passthrough_io.backlog(group, source_ip));
+        let pacer = self.cpu.io_pacer(group, source_ip);
         let dial_result = Box::pin(self.dial(&authorized_route.route, &hello, source_ip)).await;
         let mut recorder = self.passthrough_recorder(&authorized_route.route);
         if let Some(recorder) = &mut recorder {
