@@ -49,7 +49,9 @@ def arguments() -> argparse.Namespace:
     ):
         parser.add_argument(flag, type=kind, default=default, help=f"{meaning}; default: {default}")
     parser.add_argument(
-        "--equal-priorities", action="store_true", help="in noisy-peer, do not make the gateway the bottleneck"
+        "--equal-priorities",
+        action="store_true",
+        help="in noisy-peer, do not make the gateway the bottleneck",
     )
     parser.add_argument("--json", type=writable, metavar="FILE", help="write every sample there")
     parser.add_argument("--chart", type=writable, metavar="FILE", help="write a chart there, as SVG")

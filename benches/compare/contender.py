@@ -92,7 +92,11 @@ class Contender(contextlib.ExitStack):
         self.proxies.append(self.spawn(self.outbound_command()))
 
     def start_nginx(
-        self, locations: str = ANSWER_ALL, modules: Sequence[str] = (), cores: frozenset[int] = LOAD_CORE
+        self,
+        locations: str = ANSWER_ALL,
+        modules: Sequence[str] = (),
+        cores: frozenset[int] = LOAD_CORE,
+        policy: int = os.SCHED_OTHER,
     ) -> int:
         port = free_port()
         loads = " ".join(f"load_module {NGINX_MODULES}/{it}.so;" for it in modules)
@@ -107,7 +111,8 @@ class Contender(contextlib.ExitStack):
                 keepalive_requests 1000000000; keepalive_timeout 600s;
                 server {{ listen {HOST}:{port} backlog=4096; {locations} }}
             }}"""
-        self.spawn(["nginx", "-p", self.setting.directory, "-c", self.write("nginx.conf", config)], cores)
+        command: Command = ["nginx", "-p", self.setting.directory, "-c", self.write("nginx.conf", config)]
+        self.spawn(command, cores, policy)
         self.wait_for(lambda: request_once(port))
         return port
 

@@ -34,8 +34,8 @@ def method(setting: Setting) -> str:
     )
     gateways_policy = (
         "They have equal priorities."
-        if setting.has_equal_priorities
-        else "The gateway runs under SCHED_IDLE, which makes it the bottleneck."
+        if setting.has_equal_priorities or most_urgent_policy() != os.SCHED_RR
+        else "The sidecar and nginx run under SCHED_RR, which makes the gateway the bottleneck."
     )
     return f"""Noisy peer: east exports nginx through a sidecar and a gateway to north and west, with default
         settings. nginx waits {setting.service_ms} ms before each answer, which is part of every latency and

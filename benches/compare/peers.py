@@ -6,9 +6,9 @@
 
 East's gateway, sidecar and nginx have the measured core to themselves. All else runs on the other core.
 
-In a real cluster, a gateway has its own machine. Two cores allow only a stand-in for that: the gateway runs
-under SCHED_IDLE, so it never keeps the other two waiting, and a queue forms only in front of it. With equal
-priorities, Linux makes a call wait for the other two processes' time slices at each of its five hops.
+In a real cluster, a gateway has its own machine. Two cores allow only a stand-in for that: the other two run
+under a real-time policy, so the gateway never keeps them waiting, and a queue forms only in front of it. With
+equal priorities, Linux makes a call wait for the other processes' time slices at each of its five hops.
 """
 
 import contextlib
@@ -30,13 +30,13 @@ class East(Meshpact):
     datacenter = "east"
 
     def start_clusters(self) -> None:
-        self.start_application()
+        policy = os.SCHED_OTHER if self.setting.has_equal_priorities else most_urgent_policy()
+        self.start_application(policy)
         self.start_server(LOAD_CORE)
         self.register("server", free_port(), [])
-        self.sidecar = self.spawn(self.sidecar_command("server"))
+        self.sidecar = self.spawn(self.sidecar_command("server"), policy=policy)
         flags = f"gateway --http-addr {HOST}:{self.http_port} --address {HOST}:{free_port()}"
-        policy = os.SCHED_OTHER if self.setting.has_equal_priorities else os.SCHED_IDLE
-        self.gateway = self.spawn([self.setting.programs["meshpact"], *flags.split()], policy=policy)
+        self.gateway = self.spawn([self.setting.programs["meshpact"], *flags.split()])
         # West stands for another team's machines, so it must get only the CPU time that north leaves unused.
         # SCHED_IDLE alone does not ensure that: Linux still lets west delay an ordinary process by some
         # milliseconds now and then, which shows in a p99. It never delays a real-time process.
@@ -46,7 +46,7 @@ class East(Meshpact):
         for peer in (self.north, self.west):
             peer.wait_for_first_answer()
 
-    def start_application(self) -> None:
+    def start_application(self, policy: int) -> None:
         """Starts nginx, whose echo module lets a request take time without taking CPU."""
         with self.write("huge", "").open("wb") as sparse_file:
             sparse_file.truncate(HUGE_BYTES)
@@ -57,7 +57,7 @@ class East(Meshpact):
             location = /huge {{ root .; sendfile on; }}
             location = /status {{ stub_status; }}
             location @answer {{ return 200 "{BODY.decode()}"; }}"""
-        self.backend_port = self.start_nginx(locations, ["ngx_http_echo_module"], MEASURED_CORE)
+        self.backend_port = self.start_nginx(locations, ["ngx_http_echo_module"], MEASURED_CORE, policy)
 
     def requests_received(self) -> int:
         """Returns how many requests have reached the application so far."""

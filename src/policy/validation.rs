@@ -12,7 +12,7 @@ use super::{
 use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, ServiceKey, ServiceName,
-        config::change::ConfigChange,
+        config::{change::ConfigChange, proxy_settings::InboundSettings},
     },
     runtime::error::{Result, ResultExt, ensure, error},
 };
@@ -77,6 +77,9 @@ impl<'a> ProposedConfig<'a> {
                 .upstream_config
                 .check_new_blocks()
                 .at("UpstreamConfig")?;
+        }
+        if let Some(defaults) = entry.and_then(ConfigEntry::as_proxy_defaults) {
+            InboundSettings::check_new(&defaults.config).at("Config")?;
         }
         for group in entry.into_iter().flat_map(referenced_groups) {
             let group_key = ConfigKey::sameness_group(&group, &key.partition);

@@ -201,3 +201,43 @@ async fn an_invalid_block_is_refused_when_it_is_written_but_can_still_be_read() 
         );
     }
 }
+
+#[tokio::test]
+async fn an_override_of_zero_lifts_the_default_limit() {
+    let east = open_cluster("east", "tcp").await;
+    echo_service(&east, "db").await;
+    let upstreams = json!({
+        "Defaults": {"Limits": {"MaxConnections": 1}},
+        "Overrides": [{"Name": "db", "Limits": {"MaxConnections": 0}}],
+    });
+    configure(
+        &east,
+        [json!({"Kind": "service-defaults", "Name": "web", "UpstreamConfig": upstreams})],
+    )
+    .await;
+    let web = workload(&east, "web").await;
+    let _first = web.connect("db").await.unwrap();
+    assert!(can_call(&web, "db").await);
+}
+
+#[tokio::test]
+async fn a_new_entry_is_refused_for_a_setting_that_would_be_ignored() {
+    let east = open_cluster("east", "http").await;
+    let overrides = json!({"Overrides": [{"Name": "db"}, {"Name": "DB"}]});
+    for (entry, field) in [
+        (
+            json!({"Kind": "service-defaults", "Name": "web", "UpstreamConfig": overrides}),
+            "Overrides[1].Name",
+        ),
+        (
+            json!({"Kind": "proxy-defaults", "Config": {"local_request_timeout_ms": "300ms"}}),
+            "Config.local_request_timeout_ms",
+        ),
+    ] {
+        assert_error(
+            try_configure(&east, [entry]).await,
+            ErrorKind::Invalid,
+            field,
+        );
+    }
+}

@@ -216,6 +216,21 @@ async fn each_field_of_a_passive_health_check_takes_effect() {
 }
 
 #[tokio::test]
+async fn a_change_of_the_rules_ends_an_ejection() {
+    let _clock = Clock::pause();
+    let scene = Scene::start(PassiveHealthCheck::new()).await;
+    scene.first.set(Behaviour::Failing);
+    scene.answered_by("/").await;
+    scene.first.set(Behaviour::Healthy);
+    assert_eq!(scene.answered_by("/").await, ["second"]);
+    let rules = PassiveHealthCheck::new().max_ejection_percent(0);
+    let defaults = ServiceDefaults::new("web")
+        .upstream_defaults(UpstreamSettings::new().passive_health_check(rules));
+    scene.east.config().write(defaults).await.unwrap();
+    assert_eq!(scene.answered_by("/").await, ["first", "second"]);
+}
+
+#[tokio::test]
 async fn a_gateway_ejects_an_instance_only_for_the_peer_that_saw_it_fail() {
     let scene = Scene::start(PassiveHealthCheck::new()).await;
     let west = caller_in_peer(&scene.east, "west", "api").await;

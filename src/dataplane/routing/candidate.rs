@@ -138,7 +138,8 @@ impl<P: Default> Candidate<'_, P> {
                     (CallEvent::ErrorEjection, "errors")
                 };
                 self.call.count(event);
-                log::limited!(info, %address, reason, "ejecting an endpoint");
+                let service = &self.target.service;
+                log::limited!(info, %service, %address, reason, "ejecting an endpoint");
             }
             Some(Change::Recovered) => {
                 log::limited!(info, %address, "an ejected endpoint has recovered")

@@ -80,6 +80,8 @@ pub(super) struct Health {
     failed_paths: VecDeque<Vec<u8>>,
     pub(super) latency: LatencyProfile,
     ejection: Ejection,
+    /// The rules that were in force when the ejection began.
+    ejected_under: PassiveHealthCheck,
     /// The paths that the ejection covers. They are kept until the probation is over.
     scope: PathScope,
     /// The number of successes that the probation still needs.
@@ -102,6 +104,10 @@ impl Health {
         now: Instant,
         rules: &PassiveHealthCheck,
     ) -> bool {
+        // An operator who changes the rules must not have to sit out a wait under the old ones.
+        if self.is_ejected() && self.ejected_under != *rules {
+            *self = Self::default();
+        }
         !self.is_ejected_for(path) || self.ejection.try_admit(now, rules)
     }
 
@@ -195,6 +201,7 @@ impl Health {
             self.scope.add(path);
         }
         self.ejection.begin(report.now, rules);
+        self.ejected_under = *rules;
         Some(Change::Ejected)
     }
 

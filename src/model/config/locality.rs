@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::refuse_if;
 use crate::{
     model::is_default,
-    runtime::error::{Quoted, Result},
+    runtime::error::{Quoted, Result, ensure},
 };
 
 /// The `PrioritizeByLocality` mode that prefers the caller's zone, and then its region.
@@ -62,11 +62,11 @@ impl ModeBlock {
     fn validate(&self, supported: &str) -> Result<()> {
         let is_known = ["", NO_PRIORITY, "sequential", supported].contains(&self.mode.as_str());
         let mode = Quoted(&self.mode);
-        refuse_if(
-            !is_known,
-            "Mode",
-            &format!("the mode {mode}, unlike \"{supported}\","),
-        )?;
+        ensure!(
+            is_known,
+            Unsupported.at("Mode"),
+            "the mode {mode} is not supported; use \"{supported}\", or remove the field"
+        );
         refuse_if(
             !self.regions.is_empty(),
             "Regions",

@@ -154,12 +154,12 @@ impl ConfigEntry {
     /// Returns warnings about settings that are accepted but may not do what their author intended.
     /// Examples are a field that only tunes Envoy, and a `*` in a path that is matched literally.
     pub fn warnings(&self) -> Vec<String> {
-        let no_effect = |fields: Vec<&str>| {
+        fn no_effect(fields: Vec<impl std::fmt::Display>) -> Vec<String> {
             fields
                 .iter()
                 .map(|field| format!("{field} is stored but has no effect"))
                 .collect()
-        };
+        }
         let warnings: Vec<String> = match self.body() {
             EntryBody::Defaults(defaults) => no_effect(defaults.ignored_fields()),
             EntryBody::Mesh(mesh) => no_effect(mesh.ignored_fields()),

@@ -3,8 +3,8 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::Opaque;
-use crate::runtime::error::{Result, error};
+use super::{Opaque, is_set};
+use crate::runtime::error::{Result, ResultExt, error};
 
 const LOCAL_CONNECT_TIMEOUT: &str = "local_connect_timeout_ms";
 const LOCAL_REQUEST_TIMEOUT: &str = "local_request_timeout_ms";
@@ -49,6 +49,15 @@ impl InboundSettings {
         INBOUND_KEYS.contains(&key) && parse_number(value).is_ok()
     }
 
+    /// Fails if `config` has an invalid value for one of these settings. A stored entry may have one,
+    /// but a new entry may not.
+    pub(crate) fn check_new(config: &BTreeMap<String, Opaque>) -> Result<()> {
+        INBOUND_KEYS.into_iter().try_for_each(|key| {
+            let value = config.get(key).filter(|value| is_set(value));
+            value.map(parse_number).transpose().map(drop).at(key)
+        })
+    }
+
     /// Takes each setting that is not set from `fallback`.
     pub(crate) fn or(self, fallback: Self) -> Self {
         Self {
@@ -71,5 +80,10 @@ pub(crate) fn parse_number(value: &Opaque) -> Result<u32> {
     number
         .filter(|number| number.fract() == 0.0 && (0.0..=f64::from(u32::MAX)).contains(number))
         .map(|number| number as u32)
-        .ok_or_else(|| error!(Invalid, "must be a whole number"))
+        .ok_or_else(|| {
+            error!(
+                Invalid,
+                "must be a whole number of 0 or more, without a unit"
+            )
+        })
 }

@@ -14,6 +14,7 @@ use crate::{
         is_set,
         proxy_settings::{INBOUND_KEYS, milliseconds, parse_number},
     },
+    model::document::suggestion,
     runtime::error::{Error, Result, error},
 };
 
@@ -22,6 +23,12 @@ const PROXY_KEYS: [&str; 3] = ["protocol", "bind_address", "bind_port"];
 const UPSTREAM_CONNECT_TIMEOUT: &str = "connect_timeout_ms";
 const LIMITS: &str = "limits";
 const PASSIVE_HEALTH_CHECK: &str = "passive_health_check";
+const UPSTREAM_KEYS: [&str; 4] = [
+    "protocol",
+    UPSTREAM_CONNECT_TIMEOUT,
+    LIMITS,
+    PASSIVE_HEALTH_CHECK,
+];
 
 /// The circuit breaking that a sidecar's registration sets for one upstream.
 #[derive(Debug, Default, PartialEq, Eq, Hash)]
@@ -42,13 +49,26 @@ impl Proxy {
     /// Returns the settings of the proxy and of its upstreams that a sidecar does not honour.
     pub(crate) fn ignored_settings(&self) -> Vec<IgnoredSetting> {
         let mut ignored = Vec::new();
+        let proxy_keys = [&PROXY_KEYS[..], &INBOUND_KEYS].concat();
         for (key, value) in &self.config {
-            ignored.extend(check_setting("Config", key, value, check_proxy_key));
+            ignored.extend(check_setting(
+                "Config",
+                key,
+                value,
+                check_proxy_key,
+                &proxy_keys,
+            ));
         }
         for (index, upstream) in self.upstreams.iter().enumerate() {
             let path = format!("Upstreams[{index}].Config");
             for (key, value) in upstream.config.as_object().into_iter().flatten() {
-                ignored.extend(check_setting(&path, key, value, check_upstream_key));
+                ignored.extend(check_setting(
+                    &path,
+                    key,
+                    value,
+                    check_upstream_key,
+                    &UPSTREAM_KEYS,
+                ));
             }
         }
         ignored
@@ -93,12 +113,13 @@ fn check_upstream_key(key: &str, value: &Opaque) -> Option<Result<()>> {
     }
 }
 
-/// Checks one key of the map at `path` with `check_key`.
+/// Checks one key of the map at `path` with `check_key`, which knows the keys `honoured`.
 fn check_setting(
     path: &str,
     key: &str,
     value: &Opaque,
     check_key: fn(&str, &Opaque) -> Option<Result<()>>,
+    honoured: &[&str],
 ) -> Option<IgnoredSetting> {
     if !is_set(value) {
         return None;
@@ -107,7 +128,10 @@ fn check_setting(
     let error = match check_key(key, value) {
         Some(outcome) => outcome.err()?,
         None if only_tunes_envoy => error!(Unsupported, "only tunes Envoy"),
-        None => error!(Unsupported, "is not supported; remove the key"),
+        None => {
+            let hint = suggestion(key, honoured.iter().copied());
+            error!(Unsupported, "is not supported{hint}")
+        }
     };
     Some(IgnoredSetting {
         error: error.at(key.escape_debug()).at(path),

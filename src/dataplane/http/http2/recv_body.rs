@@ -16,7 +16,7 @@ use h2::RecvStream;
 use http_body::{Frame, SizeHint};
 use parking_lot::Mutex;
 
-use super::{broken_stream, client::StreamSlot, flow_control::MIN_WINDOW, over_budget};
+use super::{broken_stream, client::StreamSlot, compact, flow_control::MIN_WINDOW, over_budget};
 use crate::{
     dataplane::http::body::Body,
     runtime::{budget::Account, error::Result, quota::Hold},
@@ -144,13 +144,7 @@ impl Receiver {
                 stream.poll_data(&mut Context::from_waker(Waker::noop()))
         {
             in_h2 = in_h2.saturating_sub(data.len());
-            // A reader that keeps up is spared the copy, which frees the rest of h2's buffer.
-            let is_behind = length_before > 0 && data.len() >= SMALL_FRAME_BYTES;
-            unread.push(if is_behind {
-                Bytes::copy_from_slice(&data)
-            } else {
-                data
-            });
+            unread.push(data, &self.account);
         }
         unread.update_holds();
         if self.account.buffered_bytes.is_exceeded() {
@@ -188,7 +182,7 @@ impl Unread {
         })
     }
 
-    fn push(&mut self, data: Bytes) {
+    fn push(&mut self, data: Bytes, account: &Account) {
         self.length += data.len();
         let is_small = data.len() < SMALL_FRAME_BYTES;
         if !is_small || self.tail.len() >= SMALL_FRAME_BYTES {
@@ -197,14 +191,14 @@ impl Unread {
         if is_small {
             self.tail.extend_from_slice(&data);
         } else {
-            self.chunks.push_back(data);
+            self.chunks.push_back(compact(data, account));
         }
     }
 
     fn close_tail(&mut self) {
         if !self.tail.is_empty() {
-            self.chunks
-                .push_back(std::mem::take(&mut self.tail).freeze());
+            let tail = std::mem::take(&mut self.tail);
+            self.chunks.push_back(Bytes::copy_from_slice(&tail));
         }
     }
 

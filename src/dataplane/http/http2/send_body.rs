@@ -11,7 +11,7 @@ use bytes::{Buf, Bytes};
 use h2::{Reason, SendStream};
 use http_body::Body as _;
 
-use super::{SEND_BUFFER_BYTES, broken_stream, over_budget};
+use super::{SEND_BUFFER_BYTES, broken_stream, compact, over_budget};
 use crate::{
     dataplane::http::{body::Body, http1::MAX_BUFFER_BYTES},
     runtime::{
@@ -115,7 +115,10 @@ impl SendBody {
             .account
             .buffered_bytes
             .hold(data.len() + FRAME_OVERHEAD_BYTES);
-        let chunk = Chunk { data, _hold: hold };
+        let chunk = Chunk {
+            data: compact(data, &self.account),
+            _hold: hold,
+        };
         self.stream.send_data(chunk, is_last).map_err(broken_stream)
     }
 }

@@ -13,7 +13,7 @@ use crate::{
     runtime::error::{Result, ResultExt, ensure, error},
 };
 
-/// A `Limits` block. Everywhere, 0 means unset.
+/// A `Limits` block. Everywhere, 0 means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct UpstreamLimits {
@@ -57,11 +57,11 @@ pub(crate) trait Block: Copy + Default + PartialEq + Serialize + DeserializeOwne
 /// block, and it must not make the rest of its entry unreadable.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Tolerated<T> {
-    /// The fields that take effect. An invalid block keeps them only if its sole fault is an unknown
-    /// key.
-    usable: T,
-    /// The block as it was written, if it is invalid.
-    invalid: Option<Opaque>,
+    /// The fields that take effect, or `None` if the block has none. An invalid block keeps them only
+    /// if its sole fault is an unknown key.
+    usable: Option<T>,
+    /// The block as it was written, if `usable` does not show that: it is invalid, or has only zeros.
+    verbatim: Option<Opaque>,
 }
 
 impl Block for UpstreamLimits {}
@@ -87,21 +87,36 @@ impl Block for PassiveHealthCheck {
 
 impl<T: Block> Tolerated<T> {
     pub(crate) fn new(written: Opaque) -> Self {
-        let is_invalid = is_set(&written) && read::<T>(&written, UnknownKeys::Refuse).is_err();
+        let has_fields = match &written {
+            Opaque::Object(fields) => fields.values().any(|value| !value.is_null()),
+            other => is_set(other),
+        };
+        if !has_fields {
+            return Self::default();
+        }
+        let strict = read::<T>(&written, UnknownKeys::Refuse);
+        let lenient = || {
+            read(&written, UnknownKeys::Ignore)
+                .ok()
+                .filter(|block| !is_default(block))
+        };
         Self {
-            usable: read(&written, UnknownKeys::Ignore).unwrap_or_default(),
-            invalid: is_invalid.then_some(written),
+            usable: strict.as_ref().ok().copied().or_else(lenient),
+            verbatim: strict
+                .ok()
+                .is_none_or(|block| is_default(&block))
+                .then_some(written),
         }
     }
 
-    /// Returns the fields that take effect, or `None` if none is set.
+    /// Returns the fields that take effect, or `None` if there is no such block.
     pub(crate) fn get(&self) -> Option<T> {
-        Some(self.usable).filter(|usable| !is_default(usable))
+        self.usable
     }
 
     /// Fails if the block is invalid.
     pub(crate) fn check(&self) -> Result<()> {
-        match &self.invalid {
+        match &self.verbatim {
             Some(written) => read::<T>(written, UnknownKeys::Refuse).map(drop),
             None => Ok(()),
         }
@@ -122,7 +137,7 @@ impl<'de, T: Block> Deserialize<'de> for Tolerated<T> {
 
 impl<T: Block> Serialize for Tolerated<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match &self.invalid {
+        match &self.verbatim {
             Some(written) => written.serialize(serializer),
             None => self.usable.serialize(serializer),
         }

@@ -9,7 +9,10 @@
 pub(crate) mod circuit_breaking;
 pub(crate) mod rate_limits;
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, HashSet},
+    fmt,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -300,7 +303,24 @@ impl UpstreamConfig {
     /// Checks the blocks that a stored entry may have wrong, but a new entry may not.
     pub(crate) fn check_new_blocks(&self) -> Result<()> {
         self.defaults.check_blocks().at("Defaults")?;
-        try_map_items("Overrides", &self.overrides, UpstreamSettings::check_blocks).map(drop)
+        try_map_items("Overrides", &self.overrides, UpstreamSettings::check_blocks)?;
+        let mut seen = HashSet::new();
+        try_map_items("Overrides", &self.overrides, |upstream| {
+            let name = upstream.name.as_ref().map(ServiceName::lowercased);
+            let is_first = seen.insert((
+                name,
+                &upstream.namespace,
+                &upstream.partition,
+                &upstream.peer,
+            ));
+            ensure!(
+                is_first,
+                Invalid.at("Name"),
+                "has an earlier override too; merge the two"
+            );
+            Ok(())
+        })
+        .map(drop)
     }
 
     fn validate(&self) -> Result<()> {
@@ -361,17 +381,17 @@ impl ProxyDefaults {
     }
 
     /// Returns the names of the fields that are set but have no effect in meshpact.
-    pub(super) fn ignored_fields(&self) -> Vec<&'static str> {
-        names_of_set_fields([
-            (
-                "Config, except for protocol and a sidecar's inbound timeouts and limits,",
-                self.config
-                    .iter()
-                    .any(|(key, value)| key != "protocol" && !InboundSettings::honours(key, value)),
-            ),
+    pub(super) fn ignored_fields(&self) -> Vec<String> {
+        let keys = self
+            .config
+            .iter()
+            .filter(|(key, value)| *key != "protocol" && !InboundSettings::honours(key, value))
+            .map(|(key, _)| format!("Config.{}", key.escape_debug()));
+        let fields = names_of_set_fields([
             ("TransparentProxy", is_set(&self.transparent_proxy)),
             ("AccessLogs", is_set(&self.access_logs)),
-        ])
+        ]);
+        keys.chain(fields.into_iter().map(String::from)).collect()
     }
 }
 
