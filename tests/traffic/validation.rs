@@ -466,5 +466,5 @@ fn the_entries_in_the_docs_are_valid() {
     {
         files.read("the docs", text.as_bytes()).unwrap();
     }
-    assert_eq!(files.config_entries().unwrap().len(), 10);
+    assert_eq!(files.config_entries().unwrap().len(), 12);
 }

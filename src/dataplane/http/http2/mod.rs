@@ -19,8 +19,6 @@ mod send_body;
 pub(super) mod server;
 mod tunnel;
 
-use bytes::Bytes;
-
 use crate::runtime::{
     budget::Account,
     error::{Error, ErrorKind, error},
@@ -34,17 +32,12 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 const SEND_BUFFER_BYTES: usize = 64 << 10;
 /// The number of streams that h2 remembers having reset, so that it can ignore their late frames.
 const REMEMBERED_RESETS: usize = 4096;
-/// The amount of waiting data from which on a caller's data is copied. One fast stream has less.
-const COMPACTION_THRESHOLD: usize = 2 << 20;
+/// The amount of waiting data from which on a caller is backed up. A few fast streams have less.
+const BACKED_UP_BYTES: usize = 4 << 20;
 
-/// Returns `data`, or a copy if its caller has much data waiting. A piece of a body keeps the whole
-/// buffer alive into which it was read, which can be several times its size.
-fn compact(data: Bytes, account: &Account) -> Bytes {
-    if account.buffered_bytes.used() < COMPACTION_THRESHOLD {
-        data
-    } else {
-        Bytes::copy_from_slice(&data)
-    }
+/// Returns whether a caller has so much data waiting that saving memory matters more than speed.
+fn is_backed_up(account: &Account) -> bool {
+    account.buffered_bytes.used() >= BACKED_UP_BYTES
 }
 
 fn broken_stream(error: h2::Error) -> Error {

@@ -16,7 +16,9 @@ use h2::RecvStream;
 use http_body::{Frame, SizeHint};
 use parking_lot::Mutex;
 
-use super::{broken_stream, client::StreamSlot, compact, flow_control::MIN_WINDOW, over_budget};
+use super::{
+    broken_stream, client::StreamSlot, flow_control::MIN_WINDOW, is_backed_up, over_budget,
+};
 use crate::{
     dataplane::http::body::Body,
     runtime::{budget::Account, error::Result, quota::Hold},
@@ -190,8 +192,11 @@ impl Unread {
         }
         if is_small {
             self.tail.extend_from_slice(&data);
+        } else if is_backed_up(account) {
+            // The copy frees the rest of the buffer into which h2 has read the frame.
+            self.chunks.push_back(Bytes::copy_from_slice(&data));
         } else {
-            self.chunks.push_back(compact(data, account));
+            self.chunks.push_back(data);
         }
     }
 

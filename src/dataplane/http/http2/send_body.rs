@@ -10,8 +10,9 @@ use std::{
 use bytes::{Buf, Bytes};
 use h2::{Reason, SendStream};
 use http_body::Body as _;
+use tokio::sync::oneshot;
 
-use super::{SEND_BUFFER_BYTES, broken_stream, compact, over_budget};
+use super::{SEND_BUFFER_BYTES, broken_stream, is_backed_up, over_budget};
 use crate::{
     dataplane::http::{body::Body, http1::MAX_BUFFER_BYTES},
     runtime::{
@@ -28,6 +29,8 @@ const FRAME_OVERHEAD_BYTES: usize = 320;
 pub(super) struct Chunk {
     data: Bytes,
     _hold: Hold,
+    /// Wakes the sender when it is dropped.
+    written: Option<oneshot::Sender<()>>,
 }
 
 /// A future that sends a body, and resets the stream if that fails.
@@ -38,6 +41,9 @@ pub(super) struct SendBody {
     unsent: Bytes,
     /// Counts the memory that the body occupies while it waits for the window.
     waiting: Option<Hold>,
+    /// While its caller is backed up, a stream gives h2 only one chunk at a time. Every stream would
+    /// otherwise fill its send buffer when the connection is slower than the bodies.
+    last_chunk_written: Option<oneshot::Receiver<()>>,
     account: Arc<Account>,
 }
 
@@ -48,6 +54,7 @@ impl SendBody {
             body,
             unsent: Bytes::new(),
             waiting: None,
+            last_chunk_written: None,
             account,
         }
     }
@@ -56,6 +63,10 @@ impl SendBody {
         loop {
             if self.stream.poll_reset(cx).is_ready() {
                 return Poll::Ready(Ok(()));
+            }
+            if let Some(written) = &mut self.last_chunk_written {
+                _ = ready!(Pin::new(written).poll(cx));
+                self.last_chunk_written = None;
             }
             if self.unsent.is_empty() {
                 self.waiting = None;
@@ -115,10 +126,16 @@ impl SendBody {
             .account
             .buffered_bytes
             .hold(data.len() + FRAME_OVERHEAD_BYTES);
-        let chunk = Chunk {
-            data: compact(data, &self.account),
+        let mut chunk = Chunk {
+            data,
             _hold: hold,
+            written: None,
         };
+        if is_backed_up(&self.account) {
+            let (written, last_chunk_written) = oneshot::channel();
+            chunk.written = Some(written);
+            self.last_chunk_written = Some(last_chunk_written);
+        }
         self.stream.send_data(chunk, is_last).map_err(broken_stream)
     }
 }
