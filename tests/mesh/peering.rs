@@ -250,6 +250,25 @@ async fn a_used_token_does_not_disturb_a_working_peering() {
 }
 
 #[tokio::test]
+async fn a_dialer_replaces_its_stream_that_has_gone_silent() {
+    let east = cluster("east").await;
+    let west = cluster("west").await;
+    let far = Link::start(east.peering_addr().unwrap()).await;
+    let near = Link::start(far.address()).await;
+    let request = TokenRequest::new("west").external_address(near.address());
+    let token = east.peerings().generate_token(request).await.unwrap();
+    west.peerings().establish("east", &token).await.unwrap();
+    wait_for_peering_state(&west, "east", PeeringState::Active).await;
+
+    // The dialer sees its connection close, but the acceptor sees nothing.
+    far.stall();
+    near.forward_to(east.peering_addr().unwrap());
+    east.catalog().register(instance("db", 1)).await.unwrap();
+    export_and_allow(&east, "db", "west").await;
+    wait_for_imports(&west, "east", &["db"]).await;
+}
+
+#[tokio::test]
 async fn establishing_again_keeps_the_imports_and_the_new_secret_works_later() {
     let east = cluster("east").await;
     let west = cluster("west").await;

@@ -62,6 +62,22 @@ impl Outbox {
         }
     }
 
+    /// Queues the value of `id` that was last sent once more, unless a newer value is queued.
+    pub(super) fn repeat(&mut self, id: ResourceId) {
+        let Some(entry) = self.entries.get_mut(&id) else {
+            return;
+        };
+        if let Some(bytes) = entry.last_sent.take().filter(|_| entry.unsent.is_none()) {
+            self.upsert(
+                id,
+                LazyResource::new(|| Encoded {
+                    bytes,
+                    problem: None,
+                }),
+            );
+        }
+    }
+
     /// Removes a service and its sidecar resource from the outbox. The peer deletes the service
     /// when it receives the next service list, which the caller must queue.
     pub(crate) fn withdraw(&mut self, service: &ResourceId, sidecar: &ResourceId) {

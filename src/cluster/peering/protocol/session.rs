@@ -29,6 +29,8 @@ use crate::runtime::error::{Error, Quoted};
 pub(crate) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(15);
 /// How long the peer may go without sending a heartbeat before the stream is ended.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long the peer has to respond to a [probe](Session::probe).
+pub(crate) const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a stream may stay open after either side has sent `Terminated`.
 pub(crate) const TERMINATION_TIMEOUT: Duration = Duration::from_secs(2);
 /// The limit on queued control messages, which pile up if a peer keeps sending but does not read.
@@ -52,6 +54,8 @@ pub(crate) struct Session {
     heartbeat_interval: Duration,
     next_heartbeat: Instant,
     last_heartbeat_received: Instant,
+    /// When to end the stream unless a message has arrived, while a probe is under way.
+    probe_deadline: Option<Instant>,
     /// When to stop waiting for the stream to close. It is set once either side has terminated the
     /// peering.
     close_deadline: Option<Instant>,
@@ -114,6 +118,7 @@ impl Session {
             heartbeat_interval,
             next_heartbeat: now + heartbeat_interval,
             last_heartbeat_received: now,
+            probe_deadline: None,
             close_deadline: None,
             report: StatusReport::default(),
         }
@@ -134,6 +139,7 @@ impl Session {
                 "the peer keeps sending but does not read our replies",
             ));
         }
+        self.probe_deadline = None;
         Ok(match message.payload {
             Some(Message::Request(request)) => {
                 self.on_request(request)?;
@@ -183,6 +189,15 @@ impl Session {
         }
     }
 
+    /// Tests whether the peer is still there, and ends the stream unless it responds in time. The
+    /// protocol has no ping, so the trust bundle is sent again, which every peer acknowledges.
+    pub(crate) fn probe(&mut self, now: Instant) {
+        if self.probe_deadline.is_none() {
+            self.probe_deadline = Some(now + PROBE_TIMEOUT);
+            self.outbox.repeat(ResourceType::Bundle.into());
+        }
+    }
+
     /// Queues a `Terminated` message, which tells the peer that the peering has been deleted on
     /// this side.
     pub(crate) fn terminate(&mut self, now: Instant) {
@@ -206,14 +221,17 @@ impl Session {
 
     /// Returns the time at which the driver must next call [`tick`](Self::tick).
     pub(crate) fn deadline(&self) -> Instant {
-        self.close_deadline.unwrap_or(
-            self.next_heartbeat
-                .min(self.last_heartbeat_received + HEARTBEAT_TIMEOUT),
-        )
+        let heartbeat = self
+            .next_heartbeat
+            .min(self.last_heartbeat_received + HEARTBEAT_TIMEOUT);
+        let earliest = self
+            .probe_deadline
+            .map_or(heartbeat, |probe| probe.min(heartbeat));
+        self.close_deadline.unwrap_or(earliest)
     }
 
-    /// Queues a heartbeat if one is due. Fails if the peer's heartbeats have stopped, or if the
-    /// stream is still open [`TERMINATION_TIMEOUT`] after a termination.
+    /// Queues a heartbeat if one is due. Fails if the peer's heartbeats have stopped, if a probe has
+    /// had no response, or if the stream is still open [`TERMINATION_TIMEOUT`] after a termination.
     pub(crate) fn tick(&mut self, now: Instant) -> Result<(), Status> {
         if let Some(deadline) = self.close_deadline {
             return if now < deadline {
@@ -221,6 +239,11 @@ impl Session {
             } else {
                 Err(Status::aborted("the peering has ended"))
             };
+        }
+        if self.probe_deadline.is_some_and(|deadline| now >= deadline) {
+            return Err(Status::unavailable(
+                "the peer has dialed again, and this stream is silent",
+            ));
         }
         // Only heartbeats show that the peer is alive. Other messages could be a backlog from a
         // peer that has since died.
@@ -791,5 +814,28 @@ mod tests {
         session.terminate(Instant::now());
         assert!(session.next_message().is_none());
         assert!(session.should_half_close());
+    }
+
+    #[test]
+    fn a_probe_repeats_the_bundle_and_ends_only_a_silent_stream() {
+        for is_answered in [true, false] {
+            let mut session = subscribed_session();
+            export(&mut session, ResourceType::Bundle.into(), "roots").unwrap();
+            let now = Instant::now();
+            session.probe(now);
+            let [Message::Response(repeated)] = &drain(&mut session)[..] else {
+                panic!("the bundle was not sent again");
+            };
+            assert_eq!(repeated.resource.as_ref().unwrap().value, "roots");
+            assert_eq!(session.deadline(), now + PROBE_TIMEOUT);
+            if is_answered {
+                let acknowledgement = pb::Request {
+                    response_nonce: repeated.nonce.clone(),
+                    ..subscription(ResourceType::Bundle)
+                };
+                receive(&mut session, Message::Request(acknowledgement)).unwrap();
+            }
+            assert_eq!(session.tick(now + PROBE_TIMEOUT).is_ok(), is_answered);
+        }
     }
 }

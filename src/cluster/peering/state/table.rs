@@ -80,6 +80,8 @@ pub(crate) struct PeeringRow {
     /// The lock that the peering's stream holds for as long as it runs, so that there is at most
     /// one stream.
     pub(crate) stream_lock: Arc<tokio::sync::Mutex<()>>,
+    /// Tells the stream that the peer has dialed again, which suggests that the stream is dead.
+    pub(crate) redialed: Arc<tokio::sync::Notify>,
     /// The store keys that a dialer with a new token has written so far. See the `handover` module.
     pub(crate) resent_keys: Arc<tokio::sync::Mutex<ResentKeys>>,
     /// Marks the imported services as stale while the peer is disconnected.
@@ -300,6 +302,7 @@ impl Table for PeeringTable {
                         activity: Activity::default(),
                         stored_activity: self.is_shared_store.then(Activity::default),
                         stream_lock: Arc::default(),
+                        redialed: Arc::default(),
                         resent_keys: Arc::default(),
                         import_freshness: self.imports.freshness(&key.scope()),
                     };

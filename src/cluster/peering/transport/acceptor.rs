@@ -5,6 +5,7 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -32,7 +33,7 @@ use crate::{
     cluster::peering::{
         context::PeeringContext,
         protocol::{
-            session::TERMINATION_TIMEOUT,
+            session::PROBE_TIMEOUT,
             wire::{
                 LEADER_ADDRESS_URL, MAX_RECEIVE_BYTES, pb,
                 pb::{
@@ -60,6 +61,8 @@ use crate::{
 const MAX_FIRST_MESSAGE_BYTES: usize = 64 << 10;
 /// The size of the prefix of a gRPC message: a compression flag and a four-byte length.
 const GRPC_PREFIX_BYTES: usize = 5;
+/// How long a new stream waits for the peering's previous stream to end.
+const OLD_STREAM_TIMEOUT: Duration = PROBE_TIMEOUT.saturating_add(Duration::from_secs(1));
 
 /// Serves the peering RPCs, on connections from its own listener or from the embedding program.
 #[derive(Clone)]
@@ -293,23 +296,21 @@ impl PeerStreamHandler {
             }
             PeeringStage::Live => {}
         }
-        let (stream_lock, connected) = self
+        let stream_lock = self
             .context
             .table
             .read(&key, |row| {
-                (row.stream_lock.clone(), row.activity.connected)
+                // The first stream from a new token raises the record's `epoch`, which ends any
+                // stream that is still connected. Otherwise that stream ends only if it is silent.
+                if row.activity.connected && !is_new_token {
+                    row.redialed.notify_one();
+                }
+                row.stream_lock.clone()
             })
             .ok_or_else(no_such_peering)?;
-        let already_connected =
-            || Status::unknown("a stream is already connected for this peering");
-        // The first stream from a new token raises the record's `epoch`, which ends any stream that
-        // is still connected. In that case, wait for the old stream's lock instead of refusing.
-        if connected && !is_new_token {
-            return Err(already_connected());
-        }
-        let stream_guard = tokio::time::timeout(TERMINATION_TIMEOUT, stream_lock.lock_owned())
+        let stream_guard = tokio::time::timeout(OLD_STREAM_TIMEOUT, stream_lock.lock_owned())
             .await
-            .map_err(|_| already_connected())?;
+            .map_err(|_| Status::unknown("a stream is already connected for this peering"))?;
         Ok(Some(PeeringStream::new(
             Importer::new(&self.context, &key, &record),
             // A dialer passes its token's peer ID here. `None` selects the acceptor's role.

@@ -127,6 +127,10 @@ impl PeeringStream {
             Err(error) => return unavailable_status(&error),
         };
         let mut record = context.table.watch_record(&key);
+        let redialed = context
+            .table
+            .read(&key, |row| row.redialed.clone())
+            .unwrap_or_default();
         let mut incoming = pin!(incoming);
         let mut outgoing = Some(outgoing);
         // This flag is cleared when the session has nothing to send, and set again by any other
@@ -173,6 +177,10 @@ impl PeeringStream {
                     ))
                 }
                 current = record.changed() => self.on_record(&current),
+                () = redialed.notified() => {
+                    self.session.probe(Instant::now());
+                    Ok(())
+                }
                 () = tokio::time::sleep_until(self.session.deadline()) => {
                     self.session.tick(Instant::now())
                 }
