@@ -227,11 +227,13 @@ impl StoredConfig {
         } = &*self.table.state.lock();
         let unflushed = pending.changes.keys().filter(|key| {
             stored.get(*key).map(|stored| stored.entry.modify_index())
-                != entries.0.get(*key).map(ConfigEntry::modify_index)
+                != entries
+                    .get_by_record_key(key)
+                    .map(ConfigEntry::modify_index)
         });
         let batch: Vec<_> = unflushed.take(Writer::MAX_RECORDS).collect();
         for &key in &batch {
-            let Some(entry) = entries.0.get(key) else {
+            let Some(entry) = entries.get_by_record_key(key) else {
                 writer.delete(key)?;
                 continue;
             };
@@ -313,10 +315,7 @@ impl Table for ConfigTable {
         let mut changed_lists = HashSet::new();
         for key in changed_keys {
             let new = pending.effective_entry(&key, stored.get(&key));
-            let old = match &new {
-                Some(entry) => entries.0.insert(key, entry.clone()),
-                None => entries.0.remove(&key),
-            };
+            let old = entries.set(key, new.clone());
             if let Some(key) = new.as_ref().or(old.as_ref()).map(ConfigEntry::key) {
                 changed_lists.insert((key.kind(), key.partition.clone()));
                 entry_topics.refresh(key, batch, || new.clone());

@@ -1,11 +1,13 @@
 //! Checks that config entries are consistent with each other before a write is accepted.
 //!
-//! The rules that concern a single entry are in `model::config`.
+//! The rules that concern a single entry are in `model::config`, and those about discovery chains are
+//! in `chains`.
 
-use std::collections::{BTreeSet, HashMap};
+mod chains;
+
+use std::collections::HashMap;
 
 use super::{
-    chain::{DiscoveryChain, TrafficOrigin},
     config_index::ConfigIndex,
     config_snapshot::{ConfigReader, ConfigSnapshot},
 };
@@ -142,134 +144,6 @@ impl<'a> ProposedConfig<'a> {
              http2 or grpc; to limit a tcp service, use MaxInboundConnections"
         );
         Ok(())
-    }
-
-    /// Recompiles the discovery chains, unless none of `changes` can affect routing. A chain can
-    /// lead into any partition, so the chains of all partitions are checked.
-    ///
-    /// An error is attributed to the changed entry for the service whose chain broke. If there is
-    /// no such entry, the error is attributed to the first changed router, splitter or resolver, or
-    /// else to the first other change that affects routing.
-    fn check_chains(&self, changes: &[ConfigChange]) -> Result<()> {
-        use ConfigKind::{GatewayNetworks, Mesh, ServiceIntentions};
-        let keys = changes.iter().map(|change| &change.key);
-        let mut keys: Vec<_> = keys
-            .filter(|key| !matches!(key.kind(), ServiceIntentions | Mesh | GatewayNetworks))
-            .collect();
-        keys.sort_by_key(|key| !ConfigKind::DISCOVERY_CHAIN.contains(&key.kind()));
-        let Some(&first_key) = keys.first() else {
-            return Ok(());
-        };
-        let partitions: BTreeSet<_> = self
-            .current
-            .partitions()
-            .chain(keys.iter().map(|key| &key.partition))
-            .collect();
-        let entries = partitions.into_iter().flat_map(|partition| {
-            ConfigKind::DISCOVERY_CHAIN.map(|kind| self.list(kind, partition))
-        });
-        let services: BTreeSet<_> = entries
-            .flatten()
-            .filter_map(|entry| entry.key().service())
-            .collect();
-        services.iter().try_for_each(|service| {
-            self.check_chain(service).map_err(|error| {
-                let is_for_service = |key: &&&ConfigKey| {
-                    key.service()
-                        .is_some_and(|changed| changed.lowercased() == service.lowercased())
-                };
-                error.context(keys.iter().find(is_for_service).unwrap_or(&first_key))
-            })
-        })
-    }
-
-    /// Checks that the chain of `service` compiles for local callers and, if the service is
-    /// exported, for peers.
-    fn check_chain(&self, service: &ServiceKey) -> Result<()> {
-        let chain =
-            DiscoveryChain::compile(self, service, TrafficOrigin::Local(&service.partition))?;
-        self.check_subset_names(service)?;
-        if !self.is_exported_by_name(service) {
-            return Ok(());
-        }
-        let peer_chain = DiscoveryChain::compile(self, service, TrafficOrigin::Peer);
-        let peer_chain = peer_chain
-            .context("calls to a service that is exported to a peer cannot be passed on")?;
-        // A peer accepts only the SPIFFE IDs that it already expects for the service, both on its
-        // open connections and in its imported copy of the service. It would not expect a new
-        // target's ID, so a TCP service that is already exported cannot gain a target.
-        let config_before = Self {
-            current: self.current,
-            changed: HashMap::new(),
-        };
-        if !chain.protocol.is_http_like()
-            && config_before.is_exported_by_name(service)
-            && let Ok(old_targets) =
-                DiscoveryChain::compile(&config_before, service, TrafficOrigin::Peer)
-                    .map(|chain| chain.services())
-            && let Some(new_target) = peer_chain
-                .services()
-                .iter()
-                .find(|target| *target != service && !old_targets.contains(target))
-        {
-            return Err(error!(
-                Conflict,
-                "{service} is exported over tcp, and peers do not expect {new_target} to answer; \
-                 unexport it, make this change, and export it again"
-            ));
-        }
-        Ok(())
-    }
-
-    /// Fails if a subset of `service` would have the same TLS server name as another configured
-    /// service. For example, the subset `v1` of `web` clashes with the service `v1.web`.
-    fn check_subset_names(&self, service: &ServiceKey) -> Result<()> {
-        let resolver = self.get(&ConfigKey::for_service(
-            ConfigKind::ServiceResolver,
-            service,
-        ));
-        let subsets = resolver
-            .and_then(ConfigEntry::as_resolver)
-            .into_iter()
-            .flat_map(|resolver| resolver.subsets.keys());
-        for subset in subsets {
-            let clashing_service = service.with_name(format!("{subset}.{}", service.name).parse()?);
-            let mut kinds = ConfigKind::DISCOVERY_CHAIN
-                .into_iter()
-                .chain([ConfigKind::ServiceDefaults]);
-            ensure!(
-                kinds.all(|kind| self
-                    .get(&ConfigKey::for_service(kind, &clashing_service))
-                    .is_none()),
-                Conflict.at("Subsets"),
-                "the subset {subset} of {service} and the service {clashing_service} would share \
-                 a TLS server name"
-            );
-        }
-        Ok(())
-    }
-
-    /// Returns whether `service` is exported to a peer or a sameness group by its exact name,
-    /// rather than through a wildcard.
-    fn is_exported_by_name(&self, service: &ServiceKey) -> bool {
-        let exports = ConfigKey::exports(&service.partition)
-            .ok()
-            .and_then(|key| self.get(&key));
-        exports
-            .and_then(ConfigEntry::as_exports)
-            .into_iter()
-            .flat_map(|body| &body.services)
-            .any(|item| {
-                item.namespace.exact() == Some(&service.namespace)
-                    && item
-                        .name
-                        .exact()
-                        .is_some_and(|name| name.lowercased() == service.name.lowercased())
-                    && item
-                        .consumers
-                        .iter()
-                        .any(|consumer| consumer.partition.is_none())
-            })
     }
 
     /// Checks the sameness group at `key` against the other groups in its partition. Groups may not
