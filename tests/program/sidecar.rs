@@ -233,6 +233,59 @@ async fn a_sidecar_waits_for_its_server_and_refuses_what_is_not_registered() {
 }
 
 #[tokio::test]
+async fn upstreams_that_were_never_called_work_while_the_server_is_away() {
+    let mut server = Server::start("east").await;
+    let (upstream, _) = register_web_and_db(&server).await;
+    let _db = start_sidecar(&server, "db", "").await;
+    let remote = server.remote().await;
+    let healthy = remote
+        .catalog()
+        .instances(Query::new("db").mesh().healthy())
+        .await;
+    wait_for_value(healthy, |instances| instances.len() == 1).await;
+    let _web = start_sidecar(&server, "web", "").await;
+    let embedded = workload(&remote, "web").await;
+    embedded.declare_upstream("db").await.unwrap();
+
+    server.process.kill();
+    assert!(echoes_at(upstream).await);
+    assert!(can_call(&embedded, "db").await);
+}
+
+#[tokio::test]
+async fn proxies_behind_an_agent_wait_for_its_server() {
+    let mut server = Server::start("east").await;
+    let http = free_address();
+    let _agent = Process::start(program(&format!(
+        "agent --server {} --data-dir {} --node n1 --http-addr {http} --dns-addr 127.0.0.1:0",
+        server.http,
+        server.temp_dir().join("agent").display()
+    )))
+    .await;
+    let via_agent = |arguments: &str| program(&format!("{arguments} --http-addr {http}"));
+    let sidecar = format!("connect {{ sidecar_service {{ port = {} }} }}", free_port());
+    let service = format!(
+        r#"service {{ name = "db"  port = {}  {sidecar} }}"#,
+        free_port()
+    );
+    run_to_end(via_agent("services register -"), service)
+        .await
+        .success_stdout();
+
+    server.process.kill();
+    let gateway = format!("gateway --address {}", free_address());
+    let mut proxies = ["sidecar --sidecar-for db", &gateway]
+        .map(|arguments| Process::spawn(via_agent(arguments)));
+    for proxy in &mut proxies {
+        proxy.wait_for_log("waiting for the server").await;
+    }
+    server.restart().await;
+    for proxy in &mut proxies {
+        proxy.wait_for_log(" is ready").await;
+    }
+}
+
+#[tokio::test]
 async fn the_example_sidecar_works_at_both_ends() {
     let server = Server::start("east").await;
     let (upstream_address, _) = register_web_and_db(&server).await;

@@ -293,6 +293,21 @@ impl Workload {
         Ok(stream)
     }
 
+    /// Loads the routes and instances of `target` now, and keeps them current for as long as the
+    /// workload lives. Calls to a declared upstream work during an outage of the control plane, even
+    /// the first one. Any other upstream is loaded by its first call, and forgotten after ten minutes
+    /// without a call.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if the target is malformed, with `Denied` if the ACL token may not read
+    /// what routing needs, and with `Unavailable` if that cannot be loaded or the workload has
+    /// stopped. A service without instances is no error.
+    pub async fn declare_upstream(&self, target: impl Into<Target>) -> Result<()> {
+        let upstream = self.0.outbound.upstreams.get(&target.into())?;
+        upstream.declare().await
+    }
+
     /// Returns a watch of the healthy endpoints of `target`, for a proxy that does its own dialing.
     /// Redirects, subsets and failover have been applied, and traffic splits are reflected in the
     /// weights.

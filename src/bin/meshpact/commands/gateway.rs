@@ -29,18 +29,21 @@ pub struct GatewayArgs {
 pub async fn run(args: GatewayArgs, client: &ClientFlags) -> Result<()> {
     let mut signals = StopSignals::listen()?;
     let limits = args.proxy.limits.resolve(Role::Proxy)?;
-    let connect = async || client.builder().limits(limits.clone()).connect().await;
-    let Some(remote) = retry_while_unavailable("the server", &mut signals, connect).await? else {
+    // An agent answers while its servers are away, so either step can be the one that fails.
+    let start = async || {
+        let remote = client.builder().limits(limits.clone()).connect().await?;
+        let mut builder = Gateway::builder(&remote);
+        if let Some(address) = &args.wan_address {
+            builder = builder.wan_address(address);
+        }
+        if let Some(id) = &args.id {
+            builder = builder.id(id);
+        }
+        builder.bind(&args.address).await
+    };
+    let Some(gateway) = retry_while_unavailable("the server", &mut signals, start).await? else {
         return Ok(());
     };
-    let mut builder = Gateway::builder(&remote);
-    if let Some(address) = &args.wan_address {
-        builder = builder.wan_address(address);
-    }
-    if let Some(id) = &args.id {
-        builder = builder.id(id);
-    }
-    let gateway = builder.bind(&args.address).await?;
     let proxy = RunningProxy {
         name: format!("the gateway on {}", gateway.local_addr()),
         readiness: gateway.readiness(),

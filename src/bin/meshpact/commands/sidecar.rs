@@ -28,18 +28,16 @@ pub struct SidecarArgs {
 pub async fn run(args: SidecarArgs, client: &ClientFlags) -> Result<()> {
     let mut signals = StopSignals::listen()?;
     let limits = args.proxy.limits.resolve(Role::Proxy)?;
-    let connect = async || {
+    // An agent answers while its servers are away, so any of these steps can be the one that fails.
+    let start = async || {
         let remote = client.builder().limits(limits.clone()).connect().await?;
         let registration = remote.sidecar_for(&args.sidecar_for).await?;
-        Ok((remote, registration))
+        Sidecar::start(&remote, registration).await
     };
     // The result is `None` if a stop signal arrives before the server has answered.
-    let Some((remote, registration)) =
-        retry_while_unavailable("the server", &mut signals, connect).await?
-    else {
+    let Some(sidecar) = retry_while_unavailable("the server", &mut signals, start).await? else {
         return Ok(());
     };
-    let sidecar = Sidecar::start(&remote, registration).await?;
     let proxy = RunningProxy {
         name: format!("the sidecar of {}", args.sidecar_for),
         readiness: sidecar.readiness(),

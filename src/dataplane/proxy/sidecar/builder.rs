@@ -7,7 +7,7 @@ use tower_layer::Layer;
 
 use super::{
     Sidecar, config::SidecarConfig, definition::OwnRegistration, inbound::InboundProxy,
-    listeners::SidecarListeners,
+    listeners::SidecarListeners, upstream,
 };
 use crate::{
     dataplane::{http::service::HttpService, proxy::layers::ProxyService},
@@ -109,6 +109,7 @@ impl SidecarBuilder {
             })
             .await?;
         workload.set_locality(config.locality.clone());
+        upstream::declare_all(&workload, &config).await;
         let config = Publisher::new(config);
         let inbound = InboundProxy::new(&mesh, &workload, &config.watch(), inbound_layers).await?;
         // The HTTP connections from the application get a lifecycle with no parent, so that they

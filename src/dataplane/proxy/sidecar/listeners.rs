@@ -95,6 +95,11 @@ impl SidecarListeners {
             self.workload.set_locality(config.locality.clone());
         }
         self.config.publish(config);
+        let workload = self.workload.clone();
+        let config = self.config.watch().get();
+        self.workload
+            .lifecycle()
+            .spawn(async move { upstream::declare_all(&workload, &config).await });
         Ok(())
     }
 

@@ -35,6 +35,19 @@ enum UpstreamMode {
     Tcp(OutboundStream),
 }
 
+/// Loads the routes of all the upstreams in `config`. An upstream that cannot be loaded does not keep
+/// the sidecar from serving the others.
+pub(super) async fn declare_all(workload: &Workload, config: &SidecarConfig) {
+    let declarations = config.ports.values().map(async |port| {
+        if let Port::Upstream(target) = port
+            && let Err(error) = workload.declare_upstream(target).await
+        {
+            log::limited!(warn, %target, %error, "an upstream cannot be loaded yet");
+        }
+    });
+    futures_util::future::join_all(declarations).await;
+}
+
 /// Accepts the application's connections on `socket`, and proxies each to the upstream that is
 /// currently configured for `address`. Never returns.
 ///

@@ -53,6 +53,7 @@ impl CompiledUpstream {
         read: impl Fn(&RouteTable<Pool>) -> T,
         progress: impl Fn(&T) -> Discovery,
     ) -> Result<T> {
+        let first_used = *self.first_used.get_or_init(Instant::now);
         let mut value = self.table().read(&read).await?;
         if matches!(progress(&value), Discovery::Complete) {
             return Ok(value);
@@ -61,17 +62,17 @@ impl CompiledUpstream {
         // no change since the read above can be missed.
         let mut changes = self.table().progress.clone();
         // The grace period starts again whenever the peer is found to be still sending the service.
-        let mut grace_start = self.first_used;
-        while Instant::now() < self.discovery_deadline {
+        let mut grace_start = first_used;
+        let discovery_deadline = first_used + self.discovery_timeout;
+        while Instant::now() < discovery_deadline {
             let deadline = match progress(&value) {
                 Discovery::Complete => break,
-                Discovery::Incomplete => self.discovery_deadline,
+                Discovery::Incomplete => discovery_deadline,
                 Discovery::UnknownName(service) => {
                     if Box::pin(self.is_import_expected(&service)).await {
                         grace_start = Instant::now();
                     }
-                    self.discovery_deadline
-                        .min(grace_start + grace_period(&service))
+                    discovery_deadline.min(grace_start + grace_period(&service))
                 }
             };
             if Instant::now() >= deadline {

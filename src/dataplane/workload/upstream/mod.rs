@@ -1,6 +1,6 @@
 //! The upstreams of a workload or gateway, which are the services that it calls. The route table of
-//! each upstream is compiled on first use, kept current, and dropped when it has been idle for a
-//! while.
+//! each upstream is compiled when it is declared or first used, and is then kept current. An upstream
+//! that has not been declared is dropped when it has been idle for a while.
 
 mod discovery;
 pub(crate) mod passthrough;
@@ -10,7 +10,7 @@ use std::{
     borrow::Borrow,
     net::IpAddr,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, AtomicU8, Ordering},
     },
     time::Duration,
@@ -75,14 +75,14 @@ pub(crate) struct CompiledUpstream {
     table: Box<dyn Borrow<DynamicWatch<RouteTable<Pool>>> + Send + Sync>,
     pub(crate) service: ServiceKey,
     local_partition: Partition,
-    first_used: Instant,
-    /// The latest time until which a call waits for an endpoint to appear instead of failing.
-    discovery_deadline: Instant,
+    /// When the first call was made.
+    first_used: OnceLock<Instant>,
+    /// For how long after `first_used` a call waits for an endpoint to appear instead of failing.
+    discovery_timeout: Duration,
     /// The number of sweeps since the upstream was last used.
     idle_sweeps: AtomicU8,
-    /// Whether the upstream is kept even when it is idle. A sidecar's upstreams are kept, because
-    /// the route table may be the only record of an imported service's protocol.
-    is_kept_when_idle: AtomicBool,
+    /// Whether the upstream has been declared, and so is kept even when it is idle.
+    is_declared: AtomicBool,
     peerings: Arc<dyn Peerings>,
     /// The status of the peerings, which is fetched once, by the first call that finds no instance.
     peering_status: OnceCell<Option<Watch<Vec<Peering>>>>,
@@ -175,11 +175,11 @@ impl Upstreams {
             table: Box::new(DynamicWatch::new(&self.sources, move |inputs, previous| {
                 RouteTable::compile(inputs, &local, &caller_kind, &service, &options, previous)
             })),
-            first_used: Instant::now(),
-            discovery_deadline: Instant::now() + discovery_timeout.min(clock::EFFECTIVELY_FOREVER),
+            first_used: OnceLock::new(),
+            discovery_timeout: discovery_timeout.min(clock::EFFECTIVELY_FOREVER),
             local_partition: self.local.partition.clone(),
             idle_sweeps: 0.into(),
-            is_kept_when_idle: false.into(),
+            is_declared: false.into(),
             peerings: self.peerings.clone(),
             peering_status: OnceCell::new(),
         };
@@ -193,9 +193,12 @@ impl Upstreams {
         self.cache.rcu(|cache| {
             let mut cache = foldhash::HashMap::clone(cache);
             if cache.len() >= self.max_upstreams {
-                let longest_idle = cache
-                    .iter()
-                    .max_by_key(|(_, upstream)| upstream.idle_sweeps.load(Ordering::Relaxed));
+                let longest_idle = cache.iter().max_by_key(|(_, upstream)| {
+                    (
+                        !upstream.is_declared.load(Ordering::Relaxed),
+                        upstream.idle_sweeps.load(Ordering::Relaxed),
+                    )
+                });
                 if let Some(target) = longest_idle.map(|(target, _)| target.clone()) {
                     cache.remove(&target);
                 }
@@ -212,7 +215,7 @@ impl Upstreams {
     /// Closes idle connections, and drops the upstreams that have been idle for too long.
     fn sweep(&self) {
         for upstream in self.cache.load().values() {
-            if !upstream.is_kept_when_idle.load(Ordering::Relaxed) {
+            if !upstream.is_declared.load(Ordering::Relaxed) {
                 upstream.idle_sweeps.fetch_add(1, Ordering::Relaxed);
             }
             if let Some(table) = &upstream.table().progress.get().value {
@@ -266,12 +269,14 @@ impl CompiledUpstream {
         }
     }
 
-    /// Returns the upstream's protocol, and from now on keeps the upstream in the cache even when
-    /// it is idle.
+    /// Keeps the upstream from now on even when it is idle, and waits for its route table to load.
+    /// After a failure, loading goes on in the background.
+    pub(super) async fn declare(&self) -> Result<()> {
+        self.is_declared.store(true, Ordering::Relaxed);
+        self.table().read(|_| ()).await
+    }
+
     pub(super) async fn protocol(&self) -> Result<Protocol> {
-        if !self.is_kept_when_idle.load(Ordering::Relaxed) {
-            self.is_kept_when_idle.store(true, Ordering::Relaxed);
-        }
         let read = |table: &RouteTable<Pool>| (table.protocol, table.presumed_protocol);
         let progress = |(protocol, _): &(Option<Protocol>, _)| match protocol {
             Some(_) => Discovery::Complete,
