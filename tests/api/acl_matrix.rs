@@ -322,6 +322,12 @@ fn cases() -> Vec<Case> {
             "meshpact/node/new",
             empty_node_state(),
         ),
+        (
+            Write,
+            "PATCH meshpact/node/{node}",
+            "meshpact/node/steady",
+            json!({"AgentID": "1", "Base": "$FINGERPRINT", "Changed": [], "Removed": []}),
+        ),
         (Write, "POST meshpact/traffic", "", traffic_report("source")),
         (
             Write,
@@ -409,6 +415,10 @@ async fn seed(api: &Api) -> Vec<(&'static str, String)> {
     let gateway = format!("spiffe://{domain}/gateway/mesh/dc/marker");
     let escaped_csr = |uri| signing_request(uri).replace('\r', "").replace('\n', "\\n");
     vec![
+        (
+            "$FINGERPRINT",
+            json_string(&api.put("meshpact/node/steady", empty_node_state()).await["Fingerprint"]),
+        ),
         (
             "$TOKEN",
             json_string(&api.put("acl/token", json!({})).await["AccessorID"]),

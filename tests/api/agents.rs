@@ -370,6 +370,52 @@ async fn an_agent_serves_its_last_view_while_the_servers_are_down_even_after_a_r
 }
 
 #[tokio::test]
+async fn an_agent_sends_only_the_services_that_have_changed() {
+    let server = Api::start("east").await;
+    let (agent, link) = start_linked_agent(&server, &MemoryStore::new()).await;
+    for number in 0..100 {
+        let mut service = passing_service(&format!("s{number}"));
+        service["Meta"] = json!({"padding": "x".repeat(500)});
+        agent.register(service).await;
+    }
+    let sent_before = link.bytes_from_clients();
+    agent.put("agent/check/fail/service:s7", Value::Null).await;
+    agent.put("agent/service/deregister/s8", Value::Null).await;
+    eventually(async || server.get_json("catalog/service/s8").await == json!([])).await;
+    assert_eq!(check_statuses(&server, "s7").await, json!(["critical"]));
+    assert_eq!(check_statuses(&server, "s9").await, json!(["passing"]));
+    let sent = link.bytes_from_clients() - sent_before;
+    assert!(sent < 25_000, "{sent}");
+}
+
+#[tokio::test]
+async fn a_delta_needs_the_current_fingerprint_and_the_right_to_add_its_services() {
+    let server = Api::start_with_acls(cluster_builder("east")).await;
+    let token = server
+        .create_token_with_rules("default", &[AGENT_RULES])
+        .await;
+    let send = async |method, body| {
+        server
+            .request_with_token(&token, method, "meshpact/node/n1", body)
+            .await
+    };
+    let state = json!({"AgentID": "1", "Address": "127.0.0.1", "Port": 1, "Version": "", "Checks": [], "Services": []});
+    let fingerprint = send("PUT", state).await.json()["Fingerprint"].clone();
+    let db = json!({"Service": {"ID": "db", "Service": "db"}, "Checks": [], "Token": token});
+    for (agent_id, base, status, message) in [
+        ("1", &fingerprint, 403, "service:write"),
+        ("2", &fingerprint, 409, "whole state"),
+        ("1", &json!("0"), 409, "whole state"),
+    ] {
+        let delta = json!({"AgentID": agent_id, "Base": base, "Changed": [db], "Removed": []});
+        send("PATCH", delta)
+            .await
+            .assert_status_and_body(status, message);
+    }
+    assert_eq!(server.get_json("catalog/service/db").await, json!([]));
+}
+
+#[tokio::test]
 async fn an_agent_restores_its_registrations_to_servers_that_have_lost_them() {
     let server = Api::start("east").await;
     let (agent, link) = start_linked_agent(&server, &MemoryStore::new()).await;

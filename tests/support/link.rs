@@ -23,6 +23,7 @@ pub struct Link {
     address: SocketAddr,
     state: watch::Sender<State>,
     accepted: Arc<AtomicUsize>,
+    bytes_from_clients: Arc<AtomicUsize>,
     _task: JoinSet<()>,
 }
 
@@ -50,18 +51,21 @@ impl Link {
         let accepted = Arc::new(AtomicUsize::new(0));
         let states = state.subscribe();
         let accept_count = accepted.clone();
+        let bytes_from_clients = Arc::new(AtomicUsize::new(0));
+        let byte_count = bytes_from_clients.clone();
         let mut task = JoinSet::new();
         task.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
                 accept_count.fetch_add(1, Ordering::SeqCst);
-                connections.spawn(proxy_connection(client, states.clone()));
+                connections.spawn(proxy_connection(client, states.clone(), byte_count.clone()));
             }
         });
         Self {
             address,
             state,
             accepted,
+            bytes_from_clients,
             _task: task,
         }
     }
@@ -73,6 +77,11 @@ impl Link {
     /// Returns the number of connections accepted so far, including while the link was cut.
     pub fn accepted(&self) -> usize {
         self.accepted.load(Ordering::SeqCst)
+    }
+
+    /// Returns the number of bytes that clients have sent so far.
+    pub fn bytes_from_clients(&self) -> usize {
+        self.bytes_from_clients.load(Ordering::SeqCst)
     }
 
     /// Closes all open connections, and closes new ones as soon as they are accepted.
@@ -109,7 +118,11 @@ fn small_buffer_socket() -> TcpSocket {
 }
 
 /// Forwards `client` to the current target until both directions end or the link is reset.
-async fn proxy_connection(mut client: TcpStream, mut states: watch::Receiver<State>) {
+async fn proxy_connection(
+    mut client: TcpStream,
+    mut states: watch::Receiver<State>,
+    bytes_from_client: Arc<AtomicUsize>,
+) {
     let State {
         target: Some(target),
         generation,
@@ -125,9 +138,20 @@ async fn proxy_connection(mut client: TcpStream, mut states: watch::Receiver<Sta
     _ = server.set_nodelay(true);
     let (client_reader, client_writer) = client.split();
     let (server_reader, server_writer) = server.split();
+    let bytes_from_server = AtomicUsize::new(0);
     let both_directions = futures_util::future::join(
-        copy_one_way(client_reader, server_writer, states.clone()),
-        copy_one_way(server_reader, client_writer, states.clone()),
+        copy_one_way(
+            client_reader,
+            server_writer,
+            states.clone(),
+            &bytes_from_client,
+        ),
+        copy_one_way(
+            server_reader,
+            client_writer,
+            states.clone(),
+            &bytes_from_server,
+        ),
     );
     tokio::select! {
         biased;
@@ -141,10 +165,12 @@ async fn copy_one_way(
     mut from: tcp::ReadHalf<'_>,
     mut to: tcp::WriteHalf<'_>,
     mut states: watch::Receiver<State>,
+    count: &AtomicUsize,
 ) {
     let mut buffer = [0; 1024];
     loop {
         let read = from.read(&mut buffer).await.unwrap_or(0);
+        count.fetch_add(read, Ordering::SeqCst);
         _ = states.wait_for(|state| !state.stalled).await;
         if read == 0 || to.write_all(&buffer[..read]).await.is_err() {
             _ = to.shutdown().await;

@@ -1,28 +1,38 @@
 //! Sends heartbeats to the servers, and keeps their copy of this node's services and checks up to
 //! date. Consul calls this anti-entropy.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use http::Method;
+use tokio::time::Instant;
 
 use super::server_link::{ATTEMPT_TIMEOUT, ServerLink};
 use crate::{
-    cluster::store::writer::Writer,
-    model::{Service, name::SIDECAR_SUFFIX},
+    cluster::{
+        catalog::{by_node::OwnerId, nodes::NodeHandle},
+        store::writer::Writer,
+    },
+    model::{Instance, Service, name::SIDECAR_SUFFIX},
     remote::request::ApiRequest,
     runtime::{
         backoff::Backoff,
-        error::{Quoted, Result, ResultExt},
+        error::{Error, Quoted, Result, ResultExt},
         lifecycle::{Lifecycle, Phase},
         secret::Secret,
     },
     server::node::{
-        protocol::{HEARTBEAT_INTERVAL, NodeState, RegisteredService, SyncResponse, VERSION},
+        protocol::{
+            HEARTBEAT_INTERVAL, NodeDelta, NodeState, RegisteredService, SyncResponse, VERSION,
+        },
         registry::service_token_key,
     },
 };
 
-/// How often the node's state is sent even if nothing seems to have changed.
+/// How often the node's whole state is sent even if nothing seems to have changed.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(60);
 /// The longest time that the agent delays its response to a local write while it sends the change
 /// to the servers. After that, the write is acknowledged anyway.
@@ -137,7 +147,7 @@ impl ServerLink {
         decoded.map(drop)
     }
 
-    /// Sends the node's state whenever it changes or the servers' copy is out of date. Never
+    /// Sends each change to the node, or its whole state if the servers' copy is out of date. Never
     /// returns.
     async fn send_changes(&self) {
         /// How many attempts in a row must fail before a warning is logged.
@@ -147,6 +157,9 @@ impl ServerLink {
         let mut local_version = self.local_catalog.table.watch_change_count();
         let mut status = self.sync_status.watch();
         let mut backoff = Backoff::new(HEARTBEAT_INTERVAL, HEARTBEAT_INTERVAL);
+        // At first, everything on the node counts as changed.
+        let changes = self.own_node().changes();
+        let mut resync_at = Instant::now() + RESYNC_INTERVAL;
         // An attempt that a failover interrupts has not failed, and is repeated sooner.
         let mut failover_backoff = Backoff::new(HEARTBEAT_INTERVAL / 10, HEARTBEAT_INTERVAL / 10);
         loop {
@@ -154,12 +167,26 @@ impl ServerLink {
             tokio::select! {
                 _ = local_version.wait_for(|version| *version > attempted_version) => {}
                 _ = status.wait_for(|status| status.fingerprint.is_none()) => {}
-                () = tokio::time::sleep(RESYNC_INTERVAL) => {}
+                () = tokio::time::sleep_until(resync_at) => {}
             }
             self.offline_since().wait_for(Option::is_none).await;
             let failover = self.client().next_failover();
+            let sending = async {
+                // The whole state is due until this attempt has succeeded, even if it is interrupted.
+                let was_due_at = std::mem::replace(&mut resync_at, Instant::now());
+                // The version is read first, so that it covers no change that is not sent.
+                let version = self.local_version();
+                let changed = changes.take();
+                if resync_at < was_due_at && self.send_delta(version, changed).await.is_some() {
+                    resync_at = was_due_at;
+                } else {
+                    self.send_state().await?;
+                    resync_at = Instant::now() + RESYNC_INTERVAL;
+                }
+                Ok::<_, Error>(())
+            };
             let result = tokio::select! {
-                result = self.send_state() => result,
+                result = sending => result,
                 () = failover => {
                     failover_backoff.wait().await;
                     continue;
@@ -182,6 +209,44 @@ impl ServerLink {
                 }
             }
         }
+    }
+
+    /// Sends only the services in `changed`, which bring the servers' copy up to the local `version`.
+    /// Returns `None` if the whole state has to be sent instead. That includes a server of an earlier
+    /// release, which does not know the method.
+    async fn send_delta(&self, version: u64, changed: BTreeSet<OwnerId>) -> Option<()> {
+        let status = self.sync_status.watch().get();
+        let base = status
+            .fingerprint
+            .clone()
+            .filter(|_| status.refused.is_empty())?;
+        // An owner of `None` is the node itself, whose checks are part of every instance.
+        let changed: Vec<_> = changed.into_iter().collect::<Option<_>>()?;
+        let node = self.own_node();
+        let collect = |writer: &mut Writer<'_>| {
+            let mut delta = NodeDelta {
+                agent_id: self.agent_id.clone(),
+                base: base.clone(),
+                changed: Vec::new(),
+                removed: Vec::new(),
+            };
+            for (namespace, id) in &changed {
+                match node.instance(namespace, id) {
+                    Some(instance) => delta.changed.push(self.registered(writer, &instance)?),
+                    None => delta.removed.push((namespace.clone(), id.clone())),
+                }
+            }
+            Ok(delta)
+        };
+        let delta = self.local_catalog.replica.write(collect).await.ok()?;
+        let request = self.node_request(Method::PATCH, "node").json(&delta).ok()?;
+        let response: SyncResponse = self.client().send(&request).await.ok()?.decode().ok()?;
+        self.sync_status.publish(SyncStatus {
+            attempted_version: version,
+            fingerprint: Some(response.fingerprint),
+            ..SyncStatus::default()
+        });
+        Some(())
     }
 
     /// Sends the node's whole state once, and publishes the result in `sync_status`.
@@ -246,11 +311,7 @@ impl ServerLink {
         if let Some(node_view) = Option::as_ref(&node_view) {
             checks.extend(node_view.node_checks.clone());
             for instance in &node_view.instances {
-                services.push(RegisteredService {
-                    service: instance.service.clone(),
-                    checks: instance.checks.clone(),
-                    token: self.registration_token(writer, &instance.service)?,
-                });
+                services.push(self.registered(writer, instance)?);
             }
         }
         Ok(NodeState {
@@ -261,6 +322,19 @@ impl ServerLink {
             checks,
             services,
             known_servers: self.client().server_count(),
+        })
+    }
+
+    fn own_node(&self) -> NodeHandle<'_> {
+        self.local_catalog
+            .node(self.remote.partition_name(), &self.node.name)
+    }
+
+    fn registered(&self, writer: &Writer<'_>, instance: &Instance) -> Result<RegisteredService> {
+        Ok(RegisteredService {
+            service: instance.service.clone(),
+            checks: instance.checks.clone(),
+            token: self.registration_token(writer, &instance.service)?,
         })
     }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    model::{Check, Node, Service, instance::Instances},
+    model::{Check, Namespace, Node, Service, instance::Instances},
     runtime::secret::Secret,
 };
 
@@ -37,6 +37,19 @@ pub(crate) struct NodeState {
     pub(crate) known_servers: usize,
 }
 
+/// The changes to an agent's services since a server last confirmed the node's state.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct NodeDelta {
+    #[serde(rename = "AgentID")]
+    pub(crate) agent_id: String,
+    /// The fingerprint in that confirmation.
+    pub(crate) base: String,
+    pub(crate) changed: Vec<RegisteredService>,
+    /// The namespace and ID of each service that has been deregistered.
+    pub(crate) removed: Vec<(Namespace, String)>,
+}
+
 /// One service in a [`NodeState`], with its checks.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -47,7 +60,7 @@ pub(crate) struct RegisteredService {
     pub(crate) token: Option<Secret>,
 }
 
-/// A server's response to a [`NodeState`].
+/// A server's response to a [`NodeState`] or a [`NodeDelta`].
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct SyncResponse {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::{extract::Path, response::IntoResponse};
 use http::StatusCode;
+use serde::de::DeserializeOwned;
 
 use super::ServerApi;
 use crate::{
@@ -63,31 +64,51 @@ pub(super) async fn sync_node(
     Path(name): Path<String>,
     RawBody(body): RawBody,
 ) -> Reply {
-    // Leave out serde's error message, which could quote a token from the body.
-    let state: NodeState = serde_json::from_slice(&body).map_err(|cause| {
-        error!(
-            Invalid,
-            "the body is not a valid node state; the error is at line {}, column {}",
-            cause.line(),
-            cause.column()
-        )
-    })?;
+    let state: NodeState = parse_with_tokens(&body)?;
     let server = &api.server;
     let datacenter = api.mesh.datacenter().to_string();
     let node = Node {
         datacenter,
         ..Node::new(&name, &state.address)
     };
-    let resolve_token = |token: Option<&Secret>| {
-        let (authorizer, _) = server.resolve_token(token)?;
-        Ok(authorizer)
-    };
+    let resolve_token = |token: Option<&Secret>| Ok(server.resolve_token(token)?.0);
     json(
         &server
             .members
             .sync_node(api.partition(), node, state, &api.authorizer, resolve_token)
             .await?,
     )
+}
+
+/// Applies the changes to the services on an agent's node.
+pub(super) async fn apply_delta(
+    api: ServerApi,
+    Path(name): Path<String>,
+    RawBody(body): RawBody,
+) -> Reply {
+    let delta = parse_with_tokens(&body)?;
+    let server = &api.server;
+    let resolve_token = |token: Option<&Secret>| Ok(server.resolve_token(token)?.0);
+    let applying = server.members.apply_delta(
+        api.partition(),
+        &name,
+        delta,
+        &api.authorizer,
+        resolve_token,
+    );
+    json(&applying.await?)
+}
+
+/// Parses a body that contains tokens. serde's error message is left out, because it could quote one.
+fn parse_with_tokens<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    serde_json::from_slice(body).map_err(|cause| {
+        error!(
+            Invalid,
+            "the body is not a valid node state; the error is at line {}, column {}",
+            cause.line(),
+            cause.column()
+        )
+    })
 }
 
 /// Removes an agent that is shutting down, along with its node.

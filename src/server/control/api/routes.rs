@@ -145,6 +145,7 @@ fn store_routes(api: &Api) -> Router<Arc<ControlPlane>> {
 
         GET "/v1/meshpact/view" FILTERED => nodes::catalog_snapshot;
         PUT "/v1/meshpact/node/{node}" Some(node_write) => nodes::sync_node;
+        PATCH "/v1/meshpact/node/{node}" Some(node_write) => nodes::apply_delta;
         DELETE "/v1/meshpact/node/{node}" Some(node_write) => nodes::leave;
         PUT "/v1/agent/force-leave/{node}" Some(operator_write) => operator::force_leave;
         GET "/v1/operator/raft/configuration" Some(operator_read) => operator::raft_configuration;

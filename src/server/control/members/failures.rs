@@ -93,6 +93,7 @@ impl Members {
             let mut members = self.table.all();
             let keys: HashSet<String> = members.iter().map(Member::key).collect();
             self.last_contact.lock().retain(|key, _| keys.contains(key));
+            self.fingerprints.lock().retain(|key, _| keys.contains(key));
             // With several servers, a member that has a lease may be sending its heartbeats to
             // another server. A single server receives every heartbeat, and must ignore leases,
             // because a full data directory cannot even record that a lease has expired.

@@ -6,18 +6,23 @@
 //! - `table` indexes the member and lease records.
 //! - `local_server` registers this server and renews its lease.
 //! - `node_sync` handles the heartbeats of agents, and copies their state into the catalog.
+//!   `node_delta` applies just the services that have changed. Both use `service_writer`.
+//! - `fingerprint` lets an agent tell that the catalog still has what the agent sent.
 //! - `failures` detects the members that have died.
 
 mod failures;
+mod fingerprint;
 mod local_server;
+mod node_delta;
 mod node_sync;
+mod service_writer;
 pub(crate) mod table;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 
-use self::table::MemberTable;
+use self::{fingerprint::NodeFingerprint, table::MemberTable};
 use super::other_users::require_owner_for_node;
 use crate::{
     cluster::{
@@ -51,6 +56,8 @@ pub(crate) struct Members {
     clock: RunningClock,
     /// When each agent last contacted this server, by the key of the agent's member record.
     last_contact: Mutex<HashMap<String, Uptime>>,
+    /// The fingerprint of each agent's node, by the same key.
+    fingerprints: Mutex<HashMap<String, NodeFingerprint>>,
 }
 
 impl Members {
@@ -73,6 +80,7 @@ impl Members {
             election,
             clock: clock.clone(),
             last_contact: Mutex::default(),
+            fingerprints: Mutex::default(),
         });
         let outcome = members.register_local_server(node).await;
         let is_registered = outcome.is_ok();
@@ -144,6 +152,21 @@ impl Members {
             self.delete_member(writer, &stored)
         };
         self.catalog.replica.write(plan).await
+    }
+
+    /// Returns the fingerprint of the catalog's copy of the member's node.
+    fn fingerprint(&self, member: &Member) -> String {
+        self.fingerprint_and_size(member).0
+    }
+
+    /// Returns that fingerprint, and the number of instances on the node.
+    fn fingerprint_and_size(&self, member: &Member) -> (String, usize) {
+        let node = self.catalog.node(&member.partition, &member.name);
+        let mut fingerprints = self.fingerprints.lock();
+        let fingerprint = fingerprints
+            .entry(member.key())
+            .or_insert_with(|| NodeFingerprint::new(&node));
+        (fingerprint.update(&node), fingerprint.instance_count())
     }
 
     /// Renews the lease of `member`. Returns `false` if the member has no lease.

@@ -10,10 +10,10 @@ use std::{
     sync::Arc,
 };
 
-use super::{Members, liveness_check};
+use super::{Members, liveness_check, service_writer::ServiceWriter};
 use crate::{
     cluster::{catalog::unstored::CheckOwner, store::writer::Writer},
-    model::{Check, Health, Instance, Node, Partition, instance::check_id},
+    model::{Check, Health, Node, Partition, instance::check_id},
     runtime::{
         error::{Quoted, Result, ResultExt, ensure, error, try_map_items},
         secret::Secret,
@@ -24,13 +24,12 @@ use crate::{
             auth::authorizer::Authorizer,
             member::Member,
             protocol::{LIVENESS_CHECK, NodeState, RegisteredService, SyncResponse},
-            registry::SERVER_SERVICE,
         },
     },
 };
 
 /// The most services that an agent's node may have.
-const MAX_SERVICES: usize = 4096;
+pub(super) const MAX_SERVICES: usize = 4096;
 /// The most checks that may belong to the node itself rather than to a service. This limit is low
 /// because every node check is copied into every instance on the node.
 const MAX_NODE_CHECKS: usize = 64;
@@ -155,7 +154,6 @@ impl Members {
         resolve_token: impl Fn(Option<&Secret>) -> Result<Authorizer>,
     ) -> Result<BTreeMap<String, String>> {
         let partition = &member.partition;
-        let has_no_unstored_failures = !self.catalog.has_unstored_failures(partition, &member.name);
         let view = self.catalog.watch_node(partition, &member.name).get();
         let stored_instances = Option::as_ref(&view)
             .map(|view| view.instances.as_slice())
@@ -180,69 +178,24 @@ impl Members {
         .await?;
         let mut refused = BTreeMap::new();
         let mut kept_keys = HashSet::new();
-        for RegisteredService {
-            service,
-            checks,
-            token,
-        } in services
-        {
-            let checks = checks
-                .iter()
-                .filter(|check| !check.service_id.is_empty())
-                .cloned()
-                .collect();
-            let instance = Instance {
-                node: node.clone(),
-                service: service.clone(),
-                checks,
-            };
-            let old = stored_instances
-                .iter()
-                .find(|old| old.key() == instance.key());
-            let has_same_checks = |old: &Instance| old.service_checks().eq(&instance.checks);
-            let is_same_service = old.is_some_and(|old| old.service == instance.service);
-            let put = async {
-                let service = &instance.service;
-                ensure!(
-                    service.partition == *partition && service.id != SERVER_SERVICE,
-                    Invalid,
-                    "the service is in another partition than the agent, or has a reserved ID"
-                );
-                if !is_same_service && authorizer.require_can_register(service).is_err() {
-                    resolve_token(token.as_ref())?.require_can_register(service)?;
-                }
-                if has_no_unstored_failures
-                    && is_same_service
-                    && old.is_some_and(|old| has_same_checks(old))
-                {
-                    return Ok(());
-                }
-                self.write_as_member(member, authorizer, |writer| {
-                    self.catalog.put_instance(writer, &instance)
-                })
-                .await
-            };
-            match put.await {
-                Ok(()) => _ = kept_keys.insert(instance.key()),
-                Err(error) if error.is_store_failure() => {
-                    return Err(error);
-                }
-                Err(error) => _ = refused.insert(instance.service.id, error.to_string()),
+        let service_writer = ServiceWriter {
+            members: self,
+            member,
+            node: &node,
+            authorizer,
+            resolve_token,
+        };
+        for registered in services {
+            match service_writer.put(registered).await {
+                Ok(key) => _ = kept_keys.insert(key),
+                Err(error) if error.is_store_failure() => return Err(error),
+                Err(error) => _ = refused.insert(registered.service.id.clone(), error.to_string()),
             }
         }
-        let removed_keys: Vec<_> = stored_instances
-            .iter()
-            .map(|old| old.key())
-            .filter(|key| !kept_keys.contains(key))
-            .collect();
-        for chunk in removed_keys.chunks(Writer::MAX_RECORDS) {
-            let delete = |writer: &mut Writer<'_>| {
-                chunk
-                    .iter()
-                    .try_for_each(|key| self.catalog.delete_instance(writer, key))
-            };
-            self.write_as_member(member, authorizer, delete).await?;
-        }
+        let stored_keys = stored_instances.iter().map(|old| old.key());
+        service_writer
+            .delete(stored_keys.filter(|key| !kept_keys.contains(key)).collect())
+            .await?;
         if is_returning {
             self.write_as_member(member, authorizer, set_node).await?;
         }
@@ -325,7 +278,7 @@ impl Members {
 
     /// Commits `plan`, unless `member` has left or failed in the meantime. A late write must not
     /// undo either event.
-    async fn write_as_member(
+    pub(super) async fn write_as_member(
         &self,
         member: &Member,
         authorizer: &Authorizer,
@@ -342,21 +295,6 @@ impl Members {
             plan(writer)
         };
         self.catalog.replica.write(guarded_plan).await
-    }
-
-    /// Returns a hash of the catalog's copy of the member's node. The agent compares the hashes in
-    /// successive responses to detect that another client has changed the node.
-    fn fingerprint(&self, member: &Member) -> String {
-        let view = self
-            .catalog
-            .watch_node(&member.partition, &member.name)
-            .get();
-        let contents =
-            Option::as_ref(&view).map(|view| (&view.node, &view.node_checks, &view.instances));
-        Secret::new(serde_json::to_string(&contents).unwrap_or_default())
-            .digest()
-            .expose()
-            .into()
     }
 }
 
