@@ -19,6 +19,9 @@ use tokio::{
 use crate::{harness::*, support::*};
 
 const READERS: usize = 200;
+/// How much of each response is written. This is more than two flow-control windows. Without a limit,
+/// the TCP connections between the proxies would take gigabytes of the kernel's memory.
+const BODY_BYTES: usize = 3 << 20;
 
 /// Starts an application whose response to `/endless` never ends. Returns its address, and a count of
 /// its writes. The bodies begin only once every reader has connected, so that they delay no handshake.
@@ -45,9 +48,11 @@ async fn start_application() -> (SocketAddr, Arc<AtomicUsize>) {
                     return;
                 }
                 all_connected.wait().await;
-                while socket.write_all(&FILLER).await.is_ok() {
+                for _ in 0..BODY_BYTES / FILLER.len() {
+                    _ = socket.write_all(&FILLER).await;
                     counter.fetch_add(1, Relaxed);
                 }
+                _ = socket.read(&mut request).await;
             });
         }
     });
@@ -55,7 +60,10 @@ async fn start_application() -> (SocketAddr, Arc<AtomicUsize>) {
 }
 
 async fn call_succeeds(upstream: SocketAddr) -> bool {
-    let mut socket = TcpStream::connect(upstream).await.unwrap();
+    // A sidecar that cannot reach its upstream yet may reset the connection at once.
+    let Ok(mut socket) = TcpStream::connect(upstream).await else {
+        return false;
+    };
     let mut response = String::new();
     _ = socket.write_all(b"GET / HTTP/1.0\r\n\r\n").await;
     _ = socket.read_to_string(&mut response).await;
