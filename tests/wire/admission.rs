@@ -203,13 +203,28 @@ async fn each_invalid_first_message_gets_the_right_status() {
 }
 
 #[tokio::test]
-async fn a_second_stream_with_the_same_secret_is_refused() {
+async fn a_second_stream_with_the_same_secret_is_refused_while_the_first_responds() {
     let east = cluster().await;
     let dialer = Dialer::with_new_token(&east, "far").await;
     let secret = dialer.exchange_secret().await.unwrap();
     let mut far = dialer.open(&secret).await.unwrap();
-    assert_eq!(dialer.open(&secret).await.err(), Some(Code::Unknown));
+    far.subscribe(&[BUNDLE_URL]);
+    let bundle = far.next_response().await;
+    let acknowledging = async {
+        let probe = far.next_response().await;
+        assert_eq!(probe.resource, bundle.resource);
+        far.send(Payload::Request(pb::Request {
+            response_nonce: probe.nonce,
+            ..subscription(BUNDLE_URL)
+        }));
+    };
+    let (second, ()) = tokio::join!(dialer.open(&secret), acknowledging);
+    assert_eq!(second.err(), Some(Code::Unknown));
     far.round_trip().await;
+
+    let mut third = dialer.open(&secret).await.unwrap();
+    assert_eq!(far.final_status().await, Code::Unavailable);
+    third.round_trip().await;
 }
 
 #[tokio::test]
