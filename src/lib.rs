@@ -126,9 +126,11 @@ pub mod parts {
         mesh::Parts,
         model::{config::change::ConfigChange, instance::Instances},
         policy::{
-            exports::set::ExportSet,
+            config_snapshot::EntryMap,
+            exports::{set::ExportSet, view::ServiceSet},
             intentions::{decision::Decision, policy::Policy},
         },
+        runtime::persistent_map::{MapChange, PersistentMap},
         runtime::{
             BoxFuture,
             expiry::Expiry,
@@ -159,6 +161,9 @@ mod cluster;
 
 #[cfg(feature = "remote")]
 mod consul_api;
+
+#[cfg(feature = "remote")]
+mod feed;
 
 #[cfg(feature = "remote")]
 mod remote;

@@ -9,7 +9,7 @@ use std::{
 use syn::visit::{self, Visit};
 
 /// The top-level folders, lowest layer first. Each may import only from the ones before it.
-const LAYERS: [&str; 12] = [
+const LAYERS: [&str; 13] = [
     "runtime",
     "model",
     "tls",
@@ -19,6 +19,7 @@ const LAYERS: [&str; 12] = [
     "dataplane",
     "cluster",
     "consul_api",
+    "feed",
     "remote",
     "server",
     "testing",
@@ -140,7 +141,7 @@ fn is_allowed(module: &[String], target: &[String]) -> bool {
     // their public paths would otherwise bypass every other rule.
     let is_downward = layer(target).is_some_and(|target| Some(target) <= layer(module));
     match (module[0].as_str(), target[0].as_str()) {
-        ("remote" | "consul_api", "cluster") => false,
+        ("remote" | "feed" | "consul_api", "cluster") => false,
         ("server", "remote") => module.get(1).is_some_and(|folder| folder == "agent"),
         _ => is_downward,
     }

@@ -7,7 +7,7 @@
 //! change during the flush.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::Arc,
 };
 
@@ -24,6 +24,7 @@ use crate::{
     parts::config::{Config, ConfigWriter},
     policy::{
         config_index::{ConfigIndex, record_key},
+        config_snapshot::EntryMap,
         validation::ProposedConfig,
     },
     runtime::{
@@ -57,10 +58,13 @@ struct ConfigState {
     /// The entries in their own records, by record key.
     stored: BTreeMap<Arc<str>, StoredEntry>,
     pending: PendingChanges,
+    /// The same entries, by kind and partition.
+    maps: HashMap<(ConfigKind, Partition), EntryMap>,
     /// The open watches on single entries.
     entry_topics: Topics<ConfigKey, Option<ConfigEntry>>,
     /// The open watches on all entries of one kind in one partition.
     list_topics: Topics<(ConfigKind, Partition), Vec<ConfigEntry>>,
+    map_topics: Topics<(ConfigKind, Partition), EntryMap>,
     /// The open watch on the list of partitions.
     partitions: Topics<(), Vec<Partition>>,
 }
@@ -107,6 +111,19 @@ impl Config for StoredConfig {
             &self.table.freshness,
             current,
         )))
+    }
+
+    fn entry_map(
+        &self,
+        kind: ConfigKind,
+        partition: Partition,
+    ) -> BoxFuture<'_, Result<Watch<EntryMap>>> {
+        let ConfigState {
+            maps, map_topics, ..
+        } = &mut *self.table.state.lock();
+        let list = (kind, partition);
+        let current = maps.get(&list).cloned().unwrap_or_default();
+        ready(Ok(map_topics.watch(list, &self.table.freshness, || current)))
     }
 
     fn entry(&self, key: ConfigKey) -> BoxFuture<'_, Result<Watch<Option<ConfigEntry>>>> {
@@ -295,8 +312,10 @@ impl Table for ConfigTable {
             entries,
             stored,
             pending,
+            maps,
             entry_topics,
             list_topics,
+            map_topics,
             partitions,
         } = &mut *self.state.lock();
         let mut changed_keys = HashSet::new();
@@ -317,7 +336,10 @@ impl Table for ConfigTable {
             let new = pending.effective_entry(&key, stored.get(&key));
             let old = entries.set(key, new.clone());
             if let Some(key) = new.as_ref().or(old.as_ref()).map(ConfigEntry::key) {
-                changed_lists.insert((key.kind(), key.partition.clone()));
+                let list = (key.kind(), key.partition.clone());
+                let map = maps.entry(list.clone()).or_default();
+                map.set(key.clone(), new.clone());
+                changed_lists.insert(list);
                 entry_topics.refresh(key, batch, || new.clone());
             }
         }
@@ -326,6 +348,11 @@ impl Table for ConfigTable {
             list_topics.refresh(&list, batch, || {
                 entries.list(*kind, partition).cloned().collect()
             });
+            let map = maps.get(&list).cloned().unwrap_or_default();
+            if map.is_empty() {
+                maps.remove(&list);
+            }
+            map_topics.refresh(&list, batch, || map);
         }
         partitions.refresh(&(), batch, || entries.partitions().cloned().collect());
         Ok(())

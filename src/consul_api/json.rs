@@ -160,7 +160,7 @@ pub(crate) struct SigningRequest {
 }
 
 /// The response to `POST /v1/meshpact/sign`, and to `GET /v1/agent/connect/ca/leaf/<name>`. Only
-/// the response to the `GET` includes the private key.
+/// the response to the `GET`, and an agent's spare certificate, include the private key.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct Leaf {

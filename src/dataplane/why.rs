@@ -8,7 +8,7 @@ use super::routing::{
     table::{CallerKind, RouteTable},
 };
 use crate::{
-    mesh::{Mesh, configured},
+    mesh::Mesh,
     model::{
         ConfigEntry, ConfigKey, ConfigKind, PeerName, Scope, ServiceKey,
         gateway::advertised_to,
@@ -186,7 +186,12 @@ impl Mesh {
             .await?
             .get();
         // A decision has an entry only if an intention matched, whether it allows or denies.
-        let expects_peer = self.exports().watch().await?.get().covers(requested, peer)
+        let expects_peer = self
+            .exports_part()
+            .exports(requested.partition.clone())
+            .await?
+            .get()
+            .covers(requested, peer)
             || policy.decide(&source_in_peer).entry().is_some();
         let services = self.catalog().services().await?.get();
         Ok(!is_imported
@@ -336,6 +341,8 @@ impl Mesh {
         } else {
             Default::default()
         };
+        let exports = self.effective_exports().unshared();
+        let exports = exports.watch(&destination.partition).await?;
         Ok(DiagnosisInputs {
             datacenter: self.datacenter().clone(),
             local_partition: self.partition_name().clone(),
@@ -349,13 +356,7 @@ impl Mesh {
                 .iter()
                 .find(|bundle| Some(&bundle.peer) == peer)
                 .cloned(),
-            exports: configured::effective_exports(
-                &**self.exports_part(),
-                &**self.config_part(),
-                &destination.partition,
-            )
-            .await?
-            .get(),
+            exports: exports.get(),
             instances,
             mesh_instances,
             peers,

@@ -7,9 +7,11 @@
 
 use std::sync::Arc;
 
-use super::{Mesh, Origin, dialer::Dialer, refusals::Refusals};
+use super::{
+    Mesh, Origin, dialer::Dialer, effective_exports::EffectiveExports, refusals::Refusals,
+};
 use crate::{
-    model::{ConfigKind, Partition},
+    model::{Action, ConfigKind, Partition},
     parts::{
         catalog::Catalog, collector::TrafficCollector, config::Config, exports::Exports,
         identity::Identity, intentions::Intentions, peering_streams::PeeringStreamRoutes,
@@ -32,6 +34,11 @@ impl Mesh {
     /// Returns the budget for the calls that this mesh's workloads make themselves.
     pub(crate) fn own_budget(&self) -> &Budget {
         &self.environment.own_budget
+    }
+
+    /// Returns the default action of the intentions that are derived from config entries.
+    pub(crate) fn default_policy(&self) -> Action {
+        self.environment.default_policy
     }
 
     pub(crate) fn dialer(&self) -> &Dialer {
@@ -72,6 +79,10 @@ impl Mesh {
 
     pub(crate) fn exports_part(&self) -> &Arc<dyn Exports> {
         &self.parts.exports
+    }
+
+    pub(crate) fn effective_exports(&self) -> &Arc<EffectiveExports> {
+        &self.effective_exports
     }
 
     pub(crate) fn peerings_part(&self) -> &Arc<dyn Peerings> {

@@ -7,6 +7,7 @@ use super::{
     Environment, Mesh, Origin, Parts,
     configured::{ConfiguredExports, ConfiguredIntentions},
     dialer::Dialer,
+    effective_exports::{EffectiveExports, Routings},
     empty::Empty,
     monitored::Monitored,
     refusals::Refusals,
@@ -71,6 +72,8 @@ pub struct MeshBuilder {
     limits: Limits,
     lifecycle: Option<Lifecycle>,
     refusals: Refusals,
+    /// The routing that has been compiled from the inherited config.
+    routings: Arc<Routings>,
     registrations: Arc<Registrations>,
     owners: Vec<Arc<dyn Any + Send + Sync>>,
 }
@@ -97,6 +100,7 @@ impl Mesh {
             limits: Limits::default(),
             lifecycle: None,
             refusals: Refusals::default(),
+            routings: Arc::default(),
             registrations: Arc::default(),
             owners: Vec::new(),
         }
@@ -131,6 +135,7 @@ impl Mesh {
             limits: environment.limits.clone(),
             lifecycle: Some(environment.lifecycle.clone()),
             refusals: environment.refusals.clone(),
+            routings: self.effective_exports.routings().clone(),
             registrations: self.registrations.clone(),
             owners: vec![self.keep_alive.clone()],
         }
@@ -364,6 +369,9 @@ impl MeshBuilder {
             || Err(missing("identity")),
             |part| environment.monitor(part),
         )?;
+        if !self.config.is_unchanged() {
+            self.routings = Arc::default();
+        }
         let config = self
             .config
             .finish(|| Ok(Arc::new(Empty)), |part| environment.monitor(part))?;
@@ -386,6 +394,7 @@ impl MeshBuilder {
         Ok(Mesh {
             datacenter,
             partition,
+            effective_exports: EffectiveExports::new(&catalog, &config, &exports, self.routings),
             parts: Arc::new(Parts {
                 catalog,
                 config,

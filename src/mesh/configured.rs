@@ -6,8 +6,9 @@ use crate::{
     model::{Action, ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey},
     parts::{config::Config, exports::Exports, intentions::Intentions},
     policy::{
-        config_snapshot::ConfigSnapshot,
-        exports::{routing::ExportRouting, set::ExportSet},
+        config_index::groups_used_by,
+        config_snapshot::EntryMap,
+        exports::set::ExportSet,
         intentions::{policy, policy::Policy},
     },
     runtime::{BoxFuture, error::Result, watch::Watch},
@@ -20,8 +21,11 @@ impl Exports for ConfiguredExports {
     fn exports(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<ExportSet>>> {
         Box::pin(async move {
             let entry = self.0.entry(ConfigKey::exports(&partition)?).await?;
-            let groups = self.0.entries(ConfigKind::SamenessGroup, partition).await?;
-            Ok(entry.combine(&groups, |entry, groups| {
+            let groups = self
+                .0
+                .entry_map(ConfigKind::SamenessGroup, partition)
+                .await?;
+            Ok(with_used_groups(&entry, &groups).map(|(entry, groups)| {
                 entry
                     .as_ref()
                     .map(|entry| ExportSet::from_entry(entry, groups))
@@ -29,23 +33,6 @@ impl Exports for ConfiguredExports {
             }))
         })
     }
-}
-
-/// Watches the exports of `partition`, combined with the partition's routing entries. A router,
-/// splitter or resolver can send an exported service's traffic to other services. The resulting set
-/// lets those services accept a peer's calls, although they are not exported themselves.
-pub(crate) async fn effective_exports(
-    exports: &dyn Exports,
-    config: &dyn Config,
-    partition: &Partition,
-) -> Result<Watch<ExportSet>> {
-    let routing = ConfigSnapshot::watch(config, partition)
-        .await?
-        .map(|snapshot| Arc::new(ExportRouting::new(snapshot)));
-    Ok(exports
-        .exports(partition.clone())
-        .await?
-        .combine(&routing, ExportSet::with_routing))
 }
 
 /// Intentions that are read from `service-intentions` entries.
@@ -61,7 +48,7 @@ impl Intentions for ConfiguredIntentions {
             let partition = &destination.partition;
             let groups = self
                 .config
-                .entries(ConfigKind::SamenessGroup, partition.clone())
+                .entry_map(ConfigKind::SamenessGroup, partition.clone())
                 .await?;
             // The `mesh` entry says how requests are normalised before intentions match them.
             let mut entries = vec![self.config.entry(ConfigKey::mesh(partition)?).await?];
@@ -74,10 +61,11 @@ impl Intentions for ConfiguredIntentions {
             Ok(Watch::derive(
                 (entries, groups),
                 move |(entries, groups)| {
-                    let existing = entries
+                    let mut all_entries: Vec<_> = entries
                         .iter()
-                        .filter_map(|entry| Option::<ConfigEntry>::clone(entry));
-                    let all_entries: Vec<_> = existing.chain(groups.iter().cloned()).collect();
+                        .filter_map(|entry| Option::<ConfigEntry>::clone(entry))
+                        .collect();
+                    all_entries.extend(groups_used_by(&all_entries, &groups));
                     policy = policy.recompiled(&destination, &all_entries);
                     policy.clone()
                 },
@@ -86,21 +74,13 @@ impl Intentions for ConfiguredIntentions {
     }
 }
 
-impl ConfigSnapshot {
-    /// Watches the entries of `partition` from which discovery chains are compiled.
-    pub(crate) async fn watch(config: &dyn Config, partition: &Partition) -> Result<Watch<Self>> {
-        let kinds = [
-            ConfigKind::ProxyDefaults,
-            ConfigKind::ServiceDefaults,
-            ConfigKind::SamenessGroup,
-        ];
-        let lists = kinds
-            .into_iter()
-            .chain(ConfigKind::DISCOVERY_CHAIN)
-            .map(|kind| config.entries(kind, partition.clone()));
-        let lists = futures_util::future::try_join_all(lists).await?;
-        Ok(Watch::derive(lists, |lists| {
-            lists.iter().flat_map(|list| Vec::clone(list)).collect()
-        }))
-    }
+/// Pairs an entry with the sameness groups that it refers to, so that a change to any other group
+/// goes no further.
+pub(crate) fn with_used_groups(
+    entry: &Watch<Option<ConfigEntry>>,
+    groups: &Watch<EntryMap>,
+) -> Watch<(Option<ConfigEntry>, Vec<ConfigEntry>)> {
+    entry.combine(groups, |entry, groups| {
+        (entry.clone(), groups_used_by(entry, groups))
+    })
 }

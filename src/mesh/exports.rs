@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering},
 };
 
-use super::{Mesh, configured};
+use super::Mesh;
 use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, PeerName,
@@ -142,8 +142,8 @@ impl ExportsHandle {
     /// Fails with `Unavailable` or `TimedOut` if the control plane cannot be reached, and with
     /// `Denied` if it refuses the ACL token.
     pub async fn watch(&self) -> Result<Watch<ExportSet>> {
-        let parts = &self.0.parts;
-        configured::effective_exports(&*parts.exports, &*parts.config, &self.0.partition).await
+        let exports = self.0.effective_exports.unshared();
+        exports.watch(&self.0.partition).await
     }
 }
 

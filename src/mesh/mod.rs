@@ -6,7 +6,8 @@
 //! - [`catalog`], [`config`], [`intentions`], [`exports`] and [`peerings`] are the public handles.
 //!   [`lint`] and [`plan`] check and preview config changes.
 //! - [`configured`] has the default `Intentions` and `Exports`, which read config entries.
-//!   [`empty`] is the default `Config` and `Peerings`.
+//!   [`empty`] is the default `Config` and `Peerings`. [`effective_exports`] combines the exports
+//!   with the routing entries and the catalog.
 //! - [`accessors`] is how the data plane and the server reach the parts.
 //! - [`dialer`], [`registration`], [`renewal`] and [`refusals`] provide what workloads need with
 //!   any backend. In that order, they open connections, keep a listener in the catalog, keep a
@@ -19,6 +20,7 @@ pub(crate) mod catalog;
 pub(crate) mod config;
 pub(crate) mod configured;
 pub(crate) mod dialer;
+pub(crate) mod effective_exports;
 mod empty;
 pub(crate) mod exports;
 pub(crate) mod intentions;
@@ -35,9 +37,9 @@ mod wrapped_config;
 use std::{any::Any, fmt, ops::Deref, sync::Arc};
 
 use self::{
-    catalog::CatalogHandle, config::ConfigHandle, dialer::Dialer, exports::ExportsHandle,
-    intentions::IntentionsHandle, peerings::PeeringsHandle, refusals::Refusals,
-    registration::Registrations,
+    catalog::CatalogHandle, config::ConfigHandle, dialer::Dialer,
+    effective_exports::EffectiveExports, exports::ExportsHandle, intentions::IntentionsHandle,
+    peerings::PeeringsHandle, refusals::Refusals, registration::Registrations,
 };
 use crate::{
     model::{Action, Datacenter, Partition, ServiceKey, target::Target},
@@ -66,6 +68,7 @@ pub struct Mesh {
     partition: Partition,
     parts: Arc<Parts>,
     environment: Arc<Environment>,
+    effective_exports: Arc<EffectiveExports>,
     registrations: Arc<Registrations>,
     /// Keeps the backend's tasks running for as long as any clone of this mesh exists.
     keep_alive: Arc<dyn Any + Send + Sync>,

@@ -16,7 +16,7 @@ use crate::{
         intentions::Intentions,
         peerings::{PeeringWriter, Peerings},
     },
-    policy::{exports::set::ExportSet, intentions::policy::Policy},
+    policy::{config_snapshot::EntryMap, exports::set::ExportSet, intentions::policy::Policy},
     runtime::{BoxFuture, error::Result, lifecycle::Lifecycle, watch::Watch},
     tls::bundle::{PeerBundle, TrustBundle},
 };
@@ -68,12 +68,27 @@ impl Config for Monitored<dyn Config> {
         self.monitor(affected, self.part.entries(kind, partition))
     }
 
+    fn entry_map(&self, kind: ConfigKind, partition: Partition) -> OpenWatch<'_, EntryMap> {
+        if !ACCESS_CONTROL_KINDS.contains(&kind) {
+            return self.part.entry_map(kind, partition);
+        }
+        let affected = AffectedProxies::Partition(partition.clone());
+        self.monitor(affected, self.part.entry_map(kind, partition))
+    }
+
     fn entry(&self, key: ConfigKey) -> OpenWatch<'_, Option<ConfigEntry>> {
         if !ACCESS_CONTROL_KINDS.contains(&key.kind()) {
             return self.part.entry(key);
         }
         let affected = AffectedProxies::Partition(key.partition.clone());
         self.monitor(affected, self.part.entry(key))
+    }
+
+    fn routed_from(
+        &self,
+        service: ServiceKey,
+    ) -> BoxFuture<'_, Result<Option<Watch<Vec<ServiceKey>>>>> {
+        self.part.routed_from(service)
     }
 
     fn partitions(&self) -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>> {

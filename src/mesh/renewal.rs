@@ -68,7 +68,12 @@ impl Credential {
         // change wakes `roots.changed()`.
         let mut roots_at_issue = roots.wait_for(|_| true).await;
         let publisher = Publisher::new(
-            Self::obtain(&*identity, &id_for_domain(roots_at_issue.trust_domain())).await?,
+            Self::obtain(
+                &*identity,
+                &id_for_domain(roots_at_issue.trust_domain()),
+                None,
+            )
+            .await?,
         );
         let current = publisher.watch();
         lifecycle.spawn(async move {
@@ -160,7 +165,7 @@ impl Credential {
         let mut backoff = RENEWAL_BACKOFF;
         loop {
             let renewed = async {
-                Self::obtain(identity, &id())
+                Self::obtain(identity, &id(), Some(self))
                     .await?
                     .wait_until_valid()
                     .await
@@ -228,10 +233,15 @@ impl Credential {
         }
     }
 
-    /// Requests one certificate for `id`, and checks that the result is usable.
-    async fn obtain(identity: &dyn Identity, id: &SpiffeId) -> Result<Self> {
+    /// Requests one certificate for `id` to replace `current`, and checks that the result is usable.
+    async fn obtain(
+        identity: &dyn Identity,
+        id: &SpiffeId,
+        current: Option<&Self>,
+    ) -> Result<Self> {
         let issuing = clock::with_timeout(ISSUE_TIMEOUT, "issuing the certificate", async {
-            let (request, generated_key) = signing_request(id)?;
+            let (mut request, generated_key) = signing_request(id)?;
+            request.is_renewal = current.is_some();
             let issued = identity.issue(request).await?;
             let leaf = ParsedCertificate::new(
                 issued

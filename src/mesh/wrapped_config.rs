@@ -6,8 +6,9 @@
 use std::sync::Arc;
 
 use crate::{
-    model::{ConfigEntry, ConfigKey, ConfigKind, Partition},
+    model::{ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey},
     parts::config::{Config, ConfigWriter},
+    policy::config_snapshot::EntryMap,
     runtime::{BoxFuture, error::Result, watch::Watch},
 };
 
@@ -30,6 +31,14 @@ impl<P: Config> Config for WrappedConfig<P> {
         self.wrapper.entries(kind, partition)
     }
 
+    fn entry_map(
+        &self,
+        kind: ConfigKind,
+        partition: Partition,
+    ) -> BoxFuture<'_, Result<Watch<EntryMap>>> {
+        self.wrapper.entry_map(kind, partition)
+    }
+
     fn entry(&self, key: ConfigKey) -> BoxFuture<'_, Result<Watch<Option<ConfigEntry>>>> {
         if key.kind() != ConfigKind::ServiceIntentions {
             return self.wrapper.entry(key);
@@ -42,6 +51,13 @@ impl<P: Config> Config for WrappedConfig<P> {
                 Option::clone(&entry)
             }))
         })
+    }
+
+    fn routed_from(
+        &self,
+        service: ServiceKey,
+    ) -> BoxFuture<'_, Result<Option<Watch<Vec<ServiceKey>>>>> {
+        self.wrapper.routed_from(service)
     }
 
     fn partitions(&self) -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>> {

@@ -3,6 +3,7 @@
 
 use crate::{
     model::{Check, Instance, InstanceKey, Partition, Scope, ServiceKey, instance::Instances},
+    policy::exports::view::ServiceSet,
     runtime::{BoxFuture, error::Result, ready, watch::Watch},
 };
 
@@ -31,6 +32,18 @@ use crate::{
 pub trait Catalog: Send + Sync + 'static {
     /// Watches the sorted list of services in `scope`, excluding sidecar proxies and gateways.
     fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>>;
+
+    /// Watches the same services as [`services`](Self::services), as the keys of a map. The mesh
+    /// expands wildcard exports through this method, because it can tell cheaply how two maps differ.
+    ///
+    /// The default implementation compares each new list with the previous one. Override it if the
+    /// backend has thousands of services, and knows which of them have changed.
+    fn service_set(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<ServiceSet>>> {
+        Box::pin(async move {
+            let services = self.services(scope).await?;
+            Ok(services.to_map(|service| (service.clone(), ())))
+        })
+    }
 
     /// Watches the instances that are registered under the name of `service`.
     ///

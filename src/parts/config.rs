@@ -2,7 +2,10 @@
 //! are changed.
 
 use crate::{
-    model::{ConfigEntry, ConfigKey, ConfigKind, Partition, config::change::ConfigChange},
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, config::change::ConfigChange,
+    },
+    policy::config_snapshot::EntryMap,
     runtime::{BoxFuture, error::Result, ready, watch::Watch},
 };
 
@@ -33,6 +36,22 @@ pub trait Config: Send + Sync + 'static {
         partition: Partition,
     ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>>;
 
+    /// Watches the same entries as [`entries`](Self::entries), by key. The mesh follows large sets of
+    /// entries through this method, because it can tell cheaply how two maps differ.
+    ///
+    /// The default implementation compares each new list with the previous one. Override it if the
+    /// backend has thousands of entries, and knows which of them have changed.
+    fn entry_map(
+        &self,
+        kind: ConfigKind,
+        partition: Partition,
+    ) -> BoxFuture<'_, Result<Watch<EntryMap>>> {
+        Box::pin(async move {
+            let entries = self.entries(kind, partition).await?;
+            Ok(entries.to_map(|entry| (entry.key().clone(), entry.clone())))
+        })
+    }
+
     /// Watches a single entry. The value is `None` while the entry does not exist.
     ///
     /// The default implementation searches [`entries`](Self::entries) on every change. Override it
@@ -49,6 +68,20 @@ pub trait Config: Send + Sync + 'static {
             Ok(entries
                 .map(move |entries| entries.iter().find(|entry| *entry.key() == key).cloned()))
         })
+    }
+
+    /// Watches the other services whose routers, splitters and resolvers send a peer's calls to
+    /// `service`. If one of those is exported to a peer, `service` accepts that peer's certificates.
+    ///
+    /// With `None` (the default), the mesh works this out itself, for which it watches every routing
+    /// entry of the partition. A `Remote` asks its server instead. A wrapper may forward this method
+    /// only if it leaves the routing entries as they are.
+    fn routed_from(
+        &self,
+        service: ServiceKey,
+    ) -> BoxFuture<'_, Result<Option<Watch<Vec<ServiceKey>>>>> {
+        _ = service;
+        ready(Ok(None))
     }
 
     /// Watches the list of partitions that have at least one entry. Returns `None` (the default) if

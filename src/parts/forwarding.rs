@@ -26,7 +26,11 @@ use crate::{
         ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, ServiceKey, instance::Instances,
         peering::status::Peering, traffic::edge::Edge,
     },
-    policy::{exports::set::ExportSet, intentions::policy::Policy},
+    policy::{
+        config_snapshot::EntryMap,
+        exports::{set::ExportSet, view::ServiceSet},
+        intentions::policy::Policy,
+    },
     runtime::{BoxFuture, error::Result, expiry::Expiry, watch::Watch},
     tls::bundle::{PeerBundle, TrustBundle},
 };
@@ -76,6 +80,7 @@ type OpenWatch<'a, T> = BoxFuture<'a, Result<Watch<T>>>;
 forward! {
     Catalog {
         fn services(scope: Scope) -> OpenWatch<'_, Vec<ServiceKey>>;
+        fn service_set(scope: Scope) -> OpenWatch<'_, ServiceSet>;
         fn instances(service: ServiceKey) -> OpenWatch<'_, Instances>;
         fn mesh_instances(service: ServiceKey) -> OpenWatch<'_, Instances>;
         fn gateways(partition: Partition) -> OpenWatch<'_, Instances>;
@@ -83,7 +88,9 @@ forward! {
     }
     Config {
         fn entries(kind: ConfigKind, partition: Partition) -> OpenWatch<'_, Vec<ConfigEntry>>;
+        fn entry_map(kind: ConfigKind, partition: Partition) -> OpenWatch<'_, EntryMap>;
         fn entry(key: ConfigKey) -> OpenWatch<'_, Option<ConfigEntry>>;
+        fn routed_from(service: ServiceKey) -> BoxFuture<'_, Result<Option<Watch<Vec<ServiceKey>>>>>;
         fn partitions() -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>>;
         fn writer() -> Option<&dyn ConfigWriter>;
     }

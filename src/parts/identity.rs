@@ -96,6 +96,8 @@ pub struct CertificateRequest {
     pub id: SpiffeId,
     /// A PKCS #10 certificate signing request for `id`. The private key stays with the requester.
     pub csr: CertificateSigningRequestDer<'static>,
+    /// Whether the requester still has a certificate for `id`.
+    pub(crate) is_renewal: bool,
 }
 
 /// A leaf certificate and its intermediates, returned by [`Identity::issue`].
@@ -109,7 +111,11 @@ impl CertificateRequest {
     /// Creates a request to sign `csr`. The caller must have checked that the requester may use
     /// `id`.
     pub fn new(id: SpiffeId, csr: CertificateSigningRequestDer<'static>) -> Self {
-        Self { id, csr }
+        Self {
+            id,
+            csr,
+            is_renewal: false,
+        }
     }
 }
 

@@ -8,6 +8,8 @@ use rustls::{ClientConfig, RootCertStore};
 use super::{
     Remote, RemoteBackend, RemoteInner,
     client::{Client, TokenSource},
+    feed::Feed,
+    follow::FollowedTopics,
     request::ApiRequest,
 };
 use crate::{
@@ -217,7 +219,10 @@ impl RemoteBuilder {
         };
 
         let (lifecycle, stop_on_drop) = Lifecycle::new(None);
+        let client = Arc::new(client);
         let inner = RemoteInner {
+            topics: FollowedTopics::new(Feed::start(client.clone(), &lifecycle), is_meshpact),
+            entry_maps: Default::default(),
             client,
             is_meshpact,
             default_allows: false.into(),

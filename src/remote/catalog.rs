@@ -1,64 +1,47 @@
-//! Implements [`Catalog`] over the catalog and health endpoints.
+//! Implements [`Catalog`] over the feed, or the catalog and health endpoints.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde::de::IgnoredAny;
 
-use super::{RemoteBackend, request::ApiRequest};
+use super::{RemoteBackend, feed::decode, request::ApiRequest};
 use crate::{
     consul_api::json,
+    feed::topic::Topic,
     model::{
         Instance, Namespace, Partition, Scope, ServiceKey, ServiceKind, ServiceName,
         instance::Instances,
     },
     parts::catalog::{Catalog, Registry},
+    policy::exports::view::ServiceSet,
     runtime::{BoxFuture, error::Result, watch::Watch},
 };
 
 impl Catalog for RemoteBackend {
     fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
-        let is_meshpact = self.0.is_meshpact;
-        let request = ApiRequest::get(if is_meshpact {
-            "/v1/meshpact/services"
-        } else {
-            "/v1/catalog/services"
-        })
-        .partition(&scope.partition)
-        .peer(scope.peer.as_ref());
         Box::pin(async move {
-            if self.lacks_peering(&scope).await? {
-                return Ok(Watch::fixed(Vec::new()));
+            let services = self.service_set(scope).await?;
+            Ok(services.map(|services| services.keys().cloned().collect()))
+        })
+    }
+
+    fn service_set(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<ServiceSet>>> {
+        Box::pin(async move {
+            let topic = Topic::Services(scope.clone());
+            if let Some(watch) = self.follow(topic, decode::services(scope.clone())).await? {
+                return Ok(watch);
             }
-            self.watch(request, move |response| {
-                if is_meshpact {
-                    let listed: Vec<json::ServiceListing> = response.read()?;
-                    return Ok(listed
-                        .into_iter()
-                        .map(|service| scope.service(service.namespace, service.name))
-                        .collect());
-                }
-                // Consul's list does not give the kind of each service, so recognise sidecars by
-                // their names.
-                let names = response
-                    .read::<BTreeMap<String, IgnoredAny>>()?
-                    .into_keys()
-                    .filter_map(|name| name.parse().ok());
-                let non_sidecars =
-                    names.filter(|name: &ServiceName| name.strip_sidecar_suffix().is_none());
-                Ok(non_sidecars
-                    .map(|name| scope.service(Namespace::default(), name))
-                    .collect())
-            })
-            .await
+            let services = self.poll_services(scope).await?;
+            Ok(services.to_map(|service| (service.clone(), ())))
         })
     }
 
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        Box::pin(self.watch_health("/v1/health/service", service))
+        Box::pin(self.watch_instances(Topic::Instances, "/v1/health/service", service))
     }
 
     fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
-        Box::pin(self.watch_health("/v1/health/connect", service))
+        Box::pin(self.watch_instances(Topic::MeshInstances, "/v1/health/connect", service))
     }
 
     fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
@@ -85,8 +68,54 @@ impl Catalog for RemoteBackend {
 }
 
 impl RemoteBackend {
-    /// Watches the instances of `service` through the health endpoint at `path`.
-    async fn watch_health(&self, path: &str, service: ServiceKey) -> Result<Watch<Instances>> {
+    async fn poll_services(&self, scope: Scope) -> Result<Watch<Vec<ServiceKey>>> {
+        if self.lacks_peering(&scope).await? {
+            return Ok(Watch::fixed(Vec::new()));
+        }
+        let is_meshpact = self.0.is_meshpact;
+        let request = ApiRequest::get(if is_meshpact {
+            "/v1/meshpact/services"
+        } else {
+            "/v1/catalog/services"
+        })
+        .partition(&scope.partition)
+        .peer(scope.peer.as_ref());
+        self.watch(request, move |response| {
+            if is_meshpact {
+                let listed: Vec<json::ServiceListing> = response.read()?;
+                return Ok(listed
+                    .into_iter()
+                    .map(|service| scope.service(service.namespace, service.name))
+                    .collect());
+            }
+            // Consul's list does not give the kind of each service, so recognise sidecars by their
+            // names.
+            let names = response
+                .read::<BTreeMap<String, IgnoredAny>>()?
+                .into_keys()
+                .filter_map(|name| name.parse().ok());
+            let non_sidecars =
+                names.filter(|name: &ServiceName| name.strip_sidecar_suffix().is_none());
+            Ok(non_sidecars
+                .map(|name| scope.service(Namespace::default(), name))
+                .collect())
+        })
+        .await
+    }
+
+    /// Watches the instances of `service` through its `topic`, or else the health endpoint at `path`.
+    async fn watch_instances(
+        &self,
+        topic: fn(ServiceKey) -> Topic,
+        path: &str,
+        service: ServiceKey,
+    ) -> Result<Watch<Instances>> {
+        if let Some(watch) = self
+            .follow(topic(service.clone()), decode::instances())
+            .await?
+        {
+            return Ok(watch);
+        }
         let request = ApiRequest::get(path).service(&service);
         self.watch(request, move |response| {
             let document = response.document()?;

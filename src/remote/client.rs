@@ -7,12 +7,15 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use http::{HeaderValue, Method, Request, Response, StatusCode, Uri};
-use hyper::body::Incoming;
+use http::{
+    HeaderValue, Method, Request, Response, StatusCode, Uri,
+    header::{CONNECTION, UPGRADE},
+};
+use hyper::{body::Incoming, upgrade::Upgraded};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::{legacy, legacy::connect::HttpConnector},
-    rt::{TokioExecutor, TokioTimer},
+    rt::{TokioExecutor, TokioIo, TokioTimer},
 };
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -36,11 +39,15 @@ const DEFAULT_READ_RETRIES: u32 = 3;
 
 /// The backoff for retrying a read. A caller is waiting for the result, so the delay grows only to
 /// a second.
-const READ_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
+pub(super) const READ_BACKOFF: Backoff =
+    Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
 
 /// An HTTP client for the servers of one cluster.
 pub(crate) struct Client {
     http: legacy::Client<HttpsConnector<HttpConnector>, Body>,
+    /// The client for upgrades. It keeps no idle connection, which could have died with the upgraded
+    /// connection that is being replaced.
+    unpooled: legacy::Client<HttpsConnector<HttpConnector>, Body>,
     servers: Vec<Uri>,
     /// The number of failovers so far. The current server is `servers[generation % servers.len()]`.
     generation: watch::Sender<usize>,
@@ -87,9 +94,10 @@ impl Client {
         http.pool_timer(TokioTimer::new())
             .pool_idle_timeout(Duration::from_secs(30))
             .pool_max_idle_per_host(8);
-        let http = http.build(connector.enable_http1().wrap_connector(tcp));
+        let connector = connector.enable_http1().wrap_connector(tcp);
         Ok(Self {
-            http,
+            http: http.build(connector.clone()),
+            unpooled: http.pool_max_idle_per_host(0).build(connector),
             retries: retries.unwrap_or(DEFAULT_READ_RETRIES.max(servers.len() as u32 - 1)),
             servers,
             generation: watch::Sender::new(0),
@@ -121,6 +129,60 @@ impl Client {
     pub(crate) fn next_failover(&self) -> impl Future<Output = ()> + use<> {
         let mut changes = self.generation.subscribe();
         async move { _ = changes.changed().await }
+    }
+
+    /// Waits until the current server is no longer that of `generation`.
+    pub(super) async fn moved_from(&self, generation: usize) {
+        let has_moved = |now: &usize| self.server_index(*now) != self.server_index(generation);
+        _ = self.generation.subscribe().wait_for(has_moved).await;
+    }
+
+    pub(super) fn retries(&self) -> u32 {
+        self.retries
+    }
+
+    /// Returns the token as it was last read.
+    pub(super) fn token(&self) -> Option<HeaderValue> {
+        self.token.lock().clone()
+    }
+
+    /// Opens a connection that speaks `protocol`, and returns it with its server's generation. Fails
+    /// with `Unsupported` if the server, or a proxy in front of it, does not upgrade the request.
+    pub(super) async fn upgrade(
+        &self,
+        request: &ApiRequest,
+        protocol: &'static str,
+        token: &Option<HeaderValue>,
+    ) -> Result<(TokioIo<Upgraded>, usize)> {
+        let make_request = || {
+            let mut request = build_request(request, token.clone(), Body::empty())?;
+            let headers = request.headers_mut();
+            headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+            headers.insert(UPGRADE, HeaderValue::from_static(protocol));
+            Ok(request)
+        };
+        let (response, generation) = self
+            .dispatch(request.timeout, || Some(make_request()))
+            .await?;
+        let status = response.status();
+        if status == StatusCode::SWITCHING_PROTOCOLS {
+            let upgraded = hyper::upgrade::on(response).await;
+            let upgraded = upgraded.map_err(|cause| error!(Unavailable, "{cause}"))?;
+            return Ok((TokioIo::new(upgraded), generation));
+        }
+        let reading = ApiResponse::collect(response, generation);
+        let response = clock::with_timeout(request.timeout, "reading the response", reading).await;
+        match response.and_then(ApiResponse::error_for_status) {
+            Err(error) if error.is_transient() && status != StatusCode::NOT_IMPLEMENTED => {
+                self.fail_over(generation);
+                Err(error)
+            }
+            _ => Err(error!(
+                Unsupported,
+                "the server answered {status} to {request}; it is of an earlier release, or an HTTP \
+                 proxy in between does not pass upgrades on"
+            )),
+        }
     }
 
     /// Sends `request` and reads the whole response. Unlike [`read`](Self::read), this does not
@@ -158,7 +220,7 @@ impl Client {
 
     /// Reads the token from its source again, and returns it. Keeps the current token if the source
     /// cannot be read.
-    fn reload_token(&self) -> Option<HeaderValue> {
+    pub(super) fn reload_token(&self) -> Option<HeaderValue> {
         let reloaded = self.token_source.header();
         let mut token = self.token.lock();
         if let Ok(reloaded) = reloaded {
@@ -331,7 +393,12 @@ impl Client {
     ) -> Result<Response<Incoming>> {
         let url = format!("{server}{}", request.uri());
         *request.uri_mut() = url.parse().map_err(|cause| error!(Invalid, "{cause}"))?;
-        self.http.request(request).await.map_err(|error| {
+        let http = if request.headers().contains_key(UPGRADE) {
+            &self.unpooled
+        } else {
+            &self.http
+        };
+        http.request(request).await.map_err(|error| {
             *connected = !error.is_connect();
             Error::from_chain(
                 ErrorKind::Unavailable,

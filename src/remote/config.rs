@@ -1,21 +1,28 @@
 //! Implements [`Config`] and [`ConfigWriter`] over the config entry endpoints.
 
+use std::sync::Arc;
+
 use http::Method;
 
-use super::{RemoteBackend, request::ApiRequest, response::ApiResponse};
+use super::{RemoteBackend, feed::decode, request::ApiRequest, response::ApiResponse};
 use crate::{
     consul_api::json::{ConfigChangeJson, EntryName},
+    feed::{
+        items::{Item, Items},
+        topic::Topic,
+    },
     mesh::monitored::ACCESS_CONTROL_KINDS,
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, Partition,
+        ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey,
         config::change::ConfigChange,
         document::{Document, UnknownKeys},
     },
     parts::config::{Config, ConfigWriter},
+    policy::config_snapshot::EntryMap,
     runtime::{
         BoxFuture,
         error::{ErrorKind, Result, ResultExt, ensure},
-        watch::Watch,
+        watch::{ByKey, Watch},
     },
 };
 
@@ -25,40 +32,40 @@ impl Config for RemoteBackend {
         kind: ConfigKind,
         partition: Partition,
     ) -> BoxFuture<'_, Result<Watch<Vec<ConfigEntry>>>> {
-        let request = ApiRequest::get("/v1/config")
-            .segment(&kind.to_string())
-            .partition(&partition);
-        let mut request = if self.0.is_meshpact {
-            request.param("ns", "*")
-        } else {
-            request
-        };
-        if ACCESS_CONTROL_KINDS.contains(&kind) {
-            request = request.for_access_control();
-        }
-        Box::pin(self.watch(request, move |response| {
-            if response.is_unknown_kind() {
-                return Ok(Vec::new());
-            }
-            response
-                .document()?
-                .items()
-                .iter()
-                .cloned()
-                .map(|entry| read_entry(kind, entry))
-                .collect()
-        }))
+        Box::pin(async move {
+            let entries = self.entry_map(kind, partition).await?;
+            Ok(entries.map(|entries| entries.values().cloned().collect()))
+        })
+    }
+
+    fn entry_map(
+        &self,
+        kind: ConfigKind,
+        partition: Partition,
+    ) -> BoxFuture<'_, Result<Watch<EntryMap>>> {
+        Box::pin(async move { Ok(self.watch_kind(kind, partition).await?.watch_all()) })
     }
 
     fn entry(&self, key: ConfigKey) -> BoxFuture<'_, Result<Watch<Option<ConfigEntry>>>> {
         Box::pin(async move {
-            let list = self.entries(key.kind(), key.partition.clone()).await?;
-            let wanted = key.clone();
-            let listed =
-                list.map(move |list| list.iter().find(|entry| *entry.key() == wanted).cloned());
+            let kind = key.kind();
+            let partition = key.partition.clone();
+            let is_intentions = kind == ConfigKind::ServiceIntentions;
+            // A process that watches the whole kind needs no further subscription, and so can read any
+            // such entry during an outage.
+            if is_intentions || !self.holds(&Topic::Entries(kind, partition.clone())) {
+                let decode = move |items: &Items| {
+                    let item = items.values().next();
+                    item.map(|item| decode_entry(kind, item)).transpose()
+                };
+                if let Some(watch) = self.follow(Topic::Entry(key.clone()), decode).await? {
+                    return Ok(watch);
+                }
+            }
+            let listed = self.watch_kind(kind, partition).await?.watch(key.clone());
             // Consul's community edition rejects a request that names a namespace.
             let can_exist = self.0.is_meshpact || key.namespace() == "default";
-            if key.kind() != ConfigKind::ServiceIntentions || !can_exist {
+            if !is_intentions || !can_exist {
                 return Ok(listed);
             }
             // The list leaves out an entry that the token may not read. Taking that for a deletion
@@ -76,17 +83,28 @@ impl Config for RemoteBackend {
         })
     }
 
+    fn routed_from(
+        &self,
+        service: ServiceKey,
+    ) -> BoxFuture<'_, Result<Option<Watch<Vec<ServiceKey>>>>> {
+        let mut decode = decode::services(service.scope());
+        let list = move |items: &_| Ok(decode(items)?.keys().cloned().collect());
+        Box::pin(self.follow(Topic::RoutedFrom(service), list))
+    }
+
     fn partitions(&self) -> BoxFuture<'_, Result<Option<Watch<Vec<Partition>>>>> {
         Box::pin(async {
             if !self.0.is_meshpact {
                 return Ok(None);
             }
-            let partitions = self
-                .watch(ApiRequest::get("/v1/meshpact/partitions"), |response| {
-                    response.read::<Option<Vec<Partition>>>()
-                })
-                .await?;
-            // The server responds with `null` if its `Config` cannot list partitions.
+            let partitions = match self.follow(Topic::Partitions, decode::partitions).await? {
+                Some(watch) => watch,
+                None => {
+                    let request = ApiRequest::get("/v1/meshpact/partitions");
+                    self.watch(request, ApiResponse::read).await?
+                }
+            };
+            // The value is `None` if the server's `Config` cannot list partitions.
             Ok(partitions
                 .get()
                 .is_some()
@@ -139,6 +157,57 @@ impl ConfigWriter for RemoteBackend {
 }
 
 impl RemoteBackend {
+    /// Watches all entries of `kind`, in a form in which single entries can be watched too.
+    async fn watch_kind(
+        &self,
+        kind: ConfigKind,
+        partition: Partition,
+    ) -> Result<Arc<ByKey<ConfigKey, ConfigEntry>>> {
+        let decode = decode::map(move |_, item| {
+            let entry = decode_entry(kind, item)?;
+            Ok(Some((entry.key().clone(), entry)))
+        });
+        let followed = self.follow(Topic::Entries(kind, partition.clone()), decode);
+        let list = (kind, partition.clone());
+        let entries = match (followed.await?, self.0.entry_maps.get(&list)) {
+            (_, Some(shared)) => return Ok(shared),
+            (Some(entries), None) => entries,
+            (None, None) => {
+                let entries = self.poll_kind(kind, &partition).await?;
+                entries.to_map(|entry| (entry.key().clone(), entry.clone()))
+            }
+        };
+        Ok(self
+            .0
+            .entry_maps
+            .get_or_create(list, || ByKey::new(entries)))
+    }
+
+    async fn poll_kind(
+        &self,
+        kind: ConfigKind,
+        partition: &Partition,
+    ) -> Result<Watch<Vec<ConfigEntry>>> {
+        let mut request = ApiRequest::get("/v1/config")
+            .segment(&kind.to_string())
+            .partition(partition);
+        if self.0.is_meshpact {
+            request = request.param("ns", "*");
+        }
+        if ACCESS_CONTROL_KINDS.contains(&kind) {
+            request = request.for_access_control();
+        }
+        let parse = move |response: ApiResponse| {
+            if response.is_unknown_kind() {
+                return Ok(Vec::new());
+            }
+            let document = response.document()?;
+            let entries = document.items().iter().cloned();
+            entries.map(|entry| read_entry(kind, entry)).collect()
+        };
+        self.watch(request, parse).await
+    }
+
     /// Watches a `service-intentions` entry on its own route. Unlike the list, that route responds
     /// with 403 if the token may not read the entry, whether or not the entry exists.
     async fn watch_intentions_entry(&self, key: &ConfigKey) -> Result<Watch<Option<ConfigEntry>>> {
@@ -226,6 +295,10 @@ fn entry_request(request: ApiRequest, key: &ConfigKey) -> ApiRequest {
     } else {
         request.param("ns", key.namespace())
     }
+}
+
+fn decode_entry(kind: ConfigKind, item: &Item) -> Result<ConfigEntry> {
+    read_entry(kind, Document::from_json(item.json().as_bytes())?)
 }
 
 /// Parses an entry from the server. The entry may use features that meshpact does not support.

@@ -3,9 +3,10 @@
 use http::Method;
 use serde::Deserialize;
 
-use super::{RemoteBackend, request::ApiRequest};
+use super::{RemoteBackend, feed::decode, request::ApiRequest};
 use crate::{
     consul_api::json,
+    feed::topic::Topic,
     model::{TrustDomain, spiffe::Principal},
     parts::identity::{CertificateRequest, Identity, IssuedCertificate, Rotation},
     runtime::{
@@ -33,23 +34,29 @@ struct Root {
     active: bool,
 }
 
+impl Roots {
+    fn into_bundle(mut self) -> Result<TrustBundle> {
+        let trust_domain = self
+            .trust_domain
+            .ok_or_else(|| error!(Unavailable, "the certificate authority is not ready"))?;
+        // `Identity::roots` requires the active root to come first.
+        self.roots.sort_by_key(|root| !root.active);
+        let roots: Vec<_> = self.roots.iter().map(|root| &root.root_cert).collect();
+        TrustBundle::from_pem(trust_domain, &roots)
+    }
+}
+
 impl Identity for RemoteBackend {
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
-        let request = ApiRequest::get("/v1/agent/connect/ca/roots").for_access_control();
-        Box::pin(self.watch(request, |response| {
-            let Roots {
-                trust_domain,
-                mut roots,
-            } = response.read()?;
-            let trust_domain = trust_domain
-                .ok_or_else(|| error!(Unavailable, "the certificate authority is not ready"))?;
-            // `Identity::roots` requires the active root to come first.
-            roots.sort_by_key(|root| !root.active);
-            TrustBundle::from_pem(
-                trust_domain,
-                &roots.iter().map(|root| &root.root_cert).collect::<Vec<_>>(),
-            )
-        }))
+        Box::pin(async {
+            let decode = |items: &_| decode::whole::<Roots>(items)?.into_bundle();
+            if let Some(watch) = self.follow(Topic::Roots, decode).await? {
+                return Ok(watch);
+            }
+            let request = ApiRequest::get("/v1/agent/connect/ca/roots").for_access_control();
+            self.watch(request, |response| response.read::<Roots>()?.into_bundle())
+                .await
+        })
     }
 
     fn rotate(&self, rotation: Rotation) -> BoxFuture<'_, Result<()>> {
@@ -67,10 +74,15 @@ impl Identity for RemoteBackend {
     }
 
     /// Requests a leaf certificate. A meshpact server signs the given CSR. A Consul agent instead
-    /// generates a key of its own, and returns that key with the certificate.
+    /// generates a key of its own, and returns that key with the certificate. So does a meshpact
+    /// agent that hands out its spare certificate during an outage.
     fn issue(
         &self,
-        CertificateRequest { id, csr }: CertificateRequest,
+        CertificateRequest {
+            id,
+            csr,
+            is_renewal,
+        }: CertificateRequest,
     ) -> BoxFuture<'_, Result<IssuedCertificate>> {
         Box::pin(async move {
             let request = match id.principal() {
@@ -79,7 +91,13 @@ impl Identity for RemoteBackend {
                         id: id.to_string(),
                         csr: certificate::pem_block("CERTIFICATE REQUEST", &csr),
                     };
-                    ApiRequest::new(Method::POST, "/v1/meshpact/sign").json(&body)?
+                    let request = ApiRequest::new(Method::POST, "/v1/meshpact/sign").json(&body)?;
+                    // An agent's spare is no better than the certificate that is being renewed.
+                    if is_renewal {
+                        request
+                    } else {
+                        request.param("spare", true)
+                    }
                 }
                 Principal::Service(namespace, name) => ApiRequest::get("/v1/agent/connect/ca/leaf")
                     .segment(name.as_str())

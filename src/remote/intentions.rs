@@ -7,15 +7,19 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::try_join_all;
 use serde::Deserialize;
 
-use super::{RemoteBackend, poll::DEFAULT_WAIT, request::ApiRequest, response::ApiResponse};
+use super::{
+    RemoteBackend, feed::decode, poll::DEFAULT_WAIT, request::ApiRequest, response::ApiResponse,
+};
 use crate::{
     consul_api::{
         headers::{DEFAULT_POLICY_HEADER, INDEX_HEADER},
         json,
         json::{Intention, IntentionSources},
     },
+    feed::topic::{DEFAULT_ACTION, IntentionReach, Topic},
     model::{
         Action, ConfigEntry, ConfigKey, Partition, ServiceKey,
         config::{
@@ -39,8 +43,8 @@ use crate::{
 const CONSUL_REFRESH_INTERVAL: Duration = Duration::from_secs(15);
 
 impl Intentions for RemoteBackend {
-    /// Fetches every intention that applies to the destination with one query, so that a write of
-    /// several entries is never seen half applied.
+    /// Without the feed, this fetches every intention that applies to the destination with one query,
+    /// so that a write of several entries is never seen half applied.
     fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>> {
         let name = if destination.namespace.is_default() {
             destination.name.to_string()
@@ -54,6 +58,9 @@ impl Intentions for RemoteBackend {
             .for_access_control();
         let wait = self.intentions_wait();
         Box::pin(async move {
+            if let Some(policy) = self.follow_policy(&destination).await? {
+                return Ok(policy);
+            }
             let backend = self.clone();
             if self.supports_blocking(&match_request).await? {
                 let compile_policy = move |response| {
@@ -91,6 +98,46 @@ impl Intentions for RemoteBackend {
 }
 
 impl RemoteBackend {
+    /// Watches the policy of `destination` through the feed, if the server offers that.
+    async fn follow_policy(&self, destination: &ServiceKey) -> Result<Option<Watch<Policy>>> {
+        let follow = |reach| {
+            let partition = destination.partition.clone();
+            let mut intentions = decode::map(move |key, item| {
+                if &**key == DEFAULT_ACTION {
+                    return Ok(None);
+                }
+                let intention =
+                    read_intention(&Document::from_json(item.json().as_bytes())?, &partition);
+                Ok(intention.map(|(entry, source)| (key.clone(), (entry, Arc::new(source)))))
+            });
+            self.follow(
+                Topic::Intentions(destination.clone(), reach),
+                move |items| {
+                    let default = items
+                        .get(DEFAULT_ACTION)
+                        .map(|item| item.decode())
+                        .transpose()?;
+                    let entries = group_by_entry(intentions(items)?.values().cloned())?;
+                    Ok((default.unwrap_or(Action::Deny), entries))
+                },
+            )
+        };
+        let topics = try_join_all(IntentionReach::ALL.map(follow)).await?;
+        let Some(topics) = topics.into_iter().collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
+        let destination = destination.clone();
+        Ok(Some(Watch::derive(topics, move |topics| {
+            let default = topics.first().map_or(Action::Deny, |topic| topic.0);
+            let entries = topics.iter().map(|topic| topic.1.clone());
+            compile(
+                &destination,
+                default,
+                entries.collect::<Option<Vec<_>>>().map(|all| all.concat()),
+            )
+        })))
+    }
+
     /// Returns the longest time for which a query for intentions may block.
     pub(super) fn intentions_wait(&self) -> Duration {
         if self.0.is_meshpact {
@@ -127,30 +174,18 @@ impl RemoteBackend {
             .header(DEFAULT_POLICY_HEADER)
             .map(|policy| policy == "allow");
         let document = response.document()?;
-        let mut sources = BTreeMap::<ConfigKey, IntentionSources>::new();
-        let mut seen = HashSet::new();
-        for item in document.values().flat_map(Document::items) {
-            let Some((key, source)) = read_intention(item, &destination.partition) else {
-                continue;
-            };
-            // The members of a sameness group are not known here, so any caller might be a member.
-            // Denying everything is the only safe choice.
-            if source.sameness_group.is_some() {
-                tracing::warn!(
-                    "denying every call to {destination}: one of its intentions names a sameness group"
-                );
-                return Ok(Policy::new(&destination, Action::Deny, []));
-            }
-            if seen.insert((key.clone(), source.identity(&key))) {
-                sources.entry(key).or_default().push(Arc::new(source));
-            }
-        }
-        let is_wildcard = |source: &Arc<IntentionSource>| {
-            source.name.is_any() && source.peer.is_none() && source.partition.is_none()
-        };
-        let has_catch_all = sources
-            .iter()
-            .any(|(key, sources)| key.name.is_any() && sources.iter().any(is_wildcard));
+        let intentions: Vec<_> = document
+            .values()
+            .flat_map(Document::items)
+            .filter_map(|item| read_intention(item, &destination.partition))
+            .map(|(key, source)| (key, Arc::new(source)))
+            .collect();
+        let has_catch_all = intentions.iter().any(|(key, source)| {
+            key.name.is_any()
+                && source.name.is_any()
+                && source.peer.is_none()
+                && source.partition.is_none()
+        });
         // A meshpact server sends its default policy in a header, but Consul must be probed. If
         // there is a `*` to `*` intention, the probe would match that intention instead of the
         // default, so assume `deny`.
@@ -158,19 +193,12 @@ impl RemoteBackend {
             Some(default_allows) => default_allows,
             None => !has_catch_all && self.probe_default_allows().await,
         };
-        let entries = sources
-            .into_iter()
-            .map(|(key, sources)| intentions_entry(key, sources))
-            .collect::<Result<Vec<_>>>()?;
-        Ok(Policy::new(
-            &destination,
-            if default_allows {
-                Action::Allow
-            } else {
-                Action::Deny
-            },
-            &entries,
-        ))
+        let default = if default_allows {
+            Action::Allow
+        } else {
+            Action::Deny
+        };
+        Ok(compile(&destination, default, group_by_entry(intentions)?))
     }
 
     /// Returns whether Consul's default intention policy is `allow`.
@@ -210,6 +238,39 @@ impl RemoteBackend {
         self.0.default_allows.store(default_allows, Relaxed);
         default_allows
     }
+}
+
+/// Groups intentions into the entries that they belong to. Of two intentions with the same source and
+/// destination, the first counts. Returns `None` if an intention names a sameness group.
+fn group_by_entry(
+    intentions: impl IntoIterator<Item = (ConfigKey, Arc<IntentionSource>)>,
+) -> Result<Option<Vec<ConfigEntry>>> {
+    let mut sources = BTreeMap::<ConfigKey, IntentionSources>::new();
+    let mut seen = HashSet::new();
+    for (key, source) in intentions {
+        if source.sameness_group.is_some() {
+            return Ok(None);
+        }
+        if seen.insert((key.clone(), source.identity(&key))) {
+            sources.entry(key).or_default().push(source);
+        }
+    }
+    let entries = sources.into_iter();
+    let entries = entries.map(|(key, sources)| intentions_entry(key, sources).map(Some));
+    entries.collect()
+}
+
+/// Compiles the result of [`group_by_entry`].
+fn compile(destination: &ServiceKey, default: Action, entries: Option<Vec<ConfigEntry>>) -> Policy {
+    // The members of a sameness group are not known here, so any caller might be a member. Denying
+    // everything is the only safe choice.
+    let Some(entries) = entries else {
+        tracing::warn!(
+            "denying every call to {destination}: one of its intentions names a sameness group"
+        );
+        return Policy::new(destination, Action::Deny, []);
+    };
+    Policy::new(destination, default, &entries)
 }
 
 /// Reads one intention. An intention that cannot be enforced as written becomes a deny. Returns

@@ -3,7 +3,8 @@
 //!
 //! - [`builder`] holds the settings and connects.
 //! - [`client`] sends an [`ApiRequest`] to one of the servers, and returns an [`ApiResponse`].
-//! - [`poll`] turns blocking queries into watches.
+//! - [`feed`] is the stream from a meshpact server, and [`follow`] turns its topics into watches.
+//!   [`poll`] does the same with blocking queries.
 //! - [`catalog`], [`registry`], [`config`], [`identity`], [`intentions`], [`peerings`] and
 //!   [`traffic`] implement the traits.
 //! - [`acl`], [`kv`] and [`snapshots`] are handles for the APIs that a server has but an in-process
@@ -14,6 +15,8 @@ pub(crate) mod builder;
 mod catalog;
 pub(crate) mod client;
 mod config;
+pub(crate) mod feed;
+mod follow;
 mod identity;
 mod intentions;
 pub(crate) mod kv;
@@ -34,6 +37,8 @@ use std::{
 use self::{
     builder::RemoteBuilder,
     client::Client,
+    feed::{Feed, decode},
+    follow::FollowedTopics,
     kv::KvHandle,
     poll::SharedQueries,
     registry::{Heartbeats, Tenancy},
@@ -43,19 +48,22 @@ use self::{
 };
 use crate::{
     consul_api::json,
+    feed::topic::Topic,
     mesh::Mesh,
-    model::{Namespace, Service, ServiceDefinition},
+    model::{ConfigEntry, ConfigKey, ConfigKind, Namespace, Partition, Service, ServiceDefinition},
     runtime::{
         error::{ErrorKind, Quoted, Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
-        watch::Watch,
+        watch::{ByKey, Watch},
+        weak_cache::WeakCache,
     },
 };
 
 /// A mesh whose control plane is a meshpact server or a Consul agent. Like a
 /// [`Cluster`](crate::Cluster), it dereferences to a [`Mesh`]. Clones are cheap.
 ///
-/// Watches are updated through blocking queries. While the server is unreachable they keep their
+/// Watches are updated through one stream from a meshpact server, and through blocking queries
+/// from Consul. While the server is unreachable they keep their
 /// last value, and intentions are evaluated in this process, so traffic keeps flowing. If the
 /// server refuses the ACL token, however, the workloads become
 /// [unready](crate::Workload::readiness), and after 10 s they reject all callers.
@@ -83,12 +91,15 @@ pub struct Remote {
 struct RemoteBackend(Arc<RemoteInner>);
 
 struct RemoteInner {
-    client: Client,
+    client: Arc<Client>,
     /// Whether the server is meshpact rather than Consul, and so has the routes under
     /// `/v1/meshpact/`.
     is_meshpact: bool,
     /// Whether Consul's default intention policy was `allow` when it was last probed.
     default_allows: AtomicBool,
+    topics: FollowedTopics,
+    /// The kinds of config entry that are being watched as a whole.
+    entry_maps: WeakCache<(ConfigKind, Partition), ByKey<ConfigKey, ConfigEntry>>,
     queries: SharedQueries,
     heartbeats: Heartbeats,
     lifecycle: Lifecycle,
@@ -193,25 +204,32 @@ impl Remote {
             .node_address_of(proxy)
             .await
             .context("the proxy is registered without an address, so it needs the agent's");
+        let with_address = move |mut service: Option<Service>| {
+            if let Some(service) = service.as_mut().filter(|it| it.address.is_empty()) {
+                service.address = agent_address.clone()?;
+            }
+            Ok(service)
+        };
+        let partition = self.partition_name();
+        let topic =
+            Topic::NodeService(partition.clone(), proxy.namespace.clone(), proxy.id.clone());
+        let complete = with_address.clone();
+        let decode = move |items: &_| complete(decode::optional(items)?);
+        if let Some(watch) = self.backend.follow(topic, decode).await? {
+            return Ok(watch);
+        }
         let request = ApiRequest::get("/v1/agent/service")
             .segment(&proxy.id)
             .namespace(&proxy.namespace)
-            .partition(self.partition_name());
-        self.backend
-            .watch(request, move |response| {
-                let mut service = response
-                    .optional()?
-                    .map(|response| response.read::<Service>())
-                    .transpose()?;
-                if let Some(service) = service
-                    .as_mut()
-                    .filter(|service| service.address.is_empty())
-                {
-                    service.address = agent_address.clone()?;
-                }
-                Ok(service)
-            })
-            .await
+            .partition(partition);
+        let parse = move |response: ApiResponse| {
+            with_address(response.optional()?.map(ApiResponse::read).transpose()?)
+        };
+        self.backend.watch(request, parse).await
+    }
+
+    pub(crate) fn feed(&self) -> &Arc<Feed> {
+        &self.backend.0.topics.feed
     }
 
     pub(crate) fn client(&self) -> &Client {
@@ -273,12 +291,17 @@ impl RemoteBackend {
         self.send_write(request).await?.error_for_status()
     }
 
-    /// Sends a write. A watch that is opened afterwards starts its own query instead of sharing an
-    /// existing one, so that its first value reflects the write.
+    /// Sends a write. The first value of a watch that is opened afterwards reflects the write.
     async fn send_write(&self, request: ApiRequest) -> Result<ApiResponse> {
         let response = self.0.client.send(&request).await;
-        self.0.queries.stop_sharing();
+        self.note_write();
         response
+    }
+
+    fn note_write(&self) {
+        self.0.queries.stop_sharing();
+        self.0.topics.feed.note_write();
+        self.0.entry_maps.clear();
     }
 }
 

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use http::Method;
 
-use super::{RemoteBackend, request::ApiRequest};
+use super::{RemoteBackend, feed::decode, request::ApiRequest, response::ApiResponse};
 use crate::{
     consul_api::json,
+    feed::topic::Topic,
     model::{Partition, PeerName, Period, peering::status::Peering},
     parts::{
         peering_streams::{PeeringStreamRoutes, StreamRoute},
@@ -24,21 +25,26 @@ use crate::{
     tls::bundle::{PeerBundle, TrustBundle},
 };
 
-/// How often the list of peerings is requested again. The list must be polled because a change in
-/// the state of a peering stream does not wake a blocking query.
+/// How often the list of peerings is requested again if there is no feed. A change in the state of a
+/// peering stream does not wake a blocking query.
 const STATUS_REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Peerings for RemoteBackend {
     fn list(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<Peering>>>> {
-        Box::pin(self.watch_with_wait(
-            ApiRequest::get("/v1/peerings").partition(&partition),
-            STATUS_REFRESH_INTERVAL,
-            |response| {
-                std::future::ready(response.optional().and_then(|response| {
-                    response.map_or(Ok(Vec::new()), |response| response.read())
-                }))
-            },
-        ))
+        Box::pin(async move {
+            let topic = Topic::Peerings(partition.clone());
+            if let Some(watch) = self.follow(topic, decode::peerings()).await? {
+                return Ok(watch);
+            }
+            let request = ApiRequest::get("/v1/peerings").partition(&partition);
+            let parse = async |response: ApiResponse| {
+                response
+                    .optional()?
+                    .map_or(Ok(Vec::new()), ApiResponse::read)
+            };
+            self.watch_with_wait(request, STATUS_REFRESH_INTERVAL, parse)
+                .await
+        })
     }
 
     /// With Consul the list is always empty, so no peer is trusted. Consul's HTTP API does not say
@@ -56,14 +62,21 @@ impl Peerings for RemoteBackend {
                 over_loopback: item.over_loopback,
             })
         };
-        let request = ApiRequest::get("/v1/meshpact/bundles").partition(&partition);
-        Box::pin(self.watch(request.for_access_control(), move |response| {
-            response
-                .read::<Vec<_>>()?
-                .into_iter()
-                .map(to_peer_bundle)
-                .collect()
-        }))
+        Box::pin(async move {
+            let decode = decode::list(move |item| to_peer_bundle(item.decode()?));
+            if let Some(watch) = self
+                .follow(Topic::Bundles(partition.clone()), decode)
+                .await?
+            {
+                return Ok(watch);
+            }
+            let request = ApiRequest::get("/v1/meshpact/bundles").partition(&partition);
+            let parse = move |response: ApiResponse| {
+                let bundles = response.read::<Vec<_>>()?;
+                bundles.into_iter().map(to_peer_bundle).collect()
+            };
+            self.watch(request.for_access_control(), parse).await
+        })
     }
 
     fn writer(&self) -> Option<&dyn PeeringWriter> {
@@ -73,10 +86,14 @@ impl Peerings for RemoteBackend {
 
 impl PeeringStreamRoutes for RemoteBackend {
     fn routes(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<StreamRoute>>>> {
-        Box::pin(self.watch(
-            ApiRequest::get("/v1/meshpact/streams").partition(&partition),
-            |response| response.read(),
-        ))
+        Box::pin(async move {
+            let topic = Topic::StreamRoutes(partition.clone());
+            if let Some(watch) = self.follow(topic, decode::whole).await? {
+                return Ok(watch);
+            }
+            let request = ApiRequest::get("/v1/meshpact/streams").partition(&partition);
+            self.watch(request, ApiResponse::read).await
+        })
     }
 }
 

@@ -117,9 +117,7 @@ impl SnapshotsHandle {
                 body,
             )
             .await;
-        // Watches of the same data share one blocking query. A running query may still have the
-        // data from before the restore, so later watches must start their own.
-        backend.queries.stop_sharing();
+        self.remote.backend.note_write();
         // The second argument identifies the server that responded. Nothing here uses it, so it is
         // 0, as it is in `save`.
         ApiResponse::collect(response?, 0)

@@ -58,6 +58,10 @@ pub struct Limits {
     /// The maximum number of blocking queries that may wait at one server or agent. Clients without
     /// a token have a separate allowance of the same size. Default: 20,000.
     pub max_waiting_queries: usize,
+    /// The maximum number of watches that proxies and agents may hold through the feed of one server or
+    /// agent. One client can use half of them. Clients without a token have a separate allowance, which
+    /// is no larger than `max_waiting_queries`. Default: 1,000,000.
+    pub max_subscriptions: usize,
 }
 
 impl Default for Limits {
@@ -77,6 +81,7 @@ impl Default for Limits {
             max_upstreams: 4096,
             max_request_bytes: 16 << 20,
             max_waiting_queries: 20_000,
+            max_subscriptions: 1_000_000,
         }
     }
 }

@@ -2,6 +2,8 @@
 //! types.
 //!
 //! - [`watch`] holds values that change, and recomputes the values that are derived from them.
+//!   A large value is a [`persistent_map`], so that only its changes need to be looked at, and
+//!   [`weak_cache`] shares a derived value among its users.
 //! - [`lifecycle`] owns background tasks and shuts them down. [`signal`] waits for the signal
 //!   to shut down. [`blocking`] runs CPU-heavy work.
 //! - [`accept`], [`capacity`], [`prefixed_io`] and [`reset`] deal with listeners and connections,
@@ -26,6 +28,7 @@ pub(crate) mod expiry;
 pub(crate) mod lifecycle;
 pub(crate) mod limits;
 pub(crate) mod log;
+pub(crate) mod persistent_map;
 pub(crate) mod prefixed_io;
 pub(crate) mod quota;
 pub(crate) mod reset;
@@ -33,6 +36,7 @@ pub(crate) mod round_robin;
 pub(crate) mod secret;
 pub(crate) mod signal;
 pub(crate) mod watch;
+pub(crate) mod weak_cache;
 
 use std::pin::Pin;
 

@@ -15,6 +15,7 @@ use crate::{cluster::Cluster, consul_api::archive, model::Node};
 pub async fn dns(cluster: &Cluster, query: &[u8]) {
     let own_node = Arc::new(Node::new("server", "10.0.0.1"));
     let responder = Responder {
+        ttl: 0,
         source: Arc::new(ClusterDnsSource {
             cluster: cluster.clone(),
             acls: None,

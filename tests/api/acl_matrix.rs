@@ -496,11 +496,12 @@ fn every_route_is_in_the_matrix() {
         Some(format!("{method} {}", rest.split('"').next()?))
     });
     // These routes have tests of their own. They succeed only once or never, or they need
-    // partitions, a snapshot file or a dead node.
+    // partitions, an upgrade, a snapshot file or a dead node.
     let tested_elsewhere = [
         "PUT acl/bootstrap",
         "PUT kv/",
         "GET meshpact/partitions",
+        "GET meshpact/feed",
         "PUT snapshot",
         "PUT agent/force-leave/{node}",
     ];

@@ -48,6 +48,7 @@ const SETTINGS: &[Setting] = settings! {
     max_upstreams: parse_count for Proxy;
     max_edges: parse_count for Server, Proxy;
     max_waiting_queries: parse_count for Server, Agent;
+    max_subscriptions: parse_count for Server, Agent;
     max_request_bytes: parse_size for Server, Agent;
     max_import_bytes: parse_size for Server;
 };

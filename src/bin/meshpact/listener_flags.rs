@@ -7,7 +7,7 @@ use std::{
 };
 
 use clap::Args;
-use meshpact::ServerBuilder;
+use meshpact::{ServerBuilder, model::Period};
 
 use crate::limits::LimitFlags;
 
@@ -20,6 +20,9 @@ pub struct ListenerFlags {
     /// Where to serve DNS, over UDP and TCP [default: 127.0.0.1:8600, if that port is free]
     #[arg(long, value_name = "ADDRESS")]
     dns_addr: Option<String>,
+    /// How long resolvers may cache a DNS answer, such as 10s
+    #[arg(long, value_name = "DURATION", default_value = "0s")]
+    dns_ttl: Period,
     /// The host name or IP address at which other machines reach this one [default: for a server,
     /// the address that it listens on; for an agent, the source address of its route to the
     /// servers]
@@ -63,6 +66,7 @@ impl ListenerFlags {
         if let Some(address) = self.dns_addr.clone().or_else(default_dns_address) {
             builder = builder.dns_port(address);
         }
+        builder = builder.dns_ttl(self.dns_ttl.into());
         if self.insecure_allow_remote {
             builder = builder.insecure_allow_remote();
         }

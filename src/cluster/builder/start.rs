@@ -202,7 +202,7 @@ impl ClusterBuilder {
                     roots: roots.clone(),
                     catalog: parts.catalog,
                     config: parts.config,
-                    exports: parts.exports,
+                    exports: unpeered.effective_exports().clone(),
                     limits,
                     import_expiry,
                 };

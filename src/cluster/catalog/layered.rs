@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::{
     model::{Partition, PeerName, Scope, ServiceKey, instance::Instances},
     parts::catalog::{Catalog, Registry},
+    policy::exports::view::ServiceSet,
     runtime::{BoxFuture, error::Result, watch::Watch},
 };
 
@@ -29,6 +30,10 @@ impl LayeredCatalog {
 impl Catalog for LayeredCatalog {
     fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
         self.source(scope.peer.as_ref()).services(scope)
+    }
+
+    fn service_set(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<ServiceSet>>> {
+        self.source(scope.peer.as_ref()).service_set(scope)
     }
 
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {

@@ -13,7 +13,7 @@ pub(crate) mod by_node;
 pub(crate) mod layered;
 pub(crate) mod merged;
 pub(crate) mod nodes;
-mod records;
+pub(crate) mod records;
 pub(crate) mod stored;
 pub(crate) mod table;
 pub(crate) mod unstored;

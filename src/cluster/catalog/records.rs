@@ -15,7 +15,7 @@ use crate::{
     model::{Check, Instance, InstanceKey, Namespace, Node, Partition, Service},
 };
 
-pub(super) const PREFIX: &str = "catalog/";
+pub(crate) const PREFIX: &str = "catalog/";
 
 /// A node and its node checks.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -55,10 +55,7 @@ impl ServiceRecord {
 
 /// Returns the prefix of all records of a node. Node names are case-insensitive.
 pub(super) fn node_prefix(partition: &Partition, node: &str) -> String {
-    format!(
-        "{PREFIX}{partition}/{}/",
-        key_segment(&node.to_ascii_lowercase())
-    )
+    format!("{PREFIX}{partition}/{}/", node_segment(node))
 }
 
 pub(super) fn node_key(partition: &Partition, node: &str) -> String {
@@ -92,4 +89,19 @@ pub(super) fn split_key(key: &str) -> (&str, &str) {
             .nth(2)
             .map_or(key.len(), |(position, _)| position + 1),
     )
+}
+
+/// Returns the partition of the record or node prefix `key`.
+pub(super) fn partition_of(key: &str) -> Option<Partition> {
+    key.strip_prefix(PREFIX)?.split('/').next()?.parse().ok()
+}
+
+/// Returns the name of the node that the record `key` belongs to, as [`node_segment`] gives it.
+pub(crate) fn node_segment_of(key: &str) -> Option<&str> {
+    key.split('/').nth(2)
+}
+
+/// Returns a node's name as it stands in the keys of its records.
+pub(crate) fn node_segment(node: &str) -> String {
+    key_segment(&node.to_ascii_lowercase()).to_string()
 }

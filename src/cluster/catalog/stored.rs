@@ -18,6 +18,7 @@ use crate::{
         instance::Instances,
     },
     parts::catalog::{Catalog, Registry},
+    policy::exports::view::ServiceSet,
     runtime::{
         BoxFuture,
         error::{Quoted, Result, ResultExt, ensure, error},
@@ -38,7 +39,14 @@ pub(crate) struct StoredCatalog {
 
 impl Catalog for StoredCatalog {
     fn services(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<Vec<ServiceKey>>>> {
-        ready(Ok(self.table.watch_service_names(scope)))
+        let services = self.table.watch_service_set(scope);
+        ready(Ok(
+            services.map(|services| services.keys().cloned().collect())
+        ))
+    }
+
+    fn service_set(&self, scope: Scope) -> BoxFuture<'_, Result<Watch<ServiceSet>>> {
+        ready(Ok(self.table.watch_service_set(scope)))
     }
 
     fn instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {

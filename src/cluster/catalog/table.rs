@@ -24,10 +24,12 @@ use crate::{
         replica::{Table, Update},
     },
     model::{
-        Instance, Partition, Scope, ServiceKey, ServiceKind, ServiceName, instance::Instances,
+        Instance, Node, Partition, Scope, ServiceKey, ServiceKind, ServiceName, instance::Instances,
     },
+    policy::exports::view::ServiceSet,
     runtime::{
         error::Result,
+        persistent_map::PersistentMap,
         watch::{Batch, Freshness, Topics, Watch},
     },
 };
@@ -62,8 +64,9 @@ struct CatalogState {
     index: Index,
     /// The watches on groups of instances.
     groups: Topics<InstanceGroup, Instances>,
-    /// The watches on the list of service names in each scope.
-    service_names: Topics<Scope, Vec<ServiceKey>>,
+    /// The watches on the service names in each scope.
+    service_sets: Topics<Scope, ServiceSet>,
+    partitions: Topics<Partition, PartitionCatalog>,
     /// The watches on node records, by node prefix.
     nodes: Topics<String, Option<NodeRecord>>,
     /// The number of transactions that have changed the catalog. Readers of the whole catalog watch
@@ -85,7 +88,10 @@ struct Index {
     instances: InstanceMap,
     groups: HashMap<InstanceGroup, InstanceMap>,
     /// The number of instances of each ordinary service, which excludes proxies and gateways.
-    service_names: BTreeMap<ServiceKey, usize>,
+    instance_counts: BTreeMap<ServiceKey, usize>,
+    /// The services in `instance_counts`, by scope.
+    service_sets: HashMap<Scope, ServiceSet>,
+    partitions: HashMap<Partition, PartitionCatalog>,
     node_index: NodeIndex,
 }
 
@@ -94,6 +100,14 @@ struct Index {
 struct ChangedKeys {
     groups: HashSet<InstanceGroup>,
     scopes: HashSet<Scope>,
+    partitions: HashSet<Partition>,
+}
+
+/// The nodes and instances of one partition, by their keys in the store.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct PartitionCatalog {
+    pub(crate) nodes: PersistentMap<Arc<str>, Arc<Node>>,
+    pub(crate) instances: PersistentMap<Arc<str>, Arc<Instance>>,
 }
 
 impl CatalogTable {
@@ -112,15 +126,23 @@ impl CatalogTable {
     }
 
     /// Watches the names of the services in `scope`, other than proxies and gateways.
-    pub(super) fn watch_service_names(&self, scope: Scope) -> Watch<Vec<ServiceKey>> {
-        let CatalogState {
-            index,
-            service_names,
-            ..
-        } = &mut *self.state.lock();
-        service_names.watch(scope.clone(), &self.freshness, || {
-            index.service_names_in(&scope)
-        })
+    pub(super) fn watch_service_set(&self, scope: Scope) -> Watch<ServiceSet> {
+        let state = &mut *self.state.lock();
+        let current = state.index.service_sets.get(&scope).cloned();
+        let freshness = &self.freshness;
+        state
+            .service_sets
+            .watch(scope, freshness, || current.unwrap_or_default())
+    }
+
+    /// Watches all the nodes and instances of `partition`.
+    pub(crate) fn watch_partition(&self, partition: &Partition) -> Watch<PartitionCatalog> {
+        let state = &mut *self.state.lock();
+        let current = state.index.partitions.get(partition).cloned();
+        let freshness = &self.freshness;
+        state
+            .partitions
+            .watch(partition.clone(), freshness, || current.unwrap_or_default())
     }
 
     /// Runs `access` on the check failures that the store has refused to write, under the table's
@@ -239,20 +261,13 @@ impl CatalogTable {
 
     /// Returns the partitions that have a node called `name`.
     pub(crate) fn partitions_with_node(&self, name: &str) -> Vec<Partition> {
-        let nodes = &self.state.lock().index.nodes;
-        let matching_nodes = nodes
-            .iter()
-            .filter(|(_, record)| record.node.name.eq_ignore_ascii_case(name));
-        matching_nodes
-            .filter_map(|(prefix, _)| {
-                prefix
-                    .strip_prefix(records::PREFIX)?
-                    .split('/')
-                    .next()?
-                    .parse()
-                    .ok()
-            })
-            .collect()
+        let index = &self.state.lock().index;
+        let has_node = |partition: &&Partition| {
+            index
+                .nodes
+                .contains_key(&records::node_prefix(partition, name))
+        };
+        index.partitions.keys().filter(has_node).cloned().collect()
     }
 }
 
@@ -276,7 +291,8 @@ impl Table for CatalogTable {
         let CatalogState {
             index,
             groups,
-            service_names,
+            service_sets,
+            partitions,
             nodes: node_topics,
             change_count,
             change_count_topic,
@@ -297,7 +313,22 @@ impl Table for CatalogTable {
             groups.refresh(&group, batch, || index.instances_in(&group));
         }
         for scope in changed.scopes {
-            service_names.refresh(&scope, batch, || index.service_names_in(&scope));
+            let services = index.service_sets.get(&scope).cloned().unwrap_or_default();
+            if services.is_empty() {
+                index.service_sets.remove(&scope);
+            }
+            service_sets.refresh(&scope, batch, || services);
+        }
+        for partition in changed.partitions {
+            let catalog = index
+                .partitions
+                .get(&partition)
+                .cloned()
+                .unwrap_or_default();
+            if catalog.nodes.is_empty() {
+                index.partitions.remove(&partition);
+            }
+            partitions.refresh(&partition, batch, || catalog);
         }
         *change_count += 1;
         change_count_topic.refresh(&(), batch, || *change_count);
@@ -319,18 +350,26 @@ impl Index {
         }
     }
 
-    fn service_names_in(&self, scope: &Scope) -> Vec<ServiceKey> {
-        self.service_names
-            .keys()
-            .filter(|key| key.partition == scope.partition && key.peer == scope.peer)
-            .cloned()
-            .collect()
+    /// Returns the catalog of the partition that the record `key` belongs to, and notes that it is
+    /// about to change.
+    fn partition_of(
+        &mut self,
+        key: &str,
+        changed: &mut ChangedKeys,
+    ) -> Option<&mut PartitionCatalog> {
+        let partition = records::partition_of(key)?;
+        changed.partitions.insert(partition.clone());
+        Some(self.partitions.entry(partition).or_default())
     }
 
     /// Replaces or removes the node at `prefix`. Each instance embeds its node, so the node's
     /// instances are rebuilt or removed too.
     fn set_node(&mut self, prefix: &str, node: Option<NodeRecord>, changed: &mut ChangedKeys) {
         self.node_index.node_changed(prefix);
+        if let Some(catalog) = self.partition_of(prefix, changed) {
+            let node = node.as_ref().map(|record| record.node.clone());
+            catalog.nodes.set(prefix.into(), node);
+        }
         if let Some(old) = self.nodes.remove(prefix) {
             // Within one commit or reload, another node may have taken over the ID already.
             let id = old.node.id.to_ascii_lowercase();
@@ -370,6 +409,9 @@ impl Index {
     fn set_instance(&mut self, key: &Arc<str>, new: Option<Instance>, changed: &mut ChangedKeys) {
         let new = new.map(Arc::new);
         let old = self.instances.remove(key);
+        if let Some(catalog) = self.partition_of(key, changed) {
+            catalog.instances.set(key.clone(), new.clone());
+        }
         self.node_index
             .instance_changed(key, old.as_deref(), new.as_deref());
         changed.groups.insert(InstanceGroup::Single(key.clone()));
@@ -412,14 +454,19 @@ impl Index {
         changed: &mut ChangedKeys,
     ) {
         let scope = service.scope();
-        match self.service_names.entry(service) {
-            btree_map::Entry::Vacant(entry) => _ = entry.insert(1),
+        let services = self.service_sets.entry(scope.clone()).or_default();
+        match self.instance_counts.entry(service) {
+            btree_map::Entry::Vacant(entry) => {
+                services.insert(entry.key().clone(), ());
+                entry.insert(1);
+            }
             btree_map::Entry::Occupied(mut entry) => {
                 let count = entry.get().saturating_add_signed(delta);
                 if count > 0 {
                     entry.insert(count);
                     return;
                 }
+                services.remove(entry.key());
                 entry.remove();
             }
         }

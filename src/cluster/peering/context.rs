@@ -10,9 +10,9 @@ use super::state::{
 };
 use crate::{
     cluster::{election::Election, store::writer::Writer},
-    mesh::dialer::Dialer,
+    mesh::{dialer::Dialer, effective_exports::EffectiveExports},
     model::{Datacenter, HostPort, Partition, PeerName, TrustDomain, sni},
-    parts::{catalog::Catalog, config::Config, exports::Exports, peering_streams::StreamRoute},
+    parts::{catalog::Catalog, config::Config, peering_streams::StreamRoute},
     runtime::{
         error::Result,
         lifecycle::Lifecycle,
@@ -35,7 +35,7 @@ pub(crate) struct LocalParts {
     pub(crate) roots: Watch<TrustBundle>,
     pub(crate) catalog: Arc<dyn Catalog>,
     pub(crate) config: Arc<dyn Config>,
-    pub(crate) exports: Arc<dyn Exports>,
+    pub(crate) exports: Arc<EffectiveExports>,
     pub(crate) limits: Limits,
     /// How long a peer may be silent before its imported services are deleted. `None` keeps them
     /// indefinitely.

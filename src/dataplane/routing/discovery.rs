@@ -127,7 +127,7 @@ impl LocalCluster {
 
     /// Fails unless the partition of `service` exports it to the local partition.
     fn check_exported(&self, inputs: &RoutingInputs<'_>, service: &ServiceKey) -> Result<()> {
-        let exports = inputs.exports(&service.partition);
+        let exports = inputs.exports_for(service);
         let audience = Scope::new(self.partition.clone(), None);
         if exports.accepts_calls_from(service, &audience) {
             return Ok(());
@@ -159,29 +159,30 @@ impl LocalCluster {
     ) -> Result<Vec<Endpoint>> {
         let Destination { service, subset } = destination;
         let mut instances = Vec::clone(&inputs.mesh_instances(service));
-        let protocol = inputs.protocol(service);
         ensure!(
             !instances.is_empty(),
             NotFound,
             "{service} has no instance in the mesh"
         );
-        if let Some((name, definition)) = subset {
-            let Subset {
-                filter,
-                only_passing,
-            } = definition;
-            instances.retain(|instance| {
-                (!only_passing || instance.health() == Health::Passing)
-                    && filter
-                        .as_ref()
-                        .is_none_or(|filter| filter.matches(instance))
-            });
+        if let Some((name, _)) = subset {
+            instances.retain(|instance| is_in_subset(instance, destination));
             ensure!(
                 !instances.is_empty(),
                 Unavailable,
                 "{service} has no instance in the subset {name}"
             );
         }
+        let endpoint = self.local_endpoint(destination, inputs.protocol(service));
+        healthy_endpoints(service, &instances, endpoint)
+    }
+
+    /// Returns the function that gives the endpoint for an instance of `destination`, which is a
+    /// service in this cluster.
+    pub(super) fn local_endpoint(
+        &self,
+        Destination { service, subset }: &Destination,
+        protocol: Protocol,
+    ) -> impl Fn(&Instance) -> Result<Endpoint> + use<'_> {
         let domain = &self.trust_domain;
         let datacenter = &self.datacenter;
         let expected = Arc::new(ExpectedServer {
@@ -196,16 +197,16 @@ impl LocalCluster {
         let server_name = check_labels(&server_name)
             .is_ok()
             .then(|| Arc::from(server_name));
-        healthy_endpoints(service, &instances, |instance| {
-            let server_name = server_name.clone();
-            let expected = expected.clone();
+        let service = Arc::new(service.clone());
+        move |instance| {
             Ok(Endpoint {
-                server_name,
-                expected,
+                server_name: server_name.clone(),
+                expected: expected.clone(),
+                service: Some(service.clone()),
                 protocol,
                 ..self.base_endpoint(instance.address()?, instance)
             })
-        })
+        }
     }
 
     /// Returns the endpoints of a service imported from a peer, which are the gateways of the
@@ -266,6 +267,24 @@ impl LocalCluster {
             ..Endpoint::plaintext(address, Protocol::Tcp, &self.dialer)
         }
     }
+}
+
+/// Returns whether `instance` is in the subset of `destination`, or `true` if that has no subset.
+pub(super) fn is_in_subset(instance: &Instance, destination: &Destination) -> bool {
+    destination.subset.as_ref().is_none_or(
+        |(
+            _,
+            Subset {
+                filter,
+                only_passing,
+            },
+        )| {
+            (!only_passing || instance.health() == Health::Passing)
+                && filter
+                    .as_ref()
+                    .is_none_or(|filter| filter.matches(instance))
+        },
+    )
 }
 
 /// Returns the server name and the SPIFFE IDs that a peer advertised for a service. Only values in

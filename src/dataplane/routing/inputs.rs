@@ -8,15 +8,19 @@ use std::{
 };
 
 use crate::{
-    mesh::{Mesh, configured},
+    mesh::{Mesh, effective_exports::EffectiveExports},
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Locality, Partition, ServiceKey, instance::Instances,
     },
-    parts::{catalog::Catalog, config::Config, exports::Exports},
-    policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
+    parts::{catalog::Catalog, config::Config},
+    policy::{
+        config_snapshot::{ConfigReader, EntryMap, is_default_failover_group},
+        exports::set::ExportSet,
+    },
     runtime::{
         error::Result,
         lifecycle::Lifecycle,
+        persistent_map::Projection,
         watch::{Input, Watch},
     },
     tls::bundle::PeerBundle,
@@ -27,7 +31,7 @@ use crate::{
 pub(crate) struct RoutingSources {
     pub(crate) catalog: Arc<dyn Catalog>,
     pub(crate) config: Arc<dyn Config>,
-    pub(crate) exports: Arc<dyn Exports>,
+    pub(crate) exports: Arc<EffectiveExports>,
     pub(crate) bundles: Watch<Vec<PeerBundle>>,
     /// Where the caller runs, if that is known.
     pub(crate) locality: Watch<Option<Locality>>,
@@ -50,21 +54,22 @@ pub(crate) struct RoutingInputs<'a> {
 #[derive(Clone, Default)]
 pub(super) struct ConfigCache {
     entries: HashMap<ConfigKey, Option<ConfigEntry>>,
-    /// The sameness groups of each partition.
-    groups: HashMap<Partition, Vec<ConfigEntry>>,
+    failover_groups: HashMap<Partition, Option<ConfigEntry>>,
 }
 
 /// Identifies one input of the compiler.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum WatchKey {
     Entry(ConfigKey),
-    SamenessGroups(Partition),
+    /// The sameness group that is a partition's default for failover.
+    FailoverGroup(Partition),
     /// The instances that are registered under a service's own name.
     Instances(ServiceKey),
     /// The instances that accept mTLS for a service: its sidecars and its native instances.
     MeshInstances(ServiceKey),
     Gateways(Partition),
-    Exports(Partition),
+    /// The exports of a service's partition, as far as they say who may call the service.
+    Exports(ServiceKey),
     /// The trust bundles of the peers.
     Bundles,
     Locality,
@@ -74,7 +79,6 @@ pub(super) enum WatchKey {
 #[derive(Clone)]
 pub(super) enum OpenWatch {
     Entry(Watch<Option<ConfigEntry>>),
-    Entries(Watch<Vec<ConfigEntry>>),
     Instances(Watch<Instances>),
     Exports(Watch<ExportSet>),
     Bundles(Watch<Vec<PeerBundle>>),
@@ -90,7 +94,7 @@ impl RoutingSources {
         Self {
             catalog: mesh.catalog_part().clone(),
             config: mesh.config_part().clone(),
-            exports: mesh.exports_part().clone(),
+            exports: mesh.effective_exports().clone(),
             bundles: bundles.clone(),
             locality: Watch::fixed(None),
             lifecycle: lifecycle.clone(),
@@ -109,21 +113,33 @@ impl WatchKey {
         } = sources;
         Ok(match self.clone() {
             Self::Entry(key) => OpenWatch::Entry(config.entry(key).await?),
-            Self::SamenessGroups(partition) => {
-                OpenWatch::Entries(config.entries(ConfigKind::SamenessGroup, partition).await?)
+            Self::FailoverGroup(partition) => {
+                let groups = config
+                    .entry_map(ConfigKind::SamenessGroup, partition)
+                    .await?;
+                OpenWatch::Entry(watch_failover_group(&groups))
             }
             Self::Instances(service) => OpenWatch::Instances(catalog.instances(service).await?),
             Self::MeshInstances(service) => {
                 OpenWatch::Instances(catalog.mesh_instances(service).await?)
             }
             Self::Gateways(partition) => OpenWatch::Instances(catalog.gateways(partition).await?),
-            Self::Exports(partition) => OpenWatch::Exports(
-                configured::effective_exports(&**exports, &**config, &partition).await?,
-            ),
+            Self::Exports(service) => OpenWatch::Exports(exports.watch_for(&service).await?),
             Self::Bundles => OpenWatch::Bundles(bundles.clone()),
             Self::Locality => OpenWatch::Locality(sources.locality.clone()),
         })
     }
+}
+
+/// Watches the first of `groups` that is the default for failover.
+fn watch_failover_group(groups: &Watch<EntryMap>) -> Watch<Option<ConfigEntry>> {
+    let mut defaults = Projection::default();
+    groups.map(move |groups| {
+        let defaults = defaults.update(groups, |key, group| {
+            Ok(is_default_failover_group(group).then(|| (key.clone(), group.clone())))
+        });
+        defaults.ok()?.values().next().cloned()
+    })
 }
 
 impl OpenWatch {
@@ -131,7 +147,6 @@ impl OpenWatch {
     pub(super) fn input(&self) -> Box<dyn Input> {
         match self {
             Self::Entry(watch) => watch.boxed(),
-            Self::Entries(watch) => watch.boxed(),
             Self::Instances(watch) => watch.boxed(),
             Self::Exports(watch) => watch.boxed(),
             Self::Bundles(watch) => watch.boxed(),
@@ -186,8 +201,8 @@ impl<'a> RoutingInputs<'a> {
         read!(self, WatchKey::Gateways(partition.clone()), Instances)
     }
 
-    pub(super) fn exports(&self, partition: &Partition) -> Arc<ExportSet> {
-        read!(self, WatchKey::Exports(partition.clone()), Exports)
+    pub(super) fn exports_for(&self, service: &ServiceKey) -> Arc<ExportSet> {
+        read!(self, WatchKey::Exports(service.clone()), Exports)
     }
 
     pub(super) fn bundles(&self) -> Arc<Vec<PeerBundle>> {
@@ -210,19 +225,13 @@ impl ConfigReader for RoutingInputs<'_> {
             .clone()
     }
 
-    fn sameness_groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
-        let current = || {
-            Arc::unwrap_or_clone(read!(
-                self,
-                WatchKey::SamenessGroups(partition.clone()),
-                Entries
-            ))
-        };
+    fn default_failover_group(&self, partition: &Partition) -> Option<ConfigEntry> {
+        let key = WatchKey::FailoverGroup(partition.clone());
         self.config_cache
             .borrow_mut()
-            .groups
+            .failover_groups
             .entry(partition.clone())
-            .or_insert_with(current)
+            .or_insert_with(|| Arc::unwrap_or_clone(read!(self, key, Entry)))
             .clone()
     }
 }

@@ -8,7 +8,8 @@
 //! - `dynamic_watch` opens the watches that the compiler turns out to need, and then reruns the
 //!   compiler.
 //! - `table` is the compiler and its result. It takes the caller's overrides from
-//!   `upstream_settings`, and each destination's `endpoint`s from `discovery`.
+//!   `upstream_settings`, and each destination's `endpoint`s from `discovery`. `backend_cache` reuses
+//!   what has not changed since the previous table.
 //!
 //! For each `call`, the table picks a route `target`, which is one weighted share of one route. The
 //! target tries one `backend` (an endpoint with its connection pools and health) after another.
@@ -24,6 +25,7 @@
 //! - `diagnose` explains why a service has no instances.
 
 pub(crate) mod backend;
+mod backend_cache;
 mod balancer;
 pub(crate) mod breaker;
 pub(crate) mod call;
@@ -43,7 +45,7 @@ mod path_scope;
 mod peak_ewma;
 mod per_caller;
 mod retry_budget;
-mod stable_hash;
+pub(crate) mod stable_hash;
 pub(crate) mod table;
 pub(crate) mod target;
 mod tier;

@@ -1,11 +1,11 @@
-//! The hash function of the balancers `ring_hash` and `maglev`.
+//! The hash function of the balancers `ring_hash` and `maglev`, and of the feed's buckets.
 //!
 //! Callers agree on a key's endpoint only if they compute the same hashes, so these functions must
 //! give the same results on every platform and in every release. They are not cryptographic.
 
 /// Hashes `bytes` with 64-bit FNV-1a, and then scrambles the result, because FNV-1a alone gives
 /// similar hashes for inputs that differ only in their last byte.
-pub(super) fn hash_bytes(bytes: &[u8]) -> u64 {
+pub(crate) fn hash_bytes(bytes: &[u8]) -> u64 {
     let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3);
     scramble(bytes.iter().fold(0xcbf2_9ce4_8422_2325, step))
 }

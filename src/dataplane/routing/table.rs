@@ -5,13 +5,11 @@
 //! failover order: normally one for each destination. A tier balances over *backends*, each of which
 //! is an endpoint with its connection pool and its ejection state.
 
-use std::{
-    collections::{HashMap, HashSet},
-    sync::Arc,
-};
+use std::{collections::HashSet, sync::Arc};
 
 use super::{
     backend::Backend,
+    backend_cache::{BackendCache, LocalBackends},
     balancer::Balancer,
     breaker::CircuitBreaker,
     discovery::LocalCluster,
@@ -50,6 +48,7 @@ pub(crate) struct RouteTable<P> {
     /// route, which matches every request.
     routes: Vec<Balancer<Arc<RouteTarget<P>>>>,
     breaker: CircuitBreaker,
+    local_destinations: Vec<LocalBackends<P>>,
 }
 
 /// Whose calls a route table is for. This decides how much of the discovery chain applies.
@@ -70,9 +69,7 @@ struct TableBuilder<'a, P> {
     caller_kind: &'a CallerKind,
     settings: UpstreamSettings,
     breaker: CircuitBreaker,
-    /// The backends of the previous table, and the backends created so far. They are reused, so
-    /// that each endpoint has only one backend.
-    backends: HashMap<Endpoint, Arc<Backend<P>>>,
+    backends: BackendCache<'a, P>,
     /// The hash tables of the previous route table, and those built so far. They are reused, so that
     /// a hash table is built only when its endpoints change.
     hash_tables: Vec<Arc<HashTable>>,
@@ -89,10 +86,10 @@ impl<P: Default> RouteTable<P> {
         options: &UpstreamOptions,
         previous: Option<&Self>,
     ) -> Self {
-        let previous_backends = previous.into_iter().flat_map(Self::backends);
-        let backends = previous_backends
-            .map(|backend| (backend.endpoint.clone(), backend.clone()))
-            .collect();
+        let backends = BackendCache::new(
+            previous.into_iter().flat_map(Self::backends),
+            previous.map_or(&[], |previous| &previous.local_destinations),
+        );
         let hash_tables = previous
             .into_iter()
             .flat_map(Self::targets)
@@ -155,6 +152,7 @@ impl<P: Default> RouteTable<P> {
             last_protocol,
             routes,
             breaker: builder.breaker,
+            local_destinations: builder.backends.destinations,
         }
     }
 }
@@ -366,6 +364,15 @@ impl<P: Default> TableBuilder<'_, P> {
     /// Returns a backend for each endpoint of one destination.
     fn find_backends(&mut self, target: &Destination) -> Result<Vec<Arc<Backend<P>>>> {
         let partition = &target.service.partition;
+        if target.service.peer.is_none() && *partition == self.local.partition {
+            let backends = self
+                .backends
+                .local_backends(self.inputs, self.local, target);
+            // Without a backend, the general search below explains why there is none.
+            if !backends.is_empty() {
+                return Ok(backends);
+            }
+        }
         let endpoints = match self.caller_kind {
             CallerKind::GatewayRelay if *partition != self.local.partition => {
                 self.local.gateways(self.inputs, partition)
@@ -374,16 +381,7 @@ impl<P: Default> TableBuilder<'_, P> {
                 .local
                 .endpoints(self.inputs, target, self.settings.mode),
         }?;
-        let backend = |endpoint: Endpoint| {
-            let new_backend = |endpoint: &Endpoint| Arc::new(Backend::new(endpoint.clone()));
-            let labels = endpoint.labels.0.clone();
-            let backend = self
-                .backends
-                .entry(endpoint)
-                .or_insert_with_key(new_backend);
-            *backend.labels.lock() = labels;
-            backend.clone()
-        };
+        let backend = |endpoint| self.backends.get_or_create(endpoint);
         Ok(endpoints.into_iter().map(backend).collect())
     }
 }

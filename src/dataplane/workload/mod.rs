@@ -154,8 +154,10 @@ impl Mesh {
     pub async fn workload(&self, service: impl Into<Target>) -> Result<Workload> {
         let service = self.local_key(&service.into())?;
         service.name.check_mesh_name().at("Name")?;
-        let policy = self.intentions_part().policy(service.clone()).await?;
-        let exports = self.exports().watch().await?;
+        let (policy, exports) = tokio::try_join!(
+            self.intentions_part().policy(service.clone()),
+            self.effective_exports().watch_for(&service),
+        )?;
         let key = service.clone();
         let trust = |TrustSources { roots, bundles, .. }: &TrustSources| {
             Watch::derive(

@@ -83,7 +83,7 @@ impl ConfigKind {
 /// compared case-insensitively.
 #[derive(Clone, Debug)]
 pub struct ConfigKey {
-    pub(super) kind: ConfigKind,
+    pub(crate) kind: ConfigKind,
     pub(crate) partition: Partition,
     pub(crate) namespace: Pattern<Namespace>,
     pub(crate) name: Pattern<ServiceName>,

@@ -42,13 +42,22 @@ use crate::{
 pub struct ExportSet {
     peers: Arc<BTreeMap<PeerName, ExportedNames>>,
     partitions: Arc<BTreeMap<Partition, ExportedNames>>,
+    /// What is exported to at least one audience.
+    anyone: Arc<ExportedNames>,
+    /// The exported names that have an uppercase letter, by lowercased name.
+    mixed_case: Arc<BTreeMap<ServiceName, BTreeSet<ServiceName>>>,
     /// The partition's discovery chains. Empty until `with_routing` attaches them.
     pub(crate) routing: Arc<ExportRouting>,
 }
 
 /// The (namespace, service name) patterns that are exported to one audience.
-#[derive(Clone, Debug, Default, PartialEq)]
-struct ExportedNames(BTreeSet<(Pattern<Namespace>, Pattern<ServiceName>)>);
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct ExportedNames {
+    exact: BTreeSet<NamePattern>,
+    wildcards: BTreeSet<NamePattern>,
+}
+
+type NamePattern = (Pattern<Namespace>, Pattern<ServiceName>);
 
 impl ExportSet {
     /// Exports `service` to `consumer`. The name `*` exports every local service other than sidecar
@@ -83,7 +92,7 @@ impl ExportSet {
 
     /// Returns whether `service` is exported to `audience`, which is a peer or another partition.
     pub(crate) fn is_exported_to(&self, service: &ServiceKey, audience: &Scope) -> bool {
-        self.exported_names(audience)
+        self.exported_names(Some(audience))
             .is_some_and(|exported| exported.covers(service))
     }
 
@@ -91,10 +100,10 @@ impl ExportSet {
     pub(crate) fn patterns_exported_to(
         &self,
         audience: &Scope,
-    ) -> impl Iterator<Item = &(Pattern<Namespace>, Pattern<ServiceName>)> + use<'_> {
-        self.exported_names(audience)
+    ) -> impl Iterator<Item = &NamePattern> + use<'_> {
+        self.exported_names(Some(audience))
             .into_iter()
-            .flat_map(|exported| &exported.0)
+            .flat_map(|exported| exported.wildcards.union(&exported.exact))
     }
 
     /// Returns whether calls from `audience` may be delivered to `service`.
@@ -133,15 +142,24 @@ impl ExportSet {
         lowercased: &ServiceKey,
         audience: &Scope,
     ) -> bool {
-        let patterns = self
-            .exported_names(audience)
-            .into_iter()
-            .flat_map(|exported| &exported.0);
-        let exact_names = patterns.filter_map(|(_, name)| name.exact());
-        exact_names
-            .filter(|name| name.as_str().eq_ignore_ascii_case(lowercased.name.as_str()))
+        self.spellings_of(lowercased)
+            .any(|service| self.is_exported_to(&service, audience))
+    }
+
+    /// Returns the service `lowercased`, and each other spelling of its name that is exported.
+    pub(super) fn spellings_of<'a>(
+        &'a self,
+        lowercased: &'a ServiceKey,
+    ) -> impl Iterator<Item = ServiceKey> {
+        let others = self.mixed_case.get(&lowercased.name).into_iter().flatten();
+        others
             .chain([&lowercased.name])
-            .any(|name| self.is_exported_to(&lowercased.with_name(name.clone()), audience))
+            .map(|name| lowercased.with_name(name.clone()))
+    }
+
+    /// Returns whether this set and `other` are clones that differ at most in their routing.
+    pub(super) fn shares_patterns_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.anyone, &other.anyone)
     }
 
     /// Returns the trust configuration with which `service` verifies its callers. The configuration
@@ -227,38 +245,6 @@ impl ExportSet {
         }
     }
 
-    /// Lists the services that `local_partition` exports to `audience`.
-    ///
-    /// A service that is exported by name is listed whether or not it has instances. A wildcard
-    /// expands to the matching services among `registered`, and among the virtual services, which
-    /// have a valid discovery chain but are not registered.
-    pub(crate) fn services_exported_to(
-        &self,
-        audience: &Scope,
-        local_partition: &Partition,
-        registered: &[ServiceKey],
-    ) -> BTreeSet<ServiceKey> {
-        let Some(exported) = self.exported_names(audience) else {
-            return BTreeSet::new();
-        };
-        let scope = Scope::new(local_partition.clone(), None);
-        let listed_by_name = exported.0.iter().filter_map(|(namespace, name)| {
-            Some(scope.service(namespace.exact()?.clone(), name.exact()?.clone()))
-        });
-        let mut services: BTreeSet<_> = listed_by_name.collect();
-        if exported.0.iter().any(|(_, name)| name.is_any()) {
-            services.extend(
-                registered
-                    .iter()
-                    .cloned()
-                    .chain(self.routing.virtual_names(registered)),
-            );
-        }
-        services
-            .retain(|service| service.partition == *local_partition && exported.covers(service));
-        services
-    }
-
     /// Returns the peers and other partitions to which `local_partition` exports anything.
     pub(crate) fn audiences(&self, local_partition: &Partition) -> impl Iterator<Item = Scope> {
         let peers = self
@@ -272,7 +258,11 @@ impl ExportSet {
         )
     }
 
-    fn exported_names(&self, audience: &Scope) -> Option<&ExportedNames> {
+    /// Returns what is exported to `audience`, or for `None` to at least one audience.
+    pub(super) fn exported_names(&self, audience: Option<&Scope>) -> Option<&ExportedNames> {
+        let Some(audience) = audience else {
+            return Some(&self.anyone);
+        };
         match &audience.peer {
             Some(peer) => self.peers.get(peer),
             None => self.partitions.get(&audience.partition),
@@ -286,24 +276,62 @@ impl ExportSet {
                 .entry(audience.partition)
                 .or_default(),
         };
-        exported
-            .0
-            .insert((item.namespace.clone(), item.name.clone()));
+        exported.insert(item);
+        Arc::make_mut(&mut self.anyone).insert(item);
+        if let Some(name) = item.name.exact().filter(|name| name.lowercased() != **name) {
+            let spellings = Arc::make_mut(&mut self.mixed_case).entry(name.lowercased());
+            spellings.or_default().insert(name.clone());
+        }
     }
 }
 
 impl ExportedNames {
+    fn insert(&mut self, item: &ExportedService) {
+        let patterns = if item.name.is_any() {
+            &mut self.wildcards
+        } else {
+            &mut self.exact
+        };
+        patterns.insert((item.namespace.clone(), item.name.clone()));
+    }
+
     /// Returns whether a pattern matches `service`. Imported services, sidecar proxies and the
     /// `consul` service never match.
-    fn covers(&self, service: &ServiceKey) -> bool {
-        let namespace = Pattern::Exact(service.namespace.clone());
-        let patterns = [
-            (namespace.clone(), Pattern::Exact(service.name.clone())),
-            (namespace, Pattern::Any),
-            (Pattern::Any, Pattern::Any),
-        ];
+    pub(super) fn covers(&self, service: &ServiceKey) -> bool {
+        let matches_wildcard = [Pattern::Exact(service.namespace.clone()), Pattern::Any]
+            .into_iter()
+            .any(|namespace| self.wildcards.contains(&(namespace, Pattern::Any)));
         service.peer.is_none()
-            && patterns.iter().any(|pattern| self.0.contains(pattern))
+            && (matches_wildcard || self.lists(service))
             && is_exportable(&service.name)
+    }
+
+    /// Returns whether `service` is exported by its name.
+    pub(super) fn lists(&self, service: &ServiceKey) -> bool {
+        self.exact.contains(&(
+            Pattern::Exact(service.namespace.clone()),
+            Pattern::Exact(service.name.clone()),
+        ))
+    }
+
+    /// Returns the lowercased services that only one of `self` and `other` exports by name.
+    pub(super) fn listed_in_only_one<'a>(
+        &'a self,
+        other: &'a Self,
+        partition: &Partition,
+    ) -> impl Iterator<Item = ServiceKey> + use<'a> {
+        let scope = Scope::new(partition.clone(), None);
+        let patterns = self.exact.symmetric_difference(&other.exact);
+        patterns.filter_map(move |(namespace, name)| {
+            Some(scope.service(namespace.exact()?.clone(), name.exact()?.lowercased()))
+        })
+    }
+
+    pub(super) fn has_wildcard(&self) -> bool {
+        !self.wildcards.is_empty()
+    }
+
+    pub(super) fn has_same_wildcards(&self, other: &Self) -> bool {
+        self.wildcards == other.wildcards
     }
 }

@@ -6,23 +6,19 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use super::ProposedConfig;
 use crate::{
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, Namespace, Partition, ServiceKey, ServiceName,
+        ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, ServiceName,
         config::change::ConfigChange,
     },
-    policy::chain::{DiscoveryChain, TrafficOrigin},
+    policy::{
+        chain::{DiscoveryChain, TrafficOrigin},
+        config_index::exported_by_name,
+        config_snapshot::is_default_failover_group,
+    },
     runtime::error::{Result, ResultExt, ensure, error},
 };
 
-/// The exports before and after the write.
-#[derive(Default)]
-struct ExportLookups {
-    before: ExportedNames,
-    after: ExportedNames,
-}
-
-/// The lowercased names that each partition exports, collected when they are first needed.
-#[derive(Default)]
-struct ExportedNames(HashMap<Partition, HashSet<(Namespace, ServiceName)>>);
+/// The lowercased services that each partition exports by name, if the write changes its exports.
+type ChangedExports = HashMap<Partition, HashSet<ServiceKey>>;
 
 impl ProposedConfig<'_> {
     /// Recompiles the discovery chains that `changes` can affect.
@@ -40,10 +36,18 @@ impl ProposedConfig<'_> {
         let Some(&first_key) = keys.first() else {
             return Ok(());
         };
-        let services = self.affected_services(&keys);
-        let mut exports = ExportLookups::default();
+        let exports_keys = keys
+            .iter()
+            .filter(|key| key.kind() == ConfigKind::ExportedServices);
+        let exports: ChangedExports = exports_keys
+            .map(|key| {
+                let exported = self.get(key).map(exported_by_name).unwrap_or_default();
+                (key.partition.clone(), exported)
+            })
+            .collect();
+        let services = self.affected_services(&keys, &exports);
         services.iter().try_for_each(|service| {
-            self.check_chain(service, &mut exports).map_err(|error| {
+            self.check_chain(service, &exports).map_err(|error| {
                 let is_for_service = |key: &&&ConfigKey| {
                     key.service()
                         .is_some_and(|changed| changed.lowercased() == service.lowercased())
@@ -54,18 +58,38 @@ impl ProposedConfig<'_> {
     }
 
     /// Returns the services that have a chain, which a change of the entries at `keys` can affect.
-    fn affected_services(&self, keys: &[&ConfigKey]) -> BTreeSet<ServiceKey> {
-        let is_for_one_service = |kind| {
-            kind == ConfigKind::ServiceDefaults || ConfigKind::DISCOVERY_CHAIN.contains(&kind)
-        };
-        let changed: Option<Vec<_>> = keys
-            .iter()
-            .map(|key| key.service().filter(|_| is_for_one_service(key.kind())))
+    fn affected_services(
+        &self,
+        keys: &[&ConfigKey],
+        exports: &ChangedExports,
+    ) -> BTreeSet<ServiceKey> {
+        let newly_exported = exports.values().flatten();
+        let newly_exported = newly_exported.filter(|it| !self.current.is_exported_by_name(it));
+        // An error should spell the service's name as its own entries do.
+        let mut changed: Vec<_> = newly_exported
+            .filter_map(|it| self.chain_owner(it))
             .collect();
-        // An entry that belongs to no one service can affect any chain, even in another partition.
-        let Some(changed) = changed else {
-            return self.services_with_chains(keys);
-        };
+        for key in keys {
+            let versions = [self.get(key), self.current.get(key)];
+            // These two can affect any chain, even in another partition.
+            let affects_all = match key.kind() {
+                ConfigKind::ProxyDefaults => self.changes_default_protocol(&key.partition),
+                _ => versions
+                    .into_iter()
+                    .flatten()
+                    .any(is_default_failover_group),
+            };
+            match key.kind() {
+                _ if affects_all => return self.services_with_chains(keys),
+                ConfigKind::SamenessGroup => {
+                    let users = self.current.using_group(key);
+                    let resolvers = users.filter(|entry| entry.as_resolver().is_some());
+                    changed.extend(resolvers.filter_map(|entry| entry.key().service()));
+                }
+                ConfigKind::ProxyDefaults | ConfigKind::ExportedServices => {}
+                _ => changed.extend(key.service()),
+            }
+        }
         // A service such as `v1.web` can clash with a subset of `web`.
         let clashing = changed
             .iter()
@@ -87,12 +111,17 @@ impl ProposedConfig<'_> {
                 }
             }
         }
-        affected.retain(|service| {
-            ConfigKind::DISCOVERY_CHAIN
-                .into_iter()
-                .any(|kind| self.get(&ConfigKey::for_service(kind, service)).is_some())
-        });
+        affected.retain(|service| self.chain_owner(service).is_some());
         affected
+    }
+
+    /// Returns `service` as its router, splitter or resolver spells it, or `None` if it has none.
+    fn chain_owner(&self, service: &ServiceKey) -> Option<ServiceKey> {
+        ConfigKind::DISCOVERY_CHAIN.into_iter().find_map(|kind| {
+            self.get(&ConfigKey::for_service(kind, service))?
+                .key()
+                .service()
+        })
     }
 
     /// Returns every service that has a chain after the entries at `keys` have changed.
@@ -113,11 +142,13 @@ impl ProposedConfig<'_> {
 
     /// Checks that the chain of `service` compiles for local callers and, if the service is
     /// exported, for peers.
-    fn check_chain(&self, service: &ServiceKey, exports: &mut ExportLookups) -> Result<()> {
+    fn check_chain(&self, service: &ServiceKey, exports: &ChangedExports) -> Result<()> {
         let chain =
             DiscoveryChain::compile(self, service, TrafficOrigin::Local(&service.partition))?;
         self.check_subset_names(service)?;
-        if !exports.after.is_exported_by_name(self, service) {
+        let was_exported = self.current.is_exported_by_name(service);
+        let changed_exports = exports.get(&service.partition);
+        if !changed_exports.map_or(was_exported, |names| names.contains(&service.lowercased())) {
             return Ok(());
         }
         let peer_chain = DiscoveryChain::compile(self, service, TrafficOrigin::Peer);
@@ -126,14 +157,10 @@ impl ProposedConfig<'_> {
         // A peer accepts only the SPIFFE IDs that it already expects for the service, both on its
         // open connections and in its imported copy of the service. It would not expect a new
         // target's ID, so a TCP service that is already exported cannot gain a target.
-        let config_before = Self {
-            current: self.current,
-            changed: HashMap::new(),
-        };
         if !chain.protocol.is_http_like()
-            && exports.before.is_exported_by_name(&config_before, service)
+            && was_exported
             && let Ok(old_targets) =
-                DiscoveryChain::compile(&config_before, service, TrafficOrigin::Peer)
+                DiscoveryChain::compile(&self.before(), service, TrafficOrigin::Peer)
                     .map(|chain| chain.services())
             && let Some(new_target) = peer_chain
                 .services()
@@ -175,37 +202,6 @@ impl ProposedConfig<'_> {
             );
         }
         Ok(())
-    }
-}
-
-impl ExportedNames {
-    /// Returns whether `config` exports `service` to a peer or a sameness group by its exact name,
-    /// rather than through a wildcard.
-    fn is_exported_by_name(&mut self, config: &ProposedConfig<'_>, service: &ServiceKey) -> bool {
-        let partition = &service.partition;
-        let names = self.0.entry(partition.clone()).or_insert_with(|| {
-            let entry = ConfigKey::exports(partition)
-                .ok()
-                .and_then(|key| config.get(&key));
-            let items = entry
-                .and_then(ConfigEntry::as_exports)
-                .into_iter()
-                .flat_map(|body| &body.services);
-            items
-                .filter(|item| {
-                    item.consumers
-                        .iter()
-                        .any(|consumer| consumer.partition.is_none())
-                })
-                .filter_map(|item| {
-                    Some((
-                        item.namespace.exact()?.clone(),
-                        item.name.exact()?.lowercased(),
-                    ))
-                })
-                .collect()
-        });
-        names.contains(&(service.namespace.clone(), service.name.lowercased()))
     }
 }
 
@@ -266,7 +262,7 @@ mod tests {
             let all = proposal.services_with_chains(&[&change.key]);
             let is_valid = all.iter().all(|service| {
                 proposal
-                    .check_chain(service, &mut ExportLookups::default())
+                    .check_chain(service, &ChangedExports::default())
                     .is_ok()
             });
             let verdict = proposal.check_chains(std::slice::from_ref(&change));
@@ -295,7 +291,8 @@ mod tests {
             current: &current,
             changed: HashMap::new(),
         };
-        let affected = proposal.affected_services(&[redirect(("b", "c")).key()]);
+        let affected =
+            proposal.affected_services(&[redirect(("b", "c")).key()], &ChangedExports::new());
         let names: Vec<_> = affected
             .iter()
             .map(|service| service.name.as_str())

@@ -8,12 +8,12 @@ mod chains;
 use std::collections::HashMap;
 
 use super::{
-    config_index::ConfigIndex,
+    config_index::{ConfigIndex, GroupClaim, claims_of, referenced_groups},
     config_snapshot::{ConfigReader, ConfigSnapshot},
 };
 use crate::{
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, ServiceKey, ServiceName,
+        ConfigEntry, ConfigKey, ConfigKind, Partition, PeerName, Scope, ServiceKey,
         config::{change::ConfigChange, proxy_settings::InboundSettings},
     },
     runtime::error::{Result, ResultExt, ensure, error},
@@ -96,7 +96,7 @@ impl<'a> ProposedConfig<'a> {
                 self.check_permissions(&service)?;
                 self.check_rate_limits(&service)
             }
-            (ConfigKind::ProxyDefaults, _) => {
+            (ConfigKind::ProxyDefaults, _) if self.changes_default_protocol(&key.partition) => {
                 let services = |kind| {
                     self.list(kind, &key.partition)
                         .filter_map(|entry| entry.key().service())
@@ -149,61 +149,56 @@ impl<'a> ProposedConfig<'a> {
     /// Checks the sameness group at `key` against the other groups in its partition. Groups may not
     /// share members, and only one group may set `DefaultForFailover`.
     fn check_group_members(&self, key: &ConfigKey) -> Result<()> {
-        let members = |entry: &ConfigEntry| {
-            entry
-                .as_group()
-                .into_iter()
-                .flat_map(|group| group.members(&key.partition))
-                .collect::<Vec<_>>()
-        };
-        let group_members = self.get(key).map(members).unwrap_or_default();
-        // The group's own partition is exempt: every group may include it.
-        let is_shared_member = |member: &Scope| {
-            group_members.contains(member) && *member != Scope::new(key.partition.clone(), None)
-        };
-        for other in self
-            .list(ConfigKind::SamenessGroup, &key.partition)
-            .filter(|other| other.key() != key)
-        {
-            let is_default = |entry: &ConfigEntry| {
-                entry
-                    .as_group()
-                    .is_some_and(|group| group.default_for_failover)
+        for claim in self.get(key).map(claims_of).unwrap_or_default() {
+            let mut claimants = self.claiming(&claim).map(ConfigEntry::key);
+            let Some(other) = claimants.find(|other| *other != key) else {
+                continue;
             };
-            ensure!(
-                !(is_default(other) && self.get(key).is_some_and(is_default)),
-                Invalid.at("DefaultForFailover"),
-                "{} is already the default group for failover",
-                other.key()
-            );
-            if let Some(member) = members(other).into_iter().find(is_shared_member) {
-                let name = member
-                    .peer
-                    .map_or(member.partition.to_string(), |peer| peer.to_string());
-                return Err(
-                    error!(Invalid, "{name} is already a member of {}", other.key()).at("Members"),
-                );
-            }
+            return Err(match &claim {
+                GroupClaim::DefaultForFailover(_) => {
+                    error!(Invalid, "{other} is already the default group for failover")
+                        .at("DefaultForFailover")
+                }
+                GroupClaim::Member(_, Scope { partition, peer }) => {
+                    let name = peer.as_ref().map_or(partition.as_str(), PeerName::as_str);
+                    error!(Invalid, "{name} is already a member of {other}").at("Members")
+                }
+            });
         }
         Ok(())
     }
 
+    /// Returns the sameness groups that would make `claim` after the changes.
+    fn claiming(&self, claim: &GroupClaim) -> impl Iterator<Item = &'a ConfigEntry> {
+        let unchanged = self.current.claiming(claim);
+        let unchanged = unchanged.filter(|entry| !self.changed.contains_key(entry.key()));
+        let written = self.changed.values().flatten().copied();
+        unchanged.chain(written.filter(|entry| claims_of(entry).contains(claim)))
+    }
+
     /// Fails if any entry still refers to `group`, a sameness group that is being deleted.
     fn check_group_unused(&self, group: &ConfigKey) -> Result<()> {
-        let kinds = [
-            ConfigKind::ServiceIntentions,
-            ConfigKind::ExportedServices,
-            ConfigKind::ServiceResolver,
-        ];
-        for entry in kinds
-            .into_iter()
-            .flat_map(|kind| self.list(kind, &group.partition))
-        {
+        let unchanged = self.current.using_group(group);
+        let unchanged = unchanged.filter(|entry| !self.changed.contains_key(entry.key()));
+        let written = self.changed.values().flatten().copied();
+        for entry in unchanged.chain(written.filter(|it| it.key().partition == group.partition)) {
             let uses_group = referenced_groups(entry)
                 .any(|name| name.as_str().eq_ignore_ascii_case(group.name()));
             ensure!(!uses_group, Conflict, "it is still used by {}", entry.key());
         }
         Ok(())
+    }
+
+    /// Returns the config as it is before the changes.
+    fn before(&self) -> Self {
+        Self {
+            current: self.current,
+            changed: HashMap::new(),
+        }
+    }
+
+    fn changes_default_protocol(&self, partition: &Partition) -> bool {
+        self.default_protocol(partition) != self.before().default_protocol(partition)
     }
 
     /// Returns the entry at `key` as it would be after the changes.
@@ -238,33 +233,10 @@ impl ConfigReader for ProposedConfig<'_> {
         self.get(key).cloned()
     }
 
-    fn sameness_groups(&self, partition: &Partition) -> Vec<ConfigEntry> {
-        self.list(ConfigKind::SamenessGroup, partition)
-            .cloned()
-            .collect()
+    fn default_failover_group(&self, partition: &Partition) -> Option<ConfigEntry> {
+        let claim = GroupClaim::DefaultForFailover(partition.clone());
+        self.claiming(&claim).next().cloned()
     }
-}
-
-/// Returns the names of the sameness groups that `entry` refers to.
-fn referenced_groups(entry: &ConfigEntry) -> impl Iterator<Item = ServiceName> {
-    let sources = entry
-        .as_intentions()
-        .into_iter()
-        .flat_map(|body| &body.sources);
-    let consumers = entry
-        .as_exports()
-        .into_iter()
-        .flat_map(|body| &body.services)
-        .flat_map(|item| &item.consumers);
-    let references = entry
-        .as_resolver()
-        .into_iter()
-        .flat_map(|resolver| resolver.references());
-    sources
-        .map(|source| source.sameness_group.clone())
-        .chain(consumers.map(|consumer| consumer.sameness_group.clone()))
-        .chain(references.map(|reference| reference.sameness_group))
-        .flatten()
 }
 
 /// Checks that a cluster with no config entries would accept `entries` in one write.

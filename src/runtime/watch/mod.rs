@@ -12,12 +12,14 @@
 //! - `inputs` lets a derived watch take a tuple or list of watches as its inputs.
 //! - `permit` is an access check that is repeated whenever a watch changes.
 //! - `topics` is a map from keys to watches, in which a key exists only while it is being watched.
+//! - `by_key` watches single keys of a watched map.
 //! - `keyed` and `publish_batch` make `topics` and `batch` safe to use from outside the crate.
 //! - `refusal` records that a source's backend refuses this process's credentials.
 //! - `stream` presents a watch as a `Stream`.
 //! - `write_lock` serializes the writers of a cell.
 
 mod batch;
+mod by_key;
 mod cell;
 mod dependents;
 mod inputs;
@@ -37,12 +39,19 @@ use std::{
 
 use parking_lot::Mutex;
 
-pub(crate) use self::{batch::Batch, cell::Input, refusal::RefusedSince, topics::Topics};
+pub(crate) use self::{
+    batch::Batch, by_key::ByKey, cell::Input, refusal::RefusedSince, topics::Topics,
+};
 use self::{cell::Cell, inputs::Inputs, refusal::RefusalFlag, write_lock::WriteLock};
 pub use self::{
     keyed::KeyedPublisher, permit::Permit, publish_batch::PublishBatch, stream::WatchStream,
 };
-use super::clock;
+use super::{
+    clock,
+    error::Result,
+    log,
+    persistent_map::{ListIndex, PersistentMap},
+};
 
 /// A handle that reads the current value of something, and waits for changes to it. A slow reader
 /// skips intermediate values and sees only the latest.
@@ -160,6 +169,33 @@ impl<T: Send + Sync + 'static> Watch<T> {
         })
     }
 
+    /// Like [`map`](Self::map), for a computation that can fail. Fails if the first one does. After a
+    /// later failure, the watch keeps its last value, and is stale until a computation succeeds.
+    pub(crate) fn try_map<U>(
+        &self,
+        mut compute: impl FnMut(&T) -> Result<U> + Send + 'static,
+    ) -> Result<Watch<U>>
+    where
+        U: Clone + PartialEq + Send + Sync + 'static,
+    {
+        let mut last = compute(&self.get())?;
+        let freshness = Arc::<Freshness>::default();
+        let staleness = Watch::from_cell(Cell::source((), freshness.clone()));
+        Ok(self.combine(&staleness, move |value, ()| {
+            match compute(value) {
+                Ok(computed) => {
+                    last = computed;
+                    freshness.set_stale_since(None);
+                }
+                Err(error) => {
+                    freshness.mark_stale();
+                    log::limited!(warn, %error, "cannot use a new value; keeping the last one");
+                }
+            }
+            last.clone()
+        }))
+    }
+
     /// Returns a watch that runs `compute` now and whenever one of `inputs` changes. A result that
     /// equals the previous one does not count as a change.
     pub(crate) fn derive<I: Inputs>(
@@ -230,10 +266,37 @@ impl<T: Send + Sync + 'static> Watch<T> {
     }
 }
 
+impl<T: PartialEq + Send + Sync + 'static> Watch<Vec<T>> {
+    /// Watches this list as a map. `entry` gives the key and the value of each element.
+    pub(crate) fn to_map<K, V>(&self, entry: fn(&T) -> (K, V)) -> Watch<PersistentMap<K, V>>
+    where
+        K: Ord + Clone + Send + Sync + 'static,
+        V: PartialEq + Send + Sync + 'static,
+    {
+        let mut index = ListIndex::default();
+        Watch::derive(self.clone(), move |list| {
+            index.update(&list, |element| Some(entry(element))).clone()
+        })
+    }
+}
+
 impl<T: Send + Sync + 'static> Publisher<T> {
     /// Creates a publisher whose initial value is `value`.
     pub fn new(value: T) -> Self {
-        let freshness = Arc::new(Freshness::refusable());
+        Self::with_freshness(value, Freshness::refusable())
+    }
+
+    /// Creates a publisher whose value also counts as stale whenever `parent` is.
+    pub(crate) fn with_parent(value: T, parent: &Arc<Freshness>) -> Self {
+        let freshness = Freshness {
+            parent: Some(parent.clone()),
+            ..Freshness::refusable()
+        };
+        Self::with_freshness(value, freshness)
+    }
+
+    fn with_freshness(value: T, freshness: Freshness) -> Self {
+        let freshness = Arc::new(freshness);
         Self {
             cell: Cell::source(value, freshness.clone()),
             liveness: LivenessGuard(freshness),
@@ -280,6 +343,11 @@ impl<T: Send + Sync + 'static> Publisher<T> {
         self.cell.changed.closed().await;
     }
 
+    /// Returns the record of whether the value is stale or refused.
+    pub(crate) fn freshness(&self) -> &Arc<Freshness> {
+        &self.liveness.0
+    }
+
     /// Stores `value` as part of `batch`, if it differs from the current value. This takes no write
     /// lock, so the publisher must have only one writer.
     pub(crate) fn publish_in(&self, value: T, batch: &mut Batch)
@@ -324,7 +392,7 @@ impl Freshness {
         self.stale_since.lock().get_or_insert_with(clock::now);
     }
 
-    fn mark_refused(&self) {
+    pub(crate) fn mark_refused(&self) {
         self.mark_stale();
         if let Some(refusal) = &self.refusal {
             refusal.set();
@@ -338,7 +406,7 @@ impl Freshness {
     }
 
     /// Marks the source as neither stale nor refused.
-    fn mark_fresh(&self) {
+    pub(crate) fn mark_fresh(&self) {
         self.set_stale_since(None);
         self.end_refusal();
     }

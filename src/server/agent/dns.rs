@@ -1,5 +1,4 @@
-//! The source of an agent's DNS answers: the servers, or the cached catalog while no server is
-//! reachable.
+//! The source of an agent's DNS answers: its own view, so that a query needs no server.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,16 +9,14 @@ use crate::{
     server::node::{auth::authorizer::Authorizer, dns::source::DnsSource},
 };
 
-/// How long an agent uses the DNS token's cached permissions before it asks the servers again.
-const DNS_TOKEN_MAX_AGE: Duration = Duration::from_secs(1);
-
 impl DnsSource for ServerLink {
     fn datacenter(&self) -> &Datacenter {
         self.remote.datacenter()
     }
 
     fn dns_authorizer(&self) -> BoxFuture<'_, Result<Authorizer>> {
-        Box::pin(self.resolve_token(TokenHolder::Dns, DNS_TOKEN_MAX_AGE))
+        // The servers push each change to these permissions, so a cached copy is never too old.
+        Box::pin(self.resolve_token(TokenHolder::Dns, Duration::MAX))
     }
 
     fn node<'a>(
@@ -31,6 +28,10 @@ impl DnsSource for ServerLink {
     }
 
     fn instances(&self, service: ServiceKey, mesh: bool) -> BoxFuture<'_, Result<Arc<Instances>>> {
-        Box::pin(async move { self.look_up_service(&service, mesh).await.map(Arc::new) })
+        Box::pin(async move {
+            Ok(Arc::new(
+                self.look_up_service(&service, mesh).await?.instances,
+            ))
+        })
     }
 }

@@ -47,12 +47,14 @@ impl NodeRole for ServerLink {
             return ready(Ok(Authorizer::deny_all()));
         }
         let holder = TokenHolder::for_request(bearer.client_secret.as_ref());
+        if bearer.allows_stale {
+            return Box::pin(self.pushed_permissions(holder));
+        }
         // With a maximum cache age of zero, the agent asks the servers unless they are unreachable.
         Box::pin(self.resolve_token(holder, Duration::ZERO))
     }
 
-    /// Handles a read request. The servers do not notify an agent when a token's permissions
-    /// change. So after a blocking query has waited, the agent resolves the token again, and
+    /// Handles a read request. After a blocking query has waited, the agent resolves the token again, and
     /// repeats the query if the permissions are different.
     fn read<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply> {
         Box::pin(async move {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    catalog_cache::CatalogCache, state::AgentState, sync::SyncStatus, token_cache::TokenCache,
+    relay::Lingering, state::AgentState, sync::SyncStatus, token_cache::TokenCache, view::AgentView,
 };
 use crate::{
     cluster::catalog::stored::StoredCatalog,
@@ -30,7 +30,8 @@ pub(super) const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(1500);
 /// that it caches from them.
 pub(crate) struct ServerLink {
     pub(super) remote: Remote,
-    pub(super) catalog_cache: CatalogCache,
+    pub(super) view: AgentView,
+    pub(super) lingering: Arc<Lingering>,
     /// The catalog in the agent's own store, which contains only this node.
     pub(super) local_catalog: Arc<StoredCatalog>,
     pub(super) node: Arc<Node>,
@@ -47,7 +48,7 @@ pub(crate) struct ServerLink {
 }
 
 impl ServerLink {
-    /// Creates the link, and loads its caches from the agent's store. Sends nothing to the servers.
+    /// Creates the link, and loads its caches from the agent's store. Waits for no server.
     pub(super) async fn open(
         remote: Remote,
         state: AgentState,
@@ -55,10 +56,9 @@ impl ServerLink {
         node: &Arc<Node>,
         port: u16,
     ) -> Result<Arc<Self>> {
-        let catalog_cache =
-            CatalogCache::load(&local_catalog.replica, remote.partition_name()).await?;
         Ok(Arc::new(Self {
-            catalog_cache,
+            view: AgentView::open(&remote, &local_catalog.replica).await?,
+            lingering: Arc::default(),
             token_cache: TokenCache::new(&state),
             node_tokens: Publisher::new(state.tokens),
             node_tokens_lock: Default::default(),
@@ -75,7 +75,9 @@ impl ServerLink {
     /// Spawns the background tasks, and waits briefly for the node's state to reach the servers.
     pub(super) async fn start(self: &Arc<Self>, lifecycle: &Lifecycle) {
         lifecycle.spawn(self.clone().run_sync(lifecycle.clone()));
-        lifecycle.spawn(self.clone().watch_catalog());
+        lifecycle.spawn(self.clone().store_view());
+        lifecycle.spawn(self.clone().end_lingering());
+        lifecycle.spawn(self.clone().follow_node_tokens());
         self.wait_for_sync().await;
     }
 
@@ -131,16 +133,21 @@ impl ServerLink {
         self.offline_since.update(|since| {
             since.is_some().then(|| {
                 tracing::info!("the servers answer again");
+                self.remote.feed().reconnect_now();
                 None
             })
         });
     }
 
-    /// Returns how far out of date the cached catalog may be, or `None` while the agent is online.
+    /// Returns how far out of date the agent's data may be, or `None` while it is current.
     pub(super) fn cache_age(&self) -> Option<Duration> {
-        let offline_since = (*self.offline_since().get())?;
-        let confirmed_at = self.catalog_cache.confirmed_at().unwrap_or(offline_since);
-        Some(clock::since(confirmed_at.min(offline_since)))
+        let feed_stale_since = self.remote.feed().freshness().stale_since();
+        let offline_since = *self.offline_since().get();
+        feed_stale_since
+            .into_iter()
+            .chain(offline_since)
+            .min()
+            .map(clock::since)
     }
 
     pub(super) fn encode_metrics(&self, out: &mut Encoder) {
@@ -150,7 +157,7 @@ impl ServerLink {
             "servers_reachable",
             "Whether this agent can reach a server.",
         )
-        .sample(cache_age.is_none());
+        .sample(!self.is_offline());
         out.view_age(cache_age);
         out.gauge(
             "store_writable",

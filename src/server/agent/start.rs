@@ -22,6 +22,7 @@ use crate::{
         lifecycle::Lifecycle,
     },
     server::node::{
+        api::feed::FeedServer,
         api::{NodeContext, index::IndexSource},
         listeners::Listeners,
         registry::{partitions::LocalRegistries, seed},
@@ -136,6 +137,7 @@ async fn start(
         catalog,
         registries,
         role: link.clone(),
+        feed: FeedServer::new(link.clone(), mesh.limits()),
         default_index_source: IndexSource::Store,
         port,
         metrics,
@@ -154,8 +156,9 @@ impl Server {
     /// Returns a builder for the agent of a machine that is not a server.
     ///
     /// The agent keeps its node's registrations in `store`, and runs their health checks. It
-    /// forwards other requests to `servers`. While no server is reachable, it serves discovery
-    /// requests from a cached copy of the catalog.
+    /// follows `servers` over one stream, from which it serves its proxies, DNS and stale reads, and
+    /// it forwards other requests. While no server is reachable, it serves all discovery requests from
+    /// its copy of the catalog.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> meshpact::Result<()> {

@@ -52,14 +52,19 @@ pub(super) struct SyncStatus {
 }
 
 impl ServerLink {
-    /// Waits until the changes made to this node so far have been sent to the servers. Returns at
+    /// Waits until the changes made to this node so far have come back from the servers. Returns at
     /// once if the agent is offline, and otherwise within [`SYNC_WAIT_TIMEOUT`].
     pub(super) async fn wait_for_sync(&self) {
         let version = self.local_version();
         let mut status = self.sync_status.watch();
         if !self.is_offline() {
             let sent = status.wait_for(|status| status.attempted_version >= version);
-            _ = tokio::time::timeout(SYNC_WAIT_TIMEOUT, sent).await;
+            // DNS answers from the agent's view, which must show the changes too.
+            let shown = async {
+                sent.await;
+                self.catch_up().await
+            };
+            _ = tokio::time::timeout(SYNC_WAIT_TIMEOUT, shown).await;
         }
     }
 

@@ -1,20 +1,26 @@
 //! Resolves ACL tokens to their permissions.
 //!
 //! While the agent is online, it asks the servers and caches what they return. While it is offline,
-//! it uses the cached permissions.
+//! it uses the cached permissions. The servers also push the permissions of the agent's default and DNS
+//! tokens, and of the tokens that its proxies use.
 
-use std::{num::NonZeroUsize, time::Duration};
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
+    relay::decode_permissions,
     server_link::ServerLink,
     state::{AgentState, resolve_token_request},
 };
 use crate::{
-    remote::request::ApiRequest,
+    feed::{
+        items::{Item, Items},
+        topic::{Topic, WHOLE},
+    },
+    remote::{feed::TopicState, request::ApiRequest},
     runtime::{
         clock,
         error::{Result, error},
@@ -22,6 +28,7 @@ use crate::{
         watch::Watch,
     },
     server::node::auth::{
+        anonymous_secret,
         authorizer::Authorizer,
         node_tokens::{NodeTokens, TokenUse},
         resolved_token::ResolvedToken,
@@ -272,10 +279,72 @@ impl ServerLink {
         result?.authorizer()
     }
 
+    /// Returns the permissions of `holder` for a read that allows stale results. They come from the
+    /// feed, and so cost the servers no request.
+    pub(super) async fn pushed_permissions(&self, holder: TokenHolder<'_>) -> Result<Authorizer> {
+        match holder {
+            TokenHolder::Client(secret) => {
+                let permissions = self.watch_permissions(secret).await?.get();
+                Result::clone(&permissions)?.authorizer()
+            }
+            _ => self.resolve_token(holder, Duration::MAX).await,
+        }
+    }
+
     fn cached_token(&self, holder: TokenHolder<'_>) -> Option<ResolvedToken> {
+        if let TokenHolder::Client(secret) = holder
+            && let Some(state) = self.remote.feed().held(&Topic::Permissions, Some(secret))
+        {
+            match decode_permissions(&state.get()) {
+                Err(error) if error.is_transient() => {}
+                pushed => return pushed.ok(),
+            }
+        }
         let offline_for = self.offline_since().get().map(clock::since);
         self.token_cache
             .get(holder, offline_for.unwrap_or_default())
+    }
+
+    /// Returns the cached permissions of `token`, in the form of the topic `Permissions`.
+    pub(super) fn cached_permissions(&self, token: &Secret) -> Option<TopicState> {
+        let default = self.node_tokens().get().default.clone();
+        let is_default = *token == default.unwrap_or_else(anonymous_secret);
+        let holder = TokenHolder::for_request(Some(token).filter(|_| !is_default));
+        let item = Item::new(WHOLE, &self.cached_token(holder)?).ok()?;
+        Some(TopicState::seed(
+            Items::from_iter([(WHOLE.into(), item)]),
+            0,
+        ))
+    }
+
+    /// Keeps the cached permissions of the default token and of the DNS token current. Never returns.
+    pub(super) async fn follow_node_tokens(self: Arc<Self>) {
+        let feed = self.remote.feed();
+        let mut node_tokens = self.node_tokens();
+        loop {
+            let tokens = node_tokens.wait_for(|_| true).await;
+            let anonymous = anonymous_secret();
+            let follow =
+                async |holder: TokenHolder<'static>, topic: Topic, token: Option<&Secret>| {
+                    let mut state = feed.subscribe(&topic, token.or(Some(&anonymous)), None);
+                    let mut current = state.wait_for(|_| true).await;
+                    loop {
+                        match decode_permissions(&current) {
+                            Err(error) if error.is_transient() => {}
+                            pushed => self.cache_node_token(holder, pushed.ok(), &tokens).await,
+                        }
+                        current = state.changed().await;
+                    }
+                };
+            let dns_topic = tokens
+                .for_dns()
+                .map_or(Topic::DnsPermissions, |_| Topic::Permissions);
+            tokio::select! {
+                _ = node_tokens.changed() => {}
+                () = follow(TokenHolder::Default, Topic::Permissions, tokens.default.as_ref()) => {}
+                () = follow(TokenHolder::Dns, dns_topic, tokens.for_dns()) => {}
+            }
+        }
     }
 
     /// Caches the permissions of the default token or the DNS token, and stores them so that they

@@ -97,11 +97,14 @@ impl ControlPlane {
             ..
         } = &request.context;
         loop {
-            let mut changes = acls.watch();
+            let mut changes = acls.watch(bearer.sent_secret().as_ref());
             let (authorizer, expiry) = acls
                 .resolve_token(self.effective_secret(bearer).as_ref())
                 .map_err(|error| bearer.explain_unknown_token(error))?;
-            let mut exported_services = services_exported_to_guest(api, &authorizer).await?;
+            let mut exported_services = match authorizer.guest_partition(api.partition()) {
+                Some(home) => Some(services_exported_to_guest(api, home).await?),
+                None => None,
+            };
             let fingerprint = authorizer.fingerprint();
             let authorizer = match &exported_services {
                 Some(exported_services) => {
@@ -260,29 +263,15 @@ pub(crate) async fn wait_if_some(event: Option<impl Future>) {
     }
 }
 
-/// Watches the services that the request's partition exports to the token's partition.
-///
-/// Returns `None` unless the token is a *guest*: a workload's token that is used in a partition
-/// other than its own.
+/// Watches the lowercased services that the request's partition exports to the partition `home`. A
+/// *guest*, which is a workload's token from `home`, may see them.
 pub(crate) async fn services_exported_to_guest(
     api: &Api,
-    authorizer: &Authorizer,
-) -> Result<Option<Watch<BTreeSet<ServiceKey>>>> {
-    let Some(token_partition) = authorizer.guest_partition(api.partition()) else {
-        return Ok(None);
-    };
-    let consumer = Scope::new(token_partition.clone(), None);
-    let request_partition = api.partition().clone();
-    let exports = api.mesh.exports().watch().await?;
-    let registered = api.mesh.catalog().services().await?;
-    Ok(Some(exports.combine(
-        &registered,
-        move |exports, registered| {
-            exports
-                .services_exported_to(&consumer, &request_partition, registered)
-                .iter()
-                .map(ServiceKey::lowercased)
-                .collect()
-        },
-    )))
+    home: &Partition,
+) -> Result<Watch<BTreeSet<ServiceKey>>> {
+    let exports = api.mesh.effective_exports();
+    let services = exports
+        .services(api.partition(), Scope::new(home.clone(), None))
+        .await?;
+    Ok(services.map(|services| services.keys().map(ServiceKey::lowercased).collect()))
 }

@@ -2,10 +2,12 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
+use super::api::feed::ServerFeed;
 use super::{
     acl::Acls, api::routes, dns::ClusterDnsSource, inventory::Inventories, kv::Kv,
     members::Members, role::ControlPlane, seed, traffic_sharing,
 };
+use crate::server::node::api::feed::FeedServer;
 use crate::{
     cluster::{Cluster, Customized},
     model::{HostPort, Node, Partition},
@@ -145,6 +147,7 @@ async fn start(
         catalog,
         registries,
         role: server.clone(),
+        feed: FeedServer::new(Arc::new(ServerFeed(server.clone())), cluster.limits()),
         default_index_source,
         port,
         metrics,

@@ -28,7 +28,7 @@ pub(super) struct ConnectionLimiter {
 
 /// One connection's share of the limit, which is released when the last clone is dropped.
 #[derive(Clone)]
-pub(super) struct ConnectionSlot(Arc<SlotInner>);
+pub(crate) struct ConnectionSlot(Arc<SlotInner>);
 
 struct SlotInner {
     _permit: ConnectionPermit,

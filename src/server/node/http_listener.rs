@@ -249,7 +249,11 @@ async fn serve_connection(
         .timer(TokioTimer::new())
         .header_read_timeout(*idle_timeout)
         .max_buf_size(MAX_HEAD_BYTES);
-    let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    let mut connection = pin!(
+        builder
+            .serve_connection(TokioIo::new(stream), service)
+            .with_upgrades()
+    );
     let draining = async {
         lifecycle.reached(Phase::Draining).await;
         if let Some(linger) = linger {

@@ -1,6 +1,6 @@
 //! Binds the sockets of the HTTP API and of DNS, and starts serving them.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::Router;
 use tokio::net::TcpListener;
@@ -30,11 +30,15 @@ use crate::{
     },
 };
 
+const MAX_DNS_TTL: Duration = Duration::from_secs(24 * 3600);
+
 /// A node's sockets, which are bound but not yet accepting requests.
 pub(crate) struct Listeners {
     socket: TcpListener,
     pub(crate) address: SocketAddr,
     dns: Option<dns::Sockets>,
+    /// The TTL of DNS records, in seconds.
+    dns_ttl: u32,
     tls: Option<TlsAcceptor>,
     /// The files of the HTTP API's certificate, whose expiry is monitored.
     pub(crate) server_tls: Option<ServerTls>,
@@ -54,6 +58,13 @@ impl Listeners {
         node_address: &str,
         has_acls: bool,
     ) -> Result<Self> {
+        let ttl = settings.dns_ttl;
+        ensure!(
+            ttl.subsec_nanos() == 0 && ttl <= MAX_DNS_TTL,
+            Invalid.at("dns_ttl"),
+            "must be a whole number of seconds, and at most one day"
+        );
+        let dns_ttl = ttl.as_secs() as u32;
         let server_tls = settings.tls.open()?;
         let requires_client_certs = settings.tls.client_roots.is_some();
         let tls = server_tls
@@ -89,6 +100,7 @@ impl Listeners {
             socket,
             address,
             dns,
+            dns_ttl,
             tls,
             server_tls,
             client_tls: None,
@@ -113,6 +125,7 @@ impl Listeners {
             socket,
             address,
             dns,
+            dns_ttl,
             tls,
             server_tls,
             client_tls,
@@ -125,6 +138,7 @@ impl Listeners {
         if let Some(dns) = dns {
             let responder = Responder {
                 source: dns_source,
+                ttl: dns_ttl,
                 own_node: node.registries.node.clone(),
             };
             dns.serve(responder, limits, &shed, &lifecycle);
@@ -140,11 +154,13 @@ impl Listeners {
         };
         lifecycle.spawn(warn_daily(certificates.clone()));
         let shed_for_metrics = shed.clone();
+        let hub = node.feed.hub.clone();
         node.metrics = node.metrics.with_collector(move |out| {
             for certificate in certificates() {
                 certificate.encode_metrics(out);
             }
             out.connections_shed(&shed_for_metrics);
+            hub.encode_metrics(out);
         });
         let metrics = node.metrics.clone();
 

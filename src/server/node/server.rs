@@ -81,6 +81,7 @@ pub(crate) struct ServerSettings {
     pub(crate) files: Files,
     /// The address to serve DNS on.
     pub(crate) dns: Option<String>,
+    pub(crate) dns_ttl: Duration,
     /// Whether to enforce ACLs (`true`) or to ignore them (`false`). `None` if neither was chosen.
     pub(crate) acl: Option<bool>,
     /// The index that allows one more ACL bootstrap. See [`ServerBuilder::acl_reset`].
@@ -143,6 +144,15 @@ impl ServerBuilder {
     /// Serves the catalog as DNS on `address`, over UDP and TCP.
     pub fn dns_port(mut self, address: impl fmt::Display) -> Self {
         self.settings.dns = Some(address.to_string());
+        self
+    }
+
+    /// Lets DNS resolvers cache each answer for `ttl`, which must be whole seconds and at most one day.
+    ///
+    /// The default is 0. With a higher TTL, clients keep calling an unhealthy instance for that long.
+    /// The absence of a service is never cached.
+    pub fn dns_ttl(mut self, ttl: Duration) -> Self {
+        self.settings.dns_ttl = ttl;
         self
     }
 

@@ -131,6 +131,7 @@ impl Acceptor {
                 call.next_request().await,
                 pb::Request {
                     peer_id: Self::PEER_ID.into(),
+                    accepts_patches: true,
                     ..subscription(url)
                 }
             );

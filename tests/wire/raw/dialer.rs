@@ -134,7 +134,11 @@ impl Dialer {
             .start_stream(open_message(&self.peer_id, secret, "far-dc"))
             .await;
         for url in [SERVICE_URL, SERVICE_LIST_URL, BUNDLE_URL] {
-            assert_eq!(call.next().await?, Payload::Request(subscription(url)));
+            let expected = pb::Request {
+                accepts_patches: true,
+                ..subscription(url)
+            };
+            assert_eq!(call.next().await?, Payload::Request(expected));
         }
         Ok(call)
     }

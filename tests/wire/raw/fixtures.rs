@@ -116,6 +116,7 @@ pub fn upsert(url: &str, id: &str, payload: Vec<u8>) -> pb::Response {
             value: payload.into(),
         }),
         operation: 1,
+        patch: None,
     }
 }
 

@@ -145,8 +145,13 @@ impl Harness {
             ResourceType::Addresses => _ = decode::addresses(payload)?,
             ResourceType::List => {
                 assert!(
-                    decode::list(&self.scope, payload)?
-                        .iter()
+                    decode::list(&payload)?
+                        .into_iter()
+                        .filter_map(|name| decode::service_key(
+                            &self.scope,
+                            str::from_utf8(name).ok()?
+                        )
+                        .ok())
                         .all(|service| service.scope() == self.scope)
                 )
             }

@@ -130,6 +130,11 @@ impl Outbox {
         None
     }
 
+    /// Returns the value of `id` that was sent last.
+    pub(super) fn last_sent(&self, id: &ResourceId) -> Option<Bytes> {
+        self.entries.get(id)?.last_sent.clone()
+    }
+
     /// Records that `bytes` are about to be sent for `id`. Returns `false` if the same bytes were
     /// sent last time, in which case the caller should skip them.
     pub(super) fn mark_sent(&mut self, id: &ResourceId, bytes: &Bytes) -> bool {

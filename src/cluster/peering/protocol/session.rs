@@ -20,7 +20,8 @@ use super::{
     outbox::{LazyResource, Outbox},
     report::StatusReport,
     wire::{
-        MAX_SEND_BYTES, ResourceId, ResourceType, pb, pb::replication_message::Payload as Message,
+        MAX_SEND_BYTES, ResourceId, ResourceType, patch, pb,
+        pb::replication_message::Payload as Message,
     },
 };
 use crate::runtime::error::{Error, Quoted};
@@ -42,6 +43,8 @@ pub(crate) struct Session {
     token_peer_id: Option<String>,
     /// The resource types that the peer has subscribed to.
     subscribed: HashSet<ResourceType>,
+    /// Whether the peer has said in a subscription that it can apply patches.
+    peer_accepts_patches: bool,
     /// Outgoing subscriptions, ACKs, NACKs, heartbeats and `Terminated`. They are sent in order,
     /// and ahead of any resource.
     control_queue: VecDeque<Message>,
@@ -76,6 +79,8 @@ pub(crate) enum SessionAction {
 pub(crate) struct Import {
     pub(crate) id: ResourceId,
     pub(crate) payload: Bytes,
+    /// If this is set, the payload has yet to be built from the resource's previous one.
+    patch: Option<pb::Patch>,
     nonce: String,
 }
 
@@ -83,7 +88,8 @@ pub(crate) struct Import {
 /// so this map is needed to tell which resource the reply is about.
 #[derive(Default)]
 struct PendingNonces {
-    resource_by_nonce: HashMap<String, ResourceId>,
+    /// Each resource, and whether it was sent as a patch.
+    resource_by_nonce: HashMap<String, (ResourceId, bool)>,
     nonce_by_resource: HashMap<ResourceId, String>,
 }
 
@@ -104,6 +110,7 @@ impl Session {
             Message::Request(pb::Request {
                 peer_id,
                 resource_url: kind.url().into(),
+                accepts_patches: true,
                 ..pb::Request::default()
             })
         };
@@ -111,6 +118,7 @@ impl Session {
             control_queue: types.map(subscribe).collect(),
             token_peer_id,
             subscribed: HashSet::new(),
+            peer_accepts_patches: false,
             backlog_bytes: 0,
             outbox: Outbox::default(),
             last_nonce: 0,
@@ -158,6 +166,31 @@ impl Session {
             }
             Some(Message::Open(_)) | None => None,
         })
+    }
+
+    /// Returns `import` with its whole payload. `previous` returns the payload that the resource had
+    /// before. If a patch does not fit that, asks the peer for the whole resource and returns `None`.
+    pub(crate) fn unpatch(
+        &mut self,
+        import: Import,
+        previous: impl FnOnce(&ResourceId) -> Option<Bytes>,
+    ) -> Option<Import> {
+        let Some(patch) = &import.patch else {
+            return Some(import);
+        };
+        if let Some(payload) = previous(&import.id).and_then(|old| patch::apply(&old, patch)) {
+            return Some(Import { payload, ..import });
+        }
+        self.enqueue(Message::Request(pb::Request {
+            response_nonce: import.nonce,
+            resource_url: import.id.kind.url().into(),
+            error: Some(pb::Rejection {
+                code: Code::FailedPrecondition.into(),
+                message: "the patch is for another value".into(),
+            }),
+            ..pb::Request::default()
+        }));
+        None
     }
 
     /// Queues an ACK for `import`, or a NACK if `outcome` is an error.
@@ -279,7 +312,7 @@ impl Session {
         let encoded = resource.encoded();
         let url = id.kind.url();
         let nonce = format!("{:08x}", self.last_nonce + 1);
-        let message = Message::Response(pb::Response {
+        let mut response = pb::Response {
             nonce: nonce.clone(),
             resource_url: url.into(),
             resource_id: id.name.clone(),
@@ -288,11 +321,15 @@ impl Session {
                 value: encoded.bytes.clone(),
             }),
             operation: pb::Operation::Upsert.into(),
-        });
+            patch: None,
+        };
         // An oversized message would make the peer end this stream, and every later stream that
         // sent it again. Report the resource as a problem instead.
-        let size = message.encoded_len();
+        let size = Message::Response(response.clone()).encoded_len();
         let is_oversized = size > MAX_SEND_BYTES;
+        let is_patchable = matches!(id.kind, ResourceType::Service | ResourceType::List);
+        let previous = self.outbox.last_sent(&id);
+        let base = previous.filter(|_| self.peer_accepts_patches && is_patchable);
         // `mark_sent` returns `false` if it was given the same bytes for this resource last time.
         if !self.outbox.mark_sent(&id, &encoded.bytes) {
             return None;
@@ -313,8 +350,17 @@ impl Session {
             self.report.roots_acknowledged = false;
         }
         self.last_nonce += 1;
-        self.pending_nonces.insert(nonce, id);
-        Some(message)
+        response.patch = base.and_then(|base| patch::between(&base, &encoded.bytes));
+        if let Some(resource) = response
+            .resource
+            .as_mut()
+            .filter(|_| response.patch.is_some())
+        {
+            resource.value = Bytes::new();
+        }
+        self.pending_nonces
+            .insert(nonce, id, response.patch.is_some());
+        Some(Message::Response(response))
     }
 
     /// Handles a `Request`. The first request for a resource type is the subscription, and each
@@ -324,6 +370,7 @@ impl Session {
         let kind = ResourceType::from_url(&request.resource_url)
             .ok_or_else(|| Status::invalid_argument(format!("ResourceURL: {url} is unknown")))?;
         if self.subscribed.insert(kind) {
+            self.peer_accepts_patches |= request.accepts_patches;
             if !request.response_nonce.is_empty() || request.error.is_some() {
                 return Err(Status::invalid_argument(format!(
                     "the first request for {url} has a nonce or an error"
@@ -336,8 +383,11 @@ impl Session {
                     "PeerID: the subscription is for another peering",
                 ));
             }
-        } else if let Some(id) = self.pending_nonces.take(&request.response_nonce) {
+        } else if let Some((id, was_patch)) = self.pending_nonces.take(&request.response_nonce) {
             match request.error {
+                Some(error) if was_patch && error.code == i32::from(Code::FailedPrecondition) => {
+                    self.outbox.repeat(id);
+                }
                 Some(error) => self.report.set(
                     &id.name,
                     Some(format!("refused by the peer: {}", Quoted(&error.message))),
@@ -360,6 +410,7 @@ impl Session {
             resource_id,
             resource,
             operation,
+            patch,
         } = response;
         let (code, message) = match (ResourceType::from_url(&resource_url), resource) {
             (None, _) => (Code::InvalidArgument, "ResourceURL: is unknown"),
@@ -376,6 +427,7 @@ impl Session {
                 return Some(Import {
                     id: ResourceId::new(kind, &resource_id),
                     payload: resource.value,
+                    patch,
                     nonce,
                 });
             }
@@ -406,10 +458,10 @@ impl Session {
             error.as_ref().map(|error| error.message.clone()),
         );
         self.enqueue(Message::Request(pb::Request {
-            peer_id: String::new(),
             response_nonce,
             resource_url,
             error,
+            ..pb::Request::default()
         }));
     }
 
@@ -430,8 +482,9 @@ fn backlog_size(message: &Message) -> usize {
 }
 
 impl PendingNonces {
-    fn insert(&mut self, nonce: String, id: ResourceId) {
-        self.resource_by_nonce.insert(nonce.clone(), id.clone());
+    fn insert(&mut self, nonce: String, id: ResourceId, is_patch: bool) {
+        self.resource_by_nonce
+            .insert(nonce.clone(), (id.clone(), is_patch));
         self.nonce_by_resource.insert(id, nonce);
     }
 
@@ -441,10 +494,10 @@ impl PendingNonces {
         }
     }
 
-    fn take(&mut self, nonce: &str) -> Option<ResourceId> {
-        let id = self.resource_by_nonce.remove(nonce)?;
+    fn take(&mut self, nonce: &str) -> Option<(ResourceId, bool)> {
+        let (id, was_patch) = self.resource_by_nonce.remove(nonce)?;
         self.nonce_by_resource.remove(&id);
-        Some(id)
+        Some((id, was_patch))
     }
 }
 
@@ -542,6 +595,7 @@ mod tests {
                 value: "payload".into(),
             }),
             operation: pb::Operation::Upsert.into(),
+            patch: None,
         }
     }
 

@@ -3,24 +3,21 @@
 //! A *feed* is a pair of catalog watches on one service: its encoded instances, and whether the
 //! service accepts mesh connections.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Weak},
-};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use crate::{
-    cluster::peering::protocol::{outbox::LazyResource, wire::encode},
+    cluster::peering::protocol::{outbox::LazyResource, wire::encode::ServiceEncoder},
     model::{Datacenter, ServiceKey},
     parts::catalog::Catalog,
-    runtime::{error::Result, watch::Watch},
+    runtime::{error::Result, watch::Watch, weak_cache::WeakCache},
 };
 
 /// A cache of the feeds that are in use, so that a service is watched and encoded once however many
 /// peers import it.
 #[derive(Default)]
-pub(crate) struct ServiceFeeds(Mutex<HashMap<ServiceKey, Weak<ServiceFeed>>>);
+pub(crate) struct ServiceFeeds(WeakCache<ServiceKey, ServiceFeed>);
 
 impl ServiceFeeds {
     /// Returns the feed of `service`, and starts watching the catalog if no stream has the feed
@@ -31,36 +28,23 @@ impl ServiceFeeds {
         datacenter: &Datacenter,
         service: &ServiceKey,
     ) -> Result<Arc<ServiceFeed>> {
-        if let Some(feed) = self.0.lock().get(service).and_then(Weak::upgrade) {
-            return Ok(feed);
-        }
-        let datacenter = datacenter.clone();
-        let in_mesh = catalog
-            .mesh_instances(service.clone())
-            .await?
-            .map(|instances| !instances.is_empty());
-        let instances = catalog.instances(service.clone()).await?;
-        let key = service.clone();
-        let encoded_instances = Watch::derive_always(instances, move |instances| {
-            let key = key.clone();
-            let datacenter = datacenter.clone();
-            LazyResource::new(move || encode::service_instances(&key, &instances, &datacenter))
-        });
-        let mut feeds = self.0.lock();
-        // Remove unused entries only when the map would otherwise grow, to amortise the cost.
-        if feeds.len() == feeds.capacity() {
-            feeds.retain(|_, feed| feed.strong_count() > 0);
-        }
-        // Another stream may have created the feed while we waited for the catalog.
-        let entry = feeds.entry(service.clone()).or_default();
-        let feed = entry.upgrade().unwrap_or_else(|| {
-            Arc::new(ServiceFeed {
-                instances: encoded_instances,
-                in_mesh,
-            })
-        });
-        *entry = Arc::downgrade(&feed);
-        Ok(feed)
+        let watches = async {
+            let mesh_instances = catalog.mesh_instances(service.clone()).await?;
+            Ok((mesh_instances, catalog.instances(service.clone()).await?))
+        };
+        let feed = self
+            .0
+            .get_or_open(service.clone(), watches, |(mesh, instances)| {
+                let encoder = Arc::new(Mutex::new(ServiceEncoder::new(service, datacenter)));
+                ServiceFeed {
+                    in_mesh: mesh.map(|instances| !instances.is_empty()),
+                    instances: Watch::derive_always(instances, move |instances| {
+                        let encoder = encoder.clone();
+                        LazyResource::new(move || encoder.lock().encode(&instances))
+                    }),
+                }
+            });
+        feed.await
     }
 }
 

@@ -20,11 +20,12 @@ use crate::{
         peering::protocol::wire::{decode, decode::ImportedService},
         store::replica::{Table, Update},
     },
-    model::{Scope, ServiceKey, ServiceKind, instance::Instances},
+    model::{Partition, Scope, ServiceKey, ServiceKind, instance::Instances},
     parts::catalog::Catalog,
     runtime::{
         BoxFuture,
         error::{Result, ensure},
+        persistent_map::PersistentMap,
         ready,
         watch::{Batch, Freshness, Topics, Watch},
     },
@@ -48,11 +49,17 @@ struct ImportState {
     instances: Topics<ServiceKey, Instances>,
     names: Topics<Scope, Vec<ServiceKey>>,
     scope_instances: Topics<Scope, Instances>,
+    /// The same instances as in `peers`, by partition.
+    partitions: HashMap<Partition, PartitionImports>,
+    partition_topics: Topics<Partition, PartitionImports>,
     /// How many transactions have changed any import.
     change_count: u64,
     /// Publishes `change_count` to watchers.
     change_topic: Topics<(), u64>,
 }
+
+/// The instances of each service that a partition imports, by lowercased key.
+pub(crate) type PartitionImports = PersistentMap<ServiceKey, Arc<Instances>>;
 
 /// The services imported from one peer.
 #[derive(Default)]
@@ -103,21 +110,32 @@ impl ImportTable {
             .watch(scope, &freshness, || all_instances(imports))
     }
 
+    /// Watches every instance that `partition` imports from any peer.
+    pub(crate) fn watch_partition(&self, partition: &Partition) -> Watch<PartitionImports> {
+        let state = &mut *self.0.lock();
+        let current = state.partitions.get(partition).cloned().unwrap_or_default();
+        state
+            .partition_topics
+            .watch(partition.clone(), &state.store_freshness, || current)
+    }
+
+    /// Returns the payload that the current version of `service` was decoded from.
+    pub(crate) fn payload(&self, service: &ServiceKey) -> Option<Bytes> {
+        let state = self.0.lock();
+        Some(
+            state
+                .imported_service(&service.lowercased())?
+                .payload
+                .clone(),
+        )
+    }
+
     /// Watches a counter that increases whenever any import changes.
     pub(crate) fn watch_changes(&self) -> Watch<u64> {
         let state = &mut *self.0.lock();
         state
             .change_topic
             .watch((), &Arc::default(), || state.change_count)
-    }
-
-    /// Returns whether the version of `service` that the table currently serves was decoded from
-    /// `payload`.
-    pub(crate) fn has_payload(&self, service: &ServiceKey, payload: &Bytes) -> bool {
-        self.0
-            .lock()
-            .imported_service(&service.lowercased())
-            .is_some_and(|imported| imported.payload == payload)
     }
 
     /// Decodes a service before it is stored. Fails if `payload` is invalid, or would take the
@@ -242,6 +260,9 @@ impl Table for ImportTable {
             state
                 .instances
                 .refresh(&service, batch, || instances_of(new.as_ref()));
+            let partition = state.partitions.entry(service.partition.clone());
+            let instances = new.as_ref().map(|new| new.instances.clone());
+            partition.or_default().set(service.clone(), instances);
             let imports = state.peers.entry(service.scope()).or_default();
             let old = imports.services.remove(&service);
             if old.as_ref().and_then(display_key) != new.as_ref().and_then(display_key) {
@@ -257,6 +278,12 @@ impl Table for ImportTable {
             }
         }
         for scope in changed_scopes {
+            let partition = &scope.partition;
+            let imports = state.partitions.get(partition).cloned().unwrap_or_default();
+            if imports.is_empty() {
+                state.partitions.remove(partition);
+            }
+            state.partition_topics.refresh(partition, batch, || imports);
             state
                 .scope_instances
                 .refresh(&scope, batch, || all_instances(state.peers.get(&scope)));

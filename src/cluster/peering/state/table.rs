@@ -275,7 +275,11 @@ impl Table for PeeringTable {
             statuses,
         } = &mut *self.state.lock();
         let mut changed_partitions = BTreeSet::new();
+        let mut changed_records = BTreeSet::new();
         for (key, update) in parsed_updates {
+            if matches!(update, PeeringUpdate::Record(_)) {
+                changed_records.insert(key.partition.clone());
+            }
             match (update, rows.0.get_mut(&key)) {
                 (PeeringUpdate::Record(None), _) => {
                     if let Some(row) = rows.0.remove(&key) {
@@ -326,9 +330,11 @@ impl Table for PeeringTable {
             changed_partitions.insert(key.partition);
         }
         self.changes.send_replace(());
-        ids.refresh(&(), batch, || rows.ids());
-        for partition in changed_partitions {
+        for partition in changed_records {
+            ids.refresh(&(), batch, || rows.ids());
             bundles.refresh(&partition, batch, || rows.bundles(&partition));
+        }
+        for partition in changed_partitions {
             statuses.refresh(&partition, batch, || rows.statuses(&partition));
         }
         Ok(())

@@ -1,7 +1,11 @@
 //! Watches everything that one peer should receive, and queues each change in that peer's
 //! [`Session`].
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::{
     Stream, StreamExt, stream,
@@ -16,14 +20,13 @@ use crate::{
             session::Session,
             wire::{
                 ResourceId, ResourceType, encode,
-                encode::{Encoded, ExportScope, ServiceRouting},
+                encode::{Encoded, ExportScope},
             },
         },
         state::{feeds::ServiceFeed, record::PeeringKey},
     },
-    mesh::configured,
-    model::{HostPort, Partition, Scope, ServiceKey, instance::Instances},
-    policy::config_snapshot::ConfigReader,
+    model::{HostPort, Partition, ServiceKey, instance::Instances},
+    policy::exports::view::{ExportedServices, ServiceRouting},
     runtime::{
         backoff::Backoff,
         error::{Error, Result},
@@ -43,6 +46,8 @@ pub(super) struct Exporter {
     export_scope: Arc<ExportScope>,
     events: SelectAll<BoxStream<'static, ExportEvent>>,
     services: BTreeMap<ServiceKey, ExportedService>,
+    /// The plan that `services` follows, or `None` until the first one has arrived.
+    plan: Option<Arc<ExportedServices>>,
     gateways: Arc<Instances>,
     /// The sorted, qualified names of the services that are currently exported.
     pub(crate) exported_names: Arc<[String]>,
@@ -64,7 +69,7 @@ pub(super) enum ExportEvent {
     Gateways(Arc<Instances>),
     Addresses(Vec<HostPort>),
     /// The set of exported services, or the routing of one of them, has changed.
-    Plan(Arc<ExportPlan>),
+    Plan(Arc<ExportedServices>),
     /// The instances of a service have changed.
     Instances(ServiceKey, LazyResource),
     /// The service now has (`true`) or lacks (`false`) an instance that accepts mesh connections.
@@ -72,10 +77,6 @@ pub(super) enum ExportEvent {
     /// The catalog could not start a watch on a service.
     CatalogFailed(ServiceKey, Error),
 }
-
-/// The services that are exported to the peer. Each has its routing, or the reason why peers cannot
-/// send requests to it.
-type ExportPlan = BTreeMap<ServiceKey, Result<ServiceRouting>>;
 
 impl Exporter {
     /// Starts watching what is exported to the peer `key`. `advertise_addresses` says whether to
@@ -87,31 +88,9 @@ impl Exporter {
         advertise_addresses: bool,
     ) -> Result<Self> {
         let local = &context.local;
-        let consumer = key.scope();
-        let partition = key.partition.clone();
-        let exports =
-            configured::effective_exports(&*local.exports, &*local.config, &partition).await?;
-        let registered_services = local
-            .catalog
-            .services(Scope::new(partition.clone(), None))
-            .await?;
+        let plan = local.exports.services(&key.partition, key.scope()).await?;
         let gateways = context.watch_advertised_gateways(key).await?;
         let addresses = context.watch_advertised_addresses(key).await?;
-        let plan = exports.combine(&registered_services, move |exports, registered_services| {
-            let with_routing = |service: ServiceKey| {
-                let protocol = exports.routing.config.protocol(&service);
-                let targets = exports.routing.targets_of(&service).cloned().transpose();
-                (
-                    service,
-                    targets.map(|targets| ServiceRouting { protocol, targets }),
-                )
-            };
-            exports
-                .services_exported_to(&consumer, &partition, registered_services)
-                .into_iter()
-                .map(with_routing)
-                .collect()
-        });
         let addresses =
             addresses
                 .into_stream()
@@ -140,6 +119,7 @@ impl Exporter {
                 plan.into_stream().map(ExportEvent::Plan).boxed(),
             ]),
             services: BTreeMap::new(),
+            plan: None,
             exported_names: Arc::default(),
         })
     }
@@ -173,7 +153,7 @@ impl Exporter {
                     LazyResource::new(move || encode::addresses(&addresses)),
                 );
             }
-            ExportEvent::Plan(plan) => self.apply_plan(&plan, session),
+            ExportEvent::Plan(plan) => self.apply_plan(plan, session),
             ExportEvent::Instances(service, resource) => {
                 if self.services.contains_key(&service) {
                     session.upsert(service_resource_id(&service), resource);
@@ -193,39 +173,34 @@ impl Exporter {
 
     /// Withdraws the services that are no longer exported, starts watching the newly exported
     /// services, and queues the new service list.
-    fn apply_plan(&mut self, plan: &ExportPlan, session: &mut Session) {
-        for (service, exported) in self
-            .services
-            .extract_if(.., |service, _| !plan.contains_key(service))
-        {
-            exported.watcher.abort();
-            session.withdraw(
-                &service_resource_id(&service),
-                &sidecar_resource_id(&service),
-            );
-            session.report.set(&gateway_problem_subject(&service), None);
-        }
-        for (service, routing) in plan {
-            let exported = self.services.entry(service.clone()).or_insert_with(|| {
-                let (events, watcher) =
-                    stream::abortable(watch_service(self.context.clone(), service.clone()));
-                self.events.push(events.boxed());
-                ExportedService {
-                    watcher,
-                    in_mesh: None,
-                    routing: routing.clone(),
+    fn apply_plan(&mut self, plan: Arc<ExportedServices>, session: &mut Session) {
+        let previous = self.plan.replace(plan.clone());
+        let is_first = previous.is_none();
+        let mut added = Vec::new();
+        let mut withdrawn = BTreeSet::new();
+        for change in plan.changes_since(&previous.unwrap_or_default()) {
+            let service = change.key;
+            match (change.new, self.services.get_mut(service)) {
+                (Some(routing), Some(exported)) => {
+                    exported.routing = routing.clone();
+                    self.export_sidecars(service, session);
                 }
-            });
-            if exported.routing != *routing {
-                exported.routing = routing.clone();
-                self.export_sidecars(service, session);
+                (Some(routing), None) => {
+                    self.start_exporting(service, routing.clone());
+                    added.push(service.qualified_name());
+                }
+                (None, _) => {
+                    self.withdraw(service, session);
+                    withdrawn.insert(service.qualified_name());
+                }
             }
         }
-        let mut names: Vec<String> = self
-            .services
-            .keys()
-            .map(ServiceKey::qualified_name)
-            .collect();
+        if !is_first && added.is_empty() && withdrawn.is_empty() {
+            return;
+        }
+        let kept = self.exported_names.iter();
+        let kept = kept.filter(|name| !withdrawn.contains(*name)).cloned();
+        let mut names: Vec<String> = kept.chain(added).collect();
         names.sort();
         self.exported_names = names.into();
         let names = self.exported_names.clone();
@@ -233,6 +208,26 @@ impl Exporter {
             ResourceType::List.into(),
             LazyResource::new(move || encode::list(&names)),
         );
+    }
+
+    fn start_exporting(&mut self, service: &ServiceKey, routing: Result<ServiceRouting>) {
+        let (events, watcher) =
+            stream::abortable(watch_service(self.context.clone(), service.clone()));
+        self.events.push(events.boxed());
+        let exported = ExportedService {
+            watcher,
+            in_mesh: None,
+            routing,
+        };
+        self.services.insert(service.clone(), exported);
+    }
+
+    fn withdraw(&mut self, service: &ServiceKey, session: &mut Session) {
+        if let Some(exported) = self.services.remove(service) {
+            exported.watcher.abort();
+        }
+        session.withdraw(&service_resource_id(service), &sidecar_resource_id(service));
+        session.report.set(&gateway_problem_subject(service), None);
     }
 
     /// Queues the service's `<name>-sidecar-proxy` resource, which points the peer at our mesh

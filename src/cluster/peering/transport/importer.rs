@@ -4,16 +4,14 @@
 //! and its trust bundle arriving, during which the previous dialer's roots and imports are still in
 //! force. The `state::handover` module explains why.
 
-use std::{
-    collections::HashSet,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
 };
 
 use bytes::Bytes;
 
+use super::service_list::ServiceList;
 use crate::{
     cluster::{
         peering::{
@@ -30,7 +28,7 @@ use crate::{
         },
         store::{record::Record, writer::Writer},
     },
-    model::{Partition, ServiceKey},
+    model::Partition,
     runtime::{
         backoff::Backoff,
         clock,
@@ -81,11 +79,11 @@ impl Importer {
     }
 
     /// Validates one received resource and writes it to the store.
-    pub(crate) async fn store(&self, import: &Import) -> Result<()> {
+    pub(super) async fn store(&self, import: &Import, list: &mut ServiceList) -> Result<()> {
         let payload = import.payload.clone();
         match import.id.kind {
-            ResourceType::Service => self.store_service(&import.id.name, payload).await,
-            ResourceType::List => self.store_list(payload).await,
+            ResourceType::Service => self.store_service(&import.id.name, payload, list).await,
+            ResourceType::List => self.store_list(&payload, list).await,
             ResourceType::Bundle => self.store_bundle(payload).await,
             ResourceType::Addresses => {
                 let addresses = decode::addresses(payload)?;
@@ -132,7 +130,8 @@ impl Importer {
         let kept_keys = &*resent_keys.for_epoch(self.epoch);
         let list_key = self.key.store_key("list");
         if !kept_keys.is_empty() {
-            self.remove_imports_except(kept_keys).await?;
+            self.remove_imports(&self.import_keys(|key| !kept_keys.contains(key)).await?)
+                .await?;
         }
         self.write(|writer, record| {
             record.bundle = None;
@@ -178,8 +177,19 @@ impl Importer {
             .any(|listed| listed.eq_ignore_ascii_case(&name))
     }
 
+    /// Returns the payload that the peer last sent for the service resource `name`.
+    pub(super) fn service_payload(&self, name: &str) -> Option<Bytes> {
+        let service = decode::service_key(&self.key.scope(), name).ok()?;
+        self.context.imports.payload(&service)
+    }
+
     /// Stores the instances of one service, or deletes the service if it has none.
-    async fn store_service(&self, name: &str, payload: Bytes) -> Result<()> {
+    async fn store_service(
+        &self,
+        name: &str,
+        payload: Bytes,
+        list: &mut ServiceList,
+    ) -> Result<()> {
         let service = decode::service_key(&self.key.scope(), name).at("ResourceID")?;
         // Copy the payload. A slice would keep the whole receive buffer alive in the store, and the
         // import limit would not count that memory.
@@ -191,6 +201,9 @@ impl Importer {
         )?;
         let is_empty = validated.is_empty;
         let key = ImportTable::record_key(&self.key, &service);
+        if !is_empty {
+            list.note_stored(&key);
+        }
         let new_payload = (!is_empty).then(|| payload.clone());
         let write_outcome = self
             .track_resent(
@@ -209,7 +222,7 @@ impl Importer {
                     ..stored
                 })
             })
-        } else if !imports.has_payload(&service, &payload) {
+        } else if imports.payload(&service).as_ref() != Some(&payload) {
             // The write changed nothing because the store already held this payload, but the table
             // is still serving a version from when the store was read-only.
             replica.reapply(imports, &key)
@@ -250,52 +263,41 @@ impl Importer {
 
     /// Stores the peer's service list, and deletes every import that the list does not name. This
     /// also removes the services that the peer stopped exporting while no stream was connected.
-    async fn store_list(&self, payload: Bytes) -> Result<()> {
-        let listed = decode::list(&self.key.scope(), payload)?;
-        let with_sidecars = listed
-            .iter()
-            .flat_map(|service| [service.clone(), service.with_name(service.name.sidecar())]);
-        let kept_keys: HashSet<String> = with_sidecars
-            .map(|service| ImportTable::record_key(&self.key, &service))
-            .collect();
-        let names: Vec<String> = listed.iter().map(ServiceKey::qualified_name).collect();
-        let key = self.key.store_key("list");
-        if !self.check_stored(self.remove_imports_except(&kept_keys).await)? {
-            // The store is read-only, so hide the unlisted services in memory. The call to `write`
-            // below works on such a store, because its closure only scans the replica.
-            let replica = &self.context.election.replica;
-            let unlisted = replica
-                .write(|writer| Ok(self.import_keys_except(writer, &kept_keys)))
-                .await?;
+    async fn store_list(&self, payload: &[u8], list: &mut ServiceList) -> Result<()> {
+        list.update(payload)?;
+        let mut unlisted = match list.take_suspects() {
+            Some(suspects) => suspects.into_iter().collect(),
+            None => self.import_keys(|key| !list.lists_key(key)).await?,
+        };
+        unlisted.retain(|key| !list.lists_key(key));
+        if !self.check_stored(self.remove_imports(&unlisted).await)? {
+            // The store is read-only, so hide the unlisted services in memory.
             for key in unlisted {
+                let replica = &self.context.election.replica;
                 replica.apply_unstored(&*self.context.imports, &key, |_| None)?;
             }
         }
+        let key = self.key.store_key("list");
+        let names = list.qualified_names();
         let write = self.write(|writer, _| writer.put(&key, &names));
         self.check_stored(self.track_resent(&key, write).await)?;
         Ok(())
     }
 
-    /// Returns the store keys of this peering's imports that are not in `kept_keys`.
-    fn import_keys_except(
-        &self,
-        writer: &Writer<'_>,
-        kept_keys: &HashSet<String>,
-    ) -> Vec<Arc<str>> {
+    /// Returns those store keys of this peering's imports that satisfy `predicate`.
+    async fn import_keys(&self, predicate: impl Fn(&str) -> bool) -> Result<Vec<String>> {
         let prefix = self.key.import_prefix();
-        writer
-            .scan(&prefix)
-            .map(|(key, _)| key)
-            .filter(|key| !kept_keys.contains(&***key))
-            .cloned()
-            .collect()
+        // This only scans the replica, so it also works on a read-only store.
+        let scan = |writer: &mut Writer<'_>| {
+            let keys = writer.scan(&prefix).map(|(key, _)| &**key);
+            Ok(keys.filter(|key| predicate(key)).map(Into::into).collect())
+        };
+        self.context.election.replica.write(scan).await
     }
 
-    /// Deletes the imports whose store keys are not in `kept_keys`, in as many transactions as
-    /// needed.
-    async fn remove_imports_except(&self, kept_keys: &HashSet<String>) -> Result<()> {
-        let keys_to_delete = self.write(|writer, _| Ok(self.import_keys_except(writer, kept_keys)));
-        for chunk in keys_to_delete.await?.chunks(Writer::MAX_RECORDS) {
+    /// Deletes the imports at `keys`, in as many transactions as needed.
+    async fn remove_imports(&self, keys: &[String]) -> Result<()> {
+        for chunk in keys.chunks(Writer::MAX_RECORDS) {
             self.write(|writer, _| chunk.iter().try_for_each(|key| writer.delete(key)))
                 .await?;
         }

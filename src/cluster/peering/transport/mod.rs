@@ -10,4 +10,5 @@ pub(crate) mod dialer;
 mod exporter;
 mod heartbeat;
 pub(crate) mod importer;
+mod service_list;
 mod stream;

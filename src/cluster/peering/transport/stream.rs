@@ -14,12 +14,13 @@ use super::{
     exporter::Exporter,
     heartbeat::FAST_HEARTBEAT_INTERVAL,
     importer::{Importer, is_local_failure},
+    service_list::ServiceList,
 };
 use crate::{
     cluster::peering::{
         protocol::{
-            session::{HEARTBEAT_INTERVAL, Session, SessionAction},
-            wire::{ResourceType, pb, pb::replication_message::Payload as Message},
+            session::{HEARTBEAT_INTERVAL, Import, Session, SessionAction},
+            wire::{ResourceId, ResourceType, pb, pb::replication_message::Payload as Message},
         },
         state::{
             activity::Activity,
@@ -46,6 +47,7 @@ const LAST_CONTACT_WRITE_INTERVAL: Duration = Duration::from_secs(60);
 pub(super) struct PeeringStream {
     importer: Importer,
     session: Session,
+    service_list: ServiceList,
     is_dialer: bool,
     last_contact_write_due: Instant,
     /// Whether the peer has sent any message. For a dialer, this is the only sign that the acceptor
@@ -73,6 +75,7 @@ impl PeeringStream {
             HEARTBEAT_INTERVAL
         };
         let stream = Self {
+            service_list: ServiceList::new(importer.key.clone()),
             importer,
             session: Session::new(token_peer_id, interval, now),
             is_dialer,
@@ -212,22 +215,7 @@ impl PeeringStream {
             should_notify
         });
         match action {
-            Some(SessionAction::Import(import)) => match self.importer.store(&import).await {
-                // End the stream rather than sending a NACK. A peer does not resend a resource
-                // after a NACK, but it resends everything on a new stream.
-                Err(error) if is_local_failure(&error) => {
-                    return Err(unavailable_status(&error));
-                }
-                outcome => {
-                    if outcome.is_ok() && import.id.kind == ResourceType::List {
-                        // Stop reporting the rejected imports that the peer no longer exports.
-                        self.session
-                            .report
-                            .retain_rejections(|service| self.importer.is_listed(service));
-                    }
-                    self.session.reply(import, outcome.as_ref().copied());
-                }
-            },
+            Some(SessionAction::Import(import)) => self.on_import(import).await?,
             Some(SessionAction::Terminate) => {
                 self.importer.terminate().await;
                 return Ok(());
@@ -239,6 +227,31 @@ impl PeeringStream {
             // A failure is harmless: after a restart, the imports only look older than they are.
             _ = self.importer.store_last_contact().await;
         }
+        Ok(())
+    }
+
+    /// Stores a resource that the peer has sent, and queues the reply.
+    async fn on_import(&mut self, import: Import) -> Result<(), Status> {
+        let previous = |id: &ResourceId| match id.kind {
+            ResourceType::List => Some(self.service_list.payload().clone()),
+            _ => self.importer.service_payload(&id.name),
+        };
+        let Some(import) = self.session.unpatch(import, previous) else {
+            return Ok(());
+        };
+        let outcome = self.importer.store(&import, &mut self.service_list).await;
+        match &outcome {
+            // End the stream rather than sending a NACK. A peer does not resend a resource after a
+            // NACK, but it resends everything on a new stream.
+            Err(error) if is_local_failure(error) => return Err(unavailable_status(error)),
+            // Stop reporting the rejected imports that the peer no longer exports.
+            Ok(()) if import.id.kind == ResourceType::List => {
+                let report = &mut self.session.report;
+                report.retain_rejections(|service| self.importer.is_listed(service));
+            }
+            _ => {}
+        }
+        self.session.reply(import, outcome.as_ref().copied());
         Ok(())
     }
 

@@ -8,7 +8,7 @@
 //! its bytes.
 //!
 //! `routes` looks services up in the `service_index`, and gets the exports of other partitions from
-//! `partitions`.
+//! `partitions`. `preload` keeps the instances behind the routes loaded.
 
 pub(crate) mod client_hello;
 mod dispatcher;
@@ -17,6 +17,7 @@ mod loop_detector;
 mod metered_stream;
 mod partitions;
 mod passthrough;
+mod preload;
 mod routes;
 mod service_index;
 
@@ -180,7 +181,7 @@ impl GatewayBuilder {
         let (lifecycle, stop_on_drop) = Lifecycle::new(Some(mesh.lifecycle()));
         let networks = ConfigKey::singleton(ConfigKind::GatewayNetworks, mesh.partition_name())?;
         let networks = mesh.config_part().entry(networks).await?;
-        let routes = Routes::new(&mesh, lifecycle.phase(), &networks).await?;
+        let routes = Routes::new(&mesh, &lifecycle, &networks).await?;
 
         let meters = Meters::start(&mesh, &lifecycle);
         let dispatcher = Dispatcher::new(&mesh, routes, layers, &meters, &lifecycle).await?;

@@ -7,9 +7,8 @@ use arc_swap::ArcSwap;
 
 use super::service_index::parse_subset;
 use crate::{
-    mesh::{Mesh, configured},
+    mesh::{Mesh, effective_exports::EffectiveExports},
     model::{ConfigKind, Partition, Scope, ServiceKey},
-    parts::{config::Config, exports::Exports},
     policy::exports::set::ExportSet,
     runtime::{
         error::{Error, Result, error},
@@ -19,11 +18,10 @@ use crate::{
 
 /// Looks up and caches the exports of the cluster's other partitions.
 pub(super) struct OtherPartitions {
-    exports: Arc<dyn Exports>,
-    config: Arc<dyn Config>,
+    exports: Arc<EffectiveExports>,
     /// The gateway's partition, as a consumer of exports.
     local_scope: Scope,
-    /// The partitions that have config entries, and so can have exports. It is `None` if `config`
+    /// The partitions that have config entries, and so can have exports. It is `None` if the config
     /// cannot list them, or if a custom `Exports` supplies exports without any entry.
     partition_list: Option<Watch<Vec<Partition>>>,
     /// The exports of other partitions. A partition is added only if it exports to the gateway's
@@ -37,8 +35,7 @@ impl OtherPartitions {
     pub(super) async fn new(mesh: &Mesh) -> Result<Self> {
         let exports_are_config_entries = mesh.reads_entries_of(ConfigKind::ExportedServices);
         Ok(Self {
-            exports: mesh.exports_part().clone(),
-            config: mesh.config_part().clone(),
+            exports: mesh.effective_exports().clone(),
             local_scope: Scope::new(mesh.partition_name().clone(), None),
             partition_list: mesh
                 .config_part()
@@ -93,7 +90,7 @@ impl OtherPartitions {
         }
         let _guard = self.lookup_lock.lock().await;
         if cached_exports().is_none() {
-            let declared_exports = self.exports.exports(partition.clone()).await?;
+            let declared_exports = self.exports.declared(partition).await?;
             if declared_exports
                 .get()
                 .audiences(partition)
@@ -101,8 +98,7 @@ impl OtherPartitions {
             {
                 // A router, splitter or resolver can send an exported service's traffic to other
                 // services. The effective exports cover those services too.
-                let exports =
-                    configured::effective_exports(&*self.exports, &*self.config, partition).await?;
+                let exports = self.exports.watch(partition).await?;
                 let mut updated_cache = HashMap::clone(&self.cache.load());
                 updated_cache.insert(partition.clone(), exports);
                 self.cache.store(Arc::new(updated_cache));

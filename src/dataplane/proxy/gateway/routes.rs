@@ -2,7 +2,6 @@
 //! compiled from the exports, the peerings, the networks and the catalog.
 
 use std::{
-    collections::{HashMap, HashSet},
     net::{IpAddr, Ipv4Addr},
     sync::Arc,
     time::Duration,
@@ -10,7 +9,8 @@ use std::{
 
 use super::{
     partitions::OtherPartitions,
-    service_index::{import_keys, imported_names, index_by_lowercase_name, parse_subset},
+    preload,
+    service_index::{ImportIndex, parse_subset},
 };
 use crate::{
     dataplane::workload::upstream::Upstreams,
@@ -20,10 +20,13 @@ use crate::{
         name::SubsetName, sni, sni::ExportedSni,
     },
     parts::peering_streams::StreamRoute,
-    policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
+    policy::{
+        config_snapshot::ConfigReader,
+        exports::view::{ExportView, ServiceSet},
+    },
     runtime::{
         error::{Quoted, Result, ensure, error},
-        lifecycle::Phase,
+        lifecycle::{Lifecycle, Phase},
         watch::{Permit, Watch},
     },
     tls::bundle::PeerBundle,
@@ -100,7 +103,8 @@ struct RoutesView {
     scope: RouteScope,
     phase: Phase,
     token_status: TokenStatus,
-    exports: Arc<ExportSet>,
+    /// The exports, and the local services.
+    local: Arc<ExportView>,
     /// The trust bundle of each peer.
     peers: Arc<Vec<PeerBundle>>,
     /// The partition's `gateway-networks` entry, if it has one.
@@ -108,17 +112,13 @@ struct RoutesView {
     /// The peering ports to which the gateway may relay peering streams.
     streams: Arc<Vec<StreamRoute>>,
     /// The imported services, with lowercased names.
-    imports: Arc<HashSet<ServiceKey>>,
-    /// The local services by lowercased name, because TLS server names ignore case. The value is
-    /// `None` if two exported names differ only in case, which a custom `Catalog` implementation
-    /// may allow.
-    services: Arc<HashMap<ServiceKey, Option<ServiceKey>>>,
+    imports: Arc<ServiceSet>,
 }
 
 impl Routes {
     pub(super) async fn new(
         mesh: &Mesh,
-        phase: &Watch<Phase>,
+        lifecycle: &Lifecycle,
         networks: &Watch<Option<ConfigEntry>>,
     ) -> Result<Self> {
         let trust_domain = mesh.identity().roots().await?.get().trust_domain().clone();
@@ -130,52 +130,38 @@ impl Routes {
             partition: partition.clone(),
             can_list_partitions: other_partitions.can_list(),
         };
-        let exports = mesh.exports().watch().await?;
+        let local = mesh.effective_exports().view(&partition).await?;
         let peers = mesh.peerings().bundles().await?;
         let streams = match mesh.streams_part() {
             Some(streams) => streams.routes(partition.clone()).await?,
             None => Watch::fixed(Vec::new()),
         };
-        let local_partition = partition.clone();
-        let names_by_peer = mesh
-            .peerings()
-            .list()
-            .await?
-            .map(|peerings| imported_names(peerings));
-        let imports =
-            names_by_peer.map(move |names_by_peer| import_keys(&local_partition, names_by_peer));
+        let mut import_index = ImportIndex::new(partition.clone());
+        let peerings = mesh.peerings().list().await?;
+        let imports = peerings.map(move |peerings| import_index.update(peerings));
+        preload::start(mesh, &local, &peers, &imports, lifecycle).await?;
         // This watches whether the control plane accepts the gateway's ACL token. The service
         // argument is `None` for a gateway.
         let token_status = mesh.refusals().watch_status(&partition, None);
-        let services = exports.combine(
-            &mesh.catalog().services().await?,
-            move |exports, registered| index_by_lowercase_name(exports, &partition, registered),
-        );
         let access = (
-            phase.clone(),
+            lifecycle.phase().clone(),
             token_status,
-            exports,
+            local,
             peers,
             networks.clone(),
         );
-        let destinations = (streams, imports, services);
+        let destinations = (streams, imports);
         let view = Watch::derive_always(
             (access, destinations),
-            move |(
-                (phase, token_status, exports, peers, networks),
-                (streams, imports, services),
-            )| {
-                RoutesView {
-                    scope: scope.clone(),
-                    phase: *phase,
-                    token_status: *token_status,
-                    exports,
-                    peers,
-                    networks,
-                    streams,
-                    imports,
-                    services,
-                }
+            move |((phase, token_status, local, peers, networks), (streams, imports))| RoutesView {
+                scope: scope.clone(),
+                phase: *phase,
+                token_status: *token_status,
+                local,
+                peers,
+                networks,
+                streams,
+                imports,
             },
         );
         Ok(Self {
@@ -193,13 +179,16 @@ impl Routes {
 
     /// Removes each service from `caches` once it is no longer exported to any peer. Never returns.
     pub(super) async fn evict_unexported(&self, caches: &[&Upstreams]) {
-        let mut changes = self.view.clone();
+        // The view also changes with every new name and route, which withdraw no export.
+        let mut changes = self.view.map(|view| {
+            let exports = view.local.exports.with_routing(&Arc::default());
+            (exports, view.peers.clone())
+        });
         loop {
-            let view = changes.changed().await;
+            let (exports, peers) = &*changes.changed().await;
             let is_exported = |service: &ServiceKey| {
-                view.peers
-                    .iter()
-                    .any(|bundle| view.exports.covers(service, &bundle.peer))
+                let mut peers = peers.iter();
+                peers.any(|bundle| exports.covers(service, &bundle.peer))
             };
             for upstreams in caches {
                 upstreams.retain(is_exported);
@@ -223,7 +212,7 @@ impl Routes {
                 IMPORT_WAIT_TIMEOUT,
                 self.view
                     .clone()
-                    .wait_for(|view| view.imports.contains(service)),
+                    .wait_for(|view| view.imports.contains_key(service)),
             )
             .await;
         }
@@ -274,9 +263,9 @@ impl RoutesView {
         }) =
             ExportedSni::parse(name, trust_domain).filter(|sni| sni.service.partition == *partition)
         {
-            let service = self.services.get(&service)?.clone()?;
+            let service = self.local.find(&service)?;
             return Some(GatewayRoute::Export {
-                protocol: self.exports.routing.config.protocol(&service),
+                protocol: self.local.exports.routing.config.protocol(&service),
                 service,
                 consumer,
             });
@@ -321,9 +310,8 @@ impl RoutesView {
     /// with that name or the subset `v1` of `web`. If both exist, the name is ambiguous and has no
     /// route.
     fn internal_route(&self, sni_service: &ServiceKey) -> Option<GatewayRoute> {
-        let find_service =
-            |lowercased: &ServiceKey| self.services.get(lowercased).cloned().flatten();
-        let with_subset = parse_subset(sni_service, &self.exports, find_service)
+        let find_service = |lowercased: &ServiceKey| self.local.find(lowercased);
+        let with_subset = parse_subset(sni_service, &self.local.exports, find_service)
             .map(|(service, subset)| (service, Some(subset)));
         let (service, subset) = find_service(sni_service)
             .map(|service| (service, None))
@@ -351,7 +339,7 @@ impl RoutesView {
                 service, consumer, ..
             } => {
                 let is_exported = self.peers.iter().any(|bundle| bundle.peer == *consumer)
-                    && self.exports.covers(service, consumer);
+                    && self.local.exports.covers(service, consumer);
                 ensure!(
                     is_exported,
                     Denied,
@@ -363,12 +351,13 @@ impl RoutesView {
                 // Without a `gateway-networks` entry the client could be anyone, so allow only
                 // services that are exported to another partition.
                 let mut consumers = self
+                    .local
                     .exports
                     .audiences(&self.scope.partition)
                     .filter(|audience| audience.peer.is_none());
                 let is_allowed = networks.is_some()
                     || consumers
-                        .any(|consumer| self.exports.accepts_calls_from(service, &consumer));
+                        .any(|consumer| self.local.exports.accepts_calls_from(service, &consumer));
                 ensure!(
                     is_allowed,
                     Denied,
@@ -378,7 +367,7 @@ impl RoutesView {
             GatewayRoute::Import(service) => {
                 self.check_trusted_network(connection)?;
                 ensure!(
-                    self.imports.contains(service),
+                    self.imports.contains_key(service),
                     Denied,
                     "{service} is not imported"
                 );

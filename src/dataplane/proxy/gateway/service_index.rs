@@ -1,18 +1,32 @@
-//! Builds the indexes in which a gateway looks up the service that a TLS server name refers to.
-//! Server names ignore case, so the keys are lowercased.
+//! Looks up the service that a TLS server name refers to. Server names ignore case, so the keys are
+//! lowercased.
 
-use std::{
-    collections::{BTreeSet, HashMap, HashSet},
-    sync::Arc,
-};
+use std::collections::HashMap;
 
 use crate::{
     model::{
         ConfigKey, ConfigKind, Partition, PeerName, Scope, ServiceKey, name::SubsetName,
         peering::status::Peering,
     },
-    policy::{config_snapshot::ConfigReader, exports::set::ExportSet},
+    policy::{
+        config_snapshot::ConfigReader,
+        exports::{set::ExportSet, view::ServiceSet},
+    },
+    runtime::persistent_map::ListIndex,
 };
+
+/// Keeps the set of a partition's imported services current, at a cost that follows each change.
+pub(super) struct ImportIndex {
+    partition: Partition,
+    peers: HashMap<PeerName, PeerImports>,
+    all: ServiceSet,
+}
+
+#[derive(Default)]
+struct PeerImports {
+    names: ListIndex<[String], ServiceKey, ()>,
+    services: ServiceSet,
+}
 
 /// Parses `sni_service`, the service from a TLS server name, as `<subset>.<service>`. Returns
 /// `None` unless `find_service` finds the service and its resolver defines the subset.
@@ -35,65 +49,41 @@ pub(super) fn parse_subset(
         .then_some((service, subset))
 }
 
-/// Indexes the exported and the registered services by lowercased name. An exported service takes
-/// precedence over an unexported service with the same lowercased name. Two exported services with
-/// the same lowercased name are ambiguous, and map to `None`.
-pub(super) fn index_by_lowercase_name(
-    exports: &ExportSet,
-    local_partition: &Partition,
-    registered_services: &[ServiceKey],
-) -> HashMap<ServiceKey, Option<ServiceKey>> {
-    let exported: BTreeSet<_> = exports
-        .audiences(local_partition)
-        .flat_map(|audience| {
-            exports.services_exported_to(&audience, local_partition, registered_services)
-        })
-        .collect();
-    let mut services: HashMap<_, _> = registered_services
-        .iter()
-        .map(|service| (service.lowercased(), Some(service.clone())))
-        .collect();
-    let mut seen = HashSet::new();
-    for service in exported {
-        services.insert(
-            service.lowercased(),
-            seen.insert(service.lowercased()).then_some(service),
-        );
+impl ImportIndex {
+    pub(super) fn new(partition: Partition) -> Self {
+        Self {
+            partition,
+            peers: HashMap::new(),
+            all: ServiceSet::default(),
+        }
     }
-    services
+
+    /// Returns the services that `peerings` import.
+    pub(super) fn update(&mut self, peerings: &[Peering]) -> ServiceSet {
+        let mut gone = std::mem::take(&mut self.peers);
+        for peering in peerings {
+            let scope = Scope::new(self.partition.clone(), Some(peering.name.clone()));
+            let mut imports = gone.remove(&peering.name).unwrap_or_default();
+            let services = imports.names.update(&peering.imported_services, |name| {
+                Some((import_key(&scope, name)?, ()))
+            });
+            for change in services.changes_since(&imports.services) {
+                self.all.set(change.key.clone(), change.new.copied());
+            }
+            imports.services = services.clone();
+            self.peers.insert(peering.name.clone(), imports);
+        }
+        for service in gone.values().flat_map(|imports| imports.services.keys()) {
+            self.all.remove(service);
+        }
+        self.all.clone()
+    }
 }
 
-/// Extracts the imported service names from the peerings. The rest of a peering's status changes
-/// with every message on its peering stream, and must not cause the routes to be recompiled.
-pub(super) fn imported_names(peerings: &[Peering]) -> Vec<(PeerName, Arc<[String]>)> {
-    peerings
-        .iter()
-        .map(|peering| (peering.name.clone(), peering.imported_services.clone()))
-        .collect()
-}
-
-/// Converts each peer's imported names, which end in `[namespace/]name`, to lowercased service
-/// keys.
-pub(super) fn import_keys(
-    local_partition: &Partition,
-    names_by_peer: &[(PeerName, Arc<[String]>)],
-) -> HashSet<ServiceKey> {
-    let key = |peer: &PeerName, imported_name: &String| {
-        let mut parts = imported_name.rsplit('/');
-        let name = parts.next()?.parse().ok()?;
-        let namespace = parts.next().unwrap_or("default").parse().ok()?;
-        Some(
-            Scope::new(local_partition.clone(), Some(peer.clone()))
-                .service(namespace, name)
-                .lowercased(),
-        )
-    };
-    names_by_peer
-        .iter()
-        .flat_map(|(peer, names)| {
-            names
-                .iter()
-                .filter_map(move |imported_name| key(peer, imported_name))
-        })
-        .collect()
+/// Converts an imported name, which ends in `[namespace/]name`, to a lowercased key in `scope`.
+fn import_key(scope: &Scope, imported_name: &str) -> Option<ServiceKey> {
+    let mut parts = imported_name.rsplit('/');
+    let name = parts.next()?.parse().ok()?;
+    let namespace = parts.next().unwrap_or("default").parse().ok()?;
+    Some(scope.service(namespace, name).lowercased())
 }

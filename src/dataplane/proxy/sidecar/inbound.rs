@@ -6,6 +6,8 @@ use std::{sync::Arc, time::Duration};
 use tokio::net::TcpStream;
 
 use super::{app_status::AppStatus, config::SidecarConfig};
+use futures_util::future::try_join_all;
+
 use crate::{
     dataplane::{
         proxy::{
@@ -69,7 +71,15 @@ impl InboundProxy {
         layers: ProxyService,
     ) -> Result<Self> {
         let service = workload.service().clone();
-        let entries = ConfigSnapshot::watch(&**mesh.config_part(), mesh.partition_name()).await?;
+        let defaults = [
+            ConfigKey::for_service(ConfigKind::ServiceDefaults, &service),
+            ConfigKey::singleton(ConfigKind::ProxyDefaults, &service.partition)?,
+        ];
+        let defaults = try_join_all(defaults.map(|key| mesh.config_part().entry(key))).await?;
+        let entries = Watch::derive(defaults, |defaults| {
+            let existing = defaults.into_iter().filter_map(Arc::unwrap_or_clone);
+            existing.collect::<ConfigSnapshot>()
+        });
         let mesh_entry = mesh
             .config_part()
             .entry(ConfigKey::mesh(mesh.partition_name())?)

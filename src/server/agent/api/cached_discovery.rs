@@ -1,19 +1,21 @@
-//! The discovery handlers that serve from the cached catalog while no server is reachable. The
-//! middleware in `node::api::gate` marks their responses as stale.
-
-use std::collections::BTreeSet;
+//! The discovery handlers that serve from the agent's view: stale reads at any time, and every read
+//! while no server is reachable. The middleware in `node::api::gate` then marks the responses as stale.
 
 use axum::extract::Path;
 
 use super::AgentApi;
 use crate::{
     consul_api::json::ServiceListing,
-    model::{ServiceKind, filter::listings::Listing},
-    server::node::api::{
-        blocking::with_index_headers,
-        reply::{RenderedResponse, Reply},
-        request::Params,
-        selection::{InstanceFilter, by_service},
+    model::filter::listings::Listing,
+    runtime::watch::Watch,
+    server::{
+        agent::view::catalog::CatalogView,
+        node::api::{
+            blocking::with_index_headers,
+            reply::{ErrorResponse, RenderedResponse, Reply},
+            request::Params,
+            selection::{InstanceFilter, by_service},
+        },
     },
 };
 
@@ -29,59 +31,82 @@ async fn instances(
     mesh: bool,
     listing: Listing,
 ) -> Reply {
-    let cached = api
-        .link
-        .catalog_cache
-        .instances(&params.service_key(name)?, mesh)?;
+    let service = params.service_key(name)?;
     let filter = InstanceFilter::from_request(api, params, listing)?;
+    let changes = api.link.view.watch_service(&service, mesh);
+    block(api, params, changes, |catalog| {
+        catalog.service(&service, mesh).index
+    })
+    .await?;
+    let found = api.link.look_up_service(&service, mesh).await?;
     Ok(with_index_headers(
-        filter.render_instances(&cached.instances, listing),
-        cached.index,
+        filter.render_instances(&found.instances, listing),
+        found.index,
     ))
 }
 
 pub(crate) async fn nodes(api: AgentApi, params: Params) -> Reply {
-    let snapshot = api.link.catalog_cache.snapshot(api.partition())?;
     let filter = InstanceFilter::from_request(&api, &params, Listing::Nodes)?;
-    Ok(with_index_headers(
-        filter.render_nodes(api.partition(), snapshot.nodes.iter()),
-        snapshot.index,
-    ))
+    let catalog = whole_catalog(&api, &params).await?;
+    let nodes = filter.render_nodes(api.partition(), catalog.nodes.values());
+    Ok(with_index_headers(nodes, catalog.index))
 }
 
 /// Returns a map from each service name in the namespace to the tags of its instances.
 pub(crate) async fn services(api: AgentApi, params: Params) -> Reply {
-    let snapshot = api.link.catalog_cache.snapshot(api.partition())?;
     let scope = params.scope()?;
-    let instances = snapshot
-        .instances
-        .iter()
-        .filter(|instance| instance.service.peer == scope.peer);
     let filter = InstanceFilter::from_request(&api, &params, Listing::Catalog)?;
-    Ok(with_index_headers(
-        filter.render_service_names(&params.namespace()?, instances),
-        snapshot.index,
-    ))
+    let catalog = whole_catalog(&api, &params).await?;
+    let instances = catalog.instances.values();
+    let instances = instances.filter(|instance| instance.service.peer == scope.peer);
+    let names = filter.render_service_names(&params.namespace()?, instances);
+    Ok(with_index_headers(names, catalog.index))
 }
 
 /// Lists the services in every namespace, leaving out proxies and gateways.
 pub(crate) async fn ordinary_services(api: AgentApi, params: Params) -> Reply {
-    let snapshot = api.link.catalog_cache.snapshot(api.partition())?;
-    let scope = params.scope()?;
-    let keys: BTreeSet<_> = snapshot
-        .instances
-        .iter()
-        .map(|instance| &instance.service)
-        .filter(|service| service.kind == ServiceKind::Typical && service.peer == scope.peer)
-        .map(|service| service.key())
-        .filter(|key| api.authorizer.can_see_service(key))
-        .collect();
-    let listings = keys.into_iter().map(|key| ServiceListing {
+    let catalog = whole_catalog(&api, &params).await?;
+    let services = catalog.services(&params.scope()?).into_iter();
+    let visible = services.filter(|key| api.authorizer.can_see_service(key));
+    let listings = visible.map(|key| ServiceListing {
         namespace: key.namespace,
         name: key.name,
     });
     Ok(with_index_headers(
         RenderedResponse::list(listings),
-        snapshot.index,
+        catalog.index,
     ))
+}
+
+async fn whole_catalog(api: &AgentApi, params: &Params) -> Result<CatalogView, ErrorResponse> {
+    block(api, params, api.link.view.watch_catalog(), |catalog| {
+        catalog.index
+    })
+    .await?;
+    Ok(api.link.view.catalog(api.partition())?)
+}
+
+/// Waits as a blocking query does, until `index_of` the catalog is above `?index=`. `changes` must
+/// change whenever that index does.
+///
+/// Only a stale read waits here. During an outage, `forward` does the waiting, so that it can go back
+/// to the servers.
+async fn block<T: Send + Sync + 'static>(
+    api: &AgentApi,
+    params: &Params,
+    changes: Watch<T>,
+    index_of: impl Fn(&CatalogView) -> u64,
+) -> Result<(), ErrorResponse> {
+    if !api.blocks || params.text("index").is_none() {
+        return Ok(());
+    }
+    let client_index = params.number("index")?.unwrap_or_default();
+    let index = || {
+        api.link
+            .view
+            .catalog(api.partition())
+            .map_or(0, |it| index_of(&it))
+    };
+    let waiting = api.wait_for_change(params, changes, index, |index| *index > client_index);
+    waiting.await.map(drop)
 }

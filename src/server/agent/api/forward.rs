@@ -3,7 +3,7 @@
 //! A forwarded request keeps its own token. If it has none, it gets the agent's default token. It
 //! never gets the token with which the agent authenticates itself to the servers.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -20,7 +20,7 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode
 use tokio::time::Instant;
 use tower_service::Service;
 
-use super::AgentApi;
+use super::{AgentApi, StaleRead, spare::Spares};
 use crate::{
     consul_api::headers::{INDEX_HEADER, is_rejected_without_effect},
     dataplane::http::{body::Body, fields::remove_hop_by_hop},
@@ -69,9 +69,14 @@ pub(super) async fn set_default_partition(State(api): State<Api>, mut request: R
     request
 }
 
-/// Forwards `request` to the servers. While no server is reachable, serves the request from
-/// `offline_routes` if that router has a route for it.
-pub(super) async fn handle(api: AgentApi, offline_routes: Router, request: Request) -> Reply {
+/// Forwards `request` to the servers. A stale read, and any read while no server is reachable, is served
+/// by `offline_routes` instead if that router has a route for it.
+pub(super) async fn handle(
+    api: AgentApi,
+    mut offline_routes: Router,
+    spares: Arc<Spares>,
+    request: Request,
+) -> Reply {
     let (mut head, body) = request.into_parts();
     let params = Params::from_request(&head, &api)?;
     remove_hop_by_hop(&mut head.headers);
@@ -86,6 +91,9 @@ pub(super) async fn handle(api: AgentApi, offline_routes: Router, request: Reque
         head.headers
             .insert(UNPRIVILEGED_HEADER, HeaderValue::from_static("1"));
     }
+    if head.method == Method::POST && head.uri.path() == "/v1/meshpact/sign" {
+        return spares.sign(&api, &head, &params, body).await;
+    }
     if head.method != Method::GET {
         return forward_write(&api, &head, body).await;
     }
@@ -94,7 +102,31 @@ pub(super) async fn handle(api: AgentApi, offline_routes: Router, request: Reque
             .await
             .unwrap_or_else(retryable_error));
     }
+    if view_can_serve(&api, &head, &params).await {
+        let mut stale_read = head.clone();
+        stale_read.extensions.insert(StaleRead);
+        if let Some(response) = read_from_cache(&mut offline_routes, &stale_read).await {
+            return Ok(response);
+        }
+    }
     read_with_fallback(&api, offline_routes, &head, &params).await
+}
+
+/// Returns whether the request is a stale read to which the agent's view has the same answer as a
+/// server. The view lacks whatever the agent's own token may not read.
+async fn view_can_serve(api: &AgentApi, head: &Parts, params: &Params) -> bool {
+    let is_discovery = ["/v1/catalog/", "/v1/health/"]
+        .iter()
+        .any(|prefix| head.uri.path().starts_with(prefix));
+    let is_complete = |namespace| api.link.view.has_all_of(&params.partition, &namespace);
+    if !is_discovery || !params.allows_stale() || !params.namespace().is_ok_and(is_complete) {
+        return false;
+    }
+    // Only a server knows what is exported to a token from another partition.
+    let bearer = Bearer::from_request(head, params);
+    let holder = TokenHolder::for_request(bearer.client_secret.as_ref());
+    let permissions = api.link.pushed_permissions(holder).await;
+    permissions.is_ok_and(|it| it.foreign_partition(&params.partition).is_none())
 }
 
 /// Forwards a read, and falls back on the cached catalog if no server can serve it.
@@ -161,6 +193,9 @@ async fn read_from_cache(offline_routes: &mut Router, head: &Parts) -> Option<Re
     let mut request = Request::new(axum::body::Body::empty());
     *request.uri_mut() = head.uri.clone();
     *request.headers_mut() = head.headers.clone();
+    if head.extensions.get::<StaleRead>().is_some() {
+        request.extensions_mut().insert(StaleRead);
+    }
     let response = offline_routes.call(request).await.ok()?;
     (response.status() != StatusCode::NOT_FOUND).then_some(response)
 }
@@ -215,7 +250,7 @@ async fn forward_read(api: &AgentApi, head: &Parts, params: &Params) -> Result<R
 
 /// Forwards a write. A small body is buffered, so that the write can fail over. A body that is
 /// large or of unknown size is streamed to one server.
-async fn forward_write(api: &AgentApi, head: &Parts, body: axum::body::Body) -> Reply {
+pub(super) async fn forward_write(api: &AgentApi, head: &Parts, body: axum::body::Body) -> Reply {
     let client = api.link.client();
     // The request has not been authenticated yet, so limit how many bodies are buffered at once.
     let buffer_permit = api.try_acquire_body_permit();

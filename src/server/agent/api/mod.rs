@@ -1,12 +1,14 @@
 //! The part of the HTTP API that is specific to an agent.
 //!
 //! `routes` builds the router. Requests about the agent's own node go to the handlers that agents
-//! share with servers. `forward` sends every other request to the servers, and falls back on the
-//! handlers in `cached_discovery` while no server is reachable.
+//! share with servers. `forward` sends every other request to the servers, except that it gives stale
+//! reads, and all reads while no server is reachable, to the handlers in `cached_discovery`. `spare`
+//! keeps a certificate in reserve for each proxy.
 
 mod cached_discovery;
 mod forward;
 pub(crate) mod routes;
+mod spare;
 
 use std::{ops::Deref, sync::Arc};
 
@@ -22,7 +24,13 @@ use crate::server::node::api::{Api, reply::ErrorResponse};
 pub(crate) struct AgentApi {
     api: Api,
     link: Arc<ServerLink>,
+    /// Whether a blocking query waits on the agent's view.
+    blocks: bool,
 }
+
+/// The extension that marks a request as a stale read, which the agent serves without the servers.
+#[derive(Clone, Copy)]
+struct StaleRead;
 
 impl FromRequestParts<Arc<ServerLink>> for AgentApi {
     type Rejection = ErrorResponse;
@@ -34,6 +42,7 @@ impl FromRequestParts<Arc<ServerLink>> for AgentApi {
         Ok(Self {
             api: Api::from_request_parts(parts, link).await?,
             link: link.clone(),
+            blocks: parts.extensions.get::<StaleRead>().is_some(),
         })
     }
 }

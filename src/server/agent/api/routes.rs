@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use axum::{Router, middleware::map_request_with_state};
 
-use super::{AgentApi, cached_discovery, forward};
+use super::{AgentApi, cached_discovery, forward, spare::Spares};
 use crate::server::{
     agent::server_link::ServerLink,
     node::api::{
         Api,
         gate::StoreAccess,
-        routes::{local_routes, routes, with_method_not_allowed},
+        routes::{feed_route, local_routes, routes, with_method_not_allowed},
         rules::*,
     },
 };
@@ -22,10 +22,17 @@ pub(crate) fn agent_router(api: &Api, link: Arc<ServerLink>) -> Router {
     let agent_api = AgentApi {
         api: api.clone(),
         link,
+        blocks: false,
     };
-    with_method_not_allowed(local_routes(api))
+    let spares = Arc::new(Spares::default());
+    with_method_not_allowed(local_routes(api).merge(feed_route(api)))
         .fallback(move |request| {
-            forward::handle(agent_api.clone(), offline_routes.clone(), request)
+            forward::handle(
+                agent_api.clone(),
+                offline_routes.clone(),
+                spares.clone(),
+                request,
+            )
         })
         .layer(map_request_with_state(
             api.clone(),
@@ -33,7 +40,7 @@ pub(crate) fn agent_router(api: &Api, link: Arc<ServerLink>) -> Router {
         ))
 }
 
-/// Builds the routes that the agent serves from its cached catalog while no server is reachable.
+/// Builds the routes that the agent serves from its own view.
 /// The rule `FILTERED` accepts any valid token, and the handler omits what the token may not see.
 fn offline_router(api: &Api) -> Router<Arc<ServerLink>> {
     routes! { api, StoreAccess::Local;

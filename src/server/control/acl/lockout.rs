@@ -69,10 +69,20 @@ pub(super) fn check_no_lockout(
 
 impl AclPreview<'_> {
     fn has_management_token(&self) -> bool {
-        let tokens = self.state.tokens.keys().filter_map(|id| self.token(id));
-        tokens
-            .filter(|token| token.partition.is_default() && token.expires_at().is_none())
-            .any(|token| self.can_write_acls(token))
+        let is_management = |id: &&String| {
+            self.token(id).is_some_and(|token| {
+                token.partition.is_default()
+                    && token.expires_at().is_none()
+                    && self.can_write_acls(token)
+            })
+        };
+        let hint = self.state.management_hint.take();
+        let found = hint
+            .iter()
+            .chain(self.state.tokens.keys())
+            .find(is_management);
+        self.state.management_hint.replace(found.cloned());
+        found.is_some()
     }
 
     fn can_write_acls(&self, token: &Token) -> bool {

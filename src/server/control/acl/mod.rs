@@ -80,9 +80,10 @@ impl Acls {
             .await
     }
 
-    /// Watches a counter that increases whenever any token's permissions may have changed.
-    pub(crate) fn watch(&self) -> Watch<u64> {
-        self.table.watch()
+    /// Watches a counter that increases whenever the permissions of the token `secret` may have
+    /// changed. `None` stands for any token.
+    pub(crate) fn watch(&self, secret: Option<&Secret>) -> Watch<u64> {
+        self.table.watch(secret)
     }
 
     /// Returns the permissions of the token `secret` and the time at which the token expires.
@@ -263,12 +264,9 @@ impl Acls {
         let plan = |writer: &mut Writer<'_>| {
             let state = self.table.state();
             writer.exclusive("acl");
-            let mut expired = state
-                .tokens
-                .iter()
-                .filter(|(_, token)| table::has_expired(&token.record))
-                .take(MAX_EXPIRED_TOKENS_PER_WRITE);
-            expired.try_for_each(|(id, _)| writer.delete(&record_key::<Token>(id)))?;
+            for id in state.expired_tokens().take(MAX_EXPIRED_TOKENS_PER_WRITE) {
+                writer.delete(&record_key::<Token>(id))?;
+            }
             let value = plan(writer, &state)?;
             lockout::check_no_lockout(writer, &state, &self.datacenter)?;
             Ok(value)

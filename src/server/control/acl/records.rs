@@ -312,12 +312,11 @@ pub(crate) fn find_by_name<'a, T: AclRecord>(
     partition: &Partition,
     state: &'a AclState,
 ) -> Option<&'a Indexed<T>> {
-    T::all(state).values().find(|Indexed { record, .. }| {
-        record.is_in(partition)
-            && record
-                .name()
-                .is_some_and(|record_name| record_name.eq_ignore_ascii_case(name))
-    })
+    // The built-in policy is indexed in the default partition, but belongs to every partition.
+    [partition, &Partition::default()]
+        .into_iter()
+        .filter_map(|indexed_in| T::all(state).get(state.id_by_name::<T>(indexed_in, name)?))
+        .find(|stored| stored.record.is_in(partition))
 }
 
 /// Checks that the name of a policy or role is valid and not taken. Returns the ID to store the

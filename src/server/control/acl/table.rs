@@ -14,19 +14,22 @@
 //! token of its own.
 
 use std::{
+    cell::RefCell,
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
+    time::SystemTime,
 };
 
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 
+use super::records::AclRecord;
 use crate::{
     cluster::store::{
         record::Record,
         replica::{Table, Update},
     },
-    consul_api::acl::{Policy, Role, Token},
+    consul_api::acl::{Link, Policy, Role, Token},
     model::{Datacenter, Partition},
     runtime::{
         clock,
@@ -112,11 +115,23 @@ pub(crate) struct AclState {
     accessors_by_digest: HashMap<String, String>,
     /// The compiled rules of the tokens that have been used, by accessor ID.
     grants_cache: HashMap<String, Arc<Grants>>,
+    /// The accessor IDs of the tokens and the IDs of the roles that link to each policy or role.
+    linked_from: HashMap<String, BTreeSet<String>>,
+    /// The ID of each policy and role, by [`NameKey`].
+    ids_by_name: HashMap<NameKey, String>,
+    /// The accessor IDs of the tokens that expire, the earliest first.
+    expiries: BTreeSet<(SystemTime, String)>,
+    /// The accessor ID of the management token that the last search for one has found.
+    pub(super) management_hint: RefCell<Option<String>>,
     /// A counter that increases with every update.
     version: u64,
-    /// The watches of `version`.
-    watchers: Topics<(), u64>,
+    /// The watches of one token each, by the digest of its secret, and for `None` of all records.
+    /// Their value is the `version` of their last change.
+    watchers: Topics<Option<String>, u64>,
 }
+
+/// The kind of record, its partition, and its name in lowercase.
+type NameKey = (&'static str, Partition, String);
 
 /// A parsed update of one record. `None` means that the record was deleted.
 pub(super) enum AclChange {
@@ -195,14 +210,16 @@ impl AclTable {
         self.0.lock()
     }
 
-    /// Watches a counter that increases with every update of an ACL record.
-    pub(super) fn watch(&self) -> Watch<u64> {
+    /// Watches a counter that increases when the permissions of the token `secret` may have changed.
+    /// For `None`, it increases with every update of an ACL record.
+    pub(super) fn watch(&self, secret: Option<&Secret>) -> Watch<u64> {
         let AclState {
             version, watchers, ..
         } = &mut *self.0.lock();
-        // The only topic is `()`. `Arc::default()` is a new `Freshness` that nothing else holds, so
-        // the watch is never marked as stale.
-        watchers.watch((), &Arc::default(), || *version)
+        let digest = secret.map(|secret| secret.digest().expose().to_owned());
+        // `Arc::default()` is a new `Freshness` that nothing else holds, so the watch is never marked
+        // as stale.
+        watchers.watch(digest, &Arc::default(), || *version)
     }
 }
 
@@ -217,11 +234,14 @@ impl Table for AclTable {
             changes.extend(AclChange::parse(update)?);
         }
         let state = &mut *self.0.lock();
+        let mut affected = vec![None];
         for (id, change) in changes {
-            state.apply(id, change);
+            affected.extend(state.apply(id, change).into_iter().map(Some));
         }
         state.version += 1;
-        state.watchers.refresh(&(), batch, || state.version);
+        for digest in affected {
+            state.watchers.refresh(&digest, batch, || state.version);
+        }
         Ok(())
     }
 }
@@ -294,46 +314,135 @@ impl AclState {
         Ok(grants)
     }
 
-    /// Applies `change` to the record `id`, and drops the cached rules that it may affect.
-    fn apply(&mut self, id: &str, change: AclChange) {
-        /// Inserts `new`, or removes the entry if `new` is `None`. Returns the previous value.
-        fn set<T>(map: &mut BTreeMap<String, T>, id: &str, new: Option<T>) -> Option<T> {
-            match new {
-                Some(new) => map.insert(id.into(), new),
-                None => map.remove(id),
-            }
-        }
-        let digest = |token: &Indexed<Token>| {
-            Some(token.record.secret.as_ref()?.digest().expose().to_owned())
-        };
+    /// Returns the ID of the policy or role that is called `name` in `partition`.
+    pub(super) fn id_by_name<T: AclRecord>(
+        &self,
+        partition: &Partition,
+        name: &str,
+    ) -> Option<&str> {
+        let key = (T::noun(), partition.clone(), name.to_ascii_lowercase());
+        self.ids_by_name.get(&key).map(String::as_str)
+    }
+
+    /// Returns the accessor IDs of the tokens that have expired.
+    pub(super) fn expired_tokens(&self) -> impl Iterator<Item = &str> {
+        let now = clock::now();
+        let expired = self.expiries.iter().take_while(move |(at, _)| *at <= now);
+        expired.map(|(_, id)| id.as_str())
+    }
+
+    /// Applies `change` to the record `id`. Drops the cached rules of the tokens that the change may
+    /// affect, and returns the digests of their secrets.
+    fn apply(&mut self, id: &str, change: AclChange) -> Vec<String> {
+        let mut digests = Vec::new();
         match change {
             AclChange::Policy(new) => {
-                let (policy, rules) = new.unzip();
-                self.rules.remove(id);
-                if let Some(rules) = rules {
-                    self.rules.insert(id.into(), rules);
+                if let Some(old) = self.policies.remove(id) {
+                    self.rules.remove(id);
+                    self.unindex_name(&old.record, &old.record.partition);
                 }
-                set(&mut self.policies, id, policy);
-                self.grants_cache.clear();
+                if let Some((policy, rules)) = new {
+                    self.rules.insert(id.into(), rules);
+                    self.index_name(&policy.record, &policy.record.partition);
+                    self.policies.insert(id.into(), policy);
+                }
             }
             AclChange::Role(new) => {
-                set(&mut self.roles, id, new);
-                self.grants_cache.clear();
-            }
-            AclChange::Token(new) => {
-                let new_digest = new.as_ref().and_then(digest);
-                if let Some(old) = set(&mut self.tokens, id, new).as_ref().and_then(digest) {
-                    self.accessors_by_digest.remove(&old);
+                if let Some(Indexed { record: old, .. }) = self.roles.remove(id) {
+                    self.unindex_name(&old, &old.partition);
+                    self.unlink(id, &old.policies);
                 }
-                if let Some(new_digest) = new_digest {
-                    self.accessors_by_digest.insert(new_digest, id.into());
+                if let Some(role) = new {
+                    self.index_name(&role.record, &role.record.partition);
+                    self.link(id, &role.record.policies);
+                    self.roles.insert(id.into(), role);
                 }
-                self.grants_cache.remove(id);
             }
-            AclChange::NodeTokens(new) => _ = set(&mut self.node_tokens, id, new),
+            AclChange::Token(new) => digests.extend(self.set_token(id, new)),
+            AclChange::NodeTokens(Some(new)) => _ = self.node_tokens.insert(id.into(), new),
+            AclChange::NodeTokens(None) => _ = self.node_tokens.remove(id),
             AclChange::ClusterDnsToken(secret) => self.cluster_dns_token = secret,
         }
+        // A token depends on a policy directly, or through one role.
+        let linked_from = |id: &str| self.linked_from.get(id).into_iter().flatten();
+        let through_roles = linked_from(id).flat_map(|role| linked_from(role));
+        let dependents = linked_from(id).chain(through_roles).map(String::as_str);
+        for accessor in dependents.chain([id]) {
+            self.grants_cache.remove(accessor);
+            digests.extend(self.tokens.get(accessor).and_then(digest_of));
+        }
+        digests
     }
+
+    /// Adds, replaces or removes a token. Returns the digest of the secret that it had before.
+    fn set_token(&mut self, id: &str, new: Option<Indexed<Token>>) -> Option<String> {
+        let old = self.tokens.remove(id);
+        let old_digest = old.as_ref().and_then(digest_of);
+        if let Some(digest) = &old_digest {
+            self.accessors_by_digest.remove(digest);
+        }
+        if let Some(Indexed { record: old, .. }) = old {
+            self.unlink(id, &old.policies);
+            self.unlink(id, &old.roles);
+            if let Some(expiry) = old.expires_at() {
+                self.expiries.remove(&(expiry, id.into()));
+            }
+        }
+        if let Some(new) = new {
+            let digest = digest_of(&new).map(|digest| (digest, id.into()));
+            self.accessors_by_digest.extend(digest);
+            self.link(id, &new.record.policies);
+            self.link(id, &new.record.roles);
+            let expiry = new.record.expires_at().map(|expiry| (expiry, id.into()));
+            self.expiries.extend(expiry);
+            self.tokens.insert(id.into(), new);
+        }
+        old_digest
+    }
+
+    fn link(&mut self, id: &str, links: &[Link]) {
+        for link in links {
+            let sources = self.linked_from.entry(link.id.clone()).or_default();
+            sources.insert(id.into());
+        }
+    }
+
+    fn unlink(&mut self, id: &str, links: &[Link]) {
+        for link in links {
+            if let Some(sources) = self.linked_from.get_mut(&link.id)
+                && sources.remove(id)
+                && sources.is_empty()
+            {
+                self.linked_from.remove(&link.id);
+            }
+        }
+    }
+
+    fn index_name<T: AclRecord>(&mut self, record: &T, partition: &Partition) {
+        let key = name_key(record, partition);
+        self.ids_by_name.insert(key, record.id().into());
+    }
+
+    fn unindex_name<T: AclRecord>(&mut self, record: &T, partition: &Partition) {
+        let key = name_key(record, partition);
+        // Within one commit or reload, another record may have taken over the name already.
+        if self
+            .ids_by_name
+            .get(&key)
+            .is_some_and(|id| id == record.id())
+        {
+            self.ids_by_name.remove(&key);
+        }
+    }
+}
+
+fn name_key<T: AclRecord>(record: &T, partition: &Partition) -> NameKey {
+    let name = record.name().unwrap_or_default().to_ascii_lowercase();
+    (T::noun(), partition.clone(), name)
+}
+
+fn digest_of(token: &Indexed<Token>) -> Option<String> {
+    Some(token.record.secret.as_ref()?.digest().expose().to_owned())
 }
 
 pub(super) fn has_expired(token: &Token) -> bool {

@@ -70,7 +70,7 @@ pub(crate) async fn list<T: AclRecord>(api: ServerApi, params: Params) -> Reply 
         .chain(params.text("role"))
         .map(String::from)
         .collect();
-    let changes = acls.watch();
+    let changes = acls.watch(None);
     api.blocking_query(&params, async { Ok(changes) }, move |_| {
         let matching = acls
             .list::<T>(&partition)
@@ -174,7 +174,7 @@ async fn read_one<T: AclRecord>(
 ) -> Reply {
     let acls = require_acls(api)?;
     let partition = api.partition().clone();
-    let changes = acls.watch();
+    let changes = acls.watch(None);
     let may_see_secrets = api
         .authorizer
         .allows(Level::Write, Resource::Acl.in_partition(&partition));

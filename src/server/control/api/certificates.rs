@@ -41,7 +41,9 @@ use crate::{
 /// Runs a blocking query for the CA's root certificates.
 pub(super) async fn roots(api: Api, params: Params) -> Reply {
     refusal::blocking_query(&api, &params, api.mesh.identity().roots(), |bundle| {
-        render_roots(bundle).unwrap_or_else(RenderedResponse::from)
+        roots_json(bundle).map_or_else(RenderedResponse::from, |roots| {
+            RenderedResponse::json(&roots)
+        })
     })
     .await
 }
@@ -54,17 +56,20 @@ pub(super) async fn rotate(api: Api, body: JsonBody) -> Reply {
 
 /// Runs a blocking query for the trust bundles of the partition's peers.
 pub(super) async fn bundles(api: Api, params: Params) -> Reply {
-    let item = |peer: &PeerBundle| Bundle {
+    refusal::blocking_query(&api, &params, api.mesh.peerings().bundles(), move |all| {
+        RenderedResponse::list(all.iter().map(bundle_json))
+    })
+    .await
+}
+
+pub(super) fn bundle_json(peer: &PeerBundle) -> Bundle {
+    Bundle {
         peer_name: peer.peer.clone(),
         trust_domain: peer.bundle.trust_domain().clone(),
         exported_partition: peer.exported_partition.clone(),
         roots: peer.bundle.to_pem(),
         over_loopback: peer.over_loopback,
-    };
-    refusal::blocking_query(&api, &params, api.mesh.peerings().bundles(), move |all| {
-        RenderedResponse::list(all.iter().map(item))
-    })
-    .await
+    }
 }
 
 /// Returns a certificate and private key for the service `name`.
@@ -120,7 +125,7 @@ pub(super) fn parse_signing_request(body: &JsonBody) -> Result<(SpiffeId, String
 
 /// Renders `bundle` in the format of Consul's `/v1/connect/ca/roots`. The first root is the active
 /// one.
-fn render_roots(bundle: &TrustBundle) -> Result<RenderedResponse> {
+pub(super) fn roots_json(bundle: &TrustBundle) -> Result<serde_json::Value> {
     let domain = bundle.trust_domain().as_str();
     let item = |(index, root): (usize, &CertificateDer<'_>)| {
         let parsed = ParsedCertificate::new(root)?;
@@ -151,11 +156,11 @@ fn render_roots(bundle: &TrustBundle) -> Result<RenderedResponse> {
         .enumerate()
         .map(item)
         .collect::<Result<Vec<_>>>()?;
-    Ok(RenderedResponse::json(&json!({
+    Ok(json!({
         "ActiveRootID": bundle.roots().first().map(root_id),
         "TrustDomain": domain,
         "Roots": roots,
-    })))
+    }))
 }
 
 /// Converts a certificate chain, whose first certificate is the leaf, to the API's form. `key` is

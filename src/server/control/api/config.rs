@@ -12,6 +12,7 @@ use crate::{
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey, config::change::ConfigChange,
     },
+    policy::config_snapshot::EntryMap,
     runtime::{
         error::{ErrorKind, Result, ensure, error, try_map_items},
         watch::Watch,
@@ -22,10 +23,7 @@ use crate::{
             reply::{RenderedResponse, Reply, json},
             request::{JsonBody, Params},
         },
-        auth::{
-            authorizer::Authorizer,
-            rules::{Level, Resource},
-        },
+        auth::authorizer::Authorizer,
     },
 };
 
@@ -118,7 +116,22 @@ async fn watch_entries(api: &ServerApi, kind: ConfigKind) -> Result<Watch<Vec<Co
     Ok(entry.map(|entry| entry.iter().cloned().collect()))
 }
 
-async fn watch_entry(api: &ServerApi, key: ConfigKey) -> Result<Watch<Option<ConfigEntry>>> {
+pub(super) async fn watch_entry_map(api: &ServerApi, kind: ConfigKind) -> Result<Watch<EntryMap>> {
+    if !is_derived(api, kind) {
+        return api
+            .mesh
+            .config_part()
+            .entry_map(kind, api.partition().clone())
+            .await;
+    }
+    let entries = watch_entries(api, kind).await?;
+    Ok(entries.to_map(|entry| (entry.key().clone(), entry.clone())))
+}
+
+pub(super) async fn watch_entry(
+    api: &ServerApi,
+    key: ConfigKey,
+) -> Result<Watch<Option<ConfigEntry>>> {
     if !is_derived(api, key.kind()) {
         return api.mesh.config().get(key).await;
     }
@@ -241,13 +254,8 @@ pub(super) async fn partitions(api: Api, params: Params) -> Reply {
         ))
     };
     let authorizer = api.authorizer.clone();
-    let may_see_all = api.authorizer.is_workload_in_token_partition();
     api.blocking_query(&params, open, move |partitions| {
-        // A workload's token sees every partition, because a gateway must know where to look for
-        // the services that are exported to its own partition.
-        let is_visible = |partition: &&Partition| {
-            may_see_all || authorizer.allows(Level::Read, Resource::Mesh.in_partition(partition))
-        };
+        let is_visible = |partition: &&Partition| authorizer.can_see_partition(partition);
         RenderedResponse::json(
             &partitions
                 .as_ref()

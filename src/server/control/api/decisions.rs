@@ -93,7 +93,7 @@ pub(super) fn parse_authorize_request(
 
 /// Returns the trust bundles that `service` accepts clients from.
 async fn trust_for(api: &Api, service: &ServiceKey) -> Result<Trust> {
-    let exports = refusal::current(&api.mesh.exports().watch().await?)?;
+    let exports = refusal::current(&api.mesh.effective_exports().watch_for(service).await?)?;
     let bundles = refusal::current(&api.mesh.peerings().bundles().await?)?;
     let roots = refusal::current(&api.mesh.identity().roots().await?)?;
     Ok(exports.trust_for(service, &roots, &bundles))

@@ -29,7 +29,7 @@ use crate::{
         intentions::policy::{Policy, source_scopes},
     },
     runtime::{
-        error::{Result, error},
+        error::{Error, Result, error},
         watch::Watch,
     },
     server::node::api::{
@@ -74,7 +74,7 @@ pub(super) async fn matching_intentions(
             let mut allows_by_default = true;
             for ((name, destination), policy) in destinations.iter().zip(policies) {
                 if !*has_mesh_entry && has_own_normalization(policy) {
-                    return unservable_normalization(destination);
+                    return unservable_normalization(destination).into();
                 }
                 allows_by_default &= policy.default_action() == Action::Allow;
                 matches.insert(name, intentions_of(policy, destination));
@@ -118,7 +118,7 @@ pub(super) async fn watch_exports_entry(api: &Api) -> Result<Watch<Option<Config
 ///
 /// The cluster enforces whichever policy the host returns for `destination`, even one that was
 /// compiled for another service. Each intention is therefore readdressed to `destination`.
-fn intentions_of(policy: &Policy, destination: &ServiceKey) -> Vec<Intention> {
+pub(super) fn intentions_of(policy: &Policy, destination: &ServiceKey) -> Vec<Intention> {
     let mut intentions = Vec::new();
     for (entry, groups) in policy.compiled_from() {
         let key = entry.key();
@@ -149,20 +149,19 @@ fn readdress<T: Clone>(pattern: &Pattern<T>, name: &T) -> Pattern<T> {
     }
 }
 
-fn has_own_normalization(policy: &Policy) -> bool {
+pub(super) fn has_own_normalization(policy: &Policy) -> bool {
     *policy != policy.with_normalization(Normalization::default())
 }
 
 /// Refuses to serve a policy whose request normalization a `Remote` has no way to learn. The status
 /// is 403, because that makes the `Remote` stop admitting callers instead of keeping its last
 /// policy.
-fn unservable_normalization(destination: &ServiceKey) -> RenderedResponse {
+pub(super) fn unservable_normalization(destination: &ServiceKey) -> Error {
     error!(
         Denied,
         "the host's `Intentions` sets request normalization for {destination}, which other \
          processes read only from the cluster's `Config`; write the mesh entry there"
     )
-    .into()
 }
 
 fn exports_entry(exports: &ExportSet, partition: &Partition) -> Result<Option<ConfigEntry>> {

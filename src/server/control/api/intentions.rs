@@ -72,7 +72,7 @@ pub(crate) async fn list(api: Api, params: Params) -> Reply {
 pub(crate) async fn read(api: Api, Path(reference): Path<String>, params: Params) -> Reply {
     ensure_entries_are_enforced(&api)?;
     let reference = IntentionRef::parse(&reference, &params, api.partition())?;
-    let config = api.mesh.config();
+    let candidates = reference.candidates(&api).await;
     let authorizer = api.authorizer.clone();
     let render = move |entries: &Vec<ConfigEntry>| {
         reference
@@ -81,13 +81,7 @@ pub(crate) async fn read(api: Api, Path(reference): Path<String>, params: Params
                 RenderedResponse::json(&existing)
             })
     };
-    refusal::blocking_query(
-        &api,
-        &params,
-        config.list(ConfigKind::ServiceIntentions),
-        render,
-    )
-    .await
+    refusal::blocking_query(&api, &params, std::future::ready(candidates), render).await
 }
 
 /// Creates an intention, and responds with its new ID.
@@ -114,8 +108,7 @@ pub(crate) async fn update(
 ) -> Reply {
     let reference = IntentionRef::parse(&reference, &params, api.partition())?;
     let submitted = parse_body(&params, &body)?;
-    let config = api.mesh.config();
-    let entries = config.list(ConfigKind::ServiceIntentions).await?.get();
+    let entries = reference.candidates(&api).await?.get();
     let existing = reference.find(&entries, &api.authorizer);
     match reference {
         IntentionRef::Id(id) => {
@@ -166,8 +159,7 @@ pub(crate) async fn update(
 /// Deletes an intention. A missing intention is an error only if it was named by ID.
 pub(super) async fn delete(api: Api, Path(reference): Path<String>, params: Params) -> Reply {
     let reference = IntentionRef::parse(&reference, &params, api.partition())?;
-    let config = api.mesh.config();
-    let entries = config.list(ConfigKind::ServiceIntentions).await?.get();
+    let entries = reference.candidates(&api).await?.get();
     let existing = reference.find(&entries, &api.authorizer);
     if existing.is_ok() || matches!(reference, IntentionRef::Id(_)) {
         replace(&api, Some(existing?), None).await?;
@@ -430,7 +422,10 @@ fn intentions_in(entry: &ConfigEntry) -> impl Iterator<Item = Intention> {
 
 /// Returns the intentions in `entry`, with a separate intention for each member of a sameness
 /// group.
-fn expand_sameness_groups(entry: &ConfigEntry, groups: &[ConfigEntry]) -> Vec<Intention> {
+pub(super) fn expand_sameness_groups(
+    entry: &ConfigEntry,
+    groups: &[ConfigEntry],
+) -> Vec<Intention> {
     let sources = entry
         .as_intentions()
         .into_iter()
@@ -517,6 +512,19 @@ impl IntentionRef {
             }),
             local_partition.clone(),
         ))
+    }
+
+    /// Watches the entries that can hold the intention. An ID does not say which entry that is.
+    async fn candidates(&self, api: &Api) -> Result<Watch<Vec<ConfigEntry>>> {
+        let config = api.mesh.config();
+        let Self::Exact(exact, local_partition) = self else {
+            return config.list(ConfigKind::ServiceIntentions).await;
+        };
+        let Ok((key, _)) = exact.clone().into_key_and_source(local_partition) else {
+            return Ok(Watch::fixed(Vec::new()));
+        };
+        let entry = config.get(key).await?;
+        Ok(entry.map(|entry| entry.iter().cloned().collect()))
     }
 
     /// Finds the intention among the entries that the token may read.

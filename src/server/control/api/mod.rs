@@ -4,7 +4,8 @@
 //! those rules. A rule runs before its handler, so a handler only checks what its rule cannot.
 //! `service_selector` parses the service names in intention URLs. `host_policy` serves the
 //! intentions and exports of a host program that has replaced those parts. `refusal` responds with
-//! 403 while the backend of such a part rejects this process's credentials. Each of the other
+//! 403 while the backend of such a part rejects this process's credentials. `feed` opens the
+//! topics of the feed. Each of the other
 //! modules holds the handlers for one area of the API.
 
 mod acl;
@@ -12,6 +13,7 @@ pub(crate) mod catalog;
 mod certificates;
 mod config;
 mod decisions;
+pub(super) mod feed;
 mod host_policy;
 mod intentions;
 mod kv;

@@ -61,7 +61,7 @@ pub(super) fn current<T: Send + Sync + 'static>(watch: &Watch<T>) -> Result<Arc<
     Ok(watch.get())
 }
 
-fn refusal() -> Error {
+pub(super) fn refusal() -> Error {
     error!(
         Denied,
         "the server reads this from a backend that refuses the server's own credentials"

@@ -22,7 +22,7 @@ use crate::{
             Api,
             gate::StoreAccess,
             reply::Reply,
-            routes::{local_routes, routes, with_method_not_allowed},
+            routes::{feed_route, local_routes, routes, with_method_not_allowed},
             rules::*,
         },
     },
@@ -31,6 +31,7 @@ use crate::{
 /// Builds the router of a server: the routes that every node has, and the routes in this file.
 pub(crate) fn router(api: &Api, server: Arc<ControlPlane>) -> Router {
     let router = local_routes(api)
+        .merge(feed_route(api))
         .merge(in_memory_routes(api))
         .merge(store_routes(api))
         .with_state(server);

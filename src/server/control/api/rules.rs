@@ -14,10 +14,7 @@ use super::{
     traffic,
 };
 use crate::{
-    model::{
-        ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, spiffe::Principal,
-        traffic::edge::Observer,
-    },
+    model::{ConfigEntry, ConfigKey, ConfigKind, Partition, traffic::edge::Observer},
     runtime::error::{Result, ResultExt},
     server::node::{
         api::rules::RuleInput,
@@ -194,28 +191,14 @@ pub(crate) fn authorize(input: &RuleInput<'_>) -> Result<()> {
 /// certificate.
 pub(super) fn sign(input: &RuleInput<'_>) -> Result<()> {
     let (id, _) = certificates::parse_signing_request(&input.body.json()?)?;
-    match id.principal() {
-        Principal::Service(namespace, name) => {
-            let service =
-                Scope::new(id.partition().clone(), None).service(namespace.clone(), name.clone());
-            input.require(Write, AclObject::service(&service))
-        }
-        _ => input.require(Write, Resource::Mesh.in_partition(id.partition())),
-    }
+    input.api.authorizer.require_can_act_as(&id)
 }
 
-/// Needs `peering:read` or a workload's token. A workload needs the trust bundles of peers to
-/// verify its clients.
 pub(super) fn bundles_read(input: &RuleInput<'_>) -> Result<()> {
-    if input
+    input
         .api
         .authorizer
-        .can_write_any_service(input.api.partition())
-    {
-        Ok(())
-    } else {
-        peering_read(input)
-    }
+        .require_bundles_read(input.api.partition())
 }
 
 /// Needs `peering:write` in the partition that the body names, or else in the request's partition.
@@ -226,7 +209,10 @@ pub(super) fn peering_create(input: &RuleInput<'_>) -> Result<()> {
 
 /// Needs permission to see the config entry that the path names.
 pub(super) fn entry_read(input: &RuleInput<'_>) -> Result<()> {
-    require_entry_read(input, &entry_in_path(input)?)
+    input
+        .api
+        .authorizer
+        .require_entry_read(&entry_in_path(input)?)
 }
 
 /// Needs write access to the config entry that the path names.
@@ -256,15 +242,6 @@ fn entry_in_path(input: &RuleInput<'_>) -> Result<ConfigKey> {
         config::parse_key(kind, input.last_path_param(), input.params)?
             .in_partition(input.api.partition()),
     )
-}
-
-/// Fails unless the token may see the entry at `key`. The error names the missing read permission.
-fn require_entry_read(input: &RuleInput<'_>, key: &ConfigKey) -> Result<()> {
-    if input.api.authorizer.can_see_config_entry(key) {
-        Ok(())
-    } else {
-        input.require(Read, AclObject::config_entry(key))
-    }
 }
 
 /// Needs write access to the entry at `key`. An entry that names no partition belongs to the
@@ -297,13 +274,10 @@ pub(super) fn intention_create(input: &RuleInput<'_>) -> Result<()> {
 /// that the token may read.
 pub(super) fn intention_read(input: &RuleInput<'_>) -> Result<()> {
     match input.last_path_param() {
-        "exact" => require_entry_read(
+        "exact" => input.api.authorizer.require_entry_read(&intentions_key(
             input,
-            &intentions_key(
-                input,
-                &ServiceSelector::from_param(input.params, "destination")?,
-            )?,
-        ),
+            &ServiceSelector::from_param(input.params, "destination")?,
+        )?),
         _ => input
             .api
             .authorizer

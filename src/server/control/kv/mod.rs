@@ -4,6 +4,7 @@
 //! changes of one transaction, `table` indexes the keys and sessions in memory, and `sessions`
 //! creates and ends the sessions that hold locks. A *tree* is the set of keys under one prefix.
 
+mod liveness;
 pub(crate) mod sessions;
 pub(crate) mod table;
 mod transaction;
@@ -104,6 +105,7 @@ impl Kv {
             members: members.clone(),
             tree_lock: RwLock::new(()),
         });
+        kv.catalog.replica.attach(kv.table.liveness.clone())?;
         kv.catalog.replica.attach(kv.table.clone())?;
         let leader_kv = kv.clone();
         kv.election

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Kv,
-    table::{KvRecord, KvScope, RENEWAL_PREFIX, SESSION_PREFIX},
+    liveness::Suspect,
+    table::{KvRecord, KvScope, RENEWAL_PREFIX},
 };
 use crate::{
     cluster::store::{record::Record, writer::Writer},
@@ -20,7 +21,7 @@ use crate::{
         error::{Quoted, Result, ensure, error},
         log,
     },
-    server::node::{protocol::LIVENESS_CHECK, running_clock::Uptime},
+    server::node::protocol::LIVENESS_CHECK,
 };
 
 /// A session, as it is stored and as the HTTP API returns it.
@@ -71,7 +72,7 @@ impl Session {
 
     /// Returns how long the session lasts without a renewal, which is twice its TTL, as Consul's
     /// clients expect. Returns `None` if the session has no TTL.
-    fn expiry_timeout(&self) -> Option<Duration> {
+    pub(super) fn expiry_timeout(&self) -> Option<Duration> {
         self.ttl
             .parse::<Period>()
             .ok()
@@ -130,12 +131,15 @@ impl Kv {
     /// Ends the sessions whose node or checks have failed, and finishes ending any session that is
     /// already marked as ended.
     pub(crate) async fn end_failed_sessions(&self) -> Result<()> {
-        let mut failed = self.table.sessions_under(SESSION_PREFIX);
-        failed.retain(|(_, session)| session.ended || self.check_node_health(session).is_err());
-        let endings: Vec<_> = failed
-            .iter()
-            .map(|(key, _)| self.end_session(key, |_, _| Ok(true)))
-            .collect();
+        let liveness = &self.table.liveness;
+        let examine = async |suspect: Suspect| {
+            if suspect.session.ended || self.check_node_health(&suspect.session).is_err() {
+                self.end_session(&suspect.key, |_, _| Ok(true)).await?;
+            }
+            liveness.clear(&suspect);
+            Ok(())
+        };
+        let endings: Vec<_> = liveness.suspects().into_iter().map(examine).collect();
         join_all(endings).await.into_iter().collect()
     }
 
@@ -144,7 +148,7 @@ impl Kv {
     /// Every session gets its full TTL again when this server becomes the leader. The same happens
     /// after a period in which the store refused writes, because no client could renew then.
     pub(super) async fn expire_sessions(self: Arc<Self>) {
-        let clock = &self.table.clock;
+        let liveness = &self.table.liveness;
         let mut write_failure = self.catalog.replica.write_failure();
         let mut changes = self
             .table
@@ -153,19 +157,23 @@ impl Kv {
             .combine(&write_failure, |counts, failure| {
                 (*counts, failure.is_some())
             });
-        let mut renewable_since = clock.now();
+        liveness.restart();
         let mut backoff = Backoff::NEARBY;
         loop {
             if write_failure.get().is_some() {
                 write_failure.wait_for(Option::is_none).await;
-                renewable_since = clock.now();
+                liveness.restart();
             }
             let failed_outcome = self.end_failed_sessions().await;
-            let expired_outcome = self.end_expired_sessions(renewable_since).await;
+            let expired_outcome = self.end_expired_sessions().await;
             match failed_outcome.and(expired_outcome) {
-                Ok(next_deadline) => {
+                Ok(()) => {
                     backoff.reset();
-                    clock.wait_until(next_deadline, changes.changed()).await;
+                    let next_deadline = liveness.next_deadline();
+                    liveness
+                        .clock
+                        .wait_until(next_deadline, changes.changed())
+                        .await;
                 }
                 Err(error) => {
                     log::limited!(warn, %error, "cannot end a session");
@@ -178,37 +186,20 @@ impl Kv {
         }
     }
 
-    /// Ends the sessions whose TTL has expired, and returns when the next session expires. No TTL
-    /// starts earlier than `renewable_since`.
-    async fn end_expired_sessions(&self, renewable_since: Uptime) -> Result<Option<Uptime>> {
-        let deadline = |session: &Session| {
-            Some(
-                self.table.last_renewed(&session.id)?.max(renewable_since)
-                    + session.expiry_timeout()?,
-            )
+    /// Ends the sessions whose TTL has expired.
+    async fn end_expired_sessions(&self) -> Result<()> {
+        let liveness = &self.table.liveness;
+        let end = async |key: Arc<str>| {
+            let should_end = |writer: &mut Writer<'_>, session: &Session| {
+                self.election.fence(writer)?;
+                // Reading the renewal record makes this write conflict with a concurrent renewal.
+                writer.record(&format!("{RENEWAL_PREFIX}{}", session.id));
+                Ok(liveness.has_expired(&key))
+            };
+            self.end_session(&key, should_end).await
         };
-        let has_expired = |session: &Session| {
-            deadline(session).is_some_and(|deadline| deadline <= self.table.clock.now())
-        };
-        let should_end = |writer: &mut Writer<'_>, session: &Session| {
-            self.election.fence(writer)?;
-            // Reading the renewal record makes this write conflict with a concurrent renewal.
-            writer.record(&format!("{RENEWAL_PREFIX}{}", session.id));
-            Ok(has_expired(session))
-        };
-        let sessions = self.table.sessions_under(SESSION_PREFIX);
-        let expired = sessions.iter().filter(|(_, session)| has_expired(session));
-        let endings: Vec<_> = expired
-            .map(|(key, _)| self.end_session(key, should_end))
-            .collect();
-        join_all(endings)
-            .await
-            .into_iter()
-            .collect::<Result<()>>()?;
-        Ok(sessions
-            .iter()
-            .filter_map(|(_, session)| deadline(session))
-            .min())
+        let endings: Vec<_> = liveness.expired().into_iter().map(end).collect();
+        join_all(endings).await.into_iter().collect()
     }
 
     /// Fails if the session's node is missing, or if one of its checks is missing or critical. A

@@ -19,7 +19,7 @@ use bytes::{Buf, BufMut, Bytes};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::sessions::Session;
+use super::{liveness::SessionLiveness, sessions::Session};
 use crate::{
     cluster::store::{
         record::Record,
@@ -30,7 +30,7 @@ use crate::{
         error::{Result, ensure, error},
         watch::{Batch, Topics, Watch},
     },
-    server::node::running_clock::{RunningClock, Uptime},
+    server::node::running_clock::RunningClock,
 };
 
 pub(super) const SESSION_PREFIX: &str = "kv/session/";
@@ -63,7 +63,7 @@ pub(crate) struct KvRecord {
 /// The keys and sessions, kept up to date by the replica.
 pub(crate) struct KvTable {
     state: Mutex<KvState>,
-    pub(super) clock: RunningClock,
+    pub(super) liveness: Arc<SessionLiveness>,
 }
 
 /// The contents of the [`KvTable`]. All keys are record keys unless a field says otherwise.
@@ -73,8 +73,6 @@ struct KvState {
     sessions: BTreeMap<Arc<str>, Arc<Session>>,
     /// The keys that each session has locked, by session ID.
     locked_keys: HashMap<String, BTreeSet<Arc<str>>>,
-    /// When this server saw each session being created or last renewed, by session ID.
-    last_renewed: HashMap<String, Uptime>,
     /// When each key whose session has ended can be locked again. The wait until then is the *lock
     /// delay*, which every server times on its own clock.
     lock_delay_ends: HashMap<Arc<str>, Instant>,
@@ -146,7 +144,7 @@ impl KvTable {
     pub(crate) fn new(clock: &RunningClock) -> Arc<Self> {
         Arc::new(Self {
             state: Mutex::default(),
-            clock: clock.clone(),
+            liveness: Arc::new(SessionLiveness::new(clock)),
         })
     }
 
@@ -179,9 +177,8 @@ impl KvTable {
 
     /// Returns the sessions in `scope` that have not ended.
     pub(crate) fn sessions(&self, scope: &KvScope) -> Vec<Arc<Session>> {
-        let sessions = self.sessions_under(&scope.session_key("")).into_iter();
-        sessions
-            .map(|(_, session)| session)
+        entries_with_prefix(&self.state.lock().sessions, &scope.session_key(""))
+            .map(|(_, session)| session.clone())
             .filter(|session| !session.ended)
             .collect()
     }
@@ -204,19 +201,6 @@ impl KvTable {
     /// Watches a version number that increases whenever a session in any scope changes.
     pub(crate) fn watch_sessions(&self) -> Watch<u64> {
         self.watch_prefix(SESSION_PREFIX.into())
-    }
-
-    /// Returns the sessions whose record keys start with `prefix`, including those that have ended.
-    pub(super) fn sessions_under(&self, prefix: &str) -> Vec<(Arc<str>, Arc<Session>)> {
-        entries_with_prefix(&self.state.lock().sessions, prefix)
-            .map(|(key, session)| (key.clone(), session.clone()))
-            .collect()
-    }
-
-    /// Returns when this server saw the session with the ID `session` being created or last
-    /// renewed. Returns `None` if the session has ended or does not exist.
-    pub(super) fn last_renewed(&self, session: &str) -> Option<Uptime> {
-        self.state.lock().last_renewed.get(session).copied()
     }
 
     /// Returns whether the record key `key` cannot be locked yet, because the session that held it
@@ -267,23 +251,23 @@ impl Table for KvTable {
             match update.key.strip_prefix(RENEWAL_PREFIX) {
                 Some(id) => renewed_ids.push(id),
                 None if update.key.starts_with(SESSION_PREFIX) => {
-                    sessions.push((&update.key, update.parse(Session::decode)?))
+                    sessions.push((&update.key, update.parse(Session::decode)?.map(Arc::new)))
                 }
                 None => entries.push((&update.key, update.parse(KvRecord::decode)?)),
             }
         }
-        let now = self.clock.now();
+        for (key, session) in &sessions {
+            self.liveness.set_session(key, session.clone());
+        }
+        for id in renewed_ids {
+            self.liveness.renew(id);
+        }
         let state = &mut *self.state.lock();
         for (key, session) in sessions {
-            state.set_session(key, session, now);
+            state.set_session(key, session);
         }
         for (key, entry) in entries {
             state.set_entry(key, entry);
-        }
-        for id in renewed_ids {
-            if let Some(last_renewed) = state.last_renewed.get_mut(id) {
-                *last_renewed = now;
-            }
         }
         state.version += 1;
         for Update { key, .. } in updates {
@@ -307,14 +291,18 @@ impl KvState {
     ///
     /// This must be called before the entries of the same write are applied, while an ending
     /// session is still listed as holding its keys.
-    fn set_session(&mut self, key: &Arc<str>, session: Option<Session>, uptime: Uptime) {
+    fn set_session(&mut self, key: &Arc<str>, session: Option<Arc<Session>>) {
         let now = Instant::now();
         let has_ended = session.as_ref().is_none_or(|new| new.ended);
         if let Some(old) = self.sessions.remove(key)
             && has_ended
         {
             let end = now + Duration::from_nanos(old.lock_delay).min(MAX_LOCK_DELAY);
-            self.lock_delay_ends.retain(|_, end| now < *end);
+            // Remove past delays only when the map would otherwise grow, to amortise the cost.
+            if self.lock_delay_ends.len() == self.lock_delay_ends.capacity() {
+                self.lock_delay_ends.retain(|_, end| now < *end);
+                self.lock_delay_ends.reserve(self.lock_delay_ends.len());
+            }
             self.lock_delay_ends.extend(
                 self.locked_keys
                     .get(&old.id)
@@ -322,13 +310,9 @@ impl KvState {
                     .flatten()
                     .map(|key| (key.clone(), end)),
             );
-            self.last_renewed.remove(&old.id);
         }
         if let Some(session) = session {
-            if !session.ended {
-                self.last_renewed.insert(session.id.clone(), uptime);
-            }
-            self.sessions.insert(key.clone(), Arc::new(session));
+            self.sessions.insert(key.clone(), session);
         }
     }
 

@@ -24,6 +24,8 @@ pub(crate) struct Bearer {
     pub(crate) client_secret: Option<Secret>,
     /// The default token of the agent that forwarded the request.
     agent_default: Option<Secret>,
+    /// Whether the request is a read that allows stale results, and so also stale permissions.
+    pub(crate) allows_stale: bool,
 }
 
 impl Bearer {
@@ -53,6 +55,7 @@ impl Bearer {
         Self {
             client_secret: client_secret.map(Secret::new),
             agent_default,
+            allows_stale: parts.method.is_safe() && params.allows_stale(),
         }
     }
 

@@ -96,7 +96,7 @@ pub(crate) async fn authorize(
     }
     let is_unauthenticated =
         !authorizer.acls_disabled() && (bearer.client_secret.is_none() || authorizer.denies_all());
-    if let Some(slot) = parts.extensions.remove::<ConnectionSlot>()
+    if let Some(slot) = parts.extensions.get::<ConnectionSlot>()
         && rule.is_some()
         && !is_unauthenticated
     {

@@ -8,6 +8,7 @@
 //! - `agent` and `node_tokens` have the handlers under `/v1/agent`.
 //! - `blocking` implements blocking queries, `index` numbers their results, and `query_cache` keeps
 //!   their last results.
+//! - `feed` serves the stream that keeps proxies and agents current.
 //! - `selection` filters catalog results, `render` gives them Consul's JSON shapes, and `reply`
 //!   builds the responses.
 
@@ -15,6 +16,7 @@ pub(crate) mod agent;
 pub(crate) mod bearer;
 pub(crate) mod blocking;
 pub(crate) mod body;
+pub(crate) mod feed;
 pub(crate) mod gate;
 pub(crate) mod index;
 pub(crate) mod node_tokens;
@@ -33,6 +35,7 @@ use std::{ops::Deref, sync::Arc};
 use self::{
     blocking::BlockingQueries,
     body::BodyPermits,
+    feed::FeedServer,
     index::{IndexSource, Moment},
     role::NodeRole,
 };
@@ -85,6 +88,7 @@ pub(crate) struct NodeContext {
     /// The services and checks that are registered on this node, by partition.
     pub(crate) registries: Arc<LocalRegistries>,
     pub(crate) role: Arc<dyn NodeRole>,
+    pub(crate) feed: FeedServer,
     pub(crate) default_index_source: IndexSource,
     /// The port that this node reports as a cluster member.
     pub(crate) port: u16,
@@ -113,13 +117,25 @@ impl Api {
                 )
                 .await
         });
-        Self {
+        let api = Self {
             mesh: mesh.clone(),
             authorizer: Authorizer::deny_all(),
             index_source: shared.node.default_index_source,
             permissions_since: Moment::default(),
             is_unauthenticated: true,
             shared,
+        };
+        let background = api.clone();
+        api.lifecycle
+            .spawn(async move { background.feed.run(&background).await });
+        api
+    }
+
+    /// Returns this context, moved to `partition`.
+    pub(crate) fn in_partition(&self, partition: &Partition) -> Self {
+        Self {
+            mesh: self.mesh.in_partition(partition),
+            ..self.clone()
         }
     }
 

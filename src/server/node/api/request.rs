@@ -161,7 +161,7 @@ impl Params {
     }
 
     /// Returns whether the caller prefers an out-of-date response to an error.
-    pub(super) fn allows_stale(&self) -> bool {
+    pub(crate) fn allows_stale(&self) -> bool {
         self.has("stale") || self.has("cached")
     }
 

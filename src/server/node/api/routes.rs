@@ -2,7 +2,7 @@
 
 use axum::Router;
 
-use super::{Api, agent, gate::StoreAccess, node_tokens, rules::*};
+use super::{Api, agent, feed, gate::StoreAccess, node_tokens, rules::*};
 use crate::runtime::error::Quoted;
 
 /// Builds a router from lines of the form `METHOD "path" rule => handler;`. Each handler is wrapped
@@ -49,6 +49,14 @@ pub(crate) fn local_routes<S: Clone + Send + Sync + 'static>(api: &Api) -> Route
         PUT "/v1/agent/token/dns" Some(agent_write) => node_tokens::set_dns;
         GET "/v1/catalog/datacenters" ANYONE => agent::datacenters;
         GET "/v1/meshpact/version" ANYONE => agent::version;
+    }
+}
+
+/// Returns the route of the feed. A server that is cut off from its store refuses it, so that the client
+/// tries another server.
+pub(crate) fn feed_route<S: Clone + Send + Sync + 'static>(api: &Api) -> Router<S> {
+    routes! { api, StoreAccess::Current;
+        GET "/v1/meshpact/feed" ANYONE => feed::upgrade;
     }
 }
 

@@ -19,7 +19,10 @@ use crate::{
         catalog::{nodes::NodeView, stored::StoredCatalog},
         store::writer::Writer,
     },
-    model::{ConfigKey, ConfigKind, Instance, Partition, Scope, Service, ServiceKey, ServiceKind},
+    model::{
+        ConfigKey, ConfigKind, Instance, Partition, Scope, Service, ServiceKey, ServiceKind,
+        SpiffeId, spiffe::Principal,
+    },
     runtime::{
         error::{Error, Quoted, Result, error},
         secret::Secret,
@@ -194,12 +197,14 @@ impl Authorizer {
     /// belongs to a workload of a different partition. A guest may see the services that
     /// `partition` exports to the guest's partition.
     pub(crate) fn guest_partition(&self, partition: &Partition) -> Option<&Partition> {
-        self.grants
-            .as_ref()
-            .map(|grants| &grants.token_partition)
-            .filter(|token_partition| {
-                *token_partition != partition && self.can_write_any_service(token_partition)
-            })
+        self.foreign_partition(partition)
+            .filter(|token_partition| self.can_write_any_service(token_partition))
+    }
+
+    /// Returns the token's partition if that is not `partition`.
+    pub(crate) fn foreign_partition(&self, partition: &Partition) -> Option<&Partition> {
+        let token_partition = &self.grants.as_ref()?.token_partition;
+        (token_partition != partition).then_some(token_partition)
     }
 
     /// Lets a guest token see `services`, which are exported to its partition. The names must be in
@@ -318,7 +323,7 @@ impl Authorizer {
     }
 
     /// Returns whether the token may act as a service of its own partition.
-    pub(crate) fn is_workload_in_token_partition(&self) -> bool {
+    fn is_workload_in_token_partition(&self) -> bool {
         self.grants
             .as_ref()
             .is_none_or(|grants| self.can_write_any_service(&grants.token_partition))
@@ -410,6 +415,44 @@ impl Authorizer {
         self.allows_any(Read, Resource::Service.in_partition(partition))
             || self.allows_any(Read, Resource::Node.in_partition(partition))
             || self.exported_services.is_some()
+    }
+
+    /// Returns whether the token may know that `partition` exists. A workload's token sees every
+    /// partition, because a gateway must know where to look for the services that are exported to its
+    /// own partition.
+    pub(crate) fn can_see_partition(&self, partition: &Partition) -> bool {
+        self.is_workload_in_token_partition()
+            || self.allows(Read, Resource::Mesh.in_partition(partition))
+    }
+
+    /// Fails unless the token may read the trust bundles of the peers of `partition`. That takes
+    /// `peering:read` or a workload's token, because a workload needs the bundles to verify its clients.
+    pub(crate) fn require_bundles_read(&self, partition: &Partition) -> Result<()> {
+        if self.can_write_any_service(partition) {
+            return Ok(());
+        }
+        self.require(Read, Resource::Peering.in_partition(partition))
+    }
+
+    /// Fails unless the token may see the entry at `key`. The error names the missing read permission.
+    pub(crate) fn require_entry_read(&self, key: &ConfigKey) -> Result<()> {
+        if self.can_see_config_entry(key) {
+            return Ok(());
+        }
+        self.require(Read, AclObject::config_entry(key))
+    }
+
+    /// Fails unless the token may have a certificate for `id`. That takes write access to its service,
+    /// or `mesh:write` for a gateway.
+    pub(crate) fn require_can_act_as(&self, id: &SpiffeId) -> Result<()> {
+        match id.principal() {
+            Principal::Service(namespace, name) => {
+                let scope = Scope::new(id.partition().clone(), None);
+                let service = scope.service(namespace.clone(), name.clone());
+                self.require(Write, AclObject::service(&service))
+            }
+            _ => self.require(Write, Resource::Mesh.in_partition(id.partition())),
+        }
     }
 
     pub(crate) fn can_see_node(&self, partition: &Partition, name: &str) -> bool {

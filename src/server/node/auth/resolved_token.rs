@@ -16,7 +16,7 @@ use crate::{
 pub(crate) struct ResolvedToken {
     /// The token's partition and rules, or `None` if the cluster has no ACLs.
     grants: Option<(Partition, Arc<[AclRule]>)>,
-    expires: Option<SystemTime>,
+    pub(crate) expires: Option<SystemTime>,
     /// Whether only the Unix user `root` and the user that runs the server or agent may get private
     /// keys or change who has access. This can be true only in a cluster without ACLs.
     #[serde(default = "assume_owner_only")]

@@ -32,7 +32,8 @@ use crate::runtime::{
 
 /// The time limit for reading one query from a TCP connection, and again for responding to it.
 const TCP_TIMEOUT: Duration = Duration::from_secs(10);
-/// How many UDP queries are handled at once. On an agent, each may be waiting for the servers.
+/// How many UDP queries are handled at once. A query for another partition may have to wait
+/// for the servers.
 const MAX_IN_FLIGHT: usize = 256;
 /// How many ports to try when the configured port is 0. The kernel picks a port that is free for
 /// TCP, but that port may be in use for UDP.

@@ -328,7 +328,7 @@ fn txt_record(name: &Name, text: &str) -> Option<Record> {
     ))
 }
 
-/// Returns a record with a TTL of 0.
+/// Returns a record with a TTL of 0, which `Responder` may raise.
 fn record(name: &Name, data: RData) -> Record {
     Record::from_rdata(name.clone(), 0, data)
 }

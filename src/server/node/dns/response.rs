@@ -36,6 +36,8 @@ pub(crate) struct Responder {
     pub(crate) source: Arc<dyn DnsSource>,
     /// This node, which the domain's NS record points at.
     pub(crate) own_node: Arc<Node>,
+    /// For how many seconds a resolver may cache the records of nodes and services.
+    pub(crate) ttl: u32,
 }
 
 impl Responder {
@@ -83,10 +85,18 @@ impl Responder {
         } else {
             usize::from(max_bytes) / HEADER_BYTES
         };
-        let (code, groups) = self.look_up(&query, max_groups).await.map_or_else(
+        let (code, mut groups) = self.look_up(&query, max_groups).await.map_or_else(
             |code| (code, Vec::new()),
             |groups| (ResponseCode::NoError, groups),
         );
+        for group in &mut groups {
+            for record in group.answers.iter_mut().chain(&mut group.additionals) {
+                // The SOA record keeps its TTL of 0, which stops negative responses from being cached.
+                if record.record_type() != RecordType::SOA {
+                    record.ttl = self.ttl;
+                }
+            }
+        }
         response.metadata.response_code = code;
         response.metadata.authoritative =
             matches!(code, ResponseCode::NoError | ResponseCode::NXDomain);

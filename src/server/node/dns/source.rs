@@ -8,8 +8,8 @@ use crate::{
     server::node::auth::authorizer::Authorizer,
 };
 
-/// Supplies the catalog data for DNS responses. A server reads its own tables. An agent queries the
-/// servers, or uses its cached copy of the catalog while they are unreachable.
+/// Supplies the catalog data for DNS responses. A server reads its own tables. An agent reads its
+/// copy of the catalog.
 pub(crate) trait DnsSource: Send + Sync {
     fn datacenter(&self) -> &Datacenter;
 

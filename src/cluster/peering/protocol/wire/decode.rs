@@ -39,23 +39,16 @@ pub(crate) fn service_key(scope: &Scope, name: &str) -> Result<ServiceKey> {
     Ok(scope.service(namespace, service))
 }
 
-/// Decodes the list of exported services. An invalid name is skipped rather than failing the whole
-/// list, because the list must still take effect for the other services.
-pub(crate) fn list(scope: &Scope, payload: Bytes) -> Result<Vec<ServiceKey>> {
-    let mut services = Vec::new();
-    for (count, name) in repeated_first_field(payload).enumerate() {
-        ensure!(
-            count < MAX_SERVICES,
-            TooLarge.at("Services"),
-            "more than {MAX_SERVICES} names"
-        );
-        if let Ok(name) = str::from_utf8(&name?)
-            && let Ok(service) = service_key(scope, name)
-        {
-            services.push(service);
-        }
-    }
-    Ok(services)
+/// Splits the list of exported services into its names, which are not validated yet.
+pub(crate) fn list(payload: &[u8]) -> Result<Vec<&[u8]>> {
+    let names = repeated_first_field(payload).take(MAX_SERVICES + 1);
+    let names = names.collect::<Result<Vec<_>>>()?;
+    ensure!(
+        names.len() <= MAX_SERVICES,
+        TooLarge.at("Services"),
+        "more than {MAX_SERVICES} names"
+    );
+    Ok(names)
 }
 
 /// Decodes the peer's roots, and the partition that the peer exports from.
@@ -89,7 +82,7 @@ pub(crate) struct ImportedService {
 
 /// Decodes the instances of `service`. Fails if they would use more than `max_bytes` of memory.
 ///
-/// A peer resends the whole service for every change, so an instance whose encoding is the same as
+/// Most instances are the same after a change, so an instance whose encoding is the same as
 /// in the `previous` version is reused rather than decoded again.
 pub(crate) fn service_instances(
     service: &ServiceKey,
@@ -97,14 +90,17 @@ pub(crate) fn service_instances(
     max_bytes: usize,
     previous: &ImportedService,
 ) -> Result<ImportedService> {
-    let previous_encodings = repeated_first_field(previous.payload.clone()).flatten();
+    let previous_encodings = repeated_first_field(&previous.payload).flatten();
     let previous_instances: HashMap<_, _> = previous_encodings.zip(&*previous.instances).collect();
     let mut memory_bytes = payload.len();
-    let instances = try_map_items("Nodes", repeated_first_field(payload.clone()), |bytes| {
+    let instances = try_map_items("Nodes", repeated_first_field(&payload), |bytes| {
         let bytes = bytes?;
-        let instance = match previous_instances.get(&bytes) {
+        let instance = match previous_instances.get(bytes) {
             Some(unchanged) => Arc::clone(unchanged),
-            None => Arc::new(decode_instance(service, decode_bounded(bytes)?)?),
+            None => Arc::new(decode_instance(
+                service,
+                decode_bounded(payload.slice_ref(bytes))?,
+            )?),
         };
         memory_bytes += decoded_overhead(&instance);
         ensure!(
@@ -304,16 +300,16 @@ fn decode_bounded<M: Message + Default>(bytes: Bytes) -> Result<M> {
 
 /// Iterates over the values of the repeated protobuf field number 1, without decoding or copying
 /// them.
-fn repeated_first_field(mut rest: Bytes) -> impl Iterator<Item = Result<Bytes>> {
-    let mut next = move || -> Result<Option<Bytes>, DecodeError> {
+fn repeated_first_field(mut rest: &[u8]) -> impl Iterator<Item = Result<&[u8]>> {
+    let mut next = move || -> Result<Option<&[u8]>, DecodeError> {
         while rest.has_remaining() {
             let (number, wire_type) = encoding::decode_key(&mut rest)?;
-            if (number, wire_type) == (1, WireType::LengthDelimited) {
-                let mut value = Bytes::new();
-                encoding::bytes::merge(wire_type, &mut value, &mut rest, DecodeContext::default())?;
-                return Ok(Some(value));
-            }
+            let mut field = rest;
             encoding::skip_field(wire_type, number, &mut rest, DecodeContext::default())?;
+            if (number, wire_type) == (1, WireType::LengthDelimited) {
+                encoding::decode_varint(&mut field)?;
+                return Ok(Some(&field[..field.len() - rest.len()]));
+            }
         }
         Ok(None)
     };

@@ -1,17 +1,18 @@
 //! Encodes the resources that are sent to a peer. Fields are copied one by one, so anything that
 //! this file does not mention never leaves the cluster.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
-use prost::Message;
+use prost::{Message, encoding};
 
 use super::pb;
 use crate::{
     model::{
-        Check, Datacenter, HostPort, Instance, Locality, Partition, PeerName, Protocol, ServiceKey,
+        Check, Datacenter, HostPort, Instance, Locality, Partition, PeerName, ServiceKey,
         ServiceKind, SpiffeId, TrustDomain, sni::ExportedSni, spiffe::Principal,
     },
+    policy::exports::view::ServiceRouting,
     runtime::error::{Quoted, Result, ResultExt},
     tls::bundle::TrustBundle,
 };
@@ -31,20 +32,15 @@ pub(crate) struct ExportScope {
     pub(crate) consumer: PeerName,
 }
 
-/// How requests to an exported service are routed.
-#[derive(Clone, PartialEq)]
-pub(crate) struct ServiceRouting {
-    pub(crate) protocol: Protocol,
-    /// The targets of the service's discovery chain, or `None` if no router, splitter or resolver
-    /// is configured for the service.
-    pub(crate) targets: Option<Vec<ServiceKey>>,
-}
-
 /// Encodes the list of the exported services' qualified names.
 pub(crate) fn list(names: &[String]) -> Encoded {
-    encode_message(&pb::ExportedServiceList {
-        services: names.to_vec(),
-    })
+    // This is an `ExportedServiceList`, which would need a copy of every name.
+    let mut bytes = Vec::new();
+    encoding::string::encode_repeated(1, names, &mut bytes);
+    Encoded {
+        bytes: bytes.into(),
+        problem: None,
+    }
 }
 
 /// Encodes our roots, and the partition that we export from.
@@ -63,28 +59,71 @@ pub(crate) fn addresses(addresses: &[HostPort]) -> Encoded {
     })
 }
 
-/// Encodes the ordinary instances of `service`. A custom catalog might also return proxies or other
-/// services' instances, and those are left out.
-pub(crate) fn service_instances(
-    service: &ServiceKey,
-    instances: &[Arc<Instance>],
-    datacenter: &Datacenter,
-) -> Encoded {
-    let ordinary_instances = instances.iter().filter(|instance| {
-        instance.service.kind == ServiceKind::Typical && instance.service.key() == *service
-    });
-    exported_service(ordinary_instances.map(|instance| {
+/// Encodes the successive versions of one service, and each of its instances only once.
+pub(crate) struct ServiceEncoder {
+    service: ServiceKey,
+    datacenter: Datacenter,
+    /// The instances of the last version, by their memory address.
+    encoded: HashMap<usize, EncodedInstance>,
+}
+
+struct EncodedInstance {
+    /// Keeps another instance from getting this one's address.
+    _instance: Arc<Instance>,
+    /// An `ExportedService` with this instance alone. Protobuf merges concatenated messages.
+    message: Encoded,
+}
+
+impl ServiceEncoder {
+    pub(crate) fn new(service: &ServiceKey, datacenter: &Datacenter) -> Self {
+        Self {
+            service: service.clone(),
+            datacenter: datacenter.clone(),
+            encoded: HashMap::new(),
+        }
+    }
+
+    pub(crate) fn encode(&mut self, instances: &[Arc<Instance>]) -> Encoded {
+        let capacity = HashMap::with_capacity(instances.len());
+        let mut previous = std::mem::replace(&mut self.encoded, capacity);
+        let mut bytes = Vec::new();
+        let mut problem = None;
+        for instance in instances {
+            let address = Arc::as_ptr(instance).addr();
+            let encoded = previous
+                .remove(&address)
+                .unwrap_or_else(|| EncodedInstance {
+                    _instance: instance.clone(),
+                    message: exported_service(self.convert(instance).into_iter()),
+                });
+            bytes.extend_from_slice(&encoded.message.bytes);
+            problem = encoded.message.problem.clone().or(problem);
+            self.encoded.insert(address, encoded);
+        }
+        bytes.shrink_to_fit();
+        Encoded {
+            bytes: bytes.into(),
+            problem,
+        }
+    }
+
+    /// Returns `None` for a proxy or for another service's instance, which a custom catalog might
+    /// list too.
+    fn convert(&self, instance: &Instance) -> Option<Result<pb::Instance>> {
         let source = &instance.service;
+        if source.kind != ServiceKind::Typical || source.key() != self.service {
+            return None;
+        }
         let entry = pb::Service {
             id: source.id.clone(),
             tags: source.tags.clone(),
             meta: source.meta.clone(),
             locality: source.locality.as_ref().map(encode_locality),
             enable_tag_override: source.enable_tag_override,
-            ..base_service(service, instance)
+            ..base_service(&self.service, instance)
         };
-        exported_instance(instance, entry, datacenter)
-    }))
+        Some(exported_instance(instance, entry, &self.datacenter))
+    }
 }
 
 /// Encodes the `<name>-sidecar-proxy` resource of `service`, with one synthetic proxy instance for

@@ -13,14 +13,14 @@ pub struct ExchangeSecretResponse {
     #[prost(string, tag = "1")]
     pub stream_secret: ::prost::alloc::string::String,
 }
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct ReplicationMessage {
     #[prost(oneof = "replication_message::Payload", tags = "1, 2, 3, 4, 5")]
     pub payload: ::core::option::Option<replication_message::Payload>,
 }
 /// Nested message and enum types in `ReplicationMessage`.
 pub mod replication_message {
-    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    #[derive(Clone, PartialEq, ::prost::Oneof)]
     pub enum Payload {
         #[prost(message, tag = "1")]
         Open(super::Open),
@@ -63,6 +63,9 @@ pub struct Request {
     pub resource_url: ::prost::alloc::string::String,
     #[prost(message, optional, tag = "5")]
     pub error: ::core::option::Option<Rejection>,
+    /// In a subscription: the subscriber can apply a Patch. Consul ignores this field.
+    #[prost(bool, tag = "1000")]
+    pub accepts_patches: bool,
 }
 /// Laid out as google.rpc.Status.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -72,8 +75,8 @@ pub struct Rejection {
     #[prost(string, tag = "2")]
     pub message: ::prost::alloc::string::String,
 }
-/// The whole new state of one resource.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+/// The new state of one resource.
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Response {
     #[prost(string, tag = "1")]
     pub nonce: ::prost::alloc::string::String,
@@ -85,6 +88,28 @@ pub struct Response {
     pub resource: ::core::option::Option<Resource>,
     #[prost(enumeration = "Operation", tag = "5")]
     pub operation: i32,
+    /// If this is set, resource.value is empty, and the value is built from the previous one.
+    #[prost(message, optional, tag = "1000")]
+    pub patch: ::core::option::Option<Patch>,
+}
+/// Builds a resource's value from the value that was sent before it. A subscriber that does not get
+/// the expected digest sends a NACK with the code FAILED_PRECONDITION, and is sent the whole value.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct Patch {
+    #[prost(message, repeated, tag = "1")]
+    pub pieces: ::prost::alloc::vec::Vec<Piece>,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub sha256: ::prost::bytes::Bytes,
+}
+/// A range of the previous value, followed by new bytes.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Piece {
+    #[prost(uint32, tag = "1")]
+    pub copy_from: u32,
+    #[prost(uint32, tag = "2")]
+    pub copy_length: u32,
+    #[prost(bytes = "bytes", tag = "3")]
+    pub insert: ::prost::bytes::Bytes,
 }
 /// Laid out as google.protobuf.Any.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
