@@ -251,8 +251,8 @@ pub(super) fn claims_of(entry: &ConfigEntry) -> Vec<GroupClaim> {
     let failover = group
         .default_for_failover
         .then(|| GroupClaim::DefaultForFailover(partition.clone()));
-    let members = group.members(partition).into_iter();
-    let members = members
+    let members = group
+        .members(partition)
         .filter(|member| *member != Scope::new(partition.clone(), None))
         .map(|member| GroupClaim::Member(partition.clone(), member));
     failover.into_iter().chain(members).collect()

@@ -56,6 +56,18 @@ impl RemoteBackend {
         topic: Topic,
         mut decode: impl FnMut(&Items) -> Result<T> + Send + 'static,
     ) -> Result<Option<Watch<T>>> {
+        self.follow_state(topic, move |state| {
+            decode(&state.held.clone().unwrap_or_default())
+        })
+        .await
+    }
+
+    /// Like [`follow`](Self::follow), but `decode` also sees whether the subscription is failing.
+    pub(super) async fn follow_state<T: Clone + PartialEq + Send + Sync + 'static>(
+        &self,
+        topic: Topic,
+        decode: impl FnMut(&TopicState) -> Result<T> + Send + 'static,
+    ) -> Result<Option<Watch<T>>> {
         let topics = &self.0.topics;
         if !topics.is_offered.load(Relaxed) {
             return Ok(None);
@@ -75,7 +87,7 @@ impl RemoteBackend {
             return Ok(Some(watch.clone().attach(shared.clone())));
         }
         let watch = state
-            .try_map(move |state: &TopicState| decode(&state.held.clone().unwrap_or_default()))
+            .try_map(decode)
             .context(format_args!("cannot read {topic}"))?;
         let shared = topics
             .decoded

@@ -110,15 +110,18 @@ impl RemoteBackend {
                     read_intention(&Document::from_json(item.json().as_bytes())?, &partition);
                 Ok(intention.map(|(entry, source)| (key.clone(), (entry, Arc::new(source)))))
             });
-            self.follow(
+            self.follow_state(
                 Topic::Intentions(destination.clone(), reach),
-                move |items| {
+                move |state| {
+                    let Ok(items) = state.items() else {
+                        return Ok(None);
+                    };
                     let default = items
                         .get(DEFAULT_ACTION)
                         .map(|item| item.decode())
                         .transpose()?;
                     let entries = group_by_entry(intentions(items)?.values().cloned())?;
-                    Ok((default.unwrap_or(Action::Deny), entries))
+                    Ok(Some((default.unwrap_or(Action::Deny), entries)))
                 },
             )
         };
@@ -127,14 +130,16 @@ impl RemoteBackend {
             return Ok(None);
         };
         let destination = destination.clone();
+        let mut policy = Policy::new(&destination, Action::Deny, []);
         Ok(Some(Watch::derive(topics, move |topics| {
-            let default = topics.first().map_or(Action::Deny, |topic| topic.0);
-            let entries = topics.iter().map(|topic| topic.1.clone());
-            compile(
-                &destination,
-                default,
-                entries.collect::<Option<Vec<_>>>().map(|all| all.concat()),
-            )
+            // While one topic fails, the others could show half of a write, so the policy stays as it is.
+            let working: Option<Vec<_>> = topics.iter().map(|it| Option::as_ref(it)).collect();
+            if let Some(topics) = working {
+                let default = topics.first().map_or(Action::Deny, |(default, _)| *default);
+                let entries: Option<Vec<_>> = topics.iter().map(|(_, it)| it.clone()).collect();
+                policy = compile(&destination, default, entries.map(|all| all.concat()));
+            }
+            policy.clone()
         })))
     }
 

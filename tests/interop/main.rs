@@ -35,6 +35,8 @@ mod page;
 #[cfg(all(feature = "cli", unix))]
 mod patroni;
 #[cfg(feature = "cli")]
+mod previous_release;
+#[cfg(feature = "cli")]
 mod process;
 #[cfg(feature = "cli")]
 mod promtool;

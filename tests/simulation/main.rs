@@ -5,17 +5,25 @@
 //! `MESHPACT_SEEDS=7..8` reruns seed 7.
 //!
 //! `step` generates the steps, `world` applies them to the clusters and to the model, `model`
-//! tracks the expected state, and `time` drives the simulated clock.
+//! tracks the expected state, and `time` drives the simulated clock. `seeds` runs a simulation for
+//! many seeds. `feed` is a second simulation, of one server and its clients.
 
+#[cfg(feature = "server")]
+#[allow(dead_code)]
+#[path = "../api/harness.rs"]
+mod api;
 #[path = "../support/mod.rs"]
 mod support;
 
+#[cfg(feature = "server")]
+mod feed;
 mod model;
+mod seeds;
 mod step;
 mod time;
 mod world;
 
-use std::{ops::Range, panic::AssertUnwindSafe};
+use std::ops::Range;
 
 use self::{step::Step, world::World};
 
@@ -45,48 +53,12 @@ fn simulate(seed: u64, bug: Option<InjectedBug>) -> Result<(), String> {
         }
         world.heal_and_verify().await;
     };
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .unwrap();
-    std::panic::catch_unwind(AssertUnwindSafe(|| runtime.block_on(run))).map_err(|panic| {
-        let cause = panic
-            .downcast_ref::<String>()
-            .map_or("see above", String::as_str);
-        format!("seed {seed} fails: {cause}\n{}", steps.join("\n"))
-    })
-}
-
-fn seeds() -> Range<u64> {
-    let Ok(range) = std::env::var("MESHPACT_SEEDS") else {
-        return DEFAULT_SEEDS;
-    };
-    let (first, end) = range
-        .split_once("..")
-        .expect("MESHPACT_SEEDS is FIRST..END");
-    first.parse().unwrap()..end.parse().unwrap()
+    seeds::run(run).map_err(|cause| format!("seed {seed} fails: {cause}\n{}", steps.join("\n")))
 }
 
 #[test]
 fn no_peer_holds_what_was_never_exported_to_it_and_imports_end_up_equal_to_exports() {
-    let threads = std::thread::available_parallelism().unwrap().get();
-    let run_worker = |first| {
-        seeds()
-            .skip(first)
-            .step_by(threads)
-            .filter_map(|seed| simulate(seed, None).err())
-            .collect::<Vec<_>>()
-    };
-    let failures = std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads)
-            .map(|first| scope.spawn(move || run_worker(first)))
-            .collect();
-        workers
-            .into_iter()
-            .flat_map(|worker| worker.join().unwrap())
-            .collect::<Vec<_>>()
-    });
-    assert!(failures.is_empty(), "{}", failures.join("\n\n"));
+    seeds::assert_all_pass(DEFAULT_SEEDS, |seed| simulate(seed, None));
 }
 
 #[test]

@@ -74,7 +74,11 @@ async fn a_first_message_may_have_64_kib_and_no_more() {
     let mut far = dialer
         .call("StreamResources", |outgoing| outgoing.send(&first))
         .await;
-    assert_eq!(far.next_request().await, subscription(SERVICE_URL));
+    let expected = pb::Request {
+        accepts_patches: true,
+        ..subscription(SERVICE_URL)
+    };
+    assert_eq!(far.next_request().await, expected);
 }
 
 #[tokio::test]

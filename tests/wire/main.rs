@@ -3,7 +3,7 @@
 //!
 //! - `admission`, `redialing`, `handover`, `multi_server` and `termination` cover how streams and
 //!   peerings start and end.
-//! - `stream`, `exporting` and `importing` cover the messages on an open stream.
+//! - `stream`, `exporting`, `importing` and `patches` cover the messages on an open stream.
 //! - `hostile`, `limits` and `why` cover peers that misbehave.
 //! - `vectors` replays bytes recorded from an independent implementation.
 
@@ -17,6 +17,7 @@ mod hostile;
 mod importing;
 mod limits;
 mod multi_server;
+mod patches;
 mod raw;
 mod redialing;
 mod stream;

@@ -31,6 +31,14 @@ fn vector(name: &str) -> Vec<u8> {
     data_file(&format!("{name}.bin"))
 }
 
+/// Adds meshpact's own field, `accepts_patches`, to the end of a recorded subscription.
+fn with_patch_offer(mut subscription: Vec<u8>) -> Vec<u8> {
+    let field = [0xc0, 0x3e, 0x01];
+    subscription[1] += field.len() as u8;
+    subscription.extend(field);
+    subscription
+}
+
 fn token_text() -> String {
     String::from_utf8(data_file("far/token.txt")).unwrap()
 }
@@ -73,7 +81,7 @@ async fn replayed_acceptor() -> (Clock, Cluster, Call) {
     for kind in TYPES {
         assert_eq!(
             far.next_bytes().await.unwrap(),
-            vector(&format!("east/subscribe-{kind}"))
+            with_patch_offer(vector(&format!("east/subscribe-{kind}")))
         );
     }
     (clock, east, far)
@@ -211,7 +219,7 @@ async fn our_exports_match_the_expected_bytes_and_recorded_replies_are_understoo
     far.round_trip().await;
     for kind in &TYPES[..3] {
         far.outgoing()
-            .send(&vector(&format!("far/subscribe-{kind}")));
+            .send(&with_patch_offer(vector(&format!("far/subscribe-{kind}"))));
     }
     let root = east
         .identity()
@@ -308,7 +316,7 @@ async fn a_recorded_dialer_is_admitted() {
     for kind in &TYPES[..3] {
         assert_eq!(
             far.next_bytes().await.unwrap(),
-            vector(&format!("far/subscribe-{kind}"))
+            with_patch_offer(vector(&format!("far/subscribe-{kind}")))
         );
     }
     assert_eq!(

@@ -148,6 +148,7 @@ impl ServerLink {
             .chain(offline_since)
             .min()
             .map(clock::since)
+            .max(self.view.stale_for())
     }
 
     pub(super) fn encode_metrics(&self, out: &mut Encoder) {

@@ -254,6 +254,8 @@ impl ServerLink {
             return token.authorizer();
         }
         let node_tokens = self.node_tokens().get();
+        let cached = || self.token_cache.get(holder, Duration::ZERO);
+        let cached_before = cached();
         let result = self
             .send_with_failover(holder.request(&node_tokens))
             .await
@@ -273,7 +275,8 @@ impl ServerLink {
         let token = result.clone().ok();
         if let TokenHolder::Client(_) = holder {
             self.token_cache.set(holder, token);
-        } else {
+        } else if cached() == cached_before {
+            // Otherwise the feed has brought permissions meanwhile, which may be newer than these.
             self.cache_node_token(holder, token, &node_tokens).await;
         }
         result?.authorizer()
@@ -284,8 +287,15 @@ impl ServerLink {
     pub(super) async fn pushed_permissions(&self, holder: TokenHolder<'_>) -> Result<Authorizer> {
         match holder {
             TokenHolder::Client(secret) => {
-                let permissions = self.watch_permissions(secret).await?.get();
-                Result::clone(&permissions)?.authorizer()
+                let watch = self.watch_permissions(secret).await;
+                let permissions = watch.and_then(|watch| Result::clone(&watch.get()));
+                if permissions
+                    .as_ref()
+                    .is_err_and(|error| !error.is_transient())
+                {
+                    self.token_cache.set(holder, None);
+                }
+                permissions?.authorizer()
             }
             _ => self.resolve_token(holder, Duration::MAX).await,
         }

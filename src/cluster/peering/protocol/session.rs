@@ -80,8 +80,14 @@ pub(crate) struct Import {
     pub(crate) id: ResourceId,
     pub(crate) payload: Bytes,
     /// If this is set, the payload has yet to be built from the resource's previous one.
-    patch: Option<pb::Patch>,
+    patch: Option<Bytes>,
     nonce: String,
+}
+
+impl Import {
+    pub(crate) fn is_patch(&self) -> bool {
+        self.patch.is_some()
+    }
 }
 
 /// The latest nonce of each resource that awaits an ACK or a NACK. A reply carries only the nonce,

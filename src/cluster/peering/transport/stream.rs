@@ -20,7 +20,10 @@ use crate::{
     cluster::peering::{
         protocol::{
             session::{HEARTBEAT_INTERVAL, Import, Session, SessionAction},
-            wire::{ResourceId, ResourceType, pb, pb::replication_message::Payload as Message},
+            wire::{
+                MAX_SEND_BYTES, ResourceId, ResourceType, pb,
+                pb::replication_message::Payload as Message,
+            },
         },
         state::{
             activity::Activity,
@@ -39,6 +42,10 @@ use crate::{
 pub(super) const PING_INTERVAL: Duration = Duration::from_secs(30);
 /// How long to wait for the acknowledgement of a ping before closing the connection.
 pub(super) const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// How much a peer's patches may build. A few bytes of a patch can cause the work of a whole resource.
+const PATCHED_BYTES_PER_SECOND: f64 = 64e6;
+/// How far a peer may get ahead of that rate.
+const PATCH_BURST: Duration = Duration::from_secs(1);
 /// How often the time of the last received message is written to the store.
 const LAST_CONTACT_WRITE_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -50,6 +57,7 @@ pub(super) struct PeeringStream {
     service_list: ServiceList,
     is_dialer: bool,
     last_contact_write_due: Instant,
+    patches_paid_until: Instant,
     /// Whether the peer has sent any message. For a dialer, this is the only sign that the acceptor
     /// has accepted its secret.
     pub(super) peer_responded: bool,
@@ -80,6 +88,7 @@ impl PeeringStream {
             session: Session::new(token_peer_id, interval, now),
             is_dialer,
             last_contact_write_due: now,
+            patches_paid_until: now,
             peer_responded: false,
             _stream_guard: stream_guard,
         };
@@ -236,7 +245,13 @@ impl PeeringStream {
             ResourceType::List => Some(self.service_list.payload().clone()),
             _ => self.importer.service_payload(&id.name),
         };
-        let Some(import) = self.session.unpatch(import, previous) else {
+        let is_patch = import.is_patch();
+        let import = self.session.unpatch(import, previous);
+        if is_patch {
+            let built = import.as_ref().map(|import| import.payload.len());
+            self.pace_patches(built.unwrap_or(MAX_SEND_BYTES)).await;
+        }
+        let Some(import) = import else {
             return Ok(());
         };
         let outcome = self.importer.store(&import, &mut self.service_list).await;
@@ -253,6 +268,16 @@ impl PeeringStream {
         }
         self.session.reply(import, outcome.as_ref().copied());
         Ok(())
+    }
+
+    /// Waits if the peer's patches, the last of which built `bytes`, exceed [`PATCHED_BYTES_PER_SECOND`].
+    async fn pace_patches(&mut self, bytes: usize) {
+        let cost = Duration::from_secs_f64(bytes as f64 / PATCHED_BYTES_PER_SECOND);
+        let now = Instant::now();
+        self.patches_paid_until = self.patches_paid_until.max(now) + cost;
+        if self.patches_paid_until > now + PATCH_BURST {
+            tokio::time::sleep_until(self.patches_paid_until - PATCH_BURST).await;
+        }
     }
 
     /// Records an outgoing resource in the peering's activity, and wraps the message for sending.

@@ -94,14 +94,11 @@ impl Spares {
             token_digest: token.digest().expose().into(),
             is_owner: head.extensions.get() == Some(&LocalUser::Owner),
         };
-        let spare = params
-            .has("spare")
-            .then(|| self.usable(&key, &id))
-            .flatten();
+        let has_spare = params.has("spare") && self.usable(&key, &id).is_some();
         let mut offline_since = api.link.offline_since();
         let response = tokio::select! {
             biased;
-            _ = offline_since.wait_for(Option::is_some), if spare.is_some() => {
+            _ = offline_since.wait_for(Option::is_some), if has_spare => {
                 retryable_error(error!(Unavailable, "no server answers"))
             }
             reply = forwarding => reply.into_response(),
@@ -116,7 +113,9 @@ impl Spares {
         } else if response.status() == StatusCode::FORBIDDEN {
             self.0.lock().pop(&key);
         } else if is_unanswered(&response)
-            && let Some(spare) = spare
+            && has_spare
+            // The token may have lost its right while the request was waiting.
+            && let Some(spare) = self.usable(&key, &id)
         {
             return Ok(spare);
         }

@@ -21,7 +21,7 @@ use crate::{
         request::ApiRequest,
     },
     runtime::{
-        error::{Result, error},
+        error::{ErrorKind, Result, error},
         watch::{ByKey, Watch},
     },
     server::node::{
@@ -32,7 +32,8 @@ use crate::{
 
 pub(super) struct AgentView {
     partition: Partition,
-    /// The catalog, which is `None` until the agent has first received or loaded it.
+    /// The catalog, which is `None` until the agent has first received or loaded it, and while the
+    /// servers refuse the agent's token.
     catalog: Watch<Option<CatalogView>>,
     by_service: Arc<ByKey<LookupKey, ServiceView>>,
     entries: Vec<(ConfigKind, Watch<TopicState>)>,
@@ -51,7 +52,11 @@ impl AgentView {
         let mut seen = Items::default();
         let state = feed.subscribe(&Topic::Catalog(partition.clone()), None, seed);
         let catalog = state.map(move |state| {
-            let items = state.held.as_ref()?;
+            // A refusal is not an outage. The items would never be updated again.
+            let is_refused = state
+                .items()
+                .is_err_and(|it| it.kind() == ErrorKind::Denied);
+            let items = state.held.as_ref().filter(|_| !is_refused)?;
             view.update(&seen, items, state.index);
             seen = items.clone();
             Some(view.clone())
@@ -97,7 +102,9 @@ impl AgentView {
 
     /// Returns for how long the catalog has not been kept current, if it has not.
     pub(super) fn stale_for(&self) -> Option<Duration> {
-        self.catalog.stale_for()
+        self.catalog
+            .stale_for()
+            .filter(|_| self.catalog.get().is_some())
     }
 
     /// Returns whether the view is current, and has every node and every service of `namespace`.

@@ -496,7 +496,8 @@ impl Authorizer {
     }
 
     /// Returns whether the token may see the config entry at `key`. Every workload may see the
-    /// mesh-wide entries, because it needs them to route and to accept connections.
+    /// mesh-wide entries, because it needs them to route and to accept connections. `proxy-defaults` is
+    /// part of every service's routing, so whoever may read a service may see it, as an agent must.
     pub(crate) fn can_see_config_entry(&self, key: &ConfigKey) -> bool {
         let object = AclObject::config_entry(key);
         let is_exported = |exported_services: &Arc<BTreeSet<ServiceKey>>| {
@@ -508,7 +509,11 @@ impl Authorizer {
         self.allows(Read, object)
             || match object.scope.resource {
                 Resource::Mesh => {
-                    self.can_write_any_service(key.partition()) || self.exported_services.is_some()
+                    let routes_calls = key.kind() == ConfigKind::ProxyDefaults
+                        && self.allows_any(Read, Resource::Service.in_partition(key.partition()));
+                    routes_calls
+                        || self.can_write_any_service(key.partition())
+                        || self.exported_services.is_some()
                 }
                 // The intentions for the destination `*` apply to every service, so read access to
                 // any service's intentions is enough to see them.

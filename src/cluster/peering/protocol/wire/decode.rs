@@ -22,10 +22,10 @@ use crate::{
     tls::bundle::TrustBundle,
 };
 
-/// The largest encoded instance, trust bundle or address list that is accepted. An empty element
+/// The largest encoded instance, trust bundle, address list or patch that is accepted. An empty element
 /// of a repeated field takes two bytes on the wire, but can take a hundred times as much in memory.
 /// A whole service or service list may exceed this limit, and so is decoded one element at a time.
-const MAX_DECODE_BYTES: usize = 1 << 20;
+pub(super) const MAX_DECODE_BYTES: usize = 1 << 20;
 /// The most names that a peer's service list may contain.
 pub(crate) const MAX_SERVICES: usize = 100_000;
 
@@ -293,7 +293,7 @@ fn decode_port(port: i32) -> Result<u16> {
 }
 
 /// Decodes a protobuf message of at most [`MAX_DECODE_BYTES`].
-fn decode_bounded<M: Message + Default>(bytes: Bytes) -> Result<M> {
+pub(super) fn decode_bounded<M: Message + Default>(bytes: Bytes) -> Result<M> {
     ensure!(bytes.len() <= MAX_DECODE_BYTES, TooLarge, "is over 1 MiB");
     M::decode(bytes).map_err(invalid_protobuf)
 }

@@ -13,14 +13,14 @@ pub struct ExchangeSecretResponse {
     #[prost(string, tag = "1")]
     pub stream_secret: ::prost::alloc::string::String,
 }
-#[derive(Clone, PartialEq, ::prost::Message)]
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct ReplicationMessage {
     #[prost(oneof = "replication_message::Payload", tags = "1, 2, 3, 4, 5")]
     pub payload: ::core::option::Option<replication_message::Payload>,
 }
 /// Nested message and enum types in `ReplicationMessage`.
 pub mod replication_message {
-    #[derive(Clone, PartialEq, ::prost::Oneof)]
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
     pub enum Payload {
         #[prost(message, tag = "1")]
         Open(super::Open),
@@ -76,7 +76,7 @@ pub struct Rejection {
     pub message: ::prost::alloc::string::String,
 }
 /// The new state of one resource.
-#[derive(Clone, PartialEq, ::prost::Message)]
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Response {
     #[prost(string, tag = "1")]
     pub nonce: ::prost::alloc::string::String,
@@ -88,9 +88,10 @@ pub struct Response {
     pub resource: ::core::option::Option<Resource>,
     #[prost(enumeration = "Operation", tag = "5")]
     pub operation: i32,
-    /// If this is set, resource.value is empty, and the value is built from the previous one.
-    #[prost(message, optional, tag = "1000")]
-    pub patch: ::core::option::Option<Patch>,
+    /// An encoded Patch of at most 1 MiB. If this is set, resource.value is empty, and the value is built
+    /// from the previous one.
+    #[prost(bytes = "bytes", optional, tag = "1000")]
+    pub patch: ::core::option::Option<::prost::bytes::Bytes>,
 }
 /// Builds a resource's value from the value that was sent before it. A subscriber that does not get
 /// the expected digest sends a NACK with the code FAILED_PRECONDITION, and is sent the whole value.

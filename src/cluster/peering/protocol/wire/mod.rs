@@ -26,7 +26,7 @@ pub(crate) mod pb {
 
 /// The largest message that Consul accepts as a dialer. Consul accepts larger messages as an
 /// acceptor, but we apply the lower limit whichever role the peer has.
-pub(super) const MAX_SEND_BYTES: usize = 8 << 20;
+pub(crate) const MAX_SEND_BYTES: usize = 8 << 20;
 /// The largest message that we accept, which is Consul's limit as an acceptor.
 pub(crate) const MAX_RECEIVE_BYTES: usize = 50 << 20;
 

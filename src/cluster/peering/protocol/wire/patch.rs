@@ -13,14 +13,19 @@ use prost::{
     encoding::{self, DecodeContext},
 };
 
-use super::{MAX_SEND_BYTES, pb};
+use super::{
+    MAX_SEND_BYTES,
+    decode::{MAX_DECODE_BYTES, decode_bounded},
+    pb,
+};
 use crate::runtime::persistent_map::differing_ranges;
 
 /// A smaller value is always sent whole.
 const MIN_PATCHED_BYTES: usize = 1024;
 
-/// Returns the patch that turns `old` into `new`, or `None` if it would not save half of the bytes.
-pub(crate) fn between(old: &Bytes, new: &Bytes) -> Option<pb::Patch> {
+/// Returns the encoded patch that turns `old` into `new`, or `None` if it would not save half of the
+/// bytes or would be too large.
+pub(crate) fn between(old: &Bytes, new: &Bytes) -> Option<Bytes> {
     if new.len() < MIN_PATCHED_BYTES {
         return None;
     }
@@ -47,12 +52,14 @@ pub(crate) fn between(old: &Bytes, new: &Bytes) -> Option<pb::Patch> {
         pieces: pieces.finish(),
         sha256: Bytes::copy_from_slice(digest(&SHA256, new).as_ref()),
     };
-    (patch.encoded_len() < new.len() / 2).then_some(patch)
+    (patch.encoded_len() < MAX_DECODE_BYTES.min(new.len() / 2))
+        .then(|| patch.encode_to_vec().into())
 }
 
-/// Applies `patch` to `old`. Returns `None` if the patch was made for another value, or if the result
-/// is too large to have been sent whole.
-pub(crate) fn apply(old: &[u8], patch: &pb::Patch) -> Option<Bytes> {
+/// Applies `patch` to `old`. Returns `None` if the patch is malformed or was made for another value, or if
+/// the result is too large to have been sent whole.
+pub(crate) fn apply(old: &[u8], patch: &Bytes) -> Option<Bytes> {
+    let patch: pb::Patch = decode_bounded(patch.clone()).ok()?;
     let mut new = Vec::with_capacity(old.len());
     for piece in &patch.pieces {
         let copied = old
@@ -136,7 +143,7 @@ mod tests {
                 }
             }
             let patch = between(&list(&old), &list(&new)).unwrap();
-            prop_assert!(patch.encoded_len() < 64 * (edits.len() + 1));
+            prop_assert!(patch.len() < 64 * (edits.len() + 1));
             prop_assert_eq!(apply(&list(&old), &patch), Some(list(&new)));
             prop_assert_eq!(apply(&list(&Vec::from_iter(1..201)), &patch), None);
         }
@@ -154,7 +161,8 @@ mod tests {
             pieces: vec![piece.clone(); count],
             sha256: digest(&SHA256, &old.repeat(count)).as_ref().to_vec().into(),
         };
-        assert!(apply(&old, &patch(8)).is_some());
-        assert_eq!(apply(&old, &patch(9)), None);
+        let applied = |count| apply(&old, &patch(count).encode_to_vec().into());
+        assert!(applied(8).is_some());
+        assert_eq!(applied(9), None);
     }
 }

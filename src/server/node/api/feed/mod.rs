@@ -9,7 +9,8 @@
 //!    (`delta`), leaving out what the subscriber's token may not read.
 //!
 //! A session that is slow skips versions, so nothing is ever queued for it. `subscribe` opens the
-//! channels of new subscriptions. A [`FeedSource`] supplies the watches behind them: a server's come from its parts, and an agent's from its own feed.
+//! channels of new subscriptions. A [`FeedSource`] supplies the watches behind them: a server's come from
+//! its parts, and an agent's from its own feed.
 
 pub(crate) mod content;
 mod delta;
@@ -30,7 +31,7 @@ use tokio::sync::Semaphore;
 
 use self::{
     content::{Content, Viewer},
-    hub::{Hub, Origin},
+    hub::{Hub, Origin, TokenDigest},
     session::Session,
 };
 use super::{Api, bearer::Bearer, reply::Reply};
@@ -43,6 +44,7 @@ use crate::{
         limits::Limits,
         secret::Secret,
         watch::Watch,
+        weak_cache::WeakCache,
     },
     server::node::connection_limiter::ConnectionSlot,
 };
@@ -106,6 +108,8 @@ pub(crate) struct FeedServer {
     authenticated: Arc<Semaphore>,
     /// The same for all other clients, so that they cannot crowd out authenticated ones.
     unauthenticated: Arc<Semaphore>,
+    /// The permits of each token that has subscriptions.
+    by_token: WeakCache<TokenDigest, Semaphore>,
 }
 
 impl FeedServer {
@@ -114,6 +118,7 @@ impl FeedServer {
         Self {
             source,
             hub: Arc::default(),
+            by_token: WeakCache::default(),
             authenticated: permits(limits.max_subscriptions),
             unauthenticated: permits(limits.max_subscriptions.min(limits.max_waiting_queries)),
         }

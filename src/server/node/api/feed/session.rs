@@ -1,17 +1,17 @@
 //! Serves one client's connection to the feed.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     convert::Infallible,
     pin::pin,
     sync::{Arc, atomic::Ordering::SeqCst},
     time::{Duration, SystemTime},
 };
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::Semaphore,
+    task::JoinSet,
     time::{Instant, sleep_until},
 };
 
@@ -19,7 +19,7 @@ use super::{
     content::{Content, Viewer},
     delta::{Held, View},
     hub::{Follower, Mailbox},
-    subscribe::{self, Channels, Reserved, Served},
+    subscribe::{self, Channels, Permits, Reserved, Served},
 };
 use crate::{
     feed::{
@@ -43,6 +43,13 @@ const MAX_CONCURRENT_REQUESTS: usize = 64;
 const BYTES_PER_PERMIT: usize = 2048;
 /// One client can use at most this fraction of the node's subscriptions.
 const CLIENT_SHARE: usize = 2;
+/// One token can use at most this fraction, over all connections. It is smaller than a client's share,
+/// so that one of an agent's clients cannot use up the agent's share at a server.
+const TOKEN_SHARE: usize = 4;
+/// The most bytes in a subscription's topic and token. An agent must be able to pass them on.
+const MAX_SUBSCRIPTION_BYTES: usize = 8 << 10;
+/// How long a session may work out events before it lets other tasks run.
+const TIME_SLICE: Duration = Duration::from_millis(1);
 /// How much time each connected client adds to the period over which they all reconnect.
 const RECONNECT_TIME_PER_CLIENT: Duration = Duration::from_micros(500);
 
@@ -52,6 +59,8 @@ pub(super) struct Session<'a> {
     /// The token of the subscriptions that name none.
     token: Option<Secret>,
     allowance: Arc<Semaphore>,
+    /// Whether the cluster has ACLs, without which tokens say nothing about a client.
+    has_acls: bool,
     /// The number of permits in `slots` together.
     permits_held: usize,
     mailbox: Arc<Mailbox>,
@@ -60,7 +69,11 @@ pub(super) struct Session<'a> {
     incomplete: Vec<Reserved>,
     /// The events that did not come from a channel, and have not been sent yet.
     failures: Vec<(SubscriptionId, Event)>,
-    acknowledged: u64,
+    /// The highest ID of a request that has been served.
+    last_served: u64,
+    /// The requests that resume subscriptions, and are still being served. No later request is
+    /// acknowledged before them, because the client would take its old items for current ones.
+    resuming: BTreeSet<u64>,
     /// Whether an update is due even if it has no events.
     must_send: bool,
     /// The earliest time at which a token of a subscription may expire.
@@ -69,7 +82,7 @@ pub(super) struct Session<'a> {
 
 /// A subscription that the client has asked for.
 struct Slot {
-    permit: Arc<OwnedSemaphorePermit>,
+    permits: Arc<Permits>,
     /// This is `None` while the subscription's channels are being opened.
     subscription: Option<Subscription>,
 }
@@ -98,16 +111,17 @@ impl<'a> Session<'a> {
             feed.publish(api).await;
             let viewer = viewer.ok().filter(|viewer| viewer.published().is_ok());
             let permissions = viewer.as_ref().and_then(|viewer| viewer.published().ok());
-            let is_authenticated = permissions.is_some_and(|viewer| {
-                viewer.authorizer.acls_disabled() || (has_token && !viewer.authorizer.denies_all())
-            });
+            let authorizer = permissions.as_ref().map(|viewer| &viewer.authorizer);
+            let has_acls = !authorizer.is_some_and(|it| it.acls_disabled());
+            let is_authenticated =
+                !has_acls || (has_token && authorizer.is_some_and(|it| !it.denies_all()));
             let allowance = if is_authenticated {
                 slot.mark_authenticated();
                 &feed.authenticated
             } else {
                 &feed.unauthenticated
             };
-            Self::new(api, token, allowance).run(io).await
+            Self::new(api, token, allowance, has_acls).run(io).await
         };
         tokio::select! {
             biased;
@@ -118,18 +132,25 @@ impl<'a> Session<'a> {
         }
     }
 
-    fn new(api: &'a Api, token: Option<Secret>, allowance: &Arc<Semaphore>) -> Self {
+    fn new(
+        api: &'a Api,
+        token: Option<Secret>,
+        allowance: &Arc<Semaphore>,
+        has_acls: bool,
+    ) -> Self {
         api.feed.hub.sessions.fetch_add(1, SeqCst);
         Self {
             api,
             token,
             allowance: allowance.clone(),
+            has_acls,
             permits_held: 0,
             mailbox: Arc::default(),
             slots: HashMap::new(),
             incomplete: Vec::new(),
             failures: Vec::new(),
-            acknowledged: 0,
+            last_served: 0,
+            resuming: BTreeSet::new(),
             must_send: false,
             next_expiry: None,
         }
@@ -138,8 +159,9 @@ impl<'a> Session<'a> {
     async fn run(mut self, io: impl AsyncRead + AsyncWrite) -> Result<Infallible> {
         let (reader, mut writer) = tokio::io::split(io);
         let mut reader = MessageReader::new(reader, MAX_REQUEST_BYTES);
-        // Opening a channel can take long, and must not hold up the updates of other subscriptions.
-        let mut serving = FuturesUnordered::new();
+        // Opening a channel can take long, and must not hold up the updates of other subscriptions. It
+        // also takes locks that all sessions share, so it must go on while this client is slow to read.
+        let mut serving = JoinSet::new();
         let mut last_heard = Instant::now();
         let mut heartbeat = pin!(sleep_until(last_heard + SERVER_HEARTBEAT_INTERVAL));
         loop {
@@ -147,10 +169,14 @@ impl<'a> Session<'a> {
                 request = reader.next(), if serving.len() < MAX_CONCURRENT_REQUESTS => {
                     last_heard = Instant::now();
                     if let Some((id, subscriptions)) = self.receive(request?) {
-                        serving.push(subscribe::serve(self.api, self.token.clone(), id, subscriptions));
+                        let api = self.api.clone();
+                        let token = self.token.clone();
+                        serving.spawn(async move { subscribe::serve(&api, token, id, subscriptions).await });
                     }
                 }
-                Some(served) = serving.next() => self.install(served?),
+                Some(served) = serving.join_next() => {
+                    self.install(served.map_err(|cause| error!(Internal, "{cause}"))??);
+                }
                 () = self.mailbox.woken() => {}
                 () = &mut heartbeat => self.must_send = true,
             }
@@ -174,45 +200,69 @@ impl<'a> Session<'a> {
         }
         for subscribe in request.subscribe {
             match self.reserve(&subscribe) {
-                Ok(permit) => self.incomplete.push(Reserved {
+                Ok(permits) => self.incomplete.push(Reserved {
                     subscribe,
-                    _permit: permit,
+                    _permits: permits,
                 }),
                 Err(error) => self.failures.push((subscribe.id, Event::failed(&error))),
             }
         }
         let is_complete = !request.more && (request.id > 0 || !self.incomplete.is_empty());
+        if is_complete
+            && self
+                .incomplete
+                .iter()
+                .any(|it| it.subscribe.resume.is_some())
+        {
+            self.resuming.insert(request.id);
+        }
         is_complete.then(|| (request.id, std::mem::take(&mut self.incomplete)))
     }
 
-    /// Makes room for a subscription, within the limits of the client and of the node.
-    fn reserve(&mut self, subscribe: &Subscribe) -> Result<Arc<OwnedSemaphorePermit>> {
+    /// Makes room for a subscription, within the limits of the client, the token and the node.
+    fn reserve(&mut self, subscribe: &Subscribe) -> Result<Arc<Permits>> {
         let is_new = !self.slots.contains_key(&subscribe.id);
         ensure!(is_new, Invalid, "the subscription's ID is in use");
+        ensure!(
+            subscribe.size() <= MAX_SUBSCRIPTION_BYTES,
+            TooLarge,
+            "the subscription's topic and token are over 8 KiB"
+        );
         let digests = subscribe
             .resume
             .as_ref()
             .map_or(0, |digests| digests.0.len());
         let count = 1 + (subscribe.size() + 8 * digests) / BYTES_PER_PERMIT;
         let limit = self.api.mesh.limits().max_subscriptions;
+        let acquire = |from: Arc<Semaphore>| from.try_acquire_many_owned(count as u32);
+        let of_token = self.has_acls.then(|| {
+            let token = subscribe::digest(subscribe.token.as_ref().or(self.token.as_ref()));
+            let share = limit.div_ceil(TOKEN_SHARE).min(Semaphore::MAX_PERMITS);
+            let by_token = &self.api.feed.by_token;
+            acquire(by_token.get_or_create(token, || Arc::new(Semaphore::new(share))))
+        });
         let is_within_share = self.permits_held + count <= limit.div_ceil(CLIENT_SHARE);
-        let permit = self.allowance.clone().try_acquire_many_owned(count as u32);
-        let permit = permit.ok().filter(|_| is_within_share).map(Arc::new);
-        let permit =
-            permit.ok_or_else(|| error!(Unavailable, "the limit on subscriptions is reached"))?;
+        let (true, Ok(of_node), Ok(_of_token)) = (
+            is_within_share,
+            acquire(self.allowance.clone()),
+            of_token.transpose(),
+        ) else {
+            return Err(error!(Unavailable, "the limit on subscriptions is reached"));
+        };
+        let permits = Arc::new(Permits { of_node, _of_token });
         self.permits_held += count;
         self.api.feed.hub.subscriptions.fetch_add(1, SeqCst);
         let slot = Slot {
-            permit: permit.clone(),
+            permits: permits.clone(),
             subscription: None,
         };
         self.slots.insert(subscribe.id, slot);
-        Ok(permit)
+        Ok(permits)
     }
 
     fn remove(&mut self, id: SubscriptionId) {
         if let Some(slot) = self.slots.remove(&id) {
-            self.permits_held -= slot.permit.num_permits();
+            self.permits_held -= slot.permits.of_node.num_permits();
             self.api.feed.hub.subscriptions.fetch_sub(1, SeqCst);
         }
     }
@@ -248,7 +298,8 @@ impl<'a> Session<'a> {
                 Err(error) => self.fail(id, &error),
             }
         }
-        self.acknowledged = self.acknowledged.max(served.request);
+        self.last_served = self.last_served.max(served.request);
+        self.resuming.remove(&served.request);
         self.must_send = true;
     }
 
@@ -267,40 +318,35 @@ impl<'a> Session<'a> {
         let (index, changed) = hub.collect(&self.mailbox, |id| {
             Some((id, self.slots.get(&id)?.subscription.as_ref()?.view()))
         });
-        let mut events = Vec::new();
+        let clients = u32::try_from(hub.sessions.load(SeqCst)).unwrap_or(u32::MAX);
+        let before_resuming = self.resuming.first().map(|id| id.saturating_sub(1));
+        let mut outgoing = OutgoingUpdate {
+            writer,
+            message: Update {
+                index,
+                acknowledged: self.last_served.min(before_resuming.unwrap_or(u64::MAX)),
+                stale_for: self.api.role.stale_for().map(|age| age.as_millis() as u64),
+                reconnect_within: (RECONNECT_TIME_PER_CLIENT * clients).as_millis() as u64,
+                ..Update::default()
+            },
+            bytes: 0,
+        };
+        let mut slice_started = std::time::Instant::now();
         for (id, view) in changed {
             match view.and_then(|view| self.advance(id, view)) {
-                Ok(changes) => events.extend(changes.into_iter().map(|event| (id, event))),
+                Ok(events) => outgoing.add(events.into_iter().map(|it| (id, it))).await?,
                 Err(error) => self.fail(id, &error),
             }
+            if slice_started.elapsed() > TIME_SLICE {
+                tokio::task::yield_now().await;
+                slice_started = std::time::Instant::now();
+            }
         }
-        events.append(&mut self.failures);
-        if !std::mem::take(&mut self.must_send) && events.is_empty() {
+        outgoing.add(std::mem::take(&mut self.failures)).await?;
+        if !std::mem::take(&mut self.must_send) && outgoing.message.events.is_empty() {
             return Ok(false);
         }
-        let clients = u32::try_from(hub.sessions.load(SeqCst)).unwrap_or(u32::MAX);
-        let mut update = Update {
-            index,
-            acknowledged: self.acknowledged,
-            stale_for: self.api.role.stale_for().map(|age| age.as_millis() as u64),
-            reconnect_within: (RECONNECT_TIME_PER_CLIENT * clients).as_millis() as u64,
-            ..Update::default()
-        };
-        let mut events = events.into_iter().peekable();
-        loop {
-            let mut size = 0;
-            while let Some((id, event)) = events.next_if(|_| size < SPLIT_AT_BYTES) {
-                size += event.size();
-                update.events.push((id, event));
-            }
-            update.more = events.peek().is_some();
-            let writing = framing::write(writer, &update);
-            clock::with_timeout(CLIENT_TIMEOUT, "sending an update", writing).await?;
-            if !update.more {
-                return Ok(true);
-            }
-            update.events.clear();
-        }
+        outgoing.write(false).await.map(|()| true)
     }
 
     /// Returns the events that bring the subscription `id` to `view`, and notes that they are sent.
@@ -320,6 +366,39 @@ impl<'a> Session<'a> {
         let events = view.events_since(&subscription.held)?;
         subscription.held = Held::Sent(view);
         Ok(events)
+    }
+}
+
+/// An update that is written a message at a time, so that it is never held in memory as a whole.
+struct OutgoingUpdate<'w, W> {
+    writer: &'w mut W,
+    /// The next message. Once an event has been added, it always has one.
+    message: Update,
+    bytes: usize,
+}
+
+impl<W: AsyncWrite + Unpin> OutgoingUpdate<'_, W> {
+    async fn add(
+        &mut self,
+        events: impl IntoIterator<Item = (SubscriptionId, Event)>,
+    ) -> Result<()> {
+        for (id, event) in events {
+            if self.bytes >= SPLIT_AT_BYTES {
+                self.write(true).await?;
+            }
+            self.bytes += event.size();
+            self.message.events.push((id, event));
+        }
+        Ok(())
+    }
+
+    async fn write(&mut self, has_more: bool) -> Result<()> {
+        self.message.more = has_more;
+        let writing = framing::write(self.writer, &self.message);
+        clock::with_timeout(CLIENT_TIMEOUT, "sending an update", writing).await?;
+        self.message.events.clear();
+        self.bytes = 0;
+        Ok(())
     }
 }
 

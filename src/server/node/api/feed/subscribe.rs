@@ -28,7 +28,13 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) struct Reserved {
     pub(super) subscribe: Subscribe,
     /// Counts the subscription against the limit, even if the client has since cancelled it.
-    pub(super) _permit: Arc<OwnedSemaphorePermit>,
+    pub(super) _permits: Arc<Permits>,
+}
+
+/// A subscription's part of the limits.
+pub(super) struct Permits {
+    pub(super) of_node: OwnedSemaphorePermit,
+    pub(super) _of_token: Option<OwnedSemaphorePermit>,
 }
 
 /// The result of one request.
@@ -176,6 +182,6 @@ async fn open(
     })
 }
 
-fn digest(token: Option<&Secret>) -> TokenDigest {
+pub(super) fn digest(token: Option<&Secret>) -> TokenDigest {
     token.map(|token| token.digest().expose().to_owned())
 }
