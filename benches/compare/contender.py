@@ -57,10 +57,21 @@ class Contender(contextlib.ExitStack):
         raise NotImplementedError
 
     def spawn(
-        self, command: Command, cores: frozenset[int] = MEASURED_CORE, policy: int = os.SCHED_OTHER
+        self,
+        command: Command,
+        cores: frozenset[int] = MEASURED_CORE,
+        policy: int = os.SCHED_OTHER,
+        is_piped: bool = False,
     ) -> Process:
-        self.processes.append(self.enter_context(Process(command, cores, self.setting.directory, policy)))
-        return self.processes[-1]
+        process = self.enter_context(Process(command, cores, self.setting.directory, policy, is_piped))
+        self.processes.append(process)
+        return process
+
+    def kill(self, process: Process) -> None:
+        """Ends a process without warning. Its end does not count as a failure."""
+        self.processes.remove(process)
+        process.child.kill()
+        process.child.wait()
 
     def write(self, name: str, text: str) -> Path:
         path = self.setting.directory / name

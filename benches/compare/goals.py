@@ -71,6 +71,10 @@ GOALS = [
     Goal("Hub, all peers in step", "hub/in_step_s", "s", 10),
     Goal("Hub, peak resident", "hub/peak_mib", "MiB", 512),
     Goal("Hub, slowest change to all importers", "hub/change_max_ms", "ms", 100),
+    Goal("Write at ten times the size, worst kind", "server-writes/worst_ratio", "×", 2),
+    Goal("Fleet, slowest deny to a service's proxies", "fleet/deny_max_ms", "ms", 100),
+    Goal("Fleet, slowest deny to all proxies", "fleet/wildcard_deny_max_ms", "ms", 100),
+    Goal("Fleet, all current after a restart", "fleet/restart_current_s", "s", 10),
     *(
         Goal(f"One {fault} instance, {title}", f"{fault}-instance/{figure}", unit, 1.0, "envoy")
         for fault in FAULTS

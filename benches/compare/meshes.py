@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Mapping, Sequence
 from http.client import HTTPConnection, HTTPMessage
 
 from .contender import Contender
@@ -14,6 +15,9 @@ def upstream(port: int) -> dict[str, object]:
 
 
 class Mesh(Contender):
+    # The headers that `call` sends.
+    headers: Mapping[str, str] = {}
+
     def server_command(self) -> Command:
         raise NotImplementedError
 
@@ -29,7 +33,7 @@ class Mesh(Contender):
 
     def call(self, method: str, path: str, body: object = None) -> tuple[bytes, HTTPMessage]:
         try:
-            self.api.request(method, path, None if body is None else json.dumps(body).encode())
+            self.api.request(method, path, None if body is None else json.dumps(body).encode(), self.headers)
             response = self.api.getresponse()
             answer = response.read()
         except FAILURES:
@@ -40,12 +44,21 @@ class Mesh(Contender):
             raise BenchError(f"{method} {path}: {response.status} {answer[:200]!r}")
         return answer, response.headers
 
-    def start_server(self, cores: frozenset[int]) -> Process:
-        self.http_port: int = free_port()
-        self.dns_port: int = free_port()
+    def attach(self, port: int) -> None:
+        """Directs `call` to `port`."""
+        self.http_port: int = port
         self.api: HTTPConnection = self.open_api()
+
+    def check_serving(self) -> None:
+        """Raises until a new server takes writes."""
+        self.call("PUT", "/v1/kv/ready", "yes")
+
+    def start_server(self, cores: frozenset[int]) -> Process:
+        self.attach(free_port())
+        self.dns_port: int = free_port()
+        self.grpc_port: int = free_port()
         server = self.spawn(self.server_command(), cores)
-        self.wait_for(lambda: self.call("PUT", "/v1/kv/ready", "yes"))
+        self.wait_for(self.check_serving)
         return server
 
     def register(
@@ -116,11 +129,13 @@ class Consul(Mesh):
 class Meshpact(Mesh):
     name = "meshpact"
     datacenter = "hub"
+    server_flags: Sequence[str] = ("--dev",)
 
     def server_command(self) -> Command:
-        ports = {"http": self.http_port, "grpc": free_port(), "dns": self.dns_port}
+        ports = {"http": self.http_port, "grpc": self.grpc_port, "dns": self.dns_port}
         flags = [f"--{name}-addr={HOST}:{port}" for name, port in ports.items()]
-        return [self.setting.programs["meshpact"], "server", "--dev", "--datacenter", self.datacenter, *flags]
+        flags += [*self.server_flags, f"--datacenter={self.datacenter}"]
+        return [self.setting.programs["meshpact"], "server", *flags]
 
     def sidecar_command(self, service: str) -> Command:
         flags = f"sidecar --http-addr {HOST}:{self.http_port} --sidecar-for {service} --threads 1"

@@ -1,6 +1,7 @@
 """Child processes, what they use, and ports for them."""
 
 import contextlib
+import ctypes
 import http.client
 import os
 import random
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
@@ -16,6 +18,8 @@ from typing import Self
 HOST = "127.0.0.1"
 ALL_CORES = frozenset(os.sched_getaffinity(0))
 LOAD_CORE, MEASURED_CORE = frozenset({min(ALL_CORES)}), frozenset({max(ALL_CORES)})
+
+LIBC = ctypes.CDLL(None)
 
 Command = Sequence[str | int | Path]
 Figures = dict[str, float]
@@ -44,9 +48,14 @@ def most_urgent_policy() -> int:
 
 
 class Process:
-    """A child that is pinned to `cores` under a scheduling `policy`, and killed on leaving `with`."""
+    """A child that is pinned to `cores` under a scheduling `policy`, and killed on leaving `with`.
 
-    def __init__(self, command: Command, cores: frozenset[int], directory: Path, policy: int) -> None:
+    If it `is_piped`, its standard input and output are unbuffered pipes.
+    """
+
+    def __init__(
+        self, command: Command, cores: frozenset[int], directory: Path, policy: int, is_piped: bool = False
+    ) -> None:
         def schedule() -> None:
             os.sched_setaffinity(0, cores)
             set_policy(policy)
@@ -57,8 +66,9 @@ class Process:
             list(map(str, command)),
             cwd=directory,
             env={name: value for name, value in os.environ.items() if not name.startswith("CONSUL_")},
-            stdin=subprocess.DEVNULL,
-            stdout=self.log,
+            bufsize=0,
+            stdin=subprocess.PIPE if is_piped else subprocess.DEVNULL,
+            stdout=subprocess.PIPE if is_piped else self.log,
             stderr=self.log,
             preexec_fn=schedule,
         )
@@ -70,7 +80,9 @@ class Process:
     def __exit__(self, *_: object) -> None:
         self.child.kill()
         self.child.wait()
-        self.log.close()
+        for file in (self.log, self.child.stdin, self.child.stdout):
+            if file:
+                file.close()
 
     def check_alive(self) -> None:
         if self.child.poll() is not None:
@@ -89,8 +101,27 @@ class Process:
 
     def cpu_seconds(self) -> float:
         self.check_alive()
-        fields = (self.proc / "stat").read_text().rpartition(")")[2].split()
-        return sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK")
+        # This clock counts nanoseconds, whereas /proc counts ticks of 10 ms.
+        clock = ctypes.c_int()
+        if error := LIBC.clock_getcpuclockid(self.child.pid, ctypes.byref(clock)):
+            raise OSError(error, os.strerror(error))
+        return time.clock_gettime(clock.value)
+
+    def is_asleep(self) -> bool:
+        """Returns whether no thread is running, or waiting for a core or the disk."""
+        for task in os.listdir(self.proc / "task"):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                with open(f"{self.proc}/task/{task}/stat", "rb", buffering=0) as stat:
+                    if stat.read().rpartition(b") ")[2][:1] in (b"R", b"D"):
+                        return False
+        return True
+
+    def freeze(self) -> None:
+        self.child.send_signal(signal.SIGSTOP)
+        wait_until_asleep([self])
+
+    def thaw(self) -> None:
+        self.child.send_signal(signal.SIGCONT)
 
     def mib(self, field: str) -> float:
         self.check_alive()
@@ -111,6 +142,23 @@ class CpuMeter:
 
     def seconds(self) -> float:
         return sum(process.cpu_seconds() - before for process, before in self.start)
+
+
+def idle_cpu_shares(processes: Sequence[Process], seconds: float) -> list[float]:
+    """Waits for `seconds`, and returns the share of one core that each process has used meanwhile."""
+    meters = [CpuMeter([it]) for it in processes]
+    time.sleep(seconds)
+    return [it.seconds() / seconds for it in meters]
+
+
+def wait_until_asleep(processes: Sequence[Process], seconds: float = 60) -> None:
+    """Waits until the processes have no work left. One may wake another, so this takes two looks in a row."""
+    deadline, quiet_looks = time.monotonic() + seconds, 0
+    while quiet_looks < 2:
+        if time.monotonic() > deadline:
+            raise BenchError(f"a process is still busy after {seconds} s")
+        time.sleep(0.0003)
+        quiet_looks = quiet_looks + 1 if all(it.is_asleep() for it in processes) else 0
 
 
 def run(command: Command, timeout: float, cores: frozenset[int] = LOAD_CORE) -> str:

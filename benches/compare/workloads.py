@@ -1,31 +1,34 @@
 """Every workload, and who runs it."""
 
-import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from . import bad_instance, control_plane, data_plane, noisy_peer
+from . import bad_instance, control_plane, data_plane, fleet, noisy_peer, write_costs
 from .contender import Contender
 from .envoy import Envoy, EnvoyH2
 from .haproxy import HAProxy, HAProxyH2
 from .meshes import Consul, Meshpact
 from .peers import East
-from .processes import ALL_CORES, HOST, MEASURED_CORE, Figures, run
+from .processes import ALL_CORES, HOST, MEASURED_CORE, Figures, idle_cpu_shares
 from .replicas import ReplicatedEnvoy, ReplicatedMeshpact
+from .scenarios import RunningScenario, scenario
+from .secured import Secured
 
 CONTENDERS: list[type[Contender]] = [Meshpact, Envoy, EnvoyH2, HAProxy, HAProxyH2, Consul]
 TCP, HTTP = ([it for it in CONTENDERS if mode in it.modes] for mode in ("tcp", "http"))
+# This spans one heartbeat of every peering stream.
+HUB_IDLE_SECONDS = 15
 
 
-def scenario(mesh: Meshpact, cores: frozenset[int], *arguments: str | int) -> Figures:
-    """One of those in benches/scenarios."""
-    return dict(json.loads(run([mesh.setting.programs["scenarios"], *arguments], 600, cores)))
-
-
-def hub(mesh: Meshpact) -> Figures:
+def hub(mesh: Meshpact, peers: int, common_services: int) -> Figures:
+    """Every peer imports the common services, and each other service has ten importers."""
     server = mesh.start_server(ALL_CORES)
-    return scenario(mesh, ALL_CORES, "hub", f"{HOST}:{mesh.http_port}") | {"peak_mib": server.mib("VmHWM")}
+    load = RunningScenario(mesh, ALL_CORES, "hub", f"{HOST}:{mesh.http_port}", peers, common_services)
+    figures = load.receive()
+    figures["idle_cpu_pct"] = idle_cpu_shares([server], HUB_IDLE_SECONDS)[0] * 100
+    memory = {"resident_mib": server.mib("VmRSS"), "peak_mib": server.mib("VmHWM")}
+    return figures | memory | {"load_resident_mib": load.process.mib("VmRSS")}
 
 
 Workloads = dict[str, tuple[Callable[[Any], Figures], Sequence[type[Contender]]]]
@@ -37,8 +40,17 @@ BAD_INSTANCE: Workloads = {
 NOISY_PEER: Workloads = {
     f"{it}-peer": (partial(noisy_peer.measure, noise=it), [East]) for it in noisy_peer.NOISES
 }
+WRITE_COSTS: Workloads = {
+    "server-writes": (write_costs.server, [Secured]),
+    "sidecar-writes": (write_costs.sidecar, [Secured]),
+    "peer-writes": (write_costs.peer, [Secured]),
+}
 # A group's name selects all of its workloads. The description of its method is printed with their figures.
-GROUPS = {"bad-instance": (BAD_INSTANCE, bad_instance.method), "noisy-peer": (NOISY_PEER, noisy_peer.method)}
+GROUPS = {
+    "bad-instance": (BAD_INSTANCE, bad_instance.method),
+    "noisy-peer": (NOISY_PEER, noisy_peer.method),
+    "write-costs": (WRITE_COSTS, write_costs.method),
+}
 
 WORKLOADS: Workloads = {
     "refusal": (data_plane.refusal, CONTENDERS),
@@ -57,7 +69,10 @@ WORKLOADS: Workloads = {
     "peer": (lambda it: scenario(it, ALL_CORES, "health", 100, 0), [Meshpact]),
     "frozen-peer": (lambda it: scenario(it, ALL_CORES, "health", 100, 1), [Meshpact]),
     "large-peer": (lambda it: scenario(it, ALL_CORES, "health", 1000, 0), [Meshpact]),
-    "hub": (hub, [Meshpact]),
+    "hub": (partial(hub, peers=100, common_services=0), [Meshpact]),
+    "hub-1000": (partial(hub, peers=1000, common_services=1), [Meshpact]),
+    "fleet": (fleet.measure, [Secured]),
+    **WRITE_COSTS,
     **BAD_INSTANCE,
     **NOISY_PEER,
 }

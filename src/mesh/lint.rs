@@ -4,22 +4,22 @@
 //! before the peering or service that it refers to exists. The exception is a subset whose TLS
 //! server name collides with a service's, which `check_subset_names` rejects.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use super::Mesh;
 use crate::{
-    model::{ConfigEntry, PeerName, Scope, config::change::ConfigChange},
+    model::{ConfigEntry, PeerName, Scope, ServiceKey, config::change::ConfigChange},
     runtime::{
         clock,
-        error::{Result, ResultExt, ensure},
+        error::{Result, ResultExt, error},
     },
 };
 
 /// How long a lookup for a warning may delay a write. After that, the warning is skipped.
 const LINT_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// How many exported names that are not registered are looked up in another letter case.
+const MAX_CASE_LOOKUPS: usize = 64;
 
 /// Returns the warnings for `entries`.
 pub(super) async fn warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Vec<String> {
@@ -57,23 +57,26 @@ pub(super) async fn check_subset_names(mesh: &Mesh, changes: &[ConfigChange]) ->
         let Some((resolver, service)) = resolver.zip(key.service()) else {
             continue;
         };
-        let registered = mesh.parts.catalog.services(service.scope()).await?.get();
-        let check = |subset| {
-            let colliding = service
-                .with_name(format!("{subset}.{}", service.name).parse()?)
-                .lowercased();
-            ensure!(
-                registered
-                    .iter()
-                    .all(|other| other.lowercased() != colliding),
-                Conflict.at("Subsets"),
-                "the subset {subset} of {service} and the service {colliding} would share a TLS server name"
-            );
-            Ok(())
-        };
-        resolver.subsets.keys().try_for_each(check).context(key)?;
+        for subset in resolver.subsets.keys() {
+            let colliding =
+                service.with_name(format!("{subset}.{}", service.name).parse().context(key)?);
+            if let Some(colliding) = registered_spelling(mesh, &colliding).await? {
+                let error = error!(
+                    Conflict,
+                    "the subset {subset} of {service} and the service {colliding} would share a TLS \
+                     server name"
+                );
+                return Err(error.at("Subsets").context(key));
+            }
+        }
     }
     Ok(())
+}
+
+/// Returns `service` in the letter case in which it is registered, or `None` if it is not registered.
+async fn registered_spelling(mesh: &Mesh, service: &ServiceKey) -> Result<Option<ServiceKey>> {
+    let instances = mesh.parts.catalog.instances(service.clone()).await?.get();
+    Ok(instances.first().map(|instance| instance.service.key()))
 }
 
 /// Returns a warning for each peer that `entries` refer to but that has no peering. Returns `None`
@@ -107,25 +110,27 @@ async fn unknown_peer_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<V
 /// case. Returns `None` if there is nothing to check, or if the services cannot be listed.
 async fn export_case_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Vec<String>> {
     let exports = entries.iter().find_map(ConfigEntry::as_exports)?;
-    let services = clock::with_timeout(LINT_TIMEOUT, "listing services", mesh.catalog().services())
-        .await
-        .ok()?
-        .get();
-    let registered: HashMap<_, _> = services
-        .iter()
-        .map(|service| (service.lowercased(), service))
-        .collect();
     let scope = Scope::new(mesh.partition.clone(), None);
-    let warnings = exports.services.iter().filter_map(|item| {
-        let exported = scope.service(item.namespace.exact()?.clone(), item.name.exact()?.clone());
-        let actual = registered
-            .get(&exported.lowercased())
-            .filter(|actual| actual.name != exported.name)?;
-        Some(format!(
-            "exporting {exported} does not export {actual}: names are case-sensitive"
-        ))
-    });
-    Some(warnings.collect())
+    let check = async {
+        let registered = mesh.parts.catalog.service_set(scope.clone()).await?.get();
+        let exported = exports.services.iter().filter_map(|item| {
+            Some(scope.service(item.namespace.exact()?.clone(), item.name.exact()?.clone()))
+        });
+        let unregistered = exported.filter(|service| !registered.contains_key(service));
+        let mut warnings = Vec::new();
+        for exported in Vec::from_iter(unregistered.take(MAX_CASE_LOOKUPS)) {
+            let actual = registered_spelling(mesh, &exported).await?;
+            if let Some(actual) = actual.filter(|actual| actual.name != exported.name) {
+                warnings.push(format!(
+                    "exporting {exported} does not export {actual}: names are case-sensitive"
+                ));
+            }
+        }
+        Ok(warnings)
+    };
+    clock::with_timeout(LINT_TIMEOUT, "looking up services", check)
+        .await
+        .ok()
 }
 
 fn peers_referenced_by(entry: &ConfigEntry) -> Vec<PeerName> {

@@ -1,15 +1,25 @@
 //! The benchmark scenarios that link against the library. `scripts/bench` runs them, and each
-//! prints its results as one JSON object.
+//! prints its results as JSON.
 
 mod calls;
+mod catalog;
 mod decisions;
+mod harness;
+mod hub;
 mod peering;
+mod proxies;
 mod registrar;
 
 use std::time::Duration;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::runtime::Builder;
+
+use crate::registrar::Registrar;
+
+const USAGE: &str = "usage: calls SECONDS | decisions | fill ADDRESS TOKEN SERVICES | \
+                     health SERVICES FROZEN_PEERS | hub ADDRESS PEERS COMMON_SERVICES | \
+                     proxies ADDRESS";
 
 type Outcome<T = Value> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -22,14 +32,20 @@ fn main() -> Outcome<()> {
             one_thread()?.block_on(calls::measure(Duration::from_secs(seconds.parse()?)))
         }
         ["decisions"] => decisions::measure(),
+        ["fill", address, token, services] => {
+            let connect = async || Registrar::connect_to_mesh(address, token).await;
+            one_thread()?.block_on(catalog::fill(services.parse()?, connect))?;
+            Ok(json!({}))
+        }
         ["health", services, frozen] => {
             all_threads()?.block_on(peering::health(services.parse()?, frozen.parse()?))
         }
-        ["hub", address] => all_threads()?.block_on(peering::hub(address)),
-        _ => Err(
-            "usage: calls SECONDS | decisions | health SERVICES FROZEN_PEERS | hub ADDRESS".into(),
-        ),
+        ["hub", address, peers, common] => {
+            all_threads()?.block_on(hub::measure(address, peers.parse()?, common.parse()?))
+        }
+        ["proxies", address] => all_threads()?.block_on(proxies::run(address)),
+        _ => Err(USAGE.into()),
     };
-    println!("{}", results?);
+    harness::send(&results?);
     Ok(())
 }

@@ -12,7 +12,13 @@ use tokio::net::TcpStream;
 
 use crate::Outcome;
 
-pub struct Registrar(SendRequest<Full<Bytes>>);
+pub struct Registrar {
+    sender: SendRequest<Full<Bytes>>,
+    /// The ACL token, which is empty for a server without ACLs.
+    token: String,
+    /// Whether the instances are registered as members of the mesh.
+    is_native: bool,
+}
 
 impl Registrar {
     pub async fn connect(address: &str) -> Outcome<Self> {
@@ -20,7 +26,20 @@ impl Registrar {
         socket.set_nodelay(true)?;
         let (sender, connection) = handshake(TokioIo::new(socket)).await?;
         tokio::spawn(connection);
-        Ok(Self(sender))
+        Ok(Self {
+            sender,
+            token: String::new(),
+            is_native: false,
+        })
+    }
+
+    /// Connects a registrar that sends `token`, and whose instances proxies count as endpoints.
+    pub async fn connect_to_mesh(address: &str, token: &str) -> Outcome<Self> {
+        Ok(Self {
+            token: token.to_owned(),
+            is_native: true,
+            ..Self::connect(address).await?
+        })
     }
 
     pub async fn put(
@@ -32,12 +51,18 @@ impl Registrar {
             ..
         }: Instance,
     ) -> Outcome<()> {
-        let service = json!({"Service": service.name, "Port": service.port, "Tags": service.tags});
+        let mut service =
+            json!({"Service": service.name, "Port": service.port, "Tags": service.tags});
+        if self.is_native {
+            service["Connect"] = json!({"Native": true});
+        }
         let body = json!({"Node": node.name, "Address": node.address, "Service": service, "Checks": checks});
-        let request = Request::put("/v1/catalog/register").header("host", "localhost");
-        self.0.ready().await?;
+        let request = Request::put("/v1/catalog/register")
+            .header("host", "localhost")
+            .header("x-consul-token", &self.token);
+        self.sender.ready().await?;
         let (head, response_body) = self
-            .0
+            .sender
             .send_request(request.body(body.to_string().into())?)
             .await?
             .into_parts();

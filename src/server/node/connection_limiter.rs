@@ -42,9 +42,13 @@ impl ConnectionLimiter {
     /// are rejected or evicted.
     pub(crate) fn new(port: &'static str, limits: &Limits, shed: &ShedCounter) -> Arc<Self> {
         let capacity = Capacity::new(port, limits, shed);
-        // One port should use at most a quarter of the process's file descriptors. Eviction starts
-        // at seven eighths of the resulting limit.
-        let max_connections = limits.max_connections.min(open_file_limit() / 4);
+        // If the process's file descriptors would run out before the limit is reached, the port makes do
+        // with a quarter of them. Eviction starts at seven eighths of the resulting limit.
+        let max_connections = if limits.max_connections < open_file_limit() {
+            limits.max_connections
+        } else {
+            open_file_limit() / 4
+        };
         Arc::new(Self {
             capacity,
             soft_limit: max_connections - max_connections / 8,

@@ -1,11 +1,7 @@
 //! Watches everything that one peer should receive, and queues each change in that peer's
 //! [`Session`].
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::{
     Stream, StreamExt, stream,
@@ -50,7 +46,7 @@ pub(super) struct Exporter {
     plan: Option<Arc<ExportedServices>>,
     gateways: Arc<Instances>,
     /// The sorted, qualified names of the services that are currently exported.
-    pub(crate) exported_names: Arc<[String]>,
+    pub(crate) exported_names: Vec<String>,
 }
 
 /// The exporter's state for one service.
@@ -120,7 +116,7 @@ impl Exporter {
             ]),
             services: BTreeMap::new(),
             plan: None,
-            exported_names: Arc::default(),
+            exported_names: Vec::new(),
         })
     }
 
@@ -177,7 +173,7 @@ impl Exporter {
         let previous = self.plan.replace(plan.clone());
         let is_first = previous.is_none();
         let mut added = Vec::new();
-        let mut withdrawn = BTreeSet::new();
+        let mut withdrawn = Vec::new();
         for change in plan.changes_since(&previous.unwrap_or_default()) {
             let service = change.key;
             match (change.new, self.services.get_mut(service)) {
@@ -191,23 +187,26 @@ impl Exporter {
                 }
                 (None, _) => {
                     self.withdraw(service, session);
-                    withdrawn.insert(service.qualified_name());
+                    withdrawn.push(service.qualified_name());
                 }
             }
         }
         if !is_first && added.is_empty() && withdrawn.is_empty() {
             return;
         }
-        let kept = self.exported_names.iter();
-        let kept = kept.filter(|name| !withdrawn.contains(*name)).cloned();
-        let mut names: Vec<String> = kept.chain(added).collect();
-        names.sort();
-        self.exported_names = names.into();
-        let names = self.exported_names.clone();
-        session.upsert(
-            ResourceType::List.into(),
-            LazyResource::new(move || encode::list(&names)),
-        );
+        let names = &mut self.exported_names;
+        // From the end, so that withdrawing everything moves nothing.
+        for name in withdrawn.into_iter().rev() {
+            if let Ok(position) = names.binary_search(&name) {
+                names.remove(position);
+            }
+        }
+        added.sort();
+        for name in added {
+            names.insert(names.partition_point(|other| *other < name), name);
+        }
+        let list = encode::list(names);
+        session.upsert(ResourceType::List.into(), LazyResource::new(move || list));
     }
 
     fn start_exporting(&mut self, service: &ServiceKey, routing: Result<ServiceRouting>) {

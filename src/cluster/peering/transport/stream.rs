@@ -46,6 +46,7 @@ pub(super) const PING_TIMEOUT: Duration = Duration::from_secs(10);
 const PATCHED_BYTES_PER_SECOND: f64 = 64e6;
 /// How far a peer may get ahead of that rate.
 const PATCH_BURST: Duration = Duration::from_secs(1);
+const REPORT_DELAY_PER_100_NAMES: Duration = Duration::from_millis(5);
 /// How often the time of the last received message is written to the store.
 const LAST_CONTACT_WRITE_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -58,6 +59,8 @@ pub(super) struct PeeringStream {
     is_dialer: bool,
     last_contact_write_due: Instant,
     patches_paid_until: Instant,
+    has_unreported_exports: bool,
+    exports_report_due: Instant,
     /// Whether the peer has sent any message. For a dialer, this is the only sign that the acceptor
     /// has accepted its secret.
     pub(super) peer_responded: bool,
@@ -89,6 +92,8 @@ impl PeeringStream {
             is_dialer,
             last_contact_write_due: now,
             patches_paid_until: now,
+            has_unreported_exports: false,
+            exports_report_due: now,
             peer_responded: false,
             _stream_guard: stream_guard,
         };
@@ -171,7 +176,7 @@ impl PeeringStream {
                 Some(send_permit) = send_permit, if may_have_output => {
                     match self.session.next_message() {
                         Some(message) => {
-                            send_permit.send(self.on_send(message, &exporter.exported_names));
+                            send_permit.send(self.on_send(message));
                         }
                         None => has_nothing_to_send = true,
                     }
@@ -188,6 +193,9 @@ impl PeeringStream {
                         "the store is writable again; reconnect to resend imports",
                     ))
                 }
+                () = tokio::time::sleep_until(self.exports_report_due), if self.has_unreported_exports => {
+                    Ok(())
+                }
                 current = record.changed() => self.on_record(&current),
                 () = redialed.notified() => {
                     self.session.probe(Instant::now());
@@ -199,6 +207,7 @@ impl PeeringStream {
             };
             may_have_output = !has_nothing_to_send;
             self.publish_report();
+            self.report_exports(&exporter.exported_names);
         }
         result.err().unwrap_or_else(|| Status::ok(""))
     }
@@ -281,13 +290,12 @@ impl PeeringStream {
     }
 
     /// Records an outgoing resource in the peering's activity, and wraps the message for sending.
-    fn on_send(&self, message: Message, exported_names: &Arc<[String]>) -> pb::ReplicationMessage {
+    fn on_send(&mut self, message: Message) -> pb::ReplicationMessage {
         if let Message::Response(response) = &message {
+            self.has_unreported_exports |= response.resource_url == ResourceType::List.url();
             self.update_activity_and_notify_if(|activity| {
                 let is_first = activity.last_send.replace(clock::now()).is_none();
-                if response.resource_url == ResourceType::List.url() {
-                    activity.exported = exported_names.clone();
-                } else if response.resource_url == ResourceType::Bundle.url() {
+                if response.resource_url == ResourceType::Bundle.url() {
                     let sent = response
                         .resource
                         .as_ref()
@@ -296,7 +304,8 @@ impl PeeringStream {
                     activity.roots_acknowledged = false;
                 }
                 // Notifying the peering table's watchers is too expensive to do for every service.
-                is_first || response.resource_url != ResourceType::Service.url()
+                let kind = ResourceType::from_url(&response.resource_url);
+                is_first || !matches!(kind, Some(ResourceType::Service | ResourceType::List))
             });
         }
         message.into()
@@ -342,6 +351,17 @@ impl PeeringStream {
             activity.roots_acknowledged = roots_acknowledged;
             activity.last_error = latest_problem.or(activity.last_error.take());
         });
+    }
+
+    /// Copies the names of the exported services into the peering's activity, if a new list has been sent.
+    /// The copy takes longer with more names, so a long list is copied less often.
+    fn report_exports(&mut self, names: &[String]) {
+        let now = Instant::now();
+        if self.has_unreported_exports && now >= self.exports_report_due {
+            self.has_unreported_exports = false;
+            self.exports_report_due = now + REPORT_DELAY_PER_100_NAMES * (names.len() / 100) as u32;
+            self.update_activity(|activity| activity.exported = names.into());
+        }
     }
 
     fn update_activity(&self, change: impl FnOnce(&mut Activity)) {

@@ -67,7 +67,7 @@ impl ResourceType {
         }
     }
 
-    pub(super) fn from_url(url: &str) -> Option<Self> {
+    pub(crate) fn from_url(url: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|kind| kind.url() == url)
     }
 }

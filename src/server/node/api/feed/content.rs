@@ -17,7 +17,7 @@ use crate::{
         topic::WHOLE,
     },
     model::{
-        ConfigEntry, ConfigKey, Instance, Namespace, Node, Partition, ServiceKey,
+        ConfigEntry, ConfigKey, ConfigKind, Instance, Namespace, Node, Partition, ServiceKey,
         instance::Instances,
     },
     runtime::{
@@ -117,6 +117,21 @@ impl SharedItem {
         let encoded = self.encoded.get_or_init(|| self.subject.encode(key));
         encoded.clone().map(Some)
     }
+}
+
+/// Returns whether `content` is known to look the same to both viewers without a look at every item.
+/// That is worth knowing for the sameness groups, because every proxy subscribes to all of them.
+pub(super) fn looks_the_same(content: &Content, viewers: [&Viewer; 2]) -> bool {
+    let Some(Subject::Entry(entry)) = content.values().next().map(|item| &item.subject) else {
+        return false;
+    };
+    let key = entry.key();
+    // Only a guest can see one group and not another.
+    let [first, second] = viewers.map(|Viewer { authorizer, .. }| {
+        let is_guest = authorizer.guest_partition_for_entry(key).is_some();
+        (!is_guest).then(|| authorizer.can_see_config_entry(key))
+    });
+    key.kind() == ConfigKind::SamenessGroup && first.is_some() && first == second
 }
 
 impl PartialEq for SharedItem {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::content::{Content, SharedItem, Viewer};
+use super::content::{Content, SharedItem, Viewer, looks_the_same};
 use crate::{
     feed::{
         items::{Digests, bucket_of},
@@ -72,7 +72,9 @@ impl View {
                 Result::<()>::Ok(())
             };
         let has_same_permissions = match (&self.viewer, &old.viewer) {
-            (Some(new), Some(old)) => Arc::ptr_eq(new, old),
+            (Some(new), Some(old)) => {
+                Arc::ptr_eq(new, old) || looks_the_same(&self.content, [new, old])
+            }
             _ => true,
         };
         for change in self.content.changes_since(&old.content) {
