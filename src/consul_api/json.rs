@@ -20,6 +20,7 @@ use crate::{
     parts::identity::Rotation,
     runtime::{
         error::{Result, error},
+        log,
         secret::Secret,
     },
 };
@@ -28,7 +29,9 @@ use crate::{
 /// the rest of the list.
 pub(crate) fn read_or_skip<T: DeserializeOwned>(item: &Document) -> Option<T> {
     item.read(UnknownKeys::Ignore)
-        .inspect_err(|error| tracing::debug!(%error, "skipping a list item that cannot be read"))
+        .inspect_err(
+            |error| log::limited!(warn, %error, "skipping a list item that cannot be read"),
+        )
         .ok()
 }
 
@@ -52,11 +55,14 @@ pub(crate) struct Intention {
     #[serde(rename = "DestinationNS")]
     pub(crate) destination_namespace: Pattern<Namespace>,
     pub(crate) destination_name: Option<Pattern<ServiceName>>,
+    #[serde(skip_serializing)]
+    pub(crate) destination_partition: Option<Partition>,
     pub(crate) source_type: String,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) action: Option<Action>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) permissions: Vec<Permission>,
+    #[serde(skip_serializing_if = "is_default")]
     pub(crate) meta: BTreeMap<String, String>,
     pub(crate) precedence: u8,
     pub(crate) create_index: u64,

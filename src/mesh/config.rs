@@ -371,6 +371,7 @@ impl ConfigHandle {
                 // waits for a newer entry.
                 let current = watch.wait_for(|_| true).await;
                 let current = Option::as_ref(&current);
+                current.map_or(Ok(()), ConfigEntry::require_complete)?;
                 let index = current.map_or(0, ConfigEntry::modify_index);
                 let change = decide(current)?;
                 match self.apply([change.clone().if_index(index)]).await {

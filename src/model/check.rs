@@ -18,6 +18,9 @@ use crate::runtime::error::{Quoted, Result, ResultExt, ensure, error};
 /// The name of the TCP check that is added to a sidecar that is registered without checks.
 pub(crate) const SIDECAR_LISTENING_CHECK: &str = "Connect Sidecar Listening";
 
+/// How much of a check's output is kept. This is Consul's default.
+pub(crate) const MAX_OUTPUT_BYTES: usize = 4096;
+
 /// A health check definition, in the format of Consul's agent API. A valid definition configures
 /// exactly one kind of check: TTL, HTTP, TCP, gRPC or alias.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +41,8 @@ pub(crate) struct CheckDefinition {
     pub(crate) ttl: Period,
     #[serde(rename = "TCP", skip_serializing_if = "is_default")]
     pub(crate) tcp: Option<HostPort>,
+    #[serde(rename = "TCPUseTLS", skip_serializing_if = "is_default")]
+    pub(crate) tcp_use_tls: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) interval: Period,
     #[serde(skip_serializing_if = "is_default")]
@@ -89,6 +94,9 @@ pub(crate) struct CheckDefinition {
     args: Opaque,
     #[serde(rename = "DockerContainerID", skip_serializing)]
     docker_container_id: Opaque,
+    /// Accepted only if it is unset or [`MAX_OUTPUT_BYTES`].
+    #[serde(skip_serializing)]
+    output_max_size: usize,
 }
 
 impl CheckDefinition {
@@ -201,6 +209,11 @@ impl CheckDefinition {
             "running a script as a check is not supported, since whoever may register a service \
              could then run programs here; run it yourself and report to a TTL check"
         );
+        ensure!(
+            [0, MAX_OUTPUT_BYTES].contains(&self.output_max_size),
+            Unsupported.at("OutputMaxSize"),
+            "is always {MAX_OUTPUT_BYTES}; remove the field"
+        );
         for (field, Period(duration)) in [
             ("TTL", self.ttl),
             ("Interval", self.interval),
@@ -256,6 +269,7 @@ impl CheckDefinition {
             output: String::new(),
             service_id: service_id.into(),
             definition: Some(Box::new(self.clone())),
+            external_definition: None,
         })
     }
 }

@@ -16,7 +16,7 @@ use super::{
     locality::Locality,
     name::{Namespace, Partition, SIDECAR_SUFFIX, ServiceName},
     proxy::{Connect, Proxy},
-    service::{Service, ServiceAddress, ServiceKind, Weights},
+    service::{Service, ServiceAddress, ServiceKind, ServicePort, Weights},
 };
 use crate::runtime::error::{Result, ResultExt, ensure, error, try_map_items};
 
@@ -45,6 +45,8 @@ struct Definition {
     address: String,
     #[serde(skip_serializing_if = "is_default")]
     port: u16,
+    #[serde(skip_serializing_if = "is_default")]
+    ports: Vec<ServicePort>,
     #[serde(skip_serializing_if = "is_default")]
     socket_path: String,
     #[serde(skip_serializing_if = "is_default")]
@@ -232,7 +234,7 @@ impl Definition {
         let name = definition
             .name
             .ok_or_else(|| error!(Invalid, "is required").at("Name"))?;
-        let service = Service {
+        let mut service = Service {
             kind: definition.kind,
             id: if definition.id.is_empty() {
                 name.to_string()
@@ -242,6 +244,7 @@ impl Definition {
             tags: definition.tags,
             address: definition.address,
             port: definition.port,
+            ports: definition.ports,
             socket_path: definition.socket_path,
             tagged_addresses: definition.tagged_addresses,
             meta: definition.meta,
@@ -259,6 +262,7 @@ impl Definition {
         };
         service.validate()?;
         service.validate_local()?;
+        service.normalize();
         let has_required_port = service.kind == ServiceKind::Typical || service.port != 0;
         ensure!(
             has_required_port,
@@ -266,7 +270,7 @@ impl Definition {
             "is required for a proxy or gateway"
         );
         let instance = Instance {
-            checks: self.initial_checks(&service.id)?,
+            checks: self.initial_checks(&service)?,
             ..Instance::on_node(node.clone(), service)
         };
         instance.validate()?;
@@ -275,7 +279,8 @@ impl Definition {
 
     /// Returns the service's checks in their initial state. The default ID is `service:<ID>` for a
     /// single check, and `service:<ID>:<n>`, counting from 1, if there are several.
-    fn initial_checks(&self, service_id: &str) -> Result<Vec<Check>> {
+    fn initial_checks(&self, service: &Service) -> Result<Vec<Check>> {
+        let service_id = &service.id;
         let single_check = Some(&self.check).filter(|check| !is_default(*check));
         let is_numbered = usize::from(single_check.is_some()) + self.checks.len() > 1;
         let mut number = 0;
@@ -286,7 +291,11 @@ impl Definition {
             } else {
                 format!("service:{service_id}")
             };
-            check.to_check(&id, service_id)
+            let mut initial = check.to_check(&id, service_id)?;
+            if check.name.is_empty() {
+                initial.name = format!("Service '{}' check", service.name);
+            }
+            Ok(initial)
         };
         let first = single_check.map(&mut to_check).transpose().at("Check")?;
         Ok(first

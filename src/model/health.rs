@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{check::CheckDefinition, is_default};
+use super::{check::CheckDefinition, config::Opaque, is_default};
 
 /// The status of a health check. Statuses are ordered by severity: `Passing < Warning < Critical`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -44,6 +44,10 @@ pub struct Check {
     /// a different structure under `Definition`.
     #[serde(rename = "RunAs", skip_serializing_if = "is_default")]
     pub(crate) definition: Option<Box<CheckDefinition>>,
+    /// How another program, such as Consul's external service monitor, is to run a check that was
+    /// written straight to the catalog. It is only stored and returned.
+    #[serde(rename = "Definition", skip_serializing_if = "is_default")]
+    pub(crate) external_definition: Option<Box<Opaque>>,
 }
 
 impl Health {
@@ -79,11 +83,6 @@ impl Check {
             service_id: service_id.into(),
             ..Self::default()
         }
-    }
-
-    /// Returns whether this is the check that puts a node or a service in maintenance mode.
-    pub(crate) fn is_maintenance(&self) -> bool {
-        self.id == "_node_maintenance" || self.id.starts_with("_service_maintenance:")
     }
 }
 

@@ -316,15 +316,9 @@ pub(crate) fn check_id(id: &str) -> Result<()> {
     Ok(())
 }
 
-/// Validates the metadata of a service, config entry or peering against Consul's rules.
+/// Validates the metadata of a service or a peering against Consul's rules.
 pub(crate) fn check_meta(meta: &BTreeMap<String, String>) -> Result<()> {
-    ensure!(
-        meta.len() <= 64,
-        TooLarge,
-        "has {} pairs, and the limit is 64",
-        meta.len()
-    );
-    for (key, value) in meta {
+    for key in meta.keys() {
         let allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-' || byte == b'_';
         let well_formed = (1..=128).contains(&key.len()) && key.bytes().all(allowed);
         ensure!(
@@ -337,6 +331,25 @@ pub(crate) fn check_meta(meta: &BTreeMap<String, String>) -> Result<()> {
             !key.starts_with("consul-"),
             Invalid,
             "the key {} has the reserved prefix consul-",
+            Quoted(key)
+        );
+    }
+    check_meta_sizes(meta)
+}
+
+/// Checks only the sizes of metadata, as Consul does for a config entry.
+pub(crate) fn check_meta_sizes(meta: &BTreeMap<String, String>) -> Result<()> {
+    ensure!(
+        meta.len() <= 64,
+        TooLarge,
+        "has {} pairs, and the limit is 64",
+        meta.len()
+    );
+    for (key, value) in meta {
+        ensure!(
+            key.len() <= 128,
+            TooLarge,
+            "the key {} is over 128 bytes",
             Quoted(key)
         );
         ensure!(

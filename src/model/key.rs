@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::name::{Namespace, Partition, PeerName, ServiceName};
+use crate::runtime::error::{Quoted, Result, error};
 
 /// Identifies one catalog: either a partition's local services, or the services that the partition
 /// imports from one peer.
@@ -45,6 +46,23 @@ impl Scope {
             peer: self.peer.clone(),
             namespace,
             name,
+        }
+    }
+
+    /// Parses a peer's name for one of its services, `name` or `partition/namespace/name`, into a key in
+    /// this catalog. The partition in the name is validated and then ignored.
+    pub(crate) fn parse_qualified_name(&self, text: &str) -> Result<ServiceKey> {
+        match text.splitn(4, '/').collect::<Vec<_>>()[..] {
+            [name] => Ok(self.service(Namespace::default(), name.parse()?)),
+            [partition, namespace, name] => {
+                Partition::or_default(partition)?;
+                Ok(self.service(Namespace::or_default(namespace)?, name.parse()?))
+            }
+            _ => Err(error!(
+                Invalid,
+                "{} cannot be imported, because a service's name may not contain /",
+                Quoted(text)
+            )),
         }
     }
 }

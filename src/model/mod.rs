@@ -33,7 +33,7 @@ pub(crate) mod name;
 pub(crate) mod peering;
 pub mod policy;
 mod proxy;
-mod service;
+pub(crate) mod service;
 pub(crate) mod sni;
 pub(crate) mod spiffe;
 pub(crate) mod target;

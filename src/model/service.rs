@@ -38,6 +38,9 @@ pub struct Service {
     /// The service's TCP port.
     #[serde(default)]
     pub port: u16,
+    /// The named ports of a service that has several. `port` is then the default one's number.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) ports: Vec<ServicePort>,
     /// The path of a Unix socket. It is published for service discovery only, and is never dialed
     /// by the mesh.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -95,6 +98,22 @@ pub enum ServiceKind {
     ConnectProxy,
     /// A mesh gateway, which relays traffic between clusters.
     MeshGateway,
+    /// Consul's gateway that accepts mTLS on behalf of services outside the mesh. This kind and the
+    /// next two can be read from Consul, but cannot be registered with meshpact.
+    TerminatingGateway,
+    /// Consul's ingress gateway.
+    IngressGateway,
+    /// Consul's API gateway.
+    ApiGateway,
+}
+
+/// One of a service's named ports, which Consul has had since 1.22.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+pub(crate) struct ServicePort {
+    pub(crate) name: String,
+    pub(crate) port: u16,
+    pub(crate) default: bool,
 }
 
 /// An additional address of a service, such as its `wan` address.
@@ -130,6 +149,7 @@ impl Service {
             tags: Vec::new(),
             address: String::new(),
             port: 0,
+            ports: Vec::new(),
             socket_path: String::new(),
             tagged_addresses: BTreeMap::new(),
             meta: BTreeMap::new(),
@@ -149,6 +169,19 @@ impl Service {
     pub fn key(&self) -> ServiceKey {
         Scope::new(self.partition.clone(), self.peer.clone())
             .service(self.namespace.clone(), self.name.clone())
+    }
+
+    /// Gives a service with named ports its default port, and removes the empty proxy that Consul and
+    /// its clients send for "none".
+    pub(crate) fn normalize(&mut self) {
+        let default_port = self.ports.iter().find(|port| port.default);
+        if let Some(default_port) = default_port.or(self.ports.first())
+            && self.port == 0
+        {
+            self.port = default_port.port;
+        }
+        self.proxy
+            .take_if(|proxy| proxy.destination_service_name.is_none() && proxy.config.is_empty());
     }
 
     pub(crate) fn has_tag(&self, tag_name: &str) -> bool {
@@ -187,6 +220,14 @@ impl Service {
     /// checked here. Instead, the data plane skips any imported instance whose address is invalid
     /// or is forbidden by the `DialPolicy`.
     pub(crate) fn validate_local(&self) -> Result<()> {
+        ensure!(
+            matches!(
+                self.kind,
+                ServiceKind::Typical | ServiceKind::ConnectProxy | ServiceKind::MeshGateway
+            ),
+            Unsupported.at("Kind"),
+            "terminating, ingress and API gateways are not supported"
+        );
         ensure!(
             self.peer.is_none(),
             Invalid.at("PeerName"),

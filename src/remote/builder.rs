@@ -10,6 +10,7 @@ use super::{
     client::{Client, TokenSource},
     feed::Feed,
     follow::FollowedTopics,
+    query_budget::QueryBudget,
     request::ApiRequest,
 };
 use crate::{
@@ -205,7 +206,7 @@ impl RemoteBuilder {
                 .iter()
                 .any(|server| server.scheme_str() == Some("https")),
         )?;
-        let client = Client::new(
+        let mut client = Client::new(
             servers,
             tls,
             self.server_name.as_deref(),
@@ -218,6 +219,13 @@ impl RemoteBuilder {
             None => probe_server(&client).await?,
         };
 
+        let budget = if is_meshpact {
+            QueryBudget::unlimited()
+        } else {
+            client.save_connections();
+            QueryBudget::for_consul(speaks_http2(&client).await?)
+        };
+
         let (lifecycle, stop_on_drop) = Lifecycle::new(None);
         let client = Arc::new(client);
         let inner = RemoteInner {
@@ -226,6 +234,8 @@ impl RemoteBuilder {
             client,
             is_meshpact,
             default_allows: false.into(),
+            datacenter: datacenter.clone(),
+            budget,
             queries: Default::default(),
             heartbeats: Default::default(),
             lifecycle: lifecycle.clone(),
@@ -349,4 +359,14 @@ async fn probe_server(client: &Client) -> Result<(Datacenter, bool)> {
         .is_some();
 
     Ok((datacenter, is_meshpact))
+}
+
+/// Returns whether requests share one connection. Consul speaks HTTP/2 only over TLS.
+async fn speaks_http2(client: &Client) -> Result<bool> {
+    let mut schemes = client.servers().iter().map(Uri::scheme_str);
+    if schemes.any(|scheme| scheme != Some("https")) {
+        return Ok(false);
+    }
+    let request = ApiRequest::get("/v1/catalog/datacenters");
+    Ok(client.read(&request).await?.version == http::Version::HTTP_2)
 }

@@ -4,15 +4,17 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::de::IgnoredAny;
 
-use super::{RemoteBackend, feed::decode, request::ApiRequest};
+use super::{RemoteBackend, consul, feed::decode, request::ApiRequest};
 use crate::{
     consul_api::json,
     feed::topic::Topic,
     model::{
-        Instance, Namespace, Partition, Scope, ServiceKey, ServiceKind, ServiceName,
-        instance::Instances,
+        Namespace, Partition, Scope, ServiceKey, ServiceKind, ServiceName, instance::Instances,
     },
-    parts::catalog::{Catalog, Registry},
+    parts::{
+        catalog::{Catalog, Registry},
+        peerings::Peerings,
+    },
     policy::exports::view::ServiceSet,
     runtime::{BoxFuture, error::Result, watch::Watch},
 };
@@ -46,19 +48,11 @@ impl Catalog for RemoteBackend {
 
     fn gateways(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Instances>>> {
         Box::pin(async move {
-            let instances = self
-                .instances(
-                    Scope::new(partition, None)
-                        .service(Namespace::default(), "mesh-gateway".parse()?),
-                )
-                .await?;
-            Ok(instances.map(|instances| {
-                instances
-                    .iter()
-                    .filter(|instance| instance.service.kind == ServiceKind::MeshGateway)
-                    .cloned()
-                    .collect()
-            }))
+            if !self.0.is_meshpact {
+                return self.consul_gateways(partition).await;
+            }
+            self.gateways_named(&partition, &["mesh-gateway".parse()?])
+                .await
         })
     }
 
@@ -68,11 +62,32 @@ impl Catalog for RemoteBackend {
 }
 
 impl RemoteBackend {
-    async fn poll_services(&self, scope: Scope) -> Result<Watch<Vec<ServiceKey>>> {
-        if self.lacks_peering(&scope).await? {
-            return Ok(Watch::fixed(Vec::new()));
+    /// Watches the mesh gateways among the instances of the services `names`.
+    pub(super) async fn gateways_named(
+        &self,
+        partition: &Partition,
+        names: &[ServiceName],
+    ) -> Result<Watch<Instances>> {
+        let scope = Scope::new(partition.clone(), None);
+        let mut services = Vec::new();
+        for name in names {
+            let service = scope.service(Namespace::default(), name.clone());
+            services.push(self.instances(service).await?);
         }
+        Ok(Watch::derive(services, |services| {
+            let instances = services.iter().flat_map(|instances| instances.iter());
+            instances
+                .filter(|instance| instance.service.kind == ServiceKind::MeshGateway)
+                .cloned()
+                .collect()
+        }))
+    }
+
+    async fn poll_services(&self, scope: Scope) -> Result<Watch<Vec<ServiceKey>>> {
         let is_meshpact = self.0.is_meshpact;
+        if scope.peer.is_some() && !is_meshpact {
+            return self.consul_imports(scope).await;
+        }
         let request = ApiRequest::get(if is_meshpact {
             "/v1/meshpact/services"
         } else {
@@ -122,7 +137,7 @@ impl RemoteBackend {
             let instances = document
                 .items()
                 .iter()
-                .filter_map(json::read_or_skip::<Instance>);
+                .filter_map(consul::services::read_instance);
             // A version of Consul without peering ignores `?peer=`, and returns the local service
             // of the same name. Drop those instances.
             Ok(instances
@@ -133,18 +148,18 @@ impl RemoteBackend {
         .await
     }
 
-    /// Returns whether `scope` names a peer although the server is a version of Consul without
-    /// peering. Such a server would list its own services instead of the peer's.
-    async fn lacks_peering(&self, scope: &Scope) -> Result<bool> {
-        let may_lack_peering = scope.peer.is_some() && !self.0.is_meshpact;
-        // A Consul without peering responds with 404, which `optional` turns into `None`.
-        Ok(may_lack_peering
-            && self
-                .0
-                .client
-                .read(&ApiRequest::get("/v1/peerings"))
-                .await?
-                .optional()?
-                .is_none())
+    /// Watches the services that Consul has imported into `scope`. Its catalog cannot list them, but
+    /// the peering's status does.
+    async fn consul_imports(&self, scope: Scope) -> Result<Watch<Vec<ServiceKey>>> {
+        let peerings = Peerings::list(self, scope.partition.clone()).await?;
+        Ok(peerings.map(move |peerings| {
+            let mut peerings = peerings.iter();
+            let peering = peerings.find(|it| Some(&it.name) == scope.peer.as_ref());
+            let names = peering
+                .into_iter()
+                .flat_map(|it| it.imported_services.iter());
+            let services = names.filter_map(|name| scope.parse_qualified_name(name).ok());
+            services.collect()
+        }))
     }
 }

@@ -18,6 +18,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
 use parking_lot::Mutex;
+use rustls_pki_types::ServerName;
 use tokio::sync::watch;
 
 use super::{request::ApiRequest, response::ApiResponse};
@@ -37,6 +38,9 @@ use crate::{
 /// The default for [`RemoteBuilder::retries`](crate::RemoteBuilder::retries).
 const DEFAULT_READ_RETRIES: u32 = 3;
 
+/// How long an HTTP/2 connection may be silent before it is pinged, and then before it is closed.
+const HTTP2_PING_INTERVAL: Duration = Duration::from_secs(5);
+
 /// The backoff for retrying a read. A caller is waiting for the result, so the delay grows only to
 /// a second.
 pub(super) const READ_BACKOFF: Backoff =
@@ -48,6 +52,8 @@ pub(crate) struct Client {
     /// The client for upgrades. It keeps no idle connection, which could have died with the upgraded
     /// connection that is being replaced.
     unpooled: legacy::Client<HttpsConnector<HttpConnector>, Body>,
+    /// The client that replaces `http` if the servers turn out to be Consul's.
+    for_consul: Option<legacy::Client<HttpsConnector<HttpConnector>, Body>>,
     servers: Vec<Uri>,
     /// The number of failovers so far. The current server is `servers[generation % servers.len()]`.
     generation: watch::Sender<usize>,
@@ -80,30 +86,46 @@ impl Client {
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(limits.connect_timeout));
-        let mut connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls)
-            .https_or_http();
-        if let Some(name) = server_name {
-            let parsed = name
-                .to_owned()
-                .try_into()
-                .map_err(|_| error!(Invalid, "{} is not a TLS server name", Quoted(name)))?;
-            connector = connector.with_server_name_resolver(FixedServerNameResolver::new(parsed));
-        }
+        let parse_name = |name: &str| {
+            ServerName::try_from(name.to_owned())
+                .map_err(|_| error!(Invalid, "{} is not a TLS server name", Quoted(name)))
+        };
+        let server_name = server_name.map(parse_name).transpose()?;
+        let connector = || {
+            let builder = HttpsConnectorBuilder::new()
+                .with_tls_config(tls.clone())
+                .https_or_http();
+            match server_name.clone() {
+                Some(name) => builder.with_server_name_resolver(FixedServerNameResolver::new(name)),
+                None => builder,
+            }
+        };
+        let http1 = connector().enable_http1().wrap_connector(tcp.clone());
+        let any_version = connector().enable_all_versions().wrap_connector(tcp);
         let mut http = legacy::Client::builder(TokioExecutor::new());
-        http.pool_timer(TokioTimer::new())
+        http.timer(TokioTimer::new())
+            .pool_timer(TokioTimer::new())
             .pool_idle_timeout(Duration::from_secs(30))
-            .pool_max_idle_per_host(8);
-        let connector = connector.enable_http1().wrap_connector(tcp);
+            .http2_keep_alive_interval(HTTP2_PING_INTERVAL)
+            .http2_keep_alive_timeout(HTTP2_PING_INTERVAL);
         Ok(Self {
-            http: http.build(connector.clone()),
-            unpooled: http.pool_max_idle_per_host(0).build(connector),
+            http: http.pool_max_idle_per_host(8).build(http1.clone()),
+            for_consul: Some(http.pool_max_idle_per_host(2).build(any_version)),
+            unpooled: http.pool_max_idle_per_host(0).build(http1),
             retries: retries.unwrap_or(DEFAULT_READ_RETRIES.max(servers.len() as u32 - 1)),
             servers,
             generation: watch::Sender::new(0),
             token: Mutex::new(token_source.header()?),
             token_source,
         })
+    }
+
+    /// Makes the client keep few idle connections, and use HTTP/2 if TLS negotiates it, because Consul
+    /// limits the connections from each address.
+    pub(super) fn save_connections(&mut self) {
+        if let Some(for_consul) = self.for_consul.take() {
+            self.http = for_consul;
+        }
     }
 
     /// Returns the number of failovers so far, which identifies the current server.

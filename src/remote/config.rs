@@ -1,10 +1,12 @@
 //! Implements [`Config`] and [`ConfigWriter`] over the config entry endpoints.
 
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use http::Method;
 
-use super::{RemoteBackend, feed::decode, request::ApiRequest, response::ApiResponse};
+use super::{
+    RemoteBackend, consul::entries, feed::decode, request::ApiRequest, response::ApiResponse,
+};
 use crate::{
     consul_api::json::{ConfigChangeJson, EntryName},
     feed::{
@@ -13,15 +15,14 @@ use crate::{
     },
     mesh::monitored::ACCESS_CONTROL_KINDS,
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey,
-        config::change::ConfigChange,
-        document::{Document, UnknownKeys},
+        ConfigEntry, ConfigKey, ConfigKind, Datacenter, Partition, ServiceKey,
+        config::change::ConfigChange, document::Document,
     },
     parts::config::{Config, ConfigWriter},
     policy::config_snapshot::EntryMap,
     runtime::{
         BoxFuture,
-        error::{ErrorKind, Result, ResultExt, ensure},
+        error::{Result, ResultExt, ensure},
         watch::{ByKey, Watch},
     },
 };
@@ -54,9 +55,11 @@ impl Config for RemoteBackend {
             // A process that watches the whole kind needs no further subscription, and so can read any
             // such entry during an outage.
             if is_intentions || !self.holds(&Topic::Entries(kind, partition.clone())) {
+                let datacenter = self.0.datacenter.clone();
                 let decode = move |items: &Items| {
                     let item = items.values().next();
-                    item.map(|item| decode_entry(kind, item)).transpose()
+                    item.map(|item| decode_entry(kind, item, &datacenter))
+                        .transpose()
                 };
                 if let Some(watch) = self.follow(Topic::Entry(key.clone()), decode).await? {
                     return Ok(watch);
@@ -163,8 +166,9 @@ impl RemoteBackend {
         kind: ConfigKind,
         partition: Partition,
     ) -> Result<Arc<ByKey<ConfigKey, ConfigEntry>>> {
+        let datacenter = self.0.datacenter.clone();
         let decode = decode::map(move |_, item| {
-            let entry = decode_entry(kind, item)?;
+            let entry = decode_entry(kind, item, &datacenter)?;
             Ok(Some((entry.key().clone(), entry)))
         });
         let followed = self.follow(Topic::Entries(kind, partition.clone()), decode);
@@ -188,6 +192,9 @@ impl RemoteBackend {
         kind: ConfigKind,
         partition: &Partition,
     ) -> Result<Watch<Vec<ConfigEntry>>> {
+        if kind == ConfigKind::GatewayNetworks && !self.0.is_meshpact {
+            return Ok(Watch::fixed(Vec::new()));
+        }
         let mut request = ApiRequest::get("/v1/config")
             .segment(&kind.to_string())
             .partition(partition);
@@ -197,13 +204,18 @@ impl RemoteBackend {
         if ACCESS_CONTROL_KINDS.contains(&kind) {
             request = request.for_access_control();
         }
+        let datacenter = self.0.datacenter.clone();
+        let warning = Once::new();
         let parse = move |response: ApiResponse| {
             if response.is_unknown_kind() {
                 return Ok(Vec::new());
             }
+            if response.is_filtered() {
+                warning.call_once(|| warn_of_filtered_entries(kind));
+            }
             let document = response.document()?;
-            let entries = document.items().iter().cloned();
-            entries.map(|entry| read_entry(kind, entry)).collect()
+            let read = |entry: &Document| entries::read_or_skip(kind, entry.clone(), &datacenter);
+            Ok(document.items().iter().filter_map(read).collect())
         };
         self.watch(request, parse).await
     }
@@ -214,12 +226,18 @@ impl RemoteBackend {
         let request = entry_request(ApiRequest::get("/v1/config"), key)
             .partition(&key.partition)
             .for_access_control();
-        let parse = |response: ApiResponse| {
+        let datacenter = self.0.datacenter.clone();
+        let parse = move |response: ApiResponse| {
             if response.is_unknown_kind() {
                 return Ok(None);
             }
-            let read =
-                |found: ApiResponse| read_entry(ConfigKind::ServiceIntentions, found.document()?);
+            let read = |found: ApiResponse| {
+                entries::read(
+                    ConfigKind::ServiceIntentions,
+                    found.document()?,
+                    &datacenter,
+                )
+            };
             response.optional()?.map(read).transpose()
         };
         self.watch_with_wait(request, self.intentions_wait(), move |response| {
@@ -297,46 +315,28 @@ fn entry_request(request: ApiRequest, key: &ConfigKey) -> ApiRequest {
     }
 }
 
-fn decode_entry(kind: ConfigKind, item: &Item) -> Result<ConfigEntry> {
-    read_entry(kind, Document::from_json(item.json().as_bytes())?)
+fn decode_entry(kind: ConfigKind, item: &Item, datacenter: &Datacenter) -> Result<ConfigEntry> {
+    entries::read(
+        kind,
+        Document::from_json(item.json().as_bytes())?,
+        datacenter,
+    )
 }
 
-/// Parses an entry from the server. The entry may use features that meshpact does not support.
-///
-/// In `service-defaults`, `proxy-defaults` and `mesh` entries, an unsupported field is meant for
-/// Envoy or for Consul's servers, so it is dropped with a warning. Dropping a field of a router,
-/// splitter or resolver would send requests to the wrong place. Such an entry is kept and marked as
-/// unsupported instead, so that the requests that depend on it fail.
-fn read_entry(kind: ConfigKind, mut document: Document) -> Result<ConfigEntry> {
-    // A read reports only one unsupported field. The first match guard removes that field from
-    // `document`, and the loop then reads the document again.
-    loop {
-        match ConfigEntry::read(&document, UnknownKeys::Ignore) {
-            Err(error)
-                if error.kind() == ErrorKind::Unsupported
-                    && matches!(
-                        kind,
-                        ConfigKind::ServiceDefaults | ConfigKind::ProxyDefaults | ConfigKind::Mesh
-                    )
-                    && error.field().is_some_and(|field| document.remove(field)) =>
-            {
-                tracing::warn!(
-                    "a {kind} entry sets {}, which has no effect here",
-                    error.field().unwrap_or_default()
-                );
-            }
-            Err(error)
-                if error
-                    .field()
-                    .is_some_and(|field| field.starts_with("RateLimits"))
-                    && document.remove("RateLimits") =>
-            {
-                tracing::warn!(%error, "the RateLimits of a {kind} entry have no effect here");
-            }
-            Err(error) if ConfigKind::DISCOVERY_CHAIN.contains(&kind) => {
-                return ConfigEntry::unsupported(&document, error.to_string());
-            }
-            result => return result,
+/// Warns that Consul has left entries of `kind` out of a list, and names the permission that they need.
+fn warn_of_filtered_entries(kind: ConfigKind) {
+    match kind {
+        ConfigKind::ExportedServices => tracing::warn!(
+            "no caller from a peer will be accepted, because the ACL token lacks mesh:read"
+        ),
+        ConfigKind::SamenessGroup => {
+            tracing::warn!("sameness groups have no effect, because the ACL token lacks mesh:read")
         }
+        // A workload reads its own intentions from another route, which refuses instead of filtering.
+        ConfigKind::ServiceIntentions => {}
+        _ => tracing::warn!(
+            "some {kind} entries have no effect, because the ACL token lacks service:read on their \
+             services"
+        ),
     }
 }

@@ -21,14 +21,14 @@ use crate::{
     },
     feed::topic::{DEFAULT_ACTION, IntentionReach, Topic},
     model::{
-        Action, ConfigEntry, ConfigKey, Partition, ServiceKey,
+        Action, ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey,
         config::{
             EntryBody,
             intentions::{IntentionSource, ServiceIntentions},
         },
         document::{Document, UnknownKeys},
     },
-    parts::intentions::Intentions,
+    parts::{config::Config, intentions::Intentions},
     policy::intentions::policy::Policy,
     runtime::{
         BoxFuture,
@@ -43,9 +43,52 @@ use crate::{
 const CONSUL_REFRESH_INTERVAL: Duration = Duration::from_secs(15);
 
 impl Intentions for RemoteBackend {
-    /// Without the feed, this fetches every intention that applies to the destination with one query,
-    /// so that a write of several entries is never seen half applied.
     fn policy(&self, destination: ServiceKey) -> BoxFuture<'_, Result<Watch<Policy>>> {
+        Box::pin(async move {
+            if let Some(policy) = self.follow_policy(&destination).await? {
+                return Ok(policy);
+            }
+            let policy = self.poll_policy(destination.clone()).await?;
+            if self.0.is_meshpact {
+                return Ok(policy);
+            }
+            self.unless_envoy_checks_callers(policy, destination).await
+        })
+    }
+}
+
+impl RemoteBackend {
+    /// Returns `policy`, or a policy that denies everything while Consul has an Envoy extension that may
+    /// reject the callers of `destination`. Ignoring the extension would let those callers in.
+    async fn unless_envoy_checks_callers(
+        &self,
+        policy: Watch<Policy>,
+        destination: ServiceKey,
+    ) -> Result<Watch<Policy>> {
+        let own = ConfigKey::for_service(ConfigKind::ServiceDefaults, &destination);
+        let shared = ConfigKey::singleton(ConfigKind::ProxyDefaults, &destination.partition)?;
+        let defaults = vec![self.entry(own).await?, self.entry(shared).await?];
+        Ok(Watch::derive(
+            (policy, defaults),
+            move |(policy, defaults)| {
+                let mut entries = defaults.iter().filter_map(|entry| Option::as_ref(entry));
+                let check =
+                    entries.find_map(|it| Some((it.key(), it.omissions().access_check.as_ref()?)));
+                let Some((key, extension)) = check else {
+                    return Policy::clone(&policy);
+                };
+                tracing::error!(
+                    "denying every call to {destination}: {key} has callers checked by the Envoy \
+                 extension {extension}, which meshpact cannot run"
+                );
+                Policy::new(&destination, Action::Deny, [])
+            },
+        ))
+    }
+
+    /// Watches the policy of `destination` with one query for every intention that applies to it, so
+    /// that a write of several entries is never seen half applied.
+    async fn poll_policy(&self, destination: ServiceKey) -> Result<Watch<Policy>> {
         let name = if destination.namespace.is_default() {
             destination.name.to_string()
         } else {
@@ -57,47 +100,40 @@ impl Intentions for RemoteBackend {
             .partition(&destination.partition)
             .for_access_control();
         let wait = self.intentions_wait();
-        Box::pin(async move {
-            if let Some(policy) = self.follow_policy(&destination).await? {
-                return Ok(policy);
+        let backend = self.clone();
+        if self.supports_blocking(&match_request).await? {
+            let compile_policy = move |response| {
+                backend
+                    .clone()
+                    .compile_policy(destination.clone(), response)
+            };
+            return self
+                .watch_with_wait(match_request, wait, compile_policy)
+                .await;
+        }
+        // The server is a Consul, such as 1.7, whose match endpoint returns no index. The list
+        // of all intentions does return one. So block on the list, and repeat the match request
+        // whenever the list request returns. The list cannot replace the match, because ACLs
+        // may filter a wildcard intention out of the list.
+        //
+        // The list endpoint ignores the `name` parameter. It is added because watches of the
+        // same URL share one query, and each destination needs a query of its own.
+        let list_request = ApiRequest::get("/v1/connect/intentions")
+            .param("name", name)
+            .for_access_control();
+        self.watch_with_wait(list_request, wait, move |list_response| {
+            let backend = backend.clone();
+            let destination = destination.clone();
+            let match_request = match_request.clone();
+            async move {
+                list_response.error_for_status()?;
+                let response = backend.0.client.read(&match_request).await?;
+                backend.compile_policy(destination, response).await
             }
-            let backend = self.clone();
-            if self.supports_blocking(&match_request).await? {
-                let compile_policy = move |response| {
-                    backend
-                        .clone()
-                        .compile_policy(destination.clone(), response)
-                };
-                return self
-                    .watch_with_wait(match_request, wait, compile_policy)
-                    .await;
-            }
-            // The server is a Consul, such as 1.7, whose match endpoint returns no index. The list
-            // of all intentions does return one. So block on the list, and repeat the match request
-            // whenever the list request returns. The list cannot replace the match, because ACLs
-            // may filter a wildcard intention out of the list.
-            //
-            // The list endpoint ignores the `name` parameter. It is added because watches of the
-            // same URL share one query, and each destination needs a query of its own.
-            let list_request = ApiRequest::get("/v1/connect/intentions")
-                .param("name", name)
-                .for_access_control();
-            self.watch_with_wait(list_request, wait, move |list_response| {
-                let backend = backend.clone();
-                let destination = destination.clone();
-                let match_request = match_request.clone();
-                async move {
-                    list_response.error_for_status()?;
-                    let response = backend.0.client.read(&match_request).await?;
-                    backend.compile_policy(destination, response).await
-                }
-            })
-            .await
         })
+        .await
     }
-}
 
-impl RemoteBackend {
     /// Watches the policy of `destination` through the feed, if the server offers that.
     async fn follow_policy(&self, destination: &ServiceKey) -> Result<Option<Watch<Policy>>> {
         let follow = |reach| {

@@ -4,7 +4,8 @@
 //! - [`builder`] holds the settings and connects.
 //! - [`client`] sends an [`ApiRequest`] to one of the servers, and returns an [`ApiResponse`].
 //! - [`feed`] is the stream from a meshpact server, and [`follow`] turns its topics into watches.
-//!   [`poll`] does the same with blocking queries.
+//!   [`poll`] does the same with blocking queries, within the [`query_budget`].
+//! - [`consul`] adapts what only a Consul can hold, and finds out what it does not report directly.
 //! - [`catalog`], [`registry`], [`config`], [`identity`], [`intentions`], [`peerings`] and
 //!   [`traffic`] implement the traits.
 //! - [`acl`], [`kv`] and [`snapshots`] are handles for the APIs that a server has but an in-process
@@ -15,6 +16,7 @@ pub(crate) mod builder;
 mod catalog;
 pub(crate) mod client;
 mod config;
+mod consul;
 pub(crate) mod feed;
 mod follow;
 mod identity;
@@ -22,6 +24,7 @@ mod intentions;
 pub(crate) mod kv;
 mod peerings;
 mod poll;
+mod query_budget;
 mod registry;
 pub(crate) mod request;
 pub(crate) mod response;
@@ -41,6 +44,7 @@ use self::{
     follow::FollowedTopics,
     kv::KvHandle,
     poll::SharedQueries,
+    query_budget::QueryBudget,
     registry::{Heartbeats, Tenancy},
     request::ApiRequest,
     response::ApiResponse,
@@ -50,7 +54,10 @@ use crate::{
     consul_api::json,
     feed::topic::Topic,
     mesh::Mesh,
-    model::{ConfigEntry, ConfigKey, ConfigKind, Namespace, Partition, Service, ServiceDefinition},
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind, Datacenter, Namespace, Partition, Service,
+        ServiceDefinition,
+    },
     runtime::{
         error::{ErrorKind, Quoted, Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
@@ -100,6 +107,8 @@ struct RemoteInner {
     topics: FollowedTopics,
     /// The kinds of config entry that are being watched as a whole.
     entry_maps: WeakCache<(ConfigKind, Partition), ByKey<ConfigKey, ConfigEntry>>,
+    datacenter: Datacenter,
+    budget: QueryBudget,
     queries: SharedQueries,
     heartbeats: Heartbeats,
     lifecycle: Lifecycle,
@@ -222,8 +231,11 @@ impl Remote {
             .segment(&proxy.id)
             .namespace(&proxy.namespace)
             .partition(partition);
+        let datacenter = self.datacenter().clone();
         let parse = move |response: ApiResponse| {
-            with_address(response.optional()?.map(ApiResponse::read).transpose()?)
+            let read =
+                |found: ApiResponse| consul::services::read_sidecar(found.document()?, &datacenter);
+            with_address(response.optional()?.map(read).transpose()?)
         };
         self.backend.watch(request, parse).await
     }
@@ -267,7 +279,7 @@ impl Remote {
             .await?
             .document()?
             .values()
-            .filter_map(json::read_or_skip)
+            .filter_map(consul::services::read_service)
             .collect())
     }
 }
@@ -299,9 +311,22 @@ impl RemoteBackend {
     }
 
     fn note_write(&self) {
-        self.0.queries.stop_sharing();
+        self.0.queries.stop_sharing(|_| true);
         self.0.topics.feed.note_write();
         self.0.entry_maps.clear();
+    }
+
+    /// Like [`note_write`](Self::note_write), for a write that can change only the catalog.
+    fn note_catalog_write(&self) {
+        let unaffected = [
+            "/v1/config/",
+            "/v1/connect/",
+            "/v1/agent/connect/",
+            "/v1/peerings",
+        ];
+        let is_affected = |url: &str| !unaffected.iter().any(|prefix| url.starts_with(prefix));
+        self.0.queries.stop_sharing(is_affected);
+        self.0.topics.feed.note_write();
     }
 }
 

@@ -18,7 +18,6 @@ use crate::{
     runtime::{
         BoxFuture,
         error::{ErrorKind, Result, ensure, error},
-        ready,
         secret::Secret,
         watch::Watch,
     },
@@ -38,20 +37,19 @@ impl Peerings for RemoteBackend {
             }
             let request = ApiRequest::get("/v1/peerings").partition(&partition);
             let parse = async |response: ApiResponse| {
-                response
-                    .optional()?
-                    .map_or(Ok(Vec::new()), ApiResponse::read)
+                if response.lacks_peering() {
+                    return Ok(Vec::new());
+                }
+                read_list(response)
             };
             self.watch_with_wait(request, STATUS_REFRESH_INTERVAL, parse)
                 .await
         })
     }
 
-    /// With Consul the list is always empty, so no peer is trusted. Consul's HTTP API does not say
-    /// which trust domain a peer's roots belong to.
     fn bundles(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<PeerBundle>>>> {
         if !self.0.is_meshpact {
-            return ready(Ok(Watch::fixed(Vec::new())));
+            return Box::pin(async move { self.consul_bundles(&partition).await });
         }
         let to_peer_bundle = |item: json::Bundle| {
             let bundle = TrustBundle::from_pem(item.trust_domain, &item.roots)?;
@@ -82,6 +80,16 @@ impl Peerings for RemoteBackend {
     fn writer(&self) -> Option<&dyn PeeringWriter> {
         Some(self)
     }
+}
+
+/// Reads the response of `/v1/peerings`. A peering that cannot be read does not hide the others.
+pub(super) fn read_list(response: ApiResponse) -> Result<Vec<Peering>> {
+    let document = response.document()?;
+    Ok(document
+        .items()
+        .iter()
+        .filter_map(json::read_or_skip)
+        .collect())
 }
 
 impl PeeringStreamRoutes for RemoteBackend {

@@ -5,7 +5,7 @@
 //! passes. That index or hash is called the *cursor* here.
 
 use std::{
-    any::Any,
+    any::{Any, TypeId},
     collections::HashMap,
     sync::{Arc, Weak},
     time::Duration,
@@ -13,7 +13,7 @@ use std::{
 
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 
 use super::{RemoteBackend, request::ApiRequest, response::ApiResponse};
 use crate::{
@@ -35,6 +35,9 @@ const MIN_QUERY_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_IDLE_QUERY_INTERVAL: Duration = Duration::from_millis(500);
 /// The polling interval for an endpoint whose response has no index or hash to block on.
 const NO_CURSOR_INTERVAL: Duration = Duration::from_secs(5);
+/// The same, if the response is an error that counts as a result, such as a missing permission. Consul
+/// logs every such response.
+const TOLERATED_ERROR_INTERVAL: Duration = Duration::from_secs(30);
 /// The minimum interval after a response with an unchanged index, in case the server responded at
 /// once instead of blocking.
 const NON_BLOCKING_INTERVAL: Duration = Duration::from_secs(1);
@@ -53,9 +56,11 @@ const OUTAGE_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duratio
 const PERSISTENT_ERROR_BACKOFF: Backoff =
     Backoff::new(Duration::from_millis(100), Duration::from_secs(15));
 
-/// The publishers of the running queries, by URL, so that watches of the same URL share one query.
+/// The publishers of the running queries, so that watches of the same URL and type share one query.
 #[derive(Default)]
-pub(super) struct SharedQueries(Mutex<HashMap<String, Weak<dyn Any + Send + Sync>>>);
+pub(super) struct SharedQueries(Mutex<HashMap<QueryKey, Weak<dyn Any + Send + Sync>>>);
+
+type QueryKey = (String, TypeId);
 
 /// The index or hash that the next query passes to the server, which blocks until it changes.
 #[derive(PartialEq)]
@@ -68,11 +73,21 @@ struct PollCursor {
     generation: usize,
 }
 
+/// The state of one watch's query.
+struct RepeatedQuery {
+    request: ApiRequest,
+    /// The longest time for which the result goes unconfirmed.
+    wait: Duration,
+    cursor: Option<PollCursor>,
+    /// The right to block. Without it, the query is polled.
+    slot: Option<OwnedSemaphorePermit>,
+}
+
 impl SharedQueries {
-    /// Makes later watches start queries of their own. The running queries keep serving their
-    /// existing watches.
-    pub(super) fn stop_sharing(&self) {
-        self.0.lock().clear();
+    /// Makes later watches of each affected URL start a query of their own. The running queries keep
+    /// serving their existing watches.
+    pub(super) fn stop_sharing(&self, is_affected: impl Fn(&str) -> bool) {
+        self.0.lock().retain(|(url, _), _| !is_affected(url));
     }
 }
 
@@ -105,26 +120,31 @@ impl RemoteBackend {
         T: PartialEq + Send + Sync + 'static,
         F: Future<Output = Result<T>> + Send,
     {
-        let url = request.to_string();
+        let key = (request.to_string(), TypeId::of::<T>());
         {
             // Subscribe while holding the lock, so that the query's task cannot conclude in between
             // that it has no watchers and exit.
             let queries = self.0.queries.0.lock();
             if let Some(shared) = queries
-                .get(&url)
+                .get(&key)
                 .and_then(Weak::upgrade)
                 .and_then(|any| any.downcast::<Publisher<T>>().ok())
             {
                 return Ok(shared.watch());
             }
         }
-        let response = self.0.client.read(&request).await?;
+        let reading = self.0.client.read(&request);
+        let response = self.0.budget.in_lane(&request, reading).await?;
         let cursor = PollCursor::from_response(&response);
+        let interval = match cursor {
+            Some(_) => MIN_QUERY_INTERVAL,
+            None => interval_without_cursor(&response),
+        };
         let is_stale = response.is_stale();
         let publisher = Arc::new(Publisher::new(
             parse(response)
                 .await
-                .context(format_args!("cannot read {url}"))?,
+                .context(format_args!("cannot read {request}"))?,
         ));
         if is_stale {
             publisher.mark_stale();
@@ -135,7 +155,13 @@ impl RemoteBackend {
             .queries
             .0
             .lock()
-            .insert(url.clone(), Arc::downgrade(&publisher) as _);
+            .insert(key, Arc::downgrade(&publisher) as _);
+        let query = RepeatedQuery {
+            request,
+            wait,
+            cursor,
+            slot: None,
+        };
         self.0.lifecycle.spawn(async move {
             let until_unwatched = async {
                 loop {
@@ -156,30 +182,65 @@ impl RemoteBackend {
             };
             tokio::select! {
                 () = until_unwatched => {}
-                () = backend.poll_forever(&request, wait, cursor, &publisher, parse) => {}
+                () = backend.poll_forever(query, interval, &publisher, parse) => {}
             }
         });
         Ok(watch)
     }
 
-    /// Repeats `request` as a blocking query, and publishes each result. While the query fails, the
+    /// Returns the next response that may differ from the one that gave the query's cursor.
+    async fn next_response(&self, query: &mut RepeatedQuery) -> Result<ApiResponse> {
+        let client = &self.0.client;
+        let budget = &self.0.budget;
+        let RepeatedQuery {
+            request,
+            wait,
+            cursor,
+            slot,
+        } = query;
+        let deadline = Instant::now() + *wait;
+        while let Some(cursor) = cursor
+            && cursor.generation == client.generation()
+        {
+            if slot.is_none() {
+                *slot = budget.try_slot(request, *wait);
+            }
+            let response = if slot.is_some() {
+                client.send(&cursor.blocking(request, *wait)).await?
+            } else {
+                // A query that blocks for a moment is answered from the agent's own view, if it has one.
+                let brief = cursor.blocking(request, Duration::from_millis(1));
+                let sending = client.send(&brief);
+                budget
+                    .poll(client, request, &cursor.value, *wait, sending)
+                    .await?
+            };
+            let is_due = Instant::now() >= deadline;
+            if cursor.is_ahead_of(&response) {
+                if is_due {
+                    break;
+                }
+                tokio::time::sleep(MAX_IDLE_QUERY_INTERVAL).await;
+            } else if slot.is_some() || is_due || !cursor.is_confirmed_by(&response) {
+                return Ok(response);
+            }
+        }
+        budget.in_lane(request, client.send(request)).await
+    }
+
+    /// Repeats `query`, at first after `interval`, and publishes each result. While the query fails, the
     /// last value stays in place and is marked as stale.
     async fn poll_forever<T, F>(
         &self,
-        request: &ApiRequest,
-        wait: Duration,
-        mut cursor: Option<PollCursor>,
+        mut query: RepeatedQuery,
+        mut interval: Duration,
         publisher: &Publisher<T>,
         parse: impl Fn(ApiResponse) -> F,
     ) where
         T: PartialEq + Send + Sync + 'static,
         F: Future<Output = Result<T>>,
     {
-        let mut interval = if cursor.is_some() {
-            MIN_QUERY_INTERVAL
-        } else {
-            NO_CURSOR_INTERVAL
-        };
+        let request = query.request.clone();
         let mut backoff = OUTAGE_BACKOFF;
         let mut query_started_at = Instant::now();
         // Whether the server refuses the token for a request that access decisions depend on.
@@ -187,26 +248,9 @@ impl RemoteBackend {
         loop {
             tokio::time::sleep_until(query_started_at + interval).await;
             query_started_at = Instant::now();
-            let query = match cursor
-                .as_ref()
-                .filter(|cursor| cursor.generation == self.0.client.generation())
-            {
-                Some(PollCursor {
-                    parameter, value, ..
-                }) => {
-                    let blocking = request
-                        .clone()
-                        .param(parameter, value)
-                        .param("wait", format_args!("{}s", wait.as_secs()));
-                    // Consul adds up to a sixteenth of `wait` as jitter. The extra 10 s allow for
-                    // the response itself.
-                    blocking.timeout(wait + wait / 16 + Duration::from_secs(10))
-                }
-                None => request.clone(),
-            };
             // Treat a response from a server that has lost contact with its cluster as a failure,
             // because the response's data may be older than the value that the watch already has.
-            let response = self.0.client.send(&query).await.and_then(|response| {
+            let response = self.next_response(&mut query).await.and_then(|response| {
                 if response.is_stale() && response.status.is_success() {
                     Err(error!(
                         Unavailable,
@@ -219,6 +263,9 @@ impl RemoteBackend {
             // Always block on the index that was just returned, even if it has gone backwards. The
             // response that carried the index reflects the server's current state.
             let next_cursor = response.as_ref().ok().and_then(PollCursor::from_response);
+            let fallback_interval = response
+                .as_ref()
+                .map_or(NO_CURSOR_INTERVAL, interval_without_cursor);
             let retry_after = response
                 .as_ref()
                 .map_or(Duration::ZERO, ApiResponse::retry_after)
@@ -236,15 +283,17 @@ impl RemoteBackend {
                         tracing::info!("the watch of {request} has recovered");
                     }
                     interval = match &next_cursor {
-                        None => NO_CURSOR_INTERVAL,
+                        None => fallback_interval,
+                        // The budget paces a query that is polled.
+                        Some(_) if query.slot.is_none() => MIN_QUERY_INTERVAL,
                         // An unchanged cursor may mean that the server did not block.
-                        Some(_) if next_cursor == cursor => NON_BLOCKING_INTERVAL,
+                        Some(_) if next_cursor == query.cursor => NON_BLOCKING_INTERVAL,
                         Some(_) if is_spurious_wakeup => {
                             (interval * 2).min(MAX_IDLE_QUERY_INTERVAL)
                         }
                         Some(_) => MIN_QUERY_INTERVAL,
                     };
-                    cursor = next_cursor;
+                    query.cursor = next_cursor;
                     backoff.reset();
                 }
                 Err(error) => {
@@ -256,7 +305,7 @@ impl RemoteBackend {
                     }
                     // The server may come back with different data at a lower index, so the next
                     // query must not block.
-                    cursor = None;
+                    query.cursor = None;
                     let failures = backoff.failures() + 1;
                     if failures % FAILURES_BETWEEN_WARNINGS == FAILURES_BEFORE_WARNING
                         && !is_access_data_refused
@@ -287,7 +336,38 @@ impl RemoteBackend {
     }
 }
 
+fn interval_without_cursor(response: &ApiResponse) -> Duration {
+    if response.lacks_permission() || response.is_unknown_kind() {
+        TOLERATED_ERROR_INTERVAL
+    } else {
+        NO_CURSOR_INTERVAL
+    }
+}
+
 impl PollCursor {
+    /// Returns `request` as a query that blocks at this cursor for up to `wait`.
+    fn blocking(&self, request: &ApiRequest, wait: Duration) -> ApiRequest {
+        let blocking = request
+            .clone()
+            .param(self.parameter, &self.value)
+            .param("wait", format_args!("{}ms", wait.as_millis()));
+        // Consul adds up to a sixteenth of `wait` as jitter. The extra 10 s allow for the response.
+        blocking.timeout(wait + wait / 16 + Duration::from_secs(10))
+    }
+
+    fn is_confirmed_by(&self, response: &ApiResponse) -> bool {
+        response.status.is_success()
+            && !response.is_stale()
+            && Self::from_response(response).as_ref() == Some(self)
+    }
+
+    /// Returns whether `response` comes from an agent's streamed view that is older than this cursor. A
+    /// view that is still loading when the query's time is up answers with an empty list.
+    fn is_ahead_of(&self, response: &ApiResponse) -> bool {
+        let index = |text: &str| text.parse::<u64>().ok();
+        response.is_streamed() && response.header(INDEX_HEADER).and_then(index) < index(&self.value)
+    }
+
     fn from_response(response: &ApiResponse) -> Option<Self> {
         let index = response
             .header(INDEX_HEADER)

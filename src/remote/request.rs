@@ -138,6 +138,10 @@ impl ApiRequest {
         }
     }
 
+    pub(super) fn is_under(&self, path_prefix: &str) -> bool {
+        self.path.starts_with(path_prefix)
+    }
+
     pub(crate) fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

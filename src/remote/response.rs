@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, Response, StatusCode, header::RETRY_AFTER};
+use http::{HeaderMap, Response, StatusCode, Version, header::RETRY_AFTER};
 use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 
@@ -14,6 +14,7 @@ use crate::{
     runtime::error::{Error, ErrorKind, Result, ResultExt},
 };
 
+const PEERING_DISABLED: &str = "peering must be enabled";
 const MAX_BODY_BYTES: usize = 256 << 20;
 /// The longest `Retry-After` for which a read is retried. A caller is waiting for the result, so a
 /// read whose response demands a longer wait fails instead.
@@ -22,6 +23,7 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(5);
 /// A response whose body has been read completely.
 pub(crate) struct ApiResponse {
     pub(crate) status: StatusCode,
+    pub(super) version: Version,
     pub(crate) headers: HeaderMap,
     pub(crate) body: Bytes,
     /// The client's failover count when the request was sent, which identifies the server that
@@ -35,6 +37,7 @@ impl ApiResponse {
         let (head, body) = response.into_parts();
         Ok(Self {
             status: head.status,
+            version: head.version,
             headers: head.headers,
             body: Body::wrap(body).bytes(MAX_BODY_BYTES).await?,
             generation,
@@ -76,12 +79,41 @@ impl ApiResponse {
     /// Returns whether the server does not support the requested kind of config entry. Older
     /// versions of Consul have fewer kinds, and report an unknown kind with a 500.
     pub(crate) fn is_unknown_kind(&self) -> bool {
-        !self.status.is_success() && self.text().contains("invalid config entry kind")
+        self.fails_with("invalid config entry kind")
     }
 
-    /// Returns whether the status is a 5xx, other than the 500 for an unknown kind of config entry.
+    /// Returns whether the server is a Consul that lacks peering, or in which peering is switched off.
+    pub(super) fn lacks_peering(&self) -> bool {
+        self.status == StatusCode::NOT_FOUND || self.fails_with(PEERING_DISABLED)
+    }
+
+    /// Returns whether the server knows the ACL token, but the token lacks a permission. An unknown
+    /// token gets the same status.
+    pub(super) fn lacks_permission(&self) -> bool {
+        self.fails_with("Permission denied")
+    }
+
+    fn fails_with(&self, words: &str) -> bool {
+        !self.status.is_success() && self.text().contains(words)
+    }
+
+    /// Returns whether a Consul agent answered from a view that its servers stream to it.
+    pub(super) fn is_streamed(&self) -> bool {
+        self.header("x-consul-query-backend") == Some("streaming")
+    }
+
+    /// Returns whether Consul left out items that the ACL token may not read.
+    pub(super) fn is_filtered(&self) -> bool {
+        self.header("x-consul-results-filtered-by-acls") == Some("true")
+    }
+
+    /// Returns whether the status is a 5xx, other than Consul's 500 for a feature that it lacks or a
+    /// permission that the token lacks.
     pub(super) fn is_server_error(&self) -> bool {
-        self.status.is_server_error() && !self.is_unknown_kind()
+        self.status.is_server_error()
+            && !self.is_unknown_kind()
+            && !self.lacks_peering()
+            && !self.lacks_permission()
     }
 
     pub(super) fn is_retryable(&self) -> bool {
@@ -90,9 +122,10 @@ impl ApiResponse {
     }
 
     /// Returns whether the response came from a server that cannot reach its store, or an agent
-    /// that cannot reach the servers. Its data may then be out of date.
+    /// that cannot reach the servers. Its data may then be out of date. Consul reports no leader in
+    /// every streamed response, so there the header means nothing.
     pub(super) fn is_stale(&self) -> bool {
-        has_no_known_leader(&self.headers)
+        has_no_known_leader(&self.headers) && !self.is_streamed()
     }
 
     /// Returns the delay in the `Retry-After` header, or zero if there is none.

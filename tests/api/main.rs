@@ -17,6 +17,7 @@ mod blocking;
 mod catalog;
 mod check_results;
 mod checks;
+mod consul_clients;
 mod consul_parity;
 mod conventions;
 mod dns;

@@ -17,6 +17,8 @@ mod consul_cli;
 #[cfg(all(feature = "cli", unix))]
 mod consul_tools;
 #[cfg(feature = "cli")]
+mod current_consul;
+#[cfg(feature = "cli")]
 mod deploy_config;
 #[cfg(feature = "cli")]
 mod differential;

@@ -4,6 +4,7 @@
 //! - `admission`, `redialing`, `handover`, `multi_server` and `termination` cover how streams and
 //!   peerings start and end.
 //! - `stream`, `exporting`, `importing` and `patches` cover the messages on an open stream.
+//! - `consul_peer` covers what differs when the peer is Consul.
 //! - `hostile`, `limits` and `why` cover peers that misbehave.
 //! - `vectors` replays bytes recorded from an independent implementation.
 
@@ -11,6 +12,7 @@
 mod support;
 
 mod admission;
+mod consul_peer;
 mod exporting;
 mod handover;
 mod hostile;

@@ -37,9 +37,9 @@ use crate::{
 
 const HOUR: Duration = Duration::from_secs(3600);
 /// The default lifetime of a leaf: 72 hours, as in Consul.
-pub(super) const LEAF_TTL: Duration = Duration::from_secs(72 * 3600);
+pub(crate) const LEAF_TTL: Duration = Duration::from_secs(72 * 3600);
 /// The lifetime of a root: ten years, as in Consul.
-const ROOT_TTL: Duration = Duration::from_secs(87_600 * 3600);
+pub(crate) const ROOT_TTL: Duration = Duration::from_secs(87_600 * 3600);
 /// How far a certificate's start is set in the past, so that a verifier whose clock is behind
 /// accepts it. Verifiers make no allowance of their own for clock skew.
 const BACKDATING: Duration = Duration::from_secs(60);

@@ -8,6 +8,9 @@ const MESHPACT_V2: &[u8] = b"meshpact-h2-v2";
 
 /// Every HTTP protocol that meshpact speaks, in order of preference.
 pub(crate) const HTTP_PROTOCOLS: &[&[u8]] = &[MESHPACT_V2, MESHPACT_V1, b"h2", b"http/1.1"];
+/// The protocols to offer when only HTTP/2 will do. A Consul gateway whose own protocol is `http` would
+/// select `http/1.1` if that were offered. If it can select nothing, it detects the version instead.
+pub(super) const HTTP2_ONLY: &[&[u8]] = &[MESHPACT_V2, MESHPACT_V1, b"h2"];
 /// The protocols to offer for HTTP/2 if the server is meshpact, and HTTP/1.1 otherwise.
 pub(super) const MESHPACT_OR_HTTP1: &[&[u8]] = &[MESHPACT_V2, MESHPACT_V1, b"http/1.1"];
 

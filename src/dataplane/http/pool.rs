@@ -84,7 +84,7 @@ impl HttpVersion {
     pub(crate) fn alpn_protocols(self) -> &'static [&'static [u8]] {
         match self {
             Self::Http1 => &[],
-            Self::Http2 => alpn::HTTP_PROTOCOLS,
+            Self::Http2 => alpn::HTTP2_ONLY,
             Self::Negotiated => alpn::MESHPACT_OR_HTTP1,
         }
     }

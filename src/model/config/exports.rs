@@ -19,6 +19,7 @@ use crate::{
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct ExportedServices {
+    #[serde(skip_serializing_if = "is_default")]
     pub(crate) services: Vec<ExportedService>,
 }
 

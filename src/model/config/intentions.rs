@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use super::{Opaque, http_match::HttpMatch, is_set, key::ConfigKey, refuse_if};
 use crate::{
@@ -74,6 +74,11 @@ pub(crate) struct IntentionSource {
     /// The intention's metadata, if it was created through the legacy API.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) legacy_meta: BTreeMap<String, String>,
+    /// Consul's timestamps of such an intention. They are accepted so that its dumps load, but not kept.
+    #[serde(default, skip_serializing)]
+    legacy_create_time: IgnoredAny,
+    #[serde(default, skip_serializing)]
+    legacy_update_time: IgnoredAny,
 }
 
 /// The `Type` of a source. The only value is `consul`.
@@ -205,6 +210,8 @@ impl IntentionSource {
             description: String::new(),
             legacy_id: String::new(),
             legacy_meta: BTreeMap::new(),
+            legacy_create_time: IgnoredAny,
+            legacy_update_time: IgnoredAny,
         }
     }
 

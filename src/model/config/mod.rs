@@ -44,7 +44,7 @@ use self::{
 };
 use super::{
     document::{Document, UnknownKeys, Value},
-    instance::check_meta,
+    instance::check_meta_sizes,
     is_default,
     name::{Namespace, Partition, Pattern, ServiceName},
 };
@@ -74,11 +74,21 @@ pub struct ConfigEntry {
 }
 
 /// The immutable part of an entry, which clones of the entry share.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 struct EntryContent {
     key: ConfigKey,
     meta: BTreeMap<String, String>,
     body: EntryBody,
+    omissions: Omissions,
+}
+
+/// What was left out of an entry that Consul holds, because meshpact cannot honour it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Omissions {
+    /// The error of each field that was left out.
+    pub(crate) fields: Vec<String>,
+    /// The name of an Envoy extension among them that may reject callers.
+    pub(crate) access_check: Option<String>,
 }
 
 /// The fields of an entry that are specific to its kind.
@@ -275,7 +285,7 @@ impl ConfigEntry {
         mut body: EntryBody,
     ) -> Result<Self> {
         key.validate()?;
-        check_meta(&meta).at("Meta")?;
+        check_meta_sizes(&meta).at("Meta")?;
         match &mut body {
             EntryBody::Exports(exports) => exports.validate()?,
             EntryBody::Mesh(mesh) => mesh.validate()?,
@@ -289,7 +299,12 @@ impl ConfigEntry {
             EntryBody::Networks(networks) => networks.validate()?,
             EntryBody::Unsupported { .. } => {}
         }
-        let content = Arc::new(EntryContent { key, meta, body });
+        let content = Arc::new(EntryContent {
+            key,
+            meta,
+            body,
+            omissions: Omissions::default(),
+        });
         Ok(Self {
             content,
             create_index: 0,
@@ -319,6 +334,27 @@ impl ConfigEntry {
             return Err(error!(Unsupported, "{reason}").context(self.key()));
         }
         Ok(self)
+    }
+
+    pub(crate) fn with_omissions(mut self, omissions: Omissions) -> Self {
+        Arc::make_mut(&mut self.content).omissions = omissions;
+        self
+    }
+
+    pub(crate) fn omissions(&self) -> &Omissions {
+        &self.content.omissions
+    }
+
+    /// Fails unless the entry has everything that Consul holds, so that writing it back loses nothing.
+    pub(crate) fn require_complete(&self) -> Result<()> {
+        self.clone().require_supported()?;
+        match self.omissions().fields.first() {
+            Some(field) => Err(
+                error!(Unsupported, "cannot be edited here without losing {field}")
+                    .context(self.key()),
+            ),
+            None => Ok(()),
+        }
     }
 
     /// Returns the entry's partition, or `None` if the entry has yet to be assigned one.

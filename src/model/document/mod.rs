@@ -69,10 +69,7 @@ impl Document {
     pub(crate) fn line_of(&self, path: &str) -> u32 {
         let mut current = self;
         for segment in path.split(['.', '[']) {
-            let index = segment
-                .strip_suffix(']')
-                .and_then(|index| index.parse::<usize>().ok());
-            let next = match (&current.value, index) {
+            let next = match (&current.value, list_index(segment)) {
                 (Value::List(items), Some(index)) => items.get(index),
                 // A single block is accepted in place of a list, so the block is its own item 0.
                 (Value::Map(_), Some(0)) => Some(current),
@@ -86,26 +83,60 @@ impl Document {
         current.line
     }
 
-    /// Removes the field at `path`, and returns whether the field existed.
-    pub(crate) fn remove(&mut self, path: &str) -> bool {
-        let (segment, rest) = path.split_once(['.', '[']).unwrap_or((path, ""));
-        let index = segment
-            .strip_suffix(']')
-            .and_then(|index| index.parse::<usize>().ok());
-        match (&mut self.value, index) {
-            (Value::List(items), Some(index)) => {
-                items.get_mut(index).is_some_and(|item| item.remove(rest))
+    /// Returns the value at `path`, such as `Sources[1].Action`.
+    pub(crate) fn find_mut(&mut self, path: &str) -> Option<&mut Self> {
+        let mut segments = path.split(['.', '[']).filter(|segment| !segment.is_empty());
+        segments.try_fold(self, |parent, segment| match &mut parent.value {
+            Value::List(items) => items.get_mut(list_index(segment)?),
+            Value::Map(entries) => {
+                let entry = entries.iter_mut().find(|(key, _)| same_key(key, segment));
+                entry.map(|(_, value)| value)
             }
-            (Value::Map(entries), _) if rest.is_empty() => {
+            _ => None,
+        })
+    }
+
+    /// Removes the field or the list item at `path`, and returns whether it existed.
+    pub(crate) fn remove(&mut self, path: &str) -> bool {
+        let (parent, last) = path.rsplit_once(['.', '[']).unwrap_or(("", path));
+        match (
+            self.find_mut(parent).map(|it| &mut it.value),
+            list_index(last),
+        ) {
+            (Some(Value::List(items)), Some(index)) if index < items.len() => {
+                items.remove(index);
+                true
+            }
+            (Some(Value::Map(entries)), None) => {
                 entries
-                    .extract_if(.., |(key, _)| same_key(key, segment))
+                    .extract_if(.., |(key, _)| same_key(key, last))
                     .count()
                     > 0
             }
-            (Value::Map(entries), _) => entries
-                .iter_mut()
-                .any(|(key, value)| same_key(key, segment) && value.remove(rest)),
             _ => false,
+        }
+    }
+
+    /// Sets the field at `path` to `text`, and returns whether that changed the document. The field's
+    /// parent must exist.
+    pub(crate) fn replace_text(&mut self, path: &str, text: &str) -> bool {
+        if self.find_mut(path).and_then(|it| it.as_str()) == Some(text) {
+            return false;
+        }
+        self.remove(path);
+        let (parent, key) = path.rsplit_once('.').unwrap_or(("", path));
+        let Some(Value::Map(entries)) = self.find_mut(parent).map(|it| &mut it.value) else {
+            return false;
+        };
+        let value = Value::Text(text.into());
+        entries.push((key.into(), Self { line: 0, value }));
+        true
+    }
+
+    pub(crate) fn as_str(&self) -> Option<&str> {
+        match &self.value {
+            Value::Text(text) => Some(text),
+            _ => None,
         }
     }
 
@@ -156,6 +187,11 @@ impl Document {
             _ => None,
         }
     }
+}
+
+/// Parses a path segment such as `1]`, which is what follows the `[` of a list index.
+fn list_index(segment: &str) -> Option<usize> {
+    segment.strip_suffix(']')?.parse().ok()
 }
 
 fn normalized_key_chars(key: &str) -> impl Iterator<Item = char> + '_ {

@@ -23,6 +23,8 @@ pub(crate) struct PeeringDetails {
     pub(crate) server_name: String,
     /// The peer's root certificates, in PEM format.
     pub(crate) roots: Vec<String>,
+    /// The addresses that the peer advertises, if this cluster dials manual addresses instead.
+    pub(crate) unused_addresses: Vec<HostPort>,
     /// The partition at the peer's end of the peering.
     pub(crate) remote_partition: String,
     pub(crate) create_index: u64,
@@ -47,6 +49,8 @@ struct PeeringJson {
     peer_server_name: String,
     #[serde(default, skip_serializing_if = "is_default")]
     peer_server_addresses: Vec<HostPort>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    manual_server_addresses: Vec<HostPort>,
     #[serde(default)]
     stream_status: StreamStatus,
     #[serde(default)]
@@ -76,6 +80,11 @@ impl Serialize for Peering {
         let peering = self.clone();
         let details = PeeringDetails::clone(&self.details);
         let format_time = |time: Option<SystemTime>| time.map(clock::to_rfc3339);
+        let (advertised, manual) = if details.unused_addresses.is_empty() {
+            (peering.addresses, Vec::new())
+        } else {
+            (details.unused_addresses, peering.addresses)
+        };
         let json = PeeringJson {
             id: peering.id,
             name: peering.name,
@@ -84,7 +93,8 @@ impl Serialize for Peering {
             peer_id: details.peer_id,
             roots: details.roots,
             peer_server_name: details.server_name,
-            peer_server_addresses: peering.addresses,
+            peer_server_addresses: advertised,
+            manual_server_addresses: manual,
             stream_status: StreamStatus {
                 imported_services: peering.imported_services,
                 exported_services: peering.exported_services,
@@ -110,11 +120,16 @@ impl<'de> Deserialize<'de> for Peering {
         let json = PeeringJson::deserialize(deserializer)?;
         let stream = json.stream_status;
         let parse_time = |text: Option<String>| clock::from_rfc3339(&text?);
+        let (addresses, unused_addresses) = if json.manual_server_addresses.is_empty() {
+            (json.peer_server_addresses, Vec::new())
+        } else {
+            (json.manual_server_addresses, json.peer_server_addresses)
+        };
         Ok(Self {
             id: json.id,
             meta: json.meta,
             remote_datacenter: json.remote.datacenter,
-            addresses: json.peer_server_addresses,
+            addresses,
             imported_services: stream.imported_services,
             exported_services: stream.exported_services,
             problems: stream.problems,
@@ -126,6 +141,7 @@ impl<'de> Deserialize<'de> for Peering {
                 peer_id: json.peer_id,
                 server_name: json.peer_server_name,
                 roots: json.roots,
+                unused_addresses,
                 remote_partition: json.remote.partition,
                 create_index: json.create_index,
                 modify_index: json.modify_index,

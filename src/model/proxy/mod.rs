@@ -62,6 +62,12 @@ pub struct Proxy {
     pub(crate) envoy_extensions: Opaque,
     #[serde(skip_serializing)]
     pub(crate) transparent_proxy: Opaque,
+    /// Only `strict` is supported.
+    #[serde(rename = "MutualTLSMode", skip_serializing)]
+    pub(crate) mutual_tls_mode: String,
+    /// Envoy's access logs. The setting is stored, and has no effect.
+    #[serde(skip_serializing_if = "is_unset")]
+    pub(crate) access_logs: Opaque,
 }
 
 /// A service that a sidecar makes available to its application on a local port.
@@ -207,6 +213,11 @@ impl Proxy {
             "EnvoyExtensions",
             "an Envoy extension",
         )?;
+        refuse_if(
+            !matches!(self.mutual_tls_mode.as_str(), "" | "strict"),
+            "MutualTLSMode",
+            "accepting connections without mTLS",
+        )?;
         self.protocol()?;
         self.local_service()?;
         // Pass a valid placeholder address, so that only the overrides in `config` are checked.
@@ -285,7 +296,7 @@ impl Upstream {
         host_or_loopback(&self.local_bind_address, self.local_bind_port).at("LocalBindAddress")
     }
 
-    fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         refuse_if(
             self.destination_type == DestinationType::PreparedQuery,
             "DestinationType",
@@ -304,4 +315,8 @@ impl Upstream {
 /// Returns `host:port`, using 127.0.0.1 if `host` is empty.
 fn host_or_loopback(host: &str, port: u16) -> Result<HostPort> {
     HostPort::new(if host.is_empty() { "127.0.0.1" } else { host }, port)
+}
+
+fn is_unset(value: &Opaque) -> bool {
+    !is_set(value)
 }

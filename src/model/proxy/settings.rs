@@ -49,6 +49,12 @@ impl Proxy {
     /// Returns the settings of the proxy and of its upstreams that a sidecar does not honour.
     pub(crate) fn ignored_settings(&self) -> Vec<IgnoredSetting> {
         let mut ignored = Vec::new();
+        if is_set(&self.access_logs) {
+            ignored.push(IgnoredSetting {
+                error: error!(Unsupported, "only tunes Envoy").at("AccessLogs"),
+                only_tunes_envoy: true,
+            });
+        }
         let proxy_keys = [&PROXY_KEYS[..], &INBOUND_KEYS].concat();
         for (key, value) in &self.config {
             ignored.extend(check_setting(

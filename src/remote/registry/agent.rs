@@ -162,7 +162,7 @@ impl<'a> Agent<'a> {
     /// a query that is already running may still hold data from before the write.
     async fn write(&self, request: ApiRequest) -> Result<()> {
         let response = self.send(request).await;
-        self.backend.note_write();
+        self.backend.note_catalog_write();
         response?.error_for_status().map(drop)
     }
 

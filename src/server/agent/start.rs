@@ -13,7 +13,7 @@ use super::{api::routes, server_link::ServerLink, state::AgentState};
 use crate::{
     cluster::tables::StoredTables,
     mesh::Mesh,
-    model::{HostPort, Node, check::url_host_port, metrics::Metrics},
+    model::{HostPort, check::url_host_port, metrics::Metrics},
     parts::store::Store,
     remote::builder::RemoteBuilder,
     runtime::{
@@ -21,6 +21,7 @@ use crate::{
         error::{Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
     },
+    server::node::member::member_node,
     server::node::{
         api::feed::FeedServer,
         api::{NodeContext, index::IndexSource},
@@ -92,10 +93,7 @@ async fn start(
         )
         .resolved_by("node_address")
     })?;
-    let node = Arc::new(Node {
-        datacenter: remote.datacenter().to_string(),
-        ..Node::new(&state.node, host)
-    });
+    let node = Arc::new(member_node(remote.datacenter(), &state.node, host));
     node.validate()?;
     let mut listeners = Listeners::bind(&settings, addresses, host, state.has_acls()).await?;
     listeners.client_tls = Some(remote.tls_files.clone());

@@ -10,7 +10,7 @@ use super::{
 use crate::server::node::api::feed::FeedServer;
 use crate::{
     cluster::{Cluster, Customized},
-    model::{HostPort, Node, Partition},
+    model::{HostPort, Partition},
     runtime::{
         BoxFuture,
         error::{Result, ResultExt, ensure},
@@ -21,7 +21,7 @@ use crate::{
             address,
             api::{NodeContext, index::IndexSource},
             listeners::Listeners,
-            member::Member,
+            member::{Member, member_node},
             protocol::VERSION,
             registry,
             registry::partitions::LocalRegistries,
@@ -65,10 +65,7 @@ async fn start(
         .node_name
         .clone()
         .unwrap_or_else(|| default_name(&cluster, settings.node_address.as_deref()));
-    let node = Arc::new(Node {
-        datacenter: cluster.datacenter().to_string(),
-        ..Node::new(&name, host)
-    });
+    let node = Arc::new(member_node(cluster.datacenter(), &name, host));
     node.validate()?;
     let acls = open_acls(&cluster, &name, settings.acl, settings.acl_reset).await?;
     // Claim the name before binding. The claim can wait for the lease of a previous server with

@@ -1,10 +1,11 @@
 //! The [`Member`] record, which describes one server or agent of a cluster.
 
-use std::time::SystemTime;
+use std::{net::IpAddr, time::SystemTime};
 
+use aws_lc_rs::digest;
 use serde::{Deserialize, Serialize};
 
-use crate::model::Partition;
+use crate::model::{Datacenter, Node, Partition};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -27,5 +28,29 @@ pub(crate) struct Member {
 impl Member {
     pub(crate) fn is_server(&self) -> bool {
         self.agent_id.is_none()
+    }
+}
+
+/// Returns the catalog's node for the member called `name`. Its ID is derived from the datacenter and
+/// the name, so that it is the same on every server and after every restart.
+pub(crate) fn member_node(datacenter: &Datacenter, name: &str, address: &str) -> Node {
+    let qualified_name = format!("{datacenter}/{name}").to_ascii_lowercase();
+    let hash = digest::digest(&digest::SHA256, qualified_name.as_bytes());
+    let bytes = std::array::from_fn(|index| hash.as_ref()[index]);
+    let tags: &[&str] = match address.parse() {
+        Ok(IpAddr::V4(_)) => &["lan", "wan", "lan_ipv4", "wan_ipv4"],
+        Ok(IpAddr::V6(_)) => &["lan", "wan", "lan_ipv6", "wan_ipv6"],
+        Err(_) => &["lan", "wan"],
+    };
+    Node {
+        tagged_addresses: tags
+            .iter()
+            .map(|&tag| (tag.into(), address.into()))
+            .collect(),
+        id: uuid::Builder::from_custom_bytes(bytes)
+            .into_uuid()
+            .to_string(),
+        datacenter: datacenter.to_string(),
+        ..Node::new(name, address)
     }
 }

@@ -1,10 +1,14 @@
 //! `meshpact peering`: creates, lists and deletes peerings with other clusters.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use meshpact::{
-    Error, ErrorKind, Peering, PeeringState, Remote, Result, Token, TokenRequest, model::Period,
+    Error, ErrorKind, EstablishRequest, Peering, PeeringState, Remote, Result, Token, TokenRequest,
+    model::Period,
 };
 
 use crate::{
@@ -27,6 +31,8 @@ pub enum Command {
         /// Make the token expire if it is not used within this time, such as 1h
         #[arg(long, value_name = "DURATION")]
         expires_in: Option<Period>,
+        #[command(flatten)]
+        peer: PeerFlags,
     },
     /// Peer with the cluster that issued a token
     Establish {
@@ -35,6 +41,8 @@ pub enum Command {
         /// The file with the token
         #[arg(value_name = "TOKEN_FILE")]
         file: PathBuf,
+        #[command(flatten)]
+        peer: PeerFlags,
     },
     /// List the peerings
     List(Format),
@@ -48,23 +56,39 @@ pub enum Command {
     Delete { name: String },
 }
 
+#[derive(Args)]
+pub struct PeerFlags {
+    /// The peer is Consul Enterprise, so services outside the default namespace may be sent to it
+    #[arg(long)]
+    peer_has_namespaces: bool,
+}
+
+impl PeerFlags {
+    fn meta(&self) -> BTreeMap<String, String> {
+        let pair = ("namespaces".into(), "true".into());
+        BTreeMap::from_iter(self.peer_has_namespaces.then_some(pair))
+    }
+}
+
 pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
     match command {
         Command::Token {
             name,
             external_address,
             expires_in,
+            peer,
         } => {
             let mut request = TokenRequest::new(&name);
             for address in &external_address {
                 request = request.external_address(address);
             }
             request.expires_in = expires_in.map(Into::into);
+            request.meta = peer.meta();
             output::make_stdout_private();
             let peerings = client.connect().await?.peerings();
             output::line(peerings.generate_token(request).await?.expose())
         }
-        Command::Establish { name, file } => establish(&name, &file, client).await,
+        Command::Establish { name, file, peer } => establish(&name, &file, &peer, client).await,
         Command::List(format) => list(format, client).await,
         Command::Read { name, format } => {
             let peering = get_peering(&client.connect().await?, &name).await?;
@@ -84,10 +108,17 @@ pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
     }
 }
 
-async fn establish(name: &str, token_file: &Path, client: &ClientFlags) -> Result<()> {
+async fn establish(
+    name: &str,
+    token_file: &Path,
+    peer: &PeerFlags,
+    client: &ClientFlags,
+) -> Result<()> {
     let token = read_token(token_file)?;
     let remote = client.connect().await?;
-    let result = remote.peerings().establish(name, &token).await;
+    let mut request = EstablishRequest::new(name.parse()?, token);
+    request.meta = peer.meta();
+    let result = remote.peerings().establish_with(request).await;
     result.map_err(|error| match error.kind() {
         ErrorKind::Unavailable => with_hint(
             &error,

@@ -147,16 +147,15 @@ impl Harness {
                 assert!(
                     decode::list(&payload)?
                         .into_iter()
-                        .filter_map(|name| decode::service_key(
-                            &self.scope,
-                            str::from_utf8(name).ok()?
-                        )
-                        .ok())
+                        .filter_map(|name| self
+                            .scope
+                            .parse_qualified_name(str::from_utf8(name).ok()?)
+                            .ok())
                         .all(|service| service.scope() == self.scope)
                 )
             }
             ResourceType::Service => {
-                let key = decode::service_key(&self.scope, &id.name)?;
+                let key = self.scope.parse_qualified_name(&id.name)?;
                 let previous = self.imports.entry(id.name.clone()).or_default();
                 // Reusing instances from the previous version must not change the result.
                 let [from_scratch, incremental] =

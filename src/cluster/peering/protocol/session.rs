@@ -247,6 +247,11 @@ impl Session {
         }
     }
 
+    /// Returns whether the peer is a meshpact cluster, or `None` until it has subscribed to something.
+    pub(crate) fn is_peer_meshpact(&self) -> Option<bool> {
+        (!self.subscribed.is_empty()).then_some(self.peer_accepts_patches)
+    }
+
     /// Returns whether either side has terminated the peering.
     pub(crate) fn is_terminating(&self) -> bool {
         self.close_deadline.is_some()

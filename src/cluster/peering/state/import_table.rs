@@ -246,7 +246,8 @@ impl Table for ImportTable {
     fn apply(&self, updates: &[&Update], batch: &mut Batch) -> Result<()> {
         let parse = |update: &&Update| {
             let (peering, name) = PeeringKey::parse(&update.key)?;
-            let service = decode::service_key(&peering.scope(), name)?;
+            let (namespace, name) = name.split_once('/').unwrap_or_default();
+            let service = peering.scope().service(namespace.parse()?, name.parse()?);
             let imported =
                 update.parse(|record| self.decode_or_reuse(&service, &record.payload))?;
             Ok((service, imported))

@@ -121,6 +121,9 @@ pub(crate) struct DialerConfig {
     /// Whether an operator chose the addresses. If so, the addresses that the acceptor advertises
     /// do not replace them.
     manual: bool,
+    /// The addresses that the acceptor advertises, if `manual` is set. They are shown, and never dialed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) unused_addresses: Vec<HostPort>,
     /// The token's establishment secret before the exchange, and the stream secret after it.
     pub(crate) secret: Secret,
 }
@@ -347,6 +350,11 @@ impl PeeringRecord {
         Ok(())
     }
 
+    /// Returns whether an operator has said, in the peering's metadata, that the peer has namespaces.
+    pub(crate) fn declares_namespaces(&self) -> bool {
+        self.meta.get("namespaces").is_some_and(|it| it == "true")
+    }
+
     /// Adopts the addresses that the acceptor advertises, except those that a peer is not allowed
     /// to direct us to, such as link-local addresses.
     pub(crate) fn set_addresses(&mut self, advertised: &[HostPort]) -> Result<()> {
@@ -359,7 +367,9 @@ impl PeeringRecord {
                     "only the side that issued the token may advertise addresses"
                 );
             }
-            PeeringRole::Dialer(config) if config.manual => {}
+            PeeringRole::Dialer(config) if config.manual => {
+                config.unused_addresses = advertised.to_vec()
+            }
             PeeringRole::Dialer(config) => {
                 let allowed_addresses: Vec<_> = advertised
                     .iter()
@@ -457,6 +467,7 @@ impl DialerConfig {
             roots: content.roots.clone(),
             addresses: content.addresses().to_vec(),
             manual: !content.manual_server_addresses.is_empty(),
+            unused_addresses: Vec::new(),
             secret: content.establishment_secret.clone(),
         }
     }

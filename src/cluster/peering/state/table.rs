@@ -361,6 +361,9 @@ impl PeeringUpdate {
                         .or(config.map(|config| &config.roots))
                         .cloned()
                         .unwrap_or_default(),
+                    unused_addresses: config
+                        .map(|config| config.unused_addresses.clone())
+                        .unwrap_or_default(),
                     remote_partition: record.remote.partition.clone(),
                     create_index: stored.create_index,
                     modify_index: stored.modify_index,

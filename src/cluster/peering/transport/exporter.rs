@@ -34,6 +34,9 @@ use crate::{
 /// exported service of every stream retries separately, which multiplies the load on the catalog.
 const CATALOG_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 
+const LACKS_NAMESPACES: &str = "not sent, because the peer may have no namespaces; if it has, give the \
+                                peering the metadata namespaces=true";
+
 /// The sending side of one stream. The stream's driver waits for an event with
 /// [`next`](Self::next), and passes the event to [`apply`](Self::apply).
 pub(super) struct Exporter {
@@ -44,6 +47,8 @@ pub(super) struct Exporter {
     services: BTreeMap<ServiceKey, ExportedService>,
     /// The plan that `services` follows, or `None` until the first one has arrived.
     plan: Option<Arc<ExportedServices>>,
+    /// Whether the peer can tell `shop/cart` from `cart`. Consul's Community Edition would mix them up.
+    peer_has_namespaces: bool,
     gateways: Arc<Instances>,
     /// The sorted, qualified names of the services that are currently exported.
     pub(crate) exported_names: Vec<String>,
@@ -116,6 +121,7 @@ impl Exporter {
             ]),
             services: BTreeMap::new(),
             plan: None,
+            peer_has_namespaces: false,
             exported_names: Vec::new(),
         })
     }
@@ -167,27 +173,55 @@ impl Exporter {
         }
     }
 
-    /// Withdraws the services that are no longer exported, starts watching the newly exported
-    /// services, and queues the new service list.
+    /// Starts or stops sending the services outside the default namespace.
+    pub(crate) fn set_peer_has_namespaces(&mut self, has_namespaces: bool, session: &mut Session) {
+        if std::mem::replace(&mut self.peer_has_namespaces, has_namespaces) != has_namespaces
+            && let Some(plan) = self.plan.clone()
+        {
+            let services = plan.keys().filter(|it| !it.namespace.is_default());
+            let services = services.map(|service| (service, plan.get(service)));
+            self.update_services(services, false, session);
+        }
+    }
+
     fn apply_plan(&mut self, plan: Arc<ExportedServices>, session: &mut Session) {
         let previous = self.plan.replace(plan.clone());
         let is_first = previous.is_none();
+        let previous = previous.unwrap_or_default();
+        let changes = plan.changes_since(&previous);
+        self.update_services(changes.map(|it| (it.key, it.new)), is_first, session);
+    }
+
+    /// Starts, updates or withdraws each of `services`, whose routing is `None` if it is no longer
+    /// exported. Queues the service list if that changes it, or if the list `is_first`.
+    fn update_services<'a>(
+        &mut self,
+        services: impl Iterator<Item = (&'a ServiceKey, Option<&'a Result<ServiceRouting>>)>,
+        is_first: bool,
+        session: &mut Session,
+    ) {
         let mut added = Vec::new();
         let mut withdrawn = Vec::new();
-        for change in plan.changes_since(&previous.unwrap_or_default()) {
-            let service = change.key;
-            match (change.new, self.services.get_mut(service)) {
+        for (service, routing) in services {
+            let fits_peer = self.peer_has_namespaces || service.namespace.is_default();
+            match (
+                routing.filter(|_| fits_peer),
+                self.services.get_mut(service),
+            ) {
                 (Some(routing), Some(exported)) => {
                     exported.routing = routing.clone();
                     self.export_sidecars(service, session);
                 }
                 (Some(routing), None) => {
+                    session.report.set(&service.qualified_name(), None);
                     self.start_exporting(service, routing.clone());
                     added.push(service.qualified_name());
                 }
                 (None, _) => {
                     self.withdraw(service, session);
                     withdrawn.push(service.qualified_name());
+                    let problem = routing.map(|_| LACKS_NAMESPACES.into());
+                    session.report.set(&service.qualified_name(), problem);
                 }
             }
         }

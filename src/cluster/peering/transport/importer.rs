@@ -159,7 +159,7 @@ impl Importer {
     /// Returns whether the peer's latest service list names the resource `name`. A sidecar resource
     /// counts as listed if its service is listed.
     pub(super) fn is_listed(&self, name: &str) -> bool {
-        let Ok(service) = decode::service_key(&self.key.scope(), name) else {
+        let Ok(service) = self.key.scope().parse_qualified_name(name) else {
             return false;
         };
         let name = service
@@ -179,7 +179,7 @@ impl Importer {
 
     /// Returns the payload that the peer last sent for the service resource `name`.
     pub(super) fn service_payload(&self, name: &str) -> Option<Bytes> {
-        let service = decode::service_key(&self.key.scope(), name).ok()?;
+        let service = self.key.scope().parse_qualified_name(name).ok()?;
         self.context.imports.payload(&service)
     }
 
@@ -190,7 +190,11 @@ impl Importer {
         payload: Bytes,
         list: &mut ServiceList,
     ) -> Result<()> {
-        let service = decode::service_key(&self.key.scope(), name).at("ResourceID")?;
+        let service = self
+            .key
+            .scope()
+            .parse_qualified_name(name)
+            .at("ResourceID")?;
         // Copy the payload. A slice would keep the whole receive buffer alive in the store, and the
         // import limit would not count that memory.
         let payload = Bytes::copy_from_slice(&payload);

@@ -99,8 +99,11 @@ impl ServiceList {
     }
 
     fn parse(&self, name: &[u8]) -> Option<ListedService> {
-        let service =
-            decode::service_key(&self.peering.scope(), str::from_utf8(name).ok()?).ok()?;
+        let service = self
+            .peering
+            .scope()
+            .parse_qualified_name(str::from_utf8(name).ok()?)
+            .ok()?;
         let sidecar = service.with_name(service.name.sidecar());
         Some(ListedService {
             qualified_name: service.qualified_name(),

@@ -182,7 +182,8 @@ impl PeeringStream {
                     }
                     Ok(())
                 }
-                Some(event) = exporter.next() => {
+                // What is exported depends on what the peer is, which its first subscription shows.
+                Some(event) = exporter.next(), if self.session.is_peer_meshpact().is_some() => {
                     exporter.apply(event, &mut self.session);
                     Ok(())
                 }
@@ -205,6 +206,12 @@ impl PeeringStream {
                     self.session.tick(Instant::now())
                 }
             };
+            let has_namespaces = self.session.is_peer_meshpact() == Some(true)
+                || record
+                    .get()
+                    .as_deref()
+                    .is_some_and(PeeringRecord::declares_namespaces);
+            exporter.set_peer_has_namespaces(has_namespaces, &mut self.session);
             may_have_output = !has_nothing_to_send;
             self.publish_report();
             self.report_exports(&exporter.exported_names);

@@ -23,7 +23,8 @@ use crate::{
     },
     runtime::{
         clock,
-        error::{Error, ErrorKind, Result},
+        error::{Error, ErrorKind, Result, error},
+        watch::Watch,
     },
 };
 
@@ -90,7 +91,17 @@ impl CompiledUpstream {
         if error.kind() != ErrorKind::NotFound || service.partition != self.local_partition {
             return None;
         }
-        let peerings = self.current_peerings().await?;
+        let peerings = match self.current_peerings().await {
+            Ok(peerings) => peerings,
+            // On Consul, a peer's roots come from this list too, so the denial may be the cause.
+            Err(denial) if denial.kind() == ErrorKind::Denied && service.peer.is_some() => {
+                return Some(error!(
+                    NotFound,
+                    "{error}; the peerings cannot be read: {denial}"
+                ));
+            }
+            Err(_) => return None,
+        };
         explain_missing_service(service, &peerings.iter().map(summarize).collect::<Vec<_>>())
     }
 
@@ -108,16 +119,15 @@ impl CompiledUpstream {
         })
     }
 
-    /// Returns the status of the peerings, or `None` if it cannot be read. The route table does not
-    /// watch that status, because the status changes with every heartbeat.
-    async fn current_peerings(&self) -> Option<Arc<Vec<Peering>>> {
+    /// Returns the status of the peerings. The route table does not watch that status, because the
+    /// status changes with every heartbeat.
+    async fn current_peerings(&self) -> Result<Arc<Vec<Peering>>> {
         let list = || async {
             let listing = self.peerings.list(self.local_partition.clone());
-            clock::with_timeout(PEERING_STATUS_TIMEOUT, "listing peerings", listing)
-                .await
-                .ok()
+            clock::with_timeout(PEERING_STATUS_TIMEOUT, "listing peerings", listing).await
         };
-        Some(self.peering_status.get_or_init(list).await.as_ref()?.get())
+        let status = self.peering_status.get_or_init(list).await;
+        status.as_ref().map(Watch::get).map_err(Clone::clone)
     }
 }
 

@@ -85,7 +85,7 @@ pub(crate) struct CompiledUpstream {
     is_declared: AtomicBool,
     peerings: Arc<dyn Peerings>,
     /// The status of the peerings, which is fetched once, by the first call that finds no instance.
-    peering_status: OnceCell<Option<Watch<Vec<Peering>>>>,
+    peering_status: OnceCell<Result<Watch<Vec<Peering>>>>,
 }
 
 impl Upstreams {

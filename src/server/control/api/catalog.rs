@@ -13,7 +13,7 @@ use super::ServerApi;
 use crate::{
     cluster::catalog::nodes::NodeView,
     consul_api::json::ServiceListing,
-    model::{Health, Scope, ServiceKey, filter::listings::Listing, instance::Instances},
+    model::{Health, Scope, Service, ServiceKey, filter::listings::Listing, instance::Instances},
     runtime::error::{Quoted, error},
     server::node::api::{
         Api,
@@ -199,22 +199,42 @@ pub(crate) async fn ordinary_services(api: Api, params: Params) -> Reply {
 /// Returns the node `name` with its services in the request's namespace. Responds with `null` if
 /// there is no such node, or if the token may not see it.
 pub(crate) async fn node(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
+    node_with_services(&api, &params, &name, |services| {
+        json!(BTreeMap::from_iter(services.iter().map(|it| (&it.id, it))))
+    })
+    .await
+}
+
+/// Like [`node`], but gives the services as a list.
+pub(crate) async fn node_services(
+    api: ServerApi,
+    Path(name): Path<String>,
+    params: Params,
+) -> Reply {
+    node_with_services(&api, &params, &name, |services| json!(services)).await
+}
+
+async fn node_with_services(
+    api: &ServerApi,
+    params: &Params,
+    name: &str,
+    render_services: fn(&[&Service]) -> serde_json::Value,
+) -> Reply {
     let namespace = params.namespace()?;
     let render = move |filter: &InstanceFilter, view: Option<NodeView>| {
         RenderedResponse::json(&view.as_ref().map(|view| {
-            let services: BTreeMap<_, _> = view
+            let services: Vec<_> = view
                 .instances
                 .iter()
                 .map(|instance| &instance.service)
                 .filter(|service| {
                     service.namespace == namespace && filter.expression.matches(service)
                 })
-                .map(|service| (&service.id, service))
                 .collect();
-            json!({"Node": view.node, "Services": services})
+            json!({"Node": view.node, "Services": render_services(&services)})
         }))
     };
-    query_node(&api, &params, &name, Listing::Services, render).await
+    query_node(api, params, name, Listing::Services, render).await
 }
 
 /// Lists the checks of the node `name` and of the services on it.

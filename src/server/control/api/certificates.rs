@@ -13,9 +13,11 @@ use rustls_pki_types::{
 use serde_json::json;
 use x509_parser::public_key::PublicKey;
 
-use super::refusal;
+use super::{ServerApi, refusal};
 use crate::{
+    cluster::ca::authority::{LEAF_TTL, ROOT_TTL},
     consul_api::json::{Bundle, Leaf, RotationRequest, SigningRequest},
+    model::Period,
     model::{SpiffeId, spiffe::Principal},
     parts::identity::CertificateRequest,
     runtime::{
@@ -46,6 +48,18 @@ pub(super) async fn roots(api: Api, params: Params) -> Reply {
         })
     })
     .await
+}
+
+/// Describes the CA. The built-in one works as Consul's provider `consul` does, and has no settings.
+pub(super) async fn configuration(api: ServerApi) -> Reply {
+    if api.server.cluster.customized.identity {
+        return json(&serde_json::json!({"Provider": "host", "Config": {}}));
+    }
+    let config = serde_json::json!({
+        "LeafCertTTL": Period(LEAF_TTL),
+        "RootCertTTL": Period(ROOT_TTL),
+    });
+    json(&serde_json::json!({"Provider": "consul", "Config": config}))
 }
 
 /// Passes a root rotation request to the CA.

@@ -66,7 +66,8 @@ pub(crate) async fn read(
             .and_then(|entry| visible_part(&authorizer, entry, groups))
         {
             Some(entry) => RenderedResponse::json(&entry),
-            None => error!(NotFound, "there is no entry {key}").into(),
+            // `consul services export` looks for the first words.
+            None => error!(NotFound, "Config entry not found for {key}").into(),
         },
     )
     .await

@@ -306,6 +306,14 @@ pub(crate) fn parse_body(params: &Params, body: &JsonBody) -> Result<Intention> 
         "DefaultPort",
     ])?;
     params.check_namespace_matches(&submitted.destination_namespace.to_string())?;
+    ensure!(
+        submitted
+            .destination_partition
+            .as_ref()
+            .is_none_or(|it| *it == params.partition),
+        Invalid.at("DestinationPartition"),
+        "differs from the query"
+    );
     Ok(submitted)
 }
 
@@ -461,6 +469,7 @@ pub(super) fn to_intention(entry: &ConfigEntry, source: &IntentionSource) -> Int
         source_sameness_group: source.sameness_group.clone(),
         destination_namespace: key.namespace.clone(),
         destination_name: Some(key.name.clone()),
+        destination_partition: None,
         source_type: "consul".into(),
         action: source.action,
         permissions: source.permissions.clone(),

@@ -396,7 +396,7 @@ pub(super) fn authorize_operation(
 ) -> Result<()> {
     match verb {
         Verb::GetTree => api.authorizer.require_any(Read, key_resource(scope)),
-        Verb::Get | Verb::CheckIndex | Verb::CheckSession => {
+        Verb::Get | Verb::GetOrEmpty | Verb::CheckIndex | Verb::CheckSession => {
             api.authorizer.require(Read, key_resource(scope).named(key))
         }
         Verb::DeleteTree => api

@@ -9,12 +9,13 @@ use serde::de::DeserializeOwned;
 use super::ServerApi;
 use crate::{
     consul_api::headers::HASH_HEADER,
-    model::{Node, Partition, Scope, peering::status::Peering},
+    model::{Partition, Scope, peering::status::Peering},
     runtime::{
         error::{Result, error},
         secret::Secret,
         watch::Watch,
     },
+    server::node::member::member_node,
     server::{
         control::inventory::Inventory,
         node::{
@@ -66,11 +67,7 @@ pub(super) async fn sync_node(
 ) -> Reply {
     let state: NodeState = parse_with_tokens(&body)?;
     let server = &api.server;
-    let datacenter = api.mesh.datacenter().to_string();
-    let node = Node {
-        datacenter,
-        ..Node::new(&name, &state.address)
-    };
+    let node = member_node(api.mesh.datacenter(), &name, &state.address);
     let resolve_token = |token: Option<&Secret>| Ok(server.resolve_token(token)?.0);
     json(
         &server

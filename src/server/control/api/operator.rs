@@ -1,14 +1,14 @@
 //! The handlers for the cluster's servers, its members and its snapshots.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use axum::{extract::Path, response::IntoResponse};
 use http::{StatusCode, header::CONTENT_TYPE};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::ServerApi;
 use crate::{
-    cluster::election::ServerRecord,
+    cluster::election::{ServerList, ServerRecord},
     consul_api::archive::Archive,
     model::{HostPort, Partition},
     runtime::error::Result,
@@ -18,7 +18,7 @@ use crate::{
             agent::member_json,
             blocking::with_index_headers,
             body::Upload,
-            reply::{RenderedResponse, Reply, empty_response, json},
+            reply::{RenderedResponse, Reply, empty_response, json, json_with_status},
         },
     },
 };
@@ -78,6 +78,58 @@ pub(crate) async fn raft_configuration(api: ServerApi) -> Reply {
         "Index": api.catalog.replica.index(),
         "Format": server_list.common_format(),
     }))
+}
+
+/// Handles `/v1/operator/autopilot/health`, which load balancers and monitors ask.
+pub(super) async fn server_health(api: ServerApi) -> Reply {
+    let server_list = api.server.cluster.election.server_list().get();
+    let mut summary = health_summary(&server_list);
+    summary["Servers"] = json!(Vec::from_iter(
+        running_servers(&api, &server_list)?.values()
+    ));
+    let status = match server_list.leader {
+        Some(_) => StatusCode::OK,
+        None => StatusCode::TOO_MANY_REQUESTS,
+    };
+    json_with_status(status, &summary)
+}
+
+/// Handles `/v1/operator/autopilot/state`, which has the same facts in another shape.
+pub(super) async fn server_state(api: ServerApi) -> Reply {
+    let server_list = api.server.cluster.election.server_list().get();
+    let mut summary = health_summary(&server_list);
+    summary["Servers"] = json!(running_servers(&api, &server_list)?);
+    summary["Leader"] = json!(server_list.leader);
+    summary["Voters"] = json!(Vec::from_iter(server_list.members.keys()));
+    json(&summary)
+}
+
+/// The servers need no quorum of their own, so the cluster works while one of them runs.
+fn health_summary(server_list: &ServerList) -> Value {
+    json!({
+        "Healthy": server_list.leader.is_some(),
+        "FailureTolerance": server_list.members.len().saturating_sub(1),
+    })
+}
+
+/// Describes the servers by ID. A server is listed only while it renews its lease, so each is healthy.
+/// Raft's terms and indexes are left out.
+fn running_servers(api: &ServerApi, server_list: &ServerList) -> Result<BTreeMap<String, Value>> {
+    let describe = |(id, server): (&String, &ServerRecord)| {
+        let is_leader = server_list.leader.as_ref() == Some(id);
+        let description = json!({
+            "ID": id,
+            "Name": server.node,
+            "Address": server_address(api, server)?,
+            "Version": server.version,
+            "Healthy": true,
+            "Leader": is_leader,
+            "Voter": true,
+            "Status": if is_leader { "leader" } else { "voter" },
+        });
+        Ok((id.clone(), description))
+    };
+    server_list.members.iter().map(describe).collect()
 }
 
 /// Lists the servers, and the agents of the request's partition.

@@ -18,7 +18,10 @@ use crate::{
     },
     model::{
         Check, Instance, InstanceKey, Locality, Namespace, Node, Partition, Scope, Service,
-        Weights, instance::Instances, is_default,
+        Weights,
+        config::{Opaque, is_set},
+        instance::Instances,
+        is_default,
     },
     runtime::error::{Quoted, Result, ensure, error},
     server::{
@@ -118,6 +121,7 @@ impl CatalogRegistration {
                 Some(&service.id),
             )?;
             // Go clients send an empty proxy and zero weights for "none".
+            service.normalize();
             service
                 .proxy
                 .take_if(|proxy| proxy.destination_service_name.is_none());
@@ -226,8 +230,9 @@ impl CatalogRegistration {
 
     /// Builds and validates the node record that the body describes.
     fn node(&self, api: &Api) -> Result<Arc<Node>> {
+        // Consul lets a client that skips the node's update create a node without an address.
         ensure!(
-            !self.address.is_empty(),
+            !self.address.is_empty() || self.skip_node_update,
             Invalid.at("Address"),
             "is required"
         );
@@ -357,17 +362,28 @@ pub(crate) async fn deregister(api: ServerApi, params: Params, body: JsonBody) -
     json(&true)
 }
 
-/// Returns `check` as it is stored. The ID defaults to the name, and the definition is dropped
-/// because the check is never run.
+/// Returns `check` as it is stored. The ID defaults to the name. An agent's definition is dropped because
+/// the check is never run, and so is the `Definition` of zero values that Go clients send.
 fn normalize_check(check: &Check) -> Check {
     let id = if check.id.is_empty() {
         &check.name
     } else {
         &check.id
     };
+    let has_settings = |definition: &Opaque| {
+        let mut values = definition
+            .as_object()
+            .into_iter()
+            .flat_map(|it| it.values());
+        values.any(|value| is_set(value) && value != "0s")
+    };
     Check {
         id: id.clone(),
         definition: None,
+        external_definition: check
+            .external_definition
+            .clone()
+            .filter(|it| has_settings(it)),
         ..check.clone()
     }
 }

@@ -92,6 +92,7 @@ fn store_routes(api: &Api) -> Router<Arc<ControlPlane>> {
         PUT "/v1/catalog/deregister" Some(catalog_deregister) => registration::deregister;
         GET "/v1/catalog/nodes" FILTERED => catalog::nodes;
         GET "/v1/catalog/node/{*node}" FILTERED => catalog::node;
+        GET "/v1/catalog/node-services/{*node}" FILTERED => catalog::node_services;
         GET "/v1/catalog/services" FILTERED => catalog::services;
         GET "/v1/catalog/service/{*service}" FILTERED => catalog::service;
         GET "/v1/catalog/connect/{*service}" FILTERED => catalog::connect;
@@ -107,6 +108,7 @@ fn store_routes(api: &Api) -> Router<Arc<ControlPlane>> {
         DELETE "/v1/config/{kind}/{name}" Some(entry_delete) => config::delete;
         GET "/v1/exported-services" Some(mesh_read) => config::exported_services;
         GET "/v1/connect/ca/roots" ANYONE => certificates::roots;
+        GET "/v1/connect/ca/configuration" Some(operator_read) => certificates::configuration;
         GET "/v1/connect/intentions" FILTERED => intentions::list;
         POST "/v1/connect/intentions" Some(intention_create) => intentions::create;
         GET "/v1/connect/intentions/match" Some(intention_match) => intentions::matching;
@@ -150,6 +152,8 @@ fn store_routes(api: &Api) -> Router<Arc<ControlPlane>> {
         DELETE "/v1/meshpact/node/{node}" Some(node_write) => nodes::leave;
         PUT "/v1/agent/force-leave/{node}" Some(operator_write) => operator::force_leave;
         GET "/v1/operator/raft/configuration" Some(operator_read) => operator::raft_configuration;
+        GET "/v1/operator/autopilot/health" Some(operator_read) => operator::server_health;
+        GET "/v1/operator/autopilot/state" Some(operator_read) => operator::server_state;
         GET "/v1/snapshot" Some(management) => operator::save_snapshot;
     };
     ordinary.merge(uploads).merge(signing)

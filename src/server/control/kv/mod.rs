@@ -62,6 +62,7 @@ pub(super) enum Verb {
     Lock,
     Unlock,
     Get,
+    GetOrEmpty,
     GetTree,
     CheckIndex,
     CheckSession,
@@ -142,6 +143,7 @@ impl Kv {
             !matches!(
                 verb,
                 Verb::Get
+                    | Verb::GetOrEmpty
                     | Verb::GetTree
                     | Verb::CheckIndex
                     | Verb::CheckSession
@@ -213,7 +215,7 @@ impl Kv {
     }
 
     /// Applies one operation to `transaction`, and returns the entries that the operation adds to
-    /// the results. As in Consul, only the entries of `Get` and `GetTree` include their values.
+    /// the results. As in Consul, only the entries of the verbs that get keys include their values.
     fn apply_operation(
         &self,
         transaction: &mut KvTransaction<'_, '_>,
@@ -269,6 +271,7 @@ impl Kv {
                     Conflict,
                     "failed to lock key {quoted_key} due to lock delay"
                 );
+                ensure!(!session.is_empty(), NotFound, "missing session");
                 let is_session_live = transaction
                     .writer
                     .get::<Session>(&scope.session_key(session))?
@@ -300,6 +303,7 @@ impl Kv {
                 transaction.put(&key, new_entry(String::new(), lock_index))?
             }
             Verb::Get => return Ok(vec![(name.clone(), existing()?)]),
+            Verb::GetOrEmpty => return Ok(vec![(name.clone(), old.unwrap_or_default())]),
             Verb::GetTree => {
                 return Ok(transaction
                     .tree(&key)?

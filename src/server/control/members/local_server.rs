@@ -24,16 +24,13 @@ impl Members {
         let local = &self.local;
         let is_store_shared = self.election.is_store_shared();
         let live_node = self.catalog.node(&local.partition, &local.name);
-        // Look for the server's instance in the default namespace. A missing liveness check is fine
-        // unless the store is shared: only then does a server need that check and a lease.
+        // Look for the server's instance in the default namespace.
         let is_in_catalog = live_node
             .instance(&Default::default(), SERVER_SERVICE)
             .is_some_and(|instance| instance.node == *node)
             && live_node
                 .check(LIVENESS_CHECK)
-                .map_or(!is_store_shared, |(check, _)| {
-                    check.status == Health::Passing
-                });
+                .is_some_and(|(check, _)| check.status == Health::Passing);
         let is_member = self.table.member(&local.partition, &local.name).as_ref() == Some(local);
         if is_in_catalog && is_member && (!is_store_shared || self.renew_lease(local).await?) {
             return Ok(());
@@ -45,9 +42,7 @@ impl Members {
                 ..Service::new(SERVER_SERVICE.parse()?)
             },
         );
-        if is_store_shared {
-            instance.checks.push(liveness_check(Health::Passing));
-        }
+        instance.checks.push(liveness_check(Health::Passing));
         self.register(local, |writer| self.catalog.put_instance(writer, &instance))
             .await?;
         // This server can have a node in several partitions. Mark the liveness check as passing on

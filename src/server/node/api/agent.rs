@@ -18,15 +18,30 @@ use super::{
 use crate::{
     consul_api::headers::HASH_HEADER,
     model::{
-        Check, Health, Instance, Namespace, Service, ServiceDefinition, filter::listings::Listing,
-        metrics::METRICS_CONTENT_TYPE,
+        Check, Health, Instance, Namespace, Service, ServiceDefinition, check::CheckDefinition,
+        filter::listings::Listing, metrics::METRICS_CONTENT_TYPE,
     },
-    runtime::error::{Error, Quoted, error},
-    server::node::{member::Member, protocol::VERSION, registry::SERVER_SERVICE},
+    runtime::error::{Error, Quoted, Result, ResultExt, ensure, error},
+    server::node::{
+        member::Member,
+        protocol::{LIVENESS_CHECK, VERSION},
+        registry::SERVER_SERVICE,
+    },
 };
 
 pub(crate) async fn version(_: Api) -> Reply {
     json(&json!({"Version": VERSION}))
+}
+
+/// Returns the version to show Consul's clients. Some of them, such as Nomad, refuse an old Consul, so
+/// this is the version of Consul that the API follows, with meshpact's own as build metadata.
+fn consul_version() -> String {
+    format!("1.16.4+meshpact.{VERSION}")
+}
+
+/// Handles `/v1/agent/version`.
+pub(super) async fn build_info(_: Api) -> Reply {
+    json(&json!({"HumanVersion": consul_version()}))
 }
 
 /// Handles `/v1/agent/self`.
@@ -56,8 +71,9 @@ pub(super) async fn node_info(api: Api) -> Reply {
         "Config": {
             "Datacenter": node.datacenter,
             "NodeName": node.name,
+            "NodeID": node.id,
             "Server": is_server,
-            "Version": VERSION,
+            "Version": consul_version(),
         },
         "Member": member_json(&api, &member),
         "Meta": node.meta,
@@ -280,8 +296,9 @@ pub(crate) async fn checks(api: Api, params: Params) -> Reply {
             .authorizer
             .can_see_node(api.partition(), &view.node.name);
         let authorizer = &api.authorizer;
-        let visible = view.checks().filter(move |(_, owner)| {
-            owner.map_or(can_see_node, |instance| {
+        // The servers keep the liveness check, so Consul does not count it among an agent's own.
+        let visible = view.checks().filter(move |(check, owner)| {
+            owner.map_or(can_see_node && check.id != LIVENESS_CHECK, |instance| {
                 authorizer.can_see_service(&instance.service.key())
             })
         });
@@ -297,11 +314,40 @@ pub(crate) async fn checks(api: Api, params: Params) -> Reply {
 }
 
 pub(super) async fn register_check(api: Api, params: Params, body: JsonBody) -> Reply {
+    let (namespace, check) = parse_check(&params, body)?;
     empty_response(
         api.registry()?
-            .register_check(&api.authorizer, &params.namespace()?, &body.parse_strict()?)
+            .register_check(&api.authorizer, &namespace, &check)
             .await,
     )
+}
+
+/// Parses the body of `/v1/agent/check/register`, and returns it with its service's namespace.
+pub(super) fn parse_check(
+    params: &Params,
+    mut body: JsonBody,
+) -> Result<(Namespace, CheckDefinition)> {
+    let text = |key| body.0.get(key)?.as_str().filter(|text| !text.is_empty());
+    let namespace = match text("Namespace") {
+        Some(namespace) => {
+            params.check_namespace_matches(namespace)?;
+            namespace.parse().at("Namespace")?
+        }
+        None => params.namespace()?,
+    };
+    ensure!(
+        text("Partition").is_none_or(|partition| params.partition == partition),
+        Invalid.at("Partition"),
+        "differs from the query"
+    );
+    // A Go client can send both spellings. As in Consul, `ID` wins.
+    if text("ID").is_some() {
+        body.0.remove("CheckID");
+    }
+    Ok((
+        namespace,
+        body.parse_strict_ignoring(&["Namespace", "Partition"])?,
+    ))
 }
 
 /// Handles `/v1/agent/check/{verb}/{id}`, which deregisters a check or reports the status of a TTL

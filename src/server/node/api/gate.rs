@@ -7,7 +7,7 @@ use axum::{
     extract::{FromRequestParts, RawPathParams, Request, State},
     middleware::Next,
 };
-use http::request::Parts;
+use http::{StatusCode, request::Parts};
 
 use super::{
     Api,
@@ -80,9 +80,19 @@ pub(crate) async fn authorize(
             !is_read || params.has("consistent") || !params.allows_stale()
         }
     };
+    // Go's locks and semaphores watch their keys with such reads, and ride out only a 500.
+    let monitors_lock =
+        is_read && params.has("consistent") && parts.uri.path().starts_with("/v1/kv/");
+    let store_is_away = |error| {
+        let mut response = retryable_error(error);
+        if monitors_lock {
+            *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
+        }
+        Ok(response)
+    };
     let replica = &api.catalog.replica;
     if needs_store && let Err(error) = replica.sync().await {
-        return Ok(retryable_error(error));
+        return store_is_away(error);
     }
     let user = parts.extensions.get().copied().unwrap_or(LocalUser::Other);
     let authorizer = match resolve_authorizer(&api, rule, &bearer, user).await {
@@ -135,7 +145,7 @@ pub(crate) async fn authorize(
             response = api.role.read(&pending) => response?,
             // End a blocking query when this server loses contact with the store, so that the
             // client tries another server.
-            error = replica.wait_until_cut_off(), if needs_store => return Ok(retryable_error(error)),
+            error = replica.wait_until_cut_off(), if needs_store => return store_is_away(error),
         }
     } else {
         api.role.write(&pending).await?

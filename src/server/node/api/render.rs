@@ -1,6 +1,6 @@
 //! Converts catalog records to the JSON shapes of Consul's API.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::LazyLock};
 
 use serde::Serialize;
 
@@ -8,8 +8,9 @@ use crate::{
     cluster::catalog::nodes::NodeView,
     model::{
         Check, Connect, Health, Instance, Locality, Node, PeerName, Proxy, Service, ServiceAddress,
-        ServiceKind, ServiceName, Weights,
+        ServiceKind, ServiceName, Weights, config::Opaque,
     },
+    server::node::registry::is_maintenance,
 };
 
 /// An item of `/v1/health/service`.
@@ -17,9 +18,22 @@ use crate::{
 #[serde(rename_all = "PascalCase")]
 pub(super) struct HealthItem<'a> {
     node: NodeItem<'a>,
-    service: &'a Service,
+    service: ServiceItem<'a>,
     checks: Vec<CheckItem<'a>>,
 }
+
+/// The service of a [`HealthItem`].
+#[derive(Serialize)]
+struct ServiceItem<'a> {
+    #[serde(flatten)]
+    service: &'a Service,
+    /// Present if the service is not a proxy.
+    #[serde(rename = "Proxy", skip_serializing_if = "Option::is_none")]
+    empty_proxy: Option<&'a Proxy>,
+}
+
+/// What Consul gives as the `Proxy` of a service that is not one. Its Go clients crash on a `null`.
+static EMPTY_PROXY: LazyLock<Proxy> = LazyLock::new(Proxy::default);
 
 /// The node of a [`HealthItem`], with the name of the peer that it was imported from, if any.
 #[derive(Serialize)]
@@ -49,6 +63,8 @@ pub(crate) struct CheckItem<'a> {
     #[serde(rename = "Type")]
     kind: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
+    definition: Option<&'a Opaque>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     peer_name: Option<&'a PeerName>,
 }
 
@@ -74,7 +90,7 @@ pub(super) struct CatalogItem<'a> {
     service_meta: &'a BTreeMap<String, String>,
     service_port: u16,
     service_enable_tag_override: bool,
-    service_proxy: Option<&'a Proxy>,
+    service_proxy: &'a Proxy,
     service_connect: &'a Connect,
     service_locality: Option<&'a Locality>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -100,7 +116,10 @@ impl<'a> HealthItem<'a> {
                 node,
                 peer_name: service.peer.as_ref(),
             },
-            service,
+            service: ServiceItem {
+                service,
+                empty_proxy: service.proxy.is_none().then_some(&EMPTY_PROXY),
+            },
             checks,
         }
     }
@@ -125,7 +144,9 @@ impl<'a> CheckItem<'a> {
                 .definition
                 .as_ref()
                 .and_then(|definition| definition.kinds().next())
+                .or(is_maintenance(check).then_some("maintenance"))
                 .unwrap_or_default(),
+            definition: check.external_definition.as_deref(),
             peer_name: service.and_then(|service| service.peer.as_ref()),
         }
     }
@@ -164,7 +185,7 @@ impl<'a> CatalogItem<'a> {
             service_meta: &service.meta,
             service_port: service.port,
             service_enable_tag_override: service.enable_tag_override,
-            service_proxy: service.proxy.as_deref(),
+            service_proxy: service.proxy.as_deref().unwrap_or(&EMPTY_PROXY),
             service_connect: &service.connect,
             service_locality: service.locality.as_ref(),
             peer_name: service.peer.as_ref(),

@@ -259,7 +259,8 @@ impl Params {
         {
             return Err(error!(
                 Invalid,
-                "this is {own_datacenter}, not {}; reach another cluster's services with ?peer=",
+                "No path to datacenter {}: this is {own_datacenter}; reach another cluster's services \
+                 with ?peer=",
                 Quoted(other)
             )
             .at("dc"));

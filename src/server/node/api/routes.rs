@@ -47,6 +47,7 @@ pub(crate) fn local_routes<S: Clone + Send + Sync + 'static>(api: &Api) -> Route
         PUT "/v1/agent/check/{verb}/{*id}" Some(own_check_write) => agent::change_check;
         PUT "/v1/agent/token/default" Some(agent_write) => node_tokens::set_default;
         PUT "/v1/agent/token/dns" Some(agent_write) => node_tokens::set_dns;
+        GET "/v1/agent/version" ANYONE => agent::build_info;
         GET "/v1/catalog/datacenters" ANYONE => agent::datacenters;
         GET "/v1/meshpact/version" ANYONE => agent::version;
     }

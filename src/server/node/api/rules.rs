@@ -224,11 +224,12 @@ pub(super) fn own_service_write(request: &RuleInput<'_>) -> Result<()> {
 /// Requires write access to the service or node that the check is for, and read access to the
 /// target of an alias check.
 pub(super) fn register_check(request: &RuleInput<'_>) -> Result<()> {
-    let check: CheckDefinition = request.body.json()?.parse_strict()?;
-    let namespace = request.params.namespace()?;
+    let (namespace, check) = super::agent::parse_check(request.params, request.body.json()?)?;
     // Only the key's partition and namespace matter, so `SERVER_SERVICE` is just a placeholder
     // name.
-    request.require_alias_target_read(&request.params.service_key(SERVER_SERVICE)?, &check)?;
+    let mut placeholder = request.params.service_key(SERVER_SERVICE)?;
+    placeholder.namespace = namespace.clone();
+    request.require_alias_target_read(&placeholder, &check)?;
     match request
         .api
         .own_node()

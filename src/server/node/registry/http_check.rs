@@ -66,7 +66,7 @@ pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
             dialer,
             check,
             &address,
-            (url.scheme_str() == Some("https")).then_some("http/1.1"),
+            (url.scheme_str() == Some("https")).then_some(&["http/1.1"]),
         )
         .await?;
         let (mut sender, connection) = http1::handshake(stream).await.map_err(unavailable)?;
@@ -121,7 +121,13 @@ pub(super) async fn http(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
 pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<CheckResult> {
     const SERVING_STATUSES: [&str; 4] = ["UNKNOWN", "SERVING", "NOT_SERVING", "SERVICE_UNKNOWN"];
     let (address, service) = check.grpc_target()?;
-    let stream = connect(dialer, check, &address, check.grpc_use_tls.then_some("h2")).await?;
+    let stream = connect(
+        dialer,
+        check,
+        &address,
+        check.grpc_use_tls.then_some(&["h2"]),
+    )
+    .await?;
     let (tasks, _stop_on_drop) = Lifecycle::new(None);
     let (mut sender, connection) = http2::handshake(tasks.clone(), stream)
         .await
@@ -189,13 +195,26 @@ pub(super) async fn grpc(dialer: &Dialer, check: &CheckDefinition) -> Result<Che
     ))
 }
 
-/// Connects to `address`. Uses TLS if there is an `alpn_protocol` to offer, and plain TCP
+/// Runs a TCP check that also makes a TLS handshake.
+pub(super) async fn tls(
+    dialer: &Dialer,
+    check: &CheckDefinition,
+    address: &HostPort,
+) -> Result<CheckResult> {
+    connect(dialer, check, address, Some(&[])).await?;
+    Ok((
+        Health::Passing,
+        format!("TCP+TLS connect {address}: Success"),
+    ))
+}
+
+/// Connects to `address`. Uses TLS if there is a list of `alpn_protocols` to offer, and plain TCP
 /// otherwise.
 async fn connect(
     dialer: &Dialer,
     check: &CheckDefinition,
     address: &HostPort,
-    alpn_protocol: Option<&str>,
+    alpn_protocols: Option<&[&str]>,
 ) -> Result<Stream> {
     static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> =
         LazyLock::new(|| provider::system_roots().into());
@@ -217,7 +236,7 @@ async fn connect(
         .await
         .map_err(unavailable)
         .context(&error_context)?;
-    let Some(alpn_protocol) = alpn_protocol else {
+    let Some(alpn_protocols) = alpn_protocols else {
         return Ok(TokioIo::new(Either::Left(socket)));
     };
 
@@ -232,7 +251,7 @@ async fn connect(
             .with_root_certificates(SYSTEM_ROOTS.clone())
             .with_no_client_auth()
     };
-    config.alpn_protocols = vec![alpn_protocol.into()];
+    config.alpn_protocols = alpn_protocols.iter().map(|&it| it.into()).collect();
     let name = if check.tls_server_name.is_empty() {
         address.host()
     } else {

@@ -29,6 +29,7 @@ use crate::{
         store::{record::key_segment, writer::Writer},
     },
     mesh::dialer::Dialer,
+    model::check::MAX_OUTPUT_BYTES,
     model::{
         Check, HostPort, Instance, InstanceKey, Namespace, Node, Partition, Scope,
         ServiceDefinition,
@@ -44,8 +45,6 @@ use crate::{
 
 /// The ports that are assigned to sidecars that do not specify one.
 const SIDECAR_PORTS: RangeInclusive<u16> = 21000..=21255;
-/// The length at which a check's output is truncated.
-const MAX_OUTPUT_BYTES: usize = 4096;
 /// The name and ID under which a server lists itself in the catalog. The `/v1/agent` routes neither
 /// show nor change this service.
 pub(crate) const SERVER_SERVICE: &str = "consul";
@@ -394,10 +393,8 @@ impl LocalRegistry {
     /// Verifies that `owner` may register `check` under its ID, and starts the check's TTL. A check
     /// ID must be unique on its node, because a TTL report identifies its check by ID alone.
     fn claim_check_id(&self, check: &Check, owner: Option<&InstanceKey>) -> Result<()> {
-        let is_reserved =
-            check.id == NODE_MAINTENANCE_CHECK || check.id.starts_with(SERVICE_MAINTENANCE_PREFIX);
         ensure!(
-            !is_reserved,
+            !is_maintenance(check),
             Invalid,
             "the check ID {} is reserved for maintenance mode",
             Quoted(&check.id)
@@ -529,4 +526,9 @@ fn with_previous_status(check: &Check, previous_checks: &mut Vec<Check>) -> Chec
 
 fn truncate_output(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_OUTPUT_BYTES)]
+}
+
+/// Returns whether `check` is the one that puts a node or a service in maintenance mode.
+pub(crate) fn is_maintenance(check: &Check) -> bool {
+    check.id == NODE_MAINTENANCE_CHECK || check.id.starts_with(SERVICE_MAINTENANCE_PREFIX)
 }

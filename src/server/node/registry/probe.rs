@@ -134,6 +134,10 @@ impl Probe {
         };
         let dialer = &self.registry.dialer;
         let outcome = match &definition.tcp {
+            Some(address) if definition.tcp_use_tls => {
+                let handshake = http_check::tls(dialer, definition, address);
+                clock::with_timeout(timeout, "the check", handshake).await
+            }
             Some(address) => {
                 let connected = dialer.dial(address, DialPolicy::Local, timeout).await;
                 connected.map(|_| (Health::Passing, format!("TCP connect {address}: Success")))

@@ -13,9 +13,9 @@ use prost::{
 use super::pb;
 use crate::{
     model::{
-        Check, Connect, Health, HostPort, Instance, Locality, Namespace, Node, Partition, PeerMeta,
-        Protocol, Proxy, Scope, Service, ServiceAddress, ServiceKey, ServiceKind, Weights,
-        instance::Instances,
+        Check, Connect, Health, HostPort, Instance, Locality, Node, Partition, PeerMeta, Protocol,
+        Proxy, Service, ServiceAddress, ServiceKey, ServiceKind, ServiceName, Weights,
+        instance::Instances, service::ServicePort,
     },
     parts::peering_token::MAX_ADDRESSES,
     runtime::error::{Error, Quoted, Result, ResultExt, ensure, error, try_map_items},
@@ -28,16 +28,6 @@ use crate::{
 pub(super) const MAX_DECODE_BYTES: usize = 1 << 20;
 /// The most names that a peer's service list may contain.
 pub(crate) const MAX_SERVICES: usize = 100_000;
-
-/// Parses `name`, `namespace/name` or `partition/namespace/name` into a key in `scope`. The
-/// partition in the name is validated and then ignored.
-pub(crate) fn service_key(scope: &Scope, name: &str) -> Result<ServiceKey> {
-    let mut parts = name.rsplitn(3, '/');
-    let service = parts.next().unwrap_or_default().parse()?;
-    let namespace = Namespace::or_default(parts.next().unwrap_or_default())?;
-    Partition::or_default(parts.next().unwrap_or_default())?;
-    Ok(scope.service(namespace, service))
-}
 
 /// Splits the list of exported services into its names, which are not validated yet.
 pub(crate) fn list(payload: &[u8]) -> Result<Vec<&[u8]>> {
@@ -149,6 +139,7 @@ fn decoded_overhead(instance: &Instance) -> usize {
     size_of::<Instance>()
         + size_of::<Node>()
         + checks.len() * size_of::<Check>()
+        + service.ports.len() * size_of::<ServicePort>()
         + (service.tags.len() + peer_meta_strings + 2 * map_entries) * size_of::<String>()
 }
 
@@ -211,6 +202,7 @@ fn decode_instance(key: &ServiceKey, entry: pb::Instance) -> Result<Instance> {
 /// `key`, whatever the entry claims, so that a peer cannot register a service outside its own
 /// scope.
 fn decode_service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
+    let name: ServiceName = entry.name.parse().at("Service")?;
     let name_matches = entry.name.eq_ignore_ascii_case(key.name.as_str());
     ensure!(
         name_matches,
@@ -232,7 +224,15 @@ fn decode_service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
             },
         ))
     });
+    let ports = try_map_items("Ports", entry.ports, |port| {
+        Ok(ServicePort {
+            name: port.name,
+            port: decode_port(port.port)?,
+            default: port.is_default,
+        })
+    })?;
     let mut service = Service {
+        ports,
         id: entry.id,
         tags: entry.tags,
         address: entry.address,
@@ -250,8 +250,9 @@ fn decode_service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
         namespace: key.namespace.clone(),
         partition: key.partition.clone(),
         peer: key.peer.clone(),
-        ..Service::new(entry.name.parse().at("Service")?)
+        ..Service::new(name)
     };
+    service.normalize();
     match entry.kind.as_str() {
         "" => {}
         "connect-proxy" => {

@@ -9,8 +9,8 @@ use prost::{Message, encoding};
 use super::pb;
 use crate::{
     model::{
-        Check, Datacenter, HostPort, Instance, Locality, Partition, PeerName, ServiceKey,
-        ServiceKind, SpiffeId, TrustDomain, sni::ExportedSni, spiffe::Principal,
+        Datacenter, HostPort, Instance, Locality, Partition, PeerName, ServiceKey, ServiceKind,
+        SpiffeId, TrustDomain, service::ServicePort, sni::ExportedSni, spiffe::Principal,
     },
     policy::exports::view::ServiceRouting,
     runtime::error::{Quoted, Result, ResultExt},
@@ -120,6 +120,7 @@ impl ServiceEncoder {
             meta: source.meta.clone(),
             locality: source.locality.as_ref().map(encode_locality),
             enable_tag_override: source.enable_tag_override,
+            ports: source.ports.iter().map(encode_port).collect(),
             ..base_service(&self.service, instance)
         };
         Some(exported_instance(instance, entry, &self.datacenter))
@@ -217,6 +218,14 @@ fn encode_message(message: &impl Message) -> Encoded {
     }
 }
 
+fn encode_port(port: &ServicePort) -> pb::ServicePort {
+    pb::ServicePort {
+        port: port.port.into(),
+        name: port.name.clone(),
+        is_default: port.default,
+    }
+}
+
 fn encode_locality(locality: &Locality) -> pb::Locality {
     pb::Locality {
         region: locality.region.clone(),
@@ -296,16 +305,13 @@ fn exported_instance(
         Quoted(&instance.service.id)
     ))?;
     let node = &instance.node;
-    let in_maintenance = instance.checks.iter().any(Check::is_maintenance);
     let check = (!instance.checks.is_empty()).then(|| pb::Check {
         node: node.name.clone(),
         id: format!("{}:overall-check", service.id),
         name: "overall-check".into(),
-        status: if in_maintenance {
-            "maintenance".into()
-        } else {
-            instance.health().to_string()
-        },
+        // An instance in maintenance is critical. Consul exports the status `maintenance` instead, but its
+        // own DNS and proxies go on using an import that has that status.
+        status: instance.health().to_string(),
         service_id: service.id.clone(),
         service_name: service.name.clone(),
         tenancy: service.tenancy.clone(),

@@ -653,6 +653,17 @@ pub struct Service {
     pub socket_path: ::prost::alloc::string::String,
     #[prost(message, optional, tag = "19")]
     pub locality: ::core::option::Option<Locality>,
+    #[prost(message, repeated, tag = "20")]
+    pub ports: ::prost::alloc::vec::Vec<ServicePort>,
+}
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ServicePort {
+    #[prost(int32, tag = "1")]
+    pub port: i32,
+    #[prost(string, tag = "2")]
+    pub name: ::prost::alloc::string::String,
+    #[prost(bool, tag = "3")]
+    pub is_default: bool,
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Locality {
