@@ -35,6 +35,9 @@ impl Peerings for RemoteBackend {
             if let Some(watch) = self.follow(topic, decode::peerings()).await? {
                 return Ok(watch);
             }
+            if !self.0.is_meshpact {
+                self.require_peering_read(&partition).await?;
+            }
             let request = ApiRequest::get("/v1/peerings").partition(&partition);
             let parse = async |response: ApiResponse| {
                 if response.lacks_peering() {
@@ -49,7 +52,7 @@ impl Peerings for RemoteBackend {
 
     fn bundles(&self, partition: Partition) -> BoxFuture<'_, Result<Watch<Vec<PeerBundle>>>> {
         if !self.0.is_meshpact {
-            return Box::pin(async move { self.consul_bundles(&partition).await });
+            return Box::pin(self.consul_bundles(partition));
         }
         let to_peer_bundle = |item: json::Bundle| {
             let bundle = TrustBundle::from_pem(item.trust_domain, &item.roots)?;

@@ -86,6 +86,8 @@ impl QueryBudget {
     ) -> T {
         let _lane = match request.controls_access {
             _ if !self.has_few_connections => None,
+            // Consul can take seconds to refuse this list, and other requests must not wait for that.
+            _ if request.is_under("/v1/peerings") => None,
             true => Some(self.access_lane.lock().await),
             false => Some(self.ordinary_lane.lock().await),
         };

@@ -111,10 +111,7 @@ async fn json_keys_are_case_insensitive_and_zero_values_mean_absent() {
         api.get_json("agent/service/b").await["Weights"],
         json!({"Passing": 1, "Warning": 1})
     );
-    assert_eq!(
-        api.list_field("health/service/b", "/Checks").await,
-        json!([[]])
-    );
+    assert_eq!(api.get_json("health/checks/b").await, json!([]));
 }
 
 #[tokio::test]

@@ -40,7 +40,9 @@ async fn cas_writes_a_config_entry_only_at_the_given_index() {
         api.request("DELETE", path, Value::Null).await.json(),
         json!({})
     );
-    api.get(path).await.assert_status_and_body(404, "no entry");
+    api.get(path)
+        .await
+        .assert_status_and_body(404, "Config entry not found");
     api.get("config/nonsense")
         .await
         .assert_status_and_body(400, "nonsense");

@@ -258,6 +258,7 @@ async fn the_last_known_default_policy_is_kept_when_it_cannot_be_fetched() {
             "/v1/connect/intentions/match",
             get(async move || ([("x-consul-index", "1")], matching_intentions)),
         )
+        .route("/v1/config/{kind}", get(async || "[]"))
         .route("/v1/connect/intentions/check", get(check_handler));
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let builder = Remote::builder().address(socket.local_addr().unwrap());

@@ -193,7 +193,6 @@ async fn a_server_cut_off_from_the_store_serves_only_stale_reads_and_reports_it(
     for (method, path) in [
         ("PUT", "kv/a"),
         ("GET", "kv/a"),
-        ("GET", "kv/a?consistent"),
         ("PUT", "session/create"),
         ("POST", "meshpact/sign"),
         ("GET", "agent/connect/ca/leaf/web?stale"),
@@ -203,6 +202,8 @@ async fn a_server_cut_off_from_the_store_serves_only_stale_reads_and_reports_it(
             .await
             .assert_status_and_body(503, "cut off from the store's quorum");
     }
+    let lock_monitor = isolated.get("kv/a?consistent").await;
+    lock_monitor.assert_status_and_body(500, "cut off from the store's quorum");
     assert_error(
         isolated.cluster.catalog().register(instance("db", 1)).await,
         ErrorKind::Unavailable,

@@ -11,6 +11,7 @@
 
 pub(crate) mod by_node;
 pub(crate) mod layered;
+pub(crate) mod member_id;
 pub(crate) mod merged;
 pub(crate) mod nodes;
 pub(crate) mod records;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tokio::sync::Notify;
 
 use super::{
+    member_id::{has_member_id, member_id},
     records,
     records::{NodeRecord, ServiceRecord},
     table::{CatalogTable, InstanceGroup},
@@ -201,8 +202,15 @@ impl StoredCatalog {
         let key = records::node_key(partition, &node.name);
         let old = writer.get::<NodeRecord>(&key)?;
         // Node IDs must be unique: a Consul peer treats two nodes with the same ID as a rename, and
-        // deletes the first node.
-        if !node.id.is_empty() && old.as_ref().is_none_or(|old| old.node.id != node.id) {
+        // deletes the first node. A server's node can be in several partitions, which have other peers.
+        let is_new_id = old.as_ref().is_none_or(|old| old.node.id != node.id);
+        if is_new_id && has_member_id(node) {
+            ensure!(
+                node.id == member_id(&node.datacenter, &node.name),
+                Conflict.at("Node.ID"),
+                "is reserved for the node of a server or an agent"
+            );
+        } else if is_new_id && !node.id.is_empty() {
             writer.exclusive(&guard_subject(&node.id));
             let (prefix, _) = records::split_key(&key);
             if let Some(other_node) = self.table.other_node_with_id(&node.id, prefix) {

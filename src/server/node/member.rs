@@ -2,10 +2,12 @@
 
 use std::{net::IpAddr, time::SystemTime};
 
-use aws_lc_rs::digest;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Datacenter, Node, Partition};
+use crate::{
+    cluster::catalog::member_id::member_id,
+    model::{Datacenter, Node, Partition},
+};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -31,12 +33,8 @@ impl Member {
     }
 }
 
-/// Returns the catalog's node for the member called `name`. Its ID is derived from the datacenter and
-/// the name, so that it is the same on every server and after every restart.
+/// Returns the catalog's node for the member called `name`.
 pub(crate) fn member_node(datacenter: &Datacenter, name: &str, address: &str) -> Node {
-    let qualified_name = format!("{datacenter}/{name}").to_ascii_lowercase();
-    let hash = digest::digest(&digest::SHA256, qualified_name.as_bytes());
-    let bytes = std::array::from_fn(|index| hash.as_ref()[index]);
     let tags: &[&str] = match address.parse() {
         Ok(IpAddr::V4(_)) => &["lan", "wan", "lan_ipv4", "wan_ipv4"],
         Ok(IpAddr::V6(_)) => &["lan", "wan", "lan_ipv6", "wan_ipv6"],
@@ -47,9 +45,7 @@ pub(crate) fn member_node(datacenter: &Datacenter, name: &str, address: &str) ->
             .iter()
             .map(|&tag| (tag.into(), address.into()))
             .collect(),
-        id: uuid::Builder::from_custom_bytes(bytes)
-            .into_uuid()
-            .to_string(),
+        id: member_id(datacenter.as_str(), name),
         datacenter: datacenter.to_string(),
         ..Node::new(name, address)
     }

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use super::ServerApi;
 use crate::{
     cluster::{
-        catalog::{nodes::NodeView, unstored::CheckOwner},
+        catalog::{member_id::has_member_id, nodes::NodeView, unstored::CheckOwner},
         store::writer::Writer,
     },
     model::{
@@ -149,7 +149,10 @@ impl CatalogRegistration {
 
     /// Returns whether this registration keeps the node record `stored` as it is.
     pub(super) fn leaves_node_unchanged(&self, api: &Api, stored: &Node) -> bool {
-        self.skip_node_update || self.node(api).is_ok_and(|node| *node == *stored)
+        self.skip_node_update
+            || self
+                .node(api, Some(stored))
+                .is_ok_and(|node| *node == *stored)
     }
 
     /// Writes the node, the service, and every instance whose checks this registration changes.
@@ -159,7 +162,7 @@ impl CatalogRegistration {
         let stored_node = catalog.get_node(writer, &partition, &self.node)?;
         let node = match &stored_node {
             Some(stored) if self.skip_node_update => stored.clone(),
-            _ => self.node(api)?,
+            _ => self.node(api, stored_node.as_deref())?,
         };
         if stored_node.is_some_and(|stored| stored != node) {
             require_owner_for_node(&api.authorizer, catalog, &partition, &self.node)?;
@@ -228,15 +231,16 @@ impl CatalogRegistration {
         catalog.put_node(writer, &partition, &node, new_checks.values())
     }
 
-    /// Builds and validates the node record that the body describes.
-    fn node(&self, api: &Api) -> Result<Arc<Node>> {
+    /// Builds and validates the node record that the body describes. If `stored` is the node of a server or
+    /// an agent, it keeps the ID and the tagged addresses that the body leaves out.
+    fn node(&self, api: &Api, stored: Option<&Node>) -> Result<Arc<Node>> {
         // Consul lets a client that skips the node's update create a node without an address.
         ensure!(
             !self.address.is_empty() || self.skip_node_update,
             Invalid.at("Address"),
             "is required"
         );
-        let node = Node {
+        let mut node = Node {
             id: self.id.clone(),
             datacenter: api.mesh.datacenter().to_string(),
             tagged_addresses: self.tagged_addresses.clone(),
@@ -244,6 +248,12 @@ impl CatalogRegistration {
             locality: self.locality.clone(),
             ..Node::new(&self.node, &self.address)
         };
+        if let Some(member) = stored.filter(|it| has_member_id(it) && node.id.is_empty()) {
+            node.id.clone_from(&member.id);
+            if node.tagged_addresses.is_empty() && node.address == member.address {
+                node.tagged_addresses.clone_from(&member.tagged_addresses);
+            }
+        }
         node.validate().map(|()| Arc::new(node))
     }
 }
