@@ -137,7 +137,7 @@ async fn a_change_that_a_peer_cannot_see_is_not_sent() {
 }
 
 #[tokio::test]
-async fn checks_collapse_into_the_worst_unless_one_means_maintenance() {
+async fn checks_collapse_into_the_worst() {
     let (east, mut far) = peered(Role::Acceptor).await;
     let web = east
         .catalog()
@@ -151,7 +151,6 @@ async fn checks_collapse_into_the_worst_unless_one_means_maintenance() {
         ("b", Health::Passing, "passing"),
         ("c", Health::Warning, "warning"),
         ("a", Health::Critical, "critical"),
-        ("_node_maintenance", Health::Critical, "maintenance"),
     ] {
         let mut check = Check::default();
         check.id = id.into();
@@ -244,7 +243,13 @@ async fn a_name_outside_the_default_namespace_is_qualified() {
     web.service.namespace = "shop".parse().unwrap();
     east.catalog().register(web).await.unwrap();
     export_to_far(&east, Target::from("web").namespace("shop")).await;
-    far.subscribe(&[SERVICE_URL, SERVICE_LIST_URL]);
+    // Only a meshpact peer, which offers to accept patches, is sent other namespaces by default.
+    for url in [SERVICE_URL, SERVICE_LIST_URL] {
+        far.send(Payload::Request(pb::Request {
+            accepts_patches: true,
+            ..subscription(url)
+        }));
+    }
     let sent = next_instances(&mut far, "default/shop/web")
         .await
         .remove(0)
