@@ -88,6 +88,8 @@ impl QueryBudget {
             _ if !self.has_few_connections => None,
             // Consul can take seconds to refuse this list, and other requests must not wait for that.
             _ if request.is_under("/v1/peerings") => None,
+            // Any defaults can gain an Envoy extension that denies every caller.
+            _ if reads_config(request) => Some(self.access_lane.lock().await),
             true => Some(self.access_lane.lock().await),
             false => Some(self.ordinary_lane.lock().await),
         };

@@ -3,7 +3,10 @@
 use axum::Router;
 use meshpact::{
     ErrorKind,
-    model::{ConfigKey, ConfigKind, policy::ServiceDefaults},
+    model::{
+        ConfigKey, ConfigKind,
+        policy::{ServiceDefaults, ServiceResolver},
+    },
 };
 use serde_json::{Value, json};
 
@@ -125,13 +128,40 @@ async fn an_intention_that_requires_a_jwt_is_a_deny() {
 #[tokio::test]
 async fn an_envoy_extension_that_may_reject_callers_denies_them_all() {
     let authz = json!({"Name": "builtin/ext-authz", "Arguments": {"ProxyType": "connect-proxy"}});
-    let lua = |listener: &str| json!({"Name": "builtin/lua", "Required": true, "Arguments": {"Listener": listener}});
+    let lua = |listener: &str| json!({"Name": "builtin/lua", "Arguments": {"Listener": listener}});
+    let with_type =
+        |name: &str, side: &str| json!({"Name": name, "Arguments": {"ListenerType": side}});
     for (kind, name, extension, is_allowed) in [
         ("service-defaults", "api", authz.clone(), false),
         ("proxy-defaults", "global", authz.clone(), false),
         ("service-defaults", "other", authz, true),
         ("service-defaults", "api", lua("inbound"), false),
         ("service-defaults", "api", lua("outbound"), true),
+        (
+            "service-defaults",
+            "api",
+            with_type("builtin/wasm", "inbound"),
+            false,
+        ),
+        (
+            "service-defaults",
+            "api",
+            with_type("builtin/wasm", "outbound"),
+            true,
+        ),
+        // Consul ignores this argument for these two extensions.
+        (
+            "service-defaults",
+            "api",
+            with_type("builtin/lua", "outbound"),
+            false,
+        ),
+        (
+            "service-defaults",
+            "api",
+            with_type("builtin/ext-authz", "outbound"),
+            false,
+        ),
     ] {
         let agent = Agent::start().await;
         let entry = json!({"Kind": kind, "Name": name, "EnvoyExtensions": [extension]});
@@ -165,6 +195,8 @@ async fn an_entry_that_is_only_partly_understood_cannot_be_edited() {
         "Kind": "service-intentions", "Name": "api", "Sources": sources, "JWT": jwt_requirement(),
     }));
     agent.set_entry(json!({"Kind": "service-defaults", "Name": "api", "Protocol": "https"}));
+    let redirect = json!({"Service": "db", "Datacenter": "dc1"});
+    agent.set_entry(json!({"Kind": "service-resolver", "Name": "api", "Redirect": redirect}));
     let remote = agent.remote().await;
 
     let allowed = remote.intentions().allow("other", "api").await;
@@ -174,6 +206,12 @@ async fn an_entry_that_is_only_partly_understood_cannot_be_edited() {
         .update(ServiceDefaults::new("api"), |it| it)
         .await;
     assert_error(updated, ErrorKind::Unsupported, "without losing Protocol");
+    let resolver = remote.config().update(ServiceResolver::new("api"), |it| it);
+    assert_error(
+        resolver.await,
+        ErrorKind::Unsupported,
+        "Redirect.Datacenter",
+    );
     assert_eq!(agent.requests("PUT /v1/config"), [""; 0]);
 
     remote.intentions().allow("other", "db").await.unwrap();

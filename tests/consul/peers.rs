@@ -100,7 +100,11 @@ async fn a_peers_new_root_replaces_its_old_one() {
 
 #[tokio::test]
 async fn a_peering_that_has_ended_is_not_trusted_although_its_roots_remain() {
-    for state in ["TERMINATED", "DELETING"] {
+    for (field, value) in [
+        ("State", "TERMINATED"),
+        ("State", "DELETING"),
+        ("DeletedAt", "2024-01-02T03:04:05Z"),
+    ] {
         let agent = Agent::start().await;
         let far = Ca::new("far");
         let mut record = peering(&far, Role::Dialer, 1).await;
@@ -109,10 +113,10 @@ async fn a_peering_that_has_ended_is_not_trusted_although_its_roots_remain() {
         let api = exported_api(&agent, &remote, &["far"]).await;
         let mut connection = far.call("web", api).await.unwrap();
 
-        record["State"] = state.into();
+        record[field] = value.into();
         agent.set("peerings", json!([record]));
         assert_closes_promptly(&mut connection).await;
-        assert!(far.call("web", api).await.is_none(), "{state}");
+        assert!(far.call("web", api).await.is_none(), "{field}: {value}");
     }
 }
 

@@ -39,6 +39,9 @@ struct PeeringJson {
     id: String,
     name: PeerName,
     state: PeeringState,
+    /// Consul sets this once the peering is deleted, while `State` may still describe its stream.
+    #[serde(default, skip_serializing)]
+    deleted_at: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     meta: BTreeMap<String, String>,
     #[serde(rename = "PeerID", default, skip_serializing_if = "is_default")]
@@ -89,6 +92,7 @@ impl Serialize for Peering {
             id: peering.id,
             name: peering.name,
             state: peering.state,
+            deleted_at: None,
             meta: peering.meta,
             peer_id: details.peer_id,
             roots: details.roots,
@@ -125,6 +129,10 @@ impl<'de> Deserialize<'de> for Peering {
         } else {
             (json.manual_server_addresses, json.peer_server_addresses)
         };
+        let state = match json.deleted_at {
+            Some(_) => PeeringState::Deleting,
+            None => json.state,
+        };
         Ok(Self {
             id: json.id,
             meta: json.meta,
@@ -146,7 +154,7 @@ impl<'de> Deserialize<'de> for Peering {
                 create_index: json.create_index,
                 modify_index: json.modify_index,
             }),
-            ..Self::new(json.name, json.state)
+            ..Self::new(json.name, state)
         })
     }
 }

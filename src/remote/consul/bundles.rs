@@ -128,7 +128,11 @@ impl RemoteBackend {
             Ok(trusted.clone())
         };
         let request = ApiRequest::get("/v1/peerings").partition(partition);
-        self.watch(request.for_access_control(), parse).await
+        // Consul may still list a peering as active in the answer that its termination wakes.
+        let wait = self.intentions_wait();
+        let parse = move |response| std::future::ready(parse(response));
+        self.watch_with_wait(request.for_access_control(), wait, parse)
+            .await
     }
 
     async fn local_cluster(&self) -> Result<LocalCluster> {

@@ -8,7 +8,7 @@ use crate::{
     model::{
         ConfigEntry, ConfigKind, Datacenter,
         config::Omissions,
-        document::{Document, UnknownKeys, Value},
+        document::{Document, UnknownKeys},
     },
     runtime::{
         error::{Error, Result},
@@ -34,7 +34,9 @@ pub(in crate::remote) fn read(
         let field = error.field().unwrap_or_default();
         let is_local = field.ends_with(".Datacenter")
             && document.find_mut(field).and_then(|it| it.as_str()) == Some(datacenter.as_str());
+        // The entry means the same here without it, but not in the other datacenters that share it.
         if is_local && document.remove(field) {
+            omissions.fields.push(error.to_string());
             continue;
         }
         if !omit(kind, &mut document, field) {
@@ -131,20 +133,18 @@ fn placeholder(mut document: Document, error: &Error) -> Result<ConfigEntry> {
 }
 
 /// Returns the name of an Envoy extension with which the entry's services may reject callers: external
-/// authorization, or a script that is required on the inbound side.
+/// authorization, or a script on the inbound side. Envoy runs a script whether or not it is `Required`.
 fn access_check(document: &Document) -> Option<String> {
     let checks_callers = |extension: &Document| {
         let name = extension.get("Name")?.as_str()?;
         let argument = |key| extension.get("Arguments")?.get(key)?.as_str();
-        let is_outbound =
-            [argument("Listener"), argument("ListenerType")].contains(&Some("outbound"));
-        let is_required = extension.get("Required").map(|it| &it.value) == Some(&Value::Bool(true));
         let may_reject = match name {
             "builtin/ext-authz" => true,
-            "builtin/lua" | "builtin/wasm" => is_required,
+            "builtin/lua" => argument("Listener") != Some("outbound"),
+            "builtin/wasm" => argument("ListenerType") != Some("outbound"),
             _ => false,
         };
-        (may_reject && !is_outbound).then(|| name.to_owned())
+        may_reject.then(|| name.to_owned())
     };
     let extensions = document.get("EnvoyExtensions")?.items();
     extensions.iter().find_map(checks_callers)
