@@ -206,12 +206,11 @@ async fn an_entry_that_is_only_partly_understood_cannot_be_edited() {
         .update(ServiceDefaults::new("api"), |it| it)
         .await;
     assert_error(updated, ErrorKind::Unsupported, "without losing Protocol");
-    let resolver = remote.config().update(ServiceResolver::new("api"), |it| it);
-    assert_error(
-        resolver.await,
-        ErrorKind::Unsupported,
-        "Redirect.Datacenter",
-    );
+    let updated = remote
+        .config()
+        .update(ServiceResolver::new("api"), |it| it)
+        .await;
+    assert_error(updated, ErrorKind::Unsupported, "Redirect.Datacenter");
     assert_eq!(agent.requests("PUT /v1/config"), [""; 0]);
 
     remote.intentions().allow("other", "db").await.unwrap();
