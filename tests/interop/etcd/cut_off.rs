@@ -130,7 +130,6 @@ async fn assert_cut_off(server: &Daemon, last_color: &str) {
         ("DELETE", "kv/color"),
         ("PUT", "session/create"),
         ("GET", "kv/color"),
-        ("GET", "kv/color?consistent"),
         ("GET", "catalog/nodes"),
     ];
     for (method, path) in refused {
@@ -139,6 +138,9 @@ async fn assert_cut_off(server: &Daemon, last_color: &str) {
             .await
             .assert_status_and_body(503, "cut off");
     }
+    // Consul's lock monitor sends this read, and retries it only after a 500.
+    let lock_monitor = server.request("GET", "kv/color?consistent", "").await;
+    lock_monitor.assert_status_and_body(500, "cut off");
     let stale = server.request("GET", "kv/color?stale&raw", "").await;
     assert_eq!((stale.status, stale.text.as_str()), (200, last_color));
     assert_eq!(stale.headers["x-consul-knownleader"], "false");
