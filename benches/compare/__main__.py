@@ -35,6 +35,12 @@ def writable(text: str) -> Path:
     return Path(text)
 
 
+def existing_directory(text: str) -> Path:
+    if not Path(text).is_dir() or not os.access(text, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{text} is not a directory that can be written to")
+    return Path(text)
+
+
 def arguments() -> argparse.Namespace:
     names, epilog = [it.name for it in CONTENDERS], "docs/performance.md explains each workload."
     parser = argparse.ArgumentParser(prog="scripts/bench", epilog=epilog)
@@ -55,6 +61,9 @@ def arguments() -> argparse.Namespace:
     )
     parser.add_argument("--json", type=writable, metavar="FILE", help="write every sample there")
     parser.add_argument("--chart", type=writable, metavar="FILE", help="write a chart there, as SVG")
+    parser.add_argument(
+        "--profiles", type=existing_directory, metavar="DIR", help="keep the callgrind files of counts there"
+    )
     for name in PROGRAMS:
         parser.add_argument(f"--{name}", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -87,6 +96,7 @@ def main() -> int:
             given.noise_seconds,
             given.service_ms,
             given.equal_priorities,
+            given.profiles,
         )
         certificates.write_all(setting.directory)
         samples, failures = rounds.measure(setting, given.workloads, given.contenders, given.rounds)

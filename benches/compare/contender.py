@@ -29,6 +29,7 @@ class Setting:
     noise_seconds: int
     service_ms: int
     has_equal_priorities: bool
+    profile_directory: Path | None
 
 
 class Contender(contextlib.ExitStack):
@@ -40,6 +41,8 @@ class Contender(contextlib.ExitStack):
 
     name: ClassVar[str]
     modes: ClassVar[tuple[str, ...]] = ("tcp", "http")
+    # This is how long `wait_for` keeps trying, unless it is told otherwise.
+    patience_seconds: float = 20
 
     def __init__(self, setting: Setting) -> None:
         super().__init__()
@@ -82,8 +85,9 @@ class Contender(contextlib.ExitStack):
         for process in self.processes:
             process.check_alive()
 
-    def wait_for(self, attempt: Callable[[], T], seconds: float = 20) -> T:
+    def wait_for(self, attempt: Callable[[], T], seconds: float | None = None) -> T:
         """Repeats `attempt` until it stops raising."""
+        seconds = seconds or self.patience_seconds
         deadline = time.monotonic() + seconds
         while True:
             self.check_alive()

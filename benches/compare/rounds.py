@@ -32,7 +32,7 @@ def measure(
                     failures += 1
                     print(label, "FAILED:", error, file=sys.stderr)
                     continue
-                print(label, *(f"{name}={value:.4g}" for name, value in figures.items()), file=sys.stderr)
+                print(label, *(f"{name}={value:.6g}" for name, value in figures.items()), file=sys.stderr)
                 for name, value in figures.items():
                     samples[f"{workload}/{name}"][kind.name].append(value)
     return samples, failures

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from . import bad_instance, control_plane, data_plane, fleet, noisy_peer, write_costs
+from . import bad_instance, control_plane, counts, data_plane, fleet, noisy_peer, write_costs
 from .contender import Contender
 from .envoy import Envoy, EnvoyH2
 from .haproxy import HAProxy, HAProxyH2
@@ -45,8 +45,12 @@ WRITE_COSTS: Workloads = {
     "sidecar-writes": (write_costs.sidecar, [Secured]),
     "peer-writes": (write_costs.peer, [Secured]),
 }
+COUNTS: Workloads = {
+    f"{it}-counts": (partial(counts.measure, case=it), [counts.ProfiledMeshpact]) for it in counts.CASES
+}
 # A group's name selects all of its workloads. The description of its method is printed with their figures.
 GROUPS = {
+    "counts": (COUNTS, counts.method),
     "bad-instance": (BAD_INSTANCE, bad_instance.method),
     "noisy-peer": (NOISY_PEER, noisy_peer.method),
     "write-costs": (WRITE_COSTS, write_costs.method),
@@ -62,6 +66,7 @@ WORKLOADS: Workloads = {
     "bulk": (data_plane.bulk, TCP),
     "connections": (lambda it: data_plane.requests(it, "tcp", ("-H", "Connection: close")), TCP),
     "memory": (data_plane.memory, TCP),
+    **COUNTS,
     "server": (lambda it: control_plane.queries(it, 10_000), [Meshpact, Consul]),
     "large-server": (lambda it: control_plane.queries(it, 100_000), [Meshpact]),
     "one-node": (control_plane.one_node, [Meshpact]),
