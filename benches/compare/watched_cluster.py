@@ -17,6 +17,8 @@ from .write_meter import Cycle, status
 PROXIES = 10
 PROXIED_SERVICES = 5
 INSTANCES_PER_SERVICE = 2
+# The number of exported services that have a resolver, and take their protocol from `proxy-defaults`.
+INHERITING_SERVICES = 10
 # The agent's node has one service for this many in the catalog.
 SERVICES_PER_AGENT_SERVICE = 10
 BLOCKING_QUERIES = (
@@ -93,7 +95,10 @@ class WatchedCluster(Secured):
             self.policies.append(self.put("acl/policy", self.policy(number, 0))["ID"])
             self.roles.append(self.put("acl/role", self.role(number, 0))["ID"])
             self.put("acl/token", {"Roles": [{"ID": self.roles[number]}]})
+        for number in range(INHERITING_SERVICES):
+            self.configure_entry("service-resolver", f"inheriting-{number}")
         for number in range(self.size // SERVICES_PER_AGENT_SERVICE):
+            self.configure_entry("service-defaults", f"local-{number}", Protocol="tcp")
             service = {"Name": f"local-{number}", "Address": HOST, "Port": 20000, "Connect": {"Native": True}}
             check = {"CheckID": f"local-{number}", "TTL": "1h", "Status": "passing"}
             self.agent.call("PUT", "/v1/agent/service/register", service | {"Check": check})

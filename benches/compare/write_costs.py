@@ -8,15 +8,15 @@ from .meshes import upstream
 from .processes import MEASURED_CORE, Figures, free_port
 from .secured import Secured, mesh_instance
 from .sockets import traffic
-from .watched_cluster import PROXIES, WatchedCluster
+from .watched_cluster import INHERITING_SERVICES, PROXIES, WatchedCluster
 from .write_meter import TURNS, Cycle, WriteMeter, alternate, status
 
 TABLE_SIZES = (500, 5000)
 UPSTREAM_SIZES = (100, 1000)
-EXPORT_SIZES = (10, 1000)
+EXPORT_SIZES = (100, 1000)
 SHORT_EXPORTS = 10
-# The writes that concern every service, and so are themselves ten times as large at the larger size.
-CLUSTER_WIDE = ("long_exports", "default_protocol")
+# This write is itself ten times as large at the larger size, because it names every service.
+LONG_EXPORTS = "long_exports"
 
 
 def compare(name: str, sizes: Sequence[int], costs: Sequence[float]) -> Figures:
@@ -48,7 +48,7 @@ def server(owner: Secured) -> Figures:
 
     for cycles in zip(*(it.cycles() for it in clusters), strict=True):
         measure(cycles)
-    measure([exports("long_exports", it, it.size) for it in clusters])
+    measure([exports(LONG_EXPORTS, it, it.size) for it in clusters])
     for cluster, meter in zip(clusters, meters, strict=True):
         cluster.write_exports(SHORT_EXPORTS, 0)
         meter.settle()
@@ -59,7 +59,7 @@ def server(owner: Secured) -> Figures:
     figures = Figures()
     for name in meters[0].costs:
         figures |= compare(name, TABLE_SIZES, [it.micros(name) for it in meters])
-    figures["worst_ratio"] = max(figures[f"{it}_ratio"] for it in meters[0].costs if it not in CLUSTER_WIDE)
+    figures["worst_ratio"] = max(figures[f"{it}_ratio"] for it in meters[0].costs if it != LONG_EXPORTS)
     for size, meter in zip(TABLE_SIZES, meters, strict=True):
         figures[f"idle_cpu_at_{size}_pct"] = meter.idle_shares[0] * 100
     return figures
@@ -123,4 +123,5 @@ def method(_: Setting) -> str:
         policies and roles. The watchers are {PROXIES} embedded workloads, a gateway, an agent, blocking
         queries, a peer that imports every service by name, and one that imports through a wildcard.
         exported_services writes an entry of {SHORT_EXPORTS} names. long_exports writes one that names every
-        service, and default_protocol changes the default of every service. worst_ratio leaves out both."""
+        service, and so is left out of worst_ratio. default_protocol changes the protocol of the
+        {INHERITING_SERVICES} services that set none of their own."""

@@ -134,18 +134,10 @@ async fn export_case_warnings(mesh: &Mesh, entries: &[ConfigEntry]) -> Option<Ve
 }
 
 fn peers_referenced_by(entry: &ConfigEntry) -> Vec<PeerName> {
-    let sources = entry
-        .as_intentions()
-        .into_iter()
-        .flat_map(|body| &body.sources);
-    let consumers = entry
-        .as_exports()
-        .into_iter()
-        .flat_map(|body| &body.services)
-        .flat_map(|item| &item.consumers);
-    let source_and_consumer_peers = sources
+    let source_and_consumer_peers = entry
+        .intention_sources()
         .map(|source| &source.peer)
-        .chain(consumers.map(|consumer| &consumer.peer))
+        .chain(entry.export_consumers().map(|consumer| &consumer.peer))
         .flatten();
     let networks = entry
         .as_networks()

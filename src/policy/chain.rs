@@ -121,16 +121,8 @@ impl DiscoveryChain {
                 subset: None,
                 subset_chosen_by: None,
             };
-            let target = root_target.follow_reference(
-                ConfigKind::ServiceRouter,
-                &ServiceReference {
-                    service: destination.service.clone(),
-                    service_subset: destination.service_subset.clone(),
-                    namespace: destination.namespace.clone(),
-                    partition: destination.partition.clone(),
-                    ..ServiceReference::default()
-                },
-            );
+            let target =
+                root_target.follow_reference(ConfigKind::ServiceRouter, &route.reference());
             let all_traffic = ChainSplit {
                 share: 1.0,
                 request_headers: destination.request_headers.parse()?,
@@ -199,16 +191,7 @@ impl Compiler<'_> {
         let splitter_path = extend_path(splitter_path, service, "splits")?;
         let mut splits = Vec::new();
         for split in &splitter.splits {
-            let next = target.follow_reference(
-                ConfigKind::ServiceSplitter,
-                &ServiceReference {
-                    service: split.service.clone(),
-                    service_subset: split.service_subset.clone(),
-                    namespace: split.namespace.clone(),
-                    partition: split.partition.clone(),
-                    ..ServiceReference::default()
-                },
-            );
+            let next = target.follow_reference(ConfigKind::ServiceSplitter, &split.reference());
             // The header edits of the route and of enclosing splitters are applied last, so they
             // override this split's edits.
             let child = ChainSplit {
@@ -519,20 +502,7 @@ impl UnresolvedTarget {
     /// on the same service.
     fn follow_reference(&self, kind: ConfigKind, reference: &ServiceReference) -> Self {
         let from = &self.service;
-        let service = ServiceKey {
-            partition: reference
-                .partition
-                .as_ref()
-                .unwrap_or(&from.partition)
-                .clone(),
-            peer: reference.peer.clone(),
-            namespace: reference
-                .namespace
-                .as_ref()
-                .unwrap_or(&from.namespace)
-                .clone(),
-            name: reference.service.as_ref().unwrap_or(&from.name).clone(),
-        };
+        let service = reference.resolve(from);
         let inherited_subset = self
             .subset
             .clone()

@@ -9,12 +9,17 @@ use std::{
 };
 
 use super::config_snapshot::EntryMap;
-use crate::model::{
-    Partition, Scope, ServiceKey, ServiceName,
-    config::{
-        ConfigEntry,
-        key::{ConfigKey, ConfigKind},
+use crate::{
+    model::{
+        Partition, Scope, ServiceKey, ServiceName,
+        config::{
+            ConfigEntry,
+            key::{ConfigKey, ConfigKind},
+            router::Route,
+            splitter::Split,
+        },
     },
+    runtime::set_map::SetMap,
 };
 
 /// Config entries indexed by [`record_key`]. That key sorts by partition and then by kind, so each
@@ -28,6 +33,10 @@ pub(crate) struct ConfigIndex {
     group_users: ReverseIndex<ConfigKey>,
     /// The record keys of the sameness groups that make each claim.
     group_claims: ReverseIndex<GroupClaim>,
+    /// The record keys of the entries whose validity depends on each lowercased service's protocol.
+    protocol_users: ReverseIndex<ServiceKey>,
+    /// The services in `protocol_users` that do not set a protocol of their own.
+    on_default_protocol: BTreeSet<ServiceKey>,
     /// The result of [`exported_by_name`] for each partition.
     exported: HashMap<Partition, HashSet<ServiceKey>>,
 }
@@ -40,30 +49,7 @@ pub(super) enum GroupClaim {
 }
 
 /// The record keys of the entries that refer to each `K`.
-struct ReverseIndex<K>(HashMap<K, BTreeSet<Arc<str>>>);
-
-impl<K: Hash + Eq> ReverseIndex<K> {
-    /// Notes that the entry at `key` refers to `new` instead of `old`.
-    fn replace(&mut self, key: &Arc<str>, old: Option<Vec<K>>, new: Option<Vec<K>>) {
-        for target in old.into_iter().flatten() {
-            if let Some(keys) = self.0.get_mut(&target)
-                && keys.remove(key)
-                && keys.is_empty()
-            {
-                self.0.remove(&target);
-            }
-        }
-        for target in new.into_iter().flatten() {
-            self.0.entry(target).or_default().insert(key.clone());
-        }
-    }
-}
-
-impl<K> Default for ReverseIndex<K> {
-    fn default() -> Self {
-        Self(HashMap::new())
-    }
-}
+type ReverseIndex<K> = SetMap<K, Arc<str>>;
 
 impl FromIterator<ConfigEntry> for ConfigIndex {
     fn from_iter<I: IntoIterator<Item = ConfigEntry>>(entries: I) -> Self {
@@ -80,15 +66,23 @@ impl ConfigIndex {
     pub(crate) fn set(&mut self, key: Arc<str>, entry: Option<ConfigEntry>) -> Option<ConfigEntry> {
         let old = self.entries.remove(&key);
         let [before, after] = [old.as_ref(), entry.as_ref()];
-        self.mentions.replace(
+        reindex(&mut self.mentions, &key, [before, after], mentioned_names);
+        reindex(&mut self.group_users, &key, [before, after], group_keys);
+        reindex(&mut self.group_claims, &key, [before, after], claims_of);
+        reindex(
+            &mut self.protocol_users,
             &key,
-            before.map(mentioned_names),
-            after.map(mentioned_names),
+            [before, after],
+            protocol_dependencies,
         );
-        self.group_users
-            .replace(&key, before.map(group_keys), after.map(group_keys));
-        self.group_claims
-            .replace(&key, before.map(claims_of), after.map(claims_of));
+        let versions = before.into_iter().chain(after);
+        let services: Vec<_> = versions
+            .flat_map(|it| {
+                protocol_dependencies(it)
+                    .into_iter()
+                    .chain(it.key().service())
+            })
+            .collect();
         if let Some(exports) = before.or(after).filter(|it| it.as_exports().is_some()) {
             let partition = exports.key().partition.clone();
             self.exported.remove(&partition);
@@ -96,7 +90,41 @@ impl ConfigIndex {
                 .extend(after.map(|new| (partition, exported_by_name(new))));
         }
         self.entries.extend(entry.map(|entry| (key, entry)));
+        for service in services {
+            self.update_on_default_protocol(service.lowercased());
+        }
         old
+    }
+
+    fn update_on_default_protocol(&mut self, service: ServiceKey) {
+        let defaults = self.get(&ConfigKey::for_service(
+            ConfigKind::ServiceDefaults,
+            &service,
+        ));
+        let own_protocol = defaults.and_then(|entry| entry.as_defaults()?.protocol);
+        if own_protocol.is_none() && self.protocol_users.contains_key(&service) {
+            self.on_default_protocol.insert(service);
+        } else {
+            self.on_default_protocol.remove(&service);
+        }
+    }
+
+    /// Returns the entries that a change of the default protocol of `partition` can make invalid.
+    pub(super) fn relying_on_default_protocol(
+        &self,
+        partition: &Partition,
+    ) -> impl Iterator<Item = &ConfigEntry> {
+        let services = self.on_default_protocol.iter();
+        let services = services.filter(move |service| service.partition == *partition);
+        services.flat_map(|service| self.entries_under(&self.protocol_users, service))
+    }
+
+    fn entries_under<'a, K: Hash + Eq>(
+        &'a self,
+        index: &'a ReverseIndex<K>,
+        target: &K,
+    ) -> impl Iterator<Item = &'a ConfigEntry> + use<'a, K> {
+        index.get(target).filter_map(|key| self.entries.get(key))
     }
 
     /// Returns the routers, splitters and resolvers that belong to, or lead to, a service called
@@ -105,13 +133,7 @@ impl ConfigIndex {
         &self,
         name: &ServiceName,
     ) -> impl Iterator<Item = &ConfigEntry> + use<'_> {
-        let keys = self
-            .mentions
-            .0
-            .get(&name.lowercased())
-            .into_iter()
-            .flatten();
-        keys.filter_map(|key| self.entries.get(key))
+        self.entries_under(&self.mentions, &name.lowercased())
     }
 
     /// Returns the entries that refer to the sameness group `group`.
@@ -119,8 +141,7 @@ impl ConfigIndex {
         &self,
         group: &ConfigKey,
     ) -> impl Iterator<Item = &ConfigEntry> + use<'_> {
-        let keys = self.group_users.0.get(group).into_iter().flatten();
-        keys.filter_map(|key| self.entries.get(key))
+        self.entries_under(&self.group_users, group)
     }
 
     /// Returns the sameness groups that make `claim`.
@@ -128,8 +149,7 @@ impl ConfigIndex {
         &self,
         claim: &GroupClaim,
     ) -> impl Iterator<Item = &ConfigEntry> + use<'_> {
-        let keys = self.group_claims.0.get(claim).into_iter().flatten();
-        keys.filter_map(|key| self.entries.get(key))
+        self.entries_under(&self.group_claims, claim)
     }
 
     /// Returns whether `service` is in the result of [`exported_by_name`] for its partition.
@@ -177,50 +197,75 @@ impl ConfigIndex {
     }
 }
 
-/// Returns the lowercased names of the service of a router, splitter or resolver, and of the services
-/// that it leads to.
-fn mentioned_names(entry: &ConfigEntry) -> Vec<ServiceName> {
-    let mut names = Vec::new();
-    if let Some(router) = entry.as_router() {
-        names.extend(
-            router
-                .routes
-                .iter()
-                .map(|route| route.destination.service.clone()),
-        );
+/// Notes that the entry at `key` has changed from the first of `versions` to the second. `targets` lists
+/// what one version refers to.
+fn reindex<K: Hash + Eq>(
+    index: &mut ReverseIndex<K>,
+    key: &Arc<str>,
+    versions: [Option<&ConfigEntry>; 2],
+    targets: fn(&ConfigEntry) -> Vec<K>,
+) {
+    let [old, new] = versions.map(|entry| entry.map(targets).unwrap_or_default());
+    for target in old {
+        index.remove(&target, key);
+    }
+    for target in new {
+        index.insert(target, key.clone());
+    }
+}
+
+/// Returns the service of a router, splitter or resolver, and the services that it leads to, all
+/// lowercased.
+fn mentioned_services(entry: &ConfigEntry) -> Vec<ServiceKey> {
+    let references: Vec<_> = if let Some(router) = entry.as_router() {
+        router.routes.iter().map(Route::reference).collect()
     } else if let Some(splitter) = entry.as_splitter() {
-        names.extend(splitter.splits.iter().map(|split| split.service.clone()));
+        splitter.splits.iter().map(Split::reference).collect()
     } else if let Some(resolver) = entry.as_resolver() {
-        names.extend(resolver.references().map(|reference| reference.service));
+        resolver.references().collect()
     } else {
         return Vec::new();
-    }
-    names.push(entry.key().service().map(|service| service.name));
-    names
-        .iter()
-        .flatten()
-        .map(ServiceName::lowercased)
-        .collect()
+    };
+    let Some(own) = entry.key().service() else {
+        return Vec::new();
+    };
+    let targets = references.iter().map(|reference| reference.resolve(&own));
+    let targets = targets.map(|service| service.lowercased());
+    targets.chain([own.lowercased()]).collect()
+}
+
+fn mentioned_names(entry: &ConfigEntry) -> Vec<ServiceName> {
+    let services = mentioned_services(entry).into_iter();
+    services.map(|service| service.name).collect()
+}
+
+/// Returns the lowercased services on whose protocols the validity of `entry` depends.
+fn protocol_dependencies(entry: &ConfigEntry) -> Vec<ServiceKey> {
+    let needs_http = entry.as_intentions().is_some_and(|it| it.has_permissions())
+        || entry
+            .as_defaults()
+            .is_some_and(|it| it.rate_limits.is_set());
+    let own = entry.key().service().filter(|_| needs_http);
+    let mut services = mentioned_services(entry);
+    services.retain(|service| service.peer.is_none());
+    services.extend(own.as_ref().map(ServiceKey::lowercased));
+    services
 }
 
 /// Returns the names of the sameness groups that `entry` refers to.
 pub(super) fn referenced_groups(entry: &ConfigEntry) -> impl Iterator<Item = ServiceName> {
-    let sources = entry
-        .as_intentions()
-        .into_iter()
-        .flat_map(|body| &body.sources);
-    let consumers = entry
-        .as_exports()
-        .into_iter()
-        .flat_map(|body| &body.services)
-        .flat_map(|item| &item.consumers);
     let references = entry
         .as_resolver()
         .into_iter()
         .flat_map(|resolver| resolver.references());
-    sources
+    entry
+        .intention_sources()
         .map(|source| source.sameness_group.clone())
-        .chain(consumers.map(|consumer| consumer.sameness_group.clone()))
+        .chain(
+            entry
+                .export_consumers()
+                .map(|consumer| consumer.sameness_group.clone()),
+        )
         .chain(references.map(|reference| reference.sameness_group))
         .flatten()
 }

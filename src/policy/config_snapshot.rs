@@ -27,13 +27,14 @@ pub(crate) trait ConfigReader {
     /// Returns the protocol of `service`: from its `service-defaults`, otherwise from the
     /// partition's `proxy-defaults`, otherwise TCP.
     fn protocol(&self, service: &ServiceKey) -> Protocol {
-        let service_defaults = self.entry(&ConfigKey::for_service(
-            ConfigKind::ServiceDefaults,
-            service,
-        ));
-        service_defaults
-            .and_then(|entry| entry.as_defaults()?.protocol)
+        self.own_protocol(service)
             .unwrap_or_else(|| self.default_protocol(&service.partition))
+    }
+
+    /// Returns the protocol that the `service-defaults` of `service` set.
+    fn own_protocol(&self, service: &ServiceKey) -> Option<Protocol> {
+        let key = ConfigKey::for_service(ConfigKind::ServiceDefaults, service);
+        self.entry(&key)?.as_defaults()?.protocol
     }
 
     /// Returns the protocol of the services in `partition` that do not set their own.

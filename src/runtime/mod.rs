@@ -34,6 +34,7 @@ pub(crate) mod quota;
 pub(crate) mod reset;
 pub(crate) mod round_robin;
 pub(crate) mod secret;
+pub(crate) mod set_map;
 pub(crate) mod signal;
 pub(crate) mod watch;
 pub(crate) mod weak_cache;

@@ -32,8 +32,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use self::{
     defaults::{ProxyDefaults, ServiceDefaults},
-    exports::ExportedServices,
-    intentions::ServiceIntentions,
+    exports::{ExportConsumer, ExportedServices},
+    intentions::{IntentionSource, ServiceIntentions},
     key::{ConfigKey, ConfigKind, refuse_unsupported_kind},
     mesh::MeshConfig,
     networks::GatewayNetworks,
@@ -396,6 +396,20 @@ body_accessors! {
     as_router: Router => ServiceRouter,
     as_splitter: Splitter => ServiceSplitter,
     as_networks: Networks => GatewayNetworks,
+}
+
+impl ConfigEntry {
+    /// Returns the sources of a `service-intentions` entry. Other kinds have none.
+    pub(crate) fn intention_sources(&self) -> impl Iterator<Item = &Arc<IntentionSource>> {
+        let body = self.as_intentions().into_iter();
+        body.flat_map(|body| &body.sources)
+    }
+
+    /// Returns the consumers of every service in an `exported-services` entry. Other kinds have none.
+    pub(crate) fn export_consumers(&self) -> impl Iterator<Item = &ExportConsumer> {
+        let services = self.as_exports().into_iter().flat_map(|it| &it.services);
+        services.flat_map(|service| &service.consumers)
+    }
 }
 
 impl PartialEq for ConfigEntry {

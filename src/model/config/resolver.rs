@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     model::{
+        ServiceKey,
         duration::Period,
         filter::Filter,
         is_default,
@@ -76,6 +77,18 @@ pub(crate) struct ServiceReference {
     /// Not supported. Declared so that `validate` can refuse it with a specific error.
     #[serde(skip_serializing)]
     pub(crate) datacenter: String,
+}
+
+impl ServiceReference {
+    /// Returns the service that this reference names, when it stands in an entry of `from`.
+    pub(crate) fn resolve(&self, from: &ServiceKey) -> ServiceKey {
+        ServiceKey {
+            partition: self.partition.as_ref().unwrap_or(&from.partition).clone(),
+            peer: self.peer.clone(),
+            namespace: self.namespace.as_ref().unwrap_or(&from.namespace).clone(),
+            name: self.service.as_ref().unwrap_or(&from.name).clone(),
+        }
+    }
 }
 
 /// Where traffic goes when a subset has no healthy instances. The block has either a list of

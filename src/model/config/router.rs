@@ -4,7 +4,7 @@
 use http::uri::PathAndQuery;
 use serde::{Deserialize, Serialize};
 
-use super::{headers::HeaderEdits, http_match::HttpMatch};
+use super::{headers::HeaderEdits, http_match::HttpMatch, resolver::ServiceReference};
 use crate::{
     model::{
         duration::Period,
@@ -130,6 +130,19 @@ impl ServiceRouter {
             }
         }
         warnings
+    }
+}
+
+impl Route {
+    /// Returns the service that the route leads to.
+    pub(crate) fn reference(&self) -> ServiceReference {
+        ServiceReference {
+            service: self.destination.service.clone(),
+            service_subset: self.destination.service_subset.clone(),
+            namespace: self.destination.namespace.clone(),
+            partition: self.destination.partition.clone(),
+            ..ServiceReference::default()
+        }
     }
 }
 

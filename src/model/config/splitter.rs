@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{headers::HeaderEdits, key::ConfigKey};
+use super::{headers::HeaderEdits, key::ConfigKey, resolver::ServiceReference};
 use crate::{
     model::{
         is_default,
@@ -47,6 +47,17 @@ pub(crate) struct Split {
 }
 
 impl Split {
+    /// Returns the service that the split leads to.
+    pub(crate) fn reference(&self) -> ServiceReference {
+        ServiceReference {
+            service: self.service.clone(),
+            service_subset: self.service_subset.clone(),
+            namespace: self.namespace.clone(),
+            partition: self.partition.clone(),
+            ..ServiceReference::default()
+        }
+    }
+
     /// Returns the split's weight in hundredths of a percent, so that all weights add up to
     /// [`TOTAL_WEIGHT`].
     pub(crate) fn scaled_weight(&self) -> u32 {

@@ -7,12 +7,12 @@ use std::{
 };
 
 use crate::{
-    model::{ConfigEntry, ConfigKey, ConfigKind, Partition, ServiceKey},
+    model::{ConfigEntry, ConfigKey, ConfigKind, Partition, Protocol, ServiceKey},
     policy::{
         chain::{DiscoveryChain, TrafficOrigin},
         config_snapshot::{ConfigReader, ConfigSnapshot},
     },
-    runtime::{error::Result, persistent_map::PersistentMap},
+    runtime::{error::Result, persistent_map::PersistentMap, set_map::SetMap},
 };
 
 /// The kinds of entry that discovery chains are compiled from.
@@ -56,7 +56,7 @@ pub(crate) struct RoutingCompiler {
     /// The entries that each chain has read, whether or not they exist.
     reads: HashMap<ServiceKey, HashSet<ConfigKey>>,
     /// The reverse of `reads`.
-    readers: HashMap<ConfigKey, HashSet<ServiceKey>>,
+    readers: SetMap<ConfigKey, ServiceKey>,
 }
 
 /// Records which entries a chain reads.
@@ -140,12 +140,10 @@ impl RoutingCompiler {
             .into_iter()
             .flat_map(|kind| config.changed_since(&old, kind))
         {
-            if key.kind() != ConfigKind::ProxyDefaults {
-                outdated.extend(self.readers.get(&key).into_iter().flatten().cloned());
-            } else if config.default_protocol(&key.partition)
-                != old.default_protocol(&key.partition)
+            if key.kind() != ConfigKind::ProxyDefaults
+                || config.default_protocol(&key.partition) != old.default_protocol(&key.partition)
             {
-                outdated.extend(self.routing.chains.keys().cloned());
+                outdated.extend(self.readers.get(&key).cloned());
             }
             if ConfigKind::DISCOVERY_CHAIN.contains(&key.kind()) {
                 outdated.extend(key.service().as_ref().map(ServiceKey::lowercased));
@@ -160,12 +158,7 @@ impl RoutingCompiler {
     /// Compiles the chain of the lowercased service `name`, or removes it if it has no entry left.
     fn compile(&mut self, config: &ConfigSnapshot, name: ServiceKey) {
         for key in self.reads.remove(&name).into_iter().flatten() {
-            if let Some(readers) = self.readers.get_mut(&key)
-                && readers.remove(&name)
-                && readers.is_empty()
-            {
-                self.readers.remove(&key);
-            }
+            self.readers.remove(&key, &name);
         }
         // The service's entries may spell its name differently. Any fixed choice will do.
         let spelling = |kind| {
@@ -186,8 +179,7 @@ impl RoutingCompiler {
             .set_chain(&name, Some(ChainTargets { service, targets }));
         let reads = reader.reads.into_inner();
         for key in &reads {
-            let readers = self.readers.entry(key.clone()).or_default();
-            readers.insert(name.clone());
+            self.readers.insert(key.clone(), name.clone());
         }
         self.reads.insert(name, reads);
     }
@@ -195,11 +187,17 @@ impl RoutingCompiler {
 
 impl ConfigReader for RecordingReader<'_> {
     fn entry(&self, key: &ConfigKey) -> Option<ConfigEntry> {
-        // Every chain reads `proxy-defaults`, but only its protocol can change a chain's targets.
+        // Every chain reads `proxy-defaults`, but only `default_protocol` can change a chain's targets.
         if key.kind() != ConfigKind::ProxyDefaults {
             self.reads.borrow_mut().insert(key.clone());
         }
         self.config.entry(key)
+    }
+
+    fn default_protocol(&self, partition: &Partition) -> Protocol {
+        let key = ConfigKey::singleton(ConfigKind::ProxyDefaults, partition);
+        self.reads.borrow_mut().extend(key);
+        self.config.default_protocol(partition)
     }
 
     /// Returns nothing, because a peer's calls never fail over.

@@ -44,6 +44,8 @@ pub(crate) struct ExportExpansion {
     audience: Option<Scope>,
     view: ExportView,
     services: ExportedServices,
+    /// The lowercased names in `services` that do not set a protocol of their own.
+    on_default_protocol: BTreeSet<ServiceKey>,
 }
 
 impl ExportView {
@@ -112,7 +114,15 @@ impl ExportView {
         })
     }
 
-    /// Returns the lowercased names whose export to `audience` may differ from that in `old`.
+    fn default_protocol(&self) -> Protocol {
+        self.exports
+            .routing
+            .config
+            .default_protocol(&self.partition)
+    }
+
+    /// Returns the lowercased names whose export to `audience` may differ from that in `old`, other than
+    /// through the default protocol.
     fn changed_names(&self, old: &Self, audience: Option<&Scope>) -> BTreeSet<ServiceKey> {
         let nothing = ExportedNames::default();
         let patterns = self.exports.exported_names(audience).unwrap_or(&nothing);
@@ -125,9 +135,7 @@ impl ExportView {
         if !self.exports.shares_patterns_with(&old.exports) {
             names.extend(patterns.listed_in_only_one(old_patterns, partition));
         }
-        let has_new_protocol = routing.config.default_protocol(partition)
-            != old_routing.config.default_protocol(partition);
-        if has_new_protocol || !patterns.has_same_wildcards(old_patterns) {
+        if !patterns.has_same_wildcards(old_patterns) {
             names.extend(patterns.listed_in_only_one(&nothing, partition));
             if patterns.has_wildcard() || old_patterns.has_wildcard() {
                 names.extend(self.spellings.keys().chain(old.spellings.keys()).cloned());
@@ -157,14 +165,24 @@ impl ExportExpansion {
             audience,
             view: ExportView::default(),
             services: ExportedServices::default(),
+            on_default_protocol: BTreeSet::new(),
         }
     }
 
     /// Returns the services that `view` exports to the audience.
     pub(crate) fn update(&mut self, view: &ExportView) -> &ExportedServices {
         let audience = self.audience.as_ref();
-        for name in view.changed_names(&self.view, audience) {
+        let mut changed_names = view.changed_names(&self.view, audience);
+        if view.default_protocol() != self.view.default_protocol() {
+            changed_names.extend(self.on_default_protocol.iter().cloned());
+        }
+        for name in changed_names {
             let exported = view.exported_spellings(&name, audience);
+            if exported.is_empty() || view.exports.routing.config.own_protocol(&name).is_some() {
+                self.on_default_protocol.remove(&name);
+            } else {
+                self.on_default_protocol.insert(name.clone());
+            }
             for withdrawn in self
                 .view
                 .exported_spellings(&name, audience)

@@ -71,16 +71,19 @@ impl ProposedConfig<'_> {
             .collect();
         for key in keys {
             let versions = [self.get(key), self.current.get(key)];
-            // These two can affect any chain, even in another partition.
-            let affects_all = match key.kind() {
-                ConfigKind::ProxyDefaults => self.changes_default_protocol(&key.partition),
-                _ => versions
-                    .into_iter()
-                    .flatten()
-                    .any(is_default_failover_group),
-            };
+            // The default group for failover can affect any chain, even in another partition.
+            if versions
+                .into_iter()
+                .flatten()
+                .any(is_default_failover_group)
+            {
+                return self.services_with_chains(keys);
+            }
             match key.kind() {
-                _ if affects_all => return self.services_with_chains(keys),
+                ConfigKind::ProxyDefaults if self.changes_default_protocol(&key.partition) => {
+                    let entries = self.current.relying_on_default_protocol(&key.partition);
+                    changed.extend(entries.filter_map(|entry| entry.key().service()));
+                }
                 ConfigKind::SamenessGroup => {
                     let users = self.current.using_group(key);
                     let resolvers = users.filter(|entry| entry.as_resolver().is_some());
@@ -217,11 +220,15 @@ mod tests {
         let names = ["a", "b", "B", "c", "d", "v1.a"];
         let target = json!({"Service": pick(&names), "Partition": pick(&["default", "other"])});
         let (kind, mut entry) = match pick(&[
-            "defaults", "defaults", "route", "split", "redirect", "failover", "subset",
+            "defaults", "defaults", "global", "route", "split", "redirect", "failover", "subset",
         ]) {
             "defaults" => (
                 "service-defaults",
                 json!({"Protocol": pick(&["http", "http", "tcp"])}),
+            ),
+            "global" => (
+                "proxy-defaults",
+                json!({"Config": {"protocol": pick(&["http", "tcp"])}}),
             ),
             "route" => (
                 "service-router",
@@ -239,7 +246,10 @@ mod tests {
             _ => ("service-resolver", json!({"Subsets": {"v1": {}}})),
         };
         entry["Kind"] = kind.into();
-        entry["Name"] = pick(&names).into();
+        entry["Name"] = match kind {
+            "proxy-defaults" => "global".into(),
+            _ => pick(&names).into(),
+        };
         entry["Partition"] = pick(&["default", "default", "other"]).into();
         let mut change = ConfigChange::put(ConfigEntry::from_json(entry.to_string()).ok()?);
         change.entry = change.entry.filter(|_| random.u8(..4) > 0);
@@ -274,6 +284,28 @@ mod tests {
             }
         }
         assert!((500..4000).contains(&refused), "{refused}");
+    }
+
+    #[test]
+    fn a_new_default_protocol_affects_only_the_chains_that_rely_on_it() {
+        let entry = |entry: serde_json::Value| ConfigEntry::from_json(entry.to_string()).unwrap();
+        let current = [
+            json!({"Kind": "service-resolver", "Name": "own"}),
+            json!({"Kind": "service-defaults", "Name": "own", "Protocol": "tcp"}),
+            json!({"Kind": "service-resolver", "Name": "mixed", "Redirect": {"Service": "plain"}}),
+            json!({"Kind": "service-defaults", "Name": "mixed", "Protocol": "tcp"}),
+            json!({"Kind": "service-resolver", "Name": "inherits"}),
+        ];
+        let defaults = entry(
+            json!({"Kind": "proxy-defaults", "Name": "global", "Config": {"protocol": "http"}}),
+        );
+        let proposal = ProposedConfig {
+            current: &current.map(entry).into_iter().collect(),
+            changed: [(defaults.key(), Some(&defaults))].into(),
+        };
+        let affected = proposal.affected_services(&[defaults.key()], &ChangedExports::new());
+        let names = affected.iter().map(|service| service.name.as_str());
+        assert_eq!(Vec::from_iter(names), ["inherits", "mixed"]);
     }
 
     #[test]

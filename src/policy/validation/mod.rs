@@ -97,14 +97,12 @@ impl<'a> ProposedConfig<'a> {
                 self.check_rate_limits(&service)
             }
             (ConfigKind::ProxyDefaults, _) if self.changes_default_protocol(&key.partition) => {
-                let services = |kind| {
-                    self.list(kind, &key.partition)
-                        .filter_map(|entry| entry.key().service())
-                };
-                services(ConfigKind::ServiceIntentions)
-                    .try_for_each(|service| self.check_permissions(&service))?;
-                services(ConfigKind::ServiceDefaults)
-                    .try_for_each(|service| self.check_rate_limits(&service))
+                let entries = self.current.relying_on_default_protocol(&key.partition);
+                let mut services = entries.filter_map(|entry| entry.key().service());
+                services.try_for_each(|service| {
+                    self.check_permissions(&service)?;
+                    self.check_rate_limits(&service)
+                })
             }
             (ConfigKind::SamenessGroup, _) if entry.is_some() => self.check_group_members(key),
             (ConfigKind::SamenessGroup, _) => self.check_group_unused(key),
