@@ -1,6 +1,5 @@
 //! Tests of patches, with which two meshpact clusters send only the changed part of a resource.
 
-use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
 use meshpact::{Cluster, model::Instance};
 
@@ -50,10 +49,6 @@ fn instance_count(value: &[u8]) -> u16 {
     pb::ExportedService::decode(value).unwrap().instances.len() as u16
 }
 
-fn sha256(value: &[u8]) -> Bytes {
-    Bytes::copy_from_slice(digest(&SHA256, value).as_ref())
-}
-
 /// Applies the patch in `response` as `proto/peerstream.proto` describes it.
 #[track_caller]
 fn patched_value(old: &[u8], response: pb::Response) -> Bytes {
@@ -64,7 +59,7 @@ fn patched_value(old: &[u8], response: pb::Response) -> Bytes {
         new.extend(&old[piece.copy_from as usize..][..piece.copy_length as usize]);
         new.extend(piece.insert);
     }
-    assert_eq!(patch.sha256, sha256(&new));
+    assert_eq!(patch.crc32, crc32fast::hash(&new));
     new.into()
 }
 
@@ -77,7 +72,7 @@ fn appending(id: &str, old: &[u8], added: &[u8]) -> pb::Response {
     };
     let patch = pb::Patch {
         pieces: vec![piece],
-        sha256: sha256(&[old, added].concat()),
+        crc32: crc32fast::hash(&[old, added].concat()),
     };
     pb::Response {
         patch: Some(patch.encode_to_vec().into()),
@@ -173,8 +168,8 @@ async fn a_patch_that_does_not_fit_is_nacked_and_changes_nothing() {
             response
         };
         for response in [
-            corrupt(|patch| patch.sha256 = sha256(b"another value")),
-            corrupt(|patch| patch.sha256.clear()),
+            corrupt(|patch| patch.crc32 = crc32fast::hash(b"another value")),
+            corrupt(|patch| patch.crc32 = 0),
             corrupt(|patch| patch.pieces.clear()),
             corrupt(|patch| patch.pieces[0].copy_length += 1),
             corrupt(|patch| patch.pieces[0].copy_from = u32::MAX),

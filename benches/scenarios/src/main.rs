@@ -21,6 +21,10 @@ const USAGE: &str = "usage: calls SECONDS | decisions | fill ADDRESS TOKEN SERVI
                      health SERVICES FROZEN_PEERS | hub ADDRESS PEERS COMMON_SERVICES | \
                      proxies ADDRESS";
 
+/// The allocator of the `meshpact` program, for whose sidecars some of the scenarios stand in.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 type Outcome<T = Value> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 fn main() -> Outcome<()> {

@@ -437,7 +437,9 @@ impl Session {
             (Some(kind), Some(resource)) => {
                 return Some(Import {
                     id: ResourceId::new(kind, &resource_id),
-                    payload: resource.value,
+                    // A slice would keep the whole receive buffer alive in the store, and the import
+                    // limit would not count that memory.
+                    payload: Bytes::copy_from_slice(&resource.value),
                     patch,
                     nonce,
                 });

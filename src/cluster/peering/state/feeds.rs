@@ -40,7 +40,7 @@ impl ServiceFeeds {
                     in_mesh: mesh.map(|instances| !instances.is_empty()),
                     instances: Watch::derive_always(instances, move |instances| {
                         let encoder = encoder.clone();
-                        LazyResource::new(move || encoder.lock().encode(&instances))
+                        LazyResource::new(move || encoder.lock().encode(instances))
                     }),
                 }
             });

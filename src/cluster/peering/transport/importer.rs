@@ -83,7 +83,7 @@ impl Importer {
         let payload = import.payload.clone();
         match import.id.kind {
             ResourceType::Service => self.store_service(&import.id.name, payload, list).await,
-            ResourceType::List => self.store_list(&payload, list).await,
+            ResourceType::List => self.store_list(payload, list).await,
             ResourceType::Bundle => self.store_bundle(payload).await,
             ResourceType::Addresses => {
                 let addresses = decode::addresses(payload)?;
@@ -195,9 +195,6 @@ impl Importer {
             .scope()
             .parse_qualified_name(name)
             .at("ResourceID")?;
-        // Copy the payload. A slice would keep the whole receive buffer alive in the store, and the
-        // import limit would not count that memory.
-        let payload = Bytes::copy_from_slice(&payload);
         let validated = self.context.imports.validate(
             &service,
             payload.clone(),
@@ -267,7 +264,7 @@ impl Importer {
 
     /// Stores the peer's service list, and deletes every import that the list does not name. This
     /// also removes the services that the peer stopped exporting while no stream was connected.
-    async fn store_list(&self, payload: &[u8], list: &mut ServiceList) -> Result<()> {
+    async fn store_list(&self, payload: Bytes, list: &mut ServiceList) -> Result<()> {
         list.update(payload)?;
         let mut unlisted = match list.take_suspects() {
             Some(suspects) => suspects.into_iter().collect(),

@@ -50,9 +50,7 @@ impl ServiceList {
 
     /// Replaces the list. An invalid name is skipped rather than failing the whole list, because the
     /// list must still take effect for the other services.
-    pub(super) fn update(&mut self, payload: &[u8]) -> Result<()> {
-        // A copy does not keep the whole receive buffer alive.
-        let payload = Bytes::copy_from_slice(payload);
+    pub(super) fn update(&mut self, payload: Bytes) -> Result<()> {
         let new_names = decode::list(&payload)?;
         let (removed, added) = differing_ranges(&decode::list(&self.payload)?, &new_names);
         let added: Vec<_> = new_names[added]

@@ -18,7 +18,10 @@ use crate::{
         instance::Instances, service::ServicePort,
     },
     parts::peering_token::MAX_ADDRESSES,
-    runtime::error::{Error, Quoted, Result, ResultExt, ensure, error, try_map_items},
+    runtime::{
+        error::{Error, Quoted, Result, ResultExt, ensure, error, try_map_items},
+        persistent_map::differing_ranges,
+    },
     tls::bundle::TrustBundle,
 };
 
@@ -80,44 +83,76 @@ pub(crate) fn service_instances(
     max_bytes: usize,
     previous: &ImportedService,
 ) -> Result<ImportedService> {
-    let previous_encodings = repeated_first_field(&previous.payload).flatten();
-    let previous_instances: HashMap<_, _> = previous_encodings.zip(&*previous.instances).collect();
-    let mut memory_bytes = payload.len();
-    let instances = try_map_items("Nodes", repeated_first_field(&payload), |bytes| {
-        let bytes = bytes?;
-        let instance = match previous_instances.get(bytes) {
-            Some(unchanged) => Arc::clone(unchanged),
+    let check_size = |bytes: usize| {
+        ensure!(
+            bytes <= max_bytes,
+            TooLarge,
+            "this peer's imports would exceed their size limit"
+        );
+        Ok(())
+    };
+    let mut encodings = Vec::with_capacity(previous.instances.len());
+    for encoding in repeated_first_field(&payload) {
+        encodings.push(encoding.at(format_args!("Nodes[{}]", encodings.len()))?);
+        check_size(encodings.len() * size_of::<Instance>()).at("Nodes")?;
+    }
+    let old_encodings: Vec<_> = repeated_first_field(&previous.payload).flatten().collect();
+    let (removed, added) = differing_ranges(&old_encodings, &encodings);
+    let old = &previous.instances[removed.clone()];
+    let reusable: HashMap<_, _> = old_encodings[removed.clone()].iter().zip(old).collect();
+    let freed: usize = old.iter().map(|instance| decoded_overhead(instance)).sum();
+    let mut memory_bytes = previous.memory_bytes - previous.payload.len() - freed + payload.len();
+    check_size(memory_bytes)?;
+
+    let mut decode = |bytes: &&[u8]| {
+        let instance = match reusable.get(bytes) {
+            Some(moved) => Arc::clone(moved),
             None => Arc::new(decode_instance(
                 service,
                 decode_bounded(payload.slice_ref(bytes))?,
             )?),
         };
         memory_bytes += decoded_overhead(&instance);
-        ensure!(
-            memory_bytes <= max_bytes,
-            TooLarge,
-            "this peer's imports would exceed their size limit"
-        );
-        Ok(instance)
-    })?;
-    let mut seen = HashSet::with_capacity(instances.len());
-    try_map_items("Nodes", &instances, |instance| {
-        let is_new = seen.insert((
-            instance.node.name.to_ascii_lowercase(),
-            &instance.service.id,
-        ));
-        ensure!(
-            is_new,
-            Invalid.at("Service.ID"),
-            "is used twice on one node"
-        );
-        Ok(())
-    })?;
+        check_size(memory_bytes).map(|()| instance)
+    };
+    let new = added.map(|index| decode(&encodings[index]).at(format_args!("Nodes[{index}]")));
+    let new = new.collect::<Result<Vec<_>>>()?;
+    let (before, after) = (..removed.start, removed.end..);
+    let instances = [
+        &previous.instances[before],
+        &new,
+        &previous.instances[after],
+    ]
+    .concat();
+    if !old.iter().map(identity).eq(new.iter().map(identity)) {
+        check_unique(&instances)?;
+    }
     Ok(ImportedService {
         payload,
         instances: Arc::new(instances),
         memory_bytes,
     })
+}
+
+/// Returns what no two instances of a service may have in common.
+fn identity(instance: &Arc<Instance>) -> (String, &str) {
+    (
+        instance.node.name.to_ascii_lowercase(),
+        &instance.service.id,
+    )
+}
+
+fn check_unique(instances: &[Arc<Instance>]) -> Result<()> {
+    let mut seen = HashSet::with_capacity(instances.len());
+    let check = |instance| {
+        ensure!(
+            seen.insert(identity(instance)),
+            Invalid.at("Service.ID"),
+            "is used twice on one node"
+        );
+        Ok(())
+    };
+    try_map_items("Nodes", instances, check).map(drop)
 }
 
 /// Estimates how much more memory an instance uses when decoded than its encoding does.

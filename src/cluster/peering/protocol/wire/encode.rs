@@ -10,10 +10,14 @@ use super::pb;
 use crate::{
     model::{
         Datacenter, HostPort, Instance, Locality, Partition, PeerName, ServiceKey, ServiceKind,
-        SpiffeId, TrustDomain, service::ServicePort, sni::ExportedSni, spiffe::Principal,
+        SpiffeId, TrustDomain, instance::Instances, service::ServicePort, sni::ExportedSni,
+        spiffe::Principal,
     },
     policy::exports::view::ServiceRouting,
-    runtime::error::{Quoted, Result, ResultExt},
+    runtime::{
+        error::{Quoted, Result, ResultExt},
+        persistent_map::differing_ranges,
+    },
     tls::bundle::TrustBundle,
 };
 
@@ -63,15 +67,11 @@ pub(crate) fn addresses(addresses: &[HostPort]) -> Encoded {
 pub(crate) struct ServiceEncoder {
     service: ServiceKey,
     datacenter: Datacenter,
-    /// The instances of the last version, by their memory address.
-    encoded: HashMap<usize, EncodedInstance>,
-}
-
-struct EncodedInstance {
-    /// Keeps another instance from getting this one's address.
-    _instance: Arc<Instance>,
-    /// An `ExportedService` with this instance alone. Protobuf merges concatenated messages.
-    message: Encoded,
+    /// The instances of the last version.
+    instances: Arc<Instances>,
+    /// For each of `instances`, an `ExportedService` with that instance alone. Protobuf merges
+    /// concatenated messages.
+    messages: Vec<Encoded>,
 }
 
 impl ServiceEncoder {
@@ -79,31 +79,28 @@ impl ServiceEncoder {
         Self {
             service: service.clone(),
             datacenter: datacenter.clone(),
-            encoded: HashMap::new(),
+            instances: Arc::default(),
+            messages: Vec::new(),
         }
     }
 
-    pub(crate) fn encode(&mut self, instances: &[Arc<Instance>]) -> Encoded {
-        let capacity = HashMap::with_capacity(instances.len());
-        let mut previous = std::mem::replace(&mut self.encoded, capacity);
-        let mut bytes = Vec::new();
-        let mut problem = None;
-        for instance in instances {
-            let address = Arc::as_ptr(instance).addr();
-            let encoded = previous
-                .remove(&address)
-                .unwrap_or_else(|| EncodedInstance {
-                    _instance: instance.clone(),
-                    message: exported_service(self.convert(instance).into_iter()),
-                });
-            bytes.extend_from_slice(&encoded.message.bytes);
-            problem = encoded.message.problem.clone().or(problem);
-            self.encoded.insert(address, encoded);
-        }
-        bytes.shrink_to_fit();
+    pub(crate) fn encode(&mut self, instances: Arc<Instances>) -> Encoded {
+        let (removed, added) = differing_ranges(&self.instances, &instances);
+        let addresses = self.instances[removed.clone()].iter().map(Arc::as_ptr);
+        let mut reusable: HashMap<_, _> = addresses
+            .zip(self.messages.drain(removed.clone()))
+            .collect();
+        let message = |instance: &Arc<Instance>| {
+            let moved = reusable.remove(&Arc::as_ptr(instance));
+            moved.unwrap_or_else(|| exported_service(self.convert(instance).into_iter()))
+        };
+        let messages: Vec<_> = instances[added].iter().map(message).collect();
+        self.messages.splice(removed.start..removed.start, messages);
+        self.instances = instances;
+        let parts: Vec<&[u8]> = self.messages.iter().map(|it| &*it.bytes).collect();
         Encoded {
-            bytes: bytes.into(),
-            problem,
+            bytes: parts.concat().into(),
+            problem: self.messages.iter().rev().find_map(|it| it.problem.clone()),
         }
     }
 

@@ -94,13 +94,14 @@ pub struct Response {
     pub patch: ::core::option::Option<::prost::bytes::Bytes>,
 }
 /// Builds a resource's value from the value that was sent before it. A subscriber that does not get
-/// the expected digest sends a NACK with the code FAILED_PRECONDITION, and is sent the whole value.
+/// the expected checksum sends a NACK with the code FAILED_PRECONDITION, and is sent the whole value.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Patch {
     #[prost(message, repeated, tag = "1")]
     pub pieces: ::prost::alloc::vec::Vec<Piece>,
-    #[prost(bytes = "bytes", tag = "2")]
-    pub sha256: ::prost::bytes::Bytes,
+    /// The CRC-32 of the new value, as in gzip. It reveals a patch that was applied to the wrong value.
+    #[prost(fixed32, tag = "2")]
+    pub crc32: u32,
 }
 /// A range of the previous value, followed by new bytes.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

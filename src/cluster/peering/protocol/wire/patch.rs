@@ -5,7 +5,6 @@
 
 use std::ops::Range;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use bytes::{Buf, Bytes};
 use foldhash::HashMap;
 use prost::{
@@ -50,7 +49,7 @@ pub(crate) fn between(old: &Bytes, new: &Bytes) -> Option<Bytes> {
     pieces.copy(offset, old.len() - offset);
     let patch = pb::Patch {
         pieces: pieces.finish(),
-        sha256: Bytes::copy_from_slice(digest(&SHA256, new).as_ref()),
+        crc32: crc32fast::hash(new),
     };
     (patch.encoded_len() < MAX_DECODE_BYTES.min(new.len() / 2))
         .then(|| patch.encode_to_vec().into())
@@ -60,18 +59,16 @@ pub(crate) fn between(old: &Bytes, new: &Bytes) -> Option<Bytes> {
 /// the result is too large to have been sent whole.
 pub(crate) fn apply(old: &[u8], patch: &Bytes) -> Option<Bytes> {
     let patch: pb::Patch = decode_bounded(patch.clone()).ok()?;
-    let mut new = Vec::with_capacity(old.len());
+    let mut parts = Vec::new();
     for piece in &patch.pieces {
-        let copied = old
-            .get(piece.copy_from as usize..)?
-            .get(..piece.copy_length as usize)?;
-        if new.len() + copied.len() + piece.insert.len() > MAX_SEND_BYTES {
-            return None;
-        }
-        new.extend_from_slice(copied);
-        new.extend_from_slice(&piece.insert);
+        let from_start = old.get(piece.copy_from as usize..)?;
+        parts.extend([from_start.get(..piece.copy_length as usize)?, &piece.insert]);
     }
-    (digest(&SHA256, &new).as_ref() == patch.sha256).then(|| new.into())
+    if parts.iter().map(|part| part.len() as u64).sum::<u64>() > MAX_SEND_BYTES as u64 {
+        return None;
+    }
+    let new = parts.concat();
+    (crc32fast::hash(&new) == patch.crc32).then(|| new.into())
 }
 
 /// Splits a protobuf message into its fields, each with its tag.
@@ -159,7 +156,7 @@ mod tests {
         };
         let patch = |count: usize| pb::Patch {
             pieces: vec![piece.clone(); count],
-            sha256: digest(&SHA256, &old.repeat(count)).as_ref().to_vec().into(),
+            crc32: crc32fast::hash(&old.repeat(count)),
         };
         let applied = |count| apply(&old, &patch(count).encode_to_vec().into());
         assert!(applied(8).is_some());
