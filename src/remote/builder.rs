@@ -231,6 +231,7 @@ impl RemoteBuilder {
         let inner = RemoteInner {
             topics: FollowedTopics::new(Feed::start(client.clone(), &lifecycle), is_meshpact),
             entry_maps: Default::default(),
+            policies: Default::default(),
             client,
             is_meshpact,
             default_allows: false.into(),

@@ -138,13 +138,13 @@ impl RemoteBackend {
     async fn follow_policy(&self, destination: &ServiceKey) -> Result<Option<Watch<Policy>>> {
         let follow = |reach| {
             let partition = destination.partition.clone();
-            let mut intentions = decode::map(move |key, item| {
+            let mut intentions = decode::filtered_list(move |key, item| {
                 if &**key == DEFAULT_ACTION {
                     return Ok(None);
                 }
                 let intention =
                     read_intention(&Document::from_json(item.json().as_bytes())?, &partition);
-                Ok(intention.map(|(entry, source)| (key.clone(), (entry, Arc::new(source)))))
+                Ok(intention.map(|(entry, source)| (entry, Arc::new(source))))
             });
             self.follow_state(
                 Topic::Intentions(destination.clone(), reach),
@@ -156,7 +156,7 @@ impl RemoteBackend {
                         .get(DEFAULT_ACTION)
                         .map(|item| item.decode())
                         .transpose()?;
-                    let entries = group_by_entry(intentions(items)?.values().cloned())?;
+                    let entries = group_by_entry(intentions(items)?)?;
                     Ok(Some((default.unwrap_or(Action::Deny), entries)))
                 },
             )
@@ -165,18 +165,9 @@ impl RemoteBackend {
         let Some(topics) = topics.into_iter().collect::<Option<Vec<_>>>() else {
             return Ok(None);
         };
-        let destination = destination.clone();
-        let mut policy = Policy::new(&destination, Action::Deny, []);
-        Ok(Some(Watch::derive(topics, move |topics| {
-            // While one topic fails, the others could show half of a write, so the policy stays as it is.
-            let working: Option<Vec<_>> = topics.iter().map(|it| Option::as_ref(it)).collect();
-            if let Some(topics) = working {
-                let default = topics.first().map_or(Action::Deny, |(default, _)| *default);
-                let entries: Option<Vec<_>> = topics.iter().map(|(_, it)| it.clone()).collect();
-                policy = compile(&destination, default, entries.map(|all| all.concat()));
-            }
-            policy.clone()
-        })))
+        let create = || Arc::new(combine_topics(destination.clone(), topics));
+        let shared = self.0.policies.get_or_create(destination.clone(), create);
+        Ok(Some(Watch::clone(&shared).attach(shared)))
     }
 
     /// Returns the longest time for which a query for intentions may block.
@@ -239,7 +230,10 @@ impl RemoteBackend {
         } else {
             Action::Deny
         };
-        Ok(compile(&destination, default, group_by_entry(intentions)?))
+        Ok(match group_by_entry(intentions)? {
+            Some(entries) => Policy::new(&destination, default, &entries),
+            None => deny_all(&destination),
+        })
     }
 
     /// Returns whether Consul's default intention policy is `allow`.
@@ -281,6 +275,29 @@ impl RemoteBackend {
     }
 }
 
+/// One topic's default action and the result of [`group_by_entry`], or `None` while the topic fails.
+type TopicIntentions = Option<(Action, Option<Vec<ConfigEntry>>)>;
+
+/// Watches the policy that the topics of `destination` give together.
+fn combine_topics(destination: ServiceKey, topics: Vec<Watch<TopicIntentions>>) -> Watch<Policy> {
+    let mut policy = Policy::new(&destination, Action::Deny, []);
+    Watch::derive(topics, move |topics| {
+        // While one topic fails, the others could show half of a write, so the policy stays as it is.
+        let working: Option<Vec<_>> = topics.iter().map(|it| Option::as_ref(it)).collect();
+        if let Some(topics) = working {
+            let default = topics.first().map_or(Action::Deny, |(default, _)| *default);
+            let entries: Option<Vec<_>> = topics.iter().map(|(_, it)| it.as_deref()).collect();
+            policy = match entries {
+                Some(all) => policy
+                    .with_default(default)
+                    .recompiled(&destination, &all.concat()),
+                None => deny_all(&destination),
+            };
+        }
+        policy.clone()
+    })
+}
+
 /// Groups intentions into the entries that they belong to. Of two intentions with the same source and
 /// destination, the first counts. Returns `None` if an intention names a sameness group.
 fn group_by_entry(
@@ -301,17 +318,13 @@ fn group_by_entry(
     entries.collect()
 }
 
-/// Compiles the result of [`group_by_entry`].
-fn compile(destination: &ServiceKey, default: Action, entries: Option<Vec<ConfigEntry>>) -> Policy {
-    // The members of a sameness group are not known here, so any caller might be a member. Denying
-    // everything is the only safe choice.
-    let Some(entries) = entries else {
-        tracing::warn!(
-            "denying every call to {destination}: one of its intentions names a sameness group"
-        );
-        return Policy::new(destination, Action::Deny, []);
-    };
-    Policy::new(destination, default, &entries)
+/// Returns the policy of a destination one of whose intentions names a sameness group. The members of
+/// the group are not known here, so any caller might be one.
+fn deny_all(destination: &ServiceKey) -> Policy {
+    tracing::warn!(
+        "denying every call to {destination}: one of its intentions names a sameness group"
+    );
+    Policy::new(destination, Action::Deny, [])
 }
 
 /// Reads one intention. An intention that cannot be enforced as written becomes a deny. Returns

@@ -56,8 +56,9 @@ use crate::{
     mesh::Mesh,
     model::{
         ConfigEntry, ConfigKey, ConfigKind, Datacenter, Namespace, Partition, Service,
-        ServiceDefinition,
+        ServiceDefinition, ServiceKey,
     },
+    policy::intentions::policy::Policy,
     runtime::{
         error::{ErrorKind, Quoted, Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
@@ -105,6 +106,8 @@ struct RemoteInner {
     /// Whether Consul's default intention policy was `allow` when it was last probed.
     default_allows: AtomicBool,
     topics: FollowedTopics,
+    /// The policies that are being watched through the feed, by destination.
+    policies: WeakCache<ServiceKey, Watch<Policy>>,
     /// The kinds of config entry that are being watched as a whole.
     entry_maps: WeakCache<(ConfigKind, Partition), ByKey<ConfigKey, ConfigEntry>>,
     datacenter: Datacenter,

@@ -105,7 +105,8 @@ impl<'a, P: Default> BackendCache<'a, P> {
             removed,
             Vec::from_iter(instances[added].iter().map(backend)),
         );
-        let usable = backends.iter().flatten().cloned().collect();
+        let mut usable = Vec::with_capacity(backends.len());
+        usable.extend(backends.iter().flatten().cloned());
         if !self.destinations.iter().any(|it| is_same(&it)) {
             self.destinations.push(LocalBackends {
                 destination: destination.clone(),

@@ -76,7 +76,7 @@ impl<P: Default> RouteTarget<P> {
             state: backend.state_for(call),
             call,
             target: self,
-            destination: &tier.destination,
+            destination: tier.destination(),
         };
         for tier in &self.tiers {
             let mut backends = tier.in_order(self.split.balancing, call);

@@ -24,8 +24,8 @@ const MAX_MAGLEV_MEMBERS: usize = 512;
 /// Backends that take calls at the same time. They belong to one destination, which is the primary
 /// or one failover target, and are at the same distance from the caller if that matters.
 pub(super) struct Tier<P> {
-    /// All the backends of the destination, at any distance.
-    pub(super) destination: Arc<[Arc<Backend<P>>]>,
+    /// All the backends of the destination, if they are divided among tiers by distance.
+    at_any_distance: Option<Arc<[Arc<Backend<P>>]>>,
     balancer: Balancer<Arc<Backend<P>>>,
     /// The table that maps a key to an index among the backends, if calls can have a key.
     pub(super) hash_table: Option<Arc<HashTable>>,
@@ -43,20 +43,25 @@ impl<P> Tier<P> {
         split: &ChainSplit,
         hash_tables: &mut Vec<Arc<HashTable>>,
     ) -> Vec<Self> {
-        let destination: Arc<[_]> = backends.as_slice().into();
+        if backends.is_empty() {
+            return Vec::new();
+        }
+        let Some(locality) = locality else {
+            return vec![Self::new(backends, None, split, hash_tables)];
+        };
+        let all = Some(Arc::from(backends.as_slice()));
         let mut groups: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for backend in backends {
-            let distance =
-                locality.map(|own| own.distance_to(backend.labels.lock().locality.as_ref()));
+            let distance = locality.distance_to(backend.labels.lock().locality.as_ref());
             groups.entry(distance).or_default().push(backend);
         }
-        let tier = |backends| Self::new(backends, destination.clone(), split, hash_tables);
+        let tier = |backends| Self::new(backends, all.clone(), split, hash_tables);
         groups.into_values().map(tier).collect()
     }
 
     fn new(
         mut backends: Vec<Arc<Backend<P>>>,
-        destination: Arc<[Arc<Backend<P>>]>,
+        at_any_distance: Option<Arc<[Arc<Backend<P>>]>>,
         split: &ChainSplit,
         hash_tables: &mut Vec<Arc<HashTable>>,
     ) -> Self {
@@ -95,7 +100,7 @@ impl<P> Tier<P> {
             table
         });
         Self {
-            destination,
+            at_any_distance,
             balancer: Balancer::new(backends, |backend| backend.endpoint.weight().into()),
             hash_table,
         }
@@ -103,6 +108,11 @@ impl<P> Tier<P> {
 
     pub(super) fn backends(&self) -> &[Arc<Backend<P>>] {
         self.balancer.items()
+    }
+
+    /// Returns all the backends of the tier's destination, at any distance.
+    pub(super) fn destination(&self) -> &[Arc<Backend<P>>] {
+        self.at_any_distance.as_deref().unwrap_or(self.backends())
     }
 
     /// Returns the backends in the order in which to try them, possibly with repeats.

@@ -242,6 +242,14 @@ impl Policy {
         }
     }
 
+    #[cfg(feature = "remote")]
+    pub(crate) fn with_default(&self, default: Action) -> Self {
+        Self {
+            default,
+            ..self.clone()
+        }
+    }
+
     /// Compiles a policy from `entries` with this policy's default action, reusing the compiled
     /// entries that have not changed.
     pub(crate) fn recompiled(&self, destination: &ServiceKey, entries: &[ConfigEntry]) -> Self {
@@ -388,16 +396,9 @@ pub(crate) fn intention_keys_for(destination: &ServiceKey) -> [ConfigKey; 3] {
 
 impl PartialEq for Policy {
     fn eq(&self, other: &Self) -> bool {
-        let inputs = |policy: &'_ Self| {
-            policy
-                .entries_by_precedence
-                .iter()
-                .map(|compiled| (compiled.entry.clone(), compiled.groups.clone()))
-                .collect::<Vec<_>>()
-        };
         self.default == other.default
             && self.normalization == other.normalization
-            && inputs(self) == inputs(other)
+            && self.compiled_from().eq(other.compiled_from())
     }
 }
 

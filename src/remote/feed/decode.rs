@@ -20,7 +20,7 @@ use crate::{
     policy::exports::view::ServiceSet,
     runtime::{
         error::{Result, error},
-        persistent_map::{PersistentMap, Projection},
+        persistent_map::{MapChange, PersistentMap, Projection},
     },
 };
 
@@ -32,12 +32,42 @@ pub(crate) fn map<K: Ord, V: PartialEq>(
     move |items| projection.update(items, |key, item| convert(key, item))
 }
 
+/// Returns a decoder that lists the converted items in the order of their keys, and leaves out those
+/// that are converted to `None`.
+pub(crate) fn filtered_list<T: Clone>(
+    convert: impl Fn(&Arc<str>, &Item) -> Result<Option<T>>,
+) -> impl FnMut(&Items) -> Result<Vec<T>> {
+    let mut seen = Items::default();
+    let mut list = Vec::<(Arc<str>, T)>::new();
+    move |items| {
+        let mut changes = Vec::new();
+        for MapChange { key, new, .. } in items.changes_since(&seen) {
+            let value = new.map(|item| convert(key, item)).transpose()?;
+            changes.push((key.clone(), value.flatten()));
+        }
+        seen = items.clone();
+        let mut old = std::mem::replace(&mut list, Vec::with_capacity(items.len())).into_iter();
+        for (key, value) in changes {
+            let position = old
+                .as_slice()
+                .binary_search_by(|(other, _)| other.cmp(&key));
+            let (Ok(unchanged) | Err(unchanged)) = position;
+            list.extend(old.by_ref().take(unchanged));
+            if position.is_ok() {
+                old.next();
+            }
+            list.extend(value.map(|value| (key, value)));
+        }
+        list.extend(old);
+        Ok(list.iter().map(|(_, value)| value.clone()).collect())
+    }
+}
+
 /// Returns a decoder that lists the converted items in the order of their keys.
-pub(crate) fn list<T: Clone + PartialEq>(
+pub(crate) fn list<T: Clone>(
     convert: impl Fn(&Item) -> Result<T>,
 ) -> impl FnMut(&Items) -> Result<Vec<T>> {
-    let mut decode = map(move |key, item| Ok(Some((key.clone(), convert(item)?))));
-    move |items| Ok(decode(items)?.values().cloned().collect())
+    filtered_list(move |_, item| convert(item).map(Some))
 }
 
 /// Decodes the topic's single item, if it has one.
@@ -58,8 +88,7 @@ pub(crate) fn instance(item: &Item) -> Option<Arc<Instance>> {
 }
 
 pub(crate) fn instances() -> impl FnMut(&Items) -> Result<Instances> {
-    let mut decode = map(|key, item| Ok(instance(item).map(|instance| (key.clone(), instance))));
-    move |items| Ok(decode(items)?.values().cloned().collect())
+    filtered_list(|_, item| Ok(instance(item)))
 }
 
 pub(crate) fn services(scope: Scope) -> impl FnMut(&Items) -> Result<ServiceSet> {
@@ -137,5 +166,38 @@ impl NameList {
     fn list(&mut self) -> Arc<[String]> {
         let collect = || self.names.iter().cloned().collect();
         self.list.get_or_insert_with(collect).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_list_follows_its_items_and_survives_an_item_that_fails(
+            updates in prop::collection::vec(
+                prop::collection::vec((0..9_u8, prop::option::of(0..9_u8)), 0..4),
+                1..12,
+            ),
+        ) {
+            let convert = |_: &Arc<str>, item: &Item| match item.decode()? {
+                0_u8 => Err(error!(Invalid, "unreadable")),
+                value => Ok((value > 1).then_some(value)),
+            };
+            let mut decode = filtered_list(convert);
+            let mut items = Items::default();
+            for update in updates {
+                for (key, value) in update {
+                    let key = key.to_string();
+                    let item = value.map(|value| Item::new(&key, &value).unwrap());
+                    items.set(key.into(), item);
+                }
+                let values = items.iter().filter_map(|(key, it)| convert(key, it).transpose());
+                prop_assert_eq!(decode(&items), values.collect());
+            }
+        }
     }
 }
