@@ -15,8 +15,8 @@ def typed(name: str, kind: str, **fields: object) -> Json:
     return {"name": name, "typed_config": {"@type": f"type.googleapis.com/envoy.extensions.{kind}", **fields}}
 
 
-def address(port: int) -> Json:
-    return {"socket_address": {"address": HOST, "port_value": port}}
+def address(port: int, host: str = HOST) -> Json:
+    return {"socket_address": {"address": host, "port_value": port}}
 
 
 def tls(context: str, identity: str, expected: Json, **fields: object) -> Json:
@@ -57,9 +57,11 @@ class Envoy(Contender):
         )
         return [manager]
 
-    def command(self, listen: int, targets: Sequence[int], chain: Json, cluster: Json) -> Command:
+    def command(
+        self, side: str, listen: Json, targets: Sequence[Json], chain: Json, cluster: Json
+    ) -> Command:
         limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests"), 1_000_000)
-        endpoints = [{"lb_endpoints": [{"endpoint": {"address": address(it)}} for it in targets]}]
+        endpoints = [{"lb_endpoints": [{"endpoint": {"address": it}} for it in targets]}]
         cluster = cluster | {
             "name": "next",
             "connect_timeout": "10s",
@@ -67,7 +69,7 @@ class Envoy(Contender):
             "load_assignment": {"cluster_name": "next", "endpoints": endpoints},
         }
         resources = {
-            "listeners": [{"address": address(listen), "filter_chains": [chain]}],
+            "listeners": [{"address": listen, "filter_chains": [chain]}],
             "clusters": [cluster],
         }
         config = {"stats_config": {"stats_matcher": {"reject_all": True}}, "static_resources": resources}
@@ -75,7 +77,7 @@ class Envoy(Contender):
         return [
             self.setting.programs["envoy"],
             *flags,
-            self.write(f"envoy-{listen}.json", json.dumps(config)),
+            self.write(f"envoy-{side}.json", json.dumps(config)),
         ]
 
     def inbound_command(self) -> Command:
@@ -93,7 +95,8 @@ class Envoy(Contender):
             disable_stateful_session_resumption=True,
         )
         chain = {"filters": self.filters(rules, {}), "transport_socket": socket}
-        return self.command(self.mesh_port, [self.backend_port], chain, {})
+        listen = address(self.mesh_port, self.listen_host)
+        return self.command(f"in-{self.mesh_port}", listen, [address(self.backend_port)], chain, {})
 
     def outbound_command(self) -> Command:
         return self.balancing_command([self.mesh_port])
@@ -101,7 +104,9 @@ class Envoy(Contender):
     def balancing_command(self, mesh_ports: Sequence[int]) -> Command:
         socket = tls("UpstreamTlsContext", self.identity, {"exact": spiffe("server")}, max_session_keys=0)
         cluster = {"transport_socket": socket, **self.mesh_cluster}
-        return self.command(self.port, mesh_ports, {"filters": self.filters(None, self.mesh_route)}, cluster)
+        targets = [address(port, host) for port in mesh_ports for host in self.endpoints]
+        chain = {"filters": self.filters(None, self.mesh_route)}
+        return self.command("out", address(self.port), targets, chain, cluster)
 
 
 class EnvoyH2(Envoy):

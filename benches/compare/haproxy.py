@@ -1,5 +1,7 @@
 """HAProxy. Version 2.6 cannot read URI SANs, so it matches the client's CN and the server's DNS name."""
 
+from collections.abc import Sequence
+
 from .contender import Contender
 from .processes import HOST, Command
 
@@ -9,7 +11,8 @@ class HAProxy(Contender):
     tls = "ssl ssl-min-ver TLSv1.3 ciphersuites TLS_AES_128_GCM_SHA256 no-tls-tickets"
     tls += " verify required ca-file ca.pem"
 
-    def command(self, side: str, bind: str, rule: str, server: str) -> Command:
+    def command(self, side: str, bind: str, rule: str, servers: Sequence[str]) -> Command:
+        server_lines = "\n".join(f"server next-{number} {it}" for number, it in enumerate(servers))
         config = f"""
             global
                 nbthread 1
@@ -23,21 +26,22 @@ class HAProxy(Contender):
                 timeout server 600s
                 {"http-reuse always" if self.mode == "http" else ""}
             listen {side}
-                bind {HOST}:{bind}
+                bind {bind}
+                balance roundrobin
                 {rule}
-                server next {HOST}:{server}\n"""
+                {server_lines}\n"""
         return ["haproxy", "-db", "-f", self.write(f"haproxy-{side}.cfg", config)]
 
     def inbound_command(self) -> Command:
         deny = "http-request deny" if self.mode == "http" else "tcp-request session reject"
-        bind = f"{self.mesh_port} {self.tls} crt server.pem curves X25519:P-256"
+        bind = f"{self.listen_host}:{self.mesh_port} {self.tls} crt server.pem curves X25519:P-256"
         return self.command(
-            "in", bind, deny + " unless { ssl_c_s_dn(cn) -m str client }", str(self.backend_port)
+            "in", bind, deny + " unless { ssl_c_s_dn(cn) -m str client }", [f"{HOST}:{self.backend_port}"]
         )
 
     def outbound_command(self) -> Command:
         server = f"{self.mesh_port} {self.tls} crt {self.identity}.pem verifyhost server no-ssl-reuse"
-        return self.command("out", str(self.port), "", server)
+        return self.command("out", f"{HOST}:{self.port}", "", [f"{it}:{server}" for it in self.endpoints])
 
 
 class HAProxyH2(HAProxy):

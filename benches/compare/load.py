@@ -14,8 +14,8 @@ CONNECTIONS = 32
 DNS_IN_FLIGHT = 16
 
 
-def connect(port: int, timeout: float = 10) -> socket.socket:
-    connection = socket.create_connection((HOST, port), timeout)
+def connect(port: int, timeout: float = 10, host: str = HOST) -> socket.socket:
+    connection = socket.create_connection((host, port), timeout)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
 
@@ -31,15 +31,15 @@ def exchange(connection: socket.socket) -> None:
             raise BenchError(f"a bad answer: {answer[:80]!r}")
 
 
-def request_once(port: int) -> None:
-    with connect(port, timeout=2) as connection:
+def request_once(port: int, host: str = HOST) -> None:
+    with connect(port, timeout=2, host=host) as connection:
         exchange(connection)
 
 
-def ping_pong(port: int, seconds: float) -> tuple[float, float]:
+def ping_pong(port: int, seconds: float, host: str = HOST) -> tuple[float, float]:
     """The median and 99th percentile in microseconds. wrk's are padded for coordinated omission."""
     samples, deadline = [], time.perf_counter() + seconds
-    with connect(port) as connection:
+    with connect(port, host=host) as connection:
         while (start := time.perf_counter()) < deadline:
             exchange(connection)
             samples.append((time.perf_counter() - start) * 1e6)
@@ -48,17 +48,27 @@ def ping_pong(port: int, seconds: float) -> tuple[float, float]:
 
 
 def wrk_command(
-    port: int, seconds: int, path: str = "/", options: Sequence[str] = (), connections: int = CONNECTIONS
+    port: int,
+    seconds: int,
+    path: str = "/",
+    options: Sequence[str] = (),
+    connections: int = CONNECTIONS,
+    host: str = HOST,
 ) -> Command:
     """The last line that this command prints holds its requests, microseconds and errors."""
     script = Path(__file__).with_name("summary.lua")
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s", *options]
-    return [*command, "-s", script, f"http://{HOST}:{port}{path}"]
+    authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return [*command, "-s", script, f"http://{authority}{path}"]
 
 
-def wrk(port: int, seconds: int, path: str = "/", options: Sequence[str] = ()) -> tuple[float, float]:
-    """Requests, and the seconds that they took. A run in which over 0.1% fail is no measurement."""
-    output = run(wrk_command(port, seconds, path, options), seconds + 20)
+def wrk(port: int, seconds: int, path: str = "/") -> tuple[float, float]:
+    """Requests, and the seconds that they took."""
+    return wrk_result(run(wrk_command(port, seconds, path), seconds + 20))
+
+
+def wrk_result(output: str) -> tuple[float, float]:
+    """Reads the requests and seconds from wrk's output. A run in which over 0.1% fail is no measurement."""
     requests, microseconds, errors = map(float, output.splitlines()[-1].split())
     if not requests or errors > requests / 1000:
         raise BenchError(f"{errors:.0f} errors in {requests:.0f} requests")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
 from http.client import HTTPConnection, HTTPMessage
 
@@ -26,7 +27,12 @@ class Mesh(Contender):
 
     def configure(self) -> None:
         """Sets the protocol, and lets only "client" reach "server"."""
-        raise NotImplementedError
+        sources = [{"Name": "client", "Action": "allow"}, {"Name": "*", "Action": "deny"}]
+        self.call("PUT", "/v1/config", {"Kind": "service-defaults", "Name": "server", "Protocol": self.mode})
+        self.call("PUT", "/v1/config", {"Kind": "service-intentions", "Name": "server", "Sources": sources})
+
+    def new_data_directory(self) -> str:
+        return self.enter_context(tempfile.TemporaryDirectory(dir=self.setting.directory))
 
     def open_api(self) -> HTTPConnection:
         return self.enter_context(contextlib.closing(HTTPConnection(HOST, self.http_port, timeout=20)))
@@ -62,14 +68,19 @@ class Mesh(Contender):
         return server
 
     def register(
-        self, name: str, sidecar_port: int, upstreams: list[dict[str, object]], instance: str | None = None
+        self,
+        name: str,
+        sidecar_port: int,
+        upstreams: list[dict[str, object]],
+        instance: str | None = None,
+        address: str = HOST,
     ) -> None:
         sidecar = {
-            "Address": HOST,
+            "Address": address,
             "Port": sidecar_port,
             # In place of the usual TCP check, which takes up to 10 s to pass.
             "Checks": [{"Name": "up", "TTL": "1h", "Status": "passing"}],
-            "Proxy": {"Config": {"bind_address": HOST}, "Upstreams": upstreams},
+            "Proxy": {"Config": {"bind_address": self.listen_host}, "Upstreams": upstreams},
         }
         service = {"ID": instance or name, "Name": name, "Address": HOST, "Port": self.backend_port}
         self.call("PUT", "/v1/agent/service/register", service | {"Connect": {"SidecarService": sidecar}})
@@ -77,7 +88,9 @@ class Mesh(Contender):
     def prepare(self) -> None:
         self.start_server(LOAD_CORE)
         self.configure()
-        self.register("server", self.mesh_port, [])
+        # Only the first instance's sidecar runs. It answers at the other instances' addresses too.
+        for number, address in enumerate(self.endpoints):
+            self.register("server", self.mesh_port, [], f"server-{number}" if number else None, address)
         self.register(self.identity, free_port(), [upstream(self.port)])
         self.wait_for(self.check_ready)
 
@@ -95,7 +108,7 @@ class Mesh(Contender):
 
 
 class Consul(Mesh):
-    """A dev agent, and the built-in proxy."""
+    """A single server with a data directory, and the built-in proxy. This needs Consul 1.14 or later."""
 
     name = "consul"
     modes = ("tcp",)
@@ -104,26 +117,27 @@ class Consul(Mesh):
         ports = {"http": self.http_port, "dns": self.dns_port, "server": free_port(), "serf_lan": free_port()}
         config = {
             "node_name": "bench",
+            "server": True,
+            "bootstrap_expect": 1,
+            "data_dir": self.new_data_directory(),
+            # Consul recommends this for production. It also shortens the first election.
+            "performance": {"raft_multiplier": 1},
+            "connect": {"enabled": True},
             "bind_addr": HOST,
+            "advertise_addr": HOST,
             "client_addr": HOST,
             "log_level": "err",
             "disable_update_check": True,
             "disable_anonymous_signature": True,
             "limits": {"http_max_conns_per_client": 10000},
-            "ports": ports | {"serf_wan": -1, "grpc": -1, "https": -1},
+            "ports": ports | {"serf_wan": -1, "grpc": -1, "grpc_tls": -1, "https": -1},
         }
         file = self.write("consul.json", json.dumps(config))
-        return [self.setting.programs["consul"], "agent", "-dev", "-config-file", file]
+        return [self.setting.programs["consul"], "agent", "-config-file", file]
 
     def sidecar_command(self, service: str) -> Command:
         flags = f"connect proxy -http-addr {HOST}:{self.http_port} -sidecar-for {service} -log-level err"
         return [self.setting.programs["consul"], *flags.split()]
-
-    def configure(self) -> None:
-        # Version 1.7 has no service-intentions entry.
-        for source, action in (("client", "allow"), ("*", "deny")):
-            intention = {"SourceName": source, "DestinationName": "server", "SourceType": "consul"}
-            self.call("POST", "/v1/connect/intentions", intention | {"Action": action})
 
 
 class Meshpact(Mesh):
@@ -141,7 +155,10 @@ class Meshpact(Mesh):
         flags = f"sidecar --http-addr {HOST}:{self.http_port} --sidecar-for {service} --threads 1"
         return [self.setting.programs["meshpact"], *flags.split()]
 
-    def configure(self) -> None:
-        sources = [{"Name": "client", "Action": "allow"}, {"Name": "*", "Action": "deny"}]
-        self.call("PUT", "/v1/config", {"Kind": "service-defaults", "Name": "server", "Protocol": self.mode})
-        self.call("PUT", "/v1/config", {"Kind": "service-intentions", "Name": "server", "Sources": sources})
+
+class DurableMeshpact(Meshpact):
+    """Its server has a data directory, like the Consul server that it is compared with."""
+
+    def server_command(self) -> Command:
+        self.server_flags = [f"--data-dir={self.new_data_directory()}"]
+        return super().server_command()

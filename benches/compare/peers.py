@@ -11,10 +11,8 @@ under a real-time policy, so the gateway never keeps them waiting, and a queue f
 equal priorities, Linux makes a call wait for the other processes' time slices at each of its five hops.
 """
 
-import contextlib
 import json
 import os
-from http.client import HTTPConnection
 
 from .load import BODY, request_once
 from .meshes import Meshpact, upstream
@@ -55,16 +53,8 @@ class East(Meshpact):
             location = / {{ {delay} echo_exec @answer; }}
             location = /slow {{ echo_sleep {SLOW_SECONDS}; echo_exec @answer; }}
             location = /huge {{ root .; sendfile on; }}
-            location = /status {{ stub_status; }}
             location @answer {{ return 200 "{BODY.decode()}"; }}"""
         self.backend_port = self.start_nginx(locations, ["ngx_http_echo_module"], MEASURED_CORE, policy)
-
-    def requests_received(self) -> int:
-        """Returns how many requests have reached the application so far."""
-        with contextlib.closing(HTTPConnection(HOST, self.backend_port, timeout=10)) as connection:
-            connection.request("GET", "/status")
-            # The third line holds the totals of accepted connections, handled connections and requests.
-            return int(connection.getresponse().read().splitlines()[2].split()[2])
 
     def start_peer(self, name: str, policy: int) -> "Peer":
         peer = self.enter_context(Peer(self.setting))

@@ -21,3 +21,10 @@ def traffic(port: int) -> Traffic:
         return sum(map(int, re.findall(rf"\b{counter}:(\d+)", listing)))
 
     return Traffic(len(listing.splitlines()), total("bytes_acked"), total("bytes_received"))
+
+
+def addresses_in_use(port: int) -> set[str]:
+    """Returns the local addresses at which a listener on `port` has an open connection."""
+    listing = run(["ss", "-HOtn", "state", "established", "sport", f":{port}"], 60)
+    # The columns are the two queues, the local address and the remote address.
+    return {line.split()[2] for line in listing.splitlines()}

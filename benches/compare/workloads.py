@@ -4,18 +4,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from . import bad_instance, control_plane, counts, data_plane, fleet, noisy_peer, write_costs
+from . import bad_instance, control_plane, counts, data_plane, endpoints, fleet, noisy_peer, write_costs
 from .contender import Contender
 from .envoy import Envoy, EnvoyH2
 from .haproxy import HAProxy, HAProxyH2
-from .meshes import Consul, Meshpact
+from .meshes import Consul, DurableMeshpact, Meshpact
 from .peers import East
 from .processes import ALL_CORES, HOST, MEASURED_CORE, Figures, idle_cpu_shares
 from .replicas import ReplicatedEnvoy, ReplicatedMeshpact
 from .scenarios import RunningScenario, scenario
 from .secured import Secured
+from .ztunnel import Ztunnel
 
-CONTENDERS: list[type[Contender]] = [Meshpact, Envoy, EnvoyH2, HAProxy, HAProxyH2, Consul]
+CONTENDERS: list[type[Contender]] = [DurableMeshpact, Envoy, EnvoyH2, HAProxy, HAProxyH2, Ztunnel, Consul]
 TCP, HTTP = ([it for it in CONTENDERS if mode in it.modes] for mode in ("tcp", "http"))
 # This spans one heartbeat of every peering stream.
 HUB_IDLE_SECONDS = 15
@@ -33,6 +34,15 @@ def hub(mesh: Meshpact, peers: int, common_services: int) -> Figures:
 
 Workloads = dict[str, tuple[Callable[[Any], Figures], Sequence[type[Contender]]]]
 
+DATA_PLANE: Workloads = {
+    "tcp": (lambda it: data_plane.requests(it, "tcp"), TCP),
+    "http": (lambda it: data_plane.requests(it, "http"), HTTP),
+    "tcp-latency": (lambda it: data_plane.latency(it, "tcp"), TCP),
+    "http-latency": (lambda it: data_plane.latency(it, "http"), HTTP),
+    "bulk": (data_plane.bulk, TCP),
+    "connections": (lambda it: data_plane.requests(it, "tcp", ("-H", "Connection: close")), TCP),
+    "memory": (data_plane.memory, TCP),
+}
 BAD_INSTANCE: Workloads = {
     f"{it}-instance": (partial(bad_instance.measure, fault=it), [ReplicatedMeshpact, ReplicatedEnvoy])
     for it in bad_instance.FAULTS
@@ -50,6 +60,7 @@ COUNTS: Workloads = {
 }
 # A group's name selects all of its workloads. The description of its method is printed with their figures.
 GROUPS = {
+    "data-plane": (DATA_PLANE, data_plane.method),
     "counts": (COUNTS, counts.method),
     "bad-instance": (BAD_INSTANCE, bad_instance.method),
     "noisy-peer": (NOISY_PEER, noisy_peer.method),
@@ -58,16 +69,13 @@ GROUPS = {
 
 WORKLOADS: Workloads = {
     "refusal": (data_plane.refusal, CONTENDERS),
-    "tcp": (lambda it: data_plane.requests(it, "tcp"), TCP),
-    "http": (lambda it: data_plane.requests(it, "http"), HTTP),
+    **DATA_PLANE,
+    "endpoints": (endpoints.measure, [Meshpact, Envoy, HAProxy, Ztunnel]),
     "in-process": (lambda it: scenario(it, MEASURED_CORE, "calls", it.setting.seconds), [Meshpact]),
-    "tcp-latency": (lambda it: data_plane.latency(it, "tcp"), TCP),
-    "http-latency": (lambda it: data_plane.latency(it, "http"), HTTP),
-    "bulk": (data_plane.bulk, TCP),
-    "connections": (lambda it: data_plane.requests(it, "tcp", ("-H", "Connection: close")), TCP),
-    "memory": (data_plane.memory, TCP),
     **COUNTS,
-    "server": (lambda it: control_plane.queries(it, 10_000), [Meshpact, Consul]),
+    "server": (lambda it: control_plane.queries(it, 10_000), [DurableMeshpact, Consul]),
+    # These two show how costs grow with the catalog. Their state is in memory, so that filling it is quick.
+    "small-server": (lambda it: control_plane.queries(it, 10_000), [Meshpact]),
     "large-server": (lambda it: control_plane.queries(it, 100_000), [Meshpact]),
     "one-node": (control_plane.one_node, [Meshpact]),
     "decisions": (lambda it: scenario(it, MEASURED_CORE, "decisions"), [Meshpact]),
