@@ -160,6 +160,13 @@ impl Error {
         Self::from_chain(kind, &*source).with_source(source)
     }
 
+    /// Returns the first error of the type `E` among the sources of this error.
+    pub(crate) fn find_source<E: std::error::Error + 'static>(&self) -> Option<&E> {
+        let mut sources =
+            std::iter::successors(Some(self as &dyn std::error::Error), |&it| it.source());
+        sources.find_map(|source| source.downcast_ref())
+    }
+
     /// Prepends `parent`, which is a field name or an index in brackets, to the path of the field
     /// at fault.
     pub(crate) fn at(mut self, parent: impl fmt::Display) -> Self {

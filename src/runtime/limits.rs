@@ -32,6 +32,10 @@ pub struct Limits {
     /// DNS port. Further connections are closed. At a workload or gateway, one caller can use about
     /// eight ninths of the connections that other callers leave free. Default: 65,536.
     pub max_connections: usize,
+    /// How many TCP calls to one endpoint get an mTLS connection of their own. While more calls than
+    /// this are open, or begin within a second, the further ones share connections if the endpoint runs
+    /// meshpact. Set 0 to share always, or `usize::MAX` never to share. Default: 4.
+    pub dedicated_connections: usize,
     /// The maximum number of HTTP/2 requests from other services that a mesh's workloads and proxies
     /// serve at once. Callers share them as they share connections, and a request beyond its
     /// caller's share gets a 429. Default: 131,072.
@@ -73,6 +77,7 @@ impl Default for Limits {
             idle_timeout: Duration::from_secs(120),
             max_handshakes: 1024,
             max_connections: 65_536,
+            dedicated_connections: 4,
             max_streams: 131_072,
             max_buffered_bytes: 256 << 20,
             half_close_timeout: Duration::from_secs(60),

@@ -119,6 +119,12 @@ impl Trust {
         Ok(verified)
     }
 
+    /// Verifies the `chain` of an open connection as a new handshake would, for a new call on that
+    /// connection.
+    pub(crate) fn verify_for_new_call(&self, chain: &VerifiedChain) -> Result<Verified> {
+        self.verify(&chain.certificates, chain.side, super::provider::now())
+    }
+
     /// Returns the identity in `chain`, like [`verify`](Self::verify) but without checking any
     /// signature. Call this only for a chain that a handshake has just verified against this same
     /// `Trust`.

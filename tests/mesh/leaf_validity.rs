@@ -14,13 +14,15 @@ use crate::support::*;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-/// A certificate authority that a test can take down, or give a clock that is a day ahead.
+/// A certificate authority that a test can take down, give a clock that is a day ahead, or
+/// have issue one last certificate that expires within seconds.
 #[derive(Clone)]
 struct UnreliableAuthority {
     ca: Arc<TestCa>,
     authority: Arc<Authority>,
     is_down: Arc<AtomicBool>,
     is_clock_ahead: Arc<AtomicBool>,
+    is_short_lived: Arc<AtomicBool>,
 }
 
 impl UnreliableAuthority {
@@ -35,9 +37,11 @@ impl UnreliableAuthority {
             ca: ca.into(),
             is_down: Arc::default(),
             is_clock_ahead: Arc::default(),
+            is_short_lived: Arc::default(),
         };
         let east = Cluster::builder("east")
             .identity(issuer.clone())
+            .limits(limits(|limits| limits.dedicated_connections = 0))
             .start()
             .await
             .unwrap();
@@ -55,11 +59,15 @@ impl Identity for UnreliableAuthority {
             if self.is_down.load(SeqCst) {
                 return Err(Error::new(ErrorKind::Unavailable, "the authority is down"));
             }
-            if !self.is_clock_ahead.load(SeqCst) {
+            let mut params = params_with_uris(&[&request.id.to_string()]);
+            if self.is_clock_ahead.load(SeqCst) {
+                params.not_before = (SystemTime::now() + 24 * HOUR).into();
+            } else if self.is_short_lived.swap(false, SeqCst) {
+                params.not_after = (SystemTime::now() + Duration::from_secs(4)).into();
+                self.is_down.store(true, SeqCst);
+            } else {
                 return self.authority.issue(request).await;
             }
-            let mut params = params_with_uris(&[&request.id.to_string()]);
-            params.not_before = (SystemTime::now() + 24 * HOUR).into();
             let (chain, key) = self.ca.sign(&params);
             Ok(IssuedCertificate::new(chain).with_key(key))
         })
@@ -103,4 +111,21 @@ async fn renewal_does_not_back_off_past_the_expiry() {
             (stays_ready, true)
         );
     }
+}
+
+#[tokio::test]
+async fn a_shared_connection_takes_no_new_call_once_either_certificate_has_expired() {
+    let expire = async |expiring: &str, lasting: &str| {
+        let (issuer, east) = UnreliableAuthority::cluster().await;
+        east.intentions().allow("web", "db").await.unwrap();
+        let mut pair = vec![workload(&east, lasting).await];
+        issuer.is_short_lived.store(true, SeqCst);
+        pair.push(workload(&east, expiring).await);
+        pair.sort_by_key(|workload| workload.id().to_string());
+        serve_echo(pair[0].listen("127.0.0.1:0").await.unwrap());
+        let mut open = pair[1].connect("db").await.unwrap();
+        eventually(async || !can_call(&pair[1], "db").await).await;
+        assert!(echoes(&mut open).await);
+    };
+    tokio::join!(expire("web", "db"), expire("db", "web"));
 }

@@ -3,6 +3,7 @@
 //!
 //! - `routing`, `retries`, `failover` and `ejection` cover the choice of an endpoint.
 //! - `proxying`, `messages` and `resets` cover what proxies do to HTTP messages and TCP streams.
+//! - `multiplexing` covers the TCP calls that share a connection.
 //! - `across_peers`, `custom_accept`, `gateway_access`, `gateway_modes`, `networks` and
 //!   `partitions` cover traffic through mesh gateways.
 //! - `validation`, `plan`, `plan_warnings`, `why` and `metrics` cover what an operator is told.
@@ -20,6 +21,7 @@ mod gateway_modes;
 mod harness;
 mod messages;
 mod metrics;
+mod multiplexing;
 mod networks;
 mod partitions;
 mod plan;

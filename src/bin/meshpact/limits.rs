@@ -44,6 +44,7 @@ const SETTINGS: &[Setting] = settings! {
     max_handshakes: parse_count for Server, Agent, Proxy;
     max_connections: parse_count for Server, Agent, Proxy;
     max_streams: parse_count for Proxy;
+    dedicated_connections: parse_count_or_zero for Proxy;
     max_buffered_bytes: parse_size for Proxy;
     max_upstreams: parse_count for Proxy;
     max_edges: parse_count for Server, Proxy;
@@ -153,6 +154,11 @@ fn parse_count(text: &str) -> Result<usize> {
         .ok()
         .filter(|count| *count > 0)
         .ok_or_else(|| invalid_error("it must be a whole number above 0"))
+}
+
+fn parse_count_or_zero(text: &str) -> Result<usize> {
+    text.parse()
+        .map_err(|_| invalid_error("it must be a whole number"))
 }
 
 /// Parses a number of bytes, which may have the suffix `KiB`, `MiB` or `GiB`.

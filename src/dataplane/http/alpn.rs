@@ -5,6 +5,7 @@
 
 const MESHPACT_V1: &[u8] = b"meshpact-h2";
 const MESHPACT_V2: &[u8] = b"meshpact-h2-v2";
+const MESHPACT_TCP: &[u8] = b"meshpact-tcp";
 
 /// Every HTTP protocol that meshpact speaks, in order of preference.
 pub(crate) const HTTP_PROTOCOLS: &[&[u8]] = &[MESHPACT_V2, MESHPACT_V1, b"h2", b"http/1.1"];
@@ -13,6 +14,9 @@ pub(crate) const HTTP_PROTOCOLS: &[&[u8]] = &[MESHPACT_V2, MESHPACT_V1, b"h2", b
 pub(super) const HTTP2_ONLY: &[&[u8]] = &[MESHPACT_V2, MESHPACT_V1, b"h2"];
 /// The protocols to offer for HTTP/2 if the server is meshpact, and HTTP/1.1 otherwise.
 pub(super) const MESHPACT_OR_HTTP1: &[&[u8]] = &[MESHPACT_V2, MESHPACT_V1, b"http/1.1"];
+
+/// The protocol to offer for a carrier, which carries many TCP calls.
+pub(crate) const CARRIER_PROTOCOLS: &[&[u8]] = &[MESHPACT_TCP];
 
 /// What a TLS handshake has revealed about the other end of a connection.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,6 +28,9 @@ pub(crate) enum Alpn {
     /// In addition, the other end understands the headers that carry an HTTP/1.1 message's spelling
     /// and reason phrase, and passes on `100 Continue`.
     MeshpactV2,
+    /// The other end is meshpact, and the connection is a carrier: it has a `CONNECT` stream for each
+    /// TCP call.
+    Carrier,
 }
 
 impl Alpn {
@@ -31,6 +38,7 @@ impl Alpn {
         match protocol {
             Some(MESHPACT_V1) => Self::MeshpactV1,
             Some(MESHPACT_V2) => Self::MeshpactV2,
+            Some(MESHPACT_TCP) => Self::Carrier,
             _ => Self::Standard,
         }
     }

@@ -3,6 +3,7 @@
 //! - Client side: `pool` holds the connections to one endpoint, and `uri` adapts a request to the
 //!   connection's HTTP version. `retry`, `replay_body` and `deadlines` decide whether, and for how
 //!   long, a request is tried.
+//!   `carrier_pool` decides which TCP calls to an endpoint share a connection.
 //! - Server side: `server` serves one connection with a `service`.
 //! - `http1` and `http2` have the client and the server of each version, and `alpn` names what the
 //!   two ends of a connection have agreed on.
@@ -13,6 +14,7 @@
 
 pub(crate) mod alpn;
 pub(crate) mod body;
+pub(crate) mod carrier_pool;
 pub(crate) mod deadlines;
 pub(crate) mod expect;
 pub(crate) mod failure;
@@ -20,7 +22,7 @@ pub(crate) mod fields;
 pub(crate) mod grpc;
 pub(crate) mod guards;
 pub(crate) mod http1;
-mod http2;
+pub(crate) mod http2;
 pub(crate) mod not_delivered;
 pub(crate) mod pool;
 pub(crate) mod replay_body;

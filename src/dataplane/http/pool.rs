@@ -1,4 +1,4 @@
-//! The pool of HTTP/1.1 and HTTP/2 connections to one endpoint.
+//! The pool of connections to one endpoint.
 
 use std::{
     sync::{
@@ -16,6 +16,7 @@ use tokio::{sync::Notify, time::Instant};
 use super::{
     alpn::{self, Alpn},
     body::Body,
+    carrier_pool::CarrierPool,
     http1::client::{self as http1, IdleConnections},
     http2::client as http2,
     retry::AttemptError,
@@ -47,6 +48,8 @@ pub(crate) struct Pool {
     pub(crate) queue: tokio::sync::Mutex<()>,
     /// Counts the connections that are open or being opened.
     pub(crate) connections: LoadGuard,
+    /// The connections that TCP calls share. The other fields are for HTTP requests.
+    pub(crate) carriers: CarrierPool,
 }
 
 /// The HTTP version that a request needs from its connection.
@@ -101,6 +104,7 @@ impl Default for Pool {
             became_free,
             queue: tokio::sync::Mutex::default(),
             connections: LoadGuard::default(),
+            carriers: CarrierPool::default(),
         }
     }
 }
@@ -202,6 +206,7 @@ impl Pool {
         let is_fresh =
             |opened_at: Instant| address.ip().is_some() || opened_at.elapsed() < IDLE_TIMEOUT;
         self.http1.close_stale(is_fresh);
+        self.carriers.sweep(is_fresh);
         self.retain_http2(|connection| {
             (connection.take_recent_use() || connection.has_streams())
                 && is_fresh(connection.opened_at)

@@ -11,7 +11,7 @@ use crate::{
     mesh::{Mesh, dialer::Dialer},
     model::{
         ConfigEntry, ConfigKind, Datacenter, Health, HostPort, Instance, Partition, PeerMeta,
-        Protocol, Scope, ServiceKey, SpiffeId, TrustDomain,
+        Protocol, Scope, ServiceKey, ServiceKind, SpiffeId, TrustDomain,
         address::DialPolicy,
         config::{defaults::GatewayMode, resolver::Subset},
         gateway::internal_address,
@@ -263,6 +263,9 @@ impl LocalCluster {
     fn base_endpoint(&self, address: HostPort, instance: &Instance) -> Endpoint {
         Endpoint {
             weight: instance.weight(),
+            // An imported proxy stands for one of the peer's gateways.
+            is_gateway: instance.service.kind == ServiceKind::MeshGateway
+                || instance.service.peer.is_some(),
             labels: Uncompared(Arc::new(instance.into())),
             ..Endpoint::plaintext(address, Protocol::Tcp, &self.dialer)
         }

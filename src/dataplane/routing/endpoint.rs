@@ -38,6 +38,8 @@ pub struct Endpoint {
     /// bytes to another.
     pub(crate) service: Option<Arc<ServiceKey>>,
     pub(super) protocol: Protocol,
+    /// Whether the address is a mesh gateway's, which chooses an instance for each connection.
+    pub(crate) is_gateway: bool,
     pub(super) dialer: Uncompared<Dialer>,
     pub(crate) labels: Uncompared<Arc<Labels>>,
 }
@@ -152,6 +154,7 @@ impl Endpoint {
             expected: Arc::default(),
             service: None,
             protocol,
+            is_gateway: false,
             dialer: Uncompared(dialer.clone()),
             labels: Uncompared::default(),
         }

@@ -134,6 +134,8 @@ impl OutboundRequest<'_> {
             .dial(candidate, version.alpn_protocols(), timeout)
             .await?;
         stream.breaker_slot = Some(slot);
+        let service = candidate.backend.endpoint.service.as_deref();
+        stream.io.recorder = workload.outbound_connection_recorder(service);
         Ok(Dialed {
             alpn: stream.alpn,
             io: Box::new(stream),

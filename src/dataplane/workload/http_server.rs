@@ -15,7 +15,7 @@ use super::{
     authorize::{AdmittedRequest, ConnectionPurpose},
     caller::Caller,
     frameworks,
-    inbound::AuthenticatedConnection,
+    inbound::{AuthenticatedConnection, Serves},
 };
 use crate::{
     dataplane::{
@@ -50,8 +50,7 @@ impl Workload {
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         service: impl HttpService,
     ) -> Result<()> {
-        // The `true` argument is `is_http`, which makes the handshake offer HTTP in ALPN.
-        let connection = self.authenticate_host_stream(io, true).await?;
+        let connection = self.authenticate_host_stream(io, Serves::Http).await?;
         self.serve_authenticated(
             connection,
             service,

@@ -14,13 +14,14 @@ use super::{
     TrustSources, Workload,
     authorize::{ConnectionPurpose, InboundView},
     caller::{Caller, SocketEnds},
+    channel::{Channel, MeshTlsStream},
     limits::{LimitUsage, ServiceLimits, slots::ConnectionSlot},
-    stream::{InboundStream, MeshTlsStream, RevocableStream},
+    stream::{InboundStream, RevocableStream},
 };
 use crate::{
     dataplane::{
         http::{
-            alpn::{Alpn, HTTP_PROTOCOLS},
+            alpn::{Alpn, CARRIER_PROTOCOLS, HTTP_PROTOCOLS},
             transport::Transport,
         },
         telemetry::recorder::ConnectionRecorder,
@@ -55,20 +56,40 @@ pub(super) struct Inbound {
     /// The TLS configurations, or the error that prevented building them.
     configs: Watch<Result<ServerConfigs>>,
     /// The limit on inbound connections.
-    capacity: Capacity,
+    pub(super) capacity: Capacity,
     /// The settings from a sidecar's `Config` maps, which override the workload's own limits.
     pub(super) overrides: OnceLock<Watch<InboundSettings>>,
 }
 
-#[derive(Clone)]
-struct ServerConfigs {
-    without_alpn: Arc<ServerConfig>,
-    with_http_alpn: Arc<ServerConfig>,
+/// What a server can take on a new connection, which decides the protocols that it agrees to in ALPN.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Serves {
+    /// One byte stream, in a protocol that the host program chooses.
+    OneStream,
+    /// One byte stream, or a carrier with many.
+    Streams,
+    Http,
 }
 
-/// An inbound connection that has completed its handshake and has not been authorized yet.
+/// The configuration for each kind of [`Serves`], in the order of [`Serves::ALL`].
+type ServerConfigs = [Arc<ServerConfig>; Serves::ALL.len()];
+
+impl Serves {
+    const ALL: [Self; 3] = [Self::OneStream, Self::Streams, Self::Http];
+
+    fn protocols(self) -> &'static [&'static [u8]] {
+        match self {
+            Self::OneStream => &[],
+            Self::Streams => CARRIER_PROTOCOLS,
+            Self::Http => HTTP_PROTOCOLS,
+        }
+    }
+}
+
+/// An inbound connection that has completed its handshake and has not been authorized yet. It may also
+/// be one call on a carrier.
 pub(crate) struct AuthenticatedConnection {
-    tls: Box<MeshTlsStream>,
+    pub(super) channel: Box<dyn Channel>,
     pub(crate) caller: Caller,
     /// Whether the handshake was made for HTTP, in which case ALPN may have selected HTTP/2.
     pub(crate) is_http: bool,
@@ -78,7 +99,7 @@ pub(crate) struct AuthenticatedConnection {
     pub(crate) extra_permit: Option<Permit>,
     pub(crate) recorder: Option<ConnectionRecorder>,
     /// The connection's slot under the connection limit.
-    slot: ConnectionPermit,
+    pub(super) slot: ConnectionPermit,
 }
 
 impl Inbound {
@@ -124,17 +145,12 @@ impl Inbound {
         let credential = sources.credential.clone();
         let verifier_trust = trust.clone();
         let configs = Watch::derive_always(settings.clone(), move |settings| {
-            let without_alpn =
-                mutual::mesh_server(&credential, &verifier_trust, &settings, |_| Ok(()))?;
-            let mut with_http_alpn = without_alpn.clone();
-            with_http_alpn.alpn_protocols = HTTP_PROTOCOLS
-                .iter()
-                .map(|protocol| protocol.to_vec())
-                .collect();
-            Ok(ServerConfigs {
-                without_alpn: Arc::new(without_alpn),
-                with_http_alpn: Arc::new(with_http_alpn),
-            })
+            let base = mutual::mesh_server(&credential, &verifier_trust, &settings, |_| Ok(()))?;
+            Ok(Serves::ALL.map(|serves| {
+                let mut config = base.clone();
+                config.alpn_protocols = serves.protocols().iter().map(|it| it.to_vec()).collect();
+                Arc::new(config)
+            }))
         });
         Self {
             view,
@@ -186,9 +202,8 @@ impl Workload {
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<InboundStream> {
-        // `false` means that no HTTP protocols are offered in ALPN.
         self.admit(
-            self.authenticate_host_stream(io, false).await?,
+            self.authenticate_host_stream(io, Serves::OneStream).await?,
             ConnectionPurpose::Tcp,
         )
     }
@@ -207,10 +222,8 @@ impl Workload {
         &self,
         io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     ) -> Result<InboundStream> {
-        // ALPN offers nothing, because the host program's HTTP stack decides the protocol.
-        let offers_http_alpn = false;
         self.admit(
-            self.authenticate_host_stream(io, offers_http_alpn).await?,
+            self.authenticate_host_stream(io, Serves::OneStream).await?,
             ConnectionPurpose::Http,
         )
     }
@@ -224,19 +237,18 @@ impl Workload {
     pub(super) async fn authenticate_host_stream(
         &self,
         io: impl Transport + 'static,
-        is_http: bool,
+        serves: Serves,
     ) -> Result<AuthenticatedConnection> {
         let socket_ends = SocketEnds::of(&io);
-        self.authenticate(Box::new(io), socket_ends, is_http).await
+        self.authenticate(Box::new(io), socket_ends, serves).await
     }
 
-    /// Runs the server side of the mTLS handshake, and identifies the caller. If `is_http` is set,
-    /// HTTP protocols are offered in ALPN.
+    /// Runs the server side of the mTLS handshake, and identifies the caller.
     pub(crate) async fn authenticate(
         &self,
         io: Box<dyn Transport>,
         socket_ends: Option<SocketEnds>,
-        is_http: bool,
+        serves: Serves,
     ) -> Result<AuthenticatedConnection> {
         let inbound = &self.0.inbound;
         // Refuse before the handshake, so that the caller sees a failure to connect and tries
@@ -252,15 +264,12 @@ impl Workload {
                 // supports.
                 let mut offered_protocols =
                     start_handshake.client_hello().alpn().into_iter().flatten();
-                let use_alpn =
-                    is_http && offered_protocols.any(|protocol| HTTP_PROTOCOLS.contains(&protocol));
+                let use_alpn = offered_protocols.any(|it| serves.protocols().contains(&it));
                 drop(offered_protocols);
-                let config = if use_alpn {
-                    configs.with_http_alpn
-                } else {
-                    configs.without_alpn
-                };
-                start_handshake.into_stream(config).await
+                let agreed = if use_alpn { serves } else { Serves::OneStream };
+                start_handshake
+                    .into_stream(configs[agreed as usize].clone())
+                    .await
             };
             accepting
                 .await
@@ -282,12 +291,16 @@ impl Workload {
         let slot = inbound
             .capacity
             .try_acquire_for(caller.key().scope(), caller.key())?;
+        let alpn = Alpn::from_protocol(session.alpn_protocol());
         Ok(AuthenticatedConnection {
-            recorder: self.inbound_connection_recorder(&caller),
-            alpn: Alpn::from_protocol(session.alpn_protocol()),
-            tls,
+            // A carrier is not counted, because each of its calls is.
+            recorder: (alpn != Alpn::Carrier)
+                .then(|| self.inbound_connection_recorder(&caller))
+                .flatten(),
+            alpn,
+            channel: tls,
             caller,
-            is_http,
+            is_http: serves == Serves::Http,
             extra_permit: None,
             slot,
         })
@@ -321,14 +334,14 @@ impl Workload {
         service_slot: Option<ConnectionSlot>,
     ) -> InboundStream {
         let AuthenticatedConnection {
-            tls,
+            channel,
             caller,
             extra_permit,
             recorder,
             slot,
             ..
         } = connection;
-        let mut io = RevocableStream::new(tls, permit);
+        let mut io = RevocableStream::new(channel, permit);
         io.work_guard = Some(self.work_guard());
         io.recorder = recorder;
         io.pacer = Some(self.io_pacer(&caller));

@@ -7,17 +7,18 @@
 //!   `http_server` serves requests. `xfcc` carries a caller's identity across a proxy.
 //!   `authorize_layer` and `frameworks` fit all this to tower, axum and tonic.
 //! - Outbound: `upstream` keeps the route table of each service that is called, and `outbound`
-//!   dials and runs the handshake. `http_client` routes a request, and `http_request` sends and
+//!   dials and runs the handshake. `tcp_call` lets TCP calls share a connection. `http_client` routes a request, and `http_request` sends and
 //!   retries it. For each attempt, `http_connection` finds a connection, and `http_observer` reports
 //!   on the endpoint's health. `local_app` sends requests to a sidecar's own application, without
 //!   TLS.
-//! - Both directions: `stream` has the mTLS streams, `accounts` charges buffers to their callers, and
+//! - Both directions: `stream` has the mTLS streams and `channel` what they run on, `accounts` charges buffers to their callers, and
 //!   `rustls_0_23` has configurations for host programs that run TLS themselves.
 
 mod accounts;
 mod authorize;
 pub(crate) mod authorize_layer;
 pub(crate) mod caller;
+mod channel;
 mod frameworks;
 pub(crate) mod http_client;
 mod http_connection;
@@ -32,6 +33,7 @@ mod outbound;
 #[cfg(feature = "rustls_0_23")]
 pub mod rustls_0_23;
 pub(crate) mod stream;
+mod tcp_call;
 pub(crate) mod upstream;
 mod xfcc;
 

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use rustls::ClientConfig;
+use rustls::{AlertDescription, ClientConfig};
 use rustls_pki_types::ServerName;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -19,14 +19,12 @@ use tokio_rustls::TlsConnector;
 use tracing::Instrument;
 
 use super::{
-    TrustSources, Workload,
-    stream::{MeshTlsStream, OutboundStream, RevocableStream},
-    upstream::Upstreams,
+    TrustSources, Workload, channel::MeshTlsStream, stream::OutboundStream, upstream::Upstreams,
 };
 use crate::{
     dataplane::{
         http::{
-            alpn::Alpn,
+            alpn::{Alpn, CARRIER_PROTOCOLS},
             pool::Pool,
             transport::{Transport, transport},
         },
@@ -41,7 +39,7 @@ use crate::{
         backoff::Backoff,
         cause::Cause,
         clock,
-        error::{Result, ResultExt},
+        error::{Error, Result, ResultExt},
         lifecycle::Phase,
         limits::Limits,
         watch::{Permit, Watch},
@@ -144,13 +142,7 @@ impl Outbound {
         let server = verified.chain();
         let alpn = Alpn::from_protocol(session.alpn_protocol());
         let permit = self.permit(endpoint, verified)?;
-        Ok(OutboundStream {
-            io: RevocableStream::new(tls, permit),
-            server,
-            alpn,
-            breaker_slot: None,
-            _load: None,
-        })
+        Ok(OutboundStream::new(tls, permit, server, alpn))
     }
 
     /// Connects to `backend`, and runs the handshake. A listener aborts handshakes when it has too
@@ -158,7 +150,7 @@ impl Outbound {
     async fn dial(
         &self,
         backend: &Backend<Pool>,
-        alpn_protocols: &[&[u8]],
+        mut alpn_protocols: &[&[u8]],
         connect_timeout: Duration,
     ) -> Result<OutboundStream> {
         let endpoint = &backend.endpoint;
@@ -171,6 +163,13 @@ impl Outbound {
                 .await
             {
                 Ok(stream) => return Ok(stream),
+                // Some servers, such as Consul's built-in proxy, refuse a protocol that they do not know.
+                Err(error)
+                    if alpn_protocols == CARRIER_PROTOCOLS && is_protocol_refused(&error) =>
+                {
+                    alpn_protocols = &[];
+                    continue;
+                }
                 Err(error) => error.caused_by(Cause::HandshakeFailed),
             };
             let may_be_shed = error.response_cause() == Cause::HandshakeFailed
@@ -282,7 +281,9 @@ impl Workload {
         let connecting = route_target.try_endpoints(call, None, |candidate| async move {
             let load = candidate.load_guard();
             let started = Instant::now();
-            let mut stream = self.dial(&candidate, &[], split.connect_timeout).await?;
+            let mut stream = self
+                .open_tcp_call(&candidate, split.connect_timeout)
+                .await?;
             candidate.backend.mark_reachable();
             candidate.record_connect_latency(started.elapsed());
             stream._load = load;
@@ -380,11 +381,9 @@ impl Workload {
             };
             outcome.map_err(|error| error.caused_by(Cause::ConnectFailed))
         });
-        let mut stream = backend
+        backend
             .dial_paced(dial, candidate.call, self.lifecycle())
-            .await?;
-        stream.io.recorder = self.outbound_connection_recorder(backend.endpoint.service.as_deref());
-        Ok(stream)
+            .await
     }
 
     /// Starts recording a connection to `service`. Returns `None` if there is no service, or if
@@ -405,6 +404,11 @@ impl Workload {
         stream.io.work_guard = Some(self.work_guard());
         stream
     }
+}
+
+fn is_protocol_refused(error: &Error) -> bool {
+    let refusal = rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol);
+    error.find_source() == Some(&refusal)
 }
 
 /// Returns the TLS server name for `endpoint`. If it has none, returns an IP address, for which

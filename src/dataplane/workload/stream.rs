@@ -9,16 +9,17 @@ use std::{
     task::{Context, Poll, Waker, ready},
 };
 
-use futures_util::FutureExt;
 use parking_lot::Mutex;
-use rustls::AlertDescription;
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
-use tokio_rustls::TlsStream;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::{caller::Caller, limits::slots::ConnectionSlot};
+use super::{
+    caller::Caller,
+    channel::{Channel, is_abort, is_truncation},
+    limits::slots::ConnectionSlot,
+};
 use crate::{
     dataplane::{
-        http::{MAX_TUNNELS_PER_CONNECTION, alpn::Alpn, guards::WorkGuard, transport::Transport},
+        http::{MAX_TUNNELS_PER_CONNECTION, alpn::Alpn, guards::WorkGuard},
         routing::{backend::LoadGuard, breaker::BreakerSlot},
         telemetry::recorder::ConnectionRecorder,
     },
@@ -33,11 +34,6 @@ use crate::{
     },
     tls::chain_cache::VerifiedChain,
 };
-
-/// A TLS record with the fatal alert `internal_error`. It is sent unencrypted, because rustls has
-/// no way to send an alert on demand. Any TLS stack fails on the record, either as an alert or as
-/// undecryptable data.
-const ABORT_RECORD: [u8; 7] = [21, 3, 3, 0, 2, 2, 80];
 
 /// An accepted connection from a caller that the intentions allow.
 ///
@@ -65,11 +61,11 @@ pub struct OutboundStream {
     /// Counts the connection against its upstream's `MaxConnections`.
     pub(super) breaker_slot: Option<BreakerSlot>,
     pub(crate) _load: Option<LoadGuard>,
+    /// Counts a TCP call that has a connection of its own against `dedicated_connections`.
+    pub(super) _dedicated: Option<Arc<()>>,
 }
 
-pub(super) type MeshTlsStream = TlsStream<Box<dyn Transport>>;
-
-/// The TLS stream inside both public stream types. Revoking its permit closes it, possibly from
+/// The channel inside both public stream types. Revoking its permit closes it, possibly from
 /// another thread.
 pub(crate) struct RevocableStream {
     /// The state that is shared with each [`CloseHandle`]. The lock belongs to this connection
@@ -86,8 +82,8 @@ pub(crate) struct RevocableStream {
 }
 
 struct StreamState {
-    /// The TLS stream, or the reason why it was closed.
-    tls: Result<Box<MeshTlsStream>, Error>,
+    /// The channel, or the reason why it was closed.
+    channel: Result<Box<dyn Channel>, Error>,
     read_waker: Option<Waker>,
     write_waker: Option<Waker>,
     /// Further permits that last as long as the connection, mostly the permits of requests that
@@ -130,6 +126,22 @@ impl InboundStream {
 }
 
 impl OutboundStream {
+    pub(super) fn new(
+        channel: Box<dyn Channel>,
+        permit: Permit,
+        server: Arc<VerifiedChain>,
+        alpn: Alpn,
+    ) -> Self {
+        Self {
+            io: RevocableStream::new(channel, permit),
+            server,
+            alpn,
+            breaker_slot: None,
+            _load: None,
+            _dedicated: None,
+        }
+    }
+
     /// Returns the SPIFFE ID in the server's certificate.
     pub fn server_id(&self) -> &SpiffeId {
         &self.server.id
@@ -166,35 +178,16 @@ impl OutboundStream {
     }
 }
 
-/// Returns whether the connection ended without a TLS `close_notify`.
-fn is_truncation(error: &io::Error) -> bool {
-    matches!(
-        error.kind(),
-        io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset
-    )
-}
-
-/// Returns whether the other side sent [`ABORT_RECORD`].
-fn is_abort(error: &io::Error) -> bool {
-    matches!(
-        error.get_ref().and_then(|inner| inner.downcast_ref()),
-        Some(
-            rustls::Error::DecryptError
-                | rustls::Error::AlertReceived(AlertDescription::InternalError)
-        )
-    )
-}
-
 fn reset_error(text: String) -> io::Error {
     io::Error::new(io::ErrorKind::ConnectionReset, text)
 }
 
 impl StreamState {
-    /// Drops the TLS stream, and wakes any pending read and write so that they fail with `reason`.
+    /// Drops the channel, and wakes any pending read and write so that they fail with `reason`.
     fn close(&mut self, reason: &Error) {
-        if self.tls.is_ok() {
+        if self.channel.is_ok() {
             log::limited!(info, %reason, "closing a connection");
-            self.tls = Err(reason.clone());
+            self.channel = Err(reason.clone());
             [self.read_waker.take(), self.write_waker.take()]
                 .into_iter()
                 .flatten()
@@ -204,9 +197,9 @@ impl StreamState {
 }
 
 impl RevocableStream {
-    pub(crate) fn new(tls: Box<MeshTlsStream>, permit: Permit) -> Self {
+    pub(super) fn new(channel: Box<dyn Channel>, permit: Permit) -> Self {
         let state = Arc::new(Mutex::new(StreamState {
-            tls: Ok(tls),
+            channel: Ok(channel),
             read_waker: None,
             write_waker: None,
             kept_permits: Vec::new(),
@@ -234,7 +227,7 @@ impl RevocableStream {
         ready!(self.poll(
             cx,
             |state| &mut state.read_waker,
-            |tls, cx| tls.poll_read(cx, buf)
+            |channel, cx| channel.poll_read(cx, buf)
         ))?;
         let read = buf.filled().len() - filled_before;
         self.record_work(read);
@@ -255,7 +248,7 @@ impl RevocableStream {
         let written = ready!(self.poll(
             cx,
             |state| &mut state.write_waker,
-            |tls, cx| tls.poll_write_vectored(cx, bufs)
+            |channel, cx| channel.poll_write_vectored(cx, bufs)
         ))?;
         self.has_written |= written > 0;
         self.record_work(written);
@@ -277,17 +270,17 @@ impl RevocableStream {
         }
     }
 
-    /// Runs `operation` on the TLS stream. If it is pending, stores the task's waker in the field
+    /// Runs `operation` on the channel. If it is pending, stores the task's waker in the field
     /// that `waker` selects, so that a revocation can wake the task.
     fn poll<T>(
         &self,
         cx: &mut Context<'_>,
         waker: impl FnOnce(&mut StreamState) -> &mut Option<Waker>,
-        operation: impl FnOnce(Pin<&mut MeshTlsStream>, &mut Context<'_>) -> Poll<io::Result<T>>,
+        operation: impl FnOnce(Pin<&mut dyn Channel>, &mut Context<'_>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         let mut state = self.state.lock();
         let poll = operation(
-            Pin::new(state.tls.as_mut().map_err(|reason| reason.clone())?),
+            Pin::new(&mut **state.channel.as_mut().map_err(|reason| reason.clone())?),
             cx,
         );
         if poll.is_pending() {
@@ -299,31 +292,20 @@ impl RevocableStream {
     }
 }
 
-/// Sends `close_notify` if that is possible without waiting, so that the other side sees a clean
-/// end of stream, as with a dropped socket. If a reset was requested, or the thread is panicking,
-/// `close_notify` is omitted, which tells the other side that the connection was aborted.
+/// Closes the channel cleanly, as dropping a socket does. If a reset was requested, or the thread is
+/// panicking, aborts the channel instead.
 impl Drop for RevocableStream {
     fn drop(&mut self) {
-        let Ok(tls) = &mut self.state.lock().tls else {
+        let channel = std::mem::replace(&mut self.state.lock().channel, Err(Error::shutdown()));
+        let Ok(mut channel) = channel else {
             return;
         };
-        if !self.resets_on_drop && !std::thread::panicking() {
-            try_without_waiting(tls.shutdown());
-        } else if !self.has_written {
-            // If a connection is cut before its first byte, the client interprets that as a denial.
-            // So send an alert to show that this is an abort. The alert is not sent after other
-            // bytes, because it could make the other side discard those bytes.
-            let (socket, _) = tls.get_mut();
-            try_without_waiting(socket.write_all(&ABORT_RECORD));
+        if self.resets_on_drop || std::thread::panicking() {
+            channel.abort(self.has_written);
+        } else {
+            channel.close(self.work_guard.take());
         }
     }
-}
-
-/// Polls `operation` once, and discards it whether or not it has finished.
-fn try_without_waiting(operation: impl Future) {
-    // Without `unconstrained`, the operation would return `Pending` if the task had used up its
-    // tokio budget.
-    _ = tokio::task::unconstrained(operation).now_or_never();
 }
 
 impl CloseHandle {
@@ -397,7 +379,7 @@ macro_rules! impl_stream {
                 self.io.poll(
                     cx,
                     |state| &mut state.write_waker,
-                    |tls, cx| tls.poll_flush(cx),
+                    |channel, cx| channel.poll_flush(cx),
                 )
             }
 
@@ -411,7 +393,7 @@ macro_rules! impl_stream {
                 self.io.poll(
                     cx,
                     |state| &mut state.write_waker,
-                    |tls, cx| tls.poll_shutdown(cx),
+                    |channel, cx| channel.poll_shutdown(cx),
                 )
             }
         }

@@ -13,16 +13,18 @@ use std::{
 
 use futures_util::FutureExt;
 use h2::{
-    RecvStream, SendStream,
+    Reason, RecvStream, SendStream,
     client::{ResponseFuture, SendRequest},
 };
-use http::{Method, Request, Response, StatusCode};
+use http::{Method, Request, Response, StatusCode, Uri};
 use http_body::Body as _;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
     CONNECTION_WINDOW, REMEMBERED_RESETS, SEND_BUFFER_BYTES, broken_stream,
+    byte_stream::ByteStream,
     flow_control::{FlowControl, SMALL_FRAME_BUDGET, TurnLimitedIo},
+    flush::WriteBuffer,
     head,
     ping::KeepAlive,
     recv_body::Receivers,
@@ -44,7 +46,7 @@ use crate::{
 /// The most requests that share a connection. HTTP/2 recommends every server to allow this many. The
 /// pool opens another connection for further requests, because they could otherwise wait for streams
 /// that never end.
-const MAX_STREAMS: usize = 100;
+pub(crate) const MAX_STREAMS: usize = 100;
 /// The most requests in a row that a connection sends without getting any response. A stalled server
 /// reads all their cancellations at once when it resumes, and could take many more for a flood.
 const MAX_UNANSWERED_REQUESTS: usize = 1000;
@@ -59,6 +61,7 @@ const THIRD_PARTY_PING_INTERVAL: Duration = Duration::from_secs(300);
 pub(crate) struct Connection {
     sender: SendRequest<Chunk>,
     receivers: Arc<Receivers>,
+    write_buffer: Weak<WriteBuffer>,
     /// The account of the caller whose requests the connection carries.
     account: Arc<Account>,
     alpn: Alpn,
@@ -117,6 +120,7 @@ impl Connection {
         let connection = Arc::new(Self {
             sender: sender.clone(),
             receivers: flow_control.receivers.clone(),
+            write_buffer: Arc::downgrade(&flow_control.write_buffer),
             account,
             alpn,
             opened_at: Instant::now(),
@@ -273,6 +277,33 @@ impl Stream {
         }
     }
 
+    /// Makes a TCP call on a carrier. Returns `None` if the server has refused the call or the carrier
+    /// has failed. Nothing has been sent then, so the call can be made again.
+    pub(crate) async fn connect(mut self) -> Option<ByteStream> {
+        let mut request = Request::new(());
+        *request.method_mut() = Method::CONNECT;
+        // The TLS handshake has chosen the service already.
+        *request.uri_mut() = Uri::from_static("mesh:1");
+        let (response, sender) = self.sender.send_request(request, false).ok()?;
+        let connection = &self.slot.0;
+        let account = connection.account.clone();
+        let received = match response.await {
+            Ok(response) if response.status().is_success() => {
+                Ok(connection
+                    .receivers
+                    .body(response.into_body(), None, &account, None))
+            }
+            // h2 leaves out the response if the server resets the stream right after accepting it.
+            Err(error) if is_reset_after_accepting(&error) => Err(broken_stream(error)),
+            _ => return None,
+        };
+        connection.unanswered.store(0, Relaxed);
+        let mut stream =
+            ByteStream::new(sender, received, connection.write_buffer.clone(), account);
+        stream.slot = Some(self.slot);
+        Some(stream)
+    }
+
     fn send_head(&mut self, mut request: Request<Body>) -> Result<PendingRequest, AttemptError> {
         let connection = &self.slot.0;
         // Other HTTP/2 servers rarely say `100 Continue`, so the body does not wait for them.
@@ -304,6 +335,10 @@ impl Stream {
         }
         Ok(pending)
     }
+}
+
+fn is_reset_after_accepting(error: &h2::Error) -> bool {
+    error.is_reset() && error.is_remote() && error.reason() != Some(Reason::REFUSED_STREAM)
 }
 
 impl PendingRequest {

@@ -15,7 +15,7 @@ use std::{
     pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
     time::Duration,
@@ -26,8 +26,11 @@ use tokio::{
     time::Instant,
 };
 
-use super::recv_body::{Receivers, UnreadSummary};
-use crate::runtime::{budget::Account, delegate_writes};
+use super::{
+    flush::WriteBuffer,
+    recv_body::{Receivers, UnreadSummary},
+};
+use crate::runtime::budget::Account;
 
 /// The window of each stream of a caller that has used up its budget.
 pub(super) const MIN_WINDOW: u32 = 64 << 10;
@@ -49,12 +52,21 @@ pub(super) const SMALL_FRAME_BUDGET: usize = 64 << 20;
 /// A connection that stops reading at the end of a turn.
 pub(super) struct TurnLimitedIo<T> {
     io: T,
-    bytes_in_turn: Arc<AtomicUsize>,
+    progress: Arc<IoProgress>,
 }
 
-/// The receiving side of one connection's flow control.
+/// What a [`TurnLimitedIo`] reports to its [`FlowControl`].
+#[derive(Default)]
+struct IoProgress {
+    bytes_in_turn: AtomicUsize,
+    /// Whether the last write or flush has had to wait.
+    is_write_blocked: AtomicBool,
+}
+
+/// The buffers of one connection.
 pub(super) struct FlowControl {
-    bytes_in_turn: Arc<AtomicUsize>,
+    progress: Arc<IoProgress>,
+    pub(super) write_buffer: Arc<WriteBuffer>,
     /// The value of `bytes_in_turn` when `after_poll` last returned.
     bytes_seen: usize,
     pub(super) receivers: Arc<Receivers>,
@@ -66,16 +78,17 @@ pub(super) struct FlowControl {
 impl FlowControl {
     /// Starts with the window that `account` can afford. h2 must read from the returned connection.
     pub(super) fn new<T>(io: T, account: &Account) -> (Self, TurnLimitedIo<T>) {
-        let bytes_in_turn = Arc::new(AtomicUsize::new(0));
+        let progress = Arc::<IoProgress>::default();
         let is_exceeded = account.large_window_bytes.is_exceeded();
         let flow_control = Self {
-            bytes_in_turn: bytes_in_turn.clone(),
+            progress: progress.clone(),
+            write_buffer: WriteBuffer::new(),
             bytes_seen: 0,
             receivers: Arc::default(),
             window: if is_exceeded { MIN_WINDOW } else { MAX_WINDOW },
             window_changed_at: Instant::now(),
         };
-        (flow_control, TurnLimitedIo { io, bytes_in_turn })
+        (flow_control, TurnLimitedIo { io, progress })
     }
 
     /// Starts the next turn if the current one is over. Call this whenever h2 has nothing left to do.
@@ -87,7 +100,11 @@ impl FlowControl {
         cx: &Context<'_>,
         set_window: impl FnOnce(u32) -> Result<(), h2::Error>,
     ) -> bool {
-        let bytes = self.bytes_in_turn.load(Relaxed);
+        // h2 goes on writing and flushing until it has nothing left, or has to wait.
+        if !self.progress.is_write_blocked.load(Relaxed) {
+            self.write_buffer.mark_flushed();
+        }
+        let bytes = self.progress.bytes_in_turn.load(Relaxed);
         let has_read = std::mem::replace(&mut self.bytes_seen, bytes) != bytes;
         if bytes >= TURN_BYTES {
             let summary = self.receivers.set_aside_unread_data();
@@ -97,7 +114,7 @@ impl FlowControl {
                 self.window = window;
                 self.window_changed_at = Instant::now();
             }
-            self.bytes_in_turn.store(0, Relaxed);
+            self.progress.bytes_in_turn.store(0, Relaxed);
             self.bytes_seen = 0;
             cx.waker().wake_by_ref();
         }
@@ -124,19 +141,56 @@ impl<T: AsyncRead + Unpin> AsyncRead for TurnLimitedIo<T> {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         // `FlowControl::after_poll` wakes the task when it starts the next turn.
-        if self.bytes_in_turn.load(Relaxed) >= TURN_BYTES {
+        if self.progress.bytes_in_turn.load(Relaxed) >= TURN_BYTES {
             return Poll::Pending;
         }
         let start = buf.filled().len();
         ready!(Pin::new(&mut self.io).poll_read(cx, buf))?;
-        self.bytes_in_turn
+        self.progress
+            .bytes_in_turn
             .fetch_add(buf.filled().len() - start, Relaxed);
         Poll::Ready(Ok(()))
     }
 }
 
+impl<T: Unpin> TurnLimitedIo<T> {
+    fn note_blocking<R>(&mut self, write: impl FnOnce(Pin<&mut T>) -> Poll<R>) -> Poll<R> {
+        let poll = write(Pin::new(&mut self.io));
+        self.progress
+            .is_write_blocked
+            .store(poll.is_pending(), Relaxed);
+        poll
+    }
+}
+
 impl<T: AsyncWrite + Unpin> AsyncWrite for TurnLimitedIo<T> {
-    delegate_writes!(io);
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.note_blocking(|io| io.poll_write(cx, buf))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.note_blocking(|io| io.poll_write_vectored(cx, bufs))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.io.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.note_blocking(|io| io.poll_flush(cx))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.note_blocking(|io| io.poll_shutdown(cx))
+    }
 }
 
 #[cfg(test)]

@@ -4,14 +4,21 @@
 //! memory. That takes control over flow-control windows and buffered frames, which hyper does not
 //! give.
 //!
+//! - `acceptor` accepts the streams of a server's connection.
 //! - `flow_control` measures what a connection has buffered, and adapts its windows to the budget.
 //! - `recv_body` and `send_body` move one message's body.
 //! - `head` adapts a message's head to HTTP/2, and back.
 //! - `ping` detects a dead connection.
-//! - `tunnel` carries the bytes of a `CONNECT` request.
+//! - `tunnel` carries the bytes of a host program's `CONNECT` request.
+//! - `carrier` serves the mesh's own TCP calls. Each is a `byte_stream`, which learns from `flush` when
+//!   its data has been written.
 
-pub(super) mod client;
+mod acceptor;
+pub(crate) mod byte_stream;
+pub(crate) mod carrier;
+pub(crate) mod client;
 mod flow_control;
+mod flush;
 mod head;
 mod ping;
 pub(super) mod recv_body;

@@ -1,7 +1,6 @@
 //! Sends a body on an HTTP/2 stream, as fast as the stream's window allows.
 
 use std::{
-    error::Error as StdError,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -12,7 +11,7 @@ use h2::{Reason, SendStream};
 use http_body::Body as _;
 use tokio::sync::oneshot;
 
-use super::{SEND_BUFFER_BYTES, broken_stream, is_backed_up, over_budget};
+use super::{SEND_BUFFER_BYTES, broken_stream, flush::Receipt, is_backed_up, over_budget};
 use crate::{
     dataplane::http::{body::Body, http1::MAX_BUFFER_BYTES},
     runtime::{
@@ -31,6 +30,7 @@ pub(super) struct Chunk {
     _hold: Hold,
     /// Wakes the sender when it is dropped.
     written: Option<oneshot::Sender<()>>,
+    _receipt: Option<Receipt>,
 }
 
 /// A future that sends a body, and resets the stream if that fails.
@@ -45,6 +45,37 @@ pub(super) struct SendBody {
     /// otherwise fill its send buffer when the connection is slower than the bodies.
     last_chunk_written: Option<oneshot::Receiver<()>>,
     account: Arc<Account>,
+}
+
+impl Chunk {
+    pub(super) fn new(data: Bytes, account: &Account, receipt: Option<Receipt>) -> Self {
+        Self {
+            _hold: account
+                .buffered_bytes
+                .hold(data.len() + FRAME_OVERHEAD_BYTES),
+            data,
+            written: None,
+            _receipt: receipt,
+        }
+    }
+}
+
+/// Waits until `stream` can take some of `wanted` bytes, and returns how many it can.
+pub(super) fn poll_room(
+    stream: &mut SendStream<Chunk>,
+    wanted: usize,
+    cx: &mut Context<'_>,
+) -> Poll<Result<usize>> {
+    stream.reserve_capacity(wanted.min(SEND_BUFFER_BYTES));
+    loop {
+        let room = stream.capacity();
+        if room > 0 {
+            return Poll::Ready(Ok(room.min(wanted)));
+        }
+        let outcome = ready!(stream.poll_capacity(cx));
+        let outcome = outcome.ok_or_else(|| error!(Unavailable, "the stream has ended"))?;
+        outcome.map_err(broken_stream)?;
+    }
 }
 
 impl SendBody {
@@ -86,7 +117,7 @@ impl SendBody {
             // Empty frames are skipped, because h2 closes a connection that receives many of them.
             if !self.unsent.is_empty() {
                 let room = ready!(self.poll_room(cx))?;
-                let data = self.unsent.split_to(room.min(self.unsent.len()));
+                let data = self.unsent.split_to(room);
                 let is_last = self.unsent.is_empty() && self.body.is_end_stream();
                 self.send_data(data, is_last)?;
                 if is_last {
@@ -102,35 +133,18 @@ impl SendBody {
         if self.waiting.is_none() && share.is_exceeded() {
             return Poll::Ready(Err(over_budget()));
         }
-        self.stream
-            .reserve_capacity(self.unsent.len().min(SEND_BUFFER_BYTES));
-        loop {
-            let room = self.stream.capacity();
-            if room > 0 {
-                return Poll::Ready(Ok(room));
-            }
-            let Poll::Ready(outcome) = self.stream.poll_capacity(cx) else {
-                // A proxied body has read one more frame ahead. Anything beyond the size of a
-                // proxy's frames belongs to the host program, and is not counted.
-                let estimate = 2 * self.unsent.len().min(MAX_BUFFER_BYTES);
-                self.waiting.get_or_insert_with(|| share.hold(estimate));
-                return Poll::Pending;
-            };
-            let outcome = outcome.ok_or_else(|| error!(Unavailable, "the stream has ended"))?;
-            outcome.map_err(broken_stream)?;
+        let room = poll_room(&mut self.stream, self.unsent.len(), cx);
+        if room.is_pending() {
+            // A proxied body has read one more frame ahead. Anything beyond the size of a proxy's
+            // frames belongs to the host program, and is not counted.
+            let estimate = 2 * self.unsent.len().min(MAX_BUFFER_BYTES);
+            self.waiting.get_or_insert_with(|| share.hold(estimate));
         }
+        room
     }
 
     fn send_data(&mut self, data: Bytes, is_last: bool) -> Result<()> {
-        let hold = self
-            .account
-            .buffered_bytes
-            .hold(data.len() + FRAME_OVERHEAD_BYTES);
-        let mut chunk = Chunk {
-            data,
-            _hold: hold,
-            written: None,
-        };
+        let mut chunk = Chunk::new(data, &self.account, None);
         if is_backed_up(&self.account) {
             let (written, last_chunk_written) = oneshot::channel();
             chunk.written = Some(written);
@@ -156,8 +170,8 @@ impl Future for SendBody {
 /// stream, that stream's code is passed on, unless it would say that nothing has gone wrong, or that
 /// the request is safe to send again.
 fn reset_reason(error: &Error) -> Reason {
-    std::iter::successors(Some(error as &dyn StdError), |&error| error.source())
-        .find_map(|error| error.downcast_ref::<h2::Error>()?.reason())
+    let reason = error.find_source().and_then(h2::Error::reason);
+    reason
         .filter(|reason| ![Reason::NO_ERROR, Reason::REFUSED_STREAM].contains(reason))
         .unwrap_or(Reason::INTERNAL_ERROR)
 }

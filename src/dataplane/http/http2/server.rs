@@ -4,7 +4,7 @@ use std::{
     future::poll_fn,
     pin::pin,
     sync::Arc,
-    task::{Context, Poll, Waker},
+    task::{Context, Poll},
 };
 
 use futures_util::FutureExt;
@@ -14,17 +14,15 @@ use http_body::Body as _;
 use tokio::sync::oneshot;
 
 use super::{
-    CONNECTION_WINDOW, REMEMBERED_RESETS, SEND_BUFFER_BYTES, broken_stream,
-    flow_control::{FlowControl, MAX_RESETS_PER_TURN, SMALL_FRAME_BUDGET},
+    acceptor::{Acceptor, ServerIo},
     head,
-    ping::KeepAlive,
     recv_body::Receivers,
     send_body::{Chunk, SendBody},
     tunnel::Tunnel,
 };
 use crate::{
     dataplane::http::{
-        MAX_HEADER_BYTES, MAX_TUNNELS_PER_CONNECTION,
+        MAX_TUNNELS_PER_CONNECTION,
         alpn::Alpn,
         body::Body,
         expect::watch_first_read,
@@ -32,14 +30,13 @@ use crate::{
         grpc::serve_call,
         replay_body::ReplayShare,
         server::{RecentUse, ResponseFuture, Server, finish_response},
-        transport::Transport,
     },
     policy::error_format::ErrorFormat,
     runtime::{
         activity::Busy,
         budget::Account,
         cause::{Cause, CauseCounts},
-        error::{Result, ensure},
+        error::Result,
         log,
         quota::Hold,
         ready,
@@ -50,10 +47,6 @@ use crate::{
 /// The most concurrent streams on one connection. A gRPC client queues its further calls, so this is
 /// far more than a channel normally has.
 const MAX_STREAMS: u32 = 8192;
-/// The number of requests that a client may cancel before they are even accepted. The client is then
-/// asked to use a new connection, which disturbs no request in progress. A client that goes on to twice
-/// that number is flooding the server ("rapid reset"), and loses its connection.
-const MAX_EARLY_RESETS: usize = 5000;
 /// The size up to which a request's headers are covered by `max_streams`. Larger headers count as
 /// buffered data until the response begins.
 const ORDINARY_HEAD_BYTES: usize = 4 << 10;
@@ -81,27 +74,14 @@ struct ServedStream {
 /// Serves `stream` until it ends. Once `closing` resolves, the client is told to send no more
 /// requests, and those in progress finish.
 pub(crate) async fn serve(
-    stream: impl Transport,
+    stream: ServerIo,
     closing: impl Future<Output = ()>,
     mut server: Server<'_>,
 ) -> Result<()> {
-    let (mut flow_control, stream) = FlowControl::new(stream, &(server.account_of)(None));
-    // The handshake does not wait for the client, whose preface has been read already.
-    let mut connection = h2::server::Builder::new()
-        .max_concurrent_streams(MAX_STREAMS)
-        .initial_window_size(flow_control.window)
-        .initial_connection_window_size(CONNECTION_WINDOW)
-        .max_send_buffer_size(SEND_BUFFER_BYTES)
-        .max_header_list_size(MAX_HEADER_BYTES)
-        .max_concurrent_reset_streams(REMEMBERED_RESETS)
-        .max_pending_accept_reset_streams(MAX_RESETS_PER_TURN)
-        .data_frame_budget(SMALL_FRAME_BUDGET)
-        .handshake(stream)
-        .await
-        .map_err(broken_stream)?;
     let idle_timeout = server.idle_timeout();
-    // The pings close the connection of a client that does not even respond to `GOAWAY`.
-    let mut keep_alive = KeepAlive::new(connection.ping_pong(), idle_timeout, idle_timeout);
+    let account = (server.account_of)(None);
+    // The handshake does not wait for the client, whose preface has been read already.
+    let mut acceptor = Acceptor::handshake(stream, &account, MAX_STREAMS, idle_timeout).await?;
     let recent_use = RecentUse::default();
     let closing = async {
         tokio::select! {
@@ -111,51 +91,28 @@ pub(crate) async fn serve(
     };
     let mut closing = pin!(closing.fuse());
     let mut tunnels = 0;
-    let mut early_resets = 0;
     let mut work = WorkMeter::default();
     loop {
         let accepted = poll_fn(|cx| {
             if closing.poll_unpin(cx).is_ready() {
-                connection.graceful_shutdown();
+                acceptor.close_gracefully();
             }
-            if let Poll::Ready(accepted) = connection.poll_accept(cx) {
-                return Poll::Ready(accepted.transpose().map_err(broken_stream));
-            }
-            if flow_control.after_poll(cx, |size| connection.set_initial_window_size(size)) {
-                keep_alive.record_read();
-            }
-            keep_alive.poll_dead(cx, || true).map(Err)
+            acceptor.poll_accept(cx)
         });
-        let Some((request, mut reply)) = accepted.await? else {
+        let Some((request, reply)) = accepted.await? else {
             return Ok(());
         };
         recent_use.record_request();
-        // A request that was cancelled before it could be accepted costs the service nothing.
-        if reply
-            .poll_reset(&mut Context::from_waker(Waker::noop()))
-            .is_ready()
-        {
-            early_resets += 1;
-            if early_resets == MAX_EARLY_RESETS {
-                connection.graceful_shutdown();
-            }
-            ensure!(
-                early_resets < 2 * MAX_EARLY_RESETS,
-                Unavailable,
-                "the client keeps cancelling requests after being told to stop"
-            );
-            continue;
-        }
         let mut tunnel = None;
         if request.method() == Method::CONNECT {
             tunnel = Box::pin(Tunnel::open()).await;
             tunnels += 1;
             if tunnels == MAX_TUNNELS_PER_CONNECTION {
-                connection.graceful_shutdown();
+                acceptor.close_gracefully();
             }
         }
-        let mut stream =
-            ServedStream::start(&mut server, &flow_control.receivers, request, reply, tunnel);
+        let receivers = &acceptor.flow_control.receivers;
+        let mut stream = ServedStream::start(&mut server, receivers, request, reply, tunnel);
         stream.turn = work.start_request(&stream.account.new_requests);
         tokio::spawn(stream.run());
     }

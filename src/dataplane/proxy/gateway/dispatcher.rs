@@ -30,7 +30,7 @@ use crate::{
         workload::{
             Workload,
             caller::SocketEnds,
-            inbound::AuthenticatedConnection,
+            inbound::{AuthenticatedConnection, Serves},
             upstream::{Upstreams, passthrough::NextHopConnection},
         },
     },
@@ -312,9 +312,8 @@ impl Dispatcher {
             io: socket,
             _guard: slot.clone(),
         };
-        // `true` says that the connection carries HTTP, so the handshake offers HTTP in ALPN.
         let mut connection = workload
-            .authenticate(Box::new(io), socket_ends, true)
+            .authenticate(Box::new(io), socket_ends, Serves::Http)
             .await?;
         let caller = &connection.caller;
         ensure!(

@@ -28,12 +28,16 @@ impl AppStatus {
         self.is_down.store(true, Relaxed);
     }
 
+    pub(super) fn is_down(&self) -> bool {
+        self.is_down.load(Relaxed)
+    }
+
     /// Fails if the application is known to be down, and `connect` confirms that.
     pub(super) async fn ensure_up<T, F>(&self, connect: impl FnOnce() -> F) -> Result<()>
     where
         F: Future<Output = Result<T>>,
     {
-        if !self.is_down.load(Relaxed) {
+        if !self.is_down() {
             return Ok(());
         }
         match self.probing.try_lock() {
@@ -44,11 +48,7 @@ impl AppStatus {
             // Use the result of the probe that is in progress.
             Err(_) => drop(self.probing.lock().await),
         }
-        ensure!(
-            !self.is_down.load(Relaxed),
-            Unavailable,
-            "the application is down"
-        );
+        ensure!(!self.is_down(), Unavailable, "the application is down");
         Ok(())
     }
 }

@@ -17,7 +17,7 @@ use crate::{
         },
         workload::{
             Workload,
-            inbound::AuthenticatedConnection,
+            inbound::{AuthenticatedConnection, Serves},
             listener::Listener,
             local_app::{AppTimeouts, LocalAppClient},
             stream::InboundStream,
@@ -156,7 +156,8 @@ impl InboundProxy {
 
     async fn accept(self: &Arc<Self>, mut listener: Listener) {
         let handshake = |socket| self.clone().handshake(socket);
-        while let Ok(connection) = listener.next_authenticated(handshake).await {
+        let takes_calls = || self.serves() == Serves::Streams && !self.app_status.is_down();
+        while let Ok(connection) = listener.next_authenticated(handshake, takes_calls).await {
             if connection.is_http {
                 listener.spawn_http(connection, self.forwarder.clone());
             } else if let Some(stream) = listener.admit(connection) {
@@ -166,13 +167,21 @@ impl InboundProxy {
         }
     }
 
+    fn serves(&self) -> Serves {
+        if self.has_layers || self.settings.peek().protocol.is_http_like() {
+            Serves::Http
+        } else {
+            Serves::Streams
+        }
+    }
+
     async fn handshake(self: Arc<Self>, socket: TcpStream) -> Result<AuthenticatedConnection> {
-        let is_http = self.has_layers || self.settings.peek().protocol.is_http_like();
-        if !is_http {
+        let serves = self.serves();
+        if serves == Serves::Streams {
             self.app_status.ensure_up(|| self.dial_app()).await?;
         }
         let workload = self.forwarder.workload.clone();
-        workload.authenticate_socket(socket, is_http).await
+        workload.authenticate_socket(socket, serves).await
     }
 
     /// Connects to the application, and relays `stream` to it.

@@ -1,9 +1,11 @@
 //! A workload's listening socket, and its registration in the catalog.
 //!
 //! `builder` has the optional settings, and `readiness` lets the application report whether it is
-//! ready for calls. `serve` serves HTTP on a listener, and shuts down gracefully.
+//! ready for calls. `serve` serves HTTP on a listener, and shuts down gracefully. `carriers` accepts
+//! the TCP calls that share a connection.
 
 pub(crate) mod builder;
+mod carriers;
 pub(crate) mod readiness;
 pub(crate) mod serve;
 
@@ -11,12 +13,16 @@ use std::{fmt, net::SocketAddr};
 
 use tokio::net::{TcpListener, TcpStream, ToSocketAddrs};
 
+use self::carriers::CallQueue;
 use super::{
-    Workload, authorize::ConnectionPurpose, caller::SocketEnds, inbound::AuthenticatedConnection,
+    Workload,
+    authorize::ConnectionPurpose,
+    caller::SocketEnds,
+    inbound::{AuthenticatedConnection, Serves},
     stream::InboundStream,
 };
 use crate::{
-    dataplane::http::{service::HttpService, transport::transport},
+    dataplane::http::{alpn::Alpn, service::HttpService, transport::transport},
     mesh::registration::Registration,
     model::{Instance, InstanceKey},
     runtime::{
@@ -38,7 +44,8 @@ pub struct Listener {
     /// Accepts sockets and runs their handshakes. It is `None` once the workload has begun to shut
     /// down.
     acceptor: Option<HandshakeAcceptor<AuthenticatedConnection>>,
-    /// The lifecycle of the listener's HTTP connections. They drain when the workload does, or when
+    calls: CallQueue,
+    /// The lifecycle of the listener's HTTP connections and carriers. They drain when the workload does, or when
     /// the listener is dropped.
     lifecycle: Lifecycle,
     _stop_on_drop: StopOnDrop,
@@ -134,10 +141,10 @@ impl Workload {
     pub(crate) async fn authenticate_socket(
         self,
         socket: TcpStream,
-        is_http: bool,
+        serves: Serves,
     ) -> Result<AuthenticatedConnection> {
         let socket_ends = SocketEnds::of(&socket);
-        self.authenticate(transport(socket), socket_ends, is_http)
+        self.authenticate(transport(socket), socket_ends, serves)
             .await
     }
 
@@ -159,6 +166,7 @@ impl Workload {
             address: accept::local_address(&socket)?,
             instance,
             acceptor: Some(HandshakeAcceptor::new(socket, self.limits())),
+            calls: CallQueue::new(),
             lifecycle,
             _stop_on_drop: stop_on_drop,
             registration: None,
@@ -186,10 +194,13 @@ impl Listener {
     /// Fails with `Unavailable` once the workload shuts down.
     pub async fn accept(&mut self) -> Result<InboundStream> {
         loop {
-            // The `false` is `is_http`. This method returns byte streams, so ALPN offers no HTTP.
             let workload = self.workload.clone();
-            let handshake = |socket| workload.clone().authenticate_socket(socket, false);
-            let connection = self.next_authenticated(handshake).await?;
+            let handshake = |socket| {
+                workload
+                    .clone()
+                    .authenticate_socket(socket, Serves::Streams)
+            };
+            let connection = self.next_authenticated(handshake, || true).await?;
             if let Some(stream) = self.admit(connection) {
                 return Ok(stream);
             }
@@ -216,21 +227,48 @@ impl Listener {
             .spawn_http(connection, service, self.lifecycle.reached(Phase::Draining));
     }
 
-    /// Returns the next connection for which `handshake` succeeds.
+    /// Returns the next connection for which `handshake` succeeds, or the next call on a carrier. While
+    /// `takes_calls` returns `false`, such calls are refused, so that their callers run `handshake`.
     pub(crate) async fn next_authenticated<F>(
         &mut self,
         handshake: impl Fn(TcpStream) -> F,
+        takes_calls: impl Fn() -> bool,
     ) -> Result<AuthenticatedConnection>
     where
         F: Future<Output = Result<AuthenticatedConnection>> + Send + 'static,
     {
-        if let Some(acceptor) = &mut self.acceptor {
-            tokio::select! {
-                biased;
-                () = self.lifecycle.reached(Phase::Draining) => {}
-                connection = acceptor.next(handshake) => return Ok(connection),
+        let Self {
+            workload,
+            acceptor,
+            calls,
+            lifecycle,
+            ..
+        } = self;
+        let draining = || lifecycle.reached(Phase::Draining);
+        let next = async {
+            let acceptor = acceptor.as_mut()?;
+            loop {
+                tokio::select! {
+                    connection = acceptor.next(&handshake) => match connection.alpn {
+                        Alpn::Carrier => calls.serve(workload, connection, draining()),
+                        _ => return Some(connection),
+                    },
+                    Some(call) = calls.next() => {
+                        if takes_calls() && let Some(connection) = call.accept(workload) {
+                            return Some(connection);
+                        }
+                    }
+                }
             }
+        };
+        tokio::select! {
+            biased;
+            () = draining() => {}
+            next = next => if let Some(connection) = next {
+                return Ok(connection);
+            },
         }
+        self.calls.close();
         self.acceptor = None;
         Err(error!(Unavailable, "shutting down"))
     }

@@ -12,7 +12,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::Listener;
 use crate::{
-    dataplane::http::service::HttpService,
+    dataplane::{http::service::HttpService, workload::inbound::Serves},
     mesh::registration::Registration,
     runtime::{BoxFuture, clock, lifecycle::Phase, ready},
 };
@@ -93,8 +93,7 @@ impl Listener {
                 workload.lifecycle().spawn(serving);
             }
         };
-        // The `true` argument is `is_http`, which makes the handshake offer HTTP in ALPN.
-        let handshake = |socket| workload.clone().authenticate_socket(socket, true);
+        let handshake = |socket| workload.clone().authenticate_socket(socket, Serves::Http);
         let Some(mut acceptor) = self.acceptor.take() else {
             return;
         };

@@ -1,0 +1,143 @@
+//! Opens a TCP call to one endpoint, on a carrier or on a dedicated connection.
+//!
+//! Whenever a carrier cannot take a call, the call gets a dedicated connection. Its handshake then finds
+//! out whether the endpoint has gone, is turning callers away, or denies this one.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{Workload, stream::OutboundStream};
+use crate::{
+    dataplane::{
+        http::{
+            alpn::{Alpn, CARRIER_PROTOCOLS},
+            carrier_pool::{Carrier, GATEWAY_CARRIER_LIFETIME, OpenCarrier},
+            http2::client::Connection,
+            pool::Pool,
+        },
+        routing::candidate::Candidate,
+    },
+    runtime::{
+        cause::Cause,
+        clock,
+        error::{Result, ResultExt},
+    },
+};
+
+impl Workload {
+    /// Opens a call to `candidate`. `timeout` is the connect timeout that the route sets, if any.
+    pub(super) async fn open_tcp_call(
+        &self,
+        candidate: &Candidate<'_, Pool>,
+        timeout: Option<Duration>,
+    ) -> Result<OutboundStream> {
+        let pool = &candidate.state.pool.carriers;
+        let endpoint = &candidate.backend.endpoint;
+        let max_dedicated = self.limits().dedicated_connections;
+        let mut opened = None;
+        if let Some(carrier) = pool.choose(max_dedicated, endpoint.is_gateway, Instant::now()) {
+            let is_new = !carrier.initialized();
+            let outcome = self.call_on(&carrier, candidate, timeout).await;
+            if !matches!(&outcome, Ok(Some(stream)) if stream.alpn == Alpn::Carrier) {
+                pool.retire(&carrier);
+                // An old carrier may just have been closed, but a new one shows how the endpoint behaves.
+                if is_new && outcome.is_ok() {
+                    pool.mark_declined();
+                }
+            }
+            opened = outcome?;
+        }
+        let mut stream = match opened {
+            Some(stream) => stream,
+            None => {
+                let dedicated = pool.count_dedicated();
+                let mut stream = self.dial(candidate, &[], timeout).await?;
+                stream._dedicated = Some(dedicated);
+                stream
+            }
+        };
+        stream.io.recorder = self.outbound_connection_recorder(endpoint.service.as_deref());
+        Ok(stream)
+    }
+
+    /// Makes a call on `carrier`, and opens the carrier first if need be. Returns `None` if it cannot take
+    /// the call. If the endpoint declines to multiplex, the new connection itself is the call.
+    async fn call_on(
+        &self,
+        carrier: &Arc<Carrier>,
+        candidate: &Candidate<'_, Pool>,
+        timeout: Option<Duration>,
+    ) -> Result<Option<OutboundStream>> {
+        let mut declined = None;
+        let open = async {
+            let stream = self.dial(candidate, CARRIER_PROTOCOLS, timeout).await?;
+            if stream.alpn != Alpn::Carrier {
+                declined = Some(stream);
+                return Ok(None);
+            }
+            Ok(self.start_carrier(stream, carrier, candidate).await)
+        };
+        let Some(open) = carrier
+            .get_or_init(|| Box::pin(open))
+            .await
+            .as_ref()
+            .map_err(Clone::clone)?
+        else {
+            return Ok(declined);
+        };
+        // The server's certificate may have expired since the handshake.
+        let outbound = &self.0.outbound;
+        let server = outbound.trust.peek().verify_for_new_call(&open.server);
+        let (Ok(server), Some(stream)) = (server, open.connection.try_reserve()) else {
+            return Ok(None);
+        };
+        let backend = candidate.backend;
+        let timeout = timeout.unwrap_or(self.limits().connect_timeout);
+        let connecting = Box::pin(clock::with_timeout(timeout, "opening a stream", async {
+            Ok(stream.connect().await)
+        }));
+        let connected = backend
+            .dial_paced(connecting, candidate.call, self.lifecycle())
+            .await;
+        let connected = connected.map_err(|error| error.caused_by(Cause::ConnectFailed));
+        let Some(mut stream) = connected.context(backend.endpoint.address())? else {
+            return Ok(None);
+        };
+        stream.seat = Some(carrier.clone());
+        let permit = outbound.permit(&backend.endpoint, server)?;
+        let server = open.server.clone();
+        Ok(Some(OutboundStream::new(
+            Box::new(stream),
+            permit,
+            server,
+            Alpn::Carrier,
+        )))
+    }
+
+    /// Starts HTTP/2 on the new connection of `carrier`. Returns `None` if the server has closed that.
+    async fn start_carrier(
+        &self,
+        stream: OutboundStream,
+        carrier: &Arc<Carrier>,
+        candidate: &Candidate<'_, Pool>,
+    ) -> Option<OpenCarrier> {
+        let endpoint = &candidate.backend.endpoint;
+        if endpoint.is_gateway {
+            let (state, carrier) = (candidate.state.clone(), Arc::downgrade(carrier));
+            self.lifecycle().spawn(async move {
+                tokio::time::sleep(GATEWAY_CARRIER_LIFETIME).await;
+                if let Some(carrier) = carrier.upgrade() {
+                    state.pool.carriers.retire(&carrier);
+                }
+            });
+        }
+        let server = stream.server.clone();
+        let account = self.own_account(endpoint.service.as_deref().unwrap_or(self.service()));
+        let io = Box::new(stream);
+        let opening =
+            Connection::open(io, Alpn::Carrier, account, Arc::default(), self.lifecycle());
+        let (connection, _) = opening.await.ok()?;
+        Some(OpenCarrier { connection, server })
+    }
+}
