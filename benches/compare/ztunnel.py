@@ -62,6 +62,7 @@ class Ztunnel(Contender):
         self.config = self.write("ztunnel.yaml", text)
 
     def command(self, name: str, account: str, is_inbound: bool) -> Command:
+        proxy_config = {"proxyAdminPort": free_port(), "statsPort": free_port(), "proxyMetadata": {}}
         variables = {
             "PROXY_MODE": "dedicated",
             "PROXY_WORKLOAD_INFO": f"{NAMESPACE}/{name}/{account}",
@@ -72,7 +73,7 @@ class Ztunnel(Contender):
             # The access log is at the level "info".
             "RUST_LOG": "error",
             "ISTIO_META_DNS_CAPTURE": "false",
-            "PROXY_CONFIG": json.dumps({"proxyAdminPort": free_port(), "statsPort": free_port()}),
+            "PROXY_CONFIG": json.dumps(proxy_config),
             "IPV6_ENABLED": "false" if is_inbound else "true",
             # No other contender takes on the caller's address when it connects to the backend.
             "ENABLE_ORIG_SRC": "false",
