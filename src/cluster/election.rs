@@ -250,9 +250,9 @@ impl Election {
     }
 
     /// Like [`Replica::write`], but with the [`fence`](Self::fence), so only the leader can commit.
-    pub(crate) async fn write<T>(
+    pub(crate) async fn write<T: Send>(
         &self,
-        mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
+        mut plan: impl FnMut(&mut Writer<'_>) -> Result<T> + Send,
     ) -> Result<T> {
         self.replica
             .write(|writer| self.fence(writer).and_then(|()| plan(writer)))
@@ -261,7 +261,11 @@ impl Election {
 
     /// Writes `value` at `prefix` followed by this server's ID, for the other servers to read. The
     /// record is deleted when this server's lease ends. Does nothing if there is no lease yet.
-    pub(crate) async fn put_under_lease(&self, prefix: &str, value: &impl Serialize) -> Result<()> {
+    pub(crate) async fn put_under_lease(
+        &self,
+        prefix: &str,
+        value: &(impl Serialize + Sync),
+    ) -> Result<()> {
         let key = format!("{prefix}{}", self.id);
         let lease = self.lease.watch();
         self.replica

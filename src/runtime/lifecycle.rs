@@ -5,6 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::BoxFuture;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
 use super::{
@@ -129,11 +130,13 @@ impl Lifecycle {
     ///
     /// Panics if it is called outside a tokio runtime.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.spawn_boxed(Box::pin(task));
+    }
+
+    /// This function is not generic, so tokio's task machinery is compiled once for all tasks.
+    fn spawn_boxed(&self, task: BoxFuture<'static, ()>) {
         let stopped = self.reached(Phase::Stopped);
         let tracker_tokens = self.tracker_tokens(|scope| &scope.tasks);
-        // Without the box, the wrapping future would have room for `task` twice: once as a captured
-        // variable and once inside `select!`.
-        let task = Box::pin(task);
         tokio::spawn(async move {
             tokio::select! {
                 biased;

@@ -49,6 +49,9 @@ use crate::{
 /// The time limit for one write, including all of its retries.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Reads the tables, and says what to write.
+type Plan<'a> = dyn FnMut(&mut Writer<'_>) -> Result<()> + Send + 'a;
+
 /// An in-memory index over the records under one key prefix.
 pub(crate) trait Table: Send + Sync {
     /// Returns the prefix of the keys whose updates this table receives.
@@ -162,9 +165,9 @@ impl Replica {
     /// has changed, runs `plan` again. Returns once the tables show the write.
     ///
     /// `plan` runs under the replica's read lock, and may run several times.
-    pub(crate) async fn write<T>(
+    pub(crate) async fn write<T: Send>(
         &self,
-        plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
+        plan: impl FnMut(&mut Writer<'_>) -> Result<T> + Send,
     ) -> Result<T> {
         let (value, _index) = self.write_with_index(plan).await?;
         Ok(value)
@@ -173,10 +176,20 @@ impl Replica {
     /// Like [`write`](Self::write), but also returns an index. If the write changed anything, that
     /// is the index of the write. Otherwise it is the store's current index, or 0 if `plan` neither
     /// read nor wrote a record.
-    pub(crate) async fn write_with_index<T>(
+    pub(crate) async fn write_with_index<T: Send>(
         &self,
-        plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
+        mut plan: impl FnMut(&mut Writer<'_>) -> Result<T> + Send,
     ) -> Result<(T, u64)> {
+        let mut last_value = None;
+        let mut plan = |writer: &mut Writer<'_>| plan(writer).map(|value| last_value = Some(value));
+        let index = self.write_within_timeout(&mut plan).await?;
+        let value =
+            last_value.ok_or_else(|| error!(Internal, "a write succeeded without its plan"))?;
+        Ok((value, index))
+    }
+
+    /// This function is not generic, so it is compiled once for all kinds of write.
+    async fn write_within_timeout(&self, plan: &mut Plan<'_>) -> Result<u64> {
         let attempts = tokio::time::timeout(WRITE_TIMEOUT, self.write_until_committed(plan));
         let timed_out = |_| {
             error!(
@@ -194,10 +207,7 @@ impl Replica {
     /// Plans and commits a write, and repeats that after each conflict. There is no backoff: a
     /// conflict is resolved as soon as the replica has applied the write that won. Fails while this
     /// server is *cut off*, which means that it cannot reach a shared store (see `health`).
-    async fn write_until_committed<T>(
-        &self,
-        mut plan: impl FnMut(&mut Writer<'_>) -> Result<T>,
-    ) -> Result<(T, u64)> {
+    async fn write_until_committed(&self, plan: &mut Plan<'_>) -> Result<u64> {
         let mut retry_guard = None;
         let mut may_be_behind = self.store.is_shared();
         loop {
@@ -207,7 +217,7 @@ impl Replica {
             let planned = {
                 let contents = self.contents.read();
                 let mut writer = Writer::new(&contents);
-                plan(&mut writer).map(|value| (value, writer.finish(), contents.generation.offset))
+                plan(&mut writer).map(|()| (writer.finish(), contents.generation.offset))
             };
             // The plan may have failed only because the replica lacks a write that another server
             // made a moment ago. Catch up once, and try again.
@@ -215,9 +225,9 @@ impl Replica {
                 self.sync().await?;
                 continue;
             }
-            let (value, prepared, index_offset) = planned?;
+            let (prepared, index_offset) = planned?;
             let Some(prepared) = prepared else {
-                return Ok((value, 0));
+                return Ok(0);
             };
             let is_write = !prepared.is_read_only();
             let outcome = tokio::select! {
@@ -238,7 +248,7 @@ impl Replica {
                 _ = self.wait_until_cut_off() => {}
             }
             if outcome.committed {
-                return Ok((value, outcome.revision + index_offset));
+                return Ok(outcome.revision + index_offset);
             }
             if retry_guard.is_none() {
                 retry_guard = Some(self.retry_lock.lock().await);

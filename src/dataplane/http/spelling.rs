@@ -6,6 +6,7 @@
 //! [`Spelling`] as it reads a head, and the last proxy applies it to the head that hyper writes.
 
 use http::HeaderValue;
+use memchr::memchr;
 
 /// The capacity that a [`SpellingCollector`] keeps between two heads.
 const RETAINED_BYTES: usize = 256;
@@ -60,7 +61,11 @@ impl Spelling {
             .collect();
         names.sort_unstable_by(|a, b| compare(a, b));
         // The first line is the request line or the status line.
-        for line in head.split_mut(|byte| *byte == b'\n').skip(1) {
+        let line_length = |rest: &[u8]| memchr(b'\n', rest).map_or(rest.len(), |end| end + 1);
+        let (_, mut rest) = head.split_at_mut(line_length(head));
+        while !rest.is_empty() {
+            let line;
+            (line, rest) = rest.split_at_mut(line_length(rest));
             let length = name_length(line);
             let name = &mut line[..length];
             if let Ok(index) = names.binary_search_by(|spelt| compare(spelt, name)) {

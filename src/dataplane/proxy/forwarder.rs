@@ -67,8 +67,9 @@ impl Respond for Forwarder {
         self,
         mut request: Request<Body>,
     ) -> impl Future<Output = Result<Response<Body>, BoxError>> {
+        // The future is large. In a box, it is not copied again by each future that wraps it.
         if self.layers.is_empty() {
-            return self.forward(request).left_future().map(Ok);
+            return self.forward(request).boxed().left_future().map(Ok);
         }
         // A layer must see the request that the destination will serve. Requests from the mesh have
         // been normalized already, by the check of the intentions.

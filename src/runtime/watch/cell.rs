@@ -96,7 +96,16 @@ impl<T: Send + Sync + 'static> Cell<T> {
     /// `is_equal` to the previous result does not count as a change.
     pub(super) fn derived(
         inputs: &[&dyn Input],
-        mut compute: impl FnMut() -> T + Send + 'static,
+        compute: impl FnMut() -> T + Send + 'static,
+        is_equal: fn(&T, &T) -> bool,
+    ) -> Arc<Self> {
+        Self::derived_from_boxed(inputs, Box::new(compute), is_equal)
+    }
+
+    /// This function is compiled once for each type of value, rather than once for each closure.
+    fn derived_from_boxed(
+        inputs: &[&dyn Input],
+        mut compute: Box<dyn FnMut() -> T + Send>,
         is_equal: fn(&T, &T) -> bool,
     ) -> Arc<Self> {
         let version_sum = || {
@@ -107,7 +116,7 @@ impl<T: Send + Sync + 'static> Cell<T> {
         let version_before = version_sum();
         let initial = compute();
         let boxed_inputs = inputs.iter().map(|input| input.boxed()).collect();
-        let compute = Mutex::new(Box::new(compute) as Box<dyn FnMut() -> T + Send>);
+        let compute = Mutex::new(compute);
         let rank = 1 + inputs.iter().map(|input| input.rank()).max().unwrap_or(0);
         let compute_freshness = Freshness::default();
 

@@ -128,7 +128,7 @@ impl AgentState {
     }
 
     /// Applies `change` to the stored state. Does nothing if no state has been stored yet.
-    pub(super) async fn update(replica: &Replica, change: impl Fn(&mut Self)) -> Result<()> {
+    pub(super) async fn update(replica: &Replica, change: impl Fn(&mut Self) + Sync) -> Result<()> {
         let write = |writer: &mut Writer<'_>| {
             let Some(mut state) = writer.get::<Self>(AGENT_STATE_KEY)? else {
                 return Ok(());

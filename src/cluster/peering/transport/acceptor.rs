@@ -242,10 +242,10 @@ impl PeerStreamHandler {
 
     /// Runs `change` on the record of the peering `peer_id` in a transaction. Returns the peering's
     /// key and the result of `change`, or `None` if there is no such peering.
-    async fn update_record<T>(
+    async fn update_record<T: Send>(
         &self,
         peer_id: &str,
-        change: impl Fn(&mut PeeringRecord) -> Result<T>,
+        change: impl Fn(&mut PeeringRecord) -> Result<T> + Sync,
     ) -> Result<Option<(PeeringKey, T)>, Status> {
         if !is_uuid(peer_id) {
             return Err(Status::internal("PeerID: is not a UUID"));

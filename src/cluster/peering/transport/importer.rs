@@ -286,7 +286,7 @@ impl Importer {
     }
 
     /// Returns those store keys of this peering's imports that satisfy `predicate`.
-    async fn import_keys(&self, predicate: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+    async fn import_keys(&self, predicate: impl Fn(&str) -> bool + Sync) -> Result<Vec<String>> {
         let prefix = self.key.import_prefix();
         // This only scans the replica, so it also works on a read-only store.
         let scan = |writer: &mut Writer<'_>| {
@@ -387,9 +387,9 @@ impl Importer {
 
     /// Runs `change` on the peering's record in a transaction. Fails with `Conflict` if this
     /// importer may no longer write.
-    async fn write<T>(
+    async fn write<T: Send>(
         &self,
-        change: impl Fn(&mut Writer<'_>, &mut PeeringRecord) -> Result<T>,
+        change: impl Fn(&mut Writer<'_>, &mut PeeringRecord) -> Result<T> + Sync,
     ) -> Result<T> {
         let key = self.key.store_key("record");
         let transaction = |writer: &mut Writer<'_>| {

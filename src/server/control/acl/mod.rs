@@ -257,9 +257,9 @@ impl Acls {
     ///
     /// ACL writes are serialised across all servers, because names must be unique and links must
     /// point to existing records.
-    async fn write_exclusively<T>(
+    async fn write_exclusively<T: Send>(
         &self,
-        plan: impl Fn(&mut Writer<'_>, &AclState) -> Result<T>,
+        plan: impl Fn(&mut Writer<'_>, &AclState) -> Result<T> + Sync,
     ) -> Result<T> {
         let plan = |writer: &mut Writer<'_>| {
             let state = self.table.state();

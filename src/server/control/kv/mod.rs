@@ -122,8 +122,8 @@ impl Kv {
         &self,
         scope: &KvScope,
         operations: &[KvOperation],
-        authorize: impl Fn(&KvOperation) -> Result<()>,
-        is_visible: impl Fn(&str) -> bool,
+        authorize: impl Fn(&KvOperation) -> Result<()> + Sync,
+        is_visible: impl Fn(&str) -> bool + Sync,
     ) -> Result<TxnOutcome> {
         let count = operations.len();
         ensure!(

@@ -244,7 +244,7 @@ impl Kv {
     async fn end_session(
         &self,
         key: &str,
-        should_end: impl Fn(&mut Writer<'_>, &Session) -> Result<bool>,
+        should_end: impl Fn(&mut Writer<'_>, &Session) -> Result<bool> + Sync,
     ) -> Result<()> {
         // Each step is one write, and returns whether another step is needed.
         let step = |writer: &mut Writer<'_>| {

@@ -185,7 +185,7 @@ impl Members {
     async fn register(
         &self,
         member: &Member,
-        plan: impl Fn(&mut Writer<'_>) -> Result<()>,
+        plan: impl Fn(&mut Writer<'_>) -> Result<()> + Sync,
     ) -> Result<()> {
         let is_only_server = *member == self.local && !self.election.is_store_shared();
         let is_registered_already = self

@@ -282,7 +282,7 @@ impl Members {
         &self,
         member: &Member,
         authorizer: &Authorizer,
-        plan: impl Fn(&mut Writer<'_>) -> Result<()>,
+        plan: impl Fn(&mut Writer<'_>) -> Result<()> + Sync,
     ) -> Result<()> {
         let guarded_plan = |writer: &mut Writer<'_>| {
             let is_member = writer.get::<Member>(&member.key())?.as_ref() == Some(member);

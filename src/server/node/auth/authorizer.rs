@@ -359,11 +359,11 @@ impl Authorizer {
     /// The HTTP route's own access check saw the catalog as it was when the request arrived.
     /// Checking again inside the transaction keeps the request from overwriting a service or check
     /// that was registered since. `plan` is the function that adds the writes to the transaction.
-    pub(crate) async fn write_on_node<T>(
+    pub(crate) async fn write_on_node<T: Send>(
         &self,
         catalog: &StoredCatalog,
         (partition, node): (&Partition, &str),
-        plan: impl Fn(&mut Writer<'_>) -> Result<T>,
+        plan: impl Fn(&mut Writer<'_>) -> Result<T> + Sync,
     ) -> Result<T> {
         let may_write_node = self.allows(Write, Resource::Node.in_partition(partition).named(node));
         let authorized_plan = |writer: &mut Writer<'_>| {

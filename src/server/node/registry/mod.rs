@@ -432,7 +432,7 @@ impl LocalRegistry {
         &self,
         authorizer: &Authorizer,
         owner: Option<&InstanceKey>,
-        edit: impl Fn(&mut Vec<Check>),
+        edit: impl Fn(&mut Vec<Check>) + Sync,
     ) -> Result<Option<()>> {
         self.write(authorizer, |writer| {
             self.catalog
@@ -442,10 +442,10 @@ impl LocalRegistry {
     }
 
     /// Commits `plan`, provided that `authorizer` may change everything that the plan overwrites.
-    async fn write<T>(
+    async fn write<T: Send>(
         &self,
         authorizer: &Authorizer,
-        plan: impl Fn(&mut Writer<'_>) -> Result<T>,
+        plan: impl Fn(&mut Writer<'_>) -> Result<T> + Sync,
     ) -> Result<T> {
         authorizer
             .write_on_node(&self.catalog, (&self.partition, &self.node.name), plan)
