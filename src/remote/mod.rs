@@ -317,6 +317,7 @@ impl RemoteBackend {
         self.0.queries.stop_sharing(|_| true);
         self.0.topics.feed.note_write();
         self.0.entry_maps.clear();
+        self.0.policies.clear();
     }
 
     /// Like [`note_write`](Self::note_write), for a write that can change only the catalog.

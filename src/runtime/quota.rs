@@ -107,6 +107,11 @@ impl Share {
         self.0.used.load(Relaxed)
     }
 
+    /// Returns the amount that all members may hold together.
+    pub(crate) fn limit(&self) -> usize {
+        self.0.total.limit
+    }
+
     /// Returns the amount that the member's whole group holds.
     pub(crate) fn used_by_group(&self) -> usize {
         self.0.group_used.load(Relaxed)

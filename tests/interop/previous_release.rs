@@ -104,6 +104,7 @@ async fn assert_sidecars_work(server: &Api, node: SocketAddr, program: impl AsRe
         .await;
     };
     wait_until_calls_work(true).await;
+    assert_many_calls_work(&workload(&server.cluster, "web").await, "db").await;
     intentions.deny("web", "db").await.unwrap();
     wait_until_calls_work(false).await;
     intentions.allow("web", "db").await.unwrap();
@@ -119,6 +120,7 @@ async fn assert_peer_can_call(exporter: &Mesh, caller: &Mesh) {
     echo_service(exporter, "db").await;
     export_and_allow(exporter, "db", caller_name.as_str()).await;
     eventually(async || can_call(&web, &db).await).await;
+    assert_many_calls_work(&web, &db).await;
     exporter.intentions().deny(source(), "db").await.unwrap();
     eventually(async || !can_call(&web, &db).await).await;
     exporter.intentions().allow(source(), "db").await.unwrap();

@@ -31,7 +31,8 @@ pub struct Link {
 struct State {
     /// Where new connections are forwarded, or `None` while the link is cut.
     target: Option<SocketAddr>,
-    stalled: bool,
+    /// How many connections are stalled, in the order in which they were accepted.
+    stalled: usize,
     /// Incremented to close all open connections: each one ends when this value changes.
     generation: usize,
 }
@@ -44,7 +45,7 @@ impl Link {
         let listener = socket.listen(128).unwrap();
         let state = watch::Sender::new(State {
             target: Some(target),
-            stalled: false,
+            stalled: 0,
             generation: 0,
         });
         let address = listener.local_addr().unwrap();
@@ -57,8 +58,13 @@ impl Link {
         task.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
-                accept_count.fetch_add(1, Ordering::SeqCst);
-                connections.spawn(proxy_connection(client, states.clone(), byte_count.clone()));
+                let number = accept_count.fetch_add(1, Ordering::SeqCst);
+                connections.spawn(proxy_connection(
+                    client,
+                    number,
+                    states.clone(),
+                    byte_count.clone(),
+                ));
             }
         });
         Self {
@@ -96,14 +102,20 @@ impl Link {
 
     /// Stops forwarding bytes without closing any connection, like a network that drops packets.
     pub fn stall(&self) {
-        self.state.send_modify(|state| state.stalled = true);
+        self.state.send_modify(|state| state.stalled = usize::MAX);
+    }
+
+    /// Stalls only the connections that are open, like a firewall that has forgotten them.
+    pub fn stall_open_connections(&self) {
+        self.state
+            .send_modify(|state| state.stalled = self.accepted());
     }
 
     fn reset(&self, target: Option<SocketAddr>) {
         self.state.send_modify(|state| {
             *state = State {
                 target,
-                stalled: false,
+                stalled: 0,
                 generation: state.generation + 1,
             }
         });
@@ -120,6 +132,7 @@ fn small_buffer_socket() -> TcpSocket {
 /// Forwards `client` to the current target until both directions end or the link is reset.
 async fn proxy_connection(
     mut client: TcpStream,
+    number: usize,
     mut states: watch::Receiver<State>,
     bytes_from_client: Arc<AtomicUsize>,
 ) {
@@ -143,12 +156,14 @@ async fn proxy_connection(
         copy_one_way(
             client_reader,
             server_writer,
+            number,
             states.clone(),
             &bytes_from_client,
         ),
         copy_one_way(
             server_reader,
             client_writer,
+            number,
             states.clone(),
             &bytes_from_server,
         ),
@@ -160,10 +175,11 @@ async fn proxy_connection(
     }
 }
 
-/// Copies bytes and then the end of the stream, pausing while the link is stalled.
+/// Copies bytes and then the end of the stream, pausing while the connection `number` is stalled.
 async fn copy_one_way(
     mut from: tcp::ReadHalf<'_>,
     mut to: tcp::WriteHalf<'_>,
+    number: usize,
     mut states: watch::Receiver<State>,
     count: &AtomicUsize,
 ) {
@@ -171,7 +187,7 @@ async fn copy_one_way(
     loop {
         let read = from.read(&mut buffer).await.unwrap_or(0);
         count.fetch_add(read, Ordering::SeqCst);
-        _ = states.wait_for(|state| !state.stalled).await;
+        _ = states.wait_for(|state| number >= state.stalled).await;
         if read == 0 || to.write_all(&buffer[..read]).await.is_err() {
             _ = to.shutdown().await;
             return;

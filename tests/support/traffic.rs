@@ -60,6 +60,16 @@ pub async fn can_call(caller: &Workload, target: impl Into<Target>) -> bool {
     }
 }
 
+/// Opens so many calls at once that `caller` tries to multiplex them, and asserts that each echoes.
+pub async fn assert_many_calls_work(caller: &Workload, target: impl Into<Target>) {
+    let target = target.into();
+    let calls = (0..40).map(|_| caller.connect(&target));
+    let calls = with_timeout(futures_util::future::try_join_all(calls)).await;
+    for stream in &mut calls.unwrap() {
+        assert!(echoes(stream).await);
+    }
+}
+
 /// Asserts that `stream` closes within 1 s, the promised deadline for revoking access. Returns
 /// the read error, or `None` if the stream ended cleanly.
 pub async fn assert_closes_promptly(

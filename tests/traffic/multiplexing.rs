@@ -4,7 +4,8 @@ use std::{collections::BTreeSet, io::ErrorKind::ConnectionReset, sync::Arc, time
 
 use futures_util::future::try_join_all;
 use meshpact::{
-    Cluster, InboundStream, Listener, OutboundStream, Reset, Target, Workload,
+    Cluster, Consumer, Gateway, InboundStream, Listener, OutboundStream, Reset, Source, Target,
+    Workload,
     model::{Action, Instance},
 };
 use serde_json::json;
@@ -282,6 +283,93 @@ async fn calls_move_on_from_a_silent_connection() {
 }
 
 #[tokio::test]
+async fn a_connection_that_a_firewall_has_forgotten_fails_no_new_call() {
+    let east = cluster_with_dedicated("east", 0).await;
+    let (listener, link) = listener_behind_link(&east).await;
+    serve_echo(listener);
+    let web = workload(&east, "web").await;
+    assert!(can_call(&web, "db").await);
+    link.stall_open_connections();
+    for _ in 0..3 {
+        assert!(can_call(&web, "db").await);
+    }
+    assert!(!web.metrics().to_string().contains("ejections_total{"));
+}
+
+#[tokio::test]
+async fn the_last_download_of_a_draining_workload_arrives_whole() {
+    let east = cluster_with_dedicated("east", 0).await;
+    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let link = Link::start(socket.local_addr().unwrap()).await;
+    let instance = Instance::new("db", link.address()).unwrap().native();
+    let db = workload(&east, "db").await;
+    let mut listener = db.listen_as(socket, instance).await.unwrap();
+    let (mut client, mut server) = call(&workload(&east, "web").await, &mut listener).await;
+    client.shutdown().await.unwrap();
+    assert_eq!(read_all(&mut server).await.unwrap(), "");
+    let download = "x".repeat(6 << 20);
+    let sending = async {
+        server.write_all(download.as_bytes()).await.unwrap();
+        drop(server);
+    };
+    let draining = with_timeout(db.shutdown(Duration::from_secs(60)));
+    let (.., received) = tokio::join!(sending, draining, read_all(&mut client));
+    assert!(received.unwrap() == download);
+}
+
+#[tokio::test]
+async fn a_caller_whose_calls_are_stalled_gets_dedicated_connections_and_loses_nothing() {
+    const UPLOAD_BYTES: usize = 256 << 10;
+    let limits = limits(|limits| {
+        limits.dedicated_connections = 0;
+        limits.max_buffered_bytes = 8 << 20;
+    });
+    let builder = cluster_builder("east").default_policy(Action::Allow);
+    let east = builder.limits(limits).start().await.unwrap();
+    let mut listener = listener(&east, "db").await;
+    let web = workload(&east, "web").await;
+    let mut servers = Vec::new();
+    // Together, the uploads are far more than the caller's share.
+    for _ in 0..60 {
+        let (mut client, server) = call(&web, &mut listener).await;
+        with_timeout(client.write_all(&[b'x'; 32 << 10]))
+            .await
+            .unwrap();
+        tokio::spawn(async move {
+            client.write_all(&[b'x'; UPLOAD_BYTES - (32 << 10)]).await?;
+            client.shutdown().await
+        });
+        servers.push(server);
+    }
+    for mut server in servers {
+        assert_eq!(read_all(&mut server).await.unwrap().len(), UPLOAD_BYTES);
+    }
+}
+
+#[tokio::test]
+async fn calls_that_wait_to_be_sent_stay_within_their_callers_share() {
+    let limits = limits(|limits| {
+        limits.dedicated_connections = 0;
+        limits.max_buffered_bytes = 1 << 20;
+    });
+    let builder = cluster_builder("east").default_policy(Action::Allow);
+    let east = builder.limits(limits).start().await.unwrap();
+    let (mut listener, link) = listener_behind_link(&east).await;
+    let web = workload(&east, "web").await;
+    let mut calls = Vec::new();
+    for _ in 0..32 {
+        calls.push(call(&web, &mut listener).await);
+    }
+    link.stall();
+    let downloads = calls.iter_mut().map(async |(_, server)| {
+        let data = vec![0; 1 << 20];
+        server.write_all(&data).await
+    });
+    let error = with_timeout(try_join_all(downloads)).await.unwrap_err();
+    assert!(error.to_string().contains("max_buffered_bytes"), "{error}");
+}
+
+#[tokio::test]
 async fn a_closed_listener_keeps_its_calls_and_sends_new_ones_elsewhere() {
     let east = cluster_with_dedicated("east", 0).await;
     let mut closing = listener(&east, "db").await;
@@ -355,4 +443,29 @@ async fn calls_through_a_gateway_share_connections_and_still_reach_every_instanc
     }
     assert_eq!(answers.iter().filter(|name| *name == "first").count(), 16);
     assert_eq!([first_link.accepted(), second_link.accepted()], [2, 2]);
+}
+
+#[tokio::test]
+async fn calls_through_the_gateway_of_another_partition_reach_every_instance() {
+    let east = cluster_with_dedicated("east", 0).await;
+    let retail = east.partition("retail").unwrap();
+    let _gateway = Gateway::builder(&retail).bind("127.0.0.1:0").await.unwrap();
+    let _servers = [
+        answer_with("first", listener(&retail, "db").await),
+        answer_with("second", listener(&retail, "db").await),
+    ];
+    let source = Source::from("web").partition("default");
+    retail.intentions().allow(source, "db").await.unwrap();
+    let consumer = Consumer::partition("default");
+    retail.exports().add("db", consumer).await.unwrap();
+    let mode = json!({"Kind": "proxy-defaults", "MeshGateway": {"Mode": "remote"}});
+    configure(&east, [mode]).await;
+    let web = workload(&east, "web").await;
+    let target = Target::from("db").partition("retail");
+    let mut answers = BTreeSet::new();
+    for _ in 0..32 {
+        let mut stream = with_timeout(web.connect(&target)).await.unwrap();
+        answers.insert(read_all(&mut stream).await.unwrap());
+    }
+    assert_eq!(answers, ["first".into(), "second".into()].into());
 }

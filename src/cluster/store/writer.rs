@@ -534,9 +534,9 @@ mod tests {
     #[tokio::test]
     async fn concurrent_increments_are_retried_until_none_is_lost() {
         let fixture = Fixture::new().await;
-        let attempts = std::cell::Cell::new(0);
+        let attempts = parking_lot::Mutex::new(0);
         let increment = |writer: &mut Writer<'_>| {
-            attempts.set(attempts.get() + 1);
+            *attempts.lock() += 1;
             let next = writer.get::<u32>("counter")?.unwrap_or(0) + 1;
             writer.put("counter", &next)?;
             Ok(next)
@@ -548,7 +548,7 @@ mod tests {
         assert_eq!(results, (1..=10).collect::<Vec<_>>());
         assert_eq!(fixture.get("counter"), Some(10));
         // All ten plan against the same state. The nine losers retry in turn, so each retries once.
-        assert_eq!(attempts.get(), 19);
+        assert_eq!(*attempts.lock(), 19);
     }
 
     #[tokio::test]

@@ -15,7 +15,7 @@ use tokio::{sync::OnceCell, time::Instant};
 use super::http2::client::{Connection, MAX_STREAMS};
 use crate::{runtime::error::Result, tls::chain_cache::VerifiedChain};
 
-/// The number of open calls on one carrier from which on a further call prefers another carrier, so
+/// Once a carrier has this many open calls, a further call prefers another carrier, so
 /// that one lost connection does not take all of a busy caller's calls.
 const PREFERRED_STREAMS: usize = 16;
 /// The most calls that a carrier takes in its life. h2 closes a connection on which too many streams have

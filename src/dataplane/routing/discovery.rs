@@ -88,6 +88,7 @@ impl LocalCluster {
             weight: gateway.weight,
             labels: gateway.labels,
             dial_policy: gateway.dial_policy,
+            is_gateway: true,
             ..direct.clone()
         };
         Ok(gateways

@@ -5,6 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::{Workload, stream::OutboundStream};
@@ -25,6 +26,17 @@ use crate::{
     },
 };
 
+/// How long a call waits for a carrier that is already open. A firewall may have forgotten that connection.
+const REUSE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What has come of trying a carrier.
+enum Attempt {
+    Carried(OutboundStream),
+    /// The endpoint has declined to multiplex, so the new connection is the call's own.
+    Declined(OutboundStream),
+    Refused,
+}
+
 impl Workload {
     /// Opens a call to `candidate`. `timeout` is the connect timeout that the route sets, if any.
     pub(super) async fn open_tcp_call(
@@ -35,22 +47,24 @@ impl Workload {
         let pool = &candidate.state.pool.carriers;
         let endpoint = &candidate.backend.endpoint;
         let max_dedicated = self.limits().dedicated_connections;
-        let mut opened = None;
-        if let Some(carrier) = pool.choose(max_dedicated, endpoint.is_gateway, Instant::now()) {
-            let is_new = !carrier.initialized();
-            let outcome = self.call_on(&carrier, candidate, timeout).await;
-            if !matches!(&outcome, Ok(Some(stream)) if stream.alpn == Alpn::Carrier) {
-                pool.retire(&carrier);
-                // An old carrier may just have been closed, but a new one shows how the endpoint behaves.
-                if is_new && outcome.is_ok() {
-                    pool.mark_declined();
+        let attempt = match pool.choose(max_dedicated, endpoint.is_gateway, Instant::now()) {
+            Some(carrier) => {
+                let is_new = !carrier.initialized();
+                let outcome = self.call_on(&carrier, is_new, candidate, timeout).await;
+                if !matches!(outcome, Ok(Attempt::Carried(_))) {
+                    pool.retire(&carrier);
+                    // An old carrier may just have been closed, but a new one shows how the endpoint behaves.
+                    if is_new && outcome.is_ok() {
+                        pool.mark_declined();
+                    }
                 }
+                outcome?
             }
-            opened = outcome?;
-        }
-        let mut stream = match opened {
-            Some(stream) => stream,
-            None => {
+            None => Attempt::Refused,
+        };
+        let mut stream = match attempt {
+            Attempt::Carried(stream) | Attempt::Declined(stream) => stream,
+            Attempt::Refused => {
                 let dedicated = pool.count_dedicated();
                 let mut stream = self.dial(candidate, &[], timeout).await?;
                 stream._dedicated = Some(dedicated);
@@ -61,14 +75,14 @@ impl Workload {
         Ok(stream)
     }
 
-    /// Makes a call on `carrier`, and opens the carrier first if need be. Returns `None` if it cannot take
-    /// the call. If the endpoint declines to multiplex, the new connection itself is the call.
+    /// Makes a call on `carrier`. If that `is_new`, it is opened first.
     async fn call_on(
         &self,
         carrier: &Arc<Carrier>,
+        is_new: bool,
         candidate: &Candidate<'_, Pool>,
         timeout: Option<Duration>,
-    ) -> Result<Option<OutboundStream>> {
+    ) -> Result<Attempt> {
         let mut declined = None;
         let open = async {
             let stream = self.dial(candidate, CARRIER_PROTOCOLS, timeout).await?;
@@ -84,30 +98,43 @@ impl Workload {
             .as_ref()
             .map_err(Clone::clone)?
         else {
-            return Ok(declined);
+            return Ok(declined.map_or(Attempt::Refused, Attempt::Declined));
         };
         // The server's certificate may have expired since the handshake.
         let outbound = &self.0.outbound;
         let server = outbound.trust.peek().verify_for_new_call(&open.server);
         let (Ok(server), Some(stream)) = (server, open.connection.try_reserve()) else {
-            return Ok(None);
+            return Ok(Attempt::Refused);
         };
         let backend = candidate.backend;
         let timeout = timeout.unwrap_or(self.limits().connect_timeout);
-        let connecting = Box::pin(clock::with_timeout(timeout, "opening a stream", async {
-            Ok(stream.connect().await)
-        }));
+        let connection = open.connection.clone();
+        let connecting = Box::pin(async move {
+            let timeout = if is_new {
+                timeout
+            } else {
+                timeout.min(REUSE_TIMEOUT)
+            };
+            match clock::with_timeout(timeout, "opening a stream", stream.connect().map(Ok)).await {
+                // The fault may be this connection's alone, so it must not eject the endpoint.
+                Err(_) if !is_new => {
+                    connection.stop_reuse();
+                    Ok(None)
+                }
+                outcome => outcome,
+            }
+        });
         let connected = backend
             .dial_paced(connecting, candidate.call, self.lifecycle())
             .await;
         let connected = connected.map_err(|error| error.caused_by(Cause::ConnectFailed));
         let Some(mut stream) = connected.context(backend.endpoint.address())? else {
-            return Ok(None);
+            return Ok(Attempt::Refused);
         };
-        stream.seat = Some(carrier.clone());
+        stream.pool_guard = Some(carrier.clone());
         let permit = outbound.permit(&backend.endpoint, server)?;
         let server = open.server.clone();
-        Ok(Some(OutboundStream::new(
+        Ok(Attempt::Carried(OutboundStream::new(
             Box::new(stream),
             permit,
             server,

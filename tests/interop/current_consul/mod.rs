@@ -8,6 +8,7 @@
 //! area.
 
 mod acl;
+mod builtin_proxy;
 mod consul;
 mod embedded;
 mod envoy;

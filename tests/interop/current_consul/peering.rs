@@ -27,6 +27,7 @@ async fn exchange_services(consul: &Consul, east: &Cluster, delete: impl Future<
 
     let imported_db = Target::peer("dc1", "db");
     eventually(async || can_call(&api, &imported_db).await).await;
+    assert_many_calls_work(&api, &imported_db).await;
     eventually(async || db.reaches_upstream().await).await;
 
     delete.await;

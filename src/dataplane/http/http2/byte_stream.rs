@@ -26,7 +26,7 @@ use tokio::{
 use super::{
     client::StreamSlot,
     flush::{Unflushed, WriteBuffer},
-    is_backed_up,
+    is_backed_up, over_budget,
     send_body::{Chunk, poll_room},
 };
 use crate::{
@@ -56,7 +56,7 @@ pub(crate) struct ByteStream {
     account: Arc<Account>,
     /// On the client's side, these count the stream against its connection and against its pool.
     pub(super) slot: Option<StreamSlot>,
-    pub(crate) seat: Option<Arc<dyn Send + Sync>>,
+    pub(crate) pool_guard: Option<Arc<dyn Send + Sync>>,
 }
 
 impl ByteStream {
@@ -74,7 +74,7 @@ impl ByteStream {
             unread: Bytes::new(),
             account,
             slot: None,
-            seat: None,
+            pool_guard: None,
         }
     }
 
@@ -179,6 +179,10 @@ impl AsyncWrite for ByteStream {
             wanted = wanted.min(BACKED_UP_CHUNK_BYTES);
         }
         let room = ready!(poll_room(&mut self.sender, wanted, cx)).map_err(|_| broken_pipe())?;
+        if self.account.buffered_bytes.is_exceeded() {
+            self.abort();
+            return Poll::Ready(Err(over_budget().into()));
+        }
         let mut data = Vec::with_capacity(room);
         for buf in bufs {
             data.put(Buf::take(&**buf, room - data.len()));

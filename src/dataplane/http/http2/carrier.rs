@@ -10,7 +10,10 @@ use futures_util::FutureExt;
 use h2::{Reason, server::SendResponse};
 use http::{Method, Response};
 
-use super::{acceptor::Acceptor, byte_stream::ByteStream, flush::WriteBuffer, send_body::Chunk};
+use super::{
+    acceptor::Acceptor, byte_stream::ByteStream, flush::WriteBuffer, has_room_for_calls,
+    send_body::Chunk,
+};
 use crate::{
     dataplane::http::{body::Body, transport::Transport},
     runtime::{
@@ -20,7 +23,7 @@ use crate::{
 };
 
 /// The most calls on one carrier. It is above a client's own limit, which then needs no queue.
-const MAX_STREAMS: u32 = 256;
+const MAX_CALLS: u32 = 256;
 
 /// A call that has not been answered. Dropping it refuses the call, which the caller then makes on
 /// another connection.
@@ -52,7 +55,7 @@ pub(crate) async fn serve(
         _guard: (),
     };
     let idle_timeout = limits.idle_timeout.min(clock::EFFECTIVELY_FOREVER);
-    let handshake = Box::pin(Acceptor::handshake(io, &account, MAX_STREAMS, idle_timeout));
+    let handshake = Box::pin(Acceptor::handshake(io, &account, MAX_CALLS, idle_timeout));
     let mut acceptor =
         clock::with_timeout(limits.handshake_timeout, "the HTTP/2 handshake", handshake).await?;
     let mut closing = pin!(closing.fuse());
@@ -71,7 +74,7 @@ pub(crate) async fn serve(
             sender,
             has_answered: false,
         };
-        if request.method() != Method::CONNECT {
+        if request.method() != Method::CONNECT || !has_room_for_calls(&account) {
             continue;
         }
         let buffers = &acceptor.flow_control;

@@ -25,7 +25,7 @@ use super::{
     byte_stream::ByteStream,
     flow_control::{FlowControl, SMALL_FRAME_BUDGET, TurnLimitedIo},
     flush::WriteBuffer,
-    head,
+    has_room_for_calls, head,
     ping::KeepAlive,
     recv_body::Receivers,
     send_body::{Chunk, SendBody},
@@ -53,6 +53,8 @@ const MAX_UNANSWERED_REQUESTS: usize = 1000;
 /// How long a connection with open streams may be silent before it is pinged, and also how long the
 /// reply to the ping may take.
 const PING_TIMEOUT: Duration = Duration::from_secs(20);
+/// The same for a carrier. Its calls should outlast a short outage, as idle TCP connections do.
+const CARRIER_PING_TIMEOUT: Duration = Duration::from_secs(120);
 /// The ping interval for a server that is not meshpact. Such a server may be a gRPC server, which
 /// by default closes a connection that sends pings more often than every five minutes.
 const THIRD_PARTY_PING_INTERVAL: Duration = Duration::from_secs(300);
@@ -169,6 +171,11 @@ impl Connection {
         self.is_closed.load(Relaxed)
     }
 
+    /// Gives the connection no more requests. Those in progress go on.
+    pub(crate) fn stop_reuse(&self) {
+        self.is_closed.store(true, Relaxed);
+    }
+
     pub(crate) fn has_streams(&self) -> bool {
         self.open_streams.load(Relaxed) > 0
     }
@@ -211,12 +218,12 @@ async fn drive(
     alpn: Alpn,
     connection: Weak<Connection>,
 ) {
-    let interval = if alpn.is_meshpact() {
-        PING_TIMEOUT
-    } else {
-        THIRD_PARTY_PING_INTERVAL
+    let (interval, timeout) = match alpn {
+        Alpn::Standard => (THIRD_PARTY_PING_INTERVAL, PING_TIMEOUT),
+        Alpn::MeshpactV1 | Alpn::MeshpactV2 => (PING_TIMEOUT, PING_TIMEOUT),
+        Alpn::Carrier => (CARRIER_PING_TIMEOUT, CARRIER_PING_TIMEOUT),
     };
-    let mut keep_alive = KeepAlive::new(h2_connection.ping_pong(), interval, PING_TIMEOUT);
+    let mut keep_alive = KeepAlive::new(h2_connection.ping_pong(), interval, timeout);
     let has_streams = || {
         connection
             .upgrade()
@@ -277,9 +284,12 @@ impl Stream {
         }
     }
 
-    /// Makes a TCP call on a carrier. Returns `None` if the server has refused the call or the carrier
+    /// Makes a TCP call on a carrier. Returns `None` if either end has no room for the call, or the carrier
     /// has failed. Nothing has been sent then, so the call can be made again.
     pub(crate) async fn connect(mut self) -> Option<ByteStream> {
+        if !has_room_for_calls(&self.slot.0.account) {
+            return None;
+        }
         let mut request = Request::new(());
         *request.method_mut() = Method::CONNECT;
         // The TLS handshake has chosen the service already.

@@ -28,6 +28,7 @@ use tokio::{
 
 use super::{
     flush::WriteBuffer,
+    linger::Linger,
     recv_body::{Receivers, UnreadSummary},
 };
 use crate::runtime::budget::Account;
@@ -53,6 +54,9 @@ pub(super) const SMALL_FRAME_BUDGET: usize = 64 << 20;
 pub(super) struct TurnLimitedIo<T> {
     io: T,
     progress: Arc<IoProgress>,
+    write_buffer: Arc<WriteBuffer>,
+    /// This is set once the writing half has been shut down.
+    linger: Option<Linger>,
 }
 
 /// What a [`TurnLimitedIo`] reports to its [`FlowControl`].
@@ -88,7 +92,13 @@ impl FlowControl {
             window: if is_exceeded { MIN_WINDOW } else { MAX_WINDOW },
             window_changed_at: Instant::now(),
         };
-        (flow_control, TurnLimitedIo { io, progress })
+        let io = TurnLimitedIo {
+            io,
+            progress,
+            write_buffer: flow_control.write_buffer.clone(),
+            linger: None,
+        };
+        (flow_control, io)
     }
 
     /// Starts the next turn if the current one is over. Call this whenever h2 has nothing left to do.
@@ -100,7 +110,7 @@ impl FlowControl {
         cx: &Context<'_>,
         set_window: impl FnOnce(u32) -> Result<(), h2::Error>,
     ) -> bool {
-        // h2 goes on writing and flushing until it has nothing left, or has to wait.
+        // h2 lets go of its last chunk only after it has flushed that chunk.
         if !self.progress.is_write_blocked.load(Relaxed) {
             self.write_buffer.mark_flushed();
         }
@@ -163,7 +173,7 @@ impl<T: Unpin> TurnLimitedIo<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for TurnLimitedIo<T> {
+impl<T: AsyncRead + AsyncWrite + Unpin> AsyncWrite for TurnLimitedIo<T> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -185,11 +195,21 @@ impl<T: AsyncWrite + Unpin> AsyncWrite for TurnLimitedIo<T> {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.note_blocking(|io| io.poll_flush(cx))
+        ready!(self.note_blocking(|io| io.poll_flush(cx)))?;
+        // h2 flushes only after it has emptied its own buffer.
+        self.write_buffer.mark_flushed();
+        Poll::Ready(Ok(()))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.note_blocking(|io| io.poll_shutdown(cx))
+        if self.linger.is_none() {
+            ready!(self.note_blocking(|io| io.poll_shutdown(cx)))?;
+        }
+        let Self { io, linger, .. } = &mut *self;
+        linger
+            .get_or_insert_with(Linger::start)
+            .poll(io, cx)
+            .map(Ok)
     }
 }
 

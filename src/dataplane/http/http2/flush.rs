@@ -1,8 +1,9 @@
 //! Tells a stream when its data has really left the process.
 //!
 //! h2 takes data into a queue, and does not report when it has written that data. But it drops each
-//! chunk once the chunk is in its write buffer. So a chunk carries a [`Receipt`], which on being dropped
-//! joins the connection's [`WriteBuffer`], and is honoured once the connection has flushed.
+//! chunk once the chunk is in its write buffer. So a chunk carries a [`Receipt`]. Dropping the receipt
+//! lists the chunk in the connection's [`WriteBuffer`]. At its next flush, the connection subtracts each
+//! listed chunk from the [`Unflushed`] count of its stream.
 
 use std::{
     sync::{

@@ -8,7 +8,7 @@
 //! - `flow_control` measures what a connection has buffered, and adapts its windows to the budget.
 //! - `recv_body` and `send_body` move one message's body.
 //! - `head` adapts a message's head to HTTP/2, and back.
-//! - `ping` detects a dead connection.
+//! - `ping` detects a dead connection, and `linger` closes a live one without losing data.
 //! - `tunnel` carries the bytes of a host program's `CONNECT` request.
 //! - `carrier` serves the mesh's own TCP calls. Each is a `byte_stream`, which learns from `flush` when
 //!   its data has been written.
@@ -20,6 +20,7 @@ pub(crate) mod client;
 mod flow_control;
 mod flush;
 mod head;
+mod linger;
 mod ping;
 pub(super) mod recv_body;
 mod send_body;
@@ -39,12 +40,19 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 const SEND_BUFFER_BYTES: usize = 64 << 10;
 /// The number of streams that h2 remembers having reset, so that it can ignore their late frames.
 const REMEMBERED_RESETS: usize = 4096;
-/// The amount of waiting data from which on a caller is backed up. A few fast streams have less.
+/// A caller is backed up once this much of its data is waiting. A few fast streams have less.
 const BACKED_UP_BYTES: usize = 4 << 20;
 
 /// Returns whether a caller has so much data waiting that saving memory matters more than speed.
 fn is_backed_up(account: &Account) -> bool {
     account.buffered_bytes.used() >= BACKED_UP_BYTES
+}
+
+/// Returns whether a caller's further TCP calls may be streams. A stream is reset once its caller has too
+/// much buffered, while a dedicated connection only waits. So new streams stop long before that point.
+fn has_room_for_calls(account: &Account) -> bool {
+    let share = &account.buffered_bytes;
+    share.used() <= share.limit() / 16
 }
 
 fn broken_stream(error: h2::Error) -> Error {
