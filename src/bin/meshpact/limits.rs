@@ -158,7 +158,7 @@ fn parse_count(text: &str) -> Result<usize> {
 
 fn parse_count_or_zero(text: &str) -> Result<usize> {
     text.parse()
-        .map_err(|_| invalid_error("it must be a whole number"))
+        .map_err(|error| invalid_error(format!("it must be a whole number: {error}")))
 }
 
 /// Parses a number of bytes, which may have the suffix `KiB`, `MiB` or `GiB`.

@@ -39,7 +39,7 @@ use crate::{
         backoff::Backoff,
         cause::Cause,
         clock,
-        error::{Error, Result, ResultExt},
+        error::{Error, ErrorKind, Result, ResultExt},
         lifecycle::Phase,
         limits::Limits,
         watch::{Permit, Watch},
@@ -176,7 +176,7 @@ impl Outbound {
                 && started.elapsed() < self.handshake_timeout
                 && (backend.is_in_burst() || backoff.failures() > 0);
             if !may_be_shed || backoff.failures() == MAX_HANDSHAKE_RETRIES {
-                return Err(error.context(endpoint.address()));
+                return Err(explain_closed_handshake(error).context(endpoint.address()));
             }
             backoff.wait().await;
         }
@@ -403,6 +403,16 @@ impl Workload {
     fn with_work_guard(&self, mut stream: OutboundStream) -> OutboundStream {
         stream.io.work_guard = Some(self.work_guard());
         stream
+    }
+}
+
+/// Adds the usual cause to the error of a handshake that has failed without any TLS error. A sidecar closes
+/// new connections while its application is down, which would otherwise look like a certificate problem.
+fn explain_closed_handshake(error: Error) -> Error {
+    if error.kind() == ErrorKind::Unavailable && error.find_source::<rustls::Error>().is_none() {
+        error.context("the service may be down or overloaded")
+    } else {
+        error
     }
 }
 

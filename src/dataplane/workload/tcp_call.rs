@@ -50,7 +50,8 @@ impl Workload {
         let attempt = match pool.choose(max_dedicated, endpoint.is_gateway, Instant::now()) {
             Some(carrier) => {
                 let is_new = !carrier.initialized();
-                let outcome = self.call_on(&carrier, is_new, candidate, timeout).await;
+                // The box keeps this future small, since a task holds it for as long as the call lasts.
+                let outcome = Box::pin(self.call_on(&carrier, is_new, candidate, timeout)).await;
                 if !matches!(outcome, Ok(Attempt::Carried(_))) {
                     pool.retire(&carrier);
                     // An old carrier may just have been closed, but a new one shows how the endpoint behaves.
