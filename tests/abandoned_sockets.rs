@@ -5,9 +5,9 @@
 
 mod support;
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, ops::RangeInclusive, time::Duration};
 
-use meshpact::{Target, relay};
+use meshpact::{Mesh, Target, relay};
 use support::*;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -54,23 +54,26 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
         "this test needs `ulimit -n {needed}`"
     );
     let clock = Clock::pause();
-    let start = async |name| {
+    let start = async |name, dedicated_connections| {
         cluster_builder(name)
             .limits(limits(|limits| {
-                limits.half_close_timeout = HALF_CLOSE_TIMEOUT
+                limits.half_close_timeout = HALF_CLOSE_TIMEOUT;
+                limits.dedicated_connections = dedicated_connections;
             }))
             .start()
             .await
             .unwrap()
     };
-    let east = start("east").await;
-    let west = start("west").await;
-    peer(&east, &west).await;
-    export_and_allow(&east, "db", "west").await;
+    let east = start("east", 0).await;
+    let west = start("west", usize::MAX).await;
+    let north = start("north", 0).await;
+    for caller in [&west, &north] {
+        peer(&east, caller).await;
+        export_and_allow(&east, "db", caller.datacenter().as_str()).await;
+    }
 
     let app = serve(handle_command).await;
     let db = workload(&east, "db").await;
-    let web = workload(&west, "web").await;
     let mut inbound = db.listen("127.0.0.1:0").await.unwrap();
     tokio::spawn(async move {
         while let Ok(stream) = inbound.accept().await {
@@ -80,6 +83,16 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
             });
         }
     });
+    // Each client has its own socket, and two in each of three relays.
+    check_half_closes(&clock, &west, 7 * CLIENTS..=7 * CLIENTS).await;
+    // Multiplexed calls share the four sockets that carry mTLS.
+    check_half_closes(&clock, &north, 3 * CLIENTS..=4 * CLIENTS).await;
+}
+
+/// Calls `db` from `caller`. While the clients' connections are half closed, the number of their sockets
+/// must be within `sockets`.
+async fn check_half_closes(clock: &Clock, caller: &Mesh, sockets: RangeInclusive<usize>) {
+    let web = workload(caller, "web").await;
     let outbound = serve(move |socket| {
         let web = web.clone();
         async move {
@@ -104,8 +117,8 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
     };
 
     assert!(send_command(b"l", true).await.1 == vec![7; REPLY_BYTES]);
-    // Once the sockets of the first connection have timed out, only the listeners and the two
-    // sockets of the peering stream remain open.
+    // Once the sockets of the first connection have timed out, only the listeners and the
+    // sockets of the peering streams remain open.
     clock.advance(2 * HALF_CLOSE_TIMEOUT).await;
     let baseline = open_files();
 
@@ -116,11 +129,8 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
     clock
         .advance(HALF_CLOSE_TIMEOUT - Duration::from_secs(1))
         .await;
-    assert_eq!(
-        open_files(),
-        baseline + 7 * CLIENTS,
-        "each client, and two sockets in each of three relays"
-    );
+    let open = open_files() - baseline;
+    assert!(sockets.contains(&open), "{open} sockets are open");
     clock.advance(Duration::from_secs(2)).await;
     eventually(async || open_files() == baseline + CLIENTS).await;
     drop(clients);

@@ -159,10 +159,14 @@ pub async fn open_cluster(name: &str, protocol: &str) -> Cluster {
 /// Starts the cluster `name` as a peer of `east`, which exports `service` to it. Returns the peer's
 /// workload `web`, which keeps that cluster running, once the import has arrived.
 pub async fn caller_in_peer(east: &Cluster, name: &str, service: &str) -> Workload {
-    let other = cluster(name).await;
-    peer(east, &other).await;
-    export_and_allow(east, service, name).await;
-    let web = workload(&other, "web").await;
+    caller_in(east, &cluster(name).await, service).await
+}
+
+/// Works as [`caller_in_peer`] does, for a cluster that has been started.
+pub async fn caller_in(east: &Cluster, other: &Cluster, service: &str) -> Workload {
+    peer(east, other).await;
+    export_and_allow(east, service, other.datacenter().as_str()).await;
+    let web = workload(other, "web").await;
     let imported = web.resolve(Target::peer("east", service)).await;
     wait_for_value(imported, |endpoints| !endpoints.is_empty()).await;
     web

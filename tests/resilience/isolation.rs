@@ -355,16 +355,27 @@ async fn a_request_does_not_wait_behind_another_callers_burst() {
 
 #[tokio::test]
 async fn a_caller_or_a_peer_cannot_take_all_the_connections() {
-    for is_peer in [false, true] {
-        let east = cluster_with_limits("tcp", |limits| limits.max_connections = 45).await;
+    // A carrier takes a slot at the service, as each of its calls does. At a gateway, only it takes one.
+    for (is_peer, dedicated, expected_calls) in [
+        (false, usize::MAX, 41..=41),
+        (true, usize::MAX, 41..=41),
+        (false, 0, 39..=39),
+        (true, 0, 41..=2 * 41),
+    ] {
+        let change = |limits: &mut Limits| {
+            limits.max_connections = 45;
+            limits.dedicated_connections = dedicated;
+        };
+        let east = cluster_with_limits("tcp", change).await;
         // Two instances have more room than the gateway, so that a peer reaches the gateway's limit.
         for _ in 0..=u8::from(is_peer) {
             echo_service(&east, "db").await;
         }
         let (greedy, other, db) = if is_peer {
-            let west = caller_in_peer(&east, "west", "db").await;
+            let own_limits = limits(|limits| limits.dedicated_connections = dedicated);
+            let west = cluster_builder("west").limits(own_limits).start().await;
             (
-                west,
+                caller_in(&east, &west.unwrap(), "db").await,
                 caller_in_peer(&east, "north", "db").await,
                 Target::peer("east", "db"),
             )
@@ -381,7 +392,7 @@ async fn a_caller_or_a_peer_cannot_take_all_the_connections() {
         {
             held.push(stream);
         }
-        assert_eq!(held.len(), 41);
+        assert!(expected_calls.contains(&held.len()), "{} calls", held.len());
         assert!(can_call(&other, &db).await);
     }
 }
@@ -389,7 +400,11 @@ async fn a_caller_or_a_peer_cannot_take_all_the_connections() {
 #[tokio::test]
 async fn a_burst_of_connections_is_paced() {
     rlimit::increase_nofile_limit(8000).unwrap();
-    let east = cluster_with_limits("tcp", |limits| limits.max_handshakes = 400).await;
+    let change = |limits: &mut Limits| {
+        limits.max_handshakes = 400;
+        limits.dedicated_connections = usize::MAX;
+    };
+    let east = cluster_with_limits("tcp", change).await;
     echo_service(&east, "db").await;
     let web = workload(&east, "web").await;
     let served = join_all((0..1000).map(|_| {
@@ -399,15 +414,26 @@ async fn a_burst_of_connections_is_paced() {
     assert!(served.await.into_iter().all(Result::unwrap));
 }
 
+const BURST: usize = 30;
+
 #[tokio::test]
 async fn handshakes_that_a_listener_sheds_in_a_burst_are_tried_again() {
-    const BURST: usize = 30;
-    let east = open_cluster("east", "tcp").await;
+    assert_burst_outlasts_shedding(usize::MAX, BURST).await;
+}
+
+#[tokio::test]
+async fn a_shed_handshake_fails_none_of_the_calls_that_would_have_shared_it() {
+    assert_burst_outlasts_shedding(0, 2).await;
+}
+
+/// Makes a burst of calls to a listener that drops the first `shed` connections.
+async fn assert_burst_outlasts_shedding(dedicated: usize, shed: usize) {
+    let east = cluster_with_limits("tcp", |limits| limits.dedicated_connections = dedicated).await;
     let db = workload(&east, "db").await;
     let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
     register_port(&east, "db", socket.local_addr().unwrap().port()).await;
     tokio::spawn(async move {
-        drop(join_all((0..BURST).map(|_| socket.accept())).await);
+        drop(join_all((0..shed).map(|_| socket.accept())).await);
         while let Ok((stream, _)) = socket.accept().await {
             let db = db.clone();
             tokio::spawn(async move { echo(db.accept(stream).await.unwrap()).await });

@@ -86,7 +86,17 @@ impl Workload {
     ) -> Result<Attempt> {
         let mut declined = None;
         let open = async {
-            let stream = self.dial(candidate, CARRIER_PROTOCOLS, timeout).await?;
+            let started = Instant::now();
+            let stream = match self.dial(candidate, CARRIER_PROTOCOLS, timeout).await {
+                // A busy listener may have shed the handshake, which must not fail every waiting call.
+                Err(error)
+                    if error.response_cause() == Cause::HandshakeFailed
+                        && started.elapsed() < self.limits().handshake_timeout =>
+                {
+                    return Ok(None);
+                }
+                outcome => outcome?,
+            };
             if stream.alpn != Alpn::Carrier {
                 declined = Some(stream);
                 return Ok(None);
