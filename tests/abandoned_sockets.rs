@@ -84,14 +84,21 @@ async fn a_long_reply_follows_a_half_close_and_abandoned_sockets_are_freed() {
         }
     });
     // Each client has its own socket, and two in each of three relays.
-    check_half_closes(&clock, &west, 7 * CLIENTS..=7 * CLIENTS).await;
-    // Multiplexed calls share the four sockets that carry mTLS.
-    check_half_closes(&clock, &north, 3 * CLIENTS..=4 * CLIENTS).await;
+    check_half_closes(&clock, &west, 7 * CLIENTS..=7 * CLIENTS, Duration::ZERO).await;
+    // Multiplexed calls share the four sockets that carry mTLS. A carrier closes in several steps, which
+    // have timers of their own.
+    let tick = Duration::from_millis(1);
+    check_half_closes(&clock, &north, 3 * CLIENTS..=4 * CLIENTS, tick).await;
 }
 
 /// Calls `db` from `caller`. While the clients' connections are half closed, the number of their sockets
-/// must be within `sockets`.
-async fn check_half_closes(clock: &Clock, caller: &Mesh, sockets: RangeInclusive<usize>) {
+/// must be within `sockets`. The clock runs in steps of `tick` while the test waits for them to close.
+async fn check_half_closes(
+    clock: &Clock,
+    caller: &Mesh,
+    sockets: RangeInclusive<usize>,
+    tick: Duration,
+) {
     let web = workload(caller, "web").await;
     let outbound = serve(move |socket| {
         let web = web.clone();
@@ -116,11 +123,19 @@ async fn check_half_closes(clock: &Clock, caller: &Mesh, sockets: RangeInclusive
         (client, reply)
     };
 
-    assert!(send_command(b"l", true).await.1 == vec![7; REPLY_BYTES]);
-    // Once the sockets of the first connection have timed out, only the listeners and the
-    // sockets of the peering streams remain open.
+    let wait_for_files = async |count| {
+        clock
+            .run(tick, eventually(async || open_files() == count))
+            .await;
+    };
+
+    // Only the listeners and the sockets of the peering streams remain open.
     clock.advance(2 * HALF_CLOSE_TIMEOUT).await;
     let baseline = open_files();
+
+    assert!(send_command(b"l", true).await.1 == vec![7; REPLY_BYTES]);
+    clock.advance(2 * HALF_CLOSE_TIMEOUT).await;
+    wait_for_files(baseline).await;
 
     let mut clients = Vec::new();
     for _ in 0..CLIENTS {
@@ -132,7 +147,7 @@ async fn check_half_closes(clock: &Clock, caller: &Mesh, sockets: RangeInclusive
     let open = open_files() - baseline;
     assert!(sockets.contains(&open), "{open} sockets are open");
     clock.advance(Duration::from_secs(2)).await;
-    eventually(async || open_files() == baseline + CLIENTS).await;
+    wait_for_files(baseline + CLIENTS).await;
     drop(clients);
     assert_eq!(open_files(), baseline);
 }
