@@ -49,9 +49,10 @@ impl Acceptor {
         io: ServerIo,
         account: &Account,
         max_streams: u32,
+        window: u32,
         idle_timeout: Duration,
     ) -> Result<Self> {
-        let (flow_control, io) = FlowControl::new(io, account);
+        let (flow_control, io) = FlowControl::new(io, account, window);
         let mut connection = h2::server::Builder::new()
             .max_concurrent_streams(max_streams)
             .initial_window_size(flow_control.window)

@@ -11,8 +11,8 @@ use h2::{Reason, server::SendResponse};
 use http::{Method, Response};
 
 use super::{
-    acceptor::Acceptor, byte_stream::ByteStream, flush::WriteBuffer, has_room_for_calls,
-    send_body::Chunk,
+    acceptor::Acceptor, byte_stream::ByteStream, flow_control::CARRIER_WINDOW, flush::WriteBuffer,
+    has_room_for_calls, send_body::Chunk,
 };
 use crate::{
     dataplane::http::{body::Body, transport::Transport},
@@ -55,7 +55,13 @@ pub(crate) async fn serve(
         _guard: (),
     };
     let idle_timeout = limits.idle_timeout.min(clock::EFFECTIVELY_FOREVER);
-    let handshake = Box::pin(Acceptor::handshake(io, &account, MAX_CALLS, idle_timeout));
+    let handshake = Box::pin(Acceptor::handshake(
+        io,
+        &account,
+        MAX_CALLS,
+        CARRIER_WINDOW,
+        idle_timeout,
+    ));
     let mut acceptor =
         clock::with_timeout(limits.handshake_timeout, "the HTTP/2 handshake", handshake).await?;
     let mut closing = pin!(closing.fuse());

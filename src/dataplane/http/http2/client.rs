@@ -23,7 +23,7 @@ use tokio::{sync::Notify, time::Instant};
 use super::{
     CONNECTION_WINDOW, REMEMBERED_RESETS, SEND_BUFFER_BYTES, broken_stream,
     byte_stream::ByteStream,
-    flow_control::{FlowControl, SMALL_FRAME_BUDGET, TurnLimitedIo},
+    flow_control::{CARRIER_WINDOW, FlowControl, MAX_WINDOW, SMALL_FRAME_BUDGET, TurnLimitedIo},
     flush::WriteBuffer,
     has_room_for_calls, head,
     ping::KeepAlive,
@@ -106,7 +106,11 @@ impl Connection {
         stream_ended: Arc<Notify>,
         lifecycle: &Lifecycle,
     ) -> Result<(Arc<Self>, Stream)> {
-        let (flow_control, io) = FlowControl::new(io, &account);
+        let window = match alpn {
+            Alpn::Carrier => CARRIER_WINDOW,
+            Alpn::Standard | Alpn::MeshpactV1 | Alpn::MeshpactV2 => MAX_WINDOW,
+        };
+        let (flow_control, io) = FlowControl::new(io, &account, window);
         let (sender, h2_connection) = h2::client::Builder::new()
             .enable_push(false)
             .initial_max_send_streams(MAX_STREAMS)

@@ -35,7 +35,10 @@ use crate::runtime::budget::Account;
 
 /// The window of each stream of a caller that has used up its budget.
 pub(super) const MIN_WINDOW: u32 = 64 << 10;
-const MAX_WINDOW: u32 = 1 << 20;
+pub(super) const MAX_WINDOW: u32 = 1 << 20;
+/// The window with which a carrier starts, and from which it grows. A caller may open many carriers at
+/// once, and with large windows they would all fill before the budget could shrink them.
+pub(super) const CARRIER_WINDOW: u32 = 128 << 10;
 /// Once windows have had to shrink, the streams with unread data divide this much between them.
 const SHRUNK_WINDOWS_TOTAL: usize = 4 << 20;
 /// The least time between a change of the windows and their next increase. Some servers close a
@@ -80,8 +83,8 @@ pub(super) struct FlowControl {
 }
 
 impl FlowControl {
-    /// Starts with the window that `account` can afford. h2 must read from the returned connection.
-    pub(super) fn new<T>(io: T, account: &Account) -> (Self, TurnLimitedIo<T>) {
+    /// Starts with `window`, if `account` can afford that. h2 must read from the returned connection.
+    pub(super) fn new<T>(io: T, account: &Account, window: u32) -> (Self, TurnLimitedIo<T>) {
         let progress = Arc::<IoProgress>::default();
         let is_exceeded = account.large_window_bytes.is_exceeded();
         let flow_control = Self {
@@ -89,7 +92,7 @@ impl FlowControl {
             write_buffer: WriteBuffer::new(),
             bytes_seen: 0,
             receivers: Arc::default(),
-            window: if is_exceeded { MIN_WINDOW } else { MAX_WINDOW },
+            window: if is_exceeded { MIN_WINDOW } else { window },
             window_changed_at: Instant::now(),
         };
         let io = TurnLimitedIo {

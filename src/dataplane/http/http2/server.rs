@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 
 use super::{
     acceptor::{Acceptor, ServerIo},
+    flow_control::MAX_WINDOW,
     head,
     recv_body::Receivers,
     send_body::{Chunk, SendBody},
@@ -81,7 +82,8 @@ pub(crate) async fn serve(
     let idle_timeout = server.idle_timeout();
     let account = (server.account_of)(None);
     // The handshake does not wait for the client, whose preface has been read already.
-    let mut acceptor = Acceptor::handshake(stream, &account, MAX_STREAMS, idle_timeout).await?;
+    let mut acceptor =
+        Acceptor::handshake(stream, &account, MAX_STREAMS, MAX_WINDOW, idle_timeout).await?;
     let recent_use = RecentUse::default();
     let closing = async {
         tokio::select! {
