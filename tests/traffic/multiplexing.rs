@@ -354,7 +354,15 @@ async fn calls_that_wait_to_be_sent_stay_within_their_callers_share() {
     });
     let builder = cluster_builder("east").default_policy(Action::Allow);
     let east = builder.limits(limits).start().await.unwrap();
-    let (mut listener, link) = listener_behind_link(&east).await;
+    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    // A large buffer in the kernel could take all that the windows allow.
+    socket2::SockRef::from(&socket)
+        .set_send_buffer_size(8 << 10)
+        .unwrap();
+    let link = Link::start(socket.local_addr().unwrap()).await;
+    let instance = Instance::new("db", link.address()).unwrap().native();
+    let db = workload(&east, "db").await;
+    let mut listener = db.listen_as(socket, instance).await.unwrap();
     let web = workload(&east, "web").await;
     let mut calls = Vec::new();
     for _ in 0..32 {
