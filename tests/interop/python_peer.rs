@@ -87,13 +87,8 @@ async fn imports_follow_the_peer(east: Cluster, mut far: PythonPeer) {
         ]
     );
 
-    let endpoints = east
-        .workload("client")
-        .await
-        .unwrap()
-        .resolve(Target::peer("far", "web"))
-        .await
-        .unwrap();
+    let client = east.workload("client").await.unwrap();
+    let endpoints = client.resolve(Target::peer("far", "web")).await.unwrap();
     let gateways = until(endpoints.clone(), |instances| !instances.is_empty()).await;
     let domain = far.wait_until_synced().await["trust_domain"]
         .as_str()

@@ -107,10 +107,12 @@ async fn a_plan_is_printed_and_a_write_then_does_what_it_said() {
     let remote = east.remote().await;
     echo_service(&remote, "db").await;
     east.export_all_to("west").await;
-    wait_for_value(
-        west.remote().await.peerings().get("east").await,
-        |peering| peering.as_ref().unwrap().state == PeeringState::Active,
-    )
+    // A watch stops following the server once its mesh is dropped, so these outlive the watches.
+    let west_remote = west.remote().await;
+    let web = workload(&west_remote, "web").await;
+    wait_for_value(west_remote.peerings().get("east").await, |peering| {
+        peering.as_ref().unwrap().state == PeeringState::Active
+    })
     .await;
     let networks = r#"
         Kind = "gateway-networks"
@@ -148,13 +150,10 @@ async fn a_plan_is_printed_and_a_write_then_does_what_it_said() {
         .await
         .fails_with("standard input:3: metadata.v: version 2");
 
+    let endpoints = web.resolve(Target::peer("east", "db")).await;
     east.run_with_stdin("config write -", networks)
         .await
         .success_stdout();
-    let endpoints = workload(&*west.remote().await, "web")
-        .await
-        .resolve(Target::peer("east", "db"))
-        .await;
     wait_for_value(endpoints, |endpoints| {
         endpoints
             .iter()
