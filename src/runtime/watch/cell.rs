@@ -220,7 +220,12 @@ impl<T: Send + Sync + 'static> Cell<T> {
     /// Stores `value` and schedules the dependents in `batch`. Readers are woken only after every
     /// dependent has been refreshed.
     pub(super) fn store(self: &Arc<Self>, value: T, batch: &mut Batch) {
-        let _old = self.value.swap(Arc::new(value));
+        self.store_shared(Arc::new(value), batch);
+    }
+
+    /// Like [`store`](Self::store), for a value that its producer keeps too.
+    pub(super) fn store_shared(self: &Arc<Self>, value: Arc<T>, batch: &mut Batch) {
+        let _old = self.value.swap(value);
         self.version.fetch_add(1, Ordering::SeqCst);
         self.changes_in_flight.fetch_add(1, Ordering::SeqCst);
         self.dependents.schedule(batch);

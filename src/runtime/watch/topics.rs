@@ -49,12 +49,22 @@ impl<K: Clone + Hash + Eq + Send + Sync + 'static, T: PartialEq + Send + Sync + 
 
     /// Updates the value of `key` as part of `batch`. Does nothing if the key is not being watched.
     pub(crate) fn refresh(&self, key: &K, batch: &mut Batch, current_value: impl FnOnce() -> T) {
+        self.refresh_shared(key, batch, || Arc::new(current_value()));
+    }
+
+    /// Like [`refresh`](Self::refresh), for a value that the owner keeps too.
+    pub(crate) fn refresh_shared(
+        &self,
+        key: &K,
+        batch: &mut Batch,
+        current_value: impl FnOnce() -> Arc<T>,
+    ) {
         let Some(cell) = self.live_cell(key) else {
             return;
         };
         let value = current_value();
-        if **cell.value.load() != value {
-            cell.store(value, batch);
+        if **cell.value.load() != *value {
+            cell.store_shared(value, batch);
         }
     }
 

@@ -39,7 +39,7 @@ pub(crate) struct ImportTable(Mutex<ImportState>);
 struct ImportState {
     peers: HashMap<Scope, PeerImports>,
     /// Services that have been decoded for validation and are being written to the store, by
-    /// lowercased key. `apply` reuses them rather than decoding the stored record again.
+    /// lowercased key. `apply` takes them from here rather than decoding the stored record again.
     validated: HashMap<ServiceKey, ImportedService>,
     /// Whether each peer's imports are stale. The peering table marks them stale while the peer is
     /// disconnected.
@@ -188,10 +188,10 @@ impl ImportTable {
             )
         };
         match validated.filter(|imported| imported.payload == payload) {
-            Some(imported) => Ok(ImportedService {
-                payload: payload.clone(),
-                ..imported
-            }),
+            Some(imported) => {
+                self.0.lock().validated.remove(service);
+                Ok(imported.sharing(payload.clone()))
+            }
             None => decode::service_instances(
                 service,
                 payload.clone(),
@@ -199,6 +199,13 @@ impl ImportTable {
                 &previous.unwrap_or_default(),
             ),
         }
+    }
+}
+
+impl ValidatedImport<'_> {
+    /// Returns whether the table has received this version of the service from the store.
+    pub(crate) fn is_applied(&self) -> bool {
+        !self.table.0.lock().validated.contains_key(&self.service)
     }
 }
 
@@ -258,11 +265,10 @@ impl Table for ImportTable {
         let changed_scopes: HashSet<Scope> =
             parsed.iter().map(|(service, _)| service.scope()).collect();
         for (service, new) in parsed {
-            state
-                .instances
-                .refresh(&service, batch, || instances_of(new.as_ref()));
-            let partition = state.partitions.entry(service.partition.clone());
             let instances = new.as_ref().map(|new| new.instances.clone());
+            let shared = || instances.clone().unwrap_or_default();
+            state.instances.refresh_shared(&service, batch, shared);
+            let partition = state.partitions.entry(service.partition.clone());
             partition.or_default().set(service.clone(), instances);
             let imports = state.peers.entry(service.scope()).or_default();
             let old = imports.services.remove(&service);

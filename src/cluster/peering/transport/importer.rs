@@ -223,7 +223,7 @@ impl Importer {
                     ..stored
                 })
             })
-        } else if imports.payload(&service).as_ref() != Some(&payload) {
+        } else if !validated.is_applied() && imports.payload(&service).as_ref() != Some(&payload) {
             // The write changed nothing because the store already held this payload, but the table
             // is still serving a version from when the store was read-only.
             replica.reapply(imports, &key)

@@ -3,14 +3,14 @@
 
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use foldhash::{HashMap, HashSet, HashSetExt};
-use prost::{
-    DecodeError, Message, encoding,
-    encoding::{DecodeContext, WireType},
-};
+use prost::Message;
 
-use super::pb;
+use super::{
+    elements::{ElementChange, IndexedMessage, elements},
+    pb,
+};
 use crate::{
     model::{
         Check, Connect, Health, HostPort, Instance, Locality, Node, Partition, PeerMeta, Protocol,
@@ -18,10 +18,7 @@ use crate::{
         instance::Instances, service::ServicePort,
     },
     parts::peering_token::MAX_ADDRESSES,
-    runtime::{
-        error::{Error, Quoted, Result, ResultExt, ensure, error, try_map_items},
-        persistent_map::differing_ranges,
-    },
+    runtime::error::{Quoted, Result, ResultExt, ensure, error, try_map_items},
     tls::bundle::TrustBundle,
 };
 
@@ -34,7 +31,7 @@ pub(crate) const MAX_SERVICES: usize = 100_000;
 
 /// Splits the list of exported services into its names, which are not validated yet.
 pub(crate) fn list(payload: &[u8]) -> Result<Vec<&[u8]>> {
-    let names = repeated_first_field(payload).take(MAX_SERVICES + 1);
+    let names = elements(payload).take(MAX_SERVICES + 1);
     let names = names.collect::<Result<Vec<_>>>()?;
     ensure!(
         names.len() <= MAX_SERVICES,
@@ -69,8 +66,17 @@ pub(crate) fn addresses(payload: Bytes) -> Result<Vec<HostPort>> {
 pub(crate) struct ImportedService {
     pub(crate) payload: Bytes,
     pub(crate) instances: Arc<Instances>,
+    /// The offset in `payload` at which each instance ends.
+    instance_ends: Arc<Vec<usize>>,
     /// The approximate memory that the payload and the instances use together.
     pub(crate) memory_bytes: usize,
+}
+
+impl ImportedService {
+    /// Returns this service with `payload`, which is another copy of its own payload.
+    pub(crate) fn sharing(self, payload: Bytes) -> Self {
+        Self { payload, ..self }
+    }
 }
 
 /// Decodes the instances of `service`. Fails if they would use more than `max_bytes` of memory.
@@ -91,20 +97,23 @@ pub(crate) fn service_instances(
         );
         Ok(())
     };
-    let mut encodings = Vec::with_capacity(previous.instances.len());
-    for encoding in repeated_first_field(&payload) {
-        encodings.push(encoding.at(format_args!("Nodes[{}]", encodings.len()))?);
-        check_size(encodings.len() * size_of::<Instance>()).at("Nodes")?;
-    }
-    let old_encodings: Vec<_> = repeated_first_field(&previous.payload).flatten().collect();
-    let (removed, added) = differing_ranges(&old_encodings, &encodings);
+    let old_message = IndexedMessage {
+        bytes: &previous.payload,
+        ends: &previous.instance_ends,
+    };
+    let check_count = |count| check_size(count * size_of::<Instance>()).at("Nodes");
+    let ElementChange {
+        removed,
+        added,
+        ends,
+    } = old_message.change_to(&payload, check_count)?;
     let old = &previous.instances[removed.clone()];
-    let reusable: HashMap<_, _> = old_encodings[removed.clone()].iter().zip(old).collect();
+    let reusable: HashMap<_, _> = old_message.elements_at(removed.clone()).zip(old).collect();
     let freed: usize = old.iter().map(|instance| decoded_overhead(instance)).sum();
     let mut memory_bytes = previous.memory_bytes - previous.payload.len() - freed + payload.len();
     check_size(memory_bytes)?;
 
-    let mut decode = |bytes: &&[u8]| {
+    let mut decode = |bytes: &[u8]| {
         let instance = match reusable.get(bytes) {
             Some(moved) => Arc::clone(moved),
             None => Arc::new(decode_instance(
@@ -115,7 +124,8 @@ pub(crate) fn service_instances(
         memory_bytes += decoded_overhead(&instance);
         check_size(memory_bytes).map(|()| instance)
     };
-    let new = added.map(|index| decode(&encodings[index]).at(format_args!("Nodes[{index}]")));
+    let numbered = added.into_iter().zip(removed.start..);
+    let new = numbered.map(|(bytes, index)| decode(bytes).at(format_args!("Nodes[{index}]")));
     let new = new.collect::<Result<Vec<_>>>()?;
     let (before, after) = (..removed.start, removed.end..);
     let instances = [
@@ -130,6 +140,7 @@ pub(crate) fn service_instances(
     Ok(ImportedService {
         payload,
         instances: Arc::new(instances),
+        instance_ends: Arc::new(ends),
         memory_bytes,
     })
 }
@@ -331,27 +342,5 @@ fn decode_port(port: i32) -> Result<u16> {
 /// Decodes a protobuf message of at most [`MAX_DECODE_BYTES`].
 pub(super) fn decode_bounded<M: Message + Default>(bytes: Bytes) -> Result<M> {
     ensure!(bytes.len() <= MAX_DECODE_BYTES, TooLarge, "is over 1 MiB");
-    M::decode(bytes).map_err(invalid_protobuf)
-}
-
-/// Iterates over the values of the repeated protobuf field number 1, without decoding or copying
-/// them.
-fn repeated_first_field(mut rest: &[u8]) -> impl Iterator<Item = Result<&[u8]>> {
-    let mut next = move || -> Result<Option<&[u8]>, DecodeError> {
-        while rest.has_remaining() {
-            let (number, wire_type) = encoding::decode_key(&mut rest)?;
-            let mut field = rest;
-            encoding::skip_field(wire_type, number, &mut rest, DecodeContext::default())?;
-            if (number, wire_type) == (1, WireType::LengthDelimited) {
-                encoding::decode_varint(&mut field)?;
-                return Ok(Some(&field[..field.len() - rest.len()]));
-            }
-        }
-        Ok(None)
-    };
-    std::iter::from_fn(move || next().map_err(invalid_protobuf).transpose())
-}
-
-fn invalid_protobuf(cause: DecodeError) -> Error {
-    error!(Invalid, "{cause}")
+    M::decode(bytes).map_err(|cause| error!(Invalid, "{cause}"))
 }

@@ -1,10 +1,12 @@
 //! The peering protocol's protobuf messages and resource types.
 //!
 //! `generated.rs` holds the messages. `encode` builds the resources that we send from the model,
-//! and `decode` validates the resources that we receive and converts them to the model. `patch`
-//! sends a resource as its difference from the previous value.
+//! and `decode` validates the resources that we receive and converts them to the model. `elements`
+//! lets `decode` skip the instances that have not changed. `patch` sends a resource as its
+//! difference from the previous value.
 
 pub(crate) mod decode;
+mod elements;
 pub(crate) mod encode;
 pub(crate) mod patch;
 
