@@ -200,7 +200,7 @@ pub use self::dataplane::proxy::origin_client::OriginClient;
 #[cfg(feature = "rustls_0_23")]
 pub use self::dataplane::workload::rustls_0_23;
 #[cfg(feature = "server")]
-pub use self::server::node::server::{Server, ServerBuilder};
+pub use self::server::node::{builder::ServerBuilder, config::NodeConfig, server::Server};
 pub use self::{
     cluster::{Cluster, builder::ClusterBuilder},
     dataplane::{
@@ -235,7 +235,7 @@ pub use self::{
         registration::Registration,
     },
     model::{
-        files::Files,
+        files::{Files, settings::Setting},
         metrics::Metrics,
         peering::status::{Peering, PeeringState},
         target::{Consumer, Source, Target},
@@ -272,6 +272,7 @@ pub use self::{
         Remote, acl,
         builder::RemoteBuilder,
         kv::{KvEntry, KvHandle},
+        operator::{Maintenance, Member, OperatorHandle},
         snapshots::{Progress, SnapshotsHandle},
     },
 };

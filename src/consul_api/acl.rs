@@ -63,7 +63,7 @@ pub struct Policy {
     pub(crate) partition: Partition,
 }
 
-/// A named set of policies and service identities.
+/// A named set of policies, service identities and node identities.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
@@ -81,6 +81,9 @@ pub struct Role {
     /// The services that a bearer of the role may run as.
     #[serde(skip_serializing_if = "is_default")]
     pub service_identities: Vec<ServiceIdentity>,
+    /// The nodes whose agent a bearer of the role may run.
+    #[serde(skip_serializing_if = "is_default")]
+    pub node_identities: Vec<NodeIdentity>,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) partition: Partition,
 }
@@ -107,6 +110,9 @@ pub struct Token {
     /// The services that the token's bearer may run as.
     #[serde(skip_serializing_if = "is_default")]
     pub service_identities: Vec<ServiceIdentity>,
+    /// The nodes whose agent the token's bearer may run.
+    #[serde(skip_serializing_if = "is_default")]
+    pub node_identities: Vec<NodeIdentity>,
     /// The lifetime of a token that is being created. `None` means that it never expires.
     #[serde(rename = "ExpirationTTL", skip_serializing_if = "is_default")]
     pub expires_in: Option<Period>,
@@ -142,6 +148,28 @@ pub struct ServiceIdentity {
     pub service_name: String,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) datacenters: Vec<String>,
+}
+
+/// A ready-made set of permissions for running the agent of one node. It grants write access to
+/// the node, and read access to all services and nodes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "PascalCase", default)]
+#[non_exhaustive]
+pub struct NodeIdentity {
+    /// The name of the node.
+    pub node_name: String,
+    /// The only cluster in which the identity grants anything.
+    pub datacenter: String,
+}
+
+impl NodeIdentity {
+    /// Creates the identity of the node `node_name` in the cluster `datacenter`.
+    pub fn new(node_name: &str, datacenter: &str) -> Self {
+        Self {
+            node_name: node_name.into(),
+            datacenter: datacenter.into(),
+        }
+    }
 }
 
 impl Token {

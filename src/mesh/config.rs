@@ -277,7 +277,7 @@ impl ConfigHandle {
 
     /// Puts each change that names no partition into this mesh's partition. Fails if this mesh may
     /// not write one of the entries, or if an entry would have no effect.
-    fn assign_partitions(
+    pub(super) fn assign_partitions(
         &self,
         changes: impl IntoIterator<Item = ConfigChange>,
     ) -> Result<Vec<ConfigChange>> {

@@ -28,6 +28,7 @@ mod lint;
 pub(crate) mod monitored;
 pub(crate) mod peerings;
 mod plan;
+mod reconcile;
 pub(crate) mod refusals;
 pub(crate) mod registration;
 pub(crate) mod renewal;

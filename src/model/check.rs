@@ -13,16 +13,35 @@ use super::{
     health::{Check, Health},
     is_default,
 };
-use crate::runtime::error::{Quoted, Result, ResultExt, ensure, error};
+use crate::runtime::{
+    error::{Quoted, Result, ResultExt, ensure, error},
+    secret::Secret,
+};
 
 /// The name of the TCP check that is added to a sidecar that is registered without checks.
 pub(crate) const SIDECAR_LISTENING_CHECK: &str = "Connect Sidecar Listening";
 
+/// The ID of the check that puts a node in maintenance mode. Consul's clients recognise this ID.
+pub(crate) const NODE_MAINTENANCE_CHECK: &str = "_node_maintenance";
+/// The prefix of the ID of the check that puts a service in maintenance mode, as in Consul.
+pub(crate) const SERVICE_MAINTENANCE_PREFIX: &str = "_service_maintenance:";
+
 /// How much of a check's output is kept. This is Consul's default.
 pub(crate) const MAX_OUTPUT_BYTES: usize = 4096;
 
+/// Where a definition comes from, which decides whether it may hold a token or a script.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Origin {
+    /// The body of an API request.
+    Request,
+    /// A file that a client reads, and then sends to the API.
+    ClientFile,
+    /// A file that a server or an agent loads itself.
+    NodeFile { allows_scripts: bool },
+}
+
 /// A health check definition, in the format of Consul's agent API. A valid definition configures
-/// exactly one kind of check: TTL, HTTP, TCP, gRPC or alias.
+/// exactly one kind of check: TTL, HTTP, TCP, gRPC, alias or script.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
 pub(crate) struct CheckDefinition {
@@ -87,13 +106,26 @@ pub(crate) struct CheckDefinition {
     pub(crate) tls_skip_verify: bool,
     #[serde(rename = "TLSServerName", skip_serializing_if = "is_default")]
     pub(crate) tls_server_name: String,
-    // Script and Docker checks are not supported. The next two fields are declared so that
-    // `validate` can refuse them with a specific error, and so that the empty values that Go
-    // clients send are accepted.
+    /// The command of a script check. It is never stored or sent, so nobody can make a node run a
+    /// program by writing to the store. The node keeps the commands from its files in memory.
     #[serde(alias = "ScriptArgs", alias = "Script", skip_serializing)]
     args: Opaque,
+    /// Whether this is a script check. [`admit`](Self::admit) sets this field.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) runs_script: bool,
+    /// Not supported. Declared so that it is refused with a specific error, and so that the empty
+    /// value that Go clients send is accepted. The same goes for the next three fields.
     #[serde(rename = "DockerContainerID", skip_serializing)]
     docker_container_id: Opaque,
+    #[serde(rename = "UDP", skip_serializing)]
+    udp: Opaque,
+    #[serde(rename = "H2PING", skip_serializing)]
+    h2ping: Opaque,
+    #[serde(rename = "OSService", skip_serializing)]
+    os_service: Opaque,
+    /// Accepted in files, and never needed: an agent's own token covers the checks on its node.
+    #[serde(skip_serializing)]
+    token: Option<Secret>,
     /// Accepted only if it is unset or [`MAX_OUTPUT_BYTES`].
     #[serde(skip_serializing)]
     output_max_size: usize,
@@ -142,6 +174,7 @@ impl CheckDefinition {
             ("http", !self.http.is_empty()),
             ("tcp", self.tcp.is_some()),
             ("grpc", !self.grpc.is_empty()),
+            ("script", self.runs_script),
             (
                 "alias",
                 !self.alias_service.is_empty() || !self.alias_node.is_empty(),
@@ -202,13 +235,53 @@ impl CheckDefinition {
         Ok((address.parse().at("GRPC")?, service))
     }
 
-    pub(crate) fn validate(&self) -> Result<()> {
+    /// Refuses what a definition from `origin` may not hold, and marks a script check as such.
+    pub(crate) fn admit(&mut self, origin: Origin) -> Result<()> {
+        refuse_token_in_request(self.token.take().as_ref(), origin)?;
+        if !is_set(&self.args) && !self.runs_script {
+            return Ok(());
+        }
+        let Origin::NodeFile { allows_scripts } = origin else {
+            return Err(error!(
+                Unsupported,
+                "a script check cannot be registered through the API, since whoever may register a \
+                 service could then run programs here; define it in the configuration files of the \
+                 server or agent, or run the script yourself and report to a TTL check"
+            )
+            .at("Args"));
+        };
         ensure!(
-            !is_set(&self.args) && !is_set(&self.docker_container_id),
-            Unsupported.at("Args"),
-            "running a script as a check is not supported, since whoever may register a service \
-             could then run programs here; run it yourself and report to a TTL check"
+            allows_scripts,
+            Denied.at("Args"),
+            "script checks are turned off; set enable_local_script_checks to run them"
         );
+        ensure!(
+            self.command().is_some(),
+            Invalid.at("Args"),
+            r#"must be a list of a program and its arguments, such as ["sh", "-c", "…"]"#
+        );
+        self.runs_script = true;
+        Ok(())
+    }
+
+    /// Returns the program and the arguments of a script check that has just been read from a file.
+    pub(crate) fn command(&self) -> Option<Vec<String>> {
+        Vec::deserialize(&self.args).ok()
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        for (field, value, alternative) in [
+            ("DockerContainerID", &self.docker_container_id, "a script"),
+            ("UDP", &self.udp, "a script"),
+            ("H2PING", &self.h2ping, "a TCP or gRPC"),
+            ("OSService", &self.os_service, "a script"),
+        ] {
+            ensure!(
+                !is_set(value),
+                Unsupported.at(field),
+                "this kind of check is not supported; use {alternative} check"
+            );
+        }
         ensure!(
             [0, MAX_OUTPUT_BYTES].contains(&self.output_max_size),
             Unsupported.at("OutputMaxSize"),
@@ -230,15 +303,15 @@ impl CheckDefinition {
         let (Some(kind), None) = (kinds.next(), kinds.next()) else {
             return Err(error!(
                 Invalid,
-                "exactly one of TTL, HTTP, TCP, GRPC and AliasService is required"
+                "exactly one of TTL, HTTP, TCP, GRPC, AliasService and Args is required"
             ));
         };
         let interval_matches_kind =
-            matches!(kind, "http" | "tcp" | "grpc") != is_default(&self.interval);
+            matches!(kind, "http" | "tcp" | "grpc" | "script") != is_default(&self.interval);
         ensure!(
             interval_matches_kind,
             Invalid.at("Interval"),
-            "is required for an HTTP, TCP or gRPC check, and not allowed for other kinds"
+            "is required for an HTTP, TCP, gRPC or script check, and not allowed for other kinds"
         );
         match kind {
             "http" => self.http_request().map(drop),
@@ -272,6 +345,16 @@ impl CheckDefinition {
             external_definition: None,
         })
     }
+}
+
+/// Refuses a token in the body of a request, where it would not be the token that authorizes it.
+pub(super) fn refuse_token_in_request(token: Option<&Secret>, origin: Origin) -> Result<()> {
+    ensure!(
+        token.is_none() || origin != Origin::Request,
+        Unsupported.at("Token"),
+        "a token inside a definition is not supported; send it in the X-Consul-Token header"
+    );
+    Ok(())
 }
 
 /// Returns the host and port of an `http` or `https` URL, using the scheme's default port if the

@@ -7,8 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     address::HostPort,
-    check::CheckDefinition,
-    config::{Opaque, is_set, refuse_if},
+    check::{CheckDefinition, Origin, refuse_token_in_request},
     document::{Document, UnknownKeys},
     health::Check,
     instance::{Instance, Node},
@@ -18,7 +17,10 @@ use super::{
     proxy::{Connect, Proxy},
     service::{Service, ServiceAddress, ServiceKind, ServicePort, Weights},
 };
-use crate::runtime::error::{Result, ResultExt, ensure, error, try_map_items};
+use crate::runtime::{
+    error::{Result, ResultExt, ensure, error, try_map_items},
+    secret::Secret,
+};
 
 /// A validated service registration for an agent, including the service's health checks and
 /// optional sidecar.
@@ -71,9 +73,9 @@ struct Definition {
     namespace: Namespace,
     #[serde(skip_serializing_if = "is_default")]
     partition: Partition,
-    /// Not supported. Declared so that a definition that sets it is refused with a specific error.
+    /// The ACL token with which a service from a file is registered.
     #[serde(skip_serializing)]
-    token: Opaque,
+    token: Option<Secret>,
 }
 
 /// The `Connect` block of a service definition.
@@ -112,8 +114,21 @@ impl ServiceDefinition {
         &self.0.partition
     }
 
+    /// Returns the ACL token that the definition's file gives for the service and its sidecar.
+    pub(crate) fn token(&self) -> Option<&Secret> {
+        let sidecar_token = || self.0.connect.sidecar_service.as_ref()?.token.as_ref();
+        self.0.token.as_ref().or_else(sidecar_token)
+    }
+
+    /// Reads the body of a registration request.
     pub(crate) fn from_document(document: &Document) -> Result<Self> {
-        let definition = Self(document.read(UnknownKeys::Refuse)?).validated()?;
+        Self::read(document, Origin::Request)
+    }
+
+    pub(crate) fn read(document: &Document, origin: Origin) -> Result<Self> {
+        let mut definition: Definition = document.read(UnknownKeys::Refuse)?;
+        definition.admit(origin)?;
+        let definition = Self(definition).validated()?;
         if definition.0.kind == ServiceKind::ConnectProxy {
             refuse_ignored_settings(&definition.0.proxy).at("Proxy")?;
         }
@@ -227,9 +242,24 @@ fn refuse_ignored_settings(proxy: &Proxy) -> Result<()> {
 }
 
 impl Definition {
+    /// Refuses the tokens and the scripts that a definition from `origin` may not hold.
+    fn admit(&mut self, origin: Origin) -> Result<()> {
+        refuse_token_in_request(self.token.as_ref(), origin)?;
+        self.check.admit(origin).at("Check")?;
+        try_map_items("Checks", &mut self.checks, |check| check.admit(origin))?;
+        let Some(sidecar) = &mut self.connect.sidecar_service else {
+            return Ok(());
+        };
+        ensure!(
+            self.token.is_none() || sidecar.token.is_none() || self.token == sidecar.token,
+            Unsupported.at("Connect.SidecarService.Token"),
+            "a service and its sidecar are registered with one token; give only the service's"
+        );
+        sidecar.admit(origin).at("Connect.SidecarService")
+    }
+
     /// Validates the fields and builds the instance on `node`, ignoring any nested sidecar.
     fn instance(&self, node: &Node) -> Result<Instance> {
-        refuse_if(is_set(&self.token), "Token", "a token inside a definition")?;
         let definition = self.clone();
         let name = definition
             .name

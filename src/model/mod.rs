@@ -26,6 +26,7 @@ pub(crate) mod filter;
 pub(crate) mod gateway;
 pub(crate) mod health;
 pub(crate) mod instance;
+pub(crate) mod json_diff;
 mod key;
 mod locality;
 pub(crate) mod metrics;

@@ -13,7 +13,9 @@ use http::{Method, StatusCode};
 use serde_json::json;
 
 use super::{Remote, request::ApiRequest};
-pub use crate::consul_api::acl::{Link, Policy, Record, Role, ServiceIdentity, Token};
+pub use crate::consul_api::acl::{
+    Link, NodeIdentity, Policy, Record, Role, ServiceIdentity, Token,
+};
 use crate::{
     consul_api::acl,
     model::name::is_uuid,

@@ -129,6 +129,15 @@ impl RemoteBuilder {
         }
     }
 
+    /// Expects the server's certificate to be for `name`, instead of the host in its address. An
+    /// address without a scheme then uses HTTPS.
+    pub fn tls_server_name(self, name: &str) -> Self {
+        Self {
+            server_name: Some(name.into()),
+            ..self
+        }
+    }
+
     /// Sets the admin partition to use instead of `default`.
     pub fn partition(self, name: &str) -> Self {
         Self {

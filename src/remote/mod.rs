@@ -8,7 +8,7 @@
 //! - [`consul`] adapts what only a Consul can hold, and finds out what it does not report directly.
 //! - [`catalog`], [`registry`], [`config`], [`identity`], [`intentions`], [`peerings`] and
 //!   [`traffic`] implement the traits.
-//! - [`acl`], [`kv`] and [`snapshots`] are handles for the APIs that a server has but an in-process
+//! - [`acl`], [`kv`], [`operator`] and [`snapshots`] are handles for the APIs that a server has but an in-process
 //!   `Cluster` lacks.
 
 pub mod acl;
@@ -22,6 +22,7 @@ mod follow;
 mod identity;
 mod intentions;
 pub(crate) mod kv;
+pub(crate) mod operator;
 mod peerings;
 mod poll;
 mod query_budget;
@@ -43,6 +44,7 @@ use self::{
     feed::{Feed, decode},
     follow::FollowedTopics,
     kv::KvHandle,
+    operator::OperatorHandle,
     poll::SharedQueries,
     query_budget::QueryBudget,
     registry::{Heartbeats, Tenancy},
@@ -143,6 +145,12 @@ impl Remote {
         SnapshotsHandle::new(self.clone())
     }
 
+    /// Returns the handle for the cluster's members, and for the server or agent that this `Remote`
+    /// is connected to.
+    pub fn operator(&self) -> OperatorHandle {
+        OperatorHandle(self.clone())
+    }
+
     /// Returns the handle for ACL policies, roles and tokens.
     pub fn acl(&self) -> acl::AclHandle {
         acl::AclHandle(self.clone())
@@ -150,7 +158,7 @@ impl Remote {
 
     /// Registers a service with the agent or server that this `Remote` is connected to, which then
     /// runs the service's checks. Checks that an earlier registration had and this one lacks are
-    /// removed.
+    /// removed. If the definition's file gives a `token`, the request is sent with that token.
     ///
     /// # Errors
     ///
@@ -253,11 +261,10 @@ impl Remote {
 
     /// Returns the address of the node on which `service` is registered.
     ///
-    /// A token that is limited to one service may not read `/v1/agent/self`. In that case this
-    /// method looks in the catalog instead, which works if exactly one instance has the service's
-    /// ID.
+    /// If the token may not ask the agent, this method looks in the catalog instead, which works if
+    /// exactly one instance has the service's ID.
     async fn node_address_of(&self, service: &Service) -> Result<String> {
-        let denied_error = match self.backend.agent_address().await {
+        let denied_error = match self.backend.agent_address(self.partition_name()).await {
             Err(error) if error.kind() == ErrorKind::Denied => error,
             outcome => return outcome,
         };
@@ -288,7 +295,15 @@ impl Remote {
 }
 
 impl RemoteBackend {
-    async fn agent_address(&self) -> Result<String> {
+    async fn agent_address(&self, partition: &Partition) -> Result<String> {
+        // A service identity may use this route, but may not read `/v1/agent/self`. Consul and
+        // earlier releases lack the route.
+        let request = ApiRequest::get("/v1/meshpact/address").partition(partition);
+        if self.0.is_meshpact
+            && let Ok(address) = self.0.client.read(&request).await?.decode()
+        {
+            return Ok(address);
+        }
         let agent = self
             .0
             .client

@@ -8,7 +8,11 @@ use super::{
     control::{dns::ClusterDnsSource, snapshot},
     node::dns::response::Responder,
 };
-use crate::{cluster::Cluster, consul_api::archive, model::Node};
+use crate::{
+    cluster::Cluster,
+    consul_api::archive,
+    model::{Health, Node},
+};
 
 /// Sends `query` to the DNS responder. Asserts that any response can be parsed, has the query's ID,
 /// fits its transport, and gets no response when it is sent back as a query.
@@ -16,6 +20,8 @@ pub async fn dns(cluster: &Cluster, query: &[u8]) {
     let own_node = Arc::new(Node::new("server", "10.0.0.1"));
     let responder = Responder {
         ttl: 0,
+        worst_health: Health::Warning,
+        counts: Arc::default(),
         source: Arc::new(ClusterDnsSource {
             cluster: cluster.clone(),
             acls: None,

@@ -1,13 +1,14 @@
 //! Runs `consul lock`, `watch`, `maint` and `kv`, first against Consul and then against our server.
+//! Also runs `consul reload` and `leave` against our agent.
 
 use std::fs;
 
 use serde_json::{Value, json};
 
 use crate::{
-    host::{Host, output_field},
+    host::{Host, MESHPACT, output_field},
     process::Process,
-    support::eventually,
+    support::{eventually, free_port},
 };
 
 /// The script that `consul lock` runs. It creates a marker file, and keeps running, and so holding
@@ -316,4 +317,25 @@ async fn kv_export_and_import_round_trip_between_consul_and_our_server() {
     consul.write_file("keys.json", &ours.consul("kv export").await);
     consul.consul("kv import @keys.json").await;
     assert!(consul.consul("kv export").await == exported);
+}
+
+#[tokio::test]
+#[ignore = "needs Consul; run scripts/interop"]
+async fn reload_applies_an_agents_files_and_leave_stops_it() {
+    let server = Host::meshpact_server().await;
+    let http = format!("127.0.0.1:{}", free_port());
+    server.write_file("agent.hcl", r#"service { name = "web" }"#);
+    let arguments = format!(
+        "agent --server {} --config agent.hcl --data-dir data --node n1 --http-addr {http} --dns-addr 127.0.0.1:0",
+        server.address()
+    );
+    let mut agent = Process::spawn(server.client(MESHPACT, &arguments));
+    eventually(async || agent.log().contains("the agent is ready")).await;
+
+    server.write_file("agent.hcl", r#"service { name = "db" }"#);
+    server.consul(&format!("reload -http-addr {http}")).await;
+    eventually(async || server.consul("catalog services").await == "consul\ndb").await;
+    server.consul(&format!("leave -http-addr {http}")).await;
+    assert!(agent.exit().await.success());
+    assert_eq!(server.consul("catalog services").await, "consul");
 }

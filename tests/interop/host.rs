@@ -77,6 +77,10 @@ impl Host {
         Self::server(&format!("--datacenter {datacenter}"), TokenSource::None).await
     }
 
+    pub async fn meshpact_server_with_acls() -> Self {
+        Self::server("--acl", TokenSource::Bootstrap).await
+    }
+
     async fn server(settings: &str, token: TokenSource) -> Self {
         let http = free_port();
         let dns = free_port();
@@ -104,7 +108,7 @@ impl Host {
         let acl = r#"acl { enabled = true, default_policy = "deny" }"#;
         tokio::join!(
             Self::agent(acl, TokenSource::Bootstrap),
-            Self::server("--acl", TokenSource::Bootstrap)
+            Self::meshpact_server_with_acls()
         )
         .into()
     }
@@ -143,6 +147,11 @@ impl Host {
 
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Returns the management token of a host that has ACLs.
+    pub fn token(&self) -> &str {
+        self.token.as_deref().unwrap()
     }
 
     /// Sends an HTTP request without a token. `path` is relative to `/v1/`.

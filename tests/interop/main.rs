@@ -2,9 +2,9 @@
 //! a browser and more. They are ignored by default. `scripts/interop` installs those programs and
 //! runs the tests.
 //!
-//! `process` and `host` are the shared helpers that start programs and servers. `python_driver`
-//! controls the Python peer in `peer/`. Every other module here tests against one program or use
-//! case.
+//! `process` and `host` are the shared helpers that start programs and servers, and `manual` runs the
+//! commands on a page of the docs. `python_driver` controls the Python peer in `peer/`. Every other
+//! module here tests against one program or use case.
 
 #[cfg(feature = "cli")]
 #[allow(dead_code)]
@@ -30,6 +30,10 @@ mod envoy;
 mod etcd;
 #[cfg(feature = "cli")]
 mod host;
+#[cfg(all(feature = "cli", unix))]
+mod manual;
+#[cfg(all(feature = "cli", unix))]
+mod moving_from_consul;
 #[cfg(all(feature = "cli", target_os = "linux"))]
 mod other_user;
 #[cfg(all(feature = "cli", unix))]
@@ -40,6 +44,8 @@ mod patroni;
 mod previous_release;
 #[cfg(feature = "cli")]
 mod process;
+#[cfg(all(feature = "cli", target_os = "linux"))]
+mod production;
 #[cfg(feature = "cli")]
 mod promtool;
 #[cfg(feature = "cli")]

@@ -1,9 +1,11 @@
 //! Tests that run the `meshpact` program as real processes.
 //!
-//! - `commands`, `acl_and_kv`, `diagnostics` and `snapshot_ca_agent` cover the subcommands.
+//! - `commands`, `acl_and_kv`, `diagnostics`, `gitops` and `snapshot_and_ca` cover the subcommands.
+//! - `node_settings`, `reload` and `membership` cover a node's files and its life in the cluster.
+//! - `audit` and `supervision` cover what operators and service managers see of a process.
 //! - `sidecar` and `data_plane` send traffic through sidecar and gateway processes.
 //! - `durability`, `faults` and `limits` cover crashes, faults of the host and abusive clients.
-//! - `harness` starts and controls the processes.
+//! - `harness` and `node` start and control the processes.
 #![cfg(all(unix, feature = "cli"))]
 
 #[allow(dead_code)]
@@ -16,15 +18,22 @@ mod raw;
 mod support;
 
 mod acl_and_kv;
+mod audit;
 mod commands;
 mod data_plane;
 mod diagnostics;
 mod durability;
 mod faults;
+mod gitops;
 mod harness;
 #[cfg(target_os = "linux")]
 mod limits;
+mod membership;
+mod node;
+mod node_settings;
+mod reload;
 mod sidecar;
-mod snapshot_ca_agent;
+mod snapshot_and_ca;
 #[cfg(target_os = "linux")]
 mod stalled_readers;
+mod supervision;

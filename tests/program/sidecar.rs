@@ -199,21 +199,21 @@ async fn a_draining_sidecar_turns_unready_finishes_requests_and_cuts_streams_at_
 }
 
 #[tokio::test]
-async fn a_sidecar_waits_for_its_server_and_refuses_what_is_not_registered() {
+async fn a_sidecar_waits_for_its_server_and_for_its_registration() {
     let mut server = Server::start("east").await;
     register_web_and_db(&server).await;
     server
         .run_with_stdin("services register -", r#"service { name = "plain" }"#)
         .await
         .success_stdout();
-    server
-        .run("sidecar --sidecar-for absent")
-        .await
-        .fails_with("it is not registered");
-    server
-        .run("sidecar --sidecar-for plain")
-        .await
-        .fails_with("has no sidecar");
+    let mut absent = Process::spawn(server.command("sidecar --sidecar-for absent"));
+    let mut plain = Process::spawn(server.command("sidecar --sidecar-for plain"));
+    absent.wait_for_log("it is not registered").await;
+    plain.wait_for_log("has no sidecar").await;
+    server.register("absent", 1, free_address(), "").await;
+    absent.wait_for_log("is ready").await;
+    plain.terminate();
+    assert!(plain.wait_for_exit().await.success());
 
     server.process.kill();
     let mut db = Process::spawn(server.command("sidecar --sidecar-for db"));

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use clap::Args;
 use meshpact::{Error, ErrorKind, Remote, RemoteBuilder, Result};
 
-use crate::hints::{tls_hint, with_hint};
+use crate::{
+    hints::{tls_hint, with_hint},
+    typos,
+};
 
 const NO_SERVER_HINT: &str = "start `meshpact server`, or give its HTTP API \
                               (not its gRPC port; http:// or https://) with --http-addr";
@@ -40,7 +43,11 @@ pub struct ClientFlags {
 impl ClientFlags {
     /// Returns a builder with the settings from the environment, overridden by these flags.
     pub fn builder(&self) -> RemoteBuilder {
-        let mut builder = Remote::builder().env();
+        self.apply(Remote::builder().env())
+    }
+
+    /// Overrides the settings in `builder` with these flags.
+    pub fn apply(&self, mut builder: RemoteBuilder) -> RemoteBuilder {
         if let Some(address) = &self.http_addr {
             builder = builder.address(address);
         }
@@ -62,10 +69,14 @@ impl ClientFlags {
     /// Connects to the server. If the server is unreachable, the error includes a hint.
     pub async fn connect(&self) -> Result<Remote> {
         let result = self.builder().connect().await;
-        result.map_err(|error| match error.kind() {
+        let remote = result.map_err(|error| match error.kind() {
             ErrorKind::Unavailable => with_hint(&error, tls_hint(&error).unwrap_or(NO_SERVER_HINT)),
             _ => error,
-        })
+        })?;
+        if let Some(partition) = &self.partition {
+            typos::check_partition(&remote, partition).await;
+        }
+        Ok(remote)
     }
 
     /// Connects for a command that affects every partition. Rejects `--partition`, which would
@@ -78,11 +89,6 @@ impl ClientFlags {
                 "--partition: this command acts on the whole cluster",
             )),
         }
-    }
-
-    /// Returns the address on which a server or an agent serves its HTTP API.
-    pub fn listen_address(&self) -> &str {
-        self.http_addr.as_deref().unwrap_or("127.0.0.1:8500")
     }
 
     /// Returns whether any flag is set that makes sense only for a client of the HTTP API.

@@ -1,10 +1,18 @@
-//! Sets up the diagnostic log on standard error, and a proxy's access log.
+//! Sets up the diagnostic log on standard error, and a proxy's access log or a node's audit log.
 
-use std::{fs::OpenOptions, io, path::Path, sync::mpsc, thread, time::Duration};
+use std::{
+    fs::OpenOptions,
+    io,
+    path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
 
+use clap::ValueEnum;
 use meshpact::{Error, ErrorKind, Result};
 use tracing::level_filters::LevelFilter;
-use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::{
     EnvFilter, Layer,
     filter::{FilterExt, Targets},
@@ -17,6 +25,8 @@ use crate::input::is_stdio;
 
 /// The `tracing` target of the events that make up the access log.
 const ACCESS_LOG_TARGET: &str = "meshpact::access";
+/// The `tracing` target of the events that make up the audit log.
+const AUDIT_LOG_TARGET: &str = "meshpact::audit";
 /// How many access log lines may be queued for writing. Further lines are dropped, so that a slow
 /// disk or a stalled reader never blocks a request.
 const MAX_QUEUED_ACCESS_LINES: usize = 32_768;
@@ -29,57 +39,103 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// Flushes the queued log lines when it is dropped.
 pub struct FlushGuard(Vec<WorkerGuard>);
 
-/// Installs the global subscriber. `default_level` applies unless `RUST_LOG` is set. Each log is
-/// written by its own background thread.
-pub fn init(default_level: &str, access_log: Option<&Path>) -> Result<FlushGuard> {
-    let filter =
-        EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(default_level));
-    let writer_builder = |lines| NonBlockingBuilder::default().buffered_lines_limit(lines);
-    let (stderr, log_guard) = writer_builder(MAX_QUEUED_LOG_LINES).finish(io::stderr());
-    let log_layer = fmt::layer()
-        .with_target(false)
-        .with_writer(stderr)
-        .log_internal_errors(false);
-    let Some(path) = access_log else {
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+pub struct LogSettings {
+    /// The filter that applies unless `RUST_LOG` is set.
+    pub default_filter: &'static str,
+    pub format: LogFormat,
+    pub event_log: Option<EventLog>,
+}
+
+/// A log of one kind of event, which is written as lines of JSON to a file of its own.
+pub enum EventLog {
+    Access(PathBuf),
+    Audit(PathBuf),
+}
+
+/// Installs the global subscriber. Each log is written by its own background thread.
+pub fn init(settings: &LogSettings) -> Result<FlushGuard> {
+    let mut filter = EnvFilter::try_from_default_env()
+        .unwrap_or_else(|_| EnvFilter::new(settings.default_filter));
+    // A quieter log must not switch the audit log off.
+    if let Ok(directive) = format!("{AUDIT_LOG_TARGET}=info").parse() {
+        filter = filter.add_directive(directive);
+    }
+    let queue = NonBlockingBuilder::default().buffered_lines_limit(MAX_QUEUED_LOG_LINES);
+    let (stderr, log_guard) = queue.finish(io::stderr());
+    let layer = |writer| {
+        let layer = fmt::layer().with_target(false).with_writer(writer);
+        layer.log_internal_errors(false)
+    };
+    let log_layer = match settings.format {
+        LogFormat::Text => layer(stderr).boxed(),
+        LogFormat::Json => layer(stderr).json().flatten_event(true).boxed(),
+    };
+    let Some(event_log) = &settings.event_log else {
         tracing_subscriber::registry()
             .with(log_layer)
             .with(filter)
             .init();
         return Ok(FlushGuard(vec![log_guard]));
     };
-    let (writer, access_guard) = if is_stdio(path) {
-        writer_builder(MAX_QUEUED_ACCESS_LINES).finish(io::stdout())
-    } else {
-        let file = OpenOptions::new().append(true).create(true).open(path);
-        let file = file.map_err(|cause| {
-            Error::new(
-                ErrorKind::Invalid,
-                format_args!("{}: {cause}", path.display()),
-            )
-        })?;
-        writer_builder(MAX_QUEUED_ACCESS_LINES).finish(file)
-    };
-    let json = fmt::layer()
+
+    let (writer, event_guard) = event_log.open()?;
+    let event_layer = layer(writer)
         .json()
         .flatten_event(true)
         .with_current_span(false)
-        .with_span_list(false);
-    let access_layer = json
-        .with_level(false)
-        .with_target(false)
-        .with_writer(writer)
-        .log_internal_errors(false);
-    let all_but_access_log = Targets::new()
+        .with_span_list(false)
+        .with_level(false);
+    let only_events = Targets::new().with_target(event_log.target(), LevelFilter::DEBUG);
+    let all_but_events = Targets::new()
         .with_default(LevelFilter::TRACE)
-        .with_target(ACCESS_LOG_TARGET, LevelFilter::OFF);
+        .with_target(event_log.target(), LevelFilter::OFF);
+    let log_layer = log_layer.with_filter(filter.and(all_but_events));
     tracing_subscriber::registry()
-        .with(log_layer.with_filter(filter.and(all_but_access_log)))
-        .with(
-            access_layer
-                .with_filter(Targets::new().with_target(ACCESS_LOG_TARGET, LevelFilter::DEBUG)),
-        )
+        .with(log_layer.and_then(event_layer.with_filter(only_events)))
         .init();
-    Ok(FlushGuard(vec![log_guard, access_guard]))
+    Ok(FlushGuard(vec![log_guard, event_guard]))
+}
+
+impl EventLog {
+    fn target(&self) -> &'static str {
+        match self {
+            Self::Access(_) => ACCESS_LOG_TARGET,
+            Self::Audit(_) => AUDIT_LOG_TARGET,
+        }
+    }
+
+    fn open(&self) -> Result<(NonBlocking, WorkerGuard)> {
+        let queue = NonBlockingBuilder::default();
+        match self {
+            Self::Access(path) => open(path, queue.buffered_lines_limit(MAX_QUEUED_ACCESS_LINES)),
+            // An audited request waits for a slow disk, so that its line is not lost.
+            Self::Audit(path) => open(
+                path,
+                queue
+                    .buffered_lines_limit(MAX_QUEUED_LOG_LINES)
+                    .lossy(false),
+            ),
+        }
+    }
+}
+
+fn open(path: &Path, queue: NonBlockingBuilder) -> Result<(NonBlocking, WorkerGuard)> {
+    if is_stdio(path) {
+        return Ok(queue.finish(io::stdout()));
+    }
+    match OpenOptions::new().append(true).create(true).open(path) {
+        Ok(file) => Ok(queue.finish(file)),
+        Err(cause) => Err(Error::new(
+            ErrorKind::Invalid,
+            format_args!("{}: {cause}", path.display()),
+        )),
+    }
 }
 
 impl Drop for FlushGuard {

@@ -8,19 +8,24 @@
 mod client;
 mod commands;
 mod entry_listing;
+mod etcd_flags;
 mod hints;
 mod input;
 mod limits;
-mod listener_flags;
 mod logging;
+mod node_files;
+mod node_flags;
 mod output;
 mod proxy_flags;
+mod running_node;
 mod runtime;
 mod service_name;
 mod signals;
 mod startup;
+mod systemd;
+mod typos;
 
-use std::{num::NonZeroUsize, path::Path, process::ExitCode};
+use std::{num::NonZeroUsize, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
 use meshpact::Result;
@@ -28,10 +33,13 @@ use meshpact::Result;
 use self::{
     client::ClientFlags,
     commands::{
-        acl, agent, ca, config, demo, exports, gateway, intention, kv, peering, server, services,
-        sidecar, snapshot, why,
+        acl, agent, ca, config, demo, exports, gateway, intention, kv, node, peering, server,
+        services, sidecar, snapshot, tls, why,
     },
     limits::Role,
+    logging::{EventLog, LogFormat, LogSettings},
+    node_flags::NodeFlags,
+    proxy_flags::ProxyFlags,
 };
 
 /// The program uses mimalloc for its speed, because a proxied request makes dozens of small
@@ -50,6 +58,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// The format of the log on standard error [default: text]
+    #[arg(long, global = true, value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
     #[command(flatten)]
     client: ClientFlags,
 }
@@ -91,6 +102,11 @@ enum Command {
     /// Export services to peers and to other partitions
     #[command(subcommand)]
     Exports(exports::Command),
+    #[command(flatten)]
+    Node(node::Command),
+    /// Make a CA and certificates for the HTTP API
+    #[command(subcommand)]
+    Tls(tls::Command),
     /// Find out why one service cannot reach another, and how to fix that
     ///
     /// Checks each step of the path that this cluster can see, and exits with status 1 at the first
@@ -104,7 +120,7 @@ enum Command {
 
 fn main() -> ExitCode {
     match run(Cli::parse_or_exit()) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => {
             output::error(&error);
             ExitCode::FAILURE
@@ -112,19 +128,27 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(Cli { command, client }: Cli) -> Result<()> {
-    let _log_guard = logging::init(command.default_log_level(), command.access_log())?;
-    runtime::block_on(command.worker_threads(), dispatch(command, &client))
+fn run(mut cli: Cli) -> Result<ExitCode> {
+    // A node's files can set up its log, so they are read first.
+    match &mut cli.command {
+        Command::Server(args) => args.node_flags.read_files(Role::Server)?,
+        Command::Agent(args) => args.node_flags.read_files(Role::Agent)?,
+        _ => {}
+    }
+    let _log_guard = logging::init(&cli.log_settings()?)?;
+    let worker_threads = cli.command.worker_threads();
+    runtime::block_on(worker_threads, dispatch(cli.command, &cli.client))
 }
 
-async fn dispatch(command: Command, client: &ClientFlags) -> Result<()> {
-    match command {
+async fn dispatch(command: Command, client: &ClientFlags) -> Result<ExitCode> {
+    let outcome = match command {
         Command::Server(args) => server::run(*args, client).await,
         Command::Agent(args) => agent::run(*args, client).await,
         Command::Sidecar(args) => sidecar::run(args, client).await,
         Command::Gateway(args) => gateway::run(args, client).await,
         Command::Peering(command) => peering::run(command, client).await,
-        Command::Config(command) => config::run(command, client).await,
+        // This is the only command that succeeds with more than one exit code.
+        Command::Config(command) => return config::run(command, client).await,
         Command::Services(command) => services::run(command, client).await,
         Command::Kv(command) => kv::run(command, client).await,
         Command::Acl(command) => acl::run(command, client).await,
@@ -132,6 +156,8 @@ async fn dispatch(command: Command, client: &ClientFlags) -> Result<()> {
         Command::Ca(command) => ca::run(command, client).await,
         Command::Intention(command) => intention::run(command, client).await,
         Command::Exports(command) => exports::run(command, client).await,
+        Command::Node(command) => node::run(command, client).await,
+        Command::Tls(command) => tls::run(command),
         Command::Why(args) => why::run(args, client).await,
         Command::Demo(args) => demo::run(args, client).await,
         Command::Completions { shell } => {
@@ -139,10 +165,32 @@ async fn dispatch(command: Command, client: &ClientFlags) -> Result<()> {
             clap_complete::generate(shell, &mut Cli::command(), "meshpact", &mut script);
             output::line(String::from_utf8_lossy(&script))
         }
-    }
+    };
+    outcome.map(|()| ExitCode::SUCCESS)
 }
 
 impl Cli {
+    fn log_settings(&self) -> Result<LogSettings> {
+        let mut settings = LogSettings {
+            default_filter: "warn",
+            format: LogFormat::Text,
+            event_log: None,
+        };
+        if let Some(proxy) = self.command.proxy_flags() {
+            settings.default_filter = "info";
+            settings.event_log = proxy.access_log.clone().map(EventLog::Access);
+        }
+        if let Some(node) = self.command.node_flags() {
+            settings.default_filter = node.files.settings.log_filter()?;
+            settings.event_log = node.audit_log().map(EventLog::Audit);
+            if node.files.settings.is_on("log_json") {
+                settings.format = LogFormat::Json;
+            }
+        }
+        settings.format = self.log_format.unwrap_or(settings.format);
+        Ok(settings)
+    }
+
     /// Parses the command line, and exits with a usage error if it is invalid.
     fn parse_or_exit() -> Self {
         use clap::error::ErrorKind::{InvalidValue, UnknownArgument};
@@ -180,26 +228,26 @@ impl Command {
     /// Checks the `--limit` flags of the subcommands that have them.
     fn validate_limits(&self) -> Result<()> {
         match self {
-            Self::Server(args) => args.listeners.limits.validate(Role::Server),
-            Self::Agent(args) => args.listeners.limits.validate(Role::Agent),
+            Self::Server(args) => args.node_flags.limits.validate(Role::Server),
+            Self::Agent(args) => args.node_flags.limits.validate(Role::Agent),
             Self::Sidecar(args) => args.proxy.limits.validate(Role::Proxy),
             Self::Gateway(args) => args.proxy.limits.validate(Role::Proxy),
             _ => Ok(()),
         }
     }
 
-    fn default_log_level(&self) -> &'static str {
+    fn node_flags(&self) -> Option<&NodeFlags> {
         match self {
-            Self::Server(_) | Self::Agent(_) | Self::Sidecar(_) | Self::Gateway(_) => "info",
-            _ => "warn",
+            Self::Server(args) => Some(&args.node_flags),
+            Self::Agent(args) => Some(&args.node_flags),
+            _ => None,
         }
     }
 
-    /// Returns the path given with `--access-log`, which only the proxies accept.
-    fn access_log(&self) -> Option<&Path> {
+    fn proxy_flags(&self) -> Option<&ProxyFlags> {
         match self {
-            Self::Sidecar(args) => args.proxy.access_log.as_deref(),
-            Self::Gateway(args) => args.proxy.access_log.as_deref(),
+            Self::Sidecar(args) => Some(&args.proxy),
+            Self::Gateway(args) => Some(&args.proxy),
             _ => None,
         }
     }

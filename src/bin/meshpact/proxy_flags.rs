@@ -6,7 +6,7 @@ use std::{path::PathBuf, time::Duration};
 use clap::Args;
 use meshpact::{Admin, Limits, Metrics, Result, Watch, model::Period};
 
-use crate::{limits::LimitFlags, signals::StopSignals};
+use crate::{limits::LimitFlags, signals::StopSignals, systemd};
 
 #[derive(Args)]
 pub struct ProxyFlags {
@@ -52,7 +52,9 @@ impl ProxyFlags {
                 .as_ref()
                 .map(|admin| tracing::field::display(admin.local_addr()));
             tracing::info!(admin = address, "{} is ready", proxy.name);
+            systemd::notify_ready();
             signals.recv().await;
+            systemd::notify_stopping();
             tracing::info!("draining for up to {}", self.drain_timeout);
         }
         // Shut down even if the admin port could not be bound, so that a gateway does not leave its

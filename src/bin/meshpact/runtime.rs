@@ -10,10 +10,10 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Runs `command` to completion on a new runtime. With `worker_threads` unset, the runtime has one
 /// thread per core.
-pub fn block_on(
+pub fn block_on<T>(
     worker_threads: Option<usize>,
-    command: impl Future<Output = Result<()>>,
-) -> Result<()> {
+    command: impl Future<Output = Result<T>>,
+) -> Result<T> {
     let mut builder = match worker_threads {
         Some(1) => Builder::new_current_thread(),
         _ => Builder::new_multi_thread(),

@@ -25,6 +25,13 @@ pub(crate) struct QualifiedName {
     pub peer: Option<String>,
 }
 
+impl QualifiedName {
+    /// Returns the service's own name, unless the argument places it in a peer or in a partition.
+    pub fn local_name(&self) -> Option<&str> {
+        (self.peer.is_none() && self.partition.is_none()).then_some(&self.name)
+    }
+}
+
 impl FromStr for QualifiedName {
     type Err = &'static str;
 

@@ -1,4 +1,4 @@
-//! Waits for the servers or for etcd when a long-running process starts.
+//! Waits for the servers, for etcd or for a registration when a long-running process starts.
 
 use std::time::Duration;
 
@@ -21,16 +21,28 @@ pub async fn retry_while_unavailable<T>(
     signals: &mut StopSignals,
     connect: impl AsyncFn() -> Result<T>,
 ) -> Result<Option<T>> {
+    retry_while(ErrorKind::Unavailable, dependency, signals, connect).await
+}
+
+/// Like [`retry_while_unavailable`], but also retries after an error of the kind `also`.
+pub async fn retry_while<T>(
+    also: ErrorKind,
+    dependency: &str,
+    signals: &mut StopSignals,
+    connect: impl AsyncFn() -> Result<T>,
+) -> Result<Option<T>> {
     let retrying = async {
         let mut failures = 0_u32;
+        let mut last_kind = None;
         loop {
             let error = match connect().await {
-                Err(error) if error.kind() == ErrorKind::Unavailable => error,
+                Err(error) if [ErrorKind::Unavailable, also].contains(&error.kind()) => error,
                 result => return result,
             };
             failures += 1;
             // Log less and less often, so that a long outage does not flood the log.
-            if failures.is_power_of_two() {
+            let is_new_cause = last_kind.replace(error.kind()) != Some(error.kind());
+            if failures.is_power_of_two() || is_new_cause {
                 tracing::warn!(%error, hint = tls_hint(&error), "waiting for {dependency}");
             }
             tokio::time::sleep(MAX_RETRY_DELAY.min(RETRY_DELAY_STEP * failures)).await;

@@ -26,6 +26,8 @@ use crate::{
 #[must_use]
 pub struct ClusterBuilder {
     datacenter: String,
+    /// The trust domain of the built-in CA, if it has been set.
+    trust_domain: Option<String>,
     network: NetworkSettings,
     /// The default policy, if it has been set.
     default_policy: Option<Action>,
@@ -91,6 +93,7 @@ impl ClusterBuilder {
     pub(super) fn new(datacenter: &str) -> Self {
         Self {
             datacenter: datacenter.into(),
+            trust_domain: None,
             network: NetworkSettings {
                 peering: Some("127.0.0.1:0".into()),
                 advertised: Vec::new(),
@@ -105,6 +108,14 @@ impl ClusterBuilder {
             mesh: Mesh::builder(datacenter),
             peerings_wrappers: Vec::new(),
         }
+    }
+
+    /// Sets the trust domain of a new cluster's built-in CA, in place of a random `<uuid>.consul`.
+    /// Clusters that peer need different trust domains. [`start`](Self::start) fails if the store
+    /// holds a cluster with another trust domain.
+    pub fn trust_domain(mut self, trust_domain: &str) -> Self {
+        self.trust_domain = Some(trust_domain.into());
+        self
     }
 
     /// Sets the address that the peering port listens on. Of two peered clusters, only the cluster

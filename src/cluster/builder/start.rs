@@ -98,6 +98,7 @@ impl ClusterBuilder {
         stop_on_drop: StopOnDrop,
     ) -> Result<Cluster> {
         let Self {
+            trust_domain,
             network,
             default_policy,
             import_expiry,
@@ -138,9 +139,19 @@ impl ClusterBuilder {
         // Open the CA before joining the election. Opening fails if the store belongs to a
         // datacenter of another name, and such a server must not join the others.
         let (identity, authority): (Arc<dyn Identity>, _) = match custom_parts.identity {
-            Some(identity) => (identity, None),
+            Some(identity) => {
+                ensure!(
+                    trust_domain.is_none(),
+                    Invalid.at("trust_domain"),
+                    "applies only to the built-in CA"
+                );
+                (identity, None)
+            }
             None => {
-                let authority = StoredAuthority::open(&stored.replica, &datacenter).await?;
+                let trust_domain = trust_domain.as_deref().map(str::parse).transpose();
+                let trust_domain = trust_domain.at("trust_domain")?;
+                let authority =
+                    StoredAuthority::open(&stored.replica, &datacenter, trust_domain).await?;
                 (authority.clone(), Some(authority))
             }
         };

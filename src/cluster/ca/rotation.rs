@@ -12,7 +12,10 @@
 //!    expired. The bridge is dropped after that, once every peer has acknowledged the new root and
 //!    no unused peering token carries older roots.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -22,12 +25,17 @@ use crate::{
     model::{Datacenter, TrustDomain, is_default},
     parts::identity::Rotation,
     runtime::error::{Result, ensure},
-    tls::{bundle::TrustBundle, pem},
+    tls::{
+        bundle::{TrustBundle, root_id},
+        pem,
+    },
 };
 
 /// How long a new root waits for slow or disconnected peers before it starts signing. Those peers
 /// then rely on the bridge.
 const PEER_ACK_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a root stays trusted after it has stopped signing.
+const OLD_ROOT_TRUST: Duration = LEAF_TTL.saturating_mul(2);
 /// The most bridges that are kept, because verifiers limit the length of a chain.
 const MAX_BRIDGES: usize = 4;
 /// The most old roots that can be trusted at once.
@@ -65,11 +73,11 @@ pub(super) struct CaState {
 }
 
 impl CaState {
-    /// Creates the state of a new cluster, with a new root and a random trust domain.
-    pub(crate) fn new(datacenter: &Datacenter) -> Result<Self> {
+    /// Creates the state of a new cluster, with a new root.
+    pub(crate) fn new(datacenter: &Datacenter, trust_domain: &TrustDomain) -> Result<Self> {
         Ok(Self {
             datacenter: datacenter.clone(),
-            signer: CaKeyPair::new_root(&TrustDomain::random())?,
+            signer: CaKeyPair::new_root(trust_domain)?,
             next: None,
             retired: Vec::new(),
             bridges: Vec::new(),
@@ -152,7 +160,7 @@ impl CaState {
             self.bridges.clear();
         }
         self.retired
-            .retain(|(_, since)| now < *since + 2 * LEAF_TTL);
+            .retain(|(_, since)| now < *since + OLD_ROOT_TRUST);
         Ok(count_before != self.retired.len() + self.bridges.len())
     }
 
@@ -162,6 +170,17 @@ impl CaState {
         self.next
             .as_ref()
             .map(|(_, since)| *since + PEER_ACK_TIMEOUT)
+    }
+
+    /// Returns the time at which each old root is dropped, by the root's ID.
+    pub(super) fn trust_ends(&self) -> Result<BTreeMap<String, SystemTime>> {
+        let mut ends = BTreeMap::new();
+        for (root, since) in &self.retired {
+            for root in pem::certificates_from_pem(root)? {
+                ends.insert(root_id(&root), *since + OLD_ROOT_TRUST);
+            }
+        }
+        Ok(ends)
     }
 
     /// Returns whether no step of a rotation remains.

@@ -1,7 +1,11 @@
 //! The default [`Identity`] of a cluster: an authority whose state is kept in the store, under the
 //! key `authority`.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use tokio::sync::watch;
 
@@ -18,7 +22,7 @@ use crate::{
             writer::Writer,
         },
     },
-    model::Datacenter,
+    model::{Datacenter, TrustDomain},
     parts::identity::{CertificateRequest, Identity, IssuedCertificate, Rotation},
     runtime::{
         BoxFuture,
@@ -64,25 +68,45 @@ struct ActiveAuthority {
 }
 
 impl StoredAuthority {
-    /// Loads the authority from the store, and creates it first if the store has none.
-    pub(crate) async fn open(replica: &Arc<Replica>, datacenter: &Datacenter) -> Result<Arc<Self>> {
+    /// Loads the authority from the store, and creates it first if the store has none. Without a
+    /// `trust_domain`, a new authority gets a random one.
+    pub(crate) async fn open(
+        replica: &Arc<Replica>,
+        datacenter: &Datacenter,
+        trust_domain: Option<TrustDomain>,
+    ) -> Result<Arc<Self>> {
         let load_or_create = |writer: &mut Writer<'_>| {
             if let Some(state) = writer.get::<CaState>(KEY)? {
                 return Ok(state);
             }
-            let state = CaState::new(datacenter)?;
+            let trust_domain = trust_domain.clone().unwrap_or_else(TrustDomain::random);
+            let state = CaState::new(datacenter, &trust_domain)?;
             writer.put(KEY, &state)?;
             Ok(state)
         };
         let state = replica.write(load_or_create).await?;
         // The index 0 is a placeholder, until `attach` below applies the stored record.
         let current = ActiveAuthority::new(state, 0, datacenter)?;
+        let stored_domain = current.roots.trust_domain();
+        ensure!(
+            trust_domain.is_none_or(|wanted| wanted == *stored_domain),
+            Conflict.at("trust_domain"),
+            "the store's cluster has the trust domain {stored_domain}, which cannot be changed"
+        );
         let authority = Arc::new(Self {
             replica: replica.clone(),
             current: Publisher::new(current),
         });
         replica.attach(authority.clone())?;
         Ok(authority)
+    }
+
+    /// Returns when the authority in `replica` stops trusting each of its old roots, by root ID.
+    pub(crate) fn trust_ends(replica: &Replica) -> Result<BTreeMap<String, SystemTime>> {
+        match replica.record(KEY) {
+            Some(record) => record.json::<CaState>()?.trust_ends(),
+            None => Ok(BTreeMap::new()),
+        }
     }
 
     /// Advances each rotation as peers acknowledge the new root and as time passes. Runs on the

@@ -173,6 +173,11 @@ impl Replica {
         Ok(value)
     }
 
+    /// Runs `plan` to find out whether it fails, and writes nothing.
+    pub(crate) fn dry_run(&self, plan: impl FnOnce(&mut Writer<'_>) -> Result<()>) -> Result<()> {
+        plan(&mut Writer::new(&self.contents.read()))
+    }
+
     /// Like [`write`](Self::write), but also returns an index. If the write changed anything, that
     /// is the index of the write. Otherwise it is the store's current index, or 0 if `plan` neither
     /// read nor wrote a record.

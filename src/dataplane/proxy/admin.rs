@@ -84,6 +84,7 @@ pub(super) fn with_readiness(metrics: Metrics, readiness: Watch<bool>) -> Metric
         out.gauge("ready", "Whether the proxy is accepting connections.")
             .sample(*readiness.get());
         out.view_age(readiness.stale_for());
+        out.build_info();
     })
 }
 

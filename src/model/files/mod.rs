@@ -1,11 +1,14 @@
 //! Loads config entries and service definitions from HCL and JSON files.
 //!
-//! This file defines [`Files`] and extracts config entries from the files. `text` decodes a file's
-//! bytes, `parser` parses the text into a [`Document`], and `services` extracts service
-//! definitions.
+//! This file defines [`Files`] and extracts config entries from the files. `directory` finds the
+//! files in a directory, `text` decodes a file's bytes, and `parser` parses the text into a
+//! [`Document`]. `services` extracts service definitions, and `settings` extracts the settings of a
+//! server or an agent.
 
+mod directory;
 mod parser;
 mod services;
+pub(crate) mod settings;
 pub(crate) mod text;
 
 use std::{
@@ -15,7 +18,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use self::text::decode;
+use self::{directory::Listing, text::decode};
 use super::{config::ConfigEntry, document::Document};
 use crate::runtime::error::{Error, Result, ResultExt, ensure, error};
 
@@ -46,7 +49,7 @@ struct SourceFile {
 
 impl Files {
     /// Loads the file at `path`. If `path` is a directory, loads its `.hcl` and `.json` files in
-    /// name order, and skips subdirectories and hidden files.
+    /// name order, and then those in its subdirectories. Hidden files and directories are skipped.
     ///
     /// # Errors
     ///
@@ -67,7 +70,7 @@ impl Files {
     pub fn add(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let paths = if path.is_dir() {
-            definition_files(path).map_err(|cause| read_error(path, &cause))?
+            directory::files_under(path)?
         } else {
             vec![path.to_owned()]
         };
@@ -77,10 +80,39 @@ impl Files {
             "{}: holds no .hcl or .json file",
             path.display()
         );
-        paths.iter().try_for_each(|path| {
-            let file = fs::File::open(path).map_err(|cause| read_error(path, &cause))?;
-            self.read(&path.display().to_string(), file)
-        })
+        paths
+            .iter()
+            .try_for_each(|path| self.parse(&path.display().to_string(), &read_text(path)?))
+    }
+
+    /// Adds a file or a directory in the way that Consul reads an agent's configuration. The
+    /// directory may be empty, a file may hold only comments, and subdirectories are not read.
+    ///
+    /// Returns the subdirectories that hold `.hcl` or `.json` files, so that you can tell the user
+    /// that those files have no effect.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `NotFound` if `path` does not exist, and otherwise as [`open`](Self::open) does.
+    pub fn add_node_config(&mut self, path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        let path = path.as_ref();
+        let mut listing = Listing::default();
+        if path.is_dir() {
+            listing = Listing::read(path)?;
+        } else {
+            listing.files.push(path.into());
+        }
+        for path in &listing.files {
+            let text = read_text(path)?;
+            if !parser::has_only_comments(&text) {
+                self.parse(&path.display().to_string(), &text)?;
+            }
+        }
+        let holds_files = |directory: &PathBuf| {
+            directory::files_under(directory).is_ok_and(|files| !files.is_empty())
+        };
+        listing.subdirectories.retain(holds_files);
+        Ok(listing.subdirectories)
     }
 
     /// Adds a file from any reader, such as standard input. Errors refer to the file as `name`.
@@ -90,12 +122,16 @@ impl Files {
     /// Fails with `Invalid` if the input cannot be read or parsed, and with `TooLarge` if it is
     /// over 16 MiB or is nested too deeply.
     pub fn read(&mut self, name: &str, input: impl Read) -> Result<()> {
-        let text = read_and_decode(name, input)?;
-        let document = parser::parse(&text).map_err(|(line, error)| {
-            if looks_like_yaml(name, &text) {
+        self.parse(name, &read_and_decode(name, input)?)
+    }
+
+    fn parse(&mut self, name: &str, text: &str) -> Result<()> {
+        let document = parser::parse(text).map_err(|(line, error)| {
+            if looks_like_yaml(name, text) {
                 error!(
                     Invalid,
-                    "{name}: this looks like YAML, and only HCL and JSON are read"
+                    "{name}: this looks like YAML, and only HCL and JSON are read; convert it to \
+                     one of those"
                 )
             } else {
                 error.context(format_args!("{name}:{line}"))
@@ -165,10 +201,9 @@ impl Files {
 
     /// Splits the set in two: the files that define services, and the remaining files.
     pub(crate) fn split_off_services(self) -> (Self, Self) {
-        let (services, others) = self
-            .0
-            .into_iter()
-            .partition(|file| services::defines_services(&file.document));
+        let (services, others) = self.0.into_iter().partition(|SourceFile { document, .. }| {
+            services::defines_services(document) || services::is_plainly_bare_service(document)
+        });
         (Self(services), Self(others))
     }
 }
@@ -254,27 +289,6 @@ fn read_and_decode(name: &str, input: impl Read) -> Result<String> {
         MAX_FILE_BYTES >> 20
     );
     decode(&bytes).map(String::from).context(name)
-}
-
-/// Lists the `.hcl` and `.json` files in `directory`, sorted by name.
-fn definition_files(directory: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut paths = fs::read_dir(directory)?
-        .map(|entry| Ok(entry?.path()))
-        .collect::<io::Result<Vec<_>>>()?;
-    paths.retain(|path| {
-        let name = path
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .to_ascii_lowercase();
-        // Skip hidden files: editors and macOS create hidden files with the same extension as the
-        // original, such as `._web.hcl`.
-        !name.starts_with('.')
-            && (name.ends_with(".hcl") || name.ends_with(".json"))
-            && !path.is_dir()
-    });
-    paths.sort();
-    Ok(paths)
 }
 
 impl fmt::Debug for Files {

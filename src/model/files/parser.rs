@@ -16,12 +16,14 @@ const MAX_DEPTH: usize = 32;
 
 /// Parses a whole file. On failure, returns both the line number and the error.
 pub(crate) fn parse(text: &str) -> Result<Document, (u32, Error)> {
-    let mut parser = Parser {
-        rest: text,
-        line: 1,
-        depth: 0,
-    };
+    let mut parser = Parser::new(text);
     parser.file().map_err(|error| (parser.line, error))
+}
+
+/// Returns whether `text` has comments and nothing else. A file without any text does not count,
+/// because it is more likely the result of a failed write.
+pub(super) fn has_only_comments(text: &str) -> bool {
+    !text.trim().is_empty() && matches!(Parser::new(text).peek(), Ok(None))
 }
 
 struct Parser<'a> {
@@ -34,6 +36,14 @@ struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
+    fn new(text: &'a str) -> Self {
+        Self {
+            rest: text,
+            line: 1,
+            depth: 0,
+        }
+    }
+
     /// Parses a whole file: either one JSON object or list, or HCL entries without enclosing
     /// braces.
     fn file(&mut self) -> Result<Document> {

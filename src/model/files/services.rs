@@ -1,12 +1,12 @@
 //! Extracts service definitions from parsed files: `service` and `services` blocks, and top-level
-//! checks that refer to a service by its ID.
+//! checks, which belong to the service whose ID they give, or else to the node.
 
 use std::collections::HashMap;
 
 use super::Files;
 use crate::{
     model::{
-        check::CheckDefinition,
+        check::{CheckDefinition, Origin},
         config::key::ConfigKind,
         definition::ServiceDefinition,
         document::{Document, UnknownKeys},
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// The top-level keys that a service definition file may have.
-const BLOCK_KEYS: [&str; 4] = ["service", "services", "check", "checks"];
+pub(super) const BLOCK_KEYS: [&str; 4] = ["service", "services", "check", "checks"];
 
 impl Files {
     /// Returns the service definitions in the files.
@@ -28,14 +28,25 @@ impl Files {
     ///
     /// - `Invalid` if a definition is malformed.
     /// - `TooLarge` if a value exceeds a limit.
-    /// - `Unsupported` if a definition uses a feature that meshpact lacks.
+    /// - `Unsupported` if a definition uses a feature that meshpact lacks. Script checks, and checks
+    ///   of the node itself, are supported only in the files that a server or an agent loads.
     /// - `Conflict` if two services have the same ID.
     pub fn services(&self) -> Result<Vec<ServiceDefinition>> {
+        let (services, _) = self.services_and_node_checks(Origin::ClientFile)?;
+        Ok(services)
+    }
+
+    /// Returns the service definitions, and the checks that belong to no service.
+    pub(crate) fn services_and_node_checks(
+        &self,
+        origin: Origin,
+    ) -> Result<(Vec<ServiceDefinition>, Vec<CheckDefinition>)> {
         let mut services = Vec::new();
         let mut defined_in = HashMap::new();
         // Collect all the services first, because a check may refer to a service in a later file.
         for file in &self.0 {
-            for service in file.read_each(read_services)?.into_iter().flatten() {
+            let defined = file.read_each(|item| read_services(item, origin))?;
+            for service in defined.into_iter().flatten() {
                 if let Some(first) = defined_in.insert(
                     (service.namespace().clone(), service.id().to_owned()),
                     &file.name,
@@ -49,13 +60,14 @@ impl Files {
                 services.push(service);
             }
         }
+        let mut node_checks = Vec::new();
         for file in &self.0 {
             for item in file.document.items() {
-                attach_checks(item, &mut services)
+                read_checks(item, origin, &mut services, &mut node_checks)
                     .map_err(|error| file.add_location(item, error))?;
             }
         }
-        Ok(services)
+        Ok((services, node_checks))
     }
 }
 
@@ -66,6 +78,14 @@ pub(super) fn defines_services(document: &Document) -> bool {
     })
 }
 
+/// Returns whether `document` is in the HTTP API's format and has a field that no config entry has.
+pub(super) fn is_plainly_bare_service(document: &Document) -> bool {
+    let service_fields = ["ID", "Address", "Port", "Tags"];
+    is_bare_service(document)
+        && document.items().len() == 1
+        && service_fields.iter().any(|key| document.get(key).is_some())
+}
+
 /// Returns whether `document` is a single service in the HTTP API's format, without an enclosing
 /// `service` block.
 fn is_bare_service(document: &Document) -> bool {
@@ -73,7 +93,7 @@ fn is_bare_service(document: &Document) -> bool {
 }
 
 /// Reads the services in one top-level item of a file.
-fn read_services(document: &Document) -> Result<Vec<ServiceDefinition>> {
+fn read_services(document: &Document, origin: Origin) -> Result<Vec<ServiceDefinition>> {
     #[derive(serde::Deserialize)]
     struct NoOtherKeys {}
 
@@ -86,26 +106,42 @@ fn read_services(document: &Document) -> Result<Vec<ServiceDefinition>> {
         "this is a config entry, not a service definition"
     );
     if is_bare_service(document) {
-        return ServiceDefinition::from_document(document).map(|service| vec![service]);
+        return ServiceDefinition::read(document, origin).map(|service| vec![service]);
     }
     // This read only rejects unknown top-level keys.
     document.read::<NoOtherKeys>(UnknownKeys::RefuseExcept(&BLOCK_KEYS))?;
     ensure!(defines_services(document), Invalid, "defines no service");
-    read_blocks(
-        document,
-        ["service", "services"],
-        ServiceDefinition::from_document,
-    )
+    read_blocks(document, ["service", "services"], |block| {
+        ServiceDefinition::read(block, origin)
+    })
 }
 
-/// Adds each top-level check in `document` to the service that the check's `ServiceID` names.
-fn attach_checks(document: &Document, services: &mut [ServiceDefinition]) -> Result<()> {
+/// Adds each top-level check in `document` to the service that the check's `ServiceID` names, or to
+/// `node_checks` if it names none.
+fn read_checks(
+    document: &Document,
+    origin: Origin,
+    services: &mut [ServiceDefinition],
+    node_checks: &mut Vec<CheckDefinition>,
+) -> Result<()> {
     if is_bare_service(document) {
         return Ok(());
     }
     read_blocks(document, ["check", "checks"], |block| {
-        let check: CheckDefinition = block.read(UnknownKeys::Refuse)?;
+        let mut check: CheckDefinition = block.read(UnknownKeys::Refuse)?;
+        check.admit(origin)?;
         check.validate()?;
+        if check.service_id.is_empty() {
+            ensure!(
+                origin != Origin::ClientFile,
+                Unsupported.at("ServiceID"),
+                "must name a service in these files; a check of the node itself belongs in the \
+                 configuration files of its server or agent"
+            );
+            ensure!(!check.name.is_empty(), Invalid.at("Name"), "is required");
+            node_checks.push(check);
+            return Ok(());
+        }
         let mut matching_services = services
             .iter_mut()
             .filter(|service| service.id() == check.service_id);

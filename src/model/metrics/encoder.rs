@@ -55,6 +55,15 @@ impl Encoder {
         .sample(age.unwrap_or_default());
     }
 
+    /// Writes the `build_info` gauge, whose label gives the library's version.
+    pub(crate) fn build_info(&mut self) {
+        self.gauge(
+            "build_info",
+            "Always 1. The label gives meshpact's version.",
+        )
+        .labeled_sample(&[("version", env!("CARGO_PKG_VERSION"))], true);
+    }
+
     /// Writes the `connections_shed_total` counter.
     pub(crate) fn connections_shed(&mut self, shed: &ShedCounter) {
         self.counter(

@@ -20,7 +20,7 @@ use serde::Serialize;
 use super::config_snapshot::{ConfigReader, ConfigSnapshot};
 use crate::model::{
     Action, ConfigEntry, Partition, ServiceKey, config::change::ConfigChange, instance::Instances,
-    peering::status::Peering,
+    json_diff::field_changes, peering::status::Peering,
 };
 
 /// The predicted effects of writing some config entries. Returned by
@@ -39,7 +39,8 @@ pub struct Plan(Vec<Effect>);
 /// sentence names, or `None` if the effect has no such subject.
 ///
 /// An effect serializes as an object with the fields `Kind`, `Sign` and `Text`, plus a field such
-/// as `Service` or `Peer` for each thing that the sentence names.
+/// as `Service` or `Peer` for each thing that the sentence names. The effect of a changed entry
+/// also has [`Fields`](Self::fields).
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Effect {
@@ -49,6 +50,8 @@ pub struct Effect {
     #[serde(flatten)]
     subjects: BTreeMap<&'static str, String>,
     text: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    fields: Vec<String>,
 }
 
 /// The symbol that starts an effect's line, and says what sort of change the effect is.
@@ -131,7 +134,12 @@ fn entry_effect(before: &ConfigSnapshot, ConfigChange { key, entry, .. }: &Confi
         (_, None) => (EffectSign::Loss, "is deleted"),
         _ => (EffectSign::Change, "is changed"),
     };
-    Effect::new("entry", sign, format!("{key} {outcome}")).with_subject("Entry", key)
+    let mut effect = Effect::new("entry", sign, format!("{key} {outcome}"));
+    if sign == EffectSign::Change {
+        let changes = field_changes(before.entry(key).as_ref(), entry.as_ref());
+        effect.fields = changes.iter().map(ToString::to_string).collect();
+    }
+    effect.with_subject("Entry", key)
 }
 
 impl Effect {
@@ -141,6 +149,7 @@ impl Effect {
             sign,
             subjects: BTreeMap::new(),
             text,
+            fields: Vec::new(),
         }
     }
 
@@ -173,6 +182,12 @@ impl Effect {
     /// Returns the config entry that the effect is about, such as `service-router api`.
     pub fn entry(&self) -> Option<&str> {
         self.subject("Entry")
+    }
+
+    /// Returns a line for each field of a changed entry that differs, such as
+    /// `~ Sources[web].Action: "allow" -> "deny"`. Other effects have no fields.
+    pub fn fields(&self) -> &[String] {
+        &self.fields
     }
 
     /// Returns the service that is exported, called or routed.

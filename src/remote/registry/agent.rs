@@ -180,10 +180,14 @@ impl<'a> Agent<'a> {
 }
 
 pub(super) fn registration_request(service: &ServiceDefinition) -> Result<ApiRequest> {
-    ApiRequest::put("/v1/agent/service/register")
+    let request = ApiRequest::put("/v1/agent/service/register")
         .param("replace-existing-checks", true)
         .partition(service.partition())
-        .json(service)
+        .json(service)?;
+    Ok(match service.token() {
+        Some(token) => request.with_token(Some(token.clone())),
+        None => request,
+    })
 }
 
 /// Returns `checks` in the order in which to store them. If one check recovers while another fails,

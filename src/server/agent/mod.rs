@@ -8,7 +8,7 @@
 //! - `start` builds an agent, and `state` holds what the agent stores across restarts.
 //! - `server_link` defines `ServerLink`, the agent's shared state and its client for the servers. Most
 //!   of the other modules add methods to that type.
-//! - `sync` sends heartbeats and the node's state to the servers.
+//! - `sync` sends heartbeats and the node's state to the servers, and `membership` ends that.
 //! - `view` is the agent's own copy of the catalog, and `relay` holds the subscriptions of its clients.
 //! - `token_cache` resolves ACL tokens, and remembers the results.
 //! - `role`, `feed` and `dns` connect `ServerLink` to the code that agents share with servers.
@@ -17,6 +17,7 @@
 mod api;
 mod dns;
 mod feed;
+mod membership;
 mod relay;
 mod role;
 mod server_link;

@@ -5,14 +5,20 @@ use std::time::Duration;
 
 use super::{server_link::ServerLink, token_cache::TokenHolder};
 use crate::{
-    model::Partition,
-    runtime::{BoxFuture, error::Result, ready, secret::Secret},
+    consul_api::acl::Token,
+    model::{ConfigEntry, Partition},
+    remote::request::ApiRequest,
+    runtime::{
+        BoxFuture,
+        error::{Result, error},
+        ready,
+        secret::Secret,
+    },
     server::node::{
         api::{
             Api,
             bearer::Bearer,
             gate::{PendingRequest, RequestContext, StoreAccess},
-            node_tokens::unknown_secret_error,
             reply::Reply,
             role::NodeRole,
         },
@@ -90,20 +96,61 @@ impl NodeRole for ServerLink {
         })
     }
 
-    fn set_node_token(
+    /// Asks a server, because the agent knows only what a token may do.
+    fn token_of<'a>(&'a self, bearer: &'a Bearer) -> BoxFuture<'a, Option<Token>> {
+        Box::pin(async move {
+            let secret = bearer
+                .client_secret
+                .clone()
+                .filter(|_| !self.is_offline())?;
+            let request = ApiRequest::get("/v1/acl/token/self").with_token(Some(secret));
+            self.send_with_failover(request).await.ok()?.read().ok()
+        })
+    }
+
+    fn check_token_exists<'a>(&'a self, secret: &'a Secret) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            let holder = TokenHolder::Client(secret);
+            self.resolve_token(holder, Duration::ZERO).await.map(drop)
+        })
+    }
+
+    fn store_node_token(
         &self,
         token_use: TokenUse,
         secret: Option<Secret>,
     ) -> BoxFuture<'_, Result<()>> {
-        Box::pin(async move {
-            // Check the secret first. The agent uses it for the HTTP requests that carry no token,
-            // or for DNS queries, so a mistyped secret would make all of those fail.
-            if let Some(secret) = &secret {
-                self.resolve_token(TokenHolder::Client(secret), Duration::ZERO)
-                    .await
-                    .map_err(unknown_secret_error)?;
-            }
-            self.store_node_token(token_use, secret).await
-        })
+        Box::pin(self.replace_node_token(token_use, secret))
+    }
+
+    fn seed_entries<'a>(&'a self, entries: &'a [ConfigEntry]) -> BoxFuture<'a, Result<()>> {
+        ready(refuse_entries(entries))
+    }
+
+    fn sync_after_reload(&self) -> BoxFuture<'_, ()> {
+        // A service may have a new token, which is no change to the catalog.
+        self.mark_out_of_date();
+        Box::pin(self.wait_for_sync())
+    }
+
+    fn leave(&self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(self.leave_cluster())
+    }
+
+    fn stay_after_shutdown(&self) {
+        self.membership.stay();
+    }
+}
+
+/// Fails if an agent's files have config entries.
+pub(super) fn refuse_entries(entries: &[ConfigEntry]) -> Result<()> {
+    match entries.first() {
+        Some(entry) => Err(error!(
+            Invalid,
+            "{} is a config entry, which only a server loads from its files; move it there, or \
+             write it through the API",
+            entry.key()
+        )),
+        None => Ok(()),
     }
 }

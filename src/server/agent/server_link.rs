@@ -7,7 +7,8 @@ use std::{
 };
 
 use super::{
-    relay::Lingering, state::AgentState, sync::SyncStatus, token_cache::TokenCache, view::AgentView,
+    membership::Membership, relay::Lingering, state::AgentState, sync::SyncStatus,
+    token_cache::TokenCache, view::AgentView,
 };
 use crate::{
     cluster::catalog::stored::StoredCatalog,
@@ -19,7 +20,7 @@ use crate::{
         lifecycle::Lifecycle,
         watch::{Publisher, Watch},
     },
-    server::node::auth::node_tokens::NodeTokens,
+    server::node::{auth::node_tokens::NodeTokens, member::NodeDetails},
 };
 
 /// How long one server gets to respond before the next server is tried. The timeout is short
@@ -35,6 +36,8 @@ pub(crate) struct ServerLink {
     /// The catalog in the agent's own store, which contains only this node.
     pub(super) local_catalog: Arc<StoredCatalog>,
     pub(super) node: Arc<Node>,
+    pub(super) node_details: NodeDetails,
+    pub(super) membership: Membership,
     /// The port of the agent's HTTP API.
     pub(super) port: u16,
     pub(super) agent_id: String,
@@ -54,6 +57,7 @@ impl ServerLink {
         state: AgentState,
         local_catalog: &Arc<StoredCatalog>,
         node: &Arc<Node>,
+        node_details: NodeDetails,
         port: u16,
     ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
@@ -65,6 +69,8 @@ impl ServerLink {
             remote,
             local_catalog: local_catalog.clone(),
             node: node.clone(),
+            node_details,
+            membership: Membership::default(),
             port,
             agent_id: state.id,
             offline_since: Publisher::new(None),
@@ -74,7 +80,7 @@ impl ServerLink {
 
     /// Spawns the background tasks, and waits briefly for the node's state to reach the servers.
     pub(super) async fn start(self: &Arc<Self>, lifecycle: &Lifecycle) {
-        lifecycle.spawn(self.clone().run_sync(lifecycle.clone()));
+        lifecycle.spawn(self.clone().remain_member(lifecycle.clone()));
         lifecycle.spawn(self.clone().store_view());
         lifecycle.spawn(self.clone().end_lingering());
         lifecycle.spawn(self.clone().follow_node_tokens());

@@ -9,13 +9,18 @@ use std::{
 use http::Uri;
 use tokio::net::{UdpSocket, lookup_host};
 
-use super::{api::routes, server_link::ServerLink, state::AgentState};
+use super::{
+    api::routes,
+    role::refuse_entries,
+    server_link::ServerLink,
+    state::{AgentState, resolve_token_request},
+};
 use crate::{
     cluster::tables::StoredTables,
     mesh::Mesh,
     model::{HostPort, check::url_host_port, metrics::Metrics},
     parts::store::Store,
-    remote::builder::RemoteBuilder,
+    remote::{Remote, builder::RemoteBuilder},
     runtime::{
         BoxFuture,
         error::{Result, ResultExt, ensure, error},
@@ -25,10 +30,13 @@ use crate::{
     server::node::{
         api::feed::FeedServer,
         api::{NodeContext, index::IndexSource},
+        auth::resolved_token::ResolvedToken,
+        builder::{ServerBuilder, ServerSettings, Start},
         listeners::Listeners,
-        registry::{partitions::LocalRegistries, seed},
+        loader::Loader,
+        registry::partitions::LocalRegistries,
         running_clock::RunningClock,
-        server::{Server, ServerBuilder, ServerSettings, Start},
+        server::Server,
     },
 };
 
@@ -61,11 +69,14 @@ async fn start(
     addresses: &[SocketAddr],
 ) -> Result<Server> {
     ensure!(
-        settings.acl.is_none(),
+        settings.acl != Some(false)
+            && settings.acl_reset.is_none()
+            && settings.initial_management_token.is_none(),
         Invalid,
-        "ACLs are turned on at the servers, not at an agent"
+        "ACLs are set up at the servers, not at an agent"
     );
-    let services = std::mem::take(&mut settings.files).services()?;
+    let definitions = std::mem::take(&mut settings.config).validate()?;
+    refuse_entries(&definitions.entries)?;
     if let Some(host) = &settings.node_address {
         // Only the host is being validated, so any port will do.
         HostPort::new(host, 1).at("node_address")?;
@@ -75,6 +86,12 @@ async fn start(
     let (state, remote) =
         AgentState::load_or_create(&catalog.replica, servers, settings.node_name.as_deref())
             .await?;
+    settings.check_datacenter(remote.datacenter())?;
+    ensure!(
+        settings.acl.is_none() || state.has_acls() || has_turned_on_acls(&remote).await,
+        Denied,
+        "this agent is set to require ACLs, but its servers have none; turn them on at the servers"
+    );
     let stored_host = || {
         let stored_node = catalog.node(remote.partition_name(), &state.node).get()?;
         Some(stored_node.address.clone())
@@ -93,15 +110,21 @@ async fn start(
         )
         .resolved_by("node_address")
     })?;
-    let node = Arc::new(member_node(remote.datacenter(), &state.node, host));
-    node.validate()?;
+    let node = member_node(
+        remote.datacenter(),
+        &state.node,
+        host,
+        &settings.node_details,
+    )?;
+    let node = Arc::new(node);
     let mut listeners = Listeners::bind(&settings, addresses, host, state.has_acls()).await?;
     listeners.client_tls = Some(remote.tls_files.clone());
 
     let mesh = Mesh::clone(&remote);
     let port = listeners.address.port();
     let partition = mesh.partition_name();
-    let link = ServerLink::open(remote, state.clone(), &catalog, &node, port).await?;
+    let details = settings.node_details;
+    let link = ServerLink::open(remote, state.clone(), &catalog, &node, details, port).await?;
     // Start the health checks before joining, so that the servers never see an expired TTL check as
     // passing.
     let clock = RunningClock::start(&lifecycle);
@@ -124,7 +147,14 @@ async fn start(
         .write(|writer| catalog.put_node(writer, partition, &node, [].into_iter()))
         .await;
     replica.ignore_if_read_only(put_node)?;
-    seed::register_missing(&registries, replica, partition, &services).await?;
+    let loader = Loader::start(
+        link.clone(),
+        settings.hooks,
+        &registries,
+        replica,
+        &definitions,
+    );
+    let loader = loader.await?;
     link.start(&lifecycle).await;
 
     let metrics = Metrics::new({
@@ -135,6 +165,7 @@ async fn start(
         catalog,
         registries,
         role: link.clone(),
+        loader,
         feed: FeedServer::new(link.clone(), mesh.limits()),
         default_index_source: IndexSource::Store,
         port,
@@ -148,6 +179,13 @@ async fn start(
         |api| routes::agent_router(api, link),
         stop_on_drop,
     ))
+}
+
+/// Returns whether the servers have ACLs now. The agent's stored state may be from before they did.
+async fn has_turned_on_acls(remote: &Remote) -> bool {
+    let response = remote.client().read(&resolve_token_request(None)).await;
+    let permissions = response.and_then(|response| response.decode::<ResolvedToken>());
+    permissions.is_ok_and(|permissions| !permissions.acls_disabled())
 }
 
 impl Server {

@@ -3,7 +3,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
     time::Duration,
 };
 
@@ -21,7 +20,6 @@ use crate::{
     runtime::{
         backoff::Backoff,
         error::{Error, Quoted, Result, ResultExt},
-        lifecycle::{Lifecycle, Phase},
         secret::Secret,
     },
     server::node::{
@@ -84,24 +82,19 @@ impl ServerLink {
         }
     }
 
-    /// Sends heartbeats and changes until `lifecycle` drains, and then leaves the cluster.
-    pub(super) async fn run_sync(self: Arc<Self>, lifecycle: Lifecycle) {
-        let _drain_guard = lifecycle.drain_guard();
-        tokio::select! {
-            () = lifecycle.reached(Phase::Draining) => {}
-            () = self.send_heartbeats() => {}
-            () = self.send_changes() => {}
-        }
-        let leave = self
-            .node_request(Method::DELETE, "node")
-            .param("id", &self.agent_id);
-        let result = self.send_with_failover(leave).await;
-        if let Err(error) = result.and_then(|response| response.optional()) {
-            tracing::warn!(
-                %error,
-                "cannot leave the cluster; this node will turn critical instead"
-            );
-        }
+    /// Sends heartbeats and changes forever.
+    pub(super) async fn keep_in_sync(&self) {
+        tokio::join!(self.send_heartbeats(), self.send_changes());
+    }
+
+    /// Makes the agent send its node's whole state again.
+    pub(super) fn mark_out_of_date(&self) {
+        self.sync_status.update(|status| {
+            Some(SyncStatus {
+                fingerprint: None,
+                ..status.clone()
+            })
+        });
     }
 
     /// Sends heartbeats forever.
@@ -121,7 +114,7 @@ impl ServerLink {
 
     /// Sends one heartbeat, and triggers a sync if the response shows that the servers' copy of
     /// this node is not the copy that the last sync left there.
-    async fn send_heartbeat(&self) -> Result<()> {
+    pub(super) async fn send_heartbeat(&self) -> Result<()> {
         let expected_fingerprint = self.sync_status.watch().get().fingerprint.clone();
         let request = self
             .node_request(Method::PUT, "heartbeat")
@@ -322,6 +315,7 @@ impl ServerLink {
         Ok(NodeState {
             agent_id: self.agent_id.clone(),
             address: self.node.address.clone(),
+            details: self.node_details.clone(),
             port: self.port,
             version: VERSION.into(),
             checks,
@@ -361,7 +355,7 @@ impl ServerLink {
 
     /// Builds a request to `/v1/meshpact/<route>/<node>`. The request names the datacenter, so that
     /// the servers of a different cluster refuse an agent that was pointed at them by mistake.
-    fn node_request(&self, method: Method, route: &str) -> ApiRequest {
+    pub(super) fn node_request(&self, method: Method, route: &str) -> ApiRequest {
         ApiRequest::new(method, "/v1/meshpact")
             .segment(route)
             .segment(&self.node.name)

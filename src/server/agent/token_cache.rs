@@ -219,13 +219,17 @@ impl ServerLink {
     }
 
     /// Sets or unsets the agent's default token or DNS token, and resolves both tokens again.
-    pub(super) async fn store_node_token(
+    pub(super) async fn replace_node_token(
         &self,
         token_use: TokenUse,
         secret: Option<Secret>,
     ) -> Result<()> {
         let guard = self.node_tokens_lock.lock().await;
         let tokens = NodeTokens::clone(&self.node_tokens().get()).with_token(token_use, secret);
+        // Keep the cached permissions of an unchanged token, since the servers may be unreachable.
+        if tokens == *self.node_tokens().get() {
+            return Ok(());
+        }
         let update = |state: &mut AgentState| {
             state.tokens = tokens.clone();
             state.default_permissions = None;

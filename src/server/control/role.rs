@@ -12,23 +12,19 @@ use super::{
     inventory::{Inventories, Inventory},
     kv::Kv,
     members::Members,
+    seed::Seeder,
 };
 use crate::{
     cluster::ClusterInner,
-    model::{Partition, Scope, ServiceKey},
-    runtime::{
-        BoxFuture, clock,
-        error::{Result, error},
-        secret::Secret,
-        watch::Watch,
-    },
+    consul_api::acl::Token,
+    model::{ConfigEntry, Partition, Scope, ServiceKey},
+    runtime::{BoxFuture, clock, error::Result, ready, secret::Secret, watch::Watch},
     server::{
         node::{
             api::{
                 Api,
                 bearer::Bearer,
                 gate::{PendingRequest, RequestContext},
-                node_tokens::unknown_secret_error,
                 reply::Reply,
                 role::NodeRole,
             },
@@ -43,6 +39,7 @@ pub(crate) struct ControlPlane {
     pub(crate) cluster: Arc<ClusterInner>,
     pub(crate) members: Arc<Members>,
     pub(crate) kv: Arc<Kv>,
+    pub(super) seeder: Seeder,
     /// The listings of a catalog that the host program has replaced or wrapped. `None` if the
     /// store's tables hold the whole catalog.
     pub(super) inventories: Option<Arc<Inventories>>,
@@ -236,22 +233,30 @@ impl NodeRole for ControlPlane {
         })
     }
 
-    fn set_node_token(
+    fn token_of<'a>(&'a self, bearer: &'a Bearer) -> BoxFuture<'a, Option<Token>> {
+        let secret = self.effective_secret(bearer);
+        let find = |acls: &Acls| Some(acls.self_token(secret.as_ref()).ok()?.record);
+        ready(self.acls.as_deref().and_then(find))
+    }
+
+    fn check_token_exists<'a>(&'a self, secret: &'a Secret) -> BoxFuture<'a, Result<()>> {
+        ready(self.resolve_token(Some(secret)).map(drop))
+    }
+
+    fn store_node_token(
         &self,
         token_use: TokenUse,
         secret: Option<Secret>,
     ) -> BoxFuture<'_, Result<()>> {
-        Box::pin(async move {
-            let acls = self
-                .acls
-                .as_ref()
-                .ok_or_else(|| error!(Unsupported, "this cluster has no ACLs"))?;
-            // Refuse an unknown secret: a mistyped default token would make every request that has
-            // no token of its own fail.
-            acls.resolve_token(secret.as_ref())
-                .map_err(unknown_secret_error)?;
-            acls.set_node_token(token_use, secret).await
-        })
+        match &self.acls {
+            Some(acls) => Box::pin(acls.set_node_token(token_use, secret)),
+            // Without ACLs, no request needs a token.
+            None => ready(Ok(())),
+        }
+    }
+
+    fn seed_entries<'a>(&'a self, entries: &'a [ConfigEntry]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(self.seeder.seed_again(entries))
     }
 }
 

@@ -14,10 +14,21 @@ use crate::{
         error::{ErrorKind, Result},
         lifecycle::Lifecycle,
     },
+    server::node::api::audit,
 };
 
 /// The key of the record that lists the [`seed_id`] of every entry that has been seeded.
 const SEEDED_KEY: &str = "seeded-config";
+
+/// Seeds the entries that are added to the files of a running server.
+pub(super) struct Seeder(pub(super) Cluster);
+
+impl Seeder {
+    pub(super) async fn seed_again(&self, entries: &[ConfigEntry]) -> Result<()> {
+        let has_run_before = true;
+        seed_once(&self.0, entries, has_run_before).await
+    }
+}
 
 /// Writes the entries that are absent and have never been seeded.
 ///
@@ -134,7 +145,11 @@ async fn write_absent(cluster: &Cluster, absent_entries: &[ConfigChange]) -> Res
             }
             Ok(())
         }
-        outcome => outcome,
+        outcome => outcome.map(|()| {
+            for entry in absent_entries.iter().flat_map(|change| &change.entry) {
+                audit::log_creation_from_files(entry.key(), entry);
+            }
+        }),
     }
 }
 

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc};
 use super::api::feed::ServerFeed;
 use super::{
     acl::Acls, api::routes, dns::ClusterDnsSource, inventory::Inventories, kv::Kv,
-    members::Members, role::ControlPlane, seed, traffic_sharing,
+    members::Members, role::ControlPlane, seed, seed::Seeder, traffic_sharing,
 };
 use crate::server::node::api::feed::FeedServer;
 use crate::{
@@ -15,18 +15,20 @@ use crate::{
         BoxFuture,
         error::{Result, ResultExt, ensure},
         lifecycle::Lifecycle,
+        secret::Secret,
     },
     server::{
         node::{
             address,
-            api::{NodeContext, index::IndexSource},
+            api::{NodeContext, audit, index::IndexSource},
+            builder::{ServerBuilder, ServerSettings, Start},
             listeners::Listeners,
+            loader::Loader,
             member::{Member, member_node},
             protocol::VERSION,
-            registry,
             registry::partitions::LocalRegistries,
             running_clock::RunningClock,
-            server::{Server, ServerBuilder, ServerSettings, Start},
+            server::Server,
         },
         ui::layout::Layouts,
     },
@@ -52,9 +54,8 @@ async fn start(
     mut settings: ServerSettings,
     addresses: &[SocketAddr],
 ) -> Result<Server> {
-    let (services, entries) = std::mem::take(&mut settings.files).split_off_services();
-    let services = services.services()?;
-    let entries = entries.config_entries()?;
+    let mut definitions = std::mem::take(&mut settings.config).validate()?;
+    settings.check_datacenter(cluster.datacenter())?;
     let inner = cluster.inner.clone();
     let host = &settings.node_address.clone().unwrap_or_else(|| {
         address::default_server_address(cluster.peering_addr(), addresses).to_string()
@@ -65,9 +66,9 @@ async fn start(
         .node_name
         .clone()
         .unwrap_or_else(|| default_name(&cluster, settings.node_address.as_deref()));
-    let node = Arc::new(member_node(cluster.datacenter(), &name, host));
-    node.validate()?;
-    let acls = open_acls(&cluster, &name, settings.acl, settings.acl_reset).await?;
+    let node = member_node(cluster.datacenter(), &name, host, &settings.node_details)?;
+    let node = Arc::new(node);
+    let acls = open_acls(&cluster, &name, &settings).await?;
     // Claim the name before binding. The claim can wait for the lease of a previous server with
     // this name, and clients should find the port closed during that time.
     inner.election.claim_node_name(&name).await?;
@@ -81,6 +82,7 @@ async fn start(
     listeners.browser_guard.identifies_users &= is_owner_only;
 
     let (lifecycle, stop_on_drop) = Lifecycle::new(Some(cluster.lifecycle()));
+    let entries = std::mem::take(&mut definitions.entries);
     seed::config_entries(&cluster, entries, &lifecycle).await?;
     let catalog = inner.stored.catalog.clone();
     let port = cluster.peering_addr().unwrap_or(listeners.address).port();
@@ -98,8 +100,6 @@ async fn start(
     let members = Members::start(&inner, local_member, &node, &clock, &lifecycle).await?;
     let registries =
         LocalRegistries::start(&catalog, &node, None, cluster.dialer(), &clock, &lifecycle).await?;
-    registry::seed::register_missing(&registries, &replica, &Partition::default(), &services)
-        .await?;
 
     inner.election.spawn_while_leader(&lifecycle, move |_| {
         replica.clone().clear_abandoned_restores()
@@ -134,13 +134,23 @@ async fn start(
         cluster: inner,
         members,
         kv,
+        seeder: Seeder(cluster.clone()),
         inventories,
         acls,
         has_acl_setting: settings.acl.is_some(),
         is_owner_only,
         layouts: Layouts::default(),
     });
+    let hooks = settings.hooks;
+    let loader = Loader::start(
+        server.clone(),
+        hooks,
+        &registries,
+        &catalog.replica,
+        &definitions,
+    );
     let context = NodeContext {
+        loader: loader.await?,
         catalog,
         registries,
         role: server.clone(),
@@ -180,17 +190,17 @@ fn default_name(cluster: &Cluster, node_address: Option<&str>) -> String {
     )
 }
 
-/// Loads the ACLs if they are `enabled`.
+/// Loads the ACLs if `settings` turn them on.
 ///
-/// Fails if ACLs have been bootstrapped and `enabled` is unset, so that a forgotten setting does
-/// not silently turn them off. If `reset_index` is the store index of the earlier bootstrap, ACLs
-/// may be bootstrapped again.
+/// Fails if ACLs have been bootstrapped and `settings` neither enforce nor ignore them, so that a
+/// forgotten setting does not silently turn them off.
 async fn open_acls(
     cluster: &Cluster,
     node: &str,
-    enabled: Option<bool>,
-    reset_index: Option<u64>,
+    settings: &ServerSettings,
 ) -> Result<Option<Arc<Acls>>> {
+    let enabled = settings.acl;
+    let reset_index = settings.acl_reset;
     let replica = &cluster.inner.stored.replica;
     let bootstrap_index = Acls::bootstrap_index(replica).await?;
     ensure!(
@@ -198,18 +208,44 @@ async fn open_acls(
         Denied.resolved_by("acl"),
         "this cluster has ACLs, so the server must be configured to enforce or to ignore them"
     );
-    let enabled = enabled == Some(true);
-    if enabled && (bootstrap_index.is_none() || bootstrap_index == reset_index) {
-        tracing::warn!("the next caller of `meshpact acl bootstrap` will control this cluster");
-    } else if reset_index.is_some() {
+    if enabled != Some(true) {
+        return Ok(None);
+    }
+    let acls = Acls::open(replica, cluster.datacenter(), node, reset_index)?;
+    let may_bootstrap = bootstrap_index.is_none() || bootstrap_index == reset_index;
+    if !may_bootstrap && reset_index.is_some() {
         tracing::warn!(
             "the ACL reset index has no effect: it must be the index in the error of a refused \
              bootstrap"
         );
     }
-    enabled
-        .then(|| Acls::open(replica, cluster.datacenter(), node, reset_index).map(Arc::new))
-        .transpose()
+    match &settings.initial_management_token {
+        Some(secret) if may_bootstrap => bootstrap(&acls, secret).await?,
+        Some(secret) => warn_unless_valid(&acls, secret),
+        None if may_bootstrap => {
+            tracing::warn!("the next caller of `meshpact acl bootstrap` will control this cluster");
+        }
+        None => {}
+    }
+    Ok(Some(Arc::new(acls)))
+}
+
+async fn bootstrap(acls: &Acls, secret: &Secret) -> Result<()> {
+    match acls.bootstrap_from_settings(secret).await? {
+        Some(token) => audit::log_creation_from_files("the management token", &token.record),
+        // Another server has bootstrapped the cluster a moment ago.
+        None => warn_unless_valid(acls, secret),
+    }
+    Ok(())
+}
+
+fn warn_unless_valid(acls: &Acls, initial_token: &Secret) {
+    if acls.resolve_token(Some(initial_token)).is_err() {
+        tracing::warn!(
+            "the initial management token has no effect, because the ACLs were bootstrapped with \
+             another token, or this one has been deleted"
+        );
+    }
 }
 
 impl Server {

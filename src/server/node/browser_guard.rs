@@ -17,6 +17,7 @@ use crate::{
 };
 
 /// Checks the `Host`, `Origin` and `Sec-Fetch-Site` headers of each request.
+#[derive(Clone)]
 pub(crate) struct BrowserGuard {
     /// The values of `Host` that are accepted besides `localhost`, loopback addresses and the
     /// address at which the request arrived.

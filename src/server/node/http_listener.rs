@@ -16,10 +16,11 @@ use tokio_util::either::Either;
 use tower_service::Service;
 
 use super::{
-    api::reply::ErrorResponse,
+    api::{audit::Client, reply::ErrorResponse},
     browser_guard::BrowserGuard,
     connection_limiter::{ConnectionLimiter, ConnectionSlot},
     local_user::{LocalUser, UNPRIVILEGED_HEADER},
+    metrics::ResponseCounts,
 };
 use crate::{
     runtime::{
@@ -31,7 +32,7 @@ use crate::{
         limits::Limits,
         prefixed_io::PrefixedIo,
     },
-    tls::provider,
+    tls::{certificate::ParsedCertificate, provider},
 };
 
 /// The size limit for a request line and its headers.
@@ -60,6 +61,7 @@ struct Addresses {
 struct HttpContext {
     guard: BrowserGuard,
     router: Router,
+    counts: Arc<ResponseCounts>,
     idle_timeout: Duration,
     /// How long connections stay open after a drain starts. With `None`, they start to close at
     /// once.
@@ -73,6 +75,7 @@ pub(super) struct HttpListener {
     pub(super) tls: Option<TlsAcceptor>,
     pub(super) guard: BrowserGuard,
     pub(super) router: Router,
+    pub(super) counts: Arc<ResponseCounts>,
     /// Whether a drain gives clients time to move to another server without a failed request.
     pub(super) lingers_on_drain: bool,
 }
@@ -88,6 +91,7 @@ impl HttpListener {
         let context = Arc::new(HttpContext {
             guard: self.guard,
             router: self.router,
+            counts: self.counts,
             idle_timeout: limits.idle_timeout.min(clock::EFFECTIVELY_FOREVER),
             linger: self.lingers_on_drain.then_some(LINGER_TIMEOUT),
             lifecycle: lifecycle.clone(),
@@ -209,6 +213,7 @@ async fn serve_connection(
     let HttpContext {
         guard,
         router,
+        counts,
         idle_timeout,
         linger,
         lifecycle,
@@ -219,6 +224,10 @@ async fn serve_connection(
     } else {
         LocalUser::Owner
     };
+    let client = Client {
+        address: peer,
+        certificate_subject: client_certificate_subject(&stream),
+    };
     let service = service_fn(|mut request: http::Request<_>| {
         // Servers and agents set this header on requests that they send on behalf of another user.
         let is_unprivileged = request.headers().contains_key(UNPRIVILEGED_HEADER);
@@ -228,6 +237,7 @@ async fn serve_connection(
             user
         });
         request.extensions_mut().insert(slot.clone());
+        request.extensions_mut().insert(client.clone());
         let guard_result = guard.check(&request, local.ip());
         let mut router = router.clone();
         let slot = &slot;
@@ -236,6 +246,7 @@ async fn serve_connection(
                 Ok(()) => router.call(request).await?,
                 Err(error) => ErrorResponse::from(error).into_response(),
             };
+            counts.count_api_response(response.status());
             if **phase.peek() != Phase::Running || slot.is_evicted() {
                 response
                     .headers_mut()
@@ -272,4 +283,13 @@ async fn serve_connection(
     };
     connection.as_mut().graceful_shutdown();
     _ = tokio::time::timeout(close_timeout, connection).await;
+}
+
+fn client_certificate_subject(stream: &ApiStream) -> Option<Arc<str>> {
+    let Either::Right(tls) = &stream.io else {
+        return None;
+    };
+    let (_, connection) = tls.get_ref();
+    let certificate = ParsedCertificate::new(connection.peer_certificates()?.first()?).ok()?;
+    Some(certificate.0.subject().to_string().into())
 }

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::member::NodeDetails;
 use crate::{
     model::{Check, Namespace, Node, Service, instance::Instances},
     runtime::secret::Secret,
@@ -14,6 +15,10 @@ pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Consul's ID for the check that shows whether a node is up.
 pub(crate) const LIVENESS_CHECK: &str = "serfHealth";
+
+/// The most checks that may belong to a node itself rather than to a service. This limit is low
+/// because every node check is copied into every instance on the node.
+pub(crate) const MAX_NODE_CHECKS: usize = 64;
 
 /// How often an agent sends a heartbeat to the servers.
 pub(crate) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
@@ -26,6 +31,8 @@ pub(crate) struct NodeState {
     #[serde(rename = "AgentID")]
     pub(crate) agent_id: String,
     pub(crate) address: String,
+    #[serde(default)]
+    pub(crate) details: NodeDetails,
     pub(crate) port: u16,
     pub(crate) version: String,
     pub(crate) checks: Vec<Check>,

@@ -19,9 +19,9 @@ use crate::{
     support::{PemFiles, eventually, free_port, wait_for_value, with_timeout},
 };
 
-const PATH_VARIABLE: &str = "MESHPACT_CURRENT_CONSUL";
+pub const PATH_VARIABLE: &str = "MESHPACT_CURRENT_CONSUL";
 /// The token of every request that sets a test up. Consul ignores it unless ACLs are enabled.
-const MANAGEMENT_TOKEN: &str = "0b8f6a52-41c7-4d0e-8a39-6d6573687061";
+pub const MANAGEMENT_TOKEN: &str = "0b8f6a52-41c7-4d0e-8a39-6d6573687061";
 
 /// The only server of a datacenter, which is also the agent of the datacenter's services.
 pub struct Consul {

@@ -12,5 +12,7 @@ mod builtin_proxy;
 mod consul;
 mod embedded;
 mod envoy;
+#[cfg(unix)]
+mod moving;
 mod peering;
 mod watches;

@@ -8,7 +8,7 @@ use std::{
 use clap::{Args, Subcommand};
 use meshpact::{
     Error, ErrorKind, Result,
-    acl::{AclHandle, Link, Policy, Record, Role, ServiceIdentity, Token},
+    acl::{AclHandle, Link, NodeIdentity, Policy, Record, Role, ServiceIdentity, Token},
     model::Period,
 };
 
@@ -31,7 +31,7 @@ pub enum Command {
     /// Manage policies, which are named sets of rules
     #[command(subcommand)]
     Policy(PolicyCommand),
-    /// Manage roles, which are named sets of policies and service identities
+    /// Manage roles, which are named sets of policies and identities
     #[command(subcommand)]
     Role(RoleCommand),
     /// Manage tokens, which are secrets that grant permissions
@@ -68,8 +68,8 @@ pub enum PolicyCommand {
 
 #[derive(Subcommand)]
 pub enum RoleCommand {
-    /// Create or update a role. If --policy or --service-identity is given, these flags replace all
-    /// of the role's policies and service identities
+    /// Create or update a role. If any policy or identity is given, these flags replace all of the
+    /// role's policies and identities
     Write {
         name: String,
         #[command(flatten)]
@@ -91,8 +91,8 @@ pub enum TokenCommand {
         #[command(flatten)]
         format: Format,
     },
-    /// Update a token. If --policy, --role or --service-identity is given, these flags replace all
-    /// of the token's policies, roles and service identities
+    /// Update a token. If any policy, role or identity is given, these flags replace all of the
+    /// token's policies, roles and identities
     Update {
         /// The token's accessor ID, or `anonymous`
         id: String,
@@ -138,6 +138,9 @@ pub struct GrantFlags {
     /// Grant the permissions that this service and its sidecar need; may be repeated
     #[arg(long, value_name = "SERVICE")]
     service_identity: Vec<String>,
+    /// Grant the permissions that this node's agent needs; may be repeated
+    #[arg(long, value_name = "NODE[:DATACENTER]")]
+    node_identity: Vec<String>,
     #[arg(long, value_name = "TEXT")]
     description: Option<String>,
 }
@@ -152,7 +155,9 @@ pub struct TokenGrantFlags {
 }
 
 pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
-    let acl = client.connect().await?.acl();
+    let remote = client.connect().await?;
+    let acl = remote.acl();
+    let datacenter = remote.datacenter().as_str();
     match command {
         Command::Bootstrap(format) => {
             let token = acl.bootstrap().await.map_err(|error| match error.kind() {
@@ -174,8 +179,8 @@ pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
             set_node_token("DNS", &file, async |secret| acl.set_dns_token(secret).await).await
         }
         Command::Policy(command) => run_policy_command(&acl, command).await,
-        Command::Role(command) => run_role_command(&acl, command).await,
-        Command::Token(command) => run_token_command(&acl, command).await,
+        Command::Role(command) => run_role_command(&acl, command, datacenter).await,
+        Command::Token(command) => run_token_command(&acl, command, datacenter).await,
     }
 }
 
@@ -208,7 +213,7 @@ async fn run_policy_command(acl: &AclHandle, command: PolicyCommand) -> Result<(
     }
 }
 
-async fn run_role_command(acl: &AclHandle, command: RoleCommand) -> Result<()> {
+async fn run_role_command(acl: &AclHandle, command: RoleCommand, datacenter: &str) -> Result<()> {
     match command {
         RoleCommand::Write { name, grants } => {
             let mut role: Role = default_if_not_found(acl.read(&name).await)?;
@@ -216,18 +221,20 @@ async fn run_role_command(acl: &AclHandle, command: RoleCommand) -> Result<()> {
             if grants.grants_anything() {
                 role.policies = from_names(&grants.policy);
                 role.service_identities = from_names(&grants.service_identity);
+                role.node_identities = grants.node_identities(datacenter);
             }
             role.description = grants.description.unwrap_or(role.description);
             let role = acl.write(&role).await?;
             output::line(format_args!("wrote the role {}", role.name))
         }
         RoleCommand::Common(command) => {
-            let headings = ["NAME", "POLICIES", "SERVICES", "DESCRIPTION"];
+            let headings = ["NAME", "POLICIES", "SERVICES", "NODES", "DESCRIPTION"];
             let to_row = |role: Role| {
                 [
                     role.name,
                     link_names(&role.policies),
                     service_names(&role.service_identities),
+                    node_names(&role.node_identities),
                     role.description,
                 ]
             };
@@ -236,19 +243,19 @@ async fn run_role_command(acl: &AclHandle, command: RoleCommand) -> Result<()> {
     }
 }
 
-async fn run_token_command(acl: &AclHandle, command: TokenCommand) -> Result<()> {
+async fn run_token_command(acl: &AclHandle, command: TokenCommand, datacenter: &str) -> Result<()> {
     match command {
         TokenCommand::Create {
             grants,
             expires_in,
             format,
         } => {
-            let mut token = grants.apply_to(Token::default());
+            let mut token = grants.apply_to(Token::default(), datacenter);
             token.expires_in = expires_in;
             print_new_token(&acl.write(&token).await?, &format)
         }
         TokenCommand::Update { id, grants } => {
-            let token = grants.apply_to(acl.read(resolve_id(&id)).await?);
+            let token = grants.apply_to(acl.read(resolve_id(&id)).await?, datacenter);
             let token = acl.write(&token).await?;
             output::line(format_args!("updated the token {}", token.accessor_id))
         }
@@ -265,6 +272,7 @@ async fn run_token_command(acl: &AclHandle, command: TokenCommand) -> Result<()>
                 "POLICIES",
                 "ROLES",
                 "SERVICES",
+                "NODES",
                 "EXPIRES",
                 "DESCRIPTION",
             ];
@@ -276,7 +284,7 @@ async fn run_token_command(acl: &AclHandle, command: TokenCommand) -> Result<()>
     }
 }
 
-fn token_row(token: Token) -> [String; 6] {
+fn token_row(token: Token) -> [String; 7] {
     let expires_in = token
         .expires_at()
         .and_then(|expiry| expiry.duration_since(SystemTime::now()).ok())
@@ -286,6 +294,7 @@ fn token_row(token: Token) -> [String; 6] {
         link_names(&token.policies),
         link_names(&token.roles),
         service_names(&token.service_identities),
+        node_names(&token.node_identities),
         expires_in.unwrap_or_default(),
         token.description,
     ]
@@ -329,18 +338,30 @@ async fn set_node_token(
 
 impl GrantFlags {
     fn grants_anything(&self) -> bool {
-        !self.policy.is_empty() || !self.service_identity.is_empty()
+        !self.policy.is_empty()
+            || !self.service_identity.is_empty()
+            || !self.node_identity.is_empty()
+    }
+
+    /// Returns the node identities. One that names no datacenter is for `own_datacenter`.
+    fn node_identities(&self, own_datacenter: &str) -> Vec<NodeIdentity> {
+        let parse = |text: &String| {
+            let (node, datacenter) = text.split_once(':').unwrap_or((text, own_datacenter));
+            NodeIdentity::new(node, datacenter)
+        };
+        self.node_identity.iter().map(parse).collect()
     }
 }
 
 impl TokenGrantFlags {
-    /// Returns `token` with these flags applied. If any policy, role or service identity is given,
-    /// the flags replace all three of the token's lists.
-    fn apply_to(self, mut token: Token) -> Token {
+    /// Returns `token` with these flags applied. If any policy, role or identity is given, the
+    /// flags replace all of the token's lists.
+    fn apply_to(self, mut token: Token, datacenter: &str) -> Token {
         if self.grants.grants_anything() || !self.role.is_empty() {
             token.policies = from_names(&self.grants.policy);
             token.roles = from_names(&self.role);
             token.service_identities = from_names(&self.grants.service_identity);
+            token.node_identities = self.grants.node_identities(datacenter);
         }
         token.description = self.grants.description.unwrap_or(token.description);
         token
@@ -389,4 +410,8 @@ fn link_names(links: &[Link]) -> String {
 
 fn service_names(identities: &[ServiceIdentity]) -> String {
     comma_separated(identities.iter().map(|identity| &identity.service_name))
+}
+
+fn node_names(identities: &[NodeIdentity]) -> String {
+    comma_separated(identities.iter().map(|identity| &identity.node_name))
 }

@@ -2,7 +2,7 @@
 
 use clap::Subcommand;
 use meshpact::{PeeringState, Remote, Result, Rotation};
-use serde_json::json;
+use serde::Serialize;
 use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
 use crate::{
@@ -25,8 +25,20 @@ pub enum Command {
     /// Stop trusting the old roots now, for example after a key was stolen. Connections that were
     /// authenticated under those roots are closed
     Retire,
-    /// List the root certificates and their expiry times
+    /// List the root certificates, when each expires, and when the trust in an old root ends
     List(Format),
+}
+
+/// One root in the output of `ca list`.
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct ListedRoot {
+    #[serde(rename = "ID")]
+    id: String,
+    active: bool,
+    not_after: String,
+    /// When the cluster drops this root, if a rotation has replaced it.
+    trusted_until: Option<String>,
 }
 
 pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
@@ -62,22 +74,29 @@ async fn rotate(rotation: Rotation, client: &ClientFlags) -> Result<()> {
 
 async fn list_roots(remote: &Remote, format: Format) -> Result<()> {
     let bundle = remote.identity().roots().await?.get();
-    let roots = bundle.expiries().enumerate().map(|(index, expiry)| {
-        // The first root is the active one, which signs new certificates.
-        let is_active = index == 0;
-        let not_after = OffsetDateTime::from(expiry.at).format(&Rfc3339);
-        (expiry.name, is_active, not_after.unwrap_or_default())
-    });
-    if format.json {
-        let objects = roots.map(|(id, is_active, not_after)| {
-            json!({"ID": id, "Active": is_active, "NotAfter": not_after})
+    let trust_ends = remote.operator().trust_ends().await?;
+    let timestamp = |time| {
+        let whole_seconds = OffsetDateTime::from(time).replace_nanosecond(0).ok()?;
+        whole_seconds.format(&Rfc3339).ok()
+    };
+    let roots = bundle
+        .expiries()
+        .enumerate()
+        .map(|(index, expiry)| ListedRoot {
+            // The first root is the active one, which signs new certificates.
+            active: index == 0,
+            not_after: timestamp(expiry.at).unwrap_or_default(),
+            trusted_until: trust_ends.get(&expiry.name).copied().and_then(timestamp),
+            id: expiry.name,
         });
-        return output::json(&objects.collect::<Vec<_>>());
+    if format.json {
+        return output::json(&roots.collect::<Vec<_>>());
     }
-    let rows = roots.map(|(id, is_active, not_after)| {
-        let usage = if is_active { "signs" } else { "trusted" };
-        [id, usage.into(), not_after]
+    let rows = roots.map(|root| {
+        let usage = if root.active { "signs" } else { "trusted" };
+        let trusted_until = root.trusted_until.unwrap_or_default();
+        [root.id, usage.into(), root.not_after, trusted_until]
     });
     // The last argument is the note for an empty list. A cluster always has a root, so it is blank.
-    output::listing(["ROOT", "USE", "EXPIRES"], rows.collect(), "")
+    output::listing(["ROOT", "USE", "EXPIRES", "TRUST ENDS"], rows.collect(), "")
 }

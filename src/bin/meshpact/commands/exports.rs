@@ -11,6 +11,7 @@ use crate::{
     entry_listing::{print_json, short_name, views},
     output::{self, Format, comma_separated},
     service_name::QualifiedName,
+    typos,
 };
 
 #[derive(Subcommand)]
@@ -47,7 +48,9 @@ impl ExportArgs {
 pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
     match command {
         Command::Add(args) => {
-            let exports = client.connect().await?.exports();
+            let remote = client.connect().await?;
+            typos::check_services(&remote, args.service.local_name()).await;
+            let exports = remote.exports();
             exports.add(args.service.clone(), args.consumer()).await?;
             output::line("exported")
         }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 use meshpact::{
-    Error, ErrorKind, Result,
+    Error, ErrorKind, Remote, Result,
     model::{
         ConfigKind,
         policy::{Intention, ServiceIntentions},
@@ -17,7 +17,8 @@ use crate::{
     entry_listing::{print_json, short_name, views},
     input::read_files,
     output::{self, Format},
-    service_name::ServicePair,
+    service_name::{QualifiedName, ServicePair},
+    typos,
 };
 
 #[derive(Subcommand)]
@@ -36,29 +37,17 @@ pub enum Command {
 
 pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
     match command {
-        Command::Allow(ServicePair {
-            source,
-            destination,
-        }) => {
-            let intentions = client.connect().await?.intentions();
-            intentions
-                .allow(source.clone(), destination.clone())
-                .await?;
-            output::line(format_args!(
-                "allowed {} => {}",
-                source.text, destination.text
-            ))
+        Command::Allow(pair) => {
+            let intentions = connect_for(&pair, client).await?.intentions();
+            let done = format!("allowed {} => {}", pair.source.text, pair.destination.text);
+            intentions.allow(pair.source, pair.destination).await?;
+            output::line(done)
         }
-        Command::Deny(ServicePair {
-            source,
-            destination,
-        }) => {
-            let intentions = client.connect().await?.intentions();
-            intentions.deny(source.clone(), destination.clone()).await?;
-            output::line(format_args!(
-                "denied {} => {}",
-                source.text, destination.text
-            ))
+        Command::Deny(pair) => {
+            let intentions = connect_for(&pair, client).await?.intentions();
+            let done = format!("denied {} => {}", pair.source.text, pair.destination.text);
+            intentions.deny(pair.source, pair.destination).await?;
+            output::line(done)
         }
         Command::Remove(pair) => {
             let intentions = client.connect().await?.intentions();
@@ -74,6 +63,14 @@ pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
         Command::List(format) => list(format, client).await,
         Command::Test { file } => run_test_cases(file),
     }
+}
+
+/// Connects to the server, and points out a name in `pair` that is probably mistyped.
+async fn connect_for(pair: &ServicePair, client: &ClientFlags) -> Result<Remote> {
+    let remote = client.connect().await?;
+    let names = [&pair.source, &pair.destination].map(QualifiedName::local_name);
+    typos::check_services(&remote, names.into_iter().flatten()).await;
+    Ok(remote)
 }
 
 /// Prints one row for each source of each `service-intentions` entry.

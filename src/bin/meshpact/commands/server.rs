@@ -4,22 +4,33 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, ValueEnum};
 use meshpact::{
-    Cluster, Error, ErrorKind, Result, Server,
+    Cluster, ClusterBuilder, Error, ErrorKind, Result, Server, ServerBuilder,
     model::{Action, HostPort},
-    parts::{EtcdBuilder, EtcdStore, RedbStore},
+    parts::{EtcdBuilder, RedbStore},
 };
 
 use crate::{
     client::ClientFlags,
-    input::read_files,
+    etcd_flags::EtcdFlags,
     limits::Role,
-    listener_flags::{DRAIN_TIMEOUT, ListenerFlags},
-    signals::StopSignals,
+    node_files::{NodeFiles, Settings},
+    node_flags::{ApiListener, NodeFlags},
+    running_node::{DRAIN_TIMEOUT, PidFile, serve_until_stopped},
+    signals::{Hangups, StopSignals},
     startup::retry_while_unavailable,
+    systemd,
 };
 
+const DEFAULT_PEERING_PORT: u16 = 8503;
+
 #[derive(Args)]
-#[command(group = ArgGroup::new("storage").required(true).args(["dev", "data_dir", "etcd"]))]
+#[command(
+    group = ArgGroup::new("storage").args(["dev", "data_dir", "etcd"]),
+    group = ArgGroup::new("storage_or_files")
+        .required(true)
+        .multiple(true)
+        .args(["dev", "data_dir", "etcd", "config"]),
+)]
 pub struct ServerArgs {
     /// Keep all state in memory. Without --acl, also allow traffic that no intention denies
     #[arg(long)]
@@ -29,16 +40,16 @@ pub struct ServerArgs {
     data_dir: Option<PathBuf>,
     #[command(flatten)]
     etcd_flags: EtcdFlags,
-    /// The name of this cluster
-    #[arg(long, value_name = "NAME", default_value = "dc1")]
-    datacenter: String,
+    /// The name of this cluster [default: dc1]
+    #[arg(long, value_name = "NAME")]
+    datacenter: Option<String>,
     /// The name of this server's node, to which the services registered here belong [default:
     /// DATACENTER-server; with --etcd, the server's address is appended]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
-    /// Where to listen for peers
-    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8503")]
-    grpc_addr: String,
+    /// Where to listen for peers [default: 127.0.0.1:8503]
+    #[arg(long, value_name = "ADDRESS")]
+    grpc_addr: Option<String>,
     /// Turn on ACLs: deny every API request that its token does not allow. `acl bootstrap` creates
     /// the first token
     #[arg(long)]
@@ -47,48 +58,21 @@ pub struct ServerArgs {
     #[arg(long, conflicts_with = "acl")]
     insecure_without_acl: bool,
     /// Allow one more `acl bootstrap`. INDEX is the number in the error of a refused bootstrap
-    #[arg(long, value_name = "INDEX", requires = "acl")]
+    #[arg(long, value_name = "INDEX", conflicts_with = "insecure_without_acl")]
     acl_reset: Option<u64>,
     /// What happens to traffic that no intention matches [default: deny, or allow with --dev and no
     /// --acl]
     #[arg(long, value_name = "POLICY")]
     default_intention_policy: Option<DefaultPolicy>,
-    /// A file or directory of config entries and service definitions to load at startup. Entries
-    /// and services that already exist are not overwritten, and a deleted entry is not restored
-    #[arg(long, value_name = "PATH")]
-    config: Vec<PathBuf>,
     #[command(flatten)]
-    pub listeners: ListenerFlags,
+    pub node_flags: NodeFlags,
 }
 
-#[derive(Args)]
-#[group(skip)]
-struct EtcdFlags {
-    /// Store the cluster's state in etcd, shared with the other servers. Separate several URLs with
-    /// commas
-    #[arg(long, value_name = "URL")]
-    etcd: Option<String>,
-    /// The prefix of the cluster's keys in etcd [default: meshpact/]
-    #[arg(long, value_name = "PREFIX", requires = "etcd")]
-    etcd_prefix: Option<String>,
-    /// PEM root certificates to verify etcd's certificates with
-    #[arg(long, value_name = "FILE", requires = "etcd")]
-    etcd_ca_file: Option<PathBuf>,
-    /// A PEM client certificate to present to etcd
-    #[arg(long, value_name = "FILE", requires_all = ["etcd", "etcd_key"])]
-    etcd_cert: Option<PathBuf>,
-    /// The private key for --etcd-cert
-    #[arg(long, value_name = "FILE", requires = "etcd_cert")]
-    etcd_key: Option<PathBuf>,
-    /// The user name with which to authenticate to etcd
-    #[arg(long, value_name = "NAME", requires_all = ["etcd", "etcd_password_file"])]
-    etcd_user: Option<String>,
-    /// A file with the password for --etcd-user
-    #[arg(long, value_name = "FILE", requires = "etcd_user")]
-    etcd_password_file: Option<PathBuf>,
-    /// Do not compact etcd's history. etcd or its operator must then compact it, or etcd fills up
-    #[arg(long, requires = "etcd")]
-    etcd_no_compaction: bool,
+/// Where the cluster's state is kept.
+enum Storage {
+    Memory,
+    Directory(PathBuf),
+    Etcd(Box<EtcdBuilder>),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -105,27 +89,33 @@ pub async fn run(args: ServerArgs, client: &ClientFlags) -> Result<()> {
         ));
     }
     let mut signals = StopSignals::listen()?;
-    let files = read_files(&args.config)?;
-    let Some(cluster) = start_cluster(&args, &mut signals).await? else {
-        return Ok(());
-    };
-
-    let mut builder = args.listeners.apply(Server::builder(&cluster).load(files));
-    if args.etcd_flags.etcd.is_none() {
-        builder =
-            builder.node_name(&single_server_node_name(&cluster, args.node.as_deref()).await?);
-    } else if let Some(name) = &args.node {
-        builder = builder.node_name(name);
-    }
-    if args.acl {
-        builder = builder.acl();
-        if let Some(index) = args.acl_reset {
-            builder = builder.acl_reset(index);
+    let mut hangups = Hangups::listen()?;
+    args.node_flags.files.log_unused(&NodeFiles::default());
+    let storage = args.storage()?;
+    let api = args.node_flags.api_listener(client)?;
+    args.check_settings(&storage, &api)?;
+    let default_action = args.default_action()?;
+    let builder = args.cluster_builder()?.default_policy(default_action);
+    let builder = match &storage {
+        Storage::Memory => builder,
+        Storage::Directory(directory) => builder.store(RedbStore::open(directory)?),
+        Storage::Etcd(etcd) => {
+            let connect = async || EtcdBuilder::clone(etcd).connect().await;
+            match retry_while_unavailable("etcd", &mut signals, connect).await? {
+                Some(store) => builder.store(store),
+                // A stop signal arrived before etcd had answered.
+                None => return Ok(()),
+            }
         }
-    } else if args.insecure_without_acl {
-        builder = builder.insecure_without_acl();
-    }
-    let server = match builder.bind(client.listen_address()).await {
+    };
+    let _pid_file = PidFile::create(args.settings())?;
+    let cluster = builder.start().await?;
+
+    let starting = async {
+        let builder = args.server_builder(&cluster, &storage, &api).await?;
+        builder.bind(&api.address).await
+    };
+    let server = match starting.await {
         Ok(server) => server,
         Err(error) => {
             // This server may already be the leader, so the cluster must be stopped cleanly.
@@ -138,38 +128,16 @@ pub async fn run(args: ServerArgs, client: &ClientFlags) -> Result<()> {
         http = %server.local_addr(),
         grpc = %peering_address.unwrap_or_default(),
         dns = server.dns_addr().map(tracing::field::display),
-        default_policy = %args.default_action(),
+        default_policy = %default_action,
         "the server of {} is ready",
-        args.datacenter
+        cluster.datacenter()
     );
 
-    signals.recv().await;
+    serve_until_stopped(&server, &mut hangups, &mut signals).await;
+    systemd::notify_stopping();
     tracing::info!("stopping");
     cluster.shutdown(DRAIN_TIMEOUT).await;
     Ok(())
-}
-
-/// Opens the store and starts the cluster. Returns `None` if the process is asked to stop while it
-/// waits for etcd.
-async fn start_cluster(args: &ServerArgs, signals: &mut StopSignals) -> Result<Option<Cluster>> {
-    let mut builder = Cluster::builder(&args.datacenter)
-        .peering_port(&args.grpc_addr)
-        .default_policy(args.default_action())
-        .limits(args.listeners.limits.resolve(Role::Server)?);
-    if let Some(host) = &args.listeners.advertise {
-        builder = builder.advertise(advertised_peering_address(host, &args.grpc_addr)?);
-    }
-    if let Some(directory) = &args.data_dir {
-        builder = builder.store(RedbStore::open(directory)?);
-    }
-    if let Some(endpoints) = &args.etcd_flags.etcd {
-        let connect = async || args.etcd_flags.builder(endpoints).connect().await;
-        let Some(store) = retry_while_unavailable("etcd", signals, connect).await? else {
-            return Ok(None);
-        };
-        builder = builder.store(store);
-    }
-    builder.start().await.map(Some)
 }
 
 /// Combines the host from `--advertise` with the port from `--grpc-addr`.
@@ -208,34 +176,178 @@ async fn single_server_node_name(cluster: &Cluster, requested: Option<&str>) -> 
 }
 
 impl ServerArgs {
-    /// Returns the action for traffic that no intention matches.
-    fn default_action(&self) -> Action {
-        match self.default_intention_policy {
-            Some(DefaultPolicy::Allow) => Action::Allow,
-            None if self.dev && !self.acl => Action::Allow,
-            Some(DefaultPolicy::Deny) | None => Action::Deny,
+    fn settings(&self) -> &Settings {
+        &self.node_flags.files.settings
+    }
+
+    fn datacenter(&self) -> Option<&str> {
+        let from_files = self.settings().text("datacenter");
+        self.datacenter.as_deref().or(from_files)
+    }
+
+    fn has_acls(&self) -> bool {
+        self.acl || (self.settings().has_acls() && !self.insecure_without_acl)
+    }
+
+    fn storage(&self) -> Result<Storage> {
+        let settings = self.settings();
+        let etcd = |flags: &EtcdFlags| Some(Storage::Etcd(Box::new(flags.builder()?)));
+        let from_flags = self
+            .dev
+            .then_some(Storage::Memory)
+            .or(self.data_dir.clone().map(Storage::Directory))
+            .or(etcd(&self.etcd_flags));
+        // Consul's files always have a `data_dir`, which a server on etcd does not need.
+        let from_files = etcd(&EtcdFlags::from_settings(settings)?).or(settings
+            .text("data_dir")
+            .map(|path| Storage::Directory(path.into())));
+        from_flags.or(from_files).ok_or_else(|| {
+            let cause = "a server needs --dev, --data-dir or --etcd, or else data_dir or \
+                         etcd.endpoints in its files";
+            Error::new(ErrorKind::Invalid, cause)
+        })
+    }
+
+    /// Refuses the settings that would mean something else here than they do in Consul.
+    fn check_settings(&self, storage: &Storage, api: &ApiListener) -> Result<()> {
+        let settings = self.settings();
+        if settings.flag("server") == Some(false) && !self.dev {
+            return Err(
+                settings.refuse("server", "is false; start this node with `meshpact agent`")
+            );
+        }
+        if settings
+            .text("partition")
+            .is_some_and(|name| name != "default")
+        {
+            return Err(settings.refuse("partition", "a server serves every partition; remove it"));
+        }
+        if let Some(datacenter) = self.datacenter() {
+            settings.refuse_federation(datacenter)?;
+        }
+
+        let expected_servers = settings.number("bootstrap_expect").unwrap_or(0);
+        let may_be_alone = self.dev || expected_servers == 1 || settings.is_on("bootstrap");
+        let joins_others = |path: &&str| settings.list(path).next().is_some() && !may_be_alone;
+        let sign_of_others =
+            (expected_servers > 1)
+                .then_some("bootstrap_expect")
+                .or(["retry_join", "start_join"].into_iter().find(joins_others));
+        if let Some(path) = sign_of_others.filter(|_| !matches!(storage, Storage::Etcd(_))) {
+            let cause = "several servers share their state through etcd, and without it each would \
+                         be a cluster of its own; set etcd.endpoints";
+            return Err(settings.refuse(path, cause));
+        }
+
+        for key in [
+            "verify_incoming",
+            "verify_outgoing",
+            "verify_server_hostname",
+        ] {
+            let path = settings.tls_path("internal_rpc", key);
+            if settings.is_on(&path) && !api.has_tls() {
+                let cause = "agents reach a server through its HTTP API, which would have no TLS; \
+                             set ports.https";
+                return Err(settings.refuse(&path, cause));
+            }
+        }
+        let verifies_agents = settings.tls_path("internal_rpc", "verify_incoming");
+        if settings.is_on(&verifies_agents) && !api.requires_client_certs() && !self.has_acls() {
+            let cause = "agents reach a server through its HTTP API, which would let anyone in; \
+                         set tls.https.verify_incoming, or turn on ACLs";
+            return Err(settings.refuse(&verifies_agents, cause));
+        }
+
+        if self.acl_reset.is_some() && !self.has_acls() {
+            return Err(Error::new(ErrorKind::Invalid, "--acl-reset needs --acl"));
+        }
+        match settings.text("acl.default_policy") {
+            Some(policy) if policy != "deny" && self.has_acls() => {
+                let cause =
+                    "must be deny; to open part of the API, give the anonymous token a policy";
+                Err(settings.refuse("acl.default_policy", cause))
+            }
+            None if settings.has_acls() => {
+                tracing::warn!(
+                    "ACLs deny by default here, whereas Consul's default_policy is allow"
+                );
+                Ok(())
+            }
+            _ => Ok(()),
         }
     }
-}
 
-impl EtcdFlags {
-    fn builder(&self, endpoints: &str) -> EtcdBuilder {
-        let mut builder = EtcdStore::builder(endpoints);
-        if let Some(prefix) = &self.etcd_prefix {
-            builder = builder.prefix(prefix);
+    /// Returns the action for traffic that no intention matches.
+    fn default_action(&self) -> Result<Action> {
+        const KEY: &str = "default_intention_policy";
+
+        let from_files = self.settings().text(KEY).map(|text| {
+            DefaultPolicy::from_str(text, true)
+                .map_err(|_| self.settings().refuse(KEY, "must be allow or deny"))
+        });
+        Ok(
+            match self.default_intention_policy.or(from_files.transpose()?) {
+                Some(DefaultPolicy::Allow) => Action::Allow,
+                None if self.dev && !self.has_acls() => Action::Allow,
+                Some(DefaultPolicy::Deny) | None => Action::Deny,
+            },
+        )
+    }
+
+    /// Returns the address on which to listen for peers, or `None` if the files turn that off.
+    fn peering_address(&self) -> Result<Option<String>> {
+        let settings = self.settings();
+        if self.grpc_addr.is_some() || settings.flag("peering.enabled") == Some(false) {
+            return Ok(self.grpc_addr.clone());
         }
-        if self.etcd_no_compaction {
-            builder = builder.without_compaction();
+        let port = settings.port("grpc_tls")?.or(DEFAULT_PEERING_PORT);
+        port.map(|port| settings.listen_address("grpc_tls", port))
+            .transpose()
+    }
+
+    fn cluster_builder(&self) -> Result<ClusterBuilder> {
+        let mut builder = Cluster::builder(self.datacenter().unwrap_or("dc1"))
+            .limits(self.node_flags.limits.resolve(Role::Server)?);
+        if let Some(id) = self.settings().text("connect.ca_config.cluster_id") {
+            builder = builder.trust_domain(&format!("{id}.consul"));
         }
-        if let Some(file) = &self.etcd_ca_file {
-            builder = builder.ca_file(file);
+        let Some(address) = self.peering_address()? else {
+            return Ok(builder.without_peering_port());
+        };
+        if let Some(host) = self.node_flags.advertised_host()? {
+            builder = builder.advertise(advertised_peering_address(&host, &address)?);
         }
-        if let (Some(certificate), Some(key)) = (&self.etcd_cert, &self.etcd_key) {
-            builder = builder.client_certificate(certificate, key);
+        Ok(builder.peering_port(address))
+    }
+
+    async fn server_builder(
+        &self,
+        cluster: &Cluster,
+        storage: &Storage,
+        api: &ApiListener,
+    ) -> Result<ServerBuilder> {
+        let settings = self.settings();
+        let mut builder = self
+            .node_flags
+            .apply(Server::builder(cluster), api, Role::Server)?;
+        let name = self.node.as_deref().or(settings.text("node_name"));
+        if !matches!(storage, Storage::Etcd(_)) {
+            builder = builder.node_name(&single_server_node_name(cluster, name).await?);
+        } else if let Some(name) = name {
+            builder = builder.node_name(name);
         }
-        if let (Some(name), Some(password_file)) = (&self.etcd_user, &self.etcd_password_file) {
-            builder = builder.user(name, password_file);
+        if self.insecure_without_acl {
+            return Ok(builder.insecure_without_acl());
         }
-        builder
+        if self.has_acls() {
+            builder = builder.acl();
+            if let Some(index) = self.acl_reset {
+                builder = builder.acl_reset(index);
+            }
+            if let Some(secret) = settings.text("acl.tokens.initial_management") {
+                builder = builder.initial_management_token(secret);
+            }
+        }
+        Ok(builder)
     }
 }

@@ -3,19 +3,19 @@
 use std::num::NonZeroUsize;
 
 use clap::Args;
-use meshpact::{Result, Sidecar};
+use meshpact::{ErrorKind, Result, Sidecar};
 
 use crate::{
     client::ClientFlags,
     limits::Role,
     proxy_flags::{ProxyFlags, RunningProxy},
     signals::StopSignals,
-    startup::retry_while_unavailable,
+    startup::retry_while,
 };
 
 #[derive(Args)]
 pub struct SidecarArgs {
-    /// The ID of the service, which must be registered with a sidecar
+    /// The ID of the service. The sidecar waits until that service is registered with a sidecar
     #[arg(long, value_name = "ID")]
     sidecar_for: String,
     /// The number of worker threads [default: one for each core]
@@ -34,8 +34,11 @@ pub async fn run(args: SidecarArgs, client: &ClientFlags) -> Result<()> {
         let registration = remote.sidecar_for(&args.sidecar_for).await?;
         Sidecar::start(&remote, registration).await
     };
-    // The result is `None` if a stop signal arrives before the server has answered.
-    let Some(sidecar) = retry_while_unavailable("the server", &mut signals, start).await? else {
+    // A sidecar is often started together with the application that registers it.
+    let awaited = "the server and the service's registration";
+    let Some(sidecar) = retry_while(ErrorKind::NotFound, awaited, &mut signals, start).await?
+    else {
+        // A stop signal arrived first.
         return Ok(());
     };
     let proxy = RunningProxy {

@@ -22,7 +22,7 @@ use crate::{
     consul_api::acl::{Link, RECORD_NOT_FOUND_TEXT, Token},
     model::{Datacenter, Partition},
     runtime::{
-        error::{Result, ensure},
+        error::{ErrorKind, Result, ensure},
         secret::Secret,
         watch::Watch,
     },
@@ -169,6 +169,35 @@ impl Acls {
     /// Creates the first management token, with `secret` if one is given. This works only once,
     /// unless the server's `reset_index` equals the index of the last bootstrap.
     pub(super) async fn bootstrap(&self, secret: Option<Secret>) -> Result<Indexed<Token>> {
+        self.create_first_token(secret, None).await
+    }
+
+    /// Like [`bootstrap`](Self::bootstrap), with a secret from the server's own settings. As in
+    /// Consul, that secret need not be a UUID. Returns `None` if the ACLs have been bootstrapped.
+    pub(super) async fn bootstrap_from_settings(
+        &self,
+        secret: &Secret,
+    ) -> Result<Option<Indexed<Token>>> {
+        ensure!(
+            !secret.expose().is_empty() && *secret != anonymous_secret(),
+            Invalid,
+            "the initial management token must be a secret of your own, such as a random UUID"
+        );
+        if self.table.state().token_by_secret(secret).is_some() {
+            return Ok(None);
+        }
+        match self.create_first_token(None, Some(secret)).await {
+            Err(error) if error.kind() == ErrorKind::Denied => Ok(None),
+            created => created.map(Some),
+        }
+    }
+
+    /// `secret` is validated as that of any new token is, and `unchecked_secret` is not.
+    async fn create_first_token(
+        &self,
+        secret: Option<Secret>,
+        unchecked_secret: Option<&Secret>,
+    ) -> Result<Indexed<Token>> {
         let policies = vec![Link {
             id: MANAGEMENT_POLICY_ID.into(),
             ..Link::default()
@@ -191,12 +220,11 @@ impl Acls {
                     "Permission denied: ACL bootstrap no longer allowed (reset index: {index})"
                 );
             }
-            let accessor = put_record(
-                writer,
-                &token
-                    .clone()
-                    .prepare_for_store(None, &Partition::default(), state)?,
-            )?;
+            let mut token = token
+                .clone()
+                .prepare_for_store(None, &Partition::default(), state)?;
+            token.secret = unchecked_secret.cloned().or(token.secret);
+            let accessor = put_record(writer, &token)?;
             writer.put(BOOTSTRAP_KEY, &accessor).map(|()| accessor)
         });
         self.read(&Partition::default(), &written.await?)
@@ -241,6 +269,10 @@ impl Acls {
         token_use: TokenUse,
         secret: Option<Secret>,
     ) -> Result<()> {
+        let current = self.node_tokens();
+        if secret.is_some() && current.clone().with_token(token_use, secret.clone()) == current {
+            return Ok(());
+        }
         let key = format!("acl/node/{}", self.node);
         self.write_exclusively(|writer, _| {
             if token_use == TokenUse::Dns && secret.is_none() {

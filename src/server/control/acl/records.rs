@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::table::{ANONYMOUS_TOKEN_ID, AclState, Indexed, MANAGEMENT_POLICY_ID, has_expired};
 use crate::{
-    consul_api::acl::{Link, Policy, Record, Role, ServiceIdentity, Token},
-    model::{Partition, ServiceName, is_default, name::is_uuid},
+    consul_api::acl::{Link, NodeIdentity, Policy, Record, Role, ServiceIdentity, Token},
+    model::{Datacenter, Partition, ServiceName, instance::check_id, is_default, name::is_uuid},
     runtime::{
         clock,
         error::{Quoted, Result, ResultExt, ensure, error, try_map_items},
@@ -20,7 +20,7 @@ use crate::{
 
 const MAX_NAME_BYTES: usize = 256;
 const MAX_DESCRIPTION_BYTES: usize = 4096;
-/// The most policies, roles or service identities that one record may list, counted separately.
+/// The most policies, roles or identities that one record may list, counted separately.
 const MAX_LINKS: usize = 1024;
 
 /// A policy, a role or a token.
@@ -130,8 +130,9 @@ impl AclRecord for Role {
         partition: &Partition,
         state: &AclState,
     ) -> Result<Self> {
-        validate_identities(&self.service_identities)
-            .and(validate_description(&self.description))?;
+        validate_service_identities(&self.service_identities)?;
+        validate_node_identities(&self.node_identities)?;
+        validate_description(&self.description)?;
         Ok(Self {
             id: validate_id_and_name(&self, old, partition, state)?,
             policies: resolve_links::<Policy>("Policies", &self.policies, partition, state)?,
@@ -175,8 +176,9 @@ impl AclRecord for Token {
         partition: &Partition,
         state: &AclState,
     ) -> Result<Self> {
-        validate_identities(&self.service_identities)
-            .and(validate_description(&self.description))?;
+        validate_service_identities(&self.service_identities)?;
+        validate_node_identities(&self.node_identities)?;
+        validate_description(&self.description)?;
         let immutable_fields = old.map_or_else(
             || self.new_immutable_fields(state),
             |old| self.keep_immutable_fields(old),
@@ -186,6 +188,7 @@ impl AclRecord for Token {
             roles: resolve_links::<Role>("Roles", &self.roles, partition, state)?,
             description: self.description,
             service_identities: self.service_identities,
+            node_identities: self.node_identities,
             partition: partition.clone(),
             ..immutable_fields
         })
@@ -400,7 +403,7 @@ fn current_links<T: AclRecord>(links: &[Link], state: &AclState) -> Vec<Link> {
     links.iter().filter_map(link).collect()
 }
 
-fn validate_identities(identities: &[ServiceIdentity]) -> Result<()> {
+fn validate_service_identities(identities: &[ServiceIdentity]) -> Result<()> {
     ensure!(
         identities.len() <= MAX_LINKS,
         TooLarge.at("ServiceIdentities"),
@@ -411,6 +414,19 @@ fn validate_identities(identities: &[ServiceIdentity]) -> Result<()> {
             .service_name
             .parse::<ServiceName>()
             .at("ServiceName")
+    })
+    .map(drop)
+}
+
+fn validate_node_identities(identities: &[NodeIdentity]) -> Result<()> {
+    ensure!(
+        identities.len() <= MAX_LINKS,
+        TooLarge.at("NodeIdentities"),
+        "has more than {MAX_LINKS} items"
+    );
+    try_map_items("NodeIdentities", identities, |identity| {
+        check_id(&identity.node_name).at("NodeName")?;
+        identity.datacenter.parse::<Datacenter>().at("Datacenter")
     })
     .map(drop)
 }

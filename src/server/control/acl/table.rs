@@ -287,11 +287,17 @@ impl AclState {
         let identities = token
             .service_identities
             .iter()
-            .chain(roles.flat_map(|role| &role.service_identities));
+            .chain(roles.clone().flat_map(|role| &role.service_identities));
         let identities = identities.filter(|identity| applies_here(&identity.datacenters));
         let identity_rules = identities.flat_map(|identity| {
             rules::service_identity_rules(&identity.service_name, &token.partition)
         });
+        let node_rules = token
+            .node_identities
+            .iter()
+            .chain(roles.flat_map(|role| &role.node_identities))
+            .filter(|identity| *datacenter == identity.datacenter.as_str())
+            .flat_map(|identity| rules::node_identity_rules(&identity.node_name, &token.partition));
         let policy_ids: BTreeSet<_> = links.map(|link| &link.id).collect();
         let policy_rules = policy_ids
             .into_iter()
@@ -302,6 +308,7 @@ impl AclState {
         // every request needs.
         let all_rules: Vec<_> = policy_rules
             .chain(identity_rules)
+            .chain(node_rules)
             .take(MAX_RULES + 1)
             .collect();
         ensure!(

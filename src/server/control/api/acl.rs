@@ -40,7 +40,9 @@ pub(super) async fn bootstrap(api: ServerApi, body: RawBody) -> Reply {
     }
     let acls = require_acls(&api)?;
     let BootstrapRequest { bootstrap_secret } = body.json_or_empty()?.parse_strict()?;
-    json(&acls.bootstrap(bootstrap_secret).await?)
+    let token = acls.bootstrap(bootstrap_secret).await?;
+    note_edit(&api, None, Some(&token.record));
+    json(&token)
 }
 
 /// Returns the token that the request acts with.
@@ -140,9 +142,10 @@ pub(super) async fn clone_token(api: ServerApi, Path(id): Path<String>, body: Ra
 }
 
 pub(super) async fn delete<T: AclRecord>(api: ServerApi, Path(id): Path<String>) -> Reply {
-    require_acls(&api)?
-        .delete::<T>(api.partition(), &id)
-        .await?;
+    let acls = require_acls(&api)?;
+    let old = acls.read::<T>(api.partition(), &id).ok();
+    note_edit(&api, old.as_ref().map(|old| &old.record), None);
+    acls.delete::<T>(api.partition(), &id).await?;
     json(&true)
 }
 
@@ -162,7 +165,25 @@ async fn write_record<T: AclRecord>(
         Invalid.at("Partition"),
         "must match the query's ?partition="
     );
-    acls.write(api.partition(), id, record).await
+    let old = id.and_then(|id| acls.read::<T>(api.partition(), id).ok());
+    // The record's ID and its links are known only once it has been stored.
+    api.audit.note(format_args!("write a {}", T::noun()));
+    let new = acls.write(api.partition(), id, record).await?;
+    note_edit(api, old.as_ref().map(|old| &old.record), Some(&new.record));
+    Ok(new)
+}
+
+/// Notes the change of a policy, a role or a token in the audit log.
+fn note_edit<T: AclRecord>(api: &ServerApi, old: Option<&T>, new: Option<&T>) {
+    if let Some(record) = new.or(old) {
+        let name = record.name().unwrap_or(record.id());
+        let subject = format!(
+            "the {} {name} of the partition {}",
+            T::noun(),
+            api.partition()
+        );
+        api.audit.note_edit(subject, old, new);
+    }
 }
 
 /// Runs a blocking query for the record that `find` returns. A token's secret is hidden unless the

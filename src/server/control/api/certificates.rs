@@ -1,6 +1,8 @@
 //! The handlers for CA roots and their rotation, leaf certificates, signing requests and the trust
 //! bundles of peers.
 
+use std::collections::BTreeMap;
+
 use aws_lc_rs::{
     digest,
     encoding::{AsDer, EcPrivateKeyRfc5915Der},
@@ -15,11 +17,14 @@ use x509_parser::public_key::PublicKey;
 
 use super::{ServerApi, refusal};
 use crate::{
-    cluster::ca::authority::{LEAF_TTL, ROOT_TTL},
+    cluster::ca::{
+        authority::{LEAF_TTL, ROOT_TTL},
+        stored::StoredAuthority,
+    },
     consul_api::json::{Bundle, Leaf, RotationRequest, SigningRequest},
     model::Period,
     model::{SpiffeId, spiffe::Principal},
-    parts::identity::CertificateRequest,
+    parts::identity::{CertificateRequest, Rotation},
     runtime::{
         clock,
         error::{Result, ResultExt, ensure, error},
@@ -65,7 +70,21 @@ pub(super) async fn configuration(api: ServerApi) -> Reply {
 /// Passes a root rotation request to the CA.
 pub(super) async fn rotate(api: Api, body: JsonBody) -> Reply {
     let request: RotationRequest = body.parse_strict()?;
+    api.audit.note(match request.rotation {
+        Rotation::NewKey => "rotate the root to a new key",
+        Rotation::SameKey => "renew the root with the same key",
+        Rotation::RetireOld => "stop trusting the old roots",
+    });
     empty_response(api.mesh.identity().rotate(request.rotation).await)
+}
+
+/// Returns when the built-in CA stops trusting each of its old roots, by root ID.
+pub(super) async fn trust_ends(api: Api) -> Reply {
+    let ends = StoredAuthority::trust_ends(&api.catalog.replica)?;
+    let ends = ends
+        .into_iter()
+        .map(|(id, end)| (id, clock::to_rfc3339(end)));
+    json(&BTreeMap::from_iter(ends))
 }
 
 /// Runs a blocking query for the trust bundles of the partition's peers.

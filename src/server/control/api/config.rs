@@ -209,8 +209,23 @@ pub(crate) async fn apply(api: ServerApi, body: JsonBody) -> Reply {
     for change in &changes {
         ensure_not_derived(&api, change.key.kind())?;
     }
+    for change in &changes {
+        note_change(&api, change).await?;
+    }
     api.mesh.config().apply(changes).await?;
     json(&true)
+}
+
+/// Notes in the audit log how `change` differs from the stored entry.
+async fn note_change(api: &Api, change: &ConfigChange) -> Result<()> {
+    let mut key = change.key.clone();
+    if key.partition().is_default() {
+        key = key.in_partition(api.partition());
+    }
+    let old = api.mesh.config().get(key.clone()).await?.get();
+    api.audit
+        .note_edit(key, Option::as_ref(&old), change.entry.as_ref());
+    Ok(())
 }
 
 /// Parses the body of `/v1/meshpact/config`, which is a list of writes and deletions.
@@ -308,11 +323,13 @@ async fn apply_change(api: &Api, change: ConfigChange, params: &Params) -> Resul
     let config = api.mesh.config();
     let key = change.key.clone();
     let if_index = params.number("cas")?;
+    note_change(api, &change).await?;
     let Err(error) = config.apply([ConfigChange { if_index, ..change }]).await else {
         return Ok(true);
     };
     let index = Option::as_ref(&config.get(key).await?.get()).map_or(0, ConfigEntry::modify_index);
     if error.kind() == ErrorKind::Conflict && if_index.is_some_and(|expected| expected != index) {
+        api.audit.note_unapplied();
         Ok(false)
     } else {
         Err(error)

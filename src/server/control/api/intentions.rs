@@ -374,6 +374,11 @@ async fn replace(api: &Api, old: Option<Intention>, new: Option<Intention>) -> R
         Invalid.at("DestinationName"),
         "cannot be changed; make a new intention"
     );
+    let [old_source, new_source] = [&old, &new].map(|it| it.as_ref().map(|(_, source)| source));
+    if let Some(source) = new_source.or(old_source) {
+        let subject = format!("the intention for {} in {key}", source.name);
+        api.audit.note_edit(subject, old_source, new_source);
+    }
     let edit = |entry: Option<&ConfigEntry>| {
         let mut body = entry
             .and_then(ConfigEntry::as_intentions)

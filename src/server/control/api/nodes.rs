@@ -67,7 +67,7 @@ pub(super) async fn sync_node(
 ) -> Reply {
     let state: NodeState = parse_with_tokens(&body)?;
     let server = &api.server;
-    let node = member_node(api.mesh.datacenter(), &name, &state.address);
+    let node = member_node(api.mesh.datacenter(), &name, &state.address, &state.details)?;
     let resolve_token = |token: Option<&Secret>| Ok(server.resolve_token(token)?.0);
     json(
         &server
@@ -108,7 +108,7 @@ fn parse_with_tokens<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     })
 }
 
-/// Removes an agent that is shutting down, along with its node.
+/// Removes an agent that leaves the cluster, along with its node.
 pub(super) async fn leave(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
     empty_response(
         api.server

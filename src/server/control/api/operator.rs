@@ -149,6 +149,10 @@ pub(crate) async fn members(api: ServerApi) -> Reply {
 
 /// Removes a member that is no longer running, along with its node.
 pub(super) async fn force_leave(api: ServerApi, Path(node): Path<String>) -> Reply {
+    if let Some(member) = api.server.members.table.member(api.partition(), &node) {
+        api.audit
+            .note(format_args!("remove the member {}", member.name));
+    }
     // The agent ID is `None` because an operator asks for the removal, not the departing agent.
     empty_response(
         api.server
@@ -160,6 +164,8 @@ pub(super) async fn force_leave(api: ServerApi, Path(node): Path<String>) -> Rep
 
 pub(super) async fn save_snapshot(api: ServerApi) -> Reply {
     let (archive, index) = snapshot::save(&api.catalog.replica).await?;
+    api.audit
+        .note(format_args!("save a snapshot at the index {index}"));
     let response = with_index_headers(RenderedResponse::new(StatusCode::OK, archive), index);
     Ok(([(CONTENT_TYPE, "application/x-gzip")], response).into_response())
 }
@@ -167,6 +173,7 @@ pub(super) async fn save_snapshot(api: ServerApi) -> Reply {
 pub(super) async fn restore_snapshot(api: ServerApi, upload: Upload) -> Reply {
     let server = &api.server;
     let archive = upload.read(Archive::MAX_BYTES, UPLOAD_TIMEOUT).await?;
+    api.audit.note("replace the whole cluster with a snapshot");
     snapshot::restore(
         &api.catalog.replica,
         archive,

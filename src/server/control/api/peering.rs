@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::{
     consul_api::json,
-    model::{Partition, peering::status::Peering},
+    model::{Partition, PeerName, peering::status::Peering},
     parts::peerings::{EstablishRequest, TokenRequest},
     runtime::{
         error::{Quoted, Result, error},
@@ -83,6 +83,7 @@ pub(super) async fn create(api: Api, Path(action): Path<String>, body: JsonBody)
     match action.as_str() {
         "token" => {
             let body: json::TokenRequestJson = body.parse_strict()?;
+            note_change(&api, "issue a token for", &body.peer_name);
             let request = TokenRequest {
                 peer: body.peer_name,
                 external_addresses: body.server_external_addresses,
@@ -94,6 +95,7 @@ pub(super) async fn create(api: Api, Path(action): Path<String>, body: JsonBody)
         }
         "establish" => {
             let body: json::EstablishRequestJson = body.parse_strict()?;
+            note_change(&api, "establish", body.peer_name.as_str());
             let request = EstablishRequest {
                 peer: body.peer_name,
                 token: body.peering_token.expose().parse()?,
@@ -122,7 +124,19 @@ pub(super) fn with_body_partition(api: Api, body: &JsonBody) -> Result<Api> {
 }
 
 pub(super) async fn delete(api: Api, Path(name): Path<String>) -> Reply {
+    note_change(&api, "delete", &name);
     empty_response(api.mesh.peerings().delete(&name).await)
+}
+
+/// Notes a change in the audit log. An invalid name is left out, because it may be a peering token
+/// that was given in the name's place.
+fn note_change(api: &Api, verb: &str, name: &str) {
+    if let Ok(name) = name.parse::<PeerName>() {
+        let partition = api.partition();
+        api.audit.note(format_args!(
+            "{verb} the peering {name} of the partition {partition}"
+        ));
+    }
 }
 
 /// Lists the peering ports to which the partition's gateways relay peering streams.

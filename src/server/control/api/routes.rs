@@ -145,6 +145,7 @@ fn store_routes(api: &Api) -> Router<Arc<ControlPlane>> {
         GET "/v1/meshpact/services" FILTERED => catalog::ordinary_services;
         GET "/v1/meshpact/streams" Some(peering_read) => peering::streams;
         POST "/v1/meshpact/ca/rotate" Some(operator_write) => certificates::rotate;
+        GET "/v1/meshpact/ca/trust-ends" ANYONE => certificates::trust_ends;
 
         GET "/v1/meshpact/view" FILTERED => nodes::catalog_snapshot;
         PUT "/v1/meshpact/node/{node}" Some(node_write) => nodes::sync_node;

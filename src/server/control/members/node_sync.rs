@@ -23,16 +23,15 @@ use crate::{
         node::{
             auth::authorizer::Authorizer,
             member::Member,
-            protocol::{LIVENESS_CHECK, NodeState, RegisteredService, SyncResponse},
+            protocol::{
+                LIVENESS_CHECK, MAX_NODE_CHECKS, NodeState, RegisteredService, SyncResponse,
+            },
         },
     },
 };
 
 /// The most services that an agent's node may have.
 pub(super) const MAX_SERVICES: usize = 4096;
-/// The most checks that may belong to the node itself rather than to a service. This limit is low
-/// because every node check is copied into every instance on the node.
-const MAX_NODE_CHECKS: usize = 64;
 /// The largest size of one node check, as JSON.
 const MAX_CHECK_BYTES: usize = 64 << 10;
 /// The largest combined length of an agent's version and address.
@@ -66,7 +65,6 @@ impl Members {
         // store refuses writes, those repeats may never run, and `show_unstored_state` would queue
         // an unauthorised client's removals for later.
         require_owner_for_node(authorizer, &self.catalog, partition, &node.name)?;
-        node.validate()?;
         ensure!(
             services.len() <= MAX_SERVICES,
             TooLarge,

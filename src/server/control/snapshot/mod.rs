@@ -105,7 +105,9 @@ pub(crate) async fn validate_image(
         // Loading the records needs no node name (`""`), and no index that would permit a second
         // ACL bootstrap (`None`).
         Acls::open(&replica, datacenter, "", None)?;
-        StoredAuthority::open(&replica, datacenter).await.map(drop)
+        StoredAuthority::open(&replica, datacenter, None)
+            .await
+            .map(drop)
     };
     load.await
         .context("the snapshot cannot be loaded into this cluster")

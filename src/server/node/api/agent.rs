@@ -18,8 +18,10 @@ use super::{
 use crate::{
     consul_api::headers::HASH_HEADER,
     model::{
-        Check, Health, Instance, Namespace, Service, ServiceDefinition, check::CheckDefinition,
-        filter::listings::Listing, metrics::METRICS_CONTENT_TYPE,
+        Check, Health, Instance, Namespace, Service, ServiceDefinition,
+        check::{CheckDefinition, Origin},
+        filter::listings::Listing,
+        metrics::METRICS_CONTENT_TYPE,
     },
     runtime::error::{Error, Quoted, Result, ResultExt, ensure, error},
     server::node::{
@@ -79,6 +81,11 @@ pub(super) async fn node_info(api: Api) -> Reply {
         "Meta": node.meta,
         "Stats": {"meshpact": stats},
     }))
+}
+
+/// Returns the node's address, on which a sidecar without an address of its own listens.
+pub(super) async fn node_address(api: Api) -> Reply {
+    json(&api.registries.node.address)
 }
 
 pub(super) async fn metrics(api: Api) -> Reply {
@@ -344,10 +351,9 @@ pub(super) fn parse_check(
     if text("ID").is_some() {
         body.0.remove("CheckID");
     }
-    Ok((
-        namespace,
-        body.parse_strict_ignoring(&["Namespace", "Partition"])?,
-    ))
+    let mut check: CheckDefinition = body.parse_strict_ignoring(&["Namespace", "Partition"])?;
+    check.admit(Origin::Request)?;
+    Ok((namespace, check))
 }
 
 /// Handles `/v1/agent/check/{verb}/{id}`, which deregisters a check or reports the status of a TTL

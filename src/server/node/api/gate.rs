@@ -6,11 +6,13 @@
 use axum::{
     extract::{FromRequestParts, RawPathParams, Request, State},
     middleware::Next,
+    response::{IntoResponse, Response},
 };
 use http::{StatusCode, request::Parts};
 
 use super::{
     Api,
+    audit::AuditRecord,
     bearer::Bearer,
     body::Upload,
     other_users,
@@ -55,11 +57,29 @@ pub(crate) struct PendingRequest {
     next: Next,
 }
 
+/// The middleware around every handler. It serves the request, and writes its line in the audit log.
+pub(crate) async fn authorize(
+    State((mut api, rule, store_access)): State<(Api, RouteRule, StoreAccess)>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let record = AuditRecord::start(&request);
+    api.audit = record.as_ref().map(AuditRecord::audit).unwrap_or_default();
+    let response = serve(api, rule, store_access, request, next).await;
+    let response = response.into_response();
+    if let Some(record) = record {
+        record.finish(response.status());
+    }
+    response
+}
+
 /// Parses a request, waits for the store if the route needs it, resolves the token and reads the
 /// body. Then passes the request to the server's or agent's `NodeRole`, which calls
 /// [`PendingRequest::handle`] to apply the route's rule and run the handler.
-pub(crate) async fn authorize(
-    State((api, rule, store_access)): State<(Api, RouteRule, StoreAccess)>,
+async fn serve(
+    api: Api,
+    rule: RouteRule,
+    store_access: StoreAccess,
     request: Request,
     next: Next,
 ) -> Reply {
@@ -99,6 +119,12 @@ pub(crate) async fn authorize(
         Err(error) if error.is_transient() => return Ok(retryable_error(error)),
         result => result?,
     };
+    if api.audit.is_logged()
+        && !authorizer.acls_disabled()
+        && let Some(token) = api.role.token_of(&bearer).await
+    {
+        api.audit.set_token(token.accessor_id, token.description);
+    }
     // On a durable cluster without ACLs, some routes are open only to the owner: root, or the user
     // that this process runs as.
     if !other_users::may_call(&parts.method, parts.uri.path()) {

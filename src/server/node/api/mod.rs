@@ -5,7 +5,8 @@
 //!   `request` to parse the query string, `bearer` to find the token, `body` to read the body, and
 //!   `other_users` to restrict the machine's other users when there are no ACLs. `role` has the
 //!   steps in which a server and an agent differ.
-//! - `agent` and `node_tokens` have the handlers under `/v1/agent`.
+//! - `audit` logs the requests that change who has access.
+//! - `agent`, `node_tokens` and `lifecycle` have the handlers under `/v1/agent`.
 //! - `blocking` implements blocking queries, `index` numbers their results, and `query_cache` keeps
 //!   their last results.
 //! - `feed` serves the stream that keeps proxies and agents current.
@@ -13,12 +14,14 @@
 //!   builds the responses.
 
 pub(crate) mod agent;
+pub(crate) mod audit;
 pub(crate) mod bearer;
 pub(crate) mod blocking;
 pub(crate) mod body;
 pub(crate) mod feed;
 pub(crate) mod gate;
 pub(crate) mod index;
+mod lifecycle;
 pub(crate) mod node_tokens;
 mod other_users;
 mod query_cache;
@@ -33,6 +36,7 @@ pub(crate) mod selection;
 use std::{ops::Deref, sync::Arc};
 
 use self::{
+    audit::Audit,
     blocking::BlockingQueries,
     body::BodyPermits,
     feed::FeedServer,
@@ -41,6 +45,7 @@ use self::{
 };
 use super::{
     auth::authorizer::Authorizer,
+    loader::Loader,
     registry::{LocalRegistry, partitions::LocalRegistries},
 };
 use crate::{
@@ -71,6 +76,7 @@ pub(crate) struct Api {
     /// Whether ACLs are on and the request has no token, or a token without permissions. Such
     /// requests have separate limits, so that they cannot crowd out authenticated requests.
     pub(crate) is_unauthenticated: bool,
+    pub(crate) audit: Audit,
     pub(crate) shared: Arc<ApiShared>,
 }
 
@@ -88,6 +94,7 @@ pub(crate) struct NodeContext {
     /// The services and checks that are registered on this node, by partition.
     pub(crate) registries: Arc<LocalRegistries>,
     pub(crate) role: Arc<dyn NodeRole>,
+    pub(crate) loader: Arc<Loader>,
     pub(crate) feed: FeedServer,
     pub(crate) default_index_source: IndexSource,
     /// The port that this node reports as a cluster member.
@@ -123,6 +130,7 @@ impl Api {
             index_source: shared.node.default_index_source,
             permissions_since: Moment::default(),
             is_unauthenticated: true,
+            audit: Audit::default(),
             shared,
         };
         let background = api.clone();

@@ -36,12 +36,25 @@ async fn set_token(api: &Api, token_use: TokenUse, body: &JsonBody) -> Reply {
         return Err(acls_disabled());
     }
     let SetTokenRequest { token } = body.parse_strict()?;
-    empty_response(api.role.set_node_token(token_use, token).await)
+    // Refuse an unknown secret. A mistyped token would make every request or DNS query that relies
+    // on it fail.
+    if let Some(secret) = &token {
+        let checked = api.role.check_token_exists(secret).await;
+        checked.map_err(unknown_secret_error)?;
+    }
+    let verb = if token.is_some() { "set" } else { "unset" };
+    let name = match token_use {
+        TokenUse::Default => "default",
+        TokenUse::Dns => "DNS",
+    };
+    api.audit
+        .note(format_args!("{verb} this node's {name} token"));
+    empty_response(api.role.store_node_token(token_use, token).await)
 }
 
 /// Converts the failure to resolve a new default or DNS token into an error about the request's
 /// `Token` field. A permission error would wrongly point at the caller's own token.
-pub(crate) fn unknown_secret_error(error: Error) -> Error {
+fn unknown_secret_error(error: Error) -> Error {
     match error.kind() {
         ErrorKind::Denied => error!(Invalid, "is not the secret of any token").at("Token"),
         _ => error,

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use super::{bearer::Bearer, gate::PendingRequest, reply::Reply};
 use crate::{
-    model::Partition,
-    runtime::{BoxFuture, error::Result, secret::Secret},
+    consul_api::acl::Token,
+    model::{ConfigEntry, Partition},
+    runtime::{BoxFuture, error::Result, ready, secret::Secret},
     server::node::auth::{authorizer::Authorizer, node_tokens::TokenUse},
 };
 
@@ -39,11 +40,33 @@ pub(crate) trait NodeRole: Send + Sync {
     /// acknowledged.
     fn write<'a>(&'a self, request: &'a PendingRequest) -> BoxFuture<'a, Reply>;
 
+    /// Returns the token that a request acts with, for the audit log, or `None` if it is not known.
+    fn token_of<'a>(&'a self, bearer: &'a Bearer) -> BoxFuture<'a, Option<Token>>;
+
+    /// Fails with `Denied` unless `secret` belongs to a valid token.
+    fn check_token_exists<'a>(&'a self, secret: &'a Secret) -> BoxFuture<'a, Result<()>>;
+
     /// Sets the ACL token that this node uses for DNS queries, or its default token for requests
     /// that carry none. `token_use` says which one, and a `secret` of `None` unsets it.
-    fn set_node_token(
+    fn store_node_token(
         &self,
         token_use: TokenUse,
         secret: Option<Secret>,
     ) -> BoxFuture<'_, Result<()>>;
+
+    /// Writes those of the config entries from this node's files that have never been loaded.
+    fn seed_entries<'a>(&'a self, entries: &'a [ConfigEntry]) -> BoxFuture<'a, Result<()>>;
+
+    /// Sends an agent's reloaded services to the servers.
+    fn sync_after_reload(&self) -> BoxFuture<'_, ()> {
+        ready(())
+    }
+
+    /// Removes an agent's node from the cluster, and ends the agent's heartbeats for good.
+    fn leave(&self) -> BoxFuture<'_, Result<()>> {
+        ready(Ok(()))
+    }
+
+    /// Keeps an agent from leaving the cluster when it shuts down.
+    fn stay_after_shutdown(&self) {}
 }

@@ -2,7 +2,7 @@
 
 use axum::Router;
 
-use super::{Api, agent, feed, gate::StoreAccess, node_tokens, rules::*};
+use super::{Api, agent, feed, gate::StoreAccess, lifecycle, node_tokens, rules::*};
 use crate::runtime::error::Quoted;
 
 /// Builds a router from lines of the form `METHOD "path" rule => handler;`. Each handler is wrapped
@@ -31,6 +31,7 @@ pub(crate) use routes;
 /// Returns the routes about this node. An agent serves them itself instead of forwarding them.
 pub(crate) fn local_routes<S: Clone + Send + Sync + 'static>(api: &Api) -> Router<S> {
     routes! { api, StoreAccess::OwnNode;
+        GET "/ready" ANYONE => lifecycle::ready;
         GET "/metrics" Some(metrics_read) => agent::metrics;
         GET "/v1/agent/metrics" Some(metrics_read) => agent::metrics;
         GET "/v1/agent/self" Some(agent_read) => agent::node_info;
@@ -47,8 +48,11 @@ pub(crate) fn local_routes<S: Clone + Send + Sync + 'static>(api: &Api) -> Route
         PUT "/v1/agent/check/{verb}/{*id}" Some(own_check_write) => agent::change_check;
         PUT "/v1/agent/token/default" Some(agent_write) => node_tokens::set_default;
         PUT "/v1/agent/token/dns" Some(agent_write) => node_tokens::set_dns;
+        PUT "/v1/agent/reload" Some(agent_write) => lifecycle::reload;
+        PUT "/v1/agent/leave" Some(agent_write) => lifecycle::leave;
         GET "/v1/agent/version" ANYONE => agent::build_info;
         GET "/v1/catalog/datacenters" ANYONE => agent::datacenters;
+        GET "/v1/meshpact/address" Some(own_node_read) => agent::node_address;
         GET "/v1/meshpact/version" ANYONE => agent::version;
     }
 }

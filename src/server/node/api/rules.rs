@@ -157,6 +157,10 @@ fn require_process_access(request: &RuleInput<'_>, level: Level) -> Result<()> {
     )
 }
 
+pub(super) fn own_node_read(request: &RuleInput<'_>) -> Result<()> {
+    request.require(Read, request.own_node_object(Resource::Node))
+}
+
 pub(super) fn own_node_write(request: &RuleInput<'_>) -> Result<()> {
     request.require(Write, request.own_node_object(Resource::Node))
 }

@@ -129,28 +129,41 @@ pub(crate) fn parse(text: &str, policy_partition: &Partition) -> Result<Vec<AclR
 
 /// Returns the rules that a service identity grants: write access to `service` and its sidecar, and
 /// read access to services, nodes and intentions.
-pub(crate) fn service_identity_rules(
-    service: &str,
+pub(crate) fn service_identity_rules(service: &str, policy_partition: &Partition) -> Vec<AclRule> {
+    let names = [service.to_owned(), format!("{service}{SIDECAR_SUFFIX}")];
+    let writable = names.map(|name| (Resource::Service, name));
+    let readable = [Resource::Intentions, Resource::Node, Resource::Service];
+    identity_rules(&writable, &readable, policy_partition)
+}
+
+/// Returns the rules that a node identity grants: write access to `node`, and read access to the
+/// services and nodes that the node's agent serves to its clients.
+pub(crate) fn node_identity_rules(node: &str, policy_partition: &Partition) -> Vec<AclRule> {
+    let readable = [Resource::Node, Resource::Service];
+    identity_rules(
+        &[(Resource::Node, node.into())],
+        &readable,
+        policy_partition,
+    )
+}
+
+/// Returns the rules for writing each name in `writable`, and reading all names of `readable`.
+fn identity_rules(
+    writable: &[(Resource, String)],
+    readable: &[Resource],
     policy_partition: &Partition,
-) -> impl Iterator<Item = AclRule> + use<> {
-    let writable = [service.to_owned(), format!("{service}{SIDECAR_SUFFIX}")].map(|text| {
-        (
-            Resource::Service,
-            Selector { text, exact: true },
-            Level::Write,
-        )
-    });
-    let readable = [Resource::Intentions, Resource::Node, Resource::Service]
-        .map(|resource| (resource, Selector::default(), Level::Read));
-    let policy_partition = policy_partition.clone();
-    writable
-        .into_iter()
-        .chain(readable)
-        .filter_map(move |(resource, name, level)| {
-            EnclosingBlocks::default()
-                .rule(resource, name, level, &policy_partition)
-                .ok()
-        })
+) -> Vec<AclRule> {
+    let writes = writable
+        .iter()
+        .map(|(resource, name)| (*resource, Selector::exactly(name), Level::Write));
+    let reads = readable
+        .iter()
+        .map(|resource| (*resource, Selector::default(), Level::Read));
+    let to_rule = |(resource, name, level)| {
+        let rule = EnclosingBlocks::default().rule(resource, name, level, policy_partition);
+        rule.ok().flatten()
+    };
+    writes.chain(reads).filter_map(to_rule).collect()
 }
 
 /// Appends the rules in `block` to `rules`.
@@ -194,7 +207,7 @@ fn read_entry(
         };
         return enclosing
             .rule(resource, Selector::default(), level, policy_partition)
-            .map(|rule| rules.push(rule));
+            .map(|rule| rules.extend(rule));
     }
     let resource = find(&NAMED_RESOURCES, kind);
     if resource.is_none() && !matches!(kind, "partition" | "namespace") {
@@ -227,7 +240,7 @@ fn read_entry(
                     } else {
                         Level::Read
                     };
-                    rules.push(enclosing.rule(
+                    rules.extend(enclosing.rule(
                         Resource::Intentions,
                         name.clone(),
                         intentions.unwrap_or(default_intentions_level),
@@ -236,7 +249,7 @@ fn read_entry(
                 }
                 enclosing
                     .rule(resource, name.clone(), policy, policy_partition)
-                    .map(|rule| rules.push(rule))
+                    .map(|rule| rules.extend(rule))
             }),
             None => enclosing
                 .enter(kind, name, policy_partition)
@@ -298,14 +311,15 @@ impl EnclosingBlocks {
         })
     }
 
-    /// Validates one rule, and scopes it to the enclosing partition and namespace.
+    /// Validates one rule, and scopes it to the enclosing partition and namespace. Returns `None`
+    /// if that namespace holds nothing to which the rule could apply.
     fn rule(
         &self,
         resource: Resource,
         name: Selector,
         level: Level,
         policy_partition: &Partition,
-    ) -> Result<AclRule> {
+    ) -> Result<Option<AclRule>> {
         ensure!(
             level != Level::List || resource == Resource::Key,
             Invalid,
@@ -321,31 +335,38 @@ impl EnclosingBlocks {
                 "clients drop a leading /, so leave it out here too"
             );
         }
-        // A `namespace` block cannot hold rules for a resource that has no namespaces. The one
-        // exception is a `node` read rule, which then applies to the whole partition.
-        let reads_nodes = resource == Resource::Node && level == Level::Read;
-        let namespace = match &self.namespace {
-            selector if resource.has_namespaces() => selector
+        let namespace = match (&self.namespace, resource) {
+            (selector, _) if resource.has_namespaces() => selector
                 .clone()
                 .unwrap_or_else(|| Selector::exactly("default")),
-            Some(_) if !reads_nodes => {
-                return Err(error!(Invalid, "is for a whole partition, not a namespace"));
+            (None, _) | (_, Resource::Absent) => Selector::default(),
+            // Consul's guides put these rules in namespaces. Here every ACL record and every agent
+            // counts as part of the default namespace, so a rule for another namespace, such as
+            // that of one team's administrator, gives no access to any of them.
+            (Some(selector), Resource::Acl | Resource::Agent) if !selector.covers("default") => {
+                return Ok(None);
             }
-            _ => Selector::default(),
+            (_, Resource::Acl | Resource::Agent) => Selector::default(),
+            // A service in any namespace is visible only together with its node.
+            (_, Resource::Node) if level == Level::Read => Selector::default(),
+            _ => {
+                return Err(error!(
+                    Invalid,
+                    "is for a whole partition, not a namespace; move it out of the namespace block"
+                ));
+            }
         };
         let partition = self
             .partition
             .clone()
             .unwrap_or_else(|| Selector::exactly(policy_partition.as_str()));
-        Ok((
-            RuleTarget {
-                resource,
-                partition,
-                namespace,
-                name,
-            },
-            level,
-        ))
+        let target = RuleTarget {
+            resource,
+            partition,
+            namespace,
+            name,
+        };
+        Ok(Some((target, level)))
     }
 }
 

@@ -35,6 +35,8 @@ pub(super) struct DnsLookup<'a> {
     pub(super) source: &'a dyn DnsSource,
     pub(super) own_node: &'a Node,
     pub(super) authorizer: Authorizer,
+    /// The worst health with which an instance is still listed.
+    pub(super) worst_health: Health,
     /// An upper bound on the number of groups that fit in the response.
     pub(super) max_groups: usize,
 }
@@ -90,7 +92,7 @@ impl DnsLookup<'_> {
                     .iter()
                     .map(|instance| &**instance)
                     .filter(|instance| {
-                        instance.health() != Health::Critical
+                        instance.health() <= self.worst_health
                             && tag.as_ref().is_none_or(|tag| instance.service.has_tag(tag))
                             && self.authorizer.can_see_instance(instance)
                     })

@@ -15,7 +15,11 @@ use super::{
     records::{DnsLookup, RecordGroup, start_of_authority},
     source::DnsSource,
 };
-use crate::{model::Node, runtime::log};
+use crate::{
+    model::{Health, Node},
+    runtime::log,
+    server::node::metrics::ResponseCounts,
+};
 
 /// The size of a DNS message's fixed header.
 const HEADER_BYTES: usize = 12;
@@ -38,6 +42,9 @@ pub(crate) struct Responder {
     pub(crate) own_node: Arc<Node>,
     /// For how many seconds a resolver may cache the records of nodes and services.
     pub(crate) ttl: u32,
+    /// The worst health with which an instance is still listed.
+    pub(crate) worst_health: Health,
+    pub(crate) counts: Arc<ResponseCounts>,
 }
 
 impl Responder {
@@ -97,6 +104,7 @@ impl Responder {
                 }
             }
         }
+        self.counts.count_dns_response(code);
         response.metadata.response_code = code;
         response.metadata.authoritative =
             matches!(code, ResponseCode::NoError | ResponseCode::NXDomain);
@@ -132,6 +140,7 @@ impl Responder {
             source: &*self.source,
             own_node: &self.own_node,
             authorizer,
+            worst_health: self.worst_health,
             max_groups,
         };
         // The last argument, 0, is the number of CNAMEs that have been followed so far.

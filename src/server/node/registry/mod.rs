@@ -4,24 +4,25 @@
 //! registration is therefore a single write, and needs nothing else to survive a restart.
 //!
 //! - This file registers and deregisters services and checks. `partitions` keeps one
-//!   [`LocalRegistry`] for each partition, and `seed` registers the services from the node's files.
+//!   [`LocalRegistry`] for each partition, and `from_files` makes the node match its files.
 //! - `checker` is the task that watches the stored checks and runs them. It evaluates `ttl` and
 //!   `alias` checks itself, and starts a `probe` task for each of the others. `http_check` makes
-//!   the HTTP and gRPC requests of probes.
+//!   the HTTP and gRPC requests of probes, and `script` runs their programs.
 //! - `status` stores the results.
 
 mod alias;
 mod checker;
+pub(super) mod from_files;
 mod http_check;
 pub(crate) mod partitions;
 mod probe;
-pub(crate) mod seed;
+mod script;
 mod status;
 pub(crate) mod ttl;
 
 use std::{ops::RangeInclusive, sync::Arc};
 
-use self::{probe::Stagger, status::CheckStates};
+use self::{probe::Stagger, script::Scripts, status::CheckStates};
 use super::{auth::authorizer::Authorizer, protocol::LIVENESS_CHECK, running_clock::RunningClock};
 use crate::{
     cluster::{
@@ -33,13 +34,16 @@ use crate::{
     model::{
         Check, HostPort, Instance, InstanceKey, Namespace, Node, Partition, Scope,
         ServiceDefinition,
-        check::{CheckDefinition, SIDECAR_LISTENING_CHECK},
+        check::{
+            CheckDefinition, NODE_MAINTENANCE_CHECK, SERVICE_MAINTENANCE_PREFIX,
+            SIDECAR_LISTENING_CHECK,
+        },
         name::SIDECAR_SUFFIX,
     },
     runtime::{
         error::{Quoted, Result, ResultExt, ensure, error},
         secret::Secret,
-        watch::Publisher,
+        watch::{Publisher, Watch},
     },
 };
 
@@ -48,10 +52,6 @@ const SIDECAR_PORTS: RangeInclusive<u16> = 21000..=21255;
 /// The name and ID under which a server lists itself in the catalog. The `/v1/agent` routes neither
 /// show nor change this service.
 pub(crate) const SERVER_SERVICE: &str = "consul";
-/// The ID of the check that puts a node in maintenance mode. Consul's clients recognise this ID.
-const NODE_MAINTENANCE_CHECK: &str = "_node_maintenance";
-/// The prefix of the ID of the check that puts a service in maintenance mode, as in Consul.
-const SERVICE_MAINTENANCE_PREFIX: &str = "_service_maintenance:";
 
 /// The services and checks of this node in one partition.
 pub(crate) struct LocalRegistry {
@@ -64,6 +64,8 @@ pub(crate) struct LocalRegistry {
     dialer: Dialer,
     clock: RunningClock,
     states: CheckStates,
+    /// The commands of the script checks, or `None` until the node has loaded its files.
+    scripts: Watch<Option<Scripts>>,
     /// Spreads out the first probes of checks that start together.
     stagger: Stagger,
     /// Becomes true once the checker has evaluated every stored check.
@@ -79,10 +81,6 @@ pub(crate) struct LocalRegistry {
 }
 
 impl LocalRegistry {
-    pub(crate) fn has_service(&self, namespace: &Namespace, id: &str) -> bool {
-        self.own_node().instance(namespace, id).is_some()
-    }
-
     /// Registers a service, with its sidecar if the definition has one. `token` is the ACL token of
     /// the request, which an agent stores and later sends to the servers with the service.
     ///
@@ -95,11 +93,7 @@ impl LocalRegistry {
         definition: &ServiceDefinition,
         replace_checks: bool,
     ) -> Result<()> {
-        ensure!(
-            definition.id() != SERVER_SERVICE,
-            Invalid.at("ID"),
-            "{SERVER_SERVICE} is reserved for the server's own service"
-        );
+        check_service_id(definition.id()).at("ID")?;
         let definition = &definition.clone().with_default_partition(&self.partition);
         let sidecar_key = self.sidecar_key(definition.namespace(), definition.id());
         let _port_guard = if definition.needs_sidecar_port() {
@@ -111,13 +105,8 @@ impl LocalRegistry {
         let plan = |writer: &mut Writer<'_>| {
             let old_sidecar = self.catalog.get_instance(writer, &sidecar_key)?;
             self.store_service_token(writer, definition.namespace(), definition.id(), token)?;
-            let previous_port = old_sidecar
-                .as_ref()
-                .map(|old| old.service.port)
-                .filter(|port| SIDECAR_PORTS.contains(port));
-            let (service, sidecar) = definition.instances(&self.node, || {
-                previous_port.map_or_else(|| self.free_port(), Ok)
-            })?;
+            let (service, sidecar) =
+                definition.instances(&self.node, || self.sidecar_port(old_sidecar.as_ref()))?;
             if sidecar.is_none()
                 && replace_checks
                 && old_sidecar.is_some_and(|old| old.service.registered_as_sidecar)
@@ -155,11 +144,7 @@ impl LocalRegistry {
         namespace: &Namespace,
         id: &str,
     ) -> Result<()> {
-        ensure!(
-            id != SERVER_SERVICE,
-            Invalid,
-            "{SERVER_SERVICE} is reserved for the server's own service"
-        );
+        check_service_id(id)?;
         let key = self.key(namespace, id);
         let sidecar_key = self.sidecar_key(namespace, id);
         let plan = |writer: &mut Writer<'_>| {
@@ -292,7 +277,7 @@ impl LocalRegistry {
         }
     }
 
-    /// Stores the node's current address if it has changed since the last start. A sidecar without
+    /// Stores the node's address and details if they have changed since the last start. A sidecar without
     /// an address of its own listens on the node's address, so its generated TCP check is updated
     /// too.
     async fn update_node_address(&self) -> Result<()> {
@@ -300,7 +285,7 @@ impl LocalRegistry {
         if self
             .own_node()
             .get()
-            .is_some_and(|stored| stored.address != self.node.address)
+            .is_some_and(|stored| stored != self.node)
         {
             self.write(authorizer, |writer| {
                 self.catalog
@@ -393,6 +378,22 @@ impl LocalRegistry {
     /// Verifies that `owner` may register `check` under its ID, and starts the check's TTL. A check
     /// ID must be unique on its node, because a TTL report identifies its check by ID alone.
     fn claim_check_id(&self, check: &Check, owner: Option<&InstanceKey>) -> Result<()> {
+        self.validate_check(check)?;
+        let is_taken = self
+            .find_check(&check.id)
+            .is_ok_and(|(_, current_owner)| current_owner.as_ref() != owner);
+        ensure!(
+            !is_taken,
+            Conflict,
+            "the check ID {} belongs to another service",
+            Quoted(&check.id)
+        );
+        self.restart_ttl(check);
+        Ok(())
+    }
+
+    /// Refuses a reserved check ID, and a kind of check that this node cannot run.
+    fn validate_check(&self, check: &Check) -> Result<()> {
         ensure!(
             !is_maintenance(check),
             Invalid,
@@ -413,16 +414,6 @@ impl LocalRegistry {
             Unsupported.at("AliasNode"),
             "only a server's checks can follow another node"
         );
-        let is_taken = self
-            .find_check(&check.id)
-            .is_ok_and(|(_, current_owner)| current_owner.as_ref() != owner);
-        ensure!(
-            !is_taken,
-            Conflict,
-            "the check ID {} belongs to another service",
-            Quoted(&check.id)
-        );
-        self.restart_ttl(check);
         Ok(())
     }
 
@@ -465,6 +456,15 @@ impl LocalRegistry {
         Ok((check, owner.as_deref().map(Instance::key)))
     }
 
+    /// Returns the port for a sidecar that specifies none: the port that was assigned to the `old`
+    /// sidecar, or else a free port.
+    fn sidecar_port(&self, old: Option<&Instance>) -> Result<u16> {
+        match old.map(|old| old.service.port) {
+            Some(port) if SIDECAR_PORTS.contains(&port) => Ok(port),
+            _ => self.free_port(),
+        }
+    }
+
     /// Returns the lowest sidecar port that no service on this node uses, in any partition.
     fn free_port(&self) -> Result<u16> {
         let partitions = self.catalog.table.partitions_with_node(&self.node.name);
@@ -501,6 +501,15 @@ impl LocalRegistry {
     fn sidecar_key(&self, namespace: &Namespace, id: &str) -> InstanceKey {
         self.key(namespace, &format!("{id}{SIDECAR_SUFFIX}"))
     }
+}
+
+fn check_service_id(id: &str) -> Result<()> {
+    ensure!(
+        id != SERVER_SERVICE,
+        Invalid,
+        "{SERVER_SERVICE} is reserved for the server's own service"
+    );
+    Ok(())
 }
 
 /// Returns the store key under which an agent keeps the token that a service was registered with.

@@ -4,11 +4,11 @@ use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::{LocalRegistry, SERVER_SERVICE, checker};
+use super::{LocalRegistry, SERVER_SERVICE, checker, script::Scripts};
 use crate::{
     cluster::catalog::stored::StoredCatalog,
     mesh::dialer::Dialer,
-    model::{Node, Partition},
+    model::{Health, Node, Partition},
     runtime::{
         error::{Result, ensure},
         lifecycle::Lifecycle,
@@ -27,6 +27,8 @@ pub(crate) struct LocalRegistries {
     /// The only partition that an agent serves. `None` on a server, which serves all partitions.
     agent_partition: Option<Partition>,
     running: Mutex<HashMap<Partition, Arc<LocalRegistry>>>,
+    /// The commands of the script checks, or `None` until the node has loaded its files.
+    pub(super) scripts: Publisher<Option<Scripts>>,
     dialer: Dialer,
     clock: RunningClock,
     lifecycle: Lifecycle,
@@ -49,6 +51,7 @@ impl LocalRegistries {
             node: node.clone(),
             agent_partition,
             running: Mutex::default(),
+            scripts: Publisher::new(None),
             dialer: dialer.clone(),
             clock: clock.clone(),
             lifecycle: lifecycle.clone(),
@@ -83,6 +86,19 @@ impl LocalRegistries {
             .iter()
             .map(|partition| self.get_or_start_with_limit(partition, usize::MAX))
             .collect()
+    }
+
+    /// Returns the status of each check that this node runs, in all partitions.
+    pub(crate) fn check_statuses(&self) -> Vec<Health> {
+        let partitions: Vec<_> = self.running.lock().keys().cloned().collect();
+        let mut statuses = Vec::new();
+        for partition in partitions {
+            let view = self.catalog.watch_node(&partition, &self.node.name).get();
+            let checks = view.iter().flat_map(|view| view.checks());
+            let defined = checks.filter(|(check, _)| check.definition.is_some());
+            statuses.extend(defined.map(|(check, _)| check.status));
+        }
+        statuses
     }
 
     /// Returns the registry of `partition` if it is running.
@@ -147,6 +163,7 @@ impl LocalRegistries {
             dialer: self.dialer.clone(),
             clock: self.clock.clone(),
             states: Default::default(),
+            scripts: self.scripts.watch(),
             stagger: Default::default(),
             first_pass_done: Publisher::new(false),
             // All registries share one lock, because the ports belong to the machine.

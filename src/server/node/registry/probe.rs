@@ -1,12 +1,12 @@
-//! The tasks for the health checks that the `checker` module cannot evaluate by itself: TCP, HTTP
-//! and gRPC checks, and alias checks whose target is on another node.
+//! The tasks for the health checks that the `checker` module cannot evaluate by itself: TCP, HTTP,
+//! gRPC and script checks, and alias checks whose target is on another node.
 
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{LocalRegistry, alias, http_check};
+use super::{LocalRegistry, alias, http_check, script};
 use crate::{
     model::{Check, Health, InstanceKey, address::DialPolicy, check::CheckDefinition, is_default},
     runtime::{backoff::Backoff, clock, log},
@@ -127,13 +127,16 @@ impl Probe {
 
     /// Runs one probe. An error or a timeout gives a critical result.
     async fn attempt(&self, definition: &CheckDefinition) -> CheckResult {
-        let timeout = if is_default(&definition.timeout) {
-            DEFAULT_TIMEOUT
-        } else {
+        let timeout = if !is_default(&definition.timeout) {
             definition.timeout.0
+        } else if definition.runs_script {
+            script::DEFAULT_TIMEOUT
+        } else {
+            DEFAULT_TIMEOUT
         };
         let dialer = &self.registry.dialer;
         let outcome = match &definition.tcp {
+            _ if definition.runs_script => self.registry.run_script(&self.check.id, timeout).await,
             Some(address) if definition.tcp_use_tls => {
                 let handshake = http_check::tls(dialer, definition, address);
                 clock::with_timeout(timeout, "the check", handshake).await

@@ -1,8 +1,9 @@
-//! Tests of `meshpact snapshot`, `meshpact ca` and `meshpact agent`.
+//! Tests of `meshpact snapshot` and `meshpact ca`.
 
 use std::{fs, process::Command};
 
 use serde_json::Value;
+use time::{OffsetDateTime, format_description::well_known::Rfc3339};
 
 use crate::{harness::*, support::*};
 
@@ -89,6 +90,11 @@ async fn a_rotated_root_reaches_the_peer_and_survives_a_crash() {
     east.run("ca retire").await.fails_with("try again in");
     let before: Value =
         serde_json::from_str(&east.run("ca list --json").await.success_stdout()).unwrap();
+    assert!(before[0]["TrustedUntil"].is_null(), "{before}");
+    let trusted_until = before[1]["TrustedUntil"].as_str().unwrap();
+    let trusted_for =
+        OffsetDateTime::parse(trusted_until, &Rfc3339).unwrap() - OffsetDateTime::now_utc();
+    assert_eq!((trusted_for + time::Duration::HOUR).whole_days(), 6);
     east.run("ca rotate --same-key").await.success_stdout();
     east.restart().await;
     let after: Value =
@@ -103,65 +109,4 @@ async fn a_rotated_root_reaches_the_peer_and_survives_a_crash() {
             .contains("ACTIVE")
     })
     .await;
-}
-
-#[tokio::test]
-async fn an_agent_waits_for_its_server_leaves_on_a_signal_and_returns_with_its_services() {
-    let mut server = Server::start("east").await;
-    server.process.kill();
-    let http = free_address();
-    let data = server.temp_dir().join("agent");
-    let agent = format!(
-        "agent --server {} --data-dir {} --http-addr {http} --dns-addr 127.0.0.1:0",
-        server.http,
-        data.display()
-    );
-    let mut first = Process::spawn(program(&format!("{agent} --node n1")));
-    first.wait_for_log("waiting for the server").await;
-    server.restart().await;
-    first.wait_for_log("the agent is ready").await;
-    run_to_end(
-        program(&format!("services register - --http-addr {http}")),
-        r#"service { name = "web" }"#,
-    )
-    .await
-    .success_stdout();
-    assert!(
-        server
-            .run("services list")
-            .await
-            .success_stdout()
-            .contains("web")
-    );
-    assert!(
-        http_get(http, "/metrics")
-            .await
-            .contains("meshpact_servers_reachable 1")
-    );
-
-    first.terminate();
-    assert!(first.wait_for_exit().await.success());
-    assert!(
-        !server
-            .run("services list")
-            .await
-            .success_stdout()
-            .contains("web")
-    );
-    let _second = Process::start(program(&agent)).await;
-    assert!(
-        server
-            .run("services list")
-            .await
-            .success_stdout()
-            .contains("web")
-    );
-    let other = format!(
-        "agent --server {} --data-dir {}2 --node n2 --dns-addr 127.0.0.1:0",
-        server.http,
-        data.display()
-    );
-    run_to_end(program(&format!("{other} --http-addr {http}")), "")
-        .await
-        .fails_with("cannot listen on");
 }
