@@ -8,7 +8,8 @@
 //! - `workload` combines these with mTLS and intentions, for one service identity.
 //! - `proxy` builds the sidecar and the mesh gateway on top of workloads.
 //!
-//! `why` runs the routing code without sending traffic, to explain why a call would fail.
+//! `why` runs the routing code without sending traffic, to explain why a call would fail. `why_call`
+//! tests that explanation with a real connection.
 //!
 //! The data plane reads the mesh through the traits in `parts`, and does not know which control
 //! plane implements them.
@@ -28,4 +29,5 @@ pub(crate) mod proxy;
 pub(crate) mod routing;
 mod telemetry;
 mod why;
+mod why_call;
 pub(crate) mod workload;

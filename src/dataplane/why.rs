@@ -1,6 +1,8 @@
 //! Implements [`Mesh::why`]: gathers the routing, catalog, peering and intention state from which
 //! `policy::why` builds a [`Diagnosis`].
 
+use std::collections::BTreeSet;
+
 use super::routing::{
     discovery::LocalCluster,
     dynamic_watch::DynamicWatch,
@@ -14,12 +16,17 @@ use crate::{
         gateway::advertised_to,
         target::{Source, Target, UpstreamOptions},
     },
-    policy::why::{Diagnosis, DiagnosisInputs, SplitOutcome},
+    policy::why::{
+        Diagnosis, DiagnosisInputs, SplitOutcome,
+        caller::{CallerInputs, Presence},
+    },
     runtime::error::{Error, Result, ResultExt, ensure},
 };
 
-/// The most services with the same name that a diagnosis suggests in place of a missing service.
-const MAX_SAME_NAMED: usize = 3;
+/// The most services that a diagnosis suggests in place of a missing service.
+const MAX_SUGGESTIONS: usize = 3;
+/// The most services whose routing is searched for the one that leads to an observed destination.
+const MAX_ROUTES_SEARCHED: usize = 32;
 
 /// Where routing currently sends one split (a weighted share) of the calls to a service.
 #[derive(PartialEq)]
@@ -37,12 +44,14 @@ impl Mesh {
     /// Explains why `source` cannot call `destination`, or reports that nothing in this cluster
     /// prevents the call. One of the two may be a service in a peer cluster.
     ///
-    /// The diagnosis follows routers, splitters and failover. No traffic is sent.
+    /// The diagnosis follows routers, splitters and failover. No traffic is sent; for that, pass
+    /// the diagnosis to [`check_call`](Self::check_call).
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
     /// let east = meshpact::Cluster::builder("east").start().await?;
-    /// let _listener = east.workload("api").await?.listen("127.0.0.1:0").await?;
+    /// let _web = east.workload("web").await?.listen("127.0.0.1:0").await?;
+    /// let _api = east.workload("api").await?.listen("127.0.0.1:0").await?;
     ///
     /// let diagnosis = east.why("web", "api").await?;
     /// let broken = diagnosis.broken().expect("no intention allows it");
@@ -60,18 +69,87 @@ impl Mesh {
         destination: impl Into<Target>,
     ) -> Result<Diagnosis> {
         let (source, requested) = self.service_keys(&source.into(), &destination.into())?;
+        self.diagnose(source, requested, false).await
+    }
+
+    /// Works as [`why`](Self::why) does, for an edge on which traffic has been reported.
+    ///
+    /// Such an edge proves that the source exists. Its `destination` is the service that routing
+    /// chose, so the diagnosis starts from the service that the source requested, if that is another.
+    pub(crate) async fn why_observed(
+        &self,
+        source: &ServiceKey,
+        destination: &ServiceKey,
+    ) -> Result<Diagnosis> {
+        let mesh = self.where_routing_starts(source, destination);
+        let mut requested = destination.clone();
+        for candidate in mesh.services_called(source, destination).await? {
+            // The token may be unable to read the routing of an unrelated upstream.
+            let decisions = mesh.routing_decisions(source, &candidate).await;
+            let mut routed_to = decisions.iter().flatten().flat_map(|it| &it.service);
+            if routed_to.any(|service| service == destination) {
+                requested = candidate;
+                break;
+            }
+        }
+        self.diagnose(source.clone(), requested, true).await
+    }
+
+    /// Returns the services that `source` may have requested in order to reach `destination`. The
+    /// list is empty if the source can request `destination` itself.
+    async fn services_called(
+        &self,
+        source: &ServiceKey,
+        destination: &ServiceKey,
+    ) -> Result<Vec<ServiceKey>> {
+        let mut called = BTreeSet::new();
+        if source.peer.is_some() {
+            let exports = self.effective_exports();
+            let declared = exports.declared(&destination.partition).await?.get();
+            let routed_from = exports.routed_from(destination).await?.get();
+            let services = routed_from.iter().chain([destination]);
+            let exported = services.filter(|it| declared.is_exported_to(it, &source.scope()));
+            called.extend(exported.cloned());
+        } else {
+            let sidecars = self.catalog_part().mesh_instances(source.clone()).await?;
+            for proxy in sidecars.get().iter().flat_map(|it| &it.service.proxy) {
+                let targets = proxy
+                    .upstreams
+                    .iter()
+                    .map(|it| it.target(&source.namespace));
+                called.extend(targets.filter_map(|target| target.key(&source.partition).ok()));
+            }
+        }
+        if called.contains(destination) {
+            return Ok(Vec::new());
+        }
+        Ok(called.into_iter().take(MAX_ROUTES_SEARCHED).collect())
+    }
+
+    /// Returns this mesh in the caller's partition or, for a caller in a peer cluster, in the
+    /// partition that exports the service.
+    fn where_routing_starts(&self, source: &ServiceKey, requested: &ServiceKey) -> Self {
+        self.in_partition(if source.peer.is_some() {
+            &requested.partition
+        } else {
+            &source.partition
+        })
+    }
+
+    /// Diagnoses calls from `source` to `requested`. `is_observed` says whether traffic from the
+    /// source has been reported.
+    async fn diagnose(
+        &self,
+        source: ServiceKey,
+        requested: ServiceKey,
+        is_observed: bool,
+    ) -> Result<Diagnosis> {
         ensure!(
             source.peer.is_none() || requested.peer.is_none(),
             Invalid,
             "both ends are in peer clusters, and this cluster has no information about calls between them"
         );
-        // Routing starts in the caller's partition. For a caller in a peer cluster, it starts in
-        // the partition that exports the service.
-        let mesh = self.in_partition(if source.peer.is_some() {
-            &requested.partition
-        } else {
-            &source.partition
-        });
+        let mesh = self.where_routing_starts(&source, &requested);
         let mut split_outcomes = Vec::new();
         for RoutingDecision {
             service,
@@ -89,20 +167,40 @@ impl Mesh {
                 routing_error: error,
             });
         }
-        let source_instances = match source.peer {
+        let caller = match source.peer {
             Some(_) => None,
-            None => Some(
-                mesh.catalog_part()
-                    .mesh_instances(source.clone())
-                    .await?
-                    .get(),
-            ),
+            None => Some(mesh.caller_inputs(&source, is_observed).await?),
         };
         Ok(Diagnosis::new(
             (source, requested),
             &split_outcomes,
-            source_instances.as_deref(),
+            caller.as_ref(),
         ))
+    }
+
+    /// Gathers what the catalog has about the local service `source`.
+    async fn caller_inputs(&self, source: &ServiceKey, is_observed: bool) -> Result<CallerInputs> {
+        let catalog = self.catalog_part();
+        let mesh_instances = catalog.mesh_instances(source.clone()).await?.get();
+        let is_registered = !mesh_instances.is_empty()
+            || !catalog.instances(source.clone()).await?.get().is_empty();
+        let presence = if is_registered {
+            Presence::Registered
+        } else if is_observed {
+            Presence::Observed
+        } else {
+            // The result is only a hint, so ignore a failure to list the services.
+            let services = catalog.services(source.scope()).await;
+            let services = services.map(|services| services.get()).unwrap_or_default();
+            let similar = services.iter().filter(|other| is_similar(source, other));
+            Presence::Unknown {
+                similar: similar.take(MAX_SUGGESTIONS).cloned().collect(),
+            }
+        };
+        Ok(CallerInputs {
+            mesh_instances,
+            presence,
+        })
     }
 
     /// Runs [`why`](Self::why) for a call between this cluster and `peer`, and infers which end of
@@ -282,7 +380,7 @@ impl Mesh {
                     .cloned(),
             );
         }
-        same_named.truncate(MAX_SAME_NAMED);
+        same_named.truncate(MAX_SUGGESTIONS);
         Ok((peers, same_named))
     }
 
@@ -341,8 +439,13 @@ impl Mesh {
         } else {
             Default::default()
         };
-        let exports = self.effective_exports().unshared();
-        let exports = exports.watch(&destination.partition).await?;
+        // Exports do not affect a call within one partition, so that takes no permission to read them.
+        let exports = if source.scope() == destination.scope() {
+            Default::default()
+        } else {
+            let exports = self.effective_exports().unshared();
+            exports.watch(&destination.partition).await?.get()
+        };
         Ok(DiagnosisInputs {
             datacenter: self.datacenter().clone(),
             local_partition: self.partition_name().clone(),
@@ -356,7 +459,7 @@ impl Mesh {
                 .iter()
                 .find(|bundle| Some(&bundle.peer) == peer)
                 .cloned(),
-            exports: exports.get(),
+            exports,
             instances,
             mesh_instances,
             peers,
@@ -367,4 +470,11 @@ impl Mesh {
             policy,
         })
     }
+}
+
+/// Returns whether a user who wrote `written` may have meant `registered`: the names differ by at
+/// most one typing error, in any namespace.
+fn is_similar(written: &ServiceKey, registered: &ServiceKey) -> bool {
+    written != registered
+        && strsim::osa_distance(written.name.as_str(), registered.name.as_str()) <= 1
 }

@@ -191,3 +191,42 @@ async fn the_access_log_has_a_line_of_json_for_each_request_and_connection() {
     );
     assert!(lines[2]["bytes_sent"].as_u64() > Some(0) && lines[0]["timestamp"].is_string());
 }
+
+#[tokio::test]
+async fn why_makes_a_real_call_with_a_token_that_may_act_as_the_source() {
+    let api = crate::api::Api::start_with_acls(cluster_builder("east")).await;
+    echo_service(&api.cluster, "api").await;
+    api.cluster.intentions().allow("web", "api").await.unwrap();
+    let why = async |rules: &[&str], flags: &str| {
+        let mut command = program(&format!(
+            "why web api {flags} --http-addr {}",
+            api.address()
+        ));
+        let token = api.create_token_with_rules("default", rules).await;
+        command.env("CONSUL_HTTP_TOKEN", token);
+        run_to_end(command, "").await
+    };
+    let read = r#"service_prefix "" { policy = "read" }  node_prefix "" { policy = "read" }
+        mesh = "read"  peering = "read""#;
+    let act_as_web = r#"service "web" { policy = "write" }"#;
+
+    let stdout = why(&[read], "").await.success_stdout();
+    assert!(!stdout.contains("connected"), "{stdout}");
+    why(&[read], "--call")
+        .await
+        .fails_with("needs service:write on the source");
+    let stdout = why(&[read, act_as_web], "--call").await.success_stdout();
+    assert!(stdout.contains("which accepted the connection"), "{stdout}");
+}
+
+#[tokio::test]
+async fn why_at_an_agent_says_that_the_servers_are_away() {
+    let api = crate::api::Api::start("east").await;
+    let store = meshpact::parts::MemoryStore::default();
+    let agent = api.start_agent(api.remote_builder(), &store, "node").await;
+    api.server.shutdown(std::time::Duration::ZERO).await;
+    let why = program(&format!("why web api --http-addr {}", agent.address()));
+    run_to_end(why, "")
+        .await
+        .fails_with("an agent that has lost its servers");
+}

@@ -2,10 +2,12 @@
 //!
 //! `dataplane::why` gathers the inputs, and this file turns them into a [`Diagnosis`]. `steps`
 //! orders the checks and implements most of them. `peering` has the checks for calls between
-//! clusters, and `caller` checks the caller's own registration. `remedies` builds the suggested
-//! commands.
+//! clusters, `instances` checks a local destination, and `caller` checks a local source. `health`
+//! finds the health check to blame, and `remedies` builds the suggested commands.
 
-mod caller;
+pub(crate) mod caller;
+mod health;
+mod instances;
 mod peering;
 mod remedies;
 mod steps;
@@ -14,6 +16,7 @@ use std::{fmt, sync::Arc};
 
 use serde::{Serialize, Serializer};
 
+use self::caller::CallerInputs;
 use super::{exports::set::ExportSet, intentions::policy::Policy};
 use crate::{
     model::{
@@ -44,7 +47,7 @@ pub struct Diagnosis {
 #[non_exhaustive]
 pub struct Step {
     /// The requirement: `route`, `peering`, `export`, `import`, `instances`, `gateway`, `trust`,
-    /// `intention` or `caller`. More may be added.
+    /// `intention`, `caller` or `call`. More may be added.
     pub name: String,
     /// Whether the requirement is met.
     pub finding: Finding,
@@ -107,7 +110,7 @@ pub(crate) struct DiagnosisInputs {
     pub(crate) peering: Option<Peering>,
     /// The trust bundle of the source's or the destination's peer, if this cluster has received it.
     pub(crate) bundle: Option<PeerBundle>,
-    /// The exports of the destination's partition.
+    /// The exports of the destination's partition. Empty for a call within that partition.
     pub(crate) exports: Arc<ExportSet>,
     /// The instances registered under the destination's name.
     pub(crate) instances: Arc<Instances>,
@@ -129,12 +132,11 @@ pub(crate) struct DiagnosisInputs {
 impl Diagnosis {
     /// Diagnoses calls from `source` to `called`, following each of the discovery chain's `splits`.
     ///
-    /// `caller_instances` holds the source's sidecars and Connect-native instances, or is `None` if
-    /// the source is in a peer.
+    /// `caller` is `None` if the source is in a peer.
     pub(crate) fn new(
         (source, called): (ServiceKey, ServiceKey),
         splits: &[SplitOutcome],
-        caller_instances: Option<&Instances>,
+        caller: Option<&CallerInputs>,
     ) -> Self {
         let mut steps = Vec::new();
         let is_split = splits.len() > 1;
@@ -155,8 +157,12 @@ impl Diagnosis {
             }
             steps.extend(target.steps(routing_error.as_ref()));
         }
-        if let Some(instances) = caller_instances {
-            steps.push(caller::step(&source, &called, instances));
+        if let Some(caller) = caller {
+            let is_denial = |step: &&mut Step| step.name == "intention" && step.is_broken();
+            if let Some(denial) = steps.iter_mut().find(is_denial) {
+                caller.question_unknown_source(denial, &source, &called);
+            }
+            steps.push(caller.step(&source, &called));
         }
         if let Some(first_broken) = steps.iter().position(Step::is_broken) {
             steps.truncate(first_broken + 1);
@@ -166,6 +172,12 @@ impl Diagnosis {
             destination: called,
             steps,
         }
+    }
+
+    /// Appends `step` to a diagnosis that has no broken step.
+    pub(crate) fn with_step(mut self, step: Step) -> Self {
+        self.steps.push(step);
+        self
     }
 
     /// Returns the calling service.
@@ -190,7 +202,7 @@ impl Diagnosis {
 }
 
 impl Step {
-    fn new(name: &str, finding: Finding, text: impl Into<String>) -> Self {
+    pub(crate) fn new(name: &str, finding: Finding, text: impl Into<String>) -> Self {
         Self {
             name: name.into(),
             finding,
@@ -237,6 +249,7 @@ impl fmt::Display for Diagnosis {
                 let location = peer
                     .as_ref()
                     .map_or("here".into(), |peer| format!("in {peer}"));
+                let command = command.replace(char::is_control, "\u{fffd}");
                 write!(f, "\n{:<19} {location}: {command}", "")?;
             }
         }

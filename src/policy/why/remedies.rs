@@ -1,7 +1,7 @@
 //! Builds the `meshpact` commands that a diagnosis suggests.
 
 use super::{DiagnosisInputs, Remedy};
-use crate::model::{Partition, PeerName, ServiceKey};
+use crate::model::{Instance, Partition, PeerName, ServiceKey};
 
 impl DiagnosisInputs {
     /// Returns a remedy that runs `command` in this cluster, in the partition being diagnosed.
@@ -110,6 +110,29 @@ pub(super) fn in_partition(partition: &Partition, command: &str) -> Remedy {
     }
 }
 
+/// Returns the arguments of the command that runs `sidecar`.
+pub(super) fn start_sidecar(sidecar: &Instance) -> String {
+    let proxy = sidecar.service.proxy.as_ref();
+    let application_id = proxy
+        .map(|proxy| proxy.destination_service_id.as_str())
+        .filter(|id| !id.is_empty());
+    format!(
+        "sidecar --sidecar-for {}",
+        application_id.map_or_else(|| "SERVICE_ID".into(), shell_quote)
+    )
+}
+
+/// Names the permissions without which a sidecar of `service` is missing from the catalog, although
+/// its registration is correct.
+pub(super) fn describe_refused_sidecar(service: &ServiceKey) -> String {
+    format!(
+        "If it has that already, suspect ACLs: the token that registers the sidecar needs \
+         service:write on \"{}\" (the agent logs a refusal), and your token needs service:read on \
+         that name",
+        service.name.sidecar()
+    )
+}
+
 /// Formats `service` without its partition or peer.
 pub(super) fn short_name(service: &ServiceKey) -> String {
     ServiceKey {
@@ -123,7 +146,7 @@ pub(super) fn short_name(service: &ServiceKey) -> String {
 pub(super) fn shell_quote(text: &str) -> String {
     let is_safe = text
         .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte));
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/@".contains(&byte));
     if is_safe {
         text.into()
     } else {

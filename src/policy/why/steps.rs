@@ -1,15 +1,17 @@
-//! Orders the steps of a diagnosis, and implements the checks of routes, local exports, instances,
-//! gateways and intentions.
+//! Orders the steps of a diagnosis, and implements the checks of routes, local exports, a peer's
+//! instances, gateways and intentions.
 
 use super::{
     DiagnosisInputs,
     Finding::*,
     Step,
-    remedies::{in_partition, shell_quote, short_name},
+    caller::did_you_mean,
+    health::count_healthy,
+    remedies::{in_partition, short_name},
 };
 use crate::{
-    model::{Health, Instance, PeerName, Scope, ServiceKey, instance::Instances},
-    runtime::error::{Error, Quoted},
+    model::{PeerName, Scope, ServiceKey},
+    runtime::error::Error,
 };
 
 /// Returns the step for a service whose discovery chain cannot be compiled.
@@ -70,13 +72,8 @@ impl DiagnosisInputs {
             // that data.
             if self.destination.peer.is_some() && steps[0].finding == Unknown {
                 steps[0].finding = Broken;
-            } else if !self.same_name_services.is_empty() {
-                let names: Vec<_> = self
-                    .same_name_services
-                    .iter()
-                    .map(ToString::to_string)
-                    .collect();
-                steps[first_broken].text += &format!(". Did you mean {}?", names.join(" or "));
+            } else {
+                steps[first_broken].text += &did_you_mean(&self.same_name_services);
             }
         }
         steps
@@ -122,65 +119,6 @@ impl DiagnosisInputs {
                 "exports add {} {flag} {name}",
                 short_name(service)
             ))])
-        }
-    }
-
-    /// Checks that a local destination has a healthy sidecar or Connect-native instance.
-    fn local_instances_step(&self, routing_error: Option<&Error>) -> Step {
-        let service = &self.destination;
-        let instances = &*self.mesh_instances;
-        let broken = |text, command: &str| {
-            Step::new("instances", Broken, text).with_remedies([self.run_at_destination(command)])
-        };
-        match (instances.first(), count_healthy(instances), routing_error) {
-            (None, ..) if self.instances.is_empty() => broken(
-                format!("{service} has no instance"),
-                "services register FILE",
-            ),
-            (None, ..) => broken(
-                format!(
-                    "{service} is not in the mesh: its registration needs connect {{ \
-                     sidecar_service {{}} }}"
-                ),
-                "services register CORRECTED_FILE",
-            ),
-            (Some(first), 0, _) => {
-                let text = format!(
-                    "none of the {} in the mesh is healthy; {}",
-                    instances.len(),
-                    unhealthy_reason(first)
-                );
-                let app_id = first
-                    .service
-                    .proxy
-                    .as_ref()
-                    .map(|proxy| &proxy.destination_service_id);
-                let is_app_healthy = |id: &&String| {
-                    self.instances
-                        .iter()
-                        .any(|instance| instance.service.id == **id && instance.weight() > 0)
-                };
-                // If the application itself is healthy, the problem is its sidecar.
-                match app_id.filter(is_app_healthy) {
-                    Some(id) => broken(
-                        text + ". If that sidecar is running, look in its log for a refused token",
-                        &format!("sidecar --sidecar-for {}", shell_quote(id)),
-                    ),
-                    None => broken(
-                        text + ". Fix that instance, or add another",
-                        "services register FILE",
-                    ),
-                }
-            }
-            (_, _, Some(error)) => broken(error.to_string(), "services register FILE"),
-            (_, count, None) => Step::new(
-                "instances",
-                Ok,
-                format!(
-                    "{count} of {} instances in the mesh are healthy",
-                    instances.len()
-                ),
-            ),
         }
     }
 
@@ -305,32 +243,5 @@ impl DiagnosisInputs {
                 short_name(&self.destination)
             ))]),
         }
-    }
-}
-
-fn count_healthy(instances: &Instances) -> usize {
-    instances
-        .iter()
-        .filter(|instance| instance.weight() > 0)
-        .count()
-}
-
-/// Explains why `instance` gets no traffic: either a check is critical or its weight is 0.
-fn unhealthy_reason(instance: &Instance) -> String {
-    let id = Quoted(&instance.service.id);
-    match instance
-        .checks
-        .iter()
-        .find(|check| check.status == Health::Critical)
-    {
-        Some(check) if check.output.is_empty() => {
-            format!("{id} fails the check {}", Quoted(&check.id))
-        }
-        Some(check) => format!(
-            "{id} fails the check {}: {}",
-            Quoted(&check.id),
-            Quoted(&check.output)
-        ),
-        None => format!("{id} has a weight of 0"),
     }
 }
