@@ -230,6 +230,11 @@ fn cases() -> Vec<Case> {
         (Filtered, "GET meshpact/view", ""),
         (Read, "GET meshpact/graph", ""),
         (
+            Read,
+            "GET meshpact/why",
+            "meshpact/why?source=web&destination=marker",
+        ),
+        (
             Write,
             "PUT meshpact/heartbeat/{node}",
             "meshpact/heartbeat/apart?id=1",

@@ -562,3 +562,26 @@ async fn another_site_may_link_to_the_page_but_not_load_its_scripts_or_call_the_
         assert_eq!(actual_status, status, "{path}");
     }
 }
+
+#[tokio::test]
+async fn a_partition_is_called_unused_only_if_the_token_can_tell() {
+    let api = Api::start_with_acls(cluster_builder("east")).await;
+    echo_service(&api.cluster.partition("retail").unwrap(), "stock").await;
+    let others = async |token: &str, partition: &str| {
+        let path = format!("meshpact/graph?partition={partition}");
+        let reply = api.request_with_token(token, "GET", &path, Value::Null);
+        reply.await.json()["OtherPartitions"].take()
+    };
+    assert_eq!(
+        others(&api.admin_token, "typo").await,
+        json!(["default", "retail"])
+    );
+    assert_eq!(others(&api.admin_token, "retail").await, Value::Null);
+
+    let one_service = [r#"service "cart" { policy = "read" }"#];
+    let token = api.create_token_with_rules("retail", &one_service).await;
+    assert_eq!(others(&token, "retail").await, Value::Null);
+    let all_services = [r#"namespace_prefix "" { service_prefix "" { policy = "read" } }"#];
+    let token = api.create_token_with_rules("empty", &all_services).await;
+    assert_eq!(others(&token, "empty").await, json!(["default"]));
+}

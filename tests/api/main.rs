@@ -41,3 +41,4 @@ mod sessions;
 mod snapshots;
 mod startup;
 mod tls_reload;
+mod why;

@@ -4,7 +4,10 @@
 //! In this module, a *node* is a service in the graph, not a machine in the catalog. An *edge* is
 //! the traffic from one service to another.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use serde::Serialize;
 
@@ -15,6 +18,7 @@ use super::{
 };
 use crate::model::{
     Namespace, Partition, PeerName, ServiceKey,
+    instance::Instances,
     peering::status::{Peering, PeeringState},
     traffic::edge::is_placeholder,
 };
@@ -28,6 +32,11 @@ const MAX_LISTED_NAMES: usize = 200;
 #[serde(rename_all = "PascalCase")]
 pub(crate) struct Graph {
     partition: Partition,
+    /// Set only if nothing shows that `partition` is in use, which suggests a mistyped name. Lists
+    /// the partitions that are in use, as far as the token may know them.
+    other_partitions: Option<BTreeSet<Partition>>,
+    /// Whether the token may read peerings. If not, `clusters` may lack some peers.
+    may_read_peerings: bool,
     /// The length of the period that the traffic counts cover.
     seconds: f64,
     /// The local cluster comes first.
@@ -85,6 +94,12 @@ pub(super) struct GraphNode {
     instances: usize,
     /// How many of those instances can receive traffic.
     healthy: usize,
+    /// The number of the service's sidecars that the token may see.
+    sidecars: usize,
+    /// How many of those sidecars can receive traffic.
+    healthy_sidecars: usize,
+    /// Names the permission for lack of which these counts may be too low.
+    missing_permission: Option<String>,
 }
 
 /// The traffic from one service to another. `source` and `destination` are the IDs of nodes.
@@ -159,6 +174,11 @@ fn cluster_id(peer: Option<&PeerName>) -> String {
     peer.map_or("home".into(), |peer| format!("peer:{peer}"))
 }
 
+fn count_healthy(instances: &Instances) -> usize {
+    let healthy = instances.iter().filter(|instance| instance.weight() > 0);
+    healthy.count()
+}
+
 /// Every cluster, namespace and service of a graph, by ID.
 #[derive(Default)]
 struct Items(BTreeMap<String, GraphItem>);
@@ -204,6 +224,7 @@ impl Graph {
         let peer_by_cluster_id: BTreeMap<_, _> = input
             .peerings
             .iter()
+            .flatten()
             .map(|peering| &peering.name)
             .chain(input.services.keys().flat_map(|service| &service.peer))
             .map(Some)
@@ -245,18 +266,21 @@ impl Graph {
         let nodes = input
             .services
             .iter()
-            .filter_map(|(service, instances)| {
+            .filter_map(|(service, visible)| {
                 Some(GraphNode {
                     item: items.take(&ServiceIds::new(service).service)?,
                     place: input.location(service),
                     peer: service.peer.clone(),
                     partition: service.partition.clone(),
                     namespace: service.namespace.clone(),
-                    instances: instances.len(),
-                    healthy: instances
-                        .iter()
-                        .filter(|instance| instance.weight() > 0)
-                        .count(),
+                    instances: visible.instances.len(),
+                    healthy: count_healthy(&visible.instances),
+                    sidecars: visible.sidecars.len(),
+                    healthy_sidecars: count_healthy(&visible.sidecars),
+                    missing_permission: visible
+                        .missing_permission
+                        .as_ref()
+                        .map(ToString::to_string),
                 })
             })
             .collect();
@@ -266,6 +290,7 @@ impl Graph {
                 let peering = input
                     .peerings
                     .iter()
+                    .flatten()
                     .find(|peering| Some(&peering.name) == *peer);
                 Some(GraphCluster {
                     item: items.take(id)?,
@@ -276,6 +301,8 @@ impl Graph {
             .collect();
         Self {
             partition: input.partition.clone(),
+            other_partitions: input.other_partitions.clone(),
+            may_read_peerings: input.peerings.is_some(),
             seconds: input.window.as_secs_f64(),
             clusters,
             // The services and the clusters have been taken out, which leaves the namespaces.

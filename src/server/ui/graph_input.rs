@@ -20,6 +20,7 @@ use crate::{
         },
     },
     policy::intentions::policy::Policy,
+    runtime::error::Error,
 };
 
 /// The most services in a graph.
@@ -31,6 +32,16 @@ const MAX_EDGES: usize = 4000;
 type ServicePair = (ServiceKey, ServiceKey);
 type TrafficByPair = BTreeMap<ServicePair, Figures>;
 
+/// The instances of one service that the token may see.
+#[derive(Default)]
+pub(crate) struct VisibleInstances {
+    pub(crate) instances: Instances,
+    /// Empty for an imported service, because a peer does not reveal its sidecars.
+    pub(crate) sidecars: Instances,
+    /// The permission that the token lacks to see every instance and sidecar, if it lacks one.
+    pub(crate) missing_permission: Option<Error>,
+}
+
 /// The data from which a [`Graph`](super::graph::Graph) is built.
 pub(crate) struct GraphInput {
     pub(super) datacenter: Datacenter,
@@ -38,8 +49,11 @@ pub(crate) struct GraphInput {
     /// The period that `traffic` covers.
     pub(super) window: Duration,
     pub(crate) traffic: TrafficByPair,
-    pub(crate) services: BTreeMap<ServiceKey, Instances>,
-    pub(crate) peerings: Vec<Peering>,
+    pub(crate) services: BTreeMap<ServiceKey, VisibleInstances>,
+    /// `None` if the token may not read peerings.
+    pub(crate) peerings: Option<Vec<Peering>>,
+    /// The partitions that are in use, if the graph's partition is not among them.
+    pub(crate) other_partitions: Option<BTreeSet<Partition>>,
     /// The intentions of each local destination, if the token may read them.
     pub(crate) policies: BTreeMap<ServiceKey, Arc<Policy>>,
     pub(super) omitted_services: usize,
@@ -98,9 +112,10 @@ impl GraphInput {
             traffic,
             services: services
                 .into_iter()
-                .map(|service| (service, Instances::new()))
+                .map(|service| (service, VisibleInstances::default()))
                 .collect(),
-            peerings: Vec::new(),
+            peerings: None,
+            other_partitions: None,
             policies: BTreeMap::new(),
         }
     }

@@ -52,8 +52,9 @@ pub(super) fn page_routes() -> Router {
     let assets = static_files! {
         "text/css; charset=utf-8": "page.css" "graph.css";
         "text/javascript; charset=utf-8":
-            "main.js" "api.js" "clusters.js" "dom.js" "format.js" "geometry.js" "graph.js"
-            "panel.js" "viewport.js";
+            "main.js" "address.js" "api.js" "clusters.js" "diagnosis.js" "dom.js" "format.js"
+            "geometry.js" "gestures.js" "graph.js" "health.js" "notices.js" "panel.js"
+            "viewport.js";
         "image/svg+xml": "icon.svg";
     };
     let mut router = Router::new();

@@ -133,6 +133,24 @@ impl Browser {
         self.mouse(from, to).await;
     }
 
+    /// Puts two fingers on either side of a point, and changes their distance from it.
+    pub async fn pinch(&self, [x, y]: [i32; 2], from: i32, to: i32) {
+        let fingers = [-1, 1].map(|side| {
+            json!({
+                "type": "pointer",
+                "id": format!("finger{side}"),
+                "parameters": {"pointerType": "touch"},
+                "actions": [
+                    {"type": "pointerMove", "x": x + side * from, "y": y},
+                    {"type": "pointerDown", "button": 0},
+                    {"type": "pointerMove", "x": x + side * to, "y": y},
+                    {"type": "pointerUp", "button": 0},
+                ],
+            })
+        });
+        self.post("actions", json!({"actions": fingers})).await;
+    }
+
     /// Types `keys` into the focused element.
     pub async fn press(&self, keys: &str) {
         let strokes = keys

@@ -1,7 +1,10 @@
-//! Tests the web UI in a real browser. `browser` drives Chromium, and `pictures` takes screenshots
-//! of larger graphs.
+//! Tests the web UI in a real browser. `browser` drives Chromium. `causes` covers the explanations
+//! of problems, `navigation` covers links and small screens, and `pictures` takes screenshots of
+//! larger graphs.
 
 mod browser;
+mod causes;
+mod navigation;
 mod pictures;
 
 use meshpact::{Cluster, Consumer, Source, Target, Workload};
@@ -182,6 +185,10 @@ async fn grouping_toggles_work_and_the_panel_shows_request_counts() {
             "all('#intention')[0].textContent",
             "Denied by the default policy.",
         )
+        .await;
+    let remedy = "meshpact intention allow bot@east shop/api";
+    browser
+        .until("all('#cause pre').map((it) => it.textContent)", [remedy])
         .await;
     let edge_styles =
         "all('#edges .line').map(getComputedStyle).map((it) => it.strokeDasharray + it.markerEnd)";

@@ -13,9 +13,8 @@ use crate::{
     support::*,
 };
 
-/// A JavaScript expression for the on-screen size of a service's name in pixels, once the whole
-/// graph is fitted to the window.
-const NAME_SIZE: &str = "13 * all('#scene')[0].transform.baseVal[1].matrix.a";
+/// A JavaScript expression for the on-screen size of a service's name in pixels.
+pub const NAME_SIZE: &str = "13 * all('#scene')[0].transform.baseVal[1].matrix.a";
 const TEAMS: [&str; 10] = [
     "shop", "cart", "search", "billing", "accounts", "media", "shipping", "support", "ads",
     "platform",

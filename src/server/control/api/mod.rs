@@ -5,7 +5,7 @@
 //! `service_selector` parses the service names in intention URLs. `host_policy` serves the
 //! intentions and exports of a host program that has replaced those parts. `refusal` responds with
 //! 403 while the backend of such a part rejects this process's credentials. `feed` opens the
-//! topics of the feed. Each of the other
+//! topics of the feed. `token_view` restricts the mesh to what a token may read. Each of the other
 //! modules holds the handlers for one area of the API.
 
 mod acl;
@@ -26,7 +26,9 @@ pub(crate) mod routes;
 mod rules;
 mod service_selector;
 mod sessions;
+mod token_view;
 mod traffic;
+mod why;
 
 use std::{ops::Deref, sync::Arc};
 

@@ -11,7 +11,7 @@ use axum::Router;
 
 use super::{
     acl, catalog, certificates, config, decisions, intentions, kv, nodes, operator, peering,
-    registration, rules::*, sessions, traffic,
+    registration, rules::*, sessions, traffic, why,
 };
 use crate::{
     consul_api::acl::{Policy, Role, Token},
@@ -51,6 +51,7 @@ fn in_memory_routes(api: &Api) -> Router<Arc<ControlPlane>> {
         GET "/v1/agent/connect/ca/roots" ANYONE => certificates::roots;
         GET "/v1/meshpact/rights" FILTERED => nodes::resolve_token;
         GET "/v1/meshpact/graph" Some(any_service_read) => traffic::graph;
+        GET "/v1/meshpact/why" Some(any_service_read) => why::diagnose;
         POST "/v1/meshpact/traffic" Some(traffic_write) => traffic::report;
         PUT "/v1/meshpact/heartbeat/{node}" Some(node_write) => nodes::heartbeat;
     }

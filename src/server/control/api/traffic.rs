@@ -6,11 +6,15 @@ use std::{
     time::Duration,
 };
 
-use super::ServerApi;
+use super::{
+    ServerApi,
+    token_view::{require_all_instances, require_all_sidecars},
+};
 use crate::{
     cluster::traffic::store::RETENTION,
     model::{
-        ConfigKey, ConfigKind, Period, Scope, ServiceKey,
+        ConfigKey, ConfigKind, Partition, Period, Scope, ServiceKey,
+        instance::Instances,
         traffic::edge::{Edge, Observer},
     },
     runtime::error::{Quoted, Result, ensure, error, try_map_items},
@@ -23,7 +27,11 @@ use crate::{
             auth::rules::{Level, Resource},
             registry::SERVER_SERVICE,
         },
-        ui::{graph::Graph, graph_input::GraphInput, layout::BoxKinds},
+        ui::{
+            graph::Graph,
+            graph_input::{GraphInput, VisibleInstances},
+            layout::BoxKinds,
+        },
     },
 };
 
@@ -135,19 +143,17 @@ async fn graph_input(api: &ServerApi, window: Duration) -> Result<GraphInput> {
     let may_read_peerings =
         authorizer.allows(Level::Read, Resource::Peering.in_partition(local_partition));
     let mut input = GraphInput::new(&api.mesh, edges, covered_period, services);
-    if may_read_peerings {
-        input.peerings.extend(peerings.iter().cloned());
+    input.peerings = may_read_peerings.then(|| peerings.to_vec());
+    for (service, visible) in &mut input.services {
+        *visible = visible_instances(api, service).await?;
     }
-    for (service, instances) in &mut input.services {
-        let mut visible = api
-            .mesh
-            .catalog_part()
-            .instances(service.clone())
-            .await?
-            .get()
-            .to_vec();
-        visible.retain(|instance| authorizer.can_see_instance(instance));
-        *instances = visible;
+    // To a token that may read only some services, a partition that is in use can look empty.
+    let sees_all_services =
+        authorizer.allows(Level::Read, Resource::Service.in_partition(local_partition));
+    let is_empty = input.services.is_empty() && input.peerings.as_ref().is_none_or(Vec::is_empty);
+    if sees_all_services && is_empty {
+        let in_use = partitions_in_use(api).await?;
+        input.other_partitions = (!in_use.contains(local_partition)).then_some(in_use);
     }
     let edges_to_local_services = input
         .traffic
@@ -169,4 +175,44 @@ async fn graph_input(api: &ServerApi, window: Duration) -> Result<GraphInput> {
         }
     }
     Ok(input)
+}
+
+/// Returns the instances and sidecars of `service` that the token may see.
+async fn visible_instances(api: &ServerApi, service: &ServiceKey) -> Result<VisibleInstances> {
+    let catalog = api.mesh.catalog_part();
+    let authorizer = &api.authorizer;
+    let visible = |all: &Instances| -> Instances {
+        let visible = all.iter().filter(|it| authorizer.can_see_instance(it));
+        visible.cloned().collect()
+    };
+    let instances = visible(&catalog.instances(service.clone()).await?.get());
+    let mut sees_all = require_all_instances(authorizer, service);
+    let mut sidecars = Instances::new();
+    if service.peer.is_none() {
+        sidecars = visible(&catalog.mesh_instances(service.clone()).await?.get());
+        sidecars.retain(|instance| instance.service.proxy.is_some());
+        sees_all = sees_all.and_then(|()| require_all_sidecars(authorizer, service));
+    }
+    Ok(VisibleInstances {
+        instances,
+        sidecars,
+        missing_permission: sees_all.err(),
+    })
+}
+
+/// Returns the default partition, and the partitions with config entries or services in the mesh
+/// that the token may know of.
+async fn partitions_in_use(api: &ServerApi) -> Result<BTreeSet<Partition>> {
+    let mut partitions = BTreeSet::from([Partition::default()]);
+    if let Some(configured) = api.mesh.config_part().partitions().await? {
+        let configured = configured.get();
+        let visible = configured
+            .iter()
+            .filter(|it| api.authorizer.can_see_partition(it));
+        partitions.extend(visible.cloned());
+    }
+    let services = api.catalog.table.mesh_services().into_iter();
+    let visible = services.filter(|service| api.authorizer.can_see_service(service));
+    partitions.extend(visible.map(|service| service.partition));
+    Ok(partitions)
 }

@@ -39,21 +39,23 @@ export function clusterList(graph, selected) {
       ...(cluster.Peering ? peeringStatus(cluster.Peering) : [html("p", { class: "muted" }, pluralize(services, "service"))]),
     );
   });
+  if (!graph.MayReadPeerings) return [...items, html("li", { class: "muted" }, "Peers may be hidden, because the token lacks ", html("code", {}, "peering:read"), ".")];
   const hint = html("li", { class: "muted" }, "No peers to show. Add one with ", html("code", {}, "meshpact peering token NAME"));
   return items.length > 1 ? items : [...items, hint];
 }
 
 /**
- * Returns the elements that show a peering's data age, imports, exports and errors.
+ * Returns the elements that show a peering's data age, imports, exports and current errors. The last
+ * error outlives the outage that it describes, so it is left out while the peering is active.
  * @param {Peering} peering
  */
 export function peeringStatus({ State, DataAgeSeconds: age, LastError, Problems, Imports, Exports }) {
   const problems = Object.entries(Problems).map(([subject, problem]) => html("p", { class: "problem" }, `${subject}: ${problem}`));
   return [
-    html("p", { class: "muted" }, age === null ? "Never heard from" : `Heard from ${duration(Math.max(Math.round(age), 1))} ago`),
+    html("p", { class: "muted" }, age === null ? "Never heard from" : `${State === "ACTIVE" ? "Heard" : "Last heard"} from ${duration(Math.max(Math.round(age), 1))} ago`),
     collapsibleList("import", Imports),
     collapsibleList("export", Exports),
-    LastError && html("p", { class: State === "ACTIVE" ? "muted" : "problem" }, `Last error: ${LastError}`),
+    State !== "ACTIVE" && LastError && html("p", { class: "problem" }, `Last error: ${LastError}`),
     ...problems,
   ];
 }

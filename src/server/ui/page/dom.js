@@ -72,7 +72,7 @@ export function patch(parent, children) {
 
 /**
  * Copies the attributes and contents of `desired` to `old`. Keeps the `open` attribute, which the
- * user sets by expanding a `<details>` element.
+ * user changes by expanding or collapsing a `<details>` element.
  * @param {Node} old
  * @param {Node} desired
  */
@@ -83,8 +83,9 @@ function update(old, desired) {
   }
   for (const name of new Set([...old.getAttributeNames(), ...desired.getAttributeNames()])) {
     const value = desired.getAttribute(name);
-    if (value !== null) old.setAttribute(name, value);
-    else if (name !== "open") old.removeAttribute(name);
+    if (name === "open") continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
   }
   patch(old, [...desired.childNodes]);
 }

@@ -27,6 +27,18 @@ export const pluralize = (value, noun) => `${count(value)} ${noun}${value === 1 
  */
 const rounded = (value) => String(value >= 100 ? Math.round(value) : Number(value.toPrecision(2)));
 
+/**
+ * Formats a fraction, such as "27%". Only the whole is shown as "100%".
+ * @param {number} fraction
+ */
+export const percentage = (fraction) => `${fraction < 1 ? Math.min(Number(rounded(fraction * 100)), 99) : 100}%`;
+
+/**
+ * Gives `text` a capital letter and a full stop.
+ * @param {string} text
+ */
+export const sentence = (text) => `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
+
 /** @param {number} perSecond */
 export function rate(perSecond) {
   if (perSecond >= 1000) return `${rounded(perSecond / 1000)}k/s`;

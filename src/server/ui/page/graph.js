@@ -5,11 +5,14 @@ import { isDown, isWithin } from "./api.js";
 import { byId, classes, patch, svg } from "./dom.js";
 import { STATE_SYMBOLS, rate } from "./format.js";
 import { routedCurve, boundingBox, directCurve, boundsForNewNode } from "./geometry.js";
+import { serviceHealth } from "./health.js";
 
 /** In a graph with more edges than this, only the highlighted edges have labels. */
 const DENSE_GRAPH_EDGES = 45;
 /** If more edges than this are highlighted, their labels are not highlighted with them. */
 const MAX_HIGHLIGHTED_LABELS = 24;
+/** Room for an edge's label, in pixels. */
+const LABEL_SIZE = { Width: 80, Height: 24 };
 const textMeasurer = new OffscreenCanvas(1, 1).getContext("2d");
 
 /**
@@ -36,6 +39,30 @@ export class Drawing {
    */
   boundsOf(id) {
     return this.layout.Nodes[id] ?? this.layout.Boxes[id] ?? this.#newNodes.get(id);
+  }
+
+  /**
+   * Returns the rectangle of the node or box `id`, or that of the label if `id` is an edge.
+   * @param {Graph} graph
+   * @param {string} id
+   * @returns {Rectangle | undefined}
+   */
+  locate(graph, id) {
+    const edge = graph.Edges.find((edge) => edge.ID === id);
+    if (!edge) return this.boundsOf(id);
+    const label = this.#curve(edge)?.label;
+    return label && { X: label[0] - LABEL_SIZE.Width / 2, Y: label[1] - LABEL_SIZE.Height / 2, ...LABEL_SIZE };
+  }
+
+  /**
+   * Returns the course of `edge`, or undefined if one of its ends has no position.
+   * @param {Edge} edge
+   */
+  #curve(edge) {
+    const from = this.boundsOf(edge.Source);
+    const to = this.boundsOf(edge.Destination);
+    const route = this.layout.Edges[edge.ID];
+    return from && to && (route ? routedCurve(route, from, to) : directCurve(from, to));
   }
 
   /** Returns the bounding box of the whole drawing. */
@@ -128,11 +155,9 @@ export class Drawing {
    * @param {boolean} canHighlightLabel
    */
   #edge(edge, stateClasses, canHighlightLabel) {
-    const from = this.boundsOf(edge.Source);
-    const to = this.boundsOf(edge.Destination);
-    const route = this.layout.Edges[edge.ID];
-    if (!from || !to) return null;
-    const { path, label: [x, y] } = route ? routedCurve(route, from, to) : directCurve(from, to);
+    const curve = this.#curve(edge);
+    if (!curve) return null;
+    const { path, label: [x, y] } = curve;
     const attributes = { "data-key": edge.ID, "data-select": edge.ID, "aria-hidden": "true" };
     const text = STATE_SYMBOLS[edge.State] + rate(edge.Traffic.Rate);
     const width = textWidth(text, "600 11px") + 14;
@@ -150,17 +175,6 @@ export class Drawing {
     );
     return { line, label: edge.State !== "idle" && label };
   }
-}
-
-/**
- * Returns the CSS class, the symbol and the description for a service's health.
- * @param {Service} service
- */
-export function serviceHealth({ Instances, Healthy }) {
-  const description = `${Healthy} of ${Instances} healthy`;
-  if (Instances === 0) return ["idle", "○", "no instance listed here"];
-  if (Healthy === 0) return ["denied", "✕", description];
-  return Healthy < Instances ? ["failing", "▲", description] : ["healthy", "●", description];
 }
 
 /**

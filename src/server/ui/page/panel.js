@@ -1,12 +1,18 @@
 // Renders the side panel, which shows the details of the selected cluster, namespace, service or
 // edge.
 
-/** @import {Edge, Graph, Group, Service, Summary} from "./api.js" */
-import { isWithin } from "./api.js";
+/** @import {Diagnosis, Edge, Graph, Group, Instances, Summary} from "./api.js" */
+import { edgeEndpoints, fetchDiagnosis, fetchInstances, isWithin } from "./api.js";
 import { clusterBadge, clusterName, peeringStatus } from "./clusters.js";
+import { causeSection, intentionSection, problemShare, stepsSection } from "./diagnosis.js";
 import { html } from "./dom.js";
 import { STATE_SYMBOLS, bytes, count, pluralize, duration, rate } from "./format.js";
-import { serviceHealth } from "./graph.js";
+import { instanceSections, serviceHealth } from "./health.js";
+
+/**
+ * What the panel shows about a service or an edge, beyond the data in the graph.
+ * @typedef {{instances?: Instances | Error, diagnosis?: Diagnosis | Error}} Findings
+ */
 
 const MAX_LISTED_EDGES = 50;
 
@@ -28,12 +34,27 @@ const TRAFFIC_ROWS = [
 ];
 
 /**
+ * Fetches the findings for the item with the given ID. A failure is returned as a finding.
+ * @param {Graph} graph
+ * @param {string} id
+ * @returns {Promise<Findings>}
+ */
+export async function fetchFindings(graph, id) {
+  const node = graph.Nodes.find((node) => node.ID === id);
+  const edge = graph.Edges.find((edge) => edge.ID === id);
+  const asFinding = (/** @type {Error} */ error) => error;
+  if (node) return { instances: await fetchInstances(node).catch(asFinding) };
+  return edge ? { diagnosis: await fetchDiagnosis(graph.Partition, edgeEndpoints(graph, edge)).catch(asFinding) } : {};
+}
+
+/**
  * Returns the contents of the panel for the item with the given ID.
  * @param {Graph} graph
  * @param {string} id
+ * @param {Findings} findings
  * @returns {import("./dom.js").Child[]}
  */
-export function details(graph, id) {
+export function details(graph, id, findings) {
   /** @param {{ID: string}} item */
   const hasId = (item) => item.ID === id;
   const cluster = graph.Clusters.find(hasId);
@@ -53,27 +74,32 @@ export function details(graph, id) {
     return [html("h2", {}, namespace.Name), subtitle, groupTrafficTable(graph, namespace), ...edgeList(graph, id)];
   }
   if (node) {
-    const subtitle = html("p", { class: "muted" }, `Service in ${node.Place} · ${serviceHealth(node)[2]}`);
-    return [html("h2", {}, node.Name), subtitle, groupTrafficTable(graph, node), ...edgeList(graph, id)];
+    const [state, symbol, description] = serviceHealth(node);
+    const health = html("p", { id: "health", class: `check ${state}` }, html("span", { class: "mark" }, symbol), description);
+    const instances = html("div", { "data-key": id }, ...instanceSections(node, findings.instances));
+    return [html("h2", {}, node.Name), html("p", { class: "muted" }, `Service in ${node.Place}`), health, instances, ...edgeList(graph, id), groupTrafficTable(graph, node)];
   }
-  return edge ? edgeDetails(graph, edge) : [html("h2", {}, "Gone"), html("p", { class: "muted" }, "This is no longer in the graph.")];
+  if (edge) return edgeDetails(graph, edge, findings.diagnosis);
+  return [html("h2", {}, "Not in the graph"), html("p", { class: "muted" }, "The selected item is gone, or the token may not read it.")];
 }
 
 /**
  * @param {Graph} graph
  * @param {Edge} edge
+ * @param {Findings["diagnosis"]} diagnosis
  */
-function edgeDetails(graph, edge) {
+function edgeDetails(graph, edge, diagnosis) {
   const ends = edgeEndpoints(graph, edge);
-  const { Allowed, Text } = edge.Intention;
+  const badge = html("span", { class: `badge ${edge.State}` }, STATE_SYMBOLS[edge.State] + edge.State);
   return [
     html("h2", {}, ends.map((end) => end.Name).join(" → ")),
-    html("p", {}, html("span", { class: `badge ${edge.State}` }, STATE_SYMBOLS[edge.State] + edge.State)),
-    trafficTable(graph, [["Total", edge.Traffic]]),
-    html("h3", {}, "Intention"),
-    html("p", { id: "intention", class: Allowed === false && "problem" }, `${Text[0].toUpperCase()}${Text.slice(1)}.`),
+    html("p", {}, badge, " ", html("span", { id: "share" }, problemShare(edge))),
+    html("div", {}, ...causeSection(edge, ends, diagnosis)),
+    html("div", {}, ...intentionSection(edge, ends[1], diagnosis)),
+    html("div", {}, ...stepsSection(diagnosis)),
     html("h3", {}, "Between"),
     html("ul", {}, ...ends.map((end) => selectableRow(end.ID, end.Name, html("span", { class: "muted" }, end.Place)))),
+    trafficTable(graph, [["Total", edge.Traffic]]),
   ];
 }
 
@@ -122,14 +148,6 @@ function edgeList(graph, id) {
   const more = edges.length > MAX_LISTED_EDGES && html("li", { class: "muted" }, `and ${count(edges.length - MAX_LISTED_EDGES)} more`);
   return edges.length > 0 ? [html("h3", {}, "Calls"), html("ul", {}, ...items, more)] : [];
 }
-
-/**
- * Returns the source and the destination service of `edge`.
- * @param {Graph} graph
- * @param {Edge} edge
- * @returns {Service[]}
- */
-const edgeEndpoints = (graph, edge) => [edge.Source, edge.Destination].flatMap((id) => graph.Nodes.find((node) => node.ID === id) ?? []);
 
 /**
  * Returns a list item that selects the item `id` when it is clicked.
