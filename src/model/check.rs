@@ -32,10 +32,8 @@ pub(crate) const MAX_OUTPUT_BYTES: usize = 4096;
 /// Where a definition comes from, which decides whether it may hold a token or a script.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Origin {
-    /// The body of an API request.
+    /// The body of an API request, or a file that a client reads in order to send it as one.
     Request,
-    /// A file that a client reads, and then sends to the API.
-    ClientFile,
     /// A file that a server or an agent loads itself.
     NodeFile { allows_scripts: bool },
 }
@@ -352,7 +350,8 @@ pub(super) fn refuse_token_in_request(token: Option<&Secret>, origin: Origin) ->
     ensure!(
         token.is_none() || origin != Origin::Request,
         Unsupported.at("Token"),
-        "a token inside a definition is not supported; send it in the X-Consul-Token header"
+        "a token inside a definition is not supported, except in the configuration files of a \
+         server or agent; remove it, and register the service with that token"
     );
     Ok(())
 }

@@ -14,9 +14,10 @@ use crate::runtime::persistent_map::differing_ranges;
 /// The top-level fields that identify a record or that the store maintains, and so are left out.
 const BOOKKEEPING_FIELDS: [&str; 4] = ["CreateIndex", "ModifyIndex", "CreateTime", "Kind"];
 /// The fields that hold a secret, or free-form values among which users put credentials.
-const SENSITIVE_FIELDS: [&str; 7] = [
+const SENSITIVE_FIELDS: [&str; 8] = [
     "Config",
     "Header",
+    "LegacyMeta",
     "Meta",
     "QueryParam",
     "RequestHeaders",

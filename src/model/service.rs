@@ -226,7 +226,8 @@ impl Service {
                 ServiceKind::Typical | ServiceKind::ConnectProxy | ServiceKind::MeshGateway
             ),
             Unsupported.at("Kind"),
-            "terminating, ingress and API gateways are not supported"
+            "terminating, ingress and API gateways are not supported; run your own proxy as an \
+             ordinary service with a sidecar instead"
         );
         ensure!(
             self.peer.is_none(),

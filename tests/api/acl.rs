@@ -103,7 +103,7 @@ async fn invalid_policies_and_tokens_are_refused_with_the_cause() {
         (r#"key_prefix "/a" { policy = "deny" }"#, "leading /"),
         (r#"mesh { policy = "write" }"#, "takes no block"),
         (r#"key = "read""#, "expected a block"),
-        (r#"namespace "a" { acl = "write" }"#, "whole partition"),
+        (r#"namespace "a" { operator = "write" }"#, "whole partition"),
     ] {
         api.request("PUT", "acl/policy", json!({"Name": "p", "Rules": rules}))
             .await
@@ -662,4 +662,23 @@ async fn the_index_rises_even_when_a_token_regains_its_earlier_permissions() {
         .await
         .json();
     assert_eq!(tree["Results"].as_array().unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn acl_and_agent_rules_in_a_namespace_block_apply_only_if_it_covers_the_default_namespace() {
+    let api = start_with_acls().await;
+    for (block, status) in [
+        (r#"namespace "default""#, 200),
+        (r#"namespace_prefix """#, 200),
+        (r#"namespace "team""#, 403),
+    ] {
+        let rules = format!(r#"{block} {{ acl = "read"  agent_prefix "" {{ policy = "read" }} }}"#);
+        let token = api.create_token_with_rules("default", &[&rules]).await;
+        for path in ["acl/tokens", "agent/self"] {
+            let reply = api
+                .request_with_token(&token, "GET", path, Value::Null)
+                .await;
+            assert_eq!(reply.status, status, "{block}: {path}");
+        }
+    }
 }

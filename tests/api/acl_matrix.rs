@@ -52,6 +52,7 @@ fn cases() -> Vec<Case> {
         (Open, "GET agent/connect/ca/roots", ""),
         (Open, "GET connect/ca/roots", ""),
         (Open, "GET meshpact/version", ""),
+        (Open, "GET meshpact/ca/trust-ends", ""),
         (Open, "GET agent/version", ""),
         (Write, "PUT acl/token/{id}/clone", "acl/token/$TOKEN/clone"),
         (Read, "GET acl/tokens", ""),
@@ -227,6 +228,7 @@ fn cases() -> Vec<Case> {
         (Read, "GET connect/ca/configuration", ""),
         (Write, "GET snapshot", ""),
         (Open, "GET meshpact/rights", ""),
+        (Read, "GET meshpact/address", ""),
         (Filtered, "GET meshpact/view", ""),
         (Read, "GET meshpact/graph", ""),
         (
@@ -510,7 +512,7 @@ fn every_route_is_in_the_matrix() {
         Some(format!("{method} {}", rest.split('"').next()?))
     });
     // These routes have tests of their own. They succeed only once or never, or they need
-    // partitions, an upgrade, a snapshot file or a dead node.
+    // partitions, an upgrade, a snapshot file, a dead node or a node's files.
     let tested_elsewhere = [
         "PUT acl/bootstrap",
         "PUT kv/",
@@ -518,6 +520,8 @@ fn every_route_is_in_the_matrix() {
         "GET meshpact/feed",
         "PUT snapshot",
         "PUT agent/force-leave/{node}",
+        "PUT agent/reload",
+        "PUT agent/leave",
     ];
     let covered = cases()
         .into_iter()

@@ -82,7 +82,7 @@ fn an_error_gives_the_file_the_line_and_the_field() {
         (
             r#"name = "web""#,
             "name = web",
-            r#"entry.hcl:7: "web" is not a number, true or false; text needs double quotes"#,
+            "entry.hcl:7: expected a number, true or false; text needs double quotes",
         ),
         (
             r#"name = "web""#,

@@ -130,6 +130,17 @@ async fn each_write_is_one_line_with_who_from_where_and_what_and_no_secret() {
         assert_ne!(line["changes"], "", "{line}");
     }
 
+    let legacy = json!({"SourceName": "a", "DestinationName": "old", "Action": "allow", "Meta": {"key": "hunter2"}});
+    server
+        .request("POST", &format!("connect/intentions?token={ADMIN}"), legacy)
+        .await;
+    line_with(&server, "operation", "POST /v1/connect/intentions").await;
+    server.process.signal("HUP");
+    assert_eq!(
+        line_with(&server, "changes", "reload").await["outcome"],
+        "ok"
+    );
+
     // A secret in the wrong place must not be logged either.
     server
         .request("DELETE", &format!("acl/token/{ADMIN}"), Value::Null)
@@ -186,4 +197,35 @@ async fn without_a_file_of_its_own_the_audit_log_goes_to_standard_error() {
         .wait_for_log("created service-intentions db")
         .await;
     assert_eq!(server.process.log().matches(" audit ").count(), 1);
+}
+
+#[tokio::test]
+async fn an_anonymous_client_cannot_flood_the_audit_log() {
+    let server = audited_server().await;
+    for _ in 0..100 {
+        server.request("POST", "meshpact/config", json!([])).await;
+        server.request("PUT", "acl/token", json!({})).await;
+    }
+    as_admin(&server, "intention allow web db", "").await;
+    line_with(&server, "changes", "service-intentions db").await;
+    let log = fs::read_to_string(server.files.path("audit.log")).unwrap();
+    assert!(log.lines().count() < 100, "{log}");
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_line_that_a_full_disk_refuses_goes_to_standard_error() {
+    let files = NodeDirectory::server().with("x.hcl", r#"audit_log = "/dev/full""#);
+    let mut server = files.start().await;
+    server.run("intention allow web db").await.success_stdout();
+    server
+        .process
+        .wait_for_log("created service-intentions db")
+        .await;
+    assert!(
+        server
+            .process
+            .log()
+            .contains("cannot write to the audit log")
+    );
 }

@@ -367,7 +367,7 @@ async fn a_server_that_cannot_start_says_why() {
 }
 
 #[tokio::test]
-async fn a_restart_keeps_the_node_name_and_config_files_do_not_overwrite_later_changes() {
+async fn a_restart_keeps_the_node_name_and_changed_entries_but_takes_services_from_the_files() {
     let directory = tempfile::tempdir().unwrap();
     let http = free_address();
     let data = directory.path().join("data");
@@ -426,6 +426,6 @@ async fn a_restart_keeps_the_node_name_and_config_files_do_not_overwrite_later_c
             .iter()
             .map(|instance| (&*instance.node.name, instance.service.port))
             .collect::<Vec<_>>(),
-        [("one", 2)]
+        [("one", 1)]
     );
 }

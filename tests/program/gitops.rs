@@ -60,7 +60,7 @@ async fn a_plan_shows_drift_and_apply_removes_it() {
     let plan = run("plan --prune --exit-code").await;
     assert_eq!(plan.code, Some(3), "{plan:?}");
     for line in [
-        r#"    Sources[web].Action: "allow" -> "deny""#,
+        r#"    ~ Sources[web].Action: "allow" -> "deny""#,
         "- service-intentions stray is deleted",
         "- web loses access to db",
     ] {
@@ -103,6 +103,10 @@ async fn a_broken_or_empty_directory_prunes_nothing() {
     server.run(&apply).await.fails_with("db.hcl:2");
     fs::remove_dir_all(repository.join("teams")).unwrap();
     server.run(&apply).await.fails_with("repository");
+    server
+        .run_with_stdin("config apply --prune -", "[]")
+        .await
+        .fails_with("would delete every entry");
     assert_eq!(server.run("config export").await.success_stdout(), stored);
 }
 

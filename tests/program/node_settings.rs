@@ -68,6 +68,7 @@ async fn a_setting_that_would_change_behaviour_is_refused_with_its_place_and_a_w
             "acl { enabled = true, default_policy = \"allow\" }",
             "acl.default_policy: must be deny",
         ),
+        ("etcd { prefix = \"prod/\" }", "needs etcd.endpoints"),
         ("verify_outgoing = true", "set ports.https"),
         ("connect { enabled = false }", "the mesh is always on"),
         ("server = false", "meshpact agent"),
@@ -93,6 +94,10 @@ async fn an_agent_refuses_servers_that_differ_from_what_its_files_expect() {
     for (settings, fragment) in [
         ("datacenter = \"west\"", "the cluster is east"),
         ("acl { enabled = true }", "ACLs"),
+        (
+            "verify_outgoing = true\nretry_join = [\"http://127.0.0.1:1\"]",
+            "https://",
+        ),
         ("server = true", "meshpact server"),
         (
             "retry_join = [\"provider=aws tag_key=a\"]",
@@ -224,6 +229,7 @@ async fn a_reload_sets_and_unsets_the_default_token() {
             .status
     };
     server.run("reload").await.fails_with("agent:write");
+    server.run("leave").await.fails_with("agent:write");
     assert_eq!(status().await, 403);
 
     server.files.write(
@@ -236,4 +242,39 @@ async fn a_reload_sets_and_unsets_the_default_token() {
     server.files.remove("default.hcl");
     server.put(&reload, Value::Null).await;
     assert_eq!(status().await, 403);
+}
+
+#[tokio::test]
+async fn a_flag_does_not_drop_the_rest_of_what_the_files_say_about_a_connection() {
+    let server =
+        NodeDirectory::server().with("x.hcl", r#"etcd { ca_file = "/missing/etcd-ca.pem" }"#);
+    let mut command = server.command();
+    command.arg(format!("--etcd=https://{}", free_address()));
+    run_to_end(command, "").await.fails_with("etcd-ca.pem");
+
+    let agent = NodeDirectory::agent(server.http).with("x.hcl", "verify_outgoing = true");
+    let mut command = agent.command();
+    command.arg(format!("--server=http://{}", server.http));
+    run_to_end(command, "").await.fails_with("https://");
+}
+
+#[tokio::test]
+async fn an_error_does_not_repeat_a_secret_that_is_in_the_wrong_form() {
+    for settings in [
+        "acl_token = SECRET",
+        r#"acl { tokens = "SECRET" }"#,
+        r#"acl_token = ["SECRET"]"#,
+        r#"acl_token = "SECRET"#,
+    ] {
+        let settings = settings.replace("SECRET", MANAGEMENT_TOKEN);
+        let output = NodeDirectory::server()
+            .with("x.hcl", &settings)
+            .run_to_end()
+            .await;
+        assert!(
+            !output.stderr.contains(&MANAGEMENT_TOKEN[..8]),
+            "{output:?}"
+        );
+        output.fails_with("x.hcl:1");
+    }
 }

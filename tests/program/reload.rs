@@ -60,7 +60,7 @@ async fn a_broken_file_changes_nothing_and_is_reported() {
         ("recursors = [\"127.0.0.1\"]", "recursors"),
         (
             "Kind = \"service-router\"\nName = \"a\"\nRoutes = [{ Destination { Service = \"b\" } }]",
-            "protocol",
+            "must set Protocol",
         ),
     ] {
         server.files.write("z.hcl", broken);

@@ -41,7 +41,7 @@ pub struct EtcdFlags {
 }
 
 impl EtcdFlags {
-    /// Returns the connection's settings if `--etcd` is given.
+    /// Returns the connection's settings if there are endpoints.
     pub fn builder(&self) -> Option<EtcdBuilder> {
         let mut builder = EtcdStore::builder(self.etcd.as_ref()?);
         if let Some(prefix) = &self.etcd_prefix {
@@ -62,8 +62,9 @@ impl EtcdFlags {
         Some(builder)
     }
 
-    /// Reads the `etcd` block of the node's files, which has the same settings as the flags.
-    pub fn from_settings(settings: &Settings) -> Result<Self> {
+    /// Fills in what these flags leave out from the `etcd` block of the node's files, which has the
+    /// same settings.
+    pub fn or_settings(&self, settings: &Settings) -> Result<Self> {
         for [key, partner] in [
             ["etcd.cert_file", "etcd.key_file"],
             ["etcd.user", "etcd.password_file"],
@@ -75,17 +76,29 @@ impl EtcdFlags {
             }
         }
         let endpoints = Vec::from_iter(settings.list("etcd.endpoints")).join(",");
-        let text = |key| settings.text(key).map(String::from);
-        let file = |key| settings.text(key).map(PathBuf::from);
+        let endpoints = self
+            .etcd
+            .clone()
+            .or((!endpoints.is_empty()).then_some(endpoints));
+        if let Some(key) = settings
+            .keys_under("etcd.")
+            .next()
+            .filter(|_| endpoints.is_none())
+        {
+            return Err(settings.refuse(key, "needs etcd.endpoints, or the flag --etcd"));
+        }
+        let text = |flag: &Option<String>, key| flag.clone().or(settings.text(key).map(Into::into));
+        let file =
+            |flag: &Option<PathBuf>, key| flag.clone().or(settings.text(key).map(Into::into));
         Ok(Self {
-            etcd: (!endpoints.is_empty()).then_some(endpoints),
-            etcd_prefix: text("etcd.prefix"),
-            etcd_ca_file: file("etcd.ca_file"),
-            etcd_cert: file("etcd.cert_file"),
-            etcd_key: file("etcd.key_file"),
-            etcd_user: text("etcd.user"),
-            etcd_password_file: file("etcd.password_file"),
-            etcd_no_compaction: false,
+            etcd: endpoints,
+            etcd_prefix: text(&self.etcd_prefix, "etcd.prefix"),
+            etcd_ca_file: file(&self.etcd_ca_file, "etcd.ca_file"),
+            etcd_cert: file(&self.etcd_cert, "etcd.cert_file"),
+            etcd_key: file(&self.etcd_key, "etcd.key_file"),
+            etcd_user: text(&self.etcd_user, "etcd.user"),
+            etcd_password_file: file(&self.etcd_password_file, "etcd.password_file"),
+            etcd_no_compaction: self.etcd_no_compaction || settings.is_on("etcd.no_compaction"),
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fs::OpenOptions,
-    io,
+    io::{self, Write},
     path::{Path, PathBuf},
     sync::mpsc,
     thread,
@@ -112,29 +112,46 @@ impl EventLog {
 
     fn open(&self) -> Result<(NonBlocking, WorkerGuard)> {
         let queue = NonBlockingBuilder::default();
-        match self {
-            Self::Access(path) => open(path, queue.buffered_lines_limit(MAX_QUEUED_ACCESS_LINES)),
-            // An audited request waits for a slow disk, so that its line is not lost.
-            Self::Audit(path) => open(
-                path,
-                queue
-                    .buffered_lines_limit(MAX_QUEUED_LOG_LINES)
-                    .lossy(false),
-            ),
-        }
+        Ok(match self {
+            Self::Access(path) => queue
+                .buffered_lines_limit(MAX_QUEUED_ACCESS_LINES)
+                .finish(open(path)?),
+            // When the queue is full, an audited request waits, so that its line is not dropped.
+            Self::Audit(path) => queue
+                .buffered_lines_limit(MAX_QUEUED_LOG_LINES)
+                .lossy(false)
+                .finish(AuditFile(open(path)?)),
+        })
     }
 }
 
-fn open(path: &Path, queue: NonBlockingBuilder) -> Result<(NonBlocking, WorkerGuard)> {
+fn open(path: &Path) -> Result<Box<dyn Write + Send>> {
     if is_stdio(path) {
-        return Ok(queue.finish(io::stdout()));
+        return Ok(Box::new(io::stdout()));
     }
     match OpenOptions::new().append(true).create(true).open(path) {
-        Ok(file) => Ok(queue.finish(file)),
+        Ok(file) => Ok(Box::new(file)),
         Err(cause) => Err(Error::new(
             ErrorKind::Invalid,
             format_args!("{}: {cause}", path.display()),
         )),
+    }
+}
+
+/// Puts each line that the audit log's file refuses, as a full disk does, in the diagnostic log.
+struct AuditFile(Box<dyn Write + Send>);
+
+impl Write for AuditFile {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        if let Err(error) = self.0.write_all(line) {
+            let line = String::from_utf8_lossy(line);
+            tracing::error!(%error, line = line.trim_end(), "cannot write to the audit log");
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
     }
 }
 

@@ -311,7 +311,7 @@ impl Workload {
 
     /// Returns a watch of the healthy endpoints of `target`, for a proxy that does its own dialing.
     /// Redirects, subsets and failover have been applied, and traffic splits are reflected in the
-    /// weights.
+    /// weights. Keep the workload for as long as you use the watch, which otherwise stops changing.
     ///
     /// # Errors
     ///

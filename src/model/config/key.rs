@@ -319,10 +319,16 @@ pub(super) fn refuse_unsupported_kind(kind: &str) -> Result<()> {
         "terminating-gateway",
     ];
     let kind = kind.to_ascii_lowercase();
+    let way_forward = match kind.as_str() {
+        "control-plane-request-limit" => "the servers have fixed limits",
+        "jwt-provider" => "check JWTs in the application",
+        "terminating-gateway" => "run a sidecar in front of each outside service instead",
+        _ => "run your own ingress proxy as a service with a sidecar instead",
+    };
     ensure!(
         !UNSUPPORTED_KINDS.contains(&kind.as_str()),
         Unsupported.at("Kind"),
-        "{kind} entries are not supported"
+        "{kind} entries are not supported; remove the entry: {way_forward}"
     );
     Ok(())
 }

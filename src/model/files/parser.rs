@@ -204,11 +204,11 @@ impl<'a> Parser<'a> {
             "true" => Value::Bool(true),
             "false" => Value::Bool(false),
             "null" => Value::Null,
+            // The error leaves the word out, because it may be a token that lacks its quotes.
             word => Value::Number(word.parse().map_err(|_| {
                 error!(
                     Invalid,
-                    "{} is not a number, true or false; text needs double quotes",
-                    Quoted(word)
+                    "expected a number, true or false; text needs double quotes"
                 )
             })?),
         })

@@ -28,11 +28,11 @@ impl Files {
     ///
     /// - `Invalid` if a definition is malformed.
     /// - `TooLarge` if a value exceeds a limit.
-    /// - `Unsupported` if a definition uses a feature that meshpact lacks. Script checks, and checks
-    ///   of the node itself, are supported only in the files that a server or an agent loads.
+    /// - `Unsupported` if a definition uses a feature that meshpact lacks. Tokens, script checks,
+    ///   and checks of the node itself are supported only in the files that a server or an agent loads.
     /// - `Conflict` if two services have the same ID.
     pub fn services(&self) -> Result<Vec<ServiceDefinition>> {
-        let (services, _) = self.services_and_node_checks(Origin::ClientFile)?;
+        let (services, _) = self.services_and_node_checks(Origin::Request)?;
         Ok(services)
     }
 
@@ -133,7 +133,7 @@ fn read_checks(
         check.validate()?;
         if check.service_id.is_empty() {
             ensure!(
-                origin != Origin::ClientFile,
+                origin != Origin::Request,
                 Unsupported.at("ServiceID"),
                 "must name a service in these files; a check of the node itself belongs in the \
                  configuration files of its server or agent"

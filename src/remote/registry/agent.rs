@@ -180,14 +180,10 @@ impl<'a> Agent<'a> {
 }
 
 pub(super) fn registration_request(service: &ServiceDefinition) -> Result<ApiRequest> {
-    let request = ApiRequest::put("/v1/agent/service/register")
+    ApiRequest::put("/v1/agent/service/register")
         .param("replace-existing-checks", true)
         .partition(service.partition())
-        .json(service)?;
-    Ok(match service.token() {
-        Some(token) => request.with_token(Some(token.clone())),
-        None => request,
-    })
+        .json(service)
 }
 
 /// Returns `checks` in the order in which to store them. If one check recovers while another fails,

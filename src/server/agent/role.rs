@@ -99,10 +99,9 @@ impl NodeRole for ServerLink {
     /// Asks a server, because the agent knows only what a token may do.
     fn token_of<'a>(&'a self, bearer: &'a Bearer) -> BoxFuture<'a, Option<Token>> {
         Box::pin(async move {
-            let secret = bearer
-                .client_secret
-                .clone()
-                .filter(|_| !self.is_offline())?;
+            let default_token = || self.node_tokens().get().default.clone();
+            let secret = bearer.client_secret.clone().or_else(default_token);
+            let secret = secret.filter(|_| !self.is_offline())?;
             let request = ApiRequest::get("/v1/acl/token/self").with_token(Some(secret));
             self.send_with_failover(request).await.ok()?.read().ok()
         })

@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use super::loader::Loader;
+use super::{api::audit, loader::Loader};
 use crate::{
     mesh::Mesh,
     model::metrics::Metrics,
@@ -74,7 +74,9 @@ impl Server {
     /// those cases nothing has changed. After `Unavailable` or `TimedOut` from the store, some of
     /// the changes may have been made, and another reload makes the rest.
     pub async fn reload(&self) -> Result<()> {
-        self.loader.reload().await
+        let outcome = self.loader.reload().await;
+        audit::log_reload_by_host(outcome.is_ok());
+        outcome
     }
 
     /// Stops the server gracefully. Blocking queries return at once, and other requests get up to

@@ -134,12 +134,15 @@ impl AgentArgs {
         let tls_path = |key| settings.tls_path("internal_rpc", key);
         let verifies_name = settings.is_on(&tls_path("verify_server_hostname"));
         let requires_tls = verifies_name || settings.is_on(&tls_path("verify_outgoing"));
-        let addresses = match &self.server {
+        let mut addresses = match &self.server {
             Some(addresses) => addresses.clone(),
             None => settings.server_addresses(requires_tls)?.join(","),
         };
         if addresses.is_empty() {
             return Err(missing("--server", "retry_join"));
+        }
+        if requires_tls {
+            addresses = with_https(&addresses)?;
         }
 
         let mut builder = Remote::builder().env();
@@ -157,8 +160,7 @@ impl AgentArgs {
             let datacenter = settings.text("datacenter").unwrap_or("dc1");
             builder = builder.tls_server_name(&format!("server.{datacenter}.consul"));
         }
-        let token = settings.text("acl.tokens.agent");
-        if let Some(token) = token.or(settings.text("acl.tokens.default")) {
+        if let Some(token) = settings.agent_token() {
             builder = builder.token(token);
         }
         if let Some(partition) = settings.text("partition") {
@@ -166,6 +168,20 @@ impl AgentArgs {
         }
         Ok(client.apply(builder).address(addresses))
     }
+}
+
+/// Gives each of the comma-separated `addresses` the scheme `https`, and fails if one has another.
+fn with_https(addresses: &str) -> Result<String> {
+    let convert = |address: &str| match address.trim().split_once("://") {
+        None => Ok(format!("https://{}", address.trim())),
+        Some(("https", _)) => Ok(address.into()),
+        Some(_) => {
+            let cause = "the files require TLS to the servers; write their addresses with https://";
+            Err(Error::new(ErrorKind::Invalid, cause))
+        }
+    };
+    let converted: Result<Vec<_>> = addresses.split(',').map(convert).collect();
+    Ok(converted?.join(","))
 }
 
 fn missing(flag: &str, key: &str) -> Error {

@@ -138,6 +138,18 @@ async fn read_entries(
     Ok((entries, remote))
 }
 
+impl Desired {
+    async fn read(&self, client: &ClientFlags) -> Result<(Vec<ConfigEntry>, Remote)> {
+        let (entries, remote) = read_entries(&self.files, client).await?;
+        if self.prune && entries.is_empty() {
+            let cause = "the files hold no entry, so --prune would delete every entry; to do that, \
+                         use `meshpact config delete`";
+            return Err(Error::new(ErrorKind::Invalid, cause));
+        }
+        Ok((entries, remote))
+    }
+}
+
 async fn write(files: &[PathBuf], client: &ClientFlags) -> Result<()> {
     let (entries, remote) = read_entries(files, client).await?;
     let writes = entries.iter().cloned().map(ConfigChange::put);
@@ -149,7 +161,7 @@ async fn write(files: &[PathBuf], client: &ClientFlags) -> Result<()> {
 }
 
 async fn apply(desired: &Desired, client: &ClientFlags) -> Result<()> {
-    let (entries, remote) = read_entries(&desired.files, client).await?;
+    let (entries, remote) = desired.read(client).await?;
     let config = remote.config();
     let mut changes = config.changes_to_match(entries).await?;
     changes.retain(|change| desired.prune || change.entry.is_some());
@@ -163,7 +175,7 @@ async fn apply(desired: &Desired, client: &ClientFlags) -> Result<()> {
 }
 
 async fn plan(desired: &Desired, format: Format, client: &ClientFlags) -> Result<Plan> {
-    let (entries, remote) = read_entries(&desired.files, client).await?;
+    let (entries, remote) = desired.read(client).await?;
     let config = remote.config();
     let mut changes: Vec<_> = entries.iter().cloned().map(ConfigChange::put).collect();
     if desired.prune {

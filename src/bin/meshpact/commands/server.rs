@@ -180,9 +180,9 @@ impl ServerArgs {
         &self.node_flags.files.settings
     }
 
-    fn datacenter(&self) -> Option<&str> {
+    fn datacenter(&self) -> &str {
         let from_files = self.settings().text("datacenter");
-        self.datacenter.as_deref().or(from_files)
+        self.datacenter.as_deref().or(from_files).unwrap_or("dc1")
     }
 
     fn has_acls(&self) -> bool {
@@ -190,22 +190,24 @@ impl ServerArgs {
     }
 
     fn storage(&self) -> Result<Storage> {
-        let settings = self.settings();
-        let etcd = |flags: &EtcdFlags| Some(Storage::Etcd(Box::new(flags.builder()?)));
-        let from_flags = self
-            .dev
-            .then_some(Storage::Memory)
-            .or(self.data_dir.clone().map(Storage::Directory))
-            .or(etcd(&self.etcd_flags));
+        if self.dev {
+            return Ok(Storage::Memory);
+        }
+        if let Some(directory) = &self.data_dir {
+            return Ok(Storage::Directory(directory.clone()));
+        }
         // Consul's files always have a `data_dir`, which a server on etcd does not need.
-        let from_files = etcd(&EtcdFlags::from_settings(settings)?).or(settings
-            .text("data_dir")
-            .map(|path| Storage::Directory(path.into())));
-        from_flags.or(from_files).ok_or_else(|| {
-            let cause = "a server needs --dev, --data-dir or --etcd, or else data_dir or \
+        if let Some(etcd) = self.etcd_flags.or_settings(self.settings())?.builder() {
+            return Ok(Storage::Etcd(Box::new(etcd)));
+        }
+        let directory = self.settings().text("data_dir");
+        directory
+            .map(|path| Storage::Directory(path.into()))
+            .ok_or_else(|| {
+                let cause = "a server needs --dev, --data-dir or --etcd, or else data_dir or \
                          etcd.endpoints in its files";
-            Error::new(ErrorKind::Invalid, cause)
-        })
+                Error::new(ErrorKind::Invalid, cause)
+            })
     }
 
     /// Refuses the settings that would mean something else here than they do in Consul.
@@ -222,9 +224,7 @@ impl ServerArgs {
         {
             return Err(settings.refuse("partition", "a server serves every partition; remove it"));
         }
-        if let Some(datacenter) = self.datacenter() {
-            settings.refuse_federation(datacenter)?;
-        }
+        settings.refuse_federation(self.datacenter())?;
 
         let expected_servers = settings.number("bootstrap_expect").unwrap_or(0);
         let may_be_alone = self.dev || expected_servers == 1 || settings.is_on("bootstrap");
@@ -252,10 +252,16 @@ impl ServerArgs {
             }
         }
         let verifies_agents = settings.tls_path("internal_rpc", "verify_incoming");
-        if settings.is_on(&verifies_agents) && !api.requires_client_certs() && !self.has_acls() {
-            let cause = "agents reach a server through its HTTP API, which would let anyone in; \
-                         set tls.https.verify_incoming, or turn on ACLs";
-            return Err(settings.refuse(&verifies_agents, cause));
+        if settings.is_on(&verifies_agents) && !api.requires_client_certs() {
+            if !self.has_acls() {
+                let cause = "agents reach a server through its HTTP API, which would let anyone in; \
+                             set tls.https.verify_incoming, or turn on ACLs";
+                return Err(settings.refuse(&verifies_agents, cause));
+            }
+            tracing::warn!(
+                "{verifies_agents} has no effect: agents join through the HTTP API, with their ACL \
+                 tokens; to require certificates too, set tls.https.verify_incoming"
+            );
         }
 
         if self.acl_reset.is_some() && !self.has_acls() {
@@ -306,7 +312,7 @@ impl ServerArgs {
     }
 
     fn cluster_builder(&self) -> Result<ClusterBuilder> {
-        let mut builder = Cluster::builder(self.datacenter().unwrap_or("dc1"))
+        let mut builder = Cluster::builder(self.datacenter())
             .limits(self.node_flags.limits.resolve(Role::Server)?);
         if let Some(id) = self.settings().text("connect.ca_config.cluster_id") {
             builder = builder.trust_domain(&format!("{id}.consul"));

@@ -67,10 +67,10 @@ impl Settings {
     /// Returns the addresses of the servers' HTTP APIs. Consul's lists give gossip addresses, so an
     /// entry with the gossip port or with no port gets the API's usual port.
     pub fn server_addresses(&self, uses_tls: bool) -> Result<Vec<String>> {
-        let (scheme, api_port) = if uses_tls {
-            ("https://", DEFAULT_HTTPS_PORT)
+        let api_port = if uses_tls {
+            DEFAULT_HTTPS_PORT
         } else {
-            ("", DEFAULT_HTTP_PORT)
+            DEFAULT_HTTP_PORT
         };
         let mut addresses = Vec::new();
         for path in ["retry_join", "start_join"] {
@@ -80,14 +80,11 @@ impl Settings {
                                  servers, or give a DNS name that resolves to them";
                     return Err(self.refuse(path, cause));
                 }
-                if uses_tls && entry.starts_with("http://") {
-                    return Err(self.refuse(path, "verify_outgoing is on; write https://"));
-                }
                 let address = match entry.parse::<HostPort>() {
                     _ if entry.contains("://") => entry.into(),
-                    Ok(given) if given.port() != GOSSIP_PORT => format!("{scheme}{given}"),
-                    Ok(gossip) => format!("{scheme}{}", with_port(gossip.host(), api_port)),
-                    Err(_) => format!("{scheme}{}", with_port(entry, api_port)),
+                    Ok(given) if given.port() != GOSSIP_PORT => entry.into(),
+                    Ok(gossip) => with_port(gossip.host(), api_port),
+                    Err(_) => with_port(entry, api_port),
                 };
                 if !addresses.contains(&address) {
                     addresses.push(address);

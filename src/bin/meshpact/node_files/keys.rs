@@ -80,6 +80,7 @@ const HONOURED: &[(&str, Treatment)] = &[
     ("enable_local_script_checks|log_json|server", Honoured(Flag, BOTH)),
     ("etcd.endpoints", Honoured(List, &[Server])),
     ("etcd.ca_file|cert_file|key_file|password_file|prefix|user", Honoured(Text, &[Server])),
+    ("etcd.no_compaction", Honoured(Flag, &[Server])),
     ("leave_on_terminate|skip_leave_on_interrupt", Honoured(Flag, &[Agent])),
     ("locality.region|zone", Honoured(Text, BOTH)),
     ("node_meta|tagged_addresses", Honoured(Map, BOTH)),

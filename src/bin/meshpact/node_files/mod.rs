@@ -52,7 +52,12 @@ impl NodeFiles {
         }
         let files = Self::read(paths, role)?;
         files.log_unused(self);
-        let changed = files.settings.needing_restart(&self.settings);
+        let mut changed = files.settings.needing_restart(&self.settings);
+        if matches!(role, Role::Agent)
+            && files.settings.agent_token() != self.settings.agent_token()
+        {
+            changed.insert("acl.tokens.agent");
+        }
         if !changed.is_empty() {
             tracing::warn!(
                 "these settings have changed, and take effect at the next start: {}",
@@ -105,6 +110,12 @@ impl Settings {
     /// Returns whether the files turn on ACLs. In Consul, the old key `acl_datacenter` does so too.
     pub fn has_acls(&self) -> bool {
         self.is_on("acl.enabled") || self.text("acl_datacenter").is_some()
+    }
+
+    /// Returns the token of an agent's own requests to the servers.
+    pub fn agent_token(&self) -> Option<&str> {
+        self.text("acl.tokens.agent")
+            .or(self.text("acl.tokens.default"))
     }
 
     /// Returns the log filter for Consul's `log_level`. The two most verbose levels apply only to

@@ -58,6 +58,14 @@ impl Settings {
         entries.filter_map(|(key, value)| Some((key.as_str(), value.as_str()?)))
     }
 
+    /// Returns the honoured keys that the files set and that start with `prefix`.
+    pub fn keys_under(&self, prefix: &str) -> impl Iterator<Item = &'static str> {
+        self.values
+            .keys()
+            .copied()
+            .filter(move |key| key.starts_with(prefix))
+    }
+
     /// Returns the path of `key` in the `tls` block for `listener`, or else in `tls.defaults`.
     pub fn tls_path(&self, listener: &str, key: &str) -> String {
         let specific = format!("tls.{listener}.{key}");

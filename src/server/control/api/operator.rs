@@ -174,6 +174,10 @@ pub(super) async fn restore_snapshot(api: ServerApi, upload: Upload) -> Reply {
     let server = &api.server;
     let archive = upload.read(Archive::MAX_BYTES, UPLOAD_TIMEOUT).await?;
     api.audit.note("replace the whole cluster with a snapshot");
+    if archive.is_empty() {
+        // Before each restore, `Remote` sends an empty body to find out whether it has permission.
+        api.audit.skip();
+    }
     snapshot::restore(
         &api.catalog.replica,
         archive,

@@ -22,6 +22,9 @@ const MAX_FIELDS: usize = 50;
 const MAX_FIELD_BYTES: usize = 4096;
 const MAX_NODE_BYTES: usize = 256;
 
+/// The description of a reload.
+pub(super) const RELOAD: &str = "reload this node's files";
+
 /// The only path whose reads are logged as well as its writes.
 const SNAPSHOT_PATH: &str = "/v1/snapshot";
 /// The paths under which writes are logged.
@@ -60,6 +63,7 @@ struct Notes {
     changes: Vec<String>,
     /// Whether the changes were not made although the response is a success.
     is_unapplied: bool,
+    is_skipped: bool,
 }
 
 /// One request in the audit log. The line is written when this value is dropped, so a request whose
@@ -102,6 +106,11 @@ impl Audit {
         self.edit(|notes| notes.is_unapplied = true);
     }
 
+    /// Leaves the request out of the log.
+    pub(crate) fn skip(&self) {
+        self.edit(|notes| notes.is_skipped = true);
+    }
+
     fn edit(&self, edit: impl FnOnce(&mut Notes)) {
         if let Some(notes) = &self.0 {
             edit(&mut notes.lock());
@@ -140,10 +149,13 @@ impl AuditRecord {
 
 impl Drop for AuditRecord {
     fn drop(&mut self) {
-        // Anyone can send requests that are refused, and must not be able to fill the disk that way.
-        static REFUSALS: RateLimit = RateLimit::new();
+        // Anyone can send requests that change nothing, and must not be able to fill the disk that way.
+        static WITHOUT_CHANGES: RateLimit = RateLimit::new();
 
         let notes = self.notes.lock();
+        if notes.is_skipped {
+            return;
+        }
         let outcome = match self.status {
             Some(status) if status.is_success() && !notes.is_unapplied => "ok",
             Some(StatusCode::FORBIDDEN) => "denied",
@@ -151,8 +163,8 @@ impl Drop for AuditRecord {
             Some(_) => "failed",
         };
         let mut suppressed = 0;
-        if outcome != "ok" && notes.changes.is_empty() {
-            let Some(count) = REFUSALS.admit() else {
+        if notes.changes.is_empty() {
+            let Some(count) = WITHOUT_CHANGES.admit() else {
                 return;
             };
             suppressed = count;
@@ -187,6 +199,12 @@ pub(crate) fn log_creation_from_files(subject: impl Display, created: &impl Seri
     );
 }
 
+/// Logs a reload that the host program has asked for, which is how the program handles SIGHUP.
+pub(crate) fn log_reload_by_host(is_ok: bool) {
+    let outcome = if is_ok { "ok" } else { "failed" };
+    tracing::info!(target: TARGET, operation = "load files", outcome, changes = RELOAD, "audit");
+}
+
 fn describe_edit<T: Serialize>(subject: impl Display, old: Option<&T>, new: Option<&T>) -> String {
     let changes = field_changes(old, new);
     let verb = match (old, new) {
@@ -213,4 +231,42 @@ fn truncated(mut text: String, max_bytes: usize) -> String {
         text.push('…');
     }
     text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::AUDITED_PATHS;
+
+    #[test]
+    fn every_write_route_is_audited_unless_it_is_known_to_change_no_access() {
+        let unaudited = [
+            "agent/check/",
+            "agent/connect/authorize",
+            "agent/maintenance",
+            "agent/service/",
+            "catalog/",
+            "kv/",
+            "meshpact/heartbeat/",
+            "meshpact/node/",
+            "meshpact/sign",
+            "meshpact/traffic",
+            "session/",
+            "txn",
+        ];
+        let tables = [
+            include_str!("routes.rs"),
+            include_str!("../../control/api/routes.rs"),
+            include_str!("../../agent/api/routes.rs"),
+        ];
+        let routes = tables.iter().flat_map(|table| table.lines());
+        let routes = routes.filter_map(|line| line.trim().split_once(" \"/v1/"));
+        let writes: Vec<_> = routes.filter(|(method, _)| *method != "GET").collect();
+        assert!(writes.len() > AUDITED_PATHS.len());
+        for (method, path) in writes {
+            let whole_path = format!("/v1/{path}");
+            let is_audited = AUDITED_PATHS.iter().any(|it| whole_path.starts_with(it));
+            let is_exempt = unaudited.iter().any(|it| path.starts_with(it));
+            assert_ne!(is_audited, is_exempt, "{method} {path}");
+        }
+    }
 }

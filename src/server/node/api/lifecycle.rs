@@ -5,7 +5,7 @@ use axum::response::IntoResponse;
 use http::StatusCode;
 
 use super::{
-    Api,
+    Api, audit,
     reply::{Reply, empty_response},
 };
 use crate::runtime::{error::error, lifecycle::Phase};
@@ -27,7 +27,7 @@ pub(super) async fn ready(api: Api) -> Reply {
 }
 
 pub(super) async fn reload(api: Api) -> Reply {
-    api.audit.note("reload this node's files");
+    api.audit.note(audit::RELOAD);
     empty_response(api.loader.reload().await)
 }
 

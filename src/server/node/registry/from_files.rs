@@ -221,7 +221,8 @@ impl FileRegistrations {
             ensure!(
                 is_from_files,
                 Conflict,
-                "the check ID {} belongs to a registration that was made through the API",
+                "the check ID {} belongs to a registration that did not come from these files; give \
+                 the check another ID",
                 Quoted(&check.id)
             );
             self.moved_checks.push(id.clone());
