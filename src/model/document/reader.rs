@@ -307,6 +307,7 @@ fn describe_expected(expected: &dyn Expected) -> String {
     match text.as_str() {
         "u16" => "a number from 0 to 65535".into(),
         "u8" | "u32" | "u64" | "usize" => "a whole number, 0 or more".into(),
+        "i64" => "a whole number".into(),
         "a sequence" => "a list".into(),
         "a string" => "text in quotes".into(),
         _ => text,

@@ -21,6 +21,7 @@ use crate::{
     systemd,
 };
 
+const DEFAULT_DATACENTER: &str = "dc1";
 const DEFAULT_PEERING_PORT: u16 = 8503;
 
 #[derive(Args)]
@@ -180,9 +181,9 @@ impl ServerArgs {
         &self.node_flags.files.settings
     }
 
-    fn datacenter(&self) -> &str {
+    fn datacenter(&self) -> Option<&str> {
         let from_files = self.settings().text("datacenter");
-        self.datacenter.as_deref().or(from_files).unwrap_or("dc1")
+        self.datacenter.as_deref().or(from_files)
     }
 
     fn has_acls(&self) -> bool {
@@ -224,7 +225,15 @@ impl ServerArgs {
         {
             return Err(settings.refuse("partition", "a server serves every partition; remove it"));
         }
-        settings.refuse_federation(self.datacenter())?;
+        if let Some(datacenter) = self.datacenter() {
+            settings.refuse_federation(datacenter)?;
+        } else if settings.refuse_federation(DEFAULT_DATACENTER).is_err() {
+            // The files of a primary datacenter often leave its name to a flag.
+            tracing::warn!(
+                "the files name a primary datacenter but not this one, so this is the separate \
+                 cluster {DEFAULT_DATACENTER}; to choose its name, set datacenter"
+            );
+        }
 
         let expected_servers = settings.number("bootstrap_expect").unwrap_or(0);
         let may_be_alone = self.dev || expected_servers == 1 || settings.is_on("bootstrap");
@@ -312,7 +321,7 @@ impl ServerArgs {
     }
 
     fn cluster_builder(&self) -> Result<ClusterBuilder> {
-        let mut builder = Cluster::builder(self.datacenter())
+        let mut builder = Cluster::builder(self.datacenter().unwrap_or(DEFAULT_DATACENTER))
             .limits(self.node_flags.limits.resolve(Role::Server)?);
         if let Some(id) = self.settings().text("connect.ca_config.cluster_id") {
             builder = builder.trust_domain(&format!("{id}.consul"));
