@@ -43,13 +43,14 @@ impl Mesh {
             .workload(source)
             .await
             .context(format_args!("cannot act as {source}"))?;
-        let step = connect(&workload, diagnosis.destination().into()).await;
+        let destination = diagnosis.destination();
+        let step = connect(&workload, destination.into(), destination.peer.is_some()).await;
         workload.shutdown(Duration::ZERO).await;
         Ok(diagnosis.with_step(step))
     }
 }
 
-async fn connect(workload: &Workload, target: Target) -> Step {
+async fn connect(workload: &Workload, target: Target, is_in_peer: bool) -> Step {
     let stream = match workload.connect(&target).await {
         Ok(stream) => stream,
         Err(error) => {
@@ -58,7 +59,11 @@ async fn connect(workload: &Workload, target: Target) -> Step {
             } else {
                 ""
             };
-            let text = format!("from this machine: {error}{advice}");
+            let mut text = format!("from this machine: {error}{advice}");
+            if is_in_peer {
+                text += ". The peer's gateway also ends a connection if the service's sidecar is \
+                         down, which `meshpact why` shows in the peer";
+            }
             return Step::new("call", Finding::Broken, text);
         }
     };

@@ -11,7 +11,10 @@ use serde::{Deserialize, Serialize};
 use super::{Remote, request::ApiRequest, response::ApiResponse};
 use crate::{
     model::check::{NODE_MAINTENANCE_CHECK, SERVICE_MAINTENANCE_PREFIX},
-    runtime::{clock, error::Result},
+    runtime::{
+        clock,
+        error::{Result, ensure},
+    },
 };
 
 /// Lists and removes the cluster's members, and controls the server or agent that receives the
@@ -99,9 +102,11 @@ impl OperatorHandle {
     ///
     /// # Errors
     ///
-    /// Fails with the node's reason if it refuses the files, which leaves the node unchanged.
+    /// Fails with the node's reason if it refuses the files, or if the servers refuse a service in them.
     pub async fn reload(&self) -> Result<()> {
-        self.write(ApiRequest::put("/v1/agent/reload")).await
+        self.at_one_node()?
+            .write(ApiRequest::put("/v1/agent/reload"))
+            .await
     }
 
     /// Takes the agent out of the cluster, and stops it. Its services leave the catalog, and its
@@ -111,7 +116,9 @@ impl OperatorHandle {
     ///
     /// Fails with `Unsupported` at a server.
     pub async fn leave(&self) -> Result<()> {
-        self.write(ApiRequest::put("/v1/agent/leave")).await
+        self.at_one_node()?
+            .write(ApiRequest::put("/v1/agent/leave"))
+            .await
     }
 
     /// Puts the service with the ID `service` in maintenance mode, or the whole node if that is
@@ -122,7 +129,9 @@ impl OperatorHandle {
     /// Fails with `NotFound` if the node has no such service.
     pub async fn start_maintenance(&self, service: Option<&str>, reason: &str) -> Result<()> {
         let request = maintenance_request(service, true);
-        self.write(request.param("reason", reason)).await
+        self.at_one_node()?
+            .write(request.param("reason", reason))
+            .await
     }
 
     /// Ends the maintenance of the service with the ID `service`, or of the node if that is `None`.
@@ -131,7 +140,9 @@ impl OperatorHandle {
     ///
     /// Fails with `NotFound` if the node has no such service.
     pub async fn end_maintenance(&self, service: Option<&str>) -> Result<()> {
-        self.write(maintenance_request(service, false)).await
+        self.at_one_node()?
+            .write(maintenance_request(service, false))
+            .await
     }
 
     /// Lists what is in maintenance mode on the node.
@@ -145,8 +156,11 @@ impl OperatorHandle {
             #[serde(rename = "Notes")]
             notes: String,
         }
-        let checks: BTreeMap<String, ListedCheck> =
-            self.read("/v1/agent/checks").await?.decode()?;
+        let checks: BTreeMap<String, ListedCheck> = self
+            .at_one_node()?
+            .read("/v1/agent/checks")
+            .await?
+            .decode()?;
         let to_maintenance = |(id, check): (String, ListedCheck)| {
             let service_id = match id.as_str() {
                 NODE_MAINTENANCE_CHECK => None,
@@ -174,6 +188,16 @@ impl OperatorHandle {
         let ends: BTreeMap<String, String> = response.decode()?;
         let parse = |(id, end): (String, String)| Some((id, clock::from_rfc3339(&end)?));
         Ok(ends.into_iter().filter_map(parse).collect())
+    }
+
+    /// Fails if the client has several addresses, of which any could receive the request.
+    fn at_one_node(&self) -> Result<&Self> {
+        ensure!(
+            self.0.client().server_count() == 1,
+            Invalid,
+            "this acts on one server or agent, but there are several addresses; give only that node's"
+        );
+        Ok(self)
     }
 
     async fn read(&self, path: &str) -> Result<ApiResponse> {

@@ -112,3 +112,22 @@ async fn maintenance_takes_a_service_or_a_node_out_of_use() {
         .await
         .fails_with("wbe");
 }
+
+#[tokio::test]
+async fn why_gives_the_reason_for_maintenance_and_the_command_that_ends_it() {
+    let web = r#"service { name = "web", connect { native = true } }"#;
+    let server = NodeDirectory::server().with("web.hcl", web).start().await;
+    server
+        .run("maint enable --service web --reason upgrade")
+        .await
+        .success_stdout();
+    let diagnosis = server.run("why api web").await.stdout;
+    assert!(
+        diagnosis.contains(r#"is in maintenance: "upgrade""#),
+        "{diagnosis}"
+    );
+    assert!(
+        diagnosis.contains("maint disable --http-addr THAT_NODE --service web"),
+        "{diagnosis}"
+    );
+}

@@ -6,8 +6,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use hickory_proto::{
+    op::{Message, Query},
+    rr::RecordType,
+};
 use serde_json::Value;
 use tempfile::TempDir;
+use tokio::net::UdpSocket;
 
 use crate::{
     api::{Reply, send_request},
@@ -168,4 +173,18 @@ pub async fn server_and_agent(name: &str, text: &str) -> (Node, Node) {
 pub fn write_file(path: &Path, text: &str) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, text).unwrap();
+}
+
+/// Returns how many addresses the DNS server at `server` has for `name`.
+pub async fn count_addresses(server: SocketAddr, name: &str) -> usize {
+    let mut query = Message::query();
+    query.add_query(Query::query(name.parse().unwrap(), RecordType::A));
+    let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
+    socket
+        .send_to(&query.to_vec().unwrap(), server)
+        .await
+        .unwrap();
+    let mut response = Vec::with_capacity(512);
+    with_timeout(socket.recv_buf(&mut response)).await.unwrap();
+    Message::from_vec(&response).unwrap().answers.len()
 }

@@ -278,3 +278,63 @@ async fn an_error_does_not_repeat_a_secret_that_is_in_the_wrong_form() {
         output.fails_with("x.hcl:1");
     }
 }
+
+/// Starts a server with ACLs, and an agent that has Consul's usual token for an agent, which may read
+/// no other node. The agent's default token may do everything.
+async fn server_and_agent_with_consuls_token(settings: &str) -> (Node, Node) {
+    let acl = format!(
+        r#"acl {{ enabled = true, tokens {{ initial_management = "{MANAGEMENT_TOKEN}" }} }}"#
+    );
+    let server = NodeDirectory::server().with("acl.hcl", &acl).start().await;
+    let rules = r#"node "n1" { policy = "write" }  service_prefix "" { policy = "read" }"#;
+    let create = async |kind: &str, record| {
+        server
+            .put(&format!("acl/{kind}?token={MANAGEMENT_TOKEN}"), record)
+            .await
+            .json()
+    };
+    create("policy", json!({"Name": "agent", "Rules": rules})).await;
+    let token = &create("token", json!({"Policies": [{"Name": "agent"}]})).await["SecretID"];
+    let tokens = format!(
+        r#"agent = {token}, config_file_service_registration = {token}, default = "{MANAGEMENT_TOKEN}""#
+    );
+    let agent = NodeDirectory::agent(server.files.http).with(
+        "x.hcl",
+        &format!("acl {{ tokens {{ {tokens} }} }}\n{settings}"),
+    );
+    (server, agent.start().await)
+}
+
+#[tokio::test]
+async fn dns_answers_with_what_its_own_token_may_read_even_if_the_agents_token_may_not() {
+    let dns = free_address();
+    let _nodes =
+        server_and_agent_with_consuls_token(&format!("ports {{ dns = {} }}", dns.port())).await;
+    assert_eq!(count_addresses(dns, "consul.service.consul").await, 1);
+    assert_eq!(count_addresses(dns, "s1.node.consul").await, 1);
+    assert_eq!(count_addresses(dns, "none.service.consul").await, 0);
+}
+
+#[tokio::test]
+async fn a_reload_reports_a_service_that_the_servers_refuse_and_applies_its_new_token() {
+    let (server, agent) = server_and_agent_with_consuls_token("").await;
+    let other =
+        |port| format!(r#"service {{ name = "db", port = {port}, token = "{MANAGEMENT_TOKEN}" }}"#);
+    agent.files.write("db.hcl", &other(1));
+    agent.files.write("web.hcl", r#"service { name = "web" }"#);
+    agent
+        .run("reload")
+        .await
+        .fails_with(r#"will not list the service "web""#);
+
+    agent.files.write("db.hcl", &other(2));
+    agent.files.write(
+        "web.hcl",
+        &format!(r#"service {{ name = "web", token = "{MANAGEMENT_TOKEN}" }}"#),
+    );
+    agent.run("reload").await.success_stdout();
+    let services = server
+        .keys(&format!("catalog/services?token={MANAGEMENT_TOKEN}"))
+        .await;
+    assert_eq!(services, ["consul", "db", "web"]);
+}

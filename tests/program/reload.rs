@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::{node::*, support::*};
+use crate::{harness::*, node::*, support::*};
 
 fn service(name: &str, port: u16) -> String {
     format!("service {{ name = \"{name}\", port = {port} }}\n")
@@ -186,4 +186,43 @@ async fn a_script_that_takes_too_long_is_killed_with_its_children() {
         pids.lines().next().is_some_and(is_gone)
     })
     .await;
+}
+
+#[tokio::test]
+async fn two_sidecars_never_end_up_with_one_port() {
+    let with_sidecar = |name: &str, port: u16| {
+        // The check keeps the server from dialling a port that this test does not own.
+        let sidecar = format!(r#"port = {port}, check {{ ttl = "1h" }}"#);
+        format!("service {{ name = \"{name}\", connect {{ sidecar_service {{ {sidecar} }} }} }}\n")
+    };
+    let server = NodeDirectory::server()
+        .with("a.hcl", &with_sidecar("db", 0))
+        .start()
+        .await;
+    let port_of = async |name| {
+        server
+            .get(&format!("agent/service/{name}-sidecar-proxy"))
+            .await["Port"]
+            .take()
+    };
+    assert_eq!(port_of("db").await, 21000);
+
+    server.files.write("b.hcl", &with_sidecar("web", 21000));
+    server.run("reload").await.success_stdout();
+    assert_eq!([port_of("web").await, port_of("db").await], [21000, 21001]);
+
+    server.files.write("a.hcl", &with_sidecar("db", 21000));
+    server.run("reload").await.fails_with("has the port 21000");
+    assert_eq!(port_of("db").await, 21001);
+}
+
+#[tokio::test]
+async fn a_command_for_one_node_refuses_several_addresses() {
+    let server = NodeDirectory::server().start().await;
+    for command in ["reload", "leave", "maint enable"] {
+        let arguments = format!("{command} --http-addr {0},{0}", server.files.http);
+        run_to_end(program(&arguments), "")
+            .await
+            .fails_with("several addresses");
+    }
 }

@@ -4,7 +4,7 @@
 use std::{fs, os::unix::fs::MetadataExt};
 
 use serde_json::Value;
-use tokio::net::{UdpSocket, UnixDatagram};
+use tokio::net::UnixDatagram;
 
 use crate::{harness::*, node::*, support::*};
 
@@ -121,10 +121,7 @@ async fn the_metrics_count_api_requests_dns_queries_and_checks_and_give_the_vers
         server.request("GET", "kv/none", Value::Null).await.status,
         404
     );
-    let socket = UdpSocket::bind("127.0.0.1:0").await.unwrap();
-    let query = b"\0\x01\0\0\0\x01\0\0\0\0\0\0\x04none\x07service\x06consul\0\0\x01\0\x01";
-    socket.send_to(query, dns).await.unwrap();
-    with_timeout(socket.recv(&mut [0; 512])).await.unwrap();
+    assert_eq!(count_addresses(dns, "none.service.consul").await, 0);
 
     let metrics = http_get(server.files.http, "/metrics").await;
     for series in [

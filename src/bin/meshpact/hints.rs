@@ -51,12 +51,17 @@ pub fn tls_hint(error: &Error) -> Option<&'static str> {
     })
 }
 
-/// Returns a hint if a TLS handshake failed because of an unknown issuer or a plaintext server.
+/// Returns a hint if a TLS handshake failed because of an unknown issuer, another name or a plaintext
+/// server.
 fn handshake_hint(error: &rustls::Error) -> Option<&'static str> {
     match error {
         rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer) => Some(
             "give the roots that signed the server's certificate: \
-             --ca-file, or for etcd --etcd-ca-file",
+             --ca-file, or for etcd --etcd-ca-file, or the ca_file in a node's files",
+        ),
+        rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext { .. }) => Some(
+            "add that name to the server's certificate; with verify_server_hostname, an agent \
+             expects server.DATACENTER.consul",
         ),
         // A plaintext response does not parse as a TLS record.
         rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType) => Some(

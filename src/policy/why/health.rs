@@ -24,6 +24,11 @@ pub(super) fn liveness_failure(sidecar: &Instance) -> Option<&Check> {
     critical_checks(sidecar).find(|check| !is_alias(check) && !is_maintenance(check))
 }
 
+/// Returns the check that keeps `instance` or its node in maintenance mode.
+pub(super) fn maintenance_check(instance: &Instance) -> Option<&Check> {
+    critical_checks(instance).find(|check| is_maintenance(check))
+}
+
 /// Explains why `instance` gets no traffic: either a check is critical or its weight is 0. An alias
 /// check only repeats the status of another check, so any other critical check is named first.
 pub(super) fn unhealthy_reason(instance: &Instance) -> String {

@@ -4,8 +4,8 @@ use super::{
     DiagnosisInputs,
     Finding::*,
     Step,
-    health::{application_of, count_healthy, unhealthy_reason},
-    remedies::{describe_refused_sidecar, start_sidecar},
+    health::{application_of, count_healthy, maintenance_check, unhealthy_reason},
+    remedies::{describe_refused_sidecar, shell_quote, start_sidecar},
 };
 use crate::{
     model::{Health, Instance},
@@ -85,6 +85,20 @@ impl DiagnosisInputs {
             }
             None => example,
         };
+        if let Some(check) = maintenance_check(at_fault) {
+            let id = &at_fault.service.id;
+            let text = format!(
+                "{summary}; {} on the node {} is in maintenance: {}",
+                Quoted(id),
+                Quoted(&at_fault.node.name),
+                Quoted(&check.notes)
+            );
+            let mut command = String::from("maint disable --http-addr THAT_NODE");
+            if !check.service_id.is_empty() {
+                command += &format!(" --service {}", shell_quote(id));
+            }
+            return self.broken_instances(text, &command);
+        }
         let text = format!(
             "{summary}; {}. Fix that instance, or add another",
             unhealthy_reason(at_fault)

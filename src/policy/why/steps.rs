@@ -147,7 +147,10 @@ impl DiagnosisInputs {
             (count, healthy) => Step::new(
                 "instances",
                 Ok,
-                format!("{healthy} of {count} instances in {peer} are healthy"),
+                format!(
+                    "{healthy} of {count} instances in {peer} are healthy; only {peer} can see \
+                     whether their sidecars are"
+                ),
             ),
         }
     }

@@ -1,6 +1,7 @@
 //! The agent's implementation of [`NodeRole`], which authorizes and runs the requests that an agent
 //! handles itself instead of forwarding them.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{server_link::ServerLink, token_cache::TokenHolder};
@@ -126,10 +127,8 @@ impl NodeRole for ServerLink {
         ready(refuse_entries(entries))
     }
 
-    fn sync_after_reload(&self) -> BoxFuture<'_, ()> {
-        // A service may have a new token, which is no change to the catalog.
-        self.mark_out_of_date();
-        Box::pin(self.wait_for_sync())
+    fn sync_after_reload(&self) -> BoxFuture<'_, BTreeMap<String, String>> {
+        Box::pin(self.resync())
     }
 
     fn leave(&self) -> BoxFuture<'_, Result<()>> {

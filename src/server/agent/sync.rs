@@ -66,6 +66,23 @@ impl ServerLink {
         }
     }
 
+    /// Has the whole state sent again, because a service may have a new token, which is no change to
+    /// the catalog. Returns the servers' reason for each service that they then refuse, by its ID.
+    pub(super) async fn resync(&self) -> BTreeMap<String, String> {
+        // A sync that is under way may have read the old tokens, and would undo the mark.
+        self.wait_for_sync().await;
+        self.mark_out_of_date();
+        if self.is_offline() {
+            return BTreeMap::new();
+        }
+        let mut status = self.sync_status.watch();
+        let sent = status.wait_for(|status| status.fingerprint.is_some());
+        let status = tokio::time::timeout(SYNC_WAIT_TIMEOUT, sent).await;
+        status
+            .map(|status| status.refused.clone())
+            .unwrap_or_default()
+    }
+
     /// Registers this node with the servers. Fails if they refuse the node, but succeeds if they
     /// are unreachable.
     pub(super) async fn join(&self) -> Result<()> {

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     cluster::store::{record::key_segment, replica::Replica, writer::Writer},
     model::is_default,
-    runtime::error::{Error, Result, error},
+    runtime::error::{Error, Quoted, Result, error},
 };
 
 /// Loads the files of one server or agent.
@@ -97,8 +97,17 @@ impl Loader {
         // The entries can still be refused, so they are written before anything else is changed.
         self.role.seed_entries(&definitions.entries).await?;
         self.apply(registrations, &definitions).await?;
-        self.role.sync_after_reload().await;
-        Ok(())
+        let refused = self.role.sync_after_reload().await;
+        let registered = self.loaded()?.registered;
+        match refused.iter().find(|(id, _)| registered.has_service_id(id)) {
+            Some((id, reason)) => Err(error!(
+                Denied,
+                "the files are applied, but the servers will not list the service {}: {reason}; give \
+                 it a token with its service identity",
+                Quoted(id)
+            )),
+            None => Ok(()),
+        }
     }
 
     /// Works out the registrations, and fails if any of them would be refused.

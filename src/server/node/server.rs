@@ -72,7 +72,8 @@ impl Server {
     /// Fails with `Unsupported` if there is no such function, and with that function's error if it
     /// fails. If a definition is refused, fails as [`bind`](crate::ServerBuilder::bind) does. In all
     /// those cases nothing has changed. After `Unavailable` or `TimedOut` from the store, some of
-    /// the changes may have been made, and another reload makes the rest.
+    /// the changes may have been made, and another reload makes the rest. `Denied` from an agent can
+    /// also mean that the files are applied, but that the servers refuse the token of a service.
     pub async fn reload(&self) -> Result<()> {
         let outcome = self.loader.reload().await;
         audit::log_reload_by_host(outcome.is_ok());

@@ -18,7 +18,10 @@ async fn intentions_and_node_identities_move_too() {
     let consul = Consul::with_acls("dc1").await;
     let sources = json!({"Sources": [{"Name": "web", "Action": "deny"}]});
     consul.configure("service-intentions", "db", sources).await;
-    let identity = json!({"NodeIdentities": [{"NodeName": "node-7", "Datacenter": "dc1"}]});
+    let identity = json!({
+        "NodeIdentities": [{"NodeName": "node-7", "Datacenter": "dc1"}],
+        "Policies": [{"Name": "builtin/global-read-only"}],
+    });
     consul.put("acl/token", identity).await;
 
     let old = Login(consul.http, MANAGEMENT_TOKEN);

@@ -22,6 +22,7 @@ use crate::{
     },
     runtime::{
         error::{ErrorKind, Result, error},
+        secret::Secret,
         watch::{ByKey, Watch},
     },
     server::node::{
@@ -109,16 +110,29 @@ impl AgentView {
 
     /// Returns whether the view is current, and has every node and every service of `namespace`.
     pub(super) fn has_all_of(&self, partition: &Partition, namespace: &Namespace) -> bool {
-        let authorizer = decode_permissions(&self.permissions.get()).and_then(|it| it.authorizer());
+        self.catalog(partition).is_ok()
+            && self.stale_for().is_none()
+            && self.may_read_all_of(partition, namespace) == Some(true)
+    }
+
+    /// Returns whether the agent's token may read every node and every service of `namespace`, or
+    /// `None` if the agent does not know.
+    pub(super) fn may_read_all_of(
+        &self,
+        partition: &Partition,
+        namespace: &Namespace,
+    ) -> Option<bool> {
+        let authorizer = decode_permissions(&self.permissions.get())
+            .ok()?
+            .authorizer()
+            .ok()?;
         let services = Resource::Service
             .in_partition(partition)
             .in_namespace(namespace.as_str());
-        self.catalog(partition).is_ok()
-            && self.stale_for().is_none()
-            && authorizer.is_ok_and(|authorizer| {
-                authorizer.allows(Read, services)
-                    && authorizer.allows(Read, Resource::Node.in_partition(partition))
-            })
+        Some(
+            authorizer.allows(Read, services)
+                && authorizer.allows(Read, Resource::Node.in_partition(partition)),
+        )
     }
 
     /// Returns the routing entry at `key`. The outer `None` means that the view lacks its kind.
@@ -148,18 +162,28 @@ impl ServerLink {
             Ok(catalog) => return Ok(catalog.service(service, mesh)),
             Err(error) => error,
         };
+        let found = self.fetch_service(service, mesh, None).await;
+        found.map_err(|error| if error.is_transient() { missing } else { error })
+    }
+
+    /// Follows `service` under `token`, or else under the agent's own, and returns its instances.
+    pub(super) async fn fetch_service(
+        &self,
+        service: &ServiceKey,
+        mesh: bool,
+        token: Option<&Secret>,
+    ) -> Result<FoundInstances> {
         let topic = if mesh {
             Topic::MeshInstances(service.lowercased())
         } else {
             Topic::Instances(service.lowercased())
         };
-        let state = self.relay(&topic, None, || None).await;
-        let state = state.map_err(|error| if error.is_transient() { missing } else { error })?;
+        let state = self.relay(&topic, token, || None).await?;
         let current = state.get();
         let instances = decode::instances()(current.items()?)?;
         // Anyone can look up names that do not exist, and those must not take up room.
         if !instances.is_empty() {
-            drop(self.lingering(&topic, None, state));
+            drop(self.lingering(&topic, token, state));
         }
         Ok(FoundInstances {
             instances,
@@ -172,19 +196,32 @@ impl ServerLink {
         partition: &Partition,
         name: &str,
     ) -> Result<Option<Arc<Node>>> {
+        let catalog = self.view.catalog(partition);
+        if catalog.is_ok() || self.is_offline() {
+            return Ok(catalog?.node(name));
+        }
+        self.fetch_node(partition, name, None).await
+    }
+
+    /// Asks a server for a node, with `token` or else with the agent's own.
+    pub(super) async fn fetch_node(
+        &self,
+        partition: &Partition,
+        name: &str,
+        token: Option<&Secret>,
+    ) -> Result<Option<Arc<Node>>> {
         #[derive(serde::Deserialize)]
         #[serde(rename_all = "PascalCase")]
         struct NodeResponse {
             node: Arc<Node>,
         }
 
-        let catalog = self.view.catalog(partition);
-        if catalog.is_ok() || self.is_offline() {
-            return Ok(catalog?.node(name));
-        }
-        let request = ApiRequest::get("/v1/catalog/node")
+        let mut request = ApiRequest::get("/v1/catalog/node")
             .segment(name)
             .partition(partition);
+        if token.is_some() {
+            request = request.with_token(token.cloned());
+        }
         let found = self
             .send_with_failover(request)
             .await?

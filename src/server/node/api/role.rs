@@ -1,5 +1,6 @@
 //! The [`NodeRole`] trait, through which the shared routes call the server or agent that runs them.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{bearer::Bearer, gate::PendingRequest, reply::Reply};
@@ -58,8 +59,9 @@ pub(crate) trait NodeRole: Send + Sync {
     fn seed_entries<'a>(&'a self, entries: &'a [ConfigEntry]) -> BoxFuture<'a, Result<()>>;
 
     /// Sends an agent's reloaded services to the servers.
-    fn sync_after_reload(&self) -> BoxFuture<'_, ()> {
-        ready(())
+    /// Returns the reason for each service that the servers refuse to list, by its ID.
+    fn sync_after_reload(&self) -> BoxFuture<'_, BTreeMap<String, String>> {
+        ready(BTreeMap::new())
     }
 
     /// Removes an agent's node from the cluster, and ends the agent's heartbeats for good.

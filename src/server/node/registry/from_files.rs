@@ -7,7 +7,9 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{LocalRegistry, check_service_id, partitions::LocalRegistries, script::Scripts};
+use super::{
+    LocalRegistry, check_service_id, partitions::LocalRegistries, script::Scripts, share_a_port,
+};
 use crate::{
     model::{
         Check, Instance, InstanceKey, Namespace, Partition, ServiceDefinition,
@@ -59,6 +61,10 @@ impl Registered {
             services: &self.services | &other.services,
             checks: &self.checks | &other.checks,
         }
+    }
+
+    pub(crate) fn has_service_id(&self, id: &str) -> bool {
+        self.services.iter().any(|(.., other)| other == id)
     }
 
     fn has_service(&self, key: &InstanceKey) -> bool {
@@ -121,7 +127,12 @@ impl FileRegistrations {
             let registry = registries.get_or_start(partition)?;
             registry.deregister_check(FILES, id).await?;
         }
-        for service in &self.services {
+        // The ports that the files give are taken first, so that no assigned port is one of them.
+        let (assigned, given): (Vec<_>, Vec<_>) = self
+            .services
+            .iter()
+            .partition(|service| service.definition.needs_sidecar_port());
+        for service in given.into_iter().chain(assigned) {
             service.register().await?;
         }
         for (registry, check) in &self.node_checks {
@@ -156,6 +167,12 @@ impl FileRegistrations {
         let (service, sidecar) = definition.instances(&registry.node, || {
             registry.sidecar_port(old_sidecar.as_deref())
         })?;
+        if let Some(sidecar) = sidecar
+            .as_ref()
+            .filter(|_| !definition.needs_sidecar_port())
+        {
+            self.check_given_port(sidecar)?;
+        }
         let instances: Vec<_> = [service].into_iter().chain(sidecar).collect();
         for instance in &instances {
             let key = instance.key();
@@ -176,6 +193,25 @@ impl FileRegistrations {
             token,
             instances,
         });
+        Ok(())
+    }
+
+    /// Fails if the files give an earlier sidecar the address and the port of `sidecar`. The check of
+    /// the sidecar that cannot listen would pass, and its callers would reach the other.
+    fn check_given_port(&self, sidecar: &Instance) -> Result<()> {
+        let given = self
+            .services
+            .iter()
+            .filter(|service| !service.definition.needs_sidecar_port());
+        for other in given.filter_map(|service| service.instances.get(1)) {
+            ensure!(
+                !share_a_port(sidecar, other),
+                Conflict,
+                "its sidecar has the port {}, as {} does; give it another port, or none",
+                other.service.port,
+                Quoted(&other.service.id)
+            );
+        }
         Ok(())
     }
 
@@ -254,7 +290,11 @@ impl FileService {
             stored.is_some_and(|stored| stored.service == *service)
                 && wanted.checks.iter().all(|check| registry.has_check(check))
         };
-        if !instances.iter().all(is_current) {
+        let sidecar = instances.get(1).filter(|_| definition.needs_sidecar_port());
+        let has_lost_port = sidecar.is_some_and(|sidecar| {
+            registry.sidecar_port(Some(sidecar)).ok() != Some(sidecar.service.port)
+        });
+        if has_lost_port || !instances.iter().all(is_current) {
             // The checks that were added through the API stay.
             let replace_checks = false;
             return registry

@@ -457,9 +457,17 @@ impl LocalRegistry {
     }
 
     /// Returns the port for a sidecar that specifies none: the port that was assigned to the `old`
-    /// sidecar, or else a free port.
+    /// sidecar, unless another service has been given that port since, or else a free port.
     fn sidecar_port(&self, old: Option<&Instance>) -> Result<u16> {
-        match old.map(|old| old.service.port) {
+        let view = self
+            .catalog
+            .watch_node(&self.partition, &self.node.name)
+            .get();
+        let is_still_its_own = |old: &&Instance| {
+            let mut others = view.iter().flat_map(|view| &view.instances);
+            !others.any(|other| share_a_port(old, other) && other.key() != old.key())
+        };
+        match old.filter(is_still_its_own).map(|old| old.service.port) {
             Some(port) if SIDECAR_PORTS.contains(&port) => Ok(port),
             _ => self.free_port(),
         }
@@ -540,4 +548,10 @@ fn truncate_output(text: &str) -> &str {
 /// Returns whether `check` is the one that puts a node or a service in maintenance mode.
 pub(crate) fn is_maintenance(check: &Check) -> bool {
     check.id == NODE_MAINTENANCE_CHECK || check.id.starts_with(SERVICE_MAINTENANCE_PREFIX)
+}
+
+/// Returns whether two instances of one node would listen on the same address and port.
+fn share_a_port(first: &Instance, second: &Instance) -> bool {
+    let [first, second] = [first, second].map(|it| (&it.service.address, it.service.port));
+    first == second
 }
