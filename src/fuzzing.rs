@@ -12,6 +12,7 @@ use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 
 pub use crate::server::{
+    control::authenticate::fuzzing::login,
     fuzzing::{dns, snapshot_state},
     node::auth::fuzzing::acl_rules,
 };

@@ -4,6 +4,7 @@ use std::{fmt::Debug, time::SystemTime};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use super::login::BindingRule;
 use crate::{
     model::{Partition, Period, is_default},
     runtime::{
@@ -20,7 +21,7 @@ pub(crate) const HIDDEN_SECRET: &str = "<hidden>";
 /// is unknown.
 pub(crate) const RECORD_NOT_FOUND_TEXT: &str = "there is no";
 
-/// A [`Policy`], a [`Role`] or a [`Token`].
+/// A [`Policy`], a [`Role`], a [`Token`] or a [`BindingRule`].
 pub trait Record:
     Sealed + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static
 {
@@ -113,6 +114,9 @@ pub struct Token {
     /// The nodes whose agent the token's bearer may run.
     #[serde(skip_serializing_if = "is_default")]
     pub node_identities: Vec<NodeIdentity>,
+    /// The auth method through which the token was made by a login, or else empty.
+    #[serde(skip_serializing_if = "is_default")]
+    pub auth_method: String,
     /// The lifetime of a token that is being created. `None` means that it never expires.
     #[serde(rename = "ExpirationTTL", skip_serializing_if = "is_default")]
     pub expires_in: Option<Period>,
@@ -230,6 +234,7 @@ records! {
     Policy.id: ("policy", "policies");
     Role.id: ("role", "roles");
     Token.accessor_id: ("token", "tokens"), check_lifetime;
+    BindingRule.id: ("binding-rule", "binding-rules");
 }
 
 /// Rejects a lifetime of zero, which the API would take to mean that the token never expires.

@@ -12,17 +12,18 @@
 use http::{Method, StatusCode};
 use serde_json::json;
 
-use super::{Remote, request::ApiRequest};
-pub use crate::consul_api::acl::{
-    Link, NodeIdentity, Policy, Record, Role, ServiceIdentity, Token,
+use super::{Remote, login::login_request, request::ApiRequest};
+pub use crate::consul_api::{
+    acl::{Link, NodeIdentity, Policy, Record, Role, ServiceIdentity, Token},
+    login::{AuthMethod, BindingRule},
 };
 use crate::{
     consul_api::acl,
     model::name::is_uuid,
-    runtime::error::{Result, error},
+    runtime::error::{Result, ensure, error},
 };
 
-/// Manages the policies, roles and tokens of one partition. Returned by [`Remote::acl`].
+/// Manages the policies, roles, tokens and auth methods of one partition. Returned by [`Remote::acl`].
 #[derive(Clone, Debug)]
 pub struct AclHandle(pub(super) Remote);
 
@@ -83,7 +84,7 @@ impl AclHandle {
         self.set_node_token("dns", secret).await
     }
 
-    /// Lists all policies, all roles or all tokens, depending on `T`.
+    /// Lists all records of the type `T`.
     ///
     /// # Errors
     ///
@@ -176,6 +177,86 @@ impl AclHandle {
             )
             .await
             .map(drop)
+    }
+
+    /// Exchanges `jwt` for a new token, through the auth method `method`. To make a client do this for
+    /// its own token, use [`RemoteBuilder::login`](crate::RemoteBuilder::login).
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if the JWT is refused or no binding rule grants it anything, and with
+    /// `Unavailable` if no server, or the authority that checks the JWT, can be reached.
+    pub async fn login(&self, method: &str, jwt: &str) -> Result<Token> {
+        let request = login_request(method, jwt, self.0.partition_name())?;
+        self.0.backend.write(request).await?.read()
+    }
+
+    /// Deletes this client's own token, which must come from a login.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Denied` if it does not, with `Invalid` if this client logs in by itself, and with
+    /// `Unavailable` if no server can be reached.
+    pub async fn logout(&self) -> Result<()> {
+        ensure!(
+            self.0.backend.0.client.login.is_none(),
+            Invalid,
+            "this client logs in by itself; to log a token out, authenticate with that token"
+        );
+        let request = self.record_request(Method::POST, "logout");
+        self.0.backend.write(request).await.map(drop)
+    }
+
+    /// Lists the auth methods, without their `config`.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`list`](Self::list) does.
+    pub async fn auth_methods(&self) -> Result<Vec<AuthMethod>> {
+        let request = self.record_request(Method::GET, "auth-methods");
+        self.0.backend.0.client.read(&request).await?.read()
+    }
+
+    /// Returns the auth method `name`, or `None` if there is none.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`list`](Self::list) does.
+    pub async fn auth_method(&self, name: &str) -> Result<Option<AuthMethod>> {
+        let request = self
+            .record_request(Method::GET, "auth-method")
+            .segment(name);
+        let response = self.0.backend.0.client.read(&request).await?;
+        response
+            .optional()?
+            .map(|response| response.read())
+            .transpose()
+    }
+
+    /// Creates `method`, or replaces the auth method of the same name.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`write`](Self::write) does, and with `Conflict` if one of the method's binding rules
+    /// uses a claim that the new settings lack.
+    pub async fn write_auth_method(&self, method: &AuthMethod) -> Result<()> {
+        let mut request = self.record_request(Method::PUT, "auth-method");
+        if !method.name.is_empty() && self.auth_method(&method.name).await?.is_some() {
+            request = request.segment(&method.name);
+        }
+        self.0.backend.write(request.json(method)?).await.map(drop)
+    }
+
+    /// Deletes the auth method `name`, its binding rules, and the tokens from its logins.
+    ///
+    /// # Errors
+    ///
+    /// Fails as [`delete`](Self::delete) does.
+    pub async fn delete_auth_method(&self, name: &str) -> Result<()> {
+        let request = self
+            .record_request(Method::DELETE, "auth-method")
+            .segment(name);
+        self.0.backend.write(request).await.map(drop)
     }
 
     /// Sets one of the tokens that the server or agent itself keeps. `kind` is `default` or `dns`.

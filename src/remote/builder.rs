@@ -55,20 +55,32 @@ impl RemoteBuilder {
     /// Applies whichever of these environment variables are set: `CONSUL_HTTP_ADDR`,
     /// `CONSUL_HTTP_SSL`, `CONSUL_HTTP_TOKEN`, `CONSUL_HTTP_TOKEN_FILE` (which takes precedence
     /// over the token), `CONSUL_CACERT`, `CONSUL_CLIENT_CERT` together with `CONSUL_CLIENT_KEY`,
-    /// `CONSUL_TLS_SERVER_NAME` and `CONSUL_PARTITION`.
+    /// `CONSUL_TLS_SERVER_NAME` and `CONSUL_PARTITION`. `MESHPACT_AUTH_METHOD` and
+    /// `MESHPACT_JWT_FILE` set up a [login](Self::login), which takes precedence over both tokens.
     pub fn env(self) -> Self {
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let token =
             variable("CONSUL_HTTP_TOKEN").map(|token| TokenSource::Token(Secret::new(token)));
+        let token = variable("CONSUL_HTTP_TOKEN_FILE")
+            .map(|path| TokenSource::File(path.into()))
+            .or(token);
+        let token = match [
+            variable("MESHPACT_AUTH_METHOD"),
+            variable("MESHPACT_JWT_FILE"),
+        ] {
+            [None, None] => token,
+            // `connect` reports a missing half.
+            [method, jwt_file] => Some(TokenSource::Login {
+                method: method.unwrap_or_default(),
+                jwt_file: jwt_file.unwrap_or_default().into(),
+            }),
+        };
         let certificate_and_key = variable("CONSUL_CLIENT_CERT").zip(variable("CONSUL_CLIENT_KEY"));
         Self {
             addresses: variable("CONSUL_HTTP_ADDR").or(self.addresses),
             https_by_default: variable("CONSUL_HTTP_SSL")
                 .is_some_and(|value| value == "1" || value.eq_ignore_ascii_case("true")),
-            token: variable("CONSUL_HTTP_TOKEN_FILE")
-                .map(|path| TokenSource::File(path.into()))
-                .or(token)
-                .unwrap_or(self.token),
+            token: token.unwrap_or(self.token),
             ca_file: variable("CONSUL_CACERT")
                 .map(PathBuf::from)
                 .or(self.ca_file),
@@ -103,6 +115,20 @@ impl RemoteBuilder {
     pub fn token_file(self, path: impl Into<PathBuf>) -> Self {
         Self {
             token: TokenSource::File(path.into()),
+            ..self
+        }
+    }
+
+    /// Gets the ACL token by logging in through the auth method `method`, with the JWT in `jwt_file`.
+    ///
+    /// The client logs in again when half of the token's lifetime has passed, or if the token is
+    /// deleted. It reads the file each time, so the JWT can be replaced.
+    pub fn login(self, method: &str, jwt_file: impl Into<PathBuf>) -> Self {
+        Self {
+            token: TokenSource::Login {
+                method: method.into(),
+                jwt_file: jwt_file.into(),
+            },
             ..self
         }
     }
@@ -220,6 +246,7 @@ impl RemoteBuilder {
             tls,
             self.server_name.as_deref(),
             self.token,
+            &partition,
             self.retries,
             &self.limits,
         )?;
@@ -237,6 +264,9 @@ impl RemoteBuilder {
 
         let (lifecycle, stop_on_drop) = Lifecycle::new(None);
         let client = Arc::new(client);
+        if let Some(login) = &client.login {
+            lifecycle.spawn(login.clone().keep_renewing(client.clone()));
+        }
         let inner = RemoteInner {
             topics: FollowedTopics::new(Feed::start(client.clone(), &lifecycle), is_meshpact),
             entry_maps: Default::default(),

@@ -5,7 +5,7 @@
 //! response records its generation, so that later code can tell whether the client has changed
 //! servers since.
 
-use std::{path::PathBuf, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use http::{
     HeaderValue, Method, Request, Response, StatusCode, Uri,
@@ -17,15 +17,14 @@ use hyper_util::{
     client::{legacy, legacy::connect::HttpConnector},
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
-use parking_lot::Mutex;
 use rustls_pki_types::ServerName;
 use tokio::sync::watch;
 
-use super::{request::ApiRequest, response::ApiResponse};
+use super::{login::Login, request::ApiRequest, response::ApiResponse};
 use crate::{
     consul_api::headers::{TOKEN_HEADER, is_rejected_without_effect},
     dataplane::http::body::Body,
-    model::files::read_text,
+    model::{Partition, files::read_text},
     runtime::{
         backoff::Backoff,
         clock,
@@ -60,8 +59,10 @@ pub(crate) struct Client {
     /// How many times [`read`](Self::read) retries after its first attempt.
     retries: u32,
     token_source: TokenSource,
-    /// The token that was last read from `token_source`.
-    token: Mutex<Option<HeaderValue>>,
+    /// Present if `token_source` is a login.
+    pub(super) login: Option<Arc<Login>>,
+    /// The token that was last got from `token_source`.
+    token: watch::Sender<Option<HeaderValue>>,
 }
 
 /// Where the ACL token comes from.
@@ -71,6 +72,10 @@ pub(crate) enum TokenSource {
     None,
     Token(Secret),
     File(PathBuf),
+    Login {
+        method: String,
+        jwt_file: PathBuf,
+    },
 }
 
 impl Client {
@@ -79,9 +84,16 @@ impl Client {
         tls: rustls::ClientConfig,
         server_name: Option<&str>,
         token_source: TokenSource,
+        partition: &Partition,
         retries: Option<u32>,
         limits: &Limits,
     ) -> Result<Self> {
+        let login = match &token_source {
+            TokenSource::Login { method, jwt_file } => {
+                Some(Login::new(method, jwt_file.clone(), partition)?)
+            }
+            _ => None,
+        };
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
@@ -115,7 +127,8 @@ impl Client {
             retries: retries.unwrap_or(DEFAULT_READ_RETRIES.max(servers.len() as u32 - 1)),
             servers,
             generation: watch::Sender::new(0),
-            token: Mutex::new(token_source.header()?),
+            login: login.map(Arc::new),
+            token: watch::Sender::new(token_source.header()?),
             token_source,
         })
     }
@@ -165,7 +178,33 @@ impl Client {
 
     /// Returns the token as it was last read.
     pub(super) fn token(&self) -> Option<HeaderValue> {
-        self.token.lock().clone()
+        self.token.borrow().clone()
+    }
+
+    pub(super) fn set_token(&self, new: Option<HeaderValue>) {
+        self.token
+            .send_if_modified(|token| std::mem::replace(token, new) != *token);
+    }
+
+    /// Waits until the client has a token other than `old`.
+    pub(super) async fn token_replaced(&self, old: &Option<HeaderValue>) {
+        _ = self.token.subscribe().wait_for(|token| token != old).await;
+    }
+
+    /// Returns the token for a request, after logging in if that is necessary.
+    async fn usable_token(&self) -> Result<Option<HeaderValue>> {
+        if let Some(login) = &self.login {
+            Box::pin(login.ensure_token(self)).await?;
+        }
+        Ok(self.token())
+    }
+
+    /// Like [`usable_token`](Self::usable_token), but first reads a token file again.
+    pub(super) async fn latest_token(&self) -> Result<Option<HeaderValue>> {
+        if self.login.is_none() {
+            self.reload_token();
+        }
+        self.usable_token().await
     }
 
     /// Opens a connection that speaks `protocol`, and returns it with its server's generation. Fails
@@ -229,31 +268,35 @@ impl Client {
             let header = token.as_ref().map(token_header).transpose()?;
             return self.send_with_token(pinned, request, header).await;
         }
-        let token = self.token.lock().clone();
+        let token = self.usable_token().await?;
         let response = self.send_with_token(pinned, request, token.clone()).await?;
-        // A request that got a 403 had no effect, so it is safe to send it again with the new token
-        // if the token file has changed.
-        if response.status == StatusCode::FORBIDDEN && self.reload_token() != token {
-            let reloaded = self.token.lock().clone();
-            return self.send_with_token(pinned, request, reloaded).await;
+        if response.status != StatusCode::FORBIDDEN {
+            return Ok(response);
         }
-        Ok(response)
+        match &self.login {
+            Some(login) => Box::pin(login.replace_if_unknown(self, token.clone())).await,
+            None => self.reload_token(),
+        }
+        // A request that got a 403 had no effect, so it is safe to send it again with a new token.
+        match self.token() {
+            new if new != token => self.send_with_token(pinned, request, new).await,
+            _ => Ok(response),
+        }
     }
 
-    /// Reads the token from its source again, and returns it. Keeps the current token if the source
-    /// cannot be read.
-    pub(super) fn reload_token(&self) -> Option<HeaderValue> {
-        let reloaded = self.token_source.header();
-        let mut token = self.token.lock();
-        if let Ok(reloaded) = reloaded {
-            *token = reloaded;
+    /// Looks for a new token, because a server has denied something. A token file is read at once,
+    /// unless it has become unreadable. A client that logs in checks its token in the background.
+    pub(super) fn reload_token(&self) {
+        if let Some(login) = &self.login {
+            login.check_requested.notify_one();
+        } else if let Ok(reloaded) = self.token_source.header() {
+            self.set_token(reloaded);
         }
-        token.clone()
     }
 
     /// Sends `request` to every server, and ignores the responses and any errors.
     pub(crate) async fn broadcast(&self, request: &ApiRequest) {
-        let token = self.token.lock().clone();
+        let token = self.token();
         let send = async |server: &Uri| {
             let http_request = build_request(request, token.clone(), request.body.clone().into())?;
             let server = server.to_string();
@@ -275,7 +318,7 @@ impl Client {
     ) -> Result<Response<Incoming>> {
         // A streaming request is rare and costly to repeat, so reload the token file before sending
         // it. Other requests reload the file only after a 403.
-        let token = self.reload_token();
+        let token = self.latest_token().await?;
         let result = self
             .dispatch(request.timeout, || {
                 Some(build_request(request, token.clone(), body()))
@@ -363,7 +406,7 @@ impl Client {
         self.send(request).await
     }
 
-    async fn send_with_token(
+    pub(super) async fn send_with_token(
         &self,
         pinned: Option<usize>,
         request: &ApiRequest,
@@ -448,11 +491,11 @@ fn build_request(
 }
 
 impl TokenSource {
-    /// Returns the token as a header value, or `None` if there is no token. A token file is read
+    /// Returns the token as a header value, or `None` if there is no token yet. A token file is read
     /// again on each call.
     fn header(&self) -> Result<Option<HeaderValue>> {
         match self {
-            Self::None => Ok(None),
+            Self::None | Self::Login { .. } => Ok(None),
             Self::Token(token) => token_header(token).map(Some),
             Self::File(path) => token_header(&Secret::new(read_text(path)?))
                 .map(Some)

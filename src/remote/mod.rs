@@ -3,6 +3,7 @@
 //!
 //! - [`builder`] holds the settings and connects.
 //! - [`client`] sends an [`ApiRequest`] to one of the servers, and returns an [`ApiResponse`].
+//!   [`login`] gets the client's token in exchange for a JWT, and renews it.
 //! - [`feed`] is the stream from a meshpact server, and [`follow`] turns its topics into watches.
 //!   [`poll`] does the same with blocking queries, within the [`query_budget`].
 //! - [`consul`] adapts what only a Consul can hold, and finds out what it does not report directly.
@@ -22,6 +23,7 @@ mod follow;
 mod identity;
 mod intentions;
 pub(crate) mod kv;
+mod login;
 pub(crate) mod operator;
 mod peerings;
 mod poll;

@@ -319,7 +319,7 @@ impl RemoteBackend {
                         tracing::error!(
                             %error,
                             "the token may no longer read {request}, so callers will be rejected \
-                             until the token file holds a valid token"
+                             until there is a valid token"
                         );
                         is_access_data_refused = true;
                     }

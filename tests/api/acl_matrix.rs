@@ -66,6 +66,20 @@ fn cases() -> Vec<Case> {
         (Read, "GET acl/role/name/{name}", "acl/role/name/marker"),
         (Read, "GET acl/role/{id}", "acl/role/$ROLE"),
         (Write, "DELETE acl/role/{id}", "acl/role/$ROLE"),
+        (Read, "GET acl/auth-methods", ""),
+        (Read, "GET acl/auth-method/{name}", "acl/auth-method/marker"),
+        (
+            Write,
+            "DELETE acl/auth-method/{name}",
+            "acl/auth-method/marker",
+        ),
+        (Read, "GET acl/binding-rules", ""),
+        (Read, "GET acl/binding-rule/{id}", "acl/binding-rule/$RULE"),
+        (
+            Write,
+            "DELETE acl/binding-rule/{id}",
+            "acl/binding-rule/$RULE",
+        ),
         (Read, "GET agent/self", ""),
         (Filtered, "GET agent/members", ""),
         (
@@ -262,6 +276,20 @@ fn cases() -> Vec<Case> {
             "acl/policy/$POLICY",
             named_new.clone(),
         ),
+        (Write, "PUT acl/auth-method", "", auth_method("new")),
+        (
+            Write,
+            "PUT acl/auth-method/{name}",
+            "acl/auth-method/marker",
+            auth_method("marker"),
+        ),
+        (Write, "PUT acl/binding-rule", "", binding_rule()),
+        (
+            Write,
+            "PUT acl/binding-rule/{id}",
+            "acl/binding-rule/$RULE",
+            binding_rule(),
+        ),
         (Write, "PUT acl/role", "", named_new.clone()),
         (
             Write,
@@ -418,6 +446,7 @@ async fn seed(api: &Api) -> Vec<(&'static str, String)> {
     }))
     .await;
     api.put("kv/marker", json!("value")).await;
+    api.put("acl/auth-method", auth_method("marker")).await;
     api.put("meshpact/node/apart", empty_node_state()).await;
     api.cluster.peerings().generate_token("west").await.unwrap();
     api.cluster
@@ -448,6 +477,10 @@ async fn seed(api: &Api) -> Vec<(&'static str, String)> {
             json_string(&api.put("acl/role", marker.clone()).await["ID"]),
         ),
         (
+            "$RULE",
+            json_string(&api.put("acl/binding-rule", binding_rule()).await["ID"]),
+        ),
+        (
             "$SESSION",
             json_string(&api.put("session/create", marker).await["ID"]),
         ),
@@ -464,6 +497,14 @@ async fn seed(api: &Api) -> Vec<(&'static str, String)> {
         ("$SERVICE", service.clone()),
         ("$GATEWAY", gateway.clone()),
     ]
+}
+
+fn auth_method(name: &str) -> Value {
+    json!({"Name": name, "Type": "jwt", "Config": issuer::SigningKey::generate().method_config()})
+}
+
+fn binding_rule() -> Value {
+    json!({"AuthMethod": "marker", "BindType": "service", "BindName": "web"})
 }
 
 fn signing_request(uri: &str) -> String {
@@ -512,9 +553,11 @@ fn every_route_is_in_the_matrix() {
         Some(format!("{method} {}", rest.split('"').next()?))
     });
     // These routes have tests of their own. They succeed only once or never, or they need
-    // partitions, an upgrade, a snapshot file, a dead node or a node's files.
+    // partitions, an upgrade, a snapshot file, a JWT, a dead node or a node's files.
     let tested_elsewhere = [
         "PUT acl/bootstrap",
+        "POST acl/login",
+        "POST acl/logout",
         "PUT kv/",
         "GET meshpact/partitions",
         "GET meshpact/feed",

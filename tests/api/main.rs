@@ -27,6 +27,7 @@ mod graph;
 mod guards;
 mod harness;
 mod kv;
+mod login;
 mod node_tokens;
 mod other_users;
 mod partitions;

@@ -31,6 +31,8 @@ mod etcd;
 #[cfg(feature = "cli")]
 mod host;
 #[cfg(all(feature = "cli", unix))]
+mod kubernetes;
+#[cfg(all(feature = "cli", unix))]
 mod manual;
 #[cfg(all(feature = "cli", unix))]
 mod moving_from_consul;

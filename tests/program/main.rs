@@ -1,6 +1,6 @@
 //! Tests that run the `meshpact` program as real processes.
 //!
-//! - `commands`, `acl_and_kv`, `diagnostics`, `gitops` and `snapshot_and_ca` cover the subcommands.
+//! - `commands`, `acl_and_kv`, `diagnostics`, `gitops`, `login` and `snapshot_and_ca` cover the subcommands.
 //! - `node_settings`, `reload` and `membership` cover a node's files and its life in the cluster.
 //! - `audit` and `supervision` cover what operators and service managers see of a process.
 //! - `sidecar` and `data_plane` send traffic through sidecar and gateway processes.
@@ -28,6 +28,7 @@ mod gitops;
 mod harness;
 #[cfg(target_os = "linux")]
 mod limits;
+mod login;
 mod membership;
 mod node;
 mod node_settings;

@@ -9,10 +9,13 @@
 //! - `traffic` runs test services and sends requests to them, and `proxies` runs sidecars.
 //! - `quota` and `shared` are stores that inject faults.
 //!
+//! `issuer`, which is not re-exported, signs JWTs and serves their keys.
+//!
 //! `store_contract.rs` is not a submodule: the targets that test a store include it themselves.
 #![allow(dead_code, unused_imports)]
 
 mod clock;
+pub mod issuer;
 mod link;
 mod pki;
 mod ports;

@@ -25,6 +25,20 @@ pub struct ClientFlags {
     /// $CONSUL_HTTP_TOKEN]
     #[arg(long, global = true, value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// Get the ACL token by logging in through this auth method, and keep renewing it [default:
+    /// $MESHPACT_AUTH_METHOD]
+    #[arg(
+        long,
+        global = true,
+        value_name = "NAME",
+        requires = "jwt_file",
+        conflicts_with = "token_file"
+    )]
+    auth_method: Option<String>,
+    /// The file with the JWT for --auth-method, which is read at each login [default:
+    /// $MESHPACT_JWT_FILE]
+    #[arg(long, global = true, value_name = "FILE", requires = "auth_method")]
+    jwt_file: Option<PathBuf>,
     /// The admin partition to work in [default: $CONSUL_PARTITION, or default]
     #[arg(long, global = true, value_name = "NAME")]
     partition: Option<String>,
@@ -56,6 +70,9 @@ impl ClientFlags {
         }
         if let Some(file) = &self.token_file {
             builder = builder.token_file(file);
+        }
+        if let (Some(method), Some(file)) = (&self.auth_method, &self.jwt_file) {
+            builder = builder.login(method, file);
         }
         if let Some(file) = &self.ca_file {
             builder = builder.ca_file(file);
@@ -94,6 +111,7 @@ impl ClientFlags {
     /// Returns whether any flag is set that makes sense only for a client of the HTTP API.
     pub fn has_client_only_flags(&self) -> bool {
         self.token_file.is_some()
+            || self.auth_method.is_some()
             || self.partition.is_some()
             || self.ca_file.is_some()
             || self.client_cert.is_some()

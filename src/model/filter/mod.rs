@@ -101,6 +101,18 @@ enum FieldType {
 }
 
 impl Filter {
+    /// Parses `source` as a filter over items whose only fields are these texts and lists of texts.
+    pub(crate) fn over_fields(source: &str, texts: &[String], lists: &[String]) -> Result<Self> {
+        let texts = texts.iter().map(|name| (name.as_str(), FieldType::Text));
+        let lists = lists
+            .iter()
+            .map(|name| (name.as_str(), FieldType::Collection));
+        Ok(Self {
+            expression: parser::parse(source, &Vec::from_iter(texts.chain(lists)))?,
+            source: source.into(),
+        })
+    }
+
     /// Returns whether the JSON form of `item` matches the filter.
     pub(crate) fn matches(&self, item: &impl Serialize) -> bool {
         serde_json::to_value(item).is_ok_and(|item| self.expression.evaluate(&item))

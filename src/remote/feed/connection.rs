@@ -6,7 +6,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use http::HeaderValue;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::{Instant, sleep, sleep_until, timeout},
@@ -94,14 +93,15 @@ impl Feed {
     /// Runs one connection. Returns `Ok` if the client has closed it because it is idle, or in order to
     /// use another token or server.
     async fn run_connection(&self, link: &mut Link) -> Result<()> {
-        let token = self.client.reload_token();
+        let token = self.client.latest_token().await?;
         let request = ApiRequest::get(PATH).timeout(SERVER_TIMEOUT);
         let (io, generation) = self.client.upgrade(&request, PROTOCOL, &token).await?;
         let first_request = self.subscriptions.lock().start_over();
         let (reader, writer) = tokio::io::split(io);
         let outcome = tokio::select! {
             Err(error) = self.receive(reader, first_request, link) => Err(error),
-            outcome = self.send(writer, token) => outcome,
+            outcome = self.send(writer) => outcome,
+            () = self.client.token_replaced(&token) => Ok(()),
             // Registrations are made with the current server, so the feed must come from it too.
             () = self.client.moved_from(generation) => Ok(()),
         };
@@ -112,12 +112,8 @@ impl Feed {
     }
 
     /// Sends each change to the subscriptions, and retries those that have failed. Returns `Ok` once
-    /// the connection is idle, or the client has a token other than `token`.
-    async fn send(
-        &self,
-        mut writer: impl AsyncWrite + Unpin,
-        token: Option<HeaderValue>,
-    ) -> Result<()> {
+    /// the connection is idle.
+    async fn send(&self, mut writer: impl AsyncWrite + Unpin) -> Result<()> {
         let mut backoff = RETRY_BACKOFF;
         let mut retry_at = None;
         let mut heartbeat_at = Instant::now() + CLIENT_HEARTBEAT_INTERVAL;
@@ -146,9 +142,6 @@ impl Feed {
                     heartbeat_at = Instant::now() + CLIENT_HEARTBEAT_INTERVAL;
                     backoff.reset();
                 }
-            }
-            if self.client.token() != token {
-                return Ok(());
             }
         }
     }
@@ -261,8 +254,8 @@ fn report(topic: &Topic, error: &Error, is_refused: bool) {
         log::limited!(
             error,
             %error,
-            "the token may no longer read {topic}, so callers will be rejected until the token file \
-             holds a valid token"
+            "the token may no longer read {topic}, so callers will be rejected until there is a \
+             valid token"
         );
     } else {
         log::limited!(warn, %error, "the watch of {topic} is failing; keeping its last value");

@@ -15,6 +15,7 @@ use std::{
 };
 
 use futures_util::future::{join, join_all};
+use http::HeaderValue;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::{sync::watch, time::Instant};
@@ -77,6 +78,8 @@ struct CurrentCopy {
     /// The [`Desired::registered_at`] of the instance that was registered. It is not a time, but
     /// the version of the desired state at which the instance was last replaced as a whole.
     registered_at: u64,
+    /// An agent keeps this token, and the servers stop listing the copy once it has expired.
+    token: Option<HeaderValue>,
     check_ids: HashSet<String>,
 }
 
@@ -138,6 +141,8 @@ impl Reconciler {
             };
 
             let registrations = self.registrations;
+            let client = self.backend.0.client.clone();
+            let token = client.token();
             let outcome = self.store(instance, desired.registered_at).await;
             let delay = match &outcome {
                 Ok(()) => {
@@ -168,6 +173,7 @@ impl Reconciler {
             };
             tokio::select! {
                 _ = changes.changed() => {}
+                () = client.token_replaced(&token) => {}
                 _ = tokio::time::timeout_at(heartbeat_at, idle) => {}
             }
         }
@@ -204,10 +210,10 @@ impl Reconciler {
         registered_at: u64,
     ) -> Result<()> {
         let server = self.backend.0.client.server_index(generation);
-        let is_registered = self
-            .current
-            .as_ref()
-            .is_some_and(|copy| copy.server == server && copy.registered_at == registered_at);
+        let token = self.backend.0.client.token();
+        let is_registered = self.current.as_ref().is_some_and(|copy| {
+            copy.server == server && copy.registered_at == registered_at && copy.token == token
+        });
         if is_registered {
             let outcome = self.renew(generation, instance).await;
             // Any refusal may mean that the server has lost the registration, because Consul
@@ -233,6 +239,7 @@ impl Reconciler {
         self.current = Some(CurrentCopy {
             server,
             registered_at,
+            token,
             check_ids: check_ids(instance),
         });
         Ok(())

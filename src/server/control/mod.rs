@@ -5,6 +5,7 @@
 //!
 //! - `api`: the HTTP routes and their authorisation rules.
 //! - `acl`: ACL policies, roles and tokens.
+//! - `authenticate`: verifying the JWT of a login, and what its claims bind it to.
 //! - `kv`: the key-value store and sessions.
 //! - `members`: the liveness of servers and agents, and the sync of an agent's node.
 //! - `snapshot`: saving and restoring the cluster's state.
@@ -17,6 +18,7 @@
 
 pub(crate) mod acl;
 pub(crate) mod api;
+pub(crate) mod authenticate;
 pub(crate) mod dns;
 mod inventory;
 mod kv;

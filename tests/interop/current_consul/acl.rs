@@ -58,3 +58,39 @@ async fn a_service_identity_is_enough_locally_and_peers_need_two_more_permission
     let call = with_timeout(web.connect(&imported_db)).await;
     assert_error(call, ErrorKind::NotFound, "peering:read");
 }
+
+#[tokio::test]
+#[ignore = "needs a current Consul; run scripts/interop"]
+async fn a_workload_logs_in_to_consul_with_a_jwt() {
+    if is_skipped() {
+        return;
+    }
+    let consul = Consul::with_acls("dc1").await;
+    let key = issuer::SigningKey::generate();
+    let admin = consul.remote().await.acl();
+    let mut method = meshpact::acl::AuthMethod::default();
+    method.name = "sso".into();
+    method.kind = "jwt".into();
+    method.config = key.method_config();
+    admin.write_auth_method(&method).await.unwrap();
+    let rule = json!({"AuthMethod": "sso", "BindType": "service", "BindName": "${value.name}"});
+    consul.put("acl/binding-rule", rule).await;
+
+    let file = consul.write_file("web.jwt", &key.sign(&issuer::claims_for("web")));
+    let remote = meshpact::Remote::builder()
+        .address(consul.http)
+        .login("sso", file);
+    let remote = remote.connect().await.unwrap();
+    remote.workload("web").await.unwrap();
+    let first = remote.acl().own_token().await.unwrap();
+    assert_eq!(first.auth_method, "sso");
+    admin.delete(&first).await.unwrap();
+    eventually(async || {
+        remote
+            .acl()
+            .own_token()
+            .await
+            .is_ok_and(|token| token != first)
+    })
+    .await;
+}

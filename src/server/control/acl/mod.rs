@@ -3,14 +3,18 @@
 //!
 //! [`Acls`] is the entry point. `table` indexes the stored records in memory, `records` validates a
 //! record before it is stored, and `lockout` refuses a change that would leave no management token.
+//! `auth_methods` manages auth methods and their binding rules, and `login` makes tokens with them.
 
+mod auth_methods;
 mod lockout;
+mod login;
 pub(crate) mod records;
 pub(crate) mod table;
 
 use std::{sync::Arc, time::SystemTime};
 
 use self::{
+    login::Authenticators,
     records::AclRecord,
     table::{
         ANONYMOUS_TOKEN_ID, AclState, AclTable, BOOTSTRAP_KEY, CLUSTER_DNS_TOKEN_KEY, Indexed,
@@ -46,6 +50,7 @@ pub(crate) struct Acls {
     node: String,
     /// If this equals the index of the last bootstrap, the ACLs may be bootstrapped again.
     reset_index: Option<u64>,
+    authenticators: Authenticators,
 }
 
 impl Acls {
@@ -65,6 +70,7 @@ impl Acls {
             datacenter: datacenter.clone(),
             node,
             reset_index,
+            authenticators: Authenticators::default(),
         })
     }
 

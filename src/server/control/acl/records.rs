@@ -23,7 +23,7 @@ const MAX_DESCRIPTION_BYTES: usize = 4096;
 /// The most policies, roles or identities that one record may list, counted separately.
 const MAX_LINKS: usize = 1024;
 
-/// A policy, a role or a token.
+/// A policy, a role, a token or a binding rule.
 pub(crate) trait AclRecord: Record {
     /// Returns every record of this type, by ID.
     fn all(state: &AclState) -> &BTreeMap<String, Indexed<Self>>;
@@ -61,7 +61,7 @@ pub(crate) trait AclRecord: Record {
         self
     }
 
-    /// Returns whether the record links to the policy or role `id`.
+    /// Returns whether the record links to the policy or role `id`, or to the auth method of that name.
     fn links_to(&self, _id: &str) -> bool {
         false
     }
@@ -207,6 +207,7 @@ impl AclRecord for Token {
             .iter()
             .chain(&self.roles)
             .any(|link| link.id == id)
+            || self.auth_method.eq_ignore_ascii_case(id)
     }
 
     fn with_secret_replaced(self, substitute: Option<&str>) -> Self {
@@ -221,6 +222,11 @@ impl Token {
     /// Validates or generates the fields that never change after a token is created. Returns a
     /// token with only those fields set.
     fn new_immutable_fields(&self, state: &AclState) -> Result<Self> {
+        ensure!(
+            self.auth_method.is_empty(),
+            Invalid.at("AuthMethod"),
+            "only a login can make such a token"
+        );
         let accessor_id = Some(self.accessor_id.clone())
             .filter(|id| !id.is_empty())
             .unwrap_or_else(new_id);
@@ -322,8 +328,18 @@ pub(crate) fn find_by_name<'a, T: AclRecord>(
         .find(|stored| stored.record.is_in(partition))
 }
 
-/// Checks that the name of a policy or role is valid and not taken. Returns the ID to store the
-/// record under: the ID of `old`, or else a new ID.
+/// Returns the ID to store the record `new` under: the ID of `old`, or else a new ID.
+pub(super) fn assign_id<T: AclRecord>(new: &T, old: Option<&T>) -> Result<String> {
+    let id = old.map_or_else(new_id, |old| old.id().into());
+    ensure!(
+        new.id().is_empty() || new.id() == id,
+        Invalid.at("ID"),
+        "is assigned by the server, and cannot be set or changed"
+    );
+    Ok(id)
+}
+
+/// Checks that the name of a policy or role is valid and not taken. Returns the record's ID.
 fn validate_id_and_name<T: AclRecord>(
     new: &T,
     old: Option<&T>,
@@ -331,20 +347,8 @@ fn validate_id_and_name<T: AclRecord>(
     state: &AclState,
 ) -> Result<String> {
     let name = new.name().unwrap_or_default();
-    let id = old.map_or_else(new_id, |old| old.id().into());
-    ensure!(
-        new.id().is_empty() || new.id() == id,
-        Invalid.at("ID"),
-        "is assigned by the server, and cannot be set or changed"
-    );
-    let has_valid_characters = name
-        .bytes()
-        .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-    ensure!(
-        has_valid_characters && (1..=MAX_NAME_BYTES).contains(&name.len()),
-        Invalid.at("Name"),
-        "must be 1 to {MAX_NAME_BYTES} letters, digits, - and _"
-    );
+    let id = assign_id(new, old)?;
+    validate_name(name)?;
     let is_name_free =
         find_by_name::<T>(name, partition, state).is_none_or(|other| other.record.id() == id);
     ensure!(
@@ -431,7 +435,19 @@ fn validate_node_identities(identities: &[NodeIdentity]) -> Result<()> {
     .map(drop)
 }
 
-fn validate_description(text: &str) -> Result<()> {
+pub(super) fn validate_name(name: &str) -> Result<()> {
+    let has_valid_characters = name
+        .bytes()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    ensure!(
+        has_valid_characters && (1..=MAX_NAME_BYTES).contains(&name.len()),
+        Invalid.at("Name"),
+        "must be 1 to {MAX_NAME_BYTES} letters, digits, - and _"
+    );
+    Ok(())
+}
+
+pub(super) fn validate_description(text: &str) -> Result<()> {
     ensure!(
         text.len() <= MAX_DESCRIPTION_BYTES,
         TooLarge.at("Description"),

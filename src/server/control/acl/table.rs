@@ -4,6 +4,8 @@
 //! acl/policy/<id>        a policy
 //! acl/role/<id>          a role
 //! acl/token/<accessor>   a token
+//! acl/auth-method/<id>   an auth method, whose ID is made of its partition and its name
+//! acl/binding-rule/<id>  a binding rule
 //! acl/bootstrap          the accessor ID of the bootstrap token
 //! acl/node/<name>        the default and DNS tokens of one server
 //! acl/default-token      the cluster-wide DNS token; read, but no longer written
@@ -23,13 +25,16 @@ use std::{
 use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 
-use super::records::AclRecord;
+use super::{login::LoginCounts, records::AclRecord};
 use crate::{
     cluster::store::{
         record::Record,
         replica::{Table, Update},
     },
-    consul_api::acl::{Link, Policy, Role, Token},
+    consul_api::{
+        acl::{Link, Policy, Role, Token},
+        login::{AuthMethod, BindingRule},
+    },
     model::{Datacenter, Partition},
     runtime::{
         clock,
@@ -105,6 +110,9 @@ pub(crate) struct AclState {
     pub(super) policies: BTreeMap<String, Indexed<Policy>>,
     pub(super) roles: BTreeMap<String, Indexed<Role>>,
     pub(super) tokens: BTreeMap<String, Indexed<Token>>,
+    pub(super) auth_methods: BTreeMap<String, Indexed<AuthMethod>>,
+    pub(super) binding_rules: BTreeMap<String, Indexed<BindingRule>>,
+    pub(super) login_counts: LoginCounts,
     /// Each server's tokens, by the part of the key that follows `acl/node/`.
     pub(super) node_tokens: BTreeMap<String, NodeTokens>,
     pub(super) cluster_dns_token: Option<Secret>,
@@ -138,6 +146,8 @@ pub(super) enum AclChange {
     Policy(Option<(Indexed<Policy>, Vec<AclRule>)>),
     Role(Option<Indexed<Role>>),
     Token(Option<Indexed<Token>>),
+    AuthMethod(Option<Indexed<AuthMethod>>),
+    BindingRule(Option<Indexed<BindingRule>>),
     NodeTokens(Option<NodeTokens>),
     ClusterDnsToken(Option<Secret>),
 }
@@ -163,6 +173,8 @@ impl AclChange {
             "acl/policy" => Self::Policy(update.parse(with_rules)?),
             "acl/role" => Self::Role(update.parse(indexed)?),
             "acl/token" => Self::Token(update.parse(indexed)?),
+            "acl/auth-method" => Self::AuthMethod(update.parse(indexed)?),
+            "acl/binding-rule" => Self::BindingRule(update.parse(indexed)?),
             "acl/node" => Self::NodeTokens(update.parse(Record::json)?),
             _ if *update.key == *CLUSTER_DNS_TOKEN_KEY => {
                 Self::ClusterDnsToken(update.parse(Record::json)?)
@@ -366,8 +378,9 @@ impl AclState {
                 }
             }
             AclChange::Token(new) => digests.extend(self.set_token(id, new)),
-            AclChange::NodeTokens(Some(new)) => _ = self.node_tokens.insert(id.into(), new),
-            AclChange::NodeTokens(None) => _ = self.node_tokens.remove(id),
+            AclChange::AuthMethod(new) => set_or_remove(&mut self.auth_methods, id, new),
+            AclChange::BindingRule(new) => set_or_remove(&mut self.binding_rules, id, new),
+            AclChange::NodeTokens(new) => set_or_remove(&mut self.node_tokens, id, new),
             AclChange::ClusterDnsToken(secret) => self.cluster_dns_token = secret,
         }
         // A token depends on a policy directly, or through one role.
@@ -391,6 +404,7 @@ impl AclState {
         if let Some(Indexed { record: old, .. }) = old {
             self.unlink(id, &old.policies);
             self.unlink(id, &old.roles);
+            self.login_counts.remove(&old);
             if let Some(expiry) = old.expires_at() {
                 self.expiries.remove(&(expiry, id.into()));
             }
@@ -400,6 +414,7 @@ impl AclState {
             self.accessors_by_digest.extend(digest);
             self.link(id, &new.record.policies);
             self.link(id, &new.record.roles);
+            self.login_counts.add(&new.record);
             let expiry = new.record.expires_at().map(|expiry| (expiry, id.into()));
             self.expiries.extend(expiry);
             self.tokens.insert(id.into(), new);
@@ -441,6 +456,13 @@ impl AclState {
             self.ids_by_name.remove(&key);
         }
     }
+}
+
+fn set_or_remove<T>(records: &mut BTreeMap<String, T>, id: &str, new: Option<T>) {
+    match new {
+        Some(new) => records.insert(id.into(), new),
+        None => records.remove(id),
+    };
 }
 
 fn name_key<T: AclRecord>(record: &T, partition: &Partition) -> NameKey {

@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// The read-only fields that Go clients send back when they update a record that they have read.
-const IGNORED_FIELDS: &[&str] = &["Hash", "CreateIndex", "ModifyIndex"];
+pub(super) const IGNORED_FIELDS: &[&str] = &["Hash", "CreateIndex", "ModifyIndex"];
 
 /// Creates the first management token, with the body's `BootstrapSecret` if there is one.
 pub(super) async fn bootstrap(api: ServerApi, body: RawBody) -> Reply {
@@ -61,8 +61,8 @@ pub(super) async fn self_token(api: ServerApi, bearer: Bearer) -> Reply {
     ))
 }
 
-/// Lists the records without their secrets. `?policy` and `?role` select the records that link to
-/// the given ID.
+/// Lists the records without their secrets. `?policy`, `?role` and `?authmethod` select the records
+/// that link to the given ID or name.
 pub(crate) async fn list<T: AclRecord>(api: ServerApi, params: Params) -> Reply {
     let acls = require_acls(&api)?;
     let partition = api.partition().clone();
@@ -70,6 +70,7 @@ pub(crate) async fn list<T: AclRecord>(api: ServerApi, params: Params) -> Reply 
         .text("policy")
         .into_iter()
         .chain(params.text("role"))
+        .chain(params.text("authmethod"))
         .map(String::from)
         .collect();
     let changes = acls.watch(None);
@@ -149,22 +150,25 @@ pub(super) async fn delete<T: AclRecord>(api: ServerApi, Path(id): Path<String>)
     json(&true)
 }
 
-/// Stores `record` in the request's partition. The request has been authorised only for that
-/// partition, so the body must not name another. A body whose partition is `default` counts as
-/// naming none.
+/// Fails if a body names a partition other than the request's, for which alone the request has been
+/// authorised. A body whose partition is `default` counts as naming none.
+pub(super) fn check_partition(api: &ServerApi, in_body: &Partition) -> Result<()> {
+    ensure!(
+        in_body.is_default() || in_body == api.partition(),
+        Invalid.at("Partition"),
+        "must match the query's ?partition="
+    );
+    Ok(())
+}
+
+/// Stores `record` in the request's partition.
 async fn write_record<T: AclRecord>(
     api: &ServerApi,
     acls: &Acls,
     id: Option<&str>,
     record: T,
 ) -> Result<Indexed<T>> {
-    let is_same_partition =
-        record.partition().is_default() || record.partition() == api.partition();
-    ensure!(
-        is_same_partition,
-        Invalid.at("Partition"),
-        "must match the query's ?partition="
-    );
+    check_partition(api, record.partition())?;
     let old = id.and_then(|id| acls.read::<T>(api.partition(), id).ok());
     // The record's ID and its links are known only once it has been stored.
     api.audit.note(format_args!("write a {}", T::noun()));
@@ -173,8 +177,8 @@ async fn write_record<T: AclRecord>(
     Ok(new)
 }
 
-/// Notes the change of a policy, a role or a token in the audit log.
-fn note_edit<T: AclRecord>(api: &ServerApi, old: Option<&T>, new: Option<&T>) {
+/// Notes the change of a record in the audit log.
+pub(super) fn note_edit<T: AclRecord>(api: &ServerApi, old: Option<&T>, new: Option<&T>) {
     if let Some(record) = new.or(old) {
         let name = record.name().unwrap_or(record.id());
         let subject = format!(

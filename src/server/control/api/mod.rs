@@ -17,6 +17,7 @@ pub(super) mod feed;
 mod host_policy;
 mod intentions;
 mod kv;
+mod login;
 mod nodes;
 mod operator;
 mod peering;

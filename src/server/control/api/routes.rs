@@ -10,11 +10,14 @@ use std::sync::Arc;
 use axum::Router;
 
 use super::{
-    acl, catalog, certificates, config, decisions, intentions, kv, nodes, operator, peering,
+    acl, catalog, certificates, config, decisions, intentions, kv, login, nodes, operator, peering,
     registration, rules::*, sessions, traffic, why,
 };
 use crate::{
-    consul_api::acl::{Policy, Role, Token},
+    consul_api::{
+        acl::{Policy, Role, Token},
+        login::BindingRule,
+    },
     runtime::error::{Quoted, error},
     server::{
         control::role::ControlPlane,
@@ -88,6 +91,18 @@ fn store_routes(api: &Api) -> Router<Arc<ControlPlane>> {
         GET "/v1/acl/role/{id}" Some(acl_read) => acl::read::<Role>;
         PUT "/v1/acl/role/{id}" Some(acl_write) => acl::write::<Role>;
         DELETE "/v1/acl/role/{id}" Some(acl_write) => acl::delete::<Role>;
+        POST "/v1/acl/login" ANYONE => login::log_in;
+        POST "/v1/acl/logout" FILTERED => login::log_out;
+        GET "/v1/acl/auth-methods" Some(acl_read) => login::list_methods;
+        PUT "/v1/acl/auth-method" Some(acl_write) => login::write_method;
+        GET "/v1/acl/auth-method/{name}" Some(acl_read) => login::read_method;
+        PUT "/v1/acl/auth-method/{name}" Some(acl_write) => login::write_method;
+        DELETE "/v1/acl/auth-method/{name}" Some(acl_write) => login::delete_method;
+        GET "/v1/acl/binding-rules" Some(acl_read) => acl::list::<BindingRule>;
+        PUT "/v1/acl/binding-rule" Some(acl_write) => acl::write::<BindingRule>;
+        GET "/v1/acl/binding-rule/{id}" Some(acl_read) => login::read_rule;
+        PUT "/v1/acl/binding-rule/{id}" Some(acl_write) => acl::write::<BindingRule>;
+        DELETE "/v1/acl/binding-rule/{id}" Some(acl_write) => acl::delete::<BindingRule>;
 
         PUT "/v1/catalog/register" Some(catalog_register) => registration::register;
         PUT "/v1/catalog/deregister" Some(catalog_deregister) => registration::deregister;

@@ -28,8 +28,12 @@ pub(super) const RELOAD: &str = "reload this node's files";
 /// The only path whose reads are logged as well as its writes.
 const SNAPSHOT_PATH: &str = "/v1/snapshot";
 /// The paths under which writes are logged.
-const AUDITED_PATHS: [&str; 14] = [
+const AUDITED_PATHS: [&str; 18] = [
+    "/v1/acl/auth-method",
+    "/v1/acl/binding-rule",
     "/v1/acl/bootstrap",
+    "/v1/acl/login",
+    "/v1/acl/logout",
     "/v1/acl/policy",
     "/v1/acl/role",
     "/v1/acl/token",

@@ -27,6 +27,10 @@ const MAX_CONCURRENT_BODIES: usize = 128;
 /// The size limit for a body on the KV routes, or from a caller that has no write permission.
 pub(super) const MAX_VALUE_BYTES: usize = 512 << 10;
 
+/// The size limit for the body of a login. It needs no permit, so that slow uploads cannot keep
+/// proxies from renewing their tokens. The limit on connections bounds the memory for these bodies.
+const MAX_LOGIN_BYTES: usize = 32 << 10;
+
 /// Limits the bodies that are held in memory for callers that have no write permission.
 /// Unauthenticated callers have their own allowance, so that they cannot crowd out authenticated
 /// ones.
@@ -59,6 +63,9 @@ impl Api {
         body: axum::body::Body,
         path: &str,
     ) -> Result<Bytes, ErrorResponse> {
+        if path == "/v1/acl/login" {
+            return Ok(read(body, MAX_LOGIN_BYTES, BODY_TIMEOUT).await?);
+        }
         let can_write = self.authorizer.can_write_anything();
         let is_kv_route = ["/v1/kv/", "/v1/txn"]
             .iter()

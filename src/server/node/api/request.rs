@@ -202,7 +202,7 @@ impl Params {
     /// Returns a key that is equal for requests that select the same result. It leaves out the
     /// parameters that do not affect the result, such as `index` and `wait`.
     pub(crate) fn cache_key(&self) -> String {
-        const RESULT_PARAMS: [&str; 16] = [
+        const RESULT_PARAMS: [&str; 17] = [
             "ns",
             "peer",
             "tag",
@@ -219,6 +219,7 @@ impl Params {
             "raw",
             "policy",
             "role",
+            "authmethod",
         ];
         let result_params = self
             .pairs

@@ -1,4 +1,6 @@
-//! `meshpact acl`: manages ACL policies, roles and tokens.
+//! `meshpact acl`: manages ACL policies, roles and tokens. `login` has the subcommands for logins.
+
+mod login;
 
 use std::{
     path::{Path, PathBuf},
@@ -37,6 +39,8 @@ pub enum Command {
     /// Manage tokens, which are secrets that grant permissions
     #[command(subcommand)]
     Token(TokenCommand),
+    #[command(flatten)]
+    Login(login::Command),
     /// Set the token that is used for requests without a token, on this server or agent only
     DefaultToken {
         /// The file with the token's secret. An empty file unsets the token
@@ -110,14 +114,14 @@ pub enum TokenCommand {
     Common(CommonCommand),
 }
 
-// The subcommands that policies, roles and tokens have in common.
+// The subcommands that policies, roles, tokens and binding rules have in common.
 #[derive(Subcommand)]
 pub enum CommonCommand {
     /// List all records of this kind
     List(Format),
     /// Print one record as JSON
     Read {
-        /// The name or ID of a policy or role, or the accessor ID of a token
+        /// The name or ID of a policy or role, the ID of a binding rule, or a token's accessor ID
         id: String,
         // `--json` is accepted for consistency, although the output is always JSON.
         #[command(flatten)]
@@ -125,7 +129,7 @@ pub enum CommonCommand {
     },
     /// Delete one record. The permissions that it granted are revoked at once
     Delete {
-        /// The name or ID of a policy or role, or the accessor ID of a token
+        /// The name or ID of a policy or role, the ID of a binding rule, or a token's accessor ID
         id: String,
     },
 }
@@ -178,6 +182,7 @@ pub async fn run(command: Command, client: &ClientFlags) -> Result<()> {
         Command::DnsToken { file } => {
             set_node_token("DNS", &file, async |secret| acl.set_dns_token(secret).await).await
         }
+        Command::Login(command) => login::run(&acl, command).await,
         Command::Policy(command) => run_policy_command(&acl, command).await,
         Command::Role(command) => run_role_command(&acl, command, datacenter).await,
         Command::Token(command) => run_token_command(&acl, command, datacenter).await,
