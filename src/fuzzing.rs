@@ -12,8 +12,7 @@ use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 
 pub use crate::server::{
-    control::authenticate::fuzzing::login,
-    fuzzing::{dns, snapshot_state},
+    fuzzing::{dns, login, snapshot_state},
     node::auth::fuzzing::acl_rules,
 };
 use crate::{

@@ -1,9 +1,10 @@
-//! Fuzzing entry points for the server's DNS and snapshot parsers.
+//! Fuzzing entry points for the server's DNS, login and snapshot parsers.
 
 use std::sync::Arc;
 
 use hickory_proto::op::Message;
 
+pub use super::control::authenticate::fuzzing::login;
 use super::{
     control::{dns::ClusterDnsSource, snapshot},
     node::dns::response::Responder,

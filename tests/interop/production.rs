@@ -59,6 +59,7 @@ async fn the_walk_through_builds_a_secure_cluster_that_calls_its_peer() {
         echo "plain: $(curl -s -o /dev/null -w '%{http_code}' http://127.0.0.12:8501/ready)"
         curl -fs --cacert ca.pem https://127.0.0.10:2379/version || echo "etcd: refused"
         kill %?s1
+        wait %?s1
         meshpact intention deny '*' web
         curl -fs http://127.0.0.1:9191
     "#;
