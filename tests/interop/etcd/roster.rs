@@ -98,7 +98,8 @@ async fn consul_lists_members_and_removes_those_that_have_failed() {
     wait_for_members(&worker, &remaining).await;
     assert_eq!(worker.consul("catalog services").await, "consul");
 
-    worker.stop().await;
+    worker.consul("leave").await;
+    assert!(worker.process.exit().await.success());
     remaining.pop();
     wait_for_members(&deployment.servers[0], &remaining).await;
 }
