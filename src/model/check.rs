@@ -26,6 +26,11 @@ pub(crate) const NODE_MAINTENANCE_CHECK: &str = "_node_maintenance";
 /// The prefix of the ID of the check that puts a service in maintenance mode, as in Consul.
 pub(crate) const SERVICE_MAINTENANCE_PREFIX: &str = "_service_maintenance:";
 
+/// Returns whether `check` is the one that puts a node or a service in maintenance mode.
+pub(crate) fn is_maintenance(check: &super::Check) -> bool {
+    check.id == NODE_MAINTENANCE_CHECK || check.id.starts_with(SERVICE_MAINTENANCE_PREFIX)
+}
+
 /// How much of a check's output is kept. This is Consul's default.
 pub(crate) const MAX_OUTPUT_BYTES: usize = 4096;
 

@@ -160,7 +160,7 @@ impl Remote {
 
     /// Registers a service with the agent or server that this `Remote` is connected to, which then
     /// runs the service's checks. Checks that an earlier registration had and this one lacks are
-    /// removed. If the definition's file gives a `token`, the request is sent with that token.
+    /// removed.
     ///
     /// # Errors
     ///

@@ -1,7 +1,7 @@
 //! Finds the health check that explains why an instance or its sidecar is unhealthy.
 
 use crate::{
-    model::{Check, Health, Instance, instance::Instances},
+    model::{Check, Health, Instance, check::is_maintenance, instance::Instances},
     runtime::error::Quoted,
 };
 
@@ -72,8 +72,4 @@ fn is_alias(check: &Check) -> bool {
     let definition = check.definition.as_deref();
     definition.is_some_and(|definition| !definition.alias_service.is_empty())
         || check.name.starts_with("Connect Sidecar Aliasing ")
-}
-
-fn is_maintenance(check: &Check) -> bool {
-    check.id == "_node_maintenance" || check.id.starts_with("_service_maintenance:")
 }

@@ -143,7 +143,7 @@ impl AclState {
         method: &str,
     ) -> impl Iterator<Item = &Indexed<BindingRule>> {
         let rules = self.binding_rules.values();
-        rules.filter(move |rule| rule.record.is_in(partition) && rule.record.links_to(method))
+        rules.filter(move |rule| rule.record.is_in(partition) && rule.record.is_of_method(method))
     }
 }
 
@@ -168,7 +168,7 @@ impl AclRecord for BindingRule {
     ) -> Result<Self> {
         validate_description(&self.description)?;
         if let Some(old) = old {
-            let is_same_method = self.auth_method.is_empty() || old.links_to(&self.auth_method);
+            let is_same_method = self.auth_method.is_empty() || old.is_of_method(&self.auth_method);
             ensure!(
                 is_same_method,
                 Invalid.at("AuthMethod"),
@@ -194,7 +194,7 @@ impl AclRecord for BindingRule {
         })
     }
 
-    fn links_to(&self, method: &str) -> bool {
+    fn is_of_method(&self, method: &str) -> bool {
         self.auth_method.eq_ignore_ascii_case(method)
     }
 }

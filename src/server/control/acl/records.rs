@@ -61,8 +61,13 @@ pub(crate) trait AclRecord: Record {
         self
     }
 
-    /// Returns whether the record links to the policy or role `id`, or to the auth method of that name.
+    /// Returns whether the record links to the policy or role `id`.
     fn links_to(&self, _id: &str) -> bool {
+        false
+    }
+
+    /// Returns whether the record belongs to the auth method `name`.
+    fn is_of_method(&self, _name: &str) -> bool {
         false
     }
 
@@ -207,7 +212,10 @@ impl AclRecord for Token {
             .iter()
             .chain(&self.roles)
             .any(|link| link.id == id)
-            || self.auth_method.eq_ignore_ascii_case(id)
+    }
+
+    fn is_of_method(&self, name: &str) -> bool {
+        self.auth_method.eq_ignore_ascii_case(name)
     }
 
     fn with_secret_replaced(self, substitute: Option<&str>) -> Self {

@@ -70,15 +70,20 @@ pub(crate) async fn list<T: AclRecord>(api: ServerApi, params: Params) -> Reply 
         .text("policy")
         .into_iter()
         .chain(params.text("role"))
-        .chain(params.text("authmethod"))
         .map(String::from)
         .collect();
+    let method = params.text("authmethod").map(String::from);
     let changes = acls.watch(None);
     api.blocking_query(&params, async { Ok(changes) }, move |_| {
         let matching = acls
             .list::<T>(&partition)
             .into_iter()
-            .filter(|stored| linked_ids.iter().all(|id| stored.record.links_to(id)));
+            .filter(|stored| linked_ids.iter().all(|id| stored.record.links_to(id)))
+            .filter(|stored| {
+                method
+                    .as_ref()
+                    .is_none_or(|name| stored.record.is_of_method(name))
+            });
         RenderedResponse::list(
             matching.map(|stored| stored.map(|record| record.with_secret_replaced(None))),
         )

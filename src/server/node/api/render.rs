@@ -6,11 +6,11 @@ use serde::Serialize;
 
 use crate::{
     cluster::catalog::nodes::NodeView,
+    model::check::is_maintenance,
     model::{
         Check, Connect, Health, Instance, Locality, Node, PeerName, Proxy, Service, ServiceAddress,
         ServiceKind, ServiceName, Weights, config::Opaque,
     },
-    server::node::registry::is_maintenance,
 };
 
 /// An item of `/v1/health/service`.

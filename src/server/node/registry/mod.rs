@@ -36,7 +36,7 @@ use crate::{
         ServiceDefinition,
         check::{
             CheckDefinition, NODE_MAINTENANCE_CHECK, SERVICE_MAINTENANCE_PREFIX,
-            SIDECAR_LISTENING_CHECK,
+            SIDECAR_LISTENING_CHECK, is_maintenance,
         },
         name::SIDECAR_SUFFIX,
     },
@@ -543,11 +543,6 @@ fn with_previous_status(check: &Check, previous_checks: &mut Vec<Check>) -> Chec
 
 fn truncate_output(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_OUTPUT_BYTES)]
-}
-
-/// Returns whether `check` is the one that puts a node or a service in maintenance mode.
-pub(crate) fn is_maintenance(check: &Check) -> bool {
-    check.id == NODE_MAINTENANCE_CHECK || check.id.starts_with(SERVICE_MAINTENANCE_PREFIX)
 }
 
 /// Returns whether two instances of one node would listen on the same address and port.
