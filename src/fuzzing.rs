@@ -15,6 +15,8 @@ pub use crate::server::{
     fuzzing::{dns, login, snapshot_state},
     node::auth::fuzzing::acl_rules,
 };
+#[cfg(feature = "spiffe")]
+pub use crate::workload_api::svids::fuzz as workload_api;
 use crate::{
     dataplane::{
         http::http1::framing::FramingGuard, proxy::gateway::client_hello::read_server_name,

@@ -46,6 +46,8 @@
 //! | `server` | `Server`: that HTTP API and DNS for a cluster, with ACLs, health checks, a key-value store and the web page |
 //! | `redb` | `parts::RedbStore`: a store on disk |
 //! | `etcd` | `parts::EtcdStore`: a store that several servers share |
+//! | `spiffe` | `parts::WorkloadApi`: identities from a SPIFFE Workload API, such as SPIRE's |
+//! | `vault` | `parts::VaultCa`: certificates from Vault's PKI engine |
 //! | `cli` | The `meshpact` program |
 //! | `rustls_0_23` | rustls configurations, for a proxy that runs TLS itself |
 
@@ -91,9 +93,11 @@ pub mod parts {
     pub(crate) mod connector;
     pub(crate) mod dns;
     pub(crate) mod exports;
+    pub(crate) mod external_ca;
     pub(crate) mod forwarding;
     pub(crate) mod identity;
     pub(crate) mod intentions;
+    pub(crate) mod keys;
     pub(crate) mod peering_streams;
     pub(crate) mod peering_token;
     pub(crate) mod peerings;
@@ -107,20 +111,29 @@ pub mod parts {
         connector::{ConnectRequest, Connector, Socket},
         dns::Dns,
         exports::Exports,
+        external_ca::ExternalCa,
         identity::{CertificateRequest, Identity, IssuedCertificate},
         intentions::Intentions,
+        keys::{KeySource, Signer},
         peering_streams::{PeeringStreamRoutes, StreamRoute},
         peerings::{PeeringWriter, Peerings},
         store::{Commit, Entry, Outcome, Snapshot, Store},
         transaction::{Condition, Operation, Transaction},
     };
+    #[cfg(feature = "vault")]
+    pub use crate::cluster::ca::vault::{VaultCa, VaultCaBuilder};
     #[cfg(feature = "etcd")]
     pub use crate::cluster::store::etcd::{EtcdStore, builder::EtcdBuilder};
     #[cfg(feature = "redb")]
     pub use crate::cluster::store::redb::RedbStore;
+    #[cfg(feature = "spiffe")]
+    pub use crate::workload_api::{WorkloadApi, WorkloadApiBuilder};
     pub use crate::{
         cluster::{
-            ca::authority::{Authority, AuthorityBuilder},
+            ca::{
+                authority::{Authority, AuthorityBuilder},
+                files::FileCa,
+            },
             store::memory::MemoryStore,
         },
         mesh::Parts,
@@ -159,6 +172,9 @@ mod dataplane;
 
 mod cluster;
 
+#[cfg(feature = "spiffe")]
+mod workload_api;
+
 #[cfg(feature = "remote")]
 mod consul_api;
 
@@ -187,6 +203,11 @@ struct EmbeddingGuide;
 #[cfg(all(doctest, unix, feature = "axum", feature = "remote"))]
 #[doc = include_str!("../docs/services.md")]
 struct ServicesGuide;
+
+/// Compiles the examples in the guide to identity.
+#[cfg(all(doctest, feature = "remote", feature = "spiffe"))]
+#[doc = include_str!("../docs/identity.md")]
+struct IdentityGuide;
 
 /// Compiles the examples in the guide to proxies.
 #[cfg(all(doctest, feature = "egress"))]

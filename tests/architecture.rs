@@ -9,7 +9,7 @@ use std::{
 use syn::visit::{self, Visit};
 
 /// The top-level folders, lowest layer first. Each may import only from the ones before it.
-const LAYERS: [&str; 13] = [
+const LAYERS: [&str; 14] = [
     "runtime",
     "model",
     "tls",
@@ -18,6 +18,7 @@ const LAYERS: [&str; 13] = [
     "mesh",
     "dataplane",
     "cluster",
+    "workload_api",
     "consul_api",
     "feed",
     "remote",
@@ -141,7 +142,7 @@ fn is_allowed(module: &[String], target: &[String]) -> bool {
     // their public paths would otherwise bypass every other rule.
     let is_downward = layer(target).is_some_and(|target| Some(target) <= layer(module));
     match (module[0].as_str(), target[0].as_str()) {
-        ("remote" | "feed" | "consul_api", "cluster") => false,
+        ("remote" | "feed" | "consul_api" | "workload_api", "cluster") => false,
         ("server", "remote") => module.get(1).is_some_and(|folder| folder == "agent"),
         _ => is_downward,
     }

@@ -79,6 +79,19 @@ fn the_etcd_code_matches_its_proto_file() {
 }
 
 #[test]
+fn the_workload_apis_code_matches_its_proto_file() {
+    let mut config = prost_build::Config::new();
+    config.skip_debug(["."]);
+    assert_up_to_date(
+        "proto",
+        &["workload_api.proto"],
+        config,
+        false,
+        "src/workload_api/generated.rs",
+    );
+}
+
+#[test]
 fn the_grpc_examples_code_matches_its_proto_file() {
     assert_up_to_date(
         "examples/grpc",

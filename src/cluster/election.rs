@@ -28,7 +28,7 @@ use super::store::{
     writer::Writer,
 };
 use crate::{
-    model::HostPort,
+    model::{HostPort, is_default},
     runtime::{
         backoff::Backoff,
         clock,
@@ -77,6 +77,9 @@ pub(crate) struct ServerRecord {
     pub(crate) version: String,
     /// The record formats that the server can read.
     pub(crate) formats: Vec<u8>,
+    /// Whether the server can have certificates signed by an external CA.
+    #[serde(rename = "HasExternalCA", skip_serializing_if = "is_default")]
+    pub(crate) has_external_ca: bool,
 }
 
 /// The running servers and their leader.
@@ -98,6 +101,7 @@ impl Election {
     pub(crate) async fn join(
         replica: &Arc<Replica>,
         addresses: Vec<HostPort>,
+        has_external_ca: bool,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
         let version = env!("CARGO_PKG_VERSION").into();
@@ -109,6 +113,7 @@ impl Election {
                 addresses,
                 version,
                 formats: vec![FORMAT],
+                has_external_ca,
             }),
             server_table: Arc::new(ServerListTable(Publisher::new(ServerList::default()))),
             lease: Publisher::new(None),

@@ -7,7 +7,10 @@ use super::ClusterInner;
 use crate::{
     model::{metrics::Encoder, peering::status::PeeringState},
     runtime::{clock, expiry::Expiry},
-    tls::expiry_metrics::{CertificateKind, ExpiringCertificate, warn_daily},
+    tls::{
+        credential::Credential,
+        expiry_metrics::{CertificateKind, ExpiringCertificate, warn_daily},
+    },
 };
 
 impl ClusterInner {
@@ -63,13 +66,16 @@ impl ClusterInner {
                 .labeled_sample(&labels, age);
             }
         }
+        if let Some(ca) = self.external_ca() {
+            ca.measure(out);
+        }
         for certificate in self.certificate_expiries() {
             certificate.encode_metrics(out);
         }
     }
 
-    /// Returns the expiry of every certificate that the cluster depends on: its roots, its peers'
-    /// bundles, the peering port's certificate and the store's TLS files.
+    /// Returns the expiry of every certificate that the cluster depends on: its roots and
+    /// intermediates, its peers' bundles, the peering port's certificate and the store's TLS files.
     fn certificate_expiries(&self) -> Vec<ExpiringCertificate> {
         let roots = self.roots.get();
         let own_roots = roots.expiries().enumerate().map(|(position, expiry)| {
@@ -81,6 +87,11 @@ impl ClusterInner {
             };
             ExpiringCertificate::new(kind, expiry)
         });
+        let intermediates = self
+            .external_ca()
+            .into_iter()
+            .flat_map(|ca| ca.intermediate_expiries())
+            .map(|expiry| ExpiringCertificate::new(CertificateKind::Intermediate, expiry));
         let peer_bundles = self.stored.peerings.all_bundles().into_iter().filter_map(
             |(partition, peer_bundle)| {
                 let name = format!("{partition}/{}", peer_bundle.peer);
@@ -94,7 +105,7 @@ impl ClusterInner {
         let peering_port_leaf = self
             .peering_port
             .iter()
-            .map(|port| port.credential.get().expiry());
+            .filter_map(|port| Option::as_ref(&port.credential.get()).map(Credential::expiry));
         let store_tls_files = self
             .stored
             .replica
@@ -103,6 +114,7 @@ impl ClusterInner {
             .into_iter()
             .map(ExpiringCertificate::file);
         own_roots
+            .chain(intermediates)
             .chain(peer_bundles)
             .chain(peering_port_leaf)
             .chain(store_tls_files)

@@ -7,14 +7,12 @@
 //! - `catalog`, `config`, `ca` and `peering` are the built-in parts.
 //! - `traffic` collects the traffic that workloads report, and `metrics` reports the cluster's own
 //!   state.
-//! - `grpc` is the client adapter that peering and the etcd store share.
 
 pub(crate) mod builder;
 pub(crate) mod ca;
 pub(crate) mod catalog;
 pub(crate) mod config;
 pub(crate) mod election;
-mod grpc;
 mod metrics;
 pub(crate) mod peering;
 pub(crate) mod store;
@@ -26,8 +24,12 @@ use std::{fmt, net::SocketAddr, ops::Deref, sync::Arc, time::Duration};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use self::{
-    builder::ClusterBuilder, election::Election, peering::transport::acceptor::PeeringPort,
-    tables::StoredTables, traffic::store::TrafficStore,
+    builder::ClusterBuilder,
+    ca::{external::SupervisedCa, stored::StoredAuthority},
+    election::Election,
+    peering::transport::acceptor::PeeringPort,
+    tables::StoredTables,
+    traffic::store::TrafficStore,
 };
 use crate::{
     mesh::Mesh,
@@ -74,6 +76,8 @@ pub(crate) struct ClusterInner {
     pub(crate) stored: StoredTables,
     pub(crate) traffic: Arc<TrafficStore>,
     pub(crate) customized: Customized,
+    /// The built-in `Identity`, or `None` if the embedding program has supplied its own.
+    pub(crate) authority: Option<Arc<StoredAuthority>>,
     /// The server side of the peering protocol, or `None` if the embedding program has supplied its
     /// own `Peerings`.
     peering_port: Option<PeeringPort>,
@@ -91,6 +95,19 @@ pub(crate) struct Customized {
     pub(crate) intentions: bool,
     pub(crate) exports: bool,
     pub(crate) peerings: bool,
+}
+
+impl ClusterInner {
+    pub(crate) fn external_ca(&self) -> Option<&SupervisedCa> {
+        self.authority.as_ref()?.external.as_ref()
+    }
+
+    /// Returns whether the root that signs belongs to an external CA.
+    pub(crate) fn signs_externally(&self) -> bool {
+        self.authority
+            .as_ref()
+            .is_some_and(|it| it.signs_externally())
+    }
 }
 
 impl Cluster {

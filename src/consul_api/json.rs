@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
     model::{
-        Action, ConfigEntry, ConfigKey, ConfigKind, Namespace, Partition, PeerName, Period,
-        ServiceName, TrustDomain,
+        Action, ConfigEntry, ConfigKey, ConfigKind, IdMapping, Namespace, Partition, PeerName,
+        Period, ServiceName, TrustDomain,
         config::{
             Opaque,
             intentions::{IntentionSource, Permission},
@@ -153,6 +153,8 @@ pub(crate) struct Bundle {
     #[serde(rename = "RootPEMs")]
     pub(crate) roots: Vec<String>,
     pub(crate) over_loopback: bool,
+    #[serde(rename = "IDMapping", default, skip_serializing_if = "is_default")]
+    pub(crate) id_mapping: IdMapping,
 }
 
 /// The body of `POST /v1/meshpact/sign`.

@@ -303,7 +303,7 @@ impl Mesh {
         requested: &ServiceKey,
     ) -> Result<Vec<RoutingDecision>> {
         let requested = requested.clone();
-        let local = LocalCluster::new(self, self.identity().roots().await?.get().trust_domain());
+        let local = LocalCluster::new(self, &self.identity().roots().await?.get());
         let caller_kind = if source.peer.is_some() {
             CallerKind::GatewayIngress
         } else {

@@ -8,7 +8,8 @@
 use std::sync::Arc;
 
 use super::{
-    Mesh, Origin, dialer::Dialer, effective_exports::EffectiveExports, refusals::Refusals,
+    Mesh, Origin, dialer::Dialer, effective_exports::EffectiveExports, issuer::Issuer,
+    refusals::Refusals,
 };
 use crate::{
     model::{Action, ConfigKind, Partition},
@@ -71,6 +72,14 @@ impl Mesh {
 
     pub(crate) fn identity_part(&self) -> &Arc<dyn Identity> {
         &self.parts.identity
+    }
+
+    /// Returns the source of the keys and certificates of this mesh's own workloads.
+    pub(crate) fn issuer(&self) -> Issuer {
+        Issuer::new(
+            self.parts.identity.clone(),
+            self.environment.key_source.clone(),
+        )
     }
 
     pub(crate) fn intentions_part(&self) -> &Arc<dyn Intentions> {

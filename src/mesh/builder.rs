@@ -19,7 +19,7 @@ use crate::{
     model::{Action, Partition},
     parts::{
         catalog::Catalog, collector::TrafficCollector, config::Config, connector::Connector,
-        dns::Dns, exports::Exports, identity::Identity, intentions::Intentions,
+        dns::Dns, exports::Exports, identity::Identity, intentions::Intentions, keys::KeySource,
         peering_streams::PeeringStreamRoutes, peerings::Peerings,
     },
     runtime::{
@@ -69,6 +69,7 @@ pub struct MeshBuilder {
     stream_routes: Option<Arc<dyn PeeringStreamRoutes>>,
     collector: Option<Arc<dyn TrafficCollector>>,
     dialer: Dialer,
+    key_source: Option<Arc<dyn KeySource>>,
     limits: Limits,
     lifecycle: Option<Lifecycle>,
     refusals: Refusals,
@@ -97,6 +98,7 @@ impl Mesh {
             stream_routes: None,
             collector: None,
             dialer: Dialer::new(None),
+            key_source: None,
             limits: Limits::default(),
             lifecycle: None,
             refusals: Refusals::default(),
@@ -132,6 +134,7 @@ impl Mesh {
             stream_routes: parts.stream_routes.clone(),
             collector: parts.traffic_collector.clone(),
             dialer: environment.dialer.clone(),
+            key_source: environment.key_source.clone(),
             limits: environment.limits.clone(),
             lifecycle: Some(environment.lifecycle.clone()),
             refusals: environment.refusals.clone(),
@@ -193,6 +196,13 @@ impl MeshBuilder {
     /// Obtains roots and certificates from `identity`.
     pub fn identity(mut self, identity: impl Identity) -> Self {
         self.identity.set(Arc::new(identity));
+        self
+    }
+
+    /// Takes the private keys of the mesh's workloads and gateways from `keys`, instead of generating
+    /// them in memory.
+    pub fn key_source(mut self, keys: impl KeySource) -> Self {
+        self.key_source = Some(Arc::new(keys));
         self
     }
 
@@ -353,6 +363,7 @@ impl MeshBuilder {
             exports_origin: self.exports_origin.with_wrappers_of(&self.exports),
             default_policy,
             dialer: self.dialer,
+            key_source: self.key_source,
             caller_budget: Budget::for_callers(&self.limits),
             own_budget: Budget::for_own_calls(&self.limits),
             limits: self.limits,

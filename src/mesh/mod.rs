@@ -12,7 +12,8 @@
 //! - [`dialer`], [`registration`], [`renewal`] and [`refusals`] provide what workloads need with
 //!   any backend. In that order, they open connections, keep a listener in the catalog, keep a
 //!   certificate valid, and track whether the control plane still accepts the ACL token.
-//!   [`monitored`] reports to `refusals` which watches the control plane refuses.
+//!   [`monitored`] reports to `refusals` which watches the control plane refuses. [`issuer`] gets
+//!   each certificate for `renewal`, perhaps for a [`host_key`].
 
 mod accessors;
 pub(crate) mod builder;
@@ -23,7 +24,9 @@ pub(crate) mod dialer;
 pub(crate) mod effective_exports;
 mod empty;
 pub(crate) mod exports;
+mod host_key;
 pub(crate) mod intentions;
+pub(crate) mod issuer;
 mod lint;
 pub(crate) mod monitored;
 pub(crate) mod peerings;
@@ -46,7 +49,7 @@ use crate::{
     model::{Action, Datacenter, Partition, ServiceKey, target::Target},
     parts::{
         catalog::Catalog, collector::TrafficCollector, config::Config, exports::Exports,
-        forwarding::WithOwner, identity::Identity, intentions::Intentions,
+        forwarding::WithOwner, identity::Identity, intentions::Intentions, keys::KeySource,
         peering_streams::PeeringStreamRoutes, peerings::Peerings,
     },
     runtime::{
@@ -107,6 +110,7 @@ struct Environment {
     /// The default policy of intentions that are [derived](Origin::Derived).
     default_policy: Action,
     dialer: Dialer,
+    key_source: Option<Arc<dyn KeySource>>,
     limits: Limits,
     caller_budget: Budget,
     own_budget: Budget,

@@ -1,35 +1,25 @@
-//! Obtains a [`Credential`] from an [`Identity`], and renews it before it expires.
+//! Keeps a [`Credential`] valid, by renewing it before it expires.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::time::{Duration, SystemTime};
 
-use rcgen::{CertificateParams, DistinguishedName, KeyPair};
-use rustls::sign::CertifiedKey;
-use rustls_pki_types::PrivateKeyDer;
-
+use super::issuer::Issuer;
 use crate::{
-    model::{SpiffeId, TrustDomain},
-    parts::identity::{CertificateRequest, Identity},
+    model::SpiffeId,
     runtime::{
         backoff::Backoff,
         clock,
-        error::{Result, ResultExt, ensure, error},
+        error::{ErrorKind, Result, ensure},
         lifecycle::Lifecycle,
         log,
         watch::{Publisher, Watch},
     },
     tls::{
         bundle::TrustBundle,
-        certificate::{ParsedCertificate, subject_alt_names},
         credential::Credential,
         provider,
         trust::{Side, Trust},
     },
 };
-
-const ISSUE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How often a certificate's validity is checked against the wall clock, which can jump forwards or
 /// backwards at any time.
@@ -55,11 +45,11 @@ pub(crate) const ROTATION_SPREAD: Duration = Duration::from_secs(30);
 impl Credential {
     /// Obtains a first certificate, and keeps renewing it for as long as `lifecycle` runs.
     ///
-    /// `id_for_domain` returns the SPIFFE ID to request in a given trust domain. It is called again
-    /// for each certificate, because restoring a snapshot can change the trust domain.
+    /// `id_under` returns the SPIFFE ID to request under a given trust bundle. It is called again for
+    /// each certificate, because restoring a snapshot can change the trust domain.
     pub(crate) async fn maintain(
-        identity: Arc<dyn Identity>,
-        id_for_domain: impl Fn(&TrustDomain) -> SpiffeId + Send + Sync + 'static,
+        issuer: Issuer,
+        id_under: impl Fn(&TrustBundle) -> Result<SpiffeId> + Send + Sync + 'static,
         roots: &Watch<TrustBundle>,
         lifecycle: &Lifecycle,
     ) -> Result<Watch<Self>> {
@@ -67,14 +57,7 @@ impl Credential {
         // `wait_for(|_| true)` reads the current roots and marks them as seen, so that only a later
         // change wakes `roots.changed()`.
         let mut roots_at_issue = roots.wait_for(|_| true).await;
-        let publisher = Publisher::new(
-            Self::obtain(
-                &*identity,
-                &id_for_domain(roots_at_issue.trust_domain()),
-                None,
-            )
-            .await?,
-        );
+        let publisher = Publisher::new(issuer.obtain(&id_under(&roots_at_issue)?, false).await?);
         let current = publisher.watch();
         lifecycle.spawn(async move {
             let renew = async {
@@ -84,14 +67,11 @@ impl Credential {
                     tokio::select! {
                         () = credential.wait_until_renewal_due(&roots_at_issue, &mut roots) => {}
                         _ = validity.wait_for(|current| !current.is_valid) => {}
+                        () = credential.wait_until_superseded() => {}
                     }
                     roots_at_issue = roots.wait_for(|_| true).await;
-                    let id = || id_for_domain(roots.get().trust_domain());
-                    publisher.publish(
-                        credential
-                            .renew_with_retries(&*identity, id, &publisher)
-                            .await,
-                    );
+                    let id = || id_under(&roots.get());
+                    publisher.publish(credential.renew_with_retries(&issuer, id, &publisher).await);
                 }
             };
             tokio::join!(renew, Self::track_validity(&publisher));
@@ -157,23 +137,31 @@ impl Credential {
     /// this certificate instead.
     async fn renew_with_retries(
         &self,
-        identity: &dyn Identity,
-        id: impl Fn() -> SpiffeId,
+        issuer: &Issuer,
+        id: impl Fn() -> Result<SpiffeId>,
         publisher: &Publisher<Self>,
     ) -> Self {
         let was_valid = self.is_valid_now();
         let mut backoff = RENEWAL_BACKOFF;
         loop {
-            let renewed = async {
-                Self::obtain(identity, &id(), Some(self))
-                    .await?
-                    .wait_until_valid()
-                    .await
-            }
-            .await;
+            let was_superseded = self.is_superseded.as_ref().is_some_and(|it| *it.get());
+            let renewed =
+                async { issuer.obtain(&id()?, true).await?.wait_until_valid().await }.await;
             match renewed {
                 Ok(renewed) if renewed.key.cert != self.key.cert => return renewed,
-                _ if !was_valid && self.is_valid_now() => {
+                // The issuer had withdrawn this certificate, and hands it out again.
+                Ok(renewed) if publisher.watch().get().is_withdrawn => return renewed,
+                Err(error) if was_superseded && error.kind() == ErrorKind::Denied => {
+                    log::limited!(warn, %error, "the issuer has withdrawn the certificate");
+                    publisher.update(|current| {
+                        (!current.is_withdrawn).then(|| Self {
+                            is_withdrawn: true,
+                            is_valid: false,
+                            ..current.clone()
+                        })
+                    });
+                }
+                _ if !was_valid && !was_superseded && self.is_valid_now() => {
                     return Self {
                         is_valid: true,
                         ..self.clone()
@@ -192,12 +180,22 @@ impl Credential {
                     );
                 }
             }
-            backoff.use_delays_of(self.renewal_backoff());
             let mut validity = publisher.watch();
+            backoff.use_delays_of(validity.get().renewal_backoff());
             tokio::select! {
                 () = backoff.wait() => {}
                 _ = validity.changed() => {}
+                () = self.wait_until_superseded(), if !was_superseded => {}
             }
+        }
+    }
+
+    /// Waits until the issuer says that it has replaced or withdrawn this certificate. Most issuers
+    /// never do.
+    async fn wait_until_superseded(&self) {
+        match self.is_superseded.clone() {
+            Some(mut is_superseded) => _ = is_superseded.wait_for(|it| *it).await,
+            None => std::future::pending().await,
         }
     }
 
@@ -232,58 +230,4 @@ impl Credential {
             _ => URGENT_RENEWAL_BACKOFF,
         }
     }
-
-    /// Requests one certificate for `id` to replace `current`, and checks that the result is usable.
-    async fn obtain(
-        identity: &dyn Identity,
-        id: &SpiffeId,
-        current: Option<&Self>,
-    ) -> Result<Self> {
-        let issuing = clock::with_timeout(ISSUE_TIMEOUT, "issuing the certificate", async {
-            let (mut request, generated_key) = signing_request(id)?;
-            request.is_renewal = current.is_some();
-            let issued = identity.issue(request).await?;
-            let leaf = ParsedCertificate::new(
-                issued
-                    .chain
-                    .first()
-                    .ok_or_else(|| error!(Invalid, "the chain is empty"))?,
-            )?;
-            let issued_id = leaf.leaf_id()?;
-            let not_before = leaf.not_before();
-            let not_after = leaf.not_after();
-            ensure!(issued_id == *id, Invalid, "it was issued to {issued_id}");
-            ensure!(not_after > clock::now(), Invalid, "it has already expired");
-            let private_key = zeroize::Zeroizing::new(issued.key.unwrap_or(generated_key));
-            let key =
-                CertifiedKey::from_der(issued.chain, private_key.clone_key(), provider::provider());
-            let key = key.map_err(|cause| error!(Invalid, "its key cannot be used: {cause}"))?;
-            Ok(Self {
-                key: Arc::new(key),
-                private_key: Arc::new(private_key),
-                is_valid: not_before <= clock::now(),
-                not_before,
-                not_after,
-                id: issued_id,
-            })
-        });
-        issuing
-            .await
-            .context(format_args!("no certificate for {id}"))
-    }
-}
-
-/// Generates a P-256 key, and returns a signing request for `id` together with that key.
-pub(crate) fn signing_request(
-    id: &SpiffeId,
-) -> Result<(CertificateRequest, PrivateKeyDer<'static>)> {
-    let signing_error = |cause| error!(Internal, "cannot make a signing request: {cause}");
-    // Name the curve rather than rely on rcgen's default. Envoy, as a client, rejects a server
-    // whose key is on any other curve.
-    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(signing_error)?;
-    let mut params = CertificateParams::default();
-    params.distinguished_name = DistinguishedName::new();
-    params.subject_alt_names = subject_alt_names(id)?;
-    let csr = params.serialize_request(&key).map_err(signing_error)?;
-    Ok((CertificateRequest::new(id.clone(), csr.into()), key.into()))
 }

@@ -25,6 +25,7 @@ pub(crate) mod files;
 pub(crate) mod filter;
 pub(crate) mod gateway;
 pub(crate) mod health;
+mod id_mapping;
 pub(crate) mod instance;
 pub(crate) mod json_diff;
 mod key;
@@ -52,6 +53,7 @@ pub use self::{
     definition::ServiceDefinition,
     duration::Period,
     health::{Check, Health},
+    id_mapping::IdMapping,
     instance::{Instance, InstanceKey, Node},
     key::{Scope, ServiceKey},
     locality::Locality,

@@ -203,6 +203,13 @@ impl ServiceName {
     }
 }
 
+impl Datacenter {
+    /// Returns the placeholder for a datacenter that is not known. No real datacenter has its name.
+    pub(crate) fn unknown() -> Self {
+        const { Self(SmolStr::new_inline("(unknown)")) }
+    }
+}
+
 impl TrustDomain {
     /// Generates a trust domain of the form `<uuid>.consul`.
     pub(crate) fn random() -> Self {

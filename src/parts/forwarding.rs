@@ -7,6 +7,8 @@
 
 use std::{any::Any, io, net::IpAddr, ops::Deref, sync::Arc, time::Duration};
 
+use rustls_pki_types::CertificateDer;
+
 use super::{
     catalog::{Catalog, Registry},
     collector::TrafficCollector,
@@ -14,8 +16,10 @@ use super::{
     connector::{ConnectRequest, Connector, Socket},
     dns::Dns,
     exports::Exports,
+    external_ca::ExternalCa,
     identity::{CertificateRequest, Identity, IssuedCertificate, Rotation},
     intentions::Intentions,
+    keys::{KeySource, Signer},
     peering_streams::{PeeringStreamRoutes, StreamRoute},
     peerings::{PeeringWriter, Peerings},
     store::{Commit, Outcome, Snapshot, Store},
@@ -23,8 +27,8 @@ use super::{
 };
 use crate::{
     model::{
-        ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, ServiceKey, instance::Instances,
-        peering::status::Peering, traffic::edge::Edge,
+        ConfigEntry, ConfigKey, ConfigKind, Partition, Scope, ServiceKey, SpiffeId,
+        instance::Instances, peering::status::Peering, traffic::edge::Edge,
     },
     policy::{
         config_snapshot::EntryMap,
@@ -98,6 +102,13 @@ forward! {
         fn roots() -> OpenWatch<'_, TrustBundle>;
         fn issue(request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>>;
         fn rotate(rotation: Rotation) -> BoxFuture<'_, Result<()>>;
+    }
+    ExternalCa {
+        fn chain() -> BoxFuture<'_, Result<Vec<CertificateDer<'static>>>>;
+        fn sign(request: CertificateRequest) -> BoxFuture<'_, Result<Vec<CertificateDer<'static>>>>;
+    }
+    KeySource {
+        fn key_for(id: SpiffeId) -> BoxFuture<'_, Result<Option<Arc<dyn Signer>>>>;
     }
     Intentions {
         fn policy(destination: ServiceKey) -> OpenWatch<'_, Policy>;

@@ -96,8 +96,9 @@ pub struct CertificateRequest {
     pub id: SpiffeId,
     /// A PKCS #10 certificate signing request for `id`. The private key stays with the requester.
     pub csr: CertificateSigningRequestDer<'static>,
-    /// Whether the requester still has a certificate for `id`.
-    pub(crate) is_renewal: bool,
+    /// Whether the requester could use an agent's spare certificate, which has a key of its own. A spare
+    /// is no better than a certificate that is being renewed, and useless with a key of the host's.
+    pub(crate) accepts_spare: bool,
 }
 
 /// A leaf certificate and its intermediates, returned by [`Identity::issue`].
@@ -105,6 +106,8 @@ pub struct IssuedCertificate {
     pub(crate) chain: Vec<CertificateDer<'static>>,
     /// The leaf's private key, if the issuer generated a key instead of using the CSR's.
     pub(crate) key: Option<PrivateKeyDer<'static>>,
+    /// Whether the issuer has replaced or withdrawn the certificate, if the issuer can tell.
+    pub(crate) is_superseded: Option<Watch<bool>>,
 }
 
 impl CertificateRequest {
@@ -114,7 +117,7 @@ impl CertificateRequest {
         Self {
             id,
             csr,
-            is_renewal: false,
+            accepts_spare: true,
         }
     }
 }
@@ -123,7 +126,11 @@ impl IssuedCertificate {
     /// Wraps a chain that starts with the leaf certificate for the CSR's key and continues with any
     /// intermediates.
     pub fn new(chain: Vec<CertificateDer<'static>>) -> Self {
-        Self { chain, key: None }
+        Self {
+            chain,
+            key: None,
+            is_superseded: None,
+        }
     }
 
     /// Supplies the leaf's private key, for an issuer that generates the key itself instead of
@@ -132,6 +139,17 @@ impl IssuedCertificate {
     pub fn with_key(self, key: PrivateKeyDer<'static>) -> Self {
         Self {
             key: Some(key),
+            ..self
+        }
+    }
+
+    /// For an issuer that pushes certificates: makes the holder call [`Identity::issue`] again as soon
+    /// as `is_superseded` turns true. If that call fails with `Denied`, the certificate counts as
+    /// withdrawn. Its holder then turns unready, and opens and accepts no connection with it.
+    #[must_use]
+    pub fn superseded_when(self, is_superseded: Watch<bool>) -> Self {
+        Self {
+            is_superseded: Some(is_superseded),
             ..self
         }
     }

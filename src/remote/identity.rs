@@ -7,7 +7,7 @@ use super::{RemoteBackend, feed::decode, request::ApiRequest};
 use crate::{
     consul_api::json,
     feed::topic::Topic,
-    model::{TrustDomain, spiffe::Principal},
+    model::{IdMapping, TrustDomain, spiffe::Principal},
     parts::identity::{CertificateRequest, Identity, IssuedCertificate, Rotation},
     runtime::{
         BoxFuture,
@@ -24,6 +24,8 @@ struct Roots {
     trust_domain: Option<TrustDomain>,
     #[serde(default)]
     roots: Vec<Root>,
+    #[serde(rename = "IDMapping", default)]
+    id_mapping: IdMapping,
 }
 
 #[derive(Deserialize)]
@@ -42,7 +44,7 @@ impl Roots {
         // `Identity::roots` requires the active root to come first.
         self.roots.sort_by_key(|root| !root.active);
         let roots: Vec<_> = self.roots.iter().map(|root| &root.root_cert).collect();
-        TrustBundle::from_pem(trust_domain, &roots)
+        Ok(TrustBundle::from_pem(trust_domain, &roots)?.with_id_mapping(self.id_mapping))
     }
 }
 
@@ -81,7 +83,7 @@ impl Identity for RemoteBackend {
         CertificateRequest {
             id,
             csr,
-            is_renewal,
+            accepts_spare,
         }: CertificateRequest,
     ) -> BoxFuture<'_, Result<IssuedCertificate>> {
         Box::pin(async move {
@@ -92,11 +94,10 @@ impl Identity for RemoteBackend {
                         csr: certificate::pem_block("CERTIFICATE REQUEST", &csr),
                     };
                     let request = ApiRequest::new(Method::POST, "/v1/meshpact/sign").json(&body)?;
-                    // An agent's spare is no better than the certificate that is being renewed.
-                    if is_renewal {
-                        request
-                    } else {
+                    if accepts_spare {
                         request.param("spare", true)
+                    } else {
+                        request
                     }
                 }
                 Principal::Service(namespace, name) => ApiRequest::get("/v1/agent/connect/ca/leaf")

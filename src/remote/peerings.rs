@@ -55,7 +55,8 @@ impl Peerings for RemoteBackend {
             return Box::pin(self.consul_bundles(partition));
         }
         let to_peer_bundle = |item: json::Bundle| {
-            let bundle = TrustBundle::from_pem(item.trust_domain, &item.roots)?;
+            let bundle = TrustBundle::from_pem(item.trust_domain, &item.roots)?
+                .with_id_mapping(item.id_mapping);
             Ok(PeerBundle {
                 peer: item.peer_name,
                 bundle,

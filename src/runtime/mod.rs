@@ -25,6 +25,7 @@ pub(crate) mod cause;
 pub(crate) mod clock;
 pub(crate) mod error;
 pub(crate) mod expiry;
+pub(crate) mod grpc;
 pub(crate) mod lifecycle;
 pub(crate) mod limits;
 pub(crate) mod log;

@@ -48,6 +48,6 @@ pub async fn snapshot_state(state: &[u8]) {
         archive::pack(1 << 20, state).and_then(|archive| snapshot::state::decode(&archive))
         && let Ok(datacenter) = "east".parse()
     {
-        _ = snapshot::validate_image(&image, &datacenter).await;
+        _ = snapshot::validate_image(&image, &datacenter, true).await;
     }
 }

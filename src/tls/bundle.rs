@@ -8,17 +8,18 @@ use rustls_pki_types::{CertificateDer, TrustAnchor};
 
 use super::{certificate, pem};
 use crate::{
-    model::{Partition, PeerName, TrustDomain},
+    model::{Datacenter, IdMapping, Partition, PeerName, ServiceKey, SpiffeId, TrustDomain},
     runtime::{
         error::{Result, ensure, error, try_map_items},
         expiry::Expiry,
     },
 };
 
-/// A trust domain and its root certificates.
+/// A trust domain, its root certificates, and the mapping between its services and their IDs.
 #[derive(Clone, PartialEq)]
 pub struct TrustBundle {
     trust_domain: TrustDomain,
+    id_mapping: IdMapping,
     roots: Arc<[CertificateDer<'static>]>,
     /// The same roots, in the parsed form that webpki verifies against.
     anchors: Arc<[TrustAnchor<'static>]>,
@@ -71,6 +72,7 @@ impl TrustBundle {
         })?;
         Ok(Self {
             trust_domain,
+            id_mapping: IdMapping::default(),
             roots: roots.into(),
             anchors: anchors.into(),
         })
@@ -90,6 +92,25 @@ impl TrustBundle {
             })?
             .concat(),
         )
+    }
+
+    /// Gives the trust domain's services the IDs of `id_mapping`, instead of IDs in Consul's form.
+    ///
+    /// Like the trust domain, a cluster's mapping must not change while its workloads run.
+    #[must_use]
+    pub fn with_id_mapping(self, id_mapping: IdMapping) -> Self {
+        Self { id_mapping, ..self }
+    }
+
+    /// Returns the mapping between the trust domain's services and their IDs.
+    pub fn id_mapping(&self) -> &IdMapping {
+        &self.id_mapping
+    }
+
+    /// Returns the ID of `service`, which is in this trust domain's cluster `datacenter`.
+    pub(crate) fn id_of(&self, datacenter: &Datacenter, service: &ServiceKey) -> Result<SpiffeId> {
+        self.id_mapping
+            .id_of(&self.trust_domain, datacenter, service)
     }
 
     /// Returns the trust domain.

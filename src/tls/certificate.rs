@@ -15,7 +15,7 @@ use x509_parser::{
 
 use super::pem::{parse, system_time};
 use crate::{
-    model::{SpiffeId, sni, spiffe::Principal},
+    model::{SpiffeId, TrustDomain, sni, spiffe::Principal},
     runtime::error::{Error, Result, ResultExt, ensure, error},
 };
 
@@ -47,14 +47,14 @@ impl<'a> ParsedCertificate<'a> {
 
     /// Returns the URIs among the subject alternative names.
     pub(crate) fn uris(&self) -> impl Iterator<Item = &'a str> {
-        uris(
-            self.0
-                .subject_alternative_name()
-                .ok()
-                .flatten()
-                .into_iter()
-                .flat_map(|san| &san.value.general_names),
-        )
+        uris(self.alt_names())
+    }
+
+    fn alt_names(&self) -> impl Iterator<Item = &GeneralName<'a>> {
+        let extension = self.0.subject_alternative_name().ok().flatten();
+        extension
+            .into_iter()
+            .flat_map(|san| &san.value.general_names)
     }
 
     /// Returns whether this is a CA certificate whose key usage permits signing certificates.
@@ -71,6 +71,21 @@ impl<'a> ParsedCertificate<'a> {
         self.0.public_key().raw
     }
 
+    /// Returns the subject key identifier, by which the certificates that this one signs refer to it.
+    pub(crate) fn key_id(&self) -> Option<&[u8]> {
+        self.0
+            .iter_extensions()
+            .find_map(|extension| match extension.parsed_extension() {
+                ParsedExtension::SubjectKeyIdentifier(id) => Some(id.0),
+                _ => None,
+            })
+    }
+
+    /// Fails unless the certificate has exactly the names that a certificate for `id` must have.
+    pub(crate) fn check_names(&self, id: &SpiffeId) -> Result<()> {
+        check_exact_names(self.alt_names(), id)
+    }
+
     pub(crate) fn not_before(&self) -> SystemTime {
         system_time(self.0.validity().not_before)
     }
@@ -83,22 +98,11 @@ impl<'a> ParsedCertificate<'a> {
 /// Checks that `csr` is signed by its own key and claims only the identity `id`. Returns the public
 /// key, which is the only part of the request that goes into the certificate.
 pub(crate) fn verify_signing_request<'a>(csr: &'a [u8], id: &SpiffeId) -> Result<&'a [u8]> {
-    ensure!(csr.len() <= 16 << 10, TooLarge, "is over 16 KiB");
-    let (_, request) = X509CertificationRequest::from_der(csr)
-        .map_err(|_| error!(Invalid, "is not a PKCS #10 signing request"))?;
+    let request = parse_signing_request(csr)?;
     request
         .verify_signature()
         .map_err(|_| error!(Invalid, "is not signed by the key that it holds"))?;
-    let names = || {
-        request
-            .requested_extensions()
-            .into_iter()
-            .flatten()
-            .flat_map(|extension| match extension {
-                ParsedExtension::SubjectAlternativeName(san) => san.general_names.as_slice(),
-                _ => &[],
-            })
-    };
+    let names = || requested_names(&request);
     ensure!(
         !names().any(|name| matches!(name, GeneralName::RFC822Name(_))),
         Invalid,
@@ -111,6 +115,62 @@ pub(crate) fn verify_signing_request<'a>(csr: &'a [u8], id: &SpiffeId) -> Result
         "claims {claimed}, but the requester is {id}"
     );
     Ok(request.certification_request_info.subject_pki.raw)
+}
+
+/// Like [`verify_signing_request`], for a CA that may copy more than the key from `csr`. The request must
+/// have no subject, and no name but those of `id`. With the DNS name of the peering port, for example, a
+/// workload's certificate could pass for a server's.
+pub(crate) fn verify_request_for_copying(csr: &[u8], id: &SpiffeId) -> Result<()> {
+    verify_signing_request(csr, id)?;
+    let request = parse_signing_request(csr)?;
+    let mut subject = request.certification_request_info.subject.iter();
+    ensure!(subject.next().is_none(), Invalid, "may not have a subject");
+    check_exact_names(requested_names(&request), id)
+}
+
+fn parse_signing_request(csr: &[u8]) -> Result<X509CertificationRequest<'_>> {
+    ensure!(csr.len() <= 16 << 10, TooLarge, "is over 16 KiB");
+    let (_, request) = X509CertificationRequest::from_der(csr)
+        .map_err(|_| error!(Invalid, "is not a PKCS #10 signing request"))?;
+    Ok(request)
+}
+
+fn requested_names<'a>(
+    request: &'a X509CertificationRequest<'_>,
+) -> impl Iterator<Item = &'a GeneralName<'a>> {
+    let extensions = request.requested_extensions().into_iter().flatten();
+    extensions.flat_map(|extension| match extension {
+        ParsedExtension::SubjectAlternativeName(san) => san.general_names.as_slice(),
+        _ => &[],
+    })
+}
+
+fn check_exact_names<'a: 'b, 'b>(
+    names: impl Iterator<Item = &'b GeneralName<'a>>,
+    id: &SpiffeId,
+) -> Result<()> {
+    let uri = id.to_string();
+    let dns_name = dns_name(id);
+    let mut wanted = vec![GeneralName::URI(&uri)];
+    wanted.extend(dns_name.as_deref().map(GeneralName::DNSName));
+    let names: Vec<_> = names.collect();
+    ensure!(
+        names.len() == wanted.len() && wanted.iter().all(|name| names.contains(&name)),
+        Invalid,
+        "must have {} and no other name",
+        Vec::from_iter([uri.as_str()].into_iter().chain(dns_name.as_deref())).join(" and ")
+    );
+    Ok(())
+}
+
+/// Returns the trust domain that a CA certificate in `chain` names, if any does.
+pub(crate) fn trust_domain_in(chain: &[CertificateDer<'_>]) -> Option<TrustDomain> {
+    chain.iter().find_map(|der| {
+        let parsed = ParsedCertificate::new(der).ok()?;
+        parsed
+            .uris()
+            .find_map(|uri| uri.strip_prefix("spiffe://")?.parse().ok())
+    })
 }
 
 pub(crate) fn to_pem(certificate: &CertificateDer<'_>) -> String {
@@ -153,11 +213,16 @@ pub(crate) fn subject_alt_names(id: &SpiffeId) -> Result<Vec<SanType>> {
     let mut names = vec![SanType::URI(
         id.to_string().try_into().map_err(signing_error)?,
     )];
-    if *id.principal() == Principal::Server {
-        let name = sni::peering_server_name(id.datacenter(), id.trust_domain());
+    if let Some(name) = dns_name(id) {
         names.push(SanType::DnsName(name.try_into().map_err(signing_error)?));
     }
     Ok(names)
+}
+
+/// Returns the DNS name in the certificate of `id`. Only a server has one, for its peering port.
+pub(crate) fn dns_name(id: &SpiffeId) -> Option<String> {
+    (*id.principal() == Principal::Server)
+        .then(|| sni::peering_server_name(id.datacenter(), id.trust_domain()))
 }
 
 pub(crate) fn signing_error(cause: rcgen::Error) -> Error {

@@ -8,7 +8,7 @@ use rustls_pki_types::PrivateKeyDer;
 use super::expiry_metrics::{CertificateKind, ExpiringCertificate};
 use crate::{
     model::SpiffeId,
-    runtime::{clock, expiry::Expiry},
+    runtime::{clock, expiry::Expiry, watch::Watch},
 };
 
 /// The certificate and key with which a workload, gateway or server proves its identity.
@@ -19,18 +19,28 @@ pub(crate) struct Credential {
     pub(crate) key: Arc<CertifiedKey>,
     /// A copy of the private key, which rustls does not let us read back from `key`. It is kept
     /// because the HTTP API's leaf certificate endpoint returns the private key, as Consul's does.
-    pub(crate) private_key: Arc<zeroize::Zeroizing<PrivateKeyDer<'static>>>,
+    /// It is `None` if the host program keeps the key.
+    pub(crate) private_key: Option<Arc<zeroize::Zeroizing<PrivateKeyDer<'static>>>>,
     pub(crate) not_before: SystemTime,
     pub(crate) not_after: SystemTime,
     /// Whether the time was between `not_before` and `not_after` at the last check. It is a field
     /// so that a watch of the credential changes when the validity does.
     pub(crate) is_valid: bool,
+    /// Whether the issuer has replaced or withdrawn the certificate, if the issuer can tell.
+    pub(crate) is_superseded: Option<Watch<bool>>,
+    /// Whether the issuer has withdrawn the certificate, and refuses to issue another.
+    pub(crate) is_withdrawn: bool,
     pub(crate) id: SpiffeId,
 }
 
 impl Credential {
     pub(crate) fn is_valid_now(&self) -> bool {
-        (self.not_before..=self.not_after).contains(&clock::now())
+        !self.is_withdrawn && (self.not_before..=self.not_after).contains(&clock::now())
+    }
+
+    /// Returns the chain and the key for a handshake, unless the certificate has been withdrawn.
+    pub(super) fn for_handshake(&self) -> Option<Arc<CertifiedKey>> {
+        (!self.is_withdrawn).then(|| self.key.clone())
     }
 
     pub(crate) fn expiry(&self) -> ExpiringCertificate {
@@ -43,7 +53,9 @@ impl Credential {
 
 impl PartialEq for Credential {
     fn eq(&self, other: &Self) -> bool {
-        self.key.cert == other.key.cert && self.is_valid == other.is_valid
+        self.key.cert == other.key.cert
+            && self.is_valid == other.is_valid
+            && self.is_withdrawn == other.is_withdrawn
     }
 }
 

@@ -17,6 +17,8 @@ pub(crate) enum CertificateKind {
     Root,
     /// A root that does not sign yet, or no longer signs, because of a rotation.
     OtherRoot,
+    /// A certificate between an external CA's root and its leaves.
+    Intermediate,
     /// The roots of a peer.
     PeerBundle,
     /// The certificate of a workload, gateway or server, which is renewed automatically.
@@ -87,6 +89,7 @@ impl CertificateKind {
         match self {
             Self::Root => "root",
             Self::OtherRoot => "other_root",
+            Self::Intermediate => "intermediate",
             Self::PeerBundle => "peer_bundle",
             Self::Leaf => "leaf",
             Self::File => "file",
@@ -97,7 +100,11 @@ impl CertificateKind {
     /// no action.
     fn warning(self) -> Option<ExpiryWarning> {
         let (lead_time, advice) = match self {
-            Self::Root => (90 * DAY, "run `meshpact ca rotate`"),
+            Self::Root => (
+                90 * DAY,
+                "run `meshpact ca rotate`, or replace the external CA's root",
+            ),
+            Self::Intermediate => (14 * DAY, "replace it at the external CA"),
             Self::OtherRoot => return None,
             Self::PeerBundle => (60 * DAY, "ask the peer to rotate its root"),
             // The shortest-lived leaf lasts an hour and is renewed with at least six minutes left.

@@ -18,6 +18,6 @@ pub(crate) mod expiry_metrics;
 pub(crate) mod mutual;
 pub(crate) mod pem;
 pub(crate) mod provider;
-mod reloading;
+pub(crate) mod reloading;
 pub(crate) mod server_files;
 pub(crate) mod trust;

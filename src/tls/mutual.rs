@@ -99,10 +99,10 @@ pub(crate) fn with_expected_server(
 
 /// Returns the server configuration for the peering port. It requests no client certificate,
 /// because a dialing peer authenticates with its peering secret alone.
-pub(crate) fn peering_server(credential: &Watch<Credential>) -> Result<ServerConfig> {
+pub(crate) fn peering_server(credential: &Watch<Option<Credential>>) -> Result<ServerConfig> {
     let builder = server_builder(&TlsSettings::default())?.with_no_client_auth();
     let mut config = without_resumption(
-        builder.with_cert_resolver(Arc::new(CertificateResolver(credential.clone()))),
+        builder.with_cert_resolver(Arc::new(PeeringResolver(credential.clone()))),
     );
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(config)
@@ -190,17 +190,28 @@ struct CertificateResolver(Watch<Credential>);
 
 impl ResolvesServerCert for CertificateResolver {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        Some(self.0.peek().key.clone())
+        self.0.peek().for_handshake()
     }
 }
 
 impl ResolvesClientCert for CertificateResolver {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        Some(self.0.peek().key.clone())
+        self.0.peek().for_handshake()
     }
 
     fn has_certs(&self) -> bool {
         true
+    }
+}
+
+/// Presents the peering port's current certificate. A server has none if it started while its CA was
+/// away.
+#[derive(Debug)]
+struct PeeringResolver(Watch<Option<Credential>>);
+
+impl ResolvesServerCert for PeeringResolver {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Option::as_ref(&self.0.peek())?.for_handshake()
     }
 }
 

@@ -60,7 +60,7 @@ pub(crate) fn algorithms() -> &'static WebPkiSupportedAlgorithms {
 }
 
 /// Reads the operating system's root certificates, and skips those that cannot be read or parsed.
-#[cfg(any(feature = "egress", feature = "remote"))]
+#[cfg(any(feature = "egress", feature = "remote", feature = "vault"))]
 pub(crate) fn system_roots() -> rustls::RootCertStore {
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);

@@ -29,7 +29,7 @@ const RELOAD_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A value that is built from a certificate file and, optionally, a key file. If a reload fails,
 /// the last good value stays in use.
-pub(super) struct Reloading<T: ?Sized> {
+pub(crate) struct Reloading<T: ?Sized> {
     certificates_path: PathBuf,
     key_path: Option<PathBuf>,
     load: LoadFn<T>,
@@ -119,7 +119,12 @@ impl<T: ?Sized> Reloading<T> {
         )
     }
 
-    fn open(certificates_path: &Path, key_path: Option<&Path>, load: LoadFn<T>) -> Result<Self> {
+    /// Loads the files, and passes their contents to `load`, now and whenever they have changed.
+    pub(crate) fn open(
+        certificates_path: &Path,
+        key_path: Option<&Path>,
+        load: LoadFn<T>,
+    ) -> Result<Self> {
         let contents = FileContents::read(certificates_path, key_path)?;
         let (value, expires_at) = contents.load(certificates_path, &load)?;
         let state = Mutex::new(ReloadState {

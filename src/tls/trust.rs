@@ -5,6 +5,7 @@
 //! single bundle, and the chain is verified against that bundle only.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeSet, HashMap},
     ops::Deref,
     sync::Arc,
@@ -21,8 +22,8 @@ use super::{
     provider,
 };
 use crate::{
-    model::{Partition, PeerName, SpiffeId, TrustDomain},
-    runtime::error::{ErrorKind, Result, ensure, error},
+    model::{IdMapping, Partition, PeerName, SpiffeId, TrustDomain},
+    runtime::error::{Error, ErrorKind, Result, ensure, error},
 };
 
 /// Maps each identity to the roots that are trusted to issue it.
@@ -33,6 +34,9 @@ pub(crate) struct Trust {
     /// The bundle of each peer, by the trust domain and partition that it claims. The value is
     /// `None` if two peers make the same claim, so that neither can impersonate the other.
     peers: HashMap<(TrustDomain, Partition), Option<PeerBundle>>,
+    /// The ID mapping of each peer's trust domain. Peers that are partitions of one cluster share a
+    /// trust domain. The value is `None` if they disagree, because an ID could then belong to either.
+    peer_mappings: HashMap<TrustDomain, Option<IdMapping>>,
     /// Which partitions of the local cluster are accepted. `None` accepts them all.
     partitions: Option<AllowedPartitions>,
     cache: ChainCache,
@@ -44,6 +48,15 @@ struct AllowedPartitions {
     own: Partition,
     /// The other partitions of the local cluster that are accepted.
     others: BTreeSet<Partition>,
+}
+
+/// An identity that is trusted, provided that its certificate is from `bundle`.
+pub(crate) struct TrustedId<'a> {
+    /// The identity, as resolved by the mapping of its trust domain.
+    pub(crate) id: Cow<'a, SpiffeId>,
+    /// The peering that the identity belongs to, or `None` if the identity is local.
+    pub(crate) peer: Option<&'a PeerName>,
+    bundle: &'a TrustBundle,
 }
 
 /// The end of the connection that presents a certificate.
@@ -68,7 +81,13 @@ pub(crate) struct Verified {
 impl Trust {
     pub(crate) fn new(local: &TrustBundle, bundles: &[PeerBundle]) -> Self {
         let mut peers = HashMap::new();
+        let mut peer_mappings = HashMap::new();
         for peer in bundles {
+            let mapping = peer.bundle.id_mapping();
+            peer_mappings
+                .entry(peer.bundle.trust_domain().clone())
+                .or_insert_with(|| Some(mapping.clone()))
+                .take_if(|existing| existing != mapping);
             let key = (
                 peer.bundle.trust_domain().clone(),
                 peer.exported_partition.clone(),
@@ -81,6 +100,7 @@ impl Trust {
         Self {
             local: local.clone(),
             peers,
+            peer_mappings,
             partitions: None,
             cache: ChainCache::new(),
         }
@@ -151,7 +171,7 @@ impl Trust {
         let id = ParsedCertificate::new(leaf)
             .and_then(|leaf| leaf.leaf_id())
             .map_err(|error| error.with_kind(ErrorKind::Untrusted))?;
-        let (peer, bundle) = self.bundle_for(&id)?;
+        let TrustedId { id, peer, bundle } = self.look_up(&id)?;
         let certificates = chain
             .iter()
             .map(|certificate| certificate.clone().into_owned())
@@ -159,7 +179,7 @@ impl Trust {
         Ok(Arc::new(VerifiedChain {
             peer: peer.cloned(),
             bundle: Arc::new(bundle.clone()),
-            id,
+            id: id.into_owned(),
             certificates,
             side,
         }))
@@ -168,13 +188,9 @@ impl Trust {
     /// Checks that the other end of an open connection is still trusted. It is not an error if its
     /// certificate has expired since the handshake.
     pub(crate) fn reverify(&self, verified: &Verified) -> Result<()> {
-        let (peer, bundle) = self.bundle_for(&verified.id)?;
-        ensure!(
-            peer == verified.peer.as_ref(),
-            Untrusted,
-            "{} now belongs to another peering",
-            verified.id
-        );
+        let bundle = self
+            .look_up_again(&verified.id, verified.peer.as_ref())?
+            .bundle;
         if !bundle.contains_all_roots_of(&verified.bundle.load()) {
             verified.verify_against(bundle)?;
             verified.bundle.store(Arc::new(bundle.clone()));
@@ -182,9 +198,45 @@ impl Trust {
         Ok(())
     }
 
-    /// Returns the peering that `id` belongs to (`None` if it is local), and the only bundle that
-    /// is trusted to issue `id`. Fails if `id` is not trusted at all.
-    pub(crate) fn bundle_for(&self, id: &SpiffeId) -> Result<(Option<&PeerName>, &TrustBundle)> {
+    /// Finds out what `id` identifies, and which roots may issue it. Fails if it is not trusted at all.
+    pub(crate) fn look_up<'a>(&'a self, id: &'a SpiffeId) -> Result<TrustedId<'a>> {
+        let mapping = if id.trust_domain() == self.local.trust_domain() {
+            self.local.id_mapping()
+        } else {
+            let mapping = self.peer_mappings.get(id.trust_domain());
+            mapping
+                .and_then(Option::as_ref)
+                .ok_or_else(|| unknown_issuer(id))?
+        };
+        let id = mapping.resolve(id)?;
+        let (peer, bundle) = self.bundle_for(&id)?;
+        Ok(TrustedId { id, peer, bundle })
+    }
+
+    /// Like [`look_up`](Self::look_up), for an `id` that was found to belong to `peer` earlier. Fails if
+    /// it has come to mean something else.
+    pub(crate) fn look_up_again<'a>(
+        &'a self,
+        id: &'a SpiffeId,
+        peer: Option<&PeerName>,
+    ) -> Result<TrustedId<'a>> {
+        let current = self.look_up(id)?;
+        ensure!(
+            current.peer == peer,
+            Untrusted,
+            "{id} now belongs to another peering"
+        );
+        ensure!(
+            current.id.has_same_principal(id),
+            Untrusted,
+            "{id} now belongs to another service"
+        );
+        Ok(current)
+    }
+
+    /// Returns the peering that the resolved `id` belongs to (`None` if it is local), and the only
+    /// bundle that is trusted to issue it.
+    fn bundle_for(&self, id: &SpiffeId) -> Result<(Option<&PeerName>, &TrustBundle)> {
         let find_peer = || {
             self.peers
                 .get(&(id.trust_domain().clone(), id.partition().clone()))?
@@ -193,12 +245,7 @@ impl Trust {
         if id.trust_domain() != self.local.trust_domain() {
             return find_peer()
                 .map(|peer| (Some(&peer.peer), &peer.bundle))
-                .ok_or_else(|| {
-                    error!(
-                        Untrusted,
-                        "{id} is neither from this cluster nor from a peer that shares this service"
-                    )
-                });
+                .ok_or_else(|| unknown_issuer(id));
         }
         // The identity is from this cluster. It needs no further check if partitions are not
         // restricted, or if it is from the verifying workload's own partition.
@@ -220,6 +267,13 @@ impl Trust {
         );
         Ok((peer, &self.local))
     }
+}
+
+fn unknown_issuer(id: &SpiffeId) -> Error {
+    error!(
+        Untrusted,
+        "{id} is neither from this cluster nor from a peer that shares this service"
+    )
 }
 
 impl Deref for Verified {

@@ -29,6 +29,7 @@ mod harness;
 mod kv;
 mod login;
 mod node_tokens;
+mod ordinary_ids;
 mod other_users;
 mod partitions;
 mod policy;

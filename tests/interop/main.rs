@@ -57,8 +57,12 @@ mod python_peer;
 #[cfg(all(feature = "cli", unix))]
 mod quickstart;
 #[cfg(all(feature = "cli", unix))]
+mod spire;
+#[cfg(all(feature = "cli", unix))]
 #[path = "../support/store_contract.rs"]
 mod store_contract;
 #[cfg(feature = "cli")]
 #[path = "../support/mod.rs"]
 mod support;
+#[cfg(all(feature = "cli", unix))]
+mod vault;

@@ -98,13 +98,17 @@ pub fn installed_path(variable: &str) -> PathBuf {
         .into()
 }
 
-/// Returns a command for `program` without the developer's Consul, etcd and proxy variables, which
+/// Returns a command for `program` without the developer's Consul, etcd, Vault and proxy variables, which
 /// could point the program at the wrong server or through a proxy.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in env::vars_os() {
         let upper = name.to_string_lossy().to_uppercase();
-        if upper.starts_with("CONSUL_") || upper.starts_with("ETCD") || upper.ends_with("_PROXY") {
+        if ["CONSUL_", "ETCD", "VAULT_"]
+            .iter()
+            .any(|it| upper.starts_with(it))
+            || upper.ends_with("_PROXY")
+        {
             command.env_remove(name);
         }
     }

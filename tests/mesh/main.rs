@@ -2,7 +2,8 @@
 //!
 //! Each module covers one area:
 //!
-//! - Certificates and TLS: `authority`, `leaf_validity`, `rotation` and `trust`.
+//! - Certificates and TLS: `authority`, `external_ca`, `host_keys`, `leaf_validity`, `ordinary_ids`,
+//!   `rotation`, `trust` and `workload_api`.
 //! - Catalog and config: `catalog`, `config`, `config_files`, `names` and `watches`.
 //! - Access control: `intention_cases`, `requests`, `revocation` and `tunnels`.
 //! - Data plane: `capacity`, `gateway`, `http`, `lifecycle` and `relay`.
@@ -29,13 +30,16 @@ mod custom_stack;
 mod data_directory;
 mod docs;
 mod examples;
+mod external_ca;
 mod gateway;
+mod host_keys;
 mod http;
 mod intention_cases;
 mod leaf_validity;
 mod lifecycle;
 mod mistakes;
 mod names;
+mod ordinary_ids;
 mod peering;
 mod properties;
 mod relay;
@@ -49,3 +53,5 @@ mod token;
 mod trust;
 mod tunnels;
 mod watches;
+#[cfg(all(feature = "spiffe", unix))]
+mod workload_api;

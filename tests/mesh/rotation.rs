@@ -11,12 +11,12 @@ use crate::support::*;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-async fn roots(cluster: &Cluster) -> TrustBundle {
+pub async fn roots(cluster: &Cluster) -> TrustBundle {
     TrustBundle::clone(&cluster.identity().roots().await.unwrap().get())
 }
 
 /// Waits until `importer` has the current trust bundle of `owner`.
-async fn wait_for_roots_of(importer: &Cluster, owner: &Cluster) {
+pub async fn wait_for_roots_of(importer: &Cluster, owner: &Cluster) {
     let expected = roots(owner).await;
     wait_for_value(importer.peerings().bundles().await, |bundles| {
         bundles
@@ -27,10 +27,10 @@ async fn wait_for_roots_of(importer: &Cluster, owner: &Cluster) {
 }
 
 /// Four callers with their targets: from each of two clusters to the echo service in each cluster.
-struct Callers(Vec<(Workload, Target)>);
+pub struct Callers(Vec<(Workload, Target)>);
 
 impl Callers {
-    async fn between(east: &Cluster, west: &Cluster) -> Self {
+    pub async fn between(east: &Cluster, west: &Cluster) -> Self {
         let mut callers = Vec::new();
         for (local, remote) in [(east, west), (west, east)] {
             export_and_allow(remote, "echo", local.datacenter().as_str()).await;
@@ -48,7 +48,7 @@ impl Callers {
         Self(callers)
     }
 
-    async fn assert_all_succeed(&self) {
+    pub async fn assert_all_succeed(&self) {
         for (caller, target) in &self.0 {
             let mut stream = with_timeout(caller.connect(target.clone())).await.unwrap();
             assert!(echoes(&mut stream).await, "{caller:?} to {target:?}");
@@ -57,7 +57,7 @@ impl Callers {
 
     /// Makes every call twice per simulated second until `work` is done, and for 32 s more. It then
     /// asserts that every caller has a new certificate, which its expiry time shows.
-    async fn call_during(&self, clock: &Clock, work: impl Future<Output = ()>) {
+    pub async fn call_during(&self, clock: &Clock, work: impl Future<Output = ()>) {
         let expiry_of = |caller: &Workload| {
             let metrics = caller.metrics().to_string();
             let mut lines = metrics.lines();

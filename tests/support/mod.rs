@@ -9,7 +9,8 @@
 //! - `traffic` runs test services and sends requests to them, and `proxies` runs sidecars.
 //! - `quota` and `shared` are stores that inject faults.
 //!
-//! `issuer`, which is not re-exported, signs JWTs and serves their keys.
+//! Two submodules are not re-exported: `issuer` signs JWTs and serves their keys, and `workload_api` is a
+//! SPIFFE Workload API whose answers a test chooses.
 //!
 //! `store_contract.rs` is not a submodule: the targets that test a store include it themselves.
 #![allow(dead_code, unused_imports)]
@@ -23,6 +24,8 @@ mod proxies;
 mod quota;
 mod shared;
 mod traffic;
+#[cfg(unix)]
+pub mod workload_api;
 
 use std::{fmt::Debug, time::Duration};
 

@@ -12,7 +12,7 @@ use rustls::{
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     crypto::aws_lc_rs,
 };
-use rustls_pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls_pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject};
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
@@ -54,6 +54,11 @@ impl TestCa {
             key: key.serialize_pem(),
             issuer: Issuer::new(params, key),
         }
+    }
+
+    /// Returns the certificate of this CA itself.
+    pub fn certificate(&self) -> CertificateDer<'static> {
+        CertificateDer::from_pem_slice(self.chain.as_bytes()).unwrap()
     }
 
     /// Returns an [`Authority`] that signs with this CA, in the trust domain `<datacenter>.test`.

@@ -95,6 +95,32 @@ async fn a_bundle_may_claim_neither_our_domain_nor_another_peerings() {
 }
 
 #[tokio::test]
+async fn a_peer_cannot_map_another_peers_ids_to_a_partition_of_its_own() {
+    let with_mapping = |mut bundle: Vec<u8>, mapping: &str| {
+        prost::encoding::string::encode(1000, &mapping.into(), &mut bundle);
+        bundle
+    };
+    let east = cluster().await;
+    let honest = Identity::random();
+    let liar = Identity::random();
+    let [mut other, mut far] = [
+        peer_with(&east, "other", ROLES[0], &honest).await,
+        peer_with(&east, "far", ROLES[0], &liar).await,
+    ];
+    let bundle = with_mapping(honest.bundle(), "/ns/{namespace}/sa/{service}");
+    other.expect_ack(BUNDLE_URL, "roots", bundle).await;
+
+    let claim = liar.bundle_claiming(&honest.domain, "own");
+    let claim = with_mapping(claim, "/ns/shop/sa/web=own/shop/web");
+    far.expect_nack(BUNDLE_URL, "roots", claim, "not this peering's to claim")
+        .await;
+    let malformed = with_mapping(liar.bundle(), "/{service}/{service}");
+    far.expect_nack(BUNDLE_URL, "roots", malformed, "IDMapping")
+        .await;
+    assert_eq!(trusted_domains(&east).await, [honest.domain]);
+}
+
+#[tokio::test]
 async fn the_first_bundle_pins_domain_and_partition_but_not_roots() {
     for role in ROLES {
         let east = cluster().await;

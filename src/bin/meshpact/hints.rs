@@ -21,6 +21,7 @@ pub fn setting_hint(error: &Error) -> Option<&'static str> {
         }
         "ca_file" => Some("give --etcd-ca-file"),
         "datacenter" => Some("check --datacenter"),
+        "external_ca" => Some("give --intermediate-cert or --vault-addr, as on the other servers"),
         "insecure_allow_remote" => Some("to allow this anyway, pass --insecure-allow-remote"),
         "node_address" => Some("give --advertise"),
         "node_name" => Some("give --node"),

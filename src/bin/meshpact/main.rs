@@ -5,6 +5,7 @@
 //!
 //! Throughout the program, the doc comments on clap's fields and variants are the `--help` text.
 
+mod ca_flags;
 mod client;
 mod commands;
 mod entry_listing;

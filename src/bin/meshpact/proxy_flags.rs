@@ -4,7 +4,11 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
-use meshpact::{Admin, Limits, Metrics, Result, Watch, model::Period};
+use meshpact::{
+    Admin, Error, ErrorKind, Limits, Mesh, Metrics, Result, Watch,
+    model::{IdMapping, Period},
+    parts::WorkloadApi,
+};
 
 use crate::{limits::LimitFlags, signals::StopSignals, systemd};
 
@@ -19,6 +23,14 @@ pub struct ProxyFlags {
     /// How long open connections may continue after SIGTERM. A second signal closes them at once
     #[arg(long, value_name = "DURATION", default_value = "10s")]
     drain_timeout: Period,
+    /// Get the certificate and the roots from the SPIFFE Workload API at this address, such as
+    /// unix:///run/spire/agent.sock, and not from the server
+    #[arg(long, value_name = "ADDRESS")]
+    workload_api: Option<String>,
+    /// The SPIFFE IDs of the services under --workload-api [default: the server's mapping if it has
+    /// ordinary IDs, or else '/ns/{namespace}/sa/{service}']
+    #[arg(long, value_name = "RULES", requires = "workload_api")]
+    id_mapping: Option<IdMapping>,
     #[command(flatten)]
     pub limits: LimitFlags,
 }
@@ -34,6 +46,30 @@ pub struct RunningProxy<F> {
 }
 
 impl ProxyFlags {
+    /// Returns `mesh`, with the Workload API as its identity if these flags name one.
+    pub async fn with_identity(&self, mesh: &Mesh) -> Result<Mesh> {
+        let Some(address) = &self.workload_api else {
+            return Ok(mesh.clone());
+        };
+        let roots = mesh.identity().roots().await?.get();
+        let of_server = Some(roots.id_mapping()).filter(|it| **it != IdMapping::default());
+        if let Some((own, of_server)) = self.id_mapping.as_ref().zip(of_server)
+            && own != of_server
+        {
+            let cause = format_args!("--id-mapping: the cluster has another mapping, {of_server}");
+            return Err(Error::new(ErrorKind::Conflict, cause));
+        }
+        let id_mapping = self.id_mapping.as_ref().or(of_server).cloned();
+        let api = WorkloadApi::builder(address)
+            .id_mapping(id_mapping.unwrap_or_else(IdMapping::kubernetes));
+        // SPIRE often learns of a new pod after the pod has started, so the proxy waits for its identity.
+        let api = api.connect().await.map_err(|error| match error.kind() {
+            ErrorKind::Denied => Error::new(ErrorKind::Unavailable, error),
+            _ => error,
+        })?;
+        mesh.to_builder().identity(api).build()
+    }
+
     /// Serves the admin port of `proxy` until a signal arrives and the proxy has drained.
     pub async fn serve_until_stopped(
         &self,

@@ -1,16 +1,18 @@
 //! [`ClusterBuilder`], which collects a cluster's settings. [`start`] assembles and starts the parts.
 
+mod server_certificate;
 mod start;
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use super::Customized;
+use super::{Customized, ca::stored::CaSettings};
 use crate::{
     mesh::{Mesh, builder::MeshBuilder},
-    model::Action,
+    model::{Action, IdMapping},
     parts::{
         catalog::Catalog, config::Config, connector::Connector, dns::Dns, exports::Exports,
-        identity::Identity, intentions::Intentions, peerings::Peerings, store::Store,
+        external_ca::ExternalCa, identity::Identity, intentions::Intentions, keys::KeySource,
+        peerings::Peerings, store::Store,
     },
     runtime::limits::Limits,
 };
@@ -26,8 +28,7 @@ use crate::{
 #[must_use]
 pub struct ClusterBuilder {
     datacenter: String,
-    /// The trust domain of the built-in CA, if it has been set.
-    trust_domain: Option<String>,
+    ca: CaSettings,
     network: NetworkSettings,
     /// The default policy, if it has been set.
     default_policy: Option<Action>,
@@ -93,7 +94,7 @@ impl ClusterBuilder {
     pub(super) fn new(datacenter: &str) -> Self {
         Self {
             datacenter: datacenter.into(),
-            trust_domain: None,
+            ca: CaSettings::default(),
             network: NetworkSettings {
                 peering: Some("127.0.0.1:0".into()),
                 advertised: Vec::new(),
@@ -114,7 +115,31 @@ impl ClusterBuilder {
     /// Clusters that peer need different trust domains. [`start`](Self::start) fails if the store
     /// holds a cluster with another trust domain.
     pub fn trust_domain(mut self, trust_domain: &str) -> Self {
-        self.trust_domain = Some(trust_domain.into());
+        self.ca.trust_domain = Some(trust_domain.into());
+        self
+    }
+
+    /// Gives a new cluster's services the SPIFFE IDs of `id_mapping`, instead of IDs in Consul's form.
+    /// [`start`](Self::start) fails if the store holds a cluster with another mapping. A custom
+    /// [`identity`](Self::identity) has its mapping in its own trust bundle instead.
+    pub fn id_mapping(mut self, id_mapping: IdMapping) -> Self {
+        self.ca.id_mapping = Some(id_mapping);
+        self
+    }
+
+    /// Has the cluster's certificates signed by `ca`, so that its store holds no key of a CA.
+    ///
+    /// An existing cluster keeps its trust domain, and moves to `ca` without interrupting traffic once all
+    /// of its servers have this setting. It then deletes its own key, and cannot start without the setting.
+    pub fn external_ca(mut self, ca: impl ExternalCa) -> Self {
+        self.ca.external = Some(Arc::new(ca));
+        self
+    }
+
+    /// Takes the private keys of the cluster's workloads, gateway and peering port from `keys`, instead of
+    /// generating them in memory.
+    pub fn key_source(mut self, keys: impl KeySource) -> Self {
+        self.mesh = self.mesh.key_source(keys);
         self
     }
 

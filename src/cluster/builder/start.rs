@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{ClusterBuilder, NetworkSettings};
+use super::{ClusterBuilder, NetworkSettings, server_certificate};
 use crate::{
     cluster::{
         AGENT_STATE_KEY, Cluster, ClusterInner,
@@ -21,14 +21,13 @@ use crate::{
     },
     dataplane::proxy::gateway::Gateway,
     mesh::Mesh,
-    model::{Action, Datacenter, HostPort, Partition, SpiffeId, spiffe::Principal},
+    model::{Action, Datacenter, HostPort},
     parts::{catalog::Catalog, identity::Identity},
     runtime::{
         accept,
-        error::{Result, ResultExt, ensure, try_map_items},
+        error::{Error, ErrorKind, Result, ResultExt, ensure, try_map_items},
         lifecycle::{Lifecycle, StopOnDrop},
     },
-    tls::credential::Credential,
 };
 
 impl ClusterBuilder {
@@ -98,7 +97,7 @@ impl ClusterBuilder {
         stop_on_drop: StopOnDrop,
     ) -> Result<Cluster> {
         let Self {
-            trust_domain,
+            ca,
             network,
             default_policy,
             import_expiry,
@@ -138,20 +137,24 @@ impl ClusterBuilder {
         }
         // Open the CA before joining the election. Opening fails if the store belongs to a
         // datacenter of another name, and such a server must not join the others.
+        let has_external_ca = ca.external.is_some();
         let (identity, authority): (Arc<dyn Identity>, _) = match custom_parts.identity {
             Some(identity) => {
-                ensure!(
-                    trust_domain.is_none(),
-                    Invalid.at("trust_domain"),
-                    "applies only to the built-in CA"
-                );
+                for (setting, is_set) in [
+                    ("trust_domain", ca.trust_domain.is_some()),
+                    ("id_mapping", ca.id_mapping.is_some()),
+                    ("external_ca", has_external_ca),
+                ] {
+                    ensure!(
+                        !is_set,
+                        Invalid.at(setting),
+                        "applies only to the built-in CA"
+                    );
+                }
                 (identity, None)
             }
             None => {
-                let trust_domain = trust_domain.as_deref().map(str::parse).transpose();
-                let trust_domain = trust_domain.at("trust_domain")?;
-                let authority =
-                    StoredAuthority::open(&stored.replica, &datacenter, trust_domain).await?;
+                let authority = StoredAuthority::open(&stored.replica, &datacenter, ca).await?;
                 (authority.clone(), Some(authority))
             }
         };
@@ -186,23 +189,21 @@ impl ClusterBuilder {
             .build()?;
         let parts = unpeered.parts();
         let roots = parts.identity.roots().await?;
-        let election = Election::join(&stored.replica, addresses, &lifecycle).await?;
+        let election =
+            Election::join(&stored.replica, addresses, has_external_ca, &lifecycle).await?;
 
         let mut root_subscribers = None;
         let (mut mesh, port) = match custom_parts.peerings {
             Some(peerings) => (unpeered.to_builder().peerings(peerings), None),
             None => {
-                let server_datacenter = datacenter.clone();
-                let server_id = move |domain: &_| {
-                    SpiffeId::new(
-                        domain,
-                        &Partition::default(),
-                        &server_datacenter,
-                        Principal::Server,
-                    )
+                // A cluster that only dials needs no certificate, and its issuer may have none for it.
+                let is_tolerated = |error: &Error| {
+                    (has_external_ca && error.is_transient())
+                        || (listener.is_none() && error.kind() == ErrorKind::Denied)
                 };
                 let credential =
-                    Credential::maintain(parts.identity, server_id, &roots, &lifecycle).await?;
+                    server_certificate::maintain(&unpeered, &roots, &lifecycle, is_tolerated)
+                        .await?;
                 let local_parts = LocalParts {
                     datacenter: datacenter.clone(),
                     addresses: election.peering_addresses(),
@@ -234,13 +235,8 @@ impl ClusterBuilder {
                 (mesh.peering_stream_routes(peerings), Some(port))
             }
         };
-        if let Some(authority) = authority {
-            let leader_election = election.clone();
-            election.spawn_while_leader(&lifecycle, move |_| {
-                authority
-                    .clone()
-                    .run_rotations(leader_election.clone(), Option::clone(&root_subscribers))
-            });
+        if let Some(authority) = authority.clone() {
+            authority.start_tasks(&election, root_subscribers, &lifecycle);
         }
 
         lifecycle.spawn(traffic.clone().sweep_periodically());
@@ -260,6 +256,7 @@ impl ClusterBuilder {
             stored,
             traffic,
             customized,
+            authority,
             peering_port: port,
             roots,
         });

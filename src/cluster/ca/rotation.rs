@@ -11,23 +11,28 @@
 //! 3. The old root is dropped `2 * LEAF_TTL` after it stopped signing, when its leaves have long
 //!    expired. The bridge is dropped after that, once every peer has acknowledged the new root and
 //!    no unused peering token carries older roots.
+//!
+//! A move to an external CA is the same rotation, to a root whose key is not in the store. The old key
+//! is deleted in stage 2. There is no bridge from one external root to the next, because the
+//! cluster has no key to sign it with.
 
 use std::{
     collections::BTreeMap,
     time::{Duration, SystemTime},
 };
 
+use rustls_pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 
-use super::authority::{Authority, CaKeyPair, LEAF_TTL};
+use super::signing::{CaKeyPair, LEAF_TTL, SigningCa};
 use crate::{
     mesh::renewal::ROTATION_SPREAD,
-    model::{Datacenter, TrustDomain, is_default},
+    model::{Datacenter, IdMapping, TrustDomain, is_default},
     parts::identity::Rotation,
-    runtime::error::{Result, ensure},
+    runtime::error::{Result, ensure, error},
     tls::{
         bundle::{TrustBundle, root_id},
-        pem,
+        certificate, pem,
     },
 };
 
@@ -58,6 +63,11 @@ pub(crate) enum RootAck {
 #[serde(rename_all = "PascalCase")]
 pub(super) struct CaState {
     pub(super) datacenter: Datacenter,
+    /// The trust domain. A record without it has a root that names the trust domain.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    trust_domain: Option<TrustDomain>,
+    #[serde(rename = "IDMapping", default, skip_serializing_if = "is_default")]
+    id_mapping: IdMapping,
     /// The root that signs.
     signer: CaKeyPair,
     /// The new root that is trusted but does not sign yet, and the time at which it was added.
@@ -73,31 +83,97 @@ pub(super) struct CaState {
 }
 
 impl CaState {
-    /// Creates the state of a new cluster, with a new root.
-    pub(crate) fn new(datacenter: &Datacenter, trust_domain: &TrustDomain) -> Result<Self> {
+    /// Creates the state of a new cluster, with the root of an external CA or else with a new root.
+    pub(crate) fn new(
+        datacenter: &Datacenter,
+        trust_domain: TrustDomain,
+        id_mapping: IdMapping,
+        external_root: Option<&CertificateDer<'_>>,
+    ) -> Result<Self> {
+        let signer = match external_root {
+            Some(root) => CaKeyPair::external(root),
+            None => CaKeyPair::new_root(&trust_domain)?,
+        };
         Ok(Self {
             datacenter: datacenter.clone(),
-            signer: CaKeyPair::new_root(trust_domain)?,
+            trust_domain: Some(trust_domain),
+            id_mapping,
+            signer,
             next: None,
             retired: Vec::new(),
             bridges: Vec::new(),
         })
     }
 
-    /// Returns the authority that signs, and the bundle of all trusted roots.
-    pub(super) fn authority_and_roots(&self) -> Result<(Authority, TrustBundle)> {
-        let bridges = self
-            .bridges
-            .iter()
-            .map(|pem| pem::certificates_from_pem(pem))
-            .collect::<Result<Vec<_>>>()?;
-        let authority = Authority::with_bridges(&self.datacenter, &self.signer, bridges.concat())?;
+    /// Returns the CA that signs, or `None` if that is an external CA.
+    pub(super) fn signing_ca(&self) -> Result<Option<SigningCa>> {
+        self.signer.signing_ca()
+    }
+
+    /// Returns whether the root that signs, or is about to, belongs to an external CA.
+    pub(super) fn needs_external_ca(&self) -> bool {
+        let latest = self.next.as_ref().map_or(&self.signer, |(next, _)| next);
+        latest.key.is_none()
+    }
+
+    /// Returns the bundle of all trusted roots.
+    pub(super) fn roots(&self) -> Result<TrustBundle> {
+        self.bundle(self.next.as_ref().map(|(next, _)| next))
+    }
+
+    /// Returns the roots that a new leaf may chain to. They leave out a new root that peers may not have
+    /// yet.
+    pub(super) fn issuing_roots(&self) -> Result<TrustBundle> {
+        self.bundle(None)
+    }
+
+    pub(super) fn bridges(&self) -> Result<Vec<CertificateDer<'static>>> {
+        let bridges = self.bridges.iter().map(|it| pem::certificates_from_pem(it));
+        Ok(bridges.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn bundle(&self, next: Option<&CaKeyPair>) -> Result<TrustBundle> {
         let mut roots = vec![self.signer.chain.expose()];
-        roots.extend(self.next.iter().map(|(next, _)| next.chain.expose()));
-        roots.extend(self.retired.iter().map(|(root, _)| root.as_str()));
-        let bundle =
-            TrustBundle::from_pem(authority.signing_bundle().trust_domain().clone(), &roots)?;
-        Ok((authority, bundle))
+        roots.extend(next.map(|next| next.chain.expose()));
+        let retired = self.retired.iter().map(|(root, _)| root.as_str());
+        // An external CA can go back to an earlier root, which is then both next and retired.
+        roots.extend(retired.filter(|root| next.is_none_or(|next| next.chain.expose() != *root)));
+        let bundle = TrustBundle::from_pem(self.trust_domain()?, &roots)?;
+        Ok(bundle.with_id_mapping(self.id_mapping.clone()))
+    }
+
+    fn trust_domain(&self) -> Result<TrustDomain> {
+        if let Some(trust_domain) = &self.trust_domain {
+            return Ok(trust_domain.clone());
+        }
+        certificate::trust_domain_in(&self.signer.certificates()?)
+            .ok_or_else(|| error!(Internal, "the root names no trust domain"))
+    }
+
+    /// Starts a rotation to `root`, which belongs to an external CA. Does nothing if that root signs
+    /// already, or if another rotation is under way. Returns whether the state changed.
+    pub(super) fn begin_external(
+        &mut self,
+        root: &CertificateDer<'_>,
+        now: SystemTime,
+    ) -> Result<bool> {
+        let next = CaKeyPair::external(root);
+        if self.next.is_some() || self.signer.chain == next.chain {
+            return Ok(false);
+        }
+        // Only the built-in CA's roots are sure to name the trust domain.
+        self.trust_domain = Some(self.trust_domain()?);
+        self.add_next(next, now).map(|()| true)
+    }
+
+    fn add_next(&mut self, next: CaKeyPair, now: SystemTime) -> Result<()> {
+        ensure!(
+            self.retired.len() < MAX_RETIRED,
+            Conflict,
+            "{MAX_RETIRED} earlier roots are still trusted; retire them first"
+        );
+        self.next = Some((next, now));
+        Ok(())
     }
 
     /// Starts `rotation`. A rotation to a new key needs later calls to [`advance`](Self::advance).
@@ -108,18 +184,19 @@ impl CaState {
             Conflict,
             "a rotation is under way; try again in a few seconds"
         );
-        let (_, bundle) = self.authority_and_roots()?;
-        let domain = bundle.trust_domain().clone();
+        let domain = self.trust_domain()?;
+        let own_ca = self.signing_ca()?.ok_or_else(|| {
+            error!(
+                Unsupported,
+                "the root belongs to an external CA; replace it there, and the cluster will follow"
+            )
+        });
         match rotation {
             Rotation::NewKey => {
-                ensure!(
-                    self.retired.len() < MAX_RETIRED,
-                    Conflict,
-                    "{MAX_RETIRED} earlier roots are still trusted; retire them first"
-                );
-                self.next = Some((CaKeyPair::new_root(&domain)?, now));
+                own_ca?;
+                self.add_next(CaKeyPair::new_root(&domain)?, now)?;
             }
-            Rotation::SameKey => self.signer = self.signer.renewed(&domain)?,
+            Rotation::SameKey => self.signer = own_ca?.renewed(&domain)?,
             Rotation::RetireOld => {
                 // Workloads spread their renewals over `ROTATION_SPREAD`, and some workloads need
                 // the old root until they have renewed.
@@ -147,10 +224,13 @@ impl CaState {
         let is_ready = |(_, since): &mut (CaKeyPair, SystemTime)| {
             ack != RootAck::PeersBehind || now >= *since + PEER_ACK_TIMEOUT
         };
-        let (old_authority, _) = self.authority_and_roots()?;
         if let Some((next, _)) = self.next.take_if(is_ready) {
-            self.bridges.insert(0, old_authority.cross_sign(&next)?);
-            self.bridges.truncate(MAX_BRIDGES);
+            if let Some(old_ca) = self.signing_ca()? {
+                let bridge = old_ca.cross_sign(&next.certificates()?[0], &self.trust_domain()?)?;
+                self.bridges.insert(0, bridge);
+                self.bridges.truncate(MAX_BRIDGES);
+            }
+            self.retired.retain(|(root, _)| root != next.chain.expose());
             let old = std::mem::replace(&mut self.signer, next);
             self.retired.insert(0, (old.chain.expose().into(), now));
             return Ok(true);

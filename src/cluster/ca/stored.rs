@@ -1,5 +1,5 @@
 //! The default [`Identity`] of a cluster: an authority whose state is kept in the store, under the
-//! key `authority`.
+//! key `authority`. It signs with a key in that state, or else through an external CA.
 
 use std::{
     collections::BTreeMap,
@@ -7,11 +7,14 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use rustls_pki_types::CertificateDer;
 use tokio::sync::watch;
 
 use super::{
-    authority::Authority,
+    external::SupervisedCa,
+    request::check_id,
     rotation::{CaState, RootAck},
+    signing::{LEAF_TTL, SigningCa},
 };
 use crate::{
     cluster::{
@@ -22,14 +25,18 @@ use crate::{
             writer::Writer,
         },
     },
-    model::{Datacenter, TrustDomain},
-    parts::identity::{CertificateRequest, Identity, IssuedCertificate, Rotation},
+    model::{Datacenter, IdMapping, TrustDomain},
+    parts::{
+        external_ca::ExternalCa,
+        identity::{CertificateRequest, Identity, IssuedCertificate, Rotation},
+    },
     runtime::{
         BoxFuture,
         backoff::Backoff,
         clock,
-        error::{Result, ensure, error},
-        ready,
+        error::{Error, ErrorKind, Result, ResultExt, ensure, error},
+        lifecycle::Lifecycle,
+        log, ready,
         watch::{Batch, Publisher, Watch},
     },
     tls::bundle::TrustBundle,
@@ -56,35 +63,66 @@ pub(crate) trait RootSubscribers: Send + Sync {
 pub(crate) struct StoredAuthority {
     replica: Arc<Replica>,
     current: Publisher<ActiveAuthority>,
+    pub(crate) external: Option<SupervisedCa>,
 }
 
-/// The stored state, with the signer and the trust bundle that are built from it.
+/// What the host program has said about the cluster's authority.
+#[derive(Default)]
+pub(crate) struct CaSettings {
+    pub(crate) trust_domain: Option<String>,
+    pub(crate) id_mapping: Option<IdMapping>,
+    pub(crate) external: Option<Arc<dyn ExternalCa>>,
+}
+
+/// The stored state, and what is parsed from it.
 struct ActiveAuthority {
     state: CaState,
-    signer: Authority,
+    /// The CA that signs, or `None` if that is an external CA.
+    signer: Option<SigningCa>,
+    bridges: Vec<CertificateDer<'static>>,
     roots: TrustBundle,
+    issuing_roots: TrustBundle,
     /// The modify index of the record.
     index: u64,
 }
 
 impl StoredAuthority {
-    /// Loads the authority from the store, and creates it first if the store has none. Without a
-    /// `trust_domain`, a new authority gets a random one.
+    /// Loads the authority from the store, and creates it first if the store has none. Unless `settings`
+    /// name a trust domain, a new authority gets a random one.
+    ///
+    /// An external CA that is misconfigured fails the start. One that is only away does not, unless the
+    /// cluster is new: the servers must be able to restart, and to record a deny, during its outage.
     pub(crate) async fn open(
         replica: &Arc<Replica>,
         datacenter: &Datacenter,
-        trust_domain: Option<TrustDomain>,
+        settings: CaSettings,
     ) -> Result<Arc<Self>> {
-        let load_or_create = |writer: &mut Writer<'_>| {
-            if let Some(state) = writer.get::<CaState>(KEY)? {
-                return Ok(state);
+        let trust_domain = settings
+            .trust_domain
+            .as_deref()
+            .map(str::parse::<TrustDomain>);
+        let trust_domain = trust_domain.transpose().at("trust_domain")?;
+        let external = settings
+            .external
+            .map(|ca| SupervisedCa::new(ca, datacenter));
+        let stored = replica.write(|writer| writer.get::<CaState>(KEY)).await?;
+        let state = match stored {
+            Some(state) => state,
+            None => {
+                let trust_domain = trust_domain.clone().unwrap_or_else(TrustDomain::random);
+                let id_mapping = settings.id_mapping.clone().unwrap_or_default();
+                let root = match &external {
+                    Some(ca) => Some(ca.fetch_chain().await.context("the external CA")?.1),
+                    None => None,
+                };
+                let state = CaState::new(datacenter, trust_domain, id_mapping, root.as_ref())?;
+                // A store that other servers share would keep a trust domain that the CA refuses.
+                if let Some(ca) = &external {
+                    ca.check(&state.roots()?, false).await?;
+                }
+                create_unless_present(replica, &state).await?
             }
-            let trust_domain = trust_domain.clone().unwrap_or_else(TrustDomain::random);
-            let state = CaState::new(datacenter, &trust_domain)?;
-            writer.put(KEY, &state)?;
-            Ok(state)
         };
-        let state = replica.write(load_or_create).await?;
         // The index 0 is a placeholder, until `attach` below applies the stored record.
         let current = ActiveAuthority::new(state, 0, datacenter)?;
         let stored_domain = current.roots.trust_domain();
@@ -93,12 +131,77 @@ impl StoredAuthority {
             Conflict.at("trust_domain"),
             "the store's cluster has the trust domain {stored_domain}, which cannot be changed"
         );
+        let stored_mapping = current.roots.id_mapping();
+        ensure!(
+            settings
+                .id_mapping
+                .is_none_or(|wanted| wanted == *stored_mapping),
+            Conflict.at("id_mapping"),
+            "the store's cluster has the ID mapping {stored_mapping}, which cannot be changed"
+        );
+        match &external {
+            Some(ca) => match ca.check(&current.roots, false).await {
+                Err(error) if !error.is_transient() => return Err(error),
+                _ => {}
+            },
+            None if current.state.needs_external_ca() => return Err(no_external_ca()),
+            None => {}
+        }
         let authority = Arc::new(Self {
             replica: replica.clone(),
             current: Publisher::new(current),
+            external,
         });
         replica.attach(authority.clone())?;
         Ok(authority)
+    }
+
+    /// Fails if a server of `datacenter` could not start with the authority in `replica`.
+    pub(crate) fn validate(
+        replica: &Replica,
+        datacenter: &Datacenter,
+        has_external_ca: bool,
+    ) -> Result<()> {
+        let Some(record) = replica.record(KEY) else {
+            return Ok(());
+        };
+        let authority = ActiveAuthority::new(record.json()?, 0, datacenter)?;
+        if authority.state.needs_external_ca() && !has_external_ca {
+            return Err(no_external_ca());
+        }
+        Ok(())
+    }
+
+    /// Returns whether the root that signs belongs to an external CA.
+    pub(crate) fn signs_externally(&self) -> bool {
+        self.current.watch().get().signer.is_none()
+    }
+
+    /// Starts the tasks that watch the external CA on every server, and that rotate the root on the leader.
+    pub(crate) fn start_tasks(
+        self: Arc<Self>,
+        election: &Arc<Election>,
+        subscribers: Option<Arc<dyn RootSubscribers>>,
+        lifecycle: &Lifecycle,
+    ) {
+        let authority = self.clone();
+        lifecycle.spawn(async move {
+            if let Some(ca) = &authority.external {
+                ca.keep_checking(authority.watch_roots()).await;
+            }
+        });
+        let leader_election = election.clone();
+        election.spawn_while_leader(lifecycle, move |_| {
+            let authority = self.clone();
+            let election = leader_election.clone();
+            let subscribers = subscribers.clone();
+            async move {
+                tokio::join!(
+                    authority.run_rotations(&election, subscribers),
+                    authority.follow_external_root(&election)
+                );
+            }
+        });
     }
 
     /// Returns when the authority in `replica` stops trusting each of its old roots, by root ID.
@@ -109,11 +212,66 @@ impl StoredAuthority {
         }
     }
 
+    fn watch_roots(&self) -> Watch<TrustBundle> {
+        self.current.watch().map(|current| current.roots.clone())
+    }
+
+    /// Starts a rotation whenever the external CA works, and has another root than the one that signs.
+    /// Runs on the leader.
+    ///
+    /// The rotation deletes the stored key, so it waits until every running server has an external CA.
+    async fn follow_external_root(&self, election: &Election) {
+        let Some(ca) = &self.external else { return };
+        let are_all_ready = election
+            .server_list()
+            .map(|list| list.members.values().all(|server| server.has_external_ca));
+        let mut wanted_root = ca
+            .status()
+            .combine(&are_all_ready, |status, are_all_ready| {
+                let is_ready = *are_all_ready && status.failing_since.is_none();
+                status.root().filter(|_| is_ready).cloned()
+            });
+        if !*are_all_ready.get() && !self.signs_externally() {
+            tracing::info!(
+                "the cluster will move to the external CA when every server has its settings"
+            );
+        }
+        let mut current = self.current.watch();
+        let mut backoff = Backoff::NEARBY;
+        loop {
+            let root = wanted_root.wait_for(|_| true).await;
+            let begin = |writer: &mut Writer<'_>| {
+                let (Some(root), Some(mut state)) = (&*root, writer.get::<CaState>(KEY)?) else {
+                    return Ok(false);
+                };
+                let has_begun = state.begin_external(root, clock::now())?;
+                if has_begun {
+                    writer.put(KEY, &state)?;
+                }
+                Ok(has_begun)
+            };
+            match election.write(begin).await {
+                Ok(true) => tracing::info!("moving to the root of the external CA"),
+                Ok(false) => {}
+                Err(error) => {
+                    log::limited!(warn, %error, "cannot move to the root of the external CA");
+                    backoff.wait().await;
+                    continue;
+                }
+            }
+            backoff.reset();
+            tokio::select! {
+                _ = wanted_root.changed() => {}
+                _ = current.changed() => {}
+            }
+        }
+    }
+
     /// Advances each rotation as peers acknowledge the new root and as time passes. Runs on the
     /// leader, and never returns.
-    pub(crate) async fn run_rotations(
-        self: Arc<Self>,
-        election: Arc<Election>,
+    async fn run_rotations(
+        &self,
+        election: &Election,
         subscribers: Option<Arc<dyn RootSubscribers>>,
     ) {
         let mut current = self.current.watch();
@@ -131,7 +289,7 @@ impl StoredAuthority {
                 let Some(mut state) = writer.get::<CaState>(KEY)? else {
                     return Ok(());
                 };
-                let (_, roots) = state.authority_and_roots()?;
+                let roots = state.roots()?;
                 let ack = subscribers
                     .as_ref()
                     .map_or(RootAck::Everyone, |subscribers| {
@@ -158,6 +316,23 @@ impl StoredAuthority {
     }
 }
 
+/// Stores `state` unless another server has just stored its own, and returns whichever is stored.
+async fn create_unless_present(replica: &Replica, state: &CaState) -> Result<CaState> {
+    let create = |writer: &mut Writer<'_>| match writer.get::<CaState>(KEY)? {
+        Some(stored) => Ok(stored),
+        None => writer.put(KEY, state).map(|()| state.clone()),
+    };
+    replica.write(create).await
+}
+
+fn no_external_ca() -> Error {
+    error!(
+        Conflict,
+        "the cluster's certificates come from an external CA, and this server has no settings for it"
+    )
+    .resolved_by("external_ca")
+}
+
 impl ActiveAuthority {
     /// Builds the signer from `state`. Fails if the state belongs to another datacenter.
     fn new(state: CaState, index: u64, datacenter: &Datacenter) -> Result<Self> {
@@ -167,11 +342,12 @@ impl ActiveAuthority {
             Conflict.resolved_by("datacenter"),
             "the store belongs to the datacenter {owner}, not to {datacenter}"
         );
-        let (signer, roots) = state.authority_and_roots()?;
         Ok(Self {
+            signer: state.signing_ca()?,
+            bridges: state.bridges()?,
+            roots: state.roots()?,
+            issuing_roots: state.issuing_roots()?,
             state,
-            signer,
-            roots,
             index,
         })
     }
@@ -204,21 +380,22 @@ impl Table for StoredAuthority {
 
 impl Identity for StoredAuthority {
     fn roots(&self) -> BoxFuture<'_, Result<Watch<TrustBundle>>> {
-        ready(Ok(self
-            .current
-            .watch()
-            .map(|current| current.roots.clone())))
+        ready(Ok(self.watch_roots()))
     }
 
     fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>> {
-        ready(
-            self.current
-                .watch()
-                .get()
-                .signer
-                .sign(&request)
-                .map(IssuedCertificate::new),
-        )
+        Box::pin(async move {
+            let current = self.current.watch().get();
+            check_id(&request.id, &current.state.datacenter, &current.roots)?;
+            let mut chain = match (&current.signer, &self.external) {
+                (Some(ca), _) => ca.sign_leaf(&request, LEAF_TTL)?,
+                (None, Some(ca)) => ca.sign(request, &current.issuing_roots).await?,
+                // Another server can sign, so the client should try again.
+                (None, None) => return Err(no_external_ca().with_kind(ErrorKind::Unavailable)),
+            };
+            chain.extend_from_slice(&current.bridges);
+            Ok(IssuedCertificate::new(chain))
+        })
     }
 
     fn rotate(&self, rotation: Rotation) -> BoxFuture<'_, Result<()>> {

@@ -91,6 +91,25 @@ impl PeeringContext {
         owner_key.map(|key| IdentityOwner::Peering(key.name))
     }
 
+    /// Returns whether another peering of the claimant's partition has the trust domain of `bundle`,
+    /// but another ID mapping. The claimant could then map the other peer's IDs to its own partition.
+    pub(super) fn has_conflicting_mapping(
+        &self,
+        bundle: &TrustBundle,
+        claimant: &PeeringKey,
+    ) -> bool {
+        let conflicts = |peer: &PeerBundle| {
+            peer.bundle.trust_domain() == bundle.trust_domain()
+                && peer.bundle.id_mapping() != bundle.id_mapping()
+        };
+        let other = self.table.find(|key, row| {
+            key != claimant
+                && key.partition == claimant.partition
+                && row.bundle.as_ref().is_some_and(conflicts)
+        });
+        other.is_some()
+    }
+
     /// Returns whether the other end of `record` really is `partition` of this same cluster, rather
     /// than another cluster that claims our trust domain.
     pub(super) fn is_peered_with_own_partition(

@@ -10,8 +10,8 @@ use super::{
 use crate::{
     mesh::{Mesh, dialer::Dialer},
     model::{
-        ConfigEntry, ConfigKind, Datacenter, Health, HostPort, Instance, Partition, PeerMeta,
-        Protocol, Scope, ServiceKey, ServiceKind, SpiffeId, TrustDomain,
+        ConfigEntry, ConfigKind, Datacenter, Health, HostPort, IdMapping, Instance, Partition,
+        PeerMeta, Protocol, Scope, ServiceKey, ServiceKind, SpiffeId, TrustDomain,
         address::DialPolicy,
         config::{defaults::GatewayMode, resolver::Subset},
         gateway::internal_address,
@@ -22,22 +22,27 @@ use crate::{
     },
     policy::{chain::Destination, config_snapshot::ConfigReader},
     runtime::error::{Quoted, Result, ResultExt, ensure, error},
-    tls::{bundle::PeerBundle, mutual::ExpectedServer},
+    tls::{
+        bundle::{PeerBundle, TrustBundle},
+        mutual::ExpectedServer,
+    },
 };
 
 /// The cluster and partition that calls are made from. Endpoints are resolved relative to it.
 #[derive(Clone)]
 pub(crate) struct LocalCluster {
     pub(crate) trust_domain: TrustDomain,
+    id_mapping: IdMapping,
     pub(crate) datacenter: Datacenter,
     pub(crate) partition: Partition,
     pub(crate) dialer: Dialer,
 }
 
 impl LocalCluster {
-    pub(crate) fn new(mesh: &Mesh, trust_domain: &TrustDomain) -> Self {
+    pub(crate) fn new(mesh: &Mesh, roots: &TrustBundle) -> Self {
         Self {
-            trust_domain: trust_domain.clone(),
+            trust_domain: roots.trust_domain().clone(),
+            id_mapping: roots.id_mapping().clone(),
             datacenter: mesh.datacenter().clone(),
             partition: mesh.partition_name().clone(),
             dialer: mesh.dialer().clone(),
@@ -186,9 +191,12 @@ impl LocalCluster {
     ) -> impl Fn(&Instance) -> Result<Endpoint> + use<'_> {
         let domain = &self.trust_domain;
         let datacenter = &self.datacenter;
-        let expected = Arc::new(ExpectedServer {
-            ids: vec![SpiffeId::for_service(domain, datacenter, service)],
-            peer: None,
+        let id = self.id_mapping.id_of(domain, datacenter, service);
+        let expected = id.map(|id| {
+            Arc::new(ExpectedServer {
+                ids: vec![id],
+                peer: None,
+            })
         });
         let server_name = sni::internal_server_name(
             (service, subset.as_ref().map(|(name, _)| name)),
@@ -202,7 +210,7 @@ impl LocalCluster {
         move |instance| {
             Ok(Endpoint {
                 server_name: server_name.clone(),
-                expected: expected.clone(),
+                expected: expected.clone()?,
                 service: Some(service.clone()),
                 protocol,
                 ..self.base_endpoint(instance.address()?, instance)
@@ -309,7 +317,8 @@ fn validate_peer_meta(meta: &PeerMeta, peer: &PeerBundle) -> Result<(Arc<str>, V
     let ids = meta
         .spiffe_ids
         .iter()
-        .filter_map(|id| id.parse::<SpiffeId>().ok());
+        .filter_map(|id| id.parse::<SpiffeId>().ok())
+        .filter_map(|id| Some(peer.bundle.id_mapping().resolve(&id).ok()?.into_owned()));
     let ids: Vec<_> = ids
         .filter(|id| id.trust_domain() == domain && id.partition() == partition)
         .collect();

@@ -61,7 +61,7 @@ impl Workload {
     fn forwarded_by(&self, gateway: &Caller, headers: &HeaderMap) -> Option<Caller> {
         let id = parse_caller_id(headers).ok()?;
         gateway
-            .forwarded_caller(id, &self.0.inbound.trust.peek())
+            .forwarded_caller(&id, &self.0.inbound.trust.peek())
             .ok()
     }
 }

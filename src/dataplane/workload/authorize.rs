@@ -107,7 +107,7 @@ impl InboundView {
         remove_forwarded_identity(request.headers_mut());
         self.policy.normalize(request)?;
         match forwarded_id {
-            Some(id) => Ok(sender.forwarded_caller(id?, &self.trust)?),
+            Some(id) => Ok(sender.forwarded_caller(&id?, &self.trust)?),
             None => Ok(sender.clone()),
         }
     }

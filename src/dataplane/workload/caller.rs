@@ -15,8 +15,8 @@ use crate::{
     model::{
         Namespace, Partition, PeerName, Scope, ServiceKey, ServiceName, SpiffeId, spiffe::Principal,
     },
-    runtime::error::{Result, ensure, error},
-    tls::trust::{Trust, Verified},
+    runtime::error::{Result, error},
+    tls::trust::{Trust, TrustedId, Verified},
 };
 
 /// A calling service whose certificate has been verified, either by this workload or by this
@@ -122,8 +122,8 @@ impl Caller {
 
     /// Returns the caller for `id`, an identity that `self` has forwarded. Fails unless `self` is
     /// the gateway and `id` belongs to a peer.
-    pub(super) fn forwarded_caller(&self, id: SpiffeId, trust: &Trust) -> Result<Self> {
-        let (peer, _) = trust.bundle_for(&id)?;
+    pub(super) fn forwarded_caller(&self, id: &SpiffeId, trust: &Trust) -> Result<Self> {
+        let TrustedId { id, peer, .. } = trust.look_up(id)?;
         let peer = peer.filter(|_| self.is_gateway()).ok_or_else(|| {
             error!(
                 Denied,
@@ -134,7 +134,7 @@ impl Caller {
         Ok(Self::with_proof(
             key,
             Proof::Forwarded {
-                id,
+                id: id.into_owned(),
                 gateway: self.clone(),
             },
             self.0.socket_ends,
@@ -205,12 +205,7 @@ impl Caller {
         match &self.0.proof {
             Proof::Certificate(verified) => trust.reverify(verified),
             Proof::Forwarded { id, gateway } => {
-                let (peer, _) = trust.bundle_for(id)?;
-                ensure!(
-                    peer == self.peer(),
-                    Untrusted,
-                    "{id} now belongs to another peering"
-                );
+                trust.look_up_again(id, self.peer())?;
                 gateway.check_still_trusted(trust)
             }
             #[cfg(feature = "testing")]

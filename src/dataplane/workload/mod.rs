@@ -114,8 +114,8 @@ struct WorkloadInner {
     service: ServiceKey,
     id: SpiffeId,
     lifecycle: Lifecycle,
-    /// Whether the cluster's trust domain is still the one in `id`. The trust domain changes if the
-    /// cluster is replaced by another cluster.
+    /// Whether the cluster still has the trust domain and the ID mapping that `id` is from. They change
+    /// if the cluster is replaced by another cluster.
     in_trust_domain: Watch<bool>,
     credential: Watch<Credential>,
     meters: Arc<Meters>,
@@ -150,7 +150,8 @@ impl Mesh {
     ///
     /// # Errors
     ///
-    /// Fails with `Invalid` if `service` is not a valid name of a local service, with `Denied` if
+    /// Fails with `Invalid` if `service` is not a valid name of a local service or has no ID under the
+    /// cluster's [`IdMapping`](crate::model::IdMapping), with `Denied` if
     /// the certificate comes from a server and the ACL token may not act as the service, and with
     /// `Unavailable` if the control plane cannot be reached or the mesh is shutting down.
     pub async fn workload(&self, service: impl Into<Target>) -> Result<Workload> {
@@ -244,12 +245,13 @@ impl Mesh {
             ServiceLimits::compile(Option::as_ref(&entry))
         });
         let roots = self.identity_part().roots().await?;
-        let id = SpiffeId::new(
-            roots.get().trust_domain(),
-            self.partition_name(),
-            self.datacenter(),
-            principal,
-        );
+        let original_roots = roots.get();
+        let id = if principal == Principal::Gateway {
+            let domain = original_roots.trust_domain();
+            SpiffeId::new(domain, self.partition_name(), self.datacenter(), principal)
+        } else {
+            original_roots.id_of(self.datacenter(), &service)?
+        };
         let settings = self
             .config_part()
             .entry(ConfigKey::mesh(self.partition_name())?)
@@ -263,24 +265,27 @@ impl Mesh {
             bundles: self.peerings().bundles().await?,
             settings: settings.map(|entry| entry.as_ref()?.as_mesh().cloned()),
             credential: Credential::maintain(
-                self.identity_part().clone(),
-                move |_| certificate_id.clone(),
+                self.issuer(),
+                move |_| Ok(certificate_id.clone()),
                 &roots,
                 &lifecycle,
             )
             .await?,
             roots,
         };
-        let original_domain = id.trust_domain().clone();
+        let original = original_roots.clone();
         let in_trust_domain = sources.roots.map(move |roots| {
             let domain = roots.trust_domain();
-            if *domain != original_domain {
+            let is_same_cluster =
+                domain == original.trust_domain() && roots.id_mapping() == original.id_mapping();
+            if !is_same_cluster {
                 tracing::error!(
-                    "the cluster {original_domain} has been replaced by {domain}; restart this \
-                     workload to join it"
+                    "the cluster {} has been replaced by {domain}, or has another ID mapping; \
+                     restart this workload to join it",
+                    original.trust_domain()
                 );
             }
-            *domain == original_domain
+            is_same_cluster
         });
         let meters = meters
             .cloned()
@@ -289,7 +294,7 @@ impl Mesh {
         let inbound = Inbound::new(&sources, trust(&sources), policy, limits, capacity);
         let upstreams = Upstreams::new(
             self,
-            id.trust_domain(),
+            &original_roots,
             &sources.bundles,
             caller_kind,
             &lifecycle,

@@ -24,8 +24,7 @@ use crate::{
     },
     tls::{
         bundle::{PeerBundle, TrustBundle},
-        certificate::ParsedCertificate,
-        pem,
+        certificate, pem,
     },
 };
 
@@ -213,9 +212,6 @@ fn token_domain(peering: &Peering) -> Option<TrustDomain> {
     sni::peering_trust_domain(&peering.details.server_name)
 }
 
-fn root_domain(pem: &str) -> Option<TrustDomain> {
-    let certificates = pem::certificates_from_pem(pem).ok()?;
-    let root = ParsedCertificate::new(certificates.first()?).ok()?;
-    let mut uris = root.uris();
-    uris.find_map(|uri| uri.strip_prefix("spiffe://")?.parse().ok())
+fn root_domain(root: &str) -> Option<TrustDomain> {
+    certificate::trust_domain_in(&pem::certificates_from_pem(root).ok()?)
 }

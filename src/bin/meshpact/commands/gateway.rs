@@ -32,7 +32,8 @@ pub async fn run(args: GatewayArgs, client: &ClientFlags) -> Result<()> {
     // An agent answers while its servers are away, so either step can be the one that fails.
     let start = async || {
         let remote = client.builder().limits(limits.clone()).connect().await?;
-        let mut builder = Gateway::builder(&remote);
+        let mesh = args.proxy.with_identity(&remote).await?;
+        let mut builder = Gateway::builder(&mesh);
         if let Some(address) = &args.wan_address {
             builder = builder.wan_address(address);
         }

@@ -10,6 +10,7 @@ use meshpact::{
 };
 
 use crate::{
+    ca_flags::CaFlags,
     client::ClientFlags,
     etcd_flags::EtcdFlags,
     limits::Role,
@@ -67,6 +68,8 @@ pub struct ServerArgs {
     default_intention_policy: Option<DefaultPolicy>,
     #[command(flatten)]
     pub node_flags: NodeFlags,
+    #[command(flatten)]
+    ca_flags: CaFlags,
 }
 
 /// Where the cluster's state is kept.
@@ -96,7 +99,15 @@ pub async fn run(args: ServerArgs, client: &ClientFlags) -> Result<()> {
     let api = args.node_flags.api_listener(client)?;
     args.check_settings(&storage, &api)?;
     let default_action = args.default_action()?;
-    let builder = args.cluster_builder()?.default_policy(default_action);
+    let with_ca = async || {
+        args.ca_flags
+            .apply(args.cluster_builder()?, args.settings())
+            .await
+    };
+    let Some(builder) = retry_while_unavailable("the CA", &mut signals, with_ca).await? else {
+        return Ok(());
+    };
+    let builder = builder.default_policy(default_action);
     let builder = match &storage {
         Storage::Memory => builder,
         Storage::Directory(directory) => builder.store(RedbStore::open(directory)?),
@@ -323,9 +334,6 @@ impl ServerArgs {
     fn cluster_builder(&self) -> Result<ClusterBuilder> {
         let mut builder = Cluster::builder(self.datacenter().unwrap_or(DEFAULT_DATACENTER))
             .limits(self.node_flags.limits.resolve(Role::Server)?);
-        if let Some(id) = self.settings().text("connect.ca_config.cluster_id") {
-            builder = builder.trust_domain(&format!("{id}.consul"));
-        }
         let Some(address) = self.peering_address()? else {
             return Ok(builder.without_peering_port());
         };

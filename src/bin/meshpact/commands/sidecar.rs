@@ -32,7 +32,7 @@ pub async fn run(args: SidecarArgs, client: &ClientFlags) -> Result<()> {
     let start = async || {
         let remote = client.builder().limits(limits.clone()).connect().await?;
         let registration = remote.sidecar_for(&args.sidecar_for).await?;
-        Sidecar::start(&remote, registration).await
+        Sidecar::start(&args.proxy.with_identity(&remote).await?, registration).await
     };
     // A sidecar is often started together with the application that registers it.
     let awaited = "the server and the service's registration";

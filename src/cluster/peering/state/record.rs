@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     model::{
-        HostPort, Partition, PeerName, Scope, TrustDomain, address::DialPolicy,
-        peering::remote::RemoteCluster, sni,
+        HostPort, IdMapping, Partition, PeerName, Scope, TrustDomain, address::DialPolicy,
+        is_default, peering::remote::RemoteCluster, sni,
     },
     parts::peering_token::Token,
     runtime::{
@@ -67,6 +67,8 @@ pub(crate) struct StoredBundle {
     pub(crate) trust_domain: TrustDomain,
     pub(crate) partition: Partition,
     pub(crate) roots: Vec<String>,
+    #[serde(rename = "IDMapping", default, skip_serializing_if = "is_default")]
+    id_mapping: IdMapping,
     /// Whether later bundles must name the same trust domain and partition. Using a new token
     /// clears this flag until the next bundle arrives.
     pub(super) pinned: bool,
@@ -345,6 +347,7 @@ impl PeeringRecord {
             trust_domain: claimed.clone(),
             partition: partition.clone(),
             roots: bundle.to_pem(),
+            id_mapping: bundle.id_mapping().clone(),
             pinned: true,
         });
         Ok(())
@@ -394,7 +397,8 @@ impl PeeringRecord {
         };
         Ok(Some(PeerBundle {
             peer: name.clone(),
-            bundle: TrustBundle::from_pem(stored.trust_domain.clone(), &stored.roots)?,
+            bundle: TrustBundle::from_pem(stored.trust_domain.clone(), &stored.roots)?
+                .with_id_mapping(stored.id_mapping.clone()),
             exported_partition: stored.partition.clone(),
             over_loopback: self.over_loopback,
         }))

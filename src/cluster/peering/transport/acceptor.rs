@@ -69,8 +69,8 @@ const OLD_STREAM_TIMEOUT: Duration = PROBE_TIMEOUT.saturating_add(Duration::from
 pub(crate) struct PeeringPort {
     context: Arc<PeeringContext>,
     tls: TlsAcceptor,
-    /// The certificate and key that the port presents.
-    pub(crate) credential: Watch<Credential>,
+    /// The certificate and key that the port presents, once it has them.
+    pub(crate) credential: Watch<Option<Credential>>,
 }
 
 /// Handles the RPCs of one connection.
@@ -94,7 +94,7 @@ impl crate::cluster::Cluster {
 impl PeeringPort {
     pub(crate) fn new(
         context: &Arc<PeeringContext>,
-        credential: Watch<Credential>,
+        credential: Watch<Option<Credential>>,
     ) -> Result<Self> {
         Ok(Self {
             context: context.clone(),

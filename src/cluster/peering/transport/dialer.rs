@@ -19,25 +19,23 @@ use super::{
     stream::{PING_INTERVAL, PING_TIMEOUT, PeeringStream, describe_status},
 };
 use crate::{
-    cluster::{
-        grpc::GrpcChannel,
-        peering::{
-            context::PeeringContext,
-            protocol::wire::{
-                MAX_RECEIVE_BYTES, encode, pb,
-                pb::{
-                    peer_stream_service_client::PeerStreamServiceClient,
-                    replication_message::Payload as Message,
-                },
+    cluster::peering::{
+        context::PeeringContext,
+        protocol::wire::{
+            MAX_RECEIVE_BYTES, encode, pb,
+            pb::{
+                peer_stream_service_client::PeerStreamServiceClient,
+                replication_message::Payload as Message,
             },
-            state::record::{DialerConfig, PeeringKey, PeeringRecord, PeeringStage},
         },
+        state::record::{DialerConfig, PeeringKey, PeeringRecord, PeeringStage},
     },
     model::{HostPort, Partition, address::DialPolicy},
     runtime::{
         backoff::Backoff,
         clock,
         error::{ErrorKind, Quoted, Result, ResultExt, ensure, error},
+        grpc::GrpcChannel,
         lifecycle::{Lifecycle, StopOnDrop},
         secret::Secret,
     },

@@ -96,12 +96,13 @@ impl Exporter {
             addresses
                 .into_stream()
                 .take(if advertise_addresses { usize::MAX } else { 0 });
-        let trust_domain = local.roots.get().trust_domain().clone();
+        let roots = local.roots.get();
         Ok(Self {
             context: context.clone(),
             partition: key.partition.clone(),
             export_scope: Arc::new(ExportScope {
-                trust_domain,
+                trust_domain: roots.trust_domain().clone(),
+                id_mapping: roots.id_mapping().clone(),
                 datacenter: local.datacenter.clone(),
                 consumer: key.name.clone(),
             }),

@@ -371,6 +371,7 @@ impl Importer {
                 .context
                 .identity_owner(bundle.trust_domain(), partition, &self.key)
                 .is_some()
+                || self.context.has_conflicting_mapping(bundle, &self.key)
                 || (claims_own_domain
                     && !self.context.is_peered_with_own_partition(record, partition));
             // The error goes back to the peer, so it must not name the other peering.

@@ -21,10 +21,10 @@ use super::{
     },
 };
 use crate::{
-    cluster::grpc::GrpcChannel,
     mesh::dialer::Dialer,
     model::{HostPort, address::DialPolicy, files::read_text},
     parts::connector::Socket,
+    runtime::grpc::GrpcChannel,
     runtime::{
         error::{ErrorKind, Result, ensure, error},
         lifecycle::{Lifecycle, StopOnDrop},

@@ -6,8 +6,8 @@
 use tonic::{Code, Status};
 
 use crate::{
-    cluster::grpc::NotSent,
     runtime::error::{Error, ErrorKind, Quoted, error},
+    runtime::grpc::NotSent,
 };
 
 /// The text by which etcd reports a lease that has ended.

@@ -99,9 +99,8 @@ impl Dispatcher {
     ) -> Result<Arc<Self>> {
         let roots = mesh.identity().roots().await?.get();
         let bundles = mesh.peerings().bundles().await?;
-        let upstreams = |caller_kind| {
-            Upstreams::new(mesh, roots.trust_domain(), &bundles, caller_kind, lifecycle)
-        };
+        let upstreams =
+            |caller_kind| Upstreams::new(mesh, &roots, &bundles, caller_kind, lifecycle);
         let workload = match mesh.gateway_workload(meters, lifecycle).await {
             Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
             workload => workload,

@@ -35,7 +35,7 @@ use crate::{
     },
     mesh::Mesh,
     model::{
-        Locality, Partition, Protocol, ServiceKey, TrustDomain, config::http_match::RequestHead,
+        Locality, Partition, Protocol, ServiceKey, config::http_match::RequestHead,
         peering::status::Peering, target::Target,
     },
     parts::peerings::Peerings,
@@ -46,7 +46,7 @@ use crate::{
         lifecycle::{Lifecycle, Phase},
         watch::{Publisher, Watch},
     },
-    tls::bundle::PeerBundle,
+    tls::bundle::{PeerBundle, TrustBundle},
 };
 
 /// How often idle connections and idle upstreams are cleaned up.
@@ -91,7 +91,7 @@ pub(crate) struct CompiledUpstream {
 impl Upstreams {
     pub(crate) fn new(
         mesh: &Mesh,
-        trust_domain: &TrustDomain,
+        roots: &TrustBundle,
         bundles: &Watch<Vec<PeerBundle>>,
         caller_kind: CallerKind,
         lifecycle: &Lifecycle,
@@ -104,7 +104,7 @@ impl Upstreams {
                 ..RoutingSources::new(mesh, bundles, lifecycle)
             },
             locality,
-            local: LocalCluster::new(mesh, trust_domain),
+            local: LocalCluster::new(mesh, roots),
             caller_kind,
             peerings: mesh.peerings_part().clone(),
             connect_timeout: mesh.limits().connect_timeout,

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::{AgentApi, forward::forward_write};
 use crate::{
     consul_api::json::{Leaf, SigningRequest},
-    mesh::renewal::signing_request,
+    mesh::issuer::signing_request,
     model::SpiffeId,
     runtime::{
         clock,
@@ -59,6 +59,8 @@ struct SpareKey {
 struct Spare {
     /// The response with which the spare is handed out.
     leaf: Leaf,
+    /// The certificate's ID, resolved so that its service can be checked against `permissions`.
+    id: SpiffeId,
     permissions: Watch<Result<ResolvedToken>>,
 }
 
@@ -94,7 +96,7 @@ impl Spares {
             token_digest: token.digest().expose().into(),
             is_owner: head.extensions.get() == Some(&LocalUser::Owner),
         };
-        let has_spare = params.has("spare") && self.usable(&key, &id).is_some();
+        let has_spare = params.has("spare") && self.usable(&key).is_some();
         let mut offline_since = api.link.offline_since();
         let response = tokio::select! {
             biased;
@@ -115,7 +117,7 @@ impl Spares {
         } else if is_unanswered(&response)
             && has_spare
             // The token may have lost its right while the request was waiting.
-            && let Some(spare) = self.usable(&key, &id)
+            && let Some(spare) = self.usable(&key)
         {
             return Ok(spare);
         }
@@ -124,9 +126,13 @@ impl Spares {
 
     /// Returns the response with the spare for `key`, unless it has expired, or its token has lost the
     /// right to it.
-    fn usable(&self, key: &SpareKey, id: &SpiffeId) -> Option<Response> {
+    fn usable(&self, key: &SpareKey) -> Option<Response> {
         let mut spares = self.0.lock();
-        let Spare { leaf, permissions } = spares.get(key)?;
+        let Spare {
+            leaf,
+            id,
+            permissions,
+        } = spares.get(key)?;
         let authorizer = Result::clone(&permissions.get()).ok()?.authorizer().ok()?;
         authorizer.require_can_act_as(id).ok()?;
         clock::from_rfc3339(&leaf.valid_before).filter(|expiry| *expiry > clock::now())?;
@@ -157,7 +163,9 @@ async fn issue(api: &AgentApi, head: &Parts, id: &SpiffeId, token: &Secret) -> R
         .ok()
         .filter(|_| status.is_success());
     let leaf = leaf.ok_or_else(|| error!(Unavailable, "the server answered {status}"))?;
+    let roots = api.mesh.identity().roots().await?.get();
     Ok(Spare {
+        id: roots.id_mapping().resolve(id)?.into_owned(),
         leaf: Leaf {
             key: Some(Secret::new(pem_block("PRIVATE KEY", key.secret_der()))),
             ..leaf

@@ -18,16 +18,16 @@ use x509_parser::public_key::PublicKey;
 use super::{ServerApi, refusal};
 use crate::{
     cluster::ca::{
-        authority::{LEAF_TTL, ROOT_TTL},
+        signing::{LEAF_TTL, ROOT_TTL},
         stored::StoredAuthority,
     },
     consul_api::json::{Bundle, Leaf, RotationRequest, SigningRequest},
-    model::Period,
-    model::{SpiffeId, spiffe::Principal},
+    mesh::issuer::Issuer,
+    model::{Period, SpiffeId, is_default, spiffe::Principal},
     parts::identity::{CertificateRequest, Rotation},
     runtime::{
         clock,
-        error::{Result, ResultExt, ensure, error},
+        error::{ErrorKind, Result, ResultExt, ensure, error},
         lifecycle::Lifecycle,
         secret::Secret,
         watch::Watch,
@@ -59,6 +59,9 @@ pub(super) async fn roots(api: Api, params: Params) -> Reply {
 pub(super) async fn configuration(api: ServerApi) -> Reply {
     if api.server.cluster.customized.identity {
         return json(&serde_json::json!({"Provider": "host", "Config": {}}));
+    }
+    if api.server.cluster.signs_externally() {
+        return json(&serde_json::json!({"Provider": "external", "Config": {}}));
     }
     let config = serde_json::json!({
         "LeafCertTTL": Period(LEAF_TTL),
@@ -102,6 +105,7 @@ pub(super) fn bundle_json(peer: &PeerBundle) -> Bundle {
         exported_partition: peer.exported_partition.clone(),
         roots: peer.bundle.to_pem(),
         over_loopback: peer.over_loopback,
+        id_mapping: peer.bundle.id_mapping().clone(),
     }
 }
 
@@ -114,10 +118,11 @@ pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
         let service = params.service_key(&name)?;
         let roots = api.mesh.identity().roots().await?;
         let datacenter = api.mesh.datacenter().clone();
-        let id = move |domain: &_| SpiffeId::for_service(domain, &datacenter, &service);
+        let id = move |roots: &TrustBundle| roots.id_of(&datacenter, &service);
+        // The client needs the key itself, so it cannot be one that the host program keeps.
+        let issuer = Issuer::new(api.mesh.identity_part().clone(), None);
         let (renewal, stop_on_drop) = Lifecycle::new(Some(&api.lifecycle));
-        let credential =
-            Credential::maintain(api.mesh.identity_part().clone(), id, &roots, &renewal).await?;
+        let credential = Credential::maintain(issuer, id, &roots, &renewal).await?;
         Ok(Watch::derive_always(credential, move |credential| {
             // The closure owns `stop_on_drop`, so renewal stops when the watch is dropped.
             let _renews_while_watched = &stop_on_drop;
@@ -125,7 +130,8 @@ pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
         }))
     };
     api.blocking_query(&params, open, |credential| {
-        let leaf = render_leaf(&credential.key.cert, Some(key_pem(&credential.private_key)));
+        let key = credential.private_key.as_ref().map(|key| key_pem(key));
+        let leaf = render_leaf(&credential.id, &credential.key.cert, key);
         leaf.map_or_else(RenderedResponse::from, |leaf| RenderedResponse::json(&leaf))
     })
     .await
@@ -136,9 +142,19 @@ pub(super) async fn sign(api: Api, body: JsonBody) -> Reply {
     let (id, csr) = parse_signing_request(&body)?;
     let csr = CertificateSigningRequestDer::from_pem_slice(csr.as_bytes());
     let csr = csr.map_err(|_| error!(Invalid, "is not a PEM certificate request").at("CSR"))?;
-    let request = CertificateRequest::new(id, csr);
+    let roots = api.mesh.identity().roots().await?.get();
+    let id = roots.id_mapping().resolve(&id);
+    let id = id.map_err(|error| error.with_kind(ErrorKind::Denied).at("URI"))?;
+    // The route's rule could not tell which service an ordinary ID names.
+    api.authorizer.require_can_act_as(&id)?;
+    let request = CertificateRequest::new(id.as_ref().clone(), csr);
     let issued = api.mesh.identity().issue(request).await?;
-    json(&render_leaf(issued.chain(), None)?)
+    if issued.key.is_some() {
+        let cause = "this cluster's CA signs no requests; each workload must get its certificate \
+                     from the CA itself, for example through a Workload API";
+        return Err(error!(Unsupported, "{cause}").into());
+    }
+    json(&render_leaf(&id, issued.chain(), None)?)
 }
 
 /// Returns the requested SPIFFE ID and the PEM certificate request.
@@ -146,8 +162,10 @@ pub(super) fn parse_signing_request(body: &JsonBody) -> Result<(SpiffeId, String
     let request: SigningRequest = body.parse_strict()?;
     let id: SpiffeId = request.id.parse().at("URI")?;
     // A server's certificate would let its holder impersonate this cluster's peering port.
-    let is_service_or_gateway =
-        matches!(id.principal(), Principal::Service(..) | Principal::Gateway);
+    let is_service_or_gateway = matches!(
+        id.principal(),
+        Principal::Service(..) | Principal::Unresolved | Principal::Gateway
+    );
     ensure!(
         is_service_or_gateway,
         Denied.at("URI"),
@@ -189,23 +207,26 @@ pub(super) fn roots_json(bundle: &TrustBundle) -> Result<serde_json::Value> {
         .enumerate()
         .map(item)
         .collect::<Result<Vec<_>>>()?;
-    Ok(json!({
+    let mut json = json!({
         "ActiveRootID": bundle.roots().first().map(root_id),
         "TrustDomain": domain,
         "Roots": roots,
-    }))
+    });
+    if !is_default(bundle.id_mapping()) {
+        json["IDMapping"] = json!(bundle.id_mapping());
+    }
+    Ok(json)
 }
 
-/// Converts a certificate chain, whose first certificate is the leaf, to the API's form. `key` is
+/// Converts the certificate chain of `id`, whose first certificate is the leaf, to the API's form. `key` is
 /// the private key in PEM, if the response includes it.
-fn render_leaf(chain: &[CertificateDer<'_>], key: Option<Secret>) -> Result<Leaf> {
+fn render_leaf(id: &SpiffeId, chain: &[CertificateDer<'_>], key: Option<Secret>) -> Result<Leaf> {
     let parsed = ParsedCertificate::new(chain.first().ok_or_else(|| {
         error!(
             Internal,
             "the certificate authority returned an empty chain"
         )
     })?)?;
-    let id = parsed.leaf_id()?;
     Ok(Leaf {
         serial_number: colon_hex(parsed.0.raw_serial()),
         chain: chain.iter().map(certificate::to_pem).collect(),

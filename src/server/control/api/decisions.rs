@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::{refusal, service_selector::ServiceSelector};
 use crate::{
-    model::{Namespace, ServiceKey, ServiceName, SpiffeId},
+    model::{Namespace, ServiceKey, ServiceName, SpiffeId, spiffe::Principal},
     runtime::error::{Result, ResultExt, error},
     server::node::api::{
         Api,
@@ -48,13 +48,19 @@ pub(crate) async fn check(api: Api, params: Params) -> Reply {
 pub(crate) async fn authorize(api: Api, params: Params, body: JsonBody) -> Reply {
     let (destination, uri) = parse_authorize_request(&params, &body)?;
     let id: SpiffeId = uri.parse().at("ClientCertURI")?;
-    id.service()
-        .ok_or_else(|| error!(Invalid, "{id} is not a service").at("ClientCertURI"))?;
+    if !matches!(
+        id.principal(),
+        Principal::Service(..) | Principal::Unresolved
+    ) {
+        return Err(error!(Invalid, "{id} is not a service")
+            .at("ClientCertURI")
+            .into());
+    }
     let trust = trust_for(&api, &destination).await?;
     let policy = refusal::current(&api.mesh.intentions().policy(&destination).await?)?;
     let (authorized, reason) = match trust
-        .bundle_for(&id)
-        .and_then(|(peer, _)| id.caller_key(peer, &destination.partition))
+        .look_up(&id)
+        .and_then(|found| found.id.caller_key(found.peer, &destination.partition))
     {
         Ok(caller) => {
             let decision = policy.decide(&caller);

@@ -179,7 +179,7 @@ pub(super) async fn restore_snapshot(api: ServerApi, upload: Upload) -> Reply {
         api.audit.skip();
     }
     snapshot::restore(
-        &api.catalog.replica,
+        &server.cluster,
         archive,
         api.mesh.datacenter(),
         server.has_acl_setting,

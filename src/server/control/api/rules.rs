@@ -14,7 +14,9 @@ use super::{
     traffic,
 };
 use crate::{
-    model::{ConfigEntry, ConfigKey, ConfigKind, Partition, traffic::edge::Observer},
+    model::{
+        ConfigEntry, ConfigKey, ConfigKind, Partition, spiffe::Principal, traffic::edge::Observer,
+    },
     runtime::error::{Result, ResultExt},
     server::node::{
         api::rules::RuleInput,
@@ -188,9 +190,13 @@ pub(crate) fn authorize(input: &RuleInput<'_>) -> Result<()> {
 }
 
 /// Needs write access to the service that the certificate is for, or `mesh:write` for a gateway's
-/// certificate.
+/// certificate. For an ordinary ID, the handler checks the service once it has resolved the ID.
 pub(super) fn sign(input: &RuleInput<'_>) -> Result<()> {
     let (id, _) = certificates::parse_signing_request(&input.body.json()?)?;
+    if *id.principal() == Principal::Unresolved {
+        let authorizer = &input.api.authorizer;
+        return authorizer.require_any(Write, input.all_in_partition(Resource::Service));
+    }
     input.api.authorizer.require_can_act_as(&id)
 }
 

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use super::{acl::Acls, kv::table::KvTable, members::table::MemberTable};
 use crate::{
     cluster::{
+        ClusterInner,
         ca::stored::StoredAuthority,
         store::{memory::MemoryStore, replica::Replica, restore::RecordSnapshot},
         tables::StoredTables,
@@ -35,11 +36,12 @@ pub(super) async fn save(replica: &Replica) -> Result<(Bytes, u64)> {
 /// `has_acl_setting` is whether the server was explicitly configured to enforce ACLs or to ignore
 /// them. If it was not, a snapshot that has ACLs is refused.
 pub(super) async fn restore(
-    replica: &Replica,
+    cluster: &ClusterInner,
     archive: Bytes,
     datacenter: &Datacenter,
     has_acl_setting: bool,
 ) -> Result<()> {
+    let replica = &cluster.stored.replica;
     let mut snapshot = run_blocking(move || state::decode(&archive)).await?;
     let contains_key = |snapshot: &RecordSnapshot, wanted_key: &str| {
         snapshot.records.iter().any(|(key, _)| **key == *wanted_key)
@@ -75,7 +77,7 @@ pub(super) async fn restore(
             snapshot.index = snapshot.index.max(current.index);
         }
     }
-    validate_image(&snapshot, datacenter)
+    validate_image(&snapshot, datacenter, cluster.external_ca().is_some())
         .await
         .map_err(|error| match error.kind() {
             ErrorKind::Internal => error.with_kind(ErrorKind::Invalid),
@@ -91,6 +93,7 @@ pub(super) async fn restore(
 pub(crate) async fn validate_image(
     snapshot: &RecordSnapshot,
     datacenter: &Datacenter,
+    has_external_ca: bool,
 ) -> Result<()> {
     let store = Arc::new(MemoryStore::new());
     let (lifecycle, _stop_on_drop) = Lifecycle::new(None);
@@ -105,9 +108,7 @@ pub(crate) async fn validate_image(
         // Loading the records needs no node name (`""`), and no index that would permit a second
         // ACL bootstrap (`None`).
         Acls::open(&replica, datacenter, "", None)?;
-        StoredAuthority::open(&replica, datacenter, None)
-            .await
-            .map(drop)
+        StoredAuthority::validate(&replica, datacenter, has_external_ca)
     };
     load.await
         .context("the snapshot cannot be loaded into this cluster")

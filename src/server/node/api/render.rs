@@ -6,10 +6,9 @@ use serde::Serialize;
 
 use crate::{
     cluster::catalog::nodes::NodeView,
-    model::check::is_maintenance,
     model::{
         Check, Connect, Health, Instance, Locality, Node, PeerName, Proxy, Service, ServiceAddress,
-        ServiceKind, ServiceName, Weights, config::Opaque,
+        ServiceKind, ServiceName, Weights, check::is_maintenance, config::Opaque,
     },
 };
 

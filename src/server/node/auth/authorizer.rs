@@ -451,6 +451,7 @@ impl Authorizer {
                 let service = scope.service(namespace.clone(), name.clone());
                 self.require(Write, AclObject::service(&service))
             }
+            Principal::Unresolved => Err(permission_denied(format_args!("{id} names no service"))),
             _ => self.require(Write, Resource::Mesh.in_partition(id.partition())),
         }
     }

@@ -46,7 +46,10 @@ pub(crate) fn bundle(payload: Bytes) -> Result<(TrustBundle, Partition)> {
     let bundle: pb::TrustBundle = decode_bounded(payload)?;
     let partition = Partition::or_default(&bundle.exported_partition).at("ExportedPartition")?;
     let trust_domain = bundle.trust_domain.parse().at("TrustDomain")?;
-    let roots = TrustBundle::from_pem(trust_domain, &bundle.root_pems)?;
+    let mut roots = TrustBundle::from_pem(trust_domain, &bundle.root_pems)?;
+    if !bundle.id_mapping.is_empty() {
+        roots = roots.with_id_mapping(bundle.id_mapping.parse().at("IDMapping")?);
+    }
     Ok((roots, partition))
 }
 

@@ -9,9 +9,9 @@ use prost::{Message, encoding};
 use super::pb;
 use crate::{
     model::{
-        Datacenter, HostPort, Instance, Locality, Partition, PeerName, ServiceKey, ServiceKind,
-        SpiffeId, TrustDomain, instance::Instances, service::ServicePort, sni::ExportedSni,
-        spiffe::Principal,
+        Datacenter, HostPort, IdMapping, Instance, Locality, Partition, PeerName, ServiceKey,
+        ServiceKind, SpiffeId, TrustDomain, instance::Instances, is_default, service::ServicePort,
+        sni::ExportedSni, spiffe::Principal,
     },
     policy::exports::view::ServiceRouting,
     runtime::{
@@ -32,6 +32,7 @@ pub(crate) struct Encoded {
 /// Identifies the exporting cluster and the peer that it exports to.
 pub(crate) struct ExportScope {
     pub(crate) trust_domain: TrustDomain,
+    pub(crate) id_mapping: IdMapping,
     pub(crate) datacenter: Datacenter,
     pub(crate) consumer: PeerName,
 }
@@ -49,7 +50,9 @@ pub(crate) fn list(names: &[String]) -> Encoded {
 
 /// Encodes our roots, and the partition that we export from.
 pub(crate) fn bundle(bundle: &TrustBundle, partition: &Partition) -> Encoded {
+    let id_mapping = Some(bundle.id_mapping()).filter(|mapping| !is_default(*mapping));
     encode_message(&pb::TrustBundle {
+        id_mapping: id_mapping.map(ToString::to_string).unwrap_or_default(),
         trust_domain: bundle.trust_domain().to_string(),
         root_pems: bundle.to_pem(),
         exported_partition: partition_name(partition),
@@ -136,6 +139,7 @@ pub(crate) fn synthetic_sidecars(
     let ServiceRouting { protocol, targets } = routing;
     let ExportScope {
         trust_domain,
+        id_mapping,
         datacenter,
         consumer,
     } = export_scope;
@@ -153,26 +157,24 @@ pub(crate) fn synthetic_sidecars(
             };
         }
     };
-    let ids = [
-        SpiffeId::for_service(trust_domain, datacenter, service),
-        SpiffeId::new(
-            trust_domain,
-            &service.partition,
-            datacenter,
-            Principal::Gateway,
-        ),
-    ];
+    // A name that only routes to other services needs no ID of its own.
+    let id_of = |service| id_mapping.id_of(trust_domain, datacenter, service).ok();
+    let gateway_id = SpiffeId::new(
+        trust_domain,
+        &service.partition,
+        datacenter,
+        Principal::Gateway,
+    );
     // For TCP the gateway passes the peer's TLS through, so the peer must accept the certificates
     // of the discovery chain's targets too. For HTTP the gateway terminates TLS itself.
     let other_targets = targets
         .iter()
         .flatten()
         .filter(|target| !protocol.is_http_like() && *target != service);
-    let target_ids =
-        other_targets.map(|target| SpiffeId::for_service(trust_domain, datacenter, target));
-    let spiffe_ids = ids
+    let spiffe_ids = id_of(service)
         .into_iter()
-        .chain(target_ids)
+        .chain([gateway_id])
+        .chain(other_targets.filter_map(id_of))
         .map(|id| id.to_string())
         .collect();
     let peer_meta = pb::PeerMeta {

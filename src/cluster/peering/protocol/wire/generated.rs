@@ -578,6 +578,10 @@ pub struct TrustBundle {
     pub root_pems: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
     #[prost(string, tag = "5")]
     pub exported_partition: ::prost::alloc::string::String,
+    /// The rules of the trust domain's ID mapping, or empty if its IDs have Consul's form. Consul ignores
+    /// this field.
+    #[prost(string, tag = "1000")]
+    pub id_mapping: ::prost::alloc::string::String,
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct ServerAddresses {

@@ -1,8 +1,7 @@
 //! An adapter that lets tonic's generated clients use an HTTP/2 connection that we have dialed
 //! ourselves.
 //!
-//! The peering dialer and the etcd store both need control over dialing and TLS, so neither uses
-//! tonic's transport.
+//! The crate's gRPC clients all need control over dialing and TLS, so none uses tonic's transport.
 
 use std::{
     error::Error,
@@ -15,7 +14,7 @@ use http::{HeaderMap, Request, Response};
 use hyper::{body::Incoming, client::conn::http2::SendRequest};
 use tonic::{Status, body::Body};
 
-use crate::runtime::{BoxError, BoxFuture};
+use super::{BoxError, BoxFuture};
 
 /// One HTTP/2 connection, as a tower service for a tonic client. `B` is the type of the response
 /// bodies.
