@@ -293,6 +293,7 @@ pub use self::{
         Remote, acl,
         builder::RemoteBuilder,
         kv::{KvEntry, KvHandle},
+        nodes::NodesHandle,
         operator::{Maintenance, Member, OperatorHandle},
         snapshots::{Progress, SnapshotsHandle},
     },

@@ -58,6 +58,8 @@ pub(crate) struct Election {
     id: String,
     /// The record that this server publishes about itself.
     own_record: Publisher<ServerRecord>,
+    /// Held while `own_record` is changed and stored.
+    record_lock: tokio::sync::Mutex<()>,
     server_table: Arc<ServerListTable>,
     /// The ID of this server's lease, once one has been granted.
     lease: Publisher<Option<u64>>,
@@ -77,9 +79,9 @@ pub(crate) struct ServerRecord {
     pub(crate) version: String,
     /// The record formats that the server can read.
     pub(crate) formats: Vec<u8>,
-    /// Whether the server can have certificates signed by an external CA.
-    #[serde(rename = "HasExternalCA", skip_serializing_if = "is_default")]
-    pub(crate) has_external_ca: bool,
+    /// The ID of the root of the server's external CA, while that CA works for the server.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) external_root: Option<String>,
 }
 
 /// The running servers and their leader.
@@ -101,7 +103,6 @@ impl Election {
     pub(crate) async fn join(
         replica: &Arc<Replica>,
         addresses: Vec<HostPort>,
-        has_external_ca: bool,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
         let version = env!("CARGO_PKG_VERSION").into();
@@ -113,8 +114,9 @@ impl Election {
                 addresses,
                 version,
                 formats: vec![FORMAT],
-                has_external_ca,
+                external_root: None,
             }),
+            record_lock: Default::default(),
             server_table: Arc::new(ServerListTable(Publisher::new(ServerList::default()))),
             lease: Publisher::new(None),
             term: Publisher::new(None),
@@ -286,6 +288,7 @@ impl Election {
     /// name. A server that has just died keeps its name until its lease ends, so this method first
     /// waits up to twice [`LEASE_TTL`] for the name to become free.
     pub(crate) async fn claim_node_name(&self, node: &str) -> Result<()> {
+        let _changing = self.record_lock.lock().await;
         let named_record = ServerRecord {
             node: node.into(),
             ..ServerRecord::clone(&self.own_record.watch().get())
@@ -317,6 +320,22 @@ impl Election {
         }
         self.own_record.publish(named_record);
         Ok(())
+    }
+
+    /// Tells the other servers which root this server's external CA has, or that the CA does not work.
+    pub(crate) async fn announce_external_root(&self, external_root: Option<String>) -> Result<()> {
+        let _changing = self.record_lock.lock().await;
+        let record = ServerRecord {
+            external_root,
+            ..ServerRecord::clone(&self.own_record.watch().get())
+        };
+        self.own_record.publish(record.clone());
+        let register = |writer: &mut Writer<'_>| match *self.lease.watch().get() {
+            Some(lease) => self.register(writer, &record, lease),
+            // The store is not shared, or the record will be stored with the next lease.
+            None => Ok(()),
+        };
+        self.replica.write(register).await
     }
 
     /// Renews the lease and campaigns until `lifecycle` starts draining. Then revokes the lease.

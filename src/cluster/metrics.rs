@@ -66,8 +66,8 @@ impl ClusterInner {
                 .labeled_sample(&labels, age);
             }
         }
-        if let Some(ca) = self.external_ca() {
-            ca.measure(out);
+        if let Some(authority) = &self.authority {
+            authority.measure(out);
         }
         for certificate in self.certificate_expiries() {
             certificate.encode_metrics(out);

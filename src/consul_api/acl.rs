@@ -148,7 +148,7 @@ pub struct Link {
 #[serde(rename_all = "PascalCase", default)]
 #[non_exhaustive]
 pub struct ServiceIdentity {
-    /// The name of the service.
+    /// The name of the service. On a meshpact server, this can also be `NAMESPACE/NAME`.
     pub service_name: String,
     #[serde(skip_serializing_if = "is_default")]
     pub(crate) datacenters: Vec<String>,

@@ -32,6 +32,7 @@ const ISSUE_TIMEOUT: Duration = Duration::from_secs(30);
 pub(crate) struct Issuer {
     identity: Arc<dyn Identity>,
     key_source: Option<Arc<dyn KeySource>>,
+    is_for_client: bool,
 }
 
 /// The key for which a certificate is requested.
@@ -45,6 +46,15 @@ impl Issuer {
         Self {
             identity,
             key_source,
+            is_for_client: false,
+        }
+    }
+
+    /// Returns the issuer for a server's clients, which are given the key with each certificate.
+    pub(crate) fn for_clients(identity: Arc<dyn Identity>) -> Self {
+        Self {
+            is_for_client: true,
+            ..Self::new(identity, None)
         }
     }
 
@@ -52,6 +62,7 @@ impl Issuer {
     pub(super) async fn obtain(&self, id: &SpiffeId, is_renewal: bool) -> Result<Credential> {
         let issuing = clock::with_timeout(ISSUE_TIMEOUT, "issuing the certificate", async {
             let (mut request, key) = self.request(id).await?;
+            request.is_for_client = self.is_for_client;
             request.accepts_spare = !is_renewal && matches!(key, Key::Generated(_));
             credential(id, self.identity.issue(request).await?, key)
         });

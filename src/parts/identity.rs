@@ -96,6 +96,9 @@ pub struct CertificateRequest {
     pub id: SpiffeId,
     /// A PKCS #10 certificate signing request for `id`. The private key stays with the requester.
     pub csr: CertificateSigningRequestDer<'static>,
+    /// Whether a `Server` asks on behalf of a client, to which it would pass on any key that comes with the
+    /// certificate. An issuer whose keys must stay in this process refuses such a request.
+    pub is_for_client: bool,
     /// Whether the requester could use an agent's spare certificate, which has a key of its own. A spare
     /// is no better than a certificate that is being renewed, and useless with a key of the host's.
     pub(crate) accepts_spare: bool,
@@ -117,6 +120,7 @@ impl CertificateRequest {
         Self {
             id,
             csr,
+            is_for_client: false,
             accepts_spare: true,
         }
     }

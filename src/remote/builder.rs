@@ -40,6 +40,7 @@ pub struct RemoteBuilder {
     server_name: Option<String>,
     partition: Option<String>,
     retries: Option<u32>,
+    is_catalog_read_only: bool,
     network: CustomNetwork,
     limits: Limits,
 }
@@ -57,6 +58,7 @@ impl RemoteBuilder {
     /// over the token), `CONSUL_CACERT`, `CONSUL_CLIENT_CERT` together with `CONSUL_CLIENT_KEY`,
     /// `CONSUL_TLS_SERVER_NAME` and `CONSUL_PARTITION`. `MESHPACT_AUTH_METHOD` and
     /// `MESHPACT_JWT_FILE` set up a [login](Self::login), which takes precedence over both tokens.
+    /// `MESHPACT_READ_ONLY_CATALOG=true` selects [a read-only catalog](Self::read_only_catalog).
     pub fn env(self) -> Self {
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let token =
@@ -75,11 +77,13 @@ impl RemoteBuilder {
                 jwt_file: jwt_file.unwrap_or_default().into(),
             }),
         };
+        let is_on =
+            |name| variable(name).is_some_and(|it| it == "1" || it.eq_ignore_ascii_case("true"));
         let certificate_and_key = variable("CONSUL_CLIENT_CERT").zip(variable("CONSUL_CLIENT_KEY"));
         Self {
             addresses: variable("CONSUL_HTTP_ADDR").or(self.addresses),
-            https_by_default: variable("CONSUL_HTTP_SSL")
-                .is_some_and(|value| value == "1" || value.eq_ignore_ascii_case("true")),
+            https_by_default: is_on("CONSUL_HTTP_SSL"),
+            is_catalog_read_only: self.is_catalog_read_only || is_on("MESHPACT_READ_ONLY_CATALOG"),
             token: token.unwrap_or(self.token),
             ca_file: variable("CONSUL_CACERT")
                 .map(PathBuf::from)
@@ -168,6 +172,15 @@ impl RemoteBuilder {
     pub fn partition(self, name: &str) -> Self {
         Self {
             partition: Some(name.into()),
+            ..self
+        }
+    }
+
+    /// Makes the mesh's catalog read-only, so that listeners and sidecars do not register themselves. Use
+    /// this where something else lists them, as the controller does on Kubernetes.
+    pub fn read_only_catalog(self) -> Self {
+        Self {
+            is_catalog_read_only: true,
             ..self
         }
     }
@@ -273,6 +286,7 @@ impl RemoteBuilder {
             policies: Default::default(),
             client,
             is_meshpact,
+            is_catalog_read_only: self.is_catalog_read_only,
             default_allows: false.into(),
             datacenter: datacenter.clone(),
             budget,

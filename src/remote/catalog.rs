@@ -57,7 +57,7 @@ impl Catalog for RemoteBackend {
     }
 
     fn registry(&self) -> Option<&dyn Registry> {
-        Some(self)
+        (!self.0.is_catalog_read_only).then_some(self)
     }
 }
 

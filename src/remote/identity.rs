@@ -84,6 +84,7 @@ impl Identity for RemoteBackend {
             id,
             csr,
             accepts_spare,
+            ..
         }: CertificateRequest,
     ) -> BoxFuture<'_, Result<IssuedCertificate>> {
         Box::pin(async move {

@@ -61,6 +61,12 @@ impl Login {
             Invalid,
             "a login needs both an auth method and a JWT file"
         );
+        // Every JWT starts like this. An error about the file would put the JWT in a log.
+        ensure!(
+            !jwt_file.to_string_lossy().starts_with("eyJ"),
+            Invalid,
+            "a login needs the path of the file that holds the JWT, not the JWT itself"
+        );
         Ok(Self {
             method: method.into(),
             jwt_file,

@@ -24,6 +24,7 @@ mod identity;
 mod intentions;
 pub(crate) mod kv;
 mod login;
+pub(crate) mod nodes;
 pub(crate) mod operator;
 mod peerings;
 mod poll;
@@ -46,6 +47,7 @@ use self::{
     feed::{Feed, decode},
     follow::FollowedTopics,
     kv::KvHandle,
+    nodes::NodesHandle,
     operator::OperatorHandle,
     poll::SharedQueries,
     query_budget::QueryBudget,
@@ -107,6 +109,8 @@ struct RemoteInner {
     /// Whether the server is meshpact rather than Consul, and so has the routes under
     /// `/v1/meshpact/`.
     is_meshpact: bool,
+    /// Whether something else, such as a controller, lists this process's listeners.
+    is_catalog_read_only: bool,
     /// Whether Consul's default intention policy was `allow` when it was last probed.
     default_allows: AtomicBool,
     topics: FollowedTopics,
@@ -151,6 +155,11 @@ impl Remote {
     /// is connected to.
     pub fn operator(&self) -> OperatorHandle {
         OperatorHandle(self.clone())
+    }
+
+    /// Returns the handle that registers instances on nodes that run no agent.
+    pub fn nodes(&self) -> NodesHandle {
+        NodesHandle(self.clone())
     }
 
     /// Returns the handle for ACL policies, roles and tokens.

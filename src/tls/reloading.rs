@@ -49,6 +49,8 @@ struct ReloadState<T: ?Sized> {
     /// detected by comparing contents, because sizes and modification times would miss a quick or
     /// back-dated replacement.
     last_read: Result<FileContents>,
+    /// Whether `last_read` was unusable. It is tried again, because it may just not be valid yet.
+    has_failed: bool,
 }
 
 #[derive(PartialEq)]
@@ -132,6 +134,7 @@ impl<T: ?Sized> Reloading<T> {
             expires_at,
             checked_at: Instant::now(),
             last_read: Ok(contents),
+            has_failed: false,
         });
         Ok(Self {
             certificates_path: certificates_path.into(),
@@ -152,18 +155,23 @@ impl<T: ?Sized> Reloading<T> {
 
     fn reload_if_changed(&self, state: &mut ReloadState<T>) {
         let on_disk = FileContents::read(&self.certificates_path, self.key_path.as_deref());
-        if on_disk == state.last_read {
+        let has_changed = on_disk != state.last_read;
+        if !has_changed && !state.has_failed {
             return;
         }
         let contents = on_disk.as_ref().map_err(Clone::clone);
-        match contents.and_then(|contents| contents.load(&self.certificates_path, &self.load)) {
+        let loaded =
+            contents.and_then(|contents| contents.load(&self.certificates_path, &self.load));
+        state.has_failed = loaded.is_err();
+        match loaded {
             Ok(loaded) => {
                 (state.value, state.expires_at) = loaded;
                 tracing::info!(path = %self.certificates_path.display(), "reloaded a TLS file");
             }
-            Err(error) => {
+            Err(error) if has_changed => {
                 tracing::warn!(%error, "cannot reload a TLS file; keeping the last good one")
             }
+            Err(_) => {}
         }
         state.last_read = on_disk;
     }

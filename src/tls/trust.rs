@@ -338,7 +338,8 @@ impl Verified {
                 "no root of {} vouches for {} ({cause})",
                 bundle.trust_domain(),
                 self.id
-            ),
+            )
+            .with_source(cause),
         })
     }
 }

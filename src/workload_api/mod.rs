@@ -13,13 +13,13 @@ use self::{
     svids::Svids,
 };
 use crate::{
-    model::{IdMapping, SpiffeId},
+    model::IdMapping,
     parts::identity::{CertificateRequest, Identity, IssuedCertificate},
     runtime::{
         BoxFuture,
         backoff::Backoff,
         clock,
-        error::{Error, ErrorKind, Result, ResultExt, error},
+        error::{Error, ErrorKind, Result, ResultExt, ensure, error},
         lifecycle::{Lifecycle, Phase, StopOnDrop},
         log, ready,
         watch::{Publisher, Watch},
@@ -187,7 +187,13 @@ fn record_failure(publisher: &Publisher<Svids>, error: &Error) {
 }
 
 impl WorkloadApi {
-    fn current_certificate(&self, id: SpiffeId) -> Result<IssuedCertificate> {
+    fn current_certificate(&self, request: CertificateRequest) -> Result<IssuedCertificate> {
+        ensure!(
+            !request.is_for_client,
+            Unsupported,
+            "this server issues no certificates; each process must get its own from the Workload API"
+        );
+        let id = request.id;
         let svid = self.svids.get().get(&id)?.clone();
         let issued = IssuedCertificate::new(svid.chain.clone()).with_key(svid.key.clone_key());
         let is_superseded = self
@@ -204,7 +210,7 @@ impl Identity for WorkloadApi {
 
     /// Returns the API's current certificate for `request.id`, with its key. The CSR is not used.
     fn issue(&self, request: CertificateRequest) -> BoxFuture<'_, Result<IssuedCertificate>> {
-        ready(self.current_certificate(request.id))
+        ready(self.current_certificate(request))
     }
 }
 

@@ -72,3 +72,30 @@ async fn the_authorize_route_reads_an_ordinary_id_through_the_mapping() {
         assert_eq!(reply.json()["Authorized"], is_authorized, "{path}");
     }
 }
+
+#[cfg(all(feature = "spiffe", unix))]
+#[tokio::test]
+async fn a_server_never_passes_on_a_key_from_its_workload_api() {
+    use crate::support::workload_api::{FakeWorkloadApi, Svid};
+
+    let ca = TestCa::root();
+    let paths = ["/agent/server/dc/east", "/ns/default/sa/web"];
+    let workload_api =
+        FakeWorkloadApi::start(paths.map(|path| Svid::new(path, &ca, &[&ca])).into());
+    let identity = meshpact::parts::WorkloadApi::builder(&workload_api.address)
+        .connect()
+        .await;
+    let api =
+        Api::from_builder(meshpact::Cluster::builder("east").identity(identity.unwrap())).await;
+    workload(&api.cluster, "web").await;
+    let reply = api.get("agent/connect/ca/leaf/web").await;
+    assert!(
+        reply.status != 200 && reply.text.contains("issues no certificates"),
+        "{reply:?}"
+    );
+    let error = api.remote().await.workload("web").await.unwrap_err();
+    assert!(
+        error.to_string().contains("issues no certificates"),
+        "{error}"
+    );
+}

@@ -266,6 +266,12 @@ async fn a_server_a_gateway_and_a_sidecar_on_spire_serve_a_peer() {
         "spiffe://corp.example/ns/default/sa/db"
     );
     let without_api = east.workload("web").await.unwrap_err();
+    let leaf = send_request(http, "GET", "agent/connect/ca/leaf/db", &[], String::new()).await;
+    assert!(
+        leaf.status != 200 && leaf.text.contains("issues no certificates"),
+        "{}",
+        leaf.text
+    );
     assert!(
         without_api.to_string().contains("Workload API"),
         "{without_api}"

@@ -17,7 +17,8 @@ fn sources_under(directory: &Path) -> String {
 
 #[test]
 fn each_security_claim_names_a_test_that_exists() {
-    let tests = sources_under(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests"));
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let tests = sources_under(&root.join("tests")) + &sources_under(&root.join("kubernetes/tests"));
     let quoted = include_str!("../../docs/security.md")
         .split('`')
         .skip(1)

@@ -125,7 +125,7 @@ async fn a_peered_cluster_moves_to_an_external_ca_and_follows_its_changes_with_n
             west.identity().rotate(Rotation::SameKey).await.unwrap();
         })
         .await;
-    clock.advance(Duration::from_secs(15)).await;
+    clock.advance(Duration::from_secs(90)).await;
     east.identity().rotate(Rotation::RetireOld).await.unwrap();
     wait_for_roots_of(&west, &east).await;
     assert_eq!(roots(&east).await.roots(), [new_root.certificate()]);
@@ -160,7 +160,7 @@ async fn a_peer_that_is_disconnected_during_the_move_keeps_calling_and_reconnect
 }
 
 #[tokio::test]
-async fn the_key_is_kept_until_every_server_has_the_external_ca() {
+async fn the_key_is_kept_until_every_server_has_the_same_external_ca() {
     let root = TestCa::root();
     let ca = CompanyCa::new(&root);
     let store = MemoryStore::new();
@@ -168,7 +168,11 @@ async fn the_key_is_kept_until_every_server_has_the_external_ca() {
     let leader = server().start().await.unwrap();
     eventually(async || leader.is_leader()).await;
     let upgraded = server().external_ca(ca.clone()).start().await.unwrap();
-    let laggard = server().start().await.unwrap();
+    let laggard = server()
+        .external_ca(CompanyCa::new(&TestCa::root()))
+        .start()
+        .await
+        .unwrap();
     leader.shutdown(Duration::ZERO).await;
     eventually(async || upgraded.is_leader() || laggard.is_leader()).await;
     workload(&laggard, "web").await;
@@ -206,6 +210,11 @@ async fn traffic_goes_on_and_a_server_restarts_while_the_ca_is_away() {
     clock.advance(Duration::from_secs(3600)).await;
     assert!(metric_value(east.metrics(), "meshpact_ca_unavailable_seconds") >= 3600.0);
     assert!(can_call(&web, "db").await);
+    assert_error(
+        east.identity().rotate(Rotation::RetireOld).await,
+        Conflict,
+        "external CA has failed",
+    );
     assert_error(east.workload("new").await, Unavailable, "the CA is away");
 
     clock.run(TICK, east.shutdown(Duration::ZERO)).await;
@@ -331,7 +340,7 @@ async fn unusable_files_are_refused_at_the_start_and_passed_over_later() {
         ),
         (
             (with_gap, signer.key.clone()),
-            "cannot issue a valid certificate",
+            "is not issued by the next certificate",
         ),
         (root.loopback_certificate(2100), "may not sign others"),
         ((signer.chain.clone(), String::new()), "private key"),

@@ -339,13 +339,11 @@ fn multi_entry_files_yaml_and_unsupported_kinds_get_specific_errors() {
         Invalid,
         "two.hcl:3: Kind: is given more than once; write one entry per file",
     );
-    for (name, text) in [
-        ("a", "# b\nKind: mesh"),
-        ("a", "---\na: b"),
-        ("a.yml", "Kind: \"mesh\"\nTLS:\n  - a"),
-    ] {
+    for (name, text) in [("a", "# b\nKind: mesh"), ("a", "---\na: b")] {
         assert_error(read(name, text), Invalid, "looks like YAML");
     }
+    let not_a_resource = read("a.yml", "Kind: \"mesh\"\nTLS:\n  - a");
+    assert_error(not_a_resource, Invalid, "must be a Kubernetes resource");
     for kind in ["api-gateway", "ingress-gateway", "terminating-gateway"] {
         assert_error(
             read("a", &format!("Kind = {kind:?}")),

@@ -47,25 +47,25 @@ pub struct CaFlags {
     id_mapping: Option<IdMapping>,
     /// Sign with the CA certificate in this PEM file, which continues with its chain up to the root that
     /// is to be trusted
-    #[arg(long, value_name = "FILE", requires = "intermediate_key", group = "ca")]
+    #[arg(long, value_name = "FILE", group = "ca")]
     intermediate_cert: Option<PathBuf>,
     /// The private key for --intermediate-cert
-    #[arg(long, value_name = "FILE", requires = "intermediate_cert")]
+    #[arg(long, value_name = "FILE")]
     intermediate_key: Option<PathBuf>,
     /// Have each certificate signed by the Vault at this URL
-    #[arg(long, value_name = "URL", requires_all = ["vault_pki_path", "vault_token_file"], group = "ca")]
+    #[arg(long, value_name = "URL", group = "ca")]
     vault_addr: Option<String>,
     /// Where Vault's PKI engine is mounted
-    #[arg(long, value_name = "PATH", requires = "vault_addr")]
+    #[arg(long, value_name = "PATH")]
     vault_pki_path: Option<String>,
     /// The role in Vault's PKI engine that signs [default: leaf-cert]
-    #[arg(long, value_name = "NAME", requires = "vault_addr")]
+    #[arg(long, value_name = "NAME")]
     vault_role: Option<String>,
     /// A file with the token for Vault, which is read for each request
-    #[arg(long, value_name = "FILE", requires = "vault_addr")]
+    #[arg(long, value_name = "FILE")]
     vault_token_file: Option<PathBuf>,
     /// PEM root certificates to verify Vault's certificate with [default: the system's]
-    #[arg(long, value_name = "FILE", requires = "vault_addr")]
+    #[arg(long, value_name = "FILE")]
     vault_ca_file: Option<PathBuf>,
     /// Take the roots and the server's certificate from the SPIFFE Workload API at this address. The
     /// server then signs nothing, so each proxy needs this flag too
@@ -129,6 +129,28 @@ impl CaFlags {
         if provider != "consul" && PROVIDER_KEYS.iter().all(|(name, _)| *name != provider) {
             let cause = "is not supported: it must be consul, files, spiffe or vault";
             return Err(settings.refuse(PROVIDER, cause));
+        }
+        let vault_flags = [
+            self.vault_pki_path.is_some(),
+            self.vault_role.is_some(),
+            self.vault_token_file.is_some(),
+            self.vault_ca_file.is_some(),
+        ];
+        for (name, is_set, cause) in [
+            (
+                "files",
+                self.intermediate_key.is_some(),
+                "--intermediate-key needs --intermediate-cert",
+            ),
+            (
+                "vault",
+                vault_flags.contains(&true),
+                "the flags for Vault need --vault-addr",
+            ),
+        ] {
+            if is_set && provider != name {
+                return Err(Error::new(ErrorKind::Invalid, cause));
+            }
         }
         for (name, keys) in PROVIDER_KEYS.iter().filter(|(name, _)| *name != provider) {
             let mut paths = keys.iter().map(|key| format!("{CONFIG}{key}"));
@@ -209,8 +231,17 @@ impl<'a> CaConfig<'a> {
     }
 
     fn missing(&self, keys: &str) -> Error {
-        let cause = format_args!("{} needs {keys} in ca_config", self.provider);
-        self.settings.refuse(PROVIDER, cause)
+        let flag = match keys {
+            "private_key_file" => "--intermediate-key, or ",
+            "intermediate_pki_path" => "--vault-pki-path, or ",
+            "token_file or token" => "--vault-token-file, or ",
+            _ => "",
+        };
+        let cause = format_args!(
+            "the CA {} needs {flag}{keys} in connect.ca_config",
+            self.provider
+        );
+        Error::new(ErrorKind::Invalid, cause)
     }
 
     fn refuse(&self, key: &str, cause: impl std::fmt::Display) -> Error {

@@ -13,7 +13,7 @@ pub fn is_stdio(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
 
-/// Reads the HCL and JSON files at `paths`, each of which is a file or a directory.
+/// Reads the HCL, JSON and YAML files at `paths`, each of which is a file or a directory.
 pub fn read_files(paths: &[PathBuf]) -> Result<Files> {
     let mut files = Files::default();
     for path in paths {

@@ -189,8 +189,7 @@ impl ClusterBuilder {
             .build()?;
         let parts = unpeered.parts();
         let roots = parts.identity.roots().await?;
-        let election =
-            Election::join(&stored.replica, addresses, has_external_ca, &lifecycle).await?;
+        let election = Election::join(&stored.replica, addresses, &lifecycle).await?;
 
         let mut root_subscribers = None;
         let (mut mesh, port) = match custom_parts.peerings {

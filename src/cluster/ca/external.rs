@@ -6,17 +6,20 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use parking_lot::Mutex;
 use rustls_pki_types::CertificateDer;
 use tokio::sync::Notify;
 
 use super::request::{server_id, verify_issued};
 use crate::{
+    cluster::election::Election,
     mesh::issuer::signing_request,
-    model::{Datacenter, metrics::Encoder},
+    model::{Datacenter, Namespace, Partition, Scope, metrics::Encoder},
     parts::{external_ca::ExternalCa, identity::CertificateRequest},
     runtime::{
+        backoff::Backoff,
         clock,
-        error::{Error, ErrorKind, Result, ResultExt, error},
+        error::{Error, ErrorKind, Result, ResultExt, ensure, error},
         expiry::Expiry,
         watch::{Publisher, Watch},
     },
@@ -32,6 +35,8 @@ const MIN_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// How far in the future a leaf may start, because the CA's clock is ahead. Its holder waits for that.
 const MAX_CLOCK_SKEW: Duration = Duration::from_secs(60);
+/// How long after a failure every workload has tried again to renew its certificate.
+const RENEWAL_RETRY_PERIOD: Duration = Duration::from_secs(90);
 
 type Chain = Vec<CertificateDer<'static>>;
 
@@ -41,6 +46,8 @@ pub(crate) struct SupervisedCa {
     status: Publisher<CaStatus>,
     /// Notified when a request has failed, which brings the next check forward.
     has_failed: Notify,
+    /// When a request or a check last failed.
+    last_failure: Mutex<Option<SystemTime>>,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -48,12 +55,15 @@ pub(super) struct CaStatus {
     /// The latest chain under which the CA has passed a test. It is empty until then.
     chain: Chain,
     /// When the checks began to fail, if the last one failed.
-    pub(super) failing_since: Option<SystemTime>,
+    failing_since: Option<SystemTime>,
+    /// When the CA first passed a test under the root of `chain`.
+    root_since: Option<SystemTime>,
 }
 
 impl CaStatus {
-    pub(super) fn root(&self) -> Option<&CertificateDer<'static>> {
-        self.chain.last()
+    /// Returns the CA's root, unless the CA is failing.
+    pub(super) fn working_root(&self) -> Option<&CertificateDer<'static>> {
+        self.chain.last().filter(|_| self.failing_since.is_none())
     }
 }
 
@@ -64,6 +74,7 @@ impl SupervisedCa {
             datacenter: datacenter.clone(),
             status: Publisher::new(CaStatus::default()),
             has_failed: Notify::new(),
+            last_failure: Mutex::default(),
         }
     }
 
@@ -90,6 +101,7 @@ impl SupervisedCa {
         certificate::verify_request_for_copying(&request.csr, &request.id).at("CSR")?;
         let signing = self.sign_and_verify(request, roots).await;
         signing.map_err(|error| {
+            *self.last_failure.lock() = Some(clock::now());
             self.has_failed.notify_one();
             // The fault is not the client's, which should try again. A client that was told `Denied` would
             // take that for a refusal of its ACL token.
@@ -111,6 +123,36 @@ impl SupervisedCa {
         }
     }
 
+    /// Keeps the other servers informed of the CA's root. Never returns.
+    pub(super) async fn keep_announcing(&self, election: &Election) {
+        let mut root = self
+            .status()
+            .map(|status| status.working_root().map(root_id));
+        let mut backoff = Backoff::NEARBY;
+        loop {
+            let current = Option::clone(&*root.wait_for(|_| true).await);
+            if election.announce_external_root(current).await.is_ok() {
+                backoff.reset();
+                root.changed().await;
+            } else {
+                backoff.wait().await;
+            }
+        }
+    }
+
+    /// Fails if the CA has failed so recently that a workload may still depend on an old root.
+    pub(super) fn check_workloads_could_renew(&self) -> Result<()> {
+        let since_failure = self.last_failure.lock().map(clock::since);
+        ensure!(
+            since_failure.is_none_or(|age| age >= RENEWAL_RETRY_PERIOD),
+            Conflict,
+            "the external CA has failed, so some workloads may not have replaced their certificates; try \
+             again when it has worked for {} s",
+            RENEWAL_RETRY_PERIOD.as_secs()
+        );
+        Ok(())
+    }
+
     /// Finds out whether the CA works for the cluster whose bundle is `roots`, and publishes the result.
     ///
     /// A CA keeps a record of each certificate, so it is asked to sign one only if there is a doubt: if its
@@ -120,10 +162,19 @@ impl SupervisedCa {
         let test = async {
             let (chain, root) = self.fetch_chain().await?;
             if must_sign || before.failing_since.is_some() || chain != before.chain {
-                let own_root = TrustBundle::new(roots.trust_domain().clone(), vec![root])?;
-                // The key is discarded, so nobody can use this certificate.
-                let (request, _key) = signing_request(&server_id(&self.datacenter, roots))?;
-                self.sign_and_verify(request, &own_root).await?;
+                let own_root = TrustBundle::new(roots.trust_domain().clone(), vec![root])?
+                    .with_id_mapping(roots.id_mapping().clone());
+                let service = Scope::new(Partition::default(), None)
+                    .service(Namespace::default(), "meshpact-ca-test".parse()?);
+                let service_id = roots.id_of(&self.datacenter, &service).ok();
+                for id in [server_id(&self.datacenter, roots)]
+                    .into_iter()
+                    .chain(service_id)
+                {
+                    // The key is discarded, so nobody can use this certificate.
+                    let (request, _key) = signing_request(&id)?;
+                    self.sign_and_verify(request, &own_root).await?;
+                }
             }
             Ok::<_, Error>(chain)
         };
@@ -132,13 +183,19 @@ impl SupervisedCa {
                 if before.failing_since.is_some() {
                     tracing::info!("the external CA is available again");
                 }
+                let is_same_root = chain.last() == before.chain.last();
                 self.status.publish(CaStatus {
+                    root_since: before
+                        .root_since
+                        .filter(|_| is_same_root)
+                        .or(Some(clock::now())),
                     chain,
                     failing_since: None,
                 });
                 Ok(())
             }
             Err(error) => {
+                *self.last_failure.lock() = Some(clock::now());
                 if before.failing_since.is_none() {
                     tracing::warn!(%error, "cannot issue certificates; those in use keep working");
                     self.status.publish(CaStatus {
@@ -151,8 +208,14 @@ impl SupervisedCa {
         }
     }
 
-    pub(crate) fn measure(&self, out: &mut Encoder) {
-        let failing_for = self.status().get().failing_since.map(clock::since);
+    /// A CA that works still counts as unavailable if its root is not among `required_roots`.
+    pub(super) fn measure(&self, required_roots: Option<&TrustBundle>, out: &mut Encoder) {
+        let status = self.status().get();
+        let is_untrusted = required_roots
+            .zip(status.working_root())
+            .is_some_and(|(trusted, root)| !trusted.roots().contains(root));
+        let untrusted_since = status.root_since.filter(|_| is_untrusted);
+        let failing_for = status.failing_since.or(untrusted_since).map(clock::since);
         out.gauge("ca_available", "Whether this server's external CA works.")
             .sample(failing_for.is_none());
         out.gauge(

@@ -13,11 +13,11 @@ use crate::{
     parts::{external_ca::ExternalCa, identity::CertificateRequest},
     runtime::{
         BoxFuture, clock,
-        error::{ErrorKind, Result, ResultExt},
+        error::{ErrorKind, Quoted, Result, ResultExt, ensure},
         ready,
         secret::Secret,
     },
-    tls::{bundle::TrustBundle, reloading::Reloading},
+    tls::{bundle::TrustBundle, certificate::ParsedCertificate, reloading::Reloading},
 };
 
 /// An [`ExternalCa`] that signs in this process, with a CA certificate and key from PEM files. The
@@ -51,7 +51,9 @@ impl FileCa {
         let chain = chain.as_ref();
         let key = key.as_ref();
         let names = format!("{} and {}", chain.display(), key.display());
-        let load = move |chain, key: &Secret| {
+        let chain_name = chain.display().to_string();
+        let load = move |chain: Vec<_>, key: &Secret| {
+            check_links(&chain).context(&chain_name)?;
             let ca = SigningCa::new(chain, key).context(&names)?;
             self_test(&ca)
                 .map_err(|error| error.with_kind(ErrorKind::Invalid))
@@ -62,7 +64,48 @@ impl FileCa {
     }
 }
 
-/// Fails if the chain has expired or has a gap, so that such files never replace working ones.
+/// Checks that each certificate may sign, is valid now, and is signed by the next. A verifier would put up
+/// with another order, but the order decides which certificate becomes the root.
+fn check_links(chain: &[CertificateDer<'_>]) -> Result<()> {
+    let chain = chain.iter().map(|der| ParsedCertificate::new(der));
+    let chain = chain.collect::<Result<Vec<_>>>()?;
+    let name = |it: &ParsedCertificate<'_>| Quoted(&it.0.subject().to_string()).to_string();
+    for (cas_below, certificate) in chain.iter().enumerate() {
+        let own_name = name(certificate);
+        ensure!(
+            certificate.may_sign(),
+            Invalid,
+            "{own_name} may not sign others; it needs CA:TRUE and the key usage keyCertSign"
+        );
+        ensure!(
+            (certificate.not_before()..certificate.not_after()).contains(&clock::now()),
+            Invalid,
+            "{own_name} is valid only from {} to {}",
+            clock::to_rfc3339(certificate.not_before()),
+            clock::to_rfc3339(certificate.not_after())
+        );
+        // webpki does not apply a root's limit, but OpenSSL and Envoy do.
+        let constraints = certificate.0.basic_constraints().ok().flatten();
+        let path_length = constraints.and_then(|it| it.value.path_len_constraint);
+        ensure!(
+            path_length.is_none_or(|limit| cas_below <= limit as usize),
+            Invalid,
+            "the path length of {own_name} does not allow the {cas_below} CA certificates before it"
+        );
+        if let Some(next) = chain.get(cas_below + 1) {
+            ensure!(
+                certificate.0.issuer() == next.0.subject(),
+                Invalid,
+                "{own_name} is not issued by the next certificate, {}; start with the signing certificate, \
+                 and follow each certificate with its issuer",
+                name(next)
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Fails if a leaf of this CA does not verify, so that such files never replace working ones.
 fn self_test(ca: &SigningCa) -> Result<()> {
     let roots = TrustBundle::new("example.org".parse()?, ca.split_chain().1.to_vec())?;
     // The real trust domain is not known here. This ID needs no DNS name, which a constraint might forbid.

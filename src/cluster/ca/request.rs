@@ -6,7 +6,7 @@ use rustls_pki_types::{CertificateDer, UnixTime};
 
 use crate::{
     model::{Datacenter, Partition, SpiffeId, spiffe::Principal},
-    runtime::error::{ErrorKind, Result, ensure},
+    runtime::error::{Error, ErrorKind, Result, ensure, error},
     tls::{
         bundle::TrustBundle,
         trust::{Side, Trust},
@@ -50,7 +50,25 @@ pub(super) fn verify_issued(
         .unwrap_or_default();
     let trust = Trust::new(roots, &[]);
     for side in [Side::Client, Side::Server] {
-        trust.verify(chain, side, UnixTime::since_unix_epoch(since_epoch))?;
+        let verified = trust.verify(chain, side, UnixTime::since_unix_epoch(since_epoch));
+        verified.map_err(explain)?;
     }
     Ok(())
+}
+
+/// Rewords the faults that a company's CA certificates often have.
+fn explain(error: Error) -> Error {
+    let fault = match error.find_source() {
+        Some(webpki::Error::RequiredEkuNotFoundContext(_)) => {
+            "an extended key usage that does not allow both serverAuth and clientAuth"
+        }
+        Some(webpki::Error::NameConstraintViolation) => {
+            "a name constraint on URIs, or one that forbids the DNS name server.DATACENTER.peering.TRUST_DOMAIN"
+        }
+        Some(webpki::Error::UnsupportedCriticalExtension) => {
+            "a critical extension that is not supported, such as certificatePolicies"
+        }
+        _ => return error,
+    };
+    error!(Invalid, "a certificate in the chain has {fault}")
 }

@@ -330,5 +330,10 @@ fn random_53_bits() -> u64 {
 
 fn private_key(pem: &Secret) -> Result<KeyPair> {
     let der = pem::key_from_pem(pem)?;
-    KeyPair::try_from(&der).map_err(|_| error!(Invalid, "is not an ECDSA, Ed25519 or RSA key"))
+    KeyPair::try_from(&der).map_err(|_| {
+        error!(
+            Invalid,
+            "is not an ECDSA, Ed25519 or RSA key, or has under 2048 bits for RSA"
+        )
+    })
 }

@@ -25,7 +25,7 @@ use crate::{
             writer::Writer,
         },
     },
-    model::{Datacenter, IdMapping, TrustDomain},
+    model::{Datacenter, IdMapping, TrustDomain, metrics::Encoder},
     parts::{
         external_ca::ExternalCa,
         identity::{CertificateRequest, Identity, IssuedCertificate, Rotation},
@@ -39,7 +39,7 @@ use crate::{
         log, ready,
         watch::{Batch, Publisher, Watch},
     },
-    tls::bundle::TrustBundle,
+    tls::bundle::{TrustBundle, root_id},
 };
 
 const KEY: &str = "authority";
@@ -177,6 +177,15 @@ impl StoredAuthority {
         self.current.watch().get().signer.is_none()
     }
 
+    /// Writes the metrics of the external CA, if there is one.
+    pub(crate) fn measure(&self, out: &mut Encoder) {
+        let current = self.current.watch().get();
+        if let Some(ca) = &self.external {
+            // Until the cluster has moved to the CA, its root need not be trusted.
+            ca.measure(current.signer.is_none().then_some(&current.roots), out);
+        }
+    }
+
     /// Starts the tasks that watch the external CA on every server, and that rotate the root on the leader.
     pub(crate) fn start_tasks(
         self: Arc<Self>,
@@ -185,9 +194,13 @@ impl StoredAuthority {
         lifecycle: &Lifecycle,
     ) {
         let authority = self.clone();
+        let own_election = election.clone();
         lifecycle.spawn(async move {
             if let Some(ca) = &authority.external {
-                ca.keep_checking(authority.watch_roots()).await;
+                tokio::join!(
+                    ca.keep_checking(authority.watch_roots()),
+                    ca.keep_announcing(&own_election)
+                );
             }
         });
         let leader_election = election.clone();
@@ -216,24 +229,26 @@ impl StoredAuthority {
         self.current.watch().map(|current| current.roots.clone())
     }
 
-    /// Starts a rotation whenever the external CA works, and has another root than the one that signs.
-    /// Runs on the leader.
+    /// Starts a rotation whenever the external CA has another root than the one that signs. Runs on the
+    /// leader.
     ///
-    /// The rotation deletes the stored key, so it waits until every running server has an external CA.
+    /// Every running server must have tested the CA and found that same root. The rotation deletes the
+    /// stored key, and one server with outdated files must not bring back a root that has been retired.
     async fn follow_external_root(&self, election: &Election) {
         let Some(ca) = &self.external else { return };
-        let are_all_ready = election
-            .server_list()
-            .map(|list| list.members.values().all(|server| server.has_external_ca));
         let mut wanted_root = ca
             .status()
-            .combine(&are_all_ready, |status, are_all_ready| {
-                let is_ready = *are_all_ready && status.failing_since.is_none();
-                status.root().filter(|_| is_ready).cloned()
+            .combine(&election.server_list(), |status, list| {
+                let root = status.working_root()?;
+                let id = Some(root_id(root));
+                let mut servers = list.members.values();
+                servers
+                    .all(|server| server.external_root == id)
+                    .then(|| root.clone())
             });
-        if !*are_all_ready.get() && !self.signs_externally() {
+        if !self.signs_externally() {
             tracing::info!(
-                "the cluster will move to the external CA when every server has its settings"
+                "the cluster moves to the external CA as soon as that works for every server"
             );
         }
         let mut current = self.current.watch();
@@ -400,6 +415,12 @@ impl Identity for StoredAuthority {
 
     fn rotate(&self, rotation: Rotation) -> BoxFuture<'_, Result<()>> {
         Box::pin(async move {
+            if let Some(ca) = &self.external
+                && rotation == Rotation::RetireOld
+                && self.signs_externally()
+            {
+                ca.check_workloads_could_renew()?;
+            }
             let begin = |writer: &mut Writer<'_>| {
                 let state = writer.get::<CaState>(KEY)?;
                 let mut state =

@@ -253,15 +253,21 @@ fn parse_response<T: DeserializeOwned>(status: StatusCode, body: &[u8]) -> Resul
 
 impl TokenSource {
     fn read(&self) -> Result<HeaderValue> {
-        let token = match self {
-            Self::Fixed(token) => token.clone(),
-            Self::File(path) => Secret::new(read_text(path)?),
+        let (token, source) = match self {
+            Self::Fixed(token) => (token.clone(), "the token for Vault".into()),
+            // After a reboot, Vault Agent writes the file only once it has reached Vault.
+            Self::File(path) => {
+                let text =
+                    read_text(path).map_err(|error| error.with_kind(ErrorKind::Unavailable))?;
+                (Secret::new(text), path.display().to_string())
+            }
         };
         let token = token.expose().trim();
-        let is_token = !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(!token.is_empty(), Unavailable, "{source}: is empty");
+        let is_token = token.bytes().all(|byte| byte.is_ascii_graphic());
         let value = HeaderValue::from_str(token).ok().filter(|_| is_token);
-        let mut value = value
-            .ok_or_else(|| error!(Invalid, "the token for Vault must be one word of ASCII"))?;
+        let mut value =
+            value.ok_or_else(|| error!(Invalid, "{source}: must be one word of ASCII"))?;
         value.set_sensitive(true);
         Ok(value)
     }
@@ -314,7 +320,7 @@ impl VaultCaBuilder {
     /// # Errors
     ///
     /// Fails with `Invalid` if a setting or a file is unusable, if there is no token, or if the address is
-    /// `http://` and not on loopback. Fails with `NotFound` if a file is missing.
+    /// `http://` and not on loopback. Fails with `NotFound` if a TLS file is missing.
     pub fn build(self) -> Result<VaultCa> {
         let is_https = check_address(&self.address).context("the address of Vault")?;
         for (what, path) in [("mount", &self.mount), ("role", &self.role)] {
@@ -326,10 +332,11 @@ impl VaultCaBuilder {
                 Quoted(path)
             );
         }
-        let token = self.token.as_ref();
-        token
-            .ok_or_else(|| error!(Invalid, "Vault needs a token").resolved_by("token_file"))?
-            .read()?;
+        ensure!(
+            self.token.is_some(),
+            Invalid.resolved_by("token_file"),
+            "Vault needs a token"
+        );
         let has_tls_files = self.ca_file.is_some() || self.client_certificate.is_some();
         ensure!(
             is_https || !has_tls_files,

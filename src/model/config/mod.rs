@@ -6,6 +6,7 @@
 //!   `splitter` define the bodies and validate them.
 //! - `http_match` and `headers` hold the request criteria and header modifications that several
 //!   kinds share.
+//! - `resource` converts Kubernetes resources to entries.
 //! - `guest` redacts an entry for readers in another partition.
 
 pub(crate) mod change;
@@ -22,6 +23,7 @@ pub(crate) mod mesh;
 pub(crate) mod networks;
 pub(crate) mod proxy_settings;
 pub(crate) mod resolver;
+pub(crate) mod resource;
 pub(crate) mod router;
 mod sameness;
 pub(crate) mod splitter;
@@ -234,6 +236,18 @@ impl ConfigEntry {
         )
     }
 
+    /// Creates a placeholder for an entry that a [`Config`](crate::parts::Config) of your own holds, but
+    /// cannot parse. The calls that depend on the entry then fail with `reason`. Leaving the entry out could
+    /// widen access instead, by dropping a deny.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `Invalid` if no entry can have `key`.
+    pub fn unusable(key: ConfigKey, reason: &str) -> Result<Self> {
+        let reason = reason.into();
+        Self::new(key, BTreeMap::new(), EntryBody::Unsupported { reason })
+    }
+
     fn from_parts(header: EntryHeader, body: EntryBody) -> Result<Self> {
         let EntryHeader {
             kind,
@@ -362,8 +376,21 @@ impl ConfigEntry {
         (!self.partition_omitted).then(|| self.key().partition())
     }
 
-    pub(crate) fn meta(&self) -> &BTreeMap<String, String> {
+    /// Returns the entry's free-form metadata.
+    pub fn meta(&self) -> &BTreeMap<String, String> {
         &self.content.meta
+    }
+
+    /// Adds an item to the entry's metadata, for example to mark the entries that a controller owns.
+    ///
+    /// # Errors
+    ///
+    /// Fails with `TooLarge` beyond 64 items, a key of 128 bytes or a value of 512 bytes.
+    pub fn with_meta(mut self, key: &str, value: &str) -> Result<Self> {
+        let meta = &mut Arc::make_mut(&mut self.content).meta;
+        meta.insert(key.into(), value.into());
+        check_meta_sizes(meta).at("Meta")?;
+        Ok(self)
     }
 
     pub(crate) fn body(&self) -> &EntryBody {

@@ -1,11 +1,11 @@
-//! Finds the HCL and JSON files in a directory.
+//! Finds the HCL, JSON and YAML files in a directory.
 
 use std::{
     fs,
     path::{Path, PathBuf},
 };
 
-use super::read_error;
+use super::{read_error, resources::has_yaml_extension};
 use crate::runtime::error::{Result, ensure};
 
 /// The deepest nesting of directories that is read. The limit ends a loop of symbolic links.
@@ -14,7 +14,7 @@ const MAX_DEPTH: usize = 16;
 /// The entries of one directory that are not hidden, in name order.
 #[derive(Default)]
 pub(super) struct Listing {
-    /// The `.hcl` and `.json` files.
+    /// The HCL, JSON and YAML files.
     pub(super) files: Vec<PathBuf>,
     pub(super) subdirectories: Vec<PathBuf>,
 }
@@ -34,7 +34,8 @@ impl Listing {
             let path = entry.path();
             if path.is_dir() {
                 listing.subdirectories.push(path);
-            } else if name.ends_with(".hcl") || name.ends_with(".json") {
+            } else if name.ends_with(".hcl") || name.ends_with(".json") || has_yaml_extension(&name)
+            {
                 listing.files.push(path);
             }
         }
@@ -44,7 +45,7 @@ impl Listing {
     }
 }
 
-/// Returns the `.hcl` and `.json` files in `directory`, followed by those in its subdirectories.
+/// Returns the HCL, JSON and YAML files in `directory`, followed by those in its subdirectories.
 pub(super) fn files_under(directory: &Path) -> Result<Vec<PathBuf>> {
     files_within_depth(directory, MAX_DEPTH)
 }

@@ -1,15 +1,17 @@
-//! Loads config entries and service definitions from HCL and JSON files.
+//! Loads config entries and service definitions from HCL, JSON and YAML files.
 //!
 //! This file defines [`Files`] and extracts config entries from the files. `directory` finds the
 //! files in a directory, `text` decodes a file's bytes, and `parser` parses the text into a
 //! [`Document`]. `services` extracts service definitions, and `settings` extracts the settings of a
-//! server or an agent.
+//! server or an agent. `resources` takes the place of `parser` for Kubernetes resources, which `yaml` parses.
 
 mod directory;
 mod parser;
+mod resources;
 mod services;
 pub(crate) mod settings;
 pub(crate) mod text;
+mod yaml;
 
 use std::{
     collections::HashMap,
@@ -18,7 +20,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use self::{directory::Listing, text::decode};
+use self::{directory::Listing, resources::has_yaml_extension, text::decode};
 use super::{config::ConfigEntry, document::Document};
 use crate::runtime::error::{Error, Result, ResultExt, ensure, error};
 
@@ -27,7 +29,11 @@ const MAX_FILE_BYTES: usize = 16 << 20;
 
 /// A set of parsed files that contain config entries or service definitions.
 ///
-/// Each file is HCL 1 or JSON, may contain comments, and is encoded in UTF-8 or UTF-16. Extracting
+/// Each file is HCL 1 or JSON, may contain comments, and is encoded in UTF-8 or UTF-16. A file can
+/// also be YAML with Kubernetes resources, which are read as by [`ConfigEntry::from_resource`]. Resources
+/// that are not config entries are passed over.
+///
+/// Extracting
 /// entries or definitions fails as a whole if any of them is invalid, and the error names the file,
 /// the line and the field. The methods that load files use blocking I/O.
 ///
@@ -48,8 +54,8 @@ struct SourceFile {
 }
 
 impl Files {
-    /// Loads the file at `path`. If `path` is a directory, loads its `.hcl` and `.json` files in
-    /// name order, and then those in its subdirectories. Hidden files and directories are skipped.
+    /// Loads the file at `path`. If `path` is a directory, loads its `.hcl`, `.json`, `.yaml` and `.yml`
+    /// files in name order, and then those in its subdirectories. Hidden files and directories are skipped.
     ///
     /// # Errors
     ///
@@ -77,7 +83,7 @@ impl Files {
         ensure!(
             !paths.is_empty(),
             NotFound,
-            "{}: holds no .hcl or .json file",
+            "{}: holds no .hcl or .json file, and no YAML file",
             path.display()
         );
         paths
@@ -96,20 +102,29 @@ impl Files {
     /// Fails with `NotFound` if `path` does not exist, and otherwise as [`open`](Self::open) does.
     pub fn add_node_config(&mut self, path: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let path = path.as_ref();
+        let is_yaml = |path: &PathBuf| has_yaml_extension(&path.to_string_lossy());
         let mut listing = Listing::default();
         if path.is_dir() {
             listing = Listing::read(path)?;
+            listing.files.retain(|path| !is_yaml(path));
         } else {
             listing.files.push(path.into());
         }
         for path in &listing.files {
+            ensure!(
+                !is_yaml(path),
+                Invalid,
+                "{}: a node's files are HCL or JSON, not YAML",
+                path.display()
+            );
             let text = read_text(path)?;
             if !parser::has_only_comments(&text) {
                 self.parse(&path.display().to_string(), &text)?;
             }
         }
         let holds_files = |directory: &PathBuf| {
-            directory::files_under(directory).is_ok_and(|files| !files.is_empty())
+            directory::files_under(directory)
+                .is_ok_and(|files| files.iter().any(|path| !is_yaml(path)))
         };
         listing.subdirectories.retain(holds_files);
         Ok(listing.subdirectories)
@@ -126,17 +141,28 @@ impl Files {
     }
 
     fn parse(&mut self, name: &str, text: &str) -> Result<()> {
-        let document = parser::parse(text).map_err(|(line, error)| {
-            if looks_like_yaml(name, text) {
-                error!(
-                    Invalid,
-                    "{name}: this looks like YAML, and only HCL and JSON are read; convert it to \
-                     one of those"
-                )
-            } else {
-                error.context(format_args!("{name}:{line}"))
+        let is_yaml = has_yaml_extension(name);
+        let parsed = if is_yaml {
+            resources::parse(text)
+        } else {
+            match parser::parse(text) {
+                // Standard input has no extension to go by.
+                Err(_) if has_api_version(text) => resources::parse(text),
+                Err(_) if looks_like_yaml(text) => {
+                    return Err(error!(
+                        Invalid,
+                        "{name}: this looks like YAML, which is read only for Kubernetes resources; \
+                         convert it to HCL or JSON"
+                    ));
+                }
+                parsed => parsed,
             }
-        })?;
+        };
+        let document =
+            parsed.map_err(|(line, error)| error.context(format_args!("{name}:{line}")))?;
+        if is_yaml && document.items().is_empty() {
+            return Ok(());
+        }
         self.0.push(SourceFile {
             name: name.into(),
             document,
@@ -234,9 +260,13 @@ fn read_config_entry(item: &Document) -> Result<ConfigEntry> {
     ConfigEntry::from_document(item)
 }
 
-/// Guesses whether a file that failed to parse is YAML, from its extension or from a first line of
-/// the form `---` or `key: word`.
-fn looks_like_yaml(name: &str, text: &str) -> bool {
+fn has_api_version(text: &str) -> bool {
+    text.lines().any(|line| line.starts_with("apiVersion:"))
+}
+
+/// Guesses whether a file that failed to parse is YAML, from a first line of the form `---` or
+/// `key: word`.
+fn looks_like_yaml(text: &str) -> bool {
     let first_line = text
         .lines()
         .map(str::trim)
@@ -249,7 +279,7 @@ fn looks_like_yaml(name: &str, text: &str) -> bool {
             key.chars().all(|ch| ch.is_alphanumeric() || ch == '_')
                 && !value.contains(['"', '{', '['])
         });
-    name.ends_with(".yaml") || name.ends_with(".yml") || first_line == "---" || is_unquoted_pair
+    first_line == "---" || is_unquoted_pair
 }
 
 /// Converts an I/O error from reading `path` into an error that names the path.

@@ -29,7 +29,7 @@ const DRIFT: u8 = 3;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Write the entries in HCL or JSON files, or in directories and their subdirectories
+    /// Write the entries in HCL, JSON or Kubernetes YAML files, or in directories and their subdirectories
     ///
     /// A meshpact server applies all of the entries atomically. With a Consul agent, this command
     /// first validates all of the entries, and then writes them one at a time.
@@ -133,6 +133,9 @@ async fn read_entries(
     client: &ClientFlags,
 ) -> Result<(Vec<ConfigEntry>, Remote)> {
     let entries = read_files(files)?.config_entries()?;
+    if entries.is_empty() {
+        output::note("The files hold no config entry.");
+    }
     let remote = client.connect().await?;
     typos::check_entries(&remote, &entries).await;
     Ok((entries, remote))

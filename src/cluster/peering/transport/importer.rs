@@ -33,6 +33,7 @@ use crate::{
         backoff::Backoff,
         clock,
         error::{Error, ErrorKind, Result, ResultExt, ensure, error},
+        log,
     },
     tls::bundle::TrustBundle,
 };
@@ -367,11 +368,20 @@ impl Importer {
             writer.exclusive("trust-domains");
             let claims_own_domain =
                 bundle.trust_domain() == self.context.local.roots.get().trust_domain();
+            let has_other_mapping = self.context.has_conflicting_mapping(bundle, &self.key);
+            if has_other_mapping {
+                log::limited!(
+                    warn,
+                    peer = %self.key.name,
+                    "another peering has this peer's trust domain, with another ID mapping; if the peer \
+                     has changed its mapping, delete all but one of its peerings and peer them again"
+                );
+            }
             let is_taken = self
                 .context
                 .identity_owner(bundle.trust_domain(), partition, &self.key)
                 .is_some()
-                || self.context.has_conflicting_mapping(bundle, &self.key)
+                || has_other_mapping
                 || (claims_own_domain
                     && !self.context.is_peered_with_own_partition(record, partition));
             // The error goes back to the peer, so it must not name the other peering.

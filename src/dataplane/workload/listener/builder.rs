@@ -58,7 +58,8 @@ impl Workload {
 
 impl ListenerBuilder {
     /// Sets the `host` or `host:port` that callers dial. The default is the address that the
-    /// listener is bound to, so a listener on `0.0.0.0` or `[::]` needs this setting.
+    /// listener is bound to, so a listener on `0.0.0.0` or `[::]` needs this setting, unless the catalog is
+    /// read-only.
     pub fn advertise(self, address: impl fmt::Display) -> Self {
         Self {
             advertised: Some(address.to_string()),
@@ -143,7 +144,8 @@ impl ListenerBuilder {
             Some(address) => address.parse(),
         };
         let address = address.at("advertise")?;
-        if address.ip().is_some_and(|ip| ip.is_unspecified()) {
+        let is_registered = self.workload.0.mesh.catalog_part().registry().is_some();
+        if is_registered && address.ip().is_some_and(|ip| ip.is_unspecified()) {
             let error = error!(
                 Invalid,
                 "other services cannot dial {address}; listen on one address, or use `listen_as` or \

@@ -9,7 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::table::{ANONYMOUS_TOKEN_ID, AclState, Indexed, MANAGEMENT_POLICY_ID, has_expired};
 use crate::{
     consul_api::acl::{Link, NodeIdentity, Policy, Record, Role, ServiceIdentity, Token},
-    model::{Datacenter, Partition, ServiceName, instance::check_id, is_default, name::is_uuid},
+    model::{
+        Datacenter, Namespace, Partition, ServiceName, instance::check_id, is_default,
+        name::is_uuid,
+    },
     runtime::{
         clock,
         error::{Quoted, Result, ResultExt, ensure, error, try_map_items},
@@ -422,10 +425,12 @@ fn validate_service_identities(identities: &[ServiceIdentity]) -> Result<()> {
         "has more than {MAX_LINKS} items"
     );
     try_map_items("ServiceIdentities", identities, |identity| {
-        identity
-            .service_name
-            .parse::<ServiceName>()
-            .at("ServiceName")
+        let (namespace, name) = rules::split_service_identity(&identity.service_name);
+        namespace
+            .map(str::parse::<Namespace>)
+            .transpose()
+            .at("ServiceName")?;
+        name.parse::<ServiceName>().at("ServiceName")
     })
     .map(drop)
 }

@@ -13,7 +13,10 @@ use super::ServerApi;
 use crate::{
     cluster::catalog::nodes::NodeView,
     consul_api::json::ServiceListing,
-    model::{Health, Scope, Service, ServiceKey, filter::listings::Listing, instance::Instances},
+    model::{
+        Health, Namespace, Scope, Service, ServiceKey, filter::listings::Listing,
+        instance::Instances,
+    },
     runtime::error::{Quoted, error},
     server::node::api::{
         Api,
@@ -199,28 +202,38 @@ pub(crate) async fn ordinary_services(api: Api, params: Params) -> Reply {
 /// Returns the node `name` with its services in the request's namespace. Responds with `null` if
 /// there is no such node, or if the token may not see it.
 pub(crate) async fn node(api: ServerApi, Path(name): Path<String>, params: Params) -> Reply {
-    node_with_services(&api, &params, &name, |services| {
-        json!(BTreeMap::from_iter(services.iter().map(|it| (&it.id, it))))
-    })
+    node_with_services(
+        &api,
+        &params,
+        &name,
+        Some(params.namespace()?),
+        |services| json!(BTreeMap::from_iter(services.iter().map(|it| (&it.id, it)))),
+    )
     .await
 }
 
-/// Like [`node`], but gives the services as a list.
+/// Like [`node`], but gives the services as a list. With `?ns=*`, it lists every namespace.
 pub(crate) async fn node_services(
     api: ServerApi,
     Path(name): Path<String>,
     params: Params,
 ) -> Reply {
-    node_with_services(&api, &params, &name, |services| json!(services)).await
+    let is_for_all = params.text("ns") == Some("*");
+    let namespace = if is_for_all {
+        None
+    } else {
+        Some(params.namespace()?)
+    };
+    node_with_services(&api, &params, &name, namespace, |services| json!(services)).await
 }
 
 async fn node_with_services(
     api: &ServerApi,
     params: &Params,
     name: &str,
+    namespace: Option<Namespace>,
     render_services: fn(&[&Service]) -> serde_json::Value,
 ) -> Reply {
-    let namespace = params.namespace()?;
     let render = move |filter: &InstanceFilter, view: Option<NodeView>| {
         RenderedResponse::json(&view.as_ref().map(|view| {
             let services: Vec<_> = view
@@ -228,7 +241,8 @@ async fn node_with_services(
                 .iter()
                 .map(|instance| &instance.service)
                 .filter(|service| {
-                    service.namespace == namespace && filter.expression.matches(service)
+                    namespace.as_ref().is_none_or(|it| service.namespace == *it)
+                        && filter.expression.matches(service)
                 })
                 .collect();
             json!({"Node": view.node, "Services": render_services(&services)})

@@ -119,8 +119,7 @@ pub(crate) async fn leaf(api: Api, Path(name): Path<String>, params: Params) -> 
         let roots = api.mesh.identity().roots().await?;
         let datacenter = api.mesh.datacenter().clone();
         let id = move |roots: &TrustBundle| roots.id_of(&datacenter, &service);
-        // The client needs the key itself, so it cannot be one that the host program keeps.
-        let issuer = Issuer::new(api.mesh.identity_part().clone(), None);
+        let issuer = Issuer::for_clients(api.mesh.identity_part().clone());
         let (renewal, stop_on_drop) = Lifecycle::new(Some(&api.lifecycle));
         let credential = Credential::maintain(issuer, id, &roots, &renewal).await?;
         Ok(Watch::derive_always(credential, move |credential| {
@@ -147,13 +146,9 @@ pub(super) async fn sign(api: Api, body: JsonBody) -> Reply {
     let id = id.map_err(|error| error.with_kind(ErrorKind::Denied).at("URI"))?;
     // The route's rule could not tell which service an ordinary ID names.
     api.authorizer.require_can_act_as(&id)?;
-    let request = CertificateRequest::new(id.as_ref().clone(), csr);
+    let mut request = CertificateRequest::new(id.as_ref().clone(), csr);
+    request.is_for_client = true;
     let issued = api.mesh.identity().issue(request).await?;
-    if issued.key.is_some() {
-        let cause = "this cluster's CA signs no requests; each workload must get its certificate \
-                     from the CA itself, for example through a Workload API";
-        return Err(error!(Unsupported, "{cause}").into());
-    }
     json(&render_leaf(&id, issued.chain(), None)?)
 }
 

@@ -9,6 +9,7 @@ use crate::{
     consul_api::login::BindingRule,
     model::{ServiceName, filter::Filter},
     runtime::error::{Quoted, Result, ResultExt, ensure, error},
+    server::node::auth::rules::split_service_identity,
 };
 
 const MAX_NAME_BYTES: usize = 256;
@@ -42,6 +43,12 @@ impl CompiledRule {
             "role" => Binding::Role,
             _ => return Err(error!(Invalid, "must be service, node or role").at("BindType")),
         };
+        let max_slashes = usize::from(rule.bind_type == "service");
+        ensure!(
+            rule.bind_name.matches('/').count() <= max_slashes,
+            Invalid.at("BindName"),
+            "may have a / only between a service's namespace and its name"
+        );
         let selector = Some(rule.selector.trim()).filter(|text| !text.is_empty());
         let selector = selector.map(|text| Filter::over_fields(text, &names.texts, &names.lists));
         Ok(Self {
@@ -63,7 +70,8 @@ impl CompiledRule {
         let binding = (self.bind)(self.name.fill(claims)?);
         // Such an identity could replace the registration of another service's sidecar.
         if let Binding::Service(name) = &binding
-            && name
+            && split_service_identity(name)
+                .1
                 .parse()
                 .is_ok_and(|name: ServiceName| name.strip_sidecar_suffix().is_some())
         {
@@ -103,12 +111,12 @@ impl NameTemplate {
             );
             parts.push((claim.into(), following.into()));
         }
-        let is_allowed = |it: char| it.is_ascii_alphanumeric() || "-_.".contains(it);
+        let is_allowed = |it: char| it.is_ascii_alphanumeric() || "-_./".contains(it);
         let literals = parts.iter().map(|(_, text)| text.as_str()).chain([prefix]);
         ensure!(
             literals.flat_map(str::chars).all(is_allowed),
             Invalid,
-            "may hold only letters, digits, -, _, . and claims such as ${{value.name}}"
+            "may hold only letters, digits, -, _, ., / and claims such as ${{value.name}}"
         );
         Ok(Self {
             prefix: prefix.into(),

@@ -7,8 +7,8 @@ use serde::Serialize;
 use crate::{
     cluster::catalog::nodes::NodeView,
     model::{
-        Check, Connect, Health, Instance, Locality, Node, PeerName, Proxy, Service, ServiceAddress,
-        ServiceKind, ServiceName, Weights, check::is_maintenance, config::Opaque,
+        Check, Connect, Health, Instance, Locality, Namespace, Node, PeerName, Proxy, Service,
+        ServiceAddress, ServiceKind, ServiceName, Weights, check::is_maintenance, config::Opaque,
     },
 };
 
@@ -65,6 +65,8 @@ pub(crate) struct CheckItem<'a> {
     definition: Option<&'a Opaque>,
     #[serde(skip_serializing_if = "Option::is_none")]
     peer_name: Option<&'a PeerName>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    namespace: Option<&'a Namespace>,
 }
 
 /// An item of `/v1/catalog/service`, which has the node's and the service's fields in one object.
@@ -147,6 +149,9 @@ impl<'a> CheckItem<'a> {
                 .unwrap_or_default(),
             definition: check.external_definition.as_deref(),
             peer_name: service.and_then(|service| service.peer.as_ref()),
+            namespace: checked_service
+                .map(|service| &service.namespace)
+                .filter(|it| !it.is_default()),
         }
     }
 

@@ -129,11 +129,36 @@ pub(crate) fn parse(text: &str, policy_partition: &Partition) -> Result<Vec<AclR
 
 /// Returns the rules that a service identity grants: write access to `service` and its sidecar, and
 /// read access to services, nodes and intentions.
+///
+/// An identity of the form `NAMESPACE/NAME` is for a service in that namespace, and also reads the services
+/// of the other namespaces. A plain name stays within the default namespace, as in Consul.
 pub(crate) fn service_identity_rules(service: &str, policy_partition: &Partition) -> Vec<AclRule> {
-    let names = [service.to_owned(), format!("{service}{SIDECAR_SUFFIX}")];
+    let (namespace, name) = split_service_identity(service);
+    let names = [name.to_owned(), format!("{name}{SIDECAR_SUFFIX}")];
     let writable = names.map(|name| (Resource::Service, name));
     let readable = [Resource::Intentions, Resource::Node, Resource::Service];
-    identity_rules(&writable, &readable, policy_partition)
+    let Some(namespace) = namespace else {
+        return identity_rules(&writable, &readable, None, policy_partition);
+    };
+    let own = Some(Selector::exactly(&namespace.to_ascii_lowercase()));
+    let every = Some(Selector::default());
+    [
+        identity_rules(
+            &writable,
+            &[Resource::Intentions, Resource::Service],
+            own,
+            policy_partition,
+        ),
+        identity_rules(&[], &[Resource::Service], every, policy_partition),
+        identity_rules(&[], &[Resource::Node], None, policy_partition),
+    ]
+    .concat()
+}
+
+/// Splits the name in a service identity into its namespace, if it has one, and the service's name.
+pub(crate) fn split_service_identity(text: &str) -> (Option<&str>, &str) {
+    text.split_once('/')
+        .map_or((None, text), |(namespace, name)| (Some(namespace), name))
 }
 
 /// Returns the rules that a node identity grants: write access to `node`, and read access to the
@@ -143,16 +168,23 @@ pub(crate) fn node_identity_rules(node: &str, policy_partition: &Partition) -> V
     identity_rules(
         &[(Resource::Node, node.into())],
         &readable,
+        None,
         policy_partition,
     )
 }
 
-/// Returns the rules for writing each name in `writable`, and reading all names of `readable`.
+/// Returns the rules for writing each name in `writable`, and reading all names of `readable`, in
+/// `namespace` or else in the default namespace.
 fn identity_rules(
     writable: &[(Resource, String)],
     readable: &[Resource],
+    namespace: Option<Selector>,
     policy_partition: &Partition,
 ) -> Vec<AclRule> {
+    let blocks = EnclosingBlocks {
+        partition: None,
+        namespace,
+    };
     let writes = writable
         .iter()
         .map(|(resource, name)| (*resource, Selector::exactly(name), Level::Write));
@@ -160,7 +192,7 @@ fn identity_rules(
         .iter()
         .map(|resource| (*resource, Selector::default(), Level::Read));
     let to_rule = |(resource, name, level)| {
-        let rule = EnclosingBlocks::default().rule(resource, name, level, policy_partition);
+        let rule = blocks.rule(resource, name, level, policy_partition);
         rule.ok().flatten()
     };
     writes.chain(reads).filter_map(to_rule).collect()

@@ -90,6 +90,12 @@ pub async fn run(acl: &AclHandle, command: Command) -> Result<()> {
             file,
             format,
         } => {
+            // Every JWT starts like this. An error about the file would print the JWT.
+            if file.to_string_lossy().starts_with("eyJ") {
+                let cause =
+                    "give the file that holds the JWT, or - for standard input, not the JWT itself";
+                return Err(Error::new(ErrorKind::Invalid, cause));
+            }
             let token = acl
                 .login(&method, &read_text(&file, MAX_FILE_BYTES)?)
                 .await?;
