@@ -6,8 +6,11 @@ region: ""
 # The image that you have built from the Containerfile. Required.
 image: ""
 imagePullPolicy: IfNotPresent
-# Only for the chart's own pods. A pod with a sidecar pulls the image with its own secrets.
+# Such as [{ name: registry }]. A pod with a sidecar pulls the image with its own secrets.
 imagePullSecrets: []
+# Where the chart's pods may run.
+nodeSelector: {}
+tolerations: []
 
 server:
   # More than one server needs etcd.
@@ -55,5 +58,5 @@ secrets:
   ca: ""
 
 crds:
-  # Turn this off if Consul's chart has installed the resource definitions.
+  # Turn this off if Consul's chart has installed the resource definitions. The controller waits until all eleven exist.
   create: true

@@ -19,7 +19,7 @@ use meshpact::{
 };
 use tokio::sync::watch;
 
-use crate::error::from_kube;
+use crate::{error::from_kube, object::Object};
 
 /// After how many seconds a watch is opened again. This bounds how long a silent connection goes unnoticed.
 const WATCH_TIMEOUT_SECONDS: u32 = 60;
@@ -44,11 +44,16 @@ pub(crate) type Collection<T> = watch::Receiver<Snapshot<T>>;
 
 /// Extracts what is needed from an object, given what was extracted from its previous version. Returns
 /// `None` to leave the object out.
-pub(crate) type Extract<T> = fn(DynamicObject, Option<&T>) -> Option<T>;
+pub(crate) trait Extract<T>:
+    Fn(DynamicObject, Option<&T>) -> Option<T> + Send + Sync + 'static
+{
+}
+
+impl<T, F: Fn(DynamicObject, Option<&T>) -> Option<T> + Send + Sync + 'static> Extract<T> for F {}
 
 /// The objects to watch.
 pub(crate) struct Source {
-    api: Api<DynamicObject>,
+    api: Api<Object>,
     plural: String,
     config: watcher::Config,
 }
@@ -99,7 +104,7 @@ impl Source {
     /// does.
     pub(crate) async fn watch<T: PartialEq + Send + Sync + 'static>(
         self,
-        extract: Extract<T>,
+        extract: impl Extract<T>,
         lifecycle: &Lifecycle,
     ) -> Result<Collection<T>> {
         let stopped = Error::new(ErrorKind::Unavailable, "the watch has stopped");
@@ -110,7 +115,7 @@ impl Source {
         lifecycle.spawn(async move {
             let mut delay = FIRST_RETRY_DELAY;
             loop {
-                let error = self.follow(extract, &sender).await;
+                let error = self.follow(&extract, &sender).await;
                 if sender.borrow().failure.is_none() {
                     tracing::warn!(%error, "keeping the last known objects");
                     delay = FIRST_RETRY_DELAY;
@@ -129,10 +134,10 @@ impl Source {
     /// than resuming the watch, handles an expired watch and tells when the copy is current again.
     async fn follow<T: PartialEq>(
         &self,
-        extract: Extract<T>,
+        extract: &impl Extract<T>,
         sender: &watch::Sender<Snapshot<T>>,
     ) -> Error {
-        let parse = |object: DynamicObject| {
+        let parse = |Object(object)| {
             let key = ObjectKey::of(&object);
             let previous = sender.borrow().objects.get(&key).cloned();
             (key, extract(object, previous.as_deref()).map(Arc::new))
@@ -155,7 +160,7 @@ impl Source {
                     sender.send_if_modified(|snapshot| set(&mut snapshot.objects, change));
                 }
                 Ok(Event::Delete(object)) => {
-                    let change = (ObjectKey::of(&object), None);
+                    let change = (ObjectKey::of(&object.0), None);
                     sender.send_if_modified(|snapshot| set(&mut snapshot.objects, change));
                 }
                 Err(error) => return self.describe(error),

@@ -11,9 +11,12 @@ pub(crate) fn invalid(cause: impl Display) -> Error {
 /// Describes a failed request to the API server. `action` completes the phrase "cannot …".
 pub(crate) fn from_kube(action: impl Display, error: &kube::Error) -> Error {
     let kube::Error::Api(status) = error else {
+        // The innermost cause is the one that names a refused connection or a bad certificate.
+        let causes = std::iter::successors(Some(error as &dyn std::error::Error), |it| it.source());
+        let cause = causes.last().unwrap_or(error);
         return Error::new(
             ErrorKind::Unavailable,
-            format_args!("cannot {action}: {error}"),
+            format_args!("cannot {action} at the API server: {cause}"),
         );
     };
     let kind = match status.code {

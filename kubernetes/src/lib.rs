@@ -46,6 +46,7 @@ mod collection;
 mod config;
 mod error;
 mod labels;
+mod object;
 #[cfg(feature = "program")]
 #[doc(hidden)]
 pub mod program;

@@ -205,3 +205,45 @@ async fn traffic_continues_while_the_server_is_unreachable() {
     eventually(async || db.stale_for().is_none()).await;
     assert!(!can_call(&web, "db").await);
 }
+
+#[tokio::test]
+async fn a_listener_with_a_read_only_catalog_is_called_once_another_program_lists_it() {
+    let api = Api::start("east").await;
+    let target = Target::from("db").namespace("shop");
+    let remote = api
+        .remote_builder()
+        .read_only_catalog()
+        .connect()
+        .await
+        .unwrap();
+    let db = remote.workload(&target).await.unwrap();
+    let listener = db.listen("127.0.0.1:0").await.unwrap();
+    let mut instance = meshpact::model::Instance::new("db", listener.local_addr()).unwrap();
+    serve_echo(listener);
+    let lister = api.remote().await;
+    assert!(
+        lister
+            .catalog()
+            .instances(&target)
+            .await
+            .unwrap()
+            .get()
+            .is_empty()
+    );
+
+    instance.service.namespace = "shop".parse().unwrap();
+    instance.service.connect.native = true;
+    let instance = instance.with_health(meshpact::model::Health::Passing);
+    lister.nodes().register(&instance).await.unwrap();
+    lister.intentions().allow("web", &target).await.unwrap();
+    let web = lister.workload("web").await.unwrap();
+    eventually(async || web.connect(&target).await.is_ok()).await;
+    let listed = async || lister.nodes().instances(&instance.node.name).await.unwrap();
+    let [stored] = &listed().await[..] else {
+        panic!("expected one instance")
+    };
+    assert_eq!((stored.key(), stored.checks.len()), (instance.key(), 1));
+
+    lister.nodes().deregister(&instance.key()).await.unwrap();
+    assert!(listed().await.is_empty());
+}

@@ -16,6 +16,8 @@
 serviceAccountName: meshpact-{{ last . }}
 enableServiceLinks: false
 imagePullSecrets: {{ toJson $root.Values.imagePullSecrets }}
+nodeSelector: {{ toJson $root.Values.nodeSelector }}
+tolerations: {{ toJson $root.Values.tolerations }}
 securityContext:
   runAsNonRoot: true
   runAsUser: 65532

@@ -52,6 +52,10 @@ spec:
           livenessProbe:
             httpGet: { path: /ready, port: webhook, scheme: HTTPS }
             timeoutSeconds: 5
+          # Connections keep arriving until every node has seen that the pod is terminating.
+          lifecycle:
+            preStop:
+              exec: { command: [sleep, "5"] }
           volumeMounts:
             - { name: tls, mountPath: /var/run/secrets/tls, readOnly: true }
             - { name: acl, mountPath: /var/run/secrets/acl, readOnly: true }

@@ -55,6 +55,10 @@ spec:
             periodSeconds: 2
           livenessProbe:
             tcpSocket: { port: admin }
+          # Connections keep arriving until every node has seen that the pod is terminating.
+          lifecycle:
+            preStop:
+              exec: { command: [sleep, "5"] }
           volumeMounts:
             - { name: login, mountPath: /var/run/secrets/meshpact, readOnly: true }
       volumes:

@@ -3,6 +3,14 @@
 {{- if and (gt (int .Values.server.replicas) 1) (not $etcd.endpoints) }}
 {{- fail "more than one server needs `server.etcd.endpoints`" }}
 {{- end }}
+{{- if dig "datacenter" "" (.Values.global | default dict) }}
+{{- fail "set `datacenter`, and not `global.datacenter`" }}
+{{- end }}
+{{- $installed := lookup "apps/v1" "StatefulSet" .Release.Namespace "meshpact-server" }}
+{{- $datacenter := dig "metadata" "annotations" "meshpact/datacenter" .Values.datacenter $installed }}
+{{- if ne $datacenter .Values.datacenter }}
+{{- fail (printf "`datacenter` is %s and cannot be changed; set it, or pass --reuse-values" $datacenter) }}
+{{- end }}
 {{- include "meshpact.component" $component }}
 ---
 apiVersion: v1
@@ -37,6 +45,7 @@ kind: StatefulSet
 metadata:
   name: meshpact-server
   namespace: {{ .Release.Namespace }}
+  annotations: { meshpact/datacenter: {{ quote .Values.datacenter }} }
 spec:
   serviceName: meshpact-server
   replicas: {{ .Values.server.replicas }}

@@ -141,7 +141,10 @@ impl Inventory {
             .get(&ObjectKey::new(&object.namespace, name));
         let mesh_pod = pod.filter(|pod| pod.service == object.name);
 
-        registration.address = primary.address.to_string();
+        let address = mesh_pod
+            .and_then(|pod| pod.address)
+            .unwrap_or(primary.address);
+        registration.address = address.to_string();
         registration.port = match mesh_pod {
             Some(pod) => pod.mesh_port,
             None => slice.port(service.port.as_deref()),
@@ -164,7 +167,8 @@ impl Inventory {
             registration.tagged_addresses.insert(tag.into(), address);
         }
         let is_ready = listings().all(|(_, endpoint)| endpoint.is_ready);
-        let health = if is_ready {
+        let lacks_wanted_port = service.port.is_some() && registration.port == 0;
+        let health = if is_ready && !lacks_wanted_port {
             Health::Passing
         } else {
             Health::Critical

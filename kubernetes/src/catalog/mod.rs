@@ -240,6 +240,7 @@ impl Listing {
         if state.is_stale {
             self.by_service.mark_stale();
             self.services.mark_stale();
+            self.all.mark_stale();
         } else {
             self.by_service.mark_fresh();
         }

@@ -45,14 +45,27 @@ pub(super) struct Pod {
     /// The name of the pod's service account, which is the only service that the pod can prove to be.
     pub(super) service: String,
     pub(super) mesh_port: u16,
+    /// The primary address, which is the only one that a sidecar listens on.
+    pub(super) address: Option<IpAddr>,
 }
 
 impl Service {
     pub(super) fn extract(object: DynamicObject, _: Option<&Self>) -> Option<Self> {
         let annotations = object.annotations();
-        let is_synced = annotations.get(labels::SYNC).is_none_or(|it| it != "false");
+        let is_synced = annotations
+            .get(labels::SYNC)
+            .is_none_or(|it| !it.trim().eq_ignore_ascii_case("false"));
+        let ports = object.data["spec"]["ports"].as_array();
+        // A slice has the target ports, which it links to the Service's own ports by name.
+        let name_of = |number: &str| {
+            let number: u16 = number.parse().ok()?;
+            let port = ports?.iter().find(|it| it["port"] == number)?;
+            Some(port["name"].as_str().unwrap_or_default())
+        };
         is_synced.then(|| Self {
-            port: annotations.get(labels::PORT).cloned(),
+            port: annotations
+                .get(labels::PORT)
+                .map(|it| name_of(it.trim()).unwrap_or(it.trim()).into()),
             prefers_ipv6: object.data["spec"]["ipFamilies"][0] == "IPv6",
         })
     }
@@ -104,6 +117,9 @@ impl Pod {
         Some(Self {
             service: object.data["spec"]["serviceAccountName"].as_str()?.into(),
             mesh_port,
+            address: object.data["status"]["podIP"]
+                .as_str()
+                .and_then(|it| it.parse().ok()),
         })
     }
 }

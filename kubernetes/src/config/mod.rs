@@ -1,6 +1,8 @@
-//! [`KubernetesConfig`]. `resource` converts each custom resource, and `selection` decides which count.
+//! [`KubernetesConfig`]. `resource` converts each custom resource, `scope` keeps it within its namespace, and
+//! `selection` decides which count.
 
 pub(crate) mod resource;
+pub(crate) mod scope;
 pub(crate) mod selection;
 
 use std::{collections::HashSet, future::ready, sync::Arc};
@@ -14,15 +16,16 @@ use meshpact::{
 };
 
 use self::{
-    resource::{API_VERSION, KINDS, Resource},
-    selection::{Selection, merge_exports},
+    resource::{API_VERSION, ENTRY_KINDS, Resource},
+    selection::{Selection, export_all, exported_services},
 };
 use crate::collection::{Collection, Source, any_changed, api_resource};
 
 /// A read-only [`Config`] of Consul's custom resources, such as `ServiceIntentions` and `ExportedServices`.
 /// Clones are cheap.
 ///
-/// A resource applies to the services of its own namespace, and is ignored if it names another's. Only the
+/// A resource applies to the services of its own namespace, and is invalid if it exports, protects or routes to
+/// another's. Only the
 /// resources in the *admin namespace* may do that, or be of the kinds that apply to the whole mesh: `Mesh`,
 /// `ProxyDefaults` and `SamenessGroup`.
 ///
@@ -50,9 +53,13 @@ impl Resources {
         admin_namespace: &str,
         lifecycle: &Lifecycle,
     ) -> Result<Self> {
-        let watches = KINDS.map(|(kind, plural, _)| {
+        let watches = ENTRY_KINDS.map(|(kind, plural, _)| {
+            let admin_namespace = admin_namespace.to_owned();
+            let extract = move |object, previous: Option<&_>| {
+                Resource::extract(object, previous, &admin_namespace)
+            };
             Source::new(client, &api_resource(API_VERSION, kind, plural), None)
-                .watch(Resource::extract, lifecycle)
+                .watch(extract, lifecycle)
         });
         Ok(Self {
             collections: try_join_all(watches).await?,
@@ -63,20 +70,27 @@ impl Resources {
     /// Selects from the current resources, and marks them as seen.
     pub(crate) fn select(&mut self) -> Selection {
         let mut resources = Vec::new();
-        for collection in &mut self.collections {
-            resources.extend(collection.borrow_and_update().objects.values().cloned());
+        let mut stale_kinds = Vec::new();
+        for (collection, (.., kind)) in self.collections.iter_mut().zip(ENTRY_KINDS) {
+            let snapshot = collection.borrow_and_update();
+            resources.extend(snapshot.objects.values().cloned());
+            stale_kinds.extend(snapshot.failure.as_ref().map(|_| kind));
         }
-        Selection::new(resources, &self.admin_namespace)
+        Selection {
+            stale_kinds,
+            ..Selection::new(resources, &self.admin_namespace)
+        }
     }
 
     pub(crate) async fn changed(&mut self) {
         any_changed(&mut self.collections).await;
     }
 
-    fn is_stale(&self) -> bool {
+    #[cfg(feature = "program")]
+    pub(crate) fn has_changed(&self) -> bool {
         self.collections
             .iter()
-            .any(|it| it.borrow().failure.is_some())
+            .any(|it| it.has_changed().unwrap_or(false))
     }
 }
 
@@ -96,8 +110,10 @@ impl KubernetesConfig {
         lifecycle.spawn(async move {
             loop {
                 resources.changed().await;
-                publisher.publish(entries_of(resources.select(), &mut logged));
-                if resources.is_stale() {
+                let selection = resources.select();
+                let is_stale = !selection.stale_kinds.is_empty();
+                publisher.publish(entries_of(selection, &mut logged));
+                if is_stale {
                     publisher.mark_stale();
                 }
             }
@@ -125,7 +141,11 @@ fn entries_of(selection: Selection, logged: &mut HashSet<String>) -> EntryMap {
         )
     });
     let mut problems: HashSet<_> = problems.collect();
-    let exports = merge_exports(&selection.exports).unwrap_or_else(|error| {
+    let exports = selection
+        .exports
+        .iter()
+        .filter_map(|it| it.last_valid.as_ref());
+    let exports = export_all(exports.flat_map(exported_services)).unwrap_or_else(|error| {
         problems.insert(format!("nothing is exported: {error}"));
         None
     });

@@ -9,13 +9,14 @@ use meshpact::{
 };
 use serde_json::{Value, json};
 
+use super::scope::{self, is_mesh_wide};
 use crate::{collection::api_resource, error::invalid};
 
 pub(crate) const API_VERSION: &str = "consul.hashicorp.com/v1alpha1";
 
 /// The kind and the plural of each resource, and the kind of its entry. A kind comes after the kinds that it
 /// can depend on.
-pub(crate) const KINDS: [(&str, &str, ConfigKind); 9] = [
+pub(crate) const ENTRY_KINDS: [(&str, &str, ConfigKind); 9] = [
     ("Mesh", "meshes", ConfigKind::Mesh),
     ("ProxyDefaults", "proxydefaults", ConfigKind::ProxyDefaults),
     (
@@ -63,7 +64,7 @@ pub(crate) struct Resource {
     pub(crate) header: Header,
     pub(crate) kind: ConfigKind,
     pub(crate) created: Option<SystemTime>,
-    /// The key of the entry that the resource is meant to be, if that much can be told.
+    /// The key of the entry that the resource is meant to be, if that much can be told and is allowed.
     pub(crate) key: Option<ConfigKey>,
     pub(crate) entry: Result<ConfigEntry>,
     /// The entry of the latest version of this resource that was valid.
@@ -85,9 +86,14 @@ impl Header {
 }
 
 impl Resource {
-    pub(crate) fn extract(object: DynamicObject, previous: Option<&Self>) -> Option<Self> {
+    pub(crate) fn extract(
+        object: DynamicObject,
+        previous: Option<&Self>,
+        admin_namespace: &str,
+    ) -> Option<Self> {
         let types = object.types.as_ref()?;
-        let &(resource_kind, plural, kind) = KINDS.iter().find(|(kind, ..)| *kind == types.kind)?;
+        let &(resource_kind, plural, kind) =
+            ENTRY_KINDS.iter().find(|(kind, ..)| *kind == types.kind)?;
         let header = Header::new(api_resource(API_VERSION, resource_kind, plural), &object);
         let spec = &object.data["spec"];
         // The API server keeps any field, so that one in the wrong place is reported and not dropped.
@@ -95,11 +101,15 @@ impl Resource {
         resource["apiVersion"] = json!(API_VERSION);
         resource["kind"] = json!(resource_kind);
         resource["metadata"] = json!({"name": header.name, "namespace": header.namespace});
+        let is_admin = header.namespace == admin_namespace;
         let entry = ConfigEntry::from_resource(resource.to_string()).and_then(|entry| {
             if entry.key().partition() != "default" {
                 return Err(invalid(
                     "metadata.name: must be default, the name of the partition",
                 ));
+            }
+            if !is_admin {
+                scope::check(&entry, &header.namespace, admin_namespace)?;
             }
             Ok(entry)
         });
@@ -119,7 +129,8 @@ impl Resource {
             key: last_valid
                 .as_ref()
                 .map(|it| it.key().clone())
-                .or_else(|| intended_key(kind, &header, spec)),
+                .or_else(|| intended_key(kind, &header, spec))
+                .filter(|key| is_admin || scope::may_define(&header.namespace, key)),
             entry,
             last_valid,
             header,
@@ -139,20 +150,11 @@ fn intended_key(kind: ConfigKind, header: &Header, spec: &Value) -> Option<Confi
             destination("namespace").unwrap_or(&header.namespace),
             destination("name")?,
         ),
+        ConfigKind::ExportedServices => ("default", "default"),
         _ if is_mesh_wide(kind) => ("default", header.name.as_str()),
         _ => (header.namespace.as_str(), header.name.as_str()),
     };
     ConfigKey::new(kind, name)
         .and_then(|key| key.in_namespace(namespace))
         .ok()
-}
-
-/// Returns whether entries of `kind` belong to no namespace.
-pub(crate) fn is_mesh_wide(kind: ConfigKind) -> bool {
-    use ConfigKind::{ExportedServices, Mesh, ProxyDefaults, SamenessGroup};
-
-    matches!(
-        kind,
-        ExportedServices | Mesh | ProxyDefaults | SamenessGroup
-    )
 }

@@ -3,10 +3,12 @@
 //! - `controller` keeps a meshpact server in step with the cluster.
 //! - `webhook` serves the admission requests for pods, which `inject` answers.
 //! - `sidecar` is the proxy that is injected, and `probes` runs the kubelet's probes for it.
+//! - `serve` accepts the connections of the webhook and of the probes.
 
 mod controller;
 mod inject;
 mod probes;
+mod serve;
 mod sidecar;
 mod webhook;
 
@@ -31,7 +33,8 @@ enum Command {
 /// Runs the command in the process's arguments.
 pub fn main() -> ExitCode {
     let command = Command::parse();
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into());
+    // `kube` logs each failed request, without its cause. The controller reports an outage once.
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info,kube=off".into());
     let log = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(std::io::stderr);

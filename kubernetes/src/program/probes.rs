@@ -23,7 +23,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
-use super::webhook::{response, serve_connections};
+use super::serve::{response, serve_connections};
 use crate::error::invalid;
 
 /// The kubelet's own timeout is usually far shorter, and ends a probe by closing its connection.

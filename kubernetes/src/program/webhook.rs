@@ -13,17 +13,20 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 use serde_json::{Value, json};
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
-use super::inject::Injector;
+use super::{
+    inject::Injector,
+    serve::{response, serve_connections},
+};
 use crate::error::invalid;
 
 /// Kubernetes itself refuses a larger object.
 const MAX_BODY_BYTES: usize = 3 << 20;
-const MAX_CONNECTIONS: usize = 64;
 /// Each connection serves one request, within this time.
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
+const DEFAULT_ACCOUNT_WARNING: &str = "this pod joins the mesh as the service `default`; give it a service account that has the name of its Service";
 
 pub(super) struct Webhook {
     listener: TcpListener,
@@ -73,37 +76,6 @@ impl Webhook {
     }
 }
 
-/// Passes each connection to `serve`. At the limit, the oldest connection makes room, so that idle clients cannot
-/// shut out the API server or the kubelet. Never returns.
-pub(super) async fn serve_connections<F: Future<Output: Send> + Send + 'static>(
-    listener: TcpListener,
-    serve: impl Fn(tokio::net::TcpStream) -> F,
-) {
-    let mut tasks = JoinSet::new();
-    let mut open = std::collections::VecDeque::<tokio::task::AbortHandle>::new();
-    loop {
-        let Ok((socket, _)) = listener.accept().await else {
-            // The process may have run out of descriptors.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        while tasks.try_join_next().is_some() {}
-        open.retain(|task| !task.is_finished());
-        if open.len() >= MAX_CONNECTIONS
-            && let Some(oldest) = open.pop_front()
-        {
-            oldest.abort();
-        }
-        open.push_back(tasks.spawn(serve(socket)));
-    }
-}
-
-pub(super) fn response(status: StatusCode, body: String) -> Result<Response<String>, Infallible> {
-    let mut response = Response::new(body);
-    *response.status_mut() = status;
-    Ok(response)
-}
-
 async fn respond(
     injector: Arc<Injector>,
     request: Request<Incoming>,
@@ -133,6 +105,9 @@ async fn respond(
             json!({"allowed": false, "status": {"code": 400, "message": error.to_string()}})
         }
     };
+    if request["object"]["spec"]["serviceAccountName"] == "default" {
+        verdict["warnings"] = json!([DEFAULT_ACCOUNT_WARNING]);
+    }
     verdict["uid"] = request["uid"].clone();
     let review = json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": verdict});
     let mut response = Response::new(review.to_string());

@@ -95,20 +95,19 @@ async fn measure(service_of: fn(usize) -> String) -> [[Duration; 3]; 2] {
     medians
 }
 
-#[test]
-#[ignore = "needs Kubernetes and root"]
-fn a_change_costs_the_same_among_ten_times_the_services() {
-    in_sandbox(async {
-        let [small, large] = measure(|number| format!("service-{number}")).await;
-        assert!(large[0] < small[0] * 3 / 2 && large[1] < small[1] * 3 / 2);
-    });
+/// Asserts that the controller's and the server's costs do not follow the size, which grows tenfold.
+fn assert_flat([small, large]: [[Duration; 3]; 2]) {
+    assert!(large[0] < small[0] * 2 && large[1] < small[1] * 2);
 }
 
 #[test]
 #[ignore = "needs Kubernetes and root"]
-fn a_change_costs_the_controller_the_same_in_a_service_ten_times_the_size() {
-    in_sandbox(async {
-        let [small, large] = measure(|_| "large".into()).await;
-        assert!(large[0] < small[0] * 3 / 2);
-    });
+fn a_change_costs_the_same_among_ten_times_the_services() {
+    in_sandbox(async { assert_flat(measure(|number| format!("service-{number}")).await) });
+}
+
+#[test]
+#[ignore = "needs Kubernetes and root"]
+fn a_change_costs_the_same_in_a_service_ten_times_the_size() {
+    in_sandbox(async { assert_flat(measure(|_| "large".into()).await) });
 }

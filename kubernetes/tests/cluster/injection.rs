@@ -59,6 +59,12 @@ fn a_pod_that_would_be_unsafe_or_broken_is_refused_with_the_cause() {
             assert!(refusal.contains(cause), "{refusal}");
         }
 
+        let output = sh("kubectl --context east -n shop run web --image=web --labels=meshpact/inject=sidecar --dry-run=server 2>&1").await;
+        assert!(
+            output.contains("joins the mesh as the service `default`"),
+            "{output}"
+        );
+
         sh("kubectl --context east -n meshpact scale deployment meshpact-controller --replicas=0
             kubectl --context east -n meshpact wait pod -l app.kubernetes.io/component=controller --for=delete")
         .await;

@@ -79,9 +79,16 @@ fn the_catalog_follows_readiness_termination_zones_and_both_address_families() {
         .await;
         eventually(false, async || db.stale_for().is_some()).await;
 
-        let mut hidden = service("db");
-        hidden["metadata"]["annotations"] = json!({"meshpact/sync": "false"});
-        kubernetes.apply(&hidden).await;
+        let annotate = async |key: &str, value: &str| {
+            let mut annotated = service("db");
+            annotated["metadata"]["annotations"] = json!({key: value});
+            kubernetes.apply(&annotated).await;
+        };
+        annotate("meshpact/port", "misspelt").await;
+        eventually(0, async || passing(&east, "shop/db").await.len()).await;
+        annotate("meshpact/port", "80").await;
+        eventually(8080, async || db.get()[0].service.port).await;
+        annotate("meshpact/sync", "False").await;
         eventually(0, async || db.get().len()).await;
     });
 }

@@ -3,7 +3,9 @@
 use meshpact::model::Instance;
 use serde_json::{Value, json};
 
-use crate::support::{Kubernetes, eventually, in_sandbox, passing, resource, service, sh, slice};
+use crate::support::{
+    Kubernetes, eventually, in_sandbox, passing, resource, service, sh, slice, try_sh,
+};
 
 fn db_at(address: &str) -> Value {
     slice("db", "db", json!([{"addresses": [address]}]))
@@ -130,6 +132,12 @@ fn an_upgrade_keeps_the_secrets_and_a_new_server_pod_keeps_its_data() {
         let before = sh(secrets).await;
         let old_ip = cluster.pod_ip("meshpact/meshpact-server-0").await;
 
+        let forgetful = try_sh("helm upgrade meshpact kubernetes/chart --kube-context east -n meshpact --set image=next").await;
+        assert!(
+            forgetful
+                .unwrap_err()
+                .contains("is east and cannot be changed")
+        );
         sh("helm upgrade meshpact kubernetes/chart --kube-context east -n meshpact --reuse-values --set image=next --wait --timeout 2m").await;
         assert_eq!(sh(secrets).await, before);
         assert_ne!(cluster.pod_ip("meshpact/meshpact-server-0").await, old_ip);

@@ -154,6 +154,16 @@ fn a_resource_cannot_reach_beyond_its_namespace_and_a_mistake_keeps_the_last_val
             allow("shop/grab", json!({"name": "*", "namespace": "*"}), "web"),
             export(json!({"name": "vault", "namespace": "bank", "consumers": consumers})),
             export(json!({"name": "vault", "consumers": consumers})),
+            resource(
+                "ServiceResolver",
+                "shop/api",
+                json!({"failover": {"*": {"targets": [{"service": "vault", "namespace": "bank"}]}}}),
+            ),
+            resource(
+                "ServiceSplitter",
+                "shop/api",
+                json!({"splits": [{"weight": 100, "service": "vault", "namespace": "bank"}]}),
+            ),
             resource("ProxyDefaults", "shop/global", json!({})),
             resource("Mesh", "shop/mesh", json!({})),
             resource(
@@ -289,5 +299,88 @@ fn an_acceptor_issues_one_token_for_each_version() {
             )
         };
         eventually(["by-hand"], peers).await;
+    });
+}
+
+#[test]
+#[ignore = "needs Kubernetes and root"]
+fn one_namespaces_mistakes_neither_withdraw_its_exports_nor_block_other_namespaces() {
+    in_sandbox(async {
+        let cluster = Kubernetes::with_chart(SMALL).await;
+        cluster.create_namespace("bank").await;
+        let mesh = cluster.mesh().await;
+        let export = |owner: &str, namespace: &str, name: &str, consumer: Value| {
+            let service = json!({"name": name, "namespace": namespace, "consumers": [consumer]});
+            resource(
+                "ExportedServices",
+                &format!("{owner}/default"),
+                json!({"services": [service]}),
+            )
+        };
+        let exported = async || {
+            let entries = mesh
+                .config()
+                .list(ConfigKind::ExportedServices)
+                .await
+                .unwrap()
+                .get();
+            let services = json!(*entries)[0]["Services"]
+                .as_array()
+                .cloned()
+                .unwrap_or_default();
+            Vec::from_iter(
+                services
+                    .iter()
+                    .map(|it| it["Name"].as_str().unwrap().to_owned()),
+            )
+        };
+        let west = json!({"peer": "west"});
+        let by_admin = export("meshpact", "shop", "cart", west.clone());
+        for resource in [&export("shop", "shop", "api", west.clone()), &by_admin] {
+            cluster.apply(resource).await;
+            cluster.wait_for_reason(resource, "InForce").await;
+        }
+
+        // The servers refuse the first of these, and no parser reads the second.
+        let refused = export("shop", "shop", "api", json!({"samenessGroup": "absent"}));
+        cluster.apply(&refused).await;
+        assert!(
+            cluster
+                .wait_for_reason(&refused, "Invalid")
+                .await
+                .contains("absent")
+        );
+        let mut deep = allow("shop/deep", json!({"name": "deep"}), "web");
+        deep["spec"]["junk"] = (0..200).fold(json!(1), |inner, _| json!({"a": inner}));
+        std::fs::write("/run/deep.json", deep.to_string()).unwrap();
+        sh("kubectl --context east create -f /run/deep.json
+            kubectl --context east -n shop wait serviceintentions/deep --for=condition=Synced=False
+            kubectl --context east -n meshpact delete pod -l app.kubernetes.io/component=controller")
+        .await;
+        for resource in [
+            export("bank", "bank", "vault", west),
+            allow("bank/vault", json!({"name": "vault"}), "web"),
+        ] {
+            cluster.apply(&resource).await;
+            cluster.wait_for_reason(&resource, "InForce").await;
+        }
+        eventually(["cart", "vault", "api"], exported).await;
+        cluster.delete(&by_admin).await;
+        eventually(["vault", "api"], exported).await;
+
+        // Neither of two services that fail over to each other can change its protocol alone.
+        let failover = resource(
+            "ServiceResolver",
+            "shop/a",
+            json!({"failover": {"*": {"service": "b"}}}),
+        );
+        cluster.apply(&failover).await;
+        cluster.wait_for_reason(&failover, "InForce").await;
+        let [a, b] = ["shop/a", "shop/b"]
+            .map(|name| resource("ServiceDefaults", name, json!({"protocol": "http"})));
+        cluster.apply(&a).await;
+        cluster.wait_for_reason(&a, "Invalid").await;
+        cluster.apply(&b).await;
+        cluster.wait_for_reason(&a, "InForce").await;
     });
 }

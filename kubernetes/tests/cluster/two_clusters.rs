@@ -94,7 +94,7 @@ fn pods_call_a_peer_until_a_resource_denies_them_or_the_destination_turns_unread
         .await;
         let readiness = async || {
             east.get("/api/v1/namespaces/shop/pods/api").await["status"]["conditions"][0]["status"]
-                .take()
+                .clone()
         };
         eventually("False", readiness).await;
         let unready = eventually(0, async || endpoints("shop/api@east").await).await;

@@ -249,3 +249,34 @@ async fn the_credential_for_kubernetes_is_shown_only_to_those_who_may_write_acls
     assert_eq!(method.config, config);
     assert!(!format!("{method:?}").contains("hunter2"));
 }
+
+#[tokio::test]
+async fn a_rule_can_bind_a_service_in_a_namespace() {
+    let key = SigningKey::generate();
+    let api = Api::start_with_acls(cluster_builder("east")).await;
+    let method = json!({"Name": "sso", "Type": "jwt", "Config": key.method_config()});
+    api.put("acl/auth-method", method).await;
+    add_rule(&api, "service", "shop/${value.name}", "").await;
+    let token = log_in(&api, &key.sign(&claims_for("web"))).await.json();
+    let remote = api
+        .remote_with_token(&json_string(&token["SecretID"]), "default")
+        .await;
+
+    let web = |namespace| meshpact::Target::from("web").namespace(namespace);
+    remote.workload(web("shop")).await.unwrap();
+    for namespace in ["default", "bank"] {
+        assert_eq!(
+            remote.workload(web(namespace)).await.unwrap_err().kind(),
+            Denied
+        );
+    }
+    for (kind, name) in [
+        ("service", "a/b/${value.name}"),
+        ("role", "shop/${value.name}"),
+    ] {
+        let rule = json!({"AuthMethod": "sso", "BindType": kind, "BindName": name});
+        api.request("PUT", "acl/binding-rule", rule)
+            .await
+            .assert_status_and_body(400, "BindName");
+    }
+}

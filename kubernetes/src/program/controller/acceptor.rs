@@ -4,50 +4,56 @@
 //! of the resource gets one token. That it has been issued is recorded twice: in the Secret, in the same write
 //! as the token, and then in the resource's status, because people delete a Secret once they have copied it.
 
+use std::{collections::HashMap, time::Duration};
+
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{ResourceExt, api::PostParams};
 use meshpact::{Error, ErrorKind, Peering, PeeringState, Result, TokenRequest};
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::{
     Controller,
     peerings::{PeeringResource, SecretRef, VERSION, condition_of},
     status::Condition,
 };
-use crate::error::from_kube;
+use crate::{config::resource::Header, error::from_kube};
 
 /// The annotation of a Secret that names the acceptor whose token it holds.
 const ACCEPTOR_NAME: &str = "meshpact/acceptor";
 /// The annotation of a Secret with the UID of that acceptor.
 const ACCEPTOR_UID: &str = "meshpact/acceptor-uid";
+/// How long a new peering may be missing from a server's list before it counts as lost.
+const MAX_SERVER_LAG: Duration = Duration::from_secs(10);
+
+/// Since when the peering of each acceptor has been missing from the servers' list.
+pub(super) type MissingSince = HashMap<String, Instant>;
 
 impl Controller {
     pub(super) async fn accept(
         &self,
         resource: &PeeringResource,
         peering: Option<&Peering>,
+        missing_since: &mut MissingSince,
     ) -> Result<Condition> {
         let header = &resource.header;
         let wanted = resource.secret.clone()?;
         let version = resource.version.clone()?;
-        let is_recorded = |status: &serde_json::Value| {
-            status["latestPeeringVersion"]
-                .as_u64()
-                .is_some_and(|issued| issued >= version)
-        };
-        // If the servers have no such peering, no token for it works.
-        if peering.is_none() || !is_recorded(&header.status) {
+        if peering.is_some() {
+            missing_since.remove(&header.name);
+        }
+        // If the servers have lost the peering, no token for it works.
+        let is_lost = peering.is_none()
+            && missing_since
+                .entry(header.name.clone())
+                .or_insert_with(Instant::now)
+                .elapsed()
+                > MAX_SERVER_LAG;
+        if is_lost || !is_recorded(&header.status, version) {
             let secret = self.read_secret(&wanted.name).await?;
-            let is_in_secret = secret.as_ref().is_some_and(|secret| {
-                let annotation = |name| secret.annotations().get(name);
-                annotation(ACCEPTOR_UID) == Some(&header.uid)
-                    && annotation(VERSION) == Some(&version.to_string())
-            });
-            // The watch may lag behind the status that was last written.
-            let latest = self.api_of(header).get(&header.name).await;
-            let latest = latest.map_err(|error| from_kube("read the resource", &error))?;
-            if peering.is_none() || !(is_in_secret || is_recorded(&latest.data["status"])) {
+            if is_lost || !self.has_issued(header, version, secret.as_ref()).await? {
                 self.issue_token(resource, &wanted, version, secret).await?;
+                missing_since.remove(&header.name);
             }
             self.patch_status(header, json!({"latestPeeringVersion": version}))
                 .await?;
@@ -65,6 +71,24 @@ impl Controller {
         )
     }
 
+    async fn has_issued(
+        &self,
+        header: &Header,
+        version: u64,
+        secret: Option<&Secret>,
+    ) -> Result<bool> {
+        let annotation = |name| secret?.annotations().get(name);
+        if annotation(ACCEPTOR_UID) == Some(&header.uid)
+            && annotation(VERSION) == Some(&version.to_string())
+        {
+            return Ok(true);
+        }
+        // The watch may lag behind the status that was last written.
+        let latest = self.api_of(header).get(&header.name).await;
+        let latest = latest.map_err(|error| from_kube("read the resource", &error))?;
+        Ok(is_recorded(&latest.0.data["status"], version))
+    }
+
     async fn issue_token(
         &self,
         resource: &PeeringResource,
@@ -78,7 +102,7 @@ impl Controller {
             .is_some_and(|it| it.annotations().get(ACCEPTOR_NAME) != Some(&header.name))
         {
             let cause = format_args!(
-                "the Secret {} exists, and was not made for this resource",
+                "the Secret {} exists, and was not made for this resource; choose another name",
                 wanted.name
             );
             return Err(Error::new(ErrorKind::Conflict, cause));
@@ -110,4 +134,10 @@ impl Controller {
         );
         Ok(())
     }
+}
+
+fn is_recorded(status: &Value, version: u64) -> bool {
+    status["latestPeeringVersion"]
+        .as_u64()
+        .is_some_and(|issued| issued >= version)
 }

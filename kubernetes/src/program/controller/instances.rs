@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use meshpact::{
-    ErrorKind, Result,
+    Error, ErrorKind, Result,
     model::{Instance, InstanceKey},
 };
 use tokio::time::{Instant, sleep, timeout_at};
@@ -34,6 +34,14 @@ impl Controller {
 
     /// Repairs every difference from the servers, and then writes only what changes until the next resync.
     async fn compare_then_follow(&self, catalog: &KubernetesCatalog) -> Result<()> {
+        let mut instances = catalog.all_instances();
+        if instances.stale_for().is_some() {
+            // Another replica may have written newer endpoints than this one has seen.
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                "the endpoints are out of date",
+            ));
+        }
         let stored = self
             .remote
             .nodes()
@@ -41,7 +49,6 @@ impl Controller {
             .await?;
         let mut written: Arc<InstanceMap> =
             Arc::new(stored.into_iter().map(|it| (it.key(), it.into())).collect());
-        let mut instances = catalog.all_instances();
         let mut desired = instances.wait_for(|_| true).await;
         let resync_at = Instant::now() + RESYNC_INTERVAL;
         loop {

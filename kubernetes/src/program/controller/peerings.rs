@@ -10,7 +10,7 @@ use kube::{Api, Client, ResourceExt, api::DynamicObject};
 use meshpact::{Error, ErrorKind, Peering, PeeringState, Result, parts::Lifecycle};
 use serde::Deserialize;
 
-use super::{Controller, OWNER, dialer::Attempts, status::Condition};
+use super::{Controller, OWNER, acceptor::MissingSince, dialer::Attempts, status::Condition};
 use crate::{
     collection::{Collection, Source, any_changed, api_resource},
     config::resource::{API_VERSION, Header},
@@ -18,7 +18,7 @@ use crate::{
 };
 
 const ACCEPTOR: &str = "PeeringAcceptor";
-const KINDS: [(&str, &str); 2] = [
+const PEERING_KINDS: [(&str, &str); 2] = [
     (ACCEPTOR, "peeringacceptors"),
     ("PeeringDialer", "peeringdialers"),
 ];
@@ -48,7 +48,7 @@ pub(super) struct SecretRef {
 
 impl PeeringResources {
     pub(super) async fn watch(client: &Client, lifecycle: &Lifecycle) -> Result<Self> {
-        let watches = KINDS.map(|(kind, plural)| {
+        let watches = PEERING_KINDS.map(|(kind, plural)| {
             let source = Source::new(client, &api_resource(API_VERSION, kind, plural), None);
             source.watch(PeeringResource::extract, lifecycle)
         });
@@ -59,7 +59,9 @@ impl PeeringResources {
 impl PeeringResource {
     fn extract(object: DynamicObject, _: Option<&Self>) -> Option<Self> {
         let types = object.types.as_ref()?;
-        let (kind, plural) = KINDS.into_iter().find(|(kind, _)| *kind == types.kind)?;
+        let (kind, plural) = PEERING_KINDS
+            .into_iter()
+            .find(|(kind, _)| *kind == types.kind)?;
         let secret = SecretRef::deserialize(&object.data["spec"]["peer"]["secret"])
             .map_err(|cause| invalid(format_args!("spec.peer.secret: {cause}")))
             .and_then(|secret| match secret.backend.as_deref() {
@@ -86,6 +88,7 @@ impl Controller {
     /// Never returns.
     pub(super) async fn sync_peerings(&self, mut resources: PeeringResources) {
         let mut attempts = Attempts::default();
+        let mut missing_since = MissingSince::default();
         loop {
             let mut current = Vec::new();
             let mut is_complete = true;
@@ -95,7 +98,9 @@ impl Controller {
                 is_complete &= snapshot.failure.is_none();
             }
             if is_complete
-                && let Err(error) = self.reconcile_peerings(&current, &mut attempts).await
+                && let Err(error) = self
+                    .reconcile_peerings(&current, &mut attempts, &mut missing_since)
+                    .await
             {
                 tracing::debug!(%error, "cannot update the peerings");
             }
@@ -107,6 +112,7 @@ impl Controller {
         &self,
         resources: &[Arc<PeeringResource>],
         attempts: &mut Attempts,
+        missing_since: &mut MissingSince,
     ) -> Result<()> {
         let watch = self.remote.peerings().list().await?;
         if watch.stale_for().is_some() {
@@ -130,7 +136,9 @@ impl Controller {
                 self.remote.peerings().delete(peering.name.as_str()).await?;
             }
         }
-        attempts.retain(|name, _| resources.iter().any(|it| it.header.name == *name));
+        let exists = |name: &String| resources.iter().any(|it| it.header.name == *name);
+        attempts.retain(|name, _| exists(name));
+        missing_since.retain(|name, _| exists(name));
         for resource in resources {
             let name = resource.header.name.as_str();
             let peering = peerings.iter().find(|peering| peering.name == name);
@@ -155,7 +163,7 @@ impl Controller {
                 );
                 Err(Error::new(ErrorKind::Conflict, cause))
             } else if resource.header.api.kind == ACCEPTOR {
-                self.accept(resource, peering).await
+                self.accept(resource, peering, missing_since).await
             } else {
                 self.dial(resource, peering, attempts).await
             };

@@ -3,13 +3,13 @@
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::{
     Api,
-    api::{DynamicObject, Patch, PatchParams},
+    api::{Patch, PatchParams},
 };
 use meshpact::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
 use super::Controller;
-use crate::{config::resource::Header, error::from_kube};
+use crate::{config::resource::Header, error::from_kube, object::Object};
 
 #[derive(Clone, PartialEq)]
 pub(super) struct Condition {
@@ -93,7 +93,7 @@ impl Controller {
         })
     }
 
-    pub(super) fn api_of(&self, header: &Header) -> Api<DynamicObject> {
+    pub(super) fn api_of(&self, header: &Header) -> Api<Object> {
         Api::namespaced_with(self.client.clone(), &header.namespace, &header.api)
     }
 }

@@ -192,8 +192,9 @@ impl Api {
     /// Waits until `pod`, which is `NAMESPACE/NAME`, is ready, and returns its address.
     pub async fn pod_ip(&self, pod: &str) -> String {
         let path = pod_path(pod);
-        eventually("True", async || {
-            self.get(&path).await["status"]["conditions"][0]["status"].take()
+        eventually(true, async || {
+            let condition = &self.get(&path).await["status"]["conditions"][0];
+            condition["type"] == "Ready" && condition["status"] == "True"
         })
         .await;
         self.get(&path).await["status"]["podIP"]

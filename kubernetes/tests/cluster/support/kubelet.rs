@@ -109,7 +109,7 @@ impl Kubelet {
         tokio::spawn(async move {
             for turn in 0.. {
                 let (mut caller, _) = listener.accept().await.unwrap();
-                let slice = api.get(SLICES).await["items"][0].take();
+                let slice = api.get(SLICES).await["items"][0].clone();
                 tokio::spawn(async move {
                     let ready = items(&slice["endpoints"])
                         .iter()
