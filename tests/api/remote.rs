@@ -233,6 +233,7 @@ async fn a_listener_with_a_read_only_catalog_is_called_once_another_program_list
 
     instance.service.namespace = "shop".parse().unwrap();
     instance.service.connect.native = true;
+    instance.node = meshpact::model::Node::new("pods", "127.0.0.1").into();
     let instance = instance.with_health(meshpact::model::Health::Passing);
     lister.nodes().register(&instance).await.unwrap();
     lister.intentions().allow("web", &target).await.unwrap();

@@ -140,11 +140,12 @@ impl SupervisedCa {
         }
     }
 
-    /// Fails if the CA has failed so recently that a workload may still depend on an old root.
+    /// Fails if the CA is failing, or has failed so recently that a workload may still depend on an old root.
     pub(super) fn check_workloads_could_renew(&self) -> Result<()> {
         let since_failure = self.last_failure.lock().map(clock::since);
+        let is_working = self.status().get().failing_since.is_none();
         ensure!(
-            since_failure.is_none_or(|age| age >= RENEWAL_RETRY_PERIOD),
+            is_working && since_failure.is_none_or(|age| age >= RENEWAL_RETRY_PERIOD),
             Conflict,
             "the external CA has failed, so some workloads may not have replaced their certificates; try \
              again when it has worked for {} s",

@@ -63,6 +63,7 @@ impl Identity {
             trust_domain: domain.into(),
             root_pems,
             exported_partition: partition.into(),
+            id_mapping: String::new(),
         }
         .encode_to_vec()
     }
