@@ -114,7 +114,7 @@ impl Kubernetes {
         let ca_file = self.directory.join("mesh-ca.pem");
         std::fs::write(&ca_file, secret("meshpact-tls", "ca.crt").await).unwrap();
         let address = self.pod_ip("meshpact/meshpact-server-0").await;
-        let builder = Remote::builder().address(&format!("https://{address}:8501"));
+        let builder = Remote::builder().address(format!("https://{address}:8501"));
         let builder = builder.ca_file(ca_file).tls_server_name("localhost");
         builder
             .token(&secret("meshpact-acl", "token").await)
