@@ -129,7 +129,7 @@ fn has_signed(root: &CertificateDer<'_>, certificate: &CertificateDer<'_>) -> bo
 }
 
 /// Checks that every identity in an accepted update has a certificate, and that the update has a root.
-#[cfg(fuzzing)]
+#[cfg(all(fuzzing, feature = "server"))]
 pub fn fuzz(bytes: &[u8]) {
     let update = <X509svidResponse as prost::Message>::decode(bytes).unwrap_or_default();
     if let Ok(parsed) = Svids::parse(update, &IdMapping::kubernetes()) {
