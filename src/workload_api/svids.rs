@@ -129,7 +129,12 @@ fn has_signed(root: &CertificateDer<'_>, certificate: &CertificateDer<'_>) -> bo
 }
 
 /// Checks that every identity in an accepted update has a certificate, and that the update has a root.
-#[cfg(all(fuzzing, feature = "server"))]
+#[cfg(fuzzing)]
+#[allow(
+    dead_code,
+    unreachable_pub,
+    reason = "not every set of features has the module `fuzzing`"
+)]
 pub fn fuzz(bytes: &[u8]) {
     let update = <X509svidResponse as prost::Message>::decode(bytes).unwrap_or_default();
     if let Ok(parsed) = Svids::parse(update, &IdMapping::kubernetes()) {
