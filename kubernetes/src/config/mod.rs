@@ -25,9 +25,8 @@ use crate::collection::{Collection, Source, any_changed, api_resource};
 /// Clones are cheap.
 ///
 /// A resource applies to the services of its own namespace, and is invalid if it exports, protects or routes to
-/// another's. Only the
-/// resources in the *admin namespace* may do that, or be of the kinds that apply to the whole mesh: `Mesh`,
-/// `ProxyDefaults` and `SamenessGroup`.
+/// another's. Only the resources in the *admin namespace* may do that, or be of the kinds that apply to the
+/// whole mesh: `Mesh`, `ProxyDefaults` and `SamenessGroup`.
 ///
 /// If a resource becomes invalid, its last valid version stays in force. If it has never been valid, the
 /// calls that depend on it fail. Each such problem is logged, but only the controller writes a status.

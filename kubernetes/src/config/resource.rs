@@ -14,8 +14,7 @@ use crate::{collection::api_resource, error::invalid};
 
 pub(crate) const API_VERSION: &str = "consul.hashicorp.com/v1alpha1";
 
-/// The kind and the plural of each resource, and the kind of its entry. A kind comes after the kinds that it
-/// can depend on.
+/// The kind and the plural of each resource, and the kind of its entry.
 pub(crate) const ENTRY_KINDS: [(&str, &str, ConfigKind); 9] = [
     ("Mesh", "meshes", ConfigKind::Mesh),
     ("ProxyDefaults", "proxydefaults", ConfigKind::ProxyDefaults),

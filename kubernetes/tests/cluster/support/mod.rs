@@ -19,7 +19,7 @@ pub use self::{
     sandbox::{HOST, in_sandbox, sh, try_sh},
 };
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Calls `observe` until it returns `expected`, and returns how long that took.
 pub async fn eventually<T: PartialEq<E> + Debug, E: Debug>(
@@ -33,7 +33,7 @@ pub async fn eventually<T: PartialEq<E> + Debug, E: Debug>(
             return started_at.elapsed();
         }
         assert!(
-            started_at.elapsed() < PATIENCE,
+            started_at.elapsed() < WAIT_TIMEOUT,
             "expected {expected:?}, and still see {observed:?}"
         );
         tokio::time::sleep(Duration::from_millis(25)).await;
