@@ -251,6 +251,7 @@ pub use self::{
         catalog::{CatalogHandle, Query},
         config::ConfigHandle,
         exports::ExportsHandle,
+        http_proxy::HttpProxy,
         intentions::{IntentionsHandle, Verdict},
         peerings::PeeringsHandle,
         registration::Registration,
@@ -264,6 +265,7 @@ pub use self::{
             edge::{Edge, Observer},
             figures::Figures,
         },
+        tunnel::Tunnel,
     },
     parts::{
         identity::Rotation,

@@ -15,6 +15,7 @@ use crate::{
         ConfigEntry, ConfigKey, ConfigKind, PeerName, Scope, ServiceKey,
         gateway::advertised_to,
         target::{Source, Target, UpstreamOptions},
+        tunnel,
     },
     policy::why::{
         Diagnosis, DiagnosisInputs, SplitOutcome,
@@ -396,6 +397,7 @@ impl Mesh {
             Some(peer) => Option::clone(&self.peerings().get(peer.as_str()).await?.get()),
             None => None,
         };
+        let mut dials_out = false;
         let gateways = match &source.peer {
             Some(peer) => {
                 let networks =
@@ -406,6 +408,9 @@ impl Mesh {
                     .gateways(self.partition_name().clone())
                     .await?
                     .get();
+                dials_out = all_gateways
+                    .iter()
+                    .any(|gateway| tunnel::dials_out(gateway));
                 advertised_to(
                     peer,
                     &all_gateways,
@@ -467,6 +472,7 @@ impl Mesh {
             destination,
             peering,
             gateways,
+            dials_out,
             policy,
         })
     }

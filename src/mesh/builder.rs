@@ -9,6 +9,7 @@ use super::{
     dialer::Dialer,
     effective_exports::{EffectiveExports, Routings},
     empty::Empty,
+    http_proxy::HttpProxy,
     monitored::Monitored,
     refusals::Refusals,
     registration::Registrations,
@@ -301,6 +302,12 @@ impl MeshBuilder {
     /// Opens the connections to instances and gateways with `connector`.
     pub fn connector(mut self, connector: impl Connector) -> Self {
         self.dialer = self.dialer.with_connector(Arc::new(connector));
+        self
+    }
+
+    /// Makes the connections to the gateways and peering ports of peers through `proxy`.
+    pub fn peer_proxy(mut self, proxy: HttpProxy) -> Self {
+        self.dialer = self.dialer.with_peer_proxy(proxy);
         self
     }
 

@@ -12,6 +12,7 @@ use std::{
 
 use tokio::{net::TcpStream, sync::Semaphore};
 
+use super::http_proxy::HttpProxy;
 use crate::{
     model::{HostPort, address::DialPolicy},
     parts::{
@@ -41,6 +42,8 @@ pub(crate) struct Dialer {
     /// limit for these names, so that slow lookups of a peer's names cannot block local lookups.
     peer_dns: Arc<dyn Dns>,
     connector: Arc<dyn Connector>,
+    /// The proxy for the addresses that a peer supplied.
+    peer_proxy: Option<Arc<HttpProxy>>,
 }
 
 /// The operating system's TCP stack.
@@ -90,12 +93,25 @@ impl Dialer {
             local_dns: resolver(MAX_LOCAL_LOOKUPS),
             peer_dns: resolver(MAX_PEER_LOOKUPS),
             connector: Arc::new(SystemConnector),
+            peer_proxy: None,
         }
     }
 
     /// Returns this dialer, changed to resolve names with `dns`.
     pub(crate) fn with_dns(self, dns: Arc<dyn Dns>) -> Self {
-        Self::new(Some(dns)).with_connector(self.connector)
+        Self {
+            local_dns: dns.clone(),
+            peer_dns: dns,
+            ..self
+        }
+    }
+
+    /// Returns this dialer, changed to reach peers through `proxy`.
+    pub(crate) fn with_peer_proxy(self, proxy: HttpProxy) -> Self {
+        Self {
+            peer_proxy: Some(Arc::new(proxy)),
+            ..self
+        }
     }
 
     /// Returns this dialer, changed to open its sockets with `connector`.
@@ -115,28 +131,52 @@ impl Dialer {
         Ok(socket)
     }
 
-    /// Like [`dial`](Self::dial), and also returns the resolved address that accepted the
-    /// connection.
+    /// Like [`dial`](Self::dial), and also returns whether the other end is at a loopback address.
     pub(crate) async fn dial_and_locate(
         &self,
         address: &HostPort,
         policy: DialPolicy,
         timeout: Duration,
-    ) -> Result<(Box<dyn Socket>, SocketAddr)> {
-        let connecting = clock::with_timeout(timeout, "connecting", async {
-            let mut last_error = io::Error::from(io::ErrorKind::AddrNotAvailable);
-            for resolved in self.resolve(address, policy).await? {
-                let request = ConnectRequest::new(resolved, address.clone());
-                match self.connector.connect(request).await {
-                    Ok(socket) => return Ok((socket, resolved)),
-                    Err(error) => last_error = error,
-                }
-            }
-            Err(error!(Unavailable, "{last_error}"))
+    ) -> Result<(Box<dyn Socket>, bool)> {
+        let Some(proxy) = self
+            .peer_proxy
+            .as_ref()
+            .filter(|_| policy != DialPolicy::Local)
+        else {
+            let connecting =
+                clock::with_timeout(timeout, "connecting", self.connect(address, policy));
+            return connecting
+                .await
+                .context(format_args!("cannot reach {address}"));
+        };
+        // The box keeps this future small for the callers that have no proxy.
+        let connecting = Box::pin(async {
+            policy.check_unresolved(address)?;
+            let (socket, _) = self.connect(&proxy.address, DialPolicy::Local).await?;
+            Ok((proxy.connect(socket, address).await?, address.is_loopback()))
         });
-        connecting
+        clock::with_timeout(timeout, "connecting", connecting)
             .await
-            .context(format_args!("cannot reach {address}"))
+            .context(format_args!(
+                "cannot reach {address} through the proxy {proxy}"
+            ))
+    }
+
+    /// Connects without a proxy, and also returns whether the other end is at a loopback address.
+    async fn connect(
+        &self,
+        address: &HostPort,
+        policy: DialPolicy,
+    ) -> Result<(Box<dyn Socket>, bool)> {
+        let mut last_error = io::Error::from(io::ErrorKind::AddrNotAvailable);
+        for resolved in self.resolve(address, policy).await? {
+            let request = ConnectRequest::new(resolved, address.clone());
+            match self.connector.connect(request).await {
+                Ok(socket) => return Ok((socket, resolved.ip().to_canonical().is_loopback())),
+                Err(error) => last_error = error,
+            }
+        }
+        Err(error!(Unavailable, "{last_error}"))
     }
 
     /// Resolves `address`, and returns the results that `policy` allows. Fails if there are none.

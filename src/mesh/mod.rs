@@ -13,7 +13,8 @@
 //!   any backend. In that order, they open connections, keep a listener in the catalog, keep a
 //!   certificate valid, and track whether the control plane still accepts the ACL token.
 //!   [`monitored`] reports to `refusals` which watches the control plane refuses. [`issuer`] gets
-//!   each certificate for `renewal`, perhaps for a [`host_key`].
+//!   each certificate for `renewal`, perhaps for a [`host_key`]. The dialer may reach peers through
+//!   an [`http_proxy`].
 
 mod accessors;
 pub(crate) mod builder;
@@ -25,6 +26,7 @@ pub(crate) mod effective_exports;
 mod empty;
 pub(crate) mod exports;
 mod host_key;
+pub(crate) mod http_proxy;
 pub(crate) mod intentions;
 pub(crate) mod issuer;
 mod lint;

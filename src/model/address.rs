@@ -185,4 +185,25 @@ impl DialPolicy {
     pub(crate) fn check_literal(self, address: &HostPort) -> Result<()> {
         address.ip().map_or(Ok(()), |ip| self.check(ip))
     }
+
+    /// Checks `address` as far as that is possible if another program will resolve it. That program may
+    /// take `localhost` for loopback, and a name such as `127.1` or `0x7f000001` for an IP address.
+    pub(crate) fn check_unresolved(self, address: &HostPort) -> Result<()> {
+        if let Some(ip) = address.ip() {
+            return self.check(ip);
+        }
+        let name = address.host.trim_end_matches('.').to_ascii_lowercase();
+        let last_label = name.rsplit('.').next().unwrap_or_default();
+        if last_label == "localhost" {
+            return self.check(Ipv4Addr::LOCALHOST.into());
+        }
+        let is_numeric =
+            last_label.starts_with("0x") || last_label.bytes().all(|it| it.is_ascii_digit());
+        ensure!(
+            self == Self::Local || !is_numeric,
+            Untrusted,
+            "a peer may not direct us to {name}, which could be taken for an IP address"
+        );
+        Ok(())
+    }
 }

@@ -16,7 +16,7 @@ use std::{
 
 use super::{
     address::HostPort, config::networks::GatewayNetworks, instance::Instance, name::PeerName,
-    service::ServiceAddress,
+    service::ServiceAddress, tunnel::dials_out,
 };
 
 /// The prefix of every tag that this module writes.
@@ -38,6 +38,8 @@ pub(crate) struct GatewayAddresses {
     /// The addresses that the gateway listens on within the networks of the `gateway-networks`
     /// entry.
     pub(crate) listening: BTreeSet<IpAddr>,
+    /// Whether the gateway dials out, and so listens only on trusted networks.
+    pub(crate) dials_out: bool,
 }
 
 impl GatewayAddresses {
@@ -57,6 +59,7 @@ impl GatewayAddresses {
             bound,
             host: addresses_with_prefix(HOST_TAG_PREFIX),
             listening: addresses_with_prefix(LISTENER_TAG_PREFIX),
+            dials_out: dials_out(gateway),
         })
     }
 
@@ -93,6 +96,13 @@ impl GatewayAddresses {
         if !bound.is_unspecified() && networks.network_containing(bound).is_some() {
             listeners.insert(bound);
         }
+        if self.dials_out {
+            listeners.retain(|ip| {
+                networks
+                    .network_containing(*ip)
+                    .is_some_and(|it| it.trusted)
+            });
+        }
         listeners
     }
 
@@ -108,7 +118,7 @@ impl GatewayAddresses {
 ///
 /// If `networks` assigns the peer to a network, the result has one instance for each gateway
 /// listener on that network. Otherwise each gateway is advertised once, at its registered
-/// addresses.
+/// addresses. A dial-out gateway is never advertised.
 pub(crate) fn advertised_to(
     peer: &PeerName,
     gateways: &[Arc<Instance>],
@@ -117,7 +127,7 @@ pub(crate) fn advertised_to(
     let peer_network =
         networks.and_then(|networks| Some((networks, networks.network_for_peer(peer)?)));
     let mut advertised = Vec::new();
-    for gateway in gateways {
+    for gateway in gateways.iter().filter(|gateway| !dials_out(gateway)) {
         let mut untagged = Instance::clone(gateway);
         untagged
             .service

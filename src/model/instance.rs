@@ -229,6 +229,12 @@ impl Instance {
         }
     }
 
+    /// Returns whether this is an imported sidecar that is reached through a tunnel.
+    pub(crate) fn is_via_tunnel(&self) -> bool {
+        let meta = self.service.connect.peer_meta.as_ref();
+        meta.is_some_and(|meta| meta.via_tunnel)
+    }
+
     /// Returns the instance's load-balancing weight for its current health status.
     pub(crate) fn weight(&self) -> u16 {
         match self.health() {

@@ -41,6 +41,7 @@ pub(crate) mod spiffe;
 pub(crate) mod target;
 mod target_syntax;
 pub(crate) mod traffic;
+pub(crate) mod tunnel;
 
 pub use self::{
     address::HostPort,

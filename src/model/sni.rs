@@ -1,11 +1,12 @@
-//! The TLS server names (SNI) by which gateways route connections. There are three forms: a service
-//! exported to a peer, a service within its own cluster, and a cluster's peering port.
+//! The TLS server names (SNI) by which gateways route connections. There are four forms: a service
+//! exported to a peer, a service within its own cluster, a cluster's peering port, and the gateways
+//! that accept a tunnel.
 
 use std::fmt;
 
 use super::{
     key::{Scope, ServiceKey},
-    name::{Datacenter, PeerName, SubsetName, TrustDomain, check_labels},
+    name::{Datacenter, Partition, PeerName, SubsetName, TrustDomain, check_labels},
 };
 use crate::runtime::error::{Quoted, Result, error};
 
@@ -132,4 +133,9 @@ pub(crate) fn peering_server_name(datacenter: &Datacenter, trust_domain: &TrustD
 pub(crate) fn peering_trust_domain(name: &str) -> Option<TrustDomain> {
     let (_datacenter, rest) = name.strip_prefix("server.")?.split_once('.')?;
     rest.strip_prefix("peering.")?.parse().ok()
+}
+
+/// Returns the server name with which a peer opens a tunnel to a gateway of `partition`.
+pub(crate) fn tunnel_server_name(partition: &Partition, trust_domain: &TrustDomain) -> String {
+    format!("{partition}.tunnel.{trust_domain}")
 }

@@ -14,7 +14,7 @@ use super::{
     request::ApiRequest,
 };
 use crate::{
-    mesh::Mesh,
+    mesh::{Mesh, http_proxy::HttpProxy},
     model::{Datacenter, Partition},
     parts::{connector::Connector, dns::Dns},
     runtime::{
@@ -50,6 +50,7 @@ pub struct RemoteBuilder {
 struct CustomNetwork {
     dns: Option<Arc<dyn Dns>>,
     connector: Option<Arc<dyn Connector>>,
+    peer_proxy: Option<HttpProxy>,
 }
 
 impl RemoteBuilder {
@@ -211,6 +212,13 @@ impl RemoteBuilder {
         self
     }
 
+    /// Makes the connections to the gateways and peering ports of peers through `proxy`. The server
+    /// dials its own peering streams, so it needs the same setting.
+    pub fn peer_proxy(mut self, proxy: HttpProxy) -> Self {
+        self.network.peer_proxy = Some(proxy);
+        self
+    }
+
     /// Sets the limits for this mesh's workloads and gateways.
     pub fn limits(self, limits: Limits) -> Self {
         Self { limits, ..self }
@@ -312,6 +320,9 @@ impl RemoteBuilder {
         }
         if let Some(dns) = self.network.dns {
             mesh = mesh.dns(dns);
+        }
+        if let Some(proxy) = self.network.peer_proxy {
+            mesh = mesh.peer_proxy(proxy);
         }
         if let Some(connector) = self.network.connector {
             mesh = mesh.connector(connector);

@@ -24,7 +24,14 @@ const BACKLOG: i32 = 4096;
 pub(crate) struct HandshakeAcceptor<T> {
     listener: TcpListener,
     handshakes: JoinSet<Option<T>>,
-    /// The tasks in `handshakes`, in the order in which they started. Some may have finished.
+    limit: HandshakeLimit,
+}
+
+/// Limits the number of concurrent handshakes, by aborting the oldest one. That lets legitimate clients
+/// through a flood of silent ones, which rejecting the newest would not.
+#[derive(Debug)]
+pub(crate) struct HandshakeLimit {
+    /// The handshakes' tasks, in the order in which they started. Some may have finished.
     oldest_first: VecDeque<AbortHandle>,
     max_handshakes: usize,
 }
@@ -34,8 +41,7 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
         Self {
             listener,
             handshakes: JoinSet::new(),
-            oldest_first: VecDeque::new(),
-            max_handshakes: limits.max_handshakes.min(open_file_limit() / 8).max(1),
+            limit: HandshakeLimit::new(limits),
         }
     }
 
@@ -63,7 +69,7 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
                     Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                     // The process is probably out of file descriptors. Aborting a handshake frees
                     // one as soon as the aborted task has been dropped.
-                    Err(_) if self.abort_oldest_handshake() => {
+                    Err(_) if self.limit.abort_oldest() => {
                         tokio::time::sleep(Duration::from_millis(1)).await;
                     }
                     Err(error) => pause_after_error(&error).await,
@@ -91,7 +97,7 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
                 .zip(client.as_socket())
         };
         let backlog: Vec<_> = std::iter::from_fn(accept_queued)
-            .take(self.max_handshakes)
+            .take(self.limit.max_handshakes)
             .collect();
         for (socket, client) in backlog {
             set_socket_options(&socket);
@@ -105,36 +111,39 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
         }
     }
 
-    /// Aborts the oldest handshake that is still running. Returns `false` if no handshake is
-    /// running.
-    fn abort_oldest_handshake(&mut self) -> bool {
-        let oldest =
-            std::iter::from_fn(|| self.oldest_first.pop_front()).find(|task| !task.is_finished());
-        oldest.inspect(AbortHandle::abort).is_some()
-    }
-
     fn spawn_handshake(
         &mut self,
         handshake: impl Future<Output = Result<T>> + Send + 'static,
         client: SocketAddr,
     ) {
-        if self.oldest_first.len() >= self.max_handshakes {
-            self.oldest_first
-                .retain(|handshake| !handshake.is_finished());
-        }
-        // Aborting the oldest handshake, rather than rejecting the newest, lets legitimate clients
-        // through a flood of silent ones.
-        if self.oldest_first.len() >= self.max_handshakes {
-            self.abort_oldest_handshake();
-        }
-        let task = self.handshakes.spawn(async move {
+        self.limit.add(self.handshakes.spawn(async move {
             handshake
                 .await
                 .inspect_err(|error| {
                     tracing::debug!(%client, %error, "closing a connection whose handshake failed");
                 })
                 .ok()
-        });
+        }));
+    }
+}
+
+impl HandshakeLimit {
+    pub(crate) fn new(limits: &Limits) -> Self {
+        Self {
+            oldest_first: VecDeque::new(),
+            max_handshakes: limits.max_handshakes.min(open_file_limit() / 8).max(1),
+        }
+    }
+
+    /// Counts the handshake that `task` runs, and aborts the oldest one if the limit has been reached.
+    pub(crate) fn add(&mut self, task: AbortHandle) {
+        if self.oldest_first.len() >= self.max_handshakes {
+            self.oldest_first
+                .retain(|handshake| !handshake.is_finished());
+        }
+        if self.oldest_first.len() >= self.max_handshakes {
+            self.abort_oldest();
+        }
         while self
             .oldest_first
             .front()
@@ -143,6 +152,14 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
             self.oldest_first.pop_front();
         }
         self.oldest_first.push_back(task);
+    }
+
+    /// Aborts the oldest handshake that is still running. Returns `false` if no handshake is
+    /// running.
+    fn abort_oldest(&mut self) -> bool {
+        let oldest =
+            std::iter::from_fn(|| self.oldest_first.pop_front()).find(|task| !task.is_finished());
+        oldest.inspect(AbortHandle::abort).is_some()
     }
 }
 

@@ -17,6 +17,7 @@ mod logging;
 mod node_files;
 mod node_flags;
 mod output;
+mod peer_proxy;
 mod proxy_flags;
 mod running_node;
 mod runtime;

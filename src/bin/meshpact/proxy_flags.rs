@@ -5,12 +5,15 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
 use meshpact::{
-    Admin, Error, ErrorKind, Limits, Mesh, Metrics, Result, Watch,
+    Admin, Error, ErrorKind, Limits, Mesh, Metrics, Remote, Result, Watch,
     model::{IdMapping, Period},
     parts::WorkloadApi,
 };
 
-use crate::{limits::LimitFlags, signals::StopSignals, systemd};
+use crate::{
+    client::ClientFlags, limits::LimitFlags, peer_proxy::PeerProxyFlag, signals::StopSignals,
+    systemd,
+};
 
 #[derive(Args)]
 pub struct ProxyFlags {
@@ -32,6 +35,8 @@ pub struct ProxyFlags {
     #[arg(long, value_name = "RULES", requires = "workload_api")]
     id_mapping: Option<IdMapping>,
     #[command(flatten)]
+    peer_proxy: PeerProxyFlag,
+    #[command(flatten)]
     pub limits: LimitFlags,
 }
 
@@ -46,6 +51,15 @@ pub struct RunningProxy<F> {
 }
 
 impl ProxyFlags {
+    /// Connects to the server or the agent that `client` names.
+    pub async fn connect(&self, client: &ClientFlags, limits: &Limits) -> Result<Remote> {
+        let mut builder = client.builder().limits(limits.clone());
+        if let Some(proxy) = self.peer_proxy.parse()? {
+            builder = builder.peer_proxy(proxy);
+        }
+        builder.connect().await
+    }
+
     /// Returns `mesh`, with the Workload API as its identity if these flags name one.
     pub async fn with_identity(&self, mesh: &Mesh) -> Result<Mesh> {
         let Some(address) = &self.workload_api else {

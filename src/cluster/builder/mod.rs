@@ -7,7 +7,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use super::{Customized, ca::stored::CaSettings};
 use crate::{
-    mesh::{Mesh, builder::MeshBuilder},
+    mesh::{Mesh, builder::MeshBuilder, http_proxy::HttpProxy},
     model::{Action, IdMapping},
     parts::{
         catalog::Catalog, config::Config, connector::Connector, dns::Dns, exports::Exports,
@@ -54,6 +54,7 @@ struct NetworkSettings {
     gateway: Option<String>,
     /// The address at which peers reach that gateway, if it differs from `gateway`.
     gateway_wan: Option<String>,
+    gateway_dials_out: bool,
 }
 
 /// The parts that the embedding program has supplied. `None` selects the built-in implementation.
@@ -100,6 +101,7 @@ impl ClusterBuilder {
                 advertised: Vec::new(),
                 gateway: None,
                 gateway_wan: None,
+                gateway_dials_out: false,
             },
             default_policy: None,
             import_expiry: None,
@@ -175,6 +177,25 @@ impl ClusterBuilder {
     /// the listening address.
     pub fn gateway_wan_address(mut self, address: impl fmt::Display) -> Self {
         self.network.gateway_wan = Some(address.to_string());
+        self
+    }
+
+    /// Runs a gateway that [dials out](crate::GatewayBuilder::dial_out) to its peers, so that they can
+    /// call this cluster's exports although they cannot connect to this machine.
+    ///
+    /// For this cluster's own outgoing calls, the gateway listens on a free loopback port, or else at
+    /// the address that is given to [`gateway`](Self::gateway).
+    pub fn dial_out(mut self) -> Self {
+        let address = &mut self.network.gateway;
+        address.get_or_insert_with(|| "127.0.0.1:0".into());
+        self.network.gateway_dials_out = true;
+        self
+    }
+
+    /// Makes every connection to a peer through `proxy`: the peering streams that this cluster dials,
+    /// the tunnels of a gateway that [dials out](Self::dial_out), and the calls to imported services.
+    pub fn peer_proxy(mut self, proxy: HttpProxy) -> Self {
+        self.mesh = self.mesh.peer_proxy(proxy);
         self
     }
 

@@ -14,6 +14,7 @@ use crate::{
             context::{LocalParts, PeeringContext},
             service::StoredPeerings,
             transport::acceptor::PeeringPort,
+            tunnel_tracker,
         },
         store::memory::MemoryStore,
         tables::StoredTables,
@@ -224,6 +225,7 @@ impl ClusterBuilder {
                     stored.imports.clone(),
                     &lifecycle,
                 );
+                tunnel_tracker::start(&context).await;
                 let port = PeeringPort::new(&context, credential)?;
                 if let Some(listener) = listener {
                     port.listen(listener);
@@ -292,6 +294,9 @@ impl NetworkSettings {
         }
         if let Some(wan_address) = &self.gateway_wan {
             builder = builder.wan_address(wan_address);
+        }
+        if self.gateway_dials_out {
+            builder = builder.dial_out();
         }
         builder.bind(address).await.map(Some)
     }

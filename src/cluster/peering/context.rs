@@ -11,13 +11,14 @@ use super::state::{
 use crate::{
     cluster::{election::Election, store::writer::Writer},
     mesh::{dialer::Dialer, effective_exports::EffectiveExports},
-    model::{Datacenter, HostPort, Partition, PeerName, TrustDomain, sni},
+    model::{Datacenter, HostPort, Partition, PeerName, TrustDomain, instance::Instances, sni},
     parts::{catalog::Catalog, config::Config, peering_streams::StreamRoute},
     runtime::{
         error::Result,
         lifecycle::Lifecycle,
         limits::Limits,
         watch::{Publisher, Watch},
+        weak_cache::WeakCache,
     },
     tls::bundle::{PeerBundle, TrustBundle},
 };
@@ -50,6 +51,8 @@ pub(crate) struct PeeringContext {
     pub(super) table: Arc<PeeringTable>,
     pub(super) imports: Arc<ImportTable>,
     pub(super) feeds: ServiceFeeds,
+    /// The gateways of each partition, without their tunnels. All of its streams share the watch.
+    pub(super) gateways: WeakCache<Partition, Watch<Instances>>,
     /// The gateway routes for peerings whose secret exchange is in progress. Those peerings have no
     /// stored record yet to derive a route from.
     pub(super) pending_routes: Publisher<Vec<(PeeringKey, StreamRoute)>>,

@@ -3,7 +3,7 @@
 //! A peer's requests to exported services always enter through a mesh gateway. The peering stream
 //! itself passes through gateways only if the `mesh` config entry sets `PeerThroughMeshGateways`.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
     context::PeeringContext,
@@ -14,7 +14,9 @@ use crate::{
         ConfigEntry, ConfigKey, ConfigKind, HostPort, Instance, Partition,
         config::networks::GatewayNetworks,
         gateway::{advertised_to, internal_address},
+        instance::Instances,
         sni,
+        tunnel::{MAX_TUNNEL_GATEWAYS, TunnelReport, TunnelRole, dials_out},
     },
     parts::peering_streams::StreamRoute,
     runtime::{error::Result, watch::Watch},
@@ -35,6 +37,26 @@ pub(super) struct AdvertisedAddresses {
     pub(super) addresses: Vec<HostPort>,
     /// Whether the addresses belong to mesh gateways, rather than to the servers' peering ports.
     pub(super) are_gateways: bool,
+}
+
+/// The gateways through which one peer can call this cluster.
+#[derive(PartialEq)]
+pub(super) struct AdvertisedGateways {
+    /// The gateways that the peer can dial, with the addresses that it should use for them.
+    pub(super) listening: Instances,
+    pub(super) has_dial_out_gateway: bool,
+}
+
+impl AdvertisedGateways {
+    /// Returns the addresses to which the peer's dial-out gateways should open tunnels.
+    pub(super) fn tunnel_addresses(&self) -> Vec<HostPort> {
+        let accepting = self.listening.iter().filter(|gateway| {
+            gateway.weight() > 0 && TunnelRole::of(gateway) == Some(TunnelRole::Accepts)
+        });
+        // Gateways behind one load balancer have the same address.
+        let addresses: BTreeSet<_> = accepting.filter_map(|it| it.wan_address().ok()).collect();
+        addresses.into_iter().take(MAX_TUNNEL_GATEWAYS).collect()
+    }
 }
 
 impl StreamRoute {
@@ -65,10 +87,13 @@ impl PeeringContext {
     pub(super) async fn watch_advertised_gateways(
         &self,
         key: &PeeringKey,
-    ) -> Result<Watch<Vec<Arc<Instance>>>> {
+    ) -> Result<Watch<AdvertisedGateways>> {
         let peer = key.name.clone();
         self.map_gateways(&key.partition, move |gateways, networks| {
-            advertised_to(&peer, gateways, networks)
+            AdvertisedGateways {
+                listening: advertised_to(&peer, gateways, networks),
+                has_dial_out_gateway: gateways.iter().any(|gateway| dials_out(gateway)),
+            }
         })
         .await
     }
@@ -82,7 +107,7 @@ impl PeeringContext {
         let uses_gateways = self.watch_peering_uses_gateways(&key.partition).await?;
         let gateways = self.watch_advertised_gateways(key).await?;
         let gateway_addresses = uses_gateways.combine(&gateways, |uses_gateways, gateways| {
-            let healthy = gateways.iter().filter(|gateway| gateway.weight() > 0);
+            let healthy = gateways.listening.iter().filter(|it| it.weight() > 0);
             let addresses = healthy.filter_map(|gateway| gateway.wan_address().ok());
             uses_gateways.then(|| addresses.collect::<Vec<_>>())
         });
@@ -156,10 +181,29 @@ impl PeeringContext {
     }
 
     /// Watches the result of `compute` on the partition's gateways and its gateway networks config
-    /// entry.
+    /// entry. A tunnel that opens or closes does not cause another computation.
     async fn map_gateways<T: PartialEq + Send + Sync + 'static>(
         &self,
         partition: &Partition,
+        compute: impl Fn(&[Arc<Instance>], Option<&GatewayNetworks>) -> T + Send + 'static,
+    ) -> Result<Watch<T>> {
+        let registered = self.local.catalog.gateways(partition.clone());
+        let shared = self
+            .gateways
+            .get_or_open(partition.clone(), registered, |gateways| {
+                gateways.map(|gateways| gateways.iter().map(without_tunnels).collect())
+            });
+        let shared = shared.await?;
+        let gateways = Watch::clone(&shared).attach(shared);
+        self.combine_with_networks(partition, &gateways, compute)
+            .await
+    }
+
+    /// Watches the result of `compute` on `gateways` and the partition's gateway networks config entry.
+    pub(super) async fn combine_with_networks<T: PartialEq + Send + Sync + 'static>(
+        &self,
+        partition: &Partition,
+        gateways: &Watch<Instances>,
         compute: impl Fn(&[Arc<Instance>], Option<&GatewayNetworks>) -> T + Send + 'static,
     ) -> Result<Watch<T>> {
         let networks = self
@@ -170,11 +214,21 @@ impl PeeringContext {
                 partition,
             )?)
             .await?;
-        let gateways = self.local.catalog.gateways(partition.clone()).await?;
         Ok(gateways.combine(&networks, move |gateways, entry| {
             compute(gateways, entry.as_ref().and_then(ConfigEntry::as_networks))
         }))
     }
+}
+
+/// Returns `gateway` without the parts that change when it registers again to report its tunnels.
+fn without_tunnels(gateway: &Arc<Instance>) -> Arc<Instance> {
+    let mut gateway = Instance::clone(gateway);
+    TunnelReport::remove_from(&mut gateway);
+    for check in &mut gateway.checks {
+        check.notes.clear();
+        check.output.clear();
+    }
+    Arc::new(gateway)
 }
 
 impl Drop for PendingRouteGuard<'_> {

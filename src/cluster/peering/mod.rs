@@ -15,6 +15,7 @@
 //!   find the mesh gateways.
 //! - `transport`: runs the protocol over gRPC, in either role.
 //! - `supervisor`: the leader's background tasks for each peering.
+//! - `tunnel_tracker`: every server's task that follows the tunnels of the gateways.
 //! - `service`: the operations that an operator requests, behind the `Peerings` trait.
 //!   `trust_domains` refuses a token whose trust domain is already in use.
 
@@ -26,3 +27,4 @@ pub(crate) mod state;
 mod supervisor;
 pub(crate) mod transport;
 mod trust_domains;
+pub(crate) mod tunnel_tracker;

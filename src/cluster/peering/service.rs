@@ -49,6 +49,7 @@ use crate::{
         ready,
         secret::Secret,
         watch::{Publisher, Watch},
+        weak_cache::WeakCache,
     },
     tls::{
         bundle::{PeerBundle, TrustBundle},
@@ -148,6 +149,7 @@ impl PeeringContext {
             table,
             imports,
             feeds: ServiceFeeds::default(),
+            gateways: WeakCache::default(),
             pending_routes: Publisher::new(Vec::new()),
             redial_requests: tokio::sync::watch::Sender::new(()),
             lifecycle: lifecycle.clone(),

@@ -6,6 +6,7 @@
 const MESHPACT_V1: &[u8] = b"meshpact-h2";
 const MESHPACT_V2: &[u8] = b"meshpact-h2-v2";
 const MESHPACT_TCP: &[u8] = b"meshpact-tcp";
+const MESHPACT_TUNNEL: &[u8] = b"meshpact-tunnel";
 
 /// Every HTTP protocol that meshpact speaks, in order of preference.
 pub(crate) const HTTP_PROTOCOLS: &[&[u8]] = &[MESHPACT_V2, MESHPACT_V1, b"h2", b"http/1.1"];
@@ -17,6 +18,8 @@ pub(super) const MESHPACT_OR_HTTP1: &[&[u8]] = &[MESHPACT_V2, MESHPACT_V1, b"htt
 
 /// The protocol to offer for a carrier, which carries many TCP calls.
 pub(crate) const CARRIER_PROTOCOLS: &[&[u8]] = &[MESHPACT_TCP];
+/// The protocol to offer for the tunnel of a dial-out gateway.
+pub(crate) const TUNNEL_PROTOCOLS: &[&[u8]] = &[MESHPACT_TUNNEL];
 
 /// What a TLS handshake has revealed about the other end of a connection.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,6 +34,9 @@ pub(crate) enum Alpn {
     /// The other end is meshpact, and the connection is a carrier: it has a `CONNECT` stream for each
     /// TCP call.
     Carrier,
+    /// The connection is the tunnel of a dial-out gateway. It is a carrier in the opposite direction: the
+    /// TLS server is the HTTP/2 client.
+    Tunnel,
 }
 
 impl Alpn {
@@ -39,6 +45,7 @@ impl Alpn {
             Some(MESHPACT_V1) => Self::MeshpactV1,
             Some(MESHPACT_V2) => Self::MeshpactV2,
             Some(MESHPACT_TCP) => Self::Carrier,
+            Some(MESHPACT_TUNNEL) => Self::Tunnel,
             _ => Self::Standard,
         }
     }

@@ -19,6 +19,7 @@ use crate::{
         name::check_labels,
         sni,
         sni::ExportedSni,
+        spiffe::Principal,
     },
     policy::{chain::Destination, config_snapshot::ConfigReader},
     runtime::error::{Quoted, Result, ResultExt, ensure, error},
@@ -77,6 +78,10 @@ impl LocalCluster {
             endpoint.service = Some(service_key.clone());
         }
         let gateway_partition = match mode {
+            // Only the gateways that hold a tunnel can relay such a call, and they are the endpoints.
+            _ if direct_endpoints.iter().all(|endpoint| endpoint.via_tunnel) => {
+                return Ok(direct_endpoints);
+            }
             Some(GatewayMode::Local) if is_other_partition || service.peer.is_some() => {
                 &self.partition
             }
@@ -94,6 +99,7 @@ impl LocalCluster {
             labels: gateway.labels,
             dial_policy: gateway.dial_policy,
             is_gateway: true,
+            via_tunnel: false,
             ..direct.clone()
         };
         Ok(gateways
@@ -219,7 +225,7 @@ impl LocalCluster {
     }
 
     /// Returns the endpoints of a service imported from a peer, which are the gateways of the
-    /// exporting cluster.
+    /// exporting cluster. If those dial out, the endpoints are the local gateways with their tunnels.
     fn imported_endpoints(
         &self,
         inputs: &RoutingInputs<'_>,
@@ -242,13 +248,25 @@ impl LocalCluster {
             "{service} is unknown: the peer does not export it, or has no instance or gateway \
              for it"
         );
-        let dial_policy = DialPolicy::for_peer(peer.over_loopback);
-        // A peer may be another partition of this same cluster. Its certificates are then verified
-        // with the local roots, and not with the peering's trust bundle.
-        let verifying_peer =
-            (*peer.bundle.trust_domain() != self.trust_domain).then(|| peer.peer.clone());
+        ensure!(
+            instances
+                .iter()
+                .any(|it| !it.is_via_tunnel() || it.weight() > 0),
+            Unavailable,
+            "{service} has no usable endpoint: the gateway of {} dials out, and has no tunnel open to \
+             this cluster",
+            peer.peer
+        );
         healthy_endpoints(service, &instances, |instance| {
-            let address = instance.wan_address()?;
+            let via_tunnel = instance.is_via_tunnel();
+            let (address, dial_policy) = if via_tunnel {
+                (instance.address()?, DialPolicy::Local)
+            } else {
+                (
+                    instance.wan_address()?,
+                    DialPolicy::for_peer(peer.over_loopback),
+                )
+            };
             dial_policy.check_literal(&address)?;
             let meta = instance.service.connect.peer_meta.as_deref();
             let meta =
@@ -257,13 +275,41 @@ impl LocalCluster {
             Ok(Endpoint {
                 dial_policy,
                 server_name: Some(server_name),
-                expected: Arc::new(ExpectedServer {
-                    ids,
-                    peer: verifying_peer.clone(),
-                }),
+                expected: self.expected_in(peer, ids),
                 protocol: meta.protocol,
+                via_tunnel,
                 ..self.base_endpoint(address, instance)
             })
+        })
+    }
+
+    /// Returns the endpoint to which a dial-out gateway opens a tunnel: the gateway at `address` of
+    /// `peer`, whose own name for its cluster is `datacenter`.
+    pub(crate) fn tunnel_endpoint(
+        &self,
+        peer: &PeerBundle,
+        datacenter: &Datacenter,
+        address: HostPort,
+    ) -> Endpoint {
+        let domain = peer.bundle.trust_domain();
+        let partition = &peer.exported_partition;
+        let id = SpiffeId::new(domain, partition, datacenter, Principal::Gateway);
+        Endpoint {
+            dial_policy: DialPolicy::for_peer(peer.over_loopback),
+            server_name: Some(sni::tunnel_server_name(partition, domain).into()),
+            expected: self.expected_in(peer, vec![id]),
+            ..Endpoint::plaintext(address, Protocol::Tcp, &self.dialer)
+        }
+    }
+
+    /// Returns the requirement that a server has one of `ids`, and belongs to `peer`.
+    fn expected_in(&self, peer: &PeerBundle, ids: Vec<SpiffeId>) -> Arc<ExpectedServer> {
+        // A peer may be another partition of this same cluster. Its certificates are then verified
+        // with the local roots, and not with the peering's trust bundle.
+        let is_other_cluster = *peer.bundle.trust_domain() != self.trust_domain;
+        Arc::new(ExpectedServer {
+            ids,
+            peer: is_other_cluster.then(|| peer.peer.clone()),
         })
     }
 

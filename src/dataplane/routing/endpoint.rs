@@ -40,6 +40,8 @@ pub struct Endpoint {
     pub(super) protocol: Protocol,
     /// Whether the address is a mesh gateway's, which chooses an instance for each connection.
     pub(crate) is_gateway: bool,
+    /// Whether the address is that of a local gateway which holds a tunnel from the service's peer.
+    pub(super) via_tunnel: bool,
     pub(super) dialer: Uncompared<Dialer>,
     pub(crate) labels: Uncompared<Arc<Labels>>,
 }
@@ -155,6 +157,7 @@ impl Endpoint {
             service: None,
             protocol,
             is_gateway: false,
+            via_tunnel: false,
             dialer: Uncompared(dialer.clone()),
             labels: Uncompared::default(),
         }

@@ -30,7 +30,7 @@ use crate::{
         chain::{ChainSplit, Destination, DiscoveryChain, TrafficOrigin},
         config_snapshot::ConfigReader,
     },
-    runtime::error::{Result, error},
+    runtime::error::{Result, ensure, error},
 };
 
 /// An immutable snapshot of where the calls to one upstream go. `P` is the type of each backend's
@@ -373,7 +373,7 @@ impl<P: Default> TableBuilder<'_, P> {
                 return Ok(backends);
             }
         }
-        let endpoints = match self.caller_kind {
+        let mut endpoints = match self.caller_kind {
             CallerKind::GatewayRelay if *partition != self.local.partition => {
                 self.local.gateways(self.inputs, partition)
             }
@@ -381,6 +381,17 @@ impl<P: Default> TableBuilder<'_, P> {
                 .local
                 .endpoints(self.inputs, target, self.settings.mode),
         }?;
+        // A gateway that has no tunnel for a call must not pass the call on to another local gateway, or
+        // to itself. The caller can try the others.
+        if matches!(self.caller_kind, CallerKind::GatewayRelay) {
+            endpoints.retain(|endpoint| !endpoint.via_tunnel);
+            let service = &target.service;
+            ensure!(
+                !endpoints.is_empty(),
+                Unavailable,
+                "this gateway has no tunnel to {service}"
+            );
+        }
         let backend = |endpoint| self.backends.get_or_create(endpoint);
         Ok(endpoints.into_iter().map(backend).collect())
     }

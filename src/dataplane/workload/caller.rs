@@ -53,8 +53,8 @@ enum Proof {
 /// The addresses of the two ends of an inbound TCP connection.
 #[derive(Clone, Copy)]
 pub(crate) struct SocketEnds {
-    pub(super) local: SocketAddr,
-    pub(super) remote: SocketAddr,
+    pub(crate) local: SocketAddr,
+    pub(crate) remote: SocketAddr,
 }
 
 impl SocketEnds {

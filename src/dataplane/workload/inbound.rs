@@ -21,7 +21,7 @@ use super::{
 use crate::{
     dataplane::{
         http::{
-            alpn::{Alpn, CARRIER_PROTOCOLS, HTTP_PROTOCOLS},
+            alpn::{Alpn, CARRIER_PROTOCOLS, HTTP_PROTOCOLS, TUNNEL_PROTOCOLS},
             transport::Transport,
         },
         telemetry::recorder::ConnectionRecorder,
@@ -38,7 +38,7 @@ use crate::{
     tls::{
         credential::Credential,
         mutual, provider,
-        trust::{Side, Trust},
+        trust::{Side, Trust, Verified},
     },
 };
 
@@ -69,19 +69,22 @@ pub(crate) enum Serves {
     /// One byte stream, or a carrier with many.
     Streams,
     Http,
+    /// The tunnel of a peer's dial-out gateway.
+    Tunnel,
 }
 
 /// The configuration for each kind of [`Serves`], in the order of [`Serves::ALL`].
 type ServerConfigs = [Arc<ServerConfig>; Serves::ALL.len()];
 
 impl Serves {
-    const ALL: [Self; 3] = [Self::OneStream, Self::Streams, Self::Http];
+    const ALL: [Self; 4] = [Self::OneStream, Self::Streams, Self::Http, Self::Tunnel];
 
     fn protocols(self) -> &'static [&'static [u8]] {
         match self {
             Self::OneStream => &[],
             Self::Streams => CARRIER_PROTOCOLS,
             Self::Http => HTTP_PROTOCOLS,
+            Self::Tunnel => TUNNEL_PROTOCOLS,
         }
     }
 }
@@ -181,7 +184,7 @@ impl Inbound {
     #[cfg(feature = "rustls_0_23")]
     pub(super) fn config_with(
         &self,
-        admit: impl Fn(crate::tls::trust::Verified) -> Result<()> + Send + Sync + 'static,
+        admit: impl Fn(Verified) -> Result<()> + Send + Sync + 'static,
     ) -> Result<ServerConfig> {
         mutual::mesh_server(&self.credential, &self.trust, &self.settings.get(), admit)
     }
@@ -251,6 +254,36 @@ impl Workload {
         serves: Serves,
     ) -> Result<AuthenticatedConnection> {
         let inbound = &self.0.inbound;
+        let (tls, verified) = self.accept_tls(io, serves).await?;
+        let (_, session) = tls.get_ref();
+        let caller = Caller::new(verified, &self.0.service.partition, socket_ends)?;
+        // Take a connection slot only after the handshake, so that unauthenticated clients cannot
+        // use the slots up.
+        let slot = inbound
+            .capacity
+            .try_acquire_for(caller.key().scope(), caller.key())?;
+        let alpn = Alpn::from_protocol(session.alpn_protocol());
+        Ok(AuthenticatedConnection {
+            // A carrier is not counted, because each of its calls is.
+            recorder: (alpn != Alpn::Carrier)
+                .then(|| self.inbound_connection_recorder(&caller))
+                .flatten(),
+            alpn,
+            channel: tls,
+            caller,
+            is_http: serves == Serves::Http,
+            extra_permit: None,
+            slot,
+        })
+    }
+
+    /// Runs the server side of the mTLS handshake, and returns the client's verified certificate.
+    pub(super) async fn accept_tls(
+        &self,
+        io: Box<dyn Transport>,
+        serves: Serves,
+    ) -> Result<(Box<MeshTlsStream>, Verified)> {
+        let inbound = &self.0.inbound;
         // Refuse before the handshake, so that the caller sees a failure to connect and tries
         // another instance.
         inbound.view.peek().token_status.ensure_not_locked_out()?;
@@ -285,25 +318,7 @@ impl Workload {
         let (_, session) = tls.get_ref();
         let verified =
             mutual::verified_remote(session, Side::Client, &inbound.trust, &trust_at_start)?;
-        let caller = Caller::new(verified, &self.0.service.partition, socket_ends)?;
-        // Take a connection slot only after the handshake, so that unauthenticated clients cannot
-        // use the slots up.
-        let slot = inbound
-            .capacity
-            .try_acquire_for(caller.key().scope(), caller.key())?;
-        let alpn = Alpn::from_protocol(session.alpn_protocol());
-        Ok(AuthenticatedConnection {
-            // A carrier is not counted, because each of its calls is.
-            recorder: (alpn != Alpn::Carrier)
-                .then(|| self.inbound_connection_recorder(&caller))
-                .flatten(),
-            alpn,
-            channel: tls,
-            caller,
-            is_http: serves == Serves::Http,
-            extra_permit: None,
-            slot,
-        })
+        Ok((tls, verified))
     }
 
     /// Authorizes `connection` for `purpose`, and opens its stream.

@@ -13,6 +13,7 @@
 //!   TLS.
 //! - Both directions: `stream` has the mTLS streams and `channel` what they run on, `accounts` charges buffers to their callers, and
 //!   `rustls_0_23` has configurations for host programs that run TLS themselves.
+//!   `tunnel_handshake` connects the gateways at the two ends of a tunnel.
 
 mod accounts;
 mod authorize;
@@ -34,6 +35,7 @@ mod outbound;
 pub mod rustls_0_23;
 pub(crate) mod stream;
 mod tcp_call;
+pub(crate) mod tunnel_handshake;
 pub(crate) mod upstream;
 mod xfcc;
 

@@ -120,6 +120,20 @@ impl Outbound {
         endpoint: &Endpoint,
         alpn_protocols: &[&[u8]],
     ) -> Result<OutboundStream> {
+        let (tls, verified) = self.connect_tls(io, endpoint, alpn_protocols).await?;
+        let server = verified.chain();
+        let alpn = Alpn::from_protocol(tls.get_ref().1.alpn_protocol());
+        let permit = self.permit(endpoint, verified)?;
+        Ok(OutboundStream::new(tls, permit, server, alpn))
+    }
+
+    /// Runs the client side of the mTLS handshake, and returns the server's verified certificate.
+    pub(super) async fn connect_tls(
+        &self,
+        io: Box<dyn Transport>,
+        endpoint: &Endpoint,
+        alpn_protocols: &[&[u8]],
+    ) -> Result<(Box<MeshTlsStream>, Verified)> {
         let mut config = self.config_for(endpoint)?;
         config.alpn_protocols = alpn_protocols
             .iter()
@@ -139,10 +153,7 @@ impl Outbound {
         let (_, session) = tls.get_ref();
         let verified =
             mutual::verified_remote(session, Side::Server, &self.trust, &trust_at_start)?;
-        let server = verified.chain();
-        let alpn = Alpn::from_protocol(session.alpn_protocol());
-        let permit = self.permit(endpoint, verified)?;
-        Ok(OutboundStream::new(tls, permit, server, alpn))
+        Ok((tls, verified))
     }
 
     /// Connects to `backend`, and runs the handshake. A listener aborts handshakes when it has too

@@ -1,5 +1,5 @@
 //! Converts a [`Peering`] to and from the JSON of Consul's HTTP API. meshpact adds the fields
-//! `LastError` and `Problems` to `StreamStatus`.
+//! `PeerGatewayAddresses` and `Tunnels`, and adds `LastError` and `Problems` to `StreamStatus`.
 
 use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 
@@ -10,7 +10,7 @@ use super::{
     status::{Peering, PeeringState},
 };
 use crate::{
-    model::{address::HostPort, is_default, name::PeerName},
+    model::{address::HostPort, is_default, name::PeerName, tunnel::Tunnel},
     runtime::clock,
 };
 
@@ -54,6 +54,10 @@ struct PeeringJson {
     peer_server_addresses: Vec<HostPort>,
     #[serde(default, skip_serializing_if = "is_default")]
     manual_server_addresses: Vec<HostPort>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    peer_gateway_addresses: Vec<HostPort>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    tunnels: Vec<Tunnel>,
     #[serde(default)]
     stream_status: StreamStatus,
     #[serde(default)]
@@ -99,6 +103,8 @@ impl Serialize for Peering {
             peer_server_name: details.server_name,
             peer_server_addresses: advertised,
             manual_server_addresses: manual,
+            peer_gateway_addresses: peering.gateway_addresses,
+            tunnels: peering.tunnels,
             stream_status: StreamStatus {
                 imported_services: peering.imported_services,
                 exported_services: peering.exported_services,
@@ -138,6 +144,8 @@ impl<'de> Deserialize<'de> for Peering {
             meta: json.meta,
             remote_datacenter: json.remote.datacenter,
             addresses,
+            gateway_addresses: json.peer_gateway_addresses,
+            tunnels: json.tunnels,
             imported_services: stream.imported_services,
             exported_services: stream.exported_services,
             problems: stream.problems,

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::json::PeeringDetails;
 use crate::{
-    model::{address::HostPort, name::PeerName},
+    model::{address::HostPort, name::PeerName, tunnel::Tunnel},
     runtime::clock,
 };
 
@@ -32,6 +32,13 @@ pub struct Peering {
     /// The peer's addresses, which this cluster dials. The list is empty if this cluster issued the
     /// peering token, because the peer dials in that case.
     pub addresses: Vec<HostPort>,
+    /// The addresses of the peer's gateways, to which this cluster's
+    /// [dial-out](crate::GatewayBuilder::dial_out) gateways open tunnels. The peer is asked for them
+    /// only once this cluster has such a gateway.
+    pub gateway_addresses: Vec<HostPort>,
+    /// The open tunnels between this cluster's gateways and the peer, in either direction. A gateway
+    /// to which the peer has opened several tunnels is listed once.
+    pub tunnels: Vec<Tunnel>,
     /// The names of the services that the peer exports to this cluster, from the peer's latest
     /// list.
     pub imported_services: Arc<[String]>,
@@ -41,7 +48,7 @@ pub struct Peering {
     /// The resources that fail to replicate although the stream is up, as a map from resource name
     /// to reason. A *resource* is one item on the stream, such as a service's instances or a trust
     /// bundle. It fails to replicate if, for example, it is too large to send or either side has
-    /// rejected it.
+    /// rejected it. A tunnel that is missing or cannot be opened is listed as `tunnel`.
     pub problems: Arc<BTreeMap<String, String>>,
     /// The most recent error. It is not cleared when the peering recovers, so use `state` and
     /// `problems` to judge the current health.
@@ -93,6 +100,8 @@ impl Peering {
             meta: BTreeMap::new(),
             remote_datacenter: String::new(),
             addresses: Vec::new(),
+            gateway_addresses: Vec::new(),
+            tunnels: Vec::new(),
             imported_services: Arc::default(),
             exported_services: Arc::default(),
             problems: Arc::default(),

@@ -146,6 +146,10 @@ pub struct PeerMeta {
     pub spiffe_ids: Vec<String>,
     /// The service's protocol.
     pub protocol: Protocol,
+    /// Whether the service is reached through a tunnel that the peer's gateway has opened. The
+    /// instance's address is then that of a gateway of this cluster, and has not come from the peer.
+    #[serde(skip_serializing_if = "is_default")]
+    pub via_tunnel: bool,
 }
 
 impl Proxy {

@@ -3,7 +3,8 @@
 //! `dataplane::why` gathers the inputs, and this file turns them into a [`Diagnosis`]. `steps`
 //! orders the checks and implements most of them. `peering` has the checks for calls between
 //! clusters, `instances` checks a local destination, and `caller` checks a local source. `health`
-//! finds the health check to blame, and `remedies` builds the suggested commands.
+//! finds the health check to blame, `tunnels` checks the tunnels of dial-out gateways, and `remedies`
+//! builds the suggested commands.
 
 pub(crate) mod caller;
 mod health;
@@ -11,6 +12,7 @@ mod instances;
 mod peering;
 mod remedies;
 mod steps;
+mod tunnels;
 
 use std::{fmt, sync::Arc};
 
@@ -119,6 +121,8 @@ pub(crate) struct DiagnosisInputs {
     pub(crate) mesh_instances: Arc<Instances>,
     /// This cluster's gateways, as advertised to the calling peer. Empty if the source is local.
     pub(crate) gateways: Instances,
+    /// Whether the source is in a peer, and this cluster has a gateway that dials out.
+    pub(crate) dials_out: bool,
     /// The destination's intentions, or `None` if the destination is in a peer.
     pub(crate) policy: Option<Arc<Policy>>,
     /// The names of all peers, to suggest in case the peer's name was mistyped. Empty if the

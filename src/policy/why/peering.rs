@@ -157,7 +157,7 @@ impl DiagnosisInputs {
     /// Returns the first of the peering's replication problems whose subject `matches_subject`
     /// accepts. The subject is the problem's key in [`Peering::problems`]. It is the bare name for
     /// a resource that this cluster sends, and `import "<name>"` for one that it has rejected.
-    fn find_problem(&self, matches_subject: impl Fn(&str) -> bool) -> Option<&String> {
+    pub(super) fn find_problem(&self, matches_subject: impl Fn(&str) -> bool) -> Option<&String> {
         self.peering
             .as_ref()?
             .problems

@@ -166,6 +166,7 @@ impl DiagnosisInputs {
                     "{peer} is told to dial {address}; only {peer} knows whether it can connect"
                 ),
             ),
+            None if self.dials_out => self.outbound_tunnel_step(peer),
             None => Step::new(
                 "gateway",
                 Broken,
@@ -179,6 +180,12 @@ impl DiagnosisInputs {
     /// use that gateway. If the peer has a healthy gateway, a transient `routing_error` is taken to
     /// mean that the call needs a local gateway too, and that there is none.
     fn peer_gateway_step(&self, peer: &PeerName, routing_error: Option<&Error>) -> Step {
+        // With a tunnel open, routing can still fail for another reason, which is reported below.
+        if let Some(step) = self.inbound_tunnel_step(peer)
+            && (step.is_broken() || routing_error.is_none())
+        {
+            return step;
+        }
         let name = short_name(&self.destination);
         let start_gateway = self.run_in_peer(peer, "gateway --address HOST:PORT");
         // For an imported service, `mesh_instances` holds the peer's gateways.

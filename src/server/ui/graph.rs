@@ -136,6 +136,8 @@ struct PeeringStatus {
     data_age_seconds: Option<f64>,
     imports: NameList,
     exports: NameList,
+    /// A description of each open tunnel.
+    tunnels: NameList,
 }
 
 /// A list of service names that may have been cut short. `count` is the length of the full list.
@@ -382,6 +384,9 @@ impl PeeringStatus {
             data_age_seconds: peering.data_age().map(|age| age.as_secs_f64()),
             imports: names(&peering.imported_services),
             exports: names(&peering.exported_services),
+            tunnels: names(&Vec::from_iter(
+                peering.tunnels.iter().map(ToString::to_string),
+            )),
         }
     }
 }

@@ -13,9 +13,13 @@ use crate::{
 
 #[derive(Args)]
 pub struct GatewayArgs {
-    /// Where to listen
-    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8443")]
-    address: String,
+    /// Where to listen [default: 127.0.0.1:8443, or a free loopback port with --dial-out]
+    #[arg(long, value_name = "HOST:PORT")]
+    address: Option<String>,
+    /// Open tunnels to the peers' gateways, through which peers call this cluster although they cannot
+    /// connect to it
+    #[arg(long, conflicts_with = "wan_address")]
+    dial_out: bool,
     /// The address that peers dial, if it differs from --address
     #[arg(long, value_name = "HOST:PORT")]
     wan_address: Option<String>,
@@ -31,7 +35,7 @@ pub async fn run(args: GatewayArgs, client: &ClientFlags) -> Result<()> {
     let limits = args.proxy.limits.resolve(Role::Proxy)?;
     // An agent answers while its servers are away, so either step can be the one that fails.
     let start = async || {
-        let remote = client.builder().limits(limits.clone()).connect().await?;
+        let remote = args.proxy.connect(client, &limits).await?;
         let mesh = args.proxy.with_identity(&remote).await?;
         let mut builder = Gateway::builder(&mesh);
         if let Some(address) = &args.wan_address {
@@ -40,7 +44,14 @@ pub async fn run(args: GatewayArgs, client: &ClientFlags) -> Result<()> {
         if let Some(id) = &args.id {
             builder = builder.id(id);
         }
-        builder.bind(&args.address).await
+        let mut default_address = "127.0.0.1:8443";
+        if args.dial_out {
+            builder = builder.dial_out();
+            default_address = "127.0.0.1:0";
+        }
+        builder
+            .bind(args.address.as_deref().unwrap_or(default_address))
+            .await
     };
     let Some(gateway) = retry_while_unavailable("the server", &mut signals, start).await? else {
         return Ok(());

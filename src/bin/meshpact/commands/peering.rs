@@ -194,6 +194,9 @@ fn print_details(peering: &Peering) -> Result<()> {
         ("Data age", data_age(peering)),
         ("Last error", peering.last_error.clone().unwrap_or_default()),
     ];
+    for tunnel in &peering.tunnels {
+        fields.push(("Tunnel", tunnel.to_string()));
+    }
     for (subject, problem) in peering.problems.iter() {
         fields.push(("Problem", format!("{subject}: {problem}")));
     }

@@ -16,6 +16,7 @@ use crate::{
     limits::Role,
     node_files::{NodeFiles, Settings},
     node_flags::{ApiListener, NodeFlags},
+    peer_proxy::PeerProxyFlag,
     running_node::{DRAIN_TIMEOUT, PidFile, serve_until_stopped},
     signals::{Hangups, StopSignals},
     startup::retry_while_unavailable,
@@ -52,6 +53,8 @@ pub struct ServerArgs {
     /// Where to listen for peers [default: 127.0.0.1:8503]
     #[arg(long, value_name = "ADDRESS")]
     grpc_addr: Option<String>,
+    #[command(flatten)]
+    peer_proxy: PeerProxyFlag,
     /// Turn on ACLs: deny every API request that its token does not allow. `acl bootstrap` creates
     /// the first token
     #[arg(long)]
@@ -334,6 +337,9 @@ impl ServerArgs {
     fn cluster_builder(&self) -> Result<ClusterBuilder> {
         let mut builder = Cluster::builder(self.datacenter().unwrap_or(DEFAULT_DATACENTER))
             .limits(self.node_flags.limits.resolve(Role::Server)?);
+        if let Some(proxy) = self.peer_proxy.parse()? {
+            builder = builder.peer_proxy(proxy);
+        }
         let Some(address) = self.peering_address()? else {
             return Ok(builder.without_peering_port());
         };

@@ -30,7 +30,7 @@ pub async fn run(args: SidecarArgs, client: &ClientFlags) -> Result<()> {
     let limits = args.proxy.limits.resolve(Role::Proxy)?;
     // An agent answers while its servers are away, so any of these steps can be the one that fails.
     let start = async || {
-        let remote = client.builder().limits(limits.clone()).connect().await?;
+        let remote = args.proxy.connect(client, &limits).await?;
         let registration = remote.sidecar_for(&args.sidecar_for).await?;
         Sidecar::start(&args.proxy.with_identity(&remote).await?, registration).await
     };

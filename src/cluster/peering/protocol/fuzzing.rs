@@ -143,6 +143,7 @@ impl Harness {
         match id.kind {
             ResourceType::Bundle => _ = decode::bundle(payload)?,
             ResourceType::Addresses => _ = decode::addresses(payload)?,
+            ResourceType::Gateways => _ = decode::gateway_addresses(payload)?,
             ResourceType::List => {
                 assert!(
                     decode::list(&payload)?

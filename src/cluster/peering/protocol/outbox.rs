@@ -104,9 +104,13 @@ impl Outbox {
         &mut self,
         is_subscribed: impl Fn(ResourceType) -> bool,
     ) -> Option<(ResourceId, LazyResource)> {
-        let mut singletons = [ResourceType::Bundle, ResourceType::Addresses]
-            .into_iter()
-            .filter(|kind| is_subscribed(*kind));
+        let mut singletons = [
+            ResourceType::Bundle,
+            ResourceType::Addresses,
+            ResourceType::Gateways,
+        ]
+        .into_iter()
+        .filter(|kind| is_subscribed(*kind));
         if let Some(next) = singletons.find_map(|kind| self.take_unsent(kind.into())) {
             return Some(next);
         }

@@ -8,6 +8,8 @@ use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::model::is_default;
+
 /// The status of a peering's current or most recent stream.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "PascalCase", default)]
@@ -22,6 +24,12 @@ pub(crate) struct Activity {
     pub(crate) roots_acknowledged: bool,
     /// The names in the service list that was last sent to the peer.
     pub(crate) exported: Arc<[String]>,
+    /// Whether the peer has been told to call this cluster's exports through tunnels.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) exports_use_tunnels: bool,
+    /// Whether the peer has said that its exports are called through tunnels.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) imports_use_tunnels: bool,
     /// The current stream's problems, such as rejected resources. Each key is the subject of a
     /// problem, which is usually a resource's name, and each value is the description.
     pub(crate) problems: Arc<BTreeMap<String, String>>,

@@ -14,13 +14,13 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::record::PeeringKey;
+use super::{record::PeeringKey, tunnels::through_tunnels};
 use crate::{
     cluster::{
         peering::protocol::wire::{decode, decode::ImportedService},
         store::replica::{Table, Update},
     },
-    model::{Partition, Scope, ServiceKey, ServiceKind, instance::Instances},
+    model::{HostPort, Partition, Scope, ServiceKey, ServiceKind, instance::Instances},
     parts::catalog::Catalog,
     runtime::{
         BoxFuture,
@@ -38,6 +38,8 @@ pub(crate) struct ImportTable(Mutex<ImportState>);
 #[derive(Default)]
 struct ImportState {
     peers: HashMap<Scope, PeerImports>,
+    /// The addresses of the local gateways that hold a tunnel from each peer.
+    tunnel_entrances: HashMap<Scope, Vec<HostPort>>,
     /// Services that have been decoded for validation and are being written to the store, by
     /// lowercased key. `apply` takes them from here rather than decoding the stored record again.
     validated: HashMap<ServiceKey, ImportedService>,
@@ -66,6 +68,8 @@ pub(crate) type PartitionImports = PersistentMap<ServiceKey, Arc<Instances>>;
 struct PeerImports {
     /// The services, by lowercased key.
     services: BTreeMap<ServiceKey, ImportedService>,
+    /// The instances to publish for those `services` that are reached through tunnels.
+    tunnelled: BTreeMap<ServiceKey, Arc<Instances>>,
     /// The sum of the services' `memory_bytes`.
     memory_bytes: usize,
 }
@@ -128,6 +132,37 @@ impl ImportTable {
                 .payload
                 .clone(),
         )
+    }
+
+    /// Returns whether any service that is imported into `scope` is reached through tunnels.
+    pub(crate) fn uses_tunnels(&self, scope: &Scope) -> bool {
+        let state = self.0.lock();
+        let imports = state.peers.get(scope);
+        imports.is_some_and(|imports| !imports.tunnelled.is_empty())
+    }
+
+    /// Sets the addresses of the local gateways that hold a tunnel from the peer of each scope, and
+    /// publishes the imports that are reached through those tunnels again.
+    pub(crate) fn set_tunnel_entrances(&self, changes: Vec<(Scope, Vec<HostPort>)>) {
+        let mut batch = Batch::default();
+        let state = &mut *self.0.lock();
+        let mut changed_scopes = HashSet::new();
+        for (scope, entrances) in changes {
+            if entrances.is_empty() {
+                state.tunnel_entrances.remove(&scope);
+            } else {
+                state.tunnel_entrances.insert(scope.clone(), entrances);
+            }
+            let imports = state.peers.get(&scope).into_iter();
+            let services = imports.flat_map(|imports| imports.tunnelled.keys().cloned());
+            for service in services.collect::<Vec<_>>() {
+                state.publish_service(&service, &mut batch);
+                changed_scopes.insert(scope.clone());
+            }
+        }
+        if !changed_scopes.is_empty() {
+            state.publish_scopes(changed_scopes, &mut batch);
+        }
     }
 
     /// Watches a counter that increases whenever any import changes.
@@ -231,13 +266,10 @@ impl Catalog for ImportTable {
         let service = service.lowercased();
         let state = &mut *self.0.lock();
         let freshness = state.freshness(&scope);
-        let imported = state
-            .peers
-            .get(&scope)
-            .and_then(|imports| imports.services.get(&service));
-        ready(Ok(state
-            .instances
-            .watch(service, &freshness, || instances_of(imported))))
+        let imports = state.peers.get(&scope);
+        let current = imports.and_then(|imports| imports.published(&service));
+        let current = || current.map(|it| it.to_vec()).unwrap_or_default();
+        ready(Ok(state.instances.watch(service, &freshness, current)))
     }
 
     fn mesh_instances(&self, service: ServiceKey) -> BoxFuture<'_, Result<Watch<Instances>>> {
@@ -265,11 +297,6 @@ impl Table for ImportTable {
         let changed_scopes: HashSet<Scope> =
             parsed.iter().map(|(service, _)| service.scope()).collect();
         for (service, new) in parsed {
-            let instances = new.as_ref().map(|new| new.instances.clone());
-            let shared = || instances.clone().unwrap_or_default();
-            state.instances.refresh_shared(&service, batch, shared);
-            let partition = state.partitions.entry(service.partition.clone());
-            partition.or_default().set(service.clone(), instances);
             let imports = state.peers.entry(service.scope()).or_default();
             let old = imports.services.remove(&service);
             if old.as_ref().and_then(display_key) != new.as_ref().and_then(display_key) {
@@ -279,26 +306,13 @@ impl Table for ImportTable {
                 + new.as_ref().map_or(0, |new| new.memory_bytes)
                 - old.map_or(0, |old| old.memory_bytes);
             match new {
-                Some(new) => _ = imports.services.insert(service, new),
+                Some(new) => _ = imports.services.insert(service.clone(), new),
                 None if imports.services.is_empty() => _ = state.peers.remove(&service.scope()),
                 None => {}
             }
+            state.publish_service(&service, batch);
         }
-        for scope in changed_scopes {
-            let partition = &scope.partition;
-            let imports = state.partitions.get(partition).cloned().unwrap_or_default();
-            if imports.is_empty() {
-                state.partitions.remove(partition);
-            }
-            state.partition_topics.refresh(partition, batch, || imports);
-            state
-                .scope_instances
-                .refresh(&scope, batch, || all_instances(state.peers.get(&scope)));
-        }
-        state.change_count += 1;
-        state
-            .change_topic
-            .refresh(&(), batch, || state.change_count);
+        state.publish_scopes(changed_scopes, batch);
         for scope in scopes_with_changed_names {
             state
                 .names
@@ -309,6 +323,36 @@ impl Table for ImportTable {
 }
 
 impl ImportState {
+    /// Updates the instances that readers see for `service`, which is a lowercased key.
+    fn publish_service(&mut self, service: &ServiceKey, batch: &mut Batch) {
+        let scope = service.scope();
+        let entrances = self.tunnel_entrances.get(&scope).map_or(&[][..], |it| it);
+        let instances = self.peers.get_mut(&scope).and_then(|imports| {
+            imports.update_tunnelled(service, entrances);
+            imports.published(service).cloned()
+        });
+        let shared = || instances.clone().unwrap_or_default();
+        self.instances.refresh_shared(service, batch, shared);
+        let partition = self.partitions.entry(service.partition.clone());
+        partition.or_default().set(service.clone(), instances);
+    }
+
+    /// Updates the watches that cover many services, after some services of `scopes` have changed.
+    fn publish_scopes(&mut self, scopes: HashSet<Scope>, batch: &mut Batch) {
+        for scope in scopes {
+            let partition = &scope.partition;
+            let imports = self.partitions.get(partition).cloned().unwrap_or_default();
+            if imports.is_empty() {
+                self.partitions.remove(partition);
+            }
+            self.partition_topics.refresh(partition, batch, || imports);
+            self.scope_instances
+                .refresh(&scope, batch, || all_instances(self.peers.get(&scope)));
+        }
+        self.change_count += 1;
+        self.change_topic.refresh(&(), batch, || self.change_count);
+    }
+
     fn imported_service(&self, service: &ServiceKey) -> Option<&ImportedService> {
         self.peers.get(&service.scope())?.services.get(service)
     }
@@ -328,19 +372,31 @@ impl ImportState {
     }
 }
 
-fn instances_of(imported: Option<&ImportedService>) -> Instances {
-    imported
-        .map(|imported| imported.instances.to_vec())
-        .unwrap_or_default()
+impl PeerImports {
+    /// Returns the instances that readers see for `service`.
+    fn published(&self, service: &ServiceKey) -> Option<&Arc<Instances>> {
+        let imported = || Some(&self.services.get(service)?.instances);
+        self.tunnelled.get(service).or_else(imported)
+    }
+
+    fn update_tunnelled(&mut self, service: &ServiceKey, entrances: &[HostPort]) {
+        // Only a resource with a sidecar's name can hold sidecars, so no other needs to be searched.
+        let is_sidecar = service.name.strip_sidecar_suffix().is_some();
+        let imported = self.services.get(service).filter(|_| is_sidecar);
+        match imported.and_then(|imported| through_tunnels(&imported.instances, entrances)) {
+            Some(sidecars) => self.tunnelled.insert(service.clone(), Arc::new(sidecars)),
+            None => self.tunnelled.remove(service),
+        };
+    }
 }
 
 fn all_instances(imports: Option<&PeerImports>) -> Instances {
-    imports
-        .into_iter()
-        .flat_map(|imports| imports.services.values())
-        .flat_map(|imported| &*imported.instances)
-        .cloned()
-        .collect()
+    let Some(imports) = imports else {
+        return Vec::new();
+    };
+    let services = imports.services.keys();
+    let published = services.filter_map(|service| imports.published(service));
+    published.flat_map(|it| it.iter().cloned()).collect()
 }
 
 fn service_names(imports: Option<&PeerImports>) -> Vec<ServiceKey> {

@@ -7,6 +7,7 @@
 //!   `handover`.
 //! - `import_table`: the in-memory catalog of imported services.
 //! - `feeds`: the watches on exported services, which all streams share.
+//! - `tunnels`: what the gateways' tunnels mean for each peering's status and imports.
 
 pub(crate) mod activity;
 pub(crate) mod feeds;
@@ -14,3 +15,4 @@ pub(crate) mod handover;
 pub(crate) mod import_table;
 pub(crate) mod record;
 pub(crate) mod table;
+pub(crate) mod tunnels;

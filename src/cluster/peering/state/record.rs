@@ -46,6 +46,9 @@ pub(crate) struct PeeringRecord {
     pub(crate) over_loopback: bool,
     /// The peer's trust bundle, once the peer has sent it.
     pub(crate) bundle: Option<StoredBundle>,
+    /// The addresses at which the peer's gateways accept tunnels, once the peer has sent them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) gateway_addresses: Vec<HostPort>,
     pub(crate) role: PeeringRole,
 }
 
@@ -174,6 +177,7 @@ impl PeeringRecord {
             remote: RemoteCluster::default(),
             over_loopback: false,
             bundle: None,
+            gateway_addresses: Vec::new(),
             role,
         }
     }
@@ -312,6 +316,7 @@ impl PeeringRecord {
     pub(crate) fn end(&mut self, stage: PeeringStage) {
         self.stage = stage;
         self.bundle = None;
+        self.gateway_addresses.clear();
         match &mut self.role {
             PeeringRole::Acceptor(secrets) => *secrets = AcceptorSecrets::default(),
             PeeringRole::Dialer(config) => config.secret = Secret::default(),

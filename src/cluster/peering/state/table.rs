@@ -17,6 +17,7 @@ use super::{
     handover::ResentKeys,
     import_table::ImportTable,
     record::{PeeringKey, PeeringRecord, PeeringStage},
+    tunnels::{PartitionTunnels, PeerTunnels},
 };
 use crate::{
     cluster::store::{
@@ -29,6 +30,7 @@ use crate::{
             json::PeeringDetails,
             status::{Peering, PeeringState},
         },
+        tunnel::TUNNEL_PROBLEM,
     },
     runtime::{
         error::Result,
@@ -61,9 +63,12 @@ struct PeeringTableState {
     statuses: Topics<Partition, Vec<Peering>>,
 }
 
-/// The row of each peering.
+/// What the statuses of the peerings are made from.
 #[derive(Default)]
-struct PeeringRows(BTreeMap<PeeringKey, PeeringRow>);
+struct PeeringRows {
+    by_key: BTreeMap<PeeringKey, PeeringRow>,
+    tunnels: BTreeMap<Partition, Arc<PartitionTunnels>>,
+}
 
 /// One peering's stored state, and the in-memory state of its stream on this server.
 pub(crate) struct PeeringRow {
@@ -127,7 +132,7 @@ impl PeeringTable {
     /// Initialises each peering's activity from what the previous leader stored, with the stream
     /// marked as disconnected. A server calls this when it becomes the leader.
     pub(crate) fn adopt_stored_activity(&self) {
-        for row in self.state.lock().rows.0.values_mut() {
+        for row in self.state.lock().rows.by_key.values_mut() {
             if let Some(stored_activity) = &row.stored_activity {
                 let last_receive = stored_activity.last_receive.or(row.activity.last_receive);
                 row.activity = Activity {
@@ -175,7 +180,7 @@ impl PeeringTable {
         key: &PeeringKey,
         read: impl FnOnce(&PeeringRow) -> T,
     ) -> Option<T> {
-        self.state.lock().rows.0.get(key).map(read)
+        self.state.lock().rows.by_key.get(key).map(read)
     }
 
     /// Returns the key of the first peering that satisfies `predicate`.
@@ -186,7 +191,7 @@ impl PeeringTable {
         self.state
             .lock()
             .rows
-            .0
+            .by_key
             .iter()
             .find(|(key, row)| predicate(key, row))
             .map(|(key, _)| key.clone())
@@ -200,7 +205,7 @@ impl PeeringTable {
         self.state
             .lock()
             .rows
-            .0
+            .by_key
             .iter()
             .filter_map(|(key, row)| read(key, row))
             .collect()
@@ -208,7 +213,22 @@ impl PeeringTable {
 
     /// Returns the status of every peering in every partition.
     pub(crate) fn all_statuses(&self) -> Vec<(Partition, Peering)> {
-        self.filter_map_rows(|key, row| Some((key.partition.clone(), row.status(key))))
+        let rows = &self.state.lock().rows;
+        let all = rows.by_key.iter();
+        all.map(|(key, row)| (key.partition.clone(), rows.status(key, row)))
+            .collect()
+    }
+
+    /// Shows `tunnels` in the statuses of the peerings of `partition`.
+    pub(crate) fn set_tunnels(&self, partition: &Partition, tunnels: Arc<PartitionTunnels>) {
+        let mut batch = Batch::default();
+        let PeeringTableState { rows, statuses, .. } = &mut *self.state.lock();
+        if tunnels.is_empty() {
+            rows.tunnels.remove(partition);
+        } else {
+            rows.tunnels.insert(partition.clone(), tunnels);
+        }
+        statuses.refresh(partition, &mut batch, || rows.statuses(partition));
     }
 
     /// Returns the trust bundle of every peer in every partition.
@@ -241,7 +261,7 @@ impl PeeringTable {
     ) {
         let mut batch = Batch::default();
         let PeeringTableState { rows, statuses, .. } = &mut *self.state.lock();
-        if let Some(row) = rows.0.get_mut(key).filter(|row| row.record.id == id)
+        if let Some(row) = rows.by_key.get_mut(key).filter(|row| row.record.id == id)
             && change(&mut row.activity)
         {
             self.changes.send_replace(());
@@ -280,9 +300,9 @@ impl Table for PeeringTable {
             if matches!(update, PeeringUpdate::Record(_)) {
                 changed_records.insert(key.partition.clone());
             }
-            match (update, rows.0.get_mut(&key)) {
+            match (update, rows.by_key.get_mut(&key)) {
                 (PeeringUpdate::Record(None), _) => {
-                    if let Some(row) = rows.0.remove(&key) {
+                    if let Some(row) = rows.by_key.remove(&key) {
                         row.import_freshness.set_stale_since(None);
                     }
                 }
@@ -310,7 +330,7 @@ impl Table for PeeringTable {
                         resent_keys: Arc::default(),
                         import_freshness: self.imports.freshness(&key.scope()),
                     };
-                    rows.0.insert(key.clone(), row);
+                    rows.by_key.insert(key.clone(), row);
                 }
                 (PeeringUpdate::List(names), Some(row)) => {
                     row.imported_names = names.unwrap_or_default()
@@ -323,7 +343,7 @@ impl Table for PeeringTable {
                 }
                 (_, None) => {}
             }
-            if let Some(row) = rows.0.get(&key) {
+            if let Some(row) = rows.by_key.get(&key) {
                 row.update_freshness();
             }
             records.refresh(&key, batch, || rows.record(&key));
@@ -384,18 +404,18 @@ impl PeeringUpdate {
 
 impl PeeringRows {
     fn record(&self, key: &PeeringKey) -> Option<Arc<PeeringRecord>> {
-        self.0.get(key).map(|row| row.record.clone())
+        self.by_key.get(key).map(|row| row.record.clone())
     }
 
     fn ids(&self) -> BTreeSet<(PeeringKey, String)> {
-        self.0
+        self.by_key
             .iter()
             .map(|(key, row)| (key.clone(), row.record.id.clone()))
             .collect()
     }
 
     fn bundles(&self, partition: &Partition) -> Vec<PeerBundle> {
-        self.0
+        self.by_key
             .iter()
             .filter(|(key, _)| key.partition == *partition)
             .filter_map(|(_, row)| row.bundle.clone())
@@ -403,11 +423,17 @@ impl PeeringRows {
     }
 
     fn statuses(&self, partition: &Partition) -> Vec<Peering> {
-        self.0
+        self.by_key
             .iter()
             .filter(|(key, _)| key.partition == *partition)
-            .map(|(key, row)| row.status(key))
+            .map(|(key, row)| self.status(key, row))
             .collect()
+    }
+
+    fn status(&self, key: &PeeringKey, row: &PeeringRow) -> Peering {
+        let tunnels = self.tunnels.get(&key.partition);
+        let tunnels = tunnels.and_then(|tunnels| tunnels.get(&key.name));
+        row.status(key, tunnels.unwrap_or(&PeerTunnels::default()))
     }
 }
 
@@ -436,9 +462,12 @@ impl PeeringRow {
         );
     }
 
-    fn status(&self, key: &PeeringKey) -> Peering {
+    fn status(&self, key: &PeeringKey, tunnels: &PeerTunnels) -> Peering {
         let record = &self.record;
-        let activity = self.reported_activity().clone();
+        let mut activity = self.reported_activity().clone();
+        if let Some(problem) = tunnels.problem(record, &activity) {
+            Arc::make_mut(&mut activity.problems).insert(TUNNEL_PROBLEM.into(), problem);
+        }
         let state = match record.stage {
             PeeringStage::Deleting => PeeringState::Deleting,
             PeeringStage::Terminated => PeeringState::Terminated,
@@ -461,6 +490,8 @@ impl PeeringRow {
                 .dialer_config()
                 .map(|config| config.addresses.clone())
                 .unwrap_or_default(),
+            gateway_addresses: record.gateway_addresses.clone(),
+            tunnels: tunnels.open.clone(),
             imported_services: self.imported_names.clone(),
             exported_services: if record.stage == PeeringStage::Live {
                 activity.exported

@@ -427,12 +427,11 @@ async fn connect(
     let origin = format!("https://{}", config.server_name)
         .parse()
         .map_err(|_| error!(Invalid, "is not a host").at("ServerName"))?;
-    let (socket, resolved) = context
+    let (socket, over_loopback) = context
         .local
         .dialer
         .dial_and_locate(address, dial_policy, limits.connect_timeout)
         .await?;
-    let over_loopback = resolved.ip().to_canonical().is_loopback();
     let (tasks, stop_on_drop) = Lifecycle::new(Some(&context.lifecycle));
     let handshake = clock::with_timeout(limits.handshake_timeout, "the TLS handshake", async {
         // Use HTTP/2 whatever ALPN negotiates, because a Consul acceptor may select no protocol.

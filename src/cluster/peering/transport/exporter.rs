@@ -11,6 +11,7 @@ use futures_util::{
 use crate::{
     cluster::peering::{
         context::PeeringContext,
+        gateways::AdvertisedGateways,
         protocol::{
             outbox::LazyResource,
             session::Session,
@@ -21,7 +22,7 @@ use crate::{
         },
         state::{feeds::ServiceFeed, record::PeeringKey},
     },
-    model::{HostPort, Partition, ServiceKey, instance::Instances},
+    model::{HostPort, Partition, ServiceKey},
     policy::exports::view::{ExportedServices, ServiceRouting},
     runtime::{
         backoff::Backoff,
@@ -34,6 +35,10 @@ use crate::{
 /// exported service of every stream retries separately, which multiplies the load on the catalog.
 const CATALOG_BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
 
+const LACKS_GATEWAY: &str =
+    "peers cannot call it, because this cluster has no mesh gateway for this peer";
+const LACKS_TUNNELS: &str = "the peer cannot call it, because this cluster's gateways only dial out, \
+                             and the peer does not support tunnels (it is Consul, or an older meshpact)";
 const LACKS_NAMESPACES: &str = "not sent, because the peer may have no namespaces; if it has, give the \
                                 peering the metadata namespaces=true";
 
@@ -49,7 +54,7 @@ pub(super) struct Exporter {
     plan: Option<Arc<ExportedServices>>,
     /// Whether the peer can tell `shop/cart` from `cart`. Consul's Community Edition would mix them up.
     peer_has_namespaces: bool,
-    gateways: Arc<Instances>,
+    gateways: Arc<AdvertisedGateways>,
     /// The sorted, qualified names of the services that are currently exported.
     pub(crate) exported_names: Vec<String>,
 }
@@ -67,7 +72,7 @@ struct ExportedService {
 /// A change to something that the peer should receive.
 pub(super) enum ExportEvent {
     Roots(Arc<TrustBundle>),
-    Gateways(Arc<Instances>),
+    Gateways(Arc<AdvertisedGateways>),
     Addresses(Vec<HostPort>),
     /// The set of exported services, or the routing of one of them, has changed.
     Plan(Arc<ExportedServices>),
@@ -143,6 +148,14 @@ impl Exporter {
                 );
             }
             ExportEvent::Gateways(gateways) => {
+                if gateways.has_dial_out_gateway {
+                    session.subscribe_to_gateways();
+                }
+                let addresses = gateways.tunnel_addresses();
+                session.upsert(
+                    ResourceType::Gateways.into(),
+                    LazyResource::new(move || encode::addresses(&addresses)),
+                );
                 self.gateways = gateways;
                 for service in self.services.keys() {
                     self.export_sidecars(service, session);
@@ -172,6 +185,12 @@ impl Exporter {
                 .report
                 .set(&service.qualified_name(), Some(error.to_string())),
         }
+    }
+
+    /// Returns whether the peer is told to call this cluster through the tunnels of its dial-out
+    /// gateways.
+    pub(crate) fn uses_tunnels(&self, session: &Session) -> bool {
+        self.gateways.has_dial_out_gateway && session.peer_supports_tunnels() == Some(true)
     }
 
     /// Starts or stops sending the services outside the default namespace.
@@ -285,12 +304,13 @@ impl Exporter {
             .clone()
             .ok()
             .filter(|routing| *in_mesh || routing.targets.is_some());
+        let with_tunnel = self.uses_tunnels(session);
+        let has_gateway = with_tunnel || !self.gateways.listening.is_empty();
         let problem = match routing {
             Err(error) => Some(format!("peers cannot call it: {error}")),
-            Ok(_) => (reachable_routing.is_some() && self.gateways.is_empty()).then(|| {
-                "peers cannot call it, because this cluster has no mesh gateway for this peer"
-                    .into()
-            }),
+            Ok(_) if has_gateway || reachable_routing.is_none() => None,
+            Ok(_) if self.gateways.has_dial_out_gateway => Some(LACKS_TUNNELS.into()),
+            Ok(_) => Some(LACKS_GATEWAY.into()),
         };
         session
             .report
@@ -300,7 +320,8 @@ impl Exporter {
         let export_scope = self.export_scope.clone();
         let encode = move || {
             reachable_routing.map_or_else(Encoded::default, |routing| {
-                encode::synthetic_sidecars(&key, &routing, &gateways, &export_scope)
+                let listening = &gateways.listening;
+                encode::synthetic_sidecars(&key, &routing, listening, with_tunnel, &export_scope)
             })
         };
         session.upsert(sidecar_resource_id(service), LazyResource::new(encode));

@@ -28,7 +28,7 @@ use crate::{
         },
         store::{record::Record, writer::Writer},
     },
-    model::Partition,
+    model::{HostPort, Partition},
     runtime::{
         backoff::Backoff,
         clock,
@@ -91,7 +91,21 @@ impl Importer {
                 self.write(|_, record| record.set_addresses(&addresses))
                     .await
             }
+            ResourceType::Gateways => {
+                self.store_gateway_addresses(decode::gateway_addresses(payload)?)
+                    .await
+            }
         }
+    }
+
+    /// Stores the addresses at which the peer's gateways accept tunnels. A gateway checks each address
+    /// against the dial policy when it dials.
+    pub(super) async fn store_gateway_addresses(&self, addresses: Vec<HostPort>) -> Result<()> {
+        let write = self.write(|_, record| {
+            record.gateway_addresses.clone_from(&addresses);
+            Ok(())
+        });
+        self.check_stored(write.await).map(drop)
     }
 
     /// Records that the peer has deleted the peering. The record stays until an operator deletes it

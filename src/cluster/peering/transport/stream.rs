@@ -215,6 +215,7 @@ impl PeeringStream {
             may_have_output = !has_nothing_to_send;
             self.publish_report();
             self.report_exports(&exporter.exported_names);
+            self.report_tunnel_use(exporter.uses_tunnels(&self.session));
         }
         result.err().unwrap_or_else(|| Status::ok(""))
     }
@@ -224,7 +225,11 @@ impl PeeringStream {
     async fn on_message(&mut self, message: pb::ReplicationMessage) -> Result<(), Status> {
         let now = Instant::now();
         let received_at = clock::now();
+        let was_peer_known = self.session.peer_supports_tunnels().is_some();
         let action = self.session.receive(message, now)?;
+        if !was_peer_known && self.session.peer_supports_tunnels() == Some(false) {
+            self.forget_gateway_addresses().await;
+        }
         let is_heartbeat = matches!(action, Some(SessionAction::RecordHeartbeat));
         if !std::mem::replace(&mut self.peer_responded, true) {
             log::limited!(info, peer = %self.importer.key.name, "the peering stream is up");
@@ -253,6 +258,19 @@ impl PeeringStream {
             _ = self.importer.store_last_contact().await;
         }
         Ok(())
+    }
+
+    /// Removes the gateway addresses that an earlier peer of this name has sent. A peer that does not
+    /// support tunnels would never replace them.
+    async fn forget_gateway_addresses(&self) {
+        let Importer { context, key, .. } = &self.importer;
+        let is_empty = context
+            .table
+            .read(key, |row| row.record.gateway_addresses.is_empty());
+        if is_empty == Some(false) {
+            // After a failure, the gateways go on dialing in vain until the next stream tries again.
+            _ = self.importer.store_gateway_addresses(Vec::new()).await;
+        }
     }
 
     /// Stores a resource that the peer has sent, and queues the reply.
@@ -369,6 +387,19 @@ impl PeeringStream {
             self.exports_report_due = now + REPORT_DELAY_PER_100_NAMES * (names.len() / 100) as u32;
             self.update_activity(|activity| activity.exported = names.into());
         }
+    }
+
+    /// Records in the peering's activity whether its exports and its imports are called through tunnels.
+    fn report_tunnel_use(&self, by_exports: bool) {
+        let Importer { context, key, .. } = &self.importer;
+        let by_imports = context.imports.uses_tunnels(&key.scope());
+        self.update_activity_and_notify_if(|activity| {
+            let has_changed = activity.exports_use_tunnels != by_exports
+                || activity.imports_use_tunnels != by_imports;
+            activity.exports_use_tunnels = by_exports;
+            activity.imports_use_tunnels = by_imports;
+            has_changed
+        });
     }
 
     fn update_activity(&self, change: impl FnOnce(&mut Activity)) {

@@ -41,7 +41,8 @@ use crate::{
 const BACKED_UP_CHUNK_BYTES: usize = 8 << 10;
 /// How long a dropped stream may take to send what has been written to it.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long a dropped stream then waits for the other side to end its half too.
+/// How long a dropped stream then waits for the other side to end its half too, and how long an abort
+/// waits for the data before it.
 const LINGER_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// One call's bytes. Simply dropping the stream cancels it, and may discard what has been written.
@@ -101,6 +102,19 @@ impl ByteStream {
     /// Ends the stream so that the other side's reads fail with `ConnectionAborted`.
     pub(crate) fn abort(&mut self) {
         self.sender.send_reset(Reason::CONNECT_ERROR);
+    }
+
+    /// Works as [`abort`](Self::abort) does, but first sends what has been written.
+    pub(crate) fn abort_after_flush(mut self: Box<Self>) {
+        match self.unflushed.runtime() {
+            Some(runtime) if !self.unflushed.is_empty() => {
+                runtime.spawn(async move {
+                    _ = timeout(LINGER_TIMEOUT, self.flush()).await;
+                    self.abort();
+                });
+            }
+            _ => self.abort(),
+        }
     }
 
     fn shut_down(&mut self) -> io::Result<()> {

@@ -11,11 +11,11 @@ use h2::{Reason, server::SendResponse};
 use http::{Method, Response};
 
 use super::{
-    acceptor::Acceptor, byte_stream::ByteStream, flow_control::CARRIER_WINDOW, flush::WriteBuffer,
-    has_room_for_calls, send_body::Chunk,
+    MAX_TUNNEL_STREAMS, TUNNEL_PING_TIMEOUT, acceptor::Acceptor, byte_stream::ByteStream,
+    flow_control::CARRIER_WINDOW, flush::WriteBuffer, has_room_for_calls, send_body::Chunk,
 };
 use crate::{
-    dataplane::http::{body::Body, transport::Transport},
+    dataplane::http::{alpn::Alpn, body::Body, transport::Transport},
     runtime::{
         budget::Account, clock, error::Result, limits::Limits, prefixed_io::PrefixedIo,
         round_robin::WorkMeter,
@@ -41,9 +41,10 @@ struct Reply {
 }
 
 /// Passes each call on `io` to `on_call`, until the connection ends. Once `closing` resolves, the client
-/// is told to make no more calls, and those in progress go on.
+/// is told to make no more calls, and those in progress go on. `alpn` says whether `io` is a tunnel.
 pub(crate) async fn serve(
     io: Box<dyn Transport>,
+    alpn: Alpn,
     account: Arc<Account>,
     limits: &Limits,
     closing: impl Future<Output = ()>,
@@ -54,11 +55,19 @@ pub(crate) async fn serve(
         io,
         _guard: (),
     };
-    let idle_timeout = limits.idle_timeout.min(clock::EFFECTIVELY_FOREVER);
+    let is_tunnel = alpn == Alpn::Tunnel;
+    let (max_calls, idle_timeout) = if is_tunnel {
+        (MAX_TUNNEL_STREAMS as u32, TUNNEL_PING_TIMEOUT)
+    } else {
+        (
+            MAX_CALLS,
+            limits.idle_timeout.min(clock::EFFECTIVELY_FOREVER),
+        )
+    };
     let handshake = Box::pin(Acceptor::handshake(
         io,
         &account,
-        MAX_CALLS,
+        max_calls,
         CARRIER_WINDOW,
         idle_timeout,
     ));
@@ -80,7 +89,9 @@ pub(crate) async fn serve(
             sender,
             has_answered: false,
         };
-        if request.method() != Method::CONNECT || !has_room_for_calls(&account) {
+        // A call in a tunnel has no other way, so stalled calls must not keep it out.
+        let has_room = is_tunnel || has_room_for_calls(&account);
+        if request.method() != Method::CONNECT || !has_room {
             continue;
         }
         let buffers = &acceptor.flow_control;

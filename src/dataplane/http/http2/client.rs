@@ -21,15 +21,16 @@ use http_body::Body as _;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    CONNECTION_WINDOW, REMEMBERED_RESETS, SEND_BUFFER_BYTES, broken_stream,
+    CONNECTION_WINDOW, MAX_TUNNEL_STREAMS, REMEMBERED_RESETS, SEND_BUFFER_BYTES,
+    TUNNEL_PING_TIMEOUT, broken_stream,
     byte_stream::ByteStream,
     flow_control::{CARRIER_WINDOW, FlowControl, MAX_WINDOW, SMALL_FRAME_BUDGET, TurnLimitedIo},
     flush::WriteBuffer,
     has_room_for_calls, head,
+    host_connect::Tunnel,
     ping::KeepAlive,
     recv_body::Receivers,
     send_body::{Chunk, SendBody},
-    tunnel::Tunnel,
 };
 use crate::{
     dataplane::http::{
@@ -40,7 +41,7 @@ use crate::{
         retry::AttemptError,
         transport::Transport,
     },
-    runtime::{budget::Account, error::Result, lifecycle::Lifecycle},
+    runtime::{BoxFuture, budget::Account, error::Result, lifecycle::Lifecycle},
 };
 
 /// The most requests that share a connection. HTTP/2 recommends every server to allow this many. The
@@ -106,8 +107,24 @@ impl Connection {
         stream_ended: Arc<Notify>,
         lifecycle: &Lifecycle,
     ) -> Result<(Arc<Self>, Stream)> {
+        let (connection, stream, driver) = Self::handshake(io, alpn, account, stream_ended).await?;
+        lifecycle.spawn(async move {
+            if let Err(error) = driver.await {
+                tracing::debug!(%error, "an HTTP/2 connection has failed");
+            }
+        });
+        Ok((connection, stream))
+    }
+
+    /// Works as [`open`](Self::open) does, but also returns the future that runs the connection.
+    pub(crate) async fn handshake(
+        io: Box<dyn Transport>,
+        alpn: Alpn,
+        account: Arc<Account>,
+        stream_ended: Arc<Notify>,
+    ) -> Result<(Arc<Self>, Stream, BoxFuture<'static, Result<()>>)> {
         let window = match alpn {
-            Alpn::Carrier => CARRIER_WINDOW,
+            Alpn::Carrier | Alpn::Tunnel => CARRIER_WINDOW,
             Alpn::Standard | Alpn::MeshpactV1 | Alpn::MeshpactV2 => MAX_WINDOW,
         };
         let (flow_control, io) = FlowControl::new(io, &account, window);
@@ -136,19 +153,25 @@ impl Connection {
             is_closed: false.into(),
             stream_ended,
         });
-        lifecycle.spawn(drive(
+        let driver = drive(
             h2_connection,
             flow_control,
             alpn,
             Arc::downgrade(&connection),
-        ));
+        );
         let slot = StreamSlot(connection.clone());
-        Ok((connection, Stream { sender, slot }))
+        Ok((connection, Stream { sender, slot }, Box::pin(driver)))
     }
 
     /// Reserves a stream, unless the connection is full or takes no more requests.
     pub(crate) fn try_reserve(self: &Arc<Self>) -> Option<Stream> {
-        if self.is_closed() || self.open_streams.load(Relaxed) >= MAX_STREAMS {
+        let is_tunnel = self.alpn == Alpn::Tunnel;
+        let max_streams = if is_tunnel {
+            MAX_TUNNEL_STREAMS
+        } else {
+            MAX_STREAMS
+        };
+        if self.is_closed() || self.open_streams.load(Relaxed) >= max_streams {
             return None;
         }
         let mut sender = self.sender.clone();
@@ -157,13 +180,14 @@ impl Connection {
             self.is_closed.store(true, Relaxed);
             return None;
         }
-        let limit = sender.current_max_send_streams().clamp(1, MAX_STREAMS);
+        let limit = sender.current_max_send_streams().clamp(1, max_streams);
         let add_one = |open| (open < limit).then_some(open + 1);
         self.open_streams
             .fetch_update(Relaxed, Relaxed, add_one)
             .ok()?;
         self.was_used.store(true, Relaxed);
-        if self.unanswered.fetch_add(1, Relaxed) >= MAX_UNANSWERED_REQUESTS {
+        // A stalled tunnel is closed within seconds, so in a tunnel these would be a mere burst of calls.
+        if !is_tunnel && self.unanswered.fetch_add(1, Relaxed) >= MAX_UNANSWERED_REQUESTS {
             self.is_closed.store(true, Relaxed);
         }
         let slot = StreamSlot(self.clone());
@@ -221,11 +245,12 @@ async fn drive(
     mut flow_control: FlowControl,
     alpn: Alpn,
     connection: Weak<Connection>,
-) {
+) -> Result<()> {
     let (interval, timeout) = match alpn {
         Alpn::Standard => (THIRD_PARTY_PING_INTERVAL, PING_TIMEOUT),
         Alpn::MeshpactV1 | Alpn::MeshpactV2 => (PING_TIMEOUT, PING_TIMEOUT),
         Alpn::Carrier => (CARRIER_PING_TIMEOUT, CARRIER_PING_TIMEOUT),
+        Alpn::Tunnel => (TUNNEL_PING_TIMEOUT, TUNNEL_PING_TIMEOUT),
     };
     let mut keep_alive = KeepAlive::new(h2_connection.ping_pong(), interval, timeout);
     let has_streams = || {
@@ -243,12 +268,10 @@ async fn drive(
         keep_alive.poll_dead(cx, has_streams).map(Err)
     })
     .await;
-    if let Err(error) = outcome {
-        tracing::debug!(%error, "an HTTP/2 connection has failed");
-    }
     if let Some(connection) = connection.upgrade() {
         connection.is_closed.store(true, Relaxed);
     }
+    outcome
 }
 
 impl Stream {
@@ -290,17 +313,22 @@ impl Stream {
 
     /// Makes a TCP call on a carrier. Returns `None` if either end has no room for the call, or the carrier
     /// has failed. Nothing has been sent then, so the call can be made again.
-    pub(crate) async fn connect(mut self) -> Option<ByteStream> {
-        if !has_room_for_calls(&self.slot.0.account) {
+    pub(crate) async fn connect(self) -> Option<ByteStream> {
+        let account = self.slot.0.account.clone();
+        if !has_room_for_calls(&account) {
             return None;
         }
+        self.connect_for(account).await
+    }
+
+    /// Makes a TCP call whose buffers count against `account`, however much that has buffered already.
+    pub(crate) async fn connect_for(mut self, account: Arc<Account>) -> Option<ByteStream> {
         let mut request = Request::new(());
         *request.method_mut() = Method::CONNECT;
-        // The TLS handshake has chosen the service already.
+        // A TLS handshake chooses the service, either around the stream or inside it.
         *request.uri_mut() = Uri::from_static("mesh:1");
         let (response, sender) = self.sender.send_request(request, false).ok()?;
         let connection = &self.slot.0;
-        let account = connection.account.clone();
         let received = match response.await {
             Ok(response) if response.status().is_success() => {
                 Ok(connection

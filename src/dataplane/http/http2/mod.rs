@@ -9,9 +9,9 @@
 //! - `recv_body` and `send_body` move one message's body.
 //! - `head` adapts a message's head to HTTP/2, and back.
 //! - `ping` detects a dead connection, and `linger` closes a live one without losing data.
-//! - `tunnel` carries the bytes of a host program's `CONNECT` request.
+//! - `host_connect` carries the bytes of a host program's `CONNECT` request.
 //! - `carrier` serves the mesh's own TCP calls. Each is a `byte_stream`, which learns from `flush` when
-//!   its data has been written.
+//!   its data has been written. The tunnels of dial-out gateways are carriers too.
 
 mod acceptor;
 pub(crate) mod byte_stream;
@@ -20,12 +20,14 @@ pub(crate) mod client;
 mod flow_control;
 mod flush;
 mod head;
+mod host_connect;
 mod linger;
 mod ping;
 pub(super) mod recv_body;
 mod send_body;
 pub(super) mod server;
-mod tunnel;
+
+use std::time::Duration;
 
 use crate::runtime::{
     budget::Account,
@@ -40,6 +42,11 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 const SEND_BUFFER_BYTES: usize = 64 << 10;
 /// The number of streams that h2 remembers having reset, so that it can ignore their late frames.
 const REMEMBERED_RESETS: usize = 4096;
+/// The most calls in one tunnel. A call that finds no room cannot get a connection of its own, as it can
+/// beside a carrier, so a gateway opens its next tunnel long before this number is reached.
+const MAX_TUNNEL_STREAMS: usize = 32_768;
+/// How long a tunnel may be silent before it is pinged, and also how long the reply may take.
+const TUNNEL_PING_TIMEOUT: Duration = Duration::from_secs(3);
 /// A caller is backed up once this much of its data is waiting. A few fast streams have less.
 const BACKED_UP_BYTES: usize = 4 << 20;
 

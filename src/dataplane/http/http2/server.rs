@@ -17,9 +17,9 @@ use super::{
     acceptor::{Acceptor, ServerIo},
     flow_control::MAX_WINDOW,
     head,
+    host_connect::Tunnel,
     recv_body::Receivers,
     send_body::{Chunk, SendBody},
-    tunnel::Tunnel,
 };
 use crate::{
     dataplane::http::{

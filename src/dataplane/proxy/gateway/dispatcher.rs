@@ -1,6 +1,6 @@
 //! Accepts a gateway's connections and dispatches each by its TLS server name. A connection is
 //! either passed through as bytes, or has its TLS terminated so that its HTTP requests can be
-//! forwarded.
+//! forwarded. A connection arrives either at a listener, or as a call in a tunnel.
 
 use std::{
     net::IpAddr,
@@ -17,10 +17,15 @@ use super::{
     client_hello::read_server_name,
     loop_detector::LoopDetector,
     passthrough::PassthroughConnection,
-    routes::{ConnectionInfo, GatewayRoute, Routes},
+    routes::{ConnectionInfo, GatewayRoute, Origin, Routes},
+    tunnel::{
+        accept::{AcceptedTunnel, InboundTunnels},
+        status::TunnelStatus,
+    },
 };
 use crate::{
     dataplane::{
+        http::transport::transport,
         proxy::{
             forwarder::{Forwarder, NextHop},
             layers::ProxyService,
@@ -70,7 +75,9 @@ pub(super) struct Dispatcher {
     relay_upstreams: Arc<Upstreams>,
     /// The gateway's own identity, which it needs to terminate TLS. The field holds an error if the
     /// control plane cannot issue a gateway certificate, which is the case with a Consul agent.
-    workload: Result<Workload>,
+    pub(super) workload: Result<Workload>,
+    /// The tunnels that peers have opened to this gateway.
+    tunnels: Arc<InboundTunnels>,
     layers: ProxyService,
     meters: Arc<Meters>,
     partition: Partition,
@@ -84,9 +91,10 @@ pub(super) struct Dispatcher {
 }
 
 /// A connection that has been routed and is ready to be served.
-enum AcceptedConnection {
+pub(super) enum AcceptedConnection {
     Passthrough(PassthroughConnection),
     Terminated(AuthenticatedConnection, Forwarder),
+    Tunnel(AcceptedTunnel),
 }
 
 impl Dispatcher {
@@ -95,6 +103,7 @@ impl Dispatcher {
         routes: Routes,
         layers: ProxyService,
         meters: &Arc<Meters>,
+        tunnel_status: &Arc<TunnelStatus>,
         lifecycle: &Lifecycle,
     ) -> Result<Arc<Self>> {
         let roots = mesh.identity().roots().await?.get();
@@ -110,6 +119,7 @@ impl Dispatcher {
             ingress_upstreams: upstreams(CallerKind::GatewayIngress),
             relay_upstreams: upstreams(CallerKind::GatewayRelay),
             workload,
+            tunnels: InboundTunnels::new(mesh, tunnel_status, lifecycle),
             layers,
             meters: meters.clone(),
             partition: mesh.partition_name().clone(),
@@ -158,36 +168,8 @@ impl Dispatcher {
         let mut acceptor = HandshakeAcceptor::new(listener, &self.limits);
         let accepting = async {
             loop {
-                let accepted_connection = acceptor
-                    .next(|socket| self.clone().admit(socket, is_main))
-                    .await;
-                let draining = self.lifecycle.reached(Phase::Draining);
-                match accepted_connection {
-                    AcceptedConnection::Terminated(connection, forwarder) => {
-                        forwarder
-                            .workload
-                            .clone()
-                            .spawn_http(connection, forwarder, draining);
-                    }
-                    AcceptedConnection::Passthrough(connection) => {
-                        let this = self.clone();
-                        let drain_guard = self.lifecycle.drain_guard();
-                        // Anyone can hold a connection slot by sending a ClientHello. So once half
-                        // the slots are in use, a new connection runs as if the gateway were
-                        // already draining: it is closed when the next hop has closed its side and
-                        // the caller is silent. An empty `OptionFuture` resolves at once.
-                        let is_half_full = self.capacity.in_use() > self.limits.max_connections / 2;
-                        let draining = OptionFuture::from((!is_half_full).then_some(draining));
-                        // The task need not be spawned on the lifecycle: the route's permit is
-                        // revoked when the gateway stops, which ends the task.
-                        tokio::spawn(async move {
-                            connection
-                                .run(&this.limits, &this.lifecycle, draining)
-                                .await;
-                            drop(drain_guard);
-                        });
-                    }
-                }
+                let admit = |socket| self.clone().admit_socket(socket, is_main);
+                self.start(acceptor.next(admit).await);
             }
         };
         tokio::select! {
@@ -196,29 +178,81 @@ impl Dispatcher {
         }
     }
 
-    /// Reads the ClientHello, finds and authorizes its route, and then either terminates TLS or
-    /// connects to the next hop.
-    async fn admit(
+    /// Serves `connection` in a task of its own.
+    pub(super) fn start(self: &Arc<Self>, connection: AcceptedConnection) {
+        let draining = self.lifecycle.reached(Phase::Draining);
+        match connection {
+            AcceptedConnection::Terminated(connection, forwarder) => {
+                let workload = forwarder.workload.clone();
+                workload.spawn_http(connection, forwarder, draining);
+            }
+            AcceptedConnection::Tunnel(tunnel) => {
+                self.lifecycle.spawn(tunnel.offer_until(draining))
+            }
+            AcceptedConnection::Passthrough(connection) => {
+                let this = self.clone();
+                let drain_guard = self.lifecycle.drain_guard();
+                // Anyone can hold a connection slot by sending a ClientHello. So once half the slots
+                // are in use, a new connection runs as if the gateway were already draining: it is
+                // closed when the next hop has closed its side and the caller is silent. An empty
+                // `OptionFuture` resolves at once.
+                let is_half_full = self.capacity.in_use() > self.limits.max_connections / 2;
+                let draining = OptionFuture::from((!is_half_full).then_some(draining));
+                // The task need not be spawned on the lifecycle: the route's permit is revoked when
+                // the gateway stops, which ends the task.
+                tokio::spawn(async move {
+                    connection
+                        .run(&this.limits, &this.lifecycle, draining)
+                        .await;
+                    drop(drain_guard);
+                });
+            }
+        }
+    }
+
+    async fn admit_socket(
         self: Arc<Self>,
-        mut caller: TcpStream,
+        socket: TcpStream,
         is_main: bool,
     ) -> Result<AcceptedConnection> {
-        let [local_ip, source_ip] = [caller.local_addr(), caller.peer_addr()].map(|end| {
-            end.map(|end| end.ip())
-                .map_err(|cause| error!(Unavailable, "{cause}"))
-        });
-        let connection_info = ConnectionInfo {
-            address: local_ip?,
-            source: source_ip?,
+        let ends = SocketEnds::of(&socket);
+        let ends = ends.ok_or_else(|| error!(Unavailable, "the client has disconnected"))?;
+        let origin = Origin::Listener(ConnectionInfo {
+            address: ends.local.ip(),
+            source: ends.remote.ip(),
             is_main,
-        };
-        let source_ip = connection_info.source;
+        });
+        self.admit(Box::new(socket), origin, Some(ends)).await
+    }
+
+    /// Reads the ClientHello, finds and authorizes its route, and then either terminates TLS or
+    /// connects to the next hop. A call in a tunnel has no `socket_ends`.
+    pub(super) async fn admit(
+        &self,
+        mut caller: Box<dyn Socket>,
+        origin: Origin,
+        socket_ends: Option<SocketEnds>,
+    ) -> Result<AcceptedConnection> {
+        let source_ip = socket_ends.map(|ends| ends.remote.ip());
         let routing = async {
             let (name, hello) = read_server_name(&mut caller).await?;
-            Ok((self.routes.find(&name, connection_info).await?, hello))
+            Ok((self.routes.find(&name, origin).await?, hello))
         };
         let (authorized_route, hello) =
             clock::with_timeout(self.limits.handshake_timeout, "the TLS hello", routing).await?;
+        if let (GatewayRoute::Tunnel, Some(source_ip)) = (&authorized_route.route, source_ip) {
+            let io = Box::new(PrefixedIo {
+                prefix: hello.into(),
+                io: transport(caller),
+                _guard: (),
+            });
+            let workload = self.workload.clone()?;
+            let permit = authorized_route.permit;
+            let accepting = self
+                .tunnels
+                .accept(&workload, io, source_ip, permit, &self.capacity);
+            return Box::pin(accepting).await.map(AcceptedConnection::Tunnel);
+        }
         if let GatewayRoute::Export {
             service,
             consumer,
@@ -228,6 +262,7 @@ impl Dispatcher {
         {
             return Box::pin(self.terminate(
                 caller,
+                socket_ends,
                 hello,
                 service,
                 consumer,
@@ -255,7 +290,8 @@ impl Dispatcher {
                 recorder.fail(error);
             }
         })?;
-        write_first_bytes(&mut caller, &next_hop.reply).await?;
+        let replying = write_first_bytes(&mut caller, &next_hop.reply);
+        clock::with_timeout(self.limits.handshake_timeout, "the TLS handshake", replying).await?;
         if let Some(recorder) = &mut recorder {
             recorder.record_written(next_hop.reply.len());
         }
@@ -281,7 +317,7 @@ impl Dispatcher {
             GatewayRoute::Internal { service, .. }
             | GatewayRoute::Import(service)
             | GatewayRoute::OtherPartition(service) => (None, service),
-            GatewayRoute::PeeringStream(_) => return None,
+            GatewayRoute::PeeringStream(_) | GatewayRoute::Tunnel => return None,
         };
         let source = unknown_placeholder(&Scope::new(self.partition.clone(), peer));
         Some(ConnectionRecorder::new(self.meters.meter(
@@ -295,7 +331,8 @@ impl Dispatcher {
     /// `consumer`, the peer that the server name says the service is exported to.
     async fn terminate(
         &self,
-        socket: TcpStream,
+        socket: Box<dyn Socket>,
+        socket_ends: Option<SocketEnds>,
         hello: Vec<u8>,
         service: &ServiceKey,
         consumer: &PeerName,
@@ -305,7 +342,6 @@ impl Dispatcher {
         // The connection slot is taken only after the caller has authenticated. The stream holds
         // this cell, so the slot is released when the stream closes.
         let slot = Arc::new(OnceLock::new());
-        let socket_ends = SocketEnds::of(&socket);
         let io = PrefixedIo {
             prefix: hello.into(),
             io: socket,
@@ -342,13 +378,13 @@ impl Dispatcher {
         &self,
         route: &GatewayRoute,
         hello: &[u8],
-        source_ip: IpAddr,
+        source_ip: Option<IpAddr>,
     ) -> Result<NextHopConnection> {
         let target = match route {
             GatewayRoute::Export { service, .. } => {
                 let upstreams = &self.ingress_upstreams;
                 return upstreams
-                    .pass_through(&service.into(), hello, Some(source_ip))
+                    .pass_through(&service.into(), hello, source_ip)
                     .await;
             }
             GatewayRoute::PeeringStream(routes) => {
@@ -360,7 +396,15 @@ impl Dispatcher {
                     load: None,
                 });
             }
-            GatewayRoute::Import(service) => Target::from(service),
+            GatewayRoute::Import(service) => {
+                if let Some(peer) = &service.peer
+                    && let Some(connection) = self.tunnels.call(peer, hello, source_ip).await
+                {
+                    return Ok(connection);
+                }
+                Target::from(service)
+            }
+            GatewayRoute::Tunnel => return Err(error!(Internal, "a tunnel has no next hop")),
             GatewayRoute::Internal { service, subset } => {
                 let mut target = Target::from(service);
                 target.options.subset = subset.clone();
@@ -406,7 +450,8 @@ impl Dispatcher {
     }
 }
 
-/// Writes the start of a TLS handshake. It fits in a new socket's send buffer, so this does not wait.
+/// Writes the start of a TLS handshake. It fits in a new socket's send buffer, so only a tunnel can make
+/// this wait.
 async fn write_first_bytes(socket: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> Result<()> {
     socket
         .write_all(bytes)

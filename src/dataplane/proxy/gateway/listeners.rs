@@ -1,5 +1,5 @@
 //! Keeps a gateway listening on the machine's addresses in each network of the `gateway-networks`
-//! entry, and keeps its catalog registration in step with those listeners.
+//! entry, and keeps its catalog registration in step with those listeners and with its tunnels.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,17 +10,26 @@ use std::{
 
 use tokio::task::JoinSet;
 
-use super::dispatcher::Dispatcher;
+use super::{dispatcher::Dispatcher, tunnel::status::TunnelStatus};
 use crate::{
     mesh::{Mesh, registration::Registration},
-    model::{ConfigEntry, Instance, gateway::GatewayAddresses},
+    model::{
+        ConfigEntry, Instance,
+        gateway::GatewayAddresses,
+        tunnel::{TunnelReport, dials_out},
+    },
     parts::catalog::Catalog,
-    runtime::{accept, error::Result, lifecycle::Lifecycle, watch::Watch},
+    runtime::{accept, error::Result, lifecycle::Lifecycle, log, watch::Watch},
 };
 
 /// How often the machine's addresses are read again. A failed bind or registration is also tried
 /// again at each scan.
 const RESCAN_INTERVAL: Duration = Duration::from_secs(5);
+/// The pause after a registration, for each peer whose tunnels it lists. A registration is written whole,
+/// so this bounds what the comings and goings of many peers cost the servers.
+const PAUSE_PER_LISTED_PEER: Duration = Duration::from_millis(1);
+/// The least such pause, which bounds what a single peer can cost them.
+const MIN_PAUSE: Duration = Duration::from_millis(100);
 /// The most addresses of this machine that one scan considers.
 const MAX_HOST_ADDRESSES: usize = 256;
 
@@ -38,17 +47,32 @@ pub(super) struct GatewayListeners {
     pub(super) bind_address: SocketAddr,
     /// The accept task of each additional address, or `None` if the address could not be bound.
     pub(super) listeners: BTreeMap<IpAddr, Option<JoinSet<()>>>,
-    /// The current catalog registration, and the addresses that it advertises.
-    pub(super) registration: Option<(GatewayAddresses, Registration)>,
+    pub(super) tunnel_status: Arc<TunnelStatus>,
+    pub(super) registration: Option<CurrentRegistration>,
+}
+
+/// The gateway's registration in the catalog, and what it says.
+pub(super) struct CurrentRegistration {
+    addresses: GatewayAddresses,
+    tunnels: TunnelReport,
+    _registration: Registration,
 }
 
 impl GatewayListeners {
-    /// Reconciles whenever the networks change, and at every [`RESCAN_INTERVAL`]. Never returns.
+    /// Reconciles whenever the networks or the tunnels change, and at every [`RESCAN_INTERVAL`]. Never
+    /// returns.
     pub(super) async fn run(mut self) {
         loop {
-            _ = tokio::time::timeout(RESCAN_INTERVAL, self.networks.changed()).await;
+            let have_tunnels_changed = tokio::select! {
+                () = self.tunnel_status.changed() => true,
+                _ = tokio::time::timeout(RESCAN_INTERVAL, self.networks.changed()) => false,
+            };
             if let Err(error) = self.reconcile().await {
-                tracing::warn!(%error, "cannot register the gateway's listeners in the catalog");
+                log::limited!(warn, %error, "cannot register the gateway in the catalog");
+            }
+            if have_tunnels_changed && let Some(current) = &self.registration {
+                let pause = PAUSE_PER_LISTED_PEER * current.tunnels.open.len() as u32;
+                tokio::time::sleep(pause.max(MIN_PAUSE)).await;
             }
         }
     }
@@ -60,6 +84,7 @@ impl GatewayListeners {
             bound: self.bind_address,
             host: host_addresses(),
             listening: BTreeSet::new(),
+            dials_out: dials_out(&self.instance),
         };
         let desired_addresses = addresses.desired_listeners(
             Option::as_ref(&self.networks.get()).and_then(ConfigEntry::as_networks),
@@ -79,17 +104,21 @@ impl GatewayListeners {
                 addresses.listening.insert(address);
             }
         }
-        if self
-            .registration
-            .as_ref()
-            .is_none_or(|(registered_addresses, _)| *registered_addresses != addresses)
-        {
+        let tunnels = self.tunnel_status.report();
+        let is_current =
+            |it: &CurrentRegistration| it.addresses == addresses && it.tunnels == tunnels;
+        if !self.registration.as_ref().is_some_and(is_current) {
             let mut instance = self.instance.clone();
             addresses.write_to(&mut instance);
+            tunnels.write_to(&mut instance);
             let registration =
                 Registration::new(&self.mesh, &self.catalog, &self.lifecycle, instance, None)
                     .await?;
-            self.registration = Some((addresses, registration));
+            self.registration = Some(CurrentRegistration {
+                addresses,
+                tunnels,
+                _registration: registration,
+            });
         }
         Ok(())
     }

@@ -9,13 +9,11 @@ use std::{
     time::Duration,
 };
 
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::{
     dataplane::telemetry::recorder::ConnectionRecorder,
+    parts::connector::Socket,
     runtime::{reset::Reset, round_robin::IoPacer},
 };
 
@@ -33,7 +31,7 @@ pub(super) struct StreamActivity {
 
 /// The client's socket, which reports to a [`StreamActivity`] and a recorder.
 pub(super) struct MeteredStream<'a> {
-    pub(super) socket: TcpStream,
+    pub(super) socket: Box<dyn Socket>,
     pub(super) activity: &'a StreamActivity,
     pub(super) recorder: Option<ConnectionRecorder>,
     pub(super) pacer: IoPacer,

@@ -9,6 +9,8 @@
 //!
 //! `routes` looks services up in the `service_index`, and gets the exports of other partitions from
 //! `partitions`. `preload` keeps the instances behind the routes loaded.
+//!
+//! `tunnel` connects a gateway that dials out with the gateways of its peers.
 
 pub(crate) mod client_hello;
 mod dispatcher;
@@ -20,22 +22,29 @@ mod passthrough;
 mod preload;
 mod routes;
 mod service_index;
+mod tunnel;
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::net::ToSocketAddrs;
 use tower_layer::Layer;
 
-use self::{dispatcher::Dispatcher, listeners::GatewayListeners, routes::Routes};
+use self::{
+    dispatcher::Dispatcher, listeners::GatewayListeners, routes::Routes,
+    tunnel::status::TunnelStatus,
+};
 use super::{admin::with_readiness, layers::ProxyService};
 use crate::{
     dataplane::{http::service::HttpService, telemetry::meters::Meters},
     mesh::Mesh,
-    model::{ConfigKey, ConfigKind, Health, HostPort, Instance, ServiceKind, metrics::Metrics},
+    model::{
+        ConfigKey, ConfigKind, Health, HostPort, Instance, ServiceKind, metrics::Metrics,
+        tunnel::TunnelRole,
+    },
     parts::catalog::Catalog,
     runtime::{
         accept,
-        error::{Result, ResultExt, error},
+        error::{Result, ResultExt, ensure, error},
         lifecycle::{Lifecycle, Phase, StopOnDrop},
         watch::Watch,
     },
@@ -81,6 +90,7 @@ pub struct GatewayBuilder {
     catalog: Arc<dyn Catalog>,
     id: Option<String>,
     wan_address: Option<String>,
+    role: TunnelRole,
     layers: ProxyService,
 }
 
@@ -92,6 +102,7 @@ impl Gateway {
             catalog: mesh.catalog_part().clone(),
             id: None,
             wan_address: None,
+            role: TunnelRole::Accepts,
             layers: ProxyService::BARE,
         }
     }
@@ -139,6 +150,27 @@ impl GatewayBuilder {
         }
     }
 
+    /// Makes the gateway dial out, for a cluster that its peers cannot connect to, such as one behind a
+    /// NAT. The gateway keeps a tunnel open to each gateway of each peer, and the peer's calls come back
+    /// through those tunnels. Exports and intentions decide as they do for any other gateway.
+    ///
+    /// Peers are not told the gateway's address, so [`bind`](Self::bind) it to a private or loopback
+    /// address, which serves this cluster's own outgoing calls. A peer needs a meshpact gateway of its own.
+    /// [`Peering::tunnels`](crate::Peering::tunnels) lists the open tunnels.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> meshpact::Result<()> {
+    /// # let mesh = meshpact::Cluster::builder("shop").start().await?;
+    /// let gateway = meshpact::Gateway::builder(&mesh).dial_out().bind("127.0.0.1:0").await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn dial_out(self) -> Self {
+        Self {
+            role: TunnelRole::DialsOut,
+            ..self
+        }
+    }
+
     /// Wraps the HTTP requests that peers send to exported services in a tower layer. A layer that
     /// is added later runs earlier.
     ///
@@ -168,25 +200,39 @@ impl GatewayBuilder {
     ///
     /// Fails with `Conflict` if the address is in use, with `Invalid` if it cannot be bound or
     /// peers could not dial it, with `Denied` if the ACL token lacks a permission, and with
-    /// `Unavailable` if the control plane cannot be reached.
+    /// `Unavailable` if the control plane cannot be reached. A gateway that dials out fails with
+    /// `Unsupported` on a Consul agent, and with `Invalid` if it has a WAN address.
     pub async fn bind(self, address: impl ToSocketAddrs) -> Result<Gateway> {
         let (listener, address) = accept::bind(address).await.context("the gateway")?;
-        let instance = self.instance(address)?;
+        let mut instance = self.instance(address)?;
         let Self {
             mesh,
             catalog,
+            role,
             layers,
             ..
         } = self;
         let (lifecycle, stop_on_drop) = Lifecycle::new(Some(mesh.lifecycle()));
         let networks = ConfigKey::singleton(ConfigKind::GatewayNetworks, mesh.partition_name())?;
         let networks = mesh.config_part().entry(networks).await?;
-        let routes = Routes::new(&mesh, &lifecycle, &networks).await?;
+        let routes = Routes::new(&mesh, &lifecycle, &networks, role).await?;
 
         let meters = Meters::start(&mesh, &lifecycle);
-        let dispatcher = Dispatcher::new(&mesh, routes, layers, &meters, &lifecycle).await?;
+        let tunnel_status = Arc::new(TunnelStatus::default());
+        let dispatcher =
+            Dispatcher::new(&mesh, routes, layers, &meters, &tunnel_status, &lifecycle).await?;
+        if role == TunnelRole::DialsOut {
+            tunnel::dial::start(&mesh, &dispatcher, &tunnel_status, &lifecycle).await?;
+        }
+        // A tunnel's handshake needs the gateway's own certificate.
+        if dispatcher.workload.is_ok() {
+            role.write_to(&mut instance);
+        }
         let ready = dispatcher.readiness();
-        let metrics = dispatcher.metrics(&mesh);
+        let status = tunnel_status.clone();
+        let metrics = dispatcher
+            .metrics(&mesh)
+            .with_collector(move |out| status.encode_metrics(out));
         let is_main_listener = true;
         lifecycle.spawn(dispatcher.clone().serve(listener, is_main_listener));
         let mut listeners = GatewayListeners {
@@ -198,6 +244,7 @@ impl GatewayBuilder {
             instance,
             bind_address: address,
             listeners: BTreeMap::new(),
+            tunnel_status,
             registration: None,
         };
         listeners.reconcile().await?;
@@ -228,6 +275,19 @@ impl GatewayBuilder {
             .map(str::parse::<HostPort>)
             .transpose()
             .at("wan_address")?;
+        if self.role == TunnelRole::DialsOut {
+            ensure!(
+                wan.is_none(),
+                Invalid.at("wan_address"),
+                "a gateway that dials out is not dialed by peers, and so takes no WAN address"
+            );
+            ensure!(
+                !bound.ip().is_unspecified(),
+                Invalid,
+                "a gateway that dials out must not listen on every interface; replace {bound} with a \
+                 private or loopback address"
+            );
+        }
         // A wildcard address such as `0.0.0.0` cannot be dialed, so register the WAN address then.
         let address = HostPort::from_bound_address(bound).or_else(|| wan.clone());
         let address = address.ok_or_else(|| {
@@ -263,6 +323,7 @@ impl fmt::Debug for GatewayBuilder {
         f.debug_struct("GatewayBuilder")
             .field("id", &self.id)
             .field("wan_address", &self.wan_address)
+            .field("role", &self.role)
             .finish_non_exhaustive()
     }
 }

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use tokio::net::TcpStream;
 
 use super::{
     loop_detector::RelayedHello,
@@ -31,7 +30,7 @@ const PEERING_STREAM_GRACE_PERIOD: Duration = Duration::from_secs(30);
 
 /// A connection whose ClientHello has been forwarded to the next hop.
 pub(super) struct PassthroughConnection {
-    pub(super) caller: TcpStream,
+    pub(super) caller: Box<dyn Socket>,
     pub(super) upstream: Box<dyn Socket>,
     pub(super) authorized_route: AuthorizedRoute,
     pub(super) recorder: Option<ConnectionRecorder>,

@@ -17,7 +17,7 @@ use crate::{
     mesh::{Mesh, refusals::TokenStatus},
     model::{
         ConfigEntry, Datacenter, Partition, PeerName, Protocol, Scope, ServiceKey, TrustDomain,
-        name::SubsetName, sni, sni::ExportedSni,
+        name::SubsetName, sni, sni::ExportedSni, tunnel::TunnelRole,
     },
     parts::peering_streams::StreamRoute,
     policy::{
@@ -50,6 +50,14 @@ pub(super) struct AuthorizedRoute {
     /// A second permit, which only a route to another partition has. It is revoked when that
     /// partition stops exporting the service to the gateway's partition.
     pub(super) export_permit: Option<Permit>,
+}
+
+/// How a connection has reached the gateway.
+#[derive(Clone)]
+pub(super) enum Origin {
+    Listener(ConnectionInfo),
+    /// The connection is a call in a tunnel that this gateway has opened to the peer.
+    Tunnel(PeerName),
 }
 
 /// The addresses of an accepted connection, and which listener accepted it.
@@ -86,6 +94,8 @@ pub(super) enum GatewayRoute {
     /// To a peering port: this cluster's or a peer's. There can be several routes, because several
     /// peerings can be with the same cluster.
     PeeringStream(Vec<StreamRoute>),
+    /// From a peer's dial-out gateway to this gateway itself, to open a tunnel.
+    Tunnel,
 }
 
 /// The facts about the gateway that do not change while it runs.
@@ -96,6 +106,8 @@ struct RouteScope {
     partition: Partition,
     /// Whether the control plane can list the cluster's partitions.
     can_list_partitions: bool,
+    /// The server name with which peers open tunnels, or `None` if the gateway accepts none.
+    tunnel_name: Option<String>,
 }
 
 /// A snapshot of everything that the routes depend on.
@@ -120,11 +132,14 @@ impl Routes {
         mesh: &Mesh,
         lifecycle: &Lifecycle,
         networks: &Watch<Option<ConfigEntry>>,
+        role: TunnelRole,
     ) -> Result<Self> {
         let trust_domain = mesh.identity().roots().await?.get().trust_domain().clone();
         let partition = mesh.partition_name().clone();
         let other_partitions = OtherPartitions::new(mesh).await?;
         let scope = RouteScope {
+            tunnel_name: (role == TunnelRole::Accepts)
+                .then(|| sni::tunnel_server_name(&partition, &trust_domain)),
             trust_domain,
             datacenter: mesh.datacenter().clone(),
             partition: partition.clone(),
@@ -196,16 +211,13 @@ impl Routes {
         }
     }
 
-    /// Finds the route for the TLS server name `name`, and checks that `connection` may use it.
-    pub(super) async fn find(
-        &self,
-        name: &str,
-        connection: ConnectionInfo,
-    ) -> Result<AuthorizedRoute> {
+    /// Finds the route for the TLS server name `name`, and checks that `origin` may use it.
+    pub(super) async fn find(&self, name: &str, origin: Origin) -> Result<AuthorizedRoute> {
         let route = self.view.peek().parse_route(name);
         let route =
             route.ok_or_else(|| error!(NotFound, "no route for the name {}", Quoted(name)))?;
         if let GatewayRoute::Import(service) = &route
+            && let Origin::Listener(connection) = origin
             && self.view.peek().check_trusted_network(connection).is_ok()
         {
             _ = tokio::time::timeout(
@@ -219,7 +231,7 @@ impl Routes {
         let checked_route = route.clone();
         let permit = self
             .view
-            .permit(move |view| view.check_access(&checked_route, connection))?;
+            .permit(move |view| view.check_access(&checked_route, &origin))?;
         let export_permit = match &route {
             GatewayRoute::OtherPartition(sni_service) => {
                 Some(Box::pin(self.other_partitions.permit(sni_service)).await?)
@@ -256,8 +268,15 @@ impl RoutesView {
             trust_domain,
             datacenter,
             partition,
+            tunnel_name,
             ..
         } = &self.scope;
+        if tunnel_name
+            .as_ref()
+            .is_some_and(|it| it.eq_ignore_ascii_case(name))
+        {
+            return Some(GatewayRoute::Tunnel);
+        }
         if let Some(ExportedSni {
             service, consumer, ..
         }) =
@@ -319,11 +338,42 @@ impl RoutesView {
         Some(GatewayRoute::Internal { service, subset })
     }
 
-    /// Checks that `connection` may use `route`. The route's permit repeats this check whenever the
-    /// view changes.
-    fn check_access(&self, route: &GatewayRoute, connection: ConnectionInfo) -> Result<()> {
+    /// Checks that a connection from `origin` may use `route`. The route's permit repeats this check
+    /// whenever the view changes.
+    fn check_access(&self, route: &GatewayRoute, origin: &Origin) -> Result<()> {
         self.phase.ensure_before(Phase::Stopped)?;
         self.token_status.ensure_not_locked_out()?;
+        match (origin, route) {
+            (Origin::Listener(connection), _) => self.check_listener_access(route, *connection),
+            (
+                Origin::Tunnel(peer),
+                GatewayRoute::Export {
+                    service, consumer, ..
+                },
+            ) if consumer == peer => self.check_exported(service, consumer),
+            (Origin::Tunnel(peer), _) => Err(error!(
+                Denied,
+                "the tunnel to {peer} leads only to the services that are exported to {peer}"
+            )),
+        }
+    }
+
+    fn check_exported(&self, service: &ServiceKey, consumer: &PeerName) -> Result<()> {
+        let is_exported = self.peers.iter().any(|bundle| bundle.peer == *consumer)
+            && self.local.exports.covers(service, consumer);
+        ensure!(
+            is_exported,
+            Denied,
+            "{service} is not exported to {consumer}"
+        );
+        Ok(())
+    }
+
+    fn check_listener_access(
+        &self,
+        route: &GatewayRoute,
+        connection: ConnectionInfo,
+    ) -> Result<()> {
         let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
         let is_listener_valid = connection.is_main
             || networks
@@ -337,15 +387,9 @@ impl RoutesView {
         match route {
             GatewayRoute::Export {
                 service, consumer, ..
-            } => {
-                let is_exported = self.peers.iter().any(|bundle| bundle.peer == *consumer)
-                    && self.local.exports.covers(service, consumer);
-                ensure!(
-                    is_exported,
-                    Denied,
-                    "{service} is not exported to {consumer}"
-                );
-            }
+            } => self.check_exported(service, consumer)?,
+            // The handshake decides who may open a tunnel.
+            GatewayRoute::Tunnel => {}
             GatewayRoute::Internal { service, .. } => {
                 self.check_trusted_network(connection)?;
                 // Without a `gateway-networks` entry the client could be anyone, so allow only

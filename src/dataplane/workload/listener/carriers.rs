@@ -71,8 +71,14 @@ impl CallQueue {
                 }
             };
             let account = owner.account_of(caller.key());
-            let serving =
-                carrier::serve(Box::new(stream), account, owner.limits(), closing, enqueue);
+            let serving = carrier::serve(
+                Box::new(stream),
+                Alpn::Carrier,
+                account,
+                owner.limits(),
+                closing,
+                enqueue,
+            );
             if let Err(error) = serving.await {
                 tracing::debug!(%caller, %error, "a carrier has failed");
             }

@@ -22,6 +22,8 @@ use crate::{
 /// to that hop, and the caller's own timeout applies.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const MAX_REPLY_BYTES: usize = 4 << 10;
+/// How long the next hop may take to make room for a ClientHello.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A connection to the next hop, which has been sent the caller's ClientHello.
 pub(crate) struct NextHopConnection {
@@ -66,23 +68,32 @@ async fn offer_hello(
     let load = candidate.load_guard();
     let started = Instant::now();
     let socket = backend.endpoint.dial(connect_timeout).await;
-    let mut socket = socket.inspect_err(|_| backend.mark_unreachable(candidate.call))?;
+    let socket = socket.inspect_err(|_| backend.mark_unreachable(candidate.call))?;
     backend.mark_reachable();
     // A refusal does not eject the endpoint. Anyone can send a ClientHello, and could choose one
     // that healthy endpoints refuse.
     let address = backend.endpoint.address();
-    let refused = || error!(Unavailable, "{address} has refused the TLS handshake");
-    // The ClientHello fits in a new socket's send buffer, so this write does not wait.
-    socket.write_all(hello).await.map_err(|_| refused())?;
-    let mut reply = Vec::with_capacity(MAX_REPLY_BYTES);
-    let read = tokio::time::timeout(REPLY_TIMEOUT, socket.read_buf(&mut reply)).await;
-    if matches!(read, Ok(Ok(0) | Err(_))) {
-        return Err(refused());
-    }
+    let connection = NextHopConnection::offer(socket, hello).await;
+    let connection =
+        connection.ok_or_else(|| error!(Unavailable, "{address} has refused the TLS handshake"))?;
     candidate.record_connect_latency(started.elapsed());
-    Ok(NextHopConnection {
-        socket,
-        reply,
-        load,
-    })
+    Ok(NextHopConnection { load, ..connection })
+}
+
+impl NextHopConnection {
+    /// Sends `hello` on the new `socket`, and waits briefly for the reply. Returns `None` if the next
+    /// hop closes the connection instead.
+    pub(crate) async fn offer(mut socket: Box<dyn Socket>, hello: &[u8]) -> Option<Self> {
+        let mut reply = Vec::with_capacity(MAX_REPLY_BYTES);
+        // The ClientHello fits in a new socket's send buffer, so only a tunnel could hold up the write.
+        let writing = tokio::time::timeout(WRITE_TIMEOUT, socket.write_all(hello));
+        writing.await.ok()?.ok()?;
+        let read = tokio::time::timeout(REPLY_TIMEOUT, socket.read_buf(&mut reply)).await;
+        let is_refused = matches!(read, Ok(Ok(0) | Err(_)));
+        (!is_refused).then_some(Self {
+            socket,
+            reply,
+            load: None,
+        })
+    }
 }

@@ -24,6 +24,7 @@
  * @property {?number} DataAgeSeconds
  * @property {Names} Imports
  * @property {Names} Exports
+ * @property {Names} Tunnels
  *
  * @typedef {{ID: string, Name: string, Parent: ?string, Inbound: Summary, Outbound: Summary, Within: Summary}} Group
  * @typedef {Group & {Home: boolean, Peering: ?Peering}} Cluster

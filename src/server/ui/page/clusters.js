@@ -45,16 +45,17 @@ export function clusterList(graph, selected) {
 }
 
 /**
- * Returns the elements that show a peering's data age, imports, exports and current errors. The last
- * error outlives the outage that it describes, so it is left out while the peering is active.
+ * Returns the elements that show a peering's data age, imports, exports, tunnels and current errors.
+ * The last error outlives the outage that it describes, so it is left out while the peering is active.
  * @param {Peering} peering
  */
-export function peeringStatus({ State, DataAgeSeconds: age, LastError, Problems, Imports, Exports }) {
+export function peeringStatus({ State, DataAgeSeconds: age, LastError, Problems, Imports, Exports, Tunnels }) {
   const problems = Object.entries(Problems).map(([subject, problem]) => html("p", { class: "problem" }, `${subject}: ${problem}`));
   return [
     html("p", { class: "muted" }, age === null ? "Never heard from" : `${State === "ACTIVE" ? "Heard" : "Last heard"} from ${duration(Math.max(Math.round(age), 1))} ago`),
     collapsibleList("import", Imports),
     collapsibleList("export", Exports),
+    Tunnels.Count > 0 && collapsibleList("tunnel", Tunnels),
     State !== "ACTIVE" && LastError && html("p", { class: "problem" }, `Last error: ${LastError}`),
     ...problems,
   ];

@@ -15,7 +15,7 @@ use crate::{
     model::{
         Check, Connect, Health, HostPort, Instance, Locality, Node, Partition, PeerMeta, Protocol,
         Proxy, Service, ServiceAddress, ServiceKey, ServiceKind, ServiceName, Weights,
-        instance::Instances, service::ServicePort,
+        instance::Instances, service::ServicePort, tunnel::MAX_TUNNEL_GATEWAYS,
     },
     parts::peering_token::MAX_ADDRESSES,
     runtime::error::{Quoted, Result, ResultExt, ensure, error, try_map_items},
@@ -55,11 +55,20 @@ pub(crate) fn bundle(payload: Bytes) -> Result<(TrustBundle, Partition)> {
 
 /// Decodes the addresses that the acceptor advertises for the dialer to use.
 pub(crate) fn addresses(payload: Bytes) -> Result<Vec<HostPort>> {
+    address_list(payload, MAX_ADDRESSES)
+}
+
+/// Decodes the addresses at which the peer's gateways accept tunnels.
+pub(crate) fn gateway_addresses(payload: Bytes) -> Result<Vec<HostPort>> {
+    address_list(payload, MAX_TUNNEL_GATEWAYS)
+}
+
+fn address_list(payload: Bytes, limit: usize) -> Result<Vec<HostPort>> {
     let pb::ServerAddresses { addresses } = decode_bounded(payload)?;
     ensure!(
-        addresses.len() <= MAX_ADDRESSES,
+        addresses.len() <= limit,
         TooLarge.at("Addresses"),
-        "more than {MAX_ADDRESSES} addresses"
+        "more than {limit} addresses"
     );
     try_map_items("Addresses", &addresses, |address| address.parse())
 }
@@ -316,6 +325,7 @@ fn decode_service(key: &ServiceKey, entry: pb::Service) -> Result<Service> {
                 sni: meta.sni,
                 spiffe_ids: meta.spiffe_ids,
                 protocol: Protocol::parse_or_tcp(&meta.protocol),
+                via_tunnel: meta.via_tunnel,
             };
             let destination_service_id = entry.proxy.unwrap_or_default().destination_service_id;
             service.kind = ServiceKind::ConnectProxy;

@@ -9,9 +9,9 @@ use prost::{Message, encoding};
 use super::pb;
 use crate::{
     model::{
-        Datacenter, HostPort, IdMapping, Instance, Locality, Partition, PeerName, ServiceKey,
-        ServiceKind, SpiffeId, TrustDomain, instance::Instances, is_default, service::ServicePort,
-        sni::ExportedSni, spiffe::Principal,
+        Datacenter, HostPort, IdMapping, Instance, Locality, Node, Partition, PeerName, Service,
+        ServiceKey, ServiceKind, SpiffeId, TrustDomain, instance::Instances, is_default,
+        service::ServicePort, sni::ExportedSni, spiffe::Principal,
     },
     policy::exports::view::ServiceRouting,
     runtime::{
@@ -59,7 +59,7 @@ pub(crate) fn bundle(bundle: &TrustBundle, partition: &Partition) -> Encoded {
     })
 }
 
-/// Encodes the addresses at which the dialer should reach this cluster.
+/// Encodes the addresses of this cluster's peering ports, or of its gateways.
 pub(crate) fn addresses(addresses: &[HostPort]) -> Encoded {
     encode_message(&pb::ServerAddresses {
         addresses: addresses.iter().map(ToString::to_string).collect(),
@@ -130,10 +130,13 @@ impl ServiceEncoder {
 /// Encodes the `<name>-sidecar-proxy` resource of `service`, with one synthetic proxy instance for
 /// each mesh gateway. Peers reach a service only through the gateways, so its real sidecars are
 /// never exported.
+///
+/// `with_tunnel` adds one instance without an address, which stands for all the dial-out gateways.
 pub(crate) fn synthetic_sidecars(
     service: &ServiceKey,
     routing: &ServiceRouting,
     gateways: &[Arc<Instance>],
+    with_tunnel: bool,
     export_scope: &ExportScope,
 ) -> Encoded {
     let ServiceRouting { protocol, targets } = routing;
@@ -181,9 +184,13 @@ pub(crate) fn synthetic_sidecars(
         sni: vec![sni],
         spiffe_ids,
         protocol: protocol.to_string(),
+        via_tunnel: false,
     };
     let sidecar = service.with_name(service.name.sidecar());
-    exported_service(gateways.iter().enumerate().map(|(number, gateway)| {
+    let tunnel = with_tunnel
+        .then(|| Instance::on_node(Node::new("tunnel", ""), Service::new(sidecar.name.clone())));
+    let all_gateways = gateways.iter().map(Arc::as_ref).chain(&tunnel);
+    exported_service(all_gateways.enumerate().map(|(number, gateway)| {
         let entry = pb::Service {
             kind: "connect-proxy".into(),
             id: format!("{}-instance-{number}", sidecar.name),
@@ -192,7 +199,10 @@ pub(crate) fn synthetic_sidecars(
                 destination_service_id: format!("{}-instance-{number}", service.name),
             }),
             connect: Some(pb::Connect {
-                peer_meta: Some(peer_meta.clone()),
+                peer_meta: Some(pb::PeerMeta {
+                    via_tunnel: number == gateways.len(),
+                    ..peer_meta.clone()
+                }),
             }),
             ..base_service(&sidecar, gateway)
         };

@@ -66,6 +66,10 @@ pub struct Request {
     /// In a subscription: the subscriber can apply a Patch. Consul ignores this field.
     #[prost(bool, tag = "1000")]
     pub accepts_patches: bool,
+    /// In a subscription: the subscriber supports tunnels. It can be asked for its GatewayAddresses, and
+    /// understands PeerMeta.via_tunnel. Consul ignores this field.
+    #[prost(bool, tag = "1001")]
+    pub supports_tunnels: bool,
 }
 /// Laid out as google.rpc.Status.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -583,6 +587,7 @@ pub struct TrustBundle {
     #[prost(string, tag = "1000")]
     pub id_mapping: ::prost::alloc::string::String,
 }
+/// The resource GatewayAddresses has this layout too.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct ServerAddresses {
     #[prost(string, repeated, tag = "1")]
@@ -711,6 +716,10 @@ pub struct PeerMeta {
     pub spiffe_ids: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
     #[prost(string, tag = "3")]
     pub protocol: ::prost::alloc::string::String,
+    /// The instance has no address, and stands for the exporter's dial-out gateways. It is sent only to a
+    /// peer that supports tunnels.
+    #[prost(bool, tag = "1000")]
+    pub via_tunnel: bool,
 }
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Check {

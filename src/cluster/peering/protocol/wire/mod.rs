@@ -47,10 +47,18 @@ pub(crate) enum ResourceType {
     Bundle,
     /// The addresses at which the acceptor can be dialed.
     Addresses,
+    /// The addresses of the sender's gateways that accept tunnels. Only meshpact has this type.
+    Gateways,
 }
 
 impl ResourceType {
-    pub(super) const ALL: [Self; 4] = [Self::Service, Self::List, Self::Bundle, Self::Addresses];
+    pub(super) const ALL: [Self; 5] = [
+        Self::Service,
+        Self::List,
+        Self::Bundle,
+        Self::Addresses,
+        Self::Gateways,
+    ];
 
     pub(crate) fn url(self) -> &'static str {
         match self {
@@ -66,6 +74,7 @@ impl ResourceType {
             Self::Addresses => {
                 "type.googleapis.com/hashicorp.consul.internal.peering.PeeringServerAddresses"
             }
+            Self::Gateways => "type.googleapis.com/meshpact.peering.GatewayAddresses",
         }
     }
 
@@ -97,6 +106,7 @@ impl ResourceId {
             ResourceType::List => "exported-service-list",
             ResourceType::Bundle => "roots",
             ResourceType::Addresses => "server-addrs",
+            ResourceType::Gateways => "gateway-addrs",
         };
         Self {
             kind,
