@@ -5,8 +5,9 @@
 //! `MESHPACT_SEEDS=7..8` reruns seed 7.
 //!
 //! `step` generates the steps, `world` applies them to the clusters and to the model, `model`
-//! tracks the expected state, and `time` drives the simulated clock. `seeds` runs a simulation for
-//! many seeds. `feed` is a second simulation, of one server and its clients.
+//! tracks the expected state, and `time` drives the simulated clock. Some clusters have gateways that
+//! dial out, and `tunnels` checks those. `seeds` runs a simulation for many seeds.
+//! `feed` is a second simulation, of one server and its clients.
 
 #[cfg(feature = "server")]
 #[allow(dead_code)]
@@ -21,6 +22,7 @@ mod model;
 mod seeds;
 mod step;
 mod time;
+mod tunnels;
 mod world;
 
 use std::ops::Range;
@@ -35,6 +37,7 @@ const STEPS: usize = 30;
 enum InjectedBug {
     ExportsToEveryPeer,
     IgnoresDeregistrations,
+    LeavesTunnelsCut,
 }
 
 /// Runs the simulation for one seed. The error lists the seed and the steps up to the failure.
@@ -66,6 +69,7 @@ fn injected_bugs_are_caught() {
     for (bug, message) in [
         (InjectedBug::ExportsToEveryPeer, "never exported"),
         (InjectedBug::IgnoresDeregistrations, "should hold"),
+        (InjectedBug::LeavesTunnelsCut, "should have a tunnel"),
     ] {
         let mut failures = (0..100).filter_map(|seed| simulate(seed, Some(bug)).err());
         assert!(

@@ -37,6 +37,10 @@ pub enum Step {
     Stall(usize, usize),
     /// Restores the link between two clusters.
     Heal(usize, usize),
+    /// Closes the link in front of a cluster's gateway, which carries the tunnels to that cluster.
+    CutTunnels(usize),
+    /// Makes that link forget its open connections, as a NAT does. New connections work.
+    ForgetTunnels(usize),
     /// Peers two clusters with a new token.
     Establish(usize, usize),
     DeletePeering {
@@ -93,6 +97,8 @@ impl Step {
             (2, Self::Cut(cluster, peer)),
             (1, Self::Stall(cluster, peer)),
             (2, Self::Heal(cluster, peer)),
+            (1, Self::CutTunnels(cluster)),
+            (1, Self::ForgetTunnels(cluster)),
             (1, Self::Establish(cluster, peer)),
             (1, Self::DeletePeering { cluster, peer }),
             (2, Self::Restart(cluster)),

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use futures_util::future::OptionFuture;
 use meshpact::{
     Cluster, Consumer, ErrorKind, PeeringState, Query, Rotation, Target, TokenRequest, Watch,
     model::{Health, Instance},
@@ -15,7 +16,7 @@ use crate::{
     model::{Export, Model, ModelInstance},
     step::{SERVICES, Step},
     support::{Clock, Link, cluster_builder, instance},
-    time,
+    time, tunnels,
 };
 
 const NAMES: [&str; 4] = ["c0", "c1", "c2", "c3"];
@@ -36,6 +37,8 @@ pub struct World {
 struct Member {
     cluster: Cluster,
     store: MemoryStore,
+    /// The link through which peers reach the cluster's gateway, or `None` if the gateway dials out.
+    gateway_link: Option<Link>,
     /// How many `Rotation::NewKey` steps have been drawn for this cluster.
     new_keys: usize,
     /// Watches that check every value of every import against the model.
@@ -63,9 +66,9 @@ impl World {
             _clock: Clock::pause(),
         };
         for index in 0..random.choice([2, 3, 3, 3, 4]).unwrap() {
-            world
-                .members
-                .push(Member::start(index, MemoryStore::new(), &world.model).await);
+            let dials_out = random.u8(..3) == 0;
+            let member = Member::start(index, MemoryStore::new(), dials_out, &world.model).await;
+            world.members.push(member);
             for earlier in 0..index {
                 let (acceptor, dialer) = if random.bool() {
                     (index, earlier)
@@ -106,6 +109,9 @@ impl World {
                 self.establish(pair).await
             }
         }
+        if self.bug != Some(InjectedBug::LeavesTunnelsCut) {
+            self.members.iter().for_each(Member::heal_gateway_link);
+        }
         time::retry(async || {
             self.assert_no_violation();
             for Pair {
@@ -118,6 +124,26 @@ impl World {
             Ok(())
         })
         .await;
+        let directions = self
+            .pairs
+            .iter()
+            .flat_map(|it| [(it.acceptor, it.dialer), (it.dialer, it.acceptor)]);
+        for (owner, peer) in directions.filter(|(owner, peer)| self.has_tunnel(*owner, *peer)) {
+            // A wildcard exports the new service to further peers.
+            for other in 0..self.cluster_count() {
+                let export = Export::new(owner, other, tunnels::PROBE);
+                self.model
+                    .lock()
+                    .change(|model| _ = model.exports.insert(export));
+            }
+            tunnels::call_through(self.cluster(owner), self.cluster(peer)).await;
+        }
+        self.assert_no_violation();
+    }
+
+    /// Returns whether `owner` dials out, and `peer` has a gateway that it can dial.
+    fn has_tunnel(&self, owner: usize, peer: usize) -> bool {
+        self.members[owner].gateway_link.is_none() && self.members[peer].gateway_link.is_some()
     }
 
     async fn apply(&mut self, step: Step) {
@@ -223,6 +249,16 @@ impl World {
                 self.break_link(self.pair_index(first, second), Link::stall)
             }
             Step::Heal(first, second) => self.heal_link(self.pair_index(first, second)),
+            Step::CutTunnels(index) => {
+                if let Some(link) = &self.members[index].gateway_link {
+                    link.cut();
+                }
+            }
+            Step::ForgetTunnels(index) => {
+                if let Some(link) = &self.members[index].gateway_link {
+                    link.stall_open_connections();
+                }
+            }
             Step::Establish(first, second) => self.establish(self.pair_index(first, second)).await,
             Step::DeletePeering {
                 cluster: index,
@@ -320,13 +356,14 @@ impl World {
         for pair in accepted_pairs {
             self.break_link(pair, Link::cut);
         }
+        let dials_out = self.members[index].gateway_link.take().is_none();
         self.cluster(index).shutdown(Duration::ZERO).await;
         let Member {
             store, new_keys, ..
         } = &self.members[index];
         self.members[index] = Member {
             new_keys: *new_keys,
-            ..Member::start(index, store.clone(), &self.model).await
+            ..Member::start(index, store.clone(), dials_out, &self.model).await
         };
         for pair in were_up {
             self.heal_link(pair);
@@ -378,6 +415,14 @@ impl World {
         {
             return Err(format!("{peer} lacks the roots of {owner}"));
         }
+        tunnels::check_status(exporter, importer, self.has_tunnel(owner, peer)).await?;
+        let gateway = match &self.members[owner].gateway_link {
+            Some(link) => (link.address().port(), Health::Passing),
+            None if self.has_tunnel(owner, peer) => {
+                (importer.gateway_addr().unwrap().port(), Health::Passing)
+            }
+            None => (0, Health::Critical),
+        };
         for service in SERVICES {
             let export = Export::new(owner, peer, service);
             let query = Query::new(Target::peer(NAMES[owner], service));
@@ -395,11 +440,10 @@ impl World {
                     "of {owner}'s {service}, {peer} should hold {expected:?} and holds {instances:?}"
                 ));
             }
-            let gateway = exporter.gateway_addr().unwrap().port();
-            let is_routed = routes.keys().eq([&gateway]);
+            let is_routed = routes == BTreeMap::from([gateway]);
             if !(is_routed && is_exported || routes.is_empty() && expected.is_empty()) {
                 return Err(format!(
-                    "{peer} reaches {owner}'s {service} by {routes:?}, and the gateway is on {gateway}"
+                    "{peer} reaches {owner}'s {service} by {routes:?}, and not by {gateway:?}"
                 ));
             }
         }
@@ -408,12 +452,20 @@ impl World {
 }
 
 impl Member {
-    async fn start(index: usize, store: MemoryStore, model: &Arc<Mutex<Model>>) -> Self {
-        let cluster = cluster_builder(NAMES[index])
-            .store(store.clone())
-            .start()
-            .await
-            .unwrap();
+    /// Starts a cluster. Unless it `dials_out`, its gateway has a new address after each start.
+    async fn start(
+        index: usize,
+        store: MemoryStore,
+        dials_out: bool,
+        model: &Arc<Mutex<Model>>,
+    ) -> Self {
+        let builder = cluster_builder(NAMES[index]).store(store.clone());
+        let gateway_link = OptionFuture::from((!dials_out).then(Link::unconnected)).await;
+        let builder = match &gateway_link {
+            Some(link) => builder.gateway_wan_address(link.address()),
+            None => builder.dial_out(),
+        };
+        let cluster = builder.start().await.unwrap();
         let mut import_checkers = Vec::new();
         for owner in (0..NAMES.len()).filter(|owner| *owner != index) {
             let names = cluster
@@ -445,11 +497,21 @@ impl Member {
                 }));
             }
         }
-        Self {
+        let member = Self {
             cluster,
             store,
+            gateway_link,
             new_keys: 0,
             _import_checkers: import_checkers,
+        };
+        member.heal_gateway_link();
+        member
+    }
+
+    /// Ends a cut. Connections that the link has forgotten stay silent.
+    fn heal_gateway_link(&self) {
+        if let Some(link) = self.gateway_link.as_ref().filter(|link| link.is_cut()) {
+            link.forward_to(self.cluster.gateway_addr().unwrap());
         }
     }
 }

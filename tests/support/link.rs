@@ -40,11 +40,18 @@ struct State {
 impl Link {
     /// Starts a link that forwards connections to `target`.
     pub async fn start(target: SocketAddr) -> Self {
+        let link = Self::unconnected().await;
+        link.forward_to(target);
+        link
+    }
+
+    /// Starts a link that is cut until it is given a target.
+    pub async fn unconnected() -> Self {
         let socket = small_buffer_socket();
         socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
         let listener = socket.listen(128).unwrap();
         let state = watch::Sender::new(State {
-            target: Some(target),
+            target: None,
             stalled: 0,
             generation: 0,
         });
@@ -78,6 +85,10 @@ impl Link {
 
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    pub fn is_cut(&self) -> bool {
+        self.state.borrow().target.is_none()
     }
 
     /// Returns the number of connections accepted so far, including while the link was cut.

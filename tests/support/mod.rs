@@ -4,6 +4,7 @@
 //! clusters. It re-exports the helpers of its submodules:
 //!
 //! - `clock` is a manually advanced clock, and `link` is a TCP proxy that injects network faults.
+//! - `connect_proxy` is an HTTP `CONNECT` proxy.
 //! - `pki` makes test certificates and raw TLS clients.
 //! - `ports` reserves ports for programs that need one before they start.
 //! - `traffic` runs test services and sends requests to them, and `proxies` runs sidecars.
@@ -16,6 +17,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod clock;
+mod connect_proxy;
 pub mod issuer;
 mod link;
 mod pki;
@@ -30,6 +32,7 @@ pub mod workload_api;
 use std::{fmt::Debug, time::Duration};
 
 pub use clock::Clock;
+pub use connect_proxy::ConnectProxy;
 pub use link::Link;
 use meshpact::{
     Cluster, ClusterBuilder, Consumer, Error, ErrorKind, Limits, Peering, PeeringState, Source,

@@ -6,6 +6,7 @@
 //! - `multiplexing` covers the TCP calls that share a connection.
 //! - `across_peers`, `custom_accept`, `gateway_access`, `gateway_modes`, `networks` and
 //!   `partitions` cover traffic through mesh gateways.
+//! - `dial_out` covers the tunnels of gateways that dial out.
 //! - `validation`, `plan`, `plan_warnings`, `why` and `metrics` cover what an operator is told.
 //! - `harness` holds the helpers that these modules share.
 
@@ -14,6 +15,7 @@ mod support;
 
 mod across_peers;
 mod custom_accept;
+mod dial_out;
 mod ejection;
 mod failover;
 mod gateway_access;

@@ -5,6 +5,7 @@
 //!   peerings start and end.
 //! - `stream`, `exporting`, `importing` and `patches` cover the messages on an open stream.
 //! - `consul_peer` covers what differs when the peer is Consul.
+//! - `tunnels` covers what the stream says about gateways that dial out.
 //! - `hostile`, `limits` and `why` cover peers that misbehave.
 //! - `vectors` replays bytes recorded from an independent implementation.
 
@@ -24,5 +25,6 @@ mod raw;
 mod redialing;
 mod stream;
 mod termination;
+mod tunnels;
 mod vectors;
 mod why;

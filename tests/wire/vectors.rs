@@ -31,12 +31,16 @@ fn vector(name: &str) -> Vec<u8> {
     data_file(&format!("{name}.bin"))
 }
 
-/// Adds meshpact's own field, `accepts_patches`, to the end of a recorded subscription.
-fn with_patch_offer(mut subscription: Vec<u8>) -> Vec<u8> {
-    let field = [0xc0, 0x3e, 0x01];
-    subscription[1] += field.len() as u8;
-    subscription.extend(field);
-    subscription
+/// Adds meshpact's own fields, `accepts_patches` and `supports_tunnels`, to the end of a recorded
+/// subscription.
+fn with_meshpact_fields(mut subscription: Vec<u8>) -> Vec<u8> {
+    let fields = [0xc0, 0x3e, 0x01, 0xc8, 0x3e, 0x01];
+    // The subscription is the only field of its message. Its length, which is one byte here, may grow to two.
+    let mut request = subscription.split_off(2);
+    request.extend(fields);
+    subscription.truncate(1);
+    prost::encoding::encode_varint(request.len() as u64, &mut subscription);
+    [subscription, request].concat()
 }
 
 /// Rewrites the recorded status `maintenance` of `web-3`, which meshpact exports as `critical`. The
@@ -89,7 +93,7 @@ async fn replayed_acceptor() -> (Clock, Cluster, Call) {
     for kind in TYPES {
         assert_eq!(
             far.next_bytes().await.unwrap(),
-            with_patch_offer(vector(&format!("east/subscribe-{kind}")))
+            with_meshpact_fields(vector(&format!("east/subscribe-{kind}")))
         );
     }
     (clock, east, far)
@@ -226,8 +230,9 @@ async fn our_exports_match_the_expected_bytes_and_recorded_replies_are_understoo
     export_to_far(&east, "web").await;
     far.round_trip().await;
     for kind in &TYPES[..3] {
-        far.outgoing()
-            .send(&with_patch_offer(vector(&format!("far/subscribe-{kind}"))));
+        far.outgoing().send(&with_meshpact_fields(vector(&format!(
+            "far/subscribe-{kind}"
+        ))));
     }
     let root = east
         .identity()
@@ -327,7 +332,7 @@ async fn a_recorded_dialer_is_admitted() {
     for kind in &TYPES[..3] {
         assert_eq!(
             far.next_bytes().await.unwrap(),
-            with_patch_offer(vector(&format!("far/subscribe-{kind}")))
+            with_meshpact_fields(vector(&format!("far/subscribe-{kind}")))
         );
     }
     assert_eq!(

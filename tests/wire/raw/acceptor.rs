@@ -132,6 +132,7 @@ impl Acceptor {
                 pb::Request {
                     peer_id: Self::PEER_ID.into(),
                     accepts_patches: true,
+                    supports_tunnels: true,
                     ..subscription(url)
                 }
             );

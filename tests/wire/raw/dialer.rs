@@ -136,6 +136,7 @@ impl Dialer {
         for url in [SERVICE_URL, SERVICE_LIST_URL, BUNDLE_URL] {
             let expected = pb::Request {
                 accepts_patches: true,
+                supports_tunnels: true,
                 ..subscription(url)
             };
             assert_eq!(call.next().await?, Payload::Request(expected));

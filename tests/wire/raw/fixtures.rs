@@ -157,6 +157,7 @@ pub fn synthetic_proxy(address: &str, sni_domain: &str, id_domain: &str) -> pb::
         sni: vec![format!("web.default.default.east.external.{sni_domain}")],
         spiffe_ids: vec![format!("spiffe://{id_domain}/ns/default/dc/far-dc/svc/web")],
         protocol: String::new(),
+        via_tunnel: false,
     };
     service.connect = Some(pb::Connect {
         peer_meta: Some(meta),

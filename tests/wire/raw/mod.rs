@@ -43,6 +43,7 @@ pub const BUNDLE_URL: &str =
     "type.googleapis.com/hashicorp.consul.internal.peering.PeeringTrustBundle";
 pub const ADDRESSES_URL: &str =
     "type.googleapis.com/hashicorp.consul.internal.peering.PeeringServerAddresses";
+pub const GATEWAYS_URL: &str = "type.googleapis.com/meshpact.peering.GatewayAddresses";
 const RPC_PREFIX: &str = "/hashicorp.consul.internal.peerstream.PeerStreamService/";
 
 /// Waits until the watched value meets `condition`, and returns that value.
