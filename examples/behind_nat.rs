@@ -24,7 +24,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let app = Router::new().route("/", get(hello));
     let till = shop.workload("till").await?.listen("127.0.0.1:0").await?;
-    till.serve_http(app).await?;
+    till.serve_http(app).await;
     Ok(())
 }
 

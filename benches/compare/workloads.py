@@ -4,7 +4,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from . import bad_instance, control_plane, counts, data_plane, endpoints, fleet, noisy_peer, write_costs
+from . import (
+    bad_instance,
+    control_plane,
+    counts,
+    data_plane,
+    endpoints,
+    fleet,
+    noisy_peer,
+    tunnels,
+    write_costs,
+)
 from .contender import Contender
 from .envoy import Envoy, EnvoyH2
 from .haproxy import HAProxy, HAProxyH2
@@ -55,6 +65,12 @@ WRITE_COSTS: Workloads = {
     "sidecar-writes": (write_costs.sidecar, [Secured]),
     "peer-writes": (write_costs.peer, [Secured]),
 }
+TUNNELS: Workloads = {
+    "tunnel-tcp": (partial(tunnels.requests, mode="tcp"), [tunnels.Site]),
+    "tunnel-http": (partial(tunnels.requests, mode="http"), [tunnels.Site]),
+    "tunnel-one-connection": (partial(tunnels.requests, mode="tcp", connections=1), [tunnels.Site]),
+    "tunnel-hub": (partial(tunnels.hub_of, peers=1000), [tunnels.Site]),
+}
 COUNTS: Workloads = {
     f"{it}-counts": (partial(counts.measure, case=it), [counts.ProfiledMeshpact]) for it in counts.CASES
 }
@@ -65,6 +81,7 @@ GROUPS = {
     "bad-instance": (BAD_INSTANCE, bad_instance.method),
     "noisy-peer": (NOISY_PEER, noisy_peer.method),
     "write-costs": (WRITE_COSTS, write_costs.method),
+    "tunnels": (TUNNELS, tunnels.method),
 }
 
 WORKLOADS: Workloads = {
@@ -88,6 +105,7 @@ WORKLOADS: Workloads = {
     **WRITE_COSTS,
     **BAD_INSTANCE,
     **NOISY_PEER,
+    **TUNNELS,
 }
 
 

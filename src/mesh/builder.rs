@@ -98,7 +98,7 @@ impl Mesh {
             inherited_default_policy: Action::Deny,
             stream_routes: None,
             collector: None,
-            dialer: Dialer::new(None),
+            dialer: Dialer::new(),
             key_source: None,
             limits: Limits::default(),
             lifecycle: None,

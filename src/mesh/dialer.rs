@@ -31,6 +31,8 @@ use crate::{
 const MAX_LOCAL_LOOKUPS: usize = 64;
 /// How many lookups the system resolver runs at once for names that a peer supplied.
 const MAX_PEER_LOOKUPS: usize = 16;
+/// The same, for a dialer that serves only one peer.
+const MAX_LOOKUPS_FOR_ONE_PEER: usize = 2;
 
 /// Opens every outbound TCP connection of a mesh: to instances, gateways and peering ports. It is not
 /// related to the dialing side of a peering, which the docs also call the dialer. Clones are cheap.
@@ -41,6 +43,7 @@ pub(crate) struct Dialer {
     /// Resolves the host names that a peer supplied. The system resolver has a separate concurrency
     /// limit for these names, so that slow lookups of a peer's names cannot block local lookups.
     peer_dns: Arc<dyn Dns>,
+    has_custom_dns: bool,
     connector: Arc<dyn Connector>,
     /// The proxy for the addresses that a peer supplied.
     peer_proxy: Option<Arc<HttpProxy>>,
@@ -63,6 +66,12 @@ impl Connector for SystemConnector {
 /// cancelled, so a semaphore limits how many run at once.
 struct SystemDns(Arc<Semaphore>);
 
+impl SystemDns {
+    fn shared(max_lookups: usize) -> Arc<dyn Dns> {
+        Arc::new(Self(Arc::new(Semaphore::new(max_lookups))))
+    }
+}
+
 impl Dns for SystemDns {
     fn look_up(&self, host: String) -> BoxFuture<'_, Result<Vec<IpAddr>>> {
         Box::pin(async {
@@ -82,16 +91,12 @@ impl Dns for SystemDns {
 }
 
 impl Dialer {
-    /// Creates a dialer that resolves names with `dns`, or with the system resolver if `dns` is
-    /// `None`.
-    pub(crate) fn new(dns: Option<Arc<dyn Dns>>) -> Self {
-        let resolver = |max_lookups| {
-            dns.clone()
-                .unwrap_or_else(|| Arc::new(SystemDns(Arc::new(Semaphore::new(max_lookups)))))
-        };
+    /// Creates a dialer that uses the operating system's resolver and TCP stack.
+    pub(crate) fn new() -> Self {
         Self {
-            local_dns: resolver(MAX_LOCAL_LOOKUPS),
-            peer_dns: resolver(MAX_PEER_LOOKUPS),
+            local_dns: SystemDns::shared(MAX_LOCAL_LOOKUPS),
+            peer_dns: SystemDns::shared(MAX_PEER_LOOKUPS),
+            has_custom_dns: false,
             connector: Arc::new(SystemConnector),
             peer_proxy: None,
         }
@@ -102,8 +107,19 @@ impl Dialer {
         Self {
             local_dns: dns.clone(),
             peer_dns: dns,
+            has_custom_dns: true,
             ..self
         }
+    }
+
+    /// Returns a dialer with a limit on lookups of its own, for one peer's addresses that are dialed again
+    /// and again. Names that never resolve then hold up no other peer.
+    pub(crate) fn for_one_peer(&self) -> Self {
+        let mut dialer = self.clone();
+        if !self.has_custom_dns {
+            dialer.peer_dns = SystemDns::shared(MAX_LOOKUPS_FOR_ONE_PEER);
+        }
+        dialer
     }
 
     /// Returns this dialer, changed to reach peers through `proxy`.

@@ -27,7 +27,8 @@ const MAX_RESPONSE_BYTES: usize = 16 << 10;
 /// A forward proxy that opens connections with HTTP's `CONNECT` method, for a network that allows no
 /// other way out. Pass it to [`ClusterBuilder::peer_proxy`](crate::ClusterBuilder::peer_proxy).
 ///
-/// The proxy resolves the peers' host names. It sees only encrypted bytes, because TLS runs through it.
+/// The proxy resolves the peers' host names, so it is up to the proxy to refuse a name that leads to its
+/// own loopback or link-local addresses. It sees only encrypted bytes, because TLS runs through it.
 /// A user name and a password are percent-decoded, and are sent to it with basic authentication.
 ///
 /// ```

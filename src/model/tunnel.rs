@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{instance::Instance, name::PeerName, service::ServiceAddress};
+use super::{address::HostPort, instance::Instance, name::PeerName, service::ServiceAddress};
 
 /// The most gateways of one peer to which a dial-out gateway opens tunnels.
 pub(crate) const MAX_TUNNEL_GATEWAYS: usize = 32;
@@ -21,6 +21,8 @@ pub(crate) const TUNNEL_PROBLEM: &str = "tunnel";
 const ROLE_KEY: &str = "meshpact-tunnels";
 /// The prefix of the tagged addresses, which are named `<prefix><peer>.<number>`.
 const TAG_PREFIX: &str = "meshpact-tunnel.";
+/// The tagged address that holds [`TunnelReport::arrival`].
+const ARRIVAL_TAG: &str = "meshpact-tunnel.arrival";
 /// The prefix of the metadata keys that hold errors, which are named `<prefix><peer>`.
 const ERROR_KEY_PREFIX: &str = "meshpact-tunnel-error-";
 /// The most errors, and the longest error, that fit within the limits on metadata.
@@ -59,6 +61,9 @@ pub(crate) struct TunnelReport {
     pub(crate) open: BTreeMap<PeerName, Vec<ServiceAddress>>,
     /// Why the gateway cannot open a tunnel to a peer.
     pub(crate) errors: BTreeMap<PeerName, String>,
+    /// The local address at which tunnels have arrived. It tells apart gateways that listen on every
+    /// interface, and so are registered at the address of a load balancer that they share.
+    pub(crate) arrival: Option<HostPort>,
 }
 
 impl TunnelRole {
@@ -91,7 +96,11 @@ pub(crate) fn dials_out(gateway: &Instance) -> bool {
 impl TunnelReport {
     /// Reads the report in the catalog entry of `gateway`.
     pub(crate) fn read_from(gateway: &Instance) -> Self {
-        let mut report = Self::default();
+        let arrival = gateway.service.tagged_addresses.get(ARRIVAL_TAG);
+        let mut report = Self {
+            arrival: arrival.and_then(|it| HostPort::new(&it.address, it.port).ok()),
+            ..Self::default()
+        };
         for (tag, address) in &gateway.service.tagged_addresses {
             let peer = tag.strip_prefix(TAG_PREFIX);
             if let Some(peer) = peer.and_then(|rest| rest.rsplit_once('.')?.0.parse().ok()) {
@@ -110,6 +119,11 @@ impl TunnelReport {
     /// Adds this report to the catalog entry of `gateway`.
     pub(crate) fn write_to(&self, gateway: &mut Instance) {
         let service = &mut gateway.service;
+        let arrival = self
+            .arrival
+            .iter()
+            .map(|it| (ARRIVAL_TAG.into(), it.into()));
+        service.tagged_addresses.extend(arrival);
         for (peer, addresses) in &self.open {
             for (number, address) in addresses.iter().enumerate() {
                 let tag = format!("{TAG_PREFIX}{peer}.{number}");
@@ -136,7 +150,7 @@ impl TunnelReport {
 impl Tunnel {
     /// Describes the tunnel of `gateway` that has `address` in the gateway's report.
     pub(crate) fn new(gateway: &Instance, address: &ServiceAddress) -> Self {
-        let dialed = super::HostPort::new(&address.address, address.port);
+        let dialed = HostPort::new(&address.address, address.port);
         Self {
             gateway: gateway.service.id.clone(),
             is_outbound: dials_out(gateway),

@@ -1,17 +1,18 @@
 //! Binds listeners and accepts connections, in such a way that slow or silent unauthenticated
 //! clients cannot block other clients.
 
-use std::{collections::VecDeque, io, net::SocketAddr, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
 use tokio::{
     net::{TcpListener, TcpStream, ToSocketAddrs},
-    task::{AbortHandle, JoinSet},
+    task::JoinSet,
 };
 
 use super::{
     error::{Error, Result, error},
     limits::Limits,
     log,
+    task_limit::TaskLimit,
 };
 
 /// The length of the listen queue. A burst of connections overflows tokio's default of 128, and
@@ -24,16 +25,7 @@ const BACKLOG: i32 = 4096;
 pub(crate) struct HandshakeAcceptor<T> {
     listener: TcpListener,
     handshakes: JoinSet<Option<T>>,
-    limit: HandshakeLimit,
-}
-
-/// Limits the number of concurrent handshakes, by aborting the oldest one. That lets legitimate clients
-/// through a flood of silent ones, which rejecting the newest would not.
-#[derive(Debug)]
-pub(crate) struct HandshakeLimit {
-    /// The handshakes' tasks, in the order in which they started. Some may have finished.
-    oldest_first: VecDeque<AbortHandle>,
-    max_handshakes: usize,
+    limit: TaskLimit,
 }
 
 impl<T: Send + 'static> HandshakeAcceptor<T> {
@@ -41,7 +33,7 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
         Self {
             listener,
             handshakes: JoinSet::new(),
-            limit: HandshakeLimit::new(limits),
+            limit: handshake_limit(limits),
         }
     }
 
@@ -97,7 +89,7 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
                 .zip(client.as_socket())
         };
         let backlog: Vec<_> = std::iter::from_fn(accept_queued)
-            .take(self.limit.max_handshakes)
+            .take(self.limit.max_tasks)
             .collect();
         for (socket, client) in backlog {
             set_socket_options(&socket);
@@ -127,40 +119,10 @@ impl<T: Send + 'static> HandshakeAcceptor<T> {
     }
 }
 
-impl HandshakeLimit {
-    pub(crate) fn new(limits: &Limits) -> Self {
-        Self {
-            oldest_first: VecDeque::new(),
-            max_handshakes: limits.max_handshakes.min(open_file_limit() / 8).max(1),
-        }
-    }
-
-    /// Counts the handshake that `task` runs, and aborts the oldest one if the limit has been reached.
-    pub(crate) fn add(&mut self, task: AbortHandle) {
-        if self.oldest_first.len() >= self.max_handshakes {
-            self.oldest_first
-                .retain(|handshake| !handshake.is_finished());
-        }
-        if self.oldest_first.len() >= self.max_handshakes {
-            self.abort_oldest();
-        }
-        while self
-            .oldest_first
-            .front()
-            .is_some_and(AbortHandle::is_finished)
-        {
-            self.oldest_first.pop_front();
-        }
-        self.oldest_first.push_back(task);
-    }
-
-    /// Aborts the oldest handshake that is still running. Returns `false` if no handshake is
-    /// running.
-    fn abort_oldest(&mut self) -> bool {
-        let oldest =
-            std::iter::from_fn(|| self.oldest_first.pop_front()).find(|task| !task.is_finished());
-        oldest.inspect(AbortHandle::abort).is_some()
-    }
+/// Returns a limit on concurrent handshakes. Aborting the oldest handshake, rather than rejecting the newest,
+/// lets legitimate clients through a flood of silent ones.
+pub(crate) fn handshake_limit(limits: &Limits) -> TaskLimit {
+    TaskLimit::new(limits.max_handshakes.min(open_file_limit() / 8).max(1))
 }
 
 /// Returns the next connection, and retries after an error. Cancel safe.

@@ -37,6 +37,7 @@ pub(crate) mod round_robin;
 pub(crate) mod secret;
 pub(crate) mod set_map;
 pub(crate) mod signal;
+pub(crate) mod task_limit;
 pub(crate) mod watch;
 pub(crate) mod weak_cache;
 

@@ -37,6 +37,8 @@ mod manual;
 #[cfg(all(feature = "cli", unix))]
 mod moving_from_consul;
 #[cfg(all(feature = "cli", target_os = "linux"))]
+mod nat;
+#[cfg(all(feature = "cli", target_os = "linux"))]
 mod other_user;
 #[cfg(all(feature = "cli", unix))]
 mod page;

@@ -3,7 +3,7 @@
 //! - `commands`, `acl_and_kv`, `diagnostics`, `gitops`, `login` and `snapshot_and_ca` cover the subcommands.
 //! - `node_settings`, `reload` and `membership` cover a node's files and its life in the cluster.
 //! - `audit` and `supervision` cover what operators and service managers see of a process.
-//! - `sidecar` and `data_plane` send traffic through sidecar and gateway processes.
+//! - `sidecar`, `data_plane` and `dial_out` send traffic through sidecar and gateway processes.
 //! - `durability`, `faults` and `limits` cover crashes, faults of the host and abusive clients.
 //! - `harness` and `node` start and control the processes.
 #![cfg(all(unix, feature = "cli"))]
@@ -22,6 +22,7 @@ mod audit;
 mod commands;
 mod data_plane;
 mod diagnostics;
+mod dial_out;
 mod durability;
 mod faults;
 mod gitops;

@@ -417,7 +417,7 @@ impl World {
         }
         tunnels::check_status(exporter, importer, self.has_tunnel(owner, peer)).await?;
         let gateway = match &self.members[owner].gateway_link {
-            Some(link) => (link.address().port(), Health::Passing),
+            Some(_) => (exporter.gateway_addr().unwrap().port(), Health::Passing),
             None if self.has_tunnel(owner, peer) => {
                 (importer.gateway_addr().unwrap().port(), Health::Passing)
             }

@@ -76,6 +76,7 @@ async fn a_first_message_may_have_64_kib_and_no_more() {
         .await;
     let expected = pb::Request {
         accepts_patches: true,
+        supports_tunnels: true,
         ..subscription(SERVICE_URL)
     };
     assert_eq!(far.next_request().await, expected);

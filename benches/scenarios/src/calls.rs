@@ -27,7 +27,7 @@ const CALLERS: usize = 32;
 const RESPONSE_BODY: &[u8] = b"hello, mesh\n";
 
 #[derive(Clone)]
-struct Hello;
+pub struct Hello;
 
 pub async fn measure(duration: Duration) -> Outcome {
     let (http1, http2) = (plain_http1(duration).await?, plain_http2(duration).await?);

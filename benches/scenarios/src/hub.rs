@@ -17,7 +17,7 @@ const SERVICES: usize = 1000;
 /// How many peers import each service that is not common to all.
 const IMPORTERS: usize = 10;
 /// How many peers join at once. With 1,000 at once, a peering token can be used up in vain.
-const JOINING_AT_ONCE: usize = 100;
+pub const JOINING_AT_ONCE: usize = 100;
 
 /// Uses the server at `address` as the hub of `peer_count` peers. The last `common` services are
 /// exported to every peer, and each of the others to ten.

@@ -9,6 +9,7 @@ mod hub;
 mod peering;
 mod proxies;
 mod registrar;
+mod spokes;
 
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use crate::registrar::Registrar;
 
 const USAGE: &str = "usage: calls SECONDS | decisions | fill ADDRESS TOKEN SERVICES | \
                      health SERVICES FROZEN_PEERS | hub ADDRESS PEERS COMMON_SERVICES | \
-                     proxies ADDRESS";
+                     proxies ADDRESS | spokes ADDRESS COUNT";
 
 /// The allocator of the `meshpact` program, for whose sidecars some of the scenarios stand in.
 #[global_allocator]
@@ -48,6 +49,7 @@ fn main() -> Outcome<()> {
             all_threads()?.block_on(hub::measure(address, peers.parse()?, common.parse()?))
         }
         ["proxies", address] => all_threads()?.block_on(proxies::run(address)),
+        ["spokes", address, count] => all_threads()?.block_on(spokes::run(address, count.parse()?)),
         _ => Err(USAGE.into()),
     };
     harness::send(&results?);

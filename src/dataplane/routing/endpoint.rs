@@ -163,6 +163,13 @@ impl Endpoint {
         }
     }
 
+    pub(crate) fn with_dialer(&self, dialer: &Dialer) -> Self {
+        Self {
+            dialer: Uncompared(dialer.clone()),
+            ..self.clone()
+        }
+    }
+
     pub(super) fn with_weight(&self, weight: u16) -> Self {
         Self {
             weight,

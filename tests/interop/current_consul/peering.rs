@@ -70,3 +70,33 @@ async fn meshpact_issues_the_token_and_later_deletes_the_peering() {
     })
     .await;
 }
+
+#[tokio::test]
+#[ignore = "needs Consul 1.14 or later and Envoy; run scripts/interop"]
+async fn a_cluster_that_dials_out_says_that_consul_has_no_tunnels_and_still_calls_it() {
+    if is_skipped() {
+        return;
+    }
+    let consul = Consul::start("dc1").await;
+    let east = Cluster::builder("east").dial_out().start().await.unwrap();
+    consul.accept_peer(&east).await;
+    echo_service(&east, "api").await;
+    export_and_allow(&east, "api", "dc1").await;
+    let status = peering_status_when(&east, "dc1", |it| {
+        it.problems.contains_key("gateway for api")
+    })
+    .await;
+    assert!(status.problems["gateway for api"].contains("the peer does not support tunnels"));
+    eventually(async || consul.get("health/service/api?peer=east").await != json!([])).await;
+    assert_eq!(consul.get("health/connect/api?peer=east").await, json!([]));
+
+    let _gateway = Envoy::gateway(&consul).await;
+    let _db = Envoy::sidecar(&consul, "db", serve_plain_echo().await, "api", "east").await;
+    consul.export(&["db"], "east").await;
+    let api = workload(&east, "api").await;
+    eventually(async || can_call(&api, Target::peer("dc1", "db")).await).await;
+    assert_eq!(
+        peering_status(&east, "dc1").await.state,
+        PeeringState::Active
+    );
+}

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind::ConnectionReset;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use meshpact::{Consumer, ErrorKind, OutboundStream, Reset, Source};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -163,6 +163,39 @@ async fn stalled_calls_hold_up_no_other_call() {
     let _stalled = with_timeout(try_join_all(calls)).await.unwrap();
     assert!(echoes(&mut earlier).await);
     assert!(can_call(&billing, till()).await);
+}
+
+#[tokio::test]
+async fn calls_to_one_peer_that_use_up_its_buffers_leave_another_peers_calls_alone() {
+    let tight = limits(|it| {
+        it.dedicated_connections = usize::MAX;
+        it.max_buffered_bytes = 2 << 20;
+    });
+    let hub = cluster_builder("hub").limits(tight).start().await.unwrap();
+    let Peered {
+        hub,
+        billing,
+        shop: _shop,
+    } = Peered::new(hub, dial_out_cluster("shop").await).await;
+    let kiosk = dial_out_cluster("kiosk").await;
+    peer(&hub, &kiosk).await;
+    echo_service(&kiosk, "till").await;
+    export_and_allow(&kiosk, "till", "hub").await;
+    let mut other = billing
+        .connect(Target::peer("kiosk", "till"))
+        .await
+        .unwrap();
+
+    let calls = (0..20).map(async |_| stall(billing.connect(till()).await?).await);
+    let stalled = with_timeout(join_all(calls)).await;
+    assert!(stalled.iter().any(Result::is_err) && stalled.iter().any(Result::is_ok));
+    for _ in 0..16 {
+        other.write_all(&[0; 1 << 16]).await.unwrap();
+        other.flush().await.unwrap();
+        with_timeout(other.read_exact(&mut [0; 1 << 16]))
+            .await
+            .unwrap();
+    }
 }
 
 #[tokio::test]

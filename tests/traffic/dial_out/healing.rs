@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use meshpact::{ErrorKind, Rotation, parts::MemoryStore};
+use meshpact::{
+    ErrorKind, Rotation,
+    parts::{Instances, MemoryStore},
+};
 use serde_json::json;
 
 use super::*;
@@ -100,6 +103,20 @@ async fn with_two_gateways_on_each_side_any_one_drains_without_a_failed_call() {
         let draining = gateways[drained].shutdown(Duration::from_secs(600));
         with_timeout(async { tokio::join!(draining, calling) }).await;
     }
+}
+
+#[tokio::test]
+async fn a_gateway_that_is_marked_critical_loses_its_tunnels_and_stays_critical() {
+    let Peered { hub, .. } = &Peered::start().await;
+    let mut gateways = hub.catalog().instances("mesh-gateway").await.unwrap();
+    hub.catalog()
+        .set_health(&gateways.get()[0].key(), Health::Critical)
+        .await
+        .unwrap();
+    let has_no_tunnel =
+        |gateways: &Instances| !format!("{gateways:?}").contains("meshpact-tunnel.shop");
+    let gateways = with_timeout(gateways.wait_for(has_no_tunnel)).await;
+    assert_eq!(gateways[0].health(), Health::Critical);
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use hyper::{client::conn::http2::SendRequest, upgrade::Upgraded};
 use hyper_util::rt::TokioIo;
 use meshpact::{
@@ -352,4 +353,34 @@ async fn silent_calls_in_a_tunnel_are_shed_and_keep_no_call_out() {
     for stream in &mut silent[..16] {
         assert_closes_promptly(stream).await;
     }
+}
+
+#[tokio::test]
+async fn a_hub_that_never_closes_its_retired_tunnels_holds_a_bounded_number_of_connections() {
+    let hub = Party::start("hub", |it| it).await;
+    let patient = limits(|it| it.handshake_timeout = Duration::from_secs(600));
+    let shop = Party::start("shop", |it| it.dial_out().limits(patient)).await;
+    peer(&hub.cluster, &shop.cluster).await;
+    let mut streams = Vec::new();
+    for _ in 0..130 {
+        // The shop retires a tunnel whose address is withdrawn, but an open stream keeps it from closing.
+        let listener = ScriptedImporter::register(&hub.cluster).await;
+        let identity = hub.certificate(&gateway_id("hub"));
+        let mut tunnel = ScriptedImporter::accept(&listener, identity).await.unwrap();
+        streams.push(open_stream(&mut tunnel.sender).await);
+        let gateway = Instance::new("mesh-gateway", listener.local_addr().unwrap()).unwrap();
+        let address = gateway.address().unwrap().to_string();
+        let is_open =
+            |it: &meshpact::Peering| it.tunnels.iter().any(|it| it.peer_address == address);
+        peering_status_when(&shop.cluster, "hub", is_open).await;
+        hub.cluster
+            .catalog()
+            .deregister(&gateway.key())
+            .await
+            .unwrap();
+    }
+    for stream in &mut streams[..2] {
+        assert_closes_promptly(stream).await;
+    }
+    assert!(streams[2].read(&mut [0]).now_or_never().is_none());
 }

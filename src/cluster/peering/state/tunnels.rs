@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::{activity::Activity, record::PeeringRecord};
 use crate::model::{
-    Check, Health, HostPort, Instance, Node, PeerName,
+    Check, Health, HostPort, Instance, Node, PeerName, Service,
     config::networks::GatewayNetworks,
     gateway::internal_address,
     instance::Instances,
@@ -34,9 +34,20 @@ pub(crate) fn collect(
     networks: Option<&GatewayNetworks>,
 ) -> PartitionTunnels {
     let mut by_peer = PartitionTunnels::new();
-    for gateway in gateways.iter().filter(|gateway| gateway.weight() > 0) {
+    let addresses = Vec::from_iter(gateways.iter().map(|it| internal_address(it, networks)));
+    for (gateway, address) in gateways.iter().zip(&addresses) {
+        if gateway.weight() == 0 {
+            continue;
+        }
         let report = TunnelReport::read_from(gateway);
-        let entrance = internal_address(gateway, networks).filter(|_| !dials_out(gateway));
+        // An address that several gateways share could lead a call to one that lacks the tunnel.
+        let is_shared =
+            address.is_some() && addresses.iter().filter(|it| *it == address).count() > 1;
+        let entrance = match report.arrival {
+            _ if dials_out(gateway) => None,
+            Some(arrival) if is_shared => Some(arrival),
+            _ => address.clone(),
+        };
         for (peer, addresses) in report.open {
             let tunnels = by_peer.entry(peer).or_default();
             let open = addresses.iter().map(|it| Tunnel::new(gateway, it));
@@ -83,12 +94,18 @@ impl PeerTunnels {
 pub(super) fn through_tunnels(imported: &Instances, entrances: &[HostPort]) -> Option<Instances> {
     let placeholder = imported.iter().find(|it| it.is_via_tunnel())?;
     let sidecar = |entrance: Option<&HostPort>| {
-        let mut service = placeholder.service.clone();
-        service.address = entrance.map_or("", HostPort::host).into();
-        service.port = entrance.map_or(0, HostPort::port);
-        service.tagged_addresses.clear();
-        service.ports.clear();
-        service.socket_path.clear();
+        let sent = &placeholder.service;
+        let mut service = Service {
+            kind: sent.kind,
+            address: entrance.map_or("", HostPort::host).into(),
+            port: entrance.map_or(0, HostPort::port),
+            proxy: sent.proxy.clone(),
+            connect: sent.connect.clone(),
+            namespace: sent.namespace.clone(),
+            partition: sent.partition.clone(),
+            peer: sent.peer.clone(),
+            ..Service::new(sent.name.clone())
+        };
         if let Some(entrance) = entrance {
             service.id = format!("{}-via-{entrance}", service.name);
         }
@@ -113,4 +130,38 @@ pub(super) fn through_tunnels(imported: &Instances, entrances: &[HostPort]) -> O
     sidecars.extend(entrances.iter().map(Some).map(sidecar));
     sidecars.extend(entrances.is_empty().then(|| sidecar(None)));
     Some(sidecars)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::ServiceAddress;
+
+    /// Returns a gateway that is registered at `address`. With an `arrival`, it has a tunnel from `shop`.
+    fn gateway(address: &str, arrival: Option<&str>) -> Arc<Instance> {
+        let mut gateway = Instance::new("mesh-gateway", address).unwrap();
+        let tunnel = arrival.map(|_| ("shop".parse().unwrap(), vec![ServiceAddress::default()]));
+        let report = TunnelReport {
+            open: tunnel.into_iter().collect(),
+            arrival: arrival.map(|it| it.parse().unwrap()),
+            ..TunnelReport::default()
+        };
+        report.write_to(&mut gateway);
+        Arc::new(gateway)
+    }
+
+    #[test]
+    fn a_gateway_is_entered_at_its_registered_address_unless_another_gateway_shares_that() {
+        for (other, entrance) in [
+            ("other:443", "balancer:443"),
+            ("balancer:443", "10.0.0.1:8443"),
+        ] {
+            let gateways = [
+                gateway("balancer:443", Some("10.0.0.1:8443")),
+                gateway(other, None),
+            ];
+            let tunnels = Vec::from_iter(collect(&gateways, None).into_values());
+            assert_eq!(tunnels[0].entrances, [entrance.parse().unwrap()]);
+        }
+    }
 }

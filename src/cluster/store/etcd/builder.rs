@@ -224,7 +224,7 @@ impl EtcdBuilder {
         let mut config = tls.config(RootCertStore::empty())?;
         config.alpn_protocols = vec![b"h2".to_vec()];
         let config = Arc::new(config);
-        let dialer = Dialer::new(None);
+        let dialer = Dialer::new();
         let to_endpoint = |address: EndpointAddress| {
             let address = address.host_port;
             let bad_host_error = || {

@@ -15,7 +15,7 @@ use super::{
     flow_control::CARRIER_WINDOW, flush::WriteBuffer, has_room_for_calls, send_body::Chunk,
 };
 use crate::{
-    dataplane::http::{alpn::Alpn, body::Body, transport::Transport},
+    dataplane::http::{body::Body, transport::Transport},
     runtime::{
         budget::Account, clock, error::Result, limits::Limits, prefixed_io::PrefixedIo,
         round_robin::WorkMeter,
@@ -40,11 +40,20 @@ struct Reply {
     has_answered: bool,
 }
 
+/// What a connection is for.
+pub(crate) enum CarrierKind<'a> {
+    /// The calls are one caller's, and share the connection's account.
+    Shared,
+    /// The connection is a tunnel, whose calls come from many callers. The function returns a new account
+    /// for each call.
+    Tunnel(&'a (dyn Fn() -> Arc<Account> + Sync)),
+}
+
 /// Passes each call on `io` to `on_call`, until the connection ends. Once `closing` resolves, the client
-/// is told to make no more calls, and those in progress go on. `alpn` says whether `io` is a tunnel.
+/// is told to make no more calls, and those in progress go on.
 pub(crate) async fn serve(
     io: Box<dyn Transport>,
-    alpn: Alpn,
+    kind: CarrierKind<'_>,
     account: Arc<Account>,
     limits: &Limits,
     closing: impl Future<Output = ()>,
@@ -55,14 +64,12 @@ pub(crate) async fn serve(
         io,
         _guard: (),
     };
-    let is_tunnel = alpn == Alpn::Tunnel;
-    let (max_calls, idle_timeout) = if is_tunnel {
-        (MAX_TUNNEL_STREAMS as u32, TUNNEL_PING_TIMEOUT)
-    } else {
-        (
+    let (max_calls, idle_timeout) = match kind {
+        CarrierKind::Shared => (
             MAX_CALLS,
             limits.idle_timeout.min(clock::EFFECTIVELY_FOREVER),
-        )
+        ),
+        CarrierKind::Tunnel(_) => (MAX_TUNNEL_STREAMS as u32, TUNNEL_PING_TIMEOUT),
     };
     let handshake = Box::pin(Acceptor::handshake(
         io,
@@ -89,9 +96,11 @@ pub(crate) async fn serve(
             sender,
             has_answered: false,
         };
-        // A call in a tunnel has no other way, so stalled calls must not keep it out.
-        let has_room = is_tunnel || has_room_for_calls(&account);
-        if request.method() != Method::CONNECT || !has_room {
+        let call_account = match kind {
+            CarrierKind::Shared => account.clone(),
+            CarrierKind::Tunnel(new_account) => new_account(),
+        };
+        if request.method() != Method::CONNECT || !has_room_for_calls(&call_account) {
             continue;
         }
         let buffers = &acceptor.flow_control;
@@ -99,9 +108,9 @@ pub(crate) async fn serve(
             reply,
             received: buffers
                 .receivers
-                .body(request.into_body(), None, &account, None),
+                .body(request.into_body(), None, &call_account, None),
             write_buffer: Arc::downgrade(&buffers.write_buffer),
-            account: account.clone(),
+            account: call_account,
         };
         let mut turn = work.start_request(&account.new_requests);
         poll_fn(|cx| turn.poll(cx)).await;

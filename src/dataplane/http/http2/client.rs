@@ -27,7 +27,7 @@ use super::{
     flow_control::{CARRIER_WINDOW, FlowControl, MAX_WINDOW, SMALL_FRAME_BUDGET, TurnLimitedIo},
     flush::WriteBuffer,
     has_room_for_calls, head,
-    host_connect::Tunnel,
+    host_connect::HostConnect,
     ping::KeepAlive,
     recv_body::Receivers,
     send_body::{Chunk, SendBody},
@@ -93,8 +93,8 @@ struct PendingRequest {
     response: ResponseFuture,
     /// The sending of the request's body, until that has finished.
     upload: Option<SendBody>,
-    /// The stream of a `CONNECT` request, which has no body but may become a tunnel.
-    tunnel_stream: Option<SendStream<Chunk>>,
+    /// The stream of a `CONNECT` request, which has no body but may be handed to the host program.
+    connect_stream: Option<SendStream<Chunk>>,
     continue_signal: Option<ContinueSignal>,
 }
 
@@ -224,16 +224,16 @@ impl Connection {
         Response::from_parts(head, body)
     }
 
-    /// Turns the successful `response` to a `CONNECT` request into a tunnel.
-    async fn open_tunnel(
+    /// Lets the host program take over the stream of a `CONNECT` request, whose `response` is successful.
+    async fn hand_to_host(
         &self,
         mut response: Response<Body>,
         stream: SendStream<Chunk>,
     ) -> Response<Body> {
         let received = std::mem::take(response.body_mut());
-        if let Some((tunnel, upgrade)) = Tunnel::open().await {
+        if let Some((connect, upgrade)) = HostConnect::open().await {
             response.extensions_mut().insert(upgrade);
-            tokio::spawn(tunnel.relay(received, stream, self.account.clone()));
+            tokio::spawn(connect.relay(received, stream, self.account.clone()));
         }
         response
     }
@@ -302,10 +302,10 @@ impl Stream {
             let connection = slot.0.clone();
             let response = connection.decode(response, slot);
             match pending
-                .tunnel_stream
+                .connect_stream
                 .filter(|_| response.status().is_success())
             {
-                Some(stream) => Ok(Box::pin(connection.open_tunnel(response, stream)).await),
+                Some(stream) => Ok(Box::pin(connection.hand_to_host(response, stream)).await),
                 None => Ok(response),
             }
         }
@@ -367,11 +367,11 @@ impl Stream {
         let mut pending = PendingRequest {
             response,
             upload: None,
-            tunnel_stream: None,
+            connect_stream: None,
             continue_signal,
         };
         if is_connect {
-            pending.tunnel_stream = Some(stream);
+            pending.connect_stream = Some(stream);
         } else if !is_complete {
             pending.upload = Some(SendBody::new(stream, body, connection.account.clone()));
         }

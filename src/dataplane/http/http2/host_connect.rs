@@ -25,9 +25,9 @@ use crate::{
 const BUFFER_BYTES: usize = 16 << 10;
 
 /// The mesh's end of the connection that the host program takes over.
-pub(super) struct Tunnel(DuplexStream);
+pub(super) struct HostConnect(DuplexStream);
 
-impl Tunnel {
+impl HostConnect {
     /// Returns a tunnel, and the extension through which the host program gets its other end.
     pub(super) async fn open() -> Option<(Self, OnUpgrade)> {
         let (mut near_end, far_end) = tokio::io::duplex(BUFFER_BYTES);

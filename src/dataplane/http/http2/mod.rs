@@ -43,7 +43,7 @@ const SEND_BUFFER_BYTES: usize = 64 << 10;
 /// The number of streams that h2 remembers having reset, so that it can ignore their late frames.
 const REMEMBERED_RESETS: usize = 4096;
 /// The most calls in one tunnel. A call that finds no room cannot get a connection of its own, as it can
-/// beside a carrier, so a gateway opens its next tunnel long before this number is reached.
+/// beside a carrier, so a gateway opens its next tunnel much earlier: see its `CALLS_PER_TUNNEL`.
 const MAX_TUNNEL_STREAMS: usize = 32_768;
 /// How long a tunnel may be silent before it is pinged, and also how long the reply may take.
 const TUNNEL_PING_TIMEOUT: Duration = Duration::from_secs(3);

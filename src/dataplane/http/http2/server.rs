@@ -17,7 +17,7 @@ use super::{
     acceptor::{Acceptor, ServerIo},
     flow_control::MAX_WINDOW,
     head,
-    host_connect::Tunnel,
+    host_connect::HostConnect,
     recv_body::Receivers,
     send_body::{Chunk, SendBody},
 };
@@ -63,7 +63,7 @@ struct ServedStream {
     /// Reports the first read of the request's body, if the client is waiting for `100 Continue`.
     first_read: Option<oneshot::Receiver<()>>,
     /// The tunnel of a `CONNECT` request, and the bytes that the client sends into it.
-    tunnel: Option<Box<(Tunnel, Body)>>,
+    tunnel: Option<Box<(HostConnect, Body)>>,
     alpn: Alpn,
     account: Arc<Account>,
     causes: Arc<CauseCounts>,
@@ -107,7 +107,7 @@ pub(crate) async fn serve(
         recent_use.record_request();
         let mut tunnel = None;
         if request.method() == Method::CONNECT {
-            tunnel = Box::pin(Tunnel::open()).await;
+            tunnel = Box::pin(HostConnect::open()).await;
             tunnels += 1;
             if tunnels == MAX_TUNNELS_PER_CONNECTION {
                 acceptor.close_gracefully();
@@ -127,7 +127,7 @@ impl ServedStream {
         receivers: &Receivers,
         request: Request<RecvStream>,
         reply: SendResponse<Chunk>,
-        tunnel: Option<(Tunnel, hyper::upgrade::OnUpgrade)>,
+        tunnel: Option<(HostConnect, hyper::upgrade::OnUpgrade)>,
     ) -> Self {
         let (mut head, stream) = request.into_parts();
         head::decode(&mut head.headers, &mut head.extensions, server.alpn);

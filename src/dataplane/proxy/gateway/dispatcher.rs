@@ -240,7 +240,7 @@ impl Dispatcher {
         };
         let (authorized_route, hello) =
             clock::with_timeout(self.limits.handshake_timeout, "the TLS hello", routing).await?;
-        if let (GatewayRoute::Tunnel, Some(source_ip)) = (&authorized_route.route, source_ip) {
+        if let (GatewayRoute::Tunnel, Some(ends)) = (&authorized_route.route, socket_ends) {
             let io = Box::new(PrefixedIo {
                 prefix: hello.into(),
                 io: transport(caller),
@@ -250,7 +250,7 @@ impl Dispatcher {
             let permit = authorized_route.permit;
             let accepting = self
                 .tunnels
-                .accept(&workload, io, source_ip, permit, &self.capacity);
+                .accept(&workload, io, ends, permit, &self.capacity);
             return Box::pin(accepting).await.map(AcceptedConnection::Tunnel);
         }
         if let GatewayRoute::Export {
@@ -398,7 +398,7 @@ impl Dispatcher {
             }
             GatewayRoute::Import(service) => {
                 if let Some(peer) = &service.peer
-                    && let Some(connection) = self.tunnels.call(peer, hello, source_ip).await
+                    && let Some(connection) = self.tunnels.call(peer, hello).await
                 {
                     return Ok(connection);
                 }

@@ -16,6 +16,7 @@ use crate::{
     model::{
         ConfigEntry, Instance,
         gateway::GatewayAddresses,
+        health::upsert,
         tunnel::{TunnelReport, dials_out},
     },
     parts::catalog::Catalog,
@@ -109,6 +110,9 @@ impl GatewayListeners {
             |it: &CurrentRegistration| it.addresses == addresses && it.tunnels == tunnels;
         if !self.registration.as_ref().is_some_and(is_current) {
             let mut instance = self.instance.clone();
+            if self.registration.is_some() {
+                self.keep_stored_checks(&mut instance).await?;
+            }
             addresses.write_to(&mut instance);
             tunnels.write_to(&mut instance);
             let registration =
@@ -119,6 +123,24 @@ impl GatewayListeners {
                 tunnels,
                 _registration: registration,
             });
+        }
+        Ok(())
+    }
+
+    /// Gives `instance` the checks that it has in the catalog, so that registering it again does not undo
+    /// the health that the host program has set. Checks that an agent runs are left to that agent.
+    async fn keep_stored_checks(&self, instance: &mut Instance) -> Result<()> {
+        let key = instance.key();
+        let gateways = self
+            .catalog
+            .gateways(key.scope.partition.clone())
+            .await?
+            .get();
+        let stored = gateways.iter().filter(|stored| stored.key() == key);
+        for check in stored.flat_map(|stored| stored.service_checks()) {
+            if check.definition.is_none() {
+                upsert(&mut instance.checks, check);
+            }
         }
         Ok(())
     }

@@ -201,7 +201,7 @@ impl GatewayBuilder {
     /// Fails with `Conflict` if the address is in use, with `Invalid` if it cannot be bound or
     /// peers could not dial it, with `Denied` if the ACL token lacks a permission, and with
     /// `Unavailable` if the control plane cannot be reached. A gateway that dials out fails with
-    /// `Unsupported` on a Consul agent, and with `Invalid` if it has a WAN address.
+    /// `Unsupported` on a Consul agent or a read-only catalog, and with `Invalid` if it has a WAN address.
     pub async fn bind(self, address: impl ToSocketAddrs) -> Result<Gateway> {
         let (listener, address) = accept::bind(address).await.context("the gateway")?;
         let mut instance = self.instance(address)?;
@@ -276,6 +276,11 @@ impl GatewayBuilder {
             .transpose()
             .at("wan_address")?;
         if self.role == TunnelRole::DialsOut {
+            ensure!(
+                self.catalog.registry().is_some(),
+                Unsupported,
+                "a gateway that dials out must register itself, and this mesh's catalog is read-only"
+            );
             ensure!(
                 wan.is_none(),
                 Invalid.at("wan_address"),

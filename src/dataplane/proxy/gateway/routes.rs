@@ -388,7 +388,7 @@ impl RoutesView {
             GatewayRoute::Export {
                 service, consumer, ..
             } => self.check_exported(service, consumer)?,
-            // The handshake decides who may open a tunnel.
+            // `Workload::accept_tunnel` decides who may open a tunnel.
             GatewayRoute::Tunnel => {}
             GatewayRoute::Internal { service, .. } => {
                 self.check_trusted_network(connection)?;

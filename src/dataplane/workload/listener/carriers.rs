@@ -7,7 +7,7 @@ use crate::{
     dataplane::{
         http::{
             alpn::Alpn,
-            http2::carrier::{self, IncomingCall},
+            http2::carrier::{self, CarrierKind, IncomingCall},
         },
         workload::{
             Workload, authorize::ConnectionPurpose, caller::Caller,
@@ -73,7 +73,7 @@ impl CallQueue {
             let account = owner.account_of(caller.key());
             let serving = carrier::serve(
                 Box::new(stream),
-                Alpn::Carrier,
+                CarrierKind::Shared,
                 account,
                 owner.limits(),
                 closing,

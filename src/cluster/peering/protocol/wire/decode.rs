@@ -26,6 +26,9 @@ use crate::{
 /// of a repeated field takes two bytes on the wire, but can take a hundred times as much in memory.
 /// A whole service or service list may exceed this limit, and so is decoded one element at a time.
 pub(super) const MAX_DECODE_BYTES: usize = 1 << 20;
+/// How many times a sidecar that stands for tunnels counts against the peer's limit. It is copied for each
+/// local gateway, and again whenever a tunnel opens or closes.
+const TUNNEL_SIDECAR_COPIES: usize = 16;
 /// The most names that a peer's service list may contain.
 pub(crate) const MAX_SERVICES: usize = 100_000;
 
@@ -194,8 +197,22 @@ fn decoded_overhead(instance: &Instance) -> usize {
         + node.tagged_addresses.len()
         + service.meta.len()
         + service.tagged_addresses.len();
-    size_of::<Instance>()
-        + size_of::<Node>()
+    let fixed_bytes = size_of::<Instance>() + size_of::<Node>();
+    let tunnel_meta = service
+        .connect
+        .peer_meta
+        .as_ref()
+        .filter(|it| it.via_tunnel);
+    let copied_bytes = tunnel_meta.map_or(0, |meta| {
+        let destination = service.proxy.iter().map(|it| &it.destination_service_id);
+        let strings = meta.sni.iter().chain(&meta.spiffe_ids).chain(destination);
+        fixed_bytes
+            + strings
+                .map(|it| size_of::<String>() + it.len())
+                .sum::<usize>()
+    });
+    fixed_bytes
+        + TUNNEL_SIDECAR_COPIES * copied_bytes
         + checks.len() * size_of::<Check>()
         + service.ports.len() * size_of::<ServicePort>()
         + (service.tags.len() + peer_meta_strings + 2 * map_entries) * size_of::<String>()

@@ -3,7 +3,6 @@
 
 use std::{
     collections::HashMap,
-    net::IpAddr,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -16,7 +15,8 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     call::TunnelCall,
-    heartbeat,
+    heartbeat::{self, Heartbeat},
+    new_call_account,
     status::{Entry, EntryGuard, TunnelStatus},
 };
 use crate::{
@@ -27,24 +27,28 @@ use crate::{
             transport::Transport,
         },
         workload::{
-            Workload, tunnel_handshake::TunnelConnection, upstream::passthrough::NextHopConnection,
+            Workload, caller::SocketEnds, tunnel_handshake::TunnelConnection,
+            upstream::passthrough::NextHopConnection,
         },
     },
     mesh::Mesh,
-    model::{PeerName, ServiceAddress},
+    model::PeerName,
     runtime::{
         capacity::Capacity,
         clock,
-        error::{Result, error},
+        error::{Result, ensure, error},
         lifecycle::Lifecycle,
         log,
         watch::Permit,
+        weak_cache::WeakCache,
     },
 };
 
 /// The most tunnels of one peer that take calls at one gateway. Each of its gateways needs one, and briefly
 /// two while it replaces its tunnel.
 const MAX_TUNNELS_PER_PEER: usize = 32;
+/// The most connections of one peer, including the tunnels that are retired or have been refused.
+const MAX_CONNECTIONS_PER_PEER: usize = 512;
 /// How many tunnels are tried for one call.
 const MAX_ATTEMPTS: usize = 4;
 /// How long a call waits for a tunnel to answer, if there is another tunnel to try.
@@ -55,6 +59,8 @@ const SUSPECT_AFTER: Duration = heartbeat::INTERVAL.saturating_add(Duration::fro
 /// The tunnels that take calls, by the peer that has opened them.
 pub(crate) struct InboundTunnels {
     by_peer: Mutex<HashMap<PeerName, Vec<Arc<InboundTunnel>>>>,
+    /// Each of a peer's connections holds a reference to the peer's value, which counts them.
+    connections: WeakCache<PeerName, ()>,
     /// Counts the attempts, so that a peer's tunnels take turns.
     attempts: AtomicUsize,
     status: Arc<TunnelStatus>,
@@ -69,11 +75,18 @@ struct InboundTunnel {
     last_attempt: AtomicUsize,
 }
 
+/// The tunnel for one attempt at a call.
+struct Choice {
+    tunnel: Arc<InboundTunnel>,
+    /// Whether another tunnel that seems alive remains to be tried.
+    has_alternative: bool,
+}
+
 /// A tunnel whose peer has authenticated, and has answered on the heartbeat's stream.
 pub(crate) struct AcceptedTunnel {
     tunnels: Arc<InboundTunnels>,
     peer: PeerName,
-    source_ip: IpAddr,
+    ends: SocketEnds,
     connection: Arc<Connection>,
     heartbeat: ByteStream,
 }
@@ -90,6 +103,7 @@ impl InboundTunnels {
     pub(crate) fn new(mesh: &Mesh, status: &Arc<TunnelStatus>, lifecycle: &Lifecycle) -> Arc<Self> {
         Arc::new(Self {
             by_peer: Mutex::default(),
+            connections: WeakCache::default(),
             attempts: AtomicUsize::new(1),
             status: status.clone(),
             mesh: mesh.clone(),
@@ -103,13 +117,19 @@ impl InboundTunnels {
         self: &Arc<Self>,
         workload: &Workload,
         io: Box<dyn Transport>,
-        source_ip: IpAddr,
+        ends: SocketEnds,
         route_permit: Permit,
         capacity: &Capacity,
     ) -> Result<AcceptedTunnel> {
         let (peer, TunnelConnection { io, permit }) = workload.accept_tunnel(io).await?;
+        let counted = self.connections.get_or_create(peer.clone(), Arc::default);
+        ensure!(
+            Arc::strong_count(&counted) <= MAX_CONNECTIONS_PER_PEER,
+            Unavailable,
+            "{peer} has {MAX_CONNECTIONS_PER_PEER} connections for tunnels already"
+        );
         let slot = capacity.try_acquire_for(Some(&peer), "tunnel")?;
-        // This account pays only for the heartbeats. Each call brings its caller's account.
+        // This account pays only for the heartbeats. Each call has its own.
         let account = self.mesh.own_budget().account("tunnel", &peer);
         let opening = async {
             let (connection, first_stream, driver) =
@@ -127,7 +147,7 @@ impl InboundTunnels {
                 if let Err(error) = outcome {
                     log::limited!(info, peer = %name, %error, "a peer's tunnel has ended");
                 }
-                drop((slot, drain_guard));
+                drop((slot, counted, drain_guard));
             });
             let heartbeat = first_stream.connect_for(account).await;
             let heartbeat =
@@ -140,7 +160,7 @@ impl InboundTunnels {
         Ok(AcceptedTunnel {
             tunnels: self.clone(),
             peer,
-            source_ip,
+            ends,
             connection,
             heartbeat,
         })
@@ -148,22 +168,19 @@ impl InboundTunnels {
 
     /// Sends a caller's `hello` through one tunnel of `peer` after another, until the gateway at the other
     /// end does not refuse it. Returns `None` if the peer has no tunnel, or if none takes the call.
-    pub(crate) async fn call(
-        &self,
-        peer: &PeerName,
-        hello: &[u8],
-        source_ip: Option<IpAddr>,
-    ) -> Option<NextHopConnection> {
+    pub(crate) async fn call(&self, peer: &PeerName, hello: &[u8]) -> Option<NextHopConnection> {
         let mut tried = Vec::new();
         while tried.len() < MAX_ATTEMPTS {
-            let (tunnel, is_last) = self.choose(peer, &tried)?;
-            let answer_timeout = if is_last {
-                self.mesh.limits().connect_timeout
-            } else {
+            let Choice {
+                tunnel,
+                has_alternative,
+            } = self.choose(peer, &tried)?;
+            let answer_timeout = if has_alternative && tried.len() + 1 < MAX_ATTEMPTS {
                 ANSWER_TIMEOUT
+            } else {
+                self.mesh.limits().connect_timeout
             };
-            // The caller's identity is inside its TLS session, so its address has to stand for it.
-            let account = self.mesh.caller_budget().account("unproven", source_ip);
+            let account = new_call_account(&self.mesh, peer);
             if let Some(stream) = tunnel.connection.try_reserve()
                 && let Ok(Some(stream)) = timeout(answer_timeout, stream.connect_for(account)).await
                 && let Some(connection) =
@@ -176,13 +193,8 @@ impl InboundTunnels {
         None
     }
 
-    /// Returns the tunnel of `peer` whose turn it is, leaving out those that have been `tried`. Also returns
-    /// whether no other tunnel that seems alive remains.
-    fn choose(
-        &self,
-        peer: &PeerName,
-        tried: &[Arc<InboundTunnel>],
-    ) -> Option<(Arc<InboundTunnel>, bool)> {
+    /// Returns the tunnel of `peer` whose turn it is, leaving out those that have been `tried`.
+    fn choose(&self, peer: &PeerName, tried: &[Arc<InboundTunnel>]) -> Option<Choice> {
         let by_peer = self.by_peer.lock();
         let untried = by_peer.get(peer)?.iter();
         let untried = untried.filter(|tunnel| !tried.iter().any(|it| Arc::ptr_eq(it, tunnel)));
@@ -194,14 +206,17 @@ impl InboundTunnels {
         tunnel
             .last_attempt
             .store(self.attempts.fetch_add(1, Relaxed), Relaxed);
-        Some((tunnel.clone(), alive <= 1))
+        Some(Choice {
+            tunnel: tunnel.clone(),
+            has_alternative: alive > 1,
+        })
     }
 
     /// Adds a tunnel to those that take calls, unless `peer` has too many.
     fn list(
         self: &Arc<Self>,
         peer: &PeerName,
-        source_ip: IpAddr,
+        ends: SocketEnds,
         connection: Arc<Connection>,
     ) -> Option<Listing> {
         let tunnel = Arc::new(InboundTunnel {
@@ -215,16 +230,11 @@ impl InboundTunnels {
             return None;
         }
         listed.push(tunnel.clone());
-        // The source port is left out, so that a tunnel's replacement leaves the catalog as it is.
-        let source = ServiceAddress {
-            address: source_ip.to_canonical().to_string(),
-            port: 0,
-        };
         Some(Listing {
             tunnels: self.clone(),
             peer: peer.clone(),
             tunnel,
-            _status: self.status.add(peer, Entry::Open(source)),
+            _status: self.status.add(peer, Entry::Accepted(ends)),
         })
     }
 }
@@ -240,17 +250,22 @@ impl AcceptedTunnel {
     /// resolves. The connection then closes with its last call.
     pub(crate) async fn offer_until(self, draining: impl Future<Output = ()>) {
         let peer = &self.peer;
-        let Some(listing) = self.tunnels.list(peer, self.source_ip, self.connection) else {
+        let Some(listing) = self.tunnels.list(peer, self.ends, self.connection) else {
             log::limited!(warn, %peer, "refusing a tunnel, because the peer has {MAX_TUNNELS_PER_PEER} already");
             return;
         };
-        log::limited!(info, %peer, source = %self.source_ip, "a peer has opened a tunnel");
+        log::limited!(info, %peer, source = %self.ends.remote, "a peer has opened a tunnel");
         let tunnel = &listing.tunnel;
-        let is_usable = || !tunnel.connection.is_closed();
-        let on_beat = || *tunnel.last_heartbeat.lock() = Instant::now();
+        let mut heartbeat = Heartbeat::new(self.heartbeat);
+        let beating = async {
+            // The connection is closed to new calls once the other gateway has sent `GOAWAY`.
+            while heartbeat.next().await && !tunnel.connection.is_closed() {
+                *tunnel.last_heartbeat.lock() = Instant::now();
+            }
+        };
         tokio::select! {
             () = draining => {}
-            () = heartbeat::exchange(self.heartbeat, is_usable, on_beat) => {}
+            () = beating => {}
         }
     }
 }

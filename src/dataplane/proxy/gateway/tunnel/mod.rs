@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! caller --> importer's gateway <==== tunnel ====  exporter's dial-out gateway --> service
-//!                 `accept`                                   `dial`
+//!                 `accept`                            `dial` and `outbound`
 //! ```
 //!
 //! The exporter's gateway dials, and the two gateways authenticate each other with mTLS. The roles then
@@ -17,4 +17,18 @@ pub(super) mod accept;
 mod call;
 pub(super) mod dial;
 mod heartbeat;
+mod outbound;
 pub(super) mod status;
+
+use std::sync::Arc;
+
+use crate::{mesh::Mesh, model::PeerName, runtime::budget::Account};
+
+/// Returns an account for the buffers of one call in a tunnel with `peer`.
+///
+/// A gateway cannot see who the caller is. So each call has an account of its own, which keeps stalled calls
+/// from slowing the others down, and only the peer's total is limited.
+fn new_call_account(mesh: &Mesh, peer: &PeerName) -> Arc<Account> {
+    mesh.caller_budget()
+        .account(("tunnel", peer), fastrand::u64(..))
+}

@@ -1,11 +1,14 @@
 //! Collects the state of one gateway's tunnels, for its catalog entry and its metrics.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::model::{PeerName, ServiceAddress, metrics::Encoder, tunnel::TunnelReport};
+use crate::{
+    dataplane::workload::caller::SocketEnds,
+    model::{HostPort, PeerName, ServiceAddress, metrics::Encoder, tunnel::TunnelReport},
+};
 
 /// The open tunnels of a gateway, and the reasons why others cannot be opened.
 #[derive(Default)]
@@ -23,8 +26,10 @@ struct StatusState {
 }
 
 pub(super) enum Entry {
-    /// A tunnel is open, with this address at the peer's end.
-    Open(ServiceAddress),
+    /// This gateway has a tunnel open to this address.
+    Dialed(HostPort),
+    /// The peer has opened a tunnel, whose connection has these ends.
+    Accepted(SocketEnds),
     /// A tunnel cannot be opened, for this reason.
     Failing(String),
 }
@@ -64,16 +69,29 @@ impl TunnelStatus {
         let mut report = TunnelReport::default();
         for ((peer, _), entry) in &self.state.lock().entries {
             match entry {
-                Entry::Open(address) => {
+                Entry::Dialed(address) => {
                     let listed = report.open.entry(peer.clone()).or_default();
-                    let is_dialed = address.port != 0;
-                    if listed.is_empty() || (is_dialed && !listed.contains(address)) {
-                        listed.push(address.clone());
+                    if !listed.contains(&address.into()) {
+                        listed.push(address.into());
                     }
                 }
+                Entry::Accepted(ends) => {
+                    // The source port is left out, so that replacing a tunnel changes nothing here.
+                    let source = ServiceAddress {
+                        address: ends.remote.ip().to_canonical().to_string(),
+                        port: 0,
+                    };
+                    report.open.entry(peer.clone()).or_insert(vec![source]);
+                    let local = SocketAddr::new(ends.local.ip().to_canonical(), ends.local.port());
+                    report.arrival = report
+                        .arrival
+                        .or_else(|| HostPort::from_bound_address(local));
+                }
+                // The choice does not depend on the entries' order, which changes with every attempt.
                 Entry::Failing(error) => {
-                    let oldest = report.errors.entry(peer.clone());
-                    oldest.or_insert_with(|| error.clone());
+                    if report.errors.get(peer).is_none_or(|other| error < other) {
+                        report.errors.insert(peer.clone(), error.clone());
+                    }
                 }
             }
         }
@@ -84,7 +102,8 @@ impl TunnelStatus {
         let state = self.state.lock();
         let mut open = BTreeMap::<_, usize>::new();
         for ((peer, _), entry) in &state.entries {
-            *open.entry(peer.as_str()).or_default() += usize::from(matches!(entry, Entry::Open(_)));
+            *open.entry(peer.as_str()).or_default() +=
+                usize::from(!matches!(entry, Entry::Failing(_)));
         }
         for (peer, count) in open {
             out.gauge(
