@@ -10,13 +10,12 @@ fn assert_up_to_date(
     proto_dir: &str,
     files: &[&str],
     config: prost_build::Config,
-    build_server: bool,
+    services: tonic_prost_build::Builder,
     committed: &str,
 ) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let out_dir = tempfile::tempdir().unwrap();
-    tonic_prost_build::configure()
-        .build_server(build_server)
+    services
         .build_transport(false)
         .emit_rerun_if_changed(false)
         .out_dir(out_dir.path())
@@ -60,7 +59,7 @@ fn the_peering_code_matches_its_proto_files() {
         "proto",
         &["peerstream.proto", "resources.proto"],
         config,
-        true,
+        tonic_prost_build::configure().codec_path("super::super::codec::SmallBufferCodec"),
         "src/cluster/peering/protocol/wire/generated.rs",
     );
 }
@@ -73,7 +72,7 @@ fn the_etcd_code_matches_its_proto_file() {
         "proto",
         &["etcd.proto"],
         config,
-        false,
+        tonic_prost_build::configure().build_server(false),
         "src/cluster/store/etcd/generated.rs",
     );
 }
@@ -86,7 +85,7 @@ fn the_workload_apis_code_matches_its_proto_file() {
         "proto",
         &["workload_api.proto"],
         config,
-        false,
+        tonic_prost_build::configure().build_server(false),
         "src/workload_api/generated.rs",
     );
 }
@@ -97,7 +96,7 @@ fn the_grpc_examples_code_matches_its_proto_file() {
         "examples/grpc",
         &["greeter.proto"],
         prost_build::Config::new(),
-        true,
+        tonic_prost_build::configure(),
         "examples/grpc/generated.rs",
     );
 }

@@ -105,12 +105,16 @@ impl PeeringContext {
         key: &PeeringKey,
     ) -> Result<Watch<AdvertisedAddresses>> {
         let uses_gateways = self.watch_peering_uses_gateways(&key.partition).await?;
-        let gateways = self.watch_advertised_gateways(key).await?;
-        let gateway_addresses = uses_gateways.combine(&gateways, |uses_gateways, gateways| {
-            let healthy = gateways.listening.iter().filter(|it| it.weight() > 0);
-            let addresses = healthy.filter_map(|gateway| gateway.wan_address().ok());
-            uses_gateways.then(|| addresses.collect::<Vec<_>>())
+        let peer = key.name.clone();
+        let addresses = self.map_gateways(&key.partition, move |gateways, networks| {
+            let advertised = advertised_to(&peer, gateways, networks);
+            let healthy = advertised.iter().filter(|it| it.weight() > 0);
+            Vec::from_iter(healthy.filter_map(|gateway| gateway.wan_address().ok()))
         });
+        let gateway_addresses = uses_gateways
+            .combine(&addresses.await?, |uses_gateways, addresses| {
+                uses_gateways.then(|| addresses.clone())
+            });
         Ok(
             gateway_addresses.combine(&self.local.addresses, |gateways, servers| {
                 AdvertisedAddresses {

@@ -31,7 +31,8 @@ const TIMESTAMP_WRITE_INTERVAL: Duration = Duration::from_secs(5);
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Spawns a task for every peering, present and future, in this server's `term` as leader. Each
-/// task ends when its peering has been deleted.
+/// task ends when its peering has been deleted. The tasks mostly wait, so they box the futures of their
+/// rare writes, which would otherwise take several KiB for each peering.
 pub(super) async fn supervise(context: Arc<PeeringContext>, term: Lifecycle) {
     if context.election.is_store_shared() {
         let context = context.clone();
@@ -89,7 +90,7 @@ async fn finish_deletion(context: &PeeringContext, key: &PeeringKey, id: &str) {
         })
     };
     let mut backoff = Backoff::NEARBY;
-    while let Err(error) = remove().await {
+    while let Err(error) = Box::pin(remove()).await {
         tracing::warn!(peer = %key.name, %error, "cannot finish deleting the peering");
         backoff.wait().await;
     }
@@ -118,9 +119,8 @@ async fn expire_handovers(context: &Arc<PeeringContext>, key: &PeeringKey) {
         let mut backoff = Backoff::NEARBY;
         loop {
             if let Some(record) = &*records.get()
-                && let Err(error) = Importer::new(context, key, record)
-                    .drop_inherited_state()
-                    .await
+                && let Err(error) =
+                    Box::pin(Importer::new(context, key, record).drop_inherited_state()).await
             {
                 tracing::warn!(peer = %key.name, %error, "cannot drop the previous peer's roots");
             }
@@ -152,10 +152,8 @@ async fn expire_imports(context: &PeeringContext, key: &PeeringKey) {
         if age >= max_age
             && let Some(stream_lock) = stream_lock
             && let Ok(_stream_guard) = stream_lock.try_lock_owned()
-            && let Err(error) = context
-                .election
-                .write(|writer| clear_imports(writer, key))
-                .await
+            && let Err(error) =
+                Box::pin(context.election.write(|writer| clear_imports(writer, key))).await
         {
             tracing::warn!(peer = %key.name, %error, "cannot expire the imports");
         }

@@ -57,7 +57,7 @@ pub struct Peering {
     /// after a restart it can be up to a minute earlier than the true time.
     ///
     /// In a watch of the peering, this field and `last_send` are updated on each heartbeat, not on
-    /// each message.
+    /// each message. With 100 peerings or more, several peers' heartbeats are shown in one update.
     pub last_receive: Option<SystemTime>,
     /// When the last heartbeat was received from the peer.
     pub last_heartbeat: Option<SystemTime>,

@@ -6,11 +6,11 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 
 use super::{
     activity::Activity,
@@ -39,6 +39,9 @@ use crate::{
     tls::bundle::PeerBundle,
 };
 
+/// The pause between two notifications about heartbeats, for every 100 peerings.
+const HEARTBEAT_PAUSE_PER_100_PEERINGS: Duration = Duration::from_millis(100);
+
 /// All of the cluster's peerings. The store's replica keeps this table current through
 /// [`Table::apply`].
 pub(crate) struct PeeringTable {
@@ -61,6 +64,8 @@ struct PeeringTableState {
     ids: Topics<(), BTreeSet<(PeeringKey, String)>>,
     bundles: Topics<Partition, Vec<PeerBundle>>,
     statuses: Topics<Partition, Vec<Peering>>,
+    /// When a heartbeat has last been the reason to notify watchers.
+    heartbeat_notified_at: Option<Instant>,
 }
 
 /// What the statuses of the peerings are made from.
@@ -250,6 +255,20 @@ impl PeeringTable {
         });
     }
 
+    /// Returns whether a heartbeat that arrives `now` should notify watchers. If every heartbeat did, an
+    /// idle server's work would grow with the square of the number of peerings. The time of a heartbeat
+    /// that does not notify is shown with the next notification.
+    pub(crate) fn admit_heartbeat_notification(&self, now: Instant) -> bool {
+        let mut state = self.state.lock();
+        let pause = HEARTBEAT_PAUSE_PER_100_PEERINGS * (state.rows.by_key.len() / 100) as u32;
+        let last = state.heartbeat_notified_at;
+        let is_due = last.is_none_or(|last| now.saturating_duration_since(last) >= pause);
+        if is_due {
+            state.heartbeat_notified_at = Some(now);
+        }
+        is_due
+    }
+
     /// Like [`update_activity`](Self::update_activity), but notifies watchers only if `change`
     /// returns `true`. Notifying takes time in proportion to the number of peerings, which is too
     /// expensive to do for every message.
@@ -293,6 +312,7 @@ impl Table for PeeringTable {
             ids,
             bundles,
             statuses,
+            ..
         } = &mut *self.state.lock();
         let mut changed_partitions = BTreeSet::new();
         let mut changed_records = BTreeSet::new();

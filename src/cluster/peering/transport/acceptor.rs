@@ -17,7 +17,7 @@ use prost::Message as _;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpListener,
-    sync::{mpsc, oneshot},
+    sync::oneshot,
 };
 use tokio_rustls::TlsAcceptor;
 use tonic::{Code, Request, Response, Status, Streaming};
@@ -27,7 +27,7 @@ use super::{
     heartbeat,
     heartbeat::IdleTimeoutBody,
     importer::Importer,
-    stream::{PING_INTERVAL, PING_TIMEOUT, PeeringStream, unavailable_status},
+    stream::{PING_INTERVAL, PING_TIMEOUT, PeeringStream, outgoing_channel, unavailable_status},
 };
 use crate::{
     cluster::peering::{
@@ -384,7 +384,7 @@ impl PeerStreamService for PeerStreamHandler {
                 futures_util::stream::iter(termination).boxed(),
             ));
         };
-        let (outgoing, mut messages) = mpsc::channel(1);
+        let (outgoing, messages) = outgoing_channel();
         let (outcome_sender, outcome_receiver) = oneshot::channel();
         let handler = self.clone();
         handler.open_streams.update(|count| Some(count + 1));
@@ -398,11 +398,10 @@ impl PeerStreamService for PeerStreamHandler {
             handler.open_streams.update(|count| Some(count - 1));
             _ = outcome_sender.send(outcome);
         });
-        let messages = futures_util::stream::poll_fn(move |cx| messages.poll_recv(cx)).map(Ok);
         // If the stream failed, end the response with its status after the last message.
         let status = futures_util::stream::once(outcome_receiver)
             .filter_map(|outcome| std::future::ready(outcome.ok().and_then(Result::err).map(Err)));
-        Ok(Response::new(messages.chain(status).boxed()))
+        Ok(Response::new(messages.map(Ok).chain(status).boxed()))
     }
 }
 

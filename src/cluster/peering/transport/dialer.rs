@@ -3,12 +3,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::{StreamExt, TryFutureExt, stream, stream::FuturesUnordered};
+use futures_util::{StreamExt, TryFutureExt, stream::FuturesUnordered};
 use http::HeaderMap;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustls_pki_types::ServerName;
-use tokio::{sync::mpsc, time::Instant};
+use tokio::time::Instant;
 use tokio_rustls::TlsConnector;
 use tonic::{Code, Response};
 
@@ -16,7 +16,7 @@ use super::{
     heartbeat,
     heartbeat::IdleTimeoutBody,
     importer::Importer,
-    stream::{PING_INTERVAL, PING_TIMEOUT, PeeringStream, describe_status},
+    stream::{PING_INTERVAL, PING_TIMEOUT, PeeringStream, describe_status, outgoing_channel},
 };
 use crate::{
     cluster::peering::{
@@ -256,7 +256,13 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
                 .await;
         };
         let mut redial_requests = context.redial_requests.subscribe();
-        let connecting = connect_staggered(context, config, &targets, &mut next_target);
+        // The large futures are boxed, because the acceptor of a peering runs this function too.
+        let connecting = Box::pin(connect_staggered(
+            context,
+            config,
+            &targets,
+            &mut next_target,
+        ));
         let connection = tokio::select! {
             connection = connecting => connection,
             () = wait_for_new_token() => continue,
@@ -267,7 +273,8 @@ pub(crate) async fn keep_dialing(context: &Arc<PeeringContext>, key: &PeeringKey
             peer_responded,
         } = match connection {
             Ok(connection) => {
-                run_stream(connection, Importer::new(context, key, record), config).await
+                let importer = Importer::new(context, key, record);
+                Box::pin(run_stream(connection, importer, config)).await
             }
             Err(error) => {
                 tracing::warn!(peer = %key.name, %error, "cannot open the peering stream");
@@ -371,11 +378,9 @@ async fn run_stream(
         stream_secret: config.secret.expose().into(),
         remote: Some(remote),
     };
-    let (outgoing, mut messages) = mpsc::channel(1);
-    _ = outgoing.try_send(Message::Open(open).into());
-    let rpc = connection
-        .client
-        .stream_resources(stream::poll_fn(move |cx| messages.poll_recv(cx)));
+    let (outgoing, messages) = outgoing_channel();
+    _ = outgoing.try_send(Box::new(Message::Open(open).into()));
+    let rpc = connection.client.stream_resources(messages);
     // Wait for the response headers as part of reading, so that our subscriptions can be sent
     // before the headers arrive.
     let incoming = rpc.map_ok(Response::into_inner).try_flatten_stream();

@@ -3,7 +3,7 @@
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, stream};
 use tokio::{
     sync::{OwnedMutexGuard, mpsc},
     time::Instant,
@@ -49,6 +49,16 @@ const PATCH_BURST: Duration = Duration::from_secs(1);
 const REPORT_DELAY_PER_100_NAMES: Duration = Duration::from_millis(5);
 /// How often the time of the last received message is written to the store.
 const LAST_CONTACT_WRITE_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Takes the messages to send. They are boxed, because a channel always allocates room for 32.
+type Sender = mpsc::Sender<Box<pb::ReplicationMessage>>;
+
+/// Returns the channel through which [`PeeringStream::run`] passes its messages to tonic.
+pub(super) fn outgoing_channel() -> (Sender, impl Stream<Item = pb::ReplicationMessage>) {
+    let (sender, mut receiver): (Sender, _) = mpsc::channel(1);
+    let messages = stream::poll_fn(move |cx| receiver.poll_recv(cx));
+    (sender, messages.map(|message| *message))
+}
 
 /// An open peering stream. It connects a [`Session`] to the network, an [`Importer`] and an
 /// [`Exporter`].
@@ -110,7 +120,7 @@ impl PeeringStream {
     pub(crate) async fn run(
         &mut self,
         incoming: impl Stream<Item = Result<pb::ReplicationMessage, Status>>,
-        outgoing: mpsc::Sender<pb::ReplicationMessage>,
+        outgoing: Sender,
     ) -> Result<(), Status> {
         let status = self.replicate(incoming, outgoing).await;
         if self.session.is_terminating() {
@@ -135,7 +145,7 @@ impl PeeringStream {
     async fn replicate(
         &mut self,
         incoming: impl Stream<Item = Result<pb::ReplicationMessage, Status>>,
-        outgoing: mpsc::Sender<pb::ReplicationMessage>,
+        outgoing: Sender,
     ) -> Status {
         let Importer { context, key, .. } = self.importer.clone();
         // Only the acceptor is dialed, so only its exporter advertises addresses to the peer.
@@ -176,7 +186,7 @@ impl PeeringStream {
                 Some(send_permit) = send_permit, if may_have_output => {
                     match self.session.next_message() {
                         Some(message) => {
-                            send_permit.send(self.on_send(message));
+                            send_permit.send(Box::new(self.on_send(message)));
                         }
                         None => has_nothing_to_send = true,
                     }
@@ -228,14 +238,16 @@ impl PeeringStream {
         let was_peer_known = self.session.peer_supports_tunnels().is_some();
         let action = self.session.receive(message, now)?;
         if !was_peer_known && self.session.peer_supports_tunnels() == Some(false) {
-            self.forget_gateway_addresses().await;
+            Box::pin(self.forget_gateway_addresses()).await;
         }
         let is_heartbeat = matches!(action, Some(SessionAction::RecordHeartbeat));
         if !std::mem::replace(&mut self.peer_responded, true) {
             log::limited!(info, peer = %self.importer.key.name, "the peering stream is up");
         }
+        let table = &self.importer.context.table;
+        let shows_heartbeat = is_heartbeat && table.admit_heartbeat_notification(now);
         self.update_activity_and_notify_if(|activity| {
-            let should_notify = is_heartbeat || !activity.connected || activity.failed;
+            let should_notify = shows_heartbeat || !activity.connected || activity.failed;
             activity.connected = true;
             activity.failed = false;
             activity.last_receive = Some(received_at);
@@ -245,9 +257,10 @@ impl PeeringStream {
             should_notify
         });
         match action {
-            Some(SessionAction::Import(import)) => self.on_import(import).await?,
+            // The large futures are boxed, so that an idle stream does not hold their memory.
+            Some(SessionAction::Import(import)) => Box::pin(self.on_import(import)).await?,
             Some(SessionAction::Terminate) => {
-                self.importer.terminate().await;
+                Box::pin(self.importer.terminate()).await;
                 return Ok(());
             }
             Some(SessionAction::RecordHeartbeat) | None => {}
@@ -255,7 +268,7 @@ impl PeeringStream {
         if now >= self.last_contact_write_due {
             self.last_contact_write_due = now + LAST_CONTACT_WRITE_INTERVAL;
             // A failure is harmless: after a restart, the imports only look older than they are.
-            _ = self.importer.store_last_contact().await;
+            _ = Box::pin(self.importer.store_last_contact()).await;
         }
         Ok(())
     }

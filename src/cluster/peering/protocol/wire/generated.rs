@@ -268,7 +268,7 @@ pub mod peer_stream_service_client {
                         format!("Service was not ready: {}", e.into()),
                     )
                 })?;
-            let codec = tonic_prost::ProstCodec::default();
+            let codec = super::super::codec::SmallBufferCodec::default();
             let path = http::uri::PathAndQuery::from_static(
                 "/hashicorp.consul.internal.peerstream.PeerStreamService/ExchangeSecret",
             );
@@ -300,7 +300,7 @@ pub mod peer_stream_service_client {
                         format!("Service was not ready: {}", e.into()),
                     )
                 })?;
-            let codec = tonic_prost::ProstCodec::default();
+            let codec = super::super::codec::SmallBufferCodec::default();
             let path = http::uri::PathAndQuery::from_static(
                 "/hashicorp.consul.internal.peerstream.PeerStreamService/StreamResources",
             );
@@ -460,7 +460,7 @@ pub mod peer_stream_service_server {
                     let inner = self.inner.clone();
                     let fut = async move {
                         let method = ExchangeSecretSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
+                        let codec = super::super::codec::SmallBufferCodec::default();
                         let mut grpc = tonic::server::Grpc::new(codec)
                             .apply_compression_config(
                                 accept_compression_encodings,
@@ -509,7 +509,7 @@ pub mod peer_stream_service_server {
                     let inner = self.inner.clone();
                     let fut = async move {
                         let method = StreamResourcesSvc(inner);
-                        let codec = tonic_prost::ProstCodec::default();
+                        let codec = super::super::codec::SmallBufferCodec::default();
                         let mut grpc = tonic::server::Grpc::new(codec)
                             .apply_compression_config(
                                 accept_compression_encodings,

@@ -5,6 +5,7 @@
 //! lets `decode` skip the instances that have not changed. `patch` sends a resource as its
 //! difference from the previous value.
 
+mod codec;
 pub(crate) mod decode;
 mod elements;
 pub(crate) mod encode;
