@@ -34,6 +34,8 @@ gateway:
   # The HOST:PORT at which peers reach the gateway's Service, whose port is 8443. If this is empty, peers dial
   # the gateway's pods directly.
   wanAddress: ""
+  # Whether the gateways open tunnels to their peers instead of being dialed. They then have no Service.
+  dialOut: false
   resources:
     requests: { cpu: 100m, memory: 64Mi }
 

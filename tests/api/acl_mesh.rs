@@ -17,8 +17,8 @@ async fn connect_as_service(api: &Api, partition: &str, service: &str) -> Remote
     api.remote_with_token(&token, partition).await
 }
 
-/// Starts a mesh gateway in `partition`, with a token of its own.
-async fn start_gateway(api: &Api, partition: &str) -> Gateway {
+/// Connects a client whose token has only the permissions of a mesh gateway.
+async fn connect_as_gateway(api: &Api, partition: &str) -> Remote {
     let policy = json!({"Name": "gateway", "Rules": r#"mesh = "write"  peering = "read""#});
     api.put(&format!("acl/policy?partition={partition}"), policy)
         .await;
@@ -26,9 +26,13 @@ async fn start_gateway(api: &Api, partition: &str) -> Gateway {
         "Policies": [{"Name": "gateway"}],
         "ServiceIdentities": [{"ServiceName": "mesh-gateway"}],
     });
-    let remote = api
-        .remote_with_token(&api.create_token(partition, token).await, partition)
-        .await;
+    api.remote_with_token(&api.create_token(partition, token).await, partition)
+        .await
+}
+
+/// Starts a mesh gateway in `partition`, with a token of its own.
+async fn start_gateway(api: &Api, partition: &str) -> Gateway {
+    let remote = connect_as_gateway(api, partition).await;
     Gateway::builder(&remote).bind("127.0.0.1:0").await.unwrap()
 }
 
@@ -159,4 +163,22 @@ async fn a_gateway_with_its_own_token_relays_to_another_partition() {
     eventually(async || can_call(&caller, target.clone()).await).await;
     bank_gateway.shutdown(std::time::Duration::ZERO).await;
     assert!(!can_call(&caller, target).await);
+}
+
+#[tokio::test]
+async fn the_usual_tokens_suffice_at_both_ends_of_a_tunnel() {
+    let hub = Api::start_with_acls(meshpact::Cluster::builder("hub")).await;
+    let shop = Api::start_with_acls(meshpact::Cluster::builder("shop")).await;
+    peer(&hub.cluster, &shop.cluster).await;
+    let _listening = start_gateway(&hub, "default").await;
+    let dialing = Gateway::builder(&*connect_as_gateway(&shop, "default").await).dial_out();
+    let _dialing = dialing.bind("127.0.0.1:0").await.unwrap();
+    echo_service(&*connect_as_service(&shop, "default", "till").await, "till").await;
+    export_and_allow(&shop.cluster, "till", "hub").await;
+    let billing = workload(
+        &*connect_as_service(&hub, "default", "billing").await,
+        "billing",
+    )
+    .await;
+    eventually(async || can_call(&billing, Target::peer("shop", "till")).await).await;
 }

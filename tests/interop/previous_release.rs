@@ -330,5 +330,15 @@ async fn an_earlier_server_peers_in_both_roles() {
         assert_peer_follows_changes(http, &east.cluster).await;
         assert_peer_can_call(&east.cluster, &west).await;
         assert_peer_can_call(&west, &east.cluster).await;
+
+        // The earlier server has no tunnels, and would end the stream if it were asked for its gateways.
+        let south = Cluster::builder("south").dial_out().start().await.unwrap();
+        let token = west.peerings().generate_token("south").await.unwrap();
+        south.peerings().establish("west", &token).await.unwrap();
+        echo_service(&south, "till").await;
+        export_and_allow(&south, "till", "west").await;
+        let status = peering_status_when(&south, "west", |it| !it.problems.is_empty()).await;
+        assert!(status.problems["gateway for till"].contains("does not support tunnels"));
+        assert_peer_can_call(&west, &south).await;
     }
 }

@@ -1,6 +1,10 @@
 {{- $component := list . "gateway" }}
 {{- if .Values.gateway.replicas }}
 {{- include "meshpact.component" $component }}
+{{- if and .Values.gateway.dialOut .Values.gateway.wanAddress }}
+{{- fail "gateway.wanAddress must be empty with gateway.dialOut, because no peer dials such a gateway" }}
+{{- end }}
+{{- if not .Values.gateway.dialOut }}
 ---
 apiVersion: v1
 kind: Service
@@ -13,6 +17,7 @@ spec:
   selector: {{ include "meshpact.labels" "gateway" }}
   ports:
     - { name: gateway, port: 8443 }
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -35,6 +40,9 @@ spec:
           args:
             - --id=$(POD_NAME)
             - --address=$(POD_IP):8443
+            {{- if .Values.gateway.dialOut }}
+            - --dial-out
+            {{- end }}
             {{- with .Values.gateway.wanAddress }}
             - {{ printf "--wan-address=%s" . | quote }}
             {{- end }}

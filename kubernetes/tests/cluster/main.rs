@@ -1,6 +1,7 @@
 //! Tests against real Kubernetes API servers. They need root, and `scripts/interop` runs them.
 
 mod benchmark;
+mod chart;
 mod injection;
 mod library;
 mod outages;

@@ -216,3 +216,27 @@ async fn a_wrong_partition_is_pointed_out() {
     browser.eval("location.search = '?partition=a+b'").await;
     wait_for_text(&browser, "#notice", "The server refuses this address").await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Chromium; run scripts/interop"]
+async fn a_peer_shows_its_tunnel_and_then_the_lack_of_one() {
+    let hub = Api::start("hub").await;
+    let shop = meshpact::Cluster::builder("shop").start().await.unwrap();
+    peer(&hub.cluster, &shop).await;
+    echo_service(&shop, "till").await;
+    export_and_allow(&shop, "till", "hub").await;
+    let gateway = meshpact::Gateway::builder(&shop)
+        .dial_out()
+        .bind("127.0.0.1:0");
+    let _gateway = gateway.await.unwrap();
+    let browser = Browser::open(hub.address(), "").await;
+    wait_for_text(&browser, "body", "1 tunnel").await;
+    browser.click("li details:last-of-type summary").await;
+    wait_for_text(&browser, "body", "mesh-gateway from 127.0.0.1").await;
+
+    shop.shutdown(std::time::Duration::ZERO).await;
+    browser
+        .until("document.body.innerText.includes('1 tunnel')", false)
+        .await;
+    assert_eq!(browser.errors().await, [""; 0]);
+}
