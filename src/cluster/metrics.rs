@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::ClusterInner;
 use crate::{
-    model::{metrics::Encoder, peering::status::PeeringState, tunnel::TUNNEL_PROBLEM},
+    model::{metrics::Encoder, peering::status::PeeringState},
     runtime::{clock, expiry::Expiry},
     tls::{
         credential::Credential,
@@ -58,13 +58,11 @@ impl ClusterInner {
             ];
             out.gauge("peering_active", "Whether the peering's stream is up.")
                 .labeled_sample(&labels, peering.state == PeeringState::Active);
-            if !peering.tunnels.is_empty() || peering.problems.contains_key(TUNNEL_PROBLEM) {
-                out.gauge(
-                    "peering_tunnels",
-                    "The open tunnels between the gateways and the peer.",
-                )
-                .labeled_sample(&labels, peering.tunnels.len());
-            }
+            out.gauge(
+                "peering_tunnels",
+                "The open tunnels that the peering's status lists.",
+            )
+            .labeled_sample(&labels, peering.tunnels.len());
             if let Some(age) = peering.data_age() {
                 out.gauge(
                     "peering_data_age_seconds",

@@ -397,7 +397,7 @@ impl Mesh {
             Some(peer) => Option::clone(&self.peerings().get(peer.as_str()).await?.get()),
             None => None,
         };
-        let mut dials_out = false;
+        let mut dial_out_gateways = Vec::new();
         let gateways = match &source.peer {
             Some(peer) => {
                 let networks =
@@ -408,9 +408,8 @@ impl Mesh {
                     .gateways(self.partition_name().clone())
                     .await?
                     .get();
-                dials_out = all_gateways
-                    .iter()
-                    .any(|gateway| tunnel::dials_out(gateway));
+                let dialing = all_gateways.iter().filter(|it| tunnel::dials_out(it));
+                dial_out_gateways.extend(dialing.cloned());
                 advertised_to(
                     peer,
                     &all_gateways,
@@ -472,7 +471,7 @@ impl Mesh {
             destination,
             peering,
             gateways,
-            dials_out,
+            dial_out_gateways,
             policy,
         })
     }

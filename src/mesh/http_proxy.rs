@@ -66,15 +66,18 @@ impl HttpProxy {
         let exchange = async {
             let response = sender.send_request(request).await.map_err(broken)?;
             let status = response.status();
-            ensure!(
-                status != StatusCode::PROXY_AUTHENTICATION_REQUIRED,
-                Unavailable,
-                "it has responded with {status}; check the user name and password in its URL"
-            );
+            let advice = match status {
+                // Some proxies answer wrong credentials with 401.
+                StatusCode::PROXY_AUTHENTICATION_REQUIRED | StatusCode::UNAUTHORIZED => {
+                    "; check the user name and password in its URL"
+                }
+                StatusCode::FORBIDDEN => "; check that it allows CONNECT to this host and port",
+                _ => "",
+            };
             ensure!(
                 status.is_success(),
                 Unavailable,
-                "it has responded with {status}"
+                "it has responded with {status}{advice}"
             );
             hyper::upgrade::on(response).await.map_err(broken)
         };

@@ -180,7 +180,7 @@ impl PeeringContext {
             !dial_addresses.is_empty() || !advertised.are_gateways,
             Conflict,
             "the mesh entry sets PeerThroughMeshGateways, and no healthy gateway is available for \
-             this peer; start one first"
+             this peer; start one that does not dial out"
         );
         ensure!(
             !dial_addresses.is_empty(),

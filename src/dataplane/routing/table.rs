@@ -389,7 +389,8 @@ impl<P: Default> TableBuilder<'_, P> {
             ensure!(
                 !endpoints.is_empty(),
                 Unavailable,
-                "this gateway has no tunnel to {service}"
+                "either this gateway has no tunnel to {service}, or the gateway at the other end has \
+                 refused the call"
             );
         }
         let backend = |endpoint| self.backends.get_or_create(endpoint);

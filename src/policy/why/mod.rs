@@ -121,8 +121,8 @@ pub(crate) struct DiagnosisInputs {
     pub(crate) mesh_instances: Arc<Instances>,
     /// This cluster's gateways, as advertised to the calling peer. Empty if the source is local.
     pub(crate) gateways: Instances,
-    /// Whether the source is in a peer, and this cluster has a gateway that dials out.
-    pub(crate) dials_out: bool,
+    /// This cluster's gateways that dial out. Empty if the source is local.
+    pub(crate) dial_out_gateways: Instances,
     /// The destination's intentions, or `None` if the destination is in a peer.
     pub(crate) policy: Option<Arc<Policy>>,
     /// The names of all peers, to suggest in case the peer's name was mistyped. Empty if the

@@ -32,7 +32,7 @@ impl DiagnosisInputs {
     }
 
     /// Returns the commands that establish the peering with a new token. The side that generated
-    /// the previous token generates the new one.
+    /// the previous token generates the new one, unless this cluster has a gateway that dials out.
     pub(super) fn reestablish_peering(&self, peer: &PeerName) -> [Remedy; 2] {
         let issue = |name: &str| format!("peering token {name} > TOKEN_FILE");
         let redeem = |name: &str| format!("peering establish {name} TOKEN_FILE");
@@ -42,7 +42,7 @@ impl DiagnosisInputs {
             .peering
             .as_ref()
             .is_some_and(|peering| !peering.addresses.is_empty());
-        if is_dialer {
+        if is_dialer || !self.dial_out_gateways.is_empty() {
             [
                 self.run_in_peer(peer, &issue(local_name)),
                 self.run_locally(&redeem(peer.as_str())),

@@ -166,13 +166,15 @@ impl DiagnosisInputs {
                     "{peer} is told to dial {address}; only {peer} knows whether it can connect"
                 ),
             ),
-            None if self.dials_out => self.outbound_tunnel_step(peer),
+            None if self.dial_out_gateways.iter().any(|it| it.weight() > 0) => {
+                self.outbound_tunnel_step(peer)
+            }
             None => Step::new(
                 "gateway",
                 Broken,
                 format!("this cluster has no healthy gateway for {peer}"),
             )
-            .with_remedies([self.run_locally("gateway --address HOST:PORT")]),
+            .with_remedies([self.start_local_gateway()]),
         }
     }
 

@@ -1,6 +1,6 @@
 //! The diagnosis of a call that goes through the tunnel of a dial-out gateway, from either end.
 
-use super::{DiagnosisInputs, Finding::*, Step, remedies::short_name};
+use super::{DiagnosisInputs, Finding::*, Remedy, Step, remedies::short_name};
 use crate::model::{
     PeerName,
     tunnel::{TUNNEL_PROBLEM, Tunnel},
@@ -53,8 +53,26 @@ impl DiagnosisInputs {
             "this cluster dials out, and has no tunnel open to {peer}{}",
             cause.unwrap_or_default()
         );
-        let remedy = self.run_in_peer(peer, "gateway --address HOST:PORT --wan-address HOST:PORT");
-        Step::new("gateway", Broken, text).with_remedies([remedy])
+        // If there is an address to dial, the fault lies on the way there, and no command mends that.
+        let start_gateway = (!self.knows_gateways_of_peer())
+            .then(|| self.run_in_peer(peer, "gateway --address HOST:PORT --wan-address HOST:PORT"));
+        Step::new("gateway", Broken, text).with_remedies(start_gateway)
+    }
+
+    /// Returns the command that starts a local gateway of the kind that this cluster has used so far.
+    pub(super) fn start_local_gateway(&self) -> Remedy {
+        if !self.dial_out_gateways.is_empty() || self.knows_gateways_of_peer() {
+            self.run_locally("gateway --dial-out")
+        } else {
+            self.run_locally("gateway --address HOST:PORT")
+        }
+    }
+
+    /// Returns whether the peer has named gateways for tunnels, which it does only for a cluster that has
+    /// had a dial-out gateway.
+    fn knows_gateways_of_peer(&self) -> bool {
+        let peering = self.peering.as_ref();
+        peering.is_some_and(|peering| !peering.gateway_addresses.is_empty())
     }
 
     fn list_tunnels(&self, is_outbound: bool) -> String {

@@ -140,6 +140,10 @@ async fn a_restarted_shop_opens_its_tunnel_while_the_peering_stream_is_down() {
     stream.cut();
     shop.shutdown(Duration::ZERO).await;
     wait_for_entrances(&hub, "till", 0).await;
+    peering_status_when(&hub, "shop", |it| {
+        it.state == meshpact::PeeringState::Failing && it.problems.contains_key("tunnel")
+    })
+    .await;
     let shop = start().await;
     echo_service(&shop, "till").await;
     wait_for_entrances(&hub, "till", 1).await;

@@ -100,3 +100,19 @@ async fn both_sides_say_why_there_is_no_tunnel() {
     }
     assert_eq!(metric_value(shop_gateway.metrics(), tunnels), 1.0);
 }
+
+#[tokio::test]
+async fn a_shop_whose_gateway_has_stopped_is_told_to_start_one_that_dials_out() {
+    let Peered { hub, shop, .. } = &Peered::without_gateways().await;
+    let _hub_gateway = listening_gateway(hub).await;
+    let shop_gateway = dial_out_gateway(shop).await;
+    peering_status_when(shop, "hub", |it| !it.tunnels.is_empty()).await;
+    shop_gateway.shutdown(std::time::Duration::ZERO).await;
+    peering_status_when(shop, "hub", |it| it.tunnels.is_empty()).await;
+
+    let diagnosis = shop.why(Source::peer("hub", "billing"), "till").await;
+    let diagnosis = diagnosis.unwrap().to_string();
+    assert!(diagnosis.contains("gateway --dial-out"), "{diagnosis}");
+    let series = r#"meshpact_peering_tunnels{partition="default",peer="hub"}"#;
+    assert_eq!(metric_value(shop.metrics(), series), 0.0);
+}

@@ -17,7 +17,7 @@ pub struct GatewayArgs {
     #[arg(long, value_name = "HOST:PORT")]
     address: Option<String>,
     /// Open tunnels to the peers' gateways, through which peers call this cluster although they cannot
-    /// connect to it
+    /// connect to it. Such a gateway has no --wan-address
     #[arg(long, conflicts_with = "wan_address")]
     dial_out: bool,
     /// The address that peers dial, if it differs from --address

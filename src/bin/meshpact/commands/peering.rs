@@ -122,7 +122,9 @@ async fn establish(
     result.map_err(|error| match error.kind() {
         ErrorKind::Unavailable => with_hint(
             &error,
-            "the other server's --grpc-addr must be reachable from this one; see its --advertise",
+            "this server must be able to reach the token's address, which is the other server's \
+             --advertise or --grpc-addr, or its gateway's --wan-address or --address. If one cluster \
+             is behind a NAT, generate the token in the other",
         ),
         _ => error,
     })?;

@@ -3,7 +3,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{activity::Activity, record::PeeringRecord};
+use super::{
+    activity::Activity,
+    record::{PeeringRecord, PeeringStage},
+};
 use crate::model::{
     Check, Health, HostPort, Instance, Node, PeerName, Service,
     config::networks::GatewayNetworks,
@@ -66,7 +69,7 @@ pub(crate) fn collect(
 impl PeerTunnels {
     /// Returns what is wrong with the tunnels of the peering that has `record` and `activity`.
     pub(super) fn problem(&self, record: &PeeringRecord, activity: &Activity) -> Option<String> {
-        if self.error.is_some() || !activity.connected {
+        if self.error.is_some() || record.stage != PeeringStage::Live {
             return self.error.clone();
         }
         let has_exports = activity.exports_use_tunnels && !activity.exported.is_empty();
