@@ -10,6 +10,10 @@ mod dialer;
 mod fixtures;
 mod peered;
 
+/// The codec that the generated code names.
+#[path = "../../../src/cluster/peering/protocol/wire/codec.rs"]
+mod codec;
+
 /// The protocol's generated protobuf types, which the library does not export.
 #[allow(clippy::all, dead_code, unnameable_types)]
 pub mod pb {
