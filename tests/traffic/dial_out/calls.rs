@@ -70,13 +70,11 @@ async fn withdrawn_access_closes_a_call_within_a_second() {
         assert!(echoes(&mut call).await);
         let withdraw = async {
             match withdrawn {
-                "intention" => {
-                    _ = shop
-                        .intentions()
-                        .deny(Source::peer("hub", "billing"), "till")
-                        .await
-                        .unwrap()
-                }
+                "intention" => shop
+                    .intentions()
+                    .deny(Source::peer("hub", "billing"), "till")
+                    .await
+                    .unwrap(),
                 "export" => {
                     _ = shop
                         .exports()
