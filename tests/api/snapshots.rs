@@ -436,12 +436,8 @@ async fn only_a_management_token_restores_and_a_snapshot_without_acls_keeps_exis
 #[tokio::test]
 async fn a_snapshot_of_format_1_still_restores() {
     let api = Api::start("east").await;
-    restore(
-        &api,
-        &Archive::from_bytes(&include_bytes!("../data/format-1.snap")[..]).unwrap(),
-    )
-    .await
-    .unwrap();
+    let archive = Archive::from_bytes(&include_bytes!("../data/format-1.snap")[..]).unwrap();
+    restore(&api, &archive).await.unwrap();
     assert_eq!(api.get("kv/app/greeting?raw").await.text, "hello");
     assert_eq!(
         api.list_field("catalog/service/web", "/Node").await,
@@ -452,6 +448,25 @@ async fn a_snapshot_of_format_1_still_restores() {
         json!(["east-server", "n1"])
     );
     assert_eq!(api.list_field("peerings", "/Name").await, json!(["west"]));
+
+    // A server drops the snapshot's old root six days after that was retired, so move that time to now.
+    let with_recent_rotation = edit_state(&archive, false, |state| {
+        const RETIRED_AT: &[u8] = b"1798271507";
+        let now = std::time::UNIX_EPOCH
+            .elapsed()
+            .unwrap()
+            .as_secs()
+            .to_string();
+        let start = state
+            .windows(RETIRED_AT.len())
+            .position(|it| it == RETIRED_AT)
+            .unwrap();
+        state[start..][..RETIRED_AT.len()].copy_from_slice(now.as_bytes());
+    });
+    let api = Api::start("east").await;
+    restore(&api, &Archive::from_bytes(with_recent_rotation).unwrap())
+        .await
+        .unwrap();
     assert_eq!(
         api.get_json("connect/ca/roots").await["Roots"]
             .as_array()
