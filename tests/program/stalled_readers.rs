@@ -19,6 +19,8 @@ use tokio::{
 use crate::{harness::*, support::*};
 
 const READERS: usize = 200;
+/// How many calls run at once after the readers have left.
+const CONCURRENT_CALLS: usize = 32;
 /// How much of each response is written. This is more than two flow-control windows. Without a limit,
 /// the TCP connections between the proxies would take gigabytes of the kernel's memory.
 const BODY_BYTES: usize = 3 << 20;
@@ -125,9 +127,14 @@ async fn assert_memory_is_bounded_and_given_back(protocol: &str) {
     );
 
     drop(readers);
-    // The allocator returns freed memory to the system only while the process is doing something.
-    eventually(async || call_succeeds(upstream).await && growth().iter().all(|mib| *mib < 16))
-        .await;
+    // The allocator returns freed memory to the system only after a certain number of allocations. With one
+    // call at a time, that can take a minute.
+    eventually(async || {
+        let calls = (0..CONCURRENT_CALLS).map(|_| call_succeeds(upstream));
+        let outcomes = futures_util::future::join_all(calls).await;
+        outcomes.iter().all(|has_succeeded| *has_succeeded) && growth().iter().all(|mib| *mib < 16)
+    })
+    .await;
 }
 
 #[tokio::test]
