@@ -5,8 +5,19 @@ import time
 from collections.abc import Sequence
 
 from .contender import Contender, Setting
-from .load import connect, exchange, ping_pong, request_once, wrk_command, wrk_result
-from .processes import FAILURES, HOST, LOAD_CORE, BenchError, Command, CpuMeter, Figures, free_port, run
+from .load import CONNECTIONS, connect, exchange, ping_pong, request_once, wrk_command, wrk_result
+from .processes import (
+    FAILURES,
+    HOST,
+    LOAD_CORE,
+    BenchError,
+    Command,
+    CpuMeter,
+    Figures,
+    Process,
+    free_port,
+    run,
+)
 
 IDLE_CONNECTIONS = 2000
 WARM_UP_SECONDS = 0.5
@@ -40,20 +51,37 @@ def refusal(contender: Contender) -> Figures:
 
 
 def requests(contender: Contender, mode: str, options: Sequence[str] = ()) -> Figures:
-    """Measures in the middle of one run of wrk, so that opening its first connections is left out."""
     contender.serve(mode)
+    per_second, costs = under_load(contender, contender.port, contender.proxies, options=options)
+    return {"per_s": per_second, "cpu_us": sum(costs)}
+
+
+def under_load(
+    contender: Contender,
+    port: int,
+    processes: Sequence[Process],
+    connections: int = CONNECTIONS,
+    options: Sequence[str] = (),
+) -> tuple[float, list[float]]:
+    """Returns the requests per second to `port`, and the microseconds that each process spends on one.
+
+    Measures in the middle of one run of wrk, so that opening its first connections is left out.
+    """
     # The benchmark interrupts wrk long before the hour is over.
-    load = contender.spawn(wrk_command(contender.port, 3600, options=options, host=contender.host), LOAD_CORE)
+    command = wrk_command(port, 3600, connections=connections, options=options, host=contender.host)
+    load = contender.spawn(command, LOAD_CORE)
     time.sleep(WARM_UP_SECONDS)
-    before, meter, start = contender.requests_received(), CpuMeter(contender.proxies), time.perf_counter()
+    before = contender.requests_received()
+    meters, start = [CpuMeter([it]) for it in processes], time.perf_counter()
     time.sleep(contender.setting.seconds)
     # The request for the count has not come through the proxies.
     count = contender.requests_received() - before - 1
-    cpu_seconds, seconds = meter.seconds(), time.perf_counter() - start
+    cpu_seconds, seconds = [it.seconds() for it in meters], time.perf_counter() - start
     wrk_result(load.interrupt())
+    contender.processes.remove(load)
     if not count:
         raise BenchError("no request has reached the backend")
-    return {"per_s": count / seconds, "cpu_us": cpu_seconds * 1e6 / count}
+    return count / seconds, [it * 1e6 / count for it in cpu_seconds]
 
 
 def latency(contender: Contender, mode: str) -> Figures:

@@ -2,18 +2,16 @@
 
 import json
 import random
-import time
 
 from .contender import Setting
-from .data_plane import WARM_UP_SECONDS
-from .load import CONNECTIONS, request_once, wrk_command, wrk_result
+from .data_plane import under_load
+from .load import CONNECTIONS, request_once
 from .meshes import Meshpact, upstream
 from .processes import (
     ALL_CORES,
     HOST,
     LOAD_CORE,
     MEASURED_CORE,
-    CpuMeter,
     Figures,
     Process,
     free_port,
@@ -64,17 +62,6 @@ class Site(Meshpact):
         self.wait_for(lambda: request_once(port))
         return port, sidecar
 
-    def cpu_per_request(self, port: int, connections: int, processes: list[Process]) -> list[float]:
-        """Returns the microseconds that each process spends on a request to `port`."""
-        load = self.spawn(wrk_command(port, 3600, connections=connections), LOAD_CORE)
-        time.sleep(WARM_UP_SECONDS)
-        before, meters = self.requests_received(), [CpuMeter([it]) for it in processes]
-        time.sleep(self.setting.seconds)
-        count, seconds = self.requests_received() - before - 1, [it.seconds() for it in meters]
-        wrk_result(load.interrupt())
-        self.processes.remove(load)
-        return [it * 1e6 / count for it in seconds]
-
 
 def requests(hub: Site, mode: str, connections: int = CONNECTIONS) -> Figures:
     """Compares a tunnel with two ordinary gateways, and with the exporter's ordinary gateway alone."""
@@ -89,7 +76,7 @@ def requests(hub: Site, mode: str, connections: int = CONNECTIONS) -> Figures:
     figures: Figures = {}
     for path, peer, gateway_mode in random.sample(paths, len(paths)):
         port, sidecar = hub.start_caller(path.replace("_", "-"), peer, gateway_mode)
-        costs = hub.cpu_per_request(port, connections, [hub_gateway, *exporters[peer], sidecar])
+        _, costs = under_load(hub, port, [hub_gateway, *exporters[peer], sidecar], connections)
         figures |= {f"{path}_us": sum(costs), f"{path}_gateways_us": sum(costs[:2])}
     return dict(sorted(figures.items())) | {
         "ratio_to_two": figures["tunnel_us"] / figures["two_gateways_us"],
