@@ -11,9 +11,16 @@ use serde::{Deserialize, Serialize};
 
 use super::json::PeeringDetails;
 use crate::{
-    model::{address::HostPort, name::PeerName, tunnel::Tunnel},
+    model::{address::HostPort, key::ServiceKey, name::PeerName, tunnel::Tunnel},
     runtime::clock,
 };
+
+/// Returns the key in [`Peering::problems`] under which a service's gateway and routing problems are
+/// reported. It differs from the service's name, because a stream clears the problem under that name
+/// whenever it sends the service.
+pub(crate) fn gateway_problem_subject(service: &ServiceKey) -> String {
+    format!("gateway for {}", service.qualified_name())
+}
 
 /// A peering and its health. It serializes in the format of Consul's HTTP API.
 #[derive(Clone, Debug, PartialEq)]

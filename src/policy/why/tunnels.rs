@@ -3,6 +3,7 @@
 use super::{DiagnosisInputs, Finding::*, Remedy, Step, remedies::short_name};
 use crate::model::{
     PeerName,
+    peering::status::gateway_problem_subject,
     tunnel::{TUNNEL_PROBLEM, Tunnel},
 };
 
@@ -42,7 +43,7 @@ impl DiagnosisInputs {
             let text = format!("this cluster dials out, and has a tunnel open: {tunnels}");
             return Step::new("gateway", Ok, text);
         }
-        let subject = format!("gateway for {}", self.called.qualified_name());
+        let subject = gateway_problem_subject(&self.called);
         if let Some(problem) = self.find_problem(|it| it == subject) {
             let text = format!("{}: {problem}", short_name(&self.called));
             return Step::new("gateway", Broken, text)
@@ -53,7 +54,7 @@ impl DiagnosisInputs {
             "this cluster dials out, and has no tunnel open to {peer}{}",
             cause.unwrap_or_default()
         );
-        // If there is an address to dial, the fault lies on the way there, and no command mends that.
+        // If there is an address to dial, the fault lies on the way there, and no command fixes that.
         let start_gateway = (!self.knows_gateways_of_peer())
             .then(|| self.run_in_peer(peer, "gateway --address HOST:PORT --wan-address HOST:PORT"));
         Step::new("gateway", Broken, text).with_remedies(start_gateway)

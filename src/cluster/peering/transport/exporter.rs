@@ -22,7 +22,7 @@ use crate::{
         },
         state::{feeds::ServiceFeed, record::PeeringKey},
     },
-    model::{HostPort, Partition, ServiceKey},
+    model::{HostPort, Partition, ServiceKey, peering::status::gateway_problem_subject},
     policy::exports::view::{ExportedServices, ServiceRouting},
     runtime::{
         backoff::Backoff,
@@ -371,13 +371,6 @@ fn feed_events(feed: Arc<ServiceFeed>, service: ServiceKey) -> impl Stream<Item 
         .into_stream()
         .map(move |_| ExportEvent::InMesh(service.clone(), *feed.in_mesh.get()));
     stream::select(instances, in_mesh)
-}
-
-/// Returns the subject under which a service's gateway and routing problems are reported. This
-/// subject differs from the service's name, because the session clears the problem under that name
-/// whenever it sends the service.
-fn gateway_problem_subject(service: &ServiceKey) -> String {
-    format!("gateway for {}", service.qualified_name())
 }
 
 fn service_resource_id(service: &ServiceKey) -> ResourceId {

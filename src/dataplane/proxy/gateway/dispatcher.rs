@@ -217,22 +217,18 @@ impl Dispatcher {
     ) -> Result<AcceptedConnection> {
         let ends = SocketEnds::of(&socket);
         let ends = ends.ok_or_else(|| error!(Unavailable, "the client has disconnected"))?;
-        let origin = Origin::Listener(ConnectionInfo {
-            address: ends.local.ip(),
-            source: ends.remote.ip(),
-            is_main,
-        });
-        self.admit(Box::new(socket), origin, Some(ends)).await
+        let origin = Origin::Listener(ConnectionInfo { ends, is_main });
+        self.admit(Box::new(socket), origin).await
     }
 
     /// Reads the ClientHello, finds and authorizes its route, and then either terminates TLS or
-    /// connects to the next hop. A call in a tunnel has no `socket_ends`.
+    /// connects to the next hop.
     pub(super) async fn admit(
         &self,
         mut caller: Box<dyn Socket>,
         origin: Origin,
-        socket_ends: Option<SocketEnds>,
     ) -> Result<AcceptedConnection> {
+        let socket_ends = origin.socket_ends();
         let source_ip = socket_ends.map(|ends| ends.remote.ip());
         let routing = async {
             let (name, hello) = read_server_name(&mut caller).await?;

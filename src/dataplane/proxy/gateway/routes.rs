@@ -1,11 +1,7 @@
 //! A gateway's routing table: where each TLS server name leads, and who may use that route. It is
 //! compiled from the exports, the peerings, the networks and the catalog.
 
-use std::{
-    net::{IpAddr, Ipv4Addr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::Ipv4Addr, sync::Arc, time::Duration};
 
 use super::{
     partitions::OtherPartitions,
@@ -13,7 +9,7 @@ use super::{
     service_index::{ImportIndex, parse_subset},
 };
 use crate::{
-    dataplane::workload::upstream::Upstreams,
+    dataplane::workload::{caller::SocketEnds, upstream::Upstreams},
     mesh::{Mesh, refusals::TokenStatus},
     model::{
         ConfigEntry, Datacenter, Partition, PeerName, Protocol, Scope, ServiceKey, TrustDomain,
@@ -60,13 +56,20 @@ pub(super) enum Origin {
     Tunnel(PeerName),
 }
 
+impl Origin {
+    /// Returns the addresses of the connection's socket. A call in a tunnel has no socket of its own.
+    pub(super) fn socket_ends(&self) -> Option<SocketEnds> {
+        match self {
+            Self::Listener(connection) => Some(connection.ends),
+            Self::Tunnel(_) => None,
+        }
+    }
+}
+
 /// The addresses of an accepted connection, and which listener accepted it.
 #[derive(Clone, Copy)]
 pub(super) struct ConnectionInfo {
-    /// The local address at which the connection arrived.
-    pub(super) address: IpAddr,
-    /// The client's address.
-    pub(super) source: IpAddr,
+    pub(super) ends: SocketEnds,
     /// Whether the connection arrived at the listener on the gateway's bind address, and not at an
     /// additional listener for a network.
     pub(super) is_main: bool,
@@ -375,14 +378,14 @@ impl RoutesView {
         connection: ConnectionInfo,
     ) -> Result<()> {
         let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
+        let address = connection.ends.local.ip();
         let is_listener_valid = connection.is_main
-            || networks
-                .is_some_and(|networks| networks.network_containing(connection.address).is_some());
+            || networks.is_some_and(|networks| networks.network_containing(address).is_some());
         ensure!(
             is_listener_valid,
             Denied,
             "{} is no longer in a network",
-            connection.address
+            address
         );
         match route {
             GatewayRoute::Export {
@@ -450,9 +453,8 @@ impl RoutesView {
     /// Checks that the connection comes from inside the cluster: both its local and its source
     /// address are on trusted networks. Without a `gateway-networks` entry, every address passes.
     fn check_trusted_network(&self, connection: ConnectionInfo) -> Result<()> {
-        let ConnectionInfo {
-            address, source, ..
-        } = connection;
+        let address = connection.ends.local.ip();
+        let source = connection.ends.remote.ip();
         let networks = Option::as_ref(&self.networks).and_then(ConfigEntry::as_networks);
         let is_trusted = |ip| {
             networks.is_none_or(|networks| {

@@ -49,9 +49,9 @@ const CALLS_PER_TUNNEL: usize = 4000;
 const MAX_CONNECTIONS: usize = 128;
 /// While this many connections are open, a tunnel that still works is not replaced. So long-lived calls
 /// alone never lead to [`MAX_CONNECTIONS`].
-const CROWDED_CONNECTIONS: usize = MAX_CONNECTIONS / 2;
+const SOFT_MAX_CONNECTIONS: usize = MAX_CONNECTIONS / 2;
 /// How often such a postponed replacement is considered again.
-const CROWDED_RECHECK_INTERVAL: Duration = Duration::from_secs(10);
+const REPLACEMENT_RECHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// What all the tunnels of a dial-out gateway share.
 pub(super) struct TunnelContext {
@@ -200,7 +200,7 @@ impl OutboundTunnels {
         let dispatcher = &self.context.dispatcher;
         let call = Box::new(TunnelCall::new(stream));
         match dispatcher
-            .admit(call, Origin::Tunnel(self.peer.clone()), None)
+            .admit(call, Origin::Tunnel(self.peer.clone()))
             .await
         {
             Ok(connection) => dispatcher.start(connection),
@@ -214,8 +214,8 @@ impl OpenTunnel {
     pub(super) async fn needs_replacing(&mut self) {
         let is_due = async {
             _ = tokio::time::timeout(MAX_AGE, self.used_up.notified()).await;
-            while self.tunnels.connections.lock().count_running() >= CROWDED_CONNECTIONS {
-                sleep(CROWDED_RECHECK_INTERVAL).await;
+            while self.tunnels.connections.lock().count_running() >= SOFT_MAX_CONNECTIONS {
+                sleep(REPLACEMENT_RECHECK_INTERVAL).await;
             }
         };
         tokio::select! {
