@@ -3,7 +3,6 @@
 use std::{env, fs, process::Command};
 
 use meshpact::{Remote, Target};
-use serde_json::json;
 
 use crate::{harness::*, support::*};
 
@@ -12,7 +11,7 @@ async fn hub_with_gateway() -> (Server, Process, String) {
     let hub = Server::start("hub").await;
     let gateway = hub.command(&format!("gateway --id edge --address {}", free_address()));
     let gateway = Process::start(gateway).await;
-    let through_gateways = json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": true}});
+    let through_gateways = peer_through_gateways(true);
     configure(&*hub.remote().await, [through_gateways]).await;
     let token = hub.run("peering token shop").await.success_stdout();
     (hub, gateway, token)

@@ -13,6 +13,11 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::{entry_from_json, free_port};
 
+/// Returns the `mesh` entry that turns `PeerThroughMeshGateways` on or off.
+pub fn peer_through_gateways(enabled: bool) -> Value {
+    json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": enabled}})
+}
+
 /// Writes the config entries atomically, and panics if they are rejected.
 pub async fn configure(mesh: &Mesh, entries: impl IntoIterator<Item = Value>) {
     try_configure(mesh, entries).await.unwrap();

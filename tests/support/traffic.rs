@@ -41,6 +41,20 @@ pub async fn echo(stream: impl AsyncRead + AsyncWrite) {
     _ = tokio::io::copy(&mut reader, &mut writer).await;
 }
 
+/// Writes to an echo service without reading, until a write has waited for `write_timeout`. Every buffer in
+/// both directions is then full.
+pub async fn write_until_stalled(
+    stream: &mut (impl AsyncWrite + Unpin),
+    write_timeout: Duration,
+) -> std::io::Result<()> {
+    while let Ok(written) =
+        tokio::time::timeout(write_timeout, stream.write_all(&[0; 1 << 16])).await
+    {
+        written?;
+    }
+    Ok(())
+}
+
 /// Writes a few bytes to `stream`, and returns whether they are echoed back.
 pub async fn echoes(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> bool {
     let mut reply = [0; 4];

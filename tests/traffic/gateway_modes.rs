@@ -83,7 +83,7 @@ async fn a_sidecars_upstream_in_mode_local_needs_a_local_gateway() {
 
 #[tokio::test]
 async fn the_peering_stream_goes_through_both_clusters_gateways() {
-    let through_gateways = json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": true}});
+    let through_gateways = peer_through_gateways(true);
     let east = Cluster::builder("east").start().await.unwrap();
     let west = Cluster::builder("west").start().await.unwrap();
     for cluster in [&east, &west] {
@@ -135,11 +135,7 @@ async fn the_peering_stream_goes_through_both_clusters_gateways() {
 async fn a_gateway_relays_to_the_peering_port_only_while_the_mesh_entry_says_so() {
     let east = TestCa::root().cluster("east").await;
     for enabled in [false, true, false] {
-        configure(
-            &east,
-            [json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": enabled}})],
-        )
-        .await;
+        configure(&east, [peer_through_gateways(enabled)]).await;
         let config = insecure_client_config(None, rustls::ALL_VERSIONS);
         assert_eq!(
             tls_connect(

@@ -189,10 +189,6 @@ pub fn gateway_networks(networks: Value) -> Value {
     json!({"Kind": "gateway-networks", "metadata": {"v": 1}, "Networks": networks})
 }
 
-pub fn peer_through_gateways(enabled: bool) -> Value {
-    json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": enabled}})
-}
-
 /// Returns a sender and a body that streams the frames sent on it. The body ends when the sender is
 /// dropped.
 pub fn channel_body() -> (mpsc::Sender<Frame<Bytes>>, Body) {

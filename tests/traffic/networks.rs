@@ -110,7 +110,7 @@ impl Clusters {
 #[tokio::test]
 async fn each_peer_gets_its_networks_addresses_and_only_a_trusted_listener_admits_internal_names() {
     let clusters = Clusters::start().await;
-    let through_gateways = json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": true}});
+    let through_gateways = peer_through_gateways(true);
     let local = json!({"Kind": "proxy-defaults", "MeshGateway": {"Mode": "local"}});
     configure(
         &clusters.east,

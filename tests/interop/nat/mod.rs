@@ -10,7 +10,6 @@ use std::{
 };
 
 use meshpact::Remote;
-use serde_json::json;
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpStream},
@@ -61,11 +60,7 @@ async fn run_hub() {
     let _services = Process::spawn(test_in_shop());
 
     let hub = connect_to_server().await;
-    configure(
-        &hub,
-        [json!({"Kind": "mesh", "Peering": {"PeerThroughMeshGateways": true}})],
-    )
-    .await;
+    configure(&hub, [peer_through_gateways(true)]).await;
     let has_token = async || {
         let token = run(at_hub("peering token shop")).await;
         token
@@ -91,15 +86,14 @@ async fn run_hub() {
     let status = run(at_shop("peering read hub")).await.unwrap();
     assert!(status.contains(&format!(" to {HUB_GATEWAY}")), "{status}");
 
-    // This call writes without reading, until every buffer on its way there and back is full.
     let mut stalled = clients.echo.dial().await;
-    let patience = Duration::from_secs(1);
-    while let Ok(written) = timeout(patience, stalled.write_all(&[0; 1 << 16])).await {
-        written.unwrap();
-    }
+    let write_timeout = Duration::from_secs(1);
+    write_until_stalled(&mut stalled, write_timeout)
+        .await
+        .unwrap();
     assert_recovers("a stalled call", &clients).await;
     assert!(
-        timeout(patience, stalled.write_all(&[0; 1 << 20]))
+        timeout(write_timeout, stalled.write_all(&[0; 1 << 20]))
             .await
             .is_err()
     );

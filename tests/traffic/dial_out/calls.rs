@@ -140,20 +140,13 @@ async fn with_a_stream_for_each_call() -> Peered {
     peered
 }
 
-/// Writes to an echo service without reading, until every buffer in both directions is full.
-async fn stall(mut call: OutboundStream) -> std::io::Result<OutboundStream> {
-    let patience = std::time::Duration::from_millis(500);
-    while let Ok(written) = tokio::time::timeout(patience, call.write_all(&[0; 1 << 16])).await {
-        written?;
-    }
-    Ok(call)
-}
-
 /// Stalls `count` calls, one after another, so that no call looks stalled while it only waits for its turn.
 async fn stalled_calls(billing: &Workload, count: usize) -> Vec<std::io::Result<OutboundStream>> {
     let mut calls = Vec::new();
     for _ in 0..count {
-        calls.push(stall(billing.connect(till()).await.unwrap()).await);
+        let mut call = billing.connect(till()).await.unwrap();
+        let stalling = write_until_stalled(&mut call, std::time::Duration::from_millis(500));
+        calls.push(stalling.await.map(|()| call));
     }
     calls
 }
@@ -166,7 +159,7 @@ async fn stalled_calls_hold_up_no_other_call() {
         shop: _shop,
     } = with_a_stream_for_each_call().await;
     let mut earlier = billing.connect(till()).await.unwrap();
-    let stalled = with_timeout(stalled_calls(&billing, 4)).await;
+    let stalled = with_timeout(stalled_calls(&billing, 8)).await;
     assert!(stalled.iter().all(Result::is_ok));
     assert!(echoes(&mut earlier).await);
     assert!(can_call(&billing, till()).await);

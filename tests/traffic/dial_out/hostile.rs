@@ -22,12 +22,12 @@ use super::*;
 const PROTOCOL: &[u8] = b"meshpact-tunnel";
 
 /// A cluster in the trust domain `<name>.test`, with a CA that signs whatever the test asks for.
-struct Party {
+struct ClusterWithCa {
     cluster: Cluster,
     ca: TestCa,
 }
 
-impl Party {
+impl ClusterWithCa {
     async fn start(name: &str, build: impl FnOnce(ClusterBuilder) -> ClusterBuilder) -> Self {
         let ca = TestCa::root();
         let builder = build(Cluster::builder(name).identity(ca.authority(name)));
@@ -73,7 +73,7 @@ struct ScriptedExporter {
 }
 
 impl ScriptedExporter {
-    async fn open(hub: &Cluster, shop: &Party) -> Self {
+    async fn open(hub: &Cluster, shop: &ClusterWithCa) -> Self {
         let identity = shop.certificate(&gateway_id(shop.cluster.datacenter().as_str()));
         let tls = request_tunnel(hub, Some(identity)).await.unwrap();
         let mut connection = h2::server::handshake(tls).await.unwrap();
@@ -100,10 +100,10 @@ impl ScriptedExporter {
 
 #[tokio::test]
 async fn only_the_gateway_of_a_peer_may_open_a_tunnel() {
-    let hub = Party::listening("hub").await;
-    let shop = Party::start("shop", |it| it).await;
-    let rival = Party::start("rival", |it| it).await;
-    let stranger = Party::start("stranger", |it| it).await;
+    let hub = ClusterWithCa::listening("hub").await;
+    let shop = ClusterWithCa::start("shop", |it| it).await;
+    let rival = ClusterWithCa::start("rival", |it| it).await;
+    let unpeered = ClusterWithCa::start("unpeered", |it| it).await;
     peer(&hub.cluster, &shop.cluster).await;
     peer(&hub.cluster, &rival.cluster).await;
     for (case, identity) in [
@@ -118,7 +118,7 @@ async fn only_the_gateway_of_a_peer_may_open_a_tunnel() {
         ),
         (
             "a gateway that is not a peer's",
-            Some(stranger.certificate(&gateway_id("stranger"))),
+            Some(unpeered.certificate(&gateway_id("unpeered"))),
         ),
         (
             "the hub's own gateway",
@@ -141,8 +141,8 @@ async fn only_the_gateway_of_a_peer_may_open_a_tunnel() {
 
 #[tokio::test]
 async fn a_peers_tunnels_get_no_call_for_another_peer_and_are_limited_in_number() {
-    let hub = Party::listening("hub").await;
-    let rival = Party::start("rival", |it| it).await;
+    let hub = ClusterWithCa::listening("hub").await;
+    let rival = ClusterWithCa::start("rival", |it| it).await;
     peer(&hub.cluster, &rival.cluster).await;
     let mut tunnels = Vec::new();
     for number in 0..33 {
@@ -163,8 +163,8 @@ async fn a_peers_tunnels_get_no_call_for_another_peer_and_are_limited_in_number(
 
 #[tokio::test]
 async fn a_tunnel_that_answers_no_call_is_passed_over_and_one_that_floods_is_retired() {
-    let hub = Party::listening("hub").await;
-    let shop = Party::start("shop", ClusterBuilder::dial_out).await;
+    let hub = ClusterWithCa::listening("hub").await;
+    let shop = ClusterWithCa::start("shop", ClusterBuilder::dial_out).await;
     let peered = Peered::new(hub.cluster, shop.cluster.clone()).await;
     wait_for_entrances(&peered.hub, "till", 1).await;
     let mut mute = ScriptedExporter::open(&peered.hub, &shop).await;
@@ -243,9 +243,11 @@ async fn open_stream(sender: &mut SendRequest<Body>) -> TokioIo<Upgraded> {
 
 #[tokio::test]
 async fn a_tunnel_leads_only_to_what_is_exported_to_its_own_peer() {
-    let hub = Party::start("hub", |it| it).await;
-    let shop = Party::start("shop", ClusterBuilder::dial_out).await.cluster;
-    let bank = Party::listening("bank").await.cluster;
+    let hub = ClusterWithCa::start("hub", |it| it).await;
+    let shop = ClusterWithCa::start("shop", ClusterBuilder::dial_out)
+        .await
+        .cluster;
+    let bank = ClusterWithCa::listening("bank").await.cluster;
     peer(&bank, &shop).await;
     peer(&hub.cluster, &shop).await;
     echo_service(&bank, "loans").await;
@@ -297,8 +299,8 @@ async fn a_tunnel_leads_only_to_what_is_exported_to_its_own_peer() {
 
 #[tokio::test]
 async fn a_gateway_opens_its_tunnel_only_to_the_gateway_of_that_peer() {
-    let hub = Party::start("hub", |it| it).await;
-    let bank = Party::start("bank", |it| it).await;
+    let hub = ClusterWithCa::start("hub", |it| it).await;
+    let bank = ClusterWithCa::start("bank", |it| it).await;
     let shop = dial_out_cluster("shop").await;
     peer(&bank.cluster, &shop).await;
     peer(&hub.cluster, &shop).await;
@@ -334,9 +336,9 @@ async fn a_gateway_opens_its_tunnel_only_to_the_gateway_of_that_peer() {
 
 #[tokio::test]
 async fn silent_calls_in_a_tunnel_are_shed_and_keep_no_call_out() {
-    let hub = Party::start("hub", |it| it).await;
+    let hub = ClusterWithCa::start("hub", |it| it).await;
     let few_handshakes = limits(|it| it.max_handshakes = 4);
-    let shop = Party::start("shop", |it| it.dial_out().limits(few_handshakes)).await;
+    let shop = ClusterWithCa::start("shop", |it| it.dial_out().limits(few_handshakes)).await;
     let _peered = Peered::new(hub.cluster.clone(), shop.cluster).await;
     let listener = ScriptedImporter::register(&hub.cluster).await;
     let identity = hub.certificate(&gateway_id("hub"));
@@ -357,9 +359,9 @@ async fn silent_calls_in_a_tunnel_are_shed_and_keep_no_call_out() {
 
 #[tokio::test]
 async fn a_hub_that_never_closes_its_retired_tunnels_holds_a_bounded_number_of_connections() {
-    let hub = Party::start("hub", |it| it).await;
-    let patient = limits(|it| it.handshake_timeout = Duration::from_secs(600));
-    let shop = Party::start("shop", |it| it.dial_out().limits(patient)).await;
+    let hub = ClusterWithCa::start("hub", |it| it).await;
+    let long_handshakes = limits(|it| it.handshake_timeout = Duration::from_secs(600));
+    let shop = ClusterWithCa::start("shop", |it| it.dial_out().limits(long_handshakes)).await;
     peer(&hub.cluster, &shop.cluster).await;
     let mut streams = Vec::new();
     for _ in 0..130 {
